@@ -1,0 +1,93 @@
+"""A poster's examples as training takes them, whatever they were read from."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+from blake3 import blake3
+
+from market.record import Digest
+from market.work.tensors import Array, Arrays, TensorSpec
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BLOCK_BYTES = 32 << 20
+
+LABEL = "y"
+INPUT = "x"
+"""A model's only input. Several are `x0`, `x1` and so on, and a dict's are `x.KEY`."""
+MASK = "mask"
+"""Beside a padded text in `x`: false where it is padding."""
+TOKENS = "tokens"
+"""The only column of a language model's rows: its context, and then one more token."""
+
+
+class Tokenizer(Protocol):
+    @property
+    def size(self) -> int:
+        """Every token is below this."""
+
+    @property
+    def padding(self) -> int: ...
+
+    @property
+    def separator(self) -> Sequence[int]:
+        """What follows each text when texts are joined."""
+
+    def encode(self, texts: list[str], limit: int | None) -> Sequence[Sequence[int]]:
+        """With a `limit`, each text is one input: marked as the model expects, and cut to fit."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a job wants its files read."""
+
+    categorical: bool | None = None
+    """Whether labels are classes or quantities. None: classes if that changes no number."""
+    label: str | None = None
+    text: str | None = None
+    ignore: tuple[str, ...] = ()
+    context: int = 128
+    tokenizer: Tokenizer | None = None
+    """By default, a text's tokens are its UTF-8 bytes."""
+    image_size: int | None = None
+    resize: Callable[["Image"], Array] | None = None
+    """A model's own way from an RGB image to uint8 (3, height, width), in place of `image_size`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    count: int
+    columns: tuple[TensorSpec, ...]
+    """The name, type and shape of each part of one row. Class numbers are int64."""
+    blocks: Callable[[], Iterator[Arrays]]
+    """All rows in the file's order, a few tens of megabytes at a time. It may be called again."""
+    features: tuple[str, ...] | None = None
+    """A table's column names, in the order of `x`."""
+    classes: tuple[str, ...] | None = None
+    """The name of each class number, unless the file itself held class numbers."""
+    preprocessing: Mapping[str, object] = field(default_factory=dict)
+    """JSON that tells how a text or an image became a row."""
+
+    @classmethod
+    def of(cls, **arrays: Array) -> Self:
+        columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
+        count = len(next(iter(arrays.values())))
+        size = max(BLOCK_BYTES // max(sum(column.bytes for column in columns), 1), 1)
+
+        def blocks() -> Iterator[Arrays]:
+            for start in range(0, count, size):
+                yield {name: array[start : start + size] for name, array in arrays.items()}
+
+        return cls(count, columns, blocks)
+
+    def digest(self) -> Digest:
+        """A hash of the values alone, whatever the format and the spelling of a table's names."""
+        hashers = {c.name: blake3(c.encode()) for c in self.columns}
+        for block in self.blocks():
+            for name, hasher in hashers.items():
+                hasher.update(np.ascontiguousarray(block[name]).reshape(-1).view(np.uint8).data)
+        parts = b"".join(hasher.digest() for hasher in hashers.values())
+        return "0x" + blake3(parts, derive_key_context="tensorbid examples 1").hexdigest()
