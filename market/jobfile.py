@@ -1,13 +1,20 @@
 """`job.toml`: what a poster asks for."""
 
+import math
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
+from market.network import TypedAddress
+from market.record import Digest
 from market.settings import AmountText, RelativePath, Section, SettingsFile, beside_file
 
 LOSSES = ("cross_entropy", "mse", "bce")
+DEFAULT_STEPS = 600
+
+Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
 
 
 def _code_reference(text: str, info: ValidationInfo) -> str:
@@ -25,19 +32,55 @@ def _loss(text: str, info: ValidationInfo) -> str:
     return text
 
 
+def _name_or_folder(text: str, info: ValidationInfo) -> str:
+    path = beside_file(Path(text), info)
+    return str(path) if path.exists() or text.startswith((".", "/", "~")) else text.strip()
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 8
+    alpha: Annotated[int, Field(ge=1)] | None = None
+    """By default, twice the rank."""
+    dropout: Share = 0
+    targets: Names = ()
+    """The modules that get adapters. By default, every linear layer but the last."""
+
+
 class ModelSection(Section):
     factory: Annotated[str, AfterValidator(_code_reference)] | None = None
-    name: Literal["mlp", "cnn"] | None = None
+    name: Builtin | None = None
+    huggingface: Annotated[str, Field(min_length=1), AfterValidator(_name_or_folder)] | None = None
+    revision: str | None = None
+    """A branch, tag or commit of the Hugging Face model."""
+    digest: Digest | None = None
+    """What `job check` printed as `model_digest`. Other starting weights are refused."""
+    weights: RelativePath | None = None
+    lora: Lora | None = None
+    freeze: Names = ()
+    """Patterns, such as "encoder.*", for the parameters that are not trained."""
     loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
     labels: Literal["classes", "numbers"] | None = None
     """What the user's own loss receives. By default it is told from the data."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.factory is None) == (self.name is None):
-            raise ValueError('give either factory = "model.py:build" or name = "mlp"')
+        if [self.factory, self.name, self.huggingface].count(None) != 2:
+            raise ValueError(
+                'give one of factory = "model.py:build", name = "mlp" and huggingface = "NAME"'
+            )
         if self.labels and self.loss in LOSSES:
             raise ValueError(f"labels is for a loss of your own, not {self.loss}. Remove it")
+        for key in ("revision", "lora"):
+            if getattr(self, key) and not self.huggingface:
+                raise ValueError(f"{key} is for a huggingface model. Remove it")
         return self
 
 
@@ -45,14 +88,24 @@ class DataSection(Section):
     path: RelativePath
     eval: RelativePath | None = None
     label: str | None = None
+    text: str | None = None
+    """The column that holds each example's text."""
+    ignore: Names = ()
+    """Columns that are not features."""
+    context: Annotated[int, Field(ge=2, le=1 << 20)] = 128
+    """The tokens in one example of text."""
+    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
     normalize: bool | None = None
     """Standardise the features. By default, only for built-in models."""
 
 
 class TrainSection(Section):
     shards: Annotated[int, Field(ge=1, le=256)] = 2
-    steps: Annotated[int, Field(ge=1, le=10_000_000)] = 600
+    steps: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
+    accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
+    """How many batches' gradients make one step."""
     lr: Annotated[float, Field(gt=0, le=100)] = 0.002
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -66,6 +119,23 @@ class TrainSection(Section):
     """By default, a twentieth of the steps."""
     density: Annotated[float, Field(ge=0.001, le=1)] = 0.25
     """The share of a weight's changes that an update carries. 1 turns compression off."""
+    crop: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Pad each image by this many pixels, and crop it back at a random place."""
+    flip: bool = False
+    """Mirror half of the images."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give either steps or epochs")
+        return self
+
+    def count_steps(self, rows: int) -> int:
+        """On each shard, when the job trains on `rows` examples."""
+        if self.epochs is None:
+            return self.steps or DEFAULT_STEPS
+        rows_a_step = self.shards * self.batch_size * self.accumulate
+        return math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
 
 
 class AuditSection(Section):
@@ -80,9 +150,20 @@ class PaySection(Section):
     """The most that a miner may ask for one step. By default, twice the going rate."""
 
 
-class JobFile(SettingsFile):
-    model: ModelSection
-    data: DataSection
+class MinersSection(Section):
+    only: Annotated[tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=256)] = ()
+    """The node addresses that may be hired. By default, any."""
+
+
+class JobSettings(SettingsFile):
+    """All that a job states but its model and its data, which Python passes as objects."""
+
     train: TrainSection = TrainSection()
     audit: AuditSection = AuditSection()
+    miners: MinersSection = MinersSection()
     pay: PaySection
+
+
+class JobFile(JobSettings):
+    model: ModelSection
+    data: DataSection

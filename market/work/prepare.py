@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ EVAL_BATCHES = 4
 """Scoring keeps no activations, so its batch holds this many training batches."""
 
 
-def prepare(job: JobFile, write_blob: WriteBlob) -> Prepared:
+def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
     dataset = read_dataset(job)
     check_rows(dataset, job.train.shards)
     with UserFiles() as user_files, _seeded(job.train.seed):
@@ -150,7 +151,8 @@ def _write_training(
     changing = {spec.name for spec in layout.weights + layout.buffers}
     frozen = {name: array for name, array in captured.arrays.items() if name not in changing}
     shards = np.array_split(dataset.rows, train.shards)
-    warmup_steps = train.steps // 20 if train.warmup_steps is None else train.warmup_steps
+    steps = train.count_steps(len(dataset.rows))
+    warmup_steps = steps // 20 if train.warmup_steps is None else train.warmup_steps
     training = Training(
         graph=kept.write(captured.graph.encode()),
         frozen=kept.write(pack("frozen", frozen)),
@@ -159,7 +161,7 @@ def _write_training(
         chunks=tuple(write_shard(dataset.source, rows, kept.write_chunk) for rows in shards),
         batch_size=train.batch_size,
         seed=train.seed,
-        phases=plan_phases(train.steps, train.shards, train.round_steps),
+        phases=plan_phases(steps, train.shards, train.round_steps),
         optimizer=Optimizer(
             name=train.optimizer, lr=train.lr, weight_decay=train.weight_decay, clip=train.clip
         ),

@@ -5,12 +5,14 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from market.blobs import WriteBlob
 from market.errors import InputError
-from market.jobfile import JobFile
+from market.jobfile import JobFile, JobSettings
 from market.messages import Terms, new_salt
 from market.network import Network, Tariff
 from market.pricing import Quote, default_max_price, unit_price, verifier_fee
@@ -32,7 +34,7 @@ _ROUND_OVERHEAD_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Draft:
-    job: JobFile
+    job: JobSettings
     store: BlobStore
     prepared: Prepared
     training: Training
@@ -98,15 +100,23 @@ class Draft:
         )
 
 
-@contextmanager
-def draft_job(home: Home, job: JobFile) -> Iterator[Draft]:
-    """Reads the data, builds the model and runs a few steps. Its blobs last until the exit."""
+def draft_job(home: Home, job: JobFile) -> AbstractContextManager[Draft]:
+    """Reads the data, builds the model and runs a few steps."""
     from market.work.prepare import prepare
 
+    return open_draft(home, job, partial(prepare, job))
+
+
+@contextmanager
+def open_draft(
+    home: Home, job: JobSettings, prepare: Callable[[WriteBlob, Path], Prepared]
+) -> Iterator[Draft]:
+    """`prepare` gets a scratch folder too. The draft's blobs last until the exit."""
     home.jobs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="draft-", dir=home.jobs) as folder:
         store = BlobStore(Path(folder) / "blobs")
-        prepared = prepare(job, store.write)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            prepared = prepare(store.write, Path(scratch))
         yield Draft(job, store, prepared, Training.decode(store.read(prepared.work)))
 
 
