@@ -1,9 +1,9 @@
 import typer
 
-from cli.job import reading, running
+from cli.job import checking, reading, running
 
 app = typer.Typer(name="job", help="Train a model on the market.")
-app.command()(running.check)
+app.command()(checking.check)
 app.command()(running.submit)
 app.command()(running.resume)
 app.command()(running.cancel)

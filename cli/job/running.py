@@ -1,53 +1,30 @@
-"""The job commands that price a job or move its money."""
+"""The job commands that move a job's money."""
 
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.job.drafting import JobPath, drafted, load_job
 from cli.job.reading import JobId, find_job, follow, status
 from cli.options import Json, Keystore, PasswordFile, RpcUrl, open_poster
-from cli.output import emit_amounts, note, warn
+from cli.output import note, warn
 from market.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
-    from market.jobfile import JobFile
     from node.connection import Connection
-    from node.poster.draft import Draft
     from node.poster.folder import JobFolder
 
-JobPath = Annotated[Path, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
 Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _DETACH_SECONDS = 60
-
-
-def check(file: JobPath, as_json: Json = False) -> None:
-    """Validate a job, run a few steps of it here and quote its cost, for free."""
-    from market.network import Tariff
-    from node.config import load_network
-    from node.home import Home
-
-    home, job = Home.default(), _load(file)[1]
-    tariff = load_network(home) if home.network.exists() else Tariff()
-    with _drafted(job) as draft:
-        quote, prepared = draft.quote(tariff), draft.prepared
-        facts = {
-            "examples": prepared.examples,
-            "data_digest": prepared.data_digest,
-            "parameters": prepared.parameters,
-            "rounds": len(draft.training.rounds),
-            "train_seconds": round(draft.seconds, 1),
-        }
-    most = quote.max_cost(tariff.parse(job.pay.budget))
-    emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
 
 
 def submit(
@@ -64,7 +41,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Escrow a job's budget, train it on the market and get the model. Ctrl-C cancels it."""
-    path, job = _load(file)
+    path, job = load_job(file)
 
     from ledger.keys import password_path
     from node.config import load_network, validate_listen
@@ -79,7 +56,7 @@ def submit(
     connection = open_poster(network, keystore, password_file)
     budget = network.parse(job.pay.budget)
     connection.account.validate_balance(budget)
-    with _drafted(job) as draft:
+    with drafted(job) as draft:
         quote = draft.quote(network)
         note(
             f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
@@ -139,25 +116,6 @@ def cancel(
     )
     folder.cancel_flag.touch()
     _run(folder, connection, _LOOPBACK, as_json, wanted="cancelled")
-
-
-def _load(file: Path) -> tuple[Path, "JobFile"]:
-    from market.jobfile import JobFile
-    from market.settings import load_settings
-
-    path = file / "job.toml" if file.is_dir() else file
-    return path.absolute(), load_settings(path, JobFile)
-
-
-@contextmanager
-def _drafted(job: "JobFile") -> Iterator["Draft"]:
-    from node.home import Home
-    from node.poster.draft import draft_job
-
-    note("Checking the job on this machine.")
-    # The user's own code may print, and stdout is for the result alone.
-    with redirect_stdout(sys.stderr), draft_job(Home.default(), job) as draft:
-        yield draft
 
 
 def _confirm(question: str) -> None:

@@ -1,0 +1,26 @@
+"""`job check`."""
+
+from cli.job.drafting import JobPath, drafted, load_job
+from cli.options import Json
+from cli.output import emit_amounts
+
+
+def check(file: JobPath, as_json: Json = False) -> None:
+    """Validate a job, run a few steps of it here and quote its cost, for free."""
+    from market.network import Tariff
+    from node.config import load_network
+    from node.home import Home
+
+    home, job = Home.default(), load_job(file)[1]
+    tariff = load_network(home) if home.network.exists() else Tariff()
+    with drafted(job) as draft:
+        quote, prepared = draft.quote(tariff), draft.prepared
+        facts = {
+            "examples": prepared.examples,
+            "data_digest": prepared.data_digest,
+            "parameters": prepared.parameters,
+            "rounds": len(draft.training.rounds),
+            "train_seconds": round(draft.seconds, 1),
+        }
+    most = quote.max_cost(tariff.parse(job.pay.budget))
+    emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
