@@ -106,7 +106,7 @@ class TrainSection(Section):
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
     """How many batches' gradients make one step."""
-    lr: Annotated[float, Field(gt=0, le=100)] = 0.002
+    lr: Annotated[float, Field(gt=0, le=100)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Local steps between merges. By default rounds start short and then grow."""

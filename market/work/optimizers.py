@@ -15,7 +15,8 @@ from torch import Tensor
 from market.errors import TaskError
 from market.work.compression import MAX_CHANGE
 from market.work.interpreter import to_tensor
-from market.work.plan import Optimizer, Training
+from market.work.learning import Optimizer
+from market.work.plan import Training
 from market.work.rounds import MAX_STEPS
 from market.work.tensors import Array, pack, unpack, vector, within
 

@@ -9,6 +9,7 @@ from market.blobs import MAX_BLOB_BYTES
 from market.record import Digest, Record
 from market.task import Recipe, Step, Task
 from market.work.batches import MAX_CHUNKS, Chunk, RowFormat, Stream
+from market.work.learning import Optimizer, Schedule
 from market.work.rounds import MAX_STEPS, Phase, Rounds
 from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vector
 
@@ -52,19 +53,6 @@ class Layout(Record):
             places.append((spec, slice(start, start + spec.size)))
             start += spec.size
         return places
-
-
-class Optimizer(Record):
-    name: Literal["adamw", "sgd"]
-    lr: Annotated[float, Field(gt=0, le=100)]
-    weight_decay: Annotated[float, Field(ge=0, le=10)]
-    clip: Annotated[float, Field(ge=0, le=1e6)]
-    """The largest norm of a step's gradient. Zero turns clipping off."""
-
-
-class Schedule(Record):
-    name: Literal["linear", "cosine", "constant"]
-    warmup_steps: Annotated[int, Field(ge=0, le=MAX_STEPS)]
 
 
 class Compression(Record):

@@ -29,15 +29,14 @@ from market.work.dataset import (
 )
 from market.work.fidelity import check_fidelity
 from market.work.holdout import Holdout, Part, Prediction
+from market.work.learning import Optimizer, Schedule
 from market.work.objective import Loss, Objective, check_objective
 from market.work.plan import (
     MODEL_PREFIX,
     Compression,
     Layout,
     Merge,
-    Optimizer,
     Prepared,
-    Schedule,
     Training,
 )
 from market.work.rounds import plan_phases
@@ -152,7 +151,6 @@ def _write_training(
     frozen = {name: array for name, array in captured.arrays.items() if name not in changing}
     shards = np.array_split(dataset.rows, train.shards)
     steps = train.count_steps(len(dataset.rows))
-    warmup_steps = steps // 20 if train.warmup_steps is None else train.warmup_steps
     training = Training(
         graph=kept.write(captured.graph.encode()),
         frozen=kept.write(pack("frozen", frozen)),
@@ -162,10 +160,8 @@ def _write_training(
         batch_size=train.batch_size,
         seed=train.seed,
         phases=plan_phases(steps, train.shards, train.round_steps),
-        optimizer=Optimizer(
-            name=train.optimizer, lr=train.lr, weight_decay=train.weight_decay, clip=train.clip
-        ),
-        schedule=Schedule(name=train.schedule, warmup_steps=warmup_steps),
+        optimizer=Optimizer.of(train),
+        schedule=Schedule.of(train, steps),
         compression=Compression(density=train.density, bits=BITS, exact_up_to=EXACT_UP_TO),
         merge=MERGE if train.shards > 1 else MERGE_ALONE,
     )

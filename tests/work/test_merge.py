@@ -9,7 +9,8 @@ from market.task import Step
 from market.work.batches import Chunk, Column, RowFormat, random_words
 from market.work.checkpoint import Checkpoint, derive
 from market.work.compression import Codec
-from market.work.plan import Compression, Layout, Merge, Optimizer, Schedule, Training
+from market.work.learning import Optimizer, Schedule
+from market.work.plan import Compression, Layout, Merge, Training
 from market.work.rounds import Phase
 from market.work.tensors import TensorSpec, vector, write_safetensors
 

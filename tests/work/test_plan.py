@@ -8,8 +8,9 @@ import pytest
 from market.errors import PeerError
 from market.task import Recipe, Task
 from market.work.batches import Chunk, Stream, permutation
+from market.work.learning import Schedule
 from market.work.optimizers import learning_rate
-from market.work.plan import Schedule, Training
+from market.work.plan import Training
 from market.work.rounds import Rounds, plan_phases
 
 

@@ -216,7 +216,9 @@ def test_one_token_outside_the_embedding_is_found_before_training(file_job):
 def test_the_digits_example_reaches_its_target(local_job, seed):
     settings = load_settings(EXAMPLES / "digits" / "job.toml", JobFile)
     train = settings.train.model_copy(update={"seed": seed})
-    job = local_job(lambda write: prepare(settings.model_copy(update={"train": train}), write, Path()))
+    job = local_job(
+        lambda write: prepare(settings.model_copy(update={"train": train}), write, Path())
+    )
     assert len(job.training.rounds) <= 60
     assert job.score(job.train())["accuracy"] >= 0.96
 
@@ -226,7 +228,9 @@ def test_the_fashion_example_scores_the_same_without_tensorbid(local_job, tmp_pa
     folder = EXAMPLES / "fashion-mnist"
     settings = load_settings(folder / "job.toml", JobFile)
     train = settings.train.model_copy(update={"steps": 40})
-    job = local_job(lambda write: prepare(settings.model_copy(update={"train": train}), write, Path()))
+    job = local_job(
+        lambda write: prepare(settings.model_copy(update={"train": train}), write, Path())
+    )
     assert sum(chunk.rows for shard in job.training.chunks for chunk in shard) == 60_000
     assert len(job.training.task(0, 0, job.first, None).inputs) == 2
     checkpoint = job.train()
