@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cli import demo, job, network, nodes, rewards, stake, testnet, wallet
+from cli import demo, job, network, nodes, resources, rewards, stake, testnet, wallet
 from cli.output import emit_json, set_up_logging, warn
 from market.errors import InputError, TensorbidError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(resources.resources)
 for module in (testnet, network, wallet, nodes, stake, rewards, job):
     app.add_typer(module.app, no_args_is_help=True)
 

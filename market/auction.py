@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from market.errors import PeerError
 from market.messages import Bid, Offer, Terms
@@ -13,6 +14,7 @@ _SPEED_WEIGHT = 0.10
 _RECORD_WEIGHT = 0.10
 _SLASH_WEIGHT = 2.0
 _SEASONED_LEASES = 20
+_PORTABLE_SLOWDOWN = 2
 _ZERO_ADDRESS = "0x" + "00" * 20
 
 
@@ -20,6 +22,27 @@ _ZERO_ADDRESS = "0x" + "00" * 20
 class Reputation:
     finished: int = 0
     slashed: int = 0
+
+
+class Ranked(Protocol):
+    """What the auction reads of a bid."""
+
+    @property
+    def miner(self) -> str: ...
+    @property
+    def price(self) -> int: ...
+    @property
+    def speed(self) -> int: ...
+    @property
+    def salt(self) -> str: ...
+
+
+B = TypeVar("B", bound=Ranked)
+
+
+def class_speed(speed: int, is_fastest: bool) -> int:
+    """What a miner bids as its speed, having measured `speed` in its fastest class."""
+    return speed if is_fastest else speed // _PORTABLE_SLOWDOWN
 
 
 def validate_bid(bid: Bid, offer: Offer, terms: Terms) -> None:
@@ -34,11 +57,11 @@ def validate_bid(bid: Bid, offer: Offer, terms: Terms) -> None:
 
 
 def pick_winners(
-    bids: Sequence[Bid],
+    bids: Sequence[B],
     count: int,
     reputations: Mapping[str, Reputation],
     burdens: Mapping[str, int],
-) -> list[Bid]:
+) -> list[B]:
     """The best `count` of one bid a miner.
 
     `burdens` counts the leases that a miner holds or has dropped in this job. Less burdened miners
@@ -46,7 +69,7 @@ def pick_winners(
     """
     fastest = max((bid.speed for bid in bids), default=0) or 1
 
-    def rank(bid: Bid) -> tuple[int, float, str]:
+    def rank(bid: B) -> tuple[int, float, str]:
         factor = _reputation_factor(reputations.get(bid.miner, Reputation()))
         factor *= 1 - _SPEED_WEIGHT * bid.speed / fastest
         return burdens.get(bid.miner, 0), (bid.price + 1) * factor, bid.salt

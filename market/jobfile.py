@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from market.network import TypedAddress
 from market.record import Digest
 from market.settings import AmountText, RelativePath, Section, SettingsFile, beside_file
+from market.spec import MAX_NAMED_MINERS
 
 LOSSES = ("cross_entropy", "mse", "bce")
 DEFAULT_STEPS = 600
@@ -151,7 +152,9 @@ class PaySection(Section):
 
 
 class MinersSection(Section):
-    only: Annotated[tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=256)] = ()
+    only: Annotated[
+        tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=MAX_NAMED_MINERS)
+    ] = ()
     """The node addresses that may be hired. By default, any."""
 
 

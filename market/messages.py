@@ -21,6 +21,10 @@ from market.signing import (
 MAX_COMMITTEE = 9
 FRESH_STATE = "0x" + "00" * 32
 """Stands in an assignment for "no carried state"."""
+DEVICE_NAME = r"^[a-z]{1,16}(:[0-9]{1,3})?$"
+
+Kind = Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]
+ClassNames = Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(max_length=8)]
 
 
 def new_salt() -> Digest:
@@ -34,6 +38,19 @@ class Card(Message):
     addresses: Annotated[
         tuple[Annotated[str, Field(max_length=256)], ...], Field(max_length=8), Solidity("string[]")
     ]
+
+
+class Listing(Message):
+    """A miner says what it has, and what it asks for 10^12 operations. Only a bid binds it."""
+
+    miner: Address
+    device: Annotated[str, Field(pattern=DEVICE_NAME), Solidity("string")]
+    memory: Uint64
+    speed: Uint64
+    rate: Uint128
+    kinds: Annotated[tuple[Kind, ...], Field(max_length=8), Solidity("string[]")]
+    classes: Annotated[ClassNames, Solidity("string[]")]
+    expiry: Uint64
 
 
 class Terms(Message):

@@ -1,5 +1,6 @@
 """Prices, fees and bonds, in base units and always rounded up."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil
@@ -40,23 +41,24 @@ def largest_fair_bond(going_rate: int, spec: Spec, units: int) -> int:
 
 
 @dataclass(frozen=True)
-class Quote:
+class Costs:
+    """Follows from the job and the network's file alone, so that no stranger can raise it."""
+
     shards: int
     units: int
     """On each shard."""
-    going_price: int
     max_price: int
     fees: int
     """The whole committee's, for one unit."""
 
-    @property
-    def likely_cost(self) -> int:
-        return self.shards * self.units * (min(self.going_price, self.max_price) + self.fees)
+    def at(self, prices: Iterable[int]) -> int:
+        """The job's cost with one of `prices` on each shard, if no work is redone."""
+        return self.units * sum(price + self.fees for price in prices)
 
     @property
     def least_budget(self) -> int:
         """Enough to finish whatever the miners bid, if no work is redone."""
-        return self.shards * self.units * (self.max_price + self.fees)
+        return self.at([self.max_price] * self.shards)
 
     def max_cost(self, budget: int) -> int:
         """The poster reserves no more than this, however generous the budget."""

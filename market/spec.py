@@ -6,19 +6,21 @@ from pydantic import Field
 
 from market.blobs import MAX_BLOB_BYTES, digest_of
 from market.errors import PeerError
-from market.messages import Card, Offer, Terms
+from market.messages import Card, Kind, Offer, Terms
 from market.record import Digest, Record
-from market.signing import Domain, Signed
+from market.signing import Address, Domain, Signed
 from market.task import Task
 
 FULL_COVERAGE = 1_000_000
 MAX_TASK_SECONDS = 86_400
+MAX_NAMED_MINERS = 256
+"""As many as fit in a gossiped offer."""
 _QUIET_TASKS = 4
 
 
 class Spec(Record):
     version: Literal[1] = 1
-    kind: Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]
+    kind: Kind
     work: Digest
     """The blob in which the kind describes the job."""
     inputs: Annotated[tuple[Digest, ...], Field(max_length=64)]
@@ -36,6 +38,11 @@ class Spec(Record):
     """The share of tasks that each verifier replays, in millionths."""
     accepts_inexact: bool = False
     """Whether miners may bid with arithmetic that the committee cannot reproduce."""
+    miners: Annotated[tuple[Address, ...], Field(max_length=MAX_NAMED_MINERS)] = ()
+    """The only ones that the poster will hire. If there are none, any."""
+
+    def admits(self, miner: str) -> bool:
+        return not self.miners or miner in self.miners
 
     @property
     def digest(self) -> Digest:

@@ -11,6 +11,7 @@ from pydantic import ByteSize, Field, model_validator
 from ledger.keys import new_key, save_key
 from market.errors import InputError
 from market.files import write_file
+from market.messages import DEVICE_NAME
 from market.network import Network, TypedAddress
 from market.settings import (
     AmountText,
@@ -30,6 +31,8 @@ TCP_ADDRESS = r"^/(ip4|ip6|dns4|dns6)/[^/\s]+/tcp/\d{1,5}$"
 class Limits(Section):
     memory: Annotated[ByteSize, Field(ge=512 << 20)] | None = None
     """For the worker process."""
+    cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(10 << 30)
+    """For inputs that are kept after their job, such as frozen weights."""
 
 
 class NodeConfig(SettingsFile):
@@ -37,7 +40,7 @@ class NodeConfig(SettingsFile):
     wallet: TypedAddress | None = None
     rate: AmountText | None = None
     """A miner's price for 10^12 operations. By default, the network's going rate."""
-    device: Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$")] = "cpu"
+    device: Annotated[str, Field(pattern=DEVICE_NAME)] = "cpu"
     classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
     """The arithmetic classes that the node offers."""
     sandbox: bool = True

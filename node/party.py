@@ -18,6 +18,7 @@ from market.lease import Lease
 from market.messages import Terms
 from market.record import Digest
 from market.spec import Posting
+from node.cache import BlobCache
 from node.connection import Connection
 from node.net.gossip import Gossip, open_gossip
 from node.net.host import Contact, open_host, peer_id
@@ -43,6 +44,7 @@ class Party:
     gossip: Gossip
     workers: Workers
     nursery: trio.Nursery
+    cache: BlobCache | None
     _workspaces: dict[Digest, Workspace] = field(default_factory=dict)
     _unsettled: dict[Digest, str] = field(default_factory=dict)
     _users: Counter[Digest] = field(default_factory=Counter)
@@ -116,8 +118,9 @@ class Party:
         """Shared by a job's leases. Its blobs go when the last is over, but outlive a shutdown."""
         job = posting.terms.digest(self.domain)
         if job not in self._workspaces:
-            store = BlobStore(folder)
-            self._workspaces[job] = Workspace(job, posting, store, self.workers.first, self.peers)
+            self._workspaces[job] = Workspace(
+                job, posting, BlobStore(folder), self.workers.first, self.peers, self.cache
+            )
         workspace = self._workspaces[job]
         self._users[job] += 1
         try:
@@ -169,7 +172,11 @@ def node_peer(key: LocalAccount, listen: str) -> str:
 
 @asynccontextmanager
 async def open_party(
-    connection: Connection, workers: Workers, listen: str, identity: str = NODE_IDENTITY
+    connection: Connection,
+    workers: Workers,
+    listen: str,
+    identity: str = NODE_IDENTITY,
+    cache: BlobCache | None = None,
 ) -> AsyncIterator[Party]:
     """`identity` tells apart the peers that one key runs at the same time."""
     watch = ChainWatch(connection)
@@ -182,5 +189,5 @@ async def open_party(
         peers = Peers(host, connection.key, connection.network)
         nursery.start_soon(watch.run)
         nursery.start_soon(peers.stay_connected)
-        yield Party(connection, watch, peers, gossip, workers, nursery)
+        yield Party(connection, watch, peers, gossip, workers, nursery, cache)
         nursery.cancel_scope.cancel()

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from market.errors import InputError
 from market.files import write_file
 from market.lease import Lease
+from node.cache import BlobCache
 from node.config import NodeConfig, NodeFiles
 from node.connection import Connection
 from node.miner.miner import Miner
@@ -71,6 +72,7 @@ async def _run_until_signal(files: NodeFiles, connection: Connection, role: Role
 
 async def _serve(files: NodeFiles, connection: Connection, make_role: RoleFactory) -> None:
     config, blobs = files.config, files.data / "blobs"
+    cache = await blocking(BlobCache, files.data / "cache", config.limits.cache)
     async with (
         open_workers(
             files.data / "workers",
@@ -79,7 +81,7 @@ async def _serve(files: NodeFiles, connection: Connection, make_role: RoleFactor
             memory=config.limits.memory,
             classes=config.classes,
         ) as workers,
-        open_party(connection, workers, config.listen) as party,
+        open_party(connection, workers, config.listen, cache=cache) as party,
     ):
         role = make_role(party, config, blobs)
         if party.watch.trouble is None:

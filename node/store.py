@@ -31,7 +31,7 @@ class BlobStore:
 
     def adopt(self, file: Path) -> Digest:
         """Move a file in. Call `flush` on it if it must survive a power cut."""
-        blob = _manifest(file).digest
+        blob = digest_of_file(file)
         file.replace(self.path(blob))
         return blob
 
@@ -52,6 +52,10 @@ class BlobStore:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def digest_of_file(path: Path) -> Digest:
+    return _manifest(path).digest
 
 
 def _manifest(path: Path) -> Manifest:

@@ -14,12 +14,13 @@ from market.record import Digest
 from market.screens import PeerSizes
 from market.spec import Posting
 from market.task import Recipe, Step, Task
+from node.cache import BlobCache
 from node.net.host import Contact
 from node.net.peers import Peers
 from node.net.transfer import fetch_blob
 from node.net.wire import BlobName, Probed, Traffic
 from node.store import BlobStore
-from node.waiting import every
+from node.waiting import blocking, every
 from node.worker.calls import Action, Call, Compare, Derive, Evaluate, Measure, Run, Screen, Trial
 from node.worker.client import Product, Worker
 
@@ -32,7 +33,13 @@ class Workspace:
     """Blobs that a recipe made are a cache: only the latest are kept, and others are made again."""
 
     def __init__(
-        self, job: Digest, posting: Posting, store: BlobStore, worker: Worker, peers: Peers
+        self,
+        job: Digest,
+        posting: Posting,
+        store: BlobStore,
+        worker: Worker,
+        peers: Peers,
+        cache: BlobCache | None = None,
     ) -> None:
         self.job = job
         self.posting = posting
@@ -44,6 +51,7 @@ class Workspace:
         """Never served, even to the job's parties."""
         self._worker = worker
         self._peers = peers
+        self._input_cache = cache
         self._recipes: dict[Digest, Recipe] = {}
         self._derived: deque[Digest] = deque()
         self._fetching: dict[Digest, trio.Lock] = {}
@@ -82,9 +90,7 @@ class Workspace:
         try:
             async with lock:
                 if blob not in self.store:
-                    name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
-                    size = await fetch_blob(self._peers, self.store, name, sources, limit)
-                    self.traffic += Traffic(**{purpose: size})
+                    await self._obtain(blob, sources, purpose)
         finally:
             if not lock.locked():
                 self._fetching.pop(blob, None)
@@ -154,6 +160,17 @@ class Workspace:
         if blob not in self.store:
             async with self._deriving:
                 await self._restore(blob)
+
+    async def _obtain(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
+        cache = self._input_cache if blob in self.spec.inputs else None
+        poster = self.posting.terms.poster
+        if cache and await blocking(cache.lend, poster, blob, self.store):
+            return
+        name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
+        size = await fetch_blob(self._peers, self.store, name, sources, limit)
+        self.traffic += Traffic(**{purpose: size})
+        if cache:
+            await blocking(cache.keep, poster, blob, self.store)
 
     @asynccontextmanager
     async def _holding_inputs(

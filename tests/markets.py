@@ -118,6 +118,7 @@ class Market:
             summary = run_job(folder, self.poster, LOOPBACK, show, pause)
         assert not acts, "the job ended before the test could act"
         self.assert_settled(summary)
+        assert summary.paid + summary.fees - summary.compensation <= folder.record().max_cost
         return summary
 
     def assert_settled(self, summary):

@@ -4,7 +4,8 @@ from eth_account import Account
 
 from market.blobs import digest_of
 from market.lease import Delivery, Lease, Order
-from market.messages import Assignment, Bid, Result, Terms
+from market.messages import Assignment, Bid, Listing, Result, Terms
+from market.network import Network, Verifier
 from market.signing import Domain, sign
 from market.spec import Spec
 from market.task import Task
@@ -12,6 +13,15 @@ from market.task import Task
 DOMAIN = Domain(31337, "0x" + "11" * 20)
 POSTER, MINER, VERIFIER, STRANGER = (Account.from_key(bytes([n]) * 32) for n in range(1, 5))
 WALLET = "0x5aAeb6053F3E94C9b9A09f33669435E7Ef1BeAed"
+_PEER = "12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
+NETWORK = Network(
+    rpc_url="http://127.0.0.1:1",
+    chain_id=DOMAIN.chain_id,
+    token=DOMAIN.market,
+    market=DOMAIN.market,
+    threshold=1,
+    verifiers=[Verifier(address=VERIFIER.address, peer=f"/ip4/127.0.0.1/tcp/0/p2p/{_PEER}")],
+)
 
 
 def named(name):
@@ -67,6 +77,20 @@ def make_bid(terms=None, domain=DOMAIN, **changes):
         "salt": named("bid"),
     }
     return Bid(**values | changes)
+
+
+def make_listing(**changes):
+    values = {
+        "miner": MINER.address,
+        "device": "cpu",
+        "memory": 1 << 30,
+        "speed": 10**9,
+        "rate": 10**18,
+        "kinds": ("training",),
+        "classes": ("native", "portable"),
+        "expiry": 2**40,
+    }
+    return Listing(**values | changes)
 
 
 def make_lease(**bid_changes):

@@ -174,9 +174,9 @@ class ScriptedShift(FakingShift):
 class ScriptedMiner(Cheat):
     shift_class = ScriptedShift
 
-    def price(self, spec):
+    def asking(self, rate):
         """Low enough to win whatever its reputation."""
-        return super().price(spec) // 4
+        return super().asking(rate) // 4
 
     async def _choose_arithmetic(self, announcement):
         script = script_of(announcement.offer.message.job, "miner")

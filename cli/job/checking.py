@@ -2,11 +2,11 @@
 
 from cli.job.drafting import JobPath, drafted, load_job
 from cli.options import Json
-from cli.output import emit_amounts
+from cli.output import emit_amounts, warn
 
 
 def check(file: JobPath, as_json: Json = False) -> None:
-    """Validate a job, run a few steps of it here and quote its cost, for free."""
+    """Validate a job, run a few steps of it here and quote its cost and time, for free."""
     from market.network import Tariff
     from node.config import load_network
     from node.home import Home
@@ -19,8 +19,13 @@ def check(file: JobPath, as_json: Json = False) -> None:
             "examples": prepared.examples,
             "data_digest": prepared.data_digest,
             "parameters": prepared.parameters,
+            "steps": draft.training.steps,
             "rounds": len(draft.training.rounds),
-            "train_seconds": round(draft.seconds, 1),
+            "train_seconds": round(quote.train_seconds, 1),
+            "local_seconds": round(quote.local_seconds, 1),
+            "miners_online": quote.miners,
         }
     most = quote.max_cost(tariff.parse(job.pay.budget))
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
+    for line in quote.notes():
+        warn(line)

@@ -62,6 +62,8 @@ def submit(
             f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
             f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
         )
+        for line in quote.notes():
+            warn(line)
         if not yes:
             _confirm(f"Escrow {network.show(budget)}?")
         name = path.parent.name if path.name == "job.toml" else path.stem

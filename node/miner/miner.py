@@ -8,16 +8,18 @@ from pathlib import Path
 import trio
 
 from market.arithmetic import INEXACT, choose_class, class_digest
+from market.auction import class_speed
 from market.errors import PeerError, TensorbidError
 from market.lease import Lease, Order, Worklog
 from market.messages import Bid, new_salt
 from market.pricing import largest_fair_bond, unit_price
 from market.record import Digest
 from market.signing import sign
-from market.spec import Announcement, Spec
+from market.spec import Announcement
 from market.text import printable
 from node.closing import outlast
 from node.config import NodeConfig
+from node.miner.lister import Lister
 from node.miner.shift import Shift
 from node.net.host import Contact, is_connected
 from node.net.wire import ASSIGN, BID, CLASSES, RELEASE, Classes, Done, LeaseName, Traffic
@@ -28,7 +30,6 @@ from node.worker.calls import KINDS
 log = logging.getLogger(__name__)
 
 _PENDING_OFFERS = 32
-_PORTABLE_SLOWDOWN = 2
 _CLASSES_SECONDS = 3
 
 
@@ -39,7 +40,8 @@ class Miner:
         assert config.wallet is not None
         self._party = party
         self._wallet = config.wallet
-        self._rate = party.network.parse(config.rate or party.network.rate)
+        self._rate = self.asking(party.network.parse(config.rate or party.network.rate))
+        self._lister = Lister(party, config.device, self._rate)
         self._blobs = blobs
         self._shifts: dict[Digest, Shift] = {}
         self._started = Signal()
@@ -51,14 +53,17 @@ class Miner:
         party.peers.handle(ASSIGN, self._assign)
         party.peers.handle(RELEASE, self._release)
 
-    def price(self, spec: Spec) -> int:
-        return unit_price(self._rate, spec)
+    def asking(self, rate: int) -> int:
+        """The rate to list and to bid, given the configured one."""
+        return rate
 
     def serves(self, lease: Lease) -> bool:
         return lease.bid.miner == self._party.address
 
     async def run(self) -> None:
         self._party.nursery.start_soon(self._party.attend, self.serves, self._hold)
+        for verifier in self._party.peers.verifiers.values():
+            self._party.nursery.start_soon(self._lister.keep_listed, verifier)
         async for announcement in self._party.gossip.listen():
             offer, now = announcement.offer.message, self._party.watch.now()
             self._answered = {k: expiry for k, expiry in self._answered.items() if expiry >= now}
@@ -71,6 +76,8 @@ class Miner:
     async def _consider(self, announcement: Announcement) -> None:
         party, offer = self._party, announcement.offer.message
         try:
+            if not announcement.posting.spec.admits(party.address):
+                raise PeerError("it names other miners")
             await party.watch.refresh()
             if party.watch.trouble or not await blocking(party.books.is_job_open, offer.job):
                 # Our view of the chain may lag. The offer will be repeated.
@@ -94,7 +101,7 @@ class Miner:
             raise PeerError("its deadline is too far away")
         if spec.kind not in KINDS:
             raise PeerError(f"this node does not run {spec.kind} tasks")
-        if self.price(spec) > terms.max_price:
+        if (price := unit_price(self._rate, spec)) > terms.max_price:
             raise PeerError("it pays less than this node's rate")
         if offer.bond > largest_fair_bond(party.network.going_rate, spec, offer.units):
             raise PeerError("its bond is out of proportion to its work")
@@ -111,10 +118,10 @@ class Miner:
             job=offer.job,
             miner=party.address,
             wallet=self._wallet,
-            price=self.price(spec),
+            price=price,
             units=offer.units,
             bond=offer.bond,
-            speed=ready.speed // (1 if is_fastest else _PORTABLE_SLOWDOWN),
+            speed=class_speed(ready.speed, is_fastest),
             arithmetic=arithmetic,
             expiry=min(offer.expiry, terms.deadline),
             salt=new_salt(),

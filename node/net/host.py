@@ -9,7 +9,7 @@ from typing import Self, cast
 
 import trio
 from libp2p import new_host
-from libp2p.abc import IHost
+from libp2p.abc import IHost, INetConn
 from libp2p.crypto import ed25519, x25519
 from libp2p.crypto.keys import KeyPair
 from libp2p.custom_types import TProtocol
@@ -71,7 +71,8 @@ def _identity(secret: bytes) -> KeyPair:
 
 
 @asynccontextmanager
-async def open_host(secret: bytes, listen: str) -> AsyncIterator[IHost]:
+async def open_host(secret: bytes, listen: str | None) -> AsyncIterator[IHost]:
+    """With no `listen`, it only dials."""
     # libp2p logs errors whenever a peer leaves. Whatever matters reaches us as an exception.
     logging.getLogger("libp2p").setLevel(logging.CRITICAL)
     identity = _identity(secret)
@@ -82,8 +83,8 @@ async def open_host(secret: bytes, listen: str) -> AsyncIterator[IHost]:
         muxer_opt={TProtocol(YAMUX): Yamux},
         disable_identify_address_discovery=True,
     )
-    async with host.run([Multiaddr(listen)]):
-        if not host.get_addrs():
+    async with host.run([Multiaddr(listen)] if listen else []):
+        if listen and not host.get_addrs():
             raise TensorbidError(f"Cannot listen on {listen}. Choose another address or port.")
         # It would keep dialling whatever addresses peers have mentioned.
         await _swarm(host).auto_connector.stop()
@@ -103,8 +104,12 @@ def listening_places(host: IHost) -> tuple[str, ...]:
     return tuple(str(address).partition("/p2p/")[0] for address in host.get_addrs())
 
 
+def open_links(host: IHost, contact: Contact) -> list[INetConn]:
+    return [link for link in host.get_network().get_connections(contact.peer) if not link.is_closed]
+
+
 def is_connected(host: IHost, contact: Contact) -> bool:
-    return any(not link.is_closed for link in host.get_network().get_connections(contact.peer))
+    return bool(open_links(host, contact))
 
 
 async def dial(host: IHost, contact: Contact) -> None:

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from market.blobs import CHUNK_BYTES, MAX_BLOB_BYTES, Manifest
 from market.lease import MAX_LEASE_TASKS, Delivery, Order
-from market.messages import Bid, Result, Verdict, Voucher
+from market.listings import Catalogue
+from market.messages import Bid, ClassNames, Listing, Result, Verdict, Voucher
 from market.record import Digest, Record
 from market.signing import Signed
 from market.spec import Posting
@@ -64,7 +65,7 @@ class Introduction(LeaseName):
 class Classes(Record):
     """The arithmetic that a verifier can replay in."""
 
-    names: Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(max_length=8)]
+    names: ClassNames
 
 
 class Probed(Record):
@@ -123,6 +124,8 @@ ASSIGN = Method("assign", Order, Traffic)
 RELEASE = Method("release", LeaseName, Done)
 
 # Of a verifier.
+LIST = Method("list", Signed[Listing], Done)
+BROWSE = Method("browse", Done, Catalogue)
 CLASSES = Method("classes", Done, Classes)
 ACKNOWLEDGE = Method("acknowledge", Introduction, Probed)
 DELIVER = Method("deliver", Delivery, Report)

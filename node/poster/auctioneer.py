@@ -120,6 +120,8 @@ class Auctioneer:
         bid = signed.signed_by(caller.address, self._party.domain)
         if bid.miner != caller.address or bid.miner in self._barred:
             raise PeerError("this miner may not bid on the job")
+        if not self._posting.spec.admits(bid.miner):
+            raise PeerError("the job names other miners")
         validate_bid(bid, self._offer, self._posting.terms)
         if bid.arithmetic == INEXACT and not self._posting.spec.accepts_inexact:
             raise PeerError("the job does not accept inexact miners")
@@ -139,9 +141,18 @@ class Auctioneer:
                 "No verifier answers, so no miner heard the offer. Check the verifiers in "
                 "network.toml, or start the local ones with `tensorbid testnet up`."
             )
+        bond, named = self._party.network.show(offer.bond), set(self._posting.spec.miners)
+        if named and named <= set(self._barred):
+            return "Every miner in miners.only was caught cheating on this job. Name others."
         fair = largest_fair_bond(self._party.network.going_rate, self._posting.spec, offer.units)
         change = "Lower" if offer.bond > fair else "Raise"
+        if named:
+            return (
+                f"No miner in miners.only bid in {self._timing.bids:g} s. Name nodes that "
+                f"`tensorbid resources` lists, with {bond} of free stake, or {change.lower()} "
+                "pay.max_price."
+            )
         return (
             f"No miner bid in {self._timing.bids:g} s. {change} pay.max_price, or start a miner "
-            f"with {self._party.network.show(offer.bond)} of free stake (`tensorbid node run`)."
+            f"with {bond} of free stake (`tensorbid node run`)."
         )

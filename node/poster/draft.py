@@ -15,21 +15,23 @@ from market.errors import InputError
 from market.jobfile import JobFile, JobSettings
 from market.messages import Terms, new_salt
 from market.network import Network, Tariff
-from market.pricing import Quote, default_max_price, unit_price, verifier_fee
+from market.pricing import Costs, default_max_price, verifier_fee
 from market.record import Digest
 from market.spec import FULL_COVERAGE, MAX_TASK_SECONDS, Spec
 from market.work.plan import Prepared, Training
 from node.connection import Connection
 from node.home import Home
+from node.net.survey import survey
+from node.poster.duration import Durations, measure_own_speed
 from node.poster.folder import JobFolder, JobRecord
 from node.poster.output import MODEL_FILE
+from node.poster.quote import Quote
 from node.store import BlobStore
 
 _SLOW_MINER = 10
 """A miner may be this many times slower than the poster's machine."""
 _SLOW_LINK = 1_000_000
 """Bytes a second."""
-_ROUND_OVERHEAD_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,8 @@ class Draft:
     training: Training
 
     @property
-    def seconds(self) -> float:
-        """Training time on miners as fast as this machine, on fast links."""
-        computing = self.training.steps * self.prepared.step_seconds
-        return computing + len(self.training.rounds) * _ROUND_OVERHEAD_SECONDS
+    def durations(self) -> Durations:
+        return Durations.of(self.prepared, self.training)
 
     def spec(self, tariff: Tariff) -> Spec:
         training, prepared = self.training, self.prepared
@@ -62,29 +62,42 @@ class Draft:
             max_blob_bytes=largest,
             coverage=round(self.job.audit.coverage * FULL_COVERAGE),
             accepts_inexact=self.job.audit.inexact,
+            miners=tuple(dict.fromkeys(self.job.miners.only)),
         )
 
     def quote(self, tariff: Tariff) -> Quote:
+        """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
+        return Quote(
+            tariff=tariff,
+            spec=self.spec(tariff),
+            costs=self.costs(tariff),
+            rounds=len(self.training.rounds),
+            durations=self.durations,
+            own_speed=measure_own_speed(),
+            supply=survey(tariff) if isinstance(tariff, Network) else None,
+        )
+
+    def costs(self, tariff: Tariff) -> Costs:
         """Raises `InputError` if the budget may not be enough."""
         spec, rate, pay = self.spec(tariff), tariff.going_rate, self.job.pay
         stated = None if pay.max_price is None else tariff.parse(pay.max_price)
-        quote = Quote(
+        costs = Costs(
             shards=self.training.shards,
             units=self.training.steps,
-            going_price=unit_price(rate, spec),
             max_price=default_max_price(rate, spec) if stated is None else stated,
             fees=verifier_fee(rate, spec) * tariff.committee_size,
         )
-        if (budget := tariff.parse(pay.budget)) < quote.least_budget:
+        if (budget := tariff.parse(pay.budget)) < costs.least_budget:
             raise InputError(
                 f"The budget of {tariff.show(budget)} is too small: the job can cost "
-                f"{tariff.show(quote.least_budget)}. Raise pay.budget, or lower train.steps."
+                f"{tariff.show(costs.least_budget)}. Raise pay.budget, or lower train.steps."
             )
-        return quote
+        return costs
 
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         spec = self.spec(network)
-        lasting = max(network.timing.job, 2 * _SLOW_MINER * self.seconds + 4 * spec.quiet_seconds)
+        slowest = _SLOW_MINER * self.durations.on_equals
+        lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
         return Terms(
             poster=poster,
             spec=spec.digest,
@@ -92,7 +105,7 @@ class Draft:
             threshold=network.threshold,
             shards=self.training.shards,
             budget=network.parse(self.job.pay.budget),
-            max_price=self.quote(network).max_price,
+            max_price=self.costs(network).max_price,
             fee=verifier_fee(network.going_rate, spec),
             deadline=now
             + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
@@ -140,7 +153,7 @@ def file_job(
         spec=draft.spec(network),
         prepared=draft.prepared,
         rounds=len(draft.training.rounds),
-        max_cost=draft.quote(network).max_cost(terms.budget),
+        max_cost=draft.costs(network).max_cost(terms.budget),
         out=str(out(job).absolute()),
     )
     folder = JobFolder(home.jobs / job)

@@ -7,7 +7,6 @@ from pathlib import Path
 from market.lease import Order
 from market.messages import new_salt
 from market.record import Digest
-from market.spec import Spec
 from node.config import NodeFiles
 from node.connection import connect_node
 from node.home import Home
@@ -25,8 +24,8 @@ class FakingShift(Shift):
 class Cheat(Miner):
     shift_class: type[Shift] = FakingShift
 
-    def price(self, spec: Spec) -> int:
-        return super().price(spec) // 2
+    def asking(self, rate: int) -> int:
+        return rate // 2
 
 
 def main() -> None:

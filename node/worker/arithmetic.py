@@ -24,7 +24,7 @@ def fix_arithmetic(device: str, profile: Profile) -> Ready:
         torch._C._set_mkldnn_enabled(False)
         torch._C._set_nnpack_enabled(False)
     try:
-        speed = _measure_speed(device)
+        speed = measure_speed(device)
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise TaskError(f"torch cannot use the device {device!r}: {reason}") from None
@@ -49,7 +49,7 @@ def _hardware(device: str) -> str:
     return f"{kind} {vendor} {torch.backends.cpu.get_cpu_capability()}, 1 thread, {math_library()}"
 
 
-def _measure_speed(device: str) -> int:
+def measure_speed(device: str) -> int:
     matrix = torch.ones(_TIMED_SIZE, _TIMED_SIZE, device=device)
     seconds = []
     for _ in range(8):

@@ -41,6 +41,7 @@ class Product:
 
 class Worker:
     def __init__(self, launch: Launch) -> None:
+        self.memory = launch.memory
         self._launch = launch
         self._folder = WorkerFolder(Path(launch.folder))
         self._process: trio.Process | None = None

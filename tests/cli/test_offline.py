@@ -70,7 +70,9 @@ def test_check_quotes_with_no_network_and_keeps_the_users_prints_off_stdout(tmp_
         f'[model]\nfactory = "model.py:build"\n[pay]\nbudget = "100"\n'
         f'[data]\npath = "{ROOT}/node/testnet/digits/digits.csv"\nlabel = "digit"\n'
     )
-    quote = Terminal(tmp_path / "home").json("job", "check", tmp_path)
+    done = Terminal(tmp_path / "home").run("job", "check", tmp_path, "--json")
+    assert "There is no network here" in done.stderr
+    quote = json.loads(done.stdout)
     assert (quote["examples"], quote["parameters"]) == (1797, 650)
     assert 0 < int(quote["likely_cost"]) < int(quote["max_cost"]) < 100 * 10**18
     assert not list((tmp_path / "home" / "jobs").iterdir())

@@ -14,26 +14,17 @@ from multiaddr import Multiaddr
 
 from market.blobs import CHUNK_BYTES
 from market.errors import PeerError
-from market.network import Network, Verifier
 from node.config import LOOPBACK
 from node.net import peers as peers_module
 from node.net import quota
 from node.net.frames import read_frame, write_frame
-from node.net.host import Contact, dial, open_host, peer_id
+from node.net.host import Contact, dial, open_host
 from node.net.peers import MAX_MESSAGE_BYTES, PROTOCOL, Peers, RefusedError
 from node.net.transfer import fetch_blob
 from node.net.wire import CHUNK, MANIFEST, BlobName, ChunkName
 from node.store import BlobStore
-from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER, named
+from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
-NETWORK = Network(
-    rpc_url="http://127.0.0.1:1",
-    chain_id=DOMAIN.chain_id,
-    token=DOMAIN.market,
-    market=DOMAIN.market,
-    threshold=1,
-    verifiers=[Verifier(address=VERIFIER.address, peer=f"{LOOPBACK}/p2p/{peer_id(bytes(32))}")],
-)
 NAME = ChunkName(job=named("job"), blob=named("blob"), index=0)
 
 

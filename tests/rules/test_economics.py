@@ -7,7 +7,7 @@ from market.auction import Reputation, pick_winners, validate_bid
 from market.errors import PeerError
 from market.lease import common_count
 from market.messages import Offer
-from market.pricing import Quote, lease_units, required_bond, unit_price, verifier_fee
+from market.pricing import Costs, lease_units, required_bond, unit_price, verifier_fee
 from market.sampling import Sampler
 from market.screens import PeerSizes
 from tests.parties import DOMAIN, make_bid, make_spec, make_terms, named
@@ -71,9 +71,9 @@ def test_the_bond_is_twice_one_frauds_gain_over_the_real_coverage():
 
 
 def test_a_generous_budget_does_not_raise_the_most_a_job_costs():
-    quote = Quote(shards=2, units=100, going_price=5, max_price=10, fees=1)
-    assert (quote.likely_cost, quote.least_budget) == (1200, 2200)
-    assert (quote.max_cost(2300), quote.max_cost(10**9)) == (2300, 2750)
+    costs = Costs(shards=2, units=100, max_price=10, fees=1)
+    assert (costs.at([4, 6]), costs.least_budget) == (1200, 2200)
+    assert (costs.max_cost(2300), costs.max_cost(10**9)) == (2300, 2750)
     assert lease_units(100, leases=2, spendable=2750, unit_cost=11) == 125
     assert lease_units(100, leases=2, spendable=2199, unit_cost=11) == 99
 

@@ -1,0 +1,59 @@
+"""`resources`."""
+
+from typing import TYPE_CHECKING
+
+from cli.options import Json
+from cli.output import console, emit_json, say, table
+from market.errors import TensorbidError
+
+if TYPE_CHECKING:
+    from market.listings import Resource
+    from market.network import Tariff
+
+_HEADINGS = ("miner", "device", "memory", "speed", "price of 10^12 operations", "reputation")
+
+
+def resources(as_json: Json = False) -> None:
+    """List the miners that are online, cheapest first."""
+    from node.config import load_network
+    from node.home import Home
+
+    network = load_network(Home.default())
+
+    from node.net.survey import survey
+
+    supply = survey(network)
+    if supply is None:
+        raise TensorbidError(
+            "No verifier answers. Check the verifiers in network.toml, or start the local ones "
+            "with `tensorbid testnet up`."
+        )
+    if as_json:
+        emit_json([_as_json(resource) for resource in supply.resources])
+    elif supply.resources:
+        console().print(table(_HEADINGS, [_as_row(network, each) for each in supply.resources]))
+    else:
+        say("No miner is online. Start one with `tensorbid node run`.")
+
+
+def _as_json(resource: "Resource") -> dict[str, object]:
+    listing = resource.listing.message
+    return {
+        "address": listing.miner,
+        **listing.model_dump(include={"device", "memory", "speed", "kinds", "classes"}),
+        "price": str(listing.rate),
+        "stake": str(resource.stake),
+        "reputation": {"finished": resource.finished, "slashed": resource.slashed},
+    }
+
+
+def _as_row(tariff: "Tariff", resource: "Resource") -> tuple[str, ...]:
+    listing = resource.listing.message
+    return (
+        listing.miner,
+        listing.device,
+        f"{listing.memory / 2**30:,.1f} GiB",
+        f"{listing.speed / 1e9:,.0f} GFLOP/s",
+        tariff.show(listing.rate),
+        f"{resource.finished:,} finished, {resource.slashed:,} slashed",
+    )

@@ -1,0 +1,98 @@
+"""Who is online and at what rate, as verifiers tell it. None of it binds a miner or a poster."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from market.arithmetic import choose_class
+from market.auction import Reputation, class_speed, pick_winners
+from market.errors import PeerError
+from market.messages import ClassNames, Listing
+from market.pricing import unit_price
+from market.record import Record
+from market.signing import Domain, Signed, Uint64, Uint128
+from market.spec import Spec
+
+MAX_LISTINGS = 512
+LISTING_SECONDS = 600
+"""How long a listing lasts, by the wall clock, so that reading one needs no chain."""
+
+
+class Resource(Record):
+    """A miner's listing, and a verifier's word on what the chain shows of that miner."""
+
+    listing: Signed[Listing]
+    stake: Uint128
+    finished: Uint64
+    slashed: Uint64
+
+
+class Catalogue(Record):
+    """One verifier's answer."""
+
+    classes: ClassNames
+    resources: Annotated[tuple[Resource, ...], Field(max_length=MAX_LISTINGS)]
+
+
+def validate_listing(signed: Signed[Listing], domain: Domain, now: float) -> Listing:
+    # The second lifetime allows for clocks that differ.
+    if not now < signed.message.expiry <= now + 2 * LISTING_SECONDS:
+        raise PeerError("the listing has expired or lasts too long. Check this machine's clock")
+    return signed.signed_by(signed.message.miner, domain)
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """The bid that a listing leads one to expect."""
+
+    miner: str
+    price: int
+    speed: int
+    reputation: Reputation
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class Supply:
+    resources: tuple[Resource, ...]
+    """One for each miner, cheapest first."""
+    classes: tuple[Sequence[str], ...]
+    """Those of each verifier that answered."""
+
+    @classmethod
+    def of(cls, catalogues: Sequence[Catalogue], domain: Domain, now: float) -> Self:
+        """Each miner's latest listing that it did sign, and that has not expired."""
+        told = [resource for catalogue in catalogues for resource in catalogue.resources]
+        latest: dict[str, Resource] = {}
+        for resource in sorted(told, key=lambda each: -each.listing.message.expiry):
+            if resource.listing.message.miner not in latest:
+                with suppress(PeerError):
+                    latest[validate_listing(resource.listing, domain, now).miner] = resource
+        miners = sorted(latest, key=lambda miner: (latest[miner].listing.message.rate, miner))
+        return cls(tuple(latest[m] for m in miners), tuple(each.classes for each in catalogues))
+
+    def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
+        """The miners that could take the job, whatever their price."""
+        found = []
+        for resource in self.resources:
+            listing = resource.listing.message
+            chosen = choose_class(listing.classes, self.classes, min(threshold, len(self.classes)))
+            can_run = spec.kind in listing.kinds and (chosen is not None or spec.accepts_inexact)
+            if can_run and spec.admits(listing.miner) and resource.stake >= bond:
+                is_fastest = chosen is None or chosen == listing.classes[0]
+                price = unit_price(listing.rate, spec)
+                speed = class_speed(listing.speed, is_fastest)
+                reputation = Reputation(resource.finished, resource.slashed)
+                found.append(Prospect(listing.miner, price, speed, reputation))
+        return found
+
+
+def likely_crew(prospects: Iterable[Prospect], shards: int, max_price: int) -> list[Prospect]:
+    """A miner for each shard, or none. With too few, later auctions hire the same ones again."""
+    bids = [prospect for prospect in prospects if prospect.price <= max_price]
+    winners = pick_winners(bids, shards, {bid.miner: bid.reputation for bid in bids}, {})
+    return list(islice(cycle(winners), shards))

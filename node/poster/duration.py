@@ -1,0 +1,69 @@
+"""How long a job will train, from what its rehearsal took on this machine."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from market.listings import Prospect
+from market.work.plan import Prepared, Training
+
+_START_OVERHEAD_SECONDS = 0.0
+_ROUND_OVERHEAD_SECONDS = 0.15
+"""Signing, delivering and collecting a round's results, on fast links."""
+# A speed is the miner's own claim, from one small matrix product.
+_LEAST_SLOWDOWN = 0.5
+_MOST_SLOWDOWN = 4.0
+
+
+@dataclass(frozen=True)
+class Durations:
+    """In seconds, on this machine."""
+
+    shard: float
+    """All of one shard's computing, on one thread."""
+    overhead: float
+    """What a faster miner does not shorten."""
+    local: float
+    """Training on the same samples here, with no market."""
+
+    @classmethod
+    def of(cls, prepared: Prepared, training: Training) -> Self:
+        # Stand-ins for measurements that `Prepared` does not hold yet.
+        round_seconds, start_seconds = 0.0, 0.0
+        local_seconds = training.shards * training.steps * prepared.step_seconds
+
+        rounds = len(training.rounds)
+        return cls(
+            shard=training.steps * prepared.step_seconds + rounds * round_seconds,
+            overhead=start_seconds + _START_OVERHEAD_SECONDS + rounds * _ROUND_OVERHEAD_SECONDS,
+            local=local_seconds,
+        )
+
+    @property
+    def on_equals(self) -> float:
+        """With a miner like this machine for each shard."""
+        return self.overhead + self.shard
+
+    def on_crew(self, crew: Sequence[Prospect], own_speed: int) -> float:
+        """Each round waits for the last miner, and a miner computes its shards one by one."""
+        loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(crew).items())
+        return self.overhead + self.shard * max(loads)
+
+
+def measure_own_speed() -> int:
+    """As a miner's worker measures its own."""
+    import torch
+
+    from node.worker.arithmetic import measure_speed
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return measure_speed("cpu")
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _slowdown(own_speed: int, claimed: int) -> float:
+    return min(_MOST_SLOWDOWN, max(_LEAST_SLOWDOWN, own_speed / max(1, claimed)))

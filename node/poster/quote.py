@@ -1,0 +1,110 @@
+"""What a poster is told before paying. Listings move the likely cost and the time, and no limit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from market.listings import Prospect, Supply, likely_crew
+from market.network import Network, Tariff
+from market.pricing import Costs, required_bond, unit_price
+from market.spec import Spec
+from node.poster.duration import Durations
+
+
+@dataclass(frozen=True)
+class Quote:
+    tariff: Tariff
+    spec: Spec
+    costs: Costs
+    rounds: int
+    durations: Durations
+    own_speed: int
+    supply: Supply | None
+    """None if there is no network, or it did not answer."""
+
+    def max_cost(self, budget: int) -> int:
+        return self.costs.max_cost(budget)
+
+    @property
+    def likely_cost(self) -> int:
+        going = min(unit_price(self.tariff.going_rate, self.spec), self.costs.max_price)
+        return self.costs.at([miner.price for miner in self._crew] or [going] * self.costs.shards)
+
+    @property
+    def train_seconds(self) -> float:
+        crew, durations = self._crew, self.durations
+        return durations.on_crew(crew, self.own_speed) if crew else durations.on_equals
+
+    @property
+    def local_seconds(self) -> float:
+        return self.durations.local
+
+    @property
+    def miners(self) -> int | None:
+        """How many that are online would bid, if that is known."""
+        if self.supply is None:
+            return None
+        return sum(prospect.price <= self.costs.max_price for prospect in self._prospects)
+
+    def notes(self) -> list[str]:
+        """Whatever the figures alone do not say, as lines for a person."""
+        lines = [line] if (line := self._supply_note()) else []
+        if self.local_seconds < self.train_seconds:
+            lines.append(
+                f"This machine alone would be faster: about {show_seconds(self.local_seconds)}, "
+                f"against {show_seconds(self.train_seconds)} on the market."
+            )
+        return lines
+
+    @property
+    def _bond(self) -> int:
+        return required_bond(self.spec, self.costs.max_price, self.rounds)
+
+    @cached_property
+    def _prospects(self) -> Sequence[Prospect]:
+        if self.supply is None or not isinstance(self.tariff, Network):
+            return ()
+        return self.supply.prospects(self.spec, self._bond, self.tariff.threshold)
+
+    @cached_property
+    def _crew(self) -> Sequence[Prospect]:
+        return likely_crew(self._prospects, self.costs.shards, self.costs.max_price)
+
+    def _supply_note(self) -> str | None:
+        if not isinstance(self.tariff, Network):
+            return (
+                "There is no network here, so this quote uses the default going rate and one "
+                "verifier. Your network's may differ, and so may the most that the job costs."
+            )
+        if self.supply is None:
+            return "No verifier answers, so this quote uses the going rate and not live prices."
+        if not self._crew:
+            return f"{self._why_nobody(self.supply)} This quote uses the going rate."
+        if (miners := len(set(self._crew))) < self.costs.shards:
+            return (
+                f"Only {miners} of the miners online would take this job, and it has "
+                f"{self.costs.shards} shards. Shards that share a miner run one after the other."
+            )
+        return None
+
+    def _why_nobody(self, supply: Supply) -> str:
+        show = self.tariff.show
+        if self._prospects:
+            return (
+                f"No miner online is within the maximum price of {show(self.costs.max_price)} a "
+                f"step. Raise pay.max_price to {show(min(p.price for p in self._prospects))}."
+            )
+        if any(self.spec.admits(each.listing.message.miner) for each in supply.resources):
+            return (
+                f"No miner online can take this job, which needs {show(self._bond)} of stake and "
+                "arithmetic that the verifiers reproduce."
+            )
+        if self.spec.miners:
+            return "No miner in miners.only is online. `tensorbid resources` lists those that are."
+        return "No miner is online."
+
+
+def show_seconds(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

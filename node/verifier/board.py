@@ -1,0 +1,57 @@
+"""Keeps the listings of staked miners, and shows them to whoever asks."""
+
+import time
+
+from market.auction import Reputation
+from market.errors import PeerError
+from market.listings import MAX_LISTINGS, Catalogue, Resource, validate_listing
+from market.messages import Listing
+from market.signing import Signed
+from node.net.host import Contact, is_connected
+from node.net.wire import BROWSE, LIST, Done
+from node.party import Party
+from node.waiting import blocking
+
+
+class Board:
+    def __init__(self, party: Party) -> None:
+        self._party = party
+        self._pinned: dict[str, tuple[Contact, Signed[Listing], int]] = {}
+        """By miner, each with its stake."""
+        party.peers.handle(LIST, self._list)
+        party.peers.handle(BROWSE, self._browse)
+
+    async def _list(self, caller: Contact, signed: Signed[Listing]) -> Done:
+        party, miner = self._party, caller.address
+        if validate_listing(signed, party.domain, time.time()).miner != miner:
+            raise PeerError("the listing is another miner's")
+        stake = await blocking(party.connection.view.stake_of, miner)
+        self._pinned.pop(miner, None)
+        if not stake.free + stake.bonded:
+            raise PeerError("the miner has no stake")
+        self._pinned[miner] = caller, signed, stake.free + stake.bonded
+        self._drop_stale()
+        if len(self._pinned) > MAX_LISTINGS:
+            # Keys cost nothing, so crowding others out must take stake. A tie spares the older.
+            del self._pinned[min(reversed(self._pinned), key=lambda m: self._pinned[m][2])]
+        if miner not in self._pinned:
+            raise PeerError(f"only the {MAX_LISTINGS} miners with the most stake are listed")
+        return Done()
+
+    async def _browse(self, _caller: Contact, _request: Done) -> Catalogue:
+        self._drop_stale()
+        party, pinned, resources = self._party, dict(self._pinned), []
+        reputations = await blocking(party.books.reputations, list(pinned))
+        for miner, (_, signed, stake) in pinned.items():
+            past = reputations.get(miner, Reputation())
+            resources.append(
+                Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
+            )
+        return Catalogue(classes=tuple(await party.workers.classes()), resources=tuple(resources))
+
+    def _drop_stale(self) -> None:
+        """A miner that stops is gone at once, and one that loses power when its listing expires."""
+        now, host = time.time(), self._party.peers.host
+        for miner, (contact, signed, _) in list(self._pinned.items()):
+            if signed.message.expiry <= now or not is_connected(host, contact):
+                del self._pinned[miner]

@@ -1,0 +1,69 @@
+"""Inputs that outlive their job. The transfer is faked, and counts what it is asked for."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from market.blobs import digest_of
+from market.errors import PeerError
+from node import cache as cache_module
+from node import workspace as workspace_module
+from node.cache import BlobCache
+from node.store import BlobStore
+from node.workspace import Workspace
+from tests.parties import POSTER, STRANGER, make_spec, make_terms, named
+
+WORK, A, B, C = b"work", b"a" * 100, b"b" * 100, b"c" * 100
+
+
+@pytest.fixture
+def fetched(tmp_path, monkeypatch):
+    """Gives the bytes of inputs that a new job has to fetch, then ends that job."""
+
+    async def transfer(_peers, store, name, sources, _limit):
+        for data in sources:
+            if digest_of(data) == name.blob:
+                store.write(data)
+                return len(data)
+        raise PeerError("no peer has it")
+
+    async def run_job(data, poster=POSTER, limit=250, is_served=True):
+        spec = make_spec(work=digest_of(WORK), inputs=(digest_of(data),))
+        posting = SimpleNamespace(spec=spec, terms=make_terms(poster=poster.address))
+        store, cache = BlobStore(tmp_path / "job"), BlobCache(tmp_path / "cache", limit)
+        workspace = Workspace(named("job"), posting, store, None, None, cache)
+        try:
+            await workspace.fetch_inputs([WORK, data] if is_served else [WORK])
+            assert store.read(digest_of(data)) == data
+        finally:
+            store.remove()
+        return workspace.traffic.data - len(WORK)
+
+    monkeypatch.setattr(workspace_module, "fetch_blob", transfer)
+    return run_job
+
+
+async def test_an_input_travels_once_for_each_poster(fetched):
+    assert [await fetched(A), await fetched(A, is_served=False)] == [100, 0]
+    with pytest.raises(PeerError, match="no peer has it"):
+        await fetched(A, STRANGER, is_served=False)
+    assert await fetched(A, STRANGER) == 100
+
+
+async def test_a_damaged_copy_is_dropped_and_fetched_again(fetched, tmp_path):
+    await fetched(A)
+    (copy,) = (tmp_path / "cache").iterdir()
+    copy.write_bytes(B)
+    assert [await fetched(A), await fetched(A)] == [100, 0]
+
+
+@pytest.mark.parametrize(("limit", "blobs"), [(250, 9), (900, 2)])
+async def test_the_least_recently_used_goes_first(fetched, monkeypatch, limit, blobs):
+    monkeypatch.setattr(cache_module, "MAX_CACHED_BLOBS", blobs)
+    sizes = [await fetched(data, limit=limit) for data in (A, B, A, C, A, B)]
+    assert sizes == [100, 100, 0, 100, 0, 100]
+
+
+async def test_a_blob_past_the_limit_displaces_nothing_and_a_lower_limit_holds(fetched):
+    assert [await fetched(data) for data in (A, B * 3, B * 3, A)] == [100, 300, 300, 0]
+    assert await fetched(A, limit=0) == 100

@@ -1,0 +1,114 @@
+"""A verifier's board and those who use it, as real libp2p hosts. The chain is faked."""
+
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+import trio
+
+from ledger.contracts import Stake
+from market.auction import Reputation
+from market.network import Timing, Verifier
+from market.signing import sign
+from node.config import LOOPBACK
+from node.miner.lister import Lister
+from node.net import survey
+from node.net.host import close_links, dial, open_host
+from node.net.peers import Peers, RefusedError
+from node.net.wire import LIST
+from node.verifier import board
+from node.waiting import Signal
+from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_listing
+
+pytestmark = pytest.mark.slow
+STAKES = {MINER.address: 5, POSTER.address: 9}
+
+
+@asynccontextmanager
+async def party(key, network=NETWORK):
+    workers = Mock(classes=AsyncMock(return_value={"native": None}))
+    workers.first = Mock(memory=1 << 30, ready=AsyncMock(return_value=SimpleNamespace(speed=7)))
+    async with open_host(bytes(key.key), LOOPBACK) as host:
+        made = Mock(key=key, address=key.address, network=network, domain=DOMAIN, workers=workers)
+        made.peers, made.watch.signal = Peers(host, key, network), Signal()
+        made.connection.view.stake_of = lambda miner: Stake(STAKES.get(miner, 0), 0)
+        made.books.reputations = lambda _: {MINER.address: Reputation(3, 1)}
+        yield made
+
+
+def network_of(verifier):
+    peer = str(verifier.peers.host.get_addrs()[0])
+    verifiers = [Verifier(address=VERIFIER.address, peer=peer)]
+    return NETWORK.model_copy(update={"verifiers": verifiers, "timing": Timing(poll=0.02)})
+
+
+async def pin(caller, key=None, seconds=60):
+    key = key or caller.key
+    listing = make_listing(miner=key.address, expiry=int(time.time()) + seconds)
+    await caller.peers.call(
+        caller.peers.verifiers[VERIFIER.address], LIST, sign(listing, key, DOMAIN)
+    )
+
+
+async def shown(table):
+    return [each.listing.message.miner for each in (await table._browse(None, None)).resources]
+
+
+async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypatch):
+    monkeypatch.setattr(board, "MAX_LISTINGS", 1)
+    async with party(VERIFIER) as verifier:
+        table, network = board.Board(verifier), network_of(verifier)
+        async with (
+            party(MINER, network) as small,
+            party(POSTER, network) as large,
+            party(STRANGER, network) as stranger,
+        ):
+            await pin(small)
+            await pin(large)
+            for arguments, reason in (
+                ((small,), "most stake"),
+                ((stranger,), "no stake"),
+                ((stranger, MINER), "another miner's"),
+                ((large, None, -1), "clock"),
+            ):
+                with pytest.raises(RefusedError, match=reason):
+                    await pin(*arguments)
+            assert await shown(table) == [POSTER.address]
+
+
+async def test_a_miner_is_listed_while_it_is_connected():
+    async def until_shown(miners):
+        with trio.fail_after(30):
+            while await shown(table) != miners:
+                miner.watch.signal.notify()
+                await trio.sleep(0.02)
+
+    async with party(VERIFIER) as verifier:
+        table, network = board.Board(verifier), network_of(verifier)
+        async with party(MINER, network) as miner, trio.open_nursery() as nursery:
+            contact = miner.peers.verifiers[VERIFIER.address]
+            nursery.start_soon(Lister(miner, "cuda:1", 42).keep_listed, contact)
+            await dial(miner.peers.host, contact)
+            await until_shown([MINER.address])
+            await close_links(miner.peers.host.get_network().get_connections())
+            await until_shown([])
+            await dial(miner.peers.host, contact)
+            await until_shown([MINER.address])
+            (found,) = (await survey.ask_verifiers(network)).resources
+            nursery.cancel_scope.cancel()
+    listing = found.listing.message
+    assert (listing.device, listing.memory, listing.speed, listing.rate) == ("cuda:1", 2**30, 7, 42)
+    assert (found.stake, found.finished, found.slashed) == (5, 3, 1)
+
+
+async def test_a_verifier_that_never_answers_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(survey, "SURVEY_SECONDS", 0.2)
+
+    async def stall(_caller, _request):
+        await trio.sleep_forever()
+
+    async with party(VERIFIER) as verifier:
+        verifier.peers.handle(survey.BROWSE, stall)
+        assert await survey.ask_verifiers(network_of(verifier)) is None

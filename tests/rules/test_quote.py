@@ -1,0 +1,119 @@
+"""Listings, and the quote that follows from them."""
+
+import pytest
+from eth_account import Account
+
+from market.listings import LISTING_SECONDS, Catalogue, Resource, Supply
+from market.network import Tariff
+from market.pricing import Costs
+from market.signing import sign
+from node.poster.duration import Durations
+from node.poster.quote import Quote
+from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, make_listing, make_spec
+
+NOW = 1000
+THIRD = Account.from_key(bytes([9]) * 32)
+GOING, MOST, FEES, STEPS = 10**15, 2 * 10**15, 10**14, 100
+
+
+def listed(key=MINER, price=GOING, stake=10**21, slashed=0, signer=None, **changes):
+    """`price` is that of one unit of `make_spec()`."""
+    values = {"miner": key.address, "rate": 1000 * price, "expiry": NOW + 1} | changes
+    listing = sign(make_listing(**values), signer or key, DOMAIN)
+    return Resource(listing=listing, stake=stake, finished=0, slashed=slashed)
+
+
+def supply(*answers):
+    catalogues = [Catalogue(classes=("native", "portable"), resources=a) for a in answers]
+    return Supply.of(catalogues, DOMAIN, NOW)
+
+
+def quote(*resources, tariff=NETWORK, answers=True, local=1000, **spec):
+    return Quote(
+        tariff=tariff,
+        spec=make_spec(**spec),
+        costs=Costs(shards=2, units=STEPS, max_price=MOST, fees=FEES),
+        rounds=10,
+        durations=Durations(shard=100, overhead=5, local=local),
+        own_speed=make_listing().speed,
+        supply=supply(resources) if answers else None,
+    )
+
+
+def cost(*prices):
+    return STEPS * (sum(prices) + 2 * FEES)
+
+
+def test_the_asker_keeps_each_miners_latest_true_listing():
+    old, new = listed(price=5), listed(price=7, expiry=NOW + 2)
+    forged = listed(price=1, signer=STRANGER, expiry=NOW + 3)
+    expired, endless = listed(THIRD, expiry=NOW), listed(THIRD, expiry=NOW + 3 * LISTING_SECONDS)
+    cheap = listed(STRANGER, price=6)
+    assert supply([old, forged, expired], [new, endless, cheap]).resources == (cheap, new)
+
+
+def test_the_likely_cost_is_that_of_the_miners_that_would_win():
+    found = quote(listed(price=300), listed(STRANGER, 200), listed(THIRD, 150, slashed=1))
+    assert (found.likely_cost, found.miners, found.notes()) == (cost(200, 300), 3, [])
+
+
+def test_no_listing_raises_the_most_that_a_job_costs():
+    dear = quote(listed(price=MOST), listed(STRANGER, 10**30))
+    assert dear.max_cost(10**30) == quote(answers=False).max_cost(10**30)
+    assert dear.likely_cost == dear.costs.least_budget
+
+
+def test_shards_that_share_a_miner_take_longer():
+    alone = quote(listed(price=300))
+    assert (alone.likely_cost, alone.train_seconds) == (cost(300, 300), 205)
+    assert "Only 1 of the miners online" in alone.notes()[0]
+
+
+def test_only_named_miners_count():
+    named = quote(listed(price=300), listed(STRANGER, 1), miners=(MINER.address,))
+    assert (named.likely_cost, named.miners) == (cost(300, 300), 1)
+
+
+@pytest.mark.parametrize(
+    ("speed", "classes", "seconds"),
+    [
+        (10**9, ("native",), 105),
+        (10**9 // 3, ("native",), 305),
+        (10**9, ("other", "portable"), 205),
+        (0, ("native",), 405),
+        (2**63, ("native",), 55),
+    ],
+)
+def test_the_slowest_winner_sets_the_time_within_bounds(speed, classes, seconds):
+    found = quote(listed(speed=speed, classes=classes), listed(STRANGER, speed=2**63))
+    assert found.train_seconds == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("miner", "job", "cause"),
+    [
+        (None, {"tariff": Tariff(), "answers": False}, "There is no network"),
+        (None, {"answers": False}, "No verifier answers"),
+        (None, {}, "No miner is online"),
+        ({"price": 3 * GOING}, {}, "Raise pay.max_price to 0.003 TBID"),
+        ({"price": 1}, {"miners": (THIRD.address,)}, "No miner in miners.only is online"),
+        ({"price": 1, "stake": 1}, {}, "needs 0.4 TBID of stake"),
+        ({"price": 1, "classes": ("other",)}, {}, "can take this job"),
+        ({"price": 1, "kinds": ("other",)}, {}, "can take this job"),
+    ],
+)
+def test_with_no_live_price_the_quote_says_why_and_uses_the_going_rate(miner, job, cause):
+    found = quote(*[listed(**miner)] if miner else [], **job)
+    (line,) = found.notes()
+    assert cause in line
+    assert "going rate" in line
+    assert (found.likely_cost, found.train_seconds) == (cost(GOING, GOING), 105)
+
+
+def test_a_miner_with_other_arithmetic_counts_for_an_inexact_job():
+    assert quote(listed(classes=("other",)), accepts_inexact=True).miners == 1
+
+
+def test_the_quote_says_when_this_machine_would_be_faster():
+    (line,) = quote(listed(), listed(STRANGER), local=60).notes()
+    assert line == "This machine alone would be faster: about 60 s, against 105 s on the market."
