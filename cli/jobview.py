@@ -9,8 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from cli.output import console, emit_json, note, say_fields, table
+from cli.output import console, emit_json, note, say, say_fields, table
 from market.network import Tariff
+from node.poster.receipt import TOTALS, Receipt
 from node.poster.summary import Summary
 
 ShowJob = Callable[[Tariff, Summary], None]
@@ -49,6 +50,32 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
     )
     if summary.miners:
         console().print(_miners(tariff, summary))
+
+
+def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
+    if as_json:
+        emit_json(receipt.model_dump(mode="json"))
+        return
+    totals = {name: tariff.show(getattr(receipt, name)) for name in TOTALS}
+    say_fields({"job": receipt.job, "state": receipt.state, **totals})
+    leases = [
+        (
+            *(each.miner[:10], each.state, each.steps, f"{each.audited}/{each.tasks}"),
+            *(rounded(tariff, amount) for amount in (each.pay, each.fees, each.slashed)),
+        )
+        for each in receipt.leases
+    ]
+    payments = [
+        (each.block, each.transaction[:10], each.kind, each.account[:10], tariff.show(each.amount))
+        for each in receipt.payments
+    ]
+    for headings, rows in (
+        (("miner", "lease", "steps", "audited", "pay", "fees", "slashed"), leases),
+        (("block", "transaction", "kind", "account", "amount"), payments),
+    ):
+        if rows:
+            say("")
+            console().print(table(headings, rows))
 
 
 def headline(tariff: Tariff, summary: Summary) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from cli.options import Json
 from cli.output import console, emit, emit_json, say, table
+from market.errors import InputError
 
 if TYPE_CHECKING:
     from node.poster.folder import JobFolder
@@ -83,23 +84,25 @@ def list_jobs(as_json: Json = False) -> None:
         console().print(table(("job", "name", "state", "rounds", "spent"), rows))
 
 
-def receipt(job: JobId, as_json: Json = False) -> None:
-    """List every payment of a job, as the chain recorded it."""
-    from cli.jobview import emit_summary
+def receipt(
+    job: JobId,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print it as receipt.csv has it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List a job's leases and every payment, as the chain recorded them."""
+    from cli.jobview import emit_receipt
     from node.home import Home
-    from node.poster.history import job_payments, job_summary
+    from node.poster.history import job_receipt
+    from node.poster.receipt import receipt_table
 
-    home, folder = Home.default(), find_job(job)
-    network, summary = folder.record().network, job_summary(home, folder)
-    payments = job_payments(home, folder)
-    if as_json:
-        items = [p.model_dump(exclude={"id", "job"}) | {"amount": str(p.amount)} for p in payments]
-        emit_json(summary.model_dump(mode="json") | {"payments": items})
-        return
-    emit_summary(as_json, network, summary)
-    say("")
-    rows = [(p.block, p.kind, p.account[:10], network.show(p.amount)) for p in payments]
-    console().print(table(("block", "kind", "account", "amount"), rows))
+    if as_csv and as_json:
+        raise InputError("A receipt has one format. Give either --csv or --json.")
+    folder = find_job(job)
+    found = job_receipt(Home.default(), folder)
+    if as_csv:
+        typer.echo(receipt_table(found), nl=False)
+    else:
+        emit_receipt(as_json, folder.record().network, found)
 
 
 def verify(

@@ -150,6 +150,14 @@ class JobFolder:
         path = self.path / "progress.json"
         return self._decode(Progress, path.read_bytes()) if path.exists() else Progress()
 
+    def current_progress(self) -> Progress:
+        """A job that is not over, and that no process runs, is paused."""
+        # The lock comes first: a job that ends in between has by then stored its last state.
+        is_running, progress = self.is_running(), self.progress()
+        if is_running or progress.state.is_over:
+            return progress
+        return progress.model_copy(update={"state": JobState.PAUSED})
+
     def append_round(self, merged: Round) -> None:
         with self._journal.open("ab") as file:
             file.write(merged.encode() + b"\n")

@@ -1,25 +1,21 @@
 """Looks up the jobs that this home has posted. Nothing here needs the chain or a key."""
 
-from ledger.books import Books, PaymentRow
+from ledger.books import Books
 from node.connection import open_books
 from node.home import Home
-from node.poster.folder import JobFolder, JobRecord, JobState
+from node.poster.folder import JobFolder, JobRecord, Progress
+from node.poster.receipt import Receipt, itemise
 from node.poster.summary import Summary, summarise
 
 
 def job_summary(home: Home, folder: JobFolder) -> Summary:
-    # The lock comes first: a job that ends in between has by then stored its last state.
-    is_running = folder.is_running()
-    record, progress = folder.record(), folder.progress()
-    if not is_running and not progress.state.is_over:
-        progress = progress.model_copy(update={"state": JobState.PAUSED})
-    return summarise(record, progress, _books(home, record))
+    return summarise(*_look_up(home, folder))
 
 
-def job_payments(home: Home, folder: JobFolder) -> list[PaymentRow]:
+def job_receipt(home: Home, folder: JobFolder) -> Receipt:
+    return itemise(*_look_up(home, folder))
+
+
+def _look_up(home: Home, folder: JobFolder) -> tuple[JobRecord, Progress, Books]:
     record = folder.record()
-    return [payment for payment in _books(home, record).payments(record.id) if payment.amount]
-
-
-def _books(home: Home, record: JobRecord) -> Books:
-    return open_books(home.poster_data, record.network)
+    return record, folder.current_progress(), open_books(home.poster_data, record.network)

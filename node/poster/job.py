@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import trio
 from filelock import Timeout
@@ -17,7 +18,8 @@ from node.party import Party, open_party
 from node.poster.auctioneer import ShortageError
 from node.poster.crew import Crew, UnworkableError
 from node.poster.folder import JobFolder, JobState
-from node.poster.output import write_output
+from node.poster.output import write_output, write_receipt
+from node.poster.receipt import itemise
 from node.poster.summary import Summary
 from node.poster.tracker import Tracker
 from node.poster.training import TrainingRun
@@ -114,7 +116,7 @@ class _Job:
             state, error = JobState.DONE, None
         else:
             state = JobState.FAILED if error else JobState.CANCELLED
-        self._tracker.update(state=state, error=error)
+        await self._end(state, error)
 
     async def _open(self) -> str | None:
         """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
@@ -192,3 +194,11 @@ class _Job:
             write_output, self._record, training.rounds, curve, files, store, key
         )
         self._tracker.update(model=str(model))
+
+    async def _end(self, state: JobState, error: str | None) -> None:
+        """The receipt comes first, since nothing runs again for a job that is over."""
+        last = self._tracker.progress.model_copy(update={"state": state, "error": error})
+        if last.model:
+            receipt = await blocking(itemise, self._record, last, self._party.connection.books)
+            await blocking(write_receipt, Path(self._record.out), receipt)
+        self._tracker.update(state=state, error=error)

@@ -1,7 +1,5 @@
-"""A job's output folder: the model, its loss curve, and the signed record that it follows from."""
+"""A job's output folder: the model, its loss curve, its receipt and its signed record."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -14,7 +12,9 @@ from market.messages import Seal, Terms
 from market.record import Digest, Record
 from market.signing import Address, Signed, sign
 from market.spec import Spec
+from node.poster.curve import curve_picture, curve_table
 from node.poster.folder import JobRecord, Round, Score
+from node.poster.receipt import Receipt, receipt_table
 from node.store import BlobStore
 
 MODEL_FILE = "model.safetensors"
@@ -48,7 +48,9 @@ def write_output(
     out, prepared = Path(record.out), record.prepared
     for name, blob in files.items():
         write_file(out / name, store.read(blob))
-    write_file(out / "curve.csv", _curve_table(curve))
+    write_file(out / "curve.csv", curve_table(curve))
+    if curve:
+        write_file(out / "curve.png", curve_picture(curve))
     updates = (update for merged in rounds for update in merged.recipe.step.parts)
     for blob in (prepared.work, prepared.checkpoint, *updates):
         write_file(out / "record" / "blobs" / blob, store.read(blob))
@@ -66,10 +68,6 @@ def write_output(
     return out / MODEL_FILE
 
 
-def _curve_table(curve: Sequence[Score]) -> bytes:
-    text = io.StringIO()
-    names = list(curve[-1].metrics) if curve else ["loss"]
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["round", "step", *names])
-    writer.writerows([score.round, score.step, *map(score.metrics.get, names)] for score in curve)
-    return text.getvalue().encode()
+def write_receipt(out: Path, receipt: Receipt) -> None:
+    write_file(out / "receipt.json", receipt.model_dump_json(indent=2).encode() + b"\n")
+    write_file(out / "receipt.csv", receipt_table(receipt).encode())

@@ -113,17 +113,22 @@ class TrainingRun:
         self._signal.notify()
 
     async def _keep_scoring(self) -> None:
+        if not self._tracker.progress.curve:
+            await self._try_scoring()
         while True:
             await self._signal.changed()
             start = trio.current_time()
-            try:
-                # Cancelling a call would cost the worker, which the last score needs.
-                with trio.CancelScope(shield=True):
-                    await self.score()
-            except TaskError as error:
-                log.warning("Cannot score this checkpoint. %s", error)
+            await self._try_scoring()
             seconds = trio.current_time() - start
             await trio.sleep(max(_LEAST_SCORING_PAUSE, seconds / _SCORING_SHARE))
+
+    async def _try_scoring(self) -> None:
+        try:
+            # Cancelling a call would cost the worker, which the last score needs.
+            with trio.CancelScope(shield=True):
+                await self.score()
+        except TaskError as error:
+            log.warning("Cannot score this checkpoint. %s", error)
 
     async def _evaluate(self, action: Literal["score", "export"]) -> Product:
         call = Evaluate(action=action, checkpoint=self.checkpoint, holdout=self.prepared.holdout)
