@@ -1,8 +1,9 @@
 import typer
 
-from cli.job import checking, reading, running
+from cli.job import checking, reading, running, starting
 
 app = typer.Typer(name="job", help="Train a model on the market.")
+app.command()(starting.new)
 app.command()(checking.check)
 app.command()(running.submit)
 app.command()(running.resume)

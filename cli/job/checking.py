@@ -1,17 +1,23 @@
 """`job check`."""
 
-from cli.job.drafting import JobPath, drafted, load_job
+from typing import TYPE_CHECKING
+
+from cli.job.drafting import drafted, takes_job
 from cli.options import Json
 from cli.output import emit_amounts, warn
 
+if TYPE_CHECKING:
+    from market.request import Request
 
-def check(file: JobPath, as_json: Json = False) -> None:
+
+@takes_job
+def check(request: "Request", as_json: Json = False) -> None:
     """Validate a job, run a few steps of it here and quote its cost and time, for free."""
     from market.network import Tariff
     from node.config import load_network
     from node.home import Home
 
-    home, job = Home.default(), load_job(file)[1]
+    home, job = Home.default(), request.job
     tariff = load_network(home) if home.network.exists() else Tariff()
     with drafted(job) as draft:
         quote, prepared = draft.quote(tariff), draft.prepared

@@ -1,28 +1,71 @@
-"""From a job's file to a draft, for the commands that start from one."""
+"""From a job's file or flags to a draft, for the commands that start from one."""
 
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from cli.output import note
+from market.errors import InputError
 
 if TYPE_CHECKING:
     from market.jobfile import JobFile
+    from market.network import Tariff
+    from market.request import Request
     from node.poster.draft import Draft
 
-JobPath = Annotated[Path, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
+JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
+
+_FLAGS = {
+    "--model": (
+        *("model.name", "NAME"),
+        "mlp, cnn, resnet20, resnet50, gpt, file.py:function, or a Hugging Face name or folder.",
+    ),
+    "--data": ("data.path", "PATH", "The examples to train on."),
+    "--label": ("data.label", "COLUMN", "The column to predict."),
+    "--text": ("data.text", "COLUMN", "The column that holds each example's text."),
+    "--eval": ("data.eval", "PATH", "Examples to score on. By default, a held-out split."),
+    "--loss": ("model.loss", "NAME", "cross_entropy, mse, bce or file.py:function."),
+    "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
+    "--steps": ("train.steps", "N", "Optimiser steps on each shard."),
+    "--epochs": ("train.epochs", "N", "Passes over the data, in place of --steps."),
+    "--shards": ("train.shards", "N", "Miners working side by side."),
+    "--batch-size": ("train.batch_size", "N", "Examples in a step, on each shard."),
+    "--lr": ("train.lr", "RATE", "The learning rate."),
+    "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
+}
+"""Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
+_WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
+    "model.factory": "--model",
+    "model.huggingface": "--model",
+    "model: lora": "--lora",
+    "train: give either steps or epochs": "give either --steps or --epochs",
+}
 
 
-def load_job(file: Path) -> tuple[Path, "JobFile"]:
-    from market.jobfile import JobFile
-    from market.settings import load_settings
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's first parameter is a `Request`. Its user gives FILE or flags instead."""
 
-    path = file / "job.toml" if file.is_dir() else file
-    return path.absolute(), load_settings(path, JobFile)
+    @wraps(command)
+    def run(file: Path | None, **options: Any) -> None:
+        from market.request import rewording
+
+        values = {flag: options.pop(_parameter_name(flag)) for flag in _FLAGS}
+        flags = {flag: value for flag, value in values.items() if value is not None}
+        with rewording({} if file else _WORDING):
+            command(_from_file(file, flags) if file else _from_flags(flags), **options)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [_parameter("file", JobPath), *own, *map(_flag_parameter, _FLAGS)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 @contextmanager
@@ -34,3 +77,59 @@ def drafted(job: "JobFile") -> Iterator["Draft"]:
     # The user's own code may print, and stdout is for the result alone.
     with redirect_stdout(sys.stderr), draft_job(Home.default(), job) as draft:
         yield draft
+
+
+def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
+    """For a job that states no budget: it escrows the most that it can cost."""
+    from market.amounts import format_amount
+
+    pay = draft.job.pay
+    most = format_amount(draft.costs(tariff).max_cost(tariff.parse(pay.budget)), tariff.decimals)
+    job = draft.job.model_copy(update={"pay": pay.model_copy(update={"budget": most})})
+    return replace(draft, job=job)
+
+
+def _parameter_name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _parameter(name: str, annotation: object) -> inspect.Parameter:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, kind, default=None, annotation=annotation)
+
+
+def _flag_parameter(flag: str) -> inspect.Parameter:
+    _, metavar, text = _FLAGS[flag]
+    option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="In place of FILE")
+    return _parameter(_parameter_name(flag), Annotated[str | None, option])
+
+
+def _from_file(file: Path, flags: Mapping[str, str]) -> "Request":
+    from market.request import Request
+
+    if flags:
+        flag = next(iter(flags))
+        raise InputError(f"{flag} is for a job with no file. Set {_FLAGS[flag][0]} in the file.")
+    return Request.load(file)
+
+
+def _from_flags(flags: Mapping[str, str]) -> "Request":
+    from market.jobfile import JobFile
+    from market.request import ANY_BUDGET, Request, job_from
+
+    if not {"--model", "--data"} <= flags.keys():
+        raise InputError(
+            "Give a job.toml, or both --model and --data. `tensorbid job new` writes a job.toml."
+        )
+    values = {"pay.budget": ANY_BUDGET} | {_FLAGS[flag][0]: text for flag, text in flags.items()}
+    model = values.pop("model.name")
+    job = job_from({_model_key(model): model, **values}, JobFile, "The flags")
+    return Request(job, job.data.path.stem, Path.cwd())
+
+
+def _model_key(model: str) -> str:
+    from market.jobfile import Builtin
+
+    if model in get_args(Builtin):
+        return "model.name"
+    return "model.factory" if ":" in model or model.endswith(".py") else "model.huggingface"

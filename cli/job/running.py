@@ -1,9 +1,7 @@
 """The job commands that move a job's money."""
 
 import signal
-import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,27 +10,29 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.job.drafting import JobPath, drafted, load_job
+from cli.job.drafting import drafted, takes_job, with_quoted_budget
 from cli.job.reading import JobId, find_job, follow, status
 from cli.options import Json, Keystore, PasswordFile, RpcUrl, open_poster
 from cli.output import note, warn
 from market.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
+    from market.request import Request
     from node.connection import Connection
     from node.poster.folder import JobFolder
 
 Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-_DETACH_SECONDS = 60
 
 
+@takes_job
 def submit(
-    file: JobPath,
+    request: "Request",
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run it in the background.")] = False,
     out: Annotated[
-        Path | None, typer.Option(help="Where the model goes.", show_default="out/ID beside FILE")
+        Path | None,
+        typer.Option(help="Where the model goes.", show_default="out/ID, beside any FILE"),
     ] = None,
     listen: Listen = _LOOPBACK,
     rpc_url: RpcUrl = None,
@@ -41,23 +41,27 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Escrow a job's budget, train it on the market and get the model. Ctrl-C cancels it."""
-    path, job = load_job(file)
-
-    from ledger.keys import password_path
+    from market.request import ANY_BUDGET, output_folder
     from node.config import load_network, validate_listen
     from node.home import Home
+    from node.poster.background import Background
     from node.poster.draft import file_job
 
-    home = Home.default()
+    home, job = Home.default(), request.job
+    background = Background(home, listen, keystore, password_file)
     validate_listen(listen)
-    if detach and password_file is None and not password_path(keystore or home.wallet).exists():
-        raise InputError("A detached job cannot ask for a password. Add --password-file.")
+    if detach:
+        background.validate()
     network = load_network(home, rpc_url=rpc_url)
     connection = open_poster(network, keystore, password_file)
-    budget = network.parse(job.pay.budget)
-    connection.account.validate_balance(budget)
+    has_budget = job.pay.budget != ANY_BUDGET
+    if has_budget:
+        connection.account.validate_balance(network.parse(job.pay.budget))
     with drafted(job) as draft:
-        quote = draft.quote(network)
+        if not has_budget:
+            draft = with_quoted_budget(draft, network)
+            connection.account.validate_balance(network.parse(draft.job.pay.budget))
+        quote, budget = draft.quote(network), network.parse(draft.job.pay.budget)
         note(
             f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
             f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
@@ -66,14 +70,11 @@ def submit(
             warn(line)
         if not yes:
             _confirm(f"Escrow {network.show(budget)}?")
-        name = path.parent.name if path.name == "job.toml" else path.stem
-        folder = file_job(
-            home, draft, connection, name, lambda j: out or path.parent / "out" / j[:10]
-        )
+        place = partial(output_folder, out, request.folder)
+        folder = file_job(home, draft, connection, request.name, place)
     if detach:
-        _detach(
-            folder, {"--listen": listen, "--keystore": keystore, "--password-file": password_file}
-        )
+        background.start(folder)
+        note(f"`tensorbid job watch {folder.path.name[:10]}` follows the job.")
         status(folder.path.name, as_json)
     else:
         _run(folder, connection, listen, as_json)
@@ -172,21 +173,3 @@ def _ctrl_c_cancels(folder: "JobFolder") -> Iterator[threading.Event]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-def _detach(folder: "JobFolder", flags: dict[str, str | Path | None]) -> None:
-    from node.home import HOME_VARIABLE, Home
-    from node.processes import last_words, start_process
-
-    command = [sys.executable, "-P", "-m", "cli", "job", "resume", folder.path.name]
-    for flag, value in flags.items():
-        if value is not None:
-            command += [flag, str(value.absolute() if isinstance(value, Path) else value)]
-    log = folder.path / "job.log"
-    process = start_process(command, log, {HOME_VARIABLE: str(Home.default().root)})
-    deadline = time.monotonic() + _DETACH_SECONDS
-    while not folder.has_started():
-        if not process.find() or time.monotonic() > deadline:
-            raise TensorbidError(f"The job did not start: {last_words(log)}")
-        time.sleep(0.1)
-    note(f"`tensorbid job watch {folder.path.name[:10]}` follows the job.")

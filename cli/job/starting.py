@@ -1,0 +1,87 @@
+"""`job new`: a job to start from, with sample data so that it runs as it is."""
+
+import csv
+import io
+import shlex
+from enum import StrEnum
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.options import Json
+from cli.output import emit
+from market.errors import InputError
+from market.files import write_file
+
+_SAMPLE_IMAGES = 500
+_DIGIT_SIDE, _DIGIT_INK = 8, 16
+
+
+class Template(StrEnum):
+    TABLE = "table"
+    IMAGES = "images"
+    TEXT = "text"
+    LORA = "lora"
+
+
+def new(
+    template: Annotated[Template, typer.Argument(help="The kind of job.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where its files go.")],
+    as_json: Json = False,
+) -> None:
+    """Write a job.toml with sample data, to run as it is or to make your own."""
+    shipped = (files("cli.job") / "templates" / template).iterdir()
+    sample, contents = _sample(template)
+    contents |= {file.name: file.read_bytes() for file in shipped if file.is_file()}
+    names = sorted({Path(name).parts[0] for name in contents})
+    for path in (folder / name for name in names):
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path} already exists. Choose another folder.")
+    for name, content in contents.items():
+        write_file(folder / name, content)
+    job = shlex.quote(str(folder / "job.toml"))
+    emit(
+        as_json,
+        {"job": str(folder.absolute() / "job.toml"), "files": names},
+        f"Wrote {', '.join(names)} in {folder}.\n"
+        f"The sample data is in {sample}. To train on your own, name it in job.toml. Then:\n"
+        f"  tensorbid job check {job}    # a free trial and a quote\n"
+        f"  tensorbid job submit {job}",
+    )
+
+
+def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
+    """The path that the template's job.toml names, and the files there."""
+    match template:
+        case Template.TABLE:
+            return "data.csv", {"data.csv": _digits()}
+        case Template.IMAGES:
+            return "images", _digit_images()
+        case Template.TEXT:
+            return "data.txt", {"data.txt": _prose(200_000)}
+        case Template.LORA:
+            return "data.txt", {"data.txt": _prose(30_000)}
+
+
+def _digits() -> bytes:
+    return (files("node") / "testnet" / "digits" / "digits.csv").read_bytes()
+
+
+def _digit_images() -> dict[str, bytes]:
+    from PIL import Image
+
+    rows = list(csv.reader(_digits().decode().splitlines()))[1:]
+    images = {}
+    for number, (*pixels, digit) in enumerate(rows[:_SAMPLE_IMAGES]):
+        shades, file = bytes(int(pixel) * 255 // _DIGIT_INK for pixel in pixels), io.BytesIO()
+        Image.frombytes("L", (_DIGIT_SIDE, _DIGIT_SIDE), shades).save(file, "PNG")
+        images[f"images/{digit}/{number:03}.png"] = file.getvalue()
+    return images
+
+
+def _prose(characters: int) -> bytes:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())[:characters].encode()

@@ -1,0 +1,70 @@
+"""A job as its poster states it: in a file, or in flags or arguments that errors then name."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from market.amounts import MAX_AMOUNT
+from market.errors import TensorbidError
+from market.jobfile import JobFile, JobSettings
+from market.record import Digest
+from market.settings import load_settings, validate_settings
+
+ANY_BUDGET = str(MAX_AMOUNT // 10**18)
+"""Stands in for a budget while a job is quoted. It limits nothing."""
+
+S = TypeVar("S", bound=JobSettings)
+
+
+@dataclass(frozen=True)
+class Request:
+    job: JobFile
+    name: str
+    folder: Path
+    """The output goes under it, unless the poster says where."""
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        """`file` is a job.toml, or its folder."""
+        path = file / "job.toml" if file.is_dir() else file
+        folder = path.absolute().parent
+        name = folder.name if path.name == "job.toml" else path.stem
+        return cls(load_settings(path, JobFile), name, folder)
+
+
+def output_folder(stated: Path | None, parent: Path, job: Digest) -> Path:
+    return stated or parent / "out" / job[:10]
+
+
+def job_from(arguments: Mapping[str, object], model: type[S], source: str) -> S:
+    """`arguments` has dotted keys, such as "train.steps". None stands for the default."""
+    values: dict[str, Any] = {}
+    for key, value in arguments.items():
+        if value is not None:
+            *tables, name = key.split(".")
+            table = values
+            for inner in tables:
+                table = table.setdefault(inner, {})
+            table[name] = value
+    return validate_settings(values, model, source=source, folder=Path.cwd())
+
+
+def reword(message: str, names: Mapping[str, str]) -> str:
+    """Call each of `names` by its value, whether it is written `train.lr` or `[train] lr`."""
+    for key, name in names.items():
+        table, _, last = key.partition(".")
+        spellings = "|".join(map(re.escape, (key, f"[{table}] {last}")))
+        message = re.sub(rf"(?<![\w/.-])(?:{spellings})(?![\w/-])", name, message)
+    return message
+
+
+@contextmanager
+def rewording(names: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except TensorbidError as error:
+        error.args = (reword(str(error), names),)
+        raise

@@ -1,0 +1,88 @@
+"""Jobs that start from a template, or from flags alone."""
+
+import json
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from cli.job.drafting import takes_job
+from cli.job.starting import Template, new
+from market.errors import InputError
+from market.request import ANY_BUDGET, Request, reword
+
+
+def request_of(*arguments):
+    app, requests = typer.Typer(), []
+
+    @app.command()
+    @takes_job
+    def command(request):
+        requests.append(request)
+
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return requests[0]
+
+
+def test_flags_make_the_same_job_as_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.toml").write_text(
+        '[model]\nhuggingface = "owner/name"\nlora = { rank = 4 }\nloss = "m.py:loss"\n'
+        '[data]\npath = "a.csv"\neval = "b.csv"\nlabel = "1"\ntext = "body"\n'
+        '[train]\nepochs = 1.5\nshards = 3\nbatch_size = 8\nlr = 1e-4\n[pay]\nbudget = "2.5"\n'
+    )
+    flags = (
+        "--model owner/name --lora 4 --loss m.py:loss --data a.csv --eval b.csv --label 1 "
+        "--text body --epochs 1.5 --shards 3 --batch-size 8 --lr 1e-4 --budget 2.5"
+    )
+    assert request_of(*flags.split()) == Request(request_of(".").job, "a", tmp_path)
+
+
+def test_a_model_is_a_built_in_or_a_function_and_the_budget_may_wait_for_the_quote():
+    job = request_of("--model", "resnet20", "--data", "images").job
+    assert (job.model.name, job.pay.budget) == ("resnet20", ANY_BUDGET)
+    job = request_of("--model", "net.py:build", "--data", "images").job
+    assert job.model.factory == f"{Path.cwd()}/net.py:build"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 0", "--steps is '0', but"),
+        ("--batch-size many", "--batch-size is 'many', but"),
+        ("--steps 5 --epochs 1", "give either --steps or --epochs"),
+        ("--lora 8", "--lora is for a huggingface model"),
+        ("--budget 1,5", "--budget: '1,5' is not an amount"),
+        ("--loss hinge", "--loss: 'hinge' is unknown"),
+        ("--model net.py", "--model: 'net.py' should name a file and a function"),
+        ("job.toml", "--model is for a job with no file"),
+    ],
+)
+def test_an_error_names_the_flag(flags, message):
+    with pytest.raises(InputError, match=message):
+        request_of("--model", "mlp", "--data", "a.csv", *flags.split())
+
+
+def test_rewording_leaves_paths_and_longer_keys_alone():
+    names = {"data.text": "--text", "train.lr": "--lr"}
+    assert (
+        reword("/a/data.text: lower [train] lr or train.lr_floor. Set data.text.", names)
+        == "/a/data.text: lower --lr or train.lr_floor. Set --text."
+    )
+
+
+@pytest.mark.parametrize("template", [Template.TABLE, Template.TEXT, Template.LORA])
+def test_a_template_is_a_valid_job_with_its_data(tmp_path, capsys, template):
+    new(template, tmp_path / "job", as_json=True)
+    written = json.loads(capsys.readouterr().out)
+    assert written["files"] == sorted(path.name for path in (tmp_path / "job").iterdir())
+    assert Request.load(Path(written["job"])).job.data.path.stat().st_size > 10_000
+
+
+def test_a_template_overwrites_nothing(tmp_path):
+    (tmp_path / "model.py").write_text("mine")
+    with pytest.raises(InputError, match=r"model\.py already exists"):
+        new(Template.TABLE, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
