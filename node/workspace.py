@@ -164,12 +164,12 @@ class Workspace:
     async def _obtain(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
         cache = self._input_cache if blob in self.spec.inputs else None
         poster = self.posting.terms.poster
-        if cache and await blocking(cache.lend, poster, blob, self.store):
+        if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
         name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
         size = await fetch_blob(self._peers, self.store, name, sources, limit)
         self.traffic += Traffic(**{purpose: size})
-        if cache:
+        if cache is not None:
             await blocking(cache.keep, poster, blob, self.store)
 
     @asynccontextmanager
