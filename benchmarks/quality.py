@@ -7,6 +7,7 @@ The shards run one after another in this process, through the runner that miners
 
 import argparse
 import statistics
+import tempfile
 import time
 import tomllib
 from dataclasses import dataclass
@@ -41,7 +42,8 @@ def simulate(job: JobFile, *, alone: bool = False) -> Outcome:
         blobs[digest := digest_of(blob)] = blob
         return digest
 
-    prepared = prepare(job, write)
+    with tempfile.TemporaryDirectory() as scratch:
+        prepared = prepare(job, write, Path(scratch))
     trainer = Trainer(blobs[prepared.work], blobs.__getitem__, "cpu")
     training, checkpoint = trainer.training, prepared.checkpoint
     states: list[bytes | None] = [None] * training.shards
@@ -62,7 +64,7 @@ def simulate(job: JobFile, *, alone: bool = False) -> Outcome:
 
 
 def with_settings(job: JobFile, settings: dict[str, object]) -> JobFile:
-    train = TrainSection.model_validate(job.train.model_dump() | settings)
+    train = TrainSection.model_validate(job.train.model_dump(exclude_unset=True) | settings)
     return job.model_copy(update={"train": train})
 
 

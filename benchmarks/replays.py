@@ -71,7 +71,8 @@ def make_job(name: str, store: BlobStore) -> Job:
     settings = {"shards": SHARDS, "steps": STEPS * ROUNDS[name], "round_steps": STEPS}
     if (EXAMPLES / name).exists():
         job = load_settings(EXAMPLES / name / "job.toml", JobFile)
-        prepared = prepare(with_settings(job, {**settings, "batch_size": 8}), store.write)
+        job = with_settings(job, {**settings, "batch_size": 8})
+        prepared = prepare(job, store.write, store.folder.parent)
     else:
         local = architecture_job(name, **settings)
         prepared = local.prepared

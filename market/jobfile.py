@@ -69,7 +69,7 @@ class ModelSection(Section):
     """Patterns, such as "encoder.*", for the parameters that are not trained."""
     loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
     labels: Literal["classes", "numbers"] | None = None
-    """What the user's own loss receives. By default it is told from the data."""
+    """What the loss receives. By default it is told from the data."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -77,8 +77,8 @@ class ModelSection(Section):
             raise ValueError(
                 'give one of factory = "model.py:build", name = "mlp" and huggingface = "NAME"'
             )
-        if self.labels and self.loss in LOSSES:
-            raise ValueError(f"labels is for a loss of your own, not {self.loss}. Remove it")
+        if self.labels and self.loss in ("cross_entropy", "mse"):
+            raise ValueError(f"labels is for bce or a loss of your own, not {self.loss}. Remove it")
         for key in ("revision", "lora"):
             if getattr(self, key) and not self.huggingface:
                 raise ValueError(f"{key} is for a huggingface model. Remove it")

@@ -150,10 +150,13 @@ class Workspace:
                 self._cache(recipe.target)
         return recipe
 
-    async def evaluate(self, action: Evaluate, private: Iterable[Digest]) -> Product:
+    async def evaluate(
+        self, action: Evaluate, private: Iterable[Digest], seconds: float
+    ) -> Product:
+        """It may take `seconds` longer than a task."""
         async with self._deriving:
             await self._restore(action.checkpoint)
-            return await self._call(action, (action.checkpoint, *private))
+            return await self._call(action, (action.checkpoint, *private), extra=seconds)
 
     async def restore(self, blob: Digest) -> None:
         """Have `blob` in the store without asking any peer."""
@@ -228,9 +231,14 @@ class Workspace:
         await every(partial(fetch, blob) for blob in set(blobs) if blob not in self.store)
 
     async def _call(
-        self, action: Action, inputs: Iterable[Digest], worker: Worker | None = None
+        self,
+        action: Action,
+        inputs: Iterable[Digest],
+        worker: Worker | None = None,
+        extra: float = 0,
     ) -> Product:
         call = Call(kind=self.spec.kind, work=self.spec.work, action=action)
         blobs = (self.spec.work, *self.spec.inputs, *inputs)
         # A verifier's replay must not time out where the miner's run only just did not.
-        return await (worker or self._worker).call(call, self.store, blobs, self.spec.quiet_seconds)
+        seconds = self.spec.quiet_seconds + extra
+        return await (worker or self._worker).call(call, self.store, blobs, seconds)

@@ -24,6 +24,7 @@ def check(request: "Request", as_json: Json = False) -> None:
         facts = {
             "examples": prepared.examples,
             "data_digest": prepared.data_digest,
+            "model_digest": prepared.model_digest,
             "parameters": prepared.parameters,
             "steps": draft.training.steps,
             "rounds": len(draft.training.rounds),

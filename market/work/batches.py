@@ -5,7 +5,7 @@ chunk's rows in a new order, so a task needs few chunks and a batch may cross an
 Orders come from BLAKE3, so they do not depend on any library's random numbers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -14,7 +14,7 @@ from blake3 import blake3
 from pydantic import Field
 
 from market.record import Digest, Record
-from market.work.tensors import Array, Arrays, DType, Shape, TensorSpec
+from market.work.tensors import Array, Arrays, TensorSpec
 
 MAX_CHUNKS = 4000
 """For one shard. A task can then name all of them."""
@@ -26,32 +26,31 @@ class Chunk(Record):
     rows: Annotated[int, Field(ge=1, le=MAX_CHUNK_ROWS)]
 
 
-class Column(Record):
-    """The type and shape of one row of `x` or `y`."""
-
-    dtype: DType
-    shape: Shape
+def with_rows(columns: Iterable[TensorSpec], rows: int) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name=c.name, dtype=c.dtype, shape=(rows, *c.shape)) for c in columns)
 
 
-class RowFormat(Record):
-    x: Column
-    y: Column
-
-    def specs(self, rows: int) -> tuple[TensorSpec, ...]:
-        return tuple(
-            TensorSpec(name=name, dtype=column.dtype, shape=(rows, *column.shape))
-            for name, column in (("x", self.x), ("y", self.y))
-        )
-
-
-def random_words(count: int, *key: int | str) -> Array:
+def random_words(count: int, *key: int | str, start: int = 0) -> Array:
     text = "/".join(str(part) for part in key).encode()
-    stream = blake3(text, derive_key_context="tensorbid order 1").digest(length=8 * count)
-    return np.frombuffer(stream, "<u8")
+    hasher = blake3(text, derive_key_context="tensorbid order 1")
+    return np.frombuffer(hasher.digest(length=8 * count, seek=8 * start), "<u8")
 
 
 def permutation(count: int, *key: int | str) -> Array:
     return np.argsort(random_words(count, *key), kind="stable")
+
+
+def joined(pieces: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def count_rows(rows: Arrays) -> int:
+    return len(next(iter(rows.values())))
+
+
+def cut(rows: Arrays, size: int) -> Iterator[Arrays]:
+    for start in range(0, count_rows(rows), size):
+        yield {name: array[start : start + size] for name, array in rows.items()}
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,7 @@ class Stream:
     key: str
     chunks: tuple[Chunk, ...]
     batch_size: int
+    """The rows of one step."""
 
     def seed(self, step: int) -> int:
         return int(random_words(1, self.key, "step", step)[0]) >> 1
@@ -73,10 +73,8 @@ class Stream:
             numbers = {number for _, number, _ in self._visits(steps)}
         return tuple(sorted({self.chunks[number].digest for number in numbers}))
 
-    def batches(
-        self, steps: range, load: Callable[[Chunk], Arrays]
-    ) -> Iterator[tuple[Array, Array]]:
-        pieces: list[tuple[Array, Array]] = []
+    def batches(self, steps: range, load: Callable[[Chunk], Arrays]) -> Iterator[Arrays]:
+        pieces: list[Arrays] = []
         missing = self.batch_size
         for epoch, number, part in self._visits(steps):
             chunk = self.chunks[number]
@@ -84,11 +82,10 @@ class Stream:
             rows = permutation(chunk.rows, self.key, "rows", epoch, number)[part]
             while len(rows):
                 taken, rows = rows[:missing], rows[missing:]
-                pieces.append((arrays["x"][taken], arrays["y"][taken]))
+                pieces.append({name: array[taken] for name, array in arrays.items()})
                 missing -= len(taken)
                 if not missing:
-                    features, labels = zip(*pieces, strict=True)
-                    yield np.concatenate(features), np.concatenate(labels)
+                    yield joined(pieces)
                     pieces, missing = [], self.batch_size
 
     def _visits(self, steps: range) -> Iterator[tuple[int, int, slice]]:

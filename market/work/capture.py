@@ -48,18 +48,19 @@ def to_array(name: str, tensor: Tensor) -> Array:
     return tensor.detach().cpu().numpy().copy()
 
 
-def capture(objective: nn.Module, x: Array, y: Array) -> Captured:
-    """Trace `objective(x, y)`, which returns the loss and perhaps the model's output."""
+def capture(objective: nn.Module, batch: Arrays) -> Captured:
+    """Trace `objective(*columns)`, which returns the loss and perhaps the hits."""
     fix = "A model's shapes and branches must not depend on the values in its tensors."
     with user_errors("Exporting the model", fix), _quietly():
-        program = torch.export.export(objective, (torch.tensor(x), torch.tensor(y)), strict=False)
+        columns = tuple(map(torch.tensor, batch.values()))
+        program = torch.export.export(objective, columns, strict=False)
     tensors = _lifted_tensors(objective, program)
     arrays = dict(tensors.values())
-    numbers = {name: 2 + number for number, name in enumerate(arrays)}
+    numbers = {name: len(batch) + number for number, name in enumerate(arrays)}
     values = {holder: Value(value=numbers[name]) for holder, (name, _) in tensors.items()}
     values |= {str(n): Value(value=i) for i, n in enumerate(program.graph_signature.user_inputs)}
     inputs = [values.get(spec.arg.name) for spec in program.graph_signature.input_specs]
-    writer = _Writer(2 + len(arrays))
+    writer = _Writer(len(batch) + len(arrays))
     results = writer.write(program.graph_module, inputs, grad=True)
     if writer.unsupported:
         raise InputError(
@@ -67,12 +68,11 @@ def capture(objective: nn.Module, x: Array, y: Array) -> Captured:
             f"{', '.join(sorted(writer.unsupported))}. Replace them; docs/training.md has the list."
         )
     graph = Graph(
-        x=TensorSpec.of("x", x),
-        y=TensorSpec.of("y", y),
+        batch=tuple(TensorSpec.of(name, array) for name, array in batch.items()),
         tensors=tuple(TensorSpec.of(name, array) for name, array in arrays.items()),
         nodes=tuple(writer.nodes),
         loss=results[0],
-        output=results[1] if len(results) > 1 else None,
+        hits=results[1] if len(results) > 1 else None,
     )
     return Captured(graph, arrays, frozenset(n for n in arrays if numbers[n] in writer.written))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 from blake3 import blake3
 
 from market.record import Digest
+from market.work.batches import count_rows, cut
 from market.work.tensors import Array, Arrays, TensorSpec
 
 if TYPE_CHECKING:
@@ -74,14 +76,8 @@ class Examples:
     @classmethod
     def of(cls, **arrays: Array) -> Self:
         columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
-        count = len(next(iter(arrays.values())))
         size = max(BLOCK_BYTES // max(sum(column.bytes for column in columns), 1), 1)
-
-        def blocks() -> Iterator[Arrays]:
-            for start in range(0, count, size):
-                yield {name: array[start : start + size] for name, array in arrays.items()}
-
-        return cls(count, columns, blocks)
+        return cls(count_rows(arrays), columns, partial(cut, arrays, size))
 
     def digest(self) -> Digest:
         """A hash of the values alone, whatever the format and the spelling of a table's names."""

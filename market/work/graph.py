@@ -1,6 +1,6 @@
 """A model and its loss as they travel: a list of operator calls, in JSON.
 
-Values are numbered in order: `x`, `y`, the graph's named tensors, then each node's results.
+Values are numbered in order: the batch's columns, the graph's named tensors, then each node's results.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from market.record import Record
 from market.work.tensors import VERSION, DType, Shape, TensorSpec, Version
 
 MAX_NODES = 100_000
+MAX_COLUMNS = 64
 MAX_GRAPH_BYTES = 64 << 20
 
 Word = Annotated[str, StringConstraints(max_length=100)]
@@ -53,18 +54,17 @@ class Node(Record):
 
 class Graph(Record):
     version: Version = VERSION
-    x: TensorSpec
-    y: TensorSpec
+    batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
     tensors: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_NODES)]
     """The weights, buffers and frozen tensors that it reads."""
     nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)]
     loss: Value
-    output: Value | None = None
-    """The model's own output, where accuracy is to be scored."""
+    hits: Value | None = None
+    """Where accuracy is scored: how many labels the model got right, and of how many."""
 
     @model_validator(mode="after")
     def _reads_only_earlier_values(self) -> Self:
-        count = 2 + len(self.tensors)
+        count = len(self.batch) + len(self.tensors)
         for node in self.nodes:
             if any(number >= count for number in node.reads()):
                 raise ValueError("a node reads a value that does not exist yet")
@@ -77,9 +77,9 @@ class Graph(Record):
 
     @property
     def results(self) -> tuple[Value, ...]:
-        return (self.loss, self.output) if self.output else (self.loss,)
+        return (self.loss, self.hits) if self.hits else (self.loss,)
 
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of every value."""
-        inputs = [spec.shape for spec in (self.x, self.y, *self.tensors)]
+        inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
         return inputs + [shape for node in self.nodes for shape in node.shapes]

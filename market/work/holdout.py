@@ -1,22 +1,17 @@
 """What stays with the poster: the held-out rows, and all that scoring and export need."""
 
 import math
-from typing import Literal
 
 import torch
-from torch import Tensor
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
 from market.record import Digest, Record
-from market.work.batches import Chunk, RowFormat
+from market.work.batches import Chunk, cut, with_rows
 from market.work.graph import Graph
 from market.work.interpreter import Program, seed_device, to_tensor
 from market.work.optimizers import DIVERGED
 from market.work.tensors import VERSION, Arrays, TensorSpec, Version, unpack, write_safetensors
-
-Prediction = Literal["largest", "positive"]
-"""How an output becomes a class: its largest entry's number, or whether it is above zero."""
 
 
 class Part(Record):
@@ -28,20 +23,21 @@ class Part(Record):
 
 class Holdout(Record):
     version: Version = VERSION
-    row_format: RowFormat
+    columns: tuple[TensorSpec, ...]
     parts: tuple[Part, ...]
-    prediction: Prediction | None
     fixed: Digest
-    """The tensors that are not in a checkpoint."""
+    """The tensors that training neither reads nor changes."""
     fixed_specs: tuple[TensorSpec, ...]
+    model_file: str
     keys: dict[str, str]
-    """For each key of the module's `state_dict()`, the name of its tensor."""
-    files: dict[str, str]
+    """For each key of the model's file, the name of its tensor."""
+    files: dict[str, Digest]
     """Further files for the output folder."""
 
     @property
     def blobs(self) -> tuple[Digest, ...]:
-        return (self.fixed, *(chunk.digest for part in self.parts for chunk in part.chunks))
+        chunks = (chunk.digest for part in self.parts for chunk in part.chunks)
+        return (self.fixed, *self.files.values(), *chunks)
 
 
 def score(
@@ -50,43 +46,28 @@ def score(
     arrays = _fixed(holdout, read_blob) | trained
     tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
     seed_device(device, 0)
-    totals: dict[str, float] = {}
+    loss, hits, rows = 0.0, torch.zeros(2, dtype=torch.int64), 0
     for part in holdout.parts:
-        program, size = Program(part.graph, device), part.graph.x.shape[0]
+        program, size = Program(part.graph, device), part.graph.batch[0].shape[0]
         for chunk in part.chunks:
-            specs = holdout.row_format.specs(chunk.rows)
-            rows = unpack("held-out chunk", read_blob(chunk.digest), specs)
-            for start in range(0, chunk.rows, size):
-                x, y = (to_tensor(rows[name][start : start + size], device) for name in "xy")
-                for name, mean in _measure(program, x, y, tensors, holdout.prediction).items():
-                    totals[name] = totals.get(name, 0) + mean * size
-    if not math.isfinite(totals["loss"]):
+            specs = with_rows(holdout.columns, chunk.rows)
+            for batch in cut(unpack("held-out chunk", read_blob(chunk.digest), specs), size):
+                with torch.no_grad():
+                    mean, *counts = program(batch, tensors)
+                loss, rows = loss + mean.item() * size, rows + size
+                hits += counts[0].cpu() if counts else 0
+    if not math.isfinite(loss):
         raise TaskError(DIVERGED.format("the held-out loss"))
-    count = sum(chunk.rows for part in holdout.parts for chunk in part.chunks)
-    return {name: total / count for name, total in totals.items()}
+    right, labels = hits.tolist()
+    return {"loss": loss / rows} | ({"accuracy": right / labels} if labels else {})
 
 
 def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, bytes]:
     arrays = _fixed(holdout, read_blob) | trained
-    model = write_safetensors({key: arrays[name] for key, name in holdout.keys.items()})
-    return {"model.safetensors": model} | {n: text.encode() for n, text in holdout.files.items()}
+    model = write_safetensors({k: arrays[name] for k, name in holdout.keys.items()}, format="pt")
+    files = {name: read_blob(blob) for name, blob in holdout.files.items()}
+    return {holdout.model_file: model, **files}
 
 
 def _fixed(holdout: Holdout, read_blob: ReadBlob) -> Arrays:
     return unpack("fixed", read_blob(holdout.fixed), holdout.fixed_specs)
-
-
-def _measure(
-    program: Program,
-    x: Tensor,
-    y: Tensor,
-    tensors: dict[str, Tensor],
-    prediction: Prediction | None,
-) -> dict[str, float]:
-    with torch.no_grad():
-        loss, *outputs = program(x, y.clone(), tensors)
-    if prediction is None:
-        return {"loss": loss.item()}
-    classes = outputs[0].argmax(-1) if prediction == "largest" else outputs[0] > 0
-    correct = int((classes.reshape(y.shape) == y).sum())
-    return {"loss": loss.item(), "accuracy": correct / y.numel()}

@@ -15,7 +15,7 @@ from market.text import printable
 from market.work.graph import Argument, Graph, Node, Symbol, Value
 from market.work.operators import OPERATORS
 from market.work.stand_ins import stand_in
-from market.work.tensors import Array
+from market.work.tensors import Array, Arrays
 
 # ATen would also take a number or a string for these, and so reach types and devices not listed.
 _SYMBOLS_ONLY = ("device", "dtype", "layout", "memory_format")
@@ -64,15 +64,19 @@ class Program:
         if unknown:
             raise TaskError(printable(f"the graph has unknown operators: {', '.join(unknown)}"))
         self.graph = graph
+        self._device = device
         self._calls = [_bind(node, device) for node in graph.nodes]
         needed_later = {result.value for result in graph.results}
         for call in reversed(self._calls):
             call.last_reads.extend(set(call.node.reads()) - needed_later)
             needed_later.update(call.last_reads)
 
-    def __call__(self, x: Tensor, y: Tensor, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """Returns the loss, then the model's output if the graph has one."""
-        values: list[Tensor | None] = [x, y, *(tensors[spec.name] for spec in self.graph.tensors)]
+    def __call__(self, batch: Arrays, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """Returns the loss, then the hits if the graph counts them."""
+        values: list[Tensor | None] = [
+            *(to_tensor(batch[spec.name], self._device) for spec in self.graph.batch),
+            *(tensors[spec.name] for spec in self.graph.tensors),
+        ]
         with torch_errors("running the graph"):
             for call in self._calls:
                 values += _run(call, values)

@@ -8,7 +8,10 @@ from pydantic import Field, model_validator
 from market.blobs import MAX_BLOB_BYTES
 from market.record import Digest, Record
 from market.task import Recipe, Step, Task
-from market.work.batches import MAX_CHUNKS, Chunk, RowFormat, Stream
+from market.work.augmentation import Augmentation
+from market.work.batches import MAX_CHUNKS, Chunk, Stream, with_rows
+from market.work.frozen import Frozen
+from market.work.graph import MAX_COLUMNS
 from market.work.learning import Optimizer, Schedule
 from market.work.rounds import MAX_STEPS, Phase, Rounds
 from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vector
@@ -73,12 +76,16 @@ class Merge(Record):
 class Training(Record):
     version: Version = VERSION
     graph: Digest
-    frozen: Digest
+    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
     layout: Layout
-    row_format: RowFormat
+    columns: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
+    """The parts of one row."""
     chunks: Annotated[tuple[ShardChunks, ...], Field(min_length=1, max_length=256)]
     """The chunks of each shard."""
     batch_size: Annotated[int, Field(ge=1, le=65_536)]
+    accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
+    """The batches in one step."""
+    augmentation: Augmentation | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
     optimizer: Optimizer
@@ -90,10 +97,16 @@ class Training(Record):
     def _bounded(self) -> Self:
         if self.steps > MAX_STEPS:
             raise ValueError(f"a job may have at most {MAX_STEPS:,} steps")
-        batch_bytes = packed_bytes(self.row_format.specs(self.batch_size))
+        batch_bytes = packed_bytes(with_rows(self.columns, self.step_rows))
         if max(self.max_blob_bytes, batch_bytes) > MAX_BLOB_BYTES:
             raise ValueError(f"a blob or a batch may have at most {MAX_BLOB_BYTES:,} bytes")
+        if self.augmentation and not self.augmentation.fits(self.columns):
+            raise ValueError("crop and flip do not fit the rows")
         return self
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.accumulate
 
     @property
     def shards(self) -> int:
@@ -110,7 +123,7 @@ class Training(Record):
     @property
     def inputs(self) -> tuple[Digest, ...]:
         """The blobs that every task needs."""
-        return (self.graph, self.frozen)
+        return (self.graph, *(each.digest for each in self.frozen))
 
     @property
     def max_blob_bytes(self) -> int:
@@ -120,14 +133,14 @@ class Training(Record):
         small_arrays = 1024 + 64 * len(self.layout.weights)
         return max(
             packed_bytes([*vectors, *self.layout.buffers]) + small_arrays,
-            packed_bytes(self.row_format.specs(rows)),
+            packed_bytes(with_rows(self.columns, rows)),
         )
 
     def stream(self, shard: int) -> Stream:
-        return Stream(f"{self.seed}/shard/{shard}", self.chunks[shard], self.batch_size)
+        return Stream(f"{self.seed}/shard/{shard}", self.chunks[shard], self.step_rows)
 
     def probe_stream(self) -> Stream:
-        return Stream(f"{self.seed}/probe", self.chunks[0][:1], self.batch_size)
+        return Stream(f"{self.seed}/probe", self.chunks[0][:1], self.step_rows)
 
     def task(
         self, round_index: int, shard: int, checkpoint: Digest, recipe: Recipe | None = None
@@ -167,8 +180,18 @@ class Prepared(Record):
     """Every blob that scoring and export read. No task reads one, and no peer is served one."""
     effort: int
     step_seconds: float
+    round_seconds: float
+    """What a round computes beyond its steps: compression and the merge."""
+    start_seconds: float
+    """What a miner computes before its first task."""
+    score_seconds: float
+    local_seconds: float
+    """Every shard's steps on this machine alone, with all its threads or its GPU."""
     max_blob_bytes: int
     update_bytes: int
     examples: int
-    data_digest: str
+    data_digest: Digest
+    model_digest: Digest
+    model_file: str
+    """The name of the weights in the output folder."""
     parameters: int

@@ -72,7 +72,7 @@ def vector(name: str, size: int, dtype: DType = "float32") -> TensorSpec:
     return TensorSpec(name=name, dtype=dtype, shape=(size,))
 
 
-def write_safetensors(arrays: Mapping[str, Array]) -> bytes:
+def write_safetensors(arrays: Mapping[str, Array], **metadata: str) -> bytes:
     """Digests are compared, so the order and padding are fixed here and not by a library."""
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
     entries, offset = {}, 0
@@ -84,7 +84,8 @@ def write_safetensors(arrays: Mapping[str, Array]) -> bytes:
             "data_offsets": (offset, offset + array.nbytes),
         }
         offset += array.nbytes
-    header = json.dumps(entries, separators=(",", ":")).encode()
+    described: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    header = json.dumps(described | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     contents = (np.ascontiguousarray(arrays[name]).reshape(-1).data for name in names)
     return b"".join([len(header).to_bytes(8, "little"), header, *contents])

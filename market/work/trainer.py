@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 import torch
@@ -16,10 +16,11 @@ from market.record import Digest
 from market.task import Step, Task
 from market.text import printable
 from market.work import holdout as holdouts
-from market.work.batches import Chunk, Stream
+from market.work.batches import Chunk, Stream, cut, with_rows
 from market.work.checkpoint import Checkpoint, derive
 from market.work.compression import STAMP_BYTES, Codec, is_usable
 from market.work.effort import step_effort
+from market.work.frozen import read_frozen
 from market.work.graph import MAX_GRAPH_BYTES, Graph
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
 from market.work.optimizers import DIVERGED, State, apply_gradient, learning_rate
@@ -47,7 +48,7 @@ class Trainer:
 
     def effort(self, task: Task) -> int:
         self._read_task(task)
-        return self._effort
+        return self._effort * self.training.accumulate
 
     def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
         digest, stream, steps = self._read_task(task)
@@ -57,7 +58,7 @@ class Trainer:
                 carried = State.fresh(self.training, self._device)
             else:
                 carried = State.decode(self.training, state, self._device)
-            weights, buffers = self._train(checkpoint, carried, stream, steps)
+            weights, buffers = self.train(checkpoint, carried, stream, steps)
         weights -= checkpoint.weights
         carried.residual += weights
         if not is_usable(carried.residual, buffers):
@@ -111,16 +112,16 @@ class Trainer:
 
     def _probe_loss(self, checkpoint: Checkpoint) -> float:
         stream, device = self.training.probe_stream(), self._device
-        x, y = next(stream.batches(PROBE_STEPS, self._load_chunk))
+        rows = next(stream.batches(PROBE_STEPS, self._load_chunk))
         arrays = self._frozen | checkpoint.tensors(self.training.layout)
         tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
         seed_device(device, stream.seed(0))
         with torch.no_grad():
-            return float(self._program(to_tensor(x, device), to_tensor(y, device), tensors)[0])
+            return float(self._program(next(cut(rows, self.training.batch_size)), tensors)[0])
 
     def _tensors(self, checkpoint: bytes) -> Arrays:
         layout = self.training.layout
-        return Checkpoint.decode(layout, checkpoint).tensors(layout)
+        return self._frozen | Checkpoint.decode(layout, checkpoint).tensors(layout)
 
     def _read_task(self, task: Task) -> tuple[Digest, Stream, range]:
         training = self.training
@@ -157,16 +158,16 @@ class Trainer:
 
     @cached_property
     def _frozen(self) -> Arrays:
-        layout = self.training.layout
-        changing = {spec.name for spec in layout.weights + layout.buffers}
+        training = self.training
+        changing = {spec.name for spec in training.layout.weights + training.layout.buffers}
         specs = [spec for spec in self._program.graph.tensors if spec.name not in changing]
-        return unpack("frozen", self._read_blob(self.training.frozen), specs)
+        return read_frozen(training.frozen, specs, self._read_blob)
 
     def _load_chunk(self, chunk: Chunk) -> Arrays:
-        specs = self.training.row_format.specs(chunk.rows)
+        specs = with_rows(self.training.columns, chunk.rows)
         return unpack("chunk", self._read_blob(chunk.digest), specs)
 
-    def _train(
+    def train(
         self, checkpoint: Checkpoint, state: State, stream: Stream, steps: range
     ) -> tuple[Array, Arrays]:
         """Take the steps. Returns the new weights and buffers."""
@@ -179,17 +180,29 @@ class Trainer:
         untrained = self._frozen | checkpoint.buffers
         tensors = trained | {name: to_tensor(array, device) for name, array in untrained.items()}
         batches = stream.batches(steps, lru_cache(CACHED_CHUNKS)(self._load_chunk))
-        for step, (x, y) in zip(steps, batches, strict=True):
+        for step, rows in zip(steps, batches, strict=True):
             seed_device(device, stream.seed(step))
-            with torch.enable_grad():
-                loss = self._program(to_tensor(x, device), to_tensor(y, device), tensors)[0]
-            if not math.isfinite(loss.item()):
-                raise TaskError(DIVERGED.format("the loss"))
-            gradient = flat_gradient(loss, list(trained.values()))
+            if training.augmentation:
+                rows = training.augmentation.apply(rows, stream.seed(step))
+            gradient = self._gradient(rows, tensors, list(trained.values()))
             lr = learning_rate(training, step)
             apply_gradient(training.optimizer, lr, weights, gradient, state)
         buffers = {name: tensors[name].detach().cpu().numpy() for name in checkpoint.buffers}
         return weights.cpu().numpy(), buffers
+
+    def _gradient(self, rows: Arrays, tensors: dict[str, Tensor], weights: list[Tensor]) -> Tensor:
+        """The mean over a step's batches."""
+
+        def of_batch(batch: Arrays) -> Tensor:
+            with torch.enable_grad():
+                loss = self._program(batch, tensors)[0]
+            if not math.isfinite(loss.item()):
+                raise TaskError(DIVERGED.format("the loss"))
+            return flat_gradient(loss, weights)
+
+        count = self.training.accumulate
+        total = reduce(Tensor.add_, map(of_batch, cut(rows, self.training.batch_size)))
+        return total.div_(count) if count > 1 else total
 
 
 def _norm(arrays: Iterable[Array]) -> float:
@@ -202,7 +215,7 @@ def flat_gradient(loss: Tensor, weights: list[Tensor]) -> Tensor:
 
 
 def _check_fit(graph: Graph, training: Training) -> None:
-    if (graph.x, graph.y) != training.row_format.specs(training.batch_size):
+    if graph.batch != with_rows(training.columns, training.batch_size):
         raise TaskError("the graph was made for batches of another shape")
     stated = {spec.name: spec for spec in graph.tensors}
     if len(stated) != len(graph.tensors):

@@ -24,7 +24,6 @@ from node.home import Home
 from node.net.survey import survey
 from node.poster.duration import Durations, measure_own_speed
 from node.poster.folder import JobFolder, JobRecord
-from node.poster.output import MODEL_FILE
 from node.poster.quote import Quote
 from node.store import BlobStore
 
@@ -50,7 +49,8 @@ class Draft:
         units = max(phase.steps for phase in training.phases)
         size = max(self.store.path(b).stat().st_size for b in (prepared.work, *training.inputs))
         largest = max(size, prepared.max_blob_bytes)
-        seconds = _SLOW_MINER * units * prepared.step_seconds + largest / _SLOW_LINK
+        computing = units * prepared.step_seconds + prepared.round_seconds
+        seconds = _SLOW_MINER * computing + largest / _SLOW_LINK
         return Spec(
             kind="training",
             work=prepared.work,
@@ -164,7 +164,7 @@ def file_job(
 
 
 def _validate_out(out: Path) -> None:
-    if (out / MODEL_FILE).exists():
+    if any(out.glob("*model.safetensors")):
         raise InputError(f"{out} already holds a model. Choose another folder with --out.")
     existing = next(path for path in (out, *out.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):

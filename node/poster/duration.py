@@ -29,15 +29,13 @@ class Durations:
 
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
-        # Stand-ins for measurements that `Prepared` does not hold yet.
-        round_seconds, start_seconds = 0.0, 0.0
-        local_seconds = training.shards * training.steps * prepared.step_seconds
-
         rounds = len(training.rounds)
         return cls(
-            shard=training.steps * prepared.step_seconds + rounds * round_seconds,
-            overhead=start_seconds + _START_OVERHEAD_SECONDS + rounds * _ROUND_OVERHEAD_SECONDS,
-            local=local_seconds,
+            shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
+            overhead=prepared.start_seconds
+            + _START_OVERHEAD_SECONDS
+            + rounds * _ROUND_OVERHEAD_SECONDS,
+            local=prepared.local_seconds,
         )
 
     @property

@@ -17,8 +17,6 @@ from node.poster.folder import JobRecord, Round, Score
 from node.poster.receipt import Receipt, receipt_table
 from node.store import BlobStore
 
-MODEL_FILE = "model.safetensors"
-
 
 class History(Record):
     version: Literal[1] = 1
@@ -29,6 +27,8 @@ class History(Record):
     first_checkpoint: Digest
     rounds: tuple[Round, ...]
     files: dict[str, Digest]
+    model: str
+    """Which of the files holds the weights."""
 
 
 class SignedHistory(Record):
@@ -62,10 +62,11 @@ def write_output(
         first_checkpoint=prepared.checkpoint,
         rounds=tuple(rounds),
         files=dict(files),
+        model=prepared.model_file,
     )
     seal = sign(Seal(job=record.id, record=digest_of(history.encode())), key, record.network.domain)
     write_file(out / "record" / "record.json", SignedHistory(history=history, seal=seal).encode())
-    return out / MODEL_FILE
+    return out / prepared.model_file
 
 
 def write_receipt(out: Path, receipt: Receipt) -> None:

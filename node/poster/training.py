@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _SCORING_SHARE = 1 / 20
 """Scoring holds up the next merge, so it gets at most this share of the time."""
 _LEAST_SCORING_PAUSE = 0.5
+_BUSY_MACHINE = 10
+"""Scoring may take this many times as long as the rehearsal suggests."""
 
 
 class TrainingRun:
@@ -132,7 +134,8 @@ class TrainingRun:
 
     async def _evaluate(self, action: Literal["score", "export"]) -> Product:
         call = Evaluate(action=action, checkpoint=self.checkpoint, holdout=self.prepared.holdout)
-        return await self._workspace.evaluate(call, self.prepared.private)
+        seconds = _BUSY_MACHINE * self.prepared.score_seconds
+        return await self._workspace.evaluate(call, self.prepared.private, seconds)
 
 
 def _is_false(merged: Round, closed: Mapping[Digest, Lease]) -> bool:

@@ -15,7 +15,7 @@ from market.text import printable
 from market.work.checkpoint import Checkpoint, derive
 from market.work.plan import MODEL_PREFIX, Training
 from node.poster.folder import Round
-from node.poster.output import MODEL_FILE, History, SignedHistory
+from node.poster.output import History, SignedHistory
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _verify(folder: Path, signed: SignedHistory) -> Verified:
     if not (is_sealed and names_job and history.first_checkpoint in history.spec.probe.inputs):
         raise PeerError("the poster's signature is for another record")
     training = Training.decode(read(history.spec.work))
-    if len(history.rounds) > len(training.rounds) or MODEL_FILE not in history.files:
+    if len(history.rounds) > len(training.rounds) or history.model not in history.files:
         raise PeerError("the record does not fit the job")
     checkpoint, updates = read(history.first_checkpoint), Counter[str]()
     for index, merged in enumerate(history.rounds):
@@ -62,7 +62,7 @@ def _verify(folder: Path, signed: SignedHistory) -> Verified:
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
     files = {n: _read_checked(folder / Path(n).name, blob) for n, blob in history.files.items()}
-    _validate_model(files[MODEL_FILE], training, checkpoint)
+    _validate_model(files[history.model], training, checkpoint)
     return Verified(seal.job, history.terms.poster, len(history.rounds), dict(updates))
 
 
@@ -87,10 +87,14 @@ def _signers(
 def _validate_model(model: bytes, training: Training, checkpoint: bytes) -> None:
     saved = load(model)
     trained = Checkpoint.decode(training.layout, checkpoint).tensors(training.layout)
-    for name in trained:
-        key = name.removeprefix(MODEL_PREFIX)
-        if key in saved and saved[key].tobytes() != trained[name].tobytes():
-            raise PeerError(f"{key!r} in {MODEL_FILE} is not what the updates give")
+    contents = {digest_of(array.tobytes()) for array in saved.values()}
+    weights = {spec.name for spec in training.layout.weights if spec.name.startswith(MODEL_PREFIX)}
+    for name, array in trained.items():
+        key, content = name.removeprefix(MODEL_PREFIX), array.tobytes()
+        # An adapter is saved under another key, and a buffer may not be saved at all.
+        is_lost = key not in saved and name in weights and digest_of(content) not in contents
+        if is_lost or (key in saved and saved[key].tobytes() != content):
+            raise PeerError(f"{key!r} in the model is not what the updates give")
 
 
 def _read_checked(path: Path, blob: Digest) -> bytes:

@@ -46,7 +46,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('"12.5"', "\u201c12.5\u201d", "straight quotes"),
         ("= 30", "=\u00a030", "no-break spaces"),
         ('budget = "12.5"', "", "'pay.budget' is missing"),
-        ('name = "mlp"', "", "give either factory"),
+        ('name = "mlp"', "", "give one of factory"),
         ("[model]", "version = 2\n[model]", "version 2 .* Upgrade"),
         ("steps = 30", "steps 30", "not valid TOML.*line 6"),
         ("30", "[" * 5000, "nested too deeply|not valid TOML"),

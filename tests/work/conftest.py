@@ -1,23 +1,33 @@
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from market.blobs import digest_of
-from market.jobfile import TrainSection
-from market.work.dataset import split
+from market.jobfile import JobFile, TrainSection
+from market.settings import validate_settings
+from market.work.batches import with_rows
+from market.work.examples import Examples
 from market.work.plan import Training
-from market.work.prepare import prepare_module
-from market.work.readers import Examples
+from market.work.prepare import prepare
+from market.work.prepare.dataset import write_dataset
+from market.work.prepare.model import Model
+from market.work.prepare.shipping import ship
+from market.work.tensors import unpack
 from market.work.trainer import Trainer
 
 
 class LocalJob:
     """A prepared job and its blobs. A trainer sees only those of its current call."""
 
-    def __init__(self, prepare):
+    def __init__(self, write_job):
         self.blobs, self.visible = {}, set()
-        self.prepared = prepare(self.write)
+        with TemporaryDirectory() as scratch:
+            self.prepared = write_job(self.write, Path(scratch))
         self.training = Training.decode(self.blobs[self.prepared.work])
         self.first = self.prepared.checkpoint
         self.trainer = self.new_trainer()
@@ -39,6 +49,17 @@ class LocalJob:
         self.visible = {*trainer.training.inputs, *task.inputs}
         return trainer.run(task, state)
 
+    def batches(self, shard=0):
+        """Each step's number and rows."""
+        training, steps = self.training, range(self.training.steps)
+
+        def load(chunk):
+            return unpack(
+                "chunk", self.blobs[chunk.digest], with_rows(training.columns, chunk.rows)
+            )
+
+        return list(zip(steps, training.stream(shard).batches(steps, load), strict=True))
+
     def merge(self, index, checkpoint, updates):
         step = self.training.merge_step(index, [self.write(update) for update in updates])
         self.visible = set(step.parts)
@@ -53,12 +74,24 @@ class LocalJob:
         return checkpoint
 
     def score(self, checkpoint):
-        self.visible = set(self.prepared.private)
+        self.visible = {*self.training.inputs, *self.prepared.private}
         return self.trainer.score(self.blobs[checkpoint], self.blobs[self.prepared.holdout])
 
     def export(self, checkpoint):
-        self.visible = set(self.prepared.private)
+        self.visible = {*self.training.inputs, *self.prepared.private}
         return self.trainer.export(self.blobs[checkpoint], self.blobs[self.prepared.holdout])
+
+
+def prepare_arrays(module, x, y, loss="cross_entropy", **train):
+    """`x` may be a dict of inputs. The module itself is used, so lazy layers get their sizes."""
+    settings = TrainSection(**{"steps": 20, "batch_size": 8, **train})
+    inputs = {f"x.{name}": array for name, array in x.items()} if isinstance(x, dict) else {"x": x}
+
+    def write_job(write, scratch):
+        dataset = write_dataset(Examples.of(**inputs, y=y), None, settings, write, scratch)
+        return ship(Model(module, loss), dataset, settings, write)
+
+    return LocalJob(write_job)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -72,13 +105,22 @@ def local_job():
 
 
 @pytest.fixture(scope="session")
-def module_job():
-    def make(module, x, y, loss="cross_entropy", **train):
-        settings = TrainSection(**{"steps": 20, "batch_size": 8, **train})
-        dataset = split(Examples(x, y), None, settings.seed)
-        return LocalJob(lambda write: prepare_module(module, loss, dataset, settings, write))
+def job_file():
+    def read(folder, **tables):
+        values = {"pay": {"budget": "1"}, **tables}
+        return validate_settings(values, JobFile, source="job.toml", folder=folder)
 
-    return make
+    return read
+
+
+@pytest.fixture(scope="session")
+def settings_job(job_file):
+    return lambda folder, **tables: LocalJob(partial(prepare, job_file(folder, **tables)))
+
+
+@pytest.fixture(scope="session")
+def module_job():
+    return prepare_arrays
 
 
 @pytest.fixture(scope="session")

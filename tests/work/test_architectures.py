@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
@@ -169,15 +168,13 @@ def examples(shape):
 
 def train_eagerly(module, job, optimizer):
     training, stream = job.training, job.training.stream(0)
-    steps = range(training.steps)
-    batches = stream.batches(steps, lambda chunk: safetensors.numpy.load(job.blobs[chunk.digest]))
     module.train()
-    for step, (x, y) in zip(steps, batches, strict=True):
+    for step, rows in job.batches():
         torch.manual_seed(stream.seed(step))
         optimizer.param_groups[0]["lr"] = learning_rate(training, step)
         optimizer.zero_grad()
-        output = module(torch.tensor(x))
-        F.cross_entropy(output.reshape(-1, CLASSES), torch.tensor(y).reshape(-1)).backward()
+        output, y = module(torch.tensor(rows["x"])), torch.tensor(rows["y"])
+        F.cross_entropy(output.reshape(-1, CLASSES), y.reshape(-1)).backward()
         if training.optimizer.clip:
             nn.utils.clip_grad_norm_(module.parameters(), training.optimizer.clip)
         optimizer.step()

@@ -6,7 +6,7 @@ from blake3 import blake3
 from market.blobs import digest_of
 from market.errors import TaskError
 from market.task import Step
-from market.work.batches import Chunk, Column, RowFormat, random_words
+from market.work.batches import Chunk, random_words
 from market.work.checkpoint import Checkpoint, derive
 from market.work.compression import Codec
 from market.work.learning import Optimizer, Schedule
@@ -27,12 +27,12 @@ def codec(density=0.125, bits=2):
 
 
 def training(density=0.125):
-    nothing, column = digest_of(b""), Column(dtype="float32", shape=())
+    nothing = digest_of(b"")
     return Training(
         graph=nothing,
-        frozen=nothing,
+        frozen=(),
         layout=LAYOUT,
-        row_format=RowFormat(x=column, y=column),
+        columns=(TensorSpec(name="x", dtype="float32", shape=()),),
         chunks=((Chunk(digest=nothing, rows=1),),),
         batch_size=1,
         seed=0,

@@ -29,8 +29,8 @@ def read(stream, steps):
         return {"x": rows, "y": -rows}
 
     batches = list(stream.batches(steps, load))
-    assert all((x == -y).all() for x, y in batches)
-    return [x.tolist() for x, _ in batches], loaded
+    assert all((batch["x"] == -batch["y"]).all() for batch in batches)
+    return [batch["x"].tolist() for batch in batches], loaded
 
 
 @pytest.mark.parametrize("steps", [1, 2, 9, 10, 11, 299, 300, 5000])

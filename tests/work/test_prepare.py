@@ -2,6 +2,7 @@ import json
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch.nn import functional as F
 
 from market.errors import InputError
 from market.jobfile import JobFile
-from market.settings import load_settings, validate_settings
+from market.settings import load_settings
 from market.work.prepare import prepare
+from market.work.prepare.models.resnet import resnet50
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 X = np.random.default_rng(0).normal(50, 10, (200, 4)).astype(np.float32)
@@ -38,18 +40,13 @@ def build():
 
 
 @pytest.fixture
-def file_job(tmp_path, local_job):
+def file_job(tmp_path, settings_job):
     def make(model=FACTORY, source=None, x=X, y=Y, data=None, **train):
         (tmp_path / "model.py").write_text(source or model_source())
         np.savez(tmp_path / "data.npz", x=x, y=y)
-        values = {
-            "model": model,
-            "data": {"path": "data.npz", **(data or {})},
-            "train": {"steps": 60, "batch_size": 10, **train},
-            "pay": {"budget": "1"},
-        }
-        settings = validate_settings(values, JobFile, source="job.toml", folder=tmp_path)
-        return local_job(lambda write: prepare(settings, write, tmp_path))
+        data = {"path": "data.npz", **(data or {})}
+        train = {"steps": 60, "batch_size": 10, **train}
+        return settings_job(tmp_path, model=model, data=data, train=train)
 
     return make
 
@@ -104,6 +101,35 @@ def test_a_builtin_learns_labels_of_any_size(file_job, tmp_path):
     assert np.abs(error).mean() < 0.1 * prices.std()
 
 
+@pytest.mark.slow
+def test_the_builtin_gpt_is_causal_and_loads_without_tensorbid(settings_job, tmp_path):
+    (tmp_path / "story.txt").write_text("to be or not to be, " * 20)
+    data = {"path": "story.txt", "context": 8}
+    job = settings_job(tmp_path, model={"name": "gpt"}, data=data, train={"steps": 1})
+    for name, content in job.export(job.first).items():
+        (tmp_path / name).write_bytes(content)
+    module = runpy.run_path(str(tmp_path / "model.py"))["build"]()
+    module.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    first, second = module(torch.tensor([list(b"to be"), list(b"to bx")]))
+    assert torch.isclose(first, second).all(1).tolist() == [True] * 4 + [False]
+
+
+def test_resnet50_has_the_standard_size_and_names():
+    with torch.device("meta"):
+        module = resnet50((3, 224, 224), 1000, False)
+    assert sum(weight.numel() for weight in module.parameters()) == 25_557_032
+    assert module.state_dict()["layer4.0.downsample.1.running_var"].shape == (2048,)
+
+
+def test_starting_weights_are_loaded_and_frozen_ones_stay(file_job, tmp_path):
+    start = {"linear.weight": torch.full((3, 4), 0.01), "linear.bias": torch.zeros(3)}
+    torch.save(start, tmp_path / "start.pt")
+    job = file_job(FACTORY | {"weights": "start.pt", "freeze": "*.weight"})
+    state = safetensors.torch.load(job.export(job.train())["model.safetensors"])
+    assert [torch.equal(state[key], start[key]) for key in start] == [True, False]
+    assert job.prepared.parameters == 3
+
+
 def test_bce_on_named_classes(file_job):
     job = file_job({"name": "mlp", "loss": "bce"}, y=np.where(X[:, 0] > 50, "yes", "no"))
     checkpoint = job.train()
@@ -113,12 +139,12 @@ def test_bce_on_named_classes(file_job):
 
 @pytest.mark.parametrize(
     ("y", "labels", "dtype"),
-    [(Y, None, "int64"), (Y + 7, None, "float32"), (Y, "numbers", "float32")],
+    [(Y, None, "int64"), (Y + 7.0, None, "float32"), (Y, "numbers", "float32")],
 )
 def test_the_users_own_loss(file_job, y, labels, dtype):
     source = model_source(before="def loss(output, y): return (output[:, 0] * 0 + y).abs().mean()")
     job = file_job({**FACTORY, "loss": "model.py:loss", "labels": labels}, source, y=y)
-    assert job.training.row_format.y.dtype == dtype
+    assert job.training.columns[-1].dtype == dtype
     assert job.score(job.first)["loss"] == pytest.approx(y.mean(), abs=0.3)
 
 
@@ -192,6 +218,9 @@ def test_a_model_that_cannot_run_fails_in_one_line(file_job, capfd, source, mess
     ("settings", "message"),
     [
         ({"shards": 161}, r"Lower \[train\] shards"),
+        ({"model": {"name": "gpt"}}, "learns to continue text"),
+        ({"flip": True}, "are for images"),
+        ({"epochs": 2}, "either steps or epochs"),
         ({"model": {"name": "cnn"}}, "A cnn takes images"),
         ({"model": {"name": "mlp", "loss": "bce"}}, "bce needs two classes"),
         ({"model": {**FACTORY, "loss": "mse"}}, r"mse on these labels needs \(10,\)"),
@@ -216,9 +245,7 @@ def test_one_token_outside_the_embedding_is_found_before_training(file_job):
 def test_the_digits_example_reaches_its_target(local_job, seed):
     settings = load_settings(EXAMPLES / "digits" / "job.toml", JobFile)
     train = settings.train.model_copy(update={"seed": seed})
-    job = local_job(
-        lambda write: prepare(settings.model_copy(update={"train": train}), write, Path())
-    )
+    job = local_job(partial(prepare, settings.model_copy(update={"train": train})))
     assert len(job.training.rounds) <= 60
     assert job.score(job.train())["accuracy"] >= 0.96
 
@@ -228,9 +255,7 @@ def test_the_fashion_example_scores_the_same_without_tensorbid(local_job, tmp_pa
     folder = EXAMPLES / "fashion-mnist"
     settings = load_settings(folder / "job.toml", JobFile)
     train = settings.train.model_copy(update={"steps": 40})
-    job = local_job(
-        lambda write: prepare(settings.model_copy(update={"train": train}), write, Path())
-    )
+    job = local_job(partial(prepare, settings.model_copy(update={"train": train})))
     assert sum(chunk.rows for shard in job.training.chunks for chunk in shard) == 60_000
     assert len(job.training.task(0, 0, job.first, None).inputs) == 2
     checkpoint = job.train()

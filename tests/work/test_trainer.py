@@ -138,7 +138,7 @@ def test_bad_tasks_are_refused(job, change, message):
         (lambda g: g["nodes"][0]["arguments"].update(device="meta"), "not on the list"),
         (lambda g: g["nodes"][-1].update(grad=False), "training failed"),
         (lambda g: g.update(loss={"value": 0}), "single number"),
-        (lambda g: g["x"].update(shape=[1, 6]), "batches of another shape"),
+        (lambda g: g["batch"][0].update(shape=[1, 6]), "batches of another shape"),
         (lambda g: g["tensors"][0].update(shape=[1]), "the frozen has"),
         (lambda g: g["tensors"][2].update(shape=[1]), "disagree on"),
     ],

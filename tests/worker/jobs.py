@@ -1,11 +1,7 @@
 import torch
 from torch import nn
 
-from market.jobfile import TrainSection
-from market.work.dataset import split
-from market.work.prepare import prepare_module
-from market.work.readers import Examples
-from tests.work.conftest import LocalJob
+from tests.work.conftest import prepare_arrays
 from tests.work.test_architectures import ARCHITECTURES, TABLE, examples, head
 
 MODELS = ARCHITECTURES | {"wide": (TABLE, lambda: head(nn.Linear(6, 700), nn.GELU()))}
@@ -16,7 +12,5 @@ def architecture_job(name, **train):
     shape, build = MODELS[name]
     torch.manual_seed(0)
     module = build()
-    defaults = {"shards": 2, "steps": 4, "round_steps": 2, "batch_size": 8}
-    settings = TrainSection(**defaults | train)
-    dataset = split(Examples(*examples(shape)), None, settings.seed)
-    return LocalJob(lambda write: prepare_module(module, "cross_entropy", dataset, settings, write))
+    defaults = {"shards": 2, "steps": 4, "round_steps": 2}
+    return prepare_arrays(module, *examples(shape), **defaults | train)

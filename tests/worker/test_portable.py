@@ -19,6 +19,7 @@ from market.work.graph import Graph, Node, Value
 from market.work.interpreter import Program
 from market.work.operators import LOGIC, OPERATORS
 from market.work.stand_ins import stand_in
+from market.work.tensors import vector
 from node.worker.profiles import environment, portable_arithmetic
 from tests.worker.fingerprints import save_job
 from tests.worker.harness import ROOT
@@ -94,8 +95,10 @@ def test_a_stand_in_is_as_accurate_as_its_kernel(operator, constants, dtype):
     expected = getattr(torch.ops.aten, operator.split(".")[0])(x, *constants.values())
     arguments = {"self": Value(value=0), **constants}
     node = Node(operator=operator, arguments=arguments, shapes=(tuple(expected.shape),))
-    graph = Graph.model_construct(tensors=(), nodes=(node,), loss=Value(value=2))
-    (result,) = Program(graph, x.device)(x, x, {})
+    graph = Graph.model_construct(
+        batch=(), tensors=(vector("x", 100),), nodes=(node,), loss=Value(value=1)
+    )
+    (result,) = Program(graph, x.device)({}, {"x": x})
     found, wanted = ((y, *torch.autograd.grad(y.sum(), x)) for y in (result, expected))
     torch.testing.assert_close(found, wanted, rtol=32 * torch.finfo(x.dtype).eps, atol=0)
 

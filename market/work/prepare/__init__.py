@@ -1,0 +1,141 @@
+"""Turns a job into blobs on the poster's machine, and tries it there before any money moves."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from market.blobs import WriteBlob
+from market.errors import InputError
+from market.jobfile import LOSSES, JobFile, TrainSection
+from market.work.examples import INPUT, MASK, Reading
+from market.work.plan import Prepared
+from market.work.prepare.builtin import build_builtin
+from market.work.prepare.dataset import Dataset, write_dataset
+from market.work.prepare.model import Loss, Model
+from market.work.prepare.objective import parameters_of
+from market.work.prepare.shipping import ship
+from market.work.prepare.weights import freeze, load_weights
+from market.work.readers import read_dataset, read_examples
+from market.work.usercode import UserFiles, user_errors
+
+PRETRAINED_BATCH_SIZE = 8
+
+
+def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
+    train, reading, pretrained = job.train, _reading(job), None
+    if job.model.huggingface:
+        from market.work.prepare.huggingface import Pretrained
+
+        pretrained = Pretrained(job)
+        reading = pretrained.reading(reading)
+        if "batch_size" not in train.model_fields_set:
+            train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
+    source = read_examples(job.data.path, reading, scratch)
+    held_out = job.data.eval and read_examples(job.data.eval, reading, scratch, source)
+    dataset = write_dataset(source, held_out, train, write_blob, scratch)
+    with UserFiles() as user_files, _seeded(train.seed):
+        loss = job.model.loss if job.model.loss in LOSSES else user_files.function(job.model.loss)
+        if pretrained:
+            model = pretrained.build(dataset, loss, scratch)
+        else:
+            model = _own_model(job, dataset, loss, user_files)
+        prepared = ship(model, dataset, train, write_blob)
+    if job.model.digest not in (None, prepared.model_digest):
+        raise InputError(
+            f"The model's starting weights have changed: their digest is {prepared.model_digest}. "
+            "Get the earlier ones, or update [model] digest."
+        )
+    return prepared
+
+
+def prepare_objects(
+    module: nn.Module,
+    examples: Any,
+    held_out: Any,
+    loss: Loss,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    scratch: Path,
+) -> Prepared:
+    """For a module and map-style datasets in memory. The module is left as it is."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The model is a {type(module).__name__}. Give an nn.Module.")
+    if not (loss is None or callable(loss) or loss in LOSSES):
+        raise InputError(
+            f"The loss {loss!r:.60} is unknown. Use {', '.join(LOSSES)} or a function."
+        )
+    with _seeded(train.seed):
+        with user_errors("Copying the model", "It must work with copy.deepcopy."):
+            module = copy.deepcopy(module)
+            loss = copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss
+        source = read_dataset(examples, scratch)
+        kept = None if held_out is None else read_dataset(held_out, scratch, source)
+        dataset = write_dataset(source, kept, train, write_blob, scratch)
+        if loss is None and "labels" not in parameters_of(module):
+            loss = "cross_entropy" if dataset.is_categorical else "mse"
+        return ship(Model(module, loss), dataset, train, write_blob)
+
+
+def _reading(job: JobFile) -> Reading:
+    data, model = job.data, job.model
+    by_loss = model.loss != "mse" if model.loss in LOSSES else None
+    return Reading(
+        categorical=model.labels == "classes" if model.labels else by_loss,
+        label=data.label,
+        text=data.text,
+        ignore=data.ignore,
+        context=data.context,
+        image_size=data.image_size,
+    )
+
+
+def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles) -> Model:
+    settings, normalize = job.model, job.data.normalize
+    has_features = INPUT in dataset.sample and MASK not in dataset.sample
+    if settings.name:
+        module, source = build_builtin(settings.name, dataset, settings.loss)
+        model = Model(module, loss, ("uint8", "int64"), files={"model.py": source.encode()})
+        normalize = has_features if normalize is None else normalize
+    else:
+        model = Model(_call_factory(user_files, str(settings.factory)), loss, ("uint8",))
+    if settings.weights:
+        load_weights(model.module, settings.weights)
+    freeze(model.module, settings.freeze)
+    if not normalize:
+        return model
+    if not has_features:
+        raise InputError("[data] normalize is for one input of numbers or pixels. Remove it.")
+    is_table = dataset.sample[INPUT].ndim == 2
+    return replace(model, scaling=dataset.mean_and_std(INPUT, each=is_table))
+
+
+def _call_factory(user_files: UserFiles, reference: str) -> nn.Module:
+    factory = user_files.function(reference)
+    with user_errors(f"Calling {reference}", "It must take no arguments and return the model."):
+        module = factory()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{reference} returned {type(module).__name__}. Return an nn.Module.")
+    return module
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed every generator that a model's constructor is likely to draw on, then put them back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

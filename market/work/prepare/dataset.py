@@ -1,0 +1,168 @@
+"""From a job's examples to each shard's shuffled chunks, and the rows that are held out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from market.blobs import WriteBlob
+from market.errors import InputError
+from market.jobfile import TrainSection
+from market.work.batches import MAX_CHUNK_ROWS, MAX_CHUNKS, Chunk, count_rows, joined
+from market.work.examples import LABEL, TOKENS, Examples
+from market.work.prepare.shuffle import shuffled
+from market.work.tensors import Array, Arrays, TensorSpec, pack
+
+CHUNK_BYTES = 1_000_000
+HELD_OUT_SHARE = 0.2
+HELD_OUT_ROWS = (100, 10_000)
+"""Within these, a quarter of the rows that one shard trains on. Scoring then stays cheap."""
+SAMPLE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Examples
+    held_out: Examples
+    shards: tuple[tuple[Chunk, ...], ...]
+    first_chunk: bytes
+    sample: Arrays
+    """The first of the shuffled rows that are trained on."""
+    extremes: Arrays
+    """Among all rows, one with the least and one with the greatest of each column of integers."""
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunks in self.shards for chunk in chunks)
+
+    @property
+    def is_categorical(self) -> bool:
+        return TOKENS in self.sample or self.sample.get(LABEL, np.zeros(0)).dtype == np.int64
+
+    @property
+    def classes(self) -> int:
+        labels = self.extremes[TOKENS if TOKENS in self.sample else LABEL]
+        return max(int(labels.max()) + 1, len(self.source.classes or ()))
+
+    def batch(self, size: int, start: Arrays | None = None) -> Arrays:
+        """Exactly `size` rows, of the sample unless given."""
+        rows = start or self.sample
+        return {name: array[np.arange(size) % len(array)] for name, array in rows.items()}
+
+    def mean_and_std(self, column: str, *, each: bool) -> tuple[Array, Array]:
+        """Of `each` feature, or of all together. A constant gets a deviation of one."""
+        values, axis = self.sample[column], 0 if each else None
+        mean = np.asarray(values.mean(axis, dtype=np.float64), np.float32)
+        squares = sum(
+            np.square(part - mean, dtype=np.float64).sum(axis)
+            for part in np.array_split(values, 16)
+        )
+        std = np.asarray(np.sqrt(squares / (values.size // mean.size)), np.float32)
+        return mean, np.where(std > 0, std, np.float32(1))
+
+
+class RowQueue:
+    """Hands out the rows of a stream of blocks, any number at a time."""
+
+    def __init__(self, blocks: Iterator[Arrays]) -> None:
+        self._blocks = blocks
+        self._rest: Arrays = {}
+
+    def take(self, count: int) -> Arrays:
+        pieces = []
+        while count:
+            if not self._rest or not count_rows(self._rest):
+                self._rest = next(self._blocks)
+            pieces.append({name: array[:count] for name, array in self._rest.items()})
+            self._rest = {name: array[count:] for name, array in self._rest.items()}
+            count -= count_rows(pieces[-1])
+        return joined(pieces)
+
+
+def write_dataset(
+    source: Examples,
+    held_out: Examples | None,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    scratch: Path,
+) -> Dataset:
+    """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
+    held = 0 if held_out else _count_held_out(source.count, train)
+    _check_rows(source.count - held, train.shards)
+    queue = RowQueue(shuffled(source, train.seed, scratch))
+    held_out = held_out or _hold_out(queue, held, source.columns, scratch)
+    survey = _Survey(source.columns)
+    shards = []
+    for rows in _shares(source.count - held, train.shards):
+        count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
+        shards.append(tuple(survey.write(queue.take(n), write_blob) for n in _shares(rows, count)))
+    for block in held_out.blocks():
+        survey.note_extremes(block)
+    sample = joined(survey.sample)
+    return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, survey.extremes)
+
+
+def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
+    return min(max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), MAX_CHUNK_ROWS)
+
+
+def _count_held_out(rows: int, train: TrainSection) -> int:
+    least, most = HELD_OUT_ROWS
+    seen = train.count_steps(rows) * train.batch_size * train.accumulate
+    return max(min(int(rows * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
+
+
+def _check_rows(rows: int, shards: int) -> None:
+    if rows < shards:
+        raise InputError(
+            f"The data has too few rows to train on ({rows}, after any are held out) "
+            f"to give each of {shards} shards one. Lower [train] shards, or add rows."
+        )
+
+
+def _shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (number < total % parts) for number in range(parts)]
+
+
+def _hold_out(
+    queue: RowQueue, count: int, columns: tuple[TensorSpec, ...], scratch: Path
+) -> Examples:
+    sizes = _shares(count, -(-count // rows_in_a_chunk(columns)))
+    files = [scratch / f"held-out-{number}.npz" for number in range(len(sizes))]
+    for file, size in zip(files, sizes, strict=True):
+        np.savez(file, *queue.take(size).values())
+
+    def blocks() -> Iterator[Arrays]:
+        for file in files:
+            with np.load(file) as arrays:
+                yield {c.name: array for c, array in zip(columns, arrays.values(), strict=True)}
+
+    return Examples(count, columns, blocks)
+
+
+class _Survey:
+    """Writes chunks, and keeps what a model must be sized from and tried on."""
+
+    def __init__(self, columns: tuple[TensorSpec, ...]) -> None:
+        self.first_chunk = b""
+        self.sample: list[Arrays] = []
+        self.extremes: Arrays = {}
+        self._integers = [c.name for c in columns if c.dtype.startswith("int") or c.name == TOKENS]
+        self._sampled = 0
+
+    def write(self, rows: Arrays, write_blob: WriteBlob) -> Chunk:
+        blob = pack("chunk", rows)
+        self.first_chunk = self.first_chunk or blob
+        if self._sampled < SAMPLE_BYTES:
+            self.sample.append(rows)
+            self._sampled += len(blob)
+        self.note_extremes(rows)
+        return Chunk(digest=write_blob(blob), rows=count_rows(rows))
+
+    def note_extremes(self, rows: Arrays) -> None:
+        if self._integers:
+            rows = joined([self.extremes, rows]) if self.extremes else rows
+            flat = (rows[name].reshape(count_rows(rows), -1) for name in self._integers)
+            chosen = sorted({int(n) for f in flat for n in (f.min(1).argmin(), f.max(1).argmax())})
+            self.extremes = {name: array[chosen] for name, array in rows.items()}

@@ -1,0 +1,152 @@
+"""Turns a model and its dataset into a job's blobs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from market.blobs import WriteBlob, digest_of
+from market.errors import InputError, TaskError
+from market.jobfile import TrainSection
+from market.record import Digest
+from market.work.augmentation import Augmentation
+from market.work.capture import Captured, capture, named_tensors
+from market.work.checkpoint import Checkpoint
+from market.work.examples import INPUT
+from market.work.frozen import Frozen, write_frozen
+from market.work.graph import Graph
+from market.work.learning import Optimizer, Schedule
+from market.work.plan import Compression, Layout, Merge, Prepared, Training
+from market.work.prepare.dataset import Dataset
+from market.work.prepare.fidelity import check_fidelity
+from market.work.prepare.fit import check_fit
+from market.work.prepare.model import Model, digest_weights, whole_state
+from market.work.prepare.objective import Objective
+from market.work.prepare.rehearsal import one_thread, rehearse
+from market.work.prepare.scoring import write_holdout
+from market.work.rounds import plan_phases
+
+BITS = 2
+EXACT_UP_TO = 2048
+MERGE = Merge(lr=0.8, momentum=0.5)
+MERGE_ALONE = Merge(lr=1, momentum=0)
+_FORWARD_SHARE = 0.5
+"""Of a step, at most."""
+
+
+def ship(model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteBlob) -> Prepared:
+    kept = {digest_of(dataset.first_chunk): dataset.first_chunk}
+
+    def write_and_keep(blob: bytes) -> Digest:
+        kept[digest := write_blob(blob)] = blob
+        return digest
+
+    objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
+    with _local_errors():
+        with one_thread():
+            has_accuracy = check_fit(objective, dataset, train.batch_size)
+            training, checkpoint = _write_training(objective, model, dataset, train, write_and_keep)
+            objective.counts_hits = has_accuracy
+            graph = Graph.decode(kept[training.graph])
+            holdout = write_holdout(objective, model, dataset, graph, write_blob)
+        rehearsal = rehearse(training, checkpoint, kept.__getitem__)
+    holdout_digest = write_blob(holdout.encode())
+    scored_steps = dataset.held_out.count / training.step_rows
+    return Prepared(
+        work=write_blob(training.encode()),
+        checkpoint=checkpoint,
+        holdout=holdout_digest,
+        private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
+        effort=rehearsal.effort,
+        step_seconds=rehearsal.step_seconds,
+        round_seconds=rehearsal.round_seconds,
+        start_seconds=rehearsal.start_seconds,
+        score_seconds=scored_steps * rehearsal.step_seconds * _FORWARD_SHARE,
+        local_seconds=training.shards * training.steps * rehearsal.local_step_seconds,
+        max_blob_bytes=training.max_blob_bytes,
+        update_bytes=rehearsal.update_bytes,
+        examples=dataset.source.count,
+        data_digest=dataset.source.digest(),
+        model_digest=model.digest or digest_weights(whole_state(model.module)),
+        model_file=model.file,
+        parameters=training.layout.parameters,
+    )
+
+
+def _write_training(
+    objective: Objective, model: Model, dataset: Dataset, train: TrainSection, write: WriteBlob
+) -> tuple[Training, Digest]:
+    batch = dataset.batch(train.batch_size)
+    captured = capture(objective.train(), batch)
+    layout = _layout(objective, captured)
+    check_fidelity(objective, captured, layout, batch)
+    steps = train.count_steps(dataset.rows)
+    training = Training(
+        graph=write(captured.graph.encode()),
+        frozen=_write_frozen(objective, captured, layout, write),
+        layout=layout,
+        columns=dataset.source.columns,
+        chunks=dataset.shards,
+        batch_size=train.batch_size,
+        accumulate=train.accumulate,
+        augmentation=_augmentation(dataset, train),
+        seed=train.seed,
+        phases=plan_phases(steps, train.shards, train.round_steps),
+        optimizer=Optimizer.of(train, model.default_lr),
+        schedule=Schedule.of(train, steps),
+        compression=Compression(density=train.density, bits=BITS, exact_up_to=EXACT_UP_TO),
+        merge=MERGE if train.shards > 1 else MERGE_ALONE,
+    )
+    return training, write(Checkpoint.first(layout, captured.arrays).encode())
+
+
+def _layout(objective: Objective, captured: Captured) -> Layout:
+    trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
+    weights = tuple(spec for spec in captured.graph.tensors if spec.name in trainable)
+    changed = (captured.written & named_tensors(objective).keys()) - trainable
+    if not weights:
+        raise InputError("The model uses no parameter with requires_grad. Unfreeze some.")
+    for spec in weights:
+        if spec.dtype != "float32":
+            raise InputError(f"{spec.name} is {spec.dtype}, not float32. Return module.float().")
+    buffers = tuple(spec for spec in captured.graph.tensors if spec.name in changed)
+    return Layout(weights=weights, buffers=buffers)
+
+
+def _write_frozen(
+    objective: Objective, captured: Captured, layout: Layout, write: WriteBlob
+) -> tuple[Frozen, ...]:
+    """Parameters get a blob of their own, since the constants change with the batch's shape."""
+    changing = {spec.name for spec in layout.weights + layout.buffers}
+    rest = {name: array for name, array in captured.arrays.items() if name not in changing}
+    parameters = {name: rest.pop(name) for name, _ in objective.named_parameters() if name in rest}
+    return tuple(write_frozen(arrays, write) for arrays in (parameters, rest) if arrays)
+
+
+def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:
+    if not (train.crop or train.flip):
+        return None
+    shape = dataset.sample[INPUT].shape[1:] if INPUT in dataset.sample else ()
+    if len(shape) not in (2, 3):
+        raise InputError("[train] crop and flip are for images, and this data is not. Remove them.")
+    channels_first = len(shape) == 3 and not shape[2] <= 4 < shape[0]
+    side = min(shape[channels_first : channels_first + 2])
+    if train.crop >= side:
+        raise InputError(
+            f"[train] crop is the padding, and these images have {side} pixels. Try 4."
+        )
+    return Augmentation(crop=train.crop, flip=train.flip, height_axis=1 if channels_first else 0)
+
+
+@contextmanager
+def _local_errors() -> Iterator[None]:
+    try:
+        yield
+    except TaskError as error:
+        raise InputError(f"A trial run of the job failed. {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in (error.title, *first["loc"]))
+        raise InputError(
+            f"The job is over a limit ({place}: {first['msg']}). Use a smaller model or batch."
+        ) from None

@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+from PIL import Image
+
+from market.errors import InputError
+from market.work.prepare.huggingface import Pretrained
+from tests.pretrained import save_pretrained
+
+pytestmark = pytest.mark.slow
+SENTENCES = [(f"{'yes ' * n}{w}", w) for n in range(10) for w in ("cat", "dog", "emu")]
+LABELLED = {"path": "texts.csv", "eval": "texts.csv", "text": "body", "label": "kind"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    for kind in ("gpt2", "distilbert", "vit"):
+        save_pretrained(kind, folder / kind)
+    (folder / "texts.csv").write_text("body,kind\n" + "".join(f"{a},{b}\n" for a, b in SENTENCES))
+    (folder / "story.txt").write_text(" ".join(text for text, _ in SENTENCES))
+    for number in range(12):
+        (place := folder / "images" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(256, size=(20 + number, 30, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(place / f"{number}.png")
+    return folder
+
+
+@pytest.fixture
+def prepared(folder, settings_job):
+    def make(model, data, **train):
+        settings = {"steps": 4, "lr": 0.01, "batch_size": 3, **train}
+        return settings_job(folder, model=model, data={"context": 48, **data}, train=settings)
+
+    return make
+
+
+def trained(job, out):
+    checkpoint = job.train()
+    for name, content in job.export(checkpoint).items():
+        (out / name).write_bytes(content)
+    return job.score(checkpoint)["loss"]
+
+
+def test_an_image_classifier_with_adapters_keeps_its_new_head(folder, prepared, tmp_path):
+    job = prepared({"huggingface": "vit", "lora": {}}, {"path": "images", "eval": "images"})
+    loss = trained(job, tmp_path)
+    base = transformers.AutoModelForImageClassification.from_pretrained(
+        folder / "vit", num_labels=3, ignore_mismatched_sizes=True
+    )
+    files = sorted(folder.glob("images/*/*.png"))
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    x = processor([Image.open(file) for file in files], return_tensors="pt")
+    y = torch.tensor(["abc".index(file.parent.name) for file in files])
+    output = PeftModel.from_pretrained(base, tmp_path).eval()(**x, labels=y)
+    assert output.loss.item() == pytest.approx(loss, rel=1e-4)
+
+
+def test_adapters_on_a_text_classifier_keep_its_new_layers(folder, prepared, tmp_path):
+    job = prepared({"huggingface": "distilbert", "lora": {"dropout": 0.1}}, LABELLED)
+    loss = trained(job, tmp_path)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder / "distilbert", num_labels=3
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    x = tokenizer([text for text, _ in SENTENCES], padding=True, return_tensors="pt")
+    output = PeftModel.from_pretrained(base, tmp_path).eval()(**x, labels=torch.arange(30) % 3)
+    assert output.loss.item() == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_whole_language_model_is_saved_with_its_ties(folder, prepared, tmp_path):
+    job = prepared({"huggingface": "gpt2"}, {"path": "story.txt", "eval": "story.txt"})
+    loss = trained(job, tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path)(
+        (folder / "story.txt").read_text()
+    )
+    rows = torch.tensor(tokens.input_ids).unfold(0, 49, 48)
+    assert model(rows, labels=rows).loss.item() == pytest.approx(loss, rel=1e-4)
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_only_adapters_travel_and_their_base_has_one_digest(prepared):
+    story = {"path": "story.txt"}
+    first = prepared({"huggingface": "gpt2", "lora": {"rank": 2, "targets": "c_attn"}}, story)
+    pinned = {"huggingface": "gpt2", "lora": {}, "digest": first.prepared.model_digest}
+    second = prepared(pinned, story | {"context": 20}, seed=1)
+    assert first.prepared.parameters == 2 * (16 + 48)
+    assert first.training.frozen[0].digest == second.training.frozen[0].digest
+
+
+def test_a_name_is_pinned_to_a_commit(folder, job_file):
+    job = job_file(folder, model={"huggingface": "distilbert/distilgpt2"}, data={"path": "x.txt"})
+    assert Pretrained(job).revision == "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        ({"huggingface": "./absent"}, LABELLED, "There is no folder"),
+        ({"huggingface": "images"}, LABELLED, "Loading .*images failed"),
+        ({"huggingface": "distilbert"}, {"path": "story.txt"}, "name both columns"),
+        ({"huggingface": "vit"}, {"path": "story.txt"}, "one folder a class"),
+        ({"huggingface": "gpt2"}, {"path": "story.txt", "context": 5000}, "at most 1024 tokens"),
+        ({"huggingface": "gpt2", "lora": {"targets": "q"}}, {"path": "story.txt"}, "lora.targets"),
+        ({"huggingface": "gpt2", "digest": "0x" + "0" * 64}, LABELLED, "weights have changed"),
+    ],
+)
+def test_a_misfit_names_the_fix(prepared, model, data, message):
+    with pytest.raises(InputError, match=message):
+        prepared(model, data)
+
+
+def test_a_model_that_brings_code_is_refused_and_the_code_is_not_run(prepared, tmp_path):
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match="needs its own code"):
+        prepared({"huggingface": str(tmp_path)}, LABELLED)
+    assert not (tmp_path / "ran").exists()
