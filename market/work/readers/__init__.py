@@ -1,33 +1,61 @@
-"""A poster's data file, read into arrays. The format is told from the content, not the name."""
+"""A poster's data, read into examples. A file's format is told from its content where it can be.
 
+Arrow and Pillow take long to import, so each is imported when its format is read.
+"""
+
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from market.errors import InputError
 from market.text import printable
+from market.work.examples import LABEL, Examples, Reading
 from market.work.readers import idx, npz
-from market.work.readers.arrays import examples_from_arrays
-from market.work.readers.examples import DataError, Examples
-from market.work.readers.table import read_table
+from market.work.readers.arrays import read_arrays
+from market.work.readers.faults import DataError
+from market.work.readers.files import files_under, suffix, text_pieces, unpacked
+from market.work.readers.items import read_items
+from market.work.readers.texts import language_model_rows
 
-__all__ = ["Examples", "read_examples"]
+__all__ = ["read_dataset", "read_examples"]
 
 _OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "This is an Excel workbook. Save the sheet as CSV.",
-    b"PAR1": "This is a Parquet file. Export it as CSV or NPZ.",
-    b"\x93NUMPY": "This is a single array. Save two with numpy.savez(path, x=x, y=y).",
+    (b"\xd0\xcf\x11\xe0",): "This is an Excel workbook. Save the sheet as CSV.",
+    (b"\x93NUMPY",): "This is a single array. Save two with numpy.savez(path, x=x, y=y).",
+    (b"ARROW1",): "This is an Arrow file. Export it as Parquet.",
+    (b"%PDF-", b"{\\rtf"): "This is a formatted document. Save it as plain text.",
+    (b"\x89PNG", b"\xff\xd8\xff"): "This is one image. Name a folder with a folder for each class.",
+    (
+        b"BZh91AY",
+        b"\xfd7zXZ",
+        b"\x28\xb5\x2f\xfd",
+        b"7z\xbc\xaf",
+    ): "This file is packed. Unpack it.",
 }
+_PARQUET = b"PAR1"
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".psv", *_JSON_SUFFIXES}
+_TEXT_SUFFIXES = {".txt", ".md"}
+# The last three cannot be read. They are here so that they are named, and not passed over.
+_IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|webp|tiff?|p[bgnp]m|hei[cf]|avif|jxl)$", re.I)
+_EVAL_FOLDERS = {"test", "val", "valid", "validation", "eval"}
 
 
 def read_examples(
-    path: Path, *, label: str | None, categorical: bool, like: Examples | None = None
+    path: Path, reading: Reading, scratch: Path, like: Examples | None = None
 ) -> Examples:
-    """Read a CSV, TSV, NPZ or IDX file.
+    """Read and check a whole file or folder. The rows are kept in `scratch`, an existing folder.
 
-    `label` names a table's label column. `categorical` says that labels are classes, not
-    quantities. `like` is the training set whose columns and class numbers an eval file must follow.
+    `like` is the training data, whose columns and class numbers eval data must follow.
     """
+    if like is not None:
+        labels = [column.dtype for column in like.columns if column.name == LABEL]
+        reading = replace(reading, categorical=labels == ["int64"])
     try:
-        return _read(path, label, categorical, like)
+        read = _read_folder if path.is_dir() else _read_file
+        return _alike(read(path, reading, scratch, like), like)
     except DataError as error:
         raise InputError(f"{printable(str(path))}: {error}") from None
     except OSError as error:
@@ -37,27 +65,116 @@ def read_examples(
         ) from None
 
 
-def _read(path: Path, label: str | None, categorical: bool, like: Examples | None) -> Examples:
+def read_dataset(dataset: Any, scratch: Path, like: Examples | None = None) -> Examples:
+    """As `read_examples`, for a map-style `torch.utils.data.Dataset` or any sequence."""
+    try:
+        return _alike(read_items(dataset, scratch, like), like)
+    except DataError as error:
+        raise InputError(f"The {'eval ' if like else ''}dataset: {error}") from None
+
+
+def _read_file(path: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     start = _first_bytes(path)
-    for magic, advice in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise DataError(advice)
-    is_table = not start.startswith(npz.MAGIC + idx.MAGIC)
-    if like is not None and is_table != (like.features is not None):
-        raise DataError(
-            "One of the training and eval files is a table and the other holds arrays. "
-            "Save both in the same format."
+    if start.startswith(npz.MAGIC + idx.MAGIC):
+        _refuse_columns(reading, "This file holds arrays")
+        _check_kind(like, has_features=False)
+        inputs, y = (
+            npz.open_npz(path, scratch) if start.startswith(npz.MAGIC) else idx.open_idx(path)
         )
-    if is_table:
-        return read_table(path, label, categorical, like)
-    if label not in (None, "y"):
-        raise DataError("This file holds arrays and has no columns. Remove the `label` setting.")
-    x, y = npz.read_npz(path) if start.startswith(npz.MAGIC) else idx.read_idx(path)
-    return examples_from_arrays(x, y, categorical, like)
+        return read_arrays(inputs, y, reading.categorical, scratch, like)
+    is_parquet = start.startswith(_PARQUET) and not start[4:5].isalnum()
+    names_columns = reading.label is not None or reading.text is not None
+    if is_parquet or names_columns or suffix(path) in _TABLE_SUFFIXES:
+        _check_kind(like, has_features=reading.text is None)
+        return _read_table(path, is_parquet, reading, scratch, like)
+    return language_model_rows([text_pieces(path)], reading, scratch)
+
+
+def _read_table(
+    path: Path, is_parquet: bool, reading: Reading, scratch: Path, like: Examples | None
+) -> Examples:
+    from market.work.readers import delimited, json_lines, table
+
+    if is_parquet:
+        from market.work.readers.parquet import open_parquet
+
+        opened = open_parquet(path)
+    elif suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path))):
+        opened = json_lines.open_json(path, reading)
+    else:
+        opened = delimited.open_delimited(path, reading)
+    return table.read_table(opened, reading, scratch, like)
+
+
+def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
+    files = files_under(folder)
+    _refuse_splits({parts[0] for parts in files if len(parts) > 1})
+    images = [parts for parts in files if _IMAGE.search(parts[-1])]
+    if in_classes := [parts for parts in images if len(parts) > 1]:
+        from market.work.readers.images import read_images
+
+        _refuse_columns(reading, "This folder holds images")
+        if reading.categorical is False:
+            raise DataError('The labels of images are classes. Set loss = "cross_entropy".')
+        return read_images(folder, in_classes, reading, scratch, like)
+    texts = [parts for parts in files if suffix(Path(parts[-1])) in _TEXT_SUFFIXES]
+    # A note beside images or tables is not the data.
+    if 2 * len(texts) <= len(files):
+        raise DataError(
+            "This folder holds neither a folder of images for each class, nor mostly .txt files. "
+            "Arrange it so, or name one data file."
+        )
+    _refuse_columns(reading, "This folder holds plain text")
+    documents = (text_pieces(folder.joinpath(*parts)) for parts in texts)
+    return language_model_rows(documents, reading, scratch)
 
 
 def _first_bytes(path: Path) -> bytes:
     if path.exists() and not path.is_file():
         raise DataError("This is not a regular file. Name the data file itself.")
-    with path.open("rb") as file:
-        return file.read(8)
+    with unpacked(path) as file:
+        start = file.read(262)
+    for magic, advice in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise DataError(advice)
+    if start[257:] == b"ustar" and b"\0" in start:
+        raise DataError("This is a tar archive. Unpack it, and name the file or folder inside.")
+    return start
+
+
+def _refuse_splits(folders: set[str]) -> None:
+    train = [name for name in folders if name.lower() in ("train", "training")]
+    held_out = sorted(name for name in folders if name.lower() in _EVAL_FOLDERS)
+    if train and held_out and len(train + held_out) == len(folders):
+        raise DataError(
+            "This folder holds splits, not classes. Under [data], set path to its "
+            f"{train[0]!r} folder and eval to its {held_out[-1]!r} folder."
+        )
+
+
+def _refuse_columns(reading: Reading, content: str) -> None:
+    label = None if reading.label == LABEL else reading.label
+    for key, value in (("label", label), ("text", reading.text), ("ignore", reading.ignore)):
+        if value:
+            raise DataError(f"{content} and has no columns. Remove the `{key}` setting.")
+
+
+def _check_kind(like: Examples | None, *, has_features: bool) -> None:
+    if like is not None and has_features != (like.features is not None):
+        raise DataError(
+            "Only one of the training and eval data is a table of features. "
+            "Save both in the same format."
+        )
+
+
+def _alike(examples: Examples, like: Examples | None) -> Examples:
+    if like is not None and examples.columns != like.columns:
+        found, wanted = (
+            printable(", ".join(f"{c.name} {c.dtype}{list(c.shape)}" for c in one.columns))
+            for one in (examples, like)
+        )
+        raise DataError(
+            f"An example here is {found}, but in the training data it is {wanted}.\n"
+            "Prepare both in the same way."
+        )
+    return examples

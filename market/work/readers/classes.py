@@ -1,54 +1,86 @@
 """Turns labels into class numbers."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Context, Decimal
+from pathlib import Path
 
 import numpy as np
 
-from market.work.readers.examples import MAX_CLASSES, DataError, quote, quote_all
-from market.work.readers.layout import tidy
+from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
+from market.work.readers.names import tidy
 from market.work.readers.numbers import Mark, plain_number
-
-Place = Callable[[int], str]
-"""Names where the label at an index is in the file."""
+from market.work.readers.spool import Spool
+from market.work.tensors import Array
 
 _MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "<na>", "inf", "-inf"}
 _SPREADSHEET_ERRORS = {"#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"}
 _MANY_CLASSES = 20
 
 
-def number_classes(
-    labels: Sequence[str], mark: Mark, place: Place, known: tuple[str, ...] | None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each label's class number, and the classes: the `known` ones, or all in sorted order."""
-    spellings = list(dict.fromkeys(labels))
-    if len(spellings) > MAX_CLASSES:
-        raise DataError(f"There are over {MAX_CLASSES:,} classes. Is this the right label?")
+class Labels:
+    """Spools each label as the number of its spelling, until all the classes are known."""
 
-    def first_place(spelling: str) -> str:
-        return place(labels.index(spelling))
+    def __init__(self, scratch: Path, place: Callable[[int], str]) -> None:
+        """`place` says where a position that was given to `add` is in the file."""
+        self.spool = Spool(scratch)
+        self.spellings: dict[str, int] = {}
+        self._counts = np.zeros(0, np.int64)
+        self._first_positions: list[int] = []
+        self._place = place
 
-    for spelling in spellings:
-        if fault := _fault(spelling):
-            raise DataError(f"{first_place(spelling)}: {fault}")
-    names, numeric = _class_names(spellings, mark, known)
-    classes = known or tuple(sorted(set(names.values()), key=Decimal if numeric else str))
-    if known is None:
-        if (stray := _stray_word(labels, mark)) is not None:
+    def add(self, spellings: Sequence[str], choices: Array, positions: Array) -> None:
+        """The labels are `spellings[choices]`, and every spelling is among them."""
+        firsts = np.unique(choices, return_index=True)[1]
+        for index in np.argsort(firsts).tolist():
+            if spellings[index] not in self.spellings:
+                self.spellings[spellings[index]] = len(self.spellings)
+                self._first_positions.append(int(positions.flat[firsts[index]]))
+        if len(self.spellings) > MAX_CLASSES:
+            raise DataError(f"There are over {MAX_CLASSES:,} classes. Is this the right label?")
+        numbers = np.array([self.spellings[spelling] for spelling in spellings], np.int64)[choices]
+        counts = np.bincount(numbers.reshape(-1), minlength=len(self.spellings))
+        counts[: len(self._counts)] += self._counts
+        self._counts = counts
+        self.spool.add(numbers)
+
+    def count(self, spellings: Iterable[str]) -> int:
+        return sum(int(self._counts[self.spellings[spelling]]) for spelling in spellings)
+
+    def number(self, mark: Mark, known: tuple[str, ...] | None) -> tuple[str, ...]:
+        """Make the spool give class numbers: those of the `known` classes, or in sorted order."""
+        for spelling in self.spellings:
+            if fault := _fault(spelling):
+                raise DataError(f"{self._first_place(spelling)}: {fault}")
+        names, numeric = _class_names(list(self.spellings), mark, known)
+        classes = known or tuple(sorted(set(names.values()), key=Decimal if numeric else str))
+        if known is None:
+            self._refuse_stray_word(mark)
+            _check_classes(classes, numeric, int(self._counts.sum()))
+        numbers = {name: number for number, name in enumerate(classes)}
+        for spelling, name in names.items():
+            if name not in numbers:
+                raise DataError(f"{self._first_place(spelling)}: {unknown_class(name, classes)}")
+        self.spool.renumber(np.array([numbers[name] for name in names.values()], np.int64))
+        return classes
+
+    def _first_place(self, spelling: str) -> str:
+        return self._place(self._first_positions[self.spellings[spelling]])
+
+    def _refuse_stray_word(self, mark: Mark) -> None:
+        """A rare word among numbers is a slip, and would change the order of every class."""
+        words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
+        if words and self.count(words) <= max(1, self._counts.sum() // 100):
             raise DataError(
-                f"{first_place(stray)}: {quote(stray)} is text, but nearly all other labels are "
-                "numbers. Correct it, or give this class a number too."
+                f"{self._first_place(words[0])}: {quote(words[0])} is text, but nearly all other "
+                "labels are numbers. Correct it, or give this class a number too."
             )
-        _check_classes(classes, numeric, len(labels))
-    numbers = {name: number for number, name in enumerate(classes)}
-    for spelling, name in names.items():
-        if name not in numbers:
-            raise DataError(
-                f"{first_place(spelling)}: the class {quote(name)} is not in the training file, "
-                f"which has {quote_all(classes)}.\nCorrect the label or remove the example."
-            )
-    return np.array([numbers[names[label]] for label in labels], np.int64), classes
+
+
+def unknown_class(name: str, classes: Sequence[str]) -> str:
+    return (
+        f"the class {quote(name)} is not in the training data, which has {quote_all(classes)}.\n"
+        "Correct the label or remove the example."
+    )
 
 
 def _fault(label: str) -> str | None:
@@ -63,14 +95,6 @@ def _fault(label: str) -> str | None:
             "if it is a class, rename it."
         )
     return None
-
-
-def _stray_word(labels: Sequence[str], mark: Mark) -> str | None:
-    """A rare word among numbers is a slip, and would change the order of every class."""
-    counts = Counter(labels)
-    words = [label for label in counts if plain_number(label, mark) is None]
-    rare = sum(counts[word] for word in words) <= max(1, len(labels) // 100)
-    return words[0] if words and rare else None
 
 
 def _class_names(

@@ -1,18 +1,18 @@
 """IDX, the format of MNIST and its relatives: an images file with a labels file beside it."""
 
-import gzip
-import io
-import math
 import re
 import struct
-import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from market.work.readers.examples import DataError, check_size, quote
+from market.work.examples import INPUT, LABEL
+from market.work.readers.arrays import MAX_AXES, Stored, stream_blocks
+from market.work.readers.faults import DataError, quote
+from market.work.readers.files import unpacked
+from market.work.tensors import Array
 
-_GZIP = b"\x1f\x8b"
 _TYPES = {
     b"\0\0\x08": "u1",
     b"\0\0\x09": "i1",
@@ -21,13 +21,12 @@ _TYPES = {
     b"\0\0\x0d": ">f4",
     b"\0\0\x0e": ">f8",
 }
-_MAX_AXES = 8
 
-MAGIC = (_GZIP, *_TYPES)
+MAGIC = tuple(_TYPES)
 
 
-def read_idx(images: Path) -> tuple[np.ndarray, np.ndarray]:
-    return _read_array(images), _read_array(_labels_beside(images))
+def open_idx(images: Path) -> tuple[dict[str, Stored], Stored]:
+    return {INPUT: _stored(INPUT, images)}, _stored(LABEL, _labels_beside(images))
 
 
 def _labels_beside(images: Path) -> Path:
@@ -47,27 +46,19 @@ def _labels_beside(images: Path) -> Path:
     raise DataError(f"The labels are missing. Put {choices[0].name!r} in the same folder.")
 
 
-def _read_array(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        packed = file.peek(2).startswith(_GZIP)
-        try:
-            return _parse(gzip.GzipFile(fileobj=file) if packed else file, quote(path.name))
-        except (gzip.BadGzipFile, zlib.error, EOFError, struct.error):
-            raise DataError(
-                f"{quote(path.name)} is damaged or cut short. Download it again."
-            ) from None
+def _stored(name: str, path: Path) -> Stored:
+    with unpacked(path) as file:
+        start = file.read(4)
+        if len(start) < 4 or start[:3] not in _TYPES or not 1 <= start[3] <= MAX_AXES:
+            raise DataError(f"{quote(path.name)} is not an IDX file. Download it again.")
+        sizes = file.read(4 * start[3])
+        if len(sizes) < 4 * start[3]:
+            raise EOFError
+    dtype, shape = np.dtype(_TYPES[start[:3]]), struct.unpack(f">{start[3]}I", sizes)
 
+    def blocks() -> Iterator[Array]:
+        with unpacked(path) as file:
+            file.seek(len(start + sizes))
+            yield from stream_blocks(file, shape, dtype)
 
-def _parse(file: io.BufferedIOBase, name: str) -> np.ndarray:
-    start = file.read(4)
-    if len(start) < 4 or start[:3] not in _TYPES or not 1 <= start[3] <= _MAX_AXES:
-        raise DataError(f"{name} is not an IDX file. If it is a gzipped table, unpack it first.")
-    dtype = np.dtype(_TYPES[start[:3]])
-    shape = struct.unpack(f">{start[3]}I", file.read(4 * start[3]))
-    if 0 in shape:
-        raise DataError(f"{name} is empty. Add the examples.")
-    check_size(name, shape, dtype)
-    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
-    if file.readinto(data.data) < len(data) or file.read(1):
-        raise DataError(f"{name} does not have the size that its header states. Download it again.")
-    return data.view(dtype).reshape(shape)
+    return Stored(name, shape, dtype, blocks)

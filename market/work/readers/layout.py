@@ -1,57 +1,42 @@
-"""Finds the table in a text file: its delimiter, its header and its rows."""
+"""Finds the table in a delimited text: its delimiter, its header and its rows."""
 
-import csv
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
-from market.work.readers.examples import DataError, quote
-from market.work.readers.numbers import FULL_WIDTH, is_number, plain_number
+from market.work.readers.faults import DataError, quote
+from market.work.readers.names import check_width, column_name, fold
+from market.work.readers.numbers import is_number, plain_number
+from market.work.readers.records import Records, Row
 
-MAX_COLUMNS = 100_000
+DELIMITERS = ",;\t|"
 
-Row = tuple[int, list[str]]
-"""Cells, with the row number that a spreadsheet shows for them."""
-
-_DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50
-_SAMPLE_CHARACTERS = 1 << 20
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
-_PANDAS_NAME = re.compile(r"Unnamed: \d+(\.\d+)?", re.IGNORECASE)
-_TIDY = FULL_WIDTH | dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
-
-
-def tidy(text: str) -> str:
-    """Drop the differences that a reader cannot see."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_TIDY).split())
-
-
-def fold(name: str) -> str:
-    """What two spellings of a column's name have in common."""
-    return tidy(name.replace("_", " ")).casefold()
 
 
 @dataclass(frozen=True)
 class Layout:
-    text: str
     delimiter: str
     header: Row
     names: tuple[str, ...]
     """One for each column up to the last that has a name. An index or a margin has ''."""
 
-    def rows(self) -> Iterator[Row]:
-        """The rows under the header, each as long as `names`."""
+    @cached_property
+    def header_may_repeat(self) -> bool:
+        """As in files joined with `cat`. A header of numbers cannot be told from an example."""
+        return not _may_be_data(self.header[1])
+
+    def examples(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Of rows under the header, those that hold data. None is shorter than `names`."""
         header_row, header = self.header
         width = len(self.names)
-        repeatable = None if _may_be_data(header) else header  # as in files joined with `cat`
         unnamed = [column for column, name in enumerate(self.names) if not name]
-        for row, cells in _records(self.text, self.delimiter):
-            if row <= header_row or cells == repeatable:
+        repeats = [header, ["\ufeff" + header[0], *header[1:]]] if self.header_may_repeat else []
+        for row, cells in rows:
+            if cells in repeats:
                 continue
             if len(cells) < width or "".join(cells[width:]).strip():
                 raise DataError(
@@ -61,7 +46,7 @@ class Layout:
                 )
             for column in unnamed:
                 self._check_unnamed(row, column, cells[column])
-            yield row, cells[:width]
+            yield row, cells
 
     def _check_unnamed(self, row: int, column: int, cell: str) -> None:
         """A column with no name is left out, so it must be empty or a leading row index."""
@@ -73,19 +58,16 @@ class Layout:
             )
 
 
-def find_layout(text: str, label: str | None) -> Layout:
-    text = text.removesuffix("\x1a")
-    declared = _DECLARED_DELIMITER.match(text)
-    if declared and declared[1] in _DELIMITERS:
-        text, delimiters = text[declared.end() :], declared[1]
-    else:
-        delimiters = _DELIMITERS
-    samples = {delimiter: _sample(text, delimiter) for delimiter in delimiters}
+def find_layout(start: str, delimiters: str, label: str | None, text: str | None) -> Layout:
+    """From the first lines of a file, and the columns that the job names."""
+    samples = {delimiter: _sample(start, delimiter) for delimiter in delimiters}
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
+    named = [name for name in (label, text) if name is not None]
+    least_width = 1 if label is None and text is not None else 2
     candidates = [
-        (_header_score(cells, widths[delimiter], label), delimiter, (row, cells))
+        (_header_score(cells, widths[delimiter], named), delimiter, (row, cells))
         for delimiter, sample in samples.items()
-        for row, cells in _possible_headers(sample)
+        for row, cells in _possible_headers(sample, least_width)
     ]
     if not candidates:
         raise DataError(
@@ -94,37 +76,16 @@ def find_layout(text: str, label: str | None) -> Layout:
         )
     _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
     _check_header(header, samples[delimiter])
-    return Layout(text, delimiter, header, _names(header[1]))
+    return Layout(delimiter, header, _names(header[1]))
 
 
-def _records(text: str, delimiter: str) -> Iterator[Row]:
-    lines = (match[0] for match in _LINE.finditer(text))
-    row = 0
-    try:
-        for row, cells in enumerate(
-            csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start=1
-        ):
-            if any(map(str.strip, cells)):
-                yield row, cells
-    except csv.Error:
-        raise DataError(
-            f"Row {row + 1} has a cell of over {csv.field_size_limit():,} characters. "
-            "Look for a quote that is never closed."
-        ) from None
-
-
-def _sample(text: str, delimiter: str) -> list[Row]:
-    """The first rows. Under the wrong delimiter a wide row is one overlong cell, and ends them."""
+def _sample(start: str, delimiter: str) -> list[Row]:
+    """The first rows. A quote that is left open, as under the wrong delimiter, ends them."""
     sample: list[Row] = []
-    size = 0
     with suppress(DataError):
-        for row, cells in islice(_records(text, delimiter), _SAMPLE_ROWS):
-            sample.append((row, cells))
-            size += len(cells) + sum(map(len, cells))
-            if size > _SAMPLE_CHARACTERS:
-                break
-    if any(len(cells) > MAX_COLUMNS for _, cells in sample):
-        raise DataError(f"The table is over the limit of {MAX_COLUMNS:,} columns. Save it as NPZ.")
+        sample.extend(islice(Records(iter(()), delimiter).parse(start), _SAMPLE_ROWS))
+    for _, cells in sample:
+        check_width(len(cells))
     return sample
 
 
@@ -137,28 +98,26 @@ def _usual_width(sample: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _possible_headers(sample: list[Row]) -> Iterator[Row]:
+def _possible_headers(sample: list[Row], least: int) -> Iterator[Row]:
     """Numbers can be names, such as years or wavelengths, but only in a table's first row."""
     widths = set()
     for row, cells in sample:
         width = _used_width(cells)
-        if width > 1 and not (width in widths and _may_be_data(cells)):
+        if width >= least and not (width in widths and _may_be_data(cells)):
             yield row, cells
         widths.add(width)
 
 
-def _header_score(cells: list[str], width: int, label: str | None) -> tuple[bool, bool, int]:
-    """A header names the label, is as wide as the data, and has more words than any title."""
+def _header_score(cells: list[str], width: int, named: list[str]) -> tuple[int, bool, int]:
+    """A header has the job's columns, is as wide as the data, and has more words than a title."""
     names = _names(cells)
-    has_label = label is not None and fold(label) in map(fold, names)
     words = sum(1 for name in names if name and not is_number(name))
-    return has_label, len(names) == width, words
+    return len(set(map(fold, named)) & set(map(fold, names))), len(names) == width, words
 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
-    names = [tidy(cell) for cell in cells[: _used_width(cells)]]
-    names[0] = names[0].removeprefix("# ")  # numpy.savetxt writes its header as a comment
-    return tuple("" if _PANDAS_NAME.fullmatch(name) else name for name in names)
+    first, *others = map(column_name, cells[: _used_width(cells)])
+    return (first.removeprefix("# "), *others)  # numpy.savetxt writes its header as a comment
 
 
 def _may_be_data(cells: list[str]) -> bool:

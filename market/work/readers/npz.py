@@ -1,8 +1,14 @@
-"""NumPy archives with arrays `x` and `y`. Each header is checked before its data is unpacked."""
+"""NumPy archives of inputs and `y`. Each header is checked before its data is unpacked."""
 
 import lzma
+import math
+import shutil
+import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -10,42 +16,65 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from market.work.readers.examples import DataError, check_size, quote_all
+from market.text import printable
+from market.work.examples import INPUT, LABEL
+from market.work.readers.arrays import Stored, block_rows, stream_blocks
+from market.work.readers.faults import DataError, quote_all
+from market.work.tensors import Array
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
+_MAX_INPUTS = 64
 _ADVICE = "Save it with numpy.savez(path, x=x, y=y)."
 # zipfile raises RuntimeError for encryption and unknown methods, and OSError for a bad offset.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 _NPY_ERRORS = (ValueError, TypeError, SyntaxError, TokenError, OverflowError)
 
 
-def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def open_npz(path: Path, scratch: Path) -> tuple[dict[str, Stored], Stored]:
+    """The inputs by the name of their column, and the labels."""
+    with _opened(path) as archive:
+        inputs, y = _choose(archive.namelist())
+        stored = partial(_stored, archive, path, scratch)
+        return {column: stored(name) for column, name in inputs.items()}, stored(y)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            x, y = (_member(archive.namelist(), name) for name in "xy")
-            with archive.open(x) as x_file, archive.open(y) as y_file:
-                _check_header("x", x_file)
-                _check_header("y", y_file)
-                return _load(x_file), _load(y_file)
+            yield archive
     except _ZIP_ERRORS + _NPY_ERRORS:
         raise DataError(f"The archive is damaged or cut short. {_ADVICE}") from None
 
 
-def _member(members: list[str], name: str) -> str:
-    for spelling in (f"{name}.npy", f"{name.upper()}.npy"):
-        if spelling in members:
-            return spelling
+def _choose(members: list[str]) -> tuple[dict[str, str], str]:
     if "xl/workbook.xml" in members or "content.xml" in members:
         raise DataError("This is a spreadsheet workbook. Save the sheet as CSV.")
-    held = quote_all([member.removesuffix(".npy") for member in members]) or "nothing"
-    raise DataError(f"There is no array {name!r}; the archive holds {held}. {_ADVICE}")
+    names = sorted({name.removesuffix(".npy") for name in members if name.endswith(".npy")})
+    if members and not names:
+        raise DataError("This is a ZIP archive. Unpack it, and name the file or folder inside.")
+    x, y = (next((n for n in (key, key.upper()) if n in names), None) for key in (INPUT, LABEL))
+    others = [name for name in names if name != y]
+    if y is None or not others:
+        raise DataError(
+            f"There is no array {INPUT if y else LABEL!r}; the archive holds "
+            f"{quote_all(names) or 'nothing'}. {_ADVICE}"
+        )
+    if x is not None or others == [f"{INPUT}0"]:
+        return {INPUT: x or others[0]}, y
+    if len(others) > _MAX_INPUTS or max(map(len, others)) > 200:
+        raise DataError(f"Over {_MAX_INPUTS} arrays, or a very long name, is too much. {_ADVICE}")
+    numbered = [f"{INPUT}{i}" for i in range(len(others))]
+    if set(numbered) == set(others):
+        return {name: name for name in numbered}, y
+    return {f"{INPUT}.{name}": name for name in others}, y
 
 
-def _check_header(name: str, file: IO[bytes]) -> None:
-    first_version = npy.read_magic(file) == (1, 0)
-    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+def _stored(archive: zipfile.ZipFile, path: Path, scratch: Path, key: str) -> Stored:
+    member, name = f"{key}.npy", printable(key)
+    with archive.open(member) as file:
+        shape, is_fortran, dtype = _read_header(file)
     if dtype.hasobject:
         raise DataError(
             f"{name} holds pickled Python objects, which are never loaded. "
@@ -53,9 +82,35 @@ def _check_header(name: str, file: IO[bytes]) -> None:
         )
     if dtype.itemsize == 0:
         raise DataError(f"{name} holds no values. {_ADVICE}")
-    check_size(name, shape, dtype)
+
+    def blocks() -> Iterator[Array]:
+        with _opened(path) as again, again.open(member) as file:
+            _read_header(file)
+            if is_fortran:
+                yield from _transposed_blocks(file, shape, dtype, scratch)
+            else:
+                yield from stream_blocks(file, shape, dtype)
+
+    return Stored(name, shape, dtype, blocks)
 
 
-def _load(file: IO[bytes]) -> np.ndarray:
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    first_version = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)
+
+
+def _transposed_blocks(
+    file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, scratch: Path
+) -> Iterator[Array]:
+    """An array stored column by column, as pandas gives them, needs a copy in which to seek."""
+    size, columns = block_rows(shape, dtype), math.prod(shape[1:])
+    with tempfile.TemporaryFile(dir=scratch) as copy:
+        shutil.copyfileobj(file, copy)
+        if copy.tell() != math.prod(shape) * dtype.itemsize:
+            raise EOFError
+        for start in range(0, shape[0], size):
+            rows, data = min(size, shape[0] - start), bytearray()
+            for column in range(columns):
+                copy.seek((column * shape[0] + start) * dtype.itemsize)
+                data += copy.read(rows * dtype.itemsize)
+            yield np.frombuffer(data, dtype).reshape((rows, *shape[1:]), order="F")

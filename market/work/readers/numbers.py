@@ -4,14 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from market.work.readers.examples import DataError, quote
+from market.work.readers.faults import DataError, quote
+from market.work.readers.names import FULL_WIDTH
 
 Mark = Literal[".", ","]
 
 _TRUTHS = {"true": "1", "false": "0"}
-FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-"""For `str.translate`: the letters and digits of East Asian keyboards, to ASCII."""
-
 _NEGATIVE = re.compile(r"\(([^()]+)\)|([^-]+)-")
 _TIDY = FULL_WIDTH | str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
 
@@ -46,28 +44,23 @@ def quantity(cell: str, mark: Mark) -> float | None:
     return None if text is None else float(text)
 
 
-def find_decimal_mark(rows: Iterable[tuple[int, list[str]]], delimiter: str) -> Mark:
-    """Go by the first cell that has only one reading, such as 0,5 or 1,234.5."""
-    doubtful: tuple[int, str] | None = None
-    for row, cells in rows:
-        if not _has_mark("".join(cells)):
-            continue
-        for cell in filter(_has_mark, cells):
-            with_point, with_comma = plain_number(cell, "."), plain_number(cell, ",")
-            if (with_point is None) != (with_comma is None):
-                return "." if with_comma is None else ","
-            # Semicolons come from the countries where 1.234 is a thousand and more.
-            if with_point and ("," in cell or delimiter == ";"):
-                doubtful = doubtful or (row, cell.strip())
+def find_decimal_mark(cells: Iterable[tuple[str, str]], *, semicolons: bool) -> Mark:
+    """Go by the first cell that has only one reading, such as 0,5 or 1,234.5.
+
+    Each cell comes after the name of its row.
+    """
+    doubtful: tuple[str, str] | None = None
+    for row, cell in cells:
+        with_point, with_comma = plain_number(cell, "."), plain_number(cell, ",")
+        if (with_point is None) != (with_comma is None):
+            return "." if with_comma is None else ","
+        # Semicolons come from the countries where 1.234 is a thousand and more.
+        if with_point != with_comma and ("," in cell or semicolons):
+            doubtful = doubtful or (row, cell.strip())
     if doubtful is None:
         return "."
     row, cell = doubtful
     raise DataError(
-        f"Row {row}: {quote(cell)} may have decimals or a thousands separator, and no other cell "
+        f"{row}: {quote(cell)} may have decimals or a thousands separator, and no other cell "
         "tells which.\nSave the table with commas between cells, decimal points and no separators."
     )
-
-
-def _has_mark(text: str) -> bool:
-    text = text if text.isascii() else text.translate(FULL_WIDTH)
-    return "." in text or "," in text

@@ -1,147 +1,235 @@
-"""CSV and TSV: one label column, and every other named column a numeric feature."""
+"""A table's examples: its numeric features or its text, and its label."""
 
-import re
-from array import array
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from market.text import read_text
-from market.work.readers.classes import number_classes
-from market.work.readers.examples import DataError, Examples, quote, quote_all
-from market.work.readers.layout import Layout, Row, find_layout, fold
-from market.work.readers.numbers import Mark, find_decimal_mark, is_number, quantity
+from market.work.examples import INPUT, LABEL, Examples, Reading
+from market.work.readers.cells import (
+    NESTED,
+    NESTED_FAULT,
+    Batch,
+    Numbers,
+    Table,
+    as_text,
+    check_lists,
+    is_list,
+    list_lengths,
+)
+from market.work.readers.classes import Labels
+from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
+from market.work.readers.names import check_width, fold, in_order, matches
+from market.work.readers.spool import Spool, spooled
+from market.work.readers.texts import PaddedTexts, language_model_rows
+from market.work.tensors import Array
 
-MAX_TABLE_BYTES = 256 << 20
-
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
-_PLAIN = {mark: re.compile(rf"[0-9eE+\- {mark}]*") for mark in ".,"}
+_SURELY_QUANTITIES = 10_000
+"""So many different numbers, not all of them class numbers, are not classes."""
 
 
-def read_table(path: Path, label: str | None, categorical: bool, like: Examples | None) -> Examples:
-    if path.stat().st_size > MAX_TABLE_BYTES:
+def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
+    if reading.text is None:
+        label = _find(table, "label", reading.label)
+        return _read_features(table, label, reading, scratch, like)
+    text = _find(table, "text", reading.text)
+    if reading.label is None:
+        batches = _batches(table, [text])
+        documents = ([cell] for batch in batches for cell in _texts(table, text, batch))
+        return language_model_rows(documents, reading, scratch)
+    label = _find(table, "label", reading.label)
+    if label == text:
+        raise DataError("The label and the text are the same column. Change one under [data].")
+    labels = _LabelColumn(table, label, Numbers(table, [label]), reading, scratch)
+    texts = PaddedTexts(reading, scratch)
+    for batch in _batches(table, [text, label]):
+        texts.add(_texts(table, text, batch))
+        labels.add(batch)
+    y, classes = labels.finish(like)
+    return spooled({**texts.spools, LABEL: y}, classes=classes, preprocessing=texts.preprocessing)
+
+
+def _read_features(
+    table: Table, label: int, reading: Reading, scratch: Path, like: Examples | None
+) -> Examples:
+    columns = _feature_columns(table, label, reading.ignore, is_eval=like is not None)
+    numbers = Numbers(table, [*columns, label])
+    labels = _LabelColumn(table, label, numbers, reading, scratch)
+    x, features = Spool(scratch), None
+    for batch in _batches(table, [*columns, label]):
+        features = features or _Features(table, columns, batch, like)
+        x.add(features.read(batch, numbers))
+        labels.add(batch)
+    y, classes = labels.finish(like)
+    names = features.names if features else None
+    return spooled({INPUT: x, LABEL: y}, features=names, classes=classes)
+
+
+def _batches(table: Table, columns: list[int]) -> Iterator[Batch]:
+    counts = Counter(table.names)
+    if repeated := sorted({table.names[i] for i in columns if counts[table.names[i]] > 1}):
         raise DataError(
-            f"The table is over the limit of {MAX_TABLE_BYTES:,} bytes. Save it as NPZ."
-        )
-    layout = find_layout(read_text(path, MAX_TABLE_BYTES), label)
-    label_column, feature_columns = _choose_columns(layout, label, like)
-    mark = find_decimal_mark(layout.rows(), layout.delimiter)
-    values, rows, labels = array("f"), array("q"), []
-    for row, cells in layout.rows():
-        values.extend(_quantities((row, cells), feature_columns, layout.names, mark))
-        rows.append(row)
-        labels.append(cells[label_column])
-    if not rows:
-        raise DataError("The table has a header but no rows. Add the examples under it.")
-
-    def place(index: int) -> str:
-        return _place(rows[index], layout.names[label_column])
-
-    x = np.frombuffer(values, np.float32).reshape(len(rows), -1)
-    x += 0  # -0 becomes 0, as a spreadsheet would save it
-    features = like.features if like else tuple(layout.names[i] for i in feature_columns)
-    if not categorical:
-        y = [_quantity(cell, mark, place(index)) for index, cell in enumerate(labels)]
-        return Examples(x, np.array(y, np.float32) + 0, features, None)
-    if fold(labels[-1]).rstrip(":") in _TOTALS and labels.count(labels[-1]) == 1:
-        raise DataError(f"Row {rows[-1]} holds totals, not an example. Remove it.")
-    numbers, classes = number_classes(labels, mark, place, like.classes if like else None)
-    return Examples(x, numbers, features, classes)
-
-
-def _choose_columns(
-    layout: Layout, label: str | None, like: Examples | None
-) -> tuple[int, list[int]]:
-    names = [name for name in layout.names if name]
-    if label is None or not _matches(label, layout.names):
-        cause = "No label column is set" if label is None else f"There is no column {quote(label)}"
-        raise DataError(
-            f"{cause}. Row {layout.header[0]}, the header, has {quote_all(names)}.\n"
-            'Name one of them under [data], as label = "...".'
-        )
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise DataError(
-            f"The header (row {layout.header[0]}) has {quote_all(repeated)} more than once. "
+            f"{table.header} has {quote_all(repeated)} more than once. "
             "Give each column its own name."
         )
-    label_column, *rivals = _matches(label, layout.names)
-    if rivals:
-        raise DataError(f"Several columns are named like {quote(label)}. Spell it exactly.")
-    columns = {name: i for i, name in enumerate(layout.names) if name and i != label_column}
+    batch = None
+    for batch in table.batches(columns):
+        yield batch
+    if batch is None:
+        raise DataError("The table has a header but no rows. Add the examples under it.")
+
+
+def _find(table: Table, key: str, name: str | None) -> int:
+    found = [] if name is None else matches(name, table.names)
+    if name is None or not found:
+        cause = f"No {key} column is set" if name is None else f"There is no column {quote(name)}"
+        raise DataError(
+            f"{cause}. {table.header} has {quote_all([name for name in table.names if name])}.\n"
+            f'Name one of them under [data], as {key} = "...".'
+        )
+    if len({table.names[column] for column in found}) > 1:
+        raise DataError(f"Several columns are named like {quote(name)}. Spell it exactly.")
+    return found[0]
+
+
+def _feature_columns(
+    table: Table, label: int, ignore: Sequence[str], *, is_eval: bool
+) -> list[int]:
+    left_out = {label}
+    for name in ignore:
+        found = matches(name, table.names)
+        may_lack = is_eval or not table.has_all_names
+        left_out.update(found if found or may_lack else [_find(table, "ignore", name)])
+    columns = [i for i, name in enumerate(table.names) if name and i not in left_out]
     if not columns:
         raise DataError("The label is the only named column. Add a column for each feature.")
-    if like is None or like.features is None:
-        return label_column, list(columns.values())
-    return label_column, _in_order(columns, like.features)
+    return columns
 
 
-def _matches(wanted: str, names: Sequence[str]) -> list[int]:
-    """The columns with this very name or, failing that, with another spelling of it."""
-    exact = [i for i, name in enumerate(names) if name and name == wanted]
-    return exact or [i for i, name in enumerate(names) if name and fold(name) == fold(wanted)]
+def _texts(table: Table, column: int, batch: Batch) -> list[str]:
+    """From the batch's first column, with the same edges and line ends in every format."""
+    name, cells = table.names[column], batch.columns[0]
+    check_lists(table, name, batch, cells, None)
+    texts = [
+        text.strip().replace("\r\n", "\n").replace("\r", "\n")
+        for text in as_text(cells).to_pylist()
+    ]
+    for wrong, fault in (("", "the text is empty. Fill it in"), (NESTED, NESTED_FAULT + ",")):
+        if wrong in texts:
+            place = table.place(batch.rows[texts.index(wrong)], name)
+            raise DataError(f"{place}: {fault} or remove the row.")
+    return texts
 
 
-def _in_order(columns: dict[str, int], features: tuple[str, ...]) -> list[int]:
-    """Where each of the training file's features is in an eval file."""
-    wanted = set(features)
-    respelled = {fold(name): i for name, i in columns.items() if name not in wanted}
-    found = {
-        name: columns[name] if name in columns else respelled.pop(fold(name), None)
-        for name in features
-    }
-    if missing := [name for name, column in found.items() if column is None]:
-        raise DataError(
-            f"The training file has {quote_all(missing)} and this one does not. "
-            "Give both the same columns."
+class _Features:
+    """A batch's columns but the last. One that holds lists is as many features as its first."""
+
+    def __init__(
+        self, table: Table, columns: list[int], first: Batch, like: Examples | None
+    ) -> None:
+        self._table = table
+        self._columns = [table.names[column] for column in columns]
+        self._widths = [
+            max(int(list_lengths(cells)[0]), 1) if is_list(cells) else None
+            for cells in first.columns[:-1]
+        ]
+        check_width(sum(width or 1 for width in self._widths))
+        self._sources = [
+            (column, part)
+            for column, width in enumerate(self._widths)
+            for part in (range(width) if width else [None])
+        ]
+        self._own_names = tuple(
+            self._columns[column] + ("" if part is None else f"[{part}]")
+            for column, part in self._sources
         )
-    used = set(found.values())
-    if extra := [name for name, column in columns.items() if column not in used]:
-        raise DataError(
-            f"This file has {quote_all(extra)} and the training file does not. "
-            "Give both the same columns."
-        )
-    return [column for column in found.values() if column is not None]
+        self.names = like.features if like and like.features else self._own_names
+        same = self.names == self._own_names
+        self._order = slice(None) if same else in_order(self._own_names, self.names)
+
+    def read(self, batch: Batch, numbers: Numbers) -> Array:
+        columns = batch.columns[:-1]
+        for name, cells, width in zip(self._columns, columns, self._widths, strict=True):
+            if width or is_list(cells):
+                check_lists(self._table, name, batch, cells, width)
+        values = numbers.read(columns)
+        if (wrong := _first_not_finite(values)) is not None:
+            row, feature = wrong
+            column, part = self._sources[feature]
+            cell = columns[column][row].as_py()
+            remedy = "remove the row.\nTo leave the column out, add it to ignore under [data]"
+            fault = numbers.fault(cell if part is None else cell[part], remedy)
+            place = self._table.place(batch.rows[row], self._own_names[feature])
+            raise DataError(f"{place}: {fault}")
+        return values[:, self._order]
 
 
-def _quantities(row: Row, columns: list[int], names: Sequence[str], mark: Mark) -> list[float]:
-    number, cells = row
-    chosen = [cells[column] for column in columns]
-    # Most rows hold only plain numbers, which `float` reads many times faster.
-    if _PLAIN[mark].fullmatch("".join(chosen)):
-        with suppress(ValueError):
-            plain = chosen if mark == "." else [cell.replace(",", ".") for cell in chosen]
-            values = list(map(float, plain))
-            if max(map(abs, values)) < _FLOAT32_OVERFLOW:
-                return values
-    return [_quantity(cells[i], mark, _place(number, names[i])) for i in columns]
+class _LabelColumn:
+    """A batch's last column, kept both as classes and as quantities while either may be meant."""
+
+    def __init__(
+        self, table: Table, column: int, numbers: Numbers, reading: Reading, scratch: Path
+    ) -> None:
+        self._table, self._name, self._numbers = table, table.names[column], numbers
+        self._labels = None if reading.categorical is False else Labels(scratch, self._place)
+        self._quantities = None if reading.categorical else Spool(scratch)
+        self._class_numbers: set[float] | None = set()
+        """The quantities so far, while all of them could number classes."""
+        self._last = (0, "")
+
+    def add(self, batch: Batch) -> None:
+        cells = batch.columns[-1]
+        check_lists(self._table, self._name, batch, cells, None)
+        if self._quantities:
+            self._add_quantities(self._quantities, batch)
+        if self._labels:
+            encoded = as_text(cells).dictionary_encode()
+            if (index := pc.index(encoded.dictionary, NESTED).as_py()) >= 0:
+                row = batch.rows[pc.index(encoded.indices, index).as_py()]
+                raise DataError(f"{self._place(row)}: {NESTED_FAULT}.")
+            self._labels.add(encoded.dictionary.to_pylist(), encoded.indices.to_numpy(), batch.rows)
+            self._last = (batch.rows[-1], encoded[-1].as_py())
+            many = len(self._labels.spellings) > _SURELY_QUANTITIES
+            if many and self._quantities and self._class_numbers is None:
+                self._labels = None
+
+    def finish(self, like: Examples | None) -> tuple[Spool, tuple[str, ...] | None]:
+        found = self._class_numbers
+        are_class_numbers = found and len(found) == max(found) + 1
+        if self._labels and (are_class_numbers or not self._quantities):
+            row, last = self._last
+            if fold(last).rstrip(":") in _TOTALS and self._labels.count([last]) == 1:
+                raise DataError(
+                    f"{self._table.unit} {row} holds totals, not an example. Remove it."
+                )
+            mark = self._numbers.mark_for(pa.array(list(self._labels.spellings), pa.string()))
+            return self._labels.spool, self._labels.number(mark, like.classes if like else None)
+        assert self._quantities is not None
+        return self._quantities, None
+
+    def _add_quantities(self, spool: Spool, batch: Batch) -> None:
+        values = self._numbers.read(batch.columns[-1:])
+        if (wrong := _first_not_finite(values)) is None:
+            spool.add(values[:, 0])
+            whole = (values == np.floor(values)) & (values >= 0) & (values < MAX_CLASSES)
+            if self._labels and self._class_numbers is not None and whole.all():
+                self._class_numbers.update(np.unique(values).tolist())
+            else:
+                self._class_numbers = None
+        elif self._labels:
+            self._quantities = None
+        else:
+            fault = self._numbers.fault(batch.columns[-1][wrong[0]].as_py(), "remove the row")
+            raise DataError(f"{self._place(batch.rows[wrong[0]])}: {fault}")
+
+    def _place(self, row: int) -> str:
+        return self._table.place(row, self._name)
 
 
-def _quantity(cell: str, mark: Mark, place: str) -> float:
-    value = quantity(cell, mark)
-    if value is not None and abs(value) < _FLOAT32_OVERFLOW:
-        return value
-    text = cell.strip()
-    if not text:
-        fault = "the cell is empty. Fill it in or remove the row."
-    elif value is not None:
-        fault = f"{quote(text)} is too large for float32. Scale the column down."
-    elif is_number(text):
-        fault = (
-            f"{quote(text)} does not fit the decimal mark {mark!r} of earlier cells. "
-            "Use one decimal mark throughout."
-        )
-    else:
-        fault = (
-            f"{quote(text)} is not a finite number. Write a plain number, with no unit, "
-            "or remove the row or the column."
-        )
-    raise DataError(f"{place}: {fault}")
-
-
-def _place(row: int, column: str) -> str:
-    return f"Row {row}, column {quote(column)}"
+def _first_not_finite(values: Array) -> tuple[int, int] | None:
+    finite = np.isfinite(values)
+    return None if finite.all() else divmod(int(finite.argmin()), values.shape[1])

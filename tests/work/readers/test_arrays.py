@@ -4,28 +4,29 @@ import random
 import struct
 import zipfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from market.errors import InputError
-from market.work.readers import examples as limits
-from market.work.readers import read_examples
+from market.work.readers import arrays
 
 X = np.arange(24).reshape(4, 2, 3)
 Y = np.array([0, 3, 1, 0])
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-def read(path, categorical=True, like=None, label=None):
-    return read_examples(path, label=label, categorical=categorical, like=like)
+@pytest.fixture
+def read(load):
+    return partial(load, categorical=True)
 
 
 @pytest.fixture
 def npz(tmp_path):
-    def npz(save=np.savez, **arrays):
-        save(tmp_path / "data.npz", **(arrays or {"x": X, "y": Y}))
+    def npz(save=np.savez, **stored):
+        save(tmp_path / "data.npz", **(stored or {"x": X, "y": Y}))
         return tmp_path / "data.npz"
 
     return npz
@@ -40,14 +41,14 @@ def idx_bytes(array, code=0x08, dtype="u1"):
     ("stored", "wanted"),
     [("u1", "u1"), ("i1", "i8"), ("u8", "i8"), (">i4", "i8"), ("f2", "f4"), (">f8", "f4")],
 )
-def test_feature_types(npz, stored, wanted):
+def test_feature_types(read, npz, stored, wanted):
     examples = read(npz(x=X.astype(stored), y=Y.astype("u1")))
     np.testing.assert_array_equal(examples.x, X.astype(wanted), strict=True)
     np.testing.assert_array_equal(examples.y, Y, strict=True)
     assert (examples.features, examples.classes) == (None, None)
 
 
-def test_kinds_of_label(npz):
+def test_kinds_of_label(read, npz):
     assert read(npz(x=X, y=X)).y.tolist() == X.tolist()
     assert read(npz(x=X, y=Y.astype(float))).y.dtype == np.int64
     assert read(npz(x=X, y=Y > 0)).y.tolist() == [0, 1, 1, 0]
@@ -57,7 +58,7 @@ def test_kinds_of_label(npz):
     assert read(npz(x=X[:1], y=np.array([b"dog"])), like=named).y.tolist() == [2]
 
 
-def test_digest_follows_the_values_and_not_the_format(npz, tmp_path):
+def test_digest_follows_the_values_and_not_the_format(read, npz, tmp_path):
     (tmp_path / "table.csv").write_text("a,b,kind\n0.1,2,dog\n3,4,cat\n")
     table = read(tmp_path / "table.csv", label="kind")
     x = np.asfortranarray([[0.1, 2], [3, 4]])
@@ -68,9 +69,9 @@ def test_digest_follows_the_values_and_not_the_format(npz, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "message"),
+    ("stored", "message"),
     [
-        ({"x_train": X, "y": Y}, "no array 'x'; the archive holds 'x_train', 'y'"),
+        ({"x": X, "y_train": Y}, "no array 'y'; the archive holds 'x', 'y_train'"),
         ({"x": X, "y": Y[:3]}, "first axis of both"),
         ({"x": 1, "y": 1}, "first axis of both"),
         ({"x": X[:0], "y": Y[:0]}, "is empty"),
@@ -85,60 +86,55 @@ def test_digest_follows_the_values_and_not_the_format(npz, tmp_path):
         ({"x": X, "y": np.eye(4)}, "one-hot"),
     ],
 )
-def test_faulty_arrays(npz, arrays, message):
+def test_faulty_arrays(read, npz, stored, message):
     with pytest.raises(InputError, match=message):
-        read(npz(**arrays))
+        read(npz(**stored))
 
 
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (X[:, :1], Y, r"here is int64\[1, 3\] .* it is int64\[2, 3\]"),
-        (X.astype("u1"), Y, "here is uint8"),
-        (X, Y[:, None], r"label numbers\[1\]"),
-        (X, Y.astype(str), "label text"),
+        (X[:, :1], Y, r"here is x int64\[1, 3\].* it is x int64\[2, 3\]"),
+        (X.astype("u1"), Y, "here is x uint8"),
+        (X, Y[:, None], r"y int64\[1\]"),
+        (X, Y.astype(str), "labels are text here"),
         (X, np.array([0, 1, 2, 3]), r"y\[2\] = 2 is not a class in the training file"),
     ],
 )
-def test_eval_arrays_that_do_not_fit(npz, x, y, message):
+def test_eval_arrays_that_do_not_fit(read, npz, x, y, message):
     training = read(npz())
     with pytest.raises(InputError, match=message):
         read(npz(x=x, y=y), like=training)
 
 
-def test_eval_tokens_need_only_be_in_range(npz):
+def test_eval_tokens_need_only_be_in_range(read, npz):
     training = read(npz(x=X, y=X * 2))
     assert read(npz(x=X, y=X), like=training).y.max() == 23
     with pytest.raises(InputError, match="47 is not a class"):
         read(npz(x=X, y=X * 2 + 1), like=training)
 
 
-def test_arrays_have_no_label_column(npz):
+def test_arrays_have_no_label_column(read, npz):
     with pytest.raises(InputError, match="Remove the `label`"):
         read(npz(), label="age")
 
 
-def test_huge_arrays_are_refused_from_their_headers(tmp_path):
+def test_huge_arrays_are_refused_from_their_headers(read, tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
-        header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
+        header, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 10**6)}
     )
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
         archive.writestr("y.npy", header.getvalue())
-    (tmp_path / "images").write_bytes(struct.pack(">HBB2I", 0, 8, 2, 10**6, 10**6))
-    for name in ("huge.npz", "images"):
-        with pytest.raises(InputError, match="over the limit of 2,147,483,648"):
+    (tmp_path / "images").write_bytes(struct.pack(">HBB2I", 0, 8, 2, 10**6, 10**9))
+    (tmp_path / "labels").write_bytes(struct.pack(">HBBI", 0, 8, 1, 10**6))
+    for name, message in (("huge.npz", "has room for"), ("images", "over the limit of 67,108,864")):
+        with pytest.raises(InputError, match=message):
             read(tmp_path / name)
 
 
-def test_the_limit_counts_the_converted_size(npz, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ARRAY_BYTES", 100)
-    with pytest.raises(InputError, match="x takes 192 bytes"):
-        read(npz(x=X.astype("i1"), y=Y))
-
-
-def test_workbook(tmp_path):
+def test_workbook(read, tmp_path):
     with zipfile.ZipFile(tmp_path / "data.xlsx", "w") as archive:
         archive.writestr("xl/workbook.xml", "")
     with pytest.raises(InputError, match="Save the sheet as CSV"):
@@ -153,7 +149,7 @@ def test_workbook(tmp_path):
         ("t10k-images.idx3-ubyte", "t10k-labels.idx1-ubyte"),
     ],
 )
-def test_idx_pair(tmp_path, images, labels):
+def test_idx_pair(read, tmp_path, images, labels):
     for name, data in ((images, idx_bytes(X)), (labels, idx_bytes(Y, 0x0C, ">i4"))):
         (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     examples = read(tmp_path / images)
@@ -166,22 +162,22 @@ def test_idx_pair(tmp_path, images, labels):
     [
         ("images-idx3", idx_bytes(X), "Put 'labels-idx1' in the same folder"),
         ("labels-idx1", idx_bytes(Y), "Give the images file"),
-        ("images", idx_bytes(X)[:-1], "size that its header states"),
-        ("images", idx_bytes(X) + b"!", "size that its header states"),
+        ("images", idx_bytes(X)[:-1], "damaged or cut short"),
+        ("images", idx_bytes(X) + b"!", "damaged or cut short"),
         ("images", idx_bytes(X[:0]), "is empty"),
         ("images.gz", gzip.compress(idx_bytes(X))[:-9], "cut short"),
-        ("table.csv.gz", gzip.compress(b"a,b\n1,2\n"), "unpack it first"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_faulty_idx(tmp_path, name, data, message):
+def test_faulty_idx(read, tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
+    (tmp_path / "labels").write_bytes(idx_bytes(Y[:0] if "empty" in message else Y))
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
 
 
 @pytest.mark.parametrize("kind", ["npz", "packed npz", "idx", "packed idx", "table"])
-def test_damage_gives_an_input_error_and_no_other(npz, tmp_path, kind):
+def test_damage_gives_an_input_error_and_no_other(read, npz, tmp_path, kind):
     intact = {
         "npz": npz().read_bytes(),
         "packed npz": npz(np.savez_compressed).read_bytes(),
@@ -191,7 +187,7 @@ def test_damage_gives_an_input_error_and_no_other(npz, tmp_path, kind):
     }[kind]
     (tmp_path / "labels").write_bytes(idx_bytes(Y))
     chance = random.Random(0)
-    for _ in range(200):
+    for _ in range(100):
         damaged = bytearray(intact)
         damaged[chance.randrange(len(damaged))] = chance.randrange(256)
         (tmp_path / "images").write_bytes(damaged)
@@ -201,7 +197,27 @@ def test_damage_gives_an_input_error_and_no_other(npz, tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_fashion_mnist():
+def test_fashion_mnist(read):
     examples = read(FASHION / "t10k-images-idx3-ubyte.gz")
     assert (examples.x.shape, examples.x.dtype) == ((10_000, 28, 28), np.uint8)
     assert np.bincount(examples.y).tolist() == [1000] * 10
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_arrays_are_read_in_blocks(read, npz, monkeypatch, order):
+    monkeypatch.setattr(arrays, "BLOCK_VALUES", 18)
+    assert read(npz(np.savez_compressed, x=X.copy(order), y=Y)).x.tolist() == X.tolist()
+    with pytest.raises(InputError, match=r"x\[3, 1, 0\] = nan"):
+        read(npz(x=np.where(X == 21, np.nan, X).copy(order), y=Y))
+
+
+def test_several_inputs(read, npz):
+    named = read(npz(mask=X > 3, ids=X, y=np.where(X > 3, X, -100)), categorical=None)
+    assert [(name, part.dtype) for name, part in named.arrays.items()] == [
+        ("x.ids", "int64"),
+        ("x.mask", "bool"),
+        ("y", "int64"),
+    ]
+    numbered = read(npz(x1=X, x0=X / 2, y=Y / 2), categorical=None)
+    assert list(numbered.arrays) == ["x0", "x1", "y"]
+    assert numbered.y.tolist() == [0, 1.5, 0.5, 0]

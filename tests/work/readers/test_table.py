@@ -1,12 +1,17 @@
 import csv
+import gzip
 import io
+import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from market.errors import InputError
-from market.work.readers import layout, read_examples, table
+from market.work.readers import delimited, files, names, spool
+from market.work.readers.records import Records
 
 ROWS = [
     ["sepal length", "größe", "species"],
@@ -60,18 +65,26 @@ SPELLINGS = {
     "exponents": CLEAN.replace("1234.5", "1.2345E+03"),
     "minus sign": CLEAN.replace("-", "\u2212"),
     "negative in brackets": CLEAN.replace("-0.25", "(0.25)"),
+    "joined files with marks": ("\ufeff" + written(ROWS[:2]) + "\ufeff" + written(ROWS[::2]))
+    + written(ROWS[3:]),
+    "quotes after spaces": written(ROWS, quoting=csv.QUOTE_ALL).replace(",", ", "),
     "negative zero": CLEAN.replace(",0,", ",-0.0,"),
 }
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, label="species", categorical=True, like=None):
-        path = tmp_path / "table.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_examples(path, label=label, categorical=categorical, like=like)
+@pytest.fixture(params=["whole", "in pieces"])
+def read(request, load, monkeypatch):
+    if request.param == "in pieces":
+        monkeypatch.setattr(delimited, "Records", line_by_line)
+
+    def read(content, label="species", categorical=True, **options):
+        return load("table.csv", content, label=label, categorical=categorical, **options)
 
     return read
+
+
+def line_by_line(pieces, delimiter):
+    return Records(iter("".join(pieces).splitlines(keepends=True)), delimiter)
 
 
 def test_clean_table(read):
@@ -166,8 +179,10 @@ FAULTS = {
     "has 3 cells, but row 4 has 2": CLEAN.replace("6.3,", ""),
     "Row 3, column 'species': the label is empty": CLEAN.replace("crème", ""),
     "'#N/A' stands for a missing label": CLEAN.replace("crème", "#N/A"),
-    "spans lines": CLEAN.replace("crème", '"crème'),
-    "Row 2 has a cell of over": 'a,species\n1,"x\n' + "2,y\n" * 40_000,
+    "spans lines": CLEAN.replace("crème", '"cr\nème"'),
+    "Row 3 has a quote that is never closed": CLEAN.replace("crème", '"crème'),
+    "Row 2 has a quote that is never closed": CLEAN.replace(",setosa", ',"setosa'),
+    "one known encoding: see line 4": CLEAN.encode().replace(b"6.3", b"6\xa03"),
     "'Setosa' and 'setosa' differ only": CLEAN.replace("crème", "Setosa"),
     "'setosa' and 'setosa.' differ only": CLEAN.replace("crème", "setosa."),
     "Row 4, column 'species': 'l' is text": "a,species\n1,1\n1,2\n1,l\n",
@@ -204,24 +219,129 @@ def test_missing_label_lists_the_columns(read, label):
         read("Flowers\n" + written(COMMAS, delimiter=";"), label)
 
 
-def test_limits(read, monkeypatch):
-    monkeypatch.setattr(layout, "MAX_COLUMNS", 2)
+def test_limits(load, monkeypatch):
+    monkeypatch.setattr(names, "MAX_COLUMNS", 2)
     with pytest.raises(InputError, match="limit of 2 columns"):
-        read(CLEAN)
-    monkeypatch.setattr(table, "MAX_TABLE_BYTES", 10)
-    with pytest.raises(InputError, match="limit of 10 bytes"):
-        read(CLEAN)
+        load("table.csv", CLEAN, label="species")
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 10)
+    with pytest.raises(InputError, match="Line 1 is over the limit of 10 characters"):
+        load("table.csv", CLEAN, label="species")
 
 
-def test_paths_that_are_not_files(tmp_path):
-    with pytest.raises(InputError, match="not a regular file"):
-        read_examples(tmp_path, label="a", categorical=True)
+def test_missing_file(load):
     with pytest.raises(InputError, match=r"Cannot read .*gone\.csv"):
-        read_examples(tmp_path / "gone.csv", label="a", categorical=True)
+        load("gone.csv", label="a")
 
 
-def test_shipped_digits():
+def test_shipped_digits(load, monkeypatch):
     path = Path(__file__).parents[3] / "node/testnet/digits/digits.csv"
-    examples = read_examples(path, label="digit", categorical=True)
+    examples = load(path, label="digit")
     assert (examples.x.shape, examples.x.max()) == ((1797, 64), 16)
     assert np.bincount(examples.y).tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
+    monkeypatch.setattr(files, "PIECE_BYTES", 50_000)
+    monkeypatch.setattr(spool, "BLOCK_BYTES", 100_000)
+    again = load(path, label="digit")
+    assert [len(block["y"]) for block in again.examples.blocks()] == [378] * 4 + [285]
+    assert again.digest == examples.digest
+
+
+def test_ignored_columns(read):
+    rows = [[*row, note] for row, note in zip(ROWS, ["Note", "a, b", "", "1,5"], strict=True)]
+    training = read(written(rows), ignore=("note",))
+    assert training.digest == read(CLEAN).digest
+    assert read(CLEAN, ignore=("note",), like=training).digest == training.digest
+    with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*add it to ignore"):
+        read(written([*rows[:2], [*ROWS[2], "x"]]))
+    with pytest.raises(InputError, match="no column 'note'"):
+        read(CLEAN, ignore=("note",))
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "y"),
+    [
+        ("1 0 2", ("0", "1", "2"), [1, 0, 2]),
+        ("1 3 2", None, [1.0, 3.0, 2.0]),
+        ("0 0.5 1", None, [0.0, 0.5, 1.0]),
+        ("0 1 king ace", ("0", "1", "ace", "king"), [0, 1, 3, 2]),
+    ],
+)
+def test_labels_are_classes_only_if_that_changes_no_number(read, labels, classes, y):
+    content = "a,species\n" + "".join(f"1,{label}\n" for label in labels.split())
+    examples = read(content, categorical=None)
+    assert (examples.classes, repr(examples.y.tolist())) == (classes, repr(y))
+
+
+def test_a_later_cell_shows_the_decimal_mark(read):
+    assert read("a;species\n1.234;x\n2.345;y\n0,5;y\n").x.tolist() == [[1234], [2345], [0.5]]
+
+
+OBJECTS = [dict(zip(ROWS[0], [float(a), float(b), c], strict=True)) for a, b, c in ROWS[1:]]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+
+
+def parquet(table):
+    file = io.BytesIO()
+    pq.write_table(table, file, row_group_size=2)
+    return file.getvalue()
+
+
+ARROW = pa.Table.from_pylist(OBJECTS)
+FORMATS = {
+    "packed.csv.gz": gzip.compress(CLEAN.encode("utf-16")),
+    "lines.jsonl": LINES,
+    "unnamed": LINES,
+    "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "mixed types.jsonl": LINES.replace("4.9", '"4.9"').replace("0.0", "false"),
+    "respelled.jsonl": LINES.replace('"species": "cr', '"Species": "cr'),
+    "array.json": json.dumps(OBJECTS, indent=1),
+    "lists.jsonl": "\n".join(
+        json.dumps({"x": [float(a), float(b)], "species": c}) for a, b, c in ROWS[1:]
+    ),
+    "table.parquet": parquet(ARROW),
+    "from pandas": parquet(
+        ARROW.set_column(2, "species", ARROW["species"].dictionary_encode()).append_column(
+            "__index_level_0__", [[7, 8, 9]]
+        )
+    ),
+    "lists.parquet": parquet(
+        pa.table({"x": pa.FixedSizeListArray.from_arrays(X.ravel(), 2), "species": ARROW[2]})
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats_of_one_table_agree(load, name):
+    examples = load(name, FORMATS[name], label="species")
+    assert examples.digest == load("table.csv", CLEAN, label="species").digest
+    assert examples.classes == ("crème", "setosa")
+
+
+OTHER_FAULTS = {
+    "Line 2, column 'sepal length': the cell is empty": LINES.replace("4.9", "null"),
+    "Line 1, column 'größe': the cell is empty": LINES.replace('"größe": -0.25,', ""),
+    "Line 3, column 'species': the label is empty": "\n" + LINES.replace('"crème"', "null"),
+    "Line 2, column 'sepal length': 'nan' is not": LINES.replace("4.9", "NaN"),
+    "Line 2, column 'größe': '10+...' is too large": LINES.replace("1234.5", str(10**50)),
+    "Line 2 has 'id'": LINES.replace("4.9", '4.9, "id": 1'),
+    "Line 2: the key 'größe' is given twice": LINES.replace("4.9", '4.9, "größe": 1'),
+    "Line 2, column 'sepal length': the cell holds a nested": LINES.replace("4.9", '{"a": 1}'),
+    "Line 2, column 'species': the cell holds a nested": LINES.replace('"crème"', "[1]"),
+    "Line 2 is nested too deeply": LINES.replace("4.9", "[" * 100_000),
+    "Line 3 is not valid JSON": LINES[:-5],
+    "Line 4 is not a JSON object": LINES + "3",
+    "Line 2, column 'x': the cell holds a list of 1, where a list of 2": (
+        FORMATS["lists.jsonl"].replace("4.9, ", "")
+    ),
+    r"Line 2, column 'x\[1\]': the cell is empty": FORMATS["lists.jsonl"].replace("1234.5", "null"),
+    "Row 3, column 'a': the cell is empty": parquet(ARROW.append_column("a", [[1, 2, None]])),
+    "Row 1, column 'a': the cell holds a nested": parquet(
+        ARROW.append_column("a", [[{"b": 1}] * 3])
+    ),
+    "Parquet file is damaged": FORMATS["table.parquet"][:-9],
+}
+
+
+@pytest.mark.parametrize("message", OTHER_FAULTS)
+def test_faults_in_json_and_parquet(load, message):
+    with pytest.raises(InputError, match=message):
+        load("table", OTHER_FAULTS[message], label="species")

@@ -1,0 +1,98 @@
+"""CSV and TSV. Arrow splits the pieces that hold one example a line, and `csv` the others."""
+
+import csv
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from market.work.examples import Reading
+from market.work.readers.cells import Batch, Table
+from market.work.readers.files import whole_lines
+from market.work.readers.layout import DELIMITERS, Layout, find_layout
+from market.work.readers.records import Records
+
+_DECLARED_DELIMITER = re.compile(rf'"?sep=([{DELIMITERS}])"?[,;\t ]*\n', re.IGNORECASE)
+_MAX_ARROW_COLUMNS = 5000
+"""Arrow's cost for each column outweighs its speed in a wider table."""
+
+
+def open_delimited(path: Path, reading: Reading) -> Table:
+    start = "".join(islice(whole_lines(path), 2))
+    declared = _DECLARED_DELIMITER.match(start)
+    skipped, delimiters = (declared.end(), declared[1]) if declared else (0, DELIMITERS)
+    layout = find_layout(start[skipped:], delimiters, reading.label, reading.text)
+    return Table(
+        layout.names,
+        partial(_batches, path, skipped, layout),
+        header=f"Row {layout.header[0]}, the header,",
+        semicolons=layout.delimiter == ";",
+    )
+
+
+def _batches(path: Path, skipped: int, layout: Layout, wanted: list[int]) -> Iterator[Batch]:
+    records = Records(whole_lines(path), layout.delimiter)
+    while records.row < layout.header[0] and (piece := records.next_piece()):
+        next(records.parse(piece[skipped:]), None)
+        skipped = 0
+    while piece := records.next_piece():
+        if columns := _split_quickly(piece, layout, wanted):
+            first, records.row = records.row + 1, records.row + len(columns[0])
+            yield Batch(np.arange(first, records.row + 1), columns)
+        elif rows := list(layout.examples(records.parse(piece))):
+            cells = pa.array([row[i] for i in wanted for _, row in rows], pa.string())
+            columns = [cells.slice(start, len(rows)) for start in range(0, len(cells), len(rows))]
+            yield Batch(np.array([number for number, _ in rows]), columns)
+
+
+def _split_quickly(piece: str, layout: Layout, wanted: list[int]) -> list[pa.Array] | None:
+    """The wanted columns, if every line is an example that both readers would split alike."""
+    width = len(layout.header[1])
+    if width > _MAX_ARROW_COLUMNS or piece.startswith("\ufeff") or _has_odd_quotes(piece, layout):
+        return None
+    names, data = [str(column) for column in range(width)], piece.encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=names
+            ),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != data.count(b"\n"):
+        return None
+    columns = table.combine_chunks().to_batches()[0].columns
+    return [columns[i] for i in wanted] if _are_examples(columns, layout, wanted[-1]) else None
+
+
+def _has_odd_quotes(piece: str, layout: Layout) -> bool:
+    """Arrow takes a quote after a space for text, and a quote left open at the end for closed."""
+    if '"' not in piece:
+        return False
+    last_line = piece[piece.rfind("\n", 0, -1) + 1 :]
+    rows = csv.reader([last_line, "\n"], delimiter=layout.delimiter)
+    return ' "' in piece or len(list(rows)) == 1
+
+
+def _are_examples(columns: list[pa.Array], layout: Layout, probe: int) -> bool:
+    """Whether no row is blank or a header, and unnamed columns hold only a leading index."""
+    for index, column in enumerate(columns):
+        if index >= len(layout.names) or not layout.names[index]:
+            allowed = "^$" if any(layout.names[:index]) else "^[^.,]*$"
+            if not pc.all(pc.match_substring_regex(column, allowed)).as_py():
+                return False
+    cells = pc.utf8_trim_whitespace(columns[probe])
+    header = layout.header[1][probe].strip()
+    suspects = ["", header, "\ufeff" + header] if layout.header_may_repeat else [""]
+    return not pc.any(pc.is_in(cells, pa.array(suspects))).as_py()

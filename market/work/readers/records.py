@@ -1,0 +1,61 @@
+"""The rows of a delimited text that comes in pieces, where a quoted cell may span two of them."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError
+
+Row = tuple[int, list[str]]
+"""Cells, with the row number that a spreadsheet shows for them."""
+
+
+class Records:
+    def __init__(self, pieces: Iterator[str], delimiter: str) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        self.row = 0
+        """How many rows came before the next piece."""
+        self._pieces = pieces
+        self._delimiter = delimiter
+        self._unread = io.StringIO()
+
+    def next_piece(self) -> str:
+        """Whole lines, the first of which starts a row. Empty at the end."""
+        return self._unread.read() or next(self._pieces, "")
+
+    def parse(self, piece: str) -> Iterator[Row]:
+        """The rows that start in `piece` and are not blank. Any not taken are the next piece."""
+        self._unread = own = io.StringIO(piece)
+        lines: list[str] = []
+        try:
+            for cells in self._reader(self._lines(lines), strict=False):
+                if len(lines) > 1:
+                    # A stray quote would join rows up to the next one, wherever that stands.
+                    next(self._reader(iter(lines), strict=True))
+                lines.clear()
+                self.row += 1
+                if any(map(str.strip, cells)):
+                    yield self.row, cells
+                if self._unread is not own or own.tell() == len(piece):
+                    return
+        except csv.Error:
+            raise DataError(
+                f"Row {self.row + 1} has a quote that is never closed, or is over the limit of "
+                f'{MAX_ROW_CHARACTERS:,} characters. In a quoted cell, write a quote as "".'
+            ) from None
+
+    def _reader(self, lines: Iterator[str], *, strict: bool) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict)
+
+    def _lines(self, of_this_row: list[str]) -> Iterator[str]:
+        size = 0
+        while line := self._unread.readline() or self._first_line_of_next_piece():
+            size = len(line) + (size if of_this_row else 0)
+            if size > MAX_ROW_CHARACTERS:
+                raise csv.Error
+            of_this_row.append(line)
+            yield line
+
+    def _first_line_of_next_piece(self) -> str:
+        self._unread = io.StringIO(next(self._pieces, ""))
+        return self._unread.readline()
