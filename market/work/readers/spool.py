@@ -17,7 +17,7 @@ class Spool:
         descriptor, name = tempfile.mkstemp(dir=scratch, suffix=".rows")
         os.close(descriptor)
         self._path = Path(name)
-        self._no_rows = np.zeros(0)
+        self._no_rows: Array = np.zeros(0)
         self._numbers: Array | None = None
         self.count = 0
 
