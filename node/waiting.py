@@ -1,6 +1,8 @@
 """Small tools for waiting in trio."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import ParamSpec, TypeVar
@@ -91,6 +93,18 @@ def ungrouped() -> Iterator[None]:
 
 
 def run_trio(main: Callable[[], Awaitable[T]]) -> T:
+    if _is_in_asyncio():
+        # As in a notebook. Two loops in one thread would contend for its signals.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: run_trio(main)).result()
     with ungrouped():
         # Ctrl-C must arrive at a checkpoint, not half way through a write to a stream or the books.
         return trio.run(main, restrict_keyboard_interrupt_to_checkpoints=True)
+
+
+def _is_in_asyncio() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,8 +1,41 @@
 """Train a PyTorch model on strangers' machines and pay only for real work."""
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from market.errors import InputError, TensorbidError
 
 __version__ = version("tensorbid")
-__all__ = ["InputError", "TensorbidError", "__version__"]
+__all__ = [
+    "Client",
+    "Costs",
+    "InputError",
+    "Job",
+    "JobError",
+    "Quote",
+    "Result",
+    "Status",
+    "TensorbidError",
+    "__version__",
+]
+
+_MODULES = {
+    "client": ("Client", "Quote"),
+    "job": ("Costs", "Job", "JobError", "Result", "Status"),
+}
+
+if TYPE_CHECKING:
+    from tensorbid.client import Client, Quote
+    from tensorbid.job import Costs, Job, JobError, Result, Status
+else:
+
+    def __getattr__(name):
+        """Names load on first use, because web3, libp2p and torch take seconds."""
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"tensorbid.{module}"), name)
+        raise AttributeError(f"module 'tensorbid' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

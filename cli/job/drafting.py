@@ -44,6 +44,10 @@ _FLAGS = {
 _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
     "model.factory": "--model",
     "model.huggingface": "--model",
+    'loss = "mse" under [model]': "--loss mse",
+    'under [data], as label = "..."': "with --label",
+    'under [data], as text = "..."': "with --text",
+    'under [data]: text = "..." and label = "..."': "with --text and --label",
     "model: lora": "--lora",
     "train: give either steps or epochs": "give either --steps or --epochs",
 }

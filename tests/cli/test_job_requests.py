@@ -7,6 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from cli.job import app as job_app
 from cli.job.drafting import takes_job
 from cli.job.starting import Template, new
 from market.errors import InputError
@@ -86,3 +87,18 @@ def test_a_template_overwrites_nothing(tmp_path):
     with pytest.raises(InputError, match=r"model\.py already exists"):
         new(Template.TABLE, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+def test_a_templates_images_pass_check_and_a_fault_in_the_data_names_the_flag(tmp_path):
+    def run(*arguments):
+        home = {"TENSORBID_HOME": str(tmp_path / "home")}
+        command = [*map(str, arguments), "--json"]
+        return json.loads(
+            CliRunner(env=home).invoke(job_app, command, catch_exceptions=False).stdout
+        )
+
+    assert run("check", run("new", "images", tmp_path / "images")["job"])["examples"] == 500
+    run("new", "table", tmp_path)
+    with pytest.raises(InputError, match="with --label"):
+        run("check", "--model", "mlp", "--data", tmp_path / "data.csv")

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,8 @@ def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
     assert terminal.json("job", "list") == [summary]
     payments = terminal.json("job", "receipt", summary["job"])["payments"]
     assert sum(int(p["amount"]) for p in payments if p["kind"] == "pay") == int(summary["paid"])
+    table = terminal.run("job", "receipt", summary["job"], "--csv").stdout
+    assert table == Path(summary["model"]).with_name("receipt.csv").read_text()
 
     terminal.run("testnet", "down")
     assert not processes_under(tmp_path)

@@ -1,11 +1,14 @@
+import csv
 import json
 import runpy
 import signal
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from node.testnet.demo import JOB_FILE
@@ -37,6 +40,7 @@ def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path):
     assert not list(scratch.glob("tensorbid-*"))
 
     model = Path(summary["model"])
+    assert_itemised(model.parent, summary)
     module = runpy.run_path(str(model.with_name("model.py")))["build"]()
     module.load_state_dict(load_file(model))
     rows = torch.from_numpy(np.loadtxt(JOB_FILE.with_name("digits.csv"), delimiter=",", skiprows=1))
@@ -46,6 +50,28 @@ def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path):
     save_file({key: tensor + 1e-3 for key, tensor in load_file(model).items()}, model)
     assert "has been changed" in terminal.error("job", "verify", model.parent, code=1)
     assert json.loads(model.with_name("preprocessing.json").read_text())["classes"][9] == "9"
+    with model.with_name("curve.csv").open() as file:
+        start = next(csv.DictReader(file))
+    assert (start["step"], float(start["accuracy"]) < 0.5) == ("0", True)
+    with Image.open(model.with_name("curve.png")) as picture:
+        picture.verify()
+
+
+def assert_itemised(folder, summary):
+    receipt = json.loads((folder / "receipt.json").read_text())
+    assert (receipt["version"], receipt["state"], receipt["in_escrow"]) == (1, "done", "0")
+    leases = receipt["leases"]
+    assert all(int(each["pay"]) == each["steps"] * int(each["price"]) for each in leases)
+    assert sum(int(each["slashed"]) for each in leases) >= int(summary["compensation"]) > 0
+    with (folder / "receipt.csv").open() as file:
+        rows = list(csv.DictReader(file))
+
+    def added(column, **where):
+        return 10**18 * sum(Fraction(r[column]) for r in rows if where.items() <= r.items())
+
+    for total, column, kind in (("paid", "pay", "pay"), ("fees", "fees", "fee")):
+        assert added(column, item="lease") == added("amount", item="payment", kind=kind)
+        assert added(column, item="lease") == added("amount", kind=total) == int(summary[total])
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

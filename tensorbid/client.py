@@ -1,0 +1,174 @@
+"""Posts training jobs from Python."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from ledger.keys import load_key
+from market.jobfile import JobSettings
+from market.network import Tariff
+from market.request import ANY_BUDGET, Request, output_folder, reword, rewording
+from node.config import LOOPBACK, load_network, validate_listen
+from node.connection import Connection
+from node.home import Home
+from node.poster.background import Background
+from node.poster.draft import Draft, draft_job, file_job, open_draft
+from node.poster.folder import JobFolder
+from tensorbid.job import Job, in_tokens
+from tensorbid.options import FLAG_WORDING, WORDING, Options, Tokens, settings_from
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.utils.data import Dataset
+
+AnyPath = str | PathLike[str]
+Loss = str | Callable[[Any, Any], "Tensor"] | None
+"""A name, a function of a batch's output and labels, or None to choose from the model."""
+
+
+@dataclass(frozen=True)
+class Quote:
+    examples: int
+    parameters: int
+    steps: int
+    rounds: int
+    train_seconds: float
+    local_seconds: float
+    """What the same training would take on this machine alone."""
+    miners_online: int | None
+    likely_cost: Decimal
+    max_cost: Decimal
+    notes: tuple[str, ...]
+
+
+class Client:
+    """The defaults are the command line's: the network file and the wallet in the home."""
+
+    def __init__(
+        self,
+        *,
+        home: AnyPath | None = None,
+        rpc_url: str | None = None,
+        keystore: AnyPath | None = None,
+        password_file: AnyPath | None = None,
+        listen: str = LOOPBACK,
+    ) -> None:
+        validate_listen(listen)
+        self._home = Home(root) if (root := _path(home)) else Home.default()
+        self._background = Background(
+            self._home, listen, _path(keystore), _path(password_file), rpc_url
+        )
+
+    def train(
+        self,
+        module: "nn.Module",
+        dataset: "Dataset[Any]",
+        *,
+        budget: Tokens,
+        loss: Loss = None,
+        eval: "Dataset[Any] | None" = None,
+        out: AnyPath | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Job:
+        """Check the job here, and start it. It escrows `budget` tokens without asking.
+
+        `module` is left as it is: load the result's `state_dict()` into it. `eval` stays on this
+        machine, and is by default a split of `dataset`. The output goes to `out`, or ./out/ID.
+        """
+        with rewording(WORDING):
+            job = settings_from(budget, options)
+            drafting = partial(self._draft, job, module, dataset, eval, loss)
+            return self._post(job, drafting, name or type(module).__name__, _path(out), Path.cwd())
+
+    def quote(
+        self,
+        module: "nn.Module",
+        dataset: "Dataset[Any]",
+        *,
+        budget: Tokens = ANY_BUDGET,
+        loss: Loss = None,
+        eval: "Dataset[Any] | None" = None,
+        out: AnyPath | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Quote:
+        """What `train` would cost with the same arguments. It is free, and needs no wallet."""
+        with rewording(WORDING):
+            job, home = settings_from(budget, options), self._home
+            is_joined = home.network.exists()
+            tariff = load_network(home, rpc_url=self._background.rpc_url) if is_joined else Tariff()
+            with self._draft(job, module, dataset, eval, loss) as draft:
+                quote = draft.quote(tariff)
+                return Quote(
+                    examples=draft.prepared.examples,
+                    parameters=draft.prepared.parameters,
+                    steps=draft.training.steps,
+                    rounds=len(draft.training.rounds),
+                    train_seconds=quote.train_seconds,
+                    local_seconds=quote.local_seconds,
+                    miners_online=quote.miners,
+                    likely_cost=in_tokens(tariff, quote.likely_cost),
+                    max_cost=in_tokens(tariff, quote.max_cost(tariff.parse(job.pay.budget))),
+                    notes=tuple(reword(note, WORDING) for note in quote.notes()),
+                )
+
+    def submit(self, file: AnyPath, *, out: AnyPath | None = None) -> Job:
+        """Start the job in a job.toml, as `tensorbid job submit --yes --detach` does."""
+        request = Request.load(Path(file).expanduser())
+        drafting = partial(draft_job, self._home, request.job)
+        with rewording(FLAG_WORDING):
+            return self._post(request.job, drafting, request.name, _path(out), request.folder)
+
+    def job(self, id: str) -> Job:
+        """`id` may be cut short."""
+        return Job(JobFolder.find(self._home, id), self._background)
+
+    def jobs(self) -> list[Job]:
+        """All that were posted from this home, the oldest first."""
+        folders = sorted(JobFolder.all(self._home), key=lambda folder: folder.record().created)
+        return [Job(folder, self._background) for folder in folders]
+
+    def __repr__(self) -> str:
+        return f"Client(home={str(self._home.root)!r})"
+
+    def _draft(
+        self,
+        job: JobSettings,
+        module: "nn.Module",
+        dataset: "Dataset[Any]",
+        held_out: "Dataset[Any] | None",
+        loss: Loss,
+    ) -> AbstractContextManager[Draft]:
+        from market.work.prepare import prepare_objects
+
+        prepare = partial(prepare_objects, module, dataset, held_out, loss, job.train)
+        return open_draft(self._home, job, prepare)
+
+    def _post(
+        self,
+        job: JobSettings,
+        drafting: Callable[[], AbstractContextManager[Draft]],
+        name: str,
+        out: Path | None,
+        parent: Path,
+    ) -> Job:
+        home, background = self._home, self._background
+        background.validate()
+        network = load_network(home, rpc_url=background.rpc_url)
+        key = load_key(background.keystore or home.wallet, background.password_file)
+        connection = Connection.open(home, network, key, home.poster_data)
+        connection.account.validate_balance(network.parse(job.pay.budget))
+        with drafting() as draft:
+            folder = file_job(home, draft, connection, name, partial(output_folder, out, parent))
+        return Job(folder, background).resume()
+
+
+def _path(path: AnyPath | None) -> Path | None:
+    """Absolute, since a notebook may change its folder while a job runs."""
+    return None if path is None else Path(path).expanduser().absolute()

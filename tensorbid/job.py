@@ -1,0 +1,190 @@
+"""A handle on a job, and what the job gives."""
+
+import math
+import time
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from market.amounts import format_amount
+from market.errors import InputError, TensorbidError
+from market.network import Tariff
+from market.request import reword, rewording
+from node.poster.background import Background, last_error
+from node.poster.folder import JobFolder, JobState
+from node.poster.history import job_summary
+from node.poster.summary import Summary
+from tensorbid.options import WORDING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_POLL_SECONDS = 0.2
+
+
+class JobError(TensorbidError):
+    """A job failed, was cancelled or is paused. `job` is its handle."""
+
+    job: "Job"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    """open, running, paused, done, failed or cancelled."""
+    rounds_done: int
+    rounds: int
+    metrics: dict[str, float]
+    """The latest held-out scores."""
+    spent: Decimal
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In tokens: budget + compensation = paid + fees + refunded."""
+
+    budget: Decimal
+    compensation: Decimal
+    paid: Decimal
+    fees: Decimal
+    refunded: Decimal
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Path
+    """The file of weights."""
+    metrics: dict[str, float]
+    costs: Costs
+
+    @property
+    def folder(self) -> Path:
+        return self.model.parent
+
+    def state_dict(self) -> dict[str, "Tensor"]:
+        """On the CPU, under the module's own keys. A LoRA job's holds only the adapters."""
+        from safetensors.torch import load
+
+        return load(self.model.read_bytes())
+
+
+class Job:
+    """The job runs in a process of its own, so it carries on whatever becomes of this one."""
+
+    def __init__(self, folder: JobFolder, background: Background) -> None:
+        self._folder = folder
+        self._background = background
+        self._record = folder.record()
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    def status(self) -> Status:
+        summary = self._summary()
+        return Status(
+            state=summary.state.value,
+            rounds_done=summary.rounds_done,
+            rounds=summary.rounds,
+            metrics=summary.metrics,
+            spent=in_tokens(self._record.network, summary.spent),
+            error=summary.error and reword(summary.error, WORDING),
+        )
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Returns once the model is written and the unspent money is back.
+
+        Raises `JobError` if the job stops short, and `TimeoutError` after `timeout` seconds.
+        A timeout or Ctrl-C ends the waiting alone: `cancel` ends the job.
+        """
+        self._wait_until_stopped(timeout)
+        if (status := self.status()).state != JobState.DONE:
+            raise self._stopped_short(status)
+        return self.result()
+
+    def result(self) -> Result:
+        """Of a job that is over. One that failed or was cancelled gives its last checkpoint."""
+        summary, network = self._summary(), self._record.network
+        if not summary.state.is_over:
+            raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
+        if summary.model is None:
+            raise self._error("ended before its first round, so it has no model.")
+        amounts = (
+            *(summary.budget, summary.compensation),
+            *(summary.paid, summary.fees, summary.refunded),
+        )
+        costs = Costs(*(in_tokens(network, amount) for amount in amounts))
+        return Result(Path(summary.model), summary.metrics, costs)
+
+    def cancel(self, timeout: float | None = None) -> Status:
+        """End the job. Returns once its last checkpoint is written and its money is back."""
+        if self._folder.is_running():
+            self._folder.cancel_flag.touch()
+            self._wait_until_stopped(timeout)
+        if self._folder.current_progress().state is JobState.PAUSED:
+            self._folder.cancel_flag.touch()
+            self.resume()
+            self._wait_until_stopped(timeout)
+        if (status := self.status()).state == JobState.PAUSED:
+            raise self._stopped_short(status)
+        return status
+
+    def resume(self) -> "Job":
+        """Carry a paused job on from its last round. One that runs or is done is left alone."""
+        state = self._folder.current_progress().state
+        if state in (JobState.FAILED, JobState.CANCELLED):
+            raise InputError(f"Job {self.id[:10]} is over ({state}). Start a new one.")
+        if state is JobState.PAUSED:
+            with rewording(WORDING):
+                self._background.validate()
+                self._background.start(self._folder)
+        return self
+
+    def __repr__(self) -> str:
+        status, symbol = self.status(), self._record.network.symbol
+        scores = "".join(f"{name} {value:.4g}, " for name, value in status.metrics.items())
+        return (
+            f"<Job {self.id[:10]} {self.name!r}: {status.state}, round {status.rounds_done}/"
+            f"{status.rounds}, {scores}spent {status.spent:.6g} {symbol}>"
+        )
+
+    def _summary(self) -> Summary:
+        return job_summary(self._background.home, self._folder)
+
+    def _wait_until_stopped(self, timeout: float | None) -> None:
+        """With no timeout, the job's own deadline ends the wait."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        still = f"Job {self.id[:10]} is still running"
+        try:
+            while self._folder.is_running():
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"{still} after {timeout:g} s. Wait again, or cancel it.")
+                time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"{still}. cancel() or `tensorbid job cancel` ends it.")
+            raise
+
+    def _stopped_short(self, status: Status) -> JobError:
+        if status.state == JobState.FAILED:
+            return self._error(f"failed. {status.error}")
+        if status.state == JobState.CANCELLED:
+            return self._error("was cancelled. result() gives its last checkpoint.")
+        reason = last_error(self._folder) or "Its process has stopped."
+        return self._error(
+            f"is paused. {reason}\nresume() carries on, and cancel() returns the unspent money."
+        )
+
+    def _error(self, problem: str) -> JobError:
+        error = JobError(f"Job {self.id[:10]} {problem}")
+        error.job = self
+        return error
+
+
+def in_tokens(tariff: Tariff, amount: int) -> Decimal:
+    return Decimal(format_amount(amount, tariff.decimals))
