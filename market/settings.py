@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -10,6 +11,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     ValidationError,
     ValidationInfo,
@@ -24,6 +26,19 @@ from market.text import printable, read_text
 
 MAX_SETTINGS_BYTES = 1 << 20
 FORMAT_VERSION = 1
+
+_HINTS = (
+    ("[\u201c\u201d\u2018\u2019]", 'Use straight quotes ("), not curly ones.'),
+    ("\u00a0", "The file has no-break spaces, as web pages do. Retype the spaces there."),
+    ("^```", "Remove the ``` lines around it."),
+    (r"\A\s*\Z", "The file is empty. Add its settings."),
+    (r"^ *(//|/\*)", "Remove the // and /* comments."),
+    (r",\s*\}", "Remove the comma before the closing }."),
+    (r"\\", "Mend that line; write paths with / and not \\."),
+    ("", "Mend that line."),
+)
+"""For a file that does not parse, the first of these whose pattern it holds."""
+_SIZE = re.compile(r"\s*\d+(\.\d+)?\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE | re.ASCII)
 
 
 class Section(BaseModel):
@@ -72,6 +87,14 @@ def _amount_text(value: object) -> object:
     return str(value).strip()
 
 
+def _size_text(value: object) -> object:
+    """pydantic reads only the start of a text, and would take "4,5 GB" for four bytes."""
+    if not isinstance(value, int) and not _SIZE.fullmatch(str(value)):
+        raise ValueError(f'{value!r:.40} is not a size. Write it like "4.5 GB" or "512 MiB"')
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_size_text)]
 RelativePath = Annotated[Path, AfterValidator(beside_file)]
 AmountText = Annotated[str, BeforeValidator(_amount_text)]
 """Tokens as a decimal. The number of base units depends on the network's token."""
@@ -87,16 +110,8 @@ def load_settings(path: Path, model: type[S]) -> S:
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
     except ValueError as error:
-        hint = "Mend that line."
-        if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
-            hint = 'Use straight quotes ("), not curly ones.'
-        elif "\u00a0" in text:
-            hint = "The file has no-break spaces, as web pages do. Retype the spaces there."
-        elif text.lstrip().startswith("```"):
-            hint = "Remove the ``` lines around it."
-        elif "\\" in text:
-            hint = "Mend that line; write paths with / and not \\."
         kind = "JSON" if is_json else "TOML"
+        hint = next(hint for pattern, hint in _HINTS if re.search(pattern, text, re.MULTILINE))
         raise InputError(f"{path} is not valid {kind}: {error}. {hint}") from None
     return validate_settings(values, model, source=str(path), folder=path.absolute().parent)
 
@@ -113,8 +128,9 @@ def validate_settings(values: object, model: type[S], *, source: str, folder: Pa
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     values: dict[str, object] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if key in values and values[key] != value:
             raise ValueError(f"the key {key!r:.50} is given twice")
+        values[key] = value
     return values
 
 

@@ -18,6 +18,7 @@ from market.settings import (
     RelativePath,
     Section,
     SettingsFile,
+    Size,
     load_settings,
     validate_settings,
 )
@@ -29,9 +30,9 @@ TCP_ADDRESS = r"^/(ip4|ip6|dns4|dns6)/[^/\s]+/tcp/\d{1,5}$"
 
 
 class Limits(Section):
-    memory: Annotated[ByteSize, Field(ge=512 << 20)] | None = None
+    memory: Annotated[Size, Field(ge=512 << 20)] | None = None
     """For the worker process."""
-    cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(10 << 30)
+    cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
     """For inputs that are kept after their job, such as frozen weights."""
 
 

@@ -68,6 +68,23 @@ def test_a_flat_json_config_works(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"limits": {"cache": "4,5 GB"}}', "limits.cache: '4,5 GB' is not a size"),
+        ('{"limits": {"memory": NaN}}', "limits.memory: nan is not a size"),
+        ('{"limits": {"memory": "1 MB"}}', "greater than or equal to"),
+        ('{"rate": "1", "rate": "2"}', "'rate' is given twice"),
+        ('{"rate": "1",\n}', "Remove the comma"),
+        ('// mine\n{"rate": "1"}', "comments"),
+        ("\n", "is empty"),
+    ],
+)
+def test_a_mistake_in_json_is_named_with_its_fix(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, text, NodeConfig, "config.json")
+
+
+@pytest.mark.parametrize(
     ("wallet", "message"),
     [(WALLET[:-1] + "D", "checksum"), (WALLET[:-1], "40 hex"), ("0x" + "0" * 40, "zero address")],
 )

@@ -176,6 +176,7 @@ def test_faulty_idx(read, tmp_path, name, data, message):
         read(tmp_path / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npz", "packed npz", "idx", "packed idx", "table"])
 def test_damage_gives_an_input_error_and_no_other(read, npz, tmp_path, kind):
     intact = {
