@@ -17,11 +17,11 @@ from torch import Tensor, fx, nn
 from market.errors import InputError
 from market.work.graph import Graph, Node, Symbol, Value
 from market.work.operators import OPERATORS
+from market.work.rewrites import rewrite
 from market.work.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
 from market.work.usercode import user_errors
 
-_CHECKS = ("aten._assert_tensor_metadata.default",)
-_RENAMED = {"detach_.default": "detach.default"}
+_CHECKS = ("aten._assert_tensor_metadata.", "aten._assert_async.")
 _UPDATED_IN_PLACE = ("running_mean", "running_var")
 
 
@@ -122,6 +122,7 @@ class _Writer:
         self.written: set[int] = set()
         self._count = inputs
         self._viewed: dict[int, int] = {}
+        self._rewriting: list[object] = []
 
     def write(self, module: fx.GraphModule, inputs: list[Any], *, grad: bool) -> list[Any]:
         values: dict[fx.Node, Any] = dict(
@@ -130,21 +131,24 @@ class _Writer:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 values[node] = getattr(module, node.target)
-            elif node.op == "call_function" and str(node.target) not in _CHECKS:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._call(node, args, kwargs, grad)
+            elif node.op == "call_function" and not str(node.target).startswith(_CHECKS):
+                values[node] = self._call(node, values, grad)
         results: Any = module.graph.output_node().args[0]
         return [values[result] for result in results]
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, grad: bool) -> Any:
+    def _call(self, node: fx.Node, values: dict[fx.Node, Any], grad: bool) -> Any:
+        args: Any
+        kwargs: Any
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             return args[0] and args[0][args[1]]
         if str(node.target) == "wrap_with_set_grad_enabled":
             return self.write(args[1], list(args[2:]), grad=args[0])
+        if str(node.target) == "wrap_with_autocast" and not args[2]:  # Switched off.
+            return self.write(args[4], list(args[5:]), grad=grad)
         name = str(node.target).removeprefix("aten.")
-        name = _RENAMED.get(name, name)
         if name not in OPERATORS:
-            self.unsupported.add(_describe(node))
+            return self._rewrite(node, [values[source] for source in node.all_input_nodes], grad)
         if self.unsupported:
             return None
         schema = node.target._schema  # type: ignore[union-attr]
@@ -159,6 +163,18 @@ class _Writer:
         self.nodes.append(Node(operator=name, arguments=arguments, shapes=shapes, grad=grad))
         return results[0] if isinstance(example, Tensor) else results
 
+    def _rewrite(self, node: fx.Node, inputs: list[Any], grad: bool) -> Any:
+        known = set(self.unsupported)
+        module = None if node.target in self._rewriting else rewrite(node)
+        if module is not None:
+            self._rewriting.append(node.target)
+            results = self.write(module, inputs, grad=grad)
+            self._rewriting.pop()
+            if self.unsupported == known:
+                return results[0] if isinstance(node.meta["val"], Tensor) else results
+        self.unsupported = known | {_describe(node)}  # The user knows it by this name.
+        return None
+
     def _note_aliases(self, schema: Any, named: dict[str, Any], results: list[Value]) -> None:
         updates_statistics = named.get("training") or named.get("use_input_stats")
         for entry in schema.arguments:
@@ -168,9 +184,7 @@ class _Writer:
             source = self._viewed.get(argument.value, argument.value)
             if entry.alias_info:
                 self._viewed |= {result.value: source for result in results}
-            if (entry.is_write and schema.name != "aten::detach_") or (
-                updates_statistics and entry.name in _UPDATED_IN_PLACE
-            ):
+            if entry.is_write or (updates_statistics and entry.name in _UPDATED_IN_PLACE):
                 self.written.add(source)
 
 

@@ -5,6 +5,8 @@ of those that take as long on one core.
 """
 
 import math
+from collections.abc import Collection, Iterator
+from itertools import zip_longest
 
 from market.errors import TaskError
 from market.work import operators
@@ -16,30 +18,73 @@ CALL = 250_000
 ELEMENT = 8
 """Reading or writing one element."""
 RANDOM_ELEMENT = 100
+COMPARISON = 50
+"""In a sort."""
 PARAMETER = 100
 """Clipping one gradient entry and applying the optimiser to it."""
 PASSES = 3
-"""The backward pass costs twice the forward one."""
+"""A backward pass costs twice the forward one: for a product, once for each factor."""
+
+_WITH_FACTORS = frozenset({"einsum.default"}).union(
+    *(operators.PRODUCTS, operators.CONVOLUTIONS, operators.TRANSPOSED_CONVOLUTIONS),
+    *(operators.RECURRENT, operators.CELLS),
+)
 
 Shapes = list[tuple[int, ...]]
 
 
-def step_effort(graph: Graph, parameters: int) -> int:
+def step_effort(graph: Graph, trained: Collection[str]) -> int:
+    """The cost of one step that trains the named tensors."""
     shapes = graph.shapes()
+    effort = STEP + PARAMETER * sum(spec.size for spec in graph.tensors if spec.name in trained)
     try:
-        forward = sum(CALL + _traffic(n, shapes) + _arithmetic(n, shapes) for n in graph.nodes)
+        for node, wanted in zip(graph.nodes, _wanted_gradients(graph, trained), strict=True):
+            effort += (PASSES if wanted else 1) * (CALL + _traffic(node, shapes, bool(wanted)))
+            effort += _passes(node, wanted) * _arithmetic(node, shapes)
     except (KeyError, IndexError, TypeError, ValueError):
         raise TaskError("the graph calls an operator with arguments that do not fit it") from None
-    return STEP + PASSES * forward + PARAMETER * parameters
+    return effort
 
 
-def _traffic(node: Node, shapes: Shapes) -> int:
+def _wanted_gradients(graph: Graph, trained: Collection[str]) -> Iterator[list[int]]:
+    """For each node, the values that it reads and that the backward pass reaches through it."""
+    inputs = len(graph.shapes()) - sum(len(node.shapes) for node in graph.nodes)
+    tensors = enumerate(graph.tensors, inputs - len(graph.tensors))
+    learning = {number for number, spec in tensors if spec.name in trained}
+    # A write through a view makes its base depend on what was written.
+    bases = list(range(inputs))
+    for node in graph.nodes:
+        has_gradient = node.grad and node.operator not in operators.WITHOUT_GRADIENT
+        wanted = [number for number in node.reads() if has_gradient and bases[number] in learning]
+        source = node.arguments.get("self")
+        shares_memory = node.operator in operators.VIEWS or "_." in node.operator
+        base = len(bases)
+        if has_gradient and shares_memory and isinstance(source, Value):
+            base = bases[source.value]
+        bases += [base] * len(node.shapes)
+        if wanted:
+            learning.add(base)
+        yield wanted
+
+
+def _passes(node: Node, wanted: list[int]) -> int:
+    if node.operator not in _WITH_FACTORS:
+        return PASSES if wanted else 1
+    is_sum = node.operator in ("addmm.default", "baddbmm.default")
+    bias = node.arguments.get("self" if is_sum else "bias")
+    has_bias = isinstance(bias, Value) and bias.value in wanted
+    return min(1 + len(wanted) - has_bias, PASSES)
+
+
+def _traffic(node: Node, shapes: Shapes, has_backward: bool) -> int:
     read = sum(math.prod(shapes[number]) for number in node.reads())
     written = sum(math.prod(shape) for shape in node.shapes)
     if node.operator in operators.VIEWS:
         return read + written  # Usually free, but a reshape or a backward pass may have to copy.
     if node.operator in operators.RANDOM:
         return RANDOM_ELEMENT * written
+    if node.operator == "embedding.default" and not has_backward:
+        read = written  # Only the gradient is as large as the table.
     return ELEMENT * (read + written)
 
 
@@ -70,6 +115,10 @@ def _arithmetic(node: Node, shapes: Shapes) -> int:
         return scores * (2 * shape("key")[-1] + 2 * shape("value")[-1] + 4 * ELEMENT)
     if operator == "einsum.default":
         return _einsum(str(arguments["equation"]), _shapes(arguments["tensors"], shapes), written)
+    if operator in operators.SORTS:
+        return COMPARISON * math.prod(shape("self")) * max(shape("self"), default=1).bit_length()
+    if operator == "index_put.default":
+        return ELEMENT * _places(shape("self"), arguments["indices"], shapes)
     return 0
 
 
@@ -90,6 +139,18 @@ def _window(kernel: Argument, operator: str) -> int:
     atoms = kernel if isinstance(kernel, tuple) else (kernel,)
     sizes = [abs(size) for size in atoms if isinstance(size, int)]
     return math.prod((sizes * dimensions)[:dimensions])
+
+
+def _places(target: tuple[int, ...], indices: Argument, shapes: Shapes) -> int:
+    """How many writes the indices ask for. Once broadcast, they may far outnumber the target."""
+    if not isinstance(indices, tuple):
+        raise TypeError("not a list")
+    given = {axis: _shape(index, shapes) for axis, index in enumerate(indices) if index is not None}
+    if len(given) == 1 and all(target[axis:][: len(s)] == s for axis, s in given.items()):
+        return math.prod(target)  # A mask.
+    aligned = zip_longest(*map(reversed, given.values()), fillvalue=1)
+    whole = [size for axis, size in enumerate(target) if axis not in given]
+    return math.prod(map(max, aligned)) * math.prod(whole)
 
 
 def _einsum(equation: str, operands: Shapes, written: int) -> int:

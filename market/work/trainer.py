@@ -154,7 +154,8 @@ class Trainer:
 
     @cached_property
     def _effort(self) -> int:
-        return step_effort(self._program.graph, self.training.layout.parameters)
+        trained = {spec.name for spec in self.training.layout.weights}
+        return step_effort(self._program.graph, trained)
 
     @cached_property
     def _frozen(self) -> Arrays:

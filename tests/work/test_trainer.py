@@ -105,7 +105,7 @@ def test_effort_is_one_number_for_a_job_and_follows_its_arithmetic(job, module_j
     assert {job.new_trainer().effort(task) for task in tasks} == {job.prepared.effort}
     x = np.zeros((10, 512), np.float32)
     wide = module_job(nn.Linear(512, 512), x, x, "mse", batch_size=512)
-    assert 1 < wide.prepared.effort / (6 * 512**3) < 1.2
+    assert 1 < wide.prepared.effort / (4 * 512**3) < 1.2
 
 
 @pytest.mark.parametrize(

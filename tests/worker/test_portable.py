@@ -17,7 +17,7 @@ import torch
 
 from market.work.graph import Graph, Node, Value
 from market.work.interpreter import Program
-from market.work.operators import LOGIC, OPERATORS
+from market.work.operators import OPERATORS, WITHOUT_GRADIENT
 from market.work.stand_ins import stand_in
 from market.work.tensors import vector
 from node.worker.profiles import environment, portable_arithmetic
@@ -32,14 +32,6 @@ JOBS = {"resnet": "sgd", "hand-written attention": "adamw", "wide": "adamw"}
 if IS_WHOLE:
     JOBS = dict.fromkeys(MODELS, "adamw") | JOBS
 ESTIMATES = re.compile(rb" v?r(?:cp|sqrt)[ps]s ")
-WITHOUT_GRADIENT = LOGIC | {
-    f"{name}.default" if "." not in name else name
-    for name in """
-        all.dim any.dim arange arange.start arange.start_step argmax detach eye floor_divide full
-        full_like new_full new_ones new_zeros ones ones_like rand rand_like scalar_tensor
-        where.Scalar zeros zeros_like
-    """.split()  # noqa: SIM905
-}
 
 
 def fingerprints(jobs, emulator=(), **variables):

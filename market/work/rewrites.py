@@ -1,0 +1,120 @@
+"""Spells an operator that miners do not run in terms of others. Runs on the poster's machine only.
+
+Most of ATen is made of a few kernels. Taking such operators apart here keeps short the list that
+miners must trust, and their parts are priced and made portable like any other call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def rewrite(node: fx.Node) -> fx.GraphModule | None:
+    """A graph from `node.all_input_nodes` to its results, if there is a rule for its operator."""
+    rule = _rule(node.target) if isinstance(node.target, torch._ops.OpOverload) else None
+    examples = [source.meta.get("val") for source in node.all_input_nodes]
+    if rule is None or not all(isinstance(example, Tensor) for example in examples):
+        return None
+
+    def call(*tensors: Tensor) -> list[Tensor]:
+        given = dict(zip(node.all_input_nodes, tensors, strict=True))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = rule(*args, **kwargs)
+        return [result] if isinstance(result, Tensor) else list(result)
+
+    try:
+        module: fx.GraphModule = make_fx(call, tracing_mode="fake", pre_dispatch=True)(*examples)
+    except (RuntimeError, TypeError, AssertionError):
+        return None  # The rule reads a tensor's values, or does not cover these arguments.
+    module.graph.eliminate_dead_code()
+    return None if any(part.op == "get_attr" for part in module.graph.nodes) else module
+
+
+def _rule(operator: Any) -> Callable[..., Any] | None:
+    name, _, overload = str(operator).removeprefix("aten.").partition(".")
+    if name in _OWN_RULES:
+        return _OWN_RULES[name]
+    if operator._can_decompose():
+        return partial(_decompose, operator)
+    pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
+    if not name.endswith("_") or pure is None:
+        return decomposition_table.get(operator)
+    if torch.Tag.inplace_view in operator.tags:
+        # Later calls read this one's result, so the first tensor may keep its shape.
+        return lambda self, *args, **kwargs: pure(self, *args, **kwargs)
+    # The clone keeps the values that the backward pass needs.
+    return lambda self, *args, **kwargs: self.copy_(pure(self.clone(), *args, **kwargs))
+
+
+def _decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # The tracer would put the operator together again.
+        return operator.decompose(*args, **kwargs)
+
+
+def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        raise TypeError("the shape would depend on the labels")
+    return labels.new_zeros(*labels.shape, num_classes).scatter(-1, labels[..., None], 1)
+
+
+def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = functional.linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    product: Tensor = (halfway * first[..., None, :]).sum(-1)
+    return product if bias is None else product + bias
+
+
+def _distances(first: Tensor, second: Tensor, p: float = 2, _mode: object = None) -> Tensor:
+    differences = first[..., :, None, :] - second[..., None, :, :]
+    distances: Tensor = torch.linalg.vector_norm(differences, p, -1)
+    return distances
+
+
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    scales: Tensor | None,
+    has_last_offset: bool,
+    padding: int | None,
+) -> tuple[Tensor, ...]:
+    """The kernel's other three results serve only its own backward pass."""
+    count = len(offsets) - has_last_offset
+    starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bags = starts.cumsum(0)[:-1] - 1
+    if padding is not None:
+        bags = bags.masked_fill(indices == padding, count)  # One more bag, which is dropped.
+    rows = functional.embedding(indices, weight, scale_grad_by_freq=scale_by_frequency)
+    rows = rows if scales is None else rows * scales[:, None]
+    reduction = {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode]
+    pooled = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
+        0, bags[:, None].expand_as(rows), rows, reduction, include_self=False
+    )
+    return pooled[:count], offsets, offsets, offsets
+
+
+_OWN_RULES: dict[str, Callable[..., Any]] = {
+    "bilinear": _bilinear,
+    "cdist": _distances,
+    "embedding_bag": _embedding_bag,
+    "one_hot": _one_hot,
+    "empty": lambda size, memory_format=None, **options: torch.zeros(size, **options),
+    "empty_like": torch.zeros_like,
+    "new_empty": Tensor.new_zeros,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "rsub": lambda self, other, alpha=1: torch.sub(other, self, alpha=alpha),
+}
+"""For every overload that is not listed. ATen's own rules call the `Scalar` ones of arithmetic."""
