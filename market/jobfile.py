@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -16,6 +16,23 @@ LOSSES = ("cross_entropy", "mse", "bce")
 DEFAULT_STEPS = 600
 
 Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
+_Adam = Literal["adamw", "adam", "adamax", "nadam", "radam"]
+_Adaptive = Literal[_Adam, "adagrad", "adadelta", "rmsprop", "adafactor"]
+OptimizerName = Literal[_Adaptive, "sgd"]
+ScheduleName = Literal[
+    "linear", "cosine", "constant", "step", "exponential", "inverse_sqrt", "one_cycle"
+]
+ADAM_FAMILY = get_args(_Adam)
+
+_KEYS_OF_SOME = {
+    "momentum": ("optimizer", ("sgd", "rmsprop")),
+    "nesterov": ("optimizer", ("sgd",)),
+    "betas": ("optimizer", ADAM_FAMILY),
+    "eps": ("optimizer", get_args(_Adaptive)),
+    "amsgrad": ("optimizer", ("adamw", "adam")),
+    "gamma": ("schedule", ("step", "exponential")),
+    "step_size": ("schedule", ("step",)),
+}
 
 
 def _code_reference(text: str, info: ValidationInfo) -> str:
@@ -42,8 +59,17 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _pair(value: object) -> object:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("give two numbers, like [0.9, 0.999]")
+    return value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, le=0.999_999)]
+Epsilon = Annotated[float, Field(ge=1e-16, le=1)]
+Gamma = Annotated[float, Field(gt=0, le=1)]
 
 
 class Lora(Section):
@@ -108,16 +134,24 @@ class TrainSection(Section):
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
     """How many batches' gradients make one step."""
     lr: Annotated[float, Field(gt=0, le=100)] | None = None
+    """The peak rate. Each optimiser has its own default."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Local steps between merges. By default rounds start short and then grow."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: OptimizerName = "adamw"
+    momentum: Decay | None = None
+    nesterov: bool | None = None
+    betas: Annotated[tuple[Decay, Decay], BeforeValidator(_pair)] | None = None
+    eps: Epsilon | None = None
+    amsgrad: bool | None = None
     weight_decay: Annotated[float, Field(ge=0, le=10)] = 0
     clip: Annotated[float, Field(ge=0, le=1e6)] = 1
     """The largest norm of a step's gradient. Zero turns clipping off."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    schedule: ScheduleName = "linear"
+    gamma: Gamma | None = None
+    step_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
     warmup_steps: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
-    """By default, a twentieth of the steps."""
+    """By default, a twentieth of the steps, or three tenths in `one_cycle`."""
     density: Annotated[float, Field(ge=0.001, le=1)] = 0.25
     """The share of a weight's changes that an update carries. 1 turns compression off."""
     crop: Annotated[int, Field(ge=0, le=1024)] = 0
@@ -129,6 +163,17 @@ class TrainSection(Section):
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give either steps or epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_fit(self) -> Self:
+        for key, (kind, names) in _KEYS_OF_SOME.items():
+            if getattr(self, key) is not None and (name := getattr(self, kind)) not in names:
+                raise ValueError(
+                    f"the {kind} {name} takes no {key}. Remove it, or use {' or '.join(names)}"
+                )
+        if self.nesterov and self.momentum == 0:
+            raise ValueError("nesterov needs a momentum above 0. Remove one of them")
         return self
 
     def count_steps(self, rows: int) -> int:

@@ -128,7 +128,7 @@ class Training(Record):
     @property
     def max_blob_bytes(self) -> int:
         """An upper bound on any update, carried state, checkpoint or chunk."""
-        vectors = [vector("largest", self.layout.parameters)] * 3
+        vectors = [vector("largest", self.layout.parameters)] * (3 + self.optimizer.amsgrad)
         rows = max(chunk.rows for chunks in self.chunks for chunk in chunks)
         small_arrays = 1024 + 64 * len(self.layout.weights)
         return max(

@@ -8,8 +8,6 @@ import pytest
 from market.errors import PeerError
 from market.task import Recipe, Task
 from market.work.batches import Chunk, Stream, permutation
-from market.work.learning import Schedule
-from market.work.optimizers import learning_rate
 from market.work.plan import Training
 from market.work.rounds import Rounds, plan_phases
 
@@ -78,17 +76,6 @@ def test_tasks_survive_the_wire(job):
     assert Task.decode(task.encode()) == task
     assert task.recipes == (recipe,)
     assert task.inputs == (job.first, job.training.chunks[1][0].digest)
-
-
-def test_schedules(job):
-    def rates(name):
-        schedule = Schedule(name=name, warmup_steps=20)
-        training = job.training.model_copy(update={"schedule": schedule})
-        return [learning_rate(training, step) / 0.01 for step in (0, 20, 30, 59)]
-
-    assert rates("constant") == pytest.approx([1 / 21, 1, 1, 1])
-    assert rates("linear") == pytest.approx([1 / 21, 1, 0.75, 1 / 40])
-    assert rates("cosine") == pytest.approx([1 / 21, 1, 0.85355, 0.00154], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,22 @@ JOBS is a folder that `save_job` has filled. Each operator runs in each floating
 
 import json
 import sys
+from itertools import cycle
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 from blake3 import blake3
 
 from market.blobs import digest_of
+from market.jobfile import ScheduleName
 from market.work.graph import Node, Value
 from market.work.interpreter import _bind, _look_up
+from market.work.optimizers import State, apply_gradient, learning_rate
 from market.work.trainer import Trainer
 from node.worker.arithmetic import fix_arithmetic
+from tests.work.optimizer_cases import OPTIMIZERS, small_training
 from tests.worker.operator_cases import CASES, Numbers
 
 CPU = torch.device("cpu")
@@ -88,6 +93,17 @@ def run_operators(dtype):
             yield f"{operator} {dtype} {direction}, case {number}", value
 
 
+def run_optimizer(keys, schedule):
+    """Enough steps for RAdam to leave its start."""
+    training, generator = small_training(8, **keys, schedule=schedule), np.random.default_rng(0)
+    numbers = Numbers((training.layout.parameters,), has_gradient=False)
+    weights, state = draw(numbers, "float32", generator), State.fresh(training, CPU)
+    for step in range(training.steps):
+        gradient = draw(numbers, "float32", generator)
+        apply_gradient(training.optimizer, learning_rate(training, step), weights, gradient, state)
+    return digest([weights, *state.moments.values()])
+
+
 def run_job(folder):
     """Two rounds on every shard, with their carried states and merges."""
     blobs = {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -118,6 +134,8 @@ def main():
     found = {"class": fix_arithmetic("cpu", "portable").arithmetic}
     for dtype in dtypes:
         found |= run_operators(dtype)
+    for (name, keys), schedule in zip(OPTIMIZERS.items(), cycle(get_args(ScheduleName))):
+        found[f"optimizer {name}"] = run_optimizer(keys, schedule)
     found |= {f"job {folder.name}": run_job(folder) for folder in Path(jobs).iterdir()}
     json.dump(found, sys.stdout)
 

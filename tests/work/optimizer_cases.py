@@ -1,0 +1,34 @@
+"""Job keys for every optimiser, and as much of a job as an optimiser reads."""
+
+from typing import get_args
+
+from market.jobfile import OptimizerName, TrainSection
+from market.work.learning import Optimizer, Schedule
+from market.work.plan import Layout, Training
+from market.work.rounds import Phase
+from market.work.tensors import TensorSpec
+
+OPTIMIZERS = {name: {"optimizer": name} for name in get_args(OptimizerName)} | {
+    "plain sgd": {"optimizer": "sgd", "momentum": 0},
+    "nesterov": {"optimizer": "sgd", "momentum": 0.8, "nesterov": True},
+    "amsgrad": {"optimizer": "adam", "amsgrad": True, "betas": (0.8, 0.9), "eps": 1e-3},
+    "short radam": {"optimizer": "radam", "betas": (0, 0.9)},
+    "rmsprop with momentum": {"optimizer": "rmsprop", "momentum": 0.5, "eps": 1e-3},
+    "fast adafactor": {"optimizer": "adafactor", "lr": 0.3, "eps": 1e-3},
+}
+SHAPES = [(37, 53), (53,), (), (3, 2, 5, 1)]
+
+
+def small_training(steps, **keys):
+    train = TrainSection(**{"weight_decay": 0.1, **keys})
+    weights = [
+        TensorSpec(name=f"weight{number}", dtype="float32", shape=shape)
+        for number, shape in enumerate(SHAPES)
+    ]
+    return Training.model_construct(
+        layout=Layout(weights=weights, buffers=()),
+        chunks=((),),
+        phases=(Phase(rounds=1, steps=steps),),
+        optimizer=Optimizer.decode(Optimizer.of(train).encode()),
+        schedule=Schedule.decode(Schedule.of(train, steps).encode()),
+    )
