@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from cli.job import app as job_app
 from cli.job.drafting import takes_job
 from cli.job.starting import Template, new
+from cli.output import console
 from market.errors import InputError
 from market.request import ANY_BUDGET, Request, reword
 
@@ -92,11 +93,13 @@ def test_a_template_overwrites_nothing(tmp_path):
 @pytest.mark.slow
 def test_a_templates_images_pass_check_and_a_fault_in_the_data_names_the_flag(tmp_path):
     def run(*arguments):
-        home = {"TENSORBID_HOME": str(tmp_path / "home")}
-        command = [*map(str, arguments), "--json"]
-        return json.loads(
-            CliRunner(env=home).invoke(job_app, command, catch_exceptions=False).stdout
-        )
+        runner = CliRunner(env={"TENSORBID_HOME": str(tmp_path / "home")})
+        try:
+            done = runner.invoke(job_app, [*map(str, arguments), "--json"], catch_exceptions=False)
+        finally:
+            # It would keep writing to the runner's streams.
+            console.cache_clear()
+        return json.loads(done.stdout)
 
     assert run("check", run("new", "images", tmp_path / "images")["job"])["examples"] == 500
     run("new", "table", tmp_path)
