@@ -13,6 +13,7 @@ has() {
     postgresql) ls /usr/lib/postgresql/*/bin/initdb || command -v initdb ;;
     dataset-fashion-mnist) test -d /usr/share/datasets/fashion-mnist ;;
     qemu-user) command -v qemu-x86_64 ;;
+    iproute2) command -v ip && command -v tc ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1
 }
