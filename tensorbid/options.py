@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, TypedDict
 
 from market.errors import InputError
-from market.jobfile import JobSettings, TrainSection
+from market.jobfile import JobSettings, OptimizerName, ScheduleName, TrainSection
 from market.request import job_from
 
 if TYPE_CHECKING:
@@ -27,10 +27,17 @@ class Options(TypedDict, total=False):
     lr: float
     seed: int
     round_steps: int
-    optimizer: "str | type[Optimizer]"
+    optimizer: "OptimizerName | type[Optimizer]"
+    momentum: float
+    nesterov: bool
+    betas: tuple[float, float]
+    eps: float
+    amsgrad: bool
     weight_decay: float
     clip: float
-    schedule: str
+    schedule: ScheduleName
+    gamma: float
+    step_size: int
     warmup_steps: int
     density: float
     crop: int
