@@ -102,7 +102,8 @@ def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles
     has_features = INPUT in dataset.sample and MASK not in dataset.sample
     if settings.name:
         module, source = build_builtin(settings.name, dataset, settings.loss)
-        model = Model(module, loss, ("uint8", "int64"), files={"model.py": source.encode()})
+        floats = () if settings.name == "gpt" else ("uint8", "int64")
+        model = Model(module, loss, floats, files={"model.py": source.encode()})
         normalize = has_features if normalize is None else normalize
     else:
         model = Model(_call_factory(user_files, str(settings.factory)), loss, ("uint8",))
