@@ -22,7 +22,7 @@ from pydantic_core import ErrorDetails
 
 from market.amounts import parse_amount
 from market.errors import InputError
-from market.text import printable, read_text
+from market.text import check_json_depth, printable, read_text
 
 MAX_SETTINGS_BYTES = 1 << 20
 FORMAT_VERSION = 1
@@ -106,6 +106,8 @@ def load_settings(path: Path, model: type[S]) -> S:
     text = read_text(path, MAX_SETTINGS_BYTES)
     is_json = path.suffix.lower() == ".json"
     try:
+        if is_json:
+            check_json_depth(text)
         values = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None

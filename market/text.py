@@ -2,11 +2,14 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 
 from market.errors import InputError
+
+MAX_JSON_DEPTH = 200
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -16,6 +19,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _NOT_TEXT = "is not a text file in one known encoding: see line {:,}. Save it as UTF-8."
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 class NotTextError(ValueError):
@@ -72,6 +77,14 @@ def _encoding(data: bytes, *, is_start: bool) -> str | None:
     stray_bytes = used - len(text.encode())
     letters = len(text) - len(text.encode("ascii", "ignore"))
     return "utf-8" if letters >= stray_bytes else "cp1252"
+
+
+def check_json_depth(text: str) -> None:
+    """Importing py_ecc lifts the recursion limit so far that `json` would overflow the C stack."""
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        changes = (_DEPTH_CHANGES.get(part, 0) for part in _STRING_OR_BRACKET.findall(text))
+        if max(accumulate(changes)) > MAX_JSON_DEPTH:
+            raise RecursionError
 
 
 def printable(text: str, limit: int = 400) -> str:

@@ -77,6 +77,7 @@ def test_a_flat_json_config_works(tmp_path):
         ('{"rate": "1",\n}', "Remove the comma"),
         ('// mine\n{"rate": "1"}', "comments"),
         ("\n", "is empty"),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_mistake_in_json_is_named_with_its_fix(tmp_path, text, message):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from market.text import check_json_depth
 from market.work.examples import Reading
 from market.work.readers.cells import NESTED, Batch, Table
 from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError, quote
@@ -118,6 +119,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 def _parse(text: str, line: int) -> Any:
     try:
+        check_json_depth(text)
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise DataError(
