@@ -59,6 +59,7 @@ soak: .venv/.dev
 bench: setup
 	@scripts/require.sh dataset-fashion-mnist
 	$(BIN)/python benchmarks/end_to_end.py
+	$(BIN)/python benchmarks/preparation.py
 
 lock: .venv/.dev
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
