@@ -19,6 +19,7 @@ from market.blobs import digest_of
 from market.jobfile import JobFile, TrainSection
 from market.record import Digest
 from market.settings import load_settings
+from market.work.plan import merge_step
 from market.work.prepare import prepare
 from market.work.trainer import Trainer
 
@@ -53,7 +54,7 @@ def simulate(job: JobFile, *, alone: bool = False) -> Outcome:
         for shard, state in enumerate(states):
             update, states[shard] = trainer.run(training.task(index, shard, checkpoint), state)
             updates.append(write(update))
-        merged = trainer.derive(blobs.pop(checkpoint), (training.merge_step(index, updates),))
+        merged = trainer.derive(blobs.pop(checkpoint), (merge_step(updates, [1] * len(updates)),))
         checkpoint = write(merged)
         for digest in updates:
             del blobs[digest]

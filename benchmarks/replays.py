@@ -25,7 +25,7 @@ from benchmarks.quality import with_settings
 from market.jobfile import JobFile
 from market.record import Digest
 from market.settings import load_settings
-from market.work.plan import Prepared, Training
+from market.work.plan import Prepared, Training, merge_step
 from market.work.prepare import prepare
 from node.store import BlobStore
 from node.worker.calls import Action, Call, Derive, Run
@@ -95,7 +95,7 @@ async def replay_job(job: Job, pairs: Iterator[tuple[Worker, ...]], rounds: int)
             mismatches += result != await job.call(verifier, action, *inputs)
             updates.append(result["output"])
             states[shard] = result["state"]
-        merge = Derive(base=checkpoint, steps=(job.training.merge_step(index, updates),))
+        merge = Derive(base=checkpoint, steps=(merge_step(updates, [STEPS] * SHARDS),))
         checkpoint = (await job.call(miner, merge, checkpoint, *updates))["target"]
         outputs.update(updates)
         for blob in {*spent, *updates} - {checkpoint, *states}:

@@ -138,6 +138,8 @@ class TrainSection(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Local steps between merges. By default rounds start short and then grow."""
+    balance: bool = True
+    """Move steps from a slow miner to the others. The result then depends on their timing."""
     optimizer: OptimizerName = "adamw"
     momentum: Decay | None = None
     nesterov: bool | None = None

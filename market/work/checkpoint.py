@@ -12,6 +12,7 @@ import numpy as np
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
+from market.pacing import most_units
 from market.task import Step
 from market.work.compression import MAX_BUFFER, Codec
 from market.work.plan import Layout, Training
@@ -19,6 +20,7 @@ from market.work.rounds import MAX_ROUND_STEPS
 from market.work.tensors import Array, Arrays, pack, unpack, vector, within
 
 MAX_WEIGHT = 1e30
+MAX_SHARE = most_units(MAX_ROUND_STEPS)
 SMALLEST_MOMENTUM = np.float32(1e-20)
 """Anything less becomes zero before it can decay into subnormals, which some processes flush."""
 
@@ -96,9 +98,9 @@ def _shares(step: Step) -> tuple[int, ...]:
         step.parameters.keys() != {"weights"}
         or not isinstance(shares, tuple)
         or not 0 < len(shares) == len(step.parts)
-        or not all(1 <= share <= MAX_ROUND_STEPS for share in shares)
+        or not all(1 <= share <= MAX_SHARE for share in shares)
     ):
-        raise TaskError(f"a merge needs updates, each with a weight from 1 to {MAX_ROUND_STEPS}")
+        raise TaskError(f"a merge needs updates, each with a weight from 1 to {MAX_SHARE}")
     return shares
 
 

@@ -1,6 +1,6 @@
 """A model and its loss as they travel: a list of operator calls, in JSON.
 
-Values are numbered in order: the batch's columns, the graph's named tensors, then each node's results.
+Values are numbered in order: the batch's columns, the named tensors, then each node's results.
 """
 
 from collections.abc import Iterator

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,15 +11,28 @@ from torch import Tensor
 from market.errors import TaskError
 from market.work.compression import MAX_CHANGE
 from market.work.descent import Descent, moments_of
-from market.work.interpreter import to_tensor
 from market.work.learning import Optimizer
 from market.work.plan import Training
-from market.work.tensors import Array, pack, unpack, vector, within
+from market.work.tensors import Array, DType, pack, unpack, vector
 
 MAX_GRADIENT_NORM = 1e15
 _LARGEST_MOMENT = 1e38
+_RESIDUAL = "residual"
 
 DIVERGED = "Training diverged: {} is not finite, or is far too large. Try a lower lr."
+
+
+class _Stored(NamedTuple):
+    dtype: torch.dtype
+    holder: torch.dtype
+    """Of the same width, and known to numpy."""
+    code: DType
+
+
+_STORED = {
+    16: _Stored(torch.bfloat16, torch.int16, "int16"),
+    32: _Stored(torch.float32, torch.float32, "float32"),
+}
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -31,15 +44,15 @@ def _most_steps(training: Training) -> int:
     return training.steps * training.shards
 
 
-def _ranges(training: Training) -> dict[str, tuple[int, np.float32, np.float32]]:
-    """Each moment's size and bounds."""
+def _ranges(training: Training) -> dict[str, tuple[int, float, float]]:
+    """The size and bounds of each moment, and of the residual."""
     optimizer = training.optimizer
     gradient = optimizer.clip or MAX_GRADIENT_NORM
     moments = moments_of(optimizer, training.layout, gradient, _most_steps(training))
     return {
-        name: (moment.size, np.float32(moment.low), np.float32(min(moment.high, _LARGEST_MOMENT)))
+        name: (moment.size, float(moment.low), float(min(moment.high, _LARGEST_MOMENT)))
         for name, moment in moments.items()
-    }
+    } | {_RESIDUAL: (training.layout.parameters, -MAX_CHANGE, MAX_CHANGE)}
 
 
 @dataclass
@@ -59,32 +72,36 @@ class State:
             name: torch.zeros(size, dtype=torch.float32, device=device)
             for name, (size, _, _) in _ranges(training).items()
         }
-        return cls(training, 0, moments, np.zeros(training.layout.parameters, np.float32))
+        residual = moments.pop(_RESIDUAL).cpu().numpy()
+        return cls(training, 0, moments, residual)
 
     @classmethod
     def decode(cls, training: Training, blob: bytes, device: torch.device) -> Self:
         ranges = _ranges(training)
-        specs = [vector("steps", 1, "int64"), vector("residual", training.layout.parameters)]
-        specs += [vector(name, size) for name, (size, _, _) in ranges.items()]
-        arrays = unpack("state", blob, specs)
-        steps = int(arrays["steps"][0])
-        in_range = 0 < steps <= _most_steps(training) and all(
-            low <= arrays[name].min() and arrays[name].max() <= high
-            for name, (_, low, high) in ranges.items()
-        )
-        if not (in_range and within(arrays["residual"], MAX_CHANGE)):
-            raise TaskError("the carried state is out of range")
-        moments = {name: to_tensor(arrays[name], device) for name in ranges}
-        return cls(training, steps, moments, arrays["residual"])
+        kind = _STORED[training.compression.state_bits]
+        specs = [vector(name, size, kind.code) for name, (size, _, _) in ranges.items()]
+        arrays = unpack("state", blob, [vector("steps", 1, "int64"), *specs])
+        steps = int(arrays.pop("steps")[0])
+        stored = {name: torch.from_numpy(a).view(kind.dtype) for name, a in arrays.items()}
+        moments = {name: tensor.to(torch.float32, copy=True) for name, tensor in stored.items()}
+        for name, (_, *bounds) in ranges.items():
+            low, high = torch.tensor(bounds).to(kind.dtype).tolist()
+            least, most = moments[name].aminmax()
+            if not (low <= least and most <= high and 0 < steps <= _most_steps(training)):
+                raise TaskError("the carried state is out of range")
+        residual = moments.pop(_RESIDUAL).numpy()
+        return cls(training, steps, {n: m.to(device) for n, m in moments.items()}, residual)
 
     def encode(self) -> bytes:
         """Clamps first, so that an honest state is in range whatever its weights were."""
+        kind = _STORED[self.training.compression.state_bits]
+        tensors = self.moments | {_RESIDUAL: torch.from_numpy(self.residual)}
         arrays = {
-            name: self.moments[name].clamp_(float(low), float(high)).cpu().numpy()
+            name: tensors[name].clamp_(low, high).to("cpu", kind.dtype).view(kind.holder).numpy()
             for name, (_, low, high) in _ranges(self.training).items()
         }
         steps = np.array([min(self.steps, _most_steps(self.training))], np.int64)
-        return pack("state", {"steps": steps, "residual": self.residual, **arrays})
+        return pack("state", {"steps": steps, **arrays})
 
 
 def apply_gradient(

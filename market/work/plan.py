@@ -64,6 +64,8 @@ class Compression(Record):
     bits: Literal[2, 4]
     exact_up_to: Annotated[int, Field(ge=0, le=MAX_PARAMETERS)]
     """Tensors of at most this many elements are sent exactly."""
+    state_bits: Literal[16, 32] = 32
+    """At 16, the carried state is rounded to bfloat16 after each task, which halves an audit."""
 
 
 class Merge(Record):
@@ -143,14 +145,21 @@ class Training(Record):
         return Stream(f"{self.seed}/probe", self.chunks[0][:1], self.step_rows)
 
     def task(
-        self, round_index: int, shard: int, checkpoint: Digest, recipe: Recipe | None = None
+        self,
+        round_index: int,
+        shard: int,
+        checkpoint: Digest,
+        recipe: Recipe | None = None,
+        steps: range | None = None,
     ) -> Task:
-        steps = self.rounds[round_index]
+        """`steps` are the shard's own. They differ from the round's once miners' paces do."""
+        steps = steps or self.rounds[round_index]
+        place: dict[str, int] = {"round": round_index, "shard": shard, "start": steps.start}
         return Task(
             units=len(steps),
             inputs=(checkpoint, *self.stream(shard).digests(steps)),
             recipes=(recipe,) if recipe else (),
-            parameters={"checkpoint": checkpoint, "round": round_index, "shard": shard},
+            parameters={"checkpoint": checkpoint, **place},
         )
 
     def probe(self, checkpoint: Digest) -> Task:
@@ -161,10 +170,10 @@ class Training(Record):
             parameters={"checkpoint": checkpoint, "probe": 1},
         )
 
-    def merge_step(self, round_index: int, updates: Sequence[Digest]) -> Step:
-        """Every shard takes the same steps in a round, so the updates weigh the same."""
-        weights = (len(self.rounds[round_index]),) * len(updates)
-        return Step(parts=tuple(updates), parameters={"weights": weights})
+
+def merge_step(updates: Sequence[Digest], units: Sequence[int]) -> Step:
+    """An update weighs as much as the steps that it took."""
+    return Step(parts=tuple(updates), parameters={"weights": tuple(units)})
 
 
 class Prepared(Record):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
+from market.pacing import most_units
 from market.record import Digest
 from market.task import Step, Task
 from market.text import printable
@@ -33,6 +34,18 @@ _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
 
 
+@dataclass(frozen=True)
+class Turn:
+    """What a task asks for."""
+
+    checkpoint: Digest
+    stream: Stream
+    steps: range
+    """The shard's own, which fix the batches and the random numbers."""
+    scheduled: range
+    """The round's. Their learning rates are spread over the shard's steps."""
+
+
 class Trainer:
     """Keeps only the parsed graph and frozen tensors between calls, and never changes them."""
 
@@ -51,22 +64,24 @@ class Trainer:
         return self._effort * self.training.accumulate
 
     def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
-        digest, stream, steps = self._read_task(task)
-        checkpoint = Checkpoint.decode(self.training.layout, self._read_blob(digest))
+        turn = self._read_task(task)
+        checkpoint = self._checkpoint(turn)
         with torch_errors("training"):
             if state is None:
                 carried = State.fresh(self.training, self._device)
             else:
                 carried = State.decode(self.training, state, self._device)
-            weights, buffers = self.train(checkpoint, carried, stream, steps)
+            weights, buffers = self.train(checkpoint, carried, turn)
         weights -= checkpoint.weights
         carried.residual += weights
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
-        stamp = blake3(f"{stream.key}/{steps.start}".encode())
+        stamp = blake3(f"{turn.stream.key}/{turn.steps.start}".encode())
         if "probe" in task.parameters:
             # Compression would hide a difference in the last bits, which a probe must show.
-            stamp.update(carried.encode()).update(pack("buffers", buffers))
+            moments = {name: moment.cpu().numpy() for name, moment in carried.moments.items()}
+            for arrays in ({"residual": carried.residual}, moments, buffers):
+                stamp.update(pack("probe", arrays))
         update = self._codec.encode(carried.residual, buffers, stamp.digest(length=STAMP_BYTES))
         return update, carried.encode()
 
@@ -76,8 +91,7 @@ class Trainer:
         return change, _norm(b for b in update.buffers.values() if b.dtype.kind == "f")
 
     def harm(self, task: Task, output: bytes) -> float:
-        training = self.training
-        checkpoint = Checkpoint.decode(training.layout, self._read_blob(self._read_task(task)[0]))
+        checkpoint = self._checkpoint(self._read_task(task))
         changed = replace(checkpoint, weights=checkpoint.weights + self._dense(output))
         with torch_errors("trying an update"):
             before, after = self._probe_loss(checkpoint), self._probe_loss(changed)
@@ -104,6 +118,9 @@ class Trainer:
         kept = decode_record(holdouts.Holdout, holdout)
         return holdouts.export(kept, self._tensors(checkpoint), self._read_blob)
 
+    def _checkpoint(self, turn: Turn) -> Checkpoint:
+        return Checkpoint.decode(self.training.layout, self._read_blob(turn.checkpoint))
+
     def _dense(self, output: bytes) -> Array:
         change = np.zeros(self.training.layout.parameters, np.float32)
         for place, entries, values in self._codec.decode(output).changes:
@@ -123,25 +140,33 @@ class Trainer:
         layout = self.training.layout
         return self._frozen | Checkpoint.decode(layout, checkpoint).tensors(layout)
 
-    def _read_task(self, task: Task) -> tuple[Digest, Stream, range]:
+    def _read_task(self, task: Task) -> Turn:
         training = self.training
         match task.parameters:
             case {"checkpoint": str(checkpoint), "probe": 1, **rest} if not rest:
-                stream, steps = training.probe_stream(), PROBE_STEPS
+                turn = Turn(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)
             case {
                 "checkpoint": str(checkpoint),
                 "round": int(index),
                 "shard": int(shard),
+                "start": int(start),
                 **rest,
-            } if not rest and 0 <= index < len(training.rounds) and 0 <= shard < training.shards:
-                stream, steps = training.stream(shard), training.rounds[index]
+            } if (
+                not rest
+                and 0 <= index < len(training.rounds)
+                and 0 <= shard < training.shards
+                and 0 <= start <= 2 * training.steps
+            ):
+                scheduled = training.rounds[index]
+                steps = range(start, start + min(task.units, most_units(len(scheduled))))
+                turn = Turn(checkpoint, training.stream(shard), steps, scheduled)
             case _:
                 raise TaskError("the task does not name a checkpoint, round and shard of this job")
-        if task.units != len(steps):
-            raise TaskError(f"the task has {task.units} units, but {len(steps)} steps")
-        if not {checkpoint, *stream.digests(steps)} <= set(task.inputs):
+        if task.units != len(turn.steps):
+            raise TaskError(f"the task has {task.units} units, but {len(turn.steps)} steps")
+        if not {checkpoint, *turn.stream.digests(turn.steps)} <= set(task.inputs):
             raise TaskError("the task's inputs lack its checkpoint or a chunk that it reads")
-        return checkpoint, stream, steps
+        return turn
 
     @cached_property
     def _program(self) -> Program:
@@ -168,15 +193,13 @@ class Trainer:
         specs = with_rows(self.training.columns, chunk.rows)
         return unpack("chunk", self._read_blob(chunk.digest), specs)
 
-    def train(
-        self, checkpoint: Checkpoint, state: State, stream: Stream, steps: range
-    ) -> tuple[Array, Arrays]:
+    def train(self, checkpoint: Checkpoint, state: State, turn: Turn) -> tuple[Array, Arrays]:
         """Take the steps. Returns the new weights and buffers."""
-        training, device = self.training, self._device
+        training, device, stream, steps = self.training, self._device, turn.stream, turn.steps
         weights = to_tensor(checkpoint.weights, device)
         trained = {
-            spec.name: weights[place].view(spec.shape).detach().requires_grad_()
-            for spec, place in training.layout.places()
+            spec.name: weights[part].view(spec.shape).detach().requires_grad_()
+            for spec, part in training.layout.places()
         }
         untrained = self._frozen | checkpoint.buffers
         tensors = trained | {name: to_tensor(array, device) for name, array in untrained.items()}
@@ -186,7 +209,8 @@ class Trainer:
             if training.augmentation:
                 rows = training.augmentation.apply(rows, stream.seed(step))
             gradient = self._gradient(rows, tensors, list(trained.values()))
-            lr = learning_rate(training, step)
+            place = (step - steps.start) * len(turn.scheduled) // len(steps)
+            lr = learning_rate(training, turn.scheduled[place])
             apply_gradient(training.optimizer, lr, weights, gradient, state)
         buffers = {name: tensors[name].detach().cpu().numpy() for name in checkpoint.buffers}
         return weights.cpu().numpy(), buffers

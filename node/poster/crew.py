@@ -10,6 +10,7 @@ import trio
 
 from market.errors import PeerError, TaskError, TensorbidError
 from market.lease import Lease, LeaseState
+from market.pacing import share_units
 from market.record import Digest
 from market.task import Task
 from node.closing import keep_finishing, outlast
@@ -73,6 +74,13 @@ class Crew:
                         raise UnworkableError(f"Miners cannot run the job. {outcome}")
         self._auctions = 0
         return done
+
+    def share(self, units: int, units_left: int) -> list[int]:
+        """How many units each shard takes in a round of `units`, by its miner's pace."""
+        hires = [self._hires.get(shard) for shard in range(self._workspace.posting.terms.shards)]
+        paces = [hire.paces if hire else () for hire in hires]
+        spare = [h.lease.bid.units - h.worklog.units - units_left if h else 0 for h in hires]
+        return share_units(units, paces, spare)
 
     def start_fresh(self) -> None:
         for hire in self._hires.values():

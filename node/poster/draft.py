@@ -15,6 +15,7 @@ from market.errors import InputError
 from market.jobfile import JobFile, JobSettings
 from market.messages import Terms, new_salt
 from market.network import Network, Tariff
+from market.pacing import most_units
 from market.pricing import Costs, default_max_price, verifier_fee
 from market.record import Digest
 from market.spec import FULL_COVERAGE, MAX_TASK_SECONDS, Spec
@@ -47,6 +48,8 @@ class Draft:
     def spec(self, tariff: Tariff) -> Spec:
         training, prepared = self.training, self.prepared
         units = max(phase.steps for phase in training.phases)
+        if self.job.train.balance and training.shards > 1:
+            units = most_units(units)
         size = max(self.store.path(b).stat().st_size for b in (prepared.work, *training.inputs))
         largest = max(size, prepared.max_blob_bytes)
         computing = units * prepared.step_seconds + prepared.round_seconds
@@ -153,6 +156,7 @@ def file_job(
         spec=draft.spec(network),
         prepared=draft.prepared,
         rounds=len(draft.training.rounds),
+        follows_pace=draft.job.train.balance,
         max_cost=draft.costs(network).max_cost(terms.budget),
         out=str(out(job).absolute()),
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar, cast
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -50,6 +50,7 @@ class JobRecord(Record):
     spec: Spec
     prepared: Prepared
     rounds: int
+    follows_pace: bool
     max_cost: int
     out: str
 
@@ -66,6 +67,14 @@ class Round(Record):
     version: Literal[1] = 1
     recipe: Recipe
     contributions: tuple[Contribution, ...]
+    seconds: float
+    """Of training, from the job's first assignment to this merge."""
+
+    @property
+    def stops(self) -> list[int]:
+        """How many steps each shard has taken by now."""
+        tasks = (contribution.delivery.order.task for contribution in self.contributions)
+        return [cast(int, task.parameters["start"]) + task.units for task in tasks]
 
 
 class Score(Record):

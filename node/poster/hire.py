@@ -1,6 +1,6 @@
 """A poster's side of one lease: assigns a task, and gets its result from the committee."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import trio
 
@@ -8,6 +8,7 @@ from market.blobs import digest_of
 from market.errors import PeerError
 from market.lease import Delivery, Lease, Order, Worklog
 from market.messages import FRESH_STATE, Assignment, Result
+from market.pacing import SAMPLES
 from market.signing import Signed, sign
 from market.task import Task
 from node.net.host import Contact
@@ -30,6 +31,8 @@ class Hire:
         self.worklog = Worklog(lease, workspace.spec, party.domain)
         self.starts_fresh = True
         """Whether the next task drops the carried state."""
+        self.paces: deque[float] = deque(maxlen=SAMPLES)
+        """The seconds a unit of its latest tasks."""
         self._party = party
         self._workspace = workspace
         self._tracker = tracker
@@ -48,7 +51,10 @@ class Hire:
             state=FRESH_STATE if self.starts_fresh else self.worklog.state,
         )
         order = Order(assignment=sign(assignment, party.key, party.domain), task=task)
+        start = trio.current_time()
         traffic = await party.peers.call(self._miner, ASSIGN, order, self._seconds)
+        if assignment.number:  # The first also waits for the probe.
+            self.paces.append((trio.current_time() - start) / task.units)
         self._tracker.note_traffic(self._miner.address, traffic)
         result, holders = await self._collect(order)
         delivery = Delivery(order=order, result=result)

@@ -9,7 +9,7 @@ import trio
 from market.errors import TaskError
 from market.lease import Lease
 from market.record import Digest
-from market.work.plan import Training
+from market.work.plan import Training, merge_step
 from node.poster.crew import Crew
 from node.poster.folder import JobFolder, JobState, Round, Score
 from node.poster.tracker import Tracker
@@ -95,8 +95,16 @@ class TrainingRun:
     async def _run_round(self) -> None:
         plan, index, base = self.plan, len(self.rounds), self.checkpoint
         recipe = self.rounds[-1].recipe if self.rounds else None
-        tasks = {shard: plan.task(index, shard, base, recipe) for shard in range(plan.shards)}
-        units_left, tasks_left = plan.steps - plan.rounds[index].start, len(plan.rounds) - index
+        scheduled = plan.rounds[index]
+        units = [len(scheduled)] * plan.shards
+        if self._tracker.record.follows_pace:
+            units = self._crew.share(len(scheduled), plan.steps - scheduled.start)
+        starts = self.rounds[-1].stops if self.rounds else [0] * plan.shards
+        tasks = {
+            shard: plan.task(index, shard, base, recipe, range(start, start + count))
+            for shard, (start, count) in enumerate(zip(starts, units, strict=True))
+        }
+        units_left, tasks_left = plan.steps - scheduled.stop + max(units), len(plan.rounds) - index
         if self._started is None:
             await self._crew.staff(tasks, units_left, tasks_left)
             self._started = trio.current_time() - self._tracker.progress.train_seconds
@@ -104,13 +112,13 @@ class TrainingRun:
         done = await self._crew.perform(tasks, units_left, tasks_left)
         contributions = tuple(done[shard] for shard in tasks)
         updates = [each.delivery.result.message.output for each in contributions]
-        recipe = await self._workspace.extend(base, plan.merge_step(index, updates))
-        merged = Round(recipe=recipe, contributions=contributions)
+        recipe = await self._workspace.extend(base, merge_step(updates, units))
+        seconds = trio.current_time() - self._started
+        merged = Round(recipe=recipe, contributions=contributions, seconds=round(seconds, 3))
         with trio.CancelScope(shield=True):
             await blocking(self._folder.append_round, merged)
             self.rounds.append(merged)
         self._tracker.note_traffic("poster", self._workspace.traffic)
-        seconds = trio.current_time() - self._started
         self._tracker.update(rounds_done=len(self.rounds), train_seconds=seconds)
         self._signal.notify()
 

@@ -13,7 +13,7 @@ from market.record import Digest
 from market.signing import Domain
 from market.text import printable
 from market.work.checkpoint import Checkpoint, derive
-from market.work.plan import MODEL_PREFIX, Training
+from market.work.plan import MODEL_PREFIX, Training, merge_step
 from node.poster.folder import Round
 from node.poster.output import History, SignedHistory
 
@@ -69,14 +69,20 @@ def _verify(folder: Path, signed: SignedHistory) -> Verified:
 def _signers(
     history: History, training: Training, index: int, base: Digest, merged: Round, domain: Domain
 ) -> list[str]:
+    shards = training.shards
+    starts = history.rounds[index - 1].stops if index else [0] * shards
     deliveries = [contribution.delivery for contribution in merged.contributions]
     outputs = [delivery.result.message.output for delivery in deliveries]
-    if len(outputs) != training.shards or merged.recipe.step != training.merge_step(index, outputs):
+    units = [delivery.order.task.units for delivery in deliveries]
+    is_whole = (len(units), sum(units)) == (shards, shards * len(training.rounds[index]))
+    if not is_whole or merged.recipe.step != merge_step(outputs, units):
         raise PeerError(f"round {index + 1} merges other updates than were signed")
     for shard, delivery in enumerate(deliveries):
         order = delivery.order
         assignment = order.assignment.signed_by(history.terms.poster, domain)
-        is_planned = order.task.parameters == training.task(index, shard, base).parameters
+        steps = range(starts[shard], starts[shard] + units[shard])
+        planned = training.task(index, shard, base, steps=steps)
+        is_planned = order.task.parameters == planned.parameters
         is_assigned = assignment.task == digest_of(order.task.encode())
         is_answered = delivery.result.message.assignment == assignment.digest(domain)
         if not (is_planned and is_assigned and is_answered):

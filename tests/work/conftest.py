@@ -12,7 +12,7 @@ from market.jobfile import JobFile, TrainSection
 from market.settings import validate_settings
 from market.work.batches import with_rows
 from market.work.examples import Examples
-from market.work.plan import Training
+from market.work.plan import Training, merge_step
 from market.work.prepare import prepare
 from market.work.prepare.dataset import write_dataset
 from market.work.prepare.model import Model
@@ -60,8 +60,8 @@ class LocalJob:
 
         return list(zip(steps, training.stream(shard).batches(steps, load), strict=True))
 
-    def merge(self, index, checkpoint, updates):
-        step = self.training.merge_step(index, [self.write(update) for update in updates])
+    def merge(self, checkpoint, updates):
+        step = merge_step([self.write(update) for update in updates], [1] * len(updates))
         self.visible = set(step.parts)
         return self.write(self.trainer.derive(self.blobs[checkpoint], (step,)))
 
@@ -70,7 +70,7 @@ class LocalJob:
         for index in range(len(self.training.rounds)):
             tasks = [self.training.task(index, s, checkpoint, None) for s in range(len(states))]
             updates, states = zip(*map(self.run, tasks, states), strict=True)
-            checkpoint = self.merge(index, checkpoint, updates)
+            checkpoint = self.merge(checkpoint, updates)
         return checkpoint
 
     def score(self, checkpoint):

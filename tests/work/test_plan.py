@@ -8,7 +8,7 @@ import pytest
 from market.errors import PeerError
 from market.task import Recipe, Task
 from market.work.batches import Chunk, Stream, permutation
-from market.work.plan import Training
+from market.work.plan import Training, merge_step
 from market.work.rounds import Rounds, plan_phases
 
 
@@ -70,7 +70,7 @@ def test_a_task_names_just_the_chunks_it_reads_wherever_it_starts(batch_size):
 
 
 def test_tasks_survive_the_wire(job):
-    step = job.training.merge_step(0, [job.first])
+    step = merge_step([job.first], [1])
     recipe = Recipe(target=job.first, base=job.first, step=step)
     task = job.training.task(3, 1, job.first, recipe)
     assert Task.decode(task.encode()) == task

@@ -78,6 +78,21 @@ def test_every_task_has_its_own_output_within_the_stated_size(job):
         assert len(update) == job.prepared.update_bytes < len(state) <= job.prepared.max_blob_bytes
 
 
+def test_a_faster_shard_goes_on_through_its_rows_at_the_rounds_rates(module_job):
+    x = np.random.default_rng(0).standard_normal((50, 4), np.float32)
+    settings = {"optimizer": "sgd", "momentum": 0, "lr": 0.1, "clip": 0, "warmup_steps": 0}
+    module = nn.Linear(4, 4, bias=False)
+    job = module_job(module, x, x, "mse", steps=12, round_steps=4, density=1, **settings)
+    update, _ = job.run(job.training.task(1, 0, job.first, steps=range(5, 10)))
+    weight = module.weight.detach().clone().requires_grad_()
+    for (_, rows), scheduled in zip(job.batches()[5:10], (4, 4, 5, 6, 7), strict=True):
+        batch = torch.tensor(rows["x"])
+        (gradient,) = torch.autograd.grad((batch @ weight.T - batch).square().mean(), weight)
+        weight = weight - 0.1 * (1 - scheduled / 12) * gradient
+    change = safetensors.numpy.load(update)[".exact"].reshape(4, 4)
+    np.testing.assert_allclose(change, (weight - module.weight).detach(), atol=1e-6)
+
+
 def test_the_probe_shows_a_difference_in_the_last_bit(job):
     probe = job.training.probe(job.first)
     _, state = job.run(probe)
@@ -111,7 +126,8 @@ def test_effort_is_one_number_for_a_job_and_follows_its_arithmetic(job, module_j
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda task: {"units": 1}, "1 units, but 2 steps"),
+        (lambda task: {"units": 99}, "99 units, but . steps"),
+        (lambda task: {"parameters": task.parameters | {"start": -1}}, "does not name"),
         (lambda task: {"inputs": task.inputs[:1]}, "inputs lack"),
         (lambda task: {"inputs": task.inputs[1:]}, "inputs lack"),
         (lambda task: {"parameters": {}}, "does not name"),
@@ -159,6 +175,22 @@ def test_a_state_out_of_range_is_refused(job, name, value):
         job.run(first_task(job, 1), write_safetensors(arrays))
 
 
+def test_a_large_models_state_has_half_the_bytes_and_the_same_range(module_job):
+    x = np.random.default_rng(0).standard_normal((50, 300), np.float32)
+    job = module_job(nn.Linear(300, 300), x, x, "mse")
+    wide = job.training.compression.model_copy(update={"state_bits": 32})
+    trainers = job.trainer, job.new_trainer(compression=wide)
+    states = [job.run(first_task(job), None, trainer)[1] for trainer in trainers]
+    assert len(states[0]) == pytest.approx(len(states[1]) / 2, rel=0.01)
+    updates = [job.run(first_task(job, 1), *each)[0] for each in zip(states, trainers, strict=True)]
+    assert 0 < job.trainer.distance(*updates) < 0.1
+    arrays = safetensors.numpy.load(states[0])
+    for bits in (0x7FC0, 0x7000, -0x4000):  # NaN, 1.6e29 and -2
+        arrays["square"][0] = bits
+        with pytest.raises(TaskError, match="out of range"):
+            job.run(first_task(job, 1), write_safetensors(arrays))
+
+
 def test_a_blob_of_the_wrong_kind_is_refused(job):
     update, state = job.run(first_task(job))
     with pytest.raises(TaskError, match="malformed Training"):
@@ -191,7 +223,7 @@ def test_no_task_reads_a_private_blob(job):
 def test_a_gpu_repeats_itself_and_its_update_merges_on_a_cpu(job):
     results = {job.run(first_task(job, 7), None, job.new_trainer("cuda")) for _ in range(2)}
     ((update, _),) = results
-    assert job.score(job.merge(7, job.first, [update]))["loss"] < job.score(job.first)["loss"]
+    assert job.score(job.merge(job.first, [update]))["loss"] < job.score(job.first)["loss"]
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from market.jobfile import ScheduleName
 from market.work.graph import Node, Value
 from market.work.interpreter import _bind, _look_up
 from market.work.optimizers import State, apply_gradient, learning_rate
+from market.work.plan import merge_step
 from market.work.trainer import Trainer
 from node.worker.arithmetic import fix_arithmetic
 from tests.work.optimizer_cases import OPTIMIZERS, small_training
@@ -125,7 +126,9 @@ def run_job(folder):
             )
             updates.append(keep(update))
             keep(states[shard])
-        checkpoint = keep(trainer.derive(blobs[checkpoint], (training.merge_step(index, updates),)))
+        checkpoint = keep(
+            trainer.derive(blobs[checkpoint], (merge_step(updates, [1] * len(updates)),))
+        )
     return found.hexdigest(8)
 
 

@@ -26,7 +26,7 @@ _BUILDERS: dict[Builtin, tuple[Callable[..., nn.Module], tuple[Any, ...]]] = {
 }
 """Each one's function, and the classes that it uses."""
 
-_SOURCE = '''"""The module that model.safetensors loads into. preprocessing.json describes its input."""
+_SOURCE = '''"""What model.safetensors loads into. preprocessing.json describes its input."""
 
 import math
 

@@ -13,8 +13,8 @@ from market.record import Digest
 from market.work.checkpoint import Checkpoint, derive
 from market.work.interpreter import torch_errors
 from market.work.optimizers import State
-from market.work.plan import Training
-from market.work.trainer import Trainer
+from market.work.plan import PROBE_STEPS, Training, merge_step
+from market.work.trainer import Trainer, Turn
 
 _TIMED_SECONDS = 0.2
 _MOST_STEPS = 20
@@ -45,7 +45,7 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
             trainer.run(probe, None)
             task_seconds = clock() - start
         start = clock()
-        merge = training.merge_step(0, [digest_of(update)] * training.shards)
+        merge = merge_step([digest_of(update)] * training.shards, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
         effort = trainer.effort(probe)
@@ -76,6 +76,7 @@ class _StepTimer:
         self._training = training.model_copy(update={"optimizer": optimizer})
         self._trainer = Trainer(self._training.encode(), read_blob, device)
         self._checkpoint = Checkpoint.decode(training.layout, read_blob(first))
+        self._first = first
         self._device = torch.device(device)
 
     def time(self, count: int, clock: Callable[[], float]) -> float:
@@ -86,10 +87,9 @@ class _StepTimer:
     def _run(self, count: int, clock: Callable[[], float]) -> float:
         with torch_errors("training"):
             state = State.fresh(self._training, self._device)
+            turn = Turn(self._first, self._training.probe_stream(), range(count), PROBE_STEPS)
             start = clock()
-            self._trainer.train(
-                self._checkpoint, state, self._training.probe_stream(), range(count)
-            )
+            self._trainer.train(self._checkpoint, state, turn)
         return clock() - start
 
 

@@ -28,6 +28,7 @@ from market.work.rounds import plan_phases
 
 BITS = 2
 EXACT_UP_TO = 2048
+EXACT_STATE_UP_TO = 1 << 16
 MERGE = Merge(lr=0.8, momentum=0.5)
 MERGE_ALONE = Merge(lr=1, momentum=0)
 _FORWARD_SHARE = 0.5
@@ -94,10 +95,20 @@ def _write_training(
         phases=plan_phases(steps, train.shards, train.round_steps),
         optimizer=Optimizer.of(train, model.default_lr),
         schedule=Schedule.of(train, steps),
-        compression=Compression(density=train.density, bits=BITS, exact_up_to=EXACT_UP_TO),
+        compression=_compression(layout, train),
         merge=MERGE if train.shards > 1 else MERGE_ALONE,
     )
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
+
+
+def _compression(layout: Layout, train: TrainSection) -> Compression:
+    is_narrow = train.density < 1 and layout.parameters > EXACT_STATE_UP_TO
+    return Compression(
+        density=train.density,
+        bits=BITS,
+        exact_up_to=EXACT_UP_TO,
+        state_bits=16 if is_narrow else 32,
+    )
 
 
 def _layout(objective: Objective, captured: Captured) -> Layout:
