@@ -14,6 +14,7 @@ import typer
 from cli import demo, job, network, nodes, resources, rewards, stake, testnet, wallet
 from cli.output import emit_json, set_up_logging, warn
 from market.errors import InputError, TensorbidError
+from node.heap import start_loading
 
 app = typer.Typer(
     help="Train a PyTorch model on strangers' machines and pay only for real work.",
@@ -45,6 +46,7 @@ def _root(
 
 
 def main() -> None:
+    start_loading()
     # Unwind on `kill` or a closed terminal as on Ctrl-C, so that nothing is left running.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

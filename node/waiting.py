@@ -10,6 +10,7 @@ from typing import ParamSpec, TypeVar
 import trio
 
 from market.errors import TensorbidError
+from node.heap import finish_loading
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -97,6 +98,7 @@ def run_trio(main: Callable[[], Awaitable[T]]) -> T:
         # As in a notebook. Two loops in one thread would contend for its signals.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: run_trio(main)).result()
+    finish_loading()
     with ungrouped():
         # Ctrl-C must arrive at a checkpoint, not half way through a write to a stream or the books.
         return trio.run(main, restrict_keyboard_interrupt_to_checkpoints=True)

@@ -21,6 +21,7 @@ from market.work.plan import Training
 from market.work.tensors import pack
 from node.config import NodeFiles
 from node.connection import connect_node
+from node.heap import start_loading
 from node.home import Home
 from node.miner.shift import Shift
 from node.net.wire import DELIVER
@@ -216,6 +217,7 @@ def script_the_verifier():
 
 
 if __name__ == "__main__":
+    start_loading()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     files = NodeFiles.load(Path(sys.argv[1]))
     script_the_verifier()

@@ -9,6 +9,7 @@ from market.messages import new_salt
 from market.record import Digest
 from node.config import NodeFiles
 from node.connection import connect_node
+from node.heap import start_loading
 from node.home import Home
 from node.miner.miner import Miner
 from node.miner.shift import Shift
@@ -29,6 +30,7 @@ class Cheat(Miner):
 
 
 def main() -> None:
+    start_loading()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     files = NodeFiles.load(Path(sys.argv[1]))
     run_node(files, connect_node(Home.default(), files), Cheat)

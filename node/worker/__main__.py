@@ -11,7 +11,7 @@ from typing import BinaryIO, NoReturn
 
 from market.errors import TaskError
 from market.record import Record
-from node.worker.arithmetic import fix_arithmetic
+from node.heap import finish_loading, start_loading
 from node.worker.calls import KINDS, Call, Ready
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Launch
@@ -36,6 +36,10 @@ def _give_up(reason: str) -> NoReturn:
 
 
 def _prepare(launch: Launch, lines: queue.SimpleQueue[bytes]) -> Ready:
+    # Here, so that torch loads after `start_loading`.
+    from node.worker.arithmetic import fix_arithmetic
+
+    finish_loading()
     if launch.sandbox:
         confine_files(launch)
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
@@ -48,6 +52,7 @@ def _prepare(launch: Launch, lines: queue.SimpleQueue[bytes]) -> Ready:
 
 
 def main() -> None:
+    start_loading()
     launch = Launch.decode(sys.argv[1].encode())
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
