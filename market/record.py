@@ -10,7 +10,7 @@ Digest = Annotated[str, StringConstraints(pattern=r"^0x[0-9a-f]{64}$")]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()

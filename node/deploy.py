@@ -21,7 +21,6 @@ from market.network import Network, Timing, Verifier
 from market.settings import validate_settings
 from node.config import TCP_ADDRESS, NodeFiles, init_node
 from node.home import Home
-from node.net.host import Contact
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +109,9 @@ def write_network(path: Path, network: Network) -> None:
 
 
 def make_verifier(address: str, peer: str) -> Verifier:
+    # It loads libp2p, which most of the testnet's commands do without.
+    from node.net.host import Contact
+
     place = peer.rpartition("/p2p/")[0]
     if not re.match(TCP_ADDRESS, place) or not 0 < int(place.rpartition("/")[2]) < 2**16:
         raise InputError(

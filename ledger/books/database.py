@@ -8,11 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, event, inspect, make_url
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
 from sqlalchemy.schema import CreateSchema
 from sqlmodel import Session, create_engine
@@ -20,6 +17,8 @@ from sqlmodel import Session, create_engine
 from market.errors import InputError, TensorbidError
 from market.text import printable
 
+REVISION = "1"
+"""Of the last migration."""
 _BUSY_SECONDS = 30
 _CONNECT_SECONDS = 10
 _MIGRATING = threading.Lock()
@@ -53,13 +52,11 @@ class Database:
             self._name = self.engine.url.set(query={}).render_as_string(hide_password=True)
             self._fix = "Check the server, and books in the node's config."
         self._writer = self.engine.execution_options(writes=True)
-        try:
-            with self._explained(DatabaseError), opening, _MIGRATING, self._writer.begin() as link:
-                if isinstance(place, Schema):
-                    link.execute(CreateSchema(place.name, if_not_exists=True))
-                command.upgrade(_alembic_config(link), "head")
-        except CommandError:
-            raise BooksError(f"A newer Tensorbid wrote {self._name}. Upgrade this one.") from None
+        with self._explained(DatabaseError), opening, _MIGRATING, self._writer.begin() as link:
+            if isinstance(place, Schema):
+                link.execute(CreateSchema(place.name, if_not_exists=True))
+            if _revision(link) != REVISION:
+                self._migrate(link)
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -70,6 +67,20 @@ class Database:
     def writing(self) -> Iterator[Session]:
         with self._explained(OperationalError), Session(self._writer) as session, session.begin():
             yield session
+
+    def _migrate(self, connection: Connection) -> None:
+        # Alembic is slow to load, and most books are up to date.
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        config = Config(attributes={"connection": connection})
+        folder = Path(__file__).parent / "migrations"
+        config.set_main_option("script_location", str(folder).replace("%", "%%"))
+        try:
+            command.upgrade(config, "head")
+        except CommandError:
+            raise BooksError(f"A newer Tensorbid wrote {self._name}. Upgrade this one.") from None
 
     @contextmanager
     def _explained(self, expected: type[DBAPIError]) -> Iterator[None]:
@@ -82,11 +93,10 @@ class Database:
             ) from None
 
 
-def _alembic_config(connection: Connection) -> Config:
-    config = Config(attributes={"connection": connection})
-    folder = Path(__file__).parent / "migrations"
-    config.set_main_option("script_location", str(folder).replace("%", "%%"))
-    return config
+def _revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table("alembic_version"):
+        return None
+    return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
 
 
 def _open_sqlite(path: Path) -> Engine:

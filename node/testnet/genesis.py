@@ -12,7 +12,6 @@ from market.network import Network, Timing, Verifier
 from node.config import init_node
 from node.deploy import Blueprint, deploy_network, free_ports, paced, write_network
 from node.home import Home
-from node.party import node_peer
 from node.testnet.layout import Member, TestnetFiles
 from node.worker.sandbox import sandbox_trouble
 
@@ -48,6 +47,9 @@ def create_network(
     home: Home, rpc_url: str, size: Size, timing: Timing, pace: Pace
 ) -> tuple[Member, ...]:
     """On a chain that mines at once, and that takes up `pace` only afterwards."""
+    # It loads libp2p, which the other testnet commands do without.
+    from node.party import node_peer
+
     files = TestnetFiles(home)
     members, keys, verifiers = [], [], []
     for number, port in enumerate(free_ports(size.verifiers), start=1):

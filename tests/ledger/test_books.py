@@ -11,6 +11,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlmodel import SQLModel
 
 from ledger.books import Books, BooksError, Schema
+from ledger.books.database import REVISION
 from ledger.contracts import MarketView
 from ledger.keys import new_key
 from market.errors import InputError
@@ -48,7 +49,9 @@ def first_delivery(deal):
 
 def test_the_migrations_give_the_tables_that_the_code_uses(place):
     with Books(place).database.engine.connect() as link:
-        assert compare_metadata(MigrationContext.configure(link), SQLModel.metadata) == []
+        context = MigrationContext.configure(link)
+        assert compare_metadata(context, SQLModel.metadata) == []
+        assert context.get_current_revision() == REVISION
 
 
 def test_books_from_a_later_version_are_refused(place):
