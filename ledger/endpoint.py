@@ -13,6 +13,7 @@ from http import HTTPStatus
 from typing import Any, cast
 
 import requests
+from requests.utils import get_netrc_auth
 from urllib3.exceptions import ProtocolError
 from web3 import HTTPProvider
 from web3.exceptions import BadResponseFormat, TooManyRequests, Web3Exception
@@ -45,7 +46,7 @@ class Retries:
 class Endpoint(HTTPProvider):
     def __init__(self, url: str, retries: Retries) -> None:
         timeouts = {"timeout": (retries.connect, retries.answer)}
-        super().__init__(url, request_kwargs=timeouts, exception_retry_configuration=None)
+        super().__init__(url, timeouts, _open_session(url), exception_retry_configuration=None)
         # A contract could otherwise answer a read by making us fetch a URL of its choice.
         self.global_ccip_read_enabled = False
         self._retries = retries
@@ -90,6 +91,15 @@ class Endpoint(HTTPProvider):
         # web3 takes any failed call that has `data`, even null, for a contract's refusal.
         fault.pop("data", None)
         return cast(RPCResponse, answer)
+
+
+def _open_session(url: str) -> requests.Session:
+    """Reads proxies, certificates and .netrc once. That is a third of a request's cost."""
+    session = requests.Session()
+    found = session.merge_environment_settings(url, {}, None, None, None)
+    session.proxies, session.verify = found["proxies"], found["verify"]
+    session.auth, session.trust_env = get_netrc_auth(url), False
+    return session
 
 
 def _parse(body: bytes) -> dict[str, Any]:

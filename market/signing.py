@@ -1,7 +1,7 @@
 """EIP-712 typed data. A message's fields are its type, and a domain binds it to one market."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from eth_account import Account
@@ -17,6 +17,9 @@ from pydantic.alias_generators import to_camel
 from market.errors import PeerError
 from market.record import Digest, Record
 
+_REMEMBERED = 256
+"""A node meets the same few addresses all the time, and each message several times in a row."""
+
 
 @dataclass(frozen=True)
 class Solidity:
@@ -25,6 +28,7 @@ class Solidity:
     name: str
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def _checksummed(address: str) -> str:
     return to_checksum_address(address)
 
@@ -52,20 +56,8 @@ class Domain:
 
 class Message(Record):
     def digest(self, domain: Domain) -> Digest:
-        typed = self.typed(domain)
+        typed = _typed(self, domain)
         return "0x" + keccak(b"\x19" + typed.version + typed.header + typed.body).hex()
-
-    def typed(self, domain: Domain) -> SignableMessage:
-        return encode_typed_data(
-            {
-                "name": "Tensorbid",
-                "version": "1",
-                "chainId": domain.chain_id,
-                "verifyingContract": domain.market,
-            },
-            {type(self).__name__: _fields(type(self))},
-            self.to_struct(),
-        )
 
     def to_struct(self) -> dict[str, Any]:
         """The message as Solidity spells it."""
@@ -77,6 +69,20 @@ class Message(Record):
         return cls.model_validate(
             {k: "0x" + v.hex() if isinstance(v, bytes) else v for k, v in values.items()}
         )
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _typed(message: Message, domain: Domain) -> SignableMessage:
+    return encode_typed_data(
+        {
+            "name": "Tensorbid",
+            "version": "1",
+            "chainId": domain.chain_id,
+            "verifyingContract": domain.market,
+        },
+        {type(message).__name__: _fields(type(message))},
+        message.to_struct(),
+    )
 
 
 @cache
@@ -103,7 +109,7 @@ class Signed(Record, Generic[M]):
         if raw[64] not in (27, 28) or not 0 < r < SECPK1_N or not 0 < s <= SECPK1_N // 2:
             raise PeerError("the signature is not in canonical form")
         try:
-            return str(Account.recover_message(self.message.typed(domain), signature=raw))
+            return str(Account.recover_message(_typed(self.message, domain), signature=raw))
         except BadSignature:
             raise PeerError("the signature is invalid") from None
 
@@ -114,6 +120,6 @@ class Signed(Record, Generic[M]):
 
 
 def sign(message: M, key: LocalAccount, domain: Domain) -> Signed[M]:
-    signature = "0x" + bytes(key.sign_message(message.typed(domain)).signature).hex()
+    signature = "0x" + bytes(key.sign_message(_typed(message, domain)).signature).hex()
     wrapper: type[Signed[M]] = Signed[type(message)]  # type: ignore[assignment, misc]
     return wrapper(message=message, signature=signature)

@@ -49,16 +49,17 @@ class Follower:
         """As far as the endpoint has got. Several processes may do so at once."""
         head = self._chain.block()
         with suppress(BehindError, _ForkedError):
-            while not self._advance(head):
+            while (position := self._advance(head)) is None:
                 log.debug("Another process wrote to the books first.")
+            return position
         return self._position()
 
-    def _advance(self, head: Block) -> bool:
+    def _advance(self, head: Block) -> Position | None:
         position = self._position()
         try:
             for page in self._pages(position, head):
                 if not self._write(position, [page]):
-                    return False
+                    return None
                 position = page.end
         except _ForkedError:
             log.warning(
@@ -68,8 +69,8 @@ class Follower:
             )
             # All in one write, so that no reader sees the books half rebuilt.
             pages = [_Page([], self._origin), *self._pages(self._origin, head)]
-            return self._write(position, pages, afresh=True)
-        return True
+            return pages[-1].end if self._write(position, pages, afresh=True) else None
+        return position
 
     def _pages(self, position: Position, head: Block) -> Iterator[_Page]:
         confirmed = head.number - self._network.confirmations

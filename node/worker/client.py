@@ -75,6 +75,8 @@ class Worker:
                 raise WorkerError("the worker ran out of memory")
             if answer.rejected is not None:
                 raise TaskError(printable(answer.rejected))
+            if not answer.files:
+                return Product({}, answer.numbers)
             with _own_fault("store the worker's output"):
                 return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
