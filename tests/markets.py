@@ -1,11 +1,12 @@
 """A running testnet, with a poster in the test's own process so that it can act mid-job."""
 
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import tomli_w
+import trio
 
 from ledger.keys import load_key
 from market.jobfile import JobFile
@@ -21,6 +22,7 @@ from node.testnet.demo import JOB_FILE
 from node.testnet.genesis import TIMING
 from node.testnet.testnet import Testnet
 from node.waiting import Signal
+from node.worker.client import open_worker
 from tests.commands import ROOT, Terminal, processes_under
 
 QUICK = TIMING.model_copy(update={"bids": 10, "auction": 0.6})
@@ -48,9 +50,30 @@ def start_member(testnet, name):
     testnet.start_member(name, scripted if name in ("verifier-1", "cheater-1") else None)
 
 
+class KeptWorkers:
+    """Lends one job's workers to the next, since loading torch costs more than most of the jobs."""
+
+    def __init__(self, folder):
+        self._folder, self._workers = folder, {}
+
+    @asynccontextmanager
+    async def open(self, _folder, *arguments, profile, sandbox, eager):
+        if profile not in self._workers:
+            options = {"profile": profile, "sandbox": sandbox, "eager": False}
+            async with open_worker(self._folder / profile, *arguments, **options) as worker:
+                self._workers[profile] = worker
+            if eager:
+                await worker.spawn()
+        yield self._workers[profile]
+
+    async def stop(self):
+        for worker in self._workers.values():
+            await worker.stop()
+
+
 class Market:
-    def __init__(self, testnet):
-        self.testnet, self.home = testnet, testnet.home
+    def __init__(self, testnet, workers):
+        self.testnet, self.home, self.workers = testnet, testnet.home, workers
         self.terminal = Terminal(self.home.root)
         key = load_key(self.home.wallet)
         self.poster = Connection.open(self.home, testnet.network, key, self.home.poster_data)
@@ -114,7 +137,10 @@ class Market:
         names = [*bidders, *["cheater-1"] * (folder.path / "miner").exists()]
         awaited = {self.member(name).address for name in names}
         take_bid, arrived = Auctioneer._take_bid, Signal()
-        with patch.object(Auctioneer, "_take_bid", take_together):
+        with (
+            patch.object(Auctioneer, "_take_bid", take_together),
+            patch("node.workers.open_worker", self.workers.open),
+        ):
             summary = run_job(folder, self.poster, LOOPBACK, show, pause)
         assert not acts, "the job ended before the test could act"
         self.assert_settled(summary)
@@ -137,14 +163,15 @@ class Market:
 
 @contextmanager
 def open_market(root, size, timing=QUICK, pace=None):
-    testnet = Testnet(Home(Path(root)))
+    testnet, workers = Testnet(Home(Path(root))), KeptWorkers(Path(root) / "workers")
     try:
         testnet.start_chain(size, timing, pace)
         for member in testnet.files.read().members:
             start_member(testnet, member.name)
         testnet.wait_until_ready()
-        yield Market(testnet)
+        yield Market(testnet, workers)
     finally:
+        trio.run(workers.stop)
         testnet.down()
     assert not processes_under(root)
     for log in testnet.files.root.glob("*.log"):
