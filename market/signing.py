@@ -1,12 +1,13 @@
-"""EIP-712 typed data. A message's fields are its type, and a domain binds it to one market."""
+"""EIP-712 typed data. A message's fields are its type, and a domain binds it to one market.
+
+eth-account takes half a second to load. Workers import these types and never sign, so it is
+imported where it is used.
+"""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
-from eth_account import Account
-from eth_account.messages import SignableMessage, encode_typed_data
-from eth_account.signers.local import LocalAccount
 from eth_keys.constants import SECPK1_N
 from eth_keys.exceptions import BadSignature
 from eth_utils.address import to_checksum_address
@@ -16,6 +17,10 @@ from pydantic.alias_generators import to_camel
 
 from market.errors import PeerError
 from market.record import Digest, Record
+
+if TYPE_CHECKING:
+    from eth_account.messages import SignableMessage
+    from eth_account.signers.local import LocalAccount
 
 _REMEMBERED = 256
 """A node meets the same few addresses all the time, and each message several times in a row."""
@@ -72,7 +77,9 @@ class Message(Record):
 
 
 @lru_cache(maxsize=_REMEMBERED)
-def _typed(message: Message, domain: Domain) -> SignableMessage:
+def _typed(message: Message, domain: Domain) -> "SignableMessage":
+    from eth_account.messages import encode_typed_data
+
     return encode_typed_data(
         {
             "name": "Tensorbid",
@@ -104,6 +111,8 @@ class Signed(Record, Generic[M]):
 
     def signer(self, domain: Domain) -> str:
         """Who signed. Accepts exactly the signatures that the contract accepts."""
+        from eth_account import Account
+
         raw = bytes.fromhex(self.signature[2:])
         r, s = int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
         if raw[64] not in (27, 28) or not 0 < r < SECPK1_N or not 0 < s <= SECPK1_N // 2:
@@ -119,7 +128,7 @@ class Signed(Record, Generic[M]):
         return self.message
 
 
-def sign(message: M, key: LocalAccount, domain: Domain) -> Signed[M]:
+def sign(message: M, key: "LocalAccount", domain: Domain) -> Signed[M]:
     signature = "0x" + bytes(key.sign_message(_typed(message, domain)).signature).hex()
     wrapper: type[Signed[M]] = Signed[type(message)]  # type: ignore[assignment, misc]
     return wrapper(message=message, signature=signature)

@@ -21,10 +21,18 @@ def commands(group, path=()):
             yield (*path, name), command
 
 
-def test_help_loads_nothing_heavy():
-    script = "import sys, cli.main; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "needed"),
+    [
+        ("cli.main", set()),
+        pytest.param("market.work.trainer", {"torch", "numpy"}, marks=pytest.mark.slow),
+    ],
+)
+def test_help_and_workers_load_only_what_they_need(module, needed):
+    script = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"torch", "web3", "libp2p", "sqlalchemy", "eth_account", "numpy"} & set(loaded)
+    heavy = {"torch", "web3", "libp2p", "sqlalchemy", "eth_account", "numpy", "pyarrow"}
+    assert heavy & set(loaded) == needed
 
 
 def test_every_command_takes_json_and_none_takes_a_secret():
