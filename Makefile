@@ -30,7 +30,7 @@ test-fast: .venv/.dev
 
 test-portable: .venv/.dev
 	@scripts/require.sh qemu-user
-	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py
+	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/work/test_transformers.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
