@@ -155,11 +155,14 @@ class _Writer:
         named = dict(zip((entry.name for entry in schema.arguments), args, strict=False)) | kwargs
         example = node.meta["val"]
         examples = [example] if isinstance(example, Tensor) else example
+        shapes = tuple(tuple(tensor.shape) for tensor in examples)
+        if not all(isinstance(size, int) for shape in shapes for size in shape):
+            self.unsupported.add(f"{_describe(node)} with a shape that depends on values")
+            return None
         results = [Value(value=self._count + number) for number in range(len(examples))]
         self._count += len(results)
         self._note_aliases(schema, named, results)
         arguments = {key: _argument(value, name) for key, value in named.items()}
-        shapes = tuple(tuple(tensor.shape) for tensor in examples)
         self.nodes.append(Node(operator=name, arguments=arguments, shapes=shapes, grad=grad))
         return results[0] if isinstance(example, Tensor) else results
 

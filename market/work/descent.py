@@ -191,7 +191,7 @@ def _factor_sizes(layout: Layout) -> Iterator[int]:
 def _adafactor(step: Descent) -> None:
     eps, share = step.optimizer.eps, power(step.number, ADAFACTOR_DECAY)
     lr = min(step.lr, 1 / math.sqrt(step.number))
-    squares = step.moments["square"].split(list(_factor_sizes(step.layout)))
+    squares = torch.split(step.moments["square"], list(_factor_sizes(step.layout)))
     for (spec, place), square in zip(step.layout.places(), squares, strict=True):
         if not spec.size:
             continue

@@ -66,7 +66,7 @@ def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    halfway = functional.linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    halfway = torch.unflatten(functional.linear(second, weight.flatten(0, 1)), -1, weight.shape[:2])
     product: Tensor = (halfway * first[..., None, :]).sum(-1)
     return product if bias is None else product + bias
 

@@ -77,9 +77,16 @@ def test_rewritten_operators_give_the_same_loss_and_gradient(module_job):
     assert {"scatter_reduce.two", "index_put.default", "sqrt.default"} <= operators
 
 
-def test_an_operator_with_an_unlisted_part_is_refused_by_its_own_name(module_job):
-    with pytest.raises(InputError, match=r"do not run: aten\.arctan\.default\. "):
-        module_job(joined(lambda x: [x.arctan()]), *examples(TABLE))
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (torch.arctan, "aten.arctan.default"),
+        (lambda x: x[x > 0].sum(), "aten.index.Tensor with a shape that depends on values"),
+    ],
+)
+def test_what_cannot_be_rewritten_is_refused_by_its_own_name(module_job, function, named):
+    with pytest.raises(InputError, match=f"do not run: .*{named}"):
+        module_job(joined(lambda x: [function(x)]), *examples(TABLE))
 
 
 def test_effort_counts_only_the_gradients_that_are_needed(module_job):

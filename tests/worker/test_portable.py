@@ -21,6 +21,7 @@ from market.work.operators import OPERATORS, WITHOUT_GRADIENT
 from market.work.stand_ins import stand_in
 from market.work.tensors import vector
 from node.worker.profiles import environment, portable_arithmetic
+from tests.work.optimizer_cases import OPTIMIZERS
 from tests.worker.fingerprints import save_job
 from tests.worker.harness import ROOT
 from tests.worker.jobs import MODELS, architecture_job
@@ -28,7 +29,7 @@ from tests.worker.operator_cases import CASES
 
 IS_WHOLE = os.environ.get("PORTABLE") == "all"
 DTYPES = ("float32", "float64", "float16") if IS_WHOLE else ("float32",)
-JOBS = {"resnet": "sgd", "hand-written attention": "adamw", "wide": "adamw"}
+JOBS = {"resnet": "sgd", "wide": "adamw"}
 if IS_WHOLE:
     JOBS = dict.fromkeys(MODELS, "adamw") | JOBS
 ESTIMATES = re.compile(rb" v?r(?:cp|sqrt)[ps]s ")
@@ -65,6 +66,7 @@ def test_operators_and_whole_tasks_give_the_same_bits_on_another_vendor(tmp_path
 
     assert here["class"] == portable_arithmetic()
     assert here.keys() == there.keys() >= {f"job {name}" for name in JOBS}
+    assert here.keys() >= {f"optimizer {name}" for name in OPTIMIZERS}
     assert [key for key in here if here[key] != there[key]] == []
     backward = {key.split()[0] for key in here if "float32 backward" in key}
     assert OPERATORS - backward == WITHOUT_GRADIENT
