@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     lr: float
     seed: int
     round_steps: int
+    balance: bool
     optimizer: "OptimizerName | type[Optimizer]"
     momentum: float
     nesterov: bool
