@@ -4,7 +4,7 @@ from typing import get_args
 
 from market.jobfile import OptimizerName, TrainSection
 from market.work.learning import Optimizer, Schedule
-from market.work.plan import Layout, Training
+from market.work.plan import Compression, Layout, Training
 from market.work.rounds import Phase
 from market.work.tensors import TensorSpec
 
@@ -28,6 +28,7 @@ def small_training(steps, **keys):
     return Training.model_construct(
         layout=Layout(weights=weights, buffers=()),
         chunks=((),),
+        compression=Compression(density=1, bits=2, exact_up_to=0),
         phases=(Phase(rounds=1, steps=steps),),
         optimizer=Optimizer.decode(Optimizer.of(train).encode()),
         schedule=Schedule.decode(Schedule.of(train, steps).encode()),
