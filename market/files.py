@@ -7,7 +7,8 @@ from pathlib import Path
 from market.errors import TensorbidError
 
 
-def write_file(path: Path, data: bytes, *, mode: int = 0o644) -> None:
+def write_file(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
+    """Unless `durable`, a power cut may still leave a part."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".part-")
@@ -15,8 +16,9 @@ def write_file(path: Path, data: bytes, *, mode: int = 0o644) -> None:
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(data)
-                file.flush()
-                os.fsync(descriptor)
+                if durable:
+                    file.flush()
+                    os.fsync(descriptor)
             part.chmod(mode)
             part.replace(path)
         finally:

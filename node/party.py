@@ -12,7 +12,6 @@ from eth_account.signers.local import LocalAccount
 
 from ledger.chain import ChainError, RevertedError
 from ledger.keys import derive_secret
-from market.blobs import Manifest
 from market.errors import PeerError
 from market.lease import Lease
 from market.messages import Terms
@@ -23,7 +22,8 @@ from node.connection import Connection
 from node.net.gossip import Gossip, open_gossip
 from node.net.host import Contact, open_host, peer_id
 from node.net.peers import Peers
-from node.net.wire import CHUNK, MANIFEST, BlobName, ChunkName
+from node.net.transfer import serve_blobs
+from node.net.wire import BlobName
 from node.store import BlobStore
 from node.waiting import blocking
 from node.watch import ChainWatch
@@ -56,8 +56,7 @@ class Party:
         self.account = self.connection.account
         self.network = self.connection.network
         self.domain = self.network.domain
-        self.peers.handle(MANIFEST, self._manifest)
-        self.peers.handle(CHUNK, self._chunk)
+        serve_blobs(self.peers, self._store_for)
 
     def committee(self, terms: Terms) -> list[Contact]:
         """The job's verifiers other than this node. All must be on the network's list."""
@@ -131,20 +130,6 @@ class Party:
                 del self._users[job], self._workspaces[job]
         if job not in self._workspaces:
             workspace.store.remove()
-
-    async def _manifest(self, caller: Contact, name: BlobName) -> Manifest:
-        store = await self._store_for(caller, name)
-        try:
-            return await blocking(store.manifest, name.blob)
-        except FileNotFoundError:
-            raise PeerError("the blob is gone") from None
-
-    async def _chunk(self, caller: Contact, name: ChunkName) -> bytes:
-        store = await self._store_for(caller, name)
-        try:
-            return await blocking(store.chunk, name.blob, name.index)
-        except FileNotFoundError:
-            raise PeerError("the blob is gone") from None
 
     async def _store_for(self, caller: Contact, name: BlobName) -> BlobStore:
         workspace = self._workspaces.get(name.job)

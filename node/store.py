@@ -2,17 +2,27 @@
 
 import os
 import shutil
-from functools import lru_cache
+import threading
 from pathlib import Path
 
-from market.blobs import CHUNK_BYTES, Manifest, digest_of
+from market.blobs import CHUNK_BYTES, Manifest, digest_of, hash_chunk
+from market.errors import TensorbidError
 from market.files import write_file
 from market.record import Digest
 
 
+class DamagedBlobError(TensorbidError):
+    """The stored copy was not the blob, and has been discarded."""
+
+
 class BlobStore:
+    """A power cut can tear a file that was never flushed, so whatever leaves here is checked."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._manifests: dict[Digest, Manifest] = {}
+        """Of blobs of several chunks that this process has hashed."""
+        self._hashing = threading.Lock()
         folder.mkdir(parents=True, exist_ok=True)
 
     def __contains__(self, blob: Digest) -> bool:
@@ -27,31 +37,85 @@ class BlobStore:
         return blob
 
     def read(self, blob: Digest) -> bytes:
-        return self.path(blob).read_bytes()
+        data = self.path(blob).read_bytes()
+        self._validate(blob, digest_of(data))
+        return data
 
-    def adopt(self, file: Path) -> Digest:
-        """Move a file in. Call `flush` on it if it must survive a power cut."""
-        blob = digest_of_file(file)
+    def adopt(self, file: Path, manifest: Manifest | None = None) -> Digest:
+        """Move a file in, hashing it unless its `manifest` is known. It is not flushed."""
+        manifest = manifest or _manifest(file)
+        blob = manifest.digest
         file.replace(self.path(blob))
+        self._remember(blob, manifest)
         return blob
 
     def flush(self, blob: Digest) -> None:
-        with self.path(blob).open("rb") as file:
-            os.fsync(file.fileno())
+        """On return a sound copy will survive a power cut."""
+        self.manifest(blob)
+        _flush(self.path(blob))
 
     def chunk(self, blob: Digest, index: int) -> bytes:
-        with self.path(blob).open("rb") as file:
-            file.seek(index * CHUNK_BYTES)
-            return file.read(CHUNK_BYTES)
+        self.manifest(blob)
+        with self.path(blob).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), CHUNK_BYTES, index * CHUNK_BYTES)
 
     def manifest(self, blob: Digest) -> Manifest:
-        return _stored_manifest(self.path(blob))
+        if (manifest := self._manifests.get(blob)) is None:
+            with self._hashing:
+                manifest = self._manifests.get(blob) or _manifest(self.path(blob))
+                self._validate(blob, manifest.digest)
+                self._remember(blob, manifest)
+        return manifest
 
     def discard(self, blob: Digest) -> None:
+        self._manifests.pop(blob, None)
         self.path(blob).unlink(missing_ok=True)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _remember(self, blob: Digest, manifest: Manifest) -> None:
+        if len(manifest.chunks) > 1:
+            self._manifests[blob] = manifest
+
+    def _validate(self, blob: Digest, found: Digest) -> None:
+        if found != blob:
+            self.discard(blob)
+            raise DamagedBlobError(f"the stored copy of blob {blob[:10]} was damaged")
+
+
+class PartialBlob:
+    """The chunks of a blob that have come so far. They outlive the process. Every method blocks."""
+
+    def __init__(self, store: BlobStore, manifest: Manifest) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._path = store.path(manifest.digest).with_suffix(".part")
+
+    def missing(self) -> list[int]:
+        self._path.touch()
+        with self._path.open("rb") as file:
+            indices = range(len(self._manifest.chunks))
+            return [index for index in indices if not self._fits(index, file.read(CHUNK_BYTES))]
+
+    def add(self, index: int, chunk: bytes) -> bool:
+        """False if that is not the chunk."""
+        if not self._fits(index, chunk):
+            return False
+        with self._path.open("r+b") as file:
+            file.seek(index * CHUNK_BYTES)
+            file.write(chunk)
+        return True
+
+    def finish(self, durable: bool) -> None:
+        if durable:
+            _flush(self._path)
+        self._store.adopt(self._path, self._manifest)
+
+    def _fits(self, index: int, chunk: bytes) -> bool:
+        # A manifest could hash chunks of other lengths, which would not make up its blob.
+        length = min(CHUNK_BYTES, self._manifest.size - index * CHUNK_BYTES)
+        return len(chunk) == length and hash_chunk(chunk) == self._manifest.chunks[index]
 
 
 def digest_of_file(path: Path) -> Digest:
@@ -63,4 +127,6 @@ def _manifest(path: Path) -> Manifest:
         return Manifest.of(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
-_stored_manifest = lru_cache(maxsize=64)(_manifest)
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Self, cast
 
 import trio
 from libp2p import new_host
-from libp2p.abc import IHost, INetConn
+from libp2p.abc import IHost, INetConn, INetStream
 from libp2p.crypto import ed25519, x25519
 from libp2p.crypto.keys import KeyPair
 from libp2p.custom_types import TProtocol
@@ -35,6 +35,7 @@ from node.waiting import shielded
 NETWORK_ERRORS = (BaseLibp2pError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _DIAL_SECONDS = 15
 _CLOSE_SECONDS = 3
+_GRACE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,35 @@ async def dial(host: IHost, contact: Contact) -> None:
             await host.connect(PeerInfo(contact.peer, places))
     except (*NETWORK_ERRORS, MultiaddrError, trio.TooSlowError):
         raise PeerError(f"cannot reach {contact.address}") from None
+
+
+async def open_stream(host: IHost, contact: Contact, protocol: TProtocol) -> INetStream:
+    """Opening takes writes, and cancelling one breaks the connection. So it gets time to finish."""
+
+    async def negotiate() -> None:
+        with opening, suppress(*NETWORK_ERRORS):
+            opened.append(await host.new_stream(contact.peer, [protocol]))
+        finished.set()
+
+    await dial(host, contact)
+    opened: list[INetStream] = []
+    opening, finished = trio.CancelScope(shield=True), trio.Event()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(negotiate)
+            try:
+                await finished.wait()
+            finally:
+                opening.deadline = trio.current_time() + _GRACE_SECONDS
+    except BaseException:
+        for stream in opened:
+            await abandon(stream)
+        raise
+    if not opened:
+        raise PeerError(f"cannot open a stream to {contact.address}")
+    return opened[0]
+
+
+async def abandon(stream: INetStream) -> None:
+    with shielded(1), suppress(*NETWORK_ERRORS):
+        await stream.reset()

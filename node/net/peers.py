@@ -18,15 +18,8 @@ from market.network import Network
 from market.record import Record
 from market.signing import Signed, sign
 from market.text import printable
-from node.net.frames import (
-    BrokenStreamError,
-    abandon,
-    read_bytes,
-    read_frame,
-    read_head,
-    write_frame,
-)
-from node.net.host import NETWORK_ERRORS, Contact, dial, is_connected, listening_places
+from node.net.frames import BrokenStreamError, Frames
+from node.net.host import Contact, dial, is_connected, listening_places, open_stream
 from node.net.quota import Quota
 from node.net.wire import Method, Q, R
 from node.waiting import each
@@ -43,6 +36,8 @@ _IDLE_SECONDS = 60
 _KEPT_STREAMS = 8
 _PARTING_SECONDS = 2
 _DISCARD_BYTES = 64 << 10
+_REPLY_WINDOW = 4 << 20
+"""So that a chunk never waits for a window update, which libp2p polls for every 10 ms."""
 
 
 class RefusedError(PeerError):
@@ -63,7 +58,7 @@ class Peers:
         self._address = key.address
         self._network = network
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[..., Awaitable[Any]]]] = {}
-        self._idle: dict[ID, list[tuple[float, INetStream]]] = {}
+        self._idle: dict[ID, list[tuple[float, Frames]]] = {}
         self._quotas: dict[ID, Quota] = {}
         host.set_stream_handler(PROTOCOL, self._serve)
 
@@ -102,29 +97,25 @@ class Peers:
                 return await self._exchange(contact, kept.pop()[1], [(name, body)])
             except BrokenStreamError:
                 log.debug("A kept stream to %s was dead.", contact.address)
-        await dial(self.host, contact)
-        try:
-            stream = await self.host.new_stream(contact.peer, [PROTOCOL])
-        except NETWORK_ERRORS:
-            raise PeerError(f"cannot open a stream to {contact.address}") from None
+        stream = Frames(await open_stream(self.host, contact, PROTOCOL), _REPLY_WINDOW)
         hello = (f"hello {VERSION}", self.card.encode())
         return await self._exchange(contact, stream, [hello, (name, body)])
 
     async def _exchange(
-        self, contact: Contact, stream: INetStream, frames: list[tuple[str, bytes]]
+        self, contact: Contact, stream: Frames, frames: list[tuple[str, bytes]]
     ) -> tuple[str, bytes]:
         reusable = False
         try:
             for tag, body in frames:
-                await write_frame(stream, tag, body)
-            reply = await read_frame(stream, self._limit(contact))
+                await stream.write(tag, body)
+            reply = await stream.read(self._limit(contact))
             kept = self._idle.setdefault(contact.peer, [])
             if reusable := len(kept) < _KEPT_STREAMS and reply[0] != "goodbye":
                 kept.append((trio.current_time(), stream))
             return reply
         finally:
             if not reusable:
-                await abandon(stream)
+                await stream.abandon()
 
     async def _drop_idle_streams(self) -> None:
         oldest = trio.current_time() - _IDLE_SECONDS / 2
@@ -132,42 +123,43 @@ class Peers:
         fresh = {peer: [k for k in kept if k[0] >= oldest] for peer, kept in self._idle.items()}
         self._idle = {peer: kept for peer, kept in fresh.items() if kept}
         for stream in stale:
-            await abandon(stream)
+            await stream.abandon()
 
-    async def _serve(self, stream: INetStream) -> None:
+    async def _serve(self, opened: INetStream) -> None:
+        stream = Frames(opened)
         try:
             with trio.fail_after(CALL_SECONDS):
                 caller = await self._greet(stream)
             while True:
                 with trio.fail_after(_IDLE_SECONDS):
-                    name, size = await read_head(stream)
+                    name, size = await stream.read_head()
                 with self._quota(stream).admit(size, self._limit(caller)):
                     with trio.fail_after(_IDLE_SECONDS):
-                        body = await read_bytes(stream, size)
-                    await write_frame(stream, *await self._answer(caller, name, body))
+                        body = await stream.read_bytes(size)
+                    await stream.write(*await self._answer(caller, name, body))
         except (BrokenStreamError, trio.TooSlowError) as error:
             log.debug("A stream ended: %s", error)
         except PeerError as error:
             await _turn_away(stream, str(error))
         finally:
-            await abandon(stream)
+            await stream.abandon()
 
-    async def _greet(self, stream: INetStream) -> Contact:
-        tag, size = await read_head(stream)
+    async def _greet(self, stream: Frames) -> Contact:
+        tag, size = await stream.read_head()
         with self._quota(stream).admit(size, MAX_MESSAGE_BYTES):
             if tag != f"hello {VERSION}":
                 raise PeerError(
                     f"this node speaks protocol version {VERSION} and yours speaks "
                     f"{tag.removeprefix('hello ')!r:.20}. Upgrade the older one"
                 )
-            card = Signed[Card].decode(await read_bytes(stream, size))
+            card = Signed[Card].decode(await stream.read_bytes(size))
         caller = Contact.from_card(card, self._network.domain)
-        if caller.peer != stream.muxed_conn.peer_id:
+        if caller.peer != stream.peer:
             raise PeerError("the card is for another peer")
         return caller
 
-    def _quota(self, stream: INetStream) -> Quota:
-        return self._quotas.setdefault(stream.muxed_conn.peer_id, Quota())
+    def _quota(self, stream: Frames) -> Quota:
+        return self._quotas.setdefault(stream.peer, Quota())
 
     async def _answer(self, caller: Contact, name: str, body: bytes) -> tuple[str, bytes]:
         try:
@@ -187,9 +179,9 @@ class Peers:
         return MAX_VERIFIER_MESSAGE_BYTES if peer.address in self.verifiers else MAX_MESSAGE_BYTES
 
 
-async def _turn_away(stream: INetStream, reason: str) -> None:
+async def _turn_away(stream: Frames, reason: str) -> None:
     """Say why the stream is ending. Resetting it at once could discard that unread."""
     with trio.move_on_after(_PARTING_SECONDS), suppress(BrokenStreamError):
-        await write_frame(stream, "goodbye", reason.encode())
+        await stream.write("goodbye", reason.encode())
         while True:
-            await read_bytes(stream, _DISCARD_BYTES)
+            await stream.read_bytes(_DISCARD_BYTES)

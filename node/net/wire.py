@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Self, TypeVar
 
 from pydantic import Field
 
-from market.blobs import CHUNK_BYTES, MAX_BLOB_BYTES, Manifest
+from market.blobs import CHUNK_BYTES, MAX_BLOB_BYTES
 from market.lease import MAX_LEASE_TASKS, Delivery, Order
 from market.listings import Catalogue
 from market.messages import Bid, ClassNames, Listing, Result, Verdict, Voucher
@@ -111,8 +111,8 @@ class Accusation(Introduction):
     evidence: Deliveries
 
 
-# Between all of a job's parties.
-MANIFEST = Method("manifest", BlobName, Manifest)
+# Between all of a job's parties. `blob` gives a blob of one chunk, or a larger one's manifest.
+BLOB = Method("blob", BlobName, bytes)
 CHUNK = Method("chunk", ChunkName, bytes)
 
 # Of a poster.

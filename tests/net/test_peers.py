@@ -1,6 +1,5 @@
 """Real libp2p hosts on loopback."""
 
-import random
 from contextlib import ExitStack, asynccontextmanager
 
 import pytest
@@ -12,20 +11,21 @@ from libp2p.peer.peerinfo import PeerInfo
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from multiaddr import Multiaddr
 
-from market.blobs import CHUNK_BYTES
 from market.errors import PeerError
+from market.record import Record
 from node.config import LOOPBACK
-from node.net import peers as peers_module
 from node.net import quota
-from node.net.frames import read_frame, write_frame
-from node.net.host import Contact, dial, open_host
+from node.net.frames import Frames
+from node.net.host import Contact, open_host, open_links, open_stream
 from node.net.peers import MAX_MESSAGE_BYTES, PROTOCOL, Peers, RefusedError
-from node.net.transfer import fetch_blob
-from node.net.wire import CHUNK, MANIFEST, BlobName, ChunkName
-from node.store import BlobStore
+from node.net.wire import CHUNK, ChunkName, Method
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
 NAME = ChunkName(job=named("job"), blob=named("blob"), index=0)
+
+
+class Text(Record):
+    text: str
 
 
 @asynccontextmanager
@@ -44,22 +44,6 @@ def contact(peers):
     return Contact.from_card(peers.card, DOMAIN)
 
 
-def serve(peers, store, damaged=None):
-    """Returns the list of the chunks that were asked for."""
-    asked = []
-
-    async def chunk(_caller, name):
-        asked.append(name.index)
-        return b"damaged" if name.index == damaged else store.chunk(name.blob, name.index)
-
-    async def manifest(_caller, name):
-        return store.manifest(name.blob)
-
-    peers.handle(CHUNK, chunk)
-    peers.handle(MANIFEST, manifest)
-    return asked
-
-
 async def test_a_handler_learns_the_callers_proven_address():
     async with node(POSTER) as poster, node(MINER) as miner:
         for _ in range(2):
@@ -74,10 +58,12 @@ async def test_another_peers_card_is_refused():
 
 
 async def test_another_version_gets_a_message_that_names_both(monkeypatch):
-    async def as_later_version(stream, tag, body):
-        await write_frame(stream, "hello 7" if tag.startswith("hello") else tag, body)
+    write = Frames.write
 
-    monkeypatch.setattr(peers_module, "write_frame", as_later_version)
+    async def as_later_version(stream, tag, body):
+        await write(stream, "hello 7" if tag.startswith("hello") else tag, body)
+
+    monkeypatch.setattr(Frames, "write", as_later_version)
     async with node(POSTER) as poster, node(MINER) as miner:
         with pytest.raises(RefusedError, match="version 1 and yours speaks '7'"):
             await miner.call(contact(poster), CHUNK, NAME)
@@ -111,21 +97,34 @@ async def test_a_frozen_or_overlong_answer_is_an_error_and_the_link_survives():
         assert await miner.call(contact(poster), CHUNK, NAME) == bytes(3)
 
 
-async def test_a_damaged_chunk_is_dropped_and_the_next_peer_sends_only_what_is_missing(tmp_path):
-    data = random.Random(0).randbytes(5 * CHUNK_BYTES + 7)
-    source, target = BlobStore(tmp_path / "source"), BlobStore(tmp_path / "target")
-    name = BlobName(job=named("job"), blob=source.write(data))
-    async with node(POSTER) as good, node(STRANGER) as bad, node(MINER) as miner:
-        serve(bad, source, damaged=3)
-        asked = serve(good, source)
-        with pytest.raises(PeerError, match="damaged chunk"):
-            await fetch_blob(miner, target, name, [contact(bad)], len(data))
-        assert name.blob not in target
-        with pytest.raises(PeerError, match="over the job's limit"):
-            await fetch_blob(miner, target, name, [contact(bad)], len(data) - 1)
-        await fetch_blob(miner, target, name, [contact(bad), contact(good)], len(data))
-    assert target.read(name.blob) == data
-    assert sorted(asked) == [0, 3]
+@pytest.mark.slow
+async def test_calls_cancelled_at_any_moment_leave_the_link_whole():
+    async def answer(_caller, name):
+        return bytes(name.index << 10)
+
+    async with node(POSTER) as poster, node(MINER) as miner:
+        poster.handle(CHUNK, answer)
+        await miner.call(contact(poster), CHUNK, NAME)
+        links = open_links(miner.host, contact(poster))
+        for turns in range(0, 120, 5):
+            async with trio.open_nursery() as nursery:
+                request = NAME.model_copy(update={"index": 100})
+                nursery.start_soon(miner.call, contact(poster), CHUNK, request)
+                for _ in range(turns):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+        assert await miner.call(contact(poster), CHUNK, NAME) == b""
+        assert open_links(miner.host, contact(poster)) == links
+
+
+async def test_a_request_may_be_many_windows_long():
+    async def count(_caller, request):
+        return str(len(request.text)).encode()
+
+    method = Method("count", Text, bytes)
+    async with node(POSTER) as poster, node(MINER) as miner:
+        poster.handle(method, count)
+        assert await miner.call(contact(poster), method, Text(text="x" * 10**6)) == b"1000000"
 
 
 async def test_a_peer_over_its_rate_is_refused_and_others_are_not(monkeypatch):
@@ -142,12 +141,12 @@ async def test_a_peer_over_its_rate_is_refused_and_others_are_not(monkeypatch):
 
 async def test_an_oversized_request_is_refused_from_its_header():
     async with node(POSTER) as poster, node(STRANGER) as stranger:
-        await dial(stranger.host, contact(poster))
-        stream = await stranger.host.new_stream(poster.host.get_id(), [PROTOCOL])
-        await write_frame(stream, "hello 1", stranger.card.encode())
+        stream = await open_stream(stranger.host, contact(poster), PROTOCOL)
+        frames = Frames(stream)
+        await frames.write("hello 1", stranger.card.encode())
         await stream.write(b"\x05\xff\xff\xff\xffchunk")
         with trio.fail_after(30):
-            assert b"over the limit" in (await read_frame(stream, 1000))[1]
+            assert b"over the limit" in (await frames.read(1000))[1]
 
 
 async def test_a_peers_open_requests_are_bounded_in_bytes():

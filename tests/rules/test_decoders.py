@@ -6,20 +6,23 @@ from contextlib import suppress
 from random import Random
 
 import pytest
+from libp2p.stream_muxer.exceptions import MuxedStreamEOF
 
+from market.blobs import Manifest
 from market.errors import PeerError
 from market.messages import Card, Offer
 from market.record import Record
 from market.signing import Signed, sign
 from market.spec import Announcement, Posting
 from node.net import wire
-from node.net.frames import read_frame, write_frame
+from node.net.frames import Frames
 from node.net.host import Contact, peer_id
 from tests.parties import DOMAIN, POSTER, WALLET, make_spec, make_terms, named
 
 METHODS = [value for value in vars(wire).values() if isinstance(value, wire.Method)]
 RECORDS = sorted(
-    {kind for m in METHODS for kind in (m.request, m.reply) if issubclass(kind, Record)},
+    {kind for m in METHODS for kind in (m.request, m.reply) if issubclass(kind, Record)}
+    | {Manifest},
     key=lambda kind: kind.__name__,
 )
 CARD = sign(Card(peer=str(peer_id(bytes(32))), addresses=("/ip4/127.0.0.1/tcp/1",)), POSTER, DOMAIN)
@@ -77,15 +80,20 @@ def signatures(record):
 
 
 class Stream:
-    """Gives its bytes a few at a time, and then ends."""
+    """Gives its bytes a few at a time, and then ends. It is its own muxer."""
+
+    peer_id = stream_id = None
 
     def __init__(self, data=b""):
         self.data = data
+        self.muxed_stream = self.muxed_conn = self.conn = self
 
     async def write(self, data):
         self.data += data
 
-    async def read(self, size):
+    async def read_stream(self, _stream_id, size):
+        if not self.data:
+            raise MuxedStreamEOF
         part, self.data = self.data[: min(size, 7)], self.data[min(size, 7) :]
         return part
 
@@ -144,8 +152,8 @@ def test_a_signed_card_with_a_strange_peer(peer):
 
 async def test_a_damaged_frame_is_refused_or_within_the_limit():
     sound = Stream()
-    await write_frame(sound, "deliver", b"body")
-    assert await read_frame(Stream(sound.data), 4) == ("deliver", b"body")
+    await Frames(sound).write("deliver", b"body")
+    assert await Frames(Stream(sound.data)).read(4) == ("deliver", b"body")
     for data in damaged(sound.data, 300):
         with suppress(PeerError):
-            assert len((await read_frame(Stream(data), 4))[1]) <= 4
+            assert len((await Frames(Stream(data)).read(4))[1]) <= 4

@@ -1,0 +1,203 @@
+"""Blobs between real stores. The sources' faults are scripted, so most calls skip the sockets."""
+
+import os
+import random
+
+import pytest
+import trio
+
+from market.blobs import CHUNK_BYTES, Manifest, hash_chunk
+from market.errors import PeerError, TensorbidError
+from node.net.transfer import fetch_blob, serve_blobs
+from node.net.wire import BLOB, CHUNK, BlobName
+from node.store import BlobStore, DamagedBlobError, PartialBlob
+from tests.net.test_peers import contact, node
+from tests.parties import MINER, POSTER, STRANGER, named
+
+DATA = random.Random(0).randbytes(7 * CHUNK_BYTES + 7)
+
+
+def serve(peers, store):
+    async def store_for(_caller, _name):
+        return store
+
+    serve_blobs(peers, store_for)
+
+
+def put(store, data):
+    file = store.folder / "new"
+    file.write_bytes(data)
+    return BlobName(job=named("job"), blob=store.adopt(file))
+
+
+class Source:
+    """Answers `good` requests for chunks after `seconds` each, and any later one by `fault`."""
+
+    def __init__(self, store, seconds=1, good=100, fault=None):
+        self.address = "a source"
+        self.handlers, self.asked, self.sent = {}, [], []
+        self.seconds, self.good, self.fault = seconds, good, fault
+        serve(self, store)
+
+    def handle(self, method, handler):
+        self.handlers[method] = handler
+
+    async def answer(self, method, request):
+        self.asked.append(method)
+        reply = await self.handlers[method](None, request)
+        if method == CHUNK:
+            is_faulty = self.asked.count(CHUNK) > self.good
+            await trio.sleep(self.seconds)
+            if is_faulty:
+                return await self.fault(reply)
+            self.sent.append(request.index)
+        return reply
+
+
+class Direct:
+    async def call(self, source, method, request, seconds):
+        with trio.move_on_after(seconds):
+            return await source.answer(method, request)
+        raise PeerError("no answer")
+
+
+async def die(_chunk):
+    raise PeerError("the connection broke")
+
+
+async def stall(_chunk):
+    await trio.sleep_forever()
+
+
+async def damage(chunk):
+    return chunk[:-1] + bytes([chunk[-1] ^ 1])
+
+
+@pytest.fixture
+def stores(tmp_path, monkeypatch):
+    async def without_thread(function, *args):
+        """The virtual clock would jump while a thread works."""
+        return function(*args)
+
+    monkeypatch.setattr("node.net.transfer.blocking", without_thread)
+    return BlobStore(tmp_path / "held"), BlobStore(tmp_path / "target")
+
+
+async def fetch(target, name, sources, limit=None, durable=False):
+    return await fetch_blob(Direct(), target, name, sources, limit or len(DATA), durable=durable)
+
+
+@pytest.mark.parametrize("size", [0, 5, CHUNK_BYTES])
+async def test_one_chunk_takes_one_request_of_one_source(stores, size):
+    held, target = stores
+    name, first, second = put(held, DATA[:size]), Source(held), Source(held)
+    assert await fetch(target, name, [first, second]) == size
+    assert (first.asked, second.asked) == ([BLOB], [])
+    assert target.read(name.blob) == DATA[:size]
+
+
+@pytest.mark.parametrize("size", [5, CHUNK_BYTES + 1])
+async def test_a_copy_is_flushed_unless_the_caller_says_otherwise(
+    stores, autojump_clock, size, monkeypatch
+):
+    held, target = stores
+    name, flushed = put(held, DATA[:size]), []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file).st_size))
+    await fetch(target, name, [Source(held)], durable=False)
+    assert not flushed
+    target.discard(name.blob)
+    await fetch_blob(Direct(), target, name, [Source(held)], size)
+    assert flushed == [size]
+
+
+async def test_faster_sources_send_more_and_no_chunk_travels_twice(stores, autojump_clock):
+    held, target = stores
+    name, slow, fast = put(held, DATA), Source(held, seconds=2.5), Source(held)
+    await fetch(target, name, [slow, fast])
+    assert sorted(slow.sent + fast.sent) == list(range(8))
+    assert 0 < len(slow.sent) < len(fast.sent)
+
+
+@pytest.mark.parametrize("fault", [die, stall, damage])
+async def test_a_faulty_sources_chunks_go_to_the_others_without_a_long_wait(
+    stores, autojump_clock, fault
+):
+    held, target = stores
+    name, lacking, bad = put(held, DATA), Source(target), Source(held, good=0, fault=fault)
+    await fetch(target, name, [bad, lacking, Source(held)])
+    assert target.read(name.blob) == DATA
+    assert max(bad.asked.count(CHUNK), len(lacking.asked)) <= 2
+    assert trio.current_time() < 10
+
+
+async def test_sources_wait_their_turn_and_take_over_from_those_that_fail(stores, autojump_clock):
+    held, target = stores
+    name, spare = put(held, DATA), Source(held)
+    await fetch(target, name, [*(Source(held) for _ in range(4)), spare])
+    assert not spare.asked
+    target.discard(name.blob)
+    await fetch(target, name, [*(Source(held, good=0, fault=die) for _ in range(4)), spare])
+    assert len(spare.sent) == 8
+
+
+async def test_a_fetch_that_was_cut_goes_on_from_its_sound_chunks(stores, autojump_clock):
+    held, target = stores
+    name, cut, later = put(held, DATA), Source(held, good=4, fault=die), Source(held)
+    with pytest.raises(PeerError, match="connection broke"):
+        await fetch(target, name, [cut])
+    assert name.blob not in target
+    with target.path(name.blob).with_suffix(".part").open("r+b") as part:
+        part.write(b"torn")
+    await fetch(BlobStore(target.folder), name, [later])
+    assert sorted(later.sent) == [0, 4, 5, 6, 7]
+    assert target.read(name.blob) == DATA
+
+
+@pytest.mark.parametrize("size", [5, CHUNK_BYTES + 1])
+async def test_a_blob_over_the_limit_or_in_anothers_place_is_refused(stores, size):
+    held, target = stores
+    name, other, source = put(held, DATA[:size]), put(held, DATA[1 : size + 1]), Source(held)
+    with pytest.raises(PeerError, match="over the job's limit"):
+        await fetch(target, name, [source], limit=size - 1)
+    honest = source.handlers[BLOB]
+    source.handle(BLOB, lambda caller, _name: honest(caller, other))
+    with pytest.raises(PeerError, match="something other than the blob"):
+        await fetch(target, name, [source])
+    assert not list(target.folder.iterdir())
+
+
+async def test_a_disk_that_fails_is_not_blamed_on_the_peers(stores):
+    held, target = stores
+    name = put(held, DATA[: CHUNK_BYTES + 1])
+    target.remove()
+    with pytest.raises(TensorbidError, match=r"^Cannot write"):
+        await fetch(target, name, [Source(held)])
+
+
+def test_chunks_of_misstated_lengths_are_refused(tmp_path):
+    manifest = Manifest(size=CHUNK_BYTES + 1, chunks=(hash_chunk(b"short"), hash_chunk(b"x")))
+    part = PartialBlob(BlobStore(tmp_path), manifest)
+    assert part.missing() == [0, 1]
+    assert [part.add(0, b"short"), part.add(1, b"x")] == [False, True]
+
+
+@pytest.mark.parametrize("size", [5, CHUNK_BYTES + 1])
+@pytest.mark.parametrize("use", ["read", "manifest", "flush", "chunk"])
+def test_a_file_torn_by_a_power_cut_is_discarded_at_its_first_use(tmp_path, size, use):
+    blob = put(BlobStore(tmp_path), DATA[:size]).blob
+    store = BlobStore(tmp_path)
+    os.truncate(store.path(blob), size - 1)
+    with pytest.raises(DamagedBlobError):
+        getattr(store, use)(blob, *([0] if use == "chunk" else []))
+    assert blob not in store
+
+
+@pytest.mark.slow
+async def test_a_blob_comes_from_two_real_peers(tmp_path):
+    held, target = BlobStore(tmp_path / "held"), BlobStore(tmp_path / "target")
+    name = put(held, DATA)
+    async with node(POSTER) as first, node(STRANGER) as second, node(MINER) as miner:
+        serve(first, held)
+        serve(second, held)
+        await fetch_blob(miner, target, name, [contact(first), contact(second)], len(DATA))
+    assert target.read(name.blob) == DATA
