@@ -1,10 +1,16 @@
 PYTHON ?= python3
 export PYTHON
+# The tests leave it to Python to compile each library as it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 FORGE := cd contracts && node_modules/.bin/forge
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
+PYTEST := $(BIN)/pytest -q --durations=5
+ON_OWN_TESTNETS := $(addprefix tests/end_to_end/test_,by_hand.py committee.py demo.py)
+UV_VERSION := 0.13.15
 
-.PHONY: setup demo test test-whole test-parts test-fast test-portable lint
+.PHONY: setup demo test test-tools test-market test-testnets test-parts test-training
+.PHONY: test-fast test-portable lint
 .PHONY: test-contracts test-contracts-deep contracts soak bench lock
 
 setup: .venv/.installed
@@ -12,18 +18,26 @@ setup: .venv/.installed
 demo: setup
 	@$(BIN)/tensorbid demo
 
-# Two lanes, since the end-to-end tests spend much of their time waiting.
+# Each core takes the next target that is ready, so the longest come first.
 test:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm
+	@$(MAKE) --jobs=2 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
+		test-market test-testnets test-parts test-training lint
+
+test-tools:
 	@scripts/require.sh dataset-fashion-mnist postgresql qemu-user
-	@$(MAKE) --jobs=2 --output-sync --no-print-directory .venv/.dev test-contracts
-	@$(MAKE) --jobs=2 --output-sync --no-print-directory test-whole test-parts
 
-test-whole: .venv/.dev
-	$(BIN)/pytest -q --durations=5 tests/end_to_end
+test-market: .venv/.dev test-tools
+	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(ON_OWN_TESTNETS))
 
-test-parts: lint
-	nice $(BIN)/pytest -q --durations=5 --ignore=tests/end_to_end
+test-testnets: .venv/.dev test-tools
+	$(PYTEST) $(ON_OWN_TESTNETS)
+
+test-parts: .venv/.dev test-tools
+	nice $(PYTEST) --ignore=tests/end_to_end --ignore=tests/work
+
+test-training: .venv/.dev test-tools
+	nice $(PYTEST) tests/work
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -q -m "not slow"
@@ -62,20 +76,33 @@ bench: setup
 	$(BIN)/python benchmarks/preparation.py
 
 lock: .venv/.dev
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+	$(BIN)/python -m pip freeze --exclude-editable --exclude uv | sed 's/+cpu$$//' > requirements.lock
 
 # libp2p's fastecdsa has no wheel for Linux, so it is compiled against GMP.
-.venv/.installed: pyproject.toml requirements.lock
+define create_venv
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev $$(command -v anvil >/dev/null || echo npm)
 	$(PYTHON) -m venv .venv
+endef
+
+.venv/.installed: pyproject.toml requirements.lock
+	$(create_venv)
 	$(INSTALL) --editable .
 	$(BIN)/python -m compileall -q cli ledger market node tensorbid
 	$(BIN)/python -m node.testnet.anvil $(BIN)/anvil
 	@touch $@
 
-.venv/.dev: .venv/.installed
-	$(INSTALL) --editable '.[dev]'
-	@touch $@
+# uv unpacks the locked packages several times as fast as pip, and pip adds whatever it left out.
+# That includes torch, so that pip's settings choose the build. Most files are never imported, so
+# only those that are get compiled, and before many processes would each do so at once.
+.venv/.dev: pyproject.toml requirements.lock
+	$(create_venv)
+	$(INSTALL) --no-compile uv==$(UV_VERSION)
+	-grep -v ^torch= requirements.lock | $(BIN)/uv pip install --quiet --python .venv --no-deps -r -
+	$(INSTALL) --no-compile --editable '.[dev]'
+	$(BIN)/python -m compileall -q cli ledger market node tensorbid
+	$(BIN)/python -c 'import node.service, market.work.trainer, torch._dynamo'
+	$(BIN)/python -m node.testnet.anvil $(BIN)/anvil
+	@touch .venv/.installed $@
 
 contracts/node_modules/.installed: contracts/package-lock.json
 	@scripts/require.sh npm
