@@ -96,7 +96,7 @@ endef
 # only those that are get compiled, and before many processes would each do so at once.
 .venv/.dev: pyproject.toml requirements.lock
 	$(create_venv)
-	$(INSTALL) --no-compile uv==$(UV_VERSION)
+	-$(INSTALL) --no-compile uv==$(UV_VERSION)
 	-grep -v ^torch= requirements.lock | $(BIN)/uv pip install --quiet --python .venv --no-deps -r -
 	$(INSTALL) --no-compile --editable '.[dev]'
 	$(BIN)/python -m compileall -q cli ledger market node tensorbid
