@@ -21,10 +21,8 @@ from unittest.mock import patch
 import torch
 import trio
 
-from benchmarks.quality import with_settings
-from market.jobfile import JobFile
+from benchmarks.plain import load_job
 from market.record import Digest
-from market.settings import load_settings
 from market.work.plan import Prepared, Training, merge_step
 from market.work.prepare import prepare
 from node.store import BlobStore
@@ -70,8 +68,7 @@ class Job:
 def make_job(name: str, store: BlobStore) -> Job:
     settings = {"shards": SHARDS, "steps": STEPS * ROUNDS[name], "round_steps": STEPS}
     if (EXAMPLES / name).exists():
-        job = load_settings(EXAMPLES / name / "job.toml", JobFile)
-        job = with_settings(job, {**settings, "batch_size": 8})
+        job = load_job(str(EXAMPLES / name / "job.toml"), **settings, batch_size=8)
         prepared = prepare(job, store.write, store.folder.parent)
     else:
         local = architecture_job(name, **settings)
@@ -95,7 +92,7 @@ async def replay_job(job: Job, pairs: Iterator[tuple[Worker, ...]], rounds: int)
             mismatches += result != await job.call(verifier, action, *inputs)
             updates.append(result["output"])
             states[shard] = result["state"]
-        merge = Derive(base=checkpoint, steps=(merge_step(updates, [STEPS] * SHARDS),))
+        merge = Derive(base=checkpoint, steps=(merge_step(index, updates, [STEPS] * SHARDS),))
         checkpoint = (await job.call(miner, merge, checkpoint, *updates))["target"]
         outputs.update(updates)
         for blob in {*spent, *updates} - {checkpoint, *states}:

@@ -71,7 +71,7 @@ def derive(training: Training, base: bytes, steps: Sequence[Step], read_blob: Re
 
 
 def _merge(training: Training, base: Checkpoint, step: Step, read_blob: ReadBlob) -> Checkpoint:
-    shares = _shares(step)
+    index, shares = _read_step(training, step)
     codec = Codec(training.layout, training.compression)
     mean = np.zeros_like(base.weights)
     all_buffers = []
@@ -80,28 +80,27 @@ def _merge(training: Training, base: Checkpoint, step: Step, read_blob: ReadBlob
         for place, entries, values in update.changes:
             mean[place][entries] += values * np.float32(share / sum(shares))
         all_buffers.append(update.buffers)
-    decay = np.float32(training.merge.momentum)
+    decay = np.float32(training.merge.momentum_at(training.rounds[index].start))
     momentum = base.momentum * decay
     momentum += mean
     momentum *= np.abs(momentum) >= SMALLEST_MOMENTUM
     weights = momentum * decay
     weights += mean
-    weights *= np.float32(training.merge.lr)
     weights += base.weights
     buffers = {name: _mean_buffer([b[name] for b in all_buffers], shares) for name in base.buffers}
     return Checkpoint(weights, momentum, buffers)
 
 
-def _shares(step: Step) -> tuple[int, ...]:
-    shares = step.parameters.get("weights")
-    if (
-        step.parameters.keys() != {"weights"}
-        or not isinstance(shares, tuple)
-        or not 0 < len(shares) == len(step.parts)
-        or not all(1 <= share <= MAX_SHARE for share in shares)
-    ):
-        raise TaskError(f"a merge needs updates, each with a weight from 1 to {MAX_SHARE}")
-    return shares
+def _read_step(training: Training, step: Step) -> tuple[int, tuple[int, ...]]:
+    match step.parameters:
+        case {"round": int(index), "weights": tuple(shares), **rest} if (
+            not rest
+            and 0 <= index < len(training.rounds)
+            and 0 < len(shares) == len(step.parts)
+            and all(1 <= share <= MAX_SHARE for share in shares)
+        ):
+            return index, shares
+    raise TaskError(f"a merge needs a round, and updates with weights from 1 to {MAX_SHARE}")
 
 
 def _mean_buffer(values: list[Array], shares: tuple[int, ...]) -> Array:

@@ -69,10 +69,17 @@ class Compression(Record):
 
 
 class Merge(Record):
-    """The Nesterov step that a checkpoint takes along the mean of a round's updates."""
+    """The Nesterov step that a checkpoint takes along the mean of a round's updates.
 
-    lr: Annotated[float, Field(ge=0.01, le=2)]
+    Its momentum rises from zero between two steps. Any earlier, it strands a model on a plateau.
+    """
+
     momentum: Annotated[float, Field(ge=0, le=0.99)]
+    rises_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0
+    rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
+
+    def momentum_at(self, step: int) -> float:
+        return self.momentum * min(max(step - self.rises_from, 0) / self.rises_for, 1)
 
 
 class Training(Record):
@@ -171,9 +178,9 @@ class Training(Record):
         )
 
 
-def merge_step(updates: Sequence[Digest], units: Sequence[int]) -> Step:
+def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]) -> Step:
     """An update weighs as much as the steps that it took."""
-    return Step(parts=tuple(updates), parameters={"weights": tuple(units)})
+    return Step(parts=tuple(updates), parameters={"round": round_index, "weights": tuple(units)})
 
 
 class Prepared(Record):

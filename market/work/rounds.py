@@ -1,6 +1,7 @@
 """How a job's steps are cut into rounds."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, overload
 
 from pydantic import Field
@@ -9,9 +10,18 @@ from market.record import Record
 
 MAX_STEPS = 10_000_000
 MAX_ROUND_STEPS = 10_000
-SHORT_ROUND_STEPS = 2
-LONG_ROUND_STEPS = 20
-MAX_SHORT_ROUNDS = 200
+SETTLING_SHARE = 0.3
+MOST_SETTLING_STEPS = 600
+"""Shards drift apart fastest at the start of a job: in this share of it, up to these steps."""
+
+_OPERATIONS_A_PARAMETER = 15_000
+"""The first round computes at least this much for each parameter that it has to send and merge."""
+_FIRST_ROUND_STEPS = (4, 32)
+_FIRST_ROUND_SHARE = 1 / 50
+_MOST_GROWTH = 16
+_LONGEST_ROUND = 256
+_COARSENESS = 1.2
+"""Lengths grow by this factor or not at all, which keeps a job's phases few."""
 
 
 class Phase(Record):
@@ -21,15 +31,33 @@ class Phase(Record):
     steps: Annotated[int, Field(ge=1, le=MAX_ROUND_STEPS)]
 
 
-def plan_phases(steps: int, shards: int, round_steps: int | None) -> tuple[Phase, ...]:
-    """Shards drift apart fastest early on, so by default the first fifth has short rounds."""
-    short = 0
-    if round_steps is None and shards > 1:
-        short = min(steps // 5 // SHORT_ROUND_STEPS, MAX_SHORT_ROUNDS)
-    length = round_steps or LONG_ROUND_STEPS
-    full, rest = divmod(steps - short * SHORT_ROUND_STEPS, length)
-    phases = ((short, SHORT_ROUND_STEPS), (full, length), (1, rest))
+def settling_steps(steps: int) -> float:
+    return min(SETTLING_SHARE * steps, MOST_SETTLING_STEPS)
+
+
+def first_round_steps(steps: int, parameters: int, effort: int) -> int:
+    """From counts and not from clocks, so that a job's seed fixes its plan on any machine."""
+    least, most = _FIRST_ROUND_STEPS
+    worthwhile = min(max(round(_OPERATIONS_A_PARAMETER * parameters / effort), least), most)
+    return min(worthwhile, max(int(steps * _FIRST_ROUND_SHARE), 2))
+
+
+def even_phases(steps: int, length: int) -> tuple[Phase, ...]:
+    phases = ((steps // length, length), (1, steps % length))
     return tuple(Phase(rounds=count, steps=size) for count, size in phases if count and size)
+
+
+def growing_phases(steps: int, first: int) -> tuple[Phase, ...]:
+    """A round that starts at step t has about `first` x (1 + (t / settling steps)^2) steps."""
+    longest = min(_MOST_GROWTH * first, _LONGEST_ROUND)
+    lengths, done, length = list[int](), 0, first
+    while done < steps and length < longest:
+        lengths.append(min(length, steps - done))
+        done += lengths[-1]
+        wanted = min(int(first * (1 + (done / settling_steps(steps)) ** 2)), longest)
+        length = wanted if wanted >= min(_COARSENESS * length, longest) else length
+    early = (Phase(rounds=len(list(run)), steps=size) for size, run in groupby(lengths))
+    return (*early, *even_phases(steps - done, longest))
 
 
 class Rounds(Sequence[range]):

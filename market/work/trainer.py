@@ -29,6 +29,8 @@ from market.work.plan import PROBE_STEPS, Training
 from market.work.tensors import Array, Arrays, decode_record, pack, unpack
 
 CACHED_CHUNKS = 8
+_RESIDUAL_SEEN = np.float32(0.5)
+"""A shard starts with this much of what it has not sent yet, or it would learn that twice."""
 _LEAST_LOSS = 0.1
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
@@ -71,8 +73,9 @@ class Trainer:
                 carried = State.fresh(self.training, self._device)
             else:
                 carried = State.decode(self.training, state, self._device)
-            weights, buffers = self.train(checkpoint, carried, turn)
-        weights -= checkpoint.weights
+            start = checkpoint.weights + carried.residual * _RESIDUAL_SEEN
+            weights, buffers = self.train(replace(checkpoint, weights=start), carried, turn)
+        weights -= start
         carried.residual += weights
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))

@@ -112,7 +112,7 @@ class TrainingRun:
         done = await self._crew.perform(tasks, units_left, tasks_left)
         contributions = tuple(done[shard] for shard in tasks)
         updates = [each.delivery.result.message.output for each in contributions]
-        recipe = await self._workspace.extend(base, merge_step(updates, units))
+        recipe = await self._workspace.extend(base, merge_step(index, updates, units))
         seconds = trio.current_time() - self._started
         merged = Round(recipe=recipe, contributions=contributions, seconds=round(seconds, 3))
         with trio.CancelScope(shield=True):

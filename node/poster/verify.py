@@ -75,7 +75,7 @@ def _signers(
     outputs = [delivery.result.message.output for delivery in deliveries]
     units = [delivery.order.task.units for delivery in deliveries]
     is_whole = (len(units), sum(units)) == (shards, shards * len(training.rounds[index]))
-    if not is_whole or merged.recipe.step != merge_step(outputs, units):
+    if not is_whole or merged.recipe.step != merge_step(index, outputs, units):
         raise PeerError(f"round {index + 1} merges other updates than were signed")
     for shard, delivery in enumerate(deliveries):
         order = delivery.order

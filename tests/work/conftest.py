@@ -60,8 +60,8 @@ class LocalJob:
 
         return list(zip(steps, training.stream(shard).batches(steps, load), strict=True))
 
-    def merge(self, checkpoint, updates):
-        step = merge_step([self.write(update) for update in updates], [1] * len(updates))
+    def merge(self, index, checkpoint, updates):
+        step = merge_step(index, [self.write(update) for update in updates], [1] * len(updates))
         self.visible = set(step.parts)
         return self.write(self.trainer.derive(self.blobs[checkpoint], (step,)))
 
@@ -70,7 +70,7 @@ class LocalJob:
         for index in range(len(self.training.rounds)):
             tasks = [self.training.task(index, s, checkpoint, None) for s in range(len(states))]
             updates, states = zip(*map(self.run, tasks, states), strict=True)
-            checkpoint = self.merge(checkpoint, updates)
+            checkpoint = self.merge(index, checkpoint, updates)
         return checkpoint
 
     def score(self, checkpoint):

@@ -36,11 +36,11 @@ def training(density=0.125):
         chunks=((Chunk(digest=nothing, rows=1),),),
         batch_size=1,
         seed=0,
-        phases=(Phase(rounds=1, steps=1),),
+        phases=(Phase(rounds=5, steps=1),),
         optimizer=Optimizer(name="sgd", lr=1, weight_decay=0, clip=0),
         schedule=Schedule(name="constant", warmup_steps=0),
         compression=Compression(density=density, bits=2, exact_up_to=10),
-        merge=Merge(lr=0.7, momentum=0.6),
+        merge=Merge(momentum=0.8, rises_from=1, rises_for=4),
     )
 
 
@@ -62,7 +62,7 @@ def dense(update):
 def merge(work, base, *rounds):
     blobs = {digest_of(update): update for updates, _ in rounds for update in updates}
     steps = [
-        Step(parts=tuple(map(digest_of, updates)), parameters={"weights": weights})
+        Step(parts=tuple(map(digest_of, updates)), parameters={"round": 4, "weights": weights})
         for updates, weights in rounds
     ]
     return derive(work, base, steps, blobs.__getitem__)
@@ -132,7 +132,7 @@ def test_the_merge_is_a_nesterov_step_along_the_weighted_mean():
     mean = 0.75 * noise(1) + 0.25 * noise(2)
     momentum = 0.6 * noise("momentum") + mean
     np.testing.assert_allclose(merged.momentum, momentum, atol=1e-6)
-    expected = noise("weights") + 0.7 * (mean + 0.6 * momentum)
+    expected = noise("weights") + mean + 0.6 * momentum
     np.testing.assert_allclose(merged.weights, expected, atol=1e-6)
     assert merged.buffers["mean"].tolist() == [2.0, np.float32(0.1)]
     assert merged.buffers["count"].dtype == np.int64
@@ -144,7 +144,7 @@ def test_the_bytes_of_a_merge_are_pinned_and_steps_compose():
     first, second = (updates, (1, 1, 1)), (updates[:2], (2, 5))
     merged = merge(training(), BASE, first, second)
     assert merged == merge(training(), merge(training(), BASE, first), second)
-    assert blake3(merged).hexdigest(length=8) == "a8745ee878bed57a"
+    assert blake3(merged).hexdigest(length=8) == "9bcc238f86cb2dce"
 
 
 def test_momentum_never_becomes_subnormal():

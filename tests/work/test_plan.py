@@ -9,7 +9,7 @@ from market.errors import PeerError
 from market.task import Recipe, Task
 from market.work.batches import Chunk, Stream, permutation
 from market.work.plan import Training, merge_step
-from market.work.rounds import Rounds, plan_phases
+from market.work.rounds import Rounds, even_phases, first_round_steps, growing_phases
 
 
 def stream_of(sizes, batch_size, key="0"):
@@ -34,16 +34,26 @@ def read(stream, steps):
 @pytest.mark.parametrize("steps", [1, 2, 9, 10, 11, 299, 300, 5000])
 @pytest.mark.parametrize("round_steps", [None, 1, 7, 10_000])
 def test_rounds_cover_every_step_once(steps, round_steps):
-    rounds = Rounds(plan_phases(steps, 2, round_steps))
+    rounds = Rounds(even_phases(steps, round_steps) if round_steps else growing_phases(steps, 3))
     assert [step for steps_ in rounds for step in steps_] == list(range(steps))
     assert rounds[-1].stop == steps
     if round_steps:
         assert {len(each) for each in rounds[:-1]} <= {round_steps}
 
 
-def test_rounds_start_short_unless_there_is_nothing_to_merge():
-    assert [len(r) for r in Rounds(plan_phases(100, 2, None))] == [2] * 10 + [20] * 4
-    assert [len(r) for r in Rounds(plan_phases(100, 1, None))] == [20] * 5
+@pytest.mark.parametrize("first", [2, 4, 17, 32])
+def test_rounds_start_short_and_grow_in_few_phases(first):
+    phases = growing_phases(10_000_000, first)
+    lengths = [phase.steps for phase in phases if phase.rounds > 1]
+    assert lengths == sorted(lengths)
+    assert (lengths[0], lengths[-1]) == (first, min(16 * first, 256))
+    assert len(phases) < 20
+
+
+def test_the_first_round_is_longer_where_a_step_does_little_for_each_parameter():
+    lengths = [first_round_steps(5000, 10**6, effort) for effort in (10**11, 10**9, 10**7)]
+    assert lengths == [4, 15, 32]
+    assert first_round_steps(60, 10**6, 10**7) == 2
 
 
 def test_the_permutation_is_pinned():
@@ -70,7 +80,7 @@ def test_a_task_names_just_the_chunks_it_reads_wherever_it_starts(batch_size):
 
 
 def test_tasks_survive_the_wire(job):
-    step = merge_step([job.first], [1])
+    step = merge_step(0, [job.first], [1])
     recipe = Recipe(target=job.first, base=job.first, step=step)
     task = job.training.task(3, 1, job.first, recipe)
     assert Task.decode(task.encode()) == task

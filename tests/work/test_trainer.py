@@ -223,7 +223,7 @@ def test_no_task_reads_a_private_blob(job):
 def test_a_gpu_repeats_itself_and_its_update_merges_on_a_cpu(job):
     results = {job.run(first_task(job, 7), None, job.new_trainer("cuda")) for _ in range(2)}
     ((update, _),) = results
-    assert job.score(job.merge(job.first, [update]))["loss"] < job.score(job.first)["loss"]
+    assert job.score(job.merge(7, job.first, [update]))["loss"] < job.score(job.first)["loss"]
 
 
 @pytest.mark.slow

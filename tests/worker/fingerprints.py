@@ -127,7 +127,7 @@ def run_job(folder):
             updates.append(keep(update))
             keep(states[shard])
         checkpoint = keep(
-            trainer.derive(blobs[checkpoint], (merge_step(updates, [1] * len(updates)),))
+            trainer.derive(blobs[checkpoint], (merge_step(index, updates, [1] * len(updates)),))
         )
     return found.hexdigest(8)
 

@@ -45,7 +45,7 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
             trainer.run(probe, None)
             task_seconds = clock() - start
         start = clock()
-        merge = merge_step([digest_of(update)] * training.shards, [1] * training.shards)
+        merge = merge_step(0, [digest_of(update)] * training.shards, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
         effort = trainer.effort(probe)

@@ -1,5 +1,6 @@
 """Turns a model and its dataset into a job's blobs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from market.record import Digest
 from market.work.augmentation import Augmentation
 from market.work.capture import Captured, capture, named_tensors
 from market.work.checkpoint import Checkpoint
+from market.work.effort import step_effort
 from market.work.examples import INPUT
 from market.work.frozen import Frozen, write_frozen
 from market.work.graph import Graph
@@ -24,13 +26,12 @@ from market.work.prepare.model import Model, digest_weights, whole_state
 from market.work.prepare.objective import Objective
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
-from market.work.rounds import plan_phases
+from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, settling_steps
 
 BITS = 2
 EXACT_UP_TO = 2048
 EXACT_STATE_UP_TO = 1 << 16
-MERGE = Merge(lr=0.8, momentum=0.5)
-MERGE_ALONE = Merge(lr=1, momentum=0)
+MOMENTUM = 0.65
 _FORWARD_SHARE = 0.5
 """Of a step, at most."""
 
@@ -92,13 +93,27 @@ def _write_training(
         accumulate=train.accumulate,
         augmentation=_augmentation(dataset, train),
         seed=train.seed,
-        phases=plan_phases(steps, train.shards, train.round_steps),
+        phases=_phases(train, steps, layout, captured.graph),
         optimizer=Optimizer.of(train, model.default_lr),
         schedule=Schedule.of(train, steps),
         compression=_compression(layout, train),
-        merge=MERGE if train.shards > 1 else MERGE_ALONE,
+        merge=_merge(train.shards, steps),
     )
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
+
+
+def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tuple[Phase, ...]:
+    if train.round_steps:
+        return even_phases(steps, train.round_steps)
+    effort = train.accumulate * step_effort(graph, {spec.name for spec in layout.weights})
+    return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
+
+
+def _merge(shards: int, steps: int) -> Merge:
+    if shards == 1:
+        return Merge(momentum=0)
+    settling = settling_steps(steps)
+    return Merge(momentum=MOMENTUM, rises_from=int(settling / 3), rises_for=math.ceil(settling))
 
 
 def _compression(layout: Layout, train: TrainSection) -> Compression:
