@@ -19,6 +19,8 @@ from web3 import HTTPProvider
 from web3.exceptions import BadResponseFormat, TooManyRequests, Web3Exception
 from web3.types import RPCEndpoint, RPCResponse
 
+from market.text import check_json_depth
+
 _HICCUPS = 2
 """Retries after a gateway's error or a dropped connection, either of which may mean "down"."""
 _RATE_LIMIT = re.compile(r"rate.?limit|rate exceeded|too many requests|request limit|per second")
@@ -104,7 +106,8 @@ def _open_session(url: str) -> requests.Session:
 
 def _parse(body: bytes) -> dict[str, Any]:
     try:
-        answer = json.loads(body)
+        check_json_depth(text := body.decode())
+        answer = json.loads(text)
     except (ValueError, RecursionError):
         answer = None
     if not isinstance(answer, dict):
