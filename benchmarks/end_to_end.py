@@ -1,6 +1,6 @@
 """Measures the product from outside, through its command: `make bench`.
 
-It times `--help` and the demo, counts a four-miner job's gas, and trains the Fashion-MNIST example.
+It times `--help` and the demo, and counts a four-miner job's gas.
 """
 
 import json
@@ -63,17 +63,6 @@ def measure_gas(folder: Path, testnet: dict[str, Any], rounds: int) -> int:
     return sum(eth.get_block(number)["gasUsed"] for number in range(first, eth.block_number + 1))
 
 
-def measure_fashion(out: Path) -> None:
-    example = ROOT / "examples/fashion-mnist"
-    job = tensorbid("job", "submit", example, "--yes", "--out", out)
-    print(
-        f"Fashion-MNIST: {job['metrics']['accuracy']:.2%} on {len(job['miners'])} miners, "
-        f"{job['train_seconds']:.0f} s of training, bytes {job['bytes']}"
-    )
-    score = [sys.executable, example / "score.py", out / "model.safetensors"]
-    print("without Tensorbid:", subprocess.check_output(score, text=True, timeout=600).strip())
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -86,8 +75,6 @@ def main() -> None:
                 gas = measure_gas(folder, tensorbid("testnet", "up", "--miners", 4), rounds)
                 print(f"gas, 4 miners, {rounds} rounds: {gas:,}")
                 tensorbid("testnet", "down", "--wipe")
-            tensorbid("testnet", "up", "--miners", 2)
-            measure_fashion(folder / "fashion")
         finally:
             tensorbid("testnet", "down")
 

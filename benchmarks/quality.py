@@ -1,111 +1,85 @@
-"""Held-out quality of a job, beside one shard that trains alone for the same steps.
+"""Held-out loss on the market, beside DDP on the same samples and one shard alone.
 
-    python benchmarks/quality.py examples/digits/job.toml --seeds 0 1 2 --set lr=0.01
+    python -m benchmarks.quality cnn lm lora --seeds 0 1 2
+    python -m benchmarks.quality examples/digits/job.toml --set lr=0.01
 
-The shards run one after another in this process, through the runner that miners use.
+The market's shards run one after another in this process, through the runner that miners use. DDP
+averages its shards' gradients, so one process on their joined batches stands for it.
 """
 
 import argparse
+import json
 import statistics
 import tempfile
-import time
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from market.blobs import digest_of
-from market.jobfile import JobFile, TrainSection
-from market.record import Digest
-from market.settings import load_settings
+from benchmarks.plain import Blobs, Plain, load_job
+from market.jobfile import JobFile
 from market.work.plan import merge_step
 from market.work.prepare import prepare
 from market.work.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class Outcome:
-    metrics: dict[str, float]
-    rounds: int
-    shard_seconds: float
-    update_bytes: int
-    files: dict[str, bytes]
-
-
-def simulate(job: JobFile, *, alone: bool = False) -> Outcome:
-    """`alone` is plain training: one shard with all the rows, and nothing compressed."""
-    if alone:
-        job = with_settings(job, {"shards": 1, "density": 1})
-    blobs: dict[Digest, bytes] = {}
-
-    def write(blob: bytes) -> Digest:
-        blobs[digest := digest_of(blob)] = blob
-        return digest
-
+def on_the_market(job: JobFile) -> float:
+    blobs = Blobs()
     with tempfile.TemporaryDirectory() as scratch:
-        prepared = prepare(job, write, Path(scratch))
+        prepared = prepare(job, blobs.write, Path(scratch))
     trainer = Trainer(blobs[prepared.work], blobs.__getitem__, "cpu")
     training, checkpoint = trainer.training, prepared.checkpoint
     states: list[bytes | None] = [None] * training.shards
-    start = time.process_time()
     for index in range(len(training.rounds)):
         updates = []
         for shard, state in enumerate(states):
             update, states[shard] = trainer.run(training.task(index, shard, checkpoint), state)
-            updates.append(write(update))
-        merged = trainer.derive(blobs.pop(checkpoint), (merge_step(updates, [1] * len(updates)),))
-        checkpoint = write(merged)
+            updates.append(blobs.write(update))
+        step = merge_step(index, updates, [1] * len(updates))
+        checkpoint = blobs.write(trainer.derive(blobs.pop(checkpoint), (step,)))
         for digest in updates:
             del blobs[digest]
-    seconds = (time.process_time() - start) / training.shards
-    final = (blobs[checkpoint], blobs[prepared.holdout])
-    metrics, files = trainer.score(*final), trainer.export(*final)
-    return Outcome(metrics, len(training.rounds), seconds, prepared.update_bytes, files)
+    return trainer.score(blobs[checkpoint], blobs[prepared.holdout])["loss"]
 
 
-def with_settings(job: JobFile, settings: dict[str, object]) -> JobFile:
-    train = TrainSection.model_validate(job.train.model_dump(exclude_unset=True) | settings)
-    return job.model_copy(update={"train": train})
+def in_one_process(job: JobFile, shards: Sequence[int]) -> float:
+    plain = Plain(job)
+    optimizer = plain.optimizer()
+    torch.manual_seed(job.train.seed)
+    plain.objective.train()
+    for number, rows in enumerate(plain.batches(shards)):
+        plain.step(plain.objective, optimizer, number, rows)
+    return plain.loss()
 
 
-def report(name: str, job: JobFile, seeds: list[int], *, alone: bool) -> Outcome:
-    outcomes = []
-    for seed in seeds:
-        outcomes.append(outcome := simulate(with_settings(job, {"seed": seed}), alone=alone))
-        scores = "  ".join(f"{key} {value:.4f}" for key, value in outcome.metrics.items())
-        print(
-            f"{name:>9}  seed {seed:<3} {scores}  {outcome.rounds} rounds  "
-            f"{outcome.shard_seconds:.1f} CPU s a shard  {outcome.update_bytes:,} B an update",
-            flush=True,
-        )
-    for key in outcomes[0].metrics:
-        values = [outcome.metrics[key] for outcome in outcomes]
-        mean = statistics.mean(values)
-        print(f"{name:>9}  {key}: mean {mean:.4f}, from {min(values):.4f} to {max(values):.4f}")
-    return outcomes[-1]
+METHODS = {
+    "market": on_the_market,
+    "ddp": lambda job: in_one_process(job, range(job.train.shards)),
+    "alone": lambda job: in_one_process(
+        job.model_copy(update={"train": job.train.model_copy(update={"shards": 1})}), [0]
+    ),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("job", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("jobs", nargs="+")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="under [train]")
-    parser.add_argument("--no-alone", action="store_true", help="skip the run of one shard alone")
-    parser.add_argument("--out", type=Path, help="a folder for the last seed's model")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    job = load_settings(arguments.job, JobFile)
-    job = with_settings(job, tomllib.loads("\n".join(arguments.set)))
-    outcome = report(f"{job.train.shards} shards", job, arguments.seeds, alone=False)
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        for name, content in outcome.files.items():
-            (arguments.out / name).write_bytes(content)
-    if not arguments.no_alone:
-        report("alone", job, arguments.seeds, alone=True)
+    settings = tomllib.loads("\n".join(arguments.set))
+    for name in arguments.jobs:
+        for method in arguments.methods:
+            jobs = [load_job(name, **settings, seed=seed) for seed in arguments.seeds]
+            losses = [round(METHODS[method](job), 4) for job in jobs]
+            mean = round(statistics.mean(losses), 4)
+            facts = {"job": name, **settings, "method": method, "seeds": arguments.seeds}
+            print(json.dumps(facts | {"losses": losses, "mean": mean}), flush=True)
 
 
 if __name__ == "__main__":

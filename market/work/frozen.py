@@ -33,7 +33,7 @@ def read_frozen(
     wanted = {spec.name: spec for spec in specs}
     if sorted(wanted) != sorted(name for each in frozen for name in each.names):
         raise TaskError("the graph and the job disagree on which tensors are frozen")
-    arrays = {}
+    arrays: Arrays = {}
     for each in frozen:
         names = {str(number): name for number, name in enumerate(each.names)}
         numbered = [wanted[name].model_copy(update={"name": n}) for n, name in names.items()]

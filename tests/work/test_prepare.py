@@ -260,7 +260,7 @@ def test_the_fashion_example_scores_the_same_without_tensorbid(local_job, tmp_pa
     assert len(job.training.task(0, 0, job.first, None).inputs) == 2
     checkpoint = job.train()
     (model := tmp_path / "model.safetensors").write_bytes(job.export(checkpoint)[model.name])
-    printed = subprocess.check_output([sys.executable, folder / "score.py", model], text=True)
+    printed = subprocess.check_output([sys.executable, folder / "score.py", tmp_path], text=True)
     accuracy = job.score(checkpoint)["accuracy"]
-    assert float(printed.split()[-1]) == pytest.approx(accuracy, abs=3e-4)
+    assert json.loads(printed)["accuracy"] == pytest.approx(accuracy, abs=3e-4)
     assert accuracy > 0.7

@@ -30,6 +30,21 @@ PRETRAINED_BATCH_SIZE = 8
 
 
 def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
+    with open_job(job, write_blob, scratch) as (model, dataset, train):
+        prepared = ship(model, dataset, train, write_blob)
+    if job.model.digest not in (None, prepared.model_digest):
+        raise InputError(
+            f"The model's starting weights have changed: their digest is {prepared.model_digest}. "
+            "Get the earlier ones, or update [model] digest."
+        )
+    return prepared
+
+
+@contextmanager
+def open_job(
+    job: JobFile, write_blob: WriteBlob, scratch: Path
+) -> Iterator[tuple[Model, Dataset, TrainSection]]:
+    """Reads the data and builds the model. The user's files stay importable until the exit."""
     train, reading, pretrained = job.train, _reading(job), None
     if job.model.huggingface:
         from market.work.prepare.huggingface import Pretrained
@@ -39,21 +54,14 @@ def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
         if "batch_size" not in train.model_fields_set:
             train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
     source = read_examples(job.data.path, reading, scratch)
-    held_out = job.data.eval and read_examples(job.data.eval, reading, scratch, source)
+    held_out = read_examples(job.data.eval, reading, scratch, source) if job.data.eval else None
     dataset = write_dataset(source, held_out, train, write_blob, scratch)
     with UserFiles() as user_files, _seeded(train.seed):
         loss = job.model.loss if job.model.loss in LOSSES else user_files.function(job.model.loss)
         if pretrained:
-            model = pretrained.build(dataset, loss, scratch)
+            yield pretrained.build(dataset, loss, scratch), dataset, train
         else:
-            model = _own_model(job, dataset, loss, user_files)
-        prepared = ship(model, dataset, train, write_blob)
-    if job.model.digest not in (None, prepared.model_digest):
-        raise InputError(
-            f"The model's starting weights have changed: their digest is {prepared.model_digest}. "
-            "Get the earlier ones, or update [model] digest."
-        )
-    return prepared
+            yield _own_model(job, dataset, loss, user_files), dataset, train
 
 
 def prepare_objects(

@@ -4,12 +4,13 @@ They are traced like any other module, so miners need neither the library nor th
 """
 
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from market.errors import InputError
-from market.jobfile import JobFile, Lora
+from market.jobfile import Builtin, JobFile, Lora
 from market.text import printable
 from market.work.examples import Reading
 from market.work.prepare.dataset import Dataset
@@ -222,6 +223,8 @@ class Pretrained:
     @contextmanager
     def _loading(self) -> Iterator[None]:
         fix = "Check [model] huggingface; a model that needs its own code is not supported."
+        if "/" not in self._name:
+            fix = f"If you meant a built-in model, they are {', '.join(get_args(Builtin))}."
         with user_errors(f"Loading {printable(self._name)}", fix), _quietly():
             yield
 
@@ -229,14 +232,18 @@ class Pretrained:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The libraries report new heads and transposed layers, which are expected here."""
-    logs = transformers.utils.logging
-    level = logs.get_verbosity()
-    logs.set_verbosity(logs.ERROR)
+    logs: Any = transformers.utils.logging
+    level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logs.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logs.set_verbosity(level)
+        if has_bars:
+            logs.enable_progress_bar()
 
 
 def _linear_layers(module: Any, heads: set[str]) -> list[str]:

@@ -1,0 +1,191 @@
+"""Tensorbid beside other ways to train on slow links: the time to DDP's final loss plus 2%.
+
+    python -m benchmarks.race [--job cnn] [--rates 100 20 0] [--plot docs/race.png]
+
+Every worker and party is a real process on a host of its own. A rate of 0 is an unshaped link.
+DDP's arithmetic does not depend on the link, so it trains once unshaped and its steps are timed on
+each link. Other methods' workers are averaged before they are scored, off the clock.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.cluster import Run, open_cluster, started
+from benchmarks.links import open_hosts
+from benchmarks.plain import Plain, load_job
+from market.work.checkpoint import Checkpoint, derive
+from market.work.plan import Training
+from node.worker.profiles import environment
+
+MARGIN = 1.02
+TIMED_STEPS = 20
+PLOTTED_POINTS = 7
+_RUN_SECONDS = 7200
+
+
+@dataclass(frozen=True)
+class Point:
+    step: int
+    seconds: float
+    loss: Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Result:
+    method: str
+    points: list[Point]
+    sent: int
+    peak_memory: int
+    """Of one worker, or one miner with its worker."""
+    more: dict[str, object] = field(default_factory=dict)
+
+    def seconds_to(self, target: float) -> float | None:
+        """From when on its loss stays at or below `target`."""
+        reached = None
+        for point in reversed(self.points):
+            if point.loss() > target:
+                break
+            reached = point.seconds
+        return reached
+
+
+class Race:
+    def __init__(self, name: str) -> None:
+        self.name, self.job = name, load_job(name)
+        self.plain = Plain(self.job)
+
+    def baseline(self, method: str, rate: float | None, *options: object) -> Result:
+        count = self.job.train.shards
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            hosts, workers = stack.enter_context(open_hosts(count, rate, rate)), []
+            for rank, host in enumerate(hosts):
+                command = [sys.executable, "-m", "benchmarks.baselines", self.name, method]
+                command += [folder / f"{rank}.pt", "--address", host.address, *options]
+                variables = environment("native") | {"GLOO_SOCKET_IFNAME": host.interface}
+                variables |= {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
+                variables |= {"RANK": str(rank), "WORLD_SIZE": str(count)}
+                worker = started(host.command(command), folder / f"{rank}.log", **variables)
+                workers.append(stack.enter_context(worker))
+            for rank, process in enumerate(workers):
+                if process.wait(_RUN_SECONDS):
+                    sys.exit((folder / f"{rank}.log").read_text())
+            saved = [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+            sent = sum(host.sent() for host in hosts)
+        points = []
+        for together in zip(*(each["snapshots"] for each in saved), strict=True):
+            steps, seconds, vectors = zip(*together, strict=True)
+            points.append(Point(steps[0], max(seconds), self._scorer(sum(vectors) / count)))
+        return Result(method, points, sent, max(each["peak"] for each in saved))
+
+    def ddp_on(self, method: str, rate: float | None, whole: Result) -> Result:
+        """`whole` at the pace of a short run, less a shorter one for what is done only once."""
+        short, long = (self.baseline(method, rate, "--steps", n) for n in (2, 2 + TIMED_STEPS))
+        pace = (long.points[-1].seconds - short.points[-1].seconds) / TIMED_STEPS
+        points = [replace(point, seconds=point.step * pace) for point in whole.points]
+        sent = (long.sent - short.sent) * self.plain.steps // TIMED_STEPS
+        return Result(method, points, sent, long.peak_memory)
+
+    def tensorbid(self, rate: float | None) -> Result:
+        with open_cluster(self.job.train.shards, rate) as cluster:
+            run = cluster.submit(self.job)
+            more = {
+                "rounds": run.summary["rounds"],
+                "blobs": run.summary["bytes"],
+                "seconds_to_start": round(run.seconds_to_start, 1),
+                "cpu": {r: round(run.cpu_seconds(r), 1) for r in ("miner", "verifier", "poster")},
+            }
+            return Result("tensorbid", self._replay(run), run.sent, run.peak_memory("miner"), more)
+
+    def _replay(self, run: Run) -> list[Point]:
+        """Every round's weights, from the output folder's record."""
+        assert run.folder is not None
+        record = run.folder.record()
+
+        def read(blob: str) -> bytes:
+            return Path(record.out, "record", "blobs", blob).read_bytes()
+
+        training, checkpoint = (
+            Training.decode(read(record.spec.work)),
+            read(record.prepared.checkpoint),
+        )
+        names = [n for n, weight in self.plain.objective.named_parameters() if weight.requires_grad]
+        points = []
+        for steps, merged in zip(training.rounds, run.folder.rounds(), strict=True):
+            checkpoint = derive(training, checkpoint, (merged.recipe.step,), read)
+            tensors = Checkpoint.decode(training.layout, checkpoint).tensors(training.layout)
+            vector = torch.cat([torch.tensor(tensors[name]).flatten() for name in names])
+            points.append(Point(steps.stop, merged.seconds, self._scorer(vector)))
+        return points
+
+    def _scorer(self, vector: torch.Tensor) -> Callable[[], float]:
+        return cache(partial(self.plain.loss, vector))
+
+
+def report(result: Result, rate: float | None, target: float) -> None:
+    reached, last = result.seconds_to(target), result.points[-1]
+    facts = {"method": result.method, "mbit": rate, "seconds": round(last.seconds, 1)}
+    facts |= {"seconds_to_target": reached and round(reached, 1), "loss": round(last.loss(), 4)}
+    facts |= {"sent_mb": round(result.sent / 1e6), "peak_mb": round(result.peak_memory / 1e6)}
+    print(json.dumps(facts | result.more), flush=True)
+
+
+def plot(results: list[Result], target: float, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for result in results:
+        marks = [result.points[-1].step * (n + 1) / PLOTTED_POINTS for n in range(PLOTTED_POINTS)]
+        shown = [min(result.points, key=lambda point: abs(point.step - mark)) for mark in marks]
+        width = 2.5 if result.method == "tensorbid" else 1.2
+        curve = [point.seconds for point in shown], [point.loss() for point in shown]
+        axes.plot(*curve, marker=".", linewidth=width, label=result.method)
+    axes.axhline(target, color="grey", linestyle=":", label="DDP's final loss + 2%")
+    axes.set(xscale="log", xlabel="seconds of training", ylabel="held-out loss", title=title)
+    axes.legend(fontsize=8, frameon=False)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--job", default="cnn")
+    parser.add_argument("--rates", type=float, nargs="+", default=[100, 20, 0], help="in Mbit/s")
+    parser.add_argument("--periods", type=int, nargs="+", default=[50, 200], help="for the peers")
+    parser.add_argument("--plot", type=Path, help="a picture of the first rate's curves")
+    arguments = parser.parse_args()
+    race = Race(arguments.job)
+    whole = race.baseline("ddp", None)
+    target = MARGIN * whole.points[-1].loss()
+    silent = replace(race.baseline("silent", None), method="no communication")
+    report(silent, None, target)
+    for number, rate in enumerate(rate or None for rate in arguments.rates):
+        entries = [partial(race.tensorbid, rate)]
+        entries += [partial(race.ddp_on, method, rate, whole) for method in ("ddp", "ddp-fp16")]
+        results = []
+        for entry in entries:
+            report(result := entry(), rate, target)
+            results.append(result)
+        for method in ("post-local", "hivemind"):
+            for period in arguments.periods:
+                result = race.baseline(method, rate, "--period", period)
+                results.append(replace(result, method=f"{method}, every {period}"))
+                report(results[-1], rate, target)
+        if arguments.plot and number == 0:
+            title = f"{arguments.job} at {rate:g} Mbit/s" if rate else arguments.job
+            plot([silent, *results], target, title, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
