@@ -26,7 +26,7 @@ from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet
 
 TENSORBID = (sys.executable, "-P", "-m", "cli")
-_SAMPLE_SECONDS = 0.5
+_SAMPLE_SECONDS = 1
 _START_SECONDS = 600
 _JOB_SECONDS = 7200
 

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from market.record import Digest, Record
 
+MAX_UPCOMING = 64
 Parameters = Annotated[dict[str, int | Digest | tuple[int, ...]], Field(max_length=16)]
 
 
@@ -37,6 +38,8 @@ class Task(Record):
     The first is the one that its output changes, if there is such a one.
     """
     recipes: Annotated[tuple[Recipe, ...], Field(max_length=4)] = ()
+    upcoming: Annotated[tuple[Digest, ...], Field(max_length=MAX_UPCOMING)] = ()
+    """Blobs that the lease's next task will likely read, to fetch while this one computes."""
     parameters: Parameters
 
 

@@ -2,13 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Literal
 
 import trio
 
-from market.errors import PeerError, TaskError
+from market.errors import PeerError, TaskError, TensorbidError
 from market.messages import FRESH_STATE
 from market.record import Digest
 from market.screens import PeerSizes
@@ -20,7 +20,7 @@ from node.net.peers import Peers
 from node.net.transfer import fetch_blob
 from node.net.wire import BlobName, Probed, Traffic
 from node.store import BlobStore
-from node.waiting import blocking, every
+from node.waiting import Signal, blocking, every
 from node.worker.calls import Action, Call, Compare, Derive, Evaluate, Measure, Run, Screen, Trial
 from node.worker.client import Product, Worker
 
@@ -59,6 +59,7 @@ class Workspace:
         # Held from making a blob until it is used, so that it is not evicted in between.
         self._deriving = trio.StrictFIFOLock()
         self._probed: dict[Worker, Probed] = {}
+        self._signal = Signal()
         self._inputs: set[Digest] = set()
         self._holders: Counter[Digest] = Counter()
 
@@ -112,6 +113,13 @@ class Workspace:
             inputs = (*task.inputs, carried) if carried else task.inputs
             product = await self._call(Run(task=task, state=carried), inputs, worker)
         return product.blobs["output"], product.blobs["state"]
+
+    async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
+        """Get the blobs that come after `task`, one at a time, once it has all of its own."""
+        await self._signal.until(lambda: all(blob in self.store for blob in task.inputs))
+        with suppress(TensorbidError):
+            for blob in task.upcoming:
+                await self.fetch(blob, sources, "data")
 
     async def probe(self, worker: Worker, sources: Sequence[Contact], purpose: Purpose) -> Probed:
         """Get the job's inputs, check that the spec tells the truth about it, and run its probe."""
@@ -185,6 +193,7 @@ class Workspace:
             for blob in task.inputs:
                 if not await self._derive(blob, sources):
                     await self.fetch(blob, sources, purpose)
+            self._signal.notify()
             yield
 
     async def _restore(self, blob: Digest) -> None:

@@ -28,33 +28,34 @@ SMALLEST_MOMENTUM = np.float32(1e-20)
 @dataclass(frozen=True)
 class Checkpoint:
     weights: Array
-    momentum: Array
+    momentum: Array | None
+    """None until a merge uses it, which halves the first checkpoints."""
     buffers: Arrays
 
     @classmethod
     def first(cls, layout: Layout, tensors: Arrays) -> Self:
         weights = np.concatenate([tensors[spec.name].reshape(-1) for spec in layout.weights])
         buffers = {spec.name: tensors[spec.name] for spec in layout.buffers}
-        return cls(weights, np.zeros_like(weights), buffers)
+        return cls(weights, None, buffers)
 
     @classmethod
     def decode(cls, layout: Layout, blob: bytes) -> Self:
         size = layout.parameters
         specs = (vector(".weights", size), vector(".momentum", size), *layout.buffers)
-        arrays = unpack("checkpoint", blob, specs)
-        checkpoint = cls(arrays.pop(".weights"), arrays.pop(".momentum"), arrays)
+        arrays = unpack("checkpoint", blob, specs, optional=".momentum")
+        checkpoint = cls(arrays.pop(".weights"), arrays.pop(".momentum", None), arrays)
         if not checkpoint.is_usable():
             raise TaskError("the checkpoint has a value that is not finite, or is far too large")
         return checkpoint
 
     def encode(self) -> bytes:
-        vectors = {".weights": self.weights, ".momentum": self.momentum}
-        return pack("checkpoint", vectors | self.buffers)
+        moving = {} if self.momentum is None else {".momentum": self.momentum}
+        return pack("checkpoint", {".weights": self.weights, **moving, **self.buffers})
 
     def is_usable(self) -> bool:
         return (
             within(self.weights, MAX_WEIGHT)
-            and within(self.momentum, MAX_WEIGHT)
+            and (self.momentum is None or within(self.momentum, MAX_WEIGHT))
             and all(within(buffer, MAX_BUFFER) for buffer in self.buffers.values())
         )
 
@@ -80,14 +81,16 @@ def _merge(training: Training, base: Checkpoint, step: Step, read_blob: ReadBlob
         for place, entries, values in update.changes:
             mean[place][entries] += values * np.float32(share / sum(shares))
         all_buffers.append(update.buffers)
+    buffers = {name: _mean_buffer([b[name] for b in all_buffers], shares) for name in base.buffers}
     decay = np.float32(training.merge.momentum_at(training.rounds[index].start))
-    momentum = base.momentum * decay
+    if not decay:
+        return Checkpoint(mean + base.weights, None, buffers)
+    momentum = np.zeros_like(mean) if base.momentum is None else base.momentum * decay
     momentum += mean
     momentum *= np.abs(momentum) >= SMALLEST_MOMENTUM
     weights = momentum * decay
     weights += mean
     weights += base.weights
-    buffers = {name: _mean_buffer([b[name] for b in all_buffers], shares) for name in base.buffers}
     return Checkpoint(weights, momentum, buffers)
 
 

@@ -1,13 +1,14 @@
 """What stays with the poster: the held-out rows, and all that scoring and export need."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
 from market.record import Digest, Record
-from market.work.batches import Chunk, cut, with_rows
+from market.work.batches import Chunk, count_rows, cut, with_rows
 from market.work.graph import Graph
 from market.work.interpreter import Program, seed_device, to_tensor
 from market.work.optimizers import DIVERGED
@@ -41,21 +42,20 @@ class Holdout(Record):
 
 
 def score(
-    holdout: Holdout, trained: Arrays, read_blob: ReadBlob, device: torch.device
+    holdout: Holdout, trained: Arrays, read_blob: ReadBlob, device: torch.device, most: int | None
 ) -> dict[str, float]:
+    """It stops once it has seen `most` rows."""
     arrays = _fixed(holdout, read_blob) | trained
     tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
     seed_device(device, 0)
     loss, hits, rows = 0.0, torch.zeros(2, dtype=torch.int64), 0
-    for part in holdout.parts:
-        program, size = Program(part.graph, device), part.graph.batch[0].shape[0]
-        for chunk in part.chunks:
-            specs = with_rows(holdout.columns, chunk.rows)
-            for batch in cut(unpack("held-out chunk", read_blob(chunk.digest), specs), size):
-                with torch.no_grad():
-                    mean, *counts = program(batch, tensors)
-                loss, rows = loss + mean.item() * size, rows + size
-                hits += counts[0].cpu() if counts else 0
+    for program, batch in _batches(holdout, read_blob, device):
+        with torch.no_grad():
+            mean, *counts = program(batch, tensors)
+        loss, rows = loss + mean.item() * count_rows(batch), rows + count_rows(batch)
+        hits += counts[0].cpu() if counts else 0
+        if most is not None and rows >= most:
+            break
     if not math.isfinite(loss):
         raise TaskError(DIVERGED.format("the held-out loss"))
     right, labels = hits.tolist()
@@ -67,6 +67,17 @@ def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, 
     model = write_safetensors({k: arrays[name] for k, name in holdout.keys.items()}, format="pt")
     files = {name: read_blob(blob) for name, blob in holdout.files.items()}
     return {holdout.model_file: model, **files}
+
+
+def _batches(
+    holdout: Holdout, read_blob: ReadBlob, device: torch.device
+) -> Iterator[tuple[Program, Arrays]]:
+    for part in holdout.parts:
+        program = Program(part.graph, device)
+        for chunk in part.chunks:
+            specs = with_rows(holdout.columns, chunk.rows)
+            rows = unpack("held-out chunk", read_blob(chunk.digest), specs)
+            yield from ((program, batch) for batch in cut(rows, part.graph.batch[0].shape[0]))
 
 
 def _fixed(holdout: Holdout, read_blob: ReadBlob) -> Arrays:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from market.blobs import MAX_BLOB_BYTES
 from market.record import Digest, Record
-from market.task import Recipe, Step, Task
+from market.task import MAX_UPCOMING, Recipe, Step, Task
 from market.work.augmentation import Augmentation
 from market.work.batches import MAX_CHUNKS, Chunk, Stream, with_rows
 from market.work.frozen import Frozen
@@ -162,9 +162,13 @@ class Training(Record):
         """`steps` are the shard's own. They differ from the round's once miners' paces do."""
         steps = steps or self.rounds[round_index]
         place: dict[str, int] = {"round": round_index, "shard": shard, "start": steps.start}
+        stream, is_last = self.stream(shard), round_index == len(self.rounds) - 1
+        chunks, ahead = stream.digests(steps), 0 if is_last else len(self.rounds[round_index + 1])
+        later = stream.digests(range(steps.stop, steps.stop + ahead)) if ahead else ()
         return Task(
             units=len(steps),
-            inputs=(checkpoint, *self.stream(shard).digests(steps)),
+            inputs=(checkpoint, *chunks),
+            upcoming=tuple(sorted({*later} - {*chunks}))[:MAX_UPCOMING],
             recipes=(recipe,) if recipe else (),
             parameters={"checkpoint": checkpoint, **place},
         )

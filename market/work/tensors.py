@@ -96,8 +96,8 @@ def pack(kind: str, arrays: Mapping[str, Array]) -> bytes:
     return write_safetensors({FORMAT_KEY: label, **arrays})
 
 
-def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec]) -> Arrays:
-    """Read a stranger's blob, which must hold exactly the arrays in `specs`."""
+def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = "") -> Arrays:
+    """Read a stranger's blob. It must hold just the arrays in `specs`, but may lack `optional`."""
     try:
         arrays: Arrays = safetensors.numpy.load(blob)
     except (SafetensorError, KeyError, ValueError, TypeError):
@@ -107,6 +107,8 @@ def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec]) -> Arrays:
         raise TaskError(f"the blob's format is {label!r}, where '{kind} {VERSION}' was expected")
     found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
     expected = {spec.name: (spec.dtype, spec.shape) for spec in specs}
+    if optional not in found:
+        expected.pop(optional, None)
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):
             raise TaskError(

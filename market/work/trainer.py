@@ -29,6 +29,7 @@ from market.work.plan import PROBE_STEPS, Training
 from market.work.tensors import Array, Arrays, decode_record, pack, unpack
 
 CACHED_CHUNKS = 8
+GLANCE_STEPS = 16
 _RESIDUAL_SEEN = np.float32(0.5)
 """A shard starts with this much of what it has not sent yet, or it would learn that twice."""
 _LEAST_LOSS = 0.1
@@ -111,10 +112,11 @@ class Trainer:
     def derive(self, base: bytes, steps: tuple[Step, ...]) -> bytes:
         return derive(self.training, base, steps, self._read_blob)
 
-    def score(self, checkpoint: bytes, holdout: bytes) -> dict[str, float]:
-        """The held-out loss, and the accuracy of a classifier."""
+    def score(self, checkpoint: bytes, holdout: bytes, *, glance: bool = False) -> dict[str, float]:
+        """The held-out loss, and a classifier's accuracy. A `glance` takes only the first rows."""
         kept = decode_record(holdouts.Holdout, holdout)
-        return holdouts.score(kept, self._tensors(checkpoint), self._read_blob, self._device)
+        most = GLANCE_STEPS * self.training.step_rows if glance else None
+        return holdouts.score(kept, self._tensors(checkpoint), self._read_blob, self._device, most)
 
     def export(self, checkpoint: bytes, holdout: bytes) -> dict[str, bytes]:
         """The files of the output folder, by name."""

@@ -11,6 +11,7 @@ from market.lease import Delivery, Order, Worklog
 from market.messages import Result
 from market.record import Digest
 from market.signing import sign
+from market.task import Task
 from node.closing import keep_finishing
 from node.net.host import Contact
 from node.net.peers import RefusedError
@@ -62,6 +63,7 @@ class Shift:
         self._released_by: set[str] = set()
         self._stopped: str | None = None
         """Why the lease takes no more assignments."""
+        self._upcoming: Task | None = None
         self._pruned = 0
         self._computing = trio.Lock()
         self._signal = Signal()
@@ -73,6 +75,7 @@ class Shift:
         async with trio.open_nursery() as nursery:
             for verifier in self._committee:
                 nursery.start_soon(self._keep_informed, verifier)
+            nursery.start_soon(self._fetch_ahead)
             try:
                 await self._start()
             except TensorbidError as error:
@@ -151,6 +154,8 @@ class Shift:
             raise PeerError("the miner cannot see the chain, so it cannot be sure of its pay")
         if party.watch.now() > self._lease.terms.deadline:
             raise PeerError("the job's deadline has passed")
+        self._upcoming = order.task
+        self._signal.notify()
         output, state = await self.compute(order)
         self.workspace.hold(state)
         await blocking(self.workspace.store.flush, output)
@@ -161,6 +166,14 @@ class Shift:
             await blocking(party.books.store_delivery, delivery)
             self.worklog.append(delivery)
         self._signal.notify()
+
+    async def _fetch_ahead(self) -> None:
+        while True:
+            await self._signal.until(lambda: self._upcoming)
+            task, self._upcoming = self._upcoming, None
+            assert task is not None
+            with trio.move_on_after(self._spec.task_seconds):
+                await self.workspace.prefetch(task, self._sources[:1])
 
     async def _keep_informed(self, verifier: Contact) -> None:
         """Bring one verifier level with the log, whenever it is behind and for as long as it is."""

@@ -20,7 +20,7 @@ from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_SCORING_SHARE = 1 / 20
+_SCORING_SHARE = 1 / 40
 """Scoring holds up the next merge, so it gets at most this share of the time."""
 _LEAST_SCORING_PAUSE = 0.5
 _BUSY_MACHINE = 10
@@ -78,9 +78,9 @@ class TrainingRun:
         await blocking(self._folder.write_rounds, self.rounds)
         return True
 
-    async def score(self) -> None:
+    async def score(self, action: Literal["glance", "score"] = "score") -> None:
         done, checkpoint = len(self.rounds), self.checkpoint
-        metrics = (await self._evaluate("score")).numbers
+        metrics = (await self._evaluate(action)).numbers
         is_current = done <= len(self.rounds) and (
             done == 0 or self.rounds[done - 1].recipe.target == checkpoint
         )
@@ -123,24 +123,26 @@ class TrainingRun:
         self._signal.notify()
 
     async def _keep_scoring(self) -> None:
-        if not self._tracker.progress.curve:
-            await self._try_scoring()
-        while True:
+        if self._tracker.progress.curve:
             await self._signal.changed()
+        while True:
             start = trio.current_time()
             await self._try_scoring()
             seconds = trio.current_time() - start
+            # Time spent waiting for the worker does not count.
+            seconds = min(seconds, self.prepared.score_seconds)
             await trio.sleep(max(_LEAST_SCORING_PAUSE, seconds / _SCORING_SHARE))
+            await self._signal.changed()
 
     async def _try_scoring(self) -> None:
         try:
             # Cancelling a call would cost the worker, which the last score needs.
             with trio.CancelScope(shield=True):
-                await self.score()
+                await self.score("glance")
         except TaskError as error:
             log.warning("Cannot score this checkpoint. %s", error)
 
-    async def _evaluate(self, action: Literal["score", "export"]) -> Product:
+    async def _evaluate(self, action: Literal["glance", "score", "export"]) -> Product:
         call = Evaluate(action=action, checkpoint=self.checkpoint, holdout=self.prepared.holdout)
         seconds = _BUSY_MACHINE * self.prepared.score_seconds
         return await self._workspace.evaluate(call, self.prepared.private, seconds)

@@ -59,7 +59,7 @@ class Derive(Record):
 class Evaluate(Record):
     """A poster's own look at a checkpoint."""
 
-    action: Literal["score", "export"]
+    action: Literal["glance", "score", "export"]
     checkpoint: Digest
     holdout: Digest
 

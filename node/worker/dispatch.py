@@ -64,9 +64,9 @@ class Dispatcher:
                 return self._write({"target": runner.derive(self._read(base), steps)})
             case Evaluate(action=action, checkpoint=checkpoint, holdout=holdout):
                 blobs = self._read(checkpoint), self._read(holdout)
-                if action == "score":
-                    return Answer(numbers=runner.score(*blobs))
-                return self._write(runner.export(*blobs))
+                if action == "export":
+                    return self._write(runner.export(*blobs))
+                return Answer(numbers=runner.score(*blobs, glance=action == "glance"))
 
     def _build(self, kind: str, work: Digest) -> Any:
         if kind not in KINDS:

@@ -3,12 +3,12 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from market.blobs import CHUNK_BYTES
+from market.blobs import CHUNK_BYTES, Manifest
 from market.record import Digest
 from market.text import printable
 from node.store import BlobStore
@@ -53,10 +53,17 @@ class WorkerFolder:
             status = os.fstat(source.fileno())
             if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
                 raise OSError(f"{name} is not a plain file of its own")
-            for start in range(0, status.st_size, CHUNK_BYTES):
-                target.write(source.read(min(CHUNK_BYTES, status.st_size - start)))
+
+            def copied() -> Iterator[bytes]:
+                for start in range(0, status.st_size, CHUNK_BYTES):
+                    size = min(CHUNK_BYTES, status.st_size - start)
+                    if target.write(chunk := source.read(size)) != size:
+                        raise OSError(f"{name} was cut short")
+                    yield chunk
+
+            manifest = Manifest.of(copied())
         file.unlink()
-        return store.adopt(copy)
+        return store.adopt(copy, manifest)
 
     def last_words(self) -> str:
         """The last line that the worker printed, if there is one."""

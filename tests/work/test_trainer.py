@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -91,6 +92,23 @@ def test_a_faster_shard_goes_on_through_its_rows_at_the_rounds_rates(module_job)
         weight = weight - 0.1 * (1 - scheduled / 12) * gradient
     change = safetensors.numpy.load(update)[".exact"].reshape(4, 4)
     np.testing.assert_allclose(change, (weight - module.weight).detach(), atol=1e-6)
+
+
+def test_a_glance_scores_only_the_first_held_out_rows(module_job):
+    x = np.random.default_rng(0).standard_normal((500, 4), np.float32)
+    job = module_job(nn.Linear(4, 4), x, x, "mse", batch_size=1)
+    whole = job.score(job.first)["loss"]
+    blobs = job.blobs[job.first], job.blobs[job.prepared.holdout]
+    assert whole != job.trainer.score(*blobs, glance=True)["loss"] == pytest.approx(whole, rel=0.5)
+
+
+def test_a_task_names_the_chunks_that_the_next_one_adds(module_job):
+    x = np.random.default_rng(0).standard_normal((40, 50_000), np.float32)
+    job = module_job(nn.Linear(50_000, 2), x, np.arange(40) % 2, batch_size=2, steps=8)
+    tasks = [first_task(job, index) for index in range(len(job.training.rounds))]
+    added = [{*later.inputs} - {*task.inputs} for task, later in pairwise(tasks)]
+    assert [{*task.upcoming} for task in tasks] == [*added, set()]
+    assert any(added)
 
 
 def test_the_probe_shows_a_difference_in_the_last_bit(job):

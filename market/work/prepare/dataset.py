@@ -1,7 +1,8 @@
 """From a job's examples to each shard's shuffled chunks, and the rows that are held out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ SAMPLE_BYTES = 32 << 20
 class Dataset:
     source: Examples
     held_out: Examples
+    """Shuffled too, so that its first rows stand for all."""
     shards: tuple[tuple[Chunk, ...], ...]
     first_chunk: bytes
     sample: Arrays
@@ -91,7 +93,10 @@ def write_dataset(
     held = 0 if held_out else _count_held_out(source.count, train)
     _check_rows(source.count - held, train.shards)
     queue = RowQueue(shuffled(source, train.seed, scratch))
-    held_out = held_out or _hold_out(queue, held, source.columns, scratch)
+    if held_out:
+        held_out = replace(held_out, blocks=partial(shuffled, held_out, train.seed, scratch))
+    else:
+        held_out = _hold_out(queue, held, source.columns, scratch)
     survey = _Survey(source.columns)
     shards = []
     for rows in _shares(source.count - held, train.shards):
