@@ -82,7 +82,7 @@ def _merge(training: Training, base: Checkpoint, step: Step, read_blob: ReadBlob
             mean[place][entries] += values * np.float32(share / sum(shares))
         all_buffers.append(update.buffers)
     buffers = {name: _mean_buffer([b[name] for b in all_buffers], shares) for name in base.buffers}
-    decay = np.float32(training.merge.momentum_at(training.rounds[index].start))
+    decay = np.float32(training.momentum(index))
     if not decay:
         return Checkpoint(mean + base.weights, None, buffers)
     momentum = np.zeros_like(mean) if base.momentum is None else base.momentum * decay

@@ -78,9 +78,6 @@ class Merge(Record):
     rises_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0
     rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
 
-    def momentum_at(self, step: int) -> float:
-        return self.momentum * min(max(step - self.rises_from, 0) / self.rises_for, 1)
-
 
 class Training(Record):
     version: Version = VERSION
@@ -144,6 +141,16 @@ class Training(Record):
             packed_bytes([*vectors, *self.layout.buffers]) + small_arrays,
             packed_bytes(with_rows(self.columns, rows)),
         )
+
+    def momentum(self, round_index: int) -> float:
+        """It falls where a round moves less than the last, or it would undo the rate's decay."""
+        merge, steps = self.merge, self.rounds[round_index]
+        risen = min(max(steps.start - merge.rises_from, 0) / merge.rises_for, 1)
+        now, before = (self._reach(self.rounds[max(round_index - back, 0)]) for back in (0, 1))
+        return merge.momentum * risen * (now / before if now < before else 1)
+
+    def _reach(self, steps: range) -> float:
+        return len(steps) * self.schedule.share(steps[len(steps) // 2], self.steps)
 
     def stream(self, shard: int) -> Stream:
         return Stream(f"{self.seed}/shard/{shard}", self.chunks[shard], self.step_rows)

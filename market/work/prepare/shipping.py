@@ -14,7 +14,7 @@ from market.work.augmentation import Augmentation
 from market.work.capture import Captured, capture, named_tensors
 from market.work.checkpoint import Checkpoint
 from market.work.effort import step_effort
-from market.work.examples import INPUT
+from market.work.examples import INPUT, LABEL
 from market.work.frozen import Frozen, write_frozen
 from market.work.graph import Graph
 from market.work.learning import Optimizer, Schedule
@@ -26,12 +26,19 @@ from market.work.prepare.model import Model, digest_weights, whole_state
 from market.work.prepare.objective import Objective
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
-from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, settling_steps
+from market.work.rounds import (
+    MOST_SETTLING_STEPS,
+    Phase,
+    even_phases,
+    first_round_steps,
+    growing_phases,
+)
 
 BITS = 2
 EXACT_UP_TO = 2048
 EXACT_STATE_UP_TO = 1 << 16
-MOMENTUM = 0.65
+MOST_MOMENTUM = 0.65
+PLAIN_STEPS = 200
 _FORWARD_SHARE = 0.5
 """Of a step, at most."""
 
@@ -97,7 +104,7 @@ def _write_training(
         optimizer=Optimizer.of(train, model.default_lr),
         schedule=Schedule.of(train, steps),
         compression=_compression(layout, train),
-        merge=_merge(train.shards, steps),
+        merge=_merge(train.shards),
     )
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
 
@@ -109,11 +116,10 @@ def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tu
     return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
 
 
-def _merge(shards: int, steps: int) -> Merge:
-    if shards == 1:
-        return Merge(momentum=0)
-    settling = settling_steps(steps)
-    return Merge(momentum=MOMENTUM, rises_from=int(settling / 3), rises_for=math.ceil(settling))
+def _merge(shards: int) -> Merge:
+    """More shards average more noise away, so the checkpoint can move further."""
+    momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
+    return Merge(momentum=momentum, rises_from=PLAIN_STEPS, rises_for=MOST_SETTLING_STEPS)
 
 
 def _compression(layout: Layout, train: TrainSection) -> Compression:
@@ -155,6 +161,8 @@ def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:
     shape = dataset.sample[INPUT].shape[1:] if INPUT in dataset.sample else ()
     if len(shape) not in (2, 3):
         raise InputError("[train] crop and flip are for images, and this data is not. Remove them.")
+    if LABEL in dataset.sample and dataset.sample[LABEL].ndim > 2:
+        raise InputError("[train] crop and flip would not move these labels' pixels. Remove them.")
     channels_first = len(shape) == 3 and not shape[2] <= 4 < shape[0]
     side = min(shape[channels_first : channels_first + 2])
     if train.crop >= side:
