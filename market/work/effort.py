@@ -5,6 +5,7 @@ of those that take as long on one core.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from itertools import zip_longest
 
@@ -28,6 +29,10 @@ PASSES = 3
 _WITH_FACTORS = frozenset({"einsum.default"}).union(
     *(operators.PRODUCTS, operators.CONVOLUTIONS, operators.TRANSPOSED_CONVOLUTIONS),
     *(operators.RECURRENT, operators.CELLS),
+)
+
+_MAY_ALIAS = (operators.VIEWS - {"detach.default"}).union(
+    name for name in operators.OPERATORS if re.search(r"^(contiguous|to|type_as)\.|dropout", name)
 )
 
 Shapes = list[tuple[int, ...]]
@@ -56,10 +61,10 @@ def _wanted_gradients(graph: Graph, trained: Collection[str]) -> Iterator[list[i
     for node in graph.nodes:
         has_gradient = node.grad and node.operator not in operators.WITHOUT_GRADIENT
         wanted = [number for number in node.reads() if has_gradient and bases[number] in learning]
-        source = node.arguments.get("self")
-        shares_memory = node.operator in operators.VIEWS or "_." in node.operator
+        source = node.arguments.get("self", node.arguments.get("input"))
         base = len(bases)
-        if has_gradient and shares_memory and isinstance(source, Value):
+        # Even inside `no_grad`, where what is returned as it came still has its gradient.
+        if (node.operator in _MAY_ALIAS or "_." in node.operator) and isinstance(source, Value):
             base = bases[source.value]
         bases += [base] * len(node.shapes)
         if wanted:

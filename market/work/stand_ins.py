@@ -32,6 +32,7 @@ def stand_in(
         "log": _logarithm,
         "logsumexp": _log_sum_exp,
         "binary_cross_entropy": _binary_cross_entropy,
+        "index_put": _index_put,
     }
     return replacements.get(name, function), constants | nudged
 
@@ -68,6 +69,18 @@ def _binary_cross_entropy(
     if reduction == _EACH:
         return losses
     return losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _index_put(
+    self: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """A lone index that is shaped like its target is priced as a mask, so it must be one."""
+    match [(axis, index) for axis, index in enumerate(indices) if index is not None]:
+        case [(axis, Tensor() as index)] if isinstance(self, Tensor) and index.ndim > 1:
+            if index.dtype != torch.bool and self.shape[axis:][: index.ndim] == index.shape:
+                raise TypeError("index_put got integers in the shape of a mask. Flatten them")
+    written: Tensor = torch.ops.aten.index_put.default(self, indices, values, accumulate)
+    return written
 
 
 def _is_double(argument: object) -> bool:

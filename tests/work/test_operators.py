@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from market.errors import InputError
 from market.work.effort import step_effort
 from market.work.graph import Graph
+from market.work.stand_ins import stand_in
 from tests.work.test_architectures import TABLE, Forward, examples
 
 LABELS = torch.tensor([1, 0, 3, 3, 2, 5])
@@ -107,3 +108,22 @@ def test_effort_counts_only_the_gradients_that_are_needed(module_job):
     assert products("0.bias") == products("1.weight") == 3
     assert products("0.weight") == 4
     assert products("0.weight", "1.weight", "1.bias") == 5
+
+
+def test_a_weight_that_passes_through_no_grad_unchanged_is_still_priced(module_job):
+    def forward(x, layer):
+        with torch.no_grad():
+            layer.weight.mul_(1)
+        return layer(x)
+
+    x = torch.zeros(10, 512).numpy()
+    job = module_job(Forward(forward, nn.Linear(512, 512, bias=False)), x, x, "mse", batch_size=512)
+    assert job.prepared.effort // (2 * 512**3) == 2
+
+
+def test_integers_cannot_pass_for_a_mask():
+    index_put, _ = stand_in("index_put", print, {})
+    target, one = torch.zeros(1, 9), torch.ones(())
+    assert index_put(target, [target == 0], one).sum() == 9
+    with pytest.raises(TypeError, match="shape of a mask"):
+        index_put(target, [target.long()], one)
