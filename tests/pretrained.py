@@ -8,6 +8,11 @@ END = "<end>"
 CONFIGS = {
     "gpt2": ("CausalLM", {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}),
     "distilbert": ("MaskedLM", {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
+    "roberta": (
+        "MaskedLM",
+        {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+        | {"num_attention_heads": 2, "pad_token_id": 0},
+    ),
     "vit": (
         "ImageClassification",
         {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}

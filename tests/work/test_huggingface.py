@@ -19,7 +19,7 @@ LABELLED = {"path": "texts.csv", "eval": "texts.csv", "text": "body", "label": "
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretrained")
-    for kind in ("gpt2", "distilbert", "vit"):
+    for kind in ("gpt2", "distilbert", "roberta", "vit"):
         save_pretrained(kind, folder / kind)
     (folder / "texts.csv").write_text("body,kind\n" + "".join(f"{a},{b}\n" for a, b in SENTENCES))
     (folder / "story.txt").write_text(" ".join(text for text, _ in SENTENCES))
@@ -60,11 +60,13 @@ def test_an_image_classifier_with_adapters_keeps_its_new_head(folder, prepared, 
     assert output.loss.item() == pytest.approx(loss, rel=1e-4)
 
 
-def test_adapters_on_a_text_classifier_keep_its_new_layers(folder, prepared, tmp_path):
-    job = prepared({"huggingface": "distilbert", "lora": {"dropout": 0.1}}, LABELLED)
+@pytest.mark.parametrize("kind", ["distilbert", "roberta"])
+def test_adapters_on_a_text_classifier_keep_its_new_layers(folder, prepared, tmp_path, kind):
+    job = prepared({"huggingface": kind, "lora": {"dropout": 0.1}}, LABELLED)
+    assert sum("lora_A" in spec.name for spec in job.training.layout.weights) == 6
     loss = trained(job, tmp_path)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder / "distilbert", num_labels=3
+        folder / kind, num_labels=3
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     x = tokenizer([text for text, _ in SENTENCES], padding=True, return_tensors="pt")

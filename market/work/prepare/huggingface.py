@@ -146,13 +146,14 @@ class Pretrained:
             raise InputError("Adapters cannot hold BatchNorm's statistics. Use freeze, not lora.")
         if self._job.model.weights:
             raise InputError("Adapters must name their base. Save those weights as a model folder.")
-        heads = {key.rpartition(".")[0] for key in fresh} - {""}
+        body = f"{model.module.base_model_prefix}."
+        heads = {k.rpartition(".")[0] if k.startswith(body) else k.partition(".")[0] for k in fresh}
         config = peft.LoraConfig(
             task_type=_PEFT_TASKS[self._task],
             r=lora.rank,
             lora_alpha=lora.alpha or 2 * lora.rank,
             lora_dropout=lora.dropout,
-            target_modules=list(lora.targets) or _linear_layers(model.module, heads),
+            target_modules=list(lora.targets) or _linear_layers(model.module),
             modules_to_save=sorted(heads) or None,
         )
         with user_errors("Adding adapters", "Check [model] lora.targets."), _quietly():
@@ -246,11 +247,11 @@ def _quietly() -> Iterator[None]:
             logs.enable_progress_bar()
 
 
-def _linear_layers(module: Any, heads: set[str]) -> list[str]:
+def _linear_layers(module: Any) -> list[str]:
     """All of the body's, by their last names, as adapter configs usually list them."""
     kinds = (nn.Linear, transformers.pytorch_utils.Conv1D)
     names = [name for name, layer in module.base_model.named_modules() if isinstance(layer, kinds)]
-    return sorted({n.rpartition(".")[2] for n in names} - {h.rpartition(".")[2] for h in heads})
+    return sorted({n.rpartition(".")[2] for n in names})
 
 
 def _without_ties(module: nn.Module) -> dict[str, Tensor]:
