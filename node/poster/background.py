@@ -9,7 +9,7 @@ from ledger.keys import password_path
 from market.errors import InputError, TensorbidError
 from node.home import HOME_VARIABLE, Home
 from node.poster.folder import JobFolder
-from node.processes import last_words, start_process
+from node.processes import last_words, start_process, stop_processes
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.1
@@ -42,6 +42,7 @@ class Background:
             if folder.has_started() and (folder.is_running() or folder.progress().state.is_over):
                 return
             if not may_start:
+                stop_processes([process])
                 reason = last_error(folder) or last_words(log)
                 raise TensorbidError(f"Job {folder.path.name[:10]} did not start: {reason}")
             time.sleep(_POLL_SECONDS)
