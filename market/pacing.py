@@ -29,10 +29,12 @@ def share_units(units: int, paces: Sequence[Sequence[float]], spare: Sequence[in
         return equal
     seconds = [known.get(shard, median(known.values())) for shard in range(len(paces))]
     limits = [min(most_units(units), units + max(room, 0)) for room in spare]
-    shares = [1] * len(paces)
-    finishing = [(2 * pace, shard) for shard, pace in enumerate(seconds) if limits[shard] > 1]
+    # A cheat's bond makes up for its own units, so it must not be able to shed nearly all of them.
+    least = -(-units // 3)
+    shares = [least] * len(paces)
+    finishing = [((least + 1) * pace, n) for n, pace in enumerate(seconds) if limits[n] > least]
     heapify(finishing)
-    for _ in range(sum(equal) - len(paces)):
+    for _ in range(sum(equal) - sum(shares)):
         shard = heappop(finishing)[1]
         shares[shard] += 1
         if shares[shard] < limits[shard]:

@@ -24,11 +24,15 @@ class PeerSizes:
         self._latest.pop(lease, None)
 
     def is_unusual(self, units: int, sizes: Sequence[float]) -> bool:
-        """Against the outputs of tasks as long as this one, the lease's own last included."""
-        peers = [known for length, known in self._latest.values() if length == units]
+        """Against every lease's latest output, with more room where their lengths differ."""
+        if not self._latest:
+            return False
+        lengths, known = zip(*self._latest.values(), strict=True)
+        # Squared, since a job's short last task also has its lowest learning rates.
+        ratio = _SIZE_RATIO * max(units / median(lengths), median(lengths) / units) ** 2
         return any(
-            not usual / _SIZE_RATIO <= size <= usual * _SIZE_RATIO
-            for size, usual in zip(sizes, map(median, zip(*peers, strict=True)), strict=False)
+            not usual / ratio <= size <= usual * ratio
+            for size, usual in zip(sizes, map(median, zip(*known, strict=True)), strict=True)
         )
 
 

@@ -36,7 +36,7 @@ def write_job(folder, budget="100", max_price=None, coverage=0.05, inexact=False
     job = {
         "model": {"factory": "model.py:build"},
         "data": {"path": str(JOB_FILE.with_name("digits.csv")), "label": "digit"},
-        "train": {"shards": 2, "steps": 40, "round_steps": 1, "lr": 0.01, **train},
+        "train": {"shards": 2, "steps": 40, "round_steps": 1, "lr": 0.01, "balance": False} | train,
         "audit": {"coverage": coverage, "inexact": inexact},
         "pay": {"budget": budget, **({"max_price": max_price} if max_price else {})},
     }

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import trio
 from safetensors.numpy import load
 
 from ledger.auditor import Auditor
@@ -72,6 +73,10 @@ class ScriptedShift(FakingShift):
 
     async def fake(self, order):
         return await FakingShift.compute(self, order)
+
+    async def slow(self, order):
+        await trio.sleep(0.05 * order.task.units)
+        return await self.honest(order)
 
     async def late(self, order):
         return await (self.honest if self.number < TURN else self.fake)(order)

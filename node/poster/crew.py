@@ -78,7 +78,10 @@ class Crew:
     def share(self, units: int, units_left: int) -> list[int]:
         """How many units each shard takes in a round of `units`, by its miner's pace."""
         hires = [self._hires.get(shard) for shard in range(self._workspace.posting.terms.shards)]
-        paces = [hire.paces if hire else () for hire in hires]
+        # A miner computes its shards in turn, so the last to finish shows the pace of them all.
+        by_pace = sorted((hire for hire in hires if hire), key=lambda hire: sum(hire.paces))
+        slowest = {hire.lease.bid.miner: hire.paces for hire in by_pace}
+        paces = [slowest[hire.lease.bid.miner] if hire else () for hire in hires]
         spare = [h.lease.bid.units - h.worklog.units - units_left if h else 0 for h in hires]
         return share_units(units, paces, spare)
 

@@ -53,10 +53,10 @@ class Hire:
         order = Order(assignment=sign(assignment, party.key, party.domain), task=task)
         start = trio.current_time()
         traffic = await party.peers.call(self._miner, ASSIGN, order, self._seconds)
-        if assignment.number:  # The first also waits for the probe.
-            self.paces.append((trio.current_time() - start) / task.units)
         self._tracker.note_traffic(self._miner.address, traffic)
         result, holders = await self._collect(order)
+        if assignment.number:  # The first also waits for the probe and its audit.
+            self.paces.append((trio.current_time() - start) / task.units)
         delivery = Delivery(order=order, result=result)
         self.worklog.validate_delivery(delivery)
         await self._workspace.fetch(result.message.output, holders, "updates")

@@ -55,6 +55,17 @@ def test_a_cheat_that_opens_no_state_is_slashed_all_the_same(market, tmp_path):
     assert (lease.state, lease.sound, merged) == (LeaseState.SLASHED, TURN * STEPS, TURN)
 
 
+def test_a_slow_miner_gets_fewer_steps_and_is_paid_for_those(market, tmp_path):
+    summary, (lease,), merged = run(
+        market, tmp_path, "slow", steps=84, round_steps=12, balance=True
+    )
+    assert (lease.state, merged) == (LeaseState.FINISHED, 7)
+    assert lease.sound < 84
+    leases = market.poster.books.leases_of_job(summary.job)
+    assert sum(each.sound for each in leases) == 2 * 84
+    assert summary.paid == sum(each.sound * each.bid.price for each in leases)
+
+
 def test_a_job_that_is_not_deterministic_cannot_trap_a_miner(market, tmp_path):
     script = "not_deterministic"
     _, (lease,), _ = run(market, tmp_path, script, verifier=script, shards=1, coverage=1)

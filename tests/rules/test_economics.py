@@ -111,14 +111,15 @@ def test_a_miner_bids_its_fastest_class_that_the_committee_has(members, chosen):
     assert choose_class(["fast", "portable"], members, threshold=2) == chosen
 
 
-def test_an_outputs_size_is_held_against_tasks_of_its_own_length():
+def test_an_outputs_size_is_held_against_its_peers_whatever_its_length():
     sizes = PeerSizes()
     assert not sizes.is_unusual(20, (1e9, 0.0))
     for lease, size in enumerate((1.0, 1.2, 900.0)):
         sizes.note(named(lease), 20, (size, 0.0))
     assert [sizes.is_unusual(20, (size, 0.0)) for size in (0.0, 2.0, 10.0)] == [True, False, True]
     assert sizes.is_unusual(20, (1.0, 5.0))
-    assert not sizes.is_unusual(2, (0.1, 0.0))
+    odd = [sizes.is_unusual(2, (size, 0.0)) for size in (0.0, 0.1, 1e3)]
+    assert odd == [True, False, True]
 
 
 def test_members_that_stopped_at_different_tasks_meet_but_cannot_be_talked_down():

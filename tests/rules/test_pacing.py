@@ -33,5 +33,5 @@ def test_the_total_stays_and_no_lease_runs_short(units, miners):
     shares = share_units(units, steady(*seconds), spare)
     assert sum(shares) == units * len(miners)
     for share, pace, room in zip(shares, seconds, spare, strict=True):
-        assert 1 <= share <= min(most_units(units), units + max(room, 0))
+        assert units / 3 <= share <= min(most_units(units), units + max(room, 0))
         assert share * pace <= units * max(seconds)

@@ -147,6 +147,13 @@ def test_the_bytes_of_a_merge_are_pinned_and_steps_compose():
     assert blake3(merged).hexdigest(length=8) == "9bcc238f86cb2dce"
 
 
+def test_momentum_rises_late_and_falls_with_the_rounds_reach():
+    phases = (Phase(rounds=3, steps=10), Phase(rounds=1, steps=2))
+    merging = Merge(momentum=0.5, rises_from=5, rises_for=10)
+    plan = training().model_copy(update={"phases": phases, "merge": merging})
+    assert [plan.momentum(index) for index in range(4)] == [0, 0.25, 0.5, 0.1]
+
+
 def test_momentum_never_becomes_subnormal():
     nothing = [codec().encode(np.zeros(SIZE, np.float32), buffers(), STAMP)]
     merged = merge(training(), BASE, *[(nothing, (1,))] * 100)

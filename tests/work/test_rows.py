@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from market.errors import InputError
 from market.work import examples
 from market.work.augmentation import Augmentation
 from market.work.batches import joined, permutation
@@ -50,6 +51,12 @@ def test_augmentation_reaches_training_and_not_scoring(module_job):
     plain, flipped = (module_job(module, X.reshape(-1, 2, 2), Y, flip=on) for on in (False, True))
     assert plain.score(plain.first) == flipped.score(flipped.first)
     assert plain.train() != flipped.train()
+
+
+def test_labels_that_are_images_too_are_not_left_behind(module_job):
+    images = X.reshape(-1, 2, 2)
+    with pytest.raises(InputError, match="would not move these labels"):
+        module_job(nn.Linear(2, 2), images, images, "mse", flip=True)
 
 
 def test_accumulation_across_an_epochs_end_equals_one_process(module_job):
