@@ -70,7 +70,7 @@ contracts: contracts/node_modules/.installed
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak
 
-# About an hour and a half. Each of its lines also runs alone.
+# About an hour and a quarter. Each of its lines also runs alone.
 bench: setup examples/data
 	@scripts/require.sh iproute2
 	$(INSTALL) --editable '.[bench,huggingface]'

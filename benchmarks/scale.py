@@ -80,7 +80,7 @@ def straggler() -> None:
 
 
 def audits() -> None:
-    job = load_job("cnn", steps=12_000)
+    job = load_job("cnn", steps=8000)
     with open_cluster(2, None) as cluster:
         run = cluster.submit(job)
     share = run.cpu_seconds("verifier") / run.cpu_seconds("miner")

@@ -28,7 +28,7 @@ def run_script(path, *arguments):
 def examples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("copy") / "examples"
     shutil.copytree(ROOT / "examples", folder, ignore=shutil.ignore_patterns("data", "out"))
-    run_script(folder / "data.py", 0.016)
+    run_script(folder / "data.py", 0.05)
     return folder
 
 
@@ -39,7 +39,7 @@ def examples(tmp_path_factory):
         ("penguins/mass.toml", None, {}),
         ("resnet/job.toml", None, {"batch_size": 4, "lr": 0.002}),
         ("lstm/job.toml", None, {"batch_size": 4}),
-        ("distilbert/job.toml", "distilbert", {"lr": 0.01}),
+        ("distilbert/job.toml", "distilbert", {"lr": 0.01, "batch_size": 32}),
         ("lora/job.toml", "gpt2", {"lr": 0.01}),
     ],
 )
@@ -49,7 +49,7 @@ def test_an_example_learns_and_scores_the_same_alone(
     path = examples / example
     job = tomllib.loads(path.read_text())
     job["train"].pop("epochs", None)
-    job["train"] |= {"steps": 12, "round_steps": 4, **train}
+    job["train"] |= {"steps": 12, "round_steps": 4, "balance": False, **train}
     if pretrained:
         job["model"]["huggingface"] = save_pretrained(pretrained, tmp_path / "base")
     path.write_text(tomli_w.dumps(job))

@@ -108,7 +108,7 @@ def attempt(errands, home, checkout, *, sandbox):
             "BYSTANDER": bystander.pid,
             "PTRACE_SEIZE": 0x4206,
         }
-        return trio.run(run, names), store.read(blob)
+        return trio.run(run, names), store.path(blob).read_bytes()
 
 
 @pytest.fixture(scope="module")
