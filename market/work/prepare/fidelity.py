@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from market.errors import InputError
-from market.work.capture import Captured, named_tensors
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
 from market.work.plan import Layout
+from market.work.prepare.capture import Captured, named_tensors
 from market.work.tensors import Arrays
 from market.work.trainer import flat_gradient
 from market.work.usercode import user_errors

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from market.errors import InputError
 from market.record import Digest
-from market.work.capture import to_array
+from market.work.prepare.capture import to_array
 from market.work.tensors import Array
 
 Loss = str | Callable[..., Tensor] | None

@@ -5,10 +5,10 @@ import math
 
 from market.blobs import WriteBlob
 from market.work.batches import Chunk
-from market.work.capture import capture, named_tensors, to_array
 from market.work.graph import Graph
 from market.work.holdout import Holdout, Part
 from market.work.plan import MODEL_PREFIX
+from market.work.prepare.capture import capture, named_tensors, to_array
 from market.work.prepare.dataset import Dataset, RowQueue, rows_in_a_chunk
 from market.work.prepare.model import Model
 from market.work.prepare.objective import Objective

@@ -11,7 +11,6 @@ from market.errors import InputError, TaskError
 from market.jobfile import TrainSection
 from market.record import Digest
 from market.work.augmentation import Augmentation
-from market.work.capture import Captured, capture, named_tensors
 from market.work.checkpoint import Checkpoint
 from market.work.effort import step_effort
 from market.work.examples import INPUT, LABEL
@@ -19,6 +18,7 @@ from market.work.frozen import Frozen, write_frozen
 from market.work.graph import Graph
 from market.work.learning import Optimizer, Schedule
 from market.work.plan import Compression, Layout, Merge, Prepared, Training
+from market.work.prepare.capture import Captured, capture, named_tensors
 from market.work.prepare.dataset import Dataset
 from market.work.prepare.fidelity import check_fidelity
 from market.work.prepare.fit import check_fit

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from market.errors import InputError
 from market.work.graph import Graph, Node, Symbol, Value
 from market.work.operators import OPERATORS
-from market.work.rewrites import rewrite
+from market.work.prepare.rewrites import rewrite
 from market.work.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
 from market.work.usercode import user_errors
 
