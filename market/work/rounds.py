@@ -17,7 +17,8 @@ MOST_SETTLING_STEPS = 600
 _OPERATIONS_A_PARAMETER = 15_000
 """The first round computes at least this much for each parameter that it has to send and merge."""
 _FIRST_ROUND_STEPS = (4, 32)
-_FIRST_ROUND_SHARE = 1 / 50
+_FIRST_ROUND_SHARES = (1 / 50, 1 / 8)
+"""Of a short job, at most. It grows from the first with each million parameters, as rounds cost."""
 _MOST_GROWTH = 16
 _LONGEST_ROUND = 256
 _COARSENESS = 1.2
@@ -39,7 +40,9 @@ def first_round_steps(steps: int, parameters: int, effort: int) -> int:
     """From counts and not from clocks, so that a job's seed fixes its plan on any machine."""
     least, most = _FIRST_ROUND_STEPS
     worthwhile = min(max(round(_OPERATIONS_A_PARAMETER * parameters / effort), least), most)
-    return min(worthwhile, max(int(steps * _FIRST_ROUND_SHARE), 2))
+    small, large = _FIRST_ROUND_SHARES
+    share = min(small * max(parameters / 1e6, 1), large)
+    return min(worthwhile, max(int(steps * share), 2))
 
 
 def even_phases(steps: int, length: int) -> tuple[Phase, ...]:

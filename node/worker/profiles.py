@@ -18,8 +18,12 @@ _ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": "1",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
-"""Else glibc gives each step's activations back, and faulting them in again slows a step."""
+_FEW_PAGE_FAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+"""glibc keeps a step's activations for the next, and asks for huge pages for larger tensors."""
 _PORTABLE = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE"}
 _MATH_FUNCTIONS = ("cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh")
 _MATH_SAMPLES = 512
@@ -27,7 +31,7 @@ _MATH_SAMPLES = 512
 
 def environment(profile: Profile) -> dict[str, str]:
     """The settings that the libraries read as they load."""
-    return _ONE_THREAD | _KEEP_MEMORY | (_PORTABLE if profile == "portable" else {})
+    return _ONE_THREAD | _FEW_PAGE_FAULTS | (_PORTABLE if profile == "portable" else {})
 
 
 @cache
