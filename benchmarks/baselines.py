@@ -25,6 +25,7 @@ METHODS = ("silent", "ddp", "ddp-fp16", "post-local", "hivemind")
 def join_hivemind(plain: Plain, period: int, address: str) -> torch.optim.Optimizer:
     """Local updates, averaged in fp16 in the background: its fastest setting."""
     import hivemind
+    from hivemind.compression import Float16Compression
 
     quiet = {"use_relay": False, "auto_nat": False, "nat_port_map": False}
     first: list[list[str]] = [[]]
@@ -42,7 +43,7 @@ def join_hivemind(plain: Plain, period: int, address: str) -> torch.optim.Optimi
         use_local_updates=True,
         batch_size_per_step=plain.train.batch_size,
         target_batch_size=period * plain.train.batch_size * dist.get_world_size(),
-        state_averaging_compression=hivemind.Float16Compression(),
+        state_averaging_compression=Float16Compression(),
         matchmaking_time=1.0,
         averaging_timeout=30.0,
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -65,13 +66,16 @@ class Run:
 def started(command: Sequence[str], log: Path, **variables: str) -> Iterator[psutil.Popen]:
     """Ends the process, and those that it started, on the way out."""
     with log.open("w") as file:
-        process = psutil.Popen(command, stdout=file, stderr=file, env=os.environ | variables)
+        env = os.environ | variables
+        process = psutil.Popen(command, stdout=file, stderr=file, env=env, process_group=0)
     try:
         yield process
     finally:
         for each in family(process):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Those that it left behind.
         process.wait(60)
 
 
