@@ -19,41 +19,62 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.plain import Plain, load_job
 
 SNAPSHOT_STEPS = 50
+_AVERAGING_SECONDS = 120
 METHODS = ("silent", "ddp", "ddp-fp16", "post-local", "hivemind")
 
 
-def join_hivemind(plain: Plain, period: int, address: str) -> torch.optim.Optimizer:
-    """Local updates, averaged in fp16 in the background: its fastest setting."""
-    import hivemind
-    from hivemind.compression import Float16Compression
+class Hivemind:
+    """Local updates, with hivemind averaging the weights in fp16 while training goes on.
 
-    quiet = {"use_relay": False, "auto_nat": False, "nat_port_map": False}
-    first: list[list[str]] = [[]]
-    options = {"start": True, "host_maddrs": [f"/ip4/{address}/tcp/0"], **quiet}
-    if dist.get_rank() == 0:
-        dht = hivemind.DHT(**options)
-        first = [[str(each) for each in dht.get_visible_maddrs()]]
-    dist.broadcast_object_list(first)
-    if dist.get_rank():
-        dht = hivemind.DHT(initial_peers=first[0], **options)
-    return hivemind.Optimizer(
-        dht=dht,
-        run_id="race",
-        optimizer=plain.optimizer(),
-        use_local_updates=True,
-        batch_size_per_step=plain.train.batch_size,
-        target_batch_size=period * plain.train.batch_size * dist.get_world_size(),
-        state_averaging_compression=Float16Compression(),
-        matchmaking_time=1.0,
-        averaging_timeout=30.0,
-    )
+    That is what its `Optimizer` does with `use_local_updates`. Driving the averager by step count
+    spares it the progress tracker and the wait for a group.
+    """
+
+    def __init__(self, plain: Plain, period: int, address: str) -> None:
+        from hivemind import DHT
+        from hivemind.averaging import DecentralizedAverager
+        from hivemind.compression import Float16Compression
+
+        options = {"start": True, "host_maddrs": [f"/ip4/{address}/tcp/0"]}
+        options |= {"use_relay": False, "auto_nat": False, "nat_port_map": False}
+        dht = None if dist.get_rank() else DHT(**options)
+        first = [dht and [str(each) for each in dht.get_visible_maddrs()]]
+        dist.broadcast_object_list(first)
+        self._averager = DecentralizedAverager(
+            [plain.vector().clone()],
+            dht or DHT(initial_peers=first[0], **options),
+            start=True,
+            prefix="race",
+            target_group_size=dist.get_world_size(),
+            compression=Float16Compression(),
+            allow_state_sharing=False,
+        )
+        self._plain, self._period, self._steps = plain, period, 0
+        self._pending = self._sent = None
+
+    @torch.no_grad()
+    def after_step(self, *_: object) -> None:
+        self._steps += 1
+        is_due = self._steps % self._period == 0
+        if self._pending and (is_due or self._pending.done()):
+            self._pending.result(_AVERAGING_SECONDS)
+            with self._averager.get_tensors() as (mean,):
+                changes = (mean - self._sent).split([each.numel() for each in self._plain.weights])
+            for weight, change in zip(self._plain.weights, changes, strict=True):
+                weight += change.view_as(weight)
+            self._pending = None
+        if is_due and self._steps < self._plain.steps:
+            self._sent = self._plain.vector()
+            with self._averager.get_tensors() as (shared,):
+                shared.copy_(self._sent)
+            self._pending = self._averager.step(wait=False, timeout=_AVERAGING_SECONDS)
 
 
 def arrange(plain: Plain, method: str, period: int, address: str):
     module: nn.Module = plain.objective.train()
-    if method == "hivemind":
-        return module, join_hivemind(plain, period, address)
     optimizer = plain.optimizer()
+    if method == "hivemind":
+        optimizer.register_step_post_hook(Hivemind(plain, period, address).after_step)
     if method == "post-local":
         averager = PeriodicModelAverager(period, warmup_steps=period - 1)
         return module, PostLocalSGDOptimizer(optimizer, averager)
