@@ -27,7 +27,7 @@ from market.work.plan import Training
 from node.worker.profiles import environment
 
 MARGIN = 1.02
-TIMED_STEPS = 20
+TIMED_STEPS = 15
 PLOTTED_POINTS = 7
 _RUN_SECONDS = 7200
 

@@ -8,7 +8,7 @@ from market.record import Digest
 MAX_HARM = 2.0
 """An output is suspect if it multiplies the loss on the probe batch by more than this."""
 _SIZE_RATIO = 4.0
-_UNITS_A_TRIAL = 64
+_UNITS_A_TRIAL = 256
 
 
 class PeerSizes:
@@ -37,5 +37,5 @@ class PeerSizes:
 
 
 def trial_chance(units: int) -> float:
-    """How often an output is tried on the probe batch, which costs about as much as two units."""
+    """How often an output is tried on the probe batch, which costs about as much as four units."""
     return min(1.0, units / _UNITS_A_TRIAL)

@@ -14,8 +14,8 @@ SETTLING_SHARE = 0.3
 MOST_SETTLING_STEPS = 600
 """Shards drift apart fastest at the start of a job: in this share of it, up to these steps."""
 
-_OPERATIONS_A_PARAMETER = 15_000
-"""The first round computes at least this much for each parameter that it has to send and merge."""
+_OPERATIONS_A_PARAMETER = 60_000
+"""All shards together compute this much in the first round, for each parameter that they merge."""
 _FIRST_ROUND_STEPS = (4, 32)
 _FIRST_ROUND_SHARES = (1 / 50, 1 / 8)
 """Of a short job, at most. It grows from the first with each million parameters, as rounds cost."""
@@ -37,7 +37,7 @@ def settling_steps(steps: int) -> float:
 
 
 def first_round_steps(steps: int, parameters: int, effort: int) -> int:
-    """From counts and not from clocks, so that a job's seed fixes its plan on any machine."""
+    """`effort` is for one step on every shard. No clock is read, so every machine plans alike."""
     least, most = _FIRST_ROUND_STEPS
     worthwhile = min(max(round(_OPERATIONS_A_PARAMETER * parameters / effort), least), most)
     small, large = _FIRST_ROUND_SHARES

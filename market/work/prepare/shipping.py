@@ -112,7 +112,8 @@ def _write_training(
 def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tuple[Phase, ...]:
     if train.round_steps:
         return even_phases(steps, train.round_steps)
-    effort = train.accumulate * step_effort(graph, {spec.name for spec in layout.weights})
+    trained = {spec.name for spec in layout.weights}
+    effort = train.shards * train.accumulate * step_effort(graph, trained)
     return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
 
 
