@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import resource
 import time
 from datetime import timedelta
 from itertools import islice
@@ -106,7 +105,9 @@ def main() -> None:
         if (number + 1) % SNAPSHOT_STEPS == 0 or number + 1 == arguments.steps:
             snapshots.append((number + 1, time.perf_counter() - start, plain.vector()))
     kept = sum(vector.nbytes for _, _, vector in snapshots)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - kept
+    # `getrusage` would report the parent's peak where that is higher.
+    status = Path("/proc/self/status").read_text()
+    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 - kept
     torch.save({"snapshots": snapshots, "peak": peak}, arguments.out)
     dist.barrier()
     os._exit(0)  # hivemind's own shutdown waits for peers that have left.

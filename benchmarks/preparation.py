@@ -1,6 +1,6 @@
 """Memory and time of `tensorbid job check` on a large table, and on ten times its rows.
 
-    python benchmarks/preparation.py
+    python -m benchmarks.preparation
 
 The tables repeat the rows of the handwritten digits. The larger needs about 13 GB of free disk.
 """
