@@ -55,6 +55,8 @@ def rounds() -> None:
     with open_cluster(2, None) as cluster:
         job = load_job(DIGITS, shards=2, steps=1000, round_steps=1)
         run = cluster.submit(job, weigh_disk=True)
+        assert run.folder is not None
+        ends = [0, *(merged.seconds for merged in run.folder.rounds())]
     marks = {}
     for wanted in (100, 500, 950):
         done, usage = min(run.samples, key=lambda sample: abs(sample[0] - wanted))
@@ -62,8 +64,6 @@ def rounds() -> None:
             name: {"memory_mb": round(each.memory / 1e6), "disk_mb": round(each.disk / 1e6)}
             for name, each in usage.items()
         }
-    assert run.folder is not None
-    ends = [0, *(merged.seconds for merged in run.folder.rounds())]
     paces = [round(10 * (ends[start + 100] - ends[start]), 1) for start in (100, 900)]
     say("rounds", run, milliseconds_a_round_early_and_late=paces, at_round=marks)
 
