@@ -36,6 +36,8 @@ class Event:
     block: int
     index: int
     transaction: str
+    time: int | None = None
+    """Its block's, in Unix seconds. Older endpoints leave it out of their logs."""
 
 
 def deploy(chain: Chain, sender: Sender, name: str, *arguments: object) -> TxReceipt:
@@ -134,7 +136,7 @@ class MarketView:
             )
 
     def _decode(self, logs: Iterable[LogReceipt]) -> list[Event]:
-        known = (log for log in logs if bytes(log["topics"][0]) in self._events)
+        known = [log for log in logs if bytes(log["topics"][0]) in self._events]
         decoded = (self._events[bytes(log["topics"][0])].process_log(log) for log in known)
         return [
             Event(
@@ -143,8 +145,9 @@ class MarketView:
                 entry["blockNumber"],
                 entry["logIndex"],
                 entry["transactionHash"].to_0x_hex(),
+                _time_of(log),
             )
-            for entry in decoded
+            for entry, log in zip(decoded, known, strict=True)
         ]
 
     def _read(self, contract: Contract, function: str, *arguments: object) -> Any:
@@ -240,6 +243,11 @@ class MarketAccount:
     def _send(self, contract: Contract, function: str, *arguments: object) -> TxReceipt:
         data = contract.encode_abi(function, args=arguments)
         return self._sender.send({"to": contract.address, "data": data})
+
+
+def _time_of(log: Mapping[str, Any]) -> int | None:
+    stamp = log.get("blockTimestamp")
+    return (int(stamp, 16) if isinstance(stamp, str) else stamp) or None
 
 
 def _structs(lease: Lease) -> tuple[dict[str, Any], dict[str, Any]]:
