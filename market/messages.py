@@ -69,6 +69,10 @@ class Terms(Message):
     deadline: Uint64
     salt: Bytes32
 
+    @property
+    def is_free(self) -> bool:
+        return not self.max_price and not self.fee
+
 
 class Offer(Message):
     """A poster asks for bids. A job holds a new auction whenever a shard lacks a lease."""

@@ -17,6 +17,8 @@ MAX_NAMED_MINERS = 256
 """As many as fit in a gossiped offer."""
 _QUIET_TASKS = 4
 
+DeviceKind = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+
 
 class Spec(Record):
     version: Literal[1] = 1
@@ -40,9 +42,23 @@ class Spec(Record):
     """Whether miners may bid with arithmetic that the committee cannot reproduce."""
     miners: Annotated[tuple[Address, ...], Field(max_length=MAX_NAMED_MINERS)] = ()
     """The only ones that the poster will hire. If there are none, any."""
+    device: DeviceKind | None = None
+    """What a miner must compute on. By default, anything."""
+    memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The least bytes that a miner must give a task, on that device."""
 
     def admits(self, miner: str) -> bool:
         return not self.miners or miner in self.miners
+
+    def fits(self, device: str, memory: int) -> bool:
+        """`device` may have a number, as in "cuda:1"."""
+        return self.device in (None, device.partition(":")[0]) and memory >= self.memory
+
+    @property
+    def hardware(self) -> str:
+        """What the job requires, for a person."""
+        memory = f"{self.memory / 2**30:,.3g} GiB of memory" if self.memory else None
+        return " with ".join(filter(None, (self.device and f"a {self.device} device", memory)))
 
     @property
     def digest(self) -> Digest:
