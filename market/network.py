@@ -11,6 +11,11 @@ from market.messages import MAX_COMMITTEE
 from market.settings import AmountText, Section, SettingsFile
 from market.signing import Domain
 
+MAX_BOOTSTRAP_PEERS = 8
+MAX_MEMBERS = 4096
+TCP_PLACE = r"/(ip4|ip6|dns4|dns6)/([^/\s]{1,128})/tcp/([0-9]{1,5})"
+PEER_ID = r"[1-9A-HJ-NP-Za-km-z]{32,64}"
+
 
 def check_address(text: str) -> str:
     """An address as a person typed it. Tokens sent to a mistyped one are lost, so be strict."""
@@ -25,14 +30,31 @@ def check_address(text: str) -> str:
     return to_checksum_address("0x" + digits)
 
 
+def _check_peer(text: str) -> str:
+    if not re.fullmatch(f"({TCP_PLACE}/p2p/)?{PEER_ID}", text.strip()):
+        raise ValueError(
+            f"{text!r:.120} is not a peer. Copy the one that `tensorbid node init` prints, "
+            "which is like /ip4/HOST/tcp/PORT/p2p/ID"
+        )
+    return text.strip()
+
+
+def _check_dialable(peer: str) -> str:
+    if not peer.startswith("/"):
+        raise ValueError(f"{peer} has no address. Write it like /ip4/HOST/tcp/PORT/p2p/{peer}")
+    return peer
+
+
+Peer = Annotated[str, AfterValidator(_check_peer)]
+DialablePeer = Annotated[Peer, AfterValidator(_check_dialable)]
 TypedAddress = Annotated[str, AfterValidator(check_address)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86_400)]
 
 
 class Verifier(Section):
     address: TypedAddress
-    peer: Annotated[str, Field(pattern=r"^/.+/p2p/\w+$")]
-    """Its multiaddr, ending in its peer id. Verifiers are also how nodes join the network."""
+    peer: Peer
+    """Its multiaddr, or its peer id alone, which the DHT then finds."""
 
 
 class Timing(Section):
@@ -59,7 +81,13 @@ class Tariff(SettingsFile):
     decimals: Annotated[int, Field(ge=0, le=18)] = 18
     rate: AmountText = "1"
     """The going price of 10^12 operations, in tokens."""
+    free_jobs: bool = False
+    """Whether the verifiers audit jobs that pay nobody. At a rate of zero they always do."""
     timing: Timing = Timing()
+
+    @property
+    def takes_free_jobs(self) -> bool:
+        return self.free_jobs or not self.going_rate
 
     @property
     def committee_size(self) -> int:
@@ -77,15 +105,21 @@ class Tariff(SettingsFile):
 
 
 class Network(Tariff):
-    rpc_url: Annotated[str, Field(pattern=r"^https?://\S+$")]
-    chain_id: Annotated[int, Field(ge=1)]
-    token: TypedAddress
+    rpc_url: Annotated[str, Field(pattern=r"^(https?://\S+)?$")] = ""
+    chain_id: Annotated[int, Field(ge=0)] = 0
+    token: TypedAddress | None = None
     market: TypedAddress
+    """The contract. With no chain, a random name that signatures are bound to."""
     first_block: Annotated[int, Field(ge=0)] = 0
     confirmations: Annotated[int, Field(ge=0)] = 0
     """How many later blocks make an event count."""
     threshold: Annotated[int, Field(ge=1)]
     verifiers: Annotated[list[Verifier], Field(min_length=1, max_length=MAX_COMMITTEE)]
+    bootstrap: Annotated[list[DialablePeer], Field(max_length=MAX_BOOTSTRAP_PEERS)] = []
+    """Relays through which nodes join, as they also do through any verifier with an address."""
+    mdns: bool = False
+    members: Annotated[list[TypedAddress], Field(max_length=MAX_MEMBERS)] = []
+    """If there are any, only they and the verifiers take part."""
 
     @model_validator(mode="after")
     def _strict_majority(self) -> Self:
@@ -95,6 +129,37 @@ class Network(Tariff):
         if not size < 2 * self.threshold <= 2 * size:
             raise ValueError(f"threshold must be a strict majority of the {size} verifiers")
         return self
+
+    @model_validator(mode="after")
+    def _whole_chain_or_none(self) -> Self:
+        if any((self.rpc_url, self.chain_id, self.token, self.first_block, self.confirmations)):
+            for key in ("rpc_url", "chain_id", "token"):
+                if not getattr(self, key):
+                    raise ValueError(f"{key!r} is missing, and a chain needs it. Add it")
+        elif not self.members:
+            raise ValueError("a network with no chain needs members. Add them, or its rpc_url")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_way_in(self) -> Self:
+        if not (self.bootstrap or self.mdns or any("/" in each.peer for each in self.verifiers)):
+            raise ValueError(
+                "no peer has an address, so no node could join. Add bootstrap peers, a "
+                "verifier's multiaddr, or mdns = true"
+            )
+        return self
+
+    def admits(self, address: str) -> bool:
+        return not self.members or address in self.members or address in self.committee
+
+    @property
+    def has_chain(self) -> bool:
+        """With none there is no money, and the first verifier keeps the market's log."""
+        return bool(self.rpc_url)
+
+    def parse(self, tokens: str) -> int:
+        """With no chain, every rate, price and budget comes to nothing."""
+        return super().parse(tokens) if self.has_chain else 0
 
     @property
     def domain(self) -> Domain:

@@ -27,6 +27,7 @@ from node.net.wire import BlobName
 from node.store import BlobStore
 from node.waiting import blocking
 from node.watch import ChainWatch
+from node.worker.client import Worker
 from node.workers import Workers
 from node.workspace import Workspace
 
@@ -113,12 +114,19 @@ class Party:
         return poster
 
     @contextmanager
-    def workspace(self, posting: Posting, folder: Path) -> Iterator[Workspace]:
+    def workspace(
+        self, posting: Posting, folder: Path, worker: Worker | None = None
+    ) -> Iterator[Workspace]:
         """Shared by a job's leases. Its blobs go when the last is over, but outlive a shutdown."""
         job = posting.terms.digest(self.domain)
         if job not in self._workspaces:
             self._workspaces[job] = Workspace(
-                job, posting, BlobStore(folder), self.workers.first, self.peers, self.cache
+                job,
+                posting,
+                BlobStore(folder),
+                worker or self.workers.first,
+                self.peers,
+                self.cache,
             )
         workspace = self._workspaces[job]
         self._users[job] += 1

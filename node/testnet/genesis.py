@@ -76,7 +76,7 @@ def create_network(
         save_key(new_key(), home.wallet, password=None)
     faucet.pour(stated_address(home.wallet) or load_key(home.wallet).address)
     timing = paced(timing, pace.block_time, pace.confirmations)
-    at_pace = {"confirmations": pace.confirmations, "timing": timing}
+    at_pace = {"confirmations": pace.confirmations, "timing": timing, "free_jobs": True}
     write_network(files.network, network.model_copy(update=at_pace))
     return tuple(members)
 

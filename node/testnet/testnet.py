@@ -125,7 +125,7 @@ class Testnet:
             chain_id=network.chain_id,
             block_time=self._block_time(),
             confirmations=network.confirmations,
-            token=network.token,
+            token=str(network.token),
             market=network.market,
             poster=stated_address(self.home.wallet) if self.home.wallet.exists() else None,
             nodes=tuple(
