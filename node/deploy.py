@@ -100,7 +100,7 @@ def write_network(path: Path, network: Network) -> None:
     mode = 0o600 if may_hold_secret(network.rpc_url) else 0o644
     try:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            tomli_w.dump(network.model_dump(mode="json"), file)
+            tomli_w.dump(network.model_dump(mode="json", exclude_none=True), file)
     except OSError as error:
         raise TensorbidError(
             f"The market is at {network.market}, but {path} cannot be written: {error.strerror}. "
