@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from ledger.keys import new_key, save_key
 from market.errors import InputError
 from market.files import write_file
+from market.hours import Hours, Span
 from market.messages import DEVICE_NAME
 from market.network import Network, TypedAddress
 from market.settings import (
@@ -27,21 +28,83 @@ from node.worker.profiles import Profile
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 TCP_ADDRESS = r"^/(ip4|ip6|dns4|dns6)/[^/\s]+/tcp/\d{1,5}$"
+LEAST_WORKER_MEMORY = 512 << 20
+_UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
+_MINERS_KEYS = {"min_rate", "hours", "trusted_verifiers", "blocked_posters", "claim"}
+_MINERS_LIMITS = {"jobs", "lease", "drain"}
+
+
+def _duration(value: object) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)", str(value).strip().lower())
+    for unit, seconds in _UNIT_SECONDS.items():
+        if match and unit.startswith(match[2]):
+            return float(match[1]) * seconds
+    raise ValueError(f'{value!r:.40} is not a length of time. Write it like "90s", "45m" or "6h"')
+
+
+def _one_or_more(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+def _span_text(text: str) -> str:
+    Span.parse(text)
+    return text
+
+
+def _per_second(value: object) -> object:
+    return value.strip().removesuffix("/s") if isinstance(value, str) else value
+
+
+Duration = Annotated[float, BeforeValidator(_duration)]
+"""In seconds."""
+Addresses = Annotated[tuple[TypedAddress, ...], BeforeValidator(_one_or_more)]
+Spans = Annotated[
+    tuple[Annotated[str, AfterValidator(_span_text)], ...],
+    Field(max_length=64),
+    BeforeValidator(_one_or_more),
+]
+Devices = Annotated[
+    tuple[Annotated[str, Field(pattern=DEVICE_NAME)], ...],
+    Field(min_length=1, max_length=64),
+    BeforeValidator(_one_or_more),
+]
 
 
 class Limits(Section):
-    memory: Annotated[Size, Field(ge=512 << 20)] | None = None
-    """For the worker process."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many workers may compute on the CPU at once. Each has one thread."""
+    memory: Annotated[Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
+    """For all workers together, in equal shares."""
     cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
     """For inputs that are kept after their job, such as frozen weights."""
+    bandwidth: Annotated[Size, Field(ge=10_000), BeforeValidator(_per_second)] | None = None
+    """Bytes a second, in each direction."""
+    jobs: Annotated[int, Field(ge=1)] | None = None
+    """At once, counting those that the miner has bid on."""
+    lease: Annotated[Duration, Field(gt=0)] | None = None
+    """The longest that the miner works on one."""
+    drain: Duration = 120
+    """How long a miner that is told to stop may take to leave its leases."""
+
+
+class Claiming(Section):
+    auto: bool = True
+    coin_price: AmountText = "1000"
+    """The operator's word on how many tokens one coin of gas is worth. There is no price feed."""
+    gas_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.01
+    """The most of a claim that its gas may cost."""
 
 
 class NodeConfig(SettingsFile):
     role: Literal["miner", "verifier"] = "miner"
     wallet: TypedAddress | None = None
-    rate: AmountText | None = None
-    """A miner's price for 10^12 operations. By default, the network's going rate."""
-    device: Annotated[str, Field(pattern=DEVICE_NAME)] = "cpu"
+    min_rate: AmountText | None = None
+    """The least that a miner asks for 10^12 operations. By default, the network's going rate."""
+    hours: Spans = ()
+    trusted_verifiers: Addresses | None = None
+    """By default, the network's."""
+    blocked_posters: Addresses = ()
+    devices: Devices = ("cpu",)
     classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
     """The arithmetic classes that the node offers."""
     sandbox: bool = True
@@ -53,6 +116,11 @@ class NodeConfig(SettingsFile):
     mining: bool = False
     mining_script: str | None = None
     limits: Limits = Limits()
+    claim: Claiming = Claiming()
+
+    @property
+    def working_hours(self) -> Hours:
+        return Hours(tuple(map(Span.parse, self.hours)))
 
     @model_validator(mode="after")
     def _fits_role(self) -> Self:
@@ -60,8 +128,13 @@ class NodeConfig(SettingsFile):
             raise ValueError('a miner needs wallet = "0x...", the address that rewards go to')
         if self.role == "verifier" and self.wallet is not None:
             raise ValueError("a verifier's fees go to its own key. Remove wallet")
-        if self.mining:
-            raise ValueError("this version cannot run mining_script. Set mining to false")
+        if self.mining and not (self.mining_script or "").strip():
+            raise ValueError("mining is true, but no mining_script is named. Name one")
+        given = (
+            self.model_fields_set & _MINERS_KEYS | self.limits.model_fields_set & _MINERS_LIMITS
+        ) | ({"mining"} if self.mining else set())
+        if self.role != "miner" and given:
+            raise ValueError(f"only a miner has {min(given)}. Remove it")
         return self
 
 
@@ -99,18 +172,25 @@ def init_node(path: Path, values: dict[str, object]) -> NodeFiles:
     if path.exists():
         files = NodeFiles.load(path)
         for key, value in values.items():
-            if str(getattr(files.config, key)).lower() != str(value).lower():
+            if not _agrees(getattr(files.config, key), value):
                 raise InputError(f"{path} exists with another {key}. Edit it, or use --config.")
     else:
         if path.suffix.lower() == ".json":
             raise InputError(f"{path} does not exist. New configs are TOML, so name it node.toml.")
         config = validate_settings(values, NodeConfig, source="node init", folder=path.parent)
         written = config.model_dump(mode="json", include={"version", "role", *values})
+        written |= {key: value for key, value in values.items() if isinstance(value, dict)}
         write_file(path, tomli_w.dumps(written).encode())
         files = NodeFiles.load(path)
     if not files.keystore.exists():
         save_key(new_key(), files.keystore, password=None)
     return files
+
+
+def _agrees(present: object, wanted: object) -> bool:
+    if isinstance(wanted, dict):
+        return all(_agrees(getattr(present, key), value) for key, value in wanted.items())
+    return str(present).lower() == str(wanted).lower()
 
 
 def validate_listen(listen: str) -> None:

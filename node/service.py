@@ -77,7 +77,7 @@ async def _serve(files: NodeFiles, connection: Connection, make_role: RoleFactor
         open_workers(
             files.data / "workers",
             sandbox=config.sandbox,
-            device=config.device,
+            device=config.devices[0],
             memory=config.limits.memory,
             classes=config.classes,
         ) as workers,

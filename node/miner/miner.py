@@ -40,8 +40,8 @@ class Miner:
         assert config.wallet is not None
         self._party = party
         self._wallet = config.wallet
-        self._rate = self.asking(party.network.parse(config.rate or party.network.rate))
-        self._lister = Lister(party, config.device, self._rate)
+        self._rate = self.asking(party.network.parse(config.min_rate or party.network.rate))
+        self._lister = Lister(party, config.devices[0], self._rate)
         self._blobs = blobs
         self._shifts: dict[Digest, Shift] = {}
         self._started = Signal()
