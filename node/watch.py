@@ -15,6 +15,10 @@ from node.waiting import Signal, blocking
 
 log = logging.getLogger(__name__)
 
+_ALERT_SECONDS = 10
+_IDLE_POLL_SECONDS = 2
+"""The least, once no lease is open and nothing has happened for `_ALERT_SECONDS`."""
+
 
 class ChainWatch:
     def __init__(self, connection: Connection) -> None:
@@ -29,7 +33,11 @@ class ChainWatch:
         self._lock = trio.Lock()
         self._looked = -1.0
         self._position: Position | None = None
+        self._level_with: str | None = None
+        """The hash of the chain's head, if the books held all that it confirms."""
         self._moved = 0.0
+        self._asked = 0.0
+        self._stirred = Signal()
 
     def now(self) -> int:
         """Chain time."""
@@ -37,10 +45,23 @@ class ChainWatch:
 
     async def run(self) -> None:
         while True:
+            if self._is_idle():
+                with trio.move_on_after(max(0, _IDLE_POLL_SECONDS - self._timing.poll)):
+                    await self._stirred.changed()
             await trio.sleep(self._timing.poll)
-            await self.refresh()
+            await self._poll()
 
     async def refresh(self) -> None:
+        """Look at the chain now, and closely for a while."""
+        self._asked = trio.current_time()
+        self._stirred.notify()
+        await self._poll()
+
+    def _is_idle(self) -> bool:
+        is_quiet = trio.current_time() > max(self._asked, self._moved) + _ALERT_SECONDS
+        return is_quiet and not self.open_leases
+
+    async def _poll(self) -> None:
         """Look at the chain, unless a look has begun since this call did."""
         asked = trio.current_time()
         async with self._lock:
@@ -88,9 +109,13 @@ class ChainWatch:
 
     async def _look(self) -> None:
         books, view = self._connection.books, self._connection.view
-        position = await blocking(books.catch_up, view)
+        head = await blocking(view.chain.block)
+        level_with, self._level_with = self._level_with, None
+        position = self._position
+        if position is None or head.hash != level_with:
+            position = await blocking(books.catch_up, view)
         if position != self._position:
-            self._lead = max(0, await blocking(view.chain.now) - time.time())
+            self._lead = max(0, head.time - time.time())
             self.open_leases = {lease.id: lease for lease in await blocking(books.open_leases)}
             self.block, self._position, self._moved = position.block, position, trio.current_time()
         # Only a chain that needs no confirmations may rest between transactions.
@@ -99,3 +124,5 @@ class ChainWatch:
                 f"{view.chain.name} has shown no new block for {self._timing.chain:g} s. "
                 "Check the chain, or use another RPC URL."
             )
+        if position.block == head.number - view.network.confirmations:
+            self._level_with = head.hash
