@@ -75,14 +75,20 @@ class Supply:
         miners = sorted(latest, key=lambda miner: (latest[miner].listing.message.rate, miner))
         return cls(tuple(latest[m] for m in miners), tuple(each.classes for each in catalogues))
 
+    def unfit(self, spec: Spec) -> set[str]:
+        """The miners whose hardware, as they list it, is not what the job requires."""
+        listings = (resource.listing.message for resource in self.resources)
+        return {each.miner for each in listings if not spec.fits(each.device, each.memory)}
+
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
         """The miners that could take the job, whatever their price."""
-        found = []
+        found, unfit = [], self.unfit(spec)
         for resource in self.resources:
             listing = resource.listing.message
             chosen = choose_class(listing.classes, self.classes, min(threshold, len(self.classes)))
             can_run = spec.kind in listing.kinds and (chosen is not None or spec.accepts_inexact)
-            if can_run and spec.admits(listing.miner) and resource.stake >= bond:
+            is_wanted = spec.admits(listing.miner) and listing.miner not in unfit
+            if can_run and is_wanted and resource.stake >= bond:
                 is_fastest = chosen is None or chosen == listing.classes[0]
                 price = unit_price(listing.rate, spec)
                 speed = class_speed(listing.speed, is_fastest)

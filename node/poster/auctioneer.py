@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 import trio
 
-from market.arithmetic import INEXACT
-from market.auction import pick_winners, validate_bid
+from market.auction import pick_winners
 from market.errors import PeerError, TensorbidError
 from market.lease import Lease
 from market.messages import Bid, Offer
 from market.pricing import largest_fair_bond, lease_units, required_bond
 from market.signing import Signed, sign
 from market.spec import Announcement, Posting
+from node.net.browse import browse
 from node.net.host import Contact
 from node.net.wire import BID, Done
 from node.party import Party
+from node.poster.bids import Bids
 from node.poster.tracker import Tracker
 from node.waiting import Signal, blocking
 
-_MAX_BIDS = 10_000
 _REPEATS = 4
 """How often an offer is gossiped in the time that an auction takes."""
 _REPEATS_AN_AUCTION = 16
@@ -45,9 +45,8 @@ class Auctioneer:
         self._posting = posting
         self._tracker = tracker
         self._timing = party.network.timing
-        self._offer: Offer | None = None
-        self._barred: Collection[str] = ()
-        self._bids: dict[str, tuple[Signed[Bid], Contact]] = {}
+        self._bids: Bids | None = None
+        """While an auction is open."""
         self._signal = Signal()
         party.peers.handle(BID, self._take_bid)
 
@@ -56,7 +55,7 @@ class Auctioneer:
     ) -> list[tuple[Contact, Lease | None]]:
         """The winners. One has no lease if the contract skipped its bid."""
         party, terms = self._party, self._posting.terms
-        bids = await self._collect_bids(await self._make_offer(need), barred)
+        bids = dict((await self._collect_bids(await self._make_offer(need), barred)).taken)
         reputations = await blocking(party.books.reputations, list(bids))
         messages = [signed.message for signed, _ in bids.values()]
         winners = pick_winners(messages, need.leases, reputations, burdens)
@@ -87,23 +86,34 @@ class Auctioneer:
             expiry=party.watch.now() + int(timing.bids + timing.auction + timing.chain),
         )
 
-    async def _collect_bids(
-        self, offer: Offer, barred: Collection[str]
-    ) -> dict[str, tuple[Signed[Bid], Contact]]:
-        self._offer, self._barred, self._bids = offer, barred, {}
+    async def _collect_bids(self, offer: Offer, barred: Collection[str]) -> Bids:
+        bids = self._bids = Bids(self._posting, offer, barred)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._announce, offer)
-                with trio.move_on_after(self._timing.bids):
-                    await self._signal.until(lambda: self._bids)
-                if self._bids:
-                    await trio.sleep(self._timing.auction)
+                nursery.start_soon(self._browse, bids)
+                await self._wait_for_bids(bids)
                 nursery.cancel_scope.cancel()
         finally:
-            self._offer = None
-        if not self._bids:
-            raise ShortageError(self._explain_silence(offer))
-        return dict(self._bids)
+            self._bids = None
+        if not bids.taken:
+            raise ShortageError(self._explain_silence(bids))
+        return bids
+
+    async def _wait_for_bids(self, bids: Bids) -> None:
+        give_up = trio.current_time() + self._timing.bids
+        # Listings that arrive late may rule out every bid so far.
+        while not bids.taken and trio.current_time() < give_up:
+            with trio.move_on_at(give_up):
+                await self._signal.until(lambda: bids.taken)
+            if bids.taken:
+                with trio.move_on_after(self._timing.auction):
+                    await self._signal.until(lambda: bids.is_complete)
+
+    async def _browse(self, bids: Bids) -> None:
+        if supply := await browse(self._party.peers, self._party.network):
+            bids.compare_with(supply)
+            self._signal.notify()
 
     async def _announce(self, offer: Offer) -> None:
         party = self._party
@@ -115,34 +125,31 @@ class Auctioneer:
                 await trio.sleep(self._timing.auction / _REPEATS)
 
     async def _take_bid(self, caller: Contact, signed: Signed[Bid]) -> Done:
-        if self._offer is None or len(self._bids) >= _MAX_BIDS:
+        if (bids := self._bids) is None:
             raise PeerError("the auction is closed")
         bid = signed.signed_by(caller.address, self._party.domain)
-        if bid.miner != caller.address or bid.miner in self._barred:
-            raise PeerError("this miner may not bid on the job")
-        if not self._posting.spec.admits(bid.miner):
-            raise PeerError("the job names other miners")
-        validate_bid(bid, self._offer, self._posting.terms)
-        if bid.arithmetic == INEXACT and not self._posting.spec.accepts_inexact:
-            raise PeerError("the job does not accept inexact miners")
+        if bid.miner != caller.address:
+            raise PeerError("the bid is another miner's")
+        bids.validate(bid)
         # The contract would skip such a bid, but only after it had beaten the honest ones.
-        bids, view = self._bids, self._party.connection.view
+        view = self._party.connection.view
         if bid.wallet == view.network.market:
             raise PeerError("the bid names the market as its wallet")
-        if (await blocking(view.stake_of, bid.miner)).free < bid.bond:
+        if bid.bond and (await blocking(view.stake_of, bid.miner)).free < bid.bond:
             raise PeerError("the miner's free stake does not cover the bond")
-        bids[bid.miner] = signed, caller
+        bids.take(signed, caller)
         self._signal.notify()
         return Done()
 
-    def _explain_silence(self, offer: Offer) -> str:
+    def _explain_silence(self, bids: Bids) -> str:
+        offer = bids.offer
         if not self._party.peers.connected_verifiers:
             return (
                 "No verifier answers, so no miner heard the offer. Check the verifiers in "
                 "network.toml, or start the local ones with `tensorbid testnet up`."
             )
         bond, named = self._party.network.show(offer.bond), set(self._posting.spec.miners)
-        if named and named <= set(self._barred):
+        if named and named <= set(bids.barred):
             return "Every miner in miners.only was caught cheating on this job. Name others."
         fair = largest_fair_bond(self._party.network.going_rate, self._posting.spec, offer.units)
         change = "Lower" if offer.bond > fair else "Raise"

@@ -51,16 +51,11 @@ class Durations:
 
 def measure_own_speed() -> int:
     """As a miner's worker measures its own."""
-    import torch
-
+    from market.work.prepare.rehearsal import one_thread
     from node.worker.arithmetic import measure_speed
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with one_thread():
         return measure_speed("cpu")
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _slowdown(own_speed: int, claimed: int) -> float:

@@ -10,6 +10,7 @@ from market.spec import MAX_NAMED_MINERS, Announcement, Posting
 from market.task import Task
 from node.net.gossip import MAX_ANNOUNCEMENT_BYTES
 from node.poster.auctioneer import Auctioneer
+from node.poster.bids import Bids
 from tests.parties import (
     DOMAIN,
     MINER,
@@ -40,9 +41,9 @@ def test_the_most_names_fit_in_a_gossiped_offer():
 async def test_the_poster_refuses_a_bid_from_another_miner_and_says_why_none_came():
     posting = SimpleNamespace(terms=make_terms(), spec=make_spec(miners=(STRANGER.address,)))
     auctioneer = Auctioneer(Mock(network=NETWORK, domain=DOMAIN), posting, Mock())
-    auctioneer._offer = OFFER
+    bids = auctioneer._bids = Bids(posting, OFFER, ())
     with pytest.raises(PeerError, match="names other miners"):
         await auctioneer._take_bid(MINER, sign(make_bid(), MINER, DOMAIN))
-    assert "No miner in miners.only bid" in auctioneer._explain_silence(OFFER)
-    auctioneer._barred = {STRANGER.address}
-    assert "caught cheating" in auctioneer._explain_silence(OFFER)
+    assert "No miner in miners.only bid" in auctioneer._explain_silence(bids)
+    bids.barred = {STRANGER.address}
+    assert "caught cheating" in auctioneer._explain_silence(bids)

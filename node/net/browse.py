@@ -1,0 +1,34 @@
+"""Asks the verifiers for their catalogues."""
+
+import time
+from contextlib import suppress
+
+import trio
+
+from market.errors import PeerError
+from market.listings import Catalogue, Supply
+from market.network import Network
+from node.net.host import Contact
+from node.net.peers import Peers
+from node.net.wire import BROWSE, Done
+from node.waiting import blocking
+
+BROWSE_SECONDS = 4
+
+
+async def browse(peers: Peers, network: Network) -> Supply | None:
+    """None if none answers in time. Miners list with every verifier, so a threshold is enough."""
+    catalogues: list[Catalogue] = []
+
+    async def ask(verifier: Contact) -> None:
+        with suppress(PeerError):
+            catalogues.append(await peers.call(verifier, BROWSE, Done(), BROWSE_SECONDS))
+        if len(catalogues) >= network.threshold:
+            nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for verifier in peers.verifiers.values():
+            nursery.start_soon(ask, verifier)
+    if not catalogues:
+        return None
+    return await blocking(Supply.of, catalogues, network.domain, time.time())

@@ -1,0 +1,77 @@
+"""When an auction may close, and which bids its listings rule out."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from market.errors import PeerError
+from market.signing import sign
+from node.poster import bids as module
+from node.poster.bids import Bids
+from tests.parties import DOMAIN, MINER, STRANGER, make_bid, make_spec, make_terms
+from tests.rules.test_named_miners import OFFER
+from tests.rules.test_quote import THIRD, listed, supply
+
+
+def auction(barred=(), **spec):
+    return Bids(SimpleNamespace(terms=make_terms(), spec=make_spec(**spec)), OFFER, barred)
+
+
+def bid(bids, key):
+    bids.take(sign(make_bid(miner=key.address), key, DOMAIN), None)
+
+
+def test_an_auction_is_complete_once_all_that_are_listed_have_bid():
+    bids = auction()
+    bid(bids, MINER)
+    assert not bids.is_complete
+    bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, 7)]))
+    bid(bids, THIRD)
+    assert not bids.is_complete
+    bid(bids, STRANGER)
+    assert bids.is_complete
+
+
+@pytest.mark.parametrize(
+    ("other", "job"),
+    [
+        ({"price": 11}, {}),
+        ({"stake": 1}, {}),
+        ({"classes": ("other",)}, {}),
+        ({"memory": 1}, {"memory": 2}),
+        ({}, {"barred": {STRANGER.address}}),
+    ],
+)
+def test_a_miner_that_cannot_bid_is_not_waited_for(other, job):
+    bids = auction(**job)
+    bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, **{"price": 7} | other)]))
+    bid(bids, MINER)
+    assert bids.is_complete
+
+
+def test_named_miners_need_no_listing():
+    bids = auction(miners=(MINER.address, STRANGER.address))
+    bid(bids, MINER)
+    assert not bids.is_complete
+    bid(bids, STRANGER)
+    assert bids.is_complete
+
+
+@pytest.mark.parametrize("resources", [[], [listed(MINER, 7)]], ids=["empty", "full"])
+def test_a_board_that_may_lack_miners_closes_nothing(resources, monkeypatch):
+    monkeypatch.setattr(module, "MAX_LISTINGS", 1)
+    bids = auction()
+    bids.compare_with(supply(resources))
+    bid(bids, MINER)
+    assert not bids.is_complete
+
+
+def test_a_bid_from_a_miner_that_lists_other_hardware_is_dropped_and_refused():
+    bids = auction(device="cuda", memory=1 << 30, miners=(MINER.address, STRANGER.address))
+    bid(bids, MINER)
+    bid(bids, STRANGER)
+    assert not bids.is_complete
+    bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, 7, device="cuda:1")]))
+    assert (list(bids.taken), bids.is_complete) == ([STRANGER.address], True)
+    with pytest.raises(PeerError, match="needs a cuda device with 1 GiB of memory"):
+        bid(bids, MINER)
