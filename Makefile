@@ -25,7 +25,7 @@ test:
 		test-market test-testnets test-parts test-training lint
 
 test-tools:
-	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user
+	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium
 
 test-market: .venv/.dev test-tools
 	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(ON_OWN_TESTNETS))
@@ -81,6 +81,7 @@ bench: setup examples/data
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.preparation
 	$(BIN)/python -m benchmarks.end_to_end
+	$(BIN)/python -m benchmarks.dashboard
 
 examples/data: | setup
 	@scripts/require.sh dataset-fashion-mnist bible-kjv

@@ -17,10 +17,12 @@ from pathlib import Path
 import psutil
 
 from market.lease import LeaseState, units_of
+from node.config import NodeFiles
 from node.poster.history import job_summary
 from node.poster.verify import verify_output
 from node.processes import start_process, stop_processes
 from node.testnet.genesis import TIMING, Size
+from tests.commands import processes_under
 from tests.markets import open_market, write_job
 from tests.waiting import wait_for
 
@@ -73,9 +75,10 @@ class Soak:
         member = self.random.choice([m for m in self.members if victim in (m.role, "worker")])
         if victim == "worker":
             self.market.testnet.wait_until_ready()
-            for child in self.market.member(member.name).process.find().children():
+            folder = NodeFiles.load(self.market.testnet.files.config(member.name)).data / "workers"
+            for worker in processes_under(folder):
                 with suppress(psutil.NoSuchProcess):
-                    child.kill()
+                    worker.kill()
             return
         self.market.kill(member.name)
         self.market.start(member.name)

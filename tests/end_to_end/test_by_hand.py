@@ -22,7 +22,7 @@ def terminal(tmp_path):
     assert not processes_under(tmp_path)
 
 
-def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
+def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path, true_executables):
     testnet = terminal.json("testnet", "up", "--miners", 1)
     node = terminal.json("node", "init", "--wallet", WALLET)["address"]
     assert f"testnet faucet {node}" in terminal.error("stake", "add", "100", code=2)

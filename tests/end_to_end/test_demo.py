@@ -18,7 +18,7 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path):
+def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path, true_executables):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     terminal = Terminal(tmp_path / "home", TMPDIR=str(scratch))
