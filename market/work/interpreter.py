@@ -12,6 +12,7 @@ from torch import Tensor
 
 from market.errors import TaskError
 from market.text import printable
+from market.work.channels import suits_channels_last, with_channels_last
 from market.work.graph import Argument, Graph, Node, Symbol, Value
 from market.work.operators import OPERATORS
 from market.work.stand_ins import stand_in
@@ -59,13 +60,15 @@ class _Call:
 
 
 class Program:
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+    def __init__(self, graph: Graph, device: torch.device, *, as_traced: bool = False) -> None:
+        """Unless `as_traced`, it may lay tensors out in a faster way, which rounds differently."""
         unknown = sorted({node.operator for node in graph.nodes} - OPERATORS)
         if unknown:
             raise TaskError(printable(f"the graph has unknown operators: {', '.join(unknown)}"))
         self.graph = graph
         self._device = device
-        self._calls = [_bind(node, device) for node in graph.nodes]
+        is_turned = not as_traced and device.type == "cpu" and suits_channels_last(graph)
+        self._calls = [_bind(node, device, is_turned) for node in graph.nodes]
         needed_later = {result.value for result in graph.results}
         for call in reversed(self._calls):
             call.last_reads.extend(set(call.node.reads()) - needed_later)
@@ -85,7 +88,7 @@ class Program:
         return [_look_up(result, values) for result in self.graph.results]
 
 
-def _bind(node: Node, device: torch.device) -> _Call:
+def _bind(node: Node, device: torch.device, is_turned: bool) -> _Call:
     name, overload = node.operator.split(".")
     function = getattr(getattr(torch.ops.aten, name), overload)
     constants, variables = {}, {}
@@ -98,6 +101,8 @@ def _bind(node: Node, device: torch.device) -> _Call:
         else:
             constants[key] = _constant(argument, device)
     function, constants = stand_in(name, function, constants)
+    if is_turned:
+        function = with_channels_last(name, function)
     return _Call(node, function, constants, variables, [])
 
 

@@ -108,7 +108,7 @@ def apply_gradient(
     optimizer: Optimizer, lr: float, weights: Tensor, gradient: Tensor, state: State
 ) -> None:
     """Clip `gradient` and take one step, changing it, `weights` and `state` in place."""
-    norm = math.sqrt(float((gradient * gradient).sum()))
+    norm = math.sqrt(float(gradient.dot(gradient)))
     if not norm <= MAX_GRADIENT_NORM:
         raise TaskError(DIVERGED.format("the gradient"))
     if 0 < optimizer.clip < norm:

@@ -35,7 +35,7 @@ def _shipped_step(captured: Captured, layout: Layout, batch: Arrays) -> dict[str
     tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
     weights = [tensors[spec.name].requires_grad_() for spec in layout.weights]
     seed_device(CPU, 0)
-    loss = Program(captured.graph, CPU)(batch, tensors)[0]
+    loss = Program(captured.graph, CPU, as_traced=True)(batch, tensors)[0]
     with torch_errors("the backward pass"):
         gradient = flat_gradient(loss, weights)
     return {"the loss": loss.detach(), "the gradient": gradient} | tensors

@@ -1,0 +1,68 @@
+"""Keeps images with their channels last in memory, where a CPU convolves and pools faster.
+
+Shapes stay as the graph states them, so only the rounding differs from the traced module's.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from market.work.graph import Graph, Node, Value
+from market.work.operators import RANDOM, VIEWS
+
+_CONVOLUTIONS = ("conv2d", "conv_transpose2d")
+_RESHAPES = ("contiguous", "flatten", "reshape", "reshape_as", "view", "view_as")
+"""The layout decides whether these copy."""
+_MAY_NOT_COPY = ("alpha_dropout", "dropout", "feature_dropout", "to", "type_as")
+_SAME_DRAWS = ("dropout", "feature_dropout", "feature_dropout_")
+
+
+def suits_channels_last(graph: Graph) -> bool:
+    """Whether it convolves images, and the layout would change no write and no random draw."""
+    owners = list(range(len(graph.batch) + len(graph.tensors)))
+    """For each value, the first that may share its memory."""
+    reshaped: set[int] = set()
+    for node in graph.nodes:
+        name, first = _name(node), node.arguments.get("self", node.arguments.get("input"))
+        owner = owners[first.value] if isinstance(first, Value) else len(owners)
+        is_write = name.endswith("_") and not name.startswith("_")
+        draws_in_order = node.operator in RANDOM and name not in _SAME_DRAWS
+        if (is_write and owner in reshaped) or (draws_in_order and len(node.shapes[0]) > 3):
+            return False
+        if name in _RESHAPES:
+            reshaped.add(owner)
+        is_alias = is_write or node.operator in VIEWS or name in _RESHAPES + _MAY_NOT_COPY
+        owners += [owner if is_alias else len(owners)] * len(node.shapes)
+    return any(_name(node) in _CONVOLUTIONS for node in graph.nodes)
+
+
+def with_channels_last(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function to call for the operator `name` in a graph that suits the layout."""
+    if name in _CONVOLUTIONS:
+        return partial(_convolve, function)
+    replacements: dict[str, Callable[..., Any]] = {
+        "dropout": partial(_drop, function),
+        "view": lambda self, size: torch.reshape(self, size),
+        "view_as": torch.ops.aten.reshape_as.default,
+    }
+    return replacements.get(name, function)
+
+
+def _convolve(function: Callable[..., Any], input: object, **rest: object) -> Any:
+    if isinstance(input, Tensor) and input.ndim == 4:
+        input = input.to(memory_format=torch.channels_last)
+    return function(input, **rest)
+
+
+def _drop(function: Callable[..., Any], input: object, **rest: object) -> Any:
+    """A mask is drawn in the order of memory."""
+    if isinstance(input, Tensor) and input.ndim > 2 and input.stride(1) == 1:
+        input = input.contiguous()
+    return function(input, **rest)
+
+
+def _name(node: Node) -> str:
+    return node.operator.partition(".")[0]
