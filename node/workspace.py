@@ -56,8 +56,9 @@ class Workspace:
         self._derived: deque[Digest] = deque()
         self._fetching: dict[Digest, trio.Lock] = {}
         self._fetchers = trio.Semaphore(_PARALLEL_FETCHES)
-        # Held from making a blob until it is used, so that it is not evicted in between.
+        # Held from making a blob until it is used or pinned, so that it is not evicted in between.
         self._deriving = trio.StrictFIFOLock()
+        self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
         self._signal = Signal()
         self._inputs: set[Digest] = set()
@@ -194,7 +195,11 @@ class Workspace:
                 if not await self._derive(blob, sources):
                     await self.fetch(blob, sources, purpose)
             self._signal.notify()
+            self._pinned += Counter(task.inputs)
+        try:
             yield
+        finally:
+            self._pinned -= Counter(task.inputs)
 
     async def _restore(self, blob: Digest) -> None:
         if not await self._derive(blob, ()):
@@ -227,8 +232,10 @@ class Workspace:
     def _cache(self, blob: Digest) -> None:
         """Only for a blob that its own recipe has made, since no other could be made again."""
         self._derived.append(blob)
-        if len(self._derived) > _KEPT_DERIVED:
-            self.store.discard(self._derived.popleft())
+        for old in list(self._derived)[:-_KEPT_DERIVED]:
+            if old not in self._pinned:
+                self._derived.remove(old)
+                self.store.discard(old)
 
     async def _fetch_all(
         self, blobs: Iterable[Digest], sources: Sequence[Contact], purpose: Purpose

@@ -33,6 +33,10 @@ class WorkerError(TensorbidError):
     """This machine failed to compute. It says nothing about the task or its miner."""
 
 
+class OutOfMemoryError(WorkerError):
+    """The call needs more than the worker's limit."""
+
+
 @dataclass(frozen=True)
 class Product:
     blobs: dict[str, Digest]
@@ -46,13 +50,30 @@ class Worker:
         self._folder = WorkerFolder(Path(launch.folder))
         self._process: trio.Process | None = None
         self._ready: Ready | None = None
+        self._remembered: Ready | None = None
+        self._used = 0.0
         self._lock = trio.StrictFIFOLock()
 
+    def take_turns_with(self, other: "Worker") -> None:
+        self._lock = other._lock
+
     async def ready(self) -> Ready:
+        """A worker that is resting answers from memory."""
+        return self._ready or self._remembered or await self.wake()
+
+    async def wake(self) -> Ready:
+        self._used = trio.current_time()
         if self._ready is not None:
             return self._ready
         async with self._lock:
             return await self._start()
+
+    async def rest(self, seconds: float) -> None:
+        """End the process if nothing has used it for `seconds`. The next call starts another."""
+        if self._ready and not self._lock.locked() and trio.current_time() > self._used + seconds:
+            async with self._lock:
+                self._remembered = self._ready
+                await self.stop()
 
     async def call(
         self, call: Call, store: BlobStore, inputs: Iterable[Digest], seconds: float
@@ -72,7 +93,7 @@ class Worker:
                 store.discard(answer.damaged)
                 raise WorkerError(f"the stored copy of blob {answer.damaged[:10]} was damaged")
             if answer.is_out_of_memory:
-                raise WorkerError("the worker ran out of memory")
+                raise OutOfMemoryError("the worker ran out of memory")
             if answer.rejected is not None:
                 raise TaskError(printable(answer.rejected))
             if not answer.files:
@@ -132,6 +153,7 @@ class Worker:
                 "Check `device` and `memory` in the node's config."
             ) from None
         finally:
+            self._used = trio.current_time()
             if not line:
                 await self.stop()
         return line
