@@ -75,3 +75,6 @@ class Runner(Protocol):
 
     def derive(self, base: bytes, steps: tuple[Step, ...]) -> bytes:
         """Apply `steps` to `base`, giving the same bytes on any hardware."""
+
+    def pool(self, step: Step) -> bytes:
+        """One part that can stand for all of a step's, the same on any hardware."""

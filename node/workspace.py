@@ -21,7 +21,18 @@ from node.net.transfer import fetch_blob
 from node.net.wire import BlobName, Probed, Traffic
 from node.store import BlobStore
 from node.waiting import Signal, blocking, every
-from node.worker.calls import Action, Call, Compare, Derive, Evaluate, Measure, Run, Screen, Trial
+from node.worker.calls import (
+    Action,
+    Call,
+    Compare,
+    Derive,
+    Evaluate,
+    Measure,
+    Pool,
+    Run,
+    Screen,
+    Trial,
+)
 from node.worker.client import Product, Worker
 
 Purpose = Literal["data", "updates", "audits"]
@@ -117,7 +128,8 @@ class Workspace:
 
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
         """Get the blobs that come after `task`, one at a time, once it has all of its own."""
-        await self._signal.until(lambda: all(blob in self.store for blob in task.inputs))
+        fetched = [blob for blob in task.inputs if blob not in (r.target for r in task.recipes)]
+        await self._signal.until(lambda: all(blob in self.store for blob in fetched))
         with suppress(TensorbidError):
             for blob in task.upcoming:
                 await self.fetch(blob, sources, "data")
@@ -158,6 +170,12 @@ class Workspace:
                 self.learn([recipe])
                 self._cache(recipe.target)
         return recipe
+
+    async def pool(self, step: Step) -> Digest:
+        """One part that stands for the step's, which are at hand. It is kept."""
+        part = (await self._call(Pool(step=step), step.parts)).blobs["part"]
+        await blocking(self.store.flush, part)
+        return part
 
     async def evaluate(
         self, action: Evaluate, private: Iterable[Digest], seconds: float

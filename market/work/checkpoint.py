@@ -14,8 +14,9 @@ from market.blobs import ReadBlob
 from market.errors import TaskError
 from market.pacing import most_units
 from market.task import Step
-from market.work.compression import MAX_BUFFER, Codec
+from market.work.compression import MAX_BUFFER
 from market.work.plan import Layout, Training
+from market.work.pooling import Mean
 from market.work.rounds import MAX_ROUND_STEPS
 from market.work.tensors import Array, Arrays, pack, unpack, vector, within
 
@@ -67,53 +68,40 @@ class Checkpoint:
 def derive(training: Training, base: bytes, steps: Sequence[Step], read_blob: ReadBlob) -> bytes:
     checkpoint = Checkpoint.decode(training.layout, base)
     for step in steps:
-        checkpoint = _merge(training, checkpoint, step, read_blob)
+        checkpoint = _merge(training, checkpoint, *_read_step(training, step, read_blob))
     return checkpoint.encode()
 
 
-def _merge(training: Training, base: Checkpoint, step: Step, read_blob: ReadBlob) -> Checkpoint:
-    index, shares = _read_step(training, step)
-    codec = Codec(training.layout, training.compression)
-    mean = np.zeros_like(base.weights)
-    all_buffers = []
-    for part, share in zip(step.parts, shares, strict=True):
-        update = codec.decode(read_blob(part))
-        for place, entries, values in update.changes:
-            mean[place][entries] += values * np.float32(share / sum(shares))
-        all_buffers.append(update.buffers)
-    buffers = {name: _mean_buffer([b[name] for b in all_buffers], shares) for name in base.buffers}
+def pool(training: Training, step: Step, read_blob: ReadBlob) -> bytes:
+    """The part with which `pooled_step` stands for `step`."""
+    return _read_step(training, step, read_blob)[1].encode(training)
+
+
+def _merge(training: Training, base: Checkpoint, index: int, mean: Mean) -> Checkpoint:
     decay = np.float32(training.momentum(index))
     if not decay:
-        return Checkpoint(mean + base.weights, None, buffers)
-    momentum = np.zeros_like(mean) if base.momentum is None else base.momentum * decay
-    momentum += mean
+        return Checkpoint(mean.change + base.weights, None, mean.buffers)
+    momentum = np.zeros_like(mean.change) if base.momentum is None else base.momentum * decay
+    momentum += mean.change
     momentum *= np.abs(momentum) >= SMALLEST_MOMENTUM
     weights = momentum * decay
-    weights += mean
+    weights += mean.change
     weights += base.weights
-    return Checkpoint(weights, momentum, buffers)
+    return Checkpoint(weights, momentum, mean.buffers)
 
 
-def _read_step(training: Training, step: Step) -> tuple[int, tuple[int, ...]]:
+def _read_step(training: Training, step: Step, read_blob: ReadBlob) -> tuple[int, Mean]:
+    """Its round, and the mean of that round's updates."""
     match step.parameters:
-        case {"round": int(index), "weights": tuple(shares), **rest} if (
-            not rest
-            and 0 <= index < len(training.rounds)
-            and 0 < len(shares) == len(step.parts)
-            and all(1 <= share <= MAX_SHARE for share in shares)
-        ):
-            return index, shares
+        case {"round": int(index), **rest} if 0 <= index < len(training.rounds):
+            if not rest and len(step.parts) == 1:
+                return index, Mean.decode(training, read_blob(step.parts[0]))
+            shares = rest.pop("weights", None)
+            if (
+                not rest
+                and isinstance(shares, tuple)
+                and 0 < len(shares) == len(step.parts)
+                and all(1 <= share <= MAX_SHARE for share in shares)
+            ):
+                return index, Mean.of(training, map(read_blob, step.parts), shares)
     raise TaskError(f"a merge needs a round, and updates with weights from 1 to {MAX_SHARE}")
-
-
-def _mean_buffer(values: list[Array], shares: tuple[int, ...]) -> Array:
-    """A weighted mean that is exact where all agree. Integers are rounded to the nearest."""
-    dtype, shape, total = values[0].dtype, values[0].shape, sum(shares)
-    is_float = dtype.kind == "f"
-    wide = np.float64 if is_float else np.int64
-    flat: list[Array] = [value.reshape(-1).astype(wide) for value in values]
-    offset = np.zeros_like(flat[0])
-    for value, share in zip(flat, shares, strict=True):
-        offset += (value - flat[0]) * share
-    mean: Array = flat[0] + (offset / total if is_float else (offset + total // 2) // total)
-    return mean.astype(dtype).reshape(shape)

@@ -33,7 +33,7 @@ class Codec:
         self._exact: list[slice] = []
         self._sparse: list[tuple[slice, int]] = []
         for spec, place in layout.places():
-            if settings.density == 1 or spec.size <= settings.exact_up_to:
+            if settings.is_exact(spec):
                 self._exact.append(place)
             else:
                 self._sparse.append((place, math.ceil(spec.size * settings.density)))

@@ -49,6 +49,10 @@ class Layout(Record):
     def parameters(self) -> int:
         return sum(spec.size for spec in self.weights)
 
+    @property
+    def names(self) -> set[str]:
+        return {spec.name for spec in self.weights + self.buffers}
+
     def places(self) -> list[tuple[TensorSpec, slice]]:
         """Where each weight lies in the vector."""
         places, start = [], 0
@@ -67,6 +71,9 @@ class Compression(Record):
     state_bits: Literal[16, 32] = 32
     """At 16, the carried state is rounded to bfloat16 after each task, which halves an audit."""
 
+    def is_exact(self, weight: TensorSpec) -> bool:
+        return self.density == 1 or weight.size <= self.exact_up_to
+
 
 class Merge(Record):
     """The Nesterov step that a checkpoint takes along the mean of a round's updates.
@@ -77,6 +84,8 @@ class Merge(Record):
     momentum: Annotated[float, Field(ge=0, le=0.99)]
     rises_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0
     rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
+    is_pooled: bool = False
+    """Whether miners get the mean, rounded, in place of every update."""
 
 
 class Training(Record):
@@ -133,10 +142,10 @@ class Training(Record):
 
     @property
     def max_blob_bytes(self) -> int:
-        """An upper bound on any update, carried state, checkpoint or chunk."""
+        """An upper bound on any update, mean, carried state, checkpoint or chunk."""
         vectors = [vector("largest", self.layout.parameters)] * (3 + self.optimizer.amsgrad)
         rows = max(chunk.rows for chunks in self.chunks for chunk in chunks)
-        small_arrays = 1024 + 64 * len(self.layout.weights)
+        small_arrays = 1024 + 320 * len(self.layout.weights)
         return max(
             packed_bytes([*vectors, *self.layout.buffers]) + small_arrays,
             packed_bytes(with_rows(self.columns, rows)),
@@ -153,7 +162,7 @@ class Training(Record):
         return len(steps) * self.schedule.share(steps[len(steps) // 2], self.steps)
 
     def stream(self, shard: int) -> Stream:
-        return Stream(f"{self.seed}/shard/{shard}", self.chunks[shard], self.step_rows)
+        return shard_stream(self.seed, shard, self.chunks[shard], self.step_rows)
 
     def probe_stream(self) -> Stream:
         return Stream(f"{self.seed}/probe", self.chunks[0][:1], self.step_rows)
@@ -189,9 +198,17 @@ class Training(Record):
         )
 
 
+def shard_stream(seed: int, shard: int, chunks: tuple[Chunk, ...], step_rows: int) -> Stream:
+    return Stream(f"{seed}/shard/{shard}", chunks, step_rows)
+
+
 def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]) -> Step:
     """An update weighs as much as the steps that it took."""
     return Step(parts=tuple(updates), parameters={"round": round_index, "weights": tuple(units)})
+
+
+def pooled_step(round_index: int, mean: Digest) -> Step:
+    return Step(parts=(mean,), parameters={"round": round_index})
 
 
 class Prepared(Record):

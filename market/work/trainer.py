@@ -18,7 +18,7 @@ from market.task import Step, Task
 from market.text import printable
 from market.work import holdout as holdouts
 from market.work.batches import Chunk, Stream, cut, with_rows
-from market.work.checkpoint import Checkpoint, derive
+from market.work.checkpoint import Checkpoint, derive, pool
 from market.work.compression import STAMP_BYTES, Codec, is_usable
 from market.work.effort import step_effort
 from market.work.frozen import read_frozen
@@ -112,6 +112,9 @@ class Trainer:
     def derive(self, base: bytes, steps: tuple[Step, ...]) -> bytes:
         return derive(self.training, base, steps, self._read_blob)
 
+    def pool(self, step: Step) -> bytes:
+        return pool(self.training, step, self._read_blob)
+
     def score(self, checkpoint: bytes, holdout: bytes, *, glance: bool = False) -> dict[str, float]:
         """The held-out loss, and a classifier's accuracy. A `glance` takes only the first rows."""
         kept = decode_record(holdouts.Holdout, holdout)
@@ -189,8 +192,7 @@ class Trainer:
 
     @cached_property
     def _frozen(self) -> Arrays:
-        training = self.training
-        changing = {spec.name for spec in training.layout.weights + training.layout.buffers}
+        training, changing = self.training, self.training.layout.names
         specs = [spec for spec in self._program.graph.tensors if spec.name not in changing]
         return read_frozen(training.frozen, specs, self._read_blob)
 

@@ -60,6 +60,10 @@ class Contribution(Record):
     units: int
     """The lease's units up to and including this task."""
 
+    @property
+    def update(self) -> Digest:
+        return self.delivery.result.message.output
+
 
 class Round(Record):
     """One line of the journal: a merge, and the signed results that went into it."""

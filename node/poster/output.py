@@ -51,7 +51,7 @@ def write_output(
     write_file(out / "curve.csv", curve_table(curve))
     if curve:
         write_file(out / "curve.png", curve_picture(curve))
-    updates = (update for merged in rounds for update in merged.recipe.step.parts)
+    updates = (each.update for merged in rounds for each in merged.contributions)
     for blob in (prepared.work, prepared.checkpoint, *updates):
         write_file(out / "record" / "blobs" / blob, store.read(blob))
     history = History(

@@ -9,7 +9,7 @@ import trio
 from market.errors import TaskError
 from market.lease import Lease
 from market.record import Digest
-from market.work.plan import Training, merge_step
+from market.work.plan import Training, merge_step, pooled_step
 from node.poster.crew import Crew
 from node.poster.folder import JobFolder, JobState, Round, Score
 from node.poster.tracker import Tracker
@@ -111,8 +111,11 @@ class TrainingRun:
             self._tracker.update(state=JobState.RUNNING)
         done = await self._crew.perform(tasks, units_left, tasks_left)
         contributions = tuple(done[shard] for shard in tasks)
-        updates = [each.delivery.result.message.output for each in contributions]
-        recipe = await self._workspace.extend(base, merge_step(index, updates, units))
+        updates = [each.update for each in contributions]
+        step = merge_step(index, updates, units)
+        if plan.merge.is_pooled:
+            step = pooled_step(index, await self._workspace.pool(step))
+        recipe = await self._workspace.extend(base, step)
         seconds = trio.current_time() - self._started
         merged = Round(recipe=recipe, contributions=contributions, seconds=round(seconds, 3))
         with trio.CancelScope(shield=True):

@@ -7,13 +7,13 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from market.blobs import digest_of
+from market.blobs import ReadBlob, digest_of
 from market.errors import InputError, PeerError, TaskError, TensorbidError
 from market.record import Digest
 from market.signing import Domain
 from market.text import printable
-from market.work.checkpoint import Checkpoint, derive
-from market.work.plan import MODEL_PREFIX, Training, merge_step
+from market.work.checkpoint import Checkpoint, derive, pool
+from market.work.plan import MODEL_PREFIX, Training, merge_step, pooled_step
 from node.poster.folder import Round
 from node.poster.output import History, SignedHistory
 
@@ -58,12 +58,26 @@ def _verify(folder: Path, signed: SignedHistory) -> Verified:
     checkpoint, updates = read(history.first_checkpoint), Counter[str]()
     for index, merged in enumerate(history.rounds):
         updates.update(_signers(history, training, index, digest_of(checkpoint), merged, domain))
-        checkpoint = derive(training, checkpoint, (merged.recipe.step,), read)
+        checkpoint = merge_round(training, index, checkpoint, merged, read)
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
     files = {n: _read_checked(folder / Path(n).name, blob) for n, blob in history.files.items()}
     _validate_model(files[history.model], training, checkpoint)
     return Verified(seal.job, history.terms.poster, len(history.rounds), dict(updates))
+
+
+def merge_round(
+    training: Training, index: int, base: bytes, merged: Round, read: ReadBlob
+) -> bytes:
+    """The checkpoint that follows from a round's signed updates."""
+    units = [each.delivery.order.task.units for each in merged.contributions]
+    step = merge_step(index, [each.update for each in merged.contributions], units)
+    if training.merge.is_pooled:
+        mean = pool(training, step, read)
+        step, read = pooled_step(index, digest_of(mean)), lambda _: mean
+    if merged.recipe.step != step:
+        raise PeerError(f"round {index + 1} merges other updates than were signed")
+    return derive(training, base, (step,), read)
 
 
 def _signers(
@@ -72,11 +86,10 @@ def _signers(
     shards = training.shards
     starts = history.rounds[index - 1].stops if index else [0] * shards
     deliveries = [contribution.delivery for contribution in merged.contributions]
-    outputs = [delivery.result.message.output for delivery in deliveries]
     units = [delivery.order.task.units for delivery in deliveries]
     is_whole = (len(units), sum(units)) == (shards, shards * len(training.rounds[index]))
-    if not is_whole or merged.recipe.step != merge_step(index, outputs, units):
-        raise PeerError(f"round {index + 1} merges other updates than were signed")
+    if not is_whole:
+        raise PeerError(f"round {index + 1} has other steps than were planned")
     for shard, delivery in enumerate(deliveries):
         order = delivery.order
         assignment = order.assignment.signed_by(history.terms.poster, domain)

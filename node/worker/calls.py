@@ -56,6 +56,11 @@ class Derive(Record):
     steps: tuple[Step, ...]
 
 
+class Pool(Record):
+    action: Literal["pool"] = "pool"
+    step: Step
+
+
 class Evaluate(Record):
     """A poster's own look at a checkpoint."""
 
@@ -64,7 +69,7 @@ class Evaluate(Record):
     holdout: Digest
 
 
-Action = Run | Measure | Screen | Trial | Compare | Derive | Evaluate
+Action = Run | Measure | Screen | Trial | Compare | Derive | Pool | Evaluate
 
 
 class Call(Record):

@@ -16,6 +16,7 @@ from node.worker.calls import (
     Derive,
     Evaluate,
     Measure,
+    Pool,
     Run,
     Screen,
     Trial,
@@ -62,6 +63,8 @@ class Dispatcher:
                 return Answer(numbers={"distance": distance})
             case Derive(base=base, steps=steps):
                 return self._write({"target": runner.derive(self._read(base), steps)})
+            case Pool(step=step):
+                return self._write({"part": runner.pool(step)})
             case Evaluate(action=action, checkpoint=checkpoint, holdout=holdout):
                 blobs = self._read(checkpoint), self._read(holdout)
                 if action == "export":

@@ -7,10 +7,11 @@ from market.blobs import digest_of
 from market.errors import TaskError
 from market.task import Step
 from market.work.batches import Chunk, random_words
-from market.work.checkpoint import Checkpoint, derive
+from market.work.checkpoint import Checkpoint, derive, pool
 from market.work.compression import Codec
 from market.work.learning import Optimizer, Schedule
-from market.work.plan import Compression, Layout, Merge, Training
+from market.work.plan import Compression, Layout, Merge, Training, merge_step, pooled_step
+from market.work.pooling import Mean
 from market.work.rounds import Phase
 from market.work.tensors import TensorSpec, vector, write_safetensors
 
@@ -164,3 +165,43 @@ def test_momentum_never_becomes_subnormal():
 def test_bad_merge_weights_are_refused(weights):
     with pytest.raises(TaskError, match="a merge needs"):
         merge(training(), BASE, ([codec().encode(noise(1), buffers(), STAMP)], weights))
+
+
+def pooled(work, updates):
+    blobs = {digest_of(update): update for update in updates}
+    return pool(work, merge_step(4, list(blobs), [1] * len(blobs)), blobs.__getitem__)
+
+
+def merge_pooled(work, mean):
+    return derive(work, BASE, [pooled_step(4, digest_of(mean))], lambda _: mean)
+
+
+def test_a_pooled_mean_is_within_a_rounding_of_the_updates_and_its_bytes_are_pinned():
+    scale = np.where(np.arange(SIZE) < 1001, 1, 1e-4).astype(np.float32)
+    updates = [codec().encode(noise(n) * scale, buffers(n / 7, n), STAMP) for n in range(16)]
+    mean = pooled(training(), updates)
+    got = Mean.decode(training(), mean)
+    exact = Mean.of(training(), updates, [1] * 16)
+    assert (np.abs(got.change - exact.change) <= scale / 254).all()
+    assert np.array_equal(got.change[1001:1006], exact.change[1001:1006])
+    assert {n: b.tolist() for n, b in got.buffers.items()} == {
+        n: b.tolist() for n, b in exact.buffers.items()
+    }
+    assert len(mean) < sum(map(len, updates)) / 5
+    assert blake3(merge_pooled(training(), mean)).hexdigest(length=8) == "966388926332914e"
+
+
+def test_pooling_changes_nothing_without_compression():
+    updates = [codec(1).encode(noise(n), buffers(n / 7, n), STAMP) for n in range(7)]
+    work = training(1)
+    assert merge_pooled(work, pooled(work, updates)) == merge(work, BASE, (updates, (1,) * 7))
+
+
+@pytest.mark.parametrize("name", [".exact", ".scales", "mean"])
+def test_an_unusable_mean_is_refused(name):
+    arrays = safetensors.numpy.load(
+        pooled(training(), [codec().encode(noise(1), buffers(), STAMP)])
+    )
+    arrays[name][:] = np.nan
+    with pytest.raises(TaskError, match="the mean"):
+        merge_pooled(training(), write_safetensors(arrays))

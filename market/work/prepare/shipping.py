@@ -23,6 +23,7 @@ from market.work.prepare.dataset import Dataset
 from market.work.prepare.fidelity import check_fidelity
 from market.work.prepare.fit import check_fit
 from market.work.prepare.model import Model, digest_weights, whole_state
+from market.work.prepare.models.layers import AsImage
 from market.work.prepare.objective import Objective
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
@@ -39,6 +40,8 @@ EXACT_UP_TO = 2048
 EXACT_STATE_UP_TO = 1 << 16
 MOST_MOMENTUM = 0.65
 PLAIN_STEPS = 200
+MOST_UNPOOLED_SHARDS = 6
+"""Up to here, the other shards' updates together are smaller than their mean."""
 _FORWARD_SHARE = 0.5
 """Of a step, at most."""
 
@@ -120,7 +123,12 @@ def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tu
 def _merge(shards: int) -> Merge:
     """More shards average more noise away, so the checkpoint can move further."""
     momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
-    return Merge(momentum=momentum, rises_from=PLAIN_STEPS, rises_for=MOST_SETTLING_STEPS)
+    return Merge(
+        momentum=momentum,
+        rises_from=PLAIN_STEPS,
+        rises_for=MOST_SETTLING_STEPS,
+        is_pooled=shards > MOST_UNPOOLED_SHARDS,
+    )
 
 
 def _compression(layout: Layout, train: TrainSection) -> Compression:
@@ -150,7 +158,7 @@ def _write_frozen(
     objective: Objective, captured: Captured, layout: Layout, write: WriteBlob
 ) -> tuple[Frozen, ...]:
     """Parameters get a blob of their own, since the constants change with the batch's shape."""
-    changing = {spec.name for spec in layout.weights + layout.buffers}
+    changing = layout.names
     rest = {name: array for name, array in captured.arrays.items() if name not in changing}
     parameters = {name: rest.pop(name) for name, _ in objective.named_parameters() if name in rest}
     return tuple(write_frozen(arrays, write) for arrays in (parameters, rest) if arrays)
@@ -164,7 +172,7 @@ def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:
         raise InputError("[train] crop and flip are for images, and this data is not. Remove them.")
     if LABEL in dataset.sample and dataset.sample[LABEL].ndim > 2:
         raise InputError("[train] crop and flip would not move these labels' pixels. Remove them.")
-    channels_first = len(shape) == 3 and not shape[2] <= 4 < shape[0]
+    channels_first = len(shape) == 3 and not AsImage(shape).channels_last
     side = min(shape[channels_first : channels_first + 2])
     if train.crop >= side:
         raise InputError(
