@@ -1,6 +1,7 @@
 """A poster's side of one lease: assigns a task, and gets its result from the committee."""
 
 from collections import Counter, deque
+from contextlib import suppress
 
 import trio
 
@@ -17,10 +18,14 @@ from node.net.wire import ASSIGN, COLLECT, Collected, ResultName
 from node.party import Party
 from node.poster.folder import Contribution
 from node.poster.tracker import Tracker
+from node.waiting import ungrouped
 from node.workspace import Workspace
 
 _GRACE_SECONDS = 2
 """So that a miner's own account of a time-out arrives before ours."""
+_MOST_WAITING = 8
+"""Each request that waits at a verifier holds a stream, and only so many are kept open."""
+_Held = tuple[Signed[Result], list[Contact]]
 
 
 class Hire:
@@ -52,9 +57,7 @@ class Hire:
         )
         order = Order(assignment=sign(assignment, party.key, party.domain), task=task)
         start = trio.current_time()
-        traffic = await party.peers.call(self._miner, ASSIGN, order, self._seconds)
-        self._tracker.note_traffic(self._miner.address, traffic)
-        result, holders = await self._collect(order)
+        result, holders = await self._assign(order) or await self._collect(order)
         if assignment.number:  # The first also waits for the probe and its audit.
             self.paces.append((trio.current_time() - start) / task.units)
         delivery = Delivery(order=order, result=result)
@@ -65,7 +68,24 @@ class Hire:
         self.starts_fresh = False
         return Contribution(delivery=delivery, units=self.worklog.units)
 
-    async def _collect(self, order: Order) -> tuple[Signed[Result], list[Contact]]:
+    async def _assign(self, order: Order) -> _Held | None:
+        """The verifiers are asked meanwhile, which saves the round a trip and a half."""
+        held: list[_Held] = []
+
+        async def collect_early() -> None:
+            with suppress(PeerError):
+                held.append(await self._collect(order))
+
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                # Until the first result, a verifier may not know of the lease.
+                if self.worklog and self.lease.terms.shards <= _MOST_WAITING:
+                    nursery.start_soon(collect_early)
+                traffic = await self._party.peers.call(self._miner, ASSIGN, order, self._seconds)
+                self._tracker.note_traffic(self._miner.address, traffic)
+        return held[0] if held else None
+
+    async def _collect(self, order: Order) -> _Held:
         """The result that a threshold holds, so that what is merged is what is audited.
 
         A first task is always replayed, and waiting for that keeps crude cheats out of the model.
