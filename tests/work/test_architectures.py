@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from market.work.channels import suits_channels_last
+from market.work.graph import Graph
 from market.work.operators import OPERATORS
 from market.work.optimizers import learning_rate
 
@@ -106,6 +108,20 @@ def padded_encoder():
     )
 
 
+def viewed(x):
+    return x.view(len(x), -1).view_as(x)
+
+
+def written_through_a_view(x):
+    x = x + 1
+    x.flatten(1).mul_(2)
+    return x
+
+
+def noisy(x):
+    return x + torch.randn_like(x)
+
+
 TABLE, SEQUENCE, IMAGE, TOKENS = (6,), (6, 8), (4, 8, 8), None
 ARCHITECTURES = {
     "mlp": (TABLE, lambda: head(nn.Linear(6, 9), nn.LayerNorm(9), nn.ReLU(), nn.Dropout())),
@@ -121,6 +137,9 @@ ARCHITECTURES = {
             nn.AvgPool2d(2),
         ),
     ),
+    "viewed images": (IMAGE, lambda: head(nn.Conv2d(4, 3, 3), nn.Dropout(), Forward(viewed))),
+    "written view": (IMAGE, lambda: head(nn.Conv2d(4, 3, 3), Forward(written_through_a_view))),
+    "noisy images": (IMAGE, lambda: head(nn.Conv2d(4, 3, 3), Forward(noisy))),
     "resnet": (IMAGE, lambda: head(Residual(), nn.AdaptiveAvgPool2d(1))),
     "decoder": (
         IMAGE,
@@ -208,6 +227,12 @@ def test_adamw_with_clipping_decay_and_a_schedule_equals_torch_optim(module_job)
     job = module_job(module, *examples(TABLE), shards=1, density=1, **settings)
     train_eagerly(module, job, torch.optim.AdamW(module.parameters(), weight_decay=0.3))
     torch.testing.assert_close(trained_state(job), dict(module.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "suits"), [("resnet", True), ("noisy images", False)])
+def test_images_are_convolved_with_channels_last(module_job, name, suits):
+    job = module_job(ARCHITECTURES[name][1](), *examples(IMAGE), steps=2)
+    assert suits_channels_last(Graph.decode(job.blobs[job.training.graph])) == suits
 
 
 def test_tied_weights_are_sent_once_and_exported_under_both_keys(module_job):

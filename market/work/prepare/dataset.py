@@ -94,15 +94,16 @@ def write_dataset(
     _check_rows(source.count - held, train.shards)
     queue = RowQueue(shuffled(source, train.seed, scratch))
     if held_out:
+        unshuffled = held_out
         held_out = replace(held_out, blocks=partial(shuffled, held_out, train.seed, scratch))
     else:
-        held_out = _hold_out(queue, held, source.columns, scratch)
+        unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
     survey = _Survey(source.columns)
     shards = []
     for rows in _shares(source.count - held, train.shards):
         count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
         shards.append(tuple(survey.write(queue.take(n), write_blob) for n in _shares(rows, count)))
-    for block in held_out.blocks():
+    for block in unshuffled.blocks():
         survey.note_extremes(block)
     sample = joined(survey.sample)
     return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, survey.extremes)
