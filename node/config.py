@@ -24,6 +24,7 @@ from market.settings import (
     validate_settings,
 )
 from node.home import Home
+from node.net.presence import LEAST_BANDWIDTH, Presence
 from node.worker.profiles import Profile
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -77,7 +78,7 @@ class Limits(Section):
     """For all workers together, in equal shares."""
     cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
     """For inputs that are kept after their job, such as frozen weights."""
-    bandwidth: Annotated[Size, Field(ge=10_000), BeforeValidator(_per_second)] | None = None
+    bandwidth: Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)] | None = None
     """Bytes a second, in each direction."""
     jobs: Annotated[int, Field(ge=1)] | None = None
     """At once, counting those that the miner has bid on."""
@@ -96,7 +97,7 @@ class Claiming(Section):
 
 
 class NodeConfig(SettingsFile):
-    role: Literal["miner", "verifier"] = "miner"
+    role: Literal["miner", "verifier", "relay"] = "miner"
     wallet: TypedAddress | None = None
     min_rate: AmountText | None = None
     """The least that a miner asks for 10^12 operations. By default, the network's going rate."""
@@ -109,6 +110,15 @@ class NodeConfig(SettingsFile):
     """The arithmetic classes that the node offers."""
     sandbox: bool = True
     listen: Annotated[str, Field(pattern=TCP_ADDRESS)] = LOOPBACK
+    announce: Annotated[
+        tuple[Annotated[str, Field(pattern=TCP_ADDRESS)], ...],
+        Field(max_length=4),
+        BeforeValidator(_one_or_more),
+    ] = ()
+    """Where others dial this node, if not at `listen`."""
+    relay: bool | None = None
+    """Whether it carries others' connections and serves the DHT. By default, all but miners do."""
+    mdns: bool | None = None
     network: RelativePath | None = None
     keystore: RelativePath | None = None
     books: Annotated[str | None, Field(repr=False)] = None
@@ -128,6 +138,8 @@ class NodeConfig(SettingsFile):
             raise ValueError('a miner needs wallet = "0x...", the address that rewards go to')
         if self.role == "verifier" and self.wallet is not None:
             raise ValueError("a verifier's fees go to its own key. Remove wallet")
+        if self.role == "relay" and self.wallet is not None:
+            raise ValueError("a relay earns nothing. Remove wallet")
         if self.mining and not (self.mining_script or "").strip():
             raise ValueError("mining is true, but no mining_script is named. Name one")
         given = (
@@ -165,6 +177,21 @@ class NodeFiles:
     @property
     def data(self) -> Path:
         return self.path.with_suffix(".data")
+
+    @property
+    def blobs(self) -> Path:
+        return self.data / "blobs"
+
+    @property
+    def presence(self) -> Presence:
+        config = self.config
+        return Presence(
+            announce=config.announce,
+            relay=config.role != "miner" if config.relay is None else config.relay,
+            mdns=config.mdns,
+            bandwidth=config.limits.bandwidth,
+            folder=self.data,
+        )
 
 
 def init_node(path: Path, values: dict[str, object]) -> NodeFiles:
