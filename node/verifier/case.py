@@ -56,7 +56,9 @@ class Case:
 
     @property
     def pays_enough(self) -> bool:
-        return self.lease.terms.fee >= verifier_fee(self.party.network.going_rate, self.spec)
+        terms, network = self.lease.terms, self.party.network
+        is_gift = terms.is_free and network.takes_free_jobs
+        return is_gift or terms.fee >= verifier_fee(network.going_rate, self.spec)
 
     async def acknowledge(self, miner: Contact) -> Probed:
         await self._admit(miner)
