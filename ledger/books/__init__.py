@@ -3,6 +3,6 @@
 from ledger.books.books import Books
 from ledger.books.database import BooksError, Schema
 from ledger.books.follower import Position
-from ledger.books.tables import PaymentKind, PaymentRow
+from ledger.books.tables import ArchiveRow, PaymentKind, PaymentRow
 
-__all__ = ["Books", "BooksError", "PaymentKind", "PaymentRow", "Position", "Schema"]
+__all__ = ["ArchiveRow", "Books", "BooksError", "PaymentKind", "PaymentRow", "Position", "Schema"]

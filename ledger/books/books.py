@@ -4,18 +4,22 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sqlalchemy import ColumnElement
-from sqlmodel import SQLModel, col, func, select
+from sqlmodel import SQLModel, col, delete, func, select
 
 from ledger.books.database import Database, Schema
 from ledger.books.follower import Follower, Position
+from ledger.books.reports import Reports
 from ledger.books.tables import (
+    ArchiveRow,
     AuditRow,
     JobRow,
     LeaseRow,
+    PaymentKind,
     PaymentRow,
     PostingRow,
     ReputationRow,
     ResultRow,
+    StakeRow,
     VoucherRow,
 )
 from ledger.contracts import MarketView
@@ -30,6 +34,7 @@ from market.spec import Posting
 class Books:
     def __init__(self, place: Path | Schema) -> None:
         self.database = Database(place)
+        self.reports = Reports(self.database)
 
     def follow(self, view: MarketView) -> int:
         """Catch up with the chain, and return the last block in the books."""
@@ -67,6 +72,14 @@ class Books:
         with self.database.reading() as session:
             return {r.miner: Reputation(r.finished, r.slashed) for r in session.exec(query)}
 
+    def stakes(self) -> dict[str, int]:
+        """Free and bonded together, of every miner that has ever staked."""
+        with self.database.reading() as session:
+            return dict(session.exec(select(StakeRow.miner, StakeRow.amount)).all())
+
+    def claimed(self, wallet: str) -> int:
+        return self.reports.totals(wallet).of(PaymentKind.CLAIM)
+
     def store_posting(self, job: Digest, posting: Posting) -> None:
         self._store(PostingRow(job=job, posting=posting.model_dump_json()))
 
@@ -74,6 +87,10 @@ class Books:
         with self.database.reading() as session:
             row = session.get(PostingRow, job)
             return None if row is None else Posting.decode(row.posting)
+
+    def forget_postings(self, keep: Collection[Digest]) -> None:
+        with self.database.writing() as session:
+            session.exec(delete(PostingRow).where(col(PostingRow.job).not_in(keep)))
 
     def store_delivery(self, delivery: Delivery) -> None:
         """Never replaces: a lease has one result for each number."""
@@ -89,6 +106,24 @@ class Books:
     def count_deliveries(self, lease: Digest) -> int:
         with self.database.reading() as session:
             return session.exec(select(func.count()).where(col(ResultRow.lease) == lease)).one()
+
+    def archive_lease(self, lease: Digest, time: int) -> None:
+        """Keep only the number of a closed lease's results, and none of its vouchers."""
+        with self.database.writing() as session:
+            row = session.get(ArchiveRow, lease) or ArchiveRow(lease=lease, time=time)
+            row.tasks += session.exec(
+                delete(ResultRow).where(col(ResultRow.lease) == lease)
+            ).rowcount
+            session.exec(delete(VoucherRow).where(col(VoucherRow.lease) == lease))
+            session.add(row)
+
+    def archives(self) -> dict[Digest, ArchiveRow]:
+        with self.database.reading() as session:
+            return {row.lease: row for row in session.exec(select(ArchiveRow))}
+
+    def unarchived_leases(self) -> list[Digest]:
+        with self.database.reading() as session:
+            return list(session.exec(select(ResultRow.lease).distinct()))
 
     def store_audit(self, delivery: Delivery, replayed: Result) -> None:
         self._store(

@@ -1,8 +1,11 @@
 """What each of the market's events does to the books."""
 
+from collections.abc import Iterable
+
 from sqlmodel import Session
 
-from ledger.books.tables import JobRow, LeaseRow, PaymentKind, PaymentRow, ReputationRow
+from ledger.books.payments import Payment, append_payments
+from ledger.books.tables import JobRow, LeaseRow, PaymentKind, ReputationRow, StakeRow
 from ledger.contracts import Event
 from market.lease import LeaseState
 from market.messages import Bid, Terms
@@ -15,21 +18,34 @@ _ACCOUNT_EVENTS = {
     "Refunded": (PaymentKind.REFUND, "poster"),
     "Claimed": (PaymentKind.CLAIM, "account"),
 }
+_STAKE_SIGNS = {
+    PaymentKind.STAKE: 1,
+    PaymentKind.UNSTAKE: -1,
+    PaymentKind.COMPENSATION: -1,
+    PaymentKind.BURN: -1,
+}
 
 
-class Entry:
-    """Writes one event."""
+def enter(session: Session, events: Iterable[Event], network: Network) -> None:
+    """The events are in the chain's order, and each has its time."""
+    entries = (_Entry(session, event, network) for event in events)
+    append_payments(session, [payment for entry in entries for payment in entry.process()])
+
+
+class _Entry:
+    """Writes one event, but for its payments, which it returns."""
 
     def __init__(self, session: Session, event: Event, network: Network) -> None:
         self._session = session
         self._event = event
         self._network = network
+        self._payments: list[Payment] = []
         self._job, self._lease = (
             "0x" + event.values[key].hex() if key in event.values else ""
             for key in ("job", "lease")
         )
 
-    def process(self) -> None:
+    def process(self) -> list[Payment]:
         values = self._event.values
         match self._event.name:
             case name if name in _ACCOUNT_EVENTS:
@@ -51,6 +67,7 @@ class Entry:
             case "LeaseClosed":
                 self._close_lease(_ENDINGS[values["ending"]], values["sound"])
         self._session.flush()
+        return self._payments
 
     def _open_job(self, terms: Terms) -> None:
         self._session.add(JobRow(id=self._job, poster=terms.poster, terms=terms.model_dump_json()))
@@ -83,9 +100,14 @@ class Entry:
             self._session.add(record)
 
     def _payment(self, kind: PaymentKind, account: str, amount: int) -> None:
-        self._session.add(
-            PaymentRow(
+        if kind in _STAKE_SIGNS:
+            stake = self._session.get(StakeRow, account) or StakeRow(miner=account)
+            stake.amount += _STAKE_SIGNS[kind] * amount
+            self._session.add(stake)
+        self._payments.append(
+            Payment(
                 block=self._event.block,
+                time=self._event.time or 0,
                 transaction=self._event.transaction,
                 kind=kind,
                 account=account,

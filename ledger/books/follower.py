@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlmodel import Session, delete
 
 from ledger.books.database import Database
-from ledger.books.entry import Entry
+from ledger.books.entry import enter
 from ledger.books.tables import CHAIN_TABLES, CursorRow
 from ledger.chain import BehindError, Block
 from ledger.contracts import Event, MarketView
@@ -83,7 +83,7 @@ class Follower:
             _validate_link(position, start.parent)
             events = self._view.events_in(end) if start is end else self._events(first, end)
             position = Position(end.number, end.hash)
-            yield _Page(events, position)
+            yield _Page([_dated(event, start, end) for event in events], position)
 
     def _events(self, first: int, end: Block) -> list[Event]:
         events = self._view.events(first, end.number)
@@ -103,8 +103,7 @@ class Follower:
                 for table in CHAIN_TABLES:
                     session.exec(delete(table))
             for page in pages:
-                for event in page.events:
-                    Entry(session, event, self._network).process()
+                enter(session, page.events, self._network)
             end, market = pages[-1].end, self._network.market
             session.merge(CursorRow(market=market, next_block=end.block + 1, last_hash=end.hash))
         return True
@@ -116,6 +115,15 @@ class Follower:
     def _stored(self, session: Session) -> Position:
         row = session.get(CursorRow, self._network.market)
         return self._origin if row is None else Position(row.next_block - 1, row.last_hash)
+
+
+def _dated(event: Event, start: Block, end: Block) -> Event:
+    """Asking for every block would slow a node down, so a missing time is estimated."""
+    if event.time is not None:
+        return event
+    blocks = max(1, end.number - start.number)
+    elapsed = (end.time - start.time) * (event.block - start.number) // blocks
+    return replace(event, time=start.time + elapsed)
 
 
 def _validate_link(position: Position, found: str) -> None:

@@ -5,7 +5,7 @@ Signed messages are kept as the JSON in which they travel.
 
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, Dialect, String, TypeDecorator
+from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator
 from sqlmodel import Field, SQLModel
 
 
@@ -52,7 +52,7 @@ class JobRow(SQLModel, table=True):
     id: str = Field(primary_key=True)
     poster: str = Field(index=True)
     terms: str
-    is_open: bool = True
+    is_open: bool = Field(default=True, index=True)
 
 
 class LeaseRow(SQLModel, table=True):
@@ -68,14 +68,27 @@ class LeaseRow(SQLModel, table=True):
 
 class PaymentRow(SQLModel, table=True):
     __tablename__ = "payments"
+    __table_args__ = (
+        Index("payments_of_kind", "kind", "time", "id"),
+        Index("payments_of_account", "account", "kind", "time", "id"),
+        Index("payments_of_job", "job", "kind"),
+    )
     id: int | None = Field(default=None, primary_key=True)
     block: int = Field(sa_type=BigInteger)
     transaction: str
     kind: str
-    account: str = Field(index=True)
+    account: str
     amount: int = Field(sa_type=Amount)
-    job: str | None = Field(default=None, index=True)
+    job: str | None = None
     lease: str | None = None
+    time: int = Field(sa_type=BigInteger, exclude=True)
+    """Its block's. An estimate, where the endpoint's logs do not tell it."""
+    ordinal: int = Field(sa_type=BigInteger, exclude=True)
+    """How many payments of its kind there have been, with this one."""
+    market_total: int = Field(sa_type=Amount, exclude=True)
+    """Their sum."""
+    account_total: int = Field(sa_type=Amount, exclude=True)
+    """The sum of those among them that are this account's."""
 
 
 class ReputationRow(SQLModel, table=True):
@@ -85,7 +98,15 @@ class ReputationRow(SQLModel, table=True):
     slashed: int = 0
 
 
-CHAIN_TABLES = (PaymentRow, LeaseRow, JobRow, ReputationRow, CursorRow)
+class StakeRow(SQLModel, table=True):
+    """Free and bonded together. An auction reads every miner's at once."""
+
+    __tablename__ = "stakes"
+    miner: str = Field(primary_key=True)
+    amount: int = Field(default=0, sa_type=Amount)
+
+
+CHAIN_TABLES = (PaymentRow, LeaseRow, JobRow, ReputationRow, StakeRow, CursorRow)
 """In an order in which they can be emptied."""
 
 
@@ -105,6 +126,15 @@ class ResultRow(SQLModel, table=True):
     delivery: str
 
 
+class ArchiveRow(SQLModel, table=True):
+    """All that a miner keeps of its results and vouchers once their lease is closed."""
+
+    __tablename__ = "archives"
+    lease: str = Field(primary_key=True)
+    tasks: int = 0
+    time: int = Field(sa_type=BigInteger)
+
+
 class AuditRow(SQLModel, table=True):
     """One replay of one task."""
 
@@ -114,7 +144,7 @@ class AuditRow(SQLModel, table=True):
     number: int
     output: str
     state: str
-    agrees: bool
+    agrees: bool = Field(index=True)
 
 
 class VoucherRow(SQLModel, table=True):

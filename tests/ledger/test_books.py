@@ -2,6 +2,8 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from random import Random
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -10,8 +12,9 @@ from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 from sqlmodel import SQLModel
 
-from ledger.books import Books, BooksError, Schema
+from ledger.books import Books, BooksError, PaymentKind, Schema
 from ledger.books.database import REVISION
+from ledger.books.payments import Payment, append_payments
 from ledger.contracts import MarketView
 from ledger.keys import new_key
 from market.errors import InputError
@@ -74,6 +77,13 @@ def test_what_a_node_stores_is_there_after_a_restart(place, deal):
     assert (books.deliveries(lease), books.count_deliveries(lease)) == ([delivery], 1)
     assert [audit.agrees for audit in books.audits(lease)] == [True]
     assert books.vouchers(lease, final=False) == {VERIFIER.address: deal.voucher(2**64 - 1)}
+
+    assert books.unarchived_leases() == [lease]
+    for time in (5, 6):
+        books.archive_lease(lease, time)
+    assert (books.unarchived_leases(), books.vouchers(lease, final=True)) == ([], {})
+    assert [(row.tasks, row.time) for row in books.archives().values()] == [(1, 5)]
+    assert books.reports.deliveries_of([lease]) == {lease: 1}
 
 
 def test_programs_that_open_and_follow_at_once_enter_each_event_once(place, chain, deal):
@@ -164,3 +174,83 @@ def test_a_missing_driver_gives_the_install_command(postgres, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(InputError, match=r"pip install '\.\[postgresql\]'"):
         Books(Schema(postgres.url, "books"))
+
+
+def test_running_totals_equal_the_contracts_balances_also_after_a_reorg(place, chain):
+    def assert_level():
+        books.follow(chain.view)
+        for account in (deal.wallet, deal.terms.poster, miner, VERIFIER.address):
+            totals, stake = reports.totals(account), chain.view.stake_of(account)
+            assert totals.credit == chain.view.credit(account)
+            assert (totals.stake, totals.bonded) == (stake.free, stake.bonded)
+            assert books.stakes().get(account, 0) == stake.free + stake.bonded
+        market, rows = reports.totals(), books.payments()
+        held = market.credit + market.stake + market.bonded + market.in_escrow
+        assert held == chain.view.balance(chain.network.market)
+        assert reports.counts().open_leases == len(books.open_leases())
+        assert [row.time for row in rows] == [chain.view.chain.block(r.block).time for r in rows]
+
+    books, price = Books(place), 2**64 + 1
+    deal = Deal(
+        chain, new_key(), terms={"budget": 10**21, "max_price": price}, price=price, units=20
+    )
+    reports, miner = books.reports, deal.miner.key.address
+    assert_level()
+    deal.poster.account.redeem(deal.lease, {VERIFIER.address: deal.voucher(3)})
+    deal.poster.account.claim(deal.wallet)
+    deal.finish(10)
+    assert_level()
+    assert reports.totals(deal.wallet).credit == 7 * price
+    assert books.claimed(deal.wallet) == 3 * price
+    chain.reorganise(2)
+    assert_level()
+    assert reports.totals(deal.wallet).credit == 3 * price
+
+
+def test_pages_and_series_agree_with_the_payments_themselves(place):
+    books, draw = Books(place), Random(0)
+    reports, kinds = books.reports, [PaymentKind.PAY, PaymentKind.FEE]
+    for start in range(1000, 1090, 30):
+        # Some times run backwards, as a careless endpoint's might.
+        times = [start + step + draw.randint(-2, 2) for step in range(30)]
+        batch = [
+            Payment(1, t, "", draw.choice(kinds), draw.choice("ab"), draw.getrandbits(127), j, None)
+            for t, j in zip(times, cycle("xyz"))
+        ]
+        with books.database.writing() as session:
+            append_payments(session, batch)
+
+    rows = sorted(books.payments(), key=lambda row: (row.time, row.id), reverse=True)
+    for account, jobs in ((None, None), ("a", None), ("b", ["x"])):
+        own = [r for r in rows if account in (None, r.account) and r.job in (jobs or "xyz")]
+        paged, mark = [], None
+        while page := reports.page(kinds, 7, mark, account, jobs):
+            paged, mark = paged + page, (page[-1].time, page[-1].id)
+        assert [row.id for row in paged] == [row.id for row in own]
+    for account in (None, "a"):
+        own = [r for r in rows if r.kind == PaymentKind.PAY and account in (None, r.account)]
+        assert reports.series(PaymentKind.PAY, account, range(1010, 1111, 20)) == [
+            sum(r.amount for r in own if t <= r.time < t + 20) for t in range(1010, 1110, 20)
+        ]
+        assert reports.totals(account).of(PaymentKind.PAY) == sum(r.amount for r in own)
+
+
+def test_times_that_logs_leave_out_are_estimated_with_no_further_requests(
+    chain, proxy, deal, tmp_path
+):
+    def undated(params):
+        answer = proxy.forward("eth_getLogs", params)
+        for log in answer["result"]:
+            del log["blockTimestamp"]
+        return answer
+
+    view = MarketView(chain.network.model_copy(update={"rpc_url": proxy.url}))
+    told, estimated = Books(tmp_path / "told.sqlite"), Books(tmp_path / "estimated.sqlite")
+    told.follow(view)
+    requests = len(proxy.methods)
+    proxy.on("eth_getLogs", undated)
+    estimated.follow(view)
+    assert len(proxy.methods) == 2 * requests
+    assert payments(estimated) == payments(told)
+    first, last = view.chain.block(chain.network.first_block), view.chain.block()
+    assert all(first.time <= row.time <= last.time for row in estimated.payments())

@@ -1,7 +1,7 @@
 """The first schema."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Integer, String
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, String
 
 revision = "1"
 down_revision = None
@@ -19,7 +19,7 @@ def upgrade() -> None:
         Column("id", String, primary_key=True),
         Column("poster", String, nullable=False, index=True),
         Column("terms", String, nullable=False),
-        Column("is_open", Boolean, nullable=False),
+        Column("is_open", Boolean, nullable=False, index=True),
     )
     op.create_table(
         "leases",
@@ -37,16 +37,28 @@ def upgrade() -> None:
         Column("block", BigInteger, nullable=False),
         Column("transaction", String, nullable=False),
         Column("kind", String, nullable=False),
-        Column("account", String, nullable=False, index=True),
+        Column("account", String, nullable=False),
         Column("amount", String, nullable=False),
-        Column("job", String, index=True),
+        Column("job", String),
         Column("lease", String),
+        Column("time", BigInteger, nullable=False),
+        Column("ordinal", BigInteger, nullable=False),
+        Column("market_total", String, nullable=False),
+        Column("account_total", String, nullable=False),
+        Index("payments_of_kind", "kind", "time", "id"),
+        Index("payments_of_account", "account", "kind", "time", "id"),
+        Index("payments_of_job", "job", "kind"),
     )
     op.create_table(
         "reputation",
         Column("miner", String, primary_key=True),
         Column("finished", Integer, nullable=False),
         Column("slashed", Integer, nullable=False),
+    )
+    op.create_table(
+        "stakes",
+        Column("miner", String, primary_key=True),
+        Column("amount", String, nullable=False),
     )
     op.create_table(
         "postings",
@@ -60,13 +72,19 @@ def upgrade() -> None:
         Column("delivery", String, nullable=False),
     )
     op.create_table(
+        "archives",
+        Column("lease", String, primary_key=True),
+        Column("tasks", Integer, nullable=False),
+        Column("time", BigInteger, nullable=False),
+    )
+    op.create_table(
         "audits",
         Column("lease", String, primary_key=True),
         Column("assignment", String, primary_key=True),
         Column("number", Integer, nullable=False),
         Column("output", String, nullable=False),
         Column("state", String, nullable=False),
-        Column("agrees", Boolean, nullable=False),
+        Column("agrees", Boolean, nullable=False, index=True),
     )
     op.create_table(
         "vouchers",

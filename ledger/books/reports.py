@@ -1,0 +1,220 @@
+"""Totals and pages of the books. Their cost does not grow with the number of payments."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, ColumnElement, Select, cast, literal, tuple_, union_all
+from sqlmodel import col, func, select
+
+from ledger.books.database import Database
+from ledger.books.payments import latest
+from ledger.books.tables import (
+    ArchiveRow,
+    AuditRow,
+    CursorRow,
+    JobRow,
+    LeaseRow,
+    PaymentKind,
+    PaymentRow,
+    ReputationRow,
+    ResultRow,
+    VoucherRow,
+)
+from market.lease import LeaseState
+from market.record import Digest
+
+Mark = tuple[int, int]
+"""A payment's time and id. A page goes on from the mark of the last page's last payment."""
+OPEN_JOBS = select(JobRow.id).where(col(JobRow.is_open) == literal(True))
+
+_TIME, _ID, _KIND = col(PaymentRow.time), col(PaymentRow.id), col(PaymentRow.kind)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The sums of some payments, and the balances that follow from them."""
+
+    sums: Mapping[str, int]
+
+    def of(self, *kinds: PaymentKind) -> int:
+        return sum(self.sums.get(kind, 0) for kind in kinds)
+
+    @property
+    def earned(self) -> int:
+        return self.of(PaymentKind.PAY, PaymentKind.FEE)
+
+    @property
+    def slashed(self) -> int:
+        return self.of(PaymentKind.COMPENSATION, PaymentKind.BURN)
+
+    @property
+    def credit(self) -> int:
+        return self.earned + self.of(PaymentKind.REFUND) - self.of(PaymentKind.CLAIM)
+
+    @property
+    def bonded(self) -> int:
+        return self.of(PaymentKind.BOND) - self.of(PaymentKind.UNBOND) - self.slashed
+
+    @property
+    def stake(self) -> int:
+        """What no lease has bonded."""
+        added = self.of(PaymentKind.STAKE, PaymentKind.UNBOND)
+        return added - self.of(PaymentKind.UNSTAKE, PaymentKind.BOND)
+
+    @property
+    def in_escrow(self) -> int:
+        """Of a job, or of the whole market."""
+        came_in = self.of(PaymentKind.ESCROW, PaymentKind.COMPENSATION)
+        return came_in - self.earned - self.of(PaymentKind.REFUND)
+
+
+class Counts(NamedTuple):
+    jobs: int
+    open_jobs: int
+    leases: int
+    open_leases: int
+    slashes: int
+
+
+class Replays(NamedTuple):
+    agreed: int = 0
+    differed: int = 0
+
+
+class Reports:
+    """Each call blocks."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def last_block(self) -> int | None:
+        ((next_block,),) = self._rows(select(func.max(CursorRow.next_block)))
+        return None if next_block is None else int(next_block) - 1
+
+    def totals(self, account: str | None = None) -> Totals:
+        """Of one account, or of the whole market."""
+        sums = self._scalars(*(_total(kind, account) for kind in PaymentKind))
+        return Totals(dict(zip(PaymentKind, sums, strict=True)))
+
+    def counts(self) -> Counts:
+        kinds = PaymentKind.ESCROW, PaymentKind.BOND, PaymentKind.UNBOND, PaymentKind.BURN
+        jobs, leases, freed, slashes, open_jobs = self._scalars(
+            *(latest(PaymentRow.ordinal, where=_of(kind, None)) for kind in kinds),
+            select(func.count()).select_from(OPEN_JOBS.subquery()),
+        )
+        return Counts(jobs, open_jobs, leases, leases - freed - slashes, slashes)
+
+    def first_time(self, kind: PaymentKind, account: str | None = None) -> int | None:
+        return self._scalars(select(func.min(_TIME)).where(*_of(kind, account)))[0] or None
+
+    def series(self, kind: PaymentKind, account: str | None, edges: range) -> list[int]:
+        """The sum from each edge up to the next."""
+        first = select(cast(literal(edges.start, BigInteger), BigInteger).label("time"))
+        edge = first.cte("edges", recursive=True)
+        edge = edge.union_all(select(edge.c.time + edges.step).where(edge.c.time < edges[-1]))
+        before = _total(kind, account).where(edge.c.time > _TIME).scalar_subquery()
+        rows = self._rows(select(edge.c.time, before).order_by(edge.c.time))
+        sums = [total or 0 for _, total in rows]
+        return [later - earlier for earlier, later in pairwise(sums)]
+
+    def page(
+        self,
+        kinds: Collection[PaymentKind],
+        limit: int,
+        before: Mark | None = None,
+        account: str | None = None,
+        jobs: Collection[Digest] | Select[Any] | None = None,
+    ) -> list[PaymentRow]:
+        """Payments, newest first. A job is found by its escrow, and a lease by its bond."""
+        # The sum keeps the database from searching all payments in order for those of a few jobs.
+        time = _TIME if jobs is None else _TIME + 0
+        where = [] if jobs is None else [col(PaymentRow.job).in_(jobs)]
+        if before is not None:
+            where.append(tuple_(time, _ID) < tuple_(*(literal(n, BigInteger) for n in before)))
+        newest = time.desc(), _ID.desc()
+        each_kind = (
+            select(_ID).where(*_of(kind, account), *where).order_by(*newest).limit(limit)
+            for kind in kinds
+        )
+        found = union_all(*(query.subquery().select() for query in each_kind))
+        with self._database.reading() as session:
+            query = select(PaymentRow).where(_ID.in_(found)).order_by(*newest).limit(limit)
+            return list(session.exec(query))
+
+    def job_totals(self, jobs: Collection[Digest]) -> dict[Digest, Totals]:
+        return self._totals_by(col(PaymentRow.job), jobs, jobs)
+
+    def lease_totals(self, leases: Mapping[Digest, Digest]) -> dict[Digest, Totals]:
+        """`leases` gives each one's job."""
+        return self._totals_by(col(PaymentRow.lease), leases.keys(), set(leases.values()))
+
+    def jobs(self, jobs: Collection[Digest]) -> dict[Digest, JobRow]:
+        with self._database.reading() as session:
+            return {r.id: r for r in session.exec(select(JobRow).where(col(JobRow.id).in_(jobs)))}
+
+    def leases(self, leases: Collection[Digest]) -> dict[Digest, LeaseRow]:
+        query = select(LeaseRow).where(col(LeaseRow.id).in_(leases))
+        with self._database.reading() as session:
+            return {row.id: row for row in session.exec(query)}
+
+    def vouched_leases(self) -> list[Digest]:
+        """The open ones that this node holds a voucher for."""
+        held = select(VoucherRow.lease).where(VoucherRow.lease == LeaseRow.id).exists()
+        query = select(LeaseRow.id).where(LeaseRow.state == LeaseState.OPEN, held)
+        return [lease for (lease,) in self._rows(query)]
+
+    def records(self, besides: Collection[str], skip: int, limit: int) -> list[ReputationRow]:
+        """Miners' reputations, from the most leases finished."""
+        query = select(ReputationRow).where(col(ReputationRow.miner).not_in(besides))
+        order = col(ReputationRow.finished).desc(), col(ReputationRow.miner)
+        with self._database.reading() as session:
+            return list(session.exec(query.order_by(*order).offset(skip).limit(limit)))
+
+    def replays(self) -> Replays:
+        """All that this node has made."""
+        count = select(func.count()).select_from(AuditRow)
+        made, differed = self._scalars(count, count.where(col(AuditRow.agrees) == literal(False)))
+        return Replays(made - differed, differed)
+
+    def replays_of(self, leases: Collection[Digest]) -> dict[Digest, Replays]:
+        agreed = func.count().filter(col(AuditRow.agrees))
+        query = select(AuditRow.lease, agreed, func.count()).where(col(AuditRow.lease).in_(leases))
+        rows = self._rows(query.group_by(col(AuditRow.lease)))
+        return {lease: Replays(good, made - good) for lease, good, made in rows}
+
+    def deliveries_of(self, leases: Collection[Digest]) -> dict[Digest, int]:
+        query = select(ResultRow.lease, func.count()).where(col(ResultRow.lease).in_(leases))
+        past = select(ArchiveRow.lease, ArchiveRow.tasks).where(col(ArchiveRow.lease).in_(leases))
+        return dict([*self._rows(query.group_by(col(ResultRow.lease))), *self._rows(past)])
+
+    def _totals_by(
+        self, key: Any, wanted: Collection[Digest], jobs: Collection[Digest]
+    ) -> dict[Digest, Totals]:
+        sums: dict[Digest, dict[str, int]] = {name: defaultdict(int) for name in wanted}
+        query = select(key, _KIND, col(PaymentRow.amount)).where(col(PaymentRow.job).in_(jobs))
+        for name, kind, amount in self._rows(query):
+            if name in sums:
+                sums[name][kind] += amount
+        return {name: Totals(each) for name, each in sums.items()}
+
+    def _scalars(self, *queries: Select[Any]) -> list[int]:
+        """In one statement, so that they agree with each other. One with no row gives zero."""
+        (row,) = self._rows(select(*(query.scalar_subquery() for query in queries)))
+        return [value or 0 for value in row]
+
+    def _rows(self, query: Select[Any]) -> Sequence[Any]:
+        with self._database.reading() as session:
+            return session.connection().execute(query).all()
+
+
+def _of(kind: PaymentKind, account: str | None) -> list[ColumnElement[bool]]:
+    of_account = [] if account is None else [col(PaymentRow.account) == account]
+    return [col(PaymentRow.kind) == kind, *of_account]
+
+
+def _total(kind: PaymentKind, account: str | None) -> Select[Any]:
+    column = PaymentRow.market_total if account is None else PaymentRow.account_total
+    return latest(column, where=_of(kind, account))
