@@ -1,0 +1,1 @@
+"""HTTP: the server, Prometheus metrics and the dashboard. Import its modules only when needed."""

@@ -1,0 +1,66 @@
+"""Prometheus metrics. They are read when a scrape asks, so they cost nothing in between."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import trio
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from node.web.address import HttpAddress
+from node.web.server import ANY_NAME, error_response, serve_http
+
+PATH = "/metrics"
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    """Without `tensorbid_`. One that ends in `_total` is a counter."""
+    meaning: str
+    value: float
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def metrics_response(readings: Iterable[Reading]) -> Response:
+    return Response(generate_latest(_Scrape(readings)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def serve_metrics(
+    address: str,
+    read: Callable[[], Awaitable[Iterable[Reading]]],
+    task_status: trio.TaskStatus[HttpAddress] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """A server with that one route."""
+    turn = trio.Lock()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        response: Response = error_response(HTTPStatus.NOT_FOUND, f"Only GET {PATH} is here.")
+        if scope["path"] == PATH and scope["method"] in ("GET", "HEAD"):
+            # Scrapes must not take all the threads that the node works with.
+            async with turn:
+                response = metrics_response(await read())
+        await response(scope, receive, send)
+
+    place = HttpAddress.parse(address)
+    # Prometheus asks another machine by whatever name it knows it by.
+    await serve_http(app, place, () if place.is_loopback else (ANY_NAME,), task_status)
+
+
+class _Scrape:
+    def __init__(self, readings: Iterable[Reading]) -> None:
+        self._readings = readings
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for reading in self._readings:
+            name = f"tensorbid_{reading.name}"
+            if name not in families:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                families[name] = kind(name, reading.meaning, labels=list(reading.labels))
+            families[name].add_metric(list(reading.labels.values()), reading.value)
+        yield from families.values()
+        yield from ProcessCollector(registry=None).collect()

@@ -1,0 +1,152 @@
+"""Serves an ASGI application inside a trio program, with the guards that every route needs."""
+
+import logging
+import math
+import os
+import re
+import socket
+from collections.abc import Collection
+from http import HTTPStatus
+from ipaddress import ip_address
+from typing import Any, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, ConnectionState
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from market.errors import TensorbidError
+from node.web.address import HttpAddress
+
+log = logging.getLogger(__name__)
+
+ANY_NAME = "*"
+MAX_CONNECTIONS = 128
+_IDLE_SECONDS = 10
+_STALL_SECONDS = 30
+_HOST = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]+))(?::[0-9]{1,5})?")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = Headers(
+    {
+        "Content-Security-Policy": _POLICY,
+        "Cross-Origin-Resource-Policy": "same-origin",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-cache",
+    }
+).raw
+
+
+def error_response(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": message}, status)
+
+
+async def serve_http(
+    app: ASGIApp,
+    address: HttpAddress,
+    names: Collection[str] = (),
+    task_status: trio.TaskStatus[HttpAddress] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Until cancelled. Starts with its address, since port 0 picks a free one.
+
+    A request must name the server by an IP address, as localhost, or by one of `names`.
+    """
+    guarded, connections = _Guard(app, names), trio.CapacityLimiter(MAX_CONNECTIONS)
+
+    async def converse(stream: trio.SocketStream) -> None:
+        if connections.available_tokens:
+            connections.acquire_nowait()
+            try:
+                await _Conversation(guarded).hold(stream)
+            finally:
+                connections.release()
+
+    listener = await _listen(address)
+    task_status.started(HttpAddress(address.host, listener.socket.getsockname()[1]))
+    await trio.serve_listeners(converse, [listener])
+
+
+async def _listen(address: HttpAddress) -> trio.SocketListener:
+    try:
+        (listener,) = await trio.open_tcp_listeners(address.port, host=address.host)
+    except OSError as error:
+        raise TensorbidError(
+            f"Cannot serve HTTP on {address}: {os.strerror(error.errno or 0)}. "
+            "Choose another port or address."
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Hypercorn's writes cannot be cancelled, so a client that stops reading needs a deadline.
+        deadline = 1000 * _STALL_SECONDS
+        listener.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, deadline)
+    return listener
+
+
+class _Conversation:
+    """One connection. Hypercorn's own loop lets a connection's error end the whole program, and
+    keeps one open for ever after a bad upgrade."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._requests = 0
+        self._patience = trio.move_on_after(_IDLE_SECONDS)
+
+    async def hold(self, stream: trio.SocketStream) -> None:
+        config, app = Config(), ASGIWrapper(cast(ASGIFramework, self._answer))
+        config.errorlog, config.include_server_header = log, False
+        server = TCPServer(app, config, WorkerContext(None), ConnectionState({}), cast(Any, stream))
+        try:
+            with self._patience:
+                await server.run()
+        except Exception:
+            log.debug("Dropped a connection.", exc_info=True)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._requests += 1
+        self._patience.deadline = math.inf
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._patience.deadline = trio.current_time() + _IDLE_SECONDS
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, names: Collection[str]) -> None:
+        self._app = app
+        self._names = {"localhost", *(name.lower() for name in names)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif self._answers_to(Headers(scope=scope).get("host", "")):
+            await self._app(scope, receive, send_guarded)
+        else:
+            advice = "This server does not answer to that name. Use its IP address, or localhost."
+            await error_response(HTTPStatus.MISDIRECTED_REQUEST, advice)(
+                scope, receive, send_guarded
+            )
+
+    def _answers_to(self, host: str) -> bool:
+        """A stranger's page can point its own DNS name at this machine, but never an IP address."""
+        match = _HOST.fullmatch(host)
+        name = (match[1] or match[2]).lower() if match else ""
+        try:
+            ip_address(name)
+        except ValueError:
+            return name in self._names or ANY_NAME in self._names
+        return True
