@@ -43,8 +43,8 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
             "rounds": f"{summary.rounds_done} of {summary.rounds}, {summary.train_seconds:.1f} s",
             "held out": _metrics(summary) or None,
             "model": summary.model,
-            **{name: tariff.show(getattr(summary, name)) for name in money},
-            "gas": f"{summary.gas_used:,}",
+            **{name: tariff.show(getattr(summary, name)) for name in money if summary.budget},
+            "gas": f"{summary.gas_used:,}" if summary.gas_used else None,
             "sent": sent,
         }
     )
@@ -82,7 +82,7 @@ def headline(tariff: Tariff, summary: Summary) -> str:
     parts = (
         f"round {summary.rounds_done}/{summary.rounds}",
         _metrics(summary),
-        f"spent {rounded(tariff, summary.spent)}",
+        f"spent {rounded(tariff, summary.spent)}" if summary.budget else None,
     )
     return ", ".join(part for part in parts if part)
 

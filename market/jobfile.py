@@ -7,9 +7,10 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from market.network import TypedAddress
+from market.errors import InputError
+from market.network import Tariff, TypedAddress
 from market.record import Digest
-from market.settings import AmountText, RelativePath, Section, SettingsFile, beside_file
+from market.settings import AmountText, RelativePath, Section, SettingsFile, Size, beside_file
 from market.spec import MAX_NAMED_MINERS
 
 LOSSES = ("cross_entropy", "mse", "bce")
@@ -57,6 +58,12 @@ def _name_or_folder(text: str, info: ValidationInfo) -> str:
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _has_unit(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError(f'{int(size)} bytes is next to nothing. Give a unit, like "8 GiB"')
+    return size
 
 
 def _pair(value: object) -> object:
@@ -193,9 +200,17 @@ class AuditSection(Section):
 
 
 class PaySection(Section):
-    budget: AmountText
+    budget: AmountText | None = None
+    """At "0" the job is free. Only a network with no prices does without."""
     max_price: AmountText | None = None
     """The most that a miner may ask for one step. By default, twice the going rate."""
+
+    def escrow(self, tariff: Tariff) -> int:
+        if self.budget is None and tariff.going_rate:
+            raise InputError(
+                'The job needs a budget, and pay.budget is missing. Give it in tokens, like "100".'
+            )
+        return tariff.parse(self.budget or "0")
 
 
 class MinersSection(Section):
@@ -203,6 +218,9 @@ class MinersSection(Section):
         tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=MAX_NAMED_MINERS)
     ] = ()
     """The node addresses that may be hired. By default, any."""
+    device: Literal["cpu", "cuda"] | None = None
+    memory: Annotated[Size, AfterValidator(_has_unit), Field(lt=2**63)] | None = None
+    """The least that a miner must give a task, on that device."""
 
 
 class JobSettings(SettingsFile):
@@ -211,7 +229,7 @@ class JobSettings(SettingsFile):
     train: TrainSection = TrainSection()
     audit: AuditSection = AuditSection()
     miners: MinersSection = MinersSection()
-    pay: PaySection
+    pay: PaySection = PaySection()
 
 
 class JobFile(JobSettings):

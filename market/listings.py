@@ -59,7 +59,7 @@ class Prospect:
 @dataclass(frozen=True)
 class Supply:
     resources: tuple[Resource, ...]
-    """One for each miner, cheapest first."""
+    """One for each miner, cheapest first. Those with no stake come last, since keys are free."""
     classes: tuple[Sequence[str], ...]
     """Those of each verifier that answered."""
 
@@ -72,13 +72,27 @@ class Supply:
             if resource.listing.message.miner not in latest:
                 with suppress(PeerError):
                     latest[validate_listing(resource.listing, domain, now).miner] = resource
-        miners = sorted(latest, key=lambda miner: (latest[miner].listing.message.rate, miner))
+        miners = sorted(
+            latest, key=lambda m: (not latest[m].stake, latest[m].listing.message.rate, m)
+        )
         return cls(tuple(latest[m] for m in miners), tuple(each.classes for each in catalogues))
 
     def unfit(self, spec: Spec) -> set[str]:
         """The miners whose hardware, as they list it, is not what the job requires."""
         listings = (resource.listing.message for resource in self.resources)
         return {each.miner for each in listings if not spec.fits(each.device, each.memory)}
+
+    def lack(self, spec: Spec) -> str | None:
+        """What to tell a poster whose job's hardware no miner that it admits has."""
+        miners = {each.listing.message.miner for each in self.resources}
+        admitted = set(filter(spec.admits, miners))
+        if not admitted or admitted - self.unfit(spec):
+            return None
+        keys = {"miners.device": spec.device, "miners.memory": spec.memory}
+        return (
+            f"No miner online has {spec.hardware}. `tensorbid resources` lists what they have: "
+            f"change {' or '.join(key for key, value in keys.items() if value)}."
+        )
 
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
         """The miners that could take the job, whatever their price."""

@@ -69,7 +69,7 @@ class Client:
         module: "nn.Module",
         dataset: "Dataset[Any]",
         *,
-        budget: Tokens,
+        budget: Tokens | None = None,
         loss: Loss = None,
         eval: "Dataset[Any] | None" = None,
         out: AnyPath | None = None,
@@ -83,6 +83,7 @@ class Client:
         """
         with rewording(WORDING):
             job = settings_from(budget, options)
+            job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
             return self._post(job, drafting, name or type(module).__name__, _path(out), Path.cwd())
 
@@ -100,9 +101,7 @@ class Client:
     ) -> Quote:
         """What `train` would cost with the same arguments. It is free, and needs no wallet."""
         with rewording(WORDING):
-            job, home = settings_from(budget, options), self._home
-            is_joined = home.network.exists()
-            tariff = load_network(home, rpc_url=self._background.rpc_url) if is_joined else Tariff()
+            job, tariff = settings_from(budget, options), self._tariff()
             with self._draft(job, module, dataset, eval, loss) as draft:
                 quote = draft.quote(tariff)
                 return Quote(
@@ -114,7 +113,7 @@ class Client:
                     local_seconds=quote.local_seconds,
                     miners_online=quote.miners,
                     likely_cost=in_tokens(tariff, quote.likely_cost),
-                    max_cost=in_tokens(tariff, quote.max_cost(tariff.parse(job.pay.budget))),
+                    max_cost=in_tokens(tariff, quote.max_cost(job.pay.escrow(tariff))),
                     notes=tuple(reword(note, WORDING) for note in quote.notes()),
                 )
 
@@ -136,6 +135,11 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client(home={str(self._home.root)!r})"
+
+    def _tariff(self) -> Tariff:
+        if not self._home.network.exists():
+            return Tariff()
+        return load_network(self._home, rpc_url=self._background.rpc_url)
 
     def _draft(
         self,
@@ -163,7 +167,7 @@ class Client:
         network = load_network(home, rpc_url=background.rpc_url)
         key = load_key(background.keystore or home.wallet, background.password_file)
         connection = Connection.open(home, network, key, home.poster_data)
-        connection.account.validate_balance(network.parse(job.pay.budget))
+        connection.account.validate_balance(job.pay.escrow(network))
         with drafting() as draft:
             folder = file_job(home, draft, connection, name, partial(output_folder, out, parent))
         return Job(folder, background).resume()

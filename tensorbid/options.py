@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from market.errors import InputError
 from market.jobfile import JobSettings, OptimizerName, ScheduleName, TrainSection
@@ -48,6 +48,8 @@ class Options(TypedDict, total=False):
     inexact: bool
     max_price: Tokens
     miners: Sequence[str]
+    device: Literal["cpu", "cuda"]
+    memory: str | int
 
 
 KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
@@ -56,6 +58,8 @@ KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
     "budget": "pay.budget",
     "max_price": "pay.max_price",
     "miners": "miners.only",
+    "device": "miners.device",
+    "memory": "miners.memory",
 }
 """Each argument's key in a job.toml."""
 FLAG_WORDING = {
@@ -70,13 +74,11 @@ WORDING = {
 """What errors say in place of flags and keys."""
 
 
-def settings_from(budget: Tokens, options: Mapping[str, object]) -> JobSettings:
+def settings_from(budget: Tokens | None, options: Mapping[str, object]) -> JobSettings:
     for name in options.keys() - KEYS.keys():
         close = difflib.get_close_matches(name, [*KEYS, "eval", "loss", "name", "out"], n=1)
         fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(KEYS)}."
         raise InputError(f"There is no option {name!r}. {fix}")
-    if budget is None:
-        raise InputError('A job needs a budget of tokens, such as budget="100".')
     given = {**options, "budget": budget}
     values = {KEYS[name]: _plain(name, value) for name, value in given.items()}
     return job_from(values, JobSettings, "The arguments")

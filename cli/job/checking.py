@@ -19,6 +19,7 @@ def check(request: "Request", as_json: Json = False) -> None:
 
     home, job = Home.default(), request.job
     tariff = load_network(home) if home.network.exists() else Tariff()
+    budget = job.pay.escrow(tariff)
     with drafted(job) as draft:
         quote, prepared = draft.quote(tariff), draft.prepared
         facts = {
@@ -32,7 +33,7 @@ def check(request: "Request", as_json: Json = False) -> None:
             "local_seconds": round(quote.local_seconds, 1),
             "miners_online": quote.miners,
         }
-    most = quote.max_cost(tariff.parse(job.pay.budget))
+    most = quote.max_cost(budget)
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
     for line in quote.notes():
         warn(line)

@@ -38,6 +38,8 @@ _FLAGS = {
     "--shards": ("train.shards", "N", "Miners working side by side."),
     "--batch-size": ("train.batch_size", "N", "Examples in a step, on each shard."),
     "--lr": ("train.lr", "RATE", "The learning rate."),
+    "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
+    "--memory": ("miners.memory", "SIZE", "Hire only miners with this much, such as 8GiB."),
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
@@ -88,7 +90,7 @@ def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
     from market.amounts import format_amount
 
     pay = draft.job.pay
-    most = format_amount(draft.costs(tariff).max_cost(tariff.parse(pay.budget)), tariff.decimals)
+    most = format_amount(draft.costs(tariff).max_cost(pay.escrow(tariff)), tariff.decimals)
     job = draft.job.model_copy(update={"pay": pay.model_copy(update={"budget": most})})
     return replace(draft, job=job)
 

@@ -56,19 +56,20 @@ def submit(
     connection = open_poster(network, keystore, password_file)
     has_budget = job.pay.budget != ANY_BUDGET
     if has_budget:
-        connection.account.validate_balance(network.parse(job.pay.budget))
+        connection.account.validate_balance(job.pay.escrow(network))
     with drafted(job) as draft:
         if not has_budget:
             draft = with_quoted_budget(draft, network)
-            connection.account.validate_balance(network.parse(draft.job.pay.budget))
-        quote, budget = draft.quote(network), network.parse(draft.job.pay.budget)
-        note(
-            f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
-            f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
-        )
+            connection.account.validate_balance(draft.job.pay.escrow(network))
+        quote, budget = draft.quote(network), draft.job.pay.escrow(network)
+        if budget:
+            note(
+                f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
+                f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
+            )
         for line in quote.notes():
             warn(line)
-        if not yes:
+        if budget and not yes:
             _confirm(f"Escrow {network.show(budget)}?")
         place = partial(output_folder, out, request.folder)
         folder = file_job(home, draft, connection, request.name, place)

@@ -18,6 +18,7 @@ from node.net.host import Contact
 from node.net.wire import BID, Done
 from node.party import Party
 from node.poster.bids import Bids
+from node.poster.quote import NOBODY_IS_FREE
 from node.poster.tracker import Tracker
 from node.waiting import Signal, blocking
 
@@ -151,6 +152,12 @@ class Auctioneer:
         bond, named = self._party.network.show(offer.bond), set(self._posting.spec.miners)
         if named and named <= set(bids.barred):
             return "Every miner in miners.only was caught cheating on this job. Name others."
+        if lack := bids.supply and bids.supply.lack(self._posting.spec):
+            return lack
+        if not self._posting.terms.max_price:
+            is_priced = self._party.network.going_rate
+            fix = NOBODY_IS_FREE if is_priced else "Start one with `tensorbid node run`."
+            return f"No miner bid in {self._timing.bids:g} s. {fix}"
         fair = largest_fair_bond(self._party.network.going_rate, self._posting.spec, offer.units)
         change = "Lower" if offer.bond > fair else "Raise"
         if named:

@@ -66,6 +66,8 @@ class Draft:
             coverage=round(self.job.audit.coverage * FULL_COVERAGE),
             accepts_inexact=self.job.audit.inexact,
             miners=tuple(dict.fromkeys(self.job.miners.only)),
+            device=self.job.miners.device,
+            memory=self.job.miners.memory or 0,
         )
 
     def quote(self, tariff: Tariff) -> Quote:
@@ -82,7 +84,8 @@ class Draft:
 
     def costs(self, tariff: Tariff) -> Costs:
         """Raises `InputError` if the budget may not be enough."""
-        spec, rate, pay = self.spec(tariff), tariff.going_rate, self.job.pay
+        spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
+        rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
         stated = None if pay.max_price is None else tariff.parse(pay.max_price)
         costs = Costs(
             shards=self.training.shards,
@@ -90,7 +93,12 @@ class Draft:
             max_price=default_max_price(rate, spec) if stated is None else stated,
             fees=verifier_fee(rate, spec) * tariff.committee_size,
         )
-        if (budget := tariff.parse(pay.budget)) < costs.least_budget:
+        if not budget and rate:
+            raise InputError(
+                f"A budget of nothing is too small, since this network takes no free jobs. The job "
+                f"can cost {tariff.show(costs.least_budget)}: raise pay.budget."
+            )
+        if budget < costs.least_budget:
             raise InputError(
                 f"The budget of {tariff.show(budget)} is too small: the job can cost "
                 f"{tariff.show(costs.least_budget)}. Raise pay.budget, or lower train.steps."
@@ -98,7 +106,7 @@ class Draft:
         return costs
 
     def terms(self, network: Network, poster: str, now: int) -> Terms:
-        spec = self.spec(network)
+        spec, costs = self.spec(network), self.costs(network)
         slowest = _SLOW_MINER * self.durations.on_equals
         lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
         return Terms(
@@ -107,9 +115,9 @@ class Draft:
             committee=network.committee,
             threshold=network.threshold,
             shards=self.training.shards,
-            budget=network.parse(self.job.pay.budget),
-            max_price=self.costs(network).max_price,
-            fee=verifier_fee(network.going_rate, spec),
+            budget=self.job.pay.escrow(network),
+            max_price=costs.max_price,
+            fee=costs.fees // network.committee_size,
             deadline=now
             + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
             salt=new_salt(),

@@ -10,6 +10,11 @@ from market.pricing import Costs, required_bond, unit_price
 from market.spec import Spec
 from node.poster.duration import Durations
 
+NOBODY_IS_FREE = (
+    'No miner online works for free. Start one with min_rate = "0" in its node.toml, or pay: '
+    "raise pay.budget, and pay.max_price if it is set."
+)
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -77,9 +82,12 @@ class Quote:
                 "verifier. Your network's may differ, and so may the most that the job costs."
             )
         if self.supply is None:
+            if not self.tariff.has_chain:
+                return "No verifier answers. Start the network's first with `tensorbid node run`."
             return "No verifier answers, so this quote uses the going rate and not live prices."
         if not self._crew:
-            return f"{self._why_nobody(self.supply)} This quote uses the going rate."
+            basis = " This quote uses the going rate." if self.costs.max_price else ""
+            return self._why_nobody(self.supply) + basis
         if (miners := len(set(self._crew))) < self.costs.shards:
             return (
                 f"Only {miners} of the miners online would take this job, and it has "
@@ -89,15 +97,20 @@ class Quote:
 
     def _why_nobody(self, supply: Supply) -> str:
         show = self.tariff.show
+        if lack := supply.lack(self.spec):
+            return lack
+        if self.tariff.going_rate and supply.resources and not self.costs.max_price:
+            return NOBODY_IS_FREE
         if self._prospects:
             return (
                 f"No miner online is within the maximum price of {show(self.costs.max_price)} a "
                 f"step. Raise pay.max_price to {show(min(p.price for p in self._prospects))}."
             )
         if any(self.spec.admits(each.listing.message.miner) for each in supply.resources):
+            stake = f"{show(self._bond)} of stake and " if self._bond else ""
             return (
-                f"No miner online can take this job, which needs {show(self._bond)} of stake and "
-                "arithmetic that the verifiers reproduce."
+                f"No miner online can take this job, which needs {stake}arithmetic that the "
+                "verifiers reproduce. A GPU's seldom is: see audit.inexact."
             )
         if self.spec.miners:
             return "No miner in miners.only is online. `tensorbid resources` lists those that are."

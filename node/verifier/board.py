@@ -1,4 +1,4 @@
-"""Keeps the listings of staked miners, and shows them to whoever asks."""
+"""Keeps the listings of staked miners and of free ones, and shows them to whoever asks."""
 
 import time
 
@@ -27,8 +27,8 @@ class Board:
             raise PeerError("the listing is another miner's")
         stake = await blocking(party.connection.view.stake_of, miner)
         self._pinned.pop(miner, None)
-        if not stake.free + stake.bonded:
-            raise PeerError("the miner has no stake")
+        if signed.message.rate and not stake.free + stake.bonded:
+            raise PeerError("the miner has no stake, and does not work for free")
         self._pinned[miner] = caller, signed, stake.free + stake.bonded
         self._drop_stale()
         if len(self._pinned) > MAX_LISTINGS:

@@ -44,9 +44,9 @@ def network_of(verifier):
     return NETWORK.model_copy(update={"verifiers": verifiers, "timing": Timing(poll=0.02)})
 
 
-async def pin(caller, key=None, seconds=60):
+async def pin(caller, key=None, seconds=60, rate=1):
     key = key or caller.key
-    listing = make_listing(miner=key.address, expiry=int(time.time()) + seconds)
+    listing = make_listing(miner=key.address, rate=rate, expiry=int(time.time()) + seconds)
     await caller.peers.call(
         caller.peers.verifiers[VERIFIER.address], LIST, sign(listing, key, DOMAIN)
     )
@@ -70,6 +70,7 @@ async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypa
             for arguments, reason in (
                 ((small,), "most stake"),
                 ((stranger,), "no stake"),
+                ((stranger, None, 60, 0), "most stake"),
                 ((stranger, MINER), "another miner's"),
                 ((large, None, -1), "clock"),
             ):

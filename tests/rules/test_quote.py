@@ -52,6 +52,11 @@ def test_the_asker_keeps_each_miners_latest_true_listing():
     assert supply([old, forged, expired], [new, endless, cheap]).resources == (cheap, new)
 
 
+def test_free_keys_are_shown_after_staked_miners():
+    free, staked = listed(price=0, stake=0), listed(STRANGER)
+    assert supply([free, staked]).resources == (staked, free)
+
+
 def test_the_likely_cost_is_that_of_the_miners_that_would_win():
     found = quote(listed(price=300), listed(STRANGER, 200), listed(THIRD, 150, slashed=1))
     assert (found.likely_cost, found.miners, found.notes()) == (cost(200, 300), 3, [])
@@ -97,6 +102,8 @@ def test_the_slowest_winner_sets_the_time_within_bounds(speed, classes, seconds)
         (None, {}, "No miner is online"),
         ({"price": 3 * GOING}, {}, "Raise pay.max_price to 0.003 TBID"),
         ({"price": 1}, {"miners": (THIRD.address,)}, "No miner in miners.only is online"),
+        ({"price": 1}, {"device": "cuda"}, "No miner online has a cuda device."),
+        ({"price": 1}, {"memory": 3 << 29}, "has 1.5 GiB of memory."),
         ({"price": 1, "stake": 1}, {}, "needs 0.4 TBID of stake"),
         ({"price": 1, "classes": ("other",)}, {}, "can take this job"),
         ({"price": 1, "kinds": ("other",)}, {}, "can take this job"),

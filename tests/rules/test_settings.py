@@ -4,6 +4,7 @@ import pytest
 
 from market.errors import InputError
 from market.jobfile import JobFile
+from market.network import Tariff
 from market.settings import load_settings
 from node.config import NodeConfig, NodeFiles, init_node
 from tests.parties import WALLET
@@ -45,7 +46,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('"12.5"', '"12,5"', "Write digits with a point"),
         ('"12.5"', "\u201c12.5\u201d", "straight quotes"),
         ("= 30", "=\u00a030", "no-break spaces"),
-        ('budget = "12.5"', "", "'pay.budget' is missing"),
+        ("[pay]", "[miners]\nmemory = 8\n[pay]", "miners.memory: 8 bytes .* Give a unit"),
+        ("[pay]", '[miners]\ndevice = "gpu"\n[pay]', "miners.device .* 'cpu' or 'cuda'"),
         ('name = "mlp"', "", "give one of factory"),
         ("[model]", "version = 2\n[model]", "version 2 .* Upgrade"),
         ("steps = 30", "steps 30", "not valid TOML.*line 6"),
@@ -55,6 +57,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 def test_a_mistake_is_named_with_its_fix(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, JOB.replace(old, new))
+
+
+def test_only_a_network_with_no_prices_needs_no_budget(tmp_path):
+    pay = load(tmp_path, JOB.replace('budget = "12.5"', "")).pay
+    assert pay.escrow(Tariff(rate="0")) == 0
+    with pytest.raises(InputError, match=r"pay\.budget is missing"):
+        pay.escrow(Tariff(free_jobs=True))
 
 
 def test_an_oversized_file_is_refused(tmp_path):
