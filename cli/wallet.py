@@ -67,8 +67,8 @@ def show(
     value: dict[str, object] = {"address": address, "keystore": str(path)}
     lines = dict(value)
     value |= {"balance": None, "gas": None}
-    if home.network.exists():
-        network = load_network(home, rpc_url=rpc_url)
+    network = load_network(home, rpc_url=rpc_url) if home.network.exists() else None
+    if network and network.has_chain:
         view = MarketView(network)
         try:
             balance, gas = view.balance(address), view.chain.gas_balance(address)

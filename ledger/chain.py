@@ -84,10 +84,14 @@ def artifact(name: str) -> dict[str, Any]:
 class Chain:
     def __init__(self, rpc_url: str, retries: Retries | None = None) -> None:
         # The default middleware asks for the chain id before each call and resolves ENS names.
-        self.web3 = Web3(Endpoint(rpc_url, retries or Retries()), middleware=[])
+        self._web3 = Web3(Endpoint(rpc_url, retries or Retries()), middleware=[])
         # Providers put API keys in the path and the user part, and those must not be logged.
         parts = urlsplit(rpc_url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+    @property
+    def web3(self) -> Web3:
+        return self._web3
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from eth_account.signers.local import LocalAccount
 from eth_typing import HexStr
 from eth_utils.abi import event_abi_to_log_topic
 from web3.contract import Contract
+from web3.contract.contract import ContractEvent
 from web3.types import FilterParams, LogReceipt, TxReceipt
 
 from ledger.chain import Block, Chain, ChainError, RejectedError, SlowError, artifact
@@ -49,15 +51,22 @@ def deploy(chain: Chain, sender: Sender, name: str, *arguments: object) -> TxRec
 class MarketView:
     """Reads one network's contracts."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, chain: Chain | None = None) -> None:
         self.network = network
-        self.chain = Chain(network.rpc_url)
-        self.market = self.chain.contract("Market", network.market)
-        self.token = self.chain.contract("RewardToken", network.token)
-        self._events = {
-            event_abi_to_log_topic(event.abi): event for event in self.market.all_events()
-        }
+        self.chain = chain or Chain(network.rpc_url)
         self._page_blocks = _MOST_PAGE_BLOCKS
+
+    @cached_property
+    def market(self) -> Contract:
+        return self.chain.contract("Market", self.network.market)
+
+    @cached_property
+    def token(self) -> Contract:
+        return self.chain.contract("RewardToken", str(self.network.token))
+
+    @cached_property
+    def _events(self) -> dict[bytes, ContractEvent]:
+        return {event_abi_to_log_topic(event.abi): event for event in self.market.all_events()}
 
     def validate_deployment(self) -> None:
         found = self.chain.chain_id()

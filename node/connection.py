@@ -7,12 +7,15 @@ from typing import Self
 from eth_account.signers.local import LocalAccount
 
 from ledger.books import Books, Schema
+from ledger.chainless import Log, LogAccount, LogView, NoChainError
 from ledger.contracts import MarketAccount, MarketView
 from ledger.keys import load_key
+from ledger.logbook import Logbook
 from market.blobs import digest_of
 from market.network import Network
 from node.config import NodeFiles, load_network
 from node.home import Home
+from node.membership import member_key
 
 
 def open_books(data: Path, network: Network) -> Books:
@@ -39,13 +42,38 @@ class Connection:
         cls, home: Home, network: Network, key: LocalAccount, data: Path, books: str | None = None
     ) -> Self:
         """The books are in `data`, unless `books` is the URL of a PostgreSQL database."""
-        view = MarketView(network)
+        view: MarketView
+        if network.has_chain:
+            view = MarketView(network)
+            account = MarketAccount.of(view, key, home.locks)
+        else:
+            is_keeper = key.address == network.verifiers[0].address and data != home.poster_data
+            view = LogView(network, Logbook(data, network) if is_keeper else _link(network, key))
+            account = LogAccount(view, key.address)
         view.validate_deployment()
         if books is None:
             opened = open_books(data, network)
         else:
             opened = Books(books_schema(books, network, key.address))
-        return cls(network, key, view, MarketAccount.of(view, key, home.locks), opened)
+        return cls(network, key, view, account, opened)
+
+    def require_chain(self) -> None:
+        if not self.network.has_chain:
+            raise NoChainError
+
+
+def open_view(home: Home, network: Network) -> MarketView:
+    """For a reader that has no key of its own."""
+    if network.has_chain:
+        return MarketView(network)
+    return LogView(network, _link(network, member_key(home, network)))
+
+
+def _link(network: Network, key: LocalAccount) -> Log:
+    # It loads libp2p, which most commands do without.
+    from node.private.link import KeeperLink
+
+    return KeeperLink(network, key)
 
 
 def connect_node(home: Home, files: NodeFiles) -> Connection:

@@ -15,6 +15,7 @@ from node.config import NodeConfig
 from node.net import wire
 from node.net.host import Contact
 from node.party import Party
+from node.private.keeper import serve_log
 from node.verifier.board import Board
 from node.verifier.case import Case
 from node.verifier.settlement import Settlement
@@ -33,6 +34,7 @@ class Verifier:
         self._introduced: set[Digest] = set()
         self._signal = Signal()
         self._board = Board(party)
+        serve_log(party)
         party.peers.handle(wire.CLASSES, self._classes)
         party.peers.handle(wire.ACKNOWLEDGE, self._acknowledge)
         party.peers.handle(wire.DELIVER, self._deliver)

@@ -1,0 +1,98 @@
+"""A member's line to the keeper. It blocks, as a chain's endpoint does, and so has its own loop."""
+
+import secrets
+import threading
+import time
+import weakref
+from concurrent.futures import Future
+from contextlib import suppress
+
+import trio
+from eth_account.signers.local import LocalAccount
+
+from ledger.chain import ChainError, RevertedError
+from market.errors import PeerError
+from market.logbook import Call, Page
+from market.network import Network
+from market.record import Digest
+from node.net.host import open_host
+from node.net.peers import Peers, RefusedError
+from node.net.wire import Done, Method, Q, R
+from node.private.keeper import LOG_HEAD, LOG_JOB, LOG_PAGES, LOG_WRITE, JobName, Motion, Span
+
+_ANSWER_SECONDS = 10
+_RESTART_SECONDS = 60
+"""A keeper that has answered before gets this long to come back."""
+
+
+class KeeperLink:
+    def __init__(self, network: Network, key: LocalAccount) -> None:
+        self._keeper = network.verifiers[0].address
+        self.name = f"the network's first verifier, {self._keeper}"
+        self._pause = network.timing.poll
+        self._is_reached = False
+        self._loop = _Loop(network, key)
+        weakref.finalize(self, self._loop.stop).atexit = False
+
+    def head(self) -> Page:
+        return self._ask(LOG_HEAD, Done())
+
+    def pages(self, first: int, last: int) -> list[Page]:
+        return list(self._ask(LOG_PAGES, Span(first=first, last=last)).pages)
+
+    def is_job_open(self, job: Digest) -> bool | None:
+        return self._ask(LOG_JOB, JobName(job=job)).is_open
+
+    def write(self, caller: str, call: Call) -> Page:
+        """The keeper takes the caller from the connection."""
+        ruling = self._ask(LOG_WRITE, Motion(call=call))
+        if ruling.page is None:
+            raise RevertedError(ruling.broken_rule, {})
+        return ruling.page
+
+    def _ask(self, method: Method[Q, R], request: Q) -> R:
+        give_up = time.monotonic() + _RESTART_SECONDS * self._is_reached
+        while True:
+            try:
+                answer = self._loop.call(self._keeper, method, request)
+            except RefusedError as error:
+                reason = str(error).rstrip(".")
+                raise ChainError(f"Refused by {self.name}: {reason}.") from None
+            except PeerError:
+                if time.monotonic() > give_up:
+                    self._is_reached = False
+                    raise ChainError(
+                        f"Cannot reach {self.name}, which keeps its log. Start that node with "
+                        "`tensorbid node run`, or check its peer in network.toml."
+                    ) from None
+            else:
+                self._is_reached = True
+                return answer
+            # Only a thread that trio started can be cancelled.
+            with suppress(RuntimeError):
+                trio.from_thread.check_cancelled()
+            time.sleep(self._pause)
+
+
+class _Loop:
+    """A host that only dials, on a thread of its own."""
+
+    def __init__(self, network: Network, key: LocalAccount) -> None:
+        self._running: Future[tuple[trio.lowlevel.TrioToken, Peers]] = Future()
+        self._scope = trio.CancelScope()
+        threading.Thread(target=trio.run, args=(self._run, network, key), daemon=True).start()
+
+    def call(self, verifier: str, method: Method[Q, R], request: Q) -> R:
+        token, peers = self._running.result(_RESTART_SECONDS)
+        arguments = (peers.verifiers[verifier], method, request, _ANSWER_SECONDS)
+        return trio.from_thread.run(lambda: peers.call(*arguments), trio_token=token)
+
+    def stop(self) -> None:
+        self._running.add_done_callback(lambda r: r.result()[0].run_sync_soon(self._scope.cancel))
+
+    async def _run(self, network: Network, key: LocalAccount) -> None:
+        with self._scope:
+            async with open_host(secrets.token_bytes(32), None) as host:
+                token = trio.lowlevel.current_trio_token()
+                self._running.set_result((token, Peers(host, key, network)))
+                await trio.sleep_forever()
