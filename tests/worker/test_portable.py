@@ -1,4 +1,4 @@
-"""The portable class gives the same bits on this processor and on an emulated Intel Haswell.
+"""The portable class gives the same bits on this processor and on an emulated one of another maker.
 
 `make test-portable` sets PORTABLE=all, for every floating-point type and architecture. That run
 also lists each instruction that ran, which finds what differs too rarely for a sample to show.
@@ -20,7 +20,7 @@ from market.work.interpreter import Program
 from market.work.operators import OPERATORS, WITHOUT_GRADIENT
 from market.work.stand_ins import stand_in
 from market.work.tensors import vector
-from node.worker.profiles import environment, portable_arithmetic
+from node.worker.profiles import cpu_fact, environment, portable_arithmetic
 from tests.work.optimizer_cases import OPTIMIZERS
 from tests.worker.fingerprints import save_job
 from tests.worker.harness import ROOT
@@ -32,6 +32,7 @@ DTYPES = ("float32", "float64", "float16") if IS_WHOLE else ("float32",)
 JOBS = {"resnet": "sgd", "wide": "adamw"}
 if IS_WHOLE:
     JOBS = dict.fromkeys(MODELS, "adamw") | JOBS
+OTHER_VENDOR = "EPYC" if cpu_fact("vendor_id") == "GenuineIntel" else "Haswell"
 ESTIMATES = re.compile(rb" v?r(?:cp|sqrt)[ps]s ")
 
 
@@ -62,7 +63,7 @@ def test_operators_and_whole_tasks_give_the_same_bits_on_another_vendor(tmp_path
     plain_numpy = " ".join(np._core._multiarray_umath.__cpu_dispatch__)
     here = fingerprints(jobs, NPY_DISABLE_CPU_FEATURES=plain_numpy)
     logging = ("-d", "in_asm", "-D", listing) if IS_WHOLE else ()
-    there = fingerprints(jobs, (emulator, "-cpu", "Haswell", *logging))
+    there = fingerprints(jobs, (emulator, "-cpu", OTHER_VENDOR, *logging))
 
     assert here["class"] == portable_arithmetic()
     assert here.keys() == there.keys() >= {f"job {name}" for name in JOBS}
