@@ -15,6 +15,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.memory import memory
 from benchmarks.plain import Plain, load_job
 
 SNAPSHOT_STEPS = 50
@@ -60,7 +61,7 @@ class Hivemind:
             with self._averager.get_tensors() as (mean,):
                 changes = (mean - self._sent).split([each.numel() for each in self._plain.weights])
             for weight, change in zip(self._plain.weights, changes, strict=True):
-                weight += change.view_as(weight)
+                weight += change.view(weight.shape)
             self._pending = None
         if is_due and self._steps < self._plain.steps:
             self._sent = self._plain.vector()
@@ -92,8 +93,11 @@ def main() -> None:
     parser.add_argument("--address", required=True)
     parser.add_argument("--period", type=int, default=1, help="steps between averages")
     parser.add_argument("--steps", type=int, help="stop early, to time a step")
+    parser.add_argument("--longer", type=int, help="train this many steps, in place of the job's")
     arguments = parser.parse_args()
-    plain = Plain(load_job(arguments.job))
+    plain = Plain(
+        load_job(arguments.job, **{"steps": arguments.longer} if arguments.longer else {})
+    )
     dist.init_process_group("gloo", timeout=timedelta(minutes=10))
     module, optimizer = arrange(plain, arguments.method, arguments.period, arguments.address)
     batches = islice(plain.batches([dist.get_rank()]), arguments.steps)
@@ -105,10 +109,7 @@ def main() -> None:
         if (number + 1) % SNAPSHOT_STEPS == 0 or number + 1 == arguments.steps:
             snapshots.append((number + 1, time.perf_counter() - start, plain.vector()))
     kept = sum(vector.nbytes for _, _, vector in snapshots)
-    # `getrusage` would report the parent's peak where that is higher.
-    status = Path("/proc/self/status").read_text()
-    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 - kept
-    torch.save({"snapshots": snapshots, "peak": peak}, arguments.out)
+    torch.save({"snapshots": snapshots, "peak": memory("VmHWM") - kept}, arguments.out)
     dist.barrier()
     os._exit(0)  # hivemind's own shutdown waits for peers that have left.
 

@@ -18,6 +18,7 @@ import tomli_w
 
 from benchmarks.links import Host, open_hosts
 from market.jobfile import JobFile
+from market.spec import Spec
 from node.config import NodeFiles
 from node.home import HOME_VARIABLE, Home
 from node.poster.folder import JobFolder
@@ -27,6 +28,8 @@ from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet
 
 TENSORBID = (sys.executable, "-P", "-m", "cli")
+ROLES = ("poster", "verifier", "miner")
+_LOOK_SECONDS = 0.05
 _SAMPLE_SECONDS = 1
 _START_SECONDS = 600
 _JOB_SECONDS = 7200
@@ -37,6 +40,8 @@ class Usage:
     """Of a party's node and workers together."""
 
     cpu_seconds: float
+    node_seconds: float
+    """The node's own part of `cpu_seconds`."""
     memory: int
     disk: int
 
@@ -46,16 +51,27 @@ class Run:
     summary: dict[str, Any] = field(default_factory=dict)
     folder: JobFolder | None = None
     seconds_to_start: float = 0
-    """From the command to the first assignment."""
+    """From the command until a miner's worker is handed its first task, the probe aside."""
     sent: int = 0
     """By every party, as their interfaces count it."""
     samples: list[tuple[int, dict[str, Usage]]] = field(default_factory=list)
     """While training: the rounds done, and each party's usage."""
 
-    def cpu_seconds(self, role: str) -> float:
+    def cpu_seconds(self, role: str, part: str = "cpu_seconds") -> float:
         (_, first), (_, last) = self.samples[0], self.samples[-1]
         names = [name for name in last if name.startswith(role)]
-        return sum(last[name].cpu_seconds - first[name].cpu_seconds for name in names)
+        return sum(getattr(last[name], part) - getattr(first[name], part) for name in names)
+
+    def breakdown(self) -> dict[str, float]:
+        """Where the cores' seconds went while it trained."""
+        parts = {"nodes": self.cpu_seconds("", "node_seconds")}
+        for role in ROLES:
+            workers = self.cpu_seconds(role) - self.cpu_seconds(role, "node_seconds")
+            parts[f"{role}s' workers"] = workers
+        parts["idle or other"] = os.cpu_count() * self.summary["train_seconds"] - self.cpu_seconds(
+            ""
+        )
+        return {name: round(seconds, 1) for name, seconds in parts.items()}
 
     def peak_memory(self, role: str) -> int:
         usages = (item for _, usage in self.samples for item in usage.items())
@@ -98,21 +114,35 @@ class Cluster:
         command = [*TENSORBID, "job", "submit", folder, "--yes", "--json", "--out", folder / "out"]
         command += ["--listen", f"/ip4/{poster.address}/tcp/0"]
         before, sent, start = set(JobFolder.all(self.home)), self._sent(), time.monotonic()
-        variables = {HOME_VARIABLE: str(self.home.root)}
+        variables, record = {HOME_VARIABLE: str(self.home.root)}, None
         with started(poster.command(command), folder / "log", **variables) as process:
             while process.poll() is None and time.monotonic() < start + _JOB_SECONDS:
-                run.folder = next(iter(set(JobFolder.all(self.home)) - before), None)
-                if run.folder and (progress := run.folder.progress()).state == "running":
-                    run.seconds_to_start = run.seconds_to_start or time.monotonic() - start
-                    if not run.samples or run.samples[-1][0] < run.folder.record().rounds:
+                run.folder = run.folder or next(iter(set(JobFolder.all(self.home)) - before), None)
+                if run.folder:
+                    record, progress = record or run.folder.record(), run.folder.progress()
+                    if not run.seconds_to_start and (
+                        progress.rounds_done or self._has_begun(record.spec)
+                    ):
+                        run.seconds_to_start = time.monotonic() - start
+                    is_training = not run.samples or run.samples[-1][0] < record.rounds
+                    if progress.state == "running" and is_training:
                         usage = self._usage(process, run.folder, weigh_disk)
                         run.samples.append((progress.rounds_done, usage))
-                time.sleep(_SAMPLE_SECONDS if run.samples else 0.1)
+                time.sleep(_SAMPLE_SECONDS if run.seconds_to_start else _LOOK_SECONDS)
         lines = (folder / "log").read_text().splitlines()
         if process.returncode:
             sys.exit("\n".join(lines[-20:]))
         run.summary, run.sent = json.loads(lines[-1]), self._sent() - sent
         return run
+
+    def _has_begun(self, spec: Spec) -> bool:
+        probed = {spec.work, *spec.inputs, *spec.probe.inputs}
+        for folder in Testnet(self.home).files.root.glob("miner*/*.data/workers/*/in"):
+            with suppress(FileNotFoundError):
+                handed = {file.name for file in folder.iterdir()}
+                if spec.work in handed and handed - probed:
+                    return True
+        return False
 
     def _sent(self) -> int:
         return sum(host.sent() for host in self.hosts.values())
@@ -126,15 +156,16 @@ class Cluster:
 
 
 def _measure(process: psutil.Process, folder: Path | None) -> Usage:
-    seconds, memory, sizes = 0.0, 0, {}
+    seconds, memory, sizes = [], 0, {}
     for each in family(process):
         with suppress(psutil.NoSuchProcess):
-            seconds, memory = seconds + sum(each.cpu_times()[:2]), memory + each.memory_info().rss
+            seconds.append(sum(each.cpu_times()[:2]))
+            memory += each.memory_info().rss
     for file in folder.rglob("*") if folder else ():
         with suppress(FileNotFoundError):
             status = file.stat()
             sizes[status.st_ino] = status.st_size
-    return Usage(seconds, memory, sum(sizes.values()))
+    return Usage(sum(seconds), sum(seconds[:1]), memory, sum(sizes.values()))
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from market.blobs import digest_of
 from market.jobfile import JobFile, TrainSection
 from market.record import Digest
 from market.settings import load_settings
-from market.work.batches import Chunk, Stream, count_rows, cut, joined, with_rows
+from market.work.batches import Chunk, count_rows, cut, joined, with_rows
 from market.work.learning import Optimizer, Schedule
+from market.work.plan import shard_stream
 from market.work.prepare import open_job
 from market.work.prepare.objective import Objective
 from market.work.tensors import Arrays, unpack
@@ -36,6 +37,11 @@ class Blobs(dict[Digest, bytes]):
         return digest
 
 
+def _channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """As miners do, so that every method's steps are as fast as theirs."""
+    return inputs[0].to(memory_format=torch.channels_last)
+
+
 class Plain:
     def __init__(self, job: JobFile) -> None:
         self._blobs = Blobs()
@@ -45,6 +51,9 @@ class Plain:
         ):
             self._held_out = joined(list(self._dataset.held_out.blocks()))
         self.objective = Objective(model, list(self._held_out))
+        for layer in self.objective.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.register_forward_pre_hook(_channels_last)
         self.weights = [weight for weight in self.objective.parameters() if weight.requires_grad]
         self.steps = self.train.count_steps(self._dataset.rows)
         self._settings = Optimizer.of(self.train, model.default_lr)
@@ -64,7 +73,7 @@ class Plain:
             return {spec.name: arrays[spec.name] for spec in specs}
 
         train, chunks = self.train, self._dataset.shards
-        streams = [Stream(f"{train.seed}/shard/{n}", chunks[n], train.batch_size) for n in shards]
+        streams = [shard_stream(train.seed, n, chunks[n], train.batch_size) for n in shards]
         return map(joined, zip(*(s.batches(range(self.steps), load) for s in streams), strict=True))
 
     def step(self, module: nn.Module, optimizer: torch.optim.Optimizer, number: int, rows: Arrays):

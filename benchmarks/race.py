@@ -11,7 +11,7 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -22,11 +22,15 @@ import torch
 from benchmarks.cluster import Run, open_cluster, started
 from benchmarks.links import open_hosts
 from benchmarks.plain import Plain, load_job
-from market.work.checkpoint import Checkpoint, derive
+from market.work.checkpoint import Checkpoint
 from market.work.plan import Training
+from node.poster.verify import merge_round
 from node.worker.profiles import environment
 
 MARGIN = 1.02
+PERIODS = {100: (20, 50, 200), 20: (50, 200), None: (10, 50)}
+"""The steps between the peers' averages, by the link's rate. Slower links call for more."""
+MORE_STEPS = 1.25
 TIMED_STEPS = 15
 PLOTTED_POINTS = 7
 _RUN_SECONDS = 7200
@@ -95,6 +99,18 @@ class Race:
         sent = (long.sent - short.sent) * self.plain.steps // TIMED_STEPS
         return Result(method, points, sent, long.peak_memory)
 
+    def tuned(
+        self, method: str, rate: float | None, periods: Sequence[int], *, is_patient: bool
+    ) -> Iterator[Result]:
+        """A run for each period. If `is_patient`, the last is run again with more steps."""
+        for period in periods:
+            result = self.baseline(method, rate, "--period", period)
+            yield replace(result, method=f"{method}, every {period}")
+        if is_patient and periods:
+            steps = round(MORE_STEPS * self.plain.steps)
+            result = self.baseline(method, rate, "--period", periods[-1], "--longer", steps)
+            yield replace(result, method=f"{method}, every {periods[-1]}, {steps} steps")
+
     def tensorbid(self, rate: float | None) -> Result:
         with open_cluster(self.job.train.shards, rate) as cluster:
             run = cluster.submit(self.job)
@@ -102,7 +118,7 @@ class Race:
                 "rounds": run.summary["rounds"],
                 "blobs": run.summary["bytes"],
                 "seconds_to_start": round(run.seconds_to_start, 1),
-                "cpu": {r: round(run.cpu_seconds(r), 1) for r in ("miner", "verifier", "poster")},
+                "core_seconds": run.breakdown(),
             }
             return Result("tensorbid", self._replay(run), run.sent, run.peak_memory("miner"), more)
 
@@ -120,11 +136,11 @@ class Race:
         )
         names = [n for n, weight in self.plain.objective.named_parameters() if weight.requires_grad]
         points = []
-        for steps, merged in zip(training.rounds, run.folder.rounds(), strict=True):
-            checkpoint = derive(training, checkpoint, (merged.recipe.step,), read)
+        for index, merged in enumerate(run.folder.rounds()):
+            checkpoint = merge_round(training, index, checkpoint, merged, read)
             tensors = Checkpoint.decode(training.layout, checkpoint).tensors(training.layout)
             vector = torch.cat([torch.tensor(tensors[name]).flatten() for name in names])
-            points.append(Point(steps.stop, merged.seconds, self._scorer(vector)))
+            points.append(Point(training.rounds[index].stop, merged.seconds, self._scorer(vector)))
         return points
 
     def _scorer(self, vector: torch.Tensor) -> Callable[[], float]:
@@ -162,7 +178,7 @@ def main() -> None:
     )
     parser.add_argument("--job", default="cnn")
     parser.add_argument("--rates", type=float, nargs="+", default=[100, 20, 0], help="in Mbit/s")
-    parser.add_argument("--periods", type=int, nargs="+", default=[50, 200], help="for the peers")
+    parser.add_argument("--periods", type=int, nargs="*", help="for the peers, at every rate")
     parser.add_argument("--plot", type=Path, help="a picture of the first rate's curves")
     arguments = parser.parse_args()
     race = Race(arguments.job)
@@ -177,11 +193,11 @@ def main() -> None:
         for entry in entries:
             report(result := entry(), rate, target)
             results.append(result)
+        periods = PERIODS.get(rate, (50, 200)) if arguments.periods is None else arguments.periods
         for method in ("post-local", "hivemind"):
-            for period in arguments.periods:
-                result = race.baseline(method, rate, "--period", period)
-                results.append(replace(result, method=f"{method}, every {period}"))
-                report(results[-1], rate, target)
+            for result in race.tuned(method, rate, periods, is_patient=number == 0):
+                report(result, rate, target)
+                results.append(result)
         if arguments.plot and number == 0:
             title = f"{arguments.job} at {rate:g} Mbit/s" if rate else arguments.job
             plot([silent, *results], target, title, arguments.plot)

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.cluster import Run, open_cluster
+from benchmarks.cluster import ROLES, Run, open_cluster
 from benchmarks.plain import load_job
+from benchmarks.quality import METHODS
 
 DIGITS = str(Path(__file__).parent.parent / "examples/digits/job.toml")
-ROLES = ("poster", "verifier", "miner")
 _CYCLE_SECONDS = 0.06
 
 
@@ -77,6 +77,7 @@ def straggler() -> None:
         for shares in ([0.4] * 4, [0.4, 0.4, 0.4, 0.4 / 3]):
             with throttled(workers, shares):
                 say("straggler", cluster.submit(job), shares=[round(s, 2) for s in shares])
+    print(json.dumps({"measure": "straggler", "ddp_loss": round(METHODS["ddp"](job), 4)}))
 
 
 def audits() -> None:

@@ -21,6 +21,7 @@ import trio
 from eth_account import Account
 
 from benchmarks.links import Host, open_hosts
+from benchmarks.memory import memory
 from market.blobs import MAX_BLOB_BYTES, digest_of
 from market.errors import PeerError, TensorbidError
 from market.messages import Card
@@ -51,11 +52,6 @@ def unused_network() -> Network:
         threshold=1,
         verifiers=[verifier],
     )
-
-
-def memory(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
 class CountingPeers(Peers):

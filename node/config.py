@@ -78,7 +78,9 @@ class Limits(Section):
     """For all workers together, in equal shares."""
     cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
     """For inputs that are kept after their job, such as frozen weights."""
-    bandwidth: Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)] | None = None
+    bandwidth: Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)] | None = (
+        None
+    )
     """Bytes a second, in each direction."""
     jobs: Annotated[int, Field(ge=1)] | None = None
     """At once, counting those that the miner has bid on."""
