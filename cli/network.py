@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli import private
 from cli.options import Json, Keystore, PasswordFile, parse_address, unlock
 from cli.output import emit, note, warn
 from market.errors import InputError
@@ -11,7 +12,9 @@ if TYPE_CHECKING:
     from market.network import Verifier
     from node.home import Home
 
-app = typer.Typer(name="network", help="A network of your own, on any EVM chain.")
+app = typer.Typer(name="network", help="A network of your own, on any EVM chain or on none.")
+app.command()(private.create)
+app.command()(private.join)
 
 
 @app.command()
@@ -63,7 +66,7 @@ def deploy(
         deploying.validate_rpc_url(url)
     deploying.validate_vacant(path)
     token = None if token is None else parse_address(token)
-    verifiers = [_parse_verifier(text) for text in verifier or ()]
+    verifiers = [parse_verifier(text) for text in verifier or ()]
     key = unlock(keystore or home.wallet, password_file)
     verifiers = verifiers or [_own_verifier(home, path)]
     plan = deploying.Blueprint(verifiers, token, threshold, confirmations, claim_window, rate)
@@ -78,7 +81,7 @@ def deploy(
     emit(as_json, value, {**value, "verifiers": ", ".join(network.committee)})
 
 
-def _parse_verifier(text: str) -> "Verifier":
+def parse_verifier(text: str) -> "Verifier":
     from node.deploy import make_verifier
 
     address, equals, peer = text.partition("=")

@@ -33,8 +33,8 @@ def check_address(text: str) -> str:
 def _check_peer(text: str) -> str:
     if not re.fullmatch(f"({TCP_PLACE}/p2p/)?{PEER_ID}", text.strip()):
         raise ValueError(
-            f"{text!r:.120} is not a peer. Copy the one that `tensorbid node init` prints, "
-            "which is like /ip4/HOST/tcp/PORT/p2p/ID"
+            f"{text!r:.120} is not a peer id or a multiaddr that ends in one. Copy the peer "
+            "that `tensorbid node init` prints"
         )
     return text.strip()
 

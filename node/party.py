@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -20,8 +21,9 @@ from market.spec import Posting
 from node.cache import BlobCache
 from node.connection import Connection
 from node.net.gossip import Gossip, open_gossip
-from node.net.host import Contact, open_host, peer_id
-from node.net.peers import Peers
+from node.net.host import Contact, peer_id
+from node.net.overlay import NODE_IDENTITY, Overlay, open_overlay
+from node.net.presence import Presence
 from node.net.transfer import serve_blobs
 from node.net.wire import BlobName
 from node.store import BlobStore
@@ -33,7 +35,6 @@ from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-NODE_IDENTITY = "libp2p"
 _POLLS_BEFORE_RETRY = 30
 
 
@@ -41,13 +42,14 @@ _POLLS_BEFORE_RETRY = 30
 class Party:
     connection: Connection
     watch: ChainWatch
-    peers: Peers
+    overlay: Overlay
     gossip: Gossip
     workers: Workers
     nursery: trio.Nursery
     cache: BlobCache | None
     _workspaces: dict[Digest, Workspace] = field(default_factory=dict)
     _unsettled: dict[Digest, str] = field(default_factory=dict)
+    _holding: dict[Digest, trio.CancelScope] = field(default_factory=dict)
     _users: Counter[Digest] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -57,6 +59,7 @@ class Party:
         self.account = self.connection.account
         self.network = self.connection.network
         self.domain = self.network.domain
+        self.peers = self.overlay.peers
         serve_blobs(self.peers, self._store_for)
 
     def committee(self, terms: Terms) -> list[Contact]:
@@ -69,7 +72,7 @@ class Party:
     def trouble(self) -> str | None:
         """What the operator has to mend, if anything."""
         stuck = (why for lease, why in self._unsettled.items() if lease in self.watch.open_leases)
-        return self.watch.trouble or next(stuck, None)
+        return self.watch.trouble or self.overlay.trouble or next(stuck, None)
 
     async def settle(self, lease: Lease, transact: Callable[[], object]) -> None:
         """One try at a transaction on a lease, which another party may have closed first."""
@@ -128,6 +131,9 @@ class Party:
                 self.peers,
                 self.cache,
             )
+            self._workspaces[job].other_holders = partial(self._holders, self._workspaces[job])
+            self._holding[job] = trio.CancelScope()
+            self.nursery.start_soon(self._keep_holding, job, self._holding[job])
         workspace = self._workspaces[job]
         self._users[job] += 1
         try:
@@ -136,8 +142,18 @@ class Party:
             self._users[job] -= 1
             if not self._users[job]:
                 del self._users[job], self._workspaces[job]
+                self._holding.pop(job).cancel()
         if job not in self._workspaces:
             workspace.store.remove()
+
+    async def _keep_holding(self, job: Digest, scope: trio.CancelScope) -> None:
+        with scope:
+            await self.overlay.keep_holding(job)
+
+    async def _holders(self, workspace: Workspace) -> list[Contact]:
+        """Anyone can claim to hold a job's blobs, but only its parties are asked for them."""
+        holders = await self.overlay.dht.holders(workspace.job)
+        return [holder for holder in holders if self._takes_part(holder, workspace)]
 
     async def _store_for(self, caller: Contact, name: BlobName) -> BlobStore:
         workspace = self._workspaces.get(name.job)
@@ -170,17 +186,17 @@ async def open_party(
     listen: str,
     identity: str = NODE_IDENTITY,
     cache: BlobCache | None = None,
+    presence: Presence | None = None,
 ) -> AsyncIterator[Party]:
     """`identity` tells apart the peers that one key runs at the same time."""
     watch = ChainWatch(connection)
     await watch.refresh()
+    key, network = connection.key, connection.network
     async with (
-        open_host(derive_secret(connection.key, identity), listen) as host,
-        open_gossip(host, connection.network.domain) as gossip,
+        open_overlay(key, network, listen, presence or Presence(), identity) as overlay,
+        open_gossip(overlay.peers.host, network) as gossip,
         trio.open_nursery() as nursery,
     ):
-        peers = Peers(host, connection.key, connection.network)
         nursery.start_soon(watch.run)
-        nursery.start_soon(peers.stay_connected)
-        yield Party(connection, watch, peers, gossip, workers, nursery, cache)
+        yield Party(connection, watch, overlay, gossip, workers, nursery, cache)
         nursery.cancel_scope.cancel()

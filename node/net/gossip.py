@@ -1,32 +1,58 @@
-"""Offers, spread by gossipsub. It drops messages silently, so they are small and are repeated."""
+"""Offers, spread by libp2p's pubsub. It may drop one, so they are small and are repeated."""
 
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from libp2p.abc import IHost
+import trio
 from libp2p.peer.id import ID
-from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11, GossipSub
+from libp2p.pubsub.floodsub import PROTOCOL_ID as FLOODSUB
+from libp2p.pubsub.gossipsub import GossipSub
 from libp2p.pubsub.pb.rpc_pb2 import Message
 from libp2p.pubsub.pubsub import Pubsub
 from libp2p.tools.anyio_service import background_trio_service
 
 from market.errors import PeerError
-from market.signing import Domain
+from market.network import Network
 from market.spec import Announcement
+from node.net.swarm import Host
 
 log = logging.getLogger(__name__)
 
 MAX_ANNOUNCEMENT_BYTES = 16 << 10
-_HEARTBEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 5
+"""It only ages the offers that are kept to show to a new peer."""
+_GREETING_SECONDS = 60
 _MESSAGES_A_SECOND = 100
 
 
+class _Pubsub(Pubsub):
+    """Speaks only to members, and keeps up with a peer whose new link overlaps its old one."""
+
+    host: Host
+
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        with trio.move_on_after(_GREETING_SECONDS):
+            await self.host.changes.until(lambda: self.host.roster.admits(peer_id))
+        async with self.host.turn((FLOODSUB, peer_id)):
+            live = [conn.muxed_conn for conn in self.host.connections(peer_id)]
+            if peer_id in self.peers and self.peers[peer_id].muxed_conn not in live:
+                del self.peers[peer_id]
+                self.peer_queues.pop(peer_id).close()
+            if self.host.roster.admits(peer_id):
+                await super()._handle_new_peer(peer_id)
+
+    def _forget_all_subscriptions(self, peer_id: ID) -> None:
+        if not self.host.connections(peer_id):
+            super()._forget_all_subscriptions(peer_id)
+
+
 class Gossip:
-    def __init__(self, pubsub: Pubsub, domain: Domain) -> None:
+    def __init__(self, pubsub: Pubsub, network: Network) -> None:
         self._pubsub = pubsub
-        self._domain = domain
-        self._topic = f"/tensorbid/offers/1/{domain.chain_id}/{domain.market}"
+        self._network = network
+        self._topic = _topic(network)
         pubsub.set_topic_validator(self._topic, self._is_valid, is_async_validator=False)
 
     @property
@@ -46,27 +72,37 @@ class Gossip:
         if len(message.data) > MAX_ANNOUNCEMENT_BYTES:
             return False
         try:
-            Announcement.decode(message.data).validate_for(self._domain)
+            announcement = Announcement.decode(message.data)
+            announcement.validate_for(self._network.domain)
         except PeerError as error:
             log.debug("Dropped an offer: %s", error)
             return False
-        return True
+        return self._network.admits(announcement.posting.terms.poster)
+
+
+def _topic(network: Network) -> str:
+    return f"/tensorbid/offers/1/{network.chain_id}/{network.market}"
 
 
 @asynccontextmanager
-async def open_gossip(host: IHost, domain: Domain) -> AsyncIterator[Gossip]:
+async def open_gossip(host: Host, network: Network) -> AsyncIterator[Gossip]:
+    """Offers are flooded. Most nodes' only links are to verifiers, and a mesh would prune those."""
     router = GossipSub(
-        [PROTOCOL_ID_V11],
-        degree=8,
-        degree_low=6,
-        degree_high=16,
+        [FLOODSUB],
+        degree=0,
+        degree_low=0,
+        degree_high=0,
+        gossip_window=1,
         heartbeat_interval=_HEARTBEAT_SECONDS,
         max_messages_per_topic_per_second=_MESSAGES_A_SECOND,
         adaptive_gossip_enabled=False,
-        # It would prune peers that share an IP address, as all do on one machine or one LAN.
         eclipse_protection_enabled=False,
     )
-    pubsub = Pubsub(host, router)
+    pubsub = _Pubsub(host, router, allowed_topics={_topic(network)})
+    # It counts from the clock's seconds, so a resumed poster's offers would seem to be repeats.
+    pubsub.counter = time.time_ns()
     async with background_trio_service(pubsub), background_trio_service(router):
         await pubsub.wait_until_ready()
-        yield Gossip(pubsub, domain)
+        for peer in host.get_connected_peers():
+            pubsub._schedule_peer_stream_retry(peer)
+        yield Gossip(pubsub, network)

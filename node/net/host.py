@@ -1,39 +1,32 @@
-"""A libp2p host that speaks TCP, Noise and yamux, and nothing else."""
+"""A libp2p host that speaks TCP, Noise and yamux, and how it reaches a peer."""
 
 import logging
-import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Self, cast
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
 
 import trio
-from libp2p import new_host
-from libp2p.abc import IHost, INetConn, INetStream
-from libp2p.crypto import ed25519, x25519
+from libp2p.abc import INetConn, INetStream
+from libp2p.crypto import ed25519
 from libp2p.crypto.keys import KeyPair
 from libp2p.custom_types import TProtocol
-from libp2p.exceptions import BaseLibp2pError
-from libp2p.network.swarm import Swarm
 from libp2p.peer.id import ID
-from libp2p.peer.peerinfo import PeerInfo
-from libp2p.security.noise.transport import PROTOCOL_ID as NOISE
-from libp2p.security.noise.transport import Transport as NoiseTransport
-from libp2p.stream_muxer.yamux.yamux import PROTOCOL_ID as YAMUX
-from libp2p.stream_muxer.yamux.yamux import Yamux
-from multiaddr import Multiaddr
-from multiaddr.exceptions import Error as MultiaddrError
 
 from market.errors import PeerError, TensorbidError
 from market.messages import Card
 from market.network import Verifier
 from market.signing import Domain, Signed
-from node.config import TCP_ADDRESS
-from node.net.links import StaleLinks, close_links
+from node.net.links import Link, SocketLink
+from node.net.meter import Meter
+from node.net.pipe import NETWORK_ERRORS, UnreachableError, abandon
+from node.net.places import MAX_DIRECT_PLACES, Place, spell_out, split_peer
+from node.net.swarm import Host, close_links
 from node.waiting import shielded
 
-NETWORK_ERRORS = (BaseLibp2pError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _DIAL_SECONDS = 15
+_HEAD_START_SECONDS = 0.25
 _CLOSE_SECONDS = 3
 _GRACE_SECONDS = 0.5
 
@@ -44,7 +37,9 @@ class Contact:
 
     address: str
     peer: ID
-    places: tuple[str, ...]
+    places: tuple[str, ...] = field(compare=False)
+    is_hub: bool = field(default=False, compare=False)
+    """Others are found through a hub, so it is dialled only at its own places."""
 
     @classmethod
     def from_card(cls, card: Signed[Card], domain: Domain) -> Self:
@@ -52,8 +47,14 @@ class Contact:
 
     @classmethod
     def from_verifier(cls, verifier: Verifier) -> Self:
-        place, _, peer = verifier.peer.rpartition("/p2p/")
-        return cls._parse(verifier.address, peer, (place,))
+        places, peer = split_peer(verifier.peer)
+        return cls._parse(verifier.address, peer, places)
+
+    @classmethod
+    def from_hub(cls, multiaddr: str) -> Self:
+        """Its address is unknown, so messages name it by its multiaddr."""
+        places, peer = split_peer(multiaddr)
+        return cls(multiaddr, cls._parse(multiaddr, peer, places).peer, places, is_hub=True)
 
     @classmethod
     def _parse(cls, address: str, peer: str, places: tuple[str, ...]) -> Self:
@@ -72,64 +73,111 @@ def _identity(secret: bytes) -> KeyPair:
 
 
 @asynccontextmanager
-async def open_host(secret: bytes, listen: str | None) -> AsyncIterator[IHost]:
+async def open_host(
+    secret: bytes, listen: str | None, bandwidth: int | None = None
+) -> AsyncIterator[Host]:
     """With no `listen`, it only dials."""
     # libp2p logs errors whenever a peer leaves. Whatever matters reaches us as an exception.
     logging.getLogger("libp2p").setLevel(logging.CRITICAL)
-    identity = _identity(secret)
-    host = new_host(
-        key_pair=identity,
-        # The default also accepts plaintext.
-        sec_opt={NOISE: NoiseTransport(identity, x25519.create_new_key_pair().private_key)},
-        muxer_opt={TProtocol(YAMUX): Yamux},
-        disable_identify_address_discovery=True,
-    )
-    async with host.run([Multiaddr(listen)] if listen else []):
-        if listen and not host.get_addrs():
-            raise TensorbidError(f"Cannot listen on {listen}. Choose another address or port.")
-        # It would keep dialling whatever addresses peers have mentioned.
-        await _swarm(host).auto_connector.stop()
-        _swarm(host).register_notifee(StaleLinks())
+    listeners = await _listen(listen) if listen else []
+    bound = [Place.of_ip(*listener.socket.getsockname()[:2]) for listener in listeners]
+    places = tuple(place for each in bound for place in spell_out(each))
+    host = Host(_identity(secret), places, Meter(bandwidth))
+    async with host.run([]), trio.open_nursery() as nursery:
+        await host.swarm.event_background_nursery_created.wait()
+        await host.swarm.auto_connector.stop()
+        if listeners:
+            await nursery.start(trio.serve_listeners, partial(_accept, host), listeners)
         try:
             yield host
         finally:
             with shielded(_CLOSE_SECONDS):
-                await close_links(host.get_network().get_connections())
+                await close_links(host.swarm.get_connections())
+            await host.close_all()
+            nursery.cancel_scope.cancel()
 
 
-def _swarm(host: IHost) -> Swarm:
-    return cast(Swarm, host.get_network())
+async def _listen(listen: str) -> list[trio.SocketListener]:
+    reason = "it is not a TCP multiaddr"
+    if place := Place.parse(listen):
+        try:
+            return await trio.open_tcp_listeners(place.port, host=place.host)
+        except OSError as error:
+            reason = (error.strerror or str(error)).lower()
+    raise TensorbidError(f"Cannot listen on {listen}: {reason}. Choose another address or port.")
 
 
-def listening_places(host: IHost) -> tuple[str, ...]:
-    return tuple(str(address).partition("/p2p/")[0] for address in host.get_addrs())
+async def _accept(host: Host, stream: trio.SocketStream) -> None:
+    with suppress(OSError):
+        await host.accept(SocketLink(stream.socket, is_initiator=False))
 
 
-def open_links(host: IHost, contact: Contact) -> list[INetConn]:
-    return [link for link in host.get_network().get_connections(contact.peer) if not link.is_closed]
+def open_links(host: Host, contact: Contact) -> list[INetConn]:
+    return host.connections(contact.peer)
 
 
-def is_connected(host: IHost, contact: Contact) -> bool:
+def is_connected(host: Host, contact: Contact) -> bool:
     return bool(open_links(host, contact))
 
 
-async def dial(host: IHost, contact: Contact) -> None:
+class Race:
+    """Ways to one peer. Each starts when the one before has failed or has had a head start."""
+
+    def __init__(self, host: Host, contact: Contact, nursery: trio.Nursery) -> None:
+        self.contact = contact
+        self.failures: dict[str, str] = {}
+        """By each way that has been tried."""
+        self._host = host
+        self._nursery = nursery
+
+    async def enter(
+        self, name: str, connect: Callable[[], Awaitable[Link]], head_start: float
+    ) -> None:
+        async def attempt() -> None:
+            try:
+                await self._host.adopt(await connect(), self.contact.peer)
+            except PeerError as error:
+                self.failures[name] = str(error)
+                failed.set()
+
+        if name not in self.failures:
+            self.failures[name], failed = "no answer", trio.Event()
+            self._nursery.start_soon(attempt)
+            with trio.move_on_after(head_start):
+                await failed.wait()
+
+    async def enter_places(self, places: Iterable[str]) -> None:
+        """Those that are direct, and that the node may dial."""
+        for place in list(filter(None, map(Place.parse, places)))[:MAX_DIRECT_PLACES]:
+            for ip in await self._host.roster.resolve(place):
+                connect = partial(SocketLink.connect, ip, place.port)
+                await self.enter(str(Place.of_ip(ip, place.port)), connect, _HEAD_START_SECONDS)
+
+
+async def dial(host: Host, contact: Contact) -> None:
+    async def try_every_way() -> None:
+        async with host.turn((contact.peer, contact.is_hub)), trio.open_nursery() as attempts:
+            races.append(race := Race(host, contact, attempts))
+            await race.enter_places(contact.places)
+            if host.detour and not contact.is_hub:
+                await host.detour(race)
+        nursery.cancel_scope.cancel()
+
     if is_connected(host, contact):
         return
-    # One failed dial would block redials for a minute.
-    _swarm(host).unblock_peer(contact.peer)
-    try:
-        places = [Multiaddr(place) for place in contact.places if re.match(TCP_ADDRESS, place)]
-        # Only one known address is tried, so a restarted peer's old one must go.
-        host.get_peerstore().clear_addrs(contact.peer)
-        with trio.fail_after(_DIAL_SECONDS):
-            await host.connect(PeerInfo(contact.peer, places))
-    except (*NETWORK_ERRORS, MultiaddrError, trio.TooSlowError):
-        raise PeerError(f"cannot reach {contact.address}") from None
+    races: list[Race] = []
+    with trio.move_on_after(_DIAL_SECONDS):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(try_every_way)
+            await host.changes.until(lambda: is_connected(host, contact))
+            nursery.cancel_scope.cancel()
+    if not is_connected(host, contact):
+        why = next((why for race in races for why in race.failures.values()), "no known address")
+        raise UnreachableError(f"cannot reach {contact.address} ({why})")
 
 
-async def open_stream(host: IHost, contact: Contact, protocol: TProtocol) -> INetStream:
-    """Opening takes writes, and cancelling one breaks the connection. So it gets time to finish."""
+async def open_stream(host: Host, contact: Contact, protocol: TProtocol) -> INetStream:
+    """Yamux loses one of its 256 streams if an opening is cancelled, so it gets time to finish."""
 
     async def negotiate() -> None:
         with opening, suppress(*NETWORK_ERRORS):
@@ -151,10 +199,5 @@ async def open_stream(host: IHost, contact: Contact, protocol: TProtocol) -> INe
             await abandon(stream)
         raise
     if not opened:
-        raise PeerError(f"cannot open a stream to {contact.address}")
+        raise UnreachableError(f"{contact.address} does not answer on {protocol}")
     return opened[0]
-
-
-async def abandon(stream: INetStream) -> None:
-    with shielded(1), suppress(*NETWORK_ERRORS):
-        await stream.reset()

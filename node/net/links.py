@@ -1,50 +1,149 @@
-"""Notices that a peer has come back while its old connection still looks open."""
+"""What Noise runs over: a TCP socket, or a circuit through a relay. Both notice a silent peer."""
 
-from collections.abc import Iterable
-from weakref import WeakKeyDictionary
+import errno
+import os
+import socket
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
 
 import trio
-from libp2p.abc import INetConn, INetStream, INetwork, INotifee
+from libp2p.abc import IRawConnection
+from libp2p.connection_types import ConnectionType
+from libp2p.io.exceptions import ConnectionClosedError
 from multiaddr import Multiaddr
 
-CROSSED_DIAL_SECONDS = 5
-"""Two connections this close together are two peers that dialled each other at once."""
+from node.net.pipe import WRITE_BYTES, BrokenStreamError, Pipe, UnreachableError
+from node.net.places import Place
+
+SILENCE_SECONDS = 60
+"""Yamux pings twice a minute, so this catches a frozen peer or relay."""
+_KERNEL_TIMERS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 20_000}
+"""The kernel gives up on a dead path in 20 s, and keeps a NAT's mapping alive, at no cost to us."""
+_READ_BYTES = 256 << 10
+_HUNG_UP = (errno.ECONNRESET, errno.EPIPE)
 
 
-async def close_links(links: Iterable[INetConn]) -> None:
-    """The swarm's own `close_peer` loses track of a connection that arrives while it works."""
-    async with trio.open_nursery() as nursery:
-        for link in links:
-            nursery.start_soon(link.close)
+class Link(IRawConnection):
+    remote: Place | None = None
+    """None for a circuit."""
+
+    def __init__(self, *, is_initiator: bool) -> None:
+        self.is_initiator = is_initiator
+        self.ended = trio.Event()
+        self.on_end: Callable[[bool], None] = lambda was_cut: None
+        """It was cut if the path failed, which the peer itself may have outlived."""
+        self._unread = bytearray()
+        self._unsent = bytearray()
+        self._reading = trio.CancelScope()
+
+    async def read(self, n: int | None = None) -> bytes:
+        while len(self._unread) < (1 if n is None else n):
+            self._unread += await self._receive_in_time()
+        data = bytes(self._unread[:n])
+        del self._unread[:n]
+        return data
+
+    async def write(self, data: bytes) -> None:
+        """What a cancelled write leaves goes out with the next, or Noise would lose its count."""
+        self._unsent += data
+        try:
+            while self._unsent:
+                sent = await self._send_some(self._unsent)
+                del self._unsent[:sent]
+        except (OSError, trio.ClosedResourceError, BrokenStreamError) as error:
+            await self.close(was_cut=self._was_cut(error))
+            raise ConnectionClosedError("the link has ended") from None
+
+    async def close(self, *, was_cut: bool = False) -> None:
+        if not self.ended.is_set():
+            self.ended.set()
+            self._reading.cancel()
+            self.on_end(was_cut)
+            await self._release()
+
+    def get_remote_address(self) -> tuple[str, int] | None:
+        return (self.remote.host, self.remote.port) if self.remote else None
+
+    def get_transport_addresses(self) -> list[Multiaddr]:
+        return []
+
+    def get_connection_type(self) -> ConnectionType:
+        return ConnectionType.DIRECT if self.remote else ConnectionType.RELAYED
+
+    async def _receive_in_time(self) -> bytes:
+        was_cut = True
+        if not self.ended.is_set():
+            with trio.move_on_after(SILENCE_SECONDS) as self._reading:
+                try:
+                    if data := await self._receive():
+                        return data
+                    was_cut = False
+                except (OSError, trio.ClosedResourceError, BrokenStreamError) as error:
+                    was_cut = self._was_cut(error)
+        await self.close(was_cut=was_cut)
+        raise ConnectionClosedError("the link has ended")
+
+    @abstractmethod
+    async def _receive(self) -> bytes: ...
+
+    @abstractmethod
+    async def _send_some(self, data: bytearray) -> int: ...
+
+    @abstractmethod
+    async def _release(self) -> None: ...
+
+    @abstractmethod
+    def _was_cut(self, error: Exception) -> bool: ...
 
 
-class StaleLinks(INotifee):
-    """A power cut or a new IP address closes nothing, and libp2p would prefer the dead connection.
+class SocketLink(Link):
+    def __init__(self, connected: trio.socket.SocketType, *, is_initiator: bool) -> None:
+        super().__init__(is_initiator=is_initiator)
+        self._socket = connected
+        self.remote = Place.of_ip(*connected.getpeername()[:2])
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for name, value in _KERNEL_TIMERS.items():
+            with suppress(AttributeError, OSError):
+                connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    Both are closed, since gossipsub starts afresh only with a peer that has none. The peer redials.
-    """
+    @classmethod
+    async def connect(cls, ip: str, port: int) -> Self:
+        try:
+            stream = await trio.open_tcp_stream(ip, port)
+            return cls(stream.socket, is_initiator=True)
+        except OSError as error:
+            cause = getattr(error.__cause__, "exceptions", [error])[0]
+            raise UnreachableError(os.strerror(cause.errno or errno.EIO).lower()) from None
 
-    def __init__(self) -> None:
-        self._opened: WeakKeyDictionary[INetConn, float] = WeakKeyDictionary()
+    async def _receive(self) -> bytes:
+        return await self._socket.recv(_READ_BYTES)
 
-    async def connected(self, network: INetwork, conn: INetConn) -> None:
-        peer, now = conn.muxed_conn.peer_id, trio.current_time()
-        self._opened[conn] = now
-        links = [link for link in network.get_connections(peer) if not link.is_closed]
-        if any(now - self._opened.get(link, now) > CROSSED_DIAL_SECONDS for link in links):
-            await close_links(links)
+    async def _send_some(self, data: bytearray) -> int:
+        return await self._socket.send(data)
 
-    async def disconnected(self, network: INetwork, conn: INetConn) -> None:
-        self._opened.pop(conn, None)
+    async def _release(self) -> None:
+        self._socket.close()
 
-    async def opened_stream(self, network: INetwork, stream: INetStream) -> None:
-        pass
+    def _was_cut(self, error: Exception) -> bool:
+        return isinstance(error, OSError) and error.errno not in _HUNG_UP
 
-    async def closed_stream(self, network: INetwork, stream: INetStream) -> None:
-        pass
 
-    async def listen(self, network: INetwork, multiaddr: Multiaddr) -> None:
-        pass
+class CircuitLink(Link):
+    def __init__(self, pipe: Pipe, *, is_initiator: bool) -> None:
+        super().__init__(is_initiator=is_initiator)
+        self._pipe = pipe
 
-    async def listen_close(self, network: INetwork, multiaddr: Multiaddr) -> None:
-        pass
+    async def _receive(self) -> bytes:
+        return await self._pipe.receive()
+
+    async def _send_some(self, data: bytearray) -> int:
+        return await self._pipe.send_some(bytes(data[:WRITE_BYTES]))
+
+    async def _release(self) -> None:
+        await self._pipe.abandon()
+
+    def _was_cut(self, error: Exception) -> bool:
+        return not self._pipe.is_finished

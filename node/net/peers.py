@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, cast
 
 import trio
 from eth_account.signers.local import LocalAccount
-from libp2p.abc import IHost, INetStream
+from libp2p.abc import INetStream
 from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 
@@ -16,17 +15,17 @@ from market.errors import PeerError, TaskError, TensorbidError
 from market.messages import Card
 from market.network import Network
 from market.record import Record
-from market.signing import Signed, sign
+from market.signing import Domain, Signed, sign
 from market.text import printable
-from node.net.frames import BrokenStreamError, Frames
-from node.net.host import Contact, dial, is_connected, listening_places, open_stream
+from node.net.frames import Frames
+from node.net.host import Contact, is_connected, open_stream
+from node.net.pipe import BrokenStreamError, UnreachableError
 from node.net.quota import Quota
+from node.net.swarm import Host
 from node.net.wire import Method, Q, R
-from node.waiting import each
 
 log = logging.getLogger(__name__)
 
-PROTOCOL = TProtocol("/tensorbid/frames/1")
 VERSION = 1
 """Of the requests. It travels in a stream's first frame, so that a mismatch can be explained."""
 MAX_MESSAGE_BYTES = 2 << 20
@@ -35,6 +34,7 @@ CALL_SECONDS = 30
 _IDLE_SECONDS = 60
 _KEPT_STREAMS = 8
 _PARTING_SECONDS = 2
+_RETRY_SECONDS = 1
 _DISCARD_BYTES = 64 << 10
 _REPLY_WINDOW = 4 << 20
 """So that a chunk never waits for a window update, which libp2p polls for every 10 ms."""
@@ -48,19 +48,46 @@ class RefusedError(PeerError):
         self.blames_task = blames_task
 
 
+def protocol_of(domain: Domain) -> TProtocol:
+    """Each network has its own, so that their DHTs never mix."""
+    return TProtocol(f"/tensorbid/{domain.chain_id}/{domain.market}/frames/1")
+
+
+def not_a_member(address: str) -> str:
+    return f"{address} is not a member of this network. Have it added to members in network.toml"
+
+
 class Peers:
-    def __init__(self, host: IHost, key: LocalAccount, network: Network) -> None:
+    def __init__(self, host: Host, key: LocalAccount, network: Network) -> None:
         self.host = host
+        self.network = network
         self.verifiers = {v.address: Contact.from_verifier(v) for v in network.verifiers}
-        self.card = sign(
-            Card(peer=str(host.get_id()), addresses=listening_places(host)), key, network.domain
-        )
-        self._address = key.address
-        self._network = network
+        self._key = key
+        self._places = host.listening
+        self._card: Signed[Card] | None = None
+        self._protocol = protocol_of(network.domain)
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[..., Awaitable[Any]]]] = {}
         self._idle: dict[ID, list[tuple[float, Frames]]] = {}
         self._quotas: dict[ID, Quota] = {}
-        host.set_stream_handler(PROTOCOL, self._serve)
+        host.roster.follow(network)
+        host.set_stream_handler(self._protocol, self._serve)
+
+    @property
+    def card(self) -> Signed[Card]:
+        if self._card is None or self._card.message.addresses != self._places:
+            card = Card(peer=str(self.host.get_id()), addresses=self._places)
+            self._card = sign(card, self._key, self.network.domain)
+        return self._card
+
+    def announce(self, places: tuple[str, ...]) -> None:
+        self._places = places
+
+    def admit(self, contact: Contact) -> bool:
+        """Whether it takes part in the network. A member's peer may then gossip and use relays."""
+        if not self.host.roster.admits(contact.peer) and self.network.admits(contact.address):
+            self.host.roster.enrol(contact.peer)
+            self.host.changes.notify()
+        return self.host.roster.admits(contact.peer)
 
     @property
     def connected_verifiers(self) -> int:
@@ -73,8 +100,10 @@ class Peers:
     async def call(
         self, contact: Contact, method: Method[Q, R], request: Q, seconds: float = CALL_SECONDS
     ) -> R:
+        """If the path to the peer fails, it asks again over a new one while there is time."""
+        self.admit(contact)
         with trio.move_on_after(seconds):
-            tag, body = await self._ask(contact, method.name, request.encode())
+            tag, body = await self._insist(contact, method.name, request.encode())
             if tag != "ok":
                 reason = printable(body[:2000].decode(errors="replace"))
                 raise RefusedError(reason, blames_task=tag == "bad task")
@@ -82,14 +111,18 @@ class Peers:
             return cast(R, reply)
         raise PeerError(f"{contact.address} did not answer `{method.name}` in {seconds:g} s")
 
-    async def stay_connected(self) -> None:
-        """Verifiers carry the gossip, and can reach a node only over its own connection."""
-        others = [contact for a, contact in self.verifiers.items() if a != self._address]
+    async def tidy(self) -> None:
+        await self._drop_idle_streams()
+        self._quotas = {peer: q for peer, q in self._quotas.items() if not q.is_idle}
+
+    async def _insist(self, contact: Contact, name: str, body: bytes) -> tuple[str, bytes]:
         while True:
-            await each(partial(dial, self.host, contact) for contact in others)
-            await self._drop_idle_streams()
-            self._quotas = {peer: q for peer, q in self._quotas.items() if not q.is_idle}
-            await trio.sleep(2 * self._network.timing.poll)
+            try:
+                return await self._ask(contact, name, body)
+            except UnreachableError:
+                if contact.is_hub or not self.host.may_return(contact.peer):
+                    raise
+            await trio.sleep(_RETRY_SECONDS)
 
     async def _ask(self, contact: Contact, name: str, body: bytes) -> tuple[str, bytes]:
         if kept := self._idle.get(contact.peer):
@@ -97,7 +130,8 @@ class Peers:
                 return await self._exchange(contact, kept.pop()[1], [(name, body)])
             except BrokenStreamError:
                 log.debug("A kept stream to %s was dead.", contact.address)
-        stream = Frames(await open_stream(self.host, contact, PROTOCOL), _REPLY_WINDOW)
+        opened = await open_stream(self.host, contact, self._protocol)
+        stream = Frames(opened, _REPLY_WINDOW, self.host.meter)
         hello = (f"hello {VERSION}", self.card.encode())
         return await self._exchange(contact, stream, [hello, (name, body)])
 
@@ -126,7 +160,7 @@ class Peers:
             await stream.abandon()
 
     async def _serve(self, opened: INetStream) -> None:
-        stream = Frames(opened)
+        stream = Frames(opened, meter=self.host.meter)
         try:
             with trio.fail_after(CALL_SECONDS):
                 caller = await self._greet(stream)
@@ -153,9 +187,11 @@ class Peers:
                     f"{tag.removeprefix('hello ')!r:.20}. Upgrade the older one"
                 )
             card = Signed[Card].decode(await stream.read_bytes(size))
-        caller = Contact.from_card(card, self._network.domain)
+        caller = Contact.from_card(card, self.network.domain)
         if caller.peer != stream.peer:
             raise PeerError("the card is for another peer")
+        if not self.admit(caller):
+            raise PeerError(not_a_member(caller.address))
         return caller
 
     def _quota(self, stream: Frames) -> Quota:

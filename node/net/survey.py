@@ -1,41 +1,29 @@
-"""Asks the verifiers which miners are online. It needs no wallet, no chain and no open port."""
+"""Asks the verifiers which miners are online. It needs no chain and no open port."""
 
-import secrets
-import time
-from contextlib import suppress
 from functools import partial
 
-import trio
+from eth_account.signers.local import LocalAccount
 
 from ledger.keys import new_key
-from market.errors import PeerError
-from market.listings import Catalogue, Supply
+from market.listings import Supply
 from market.network import Network
-from node.net.host import Contact, open_host
-from node.net.peers import Peers
-from node.net.wire import BROWSE, Done
+from node.home import Home
+from node.membership import member_key
+from node.net.browse import browse
+from node.net.overlay import open_visit
+from node.net.presence import Presence
 from node.waiting import run_trio
 
-SURVEY_SECONDS = 4
+
+def survey(network: Network, home: Home | None = None) -> Supply | None:
+    """None if no verifier answers in time. Blocks. Where there are members, it needs one's key."""
+    home = home or Home.default()
+    key = member_key(home, network) if network.members else None
+    return run_trio(partial(ask_verifiers, network, key, Presence(folder=home.poster_data)))
 
 
-def survey(network: Network) -> Supply | None:
-    """None if no verifier answers in time. Blocks."""
-    return run_trio(partial(ask_verifiers, network))
-
-
-async def ask_verifiers(network: Network) -> Supply | None:
-    """Miners list with every verifier, so a threshold of answers is enough."""
-    catalogues: list[Catalogue] = []
-
-    async def ask(verifier: Contact) -> None:
-        with suppress(PeerError):
-            catalogues.append(await peers.call(verifier, BROWSE, Done(), SURVEY_SECONDS))
-        if len(catalogues) >= network.threshold:
-            nursery.cancel_scope.cancel()
-
-    async with open_host(secrets.token_bytes(32), None) as host, trio.open_nursery() as nursery:
-        peers = Peers(host, new_key(), network)
-        for verifier in peers.verifiers.values():
-            nursery.start_soon(ask, verifier)
-    return Supply.of(catalogues, network.domain, time.time()) if catalogues else None
+async def ask_verifiers(
+    network: Network, key: LocalAccount | None = None, presence: Presence | None = None
+) -> Supply | None:
+    async with open_visit(key or new_key(), network, presence) as overlay:
+        return await browse(overlay.peers, network)

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -72,6 +72,10 @@ class Draft:
 
     def quote(self, tariff: Tariff) -> Quote:
         """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
+        supply = None
+        # On a private network the only member's key at hand may be locked.
+        with suppress(InputError):
+            supply = survey(tariff) if isinstance(tariff, Network) else None
         return Quote(
             tariff=tariff,
             spec=self.spec(tariff),
@@ -79,7 +83,7 @@ class Draft:
             rounds=len(self.training.rounds),
             durations=self.durations,
             own_speed=measure_own_speed(),
-            supply=survey(tariff) if isinstance(tariff, Network) else None,
+            supply=supply,
         )
 
     def costs(self, tariff: Tariff) -> Costs:

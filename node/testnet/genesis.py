@@ -103,7 +103,9 @@ def _enrol(
 ) -> tuple[Member, LocalAccount]:
     # A testnet listens on loopback and runs no stranger's job, so it can do without a sandbox.
     unconfined = {"sandbox": False} if sandbox_trouble() else {}
-    node = init_node(files.config(name), {**values, **unconfined, "network": "../network.toml"})
+    # Its nodes share one machine's cores.
+    shared = {"network": "../network.toml", "limits": {"threads": 1}}
+    node = init_node(files.config(name), {**values, **unconfined, **shared})
     key, role = load_key(node.keystore), node.config.role
     return Member(name=name, role=role, address=key.address, wallet=node.payout(key.address)), key
 

@@ -8,10 +8,10 @@ from market.messages import Card, Offer
 from market.signing import sign
 from market.spec import Announcement, Posting
 from node.config import LOOPBACK
-from node.net import links
+from node.net import swarm
 from node.net.gossip import open_gossip
-from node.net.host import Contact, dial, listening_places, open_host
-from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER, make_spec, make_terms
+from node.net.host import Contact, dial, open_host
+from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_spec, make_terms
 
 pytestmark = pytest.mark.slow
 
@@ -35,14 +35,15 @@ async def member(key, hub=None, listens=True):
     async def stay_connected():
         while True:
             with suppress(PeerError):
-                await dial(host, Contact("hub", hub.get_id(), listening_places(hub)))
+                await dial(host, Contact("hub", hub.get_id(), hub.listening))
             await trio.sleep(0.4)
 
     async with (
         open_host(bytes(key.key), LOOPBACK) as host,
-        open_gossip(host, DOMAIN) as gossip,
+        open_gossip(host, NETWORK) as gossip,
         trio.open_nursery() as nursery,
     ):
+        host.roster.follow(NETWORK)
         if listens:
             nursery.start_soon(listen)
         if hub:
@@ -73,13 +74,13 @@ async def test_an_offer_crosses_a_verifier_and_a_forged_one_does_not():
 
 
 async def test_a_miner_whose_old_connection_never_closed_hears_offers_again(monkeypatch):
-    monkeypatch.setattr(links, "CROSSED_DIAL_SECONDS", 0)
+    monkeypatch.setattr(swarm, "CROSSED_DIAL_SECONDS", 0)
     async with (
         member(VERIFIER) as (hub, *_),
         member(POSTER, hub, listens=False) as (_, gossip, _),
         member(MINER) as (old, _, old_hearing),
     ):
-        await dial(old, Contact("hub", hub.get_id(), listening_places(hub)))
+        await dial(old, Contact("hub", hub.get_id(), hub.listening))
         await repeat_until_heard(gossip, old_hearing)
         async with member(MINER, hub) as (_, _, hearing):
             assert await repeat_until_heard(gossip, hearing) == announcement()

@@ -14,7 +14,7 @@ from market.network import Timing, Verifier
 from market.signing import sign
 from node.config import LOOPBACK
 from node.miner.lister import Lister
-from node.net import survey
+from node.net import browse, survey
 from node.net.host import close_links, dial, open_host
 from node.net.peers import Peers, RefusedError
 from node.net.wire import LIST
@@ -105,11 +105,11 @@ async def test_a_miner_is_listed_while_it_is_connected():
 
 
 async def test_a_verifier_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(survey, "SURVEY_SECONDS", 0.2)
+    monkeypatch.setattr(browse, "BROWSE_SECONDS", 0.2)
 
     async def stall(_caller, _request):
         await trio.sleep_forever()
 
     async with party(VERIFIER) as verifier:
-        verifier.peers.handle(survey.BROWSE, stall)
+        verifier.peers.handle(browse.BROWSE, stall)
         assert await survey.ask_verifiers(network_of(verifier)) is None

@@ -17,7 +17,7 @@ from node.config import LOOPBACK
 from node.net import quota
 from node.net.frames import Frames
 from node.net.host import Contact, open_host, open_links, open_stream
-from node.net.peers import MAX_MESSAGE_BYTES, PROTOCOL, Peers, RefusedError
+from node.net.peers import MAX_MESSAGE_BYTES, Peers, RefusedError, protocol_of
 from node.net.wire import CHUNK, ChunkName, Method
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
@@ -52,7 +52,7 @@ async def test_a_handler_learns_the_callers_proven_address():
 
 async def test_another_peers_card_is_refused():
     async with node(POSTER) as poster, node(MINER) as miner, node(STRANGER) as stranger:
-        stranger.card = miner.card
+        stranger._card, stranger._places = miner.card, miner.card.message.addresses
         with pytest.raises(RefusedError, match="card is for another peer"):
             await stranger.call(contact(poster), CHUNK, NAME)
 
@@ -141,7 +141,7 @@ async def test_a_peer_over_its_rate_is_refused_and_others_are_not(monkeypatch):
 
 async def test_an_oversized_request_is_refused_from_its_header():
     async with node(POSTER) as poster, node(STRANGER) as stranger:
-        stream = await open_stream(stranger.host, contact(poster), PROTOCOL)
+        stream = await open_stream(stranger.host, contact(poster), protocol_of(DOMAIN))
         frames = Frames(stream)
         await frames.write("hello 1", stranger.card.encode())
         await stream.write(b"\x05\xff\xff\xff\xffchunk")

@@ -1,0 +1,45 @@
+"""A relay tells a caller whether a port of the caller's own IP address can be dialled."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import trio
+from pydantic import Field
+
+from market.errors import PeerError
+from market.record import Record
+from node.net.host import Contact
+from node.net.links import SocketLink
+from node.net.places import Place
+from node.net.swarm import Host
+from node.net.wire import Method
+
+KNOCK_SECONDS = 4
+
+
+class Knock(Record):
+    peer: Annotated[str, Field(max_length=128)]
+    port: Annotated[int, Field(ge=1, lt=2**16)]
+
+
+class Knocked(Record):
+    ip: Annotated[str, Field(pattern=r"^[0-9a-f.:]{2,45}$")]
+    is_open: bool
+
+
+DIAL_BACK = Method("dial back", Knock, Knocked)
+
+
+async def dial_back(host: Host, caller: Contact, knock: Knock) -> Knocked:
+    """It stops after Noise, so the peer's real link to this node is not disturbed."""
+    ip, peer, is_open = host.seen_at(caller.peer), Contact.from_hub(knock.peer).peer, False
+    if ip is None or not host.roster.may_dial(str(Place.of_ip(ip, knock.port))):
+        raise PeerError("this relay cannot see where the caller is")
+    async with host.turn((DIAL_BACK.name, ip)):
+        with trio.move_on_after(KNOCK_SECONDS), suppress(PeerError):
+            link = await SocketLink.connect(ip, knock.port)
+            try:
+                is_open = bool(await host.secure(link, peer))
+            finally:
+                await link.close()
+    return Knocked(ip=ip, is_open=is_open)

@@ -1,0 +1,53 @@
+"""The servers that a node remembers between runs, for when its bootstrap peers are down."""
+
+import logging
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from market.errors import PeerError, TensorbidError
+from market.files import write_file
+from market.record import Record
+from market.signing import Domain
+from node.net.kademlia import Entry
+from node.waiting import blocking
+
+log = logging.getLogger(__name__)
+
+MAX_REMEMBERED = 64
+_MAX_BYTES = 1 << 20
+
+
+class _Remembered(Record):
+    version: Literal[1] = 1
+    servers: Annotated[tuple[Entry, ...], Field(max_length=MAX_REMEMBERED)] = ()
+
+
+class Memory:
+    """It only saves time, so a file that cannot be read or written stops nothing."""
+
+    def __init__(self, folder: Path, domain: Domain) -> None:
+        self.path = folder / f"peers-{domain.chain_id}-{domain.market.lower()}.json"
+        self._saved = _Remembered()
+
+    def recall(self) -> tuple[Entry, ...]:
+        try:
+            with self.path.open("rb") as file:
+                self._saved = _Remembered.decode(file.read(_MAX_BYTES))
+        except FileNotFoundError:
+            pass
+        except (OSError, PeerError) as error:
+            log.warning("Ignoring the peers remembered in %s: %s", self.path, error)
+        return self._saved.servers
+
+    async def save(self, servers: Iterable[Entry]) -> None:
+        latest = _Remembered(servers=tuple(islice(servers, MAX_REMEMBERED)))
+        if latest.servers and latest != self._saved:
+            self._saved = latest
+            try:
+                await blocking(write_file, self.path, latest.encode(), durable=False)
+            except TensorbidError as error:
+                log.warning("%s", error)

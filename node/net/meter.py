@@ -1,0 +1,46 @@
+"""Counts a node's bytes, and holds them to its bandwidth."""
+
+import math
+
+import trio
+
+_BURST_SECONDS = 0.25
+
+
+class Bucket:
+    """A token bucket that may be overdrawn, since bytes arrive before they can be counted."""
+
+    def __init__(self, rate: int | None) -> None:
+        self.count = 0
+        self._rate = rate
+        self._even_at = -math.inf
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return self._rate is not None and self._even_at > trio.current_time()
+
+    def draw(self, size: int) -> None:
+        self.count += size
+        if self._rate is not None:
+            full = trio.current_time() - _BURST_SECONDS
+            self._even_at = max(self._even_at, full) + size / self._rate
+
+    async def refill(self) -> None:
+        """Waits for what has been drawn so far, and not for later draws, so callers take turns."""
+        if self.is_overdrawn:
+            await trio.sleep_until(self._even_at)
+
+
+class Meter:
+    def __init__(self, rate: int | None = None) -> None:
+        self.outgoing = Bucket(rate)
+        self.incoming = Bucket(rate)
+        self.burst = math.inf if rate is None else rate * _BURST_SECONDS
+
+    @property
+    def sent(self) -> int:
+        return self.outgoing.count
+
+    @property
+    def received(self) -> int:
+        return self.incoming.count

@@ -1,0 +1,288 @@
+"""Keeps a node in its network: linked to the verifiers, reachable through relays, and findable."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import trio
+from eth_account.signers.local import LocalAccount
+from libp2p.peer.id import ID
+
+from ledger.keys import derive_secret
+from market.errors import InputError, PeerError
+from market.network import Network
+from market.record import Digest
+from node.net import circuits
+from node.net.dht import Dht
+from node.net.dialback import DIAL_BACK, dial_back
+from node.net.host import Contact, Race, dial, open_host, open_links, peer_id
+from node.net.kademlia import RECORD_SECONDS, key_of
+from node.net.links import Link
+from node.net.memory import Memory
+from node.net.peers import Peers, RefusedError, not_a_member
+from node.net.places import MAX_DIRECT_PLACES, Scope, relay_of, split_peer
+from node.net.presence import Presence
+from node.net.swarm import close_links
+from node.waiting import Signal
+
+log = logging.getLogger(__name__)
+
+NODE_IDENTITY = "libp2p"
+LEAST_RELAYS = 2
+_RELAYS_IN_CARD = 4
+_MAX_SEEDS = 64
+_RELAY_HEAD_START_SECONDS = 1
+_QUICK_TRIES = 30
+_REFUSED_SECONDS = 30
+_TIDY_SECONDS = 10
+_SETTLING_SECONDS = 3
+"""Publishing waits this long, so that it is not in the way of a job's start."""
+
+
+class Overlay:
+    def __init__(self, peers: Peers, presence: Presence) -> None:
+        """It can dial from the start. `run` makes it reachable."""
+        host, network = peers.host, peers.network
+        self.peers = peers
+        self.trouble: str | None = None
+        hubs = {hub.peer: hub for hub in map(Contact.from_hub, network.bootstrap)}
+        verifiers = {v.peer: v for v in peers.verifiers.values() if v.peer not in hubs}
+        # Bootstrap peers relay first, to spare the verifiers, but a card always has room for both.
+        first = dict(list(hubs.items())[:LEAST_RELAYS])
+        self.anchors = first | verifiers | hubs
+        """The peers that the network's file names."""
+        self.anchors.pop(host.get_id(), None)
+        self.dht = Dht(peers, self.anchors.values(), serves=presence.relay)
+        self._host = host
+        self._presence = presence
+        self._uses_mdns = network.mdns if presence.mdns is None else presence.mdns
+        self._memory = Memory(presence.folder, network.domain) if presence.folder else None
+        self._relays: dict[ID, Contact] = {}
+        """Those that hold a slot for this node."""
+        self._spares: set[ID] = set()
+        self._met = Signal()
+        self._meetings = 0
+        self._start_serving()
+
+    @property
+    def relay_count(self) -> int:
+        return len(self._relays)
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return (self._presence.announce or self._host.listening)[:MAX_DIRECT_PLACES]
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for anchor in self.anchors.values():
+                nursery.start_soon(self._keep_attending, anchor)
+            nursery.start_soon(self.search_lan)
+            nursery.start_soon(self._keep_published)
+            while True:
+                await trio.sleep(_TIDY_SECONDS)
+                await self.peers.tidy()
+                await self._drop_unused_links()
+                for spare in self._choose_spares():
+                    self._spares.add(spare.peer)
+                    nursery.start_soon(self._attend_spare, spare)
+
+    async def search_lan(self) -> None:
+        def found(hub: Contact) -> None:
+            if len(self.dht.seeds) < _MAX_SEEDS and hub.peer != self._host.get_id():
+                self.dht.seeds[hub.peer] = hub
+                self._note_meeting()
+
+        if self._uses_mdns:
+            from node.net.mdns import search_lan
+
+            own = Contact("", self._host.get_id(), self.places) if self._presence.relay else None
+            await search_lan(self.peers.network.domain, own, found)
+
+    async def keep_holding(self, job: Digest) -> None:
+        """Tells the DHT that this node holds the job's blobs, until cancelled."""
+        await trio.sleep(_SETTLING_SECONDS)
+        while True:
+            await self.dht.publish(job)
+            await trio.sleep(RECORD_SECONDS / 3)
+
+    def _start_serving(self) -> None:
+        host = self._host
+        if self._uses_mdns:
+            host.roster.widen(Scope.LAN)
+        if self._presence.relay:
+            circuits.Relay(host)
+            self.peers.handle(DIAL_BACK, partial(dial_back, host))
+        circuits.accept_circuits(host)
+        host.detour = self._detour
+        for entry in self._memory.recall() if self._memory else ():
+            self.dht.learn(entry)
+        self._update_card()
+
+    def _update_card(self) -> None:
+        """Until it holds a slot, a node names the relays that it is about to ask."""
+        held = [anchor for peer, anchor in self.anchors.items() if peer in self._relays]
+        held += [relay for peer, relay in self._relays.items() if peer not in self.anchors]
+        relays = (held or list(self.anchors.values()))[:_RELAYS_IN_CARD]
+        roster = self._host.roster
+        circuit = "{}/p2p/{}/p2p-circuit".format
+        relayed = (circuit(next(filter(roster.may_dial, r.places), ""), r.peer) for r in relays)
+        self.peers.announce((*self.places, *relayed))
+
+    async def _detour(self, race: Race) -> None:
+        peer = race.contact.peer
+        if self._uses_mdns:
+            with trio.move_on_after(_SETTLING_SECONDS):
+                await self._met.until(lambda: self.dht.seeds)
+        if entry := self.dht.table.entries.get(peer):
+            await race.enter_places(entry.card.message.addresses)
+        await self._enter_circuits(race, self._relays_in(race.contact.places))
+        if latest := await self.dht.find_peer(peer):
+            await race.enter_places(latest.places)
+            await self._enter_circuits(race, self._relays_in(latest.places))
+        if seed := self.dht.seeds.get(peer):
+            await race.enter_places(seed.places)
+        if not self._host.roster.names(peer):
+            await self._enter_circuits(race, self._relays.values())
+
+    def _relays_in(self, places: Iterable[str]) -> list[Contact]:
+        relays = []
+        for multiaddr in filter(None, map(relay_of, places)):
+            relay = Contact.from_hub(multiaddr)
+            if entry := self.dht.table.entries.get(relay.peer):
+                relay = replace(relay, places=(*relay.places, *entry.card.message.addresses))
+            relays.append(relay)
+        return relays
+
+    async def _enter_circuits(self, race: Race, relays: Iterable[Contact]) -> None:
+        host, peer = self._host, race.contact.peer
+
+        async def connect(relay: Contact) -> Link:
+            if self.peers.network.members and relay.peer not in self._relays:
+                await self.dht.meet(relay)
+            return await circuits.connect(host, relay, peer)
+
+        others = [relay for relay in relays if relay.peer not in (peer, host.get_id())]
+        for relay in sorted(others, key=lambda r: not open_links(host, r))[:_RELAYS_IN_CARD]:
+            hub = replace(relay, is_hub=True)
+            await race.enter(str(hub.peer), partial(connect, hub), _RELAY_HEAD_START_SECONDS)
+
+    async def _keep_attending(self, anchor: Contact) -> None:
+        """Verifiers carry the gossip, and reach a node best over its own connection."""
+        failures, poll = 0, self.peers.network.timing.poll
+        while True:
+            try:
+                await self._attend(anchor)
+                failures = 0
+            except RefusedError as refusal:
+                self._note_trouble(f"{anchor.address} turns this node away: {refusal}.")
+                await trio.sleep(_REFUSED_SECONDS)
+            except PeerError as error:
+                if (failures := failures + 1) == _QUICK_TRIES:
+                    log.warning("Still trying, but %s.", error)
+            await trio.sleep(poll * (2 if failures < _QUICK_TRIES else 10) if failures else poll)
+
+    async def _attend_spare(self, spare: Contact) -> None:
+        with suppress(PeerError):
+            await self._attend(spare)
+        self._spares.remove(spare.peer)
+
+    async def _attend(self, peer: Contact) -> None:
+        """Holds a slot at the peer, if it relays. Returns when their link changes."""
+        host = self._host
+        await dial(host, peer)
+        links, hub = open_links(host, peer), replace(peer, is_hub=True)
+        try:
+            while open_links(host, peer) == links:
+                serves = (await self.dht.meet(hub)).serves
+                self._note_trouble(None)
+                pause = circuits.SLOT_SECONDS / 2
+                try:
+                    if serves and host.seen_at(peer.peer):
+                        await circuits.reserve(host, hub)
+                        self._relays[peer.peer] = hub
+                except PeerError:
+                    self._relays.pop(peer.peer, None)
+                    pause = _REFUSED_SECONDS
+                self._note_meeting()
+                with trio.move_on_after(pause):
+                    await host.changes.until(lambda: open_links(host, peer) != links)
+        finally:
+            if self._relays.pop(peer.peer, None):
+                self._note_meeting()
+
+    def _note_meeting(self) -> None:
+        self._update_card()
+        self._meetings += 1
+        self._met.notify()
+
+    def _note_trouble(self, trouble: str | None) -> None:
+        if trouble and trouble != self.trouble:
+            log.warning("%s", trouble)
+        self.trouble = trouble
+
+    def _choose_spares(self) -> list[Contact]:
+        """Relays that the DHT knows of, where the network's own are too few."""
+        wanted = LEAST_RELAYS - len(self._relays.keys() | self._spares)
+        taken = self.anchors.keys() | self._spares
+        servers = self.dht.table.closest(key_of(self._host.get_id()))
+        return [server for server in servers if server.peer not in taken][: max(wanted, 0)]
+
+    async def _keep_published(self) -> None:
+        """A server that has restarted has lost its records, so each new link is a reason."""
+        is_awaited = self._presence.relay or self._host.roster.names(self._host.get_id())
+        table, published = self.dht.table, 0
+        while True:
+            with trio.move_on_after(RECORD_SECONDS / 3):
+                await self._met.until(lambda: self._meetings > published)  # noqa: B023
+            if not is_awaited:
+                await trio.sleep(_SETTLING_SECONDS)
+            published = self._meetings
+            await self.dht.publish()
+            if self._memory:
+                servers = sorted(table.entries, key=table.failed.__contains__)
+                await self._memory.save(table.entries[peer] for peer in servers)
+
+    async def _drop_unused_links(self) -> None:
+        """Those that were dialled only to ask the DHT."""
+        asked = self.dht.asked - self.anchors.keys() - self._spares
+        idle = {peer for peer in asked if self._host.is_idle(peer)}
+        self.dht.asked = asked - idle
+        await close_links(link for peer in idle for link in self._host.connections(peer))
+
+
+@asynccontextmanager
+async def open_overlay(
+    key: LocalAccount,
+    network: Network,
+    listen: str,
+    presence: Presence,
+    identity: str = NODE_IDENTITY,
+) -> AsyncIterator[Overlay]:
+    """It waits for no peer. `identity` tells apart the peers that one key runs at the same time."""
+    secret = derive_secret(key, identity)
+    is_named = str(peer_id(secret)) in (split_peer(peer)[1] for peer in network.bootstrap)
+    if not network.admits(key.address) and not is_named:
+        raise InputError(f"{not_a_member(key.address)}.")
+    async with (
+        open_host(secret, listen, presence.bandwidth) as host,
+        trio.open_nursery() as nursery,
+    ):
+        overlay = Overlay(Peers(host, key, network), presence)
+        nursery.start_soon(overlay.run)
+        yield overlay
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_visit(
+    key: LocalAccount, network: Network, presence: Presence | None = None, listen: str | None = None
+) -> AsyncIterator[Overlay]:
+    """A passing peer, which finds and calls others but keeps no links and publishes nothing."""
+    async with open_host(secrets.token_bytes(32), listen) as host, trio.open_nursery() as nursery:
+        overlay = Overlay(Peers(host, key, network), presence or Presence())
+        nursery.start_soon(overlay.search_lan)
+        yield overlay
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,146 @@
+"""Bytes on a libp2p stream, within its window and the node's bandwidth."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar, cast
+
+import trio
+from libp2p.abc import INetStream
+from libp2p.exceptions import BaseLibp2pError
+from libp2p.network.stream.net_stream import NetStream
+from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, YamuxStream
+
+from market.errors import PeerError
+from node.net.meter import Meter
+from node.waiting import backing_off, shielded
+
+T = TypeVar("T")
+
+NETWORK_ERRORS = (BaseLibp2pError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+WRITE_BYTES = 65_507
+"""The most that fits one Noise frame."""
+_WRITE_SECONDS = 20
+_WINDOW_SECONDS = 60
+_FIRST_POLL_SECONDS = 0.003
+_URGENT_BYTES = 4096
+"""A message this small is counted, but does not queue behind blobs."""
+
+
+class UnreachableError(PeerError):
+    """No word from the peer, as opposed to a bad one."""
+
+
+class BrokenStreamError(UnreachableError):
+    """The stream ended. A killed peer looks the same as one that closed it."""
+
+
+class Pipe:
+    """The peer may send `window` bytes ahead of what has been read.
+
+    libp2p's own `read` answers every call with a window update, which costs both sides as much
+    as a message. This reads from the muxer, and sends one update for half a window. Holding
+    that update back is what limits incoming bandwidth.
+    """
+
+    def __init__(
+        self, stream: INetStream, window: int = DEFAULT_WINDOW_SIZE, meter: Meter | None = None
+    ) -> None:
+        self.peer = stream.muxed_conn.peer_id
+        self._stream = stream
+        self._muxed = cast(YamuxStream, cast(NetStream, stream).muxed_stream)
+        self._meter = meter or Meter()
+        self._window = int(max(DEFAULT_WINDOW_SIZE, min(window, self._meter.burst)))
+        self._allowed = DEFAULT_WINDOW_SIZE
+        self._unread = b""
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether its connection has ended."""
+        return self._muxed.conn.event_shutting_down.is_set()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the peer closed it in good order."""
+        return self._muxed.recv_closed and not (self._muxed.reset_received or self.is_orphaned)
+
+    async def send(self, data: bytes) -> None:
+        sent = 0
+        while sent < len(data):
+            sent += await self.send_some(data[sent : sent + WRITE_BYTES])
+
+    async def send_some(self, data: bytes) -> int:
+        """If it is cancelled, nothing was sent."""
+        piece = data[: min(WRITE_BYTES, await self._room())]
+        self._meter.outgoing.draw(len(piece))
+        if len(piece) > _URGENT_BYTES:
+            await self._meter.outgoing.refill()
+        await _send(self._stream.write, piece)
+        return len(piece)
+
+    async def read_bytes(self, size: int) -> bytes:
+        parts = []
+        while size:
+            arrived = await self.receive()
+            part, self._unread = arrived[:size], arrived[size:]
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+    async def receive(self) -> bytes:
+        if data := self._unread:
+            self._unread = b""
+            return data
+        incoming = self._meter.incoming
+        if self._allowed <= (0 if incoming.is_overdrawn else self._window // 2):
+            await incoming.refill()
+            # A peer that has gone may have left a last frame to read.
+            with suppress(BrokenStreamError):
+                await _send(self._widen, self._window - self._allowed)
+        try:
+            data = await self._muxed.conn.read_stream(self._muxed.stream_id, self._window)
+        except NETWORK_ERRORS:
+            raise BrokenStreamError("the connection broke") from None
+        self._allowed -= len(data)
+        incoming.draw(len(data))
+        return data
+
+    async def finish(self) -> None:
+        with shielded(1), suppress(*NETWORK_ERRORS):
+            await self._muxed.close()
+
+    async def abandon(self) -> None:
+        await abandon(self._stream)
+
+    async def _widen(self, more: int) -> None:
+        self._allowed += more
+        self._muxed.recv_window += more
+        await self._muxed.send_window_update(more)
+
+    async def _room(self) -> int:
+        """libp2p would wait only 5 s for the window, which a slow or limited peer may exceed."""
+        if self._muxed.send_window <= 0:
+            deadline = trio.current_time() + _WINDOW_SECONDS
+            for pause in backing_off(_FIRST_POLL_SECONDS):
+                await trio.sleep(pause)
+                if self._muxed.send_window > 0:
+                    break
+                if self._muxed.closed or trio.current_time() > deadline:
+                    raise BrokenStreamError("the peer stopped reading")
+        return self._muxed.send_window
+
+
+async def abandon(stream: INetStream) -> None:
+    with shielded(1), suppress(*NETWORK_ERRORS):
+        await stream.reset()
+
+
+async def _send(write: Callable[[T], Awaitable[None]], what: T) -> None:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    # After a cancelled write, nobody knows whether it went out.
+    with shielded(_WRITE_SECONDS) as scope:
+        try:
+            await write(what)
+        except NETWORK_ERRORS:
+            raise BrokenStreamError("the connection broke") from None
+    if scope.cancelled_caught:
+        raise BrokenStreamError("the peer stopped reading")

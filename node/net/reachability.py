@@ -1,0 +1,123 @@
+"""Finds out whether others can reach a node, and how."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from eth_account.signers.local import LocalAccount
+
+from market.errors import PeerError
+from market.network import Network
+from node.net import circuits
+from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
+from node.net.host import Contact, dial
+from node.net.overlay import Overlay, open_visit
+from node.net.peers import RefusedError
+from node.net.places import Place, Scope, scope_of, spell_out, split_peer
+from node.net.presence import Presence
+from node.waiting import each, run_trio
+
+_OUTBOUND_ONLY = "It needs only outbound connections, so no port has to be opened."
+
+
+@dataclass(frozen=True)
+class Reachability:
+    kind: Literal["direct", "relayed", "isolated"]
+    summary: str
+    tried: tuple[str, ...]
+
+
+def check_reachability(
+    network: Network, key: LocalAccount, listen: str, presence: Presence, running: str | None = None
+) -> Reachability:
+    """Blocks. `running` is the multiaddr of the node if it is up, which this leaves undisturbed."""
+    return run_trio(partial(probe_reachability, network, key, listen, presence, running))
+
+
+async def probe_reachability(
+    network: Network, key: LocalAccount, listen: str, presence: Presence, running: str | None = None
+) -> Reachability:
+    visiting = replace(presence, relay=False)
+    async with open_visit(key, network, visiting, None if running else listen) as overlay:
+        host = overlay.peers.host
+        peer, places = str(host.get_id()), overlay.places
+        if running:
+            bound, peer = split_peer(running)
+            place, wanted = Place.parse(bound[0]), Place.parse(listen)
+            if place and wanted and not presence.announce:
+                places = spell_out(place if wanted.is_name else replace(wanted, port=place.port))
+        probe = _Probe(overlay, peer, [place for place in map(Place.parse, places) if place])
+        others = [anchor for anchor in overlay.anchors.values() if str(anchor.peer) != peer]
+        await each(partial(probe.try_peer, anchor) for anchor in others)
+        return probe.conclude(is_alone=not others)
+
+
+class _Probe:
+    def __init__(self, overlay: Overlay, peer: str, places: list[Place]) -> None:
+        self._overlay = overlay
+        self._peer = peer
+        self._places = places
+        self._tried: list[str] = []
+        self._answers = self._slots = 0
+        self._refusal: str | None = None
+        self._open: Place | None = None
+
+    async def try_peer(self, anchor: Contact) -> None:
+        host, hub = self._overlay.peers.host, replace(anchor, is_hub=True)
+        try:
+            await dial(host, anchor)
+            serves = (await self._overlay.dht.meet(hub)).serves
+        except PeerError as error:
+            self._refusal = str(error) if isinstance(error, RefusedError) else self._refusal
+            self._tried.append(f"{anchor.address}: {str(error).replace(anchor.address, 'it')}")
+            return
+        self._answers += 1
+        findings = ["answers" if serves else "answers, but does not relay"]
+        try:
+            if serves:
+                await circuits.reserve(host, hub)
+                self._slots += 1
+                findings.append("relays for this node")
+                for port in sorted({place.port for place in self._places}):
+                    findings.append(await self._knock(hub, port))
+        except PeerError as error:
+            findings.append(str(error))
+        self._tried.append(f"{anchor.address}: {'; '.join(findings)}")
+
+    def conclude(self, *, is_alone: bool) -> Reachability:
+        tried, found = tuple(sorted(self._tried)), self._open
+        names = (place.is_name or place.host == found.host for place in self._places if found)
+        if found and any(names):
+            return Reachability("direct", f"Peers can dial this node at {found}.", tried)
+        if self._slots:
+            how = f"Peers reach this node through {self._slots} of the network's relays."
+            return Reachability("relayed", f"{how} {_OUTBOUND_ONLY} {self._advise()}", tried)
+        if is_alone and any(place.is_name or scope_of(place.host) for place in self._places):
+            where = f"It is the network's only named peer, and waits at {self._places[0]}."
+            return Reachability("direct", f"{where} No other can try that address.", tried)
+        if self._refusal:
+            return Reachability("isolated", f"The network refuses: {self._refusal}.", tried)
+        if self._answers:
+            summary = "No peer relays for this node. Have one set relay = true, or add a relay."
+            return Reachability("isolated", summary, tried)
+        summary = (
+            "No bootstrap peer or verifier answers. Check this machine's connection, that its "
+            "firewall lets TCP out, and the peers in network.toml."
+        )
+        return Reachability("isolated", summary, tried)
+
+    async def _knock(self, relay: Contact, port: int) -> str:
+        knock = Knock(peer=self._peer, port=port)
+        knocked = await self._overlay.peers.call(relay, DIAL_BACK, knock, 3 * KNOCK_SECONDS)
+        place = Place.of_ip(knocked.ip, port)
+        self._open = place if knocked.is_open else self._open
+        return f"{'can' if knocked.is_open else 'cannot'} dial it at {place}"
+
+    def _advise(self) -> str:
+        if self._open:
+            return f'Its port is open, though. Set announce = "{self._open}" to be dialled there.'
+        if all(scope_of(place.host) == Scope.MACHINE for place in self._places):
+            return (
+                'To be dialled directly, set listen = "/ip4/0.0.0.0/tcp/PORT" and open PORT.'
+            )
+        return f"To be dialled directly, open or forward TCP port {self._places[0].port}."

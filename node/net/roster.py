@@ -1,0 +1,77 @@
+"""Whom a node deals with, and where it will dial."""
+
+import socket
+
+import trio
+from libp2p.peer.id import ID
+
+from market.network import MAX_MEMBERS, Network
+from node.net.places import Place, Scope, scope_of, split_peer
+
+_MAX_IPS = 2
+
+
+class Roster:
+    """Strangers name places, so a node dials none nearer than its own network is.
+
+    On the open internet that rules out its LAN and its own machine.
+    """
+
+    def __init__(self) -> None:
+        self._nearest = Scope.WORLD
+        self._named: set[Place | None] = set()
+        self._is_private = False
+        self._named_peers: set[str] = set()
+        self._members: dict[ID, None] = {}
+
+    def follow(self, network: Network) -> None:
+        for peer in (*network.bootstrap, *(verifier.peer for verifier in network.verifiers)):
+            places, name = split_peer(peer)
+            self._named_peers.add(name)
+            self._named.update(map(Place.parse, places))
+        for place in filter(None, self._named):
+            self.widen(scope_of(place.host))
+        if network.members:
+            self._is_private = True
+            self.widen(Scope.LAN)
+
+    def widen(self, scope: Scope) -> None:
+        self._nearest = min(self._nearest, scope or Scope.WORLD)
+
+    def may_dial(self, text: str) -> bool:
+        """A name passes for now. What it resolves to is judged then."""
+        place = Place.parse(text)
+        return place is not None and (place.is_name or self._allows(place, place.host))
+
+    async def resolve(self, place: Place) -> list[str]:
+        """The IP addresses of the place that may be dialled."""
+        ips = [place.host]
+        if place.is_name:
+            try:
+                found = await trio.socket.getaddrinfo(
+                    place.host, place.port, place.family, socket.SOCK_STREAM
+                )
+            except (OSError, ValueError):
+                return []
+            ips = [str(each[4][0]) for each in found]
+        if place in self._named:
+            for ip in ips:
+                self.widen(scope_of(ip))
+        return [ip for ip in ips if self._allows(place, ip)][:_MAX_IPS]
+
+    def admits(self, peer: ID) -> bool:
+        return not self._is_private or peer in self._members or self.names(peer)
+
+    def names(self, peer: ID) -> bool:
+        """Whether the network's file lists it as a verifier or a bootstrap peer."""
+        return str(peer) in self._named_peers
+
+    def enrol(self, peer: ID) -> None:
+        """A member has vouched for it. A poster is a new peer for each job, so the oldest go."""
+        self._members.pop(peer, None)
+        self._members[peer] = None
+        if len(self._members) > 2 * MAX_MEMBERS:
+            del self._members[next(iter(self._members))]
+
+    def _allows(self, place: Place, ip: str) -> bool:
+        return place in self._named or scope_of(ip) >= self._nearest
