@@ -61,6 +61,11 @@ class Books:
     def open_leases(self) -> list[Lease]:
         return self._leases(col(LeaseRow.state) == LeaseState.OPEN)
 
+    def vouched_leases(self) -> list[Lease]:
+        """The open ones that this node holds a voucher for."""
+        held = select(VoucherRow.lease).where(VoucherRow.lease == LeaseRow.id).exists()
+        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & held)
+
     def payments(self, job: Digest | None = None) -> list[PaymentRow]:
         """One job's payments, or the whole market's, in the chain's order."""
         query = select(PaymentRow).order_by(col(PaymentRow.id))
@@ -88,9 +93,13 @@ class Books:
             row = session.get(PostingRow, job)
             return None if row is None else Posting.decode(row.posting)
 
-    def forget_postings(self, keep: Collection[Digest]) -> None:
+    def forget_postings(self) -> None:
+        """Those of closed jobs with no open lease. No bid on such a job can be taken up."""
+        job = col(PostingRow.job)
+        closed = select(JobRow.id).where(col(JobRow.id) == job, ~col(JobRow.is_open))
+        busy = select(LeaseRow.job).where(LeaseRow.state == LeaseState.OPEN)
         with self.database.writing() as session:
-            session.exec(delete(PostingRow).where(col(PostingRow.job).not_in(keep)))
+            session.exec(delete(PostingRow).where(closed.exists(), job.not_in(busy)))
 
     def store_delivery(self, delivery: Delivery) -> None:
         """Never replaces: a lease has one result for each number."""

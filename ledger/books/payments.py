@@ -40,13 +40,13 @@ _LAST_OF_ACCOUNT = latest(PaymentRow.account_total, where=[_OF_KIND, _OF_ACCOUNT
 
 def append_payments(session: Session, payments: Sequence[Payment]) -> None:
     link = session.connection()
-    kinds: dict[str, tuple[int, int, int]] = {}
+    kinds: dict[str, Sequence[int]] = {}
     accounts: dict[tuple[str, str], int] = {}
     rows = []
     for payment in payments:
         kind, account = payment.kind, payment.account
         if kind not in kinds:
-            kinds[kind] = tuple(link.execute(_LAST_OF_KIND, {"kind": kind}).first() or (0, 0, 0))
+            kinds[kind] = link.execute(_LAST_OF_KIND, {"kind": kind}).first() or (0, 0, 0)
         if (kind, account) not in accounts:
             stored = link.scalar(_LAST_OF_ACCOUNT, {"kind": kind, "account": account})
             accounts[kind, account] = stored or 0

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Select, cast, literal, tuple_, union_all
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Executable,
+    Select,
+    cast,
+    literal,
+    tuple_,
+    union_all,
+)
 from sqlmodel import col, func, select
 
 from ledger.books.database import Database
@@ -21,9 +30,7 @@ from ledger.books.tables import (
     PaymentRow,
     ReputationRow,
     ResultRow,
-    VoucherRow,
 )
-from market.lease import LeaseState
 from market.record import Digest
 
 Mark = tuple[int, int]
@@ -131,7 +138,7 @@ class Reports:
         """Payments, newest first. A job is found by its escrow, and a lease by its bond."""
         # The sum keeps the database from searching all payments in order for those of a few jobs.
         time = _TIME if jobs is None else _TIME + 0
-        where = [] if jobs is None else [col(PaymentRow.job).in_(jobs)]
+        where: list[ColumnElement[bool]] = [] if jobs is None else [col(PaymentRow.job).in_(jobs)]
         if before is not None:
             where.append(tuple_(time, _ID) < tuple_(*(literal(n, BigInteger) for n in before)))
         newest = time.desc(), _ID.desc()
@@ -151,27 +158,24 @@ class Reports:
         """`leases` gives each one's job."""
         return self._totals_by(col(PaymentRow.lease), leases.keys(), set(leases.values()))
 
-    def jobs(self, jobs: Collection[Digest]) -> dict[Digest, JobRow]:
+    def jobs(self, jobs: Collection[Digest]) -> dict[Digest, tuple[JobRow, int]]:
+        """Each with the time at which it was opened."""
+        escrow = select(_TIME).where(PaymentRow.job == JobRow.id, *_of(PaymentKind.ESCROW, None))
+        query = select(JobRow, escrow.scalar_subquery()).where(col(JobRow.id).in_(jobs))
         with self._database.reading() as session:
-            return {r.id: r for r in session.exec(select(JobRow).where(col(JobRow.id).in_(jobs)))}
+            return {row.id: (row, time) for row, time in session.exec(query)}
 
     def leases(self, leases: Collection[Digest]) -> dict[Digest, LeaseRow]:
         query = select(LeaseRow).where(col(LeaseRow.id).in_(leases))
         with self._database.reading() as session:
             return {row.id: row for row in session.exec(query)}
 
-    def vouched_leases(self) -> list[Digest]:
-        """The open ones that this node holds a voucher for."""
-        held = select(VoucherRow.lease).where(VoucherRow.lease == LeaseRow.id).exists()
-        query = select(LeaseRow.id).where(LeaseRow.state == LeaseState.OPEN, held)
-        return [lease for (lease,) in self._rows(query)]
-
-    def records(self, besides: Collection[str], skip: int, limit: int) -> list[ReputationRow]:
-        """Miners' reputations, from the most leases finished."""
-        query = select(ReputationRow).where(col(ReputationRow.miner).not_in(besides))
-        order = col(ReputationRow.finished).desc(), col(ReputationRow.miner)
-        with self._database.reading() as session:
-            return list(session.exec(query.order_by(*order).offset(skip).limit(limit)))
+    def miners(self, besides: Collection[str], skip: int, limit: int) -> list[str]:
+        """Those with a reputation, from the most leases finished."""
+        miner = col(ReputationRow.miner)
+        query = select(miner).where(miner.not_in(besides))
+        query = query.order_by(col(ReputationRow.finished).desc(), miner)
+        return [found for (found,) in self._rows(query.offset(skip).limit(limit))]
 
     def replays(self) -> Replays:
         """All that this node has made."""
@@ -205,7 +209,7 @@ class Reports:
         (row,) = self._rows(select(*(query.scalar_subquery() for query in queries)))
         return [value or 0 for value in row]
 
-    def _rows(self, query: Select[Any]) -> Sequence[Any]:
+    def _rows(self, query: Executable) -> Sequence[Any]:
         with self._database.reading() as session:
             return session.connection().execute(query).all()
 
