@@ -1,7 +1,7 @@
 """One job's blobs on one node, and the computing that is done on them."""
 
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Literal
@@ -60,6 +60,8 @@ class Workspace:
         self.peer_sizes = PeerSizes()
         self.hidden: frozenset[Digest] = frozenset()
         """Never served, even to the job's parties."""
+        self.other_holders: Callable[[], Awaitable[list[Contact]]] | None = None
+        """Looks up who else has the job's blobs."""
         self._worker = worker
         self._peers = peers
         self._input_cache = cache
@@ -197,7 +199,13 @@ class Workspace:
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
         name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
-        size = await fetch_blob(self._peers, self.store, name, sources, limit)
+        try:
+            size = await fetch_blob(self._peers, self.store, name, sources, limit)
+        except PeerError:
+            holders = await self.other_holders() if sources and self.other_holders else []
+            if not (others := [holder for holder in holders if holder not in sources]):
+                raise
+            size = await fetch_blob(self._peers, self.store, name, others, limit)
         self.traffic += Traffic(**{purpose: size})
         if cache is not None:
             await blocking(cache.keep, poster, blob, self.store)
