@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from statistics import median_high
 
 import torch
 
@@ -31,6 +32,8 @@ MARGIN = 1.02
 PERIODS = {100: (20, 50, 200), 20: (50, 200), None: (10, 50)}
 """The steps between the peers' averages, by the link's rate. Slower links call for more."""
 MORE_STEPS = 1.25
+REPEATS = 3
+"""Of Tensorbid's run, at the first rate."""
 TIMED_STEPS = 15
 PLOTTED_POINTS = 7
 _RUN_SECONDS = 7200
@@ -111,10 +114,14 @@ class Race:
             result = self.baseline(method, rate, "--period", periods[-1], "--longer", steps)
             yield replace(result, method=f"{method}, every {periods[-1]}, {steps} steps")
 
-    def tensorbid(self, rate: float | None) -> Result:
+    def tensorbid(self, rate: float | None, repeats: int) -> Result:
+        """The median run, since chance decides how much the verifier replays."""
         with open_cluster(self.job.train.shards, rate) as cluster:
-            run = cluster.submit(self.job)
+            runs = [cluster.submit(self.job) for _ in range(repeats)]
+            times = [round(each.summary["train_seconds"], 1) for each in runs]
+            run = runs[times.index(median_high(times))]
             more = {
+                "runs": times,
                 "rounds": run.summary["rounds"],
                 "blobs": run.summary["bytes"],
                 "seconds_to_start": round(run.seconds_to_start, 1),
@@ -187,7 +194,7 @@ def main() -> None:
     silent = replace(race.baseline("silent", None), method="no communication")
     report(silent, None, target)
     for number, rate in enumerate(rate or None for rate in arguments.rates):
-        entries = [partial(race.tensorbid, rate)]
+        entries = [partial(race.tensorbid, rate, 1 if number else REPEATS)]
         entries += [partial(race.ddp_on, method, rate, whole) for method in ("ddp", "ddp-fp16")]
         results = []
         for entry in entries:
