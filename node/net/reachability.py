@@ -117,7 +117,5 @@ class _Probe:
         if self._open:
             return f'Its port is open, though. Set announce = "{self._open}" to be dialled there.'
         if all(scope_of(place.host) == Scope.MACHINE for place in self._places):
-            return (
-                'To be dialled directly, set listen = "/ip4/0.0.0.0/tcp/PORT" and open PORT.'
-            )
+            return 'To be dialled directly, set listen = "/ip4/0.0.0.0/tcp/PORT" and open PORT.'
         return f"To be dialled directly, open or forward TCP port {self._places[0].port}."
