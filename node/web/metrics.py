@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Any
 
 import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
@@ -32,7 +33,7 @@ def metrics_response(readings: Iterable[Reading]) -> Response:
 async def serve_metrics(
     address: str,
     read: Callable[[], Awaitable[Iterable[Reading]]],
-    task_status: trio.TaskStatus[HttpAddress] = trio.TASK_STATUS_IGNORED,
+    task_status: Any = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """A server with that one route."""
     turn = trio.Lock()

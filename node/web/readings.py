@@ -1,4 +1,4 @@
-"""What a miner or a verifier tells Prometheus. Prometheus has only floats, so money is rounded."""
+"""What a node tells Prometheus. Prometheus has only floats, so money is rounded."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +8,7 @@ import trio
 from ledger.books import BooksError
 from ledger.chain import ChainError
 from market.auction import Reputation
+from node.net.overlay import Overlay
 from node.party import Party
 from node.waiting import blocking
 from node.web.metrics import Reading
@@ -15,35 +16,48 @@ from node.web.metrics import Reading
 _GAS_SECONDS = 2
 
 
+async def relay_readings(overlay: Overlay, address: str) -> list[Reading]:
+    return [*_from_overlay(overlay, "relay", address, wallet=""), _trouble(overlay.trouble)]
+
+
 async def party_readings(party: Party, role: str, wallet: str) -> list[Reading]:
     """What cannot be read right now is left out, and the rest is still told."""
-    readings = list(_from_memory(party, role, wallet))
+    readings = list(_from_overlay(party.overlay, role, party.address, wallet))
+    readings += [_trouble(party.trouble), *_from_watch(party)]
     with suppress(BooksError):
         readings += await blocking(list, _from_books(party, wallet))
-    if party.watch.trouble is None:
+    if party.network.has_chain and party.watch.trouble is None:
         with suppress(ChainError), trio.move_on_after(_GAS_SECONDS):
             ask = party.connection.view.chain.gas_balance
-            gas = await trio.to_thread.run_sync(ask, party.address, abandon_on_cancel=True)
+            gas = await trio.to_thread.run_sync(ask, party.address, abandon_on_cancel=True)  # type: ignore[call-arg]
             readings.append(Reading("gas_coins", "What the node's key has for gas.", gas / 10**18))
     return readings
 
 
-def _from_memory(party: Party, role: str, wallet: str) -> Iterator[Reading]:
-    watch, address = party.watch, party.address
-    leases = [
-        lease
-        for lease in watch.open_leases.values()
-        if address in (lease.bid.miner, *lease.terms.committee)
-    ]
+def _from_overlay(overlay: Overlay, role: str, address: str, wallet: str) -> Iterator[Reading]:
+    peers, meter = overlay.peers, overlay.peers.host.meter
     labels = {"role": role, "address": address, "wallet": wallet}
     yield Reading("node_info", "Which node this is.", 1, labels)
-    yield Reading("trouble", "1 if `node status` names something to mend.", bool(party.trouble))
+    yield Reading("peers_connected", "Peers of any kind.", peers.host.peer_count)
+    yield Reading("verifiers_connected", "Other verifiers in reach.", peers.connected_verifiers)
+    yield Reading("relays_held", "Relays that hold a slot for this node.", overlay.relay_count)
+    yield Reading("sent_bytes_total", "To peers.", meter.sent)
+    yield Reading("received_bytes_total", "From peers.", meter.received)
+
+
+def _trouble(trouble: str | None) -> Reading:
+    return Reading("trouble", "1 if `node status` names something to mend.", trouble is not None)
+
+
+def _from_watch(party: Party) -> Iterator[Reading]:
+    watch = party.watch
+    leases = sum(
+        party.address in (lease.bid.miner, *lease.terms.committee)
+        for lease in watch.open_leases.values()
+    )
     yield Reading("chain_up", "1 if the chain answers.", watch.trouble is None)
     yield Reading("chain_block", "The last block in the books.", watch.block)
-    yield Reading("leases_open", "Leases that the node works on or judges.", len(leases))
-    yield Reading(
-        "verifiers_connected", "Other verifiers in reach.", party.peers.connected_verifiers
-    )
+    yield Reading("leases_open", "Leases that the node works on or judges.", leases)
 
 
 def _from_books(party: Party, wallet: str) -> Iterator[Reading]:

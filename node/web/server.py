@@ -54,7 +54,7 @@ async def serve_http(
     app: ASGIApp,
     address: HttpAddress,
     names: Collection[str] = (),
-    task_status: trio.TaskStatus[HttpAddress] = trio.TASK_STATUS_IGNORED,
+    task_status: Any = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Until cancelled. Starts with its address, since port 0 picks a free one.
 

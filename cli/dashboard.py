@@ -1,0 +1,49 @@
+"""`dashboard`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.options import Json, RpcUrl
+from cli.output import emit, warn
+from market.errors import InputError
+
+
+def dashboard(
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free one.")] = 8470,
+    host: Annotated[str, typer.Option(help="The IP address to listen on.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A DNS name to answer to, besides localhost."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Show this node's books: its vouchers, or its audits.")
+    ] = None,
+    rpc_url: RpcUrl = None,
+    as_json: Json = False,
+) -> None:
+    """Serve a web page and a JSON API over the ledger, until Ctrl-C."""
+    from node.config import NodeFiles, load_network
+    from node.home import Home
+    from node.web.address import HttpAddress
+
+    try:
+        address = HttpAddress.of(host, port)
+    except ValueError as error:
+        raise InputError(f"--host: {error}.") from None
+    home, files = Home.default(), NodeFiles.load(config) if config else None
+    network = load_network(home, files.config.network if files else None, rpc_url)
+
+    from node.web.dashboard.app import run_dashboard
+    from node.web.dashboard.sources import Sources
+
+    def announce(place: HttpAddress) -> None:
+        url = f"http://{place}/"
+        emit(as_json, {"url": url}, f"The dashboard is at {url} until you press Ctrl-C.")
+        if not place.is_loopback:
+            warn("It has no password. Whoever reaches it sees your jobs' names and curves.")
+
+    with suppress(KeyboardInterrupt):
+        run_dashboard(Sources.open(home, network, files), address, allow_host or (), announce)

@@ -1,0 +1,94 @@
+"""Puts the page, the API and the metrics on one server."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+import trio
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from ledger.books import BooksError, PaymentKind
+from market.errors import InputError
+from node.waiting import blocking, run_trio
+from node.web.address import HttpAddress
+from node.web.dashboard.routes import PREFIX, router
+from node.web.dashboard.sources import Sources
+from node.web.metrics import PATH, Reading, metrics_response
+from node.web.server import error_response, serve_http
+
+_PAGE = Path(__file__).parent.parent / "static"
+
+
+def run_dashboard(
+    sources: Sources,
+    address: HttpAddress,
+    names: Collection[str],
+    announce: Callable[[HttpAddress], None],
+) -> None:
+    """Until Ctrl-C."""
+
+    async def run() -> None:
+        await blocking(sources.posted.read)
+        async with trio.open_nursery() as nursery:
+            announce(await nursery.start(serve_http, build_app(sources), address, names))
+            nursery.start_soon(sources.lookout.run)
+
+    run_trio(run)
+
+
+def build_app(sources: Sources) -> FastAPI:
+    app = FastAPI(
+        title="Tensorbid dashboard",
+        version="1",
+        description="Read-only. Amounts are strings of base units, and times are Unix seconds.",
+        openapi_url=f"{PREFIX}/openapi.json",
+        # These pages would load scripts from other sites.
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.sources = sources
+    app.include_router(router)
+    app.add_route(PATH, partial(_metrics, sources), include_in_schema=False)
+    for expected in (RequestValidationError, HTTPException, InputError, BooksError):
+        app.add_exception_handler(expected, _explain)
+    app.mount("/", StaticFiles(directory=_PAGE, html=True))
+    return app
+
+
+async def _explain(_request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            first = error.errors()[0]
+            reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            return error_response(HTTPStatus.BAD_REQUEST, f"{first['loc'][1]}: {reason}.")
+        case HTTPException():
+            return error_response(error.status_code, error.detail)
+        case InputError():
+            return error_response(HTTPStatus.BAD_REQUEST, str(error))
+    return error_response(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+
+
+def _metrics(sources: Sources, _request: Request) -> Response:
+    return metrics_response(_readings(sources))
+
+
+def _readings(sources: Sources) -> Iterator[Reading]:
+    lookout, reports = sources.lookout, sources.books.reports
+    counts, totals = reports.counts(), reports.totals()
+    yield Reading("chain_up", "1 if the chain answers.", lookout.chain.state == "up")
+    yield Reading("chain_block", "The last block in the books.", reports.last_block() or 0)
+    yield Reading("verifiers_up", "1 if a verifier answers.", lookout.verifiers.state == "up")
+    if lookout.verifiers.state == "up":
+        yield Reading("market_miners_online", "Miners that are listed.", len(lookout.online))
+    yield Reading("market_jobs_total", "Jobs opened.", counts.jobs)
+    yield Reading("market_jobs_open", "Jobs that can still hire.", counts.open_jobs)
+    yield Reading("market_leases_total", "Leases opened.", counts.leases)
+    yield Reading("market_leases_open", "Leases not yet closed.", counts.open_leases)
+    yield Reading("market_slashes_total", "Leases slashed.", counts.slashes)
+    for kind in PaymentKind:
+        tokens = totals.of(kind) / 10**sources.network.decimals
+        yield Reading("market_payments_tokens_total", "Tokens moved.", tokens, {"kind": kind.value})

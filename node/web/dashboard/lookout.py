@@ -1,0 +1,79 @@
+"""Asks the chain and the verifiers in the background, so that no request waits for either."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import trio
+
+from ledger.books import Books
+from ledger.contracts import MarketView
+from market.errors import TensorbidError
+from market.listings import Resource, Supply
+from node.web.dashboard.answers import Source
+
+log = logging.getLogger(__name__)
+
+_LEAST_POLL_SECONDS = 0.5
+_POLLS_BETWEEN_SURVEYS = 10
+
+
+class Lookout:
+    def __init__(self, books: Books, view: MarketView, survey: Callable[[], Supply | None]) -> None:
+        self.chain = Source()
+        self.verifiers = Source()
+        self.head: int | None = None
+        """The block that the books are catching up with."""
+        self.online: dict[str, Resource] = {}
+        """Cheapest first. Empty while no verifier answers."""
+        self._books = books
+        self._view = view
+        self._survey = survey
+
+    async def run(self) -> None:
+        poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_repeat, self.look_at_chain, poll)
+            nursery.start_soon(_repeat, self.ask_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+
+    def look_at_chain(self) -> None:
+        self.chain = _attempt(self._catch_up, self.chain)
+        self.head = None
+
+    def ask_verifiers(self) -> None:
+        self.verifiers = _attempt(self._list_miners, self.verifiers)
+        if self.verifiers.state == "down":
+            self.online = {}
+
+    def _catch_up(self) -> None:
+        if self.chain.state != "up":
+            # The books are also a poster's or a node's, and another chain's blocks would undo them.
+            self._view.validate_deployment()
+            self.head = self._view.chain.height()
+        self._books.catch_up(self._view)
+
+    def _list_miners(self) -> None:
+        supply = self._survey()
+        if supply is None:
+            raise TensorbidError(
+                "No verifier answers. Check the verifiers in network.toml, or start the local ones "
+                "with `tensorbid testnet up`."
+            )
+        self.online = {each.listing.message.miner: each for each in supply.resources}
+
+
+async def _repeat(look: Callable[[], None], seconds: float) -> None:
+    while True:
+        # Each write to the books is atomic, so Ctrl-C need not wait for a long catch-up.
+        await trio.to_thread.run_sync(look, abandon_on_cancel=True)  # type: ignore[call-arg]
+        await trio.sleep(seconds)
+
+
+def _attempt(look: Callable[[], None], before: Source) -> Source:
+    try:
+        look()
+    except TensorbidError as error:
+        if before.state != "down":
+            log.warning("%s", error)
+        return Source(state="down", error=str(error), answered=before.answered)
+    return Source(state="up", answered=int(time.time()))

@@ -1,0 +1,116 @@
+"""Answers about the network, its miners and any account."""
+
+from collections.abc import Iterable
+
+from ledger.books import Books, PaymentKind
+from market.auction import Reputation
+from market.listings import Resource
+from node.web.dashboard import answers
+from node.web.dashboard.paging import Paging
+from node.web.dashboard.sources import Sources
+
+
+def describe_network(sources: Sources) -> answers.Network:
+    network, lookout, reports = sources.network, sources.lookout, sources.books.reports
+    totals = reports.totals()
+    return answers.Network(
+        chain_id=network.chain_id,
+        market=network.market,
+        token=answers.Token(
+            address=network.token, symbol=network.symbol, decimals=network.decimals
+        ),
+        committee=list(network.committee),
+        threshold=network.threshold,
+        confirmations=network.confirmations,
+        node=sources.node,
+        chain=lookout.chain,
+        verifiers=lookout.verifiers,
+        block=reports.last_block(),
+        head=lookout.head,
+        miners_online=len(lookout.online) if lookout.verifiers.state == "up" else None,
+        **reports.counts()._asdict(),
+        paid=totals.of(PaymentKind.PAY),
+        fees=totals.of(PaymentKind.FEE),
+        in_escrow=totals.in_escrow,
+        staked=totals.stake + totals.bonded,
+        slashed=totals.slashed,
+        earning_since=_earning_since(sources.books, None),
+    )
+
+
+def list_miners(sources: Sources, paging: Paging) -> answers.Page[answers.Miner]:
+    books, online = sources.books, sources.lookout.online
+
+    def take(start: int, stop: int) -> list[str]:
+        listed = list(online)[start:stop]
+        skip, wanted = max(0, start - len(online)), stop - start - len(listed)
+        return listed + books.reports.miners(online.keys(), skip, wanted)
+
+    miners, cursor = paging.of_list(take)
+    records = books.reputations(miners)
+    items = [_miner(miner, records.get(miner), online.get(miner)) for miner in miners]
+    return answers.Page[answers.Miner](items=items, next=cursor)
+
+
+def describe_account(sources: Sources, address: str) -> answers.Account:
+    books, resource = sources.books, sources.lookout.online.get(address)
+    totals, record = books.reports.totals(address), books.reputations([address]).get(address)
+    is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
+    return answers.Account(
+        address=address,
+        claimable=totals.credit,
+        vouchered=sum(_vouchered(books, address)),
+        earned=totals.earned,
+        refunded=totals.of(PaymentKind.REFUND),
+        claimed=totals.of(PaymentKind.CLAIM),
+        escrowed=totals.of(PaymentKind.ESCROW),
+        stake=totals.stake,
+        bonded=totals.bonded,
+        slashed=totals.slashed,
+        earning_since=_earning_since(books, address),
+        miner=_miner(address, record, resource) if is_miner else None,
+        is_verifier=address in sources.network.committee,
+    )
+
+
+def list_earnings(sources: Sources, account: str | None, edges: range) -> answers.Earnings:
+    pay = sources.books.reports.series(PaymentKind.PAY, account, edges)
+    fees = sources.books.reports.series(PaymentKind.FEE, account, edges)
+    periods = [
+        answers.Period(start=start, pay=paid, fees=fee)
+        for start, paid, fee in zip(edges[:-1], pay, fees, strict=True)
+    ]
+    return answers.Earnings(step=edges.step, periods=periods)
+
+
+def _miner(address: str, record: Reputation | None, resource: Resource | None) -> answers.Miner:
+    record, listing = record or Reputation(), None
+    if resource is not None:
+        told = resource.listing.message
+        listing = answers.Listing(
+            device=told.device,
+            memory=told.memory,
+            speed=told.speed,
+            price=told.rate,
+            stake=resource.stake,
+        )
+    return answers.Miner(
+        address=address, finished=record.finished, slashed=record.slashed, listing=listing
+    )
+
+
+def _earning_since(books: Books, account: str | None) -> int | None:
+    times = (books.reports.first_time(kind, account) for kind in (PaymentKind.PAY, PaymentKind.FEE))
+    return min(filter(None, times), default=None)
+
+
+def _vouchered(books: Books, wallet: str) -> Iterable[int]:
+    """For each of its open leases, what redeeming the vouchers at hand would add."""
+    for lease in books.vouched_leases():
+        if lease.bid.wallet == wallet:
+            vouchers = books.vouchers(lease.id, final=False).values()
+            counts = sorted((voucher.message.earned for voucher in vouchers), reverse=True)
+            if len(counts) >= lease.terms.threshold:
+                totals = books.reports.lease_totals({lease.id: lease.bid.job})[lease.id]
+                owed = counts[lease.terms.threshold - 1] * lease.bid.price
+                yield max(0, owed - totals.of(PaymentKind.PAY))

@@ -1,0 +1,84 @@
+"""The jobs that this home has posted on one network. Only their folders hold names and curves."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from market.errors import TensorbidError
+from market.messages import Terms
+from market.record import Digest
+from market.signing import Domain
+from node.home import Home
+from node.poster.folder import JobFolder, JobState, Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Posted:
+    name: str
+    created: int
+    terms: Terms
+    rounds: int
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class _Seen:
+    stamp: int
+    posted: Posted | None
+    """None if the job is another network's, or cannot be read."""
+
+
+class PostedJobs:
+    def __init__(self, home: Home, domain: Domain) -> None:
+        self._folder = home.jobs
+        self._domain = domain
+        self._seen: dict[Digest, _Seen] = {}
+        # Two looks at one job's lock would each take the other for the job's own process.
+        self._turn = threading.Lock()
+
+    def read(self) -> dict[Digest, Posted]:
+        """Newest first. Blocks, but reads again only the folders that may have changed."""
+        with self._turn:
+            self._seen = {
+                job: self._look(job, stamp) for job, stamp in _stamps(self._folder).items()
+            }
+            found = [(job, seen.posted) for job, seen in self._seen.items() if seen.posted]
+        return dict(sorted(found, key=lambda pair: (pair[1].created, pair[0]), reverse=True))
+
+    def _look(self, job: Digest, stamp: int) -> _Seen:
+        seen = self._seen.get(job)
+        if seen is not None and seen.stamp == stamp and not _may_change_unseen(seen.posted):
+            return seen
+        try:
+            return _Seen(stamp, self._load(JobFolder(self._folder / job)))
+        except FileNotFoundError:
+            return _Seen(-1, None)
+        except (TensorbidError, OSError) as error:
+            log.warning("%s", error)
+            return _Seen(stamp, None)
+
+    def _load(self, folder: JobFolder) -> Posted | None:
+        record = folder.record()
+        if record.network.domain != self._domain:
+            return None
+        progress = folder.current_progress()
+        return Posted(record.name, record.created, record.terms, record.rounds, progress)
+
+
+def _may_change_unseen(posted: Posted | None) -> bool:
+    """A process that is killed pauses its job, and writes nothing."""
+    return posted is not None and posted.progress.state in (JobState.OPEN, JobState.RUNNING)
+
+
+def _stamps(jobs: Path) -> dict[Digest, int]:
+    """When each job last stored its progress."""
+    stamps = {}
+    for folder in jobs.glob("0x*"):
+        try:
+            stamps[folder.name] = (folder / "progress.json").stat().st_mtime_ns
+        except OSError:
+            stamps[folder.name] = 0
+    return stamps

@@ -1,0 +1,51 @@
+"""All that the dashboard reads."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from ledger.books import Books
+from ledger.keys import stated_address
+from market.errors import InputError
+from market.network import Network
+from node.config import NodeFiles
+from node.connection import books_schema, open_books, open_view
+from node.home import Home
+from node.net.survey import survey
+from node.web.dashboard.answers import Node
+from node.web.dashboard.lookout import Lookout
+from node.web.dashboard.posted import PostedJobs
+
+
+@dataclass(frozen=True)
+class Sources:
+    network: Network
+    books: Books
+    lookout: Lookout
+    posted: PostedJobs
+    node: Node | None
+
+    @classmethod
+    def open(cls, home: Home, network: Network, files: NodeFiles | None = None) -> Self:
+        """With a node's books, or else the home's own. It waits for neither chain nor peer."""
+        node = None if files is None else _describe(files)
+        if files is None or files.config.books is None:
+            books = open_books(home.poster_data if files is None else files.data, network)
+        elif node is not None and node.address is not None:
+            books = Books(books_schema(files.config.books, network, node.address))
+        else:
+            raise InputError(
+                f"{files.keystore} does not state its address, by which the node's books are "
+                "found. Leave out --config."
+            )
+        lookout = Lookout(books, open_view(home, network), partial(survey, network, home))
+        return cls(network, books, lookout, PostedJobs(home, network.domain), node)
+
+    @property
+    def is_verifiers(self) -> bool:
+        return self.node is not None and self.node.role == "verifier"
+
+
+def _describe(files: NodeFiles) -> Node:
+    address = stated_address(files.keystore)
+    return Node(role=files.config.role, address=address, wallet=files.config.wallet or address)

@@ -1,0 +1,100 @@
+// One view serves any address, be it a wallet, a miner, a verifier or a poster.
+
+import { Refusal, ask } from "./api.js";
+import { html } from "./dom.js";
+import { earningsCard } from "./earnings.js";
+import { exactAmount, shortHex, sum } from "./format.js";
+import {
+  amount, badge, card, code, facts, hasMoney, heading, pager, quiet, tile, tiles,
+} from "./parts.js";
+import {
+  jobsTable, leasesTable, memory, paymentsTable, presence, record, speed,
+} from "./tables.js";
+
+function lookUp(typed, fault) {
+  const about = "Paste any address to see what it can claim. No key is needed.";
+  return ["Wallet", [heading("Wallet", about), form(typed, fault)]];
+}
+
+function form(typed, fault) {
+  return html("form", { class: "lookup", role: "search" },
+    html("label", { for: "address" }, "Address"),
+    html("input", {
+      id: "address", value: typed, placeholder: "0x…", required: true, maxlength: 100,
+      autocomplete: "off", autocapitalize: "off", spellcheck: "false",
+      "aria-invalid": fault && "true", "aria-describedby": fault && "fault",
+    }),
+    html("button", null, "Look up"),
+    fault && html("p", { id: "fault", class: "bad", role: "alert" }, fault));
+}
+
+function claimCard(found, network) {
+  const command = `cast send ${network.market} "claim(address)" ${found.address}`;
+  return html("section", { class: "card claim" },
+    html("h2", null, "Can claim now"),
+    html("p", { class: "value" }, amount(found.claimable, exactAmount)),
+    BigInt(found.vouchered) > 0n && html("p", null,
+      amount(found.vouchered), " more is vouched for on open leases."),
+    BigInt(found.claimable) > 0n
+      ? html("p", { class: "quiet" }, "On its node, run ", code("tensorbid rewards claim"),
+        ". Anyone may claim for it, and only this address is paid: ", code(command))
+      : html("p", { class: "quiet" }, "Pay is credited here when a lease is settled."));
+}
+
+function minerCard({ miner, ...found }, network) {
+  const { listing } = miner;
+  return card("Miner", presence(miner, network), facts(
+    ["Record", record(miner)],
+    listing && ["Device", `${listing.device}, ${memory(listing)}`],
+    listing && ["Speed", speed(listing)],
+    listing && hasMoney() && ["Price of 10¹² ops", amount(listing.price)],
+    hasMoney() && ["Slashed", amount(found.slashed)]));
+}
+
+async function lists(address, options) {
+  const page = (path, filter) => ask(path, { [filter]: address, cursor: options[path], limit: 10 });
+  const [leases, jobs, payments] = await Promise.all([
+    page("leases", "miner"), page("jobs", "poster"), hasMoney() && page("payments", "account"),
+  ]);
+  return [
+    leases.items.length > 0 && card("Leases", quiet("Their pay goes to the miner's wallet"),
+      leasesTable(leases.items, "miner"), pager("leases", leases)),
+    jobs.items.length > 0 && card("Jobs posted", null, jobsTable(jobs.items), pager("jobs", jobs)),
+    payments && card("Payments", null, paymentsTable(payments.items), pager("payments", payments)),
+  ];
+}
+
+export async function account(network, { name, options }) {
+  const typed = options.address ?? name ?? network.node?.wallet;
+  if (!typed) return lookUp("");
+  let found;
+  try {
+    found = await ask(`accounts/${encodeURIComponent(typed)}`);
+  } catch (error) {
+    if (!(error instanceof Refusal) || error.status >= 500) throw error;
+    const reason = error.status === 400 && error.message.replace(/^address: /, "");
+    return lookUp(typed, reason || "That is not an address, which is 0x and 40 hex digits.");
+  }
+  const { address, miner, earning_since: since } = found;
+  const [earnings, rest] = await Promise.all([
+    since !== null && earningsCard(since, address), lists(address, options),
+  ]);
+  const role = miner ? "Miner" : found.is_verifier ? "Verifier" : "Wallet";
+  const holds = (...keys) => hasMoney() && sum(keys.map((key) => found[key])) > 0n;
+  const paysElsewhere = miner && !holds("earned", "refunded", "vouchered");
+  return [`${role} ${shortHex(address)}`, [
+    heading(role, html("span", { class: "hex whole" }, address),
+      [network.node?.wallet, network.node?.address].includes(address) && badge("This node")),
+    form(address),
+    hasMoney() && !paysElsewhere && claimCard(found, network),
+    tiles(
+      holds("earned") && tile("Earned", amount(found.earned), "pay and fees"),
+      holds("earned", "refunded") && tile("Claimed", amount(found.claimed), "already paid out"),
+      holds("escrowed") && tile("Escrowed", amount(found.escrowed), [amount(found.refunded), " refunded"]),
+      holds("stake", "bonded") && tile("Free stake", amount(found.stake), "can be withdrawn"),
+      holds("stake", "bonded") && tile("Bonded", amount(found.bonded), "locked by open leases")),
+    miner && minerCard(found, network),
+    earnings,
+    rest,
+  ]];
+}

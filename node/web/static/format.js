@@ -1,0 +1,61 @@
+// Amounts arrive as strings of base units, and are only ever read as BigInt.
+
+const LOCALE = "en";
+const relative = new Intl.RelativeTimeFormat(LOCALE);
+const SPANS = [["year", 31_536_000], ["day", 86_400], ["hour", 3600], ["minute", 60]];
+
+export const token = { symbol: "", decimals: 0, address: null };
+
+// As many digits as there are, so that it can be typed back.
+export function exactAmount(units) {
+  const [whole, fraction] = split(units);
+  return join(String(whole), fraction);
+}
+
+// Four significant digits, or two decimals if that is more. Cut, so it never overstates.
+export function shortAmount(units) {
+  const [whole, fraction] = split(units);
+  const digits = whole ? Math.max(2, 4 - String(whole).length) : fraction.search(/[1-9]|$/) + 4;
+  return join(whole.toLocaleString(LOCALE), fraction.slice(0, digits));
+}
+
+function split(units) {
+  const one = 10n ** BigInt(token.decimals);
+  return [BigInt(units) / one, String(BigInt(units) % one).padStart(token.decimals, "0")];
+}
+
+function join(whole, fraction) {
+  const digits = fraction.replace(/0+$/, "");
+  return digits ? `${whole}.${digits}` : whole;
+}
+
+export const sum = (amounts) => amounts.reduce((total, amount) => total + BigInt(amount), 0n);
+
+export const count = (number) => number.toLocaleString(LOCALE);
+
+export const counted = (number, one, many = `${one}s`) =>
+  `${count(number)} ${number === 1 ? one : many}`;
+
+export const figure = (number) => number.toLocaleString(LOCALE, { maximumSignificantDigits: 4 });
+
+export const percent = (share) =>
+  share.toLocaleString(LOCALE, { style: "percent", maximumFractionDigits: 1 });
+
+export const shortHex = (hex) => `${hex.slice(0, 6)}…${hex.slice(-4)}`;
+
+export function duration(seconds) {
+  if (seconds < 59.5) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const [whole, minutes] = [Math.round(seconds), Math.round(seconds / 60)];
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+export function moment(seconds, parts = { dateStyle: "medium", timeStyle: "medium" }) {
+  return new Date(seconds * 1000).toLocaleString(undefined, parts);
+}
+
+export function fromNow(seconds) {
+  const ahead = seconds - Date.now() / 1000;
+  const [unit, length] = SPANS.find(([, each]) => Math.abs(ahead) >= each) ?? [];
+  return unit ? relative.format(Math.trunc(ahead / length), unit) : "just now";
+}
