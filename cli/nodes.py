@@ -1,5 +1,7 @@
+from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,15 +14,20 @@ from cli.options import (
     open_node,
     parse_address,
     unlock,
+    unlock_node,
 )
-from cli.output import emit, note, set_up_logging, warn
+from cli.output import emit, emit_json, note, say, set_up_logging, warn
 
-app = typer.Typer(name="node", help="Run a miner or a verifier.")
+if TYPE_CHECKING:
+    from node.config import NodeFiles
+
+app = typer.Typer(name="node", help="Run a miner, a verifier or a relay.")
 
 
 class Role(StrEnum):
     MINER = "miner"
     VERIFIER = "verifier"
+    RELAY = "relay"
 
 
 @app.command()
@@ -40,7 +47,7 @@ def init(
     from node.home import Home
 
     path = config or Home.default().node_config
-    if wallet is None and role is not Role.VERIFIER and not path.exists():
+    if wallet is None and role in (None, Role.MINER) and not path.exists():
         raise InputError("A miner needs an address for its rewards. Give it with --wallet.")
     given = {"wallet": wallet and parse_address(wallet), "role": role, "listen": listen}
     files = init_node(path, {key: str(value) for key, value in given.items() if value is not None})
@@ -52,13 +59,26 @@ def init(
         "config": str(files.path),
         "keystore": str(files.keystore),
     }
-    if files.config.role == "verifier":
+    if files.config.role != "miner":
         from node.party import node_peer
 
         value["peer"] = node_peer(unlock(files.keystore, None), files.config.listen)
     emit(as_json, value, value)
+    note(_next_steps(files, str(address)))
+
+
+def _next_steps(files: "NodeFiles", address: str) -> str:
+    from market.errors import InputError
+    from node.config import load_network
+    from node.home import Home
+
+    with suppress(InputError):
+        if not load_network(Home.default(), files.config.network).has_chain:
+            return f"Next, have {address} listed in network.toml, and run `tensorbid node run`."
+    if files.config.role == "relay":
+        return "Next, list the peer under bootstrap in network.toml, and run `tensorbid node run`."
     stake = "`tensorbid stake add AMOUNT` and " if files.config.role == "miner" else ""
-    note(
+    return (
         f"Next, send {address} gas and tokens (on a testnet, `tensorbid testnet faucet {address}`)."
         f"\nThen run {stake}`tensorbid node run`."
     )
@@ -66,23 +86,39 @@ def init(
 
 @app.command()
 def run(
+    wallet: Annotated[
+        str | None, typer.Option(help="The address that rewards go to, if there is no config yet.")
+    ] = None,
     config: Config = None,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Run the node until Ctrl-C."""
-    from node.service import run_node
+    """Run the node. At Ctrl-C a miner finishes its task and leaves; a second stops it at once."""
+    from node.config import NodeFiles, init_node, load_network
+    from node.funds import money_troubles
+    from node.home import Home
+    from node.service import run_node, run_relay
 
-    set_up_logging(timed=True)
-    files, connection = open_node(config, rpc_url, keystore, password_file)
-    address = connection.key.address
-    stake = connection.view.stake_of(address)
-    if files.config.role == "miner" and not stake.free + stake.bonded:
-        warn("This miner has no stake, so it cannot bid. Add some with `tensorbid stake add`.")
-    run_node(files, connection)
-    emit(as_json, {"address": address, "running": False}, "Stopped.")
+    set_up_logging(unattended=True)
+    path = config or Home.default().node_config
+    values: dict[str, object] = {"wallet": parse_address(wallet)} if wallet is not None else {}
+    files = init_node(path, values, with_key=False) if values else NodeFiles.load(path)
+    # A node that has run before may have stake, and a new key would hide the loss of the old.
+    if keystore is None and not files.keystore.exists() and not files.data.exists():
+        init_node(path, {})
+        note(f"Made the node's key, {files.keystore}. Back it up with the password beside it.")
+    if files.config.role == "relay":
+        key = unlock_node(files, keystore, password_file)
+        run_relay(files, load_network(Home.default(), files.config.network), key)
+    else:
+        files, connection = open_node(config, rpc_url, keystore, password_file)
+        key = connection.key
+        for trouble in money_troubles(files.config, connection.view, key.address):
+            warn(trouble)
+        run_node(files, connection)
+    emit(as_json, {"address": key.address, "running": False}, "Stopped.")
 
 
 @app.command()
@@ -93,22 +129,59 @@ def status(
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show whether the node is running, and its gas, stake and leases."""
-    from market.amounts import format_amount
-    from node.status import read_status
+    """Show what the node has done and earned, and any trouble."""
+    from cli.nodeview import show_status
+    from ledger.chain import ChainError
+    from node.config import NodeFiles, load_network
+    from node.connection import Connection
+    from node.home import Home
+    from node.report import Report, make_report
 
-    files, connection = open_node(config, rpc_url, keystore, password_file)
-    address, show = connection.key.address, connection.network.show
-    stake, gas = connection.view.stake_of(address), connection.view.chain.gas_balance(address)
-    live = read_status(files.data)
-    who = {"role": files.config.role, "address": address, "wallet": files.payout(address)}
-    facts = ("peer", "arithmetic", "verifiers", "leases", "trouble")
-    doing = {fact: getattr(live, fact) if live else None for fact in facts}
-    pid = live.process.pid if live else None
-    money = {"gas": str(gas), "stake": str(stake.free), "bonded": str(stake.bonded)}
-    shown = {"gas": format_amount(gas, 18), "stake": show(stake.free), "bonded": show(stake.bonded)}
-    emit(
-        as_json,
-        {**who, "running": live is not None, "pid": pid, **doing, **money},
-        {**who, "running": f"yes, as process {pid}" if live else "no", **doing, **shown},
-    )
+    home = Home.default()
+    files = NodeFiles.load(config or home.node_config)
+    network = load_network(home, files.config.network, rpc_url)
+    key, report = unlock_node(files, keystore, password_file), Report()
+    try:
+        if files.config.role != "relay":
+            connection = Connection.open(home, network, key, files.data, files.config.books)
+            report = make_report(files, connection)
+    except ChainError as error:
+        report = Report(troubles=(str(error),))
+    show_status(as_json, files, network, key.address, report)
+
+
+@app.command()
+def doctor(
+    config: Config = None,
+    rpc_url: RpcUrl = None,
+    keystore: Keystore = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Check all that the node needs, and give the fix for each failure."""
+    from dataclasses import asdict
+
+    from node.doctor import Doctor
+    from node.home import Home
+
+    home, findings = Home.default(), []
+    open_key = partial(unlock_node, keystore=keystore, password_file=password_file)
+    for finding in Doctor(home, config or home.node_config, rpc_url, open_key).examine():
+        findings.append(finding)
+        (note if as_json else say)(f"{finding.check:<12}  {finding.state:<7}  {finding.detail}")
+    is_well = all(finding.state != "failed" for finding in findings)
+    if as_json:
+        emit_json({"ok": is_well, "checks": [asdict(finding) for finding in findings]})
+    raise typer.Exit(0 if is_well else 1)
+
+
+@app.command()
+def unit(config: Config = None, as_json: Json = False) -> None:
+    """Print a systemd unit that keeps the node running."""
+    from node.config import NodeFiles
+    from node.home import Home
+    from node.unit import systemd_unit
+
+    home = Home.default()
+    text = systemd_unit(home, NodeFiles.load(config or home.node_config))
+    emit(as_json, {"unit": text}, text.rstrip())

@@ -52,13 +52,19 @@ def open_node(
     home = Home.default()
     files = NodeFiles.load(config or home.node_config)
     network = load_network(home, files.config.network, rpc_url)
+    key = unlock_node(files, keystore, password_file)
+    return files, Connection.open(home, network, key, files.data, files.config.books)
+
+
+def unlock_node(
+    files: "NodeFiles", keystore: Path | None, password_file: Path | None
+) -> "LocalAccount":
     if keystore is None and not files.keystore.exists():
         raise InputError(
             f"The node has no key at {files.keystore}. Restore it, or make one with "
             f"`tensorbid node init --config {files.path}`."
         )
-    key = unlock(keystore or files.keystore, password_file)
-    return files, Connection.open(home, network, key, files.data, files.config.books)
+    return unlock(keystore or files.keystore, password_file)
 
 
 def open_poster(

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from market.network import Tariff
 
 _OWN_LOGGERS = ("cli", "ledger", "node")
+_REPEAT_SECONDS = 600
 
 
 @cache
@@ -85,10 +87,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     return made
 
 
-def set_up_logging(*, timed: bool = False) -> None:
+def set_up_logging(*, unattended: bool = False) -> None:
+    """An `unattended` process times its lines, and keeps repeats and libraries out of its log."""
     handler = _Notes()
-    handler.setFormatter(logging.Formatter("%(asctime)s " * timed + "%(message)s", "%F %T"))
+    # systemd's journal times them itself.
+    is_timed = unattended and "JOURNAL_STREAM" not in os.environ
+    handler.setFormatter(logging.Formatter("%(asctime)s " * is_timed + "%(message)s", "%F %T"))
     is_debugging = os.environ.get("TENSORBID_DEBUG") == "1"
+    if unattended and not is_debugging:
+        handler.addFilter(_NoRepeats())
+        # Libraries log what they recover from. Whatever matters reaches us as an exception.
+        logging.captureWarnings(True)
+        logging.getLogger().addHandler(logging.NullHandler())
     for name in _OWN_LOGGERS:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
@@ -97,7 +107,24 @@ def set_up_logging(*, timed: bool = False) -> None:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(self.format(record), "yellow" if record.levelno >= logging.WARNING else None)
+        # A node whose terminal has closed must still get to leave its leases.
+        with suppress(OSError):
+            note(self.format(record), "yellow" if record.levelno >= logging.WARNING else None)
+
+
+class _NoRepeats(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        since, message = record.created - _REPEAT_SECONDS, record.getMessage()
+        self._said = {said: when for said, when in list(self._said.items()) if when > since}
+        is_new = message not in self._said
+        self._said.setdefault(message, record.created)
+        return is_new
 
 
 def _plain(text: str) -> str:

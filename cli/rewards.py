@@ -18,6 +18,7 @@ def show(
     from node.rewards import claimable_rewards, wallet_holdings
 
     files, connection = open_node(config, rpc_url, keystore, password_file)
+    connection.require_chain()
     wallet = files.payout(connection.key.address)
     claimable = claimable_rewards(connection, wallet)
     balance, confirming = wallet_holdings(connection, wallet)
@@ -37,6 +38,7 @@ def claim(
     from node.rewards import claim_rewards, wallet_holdings
 
     files, connection = open_node(config, rpc_url, keystore, password_file)
+    connection.require_chain()
     wallet = files.payout(connection.key.address)
     claimed = claim_rewards(connection, wallet)
     amounts = {"claimed": claimed, "balance": wallet_holdings(connection, wallet)[0]}

@@ -23,6 +23,7 @@ def add(
 ) -> None:
     """Stake tokens that the node's key holds."""
     _, connection = open_node(config, rpc_url, keystore, password_file)
+    connection.require_chain()
     units = connection.network.parse(amount)
     if not units:
         raise InputError("There is nothing to stake. Give an amount above zero.")
@@ -41,6 +42,7 @@ def withdraw(
 ) -> None:
     """Return stake that no lease has bonded to the node's key."""
     _, connection = open_node(config, rpc_url, keystore, password_file)
+    connection.require_chain()
     free, show = connection.view.stake_of(connection.key.address).free, connection.network.show
     units = free if amount is None else connection.network.parse(amount)
     if units > free:

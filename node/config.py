@@ -24,11 +24,12 @@ from market.settings import (
     validate_settings,
 )
 from node.home import Home
+from node.net.places import LOOPBACK as LOOPBACK
+from node.net.places import TCP_ADDRESS
 from node.net.presence import LEAST_BANDWIDTH, Presence
+from node.web.address import HttpAddressText
 from node.worker.profiles import Profile
 
-LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-TCP_ADDRESS = r"^/(ip4|ip6|dns4|dns6)/[^/\s]+/tcp/\d{1,5}$"
 LEAST_WORKER_MEMORY = 512 << 20
 _UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
 _MINERS_KEYS = {"min_rate", "hours", "trusted_verifiers", "blocked_posters", "claim"}
@@ -125,6 +126,8 @@ class NodeConfig(SettingsFile):
     keystore: RelativePath | None = None
     books: Annotated[str | None, Field(repr=False)] = None
     """The URL of a PostgreSQL database. By default the books are a file in the data folder."""
+    metrics: HttpAddressText | None = None
+    """Where Prometheus finds /metrics, such as "127.0.0.1:9464". By default, nowhere."""
     mining: bool = False
     mining_script: str | None = None
     limits: Limits = Limits()
@@ -196,7 +199,7 @@ class NodeFiles:
         )
 
 
-def init_node(path: Path, values: dict[str, object]) -> NodeFiles:
+def init_node(path: Path, values: dict[str, object], *, with_key: bool = True) -> NodeFiles:
     """Write the config and make the node's key. What already exists is kept."""
     if path.exists():
         files = NodeFiles.load(path)
@@ -211,7 +214,7 @@ def init_node(path: Path, values: dict[str, object]) -> NodeFiles:
         written |= {key: value for key, value in values.items() if isinstance(value, dict)}
         write_file(path, tomli_w.dumps(written).encode())
         files = NodeFiles.load(path)
-    if not files.keystore.exists():
+    if with_key and not files.keystore.exists():
         save_key(new_key(), files.keystore, password=None)
     return files
 

@@ -1,11 +1,19 @@
 """What a node has earned, and getting it into its wallet. Every call blocks."""
 
+from fractions import Fraction
+
 from ledger.chain import RevertedError
 from ledger.contracts import Event
 from market.lease import Lease
+from market.load import worth_claiming
 from market.messages import Voucher
 from market.signing import Signed
+from node.config import Claiming
 from node.connection import Connection
+from node.funds import gas_price
+
+CLAIM_GAS = 60_000
+"""About what a claim uses when it pays a wallet its first tokens. Later ones use less."""
 
 
 def claimable_rewards(connection: Connection, wallet: str) -> int:
@@ -28,10 +36,24 @@ def claim_rewards(connection: Connection, wallet: str) -> int:
     connection.account.flush()
     for lease in _open_leases(connection):
         secure_lease(connection, lease)
-    if not connection.view.credit(wallet):
+    return _claim_credit(connection, wallet, least=1)
+
+
+def claim_if_worthwhile(connection: Connection, wallet: str, claiming: Claiming) -> int:
+    """Leaves open leases alone: closing them credits their pay at the committee's expense."""
+    if not claiming.auto or not (credit := connection.view.credit(wallet)):
         return 0
-    # Another node with the same wallet may add to the credit, or claim it, in the meantime.
-    return _claimed(connection.view.events_of(connection.account.claim(wallet)), wallet)
+    if credit < (least := claim_threshold(connection, claiming)):
+        return 0
+    connection.account.flush()
+    return _claim_credit(connection, wallet, least)
+
+
+def claim_threshold(connection: Connection, claiming: Claiming) -> int:
+    """The least credit that is worth claiming at the present price of gas."""
+    coin_price = connection.network.parse(claiming.coin_price)
+    cost = CLAIM_GAS * gas_price(connection.view)
+    return worth_claiming(cost, coin_price, Fraction(str(claiming.gas_share)))
 
 
 def secure_lease(connection: Connection, lease: Lease) -> None:
@@ -48,6 +70,13 @@ def secure_lease(connection: Connection, lease: Lease) -> None:
             raise
 
 
+def _claim_credit(connection: Connection, wallet: str, least: int) -> int:
+    if connection.view.credit(wallet) < least:
+        return 0
+    # Another node with the same wallet may add to the credit, or claim it, in the meantime.
+    return _claimed(connection.view.events_of(connection.account.claim(wallet)), wallet)
+
+
 def _claimed(events: list[Event], wallet: str) -> int:
     claims = (event.values for event in events if event.name == "Claimed")
     return sum(claim["amount"] for claim in claims if claim["account"] == wallet)
@@ -55,8 +84,8 @@ def _claimed(events: list[Event], wallet: str) -> int:
 
 def _open_leases(connection: Connection) -> list[Lease]:
     connection.books.follow(connection.view)
-    leases = connection.books.leases_of_miner(connection.key.address)
-    return [lease for lease in leases if lease.is_open]
+    leases = connection.books.open_leases()
+    return [lease for lease in leases if lease.bid.miner == connection.key.address]
 
 
 def _unredeemed(connection: Connection, lease: Lease) -> tuple[int, dict[str, Signed[Voucher]]]:

@@ -1,33 +1,40 @@
-"""Runs a miner or a verifier until it is told to stop."""
+"""Runs a node until it is told to stop."""
 
 import logging
 import os
 import shutil
 import signal
-from collections.abc import Callable
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import trio
+from eth_account.signers.local import LocalAccount
 from filelock import FileLock, Timeout
 
 from market.errors import InputError
 from market.files import write_file
 from market.lease import Lease
+from market.network import Network
 from node.cache import BlobCache
-from node.config import NodeConfig, NodeFiles
+from node.config import NodeFiles
 from node.connection import Connection
 from node.miner.miner import Miner
+from node.net.overlay import open_overlay
+from node.net.peers import Peers
 from node.party import Party, open_party
 from node.processes import ProcessId
-from node.status import NodeStatus, status_path
+from node.status import NodeStatus, RecentWarnings, last_status, status_path
 from node.verifier.verifier import Verifier
 from node.waiting import blocking, run_trio
 from node.worker.sandbox import sandbox_trouble
-from node.workers import open_workers
+from node.workers import open_workers, plan_slots
 
 log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 6
 
 
 class Role(Protocol):
@@ -36,12 +43,15 @@ class Role(Protocol):
     async def run(self) -> None: ...
 
 
-RoleFactory = Callable[[Party, NodeConfig, Path], Role]
-_ROLES: dict[str, RoleFactory] = {"miner": Miner, "verifier": Verifier}
+RoleFactory = Callable[[Party, NodeFiles], Role]
+_ROLES: dict[str, RoleFactory] = {
+    "miner": Miner,
+    "verifier": lambda party, files: Verifier(party, files.config, files.blobs),
+}
 
 
 def run_node(files: NodeFiles, connection: Connection, role: RoleFactory | None = None) -> None:
-    """Returns on SIGINT or SIGTERM. Open leases are taken up again at the next start."""
+    """Returns after SIGINT or SIGTERM. Leases that stay open are taken up at the next start."""
     if not files.config.sandbox:
         log.warning("The sandbox is off. Strangers' jobs run with this user's rights.")
     elif trouble := sandbox_trouble():
@@ -49,47 +59,148 @@ def run_node(files: NodeFiles, connection: Connection, role: RoleFactory | None 
             f"This machine has no sandbox: {trouble.rstrip('.')}. To run strangers' jobs without "
             f"one, set sandbox = false in {files.path}."
         )
-    lock = FileLock(files.data / "running.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"The node of {files.path} is already running. Stop it first.") from None
-    try:
-        run_trio(partial(_run_until_signal, files, connection, role or _ROLES[files.config.role]))
-    finally:
-        status_path(files.data).unlink(missing_ok=True)
-        lock.release()
+    service = _Service(files)
+    service.run(partial(service.serve, connection, role or _ROLES[files.config.role]))
 
 
-async def _run_until_signal(files: NodeFiles, connection: Connection, role: RoleFactory) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_serve, files, connection, role)
-            await anext(signals)
-            log.info("Stopping.")
-            nursery.cancel_scope.cancel()
+def run_relay(files: NodeFiles, network: Network, key: LocalAccount) -> None:
+    """Returns after SIGINT or SIGTERM."""
+    service = _Service(files)
+    service.run(partial(service.relay, network, key))
 
 
-async def _serve(files: NodeFiles, connection: Connection, make_role: RoleFactory) -> None:
-    config, blobs = files.config, files.data / "blobs"
-    cache = await blocking(BlobCache, files.data / "cache", config.limits.cache)
-    async with (
-        open_workers(
-            files.data / "workers",
-            sandbox=config.sandbox,
-            device=config.devices[0],
-            memory=config.limits.memory,
-            classes=config.classes,
-        ) as workers,
-        open_party(connection, workers, config.listen, cache=cache) as party,
-    ):
-        role = make_role(party, config, blobs)
-        if party.watch.trouble is None:
-            _sweep(blobs, {lease.bid.job for lease in party.watch.open_leases.values()})
-        party.nursery.start_soon(role.run)
-        ready = await workers.first.ready()
-        log.info("The %s %s is running: %s.", config.role, party.address, ready.arithmetic)
-        await _publish_status(files, party, role, ready.arithmetic)
+class _Service:
+    def __init__(self, files: NodeFiles) -> None:
+        self._files = files
+        self._process = ProcessId.of(os.getpid())
+        self._warnings = RecentWarnings()
+        self._miner: Miner | None = None
+        self._published: NodeStatus | None = None
+        # A thread that waits for the chain cannot be cancelled. Its journal makes leaving it safe.
+        self._last_resort = threading.Timer(_EXIT_SECONDS, self._exit)
+
+    def run(self, serve: Callable[[], Awaitable[None]]) -> None:
+        files = self._files
+        try:
+            lock = FileLock(files.data / "running.lock", blocking=False).acquire()
+        except Timeout:
+            raise InputError(
+                f"The node of {files.path} is already running. Stop it first."
+            ) from None
+        with lock, self._warnings.recording():
+            if last_status(files.data):
+                log.warning("The last run ended without being stopped, as in a crash or power cut.")
+            try:
+                run_trio(partial(self._run_until_signal, serve))
+            finally:
+                self._last_resort.cancel()
+            status_path(files.data).unlink(missing_ok=True)
+
+    async def serve(self, connection: Connection, make_role: RoleFactory) -> None:
+        files, config = self._files, self._files.config
+        devices, memory = plan_slots(config)
+        cache = await blocking(BlobCache, files.data / "cache", config.limits.cache)
+        await blocking(shutil.rmtree, files.data / "workers", ignore_errors=True)
+        async with (
+            open_workers(
+                files.data / "workers",
+                sandbox=config.sandbox,
+                devices=devices,
+                memory=memory,
+                classes=config.classes,
+            ) as workers,
+            open_party(
+                connection, workers, config.listen, cache=cache, presence=files.presence
+            ) as party,
+        ):
+            role = make_role(party, files)
+            self._miner = role if isinstance(role, Miner) else None
+            if party.watch.trouble is None:
+                _sweep(files.blobs, {lease.bid.job for lease in party.watch.open_leases.values()})
+            if config.metrics:
+                await _expose_metrics(config.metrics, files, party)
+            party.nursery.start_soon(role.run)
+            arithmetic = (await workers.first.ready()).arithmetic
+            await workers.classes()
+            log.info("The %s %s is running: %s.", config.role, party.address, arithmetic)
+            while True:
+                await self._publish(self._status(party, role, arithmetic))
+                with trio.move_on_after(party.network.timing.poll):
+                    await party.watch.signal.changed()
+
+    async def relay(self, network: Network, key: LocalAccount) -> None:
+        files = self._files
+        async with open_overlay(key, network, files.config.listen, files.presence) as overlay:
+            log.info("The relay is running at %s.", overlay.peers.host.get_addrs()[0])
+            while True:
+                await self._publish(self._presence(overlay.peers, overlay.trouble))
+                await trio.sleep(network.timing.poll)
+
+    async def _run_until_signal(self, serve: Callable[[], Awaitable[None]]) -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(serve)
+                await anext(signals)
+                log.info("Stopping.")
+                if self._miner:
+                    await _drain(self._miner, self._files.config.limits.drain, signals)
+                self._last_resort.start()
+                nursery.cancel_scope.cancel()
+
+    def _exit(self) -> None:
+        """Workers and the idle script end by themselves when the node is gone."""
+        status_path(self._files.data).unlink(missing_ok=True)
+        os._exit(0)
+
+    def _status(self, party: Party, role: Role, arithmetic: str) -> NodeStatus:
+        miner = self._miner
+        troubles = [party.trouble, *(miner.troubles if miner else ())]
+        work = {
+            "hears_offers": party.gossip.has_listeners,
+            "arithmetic": arithmetic,
+            "leases": sum(role.serves(lease) for lease in party.watch.open_leases.values()),
+            "activity": miner.activity if miner else None,
+            "rate": miner.bidder.rate() if miner else None,
+        }
+        return self._presence(party.peers, *troubles).model_copy(update=work)
+
+    def _presence(self, peers: Peers, *troubles: str | None) -> NodeStatus:
+        return NodeStatus(
+            process=self._process,
+            peer=str(peers.host.get_addrs()[0]),
+            verifiers=peers.connected_verifiers,
+            trouble=" ".join(filter(None, troubles)) or None,
+            warnings=tuple(self._warnings.lines),
+        )
+
+    async def _publish(self, status: NodeStatus) -> None:
+        if status != self._published:
+            await blocking(write_file, status_path(self._files.data), status.encode())
+            self._published = status
+
+
+async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> None:
+    async def drain() -> None:
+        with trio.move_on_after(seconds) as waiting:
+            await miner.drain()
+        if waiting.cancelled_caught:
+            log.warning("limits.drain is up. The verifiers will close what leases are left.")
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(drain)
+        await anext(signals)
+        nursery.cancel_scope.cancel()
+
+
+async def _expose_metrics(address: str, files: NodeFiles, party: Party) -> None:
+    # A node with no metrics does not load the HTTP server.
+    from node.web.metrics import serve_metrics
+    from node.web.readings import party_readings
+
+    read = partial(party_readings, party, files.config.role, files.payout(party.address))
+    place = await party.nursery.start(serve_metrics, address, read)
+    log.info("Metrics are at http://%s/metrics.", place)
 
 
 def _sweep(blobs: Path, live_jobs: set[str]) -> None:
@@ -97,21 +208,3 @@ def _sweep(blobs: Path, live_jobs: set[str]) -> None:
     for folder in blobs.glob("0x*"):
         if folder.name not in live_jobs:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-async def _publish_status(files: NodeFiles, party: Party, role: Role, arithmetic: str) -> None:
-    process, published = ProcessId.of(os.getpid()), None
-    while True:
-        status = NodeStatus(
-            process=process,
-            peer=str(party.peers.host.get_addrs()[0]),
-            arithmetic=arithmetic,
-            verifiers=party.peers.connected_verifiers,
-            hears_offers=party.gossip.has_listeners,
-            leases=sum(role.serves(lease) for lease in party.watch.open_leases.values()),
-            trouble=party.trouble,
-        )
-        if status != published:
-            await blocking(write_file, status_path(files.data), status.encode())
-            published = status
-        await party.watch.signal.changed()

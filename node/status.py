@@ -1,5 +1,10 @@
 """What a running node says about itself, in a file that other commands can read."""
 
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -7,27 +12,58 @@ from market.errors import PeerError
 from market.record import Record
 from node.processes import ProcessId
 
+_KEPT_WARNINGS = 5
+_LOGGERS = ("ledger", "node")
+
 
 class NodeStatus(Record):
     version: Literal[1] = 1
     process: ProcessId
     peer: str
-    arithmetic: str
     verifiers: int
     """How many of the network's other verifiers it is connected to."""
-    hears_offers: bool
-    leases: int
     trouble: str | None
+    hears_offers: bool = False
+    arithmetic: str | None = None
+    leases: int = 0
+    activity: str | None = None
+    rate: int | None = None
+    warnings: tuple[str, ...] = ()
+    """The latest of this run, each with its time, since a trouble may be over by morning."""
+
+
+class RecentWarnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: deque[str] = deque(maxlen=_KEPT_WARNINGS)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(f"{time.strftime('%F %T')} {record.getMessage():.500}")
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        for name in _LOGGERS:
+            logging.getLogger(name).addHandler(self)
+        try:
+            yield
+        finally:
+            for name in _LOGGERS:
+                logging.getLogger(name).removeHandler(self)
 
 
 def status_path(data: Path) -> Path:
     return data / "status.json"
 
 
-def read_status(data: Path) -> NodeStatus | None:
-    """None unless the node is running."""
+def last_status(data: Path) -> NodeStatus | None:
+    """A node that is stopped removes its status. One that dies leaves it."""
     try:
-        status = NodeStatus.decode(status_path(data).read_bytes())
+        return NodeStatus.decode(status_path(data).read_bytes())
     except (FileNotFoundError, PeerError):
         return None
-    return status if status.process.find() else None
+
+
+def read_status(data: Path) -> NodeStatus | None:
+    """None unless the node is running."""
+    status = last_status(data)
+    return status if status and status.process.find() else None

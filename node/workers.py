@@ -1,41 +1,150 @@
-"""A node's workers: one for each arithmetic class, all but the first started only when needed."""
+"""A node's workers, in slots: one for each GPU and for each CPU thread that the operator allows."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
+
+import psutil
 
 from market.arithmetic import INEXACT, class_digest
 from market.errors import InputError
 from market.record import Digest
+from market.spec import Spec
+from node.config import LEAST_WORKER_MEMORY, NodeConfig
+from node.worker.calls import Ready
 from node.worker.client import Worker, WorkerError, open_worker
 from node.worker.profiles import Profile, portable_arithmetic
 
 _PROFILES: tuple[Profile, ...] = ("native", "portable")
+_AMPLE_MEMORY = 4 << 30
+"""By default a miner has no more workers than can each have this much."""
+_DEVICE_FILES = Path("/dev")
 
 
-class Workers:
-    def __init__(self, workers: dict[Profile, Worker], offered: Sequence[Profile]) -> None:
+class Slot:
+    """Computes one call at a time. It has a worker for each class, started when first needed."""
+
+    def __init__(
+        self,
+        device: str,
+        workers: dict[Profile, Worker],
+        offered: Sequence[Profile],
+        twin: "Slot | None",
+    ) -> None:
+        """A `twin` on the same device answers for this slot, which need not start to be known."""
+        self.device = device
+        self.leases = 0
+        self.workers = workers
         self.first = workers[offered[0]]
-        """Also does whatever gives the same answer in any class, such as merging."""
-        self.other = next((each for each in workers.values() if each is not self.first), None)
-        self._workers = workers
         self._offered = offered
+        self._twin = twin or self
+        for worker in workers.values():
+            worker.take_turns_with(self.first)
+
+    @property
+    def memory(self) -> int:
+        return self.first.memory or psutil.virtual_memory().total
+
+    async def ready(self) -> Ready:
+        return await self._twin.first.ready()
 
     async def classes(self) -> dict[str, Worker]:
         """By name, fastest first."""
-        return {await self._name(profile): self._workers[profile] for profile in self._offered}
+        return {await self._name(profile): self.workers[profile] for profile in self._offered}
 
-    async def of_class(self, wanted: Digest) -> Worker:
-        classes = await self.classes()
-        for name, worker in classes.items():
-            if wanted in (INEXACT, class_digest(name)):
-                return worker
-        raise WorkerError(f"the lease's arithmetic is not this node's ({'; '.join(classes)})")
+    async def find(self, wanted: Digest) -> Worker | None:
+        return _of_class(await self.classes(), wanted)
+
+    @contextmanager
+    def bound(self) -> Iterator[None]:
+        """For as long as a lease computes here."""
+        self.leases += 1
+        try:
+            yield
+        finally:
+            self.leases -= 1
 
     async def _name(self, profile: Profile) -> str:
         if profile == "portable":
             return str(portable_arithmetic())
-        return (await self._workers[profile].ready()).arithmetic
+        return (await self.ready()).arithmetic
+
+
+class Workers:
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.first = slots[0].first
+        """Also does whatever gives the same answer in any class, such as merging."""
+        everyone = (worker for slot in slots for worker in slot.workers.values())
+        self.other = next((each for each in everyone if each is not self.first), None)
+
+    async def classes(self, slots: Sequence[Slot] | None = None) -> dict[str, Worker]:
+        """By name, in the order of the devices, and the portable class last."""
+        found: dict[str, Worker] = {}
+        for slot in slots or self.slots:
+            for name, worker in (await slot.classes()).items():
+                found.setdefault(name, worker)
+        return dict(sorted(found.items(), key=lambda each: each[0] == portable_arithmetic()))
+
+    async def of_class(self, wanted: Digest, slots: Sequence[Slot] | None = None) -> Worker:
+        classes = await self.classes(slots)
+        if (worker := _of_class(classes, wanted)) is None:
+            raise WorkerError(f"the lease's arithmetic is not this node's ({'; '.join(classes)})")
+        return worker
+
+    def fitting(self, spec: Spec) -> list[Slot]:
+        return [slot for slot in self.slots if spec.fits(slot.device, slot.memory)]
+
+    async def choose(self, wanted: Digest, slots: Sequence[Slot]) -> Slot:
+        """The least busy of those with the class. Ties go to the earliest, so the rest can rest."""
+        able = [slot for slot in slots if await slot.find(wanted)]
+        return min(able or slots or self.slots, key=lambda slot: slot.leases)
+
+    async def rest(self, seconds: float) -> None:
+        """Let go of the processes that have had nothing to do for `seconds`."""
+        for slot in self.slots:
+            for worker in slot.workers.values():
+                if not slot.leases:
+                    await worker.rest(seconds)
+
+
+def _of_class(classes: dict[str, Worker], wanted: Digest) -> Worker | None:
+    return next((w for name, w in classes.items() if wanted in (INEXACT, class_digest(name))), None)
+
+
+def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
+    """Each slot's device, and the memory that each may use."""
+    limits = config.limits
+    memory = limits.memory or psutil.virtual_memory().total // 2
+    devices = list(dict.fromkeys(each for name in config.devices for each in _spelled_out(name)))
+    # The first slot is the one that the miner lists.
+    devices.sort(key=lambda device: device == "cpu")
+    if config.role == "miner" and "cpu" in devices:
+        roomy = memory // _AMPLE_MEMORY - (len(devices) - 1)
+        devices += ["cpu"] * ((limits.threads or max(1, min(_cores(), roomy))) - 1)
+    share = memory // len(devices)
+    if len(devices) > 1 and share < LEAST_WORKER_MEMORY:
+        raise InputError(
+            f"{len(devices)} workers would have {share >> 20} MiB each, and one needs "
+            f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or lower limits.threads."
+        )
+    return devices, share if config.sandbox or limits.memory else None
+
+
+def _spelled_out(device: str) -> list[str]:
+    """A bare `cuda` is every GPU, and a CPU has no number."""
+    if device != "cuda":
+        return ["cpu" if device.startswith("cpu:") else device]
+    count = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = min(count, len(visible.split(",")))
+    return [f"cuda:{number}" for number in range(max(1, count))]
+
+
+def _cores() -> int:
+    allowed = len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else 0
+    return min(filter(None, (allowed, psutil.cpu_count(logical=False))), default=1)
 
 
 @asynccontextmanager
@@ -43,26 +152,34 @@ async def open_workers(
     folder: Path,
     *,
     sandbox: bool,
-    device: str = "cpu",
+    devices: Sequence[str] = ("cpu",),
     memory: int | None = None,
     classes: Sequence[Profile] = _PROFILES,
 ) -> AsyncIterator[Workers]:
-    possible = [p for p in _PROFILES if p == "native" or portable_arithmetic() is not None]
-    offered = [profile for profile in possible if profile in classes]
-    if not offered:
-        raise InputError('The portable class needs x86-64 with AVX2. Add "native" to classes.')
+    """A slot for each of `devices`, which may repeat. `memory` is for each."""
+    slots: list[Slot] = []
     async with AsyncExitStack() as stack:
-        workers = {
-            profile: await stack.enter_async_context(
-                open_worker(
-                    folder / profile,
-                    device if profile == "native" else "cpu",
-                    memory,
-                    profile=profile,
-                    sandbox=sandbox,
-                    eager=profile == offered[0],
+        for number, device in enumerate(devices):
+            # The portable class computes on the CPU, so GPUs share one thread for it at most.
+            has_thread = device == "cpu" or (number == 0 and "cpu" not in devices)
+            possible = _PROFILES if has_thread and portable_arithmetic() else _PROFILES[:1]
+            if not (offered := [profile for profile in possible if profile in classes]):
+                continue
+            twin = next((slot for slot in slots if slot.device == device), None)
+            workers = {
+                profile: await stack.enter_async_context(
+                    open_worker(
+                        folder / f"{profile}-{number}",
+                        device if profile == "native" else "cpu",
+                        memory,
+                        profile=profile,
+                        sandbox=sandbox,
+                        eager=twin is None and profile == offered[0],
+                    )
                 )
-            )
-            for profile in possible
-        }
-        yield Workers(workers, offered)
+                for profile in possible
+            }
+            slots.append(Slot(device, workers, offered, twin))
+        if not slots:
+            raise InputError('The portable class needs x86-64 with AVX2. Add "native" to classes.')
+        yield Workers(slots)

@@ -24,6 +24,7 @@ from node.config import NodeFiles
 from node.connection import connect_node
 from node.heap import start_loading
 from node.home import Home
+from node.miner.bidder import Bidder
 from node.miner.shift import Shift
 from node.net.wire import DELIVER
 from node.service import run_node
@@ -177,19 +178,22 @@ class ScriptedShift(FakingShift):
         return await self._take_report(verifier, report, TURN + 1)
 
 
-class ScriptedMiner(Cheat):
-    shift_class = ScriptedShift
-
-    def asking(self, rate):
-        """Low enough to win whatever its reputation."""
-        return super().asking(rate) // 4
-
+class ScriptedBidder(Bidder):
     async def _choose_arithmetic(self, announcement):
         script = script_of(announcement.offer.message.job, "miner")
         if script is None:
             raise PeerError("it has no script")
         chosen = await super()._choose_arithmetic(announcement)
         return INEXACT if script.startswith("inexact_") else chosen
+
+
+class ScriptedMiner(Cheat):
+    bidder_class = ScriptedBidder
+    shift_class = ScriptedShift
+
+    def asking(self, rate):
+        """Low enough to win whatever its reputation."""
+        return super().asking(rate) // 4
 
 
 def script_the_verifier():

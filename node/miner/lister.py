@@ -7,25 +7,35 @@ import psutil
 import trio
 
 from market.errors import TensorbidError
+from market.hours import Hours
 from market.listings import LISTING_SECONDS
 from market.messages import Listing
 from market.signing import sign
 from node.net.host import Contact, open_links
 from node.net.wire import LIST
 from node.party import Party
-from node.waiting import backing_off
+from node.waiting import Signal, backing_off
 from node.worker.calls import KINDS
 
 log = logging.getLogger(__name__)
 
 _RENEWAL_SECONDS = LISTING_SECONDS / 4
+_OFF_HOURS_SECONDS = 20
+_ALWAYS = Hours()
 
 
 class Lister:
-    def __init__(self, party: Party, device: str, rate: int) -> None:
+    def __init__(self, party: Party, device: str, rate: int, hours: Hours = _ALWAYS) -> None:
         self._party = party
         self._device = device
         self._rate = rate
+        self._hours = hours
+        self._repriced = Signal()
+
+    def ask(self, rate: int) -> None:
+        if rate != self._rate:
+            self._rate = rate
+            self._repriced.notify()
 
     async def keep_listed(self, verifier: Contact) -> None:
         """A verifier forgets a listing with its connection, so a new one is told at once."""
@@ -40,19 +50,27 @@ class Lister:
                 nursery.cancel_scope.cancel()
 
     async def _keep_renewing(self, verifier: Contact) -> None:
-        party = self._party
         while True:
-            for pause in backing_off(party.network.timing.poll):
-                try:
-                    signed = sign(await self._listing(), party.key, party.domain)
-                    await party.peers.call(verifier, LIST, signed)
-                    break
-                except TensorbidError as error:
-                    log.debug("Not listed with %s: %s", verifier.address, error)
-                await trio.sleep(pause)
-            await trio.sleep(_RENEWAL_SECONDS)
+            rate = self._rate
+            is_listed = await self._list(verifier)
+            with trio.move_on_after(_RENEWAL_SECONDS if is_listed else _OFF_HOURS_SECONDS):
+                while self._rate == rate:
+                    await self._repriced.changed()
 
-    async def _listing(self) -> Listing:
+    async def _list(self, verifier: Contact) -> bool:
+        """False outside the working hours."""
+        party, pauses = self._party, backing_off(self._party.network.timing.poll)
+        while seconds := min(self._hours.seconds_left(time.time()), LISTING_SECONDS):
+            try:
+                signed = sign(await self._listing(seconds), party.key, party.domain)
+                await party.peers.call(verifier, LIST, signed)
+                return True
+            except TensorbidError as error:
+                log.debug("Not listed with %s: %s", verifier.address, error)
+            await trio.sleep(next(pauses))
+        return False
+
+    async def _listing(self, seconds: float) -> Listing:
         workers = self._party.workers
         return Listing(
             miner=self._party.address,
@@ -62,5 +80,5 @@ class Lister:
             rate=self._rate,
             kinds=tuple(KINDS),
             classes=tuple(await workers.classes()),
-            expiry=int(time.time()) + LISTING_SECONDS,
+            expiry=int(time.time() + seconds),
         )

@@ -1,182 +1,199 @@
-"""Answers offers with bids, and takes up the leases that they win."""
+"""Takes up the leases that a miner's bids win, and leaves them when it must."""
 
 import logging
-from collections import deque
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import trio
 
-from market.arithmetic import INEXACT, choose_class, class_digest
-from market.auction import class_speed
-from market.errors import PeerError, TensorbidError
+from market.errors import PeerError
 from market.lease import Lease, Order, Worklog
-from market.messages import Bid, new_salt
-from market.pricing import largest_fair_bond, unit_price
 from market.record import Digest
-from market.signing import sign
-from market.spec import Announcement
-from market.text import printable
+from market.spec import Posting
 from node.closing import outlast
-from node.config import NodeConfig
+from node.config import NodeFiles
+from node.miner.bidder import Bidder
+from node.miner.bookkeeper import Bookkeeper
+from node.miner.commitments import Commitments
+from node.miner.idler import Idler
 from node.miner.lister import Lister
+from node.miner.policy import Policy
 from node.miner.shift import Shift
-from node.net.host import Contact, is_connected
-from node.net.wire import ASSIGN, BID, CLASSES, RELEASE, Classes, Done, LeaseName, Traffic
+from node.net.host import Contact
+from node.net.wire import ASSIGN, RELEASE, Done, LeaseName, Traffic
 from node.party import Party
-from node.waiting import Signal, blocking, each
-from node.worker.calls import KINDS
+from node.waiting import Signal, blocking
 
 log = logging.getLogger(__name__)
 
-_PENDING_OFFERS = 32
-_CLASSES_SECONDS = 3
+WARM_SECONDS = 60
+"""A worker that has had nothing to do for this long is let go."""
+_JOBS_A_WORKER = 4
+_POLLS_BEFORE_IDLING = 5
+_POLLS_FOR_A_HIRE = 5
 
 
 class Miner:
+    bidder_class: type[Bidder] = Bidder
     shift_class: type[Shift] = Shift
 
-    def __init__(self, party: Party, config: NodeConfig, blobs: Path) -> None:
+    def __init__(self, party: Party, files: NodeFiles) -> None:
+        config, network, slots = files.config, party.network, party.workers.slots
         assert config.wallet is not None
         self._party = party
-        self._wallet = config.wallet
-        self._rate = self.asking(party.network.parse(config.min_rate or party.network.rate))
-        self._lister = Lister(party, config.devices[0], self._rate)
-        self._blobs = blobs
+        min_rate = self.asking(network.parse(config.min_rate or network.rate))
+        self._blobs = files.blobs
+        self._policy = Policy(config, network)
+        self._commitments = Commitments(
+            party, config.limits.jobs or _JOBS_A_WORKER * len(slots), self._is_working
+        )
+        self.bidder = self.bidder_class(
+            party, config.wallet, min_rate, self._policy, self._commitments
+        )
+        self._lister = Lister(party, slots[0].device, min_rate, self._policy.hours)
+        self._bookkeeper = Bookkeeper(party.connection, config.wallet, config.claim)
+        delay = _POLLS_BEFORE_IDLING * network.timing.poll
+        self._idler = Idler(files, delay) if config.mining else None
         self._shifts: dict[Digest, Shift] = {}
-        self._started = Signal()
-        self._unreproduced: deque[tuple[Digest, Digest]] = deque(maxlen=256)
-        """Jobs, each with a class that failed its probe."""
-        self._answered: dict[tuple[Digest, int], int] = {}
-        """Auctions that have been dealt with, and when each offer expires."""
-        self._bidding = trio.Semaphore(_PENDING_OFFERS)
+        self._over: set[Digest] = set()
+        """Leases that are still open, and will bring no more work."""
+        self._changed = Signal()
         party.peers.handle(ASSIGN, self._assign)
         party.peers.handle(RELEASE, self._release)
 
     def asking(self, rate: int) -> int:
-        """The rate to list and to bid, given the configured one."""
+        """The least rate to list and to bid, given the configured one."""
         return rate
 
     def serves(self, lease: Lease) -> bool:
         return lease.bid.miner == self._party.address
 
+    @property
+    def activity(self) -> str:
+        if self._policy.is_stopping:
+            return "stopping"
+        if self._commitments.leases:
+            return "working"
+        if not self._policy.is_on_duty:
+            return "outside working hours"
+        return "running mining_script" if self._idler and self._idler.is_running else "waiting"
+
+    @property
+    def troubles(self) -> list[str]:
+        return list(filter(None, (self._bookkeeper.trouble, self._idler and self._idler.trouble)))
+
     async def run(self) -> None:
-        self._party.nursery.start_soon(self._party.attend, self.serves, self._hold)
+        nursery = self._party.nursery
+        nursery.start_soon(self._party.attend, self.serves, self._hold)
+        nursery.start_soon(self._keep_house)
+        nursery.start_soon(self._bookkeeper.run)
+        if self._idler:
+            nursery.start_soon(self._idler.run)
         for verifier in self._party.peers.verifiers.values():
-            self._party.nursery.start_soon(self._lister.keep_listed, verifier)
-        async for announcement in self._party.gossip.listen():
-            offer, now = announcement.offer.message, self._party.watch.now()
-            self._answered = {k: expiry for k, expiry in self._answered.items() if expiry >= now}
-            is_new = (offer.job, offer.auction) not in self._answered
-            if is_new and offer.expiry >= now and self._bidding.value:
-                self._bidding.acquire_nowait()
-                self._answered[offer.job, offer.auction] = min(offer.expiry, now + 600)
-                self._party.nursery.start_soon(self._consider, announcement)
+            nursery.start_soon(self._lister.keep_listed, verifier)
+        await self.bidder.run()
 
-    async def _consider(self, announcement: Announcement) -> None:
-        party, offer = self._party, announcement.offer.message
-        try:
-            if not announcement.posting.spec.admits(party.address):
-                raise PeerError("it names other miners")
-            await party.watch.refresh()
-            if party.watch.trouble or not await blocking(party.books.is_job_open, offer.job):
-                # Our view of the chain may lag. The offer will be repeated.
-                self._answered.pop((offer.job, offer.auction), None)
-                return
-            bid = await self._make_bid(announcement)
-            poster = await party.store_posting(offer.job, announcement.posting)
-            await party.peers.call(poster, BID, sign(bid, party.key, party.domain))
-            log.info("Bid %s a unit on job %.10s.", party.network.show(bid.price), offer.job)
-        except TensorbidError as error:
-            log.info("No bid on job %.10s: %s.", offer.job, str(error).rstrip("."))
-        finally:
-            self._bidding.release()
+    async def drain(self) -> None:
+        """Bid no more, and return once every lease is left and closed, or no verifier is there."""
+        party, timing = self._party, self._party.network.timing
+        self._policy.is_stopping = True
+        self._changed.notify()
 
-    async def _make_bid(self, announcement: Announcement) -> Bid:
-        party, offer = self._party, announcement.offer.message
-        terms, spec = announcement.posting.terms, announcement.posting.spec
-        if terms.threshold < party.network.threshold:
-            raise PeerError("its threshold is below the network's")
-        if terms.deadline > party.watch.now() + party.network.timing.longest_job:
-            raise PeerError("its deadline is too far away")
-        if spec.kind not in KINDS:
-            raise PeerError(f"this node does not run {spec.kind} tasks")
-        if (price := unit_price(self._rate, spec)) > terms.max_price:
-            raise PeerError("it pays less than this node's rate")
-        if offer.bond > largest_fair_bond(party.network.going_rate, spec, offer.units):
-            raise PeerError("its bond is out of proportion to its work")
-        stake = await blocking(party.connection.view.stake_of, party.address)
-        if stake.free < offer.bond:
-            raise PeerError(
-                f"it needs a bond of {party.network.show(offer.bond)} and this node has "
-                f"{party.network.show(stake.free)} free. Add more with `tensorbid stake add`"
-            )
-        arithmetic = await self._choose_arithmetic(announcement)
-        ready = await party.workers.first.ready()
-        is_fastest = await party.workers.of_class(arithmetic) is party.workers.first
-        return Bid(
-            job=offer.job,
-            miner=party.address,
-            wallet=self._wallet,
-            price=price,
-            units=offer.units,
-            bond=offer.bond,
-            speed=class_speed(ready.speed, is_fastest),
-            arithmetic=arithmetic,
-            expiry=min(offer.expiry, terms.deadline),
-            salt=new_salt(),
-        )
+        def is_awaited() -> bool:
+            made = self._commitments.last_bid
+            patience = timing.auction + _POLLS_FOR_A_HIRE * timing.poll
+            may_win = made is not None and trio.current_time() < made + patience
+            return may_win or bool(self._shifts or self._commitments.leases)
 
-    async def _choose_arithmetic(self, announcement: Announcement) -> Digest:
-        party, job = self._party, announcement.offer.message.job
-        terms, spec = announcement.posting.terms, announcement.posting.spec
-        ask = partial(party.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
-        live = [m for m in party.committee(terms) if is_connected(party.peers.host, m)]
-        answers = await each(partial(ask, member) for member in live)
-        theirs = [answer.names for answer in answers if isinstance(answer, Classes)]
-        if len(theirs) < terms.threshold:
-            raise PeerError("too few of its verifiers answer")
-        classes = await party.workers.classes()
-        own = [name for name in classes if (job, class_digest(name)) not in self._unreproduced]
-        if (chosen := choose_class(own, theirs, terms.threshold)) is not None:
-            return class_digest(chosen)
-        if spec.accepts_inexact:
-            return INEXACT
-        others = printable("; ".join(sorted({name for names in theirs for name in names})))
-        raise PeerError(f"its verifiers compute with {others}, and this node with {'; '.join(own)}")
+        if is_awaited():
+            log.info("Finishing the task in hand and leaving. Signal again to stop at once.")
+        while is_awaited() and party.peers.connected_verifiers >= party.network.threshold:
+            with trio.move_on_after(timing.poll):
+                await self._changed.changed()
+
+    def _is_working(self, lease: Lease) -> bool:
+        return self.serves(lease) and lease.id not in self._over
+
+    async def _keep_house(self) -> None:
+        """Whatever follows from the load and the time of day."""
+        party = self._party
+        while True:
+            for shift in self._shifts.values():
+                self._review(shift)
+            self._lister.ask(self.bidder.rate())
+            if self._idler:
+                self._idler.want(self._policy.is_on_duty and not self._commitments.leases)
+            with trio.move_on_after(party.network.timing.poll):
+                await self._changed.changed()
+            await party.workers.rest(WARM_SECONDS)
+
+    def _review(self, shift: Shift) -> None:
+        held = trio.current_time() - shift.started
+        if reason := self._policy.reason_to_leave(shift.worklog.lease.terms, held):
+            shift.leave(reason)
 
     async def _hold(self, lease: Lease) -> None:
         """See a lease through, also one from before a restart."""
         party = self._party
         log.info("Holding lease %.10s of job %.10s.", lease.id, lease.bid.job)
-        posting = await blocking(party.books.posting, lease.bid.job)
-        if posting is None:
-            await outlast(party, lease)
-        else:
-            deliveries = await blocking(party.books.deliveries, lease.id)
-            worklog = Worklog(lease, posting.spec, party.domain, deliveries)
-            with party.workspace(posting, self._blobs / lease.bid.job) as workspace:
-                async with trio.open_nursery() as nursery:
-                    avoid = partial(
-                        self._unreproduced.append, (lease.bid.job, lease.bid.arithmetic)
-                    )
-                    shift = self.shift_class(party, workspace, worklog, avoid)
-                    self._shifts[lease.id] = shift
-                    self._started.notify()
-                    nursery.start_soon(shift.run)
-                    await outlast(party, lease)
-                    nursery.cancel_scope.cancel()
-                del self._shifts[lease.id]
-                await shift.close()
+        try:
+            if (posting := await blocking(party.books.posting, lease.bid.job)) is None:
+                self._over.add(lease.id)
+                await outlast(party, lease)
+            else:
+                await self._work(lease, posting)
+        finally:
+            self._over.discard(lease.id)
+            self._shifts.pop(lease.id, None)
+            self._changed.notify()
+        self._bookkeeper.nudge()
         if ended := await blocking(party.books.lease, lease.id):
             earned = party.network.show(ended.sound * lease.bid.price)
             log.info("Lease %.10s is %s. It earned %s.", lease.id, ended.state, earned)
+
+    async def _work(self, lease: Lease, posting: Posting) -> None:
+        party, bid = self._party, lease.bid
+        deliveries = await blocking(party.books.deliveries, lease.id)
+        worklog = Worklog(lease, posting.spec, party.domain, deliveries)
+        slot = await party.workers.choose(bid.arithmetic, party.workers.fitting(posting.spec))
+        worker = await slot.find(bid.arithmetic) or slot.first
+
+        async def run_on_slot() -> None:
+            if self._idler:
+                await self._idler.make_way()
+            nursery.start_soon(shift.run)
+            await shift.until_stopped()
+            binding.close()
+            self._over.add(lease.id)
+            self._changed.notify()
+
+        with ExitStack() as binding, party.workspace(posting, self._blobs / bid.job, worker) as ws:
+            binding.enter_context(slot.bound())
+            other_bits = partial(self.bidder.unreproduced.append, (bid.job, bid.arithmetic))
+            too_large = partial(self.bidder.too_large.append, bid.job)
+            shift = self.shift_class(party, ws, worklog, slot, other_bits, too_large)
+            self._admit(shift)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(run_on_slot)
+                await outlast(party, lease)
+                nursery.cancel_scope.cancel()
+            await shift.close()
+
+    def _admit(self, shift: Shift) -> None:
+        """A poster can hire on a bid that seemed lost, so the limits are checked once more."""
+        lease = shift.worklog.lease
+        jobs = {each.workspace.job for each in self._shifts.values() if not each.is_leaving}
+        if len(jobs | {lease.bid.job}) > self._commitments.most_jobs:
+            shift.leave("the node has as many jobs as limits.jobs")
+        self._review(shift)
+        self._shifts[lease.id] = shift
+        self._changed.notify()
 
     async def _shift(self, lease: Digest) -> Shift:
         if not self.serves(await self._party.watch.open_lease(lease)):
             raise PeerError("the lease is another miner's")
         with trio.move_on_after(5):
-            await self._started.until(lambda: self._shifts.get(lease))
+            await self._changed.until(lambda: self._shifts.get(lease))
         if (shift := self._shifts.get(lease)) is None:
             raise PeerError("this node has no record of the lease's job")
         return shift

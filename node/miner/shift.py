@@ -1,7 +1,8 @@
 """A miner's work on one lease."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -27,7 +28,8 @@ from node.net.wire import (
 )
 from node.party import Party
 from node.waiting import Signal, backing_off, blocking
-from node.worker.client import Worker
+from node.worker.client import OutOfMemoryError, Worker
+from node.workers import Slot
 from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 _MAX_UNVOUCHED_TASKS = 16
 _LAG = 64
 """States are kept for a member that is at most this many deliveries behind."""
+_POLLS_FOR_THE_POSTER = 5
 _OTHER_BITS = "a verifier computes other bits than this node"
 
 
@@ -44,12 +47,17 @@ class Shift:
         party: Party,
         workspace: Workspace,
         worklog: Worklog,
+        slot: Slot,
         on_other_bits: Callable[[], None],
+        on_too_large: Callable[[], None],
     ) -> None:
         """`on_other_bits` is called if the probe shows that the bid's class does not hold."""
+        self.started = trio.current_time()
         self.workspace = workspace
         self.worklog = worklog
+        self._slot = slot
         self._on_other_bits = on_other_bits
+        self._on_too_large = on_too_large
         self._party = party
         self._lease = worklog.lease
         self._spec = worklog.spec
@@ -61,6 +69,8 @@ class Shift:
         """From the verifiers that reproduce the probe."""
         self._objections: dict[str, str] = {}
         self._released_by: set[str] = set()
+        self._leaving: str | None = None
+        """Why the task in hand is to be the last."""
         self._stopped: str | None = None
         """Why the lease takes no more assignments."""
         self._upcoming: Task | None = None
@@ -71,21 +81,34 @@ class Shift:
             workspace.remember(delivery.order.task)
             workspace.hold(delivery.result.message.state)
 
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._leaving or self._stopped)
+
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            for verifier in self._committee:
-                nursery.start_soon(self._keep_informed, verifier)
-            nursery.start_soon(self._fetch_ahead)
-            try:
-                await self._start()
-            except TensorbidError as error:
-                log.warning("Leaving lease %.10s: %s", self._lease.id, error)
-                self._stop(str(error))
-            await self._signal.until(lambda: self._stopped)
+            if len(self.worklog) or not self.is_leaving:
+                for verifier in self._committee:
+                    nursery.start_soon(self._keep_informed, verifier)
+            if not self.is_leaving:
+                nursery.start_soon(self._fetch_ahead)
+                nursery.start_soon(self._start_or_leave)
+            await self._signal.until(lambda: self.is_leaving)
+            await self._hand_over()
             await keep_finishing(self._party, self._lease, self.workspace.posting)
 
+    def leave(self, reason: str) -> None:
+        """Finish the task in hand, deliver it, and have the lease closed."""
+        if not self.is_leaving:
+            log.info("Leaving lease %.10s: %s.", self._lease.id, reason)
+            self._leaving = reason
+            self._signal.notify()
+
+    async def until_stopped(self) -> None:
+        await self._signal.until(lambda: self._stopped)
+
     async def worker(self) -> Worker:
-        return await self._party.workers.of_class(self._lease.bid.arithmetic)
+        return await self._party.workers.of_class(self._lease.bid.arithmetic, [self._slot])
 
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
         """A task's output and carried state, both in the store."""
@@ -131,6 +154,41 @@ class Shift:
         async with self._computing:
             self._prune(len(self.worklog))
 
+    async def _hand_over(self) -> None:
+        with trio.move_on_after(self._spec.task_seconds):
+            async with self._computing:
+                tasks = len(self.worklog)
+            if tasks:
+                await self._signal.until(lambda: self._stopped or self._holders(tasks))
+                # The poster collects from an open lease. Its next assignment shows that it has.
+                with trio.move_on_after(_POLLS_FOR_THE_POSTER * self._party.network.timing.poll):
+                    await self.until_stopped()
+        self._stop(str(self._leaving))
+
+    async def _start_or_leave(self) -> None:
+        try:
+            with self._minding_memory():
+                await self._start()
+        except TensorbidError as error:
+            if not self.is_leaving:
+                log.warning("Leaving lease %.10s: %s", self._lease.id, error)
+            self._stop(str(error))
+
+    @contextmanager
+    def _minding_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemoryError as error:
+            self._on_too_large()
+            log.warning(
+                "A task of job %.10s needs more than a worker's %d MiB. To take such jobs, raise "
+                "limits.memory or lower limits.threads.",
+                self._lease.bid.job,
+                self._slot.memory >> 20,
+            )
+            self.leave(str(error))
+            raise
+
     async def _start(self) -> None:
         """Risk the bond only where a threshold of the committee computes the same bits."""
         terms = self._lease.terms
@@ -147,16 +205,20 @@ class Shift:
     async def _perform(self, order: Order) -> None:
         party = self._party
         self.worklog.validate_order(order)
-        await self._signal.until(lambda: self._stopped or self._is_vouched_for())
-        if self._stopped:
+        await self._signal.until(lambda: self.is_leaving or self._is_vouched_for())
+        if self.is_leaving:
+            self._stop(str(self._leaving))
             raise PeerError(f"the miner has stopped: {self._stopped}")
+        if party.watch.trouble:
+            await party.watch.refresh()
         if party.watch.trouble:
             raise PeerError("the miner cannot see the chain, so it cannot be sure of its pay")
         if party.watch.now() > self._lease.terms.deadline:
             raise PeerError("the job's deadline has passed")
         self._upcoming = order.task
         self._signal.notify()
-        output, state = await self.compute(order)
+        with self._minding_memory():
+            output, state = await self.compute(order)
         self.workspace.hold(state)
         await blocking(self.workspace.store.flush, output)
         assignment = order.assignment.message.digest(party.domain)

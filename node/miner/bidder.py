@@ -1,0 +1,181 @@
+"""Answers offers with bids, within the operator's limits."""
+
+import logging
+from collections import deque
+from functools import partial
+
+import trio
+
+from market.arithmetic import INEXACT, choose_class, class_digest
+from market.auction import class_speed
+from market.errors import PeerError, TensorbidError
+from market.load import lease_seconds, loaded_rate
+from market.messages import Bid, new_salt
+from market.pricing import largest_fair_bond, unit_price
+from market.record import Digest
+from market.signing import sign
+from market.spec import Announcement, Posting
+from market.text import printable
+from node.miner.commitments import Commitments
+from node.miner.policy import NotNowError, Policy
+from node.net.host import is_connected
+from node.net.wire import BID, CLASSES, Classes, Done
+from node.party import Party
+from node.waiting import blocking, each
+from node.worker.calls import KINDS
+from node.worker.profiles import portable_arithmetic
+from node.workers import Slot
+
+log = logging.getLogger(__name__)
+
+_PENDING_OFFERS = 32
+_CLASSES_SECONDS = 3
+_REMEMBERED = 256
+
+
+class Bidder:
+    def __init__(
+        self, party: Party, wallet: str, min_rate: int, policy: Policy, commitments: Commitments
+    ) -> None:
+        self.unreproduced: deque[tuple[Digest, Digest]] = deque(maxlen=_REMEMBERED)
+        """Jobs, each with a class that failed its probe."""
+        self.too_large: deque[Digest] = deque(maxlen=_REMEMBERED)
+        """Jobs that ran a worker out of memory."""
+        self._party = party
+        self._wallet = wallet
+        self._min_rate = min_rate
+        self._policy = policy
+        self._commitments = commitments
+        self._answered: dict[tuple[Digest, int], int] = {}
+        """Auctions that have been dealt with, and when each offer expires."""
+        self._explained: deque[tuple[Digest, str]] = deque(maxlen=_REMEMBERED)
+        self._bidding = trio.Semaphore(_PENDING_OFFERS)
+
+    def rate(self, job: Digest | None = None) -> int:
+        """What it asks of `job`, or of a new one."""
+        others = sum(lease.bid.job != job for lease in self._commitments.leases)
+        return loaded_rate(self._min_rate, others, len(self._party.workers.slots))
+
+    async def run(self) -> None:
+        async for announcement in self._party.gossip.listen():
+            offer, now = announcement.offer.message, self._party.watch.now()
+            self._answered = {k: expiry for k, expiry in self._answered.items() if expiry >= now}
+            is_new = (offer.job, offer.auction) not in self._answered
+            if is_new and offer.expiry >= now and self._bidding.value:
+                self._bidding.acquire_nowait()
+                self._answered[offer.job, offer.auction] = min(offer.expiry, now + 600)
+                self._party.nursery.start_soon(self._consider, announcement)
+
+    async def _consider(self, announcement: Announcement) -> None:
+        offer = announcement.offer.message
+        try:
+            await self._answer(announcement)
+        except TensorbidError as error:
+            if isinstance(error, NotNowError):
+                # The offer will be repeated.
+                self._answered.pop((offer.job, offer.auction), None)
+            if (said := (offer.job, str(error).rstrip("."))) not in self._explained:
+                self._explained.append(said)
+                log.info("No bid on job %.10s: %s.", *said)
+        finally:
+            self._bidding.release()
+
+    async def _answer(self, announcement: Announcement) -> None:
+        party, offer = self._party, announcement.offer.message
+        self._validate_posting(offer.job, announcement.posting)
+        await party.watch.refresh()
+        if party.watch.trouble or not await blocking(party.books.is_job_open, offer.job):
+            # Our view of the chain may lag. The offer will be repeated.
+            self._answered.pop((offer.job, offer.auction), None)
+            return
+        await self._commitments.review()
+        self._commitments.validate_room(offer.job)
+        free = await self._free_stake(offer.bond)
+        bid, slot = await self._make_bid(announcement)
+        self._policy.validate_job(announcement.posting.terms)
+        self._commitments.pledge(bid, free)
+        try:
+            poster = await party.store_posting(offer.job, announcement.posting)
+            await party.peers.call(poster, BID, sign(bid, party.key, party.domain))
+        except TensorbidError:
+            self._commitments.withdraw(bid)
+            raise
+        log.info("Bid %s a unit on job %.10s.", party.network.show(bid.price), offer.job)
+        # A worker that was resting loads while the auction runs.
+        await (await party.workers.of_class(bid.arithmetic, [slot])).wake()
+
+    def _validate_posting(self, job: Digest, posting: Posting) -> None:
+        party, terms, spec = self._party, posting.terms, posting.spec
+        if not spec.admits(party.address):
+            raise PeerError("it names other miners")
+        self._policy.validate_job(terms)
+        if terms.threshold < party.network.threshold:
+            raise PeerError("its threshold is below the network's")
+        if spec.kind not in KINDS:
+            raise PeerError(f"this node does not run {spec.kind} tasks")
+        if not party.workers.fitting(spec):
+            raise PeerError(f"it needs {spec.hardware}")
+        if job in self.too_large:
+            raise PeerError("its tasks need more than this node's limits.memory")
+        if unit_price(self._min_rate, spec) > terms.max_price:
+            raise PeerError("it pays less than this node's min_rate")
+
+    async def _free_stake(self, bond: int) -> int:
+        party = self._party
+        stake = await blocking(party.connection.view.stake_of, party.address)
+        if stake.free < bond:
+            raise PeerError(
+                f"it needs a bond of {party.network.show(bond)} and this node has "
+                f"{party.network.show(stake.free)} free. Add more with `tensorbid stake add`"
+            )
+        return stake.free
+
+    async def _make_bid(self, announcement: Announcement) -> tuple[Bid, Slot]:
+        """With the slot that would take the lease now."""
+        party, offer = self._party, announcement.offer.message
+        terms, spec = announcement.posting.terms, announcement.posting.spec
+        if terms.deadline > party.watch.now() + party.network.timing.longest_job:
+            raise PeerError("its deadline is too far away")
+        if (price := unit_price(self.rate(offer.job), spec)) > terms.max_price:
+            raise NotNowError("it pays less than this node asks while it is busy")
+        if offer.bond > largest_fair_bond(party.network.going_rate, spec, offer.units):
+            raise PeerError("its bond is out of proportion to its work")
+        arithmetic = await self._choose_arithmetic(announcement)
+        slot = await party.workers.choose(arithmetic, party.workers.fitting(spec))
+        speed = class_speed((await slot.ready()).speed, await slot.find(arithmetic) is slot.first)
+        self._policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
+        bid = Bid(
+            job=offer.job,
+            miner=party.address,
+            wallet=self._wallet,
+            price=price,
+            units=offer.units,
+            bond=offer.bond,
+            speed=speed,
+            arithmetic=arithmetic,
+            expiry=min(offer.expiry, terms.deadline),
+            salt=new_salt(),
+        )
+        return bid, slot
+
+    async def _choose_arithmetic(self, announcement: Announcement) -> Digest:
+        party, job = self._party, announcement.offer.message.job
+        terms, spec = announcement.posting.terms, announcement.posting.spec
+        ask = partial(party.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
+        live = [m for m in party.committee(terms) if is_connected(party.peers.host, m)]
+        answers = await each(partial(ask, member) for member in live)
+        theirs = [answer.names for answer in answers if isinstance(answer, Classes)]
+        if len(theirs) < terms.threshold:
+            raise PeerError("too few of its verifiers answer")
+        own = [
+            name
+            for name in await party.workers.classes(party.workers.fitting(spec))
+            if (job, class_digest(name)) not in self.unreproduced
+            and (spec.device in (None, "cpu") or name != portable_arithmetic())
+        ]
+        if (chosen := choose_class(own, theirs, terms.threshold)) is not None:
+            return class_digest(chosen)
+        if spec.accepts_inexact:
+            return INEXACT
+        others = printable("; ".join(sorted({name for names in theirs for name in names})))
+        raise PeerError(f"its verifiers compute with {others}, and this node with {'; '.join(own)}")

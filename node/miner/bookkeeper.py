@@ -1,0 +1,59 @@
+"""After each lease, and now and then: prunes a miner's books and claims what is worth the gas."""
+
+import logging
+import time
+from functools import partial
+
+import trio
+
+from market.errors import TensorbidError
+from node.config import Claiming
+from node.connection import Connection
+from node.rewards import claim_if_worthwhile
+from node.waiting import blocking
+
+log = logging.getLogger(__name__)
+
+_POLLS_BETWEEN_LOOKS = 300
+_POLLS_BEFORE_RETRY = 15
+
+
+class Bookkeeper:
+    def __init__(self, connection: Connection, wallet: str, claiming: Claiming) -> None:
+        self.trouble: str | None = None
+        self._connection = connection
+        self._claim = partial(claim_if_worthwhile, connection, wallet, claiming)
+        self._wallet = wallet
+        self._nudged = trio.Event()
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    async def run(self) -> None:
+        """Only the chain's credit decides, so a claim that is lost or undone is made again."""
+        while True:
+            self._nudged = trio.Event()
+            try:
+                await self._look()
+                self.trouble = None
+            except TensorbidError as error:
+                trouble = f"Cannot claim the rewards. {error}"
+                if self.trouble is None:
+                    log.warning("%s", trouble)
+                self.trouble = trouble
+            polls = _POLLS_BEFORE_RETRY if self.trouble else _POLLS_BETWEEN_LOOKS
+            with trio.move_on_after(polls * self._connection.network.timing.poll):
+                await self._nudged.wait()
+
+    def _prune(self) -> None:
+        books = self._connection.books
+        for lease in filter(None, map(books.lease, books.unarchived_leases())):
+            if not lease.is_open:
+                books.archive_lease(lease.id, int(time.time()))
+        books.forget_postings()
+
+    async def _look(self) -> None:
+        await blocking(self._prune)
+        # A claim can take minutes. If the node stops first, its journal lets the next run end it.
+        if claimed := await trio.to_thread.run_sync(self._claim, abandon_on_cancel=True):
+            log.info("Claimed %s for %s.", self._connection.network.show(claimed), self._wallet)

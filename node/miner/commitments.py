@@ -1,0 +1,76 @@
+"""What a miner has promised: leases that it works on, and bids that may yet become leases."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import trio
+
+from market.lease import Lease
+from market.messages import Bid
+from market.record import Digest
+from node.miner.policy import NotNowError
+from node.party import Party
+from node.waiting import blocking
+
+
+@dataclass(frozen=True)
+class _Outstanding:
+    bid: Bid
+    earlier: frozenset[Digest]
+    """The job's leases when the bid was made. One more shows that the auction is decided."""
+    made: float
+
+
+class Commitments:
+    def __init__(self, party: Party, most_jobs: int, is_working: Callable[[Lease], bool]) -> None:
+        self.most_jobs = most_jobs
+        self._party = party
+        self._is_working = is_working
+        self._bids: dict[Digest, _Outstanding] = {}
+        """By job."""
+
+    @property
+    def leases(self) -> list[Lease]:
+        return list(filter(self._is_working, self._party.watch.open_leases.values()))
+
+    @property
+    def last_bid(self) -> float | None:
+        """When the newest bid that is still outstanding was made."""
+        return max((each.made for each in self._outstanding()), default=None)
+
+    def validate_room(self, job: Digest) -> None:
+        jobs = {each.bid.job for each in self._outstanding()}
+        jobs |= {lease.bid.job for lease in self.leases}
+        if job not in jobs and len(jobs) >= self.most_jobs:
+            raise NotNowError(f"this node has as many jobs and bids as limits.jobs, {len(jobs)}")
+
+    def pledge(self, bid: Bid, free_stake: int) -> None:
+        """Count a bid from before it is sent, since every auction might be won."""
+        self.validate_room(bid.job)
+        others = sum(each.bid.bond for each in self._outstanding() if each.bid.job != bid.job)
+        if bid.bond and bid.bond + others > free_stake:
+            raise NotNowError("this node's free stake is pledged to other bids")
+        self._bids[bid.job] = _Outstanding(bid, self._leases_of(bid.job), trio.current_time())
+
+    def withdraw(self, bid: Bid) -> None:
+        if bid.job in self._bids and self._bids[bid.job].bid == bid:
+            del self._bids[bid.job]
+
+    async def review(self) -> None:
+        """Forget the bids on jobs that have closed."""
+        for each in self._outstanding():
+            if not await blocking(self._party.books.is_job_open, each.bid.job):
+                self.withdraw(each.bid)
+
+    def _outstanding(self) -> Iterable[_Outstanding]:
+        now = self._party.watch.now()
+        self._bids = {
+            job: each
+            for job, each in self._bids.items()
+            if each.bid.expiry >= now and self._leases_of(job) <= each.earlier
+        }
+        return list(self._bids.values())
+
+    def _leases_of(self, job: Digest) -> frozenset[Digest]:
+        leases = self._party.watch.open_leases.values()
+        return frozenset(lease.id for lease in leases if lease.bid.job == job)

@@ -1,0 +1,155 @@
+"""Runs the operator's `mining_script` while the miner has no job."""
+
+import logging
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from market.errors import InputError
+from market.text import printable
+from node.config import NodeFiles
+from node.miner import keeper
+from node.processes import last_words
+from node.waiting import Signal, shielded
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 600
+_SOUND_SECONDS = 60
+"""A run this long clears the script's record."""
+_MAX_LOG_BYTES = 1 << 20
+_LOG_CHECK_SECONDS = 5
+
+
+def script_command(files: NodeFiles) -> list[str]:
+    """`mining_script` is a file, or a command line. Paths are relative to the config."""
+    text, folder = (files.config.mining_script or "").strip(), files.path.parent
+    with suppress(ValueError, OSError, RuntimeError):
+        is_path = (folder / Path(text).expanduser()).is_file()
+        program, *arguments = [text] if is_path else shlex.split(text)
+        if (path := folder / Path(program).expanduser()).is_file():
+            return [*_interpreter(path), str(path), *arguments]
+        if found := shutil.which(program):
+            return [found, *arguments]
+    raise InputError(
+        f"mining_script is {text!r:.100}, which is not a file in {folder} or a command. "
+        f"Correct it in {files.path}, or set mining to false."
+    )
+
+
+def _interpreter(script: Path) -> list[str]:
+    """So that a script runs as it was downloaded, with no `chmod` or first line."""
+    with script.open("rb") as file:
+        first = file.readline(256)
+    if first.startswith(b"#!"):
+        return os.fsdecode(first[2:]).strip().split(maxsplit=1)
+    if b"\0" in first:
+        return []
+    return [sys.executable] if script.suffix == ".py" else ["/bin/sh"]
+
+
+class Idler:
+    def __init__(self, files: NodeFiles, delay: float) -> None:
+        """The script starts again `delay` seconds after a job, in case another follows."""
+        self.is_running = False
+        self.trouble: str | None = None
+        self._command = script_command(files)
+        self._folder = files.path.parent
+        self._log = files.data / "mining.log"
+        self._delay = delay
+        self._is_wanted = False
+        self._failures = 0
+        self._signal = Signal()
+
+    def want(self, is_wanted: bool) -> None:
+        if is_wanted != self._is_wanted:
+            self._is_wanted = is_wanted
+            self._signal.notify()
+
+    async def make_way(self) -> None:
+        """Returns once the script's processes have gone, and with them what they held."""
+        self.want(False)
+        await self._signal.until(lambda: not self.is_running)
+
+    async def run(self) -> None:
+        while True:
+            await self._signal.until(lambda: self._is_wanted)
+            await trio.sleep(await self._run_once())
+
+    async def _run_once(self) -> float:
+        """Returns the pause before the next run."""
+        self.is_running = True
+        try:
+            code = await self._supervise()
+            if not self._is_wanted:
+                log.info("Stopped mining_script.")
+                return self._delay
+            cause = f"ended with status {code} ({printable(last_words(self._log))})"
+        except OSError as error:
+            cause = f"could not start ({error.strerror})"
+        finally:
+            self.is_running = False
+            self._signal.notify()
+        self._failures += 1
+        pause: float = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1))
+        if self._failures > 1:
+            self.trouble = (
+                f"mining_script keeps stopping: it {cause}. The next try is {pause:g} s after the "
+                f"last. Its output is in {self._log}."
+            )
+            if self._failures == 2:
+                log.warning("%s", self.trouble)
+        return pause
+
+    async def _supervise(self) -> int | None:
+        with self._log.open("ab") as output:
+            process = await trio.lowlevel.open_process(
+                [sys.executable, "-P", keeper.__file__, *self._command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=self._folder,
+                # So that the keeper outlives whatever ends the node's process group.
+                start_new_session=True,
+            )
+        if not self._failures:
+            log.info("Started mining_script.")
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._tend, nursery.cancel_scope)
+                await process.wait()
+                nursery.cancel_scope.cancel()
+        finally:
+            await _dismiss(process)
+        return process.returncode
+
+    async def _tend(self, run: trio.CancelScope) -> None:
+        started = trio.current_time()
+        while self._is_wanted:
+            if trio.current_time() - started > _SOUND_SECONDS:
+                self._failures, self.trouble = 0, None
+            with suppress(OSError):
+                if self._log.stat().st_size > _MAX_LOG_BYTES:
+                    os.truncate(self._log, 0)
+            with trio.move_on_after(_LOG_CHECK_SECONDS):
+                await self._signal.changed()
+        run.cancel()
+
+
+async def _dismiss(process: trio.Process) -> None:
+    assert process.stdin is not None
+    with shielded(5 * keeper.GRACE_SECONDS):
+        await process.stdin.aclose()
+        await process.wait()
+    if process.returncode is None or process.returncode < 0:
+        # The keeper is stuck or was killed. Its group is all that can still be found.
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)

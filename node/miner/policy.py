@@ -1,0 +1,53 @@
+"""The operator's word on which work a miner takes, and for how long."""
+
+import time
+
+from market.errors import PeerError
+from market.messages import Terms
+from market.network import Network
+from node.config import NodeConfig
+
+_OFF_HOURS = "it is outside this node's working hours"
+
+
+class NotNowError(PeerError):
+    """The miner may bid on the same offer later."""
+
+
+class Policy:
+    def __init__(self, config: NodeConfig, network: Network) -> None:
+        self.hours = config.working_hours
+        self.is_stopping = False
+        trusted = config.trusted_verifiers
+        self._trusted = set(network.committee if trusted is None else trusted)
+        self._blocked = set(config.blocked_posters)
+        self._longest = config.limits.lease or float("inf")
+
+    @property
+    def is_on_duty(self) -> bool:
+        return not self.is_stopping and self.hours.seconds_left(time.time()) > 0
+
+    def validate_job(self, terms: Terms) -> None:
+        if terms.poster in self._blocked:
+            raise PeerError("its poster is in blocked_posters")
+        if strangers := set(terms.committee) - self._trusted:
+            raise PeerError(f"its verifier {min(strangers)} is not in trusted_verifiers")
+        if self.is_stopping:
+            raise PeerError("the node is stopping")
+        if not self.is_on_duty:
+            raise NotNowError(_OFF_HOURS)
+
+    def validate_length(self, seconds: float) -> None:
+        """`seconds` is how long the lease is expected to take."""
+        if seconds > self._longest:
+            raise PeerError("it would take longer than limits.lease")
+        if seconds > self.hours.seconds_left(time.time()):
+            raise PeerError("it would not end within this node's working hours")
+
+    def reason_to_leave(self, terms: Terms, held: float) -> str | None:
+        """For a lease that has been `held` so many seconds. An estimate can be wrong."""
+        try:
+            self.validate_job(terms)
+        except PeerError as error:
+            return str(error)
+        return "it has lasted as long as limits.lease" if held > self._longest else None

@@ -1,0 +1,71 @@
+"""A miner with no sockets, chain or processes."""
+
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock, patch
+
+from ledger.contracts import Stake
+from market.lease import Lease
+from market.messages import Offer, new_salt
+from market.settings import validate_settings
+from node.config import NodeConfig, NodeFiles
+from node.miner.miner import Miner
+from node.net.wire import BID, CLASSES, Classes
+from node.worker.calls import Ready
+from node.workers import Slot, Workers
+from tests.parties import DOMAIN, MINER, NETWORK, WALLET, make_spec, make_terms
+
+SPEED = 4 * 10**9
+"""At which a unit of the tests' spec is expected to take a second."""
+
+
+def configured(**values):
+    return validate_settings({"wallet": WALLET} | values, NodeConfig, source="test", folder=Path())
+
+
+def fake_slot(device):
+    ready = Ready(arithmetic=device.partition(":")[0], speed=SPEED)
+    worker = AsyncMock(memory=1 << 30, ready=AsyncMock(return_value=ready), take_turns_with=Mock())
+    return Slot(device, {"native": worker}, ["native"], None)
+
+
+class Stage:
+    def __init__(self, devices, stake, values):
+        self.bids, self.closed, self.now = [], set(), 1000
+        party = self.party = Mock(key=MINER, address=MINER.address, network=NETWORK, domain=DOMAIN)
+        party.workers = Workers([fake_slot(device) for device in devices])
+        party.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
+        party.books.is_job_open = lambda job: job not in self.closed
+        party.connection.view.stake_of = lambda _: Stake(stake, 0)
+        party.committee = lambda terms: terms.committee
+        party.store_posting, party.peers.call = AsyncMock(), self._call
+        self.miner = Miner(party, NodeFiles(Path("node.toml"), configured(**values)))
+
+    async def offer(self, job=None, units=10, spec=None, **terms):
+        """The miner's bid, if it makes one."""
+        job = job or new_salt()
+        offer = Offer(job=job, auction=0, units=units, bond=100, expiry=self.now + 700)
+        terms = make_terms(**{"max_price": 2 * 10**15, "deadline": self.now + 3600} | terms)
+        posting = SimpleNamespace(terms=terms, spec=make_spec(**spec or {}))
+        before = len(self.bids)
+        await self.miner.bidder._bidding.acquire()
+        await self.miner.bidder._consider(Mock(posting=posting, offer=Mock(message=offer)))
+        return next((bid for bid in self.bids[before:] if bid.job == job), None)
+
+    def hire(self, bid, **changes):
+        bid = bid.model_copy(update=changes)
+        lease = Lease(bid.digest(DOMAIN), make_terms(), bid)
+        self.party.watch.open_leases[lease.id] = lease
+        return lease
+
+    async def _call(self, _contact, method, request, seconds=None):
+        if method is BID:
+            self.bids.append(request.message)
+        return Classes(names=("cpu", "cuda")) if method is CLASSES else None
+
+
+@asynccontextmanager
+async def staged(devices=("cpu",), stake=10**6, **values):
+    with patch("node.miner.bidder.is_connected", return_value=True):
+        yield Stage(devices, stake, values)
