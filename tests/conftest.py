@@ -1,12 +1,26 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
 from node.heap import finish_loading, start_loading
 from tests.forks.client import forking, not_forking
 
+MEMORY = Path("/dev/shm")
+ROOM_BYTES = 4 << 30
+
 start_loading()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Nodes flush every result. On a disk, that doubles what a write costs the processor."""
+    if os.access(MEMORY, os.W_OK):
+        space = os.statvfs(MEMORY)
+        if space.f_bavail * space.f_frsize > ROOM_BYTES and not space.f_flag & os.ST_NOEXEC:
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
 
 
 def pytest_collection_finish():
