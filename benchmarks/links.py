@@ -9,8 +9,9 @@ behind however the benchmark stops, and the machine's own network is never touch
 
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,6 +88,54 @@ def open_hosts(count: int, up: Rates = None, down: Rates = None) -> Iterator[lis
         yield hosts
 
 
+@dataclass(frozen=True)
+class Household:
+    """A machine behind a router that lets connections out and none in."""
+
+    machine: Host
+    router: Host
+
+    @contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Every packet is dropped in silence, so no connection is told that it has ended."""
+        self.router.configure("nft add rule ip home cut drop")
+        try:
+            yield
+        finally:
+            self.router.configure("nft flush chain ip home cut")
+
+
+@contextmanager
+def open_household(router: Host, delay: float = 0, loss: float = 0) -> Iterator[Household]:
+    """`delay` in seconds and `loss` as a share apply to each direction of the home's link."""
+    if not shutil.which("nft"):
+        raise InputError("NAT needs `nft`: sudo apt-get install nftables")
+    forwarder = [sys.executable, Path(__file__).with_name("forwarder.py"), "lan0", "home0"]
+    with (
+        _hold_namespace() as holder,
+        _hold(router.command([*forwarder, str(delay), str(loss)]), "a TUN device"),
+    ):
+        machine = Host(holder, "192.168.1.2", "home0")
+        router.configure(
+            f"ip link set home0 netns {holder}",
+            "ip address add 192.168.1.1/24 dev lan0",
+            "ip link set lan0 up",
+            "sysctl -qw net.ipv4.ip_forward=1",
+            "nft add table ip home",
+            "nft add chain ip home out { type nat hook postrouting priority 100 ; }",
+            f"nft add rule ip home out oifname {router.interface} masquerade random",
+            "nft add chain ip home in { type filter hook input priority 0 ; policy drop ; }",
+            "nft add chain ip home cut { type filter hook forward priority 0 ; }",
+        )
+        machine.configure(
+            f"ip address add {machine.address}/24 dev home0",
+            "ip link set home0 up",
+            "ip link set lo up",
+            "ip route add default dev home0",
+        )
+        yield Household(machine, router)
+
+
 def _one_each(rates: Rates, count: int) -> list[float | None]:
     each = list(rates) if isinstance(rates, Sequence) else [rates] * count
     if len(each) != count or any(rate is not None and rate <= 0 for rate in each):
@@ -106,11 +155,15 @@ def _plug_in(host: Host, switch: Namespace, port: str) -> None:
     )
 
 
+def _hold_namespace() -> AbstractContextManager[int]:
+    return _hold(["unshare", "--net", "sh", "-c", "echo ready; exec cat"], "a network namespace")
+
+
 @contextmanager
-def _hold_namespace() -> Iterator[int]:
+def _hold(command: Sequence[str], thing: str) -> Iterator[int]:
     """The holder waits for its input to close. Its own session keeps Ctrl-C from it."""
     with subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", "echo ready; exec cat"],
+        command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -121,7 +174,7 @@ def _hold_namespace() -> Iterator[int]:
             assert holder.stdout is not None
             if (answer := holder.stdout.readline().strip()) != "ready":
                 raise InputError(
-                    f"Cannot make a network namespace ({answer}). "
+                    f"Cannot make {thing} ({answer}). "
                     "Run the command as root, or put `unshare -Urnm` before it."
                 )
             yield holder.pid
