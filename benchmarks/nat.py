@@ -127,9 +127,7 @@ class Stage:
         is_clean = all(miner["slashed"] == "0" for miner in summary["miners"])
         if summary["paid"] == "0" or not is_clean or log.count("Hired ") != 1:
             sys.exit(log)
-        figures = {
-            name: summary[name] for name in ("state", "rounds_done", "train_seconds", "paid")
-        }
+        figures = {name: summary[name] for name in ("state", "train_seconds", "paid")}
         return figures | {"seconds": round(time.monotonic() - start, 1)}
 
     def _started(self, command: list[str], name: str) -> Any:

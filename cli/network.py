@@ -29,6 +29,14 @@ def deploy(
             metavar="ADDRESS=MULTIADDR", help="Once for each.", show_default="this home's"
         ),
     ] = None,
+    bootstrap: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MULTIADDR", help="Once for each relay that nodes join through."),
+    ] = None,
+    member: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS", help="Once for each.", show_default="open to all"),
+    ] = None,
     threshold: Annotated[
         int | None,
         typer.Option(min=1, help="Verifiers that must agree.", show_default="a majority"),
@@ -67,9 +75,22 @@ def deploy(
     deploying.validate_vacant(path)
     token = None if token is None else parse_address(token)
     verifiers = [parse_verifier(text) for text in verifier or ()]
+    relays = [text.strip() for text in bootstrap or ()]
+    for relay in relays:
+        deploying.validate_dialable(relay)
+    members = [parse_address(text) for text in member or ()]
     key = unlock(keystore or home.wallet, password_file)
     verifiers = verifiers or [_own_verifier(home, path)]
-    plan = deploying.Blueprint(verifiers, token, threshold, confirmations, claim_window, rate)
+    plan = deploying.Blueprint(
+        verifiers,
+        token,
+        threshold,
+        confirmations,
+        claim_window,
+        rate,
+        bootstrap=relays,
+        members=members,
+    )
     network = deploying.deploy_network(home, key, rpc_url, plan)
     deploying.write_network(path, network.model_copy(update={"rpc_url": shared_url}))
     if deploying.may_hold_secret(shared_url):
@@ -78,7 +99,8 @@ def deploy(
             "in it to a public endpoint."
         )
     value = {"network": str(path), **network.model_dump(exclude={"version", "rpc_url", "timing"})}
-    emit(as_json, value, {**value, "verifiers": ", ".join(network.committee)})
+    lists = {"verifiers": network.committee, "bootstrap": relays, "members": members}
+    emit(as_json, value, {**value, **{key: ", ".join(each) or None for key, each in lists.items()}})
 
 
 def parse_verifier(text: str) -> "Verifier":
@@ -97,7 +119,7 @@ def _own_verifier(home: "Home", network: Path) -> "Verifier":
     from node.party import node_peer
 
     files, is_new = home_verifier(home)
-    key, listen = unlock(files.keystore, None), files.config.listen
+    key, listen = unlock(files.keystore, None), (*files.config.announce, files.config.listen)[0]
     try:
         verifier = make_verifier(key.address, node_peer(key, listen))
     except InputError:

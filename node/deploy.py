@@ -16,11 +16,12 @@ from ledger.chain import Chain, ChainError
 from ledger.contracts import deploy
 from ledger.sender import Sender
 from ledger.tokens import inspect_token
-from market.errors import InputError, PeerError, TensorbidError
+from market.errors import InputError, TensorbidError
 from market.network import Network, Timing, Verifier
 from market.settings import validate_settings
-from node.config import TCP_ADDRESS, NodeFiles, init_node
+from node.config import NodeFiles, init_node
 from node.home import Home
+from node.net.places import Place
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class Blueprint:
     claim_window: int = CLAIM_WINDOW
     rate: str = "1"
     timing: Timing = field(default_factory=Timing)
+    bootstrap: Sequence[str] = ()
+    members: Sequence[str] = ()
 
 
 def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint) -> Network:
@@ -109,22 +112,20 @@ def write_network(path: Path, network: Network) -> None:
 
 
 def make_verifier(address: str, peer: str) -> Verifier:
-    # It loads libp2p, which most of the testnet's commands do without.
-    from node.net.host import Contact
-
-    place = peer.rpartition("/p2p/")[0]
-    if not re.match(TCP_ADDRESS, place) or not 0 < int(place.rpartition("/")[2]) < 2**16:
-        raise InputError(
-            f"Nodes cannot dial {peer!r:.120}. A verifier needs a fixed port to listen on, and a "
-            "multiaddr like /ip4/HOST/tcp/PORT/p2p/ID."
-        )
+    """`peer` is a multiaddr, or a peer id alone."""
+    if "/" in peer:
+        validate_dialable(peer)
     values = {"address": address, "peer": peer}
-    verifier = validate_settings(values, Verifier, source="--verifier", folder=Path())
-    try:
-        Contact.from_verifier(verifier)
-    except PeerError as error:
-        raise InputError(f"{error}. Copy the peer that `tensorbid node init` prints.") from None
-    return verifier
+    return validate_settings(values, Verifier, source="--verifier", folder=Path())
+
+
+def validate_dialable(peer: str) -> None:
+    place = Place.parse(peer.rpartition("/p2p/")[0])
+    if place is None or not place.port:
+        raise InputError(
+            f"Nodes cannot dial {peer!r:.120}. A verifier or relay needs a fixed port to listen "
+            "on, and a multiaddr like /ip4/HOST/tcp/PORT/p2p/ID."
+        )
 
 
 def home_verifier(home: Home) -> tuple[NodeFiles, bool]:
@@ -160,6 +161,8 @@ def _draft(chain: Chain, rpc_url: str, plan: Blueprint, stand_in: str) -> Networ
         "confirmations": confirmations,
         "threshold": len(plan.verifiers) // 2 + 1 if plan.threshold is None else plan.threshold,
         "verifiers": [verifier.model_dump() for verifier in plan.verifiers],
+        "bootstrap": list(plan.bootstrap),
+        "members": list(plan.members),
         "rate": plan.rate,
         "timing": timing.model_dump(),
         **(vars(inspect_token(chain, plan.token)) if plan.token else {}),

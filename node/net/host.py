@@ -170,7 +170,9 @@ async def dial(host: Host, contact: Contact) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(try_every_way)
             await host.changes.until(lambda: is_connected(host, contact))
-            nursery.cancel_scope.cancel()
+            # If two peers dial each other at once, neither may drop a link that the other has.
+            async with host.turn(contact.peer):
+                nursery.cancel_scope.cancel()
     if not is_connected(host, contact):
         why = next((why for race in races for why in race.failures.values()), "no known address")
         raise UnreachableError(f"cannot reach {contact.address} ({why})")

@@ -257,7 +257,7 @@ class Overlay:
 async def open_overlay(
     key: LocalAccount,
     network: Network,
-    listen: str,
+    listen: str | None,
     presence: Presence,
     identity: str = NODE_IDENTITY,
 ) -> AsyncIterator[Overlay]:

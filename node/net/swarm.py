@@ -168,21 +168,27 @@ class Host(BasicHost):
             await link.close()
 
     async def _join(self, link: Link, secured: ISecureConn) -> None:
-        peer, now = secured.get_remote_peer(), trio.current_time()
-        with shielded(_JOINING_SECONDS), suppress(Exception):
+        peer, direction = secured.get_remote_peer(), "outbound" if link.is_initiator else "inbound"
+        with trio.move_on_after(_JOINING_SECONDS), suppress(Exception):
             muxed = await self.swarm.upgrader.upgrade_connection(secured, peer)
-            # A power cut or a new IP address closes nothing, and libp2p would prefer the dead link.
-            for old, (other, opened) in list(self._links.items()):
-                if other == peer and now - opened > CROSSED_DIAL_SECONDS:
-                    stale = self.connections(peer)
-                    await old.close(was_cut=True)
-                    await close_links(stale)
+            await self._close_stale(peer)
             if not link.ended.is_set():
-                self._links[link], link.on_end = (peer, now), partial(self._forget, link)
-                await self.swarm.add_conn(muxed, "outbound" if link.is_initiator else "inbound")
-                return
+                self._links[link] = peer, trio.current_time()
+                link.on_end = partial(self._forget, link)
+                # Other tasks use the connection before this returns.
+                with shielded(_JOINING_SECONDS):
+                    await self.swarm.add_conn(muxed, direction)
+                    return
         await link.close()
         raise UnreachableError("the connection broke")
+
+    async def _close_stale(self, peer: ID) -> None:
+        """A power cut or a new IP address closes nothing, and libp2p would prefer the dead link."""
+        for link, (other, opened) in list(self._links.items()):
+            if other == peer and trio.current_time() - opened > CROSSED_DIAL_SECONDS:
+                stale = self.connections(peer)
+                await link.close(was_cut=True)
+                await close_links(stale)
 
     def _forget(self, link: Link, was_cut: bool) -> None:
         peer, _ = self._links.pop(link)
