@@ -101,7 +101,7 @@ async def _listen(listen: str) -> list[trio.SocketListener]:
     reason = "it is not a TCP multiaddr"
     if place := Place.parse(listen):
         try:
-            return await trio.open_tcp_listeners(place.port, host=place.host)
+            return list(await trio.open_tcp_listeners(place.port, host=place.host))
         except OSError as error:
             reason = (error.strerror or str(error)).lower()
     raise TensorbidError(f"Cannot listen on {listen}: {reason}. Choose another address or port.")

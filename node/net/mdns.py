@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import trio
 from zeroconf import Error, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
@@ -47,8 +46,7 @@ async def search_lan(domain: Domain, own: Contact | None, found: Callable[[Conta
             await blocking(lan.register_service, service, cooperating_responders=True)
         async for name in heard:
             with suppress(Error, PeerError):
-                ask = partial(lan.get_service_info, kind, name, _ANSWER_MILLISECONDS)
-                if info := await trio.to_thread.run_sync(ask, abandon_on_cancel=True):
+                if info := await blocking(lan.get_service_info, kind, name, _ANSWER_MILLISECONDS):
                     places = (Place.of_ip(ip, info.port or 0) for ip in info.parsed_addresses())
                     peer = Contact.from_hub(name.partition(".")[0])
                     found(Contact(peer.address, peer.peer, tuple(map(str, places)), is_hub=True))
