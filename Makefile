@@ -10,7 +10,7 @@ ON_OWN_TESTNETS := $(addprefix tests/end_to_end/test_,by_hand.py committee.py de
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-testnets test-parts test-training
-.PHONY: test-fast test-portable lint
+.PHONY: test-fast test-portable test-network lint
 .PHONY: test-contracts test-contracts-deep contracts soak bench lock
 
 setup: .venv/.installed
@@ -46,6 +46,11 @@ test-portable: .venv/.dev
 	@scripts/require.sh qemu-user
 	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/work/test_transformers.py
 
+# As root, or under `unshare -Urnm`.
+test-network: .venv/.dev
+	@scripts/require.sh iproute2 nftables
+	$(BIN)/python -m benchmarks.nat
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -78,6 +83,7 @@ bench: setup examples/data
 	$(BIN)/python -m benchmarks.quality cnn lm lora
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.offers
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.preparation
 	$(BIN)/python -m benchmarks.end_to_end

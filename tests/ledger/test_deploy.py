@@ -42,7 +42,7 @@ def deploy(chain, home):
 
     def run(*flags, url=chain.network.rpc_url):
         key = TestnetFiles(chain.home).faucet_key
-        arguments = map(str, ("--rpc-url", url, "--keystore", key, *flags))
+        arguments = map(str, ("deploy", "--rpc-url", url, "--keystore", key, *flags))
         # The console keeps the stream that it first saw, and the runner swaps streams.
         console.cache_clear()
         try:
@@ -135,6 +135,8 @@ def test_what_is_not_a_fit_token_is_refused(chain, deploy, dollars):
         (("--verifier", f"{WALLET}={LISTEN}"), "cannot dial"),
         (("--verifier", f"{WALLET}={PEER.replace('4001', '0')}"), "fixed port"),
         (("--verifier", f"{WALLET}={LISTEN}/p2p/0"), "not a peer id"),
+        (("--verifier", f"{WALLET}={PEER.rpartition('/')[2]}"), "no peer has an address"),
+        ((*NAMED, "--bootstrap", LISTEN), "cannot dial"),
         ((*NAMED, *NAMED), "listed twice"),
         ((*NAMED, "--threshold", 2), "strict majority"),
         ((*NAMED, "--rate", "cheap"), "not an amount"),
