@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 from eth_account.signers.local import LocalAccount
@@ -31,6 +31,9 @@ from node.verifier.verifier import Verifier
 from node.waiting import blocking, run_trio
 from node.worker.sandbox import sandbox_trouble
 from node.workers import open_workers, plan_slots
+
+if TYPE_CHECKING:
+    from node.web.metrics import Reading
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +121,10 @@ class _Service:
             if party.watch.trouble is None:
                 _sweep(files.blobs, {lease.bid.job for lease in party.watch.open_leases.values()})
             if config.metrics:
-                await _expose_metrics(config.metrics, files, party)
+                from node.web.readings import party_readings
+
+                read = partial(party_readings, party, config.role, files.payout(party.address))
+                await _expose_metrics(party.nursery, config.metrics, read)
             party.nursery.start_soon(role.run)
             arithmetic = (await workers.first.ready()).arithmetic
             await workers.classes()
@@ -130,7 +136,15 @@ class _Service:
 
     async def relay(self, network: Network, key: LocalAccount) -> None:
         files = self._files
-        async with open_overlay(key, network, files.config.listen, files.presence) as overlay:
+        async with (
+            open_overlay(key, network, files.config.listen, files.presence) as overlay,
+            trio.open_nursery() as nursery,
+        ):
+            if files.config.metrics:
+                from node.web.readings import relay_readings
+
+                read = partial(relay_readings, overlay, key.address)
+                await _expose_metrics(nursery, files.config.metrics, read)
             log.info("The relay is running at %s.", overlay.peers.host.get_addrs()[0])
             while True:
                 await self._publish(self._presence(overlay.peers, overlay.trouble))
@@ -193,13 +207,13 @@ async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> N
         nursery.cancel_scope.cancel()
 
 
-async def _expose_metrics(address: str, files: NodeFiles, party: Party) -> None:
+async def _expose_metrics(
+    nursery: trio.Nursery, address: str, read: Callable[[], Awaitable[list["Reading"]]]
+) -> None:
     # A node with no metrics does not load the HTTP server.
     from node.web.metrics import serve_metrics
-    from node.web.readings import party_readings
 
-    read = partial(party_readings, party, files.config.role, files.payout(party.address))
-    place = await party.nursery.start(serve_metrics, address, read)
+    place = await nursery.start(serve_metrics, address, read)
     log.info("Metrics are at http://%s/metrics.", place)
 
 
