@@ -1,6 +1,5 @@
 """A member's line to the keeper. It blocks, as a chain's endpoint does, and so has its own loop."""
 
-import secrets
 import threading
 import time
 import weakref
@@ -15,7 +14,7 @@ from market.errors import PeerError
 from market.logbook import Call, Page
 from market.network import Network
 from market.record import Digest
-from node.net.host import open_host
+from node.net.overlay import open_visit
 from node.net.peers import Peers, RefusedError
 from node.net.wire import Done, Method, Q, R
 from node.private.keeper import LOG_HEAD, LOG_JOB, LOG_PAGES, LOG_WRITE, JobName, Motion, Span
@@ -92,7 +91,7 @@ class _Loop:
 
     async def _run(self, network: Network, key: LocalAccount) -> None:
         with self._scope:
-            async with open_host(secrets.token_bytes(32), None) as host:
+            async with open_visit(key, network) as overlay:
                 token = trio.lowlevel.current_trio_token()
-                self._running.set_result((token, Peers(host, key, network)))
+                self._running.set_result((token, overlay.peers))
                 await trio.sleep_forever()
