@@ -168,7 +168,7 @@ class MarketAccount:
     """Acts on the contracts with one key. A method returns once its transactions are confirmed."""
 
     def __init__(self, view: MarketView, sender: Sender) -> None:
-        self.address = sender.address
+        self.address: str = sender.address
         self._view = view
         self._sender = sender
 

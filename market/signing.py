@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
 from eth_keys.constants import SECPK1_N
 from eth_keys.exceptions import BadSignature
-from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic.alias_generators import to_camel
@@ -35,7 +34,10 @@ class Solidity:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _checksummed(address: str) -> str:
-    return to_checksum_address(address)
+    """EIP-55. eth-utils takes three times as long, which was most of an auction's work on a bid."""
+    digits = address[2:].lower()
+    cases = zip(digits, digits.upper(), keccak(digits.encode()).hex(), strict=False)
+    return "0x" + "".join([upper if mark >= "8" else lower for lower, upper, mark in cases])
 
 
 Address = Annotated[

@@ -1,8 +1,11 @@
 """Holds a job's auctions, and turns the winning bids into leases."""
 
+import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress, count, islice
 
 import trio
 
@@ -20,7 +23,9 @@ from node.party import Party
 from node.poster.bids import Bids
 from node.poster.quote import NOBODY_IS_FREE
 from node.poster.tracker import Tracker
-from node.waiting import Signal, blocking
+from node.waiting import Signal, blocking, every
+
+log = logging.getLogger(__name__)
 
 _REPEATS = 4
 """How often an offer is gossiped in the time that an auction takes."""
@@ -48,6 +53,7 @@ class Auctioneer:
         self._timing = party.network.timing
         self._bids: Bids | None = None
         """While an auction is open."""
+        self._stakes: Mapping[str, int] = {}
         self._signal = Signal()
         party.peers.handle(BID, self._take_bid)
 
@@ -56,10 +62,10 @@ class Auctioneer:
     ) -> list[tuple[Contact, Lease | None]]:
         """The winners. One has no lease if the contract skipped its bid."""
         party, terms = self._party, self._posting.terms
-        bids = dict((await self._collect_bids(await self._make_offer(need), barred)).taken)
-        reputations = await blocking(party.books.reputations, list(bids))
+        bids = dict((await self._hold_auctions(need, barred)).taken)
         messages = [signed.message for signed, _ in bids.values()]
-        winners = pick_winners(messages, need.leases, reputations, burdens)
+        if not (winners := await self._choose(messages, need.leases, burdens)):
+            return []
         receipt = await blocking(party.account.hire, terms, [bids[w.miner][0] for w in winners])
         self._tracker.note_gas(receipt)
         await party.watch.reach(receipt["blockNumber"])
@@ -67,6 +73,38 @@ class Auctioneer:
             (bids[bid.miner][1], await blocking(party.books.lease, bid.digest(party.domain)))
             for bid in winners
         ]
+
+    async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
+        """Until one gets bids. The job waits its turn for as long as miners are merely busy."""
+        for earlier in count():
+            busy = self._busy_miners()
+            bids = await self._collect_bids(await self._make_offer(need), barred)
+            if bids.taken:
+                break
+            if not bids.expected & (busy | self._busy_miners()):
+                raise ShortageError(self._explain_silence(bids))
+            if not earlier:
+                log.info("The miners that could take the job are busy. Waiting for one.")
+        return bids
+
+    def _busy_miners(self) -> set[str]:
+        bids = (lease.bid for lease in self._party.watch.open_leases.values())
+        return {bid.miner for bid in bids if bid.job != self._tracker.record.id}
+
+    async def _choose(
+        self, bids: Sequence[Bid], leases: int, burdens: Mapping[str, int]
+    ) -> list[Bid]:
+        """The best bids whose stake is still free. Another job may have bonded it since."""
+        reputations = await blocking(self._party.books.reputations, [bid.miner for bid in bids])
+        ranked = iter(pick_winners(bids, len(bids), reputations, burdens))
+        winners: list[Bid] = []
+        while best := list(islice(ranked, leases - len(winners))):
+            winners += compress(best, await every(partial(self._can_bond, bid) for bid in best))
+        return winners
+
+    async def _can_bond(self, bid: Bid) -> bool:
+        stake_of = self._party.connection.view.stake_of
+        return not bid.bond or (await blocking(stake_of, bid.miner)).free >= bid.bond
 
     async def _make_offer(self, need: Need) -> Offer:
         party, terms, record = self._party, self._posting.terms, self._tracker.record
@@ -88,6 +126,7 @@ class Auctioneer:
         )
 
     async def _collect_bids(self, offer: Offer, barred: Collection[str]) -> Bids:
+        self._stakes = await blocking(self._party.books.stakes)
         bids = self._bids = Bids(self._posting, offer, barred)
         try:
             async with trio.open_nursery() as nursery:
@@ -97,8 +136,6 @@ class Auctioneer:
                 nursery.cancel_scope.cancel()
         finally:
             self._bids = None
-        if not bids.taken:
-            raise ShortageError(self._explain_silence(bids))
         return bids
 
     async def _wait_for_bids(self, bids: Bids) -> None:
@@ -133,10 +170,10 @@ class Auctioneer:
             raise PeerError("the bid is another miner's")
         bids.validate(bid)
         # The contract would skip such a bid, but only after it had beaten the honest ones.
-        view = self._party.connection.view
-        if bid.wallet == view.network.market:
+        if bid.wallet == self._party.network.market:
             raise PeerError("the bid names the market as its wallet")
-        if bid.bond and (await blocking(view.stake_of, bid.miner)).free < bid.bond:
+        # The books may lack a new stake, so the chain has the last word.
+        if self._stakes.get(bid.miner, 0) < bid.bond and not await self._can_bond(bid):
             raise PeerError("the miner's free stake does not cover the bond")
         bids.take(signed, caller)
         self._signal.notify()

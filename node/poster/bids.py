@@ -21,6 +21,8 @@ class Bids:
         self.supply: Supply | None = None
         self.taken: dict[str, tuple[Signed[Bid], Contact]] = {}
         """By miner."""
+        self.expected: set[str] = set()
+        """The miners that could bid, by their listings."""
         self._spec = posting.spec
         self._terms = posting.terms
         self._unfit: set[str] = set()
@@ -60,7 +62,7 @@ class Bids:
             self.taken.pop(miner, None)
         prospects = supply.prospects(self._spec, self.offer.bond, self._terms.threshold)
         expected = {each.miner for each in prospects if each.price <= self._terms.max_price}
-        expected.difference_update(self.barred)
+        self.expected = expected.difference(self.barred)
         # A verifier that has just started lists nobody, and a full one not everybody.
-        if expected and len(supply.resources) < MAX_LISTINGS:
-            self._awaited = expected - self.taken.keys()
+        if self.expected and len(supply.resources) < MAX_LISTINGS:
+            self._awaited = self.expected - self.taken.keys()

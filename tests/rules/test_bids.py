@@ -1,14 +1,27 @@
 """When an auction may close, and which bids its listings rule out."""
 
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from ledger.contracts import Stake
 from market.errors import PeerError
 from market.signing import sign
 from node.poster import bids as module
+from node.poster.auctioneer import Auctioneer, ShortageError
 from node.poster.bids import Bids
-from tests.parties import DOMAIN, MINER, STRANGER, make_bid, make_spec, make_terms
+from tests.parties import (
+    DOMAIN,
+    MINER,
+    NETWORK,
+    STRANGER,
+    WALLET,
+    make_bid,
+    make_lease,
+    make_spec,
+    make_terms,
+)
 from tests.rules.test_named_miners import OFFER
 from tests.rules.test_quote import THIRD, listed, supply
 
@@ -75,3 +88,43 @@ def test_a_bid_from_a_miner_that_lists_other_hardware_is_dropped_and_refused():
     assert (list(bids.taken), bids.is_complete) == ([STRANGER.address], True)
     with pytest.raises(PeerError, match="needs a cuda device with 1 GiB of memory"):
         bid(bids, MINER)
+
+
+def auctioneer_of(**spec):
+    party = Mock(network=NETWORK, domain=DOMAIN)
+    party.books.reputations.return_value = {}
+    posting = SimpleNamespace(terms=make_terms(), spec=make_spec(**spec))
+    return Auctioneer(party, posting, Mock()), party
+
+
+async def test_a_winner_whose_stake_is_no_longer_free_gives_way_to_the_next():
+    auctioneer, party = auctioneer_of()
+    free = {MINER.address: 0, STRANGER.address: 4000, THIRD.address: 4000, WALLET: None}
+    party.connection.view.stake_of = lambda miner: Stake(free[miner], 0)
+    bids = [make_bid(miner=miner, price=price) for price, miner in enumerate(free)]
+    assert await auctioneer._choose(bids, 2, {}) == bids[1:3]
+
+
+async def test_a_job_waits_for_busy_miners_and_no_longer():
+    async def silence(offer, barred):
+        held.append(bids := auction())
+        bids.compare_with(supply([listed(MINER, 7)]))
+        if len(held) == 3:
+            party.watch.open_leases = {}
+        return bids
+
+    (auctioneer, party), held = auctioneer_of(), []
+    party.watch.open_leases = {"other": make_lease()}
+    auctioneer._make_offer, auctioneer._collect_bids = AsyncMock(), silence
+    with pytest.raises(ShortageError, match="No miner bid"):
+        await auctioneer._hold_auctions(None, ())
+    assert len(held) == 4
+
+
+def test_the_poster_is_told_which_hardware_nobody_has():
+    (auctioneer, _), bids = auctioneer_of(device="cuda"), auction(device="cuda")
+    bids.compare_with(supply([listed(MINER, 7)]))
+    assert auctioneer._explain_silence(bids) == (
+        "No miner online has a cuda device. `tensorbid resources` lists what they have: change "
+        "miners.device."
+    )

@@ -1,5 +1,6 @@
 import pytest
 from eth_keys.constants import SECPK1_N
+from eth_utils.address import to_checksum_address
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -124,3 +125,9 @@ def test_a_manifest_is_bound_to_its_blob():
     assert manifest.model_copy(update={"size": len(blob) + 1}).digest != digest_of(blob)
     with pytest.raises(PeerError):
         Manifest.decode(manifest.model_copy(update={"size": 1}).encode())
+
+
+def test_an_address_takes_its_standard_checksum():
+    for number in range(50):
+        address = named(number)[:42]
+        assert make_bid(wallet=address).wallet == to_checksum_address(address)
