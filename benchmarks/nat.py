@@ -9,6 +9,7 @@ unless every job is done and paid, on one lease, with nobody slashed.
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -210,6 +211,7 @@ def main() -> None:
     parser.add_argument("--loss", type=float, default=0.01, help="a share, each way, each home")
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)} and lan")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
     chosen = arguments.scenarios or [*SCENARIOS, "lan"]
     if unknown := set(chosen) - {*SCENARIOS, "lan"}:
         parser.error(f"unknown scenario {unknown.pop()}")
