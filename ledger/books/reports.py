@@ -38,6 +38,7 @@ Mark = tuple[int, int]
 OPEN_JOBS = select(JobRow.id).where(col(JobRow.is_open) == literal(True))
 
 _TIME, _ID, _KIND = col(PaymentRow.time), col(PaymentRow.id), col(PaymentRow.kind)
+_ACCOUNT = col(PaymentRow.account)
 
 
 @dataclass(frozen=True)
@@ -136,14 +137,20 @@ class Reports:
         jobs: Collection[Digest] | Select[Any] | None = None,
     ) -> list[PaymentRow]:
         """Payments, newest first. A job is found by its escrow, and a lease by its bond."""
-        # The sum keeps the database from searching all payments in order for those of a few jobs.
-        time = _TIME if jobs is None else _TIME + 0
-        where: list[ColumnElement[bool]] = [] if jobs is None else [col(PaymentRow.job).in_(jobs)]
+        time: Any = _TIME
+        owner: Any = _ACCOUNT
+        where: list[ColumnElement[bool]] = []
+        if jobs is not None:
+            # Adding nothing hides the other indexes, which would be searched far and wide.
+            time, owner = time + 0, owner + ""
+            where.append(col(PaymentRow.job).in_(jobs))
+        if account is not None:
+            where.append(owner == account)
         if before is not None:
             where.append(tuple_(time, _ID) < tuple_(*(literal(n, BigInteger) for n in before)))
         newest = time.desc(), _ID.desc()
         each_kind = (
-            select(_ID).where(*_of(kind, account), *where).order_by(*newest).limit(limit)
+            select(_ID).where(*_of(kind, None), *where).order_by(*newest).limit(limit)
             for kind in kinds
         )
         found = union_all(*(query.subquery().select() for query in each_kind))
@@ -215,7 +222,7 @@ class Reports:
 
 
 def _of(kind: PaymentKind, account: str | None) -> list[ColumnElement[bool]]:
-    of_account = [] if account is None else [col(PaymentRow.account) == account]
+    of_account = [] if account is None else [account == _ACCOUNT]
     return [col(PaymentRow.kind) == kind, *of_account]
 
 

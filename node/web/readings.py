@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 
 import trio
 
@@ -25,7 +26,7 @@ async def party_readings(party: Party, role: str, wallet: str) -> list[Reading]:
     readings = list(_from_overlay(party.overlay, role, party.address, wallet))
     readings += [_trouble(party.trouble), *_from_watch(party)]
     with suppress(BooksError):
-        readings += await blocking(list, _from_books(party, wallet))
+        readings += await blocking(list, _from_books(party, role, wallet))
     if party.network.has_chain and party.watch.trouble is None:
         with suppress(ChainError), trio.move_on_after(_GAS_SECONDS):
             ask = party.connection.view.chain.gas_balance
@@ -60,16 +61,18 @@ def _from_watch(party: Party) -> Iterator[Reading]:
     yield Reading("leases_open", "Leases that the node works on or judges.", leases)
 
 
-def _from_books(party: Party, wallet: str) -> Iterator[Reading]:
+def _from_books(party: Party, role: str, wallet: str) -> Iterator[Reading]:
     reports, unit = party.books.reports, 10**party.network.decimals
-    paid, staked = reports.totals(wallet), reports.totals(party.address)
-    record = party.books.reputations([party.address]).get(party.address, Reputation())
-    replays = reports.replays()
+    paid = reports.totals(wallet)
     yield Reading("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
     yield Reading("claimable_tokens", "The wallet's credit on the chain.", paid.credit / unit)
+    if role == "verifier":
+        for outcome, count in reports.replays()._asdict().items():
+            yield Reading("replays_total", "Tasks replayed.", count, {"outcome": outcome})
+        return
+    staked = reports.totals(party.address)
     for state, amount in (("free", staked.stake), ("bonded", staked.bonded)):
-        yield Reading("stake_tokens", "The node's stake.", amount / unit, {"state": state})
-    for ending, count in (("finished", record.finished), ("slashed", record.slashed)):
+        yield Reading("stake_tokens", "The miner's stake.", amount / unit, {"state": state})
+    record = party.books.reputations([party.address]).get(party.address, Reputation())
+    for ending, count in asdict(record).items():
         yield Reading("leases_closed_total", "The miner's record.", count, {"ending": ending})
-    for outcome, count in (("agreed", replays.agreed), ("differed", replays.differed)):
-        yield Reading("replays", "Replayed tasks in the books.", count, {"outcome": outcome})

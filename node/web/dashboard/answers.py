@@ -82,7 +82,7 @@ class Network(Answer):
 
 
 class Listing(Answer):
-    """The miner's own word, but for the stake, which is a verifier's."""
+    """The miner's own word."""
 
     device: str
     memory: int
@@ -91,11 +91,12 @@ class Listing(Answer):
     """In operations a second."""
     price: Amount
     """Of 10^12 operations, in base units."""
-    stake: Amount
 
 
 class Miner(Answer):
     address: str
+    stake: Amount
+    """Free and bonded together, in base units."""
     finished: int
     """Leases, of those that this network's verifiers judged."""
     slashed: int

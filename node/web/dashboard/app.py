@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from ledger.books import BooksError, PaymentKind
 from market.errors import InputError
-from node.waiting import blocking, run_trio
+from node.waiting import run_trio
 from node.web.address import HttpAddress
 from node.web.dashboard.routes import PREFIX, router
 from node.web.dashboard.sources import Sources
@@ -32,11 +32,14 @@ def run_dashboard(
     """Until Ctrl-C."""
 
     async def run() -> None:
-        await blocking(sources.posted.read)
         async with trio.open_nursery() as nursery:
-            announce(await nursery.start(serve_http, build_app(sources), address, names))
+            announce(await nursery.start(serve_http, app, address, names))
             nursery.start_soon(sources.lookout.run)
 
+    app = build_app(sources)
+    # Both are slow only the first time, which no request should have to wait for.
+    app.openapi()
+    sources.posted.read()
     run_trio(run)
 
 

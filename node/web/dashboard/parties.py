@@ -1,6 +1,7 @@
 """Answers about the network, its miners and any account."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from ledger.books import Books, PaymentKind
 from market.auction import Reputation
@@ -47,8 +48,8 @@ def list_miners(sources: Sources, paging: Paging) -> answers.Page[answers.Miner]
         return listed + books.reports.miners(online.keys(), skip, wanted)
 
     miners, cursor = paging.of_list(take)
-    records = books.reputations(miners)
-    items = [_miner(miner, records.get(miner), online.get(miner)) for miner in miners]
+    records, stakes = books.reputations(miners), books.stakes()
+    items = [_miner(m, stakes.get(m, 0), records.get(m), online.get(m)) for m in miners]
     return answers.Page[answers.Miner](items=items, next=cursor)
 
 
@@ -68,7 +69,7 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
         bonded=totals.bonded,
         slashed=totals.slashed,
         earning_since=_earning_since(books, address),
-        miner=_miner(address, record, resource) if is_miner else None,
+        miner=_miner(address, totals.stake + totals.bonded, record, resource) if is_miner else None,
         is_verifier=address in sources.network.committee,
     )
 
@@ -83,20 +84,16 @@ def list_earnings(sources: Sources, account: str | None, edges: range) -> answer
     return answers.Earnings(step=edges.step, periods=periods)
 
 
-def _miner(address: str, record: Reputation | None, resource: Resource | None) -> answers.Miner:
+def _miner(
+    address: str, stake: int, record: Reputation | None, resource: Resource | None
+) -> answers.Miner:
     record, listing = record or Reputation(), None
     if resource is not None:
         told = resource.listing.message
         listing = answers.Listing(
-            device=told.device,
-            memory=told.memory,
-            speed=told.speed,
-            price=told.rate,
-            stake=resource.stake,
+            device=told.device, memory=told.memory, speed=told.speed, price=told.rate
         )
-    return answers.Miner(
-        address=address, finished=record.finished, slashed=record.slashed, listing=listing
-    )
+    return answers.Miner(address=address, stake=stake, listing=listing, **asdict(record))
 
 
 def _earning_since(books: Books, account: str | None) -> int | None:

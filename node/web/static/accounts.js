@@ -5,7 +5,7 @@ import { html } from "./dom.js";
 import { earningsCard } from "./earnings.js";
 import { exactAmount, shortHex, sum } from "./format.js";
 import {
-  amount, badge, card, code, facts, hasMoney, heading, pager, quiet, tile, tiles,
+  accountLink, amount, badge, card, code, facts, hasMoney, heading, pager, tile, tiles,
 } from "./parts.js";
 import {
   jobsTable, leasesTable, memory, paymentsTable, presence, record, speed,
@@ -13,12 +13,12 @@ import {
 
 function lookUp(typed, fault) {
   const about = "Paste any address to see what it can claim. No key is needed.";
-  return ["Wallet", [heading("Wallet", about), form(typed, fault)]];
+  return ["Wallet", [heading("Wallet", about), form("Address", typed, fault)]];
 }
 
-function form(typed, fault) {
+function form(label, typed, fault) {
   return html("form", { class: "lookup", role: "search" },
-    html("label", { for: "address" }, "Address"),
+    html("label", { for: "address" }, label),
     html("input", {
       id: "address", value: typed, placeholder: "0x…", required: true, maxlength: 100,
       autocomplete: "off", autocapitalize: "off", spellcheck: "false",
@@ -28,40 +28,26 @@ function form(typed, fault) {
     fault && html("p", { id: "fault", class: "bad", role: "alert" }, fault));
 }
 
-function claimCard(found, network) {
-  const command = `cast send ${network.market} "claim(address)" ${found.address}`;
+function claimCard(found) {
   return html("section", { class: "card claim" },
     html("h2", null, "Can claim now"),
     html("p", { class: "value" }, amount(found.claimable, exactAmount)),
     BigInt(found.vouchered) > 0n && html("p", null,
       amount(found.vouchered), " more is vouched for on open leases."),
-    BigInt(found.claimable) > 0n
-      ? html("p", { class: "quiet" }, "On its node, run ", code("tensorbid rewards claim"),
-        ". Anyone may claim for it, and only this address is paid: ", code(command))
-      : html("p", { class: "quiet" }, "Pay is credited here when a lease is settled."));
+    html("p", { class: "quiet" }, BigInt(found.claimable) > 0n
+      ? ["To collect it, run ", code("tensorbid rewards claim"), " on its node."]
+      : "Pay is credited here when a lease is settled."));
 }
 
-function minerCard({ miner, ...found }, network) {
+function minerCard({ miner, ...found }, lastLease, network) {
   const { listing } = miner;
-  return card("Miner", presence(miner, network), facts(
+  return card("Profile", presence(miner, network), facts(
     ["Record", record(miner)],
     listing && ["Device", `${listing.device}, ${memory(listing)}`],
     listing && ["Speed", speed(listing)],
     listing && hasMoney() && ["Price of 10¹² ops", amount(listing.price)],
-    hasMoney() && ["Slashed", amount(found.slashed)]));
-}
-
-async function lists(address, options) {
-  const page = (path, filter) => ask(path, { [filter]: address, cursor: options[path], limit: 10 });
-  const [leases, jobs, payments] = await Promise.all([
-    page("leases", "miner"), page("jobs", "poster"), hasMoney() && page("payments", "account"),
-  ]);
-  return [
-    leases.items.length > 0 && card("Leases", quiet("Their pay goes to the miner's wallet"),
-      leasesTable(leases.items, "miner"), pager("leases", leases)),
-    jobs.items.length > 0 && card("Jobs posted", null, jobsTable(jobs.items), pager("jobs", jobs)),
-    payments && card("Payments", null, paymentsTable(payments.items), pager("payments", payments)),
-  ];
+    lastLease && hasMoney() && ["Paid to the wallet", accountLink(lastLease.wallet)],
+    hasMoney() && BigInt(found.slashed) > 0n && ["Lost to slashes", amount(found.slashed)]));
 }
 
 export async function account(network, { name, options }) {
@@ -76,25 +62,31 @@ export async function account(network, { name, options }) {
     return lookUp(typed, reason || "That is not an address, which is 0x and 40 hex digits.");
   }
   const { address, miner, earning_since: since } = found;
-  const [earnings, rest] = await Promise.all([
-    since !== null && earningsCard(since, address), lists(address, options),
+  const page = (path, filter) => ask(path, { [filter]: address, cursor: options[path], limit: 10 });
+  const [earnings, leases, jobs, payments] = await Promise.all([
+    since !== null && earningsCard(since, address),
+    page("leases", "miner"), page("jobs", "poster"), hasMoney() && page("payments", "account"),
   ]);
   const role = miner ? "Miner" : found.is_verifier ? "Verifier" : "Wallet";
   const holds = (...keys) => hasMoney() && sum(keys.map((key) => found[key])) > 0n;
   const paysElsewhere = miner && !holds("earned", "refunded", "vouchered");
   return [`${role} ${shortHex(address)}`, [
-    heading(role, html("span", { class: "hex whole" }, address),
-      [network.node?.wallet, network.node?.address].includes(address) && badge("This node")),
-    form(address),
-    hasMoney() && !paysElsewhere && claimCard(found, network),
+    html("div", { class: "split" },
+      heading(role, html("span", { class: "hex whole" }, address),
+        [network.node?.wallet, network.node?.address].includes(address) && badge("This node")),
+      hasMoney() && form("Another address")),
+    hasMoney() && !paysElsewhere && claimCard(found),
     tiles(
       holds("earned") && tile("Earned", amount(found.earned), "pay and fees"),
       holds("earned", "refunded") && tile("Claimed", amount(found.claimed), "already paid out"),
       holds("escrowed") && tile("Escrowed", amount(found.escrowed), [amount(found.refunded), " refunded"]),
       holds("stake", "bonded") && tile("Free stake", amount(found.stake), "can be withdrawn"),
       holds("stake", "bonded") && tile("Bonded", amount(found.bonded), "locked by open leases")),
-    miner && minerCard(found, network),
+    miner && minerCard(found, leases.items[0], network),
     earnings,
-    rest,
+    leases.items.length > 0 && card("Leases", null,
+      leasesTable(leases.items, "miner"), pager("leases", leases)),
+    jobs.items.length > 0 && card("Jobs posted", null, jobsTable(jobs.items), pager("jobs", jobs)),
+    payments && card("Payments", null, paymentsTable(payments.items), pager("payments", payments)),
   ]];
 }

@@ -110,6 +110,12 @@ function lookUp(event) {
   location.hash = /^\w+$/.test(address) ? `#/accounts/${address}` : withQuery("#/accounts", { address });
 }
 
+function showTopOfList(event) {
+  const card = event.target.closest(".pager a")?.closest(".card");
+  if (card?.getBoundingClientRect().top < 0) card.scrollIntoView();
+}
+
+addEventListener("click", showTopOfList);
 addEventListener("hashchange", refresh);
 addEventListener("submit", lookUp);
 document.addEventListener("visibilitychange", refresh);

@@ -96,12 +96,12 @@ function roundAmounts(most) {
   return ticks;
 }
 
-// Something must have been earned. `range` says how to write its times.
+// Something must have been earned. `range` says which times to mark, and how to write them.
 export function earningsChart(periods, range) {
   const totals = periods.map((period) => sum([period.pay, period.fees]));
   const up = roundAmounts(totals.reduce((most, each) => (each > most ? each : most)));
   const height = (units) => Number((BigInt(units) * 10_000n) / up.at(-1)) / 10_000;
-  const [width, every] = [1 / periods.length, Math.ceil(periods.length / 4)];
+  const width = 1 / periods.length;
   const bar = (index, kind, base, units) => svg("rect", {
     class: `bar ${kind}`, x: at((index + 0.14) * width), width: at(0.72 * width),
     y: at(1 - height(base) - height(units)), height: at(height(units)),
@@ -113,8 +113,8 @@ export function earningsChart(periods, range) {
     frame(
       `${shortAmount(sum(totals))} ${token.symbol} earned in ${range.about}`,
       up.map((units) => [height(units), shortAmount(units)]),
-      periods.map((period, index) => [(index + 0.5) * width, moment(period.start, range.short)])
-        .filter((_, index) => index % every === Math.floor(every / 2)),
+      periods.flatMap((period, index) => (index < periods.length - 1 && range.isMarked(period.start)
+        ? [[(index + 0.5) * width, moment(period.start, range.short)]] : [])),
       periods.map(({ pay, fees }, index) => [bar(index, "first", 0, pay), bar(index, "second", pay, fees)]),
       periods.map((period, index) => spot(index * width, (index + 1) * width,
         `${start(period)}: ${shortAmount(totals[index])} ${token.symbol}`))),

@@ -36,7 +36,11 @@ export const count = (number) => number.toLocaleString(LOCALE);
 export const counted = (number, one, many = `${one}s`) =>
   `${count(number)} ${number === 1 ? one : many}`;
 
-export const figure = (number) => number.toLocaleString(LOCALE, { maximumSignificantDigits: 4 });
+export function figure(number) {
+  const isPlain = number === 0 || (Math.abs(number) >= 1e-4 && Math.abs(number) < 1e6);
+  const notation = isPlain ? "standard" : "scientific";
+  return number.toLocaleString(LOCALE, { maximumSignificantDigits: 4, notation });
+}
 
 export const percent = (share) =>
   share.toLocaleString(LOCALE, { style: "percent", maximumFractionDigits: 1 });

@@ -2,7 +2,7 @@
 
 import { sparkline } from "./charts.js";
 import { html } from "./dom.js";
-import { count, figure, shortHex, sum } from "./format.js";
+import { count, figure, sum } from "./format.js";
 import { accountLink, amount, badge, code, jobLink, quiet, table, unknown, when } from "./parts.js";
 
 const JOB_STATES = {
@@ -39,7 +39,7 @@ const money = (name, read) => ({ name, show: (row) => amount(read(row)), isMoney
 const ofJob = text("Job", (row) => (row.job ? jobLink(row.job, row.job_name) : quiet("–")));
 const ofMiner = text("Miner", (row) => accountLink(row.miner));
 const transaction = text("Transaction", (row) =>
-  html("span", { class: "hex quiet", title: row.transaction }, shortHex(row.transaction)));
+  html("span", { class: "hex quiet whole clipped", title: row.transaction }, row.transaction));
 
 export function jobState({ progress, escrow }) {
   if (progress) return badge(...(JOB_STATES[progress.state] ?? [progress.state]));
@@ -96,7 +96,7 @@ export function minersTable(miners, network) {
     number("Memory", listed(memory)),
     number("Speed", listed(speed)),
     { name: "Price of 10¹² ops", show: price, isMoney: true },
-    { name: "Stake", show: listed((listing) => amount(listing.stake)), isMoney: true },
+    money("Stake", (miner) => miner.stake),
   ], miners, network.miners_online === null
     ? "No miner has a record yet, and the verifiers have not said who is online."
     : ["No miner is online. Start one with ", code("tensorbid node run"), "."]);
@@ -112,8 +112,9 @@ function replayed({ tasks, replayed: made, differed }) {
 export function leasesTable(leases, within, ifEmpty) {
   return table("Leases", [
     within !== "miner" && ofMiner,
-    within !== "job" && ofJob,
+    within === "miner" && ofJob,
     text("State", (lease) => badge(...LEASE_STATES[lease.state])),
+    !within && ofJob,
     text("Tasks replayed", replayed),
     number("Steps accepted", (lease) => (lease.state === "open" ? unknown() : count(lease.sound_units))),
     money("Paid", (lease) => lease.paid),
