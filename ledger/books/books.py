@@ -104,8 +104,7 @@ class Books:
     def store_delivery(self, delivery: Delivery) -> None:
         """Never replaces: a lease has one result for each number."""
         lease, text = delivery.result.message.lease, delivery.model_dump_json()
-        with self.database.writing() as session:
-            session.add(ResultRow(lease=lease, number=delivery.number, delivery=text))
+        self.database.insert(ResultRow(lease=lease, number=delivery.number, delivery=text))
 
     def deliveries(self, lease: Digest) -> list[Delivery]:
         query = select(ResultRow).where(ResultRow.lease == lease).order_by(col(ResultRow.number))
@@ -167,8 +166,7 @@ class Books:
             return {r.verifier: Signed[Voucher].decode(r.voucher) for r in session.exec(query)}
 
     def _store(self, row: SQLModel) -> None:
-        with self.database.writing() as session:
-            session.merge(row)
+        self.database.insert(row, replacing=True)
 
     def _leases(self, condition: ColumnElement[bool]) -> list[Lease]:
         query = select(LeaseRow, JobRow).join(JobRow).where(condition)

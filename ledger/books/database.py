@@ -5,14 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Engine, event, inspect, make_url
+from sqlalchemy import URL, Connection, Engine, Executable, event, inspect, make_url
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
 from sqlalchemy.schema import CreateSchema
-from sqlmodel import Session, create_engine
+from sqlmodel import Session, SQLModel, create_engine
 
 from market.errors import InputError, TensorbidError
 from market.text import printable
@@ -68,6 +70,12 @@ class Database:
         with self._explained(OperationalError), Session(self._writer) as session, session.begin():
             yield session
 
+    def insert(self, row: SQLModel, *, replacing: bool = False) -> None:
+        """Every task stores a few rows, and a session would cost three times as much."""
+        statement = _insertion(type(row), self.engine.name, replacing)
+        with self._explained(OperationalError), self._writer.begin() as link:
+            link.execute(statement, row.model_dump())
+
     def _migrate(self, connection: Connection) -> None:
         # Alembic is slow to load, and most books are up to date.
         from alembic import command
@@ -91,6 +99,14 @@ class Database:
             raise BooksError(
                 f"Cannot use the books at {self._name}: {cause}. {self._fix}"
             ) from None
+
+
+@cache
+def _insertion(kind: type[SQLModel], dialect: str, replacing: bool) -> Executable:
+    table = SQLModel.metadata.tables[str(kind.__tablename__)]
+    plain = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    upsert = plain.on_conflict_do_update(index_elements=table.primary_key, set_=plain.excluded)
+    return cast(Executable, upsert if replacing else plain)
 
 
 def _revision(connection: Connection) -> str | None:
