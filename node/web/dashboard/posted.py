@@ -1,6 +1,8 @@
 """The jobs that this home has posted on one network. Only their folders hold names and curves."""
 
+import glob
 import logging
+import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,9 +78,10 @@ def _may_change_unseen(posted: Posted | None) -> bool:
 def _stamps(jobs: Path) -> dict[Digest, int]:
     """When each job last stored its progress."""
     stamps = {}
-    for folder in jobs.glob("0x*"):
+    # Every request does this for every job, and pathlib would take most of the time.
+    for job in glob.glob("0x*", root_dir=jobs):  # noqa: PTH207
         try:
-            stamps[folder.name] = (folder / "progress.json").stat().st_mtime_ns
+            stamps[job] = os.stat(f"{jobs}/{job}/progress.json").st_mtime_ns  # noqa: PTH116
         except OSError:
-            stamps[folder.name] = 0
+            stamps[job] = 0
     return stamps
