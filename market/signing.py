@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
 from eth_keys.constants import SECPK1_N
+from eth_keys.datatypes import Signature as Recoverable
 from eth_keys.exceptions import BadSignature
 from eth_utils.crypto import keccak
 from pydantic import AfterValidator, Field, StringConstraints
@@ -113,21 +114,25 @@ class Signed(Record, Generic[M]):
 
     def signer(self, domain: Domain) -> str:
         """Who signed. Accepts exactly the signatures that the contract accepts."""
-        from eth_account import Account
-
-        raw = bytes.fromhex(self.signature[2:])
-        r, s = int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
-        if raw[64] not in (27, 28) or not 0 < r < SECPK1_N or not 0 < s <= SECPK1_N // 2:
-            raise PeerError("the signature is not in canonical form")
-        try:
-            return str(Account.recover_message(_typed(self.message, domain), signature=raw))
-        except BadSignature:
-            raise PeerError("the signature is invalid") from None
+        return _recover(self.message.digest(domain), self.signature)
 
     def signed_by(self, address: str, domain: Domain) -> M:
         if self.signer(domain) != address:
             raise PeerError(f"the {type(self.message).__name__} is not signed by {address}")
         return self.message
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _recover(digest: Digest, signature: str) -> str:
+    raw = bytes.fromhex(signature[2:])
+    v, r, s = raw[64] - 27, int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
+    if v not in (0, 1) or not 0 < r < SECPK1_N or not 0 < s <= SECPK1_N // 2:
+        raise PeerError("the signature is not in canonical form")
+    try:
+        key = Recoverable(vrs=(v, r, s)).recover_public_key_from_msg_hash(bytes.fromhex(digest[2:]))
+    except BadSignature:
+        raise PeerError("the signature is invalid") from None
+    return _checksummed(key.to_address())
 
 
 def sign(message: M, key: "LocalAccount", domain: Domain) -> Signed[M]:
