@@ -24,6 +24,7 @@ from market.messages import Bid, Offer, new_salt
 from market.signing import Signed
 from market.spec import Posting
 from node.connection import Connection
+from node.heap import start_loading
 from node.home import Home
 from node.poster.auctioneer import Auctioneer, Need
 from node.poster.bids import MAX_BIDS
@@ -104,6 +105,7 @@ async def time_auction(poster: Connection, miners: Sequence[str]) -> np.ndarray:
 
 
 def main() -> None:
+    start_loading()
     with tempfile.TemporaryDirectory() as scratch:
         testnet = Testnet(home := Home(Path(scratch)), Home.default())
         try:
