@@ -26,6 +26,7 @@ from market.spec import Posting
 from node.connection import Connection
 from node.heap import start_loading
 from node.home import Home
+from node.net.wire import BID
 from node.poster.auctioneer import Auctioneer, Need
 from node.poster.bids import MAX_BIDS
 from node.testnet.genesis import TIMING, Faucet, Size
@@ -82,7 +83,7 @@ async def time_auction(poster: Connection, miners: Sequence[str]) -> np.ndarray:
     async def send_bids(_offer: Offer) -> None:
         began.append(clocks())
         for miner, body in arriving:
-            await auctioneer._take_bid(SimpleNamespace(address=miner), Signed[Bid].decode(body))
+            await auctioneer._take_bid(SimpleNamespace(address=miner), BID.request.decode(body))
 
     # As if the job had named them all, so that the last bid closes the auction.
     spec = make_spec().model_copy(update={"miners": frozenset(miners)})
