@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,10 +63,11 @@ class Doctor:
         unlock: Callable[[NodeFiles], LocalAccount],
     ) -> None:
         self._home = home
-        self._path = config
         self._rpc_url = rpc_url
         self._unlock = unlock
-        self._files: NodeFiles | None = None
+        self._has_config = True
+        self._files = NodeFiles(config.absolute(), NodeConfig.model_construct())
+        """The defaults stand in for a config that does not load."""
         self._key: LocalAccount | None = None
         self._network: Network | None = None
         self._view: MarketView | None = None
@@ -94,7 +96,13 @@ class Doctor:
                 yield Finding(name, "failed", f"{error}. Check the path and its rights.")
 
     def _check_config(self) -> Verdict:
-        files = self._files = NodeFiles.load(self._path)
+        try:
+            files = self._files = NodeFiles.load(self._files.path)
+        except InputError:
+            self._has_config = False
+            with suppress(InputError):
+                self._network = load_network(self._home, None, self._rpc_url)
+            raise
         config = files.config
         network = self._network = load_network(self._home, config.network, self._rpc_url)
         network.parse(config.min_rate or "0")
@@ -110,7 +118,9 @@ class Doctor:
         return "ok", f"A {config.role}, from {files.path}."
 
     def _check_key(self) -> Verdict:
-        files = _needed(self._files, "config")
+        files = self._files
+        if not self._has_config and not files.keystore.exists():
+            raise _SkippedError("Mend the config first.")
         address = (key := self._unlock(files)).address
         self._key = key
         if self._network and not self._network.admits(address):
@@ -121,7 +131,7 @@ class Doctor:
         return "ok", address
 
     def _check_chain(self) -> Verdict:
-        files, network = _needed(self._files, "config"), _needed(self._network, "config")
+        files, network = self._files, _needed(self._network, "config")
         if files.config.role == "relay":
             raise _SkippedError("A relay needs no chain.")
         if self._key is None and network.has_chain:
@@ -152,13 +162,13 @@ class Doctor:
         return "ok", f"{show(stake.free)} free, and {show(stake.bonded)} bonded."
 
     def _purse(self) -> tuple[NodeConfig, MarketView, str]:
-        config = _needed(self._files, "config").config
+        config = self._files.config
         if not handles_money(config, _needed(self._network, "config")):
             raise _SkippedError("This node needs none.")
         return config, _needed(self._view, "chain"), _needed(self._key, "key").address
 
     def _check_reachability(self) -> Verdict:
-        files, network = _needed(self._files, "config"), _needed(self._network, "config")
+        files, network = self._files, _needed(self._network, "config")
         # Any key can learn what answers, if the node's own does not open.
         key, status = self._key or new_key(), read_status(files.data)
         running = status.peer if status else None
@@ -202,8 +212,7 @@ class Doctor:
         return self._network and run_trio(partial(ask_verifiers, self._network, self._key))
 
     def _computing_config(self) -> NodeConfig:
-        """The defaults stand in for a config that does not load."""
-        config = self._files.config if self._files else NodeConfig(role="verifier")
+        config = self._files.config
         if config.role == "relay":
             raise _SkippedError("A relay computes nothing.")
         return config

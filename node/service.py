@@ -181,7 +181,7 @@ class _Service:
     def _presence(self, peers: Peers, *troubles: str | None) -> NodeStatus:
         return NodeStatus(
             process=self._process,
-            peer=str(peers.host.get_addrs()[0]),
+            peer=self._published.peer if self._published else str(peers.host.get_addrs()[0]),
             verifiers=peers.connected_verifiers,
             trouble=" ".join(filter(None, troubles)) or None,
             warnings=tuple(self._warnings.lines),

@@ -23,6 +23,7 @@ from node.net.wire import BID, CLASSES, Classes, Done
 from node.party import Party
 from node.waiting import blocking, each
 from node.worker.calls import KINDS
+from node.worker.client import WorkerError
 from node.worker.profiles import portable_arithmetic
 from node.workers import Slot
 
@@ -101,8 +102,11 @@ class Bidder:
             self._commitments.withdraw(bid)
             raise
         log.info("Bid %s a unit on job %.10s.", party.network.show(bid.price), offer.job)
-        # A worker that was resting loads while the auction runs.
-        await (await party.workers.of_class(bid.arithmetic, [slot])).wake()
+        try:
+            # A worker that was resting loads while the auction runs.
+            await (await party.workers.of_class(bid.arithmetic, [slot])).wake()
+        except WorkerError as error:
+            log.warning("Cannot start a worker: %s", error)
 
     def _validate_posting(self, job: Digest, posting: Posting) -> None:
         party, terms, spec = self._party, posting.terms, posting.spec

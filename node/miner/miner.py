@@ -125,7 +125,8 @@ class Miner:
                 self._idler.want(self._policy.is_on_duty and not self._commitments.leases)
             with trio.move_on_after(party.network.timing.poll):
                 await self._changed.changed()
-            await party.workers.rest(WARM_SECONDS)
+            if self._commitments.last_bid is None:
+                await party.workers.rest(WARM_SECONDS)
 
     def _review(self, shift: Shift) -> None:
         held = trio.current_time() - shift.started
