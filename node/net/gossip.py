@@ -101,8 +101,12 @@ async def open_gossip(host: Host, network: Network) -> AsyncIterator[Gossip]:
     pubsub = _Pubsub(host, router, allowed_topics={_topic(network)})
     # It counts from the clock's seconds, so a resumed poster's offers would seem to be repeats.
     pubsub.counter = time.time_ns()
-    async with background_trio_service(pubsub), background_trio_service(router):
-        await pubsub.wait_until_ready()
-        for peer in host.get_connected_peers():
-            pubsub._schedule_peer_stream_retry(peer)
-        yield Gossip(pubsub, network)
+    try:
+        async with background_trio_service(pubsub), background_trio_service(router):
+            await pubsub.wait_until_ready()
+            for peer in host.get_connected_peers():
+                pubsub._schedule_peer_stream_retry(peer)
+            yield Gossip(pubsub, network)
+    finally:
+        # Its thread would outlive each job of a program that posts many.
+        pubsub.seen_messages.stop()

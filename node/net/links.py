@@ -114,6 +114,8 @@ class SocketLink(Link):
         try:
             stream = await trio.open_tcp_stream(ip, port)
             return cls(stream.socket, is_initiator=True)
+        except (socket.gaierror, ValueError):
+            raise UnreachableError("its IP address is malformed") from None
         except OSError as error:
             cause = getattr(error.__cause__, "exceptions", [error])[0]
             raise UnreachableError(os.strerror(cause.errno or errno.EIO).lower()) from None

@@ -35,7 +35,7 @@ LEAST_RELAYS = 2
 _RELAYS_IN_CARD = 4
 _MAX_SEEDS = 64
 _RELAY_HEAD_START_SECONDS = 1
-_QUICK_TRIES = 30
+_MISSED_SECONDS = 30
 _REFUSED_SECONDS = 30
 _TIDY_SECONDS = 10
 _SETTLING_SECONDS = 3
@@ -171,18 +171,22 @@ class Overlay:
 
     async def _keep_attending(self, anchor: Contact) -> None:
         """Verifiers carry the gossip, and reach a node best over its own connection."""
-        failures, poll = 0, self.peers.network.timing.poll
+        poll = self.peers.network.timing.poll
+        last_seen, is_missed = trio.current_time(), False
         while True:
             try:
                 await self._attend(anchor)
-                failures = 0
+                last_seen, is_missed = trio.current_time(), False
             except RefusedError as refusal:
                 self._note_trouble(f"{anchor.address} turns this node away: {refusal}.")
                 await trio.sleep(_REFUSED_SECONDS)
             except PeerError as error:
-                if (failures := failures + 1) == _QUICK_TRIES:
-                    log.warning("Still trying, but %s.", error)
-            await trio.sleep(poll * (2 if failures < _QUICK_TRIES else 10) if failures else poll)
+                if not is_missed and trio.current_time() > last_seen + _MISSED_SECONDS:
+                    is_missed = True
+                    log.warning(
+                        "A peer in network.toml is down, and will be tried again: %s.", error
+                    )
+            await trio.sleep(poll * (5 if is_missed else 1))
 
     async def _attend_spare(self, spare: Contact) -> None:
         with suppress(PeerError):

@@ -6,12 +6,13 @@ from typing import Literal
 
 from eth_account.signers.local import LocalAccount
 
+from ledger.keys import derive_secret
 from market.errors import PeerError
 from market.network import Network
 from node.net import circuits
 from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
-from node.net.host import Contact, dial
-from node.net.overlay import Overlay, open_visit
+from node.net.host import Contact, dial, peer_id
+from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
 from node.net.peers import RefusedError
 from node.net.places import Place, Scope, scope_of, spell_out, split_peer
 from node.net.presence import Presence
@@ -47,7 +48,8 @@ async def probe_reachability(
             if place and wanted and not presence.announce:
                 places = spell_out(place if wanted.is_name else replace(wanted, port=place.port))
         probe = _Probe(overlay, peer, [place for place in map(Place.parse, places) if place])
-        others = [anchor for anchor in overlay.anchors.values() if str(anchor.peer) != peer]
+        own = peer_id(derive_secret(key, NODE_IDENTITY))
+        others = [anchor for anchor in overlay.anchors.values() if anchor.peer != own]
         await each(partial(probe.try_peer, anchor) for anchor in others)
         return probe.conclude(is_alone=not others)
 

@@ -1,14 +1,18 @@
 """Joining a network, and staying reachable in it."""
 
 import socket
+from contextlib import ExitStack
 from dataclasses import replace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
+from libp2p.relay.circuit_v2.protocol import CircuitV2Protocol
+from libp2p.tools.anyio_service import background_trio_service
 
 from market.errors import InputError, PeerError
 from node.net import circuits, overlay
-from node.net.host import Contact, dial, open_host
+from node.net.host import Contact, dial, open_host, peer_id
 from node.net.memory import Memory
 from node.net.peers import RefusedError
 from node.net.pipe import Pipe
@@ -16,9 +20,10 @@ from node.net.places import LOOPBACK
 from node.net.presence import Presence
 from node.net.reachability import probe_reachability
 from node.net.survey import ask_verifiers
+from node.party import Party
 from tests.net.overlays import ECHO, open_world, until
 from tests.net.test_gossip import announcement, repeat_until_heard
-from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER
+from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER, make_lease
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +104,7 @@ async def test_a_peer_whose_path_failed_is_waited_for_and_one_that_left_is_not()
         await until(lambda: poster.host.may_return(contact.peer))
         assert await poster.ask(contact) == "hello"
         await miner.stop()
+        await until(lambda: relay.host.peer_count == poster.host.peer_count == 1)
         with pytest.raises(PeerError, match=r"cannot reach .* no reservation"):
             await poster.ask(contact)
 
@@ -226,3 +232,41 @@ async def test_a_node_still_takes_callers_after_hundreds_have_come_and_gone():
             await caller.close_all()
             await connection.event_closed.wait()
         await until(lambda: not relay.host.peer_count)
+
+
+async def test_circuits_also_run_through_libp2ps_own_relay():
+    async with open_world() as world, open_host(b"l" * 32, LOOPBACK) as host:
+        theirs = CircuitV2Protocol(host, allow_hop=True)
+        async with background_trio_service(theirs):
+            await theirs.event_started.wait()
+            relay = Contact.from_hub(str(host.get_addrs()[0]))
+            miner, poster = await world.start(MINER), await world.start(POSTER)
+            await circuits.reserve(miner.host, relay)
+            contact = replace(miner.contact, places=(f"{relay.address}/p2p-circuit",))
+            assert await poster.ask(contact) == "hello"
+
+
+async def test_a_blob_whose_source_is_gone_comes_from_a_party_that_the_dht_names(tmp_path, nursery):
+    async def join(key):
+        node = await world.start(key)
+        connection = Mock(key=key, network=world.network)
+        watch = Mock(open_leases={lease.id: lease}, refresh=AsyncMock())
+        party = Party(connection, watch, node.overlay, node.gossip, Mock(), nursery, None)
+        await until(lambda: node.overlay.relay_count)
+        return node, stack.enter_context(party.workspace(posting, tmp_path / key.address))
+
+    lease, posting = make_lease(), announcement().posting
+    gone = Contact(POSTER.address, peer_id(bytes(32)), ())
+    async with open_world() as world:
+        await world.bootstrap()
+        with ExitStack() as stack:
+            (node, verifier), (_, miner), (_, stranger) = [
+                await join(key) for key in (VERIFIER, MINER, STRANGER)
+            ]
+            held, offered = miner.store.write(b"held"), stranger.store.write(b"offered")
+            while len(await node.overlay.dht.holders(lease.bid.job)) < 2:  # noqa: ASYNC110
+                await trio.sleep(0.05)
+            await verifier.fetch(held, [gone], "data")
+            assert verifier.store.read(held) == b"held"
+            with pytest.raises(PeerError, match="not here"):
+                await verifier.fetch(offered, [gone], "data")
