@@ -73,9 +73,10 @@ class Books:
             return list(session.exec(query if job is None else query.where(PaymentRow.job == job)))
 
     def reputations(self, miners: Collection[str]) -> dict[str, Reputation]:
-        query = select(ReputationRow).where(col(ReputationRow.miner).in_(miners))
+        columns = select(ReputationRow.miner, ReputationRow.finished, ReputationRow.slashed)
+        query = columns.where(col(ReputationRow.miner).in_(miners))
         with self.database.reading() as session:
-            return {r.miner: Reputation(r.finished, r.slashed) for r in session.exec(query)}
+            return {miner: Reputation(*counts) for miner, *counts in session.exec(query).all()}
 
     def stakes(self) -> dict[str, int]:
         """Free and bonded together, of every miner that has ever staked."""

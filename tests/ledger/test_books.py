@@ -22,6 +22,7 @@ from market.lease import LeaseState, Worklog
 from node.config import init_node
 from node.connection import books_schema, connect_node
 from node.watch import ChainWatch
+from node.web.dashboard.parties import vouchered_pay
 from tests.ledger.chains import Deal
 from tests.ledger.postgres import PASSWORD
 from tests.parties import MINER, VERIFIER, answer, make_spec, next_order, true_result
@@ -205,6 +206,8 @@ def test_running_totals_equal_the_contracts_balances_also_after_a_reorg(place, c
     chain.reorganise(2)
     assert_level()
     assert reports.totals(deal.wallet).credit == 3 * price
+    books.store_voucher(VERIFIER.address, deal.voucher(5))
+    assert [vouchered_pay(books, wallet) for wallet in (deal.wallet, miner)] == [2 * price, 0]
 
 
 def test_pages_and_series_agree_with_the_payments_themselves(place):

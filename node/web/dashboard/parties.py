@@ -1,6 +1,5 @@
 """Answers about the network, its miners and any account."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from ledger.books import Books, PaymentKind
@@ -60,7 +59,7 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
     return answers.Account(
         address=address,
         claimable=totals.credit,
-        vouchered=sum(_vouchered(books, address)),
+        vouchered=vouchered_pay(books, address),
         earned=totals.earned,
         refunded=totals.of(PaymentKind.REFUND),
         claimed=totals.of(PaymentKind.CLAIM),
@@ -84,6 +83,20 @@ def list_earnings(sources: Sources, account: str | None, edges: range) -> answer
     return answers.Earnings(step=edges.step, periods=periods)
 
 
+def vouchered_pay(books: Books, wallet: str) -> int:
+    """What redeeming the vouchers in these books would add to its credit."""
+    leases = [lease for lease in books.vouched_leases() if lease.bid.wallet == wallet]
+    totals = books.reports.lease_totals({lease.id: lease.bid.job for lease in leases})
+    unpaid = 0
+    for lease in leases:
+        vouchers = books.vouchers(lease.id, final=False).values()
+        counts = sorted((voucher.message.earned for voucher in vouchers), reverse=True)
+        if len(counts) >= lease.terms.threshold:
+            owed = counts[lease.terms.threshold - 1] * lease.bid.price
+            unpaid += max(0, owed - totals[lease.id].of(PaymentKind.PAY))
+    return unpaid
+
+
 def _miner(
     address: str, stake: int, record: Reputation | None, resource: Resource | None
 ) -> answers.Miner:
@@ -99,15 +112,3 @@ def _miner(
 def _earning_since(books: Books, account: str | None) -> int | None:
     times = (books.reports.first_time(kind, account) for kind in (PaymentKind.PAY, PaymentKind.FEE))
     return min(filter(None, times), default=None)
-
-
-def _vouchered(books: Books, wallet: str) -> Iterable[int]:
-    """For each of its open leases, what redeeming the vouchers at hand would add."""
-    for lease in books.vouched_leases():
-        if lease.bid.wallet == wallet:
-            vouchers = books.vouchers(lease.id, final=False).values()
-            counts = sorted((voucher.message.earned for voucher in vouchers), reverse=True)
-            if len(counts) >= lease.terms.threshold:
-                totals = books.reports.lease_totals({lease.id: lease.bid.job})[lease.id]
-                owed = counts[lease.terms.threshold - 1] * lease.bid.price
-                yield max(0, owed - totals.of(PaymentKind.PAY))

@@ -1,0 +1,223 @@
+"""The dashboard in headless Chromium, over a real job in which a miner cheats."""
+
+import json
+import socket
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from market.amounts import format_amount
+from node.deploy import free_ports
+from tests.browser import open_browser
+from tests.commands import finish
+from tests.markets import write_job
+from tests.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+NAME = '<img src=x onerror="document.title=1"></script><b>&amp; \u202e' + "long" * 30
+ROUNDS = 4
+
+
+def get(url, code=200, **options):
+    with requests.Session() as session:
+        session.trust_env = False
+        response = session.get(url, timeout=60, **options)
+    assert response.status_code == code, response.text
+    return response
+
+
+def scrape(url):
+    families = text_string_to_metric_families(get(f"{url}metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return {
+        "/".join([each.name.removeprefix("tensorbid_"), *each.labels.values()]): each.value
+        for each in samples
+    }
+
+
+@contextmanager
+def dashboard(market, *flags):
+    process = market.terminal.start("dashboard", "--port", 0, "--json", *flags)
+    try:
+        url = json.loads(process.stdout.readline())["url"]
+
+        def api(path, code=200, **params):
+            return get(f"{url}api/v1/{path}", code, params=params).json()
+
+        yield SimpleNamespace(url=url, api=api)
+    finally:
+        process.terminate()
+        finish(process)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with open_browser(tmp_path_factory.mktemp("chromium")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def shown(running, browser, tmp_path_factory):
+    """The page stays open from before the job's escrow until after its end."""
+
+    def look(summary):
+        browser.wait_for_text(".heading .badge", summary.state.capitalize())
+        browser.wait_for_text(".tiles", f"{summary.rounds_done} of {ROUNDS}")
+
+    for member in running.testnet.files.read().members:
+        running.start(member.name)
+    running.testnet.wait_until_ready()
+    path = write_job(tmp_path_factory.mktemp("job"), steps=2 * ROUNDS, round_steps=2)
+    folder = running.file(path, miner="fake")
+    folder.write_record(folder.record().model_copy(update={"name": NAME}))
+    with dashboard(running) as served:
+        browser.visit(f"{served.url}#/jobs/{folder.path.name}", NAME)
+        served.summary, served.folder = running.run(folder, 1, look), folder
+        browser.wait_for_text(".heading .badge", "Done")
+        served.drawn = len(browser.texts("figure.first .spot"))
+        served.cheat, served.honest = (
+            next(miner for miner in served.summary.miners if bool(miner.slashed) == is_slashed)
+            for is_slashed in (True, False)
+        )
+        wait_for(lambda: served.api("network")["block"] == running.view.chain.height())
+        yield served
+
+
+def test_the_curve_is_drawn_as_the_job_runs(shown):
+    assert shown.drawn == len(shown.folder.progress().curve) > 1
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, browser, width):
+    browser.resize(width, 800)
+    for place, heading in {
+        "": "Overview",
+        f"jobs/{shown.summary.job}": NAME,
+        "jobs?scope=posted": "Jobs",
+        f"accounts/{shown.cheat.address}": "Miner",
+        "audits": "Audits",
+        f"accounts/{shown.honest.wallet}": "Wallet",
+    }.items():
+        browser.visit(f"{shown.url}#/{place}", heading)
+        assert NAME in browser.texts("main bdi")
+        assert browser.texts("main :is(img, b, script)") == []
+        assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth"), place
+    browser.visit(f"{shown.url}#/miners", "Miners")
+    browser.wait_for_text("td", "Online")
+    assert browser.errors == []
+    assert f"{shown.url}app.js" in browser.requests
+    assert [url for url in browser.requests if not url.startswith(shown.url)] == []
+
+
+def test_a_typed_wallet_shows_exactly_what_the_contract_owes_it(shown, browser, running):
+    wallet = shown.honest.wallet
+    mistyped = wallet[:2] + wallet[2:].swapcase()
+    browser.visit(f"{shown.url}#/accounts", "Wallet")
+    browser.press_enter("#address", mistyped)
+    browser.wait_for_text("[role=alert]", "checksum")
+    browser.press_enter("#address", f" {wallet.lower()} ")
+    browser.wait_for_text(".heading", wallet)
+    # Its miner may claim at any moment.
+    show, credit = running.view.network.show, partial(running.view.credit, wallet)
+    wait_for(lambda: browser.texts(".claim .value") == [show(credit())])
+
+
+def test_the_page_never_rounds_an_amount_up_or_through_a_float(shown, browser):
+    amounts = [str(units) for units in (0, 1, 10**18 - 1, 1234 * 10**18 + 10**17, 2**128 - 1)]
+    script = f"""import("./format.js").then(({{ shortAmount, exactAmount }}) =>
+        [shortAmount, exactAmount].map((show) => {json.dumps(amounts)}.map(show)))"""
+    short, exact = browser.evaluate(script)
+    assert exact == [format_amount(int(units), 18) for units in amounts]
+    assert short == ["0", exact[1], "0.9999", "1,234.1", "340,282,366,920,938,463,463.37"]
+
+
+def test_the_api_agrees_with_the_jobs_own_summary(shown):
+    api, summary = shown.api, shown.summary
+    job, money = api(f"jobs/{summary.job}"), ("budget", "compensation", "paid", "fees", "refunded")
+    assert [job[key] for key in money] == [str(getattr(summary, key)) for key in money]
+    assert (job["escrow"], job["in_escrow"]) == ("closed", "0")
+    slash = api("slashes", miner=shown.cheat.address)["items"][0]
+    assert int(slash["compensation"]) + int(slash["burned"]) == shown.cheat.slashed
+    leases = [lease for lease in api("audits")["items"] if lease["job"] == summary.job]
+    assert sum(each["replayed"] or 0 for each in leases) == sum(m.audited for m in summary.miners)
+    periods = api("earnings", account=shown.honest.wallet, periods=400, step=10**6)["periods"]
+    earned = api(f"accounts/{shown.honest.wallet}")["earned"]
+    assert sum(int(period["pay"]) for period in periods) == int(earned) > 0
+    assert scrape(shown.url)["market_slashes_total"] == api("network")["slashes"] > 0
+
+
+def test_small_pages_give_what_one_large_page_does(shown):
+    wait_for(lambda: shown.api("network")["miners_online"] == 5)
+    for path, params in {"payments": {"job": shown.summary.job}, "miners": {}}.items():
+        pages = [shown.api(path, limit=2, **params)]
+        while cursor := pages[-1]["next"]:
+            pages.append(shown.api(path, limit=2, cursor=cursor, **params))
+        paged = [item for page in pages for item in page["items"]]
+        whole = shown.api(path, limit=100, **params)["items"]
+        assert len(pages) > 2
+        assert [each.get("address", each) for each in paged] == [
+            each.get("address", each) for each in whole
+        ]
+
+
+def test_bad_requests_are_explained(shown):
+    for path, named in {
+        "jobs?limit=101": "limit",
+        "jobs?cursor=1": "cursor",
+        f"miners?cursor={10**30}": "cursor",
+        "jobs/0x12": "job",
+        "payments?kind=gift": "kind",
+        "earnings?periods=401": "periods",
+        "accounts/0x'--": "address",
+    }.items():
+        assert shown.api(path, 400)["error"].startswith(f"{named}: ")
+    assert "no such job" in shown.api(f"jobs/0x{'0' * 64}", 404)["error"]
+    get(f"{shown.url}docs", 404)
+    get(f"{shown.url}api/v1/network", 421, headers={"Host": "example.test"})
+
+
+def test_openapi_describes_a_read_only_api_whose_amounts_are_strings(shown):
+    described = shown.api("openapi.json")
+    assert {method for path in described["paths"].values() for method in path} == {"get"}
+    assert described["components"]["schemas"]["Job"]["properties"]["paid"]["type"] == "string"
+
+
+def test_a_nodes_metrics_tell_its_earnings(shown, market):
+    members = market.testnet.files.read().members
+    name = next(member.name for member in members if member.address == shown.honest.address)
+    config, (port,) = market.testnet.files.config(name), free_ports(1)
+    usual = config.read_text()
+    market.kill(name)
+    try:
+        config.write_text(f"metrics = {port}\n{usual}")
+        market.start(name)
+        market.testnet.wait_until_ready()
+    finally:
+        config.write_text(usual)
+    told = scrape(f"http://127.0.0.1:{port}/")
+    earned = int(shown.api(f"accounts/{shown.honest.wallet}")["earned"])
+    assert told["earned_tokens_total"] == earned / 10**18 > 0
+    assert (told["chain_up"], told["trouble"], told["verifiers_connected"]) == (1, 0, 1)
+    assert min(told[key] for key in ("gas_coins", "sent_bytes_total", "stake_tokens/free")) > 0
+
+
+def test_a_verifiers_audits_are_shown_while_everything_is_down(shown, browser, market):
+    config = market.testnet.files.config("verifier-1")
+    market.node("verifier-1").books.follow(market.view)
+    market.kill("verifier-1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        rpc_url = f"http://127.0.0.1:{deaf.getsockname()[1]}/secret"
+        with dashboard(market, "--config", config, "--rpc-url", rpc_url) as served:
+            browser.visit(f"{served.url}#/audits", "Audits")
+            browser.wait_for_text("#notices", "The chain cannot be read")
+            browser.wait_for_text("#notices", "No verifier answers")
+            browser.wait_for_text("td", "1 differed")
+            assert "secret" not in json.dumps(served.api("network"))
+            assert scrape(served.url)["chain_up"] == 0
+    browser.wait_for_text("#notices", "The dashboard does not answer")
+    assert NAME in browser.texts("main bdi")
