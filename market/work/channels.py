@@ -44,7 +44,11 @@ def with_channels_last(name: str, function: Callable[..., Any]) -> Callable[...,
     if name in _CONVOLUTIONS:
         return partial(_convolve, function)
     replacements: dict[str, Callable[..., Any]] = {
-        "dropout": partial(_drop, function),
+        # A mask is drawn in the order of memory.
+        "dropout": partial(_with_channels_first, function, "input"),
+        # With channels last, their backward passes can crash or fail.
+        "group_norm": partial(_with_channels_first, function, "input"),
+        "nll_loss_nd": partial(_with_channels_first, function, "self"),
         "view": lambda self, size: torch.reshape(self, size),
         "view_as": torch.ops.aten.reshape_as.default,
     }
@@ -57,11 +61,11 @@ def _convolve(function: Callable[..., Any], input: object, **rest: object) -> An
     return function(input, **rest)
 
 
-def _drop(function: Callable[..., Any], input: object, **rest: object) -> Any:
-    """A mask is drawn in the order of memory."""
-    if isinstance(input, Tensor) and input.ndim > 2 and input.stride(1) == 1:
-        input = input.contiguous()
-    return function(input, **rest)
+def _with_channels_first(function: Callable[..., Any], key: str, /, **arguments: object) -> Any:
+    images = arguments.get(key)
+    if isinstance(images, Tensor) and images.ndim > 2 and images.stride(1) == 1:
+        arguments[key] = images.contiguous()
+    return function(**arguments)
 
 
 def _name(node: Node) -> str:

@@ -88,7 +88,7 @@ class Program:
         return [_look_up(result, values) for result in self.graph.results]
 
 
-def _bind(node: Node, device: torch.device, is_turned: bool = False) -> _Call:
+def _bind(node: Node, device: torch.device, is_turned: bool) -> _Call:
     name, overload = node.operator.split(".")
     function = getattr(getattr(torch.ops.aten, name), overload)
     constants, variables = {}, {}

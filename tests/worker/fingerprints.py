@@ -47,7 +47,7 @@ def digest(tensors):
     return blake3(b"".join(t.detach().contiguous().numpy().tobytes() for t in tensors)).hexdigest(8)
 
 
-def run_operator(operator, arguments, dtype):
+def compute(operator, arguments, dtype, *, is_turned=False):
     """Bound by the interpreter, so that what it runs in an operator's place is what is checked."""
     generator, leaves = np.random.default_rng(0), []
 
@@ -63,13 +63,14 @@ def run_operator(operator, arguments, dtype):
     schema = getattr(getattr(torch.ops.aten, name), overload)._schema
     keys = [parameter.name for parameter in schema.arguments]
     named = dict(zip(keys, map(refer, arguments), strict=False))
-    call = _bind(Node(operator=operator, arguments=named, shapes=((),)), CPU)
-    values = [leaf.clone() for leaf in leaves]
+    call = _bind(Node(operator=operator, arguments=named, shapes=((),)), CPU, is_turned)
+    layouts = {4: torch.channels_last} if is_turned else {}
+    values = [t.clone(memory_format=layouts.get(t.ndim, torch.preserve_format)) for t in leaves]
     variables = {key: _look_up(argument, values) for key, argument in call.variables.items()}
     torch.default_generator.manual_seed(0)
     returned = call.function(**call.constants, **variables)
     results = [returned] if torch.is_tensor(returned) else returned
-    found = {"forward": digest([*results, *values])}
+    found = {"forward": [*results, *values]}
     weighted = [
         (result * draw(Numbers(result.shape, has_gradient=False), dtype, generator)).sum()
         for result in results
@@ -77,15 +78,14 @@ def run_operator(operator, arguments, dtype):
     ]
     if weighted:
         sources = [leaf for leaf in leaves if leaf.requires_grad]
-        gradients = torch.autograd.grad(sum(weighted), sources, materialize_grads=True)
-        found["backward"] = digest(gradients)
+        found["backward"] = torch.autograd.grad(sum(weighted), sources, materialize_grads=True)
     return found
 
 
 def run_operators(dtype):
     for number, (operator, arguments) in enumerate(CASES):
         try:
-            found = run_operator(operator, arguments, dtype)
+            found = {k: digest(v) for k, v in compute(operator, arguments, dtype).items()}
         except NotImplementedError:
             if dtype != "float16":
                 raise
