@@ -122,7 +122,8 @@ def _miners(tariff: Tariff, summary: Summary) -> Table:
         )
         for miner in summary.miners
     ]
-    return table(("miner", "tasks", "audited", "paid", "slashed"), rows)
+    headings = ("miner", "tasks", "audited", *(("paid", "slashed") if summary.budget else ()))
+    return table(headings, (row[: len(headings)] for row in rows))
 
 
 def _metrics(summary: Summary) -> str:

@@ -25,8 +25,8 @@ def resources(as_json: Json = False) -> None:
     supply = survey(network)
     if supply is None:
         raise TensorbidError(
-            "No verifier answers. Check the verifiers in network.toml, or start the local ones "
-            "with `tensorbid testnet up`."
+            "No verifier answers. Check that they run, and their peers in network.toml. On a "
+            "testnet, run `tensorbid testnet up`."
         )
     if as_json:
         emit_json([_as_json(resource) for resource in supply.resources])
@@ -41,6 +41,7 @@ def _as_json(resource: "Resource") -> dict[str, object]:
     return {
         "address": listing.miner,
         **listing.model_dump(include={"device", "memory", "speed", "kinds", "classes"}),
+        "devices": listing.devices,
         "price": str(listing.rate),
         "stake": str(resource.stake),
         "reputation": {"finished": resource.finished, "slashed": resource.slashed},
@@ -51,7 +52,7 @@ def _as_row(tariff: "Tariff", resource: "Resource") -> tuple[str, ...]:
     listing = resource.listing.message
     return (
         listing.miner,
-        listing.device,
+        ", ".join(listing.devices),
         f"{listing.memory / 2**30:,.1f} GiB",
         f"{listing.speed / 1e9:,.0f} GFLOP/s",
         tariff.show(listing.rate),

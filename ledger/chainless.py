@@ -11,7 +11,6 @@ from web3.types import TxReceipt
 
 from ledger.chain import BehindError, Block, Chain
 from ledger.contracts import Event, MarketAccount, MarketView, Stake
-from ledger.logbook import Logbook
 from market.errors import InputError
 from market.lease import Lease
 from market.logbook import Call, Close, Expire, Finish, Hire, Open, Page, Slash, claim_window
@@ -75,9 +74,7 @@ class LogView(MarketView):
         self.log = log
 
     def validate_deployment(self) -> None:
-        """A member may start before the keeper does, but a keeper not without its log."""
-        if isinstance(self.log, Logbook):
-            self.log.head()
+        self.log.head()
 
     def balance(self, account: str) -> int:
         return 0

@@ -220,7 +220,7 @@ class MinersSection(Section):
     """The node addresses that may be hired. By default, any."""
     device: Literal["cpu", "cuda"] | None = None
     memory: Annotated[Size, AfterValidator(_has_unit), Field(lt=2**63)] | None = None
-    """The least that a miner must give a task, on that device."""
+    """The least that a miner must give a task."""
 
 
 class JobSettings(SettingsFile):

@@ -80,7 +80,11 @@ class Supply:
     def unfit(self, spec: Spec) -> set[str]:
         """The miners whose hardware, as they list it, is not what the job requires."""
         listings = (resource.listing.message for resource in self.resources)
-        return {each.miner for each in listings if not spec.fits(each.device, each.memory)}
+        return {
+            each.miner
+            for each in listings
+            if not any(spec.fits(device, each.memory) for device in each.devices)
+        }
 
     def lack(self, spec: Spec) -> str | None:
         """What to tell a poster whose job's hardware no miner that it admits has."""

@@ -23,6 +23,7 @@ FRESH_STATE = "0x" + "00" * 32
 """Stands in an assignment for "no carried state"."""
 DEVICE_NAME = r"^[a-z]{1,16}(:[0-9]{1,3})?$"
 
+Device = Annotated[str, Field(pattern=DEVICE_NAME)]
 Kind = Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]
 ClassNames = Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(max_length=8)]
 
@@ -44,13 +45,19 @@ class Listing(Message):
     """A miner says what it has, and what it asks for 10^12 operations. Only a bid binds it."""
 
     miner: Address
-    device: Annotated[str, Field(pattern=DEVICE_NAME), Solidity("string")]
+    device: Annotated[Device, Solidity("string")]
+    """The one that `speed` and `classes` describe."""
+    other_devices: Annotated[tuple[Device, ...], Field(max_length=64), Solidity("string[]")] = ()
     memory: Uint64
     speed: Uint64
     rate: Uint128
     kinds: Annotated[tuple[Kind, ...], Field(max_length=8), Solidity("string[]")]
     classes: Annotated[ClassNames, Solidity("string[]")]
     expiry: Uint64
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.device, *self.other_devices)
 
 
 class Terms(Message):

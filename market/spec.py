@@ -45,7 +45,7 @@ class Spec(Record):
     device: DeviceKind | None = None
     """What a miner must compute on. By default, anything."""
     memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The least bytes that a miner must give a task, on that device."""
+    """The least bytes that a miner must give a task."""
 
     def admits(self, miner: str) -> bool:
         return not self.miners or miner in self.miners

@@ -43,14 +43,18 @@ class Connection:
     ) -> Self:
         """The books are in `data`, unless `books` is the URL of a PostgreSQL database."""
         view: MarketView
+        is_poster = data == home.poster_data
         if network.has_chain:
             view = MarketView(network)
             account = MarketAccount.of(view, key, home.locks)
+            view.validate_deployment()
         else:
-            is_keeper = key.address == network.verifiers[0].address and data != home.poster_data
+            is_keeper = key.address == network.verifiers[0].address and not is_poster
             view = LogView(network, Logbook(data, network) if is_keeper else _link(network, key))
             account = LogAccount(view, key.address)
-        view.validate_deployment()
+            # Other nodes may start before the keeper does.
+            if is_keeper or is_poster:
+                view.validate_deployment()
         if books is None:
             opened = open_books(data, network)
         else:

@@ -76,7 +76,7 @@ class ChainWatch:
                 self.trouble = str(error)
             else:
                 if self.trouble is not None:
-                    log.info("The chain answers again.")
+                    log.info("It answers again, so this node takes work.")
                 self.trouble = None
         self.signal.notify()
 

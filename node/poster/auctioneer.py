@@ -183,8 +183,8 @@ class Auctioneer:
         offer = bids.offer
         if not self._party.peers.connected_verifiers:
             return (
-                "No verifier answers, so no miner heard the offer. Check the verifiers in "
-                "network.toml, or start the local ones with `tensorbid testnet up`."
+                "No verifier answers, so no miner heard the offer. Check that they run, and their "
+                "peers in network.toml. On a testnet, run `tensorbid testnet up`."
             )
         bond, named = self._party.network.show(offer.bond), set(self._posting.spec.miners)
         if named and named <= set(bids.barred):

@@ -84,7 +84,7 @@ def test_a_bid_from_a_miner_that_lists_other_hardware_is_dropped_and_refused():
     bid(bids, MINER)
     bid(bids, STRANGER)
     assert not bids.is_complete
-    bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, 7, device="cuda:1")]))
+    bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, 7, other_devices=("cuda:1",))]))
     assert (list(bids.taken), bids.is_complete) == ([STRANGER.address], True)
     with pytest.raises(PeerError, match="needs a cuda device with 1 GiB of memory"):
         bid(bids, MINER)
