@@ -2,10 +2,11 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, count, islice
+from itertools import compress, islice
 
 import trio
 
@@ -31,6 +32,7 @@ _REPEATS = 4
 """How often an offer is gossiped in the time that an auction takes."""
 _REPEATS_AN_AUCTION = 16
 """A miner answers an auction once, so a long wait for bids opens new ones."""
+_AUCTIONS_IN_A_QUEUE = 10
 
 
 class ShortageError(TensorbidError):
@@ -75,21 +77,39 @@ class Auctioneer:
         ]
 
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
-        """Until one gets bids. The job waits its turn for as long as miners are merely busy."""
-        for earlier in count():
+        """Until one gets bids. The job waits its turn for a while if miners may just be busy."""
+        for earlier in range(_AUCTIONS_IN_A_QUEUE):
             busy = self._busy_miners()
             bids = await self._collect_bids(await self._make_offer(need), barred)
             if bids.taken:
-                break
-            if not bids.expected & (busy | self._busy_miners()):
+                return bids
+            if self._is_bond_unfair(bids.offer) or not bids.expected & (busy | self._busy_miners()):
                 raise ShortageError(self._explain_silence(bids))
             if not earlier:
                 log.info("The miners that could take the job are busy. Waiting for one.")
-        return bids
+        raise ShortageError(
+            f"No miner bid in {_AUCTIONS_IN_A_QUEUE * self._timing.bids:g} s. Those that could "
+            "take the job are busy, or refuse it. Submit it again later, or raise pay.max_price."
+        )
 
     def _busy_miners(self) -> set[str]:
-        bids = (lease.bid for lease in self._party.watch.open_leases.values())
-        return {bid.miner for bid in bids if bid.job != self._tracker.record.id}
+        """Anyone can hold a lease under a committee of their own, so those do not count."""
+        job, committee = self._tracker.record.id, set(self._party.network.committee)
+        return {
+            lease.bid.miner
+            for lease in self._party.watch.open_leases.values()
+            if lease.bid.job != job and set(lease.terms.committee) <= committee
+        }
+
+    def _is_bond_unfair(self, offer: Offer) -> bool:
+        rate = self._party.network.going_rate
+        return offer.bond > largest_fair_bond(rate, self._posting.spec, offer.units)
+
+    async def _free_stakes(self) -> Counter[str]:
+        stakes = Counter(await blocking(self._party.books.stakes))
+        for lease in self._party.watch.open_leases.values():
+            stakes[lease.bid.miner] -= lease.bid.bond
+        return stakes
 
     async def _choose(
         self, bids: Sequence[Bid], leases: int, burdens: Mapping[str, int]
@@ -126,7 +146,7 @@ class Auctioneer:
         )
 
     async def _collect_bids(self, offer: Offer, barred: Collection[str]) -> Bids:
-        self._stakes = await blocking(self._party.books.stakes)
+        self._stakes = await self._free_stakes()
         bids = self._bids = Bids(self._posting, offer, barred)
         try:
             async with trio.open_nursery() as nursery:
@@ -172,7 +192,7 @@ class Auctioneer:
         # The contract would skip such a bid, but only after it had beaten the honest ones.
         if bid.wallet == self._party.network.market:
             raise PeerError("the bid names the market as its wallet")
-        # The books may lack a new stake, so the chain has the last word.
+        # The books may lag, so the chain has the last word.
         if self._stakes.get(bid.miner, 0) < bid.bond and not await self._can_bond(bid):
             raise PeerError("the miner's free stake does not cover the bond")
         bids.take(signed, caller)
@@ -195,8 +215,7 @@ class Auctioneer:
             is_priced = self._party.network.going_rate
             fix = NOBODY_IS_FREE if is_priced else "Start one with `tensorbid node run`."
             return f"No miner bid in {self._timing.bids:g} s. {fix}"
-        fair = largest_fair_bond(self._party.network.going_rate, self._posting.spec, offer.units)
-        change = "Lower" if offer.bond > fair else "Raise"
+        change = "Lower" if self._is_bond_unfair(offer) else "Raise"
         if named:
             return (
                 f"No miner in miners.only bid in {self._timing.bids:g} s. Name nodes that "

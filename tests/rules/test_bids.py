@@ -105,20 +105,32 @@ async def test_a_winner_whose_stake_is_no_longer_free_gives_way_to_the_next():
     assert await auctioneer._choose(bids, 2, {}) == bids[1:3]
 
 
-async def test_a_job_waits_for_busy_miners_and_no_longer():
+async def test_bonded_stake_does_not_count_as_free():
+    auctioneer, party = auctioneer_of()
+    party.books.stakes.return_value = {MINER.address: 5000}
+    party.watch.open_leases = {"other": make_lease(bond=4000)}
+    assert await auctioneer._free_stakes() == {MINER.address: 1000}
+
+
+@pytest.mark.parametrize(
+    ("busy_for", "rate", "auctions", "reason"),
+    [(3, "1", 4, "Raise pay"), (99, "1", 10, "are busy"), (99, "0", 1, "Lower pay")],
+)
+async def test_a_job_waits_a_while_for_busy_miners(busy_for, rate, auctions, reason):
     async def silence(offer, barred):
         held.append(bids := auction())
         bids.compare_with(supply([listed(MINER, 7)]))
-        if len(held) == 3:
+        if len(held) == busy_for:
             party.watch.open_leases = {}
         return bids
 
     (auctioneer, party), held = auctioneer_of(), []
+    party.network = NETWORK.model_copy(update={"rate": rate})
     party.watch.open_leases = {"other": make_lease()}
     auctioneer._make_offer, auctioneer._collect_bids = AsyncMock(), silence
-    with pytest.raises(ShortageError, match="No miner bid"):
+    with pytest.raises(ShortageError, match=reason):
         await auctioneer._hold_auctions(None, ())
-    assert len(held) == 4
+    assert len(held) == auctions
 
 
 def test_the_poster_is_told_which_hardware_nobody_has():
