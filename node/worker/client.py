@@ -72,7 +72,6 @@ class Worker:
         """End the process if nothing has used it for `seconds`. The next call starts another."""
         if self._ready and not self._lock.locked() and trio.current_time() > self._used + seconds:
             async with self._lock:
-                self._remembered = self._ready
                 await self.stop()
 
     async def call(
@@ -133,7 +132,7 @@ class Worker:
         if self._process is None:
             await self.spawn()
         if self._ready is None:
-            self._ready = Ready.decode(await self._converse(b"", _START_SECONDS))
+            self._ready = self._remembered = Ready.decode(await self._converse(b"", _START_SECONDS))
         return self._ready
 
     async def _converse(self, request: bytes, seconds: float) -> bytes:
