@@ -1,4 +1,4 @@
-"""What the interpreter runs in place of the kernels that round differently on AMD and Intel.
+"""What the interpreter runs in place of kernels that are unsafe, or differ on AMD and Intel.
 
 MKL's square roots and its float64 logarithm start from the processor's estimate of a reciprocal,
 which each maker chooses for itself.
@@ -6,12 +6,14 @@ which each maker chooses for itself.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _EACH, _MEAN = 0, 1
+_THIN_CHANNELS = 16
 _POWERS_WITH_A_ROOT = (0.5, 1.5, 2.5)
 """Their gradients call the square root. The next number up is the same power to 15 digits."""
 
@@ -33,6 +35,7 @@ def stand_in(
         "logsumexp": _log_sum_exp,
         "binary_cross_entropy": _binary_cross_entropy,
         "index_put": _index_put,
+        "conv2d": partial(_convolve, function),
     }
     return replacements.get(name, function), constants | nudged
 
@@ -81,6 +84,15 @@ def _index_put(
                 raise TypeError("index_put got integers in the shape of a mask. Flatten them")
     written: Tensor = torch.ops.aten.index_put.default(self, indices, values, accumulate)
     return written
+
+
+def _convolve(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
+    """With channels last, oneDNN's AVX2 kernel for a thin, strided 1 x 1 writes out of bounds."""
+    if all(isinstance(each, Tensor) and each.ndim == 4 for each in (input, weight)):
+        is_thin = weight.shape[1] < _THIN_CHANNELS and weight.shape[2:] == (1, 1)
+        if is_thin and rest.get("stride", 1) not in (1, [1], [1, 1]):
+            input, weight = (t.to(memory_format=torch.contiguous_format) for t in (input, weight))
+    return function(input, weight, **rest)
 
 
 def _is_double(argument: object) -> bool:
