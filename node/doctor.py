@@ -209,7 +209,8 @@ class Doctor:
         return "ok", f"Workers{each}: {found}."
 
     def _supply(self) -> Supply | None:
-        return self._network and run_trio(partial(ask_verifiers, self._network, self._key))
+        network = self._network
+        return run_trio(partial(ask_verifiers, network, self._key)) if network else None
 
     def _computing_config(self) -> NodeConfig:
         config = self._files.config

@@ -55,5 +55,6 @@ class Bookkeeper:
     async def _look(self) -> None:
         await blocking(self._prune)
         # A claim can take minutes. If the node stops first, its journal lets the next run end it.
-        if claimed := await trio.to_thread.run_sync(self._claim, abandon_on_cancel=True):
+        claimed = await trio.to_thread.run_sync(self._claim, abandon_on_cancel=True)  # type: ignore[call-arg]
+        if claimed:
             log.info("Claimed %s for %s.", self._connection.network.show(claimed), self._wallet)

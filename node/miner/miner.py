@@ -80,7 +80,8 @@ class Miner:
 
     @property
     def troubles(self) -> list[str]:
-        return list(filter(None, (self._bookkeeper.trouble, self._idler and self._idler.trouble)))
+        parts = (self._bookkeeper, self._idler)
+        return [part.trouble for part in parts if part and part.trouble]
 
     async def run(self) -> None:
         nursery = self._party.nursery

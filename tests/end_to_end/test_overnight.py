@@ -16,6 +16,7 @@ from node.connection import connect_node
 from node.home import HOME_VARIABLE
 from node.poster.hire import Hire
 from node.processes import start_process, stop_processes
+from node.rewards import claim_rewards
 from node.status import read_status
 from tests.commands import ROOT, processes_under
 from tests.markets import write_job
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.slow
 HUNGRY = """import torch
 class Hungry(torch.nn.Linear):
     def forward(self, x):
-        return torch.nn.functional.pad(super().forward(x), (0, 40_000_000))[:, :10]
+        return torch.nn.functional.pad(super().forward(x), (0, 50_000_000 * self.training))[:, :10]
 build = lambda: Hungry(64, 10)
 """
 
@@ -98,6 +99,9 @@ def owner(market, tmp_path):
     owner = Owner(market, tmp_path)
     yield owner
     stop_processes([owner.id])
+    # Other tests account for all that the contract holds.
+    claim_rewards(owner.node, owner.wallet)
+    owner.node.account.unstake(market.view.stake_of(owner.address).free)
     assert "Traceback" not in owner.log.read_text()
     assert not processes_under(tmp_path)
 
