@@ -142,6 +142,8 @@ class Bidder:
             raise PeerError("its deadline is too far away")
         if (price := unit_price(self.rate(offer.job), spec)) > terms.max_price:
             raise NotNowError("it pays less than this node asks while it is busy")
+        if offer.units * price > terms.budget:
+            raise PeerError("its budget cannot pay for the work")
         if offer.bond > largest_fair_bond(party.network.going_rate, spec, offer.units):
             raise PeerError("its bond is out of proportion to its work")
         arithmetic = await self._choose_arithmetic(announcement)

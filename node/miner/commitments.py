@@ -12,6 +12,9 @@ from node.miner.policy import NotNowError
 from node.party import Party
 from node.waiting import blocking
 
+_POLLS_FOR_A_HIRE = 30
+_REMEMBERED_JOBS = 4096
+
 
 @dataclass(frozen=True)
 class _Outstanding:
@@ -28,6 +31,11 @@ class Commitments:
         self._is_working = is_working
         self._bids: dict[Digest, _Outstanding] = {}
         """By job."""
+        self._first_bids: dict[tuple[Digest, frozenset[Digest]], float] = {}
+        """Offers are free to repeat, so a bid counts from the first since the job last hired."""
+        timing = party.network.timing
+        # By our own clock, since the poster chooses when a bid expires.
+        self._patience = 2 * timing.auction + _POLLS_FOR_A_HIRE * timing.poll
 
     @property
     def leases(self) -> list[Lease]:
@@ -50,7 +58,15 @@ class Commitments:
         others = sum(each.bid.bond for each in self._outstanding() if each.bid.job != bid.job)
         if bid.bond and bid.bond + others > free_stake:
             raise NotNowError("this node's free stake is pledged to other bids")
-        self._bids[bid.job] = _Outstanding(bid, self._leases_of(bid.job), trio.current_time())
+        earlier = self._leases_of(bid.job)
+        made = self._first_bids.setdefault((bid.job, earlier), trio.current_time())
+        if len(self._first_bids) > _REMEMBERED_JOBS:
+            del self._first_bids[next(iter(self._first_bids))]
+        self._bids[bid.job] = _Outstanding(bid, earlier, made)
+
+    def note_lease(self, job: Digest) -> None:
+        """A job that has hired this miner holds real auctions."""
+        self._first_bids = {key: at for key, at in self._first_bids.items() if key[0] != job}
 
     def withdraw(self, bid: Bid) -> None:
         if bid.job in self._bids and self._bids[bid.job].bid == bid:
@@ -63,11 +79,11 @@ class Commitments:
                 self.withdraw(each.bid)
 
     def _outstanding(self) -> Iterable[_Outstanding]:
-        now = self._party.watch.now()
+        since = trio.current_time() - self._patience
         self._bids = {
             job: each
             for job, each in self._bids.items()
-            if each.bid.expiry >= now and self._leases_of(job) <= each.earlier
+            if each.made >= since and self._leases_of(job) <= each.earlier
         }
         return list(self._bids.values())
 

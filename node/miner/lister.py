@@ -75,6 +75,7 @@ class Lister:
         return Listing(
             miner=self._party.address,
             device=self._device,
+            other_devices=tuple(sorted({slot.device for slot in workers.slots} - {self._device})),
             memory=workers.first.memory or psutil.virtual_memory().total,
             speed=(await workers.first.ready()).speed,
             rate=self._rate,

@@ -113,7 +113,8 @@ class Miner:
                 await self._changed.changed()
 
     def _is_working(self, lease: Lease) -> bool:
-        return self.serves(lease) and lease.id not in self._over
+        is_dormant = lease.id in self._shifts and self._shifts[lease.id].is_dormant
+        return self.serves(lease) and lease.id not in self._over and not is_dormant
 
     async def _keep_house(self) -> None:
         """Whatever follows from the load and the time of day."""
@@ -184,12 +185,16 @@ class Miner:
     def _admit(self, shift: Shift) -> None:
         """A poster can hire on a bid that seemed lost, so the limits are checked once more."""
         lease = shift.worklog.lease
-        jobs = {each.workspace.job for each in self._shifts.values() if not each.is_leaving}
-        if len(jobs | {lease.bid.job}) > self._commitments.most_jobs:
-            shift.leave("the node has as many jobs as limits.jobs")
+        self._leave_unless_room(shift)
         self._review(shift)
+        self._commitments.note_lease(lease.bid.job)
         self._shifts[lease.id] = shift
         self._changed.notify()
+
+    def _leave_unless_room(self, shift: Shift) -> None:
+        busy = (each for each in self._shifts.values() if not (each.is_leaving or each.is_dormant))
+        if len({each.workspace.job for each in (shift, *busy)}) > self._commitments.most_jobs:
+            shift.leave("the node has as many jobs as limits.jobs")
 
     async def _shift(self, lease: Digest) -> Shift:
         if not self.serves(await self._party.watch.open_lease(lease)):
@@ -201,7 +206,10 @@ class Miner:
         return shift
 
     async def _assign(self, _caller: Contact, order: Order) -> Traffic:
-        return await (await self._shift(order.assignment.message.lease)).assign(order)
+        shift = await self._shift(order.assignment.message.lease)
+        if shift.is_dormant:
+            self._leave_unless_room(shift)
+        return await shift.assign(order)
 
     async def _release(self, caller: Contact, name: LeaseName) -> Done:
         await (await self._shift(name.lease)).release(caller.address)

@@ -38,6 +38,7 @@ _MAX_UNVOUCHED_TASKS = 16
 _LAG = 64
 """States are kept for a member that is at most this many deliveries behind."""
 _POLLS_FOR_THE_POSTER = 5
+_DORMANT_TASKS = 2
 _OTHER_BITS = "a verifier computes other bits than this node"
 
 
@@ -52,7 +53,7 @@ class Shift:
         on_too_large: Callable[[], None],
     ) -> None:
         """`on_other_bits` is called if the probe shows that the bid's class does not hold."""
-        self.started = trio.current_time()
+        self.started = self._delivered = trio.current_time()
         self.workspace = workspace
         self.worklog = worklog
         self._slot = slot
@@ -74,6 +75,7 @@ class Shift:
         self._stopped: str | None = None
         """Why the lease takes no more assignments."""
         self._upcoming: Task | None = None
+        self._in_hand: Task | None = None
         self._pruned = 0
         self._computing = trio.Lock()
         self._signal = Signal()
@@ -84,6 +86,15 @@ class Shift:
     @property
     def is_leaving(self) -> bool:
         return bool(self._leaving or self._stopped)
+
+    @property
+    def is_dormant(self) -> bool:
+        """By the network's clock. By the job's own, a lease can go days with no work."""
+        patience = _DORMANT_TASKS * self._party.network.timing.task
+        if trio.current_time() < self._delivered + patience:
+            return False
+        task, store = self._in_hand, self.workspace.store
+        return task is None or not all(blob in store for blob in (self._spec.work, *task.inputs))
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -215,10 +226,14 @@ class Shift:
             raise PeerError("the miner cannot see the chain, so it cannot be sure of its pay")
         if party.watch.now() > self._lease.terms.deadline:
             raise PeerError("the job's deadline has passed")
-        self._upcoming = order.task
+        self._upcoming = self._in_hand = order.task
         self._signal.notify()
-        with self._minding_memory():
-            output, state = await self.compute(order)
+        try:
+            with self._minding_memory():
+                output, state = await self.compute(order)
+        finally:
+            self._in_hand = None
+        self._delivered = trio.current_time()
         self.workspace.hold(state)
         await blocking(self.workspace.store.flush, output)
         assignment = order.assignment.message.digest(party.domain)

@@ -46,6 +46,7 @@ class Stage:
         """The miner's bid, if it makes one."""
         job = job or new_salt()
         offer = Offer(job=job, auction=0, units=units, bond=100, expiry=self.now + 700)
+        terms = {"budget": 10**20} | terms
         terms = make_terms(**{"max_price": 2 * 10**15, "deadline": self.now + 3600} | terms)
         posting = SimpleNamespace(terms=terms, spec=make_spec(**spec or {}))
         before = len(self.bids)

@@ -60,16 +60,38 @@ async def test_auctions_that_run_at_once_cannot_take_it_past_its_jobs():
 
 
 @pytest.mark.parametrize("settings", [{"limits": {"jobs": 1}}, {"stake": 199}])
-@pytest.mark.parametrize("ending", ["lost", "cancelled", "expired"])
-async def test_a_bid_counts_until_it_cannot_be_won(settings, ending):
+@pytest.mark.parametrize("ending", ["lost", "cancelled", "lapsed"])
+async def test_a_bid_counts_until_it_cannot_be_won(settings, ending, autojump_clock):
     async with staged(**settings) as stage:
         bid = await stage.offer()
         assert not await stage.offer()
         if ending == "lost":
             stage.hire(bid, miner=STRANGER.address)
         stage.closed.update([bid.job] * (ending == "cancelled"))
-        stage.now += 701 * (ending == "expired")
+        await trio.sleep(71 * (ending == "lapsed"))
         assert await stage.offer()
+
+
+async def test_a_job_that_never_hires_cannot_keep_a_miner_off_the_market(autojump_clock):
+    async with staged(limits={"jobs": 1}) as stage:
+        assert not await stage.offer(budget=0)
+        job = new_salt()
+        for _ in range(3):
+            assert await stage.offer(job)
+            await trio.sleep(30)
+        assert await stage.offer()
+
+
+async def test_a_lease_that_brings_no_work_stops_counting(autojump_clock):
+    async with staged(limits={"jobs": 1}) as stage:
+        idle = admit(stage)
+        stage.hire(idle.worklog.lease.bid)
+        assert not await stage.offer()
+        await trio.sleep(241)
+        assert (await stage.offer()).price == GOING_PRICE
+        assert not admit(stage).is_leaving
+        stage.miner._leave_unless_room(idle)
+        assert idle.is_leaving
 
 
 async def test_a_full_miner_takes_more_shards_of_its_job_at_the_same_price():
