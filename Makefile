@@ -6,38 +6,45 @@ BIN := .venv/bin
 FORGE := cd contracts && node_modules/.bin/forge
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest -q --durations=5
-ON_OWN_TESTNETS := $(addprefix tests/end_to_end/test_,by_hand.py committee.py demo.py)
+YIELDING := nice -n 3
+CHEATS := $(patsubst %,tests/end_to_end/test_%.py,committee misbehaving_miners misbehaving_posters)
+README := $(patsubst %,tests/end_to_end/test_%.py,by_hand demo)
+TRAINING := tests/work tests/worker
 UV_VERSION := 0.13.15
 
-.PHONY: setup demo test test-tools test-market test-testnets test-parts test-training
+.PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
 .PHONY: test-fast test-portable test-network lint
-.PHONY: test-contracts test-contracts-deep contracts soak bench lock
+.PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock
 
 setup: .venv/.installed
 
 demo: setup
 	@$(BIN)/tensorbid demo
 
-# Each core takes the next target that is ready, so the longest come first.
+# Testnets spend a part of their time waiting, so two cores run three targets. The longest come
+# first, and those that only compute give way to the rest.
 test:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm
-	@$(MAKE) --jobs=2 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
-		test-market test-testnets test-parts test-training lint
+	@$(MAKE) --jobs=3 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
+		test-market test-cheats test-training test-parts test-readme lint
 
 test-tools:
 	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium
 
 test-market: .venv/.dev test-tools
-	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(ON_OWN_TESTNETS))
+	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(CHEATS) $(README))
 
-test-testnets: .venv/.dev test-tools
-	$(PYTEST) $(ON_OWN_TESTNETS)
+test-cheats: .venv/.dev
+	$(PYTEST) $(CHEATS)
 
-test-parts: .venv/.dev test-tools
-	nice $(PYTEST) --ignore=tests/end_to_end --ignore=tests/work
+test-readme: .venv/.dev
+	$(PYTEST) $(README)
 
 test-training: .venv/.dev test-tools
-	nice $(PYTEST) tests/work
+	$(YIELDING) $(PYTEST) $(TRAINING)
+
+test-parts: .venv/.dev test-tools contracts/node_modules/.installed
+	$(PYTEST) $(addprefix --ignore=,tests/end_to_end $(TRAINING))
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -q -m "not slow"
@@ -54,7 +61,7 @@ test-network: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(YIELDING) $(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The linter leaves artifacts without bytecode, whose suites forge would skip. So it has its own.
@@ -75,7 +82,10 @@ contracts: contracts/node_modules/.installed
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak
 
-# About an hour and a quarter. Each of its lines also runs alone.
+crowd: .venv/.dev
+	$(BIN)/python -m tests.crowd
+
+# Well over an hour. Each of its lines also runs alone.
 bench: setup examples/data
 	@scripts/require.sh iproute2
 	$(INSTALL) --editable '.[bench,huggingface]'
@@ -83,7 +93,12 @@ bench: setup examples/data
 	$(BIN)/python -m benchmarks.quality cnn lm lora
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.offers
+	$(BIN)/python -m benchmarks.auction
+	$(BIN)/python -m benchmarks.overnight
+	$(BIN)/python -m benchmarks.replays
+	$(BIN)/python -m benchmarks.cheating
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.preparation
 	$(BIN)/python -m benchmarks.end_to_end
