@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.forks.client import not_forking
+
 TENSORBID = str(Path(sys.executable).with_name("tensorbid"))
 ROOT = Path(__file__).parent.parent
 
@@ -34,6 +36,14 @@ class Terminal:
         assert message.count("\n") <= 2, stderr
         assert "Unexpected" not in message
         return message
+
+
+class TrueTerminal(Terminal):
+    """Loads every library anew, in the command and in all that it starts."""
+
+    def start(self, *arguments):
+        with not_forking():
+            return super().start(*arguments)
 
 
 def finish(process, code=0, typed=""):

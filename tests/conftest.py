@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from node.heap import finish_loading, start_loading
-from tests.forks.client import forking, not_forking
+from tests.forks.client import forking
 
 MEMORY = Path("/dev/shm")
 ROOM_BYTES = 4 << 30
@@ -30,10 +30,4 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def forks():
     with forking():
-        yield
-
-
-@pytest.fixture
-def true_executables():
-    with not_forking():
         yield

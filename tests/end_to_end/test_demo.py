@@ -12,17 +12,17 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from node.testnet.demo import JOB_FILE
-from tests.commands import Terminal, finish, processes_under
+from tests.commands import Terminal, TrueTerminal, finish, processes_under
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path, true_executables):
+def test_the_demo_trains_catches_the_cheat_and_cleans_up(tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    terminal = Terminal(tmp_path / "home", TMPDIR=str(scratch))
-    summary = terminal.json("demo")
+    terminal = Terminal(tmp_path / "home")
+    summary = TrueTerminal(tmp_path / "home", TMPDIR=str(scratch)).json("demo")
 
     assert summary["state"] == "done"
     assert summary["metrics"]["accuracy"] >= 0.95

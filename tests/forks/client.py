@@ -26,6 +26,7 @@ _READ_AT_LOAD = (
     *("OMP_", "MKL_", "OPENBLAS_", "ATEN_", "CUDA_"),
 )
 _NOT_FORKED = ("executable", "preexec_fn", "pass_fds", "shell", "uid", "gid", "gids")
+_NODE_SCRIPTS = ("scripted.py", "counted.py")
 _START_SECONDS = 180
 
 
@@ -94,7 +95,7 @@ def kind_of(command):
             return "worker"
         case [sys.executable, "-P", "-m", _, *words]:
             pass
-        case [sys.executable, "-P", script, *words] if script.endswith("scripted.py"):
+        case [sys.executable, "-P", script, *words] if Path(script).name in _NODE_SCRIPTS:
             pass
         case [script, *words] if script == str(Path(sys.executable).with_name("tensorbid")):
             pass
