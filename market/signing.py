@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 from eth_keys.constants import SECPK1_N
 from eth_keys.datatypes import Signature as Recoverable
 from eth_keys.exceptions import BadSignature
-from eth_utils.crypto import keccak
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic.alias_generators import to_camel
+from sha3 import keccak_256
 
 from market.errors import PeerError
 from market.record import Digest, Record
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from eth_account.messages import SignableMessage
     from eth_account.signers.local import LocalAccount
 
+_CASE_BIT_IF_HIGH = bytes.maketrans(b"0123456789abcdef", bytes(8) + b"\x20" * 8)
 _REMEMBERED = 256
 """A node meets the same few addresses all the time, and each message several times in a row."""
 
@@ -35,10 +36,12 @@ class Solidity:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _checksummed(address: str) -> str:
-    """EIP-55. eth-utils takes three times as long, which was most of an auction's work on a bid."""
-    digits = address[2:].lower()
-    cases = zip(digits, digits.upper(), keccak(digits.encode()).hex(), strict=False)
-    return "0x" + "".join([upper if mark >= "8" else lower for lower, upper, mark in cases])
+    """EIP-55. eth-utils takes ten times as long, which would be most of an auction's work."""
+    digits = address[2:].lower().encode()
+    marks = keccak_256(digits).hexdigest()[:40].encode().translate(_CASE_BIT_IF_HIGH)
+    # Only a letter has the bit above the case bit.
+    text = int.from_bytes(digits)
+    return "0x" + (text ^ (text >> 1 & int.from_bytes(marks))).to_bytes(40).decode()
 
 
 Address = Annotated[
@@ -65,7 +68,8 @@ class Domain:
 class Message(Record):
     def digest(self, domain: Domain) -> Digest:
         typed = _typed(self, domain)
-        return "0x" + keccak(b"\x19" + typed.version + typed.header + typed.body).hex()
+        parts = (b"\x19", typed.version, typed.header, typed.body)
+        return f"0x{keccak_256(b''.join(parts)).hexdigest()}"
 
     def to_struct(self) -> dict[str, Any]:
         """The message as Solidity spells it."""
