@@ -50,6 +50,7 @@ class Crowd:
             terminal = Terminal(self.homes[number % len(self.homes)].root)
             started.append(terminal.start("job", "submit", job, "--yes", "--json"))
         try:
+            wait_for(lambda: all(process.poll() is not None for process in started), seconds=600)
             return [json.loads(finish(process).stdout) for process in started]
         finally:
             for process in started:
