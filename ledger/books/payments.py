@@ -7,10 +7,10 @@ and the total at any moment is one look-up in an index.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, insert, select
+from sqlalchemy import ColumnElement, Select, and_, bindparam, insert, select
 from sqlmodel import Session, col
 
-from ledger.books.tables import PaymentKind, PaymentRow
+from ledger.books.tables import ANY_ACCOUNT, PaymentKind, PaymentRow
 
 
 class Payment(NamedTuple):
@@ -24,18 +24,21 @@ class Payment(NamedTuple):
     lease: str | None
 
 
-def latest(*columns: Any, where: Sequence[ColumnElement[bool]]) -> Select[Any]:
-    """Of the last payment that fits. `where` names one kind, so that an index gives the order."""
+def of(kind: object, account: object | None) -> ColumnElement[bool]:
+    """One account's payments of a kind, or everyone's. An index holds either in order."""
+    whose = ANY_ACCOUNT if account is None else col(PaymentRow.account) == account
+    return and_(col(PaymentRow.kind) == kind, whose)
+
+
+def latest(where: ColumnElement[bool], *columns: Any) -> Select[Any]:
     order = col(PaymentRow.time).desc(), col(PaymentRow.id).desc()
-    return select(*columns).where(*where).order_by(*order).limit(1)
+    return select(*columns).where(where).order_by(*order).limit(1)
 
 
-_OF_KIND = col(PaymentRow.kind) == bindparam("kind")
-_OF_ACCOUNT = col(PaymentRow.account) == bindparam("account")
 _LAST_OF_KIND = latest(
-    PaymentRow.time, PaymentRow.ordinal, PaymentRow.market_total, where=[_OF_KIND]
+    of(bindparam("kind"), None), PaymentRow.time, PaymentRow.ordinal, PaymentRow.market_total
 )
-_LAST_OF_ACCOUNT = latest(PaymentRow.account_total, where=[_OF_KIND, _OF_ACCOUNT])
+_LAST_OF_ACCOUNT = latest(of(bindparam("kind"), bindparam("account")), PaymentRow.account_total)
 
 
 def append_payments(session: Session, payments: Sequence[Payment]) -> None:

@@ -11,15 +11,17 @@ from sqlalchemy import (
     ColumnElement,
     Executable,
     Select,
+    and_,
     cast,
     literal,
+    true,
     tuple_,
     union_all,
 )
 from sqlmodel import col, func, select
 
 from ledger.books.database import Database
-from ledger.books.payments import latest
+from ledger.books.payments import latest, of
 from ledger.books.tables import (
     ArchiveRow,
     AuditRow,
@@ -35,10 +37,10 @@ from market.record import Digest
 
 Mark = tuple[int, int]
 """A payment's time and id. A page goes on from the mark of the last page's last payment."""
+Jobs = Collection[Digest] | Select[Any]
 OPEN_JOBS = select(JobRow.id).where(col(JobRow.is_open) == literal(True))
 
 _TIME, _ID, _KIND = col(PaymentRow.time), col(PaymentRow.id), col(PaymentRow.kind)
-_ACCOUNT = col(PaymentRow.account)
 
 
 @dataclass(frozen=True)
@@ -110,13 +112,13 @@ class Reports:
     def counts(self) -> Counts:
         kinds = PaymentKind.ESCROW, PaymentKind.BOND, PaymentKind.UNBOND, PaymentKind.BURN
         jobs, leases, freed, slashes, open_jobs = self._scalars(
-            *(latest(PaymentRow.ordinal, where=_of(kind, None)) for kind in kinds),
+            *(latest(of(kind, None), PaymentRow.ordinal) for kind in kinds),
             select(func.count()).select_from(OPEN_JOBS.subquery()),
         )
         return Counts(jobs, open_jobs, leases, leases - freed - slashes, slashes)
 
     def first_time(self, kind: PaymentKind, account: str | None = None) -> int | None:
-        return self._scalars(select(func.min(_TIME)).where(*_of(kind, account)))[0] or None
+        return self._scalars(select(func.min(_TIME)).where(of(kind, account)))[0] or None
 
     def series(self, kind: PaymentKind, account: str | None, edges: range) -> list[int]:
         """The sum from each edge up to the next."""
@@ -134,23 +136,14 @@ class Reports:
         limit: int,
         before: Mark | None = None,
         account: str | None = None,
-        jobs: Collection[Digest] | Select[Any] | None = None,
+        jobs: Jobs | None = None,
     ) -> list[PaymentRow]:
         """Payments, newest first. A job is found by its escrow, and a lease by its bond."""
-        time: Any = _TIME
-        owner: Any = _ACCOUNT
-        where: list[ColumnElement[bool]] = []
-        if jobs is not None:
-            # Adding nothing hides the other indexes, which would be searched far and wide.
-            time, owner = time + 0, owner + ""
-            where.append(col(PaymentRow.job).in_(jobs))
-        if account is not None:
-            where.append(owner == account)
-        if before is not None:
-            where.append(tuple_(time, _ID) < tuple_(*(literal(n, BigInteger) for n in before)))
-        newest = time.desc(), _ID.desc()
+        mark = tuple_(*(literal(number, BigInteger) for number in before or ()))
+        older = [tuple_(_TIME, _ID) < mark] if before else []
+        newest = _TIME.desc(), _ID.desc()
         each_kind = (
-            select(_ID).where(*_of(kind, None), *where).order_by(*newest).limit(limit)
+            select(_ID).where(_among(kind, account, jobs), *older).order_by(*newest).limit(limit)
             for kind in kinds
         )
         found = union_all(*(query.subquery().select() for query in each_kind))
@@ -167,7 +160,9 @@ class Reports:
 
     def jobs(self, jobs: Collection[Digest]) -> dict[Digest, tuple[JobRow, int]]:
         """Each with the time at which it was opened."""
-        escrow = select(_TIME).where(PaymentRow.job == JobRow.id, *_of(PaymentKind.ESCROW, None))
+        escrow = select(_TIME).where(
+            PaymentRow.job == JobRow.id, PaymentRow.kind == PaymentKind.ESCROW
+        )
         query = select(JobRow, escrow.scalar_subquery()).where(col(JobRow.id).in_(jobs))
         with self._database.reading() as session:
             return {row.id: (row, time) for row, time in session.exec(query)}
@@ -221,11 +216,14 @@ class Reports:
             return session.connection().execute(query).all()
 
 
-def _of(kind: PaymentKind, account: str | None) -> list[ColumnElement[bool]]:
-    of_account = [] if account is None else [account == _ACCOUNT]
-    return [col(PaymentRow.kind) == kind, *of_account]
+def _among(kind: PaymentKind, account: str | None, jobs: Jobs | None) -> ColumnElement[bool]:
+    if jobs is None:
+        return of(kind, account)
+    # Adding nothing hides the account's index. A verifier has far more payments than a job.
+    whose = true() if account is None else col(PaymentRow.account) + "" == account
+    return and_(col(PaymentRow.job).in_(jobs), col(PaymentRow.kind) == kind, whose)
 
 
 def _total(kind: PaymentKind, account: str | None) -> Select[Any]:
     column = PaymentRow.market_total if account is None else PaymentRow.account_total
-    return latest(column, where=_of(kind, account))
+    return latest(of(kind, account), column)

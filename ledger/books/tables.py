@@ -5,8 +5,12 @@ Signed messages are kept as the JSON in which they travel.
 
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator
+from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator, text
 from sqlmodel import Field, SQLModel
+
+ANY_ACCOUNT = text("ordinal > 0")
+"""True of every payment. A query must say so to use the whole market's index, which PostgreSQL
+would otherwise search from end to end for one account's or one job's payments."""
 
 
 class Amount(TypeDecorator[int]):
@@ -69,7 +73,14 @@ class LeaseRow(SQLModel, table=True):
 class PaymentRow(SQLModel, table=True):
     __tablename__ = "payments"
     __table_args__ = (
-        Index("payments_of_kind", "kind", "time", "id"),
+        Index(
+            "payments_of_kind",
+            "kind",
+            "time",
+            "id",
+            sqlite_where=ANY_ACCOUNT,
+            postgresql_where=ANY_ACCOUNT,
+        ),
         Index("payments_of_account", "account", "kind", "time", "id"),
         Index("payments_of_job", "job", "kind"),
     )

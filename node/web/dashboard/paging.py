@@ -3,14 +3,11 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-from sqlalchemy import Select
+from typing import TypeVar
 
 from ledger.books import PaymentKind, PaymentRow
-from ledger.books.reports import Reports
+from ledger.books.reports import Jobs, Reports
 from market.errors import InputError
-from market.record import Digest
 
 T = TypeVar("T")
 
@@ -25,7 +22,7 @@ class Paging:
         reports: Reports,
         kinds: Collection[PaymentKind],
         account: str | None = None,
-        jobs: Collection[Digest] | Select[Any] | None = None,
+        jobs: Jobs | None = None,
     ) -> tuple[list[PaymentRow], str | None]:
         numbers = self._numbers(r"([0-9]{1,18})-([0-9]{1,18})")
         mark = (numbers[0], numbers[1]) if numbers else None

@@ -1,7 +1,7 @@
 """The first schema."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, String
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, String, text
 
 revision = "1"
 down_revision = None
@@ -45,7 +45,14 @@ def upgrade() -> None:
         Column("ordinal", BigInteger, nullable=False),
         Column("market_total", String, nullable=False),
         Column("account_total", String, nullable=False),
-        Index("payments_of_kind", "kind", "time", "id"),
+        Index(
+            "payments_of_kind",
+            "kind",
+            "time",
+            "id",
+            sqlite_where=text("ordinal > 0"),
+            postgresql_where=text("ordinal > 0"),
+        ),
         Index("payments_of_account", "account", "kind", "time", "id"),
         Index("payments_of_job", "job", "kind"),
     )
