@@ -13,7 +13,7 @@ TRAINING := tests/work tests/worker
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
-.PHONY: test-fast test-portable test-network lint
+.PHONY: test-fast fast-training fast-parts test-portable test-network lint
 .PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock
 
 setup: .venv/.installed
@@ -47,7 +47,13 @@ test-parts: .venv/.dev test-tools contracts/node_modules/.installed
 	$(PYTEST) $(addprefix --ignore=,tests/end_to_end $(TRAINING))
 
 test-fast: .venv/.dev
-	$(BIN)/pytest -q -m "not slow"
+	@$(MAKE) --jobs=2 --output-sync --no-print-directory fast-training fast-parts
+
+fast-training:
+	$(BIN)/pytest -q -m "not slow" $(TRAINING)
+
+fast-parts:
+	$(BIN)/pytest -q -m "not slow" $(addprefix --ignore=,tests/end_to_end $(TRAINING))
 
 test-portable: .venv/.dev
 	@scripts/require.sh qemu-user
