@@ -6,7 +6,7 @@ from math import ceil
 from market.spec import Spec
 
 _PREMIUM_WHEN_FULL = Fraction(1, 2)
-_MOST_PREMIUM = 1
+_MOST_PREMIUM = Fraction(1)
 """So a miner at the going rate never asks more than a job's default maximum price."""
 _EFFICIENCY = 0.25
 """A speed comes from one matrix product, and training reaches only a part of it."""
