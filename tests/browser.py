@@ -15,7 +15,8 @@ from tests.waiting import wait_for
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
-    *("--disable-dev-shm-usage", "--remote-debugging-port=0"),
+    *("--disable-dev-shm-usage", "--disable-extensions", "--disable-software-rasterizer"),
+    *("--no-startup-window", "--renderer-process-limit=1", "--remote-debugging-port=0"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 _ANSWER_SECONDS = 60
@@ -90,7 +91,7 @@ def open_browser(profile):
     assert program, "These tests need Chromium. On Debian: sudo apt-get install chromium"
     # Chromium's own sandbox refuses to run as root.
     unsandboxed = ["--no-sandbox"] * (os.geteuid() == 0)
-    command = [program, *_FLAGS, *unsandboxed, f"--user-data-dir={profile}", "about:blank"]
+    command = [program, *_FLAGS, *unsandboxed, f"--user-data-dir={profile}"]
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, start_new_session=True, **silent) as process:
         try:

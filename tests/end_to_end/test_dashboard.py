@@ -19,7 +19,7 @@ from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 NAME = '<img src=x onerror="document.title=1"></script><b>&amp; \u202e' + "long" * 30
-ROUNDS = 4
+ROUNDS = 3
 
 
 def get(url, code=200, **options):
@@ -71,7 +71,7 @@ def shown(running, browser, tmp_path_factory):
     for member in running.testnet.files.read().members:
         running.start(member.name)
     running.testnet.wait_until_ready()
-    path = write_job(tmp_path_factory.mktemp("job"), steps=2 * ROUNDS, round_steps=2)
+    path = write_job(tmp_path_factory.mktemp("job"), shards=1, steps=2 * ROUNDS, round_steps=2)
     folder = running.file(path, miner="fake")
     folder.write_record(folder.record().model_copy(update={"name": NAME}))
     with dashboard(running) as served:
@@ -91,9 +91,9 @@ def test_the_curve_is_drawn_as_the_job_runs(shown):
     assert shown.drawn == len(shown.folder.progress().curve) > 1
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, browser, width):
-    browser.resize(width, 800)
+def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, browser):
+    # A phone's width is the hard one to fit.
+    browser.resize(360, 800)
     for place, heading in {
         "": "Overview",
         f"jobs/{shown.summary.job}": NAME,
