@@ -149,7 +149,7 @@ class Worker:
         except trio.BrokenResourceError:
             raise WorkerError(
                 f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
-                "Check `device` and `memory` in the node's config."
+                "Check `devices` and `limits.memory` in the node's config."
             ) from None
         finally:
             self._used = trio.current_time()
