@@ -118,7 +118,8 @@ class Market:
     def run(self, folder, at_round=None, act=None, pause=None, watch=lambda _: None, bidders=()):
         """`act(summary)` is called once, when the job has reached `at_round`.
 
-        The first auction waits for the `bidders`, and for the scripted miner if it has a script.
+        The first auction waits for the `bidders`, by name or address, and for the scripted miner
+        if it has a script.
         """
         acts = [act] if act else []
 
@@ -135,7 +136,7 @@ class Market:
 
         # So that who wins does not depend on how busy the machine is.
         names = [*bidders, *["cheater-1"] * (folder.path / "miner").exists()]
-        awaited = {self.member(name).address for name in names}
+        awaited = {name if name.startswith("0x") else self.member(name).address for name in names}
         take_bid, arrived = Auctioneer._take_bid, Signal()
         with (
             patch.object(Auctioneer, "_take_bid", take_together),

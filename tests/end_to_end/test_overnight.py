@@ -153,7 +153,7 @@ def test_sigterm_delivers_the_task_in_hand_and_leaves_cleanly(market, owner, mon
     inputs, laid_out = owner.files.data / "workers/native-0/in", set()
     around_task(monkeypatch, 1, freeze, stop)
     job = owner.job("job", others=["miner-1"], steps=4)
-    summary = market.run(job, bidders=["miner-1"])
+    summary = market.run(job, bidders=["miner-1", owner.address])
     wait_for(lambda: not owner.id.find())
 
     (lease,) = (each for each in market.leases(job) if each.bid.miner == owner.address)
