@@ -5,9 +5,9 @@ roots round differently on AMD and Intel. Those of the fused Adam kernels do not
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -75,12 +75,24 @@ class Descent:
     number: int
     """From 1."""
     weights: Tensor
-    gradient: Tensor
+    pieces: Sequence[Tensor]
+    """Of the gradient, in order and not yet clipped."""
+    excess: float
+    """What clipping divides the gradient by."""
     moments: dict[str, Tensor]
 
+    @property
+    def added_decay(self) -> float:
+        return 0 if self.optimizer.name in _DECOUPLED else self.optimizer.weight_decay
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        whole = torch.cat(list(self.pieces)) if len(self.pieces) > 1 else self.pieces[0]
+        if self.excess > 1:
+            whole /= self.excess
+        return whole.add_(self.weights, alpha=self.added_decay) if self.added_decay else whole
+
     def take(self) -> None:
-        if self.optimizer.weight_decay and self.optimizer.name not in _DECOUPLED:
-            self.gradient.add_(self.weights, alpha=self.optimizer.weight_decay)
         _RULES[self.optimizer.name](self)
 
     def average_gradient(self) -> Tensor:
@@ -109,14 +121,20 @@ def _root(tensor: Tensor) -> Tensor:
 
 
 def _adam(step: Descent) -> None:
+    """The kernel clips the pieces where they lie, which saves two passes over the gradient."""
     optimizer, moments = step.optimizer, step.moments
+    pieces, excess = ([step.gradient], 1.0) if step.added_decay else (step.pieces, step.excess)
+
+    def cut(vector: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(vector, [len(piece) for piece in pieces])
+
     torch._fused_adamw_(
-        [step.weights],
-        [step.gradient],
-        [moments["mean"]],
-        [moments["square"]],
-        [moments["peak"]] if optimizer.amsgrad else [],
-        [torch.tensor(step.number, dtype=torch.float32, device=step.weights.device)],
+        cut(step.weights),
+        list(pieces),
+        cut(moments["mean"]),
+        cut(moments["square"]),
+        cut(moments["peak"]) if optimizer.amsgrad else [],
+        [step.weights.new_tensor(step.number)] * len(pieces),
         lr=step.lr,
         beta1=optimizer.betas[0],
         beta2=optimizer.betas[1],
@@ -124,6 +142,7 @@ def _adam(step: Descent) -> None:
         eps=optimizer.eps,
         amsgrad=optimizer.amsgrad,
         maximize=False,
+        grad_scale=step.weights.new_tensor(excess) if excess > 1 else None,
     )
 
 

@@ -1,6 +1,7 @@
 """The local optimiser, and the state that a shard carries from one task to the next."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -105,14 +106,13 @@ class State:
 
 
 def apply_gradient(
-    optimizer: Optimizer, lr: float, weights: Tensor, gradient: Tensor, state: State
+    optimizer: Optimizer, lr: float, weights: Tensor, pieces: Sequence[Tensor], state: State
 ) -> None:
-    """Clip `gradient` and take one step, changing it, `weights` and `state` in place."""
-    norm = math.sqrt(float(gradient.dot(gradient)))
+    """Clip the gradient and take one step, changing its `pieces`, `weights` and `state`."""
+    norm = math.sqrt(math.fsum(float(piece.dot(piece)) for piece in pieces))
     if not norm <= MAX_GRADIENT_NORM:
         raise TaskError(DIVERGED.format("the gradient"))
-    if 0 < optimizer.clip < norm:
-        gradient *= optimizer.clip / norm
+    excess = norm / optimizer.clip if 0 < optimizer.clip < norm else 1
     state.steps += 1
     layout = state.training.layout
-    Descent(optimizer, layout, lr, state.steps, weights, gradient, state.moments).take()
+    Descent(optimizer, layout, lr, state.steps, weights, pieces, excess, state.moments).take()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ CACHED_CHUNKS = 8
 GLANCE_STEPS = 16
 _RESIDUAL_SEEN = np.float32(0.5)
 """A shard starts with this much of what it has not sent yet, or it would learn that twice."""
+_LARGE_GRADIENT = 1 << 16
 _LEAST_LOSS = 0.1
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
@@ -222,28 +224,44 @@ class Trainer:
         buffers = {name: tensors[name].detach().cpu().numpy() for name in checkpoint.buffers}
         return weights.cpu().numpy(), buffers
 
-    def _gradient(self, rows: Arrays, tensors: dict[str, Tensor], weights: list[Tensor]) -> Tensor:
-        """The mean over a step's batches."""
+    def _gradient(
+        self, rows: Arrays, tensors: dict[str, Tensor], weights: list[Tensor]
+    ) -> list[Tensor]:
+        """The mean over a step's batches, in pieces."""
 
-        def of_batch(batch: Arrays) -> Tensor:
+        def of_batch(batch: Arrays) -> list[Tensor]:
             with torch.enable_grad():
                 loss = self._program(batch, tensors)[0]
             if not math.isfinite(loss.item()):
                 raise TaskError(DIVERGED.format("the loss"))
-            return flat_gradient(loss, weights)
+            return gradient_pieces(loss, weights)
 
         count = self.training.accumulate
-        total = reduce(Tensor.add_, map(of_batch, cut(rows, self.training.batch_size)))
-        return total.div_(count) if count > 1 else total
+        batches = map(of_batch, cut(rows, self.training.batch_size))
+        total = reduce(lambda sums, more: list(map(Tensor.add_, sums, more)), batches)
+        return [piece.div_(count) for piece in total] if count > 1 else total
 
 
 def _norm(arrays: Iterable[Array]) -> float:
     return math.sqrt(sum(float(np.square(array, dtype=np.float64).sum()) for array in arrays))
 
 
-def flat_gradient(loss: Tensor, weights: list[Tensor]) -> Tensor:
+def gradient_pieces(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """Vectors that share no memory. Small gradients are joined, and large ones are not copied."""
     gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-    return torch.cat([gradient.detach().reshape(-1) for gradient in gradients])
+    vectors = (gradient.detach().contiguous().view(-1) for gradient in gradients)
+    pieces: list[Tensor] = []
+    storages: set[int] = set()
+    for is_large, run in groupby(vectors, lambda vector: len(vector) > _LARGE_GRADIENT):
+        if not is_large:
+            pieces.append(torch.cat(list(run)))
+            continue
+        for vector in run:
+            # Autograd gives one tensor to both terms of a sum.
+            storage = vector.untyped_storage().data_ptr()
+            pieces.append(vector.clone() if storage in storages else vector)
+            storages.add(storage)
+    return pieces
 
 
 def _check_fit(graph: Graph, training: Training) -> None:

@@ -220,9 +220,17 @@ def test_shipped_steps_equal_eager_steps(module_job, name):
     assert max((state[key].float() - before[key].float()).abs().max() for key in state) > 1e-3
 
 
-def test_adamw_with_clipping_decay_and_a_schedule_equals_torch_optim(module_job):
+def two_large_terms():
+    """Autograd gives both weights the same tensor as their gradient."""
+    terms = (nn.Linear(6, 11_000, bias=False) for _ in range(2))
+    added = Forward(lambda x, a, b: F.linear(x, a.weight + b.weight), *terms)
+    return head(added, nn.AvgPool1d(1000))
+
+
+@pytest.mark.parametrize("build", [lambda: head(nn.Linear(6, 9), nn.Tanh()), two_large_terms])
+def test_adamw_with_clipping_decay_and_a_schedule_equals_torch_optim(module_job, build):
     torch.manual_seed(0)
-    module = head(nn.Linear(6, 9), nn.Tanh())
+    module = build()
     settings = {"lr": 0.05, "clip": 0.5, "weight_decay": 0.3, "schedule": "cosine", "steps": 30}
     job = module_job(module, *examples(TABLE), shards=1, density=1, **settings)
     train_eagerly(module, job, torch.optim.AdamW(module.parameters(), weight_decay=0.3))

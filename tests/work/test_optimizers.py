@@ -47,7 +47,7 @@ def test_steps_equal_torch_optim_through_carried_states(name):
             parameter.grad = gradient[place].view(spec.shape).clone()
         torch.nn.utils.clip_grad_norm_(parameters, optimizer.clip, foreach=False)
         theirs.step()
-        apply_gradient(optimizer, optimizer.lr, weights, gradient, state)
+        apply_gradient(optimizer, optimizer.lr, weights, gradient.split(7), state)
         if step % 10 == 0:
             state = State.decode(training, state.encode(), CPU)
     assert (weights - expected).norm() < 1e-5 * (expected - start).norm()
@@ -59,7 +59,7 @@ def test_an_honest_state_is_in_range_and_an_inflated_one_is_not(name):
     state = State.fresh(training, CPU)
     weights = torch.full((training.layout.parameters,), 1e6)
     for _ in range(3):
-        apply_gradient(training.optimizer, 1e-3, weights, torch.ones_like(weights), state)
+        apply_gradient(training.optimizer, 1e-3, weights, [torch.ones_like(weights)], state)
     blob = state.encode()
     assert State.decode(training, blob, CPU).steps == 2
     for key in ("steps", *state.moments):

@@ -101,7 +101,9 @@ def run_optimizer(keys, schedule):
     weights, state = draw(numbers, "float32", generator), State.fresh(training, CPU)
     for step in range(training.steps):
         gradient = draw(numbers, "float32", generator)
-        apply_gradient(training.optimizer, learning_rate(training, step), weights, gradient, state)
+        apply_gradient(
+            training.optimizer, learning_rate(training, step), weights, gradient.split(101), state
+        )
     return digest([weights, *state.moments.values()])
 
 

@@ -12,7 +12,7 @@ from market.work.interpreter import Program, seed_device, to_tensor, torch_error
 from market.work.plan import Layout
 from market.work.prepare.capture import Captured, named_tensors
 from market.work.tensors import Arrays
-from market.work.trainer import flat_gradient
+from market.work.trainer import gradient_pieces
 from market.work.usercode import user_errors
 
 TOLERANCE = 1e-3
@@ -37,7 +37,7 @@ def _shipped_step(captured: Captured, layout: Layout, batch: Arrays) -> dict[str
     seed_device(CPU, 0)
     loss = Program(captured.graph, CPU, as_traced=True)(batch, tensors)[0]
     with torch_errors("the backward pass"):
-        gradient = flat_gradient(loss, weights)
+        gradient = torch.cat(gradient_pieces(loss, weights))
     return {"the loss": loss.detach(), "the gradient": gradient} | tensors
 
 
@@ -49,4 +49,5 @@ def _eager_step(objective: nn.Module, layout: Layout, batch: Arrays) -> dict[str
     seed_device(CPU, 0)
     loss = torch.func.functional_call(objective, buffers, columns)[0]
     changed = {spec.name: buffers[spec.name] for spec in layout.buffers if spec.name in buffers}
-    return {"the loss": loss.detach(), "the gradient": flat_gradient(loss, weights)} | changed
+    gradient = torch.cat(gradient_pieces(loss, weights))
+    return {"the loss": loss.detach(), "the gradient": gradient} | changed
