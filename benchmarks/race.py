@@ -165,17 +165,17 @@ def report(result: Result, rate: float | None, target: float) -> None:
 def plot(results: list[Result], target: float, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
     for result in results:
         marks = [result.points[-1].step * (n + 1) / PLOTTED_POINTS for n in range(PLOTTED_POINTS)]
         shown = [min(result.points, key=lambda point: abs(point.step - mark)) for mark in marks]
-        width = 2.5 if result.method == "tensorbid" else 1.2
+        style = {"linewidth": 2.5, "color": "black"} if result.method == "tensorbid" else {}
         curve = [point.seconds for point in shown], [point.loss() for point in shown]
-        axes.plot(*curve, marker=".", linewidth=width, label=result.method)
+        axes.plot(*curve, marker=".", label=result.method, **style)
     axes.axhline(target, color="grey", linestyle=":", label="DDP's final loss + 2%")
     axes.set(xscale="log", xlabel="seconds of training", ylabel="held-out loss", title=title)
-    axes.legend(fontsize=8, frameon=False)
+    figure.legend(fontsize=8, frameon=False, loc="outside right center")
     figure.savefig(path)
 
 

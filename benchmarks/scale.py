@@ -1,6 +1,6 @@
 """How a job grows with its miners, parameters and rounds, and what a slow miner and audits cost.
 
-python -m benchmarks.scale [miners parameters rounds straggler audits]
+python -m benchmarks.scale [miners parameters rounds start straggler audits]
 """
 
 import json
@@ -68,6 +68,14 @@ def rounds() -> None:
     say("rounds", run, milliseconds_a_round_early_and_late=paces, at_round=marks)
 
 
+def start() -> None:
+    with open_cluster(2, None) as cluster:
+        for name, job in {"digits": DIGITS, "cnn": "cnn"}.items():
+            runs = [cluster.submit(load_job(job, shards=2, steps=8)) for _ in range(3)]
+            seconds = [round(run.seconds_to_start, 1) for run in runs]
+            print(json.dumps({"measure": "start", "job": name, "seconds": seconds}), flush=True)
+
+
 def straggler() -> None:
     """Four miners fit on two cores at 40% of a core each. The slow one gets a third of that."""
     job = load_job("cnn", shards=4, steps=1000)
@@ -116,7 +124,7 @@ def throttled(processes: Sequence[psutil.Process], shares: Sequence[float]) -> I
             thread.join(10)
 
 
-MEASURES = {each.__name__: each for each in (miners, parameters, rounds, straggler, audits)}
+MEASURES = {each.__name__: each for each in (miners, parameters, rounds, start, straggler, audits)}
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or MEASURES:
