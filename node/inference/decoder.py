@@ -1,0 +1,31 @@
+"""What generation needs of a language model, wherever its layers are."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig
+
+
+class Request(Protocol):
+    """One sequence, with no padding, and its KV cache. One thread uses it at a time."""
+
+    def extend(self, tokens: Sequence[int]) -> Tensor:
+        """Appends the tokens, and gives the last position's logits as a vector."""
+
+    def close(self) -> None:
+        """Frees the cache. It neither waits nor raises, even when the model has failed."""
+
+
+class Decoder(Protocol):
+    """Many threads may each use a request at once."""
+
+    @property
+    def config(self) -> "PreTrainedConfig": ...
+
+    @property
+    def generation_config(self) -> "GenerationConfig": ...
+
+    def open(self) -> Request: ...
