@@ -1,5 +1,6 @@
 """What miners and verifiers learn about a job before they fetch any of it."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -23,6 +24,8 @@ DeviceKind = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 class Spec(Record):
     version: Literal[1] = 1
     kind: Kind
+    needs: Annotated[tuple[Kind, ...], Field(max_length=4)] = ()
+    """What a node must have beside the kind's runner, such as "transformers"."""
     work: Digest
     """The blob in which the kind describes the job."""
     inputs: Annotated[tuple[Digest, ...], Field(max_length=64)]
@@ -49,6 +52,10 @@ class Spec(Record):
 
     def admits(self, miner: str) -> bool:
         return not self.miners or miner in self.miners
+
+    def lacking(self, kinds: Collection[str]) -> list[str]:
+        """What the job needs that is not among the `kinds` that a node advertises."""
+        return [each for each in (self.kind, *self.needs) if each not in kinds]
 
     def fits(self, device: str, memory: int) -> bool:
         """`device` may have a number, as in "cuda:1"."""

@@ -1,0 +1,148 @@
+"""A task is a group of inputs, and its output holds an outcome for each.
+
+Both blobs are the length of a JSON header in four bytes, the header, and the bytes that it sizes.
+Names stay with the poster. No state is carried.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field
+
+from market.errors import PeerError, TaskError
+from market.programs.work import STDERR_BYTES, Work
+from market.record import Digest, Record
+from market.task import Task
+
+MAX_GROUP = 1024
+LENGTH_BYTES = 4
+PROBE = Task(units=1, inputs=(), parameters={})
+"""Loads the program and runs it on an empty input, whether or not it then fails."""
+
+_MAX_HEADER_BYTES = 1 << 20
+
+Stop = Literal[
+    "fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call", "start"
+]
+_REASONS: dict[Stop, str] = {
+    "fuel": "ran out of fuel",
+    "time": "ran out of time",
+    "memory": "ran out of memory",
+    "output": "wrote more than its limit of output",
+    "stack": "nested its calls too deeply",
+    "abort": "aborted",
+    "access": "reached outside its memory",
+    "arithmetic": "divided by zero or overflowed an integer",
+    "call": "called a function that is not there",
+    "start": "could not be started",
+}
+
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a program did with one input."""
+
+    exit_code: int | None
+    """None if it was stopped."""
+    stdout: bytes = b""
+    stderr: bytes = b""
+    """Its last `STDERR_BYTES`."""
+    stop: Stop | None = None
+    fuel: int = 0
+    """What a WebAssembly program used, if it exited."""
+
+    @property
+    def failure(self) -> str | None:
+        """Follows "the program", and is None if it succeeded."""
+        if self.stop:
+            return _REASONS[self.stop]
+        return f"exited with code {self.exit_code}" if self.exit_code else None
+
+
+class _Inputs(Record):
+    version: Literal[1] = 1
+    sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=MAX_GROUP)]
+
+
+class _Ending(Record):
+    end: Annotated[int, Field(ge=0, lt=2**32)] | Stop
+    stdout: Size
+    stderr: Annotated[int, Field(ge=0, le=STDERR_BYTES)]
+    fuel: Size
+
+
+class _Outcomes(Record):
+    version: Literal[1] = 1
+    endings: Annotated[tuple[_Ending, ...], Field(max_length=MAX_GROUP)]
+
+
+def group_task(group: Digest, units: int, upcoming: Sequence[Digest] = ()) -> Task:
+    """`group` is the blob that `pack_inputs` made of `units` inputs."""
+    return Task(units=units, inputs=(group,), upcoming=tuple(upcoming), parameters={})
+
+
+def pack_inputs(inputs: Sequence[bytes]) -> bytes:
+    return framed(_Inputs(sizes=tuple(map(len, inputs))), inputs)
+
+
+def unpack_inputs(blob: bytes, units: int) -> list[bytes]:
+    header, body = _unframed(blob, _Inputs)
+    if len(header.sizes) != units:
+        raise TaskError(f"the task has {len(header.sizes)} inputs and pays for {units}")
+    return _cut(body, header.sizes)
+
+
+def pack_outcomes(outcomes: Sequence[Outcome]) -> bytes:
+    endings = tuple(
+        _Ending(
+            end=each.stop or each.exit_code or 0,
+            stdout=len(each.stdout),
+            stderr=len(each.stderr),
+            fuel=each.fuel,
+        )
+        for each in outcomes
+    )
+    streams = (stream for each in outcomes for stream in (each.stdout, each.stderr))
+    return framed(_Outcomes(endings=endings), streams)
+
+
+def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
+    """Raises `TaskError` if no honest run of so many inputs could have given `blob`."""
+    header, body = _unframed(blob, _Outcomes)
+    if len(header.endings) != units:
+        raise TaskError(f"the output answers {len(header.endings)} inputs, not {units}")
+    if any(ending.stdout > work.output for ending in header.endings):
+        raise TaskError("an output is over the job's limit")
+    streams = _cut(body, [size for each in header.endings for size in (each.stdout, each.stderr)])
+    return [
+        Outcome(each.end, stdout, stderr, fuel=each.fuel)
+        if isinstance(each.end, int)
+        else Outcome(None, stdout, stderr, stop=each.end)
+        for each, stdout, stderr in zip(header.endings, streams[::2], streams[1::2], strict=True)
+    ]
+
+
+def framed(header: Record, parts: Iterable[bytes] = ()) -> bytes:
+    encoded = header.encode()
+    return b"".join((len(encoded).to_bytes(LENGTH_BYTES, "big"), encoded, *parts))
+
+
+def _unframed(blob: bytes, model: type[R]) -> tuple[R, memoryview]:
+    end = LENGTH_BYTES + int.from_bytes(blob[:LENGTH_BYTES], "big")
+    if end > min(len(blob), _MAX_HEADER_BYTES):
+        raise TaskError("the blob does not start with a header")
+    try:
+        return model.decode(blob[LENGTH_BYTES:end]), memoryview(blob)[end:]
+    except PeerError as error:
+        raise TaskError(str(error)) from None
+
+
+def _cut(body: memoryview, sizes: Sequence[int]) -> list[bytes]:
+    if sum(sizes) != len(body):
+        raise TaskError("the blob is not as long as its header says")
+    return [bytes(body[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
