@@ -78,3 +78,35 @@ class Runner(Protocol):
 
     def pool(self, step: Step) -> bytes:
         """One part that can stand for all of a step's, the same on any hardware."""
+
+
+class Session(Protocol):
+    """A carried state that is loaded, and answers calls as they come.
+
+    It is only ever a cache. Whatever it has answered before, one that is opened from its `state`
+    in another process must give the same bits, or an honest miner would be slashed.
+    """
+
+    def answer(self, call: bytes) -> tuple[bytes, int]:
+        """The reply, and the units that the call is worth.
+
+        After any error, `TaskError` included, the session is thrown away.
+        """
+
+    def state(self) -> bytes: ...
+
+
+class LiveRunner(Protocol):
+    """A kind whose task is a run of calls. It is built as `LiveRunner(work, read_blob, device)`.
+
+    `market.runs` makes a `Runner` of it. Only a session may cache a blob that is not in `inputs`.
+    """
+
+    @property
+    def inputs(self) -> tuple[Digest, ...]:
+        """As for a `Runner`."""
+
+    def effort(self, task: Task) -> int:
+        """As for a `Runner`."""
+
+    def open(self, state: bytes | None) -> Session: ...

@@ -1,0 +1,1 @@
+"""The caller's side of a job whose tasks are runs of live calls."""

@@ -1,0 +1,112 @@
+"""What a caller needs of hired stages. Calls, replies and states are opaque bytes here."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from market.errors import TensorbidError
+from market.record import Digest
+from node.store import BlobStore
+
+if TYPE_CHECKING:
+    from node.poster.summary import Summary
+
+
+class PipelineClosedError(TensorbidError):
+    """The pipeline takes no more calls. The message says why."""
+
+
+class BudgetSpentError(PipelineClosedError):
+    """What is left of the budget cannot pay for another lease."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one shard's miner holds."""
+
+    memory: int = 0
+    """The most bytes that its session takes, beyond `Plan.worker_memory`."""
+    state: Digest | None = None
+    """What its first session is opened from."""
+    blobs: tuple[Digest, ...] = ()
+    """Those that its sessions may read, such as its weights. No other stage's miner gets them."""
+
+
+@dataclass(frozen=True)
+class Call:
+    data: bytes
+    units: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    work: Digest
+    stages: tuple[Stage, ...]
+    probe_stage: Stage
+    """Every miner and verifier loads this one too, so it should be tiny."""
+    probe_calls: tuple[Call, ...]
+    effort: int
+    """Operations in one unit."""
+    call_units: int
+    """The most in one call. Bonds grow with it."""
+    max_blob_bytes: int
+    """The largest carried state, call or reply."""
+    worker_memory: int = 0
+    """What a miner needs once, however many stages it holds."""
+    inputs: tuple[Digest, ...] = ()
+    """The runner's own `inputs`."""
+    kind: str = "stage"
+
+
+@dataclass(frozen=True)
+class FalseWork:
+    """Replies that reached the caller and cannot be trusted."""
+
+    shard: int
+    miner: str
+    calls: range
+    """Numbered from 0 for each shard, among the calls that got a reply."""
+    reason: str
+
+
+class Pipeline(Protocol):
+    """Any thread may use it."""
+
+    @property
+    def job(self) -> Digest: ...
+
+    @property
+    def false_work(self) -> Sequence[FalseWork]:
+        """All that has come to light, the oldest first. It is complete once `close` returns."""
+
+    def call(
+        self, shard: int, data: bytes, units: int, blobs: Iterable[Digest] = ()
+    ) -> Future[bytes]:
+        """Returns at once. A shard answers its calls in the order that they were made.
+
+        `blobs` join the stage's for good. The future raises `TaskError` if the stage rejects the
+        call, which then has no effect and no cost, and `PipelineClosedError` if the job is over.
+        It cannot be cancelled, and its callbacks must not block.
+        """
+
+    def close(self) -> "Summary":
+        """Settle. Calls that have no reply yet fail. It may be called again."""
+
+
+class Marketplace(Protocol):
+    """Where one pipeline is planned and then hired."""
+
+    @property
+    def store(self) -> BlobStore:
+        """For the plan's blobs, and later for those that calls name."""
+
+    def offered_memory(self) -> list[int]:
+        """Of each miner online that the job could hire, the largest first."""
+
+    def open(self, plan: Plan) -> Pipeline:
+        """Escrow and hire. Returns once every stage has its blobs."""
+
+    def close(self) -> None:
+        """Delete the blobs of a plan that was never opened."""
