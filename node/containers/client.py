@@ -1,0 +1,60 @@
+"""The node's side of the worker that drives a container engine."""
+
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+
+from market.errors import InputError
+from node.containers.engine import Engine, EngineError
+from node.containers.settings import Containers
+from node.waiting import blocking
+from node.worker.client import Worker
+from node.worker.launch import Launch
+
+_PASSED_ON = (
+    *("PATH", "PYTHONPATH", "HOME", "TMPDIR", "XDG_", "DBUS_SESSION_BUS_ADDRESS"),
+    *("DOCKER_", "CONTAINER", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
+)
+
+
+class ContainerWorker(Worker):
+    """It has no sandbox, since it starts the engine. The container is the sandbox."""
+
+    def __init__(self, launch: Launch, settings: Containers, machine: str) -> None:
+        super().__init__(launch)
+        self.settings = settings
+        self.machine = machine
+
+    def command(self) -> tuple[list[str], dict[str, str]]:
+        arguments = self._launch.encode().decode(), self.settings.model_dump_json()
+        passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
+        return [sys.executable, "-P", "-m", "node.containers.worker", *arguments], passed
+
+
+@asynccontextmanager
+async def open_container_worker(
+    folder: Path, settings: Containers, memory: int | None = None
+) -> AsyncIterator[ContainerWorker]:
+    """Its process starts when first needed. What an earlier one left at a power cut goes now."""
+    engine = Engine(settings, folder)
+    try:
+        machine = await blocking(engine.check)
+        await blocking(engine.sweep)
+    except EngineError as error:
+        raise InputError(
+            f"Containers cannot run here: {error}. Mend that, or remove [containers] from the "
+            "node's config."
+        ) from None
+    memory = memory or psutil.virtual_memory().total // 2
+    launch = Launch(
+        folder=str(folder), device="cpu", profile="native", sandbox=False, memory=memory
+    )
+    worker = ContainerWorker(launch, settings, machine)
+    try:
+        yield worker
+    finally:
+        await worker.stop()

@@ -1,0 +1,156 @@
+"""What is asked of podman or Docker. All of it blocks."""
+
+import json
+import os
+import secrets
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from blake3 import blake3
+
+from market.errors import TaskError
+from market.programs.work import ContainerWork
+from market.text import printable
+from node.containers.settings import Containers
+
+_LABEL = "tensorbid.worker"
+_NOBODY = "65534:65534"
+_OPEN_FILES = 1024
+_PROCESSES_OF_NOBODY = 4096
+"""The kernel counts them over all containers. `--pids-limit` is the limit on one."""
+_SPARE_SECONDS = 10
+_SECONDS = 60
+_IMAGE_SECONDS = 900
+_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
+_DOCKER_CONTROLS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+class EngineError(Exception):
+    """The engine failed, which says nothing about the task."""
+
+
+class Engine:
+    """All that it makes is labelled after `folder`, so that a later process can remove it."""
+
+    def __init__(self, settings: Containers, folder: Path) -> None:
+        self._settings = settings
+        self._is_podman = settings.engine == "podman"
+        self._label = f"{_LABEL}={blake3(os.fsencode(folder.absolute())).hexdigest(16)}"
+
+    def check(self) -> str:
+        """Its machine. An engine that cannot enforce a limit would only warn, and run without."""
+        try:
+            facts = json.loads(self._ask("info", "--format", "{{json .}}"))
+            if self._is_podman:
+                machine, controls = facts["host"]["arch"], facts["host"]["cgroupControllers"] or ()
+            else:
+                machine = facts["Architecture"]
+                controls = [name for name, key in _DOCKER_CONTROLS.items() if facts[key]]
+        except (ValueError, KeyError, TypeError):
+            raise EngineError(
+                f"`{self._settings.engine} info` gives no answer of its own"
+            ) from None
+        if missing := [name for name in _DOCKER_CONTROLS if name not in controls]:
+            raise EngineError(f"the engine has no cgroup controller for {' or '.join(missing)}")
+        return str(_MACHINES.get(machine, machine))
+
+    def sweep(self) -> None:
+        self.remove(
+            *self._ask("ps", "--all", "--quiet", "--filter", f"label={self._label}").split()
+        )
+        for image in set(
+            self._ask("images", "--quiet", "--filter", f"label={self._label}").split()
+        ):
+            self.forget(image)
+
+    def load(self, tar: IO[bytes]) -> str:
+        """Make an image, with no name, of a root file system."""
+        made = self._ask("import", "--change", f"LABEL {self._label}", "-", stdin=tar, slow=True)
+        return made.split()[-1]
+
+    def pull(self, name: str) -> bool:
+        """False if it was here already. The operator's logins are not a stranger's to use."""
+        if not self._settings.allows(name):
+            raise TaskError("the image's registry is not in this node's containers.registries")
+        try:
+            self._ask("image", "inspect", name)
+        except EngineError:
+            with tempfile.TemporaryDirectory() as empty:
+                (logins := Path(empty, "config.json")).write_text('{"auths": {}}')
+                if self._is_podman:
+                    self._ask("pull", "--quiet", "--authfile", str(logins), name, slow=True)
+                else:
+                    self._ask("--config", empty, "pull", "--quiet", name, slow=True)
+            return True
+        return False
+
+    def describe(self, image: str) -> dict[str, Any]:
+        return dict(json.loads(self._ask("image", "inspect", image))[0])
+
+    def forget(self, image: str) -> None:
+        self._ask("rmi", image)
+
+    def command(self, image: str, work: ContainerWork) -> tuple[str, list[str]]:
+        """A new container's name, and the command that runs it."""
+        name = f"tensorbid-{secrets.token_hex(8)}"
+        options = [
+            *("--interactive", f"--name={name}", f"--label={self._label}", "--pull=never"),
+            *("--network=none", "--hostname=task", "--log-driver=none", "--no-healthcheck"),
+            *("--read-only", f"--tmpfs=/tmp:rw,nosuid,nodev,mode=1777,size={work.memory}"),
+            *(f"--user={_NOBODY}", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
+            *(f"--memory={work.memory}", f"--memory-swap={work.memory}", "--cpus=1"),
+            *(f"--pids-limit={work.processes}", f"--ulimit=nofile={_OPEN_FILES}:{_OPEN_FILES}"),
+            *(f"--ulimit=nproc={_PROCESSES_OF_NOBODY}:{_PROCESSES_OF_NOBODY}", "--ulimit=core=0:0"),
+            *self._own_options(work),
+            *(f"--env={variable}" for variable in work.environment),
+        ]
+        if runtime := self._settings.runtime:
+            options.append(f"--runtime={runtime}")
+        if work.directory:
+            options.append(f"--workdir={work.directory}")
+        if work.command:
+            # podman reads a value that parses as JSON as a list, so it is always given one.
+            first = json.dumps(work.command[:1]) if self._is_podman else work.command[0]
+            options.append(f"--entrypoint={first}")
+        return name, [self._settings.engine, "run", *options, "--", image, *work.command[1:]]
+
+    def state(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self._ask("container", "inspect", name))[0]["State"])
+
+    def remove(self, *names: str) -> None:
+        if names:
+            at_once = ("--time=0", "--ignore") if self._is_podman else ()
+            self._ask("rm", "--force", "--volumes", *at_once, *names)
+
+    def _own_options(self, work: ContainerWork) -> Sequence[str]:
+        """Both engines would hand the container the operator's proxies, passwords included."""
+        if not self._is_podman:
+            return [f"--env={name}=" for each in _PROXIES for name in (each, each.lower())]
+        return (
+            *("--http-proxy=false", "--no-hosts", "--read-only-tmpfs=false", "--systemd=false"),
+            *("--image-volume=ignore", f"--timeout={work.seconds + _SPARE_SECONDS}"),
+        )
+
+    def _ask(self, *words: str, stdin: IO[bytes] | None = None, slow: bool = False) -> str:
+        engine = self._settings.engine
+        try:
+            done = subprocess.run(
+                [engine, *words],
+                stdin=stdin or subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_IMAGE_SECONDS if slow else _SECONDS,
+            )
+        except OSError as error:
+            raise EngineError(f"cannot run {engine}: {error.strerror}") from None
+        except subprocess.TimeoutExpired as error:
+            raise EngineError(f"`{engine} {words[0]}` took over {error.timeout:g} s") from None
+        if done.returncode:
+            reason = printable(done.stderr.strip().rpartition("\n")[2]).rstrip(".")
+            raise EngineError(f"`{engine} {words[0]}` failed: {reason}")
+        return done.stdout

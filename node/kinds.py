@@ -1,0 +1,25 @@
+"""What a node advertises: the kinds of task that it runs, and what else jobs may need of it."""
+
+from importlib.util import find_spec
+
+from market.programs.kinds import CONTAINER, REGISTRY, WASM, program_class
+from node.containers.client import ContainerWorker
+from node.worker.calls import KINDS
+from node.worker.client import Worker
+
+_LIBRARIES = ("transformers",)
+
+
+def program_workers(own: Worker, containers: ContainerWorker | None) -> dict[str, Worker]:
+    """By class. `own` is a slot's sandboxed worker."""
+    if containers is None:
+        return {program_class(WASM): own}
+    containers.take_turns_with(own)
+    return {program_class(WASM): own, program_class(CONTAINER): containers}
+
+
+def offered_kinds(containers: ContainerWorker | None) -> tuple[str, ...]:
+    kinds = [kind for kind in KINDS if kind != CONTAINER or containers]
+    if containers:
+        kinds += [containers.machine, *[REGISTRY] * bool(containers.settings.registries)]
+    return (*kinds, *filter(find_spec, _LIBRARIES))
