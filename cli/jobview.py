@@ -34,15 +34,18 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
         emit_json(summary.model_dump(mode="json"))
         return
     sent = ", ".join(f"{size / 1e6:.1f} MB {kind}" for kind, size in summary.bytes)
+    noun, done, total = summary.count
     money = ("budget", "compensation", "paid", "fees", "refunded")
     say_fields(
         {
             "job": summary.job,
             "state": summary.state,
             "error": summary.error,
-            "rounds": f"{summary.rounds_done} of {summary.rounds}, {summary.train_seconds:.1f} s",
+            f"{noun}s": f"{done}{f' of {total}' if total else ''}, {summary.train_seconds:.1f} s",
+            "failed": summary.inputs_failed or None,
             "held out": _metrics(summary) or None,
             "model": summary.model,
+            "output": summary.out if summary.inputs_done else None,
             **{name: tariff.show(getattr(summary, name)) for name in money if summary.budget},
             "gas": f"{summary.gas_used:,}" if summary.gas_used else None,
             "sent": sent,
@@ -80,7 +83,8 @@ def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
 
 def headline(tariff: Tariff, summary: Summary) -> str:
     parts = (
-        f"round {summary.rounds_done}/{summary.rounds}",
+        f"{summary.count.noun} {summary.count}",
+        f"{summary.inputs_failed} failed" if summary.inputs_failed else None,
         _metrics(summary),
         f"spent {rounded(tariff, summary.spent)}" if summary.budget else None,
     )
@@ -98,7 +102,8 @@ class _Milestones:
         self._last = 0
 
     def show(self, tariff: Tariff, summary: Summary) -> None:
-        reached = _LINES_IN_A_LOG * summary.rounds_done // summary.rounds
+        _, done, total = summary.count
+        reached = _LINES_IN_A_LOG * done // total if total else done.bit_length()
         if reached != self._last:
             self._last = reached
             note(headline(tariff, summary))
@@ -106,7 +111,7 @@ class _Milestones:
 
 def _panel(tariff: Tariff, summary: Summary) -> RenderableType:
     top = Table.grid(padding=(0, 2))
-    bar = ProgressBar(total=summary.rounds, completed=summary.rounds_done, width=14)
+    bar = ProgressBar(total=summary.count.total, completed=summary.count.done, width=14)
     top.add_row(bar, Text(headline(tariff, summary)))
     return Group(top, _miners(tariff, summary)) if summary.miners else top
 

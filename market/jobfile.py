@@ -223,13 +223,18 @@ class MinersSection(Section):
     """The least that a miner must give a task."""
 
 
-class JobSettings(SettingsFile):
-    """All that a job states but its model and its data, which Python passes as objects."""
+class MarketSettings(SettingsFile):
+    """What a job of any kind states."""
 
-    train: TrainSection = TrainSection()
     audit: AuditSection = AuditSection()
     miners: MinersSection = MinersSection()
     pay: PaySection = PaySection()
+
+
+class JobSettings(MarketSettings):
+    """All that a training job states but its model and its data, which Python passes as objects."""
+
+    train: TrainSection = TrainSection()
 
 
 class JobFile(JobSettings):

@@ -16,6 +16,11 @@ _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
 
 
+def unit_name(spec: Spec) -> str:
+    """What a person calls the thing that a price is for."""
+    return "step" if spec.kind == "training" else "unit"
+
+
 def unit_price(rate: int, spec: Spec) -> int:
     return ceil(Fraction(rate * spec.effort, RATE_OPERATIONS))
 

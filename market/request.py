@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar
 
 from market.amounts import MAX_AMOUNT
 from market.errors import TensorbidError
-from market.jobfile import JobFile, JobSettings
+from market.jobfile import JobFile, MarketSettings
 from market.record import Digest
 from market.settings import load_settings, validate_settings
 
 ANY_BUDGET = str(MAX_AMOUNT // 10**18)
 """Stands in for a budget while a job is quoted. It limits nothing."""
 
-S = TypeVar("S", bound=JobSettings)
+S = TypeVar("S", bound=MarketSettings)
 
 
 @dataclass(frozen=True)

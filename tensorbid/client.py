@@ -17,8 +17,10 @@ from node.config import LOOPBACK, load_network, validate_listen
 from node.connection import Connection
 from node.home import Home
 from node.poster.background import Background
-from node.poster.draft import Draft, draft_job, file_job, open_draft
+from node.poster.draft import draft_job, file_job, open_draft
+from node.poster.driver import Draft
 from node.poster.folder import JobFolder
+from node.poster.training import TrainingDraft
 from tensorbid.job import Job, in_tokens
 from tensorbid.options import FLAG_WORDING, WORDING, Options, Tokens, settings_from
 
@@ -148,11 +150,11 @@ class Client:
         dataset: "Dataset[Any]",
         held_out: "Dataset[Any] | None",
         loss: Loss,
-    ) -> AbstractContextManager[Draft]:
+    ) -> AbstractContextManager[TrainingDraft]:
         from market.work.prepare import prepare_objects
 
         prepare = partial(prepare_objects, module, dataset, held_out, loss, job.train)
-        return open_draft(self._home, job, prepare)
+        return open_draft(self._home, partial(TrainingDraft.make, job, prepare))
 
     def _post(
         self,

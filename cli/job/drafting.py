@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from market.jobfile import JobFile
     from market.network import Tariff
     from market.request import Request
-    from node.poster.draft import Draft
+    from node.poster.training import TrainingDraft
 
 JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
 
@@ -75,7 +75,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def drafted(job: "JobFile") -> Iterator["Draft"]:
+def drafted(job: "JobFile") -> Iterator["TrainingDraft"]:
     from node.home import Home
     from node.poster.draft import draft_job
 
@@ -85,7 +85,7 @@ def drafted(job: "JobFile") -> Iterator["Draft"]:
         yield draft
 
 
-def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
+def with_quoted_budget(draft: "TrainingDraft", tariff: "Tariff") -> "TrainingDraft":
     """For a job that states no budget: it escrows the most that it can cost."""
     from market.amounts import format_amount
 

@@ -76,12 +76,12 @@ def list_jobs(as_json: Json = False) -> None:
                 s.job[:10],
                 s.name,
                 s.state,
-                f"{s.rounds_done}/{s.rounds}",
+                f"{s.count} {s.count.noun}s",
                 rounded(r.network, s.spent),
             )
             for r, s in jobs
         ]
-        console().print(table(("job", "name", "state", "rounds", "spent"), rows))
+        console().print(table(("job", "name", "state", "done", "spent"), rows))
 
 
 def receipt(

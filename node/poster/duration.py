@@ -1,4 +1,4 @@
-"""How long a job will train, from what its rehearsal took on this machine."""
+"""How long a job will take, from what its rehearsal took on this machine."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Durations:
     overhead: float
     """What a faster miner does not shorten."""
     local: float
-    """Training on the same samples here, with no market."""
+    """The same work here, with no market."""
 
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
@@ -43,7 +43,7 @@ class Durations:
         """With a miner like this machine for each shard."""
         return self.overhead + self.shard
 
-    def on_crew(self, crew: Sequence[Prospect], own_speed: int) -> float:
+    def on_crew(self, crew: Sequence[Prospect], own_speed: int | None) -> float:
         """Each round waits for the last miner, and a miner computes its shards one by one."""
         loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(crew).items())
         return self.overhead + self.shard * max(loads)
@@ -58,5 +58,7 @@ def measure_own_speed() -> int:
         return measure_speed("cpu")
 
 
-def _slowdown(own_speed: int, claimed: int) -> float:
+def _slowdown(own_speed: int | None, claimed: int) -> float:
+    if own_speed is None:
+        return 1
     return min(_MOST_SLOWDOWN, max(_LEAST_SLOWDOWN, own_speed / max(1, claimed)))

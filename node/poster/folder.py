@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -12,13 +12,12 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from market.errors import InputError, PeerError, TensorbidError
 from market.files import write_file
-from market.lease import Delivery
+from market.lease import Delivery, Lease
 from market.messages import Terms
 from market.network import Network
 from market.record import Digest, Record
 from market.spec import Spec
 from market.task import Recipe
-from market.work.plan import Prepared
 from node.home import Home
 from node.net.wire import Traffic
 
@@ -39,7 +38,7 @@ class JobState(StrEnum):
 
 
 class JobRecord(Record):
-    """Written once, before the escrow is opened."""
+    """Written once, before the escrow is opened. What only its driver needs is in its plan."""
 
     version: Literal[1] = 1
     id: Digest
@@ -48,11 +47,12 @@ class JobRecord(Record):
     network: Network
     terms: Terms
     spec: Spec
-    prepared: Prepared
-    rounds: int
-    follows_pace: bool
     max_cost: int
     out: str
+    rounds: int = 0
+    """Of a training job."""
+    inputs: int = 0
+    """Of a batch job."""
 
 
 class Contribution(Record):
@@ -61,12 +61,17 @@ class Contribution(Record):
     """The lease's units up to and including this task."""
 
     @property
-    def update(self) -> Digest:
+    def output(self) -> Digest:
         return self.delivery.result.message.output
+
+    def is_false(self, closed: Mapping[Digest, Lease]) -> bool:
+        """Whether its lease is among the `closed`, and the committee did not stand behind it."""
+        lease = closed.get(self.delivery.result.message.lease)
+        return lease is not None and self.units > lease.sound
 
 
 class Round(Record):
-    """One line of the journal: a merge, and the signed results that went into it."""
+    """One line of a training job's journal: a merge, and the signed results that went into it."""
 
     version: Literal[1] = 1
     recipe: Recipe
@@ -97,15 +102,21 @@ class Progress(Record):
     version: Literal[1] = 1
     state: JobState = JobState.OPEN
     error: str | None = None
-    model: str | None = None
-    rounds_done: int = 0
     train_seconds: float = 0
-    curve: tuple[Score, ...] = ()
+    """From the first assignment to the latest result, in a job of any kind."""
     leases: dict[Digest, LeaseCounts] = {}
     traffic: dict[str, Traffic] = {}
     """By the address that received it."""
     gas: dict[str, int] = {}
     """By transaction."""
+
+    model: str | None = None
+    rounds_done: int = 0
+    curve: tuple[Score, ...] = ()
+
+    inputs_done: int = 0
+    inputs_failed: int = 0
+    """Among those that are done."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +167,12 @@ class JobFolder:
     def record(self) -> JobRecord:
         return self._decode(JobRecord, (self.path / "job.json").read_bytes())
 
+    def write_plan(self, plan: Record) -> None:
+        write_file(self.path / "plan.json", plan.encode())
+
+    def plan(self, kind: type[S]) -> S:
+        return self._decode(kind, (self.path / "plan.json").read_bytes())
+
     def write_progress(self, progress: Progress) -> None:
         write_file(self.path / "progress.json", progress.encode())
 
@@ -171,23 +188,26 @@ class JobFolder:
             return progress
         return progress.model_copy(update={"state": JobState.PAUSED})
 
-    def append_round(self, merged: Round) -> None:
+    def append_to_journal(self, line: Record) -> None:
         with self._journal.open("ab") as file:
-            file.write(merged.encode() + b"\n")
+            file.write(line.encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def write_rounds(self, rounds: Sequence[Round]) -> None:
-        write_file(self._journal, b"".join(merged.encode() + b"\n" for merged in rounds))
+    def write_journal(self, lines: Iterable[Record]) -> None:
+        write_file(self._journal, b"".join(line.encode() + b"\n" for line in lines))
 
-    def rounds(self) -> list[Round]:
+    def journal(self, kind: type[S]) -> list[S]:
         """A last line that a crash cut short is left out."""
         lines = self._journal.read_bytes().split(b"\n")[:-1] if self._journal.exists() else []
-        return [self._decode(Round, line) for line in lines]
+        return [self._decode(kind, line) for line in lines]
+
+    def rounds(self) -> list[Round]:
+        return self.journal(Round)
 
     @property
     def _journal(self) -> Path:
-        return self.path / "rounds.jsonl"
+        return self.path / "journal.jsonl"
 
     def _decode(self, kind: type[S], data: bytes) -> S:
         try:

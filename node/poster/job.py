@@ -16,11 +16,12 @@ from market.spec import Posting
 from node.connection import Connection
 from node.home import Home
 from node.net.presence import Presence
-from node.party import Party, open_party
+from node.party import open_party
 from node.poster.auctioneer import ShortageError
 from node.poster.crew import Crew, UnworkableError
+from node.poster.driver import MakeDriver, Site
 from node.poster.folder import JobFolder, JobState
-from node.poster.output import write_output, write_receipt
+from node.poster.output import write_receipt
 from node.poster.receipt import itemise
 from node.poster.summary import Summary
 from node.poster.tracker import Tracker
@@ -28,11 +29,12 @@ from node.poster.training import TrainingRun
 from node.waiting import blocking, run_trio, ungrouped
 from node.worker.sandbox import sandbox_trouble
 from node.workers import open_workers
-from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 _CANCEL_POLL_SECONDS = 0.25
+_DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun}
+"""For the kinds of job that can be carried on from their folder alone."""
 
 
 def run_job(
@@ -41,10 +43,12 @@ def run_job(
     listen: str,
     show: Callable[[Summary], None],
     pause: threading.Event | None = None,
+    driver: MakeDriver | None = None,
 ) -> Summary:
     """Returns once the job is over and its money is back. Any exception leaves it paused.
 
     `folder.cancel_flag` cancels it, from this process or another. `pause` raises.
+    `driver` is for a job whose tasks come from the calling program.
     """
     try:
         lock = folder.lock().acquire()
@@ -55,13 +59,18 @@ def run_job(
         if connection.key.address != tracker.record.terms.poster:
             poster = tracker.record.terms.poster
             raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
-        return run_trio(
-            partial(_run, folder, connection, listen, tracker, pause or threading.Event())
-        )
+        driver = driver or _DRIVERS.get(tracker.record.spec.kind, _Abandoned)
+        pause = pause or threading.Event()
+        return run_trio(partial(_run, folder, connection, listen, tracker, pause, driver))
 
 
 async def _run(
-    folder: JobFolder, connection: Connection, listen: str, tracker: Tracker, pause: threading.Event
+    folder: JobFolder,
+    connection: Connection,
+    listen: str,
+    tracker: Tracker,
+    pause: threading.Event,
+    driver: MakeDriver,
 ) -> Summary:
     record = tracker.record
     if tracker.progress.state.is_over:
@@ -72,10 +81,11 @@ async def _run(
         open_party(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as party,
     ):
         party.nursery.start_soon(_raise_when_set, pause)
-        party.nursery.start_soon(tracker.keep_publishing)
+        party.nursery.start_soon(tracker.keep_publishing, party.watch)
         posting = Posting(terms=record.terms, spec=record.spec, card=party.peers.card)
         with party.workspace(posting, folder.blobs) as workspace:
-            await _Job(party, workspace, folder, tracker).run()
+            site = Site(folder, party, workspace, Crew(party, workspace, tracker), tracker)
+            await _Job(site, driver).run()
             summary = await tracker.publish()
     return summary
 
@@ -87,39 +97,54 @@ async def _raise_when_set(pause: threading.Event) -> None:
     raise TensorbidError("Stopped.")
 
 
+class _Abandoned:
+    """Drives a job whose tasks came from a program that has ended. It can only be wound up."""
+
+    is_complete = False
+
+    def __init__(self, site: Site) -> None:
+        pass
+
+    async def work(self) -> None:
+        raise UnworkableError("The program that gave this job its tasks has ended.")
+
+    async def drop_false_work(self) -> bool:
+        return False
+
+    async def write_output(self) -> bool:
+        return False
+
+
 class _Job:
-    def __init__(
-        self, party: Party, workspace: Workspace, folder: JobFolder, tracker: Tracker
-    ) -> None:
-        self._party = party
-        self._folder = folder
-        self._tracker = tracker
-        self._record = tracker.record
-        self._workspace = workspace
-        self._crew = Crew(party, workspace, tracker)
-        self._training = TrainingRun(folder, workspace, self._crew, tracker)
+    def __init__(self, site: Site, driver: MakeDriver) -> None:
+        self._party = site.party
+        self._folder = site.folder
+        self._tracker = site.tracker
+        self._record = site.tracker.record
+        self._crew = site.crew
+        self._driver = driver(site)
 
     async def run(self) -> None:
         error = await self._open()
         while error is None and not self._folder.cancel_flag.exists():
-            error = await self._train()
+            error = await self._work()
             if self._folder.cancel_flag.exists():
                 break
             await self._crew.disband()
-            # A last check may fail, and a cheat's update may be what made the job fail.
-            if not await self._training.drop_false_work():
+            # A last check may fail, and a cheat's output may be what made the job fail.
+            if not await self._driver.drop_false_work():
                 break
             error = None
         await self._close()
         await self._crew.disband()
-        await self._training.drop_false_work()
+        await self._driver.drop_false_work()
         await self._refund()
-        await self._write_output()
-        if self._training.is_complete:
+        has_output = await self._driver.write_output()
+        if self._driver.is_complete:
             state, error = JobState.DONE, None
         else:
             state = JobState.FAILED if error else JobState.CANCELLED
-        await self._end(state, error)
+        await self._end(state, error, has_output)
 
     async def _open(self) -> str | None:
         """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
@@ -141,19 +166,19 @@ class _Job:
             return "The job was closed on chain before it finished. Submit it again."
         return None
 
-    async def _train(self) -> str | None:
-        """Returns why training failed, if it did. Trouble with the chain pauses the job instead."""
+    async def _work(self) -> str | None:
+        """Returns why the work failed, if it did. Trouble with the chain pauses the job instead."""
         party = self._party
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._stop_when_told, nursery.cancel_scope)
                     self._crew.retire_idle()
-                    await self._training.train()
+                    await self._driver.work()
                     nursery.cancel_scope.cancel()
         except (ShortageError, UnworkableError, TaskError) as error:
             return str(error)
-        if not self._training.is_complete and party.watch.now() > self._record.terms.deadline:
+        if not self._driver.is_complete and party.watch.now() > self._record.terms.deadline:
             return "The job's deadline passed. Submit it again."
         return None
 
@@ -183,25 +208,10 @@ class _Job:
             await party.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()
 
-    async def _write_output(self) -> None:
-        training = self._training
-        if not training.rounds:
-            return
-        try:
-            await training.score()
-        except TaskError as error:
-            log.warning("Cannot score the model. %s", error)
-        files, curve = await training.export(), self._tracker.progress.curve
-        store, key = self._workspace.store, self._party.key
-        model = await blocking(
-            write_output, self._record, training.rounds, curve, files, store, key
-        )
-        self._tracker.update(model=str(model))
-
-    async def _end(self, state: JobState, error: str | None) -> None:
+    async def _end(self, state: JobState, error: str | None, has_output: bool) -> None:
         """The receipt comes first, since nothing runs again for a job that is over."""
         last = self._tracker.progress.model_copy(update={"state": state, "error": error})
-        if last.model:
+        if has_output:
             receipt = await blocking(itemise, self._record, last, self._party.connection.books)
             await blocking(write_receipt, Path(self._record.out), receipt)
         self._tracker.update(state=state, error=error)

@@ -12,6 +12,7 @@ from market.messages import Seal, Terms
 from market.record import Digest, Record
 from market.signing import Address, Signed, sign
 from market.spec import Spec
+from market.work.plan import Prepared
 from node.poster.curve import curve_picture, curve_table
 from node.poster.folder import JobRecord, Round, Score
 from node.poster.receipt import Receipt, receipt_table
@@ -38,6 +39,7 @@ class SignedHistory(Record):
 
 def write_output(
     record: JobRecord,
+    prepared: Prepared,
     rounds: Sequence[Round],
     curve: Sequence[Score],
     files: Mapping[str, Digest],
@@ -45,13 +47,13 @@ def write_output(
     key: LocalAccount,
 ) -> Path:
     """Returns the model's path."""
-    out, prepared = Path(record.out), record.prepared
+    out = Path(record.out)
     for name, blob in files.items():
         write_file(out / name, store.read(blob))
     write_file(out / "curve.csv", curve_table(curve))
     if curve:
         write_file(out / "curve.png", curve_picture(curve))
-    updates = (each.update for merged in rounds for each in merged.contributions)
+    updates = (each.output for merged in rounds for each in merged.contributions)
     for blob in (prepared.work, prepared.checkpoint, *updates):
         write_file(out / "record" / "blobs" / blob, store.read(blob))
     history = History(

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from market.listings import Prospect, Supply, likely_crew
 from market.network import Network, Tariff
-from market.pricing import Costs, required_bond, unit_price
+from market.pricing import Costs, required_bond, unit_name, unit_price
 from market.spec import Spec
 from node.poster.duration import Durations
 
@@ -22,8 +22,9 @@ class Quote:
     spec: Spec
     costs: Costs
     rounds: int
+    """The tasks on each shard."""
     durations: Durations
-    own_speed: int
+    own_speed: int | None
     supply: Supply | None
     """None if there is no network, or it did not answer."""
 
@@ -102,9 +103,10 @@ class Quote:
         if self.tariff.going_rate and supply.resources and not self.costs.max_price:
             return NOBODY_IS_FREE
         if self._prospects:
+            least = min(prospect.price for prospect in self._prospects)
             return (
                 f"No miner online is within the maximum price of {show(self.costs.max_price)} a "
-                f"step. Raise pay.max_price to {show(min(p.price for p in self._prospects))}."
+                f"{unit_name(self.spec)}. Raise pay.max_price to {show(least)}."
             )
         if any(self.spec.admits(each.listing.message.miner) for each in supply.resources):
             stake = f"{show(self._bond)} of stake and " if self._bond else ""

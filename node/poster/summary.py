@@ -1,7 +1,7 @@
 """A job's outcome in numbers. The money comes from the chain's events, as the books hold them."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import PlainSerializer
 
@@ -23,17 +23,33 @@ class MinerSummary(Record):
     slashed: Amount
 
 
+class Count(NamedTuple):
+    """How far a job has come."""
+
+    noun: str
+    done: int
+    total: int | None
+
+    def __str__(self) -> str:
+        return f"{self.done}/{self.total}" if self.total else str(self.done)
+
+
 class Summary(Record):
     """Once the job is over, budget + compensation = paid + fees + refunded."""
 
     job: Digest
     name: str
+    kind: str
     state: JobState
     error: str | None
     rounds: int
     rounds_done: int
     metrics: dict[str, float]
     model: str | None
+    inputs: int
+    inputs_done: int
+    inputs_failed: int
+    out: str
     budget: Amount
     compensation: Amount
     paid: Amount
@@ -46,6 +62,14 @@ class Summary(Record):
     bytes: Traffic
     miners: tuple[MinerSummary, ...]
 
+    @property
+    def count(self) -> Count:
+        if self.rounds:
+            return Count("round", self.rounds_done, self.rounds)
+        if self.inputs:
+            return Count("input", self.inputs_done, self.inputs)
+        return Count("task", sum(miner.tasks for miner in self.miners), None)
+
 
 def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     payments, leases = books.payments(record.id), books.leases_of_job(record.id)
@@ -54,12 +78,17 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     return Summary(
         job=record.id,
         name=record.name,
+        kind=record.spec.kind,
         state=progress.state,
         error=progress.error,
         rounds=record.rounds,
         rounds_done=progress.rounds_done,
         metrics=progress.curve[-1].metrics if progress.curve else {},
         model=progress.model,
+        inputs=record.inputs,
+        inputs_done=progress.inputs_done,
+        inputs_failed=progress.inputs_failed,
+        out=record.out,
         budget=total(payments, PaymentKind.ESCROW),
         compensation=total(payments, PaymentKind.COMPENSATION),
         paid=paid,

@@ -9,9 +9,10 @@ from ledger.chain import ChainError
 from market.record import Digest
 from node.connection import Connection
 from node.net.wire import Report, Traffic
-from node.poster.folder import JobFolder, LeaseCounts
+from node.poster.folder import JobFolder, LeaseCounts, Progress
 from node.poster.summary import Summary, summarise
 from node.waiting import blocking
+from node.watch import ChainWatch
 
 _PUBLISH_SECONDS = 0.5
 
@@ -25,6 +26,7 @@ class Tracker:
         self._folder = folder
         self._connection = connection
         self._show = show
+        self._stored: Progress | None = None
         self._publishing = trio.Lock()
 
     def update(self, **changes: object) -> None:
@@ -63,12 +65,17 @@ class Tracker:
     async def publish(self) -> Summary:
         async with self._publishing:
             progress = self.progress
-            await blocking(self._folder.write_progress, progress)
+            if progress != self._stored:
+                await blocking(self._folder.write_progress, progress)
+                self._stored = progress
             summary = await blocking(summarise, self.record, progress, self._connection.books)
         self._show(summary)
         return summary
 
-    async def keep_publishing(self) -> None:
+    async def keep_publishing(self, watch: ChainWatch) -> None:
+        published = None
         while True:
-            await self.publish()
+            if (current := (self.progress, watch.block)) != published:
+                published = current
+                await self.publish()
             await trio.sleep(_PUBLISH_SECONDS)

@@ -1,22 +1,28 @@
-"""Drives a training job round by round, and takes it back to before any work that was false."""
+"""Drafts a training job, drives it round by round, and takes it back to before any false work."""
 
 import logging
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
 
 import trio
 
-from market.errors import TaskError
-from market.lease import Lease
-from market.record import Digest
-from market.work.plan import Training, merge_step, pooled_step
-from node.poster.crew import Crew
-from node.poster.folder import JobFolder, JobState, Round, Score
-from node.poster.tracker import Tracker
+from market.blobs import WriteBlob
+from market.errors import InputError, TaskError
+from market.jobfile import JobSettings
+from market.pacing import most_units
+from market.record import Digest, Record
+from market.work.plan import Prepared, Training, merge_step, pooled_step
+from node.poster.driver import Draft, Outline, Site
+from node.poster.duration import Durations, measure_own_speed
+from node.poster.folder import JobState, Round, Score
+from node.poster.output import write_output
+from node.store import BlobStore
 from node.waiting import Signal, blocking
 from node.worker.calls import Evaluate
 from node.worker.client import Product
-from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +33,84 @@ _BUSY_MACHINE = 10
 """Scoring may take this many times as long as the rehearsal suggests."""
 
 
+class TrainingPlan(Record):
+    version: Literal[1] = 1
+    prepared: Prepared
+    follows_pace: bool
+
+
+@dataclass(frozen=True)
+class TrainingDraft(Draft):
+    job: JobSettings
+    prepared: Prepared
+    training: Training
+
+    @classmethod
+    def make(
+        cls,
+        job: JobSettings,
+        prepare: Callable[[WriteBlob, Path], Prepared],
+        store: BlobStore,
+        scratch: Path,
+    ) -> Self:
+        prepared = prepare(store.write, scratch)
+        return cls(job, store, prepared, Training.decode(store.read(prepared.work)))
+
+    @cached_property
+    def outline(self) -> Outline:
+        training, prepared = self.training, self.prepared
+        units = max(phase.steps for phase in training.phases)
+        if self.job.train.balance and training.shards > 1:
+            units = most_units(units)
+        return Outline(
+            kind="training",
+            work=prepared.work,
+            inputs=training.inputs,
+            probe=training.probe(prepared.checkpoint),
+            effort=prepared.effort,
+            task_units=units,
+            max_blob_bytes=prepared.max_blob_bytes,
+            longest_task=units * prepared.step_seconds + prepared.round_seconds,
+            shards=training.shards,
+            units=training.steps,
+            tasks=len(training.rounds),
+            durations=Durations.of(prepared, training),
+            smaller="lower train.steps",
+        )
+
+    @property
+    def plan(self) -> TrainingPlan:
+        return TrainingPlan(prepared=self.prepared, follows_pace=self.job.train.balance)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {"rounds": len(self.training.rounds)}
+
+    def validate_out(self, out: Path) -> None:
+        if any(out.glob("*model.safetensors")):
+            raise InputError(f"{out} already holds a model. Choose another folder with --out.")
+
+    def own_speed(self) -> int:
+        return measure_own_speed()
+
+
 class TrainingRun:
-    def __init__(
-        self, folder: JobFolder, workspace: Workspace, crew: Crew, tracker: Tracker
-    ) -> None:
-        self.prepared = tracker.record.prepared
+    def __init__(self, site: Site) -> None:
+        folder, workspace, tracker = site.folder, site.workspace, site.tracker
+        stored = folder.plan(TrainingPlan)
+        self.prepared = stored.prepared
         self.plan = Training.decode(workspace.store.read(self.prepared.work))
         self.rounds = folder.rounds()
         self._folder = folder
         self._workspace = workspace
-        self._crew = crew
+        self._follows_pace = stored.follows_pace
+        self._key = site.party.key
+        self._crew = site.crew
         self._tracker = tracker
         self._examined: set[Digest] = set()
         self._signal = Signal()
         self._started: float | None = None
-        folder.write_rounds(self.rounds)
+        folder.write_journal(self.rounds)
         workspace.learn(merged.recipe for merged in self.rounds)
         workspace.hidden = frozenset(self.prepared.private) - set(workspace.spec.inputs)
         tracker.update(rounds_done=len(self.rounds))
@@ -54,7 +123,7 @@ class TrainingRun:
     def is_complete(self) -> bool:
         return len(self.rounds) == len(self.plan.rounds)
 
-    async def train(self) -> None:
+    async def work(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_scoring)
             while await self.drop_false_work() or not self.is_complete:
@@ -67,15 +136,15 @@ class TrainingRun:
         fresh = {name: lease for name, lease in closed.items() if name not in self._examined}
         self._examined.update(fresh)
         rounds = enumerate(self.rounds if fresh else ())
-        first = next((index for index, merged in rounds if _is_false(merged, fresh)), None)
-        if first is None:
+        bad = (n for n, merged in rounds if any(c.is_false(fresh) for c in merged.contributions))
+        if (first := next(bad, None)) is None:
             return False
         log.warning("Going back to round %d, before the first bad update.", first + 1)
         del self.rounds[first:]
         curve = tuple(score for score in self._tracker.progress.curve if score.round <= first)
         self._tracker.update(rounds_done=first, curve=curve)
         self._crew.start_fresh()
-        await blocking(self._folder.write_rounds, self.rounds)
+        await blocking(self._folder.write_journal, self.rounds)
         return True
 
     async def score(self, action: Literal["glance", "score"] = "score") -> None:
@@ -89,15 +158,28 @@ class TrainingRun:
             earlier = [score for score in self._tracker.progress.curve if score.round < done]
             self._tracker.update(curve=(*earlier, Score(round=done, step=step, metrics=metrics)))
 
-    async def export(self) -> dict[str, Digest]:
-        return (await self._evaluate("export")).blobs
+    async def write_output(self) -> bool:
+        if not self.rounds:
+            return False
+        try:
+            await self.score()
+        except TaskError as error:
+            log.warning("Cannot score the model. %s", error)
+        files = (await self._evaluate("export")).blobs
+        record, curve = self._tracker.record, self._tracker.progress.curve
+        store, key = self._workspace.store, self._key
+        model = await blocking(
+            write_output, record, self.prepared, self.rounds, curve, files, store, key
+        )
+        self._tracker.update(model=str(model))
+        return True
 
     async def _run_round(self) -> None:
         plan, index, base = self.plan, len(self.rounds), self.checkpoint
         recipe = self.rounds[-1].recipe if self.rounds else None
         scheduled = plan.rounds[index]
         units = [len(scheduled)] * plan.shards
-        if self._tracker.record.follows_pace:
+        if self._follows_pace:
             units = self._crew.share(len(scheduled), plan.steps - scheduled.start)
         starts = self.rounds[-1].stops if self.rounds else [0] * plan.shards
         tasks = {
@@ -111,7 +193,7 @@ class TrainingRun:
             self._tracker.update(state=JobState.RUNNING)
         done = await self._crew.perform(tasks, units_left, tasks_left)
         contributions = tuple(done[shard] for shard in tasks)
-        updates = [each.update for each in contributions]
+        updates = [each.output for each in contributions]
         step = merge_step(index, updates, units)
         if plan.merge.is_pooled:
             step = pooled_step(index, await self._workspace.pool(step))
@@ -119,7 +201,7 @@ class TrainingRun:
         seconds = trio.current_time() - self._started
         merged = Round(recipe=recipe, contributions=contributions, seconds=round(seconds, 3))
         with trio.CancelScope(shield=True):
-            await blocking(self._folder.append_round, merged)
+            await blocking(self._folder.append_to_journal, merged)
             self.rounds.append(merged)
         self._tracker.note_traffic("poster", self._workspace.traffic)
         self._tracker.update(rounds_done=len(self.rounds), train_seconds=seconds)
@@ -149,11 +231,3 @@ class TrainingRun:
         call = Evaluate(action=action, checkpoint=self.checkpoint, holdout=self.prepared.holdout)
         seconds = _BUSY_MACHINE * self.prepared.score_seconds
         return await self._workspace.evaluate(call, self.prepared.private, seconds)
-
-
-def _is_false(merged: Round, closed: Mapping[Digest, Lease]) -> bool:
-    return any(
-        contribution.units > closed[lease].sound
-        for contribution in merged.contributions
-        if (lease := contribution.delivery.result.message.lease) in closed
-    )

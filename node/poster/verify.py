@@ -71,7 +71,7 @@ def merge_round(
 ) -> bytes:
     """The checkpoint that follows from a round's signed updates."""
     units = [each.delivery.order.task.units for each in merged.contributions]
-    step = merge_step(index, [each.update for each in merged.contributions], units)
+    step = merge_step(index, [each.output for each in merged.contributions], units)
     if training.merge.is_pooled:
         mean = pool(training, step, read)
         step, read = pooled_step(index, digest_of(mean)), lambda _: mean

@@ -1,0 +1,195 @@
+"""What a kind of work supplies to be posted: a `Draft` before the escrow, and a `Driver` after."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from market.errors import InputError
+from market.jobfile import MarketSettings
+from market.messages import Terms, new_salt
+from market.network import Network, Tariff
+from market.pricing import Costs, default_max_price, verifier_fee
+from market.record import Digest, Record
+from market.spec import FULL_COVERAGE, MAX_TASK_SECONDS, Spec
+from market.task import Task
+from node.net.survey import survey
+from node.party import Party
+from node.poster.crew import Crew
+from node.poster.duration import Durations
+from node.poster.folder import JobFolder
+from node.poster.quote import Quote
+from node.poster.tracker import Tracker
+from node.store import BlobStore
+from node.workspace import Workspace
+
+_SLOW_MINER = 10
+"""A miner may be this many times slower than the poster's machine."""
+_SLOW_LINK = 1_000_000
+"""Bytes a second."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A job's work, in the terms that every kind shares. `Spec` explains the first seven."""
+
+    kind: str
+    work: Digest
+    inputs: tuple[Digest, ...]
+    probe: Task
+    effort: int
+    task_units: int
+    max_blob_bytes: int
+    longest_task: float
+    """Seconds of computing, on this machine."""
+    shards: int
+    units: int
+    """On each shard."""
+    tasks: int
+    """On each shard."""
+    durations: Durations
+    smaller: str
+    """How its poster could make the job cheaper, as in "lower train.steps"."""
+
+
+@dataclass(frozen=True)
+class Draft(ABC):
+    """A job that has been checked and priced on the poster's machine, before any money moves."""
+
+    job: MarketSettings
+    store: BlobStore
+
+    @property
+    @abstractmethod
+    def outline(self) -> Outline: ...
+
+    @property
+    @abstractmethod
+    def plan(self) -> Record:
+        """Stored with the job, for its driver."""
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The job's `rounds` or its `inputs`, if its progress can be counted."""
+        return {}
+
+    def validate_out(self, out: Path) -> None:  # noqa: B027
+        """Raises `InputError` if the job's output would overwrite something there."""
+
+    def own_speed(self) -> int | None:
+        """This machine's, if the speeds that miners list say something about this work."""
+        return None
+
+    def spec(self, tariff: Tariff) -> Spec:
+        outline, job = self.outline, self.job
+        size = max(self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs))
+        largest = max(size, outline.max_blob_bytes)
+        seconds = _SLOW_MINER * outline.longest_task + largest / _SLOW_LINK
+        return Spec(
+            kind=outline.kind,
+            work=outline.work,
+            inputs=outline.inputs,
+            probe=outline.probe,
+            effort=outline.effort,
+            task_units=outline.task_units,
+            task_seconds=min(MAX_TASK_SECONDS, math.ceil(max(tariff.timing.task, seconds))),
+            max_blob_bytes=largest,
+            coverage=round(job.audit.coverage * FULL_COVERAGE),
+            accepts_inexact=job.audit.inexact,
+            miners=tuple(dict.fromkeys(job.miners.only)),
+            device=job.miners.device,
+            memory=job.miners.memory or 0,
+        )
+
+    def quote(self, tariff: Tariff) -> Quote:
+        """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
+        supply = None
+        # On a private network the only member's key at hand may be locked.
+        with suppress(InputError):
+            supply = survey(tariff) if isinstance(tariff, Network) else None
+        return Quote(
+            tariff=tariff,
+            spec=self.spec(tariff),
+            costs=self.costs(tariff),
+            rounds=self.outline.tasks,
+            durations=self.outline.durations,
+            own_speed=self.own_speed(),
+            supply=supply,
+        )
+
+    def costs(self, tariff: Tariff) -> Costs:
+        """Raises `InputError` if the budget may not be enough."""
+        spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
+        rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
+        stated = None if pay.max_price is None else tariff.parse(pay.max_price)
+        costs = Costs(
+            shards=self.outline.shards,
+            units=self.outline.units,
+            max_price=default_max_price(rate, spec) if stated is None else stated,
+            fees=verifier_fee(rate, spec) * tariff.committee_size,
+        )
+        if not budget and rate:
+            raise InputError(
+                f"A budget of nothing is too small, since this network takes no free jobs. The job "
+                f"can cost {tariff.show(costs.least_budget)}: raise pay.budget."
+            )
+        if budget < costs.least_budget:
+            raise InputError(
+                f"The budget of {tariff.show(budget)} is too small: the job can cost "
+                f"{tariff.show(costs.least_budget)}. Raise pay.budget, or {self.outline.smaller}."
+            )
+        return costs
+
+    def terms(self, network: Network, poster: str, now: int) -> Terms:
+        spec, costs = self.spec(network), self.costs(network)
+        slowest = _SLOW_MINER * self.outline.durations.on_equals
+        lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
+        return Terms(
+            poster=poster,
+            spec=spec.digest,
+            committee=network.committee,
+            threshold=network.threshold,
+            shards=costs.shards,
+            budget=self.job.pay.escrow(network),
+            max_price=costs.max_price,
+            fee=costs.fees // network.committee_size,
+            deadline=now
+            + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
+            salt=new_salt(),
+        )
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a driver works with."""
+
+    folder: JobFolder
+    party: Party
+    workspace: Workspace
+    crew: Crew
+    tracker: Tracker
+
+
+class Driver(Protocol):
+    """Hands out one kind of job's tasks. `run_job` sees to the money, before and after."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    async def work(self) -> None:
+        """Carry on from whatever is stored, until `is_complete`. It may be cancelled.
+
+        `ShortageError`, `UnworkableError` and `TaskError` fail the job. Other errors pause it.
+        """
+
+    async def drop_false_work(self) -> bool:
+        """Forget work that a closed lease was not paid for. True if `work` must run again."""
+
+    async def write_output(self) -> bool:
+        """Once every lease is closed, however the job ended. False if there is nothing to write."""
+
+
+MakeDriver = Callable[[Site], Driver]
