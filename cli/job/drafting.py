@@ -90,7 +90,7 @@ def with_quoted_budget(draft: "TrainingDraft", tariff: "Tariff") -> "TrainingDra
     from market.amounts import format_amount
 
     pay = draft.job.pay
-    most = format_amount(draft.costs(tariff).max_cost(pay.escrow(tariff)), tariff.decimals)
+    most = format_amount(draft.max_cost(tariff), tariff.decimals)
     job = draft.job.model_copy(update={"pay": pay.model_copy(update={"budget": most})})
     return replace(draft, job=job)
 

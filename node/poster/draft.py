@@ -64,7 +64,7 @@ def file_job(
         network=network,
         terms=terms,
         spec=draft.spec(network),
-        max_cost=draft.costs(network).max_cost(terms.budget),
+        max_cost=draft.max_cost(network),
         out=str(place),
         **draft.totals,
     )

@@ -143,6 +143,9 @@ class Draft(ABC):
             )
         return costs
 
+    def max_cost(self, tariff: Tariff) -> int:
+        return self.costs(tariff).max_cost(self.job.pay.escrow(tariff))
+
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         spec, costs = self.spec(network), self.costs(network)
         slowest = _SLOW_MINER * self.outline.durations.on_equals

@@ -98,15 +98,15 @@ async def _raise_when_set(pause: threading.Event) -> None:
 
 
 class _Abandoned:
-    """Drives a job whose tasks came from a program that has ended. It can only be wound up."""
+    """Cancels a job whose tasks came from a program that has ended."""
 
     is_complete = False
 
     def __init__(self, site: Site) -> None:
-        pass
+        site.folder.cancel_flag.touch()
 
     async def work(self) -> None:
-        raise UnworkableError("The program that gave this job its tasks has ended.")
+        pass
 
     async def drop_false_work(self) -> bool:
         return False

@@ -14,8 +14,6 @@ from node.poster.summary import Summary, summarise
 from node.waiting import blocking
 from node.watch import ChainWatch
 
-_PUBLISH_SECONDS = 0.5
-
 
 class Tracker:
     def __init__(
@@ -23,6 +21,8 @@ class Tracker:
     ) -> None:
         self.record = folder.record()
         self.progress = folder.progress()
+        self.period = 0.5
+        """The least seconds between two looks at the books."""
         self._folder = folder
         self._connection = connection
         self._show = show
@@ -78,4 +78,4 @@ class Tracker:
             if (current := (self.progress, watch.block)) != published:
                 published = current
                 await self.publish()
-            await trio.sleep(_PUBLISH_SECONDS)
+            await trio.sleep(self.period)
