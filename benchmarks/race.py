@@ -25,6 +25,7 @@ from benchmarks.links import open_hosts
 from benchmarks.plain import Plain, load_job
 from market.work.checkpoint import Checkpoint
 from market.work.plan import Training
+from node.poster.training import TrainingPlan
 from node.poster.verify import merge_round
 from node.worker.profiles import environment
 
@@ -139,7 +140,7 @@ class Race:
 
         training, checkpoint = (
             Training.decode(read(record.spec.work)),
-            read(record.prepared.checkpoint),
+            read(run.folder.plan(TrainingPlan).prepared.checkpoint),
         )
         names = [n for n, weight in self.plain.objective.named_parameters() if weight.requires_grad]
         points = []

@@ -63,7 +63,7 @@ def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
     say_fields({"job": receipt.job, "state": receipt.state, **totals})
     leases = [
         (
-            *(each.miner[:10], each.state, each.steps, f"{each.audited}/{each.tasks}"),
+            *(each.miner[:10], each.state, each.units, f"{each.audited}/{each.tasks}"),
             *(rounded(tariff, amount) for amount in (each.pay, each.fees, each.slashed)),
         )
         for each in receipt.leases
@@ -73,7 +73,7 @@ def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
         for each in receipt.payments
     ]
     for headings, rows in (
-        (("miner", "lease", "steps", "audited", "pay", "fees", "slashed"), leases),
+        (("miner", "lease", "units", "audited", "pay", "fees", "slashed"), leases),
         (("block", "transaction", "kind", "account", "amount"), payments),
     ):
         if rows:

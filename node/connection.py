@@ -36,6 +36,7 @@ class Connection:
     view: MarketView
     account: MarketAccount
     books: Books
+    home: Home
 
     @classmethod
     def open(
@@ -59,7 +60,7 @@ class Connection:
             opened = open_books(data, network)
         else:
             opened = Books(books_schema(books, network, key.address))
-        return cls(network, key, view, account, opened)
+        return cls(network, key, view, account, opened, home)
 
     def require_chain(self) -> None:
         if not self.network.has_chain:

@@ -14,7 +14,6 @@ from ledger.sender import NoGasError
 from market.errors import InputError, TaskError, TensorbidError
 from market.spec import Posting
 from node.connection import Connection
-from node.home import Home
 from node.net.presence import Presence
 from node.party import open_party
 from node.poster.auctioneer import ShortageError
@@ -75,7 +74,7 @@ async def _run(
     record = tracker.record
     if tracker.progress.state.is_over:
         return await tracker.publish()
-    presence = Presence(folder=Home(folder.path.parents[1]).poster_data)
+    presence = Presence(folder=connection.home.poster_data)
     async with (
         open_workers(folder.path / "workers", sandbox=sandbox_trouble() is None) as workers,
         open_party(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as party,

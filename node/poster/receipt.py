@@ -16,7 +16,7 @@ from node.poster.summary import Amount, Summary, summarise, total
 TOTALS = ("budget", "compensation", "paid", "fees", "refunded", "in_escrow")
 _COLUMNS = (
     *("item", "kind", "amount", "token", "account", "lease", "miner", "wallet", "state"),
-    *("steps", "price", "pay", "fees", "tasks", "audited", "slashed", "block", "transaction"),
+    *("units", "price", "pay", "fees", "tasks", "audited", "slashed", "block", "transaction"),
     *("job", "name"),
 )
 
@@ -26,10 +26,10 @@ class LeaseItem(Record):
     miner: str
     wallet: str
     state: LeaseState
-    steps: int
+    units: int
     """Those that the committee stood behind when the lease closed."""
     price: Amount
-    """Of one step."""
+    """Of one unit."""
     pay: Amount
     fees: Amount
     tasks: int
@@ -95,7 +95,7 @@ def _item(lease: Lease, progress: Progress, payments: Sequence[PaymentRow]) -> L
         miner=lease.bid.miner,
         wallet=lease.bid.wallet,
         state=lease.state,
-        steps=lease.sound,
+        units=lease.sound,
         price=lease.bid.price,
         pay=total(own, PaymentKind.PAY),
         fees=total(own, PaymentKind.FEE),

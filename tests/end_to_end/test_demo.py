@@ -61,7 +61,7 @@ def assert_itemised(folder, summary):
     receipt = json.loads((folder / "receipt.json").read_text())
     assert (receipt["version"], receipt["state"], receipt["in_escrow"]) == (1, "done", "0")
     leases = receipt["leases"]
-    assert all(int(each["pay"]) == each["steps"] * int(each["price"]) for each in leases)
+    assert all(int(each["pay"]) == each["units"] * int(each["price"]) for each in leases)
     assert sum(int(each["slashed"]) for each in leases) >= int(summary["compensation"]) > 0
     with (folder / "receipt.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -79,7 +79,7 @@ def test_stopping_the_demo_leaves_no_process(tmp_path, stop):
     demo = Terminal(tmp_path / "home", TMPDIR=str(tmp_path)).start("demo")
     try:
         # Once while the nodes load, and once while they train.
-        wanted = "*/testnet/miner-2.log" if stop == signal.SIGINT else "*/jobs/0x*/rounds.jsonl"
+        wanted = "*/testnet/miner-2.log" if stop == signal.SIGINT else "*/jobs/0x*/journal.jsonl"
         wait_for(lambda: list(tmp_path.glob(wanted)))
     finally:
         demo.send_signal(stop)

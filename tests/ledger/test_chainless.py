@@ -13,6 +13,7 @@ from market.messages import Result, Verdict, Voucher, new_salt
 from market.network import Network
 from market.signing import sign
 from node.connection import Connection, open_books
+from node.home import Home
 from tests.parties import (
     MINER,
     NETWORK,
@@ -38,10 +39,11 @@ class LocalLog:
     def __init__(self, folder):
         self.network, self.log = PRIVATE, Logbook.create(folder, PRIVATE)
         self.view, self._books = LogView(PRIVATE, self.log), open_books(folder, PRIVATE)
+        self._home = Home(folder)
 
     def connect(self, key):
         account = LogAccount(self.view, key.address)
-        return Connection(PRIVATE, key, self.view, account, self._books)
+        return Connection(PRIVATE, key, self.view, account, self._books, self._home)
 
 
 @pytest.fixture(scope="module")
