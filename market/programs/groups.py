@@ -111,6 +111,10 @@ def pack_outcomes(outcomes: Sequence[Outcome]) -> bytes:
     return framed(_Outcomes(endings=endings), streams)
 
 
+def count_outcomes(blob: bytes) -> int:
+    return len(_unframed(blob, _Outcomes)[0].endings)
+
+
 def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
     """Raises `TaskError` if no honest run of so many inputs could have given `blob`."""
     header, body = _unframed(blob, _Outcomes)

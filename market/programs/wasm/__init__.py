@@ -1,0 +1,1 @@
+"""Runs WebAssembly so that every machine gets the same outcome, or none."""
