@@ -1,0 +1,1 @@
+"""Data-parallel training inside one owner's machines, on torch.distributed."""
