@@ -12,6 +12,7 @@ from torch import Tensor
 
 from market.work.graph import Graph, Node, Value
 from market.work.operators import RANDOM, VIEWS
+from market.work.stand_ins import needs_channels_first
 
 _CONVOLUTIONS = ("conv2d", "conv_transpose2d")
 _RESHAPES = ("contiguous", "flatten", "reshape", "reshape_as", "view", "view_as")
@@ -56,7 +57,7 @@ def with_channels_last(name: str, function: Callable[..., Any]) -> Callable[...,
 
 
 def _convolve(function: Callable[..., Any], input: object, **rest: object) -> Any:
-    if isinstance(input, Tensor) and input.ndim == 4:
+    if isinstance(input, Tensor) and input.ndim == 4 and not needs_channels_first(**rest):
         input = input.to(memory_format=torch.channels_last)
     return function(input, **rest)
 

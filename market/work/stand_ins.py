@@ -86,12 +86,19 @@ def _index_put(
     return written
 
 
-def _convolve(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
+def needs_channels_first(weight: object = None, stride: object = 1, **_: object) -> bool:
     """With channels last, oneDNN's AVX2 kernel for a thin, strided 1 x 1 writes out of bounds."""
-    if all(isinstance(each, Tensor) and each.ndim == 4 for each in (input, weight)):
-        is_thin = weight.shape[1] < _THIN_CHANNELS and weight.shape[2:] == (1, 1)
-        if is_thin and rest.get("stride", 1) not in (1, [1], [1, 1]):
-            input, weight = (t.to(memory_format=torch.contiguous_format) for t in (input, weight))
+    return (
+        isinstance(weight, Tensor)
+        and weight.shape[2:] == (1, 1)
+        and weight.shape[1] < _THIN_CHANNELS
+        and stride not in (1, [1], [1, 1])
+    )
+
+
+def _convolve(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
+    if isinstance(input, Tensor) and input.ndim == 4 and needs_channels_first(weight, **rest):
+        input, weight = (t.to(memory_format=torch.contiguous_format) for t in (input, weight))
     return function(input, weight, **rest)
 
 
