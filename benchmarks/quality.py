@@ -19,7 +19,8 @@ import torch
 
 from benchmarks.plain import Blobs, Plain, load_job
 from market.jobfile import JobFile
-from market.work.plan import merge_step, pooled_step
+from market.work.checkpoint import merge
+from market.work.plan import merge_step
 from market.work.prepare import prepare
 from market.work.trainer import Trainer
 
@@ -37,10 +38,7 @@ def on_the_market(job: JobFile) -> float:
             update, states[shard] = trainer.run(training.task(index, shard, checkpoint), state)
             updates.append(blobs.write(update))
         step = merge_step(index, updates, [1] * len(updates))
-        if training.merge.is_pooled:
-            updates.append(blobs.write(trainer.pool(step)))
-            step = pooled_step(index, updates[-1])
-        checkpoint = blobs.write(trainer.derive(blobs.pop(checkpoint), (step,)))
+        checkpoint = blobs.write(merge(training, blobs.pop(checkpoint), step, blobs.__getitem__)[1])
         for digest in updates:
             del blobs[digest]
     return trainer.score(blobs[checkpoint], blobs[prepared.holdout])["loss"]

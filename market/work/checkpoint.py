@@ -10,12 +10,12 @@ from typing import Self
 
 import numpy as np
 
-from market.blobs import ReadBlob
+from market.blobs import ReadBlob, digest_of
 from market.errors import TaskError
 from market.pacing import most_units
 from market.task import Step
 from market.work.compression import MAX_BUFFER
-from market.work.plan import Layout, Training
+from market.work.plan import Layout, Training, pooled_step
 from market.work.pooling import Mean
 from market.work.rounds import MAX_ROUND_STEPS
 from market.work.tensors import Array, Arrays, pack, unpack, vector, within
@@ -68,7 +68,7 @@ class Checkpoint:
 def derive(training: Training, base: bytes, steps: Sequence[Step], read_blob: ReadBlob) -> bytes:
     checkpoint = Checkpoint.decode(training.layout, base)
     for step in steps:
-        checkpoint = _merge(training, checkpoint, *_read_step(training, step, read_blob))
+        checkpoint = _advance(training, checkpoint, *_read_step(training, step, read_blob))
     return checkpoint.encode()
 
 
@@ -77,7 +77,16 @@ def pool(training: Training, step: Step, read_blob: ReadBlob) -> bytes:
     return _read_step(training, step, read_blob)[1].encode(training)
 
 
-def _merge(training: Training, base: Checkpoint, index: int, mean: Mean) -> Checkpoint:
+def merge(training: Training, base: bytes, step: Step, read_blob: ReadBlob) -> tuple[Step, bytes]:
+    """The step that a job publishes for a round's updates, and the checkpoint that it gives."""
+    if training.merge.is_pooled:
+        index, mean = _read_step(training, step, read_blob)
+        part = mean.encode(training)
+        step, read_blob = pooled_step(index, digest_of(part)), lambda _: part
+    return step, derive(training, base, (step,), read_blob)
+
+
+def _advance(training: Training, base: Checkpoint, index: int, mean: Mean) -> Checkpoint:
     decay = np.float32(training.momentum(index))
     if not decay:
         return Checkpoint(mean.change + base.weights, None, mean.buffers)

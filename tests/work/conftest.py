@@ -11,8 +11,9 @@ from market.blobs import digest_of
 from market.jobfile import JobFile, TrainSection
 from market.settings import validate_settings
 from market.work.batches import with_rows
+from market.work.checkpoint import merge
 from market.work.examples import Examples
-from market.work.plan import Training, merge_step, pooled_step
+from market.work.plan import Training, merge_step
 from market.work.prepare import prepare
 from market.work.prepare.dataset import write_dataset
 from market.work.prepare.model import Model
@@ -63,10 +64,7 @@ class LocalJob:
     def merge(self, index, checkpoint, updates):
         step = merge_step(index, [self.write(update) for update in updates], [1] * len(updates))
         self.visible = set(step.parts)
-        if self.training.merge.is_pooled:
-            step = pooled_step(index, self.write(self.trainer.pool(step)))
-            self.visible = set(step.parts)
-        return self.write(self.trainer.derive(self.blobs[checkpoint], (step,)))
+        return self.write(merge(self.training, self.blobs[checkpoint], step, self.read)[1])
 
     def train(self):
         checkpoint, states = self.first, [None] * self.training.shards
