@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, islice
@@ -13,6 +13,7 @@ import trio
 from market.auction import pick_winners
 from market.errors import PeerError, TensorbidError
 from market.lease import Lease
+from market.listings import Supply
 from market.messages import Bid, Offer
 from market.pricing import largest_fair_bond, lease_units, required_bond
 from market.signing import Signed, sign
@@ -39,6 +40,14 @@ class ShortageError(TensorbidError):
     """There are no bids, or no money to accept them with."""
 
 
+class NoMoneyError(ShortageError):
+    """The escrow cannot reserve the leases that are needed."""
+
+
+Pick = Callable[[Sequence[Bid], Supply | None], list[Bid]]
+"""Chooses the winners among ranked bids, or raises `ShortageError`."""
+
+
 @dataclass(frozen=True)
 class Need:
     leases: int
@@ -60,13 +69,19 @@ class Auctioneer:
         party.peers.handle(BID, self._take_bid)
 
     async def hire(
-        self, need: Need, burdens: Mapping[str, int], barred: Collection[str]
+        self,
+        need: Need,
+        burdens: Mapping[str, int],
+        barred: Collection[str],
+        pick: Pick | None = None,
     ) -> list[tuple[Contact, Lease | None]]:
         """The winners. One has no lease if the contract skipped its bid."""
         party, terms = self._party, self._posting.terms
-        bids = dict((await self._hold_auctions(need, barred)).taken)
+        auction = await self._hold_auctions(need, barred)
+        bids = dict(auction.taken)
         messages = [signed.message for signed, _ in bids.values()]
-        if not (winners := await self._choose(messages, need.leases, burdens)):
+        winners = await self._choose(messages, len(messages) if pick else need.leases, burdens)
+        if not (winners := pick(winners, auction.supply) if pick else winners):
             return []
         receipt = await blocking(party.account.hire, terms, [bids[w.miner][0] for w in winners])
         self._tracker.note_gas(receipt)
@@ -75,6 +90,13 @@ class Auctioneer:
             (bids[bid.miner][1], await blocking(party.books.lease, bid.digest(party.domain)))
             for bid in winners
         ]
+
+    async def funds(self) -> tuple[int, int]:
+        """What the job may still reserve, and the most that reserving one unit takes."""
+        terms, record = self._posting.terms, self._tracker.record
+        escrow = await blocking(self._party.connection.view.escrow, record.id)
+        spendable = max(0, escrow - (terms.budget - record.max_cost))
+        return spendable, terms.max_price + terms.fee * len(terms.committee)
 
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
         """Until one gets bids. The job waits its turn for a while if miners may just be busy."""
@@ -128,12 +150,9 @@ class Auctioneer:
 
     async def _make_offer(self, need: Need) -> Offer:
         party, terms, record = self._party, self._posting.terms, self._tracker.record
-        escrow = await blocking(party.connection.view.escrow, record.id)
-        spendable = max(0, escrow - (terms.budget - record.max_cost))
-        unit_cost = terms.max_price + terms.fee * len(terms.committee)
-        units = lease_units(need.units, need.leases, spendable, unit_cost)
+        units = lease_units(need.units, need.leases, *await self.funds())
         if units < need.units:
-            raise ShortageError(
+            raise NoMoneyError(
                 "Redone work has used up the job's money. Submit it again, with a larger budget."
             )
         timing = self._timing

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
@@ -11,6 +11,7 @@ import trio
 from market.errors import PeerError, TaskError, TensorbidError
 from market.lease import Lease, LeaseState
 from market.pacing import share_units
+from market.pricing import unit_name
 from market.record import Digest
 from market.task import Task
 from node.closing import keep_finishing, outlast
@@ -18,7 +19,7 @@ from node.net.host import Contact
 from node.net.peers import RefusedError
 from node.net.wire import REPORT, LeaseName
 from node.party import Party
-from node.poster.auctioneer import Auctioneer, Need, ShortageError
+from node.poster.auctioneer import Auctioneer, Need, Pick, ShortageError
 from node.poster.folder import Contribution
 from node.poster.hire import Hire
 from node.poster.tracker import Tracker
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _REFUSALS_TO_BLAME_THE_JOB = 2
 _SPARE_AUCTIONS = 12
-"""For one round. Each costs the poster gas."""
+"""For one task. Each costs the poster gas."""
 _REPORT_SECONDS = 3
 
 
@@ -39,40 +40,51 @@ class UnworkableError(TensorbidError):
 
 class Crew:
     def __init__(self, party: Party, workspace: Workspace, tracker: Tracker) -> None:
+        self.auctioneer = Auctioneer(party, workspace.posting, tracker)
+        self.check: Callable[[Task, Digest], Awaitable[None]] = self._screen
+        """Raises `PeerError` or `TaskError` if a task's output is of no use."""
+        self.last_failure = ""
+        """A sentence to add to an error."""
         self._party = party
         self._workspace = workspace
         self._tracker = tracker
-        self._auctioneer = Auctioneer(party, workspace.posting, tracker)
         self._hires: dict[int, Hire] = {}
+        self._kept: dict[Digest, Hire] = {}
+        self._waiting: dict[int, tuple[int, int]] = {}
+        """The units and tasks that each shard in `staff` has left."""
+        self._staffing = trio.StrictFIFOLock()
+        self._reading = trio.Lock()
         self._retired: set[Digest] = set()
         self._closed: dict[Digest, Lease] = {}
         self._seen_block = -1
         self._failures: Counter[str] = Counter()
-        self._last_failure = ""
-        self._auctions = 0
-        """Since the last round that was finished."""
+        self._auctions: Counter[int] = Counter()
+        """For each shard, since its last task that was done."""
 
     async def perform(
         self, tasks: Mapping[int, Task], units_left: int, tasks_left: int
     ) -> dict[int, Contribution]:
-        """Have each shard's task done, on as many leases as it takes."""
+        """Have each shard's task done, on as many leases as it takes.
+
+        Calls for different shards may run side by side.
+        """
         done: dict[int, Contribution] = {}
         refusals: Counter[tuple[int, str]] = Counter()
         while pending := {shard: task for shard, task in tasks.items() if shard not in done}:
             await self.staff(pending, units_left, tasks_left)
-            calls = [partial(self._hires[shard].perform, task) for shard, task in pending.items()]
+            calls = [partial(self._perform, shard, task) for shard, task in pending.items()]
             for shard, outcome in zip(pending, await each(calls), strict=True):
                 if isinstance(outcome, Contribution):
                     done[shard] = outcome
+                    del self._auctions[shard]
                     continue
                 if not isinstance(outcome, PeerError | TaskError):
                     raise outcome
-                self._dismiss(shard, str(outcome))
+                self.dismiss(self._hires.pop(shard), shard, str(outcome))
                 if isinstance(outcome, RefusedError) and outcome.blames_task:
                     refusals[shard, str(outcome)] += 1
                     if refusals[shard, str(outcome)] == _REFUSALS_TO_BLAME_THE_JOB:
                         raise UnworkableError(f"Miners cannot run the job. {outcome}")
-        self._auctions = 0
         return done
 
     def share(self, units: int, units_left: int) -> list[int]:
@@ -92,74 +104,121 @@ class Crew:
     async def closed_leases(self) -> Mapping[Digest, Lease]:
         """As far as the chain has shown."""
         party = self._party
-        if self._seen_block != party.watch.block:
-            self._seen_block = party.watch.block
-            for lease in await blocking(party.books.leases_of_job, self._workspace.job):
-                if not lease.is_open and lease.id not in self._closed:
-                    self._closed[lease.id] = lease
-                    await self._note_closing(lease)
+        async with self._reading:
+            if self._seen_block != (block := party.watch.block):
+                for lease in await blocking(party.books.leases_of_job, self._workspace.job):
+                    if not lease.is_open and lease.id not in self._closed:
+                        self._closed[lease.id] = lease
+                        await self._note_closing(lease)
+                self._seen_block = block
         return self._closed
 
     def retire_idle(self) -> None:
         """End every open lease that is on no shard, such as those from before a restart."""
-        busy = {hire.lease.id for hire in self._hires.values()}
         for lease in self.open_leases():
-            if lease.id not in busy | self._retired:
-                self._retired.add(lease.id)
-                self._party.nursery.start_soon(self._see_closed, lease)
+            if lease.id not in self._kept:
+                self._retire(lease)
 
     async def disband(self) -> None:
         """End all leases, and wait until the chain shows them closed."""
         await self._party.watch.refresh()
         await self._gather_reports(self.open_leases())
         self._hires.clear()
+        self._kept.clear()
         await self._wait_for_idle_leases()
 
     async def staff(self, tasks: Mapping[int, Task], units_left: int, tasks_left: int) -> None:
+        """Shards that wait at the same time for leases of the same size share an auction."""
         closed = await self.closed_leases()
         for shard, task in tasks.items():
             hire = self._hires.get(shard)
             if hire and (hire.lease.id in closed or not hire.worklog.has_room(task)):
-                del self._hires[shard]
-        while vacant := [shard for shard in tasks if shard not in self._hires]:
-            self.retire_idle()
-            self._auctions += 1
-            if self._auctions > self._workspace.posting.terms.shards + _SPARE_AUCTIONS:
-                raise ShortageError(
-                    f"Miners keep failing. Submit the job again.{self._last_failure}"
-                )
-            could_free_money = len(self.open_leases()) > len(self._hires)
-            try:
-                await self._fill(vacant, Need(len(vacant), units_left, tasks_left))
-            except ShortageError as error:
-                if not could_free_money:
-                    raise ShortageError(f"{error}{self._last_failure}") from None
-                await self._wait_for_idle_leases()
+                self.release(self._hires.pop(shard))
+        size = units_left, tasks_left
+        self._waiting.update(dict.fromkeys(tasks, size))
+        try:
+            while tasks.keys() - self._hires.keys():
+                async with self._staffing:
+                    if tasks.keys() - self._hires.keys():
+                        await self._fill(size)
+        finally:
+            for shard in tasks:
+                self._waiting.pop(shard, None)
 
-    async def _fill(self, vacant: list[int], need: Need) -> None:
-        party = self._party
+    async def recruit(self, need: Need, pick: Pick | None = None) -> list[Hire]:
+        """Hold one auction, or wait for money to come free. Each hire lasts until it is released.
+
+        Only one call may run at a time.
+        """
+        self.retire_idle()
+        could_free_money = any(lease.id not in self._kept for lease in self.open_leases())
+        try:
+            return await self._hold_auction(need, pick)
+        except ShortageError as error:
+            if not could_free_money:
+                raise type(error)(f"{error}{self.last_failure}") from None
+        await self._wait_for_idle_leases()
+        return []
+
+    def release(self, hire: Hire) -> None:
+        self._kept.pop(hire.lease.id, None)
+        self._retire(hire.lease)
+
+    def dismiss(self, hire: Hire, shard: int, reason: str) -> None:
+        miner, reason = hire.lease.bid.miner, reason.rstrip(".")
+        self.release(hire)
+        self._failures[miner] += 1
+        self.last_failure = f" The last miner dropped out: {reason}."
+        log.warning("Replacing %.10s on shard %d: %s.", miner, shard, reason)
+
+    def announce(self, hire: Hire, shard: int) -> None:
+        bid, unit = hire.lease.bid, unit_name(self._workspace.spec)
+        price = self._party.network.show(bid.price)
+        log.info("Hired %.10s for shard %d at %s a %s.", bid.miner, shard, price, unit)
+
+    def has_failed(self, miner: str) -> bool:
+        return miner in self._failures
+
+    async def _fill(self, size: tuple[int, int]) -> None:
+        waiting = (shard for shard, wanted in self._waiting.items() if wanted == size)
+        vacant = [shard for shard in waiting if shard not in self._hires]
+        self._auctions.update(vacant)
+        most = self._workspace.posting.terms.shards + _SPARE_AUCTIONS
+        if any(self._auctions[shard] > most for shard in vacant):
+            raise ShortageError(f"Miners keep failing. Submit the job again.{self.last_failure}")
+        for shard, hire in zip(vacant, await self.recruit(Need(len(vacant), *size)), strict=False):
+            self._hires[shard] = hire
+            self.announce(hire, shard)
+
+    async def _hold_auction(self, need: Need, pick: Pick | None) -> list[Hire]:
         closed = (await self.closed_leases()).values()
         barred = {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
         # A miner that has failed ranks below one that is already busy with every shard.
         shards = self._workspace.posting.terms.shards
-        burdens = Counter(hire.lease.bid.miner for hire in self._hires.values())
+        burdens = Counter(hire.lease.bid.miner for hire in self._kept.values())
         burdens.update({miner: shards * count for miner, count in self._failures.items()})
-        for contact, lease in await self._auctioneer.hire(need, burdens, barred):
-            miner = contact.address
+        hires = []
+        for contact, lease in await self.auctioneer.hire(need, burdens, barred, pick):
             if lease is None:
-                self._failures[miner] += 1
-                self._last_failure = " The last winning bid had gone stale."
+                self._failures[contact.address] += 1
+                self.last_failure = " The last winning bid had gone stale."
                 continue
-            shard = vacant.pop(0)
-            self._hires[shard] = Hire(party, self._workspace, self._tracker, lease, contact)
-            price = party.network.show(lease.bid.price)
-            log.info("Hired %.10s for shard %d at %s a step.", miner, shard, price)
+            hires.append(Hire(self._party, self._workspace, self._tracker, lease, contact))
+            self._kept[lease.id] = hires[-1]
+        return hires
 
-    def _dismiss(self, shard: int, reason: str) -> None:
-        miner, reason = self._hires.pop(shard).lease.bid.miner, reason.rstrip(".")
-        self._failures[miner] += 1
-        self._last_failure = f" The last miner dropped out: {reason}."
-        log.warning("Replacing %.10s on shard %d: %s.", miner, shard, reason)
+    async def _perform(self, shard: int, task: Task) -> Contribution:
+        contribution = await self._hires[shard].perform(task)
+        await self.check(task, contribution.output)
+        return contribution
+
+    async def _screen(self, _task: Task, output: Digest) -> None:
+        await self._workspace.screen(output)
+
+    def _retire(self, lease: Lease) -> None:
+        if lease.id not in self._retired:
+            self._retired.add(lease.id)
+            self._party.nursery.start_soon(self._see_closed, lease)
 
     def open_leases(self) -> list[Lease]:
         leases = self._party.watch.open_leases.values()

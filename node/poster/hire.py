@@ -33,6 +33,7 @@ class Hire:
         self, party: Party, workspace: Workspace, tracker: Tracker, lease: Lease, miner: Contact
     ) -> None:
         self.lease = lease
+        self.miner = miner
         self.worklog = Worklog(lease, workspace.spec, party.domain)
         self.starts_fresh = True
         """Whether the next task drops the carried state."""
@@ -41,12 +42,23 @@ class Hire:
         self._party = party
         self._workspace = workspace
         self._tracker = tracker
-        self._miner = miner
         self._committee = party.committee(lease.terms)
         self._seconds = workspace.spec.task_seconds + _GRACE_SECONDS
 
     async def perform(self, task: Task) -> Contribution:
         """On return the output is in the store. After an error, the lease is of no more use."""
+        order, start = self.order(task), trio.current_time()
+        result, holders = await self._assign(order) or await self._collect_next(order)
+        if self.worklog:  # The first also waits for the probe and its audit.
+            self.paces.append((trio.current_time() - start) / task.units)
+        delivery = Delivery(order=order, result=result)
+        self.worklog.validate_delivery(delivery)
+        await self._workspace.fetch(result.message.output, holders, "updates")
+        self.append(delivery)
+        return Contribution(delivery=delivery, units=self.worklog.units)
+
+    def order(self, task: Task) -> Order:
+        """For `task` to be the lease's next."""
         party = self._party
         assignment = Assignment(
             lease=self.lease.id,
@@ -55,18 +67,11 @@ class Hire:
             task=digest_of(task.encode()),
             state=FRESH_STATE if self.starts_fresh else self.worklog.state,
         )
-        order = Order(assignment=sign(assignment, party.key, party.domain), task=task)
-        start = trio.current_time()
-        result, holders = await self._assign(order) or await self._collect(order)
-        if assignment.number:  # The first also waits for the probe and its audit.
-            self.paces.append((trio.current_time() - start) / task.units)
-        delivery = Delivery(order=order, result=result)
-        self.worklog.validate_delivery(delivery)
-        await self._workspace.fetch(result.message.output, holders, "updates")
-        await self._workspace.screen(result.message.output)
+        return Order(assignment=sign(assignment, party.key, party.domain), task=task)
+
+    def append(self, delivery: Delivery) -> None:
         self.worklog.append(delivery)
         self.starts_fresh = False
-        return Contribution(delivery=delivery, units=self.worklog.units)
 
     async def _assign(self, order: Order) -> _Held | None:
         """The verifiers are asked meanwhile, which saves the round a trip and a half."""
@@ -74,25 +79,29 @@ class Hire:
 
         async def collect_early() -> None:
             with suppress(PeerError):
-                held.append(await self._collect(order))
+                held.append(await self._collect_next(order))
 
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 # Until the first result, a verifier may not know of the lease.
                 if self.worklog and self.lease.terms.shards <= _MOST_WAITING:
                     nursery.start_soon(collect_early)
-                traffic = await self._party.peers.call(self._miner, ASSIGN, order, self._seconds)
-                self._tracker.note_traffic(self._miner.address, traffic)
+                traffic = await self._party.peers.call(self.miner, ASSIGN, order, self._seconds)
+                self._tracker.note_traffic(self.miner.address, traffic)
         return held[0] if held else None
 
-    async def _collect(self, order: Order) -> _Held:
-        """The result that a threshold holds, so that what is merged is what is audited.
-
-        A first task is always replayed, and waiting for that keeps crude cheats out of the model.
-        """
+    async def _collect_next(self, order: Order) -> _Held:
+        """A first task is always replayed, and waiting for that keeps crude cheats out."""
         number = order.assignment.message.number
-        name = ResultName(lease=self.lease.id, number=number, passed=number == 0)
-        units, threshold = self.worklog.units + order.task.units, self.lease.terms.threshold
+        return await self.collect(number, self.worklog.units + order.task.units, passed=not number)
+
+    async def collect(self, number: int, units: int, *, passed: bool) -> _Held:
+        """The result that a threshold holds, so that what is used is what is audited.
+
+        `units` are the lease's up to and including that task.
+        """
+        name = ResultName(lease=self.lease.id, number=number, passed=passed)
+        threshold = self.lease.terms.threshold
         held: dict[Contact, Signed[Result]] = {}
         errors: list[PeerError] = []
 
