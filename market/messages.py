@@ -24,7 +24,8 @@ FRESH_STATE = "0x" + "00" * 32
 DEVICE_NAME = r"^[a-z]{1,16}(:[0-9]{1,3})?$"
 
 Device = Annotated[str, Field(pattern=DEVICE_NAME)]
-Kind = Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]
+Kind = Annotated[str, Field(pattern=r"^[a-z][a-z0-9]{0,31}$")]
+Kinds = Annotated[tuple[Kind, ...], Field(max_length=16)]
 ClassNames = Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(max_length=8)]
 
 
@@ -51,7 +52,7 @@ class Listing(Message):
     memory: Uint64
     speed: Uint64
     rate: Uint128
-    kinds: Annotated[tuple[Kind, ...], Field(max_length=8), Solidity("string[]")]
+    kinds: Annotated[Kinds, Solidity("string[]")]
     classes: Annotated[ClassNames, Solidity("string[]")]
     expiry: Uint64
 

@@ -64,14 +64,19 @@ class Runner(Protocol):
     def screen(self, output: bytes) -> tuple[float, ...]:
         """Cheaply reject an output that no honest run could have given.
 
-        Returns measures of its size, which are alike for honest tasks of one job and length.
+        Returns measures of its size, which are alike for honest tasks of one job and length. A
+        kind whose honest outputs vary in size returns none.
         """
-
-    def harm(self, task: Task, output: bytes) -> float:
-        """The factor by which `output` worsens what `task` started from, on the probe's data."""
 
     def distance(self, output: bytes, reference: bytes) -> float:
         """How far apart two outputs of one task are, relative to the size of `reference`."""
+
+
+class Improver(Runner, Protocol):
+    """A kind whose outputs change a base that later tasks read."""
+
+    def harm(self, task: Task, output: bytes) -> float:
+        """The factor by which `output` worsens what `task` started from, on the probe's data."""
 
     def derive(self, base: bytes, steps: tuple[Step, ...]) -> bytes:
         """Apply `steps` to `base`, giving the same bytes on any hardware."""

@@ -8,8 +8,9 @@ from pydantic import Field
 from market.blobs import CHUNK_BYTES, MAX_BLOB_BYTES
 from market.lease import MAX_LEASE_TASKS, Delivery, Order
 from market.listings import Catalogue
-from market.messages import Bid, ClassNames, Listing, Result, Verdict, Voucher
+from market.messages import Bid, ClassNames, Kinds, Listing, Result, Verdict, Voucher
 from market.record import Digest, Record
+from market.runs import MAX_STAGE_BLOBS
 from market.signing import Signed
 from market.spec import Posting
 
@@ -66,6 +67,8 @@ class Classes(Record):
     """The arithmetic that a verifier can replay in."""
 
     names: ClassNames
+    kinds: Kinds = ("training",)
+    """The kinds of task that it can replay, and what else jobs may need of it."""
 
 
 class Probed(Record):
@@ -111,6 +114,50 @@ class Accusation(Introduction):
     evidence: Deliveries
 
 
+class Seat(LeaseName):
+    """What a lease needs before it can take live calls."""
+
+    shard: Count
+    snapshot: Digest | None
+    blobs: Annotated[tuple[Digest, ...], Field(max_length=MAX_STAGE_BLOBS)]
+    memory: Count
+    worker_memory: Count
+    """Needed once, however many seats share the worker."""
+
+
+class Parcel(Record):
+    """Bytes that follow the record's line of JSON as they are, or that a `blob` holds."""
+
+    blob: Digest | None = None
+    data: Annotated[bytes, Field(exclude=True)] = b""
+
+    def encode(self) -> bytes:
+        return super().encode() + b"\n" + self.data
+
+    @classmethod
+    def decode(cls, data: bytes | str) -> Self:
+        head, _, rest = (data.encode() if isinstance(data, str) else data).partition(b"\n")
+        return super().decode(head).model_copy(update={"data": rest})
+
+
+class LiveCall(Parcel):
+    order: Order
+    """For this call and those before it in the task."""
+    after: Digest | None
+    """The task that the call before it ordered, if there is one."""
+
+
+class RunName(LeaseName):
+    number: Count
+    keeps_state: bool = False
+    """Keep the state that it leaves until another is asked for."""
+
+
+class Sealed(Record):
+    result: Signed[Result]
+    traffic: Traffic
+
+
 # Between all of a job's parties. `blob` gives a blob of one chunk, or a larger one's manifest.
 BLOB = Method("blob", BlobName, bytes)
 CHUNK = Method("chunk", ChunkName, bytes)
@@ -122,6 +169,11 @@ BID = Method("bid", Signed[Bid], Done)
 # once the miner has delivered all that it ever will.
 ASSIGN = Method("assign", Order, Traffic)
 RELEASE = Method("release", LeaseName, Done)
+
+# Of a miner, for a live kind. `seal` makes a task of the calls that were answered.
+SEAT = Method("seat", Seat, Done)
+CALL = Method("call", LiveCall, Parcel)
+SEAL = Method("seal", RunName, Sealed)
 
 # Of a verifier.
 LIST = Method("list", Signed[Listing], Done)

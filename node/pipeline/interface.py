@@ -57,6 +57,8 @@ class Plan:
     """What a miner needs once, however many stages it holds."""
     inputs: tuple[Digest, ...] = ()
     """The runner's own `inputs`."""
+    needs: tuple[str, ...] = ()
+    """As in `Spec`."""
     kind: str = "stage"
 
 
@@ -89,6 +91,13 @@ class Pipeline(Protocol):
         `blobs` join the stage's for good. The future raises `TaskError` if the stage rejects the
         call, which then has no effect and no cost, and `PipelineClosedError` if the job is over.
         It cannot be cancelled, and its callbacks must not block.
+        """
+
+    def snapshot(self, shard: int) -> bytes | None:
+        """After `PipelineClosedError`, and until `close`: the shard's last state that was saved.
+
+        If the budget ran out, that follows all the calls that were answered. None if the shard has
+        only ever had a fresh one.
         """
 
     def close(self) -> "Summary":

@@ -1,7 +1,7 @@
 """What a node and its worker say to each other, one line of JSON at a time.
 
 Blobs do not cross the pipe. The node links a call's inputs into the worker's `in` folder, and takes
-what the worker leaves in `out`.
+what the worker leaves in `out`. A live call and its reply pass through those folders too.
 """
 
 from typing import Annotated, Literal
@@ -11,8 +11,14 @@ from pydantic import Field
 from market.record import Digest, Record
 from market.task import Step, Task
 
-KINDS = {"training": "market.work.trainer:Trainer"}
-"""Each kind of task and its `Runner`."""
+KINDS = {
+    "training": "market.work.trainer:Trainer",
+    "wasm": "market.programs.runners:WasmRunner",
+    "container": "market.programs.runners:ContainerRunner",
+}
+"""Each kind of task, and its `Runner` or `LiveRunner`."""
+MESSAGE_FILE = "message"
+REPLY_FILE = "reply"
 
 
 class Ready(Record):
@@ -69,7 +75,32 @@ class Evaluate(Record):
     holdout: Digest
 
 
-Action = Run | Measure | Screen | Trial | Compare | Derive | Pool | Evaluate
+class Open(Record):
+    action: Literal["open"] = "open"
+    session: Digest
+    state: Digest | None
+
+
+class Ask(Record):
+    """It gives no file if the worker has lost the session, and neither does `Save`."""
+
+    action: Literal["ask"] = "ask"
+    session: Digest
+    units: int
+
+
+class Save(Record):
+    action: Literal["save"] = "save"
+    session: Digest
+
+
+class Drop(Record):
+    action: Literal["drop"] = "drop"
+    session: Digest
+
+
+Live = Open | Ask | Save | Drop
+Action = Run | Measure | Screen | Trial | Compare | Derive | Pool | Evaluate | Live
 
 
 class Call(Record):

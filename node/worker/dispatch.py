@@ -8,19 +8,31 @@ from typing import Any
 from market.blobs import digest_of
 from market.errors import TaskError
 from market.record import Digest
+from market.runs import LIVE_KINDS, RunOfCalls, answer_within
+from market.task import Session
 from node.worker.calls import (
     KINDS,
+    MESSAGE_FILE,
+    REPLY_FILE,
     Answer,
+    Ask,
     Call,
     Compare,
     Derive,
+    Drop,
     Evaluate,
+    Live,
     Measure,
+    Open,
     Pool,
     Run,
+    Save,
     Screen,
     Trial,
 )
+
+_OPTIONAL = {Trial: "harm", Derive: "derive", Pool: "pool", Evaluate: "score", Open: "open"}
+"""The method that each of these actions needs, and that some kinds lack."""
 
 
 class _DamagedError(BaseException):
@@ -32,6 +44,7 @@ class Dispatcher:
         self._folder = folder
         self._device = device
         self._runner = lru_cache(maxsize=4)(self._build)
+        self._sessions: dict[Digest, Session] = {}
 
     def answer(self, call: Call) -> Answer:
         try:
@@ -47,6 +60,8 @@ class Dispatcher:
         runner = self._runner(call.kind, call.work)
         if not all((self._folder / "in" / blob).exists() for blob in runner.inputs):
             raise TaskError("the job's spec does not list all the blobs that its tasks need")
+        if (method := _OPTIONAL.get(type(call.action))) and not hasattr(runner, method):
+            raise TaskError(f"{call.kind} tasks have no `{call.action.action}`")
         match call.action:
             case Run(task=task, state=state):
                 output, carried = runner.run(task, self._read(state) if state else None)
@@ -70,11 +85,33 @@ class Dispatcher:
                 if action == "export":
                     return self._write(runner.export(*blobs))
                 return Answer(numbers=runner.score(*blobs, glance=action == "glance"))
+            case _:
+                return self._attend(runner, call.action)
+
+    def _attend(self, runner: RunOfCalls, action: Live) -> Answer:
+        """A session is put back only if nothing failed, since it may be half changed."""
+        session = self._sessions.pop(action.session, None)
+        answer = Answer()
+        match action:
+            case Open(state=state):
+                del session
+                session = runner.open(self._read(state) if state else None)
+            case Ask(units=units) if session is not None:
+                message = (self._folder / "in" / MESSAGE_FILE).read_bytes()
+                answer = self._write({REPLY_FILE: answer_within(session, message, units)[0]})
+            case Save() if session is not None:
+                answer = self._write({"state": session.state()})
+            case Drop():
+                session = None
+        if session is not None:
+            self._sessions[action.session] = session
+        return answer
 
     def _build(self, kind: str, work: Digest) -> Any:
         if kind not in KINDS:
             raise TaskError(f"this node does not run {kind} tasks")
-        return resolve_name(KINDS[kind])(self._read(work), self._read, self._device)
+        runner = resolve_name(KINDS[kind])(self._read(work), self._read, self._device)
+        return RunOfCalls(runner, self._read) if kind in LIVE_KINDS else runner
 
     def _read(self, blob: Digest) -> bytes:
         try:

@@ -4,14 +4,18 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 from market.blobs import CHUNK_BYTES, Manifest
 from market.record import Digest
+from market.runs import INLINE_BYTES, MAX_CALL_BYTES
 from market.text import printable
 from node.store import BlobStore
+from node.waiting import blocking
+from node.worker.calls import MESSAGE_FILE, REPLY_FILE
 
 _MAX_FILES = 256
 _LAST_WORDS_BYTES = 4096
@@ -23,6 +27,7 @@ class WorkerFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._in, self._out, self._log = path / "in", path / "out", path / "log"
+        self._laid_out: tuple[BlobStore, frozenset[Digest]] | None = None
 
     def create(self) -> BinaryIO:
         """Returns the worker's stderr. The node's own may be a terminal, a socket or its log."""
@@ -32,14 +37,36 @@ class WorkerFolder:
         return self._log.open("ab")
 
     def remove(self) -> None:
+        self._laid_out = None
         shutil.rmtree(self._path, ignore_errors=True)
 
+    async def prepare(
+        self, store: BlobStore, inputs: Iterable[Digest], message: bytes | None = None
+    ) -> None:
+        """A small live call with the last one's inputs takes less time than a thread would."""
+        wanted = store, frozenset(inputs)
+        if message is None or wanted != self._laid_out:
+            await blocking(self.lay_out, *wanted)
+        if message is not None:
+            self._laid_out = wanted
+            if len(message) > INLINE_BYTES:
+                await blocking(self._leave, message)
+            else:
+                self._leave(message)
+
     def lay_out(self, store: BlobStore, inputs: Iterable[Digest]) -> None:
+        self._laid_out = None
         for file in (*self._in.iterdir(), *self._out.iterdir()):
             file.unlink()
         os.truncate(self._log, 0)
         for blob in set(inputs):
             (self._in / blob).hardlink_to(store.path(blob))
+
+    async def reply(self) -> bytes:
+        with self._taking(REPLY_FILE) as (source, size):
+            if size > MAX_CALL_BYTES:
+                raise OSError(f"it has {size:,} bytes, over the limit of {MAX_CALL_BYTES:,}")
+            return await blocking(source.read, size) if size > INLINE_BYTES else source.read(size)
 
     def holds_more_than(self, most: int) -> bool:
         with os.scandir(self._out) as entries:
@@ -48,21 +75,17 @@ class WorkerFolder:
 
     def take(self, store: BlobStore, name: str) -> Digest:
         """Stores a copy: the worker may still hold the file open, and could change it later."""
-        file, copy = self._out / name, self._path / "taken"
-        with open(file, "rb", opener=_open_in_place) as source, copy.open("wb") as target:
-            status = os.fstat(source.fileno())
-            if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
-                raise OSError(f"{name} is not a plain file of its own")
+        copy = self._path / "taken"
+        with self._taking(name) as (source, length), copy.open("wb") as target:
 
             def copied() -> Iterator[bytes]:
-                for start in range(0, status.st_size, CHUNK_BYTES):
-                    size = min(CHUNK_BYTES, status.st_size - start)
+                for start in range(0, length, CHUNK_BYTES):
+                    size = min(CHUNK_BYTES, length - start)
                     if target.write(chunk := source.read(size)) != size:
                         raise OSError(f"{name} was cut short")
                     yield chunk
 
             manifest = Manifest.of(copied())
-        file.unlink()
         return store.adopt(copy, manifest)
 
     def last_words(self) -> str:
@@ -74,6 +97,22 @@ class WorkerFolder:
         except OSError:
             return ""
         return printable(text.strip().rpartition("\n")[2].strip())
+
+    def _leave(self, message: bytes) -> None:
+        # Some file systems flush a file that is truncated and written again.
+        (self._in / MESSAGE_FILE).unlink(missing_ok=True)
+        (self._in / MESSAGE_FILE).write_bytes(message)
+
+    @contextmanager
+    def _taking(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
+        """A file that the worker left, and its size."""
+        file = self._out / name
+        with open(file, "rb", opener=_open_in_place) as source:
+            status = os.fstat(source.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
+                raise OSError(f"{name} is not a plain file of its own")
+            yield source, status.st_size
+        file.unlink()
 
 
 def _open_in_place(path: str, flags: int) -> int:
