@@ -152,6 +152,7 @@ async def open_workers(
     folder: Path,
     *,
     sandbox: bool,
+    eager: bool = True,
     devices: Sequence[str] = ("cpu",),
     memory: int | None = None,
     classes: Sequence[Profile] = _PROFILES,
@@ -174,7 +175,7 @@ async def open_workers(
                         memory,
                         profile=profile,
                         sandbox=sandbox,
-                        eager=twin is None and profile == offered[0],
+                        eager=eager and twin is None and profile == offered[0],
                     )
                 )
                 for profile in possible

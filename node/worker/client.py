@@ -41,6 +41,8 @@ class OutOfMemoryError(WorkerError):
 class Product:
     blobs: dict[str, Digest]
     numbers: dict[str, int | float]
+    reply: bytes | None = None
+    """To a live call's `message`."""
 
 
 class Worker:
@@ -75,13 +77,18 @@ class Worker:
                 await self.stop()
 
     async def call(
-        self, call: Call, store: BlobStore, inputs: Iterable[Digest], seconds: float
+        self,
+        call: Call,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
     ) -> Product:
         """Raises `TaskError` if the inputs are at fault, and `WorkerError` if they may not be."""
         async with self._lock:
             await self._start()
             with _own_fault("hand the worker a blob"):
-                await blocking(self._folder.lay_out, store, inputs)
+                await self._folder.prepare(store, inputs, message)
             line = await self._converse(call.encode() + b"\n", seconds)
             try:
                 answer = Answer.decode(line)
@@ -98,6 +105,8 @@ class Worker:
             if not answer.files:
                 return Product({}, answer.numbers)
             with _own_fault("store the worker's output"):
+                if message is not None:
+                    return Product({}, answer.numbers, await self._folder.reply())
                 return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
     async def spawn(self) -> None:
