@@ -23,9 +23,7 @@ PROBE = Task(units=1, inputs=(), parameters={})
 
 _MAX_HEADER_BYTES = 1 << 20
 
-Stop = Literal[
-    "fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call", "start"
-]
+Stop = Literal["fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call"]
 _REASONS: dict[Stop, str] = {
     "fuel": "ran out of fuel",
     "time": "ran out of time",
@@ -36,7 +34,6 @@ _REASONS: dict[Stop, str] = {
     "access": "reached outside its memory",
     "arithmetic": "divided by zero or overflowed an integer",
     "call": "called a function that is not there",
-    "start": "could not be started",
 }
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
@@ -91,7 +88,7 @@ def pack_inputs(inputs: Sequence[bytes]) -> bytes:
 
 
 def unpack_inputs(blob: bytes, units: int) -> list[bytes]:
-    header, body = _unframed(blob, _Inputs)
+    header, body = unframed(blob, _Inputs)
     if len(header.sizes) != units:
         raise TaskError(f"the task has {len(header.sizes)} inputs and pays for {units}")
     return _cut(body, header.sizes)
@@ -112,12 +109,12 @@ def pack_outcomes(outcomes: Sequence[Outcome]) -> bytes:
 
 
 def count_outcomes(blob: bytes) -> int:
-    return len(_unframed(blob, _Outcomes)[0].endings)
+    return len(unframed(blob, _Outcomes)[0].endings)
 
 
 def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
     """Raises `TaskError` if no honest run of so many inputs could have given `blob`."""
-    header, body = _unframed(blob, _Outcomes)
+    header, body = unframed(blob, _Outcomes)
     if len(header.endings) != units:
         raise TaskError(f"the output answers {len(header.endings)} inputs, not {units}")
     if any(ending.stdout > work.output for ending in header.endings):
@@ -136,9 +133,9 @@ def framed(header: Record, parts: Iterable[bytes] = ()) -> bytes:
     return b"".join((len(encoded).to_bytes(LENGTH_BYTES, "big"), encoded, *parts))
 
 
-def _unframed(blob: bytes, model: type[R]) -> tuple[R, memoryview]:
+def unframed(blob: bytes, model: type[R], most: int = _MAX_HEADER_BYTES) -> tuple[R, memoryview]:
     end = LENGTH_BYTES + int.from_bytes(blob[:LENGTH_BYTES], "big")
-    if end > min(len(blob), _MAX_HEADER_BYTES):
+    if end > min(len(blob), most):
         raise TaskError("the blob does not start with a header")
     try:
         return model.decode(blob[LENGTH_BYTES:end]), memoryview(blob)[end:]

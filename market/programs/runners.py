@@ -44,7 +44,7 @@ class _Batch(ABC, Generic[W]):
         if len(task.inputs) != 1:
             raise TaskError("a task of a batch job reads one group of inputs")
         group = unpack_inputs(self._read(task.inputs[0]), task.units)
-        return pack_outcomes(self._run_all(group)), b""
+        return pack_outcomes(self.run_all(group)), b""
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         """How many inputs it answers. Sizes say nothing, since they are the program's affair."""
@@ -62,17 +62,17 @@ class _Batch(ABC, Generic[W]):
         return unpack_outcomes(output, self.work, count_outcomes(output))
 
     def _probe(self) -> Outcome:
-        return self._run_all([b""])[0]
+        return self.run_all([b""])[0]
 
     @abstractmethod
-    def _run_all(self, group: Sequence[bytes]) -> list[Outcome]: ...
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]: ...
 
 
 class WasmRunner(_Batch[WasmWork]):
     def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
         super().__init__(WasmWork.read(work), read_blob)
 
-    def _run_all(self, group: Sequence[bytes]) -> list[Outcome]:
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
         return [self._program.run(stdin) for stdin in group]
 
     @cached_property
@@ -89,5 +89,5 @@ class ContainerRunner(_Batch[ContainerWork]):
     def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
         super().__init__(ContainerWork.read(work), read_blob)
 
-    def _run_all(self, group: Sequence[bytes]) -> list[Outcome]:
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
         raise TaskError("the lease's class is not one that runs containers")

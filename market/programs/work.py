@@ -19,6 +19,8 @@ MAX_FUEL = 10**14
 MAX_SECONDS = 6 * 3600
 MAX_PROCESSES = 1024
 LEAST_CONTAINER_MEMORY = 16 << 20
+START_SECONDS = 10
+"""The longest that an engine may take to start a container."""
 STDERR_BYTES = 4096
 """How much of the end of a program's stderr is kept."""
 
@@ -34,7 +36,6 @@ _OPERATIONS_A_FUEL = 5
 _FUEL_TO_START = 2 * 10**6
 _SLOWEST_FUEL_A_SECOND = 2 * 10**8
 _SECONDS_TO_START = 1
-_SLOWEST_START_SECONDS = 10
 _RUNNER_BYTES = 256 << 20
 _COPIES = 3
 
@@ -127,7 +128,7 @@ class ContainerWork(_Work):
 
     @property
     def longest_seconds(self) -> float:
-        return self.seconds + _SLOWEST_START_SECONDS
+        return self.seconds + START_SECONDS
 
 
 Work = WasmWork | ContainerWork

@@ -43,7 +43,7 @@ async def open_container_worker(
     engine = Engine(settings, folder)
     try:
         machine = await blocking(engine.check)
-        await blocking(engine.sweep)
+        await blocking(engine.sweep, earlier=True)
     except EngineError as error:
         raise InputError(
             f"Containers cannot run here: {error}. Mend that, or remove [containers] from the "

@@ -6,22 +6,21 @@ import secrets
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from blake3 import blake3
 
 from market.errors import TaskError
-from market.programs.work import ContainerWork
+from market.programs.work import START_SECONDS, ContainerWork
 from market.text import printable
 from node.containers.settings import Containers
 
-_LABEL = "tensorbid.worker"
 _NOBODY = "65534:65534"
 _OPEN_FILES = 1024
 _PROCESSES_OF_NOBODY = 4096
 """The kernel counts them over all containers. `--pids-limit` is the limit on one."""
-_SPARE_SECONDS = 10
 _SECONDS = 60
 _IMAGE_SECONDS = 900
 _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -39,7 +38,8 @@ class Engine:
     def __init__(self, settings: Containers, folder: Path) -> None:
         self._settings = settings
         self._is_podman = settings.engine == "podman"
-        self._label = f"{_LABEL}={blake3(os.fsencode(folder.absolute())).hexdigest(16)}"
+        owner = blake3(os.fsencode(folder.absolute())).hexdigest(16)
+        self._labels = f"tensorbid.owner={owner}", f"tensorbid.run={secrets.token_hex(16)}"
 
     def check(self) -> str:
         """Its machine. An engine that cannot enforce a limit would only warn, and run without."""
@@ -58,38 +58,31 @@ class Engine:
             raise EngineError(f"the engine has no cgroup controller for {' or '.join(missing)}")
         return str(_MACHINES.get(machine, machine))
 
-    def sweep(self) -> None:
-        self.remove(
-            *self._ask("ps", "--all", "--quiet", "--filter", f"label={self._label}").split()
-        )
-        for image in set(
-            self._ask("images", "--quiet", "--filter", f"label={self._label}").split()
-        ):
+    def sweep(self, *, earlier: bool = False) -> None:
+        """Remove what this has made, or all that was ever made for its folder."""
+        chosen = f"--filter=label={self._labels[not earlier]}"
+        self.remove(*self._ask("ps", "--all", "--quiet", chosen).split())
+        for image in set(self._ask("images", "--quiet", chosen).split()):
             self.forget(image)
 
     def load(self, tar: IO[bytes]) -> str:
         """Make an image, with no name, of a root file system."""
-        made = self._ask("import", "--change", f"LABEL {self._label}", "-", stdin=tar, slow=True)
-        return made.split()[-1]
+        labels = (f"--change=LABEL {label}" for label in self._labels)
+        return self._ask("import", *labels, "-", stdin=tar, slow=True).split()[-1]
 
-    def pull(self, name: str) -> bool:
-        """False if it was here already. The operator's logins are not a stranger's to use."""
+    def pull(self, name: str) -> dict[str, Any]:
+        """What the image says of itself. The operator's logins are not a stranger's to use."""
         if not self._settings.allows(name):
             raise TaskError("the image's registry is not in this node's containers.registries")
-        try:
-            self._ask("image", "inspect", name)
-        except EngineError:
-            with tempfile.TemporaryDirectory() as empty:
-                (logins := Path(empty, "config.json")).write_text('{"auths": {}}')
-                if self._is_podman:
-                    self._ask("pull", "--quiet", "--authfile", str(logins), name, slow=True)
-                else:
-                    self._ask("--config", empty, "pull", "--quiet", name, slow=True)
-            return True
-        return False
-
-    def describe(self, image: str) -> dict[str, Any]:
-        return dict(json.loads(self._ask("image", "inspect", image))[0])
+        with suppress(EngineError):
+            return self._inspect("image", name)
+        with tempfile.TemporaryDirectory() as empty:
+            (logins := Path(empty, "config.json")).write_text('{"auths": {}}')
+            if self._is_podman:
+                self._ask("pull", "--quiet", "--authfile", str(logins), name, slow=True)
+            else:
+                self._ask("--config", empty, "pull", "--quiet", name, slow=True)
+        return self._inspect("image", name)
 
     def forget(self, image: str) -> None:
         self._ask("rmi", image)
@@ -98,7 +91,8 @@ class Engine:
         """A new container's name, and the command that runs it."""
         name = f"tensorbid-{secrets.token_hex(8)}"
         options = [
-            *("--interactive", f"--name={name}", f"--label={self._label}", "--pull=never"),
+            *("--interactive", f"--name={name}", "--pull=never"),
+            *(f"--label={label}" for label in self._labels),
             *("--network=none", "--hostname=task", "--log-driver=none", "--no-healthcheck"),
             *("--read-only", f"--tmpfs=/tmp:rw,nosuid,nodev,mode=1777,size={work.memory}"),
             *(f"--user={_NOBODY}", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
@@ -119,7 +113,7 @@ class Engine:
         return name, [self._settings.engine, "run", *options, "--", image, *work.command[1:]]
 
     def state(self, name: str) -> dict[str, Any]:
-        return dict(json.loads(self._ask("container", "inspect", name))[0]["State"])
+        return dict(self._inspect("container", name)["State"])
 
     def remove(self, *names: str) -> None:
         if names:
@@ -132,8 +126,11 @@ class Engine:
             return [f"--env={name}=" for each in _PROXIES for name in (each, each.lower())]
         return (
             *("--http-proxy=false", "--no-hosts", "--read-only-tmpfs=false", "--systemd=false"),
-            *("--image-volume=ignore", f"--timeout={work.seconds + _SPARE_SECONDS}"),
+            *("--image-volume=ignore", f"--timeout={work.seconds + 2 * START_SECONDS}"),
         )
+
+    def _inspect(self, thing: str, name: str) -> dict[str, Any]:
+        return dict(json.loads(self._ask(thing, "inspect", name))[0])
 
     def _ask(self, *words: str, stdin: IO[bytes] | None = None, slow: bool = False) -> str:
         engine = self._settings.engine

@@ -20,7 +20,7 @@ def _check_source(text: str) -> str:
 
 class Containers(Section):
     engine: Literal["podman", "docker"]
-    runtime: Annotated[str, Field(pattern=r"^[\w/][\w./-]{0,255}$")] | None = None
+    runtime: Annotated[str, Field(max_length=255, pattern=r"^[A-Za-z0-9_./-]+$")] | None = None
     """In place of the engine's own choice, such as "runc" or gVisor's "runsc"."""
     registries: Annotated[
         tuple[Annotated[str, AfterValidator(_check_source)], ...], Field(max_length=64)

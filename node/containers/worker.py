@@ -1,0 +1,119 @@
+"""The worker that drives an engine: `python -m node.containers.worker LAUNCH SETTINGS`.
+
+It leaves a janitor behind, which removes its containers and images however it ends.
+"""
+
+import os
+import queue
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from market.errors import TaskError
+from market.programs.kinds import CONTAINER
+from market.programs.work import START_SECONDS, memory_needed
+from market.record import Digest
+from market.task import Task
+from node.containers.engine import Engine, EngineError
+from node.containers.runner import EngineRunner, Images
+from node.containers.settings import Containers
+from node.worker.calls import Call, Ready
+from node.worker.dispatch import Dispatcher
+from node.worker.launch import Launch
+
+_SWEEP_SECONDS = 0.25
+
+
+class _Dispatcher(Dispatcher):
+    """The kernel cannot limit this process, since the containers would inherit that."""
+
+    def __init__(self, folder: Path, memory: int, images: Images) -> None:
+        super().__init__(folder, "cpu")
+        self._inputs = folder / "in"
+        self._memory = memory
+        self._images = images
+
+    def _build(self, kind: str, work: Digest) -> EngineRunner:
+        if kind != CONTAINER:
+            raise TaskError(f"the lease's class is not one that runs {kind} tasks")
+        return _BoundedRunner(self, work)
+
+    def _read(self, blob: Digest) -> bytes:
+        with suppress(FileNotFoundError):
+            if (self._inputs / blob).stat().st_size > self._memory // 2:
+                raise MemoryError
+        return super()._read(blob)
+
+
+class _BoundedRunner(EngineRunner):
+    def __init__(self, dispatcher: _Dispatcher, work: Digest) -> None:
+        super().__init__(dispatcher._read(work), dispatcher._read, dispatcher._images)
+        self._memory = dispatcher._memory
+
+    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+        if memory_needed(self.work, task.units, 0) > self._memory:
+            raise MemoryError
+        return super().run(task, state)
+
+
+def _leave_janitor(engine: Engine) -> None:
+    """The worker leads a process group, which the engine's clients are in as well."""
+    group, (ended, held) = os.getpid(), os.pipe()
+    if os.fork():
+        os.close(ended)
+        return
+    os.setsid()
+    for stream in (held, sys.stdin.fileno(), sys.stdout.fileno()):
+        os.close(stream)
+    os.read(ended, 1)
+    # A client that outlives the worker may yet create its container.
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        is_last = not _has_members(group) or time.monotonic() > deadline
+        with suppress(EngineError):
+            engine.sweep()
+        if is_last:
+            os._exit(0)
+        time.sleep(_SWEEP_SECONDS)
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _listen(lines: queue.SimpleQueue[bytes]) -> None:
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    os._exit(0)
+
+
+def _give_up(error: Exception) -> NoReturn:
+    print(error, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def main() -> None:
+    launch = Launch.decode(sys.argv[1].encode())
+    assert launch.memory is not None
+    engine = Engine(Containers.model_validate_json(sys.argv[2]), Path(launch.folder))
+    _leave_janitor(engine)
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    dispatcher = _Dispatcher(Path(launch.folder), launch.memory, Images(engine))
+    print(Ready(arithmetic=CONTAINER, speed=0).model_dump_json(), flush=True)
+    try:
+        while True:
+            print(dispatcher.answer(Call.decode(lines.get())).model_dump_json(), flush=True)
+    except (EngineError, OSError) as error:
+        _give_up(error)
+
+
+if __name__ == "__main__":
+    main()
