@@ -23,6 +23,7 @@ from market.settings import (
     load_settings,
     validate_settings,
 )
+from node.containers.settings import Containers
 from node.home import Home
 from node.net.places import LOOPBACK as LOOPBACK
 from node.net.places import TCP_ADDRESS
@@ -132,6 +133,8 @@ class NodeConfig(SettingsFile):
     mining_script: str | None = None
     limits: Limits = Limits()
     claim: Claiming = Claiming()
+    containers: Containers | None = None
+    """With this table, a miner runs container jobs and a verifier replays them."""
 
     @property
     def working_hours(self) -> Hours:

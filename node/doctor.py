@@ -239,7 +239,12 @@ async def _try_devices(
 ) -> tuple[dict[str, Ready], list[str]]:
     sandbox = config.sandbox and sandbox_trouble() is None
     async with open_workers(
-        folder, sandbox=sandbox, devices=devices, memory=memory, classes=config.classes
+        folder,
+        sandbox=sandbox,
+        devices=devices,
+        memory=memory,
+        classes=config.classes,
+        containers=config.containers,
     ) as workers:
         readies = {slot.device: await slot.ready() for slot in workers.slots}
         return readies, list(await workers.classes())

@@ -111,6 +111,7 @@ class _Service:
                 devices=devices,
                 memory=memory,
                 classes=config.classes,
+                containers=config.containers,
             ) as workers,
             open_party(
                 connection, workers, config.listen, cache=cache, presence=files.presence

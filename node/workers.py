@@ -12,6 +12,9 @@ from market.errors import InputError
 from market.record import Digest
 from market.spec import Spec
 from node.config import LEAST_WORKER_MEMORY, NodeConfig
+from node.containers.client import ContainerWorker, open_container_worker
+from node.containers.settings import Containers
+from node.kinds import offered_kinds, program_workers
 from node.worker.calls import Ready
 from node.worker.client import Worker, WorkerError, open_worker
 from node.worker.profiles import Profile, portable_arithmetic
@@ -31,12 +34,16 @@ class Slot:
         workers: dict[Profile, Worker],
         offered: Sequence[Profile],
         twin: "Slot | None",
+        containers: ContainerWorker | None = None,
     ) -> None:
         """A `twin` on the same device answers for this slot, which need not start to be known."""
         self.device = device
         self.leases = 0
         self.workers = workers
         self.first = workers[offered[0]]
+        self.programs = program_workers(self.first, containers)
+        """The workers for batch jobs, by class."""
+        self.kinds = offered_kinds(containers)
         self._offered = offered
         self._twin = twin or self
         for worker in workers.values():
@@ -54,7 +61,7 @@ class Slot:
         return {await self._name(profile): self.workers[profile] for profile in self._offered}
 
     async def find(self, wanted: Digest) -> Worker | None:
-        return _of_class(await self.classes(), wanted)
+        return _of_class(await self.classes() | self.programs, wanted)
 
     @contextmanager
     def bound(self) -> Iterator[None]:
@@ -76,6 +83,7 @@ class Workers:
         self.slots = slots
         self.first = slots[0].first
         """Also does whatever gives the same answer in any class, such as merging."""
+        self.kinds = slots[0].kinds
         everyone = (worker for slot in slots for worker in slot.workers.values())
         self.other = next((each for each in everyone if each is not self.first), None)
 
@@ -88,7 +96,7 @@ class Workers:
         return dict(sorted(found.items(), key=lambda each: each[0] == portable_arithmetic()))
 
     async def of_class(self, wanted: Digest, slots: Sequence[Slot] | None = None) -> Worker:
-        classes = await self.classes(slots)
+        classes = await self.classes(slots) | (slots or self.slots)[0].programs
         if (worker := _of_class(classes, wanted)) is None:
             raise WorkerError(f"the lease's arithmetic is not this node's ({'; '.join(classes)})")
         return worker
@@ -104,7 +112,7 @@ class Workers:
     async def rest(self, seconds: float) -> None:
         """Let go of the processes that have had nothing to do for `seconds`."""
         for slot in self.slots:
-            for worker in slot.workers.values():
+            for worker in (*slot.workers.values(), *slot.programs.values()):
                 if not slot.leases:
                     await worker.rest(seconds)
 
@@ -156,6 +164,7 @@ async def open_workers(
     devices: Sequence[str] = ("cpu",),
     memory: int | None = None,
     classes: Sequence[Profile] = _PROFILES,
+    containers: Containers | None = None,
 ) -> AsyncIterator[Workers]:
     """A slot for each of `devices`, which may repeat. `memory` is for each."""
     slots: list[Slot] = []
@@ -180,7 +189,10 @@ async def open_workers(
                 )
                 for profile in possible
             }
-            slots.append(Slot(device, workers, offered, twin))
+            engine = containers and await stack.enter_async_context(
+                open_container_worker(folder / f"containers-{number}", containers, memory)
+            )
+            slots.append(Slot(device, workers, offered, twin, engine))
         if not slots:
             raise InputError('The portable class needs x86-64 with AVX2. Add "native" to classes.')
         yield Workers(slots)

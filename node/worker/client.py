@@ -109,17 +109,23 @@ class Worker:
                     return Product({}, answer.numbers, await self._folder.reply())
                 return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
-    async def spawn(self) -> None:
-        """Let the process load in the background."""
+    def command(self) -> tuple[list[str], dict[str, str]]:
+        """With its environment."""
         # Variables such as MKL_CBWR change the bits, and others hold the operator's secrets.
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
+        variables = passed | environment(self._launch.profile)
+        return [*COMMAND, self._launch.encode().decode()], variables
+
+    async def spawn(self) -> None:
+        """Let the process load in the background."""
+        command, variables = self.command()
         with _own_fault("start the worker"), self._folder.create() as log:
             self._process = await trio.lowlevel.open_process(
-                [*COMMAND, self._launch.encode().decode()],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=passed | environment(self._launch.profile),
+                env=variables,
                 # Ctrl-C is for the node, which may still need its worker to wind down.
                 start_new_session=True,
             )
