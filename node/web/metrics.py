@@ -48,7 +48,8 @@ async def serve_metrics(
 
     place = HttpAddress.parse(address)
     # Prometheus asks another machine by whatever name it knows it by.
-    await serve_http(app, place, () if place.is_loopback else (ANY_NAME,), task_status)
+    names = () if place.is_loopback else (ANY_NAME,)
+    await serve_http(app, place, names, task_status=task_status)
 
 
 class _Scrape:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 from ipaddress import ip_address
 from typing import Any, cast
@@ -17,13 +17,15 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from market.errors import TensorbidError
 from node.web.address import HttpAddress
 
 log = logging.getLogger(__name__)
+
+Refuse = Callable[[int, str], Response]
 
 ANY_NAME = "*"
 MAX_CONNECTIONS = 128
@@ -54,13 +56,14 @@ async def serve_http(
     app: ASGIApp,
     address: HttpAddress,
     names: Collection[str] = (),
+    refuse: Refuse = error_response,
     task_status: Any = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Until cancelled. Starts with its address, since port 0 picks a free one.
 
     A request must name the server by an IP address, as localhost, or by one of `names`.
     """
-    guarded, connections = _Guard(app, names), trio.CapacityLimiter(MAX_CONNECTIONS)
+    guarded, connections = _Guard(app, names, refuse), trio.CapacityLimiter(MAX_CONNECTIONS)
 
     async def converse(stream: trio.SocketStream) -> None:
         if connections.available_tokens:
@@ -112,17 +115,48 @@ class _Conversation:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._requests += 1
         self._patience.deadline = math.inf
+        turn = _Turn(receive, send)
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, turn.receive, turn.send)
         finally:
             self._requests -= 1
             if not self._requests:
                 self._patience.deadline = trio.current_time() + _IDLE_SECONDS
+        await turn.finish()
+
+
+class _Turn:
+    """Ends an answer only once the request is read. Hypercorn would else wait for ever on a body
+    that was refused unread, and a client that is still sending would lose the answer."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._is_read = False
+        self._owes_end = False
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._is_read = not message.get("more_body")
+        return message
+
+    async def send(self, message: Message) -> None:
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if is_last and not self._is_read:
+            self._owes_end, message = True, {**message, "more_body": True}
+        await self._send(message)
+
+    async def finish(self) -> None:
+        if self._owes_end:
+            while not self._is_read:
+                await self.receive()
+            await self._send({"type": "http.response.body"})
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, names: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, names: Collection[str], refuse: Refuse) -> None:
         self._app = app
+        self._refuse = refuse
         self._names = {"localhost", *(name.lower() for name in names)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -137,9 +171,7 @@ class _Guard:
             await self._app(scope, receive, send_guarded)
         else:
             advice = "This server does not answer to that name. Use its IP address, or localhost."
-            await error_response(HTTPStatus.MISDIRECTED_REQUEST, advice)(
-                scope, receive, send_guarded
-            )
+            await self._refuse(HTTPStatus.MISDIRECTED_REQUEST, advice)(scope, receive, send_guarded)
 
     def _answers_to(self, host: str) -> bool:
         """A stranger's page can point its own DNS name at this machine, but never an IP address."""

@@ -72,6 +72,14 @@ async def test_bad_requests_leave_the_server_running(place, monkeypatch):
     assert (await ask(place))[0] == 200
 
 
+async def test_a_body_that_is_refused_unread_does_not_hold_its_connection(place):
+    head = b"POST / HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+    body = b"1\r\na\r\n" * 50 + b"0\r\n\r\n"
+    after = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    with trio.fail_after(30):
+        assert "tensorbid_" in await exchange(place, head + body + after)
+
+
 async def test_connections_past_the_limit_are_closed(place):
     idle = [await trio.open_tcp_stream(place.host, place.port) for _ in range(MAX_CONNECTIONS + 1)]
     with trio.fail_after(4), suppress(trio.BrokenResourceError):
