@@ -78,7 +78,7 @@ class Compression(Record):
 class Merge(Record):
     """The Nesterov step that a checkpoint takes along the mean of a round's updates.
 
-    Its momentum rises from zero between two steps. Any earlier, it strands a model on a plateau.
+    Its momentum rises from zero between two steps.
     """
 
     momentum: Annotated[float, Field(ge=0, le=0.99)]

@@ -1,7 +1,7 @@
 """How a job's steps are cut into rounds."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Annotated, overload
 
 from pydantic import Field
@@ -11,7 +11,7 @@ from market.record import Record
 MAX_STEPS = 10_000_000
 MAX_ROUND_STEPS = 10_000
 SETTLING_SHARE = 0.3
-MOST_SETTLING_STEPS = 600
+_MOST_SETTLING_STEPS = 600
 """Shards drift apart fastest at the start of a job: in this share of it, up to these steps."""
 
 _OPERATIONS_A_PARAMETER = 60_000
@@ -23,6 +23,9 @@ _MOST_GROWTH = 16
 _LONGEST_ROUND = 256
 _COARSENESS = 1.2
 """Lengths grow by this factor or not at all, which keeps a job's phases few."""
+_RAMP_START, _RAMP_STOP = (5, 50, 200), (10, 150, 800)
+"""The length of round that each waits for, and its earliest and latest step."""
+_LEAST_RAMP = 100
 
 
 class Phase(Record):
@@ -33,7 +36,7 @@ class Phase(Record):
 
 
 def settling_steps(steps: int) -> float:
-    return min(SETTLING_SHARE * steps, MOST_SETTLING_STEPS)
+    return min(SETTLING_SHARE * steps, _MOST_SETTLING_STEPS)
 
 
 def first_round_steps(steps: int, parameters: int, effort: int) -> int:
@@ -61,6 +64,23 @@ def growing_phases(steps: int, first: int) -> tuple[Phase, ...]:
         length = wanted if wanted >= min(_COARSENESS * length, longest) else length
     early = (Phase(rounds=len(list(run)), steps=size) for size, run in groupby(lengths))
     return (*early, *even_phases(steps - done, longest))
+
+
+def momentum_ramp(phases: Sequence[Phase]) -> range:
+    """The steps over which a merge's momentum rises.
+
+    A long round damps its own oscillations, so momentum only speeds it along. Over rounds of a few
+    steps it acts as a higher learning rate, which strands a young transformer on a plateau.
+    """
+
+    def reached(length: int, earliest: int, latest: int) -> int:
+        shorter = list(takewhile(lambda phase: phase.steps < length, phases))
+        if len(shorter) == len(phases):
+            return latest
+        return min(max(sum(phase.rounds * phase.steps for phase in shorter), earliest), latest)
+
+    start = reached(*_RAMP_START)
+    return range(start, max(reached(*_RAMP_STOP), start + _LEAST_RAMP))
 
 
 class Rounds(Sequence[range]):

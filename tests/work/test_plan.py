@@ -9,7 +9,7 @@ from market.errors import PeerError
 from market.task import Recipe, Task
 from market.work.batches import Chunk, Stream, permutation
 from market.work.plan import Training, merge_step
-from market.work.rounds import Rounds, even_phases, first_round_steps, growing_phases
+from market.work.rounds import Rounds, even_phases, first_round_steps, growing_phases, momentum_ramp
 
 
 def stream_of(sizes, batch_size, key="0"):
@@ -111,3 +111,16 @@ def test_work_outside_its_bounds_is_refused(job, change, message):
 def test_heavy_imports_are_avoided(module, unwanted):
     code = f"import sys, market.work.{module}; sys.exit({unwanted!r} in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("phases", "ramp"),
+    [
+        (growing_phases(2000, 32), range(50, 150)),
+        (growing_phases(1000, 4), range(152, 373)),
+        (growing_phases(100_000, 4), range(200, 741)),
+        (even_phases(5000, 2), range(200, 800)),
+    ],
+)
+def test_momentum_waits_for_rounds_that_are_long_enough(phases, ramp):
+    assert momentum_ramp(phases) == ramp

@@ -27,19 +27,12 @@ from market.work.prepare.models.layers import AsImage
 from market.work.prepare.objective import Objective
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
-from market.work.rounds import (
-    MOST_SETTLING_STEPS,
-    Phase,
-    even_phases,
-    first_round_steps,
-    growing_phases,
-)
+from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, momentum_ramp
 
 BITS = 2
 EXACT_UP_TO = 2048
 EXACT_STATE_UP_TO = 1 << 16
 MOST_MOMENTUM = 0.65
-PLAIN_STEPS = 200
 MOST_UNPOOLED_SHARDS = 6
 """Up to here, the other shards' updates together are smaller than their mean."""
 _FORWARD_SHARE = 0.5
@@ -93,6 +86,7 @@ def _write_training(
     layout = _layout(objective, captured)
     check_fidelity(objective, captured, layout, batch)
     steps = train.count_steps(dataset.rows)
+    phases = _phases(train, steps, layout, captured.graph)
     training = Training(
         graph=write(captured.graph.encode()),
         frozen=_write_frozen(objective, captured, layout, write),
@@ -103,11 +97,11 @@ def _write_training(
         accumulate=train.accumulate,
         augmentation=_augmentation(dataset, train),
         seed=train.seed,
-        phases=_phases(train, steps, layout, captured.graph),
+        phases=phases,
         optimizer=Optimizer.of(train, model.default_lr),
         schedule=Schedule.of(train, steps),
         compression=_compression(layout, train),
-        merge=_merge(train.shards),
+        merge=_merge(train.shards, phases),
     )
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
 
@@ -120,13 +114,14 @@ def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tu
     return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
 
 
-def _merge(shards: int) -> Merge:
+def _merge(shards: int, phases: tuple[Phase, ...]) -> Merge:
     """More shards average more noise away, so the checkpoint can move further."""
     momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
+    ramp = momentum_ramp(phases)
     return Merge(
         momentum=momentum,
-        rises_from=PLAIN_STEPS,
-        rises_for=MOST_SETTLING_STEPS,
+        rises_from=ramp.start,
+        rises_for=len(ramp),
         is_pooled=shards > MOST_UNPOOLED_SHARDS,
     )
 
