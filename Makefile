@@ -29,7 +29,8 @@ test:
 		test-market test-cheats test-training test-parts test-readme lint
 
 test-tools:
-	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium
+	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium \
+		podman runc clang-14 lld-14 wasi-libc libclang-rt-14-dev-wasm32
 
 test-market: .venv/.dev test-tools
 	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(CHEATS) $(README))

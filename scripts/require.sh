@@ -16,6 +16,8 @@ has() {
     qemu-user) command -v qemu-x86_64 ;;
     iproute2) command -v ip && command -v tc ;;
     nftables) command -v nft ;;
+    wasi-libc) test -d /usr/include/wasm32-wasi ;;
+    libclang-rt-14-dev-wasm32) ls /usr/lib/llvm-14/lib/clang/*/lib/wasi/*builtins-wasm32.a ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1
 }
