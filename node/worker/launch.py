@@ -1,7 +1,42 @@
 """How a worker process is to run. The node passes this on the worker's command line."""
 
+from typing import Literal
+
 from market.record import Record
+from market.rigs import Pace, Split
+from node.worker.calls import Ready
 from node.worker.profiles import Profile
+
+RANKS_USED = "ranks"
+"""Among the numbers of an answer, if a rig's ranks shared its task."""
+
+
+class Seat(Record):
+    """A worker's place in a rig."""
+
+    rank: int
+    ranks: int
+    neighbours: int
+    """The ranks that compute on this host's CPU."""
+    address: str
+    """Of the first rank's host."""
+    backend: Literal["gloo", "nccl"]
+    min_gain: float
+
+
+class Introductions(Record):
+    """What ranks tell each other through the node before they connect. Values are hexadecimal."""
+
+    entries: dict[str, str]
+
+
+class Formed(Ready):
+    """A rig's first rank says this in place of `Ready`, whose `speed` is its own."""
+
+    pace: Pace
+
+    def gains(self, split: Split, least: float) -> bool:
+        return self.pace.speed_on(split) >= least * self.speed
 
 
 class Launch(Record):
@@ -11,6 +46,7 @@ class Launch(Record):
     sandbox: bool
     memory: int | None
     """In bytes. It also bounds what a call writes, which was all in memory first."""
+    seat: Seat | None = None
 
     @property
     def uses_cuda(self) -> bool:
