@@ -132,11 +132,20 @@ class Progress(Answer):
     """What only the job's poster knows."""
 
     name: str
+    kind: str
     state: JobState
     error: str | None
     rounds: int
+    """0 unless it is a training job."""
     rounds_done: int
+    inputs: int
+    """0 unless it is a batch job."""
+    inputs_done: int
+    inputs_failed: int
+    """Among those that are done."""
+    tasks: int
     train_seconds: float
+    """From the first assignment to the latest result, in a job of any kind."""
     curve: list[Score]
     """Held-out scores. A long curve is thinned evenly, and keeps its ends."""
 
@@ -168,11 +177,11 @@ class Lease(Answer):
     opened: Time
     state: LeaseState
     units: int
-    """The most steps that it may run."""
+    """The most units of work that it may do. In training, a unit is a step."""
     sound_units: int
     """Once it is closed, how many of them the committee stands behind."""
     price: Amount
-    """Of one step, in base units."""
+    """Of one unit, in base units."""
     bond: Amount
     paid: Amount
     fees: Amount

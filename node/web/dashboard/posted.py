@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Posted:
     name: str
+    kind: str
     created: int
     terms: Terms
     rounds: int
+    inputs: int
     progress: Progress
 
 
@@ -66,8 +68,15 @@ class PostedJobs:
         record = folder.record()
         if record.network.domain != self._domain:
             return None
-        progress = folder.current_progress()
-        return Posted(record.name, record.created, record.terms, record.rounds, progress)
+        return Posted(
+            name=record.name,
+            kind=record.spec.kind,
+            created=record.created,
+            terms=record.terms,
+            rounds=record.rounds,
+            inputs=record.inputs,
+            progress=folder.current_progress(),
+        )
 
 
 def _may_change_unseen(posted: Posted | None) -> bool:

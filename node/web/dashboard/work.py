@@ -177,10 +177,15 @@ def _progress(posted: Posted, points: int) -> answers.Progress:
         curve = tuple(curve[index * (len(curve) - 1) // (points - 1)] for index in range(points))
     return answers.Progress(
         name=posted.name,
+        kind=posted.kind,
         state=progress.state,
         error=progress.error,
         rounds=posted.rounds,
         rounds_done=progress.rounds_done,
+        inputs=posted.inputs,
+        inputs_done=progress.inputs_done,
+        inputs_failed=progress.inputs_failed,
+        tasks=sum(counts.tasks for counts in progress.leases.values()),
         train_seconds=progress.train_seconds,
         curve=[answers.Score(round=s.round, step=s.step, metrics=s.metrics) for s in curve],
     )

@@ -2,7 +2,7 @@
 
 import { sparkline } from "./charts.js";
 import { html } from "./dom.js";
-import { count, figure, sum } from "./format.js";
+import { count, counted, figure, sum } from "./format.js";
 import { accountLink, amount, badge, code, jobLink, quiet, table, unknown, when } from "./parts.js";
 
 const JOB_STATES = {
@@ -46,11 +46,23 @@ export function jobState({ progress, escrow }) {
   return escrow === "open" ? badge("Open", "busy") : badge("Closed");
 }
 
-export const roundsBar = (progress) =>
-  html("progress", { max: progress.rounds || 1, value: progress.rounds_done, "aria-label": "Rounds done" });
+// How far a job has come. A model's stages work for as long as they are called, so they have no end.
+export function advance({ rounds, rounds_done, inputs, inputs_done, inputs_failed, tasks }) {
+  if (!rounds && !inputs) return { noun: "Tasks", figures: count(tasks), phrase: counted(tasks, "task") };
+  const [noun, done, total] = rounds ? ["Rounds", rounds_done, rounds] : ["Inputs", inputs_done, inputs];
+  return {
+    noun,
+    figures: `${count(done)} of ${count(total)}`,
+    phrase: `${count(done)} of ${counted(total, rounds ? "round" : "input")}`,
+    bar: html("progress", { max: total, value: done, "aria-label": `${noun} done` }),
+    failures: inputs_failed > 0 && html("strong", { class: "bad" }, `${count(inputs_failed)} failed`),
+  };
+}
 
-const rounds = (progress) => html("span", { class: "beside" },
-  roundsBar(progress), `${count(progress.rounds_done)} of ${count(progress.rounds)}`);
+function advanceCell(progress) {
+  const { bar, phrase, failures } = advance(progress);
+  return html("span", { class: "beside" }, bar, phrase, failures);
+}
 
 function loss(progress) {
   const curve = progress?.curve.filter((score) => "loss" in score.metrics) ?? [];
@@ -64,8 +76,8 @@ export function jobsTable(jobs, ifEmpty) {
     text("Job", (job) => jobLink(job.id, job.progress?.name)),
     text("State", jobState),
     !anyPosted && text("Poster", (job) => accountLink(job.poster)),
-    anyPosted && text("Rounds", (job) => (job.progress ? rounds(job.progress) : unknown())),
-    anyPosted && text("Loss", (job) => loss(job.progress)),
+    anyPosted && text("Progress", (job) => (job.progress ? advanceCell(job.progress) : unknown())),
+    jobs.some((job) => job.progress?.rounds) && text("Loss", (job) => loss(job.progress)),
     number("Shards", (job) => count(job.shards)),
     money("Spent", (job) => sum([job.paid, job.fees])),
     money("Budget", (job) => job.budget),
@@ -116,7 +128,7 @@ export function leasesTable(leases, within, ifEmpty) {
     text("State", (lease) => badge(...LEASE_STATES[lease.state])),
     !within && ofJob,
     text("Tasks replayed", replayed),
-    number("Steps accepted", (lease) => (lease.state === "open" ? unknown() : count(lease.sound_units))),
+    number("Units accepted", (lease) => (lease.state === "open" ? unknown() : count(lease.sound_units))),
     money("Paid", (lease) => lease.paid),
     money("Bond", (lease) => lease.bond),
     number("Hired", (lease) => when(lease.opened)),

@@ -10,7 +10,7 @@ import {
   pair, quiet, sentence, tile, tiles, unknown, when,
 } from "./parts.js";
 import {
-  jobState, jobsTable, leasesTable, minersTable, paymentsTable, roundsBar, slashesTable,
+  advance, jobState, jobsTable, leasesTable, minersTable, paymentsTable, slashesTable,
 } from "./tables.js";
 
 const SCOPES = { all: "All", open: "Open", posted: "Posted here" };
@@ -21,10 +21,11 @@ function curve(progress, metric) {
   return curveChart(progress.curve, metric, ["open", "running"].includes(progress.state));
 }
 
-// The job that this home is running, or else the last that it posted.
+// The training job that this home is running, or else the last that it posted.
 async function featuredJob() {
   const { items } = await ask("jobs", { scope: "posted", limit: 5 });
-  const found = items.find((each) => each.progress.state === "running") ?? items[0];
+  const trained = items.filter((each) => each.progress.rounds);
+  const found = trained.find((each) => each.progress.state === "running") ?? trained[0];
   if (!found) return null;
   const job = await ask(`jobs/${found.id}`);
   return card(["Loss of ", jobLink(job.id, job.progress.name)], jobState(job), curve(job.progress, "loss"));
@@ -57,7 +58,7 @@ export async function jobs(_network, { options }) {
   const page = await ask("jobs", { scope, cursor: options.page });
   const which = { all: "job yet", open: "open job", posted: "job from this machine" }[scope];
   return ["Jobs", [
-    heading("Jobs", "Only a job's poster knows its name and its loss, so only jobs posted here show them."),
+    heading("Jobs", "Only a job's poster knows its name and its progress, so only jobs posted here show them."),
     card("Newest first", choices("Which jobs", "scope", scope, SCOPES, { page: null }),
       jobsTable(page.items, noJobs(which)), pager("page", page)),
   ]];
@@ -71,12 +72,18 @@ function curves(progress) {
     curve(progress, metric))));
 }
 
+function advanceTile(progress) {
+  const { noun, figures, bar, failures } = advance(progress);
+  return tile(noun, figures, bar && [bar, failures]);
+}
+
 function jobFacts(found) {
   const money = hasMoney() && found.escrow !== "unseen";
   return facts(
     ["Poster", accountLink(found.poster)],
     ["Opened", when(found.opened)],
     found.escrow !== "closed" && ["Deadline", when(found.deadline)],
+    found.progress && ["Kind", found.progress.kind],
     ["Shards", count(found.shards)],
     money && ["Paid to miners", amount(found.paid)],
     money && ["Verifiers' fees", amount(found.fees)],
@@ -97,13 +104,14 @@ export async function job(_network, { name, options }) {
     heading(html("bdi", null, title), html("span", { class: "hex whole" }, found.id), jobState(found)),
     progress?.error && html("p", { class: "notice bad" }, sentence(progress.error)),
     tiles(
-      progress && tile("Rounds", `${count(progress.rounds_done)} of ${count(progress.rounds)}`,
-        roundsBar(progress)),
-      progress && tile("Training time", duration(progress.train_seconds), `on ${counted(found.shards, "shard")}`),
+      progress && advanceTile(progress),
+      progress && tile(progress.rounds ? "Training time" : "Running time", duration(progress.train_seconds),
+        `on ${counted(found.shards, "shard")}`),
       hasMoney() && tile("Spent", amount(sum([found.paid, found.fees])), "as settled on the chain"),
       hasMoney() && tile("Budget", amount(found.budget), "the most that it can cost")),
-    progress ? curves(progress) : card("Held-out loss", null,
-      empty("This job was posted elsewhere. Its name and its curve stay with its poster.")),
+    progress?.rounds > 0 && curves(progress),
+    !progress && card("Progress", null,
+      empty("This job was posted elsewhere. Its name and its progress stay with its poster.")),
     card("Leases", null, leasesTable(leases.items, "job", "No miner has been hired."), pager("leases", leases)),
     card("Details", null, jobFacts(found)),
     payments && card("Payments", null, paymentsTable(payments.items, "job"), pager("payments", payments)),
