@@ -146,8 +146,7 @@ class App:
 
 async def _in_thread(limiter: trio.CapacityLimiter, function: Callable[..., T], *args: Any) -> T:
     """A thread that waits for a miner must not hold up closing. It keeps its place till it ends."""
-    options: dict[str, Any] = {"limiter": limiter, "abandon_on_cancel": True}
-    return await trio.to_thread.run_sync(function, *args, **options)
+    return await trio.to_thread.run_sync(function, *args, limiter=limiter, abandon_on_cancel=True)  # type: ignore[call-arg]
 
 
 @contextmanager
