@@ -64,6 +64,8 @@ def main() -> None:
 
 
 def _fail(error: Exception) -> NoReturn:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
     message = str(error)
     if isinstance(error, OSError) and error.filename:
         message = f"Cannot use {error.filename}: {error.strerror}. Check the path and its rights."
