@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from market.listings import Resource
     from market.network import Tariff
 
-_HEADINGS = ("miner", "device", "memory", "speed", "price of 10^12 operations", "reputation")
+_HEADINGS = (
+    "miner",
+    "device",
+    "memory",
+    "speed",
+    "runs",
+    "price of 10^12 operations",
+    "reputation",
+)
 
 
 def resources(as_json: Json = False) -> None:
@@ -55,6 +63,7 @@ def _as_row(tariff: "Tariff", resource: "Resource") -> tuple[str, ...]:
         ", ".join(listing.devices),
         f"{listing.memory / 2**30:,.1f} GiB",
         f"{listing.speed / 1e9:,.0f} GFLOP/s",
+        ", ".join(listing.kinds),
         tariff.show(listing.rate),
         f"{resource.finished:,} finished, {resource.slashed:,} slashed",
     )

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -19,6 +19,10 @@ def up(
         int | None,
         typer.Option(min=0, max=16, help="More miners, that underbid and fake their work."),
     ] = None,
+    containers: Annotated[
+        Literal["podman", "docker"] | None,
+        typer.Option(help="Have every node run container jobs, with this engine."),
+    ] = None,
     block_time: Annotated[
         float | None, typer.Option(help="Seconds between blocks.", show_default="mine at once")
     ] = None,
@@ -31,12 +35,17 @@ def up(
     """Start a chain, the contracts and nodes in the background, or resume them."""
     from node.testnet.genesis import Pace, Size
 
-    given = {"miners": miners, "verifiers": verifiers, "cheaters": cheaters}
-    counts = {name: count for name, count in given.items() if count is not None}
+    given = {
+        "miners": miners,
+        "verifiers": verifiers,
+        "cheaters": cheaters,
+        "containers": containers,
+    }
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     is_paced = (block_time, confirmations) != (None, None)
     pace = Pace(block_time or 0, confirmations or 0) if is_paced else None
     testnet = _testnet()
-    testnet.up(Size(**counts) if counts else None, pace=pace)
+    testnet.up(Size(**chosen) if chosen else None, pace=pace)
     _describe(testnet, as_json)
 
 

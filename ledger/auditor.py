@@ -9,9 +9,11 @@ from eth_account.signers.local import LocalAccount
 
 from ledger.books import Books
 from ledger.keys import derive_secret
+from market.arithmetic import INEXACT
 from market.errors import PeerError, TaskError
 from market.lease import Delivery, Order, Worklog, units_of
 from market.messages import Result, Verdict, Voucher
+from market.programs.kinds import CONTAINER
 from market.record import Digest
 from market.sampling import Sampler
 from market.signing import Signed, sign
@@ -230,8 +232,31 @@ class InexactAuditor(Auditor):
         return None
 
     async def _check(self, number: int, *, trusts_state: bool) -> None:
+        if not await self._holds(number):
+            self._withhold_from(await self._first_to_fail(number))
+
+    async def _holds(self, number: int) -> bool:
         delivery = self.log.deliveries[number]
         await self._bench.open_state(delivery.order.assignment.message.state)
         replayed = await self._replay_one(delivery)
-        if replayed is None or not await self._bench.is_near(delivery, replayed):
-            self._withhold_from(number)
+        return replayed is not None and await self._bench.is_near(delivery, replayed)
+
+    async def _first_to_fail(self, failed: int) -> int:
+        return failed
+
+
+class ContainerAuditor(InexactAuditor):
+    """Nothing makes a container repeat itself. It carries no state, so this one can look back."""
+
+    async def _first_to_fail(self, failed: int) -> int:
+        for number in range(failed):
+            if not await self._holds(number):
+                return number
+        return failed
+
+
+def choose_auditor(log: Worklog) -> type[Auditor]:
+    """By the job's kind first, so that no bid can put a container's miner at risk."""
+    if log.spec.kind == CONTAINER:
+        return ContainerAuditor
+    return InexactAuditor if log.lease.bid.arithmetic == INEXACT else Auditor

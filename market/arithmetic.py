@@ -8,7 +8,9 @@ blunt to slash by.
 from collections.abc import Collection, Sequence
 
 from market.blobs import digest_of
+from market.programs.kinds import PROGRAM_KINDS
 from market.record import Digest
+from market.spec import Spec
 
 INEXACT = "0x" + "ff" * 32
 """Stands in a bid for the arithmetic."""
@@ -21,6 +23,15 @@ _MARGIN = 2
 def class_digest(name: str) -> Digest:
     """How a bid names a class."""
     return digest_of(name.encode())
+
+
+def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -> list[str]:
+    """Those of a node's classes in which it can run the job. A batch kind's begin with its name."""
+    if spec.lacking(kinds):
+        return []
+    if spec.kind in PROGRAM_KINDS:
+        return [name for name in classes if name.startswith(spec.kind)]
+    return [name for name in classes if not name.startswith(PROGRAM_KINDS)]
 
 
 def choose_class(

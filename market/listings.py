@@ -8,11 +8,12 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from market.arithmetic import choose_class
+from market.arithmetic import choose_class, usable_classes
 from market.auction import Reputation, class_speed, pick_winners
 from market.errors import PeerError
-from market.messages import ClassNames, Listing
+from market.messages import ClassNames, Kinds, Listing
 from market.pricing import unit_price
+from market.programs.kinds import CONTAINER, REGISTRY
 from market.record import Record
 from market.signing import Domain, Signed, Uint64, Uint128
 from market.spec import Spec
@@ -35,6 +36,7 @@ class Catalogue(Record):
     """One verifier's answer."""
 
     classes: ClassNames
+    kinds: Kinds = ("training",)
     resources: Annotated[tuple[Resource, ...], Field(max_length=MAX_LISTINGS)]
 
 
@@ -62,6 +64,8 @@ class Supply:
     """One for each miner, cheapest first. Those with no stake come last, since keys are free."""
     classes: tuple[Sequence[str], ...]
     """Those of each verifier that answered."""
+    kinds: tuple[Sequence[str], ...]
+    """Likewise."""
 
     @classmethod
     def of(cls, catalogues: Sequence[Catalogue], domain: Domain, now: float) -> Self:
@@ -75,22 +79,29 @@ class Supply:
         miners = sorted(
             latest, key=lambda m: (not latest[m].stake, latest[m].listing.message.rate, m)
         )
-        return cls(tuple(latest[m] for m in miners), tuple(each.classes for each in catalogues))
+        classes = tuple(each.classes for each in catalogues)
+        return cls(tuple(latest[m] for m in miners), classes, tuple(c.kinds for c in catalogues))
 
     def unfit(self, spec: Spec) -> set[str]:
-        """The miners whose hardware, as they list it, is not what the job requires."""
+        """The miners whose hardware or kinds, as they list them, are not what the job requires."""
         listings = (resource.listing.message for resource in self.resources)
         return {
             each.miner
             for each in listings
-            if not any(spec.fits(device, each.memory) for device in each.devices)
+            if spec.lacking(each.kinds)
+            or not any(spec.fits(device, each.memory) for device in each.devices)
         }
 
     def lack(self, spec: Spec) -> str | None:
-        """What to tell a poster whose job's hardware no miner that it admits has."""
-        miners = {each.listing.message.miner for each in self.resources}
-        admitted = set(filter(spec.admits, miners))
-        if not admitted or admitted - self.unfit(spec):
+        """What to tell a poster whose job no miner that it admits could run, or nobody replay."""
+        listings = [each.listing.message for each in self.resources]
+        admitted = [each for each in listings if spec.admits(each.miner)]
+        if admitted and (missing := min((spec.lacking(e.kinds) for e in admitted), key=len)):
+            return f"No miner online {_remedy(missing[0])}"
+        unable = [missing for missing in map(spec.lacking, self.kinds) if missing]
+        if unable and 2 * len(unable) >= len(self.kinds):
+            return f"No majority of the verifiers {_remedy(unable[0][0])}"
+        if not admitted or {each.miner for each in admitted} - self.unfit(spec):
             return None
         keys = {"miners.device": spec.device, "miners.memory": spec.memory}
         return (
@@ -101,18 +112,33 @@ class Supply:
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
         """The miners that could take the job, whatever their price."""
         found, unfit = [], self.unfit(spec)
+        theirs = [
+            usable_classes(spec, *each) for each in zip(self.kinds, self.classes, strict=True)
+        ]
         for resource in self.resources:
             listing = resource.listing.message
-            chosen = choose_class(listing.classes, self.classes, min(threshold, len(self.classes)))
-            can_run = spec.kind in listing.kinds and (chosen is not None or spec.accepts_inexact)
+            own = usable_classes(spec, listing.kinds, listing.classes)
+            chosen = choose_class(own, theirs, min(threshold, len(theirs)))
+            can_run = chosen is not None or spec.accepts_inexact
             is_wanted = spec.admits(listing.miner) and listing.miner not in unfit
             if can_run and is_wanted and resource.stake >= bond:
-                is_fastest = chosen is None or chosen == listing.classes[0]
+                is_fastest = chosen is None or chosen == own[0]
                 price = unit_price(listing.rate, spec)
                 speed = class_speed(listing.speed, is_fastest)
                 reputation = Reputation(resource.finished, resource.slashed)
                 found.append(Prospect(listing.miner, price, speed, reputation))
         return found
+
+
+def _remedy(need: str) -> str:
+    if need == REGISTRY:
+        return "pulls images. Give the job an image archive in place of the image's name."
+    if need == CONTAINER:
+        return (
+            "runs containers, which takes a [containers] table in a node's config. For a testnet, "
+            "use `tensorbid testnet up --containers podman`."
+        )
+    return f"has {need}, which the job needs. `tensorbid resources` lists what miners have."
 
 
 def likely_crew(prospects: Iterable[Prospect], shards: int, max_price: int) -> list[Prospect]:

@@ -25,7 +25,7 @@ class PeerSizes:
 
     def is_unusual(self, units: int, sizes: Sequence[float]) -> bool:
         """Against every lease's latest output, with more room where their lengths differ."""
-        if not self._latest:
+        if not self._latest or not sizes:
             return False
         lengths, known = zip(*self._latest.values(), strict=True)
         # Squared, since a job's short last task also has its lowest learning rates.

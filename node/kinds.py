@@ -1,11 +1,16 @@
 """What a node advertises: the kinds of task that it runs, and what else jobs may need of it."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from market.programs.kinds import CONTAINER, REGISTRY, WASM, program_class
 from node.containers.client import ContainerWorker
 from node.worker.calls import KINDS
 from node.worker.client import Worker
+
+if TYPE_CHECKING:
+    from node.workers import Slot, Workers
 
 _LIBRARIES = ("transformers",)
 
@@ -16,6 +21,11 @@ def program_workers(own: Worker, containers: ContainerWorker | None) -> dict[str
         return {program_class(WASM): own}
     containers.take_turns_with(own)
     return {program_class(WASM): own, program_class(CONTAINER): containers}
+
+
+async def offered_classes(workers: "Workers", slots: Sequence["Slot"] = ()) -> tuple[str, ...]:
+    """torch's, fastest first, and then those of batch jobs."""
+    return (*await workers.classes(slots), *workers.slots[0].programs)
 
 
 def offered_kinds(containers: ContainerWorker | None) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ _MAX_JSON_BYTES = 4 << 20
 _MAX_LINKS = 40
 _MAX_DEPTH = 128
 _MAX_MEMBERS = 5 * MAX_FILES
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RecursionError, OSError)
 _ZSTD = b"\x28\xb5\x2f\xfd"
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ class _Manifest(BaseModel):
 @dataclass(frozen=True, eq=False)
 class _File:
     data: bytes
-    is_program: bool
+    kind: Literal["file", "program"]
 
 
 _Folder = dict[str, "_Folder | _File | str"]
@@ -108,14 +109,7 @@ def read_archive(path: Path, write_blob: WriteBlob) -> Image:
         listed = list(tree.entries())
     except _FaultError as error:
         raise InputError(f"{path} {error}.") from None
-    except (
-        tarfile.TarError,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        RecursionError,
-        OSError,
-    ) as error:
+    except _DAMAGE as error:
         if reason := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {reason}. Check the path.") from None
         raise InputError(f"{path} is not an image archive, or is cut short. {_ADVICE}.") from None
@@ -203,11 +197,7 @@ class _Tree:
             elif (first := first_names.setdefault(node, path)) != path:
                 yield Entry(path=path, kind="alias", target=first), b""
             else:
-                size = len(node.data)
-                yield (
-                    Entry(path=path, kind="program" if node.is_program else "file", size=size),
-                    node.data,
-                )
+                yield Entry(path=path, kind=node.kind, size=len(node.data)), node.data
 
     def _admit(self, member: tarfile.TarInfo) -> list[str]:
         self._members, self._bytes = self._members + 1, self._bytes + max(0, member.size)
@@ -235,7 +225,7 @@ class _Tree:
                 raise _FaultError(f"links to {member.linkname!r:.80}, which it lacks. {_ADVICE}")
             folder[name] = other
         elif member.isreg() and (file := layer.extractfile(member)):
-            folder[name] = _File(file.read(), bool(member.mode & 0o111))
+            folder[name] = _File(file.read(), "program" if member.mode & 0o111 else "file")
 
     def _folder(self, parts: list[str]) -> _Folder:
         """Made if it is missing. Links are followed, and none leads out of the root."""

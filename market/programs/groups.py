@@ -11,17 +11,17 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
+from market.blobs import CHUNK_BYTES
 from market.errors import PeerError, TaskError
 from market.programs.work import STDERR_BYTES, Work
 from market.record import Digest, Record
 from market.task import Task
 
 MAX_GROUP = 1024
-LENGTH_BYTES = 4
 PROBE = Task(units=1, inputs=(), parameters={})
 """Loads the program and runs it on an empty input, whether or not it then fails."""
 
-_MAX_HEADER_BYTES = 1 << 20
+_LENGTH_BYTES = 4
 
 Stop = Literal["fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call"]
 _REASONS: dict[Stop, str] = {
@@ -112,13 +112,23 @@ def count_outcomes(blob: bytes) -> int:
     return len(unframed(blob, _Outcomes)[0].endings)
 
 
-def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
-    """Raises `TaskError` if no honest run of so many inputs could have given `blob`."""
-    header, body = unframed(blob, _Outcomes)
+def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
+    """Raises `TaskError` if no honest run of so many inputs could have given the blob.
+
+    That has `size` bytes, and `start` is at least its first chunk.
+    """
+    header, body = unframed(start, _Outcomes)
     if len(header.endings) != units:
         raise TaskError(f"the output answers {len(header.endings)} inputs, not {units}")
     if any(ending.stdout > work.output for ending in header.endings):
         raise TaskError("an output is over the job's limit")
+    if sum(each.stdout + each.stderr for each in header.endings) != size - len(start) + len(body):
+        raise TaskError("the output is not as long as its header says")
+
+
+def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
+    validate_outcomes(blob, len(blob), work, units)
+    header, body = unframed(blob, _Outcomes)
     streams = _cut(body, [size for each in header.endings for size in (each.stdout, each.stderr)])
     return [
         Outcome(each.end, stdout, stderr, fuel=each.fuel)
@@ -130,15 +140,15 @@ def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
 
 def framed(header: Record, parts: Iterable[bytes] = ()) -> bytes:
     encoded = header.encode()
-    return b"".join((len(encoded).to_bytes(LENGTH_BYTES, "big"), encoded, *parts))
+    return b"".join((len(encoded).to_bytes(_LENGTH_BYTES, "big"), encoded, *parts))
 
 
-def unframed(blob: bytes, model: type[R], most: int = _MAX_HEADER_BYTES) -> tuple[R, memoryview]:
-    end = LENGTH_BYTES + int.from_bytes(blob[:LENGTH_BYTES], "big")
+def unframed(blob: bytes, model: type[R], most: int = CHUNK_BYTES) -> tuple[R, memoryview]:
+    end = _LENGTH_BYTES + int.from_bytes(blob[:_LENGTH_BYTES], "big")
     if end > min(len(blob), most):
         raise TaskError("the blob does not start with a header")
     try:
-        return model.decode(blob[LENGTH_BYTES:end]), memoryview(blob)[end:]
+        return model.decode(blob[_LENGTH_BYTES:end]), memoryview(blob)[end:]
     except PeerError as error:
         raise TaskError(str(error)) from None
 

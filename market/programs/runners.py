@@ -47,8 +47,9 @@ class _Batch(ABC, Generic[W]):
         return pack_outcomes(self.run_all(group)), b""
 
     def screen(self, output: bytes) -> tuple[float, ...]:
-        """How many inputs it answers. Sizes say nothing, since they are the program's affair."""
-        return (len(self._outcomes(output)),)
+        """No size is unusual, since that is the program's affair."""
+        self._outcomes(output)
+        return ()
 
     def distance(self, output: bytes, reference: bytes) -> float:
         """0 or 1. It leaves out stderr, where programs put times and process ids."""

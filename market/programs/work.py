@@ -9,9 +9,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from market.errors import PeerError, TaskError
+from market.programs.kinds import CONTAINER, REGISTRY, WASM
 from market.record import Digest, Record
 
-MAX_WORK_BYTES = 1 << 20
+MAX_WORK_BYTES = 256 << 10
 MAX_MODULE_BYTES = 32 << 20
 MAX_OUTPUT_BYTES = 1 << 30
 MAX_WASM_MEMORY = 4 << 30
@@ -66,7 +67,7 @@ class _Work(Record):
 
 
 class WasmWork(_Work):
-    kind: ClassVar[str] = "wasm"
+    kind: ClassVar[str] = WASM
     needs: ClassVar[tuple[str, ...]] = ()
 
     module: Digest
@@ -92,7 +93,7 @@ class WasmWork(_Work):
 
 
 class ContainerWork(_Work):
-    kind: ClassVar[str] = "container"
+    kind: ClassVar[str] = CONTAINER
 
     image: Annotated[str, Field(max_length=400, pattern=IMAGE_NAME)] | None = None
     files: Digest | None = None
@@ -116,7 +117,7 @@ class ContainerWork(_Work):
     @property
     def needs(self) -> tuple[str, ...]:
         """For `Spec.needs`."""
-        return (self.machine, "registry") if self.image else (self.machine,)
+        return (self.machine, REGISTRY) if self.image else (self.machine,)
 
     @property
     def inputs(self) -> tuple[Digest, ...]:
@@ -132,6 +133,10 @@ class ContainerWork(_Work):
 
 
 Work = WasmWork | ContainerWork
+
+
+def read_work(kind: str, blob: bytes) -> Work:
+    return WasmWork.read(blob) if kind == WASM else ContainerWork.read(blob)
 
 
 def memory_needed(work: Work, units: int, input_bytes: int) -> int:

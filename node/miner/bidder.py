@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from market.arithmetic import INEXACT, choose_class, class_digest
+from market.arithmetic import INEXACT, choose_class, class_digest, usable_classes
 from market.auction import class_speed
 from market.errors import PeerError, TensorbidError
 from market.load import lease_seconds, loaded_rate
@@ -16,13 +16,13 @@ from market.record import Digest
 from market.signing import sign
 from market.spec import Announcement, Posting
 from market.text import printable
+from node.kinds import offered_classes
 from node.miner.commitments import Commitments
 from node.miner.policy import NotNowError, Policy
 from node.net.host import is_connected
 from node.net.wire import BID, CLASSES, Classes, Done
 from node.party import Party
 from node.waiting import blocking, each
-from node.worker.calls import KINDS
 from node.worker.client import WorkerError
 from node.worker.profiles import portable_arithmetic
 from node.workers import Slot
@@ -115,8 +115,8 @@ class Bidder:
         self._policy.validate_job(terms)
         if terms.threshold < party.network.threshold:
             raise PeerError("its threshold is below the network's")
-        if spec.kind not in KINDS:
-            raise PeerError(f"this node does not run {spec.kind} tasks")
+        if missing := spec.lacking(party.workers.kinds):
+            raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
         if not party.workers.fitting(spec):
             raise PeerError(f"it needs {spec.hardware}")
         if job in self.too_large:
@@ -170,12 +170,17 @@ class Bidder:
         ask = partial(party.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
         live = [m for m in party.committee(terms) if is_connected(party.peers.host, m)]
         answers = await each(partial(ask, member) for member in live)
-        theirs = [answer.names for answer in answers if isinstance(answer, Classes)]
-        if len(theirs) < terms.threshold:
+        members = [answer for answer in answers if isinstance(answer, Classes)]
+        if len(members) < terms.threshold:
             raise PeerError("too few of its verifiers answer")
+        if sum(not spec.lacking(member.kinds) for member in members) < terms.threshold:
+            needs = " and ".join((spec.kind, *spec.needs))
+            raise PeerError(f"too few of its verifiers offer {needs}, so they could not replay it")
+        theirs = [usable_classes(spec, member.kinds, member.names) for member in members]
+        offered = await offered_classes(party.workers, party.workers.fitting(spec))
         own = [
             name
-            for name in await party.workers.classes(party.workers.fitting(spec))
+            for name in usable_classes(spec, party.workers.kinds, offered)
             if (job, class_digest(name)) not in self.unreproduced
             and (spec.device in (None, "cpu") or name != portable_arithmetic())
         ]

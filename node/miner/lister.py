@@ -11,11 +11,11 @@ from market.hours import Hours
 from market.listings import LISTING_SECONDS
 from market.messages import Listing
 from market.signing import sign
+from node.kinds import offered_classes
 from node.net.host import Contact, open_links
 from node.net.wire import LIST
 from node.party import Party
 from node.waiting import Signal, backing_off
-from node.worker.calls import KINDS
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Lister:
             memory=workers.first.memory or psutil.virtual_memory().total,
             speed=(await workers.first.ready()).speed,
             rate=self._rate,
-            kinds=tuple(KINDS),
-            classes=tuple(await workers.classes()),
+            kinds=workers.kinds,
+            classes=await offered_classes(workers),
             expiry=int(time.time() + seconds),
         )

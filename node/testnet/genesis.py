@@ -28,6 +28,8 @@ class Size:
     miners: int = 3
     verifiers: int = 1
     cheaters: int = 0
+    containers: str | None = None
+    """The engine with which every node opts in to container jobs."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,12 @@ def create_network(
 
     files = TestnetFiles(home)
     members, keys, verifiers = [], [], []
+    table = {"engine": size.containers, "registries": ["localhost"]}
+    opted: dict[str, object] = {"containers": table} if size.containers else {}
     for number, port in enumerate(free_ports(size.verifiers), start=1):
         listen = f"/ip4/127.0.0.1/tcp/{port}"
-        member, key = _enrol(files, f"verifier-{number}", {"role": "verifier", "listen": listen})
+        values = {"role": "verifier", "listen": listen, **opted}
+        member, key = _enrol(files, f"verifier-{number}", values)
         verifiers.append(Verifier(address=key.address, peer=node_peer(key, listen)))
         members.append(member)
         keys.append(key)
@@ -62,7 +67,7 @@ def create_network(
     for name in names + [f"cheater-{n + 1}" for n in range(size.cheaters)]:
         wallet = new_key()
         save_key(wallet, files.config(name).with_name("wallet.json"), password=None)
-        member, key = _enrol(files, name, {"wallet": wallet.address})
+        member, key = _enrol(files, name, {"wallet": wallet.address, **opted})
         members.append(member.model_copy(update={"cheats": name not in names}))
         keys.append(key)
 

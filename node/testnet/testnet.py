@@ -194,12 +194,15 @@ class Testnet:
             members = self.files.read().members
             cheaters = sum(member.cheats for member in members)
             verifiers = sum(member.role == "verifier" for member in members)
-            found = Size(len(members) - cheaters - verifiers, verifiers, cheaters)
+            opted = NodeFiles.load(self.files.config(members[0].name)).config.containers
+            engine = opted.engine if opted else None
+            found = Size(len(members) - cheaters - verifiers, verifiers, cheaters, engine)
             if found != size:
+                containers = f"--containers {engine}" if engine else "no --containers"
                 raise InputError(
                     f"This testnet has --miners {found.miners} --verifiers {found.verifiers} "
-                    f"--cheaters {found.cheaters}. Leave the numbers out to resume it, or delete "
-                    "it with `tensorbid testnet down --wipe`."
+                    f"--cheaters {found.cheaters} and {containers}. Leave them out to resume it, "
+                    "or delete it with `tensorbid testnet down --wipe`."
                 )
 
     def _validate_pace(self, pace: Pace | None) -> None:

@@ -8,11 +8,15 @@ from market.arithmetic import LEAST_TOLERANCE, tolerance
 from market.errors import PeerError
 from market.lease import Delivery, Lease, Order
 from market.messages import FRESH_STATE, Result
+from market.programs.groups import validate_outcomes
+from market.programs.kinds import PROGRAM_KINDS
+from market.programs.work import read_work
 from market.record import Digest
 from market.screens import MAX_HARM, trial_chance
 from node.net.host import Contact
 from node.net.wire import Probed
 from node.party import Party
+from node.waiting import blocking
 from node.worker.client import Worker
 from node.workspace import Workspace
 
@@ -36,6 +40,7 @@ class ReplayBench:
         self._lease = lease
         self._needed_state = needed_state
         self._states: deque[Digest] = deque()
+        self._is_batch = workspace.spec.kind in PROGRAM_KINDS
 
     async def worker(self) -> Worker:
         return await self._party.workers.of_class(self._lease.bid.arithmetic)
@@ -47,7 +52,11 @@ class ReplayBench:
         workspace, task = self._workspace, delivery.order.task
         output = delivery.result.message.output
         await workspace.fetch_inputs(self._sources)
-        sizes = await workspace.screen(output)
+        if self._is_batch:
+            await blocking(self._validate_outcomes, output, task.units)
+            return False
+        if not (sizes := await workspace.screen(output)):
+            return False
         is_odd = workspace.peer_sizes.is_unusual(task.units, sizes)
         workspace.peer_sizes.note(self._lease.id, task.units, sizes)
         if is_odd or SystemRandom().random() >= trial_chance(task.units):
@@ -64,7 +73,10 @@ class ReplayBench:
             self._keep(state)
 
     async def replay(self, order: Order) -> Result:
-        output, state = await self._run(await self.worker(), order)
+        workers, arithmetic = self._party.workers, self._lease.bid.arithmetic
+        slot = await workers.choose(arithmetic, workers.slots)
+        with slot.bound():
+            output, state = await self._run(await workers.of_class(arithmetic, [slot]), order)
         assignment = order.assignment.message.digest(self._party.domain)
         return Result(lease=self._lease.id, assignment=assignment, output=output, state=state)
 
@@ -72,10 +84,16 @@ class ReplayBench:
         """Past the least tolerance, calibrate on this very task with a replay in another class."""
         workspace, other = self._workspace, self._party.workers.other
         distance = await workspace.distance(delivery.result.message.output, replayed.output)
-        if distance <= LEAST_TOLERANCE or other is None:
+        if distance <= LEAST_TOLERANCE or other is None or self._is_batch:
             return distance <= LEAST_TOLERANCE
         second, _ = await self._run(other, delivery.order)
         return distance <= tolerance(await workspace.distance(second, replayed.output))
+
+    def _validate_outcomes(self, output: Digest, units: int) -> None:
+        """It reads only a header, so it needs no worker and never waits behind a replay."""
+        spec, store = self._workspace.spec, self._workspace.store
+        work = read_work(spec.kind, store.chunk(spec.work, 0))
+        validate_outcomes(store.chunk(output, 0), store.manifest(output).size, work, units)
 
     @property
     def _sources(self) -> list[Contact]:

@@ -7,6 +7,7 @@ from market.errors import PeerError
 from market.listings import MAX_LISTINGS, Catalogue, Resource, validate_listing
 from market.messages import Listing
 from market.signing import Signed
+from node.kinds import offered_classes
 from node.net.host import Contact, is_connected
 from node.net.wire import BROWSE, LIST, Done
 from node.party import Party
@@ -47,7 +48,8 @@ class Board:
             resources.append(
                 Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
             )
-        return Catalogue(classes=tuple(await party.workers.classes()), resources=tuple(resources))
+        classes = await offered_classes(party.workers)
+        return Catalogue(classes=classes, kinds=party.workers.kinds, resources=tuple(resources))
 
     def _drop_stale(self) -> None:
         """A miner that stops is gone at once, and one that loses power when its listing expires."""

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import trio
 
-from ledger.auditor import Auditor, Conviction, InexactAuditor
-from market.arithmetic import INEXACT
+from ledger.auditor import Auditor, Conviction, choose_auditor
 from market.errors import PeerError, TensorbidError
 from market.lease import Delivery, Worklog
 from market.messages import Result
@@ -31,8 +30,7 @@ class Case:
         self.lease = worklog.lease
         self.spec = worklog.spec
         self.bench = ReplayBench(party, workspace, self.lease, lambda: self.auditor.needed_state)
-        judge = InexactAuditor if self.lease.bid.arithmetic == INEXACT else Auditor
-        self.auditor: Auditor = judge(worklog, party.key, party.books, self.bench)
+        self.auditor: Auditor = choose_auditor(worklog)(worklog, party.key, party.books, self.bench)
         self.is_ending = False
         """The poster or the miner has asked for the lease to end."""
         self.is_sealed = False
@@ -147,4 +145,6 @@ class Case:
             raise PeerError("the lease is another miner's")
         if not self.pays_enough:
             raise PeerError("the job's fee is below the network's")
+        if missing := self.spec.lacking(self.party.workers.kinds):
+            raise PeerError(f"this verifier does not offer {' or '.join(missing)}")
         await self.bench.worker()

@@ -12,6 +12,7 @@ from market.record import Digest
 from market.signing import Signed
 from market.spec import Posting
 from node.config import NodeConfig
+from node.kinds import offered_classes
 from node.net import wire
 from node.net.host import Contact
 from node.party import Party
@@ -106,7 +107,8 @@ class Verifier:
         raise PeerError("this verifier has not been shown the job")
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
-        return wire.Classes(names=tuple(await self._party.workers.classes()))
+        workers = self._party.workers
+        return wire.Classes(names=await offered_classes(workers), kinds=workers.kinds)
 
     async def _acknowledge(self, caller: Contact, request: wire.Introduction) -> wire.Probed:
         case, _ = await self._case(caller, request)
