@@ -97,10 +97,10 @@ class Supply:
         listings = [each.listing.message for each in self.resources]
         admitted = [each for each in listings if spec.admits(each.miner)]
         if admitted and (missing := min((spec.lacking(e.kinds) for e in admitted), key=len)):
-            return f"No miner online {_remedy(missing[0])}"
+            return f"No miner online can take this job, which needs {_explain(missing[0])}"
         unable = [missing for missing in map(spec.lacking, self.kinds) if missing]
         if unable and 2 * len(unable) >= len(self.kinds):
-            return f"No majority of the verifiers {_remedy(unable[0][0])}"
+            return f"Too few verifiers can replay this job, which needs {_explain(unable[0][0])}"
         if not admitted or {each.miner for each in admitted} - self.unfit(spec):
             return None
         keys = {"miners.device": spec.device, "miners.memory": spec.memory}
@@ -112,9 +112,8 @@ class Supply:
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
         """The miners that could take the job, whatever their price."""
         found, unfit = [], self.unfit(spec)
-        theirs = [
-            usable_classes(spec, *each) for each in zip(self.kinds, self.classes, strict=True)
-        ]
+        members = zip(self.kinds, self.classes, strict=True)
+        theirs = [usable_classes(spec, kinds, classes) for kinds, classes in members]
         for resource in self.resources:
             listing = resource.listing.message
             own = usable_classes(spec, listing.kinds, listing.classes)
@@ -130,15 +129,15 @@ class Supply:
         return found
 
 
-def _remedy(need: str) -> str:
+def _explain(need: str) -> str:
     if need == REGISTRY:
-        return "pulls images. Give the job an image archive in place of the image's name."
+        return "a registry. Give the job an image archive in place of the image's name."
     if need == CONTAINER:
         return (
-            "runs containers, which takes a [containers] table in a node's config. For a testnet, "
+            "containers. A node opts in with [containers] in its config. For a testnet, "
             "use `tensorbid testnet up --containers podman`."
         )
-    return f"has {need}, which the job needs. `tensorbid resources` lists what miners have."
+    return f"{need}. `tensorbid resources` lists what miners have."
 
 
 def likely_crew(prospects: Iterable[Prospect], shards: int, max_price: int) -> list[Prospect]:

@@ -17,7 +17,7 @@ from node.net.host import Contact
 from node.net.wire import Probed
 from node.party import Party
 from node.waiting import blocking
-from node.worker.client import Worker
+from node.worker.client import Worker, WorkerError
 from node.workspace import Workspace
 
 _KEPT_STATES = 4
@@ -89,11 +89,18 @@ class ReplayBench:
         second, _ = await self._run(other, delivery.order)
         return distance <= tolerance(await workspace.distance(second, replayed.output))
 
+    def close(self) -> None:
+        while self._states:
+            self._workspace.let_go(self._states.pop())
+
     def _validate_outcomes(self, output: Digest, units: int) -> None:
         """It reads only a header, so it needs no worker and never waits behind a replay."""
         spec, store = self._workspace.spec, self._workspace.store
-        work = read_work(spec.kind, store.chunk(spec.work, 0))
-        validate_outcomes(store.chunk(output, 0), store.manifest(output).size, work, units)
+        try:
+            work = read_work(spec.kind, store.chunk(spec.work, 0))
+            validate_outcomes(store.chunk(output, 0), store.manifest(output).size, work, units)
+        except OSError as error:
+            raise WorkerError(f"cannot read an output: {error.strerror}") from None
 
     @property
     def _sources(self) -> list[Contact]:

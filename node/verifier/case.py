@@ -113,6 +113,7 @@ class Case:
 
     def close(self) -> None:
         self.auditor.stop()
+        self.bench.close()
         self.workspace.peer_sizes.forget(self.lease.id)
         self.signal.notify()
 
