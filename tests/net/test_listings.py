@@ -28,9 +28,9 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 
 @asynccontextmanager
 async def party(key, network=NETWORK):
-    workers = Mock(classes=AsyncMock(return_value={"native": None}))
+    workers = Mock(classes=AsyncMock(return_value={"native": None}), kinds=("training",))
     workers.first = Mock(memory=1 << 30, ready=AsyncMock(return_value=SimpleNamespace(speed=7)))
-    workers.slots = [SimpleNamespace(device=name) for name in ("cuda:1", "cpu", "cpu")]
+    workers.slots = [Mock(device=name, programs={}) for name in ("cuda:1", "cpu", "cpu")]
     async with open_host(bytes(key.key), LOOPBACK) as host:
         made = Mock(key=key, address=key.address, network=network, domain=DOMAIN, workers=workers)
         made.peers, made.watch.signal = Peers(host, key, network), Signal()
