@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from market.blobs import MAX_BLOB_BYTES
 from market.record import Digest, Record
+from market.rigs import MAX_PARTS, Split
 from market.task import MAX_UPCOMING, Recipe, Step, Task
 from market.work.augmentation import Augmentation
 from market.work.batches import MAX_CHUNKS, Chunk, Stream, with_rows
@@ -88,6 +89,14 @@ class Merge(Record):
     """Whether miners get the mean, rounded, in place of every update."""
 
 
+class Parted(Record):
+    """The same model, traced for a part of a batch, so that a rig's ranks can share a step."""
+
+    parts: Annotated[int, Field(ge=2, le=MAX_PARTS)]
+    graph: Digest
+    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
+
+
 class Training(Record):
     version: Version = VERSION
     graph: Digest
@@ -100,6 +109,7 @@ class Training(Record):
     batch_size: Annotated[int, Field(ge=1, le=65_536)]
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
     """The batches in one step."""
+    parted: Parted | None = None
     augmentation: Augmentation | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
@@ -117,7 +127,16 @@ class Training(Record):
             raise ValueError(f"a blob or a batch may have at most {MAX_BLOB_BYTES:,} bytes")
         if self.augmentation and not self.augmentation.fits(self.columns):
             raise ValueError("crop and flip do not fit the rows")
+        if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):
+            raise ValueError("the parts do not make up a step")
         return self
+
+    def in_parts(self) -> Self:
+        """The job as the classes that cut its batches compute it."""
+        assert self.parted is not None
+        parts, graph, frozen = self.parted.parts, self.parted.graph, self.parted.frozen
+        sizes = {"batch_size": self.batch_size // parts, "accumulate": parts}
+        return self.model_copy(update={"graph": graph, "frozen": frozen, "parted": None, **sizes})
 
     @property
     def step_rows(self) -> int:
@@ -138,7 +157,8 @@ class Training(Record):
     @property
     def inputs(self) -> tuple[Digest, ...]:
         """The blobs that every task needs."""
-        return (self.graph, *(each.digest for each in self.frozen))
+        own = (self.graph, *(each.digest for each in self.frozen))
+        return tuple(dict.fromkeys(own + self.in_parts().inputs)) if self.parted else own
 
     @property
     def max_blob_bytes(self) -> int:
@@ -223,6 +243,7 @@ class Prepared(Record):
     private: tuple[Digest, ...]
     """Every blob that scoring and export read. No task reads one, and no peer is served one."""
     effort: int
+    split: Split | None = None
     step_seconds: float
     round_seconds: float
     """What a round computes beyond its steps: compression and the merge."""
