@@ -4,6 +4,9 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from tensorbid import _shadowing  # noqa: F401 - it must run before our other packages load
+
+# isort: split
 from market.errors import InputError, TensorbidError
 
 __version__ = version("tensorbid")

@@ -15,6 +15,7 @@ from market.errors import InputError, TensorbidError
 from market.text import printable
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
+_OUR_PACKAGES = ("cli", "ledger", "market", "node")
 
 
 @contextmanager
@@ -40,6 +41,13 @@ def _place(error: BaseException) -> str:
         if not frame.filename.startswith(_LIBRARIES) and "-packages" not in frame.filename:
             return f" at {frame.filename}, line {frame.lineno}"
     return ""
+
+
+def _advice(folder: Path) -> str:
+    for name in _OUR_PACKAGES:
+        if name in sys.modules and (folder / f"{name}.py").exists():
+            return f"Mend that line. `import {name}` finds Tensorbid's, so rename your {name}.py."
+    return "Mend that line."
 
 
 class UserFiles:
@@ -84,7 +92,7 @@ class UserFiles:
         spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
         spec.has_location = True
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        with user_errors(f"Importing {path.name}", "Mend that line."):
+        with user_errors(f"Importing {path.name}", _advice(path.parent)):
             loader.exec_module(module)
         return module
 
