@@ -6,7 +6,8 @@ from tests.markets import open_market
 
 @pytest.fixture(scope="package")
 def running(tmp_path_factory):
-    with open_market(tmp_path_factory.mktemp("market"), Size(miners=4, cheaters=1)) as market:
+    size = Size(miners=4, cheaters=1, containers="podman")
+    with open_market(tmp_path_factory.mktemp("market"), size) as market:
         yield market
 
 
