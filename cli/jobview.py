@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -9,14 +10,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from cli.output import console, emit_json, note, say, say_fields, table
+from cli.output import console, emit_json, note, say, say_fields, table, warn
 from market.network import Tariff
+from node.poster.batch.layout import FAILURES
 from node.poster.receipt import TOTALS, Receipt
 from node.poster.summary import Summary
 
 ShowJob = Callable[[Tariff, Summary], None]
 _LINES_IN_A_LOG = 10
 _SHOWN_DECIMALS = 6
+_SHOWN_FAILURES = 5
 
 
 @contextmanager
@@ -53,6 +56,10 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
     )
     if summary.miners:
         console().print(_miners(tariff, summary))
+    for failure in summary.failures[:_SHOWN_FAILURES]:
+        warn(str(failure))
+    if summary.failures and summary.state.is_over:
+        warn(f"{Path(summary.out, FAILURES)} lists every input that failed.")
 
 
 def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:

@@ -1,6 +1,8 @@
 """`job.toml`: what a poster asks for."""
 
 import math
+import os
+import shlex
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -9,6 +11,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from market.errors import InputError
 from market.network import Tariff, TypedAddress
+from market.programs.work import (
+    LEAST_CONTAINER_MEMORY,
+    MAX_FUEL,
+    MAX_OUTPUT_BYTES,
+    MAX_PROCESSES,
+    MAX_SECONDS,
+    MAX_WASM_MEMORY,
+    Words,
+    is_image_name,
+)
 from market.record import Digest
 from market.settings import AmountText, RelativePath, Section, SettingsFile, Size, beside_file
 from market.spec import MAX_NAMED_MINERS
@@ -34,6 +46,16 @@ _KEYS_OF_SOME = {
     "gamma": ("schedule", ("step", "exponential")),
     "step_size": ("schedule", ("step",)),
 }
+_KEYS_OF_ONE_PROGRAM = {
+    "arguments": ("wasm", "command"),
+    "fuel": ("wasm", "seconds"),
+    "seed": ("wasm", None),
+    "command": ("image", "arguments"),
+    "seconds": ("image", "fuel"),
+    "processes": ("image", None),
+    "machine": ("image", None),
+}
+"""The key that each needs, and the one that takes its place in the other kind."""
 
 
 def _code_reference(text: str, info: ValidationInfo) -> str:
@@ -56,6 +78,33 @@ def _name_or_folder(text: str, info: ValidationInfo) -> str:
     return str(path) if path.exists() or text.startswith((".", "/", "~")) else text.strip()
 
 
+def _name_or_archive(text: str, info: ValidationInfo) -> str:
+    if is_image_name(text.strip()):
+        return text.strip()
+    path = beside_file(Path(text), info)
+    if not os.path.isfile(path):  # noqa: PTH113  (a name may be too long for a path)
+        raise ValueError(
+            f"{text!r:.100} is neither a file that `podman save` wrote, nor a name with its "
+            'registry and digest, like "example.org/team/tool@sha256:..."'
+        )
+    return str(path)
+
+
+def _as_words(value: object) -> object:
+    """A text is split as a shell would, and nothing in it is expanded."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _not_blank(value: object) -> object:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError('it is empty. Give a pattern, like "pages/*.txt"')
+    return value
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -73,6 +122,9 @@ def _pair(value: object) -> object:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Pattern = Annotated[RelativePath, BeforeValidator(_not_blank)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,127}$")]
+Setting = Annotated[str, BeforeValidator(_as_text), Field(max_length=4096, pattern=r"^[^\x00]*$")]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Decay = Annotated[float, Field(ge=0, le=0.999_999)]
 Epsilon = Annotated[float, Field(ge=1e-16, le=1)]
@@ -193,6 +245,56 @@ class TrainSection(Section):
         return math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
 
 
+class ProgramSection(Section):
+    """All of [task] but its inputs, which Python may pass as objects. Limits are for one input."""
+
+    wasm: RelativePath | None = None
+    image: Annotated[str, Field(min_length=1), AfterValidator(_name_or_archive)] | None = None
+    arguments: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    """A module's."""
+    command: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    """A container's program and its arguments. By default, the image's own."""
+    environment: Annotated[dict[VariableName, Setting], Field(max_length=128)] = {}
+    shards: Annotated[int, Field(ge=1, le=256)] | None = None
+    """By default, one for each miner online that runs such jobs."""
+    fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] | None = None
+    seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] | None = None
+    memory: (
+        Annotated[Size, AfterValidator(_has_unit), Field(lt=2**48), AfterValidator(int)] | None
+    ) = None
+    output: Annotated[Size, Field(ge=1, le=MAX_OUTPUT_BYTES), AfterValidator(int)] | None = None
+    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    machine: Literal["amd64", "arm64"] | None = None
+    """What a named image was built for."""
+
+    @property
+    def name(self) -> str:
+        """For a job that has no other."""
+        return Path(self.wasm or str(self.image).partition("@")[0]).stem
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if (self.wasm is None) == (self.image is None):
+            raise ValueError('give either wasm = "program.wasm" or image = "NAME@sha256:..."')
+        for key, (kind, instead) in _KEYS_OF_ONE_PROGRAM.items():
+            if getattr(self, key) is not None and getattr(self, kind) is None:
+                fix = f"Use {instead}" if instead else "Remove it"
+                raise ValueError(f"{key} is for a job with {kind}. {fix}")
+        if self.command and not self.command[0]:
+            raise ValueError("the command's first word is empty. Name the program")
+        if self.wasm and (self.memory or 0) > MAX_WASM_MEMORY:
+            raise ValueError("a module can have at most 4 GiB. Lower memory")
+        if self.image and (self.memory or math.inf) < LEAST_CONTAINER_MEMORY:
+            raise ValueError("a container needs at least 16 MiB. Raise memory")
+        return self
+
+
+class TaskSection(ProgramSection):
+    inputs: Annotated[tuple[Pattern, ...], BeforeValidator(_as_list), Field(min_length=1)]
+    """Files, folders or patterns."""
+
+
 class AuditSection(Section):
     coverage: Annotated[float, Field(ge=0.001, le=1)] = 0.05
     inexact: bool = False
@@ -240,3 +342,17 @@ class JobSettings(MarketSettings):
 class JobFile(JobSettings):
     model: ModelSection
     data: DataSection
+
+
+class BatchSettings(MarketSettings):
+    task: ProgramSection
+
+    @model_validator(mode="after")
+    def _is_exact(self) -> Self:
+        if self.audit.inexact:
+            raise ValueError("audit.inexact is for training. Remove it")
+        return self
+
+
+class BatchFile(BatchSettings):
+    task: TaskSection

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil
 
+from market.programs.kinds import PROGRAM_KINDS
 from market.spec import FULL_COVERAGE, Spec
 
 RATE_OPERATIONS = 10**12
 """A rate is the price of this many operations."""
 
-_MAX_PRICE_MULTIPLE = 2
+MAX_PRICE_MULTIPLE = 2
 _MAX_BOND_MULTIPLE = 1000
 _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
@@ -18,6 +19,8 @@ _SPARE_UNITS = Fraction(1, 4)
 
 def unit_name(spec: Spec) -> str:
     """What a person calls the thing that a price is for."""
+    if spec.kind in PROGRAM_KINDS:
+        return "run"
     return "step" if spec.kind == "training" else "unit"
 
 
@@ -26,7 +29,7 @@ def unit_price(rate: int, spec: Spec) -> int:
 
 
 def default_max_price(going_rate: int, spec: Spec) -> int:
-    return _MAX_PRICE_MULTIPLE * unit_price(going_rate, spec)
+    return MAX_PRICE_MULTIPLE * unit_price(going_rate, spec)
 
 
 def verifier_fee(going_rate: int, spec: Spec) -> int:

@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from market.amounts import MAX_AMOUNT
-from market.errors import TensorbidError
-from market.jobfile import JobFile, MarketSettings
+from market.errors import InputError, TensorbidError
+from market.jobfile import BatchFile, JobFile, MarketSettings, TaskSection
 from market.record import Digest
-from market.settings import load_settings, validate_settings
+from market.settings import read_settings, validate_settings
 
 ANY_BUDGET = str(MAX_AMOUNT // 10**18)
 """Stands in for a budget while a job is quoted. It limits nothing."""
@@ -21,7 +22,7 @@ S = TypeVar("S", bound=MarketSettings)
 
 @dataclass(frozen=True)
 class Request:
-    job: JobFile
+    job: JobFile | BatchFile
     name: str
     folder: Path
     """The output goes under it, unless the poster says where."""
@@ -32,7 +33,22 @@ class Request:
         path = file / "job.toml" if file.is_dir() else file
         folder = path.absolute().parent
         name = folder.name if path.name == "job.toml" else path.stem
-        return cls(load_settings(path, JobFile), name, folder)
+        values = read_settings(path)
+        job = validate_settings(values, _model_of(values, path), source=str(path), folder=folder)
+        return cls(job, name, folder)
+
+
+def _model_of(values: object, path: Path) -> type[JobFile | BatchFile]:
+    keys = set(values) if isinstance(values, dict) else set()
+    training = sorted(keys & {"model", "data", "train"})
+    if "task" in keys and training:
+        raise InputError(
+            f"{path}: a job with [task] runs a program, so it has no [{training[0]}]. Remove one."
+        )
+    # A table that is misspelled or left out is better explained by the kind that was meant.
+    meant = {"task", *TaskSection.model_fields}
+    is_batch = any(get_close_matches(key.lower(), meant, cutoff=0.8) for key in keys)
+    return BatchFile if is_batch and "model" not in keys and "data" not in keys else JobFile
 
 
 def output_folder(stated: Path | None, parent: Path, job: Digest) -> Path:

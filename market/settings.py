@@ -103,19 +103,23 @@ S = TypeVar("S", bound=Section)
 
 
 def load_settings(path: Path, model: type[S]) -> S:
+    values = read_settings(path)
+    return validate_settings(values, model, source=str(path), folder=path.absolute().parent)
+
+
+def read_settings(path: Path) -> object:
     text = read_text(path, MAX_SETTINGS_BYTES)
     is_json = path.suffix.lower() == ".json"
     try:
         if is_json:
             check_json_depth(text)
-        values = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
     except ValueError as error:
         kind = "JSON" if is_json else "TOML"
         hint = next(hint for pattern, hint in _HINTS if re.search(pattern, text, re.MULTILINE))
         raise InputError(f"{path} is not valid {kind}: {error}. {hint}") from None
-    return validate_settings(values, model, source=str(path), folder=path.absolute().parent)
 
 
 def validate_settings(values: object, model: type[S], *, source: str, folder: Path) -> S:

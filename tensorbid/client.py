@@ -1,34 +1,49 @@
-"""Posts training jobs from Python."""
+"""Posts jobs from Python."""
 
-from collections.abc import Callable
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from ledger.keys import load_key
-from market.jobfile import JobSettings
+from market.errors import InputError
+from market.jobfile import JobSettings, MarketSettings
 from market.network import Tariff
 from market.request import ANY_BUDGET, Request, output_folder, reword, rewording
 from node.config import LOOPBACK, load_network, validate_listen
 from node.connection import Connection
 from node.home import Home
 from node.poster.background import Background
+from node.poster.batch.draft import BatchDraft
+from node.poster.batch.inputs import Input, find_inputs, given_inputs
 from node.poster.draft import draft_job, file_job, open_draft
 from node.poster.driver import Draft
 from node.poster.folder import JobFolder
 from node.poster.training import TrainingDraft
-from tensorbid.job import Job, in_tokens
-from tensorbid.options import FLAG_WORDING, WORDING, Options, Tokens, settings_from
+from tensorbid.job import Job, Outputs, Result, in_tokens
+from tensorbid.options import (
+    FLAG_WORDING,
+    WORDING,
+    MapOptions,
+    Options,
+    Tokens,
+    map_settings_from,
+    settings_from,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.utils.data import Dataset
 
 AnyPath = str | PathLike[str]
+Inputs = AnyPath | Iterable[AnyPath] | Iterable[bytes] | Mapping[str, bytes | str]
+"""Files, folders or patterns; or contents, which are numbered unless they are given by name."""
 Loss = str | Callable[[Any, Any], "Tensor"] | None
 """A name, a function of a batch's output and labels, or None to choose from the model."""
 
@@ -77,7 +92,7 @@ class Client:
         out: AnyPath | None = None,
         name: str | None = None,
         **options: Unpack[Options],
-    ) -> Job:
+    ) -> Job[Result]:
         """Check the job here, and start it. It escrows `budget` tokens without asking.
 
         `module` is left as it is: load the result's `state_dict()` into it. `eval` stays on this
@@ -88,6 +103,28 @@ class Client:
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
             return self._post(job, drafting, name or type(module).__name__, _path(out), Path.cwd())
+
+    def map(
+        self,
+        program: AnyPath,
+        inputs: Inputs,
+        *,
+        budget: Tokens | None = None,
+        out: AnyPath | None = None,
+        name: str | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Job[Outputs]:
+        """Run `program` once on each input. It escrows `budget` tokens without asking.
+
+        `program` is a .wasm file, an image archive or an image's name with its digest. It reads
+        an input on stdin, and its stdout goes to a file of that input's name in `out`, or ./out/ID.
+        """
+        with rewording(WORDING):
+            job, tariff = map_settings_from(os.fspath(program), budget, options), self._tariff()
+            job.pay.escrow(tariff)
+            make = partial(BatchDraft.make, job, _inputs(inputs), tariff)
+            drafting = partial(open_draft, self._home, make)
+            return self._post(job, drafting, name or job.task.name, _path(out), Path.cwd())
 
     def quote(
         self,
@@ -119,18 +156,18 @@ class Client:
                     notes=tuple(reword(note, WORDING) for note in quote.notes()),
                 )
 
-    def submit(self, file: AnyPath, *, out: AnyPath | None = None) -> Job:
+    def submit(self, file: AnyPath, *, out: AnyPath | None = None) -> Job[Any]:
         """Start the job in a job.toml, as `tensorbid job submit --yes --detach` does."""
         request = Request.load(Path(file).expanduser())
-        drafting = partial(draft_job, self._home, request.job)
+        drafting = partial(draft_job, self._home, request.job, self._tariff())
         with rewording(FLAG_WORDING):
             return self._post(request.job, drafting, request.name, _path(out), request.folder)
 
-    def job(self, id: str) -> Job:
+    def job(self, id: str) -> Job[Any]:
         """`id` may be cut short."""
         return Job(JobFolder.find(self._home, id), self._background)
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[Job[Any]]:
         """All that were posted from this home, the oldest first."""
         folders = sorted(JobFolder.all(self._home), key=lambda folder: folder.record().created)
         return [Job(folder, self._background) for folder in folders]
@@ -158,12 +195,12 @@ class Client:
 
     def _post(
         self,
-        job: JobSettings,
+        job: MarketSettings,
         drafting: Callable[[], AbstractContextManager[Draft]],
         name: str,
         out: Path | None,
         parent: Path,
-    ) -> Job:
+    ) -> Job[Any]:
         home, background = self._home, self._background
         background.validate()
         network = load_network(home, rpc_url=background.rpc_url)
@@ -171,8 +208,27 @@ class Client:
         connection = Connection.open(home, network, key, home.poster_data)
         connection.account.validate_balance(job.pay.escrow(network))
         with drafting() as draft:
+            for note in draft.notes:
+                warnings.warn(reword(note, WORDING), stacklevel=3)
             folder = file_job(home, draft, connection, name, partial(output_folder, out, parent))
         return Job(folder, background).resume()
+
+
+def _inputs(inputs: Inputs) -> list[Input]:
+    if isinstance(inputs, Mapping):
+        if all(isinstance(k, str) and isinstance(v, str | bytes) for k, v in inputs.items()):
+            return given_inputs(
+                {k: v.encode() if isinstance(v, str) else v for k, v in inputs.items()}
+            )
+    else:
+        is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
+        items: list[Any] = list(cast(Iterable[Any], inputs)) if is_many else [inputs]
+        if all(isinstance(item, bytes) for item in items):
+            width = len(str(len(items) - 1))
+            return given_inputs({f"{number:0{width}}": item for number, item in enumerate(items)})
+        if all(isinstance(item, str | PathLike) and os.fspath(item) for item in items):
+            return find_inputs([Path(item).expanduser().absolute() for item in items])
+    raise InputError("Give inputs as paths or patterns, as a list of bytes, or as {name: bytes}.")
 
 
 def _path(path: AnyPath | None) -> Path | None:

@@ -2,16 +2,20 @@
 
 import math
 import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from market.amounts import format_amount
 from market.errors import InputError, TensorbidError
 from market.network import Tariff
 from market.request import reword, rewording
 from node.poster.background import Background, last_error
+from node.poster.batch.output import read_failures
+from node.poster.batch.plan import BatchPlan
+from node.poster.folder import Failure as Failure
 from node.poster.folder import JobFolder, JobState
 from node.poster.history import job_summary
 from node.poster.summary import Summary
@@ -26,7 +30,7 @@ _POLL_SECONDS = 0.2
 class JobError(TensorbidError):
     """A job failed, was cancelled or is paused. `job` is its handle."""
 
-    job: "Job"
+    job: "Job[Any]"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Status:
     rounds: int
     metrics: dict[str, float]
     """The latest held-out scores."""
+    inputs_done: int
+    inputs_failed: int
+    """Among those that are done."""
+    inputs: int
     spent: Decimal
     error: str | None
 
@@ -70,7 +78,35 @@ class Result:
         return load(self.model.read_bytes())
 
 
-class Job:
+@dataclass(frozen=True, repr=False, eq=False)
+class Outputs(Mapping[str, bytes]):
+    """Each input's output by its name, in the inputs' order. It reads the files in `folder`."""
+
+    folder: Path
+    failures: dict[str, Failure]
+    """The inputs on which the program failed. They have no output."""
+    costs: Costs
+    _names: dict[str, None]
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._names:
+            raise KeyError(str(self.failures.get(name, name)))
+        return (self.folder / name).read_bytes()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<Outputs: {len(self)} in {str(self.folder)!r}, {len(self.failures)} failed>"
+
+
+R = TypeVar("R", Result, Outputs)
+
+
+class Job(Generic[R]):
     """The job runs in a process of its own, so it carries on whatever becomes of this one."""
 
     def __init__(self, folder: JobFolder, background: Background) -> None:
@@ -93,12 +129,15 @@ class Job:
             rounds_done=summary.rounds_done,
             rounds=summary.rounds,
             metrics=summary.metrics,
+            inputs_done=summary.inputs_done,
+            inputs_failed=summary.inputs_failed,
+            inputs=summary.inputs,
             spent=in_tokens(self._record.network, summary.spent),
             error=summary.error and reword(summary.error, WORDING),
         )
 
-    def wait(self, timeout: float | None = None) -> Result:
-        """Returns once the model is written and the unspent money is back.
+    def wait(self, timeout: float | None = None) -> R:
+        """Returns once the output is written and the unspent money is back.
 
         Raises `JobError` if the job stops short, and `TimeoutError` after `timeout` seconds.
         A timeout or Ctrl-C ends the waiting alone: `cancel` ends the job.
@@ -108,22 +147,24 @@ class Job:
             raise self._stopped_short(status)
         return self.result()
 
-    def result(self) -> Result:
-        """Of a job that is over. One that failed or was cancelled gives its last checkpoint."""
+    def result(self) -> R:
+        """Of a job that is over. One that failed or was cancelled gives what it had done."""
         summary, network = self._summary(), self._record.network
         if not summary.state.is_over:
             raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
-        if summary.model is None:
-            raise self._error("ended before its first round, so it has no model.")
         amounts = (
             *(summary.budget, summary.compensation),
             *(summary.paid, summary.fees, summary.refunded),
         )
         costs = Costs(*(in_tokens(network, amount) for amount in amounts))
-        return Result(Path(summary.model), summary.metrics, costs)
+        if summary.inputs_done:
+            return cast(R, self._outputs(costs))
+        if summary.model is None:
+            raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
+        return cast(R, Result(Path(summary.model), summary.metrics, costs))
 
     def cancel(self, timeout: float | None = None) -> Status:
-        """End the job. Returns once its last checkpoint is written and its money is back."""
+        """End the job. Returns once its output so far is written and its money is back."""
         if self._folder.is_running():
             self._folder.cancel_flag.touch()
             self._wait_until_stopped(timeout)
@@ -135,8 +176,8 @@ class Job:
             raise self._stopped_short(status)
         return status
 
-    def resume(self) -> "Job":
-        """Carry a paused job on from its last round. One that runs or is done is left alone."""
+    def resume(self) -> Self:
+        """Carry a paused job on from where it stopped. One that runs or is done is left alone."""
         state = self._folder.current_progress().state
         if state in (JobState.FAILED, JobState.CANCELLED):
             raise InputError(f"Job {self.id[:10]} is over ({state}). Start a new one.")
@@ -147,12 +188,19 @@ class Job:
         return self
 
     def __repr__(self) -> str:
-        status, symbol = self.status(), self._record.network.symbol
-        scores = "".join(f"{name} {value:.4g}, " for name, value in status.metrics.items())
+        summary, network = self._summary(), self._record.network
+        scores = "".join(f"{name} {value:.4g}, " for name, value in summary.metrics.items())
         return (
-            f"<Job {self.id[:10]} {self.name!r}: {status.state}, round {status.rounds_done}/"
-            f"{status.rounds}, {scores}spent {status.spent:.6g} {symbol}>"
+            f"<Job {self.id[:10]} {self.name!r}: {summary.state}, {summary.count.noun} "
+            f"{summary.count}, {scores}spent {in_tokens(network, summary.spent):.6g} "
+            f"{network.symbol}>"
         )
+
+    def _outputs(self, costs: Costs) -> Outputs:
+        out = Path(self._record.out)
+        names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())
+        failures = {failure.input: failure for failure in read_failures(out)}
+        return Outputs(out, failures, costs, dict.fromkeys(names))
 
     def _summary(self) -> Summary:
         return job_summary(self._background.home, self._folder)
@@ -174,7 +222,7 @@ class Job:
         if status.state == JobState.FAILED:
             return self._error(f"failed. {status.error}")
         if status.state == JobState.CANCELLED:
-            return self._error("was cancelled. result() gives its last checkpoint.")
+            return self._error("was cancelled. result() gives what it had done.")
         reason = last_error(self._folder) or "Its process has stopped."
         return self._error(
             f"is paused. {reason}\nresume() carries on, and cancel() returns the unspent money."

@@ -6,7 +6,14 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from market.errors import InputError
-from market.jobfile import JobSettings, OptimizerName, ScheduleName, TrainSection
+from market.jobfile import (
+    BatchSettings,
+    JobSettings,
+    OptimizerName,
+    ProgramSection,
+    ScheduleName,
+    TrainSection,
+)
 from market.request import job_from
 
 if TYPE_CHECKING:
@@ -16,8 +23,32 @@ Tokens = str | int | Decimal
 """An amount such as "12.5". Never a float, which is not exact."""
 
 
-class Options(TypedDict, total=False):
-    """The keys of [train], then those of [audit], [pay] and [miners]. `JobSettings` checks them."""
+class MarketOptions(TypedDict, total=False):
+    """The keys of [audit], [pay] and [miners] that every kind of job has."""
+
+    coverage: float
+    max_price: Tokens
+    miners: Sequence[str]
+
+
+class MapOptions(MarketOptions, total=False):
+    """The keys of [task]. The limits are for one input."""
+
+    arguments: Sequence[str]
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    shards: int
+    fuel: int
+    seconds: int
+    memory: str | int
+    output: str | int
+    processes: int
+    seed: int
+    machine: Literal["amd64", "arm64"]
+
+
+class Options(MarketOptions, total=False):
+    """The keys of [train], then others that only training has. `JobSettings` checks them."""
 
     shards: int
     steps: int
@@ -44,20 +75,21 @@ class Options(TypedDict, total=False):
     crop: int
     flip: bool
 
-    coverage: float
     inexact: bool
-    max_price: Tokens
-    miners: Sequence[str]
     device: Literal["cpu", "cuda"]
     memory: str | int
 
 
-KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
+_MARKET_KEYS = {
     "coverage": "audit.coverage",
-    "inexact": "audit.inexact",
     "budget": "pay.budget",
     "max_price": "pay.max_price",
     "miners": "miners.only",
+}
+MAP_KEYS = {name: f"task.{name}" for name in ProgramSection.model_fields} | _MARKET_KEYS
+KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
+    **_MARKET_KEYS,
+    "inexact": "audit.inexact",
     "device": "miners.device",
     "memory": "miners.memory",
 }
@@ -68,20 +100,34 @@ FLAG_WORDING = {
 }
 WORDING = {
     **FLAG_WORDING,
-    **{key: name for name, key in KEYS.items()},
+    **{key: name for name, key in [*KEYS.items(), *MAP_KEYS.items()]},
+    "task.inputs": "inputs",
     'loss = "mse" under [model]': 'loss="mse"',
 }
 """What errors say in place of flags and keys."""
 
 
 def settings_from(budget: Tokens | None, options: Mapping[str, object]) -> JobSettings:
-    for name in options.keys() - KEYS.keys():
-        close = difflib.get_close_matches(name, [*KEYS, "eval", "loss", "name", "out"], n=1)
-        fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(KEYS)}."
-        raise InputError(f"There is no option {name!r}. {fix}")
-    given = {**options, "budget": budget}
-    values = {KEYS[name]: _plain(name, value) for name, value in given.items()}
+    values = _by_key({**options, "budget": budget}, KEYS, "eval", "loss")
     return job_from(values, JobSettings, "The arguments")
+
+
+def map_settings_from(
+    program: str, budget: Tokens | None, options: Mapping[str, object]
+) -> BatchSettings:
+    kind = "wasm" if program.lower().endswith((".wasm", ".wat")) else "image"
+    values = _by_key({**options, kind: program, "budget": budget}, MAP_KEYS)
+    return job_from(values, BatchSettings, "The arguments")
+
+
+def _by_key(
+    given: Mapping[str, object], keys: Mapping[str, str], *others: str
+) -> dict[str, object]:
+    for name in given.keys() - keys.keys():
+        close = difflib.get_close_matches(name, [*keys, *others, "name", "out"], n=1)
+        fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(keys)}."
+        raise InputError(f"There is no option {name!r}. {fix}")
+    return {keys[name]: _plain(name, value) for name, value in given.items()}
 
 
 def _plain(name: str, value: object) -> object:

@@ -9,8 +9,7 @@ import tomli_w
 import trio
 
 from ledger.keys import load_key
-from market.jobfile import JobFile
-from market.settings import load_settings
+from market.request import Request
 from node.config import LOOPBACK, NodeFiles
 from node.connection import Connection, connect_node
 from node.home import Home
@@ -24,6 +23,7 @@ from node.testnet.testnet import Testnet
 from node.waiting import Signal
 from node.worker.client import open_worker
 from tests.commands import ROOT, Terminal, processes_under
+from tests.waiting import wait_for
 
 QUICK = TIMING.model_copy(update={"bids": 10, "auction": 0.6})
 SHORT_TASK_SECONDS = 6
@@ -100,7 +100,7 @@ class Market:
         if waits:
             timing = network.timing.model_copy(update={"task": SHORT_TASK_SECONDS})
             poster = replace(poster, network=network.model_copy(update={"timing": timing}))
-        with draft_job(self.home, load_settings(path, JobFile)) as draft:
+        with draft_job(self.home, Request.load(path).job, poster.network) as draft:
             folder = file_job(self.home, draft, poster, "test", lambda _: path.parent / "out")
         for role, script in (("miner", miner), ("verifier", verifier)):
             if script:
@@ -116,7 +116,7 @@ class Market:
         start_member(self.testnet, name)
 
     def run(self, folder, at_round=None, act=None, pause=None, watch=lambda _: None, bidders=()):
-        """`act(summary)` is called once, when the job has reached `at_round`.
+        """`act(summary)` is called once, when the job has done `at_round` rounds or inputs.
 
         The first auction waits for the `bidders`, by name or address, and for the scripted miner
         if it has a script.
@@ -125,7 +125,7 @@ class Market:
 
         def show(summary):
             watch(summary)
-            if acts and summary.rounds_done >= at_round:
+            if acts and summary.count.done >= at_round:
                 acts.pop()(summary)
 
         async def take_together(*arguments):
@@ -174,6 +174,7 @@ def open_market(root, size, timing=QUICK, pace=None):
     finally:
         trio.run(workers.stop)
         testnet.down()
-    assert not processes_under(root)
+    # A node's janitor removes its containers after the node has gone.
+    wait_for(lambda: not processes_under(root))
     for log in testnet.files.root.glob("*.log"):
         assert "Traceback" not in log.read_text(), log.read_text()

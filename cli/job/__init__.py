@@ -2,7 +2,7 @@ import typer
 
 from cli.job import checking, reading, running, starting
 
-app = typer.Typer(name="job", help="Train a model on the market.")
+app = typer.Typer(name="job", help="Train a model, or run a program on many files.")
 app.command()(starting.new)
 app.command()(checking.check)
 app.command()(running.submit)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @takes_job
 def check(request: "Request", as_json: Json = False) -> None:
-    """Validate a job, run a few steps of it here and quote its cost and time, for free."""
+    """Validate a job, run a little of it here and quote its cost and time, for free."""
     from market.network import Tariff
     from node.config import load_network
     from node.home import Home
@@ -20,15 +20,9 @@ def check(request: "Request", as_json: Json = False) -> None:
     home, job = Home.default(), request.job
     tariff = load_network(home) if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
-    with drafted(job) as draft:
-        quote, prepared = draft.quote(tariff), draft.prepared
-        facts = {
-            "examples": prepared.examples,
-            "data_digest": prepared.data_digest,
-            "model_digest": prepared.model_digest,
-            "parameters": prepared.parameters,
-            "steps": draft.training.steps,
-            "rounds": len(draft.training.rounds),
+    with drafted(job, tariff) as draft:
+        quote = draft.quote(tariff)
+        facts = draft.facts | {
             "train_seconds": round(quote.train_seconds, 1),
             "local_seconds": round(quote.local_seconds, 1),
             "miners_online": quote.miners,

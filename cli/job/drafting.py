@@ -15,10 +15,10 @@ from cli.output import note
 from market.errors import InputError
 
 if TYPE_CHECKING:
-    from market.jobfile import JobFile
+    from market.jobfile import BatchFile, JobFile
     from market.network import Tariff
     from market.request import Request
-    from node.poster.training import TrainingDraft
+    from node.poster.driver import Draft
 
 JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
 
@@ -38,12 +38,19 @@ _FLAGS = {
     "--shards": ("train.shards", "N", "Miners working side by side."),
     "--batch-size": ("train.batch_size", "N", "Examples in a step, on each shard."),
     "--lr": ("train.lr", "RATE", "The learning rate."),
+    "--wasm": ("task.wasm", "PATH", "In place of --model, a program to run on each input."),
+    "--image": ("task.image", "IMAGE", "In place of --wasm, an image archive or NAME@sha256:..."),
+    "--command": ("task.command", "WORDS", "What the image runs, in one pair of quotes."),
+    "--inputs": ("task.inputs", "PATTERN", 'A folder, or a pattern in quotes: "pages/*.txt".'),
+    "--fuel": ("task.fuel", "N", "The most instructions for one input of --wasm."),
+    "--seconds": ("task.seconds", "N", "The most seconds for one input of --image."),
     "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
     "--memory": ("miners.memory", "SIZE", "Hire only miners with this much, such as 8GiB."),
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
 _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
+    "task.shards": "--shards",
     "model.factory": "--model",
     "model.huggingface": "--model",
     'loss = "mse" under [model]': "--loss mse",
@@ -75,17 +82,17 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def drafted(job: "JobFile") -> Iterator["TrainingDraft"]:
+def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
     from node.home import Home
     from node.poster.draft import draft_job
 
     note("Checking the job on this machine.")
     # The user's own code may print, and stdout is for the result alone.
-    with redirect_stdout(sys.stderr), draft_job(Home.default(), job) as draft:
+    with redirect_stdout(sys.stderr), draft_job(Home.default(), job, tariff) as draft:
         yield draft
 
 
-def with_quoted_budget(draft: "TrainingDraft", tariff: "Tariff") -> "TrainingDraft":
+def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
     """For a job that states no budget: it escrows the most that it can cost."""
     from market.amounts import format_amount
 
@@ -120,14 +127,22 @@ def _from_file(file: Path, flags: Mapping[str, str]) -> "Request":
 
 
 def _from_flags(flags: Mapping[str, str]) -> "Request":
-    from market.jobfile import JobFile
+    from market.jobfile import BatchFile, JobFile
     from market.request import ANY_BUDGET, Request, job_from
 
+    values: dict[str, Any] = {"pay.budget": ANY_BUDGET}
+    values |= {_FLAGS[flag][0]: text for flag, text in flags.items()}
+    if any(key.startswith("task.") for key in values):
+        values["task.shards"] = values.pop("train.shards", None)
+        for key in (key for key in values if key.startswith(("model.", "data.", "train."))):
+            raise InputError(f"{_WORDING[key]} is for training, not for a program. Remove it.")
+        batch = job_from(values, BatchFile, "The flags")
+        return Request(batch, batch.task.name, Path.cwd())
     if not {"--model", "--data"} <= flags.keys():
         raise InputError(
-            "Give a job.toml, or both --model and --data. `tensorbid job new` writes a job.toml."
+            "Give a job.toml, or both --model and --data, or both --wasm and --inputs. "
+            "`tensorbid job new` writes a job.toml."
         )
-    values = {"pay.budget": ANY_BUDGET} | {_FLAGS[flag][0]: text for flag, text in flags.items()}
     model = values.pop("model.name")
     job = job_from({_model_key(model): model, **values}, JobFile, "The flags")
     return Request(job, job.data.path.stem, Path.cwd())

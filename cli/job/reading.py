@@ -109,15 +109,10 @@ def verify(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A job's output folder.")],
     as_json: Json = False,
 ) -> None:
-    """Check, with no network, that a model follows from its job's signed record."""
+    """Check, with no network, that a job's output follows from its signed record."""
     from dataclasses import asdict
 
-    from node.poster.verify import verify_output
+    from node.poster.verify import verify_any
 
-    found = verify_output(folder)
-    emit(
-        as_json,
-        asdict(found),
-        f"The model follows from {found.rounds} rounds of updates that {len(found.updates)} miners "
-        f"signed for job {found.job[:10]} of {found.poster}.",
-    )
+    found = verify_any(folder)
+    emit(as_json, asdict(found), str(found))

@@ -32,7 +32,7 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", help="Run it in the background.")] = False,
     out: Annotated[
         Path | None,
-        typer.Option(help="Where the model goes.", show_default="out/ID, beside any FILE"),
+        typer.Option(help="Where the output goes.", show_default="out/ID, beside any FILE"),
     ] = None,
     listen: Listen = _LOOPBACK,
     rpc_url: RpcUrl = None,
@@ -40,7 +40,7 @@ def submit(
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Escrow a job's budget, train it on the market and get the model. Ctrl-C cancels it."""
+    """Escrow a job's budget, run it on the market and get its output. Ctrl-C cancels it."""
     from market.request import ANY_BUDGET, output_folder
     from node.config import load_network, validate_listen
     from node.home import Home
@@ -57,7 +57,7 @@ def submit(
     has_budget = job.pay.budget != ANY_BUDGET
     if has_budget:
         connection.account.validate_balance(job.pay.escrow(network))
-    with drafted(job) as draft:
+    with drafted(job, network) as draft:
         if not has_budget:
             draft = with_quoted_budget(draft, network)
             connection.account.validate_balance(draft.job.pay.escrow(network))
@@ -89,7 +89,7 @@ def resume(
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Carry a paused job on from its last round."""
+    """Carry a paused job on from where it stopped."""
     from node.config import validate_listen, with_rpc_url
 
     folder = find_job(job)
@@ -105,7 +105,7 @@ def cancel(
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """End a job, and get its last checkpoint and its unspent money."""
+    """End a job, and get its output so far and its unspent money."""
     from node.config import with_rpc_url
 
     folder = find_job(job)

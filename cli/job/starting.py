@@ -24,6 +24,8 @@ class Template(StrEnum):
     IMAGES = "images"
     TEXT = "text"
     LORA = "lora"
+    WASM = "wasm"
+    CONTAINER = "container"
 
 
 def new(
@@ -46,10 +48,16 @@ def new(
         as_json,
         {"job": str(folder.absolute() / "job.toml"), "files": names},
         f"Wrote {', '.join(names)} in {folder}.\n"
-        f"The sample data is in {sample}. To train on your own, name it in job.toml. Then:\n"
+        f"The sample data is in {sample}. To use your own, name it in job.toml. Then:\n"
+        f"{_building(folder) if template is Template.CONTAINER else ''}"
         f"  tensorbid job check {job}    # a free trial and a quote\n"
         f"  tensorbid job submit {job}",
     )
+
+
+def _building(folder: Path) -> str:
+    context, archive = shlex.quote(str(folder)), shlex.quote(str(folder / "image.tar"))
+    return f"  podman build -t count {context} && podman save -o {archive} count\n"
 
 
 def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
@@ -63,6 +71,8 @@ def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
             return "data.txt", {"data.txt": _prose(200_000)}
         case Template.LORA:
             return "data.txt", {"data.txt": _prose(30_000)}
+        case Template.WASM | Template.CONTAINER:
+            return "pages", _pages()
 
 
 def _digits() -> bytes:
@@ -79,6 +89,12 @@ def _digit_images() -> dict[str, bytes]:
         Image.frombytes("L", (_DIGIT_SIDE, _DIGIT_SIDE), shades).save(file, "PNG")
         images[f"images/{digit}/{number:03}.png"] = file.getvalue()
     return images
+
+
+def _pages() -> dict[str, bytes]:
+    from pydoc_data.topics import topics
+
+    return {f"pages/{name}.txt": text.encode() for name, text in topics.items()}
 
 
 def _prose(characters: int) -> bytes:

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, overload
 
 from market.errors import InputError
-from market.jobfile import JobFile
+from market.jobfile import BatchFile, JobFile
+from market.network import Tariff
 from market.record import Digest
 from node.connection import Connection
 from node.home import Home
+from node.poster.batch.draft import BatchDraft
+from node.poster.batch.inputs import find_inputs
 from node.poster.driver import Draft
 from node.poster.folder import JobFolder, JobRecord
 from node.poster.training import TrainingDraft
@@ -22,8 +25,21 @@ from node.store import BlobStore
 D = TypeVar("D", bound=Draft)
 
 
-def draft_job(home: Home, job: JobFile) -> AbstractContextManager[TrainingDraft]:
-    """Reads the data, builds the model and runs a few steps."""
+@overload
+def draft_job(
+    home: Home, job: JobFile, tariff: Tariff | None = None
+) -> AbstractContextManager[TrainingDraft]: ...
+@overload
+def draft_job(
+    home: Home, job: BatchFile, tariff: Tariff | None = None
+) -> AbstractContextManager[BatchDraft]: ...
+def draft_job(
+    home: Home, job: JobFile | BatchFile, tariff: Tariff | None = None
+) -> AbstractContextManager[Draft]:
+    """Reads the data and runs a little of the job. A batch job asks the network who is online."""
+    if isinstance(job, BatchFile):
+        inputs = find_inputs(job.task.inputs)
+        return open_draft(home, partial(BatchDraft.make, job, inputs, tariff or Tariff()))
     from market.work.prepare import prepare
 
     return open_draft(home, partial(TrainingDraft.make, job, partial(prepare, job)))

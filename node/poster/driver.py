@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Protocol
 
 from market.errors import InputError
 from market.jobfile import MarketSettings
+from market.listings import Supply
 from market.messages import Terms, new_salt
 from market.network import Network, Tariff
 from market.pricing import Costs, default_max_price, verifier_fee
@@ -26,7 +27,7 @@ from node.poster.tracker import Tracker
 from node.store import BlobStore
 from node.workspace import Workspace
 
-_SLOW_MINER = 10
+SLOW_MINER = 10
 """A miner may be this many times slower than the poster's machine."""
 _SLOW_LINK = 1_000_000
 """Bytes a second."""
@@ -34,7 +35,7 @@ _SLOW_LINK = 1_000_000
 
 @dataclass(frozen=True)
 class Outline:
-    """A job's work, in the terms that every kind shares. `Spec` explains the first seven."""
+    """A job's work, in the terms that every kind shares. `Spec` explains most of them."""
 
     kind: str
     work: Digest
@@ -53,6 +54,8 @@ class Outline:
     durations: Durations
     smaller: str
     """How its poster could make the job cheaper, as in "lower train.steps"."""
+    needs: tuple[str, ...] = ()
+    memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,19 @@ class Draft(ABC):
         """The job's `rounds` or its `inputs`, if its progress can be counted."""
         return {}
 
+    @property
+    def facts(self) -> dict[str, object]:
+        """What `job check` reports, beside the quote."""
+        return {}
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the check found that its poster should know before paying."""
+        return ()
+
+    def survey(self, tariff: Tariff) -> Supply | None:
+        return survey_supply(tariff)
+
     def validate_out(self, out: Path) -> None:  # noqa: B027
         """Raises `InputError` if the job's output would overwrite something there."""
 
@@ -87,9 +103,10 @@ class Draft(ABC):
         outline, job = self.outline, self.job
         size = max(self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs))
         largest = max(size, outline.max_blob_bytes)
-        seconds = _SLOW_MINER * outline.longest_task + largest / _SLOW_LINK
+        seconds = SLOW_MINER * outline.longest_task + largest / _SLOW_LINK
         return Spec(
             kind=outline.kind,
+            needs=outline.needs,
             work=outline.work,
             inputs=outline.inputs,
             probe=outline.probe,
@@ -101,15 +118,11 @@ class Draft(ABC):
             accepts_inexact=job.audit.inexact,
             miners=tuple(dict.fromkeys(job.miners.only)),
             device=job.miners.device,
-            memory=job.miners.memory or 0,
+            memory=max(job.miners.memory or 0, outline.memory),
         )
 
     def quote(self, tariff: Tariff) -> Quote:
         """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
-        supply = None
-        # On a private network the only member's key at hand may be locked.
-        with suppress(InputError):
-            supply = survey(tariff) if isinstance(tariff, Network) else None
         return Quote(
             tariff=tariff,
             spec=self.spec(tariff),
@@ -117,7 +130,8 @@ class Draft(ABC):
             rounds=self.outline.tasks,
             durations=self.outline.durations,
             own_speed=self.own_speed(),
-            supply=supply,
+            supply=self.survey(tariff),
+            warnings=self.notes,
         )
 
     def costs(self, tariff: Tariff) -> Costs:
@@ -148,7 +162,7 @@ class Draft(ABC):
 
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         spec, costs = self.spec(network), self.costs(network)
-        slowest = _SLOW_MINER * self.outline.durations.on_equals
+        slowest = SLOW_MINER * self.outline.durations.on_equals
         lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
         return Terms(
             poster=poster,
@@ -163,6 +177,13 @@ class Draft(ABC):
             + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
             salt=new_salt(),
         )
+
+
+def survey_supply(tariff: Tariff) -> Supply | None:
+    # On a private network the only member's key at hand may be locked.
+    with suppress(InputError):
+        return survey(tariff) if isinstance(tariff, Network) else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -191,8 +212,8 @@ class Driver(Protocol):
     async def drop_false_work(self) -> bool:
         """Forget work that a closed lease was not paid for. True if `work` must run again."""
 
-    async def write_output(self) -> bool:
-        """Once every lease is closed, however the job ended. False if there is nothing to write."""
+    async def write_output(self) -> Path | None:
+        """Once every lease is closed, however the job ended. Returns the receipt's folder."""
 
 
 MakeDriver = Callable[[Site], Driver]

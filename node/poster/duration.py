@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import psutil
+
 from market.listings import Prospect
 from market.work.plan import Prepared, Training
 
 _START_OVERHEAD_SECONDS = 0.0
-_ROUND_OVERHEAD_SECONDS = 0.15
+TASK_OVERHEAD_SECONDS = 0.15
 """Signing, delivering and collecting a round's results, on fast links."""
 # A speed is the miner's own claim, from one small matrix product.
 _LEAST_SLOWDOWN = 0.5
@@ -34,7 +36,7 @@ class Durations:
             shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
             overhead=prepared.start_seconds
             + _START_OVERHEAD_SECONDS
-            + rounds * _ROUND_OVERHEAD_SECONDS,
+            + rounds * TASK_OVERHEAD_SECONDS,
             local=prepared.local_seconds,
         )
 
@@ -47,6 +49,10 @@ class Durations:
         """Each round waits for the last miner, and a miner computes its shards one by one."""
         loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(crew).items())
         return self.overhead + self.shard * max(loads)
+
+
+def count_cores() -> int:
+    return psutil.cpu_count(logical=False) or 1
 
 
 def measure_own_speed() -> int:

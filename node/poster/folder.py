@@ -18,10 +18,12 @@ from market.network import Network
 from market.record import Digest, Record
 from market.spec import Spec
 from market.task import Recipe
+from market.text import printable
 from node.home import Home
 from node.net.wire import Traffic
 
 S = TypeVar("S", bound=Record)
+_SHOWN_STDERR = 300
 
 
 class JobState(StrEnum):
@@ -98,6 +100,21 @@ class LeaseCounts(Record):
     units: int = 0
 
 
+class Failure(Record):
+    """An input on which a batch job's program failed."""
+
+    input: str
+    exit_code: int | None
+    """None if the program was stopped."""
+    reason: str
+    stderr: str
+    """Its end."""
+
+    def __str__(self) -> str:
+        last = printable(self.stderr.strip()[-_SHOWN_STDERR:], _SHOWN_STDERR)
+        return f"On {self.input!r} the program {self.reason}{f': {last}' if last else '.'}"
+
+
 class Progress(Record):
     version: Literal[1] = 1
     state: JobState = JobState.OPEN
@@ -117,6 +134,8 @@ class Progress(Record):
     inputs_done: int = 0
     inputs_failed: int = 0
     """Among those that are done."""
+    failures: tuple[Failure, ...] = ()
+    """The first few."""
 
 
 @dataclass(frozen=True)

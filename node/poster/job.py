@@ -12,11 +12,13 @@ from filelock import Timeout
 from ledger.chain import RevertedError
 from ledger.sender import NoGasError
 from market.errors import InputError, TaskError, TensorbidError
+from market.programs.kinds import CONTAINER, WASM
 from market.spec import Posting
 from node.connection import Connection
 from node.net.presence import Presence
 from node.party import open_party
 from node.poster.auctioneer import ShortageError
+from node.poster.batch.run import BatchRun
 from node.poster.crew import Crew, UnworkableError
 from node.poster.driver import MakeDriver, Site
 from node.poster.folder import JobFolder, JobState
@@ -32,7 +34,7 @@ from node.workers import open_workers
 log = logging.getLogger(__name__)
 
 _CANCEL_POLL_SECONDS = 0.25
-_DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun}
+_DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun, WASM: BatchRun, CONTAINER: BatchRun}
 """For the kinds of job that can be carried on from their folder alone."""
 
 
@@ -75,8 +77,10 @@ async def _run(
     if tracker.progress.state.is_over:
         return await tracker.publish()
     presence = Presence(folder=connection.home.poster_data)
+    # Only training computes on the poster's machine.
+    sandbox, eager = sandbox_trouble() is None, record.spec.kind == "training"
     async with (
-        open_workers(folder.path / "workers", sandbox=sandbox_trouble() is None) as workers,
+        open_workers(folder.path / "workers", sandbox=sandbox, eager=eager) as workers,
         open_party(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as party,
     ):
         party.nursery.start_soon(_raise_when_set, pause)
@@ -110,8 +114,8 @@ class _Abandoned:
     async def drop_false_work(self) -> bool:
         return False
 
-    async def write_output(self) -> bool:
-        return False
+    async def write_output(self) -> Path | None:
+        return None
 
 
 class _Job:
@@ -138,12 +142,12 @@ class _Job:
         await self._crew.disband()
         await self._driver.drop_false_work()
         await self._refund()
-        has_output = await self._driver.write_output()
+        out = await self._driver.write_output()
         if self._driver.is_complete:
             state, error = JobState.DONE, None
         else:
             state = JobState.FAILED if error else JobState.CANCELLED
-        await self._end(state, error, has_output)
+        await self._end(state, error, out)
 
     async def _open(self) -> str | None:
         """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
@@ -207,10 +211,10 @@ class _Job:
             await party.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()
 
-    async def _end(self, state: JobState, error: str | None, has_output: bool) -> None:
+    async def _end(self, state: JobState, error: str | None, out: Path | None) -> None:
         """The receipt comes first, since nothing runs again for a job that is over."""
         last = self._tracker.progress.model_copy(update={"state": state, "error": error})
-        if has_output:
+        if out:
             receipt = await blocking(itemise, self._record, last, self._party.connection.books)
-            await blocking(write_receipt, Path(self._record.out), receipt)
+            await blocking(write_receipt, out, receipt)
         self._tracker.update(state=state, error=error)

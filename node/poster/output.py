@@ -1,40 +1,26 @@
-"""A job's output folder: the model, its loss curve, its receipt and its signed record."""
+"""A training job's output folder: the model, its loss curve, its receipt and its signed record."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from eth_account.signers.local import LocalAccount
 
-from market.blobs import digest_of
 from market.files import write_file
-from market.messages import Seal, Terms
-from market.record import Digest, Record
-from market.signing import Address, Signed, sign
-from market.spec import Spec
+from market.record import Digest
 from market.work.plan import Prepared
 from node.poster.curve import curve_picture, curve_table
 from node.poster.folder import JobRecord, Round, Score
 from node.poster.receipt import Receipt, receipt_table
+from node.poster.sealing import History, seal_history
 from node.store import BlobStore
 
 
-class History(Record):
-    version: Literal[1] = 1
-    chain_id: int
-    market: Address
-    terms: Terms
-    spec: Spec
+class TrainingHistory(History):
     first_checkpoint: Digest
     rounds: tuple[Round, ...]
     files: dict[str, Digest]
     model: str
     """Which of the files holds the weights."""
-
-
-class SignedHistory(Record):
-    history: History
-    seal: Signed[Seal]
 
 
 def write_output(
@@ -56,18 +42,14 @@ def write_output(
     updates = (each.output for merged in rounds for each in merged.contributions)
     for blob in (prepared.work, prepared.checkpoint, *updates):
         write_file(out / "record" / "blobs" / blob, store.read(blob))
-    history = History(
-        chain_id=record.network.chain_id,
-        market=record.network.market,
-        terms=record.terms,
-        spec=record.spec,
+    history = TrainingHistory(
+        **History.fields_of(record),
         first_checkpoint=prepared.checkpoint,
         rounds=tuple(rounds),
         files=dict(files),
         model=prepared.model_file,
     )
-    seal = sign(Seal(job=record.id, record=digest_of(history.encode())), key, record.network.domain)
-    write_file(out / "record" / "record.json", SignedHistory(history=history, seal=seal).encode())
+    write_file(out / "record" / "record.json", seal_history(history, key))
     return out / prepared.model_file
 
 

@@ -27,6 +27,7 @@ class Quote:
     own_speed: int | None
     supply: Supply | None
     """None if there is no network, or it did not answer."""
+    warnings: Sequence[str] = ()
 
     def max_cost(self, budget: int) -> int:
         return self.costs.max_cost(budget)
@@ -54,7 +55,7 @@ class Quote:
 
     def notes(self) -> list[str]:
         """Whatever the figures alone do not say, as lines for a person."""
-        lines = [line] if (line := self._supply_note()) else []
+        lines = [*self.warnings, *filter(None, [self._supply_note()])]
         if self.local_seconds < self.train_seconds:
             lines.append(
                 f"This machine alone would be faster: about {show_seconds(self.local_seconds)}, "

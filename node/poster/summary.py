@@ -9,7 +9,7 @@ from ledger.books import Books, PaymentKind, PaymentRow
 from market.lease import Lease
 from market.record import Digest, Record
 from node.net.wire import Traffic
-from node.poster.folder import JobRecord, JobState, LeaseCounts, Progress
+from node.poster.folder import Failure, JobRecord, JobState, LeaseCounts, Progress
 
 Amount = Annotated[int, PlainSerializer(str, when_used="json")]
 
@@ -49,6 +49,8 @@ class Summary(Record):
     inputs: int
     inputs_done: int
     inputs_failed: int
+    failures: tuple[Failure, ...]
+    """The first few."""
     out: str
     budget: Amount
     compensation: Amount
@@ -88,6 +90,7 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         inputs=record.inputs,
         inputs_done=progress.inputs_done,
         inputs_failed=progress.inputs_failed,
+        failures=progress.failures,
         out=record.out,
         budget=total(payments, PaymentKind.ESCROW),
         compensation=total(payments, PaymentKind.COMPENSATION),

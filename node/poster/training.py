@@ -86,6 +86,14 @@ class TrainingDraft(Draft):
     def totals(self) -> dict[str, int]:
         return {"rounds": len(self.training.rounds)}
 
+    @property
+    def facts(self) -> dict[str, object]:
+        counted = {"examples", "data_digest", "model_digest", "parameters"}
+        return self.prepared.model_dump(include=counted) | {
+            "steps": self.training.steps,
+            **self.totals,
+        }
+
     def validate_out(self, out: Path) -> None:
         if any(out.glob("*model.safetensors")):
             raise InputError(f"{out} already holds a model. Choose another folder with --out.")
@@ -158,9 +166,9 @@ class TrainingRun:
             earlier = [score for score in self._tracker.progress.curve if score.round < done]
             self._tracker.update(curve=(*earlier, Score(round=done, step=step, metrics=metrics)))
 
-    async def write_output(self) -> bool:
+    async def write_output(self) -> Path | None:
         if not self.rounds:
-            return False
+            return None
         try:
             await self.score()
         except TaskError as error:
@@ -172,7 +180,7 @@ class TrainingRun:
             write_output, record, self.prepared, self.rounds, curve, files, store, key
         )
         self._tracker.update(model=str(model))
-        return True
+        return Path(record.out)
 
     async def _run_round(self) -> None:
         plan, index, base = self.plan, len(self.rounds), self.checkpoint

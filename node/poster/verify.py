@@ -1,6 +1,8 @@
 """Checks an output folder against its signed record, with no network."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +12,14 @@ from safetensors.numpy import load
 from market.blobs import ReadBlob, digest_of
 from market.errors import InputError, PeerError, TaskError, TensorbidError
 from market.record import Digest
-from market.signing import Domain
 from market.text import printable
-from market.work.checkpoint import Checkpoint, derive, pool
-from market.work.plan import MODEL_PREFIX, Training, merge_step, pooled_step
+from market.work.checkpoint import Checkpoint, merge
+from market.work.plan import MODEL_PREFIX, Training, merge_step
+from node.poster.batch.layout import RECORD
+from node.poster.batch.output import VerifiedBatch, verify_batch
 from node.poster.folder import Round
-from node.poster.output import History, SignedHistory
+from node.poster.output import TrainingHistory
+from node.poster.sealing import Sealed
 
 
 @dataclass(frozen=True)
@@ -26,44 +30,56 @@ class Verified:
     updates: dict[str, int]
     """How many of the model's updates each miner signed."""
 
+    def __str__(self) -> str:
+        return (
+            f"The model follows from {self.rounds} rounds of updates that {len(self.updates)} "
+            f"miners signed for job {self.job[:10]} of {self.poster}."
+        )
+
+
+def verify_any(folder: Path) -> Verified | VerifiedBatch:
+    if not (folder / RECORD).is_file():
+        return verify_output(folder)
+    with _explained(folder):
+        return verify_batch(folder)
+
 
 def verify_output(folder: Path) -> Verified:
     """Proves that the model is the merge of the signed updates. It replays no task."""
     path = folder / "record" / "record.json"
     if not path.is_file():
-        raise InputError(f"{folder} has no record/record.json. Give a job's output folder.")
+        raise InputError(f"{folder} holds no signed record. Give a job's output folder.")
+    with _explained(folder):
+        return _verify(folder, Sealed[TrainingHistory].decode(path.read_bytes()).opened())
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        return _verify(folder, SignedHistory.decode(path.read_bytes()))
+        yield
     except (PeerError, TaskError, OSError, SafetensorError) as error:
         reason = printable(str(error)).rstrip(".")
         raise TensorbidError(f"{folder} does not match its record: {reason}.") from None
 
 
-def _verify(folder: Path, signed: SignedHistory) -> Verified:
+def _verify(folder: Path, history: TrainingHistory) -> Verified:
     def read(blob: Digest) -> bytes:
         return _read_checked(folder / "record" / "blobs" / blob, blob)
 
-    history = signed.history
-    domain = Domain(history.chain_id, history.market)
-    seal = signed.seal.signed_by(history.terms.poster, domain)
-    is_sealed = seal.record == digest_of(history.encode())
-    names_job = (
-        seal.job == history.terms.digest(domain) and history.terms.spec == history.spec.digest
-    )
-    if not (is_sealed and names_job and history.first_checkpoint in history.spec.probe.inputs):
-        raise PeerError("the poster's signature is for another record")
+    if history.first_checkpoint not in history.spec.probe.inputs:
+        raise PeerError("the first weights are another job's")
     training = Training.decode(read(history.spec.work))
     if len(history.rounds) > len(training.rounds) or history.model not in history.files:
         raise PeerError("the record does not fit the job")
     checkpoint, updates = read(history.first_checkpoint), Counter[str]()
     for index, merged in enumerate(history.rounds):
-        updates.update(_signers(history, training, index, digest_of(checkpoint), merged, domain))
+        updates.update(_signers(history, training, index, digest_of(checkpoint), merged))
         checkpoint = merge_round(training, index, checkpoint, merged, read)
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
     files = {n: _read_checked(folder / Path(n).name, blob) for n, blob in history.files.items()}
     _validate_model(files[history.model], training, checkpoint)
-    return Verified(seal.job, history.terms.poster, len(history.rounds), dict(updates))
+    return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates))
 
 
 def merge_round(
@@ -72,16 +88,14 @@ def merge_round(
     """The checkpoint that follows from a round's signed updates."""
     units = [each.delivery.order.task.units for each in merged.contributions]
     step = merge_step(index, [each.output for each in merged.contributions], units)
-    if training.merge.is_pooled:
-        mean = pool(training, step, read)
-        step, read = pooled_step(index, digest_of(mean)), lambda _: mean
+    step, checkpoint = merge(training, base, step, read)
     if merged.recipe.step != step:
         raise PeerError(f"round {index + 1} merges other updates than were signed")
-    return derive(training, base, (step,), read)
+    return checkpoint
 
 
 def _signers(
-    history: History, training: Training, index: int, base: Digest, merged: Round, domain: Domain
+    history: TrainingHistory, training: Training, index: int, base: Digest, merged: Round
 ) -> list[str]:
     shards = training.shards
     starts = history.rounds[index - 1].stops if index else [0] * shards
@@ -91,16 +105,11 @@ def _signers(
     if not is_whole:
         raise PeerError(f"round {index + 1} has other steps than were planned")
     for shard, delivery in enumerate(deliveries):
-        order = delivery.order
-        assignment = order.assignment.signed_by(history.terms.poster, domain)
         steps = range(starts[shard], starts[shard] + units[shard])
         planned = training.task(index, shard, base, steps=steps)
-        is_planned = order.task.parameters == planned.parameters
-        is_assigned = assignment.task == digest_of(order.task.encode())
-        is_answered = delivery.result.message.assignment == assignment.digest(domain)
-        if not (is_planned and is_assigned and is_answered):
+        if delivery.order.task.parameters != planned.parameters:
             raise PeerError(f"an update in round {index + 1} is for another task")
-    return [delivery.result.signer(domain) for delivery in deliveries]
+    return [history.signer_of(delivery) for delivery in deliveries]
 
 
 def _validate_model(model: bytes, training: Training, checkpoint: bytes) -> None:

@@ -1,0 +1,137 @@
+"""Checks and prices a batch job on the poster's machine."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from blake3 import blake3
+
+from market.jobfile import BatchSettings
+from market.listings import Supply
+from market.network import Tariff
+from market.pricing import MAX_PRICE_MULTIPLE
+from market.programs.groups import PROBE, pack_inputs
+from market.programs.work import Work, memory_needed
+from market.record import Digest
+from node.poster.batch.grouping import cut_groups, largest_group
+from node.poster.batch.inputs import Input
+from node.poster.batch.output import validate_vacant
+from node.poster.batch.plan import BatchPlan, Group
+from node.poster.batch.rehearsal import Rehearsal, rehearse
+from node.poster.driver import SLOW_MINER, Draft, Outline, survey_supply
+from node.poster.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
+from node.store import BlobStore
+
+_DEFAULT_SHARDS = 2
+_MOST_DEFAULT_SHARDS = 16
+
+
+@dataclass(frozen=True)
+class BatchDraft(Draft):
+    job: BatchSettings
+    rehearsal: Rehearsal
+    grouped: BatchPlan
+    shards: int
+    data_digest: Digest
+    """Of the inputs' names and contents."""
+    supply: Supply | None
+
+    @classmethod
+    def make(
+        cls,
+        job: BatchSettings,
+        inputs: Sequence[Input],
+        tariff: Tariff,
+        store: BlobStore,
+        _scratch: Path,
+    ) -> Self:
+        rehearsal, supply = rehearse(job.task, inputs, store), survey_supply(tariff)
+        work = rehearsal.work
+        shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
+        groups, hashes = [], dict[str, bytes]()
+        for group in cut_groups([each.size for each in inputs], shards, largest_group(work)):
+            contents = [inputs[index].read() for index in group]
+            groups.append(Group(blob=store.write(pack_inputs(contents)), inputs=group))
+            hashes |= {
+                inputs[i].name: blake3(c).digest() for i, c in zip(group, contents, strict=True)
+            }
+        plan = BatchPlan(names=tuple(each.name for each in inputs), groups=tuple(groups))
+        return cls(job, store, rehearsal, plan, shards, _digest(hashes), supply)
+
+    @property
+    def plan(self) -> BatchPlan:
+        return self.grouped
+
+    @cached_property
+    def outline(self) -> Outline:
+        work, groups = self.rehearsal.work, self.plan.groups
+        most = max(len(group.inputs) for group in groups)
+        largest, program = self._size(*{group.blob for group in groups}), self._size(*work.inputs)
+        inputs, tasks = len(self.plan.names), math.ceil(len(groups) / self.shards)
+        seconds = inputs * self.rehearsal.seconds
+        return Outline(
+            kind=work.kind,
+            needs=work.needs,
+            work=self.store.write(work.encode()),
+            inputs=work.inputs,
+            probe=PROBE,
+            effort=work.effort,
+            task_units=most,
+            max_blob_bytes=max(largest, work.largest_output(most)),
+            memory=memory_needed(work, most, largest + 2 * program),
+            longest_task=most * work.longest_seconds / SLOW_MINER,
+            shards=self.shards,
+            units=math.ceil(inputs / self.shards),
+            tasks=tasks,
+            durations=Durations(
+                shard=seconds / self.shards,
+                overhead=tasks * TASK_OVERHEAD_SECONDS,
+                local=seconds / min(inputs, count_cores()),
+            ),
+            smaller=f"lower task.{'fuel' if work.kind == 'wasm' else 'seconds'}",
+        )
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {"inputs": len(self.plan.names)}
+
+    @property
+    def facts(self) -> dict[str, object]:
+        work = self.rehearsal.work.model_dump(include={"fuel", "seconds", "memory", "output"})
+        counts = {"inputs": len(self.plan.names), "tasks": len(self.plan.groups)}
+        return {**counts, "data_digest": self.data_digest, "shards": self.shards, **work}
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.rehearsal.notes
+
+    def survey(self, tariff: Tariff) -> Supply | None:
+        return self.supply
+
+    def validate_out(self, out: Path) -> None:
+        validate_vacant(out, self.plan.names)
+
+    def _size(self, *blobs: Digest) -> int:
+        return max((self.store.path(blob).stat().st_size for blob in blobs), default=0)
+
+
+def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply | None) -> int:
+    """Those online that are likely to bid."""
+    named, able = job.miners.only, 0
+    most = math.inf if job.pay.max_price else MAX_PRICE_MULTIPLE * tariff.going_rate
+    for resource in supply.resources if supply else ():
+        listing = resource.listing.message
+        is_wanted = listing.rate <= most and (not named or listing.miner in named)
+        can_bond = bool(resource.stake) or not listing.rate
+        able += is_wanted and can_bond and {work.kind, *work.needs} <= set(listing.kinds)
+    return min(_MOST_DEFAULT_SHARDS, able or len(named) or _DEFAULT_SHARDS)
+
+
+def _digest(hashes: dict[str, bytes]) -> Digest:
+    hasher = blake3()
+    for name in sorted(hashes):
+        hasher.update(name.encode(errors="surrogateescape") + b"\0" + hashes[name])
+    return "0x" + hasher.hexdigest()

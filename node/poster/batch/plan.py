@@ -1,0 +1,50 @@
+"""What is stored about a batch job: which inputs make up each task, and which tasks are done."""
+
+import os
+from typing import Annotated, Literal
+from urllib.parse import quote, unquote_to_bytes
+
+from pydantic import AfterValidator, PlainSerializer, ValidationInfo
+
+from market.record import Digest, Record
+from node.poster.batch.layout import is_safe
+from node.poster.folder import Contribution
+
+
+def _read_name(text: str, info: ValidationInfo) -> str:
+    name = os.fsdecode(unquote_to_bytes(text)) if info.mode == "json" else text
+    if not is_safe(name):
+        raise ValueError("the name leads out of the output folder")
+    return name
+
+
+Name = Annotated[
+    str,
+    AfterValidator(_read_name),
+    PlainSerializer(lambda name: quote(os.fsencode(name)), when_used="json"),
+]
+"""Percent-encoded in JSON, since a file's name need not be Unicode."""
+
+
+class Group(Record):
+    blob: Digest
+    inputs: tuple[int, ...]
+    """Indices of the job's names."""
+
+
+class BatchPlan(Record):
+    version: Literal[1] = 1
+    names: tuple[Name, ...]
+    """In the order in which the inputs were given."""
+    groups: tuple[Group, ...]
+
+    def names_in(self, group: int) -> list[str]:
+        return [self.names[index] for index in self.groups[group].inputs]
+
+
+class Finished(Record):
+    """One line of a batch job's journal."""
+
+    version: Literal[1] = 1
+    group: int
+    contribution: Contribution

@@ -1,0 +1,204 @@
+"""Runs a batch job's program here on a few inputs, and sets the limits that the job left out."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import ValidationError
+
+from market.errors import InputError, TaskError
+from market.jobfile import ProgramSection
+from market.programs.archives import read_archive
+from market.programs.groups import Outcome
+from market.programs.work import MAX_MODULE_BYTES, ContainerWork, WasmWork, Work, is_image_name
+from market.text import read_text
+from node.containers.engine import EngineError
+from node.containers.local import local_runner
+from node.containers.runner import EngineRunner
+from node.poster.batch.inputs import Input
+from node.poster.batch.output import describe_failure
+from node.store import BlobStore
+
+_SECONDS = 0.5
+_MOST_INPUTS = 256
+_MOST_STOPPED = 3
+_HEADROOM = 4
+_TRIAL = {"fuel": 2 * 10**10, "seconds": 20, "output": 64 << 20}
+"""What an input may use here, where the job does not say."""
+_LEAST = {"fuel": 250_000_000, "seconds": 5, "output": 256 << 10}
+_UNTRIED_SECONDS = 1.0
+_UNTRIED = "so the program was not tried. Limits that the job leaves out are guesses."
+_NOT_PULLED = f"A named image is not fetched here, {_UNTRIED}"
+_NO_ENGINE = f"No container runs here ({{}}), {_UNTRIED}"
+_UNSTEADY = (
+    "Two runs on {!r} gave different outputs. The job will fail at its first replay, and its fees "
+    "will be spent. Keep times and random numbers out of stdout."
+)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    work: Work
+    seconds: float
+    """For one input, on average."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    input: Input
+    outcome: Outcome
+    seconds: float
+
+    @property
+    def used(self) -> dict[str, float]:
+        written = max(len(self.outcome.stdout), len(self.outcome.stderr))
+        return {"fuel": self.outcome.fuel, "seconds": self.seconds, "output": written}
+
+
+def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
+    if task.wasm:
+        return _rehearse_module(task, task.wasm, inputs, store)
+    return _rehearse_image(task, inputs, store)
+
+
+def _rehearse_module(
+    task: ProgramSection, path: Path, inputs: Sequence[Input], store: BlobStore
+) -> Rehearsal:
+    from market.programs.wasm.program import Program
+
+    module = _read_module(path)
+    stated = _stated(task, "arguments", "seed", "fuel", "memory", "output")
+    trial = WasmWork(module=store.write(module), **_for_trial(stated, "fuel"))
+    try:
+        program = Program(trial, module)
+    except TaskError as error:
+        raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None
+    return _conclude(trial, stated, "fuel", list(_try(program.run, inputs)))
+
+
+def _rehearse_image(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
+    stated = _stated(task, "command", "machine", "seconds", "memory", "output", "processes")
+    if is_image_name(name := str(task.image)):
+        return Rehearsal(ContainerWork(image=name, **stated), _UNTRIED_SECONDS, (_NOT_PULLED,))
+    stated = _with_image(stated, Path(name), store)
+    trial = ContainerWork(**_for_trial(stated, "seconds"))
+    try:
+        with local_runner(trial, store.read) as runner:
+            return _rehearse_with(runner, stated, inputs)
+    except EngineError as error:
+        return Rehearsal(ContainerWork(**stated), _UNTRIED_SECONDS, (_NO_ENGINE.format(error),))
+    except TaskError as error:
+        raise InputError(f"Cannot run {name}: {error}. Check task.command.") from None
+
+
+def _with_image(stated: dict[str, Any], archive: Path, store: BlobStore) -> dict[str, Any]:
+    """The archive's files, and its own settings where the job has none."""
+    image = read_archive(archive, store.write)
+    if not (command := stated.get("command") or image.command):
+        raise InputError(f'{archive} has no command of its own. Give task.command, like ["tool"].')
+    variables = {each.partition("=")[0]: each for each in image.environment + stated["environment"]}
+    own = {"files": image.files, "directory": image.directory, "machine": image.machine}
+    settings = stated | own | {"command": command, "environment": tuple(variables.values())}
+    try:
+        ContainerWork(**settings)
+    except ValidationError as error:
+        raise InputError(
+            f"{archive} has settings that miners refuse ({error.errors()[0]['input']!r:.80}). "
+            "Build it without them."
+        ) from None
+    return settings
+
+
+def _rehearse_with(
+    runner: EngineRunner, stated: dict[str, Any], inputs: Sequence[Input]
+) -> Rehearsal:
+    runner.run_all([])  # So that making the image is not timed.
+    trials = list(_try(lambda data: runner.run_all([data])[0], inputs))
+    rehearsal = _conclude(runner.work, stated, "seconds", trials)
+    quickest = min(trials, key=lambda each: each.seconds)
+    first = quickest.outcome
+    again = first if first.stop else runner.run_all([quickest.input.read()])[0]
+    if (again.exit_code, again.stdout) == (first.exit_code, first.stdout):
+        return rehearsal
+    return replace(rehearsal, notes=(_UNSTEADY.format(quickest.input.name), *rehearsal.notes))
+
+
+def _read_module(path: Path) -> bytes:
+    if path.suffix.lower() == ".wat":
+        from wasmtime import WasmtimeError, wat2wasm
+
+        try:
+            return bytes(wat2wasm(read_text(path, MAX_MODULE_BYTES)))
+        except WasmtimeError as error:
+            reason = " ".join(str(error).splitlines()[:2]).replace("--> <anon>:", "at line ")
+            raise InputError(
+                f"{path} is not WebAssembly text: {' '.join(reason.split())}."
+            ) from None
+    try:
+        with path.open("rb") as file:
+            module = file.read(MAX_MODULE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check task.wasm.") from None
+    if len(module) > MAX_MODULE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_MODULE_BYTES >> 20} MiB. Strip it.")
+    return module
+
+
+def _stated(task: ProgramSection, *keys: str) -> dict[str, Any]:
+    environment = tuple(f"{name}={value}" for name, value in sorted(task.environment.items()))
+    given = {key: value for key in keys if (value := getattr(task, key)) is not None}
+    return {"environment": environment, **given}
+
+
+def _for_trial(stated: dict[str, Any], meter: str) -> dict[str, Any]:
+    """`meter` is the limit on computing. A trial is cut short, however much the job allows."""
+    most = min(_TRIAL[meter], stated.get(meter, _TRIAL[meter]))
+    return {"output": _TRIAL["output"], **stated, meter: most}
+
+
+def _try(run: Callable[[bytes], Outcome], inputs: Sequence[Input]) -> Iterator[_Trial]:
+    """The largest input, then others for as long as that is quick or none has run to its end."""
+    largest = max(inputs, key=lambda each: each.size)
+    others = random.Random(0).sample(inputs, min(len(inputs), _MOST_INPUTS))
+    spent, ended = 0.0, 0
+    for count, each in enumerate([largest, *(o for o in others if o is not largest)], 1):
+        data, start = each.read(), time.perf_counter()
+        outcome = run(data)
+        seconds = time.perf_counter() - start
+        yield _Trial(each, outcome, seconds)
+        spent, ended = spent + seconds, ended + (not outcome.failure)
+        if spent > _SECONDS and (ended or count >= _MOST_STOPPED):
+            return
+
+
+def _conclude(trial: Work, stated: dict[str, Any], meter: str, trials: list[_Trial]) -> Rehearsal:
+    ended = [each for each in trials if not each.outcome.stop]
+    limits = {
+        key: _with_headroom(key, max(t.used[key] for t in ended)) if ended else getattr(trial, key)
+        for key in (meter, "output")
+    }
+    work = trial.model_copy(update=limits | {k: stated[k] for k in limits if k in stated})
+    allowed = getattr(work, meter) / getattr(trial, meter)
+    is_cut = [allowed > 1 and each.outcome.stop in ("fuel", "time") for each in trials]
+    seconds = [t.seconds * (allowed if cut else 1) for t, cut in zip(trials, is_cut, strict=True)]
+    failed = [t for t, cut in zip(trials, is_cut, strict=True) if t.outcome.failure and not cut]
+    notes: tuple[str, ...] = ()
+    if failed:
+        failure = describe_failure(failed[0].input.name, failed[0].outcome, work)
+        notes = (
+            f"{len(failed)} of the {len(trials)} inputs that were tried here failed. {failure}",
+        )
+    return Rehearsal(work, fmean(seconds[1:] or seconds), notes)
+
+
+def _with_headroom(key: str, used: float) -> int:
+    """Rounded up to two digits, so that it reads well in a job.toml."""
+    wanted = math.ceil(_HEADROOM * used)
+    step = 10 ** max(0, len(str(wanted)) - 2)
+    return max(_LEAST[key], int(-(-wanted // step) * step))

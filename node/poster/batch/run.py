@@ -1,0 +1,185 @@
+"""Drives a batch job. Each shard takes the next group when it is free, and waits for no other."""
+
+import logging
+import math
+from collections.abc import Mapping
+from itertools import chain, islice
+from pathlib import Path
+
+import trio
+
+from market.errors import TaskError
+from market.lease import Lease
+from market.programs.groups import group_task, pack_outcomes, unpack_outcomes
+from market.programs.work import read_work
+from market.record import Digest
+from market.task import Task
+from node.poster.auctioneer import ShortageError
+from node.poster.batch.grouping import Backlog
+from node.poster.batch.output import OutputFolder
+from node.poster.batch.plan import BatchPlan, Finished
+from node.poster.driver import Site
+from node.poster.folder import Failure, JobState
+from node.waiting import Signal, blocking
+
+log = logging.getLogger(__name__)
+
+_FAILURES_IN_A_SUMMARY = 20
+
+
+class BatchRun:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._crew, self._tracker, self._store = site.crew, site.tracker, site.workspace.store
+        record = site.tracker.record
+        self._plan = site.folder.plan(BatchPlan)
+        self._work = read_work(record.spec.kind, self._store.read(record.spec.work))
+        self._output = OutputFolder(Path(record.out), self._plan, self._work, self._store)
+        self._sizes = [len(group.inputs) for group in self._plan.groups]
+        self._done = {line.group: line for line in site.folder.journal(Finished)}
+        self._failures: dict[int, list[Failure]] = {}
+        self._inputs_done = self._inputs_failed = 0
+        self._is_restored = False
+        self._closed: Mapping[Digest, Lease] = {}
+        self._backlog = Backlog(self._sizes, ())
+        self._shards: set[int] = set()
+        self._started = 0.0
+        self._filing = trio.StrictFIFOLock()
+        self._signal = Signal()
+        site.folder.write_journal(self._done.values())
+        site.crew.check = self._check
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._done) == len(self._plan.groups)
+
+    async def work(self) -> None:
+        await self.drop_false_work()
+        if self.is_complete:
+            return
+        waiting = [group for group in range(len(self._sizes)) if group not in self._done]
+        self._backlog = Backlog(self._sizes, waiting)
+        self._shards = set(range(min(self._tracker.record.terms.shards, len(waiting))))
+        await self._hire_all(waiting[0])
+        self._started = trio.current_time() - self._tracker.progress.train_seconds
+        self._tracker.update(state=JobState.RUNNING)
+        async with trio.open_nursery() as nursery:
+            for shard in self._shards:
+                nursery.start_soon(self._keep_busy, shard, nursery)
+            await self._signal.until(lambda: self.is_complete)
+            nursery.cancel_scope.cancel()
+
+    async def drop_false_work(self) -> bool:
+        closed = await self._crew.closed_leases()
+        if self._is_restored and len(closed) == len(self._closed):
+            return False
+        with trio.CancelScope(shield=True):
+            async with self._filing:
+                self._closed = dict(closed)
+                await self._restore()
+                lines = self._done.values()
+                false = [line.group for line in lines if line.contribution.is_false(self._closed)]
+                if false:
+                    await self._drop(false)
+        return bool(false)
+
+    async def write_output(self) -> Path | None:
+        if not self._done:
+            return None
+        lines = [self._done[group] for group in sorted(self._done)]
+        failures = list(chain.from_iterable(self._failures.values()))
+        record, key = self._tracker.record, self._site.party.key
+        await blocking(self._output.finish, record, lines, failures, key)
+        return self._output.own
+
+    async def _hire_all(self, first: int) -> None:
+        """In one auction. Fewer miners than were wanted will do."""
+        try:
+            await self._crew.staff(dict.fromkeys(self._shards, self._task(first)), *self._need(0))
+        except ShortageError:
+            if not self._crew.open_leases():
+                raise
+
+    async def _keep_busy(self, shard: int, nursery: trio.Nursery) -> None:
+        while True:
+            await self.drop_false_work()
+            await self._signal.until(lambda: self._backlog)
+            group, upcoming = self._backlog.take(shard)
+            task = self._task(group, upcoming)
+            self._crew.start_fresh()
+            try:
+                done = await self._crew.perform({shard: task}, *self._need(task.units))
+            except ShortageError:
+                self._shards.remove(shard)
+                if not self._shards:
+                    raise
+                self._backlog.put_back([group])
+                self._signal.notify()
+                return
+            nursery.start_soon(self._file, Finished(group=group, contribution=done[shard]))
+
+    def _task(self, group: int, upcoming: int | None = None) -> Task:
+        groups = self._plan.groups
+        ahead = [] if upcoming is None else [groups[upcoming].blob]
+        return group_task(groups[group].blob, self._sizes[group], ahead)
+
+    def _need(self, in_hand: int) -> tuple[int, int]:
+        """The inputs and the most tasks of a new lease.
+
+        A miner that has used up a lease is faster than the rest, so it gets over an even share.
+        """
+        left, shards = self._backlog.units + in_hand, self._tracker.record.terms.shards
+        ample = min(left, len(self._plan.names) // (2 * shards)) if in_hand else 0
+        units = max(math.ceil(left / len(self._shards)), ample, in_hand)
+        return units, min(2 * units, len(self._backlog) + bool(in_hand))
+
+    async def _check(self, task: Task, output: Digest) -> None:
+        """The signed record rebuilds an output from its files, so it must have just one form."""
+        blob = await blocking(self._store.read, output)
+        if pack_outcomes(unpack_outcomes(blob, self._work, task.units)) != blob:
+            raise TaskError("the output is not in its canonical form")
+
+    async def _file(self, line: Finished) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._filing:
+                if line.contribution.is_false(self._closed):
+                    self._backlog.put_back([line.group])
+                else:
+                    await blocking(self._site.folder.append_to_journal, line)
+                    await self._write(line)
+                    self._tracker.update(train_seconds=trio.current_time() - self._started)
+        self._tracker.note_traffic("poster", self._site.workspace.traffic)
+        self._signal.notify()
+
+    async def _restore(self) -> None:
+        """The journal is written first, so a crash can leave it ahead of the files."""
+        if not self._is_restored:
+            self._is_restored = True
+            for line in list(self._done.values()):
+                await self._write(line)
+
+    async def _write(self, line: Finished) -> None:
+        if failures := await blocking(self._output.write, line):
+            self._failures[line.group] = failures
+        self._done[line.group] = line
+        self._count(self._sizes[line.group], len(failures))
+
+    async def _drop(self, groups: list[int]) -> None:
+        """The files go first, so that a crash cannot leave one that the journal has forgotten."""
+        inputs = sum(self._sizes[group] for group in groups)
+        log.warning("Discarding %d outputs that the verifiers did not stand behind.", inputs)
+        for group in groups:
+            await blocking(self._output.remove, group)
+            del self._done[group]
+            self._count(-self._sizes[group], -len(self._failures.pop(group, ())))
+        await blocking(self._site.folder.write_journal, self._done.values())
+        self._backlog.put_back(groups)
+        self._signal.notify()
+
+    def _count(self, done: int, failed: int) -> None:
+        self._inputs_done += done
+        self._inputs_failed += failed
+        first = islice(chain.from_iterable(self._failures.values()), _FAILURES_IN_A_SUMMARY)
+        self._tracker.update(
+            inputs_done=self._inputs_done, inputs_failed=self._inputs_failed, failures=tuple(first)
+        )

@@ -1,0 +1,44 @@
+"""A small program for batch jobs, and a job that runs it."""
+
+import tomli_w
+
+ECHO = """
+;; Copies its input. One that starts with ! goes to stderr, with exit code 3. With @ it never ends.
+(module
+  (import "wasi_snapshot_preview1" "fd_read" (func $read (param i32 i32 i32 i32) (result i32)))
+  (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+  (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+  (memory (export "memory") 2)
+  (func (export "_start") (local $fails i32)
+    (i32.store (i32.const 0) (i32.const 16))
+    (i32.store (i32.const 4) (i32.const 100000))
+    (drop (call $read (i32.const 0) (i32.const 0) (i32.const 1) (i32.const 4)))
+    (loop $spin (br_if $spin (i32.eq (i32.load8_u (i32.const 16)) (i32.const 64))))
+    (local.set $fails (i32.eq (i32.load8_u (i32.const 16)) (i32.const 33)))
+    (drop (call $write (i32.add (i32.const 1) (local.get $fails))
+      (i32.const 0) (i32.const 1) (i32.const 8)))
+    (call $exit (i32.mul (local.get $fails) (i32.const 3)))))
+"""
+
+
+def write_files(folder, contents):
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def outputs_in(out):
+    files = (path.relative_to(out) for path in out.rglob("*") if path.is_file())
+    return {str(f): (out / f).read_bytes() for f in files if f.parts[0] != ".tensorbid"}
+
+
+def write_batch(folder, contents, coverage=0.05, **task):
+    write_files(folder / "in", contents)
+    (folder / "echo.wat").write_text(ECHO)
+    job = {
+        "task": {"wasm": "echo.wat", "inputs": "in", "fuel": 1_000_000} | task,
+        "audit": {"coverage": coverage},
+        "pay": {"budget": "100"},
+    }
+    (folder / "job.toml").write_text(tomli_w.dumps(job))
+    return folder / "job.toml"
