@@ -36,6 +36,8 @@ def tiny_llama():
 class LocalDecoder:
     """`before` is called with a request's number of earlier steps, and may wait or raise."""
 
+    room = 16 * CONTEXT
+
     def __init__(self, model):
         self.model = model
         self.config = model.config

@@ -62,7 +62,7 @@ class Api:
                 vocabulary = Vocabulary.load(source)
         if decoder and vocabulary is None:
             raise InputError("A language model needs its tokenizer. Pass it as tokenizer=.")
-        writer = Writer(decoder, vocabulary) if decoder and vocabulary else None
+        writer = Writer(decoder, vocabulary, concurrency) if decoder and vocabulary else None
         return cls(Served(name, forward, vocabulary, writer), access, concurrency)
 
     @property

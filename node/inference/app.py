@@ -17,6 +17,7 @@ from node.inference.bodies import Asking, Body, Chat, Completion, Inference
 from node.inference.exchange import Exchange
 from node.inference.refusals import Refusal, refusal_for
 from node.inference.replies import Reply
+from node.inference.room import Room
 from node.inference.served import Served
 from node.inference.writer import Choice, Piece
 from node.waiting import Signal
@@ -41,6 +42,7 @@ class App:
         self._admitted = 0
         # A module need not be safe in threads.
         self._running = trio.CapacityLimiter(concurrency if served.writer else 1)
+        self._room = Room(served.writer.room if served.writer else 0)
         self._reading = trio.CapacityLimiter(1)
         self._answering: set[trio.CancelScope] = set()
         self._answered = Signal()
@@ -140,8 +142,13 @@ class App:
             trio.from_thread.check_cancelled()
             trio.from_thread.run_sync(sender.send_nowait, piece)
 
+        def write() -> None:
+            with self._room.taken(choice.size):
+                trio.from_thread.check_cancelled()
+                self._served.language_model().write(choice, tell)
+
         with sender:
-            await _in_thread(self._running, self._served.language_model().write, choice, tell)
+            await _in_thread(self._running, write)
 
 
 async def _in_thread(limiter: trio.CapacityLimiter, function: Callable[..., T], *args: Any) -> T:

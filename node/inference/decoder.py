@@ -28,4 +28,8 @@ class Decoder(Protocol):
     @property
     def generation_config(self) -> "GenerationConfig": ...
 
+    @property
+    def room(self) -> int:
+        """How many tokens the stages have memory for, in all open requests together."""
+
     def open(self) -> Request: ...

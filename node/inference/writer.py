@@ -19,6 +19,7 @@ from node.inference.vocabulary import Vocabulary
 
 # Dividing by less would overflow.
 _COLDEST = 1e-5
+_LEAST_SHARE = 256
 _OVERRIDES: dict[str, Any] = {
     **dict.fromkeys(("max_length", "max_time", "stop_strings")),
     **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
@@ -36,6 +37,10 @@ class Choice:
     is_sampling: bool
     is_chat: bool
 
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + self.max_tokens
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -47,9 +52,12 @@ class Piece:
 
 
 class Writer:
-    def __init__(self, decoder: Decoder, vocabulary: Vocabulary) -> None:
+    def __init__(self, decoder: Decoder, vocabulary: Vocabulary, concurrency: int) -> None:
         self.decoder = decoder
         self.vocabulary = vocabulary
+        self.room: int = getattr(decoder, "room", 2048)
+        self._context = min(context_length(decoder) or self.room, self.room)
+        self._share = max(_LEAST_SHARE, self.room // concurrency)
 
     def allowance(self, prompt: Sequence[int], wanted: int | None, usual: int, param: str) -> int:
         """How many tokens may follow. It refuses a prompt that leaves too little room."""
@@ -57,16 +65,15 @@ class Writer:
             validate_tokens(self.decoder, prompt)
         except InputError as error:
             raise Refusal(str(error), param=param) from None
-        context = context_length(self.decoder) or self.vocabulary.longest
-        room = context - len(prompt)
-        if room < (wanted or 1):
+        left = self._context - len(prompt)
+        if left < (wanted or 1):
             raise Refusal(
-                f"This model's maximum context length is {context:,} tokens, but the prompt has "
-                f"{len(prompt):,} and the answer needs {wanted or 1:,}. Shorten either.",
+                f"This model's maximum context length is {self._context:,} tokens, but the prompt "
+                f"has {len(prompt):,} and the answer needs {wanted or 1:,}. Shorten either.",
                 code="context_length_exceeded",
                 param=param,
             )
-        return wanted or min(usual, room)
+        return wanted or min(usual, left, self._share)
 
     def validate_biases(self, sampling: Sampling) -> None:
         size = self.decoder.config.vocab_size

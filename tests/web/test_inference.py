@@ -292,6 +292,17 @@ def test_overload_is_refused_and_those_that_wait_are_served(launch, monkeypatch)
     assert sorted(each.result().status_code for each in asked) == [200, 200, 200, 429]
 
 
+def test_requests_wait_for_room_in_the_stages_caches(launch, monkeypatch):
+    monkeypatch.setattr(LocalDecoder, "room", 30)
+    server, held = launch(), []
+    decoder = server.decoder
+    decoder.before = lambda _: held.append(sum(not each.is_closed for each in decoder.requests))
+    assert server.complete(n=6, max_tokens=10, temperature=0).usage.completion_tokens == 60
+    assert max(held) <= 2
+    with pytest.raises(openai.BadRequestError, match="context length is 30"):
+        server.complete(max_tokens=29)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_spending(launch, stream, monkeypatch):
     server, noticed = launch(concurrency=1), threading.Event()

@@ -1,0 +1,26 @@
+"""Shares out the stages' memory for KV caches, so that no request can overfill a miner."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Room:
+    def __init__(self, tokens: int) -> None:
+        self._free = tokens
+        self._freed = threading.Condition()
+        # Held while waiting, so that small requests cannot keep passing a large one.
+        self._first_in_line = threading.Lock()
+
+    @contextmanager
+    def taken(self, tokens: int) -> Iterator[None]:
+        """It waits only for answers that are being written, and those end."""
+        with self._first_in_line, self._freed:
+            self._freed.wait_for(lambda: self._free >= tokens)
+            self._free -= tokens
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += tokens
+                self._freed.notify()
