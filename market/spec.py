@@ -9,6 +9,7 @@ from market.blobs import MAX_BLOB_BYTES, digest_of
 from market.errors import PeerError
 from market.messages import Card, Kind, Offer, Terms
 from market.record import Digest, Record
+from market.rigs import Split
 from market.signing import Address, Domain, Signed
 from market.task import Task
 
@@ -34,6 +35,8 @@ class Spec(Record):
     """A short task that miners and verifiers must agree on before any bond is at risk."""
     effort: Annotated[int, Field(ge=1, lt=2**63)]
     """Operations in one unit of work. Prices follow from it."""
+    split: Split | None = None
+    """How a rig's ranks can share a unit. Bids reckon their speed by it."""
     task_units: Annotated[int, Field(ge=1, lt=2**32)]
     """The most units in one task."""
     task_seconds: Annotated[int, Field(ge=1, le=MAX_TASK_SECONDS)]

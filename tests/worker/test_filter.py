@@ -75,3 +75,16 @@ def test_the_filter_allows_only_its_list(machine, uses_cuda):
     i386, x32 = 0x40000003, 0x40000000
     assert judge(code, i386, number_of("read", machine)) == KILLED
     assert judge(code, MACHINES[machine], x32 | number_of("read", machine)) == REFUSED
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_rank_can_use_its_connections_and_make_no_more(machine):
+    def allows(is_rank, name, *arguments):
+        code = compile_filter(allowed_calls(PROCESS, False, is_rank), machine)
+        number = kernel_numbers(machine, [name])[name]
+        return judge(code, MACHINES[machine], number, *arguments) == ALLOWED
+
+    assert allows(True, "sendto")
+    assert not allows(False, "sendto")
+    assert not allows(True, "sendto", 3, 0, 0, 0, 1 << 32)
+    assert not any(allows(True, name) for name in ("socket", "connect", "accept4", "sendmsg"))

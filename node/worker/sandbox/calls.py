@@ -21,6 +21,8 @@ _FREE_WITH_CUDA = """
     ftruncate mbind get_mempolicy set_mempolicy mlock munlock sched_get_priority_max
     sched_get_priority_min
 """
+_FREE_IN_A_RIG = "epoll_ctl epoll_wait epoll_pwait recvfrom shutdown"
+"""For the connections that it has to the other ranks. It can make and accept no more."""
 _DRIVER_REQUESTS = (0, ord("F"), ord("G"))
 """The families of ioctl that nvidia-uvm, nvidia and WSL's dxg take."""
 _THREAD = 0x10000
@@ -29,7 +31,7 @@ _FEATURE_REQUESTS = (0x1021, 0x1022, 0x1023)
 _ACCESS_MODE = 3
 
 
-def allowed_calls(process: int, uses_cuda: bool) -> Iterator[Rule]:
+def allowed_calls(process: int, uses_cuda: bool, is_rank: bool = False) -> Iterator[Rule]:
     yield from map(Rule, _FREE.split())
     # Before Linux 6.2, Landlock lets a file that is opened for reading be truncated.
     yield Rule("openat", (Argument(2, 0, os.O_TRUNC),))
@@ -49,6 +51,10 @@ def allowed_calls(process: int, uses_cuda: bool) -> Iterator[Rule]:
         yield Rule("arch_prctl", (Argument(0, request),))
     # Its flags are out of a filter's sight. This error makes the C library use clone.
     yield Rule("clone3", error=errno.ENOSYS)
+    if is_rank:
+        yield from map(Rule, _FREE_IN_A_RIG.split())
+        # With an address, TCP's fast open would connect a closed socket anew.
+        yield Rule("sendto", (Argument(4, 0), Argument(4, 0, is_high=True)))
     if uses_cuda:
         yield from map(Rule, _FREE_WITH_CUDA.split())
         for family in _DRIVER_REQUESTS:

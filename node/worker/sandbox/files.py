@@ -20,7 +20,7 @@ _FOR_CUDA = """
 """
 
 
-def allowed_files(folder: Path, uses_cuda: bool) -> Iterator[tuple[Path, int]]:
+def allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tuple[Path, int]]:
     yield folder / "in", READ | LIST
     yield folder / "out", WRITE | CREATE | TRUNCATE
     for path in (*_python_install(), *_SYSTEM.split()):
@@ -30,6 +30,8 @@ def allowed_files(folder: Path, uses_cuda: bool) -> Iterator[tuple[Path, int]]:
             # File by file, since an operator may keep anything beside the source.
             yield package, LIST
             yield from ((file, READ) for file in package.rglob("*.py") if not file.is_symlink())
+    if is_rank:
+        yield from _gloo_files()
     if uses_cuda:
         yield from _cuda_files()
 
@@ -42,6 +44,13 @@ def _python_install() -> Iterator[str]:
     for name in ("torch", "numpy"):
         if name in sys.modules:
             yield from sys.modules[name].__path__
+
+
+def _gloo_files() -> Iterator[tuple[Path, int]]:
+    """It looks for its network card, and fails if it may not."""
+    yield (devices := Path("/sys/bus/pci/devices")), LIST
+    yield from ((file, READ) for file in devices.glob("*/class"))
+    yield from ((folder, LIST) for folder in devices.glob("*/net"))
 
 
 def _cuda_files() -> Iterator[tuple[Path, int]]:

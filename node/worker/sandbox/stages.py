@@ -18,7 +18,7 @@ def confine_files(launch: Launch) -> None:
     """Landlock binds only the calling thread and those that it starts later."""
     if len(list(Path("/proc/self/task").iterdir())) > 1:
         raise OSError(errno.EBUSY, "a library started a thread that Landlock would not bind")
-    landlock.restrict(allowed_files(Path(launch.folder), launch.uses_cuda))
+    landlock.restrict(allowed_files(Path(launch.folder), launch.uses_cuda, bool(launch.seat)))
 
 
 def confine_calls(launch: Launch) -> None:
@@ -31,7 +31,7 @@ def confine_calls(launch: Launch) -> None:
     if not launch.uses_cuda:
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         limit(resource.RLIMIT_AS, mapped + launch.memory)
-    seccomp.restrict(allowed_calls(os.getpid(), launch.uses_cuda))
+    seccomp.restrict(allowed_calls(os.getpid(), launch.uses_cuda, bool(launch.seat)))
 
 
 def limit(kind: int, most: int) -> None:
