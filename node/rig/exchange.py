@@ -1,0 +1,218 @@
+"""All-reduces gradients in merged messages while the backward pass is still running.
+
+Messages leave in one agreed order, each as soon as its gradients exist. The last one waits for
+`finish`, and also says what each rank did with each gradient. So ranks that took different
+branches, or made different numbers of passes, stay in step at no cost to those that did not.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from market.errors import TensorbidError
+from node.rig.planner import Link, best_plan, spans
+from node.rig.reduction import Flight, Reduction
+from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule
+from node.rig.slots import Marks, Message, Slot
+
+PATIENCE = timedelta(minutes=30)
+"""How long a rank waits for the others, one of which may be scoring or saving the model."""
+
+_owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
+
+
+class Exchange:
+    """Every rank makes one, with the same parameters in the same order, and finishes each step.
+
+    `statistics` are tensors to average at each step too, such as BatchNorm's running means.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[Tensor, str],
+        link: Link,
+        reduction: Reduction,
+        *,
+        passes: int = 1,
+        statistics: Sequence[Tensor] = (),
+        planner: Planner = best_plan,
+    ) -> None:
+        self.passes = passes
+        self.schedule: Schedule | None = None
+        self._link, self._reduction, self._planner = link, reduction, planner
+        self._statistics = statistics
+        self._slots = [Slot(parameter, name) for parameter, name in parameters.items()]
+        self._stopwatch: Stopwatch | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._flights: list[Flight] = []
+        # Its own group, since its messages and any others interleave differently on each rank.
+        self._group = dist.new_group(timeout=PATIENCE)
+        weakref.finalize(self, _destroy, self._group).atexit = False
+        self._lay_out([self._slots])
+
+    def finish(self) -> None:
+        """On return, every rank holds the same gradients."""
+        if not self._hooks:
+            self._take_over()
+        self._complete()
+        if self.schedule is None:
+            self._learn()
+
+    def discard(self) -> None:
+        """Call before zeroing gradients, some of which may be on the link."""
+        for slot in self._slots:
+            slot.passes = 0
+            if slot.is_sealed:
+                slot.parameter.grad = None
+
+    def unhook(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks.clear()
+        for slot in self._slots:
+            if _owners.get(id(slot.parameter)) is self:
+                del _owners[id(slot.parameter)]
+
+    def _take_over(self) -> None:
+        """A parameter feeds one exchange at a time: the last that finished a step with it."""
+        for slot in self._slots:
+            if (rival := _owners.get(id(slot.parameter))) is not None:
+                rival._hand_over()
+        for number, slot in enumerate(self._slots):
+            parameter, is_trained = slot.parameter, slot.parameter.requires_grad
+            _owners[id(parameter)] = self
+            parameter.requires_grad_()
+            # The first hook keeps this exchange for as long as the model. The collector cannot see
+            # through the second, so a strong reference there would keep both for ever.
+            before = partial(Exchange._before_gradient, self, number)
+            after = partial(Exchange._after_gradient, weakref.proxy(self), number)
+            self._hooks += [
+                parameter.register_hook(before),  # type: ignore[no-untyped-call]
+                parameter.register_post_accumulate_grad_hook(after),  # type: ignore[no-untyped-call]
+            ]
+            parameter.requires_grad_(is_trained)
+
+    def _hand_over(self) -> None:
+        self._complete()
+        self.unhook()
+        for slot in self._slots:
+            if slot.parameter.grad is not None:
+                self._split(slot.parameter.grad)
+
+    def _before_gradient(self, number: int, _gradient: Tensor) -> None:
+        if self._slots[number].is_sealed:
+            self._slots[number].step_aside()
+
+    def _after_gradient(self, number: int, parameter: Tensor) -> None:
+        slot = self._slots[number]
+        if slot.is_sealed:
+            slot.hold()
+            return
+        slot.gather()
+        slot.passes += 1
+        if slot.passes >= self.passes:
+            slot.seal()
+            if self._stopwatch:
+                self._stopwatch.note(number, parameter.device)
+            self._send_ready()
+
+    def _send_ready(self) -> None:
+        while self._sent < len(self._messages) - 1 and all(
+            slot.is_sealed for slot in reversed(self._messages[self._sent].slots)
+        ):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        buffers = self._messages[self._sent].buffers
+        self._flights += [Flight(buffer, self._reduction, self._group) for buffer in buffers]
+        self._sent += 1
+
+    def _complete(self) -> None:
+        for slot in self._slots:
+            if not slot.is_sealed:
+                slot.gather()
+                slot.seal()
+        self._send_ready()
+        shared = self._messages[-1].spare
+        shared.copy_(torch.tensor(list(chain(*(slot.marks() for slot in self._slots)))))
+        shared.mul_(self._reduction.predivide)
+        self._send_next()
+        self._merge_statistics()
+        self._land()
+        self._sent = 0
+        marks = list(map(Marks._make, (shared != 0).view(len(self._slots), -1).tolist()))
+        self._send_extras(marks)
+        for slot, its_marks in zip(self._slots, marks, strict=True):
+            slot.reopen(its_marks)
+
+    def _merge_statistics(self) -> None:
+        if not self._statistics:
+            return
+        # In float64, equal values have exactly that mean, so a frozen layer's do not drift.
+        means = torch.cat(list(self._statistics)).double()
+        self._flights.append(Flight(means, Reduction(), self._group))
+        self._land()
+        parts = means.split_with_sizes([len(each) for each in self._statistics])
+        torch._foreach_copy_(list(self._statistics), parts)
+
+    def _send_extras(self, marks: Sequence[Marks]) -> None:
+        """A second round, for gradients that grew after they were sent."""
+        for slot, its_marks in zip(self._slots, marks, strict=True):
+            if its_marks.is_sent and its_marks.is_dropped:
+                raise TensorbidError(
+                    f"Some ranks zeroed the gradient of {slot.name} after it was sent, and others "
+                    "did not. Call optimizer.synchronize() before zero_grad()."
+                )
+            if its_marks.has_extra:
+                self._split(slot.view if its_marks.is_sent else slot.view.zero_())
+                slot.add_extra()
+                self._flights.append(Flight(slot.segment, self._reduction, self._group))
+        self._land()
+
+    def _split(self, reduced: Tensor) -> None:
+        """Leaves each rank with a share that reduces to the same value again."""
+        if not self._reduction.is_average:
+            reduced.div_(self._group.size())
+
+    def _land(self) -> None:
+        for flight in self._flights:
+            flight.land()
+        self._flights.clear()
+
+    def _learn(self) -> None:
+        """Until there is a plan, nothing is sent early, so the pass is timed undisturbed."""
+        if self._stopwatch is None:
+            self._stopwatch = Stopwatch(len(self._slots))
+        elif self._stopwatch.end_step():
+            sizes = [
+                slot.view.numel() * self._reduction.dtype_of(slot.view).itemsize
+                for slot in self._slots
+            ]
+            ready, self._stopwatch = self._stopwatch.ready(), None
+            self.schedule = agree_on_schedule(sizes, ready, self._link, self._planner, self._group)
+            ordered = [self._slots[number] for number in self.schedule.order]
+            self._lay_out([ordered[span.start : span.stop] for span in spans(self.schedule.plan)])
+
+    def _lay_out(self, groups: Sequence[Sequence[Slot]]) -> None:
+        spare = len(self._slots) * len(Marks._fields)
+        self._messages = [*map(Message, groups[:-1]), Message(groups[-1], spare)]
+        self._sent = 0
+
+
+def unhook_all() -> None:
+    for exchange in set(_owners.values()):
+        exchange.unhook()
+
+
+def _destroy(group: dist.ProcessGroup) -> None:
+    # It is unknown by now if the whole world has been destroyed.
+    with suppress(ValueError):
+        dist.destroy_process_group(group)

@@ -1,0 +1,123 @@
+"""Flat buffers, and each gradient's place in one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from market.errors import TensorbidError
+
+
+class Marks(NamedTuple):
+    """What happened to a gradient in this step. Each is shared as "on any rank"."""
+
+    is_sent: bool
+    is_dropped: bool
+    """It was set to None after it had been sent."""
+    has_extra: bool
+    """A backward pass added to it after it had been sent."""
+    is_sparse: bool
+
+
+@dataclass(eq=False)
+class Slot:
+    """Once sealed, the buffer belongs to the link, and later passes accumulate beside it."""
+
+    parameter: Tensor
+    name: str
+    segment: Tensor = field(init=False)
+    view: Tensor = field(init=False)
+    passes: int = 0
+    is_sealed: bool = False
+    _is_filled: bool = False
+    _is_dropped: bool = False
+    _is_sparse: bool = False
+    _held: Tensor | None = None
+    _version: int = 0
+
+    def place(self, segment: Tensor) -> None:
+        strides = torch.empty_like(self.parameter, device="meta").stride()
+        self.segment = segment
+        # `data` counts in-place changes by itself, and not with the rest of the buffer.
+        self.view = segment.as_strided(self.parameter.shape, strides).data
+
+    def gather(self) -> None:
+        """Makes the buffer the gradient's only home, so that nothing is ever copied back."""
+        gradient = self.parameter.grad
+        if gradient is None or gradient is self.view:
+            return
+        if gradient.is_sparse:
+            self._is_sparse = True
+            self.view.zero_().add_(gradient.detach())
+        else:
+            self.view.copy_(gradient.detach())
+        self.parameter.grad, self.passes = self.view, 0
+
+    def seal(self) -> None:
+        self.is_sealed, self._is_filled = True, self.parameter.grad is not None
+        if not self._is_filled:
+            self.view.zero_()
+        self.hold()
+
+    def hold(self) -> None:
+        self._held = self.parameter.grad
+        self._version = 0 if self._held is None else self._held._version
+
+    def step_aside(self) -> None:
+        """Gives autograd somewhere else to accumulate."""
+        self._check()
+        if self.parameter.grad is self.view:
+            self.parameter.grad = torch.zeros_like(self.view)
+        self.hold()
+
+    def marks(self) -> Marks:
+        self._check()
+        gradient = self.parameter.grad
+        has_extra = gradient is not None and gradient is not self.view
+        is_sent = self._is_filled and not self._is_dropped
+        return Marks(is_sent, self._is_dropped, has_extra, self._is_sparse)
+
+    def add_extra(self) -> None:
+        gradient = self.parameter.grad
+        if gradient is not None and gradient is not self.view:
+            self.view.add_(gradient.detach())
+
+    def reopen(self, marks: Marks) -> None:
+        """A gradient that no rank computed stays None, as in one process."""
+        if not marks.is_sent and not marks.has_extra:
+            self.parameter.grad = None
+        elif marks.is_sparse:
+            self.parameter.grad = self.view.to_sparse(1)
+        elif self.parameter.grad is not self.view:
+            self.parameter.grad = self.view
+        self.passes, self.is_sealed, self._is_dropped, self._held = 0, False, False, None
+
+    def _check(self) -> None:
+        gradient = self.parameter.grad
+        if gradient is None:
+            self._is_dropped = self._is_filled
+        elif gradient is not self._held or gradient._version != self._version:
+            raise TensorbidError(
+                f"The gradient of {self.name} was changed while it was being sent. Call "
+                "optimizer.synchronize() before you clip or scale gradients, and then step "
+                "inside `with optimizer.skip_synchronize():`."
+            )
+
+
+class Message:
+    """Gradients that travel together: one flat buffer for each type and device among them."""
+
+    def __init__(self, slots: Sequence[Slot], spare: int = 0) -> None:
+        self.slots = slots
+        self.buffers: list[Tensor] = []
+        kinds: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
+        for slot in slots:
+            kinds.setdefault((slot.parameter.dtype, slot.parameter.device), []).append(slot)
+        for (dtype, device), members in kinds.items():
+            counts = [slot.parameter.numel() for slot in members]
+            self.buffers.append(torch.zeros(sum(counts) + spare, dtype=dtype, device=device))
+            *segments, self.spare = self.buffers[-1].split_with_sizes([*counts, spare])
+            for slot, segment in zip(members, segments, strict=True):
+                slot.place(segment)
