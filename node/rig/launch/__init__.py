@@ -1,0 +1,1 @@
+"""`tensorbid rig`: starts torchrun on each host, and finds the failure that came first."""

@@ -1,0 +1,146 @@
+"""Runs torchrun for one host, until its ranks end or the launcher closes stdin."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import BinaryIO
+
+from market.errors import TensorbidError
+from node.heap import start_loading
+from node.rig.launch.hosts import interfaces
+from node.rig.launch.order import Order, versions
+from node.rig.launch.reports import COMMAND_VARIABLE, report
+
+_GRACE_SECONDS = 5
+
+
+def serve(order: Order) -> bool:
+    """Whether every rank on this host succeeded."""
+    import torch.distributed as dist
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    address = _own_address(order)
+    _prepare(order, interfaces()[address])
+    meeting, _store = order.meeting, None
+    if meeting is None:
+        # torchrun's own store would listen on every interface. It adopts one on the same port.
+        listener = socket.create_server((address, 0), family=_family(address), backlog=1024)
+        port = listener.getsockname()[1]
+        how = {"wait_for_workers": False, "multi_tenant": True}
+        _store = dist.TCPStore(address, port, None, True, master_listen_fd=listener.detach(), **how)
+        meeting = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+        report("listening", meeting)
+    if os.environ.get("TENSORBID_DEBUG") != "1":
+        logging.disable()
+    flags = {
+        "nnodes": order.hosts,
+        "node-rank": order.number,
+        "nproc-per-node": order.ranks,
+        "rdzv-backend": "static",
+        "rdzv-endpoint": meeting,
+        "rdzv-conf": f"timeout={order.start_seconds}",
+        "local-addr": address,
+        "log-dir": os.devnull,
+        "shutdown-timeout": _GRACE_SECONDS,
+    }
+    rank = ["--no-python", sys.executable, "-P", "-m", "node.rig.launch.rank"]
+    try:
+        run(parse_args([*(f"--{name}={value}" for name, value in flags.items()), *rank]))
+    except ChildFailedError as error:
+        for index, (number, failure) in enumerate(error.failures.items()):
+            # After the first, torchrun itself ends them with SIGTERM.
+            if index == 0 or failure.exitcode != -signal.SIGTERM:
+                report("exited", _describe_exit(failure.exitcode), number)
+    except SignalException as error:
+        report("refused", f"torchrun was stopped by {error.sigval.name}.")
+    except dist.DistError as error:
+        report(
+            "refused", f"The hosts could not meet at {meeting}. Try --network-interface. {error}"
+        )
+    else:
+        return True
+    return False
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"It exited with code {code}."
+    hint = " Did memory run out?" * (code == -signal.SIGKILL)
+    return f"It was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def _prepare(order: Order, interface: str) -> None:
+    try:
+        os.chdir(order.folder)
+    except OSError as error:
+        raise TensorbidError(
+            f"Cannot enter {order.folder}: {error.strerror}. Every host needs that folder."
+        ) from None
+    threads = max(len(os.sched_getaffinity(0)) // order.ranks, 1)
+    defaults = {"OMP_NUM_THREADS": str(threads), "NCCL_SOCKET_IFNAME": interface}
+    fixed = {"GLOO_SOCKET_IFNAME": interface, COMMAND_VARIABLE: json.dumps(order.command)}
+    os.environ.update(defaults | dict(os.environ) | order.variables | fixed)
+
+
+def _own_address(order: Order) -> str:
+    """The one at which the other hosts reach this one."""
+    if order.towards is None:
+        return "127.0.0.1"
+    own = interfaces()
+    if order.interface:
+        names = order.interface.split(",")
+        if found := [address for address, name in own.items() if name in names]:
+            return found[0]
+        known = ", ".join(sorted(set(own.values())))
+        raise TensorbidError(f"It has no interface {order.interface}, only {known}.")
+    match os.environ.get("SSH_CONNECTION", "").split():
+        case [_, _, address, _] if address in own:
+            return address
+    try:
+        family, kind, _, _, place = socket.getaddrinfo(order.towards, 22, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(place)  # It sends nothing, and only picks a route.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise TensorbidError(
+            f"It has no route to {order.towards}: {error.strerror}. Give --network-interface."
+        ) from None
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _stop_when_closed(orders: BinaryIO) -> None:
+    orders.read()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS + 1)
+    os._exit(1)
+
+
+def main() -> None:
+    start_loading()
+    orders = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    import torch.distributed.run  # noqa: F401 - all hosts load it at once, before any order
+
+    report("ready", versions())
+    if not (line := orders.readline()):
+        sys.exit(1)
+    threading.Thread(target=_stop_when_closed, args=[orders], daemon=True).start()
+    try:
+        sys.exit(0 if serve(Order(**json.loads(line))) else 1)
+    except TensorbidError as error:
+        report("refused", str(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""What the launcher tells a host. It goes as JSON on stdin, where no shell or `ps` sees it."""
+
+import json
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+
+
+@dataclass(frozen=True)
+class Order:
+    command: list[str]
+    folder: str
+    variables: dict[str, str]
+    number: int
+    hosts: int
+    ranks: int
+    """On this host."""
+    start_seconds: int
+    interface: str | None
+    towards: str | None
+    """A host on another machine. Without one, nothing listens beyond loopback."""
+    meeting: str | None = None
+    """Where the first host listens, which that host chooses."""
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+
+def versions() -> str:
+    return ", ".join(f"{name} {version(name).partition('+')[0]}" for name in ("tensorbid", "torch"))

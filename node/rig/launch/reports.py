@@ -1,0 +1,65 @@
+"""What hosts and ranks tell the launcher.
+
+Only stdout and stderr come back through ssh, and both are the script's. So a report is a line on
+stderr that starts with a mark which no other output has.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+COMMAND_VARIABLE = "TENSORBID_RIG_COMMAND"
+_MARK = b"\0tensorbid-rig-1:"
+# Escaped, that still fits the 4,096 bytes which a pipe keeps in one piece.
+_MAX_CHARACTERS = 300
+_MAX_BYTES = 4096
+
+Kind = Literal["ready", "listening", "refused", "raised", "exited", "abandoned", "ended"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A host is ready, listening, refused or ended. A rank raised, exited or was abandoned."""
+
+    kind: Kind
+    text: str = ""
+    rank: int | None = None
+
+
+def report(kind: Kind, text: str = "", rank: int | None = None) -> None:
+    line = json.dumps(asdict(Report(kind, text[:_MAX_CHARACTERS], rank)))
+    with suppress(OSError):
+        os.write(2, _MARK + line.encode() + b"\n")
+
+
+def sift(chunks: Iterable[bytes], show: Callable[[bytes], None]) -> Iterator[Report]:
+    """Everything else is shown at once, so that progress bars move."""
+    held = b""
+    for chunk in chunks:
+        held += chunk
+        while held:
+            text, zero, rest = held.partition(b"\0")
+            show(text)
+            held = zero + rest
+            line, newline, rest = held.partition(b"\n")
+            if not newline and _MARK.startswith(held[: len(_MARK)]) and len(held) < _MAX_BYTES:
+                break
+            if found := _parse(line):
+                yield found
+                held = rest
+            else:
+                zeros = len(held) - len(held.lstrip(b"\0"))
+                cut = max(zeros - 1, 1)
+                show(held[:cut])
+                held = held[cut:]
+    show(held)
+
+
+def _parse(line: bytes) -> Report | None:
+    with suppress(ValueError, TypeError):
+        if line.startswith(_MARK):
+            return Report(**json.loads(line.removeprefix(_MARK)))
+    return None
