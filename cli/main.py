@@ -11,7 +11,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cli import dashboard, demo, job, network, nodes, resources, rewards, stake, testnet, wallet
+from cli import (
+    dashboard,
+    demo,
+    job,
+    network,
+    nodes,
+    resources,
+    rewards,
+    rig,
+    stake,
+    testnet,
+    wallet,
+)
 from cli.output import emit_json, set_up_logging, warn
 from market.errors import InputError, TensorbidError
 from node.heap import start_loading
@@ -25,6 +37,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(resources.resources)
 app.command()(dashboard.dashboard)
+app.command(context_settings=rig.SETTINGS)(rig.rig)
 for module in (testnet, network, wallet, nodes, stake, rewards, job):
     app.add_typer(module.app, no_args_is_help=True)
 
