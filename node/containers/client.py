@@ -1,5 +1,6 @@
 """The node's side of the worker that drives a container engine."""
 
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -14,6 +15,8 @@ from node.containers.settings import Containers
 from node.waiting import blocking
 from node.worker.client import Worker
 from node.worker.launch import Launch
+
+log = logging.getLogger(__name__)
 
 _PASSED_ON = (
     *("PATH", "PYTHONPATH", "HOME", "TMPDIR", "XDG_", "DBUS_SESSION_BUS_ADDRESS"),
@@ -43,12 +46,15 @@ async def open_container_worker(
     engine = Engine(settings, folder)
     try:
         machine = await blocking(engine.check)
-        await blocking(engine.sweep, earlier=True)
     except EngineError as error:
         raise InputError(
             f"Containers cannot run here: {error}. Mend that, or remove [containers] from the "
             "node's config."
         ) from None
+    try:
+        await blocking(engine.sweep, earlier=True)
+    except EngineError as error:
+        log.warning("Cannot remove what an earlier run left: %s", error)
     memory = memory or psutil.virtual_memory().total // 2
     launch = Launch(
         folder=str(folder), device="cpu", profile="native", sandbox=False, memory=memory

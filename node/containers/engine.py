@@ -38,8 +38,8 @@ class Engine:
     def __init__(self, settings: Containers, folder: Path) -> None:
         self._settings = settings
         self._is_podman = settings.engine == "podman"
-        owner = blake3(os.fsencode(folder.absolute())).hexdigest(16)
-        self._labels = f"tensorbid.owner={owner}", f"tensorbid.run={secrets.token_hex(16)}"
+        self.owner = f"tensorbid.owner={blake3(os.fsencode(folder.absolute())).hexdigest(16)}"
+        self._labels = self.owner, f"tensorbid.run={secrets.token_hex(16)}"
 
     def check(self) -> str:
         """Its machine. An engine that cannot enforce a limit would only warn, and run without."""
@@ -126,6 +126,8 @@ class Engine:
             return [f"--env={name}=" for each in _PROXIES for name in (each, each.lower())]
         return (
             *("--http-proxy=false", "--no-hosts", "--read-only-tmpfs=false", "--systemd=false"),
+            # On some systems it would mount the host's subscriptions there.
+            "--tmpfs=/run/secrets:ro,notmpcopyup",
             *("--image-volume=ignore", f"--timeout={work.seconds + 2 * START_SECONDS}"),
         )
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from market.blobs import ReadBlob
 from market.programs.work import ContainerWork
 from node.containers.engine import Engine, EngineError
@@ -17,7 +19,7 @@ def local_runner(work: ContainerWork, read_blob: ReadBlob) -> Iterator[EngineRun
     """Raises `EngineError` if no engine here can run it. Whatever it makes is removed after."""
     engine = _find_engine(work)
     try:
-        yield EngineRunner(work.encode(), read_blob, Images(engine))
+        yield EngineRunner(work.encode(), read_blob, Images(engine), psutil.virtual_memory().total)
     finally:
         engine.sweep()
 

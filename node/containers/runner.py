@@ -5,8 +5,8 @@ import selectors
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 from market.blobs import ReadBlob
@@ -14,7 +14,7 @@ from market.errors import TaskError
 from market.programs.groups import Outcome, Stop
 from market.programs.images import write_tar
 from market.programs.runners import ContainerRunner
-from market.programs.work import START_SECONDS, STDERR_BYTES, ContainerWork
+from market.programs.work import START_SECONDS, STDERR_BYTES, ContainerWork, memory_needed
 from market.record import Digest
 from market.text import printable
 from node.containers.engine import Engine, EngineError
@@ -58,11 +58,14 @@ class Images:
 class EngineRunner(ContainerRunner):
     """`EngineError` is this machine's fault, and never an outcome."""
 
-    def __init__(self, work: bytes, read_blob: ReadBlob, images: Images) -> None:
+    def __init__(self, work: bytes, read_blob: ReadBlob, images: Images, memory: int) -> None:
         super().__init__(work, read_blob, "cpu")
         self._images = images
+        self._memory = memory
 
     def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
+        if memory_needed(self.work, len(group), 0) > self._memory:
+            raise MemoryError
         image = self._images.prepare(self.work, self._read)
         return [_Container(self._images.engine, image, self.work).run(stdin) for stdin in group]
 
@@ -81,19 +84,8 @@ class _Container:
 
     def run(self, stdin: bytes) -> Outcome:
         try:
-            with tempfile.TemporaryFile() as source:
-                source.write(stdin)
-                source.seek(0)
-                pipe = subprocess.PIPE
-                client = subprocess.Popen(self._command, stdin=source, stdout=pipe, stderr=pipe)
-        except OSError as error:
-            raise EngineError(f"cannot start a container: {error.strerror}") from None
-        try:
-            with client:
-                try:
-                    end = self._watch(client)
-                finally:
-                    client.kill()
+            with _attached(self._command, stdin) as client:
+                end = self._watch(client)
             if isinstance(end, int) and end:
                 end = self._confirm(end)
         finally:
@@ -152,3 +144,20 @@ class _Container:
         if code in _NOT_RUNNABLE:
             raise TaskError(f"the command cannot be run in the image: {reason}")
         raise EngineError(f"a container failed with code {code}: {reason}")
+
+
+@contextmanager
+def _attached(command: list[str], stdin: bytes) -> Iterator["subprocess.Popen[bytes]"]:
+    """In a folder of its own, since podman leaves a file there if the memory runs out."""
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as place,
+        tempfile.TemporaryFile() as file,
+    ):
+        file.write(stdin)
+        file.seek(0)
+        with subprocess.Popen(command, stdin=file, stdout=pipe, stderr=pipe, cwd=place) as client:
+            try:
+                yield client
+            finally:
+                client.kill()

@@ -14,9 +14,7 @@ from typing import NoReturn
 
 from market.errors import TaskError
 from market.programs.kinds import CONTAINER
-from market.programs.work import START_SECONDS, memory_needed
 from market.record import Digest
-from market.task import Task
 from node.containers.engine import Engine, EngineError
 from node.containers.runner import EngineRunner, Images
 from node.containers.settings import Containers
@@ -24,11 +22,12 @@ from node.worker.calls import Call, Ready
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Launch
 
-_SWEEP_SECONDS = 0.25
+_SWEEP_SECONDS = 0.5
+_PATIENCE_SECONDS = 30
 
 
 class _Dispatcher(Dispatcher):
-    """The kernel cannot limit this process, since the containers would inherit that."""
+    """It minds its own memory, since containers would inherit a limit from the kernel."""
 
     def __init__(self, folder: Path, memory: int, images: Images) -> None:
         super().__init__(folder, "cpu")
@@ -39,24 +38,13 @@ class _Dispatcher(Dispatcher):
     def _build(self, kind: str, work: Digest) -> EngineRunner:
         if kind != CONTAINER:
             raise TaskError(f"the lease's class is not one that runs {kind} tasks")
-        return _BoundedRunner(self, work)
+        return EngineRunner(self._read(work), self._read, self._images, self._memory)
 
     def _read(self, blob: Digest) -> bytes:
         with suppress(FileNotFoundError):
             if (self._inputs / blob).stat().st_size > self._memory // 2:
                 raise MemoryError
         return super()._read(blob)
-
-
-class _BoundedRunner(EngineRunner):
-    def __init__(self, dispatcher: _Dispatcher, work: Digest) -> None:
-        super().__init__(dispatcher._read(work), dispatcher._read, dispatcher._images)
-        self._memory = dispatcher._memory
-
-    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
-        if memory_needed(self.work, task.units, 0) > self._memory:
-            raise MemoryError
-        return super().run(task, state)
 
 
 def _leave_janitor(engine: Engine) -> None:
@@ -70,14 +58,15 @@ def _leave_janitor(engine: Engine) -> None:
         os.close(stream)
     os.read(ended, 1)
     # A client that outlives the worker may yet create its container.
-    deadline = time.monotonic() + START_SECONDS
-    while True:
-        is_last = not _has_members(group) or time.monotonic() > deadline
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        is_last = not _has_members(group)
         with suppress(EngineError):
             engine.sweep()
-        if is_last:
-            os._exit(0)
+            if is_last:
+                break
         time.sleep(_SWEEP_SECONDS)
+    os._exit(0)
 
 
 def _has_members(group: int) -> bool:

@@ -1,0 +1,22 @@
+import subprocess
+
+from market.programs.groups import group_task, pack_inputs, unpack_outcomes
+from node.containers.settings import Containers
+from node.worker.calls import Call, Run
+
+PODMAN = Containers(engine="podman", runtime="runc", registries=("localhost",))
+
+
+async def run_group(worker, store, work, inputs, seconds=120):
+    """As a miner does."""
+    group, blob = store.write(pack_inputs(inputs)), store.write(work.encode())
+    action = Run(task=group_task(group, len(inputs)), state=None)
+    call = Call(kind=work.kind, work=blob, action=action)
+    product = await worker.call(call, store, (blob, group, *work.inputs), seconds)
+    return unpack_outcomes(store.read(product.blobs["output"]), work, len(inputs))
+
+
+def podman(*words):
+    done = subprocess.run(["podman", *words], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

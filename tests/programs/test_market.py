@@ -1,0 +1,131 @@
+"""The market's rules for batch jobs."""
+
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from ledger.auditor import choose_auditor
+from ledger.books import Books
+from market.arithmetic import class_digest
+from market.errors import TaskError
+from market.lease import Worklog
+from market.listings import Catalogue, Supply
+from market.messages import FRESH_STATE
+from market.programs.groups import (
+    Outcome,
+    pack_inputs,
+    pack_outcomes,
+    unpack_inputs,
+    unpack_outcomes,
+)
+from market.programs.kinds import program_class
+from market.programs.runners import ContainerRunner
+from market.programs.work import ContainerWork, WasmWork
+from node.net.wire import CLASSES, Classes
+from node.verifier.bench import ReplayBench
+from tests.ledger.test_auditor import FakeBench
+from tests.miner.stage import staged
+from tests.parties import DOMAIN, VERIFIER, answer, make_lease, make_spec, named, next_order
+from tests.rules.test_quote import NOW, listed
+
+WORK = WasmWork(module=named("module"), output=8)
+WASM = program_class("wasm")
+OUTCOMES = [Outcome(0, b"out", b"", fuel=9), Outcome(2, b"", b"err"), Outcome(None, stop="fuel")]
+
+
+def test_blobs_come_back_as_they_were_packed():
+    assert unpack_inputs(pack_inputs([b"", b"\0\xff"]), 2) == [b"", b"\0\xff"]
+    assert unpack_outcomes(pack_outcomes(OUTCOMES), WORK, 3) == OUTCOMES
+    with pytest.raises(TaskError, match="pays for 1"):
+        unpack_inputs(pack_inputs([b"", b""]), 1)
+
+
+def test_the_largest_output_is_within_the_stated_size():
+    largest = Outcome(2**32 - 1, bytes(8), bytes(4096), fuel=WORK.fuel)
+    for units in (1, 1024):
+        assert len(pack_outcomes([largest] * units)) <= WORK.largest_output(units)
+
+
+async def test_a_verifier_screens_outputs_of_any_size_without_a_worker(store, monkeypatch):
+    monkeypatch.setattr("node.verifier.bench.Contact", Mock())
+    spec = make_spec(kind="wasm", work=store.write(WORK.encode()))
+    workspace = Mock(spec=["spec", "store", "posting", "fetch_inputs"])
+    workspace.spec, workspace.store, workspace.fetch_inputs = spec, store, AsyncMock()
+    bench = ReplayBench(Mock(committee=lambda _: []), workspace, make_lease(), lambda: None)
+
+    def delivery(blob, units):
+        order = next_order(Worklog(make_lease(), spec, DOMAIN), units)
+        return answer(order, output=store.write(blob))
+
+    sound = pack_outcomes(OUTCOMES)
+    assert not await bench.looks_odd(delivery(sound, 3))
+    assert not await bench.looks_odd(delivery(pack_outcomes([Outcome(0)]), 1))
+    oversized = pack_outcomes([Outcome(0, bytes(9))])
+    for blob, units in ((sound, 4), (sound + b"x", 3), (sound[:-1], 3), (b"", 1), (oversized, 1)):
+        with pytest.raises(TaskError):
+            await bench.looks_odd(delivery(blob, units))
+
+
+def test_containers_are_compared_by_stdout_and_exit_code():
+    runner = ContainerRunner(ContainerWork(files=named(1), command=("a",)).encode(), None, "cpu")
+    reference = pack_outcomes([Outcome(0, b"out", b"at noon")])
+    others = (Outcome(0, b"out", b"at one"), Outcome(1, b"out"), Outcome(0, b"other"))
+    assert [runner.distance(pack_outcomes([each]), reference) for each in others] == [0, 1, 1]
+
+
+async def test_a_false_container_output_ends_the_pay_at_the_first_and_never_convicts(tmp_path):
+    worklog = Worklog(make_lease(), make_spec(kind="container", coverage=1), DOMAIN)
+    for number in range(40):
+        lies = {"output": named("far")} if number >= 30 else {}
+        worklog.append(answer(next_order(worklog, state=FRESH_STATE), **lies))
+    auditor = choose_auditor(worklog)(worklog, VERIFIER, Books(tmp_path / "b.sqlite"), FakeBench())
+    auditor.insist(39)
+    await auditor.advance()
+    final = (await auditor.final_voucher()).message
+    assert (final.earned, final.judged) == (300, 400)
+    assert await auditor.judge(worklog.deliveries) is None
+
+
+@pytest.mark.parametrize(
+    ("spec", "kinds", "classes", "chosen"),
+    [
+        ({"kind": "wasm"}, ("wasm",), ("another processor", WASM), WASM),
+        ({"kind": "wasm"}, ("wasm",), ("cpu", "wasm 1, wasmtime 1.0.0"), None),
+        ({"kind": "wasm"}, ("training",), ("cpu", WASM), None),
+        ({"kind": "container"}, ("container",), ("cpu", "container"), None),
+        ({}, ("training", "wasm"), ("another processor", WASM), None),
+        ({"needs": ("transformers",)}, ("training", "transformers"), ("cpu",), "cpu"),
+        ({"needs": ("transformers",), "accepts_inexact": True}, ("training",), ("cpu",), None),
+    ],
+)
+async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, classes, chosen):
+    async with staged() as stage:
+        usual = stage.party.peers.call
+
+        async def call(contact, method, request, seconds=None):
+            if method is CLASSES:
+                return Classes(names=classes, kinds=kinds)
+            return await usual(contact, method, request, seconds)
+
+        stage.party.peers.call = call
+        bid = await stage.offer(spec=spec)
+    assert (bid and bid.arithmetic) == (chosen and class_digest(chosen))
+
+
+def test_a_poster_learns_who_lacks_its_kind():
+    spec = make_spec(kind="container", needs=("amd64",))
+    plain = {"kinds": ("training",), "classes": ("native",)}
+    opted = {"kinds": ("container", "amd64"), "classes": ("native", "container")}
+
+    def supply(miner, verifier):
+        return Supply.of([Catalogue(resources=(listed(**miner),), **verifier)], DOMAIN, NOW)
+
+    assert len(supply(opted, opted).prospects(spec, 0, 1)) == 1
+    assert supply(opted, opted).lack(spec) is None
+    for miner, verifier, cause in [
+        (plain, opted, "No miner online can take this job, which needs containers"),
+        (opted | {"kinds": ("container", "arm64")}, opted, "needs amd64"),
+        (opted, plain, "Too few verifiers"),
+    ]:
+        assert not supply(miner, verifier).prospects(spec, 0, 1)
+        assert cause in supply(miner, verifier).lack(spec)
