@@ -99,6 +99,7 @@ bench: setup examples/data
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
 	$(BIN)/python -m benchmarks.quality cnn lm lora
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.offers

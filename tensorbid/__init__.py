@@ -13,9 +13,11 @@ __version__ = version("tensorbid")
 __all__ = [
     "Client",
     "Costs",
+    "Failure",
     "InputError",
     "Job",
     "JobError",
+    "Outputs",
     "Quote",
     "Result",
     "Status",
@@ -25,12 +27,12 @@ __all__ = [
 
 _MODULES = {
     "client": ("Client", "Quote"),
-    "job": ("Costs", "Job", "JobError", "Result", "Status"),
+    "job": ("Costs", "Failure", "Job", "JobError", "Outputs", "Result", "Status"),
 }
 
 if TYPE_CHECKING:
     from tensorbid.client import Client, Quote
-    from tensorbid.job import Costs, Job, JobError, Result, Status
+    from tensorbid.job import Costs, Failure, Job, JobError, Outputs, Result, Status
 else:
 
     def __getattr__(name):

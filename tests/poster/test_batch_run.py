@@ -8,6 +8,7 @@ import trio
 from trio.testing import MockClock
 
 from market.errors import TaskError
+from market.lease import LeaseState
 from market.network import Tariff
 from market.programs.groups import Outcome, pack_outcomes, unpack_inputs
 from market.request import Request
@@ -16,8 +17,10 @@ from node.net.wire import Traffic
 from node.poster.auctioneer import ShortageError
 from node.poster.batch import run as module
 from node.poster.batch.run import BatchRun
+from node.poster.crew import UnworkableError
 from node.poster.draft import draft_job
-from node.poster.folder import Progress
+from node.poster.folder import LeaseCounts, Progress
+from node.waiting import Signal
 from tests.batches import outputs_in, write_batch
 
 CONTENTS = {f"{number:02}": b"%d" % number for number in range(60)}
@@ -70,7 +73,12 @@ def batch(tmp_path, monkeypatch):
         workspace = SimpleNamespace(store=draft.store, traffic=Traffic())
         crew = Crew(draft.store, [1, 1, 1])
         site = SimpleNamespace(folder=folder, workspace=workspace, crew=crew, tracker=tracker)
+        site.party = SimpleNamespace(watch=SimpleNamespace(signal=Signal()))
         yield SimpleNamespace(run=BatchRun(site), crew=crew, tracker=tracker, out=out)
+
+
+def closed(name, state):
+    return SimpleNamespace(id=name, state=state, sound=0)
 
 
 def work(batch):
@@ -99,11 +107,22 @@ def test_the_job_fails_once_no_shard_has_a_miner(batch):
 
 def test_false_outputs_leave_the_folder_and_only_their_inputs_are_done_again(batch):
     work(batch)
-    false, batch.crew.closed, batch.crew.seconds[0] = batch.crew.done[0], {0: None}, None
+    false, batch.crew.closed, batch.crew.seconds[0] = (
+        batch.crew.done[0],
+        {0: closed(0, LeaseState.SLASHED)},
+        None,
+    )
     assert trio.run(batch.run.drop_false_work)
     assert len(outputs_in(batch.out)) == batch.tracker.progress.inputs_done == len(CONTENTS) - false
     work(batch)
     assert batch.crew.done.total() == len(CONTENTS) + false
+
+
+def test_a_program_that_no_replay_agrees_with_ends_its_job(batch):
+    batch.crew.closed = {name: closed(name, LeaseState.FINISHED) for name in "abcdef"}
+    batch.tracker.update(leases=dict.fromkeys("abcdef", LeaseCounts(tasks=1)))
+    with pytest.raises(UnworkableError, match="gives the same stdout"):
+        work(batch)
 
 
 def test_an_output_in_another_spelling_is_refused(batch):

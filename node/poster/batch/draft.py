@@ -52,7 +52,8 @@ class BatchDraft(Draft):
         work = rehearsal.work
         shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
         groups, hashes = [], dict[str, bytes]()
-        for group in cut_groups([each.size for each in inputs], shards, largest_group(work)):
+        most = largest_group(work, tariff.timing.task)
+        for group in cut_groups([each.size for each in inputs], shards, most):
             contents = [inputs[index].read() for index in group]
             groups.append(Group(blob=store.write(pack_inputs(contents)), inputs=group))
             hashes |= {

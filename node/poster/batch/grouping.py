@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from market.programs.work import Work
 
 _MOST_INPUTS = 128
-_MOST_SECONDS = 60
-"""If every input used all that it may, on a slow machine. A silent miner is waited for so long."""
 _MOST_INPUT_BYTES = 4 << 20
 _MOST_OUTPUT_BYTES = 16 << 20
 
 
-def largest_group(work: Work) -> int:
-    fitting = (_MOST_SECONDS // work.longest_seconds, _MOST_OUTPUT_BYTES // work.output)
+def largest_group(work: Work, seconds: float) -> int:
+    """It takes at most `seconds` on a slow machine, even if each input uses all that it may."""
+    fitting = (seconds // work.longest_seconds, _MOST_OUTPUT_BYTES // work.output)
     return max(1, int(min(_MOST_INPUTS, *fitting)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from market.errors import TaskError
-from market.lease import Lease
+from market.lease import Lease, LeaseState
 from market.programs.groups import group_task, pack_outcomes, unpack_outcomes
 from market.programs.work import read_work
 from market.record import Digest
@@ -18,6 +18,7 @@ from node.poster.auctioneer import ShortageError
 from node.poster.batch.grouping import Backlog
 from node.poster.batch.output import OutputFolder
 from node.poster.batch.plan import BatchPlan, Finished
+from node.poster.crew import UnworkableError
 from node.poster.driver import Site
 from node.poster.folder import Failure, JobState
 from node.waiting import Signal, blocking
@@ -25,6 +26,7 @@ from node.waiting import Signal, blocking
 log = logging.getLogger(__name__)
 
 _FAILURES_IN_A_SUMMARY = 20
+_SPARE_FAILED_AUDITS = 2
 
 
 class BatchRun:
@@ -57,6 +59,7 @@ class BatchRun:
         await self.drop_false_work()
         if self.is_complete:
             return
+        self._validate_audits()
         waiting = [group for group in range(len(self._sizes)) if group not in self._done]
         self._backlog = Backlog(self._sizes, waiting)
         self._shards = set(range(min(self._tracker.record.terms.shards, len(waiting))))
@@ -64,6 +67,7 @@ class BatchRun:
         self._started = trio.current_time() - self._tracker.progress.train_seconds
         self._tracker.update(state=JobState.RUNNING)
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_watching)
             for shard in self._shards:
                 nursery.start_soon(self._keep_busy, shard, nursery)
             await self._signal.until(lambda: self.is_complete)
@@ -100,9 +104,26 @@ class BatchRun:
             if not self._crew.open_leases():
                 raise
 
+    async def _keep_watching(self) -> None:
+        while True:
+            await self._site.party.watch.signal.changed()
+            await self.drop_false_work()
+            self._validate_audits()
+
+    def _validate_audits(self) -> None:
+        """Nobody is slashed for a program that is not deterministic, so its fees would run on."""
+        counts, unpaid = self._tracker.progress.leases, 0
+        for lease in self._closed.values():
+            if lease.state is LeaseState.FINISHED and (count := counts.get(lease.id)):
+                unpaid += lease.sound < max(count.units, count.tasks)
+        if unpaid > self._tracker.record.terms.shards + _SPARE_FAILED_AUDITS:
+            raise UnworkableError(
+                f"Replays disagreed with the miners of {unpaid} leases. Check that the program "
+                "gives the same stdout and exit code each time, and is well within its limits."
+            )
+
     async def _keep_busy(self, shard: int, nursery: trio.Nursery) -> None:
         while True:
-            await self.drop_false_work()
             await self._signal.until(lambda: self._backlog)
             group, upcoming = self._backlog.take(shard)
             task = self._task(group, upcoming)
