@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from market.record import Digest
+from market.rigs import MAX_RANKS
 from market.signing import (
     Address,
     Bool,
@@ -51,6 +52,8 @@ class Listing(Message):
     other_devices: Annotated[tuple[Device, ...], Field(max_length=64), Solidity("string[]")] = ()
     memory: Uint64
     speed: Uint64
+    ranks: Annotated[Uint8, Field(ge=1, le=MAX_RANKS)] = 1
+    """A rig's `speed` is that of all of them together."""
     rate: Uint128
     kinds: Annotated[Kinds, Solidity("string[]")]
     classes: Annotated[ClassNames, Solidity("string[]")]

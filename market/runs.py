@@ -23,7 +23,8 @@ MAX_CALL_BYTES = 1 << 30
 INLINE_BYTES = 1 << 20
 """A larger call or reply travels as a blob."""
 CALLS_IN_FLIGHT = 4
-REPLY_DIGEST_BYTES = 32
+SEATING_TASKS = 3
+"""A miner has this many task times to fetch and load its stage. A lease goes quiet in four."""
 LEAST_BLOB_LIMIT = 1 << 20
 """A job's `max_blob_bytes` must hold the longest transcript."""
 

@@ -130,8 +130,8 @@ class Party:
                 worker or self.workers.first,
                 self.peers,
                 self.cache,
+                partial(self._holders, job, posting.terms),
             )
-            self._workspaces[job].other_holders = partial(self._holders, self._workspaces[job])
             self._holding[job] = trio.CancelScope()
             self.nursery.start_soon(self._keep_holding, job, self._holding[job])
         workspace = self._workspaces[job]
@@ -150,26 +150,25 @@ class Party:
         with scope:
             await self.overlay.keep_holding(job)
 
-    async def _holders(self, workspace: Workspace) -> list[Contact]:
+    async def _holders(self, job: Digest, terms: Terms) -> list[Contact]:
         """Anyone can claim to hold a job's blobs, but only its parties are asked for them."""
-        holders = await self.overlay.dht.holders(workspace.job)
-        return [holder for holder in holders if self._takes_part(holder, workspace)]
+        holders = await self.overlay.dht.holders(job)
+        return [holder for holder in holders if self._takes_part(holder, job, terms)]
 
     async def _store_for(self, caller: Contact, name: BlobName) -> BlobStore:
         workspace = self._workspaces.get(name.job)
         if workspace is None or name.blob in workspace.hidden:
             raise PeerError("the blob is not here")
-        if not self._takes_part(caller, workspace):
+        if not self._takes_part(caller, name.job, workspace.posting.terms):
             await self.watch.refresh()
-        if not self._takes_part(caller, workspace):
+        if not self._takes_part(caller, name.job, workspace.posting.terms):
             raise PeerError("only a job's poster, hired miners and committee may read its blobs")
         await workspace.restore(name.blob)
         return workspace.store
 
-    def _takes_part(self, caller: Contact, workspace: Workspace) -> bool:
-        terms = workspace.posting.terms
+    def _takes_part(self, caller: Contact, job: Digest, terms: Terms) -> bool:
         return caller.address in (terms.poster, *terms.committee) or any(
-            (lease.bid.job, lease.bid.miner) == (workspace.job, caller.address)
+            (lease.bid.job, lease.bid.miner) == (job, caller.address)
             for lease in self.watch.open_leases.values()
         )
 

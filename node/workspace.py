@@ -8,9 +8,13 @@ from typing import Literal
 
 import trio
 
+from market.blobs import digest_of
 from market.errors import PeerError, TaskError, TensorbidError
+from market.files import write_file
+from market.lease import Delivery
 from market.messages import FRESH_STATE
 from market.record import Digest
+from market.runs import LIVE_KINDS, own_inputs, stage_blobs
 from market.screens import PeerSizes
 from market.spec import Posting
 from market.task import Recipe, Step, Task
@@ -27,6 +31,7 @@ from node.worker.calls import (
     Compare,
     Derive,
     Evaluate,
+    Live,
     Measure,
     Pool,
     Run,
@@ -50,8 +55,10 @@ class Workspace:
         store: BlobStore,
         worker: Worker,
         peers: Peers,
-        cache: BlobCache | None = None,
+        cache: BlobCache | None,
+        other_holders: Callable[[], Awaitable[list[Contact]]],
     ) -> None:
+        """`other_holders` looks up who else has the job's blobs."""
         self.job = job
         self.posting = posting
         self.spec = posting.spec
@@ -60,8 +67,7 @@ class Workspace:
         self.peer_sizes = PeerSizes()
         self.hidden: frozenset[Digest] = frozenset()
         """Never served, even to the job's parties."""
-        self.other_holders: Callable[[], Awaitable[list[Contact]]] | None = None
-        """Looks up who else has the job's blobs."""
+        self._other_holders = other_holders
         self._worker = worker
         self._peers = peers
         self._input_cache = cache
@@ -74,7 +80,11 @@ class Workspace:
         self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
         self._signal = Signal()
-        self._inputs: set[Digest] = set()
+        self._inputs = {self.spec.work, *self.spec.inputs}
+        self._lasting = set(self.spec.inputs)
+        """Those that the poster's later jobs may well read too."""
+        self._logs: set[Digest] = set()
+        """Of the runs of calls that are remembered."""
         self._holders: Counter[Digest] = Counter()
 
     def learn(self, recipes: Iterable[Recipe]) -> None:
@@ -83,9 +93,32 @@ class Workspace:
             self._recipes.setdefault(recipe.target, recipe)
 
     def remember(self, task: Task) -> None:
-        """Keep what a task reads until the job is over, even if that is also a carried state."""
+        """Keep what a task reads until the job is over, even if that is also a carried state.
+
+        A live job may have no end of leases, so a run's own inputs are kept only until `forget`.
+        """
         self.learn(task.recipes)
-        self._inputs.update(task.inputs, *((r.base, *r.step.parts) for r in task.recipes))
+        if self.spec.kind not in LIVE_KINDS or not task.inputs:
+            self._inputs.update(task.inputs, *((r.base, *r.step.parts) for r in task.recipes))
+        elif task.inputs[0] not in self._logs:
+            self._logs.add(task.inputs[0])
+            self._holders.update(own_inputs(task))
+            self.keep(stage_blobs(task))
+
+    def forget(self, deliveries: Iterable[Delivery]) -> None:
+        """Those of a lease that is closed."""
+        for delivery in deliveries:
+            task, output = delivery.order.task, delivery.result.message.output
+            if task.inputs and task.inputs[0] in self._logs:
+                self._logs.remove(task.inputs[0])
+                self.hold(output)
+                for blob in (*own_inputs(task), output):
+                    self.let_go(blob)
+
+    def keep(self, blobs: Sequence[Digest]) -> None:
+        """A stage's, until the job is over and then in the cache."""
+        self._inputs.update(blobs)
+        self._lasting.update(blobs)
 
     def hold(self, state: Digest) -> None:
         """Carried states are large, so each goes once every lease that holds it has let go."""
@@ -99,19 +132,48 @@ class Workspace:
                 self.store.discard(state)
 
     async def fetch(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
-        if blob in self.store:
-            return
-        lock = self._fetching.setdefault(blob, trio.Lock())
-        try:
-            async with lock:
+        if blob not in self.store:
+            async with self._alone_with(blob):
                 if blob not in self.store:
                     await self._obtain(blob, sources, purpose)
-        finally:
-            if not lock.locked():
-                self._fetching.pop(blob, None)
 
     async def fetch_inputs(self, sources: Sequence[Contact]) -> None:
         await self._fetch_all((self.spec.work, *self.spec.inputs), sources, "data")
+
+    async def fetch_stage(
+        self, blobs: Sequence[Digest], snapshot: Digest | None, sources: Sequence[Contact]
+    ) -> None:
+        self.keep(blobs)
+        await self.fetch_inputs(sources)
+        await self._fetch_all((*blobs, snapshot) if snapshot else blobs, sources, "data")
+
+    async def lend(self, data: bytes) -> Digest:
+        """Serve `data` until it is let go."""
+        self.hold(blob := digest_of(data))
+        try:
+            await blocking(write_file, self.store.path(blob), data, durable=False)
+        except BaseException:
+            self.let_go(blob)
+            raise
+        return blob
+
+    @asynccontextmanager
+    async def borrowing(self, blob: Digest, source: Contact, limit: int) -> AsyncIterator[None]:
+        """Have what `source` lends in the store for a while."""
+        self.hold(blob)
+        try:
+            async with self._alone_with(blob):
+                if blob not in self.store:
+                    name = BlobName(job=self.job, blob=blob)
+                    await fetch_blob(self._peers, self.store, name, [source], limit, durable=False)
+            yield
+        finally:
+            self.let_go(blob)
+
+    async def attend(
+        self, worker: Worker, action: Live, blobs: Iterable[Digest], message: bytes | None = None
+    ) -> Product:
+        return await self._call(action, blobs, worker, message=message)
 
     async def run(
         self,
@@ -193,8 +255,18 @@ class Workspace:
             async with self._deriving:
                 await self._restore(blob)
 
+    @asynccontextmanager
+    async def _alone_with(self, blob: Digest) -> AsyncIterator[None]:
+        lock = self._fetching.setdefault(blob, trio.Lock())
+        try:
+            async with lock:
+                yield
+        finally:
+            if not lock.locked():
+                self._fetching.pop(blob, None)
+
     async def _obtain(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
-        cache = self._input_cache if blob in self.spec.inputs else None
+        cache = self._input_cache if blob in self._lasting else None
         poster = self.posting.terms.poster
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
@@ -202,7 +274,7 @@ class Workspace:
         try:
             size = await fetch_blob(self._peers, self.store, name, sources, limit)
         except PeerError:
-            holders = await self.other_holders() if sources and self.other_holders else []
+            holders = await self._other_holders() if sources else []
             if not (others := [holder for holder in holders if holder not in sources]):
                 raise
             size = await fetch_blob(self._peers, self.store, name, others, limit)
@@ -278,9 +350,10 @@ class Workspace:
         inputs: Iterable[Digest],
         worker: Worker | None = None,
         extra: float = 0,
+        message: bytes | None = None,
     ) -> Product:
         call = Call(kind=self.spec.kind, work=self.spec.work, action=action)
         blobs = (self.spec.work, *self.spec.inputs, *inputs)
         # A verifier's replay must not time out where the miner's run only just did not.
         seconds = self.spec.quiet_seconds + extra
-        return await (worker or self._worker).call(call, self.store, blobs, seconds)
+        return await (worker or self._worker).call(call, self.store, blobs, seconds, message)

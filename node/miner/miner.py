@@ -15,12 +15,27 @@ from node.config import NodeFiles
 from node.miner.bidder import Bidder
 from node.miner.bookkeeper import Bookkeeper
 from node.miner.commitments import Commitments
+from node.miner.desk import Desk
 from node.miner.idler import Idler
 from node.miner.lister import Lister
 from node.miner.policy import Policy
 from node.miner.shift import Shift
 from node.net.host import Contact
-from node.net.wire import ASSIGN, RELEASE, Done, LeaseName, Traffic
+from node.net.wire import (
+    ASSIGN,
+    CALL,
+    RELEASE,
+    SEAL,
+    SEAT,
+    Done,
+    LeaseName,
+    LiveCall,
+    Parcel,
+    RunName,
+    Sealed,
+    Seat,
+    Traffic,
+)
 from node.party import Party
 from node.waiting import Signal, blocking
 
@@ -60,6 +75,9 @@ class Miner:
         self._changed = Signal()
         party.peers.handle(ASSIGN, self._assign)
         party.peers.handle(RELEASE, self._release)
+        party.peers.handle(SEAT, self._seat)
+        party.peers.handle(CALL, self._call)
+        party.peers.handle(SEAL, self._seal)
 
     def asking(self, rate: int) -> int:
         """The least rate to list and to bid, given the configured one."""
@@ -210,6 +228,39 @@ class Miner:
         if shift.is_dormant:
             self._leave_unless_room(shift)
         return await shift.assign(order)
+
+    async def _desk(self, caller: Contact, lease: Digest) -> tuple[Shift, Desk]:
+        shift = await self._shift(lease)
+        if shift.desk is None or caller.address != shift.worklog.lease.terms.poster:
+            raise PeerError("only the poster of a live job makes calls")
+        if shift.is_dormant:
+            self._leave_unless_room(shift)
+        return shift, shift.desk
+
+    async def _seat(self, caller: Contact, seat: Seat) -> Done:
+        shift, desk = await self._desk(caller, seat.lease)
+        for other, held in self._seats(beside=shift):
+            if (other.workspace.job, held.shard) == (shift.workspace.job, seat.shard):
+                await other.make_way()
+        seats = [seat, *(held for other, held in self._seats(shift) if other.slot is shift.slot)]
+        needed = sum(each.memory for each in seats) + max(each.worker_memory for each in seats)
+        if needed > shift.slot.memory:
+            shift.leave("its stage does not fit in the memory that is left")
+            raise PeerError("the stage does not fit in the memory that the miner has left")
+        await desk.take_seat(seat)
+        return Done()
+
+    def _seats(self, beside: Shift) -> list[tuple[Shift, Seat]]:
+        others = (each for each in self._shifts.values() if each is not beside)
+        return [(each, seat) for each in others if each.desk and (seat := each.desk.seat)]
+
+    async def _call(self, caller: Contact, call: LiveCall) -> Parcel:
+        _, desk = await self._desk(caller, call.order.assignment.message.lease)
+        return await desk.call(call)
+
+    async def _seal(self, caller: Contact, name: RunName) -> Sealed:
+        _, desk = await self._desk(caller, name.lease)
+        return await desk.seal_for(name)
 
     async def _release(self, caller: Contact, name: LeaseName) -> Done:
         await (await self._shift(name.lease)).release(caller.address)

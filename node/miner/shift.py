@@ -1,7 +1,7 @@
 """A miner's work on one lease."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import trio
@@ -11,9 +11,11 @@ from market.errors import PeerError, TensorbidError
 from market.lease import Delivery, Order, Worklog
 from market.messages import Result
 from market.record import Digest
+from market.runs import LIVE_KINDS
 from market.signing import sign
 from market.task import Task
 from node.closing import keep_finishing
+from node.miner.desk import Desk
 from node.net.host import Contact
 from node.net.peers import RefusedError
 from node.net.wire import (
@@ -28,6 +30,7 @@ from node.net.wire import (
 )
 from node.party import Party
 from node.waiting import Signal, backing_off, blocking
+from node.worker.calls import Ask
 from node.worker.client import OutOfMemoryError, Worker
 from node.workers import Slot
 from node.workspace import Workspace
@@ -56,14 +59,14 @@ class Shift:
         self.started = self._delivered = trio.current_time()
         self.workspace = workspace
         self.worklog = worklog
-        self._slot = slot
+        self.slot = slot
         self._on_other_bits = on_other_bits
         self._on_too_large = on_too_large
         self._party = party
         self._lease = worklog.lease
         self._spec = worklog.spec
         self._committee = party.committee(self._lease.terms)
-        self._sources = [Contact.from_card(workspace.posting.card, party.domain), *self._committee]
+        self.sources = [Contact.from_card(workspace.posting.card, party.domain), *self._committee]
         self._introduction = Introduction(lease=self._lease.id, posting=workspace.posting)
         self._probed: Probed | None = None
         self._reports: dict[str, Report] = {}
@@ -77,11 +80,14 @@ class Shift:
         self._upcoming: Task | None = None
         self._in_hand: Task | None = None
         self._pruned = 0
-        self._computing = trio.Lock()
+        self.computing = trio.Lock()
         self._signal = Signal()
         for delivery in worklog.deliveries:
             workspace.remember(delivery.order.task)
             workspace.hold(delivery.result.message.state)
+        self.desk = Desk(self) if self._spec.kind in LIVE_KINDS else None
+        if self.desk and (worklog or self.desk.is_owed):
+            self.leave("its session was lost in a restart")
 
     @property
     def is_leaving(self) -> bool:
@@ -98,11 +104,11 @@ class Shift:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            if len(self.worklog) or not self.is_leaving:
+            if self.worklog or not self.is_leaving or (self.desk and self.desk.is_owed):
                 for verifier in self._committee:
                     nursery.start_soon(self._keep_informed, verifier)
             if not self.is_leaving:
-                nursery.start_soon(self._fetch_ahead)
+                nursery.start_soon(self.desk.run if self.desk else self._fetch_ahead)
                 nursery.start_soon(self._start_or_leave)
             await self._signal.until(lambda: self.is_leaving)
             await self._hand_over()
@@ -118,21 +124,32 @@ class Shift:
     async def until_stopped(self) -> None:
         await self._signal.until(lambda: self._stopped)
 
+    async def until_ready(self) -> None:
+        await self._signal.until(lambda: self.is_leaving or self._holders(0))
+        self._validate_staying()
+
     async def worker(self) -> Worker:
-        return await self._party.workers.of_class(self._lease.bid.arithmetic, [self._slot])
+        return await self._party.workers.of_class(self._lease.bid.arithmetic, [self.slot])
 
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
         """A task's output and carried state, both in the store."""
         state = order.assignment.message.state
         return await self.workspace.run(
-            await self.worker(), order.task, state, self._sources, "data"
+            await self.worker(), order.task, state, self.sources, "data"
         )
+
+    async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None:
+        """None if the worker has lost the lease's session."""
+        ask = Ask(session=self._lease.id, units=units)
+        return (await self.workspace.attend(await self.worker(), ask, blobs, call)).reply
 
     async def assign(self, order: Order) -> Traffic:
         """The reply names no digest, so a poster can get the work only from a verifier."""
+        if self.desk:
+            raise PeerError(f"{self._spec.kind} tasks are made of live calls")
         number = order.assignment.message.number
         with trio.move_on_after(self._spec.task_seconds):
-            async with self._computing:
+            async with self.computing:
                 is_repeat = number < len(self.worklog)
                 if not is_repeat or self.worklog.deliveries[number].order != order:
                     await self._perform(order)
@@ -151,7 +168,8 @@ class Shift:
         threshold = self._lease.terms.threshold
         with trio.move_on_after(self._spec.task_seconds):
             await self._signal.until(lambda: self._stopped or len(self._released_by) >= threshold)
-            async with self._computing:
+            async with self.computing:
+                await self._clear_desk()
                 self._stop("the lease is ending")
             await self._signal.until(
                 lambda: self._reports.get(verifier, Report()).tasks >= len(self.worklog)
@@ -162,12 +180,27 @@ class Shift:
     async def close(self) -> None:
         """The lease is closed. Wait until nothing is using the workspace on its behalf."""
         self._stop("the lease is closed")
-        async with self._computing:
+        async with self.computing:
             self._prune(len(self.worklog))
+            if self.desk:
+                await self.desk.vacate()
+                self.desk.close()
+
+    async def make_way(self) -> None:
+        """For a later lease on the same shard, which needs the memory."""
+        self.leave("another lease takes over its shard")
+        async with self.computing:
+            await self._clear_desk()
+
+    async def _clear_desk(self) -> None:
+        if self.desk:
+            await self.desk.seal_or_give_up()
+            await self.desk.vacate()
 
     async def _hand_over(self) -> None:
         with trio.move_on_after(self._spec.task_seconds):
-            async with self._computing:
+            async with self.computing:
+                await self._clear_desk()
                 tasks = len(self.worklog)
             if tasks:
                 await self._signal.until(lambda: self._stopped or self._holders(tasks))
@@ -178,7 +211,7 @@ class Shift:
 
     async def _start_or_leave(self) -> None:
         try:
-            with self._minding_memory():
+            with self.minding_memory():
                 await self._start()
         except TensorbidError as error:
             if not self.is_leaving:
@@ -186,7 +219,7 @@ class Shift:
             self._stop(str(error))
 
     @contextmanager
-    def _minding_memory(self) -> Iterator[None]:
+    def minding_memory(self) -> Iterator[None]:
         try:
             yield
         except OutOfMemoryError as error:
@@ -195,7 +228,7 @@ class Shift:
                 "A task of job %.10s needs more than a worker's %d MiB. To take such jobs, raise "
                 "limits.memory or lower limits.threads.",
                 self._lease.bid.job,
-                self._slot.memory >> 20,
+                self.slot.memory >> 20,
             )
             self.leave(str(error))
             raise
@@ -205,7 +238,7 @@ class Shift:
         terms = self._lease.terms
         spare = len(terms.committee) - terms.threshold
         with trio.move_on_after(self._spec.quiet_seconds):
-            self._probed = await self.workspace.probe(await self.worker(), self._sources, "data")
+            self._probed = await self.workspace.probe(await self.worker(), self.sources, "data")
             self._signal.notify()
             await self._signal.until(lambda: self._holders(0) or len(self._objections) > spare)
         if not self._holders(0):
@@ -214,25 +247,32 @@ class Shift:
             raise PeerError(next(iter(self._objections.values()), "the committee does not answer"))
 
     async def _perform(self, order: Order) -> None:
+        await self.admit(order)
+        self._upcoming = self._in_hand = order.task
+        self._signal.notify()
+        try:
+            with self.minding_memory():
+                output, state = await self.compute(order)
+        finally:
+            self._in_hand = None
+        await self.commit(order, output, state)
+
+    async def admit(self, order: Order) -> None:
+        """Raises unless the work would be paid."""
         party = self._party
         self.worklog.validate_order(order)
         await self._signal.until(lambda: self.is_leaving or self._is_vouched_for())
-        if self.is_leaving:
-            self._stop(str(self._leaving))
-            raise PeerError(f"the miner has stopped: {self._stopped}")
+        self._validate_staying()
         if party.watch.trouble:
             await party.watch.refresh()
         if party.watch.trouble:
             raise PeerError("the miner cannot see the chain, so it cannot be sure of its pay")
         if party.watch.now() > self._lease.terms.deadline:
             raise PeerError("the job's deadline has passed")
-        self._upcoming = self._in_hand = order.task
-        self._signal.notify()
-        try:
-            with self._minding_memory():
-                output, state = await self.compute(order)
-        finally:
-            self._in_hand = None
+
+    async def commit(self, order: Order, output: Digest, state: Digest) -> None:
+        """Stake the bond on a result, and have it delivered."""
+        party = self._party
         self._delivered = trio.current_time()
         self.workspace.hold(state)
         await blocking(self.workspace.store.flush, output)
@@ -244,13 +284,18 @@ class Shift:
             self.worklog.append(delivery)
         self._signal.notify()
 
+    def _validate_staying(self) -> None:
+        if self.is_leaving:
+            self._stop(str(self._leaving))
+            raise PeerError(f"the miner has stopped: {self._stopped}")
+
     async def _fetch_ahead(self) -> None:
         while True:
             await self._signal.until(lambda: self._upcoming)
             task, self._upcoming = self._upcoming, None
             assert task is not None
             with trio.move_on_after(self._spec.task_seconds):
-                await self.workspace.prefetch(task, self._sources[:1])
+                await self.workspace.prefetch(task, self.sources[:1])
 
     async def _keep_informed(self, verifier: Contact) -> None:
         """Bring one verifier level with the log, whenever it is behind and for as long as it is."""

@@ -21,7 +21,7 @@ from node.poster.tracker import Tracker
 from node.waiting import ungrouped
 from node.workspace import Workspace
 
-_GRACE_SECONDS = 2
+GRACE_SECONDS = 2
 """So that a miner's own account of a time-out arrives before ours."""
 _MOST_WAITING = 8
 """Each request that waits at a verifier holds a stream, and only so many are kept open."""
@@ -43,7 +43,7 @@ class Hire:
         self._workspace = workspace
         self._tracker = tracker
         self._committee = party.committee(lease.terms)
-        self._seconds = workspace.spec.task_seconds + _GRACE_SECONDS
+        self._seconds = workspace.spec.task_seconds + GRACE_SECONDS
 
     async def perform(self, task: Task) -> Contribution:
         """On return the output is in the store. After an error, the lease is of no more use."""

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from market.lease import Order
 from market.messages import new_salt
+from market.programs.groups import Outcome, pack_outcomes
+from market.programs.kinds import PROGRAM_KINDS
 from market.record import Digest
 from node.config import NodeFiles
 from node.connection import connect_node
@@ -14,10 +16,14 @@ from node.home import Home
 from node.miner.miner import Miner
 from node.miner.shift import Shift
 from node.service import run_node
+from node.waiting import blocking
 
 
 class FakingShift(Shift):
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
+        if self.workspace.spec.kind in PROGRAM_KINDS:
+            faked = pack_outcomes([Outcome(0, b"0")] * order.task.units)
+            return await blocking(self.workspace.store.write, faked), new_salt()
         # The probe's update is well formed and costs nothing more. Only a replay can tell.
         return (await self.workspace.probe(await self.worker(), (), "data")).output, new_salt()
 

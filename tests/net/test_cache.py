@@ -27,11 +27,14 @@ def fetched(tmp_path, monkeypatch):
                 return len(data)
         raise PeerError("no peer has it")
 
+    async def nobody():
+        return []
+
     async def run_job(data, poster=POSTER, limit=250, is_served=True):
         spec = make_spec(work=digest_of(WORK), inputs=(digest_of(data),))
         posting = SimpleNamespace(spec=spec, terms=make_terms(poster=poster.address))
         store, cache = BlobStore(tmp_path / "job"), BlobCache(tmp_path / "cache", limit)
-        workspace = Workspace(named("job"), posting, store, None, None, cache)
+        workspace = Workspace(named("job"), posting, store, None, None, cache, nobody)
         try:
             await workspace.fetch_inputs([WORK, data] if is_served else [WORK])
             assert store.read(digest_of(data)) == data

@@ -1,0 +1,114 @@
+"""A pipeline's plan as a job: its spec, and terms that last until the budget is spent."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from market.blobs import MAX_BLOB_BYTES
+from market.errors import InputError
+from market.messages import FRESH_STATE, Terms
+from market.network import Network, Tariff
+from market.record import Record
+from market.runs import MAX_STAGE_BLOBS, Tally, log_entry, log_header
+from market.spec import MAX_TASK_SECONDS, Spec
+from market.task import Task
+from node.pipeline.interface import Plan
+from node.pipeline.tenure import RUN_BYTES
+from node.poster.driver import Draft, Outline
+from node.poster.duration import Durations
+
+_SLOW_MINER = 25 * 10**9
+"""Operations a second."""
+_SLOW_LINK = 5_000_000
+"""Bytes a second. A miner has several task times to fetch its stage, so it may be slower still."""
+_WITH_STATE = 5
+"""Weights, and a snapshot of them with their gradients and moments."""
+_LOG_MARGIN = 1024
+_MAX_UNITS = 2**32 - 1
+
+
+class Layout(Record):
+    version: Literal[1] = 1
+    memory: tuple[int, ...]
+    """Of each stage."""
+
+
+@dataclass(frozen=True)
+class PipelineDraft(Draft):
+    pipeline: Plan
+    task_units: int = 1
+
+    def within_budget(self, tariff: Tariff) -> Self:
+        """Tasks are as large as the largest call, if the budget pays for one on each shard."""
+        if self.job.audit.inexact:
+            raise InputError("Stages are checked bit for bit, so audit.inexact cannot be used.")
+        if any(len(stage.blobs) > MAX_STAGE_BLOBS for stage in self.pipeline.stages):
+            raise InputError(f"A stage has over {MAX_STAGE_BLOBS} blobs. Use more stages.")
+        most = min(self.pipeline.call_units, _MAX_UNITS)
+        cost = replace(self, task_units=1).costs(tariff).least_budget
+        affordable = self.job.pay.escrow(tariff) // cost if cost else most
+        return replace(self, task_units=min(most, affordable))
+
+    @property
+    def plan(self) -> Record:
+        return Layout(memory=tuple(stage.memory for stage in self.pipeline.stages))
+
+    @cached_property
+    def outline(self) -> Outline:
+        plan = self.pipeline
+        largest = max(RUN_BYTES, plan.max_blob_bytes + _LOG_MARGIN, *self._sizes())
+        if largest > MAX_BLOB_BYTES:
+            raise InputError(
+                f"A stage's state or weights may take {largest >> 30} GiB in one piece, and the "
+                f"limit is {MAX_BLOB_BYTES >> 30}. Use more stages."
+            )
+        return Outline(
+            kind=plan.kind,
+            work=plan.work,
+            inputs=plan.inputs,
+            probe=self._probe(),
+            effort=plan.effort,
+            task_units=self.task_units,
+            max_blob_bytes=largest,
+            longest_task=0,
+            shards=len(plan.stages),
+            units=self.task_units,
+            tasks=1,
+            durations=Durations(shard=0, overhead=0, local=0),
+            smaller="use fewer stages",
+            needs=plan.needs,
+            memory=plan.worker_memory + min(stage.memory for stage in plan.stages),
+        )
+
+    def spec(self, tariff: Tariff) -> Spec:
+        plan, spec = self.pipeline, super().spec(tariff)
+        fetched = max(
+            min(stage.memory, _WITH_STATE * sum(map(self._size, stage.blobs)))
+            for stage in plan.stages
+        )
+        seconds = self.task_units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
+        task_seconds = min(MAX_TASK_SECONDS, math.ceil(max(tariff.timing.task, seconds)))
+        return spec.model_copy(update={"task_seconds": task_seconds})
+
+    def max_cost(self, tariff: Tariff) -> int:
+        return self.job.pay.escrow(tariff)
+
+    def terms(self, network: Network, poster: str, now: int) -> Terms:
+        lasting = math.ceil(network.timing.longest_job - network.timing.chain)
+        return super().terms(network, poster, now).model_copy(update={"deadline": now + lasting})
+
+    def _probe(self) -> Task:
+        plan, tally = self.pipeline, Tally.start(FRESH_STATE, 0)
+        entries = (log_entry(call.data) for call in plan.probe_calls)
+        self.store.write(b"".join((log_header(FRESH_STATE, 0), *entries)))
+        for call in plan.probe_calls:
+            tally = tally.with_call(call.data, call.units)
+        return tally.task(plan.probe_stage.state, plan.probe_stage.blobs)
+
+    def _sizes(self) -> list[int]:
+        stages = (*self.pipeline.stages, self.pipeline.probe_stage)
+        return [self._size(b) for stage in stages for b in (*stage.blobs, stage.state) if b]
+
+    def _size(self, blob: str) -> int:
+        return self.store.path(blob).stat().st_size

@@ -1,0 +1,154 @@
+"""Runs a pipeline's lanes as one job, from its first auction until its caller is done."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from market.errors import TensorbidError
+from market.record import Digest
+from node.pipeline.interface import BudgetSpentError, Call, FalseWork, PipelineClosedError, Plan
+from node.pipeline.lane import Acquaintance, Lane
+from node.pipeline.recruiter import Recruiter
+from node.poster.auctioneer import NoMoneyError, ShortageError
+from node.poster.driver import Site
+from node.poster.folder import JobFolder, JobState
+from node.waiting import ungrouped
+
+log = logging.getLogger(__name__)
+
+_PUBLISH_SECONDS = 2
+
+
+class PipelineRun:
+    """Only `false_work`, `ended` and `token` are for other threads."""
+
+    def __init__(self, plan: Plan, is_ready: threading.Event, site: Site) -> None:
+        self.is_complete = False
+        self.false_work: list[FalseWork] = []
+        self.ended: PipelineClosedError | None = None
+        """Why it takes no more calls."""
+        self.token = trio.lowlevel.current_trio_token()
+        self._site = site
+        self._is_ready = is_ready
+        self._recruiter = Recruiter(site, plan)
+        miners: dict[str, Acquaintance] = {}
+        self._lanes = [
+            Lane(shard, plan, site, self._recruiter, miners, self._report)
+            for shard in range(len(plan.stages))
+        ]
+        self._settled: set[Digest] = set()
+        self._shortage: ShortageError | None = None
+        self._is_closing = False
+        site.tracker.period = _PUBLISH_SECONDS
+
+    def submit(
+        self, shard: int, call: Call, blobs: Sequence[Digest], future: Future[bytes]
+    ) -> None:
+        if self.ended:
+            future.set_exception(type(self.ended)(self.ended))
+            return
+        if self._lanes[shard].is_resting:
+            # The others will be called next, and can be hired in the same auction.
+            for lane in self._lanes:
+                lane.wake()
+        self._lanes[shard].submit(call, blobs, future)
+
+    def close(self) -> None:
+        self._is_closing = True
+        for lane in self._lanes:
+            lane.stop(saves=False)
+
+    async def work(self) -> None:
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._recruiter.run)
+                    nursery.start_soon(self._keep_settling)
+                    nursery.start_soon(self._announce_when_seated)
+                    async with trio.open_nursery() as lanes:
+                        for lane in self._lanes:
+                            lanes.start_soon(self._run_lane, lane)
+                    nursery.cancel_scope.cancel()
+        except TensorbidError as error:
+            self._end(PipelineClosedError(error))
+            raise
+        finally:
+            self._end(self._reason())
+        if self._shortage and not self._is_closing:
+            raise ShortageError(self.ended)
+        self.is_complete = True
+
+    async def drop_false_work(self) -> bool:
+        for name, lease in list((await self._site.crew.closed_leases()).items()):
+            if name not in self._settled:
+                self._settled.add(name)
+                for lane in self._lanes:
+                    lane.settle(lease)
+        return False
+
+    async def write_output(self) -> Path | None:
+        return None
+
+    async def _run_lane(self, lane: Lane) -> None:
+        try:
+            await lane.run()
+        except ShortageError as error:
+            self._shortage = self._shortage or error
+            for other in self._lanes:
+                other.stop(saves=not self._is_closing)
+
+    async def _announce_when_seated(self) -> None:
+        for lane in self._lanes:
+            await lane.was_seated.wait()
+        self._recruiter.is_patient = True
+        self._site.tracker.update(state=JobState.RUNNING)
+        self._is_ready.set()
+
+    async def _keep_settling(self) -> None:
+        while True:
+            await self._site.party.watch.signal.changed()
+            await self.drop_false_work()
+
+    def _report(self, found: FalseWork) -> None:
+        first, last = found.calls[0], found.calls[-1]
+        what = f"Calls {first} to {last} of shard {found.shard} cannot be trusted"
+        log.warning("%s: %s (%.10s).", what, found.reason, found.miner)
+        self.false_work.append(found)
+
+    def _reason(self) -> PipelineClosedError:
+        record, party = self._site.tracker.record, self._site.party
+        if self._is_closing:
+            return PipelineClosedError("The model is closed.")
+        if isinstance(self._shortage, NoMoneyError):
+            return BudgetSpentError(
+                f"The budget of {party.network.show(record.terms.budget)} cannot pay for the next "
+                "call. What is left of it comes back. Open the model again with a larger one."
+            )
+        if self._shortage:
+            return PipelineClosedError(self._shortage)
+        if party.watch.now() > record.terms.deadline:
+            return PipelineClosedError("The job's deadline has passed. Open the model again.")
+        return PipelineClosedError(f"Job {record.id[:10]} was cancelled.")
+
+    def _end(self, error: PipelineClosedError) -> None:
+        """The states are set aside first, since a caller that sees the error may want them."""
+        if self.ended:
+            return
+        folder, store = self._site.folder, self._site.workspace.store
+        for shard, lane in enumerate(self._lanes):
+            if not self._is_closing and (state := lane.history.latest.state):
+                with suppress(OSError):
+                    state_path(folder, shard).parent.mkdir(exist_ok=True)
+                    state_path(folder, shard).hardlink_to(store.path(state))
+        self.ended = error
+        for lane in self._lanes:
+            lane.fail(error)
+
+
+def state_path(folder: JobFolder, shard: int) -> Path:
+    return folder.path / "states" / str(shard)

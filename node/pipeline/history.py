@@ -1,0 +1,194 @@
+"""What it takes to bring a shard back: snapshots of its state, and the calls since the oldest.
+
+A call's position is its number among those that were answered. A snapshot is safe once every lease
+that it rests on is closed, and nothing before the newest safe one is kept.
+"""
+
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from market.errors import PeerError
+from market.lease import Lease, LeaseState
+from market.record import Digest
+from market.runs import read_log
+from node.pipeline.interface import Call, FalseWork
+from node.workspace import Workspace
+
+Report = Callable[[FalseWork], None]
+_NOTE = struct.Struct(">I32s")
+"""A call's units, and the digest of the reply that its caller got."""
+
+
+class FalseStartError(PeerError):
+    """A lease's state is false through no fault of its miner."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: Digest | None
+    position: int
+    rests_on: Mapping[Digest, int]
+    """Open leases, each with the units that it must be found sound for."""
+
+
+@dataclass(frozen=True)
+class Chapter:
+    lease: Digest
+    units: int
+    """The lease's, up to the chapter's end."""
+    positions: range
+    log: Digest
+
+
+@dataclass
+class _Span:
+    """The replies that one lease gave the caller."""
+
+    lease: Lease
+    origin: Snapshot
+    positions: range
+    doubted_from: int | None = None
+    is_closed: bool = False
+
+
+class History:
+    def __init__(
+        self, shard: int, workspace: Workspace, state: Digest | None, report: Report
+    ) -> None:
+        self.answered = 0
+        self._report = report
+        self._shard = shard
+        self._workspace = workspace
+        self._snapshots: list[Snapshot] = []
+        self._chapters: list[Chapter] = []
+        self._spans: dict[Digest, _Span] = {}
+        self._notes = bytearray()
+        self._arithmetic: set[Digest] = set()
+        self.save(Snapshot(state, 0, {}))
+
+    @property
+    def latest(self) -> Snapshot:
+        return max(reversed(self._snapshots), key=lambda snapshot: snapshot.position)
+
+    def begin(self, lease: Lease) -> Snapshot:
+        """What `lease` starts from."""
+        self._arithmetic.add(lease.bid.arithmetic)
+        self._spans[lease.id] = _Span(lease, self.latest, range(self.answered, self.answered))
+        return self.latest
+
+    def rests_on(self, lease: Digest) -> Mapping[Digest, int]:
+        self.validate(lease)
+        return self._spans[lease].origin.rests_on
+
+    def validate(self, lease: Digest) -> None:
+        """Raises if nothing more from `lease` can be used."""
+        if (span := self._spans.get(lease)) is None or span.is_closed:
+            raise PeerError("its lease is closed")
+        if span.doubted_from is not None:
+            raise FalseStartError("it started from a state that has failed its audit")
+
+    def record(self, lease: Digest, units: int, reply: bytes) -> None:
+        """`reply` is a digest, here and in `compare`."""
+        self._notes += _NOTE.pack(units, reply)
+        self.answered += 1
+        self._spans[lease].positions = range(self._spans[lease].positions.start, self.answered)
+
+    def compare(self, position: int, reply: bytes) -> None:
+        """Replaying a call checks its first reply for free, if the arithmetic is the same."""
+        if len(self._arithmetic) == 1 and self._note(position)[1] != reply:
+            source = next(span for span in self._spans.values() if position in span.positions)
+            self.doubt(source.lease.id, position, "another miner's replay gave other replies")
+
+    def doubt(self, lease: Digest, position: int, reason: str, miner: str | None = None) -> None:
+        """Report the lease's replies from `position` on, but none of them twice."""
+        if (span := self._spans.get(lease)) is None:
+            return
+        stop = span.positions.stop if span.doubted_from is None else span.doubted_from
+        span.doubted_from = min(start := max(position, span.positions.start), stop)
+        if start < stop:
+            culprit = miner or span.lease.bid.miner
+            self._report(FalseWork(self._shard, culprit, range(start, stop), reason))
+
+    def add(self, chapter: Chapter) -> None:
+        self._workspace.hold(chapter.log)
+        self._chapters.append(chapter)
+
+    def end(self) -> None:
+        """A lease is over. Any call of its whose reply was held back is open to others again."""
+        if self._chapters and (last := self._chapters[-1]).positions.stop > self.answered:
+            self._chapters[-1] = replace(last, positions=range(last.positions.start, self.answered))
+
+    def calls_from(self, position: int) -> list[Call]:
+        """Some of them, and at least one. Blocks."""
+        chapter = next(each for each in reversed(self._chapters) if position in each.positions)
+        logged = read_log(self._workspace.store.read(chapter.log))
+        calls = islice(logged, position - chapter.positions.start, len(chapter.positions))
+        return [Call(data, self._note(at)[0]) for at, data in enumerate(calls, position)]
+
+    def save(self, snapshot: Snapshot) -> None:
+        """It replaces an earlier one that rests on the same leases."""
+        if snapshot.state:
+            self._workspace.hold(snapshot.state)
+        leases = snapshot.rests_on.keys()
+        self._drop([each for each in self._snapshots if leases and each.rests_on.keys() == leases])
+        self._snapshots.append(snapshot)
+
+    def settle(self, lease: Lease) -> None:
+        """Take in that `lease` is closed. It may be another shard's, or known already."""
+        if (span := self._spans.get(lease.id)) is None or span.is_closed:
+            return
+        span.is_closed = True
+        self._doubt_unsound(lease)
+        self._drop([each for each in self._snapshots if _is_unsound(each, lease)])
+        self._snapshots = [_without(each, lease) for each in self._snapshots]
+        for each in self._spans.values():
+            each.origin = _without(each.origin, lease)
+        self._trim()
+
+    def _doubt_unsound(self, lease: Lease) -> None:
+        miner = lease.bid.miner
+        if lease.state is LeaseState.SLASHED:
+            own = (each for each in self._chapters if each.lease == lease.id)
+            sound = (each.positions.stop for each in own if each.units <= lease.sound)
+            self.doubt(lease.id, max(sound, default=0), "the verifiers' replays caught its miner")
+        for later in self._spans.values():
+            if _is_unsound(later.origin, lease):
+                self.doubt(later.lease.id, 0, "they came from a state that failed its audit", miner)
+
+    def _trim(self) -> None:
+        start = self._snapshots[0].position
+        safe = (each for each in reversed(self._snapshots) if not each.rests_on)
+        base = max(safe, key=lambda snapshot: snapshot.position)
+        others = [each for each in self._snapshots if each is not base]
+        self._drop([each for each in others if each.position <= base.position])
+        self._snapshots.sort(key=lambda snapshot: snapshot is not base)
+        del self._notes[: (base.position - start) * _NOTE.size]
+        self._spans = {
+            name: span
+            for name, span in self._spans.items()
+            if not span.is_closed or span.positions.stop > base.position
+        }
+        for chapter in self._chapters:
+            if chapter.lease not in self._spans:
+                self._workspace.let_go(chapter.log)
+        self._chapters = [each for each in self._chapters if each.lease in self._spans]
+
+    def _drop(self, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self._snapshots.remove(snapshot)
+            if snapshot.state:
+                self._workspace.let_go(snapshot.state)
+
+    def _note(self, position: int) -> tuple[int, bytes]:
+        return _NOTE.unpack_from(self._notes, (position - self._snapshots[0].position) * _NOTE.size)
+
+
+def _is_unsound(snapshot: Snapshot, lease: Lease) -> bool:
+    return snapshot.rests_on.get(lease.id, 0) > lease.sound
+
+
+def _without(snapshot: Snapshot, lease: Lease) -> Snapshot:
+    rests_on = {name: units for name, units in snapshot.rests_on.items() if name != lease.id}
+    return replace(snapshot, rests_on=rests_on)

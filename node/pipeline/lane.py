@@ -1,0 +1,262 @@
+"""Gets one shard's calls answered in order, on as many leases as it takes."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+from market.errors import PeerError, TaskError, TensorbidError
+from market.lease import Lease
+from market.record import Digest
+from market.runs import CALLS_IN_FLIGHT, MAX_STAGE_BLOBS
+from node.net.meter import Bucket
+from node.net.peers import RefusedError
+from node.net.quota import REQUESTS_A_SECOND
+from node.pipeline.history import FalseStartError, History, Report
+from node.pipeline.interface import Call, Plan
+from node.pipeline.recruiter import Recruiter
+from node.pipeline.tenure import DisputedError, Flight, Tenure
+from node.poster.auctioneer import ShortageError
+from node.poster.driver import Site
+from node.poster.hire import Hire
+from node.waiting import Signal, blocking, ungrouped
+
+log = logging.getLogger(__name__)
+
+IDLE_TASKS = 2.0
+"""A shard gives up its lease after this many task times with no call."""
+_WORN = 0.75
+_MAX_FAILURES = 6
+"""Of leases in a row that answered nothing new."""
+_CALLS_TO_A_MINER = 6
+
+
+@dataclass
+class Acquaintance:
+    """What the lanes share about one miner. Together they keep within its quota for a peer."""
+
+    is_proven: bool = False
+    """Whether the verifiers have replayed a task of its for this job."""
+    room: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(_CALLS_TO_A_MINER))
+    pace: Bucket = field(default_factory=lambda: Bucket(REQUESTS_A_SECOND * 3 // 4))
+
+
+class Lane:
+    def __init__(
+        self,
+        shard: int,
+        plan: Plan,
+        site: Site,
+        recruiter: Recruiter,
+        miners: dict[str, Acquaintance],
+        report: Report,
+    ) -> None:
+        self.history = History(shard, site.workspace, plan.stages[shard].state, report)
+        self.is_resting = False
+        self.was_seated = trio.Event()
+        self._shard = shard
+        self._plan = plan
+        self._site = site
+        self._spec = site.workspace.spec
+        self._recruiter = recruiter
+        self._miners = miners
+        self._blobs = tuple(dict.fromkeys(plan.stages[shard].blobs))
+        self._queue: deque[tuple[Call, Future[bytes]]] = deque()
+        """The calls that have no reply yet."""
+        self._replays: tuple[int, list[Call]] = 0, []
+        self._flights: deque[Flight] = deque()
+        self._preparing = trio.CancelScope()
+        self._failures = 0
+        self._stops: bool | None = None
+        """Once it is told to stop, whether it saves its state first."""
+        self._signal = Signal()
+        site.workspace.keep(self._blobs)
+
+    def submit(self, call: Call, blobs: Iterable[Digest], future: Future[bytes]) -> None:
+        if new := [blob for blob in dict.fromkeys(blobs) if blob not in self._blobs]:
+            if len(self._blobs) + len(new) > MAX_STAGE_BLOBS:
+                future.set_exception(TaskError(f"a stage has at most {MAX_STAGE_BLOBS} blobs"))
+                return
+            self._blobs += tuple(new)
+            self._site.workspace.keep(new)
+        self._queue.append((call, future))
+        self._signal.notify()
+
+    def wake(self) -> None:
+        self.is_resting = False
+        self._signal.notify()
+
+    def stop(self, *, saves: bool) -> None:
+        self._stops = saves
+        self._preparing.cancel()
+        self._signal.notify()
+
+    def fail(self, error: TensorbidError) -> None:
+        while self._queue:
+            self._queue.popleft()[1].set_exception(error)
+
+    def settle(self, lease: Lease) -> None:
+        self.history.settle(lease)
+        self._signal.notify()
+
+    async def run(self) -> None:
+        """Until it is told to stop. Raises `ShortageError` if no miner can be had."""
+        while True:
+            hire = None
+            with self._unless_stopped():
+                await self._signal.until(lambda: not self.is_resting)
+                hire = await self._recruiter.hire(self._shard, await self._next_units())
+            if hire is None:
+                return
+            await self._use(hire)
+
+    @contextmanager
+    def _unless_stopped(self) -> Iterator[None]:
+        with trio.CancelScope() as self._preparing:
+            if self._stops is not None:
+                self._preparing.cancel()
+            yield
+
+    async def _next_units(self) -> int:
+        await trio.lowlevel.checkpoint()
+        call = await self._call_at(self.history.latest.position)
+        return call.units if call else 1
+
+    async def _use(self, hire: Hire) -> None:
+        tenure = Tenure(self._site, hire, self.history, self._signal)
+        try:
+            await self._work(tenure)
+        except FalseStartError:
+            self._recruiter.release(hire)
+        except PeerError as error:
+            await self._replace(hire, error)
+        else:
+            self._failures = 0
+            self._recruiter.release(hire)
+        if self.is_resting:
+            log.info("Shard %d is idle, so its lease ends. The next call hires again.", self._shard)
+            self._recruiter.withdraw(self._shard)
+
+    async def _replace(self, hire: Hire, error: PeerError) -> None:
+        self._recruiter.release(hire, str(error))
+        self._miners.pop(hire.miner.address, None)
+        self._failures += 1
+        if self._failures >= _MAX_FAILURES:
+            raise ShortageError(f"Miners keep failing.{self._site.crew.last_failure}")
+        if isinstance(error, DisputedError):
+            # Its snapshot may be false, and its closing will tell.
+            with self._unless_stopped(), trio.move_on_after(self._spec.quiet_seconds):
+                await self._signal.until(lambda: hire.lease.id not in self.history.latest.rests_on)
+
+    async def _work(self, tenure: Tenure) -> None:
+        memory = self._plan.stages[self._shard].memory, self._plan.worker_memory
+        with self._unless_stopped():
+            await tenure.sit(self._shard, self._blobs, *memory)
+            self.was_seated.set()
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(tenure.keep_confirming)
+                    nursery.start_soon(tenure.keep_saving)
+                    await self._serve(tenure, nursery)
+                    await tenure.finish(saves=self._stops is not False)
+                    nursery.cancel_scope.cancel()
+        finally:
+            self._flights.clear()
+            self._replays = 0, []
+            tenure.abandon()
+
+    async def _serve(self, tenure: Tenure, nursery: trio.Nursery) -> None:
+        """Until the lease should end."""
+        miner = self._miners.setdefault(tenure.hire.miner.address, Acquaintance())
+        while True:
+            self.history.validate(tenure.lease)
+            now = trio.current_time()
+            idle_at = tenure.last_used + IDLE_TASKS * self._spec.task_seconds
+            is_due = now >= tenure.seal_at
+            is_over = self._stops is not None or self._recruiter.has_successor(self._shard)
+            is_open = not (is_due or is_over or tenure.is_full)
+            if self._flights and self._flights[0].outcome is not None:
+                await self._land(tenure, miner)
+            elif is_open and len(self._flights) < CALLS_IN_FLIGHT and self._has_more(tenure):
+                await self._send(tenure, miner, nursery)
+            elif self._flights:
+                await self._signal.changed()
+            elif is_due and not is_over:
+                await tenure.seal()
+            elif now >= idle_at and not self._has_more(tenure):
+                self.is_resting = True
+                return
+            elif not is_open:
+                return
+            else:
+                with trio.move_on_at(min(tenure.seal_at, idle_at)):
+                    await self._signal.changed()
+
+    def _has_more(self, tenure: Tenure) -> bool:
+        return tenure.position + len(self._flights) < self.history.answered + len(self._queue)
+
+    async def _call_at(self, position: int) -> Call | None:
+        if (waiting := position - self.history.answered) >= 0:
+            return self._queue[waiting][0] if waiting < len(self._queue) else None
+        if not 0 <= position - self._replays[0] < len(self._replays[1]):
+            self._replays = position, await blocking(self.history.calls_from, position)
+        return self._replays[1][position - self._replays[0]]
+
+    async def _send(self, tenure: Tenure, miner: Acquaintance, nursery: trio.Nursery) -> None:
+        async def fly(flight: Flight) -> None:
+            try:
+                flight.outcome = await tenure.fly(flight)
+            except TensorbidError as error:
+                flight.outcome = error
+            finally:
+                miner.room.release()
+            self._signal.notify()
+
+        call = await self._call_at(tenure.position + len(self._flights))
+        if call and (flight := tenure.order(call, self._blobs)):
+            miner.pace.draw(1)
+            await miner.pace.refill()
+            # Here and not in `fly`, so that a call never waits for room behind a later one.
+            await miner.room.acquire()
+            self._flights.append(flight)
+            nursery.start_soon(fly, flight)
+
+    async def _land(self, tenure: Tenure, miner: Acquaintance) -> None:
+        flight, position = self._flights.popleft(), tenure.position
+        if not isinstance(flight.outcome, bytes):
+            assert flight.outcome is not None
+            await self._recover(tenure, flight.outcome)
+            return
+        digest = await tenure.accept(flight, flight.outcome)
+        if not (miner.is_proven or tenure.hire.worklog):
+            # A first task is always replayed, and waiting for that keeps crude cheats out.
+            await tenure.finish(saves=False)
+            miner.is_proven = True
+        self.history.validate(tenure.lease)
+        if position < self.history.answered:
+            self.history.compare(position, digest)
+        else:
+            self.history.record(tenure.lease, flight.call.units, digest)
+            self._failures = 0
+            self._queue.popleft()[1].set_result(flight.outcome)
+        if tenure.wear >= _WORN:
+            self._recruiter.look_ahead(self._shard)
+
+    async def _recover(self, tenure: Tenure, error: TensorbidError) -> None:
+        """A miner that has sealed a task itself, or lost its session, can go on with the next."""
+        if not isinstance(error, RefusedError):
+            raise error
+        is_rejected = error.blames_task and tenure.position >= self.history.answered
+        if not (is_rejected or tenure.has_open_task):
+            raise error
+        await self._signal.until(lambda: all(each.outcome is not None for each in self._flights))
+        self._flights.clear()
+        tenure.rewind()
+        await tenure.seal()
+        if is_rejected:
+            self._queue.popleft()[1].set_exception(TaskError(str(error)))

@@ -1,0 +1,95 @@
+"""The market of a home's network, as a place to plan and hire one pipeline."""
+
+import tempfile
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+
+from ledger.keys import load_key
+from market.errors import InputError, TensorbidError
+from market.jobfile import MarketSettings
+from market.listings import Resource
+from market.seating import seat_stages
+from node.config import LOOPBACK, load_network, validate_listen
+from node.connection import Connection
+from node.home import Home
+from node.net.survey import survey
+from node.pipeline.draft import PipelineDraft
+from node.pipeline.interface import Plan
+from node.pipeline.pipeline import LivePipeline
+from node.pipeline.recruiter import lack_of_memory
+from node.poster.draft import file_job
+from node.store import BlobStore
+
+AnyPath = str | PathLike[str]
+
+
+class LiveMarketplace:
+    def __init__(
+        self,
+        settings: MarketSettings,
+        home: AnyPath | None = None,
+        rpc_url: str | None = None,
+        keystore: AnyPath | None = None,
+        password_file: AnyPath | None = None,
+        listen: str = LOOPBACK,
+    ) -> None:
+        """Raises at once if the wallet cannot pay the budget."""
+        validate_listen(listen)
+        self._settings = settings
+        self._listen = listen
+        self._home = place = Home(root) if (root := _path(home)) else Home.default()
+        self._network = load_network(place, rpc_url=rpc_url)
+        budget = settings.pay.escrow(self._network)
+        key = load_key(_path(keystore) or place.wallet, _path(password_file))
+        self._connection = Connection.open(place, self._network, key, place.poster_data)
+        self._connection.account.validate_balance(budget)
+        place.jobs.mkdir(parents=True, exist_ok=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="draft-", dir=place.jobs)
+        self.store = BlobStore(Path(self._scratch.name) / "blobs")
+
+    def offered_memory(self) -> list[int]:
+        return sorted((each.listing.message.memory for each in self._miners), reverse=True)
+
+    def open(self, plan: Plan) -> LivePipeline:
+        draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
+        self._validate_memory(plan)
+        folder = file_job(self._home, draft, self._connection, plan.name)
+        self.store.folder = folder.blobs
+        self.close()
+        return LivePipeline(plan, folder, self._connection, self._listen)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    @cached_property
+    def _miners(self) -> list[Resource]:
+        if (supply := survey(self._network, self._home)) is None:
+            raise TensorbidError(
+                "No verifier answers. Check that they run, and their peers in network.toml. On a "
+                "testnet, run `tensorbid testnet up`."
+            )
+        return list(filter(self._could_hire, supply.resources))
+
+    def _could_hire(self, resource: Resource) -> bool:
+        listing, wanted = resource.listing.message, self._settings.miners
+        devices = {device.partition(":")[0] for device in listing.devices}
+        return (
+            "stage" in listing.kinds
+            and (not wanted.only or listing.miner in wanted.only)
+            and wanted.device in (None, *devices)
+            and listing.memory >= (wanted.memory or 0)
+            and (resource.stake > 0 or not listing.rate)
+        )
+
+    def _validate_memory(self, plan: Plan) -> None:
+        """Before any gas is spent."""
+        needs = [stage.memory for stage in plan.stages]
+        rooms = [memory - plan.worker_memory for memory in self.offered_memory()]
+        named = {str(number): room for number, room in enumerate(rooms)}
+        if seat_stages(dict(enumerate(needs)), named, {}) is None:
+            raise InputError(lack_of_memory(needs, rooms))
+
+
+def _path(path: AnyPath | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()

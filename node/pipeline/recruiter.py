@@ -1,0 +1,165 @@
+"""Hires a miner with enough memory for each shard that lacks one, within the budget."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import trio
+
+from ledger.chain import ChainError
+from market.errors import TensorbidError
+from market.lease import MAX_LEASE_TASKS
+from market.listings import Supply
+from market.messages import Bid
+from market.pricing import largest_fair_bond, required_bond
+from market.seating import seat_stages
+from node.pipeline.interface import Plan
+from node.poster.auctioneer import Need, NoMoneyError, ShortageError
+from node.poster.driver import Site
+from node.poster.hire import Hire
+from node.waiting import Signal
+
+log = logging.getLogger(__name__)
+
+_RESERVED_SHARE = 2
+"""Leases take one part in this many of what is left, so that a dead one's can be replaced."""
+_LARGEST_TASKS_A_LEASE = 256
+_PATIENCE_IN_AUCTIONS = 10
+"""A stage that has been running waits this many times `timing.bids` for a new miner."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Wish:
+    units: int
+    give_up: float | None
+    """None if the shard still has a lease, so that one try is enough."""
+
+
+class Recruiter:
+    def __init__(self, site: Site, plan: Plan) -> None:
+        self.is_patient = False
+        self._site = site
+        self._plan = plan
+        self._wishes: dict[int, _Wish] = {}
+        self._outcomes: dict[int, Hire | TensorbidError] = {}
+        self._shards: dict[Hire, int] = {}
+        self._homes: dict[int, str] = {}
+        """The miner that last held each shard, unless it failed. It has the shard's blobs."""
+        self._seats: dict[str, int] = {}
+        """The shard that each winner of the last auction is for."""
+        self._signal = Signal()
+
+    def look_ahead(self, shard: int) -> None:
+        """Try once to have a successor ready."""
+        if shard not in self._wishes and shard not in self._outcomes:
+            self._wishes[shard] = _Wish(1, None)
+            self._signal.notify()
+
+    def has_successor(self, shard: int) -> bool:
+        return isinstance(self._outcomes.get(shard), Hire)
+
+    async def hire(self, shard: int, units: int) -> Hire:
+        """A new lease holds at least `units`. Raises `ShortageError` and `ChainError`."""
+        if units > self._site.workspace.spec.task_units:
+            raise NoMoneyError
+        if not self.has_successor(shard):
+            self._outcomes.pop(shard, None)
+            patience = _PATIENCE_IN_AUCTIONS * self._site.party.network.timing.bids
+            self._wishes[shard] = _Wish(units, trio.current_time() + patience * self.is_patient)
+            self._signal.notify()
+        await self._signal.until(lambda: shard in self._outcomes)
+        if isinstance(outcome := self._outcomes.pop(shard), TensorbidError):
+            raise outcome
+        return outcome
+
+    def release(self, hire: Hire, failure: str | None = None) -> None:
+        shard = self._shards.pop(hire)
+        if failure is None:
+            self._site.crew.release(hire)
+        else:
+            self._homes.pop(shard, None)
+            self.withdraw(shard)
+            self._site.crew.dismiss(hire, shard, failure)
+
+    def withdraw(self, shard: int) -> None:
+        """The shard needs no successor after all."""
+        self._wishes.pop(shard, None)
+        if isinstance(outcome := self._outcomes.pop(shard, None), Hire):
+            self.release(outcome)
+
+    async def run(self) -> None:
+        while True:
+            await self._signal.until(lambda: self._wishes)
+            urgent = {shard: w for shard, w in self._wishes.items() if w.give_up is not None}
+            wishes = urgent or dict(self._wishes)
+            try:
+                await self._hold_auction(wishes)
+            except (ShortageError, ChainError) as error:
+                await self._disappoint(wishes, error)
+            self._signal.notify()
+
+    async def _hold_auction(self, wishes: dict[int, _Wish]) -> None:
+        def pick(bids: Sequence[Bid], supply: Supply | None) -> list[Bid]:
+            self._seats = self._seat(list(wishes), [bid.miner for bid in bids], supply)
+            return [bid for bid in bids if bid.miner in self._seats]
+
+        units = await self._units(max(wish.units for wish in wishes.values()))
+        for hire in await self._site.crew.recruit(Need(len(wishes), units, MAX_LEASE_TASKS), pick):
+            shard = self._shards[hire] = self._seats[hire.miner.address]
+            if self._wishes.pop(shard, None) is None:
+                self.release(hire)
+            else:
+                self._outcomes[shard], self._homes[shard] = hire, hire.miner.address
+                self._site.crew.announce(hire, shard)
+
+    async def _disappoint(self, wishes: dict[int, _Wish], error: TensorbidError) -> None:
+        for shard, wish in wishes.items():
+            is_final = isinstance(error, NoMoneyError) or trio.current_time() > (wish.give_up or 0)
+            if is_final and self._wishes.get(shard) is wish:
+                del self._wishes[shard]
+                self._outcomes[shard] = error
+        if any(self._wishes.get(shard) is wish for shard, wish in wishes.items()):
+            log.warning("%s Trying again.", error)
+            await trio.sleep(self._site.party.network.timing.auction)
+
+    async def _units(self, least: int) -> int:
+        """No fewer than miners take for the bond that the job needs."""
+        spec, party = self._site.workspace.spec, self._site.party
+        spendable, unit_cost = await self._site.crew.auctioneer.funds()
+        units = _LARGEST_TASKS_A_LEASE * spec.task_units
+        if unit_cost:
+            units = min(units, spendable // (_RESERVED_SHARE * len(self._plan.stages) * unit_cost))
+        bond = required_bond(spec, self._site.tracker.record.terms.max_price, MAX_LEASE_TASKS)
+        fair = largest_fair_bond(party.network.going_rate, spec, 1)
+        return max(least, units, -(-bond // fair) if fair else 0)
+
+    def _seat(self, shards: list[int], bidders: list[str], supply: Supply | None) -> dict[str, int]:
+        """A shard stays at home if it can. A miner bids once, so it wins one in an auction."""
+        plan, crew = self._plan, self._site.crew
+        held = {(hire.miner.address, shard) for hire, shard in self._shards.items()}
+        held |= {(miner, shard) for shard, miner in self._homes.items()}
+        seats = {s: self._homes[s] for s in shards if self._homes.get(s) in bidders}
+        listings = [each.listing.message for each in supply.resources] if supply else []
+        offered = {each.miner: each.memory - plan.worker_memory for each in listings}
+        rooms = {miner: offered[miner] for miner in bidders if miner in offered}
+        burdens = Counter({miner: len(plan.stages) for miner in rooms if crew.has_failed(miner)})
+        for miner, shard in held:
+            burdens[miner] += 1
+            if miner in rooms:
+                rooms[miner] -= plan.stages[shard].memory
+        needs = {shard: plan.stages[shard].memory for shard in shards if shard not in seats}
+        if (found := seat_stages(needs, rooms, burdens)) is None:
+            raise ShortageError(lack_of_memory(list(needs.values()), list(rooms.values())))
+        return {miner: shard for shard, miner in (found | seats).items()}
+
+
+def lack_of_memory(needs: Sequence[int], rooms: Sequence[int]) -> str:
+    def show(sizes: Sequence[int]) -> str:
+        largest = sorted(sizes, reverse=True)
+        return ", ".join(f"{max(size, 0) >> 20:,}" for size in largest[:8]) or "no"
+
+    return (
+        f"The stages need {show(needs)} MiB, and the miners that would take them have "
+        f"{show(rooms)} MiB free. Start more miners, or raise their limits.memory."
+    )
