@@ -5,7 +5,7 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
-from ledger.keys import load_key
+from ledger.keys import AskPassword, load_key
 from market.errors import InputError, TensorbidError
 from market.jobfile import MarketSettings
 from market.listings import Resource
@@ -33,6 +33,7 @@ class LiveMarketplace:
         keystore: AnyPath | None = None,
         password_file: AnyPath | None = None,
         listen: str = LOOPBACK,
+        ask: AskPassword | None = None,
     ) -> None:
         """Raises at once if the wallet cannot pay the budget."""
         validate_listen(listen)
@@ -41,7 +42,7 @@ class LiveMarketplace:
         self._home = place = Home(root) if (root := _path(home)) else Home.default()
         self._network = load_network(place, rpc_url=rpc_url)
         budget = settings.pay.escrow(self._network)
-        key = load_key(_path(keystore) or place.wallet, _path(password_file))
+        key = load_key(_path(keystore) or place.wallet, _path(password_file), ask)
         self._connection = Connection.open(place, self._network, key, place.poster_data)
         self._connection.account.validate_balance(budget)
         place.jobs.mkdir(parents=True, exist_ok=True)

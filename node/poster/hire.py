@@ -10,6 +10,7 @@ from market.errors import PeerError
 from market.lease import Delivery, Lease, Order, Worklog
 from market.messages import FRESH_STATE, Assignment, Result
 from market.pacing import SAMPLES
+from market.programs.kinds import WASM
 from market.signing import Signed, sign
 from market.task import Task
 from node.net.host import Contact
@@ -91,9 +92,13 @@ class Hire:
         return held[0] if held else None
 
     async def _collect_next(self, order: Order) -> _Held:
-        """A first task is always replayed, and waiting for that keeps crude cheats out."""
+        """A first task is always replayed, and waiting for that keeps crude cheats out.
+
+        A module's false outputs are cheap to discard and cost a bond, so its miner is not held up.
+        """
         number = order.assignment.message.number
-        return await self.collect(number, self.worklog.units + order.task.units, passed=not number)
+        passed = not number and self.worklog.spec.kind != WASM
+        return await self.collect(number, self.worklog.units + order.task.units, passed=passed)
 
     async def collect(self, number: int, units: int, *, passed: bool) -> _Held:
         """The result that a threshold holds, so that what is used is what is audited.
