@@ -27,6 +27,11 @@ def check(request: "Request", as_json: Json = False) -> None:
             "local_seconds": round(quote.local_seconds, 1),
             "miners_online": quote.miners,
         }
+    if as_json:
+        # So that one script can read the answer for any kind of job.
+        facts = {"examples": facts.get("inputs"), "parameters": 0} | facts
+    else:
+        facts = {name.replace("train_", "market_"): value for name, value in facts.items()}
     most = quote.max_cost(budget)
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
     for line in quote.notes():

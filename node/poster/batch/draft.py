@@ -101,9 +101,9 @@ class BatchDraft(Draft):
 
     @property
     def facts(self) -> dict[str, object]:
-        work = self.rehearsal.work.model_dump(include={"fuel", "seconds", "memory", "output"})
+        limits = self.rehearsal.work.model_dump(include={"fuel", "seconds", "memory", "output"})
         counts = {"inputs": len(self.plan.names), "tasks": len(self.plan.groups)}
-        return {**counts, "data_digest": self.data_digest, "shards": self.shards, **work}
+        return {**counts, "data_digest": self.data_digest, "shards": self.shards, **limits}
 
     @property
     def notes(self) -> Sequence[str]:
