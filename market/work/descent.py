@@ -26,8 +26,6 @@ ADAFACTOR_LEAST_SCALE = 1e-3
 LARGE_WEIGHT = 100
 """Weight decay adds to the gradient. The moments' ranges leave room for weights of this size."""
 
-_DECOUPLED = ("adamw", "adafactor")
-
 
 @dataclass(frozen=True)
 class Moment:
@@ -40,8 +38,8 @@ def moments_of(
     optimizer: Optimizer, layout: Layout, largest_gradient: float, steps: int
 ) -> dict[str, Moment]:
     """What the optimiser keeps, and the range of each for so many steps, with room for rounding."""
-    decay = 0 if optimizer.name in _DECOUPLED else optimizer.weight_decay
-    gradient, size = 2 * (largest_gradient + decay * LARGE_WEIGHT), layout.parameters
+    gradient = 2 * (largest_gradient + optimizer.added_decay * LARGE_WEIGHT)
+    size = layout.parameters
     mean, square = Moment(size, -gradient, gradient), Moment(size, 0, gradient * gradient)
     push = gradient if optimizer.name == "sgd" else 2 / math.sqrt(1 - RMSPROP_ALPHA)
     speed = push / (1 - optimizer.momentum)
@@ -81,16 +79,13 @@ class Descent:
     """What clipping divides the gradient by."""
     moments: dict[str, Tensor]
 
-    @property
-    def added_decay(self) -> float:
-        return 0 if self.optimizer.name in _DECOUPLED else self.optimizer.weight_decay
-
     @cached_property
     def gradient(self) -> Tensor:
         whole = torch.cat(list(self.pieces)) if len(self.pieces) > 1 else self.pieces[0]
         if self.excess > 1:
             whole /= self.excess
-        return whole.add_(self.weights, alpha=self.added_decay) if self.added_decay else whole
+        decay = self.optimizer.added_decay
+        return whole.add_(self.weights, alpha=decay) if decay else whole
 
     def take(self) -> None:
         _RULES[self.optimizer.name](self)
@@ -123,7 +118,7 @@ def _root(tensor: Tensor) -> Tensor:
 def _adam(step: Descent) -> None:
     """The kernel clips the pieces where they lie, which saves two passes over the gradient."""
     optimizer, moments = step.optimizer, step.moments
-    pieces, excess = ([step.gradient], 1.0) if step.added_decay else (step.pieces, step.excess)
+    pieces, excess = ([step.gradient], 1.0) if optimizer.added_decay else (step.pieces, step.excess)
 
     def cut(vector: Tensor) -> tuple[Tensor, ...]:
         return torch.split(vector, [len(piece) for piece in pieces])
@@ -138,7 +133,7 @@ def _adam(step: Descent) -> None:
         lr=step.lr,
         beta1=optimizer.betas[0],
         beta2=optimizer.betas[1],
-        weight_decay=optimizer.weight_decay if optimizer.name in _DECOUPLED else 0,
+        weight_decay=optimizer.weight_decay - optimizer.added_decay,
         eps=optimizer.eps,
         amsgrad=optimizer.amsgrad,
         maximize=False,
@@ -157,11 +152,14 @@ def _nadam_momentum(beta: float, number: int) -> float:
     return beta * (1 - power(0.96, number * NADAM_DECAY) / 2)
 
 
+def nadam_product(beta: float, steps: int) -> float:
+    return math.prod(_nadam_momentum(beta, n) for n in range(1, min(steps, NADAM_MEMORY) + 1))
+
+
 def _nadam(step: Descent) -> None:
     beta1, beta2 = step.optimizer.betas
     now, then = (_nadam_momentum(beta1, step.number + ahead) for ahead in (0, 1))
-    numbers = range(1, min(step.number, NADAM_MEMORY) + 1)
-    product = math.prod(_nadam_momentum(beta1, number) for number in numbers)
+    product = nadam_product(beta1, step.number)
     scale = _root(step.average_square(beta2) / step.correction(beta2)).add_(step.optimizer.eps)
     mean = step.average_gradient()
     step.weights.addcdiv_(step.gradient, scale, value=-step.lr * (1 - now) / (1 - product))

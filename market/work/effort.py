@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from market.errors import TaskError
 from market.work import operators
-from market.work.graph import Argument, Graph, Node, Value
+from market.work.graph import Argument, Graph, Node, Operations, Value
 
 STEP = 4_000_000
 CALL = 250_000
@@ -40,35 +40,48 @@ Shapes = list[tuple[int, ...]]
 
 def step_effort(graph: Graph, trained: Collection[str]) -> int:
     """The cost of one step that trains the named tensors."""
+    parameters = sum(spec.size for spec in graph.tensors if spec.name in trained)
+    return STEP + PARAMETER * parameters + sum(node_efforts(graph, trained))
+
+
+def node_efforts(graph: Operations, trained: Collection[str]) -> list[int]:
+    """What each node costs in a forward pass, and in a backward one to the named tensors."""
     shapes = graph.shapes()
-    effort = STEP + PARAMETER * sum(spec.size for spec in graph.tensors if spec.name in trained)
     try:
-        for node, wanted in zip(graph.nodes, _wanted_gradients(graph, trained), strict=True):
-            effort += (PASSES if wanted else 1) * (CALL + _traffic(node, shapes, bool(wanted)))
-            effort += _passes(node, wanted) * _arithmetic(node, shapes)
+        return [
+            (PASSES if wanted else 1) * (CALL + _traffic(node, shapes, bool(wanted)))
+            + _passes(node, wanted) * _arithmetic(node, shapes)
+            for node, wanted in zip(graph.nodes, _wanted_gradients(graph, trained), strict=True)
+        ]
     except (KeyError, IndexError, TypeError, ValueError):
         raise TaskError("the graph calls an operator with arguments that do not fit it") from None
-    return effort
 
 
-def _wanted_gradients(graph: Graph, trained: Collection[str]) -> Iterator[list[int]]:
-    """For each node, the values that it reads and that the backward pass reaches through it."""
-    inputs = len(graph.shapes()) - sum(len(node.shapes) for node in graph.nodes)
-    tensors = enumerate(graph.tensors, inputs - len(graph.tensors))
-    learning = {number for number, spec in tensors if spec.name in trained}
-    # A write through a view makes its base depend on what was written.
-    bases = list(range(inputs))
+def bases_of(graph: Operations) -> list[int]:
+    """For each value, the first that may share its memory."""
+    bases = list(range(len(graph.batch) + len(graph.tensors)))
     for node in graph.nodes:
-        has_gradient = node.grad and node.operator not in operators.WITHOUT_GRADIENT
-        wanted = [number for number in node.reads() if has_gradient and bases[number] in learning]
         source = node.arguments.get("self", node.arguments.get("input"))
         base = len(bases)
         # Even inside `no_grad`, where what is returned as it came still has its gradient.
         if (node.operator in _MAY_ALIAS or "_." in node.operator) and isinstance(source, Value):
             base = bases[source.value]
         bases += [base] * len(node.shapes)
+    return bases
+
+
+def _wanted_gradients(graph: Operations, trained: Collection[str]) -> Iterator[list[int]]:
+    """For each node, the values that it reads and that the backward pass reaches through it."""
+    tensors = enumerate(graph.tensors, len(graph.batch))
+    learning = {number for number, spec in tensors if spec.name in trained}
+    bases, result = bases_of(graph), len(graph.batch) + len(graph.tensors)
+    for node in graph.nodes:
+        has_gradient = node.grad and node.operator not in operators.WITHOUT_GRADIENT
+        wanted = [number for number in node.reads() if has_gradient and bases[number] in learning]
         if wanted:
-            learning.add(base)
+            # A write through a view makes its base depend on what was written.
+            learning.add(bases[result])
+        result += len(node.shapes)
         yield wanted
 
 

@@ -9,10 +9,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from market.record import Record
-from market.work.tensors import VERSION, DType, Shape, TensorSpec, Version
+from market.work.tensors import VERSION, DType, Name, Shape, TensorSpec, Version
 
 MAX_NODES = 100_000
 MAX_COLUMNS = 64
+MAX_CROSSING = 1024
 MAX_GRAPH_BYTES = 64 << 20
 
 Word = Annotated[str, StringConstraints(max_length=100)]
@@ -52,15 +53,12 @@ class Node(Record):
                     yield atom.value
 
 
-class Graph(Record):
+class Operations(Record):
     version: Version = VERSION
-    batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
+    batch: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_CROSSING)]
     tensors: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_NODES)]
     """The weights, buffers and frozen tensors that it reads."""
     nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)]
-    loss: Value
-    hits: Value | None = None
-    """Where accuracy is scored: how many labels the model got right, and of how many."""
 
     @model_validator(mode="after")
     def _reads_only_earlier_values(self) -> Self:
@@ -71,6 +69,28 @@ class Graph(Record):
             count += len(node.shapes)
         if any(result.value >= count for result in self.results):
             raise ValueError("the graph returns a value that does not exist")
+        return self
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of every value."""
+        inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
+        return inputs + [shape for node in self.nodes for shape in node.shapes]
+
+
+class Graph(Operations):
+    """From a batch to its loss."""
+
+    batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
+    loss: Value
+    hits: Value | None = None
+    """Where accuracy is scored: how many labels the model got right, and of how many."""
+
+    @model_validator(mode="after")
+    def _gives_one_number(self) -> Self:
         if self.shapes()[self.loss.value] != ():
             raise ValueError("the loss is not a single number")
         return self
@@ -79,7 +99,12 @@ class Graph(Record):
     def results(self) -> tuple[Value, ...]:
         return (self.loss, self.hits) if self.hits else (self.loss,)
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of every value."""
-        inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
-        return inputs + [shape for node in self.nodes for shape in node.shapes]
+
+class Part(Operations):
+    """A forward pass, or a stretch of one. Its `batch` is whatever it is given."""
+
+    outputs: Annotated[dict[Name, Value], Field(max_length=MAX_CROSSING)]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(self.outputs.values())

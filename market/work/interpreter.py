@@ -13,7 +13,7 @@ from torch import Tensor
 from market.errors import TaskError
 from market.text import printable
 from market.work.channels import suits_channels_last, with_channels_last
-from market.work.graph import Argument, Graph, Node, Symbol, Value
+from market.work.graph import Argument, Node, Operations, Symbol, Value
 from market.work.operators import OPERATORS
 from market.work.stand_ins import stand_in
 from market.work.tensors import Array, Arrays
@@ -60,7 +60,7 @@ class _Call:
 
 
 class Program:
-    def __init__(self, graph: Graph, device: torch.device, *, as_traced: bool = False) -> None:
+    def __init__(self, graph: Operations, device: torch.device, *, as_traced: bool = False) -> None:
         """Unless `as_traced`, it may lay tensors out in a faster way, which rounds differently."""
         unknown = sorted({node.operator for node in graph.nodes} - OPERATORS)
         if unknown:
@@ -76,8 +76,14 @@ class Program:
 
     def __call__(self, batch: Arrays, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Returns the loss, then the hits if the graph counts them."""
+        columns = {
+            spec.name: to_tensor(batch[spec.name], self._device) for spec in self.graph.batch
+        }
+        return self.run(columns, tensors)
+
+    def run(self, batch: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list[Tensor]:
         values: list[Tensor | None] = [
-            *(to_tensor(batch[spec.name], self._device) for spec in self.graph.batch),
+            *(batch[spec.name] for spec in self.graph.batch),
             *(tensors[spec.name] for spec in self.graph.tensors),
         ]
         with torch_errors("running the graph"):

@@ -54,6 +54,11 @@ class Optimizer(Record):
     eps: Epsilon = 1e-8
     amsgrad: bool = False
 
+    @property
+    def added_decay(self) -> float:
+        """The weight decay that is added to the gradient, and not applied to the weights."""
+        return 0 if self.name in ("adamw", "adafactor") else self.weight_decay
+
     @classmethod
     def of(cls, train: TrainSection, default_lr: float | None = None) -> Self:
         """`default_lr` is for a job that states no rate, and only in the Adam family."""

@@ -5,7 +5,7 @@ import logging
 import math
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from blake3 import blake3
 from torch import Tensor, fx, nn
 
 from market.errors import InputError
-from market.work.graph import Graph, Node, Symbol, Value
+from market.work.graph import Graph, Node, Part, Symbol, Value
 from market.work.operators import OPERATORS
 from market.work.prepare.rewrites import rewrite
 from market.work.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
@@ -34,47 +34,80 @@ class Captured:
     """The tensors that the forward pass changes."""
 
 
+@dataclass(frozen=True)
+class Traced:
+    part: Part
+    dtypes: tuple[str, ...]
+    """Of every value."""
+    tensors: dict[str, Tensor]
+    written: frozenset[str]
+
+
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer once, under its first name."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def to_array(name: str, tensor: Tensor) -> Array:
-    if str(tensor.dtype).removeprefix("torch.") not in DTYPE_CODES or tensor.is_sparse:
+def spec_of(name: str, tensor: Tensor) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in DTYPE_CODES or tensor.is_sparse:
         raise InputError(
             f"The model's tensor {name!r} is {tensor.dtype} ({tensor.layout}), which cannot be "
             "sent. Make it a dense float32 tensor, for example with module.float()."
         )
+    return TensorSpec.model_validate({"name": name, "dtype": dtype, "shape": tuple(tensor.shape)})
+
+
+def to_array(name: str, tensor: Tensor) -> Array:
+    spec_of(name, tensor)
     return tensor.detach().cpu().numpy().copy()
 
 
 def capture(objective: nn.Module, batch: Arrays) -> Captured:
     """Trace `objective(*columns)`, which returns the loss and perhaps the hits."""
+    traced = trace(objective, {name: torch.tensor(array) for name, array in batch.items()})
+    part = traced.part
+    loss, *hits = part.results
+    graph = Graph(
+        batch=part.batch,
+        tensors=part.tensors,
+        nodes=part.nodes,
+        loss=loss,
+        hits=hits[0] if hits else None,
+    )
+    arrays = {name: to_array(name, tensor) for name, tensor in traced.tensors.items()}
+    return Captured(graph, arrays, traced.written)
+
+
+def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
+    """Trace `module(*columns)`, which returns a sequence of tensors. No weight is read."""
     fix = "A model's shapes and branches must not depend on the values in its tensors."
     with user_errors("Exporting the model", fix), _quietly():
-        columns = tuple(map(torch.tensor, batch.values()))
-        program = torch.export.export(objective, columns, strict=False)
-    tensors = _lifted_tensors(objective, program)
-    arrays = dict(tensors.values())
-    numbers = {name: len(batch) + number for number, name in enumerate(arrays)}
-    values = {holder: Value(value=numbers[name]) for holder, (name, _) in tensors.items()}
+        program = torch.export.export(module, tuple(batch.values()), strict=False)
+    lifted = _lifted_tensors(module, program)
+    tensors = dict(lifted.values())
+    numbers = {name: len(batch) + number for number, name in enumerate(tensors)}
+    values = {holder: Value(value=numbers[name]) for holder, (name, _) in lifted.items()}
     values |= {str(n): Value(value=i) for i, n in enumerate(program.graph_signature.user_inputs)}
     inputs = [values.get(spec.arg.name) for spec in program.graph_signature.input_specs]
-    writer = _Writer(len(batch) + len(arrays))
+    columns, read = ([spec_of(*item) for item in each.items()] for each in (batch, tensors))
+    writer = _Writer([spec.dtype for spec in columns + read])
     results = writer.write(program.graph_module, inputs, grad=True)
     if writer.unsupported:
         raise InputError(
             f"The model uses operators that miners do not run: "
             f"{', '.join(sorted(writer.unsupported))}. Replace them; docs/training.md has the list."
         )
-    graph = Graph(
-        batch=tuple(TensorSpec.of(name, array) for name, array in batch.items()),
-        tensors=tuple(TensorSpec.of(name, array) for name, array in arrays.items()),
+    if not writer.nodes:
+        raise InputError("The model computes nothing. Check its forward method.")
+    part = Part(
+        batch=tuple(columns),
+        tensors=tuple(read),
         nodes=tuple(writer.nodes),
-        loss=results[0],
-        hits=results[1] if len(results) > 1 else None,
+        outputs={str(number): result for number, result in enumerate(results)},
     )
-    return Captured(graph, arrays, frozenset(n for n in arrays if numbers[n] in writer.written))
+    written = frozenset(name for name in tensors if numbers[name] in writer.written)
+    return Traced(part, tuple(writer.dtypes), tensors, written)
 
 
 @contextmanager
@@ -91,7 +124,7 @@ def _quietly() -> Iterator[None]:
 
 def _lifted_tensors(
     module: nn.Module, program: torch.export.ExportedProgram
-) -> dict[str, tuple[str, Array]]:
+) -> dict[str, tuple[str, Tensor]]:
     """The name and value behind each placeholder that is used. Tied tensors share a name."""
     first_names = {id(tensor): name for name, tensor in named_tensors(module).items()}
     owned = dict(module.named_parameters(remove_duplicate=False)) | dict(
@@ -103,24 +136,25 @@ def _lifted_tensors(
         if spec.target is None or spec.arg.name not in used:
             continue
         tensor = owned[spec.target] if spec.target in owned else program.constants[spec.target]
-        array = to_array(spec.target, tensor)
-        # Export numbers constants afresh for each graph, so they are named by their content.
-        content = blake3(f"{array.dtype}{array.shape}".encode())
-        name = first_names.get(id(tensor)) or (
-            f"constant.{content.update(array.tobytes()).hexdigest(length=16)}"
-        )
-        tensors[spec.arg.name] = (name, array)
+        name = first_names.get(id(tensor)) or _constant_name(to_array(spec.target, tensor))
+        tensors[spec.arg.name] = (name, tensor)
     return tensors
+
+
+def _constant_name(array: Array) -> str:
+    """Export numbers constants afresh for each graph, so they are named by their content."""
+    content = blake3(f"{array.dtype}{array.shape}".encode())
+    return f"constant.{content.update(array.tobytes()).hexdigest(length=16)}"
 
 
 class _Writer:
     """Rewrites FX nodes as ours, noting which inputs they change and which it cannot write."""
 
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, dtypes: Sequence[str]) -> None:
+        self.dtypes = list(dtypes)
         self.nodes: list[Node] = []
         self.unsupported: set[str] = set()
         self.written: set[int] = set()
-        self._count = inputs
         self._viewed: dict[int, int] = {}
         self._rewriting: list[object] = []
 
@@ -159,8 +193,8 @@ class _Writer:
         if not all(isinstance(size, int) for shape in shapes for size in shape):
             self.unsupported.add(f"{_describe(node)} with a shape that depends on values")
             return None
-        results = [Value(value=self._count + number) for number in range(len(examples))]
-        self._count += len(results)
+        results = [Value(value=len(self.dtypes) + number) for number in range(len(examples))]
+        self.dtypes += [str(tensor.dtype).removeprefix("torch.") for tensor in examples]
         self._note_aliases(schema, named, results)
         arguments = {key: _argument(value, name) for key, value in named.items()}
         self.nodes.append(Node(operator=name, arguments=arguments, shapes=shapes, grad=grad))

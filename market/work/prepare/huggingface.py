@@ -156,7 +156,7 @@ class Pretrained:
             target_modules=list(lora.targets) or _linear_layers(model.module),
             modules_to_save=sorted(heads) or None,
         )
-        with user_errors("Adding adapters", "Check [model] lora.targets."), _quietly():
+        with user_errors("Adding adapters", "Check [model] lora.targets."), quietly():
             module = peft.get_peft_model(model.module, config, revision=self.revision)
             replace(module.active_peft_config, inference_mode=True).save_pretrained(str(folder))
         return replace(
@@ -226,12 +226,12 @@ class Pretrained:
         fix = "Check [model] huggingface; a model that needs its own code is not supported."
         if "/" not in self._name:
             fix = f"If you meant a built-in model, they are {', '.join(get_args(Builtin))}."
-        with user_errors(f"Loading {printable(self._name)}", fix), _quietly():
+        with user_errors(f"Loading {printable(self._name)}", fix), quietly():
             yield
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The libraries report new heads and transposed layers, which are expected here."""
     logs: Any = transformers.utils.logging
     level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
