@@ -1,0 +1,301 @@
+"""`DistributedModel`: an `nn.Module` whose layers live on hired miners."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+from torch import nn
+
+from market.errors import InputError
+from market.request import rewording
+from market.work.prepare.capture import named_tensors
+from node.config import LOOPBACK
+from node.pipeline.interface import Marketplace
+from tensorbid.distributed.fleet import FalseCalls, Fleet, Split
+from tensorbid.distributed.holdings import Holdings
+from tensorbid.distributed.optimizer import DistributedOptimizer
+from tensorbid.distributed.passes import Passes
+from tensorbid.distributed.remote import RemoteParameter, RemoteTensor
+from tensorbid.distributed.saving import save, state_keys
+from tensorbid.distributed.sources import is_pretrained, open_source
+from tensorbid.distributed.traced import TracedModel
+from tensorbid.options import WORDING, Tokens, settings_from
+
+if TYPE_CHECKING:
+    from node.inference.api import Api
+
+    from node.poster.summary import Summary
+    from tensorbid.distributed.language import LanguageModel, StageDecoder
+
+AnyPath = str | PathLike[str]
+
+
+class DistributedModel(nn.Module):
+    """Splits a model by the memory that miners offer, and hires them. Close it to settle.
+
+    Its submodules and parameters have the model's own names, and hold no values here.
+    """
+
+    def __init__(
+        self,
+        model: "AnyPath | nn.Module",
+        *,
+        training: bool = False,
+        budget: Tokens | None = None,
+        stages: int | None = None,
+        replicas: int = 1,
+        micro_batches: int | None = None,
+        module: nn.Module | None = None,
+        config: Mapping[str, Any] | None = None,
+        coverage: float | None = None,
+        max_price: Tokens | None = None,
+        miners: Sequence[str] | None = None,
+        device: Literal["cpu", "cuda"] | None = None,
+        memory: str | int | None = None,
+        home: AnyPath | None = None,
+        rpc_url: str | None = None,
+        keystore: AnyPath | None = None,
+        password_file: AnyPath | None = None,
+        listen: str = LOOPBACK,
+        marketplace: Marketplace | None = None,
+    ) -> None:
+        """`model` is a Hugging Face name or folder, a module, or the path of `module`'s weights.
+
+        It escrows `budget` tokens without asking: here for a causal language model, and at its
+        first call for a model that must be traced. `config` changes a Hugging Face config.
+        """
+        super().__init__()
+        _check_counts(stages=stages, replicas=replicas, micro_batches=micro_batches)
+        self._stages, self._replicas, self._micro_batches = stages, replicas, micro_batches
+        self._passes: Passes | None = None
+        self._decoder: StageDecoder | None = None
+        self._summary: Summary | None = None
+        self._apis = ExitStack()
+        self._is_closed = False
+        with ExitStack() as exits, rewording(WORDING), torch.inference_mode(False):
+            if marketplace is None:
+                from node.pipeline.marketplace import LiveMarketplace
+
+                choices = {"coverage": coverage, "max_price": max_price, "miners": miners}
+                settings = settings_from(budget, choices | {"device": device, "memory": memory})
+                places = {"home": home, "keystore": keystore, "password_file": password_file}
+                marketplace = LiveMarketplace(settings, rpc_url=rpc_url, listen=listen, **places)
+            self._market = marketplace
+            exits.callback(marketplace.close)
+            self._holdings = Holdings(open_source(model, module, config), training)
+            self._mirror()
+            self._kind = self._choose_kind()
+            if not isinstance(self._kind, TracedModel):
+                offers = marketplace.offered_memory()
+                self._hire(self._kind.split(offers, stages, replicas, training))
+            exits.pop_all()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        holdings, kind = self._holdings, self._kind
+        with holdings.lock:
+            self._require_open()
+            if not isinstance(kind, TracedModel):
+                return kind.forward(
+                    self._ready(), self._micro_batches, self.training, *args, **kwargs
+                )
+            modes = {name: module.training for name, module in self.named_modules()}
+            batch = kind.prepare((args, kwargs), modes, self._replicas * (self._micro_batches or 1))
+            if self._passes is None:
+                trained = holdings.trained()
+                with rewording(WORDING):
+                    offers = self._market.offered_memory()
+                    self._hire(kind.split(batch, offers, self._stages, self._replicas, trained))
+            return kind.forward(self._ready(), batch, self.training)
+
+    def create_optimizer(
+        self,
+        kind: type[torch.optim.Optimizer] | str = torch.optim.AdamW,
+        params: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> DistributedOptimizer:
+        """As `kind(params, **options)`. By default `params` are all that are not frozen."""
+        return DistributedOptimizer(self, kind, params, **options)
+
+    def generate(self, inputs: Any = None, generation_config: Any = None, **options: Any) -> Any:
+        from node.inference.generation import generate
+
+        return generate(self.decoder(), inputs, generation_config, **options)
+
+    def decoder(self) -> "StageDecoder":
+        """Runs sequences a few tokens at a time, with their KV caches on the stages."""
+        self._require_open()
+        if self._decoder is None:
+            raise InputError(
+                f"{self._holdings.source.name} cannot generate. That needs a causal language model "
+                "of a family that docs/distributed.md lists."
+            )
+        return self._decoder
+
+    def launch_api(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> "Api":
+        """Serves the model over HTTP until either is closed. Returns at once."""
+        from node.inference.api import Api
+
+        self._require_open()
+        source = self._holdings.source
+        api = Api.launch(
+            name=source.name,
+            forward=self,
+            decoder=self._decoder,
+            source=source.origin,
+            port=port,
+            host=host,
+            **options,
+        )
+        self._apis.callback(api.close)
+        return api
+
+    def state_dict(  # type: ignore[override]
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        """Ordinary tensors, under the model's own keys. They are all in this machine's memory."""
+        if keep_vars:
+            return super().state_dict(destination=destination, prefix=prefix, keep_vars=True)
+        keys, state = (
+            state_keys(self._holdings),
+            OrderedDict() if destination is None else destination,
+        )
+        with self._holdings.lock:
+            arrays = self._holdings.values(dict.fromkeys(keys.values()))
+            tensors = {name: torch.from_numpy(array) for name, array in arrays}
+        state.update({prefix + key: tensors[name] for key, name in keys.items()})
+        return state
+
+    def save_pretrained(self, folder: AnyPath) -> None:
+        """A Hugging Face model's standard folder, or model.safetensors for any other module."""
+        with self._holdings.lock:
+            save(self._holdings, Path(folder).expanduser())
+
+    @property
+    def job(self) -> str | None:
+        """Its id, once miners are hired."""
+        return self._passes and self._passes.fleet.pipeline.job
+
+    @property
+    def placement(self) -> dict[str, int]:
+        """The stage of each parameter and buffer, once miners are hired."""
+        places = self._passes.fleet.places if self._passes else {}
+        return {name: stage for name, (stage, _) in places.items()}
+
+    @property
+    def false_calls(self) -> list[FalseCalls]:
+        """What the audits have found so far. It is complete once the model is closed."""
+        return self._passes.fleet.false_calls() if self._passes else []
+
+    @property
+    def summary(self) -> "Summary | None":
+        """What was paid and refunded, once the model is closed."""
+        return self._summary
+
+    @property
+    def config(self) -> Any:
+        return self._holdings.source.module.config
+
+    @property
+    def generation_config(self) -> Any:
+        return self._holdings.source.module.generation_config
+
+    @property
+    def device(self) -> torch.device:
+        """Where its results arrive."""
+        return torch.device("cpu")
+
+    def close(self) -> None:
+        """Fetches the weights that have changed, so that they can still be saved, and settles."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with ExitStack() as exits:
+            exits.callback(self._market.close)
+            if self._passes:
+                exits.callback(self._settle, self._passes.fleet)
+                exits.callback(self._holdings.detach)
+            self._apis.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> Any:
+        raise InputError("A DistributedModel cannot be copied or pickled. Use its state_dict().")
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """So that a script's `model.to(device)` fetches nothing."""
+        if fn(torch.zeros(0)).dtype != torch.float32:
+            raise InputError("A DistributedModel computes in float32. Leave its dtype as it is.")
+        return self
+
+    def _mirror(self) -> None:
+        """Takes on the model's own tree of modules, with a remote tensor for each real one."""
+        holdings, module = self._holdings, self._holdings.source.module
+        parameters, memo = {}, {}
+        for name, tensor in named_tensors(module).items():
+            if isinstance(tensor, nn.Parameter):
+                memo[id(tensor)] = parameters[name] = RemoteParameter(holdings, name)
+                parameters[name].requires_grad_(holdings.is_training and tensor.requires_grad)
+            else:
+                memo[id(tensor)] = RemoteTensor(holdings, name)
+        twin = copy.deepcopy(module, memo)
+        for part in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            self.__dict__[part] = twin.__dict__[part]
+        holdings.parameters = parameters
+        # A module that is to be trained keeps the modes that its layers were given.
+        self.training = twin.training
+        if self.training != holdings.is_training:
+            self.train(holdings.is_training)
+
+    def _choose_kind(self) -> "LanguageModel | TracedModel":
+        source = self._holdings.source
+        if is_pretrained(source.module):
+            from tensorbid.distributed.language import language_of
+
+            return language_of(source) or TracedModel(source)
+        return TracedModel(source)
+
+    def _hire(self, split: Split) -> None:
+        holdings = self._holdings
+        fleet = Fleet(
+            self._market,
+            holdings.source.name,
+            split,
+            holdings.first_value,
+            training=holdings.is_training,
+            replicas=self._replicas,
+        )
+        self._passes = Passes(fleet, holdings)
+        holdings.attach(fleet)
+        if not isinstance(self._kind, TracedModel):
+            from tensorbid.distributed.language import StageDecoder
+
+            self._decoder = StageDecoder(self._kind, holdings)
+
+    def _ready(self) -> Passes:
+        assert self._passes
+        self._passes.fleet.raise_new_false_calls()
+        self._holdings.synchronise()
+        return self._passes
+
+    def _settle(self, fleet: Fleet) -> None:
+        self._summary = fleet.pipeline.close()
+        fleet.false_calls()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError("The model is closed. Make a new DistributedModel to go on.")
+
+
+def _check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if (count is not None or name == "replicas") and (type(count) is not int or count < 1):
+            raise InputError(f"{name} is {count!r:.40}. Give a whole number from 1.")

@@ -1,0 +1,92 @@
+"""A marketplace whose stages are sessions in this process."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from market.errors import TaskError
+from market.work.stages.calls import Call
+from market.work.stages.frames import read_frame
+from market.work.stages.runner import StageRunner
+from node.pipeline.interface import BudgetSpentError, PipelineClosedError
+from node.store import BlobStore
+
+
+class Twin:
+    """With `replays`, a session that is opened afresh must agree with every answer and state."""
+
+    job = "0x" + "ab" * 32
+
+    def __init__(self, offers=(8 << 30,) * 6, *, replays=False):
+        self._folder = TemporaryDirectory()
+        self.store = BlobStore(Path(self._folder.name))
+        self.offers, self.replays = list(offers), replays
+        self.plan, self.is_closed = None, False
+        self.units_left = float("inf")
+        self.false_work = []
+        self.calls = []
+        """The shard and action of each that was answered."""
+        self._lock = threading.Lock()
+        # A thread of its own has none of the caller's autograd modes.
+        self._thread = ThreadPoolExecutor(1)
+
+    def offered_memory(self):
+        return self.offers
+
+    def open(self, plan):
+        self.plan = plan
+        self.blobs = [set(stage.blobs) for stage in plan.stages]
+        self.sessions = [
+            self._thread.submit(self.reopen, shard, self.store.read(stage.state)).result()
+            for shard, stage in enumerate(plan.stages)
+        ]
+        return self
+
+    def reopen(self, shard, state):
+        def read(blob):
+            if blob not in self.blobs[shard]:
+                raise TaskError("the blob is not among the task's inputs")
+            return self.store.read(blob)
+
+        return StageRunner(self.store.read(self.plan.work), read, "cpu").open(state)
+
+    def call(self, shard, data, units, blobs=()):
+        future = Future()
+        with self._lock:
+            self.blobs[shard].update(blobs)
+            try:
+                future.set_result(self._thread.submit(self._answer, shard, data, units).result())
+            except (TaskError, PipelineClosedError) as error:
+                future.set_exception(error)
+        return future
+
+    def snapshot(self, shard):
+        return self.sessions[shard].state()
+
+    def close(self):
+        self.is_closed = True
+        self._thread.shutdown()
+        self._folder.cleanup()
+        return "settled"
+
+    def actions(self, kind):
+        return [(shard, action) for shard, action in self.calls if action.do == kind]
+
+    def _answer(self, shard, data, units):
+        if units > self.units_left:
+            self.units_left = 0
+            raise BudgetSpentError("The budget is spent.")
+        session = self.sessions[shard]
+        with torch.random.fork_rng(devices=[]):
+            verifier = self.replays and self.reopen(shard, session.state())
+            answer = session.answer(data)
+            if verifier:
+                assert verifier.answer(data) == answer
+                assert verifier.state() == session.state()
+        assert answer[1] == units <= self.plan.call_units
+        self.units_left -= units
+        self.calls.append((shard, read_frame(Call, data)[0].action))
+        return answer[0]
