@@ -65,3 +65,9 @@ class Pace(Record):
         lost = exchanging * self.speed * _EFFICIENCY
         most = self.speed * min(self.ranks, split.parts)
         return min(int(self.speed * split.whole_effort / (effort + lost)), most)
+
+
+def listed_speed(speed: int, ranks: int, split: Split | None) -> int:
+    """What to expect on a job of a miner that lists `speed` for all its `ranks` together."""
+    pace = Pace(ranks=ranks, speed=speed // ranks)
+    return max(pace.speed, pace.speed_on(split) if split else 0)

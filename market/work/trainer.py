@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -15,6 +15,7 @@ from market.blobs import ReadBlob
 from market.errors import TaskError
 from market.pacing import most_units
 from market.record import Digest
+from market.rigs import IN_PARTS, Split
 from market.task import Step, Task
 from market.text import printable
 from market.work import holdout as holdouts
@@ -25,7 +26,17 @@ from market.work.effort import step_effort
 from market.work.frozen import read_frozen
 from market.work.graph import MAX_GRAPH_BYTES, Graph
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
+from market.work.learning import power
 from market.work.optimizers import DIVERGED, State, apply_gradient, learning_rate
+from market.work.parts import (
+    Alone,
+    Tallies,
+    Team,
+    common_effort,
+    find_tallies,
+    is_affordable,
+    total_effort,
+)
 from market.work.plan import PROBE_STEPS, Training
 from market.work.tensors import Array, Arrays, decode_record, pack, unpack
 
@@ -37,6 +48,7 @@ _LARGE_GRADIENT = 1 << 16
 _LEAST_LOSS = 0.1
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
+_ALONE = Alone()
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,26 @@ class Trainer:
         self._read_task(task)
         return self._effort * self.training.accumulate
 
-    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+    def split(self, task: Task) -> Split | None:
+        """How ranks can share each of the task's steps, if they can."""
+        self._read_task(task)
+        trainer = self._chosen(task)
+        count, tallies = trainer.training.accumulate, trainer._tallies
+        if count == 1 or tallies is None:
+            return None
+        layout = self.training.layout
+        common = common_effort(layout)
+        return Split(
+            parts=count,
+            part_effort=trainer._effort - common,
+            common_effort=common,
+            whole_effort=total_effort(self._effort, self.training.accumulate, layout),
+            size=4 * layout.parameters,
+            is_optional=trainer is not self,
+        )
+
+    def advance(self, task: Task, state: bytes | None, team: Team) -> tuple[State, Arrays]:
+        """Take the steps, and add their change to the residual. Also returns the buffers."""
         turn = self._read_task(task)
         checkpoint = self._checkpoint(turn)
         with torch_errors("training"):
@@ -77,9 +108,15 @@ class Trainer:
             else:
                 carried = State.decode(self.training, state, self._device)
             start = checkpoint.weights + carried.residual * _RESIDUAL_SEEN
-            weights, buffers = self.train(replace(checkpoint, weights=start), carried, turn)
+            begun = replace(checkpoint, weights=start)
+            weights, buffers = self._chosen(task).train(begun, carried, turn, team)
         weights -= start
         carried.residual += weights
+        return carried, buffers
+
+    def run(self, task: Task, state: bytes | None, team: Team = _ALONE) -> tuple[bytes, bytes]:
+        turn = self._read_task(task)
+        carried, buffers = self.advance(task, state, team)
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
         stamp = blake3(f"{turn.stream.key}/{turn.steps.start}".encode())
@@ -152,7 +189,7 @@ class Trainer:
 
     def _read_task(self, task: Task) -> Turn:
         training = self.training
-        match task.parameters:
+        match {key: value for key, value in task.parameters.items() if key != IN_PARTS}:
             case {"checkpoint": str(checkpoint), "probe": 1, **rest} if not rest:
                 turn = Turn(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)
             case {
@@ -178,6 +215,18 @@ class Trainer:
             raise TaskError("the task's inputs lack its checkpoint or a chunk that it reads")
         return turn
 
+    def _chosen(self, task: Task) -> "Trainer":
+        """The one whose graph the task's steps run."""
+        return self._in_parts if IN_PARTS in task.parameters and self.training.parted else self
+
+    @cached_property
+    def _in_parts(self) -> "Trainer":
+        trainer = Trainer(self.training.in_parts().encode(), self._read_blob, str(self._device))
+        count, layout = trainer.training.accumulate, self.training.layout
+        if not is_affordable(self._effort, trainer._effort, count, layout):
+            raise TaskError("the job's parts take far more operations than its whole batch")
+        return trainer
+
     @cached_property
     def _program(self) -> Program:
         blob = self._read_blob(self.training.graph)
@@ -193,6 +242,10 @@ class Trainer:
         return step_effort(self._program.graph, trained)
 
     @cached_property
+    def _tallies(self) -> Tallies | None:
+        return find_tallies(self._program.graph, self.training.layout)
+
+    @cached_property
     def _frozen(self) -> Arrays:
         training, changing = self.training, self.training.layout.names
         specs = [spec for spec in self._program.graph.tensors if spec.name not in changing]
@@ -202,8 +255,10 @@ class Trainer:
         specs = with_rows(self.training.columns, chunk.rows)
         return unpack("chunk", self._read_blob(chunk.digest), specs)
 
-    def train(self, checkpoint: Checkpoint, state: State, turn: Turn) -> tuple[Array, Arrays]:
-        """Take the steps. Returns the new weights and buffers."""
+    def train(
+        self, checkpoint: Checkpoint, state: State, turn: Turn, team: Team = _ALONE
+    ) -> tuple[Array, Arrays]:
+        """Take the steps. Returns the new weights and buffers. A `team` needs a `split`."""
         training, device, stream, steps = self.training, self._device, turn.stream, turn.steps
         weights = to_tensor(checkpoint.weights, device)
         trained = {
@@ -214,32 +269,59 @@ class Trainer:
         tensors = trained | {name: to_tensor(array, device) for name, array in untrained.items()}
         batches = stream.batches(steps, lru_cache(CACHED_CHUNKS)(self._load_chunk))
         for step, rows in zip(steps, batches, strict=True):
-            seed_device(device, stream.seed(step))
+            seed = stream.seed(step)
             if training.augmentation:
-                rows = training.augmentation.apply(rows, stream.seed(step))
-            gradient = self._gradient(rows, tensors, list(trained.values()))
+                rows = training.augmentation.apply(rows, seed)
+            if training.accumulate == 1:
+                gradient = self._gradient(rows, seed, tensors)
+            else:
+                gradient = [self._mean_gradient(rows, seed, tensors, team)]
             place = (step - steps.start) * len(turn.scheduled) // len(steps)
             lr = learning_rate(training, turn.scheduled[place])
             apply_gradient(training.optimizer, lr, weights, gradient, state)
         buffers = {name: tensors[name].detach().cpu().numpy() for name in checkpoint.buffers}
         return weights.cpu().numpy(), buffers
 
-    def _gradient(
-        self, rows: Arrays, tensors: dict[str, Tensor], weights: list[Tensor]
-    ) -> list[Tensor]:
-        """The mean over a step's batches, in pieces."""
+    def _gradient(self, batch: Arrays, seed: int, tensors: dict[str, Tensor]) -> list[Tensor]:
+        """In pieces."""
+        seed_device(self._device, seed)
+        with torch.enable_grad():
+            loss = self._program(batch, tensors)[0]
+        if not math.isfinite(loss.item()):
+            raise TaskError(DIVERGED.format("the loss"))
+        return gradient_pieces(loss, [tensors[spec.name] for spec in self.training.layout.weights])
 
-        def of_batch(batch: Arrays) -> list[Tensor]:
-            with torch.enable_grad():
-                loss = self._program(batch, tensors)[0]
-            if not math.isfinite(loss.item()):
-                raise TaskError(DIVERGED.format("the loss"))
-            return gradient_pieces(loss, weights)
+    def _mean_gradient(
+        self, rows: Arrays, seed: int, tensors: dict[str, Tensor], team: Team
+    ) -> Tensor:
+        """Each batch is a part, with its own seed. Its terms of the averages ride behind it."""
+        count, parameters = self.training.accumulate, self.training.layout.parameters
+        batches = list(cut(rows, self.training.batch_size))
+        tallies = self._tallies or Tallies({}, ())
 
-        count = self.training.accumulate
-        batches = map(of_batch, cut(rows, self.training.batch_size))
-        total = reduce(lambda sums, more: list(map(Tensor.add_, sums, more)), batches)
-        return [piece.div_(count) for piece in total] if count > 1 else total
+        def part(number: int) -> list[Tensor]:
+            terms = {
+                n: torch.zeros_like(tensors[n]) for n in (*tallies.averages, *tallies.counters)
+            }
+            pieces = self._gradient(batches[number], seed + number, tensors | terms)
+            for name in tallies.counters if number == 0 else ():
+                tensors[name].add_(terms[name].detach(), alpha=count)
+            return pieces + [
+                terms[name].detach().reshape(-1) * _left(kept, count - 1 - number)
+                for name, kept in tallies.averages.items()
+            ]
+
+        sizes = [parameters, *(tensors[name].numel() for name in tallies.averages)]
+        gradient, *sums = torch.split(team.add_up(part, count, sum(sizes)), sizes)
+        for (name, kept), added in zip(tallies.averages.items(), sums, strict=True):
+            tensors[name].mul_(_left(kept, count)).add_(added.view_as(tensors[name]))
+        return gradient.div_(count)
+
+
+@lru_cache(maxsize=4096)
+def _left(kept: float, parts: int) -> float:
+    """Of a term of an average, after so many more parts."""
+    return power(kept, parts) if parts else 1
 
 
 def _norm(arrays: Iterable[Array]) -> float:

@@ -71,9 +71,10 @@ def test_accumulation_across_an_epochs_end_equals_one_process(module_job):
 
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9)
     for step, batch in job.batches():
-        torch.manual_seed(job.training.stream(0).seed(step))
         optimizer.zero_grad()
-        for x, y in zip(*(torch.tensor(batch[name]).split(4) for name in "xy"), strict=True):
+        parts = zip(*(torch.tensor(batch[name]).split(4) for name in "xy"), strict=True)
+        for seed, (x, y) in enumerate(parts, job.training.stream(0).seed(step)):
+            torch.manual_seed(seed)
             (F.cross_entropy(module(x), y) / 3).backward()
         optimizer.step()
     state = safetensors.torch.load(job.export(job.train())["model.safetensors"])

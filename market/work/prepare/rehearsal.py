@@ -10,6 +10,7 @@ import torch
 from market.blobs import ReadBlob, digest_of
 from market.errors import TaskError
 from market.record import Digest
+from market.rigs import Split, task_in_parts
 from market.work.checkpoint import Checkpoint, derive
 from market.work.interpreter import torch_errors
 from market.work.optimizers import State
@@ -24,6 +25,7 @@ _WORTH_THREADS_SECONDS = 0.005
 @dataclass(frozen=True)
 class Rehearsal:
     effort: int
+    split: Split | None
     update_bytes: int
     start_seconds: float
     step_seconds: float
@@ -48,7 +50,7 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
         merge = merge_step(0, [digest_of(update)] * training.shards, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
-        effort = trainer.effort(probe)
+        effort, split = trainer.effort(probe), trainer.split(task_in_parts(probe))
         del trainer, state
         timer = _StepTimer(training, checkpoint, read_blob, "cpu")
         step_seconds = local = timer.time(count, clock)
@@ -60,6 +62,7 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
             local = min(local, *(timer.time(n, time.perf_counter) for n in (1, _MOST_STEPS)))
     return Rehearsal(
         effort=effort,
+        split=split,
         update_bytes=len(update),
         start_seconds=start_seconds,
         step_seconds=step_seconds,

@@ -25,6 +25,7 @@ from market.work.prepare.fit import check_fit
 from market.work.prepare.model import Model, digest_weights, whole_state
 from market.work.prepare.models.layers import AsImage
 from market.work.prepare.objective import Objective
+from market.work.prepare.parting import write_parted
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
 from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, momentum_ramp
@@ -63,6 +64,7 @@ def ship(model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteB
         holdout=holdout_digest,
         private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
         effort=rehearsal.effort,
+        split=rehearsal.split,
         step_seconds=rehearsal.step_seconds,
         round_seconds=rehearsal.round_seconds,
         start_seconds=rehearsal.start_seconds,
@@ -103,6 +105,9 @@ def _write_training(
         compression=_compression(layout, train),
         merge=_merge(train.shards, phases),
     )
+    # A step in parts draws other dropout masks, so the result depends on who is hired.
+    if train.balance and (parted := write_parted(objective, dataset, captured, training, write)):
+        training = training.model_copy(update={"parted": parted})
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
 
 

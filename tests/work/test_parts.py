@@ -1,0 +1,165 @@
+"""Which jobs a rig may share, and the graph that lets it share a plain batch."""
+
+import copy
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from torch import nn
+from torch.nn import functional
+
+from market.errors import InputError
+from market.rigs import task_in_parts
+from market.work.graph import Graph, Node, Value
+from market.work.parts import find_tallies
+from market.work.plan import Layout
+from market.work.prepare import parting
+from market.work.rounds import even_phases
+from market.work.tensors import TensorSpec
+
+X = np.random.default_rng(0).standard_normal((60, 4), np.float32)
+Y = X[:, :3].argmax(1)
+ROWS, WEIGHT, FROZEN, MEAN, COUNT, FIRST, SECOND = (Value(value=number) for number in range(7))
+LINEAR = "linear.default", {"input": ROWS, "weight": WEIGHT}
+NORM = {"input": ROWS, "running_mean": MEAN, "training": True, "momentum": 0.25}
+
+
+def tallies_of(*calls):
+    """Only which values a call reads matters here, so all have one shape."""
+    kinds = {"x": "float32", "weight": "float32", "frozen": "float32", "mean": "float32"}
+    rows, weight, frozen, mean, count = (
+        TensorSpec(name=name, dtype=kind, shape=())
+        for name, kind in (kinds | {"count": "int64"}).items()
+    )
+    nodes = tuple(Node(operator=name, arguments=given, shapes=((),)) for name, given in calls)
+    graph = Graph(batch=(rows,), tensors=(weight, frozen, mean, count), nodes=nodes, loss=ROWS)
+    return find_tallies(graph, Layout(weights=(weight,), buffers=(mean, count)))
+
+
+def test_statistics_counts_and_writes_to_results_leave_parts_independent():
+    tallies = tallies_of(
+        LINEAR,
+        ("add_.Tensor", {"self": COUNT, "other": 1}),
+        ("add_.Tensor", {"self": SECOND, "other": 1}),
+        ("add_.Tensor", {"self": FIRST, "other": FROZEN}),
+        ("batch_norm.default", {"input": ROWS, "running_mean": FROZEN, "training": False}),
+        *[("batch_norm.default", NORM)] * 2,
+    )
+    assert (tallies.averages, tallies.counters) == ({"mean": 0.75**2}, ("count",))
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [("mul_.Tensor", {"self": WEIGHT, "other": ROWS})],
+        [("t.default", {"self": FROZEN}), ("zero_.default", {"self": FIRST})],
+        [("einsum.default", {"tensors": (WEIGHT,)}), ("zero_.default", {"self": FIRST})],
+        [("dropout.default", {"input": FROZEN}), ("relu_.default", {"self": FIRST})],
+        [("batch_norm.default", NORM | {"running_var": FROZEN})],
+        [("instance_norm.default", {"running_mean": FROZEN, "use_input_stats": False})],
+        [("batch_norm.default", NORM | {"training": False})],
+        [("batch_norm.default", NORM | {"weight": MEAN})],
+        [("lerp_.Scalar", {"self": MEAN, "end": ROWS})],
+        [("add_.Tensor", {"self": COUNT, "other": 1}), ("mul.Tensor", {"self": FIRST})],
+    ],
+)
+def test_a_part_that_could_see_an_earlier_one_is_not_shared(calls):
+    assert tallies_of(*calls) is None
+
+
+class Centred(nn.Linear):
+    """Its output depends on a buffer that every batch moves."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.centre)
+
+
+def test_dependent_parts_still_follow_one_another(module_job):
+    module = Centred()
+    job = module_job(copy.deepcopy(module), X, Y, shards=1, steps=1, accumulate=3)
+    assert job.prepared.split is None
+    for x in torch.tensor(job.batches()[0][1]["x"]).split(8):
+        module(x)
+    found = safetensors.numpy.load(job.export(job.train())["model.safetensors"])["centre"]
+    np.testing.assert_allclose(found, module.centre, rtol=1e-6)
+
+
+@pytest.fixture
+def parted_job(module_job, monkeypatch):
+    """However small, as if it were long and heavy."""
+    monkeypatch.setattr(parting, "_count_parts", lambda *_: 2)
+    return lambda *layers, y=Y, **train: module_job(nn.Sequential(*layers), X, y, **train)
+
+
+class Shifted(nn.Module):
+    """Has a constant in the shape of its batch."""
+
+    def forward(self, x):
+        return x + torch.from_numpy(np.ones(tuple(x.shape), np.float32))
+
+
+def test_a_batch_in_parts_trains_as_it_does_whole(parted_job):
+    frozen = nn.Linear(4, 8).requires_grad_(False)
+    job = parted_job(frozen, Shifted(), nn.Linear(8, 3), density=1)
+    assert (job.prepared.split.parts, job.prepared.split.is_optional) == (2, True)
+    assert len(job.training.inputs) == 5, "the frozen weights travel once"
+    task = job.training.task(0, 0, job.first)
+    whole, in_parts = job.run(task), job.run(task_in_parts(task))
+    assert job.trainer.split(task) is None
+    assert whole == job.run(task, trainer=job.new_trainer(parted=None)) != in_parts
+    assert job.trainer.distance(in_parts[0], whole[0]) < 1e-4
+
+
+def test_parts_may_not_cost_far_more_than_the_job_pays(parted_job, monkeypatch):
+    layers = nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)
+    monkeypatch.setattr(parting, "_count_parts", lambda *_: 8)
+    assert parted_job(*layers).training.parted is None
+    monkeypatch.setattr(parting, "is_affordable", lambda *_: True)
+    with pytest.raises(InputError, match="far more operations"):
+        parted_job(*layers)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch_size", "parts"), [(600, 64, 8), (600, 54, 6), (100, 64, None), (600, 1, None)]
+)
+def test_only_a_long_and_heavy_job_is_traced_in_parts(job, steps, batch_size, parts):
+    """One product, of 10^9 operations for each row."""
+    shapes = {"x": (batch_size, 500, 1000), "weight": (1000, 1000)}
+    rows, weight = (TensorSpec(name=n, dtype="float32", shape=s) for n, s in shapes.items())
+    product = Node(operator=LINEAR[0], arguments=LINEAR[1], shapes=(rows.shape,))
+    mean = Node(operator="mean.default", arguments={"self": Value(value=2)}, shapes=((),))
+    graph = Graph(batch=(rows,), tensors=(weight,), nodes=(product, mean), loss=Value(value=3))
+    sizes = {"layout": Layout(weights=(weight,), buffers=()), "phases": even_phases(steps, 10)}
+    training = job.training.model_copy(update=sizes | {"batch_size": batch_size})
+    assert parting._count_parts(graph, training) == parts
+
+
+def test_dropout_does_not_keep_a_batch_whole(parted_job):
+    assert parted_job(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3)).training.parted
+
+
+def weighted(output, y):
+    return functional.cross_entropy(output, y, torch.tensor([1.0, 2, 4]))
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings"),
+    [
+        (nn.BatchNorm1d(3), {}),
+        (nn.BatchNorm1d(3, track_running_stats=False), {}),
+        (nn.Identity(), {"loss": weighted}),
+        (nn.Identity(), {"y": np.where(np.arange(60) == 30, -100, Y)}),
+        (nn.Identity(), {"balance": False}),
+    ],
+    ids=["statistics", "untracked", "weighted", "ignored label", "from the seed alone"],
+)
+def test_a_batch_whose_rows_affect_each_other_stays_whole(parted_job, layer, settings):
+    job = parted_job(nn.Linear(4, 3), layer, **settings)
+    assert (job.training.parted, job.prepared.split) == (None, None)
