@@ -27,6 +27,7 @@ def show_status(
     troubles = list(dict.fromkeys(each for each in (*own, *report.troubles) if each))
     warnings = last.warnings if last else ()
     pid = live.process.pid if live else None
+    rig = live.rig if live else None
     who = {"role": role, "address": address, "wallet": files.payout(address)}
     doing = {fact: getattr(live, fact) if live else None for fact in _FACTS}
     amounts = dict.fromkeys(_AMOUNTS) | report.amounts | {"rate": live.rate if live else None}
@@ -36,6 +37,7 @@ def show_status(
         "running": live is not None,
         "pid": pid,
         **doing,
+        "rig": rig and rig.model_dump(),
         **{name: done and _work_value(done) for name, done in work.items()},
         **{name: _digits(amount) for name, amount in amounts.items()},
         "gas": _digits(report.gas),
@@ -51,6 +53,7 @@ def show_status(
         **who,
         "running": f"yes, as process {pid}" if live else "no",
         **doing,
+        "rig": rig and f"{rig.ranks} ranks, which shared {rig.shared_tasks} of {rig.tasks} tasks",
         **{name: done and _work_line(done, network) for name, done in work.items()},
         **(money if network.has_chain else {}),
         "trouble": None if troubles else "none",

@@ -28,12 +28,13 @@ from node.home import Home
 from node.net.places import LOOPBACK as LOOPBACK
 from node.net.places import TCP_ADDRESS
 from node.net.presence import LEAST_BANDWIDTH, Presence
+from node.rig.miner.settings import RigSettings
 from node.web.address import HttpAddressText
 from node.worker.profiles import Profile
 
 LEAST_WORKER_MEMORY = 512 << 20
 _UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
-_MINERS_KEYS = {"min_rate", "hours", "trusted_verifiers", "blocked_posters", "claim"}
+_MINERS_KEYS = {"min_rate", "hours", "trusted_verifiers", "blocked_posters", "claim", "rig"}
 _MINERS_LIMITS = {"jobs", "lease", "drain"}
 
 
@@ -135,6 +136,8 @@ class NodeConfig(SettingsFile):
     claim: Claiming = Claiming()
     containers: Containers | None = None
     """With this table, a miner runs container jobs and a verifier replays them."""
+    rig: RigSettings | None = None
+    """With this table, a miner has one worker, whose ranks share each training step."""
 
     @property
     def working_hours(self) -> Hours:
@@ -150,6 +153,8 @@ class NodeConfig(SettingsFile):
             raise ValueError("a relay earns nothing. Remove wallet")
         if self.mining and not (self.mining_script or "").strip():
             raise ValueError("mining is true, but no mining_script is named. Name one")
+        if self.rig and ("devices" in self.model_fields_set or self.limits.threads):
+            raise ValueError("rig.ranks names what computes. Remove devices and limits.threads")
         given = (
             self.model_fields_set & _MINERS_KEYS | self.limits.model_fields_set & _MINERS_LIMITS
         ) | ({"mining"} if self.mining else set())

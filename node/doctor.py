@@ -29,6 +29,7 @@ from node.net.survey import ask_verifiers
 from node.status import read_status
 from node.waiting import run_trio
 from node.worker.calls import Ready
+from node.worker.launch import Formed
 from node.worker.sandbox import sandbox_trouble
 from node.workers import open_workers, plan_slots
 
@@ -198,6 +199,8 @@ class Doctor:
             f"{devices.count(device)} on {device}, at {ready.speed / 1e9:.0f} GFLOP/s"
             for device, ready in readies.items()
         )
+        if isinstance(first := next(iter(readies.values())), Formed):
+            found = _describe_rig(first)
         supply = self._supply() if config.role == "miner" else None
         if supply and choose_class(own, supply.classes, len(supply.classes)) is None:
             theirs = printable("; ".join(sorted({n for names in supply.classes for n in names})))
@@ -245,9 +248,20 @@ async def _try_devices(
         memory=memory,
         classes=config.classes,
         containers=config.containers,
+        rig=config.rig,
     ) as workers:
         readies = {slot.device: await slot.ready() for slot in workers.slots}
+        if workers.rigs and (trouble := workers.rigs[0].trouble):
+            raise InputError(trouble)
         return readies, list(await workers.classes())
+
+
+def _describe_rig(rig: Formed) -> str:
+    pace = rig.pace
+    return (
+        f"a rig of {pace.ranks} ranks, at {pace.speed / 1e9:.0f} GFLOP/s each, whose exchanges "
+        f"take {pace.latency * 1e3:.1f} ms and {pace.byte_seconds * 1e9:.1f} ms a megabyte"
+    )
 
 
 def _needed(value: T | None, check: str) -> T:

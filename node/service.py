@@ -26,7 +26,8 @@ from node.net.overlay import open_overlay
 from node.net.peers import Peers
 from node.party import Party, open_party
 from node.processes import ProcessId
-from node.status import NodeStatus, RecentWarnings, last_status, status_path
+from node.rig.miner.client import Rig
+from node.status import NodeStatus, RecentWarnings, RigStatus, last_status, status_path
 from node.verifier.verifier import Verifier
 from node.waiting import blocking, run_trio
 from node.worker.sandbox import sandbox_trouble
@@ -112,6 +113,7 @@ class _Service:
                 memory=memory,
                 classes=config.classes,
                 containers=config.containers,
+                rig=config.rig,
             ) as workers,
             open_party(
                 connection, workers, config.listen, cache=cache, presence=files.presence
@@ -169,13 +171,16 @@ class _Service:
 
     def _status(self, party: Party, role: Role, arithmetic: str) -> NodeStatus:
         miner = self._miner
-        troubles = [party.trouble, *(miner.troubles if miner else ())]
+        rigs = party.workers.rigs
+        unformed = next((rig.trouble for rig in rigs if rig.trouble), None)
+        troubles = [party.trouble, unformed, *(miner.troubles if miner else ())]
         work = {
             "hears_offers": party.gossip.has_listeners,
             "arithmetic": arithmetic,
             "leases": sum(role.serves(lease) for lease in party.watch.open_leases.values()),
             "activity": miner.activity if miner else None,
             "rate": miner.bidder.rate() if miner else None,
+            "rig": _rig_status(rigs) if rigs else None,
         }
         return self._presence(party.peers, *troubles).model_copy(update=work)
 
@@ -192,6 +197,14 @@ class _Service:
         if status != self._published:
             await blocking(write_file, status_path(self._files.data), status.encode())
             self._published = status
+
+
+def _rig_status(rigs: list[Rig]) -> RigStatus:
+    return RigStatus(
+        ranks=1 if rigs[0].trouble else len(rigs[0].settings.places),
+        tasks=sum(rig.tasks for rig in rigs),
+        shared_tasks=sum(rig.shared_tasks for rig in rigs),
+    )
 
 
 async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> None:

@@ -16,6 +16,14 @@ _KEPT_WARNINGS = 5
 _LOGGERS = ("ledger", "node")
 
 
+class RigStatus(Record):
+    ranks: int
+    """Those that work. It is one if the rig could not form."""
+    tasks: int
+    """Of training in this run, with probes."""
+    shared_tasks: int
+
+
 class NodeStatus(Record):
     version: Literal[1] = 1
     process: ProcessId
@@ -28,6 +36,7 @@ class NodeStatus(Record):
     leases: int = 0
     activity: str | None = None
     rate: int | None = None
+    rig: RigStatus | None = None
     warnings: tuple[str, ...] = ()
     """The latest of this run, each with its time, since a trouble may be over by morning."""
 

@@ -2,21 +2,31 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from pathlib import Path
 
 import psutil
 
 from market.arithmetic import INEXACT, class_digest
+from market.auction import class_speed
 from market.errors import InputError
 from market.record import Digest
+from market.rigs import Pace, in_parts
 from market.spec import Spec
 from node.config import LEAST_WORKER_MEMORY, NodeConfig
 from node.containers.client import ContainerWorker, open_container_worker
 from node.containers.settings import Containers
 from node.kinds import offered_kinds, program_workers
+from node.rig.miner.client import Rig, open_rig
+from node.rig.miner.settings import RigSettings
 from node.worker.calls import Ready
-from node.worker.client import Worker, WorkerError, open_worker
+from node.worker.client import Worker, WorkerError, open_worker, plan_launch
+from node.worker.launch import Formed
 from node.worker.profiles import Profile, portable_arithmetic
 
 _PROFILES: tuple[Profile, ...] = ("native", "portable")
@@ -63,6 +73,22 @@ class Slot:
     async def find(self, wanted: Digest) -> Worker | None:
         return _of_class(await self.classes() | self.programs, wanted)
 
+    async def class_in_parts(self, spec: Spec, arithmetic: Digest) -> Digest | None:
+        """The class to bid in place of `arithmetic`, if a rig gains on the job only in that."""
+        if spec.split and spec.split.is_optional:
+            for name, worker in (await self.classes()).items():
+                if class_digest(name) == arithmetic and await self._shared_speed(spec, worker):
+                    return class_digest(in_parts(name))
+        return None
+
+    async def speed_on(self, spec: Spec, arithmetic: Digest) -> int:
+        """What a bid claims. A rig claims its ranks only for a job that they will share."""
+        worker, speed = await self.find(arithmetic), (await self.ready()).speed
+        whole = next((each for each in self.workers.values() if each.in_parts is worker), worker)
+        if spec.split and (whole is not worker or not spec.split.is_optional):
+            speed = await self._shared_speed(spec, whole) or speed
+        return class_speed(speed, whole is self.first)
+
     @contextmanager
     def bound(self) -> Iterator[None]:
         """For as long as a lease computes here."""
@@ -71,6 +97,14 @@ class Slot:
             yield
         finally:
             self.leases -= 1
+
+    async def _shared_speed(self, spec: Spec, worker: Worker | None) -> int | None:
+        ready, split = await self.ready(), spec.split
+        if split and isinstance(worker, Rig) and isinstance(ready, Formed):
+            return (
+                ready.pace.speed_on(split) if ready.gains(split, worker.settings.min_gain) else None
+            )
+        return None
 
     async def _name(self, profile: Profile) -> str:
         if profile == "portable":
@@ -84,8 +118,15 @@ class Workers:
         self.first = slots[0].first
         """Also does whatever gives the same answer in any class, such as merging."""
         self.kinds = slots[0].kinds
-        everyone = (worker for slot in slots for worker in slot.workers.values())
+        everyone = [worker for slot in slots for worker in slot.workers.values()]
+        self.rigs = [worker for worker in everyone if isinstance(worker, Rig)]
+        """One for each class."""
         self.other = next((each for each in everyone if each is not self.first), None)
+
+    async def pace(self) -> Pace:
+        """Of the first slot, which is the one that a miner lists."""
+        ready = await self.first.ready()
+        return ready.pace if isinstance(ready, Formed) else Pace(ranks=1, speed=ready.speed)
 
     async def classes(self, slots: Sequence[Slot] | None = None) -> dict[str, Worker]:
         """By name, in the order of the devices, and the portable class last."""
@@ -118,26 +159,39 @@ class Workers:
 
 
 def _of_class(classes: dict[str, Worker], wanted: Digest) -> Worker | None:
-    return next((w for name, w in classes.items() if wanted in (INEXACT, class_digest(name))), None)
+    for name, worker in classes.items():
+        if wanted in (INEXACT, class_digest(name)):
+            return worker
+        if wanted == class_digest(in_parts(name)):
+            return worker.in_parts
+    return None
 
 
 def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
-    """Each slot's device, and the memory that each may use."""
+    """Each slot's device, and the memory that each worker or rank may use. A rig is one slot."""
     limits = config.limits
     memory = limits.memory or psutil.virtual_memory().total // 2
-    devices = list(dict.fromkeys(each for name in config.devices for each in _spelled_out(name)))
-    # The first slot is the one that the miner lists.
-    devices.sort(key=lambda device: device == "cpu")
-    if config.role == "miner" and "cpu" in devices:
-        roomy = memory // _AMPLE_MEMORY - (len(devices) - 1)
-        devices += ["cpu"] * ((limits.threads or max(1, min(_cores(), roomy))) - 1)
+    devices = list(config.rig.ranks) if config.rig else _devices(config, memory)
     share = memory // len(devices)
     if len(devices) > 1 and share < LEAST_WORKER_MEMORY:
         raise InputError(
             f"{len(devices)} workers would have {share >> 20} MiB each, and one needs "
-            f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or lower limits.threads."
+            f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or lower "
+            f"{'rig.ranks' if config.rig else 'limits.threads'}."
         )
-    return devices, share if config.sandbox or limits.memory else None
+    return devices[
+        :1
+    ] if config.rig else devices, share if config.sandbox or limits.memory else None
+
+
+def _devices(config: NodeConfig, memory: int) -> list[str]:
+    devices = list(dict.fromkeys(each for name in config.devices for each in _spelled_out(name)))
+    # The first slot is the one that the miner lists.
+    devices.sort(key=lambda device: device == "cpu")
+    if "cpu" in devices:
+        roomy = memory // _AMPLE_MEMORY - (len(devices) - 1) if config.role == "miner" else 1
+        devices += ["cpu"] * ((config.limits.threads or max(1, min(_cores(), roomy))) - 1)
+    return devices
 
 
 def _spelled_out(device: str) -> list[str]:
@@ -165,6 +219,7 @@ async def open_workers(
     memory: int | None = None,
     classes: Sequence[Profile] = _PROFILES,
     containers: Containers | None = None,
+    rig: RigSettings | None = None,
 ) -> AsyncIterator[Workers]:
     """A slot for each of `devices`, which may repeat. `memory` is for each."""
     slots: list[Slot] = []
@@ -176,22 +231,24 @@ async def open_workers(
             if not (offered := [profile for profile in possible if profile in classes]):
                 continue
             twin = next((slot for slot in slots if slot.device == device), None)
-            workers = {
-                profile: await stack.enter_async_context(
-                    open_worker(
-                        folder / f"{profile}-{number}",
-                        device if profile == "native" else "cpu",
-                        memory,
-                        profile=profile,
-                        sandbox=sandbox,
-                        eager=eager and twin is None and profile == offered[0],
+            workers: dict[Profile, Worker] = {}
+            for profile in possible:
+                place = folder / f"{profile}-{number}"
+                own = device if profile == "native" else "cpu"
+                opening: AbstractAsyncContextManager[Worker]
+                if rig and own == device:
+                    opening = open_rig(plan_launch(place, own, memory, profile, sandbox), rig)
+                else:
+                    is_eager = eager and twin is None and profile == offered[0]
+                    opening = open_worker(
+                        place, own, memory, profile=profile, sandbox=sandbox, eager=is_eager
                     )
+                workers[profile] = await stack.enter_async_context(opening)
+            engine = None
+            if containers:
+                engine = await stack.enter_async_context(
+                    open_container_worker(folder / f"containers-{number}", containers, memory)
                 )
-                for profile in possible
-            }
-            engine = containers and await stack.enter_async_context(
-                open_container_worker(folder / f"containers-{number}", containers, memory)
-            )
             slots.append(Slot(device, workers, offered, twin, engine))
         if not slots:
             raise InputError('The portable class needs x86-64 with AVX2. Add "native" to classes.')

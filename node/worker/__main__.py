@@ -5,16 +5,17 @@ import queue
 import resource
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import BinaryIO, NoReturn
 
-from market.errors import TaskError
+from market.errors import TensorbidError
 from market.record import Record
 from node.heap import finish_loading, start_loading
-from node.worker.calls import KINDS, Call, Ready
+from node.worker.calls import KINDS, Call
 from node.worker.dispatch import Dispatcher
-from node.worker.launch import Launch
+from node.worker.launch import Introductions, Launch
 from node.worker.sandbox.stages import confine_calls, confine_files, limit
 
 
@@ -35,20 +36,35 @@ def _give_up(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def _prepare(launch: Launch, lines: queue.SimpleQueue[bytes]) -> Ready:
+def _introduce(
+    pipe: BinaryIO, lines: queue.SimpleQueue[bytes], own: Introductions
+) -> Introductions:
+    _say(pipe, own)
+    return Introductions.decode(lines.get())
+
+
+def _prepare(launch: Launch, pipe: BinaryIO, lines: queue.SimpleQueue[bytes]) -> Dispatcher:
+    """A rig's other ranks never return from here."""
     # Here, so that torch loads after `start_loading`.
+    from node.rig.miner.ranks import Leader, Rank
     from node.worker.arithmetic import fix_arithmetic
 
     finish_loading()
+    seat, folder = launch.seat, Path(launch.folder)
     if launch.sandbox:
-        confine_files(launch)
+        is_follower = seat is not None and seat.rank > 0
+        confine_files(launch.model_copy(update={"folder": os.devnull}) if is_follower else launch)
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     ready = fix_arithmetic(launch.device, launch.profile)
+    rank = Rank(seat, launch.device, ready, partial(_introduce, pipe, lines)) if seat else None
     if launch.memory is not None:
         limit(resource.RLIMIT_DATA, launch.memory)
     if launch.sandbox:
         confine_calls(launch)
-    return ready
+    _say(pipe, rank.ready if rank else ready)
+    if rank is None:
+        return Dispatcher(folder, launch.device)
+    return Leader(folder, launch.device, rank) if rank.is_first else rank.follow()
 
 
 def main() -> None:
@@ -60,12 +76,13 @@ def main() -> None:
         resolve_name(runner)
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     try:
-        _say(pipe, _prepare(launch, lines))
-    except TaskError as error:
+        dispatcher = _prepare(launch, pipe, lines)
+    except TensorbidError as error:
         _give_up(str(error))
+    except MemoryError:
+        _give_up("it ran out of memory")
     except OSError as error:
         _give_up(f"it could not set up its sandbox or its limits: {error}")
-    dispatcher = Dispatcher(Path(launch.folder), launch.device)
     while True:
         _say(pipe, dispatcher.answer(Call.decode(lines.get())))
 

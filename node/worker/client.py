@@ -6,6 +6,7 @@ import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -13,17 +14,18 @@ import trio
 
 from market.errors import PeerError, TaskError, TensorbidError
 from market.record import Digest
+from market.rigs import task_in_parts
 from market.text import printable
 from node.store import BlobStore
 from node.waiting import blocking, shielded
-from node.worker.calls import Answer, Call, Ready
+from node.worker.calls import Answer, Call, Ready, Run
 from node.worker.folder import WorkerFolder
 from node.worker.launch import Launch
 from node.worker.profiles import Profile, environment, portable_arithmetic
 from node.worker.sandbox import sandbox_trouble
 
 COMMAND = (sys.executable, "-P", "-m", "node.worker")
-_START_SECONDS = 180
+START_SECONDS = 180
 _WATCH_SECONDS = 0.25
 _MAX_LINE_BYTES = 1 << 20
 _PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_", "OPENBLAS_CORETYPE", "OPENBLAS_L2")
@@ -55,6 +57,11 @@ class Worker:
         self._remembered: Ready | None = None
         self._used = 0.0
         self._lock = trio.StrictFIFOLock()
+
+    @cached_property
+    def in_parts(self) -> "Worker":
+        """The same process, in the class that cuts each batch as the job allows."""
+        return _InParts(self)
 
     def take_turns_with(self, other: "Worker") -> None:
         self._lock = other._lock
@@ -147,8 +154,17 @@ class Worker:
         if self._process is None:
             await self.spawn()
         if self._ready is None:
-            self._ready = self._remembered = Ready.decode(await self._converse(b"", _START_SECONDS))
+            self._ready = self._remembered = await self._greet()
         return self._ready
+
+    async def _greet(self) -> Ready:
+        return Ready.decode(await self._converse(b"", START_SECONDS))
+
+    def _death(self) -> str:
+        return (
+            f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
+            "Check `devices` and `limits.memory` in the node's config."
+        )
 
     async def _converse(self, request: bytes, seconds: float) -> bytes:
         assert self._process is not None
@@ -162,10 +178,7 @@ class Worker:
         except trio.TooSlowError:
             raise WorkerError(f"the worker took over {seconds:g} s") from None
         except trio.BrokenResourceError:
-            raise WorkerError(
-                f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
-                "Check `devices` and `limits.memory` in the node's config."
-            ) from None
+            raise WorkerError(self._death()) from None
         finally:
             self._used = trio.current_time()
             if not line:
@@ -188,12 +201,50 @@ class Worker:
         return {name: self._folder.take(store, name) for name in names}
 
 
+class _InParts(Worker):
+    """Has no process. It hands its calls to another worker, with their tasks marked."""
+
+    def __init__(self, whole: Worker) -> None:
+        super().__init__(whole._launch)
+        self._whole = whole
+
+    async def wake(self) -> Ready:
+        return await self._whole.wake()
+
+    async def call(
+        self,
+        call: Call,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
+    ) -> Product:
+        if call.kind == "training" and isinstance(action := call.action, Run):
+            marked = Run(task=task_in_parts(action.task), state=action.state)
+            call = call.model_copy(update={"action": marked})
+        return await self._whole.call(call, store, inputs, seconds, message)
+
+
 @contextmanager
 def _own_fault(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise WorkerError(f"cannot {action}: {error.strerror or error}") from None
+
+
+def plan_launch(
+    folder: Path, device: str, memory: int | None, profile: Profile, sandbox: bool
+) -> Launch:
+    """In a sandbox, `memory` defaults to half of the machine's."""
+    if sandbox and (trouble := sandbox_trouble()):
+        raise WorkerError(f"The worker cannot run in a sandbox: {trouble}.")
+    if profile == "portable" and (device != "cpu" or portable_arithmetic() is None):
+        raise WorkerError("The portable class needs the device `cpu`, on x86-64 Linux with AVX2.")
+    memory = memory or (psutil.virtual_memory().total // 2 if sandbox else None)
+    return Launch(
+        folder=str(folder), device=device, profile=profile, sandbox=sandbox, memory=memory
+    )
 
 
 @asynccontextmanager
@@ -208,17 +259,9 @@ async def open_worker(
 ) -> AsyncIterator[Worker]:
     """`folder` is this worker's alone, and on the file system of the stores that it will read.
 
-    In a sandbox, `memory` defaults to half of the machine's. Unless `eager`, the process starts
-    when it is first needed.
+    Unless `eager`, the process starts when it is first needed.
     """
-    if sandbox and (trouble := sandbox_trouble()):
-        raise WorkerError(f"The worker cannot run in a sandbox: {trouble}.")
-    if profile == "portable" and (device != "cpu" or portable_arithmetic() is None):
-        raise WorkerError("The portable class needs the device `cpu`, on x86-64 Linux with AVX2.")
-    memory = memory or (psutil.virtual_memory().total // 2 if sandbox else None)
-    worker = Worker(
-        Launch(folder=str(folder), device=device, profile=profile, sandbox=sandbox, memory=memory)
-    )
+    worker = Worker(plan_launch(folder, device, memory, profile, sandbox))
     try:
         if eager:
             await worker.spawn()

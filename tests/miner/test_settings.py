@@ -88,6 +88,7 @@ def test_limits_are_read_as_people_write_them():
         ({"devices": ["cuda:1", "cuda:1"], "limits": {"threads": 4}}, ["cuda:1"], 32),
         ({"devices": ["cpu", "cuda:0"], "limits": {"threads": 3}}, ["cuda:0", *["cpu"] * 3], 8),
         ({"role": "verifier", "wallet": None}, ["cpu"], 32),
+        ({"role": "verifier", "wallet": None, "limits": {"threads": 2}}, ["cpu"] * 2, 16),
     ],
 )
 def test_each_gpu_and_thread_gets_a_slot_and_a_share(monkeypatch, tmp_path, values, devices, gibs):

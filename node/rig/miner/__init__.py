@@ -1,0 +1,1 @@
+"""A rig as one miner: sandboxed ranks that share each training step."""
