@@ -20,6 +20,7 @@ from cli import (
     resources,
     rewards,
     rig,
+    serve,
     stake,
     testnet,
     wallet,
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(resources.resources)
+app.command()(serve.serve)
 app.command()(dashboard.dashboard)
 app.command(context_settings=rig.SETTINGS)(rig.rig)
 for module in (testnet, network, wallet, nodes, stake, rewards, job):

@@ -11,6 +11,7 @@ from market.errors import InputError
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
+    from ledger.keys import AskPassword
     from market.network import Network
     from node.config import NodeFiles
     from node.connection import Connection
@@ -36,10 +37,11 @@ def parse_address(text: str) -> str:
 def unlock(keystore: Path, password_file: Path | None) -> "LocalAccount":
     from ledger.keys import load_key
 
-    def ask(path: Path) -> str:
-        return ask_secret(f"Password for {path}")
+    return load_key(keystore, password_file, password_asker())
 
-    return load_key(keystore, password_file, ask if sys.stdin.isatty() else None)
+
+def password_asker() -> "AskPassword | None":
+    return (lambda path: ask_secret(f"Password for {path}")) if sys.stdin.isatty() else None
 
 
 def open_node(

@@ -29,6 +29,8 @@ _FAREWELL_SECONDS = 2
 class Api:
     def __init__(self, served: Served, access: Access, concurrency: int) -> None:
         self.name = served.name
+        self.room = served.writer.room if served.writer else None
+        """How many tokens all answers may hold at once. None if the model writes no text."""
         self._closing = trio.Event()
         self._started: Future[tuple[HttpAddress, trio.lowlevel.TrioToken]] = Future()
         self._ended: Future[None] = Future()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from jinja2 import TemplateError
@@ -31,6 +32,13 @@ class Vocabulary:
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
             raise InputError(f"{shown} has no tokenizer. Save one there with save_pretrained.")
         return cls(tokenizer)
+
+    @classmethod
+    def validate_folder(cls, folder: Path) -> None:
+        """A model is easily saved without its tokenizer."""
+        config = folder / "config.json"
+        if config.is_file() and b'"vocab_size"' in config.read_bytes():
+            cls.load(str(folder))
 
     @property
     def end(self) -> int | None:

@@ -78,6 +78,15 @@ async def serve_http(
     await trio.serve_listeners(converse, [listener])
 
 
+def validate_free(address: HttpAddress) -> None:
+    """For a server whose start costs time or money."""
+
+    async def listen() -> None:
+        await (await _listen(address)).aclose()
+
+    trio.run(listen)
+
+
 async def _listen(address: HttpAddress) -> trio.SocketListener:
     try:
         (listener,) = await trio.open_tcp_listeners(address.port, host=address.host)

@@ -1,0 +1,115 @@
+"""`serve`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cli.job.running import Listen
+from cli.options import Json, Keystore, PasswordFile, RpcUrl, password_asker
+from cli.output import emit, note, warn
+
+if TYPE_CHECKING:
+    from market.network import Tariff
+    from node.inference.api import Api
+    from node.poster.summary import Summary
+
+_WORDING = {
+    "pay.budget": "--budget",
+    "pay.max_price": "--max-price",
+    "audit.coverage": "--coverage",
+    "miners.device": "--device",
+    **{f"{flag}=": f"--{flag}" for flag in ("keystore", "listen", "stages", "replicas")},
+}
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a model folder.")],
+    budget: Annotated[str, typer.Option(metavar="TOKENS", help="The most it can cost.")] = "100",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The IP address to listen on.")] = "127.0.0.1",
+    api_key_file: Annotated[
+        Path | None,
+        typer.Option(help="The key that clients must send.", show_default="$TENSORBID_API_KEY"),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What clients call the model.", show_default="MODEL")
+    ] = None,
+    stages: Annotated[
+        int | None, typer.Option(min=1, help="Slices of the model.", show_default="by memory")
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, help="Copies of the model.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=64, help="Answers at once.")] = 8,
+    coverage: Annotated[float, typer.Option(help="The share of the work to audit.")] = 0.05,
+    max_price: Annotated[
+        str | None, typer.Option(metavar="TOKENS", help="The most for one unit of work.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="KIND", help="Hire only cpu miners, or only cuda.")
+    ] = None,
+    listen: Listen = "/ip4/127.0.0.1/tcp/0",
+    rpc_url: RpcUrl = None,
+    keystore: Keystore = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Host a model on miners, behind an API like OpenAI's. Ctrl-C ends it and settles."""
+    from market.jobfile import MarketSettings
+    from market.request import job_from, rewording
+    from node.config import load_network
+    from node.home import Home
+    from node.inference.access import Access
+    from node.web.server import validate_free
+
+    # Whatever can fail for nothing comes before the escrow.
+    validate_free(Access.of(host, port, api_key_file).address)
+    network = load_network(Home.default(), rpc_url=rpc_url)
+
+    from node.inference.vocabulary import Vocabulary
+    from node.pipeline.marketplace import LiveMarketplace
+    from tensorbid.distributed import DistributedModel
+
+    Vocabulary.validate_folder(Path(model).expanduser())
+    with rewording(_WORDING):
+        values: dict[str, object] = {"pay.budget": budget, "pay.max_price": max_price}
+        values |= {"audit.coverage": coverage, "miners.device": device}
+        settings = job_from(values, MarketSettings, "The flags")
+        ask = password_asker()
+        market = LiveMarketplace(settings, None, rpc_url, keystore, password_file, listen, ask)
+        if escrow := settings.pay.escrow(network):
+            note(f"It costs at most {network.show(escrow)}. What is not spent comes back.")
+        note("Loading the model and hiring miners.")
+        hosted = DistributedModel(model, stages=stages, replicas=replicas, marketplace=market)
+    with hosted, suppress(KeyboardInterrupt):
+        options = {"name": name or model, "api_key_file": api_key_file, "concurrency": concurrency}
+        api = hosted.launch_api(port, host, **options)
+        _announce(as_json, api, hosted.job)
+        try:
+            api.wait()
+        finally:
+            note("Paying the miners, and getting the rest back.")
+    if hosted.summary:
+        _report(as_json, network, hosted.summary)
+
+
+def _announce(as_json: bool, api: "Api", job: str | None) -> None:
+    route = f"{api.url}/v1" if api.room else f"{api.url}/infer"
+    value = {"url": api.url, "model": api.name, "job": job}
+    emit(as_json, value, f"{api.name} is at {route} until you press Ctrl-C.")
+    if api.room:
+        note(f"The miners' caches have room for {api.room:,} tokens at once.")
+    else:
+        note("It cannot write text on miners. They are hired at its first request.")
+    if not api.address.is_loopback:
+        warn("There is no TLS, so the key and the prompts cross the network in the clear.")
+
+
+def _report(as_json: bool, tariff: "Tariff", summary: "Summary") -> None:
+    from cli.jobview import emit_summary, headline
+
+    if as_json:
+        # The one value on stdout was the address. `job status` has the summary.
+        note(headline(tariff, summary))
+    else:
+        emit_summary(False, tariff, summary)
