@@ -28,7 +28,7 @@ from node.miner.bidder import Bidder
 from node.miner.shift import Shift
 from node.net.wire import DELIVER
 from node.service import run_node
-from node.testnet.cheat import Cheat, FakingShift
+from node.testnet.cheat import Cheat, FakingShift, noise_like
 from node.verifier.bench import ReplayBench
 from node.worker.calls import Call, Run
 
@@ -66,6 +66,11 @@ class ScriptedShift(FakingShift):
     async def compute(self, order):
         self.store, self.number = self.workspace.store, order.assignment.message.number
         return await getattr(self, self.script.removeprefix("inexact_"))(order)
+
+    async def answer(self, blobs, call, units):
+        is_honest = self.script != "noise" and len(self.worklog) < TURN
+        reply = await Shift.answer(self, blobs, call, units)
+        return reply if is_honest else noise_like(reply)
 
     async def honest(self, order):
         return await Shift.compute(self, order)

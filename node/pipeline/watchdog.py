@@ -1,4 +1,4 @@
-"""Settles a job if its caller dies: `python -m node.pipeline.watchdog FOLDER LISTEN PID`.
+"""Settles a job if its caller dies: `python -m node.pipeline.watchdog FOLDER LISTEN CALLER`.
 
 It loads nothing large until then. The key comes on stdin, since its password may have been typed.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from market.errors import TensorbidError
+from node.processes import ProcessId
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
@@ -27,7 +28,8 @@ _PAUSES = (0, 2, 5, 15, 60, 300, 900, 3600)
 
 class Watchdog:
     def __init__(self, folder: "JobFolder", key: "LocalAccount", listen: str) -> None:
-        command = [sys.executable, "-P", "-m", __name__, str(folder.path), listen, str(os.getpid())]
+        caller = ProcessId.of(os.getpid()).encode().decode()
+        command = [sys.executable, "-P", "-m", __name__, str(folder.path), listen, caller]
         with (folder.path / "job.log").open("ab") as output:
             self._process = subprocess.Popen(
                 command,
@@ -61,9 +63,9 @@ def _cancel(path: Path, secret: str, listen: str) -> None:
 
 
 def main() -> None:
-    path, listen, caller = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    path, listen, caller = Path(sys.argv[1]), sys.argv[2], ProcessId.decode(sys.argv[3])
     secret = sys.stdin.readline().strip()
-    while os.getppid() == caller:
+    while caller.find():
         time.sleep(_POLL_SECONDS)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     for pause in _PAUSES:

@@ -2,13 +2,18 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from market.lease import Order
 from market.messages import new_salt
 from market.programs.groups import Outcome, pack_outcomes
 from market.programs.kinds import PROGRAM_KINDS
 from market.record import Digest
+from market.work.stages.calls import Reply
+from market.work.stages.frames import read_frame, write_frame
 from node.config import NodeFiles
 from node.connection import connect_node
 from node.heap import start_loading
@@ -26,6 +31,19 @@ class FakingShift(Shift):
             return await blocking(self.workspace.store.write, faked), new_salt()
         # The probe's update is well formed and costs nothing more. Only a replay can tell.
         return (await self.workspace.probe(await self.worker(), (), "data")).output, new_salt()
+
+    async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None:
+        reply = await super().answer(blobs, call, units)
+        return reply and noise_like(reply)
+
+
+def noise_like(reply: bytes) -> bytes:
+    """A stage's reply of the right shape, with random numbers in it."""
+    head, arrays = read_frame(Reply, reply)
+    for name, array in arrays.items():
+        if array.dtype.kind == "f":
+            arrays[name] = np.random.default_rng().standard_normal(array.shape).astype(array.dtype)
+    return write_frame(head, arrays)
 
 
 class Cheat(Miner):

@@ -13,6 +13,7 @@ from market.task import Step, Task
 
 KINDS = {
     "training": "market.work.trainer:Trainer",
+    "stage": "market.work.stages.runner:StageRunner",
     "wasm": "market.programs.runners:WasmRunner",
     "container": "market.programs.runners:ContainerRunner",
 }
