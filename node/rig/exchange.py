@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from market.errors import TensorbidError
-from node.rig.planner import Link, best_plan, spans
+from node.rig.planner import Link, spans
 from node.rig.reduction import Flight, Reduction
-from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule
+from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, wary_plan
 from node.rig.slots import Marks, Message, Slot
 
 PATIENCE = timedelta(minutes=30)
@@ -43,19 +43,19 @@ class Exchange:
         *,
         passes: int = 1,
         statistics: Sequence[Tensor] = (),
-        planner: Planner = best_plan,
+        planner: Planner = wary_plan,
     ) -> None:
         self.passes = passes
         self.schedule: Schedule | None = None
         self._link, self._reduction, self._planner = link, reduction, planner
         self._statistics = statistics
-        self._slots = [Slot(parameter, name) for parameter, name in parameters.items()]
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
         self._flights: list[Flight] = []
         # Its own group, since its messages and any others interleave differently on each rank.
         self._group = dist.new_group(timeout=PATIENCE)
         weakref.finalize(self, _destroy, self._group).atexit = False
+        self._slots = [Slot(each, name, self._factor(each)) for each, name in parameters.items()]
         self._lay_out([self._slots])
 
     def finish(self) -> None:
@@ -80,6 +80,11 @@ class Exchange:
         for slot in self._slots:
             if _owners.get(id(slot.parameter)) is self:
                 del _owners[id(slot.parameter)]
+
+    def _factor(self, parameter: Tensor) -> Tensor:
+        factor = self._reduction.factors(parameter, self._group.size())[0]
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        return torch.tensor(factor, dtype=dtype, device="cpu")
 
     def _take_over(self) -> None:
         """A parameter feeds one exchange at a time: the last that finished a step with it."""
@@ -113,20 +118,22 @@ class Exchange:
 
     def _after_gradient(self, number: int, parameter: Tensor) -> None:
         slot = self._slots[number]
+        slot.passes = slot.passes + 1 if parameter.grad is slot.view else 1
         if slot.is_sealed:
             slot.hold()
-            return
-        slot.gather()
-        slot.passes += 1
-        if slot.passes >= self.passes:
+        elif slot.passes < self.passes:
+            slot.keep()
+        elif self._stopwatch:
+            with self._stopwatch.noting(number, parameter.device):
+                slot.seal()
+        else:
             slot.seal()
-            if self._stopwatch:
-                self._stopwatch.note(number, parameter.device)
-            self._send_ready()
+            if self._messages[self._sent].slots[-1].is_sealed:
+                self._send_ready()
 
     def _send_ready(self) -> None:
         while self._sent < len(self._messages) - 1 and all(
-            slot.is_sealed for slot in reversed(self._messages[self._sent].slots)
+            slot.is_sealed for slot in self._messages[self._sent].slots
         ):
             self._send_next()
 
@@ -138,12 +145,10 @@ class Exchange:
     def _complete(self) -> None:
         for slot in self._slots:
             if not slot.is_sealed:
-                slot.gather()
                 slot.seal()
         self._send_ready()
         shared = self._messages[-1].spare
         shared.copy_(torch.tensor(list(chain(*(slot.marks() for slot in self._slots)))))
-        shared.mul_(self._reduction.predivide)
         self._send_next()
         self._merge_statistics()
         self._land()
@@ -157,10 +162,9 @@ class Exchange:
         if not self._statistics:
             return
         # In float64, equal values have exactly that mean, so a frozen layer's do not drift.
-        means = torch.cat(list(self._statistics)).double()
-        self._flights.append(Flight(means, Reduction(), self._group))
-        self._land()
-        parts = means.split_with_sizes([len(each) for each in self._statistics])
+        sums = torch.cat(list(self._statistics)).double()
+        dist.all_reduce(sums, group=self._group)
+        parts = (sums / self._group.size()).split_with_sizes(list(map(len, self._statistics)))
         torch._foreach_copy_(list(self._statistics), parts)
 
     def _send_extras(self, marks: Sequence[Marks]) -> None:
@@ -173,7 +177,7 @@ class Exchange:
                 )
             if its_marks.has_extra:
                 self._split(slot.view if its_marks.is_sent else slot.view.zero_())
-                slot.add_extra()
+                slot.seal_extra()
                 self._flights.append(Flight(slot.segment, self._reduction, self._group))
         self._land()
 
@@ -196,8 +200,8 @@ class Exchange:
                 slot.view.numel() * self._reduction.dtype_of(slot.view).itemsize
                 for slot in self._slots
             ]
-            ready, self._stopwatch = self._stopwatch.ready(), None
-            self.schedule = agree_on_schedule(sizes, ready, self._link, self._planner, self._group)
+            timed, self._stopwatch = self._stopwatch, None
+            self.schedule = agree_on_schedule(sizes, timed, self._link, self._planner, self._group)
             ordered = [self._slots[number] for number in self.schedule.order]
             self._lay_out([ordered[span.start : span.stop] for span in spans(self.schedule.plan)])
 

@@ -32,6 +32,8 @@ class Link:
     """How long an all-reduce holds the link, which carries one at a time."""
     toll: Cost = Cost()
     """How much it delays the backward pass, by using the same processor."""
+    stall: float = 0.0
+    """How much longer it usually takes, as threads wait for a core. The next one goes meanwhile."""
 
     def widened(self, ranks: int, to: int) -> "Link":
         """A ring of n ranks takes 2(n - 1) hops, each with an nth of the bytes."""
@@ -40,7 +42,7 @@ class Link:
         transfer, toll = (
             Cost(each.alpha * hops, each.beta * share) for each in (self.transfer, self.toll)
         )
-        return Link(transfer, toll)
+        return Link(transfer, toll, self.stall * hops)
 
 
 def spans(plan: Plan) -> list[range]:
@@ -54,7 +56,7 @@ def finish_time(plan: Plan, sizes: Sequence[int], ready: Sequence[float], link: 
         size = sum(sizes[span.start : span.stop])
         free = max(free, ready[span[-1]] + link.toll.of(sent, earlier)) + link.transfer.of(size)
         sent += size
-    return free
+    return free + link.stall
 
 
 def best_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:

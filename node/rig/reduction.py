@@ -18,21 +18,27 @@ class Reduction:
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         return self.wire if self.wire and tensor.is_floating_point() else tensor.dtype
 
+    def factors(self, tensor: Tensor, ranks: int) -> tuple[float, float]:
+        """For the terms, and for their sum."""
+        divisor = ranks if self.is_average else 1
+        # The terms are scaled on their way into the buffer, for free. Only float16 would underflow.
+        if self.predivide == 1 and self.dtype_of(tensor) != torch.float16:
+            return 1 / divisor, 1
+        return 1 / self.predivide, self.predivide / divisor
+
 
 class Flight:
-    """Starts at once. The result replaces the buffer's contents."""
+    """Starts at once, on terms that are already scaled. The result replaces them."""
 
-    def __init__(self, buffer: Tensor, reduction: Reduction, group: dist.ProcessGroup) -> None:
-        self._buffer = buffer
-        self._scale = reduction.predivide / (group.size() if reduction.is_average else 1)
-        if reduction.predivide != 1:
-            buffer.div_(reduction.predivide)
-        self._wire = buffer.to(reduction.dtype_of(buffer))
+    def __init__(self, terms: Tensor, reduction: Reduction, group: dist.ProcessGroup) -> None:
+        self._buffer = terms
+        self._factor = reduction.factors(terms, group.size())[1]
+        self._wire = terms.to(reduction.dtype_of(terms))
         self._work = dist.all_reduce(self._wire, group=group, async_op=True)
 
     def land(self) -> None:
         self._work.wait()
         if self._wire is not self._buffer:
             self._buffer.copy_(self._wire)
-        if self._scale != 1:
-            self._buffer.mul_(self._scale)
+        if self._factor != 1:
+            self._buffer.mul_(self._factor)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -14,6 +15,19 @@ from node.rig.planner import Link, Plan, best_plan, finish_time
 Planner = Callable[[Sequence[int], Sequence[float], Link], Plan]
 
 TIMED_STEPS = 5
+_MARGIN = 1.4
+
+
+def wary_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:
+    """The best plan for a backward pass that is somewhat slower than the one timed.
+
+    A best plan has no slack: each message is ready just as the link falls free. A late one leaves
+    the link idle, which costs far more than the one or two extra messages that guard against it.
+    Overlap that would gain less than one stall is not worth the risk of a second.
+    """
+    plan, single = best_plan(sizes, [_MARGIN * each for each in ready], link), (len(sizes),)
+    gain = finish_time(single, sizes, ready, link) - finish_time(plan, sizes, ready, link)
+    return plan if gain > link.stall else single
 
 
 @dataclass(frozen=True)
@@ -25,27 +39,34 @@ class Schedule:
     sizes: tuple[int, ...]
     ready: tuple[float, ...]
     plan: Plan
+    packing: float
+    """Seconds that a step spends on moving gradients into the buffers."""
 
     @property
     def added_seconds(self) -> float:
         """How much longer a step is expected to take than with no communication."""
-        return finish_time(self.plan, self.sizes, self.ready, self.link) - self.ready[-1]
+        finish = finish_time(self.plan, self.sizes, self.ready, self.link)
+        return self.packing + finish - self.ready[-1]
 
     def projected(self, ranks: int) -> "Schedule":
         """For more ranks of the same speed, on the same links and with the same batch each."""
         link = self.link.widened(self.ranks, ranks)
-        return replace(self, ranks=ranks, link=link, plan=best_plan(self.sizes, self.ready, link))
+        return replace(self, ranks=ranks, link=link, plan=wary_plan(self.sizes, self.ready, link))
 
 
 class Stopwatch:
     def __init__(self, count: int) -> None:
         self._count = count
         self._laps: list[dict[int, float]] = [{}]
+        self.packing = 0.0
 
-    def note(self, number: int, device: torch.device) -> None:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        self._laps[-1][number] = time.perf_counter()
+    @contextmanager
+    def noting(self, number: int, device: torch.device) -> Iterator[None]:
+        """Around the packing of a gradient, which is ready when that ends."""
+        start = _now(device)
+        yield
+        self._laps[-1][number] = end = _now(device)
+        self.packing += (end - start) / TIMED_STEPS
 
     def end_step(self) -> bool:
         """Whether enough steps have been timed."""
@@ -63,24 +84,30 @@ class Stopwatch:
         ]
 
 
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()
+
+
 def agree_on_schedule(
     sizes: Sequence[int],
-    ready: Sequence[float],
+    timed: Stopwatch,
     link: Link,
     planner: Planner,
     group: dist.ProcessGroup,
 ) -> Schedule:
     """A message leaves when the slowest rank has it. Gradients that may never come go last."""
-    slowest = torch.tensor(ready, dtype=torch.float64, device="cpu")
+    slowest = torch.tensor(timed.ready(), dtype=torch.float64, device="cpu")
     dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
     chosen: list[Schedule | None] = [None]
     if group.rank() == 0:
         times, order = (part.tolist() for part in slowest.sort(stable=True))
         end = max(filter(math.isfinite, times), default=0.0)
-        times = [min(each, end) for each in times]
-        sizes = [sizes[number] for number in order]
-        plan = planner(sizes, times, link)
-        chosen = [Schedule(group.size(), link, tuple(order), tuple(sizes), tuple(times), plan)]
+        ready = tuple(min(each, end) for each in times)
+        sizes = tuple(sizes[number] for number in order)
+        plan = planner(sizes, ready, link)
+        chosen = [Schedule(group.size(), link, tuple(order), sizes, ready, plan, timed.packing)]
     dist.broadcast_object_list(chosen, group=group, group_src=0)
     assert chosen[0] is not None
     return chosen[0]

@@ -27,6 +27,8 @@ class Slot:
 
     parameter: Tensor
     name: str
+    factor: Tensor
+    """A tensor, since torch would wrap a number in one at every call."""
     segment: Tensor = field(init=False)
     view: Tensor = field(init=False)
     passes: int = 0
@@ -43,23 +45,23 @@ class Slot:
         # `data` counts in-place changes by itself, and not with the rest of the buffer.
         self.view = segment.as_strided(self.parameter.shape, strides).data
 
-    def gather(self) -> None:
+    def keep(self) -> None:
         """Makes the buffer the gradient's only home, so that nothing is ever copied back."""
         gradient = self.parameter.grad
-        if gradient is None or gradient is self.view:
-            return
-        if gradient.is_sparse:
-            self._is_sparse = True
-            self.view.zero_().add_(gradient.detach())
-        else:
-            self.view.copy_(gradient.detach())
-        self.parameter.grad, self.passes = self.view, 0
+        if gradient is not None and gradient is not self.view:
+            self.view.copy_(self._dense(gradient))
+            self.parameter.grad = self.view
 
     def seal(self) -> None:
-        self.is_sealed, self._is_filled = True, self.parameter.grad is not None
-        if not self._is_filled:
-            self.view.zero_()
-        self.hold()
+        """Like `keep`, and scales the gradient in the same pass over it."""
+        gradient, view = self.parameter.grad, self.view
+        if gradient is None:
+            view.zero_()
+            self._held = None
+        else:
+            torch.mul(self._dense(gradient), self.factor, out=view)
+            self.parameter.grad = self._held = view
+        self.is_sealed, self._is_filled, self._version = True, gradient is not None, view._version
 
     def hold(self) -> None:
         self._held = self.parameter.grad
@@ -79,10 +81,11 @@ class Slot:
         is_sent = self._is_filled and not self._is_dropped
         return Marks(is_sent, self._is_dropped, has_extra, self._is_sparse)
 
-    def add_extra(self) -> None:
+    def seal_extra(self) -> None:
         gradient = self.parameter.grad
         if gradient is not None and gradient is not self.view:
             self.view.add_(gradient.detach())
+        self.view.mul_(self.factor)
 
     def reopen(self, marks: Marks) -> None:
         """A gradient that no rank computed stays None, as in one process."""
@@ -93,6 +96,11 @@ class Slot:
         elif self.parameter.grad is not self.view:
             self.parameter.grad = self.view
         self.passes, self.is_sealed, self._is_dropped, self._held = 0, False, False, None
+
+    def _dense(self, gradient: Tensor) -> Tensor:
+        if gradient.is_sparse:
+            self._is_sparse, gradient = True, gradient.to_dense()
+        return gradient.detach() if gradient.requires_grad else gradient
 
     def _check(self) -> None:
         gradient = self.parameter.grad

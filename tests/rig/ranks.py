@@ -3,6 +3,7 @@
 The ranks are forks, so torch is loaded once. Each writes a line for a check that it has passed.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -44,6 +45,7 @@ def run_rank(folder, rank, size, listener):
 
 def main():
     torch.set_num_threads(1)
+    gc.freeze()
     for size in SIZES:
         children = []
         with socket.create_server(("127.0.0.1", 0)) as listener:
