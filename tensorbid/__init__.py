@@ -11,9 +11,13 @@ from market.errors import InputError, TensorbidError
 
 __version__ = version("tensorbid")
 __all__ = [
+    "BudgetSpentError",
     "Client",
     "Costs",
+    "DistributedModel",
+    "DistributedOptimizer",
     "Failure",
+    "FalseWorkError",
     "InputError",
     "Job",
     "JobError",
@@ -27,11 +31,23 @@ __all__ = [
 
 _MODULES = {
     "client": ("Client", "Quote"),
+    "distributed": (
+        "BudgetSpentError",
+        "DistributedModel",
+        "DistributedOptimizer",
+        "FalseWorkError",
+    ),
     "job": ("Costs", "Failure", "Job", "JobError", "Outputs", "Result", "Status"),
 }
 
 if TYPE_CHECKING:
     from tensorbid.client import Client, Quote
+    from tensorbid.distributed import (
+        BudgetSpentError,
+        DistributedModel,
+        DistributedOptimizer,
+        FalseWorkError,
+    )
     from tensorbid.job import Costs, Failure, Job, JobError, Outputs, Result, Status
 else:
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from market.work.graph import Graph, Node, Value
+from market.work.graph import Node, Operations, Value
 from market.work.operators import RANDOM, VIEWS
 from market.work.stand_ins import needs_channels_first
 
@@ -21,7 +21,7 @@ _MAY_NOT_COPY = ("alpha_dropout", "dropout", "feature_dropout", "to", "type_as")
 _SAME_DRAWS = ("dropout", "feature_dropout", "feature_dropout_")
 
 
-def suits_channels_last(graph: Graph) -> bool:
+def suits_channels_last(graph: Operations) -> bool:
     """Whether it convolves images, and the layout would change no write and no random draw."""
     owners = list(range(len(graph.batch) + len(graph.tensors)))
     """For each value, the first that may share its memory."""
