@@ -107,6 +107,7 @@ class PipelineRun:
             await lane.was_seated.wait()
         self._recruiter.is_patient = True
         self._site.tracker.update(state=JobState.RUNNING)
+        await self._site.tracker.publish()
         self._is_ready.set()
 
     async def _keep_settling(self) -> None:

@@ -111,8 +111,8 @@ class Marketplace(Protocol):
     def store(self) -> BlobStore:
         """For the plan's blobs, and later for those that calls name."""
 
-    def offered_memory(self) -> list[int]:
-        """Of each miner online that the job could hire, the largest first."""
+    def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
+        """Of each miner online that the job could hire, the largest first. `needs` is the plan's."""
 
     def open(self, plan: Plan) -> Pipeline:
         """Escrow and hire. Returns once every stage has its blobs."""

@@ -1,6 +1,7 @@
 """The market of a home's network, as a place to plan and hire one pipeline."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -49,8 +50,9 @@ class LiveMarketplace:
         self._scratch = tempfile.TemporaryDirectory(prefix="draft-", dir=place.jobs)
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
 
-    def offered_memory(self) -> list[int]:
-        return sorted((each.listing.message.memory for each in self._miners), reverse=True)
+    def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
+        listings = (each.listing.message for each in self._miners)
+        return sorted((each.memory for each in listings if {*needs} <= {*each.kinds}), reverse=True)
 
     def open(self, plan: Plan) -> LivePipeline:
         draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
@@ -86,7 +88,7 @@ class LiveMarketplace:
     def _validate_memory(self, plan: Plan) -> None:
         """Before any gas is spent."""
         needs = [stage.memory for stage in plan.stages]
-        rooms = [memory - plan.worker_memory for memory in self.offered_memory()]
+        rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]
         named = {str(number): room for number, room in enumerate(rooms)}
         if seat_stages(dict(enumerate(needs)), named, {}) is None:
             raise InputError(lack_of_memory(needs, rooms))
