@@ -16,7 +16,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from statistics import median_high
 
 import torch
 
@@ -34,7 +33,7 @@ PERIODS = {100: (20, 50, 200), 20: (50, 200), None: (10, 50)}
 """The steps between the peers' averages, by the link's rate. Slower links call for more."""
 MORE_STEPS = 1.25
 REPEATS = 3
-"""Of Tensorbid's run, at the first rate."""
+"""At the first rate. Tensorbid takes turns with no communication, since speeds drift."""
 TIMED_STEPS = 15
 PLOTTED_POINTS = 7
 _RUN_SECONDS = 7200
@@ -115,15 +114,12 @@ class Race:
             result = self.baseline(method, rate, "--period", periods[-1], "--longer", steps)
             yield replace(result, method=f"{method}, every {periods[-1]}, {steps} steps")
 
-    def tensorbid(self, rate: float | None, repeats: int) -> Result:
-        """The median run, since chance decides how much the verifier replays."""
+    def tensorbid(self, rate: float | None) -> Result:
         with open_cluster(self.job.train.shards, rate) as cluster:
-            runs = [cluster.submit(self.job) for _ in range(repeats)]
-            times = [round(each.summary["train_seconds"], 1) for each in runs]
-            run = runs[times.index(median_high(times))]
+            run = cluster.submit(self.job)
             more = {
-                "runs": times,
                 "rounds": run.summary["rounds"],
+                "replays": sum(miner["audited"] for miner in run.summary["miners"]),
                 "blobs": run.summary["bytes"],
                 "seconds_to_start": round(run.seconds_to_start, 1),
                 "core_seconds": run.breakdown(),
@@ -192,14 +188,16 @@ def main() -> None:
     race = Race(arguments.job)
     whole = race.baseline("ddp", None)
     target = MARGIN * whole.points[-1].loss()
-    silent = replace(race.baseline("silent", None), method="no communication")
-    report(silent, None, target)
     for number, rate in enumerate(rate or None for rate in arguments.rates):
-        entries = [partial(race.tensorbid, rate, 1 if number else REPEATS)]
-        entries += [partial(race.ddp_on, method, rate, whole) for method in ("ddp", "ddp-fp16")]
-        results = []
-        for entry in entries:
-            report(result := entry(), rate, target)
+        pairs = []
+        for _ in range(1 if number else REPEATS):
+            silent = replace(race.baseline("silent", None), method="no communication")
+            report(silent, None, target)
+            report(ours := race.tensorbid(rate), rate, target)
+            pairs.append((silent, ours))
+        results = list(sorted(pairs, key=lambda pair: pair[1].points[-1].seconds)[len(pairs) // 2])
+        for method in ("ddp", "ddp-fp16"):
+            report(result := race.ddp_on(method, rate, whole), rate, target)
             results.append(result)
         periods = PERIODS.get(rate, (50, 200)) if arguments.periods is None else arguments.periods
         for method in ("post-local", "hivemind"):
@@ -208,7 +206,7 @@ def main() -> None:
                 results.append(result)
         if arguments.plot and number == 0:
             title = f"{arguments.job} at {rate:g} Mbit/s" if rate else arguments.job
-            plot([silent, *results], target, title, arguments.plot)
+            plot(results, target, title, arguments.plot)
 
 
 if __name__ == "__main__":
