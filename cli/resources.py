@@ -48,7 +48,7 @@ def _as_json(resource: "Resource") -> dict[str, object]:
     listing = resource.listing.message
     return {
         "address": listing.miner,
-        **listing.model_dump(include={"device", "memory", "speed", "kinds", "classes"}),
+        **listing.model_dump(include={"device", "memory", "speed", "ranks", "kinds", "classes"}),
         "devices": listing.devices,
         "price": str(listing.rate),
         "stake": str(resource.stake),
@@ -60,7 +60,7 @@ def _as_row(tariff: "Tariff", resource: "Resource") -> tuple[str, ...]:
     listing = resource.listing.message
     return (
         listing.miner,
-        ", ".join(listing.devices),
+        ", ".join(listing.devices) + f" ({listing.ranks} ranks)" * (listing.ranks > 1),
         f"{listing.memory / 2**30:,.1f} GiB",
         f"{listing.speed / 1e9:,.0f} GFLOP/s",
         ", ".join(listing.kinds),

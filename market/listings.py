@@ -13,8 +13,9 @@ from market.auction import Reputation, class_speed, pick_winners
 from market.errors import PeerError
 from market.messages import ClassNames, Kinds, Listing
 from market.pricing import unit_price
-from market.programs.kinds import CONTAINER, REGISTRY
+from market.programs.kinds import CONTAINER, PROGRAM_KINDS, REGISTRY
 from market.record import Record
+from market.rigs import listed_speed
 from market.signing import Domain, Signed, Uint64, Uint128
 from market.spec import Spec
 
@@ -103,7 +104,8 @@ class Supply:
             return f"Too few verifiers can replay this job, which needs {_explain(unable[0][0])}"
         if not admitted or {each.miner for each in admitted} - self.unfit(spec):
             return None
-        keys = {"miners.device": spec.device, "miners.memory": spec.memory}
+        memory = "task.memory" if spec.kind in PROGRAM_KINDS else "miners.memory"
+        keys = {"miners.device": spec.device, memory: spec.memory}
         return (
             f"No miner online has {spec.hardware}. `tensorbid resources` lists what they have: "
             f"change {' or '.join(key for key, value in keys.items() if value)}."
@@ -123,7 +125,8 @@ class Supply:
             if can_run and is_wanted and resource.stake >= bond:
                 is_fastest = chosen is None or chosen == own[0]
                 price = unit_price(listing.rate, spec)
-                speed = class_speed(listing.speed, is_fastest)
+                speed = listed_speed(listing.speed, listing.ranks, spec.split)
+                speed = class_speed(speed, is_fastest)
                 reputation = Reputation(resource.finished, resource.slashed)
                 found.append(Prospect(listing.miner, price, speed, reputation))
         return found

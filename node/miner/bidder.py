@@ -7,7 +7,6 @@ from functools import partial
 import trio
 
 from market.arithmetic import INEXACT, choose_class, class_digest, usable_classes
-from market.auction import class_speed
 from market.errors import PeerError, TensorbidError
 from market.load import lease_seconds, loaded_rate
 from market.messages import Bid, new_salt
@@ -148,7 +147,10 @@ class Bidder:
             raise PeerError("its bond is out of proportion to its work")
         arithmetic = await self._choose_arithmetic(announcement)
         slot = await party.workers.choose(arithmetic, party.workers.fitting(spec))
-        speed = class_speed((await slot.ready()).speed, await slot.find(arithmetic) is slot.first)
+        parted = await slot.class_in_parts(spec, arithmetic)
+        if parted and (offer.job, parted) not in self.unreproduced:
+            arithmetic = parted
+        speed = await slot.speed_on(spec, arithmetic)
         self._policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
         bid = Bid(
             job=offer.job,

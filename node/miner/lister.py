@@ -72,12 +72,14 @@ class Lister:
 
     async def _listing(self, seconds: float) -> Listing:
         workers = self._party.workers
+        pace = await workers.pace()
         return Listing(
             miner=self._party.address,
             device=self._device,
             other_devices=tuple(sorted({slot.device for slot in workers.slots} - {self._device})),
             memory=workers.first.memory or psutil.virtual_memory().total,
-            speed=(await workers.first.ready()).speed,
+            speed=pace.ranks * pace.speed,
+            ranks=pace.ranks,
             rate=self._rate,
             kinds=workers.kinds,
             classes=await offered_classes(workers),

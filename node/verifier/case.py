@@ -114,6 +114,7 @@ class Case:
     def close(self) -> None:
         self.auditor.stop()
         self.bench.close()
+        self.workspace.forget(self.worklog.deliveries)
         self.workspace.peer_sizes.forget(self.lease.id)
         self.signal.notify()
 

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -11,6 +10,7 @@ import trio
 from ledger.contracts import Stake
 from market.auction import Reputation
 from market.network import Timing, Verifier
+from market.rigs import Pace
 from market.signing import sign
 from node.config import LOOPBACK
 from node.miner.lister import Lister
@@ -29,7 +29,8 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 @asynccontextmanager
 async def party(key, network=NETWORK):
     workers = Mock(classes=AsyncMock(return_value={"native": None}), kinds=("training",))
-    workers.first = Mock(memory=1 << 30, ready=AsyncMock(return_value=SimpleNamespace(speed=7)))
+    workers.first = Mock(memory=1 << 30)
+    workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
     workers.slots = [Mock(device=name, programs={}) for name in ("cuda:1", "cpu", "cpu")]
     async with open_host(bytes(key.key), LOOPBACK) as host:
         made = Mock(key=key, address=key.address, network=network, domain=DOMAIN, workers=workers)
