@@ -113,6 +113,23 @@ def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, bro
     assert [url for url in browser.requests if not url.startswith(shown.url)] == []
 
 
+def test_jobs_of_other_kinds_show_neither_rounds_nor_a_loss(shown, browser):
+    folder, tasks = shown.folder, sum(miner.tasks for miner in shown.summary.miners)
+    record, progress = folder.record(), folder.progress()
+    counts = {"curve": (), "rounds_done": 0, "inputs_done": 7, "inputs_failed": 2}
+    try:
+        for inputs, tile in ((9, "Inputs7 of 92 failed"), (0, f"Tasks{tasks}Running time")):
+            folder.write_record(record.model_copy(update={"rounds": 0, "inputs": inputs}))
+            folder.write_progress(progress.model_copy(update=counts))
+            browser.visit(f"{shown.url}#/audits", "Audits")
+            browser.visit(f"{shown.url}#/jobs/{shown.summary.job}", NAME)
+            browser.wait_for_text(".tiles", tile)
+            assert "loss" not in browser.texts("main")[0]
+    finally:
+        folder.write_record(record)
+        folder.write_progress(progress)
+
+
 def test_a_typed_wallet_shows_exactly_what_the_contract_owes_it(shown, browser, running):
     wallet = shown.honest.wallet
     mistyped = wallet[:2] + wallet[2:].swapcase()
