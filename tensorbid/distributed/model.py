@@ -28,7 +28,6 @@ from tensorbid.options import WORDING, Tokens, settings_from
 
 if TYPE_CHECKING:
     from node.inference.api import Api
-
     from node.poster.summary import Summary
     from tensorbid.distributed.language import LanguageModel, StageDecoder
 
