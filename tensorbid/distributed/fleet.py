@@ -11,7 +11,7 @@ from functools import partial
 
 from market.blobs import MAX_BLOB_BYTES
 from market.errors import InputError, PeerError, TaskError, TensorbidError
-from market.record import Digest
+from market.runs import MAX_CALL_BYTES
 from market.work.effort import CALL, PARAMETER
 from market.work.stages.calls import Action, Call, Reply
 from market.work.stages.frames import read_frame, write_frame
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 CALL_EFFORT = 2 * 10**12
 """The most that one call may cost, unless the model is too large for that. Bonds grow with it."""
 _LEAST_BLOB_LIMIT = 2 << 30
+_LARGEST_MESSAGE = MAX_CALL_BYTES - (1 << 20)
 _REMEMBERED_CALLS = 100_000
 
 
@@ -117,7 +118,7 @@ class Fleet:
         label: str,
         arrays: Arrays | None = None,
         effort: int | None = None,
-        blobs: Iterable[Digest] = (),
+        reply_bytes: int = 0,
     ) -> Future[bytes]:
         """`effort` is for a call that runs the model."""
         stage = shard % self.stages
@@ -125,13 +126,14 @@ class Fleet:
         if effort is None:
             effort = upkeep_effort(action, self.holdings[stage].specs)
         units = units_of(effort, len(data))
-        if units > self.call_units:
+        excess = max(units / self.call_units, max(len(data), reply_bytes) / _LARGEST_MESSAGE)
+        if excess > 1:
             raise InputError(
-                f"One call would be {units / self.call_units:.1f} times the most that this job's "
-                "miners agreed to. Raise micro_batches, or use smaller batches."
+                f"One call would be {excess:.1f} times the most that this job's miners take. "
+                "Raise micro_batches, or use smaller batches."
             )
         with self._lock:
-            future = self.pipeline.call(shard, data, units, blobs)
+            future = self.pipeline.call(shard, data, units)
             future.add_done_callback(partial(self._note, shard, label))
         return future
 
@@ -220,7 +222,7 @@ class Fleet:
             name=name,
             work=write(work.encode()),
             stages=stages * self.replicas,
-            probe_stage=Stage(0, write(first_state(self.stages)), probe.blobs),
+            probe_stage=Stage(0, write(first_state(self.stages)), probe.holding.blobs),
             probe_calls=tuple(interface.Call(*call) for call in probe.calls(work, self.store.read)),
             effort=UNIT,
             call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from market.errors import InputError
-from market.record import Digest
 from market.work.stages.calls import MAX_WAITING, Backward, Forward, Release, Span
 from market.work.stages.shelves import to_array
 from market.work.stages.units import backward_effort
@@ -28,7 +27,7 @@ class Hop:
     """One call of a forward pass."""
 
     stage: int
-    code: Span | Digest
+    code: Span | str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     reads: tuple[str, ...]
@@ -136,8 +135,8 @@ class _Trip:
                 wanted=wanted,
             )
             arrays = {spec.name: values[key[1]][spec.name] for spec in hop.inputs}
-            blobs = () if isinstance(hop.code, Span) else (hop.code,)
-            future = fleet.send(shard, action, f"forward {self._number}", arrays, hop.effort, blobs)
+            size = sum(spec.bytes for spec in hop.outputs)
+            future = fleet.send(shard, action, f"forward {self._number}", arrays, hop.effort, size)
             self._holdings.note_written(hop.writes)
             if action.ticket is not None:
                 lane.waiting[key[0]] = action

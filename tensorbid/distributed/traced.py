@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from market.blobs import WriteBlob
 from market.errors import InputError
 from market.work.interpreter import Program, seed_device, torch_errors
 from market.work.prepare.capture import Traced, named_tensors, trace
@@ -23,7 +22,7 @@ from tensorbid.distributed.fleet import Share, Split
 from tensorbid.distributed.passes import Hop, MicroBatch, Passes
 from tensorbid.distributed.sources import Source, is_pretrained
 
-WORKER_MEMORY = 240 << 20
+WORKER_MEMORY = 256 << 20
 """torch, and a blob on its way in."""
 _INNER = "module."
 _KEPT_TRACES = 256
@@ -146,7 +145,7 @@ class TracedModel:
     def forward(self, passes: Passes, batch: Batch, training: bool) -> Any:
         batches = []
         for each, tensors in batch.parts:
-            each.route = each.route or self._route(each, passes.fleet.store.write)
+            each.route = each.route or self._route(each)
             inputs = dict(zip((spec.name for spec in each.traced.part.batch), tensors, strict=True))
             constants = {
                 n: t.detach() for n, t in each.traced.tensors.items() if n not in self._homes
@@ -187,12 +186,12 @@ class TracedModel:
             )
         return cut(each.traced.part, each.traced.dtypes, self._homes)
 
-    def _route(self, each: _Trace, write_blob: WriteBlob) -> tuple[list[Hop], list[str]]:
+    def _route(self, each: _Trace) -> tuple[list[Hop], list[str]]:
         cuts, outputs = self._cut(each)
-        return list(_hops(cuts, write_blob)), outputs
+        return list(_hops(cuts)), outputs
 
 
-def _hops(cuts: Sequence[Cut], write_blob: WriteBlob) -> Iterator[Hop]:
+def _hops(cuts: Sequence[Cut]) -> Iterator[Hop]:
     for each in cuts:
         names = [spec.name.removeprefix(_INNER) for spec in each.part.tensors]
         specs = (
@@ -201,7 +200,7 @@ def _hops(cuts: Sequence[Cut], write_blob: WriteBlob) -> Iterator[Hop]:
         part = each.part.model_copy(update={"tensors": tuple(specs)})
         written = written_bases(part)
         writes = tuple(name for n, name in enumerate(names, len(part.batch)) if n in written)
-        code = write_blob(part.encode())
+        code = part.model_dump_json(exclude_defaults=True)
         yield Hop(
             each.stage, code, part.batch, each.outputs, tuple(names), writes, part_effort(part)
         )

@@ -33,7 +33,7 @@ class Twin:
         # A thread of its own has none of the caller's autograd modes.
         self._thread = ThreadPoolExecutor(1)
 
-    def offered_memory(self):
+    def offered_memory(self, needs=()):
         return self.offers
 
     def open(self, plan):
@@ -53,10 +53,9 @@ class Twin:
 
         return StageRunner(self.store.read(self.plan.work), read, "cpu").open(state)
 
-    def call(self, shard, data, units, blobs=()):
+    def call(self, shard, data, units):
         future = Future()
         with self._lock:
-            self.blobs[shard].update(blobs)
             try:
                 future.set_result(self._thread.submit(self._answer, shard, data, units).result())
             except (TaskError, PipelineClosedError) as error:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from market.record import Digest, Record
-from market.work.graph import MAX_CROSSING
+from market.record import Record
+from market.work.graph import MAX_CROSSING, MAX_GRAPH_BYTES
 from market.work.learning import Optimizer
 from market.work.plan import MAX_TENSORS
 from market.work.stages.frames import Frame
@@ -27,6 +27,7 @@ Indices = Annotated[tuple[Index, ...], Field(max_length=MAX_TENSORS)]
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_CROSSING)]
 Moment = Literal["mean", "square", "peak", "change", "velocity"]
 Shelf = Literal["value", "gradient", Moment]
+Graphed = Annotated[str, Field(max_length=MAX_GRAPH_BYTES // 4)]
 StageNumber = Annotated[int, Field(ge=0, le=MAX_STAGES)]
 
 
@@ -43,8 +44,8 @@ class Span(Record):
 
 class Forward(Record):
     do: Literal["forward"] = "forward"
-    code: Span | Digest
-    """The digest is that of a graph's `Part`."""
+    code: Span | Graphed
+    """The text is a graph's `Part`. Each new shape has another, so it comes with every call."""
     seed: Number
     training: bool = False
     ticket: Number | None = None

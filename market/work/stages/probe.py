@@ -37,7 +37,7 @@ class Probe:
         """A language model's probe also shows that a miner has the job's `transformers`."""
         code: Span | str
         if language is None:
-            specs, code = [_spec("weight", _WIDTH, _WIDTH)], write_blob(_graph().encode())
+            specs, code = [_spec("weight", _WIDTH, _WIDTH)], _graph().model_dump_json()
             inputs = {"input": _noise((_ROWS, _WIDTH))}
         else:
             from market.work.stages.language import Skeleton
@@ -49,13 +49,8 @@ class Probe:
         blobs = write_weights((_noise(spec.shape) for spec in specs), total, write_blob)
         return cls(Holding(parameters=tuple(specs), blobs=blobs, language=language), code, inputs)
 
-    @property
-    def blobs(self) -> tuple[str, ...]:
-        return self.holding.blobs + ((self.code,) if isinstance(self.code, str) else ())
-
     def calls(self, work: Work, read_blob: ReadBlob) -> list[tuple[bytes, int]]:
         """Each with its units, which are found by answering it here."""
-
         stage = len(work.stages) - 1
         frames = [
             write_frame(Call(stage=stage, action=action), arrays)

@@ -86,8 +86,8 @@ class StageSession:
         if head.stage >= len(work.stages):
             raise TaskError("the carried state is of a stage that this job does not have")
         self._stage, self._holding = head.stage, work.stages[head.stage]
-        self._read_blob, self._device = read_blob, device
-        self._segments: dict[Span | Digest, Segment] = {}
+        self._device = device
+        self._segments: dict[Span | str, Segment] = {}
         if self._holding.language:
             _ = self._skeleton  # Before the weights, so that its import is not short of memory.
         self._shelves = Shelves(self._holding, work.training, saved, read_blob, device)
@@ -279,11 +279,11 @@ class StageSession:
     def _layers(self, span: Span) -> "Layers":
         return cast("Layers", self._segment(span))
 
-    def _segment(self, code: Span | Digest) -> Segment:
+    def _segment(self, code: Span | str) -> Segment:
         segment = self._segments.pop(code, None) or (
             self._skeleton.layers(code, self._holding)
             if isinstance(code, Span)
-            else GraphSegment(self._read_blob(code), self._holding, self._device)
+            else GraphSegment(code, self._holding, self._device)
         )
         if len(self._segments) >= _KEPT_SEGMENTS:
             del self._segments[next(iter(self._segments))]

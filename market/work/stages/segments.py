@@ -9,7 +9,7 @@ from torch import Tensor
 
 from market.errors import TaskError
 from market.work.effort import bases_of, node_efforts
-from market.work.graph import MAX_GRAPH_BYTES, Node, Operations, Part, Value
+from market.work.graph import Node, Operations, Part, Value
 from market.work.interpreter import Program
 from market.work.stages.units import BYTE
 from market.work.stages.work import Holding
@@ -35,10 +35,8 @@ class Segment(Protocol):
 
 
 class GraphSegment:
-    def __init__(self, blob: bytes, holding: Holding, device: torch.device) -> None:
-        if len(blob) > MAX_GRAPH_BYTES:
-            raise TaskError(f"the graph is over the limit of {MAX_GRAPH_BYTES:,} bytes")
-        part = self._part = decode_record(Part, blob)
+    def __init__(self, text: str, holding: Holding, device: torch.device) -> None:
+        part = self._part = decode_record(Part, text.encode())
         if not set(part.tensors) <= set(holding.specs):
             raise TaskError("the graph reads a tensor that the stage does not hold")
         indices, first = holding.indices(), len(part.batch)
