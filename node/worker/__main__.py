@@ -16,6 +16,7 @@ from node.heap import finish_loading, start_loading
 from node.worker.calls import KINDS, Call
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
+from node.worker.libraries import hide_optional_libraries
 from node.worker.sandbox.stages import confine_calls, confine_files, limit
 
 
@@ -74,6 +75,7 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for runner in KINDS.values():
         resolve_name(runner)
+    hide_optional_libraries()
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     try:
         dispatcher = _prepare(launch, pipe, lines)
