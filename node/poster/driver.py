@@ -15,6 +15,7 @@ from market.messages import Terms, new_salt
 from market.network import Network, Tariff
 from market.pricing import Costs, default_max_price, verifier_fee
 from market.record import Digest, Record
+from market.rigs import Split
 from market.spec import FULL_COVERAGE, MAX_TASK_SECONDS, Spec
 from market.task import Task
 from node.net.survey import survey
@@ -56,6 +57,7 @@ class Outline:
     """How its poster could make the job cheaper, as in "lower train.steps"."""
     needs: tuple[str, ...] = ()
     memory: int = 0
+    split: Split | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Draft(ABC):
             inputs=outline.inputs,
             probe=outline.probe,
             effort=outline.effort,
+            split=outline.split,
             task_units=outline.task_units,
             task_seconds=min(MAX_TASK_SECONDS, math.ceil(max(tariff.timing.task, seconds))),
             max_blob_bytes=largest,

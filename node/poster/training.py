@@ -68,6 +68,7 @@ class TrainingDraft(Draft):
             inputs=training.inputs,
             probe=training.probe(prepared.checkpoint),
             effort=prepared.effort,
+            split=prepared.split,
             task_units=units,
             max_blob_bytes=prepared.max_blob_bytes,
             longest_task=units * prepared.step_seconds + prepared.round_seconds,
