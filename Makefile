@@ -93,7 +93,7 @@ crowd: .venv/.dev
 	$(BIN)/python -m tests.crowd
 
 # Well over an hour. Each of its lines also runs alone.
-bench: setup examples/data
+bench: setup examples/data/bible-train.txt
 	@scripts/require.sh iproute2
 	$(INSTALL) --editable '.[bench,huggingface]'
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
@@ -113,7 +113,7 @@ bench: setup examples/data
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.rig
 
-examples/data: | setup
+examples/data/bible-train.txt: | setup
 	@scripts/require.sh dataset-fashion-mnist bible-kjv
 	$(BIN)/python examples/data.py
 
