@@ -1,16 +1,14 @@
 """EIP-712 typed data. A message's fields are its type, and a domain binds it to one market.
 
-eth-account takes half a second to load. Workers import these types and never sign, so it is
-imported where it is used.
+Every live call is signed and checked, and eth-account takes 3 ms over that. The tests compare
+these digests and signatures with its own, and with the contract's.
 """
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
-from eth_keys.constants import SECPK1_N
-from eth_keys.datatypes import Signature as Recoverable
-from eth_keys.exceptions import BadSignature
+from coincurve import PrivateKey, PublicKey
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic.alias_generators import to_camel
 from sha3 import keccak_256
@@ -19,9 +17,9 @@ from market.errors import PeerError
 from market.record import Digest, Record
 
 if TYPE_CHECKING:
-    from eth_account.messages import SignableMessage
     from eth_account.signers.local import LocalAccount
 
+_CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 _CASE_BIT_IF_HIGH = bytes.maketrans(b"0123456789abcdef", bytes(8) + b"\x20" * 8)
 _REMEMBERED = 256
 """A node meets the same few addresses all the time, and each message several times in a row."""
@@ -67,9 +65,7 @@ class Domain:
 
 class Message(Record):
     def digest(self, domain: Domain) -> Digest:
-        typed = _typed(self, domain)
-        parts = (b"\x19", typed.version, typed.header, typed.body)
-        return f"0x{keccak_256(b''.join(parts)).hexdigest()}"
+        return "0x" + _typed(self, domain).hex()
 
     def to_struct(self) -> dict[str, Any]:
         """The message as Solidity spells it."""
@@ -83,30 +79,52 @@ class Message(Record):
         )
 
 
-@lru_cache(maxsize=_REMEMBERED)
-def _typed(message: Message, domain: Domain) -> "SignableMessage":
-    from eth_account.messages import encode_typed_data
+class _EIP712Domain(Message):
+    name: Annotated[str, Solidity("string")] = "Tensorbid"
+    version: Annotated[str, Solidity("string")] = "1"
+    chain_id: Annotated[int, Solidity("uint256")]
+    verifying_contract: Address
 
-    return encode_typed_data(
-        {
-            "name": "Tensorbid",
-            "version": "1",
-            "chainId": domain.chain_id,
-            "verifyingContract": domain.market,
-        },
-        {type(message).__name__: _fields(type(message))},
-        message.to_struct(),
-    )
+
+@lru_cache(maxsize=_REMEMBERED)
+def _typed(message: Message, domain: Domain) -> bytes:
+    return _keccak(b"\x19\x01" + _separator(domain) + _hash_struct(message))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _separator(domain: Domain) -> bytes:
+    return _hash_struct(_EIP712Domain(chain_id=domain.chain_id, verifying_contract=domain.market))
+
+
+def _hash_struct(message: Message) -> bytes:
+    type_hash, fields = _layout(type(message))
+    words = (_word(kind, getattr(message, name)) for name, kind in fields.items())
+    return _keccak(type_hash + b"".join(words))
 
 
 @cache
-def _fields(kind: type[Message]) -> list[dict[str, str]]:
-    return [
-        {"name": to_camel(name), "type": mark.name}
+def _layout(kind: type[Message]) -> tuple[bytes, dict[str, str]]:
+    """Its type's hash, and each field's Solidity type. No message holds another."""
+    fields = {
+        name: mark.name
         for name, field in kind.model_fields.items()
         for mark in field.metadata
         if isinstance(mark, Solidity)
-    ]
+    }
+    members = ",".join(f"{each} {to_camel(name)}" for name, each in fields.items())
+    return _keccak(f"{kind.__name__.lstrip('_')}({members})".encode()), fields
+
+
+def _word(kind: str, value: Any) -> bytes:
+    if kind.endswith("[]"):
+        return _keccak(b"".join(_word(kind[:-2], each) for each in value))
+    if kind == "string":
+        return _keccak(value.encode())
+    return (int(value, 16) if kind in ("address", "bytes32") else int(value)).to_bytes(32)
+
+
+def _keccak(data: bytes) -> bytes:
+    return bytes(keccak_256(data).digest())
 
 
 M = TypeVar("M", bound=Message)
@@ -130,16 +148,23 @@ class Signed(Record, Generic[M]):
 def _recover(digest: Digest, signature: str) -> str:
     raw = bytes.fromhex(signature[2:])
     v, r, s = raw[64] - 27, int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
-    if v not in (0, 1) or not 0 < r < SECPK1_N or not 0 < s <= SECPK1_N // 2:
+    if v not in (0, 1) or not 0 < r < _CURVE_ORDER or not 0 < s <= _CURVE_ORDER // 2:
         raise PeerError("the signature is not in canonical form")
     try:
-        key = Recoverable(vrs=(v, r, s)).recover_public_key_from_msg_hash(bytes.fromhex(digest[2:]))
-    except BadSignature:
+        signed = bytes.fromhex(digest[2:])
+        key = PublicKey.from_signature_and_message(raw[:64] + bytes([v]), signed, hasher=None)
+    except ValueError:
         raise PeerError("the signature is invalid") from None
-    return _checksummed(key.to_address())
+    return _checksummed("0x" + _keccak(key.format(compressed=False)[1:])[-20:].hex())
+
+
+@lru_cache(maxsize=4)
+def _signer(key: "LocalAccount") -> PrivateKey:
+    return PrivateKey(bytes(key.key))
 
 
 def sign(message: M, key: "LocalAccount", domain: Domain) -> Signed[M]:
-    signature = "0x" + bytes(key.sign_message(_typed(message, domain)).signature).hex()
+    raw = _signer(key).sign_recoverable(_typed(message, domain), hasher=None)
+    signature = f"0x{raw[:64].hex()}{raw[64] + 27:02x}"
     wrapper: type[Signed[M]] = Signed[type(message)]  # type: ignore[assignment, misc]
     return wrapper(message=message, signature=signature)
