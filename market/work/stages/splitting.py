@@ -1,5 +1,6 @@
 """Shares a model's layers among stages, by the memory that miners offer. Needs no torch."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,34 +31,34 @@ def split(
 
     Each stage needs `room` beside its blocks. With no `stages`, there are as few as fit.
     """
-    # A stage's replicas take the next largest offers, and the last of those must do.
-    limits = [offer - room for offer in sorted(offers, reverse=True)[replicas - 1 :: replicas]]
     most = min(len(blocks), MAX_STAGES)
     if stages and stages > most:
         raise InputError(f"This model splits into at most {most} stages. Lower stages.")
-    if len(limits) < (stages or 1):
-        raise InputError(
-            f"The model needs {(stages or 1) * replicas} miners, and {len(offers)} that can run it "
-            "are online. Ask for fewer stages or replicas, or see `tensorbid resources`."
-        )
+    if not offers:
+        raise InputError("No miner that can run this model is online. See `tensorbid resources`.")
     total = sum(block.effort for block in blocks)
-    for count in [stages] if stages else range(1, min(len(limits), most) + 1):
-        if _fill(blocks, limits[:count], total):
-            low, high = 0, total
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (
-                    (low, middle) if _fill(blocks, limits[:count], middle) else (middle + 1, high)
-                )
-            return _fill(blocks, limits[:count], high)
+    for count in [stages] if stages else range(1, min(len(offers), most) + 1):
+        # A stage's replicas take the next largest seats, and the last of those must do.
+        limits = _seats(offers, room, count * replicas)[replicas - 1 :: replicas]
+        if _fill(blocks, limits, total):
+            least = bisect_left(range(total), True, key=lambda e: bool(_fill(blocks, limits, e)))
+            return _fill(blocks, limits, least)
     largest = max(blocks, key=lambda block: block.memory)
-    fix = "Allow more stages" if stages and stages < min(len(limits), most) else "Wait for others"
+    fix = "Allow more stages" if stages and stages < min(len(offers), most) else "Wait for others"
     raise InputError(
         f"The model does not fit the miners online, who offer {_sizes(offers)}. It needs "
         f"{_sizes([sum(block.memory for block in blocks)])} and {_sizes([room])} more on each "
         f"stage, and {largest.names[0]} with what must stay beside it needs "
         f"{_sizes([largest.memory])}. {fix}, or use a smaller model."
     )
+
+
+def _seats(offers: Sequence[int], room: int, count: int) -> list[int]:
+    """The memory of each, the largest first. Miners share out what seats they are too few for."""
+    largest = sorted(offers, reverse=True)[:count]
+    shares = [len(range(number, count, len(largest))) for number in range(len(largest))]
+    pairs = zip(largest, shares, strict=True)
+    return sorted(((offer - room) // n for offer, n in pairs for _ in range(n)), reverse=True)
 
 
 def _fill(blocks: Sequence[Block], limits: Sequence[int], most_effort: int) -> list[list[Block]]:
