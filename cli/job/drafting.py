@@ -45,12 +45,13 @@ _FLAGS = {
     "--fuel": ("task.fuel", "N", "The most instructions for one input of --wasm."),
     "--seconds": ("task.seconds", "N", "The most seconds for one input of --image."),
     "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
-    "--memory": ("miners.memory", "SIZE", "Hire only miners with this much, such as 8GiB."),
+    "--memory": ("miners.memory", "SIZE", "What a task needs, such as 8GiB."),
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
 _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
     "task.shards": "--shards",
+    "task.memory": "--memory",
     "model.factory": "--model",
     "model.huggingface": "--model",
     'loss = "mse" under [model]': "--loss mse",
@@ -134,6 +135,7 @@ def _from_flags(flags: Mapping[str, str]) -> "Request":
     values |= {_FLAGS[flag][0]: text for flag, text in flags.items()}
     if any(key.startswith("task.") for key in values):
         values["task.shards"] = values.pop("train.shards", None)
+        values["task.memory"] = values.pop("miners.memory", None)
         for key in (key for key in values if key.startswith(("model.", "data.", "train."))):
             raise InputError(f"{_WORDING[key]} is for training, not for a program. Remove it.")
         batch = job_from(values, BatchFile, "The flags")

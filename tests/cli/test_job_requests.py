@@ -49,6 +49,15 @@ def test_a_model_is_a_built_in_or_a_function_and_the_budget_may_wait_for_the_quo
     assert job.model.factory == f"{Path.cwd()}/net.py:build"
 
 
+def test_flags_make_a_batch_job():
+    flags = ["--wasm", "count.wasm", "--inputs", "in/*", "--shards", "3", "--memory", "1GiB"]
+    request = request_of(*flags)
+    assert (request.name, request.job.task.inputs) == ("count", (Path.cwd() / "in/*",))
+    assert (request.job.task.shards, request.job.task.memory) == (3, 1 << 30)
+    with pytest.raises(InputError, match="--lr is for training"):
+        request_of(*flags, "--lr", "1")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -15,7 +15,14 @@ from market.errors import InputError, TaskError
 from market.jobfile import ProgramSection
 from market.programs.archives import read_archive
 from market.programs.groups import Outcome
-from market.programs.work import MAX_MODULE_BYTES, ContainerWork, WasmWork, Work, is_image_name
+from market.programs.work import (
+    MAX_MODULE_BYTES,
+    STDERR_BYTES,
+    ContainerWork,
+    WasmWork,
+    Work,
+    is_image_name,
+)
 from market.text import read_text
 from node.containers.engine import EngineError
 from node.containers.local import local_runner
@@ -31,6 +38,8 @@ _HEADROOM = 4
 _TRIAL = {"fuel": 2 * 10**10, "seconds": 20, "output": 64 << 20}
 """What an input may use here, where the job does not say."""
 _LEAST = {"fuel": 250_000_000, "seconds": 5, "output": 256 << 10}
+_CHATTY_BYTES = 1 << 20
+"""A guess at the length of a stderr of which only the end was kept."""
 _UNTRIED_SECONDS = 1.0
 _UNTRIED = "so the program was not tried. Limits that the job leaves out are guesses."
 _NOT_PULLED = f"A named image is not fetched here, {_UNTRIED}"
@@ -57,7 +66,8 @@ class _Trial:
 
     @property
     def used(self) -> dict[str, float]:
-        written = max(len(self.outcome.stdout), len(self.outcome.stderr))
+        is_chatty = len(self.outcome.stderr) == STDERR_BYTES
+        written = max(len(self.outcome.stdout), _CHATTY_BYTES * is_chatty)
         return {"fuel": self.outcome.fuel, "seconds": self.seconds, "output": written}
 
 
@@ -76,10 +86,10 @@ def _rehearse_module(
     stated = _stated(task, "arguments", "seed", "fuel", "memory", "output")
     trial = WasmWork(module=store.write(module), **_for_trial(stated, "fuel"))
     try:
-        program = Program(trial, module)
+        trials = list(_try(Program(trial, module).run, inputs))
     except TaskError as error:
         raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None
-    return _conclude(trial, stated, "fuel", list(_try(program.run, inputs)))
+    return _conclude(trial, stated, "fuel", trials)
 
 
 def _rehearse_image(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
