@@ -124,8 +124,8 @@ def contents(folder: Path) -> dict[str, bytes]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--inputs", type=int, default=200)
-    parser.add_argument("--bytes", type=int, default=26_000, help="of each input")
+    parser.add_argument("--inputs", type=int, default=120)
+    parser.add_argument("--bytes", type=int, default=29_000, help="of each input")
     parser.add_argument("--workers", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--skip", choices=("bare", "pools"))
     options = parser.parse_args()
