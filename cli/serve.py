@@ -82,8 +82,9 @@ def serve(
         note("Loading the model and hiring miners.")
         hosted = DistributedModel(model, stages=stages, replicas=replicas, marketplace=market)
     with hosted, suppress(KeyboardInterrupt):
-        options = {"name": name or model, "api_key_file": api_key_file, "concurrency": concurrency}
-        api = hosted.launch_api(port, host, **options)
+        api = hosted.launch_api(
+            port, host, api_key_file=api_key_file, concurrency=concurrency, model_name=name or model
+        )
         _announce(as_json, api, hosted.job)
         try:
             api.wait()

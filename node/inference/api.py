@@ -52,6 +52,7 @@ class Api:
         api_key_file: str | PathLike[str] | None = None,
         concurrency: int = 8,
         tokenizer: Any = None,
+        model_name: str | None = None,
     ) -> Self:
         """Returns once it listens. The tokenizer is by default that of `source`."""
         if not 1 <= concurrency <= MAX_CONCURRENCY:
@@ -65,7 +66,7 @@ class Api:
         if decoder and vocabulary is None:
             raise InputError("A language model needs its tokenizer. Pass it as tokenizer=.")
         writer = Writer(decoder, vocabulary, concurrency) if decoder and vocabulary else None
-        return cls(Served(name, forward, vocabulary, writer), access, concurrency)
+        return cls(Served(model_name or name, forward, vocabulary, writer), access, concurrency)
 
     @property
     def url(self) -> str:
