@@ -19,11 +19,9 @@ from market.runs import (
     LEAST_BLOB_LIMIT,
     MAX_CALL_BYTES,
     MAX_RUN_CALLS,
-    MAX_STAGE_BLOBS,
     SEATING_TASKS,
     Tally,
     reply_digest,
-    stage_blobs,
 )
 from node.calllog import CallLog, log_path, write_at
 from node.net.wire import LiveCall, Parcel, RunName, Sealed, Seat
@@ -64,10 +62,11 @@ class Desk:
         self._worklog = shift.worklog
         self._lease = shift.worklog.lease.id
         self._spec = shift.worklog.spec
-        self._blobs: tuple[Digest, ...] = ()
         self._log = self._new_log()
         self._journal = self._store.folder / f"{self._lease}.owed"
         self._owed = self._read_journal()
+        self._is_seated = False
+        """Whether the seat's blobs are here, and the committee has the probe's bits."""
         self._is_level = False
         """Whether the worker's session has answered just what the log holds."""
         self._since = 0.0
@@ -108,7 +107,7 @@ class Desk:
         if self.seat not in (None, seat) or self._shift.is_leaving:
             raise PeerError("the lease has another seat, or the miner is leaving it")
         if self.seat is None:
-            self.seat, self._blobs = seat, seat.blobs
+            self.seat = seat
             if seat.snapshot:
                 self._hold(seat.snapshot)
         with self._in_time(SEATING_TASKS):
@@ -117,6 +116,7 @@ class Desk:
             async with self._shift.computing:
                 with self._shift.minding_memory():
                     await self._level()
+        self._is_seated = True
 
     async def call(self, call: LiveCall) -> Parcel:
         task = call.order.assignment.message.task
@@ -157,7 +157,7 @@ class Desk:
 
     async def vacate(self) -> None:
         """Give the worker its memory back."""
-        seat, self.seat, self._is_level, self._blobs = self.seat, None, False, ()
+        seat, self.seat, self._is_level = self.seat, None, False
         if seat is not None:
             with suppress(TensorbidError):
                 await self._attend(Drop(session=self._lease))
@@ -171,7 +171,7 @@ class Desk:
             path.unlink(missing_ok=True)
 
     async def _take_turn(self, call: LiveCall, task: Digest) -> Parcel:
-        if self.seat is None:
+        if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
         limit, poster = min(MAX_CALL_BYTES, self._shift.slot.memory // 2), self._shift.sources[0]
         lent = self._workspace.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
@@ -186,9 +186,6 @@ class Desk:
     async def _answer(self, order: Order, data: bytes) -> bytes:
         await self._shift.admit(order)
         tally = self._count(order, data)
-        if (blobs := stage_blobs(order.task)) != self._blobs:
-            await self._workspace.fetch_stage(blobs, None, self._shift.sources)
-            self._blobs = blobs
         try:
             with self._shift.minding_memory():
                 reply = await self._ask(data, tally.units - self._log.tally.units)
@@ -206,16 +203,13 @@ class Desk:
 
     def _count(self, order: Order, data: bytes) -> Tally:
         """The log with this call in it, if the order pays for exactly that."""
-        before, blobs = self._log.tally, stage_blobs(order.task)
+        before = self._log.tally
         tally = before.with_call(data, order.task.units - before.units)
         snapshot = None if self._worklog else self._start
-        if tally.units <= before.units or order.task != tally.task(snapshot, blobs):
+        if tally.units <= before.units or order.task != tally.task(snapshot, self._blobs):
             raise PeerError("the order is not for the task's calls so far")
         if order.assignment.message.state != self._worklog.state:
             raise PeerError("the order does not start from the lease's last state")
-        # A session may have cached a blob that a replay would then lack.
-        if blobs[: len(self._blobs)] != self._blobs or len(blobs) > MAX_STAGE_BLOBS:
-            raise PeerError("the order leaves out a blob of the stage, or names too many")
         if tally.calls > MAX_RUN_CALLS or tally.size > self._spec.max_blob_bytes:
             raise PeerError("the task's log would be too long")
         return tally
@@ -230,6 +224,10 @@ class Desk:
             if (reply := await self._shift.answer(self._blobs, data, units)) is not None:
                 return reply
         raise WorkerError("the worker has lost the session")
+
+    @property
+    def _blobs(self) -> tuple[Digest, ...]:
+        return self.seat.blobs if self.seat else ()
 
     @property
     def _start(self) -> Digest | None:

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -46,9 +45,7 @@ class PipelineRun:
         self._is_closing = False
         site.tracker.period = _PUBLISH_SECONDS
 
-    def submit(
-        self, shard: int, call: Call, blobs: Sequence[Digest], future: Future[bytes]
-    ) -> None:
+    def submit(self, shard: int, call: Call, future: Future[bytes]) -> None:
         if self.ended:
             future.set_exception(type(self.ended)(self.ended))
             return
@@ -56,7 +53,7 @@ class PipelineRun:
             # The others will be called next, and can be hired in the same auction.
             for lane in self._lanes:
                 lane.wake()
-        self._lanes[shard].submit(call, blobs, future)
+        self._lanes[shard].submit(call, future)
 
     def close(self) -> None:
         self._is_closing = True

@@ -1,6 +1,6 @@
 """What a caller needs of hired stages. Calls, replies and states are opaque bytes here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -83,14 +83,12 @@ class Pipeline(Protocol):
     def false_work(self) -> Sequence[FalseWork]:
         """All that has come to light, the oldest first. It is complete once `close` returns."""
 
-    def call(
-        self, shard: int, data: bytes, units: int, blobs: Iterable[Digest] = ()
-    ) -> Future[bytes]:
+    def call(self, shard: int, data: bytes, units: int) -> Future[bytes]:
         """Returns at once. A shard answers its calls in the order that they were made.
 
-        `blobs` join the stage's for good. The future raises `TaskError` if the stage rejects the
-        call, which then has no effect and no cost, and `PipelineClosedError` if the job is over.
-        It cannot be cancelled, and its callbacks must not block.
+        The future raises `TaskError` if the stage rejects the call, which then has no effect and
+        no cost, and `PipelineClosedError` if the job is over. It cannot be cancelled, and its
+        callbacks must not block.
         """
 
     def snapshot(self, shard: int) -> bytes | None:
@@ -109,10 +107,10 @@ class Marketplace(Protocol):
 
     @property
     def store(self) -> BlobStore:
-        """For the plan's blobs, and later for those that calls name."""
+        """For the plan's blobs."""
 
     def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        """Of each miner online that the job could hire, the largest first. `needs` is the plan's."""
+        """Of each miner online that a plan with these `needs` could hire, the largest first."""
 
     def open(self, plan: Plan) -> Pipeline:
         """Escrow and hire. Returns once every stage has its blobs."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,8 +11,7 @@ import trio
 
 from market.errors import PeerError, TaskError, TensorbidError
 from market.lease import Lease
-from market.record import Digest
-from market.runs import CALLS_IN_FLIGHT, MAX_STAGE_BLOBS
+from market.runs import CALLS_IN_FLIGHT
 from node.net.meter import Bucket
 from node.net.peers import RefusedError
 from node.net.quota import REQUESTS_A_SECOND
@@ -64,7 +63,6 @@ class Lane:
         self._spec = site.workspace.spec
         self._recruiter = recruiter
         self._miners = miners
-        self._blobs = tuple(dict.fromkeys(plan.stages[shard].blobs))
         self._queue: deque[tuple[Call, Future[bytes]]] = deque()
         """The calls that have no reply yet."""
         self._replays: tuple[int, list[Call]] = 0, []
@@ -74,15 +72,9 @@ class Lane:
         self._stops: bool | None = None
         """Once it is told to stop, whether it saves its state first."""
         self._signal = Signal()
-        site.workspace.keep(self._blobs)
+        site.workspace.keep(plan.stages[shard].blobs)
 
-    def submit(self, call: Call, blobs: Iterable[Digest], future: Future[bytes]) -> None:
-        if new := [blob for blob in dict.fromkeys(blobs) if blob not in self._blobs]:
-            if len(self._blobs) + len(new) > MAX_STAGE_BLOBS:
-                future.set_exception(TaskError(f"a stage has at most {MAX_STAGE_BLOBS} blobs"))
-                return
-            self._blobs += tuple(new)
-            self._site.workspace.keep(new)
+    def submit(self, call: Call, future: Future[bytes]) -> None:
         self._queue.append((call, future))
         self._signal.notify()
 
@@ -127,7 +119,9 @@ class Lane:
         return call.units if call else 1
 
     async def _use(self, hire: Hire) -> None:
-        tenure = Tenure(self._site, hire, self.history, self._signal)
+        tenure = Tenure(
+            self._site, hire, self._plan.stages[self._shard], self.history, self._signal
+        )
         try:
             await self._work(tenure)
         except FalseStartError:
@@ -153,9 +147,8 @@ class Lane:
                 await self._signal.until(lambda: hire.lease.id not in self.history.latest.rests_on)
 
     async def _work(self, tenure: Tenure) -> None:
-        memory = self._plan.stages[self._shard].memory, self._plan.worker_memory
         with self._unless_stopped():
-            await tenure.sit(self._shard, self._blobs, *memory)
+            await tenure.sit(self._shard, self._plan.worker_memory)
             self.was_seated.set()
         try:
             with ungrouped():
@@ -218,7 +211,7 @@ class Lane:
             self._signal.notify()
 
         call = await self._call_at(tenure.position + len(self._flights))
-        if call and (flight := tenure.order(call, self._blobs)):
+        if call and (flight := tenure.order(call)):
             miner.pace.draw(1)
             await miner.pace.refill()
             # Here and not in `fly`, so that a call never waits for room behind a later one.

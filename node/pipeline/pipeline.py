@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -56,9 +56,7 @@ class LivePipeline:
     def false_work(self) -> Sequence[FalseWork]:
         return tuple(self._run.false_work) if self._run else ()
 
-    def call(
-        self, shard: int, data: bytes, units: int, blobs: Iterable[Digest] = ()
-    ) -> Future[bytes]:
+    def call(self, shard: int, data: bytes, units: int) -> Future[bytes]:
         assert self._run is not None
         if not 0 <= shard < len(self._plan.stages):
             raise IndexError(f"there is no shard {shard}")
@@ -67,7 +65,7 @@ class LivePipeline:
         call = Call(bytes(data), max(1, units))
         if refusal := self._refusal(call):
             future.set_exception(refusal)
-        elif not self._tell(self._run.submit, shard, call, tuple(blobs), future):
+        elif not self._tell(self._run.submit, shard, call, future):
             ended = self._run.ended or PipelineClosedError("The model is closed.")
             future.set_exception(type(ended)(ended))
         return future

@@ -21,7 +21,7 @@ from market.runs import (
 from node.calllog import CallLog
 from node.net.wire import CALL, SEAL, SEAT, LiveCall, RunName, Seat
 from node.pipeline.history import Chapter, History, Snapshot
-from node.pipeline.interface import Call
+from node.pipeline.interface import Call, Stage
 from node.poster.driver import Site
 from node.poster.hire import GRACE_SECONDS, Hire
 from node.waiting import Signal, blocking
@@ -69,7 +69,9 @@ class _Task:
 class Tenure:
     """After a `PeerError` from any method but `fly`, the lease is of no more use."""
 
-    def __init__(self, site: Site, hire: Hire, history: History, signal: Signal) -> None:
+    def __init__(
+        self, site: Site, hire: Hire, stage: Stage, history: History, signal: Signal
+    ) -> None:
         self.hire = hire
         self.lease = hire.lease.id
         self._origin = history.begin(hire.lease)
@@ -79,6 +81,7 @@ class Tenure:
         """The next call does not fit in the open task."""
         self.last_used = trio.current_time()
         self._site = site
+        self._stage = stage
         self._history = history
         self._signal = signal
         self._spec = site.workspace.spec
@@ -118,15 +121,13 @@ class Tenure:
         units = (worklog.units + self._log.tally.units) / self.hire.lease.bid.units
         return max(units, len(worklog) / MAX_LEASE_TASKS, self._bytes / LEASE_BYTES)
 
-    async def sit(
-        self, shard: int, blobs: tuple[Digest, ...], memory: int, worker_memory: int
-    ) -> None:
+    async def sit(self, shard: int, worker_memory: int) -> None:
         seat = Seat(
             lease=self.lease,
             shard=shard,
             snapshot=self._origin.state,
-            blobs=blobs,
-            memory=memory,
+            blobs=self._stage.blobs,
+            memory=self._stage.memory,
             worker_memory=worker_memory,
         )
         await self._site.party.peers.call(
@@ -134,11 +135,11 @@ class Tenure:
         )
         self.last_used = trio.current_time()
 
-    def order(self, call: Call, blobs: tuple[Digest, ...]) -> Flight | None:
+    def order(self, call: Call) -> Flight | None:
         """None, and `is_full`, if the call does not fit. A first task has one call."""
         worklog, (before, earlier) = self.hire.worklog, self._ahead
         tally = before.with_call(call.data, call.units)
-        task = tally.task(None if worklog else self._origin.state, blobs)
+        task = tally.task(None if worklog else self._origin.state, self._stage.blobs)
         is_long = not worklog or tally.calls > MAX_RUN_CALLS or tally.size > RUN_BYTES
         self.is_full = (
             (earlier is not None and is_long)
