@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -31,6 +31,8 @@ from node.poster.batch.inputs import Input
 from node.poster.batch.output import describe_failure
 from node.store import BlobStore
 
+T = TypeVar("T")
+
 _SECONDS = 0.5
 _MOST_INPUTS = 256
 _MOST_STOPPED = 3
@@ -41,6 +43,7 @@ _LEAST = {"fuel": 250_000_000, "seconds": 5, "output": 256 << 10}
 _CHATTY_BYTES = 1 << 20
 """A guess at the length of a stderr of which only the end was kept."""
 _UNTRIED_SECONDS = 1.0
+_UNTRIED_LOADING_SECONDS = 10.0
 _UNTRIED = "so the program was not tried. Limits that the job leaves out are guesses."
 _NOT_PULLED = f"A named image is not fetched here, {_UNTRIED}"
 _NO_ENGINE = f"No container runs here ({{}}), {_UNTRIED}"
@@ -56,6 +59,8 @@ class Rehearsal:
     seconds: float
     """For one input, on average."""
     notes: tuple[str, ...] = ()
+    loading: float = _UNTRIED_LOADING_SECONDS
+    """What compiling the module or making the image took."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,11 @@ def _rehearse_module(
     stated = _stated(task, "arguments", "seed", "fuel", "memory", "output")
     trial = WasmWork(module=store.write(module), **_for_trial(stated, "fuel"))
     try:
-        trials = list(_try(Program(trial, module).run, inputs))
+        program, loading = _timed(Program, trial, module)
+        trials = list(_try(program.run, inputs))
     except TaskError as error:
         raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None
-    return _conclude(trial, stated, "fuel", trials)
+    return replace(_conclude(trial, stated, "fuel", trials), loading=loading)
 
 
 def _rehearse_image(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
@@ -128,9 +134,9 @@ def _with_image(stated: dict[str, Any], archive: Path, store: BlobStore) -> dict
 def _rehearse_with(
     runner: EngineRunner, stated: dict[str, Any], inputs: Sequence[Input]
 ) -> Rehearsal:
-    runner.run_all([])  # So that making the image is not timed.
+    _, loading = _timed(runner.run_all, [])
     trials = list(_try(lambda data: runner.run_all([data])[0], inputs))
-    rehearsal = _conclude(runner.work, stated, "seconds", trials)
+    rehearsal = replace(_conclude(runner.work, stated, "seconds", trials), loading=loading)
     quickest = min(trials, key=lambda each: each.seconds)
     first = quickest.outcome
     again = first if first.stop else runner.run_all([quickest.input.read()])[0]
@@ -178,13 +184,16 @@ def _try(run: Callable[[bytes], Outcome], inputs: Sequence[Input]) -> Iterator[_
     others = random.Random(0).sample(inputs, min(len(inputs), _MOST_INPUTS))
     spent, ended = 0.0, 0
     for count, each in enumerate([largest, *(o for o in others if o is not largest)], 1):
-        data, start = each.read(), time.perf_counter()
-        outcome = run(data)
-        seconds = time.perf_counter() - start
+        outcome, seconds = _timed(run, each.read())
         yield _Trial(each, outcome, seconds)
         spent, ended = spent + seconds, ended + (not outcome.failure)
         if spent > _SECONDS and (ended or count >= _MOST_STOPPED):
             return
+
+
+def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def _conclude(trial: Work, stated: dict[str, Any], meter: str, trials: list[_Trial]) -> Rehearsal:
