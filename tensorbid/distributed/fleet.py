@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 CALL_EFFORT = 2 * 10**12
 """The most that one call may cost, unless the model is too large for that. Bonds grow with it."""
+LANGUAGE_NEEDS = ("transformers",)
 _LEAST_BLOB_LIMIT = 2 << 30
 _LARGEST_MESSAGE = MAX_CALL_BYTES - (1 << 20)
 _REMEMBERED_CALLS = 100_000
@@ -230,5 +231,5 @@ class Fleet:
                 MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(share.memory for share in split.shares)
             ),
             worker_memory=split.worker_memory,
-            needs=("transformers",) if split.language else (),
+            needs=LANGUAGE_NEEDS if split.language else (),
         )

@@ -16,7 +16,7 @@ from market.request import rewording
 from market.work.prepare.capture import named_tensors
 from node.config import LOOPBACK
 from node.pipeline.interface import Marketplace
-from tensorbid.distributed.fleet import FalseCalls, Fleet, Split
+from tensorbid.distributed.fleet import LANGUAGE_NEEDS, FalseCalls, Fleet, Split
 from tensorbid.distributed.holdings import Holdings
 from tensorbid.distributed.optimizer import DistributedOptimizer
 from tensorbid.distributed.passes import Passes
@@ -90,7 +90,7 @@ class DistributedModel(nn.Module):
             self._mirror()
             self._kind = self._choose_kind()
             if not isinstance(self._kind, TracedModel):
-                offers = marketplace.offered_memory()
+                offers = marketplace.offered_memory(LANGUAGE_NEEDS)
                 self._hire(self._kind.split(offers, stages, replicas, training))
             exits.pop_all()
 

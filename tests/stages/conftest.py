@@ -1,9 +1,19 @@
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 from tensorbid.distributed import DistributedModel
 from tests.stages.twin import Twin
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in a worker. On tensors this small, a second thread only spins."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -156,7 +156,7 @@ def outcome(session, each):
 @pytest.mark.slow
 def test_no_run_of_calls_sets_a_live_session_apart_from_its_replay():
     job, kinds = Job(), set()
-    for seed in range(8):
+    for seed in range(20):
         miner, answered, choose = job.open(), [], random.Random(seed).choice
         for each in (any_call(choose) for _ in range(30)):
             expected = outcome(job.open(miner.state()), each)

@@ -31,7 +31,7 @@ class Twin:
         """The shard and action of each that was answered."""
         self._lock = threading.Lock()
         # A thread of its own has none of the caller's autograd modes.
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
 
     def offered_memory(self, needs=()):
         return self.offers
