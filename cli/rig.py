@@ -62,6 +62,6 @@ def rig(
         slots = {"localhost": ranks} if hosts is None else parse_hosts(hosts)
     chosen = Rig(place_ranks(ranks, slots), start_timeout, interface, ssh_port, ssh_identity)
     start = time.monotonic()
-    run_rig(chosen, resolve_command(command), (sys.stderr if as_json else sys.stdout).fileno())
+    run_rig(chosen, resolve_command(command), sys.stderr if as_json else sys.stdout)
     if as_json:
         emit_json({"ranks": ranks, "hosts": chosen.hosts, "seconds": time.monotonic() - start})

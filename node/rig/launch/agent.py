@@ -66,6 +66,8 @@ def serve(order: Order) -> bool:
         )
     else:
         return True
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return False
 
 

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import IO, TextIO
 
 from market.errors import InputError, TensorbidError
 from market.text import printable
@@ -30,6 +32,7 @@ _NOT_FORWARDED = re.compile(
 )
 _CAUSE_FIRST = ("raised", "exited", "refused", "ended", "abandoned")
 _SETTLING_SECONDS = 2
+_DRAINING_SECONDS = 5
 _STOPPING_SECONDS = 10
 
 
@@ -61,13 +64,13 @@ def resolve_command(words: Sequence[str]) -> list[str]:
     return [sys.executable, *rest]
 
 
-def run_rig(rig: Rig, command: list[str], stdout: int) -> None:
+def run_rig(rig: Rig, command: list[str], stdout: TextIO) -> None:
     """Returns when every rank has succeeded. The ranks' own stdout goes to `stdout`."""
-    launch = _Launch(rig, command)
+    launch = _Launch(rig, command, stdout)
     try:
         for name in rig.hosts:
             with uninterrupted():
-                launch.start(name, stdout)
+                launch.start(name)
         launch.watch()
     finally:
         with uninterrupted():
@@ -75,8 +78,8 @@ def run_rig(rig: Rig, command: list[str], stdout: int) -> None:
 
 
 class _Launch:
-    def __init__(self, rig: Rig, command: list[str]) -> None:
-        self._rig, self._command = rig, command
+    def __init__(self, rig: Rig, command: list[str], stdout: TextIO) -> None:
+        self._rig, self._command, self._stdout = rig, command, stdout
         self._remote = [name for name in rig.hosts if not is_local(name)]
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
         self._listeners: list[threading.Thread] = []
@@ -85,19 +88,19 @@ class _Launch:
         if self._remote and not shutil.which("ssh"):
             raise InputError("Other hosts need ssh: sudo apt-get install openssh-client")
 
-    def start(self, name: str, stdout: int) -> None:
+    def start(self, name: str) -> None:
         # Only an agent that this launcher reached through ssh may believe that variable.
         variables = {key: value for key, value in os.environ.items() if key != "SSH_CONNECTION"}
         self._agents[name] = subprocess.Popen(
             self._through_ssh(name) if name in self._remote else _AGENT,
             stdin=subprocess.PIPE,
-            stdout=stdout,
+            # ssh makes its stdout non-blocking, which would fail the prints of local ranks.
+            stdout=subprocess.PIPE if name in self._remote else self._stdout,
             stderr=subprocess.PIPE,
             env=variables,
             start_new_session=True,
         )
-        self._listeners.append(threading.Thread(target=self._listen, args=[name], daemon=True))
-        self._listeners[-1].start()
+        self._listeners.append(_in_background(self._listen, name))
 
     def watch(self) -> None:
         first, *others = self._rig.hosts
@@ -120,7 +123,7 @@ class _Launch:
                 for other in others:
                     self._order(other, report.text)
             elif _is_failure(report):
-                raise _explain([(name, report), *self._settle(report)])
+                raise explain([(name, report), *self._settle(report)])
 
     def stop(self) -> None:
         for agent in self._agents.values():
@@ -170,19 +173,20 @@ class _Launch:
 
     def _listen(self, name: str) -> None:
         agent = self._agents[name]
-        pump = threading.Thread(target=self._pump, args=[name], daemon=True)
-        pump.start()
+        pumps = [_in_background(each, name) for each in (self._pump_stderr, self._pump_stdout)]
         code = agent.wait()
-        # A process that the script left behind may hold the pipe open for ever.
-        pump.join(_SETTLING_SECONDS)
+        for pump in pumps:
+            # A process that the script left behind may hold the pipe open for ever.
+            pump.join(_DRAINING_SECONDS)
         self._reports.put((name, Report("ended", self._describe_end(name, code))))
 
-    def _pump(self, name: str) -> None:
-        stderr = self._agents[name].stderr
-        assert stderr
-        with stderr:
-            for report in sift(iter(lambda: os.read(stderr.fileno(), 1 << 16), b""), _show):
-                self._reports.put((name, report))
+    def _pump_stderr(self, name: str) -> None:
+        for report in sift(_chunks(self._agents[name].stderr), partial(_show, sys.stderr)):
+            self._reports.put((name, report))
+
+    def _pump_stdout(self, name: str) -> None:
+        for chunk in _chunks(self._agents[name].stdout):
+            _show(self._stdout, chunk)
 
     def _describe_end(self, name: str, code: int) -> str:
         if not code:
@@ -209,10 +213,21 @@ class _Launch:
                 yield self._next(deadline)
 
 
-def _show(data: bytes) -> None:
+def _in_background(work: Callable[[str], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=work, args=[name], daemon=True)
+    thread.start()
+    return thread
+
+
+def _chunks(pipe: IO[bytes] | None) -> Iterator[bytes]:
+    while pipe and (chunk := os.read(pipe.fileno(), 1 << 16)):
+        yield chunk
+
+
+def _show(stream: TextIO, data: bytes) -> None:
     with suppress(OSError):
-        sys.stderr.buffer.write(data)
-        sys.stderr.buffer.flush()
+        while data:
+            data = data[os.write(stream.fileno(), data) :]
 
 
 def _check_versions(name: str, theirs: str) -> None:
@@ -226,7 +241,7 @@ def _is_failure(report: Report) -> bool:
     return report.kind in _CAUSE_FIRST and bool(report.text)
 
 
-def _explain(reports: list[tuple[str, Report]]) -> TensorbidError:
+def explain(reports: list[tuple[str, Report]]) -> TensorbidError:
     """Each rank's first word counts, and a host's only if none of its ranks has spoken."""
     firsts: dict[int | str, tuple[str, Report]] = {}
     for name, report in reports:

@@ -27,8 +27,9 @@ def run(command: list[str]) -> None:
         case [sys.executable, script, *_] if not script.startswith("-"):
             sys.argv = command[1:]
             sys.path.insert(0, str(Path(script).resolve().parent))
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(str(Path(script).absolute()), run_name="__main__")
         case _:
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             os.execvp(command[0], command)
 
 
