@@ -34,7 +34,7 @@ _DDP_WARM_STEPS = 2
 def workload(name: str) -> tuple[nn.Module, Tensor, Tensor]:
     """The batches are random, since their values do not change what a step costs."""
     if name == "resnet20":
-        return resnet20((3, 32, 32), 10, False), torch.randn(32, 3, 32, 32), torch.randint(10, [32])
+        return resnet20((3, 32, 32), 10, False), torch.randn(16, 3, 32, 32), torch.randint(10, [16])
     if name == "transformer":
         return gpt(256, 64), torch.randint(256, [16, 64]), torch.randint(256, [16, 64])
     blocks = (nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()) for _ in range(24))

@@ -14,24 +14,38 @@ _SMALL_BYTES = 1 << 10
 _LARGE_BYTES = (1 << 18, 1 << 20, 1 << 22)
 _ENOUGH_SECONDS = 0.03
 _BURST = 2
+_TRIES = 30
 
 
 def fit_link(group: dist.ProcessGroup | None, device: torch.device) -> Link:
     """Every rank calls it, and gets the same link. It takes under a second from 100 Mbit/s up.
 
-    Alpha is the best time of a tiny message, and beta the best rate of a large one.
+    Alpha is a tiny message's best time, plus what it costs a busy processor. Beta is a large one's
+    best rate. Best times leave out the stalls, which would otherwise decide the plan by chance.
     """
     # Larger than a core's cache, like a model: sending costs several times more from a cold one.
     work = torch.ones(64, 128, 128, dtype=torch.float32, device="cpu")
-    small, small_tolls = _sample(group, device, work, _SMALL_BYTES, bursts=15)
+    quickest = _quickest(group, device)
+    small, small_tolls = _sample(group, device, work, _SMALL_BYTES, bursts=9)
     for size in _LARGE_BYTES:
         large, large_tolls = _sample(group, device, work, size, bursts=3)
         if min(large) > _ENOUGH_SECONDS:
             break
-    transfer = Cost(min(small), min(large) / size)
     toll = Cost(median(small_tolls), max(median(large_tolls) - min(small_tolls), 0) / size)
-    stall = (median(small) - min(small)) * _BURST
-    return Link(transfer, toll if device.type == "cpu" else Cost(), stall)
+    toll = toll if device.type == "cpu" else Cost()
+    transfer = Cost(quickest + toll.alpha, min(large) / size)
+    return Link(transfer, toll, stall=max(median(small) - transfer.alpha, 0) * _BURST)
+
+
+def _quickest(group: dist.ProcessGroup | None, device: torch.device) -> float:
+    tiny, times = torch.zeros(1, dtype=torch.float64, device=device), []
+    for _ in range(_TRIES):
+        start = time.perf_counter()
+        dist.all_reduce(tiny, group=group)
+        tiny.item()
+        times.append(time.perf_counter() - start)
+    dist.all_reduce(tiny.fill_(min(times)), dist.ReduceOp.MAX, group)
+    return tiny.item()
 
 
 def _sample(
@@ -42,7 +56,7 @@ def _sample(
     measured = [_time_burst(group, buffers, work) for _ in range(bursts)]
     times = torch.tensor(measured, dtype=torch.float64, device=device)
     dist.all_reduce(times, group=group)
-    return (times.clamp(min=0) / (dist.get_world_size(group) * _BURST)).T.tolist()
+    return (times.clamp(min=0) / int(dist.get_world_size(group)) / _BURST).T.tolist()
 
 
 def _time_burst(

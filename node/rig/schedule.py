@@ -15,7 +15,7 @@ from node.rig.planner import Link, Plan, best_plan, finish_time
 Planner = Callable[[Sequence[int], Sequence[float], Link], Plan]
 
 TIMED_STEPS = 5
-_MARGIN = 1.4
+_MARGIN = 1.3
 
 
 def wary_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:

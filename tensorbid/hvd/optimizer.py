@@ -68,7 +68,7 @@ class Distributed(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         if not self._is_skipping:
             if self._is_synchronized:

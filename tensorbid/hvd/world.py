@@ -15,9 +15,10 @@ from node.rig.exchange import PATIENCE, unhook_all
 from node.rig.fitting import fit_link
 from node.rig.matching import Call, Matcher, Note
 from node.rig.planner import Link
-from tensorbid.hvd.omissions import left_out
+from tensorbid.hvd.omissions import ADVICE, left_out
 
 _CLOSING_SECONDS = 5
+_OTHER_LAUNCHERS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _generations = count()
 _handles = count()
 
@@ -33,7 +34,7 @@ class World:
     matcher: Matcher | None = None
     owns_default_group: bool = False
     calls: dict[int, Call] = field(default_factory=dict)
-    _names: set[str] = field(default_factory=set)
+    _latest: dict[str, Call] = field(default_factory=dict)
     _unnamed: Counter[str] = field(default_factory=Counter)
     _links: dict[str, Link] = field(default_factory=dict)
 
@@ -43,16 +44,14 @@ class World:
         if name is None:
             self._unnamed[kind] += 1
         key = f"{kind} number {self._unnamed[kind]}" if name is None else f"{kind} {name!r}"
-        if key in self._names and any(
-            call.name == key and not call.result.done() for call in self.calls.values()
-        ):
+        if key in self._latest and not self._latest[key].result.done():
             raise ValueError(f"The {key} is still running. Give this one another name.")
         call = Call(key, note, run)
         if self.matcher:
             self.matcher.submit(call)
         else:
             call.result.set_result(run([note.own]))
-        self._names.add(key)
+        self._latest[key] = call
         self.calls[handle := next(_handles)] = call
         return handle
 
@@ -63,7 +62,8 @@ class World:
         finally:
             if call.result.done():
                 del self.calls[handle]
-                self._names.discard(call.name)
+                if self._latest.get(call.name) is call:
+                    del self._latest[call.name]
 
     def link(self, device: torch.device) -> Link:
         if device.type not in self._links:
@@ -87,6 +87,8 @@ def init(comm: object = None, process_sets: Sequence[object] | None = None) -> N
         raise left_out("ProcessSet")
     if _world is None:
         ranks = dist.get_world_size() if dist.is_initialized() else _variable("WORLD_SIZE", 1)
+        if ranks == 1 and any(_variable(name, 1) > 1 for name in _OTHER_LAUNCHERS):
+            raise left_out("horovodrun and mpirun", ADVICE["run"])
         _world = _join(ranks) if ranks > 1 else World()
 
 
@@ -107,6 +109,8 @@ def _join(ranks: int) -> World:
             timeout=PATIENCE,
         )
     group = dist.new_group(timeout=PATIENCE)
+    # A rank that went on, and ended, would break the connections that others are still making.
+    dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
     local = _variable("LOCAL_RANK", 0)
     return World(dist.get_rank(), ranks, local, local_ranks, group, Matcher(group), is_ours)
 

@@ -214,5 +214,8 @@ def check_it_starts_again_after_a_shutdown(rank, size):
     assert not hvd.is_initialized()
     with raises(ValueError, match=r"hvd\.init"):
         hvd.rank()
+    if size == 1:
+        with patch.dict("os.environ", HOROVOD_SIZE="2"), raises(NotImplementedError, match="rig"):
+            hvd.init()
     hvd.init()
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == size
