@@ -12,12 +12,14 @@ import psutil
 from market.errors import InputError
 from node.containers.engine import Engine, EngineError
 from node.containers.settings import Containers
-from node.waiting import blocking
+from node.waiting import blocking, shielded
 from node.worker.client import Worker
 from node.worker.launch import Launch
 
 log = logging.getLogger(__name__)
 
+_SWEEPS = 3
+_LAST_SWEEP_SECONDS = 30
 _PASSED_ON = (
     *("PATH", "PYTHONPATH", "HOME", "TMPDIR", "XDG_", "DBUS_SESSION_BUS_ADDRESS"),
     *("DOCKER_", "CONTAINER", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
@@ -51,10 +53,7 @@ async def open_container_worker(
             f"Containers cannot run here: {error}. Mend that, or remove [containers] from the "
             "node's config."
         ) from None
-    try:
-        await blocking(engine.sweep, earlier=True)
-    except EngineError as error:
-        log.warning("Cannot remove what an earlier run left: %s", error)
+    await _sweep(engine)
     memory = memory or psutil.virtual_memory().total // 2
     launch = Launch(
         folder=str(folder), device="cpu", profile="native", sandbox=False, memory=memory
@@ -64,3 +63,17 @@ async def open_container_worker(
         yield worker
     finally:
         await worker.stop()
+        # Whoever stops a node may kill its janitor the moment that the node has gone.
+        with shielded(_LAST_SWEEP_SECONDS):
+            await _sweep(engine)
+
+
+async def _sweep(engine: Engine) -> None:
+    """It can fail where a janitor is removing the same things."""
+    for tries_left in reversed(range(_SWEEPS)):
+        try:
+            await blocking(engine.sweep, earlier=True)
+            return
+        except EngineError as error:
+            if not tries_left:
+                log.warning("Cannot remove this node's containers and images: %s", error)

@@ -16,7 +16,9 @@ async def run_group(worker, store, work, inputs, seconds=120):
     return unpack_outcomes(store.read(product.blobs["output"]), work, len(inputs))
 
 
-def podman(*words):
-    done = subprocess.run(["podman", *words], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def podman(*words, tries=1):
+    for _ in range(tries):
+        done = subprocess.run(["podman", *words], capture_output=True, text=True, timeout=60)
+        if done.returncode == 0:
+            return done.stdout
+    raise AssertionError(done.stderr)

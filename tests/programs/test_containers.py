@@ -32,8 +32,9 @@ def port():
 
 
 def made(folder, *listing):
-    """The containers or images of the worker in `folder`."""
-    return podman(*listing, "--quiet", f"--filter=label={Engine(PODMAN, folder).owner}").split()
+    """The containers or images of the worker in `folder`. A listing can trip over a removal."""
+    label = f"--filter=label={Engine(PODMAN, folder).owner}"
+    return podman(*listing, "--quiet", label, tries=3).split()
 
 
 async def until(condition):
@@ -66,7 +67,7 @@ async def test_a_container_has_no_rights_and_nothing_of_the_operators(
     assert b"password" not in look.stdout
     assert failed == Outcome(125, b"", b"giving up")
     assert copy.stdout == b" " + data
-    await until(lambda: not made(tmp_path, "images"))
+    assert not made(tmp_path, "images")
 
 
 async def test_a_killed_worker_leaves_nothing_behind(tmp_path, store, contained):
@@ -80,8 +81,8 @@ async def test_a_killed_worker_leaves_nothing_behind(tmp_path, store, contained)
             await run_group(
                 worker, store, contained.model_copy(update={"seconds": 600}), [b"sleep 600"]
             )
+        await until(lambda: not made(tmp_path, "ps", "--all") and not made(tmp_path, "images"))
         assert await run_group(worker, store, contained, [b"echo on"]) == [Outcome(0, b"on")]
-    await until(lambda: not made(tmp_path, "ps", "--all") and not made(tmp_path, "images"))
 
 
 async def test_what_a_power_cut_left_goes_at_the_next_start(tmp_path, store, contained):
