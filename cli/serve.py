@@ -114,3 +114,6 @@ def _report(as_json: bool, tariff: "Tariff", summary: "Summary") -> None:
         note(headline(tariff, summary))
     else:
         emit_summary(False, tariff, summary)
+    if summary.error:
+        warn(f"Error: {summary.error}")
+        raise typer.Exit(1)

@@ -97,8 +97,12 @@ class Served:
         if self.vocabulary is None:
             raise Refusal("This model takes tensors. Give inputs as an array.", param="inputs")
         tensors, longest = self.vocabulary.tensors(text), self.vocabulary.longest
-        if not 0 < (length := tensors["input_ids"].numel()) <= longest:
-            message = f"The text has {length:,} tokens, and the model reads 1 to {longest:,}."
+        if not (length := tensors["input_ids"].numel()):
+            raise Refusal("The text is empty. Give at least one token.", param="inputs")
+        if length > longest:
+            message = (
+                f"The text has {length:,} tokens, and the model reads {longest:,}. Shorten it."
+            )
             raise Refusal(message, code="context_length_exceeded", param="inputs")
         return tensors
 
