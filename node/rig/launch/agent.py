@@ -131,6 +131,8 @@ def main() -> None:
     start_loading()
     orders = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # Or a host with no reverse DNS is a warning for each connection, and a lost one a C++ stack.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed.run  # noqa: F401 - all hosts load it at once, before any order
 
     report("ready", versions())
