@@ -106,6 +106,7 @@ bench: setup examples/data/bible-train.txt
 	$(BIN)/python -m benchmarks.auction
 	$(BIN)/python -m benchmarks.overnight
 	$(BIN)/python -m benchmarks.replays
+	$(BIN)/python -m benchmarks.mining_rig
 	$(BIN)/python -m benchmarks.cheating
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.preparation

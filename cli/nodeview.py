@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cli.output import emit, say
 from market.amounts import format_amount
-from node.status import last_status
+from node.status import RigStatus, last_status
 
 if TYPE_CHECKING:
     from market.network import Network
@@ -53,7 +53,7 @@ def show_status(
         **who,
         "running": f"yes, as process {pid}" if live else "no",
         **doing,
-        "rig": rig and f"{rig.ranks} ranks, which shared {rig.shared_tasks} of {rig.tasks} tasks",
+        "rig": rig and _rig_line(rig),
         **{name: done and _work_line(done, network) for name, done in work.items()},
         **(money if network.has_chain else {}),
         "trouble": None if troubles else "none",
@@ -66,6 +66,11 @@ def show_status(
 
 def _digits(amount: int | None) -> str | None:
     return None if amount is None else str(amount)
+
+
+def _rig_line(rig: RigStatus) -> str:
+    ranks = f"{rig.ranks} rank{'s' * (rig.ranks != 1)}"
+    return f"{ranks}; {rig.shared_tasks} of {rig.tasks} tasks shared"
 
 
 def _work_value(work: "Work") -> dict[str, object]:

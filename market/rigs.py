@@ -15,6 +15,8 @@ IN_PARTS = "in_parts"
 
 _EFFICIENCY = 0.5
 """The share of its measured speed that a rank is taken to reach. A high one flatters no link."""
+_TOGETHER = 0.9
+"""Ranks wait for the slowest, and one of them alone starts and ends each task."""
 
 Effort = Annotated[int, Field(ge=1, lt=2**63)]
 
@@ -64,7 +66,7 @@ class Pace(Record):
         exchanging = (waves + 1) * (self.latency + split.size * self.byte_seconds)
         lost = exchanging * self.speed * _EFFICIENCY
         most = self.speed * min(self.ranks, split.parts)
-        return min(int(self.speed * split.whole_effort / (effort + lost)), most)
+        return min(int(_TOGETHER * self.speed * split.whole_effort / (effort + lost)), most)
 
 
 def listed_speed(speed: int, ranks: int, split: Split | None) -> int:

@@ -228,27 +228,31 @@ class Trainer:
         return trainer
 
     @cached_property
-    def _program(self) -> Program:
+    def _graph(self) -> Graph:
         blob = self._read_blob(self.training.graph)
         if len(blob) > MAX_GRAPH_BYTES:
             raise TaskError(f"the graph is over the limit of {MAX_GRAPH_BYTES:,} bytes")
         graph = decode_record(Graph, blob)
         _check_fit(graph, self.training)
-        return Program(graph, self._device)
+        return graph
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._graph, self._device)
 
     @cached_property
     def _effort(self) -> int:
         trained = {spec.name for spec in self.training.layout.weights}
-        return step_effort(self._program.graph, trained)
+        return step_effort(self._graph, trained)
 
     @cached_property
     def _tallies(self) -> Tallies | None:
-        return find_tallies(self._program.graph, self.training.layout)
+        return find_tallies(self._graph, self.training.layout)
 
     @cached_property
     def _frozen(self) -> Arrays:
         training, changing = self.training, self.training.layout.names
-        specs = [spec for spec in self._program.graph.tensors if spec.name not in changing]
+        specs = [spec for spec in self._graph.tensors if spec.name not in changing]
         return read_frozen(training.frozen, specs, self._read_blob)
 
     def _load_chunk(self, chunk: Chunk) -> Arrays:

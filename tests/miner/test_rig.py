@@ -137,7 +137,7 @@ async def test_a_dead_rank_costs_at_most_its_call(solved, tmp_path, caplog):
         assert rig.shared_tasks == 2
 
 
-async def test_a_task_that_diverges_on_a_rig_is_refused_as_it_is_alone(solved, tmp_path):
+async def test_a_task_that_diverges_is_refused_and_the_next_is_unharmed(solved, tmp_path):
     job = Job(tmp_path, 2, optimizer="sgd", clip=0)
     job.with_changes(optimizer=job.local.training.optimizer.model_copy(update={"lr": 100.0}))
     job.with_changes(phases=(job.local.training.phases[0].model_copy(update={"steps": 200}),))
@@ -147,14 +147,14 @@ async def test_a_task_that_diverges_on_a_rig_is_refused_as_it_is_alone(solved, t
         assert await solved[2][0].run(rig) == solved[2][1]
 
 
-async def test_a_rig_works_alone_while_a_host_is_away(solved, tmp_path, monkeypatch):
+async def test_a_rig_works_alone_while_a_host_is_away_or_differs(solved, tmp_path, monkeypatch):
     """A script stands in for ssh, and runs the command that it would send."""
     job, expected = solved[3]
     (tmp_path / "ssh").write_text(SSH)
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     python = tmp_path / "a python's link"
-    python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    python.write_text(f'#!/bin/sh\nATEN_CPU_CAPABILITY=default exec {sys.executable} "$@"\n')
     python.chmod(0o755)
     hosts = {"hosts": {"box": 1}, "address": "127.0.0.1", "python": str(python)}
     async with rig_of(tmp_path, ranks=1, **hosts) as rig:
@@ -163,6 +163,10 @@ async def test_a_rig_works_alone_while_a_host_is_away(solved, tmp_path, monkeypa
         assert not hasattr(await rig.ready(), "pace")
         (tmp_path / "ssh.box").touch()
         rig._retry_at = 0
+        assert await job.run(rig, 1) == expected[:1]
+        assert "rank 1 computes with" in rig.trouble
+        python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+        rig._retry_at = 0
         assert await job.run(rig) == expected
-        assert (rig.tasks, rig.shared_tasks, rig.trouble) == (4, 2, None)
+        assert (rig.tasks, rig.shared_tasks, rig.trouble) == (5, 2, None)
         assert (await rig.ready()).pace.ranks == 2

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import shlex
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -57,6 +58,13 @@ class _Rank(Worker):
         words = [f"{key}={value}" for key, value in settings.items()]
         words += [self.settings.python, *COMMAND[1:], command[-1]]
         return [*_SSH, "--", self._host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
+
+    async def spawn(self) -> None:
+        await super().spawn()
+        if self._host and self._process and self._launch.sandbox and self.memory:
+            # ssh writes the rank's log here, where the rank's own limit does not reach.
+            with suppress(OSError):
+                resource.prlimit(self._process.pid, resource.RLIMIT_FSIZE, (self.memory,) * 2)
 
     async def introduce(self, heard: bytes) -> Introductions | Ready:
         """One round of the ranks' meeting."""

@@ -24,7 +24,7 @@ Introduce = Callable[[Introductions], Introductions]
 _CONNECTING = timedelta(seconds=30)
 _IDLING = timedelta(days=365)
 """Only the first rank keeps time. The others wait for it, and end with it or with the node."""
-_LEAST_PATIENCE_SECONDS = 60
+_LEAST_PATIENCE_SECONDS = 30
 _SLOWEST_RANK = 10
 """Another rank may take this many times as long as the first."""
 _SLOWEST_LINK = 1_000_000
@@ -188,7 +188,9 @@ def _stop_listening() -> list[socket.socket]:
             if not stat.S_ISSOCK(os.fstat(number).st_mode):
                 continue
             found = socket.socket(fileno=number)
-            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if found.family not in (socket.AF_INET, socket.AF_INET6):
+                found.detach()
+            elif found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 # The number stays taken, since gloo still holds it.
                 os.dup2(0, found.detach())
             else:

@@ -26,6 +26,7 @@ from node.worker.launch import RANKS_USED, Formed, Seat
 _KEPT_JOBS = 4
 _TIMED_FLOATS = 1 << 20
 _TIMINGS = 4
+_SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
 class _Order(Record):
@@ -54,7 +55,7 @@ class Rank:
         self._trainer = lru_cache(_KEPT_JOBS)(self._build)
 
     def follow(self) -> NoReturn:
-        """Any failure ends this rank. The first then meets it again alone, if it is the task's."""
+        """Any failure ends this rank. If the task is at fault, the first will find that alone."""
         while True:
             order = _Order.decode(self._group.share(b""))
             self._trainer(order.work).advance(order.run.task, self._state(order.run), self._group)
@@ -92,7 +93,7 @@ class Rank:
     def _measure(self, own: Ready) -> Pace:
         """This also makes every connection and thread that the sandbox would not allow later."""
         seat, group = self._seat, self._group
-        crowding = max(seat.neighbours / len(os.sched_getaffinity(0)), 1)
+        crowding = max(seat.neighbours / _cores(), 1)
         build = _Build(arithmetic=own.arithmetic, code=_code(), speed=int(own.speed / crowding))
         builds = [_Build.decode(group.share(build.encode(), rank)) for rank in range(seat.ranks)]
         latency, large = (self._time_exchange(size) for size in (seat.ranks, _TIMED_FLOATS))
@@ -134,6 +135,15 @@ class Leader(Dispatcher):
             return super()._perform(call)
         files = self._write({"output": result[0], "state": result[1]}).files
         return Answer(files=files, numbers={RANKS_USED: self._rank.ready.pace.ranks})
+
+
+def _cores() -> int:
+    """Two threads of one core do little more than one."""
+    allowed = os.sched_getaffinity(0)
+    try:
+        return len({Path(_SIBLINGS.format(number)).read_text() for number in allowed})
+    except OSError:
+        return len(allowed)
 
 
 def _code() -> str:

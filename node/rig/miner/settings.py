@@ -1,5 +1,6 @@
 """The `[rig]` table of `node.toml`."""
 
+import re
 import sys
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
@@ -13,6 +14,8 @@ _HOST = r"^[A-Za-z0-9_][A-Za-z0-9_.:@-]*$"
 
 
 def _counted(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+        value = int(value)
     if isinstance(value, int) and not isinstance(value, bool):
         if not 1 <= value <= MAX_RANKS:
             raise ValueError(f"a rig has from 1 to {MAX_RANKS} ranks on a host, not {value}")
