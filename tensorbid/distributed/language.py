@@ -41,6 +41,7 @@ WORKER_MEMORY = 360 << 20
 PROMPT_TOKENS = 256
 """The most of a prompt in one call."""
 _CACHED_TOKENS = 2048
+_MOST_CACHED_TOKENS = 16384
 _TRAINED_TOKENS = 512
 _KEPT_WIDTHS = 40
 """A block keeps about so many vectors a token for its backward pass."""
@@ -74,6 +75,8 @@ class LanguageModel:
         self._spans: list[tuple[int, int, int]] = []
         """Each one's stage, start and stop."""
         self._layers = cache(self._build_layers)
+        self.room = min(_CACHED_TOKENS, 2 * self.skeleton.positions)
+        """The tokens that a replica's KV caches may hold together."""
 
     def split(
         self, offers: Sequence[int], stages: int | None, replicas: int, training: bool
@@ -84,8 +87,14 @@ class LanguageModel:
         groups = [[layer] for layer in range(head + 1)]
         if is_tied:
             groups[0] += groups.pop()
-        blocks = {self._block(group, training): group for group in groups}
+        blocks = {self._block(group, training, self.room): group for group in groups}
         runs = split(list(blocks), offers, WORKER_MEMORY, stages, replicas)
+        # The caches get what memory these stages have to spare.
+        with suppress(InputError):
+            while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * skeleton.positions):
+                larger = {self._block(group, training, 2 * self.room): group for group in groups}
+                runs = split(list(larger), offers, WORKER_MEMORY, len(runs), replicas)
+                blocks, self.room = larger, 2 * self.room
         homes = {layer: n for n, run in enumerate(runs) for block in run for layer in blocks[block]}
         self._spans = []
         for stage, run in itertools.groupby(range(head + 1), homes.__getitem__):
@@ -183,12 +192,12 @@ class LanguageModel:
             self.skeleton, span, Holding.model_construct(parameters=tuple(self.specs.values()))
         )
 
-    def _block(self, layers: Sequence[int], training: bool) -> Block:
+    def _block(self, layers: Sequence[int], training: bool, room: int) -> Block:
         skeleton = self.skeleton
         specs = {name: spec for layer in layers for name, spec in skeleton.specs[layer].items()}
         memory = tensor_memory(sum(spec.bytes for spec in specs.values()), training)
         if 0 < layers[0] < skeleton.head:
-            memory += min(_CACHED_TOKENS, 2 * skeleton.positions) * skeleton.cached_bytes
+            memory += room * skeleton.cached_bytes
             memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * skeleton.width
         elif layers[-1] == skeleton.head:
             memory += training * _TRAINED_TOKENS * 3 * 4 * skeleton.vocabulary
@@ -256,7 +265,9 @@ class StageDecoder:
         model: Any = holdings.source.module
         self.config, self.generation_config = model.config, model.generation_config
         self._language, self._holdings = language, holdings
-        self._requests: list[set[int]] = [set() for _ in range(holdings.hired().replicas)]
+        self.room = language.room
+        self._requests: list[dict[int, int]] = [{} for _ in range(holdings.hired().replicas)]
+        """For each replica, the length of each open request."""
         self._numbers = itertools.count(1)
 
     def open(self) -> "StageRequest":
@@ -264,13 +275,18 @@ class StageDecoder:
             self._holdings.synchronise()
             replica = min(range(len(self._requests)), key=lambda n: len(self._requests[n]))
             number, others = next(self._numbers), self._requests[replica]
-            others.add(number)
+            others[number] = 0
             return StageRequest(self._language, self._holdings.hired(), replica, number, others)
 
 
 class StageRequest:
     def __init__(
-        self, language: LanguageModel, fleet: Fleet, replica: int, number: int, requests: set[int]
+        self,
+        language: LanguageModel,
+        fleet: Fleet,
+        replica: int,
+        number: int,
+        requests: dict[int, int],
     ) -> None:
         self._language, self._fleet = language, fleet
         self._number, self._label, self._requests = number, f"request {number}", requests
@@ -281,6 +297,12 @@ class StageRequest:
         if not tokens:
             raise InputError("A prompt needs at least one token.")
         self._language.check_tokens(min(tokens), max(tokens), self._past + len(tokens))
+        self._requests[self._number] = self._past + len(tokens)
+        if sum(self._requests.copy().values()) > self._language.room:
+            raise InputError(
+                f"The miners' caches hold {self._language.room:,} tokens in all. Generate fewer "
+                "rows or tokens at once, or use more stages."
+            )
         for start in range(0, len(tokens), PROMPT_TOKENS):
             logits = self._pass(tokens[start : start + PROMPT_TOKENS])
         if found := [each for each in self._fleet.false_calls() if self._label in each.calls]:
@@ -289,7 +311,7 @@ class StageRequest:
 
     def close(self) -> None:
         if self._number in self._requests:
-            self._requests.discard(self._number)
+            del self._requests[self._number]
             for shard in (shard for shard, layers in self._route if layers.blocks):
                 with suppress(TensorbidError):
                     self._fleet.send(shard, Release(caches=(self._number,)), self._label)

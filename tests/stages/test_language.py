@@ -12,6 +12,7 @@ from market.work.stages.frames import read_frame
 from market.work.stages.work import Family
 from node.pipeline.interface import FalseWork
 from tensorbid.distributed import FalseWorkError, saving
+from tests.decoders import CONTEXT, tiny_llama
 from tests.stages.models import (
     assert_close,
     assert_same_gradients,
@@ -199,3 +200,19 @@ def test_files_that_do_not_fit_are_named(distribute, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"Loading .* failed"):
         distribute(tmp_path)
+
+
+def test_the_caches_get_the_spare_memory_and_no_more(distribute):
+    module = tiny_llama()[0]
+    model, twin = distribute(module, training=False, stages=1)
+    assert model.decoder().room == 16 * CONTEXT
+    offer = twin.plan.worker_memory + twin.plan.stages[0].memory - 1
+    model, _ = distribute(module, training=False, offers=[offer] * 2)
+    assert (model.decoder().room, set(model.placement.values())) == (8 * CONTEXT, {0})
+    prompts = torch.full((9, CONTEXT - 2), 7)
+    with pytest.raises(InputError, match="caches hold 1,024 tokens"):
+        model.generate(prompts, max_new_tokens=1)
+    assert torch.equal(
+        model.generate(prompts[:8], max_new_tokens=2),
+        module.generate(prompts[:8], max_new_tokens=2),
+    )
