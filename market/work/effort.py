@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from market.errors import TaskError
 from market.work import operators
-from market.work.graph import Argument, Graph, Node, Operations, Value
+from market.work.graph import Argument, Node, Operations, Value
 
 STEP = 4_000_000
 CALL = 250_000
@@ -38,7 +38,7 @@ _MAY_ALIAS = (operators.VIEWS - {"detach.default"}).union(
 Shapes = list[tuple[int, ...]]
 
 
-def step_effort(graph: Graph, trained: Collection[str]) -> int:
+def step_effort(graph: Operations, trained: Collection[str]) -> int:
     """The cost of one step that trains the named tensors."""
     parameters = sum(spec.size for spec in graph.tensors if spec.name in trained)
     return STEP + PARAMETER * parameters + sum(node_efforts(graph, trained))

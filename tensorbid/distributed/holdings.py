@@ -272,7 +272,7 @@ class Holdings:
         return fleet
 
     def _measure(self, order: Order) -> dict[str, float]:
-        fleet, norms = self._gather(), {}
+        fleet, norms = self._gather(), dict[str, float]()
         stages = self._by_stage(name for name, holders in self._holders.items() if holders)
         sent = {
             stage: fleet.send(stage, Measure(indices=tuple(indices), order=order), "gradients")

@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import CausalLMOutput
@@ -27,7 +26,7 @@ from market.work.stages.calls import (
     Release,
     Span,
 )
-from market.work.stages.language import Layers, Skeleton, describe
+from market.work.stages.language import Layers, Skeleton, describe, model_class
 from market.work.stages.splitting import Block, split, tensor_memory
 from market.work.stages.work import Family, Holding
 from market.work.tensors import TensorSpec
@@ -56,7 +55,7 @@ def language_of(source: Source) -> "LanguageModel | None":
     config = model.config
     if config.model_type not in get_args(Family):
         return None
-    if type(model) is not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]:
+    if type(model) is not model_class(config):
         return None
     try:
         language = LanguageModel(source)
@@ -109,15 +108,17 @@ class LanguageModel:
             for run in runs
         )
         largest = max(sum(block.effort for block in run) for run in runs)
-        # So that the longest sequence that is likely can be one call.
-        passes = 16 * min(skeleton.positions, _CACHED_TOKENS) // _TRAINED_TOKENS if training else 4
-        return Split(shares, WORKER_MEMORY, passes * largest // 4, self.language)
+        # So that one call can take the longest sequence that is likely, forward or backward.
+        longest = min(skeleton.positions, _CACHED_TOKENS)
+        effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
+        return Split(shares, WORKER_MEMORY, effort, self.language)
 
     def forward(
         self,
         passes: Passes,
         micro_batches: int | None,
         training: bool,
+        /,
         input_ids: Tensor | None = None,
         *,
         attention_mask: Tensor | None = None,
@@ -174,8 +175,8 @@ class LanguageModel:
             for stage, start, stop in self._spans
         ]
 
-    def check_tokens(self, least: int, most: int, length: int) -> None:
-        skeleton = self.skeleton
+    def check_tokens(self, tokens: Sequence[int], length: int) -> None:
+        skeleton, least, most = self.skeleton, min(tokens), max(tokens)
         if not 0 <= least <= most < skeleton.vocabulary:
             raise InputError(
                 f"The model knows tokens 0 to {skeleton.vocabulary - 1}, and was given "
@@ -188,16 +189,14 @@ class LanguageModel:
             )
 
     def _build_layers(self, span: Span) -> Layers:
-        return Layers(
-            self.skeleton, span, Holding.model_construct(parameters=tuple(self.specs.values()))
-        )
+        return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
 
     def _block(self, layers: Sequence[int], training: bool, room: int) -> Block:
         skeleton = self.skeleton
         specs = {name: spec for layer in layers for name, spec in skeleton.specs[layer].items()}
         memory = tensor_memory(sum(spec.bytes for spec in specs.values()), training)
         if 0 < layers[0] < skeleton.head:
-            memory += room * skeleton.cached_bytes
+            memory += 2 * room * skeleton.cached_bytes  # And their copy in a saved state.
             memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * skeleton.width
         elif layers[-1] == skeleton.head:
             memory += training * _TRAINED_TOKENS * 3 * 4 * skeleton.vocabulary
@@ -238,7 +237,7 @@ class LanguageModel:
             )
         size = first.shape[:2]
         inputs = {EMBEDDED: first.float()} if extra else {IDS: first.long()}
-        self.check_tokens(*((0, 0) if extra else map(int, first.aminmax())), size[1])
+        self.check_tokens([0] if extra else _extremes(first), size[1])
         if isinstance(positions, Tensor) and positions.shape == (1, size[1]):
             positions = positions.expand(size)
         for name, tensor in ((MASK, mask), (POSITIONS, positions), ("labels", labels)):
@@ -253,9 +252,13 @@ class LanguageModel:
                 raise InputError(f"position_ids must be from 0 to {self.skeleton.positions - 1}.")
             inputs[POSITIONS] = positions.long()
         if labels is not None:
-            self.check_tokens(*map(int, labels.masked_fill(labels == _IGNORED, 0).aminmax()), 0)
+            self.check_tokens(_extremes(labels.masked_fill(labels == _IGNORED, 0)), 0)
             inputs[TARGETS] = functional.pad(labels[:, 1:].long(), (0, 1), value=_IGNORED)
         return inputs
+
+
+def _extremes(tokens: Tensor) -> list[int]:
+    return [int(each) for each in tokens.aminmax()]
 
 
 class StageDecoder:
@@ -296,7 +299,7 @@ class StageRequest:
     def extend(self, tokens: Sequence[int]) -> Tensor:
         if not tokens:
             raise InputError("A prompt needs at least one token.")
-        self._language.check_tokens(min(tokens), max(tokens), self._past + len(tokens))
+        self._language.check_tokens(tokens, self._past + len(tokens))
         self._requests[self._number] = self._past + len(tokens)
         if sum(self._requests.copy().values()) > self._language.room:
             raise InputError(

@@ -82,8 +82,8 @@ class DistributedModel(nn.Module):
 
                 choices = {"coverage": coverage, "max_price": max_price, "miners": miners}
                 settings = settings_from(budget, choices | {"device": device, "memory": memory})
-                places = {"home": home, "keystore": keystore, "password_file": password_file}
-                marketplace = LiveMarketplace(settings, rpc_url=rpc_url, listen=listen, **places)
+                wallet = keystore, password_file
+                marketplace = LiveMarketplace(settings, home, rpc_url, *wallet, listen)
             self._market = marketplace
             exits.callback(marketplace.close)
             self._holdings = Holdings(open_source(model, module, config), training)
@@ -153,7 +153,7 @@ class DistributedModel(nn.Module):
         self._apis.callback(api.close)
         return api
 
-    def state_dict(  # type: ignore[override]
+    def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
         """Ordinary tensors, under the model's own keys. They are all in this machine's memory."""
@@ -177,7 +177,7 @@ class DistributedModel(nn.Module):
     @property
     def job(self) -> str | None:
         """Its id, once miners are hired."""
-        return self._passes and self._passes.fleet.pipeline.job
+        return self._passes.fleet.pipeline.job if self._passes else None
 
     @property
     def placement(self) -> dict[str, int]:
@@ -238,7 +238,7 @@ class DistributedModel(nn.Module):
     def _mirror(self) -> None:
         """Takes on the model's own tree of modules, with a remote tensor for each real one."""
         holdings, module = self._holdings, self._holdings.source.module
-        parameters, memo = {}, {}
+        parameters, memo = {}, dict[int, RemoteTensor]()
         for name, tensor in named_tensors(module).items():
             if isinstance(tensor, nn.Parameter):
                 memo[id(tensor)] = parameters[name] = RemoteParameter(holdings, name)

@@ -68,7 +68,7 @@ class DistributedOptimizer(Optimizer):
     def steps_on_miners(self) -> bool:
         return self._local is None
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with self._holdings.lock:
             if self._holdings.fleet:
                 self._holdings.fleet.raise_new_false_calls()

@@ -15,11 +15,15 @@ from torch import Tensor, nn
 from market.errors import InputError
 from market.text import printable
 from market.work.prepare.capture import named_tensors
-from market.work.prepare.huggingface import quietly, transformers
+from market.work.prepare.huggingface import quietly
 from market.work.stages.language import fill_buffers
 from market.work.tensors import Array
 from market.work.usercode import user_errors
 from tensorbid.distributed.sources import Source
+
+# isort: split
+# After `huggingface`, which says how to install it.
+import transformers
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +91,7 @@ def _build(name: str, changes: Mapping[str, Any]) -> Any:
             'Name one with config={"architectures": ["..."]}.'
         )
     with torch.device("meta"):
-        model = kind._from_config(config, dtype=torch.float32)
+        model = kind._from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     fill_buffers(model)
     if model.can_generate() and _find(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)

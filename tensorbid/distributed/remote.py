@@ -15,6 +15,7 @@ from market.work.stages.calls import Shelf
 from tensorbid.distributed.holdings import Holdings, Order
 
 _ATEN = torch.ops.aten
+_CPU = torch.device("cpu")
 
 
 class RemoteTensor(Tensor):
@@ -27,9 +28,7 @@ class RemoteTensor(Tensor):
     def __new__(cls, holdings: Holdings, key: str) -> Self:
         spec = holdings.source.specs[key]
         dtype = getattr(torch, spec.dtype)
-        tensor = cast(
-            Self, Tensor._make_wrapper_subclass(cls, spec.shape, dtype=dtype, device="cpu")
-        )
+        tensor = Tensor._make_wrapper_subclass(cls, spec.shape, dtype=dtype, device=_CPU)
         tensor.holdings, tensor.key = holdings, key
         return tensor
 

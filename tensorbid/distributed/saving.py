@@ -56,7 +56,7 @@ def _write_pretrained(holdings: Holdings, folder: Path) -> None:
 
     specs = [holdings.source.specs[name] for name in dict.fromkeys(state_keys(holdings).values())]
     files = list(in_batches((Item("value", spec) for spec in specs), FILE_ELEMENTS))
-    places = {}
+    places: dict[str, str] = {}
     for number, items in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else _WHOLE
         arrays = dict(holdings.values(item.spec.name for item in items))

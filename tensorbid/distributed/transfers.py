@@ -1,5 +1,6 @@
 """Moves whole tensors to and from stages, in calls of a bounded size."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,10 @@ from market.errors import PeerError, TaskError
 from market.work.stages.calls import Get, Piece, Put, Shelf, State
 from market.work.stages.frames import read_frame
 from market.work.tensors import Array, TensorSpec, vector
-from node.pipeline.interface import BudgetSpentError
+from node.pipeline.interface import BudgetSpentError, PipelineClosedError
 from tensorbid.distributed.fleet import Fleet
+
+log = logging.getLogger(__name__)
 
 CALL_ELEMENTS = 4 << 20
 _CALL_PIECES = 1024
@@ -69,11 +72,13 @@ def in_batches(items: Iterable[Item], elements: int = CALL_ELEMENTS) -> Iterator
 
 
 def fetch_or_recover(fleet: Fleet, items: Sequence[Item]) -> list[Array | None]:
-    """Once the budget is spent, reads the stages' last states. None for what they do not hold."""
+    """Once the job is over, reads the stages' last states. None for what they do not hold."""
     try:
         return list(fetch(fleet, items))
-    except BudgetSpentError:
-        found: list[Array | None] = [None] * len(items)
+    except PipelineClosedError as error:
+        if not isinstance(error, BudgetSpentError):
+            log.warning("%s Reading the last snapshots, which may lack the latest steps.", error)
+    found: list[Array | None] = [None] * len(items)
     places = [fleet.places[item.spec.name] for item in items]
     for stage in sorted({stage for stage, _ in places}):
         if (state := fleet.pipeline.snapshot(stage)) is None:

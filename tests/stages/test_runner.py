@@ -11,6 +11,7 @@ from market.blobs import digest_of
 from market.errors import TaskError
 from market.work.graph import Node, Part, Value
 from market.work.learning import Optimizer
+from market.work.stages import runner
 from market.work.stages import work as works
 from market.work.stages.calls import (
     Adjust,
@@ -69,8 +70,9 @@ class Job:
         return digest_of(blob)
 
     def open(self, state=None):
-        runner = StageRunner(self.work.encode(), self.blobs.__getitem__, "cpu")
-        return runner.open(state or first_state(0))
+        return StageRunner(self.work.encode(), self.blobs.__getitem__, "cpu").open(
+            state or first_state(0)
+        )
 
 
 def call(action, arrays=None, stage=0):
@@ -215,6 +217,9 @@ BAD_CALLS = {
     "has no gradient": [call(Step(rules=(rule("adamw", 1, (0,)),)))],
     "larger than its parameter": [call(Put(pieces=(piece("mean", 1, 10**12),)), {"0": X[0]})],
     "not part of its tensor": [call(Get(pieces=(piece("value", 0),)))],
+    "begin with its first piece": [
+        call(Put(pieces=(Piece(shelf="mean", index=0, size=9, start=6, stop=9),)), {"0": X[0]})
+    ],
     "does not fit its piece": [call(Put(pieces=(piece("value", 1),)), {"0": np.zeros(3)})],
     "not of a language model": [call(Extend(span=WHOLE, cache=0, past=0), IDS)],
 }
@@ -225,6 +230,20 @@ def test_a_bad_call_is_refused(complaint):
     for each in BAD_CALLS[complaint]:
         with pytest.raises(TaskError, match=complaint):
             Job().open().answer(each)
+
+
+def test_a_call_that_is_worth_more_than_was_ordered_is_refused_before_it_runs():
+    huge = graph(("ones.default", {"size": (1 << 39,)}, (1 << 39,)))
+    with pytest.raises(TaskError, match="and 1,000 were ordered"):
+        Job().open().answer(forward(huge), 1000)
+
+
+def test_the_call_that_makes_a_state_too_large_to_save_is_the_one_that_fails(monkeypatch):
+    monkeypatch.setattr(runner, "MAX_BLOB_BYTES", 4000)
+    session = Job().open()
+    session.answer(forward(layers(False), ticket=0, trained=(0,)))
+    with pytest.raises(TaskError, match="state would be too large"):
+        session.answer(forward(layers(False), ticket=1, trained=(0,)))
 
 
 def test_a_bad_state_is_refused():
@@ -254,9 +273,10 @@ def test_weights_are_read_across_blobs_that_must_have_their_size(monkeypatch):
     weight, variance = read_frame(Reply, job.open().answer(call(Get(pieces=pieces)))[0])[1].values()
     assert (weight == TENSORS["weight"].ravel()).all()
     assert (variance == 1).all()
-    job.blobs[job.work.stages[0].blobs[0]] += b"\0"
-    with pytest.raises(TaskError, match="wrong size"):
-        job.open()
+    blob = job.blobs[first := job.work.stages[0].blobs[0]]
+    for job.blobs[first] in (blob + b"\0", bytes(len(blob))):
+        with pytest.raises(TaskError, match="wrong size or format"):
+            job.open()
 
 
 def llama(**changes):

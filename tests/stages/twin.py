@@ -81,7 +81,7 @@ class Twin:
         session = self.sessions[shard]
         with torch.random.fork_rng(devices=[]):
             verifier = self.replays and self.reopen(shard, session.state())
-            answer = session.answer(data)
+            answer = session.answer(data, units)
             if verifier:
                 assert verifier.answer(data) == answer
                 assert verifier.state() == session.state()

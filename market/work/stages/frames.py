@@ -14,7 +14,7 @@ from market.record import Record
 from market.work.tensors import VERSION, Array, Arrays, TensorSpec, Version, decode_record
 
 MAX_HEAD_BYTES = 64 << 20
-MAX_ARRAYS = 1 << 18
+MAX_ARRAYS = 1 << 17
 _LENGTH_BYTES = 4
 _ALIGNMENT = 8
 

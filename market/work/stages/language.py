@@ -50,6 +50,10 @@ def describe(config: Any) -> Language:
     return Language(family=config.model_type, library=version, config=json.dumps(kept))
 
 
+def model_class(config: Any) -> Any:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
 class _LeftError(Exception):
     """Carries a span's result out of the model's `forward`."""
 
@@ -89,12 +93,13 @@ class Skeleton:
         with _library_errors("building the model"):
             self.model = _build(language, device)
             config, body = self.model.config, self.model.base_model
-            self.width, self.vocabulary = config.hidden_size, config.vocab_size
-            self.positions, self.heads = config.max_position_embeddings, config.num_attention_heads
-            self.head_width = getattr(config, "head_dim", None) or self.width // self.heads
-            self.cached_heads = getattr(config, "num_key_value_heads", None) or self.heads
+            self.width, self.vocabulary = int(config.hidden_size), int(config.vocab_size)
+            self.positions: int = config.max_position_embeddings
+            self.heads: int = config.num_attention_heads
+            self.head_width: int = getattr(config, "head_dim", None) or self.width // self.heads
+            self.cached_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
             (blocks,) = (child for child in body.children() if isinstance(child, nn.ModuleList))
-        self.head = len(blocks) + 1
+        self.head: int = len(blocks) + 1
         """The number of the last layer."""
         self.specs: list[dict[str, TensorSpec]] = [{} for _ in range(self.head + 1)]
         """The parameters of each layer. One that is tied is in two, under its first name."""
@@ -136,7 +141,7 @@ class Skeleton:
     @property
     def cached_bytes(self) -> int:
         """For one token in one block."""
-        return int(2 * 4 * self.cached_heads * self.head_width)
+        return 2 * 4 * self.cached_heads * self.head_width
 
     def _survey(self, blocks: nn.ModuleList) -> None:
         numbers = {id(m): n for n, block in enumerate(blocks, 1) for m in block.modules()}
@@ -303,7 +308,7 @@ def _build(language: Language, device: torch.device | str) -> Any:
     is_capped = getattr(config, "attn_logit_softcapping", None) is not None
     config._attn_implementation = "eager" if is_capped else "sdpa"
     with torch.device("meta"):
-        model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind](config)
+        model = model_class(config)(config)
     if any(buffer.numel() > _LARGEST_BUFFER for buffer in model.buffers()):
         raise ValueError("it has too large a buffer")
     fill_buffers(model)

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from market.blobs import ReadBlob
+from market.blobs import MAX_BLOB_BYTES, ReadBlob
 from market.errors import TaskError
 from market.record import Digest
 from market.task import Task
 from market.work.interpreter import seed_device, to_tensor, torch_errors
 from market.work.stages import calls
 from market.work.stages.calls import Backward, Cached, Call, Extend, Forward, Reply, Span, State
-from market.work.stages.frames import read_frame, write_frame
+from market.work.stages.frames import MAX_ARRAYS, read_frame, write_frame
 from market.work.stages.segments import GraphSegment, Segment, Tensors
 from market.work.stages.shelves import Shelves, to_array
 from market.work.stages.units import UNIT, backward_effort, units_of, upkeep_effort
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from market.work.stages.language import Layers, Skeleton
 
 _KEPT_SEGMENTS = 32
+_LISTED_BYTES = 256
+"""An array's entry in the head of a frame."""
 
 
 class StageRunner:
@@ -96,25 +98,28 @@ class StageSession:
         if saved:
             raise TaskError("the carried state has arrays that belong to nothing")
 
-    def answer(self, call: bytes) -> tuple[bytes, int]:
+    def answer(self, call: bytes, most_units: int | None = None) -> tuple[bytes, int]:
         head, arrays = read_frame(Call, call)
         if head.stage != self._stage:
             raise TaskError(f"the call is for stage {head.stage}, and this is stage {self._stage}")
-        effort = upkeep_effort(head.action, self._shelves.specs)
-        reply, results = Reply(), {}
+        reply = Reply()
         with torch_errors(f"the call to {head.action.do}"):
+            units = units_of(self._effort(head), len(call))
+            if most_units is not None and units > most_units:
+                raise TaskError(
+                    f"the call is worth {units:,} units, and {most_units:,} were ordered"
+                )
             match head.action:
                 case Forward() as action:
-                    effort = self._segment(action.code).effort(head.arrays)
                     reply, results = self._forward(action, arrays, call)
                 case Backward() as action:
-                    reply, results, effort = self._backward(action, arrays)
+                    reply, results = self._backward(action, arrays)
                 case Extend() as action:
-                    effort = self._layers(action.span).effort(head.arrays, action.past)
                     results = self._extend(action, arrays)
                 case action:
                     results = self._keep_up(action, arrays)
-        return write_frame(reply, results), units_of(effort, len(call))
+        self._require_room()
+        return write_frame(reply, results), units
 
     def state(self) -> bytes:
         arrays, values = dict(self._shelves.save()), self._shelves.values
@@ -130,6 +135,33 @@ class StageSession:
                 arrays[f"cache/{number}/{name}"] = to_array(tensor)
         heads = tuple(self._caches[number].head for number in caches)
         return write_frame(State(stage=self._stage, tickets=tuple(tickets), caches=heads), arrays)
+
+    def _effort(self, head: Call) -> int:
+        specs = self._shelves.specs
+        match head.action:
+            case Forward(code=code):
+                return self._segment(code).effort(head.arrays)
+            case Extend(span=span, past=past):
+                return self._layers(span).effort(head.arrays, past)
+            case Backward(ticket=ticket):
+                if ticket not in self._waiting or not head.arrays:
+                    raise TaskError("no forward pass awaits this backward pass, or it is empty")
+                first, forward, _ = _read_forward(self._waiting[ticket].call)
+                return backward_effort(self._effort(first), [specs[n] for n in forward.trained])
+        return upkeep_effort(head.action, specs)
+
+    def _require_room(self) -> None:
+        """A state that could not be saved would cost the miner every call of its open task."""
+        values, tensors = self._shelves.values, self._shelves.saved_tensors()
+        for waiting in self._waiting.values():
+            tensors += [each for n, each in waiting.buffers.items() if each is not values[n]]
+        for cache in self._caches.values():
+            tensors += cache.tensors.values()
+        sizes = [each.nbytes for each in tensors] + [len(w.call) for w in self._waiting.values()]
+        size = sum(sizes) + _LISTED_BYTES * len(sizes)
+        if len(sizes) > MAX_ARRAYS or size > MAX_BLOB_BYTES:
+            raise TaskError("the carried state would be too large")
+        np.empty(size, np.uint8)  # Never touched, but refused if the copy would not fit.
 
     def _keep_up(self, action: calls.Action, arrays: Arrays) -> Arrays:
         shelves = self._shelves
@@ -196,11 +228,9 @@ class StageSession:
             raise TaskError("the graph writes to a tensor through a hidden view")
         return _Pass(inputs, trained, outputs, written)
 
-    def _backward(self, action: Backward, arrays: Arrays) -> tuple[Reply, Arrays, int]:
-        waiting = self._waiting.pop(action.ticket, None)
-        if waiting is None or not arrays:
-            raise TaskError("no forward pass awaits this backward pass, or it has no gradient")
-        head, forward, inputs = _read_forward(waiting.call)
+    def _backward(self, action: Backward, arrays: Arrays) -> tuple[Reply, Arrays]:
+        waiting = self._waiting.pop(action.ticket)
+        _, forward, inputs = _read_forward(waiting.call)
         done = waiting.done or self._run(forward, inputs, waiting.buffers)
         if action.retains:
             self._waiting[action.ticket] = _Waiting(waiting.call, waiting.buffers, None)
@@ -225,9 +255,7 @@ class StageSession:
         reached = self._keep_gradients(trained)
         found = {name: done.inputs[name].grad for name in forward.wanted}
         results = _to_arrays({name: each for name, each in found.items() if each is not None})
-        specs = [self._shelves.specs[index] for index in forward.trained]
-        effort = backward_effort(self._segment(forward.code).effort(head.arrays), specs)
-        return Reply(reached=reached), results, effort
+        return Reply(reached=reached), results
 
     def _keep_gradients(self, trained: dict[int, Tensor]) -> tuple[int, ...]:
         gradients, storages = self._shelves.gradients, set()

@@ -1,6 +1,7 @@
 """The tensors that a stage holds: their values, their gradients and their optimiser's moments."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import cast, get_args
 
 import torch
@@ -62,6 +63,10 @@ class Shelves:
             for index in sorted(self.changed if shelf == "value" else tensors):
                 yield f"{shelf}/{index}", to_array(tensors[index])
 
+    def saved_tensors(self) -> list[Tensor]:
+        others = (self._held[shelf].values() for shelf in _SHELVES if shelf != "value")
+        return [*(self.values[index] for index in self.changed), *chain(*others)]
+
     def require_trainable(self, indices: Sequence[int]) -> None:
         if indices and not (self._is_training and max(indices) < self.parameters):
             raise TaskError("the call would train a tensor that this job does not train")
@@ -102,6 +107,8 @@ class Shelves:
             tensors, index = self._held[piece.shelf], piece.index
             shape = self._shape(piece.shelf, index, piece.size)
             if index not in tensors or tensors[index].shape != shape:
+                if piece.start:
+                    raise TaskError("a new tensor must begin with its first piece")
                 tensors[index] = torch.zeros(shape, device=self._device)
             target, given = _stretch(tensors[index], piece), to_tensor(array, self._device)
             if (given.dtype, given.shape) != (target.dtype, target.shape):
@@ -115,8 +122,10 @@ class Shelves:
         spec = self.specs[index]
         if shelf != "value" or index < self.parameters:
             self.require_trainable([index])
-        if shelf in ("value", "gradient"):
+        if shelf in ("value", "gradient") and size == spec.size:
             return spec.shape
+        if shelf in ("value", "gradient"):
+            raise TaskError("a tensor is of the wrong shape or type")
         if size > 2 * spec.size:  # Adafactor's, for a 1 x 1 matrix.
             raise TaskError("a moment is larger than its parameter allows")
         return (size,)

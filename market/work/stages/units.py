@@ -37,7 +37,8 @@ def upkeep_effort(action: Action, specs: Sequence[TensorSpec]) -> int:
             elements = sum(abs(piece.stop - piece.start) for piece in pieces)
             return each([piece.index for piece in pieces], 0) + 4 * BYTE * elements
         case Put(pieces=pieces):
-            return each([piece.index for piece in pieces], 0)
+            zeroed = sum(piece.size for piece in pieces if not piece.start)
+            return each([piece.index for piece in pieces], 0) + ELEMENT * zeroed
     return 0
 
 

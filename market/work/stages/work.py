@@ -16,11 +16,13 @@ from market.work.tensors import VERSION, Array, Name, TensorSpec, Version
 MAX_STAGES = 64
 MAX_BLOBS = 256
 LEAST_BLOB_BYTES = 16 << 20
+_LABEL = b"tensorbid weights 1\n"
+"""No state or log begins so. One that doubled as weights would be missing from later tasks."""
 
 Family = Literal[
-    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
-    *("olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"),
-]
+    "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
+    "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2",
+]  # fmt: skip
 """The `model_type` of each causal language model that miners build from a config."""
 Index = Annotated[int, Field(ge=0, lt=MAX_TENSORS)]
 """A tensor's place in its stage's `Holding.specs`."""
@@ -85,10 +87,10 @@ def write_weights(arrays: Iterable[Array], total: int, write_blob: WriteBlob) ->
         rest = _as_bytes(np.ascontiguousarray(array))
         while len(waiting) + len(rest) >= size:
             cut = size - len(waiting)
-            blobs.append(write_blob(b"".join([waiting, rest[:cut]])))
+            blobs.append(write_blob(b"".join([_LABEL, waiting, rest[:cut]])))
             waiting, rest = bytearray(), rest[cut:]
         waiting += rest
-    return (*blobs, write_blob(bytes(waiting))) if waiting else tuple(blobs)
+    return (*blobs, write_blob(_LABEL + waiting)) if waiting else tuple(blobs)
 
 
 def read_weights(holding: Holding, targets: Sequence[Array | None], read_blob: ReadBlob) -> None:
@@ -100,9 +102,10 @@ def read_weights(holding: Holding, targets: Sequence[Array | None], read_blob: R
     for number, start, place in _stretches(holding.specs, targets, size):
         if number != loaded:
             loaded, blob = number, read_blob(holding.blobs[number])
-            if len(blob) != min(size, total - number * size):
-                raise TaskError("a blob of the stage's weights has the wrong size")
-        place[:] = memoryview(blob)[start : start + len(place)]
+            length = len(_LABEL) + min(size, total - number * size)
+            if len(blob) != length or not blob.startswith(_LABEL):
+                raise TaskError("a blob of the stage's weights has the wrong size or format")
+        place[:] = memoryview(blob)[len(_LABEL) + start :][: len(place)]
     for target in targets:
         if target is not None and target.dtype == np.bool_:
             np.not_equal(target.view(np.uint8), 0, out=target)
