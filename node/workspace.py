@@ -145,7 +145,10 @@ class Workspace:
     ) -> None:
         self.keep(blobs)
         await self.fetch_inputs(sources)
-        await self._fetch_all((*blobs, snapshot) if snapshot else blobs, sources, "data")
+        await self._fetch_all(wanted := (*blobs, snapshot) if snapshot else blobs, sources, "data")
+        # One that was here already has not been measured, and a verifier would refuse it.
+        if any(self.store.path(blob).stat().st_size > self.spec.max_blob_bytes for blob in wanted):
+            raise PeerError("a blob of the stage is over the job's limit")
 
     async def lend(self, data: bytes) -> Digest:
         """Serve `data` until it is let go."""

@@ -30,13 +30,16 @@ def fetched(tmp_path, monkeypatch):
     async def nobody():
         return []
 
-    async def run_job(data, poster=POSTER, limit=250, is_served=True):
+    async def run_job(data, poster=POSTER, limit=250, is_served=True, stage_limit=None):
         spec = make_spec(work=digest_of(WORK), inputs=(digest_of(data),))
+        spec = spec.model_copy(update={"max_blob_bytes": stage_limit or spec.max_blob_bytes})
         posting = SimpleNamespace(spec=spec, terms=make_terms(poster=poster.address))
         store, cache = BlobStore(tmp_path / "job"), BlobCache(tmp_path / "cache", limit)
         workspace = Workspace(named("job"), posting, store, None, None, cache, nobody)
         try:
             await workspace.fetch_inputs([WORK, data] if is_served else [WORK])
+            if stage_limit:
+                await workspace.fetch_stage([digest_of(data)], None, [])
             assert store.read(digest_of(data)) == data
         finally:
             store.remove()
@@ -51,6 +54,12 @@ async def test_an_input_travels_once_for_each_poster(fetched):
     with pytest.raises(PeerError, match="no peer has it"):
         await fetched(A, STRANGER, is_served=False)
     assert await fetched(A, STRANGER) == 100
+
+
+async def test_a_stage_takes_no_cached_blob_that_its_verifiers_would_refuse(fetched):
+    assert [await fetched(A), await fetched(A, stage_limit=100)] == [100, 0]
+    with pytest.raises(PeerError, match="over the job's limit"):
+        await fetched(A, stage_limit=99)
 
 
 async def test_a_damaged_copy_is_dropped_and_fetched_again(fetched, tmp_path):
