@@ -13,7 +13,7 @@ from blake3 import blake3
 from market.blobs import CHUNK_BYTES, Manifest, ReadBlob
 from market.errors import TaskError
 from market.record import Digest
-from market.task import LiveRunner, Session, Task
+from market.task import LiveRunner, Task
 
 LIVE_KINDS = frozenset({"stage"})
 MAX_RUN_CALLS = 4096
@@ -113,13 +113,6 @@ def stage_blobs(task: Task) -> tuple[Digest, ...]:
     return task.inputs[len(own_inputs(task)) :]
 
 
-def answer_within(session: Session, call: bytes, units: int) -> tuple[bytes, int]:
-    reply, worth = session.answer(call)
-    if worth > units:
-        raise TaskError(f"the call is worth {worth:,} units, and {units:,} were ordered")
-    return reply, worth
-
-
 class RunOfCalls:
     """The `Runner` of a live kind."""
 
@@ -136,7 +129,7 @@ class RunOfCalls:
         session = self.open(self._read(snapshot[0]) if snapshot and state is None else state)
         replies, left = [], task.units
         for call in read_log(self._read(log)):
-            reply, worth = answer_within(session, call, left)
+            reply, worth = session.answer(call, left)
             replies.append(reply_digest(reply))
             left -= worth
         return transcript(log, replies), session.state()

@@ -92,10 +92,11 @@ class Session(Protocol):
     in another process must give the same bits, or an honest miner would be slashed.
     """
 
-    def answer(self, call: bytes) -> tuple[bytes, int]:
+    def answer(self, call: bytes, most_units: int) -> tuple[bytes, int]:
         """The reply, and the units that the call is worth.
 
-        After any error, `TaskError` included, the session is thrown away.
+        A call that is worth over `most_units` raises `TaskError` before it runs. After any error,
+        the session is thrown away.
         """
 
     def state(self) -> bytes: ...

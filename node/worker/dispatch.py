@@ -8,7 +8,7 @@ from typing import Any
 from market.blobs import digest_of
 from market.errors import TaskError
 from market.record import Digest
-from market.runs import LIVE_KINDS, RunOfCalls, answer_within
+from market.runs import LIVE_KINDS, RunOfCalls
 from market.task import Session
 from node.worker.calls import (
     KINDS,
@@ -98,7 +98,7 @@ class Dispatcher:
                 session = runner.open(self._read(state) if state else None)
             case Ask(units=units) if session is not None:
                 message = (self._folder / "in" / MESSAGE_FILE).read_bytes()
-                answer = self._write({REPLY_FILE: answer_within(session, message, units)[0]})
+                answer = self._write({REPLY_FILE: session.answer(message, units)[0]})
             case Save() if session is not None:
                 answer = self._write({"state": session.state()})
             case Drop():

@@ -29,7 +29,9 @@ class Adder:
     def open(self, state):
         return Adder(total=int(state or 0))
 
-    def answer(self, call):
+    def answer(self, call, most_units):
+        if len(call) > most_units:
+            raise TaskError(f"worth {len(call)} units, and {most_units} were ordered")
         self.total += len(call)
         if call == b"bad":
             raise TaskError("bad call")
@@ -62,7 +64,7 @@ async def test_a_replay_gives_the_transcript_and_state_of_the_live_calls(tmp_pat
     store = BlobStore(tmp_path)
     log, session = CallLog(store, LEASE, 0), Adder(total=7)
     for call in (b"a", b"bcd"):
-        reply, units = session.answer(call)
+        reply, units = session.answer(call, len(call))
         await log.add(call, log.tally.with_call(call, units), reply_digest(reply))
     task, runner = log.tally.task(store.write(b"7"), ()), RunOfCalls(Adder(), store.read)
     assert log.finish() == task.inputs[0]
