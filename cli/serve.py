@@ -63,14 +63,15 @@ def serve(
     from node.web.server import validate_free
 
     # Whatever can fail for nothing comes before the escrow.
-    validate_free(Access.of(host, port, api_key_file).address)
+    access = Access.of(host, port, api_key_file)
+    validate_free(access.address)
     network = load_network(Home.default(), rpc_url=rpc_url)
 
-    from node.inference.vocabulary import Vocabulary
+    from node.inference.vocabulary import validate_has_tokenizer
     from node.pipeline.marketplace import LiveMarketplace
     from tensorbid.distributed import DistributedModel
 
-    Vocabulary.validate_folder(Path(model).expanduser())
+    validate_has_tokenizer(Path(model).expanduser())
     with rewording(_WORDING):
         values: dict[str, object] = {"pay.budget": budget, "pay.max_price": max_price}
         values |= {"audit.coverage": coverage, "miners.device": device}
@@ -82,9 +83,7 @@ def serve(
         note("Loading the model and hiring miners.")
         hosted = DistributedModel(model, stages=stages, replicas=replicas, marketplace=market)
     with hosted, suppress(KeyboardInterrupt):
-        api = hosted.launch_api(
-            port, host, api_key_file=api_key_file, concurrency=concurrency, model_name=name or model
-        )
+        api = hosted.launch_api(access=access, concurrency=concurrency, model_name=name or model)
         _announce(as_json, api, hosted.job)
         try:
             api.wait()
@@ -107,11 +106,11 @@ def _announce(as_json: bool, api: "Api", job: str | None) -> None:
 
 
 def _report(as_json: bool, tariff: "Tariff", summary: "Summary") -> None:
-    from cli.jobview import emit_summary, headline
+    from cli.jobview import emit_summary
 
     if as_json:
-        # The one value on stdout was the address. `job status` has the summary.
-        note(headline(tariff, summary))
+        # The one value on stdout was the address.
+        note(f"It cost {tariff.show(summary.spent)}. See `tensorbid job status {summary.job:.10}`.")
     else:
         emit_summary(False, tariff, summary)
     if summary.error:

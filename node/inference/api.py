@@ -17,7 +17,6 @@ from node.inference.decoder import Decoder
 from node.inference.refusals import Refusal
 from node.inference.served import Served
 from node.inference.vocabulary import Vocabulary
-from node.inference.writer import Writer
 from node.waiting import ungrouped
 from node.web.address import LOOPBACK_HOST, HttpAddress
 from node.web.server import serve_http
@@ -53,19 +52,29 @@ class Api:
         concurrency: int = 8,
         tokenizer: Any = None,
         model_name: str | None = None,
+        access: Access | None = None,
     ) -> Self:
-        """Returns once it listens. The tokenizer is by default that of `source`."""
+        """Returns once it listens. The tokenizer is by default that of `source`.
+
+        `access` stands for the port, host and key, if those have been read already.
+        """
         if not 1 <= concurrency <= MAX_CONCURRENCY:
             raise InputError(f"Choose a concurrency from 1 to {MAX_CONCURRENCY}.")
-        access = Access.of(host, port, Path(api_key_file).expanduser() if api_key_file else None)
+        key_file = Path(api_key_file).expanduser() if api_key_file else None
+        access = access or Access.of(host, port, key_file)
         vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         if vocabulary is None and source:
             # A model that writes no text may well have none, and takes arrays.
             with suppress(*(() if decoder else (InputError,))):
                 vocabulary = Vocabulary.load(source)
-        if decoder and vocabulary is None:
-            raise InputError("A language model needs its tokenizer. Pass it as tokenizer=.")
-        writer = Writer(decoder, vocabulary, concurrency) if decoder and vocabulary else None
+        writer = None
+        if decoder:
+            # It loads `transformers`, which a model of tensors can do without.
+            from node.inference.writer import Writer
+
+            if vocabulary is None:
+                raise InputError("A language model needs its tokenizer. Pass it as tokenizer=.")
+            writer = Writer(decoder, vocabulary, concurrency)
         return cls(Served(model_name or name, forward, vocabulary, writer), access, concurrency)
 
     @property

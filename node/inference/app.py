@@ -16,10 +16,9 @@ from node.inference.access import Access
 from node.inference.bodies import Asking, Body, Chat, Completion, Inference
 from node.inference.exchange import Exchange
 from node.inference.refusals import Refusal, refusal_for
-from node.inference.replies import Reply
+from node.inference.replies import Choice, Piece, Reply
 from node.inference.room import Room
 from node.inference.served import Served
-from node.inference.writer import Choice, Piece
 from node.waiting import Signal
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,39 @@
-"""The three shapes that written text goes out in."""
+"""The answers that a request wants, and the three shapes that they go out in."""
 
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from node.inference.writer import Choice, Piece
+from node.inference.bodies import Sampling
 
 Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One answer that a request wants."""
+
+    index: int
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    is_sampling: bool
+    is_chat: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + self.max_tokens
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One token's text, which may be empty."""
+
+    index: int
+    text: str
+    ending: Literal["stop", "length"] | None
 
 
 class Reply:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 from market.text import printable
 from node.inference.bodies import MAX_CHOICES, Asking, Chat, Completion, Inference
 from node.inference.refusals import Refusal
-from node.inference.replies import ChatReply, InferReply, Reply
+from node.inference.replies import ChatReply, Choice, InferReply, Reply
 from node.inference.vocabulary import Vocabulary
-from node.inference.writer import Choice, Writer
+
+if TYPE_CHECKING:
+    from node.inference.writer import Writer
 
 COMPLETION_TOKENS = 16
 CHAT_TOKENS = 1024
@@ -27,14 +29,14 @@ class Served:
     name: str
     forward: Callable[..., Any]
     vocabulary: Vocabulary | None
-    writer: Writer | None
+    writer: "Writer | None"
 
     def validate_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             message = f"The model here is {self.name!r}, not {printable(str(name), 80)!r}."
             raise Refusal(message, HTTPStatus.NOT_FOUND, "model_not_found", "model")
 
-    def language_model(self) -> Writer:
+    def language_model(self) -> "Writer":
         if self.writer is None:
             raise Refusal("This model does not write text. Use /infer.", param="model")
         return self.writer

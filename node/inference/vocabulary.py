@@ -13,6 +13,16 @@ from market.text import printable
 from market.work.usercode import user_errors
 from node.inference.refusals import Refusal
 
+_NO_TOKENIZER = "{} has no tokenizer. Save one there with save_pretrained."
+
+
+def validate_has_tokenizer(folder: Path) -> None:
+    """A model that reads tokens is easily saved without it. Any other name or folder passes."""
+    config = folder / "config.json"
+    reads_tokens = config.is_file() and b'"vocab_size"' in config.read_bytes()
+    if reads_tokens and not any([*folder.glob("tokenizer*"), *folder.glob("vocab*")]):
+        raise InputError(_NO_TOKENIZER.format(folder))
+
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
@@ -25,20 +35,14 @@ class Vocabulary:
         """From a Hugging Face name or folder."""
         from transformers import AutoTokenizer
 
+        validate_has_tokenizer(Path(source))
         shown = printable(source)
         fix = "Check the model's name or folder. One that needs its own code is not supported."
         with user_errors(f"Loading the tokenizer of {shown}", fix):
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-            raise InputError(f"{shown} has no tokenizer. Save one there with save_pretrained.")
+            raise InputError(_NO_TOKENIZER.format(shown))
         return cls(tokenizer)
-
-    @classmethod
-    def validate_folder(cls, folder: Path) -> None:
-        """A model is easily saved without its tokenizer."""
-        config = folder / "config.json"
-        if config.is_file() and b'"vocab_size"' in config.read_bytes():
-            cls.load(str(folder))
 
     @property
     def end(self) -> int | None:

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from node.inference.bodies import Sampling
 from node.inference.decoder import Decoder
 from node.inference.generation import context_length, generate, validate_tokens
 from node.inference.refusals import Refusal
+from node.inference.replies import Choice, Piece
 from node.inference.text import Speller, Stops
 from node.inference.vocabulary import Vocabulary
 
@@ -24,31 +24,6 @@ _OVERRIDES: dict[str, Any] = {
     **dict.fromkeys(("max_length", "max_time", "stop_strings")),
     **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
 }
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One answer that a request wants."""
-
-    index: int
-    prompt: Sequence[int]
-    max_tokens: int
-    sampling: Sampling
-    is_sampling: bool
-    is_chat: bool
-
-    @property
-    def size(self) -> int:
-        return len(self.prompt) + self.max_tokens
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One token's text, which may be empty."""
-
-    index: int
-    text: str
-    ending: Literal["stop", "length"] | None
 
 
 class Writer:
@@ -83,9 +58,8 @@ class Writer:
     def write(self, choice: Choice, tell: Callable[[Piece], None]) -> None:
         """Calls `tell` after every token. If that raises, no more is spent."""
         config, sampling = self.decoder.generation_config, choice.sampling
-        ends = _listed(config.eos_token_id) + _listed(
-            self.vocabulary.end if choice.is_chat else None
-        )
+        turn_end = self.vocabulary.end if choice.is_chat else None
+        ends = [*_listed(config.eos_token_id), *_listed(turn_end)]
         speller = Speller(self.vocabulary.decode, () if choice.is_chat else choice.prompt)
         stops = Stops([*sampling.stop, *_listed(config.stop_strings)])
 

@@ -11,6 +11,7 @@ from tests.commands import finish
 
 pytestmark = pytest.mark.slow
 TOKENS = 6
+KEY = "a-key-of-twenty-bytes"
 
 
 def test_eight_clients_get_what_transformers_writes_and_ctrl_c_settles(market, tmp_path):
@@ -38,11 +39,12 @@ def test_eight_clients_get_what_transformers_writes_and_ctrl_c_settles(market, t
 
     funds = market.funds
     flags = ("--name", "tiny", "--stages", 2, "--budget", 5, "--port", 0, "--json")
-    process = market.terminal.start("serve", tmp_path, *flags)
+    (tmp_path / "key").write_text(KEY)
+    process = market.terminal.start("serve", tmp_path, *flags, "--api-key-file", tmp_path / "key")
     served = json.loads(process.stdout.readline())
     assert "url" in served, finish(process, code=1).stderr
     try:
-        with openai.OpenAI(base_url=f"{served['url']}/v1", api_key="-", max_retries=0) as client:
+        with openai.OpenAI(base_url=f"{served['url']}/v1", api_key=KEY, max_retries=0) as client:
             assert [each.id for each in client.models.list()] == ["tiny"]
             with ThreadPoolExecutor(8) as pool:
                 assert list(pool.map(ask, range(8))) == [locally(chat) for chat in chats]
@@ -51,6 +53,7 @@ def test_eight_clients_get_what_transformers_writes_and_ctrl_c_settles(market, t
         ended = finish(process)
     assert ended.stdout == ""
     assert "Say" not in ended.stderr
+    assert KEY not in ended.stderr
     summary = market.terminal.json("job", "status", served["job"])
     spent = int(summary["paid"]) + int(summary["fees"])
     assert (summary["state"], market.view.escrow(served["job"])) == ("done", 0)

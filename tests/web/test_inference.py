@@ -359,5 +359,5 @@ def test_what_stops_a_launch_is_named(server, launch, tmp_path):
     with pytest.raises(InputError, match="tokenizer="):
         launch(tokenizer=None)
     server.decoder.config.save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="tokenizer"):
+    with pytest.raises(InputError, match="has no tokenizer"):
         launch(tokenizer=None, source=str(tmp_path))
