@@ -30,7 +30,7 @@ class Writer:
     def __init__(self, decoder: Decoder, vocabulary: Vocabulary, concurrency: int) -> None:
         self.decoder = decoder
         self.vocabulary = vocabulary
-        self.room: int = getattr(decoder, "room", 2048)
+        self.room = decoder.room
         self._context = min(context_length(decoder) or self.room, self.room)
         self._share = max(_LEAST_SHARE, self.room // concurrency)
 
