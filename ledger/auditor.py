@@ -10,9 +10,9 @@ from eth_account.signers.local import LocalAccount
 from ledger.books import Books
 from ledger.keys import derive_secret
 from market.arithmetic import INEXACT
-from market.errors import PeerError, TaskError
+from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
 from market.lease import Delivery, Order, Worklog, units_of
-from market.messages import Result, Verdict, Voucher
+from market.messages import FRESH_STATE, Result, Verdict, Voucher
 from market.programs.kinds import CONTAINER
 from market.record import Digest
 from market.sampling import Sampler
@@ -23,7 +23,11 @@ _MAX_FALSE_ALARMS = 3
 
 
 class Bench(Protocol):
-    """Where the auditor computes. `PeerError` means that a blob cannot be had right now."""
+    """Where the auditor computes.
+
+    `PeerError` means that a blob cannot be had right now, and `WorkerError` that the worker failed.
+    A miner can cause that too, with an output or a state that is forged for it.
+    """
 
     async def looks_odd(self, delivery: Delivery) -> bool:
         """The cheap screens. Raises `TaskError` if no honest run could have given the output."""
@@ -145,26 +149,34 @@ class Auditor:
     async def _is_suspect(self, delivery: Delivery) -> bool:
         try:
             return await self._bench.looks_odd(delivery) and self._false_alarms < _MAX_FALSE_ALARMS
-        except TaskError:
+        except (TaskError, WorkerError):
             return True
 
     async def _check(self, number: int, *, trusts_state: bool) -> None:
         chain = self.log.deliveries[: number + 1]
-        start = self._anchor if self._anchor <= number else 0
+        own = self._anchor if self._anchor <= number else 0
         # Failing that, replay from our own last state: a miner that lost power must still be paid,
         # and one that hides must still be caught.
-        if trusts_state and await self._opens(chain[number]):
-            start = number
-        fault = await self._replay(chain, start)
-        if fault and start > 0:
-            # Look back for the first bad task, trusting no state that the miner has shown.
-            fault = await self._replay(chain, 0)
+        start = number if trusts_state and await self._opens(chain[number]) else own
+        # Look back for the first bad task, trusting no state that the miner has shown. Even our own
+        # last one may have grown from a forged one.
+        fault = None if await self._agrees(chain, start, own) else await self._replay(chain, 0)
         if fault is None:
             self._anchor = len(chain)
         elif fault.replayed is None:
             self._withhold_from(fault.number)
         else:
             await self._convict(self.log.deliveries, fault)
+
+    async def _agrees(self, chain: Sequence[Delivery], *starts: int) -> bool:
+        """From the first of `starts` whose state the worker survives. 0 is left to a look-back."""
+        for start in filter(None, starts):
+            try:
+                return await self._replay(chain, start) is None
+            except WorkerError:
+                if not _has_state(chain[start]):
+                    raise
+        return False
 
     async def _opens(self, delivery: Delivery) -> bool:
         try:
@@ -238,8 +250,17 @@ class InexactAuditor(Auditor):
     async def _holds(self, number: int) -> bool:
         delivery = self.log.deliveries[number]
         await self._bench.open_state(delivery.order.assignment.message.state)
-        replayed = await self._replay_one(delivery)
-        return replayed is not None and await self._bench.is_near(delivery, replayed)
+        replayed = None
+        try:
+            replayed = await self._replay_one(delivery)
+            return replayed is not None and await self._bench.is_near(delivery, replayed)
+        except TaskError:
+            return False
+        except OutOfMemoryError:
+            # Unless the worker had read nothing of the miner's.
+            if replayed is None and not _has_state(delivery):
+                raise
+            return False
 
     async def _first_to_fail(self, failed: int) -> int:
         return failed
@@ -253,6 +274,10 @@ class ContainerAuditor(InexactAuditor):
             if not await self._holds(number):
                 return number
         return failed
+
+
+def _has_state(delivery: Delivery) -> bool:
+    return delivery.order.assignment.message.state != FRESH_STATE
 
 
 def choose_auditor(log: Worklog) -> type[Auditor]:

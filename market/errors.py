@@ -15,3 +15,11 @@ class PeerError(TensorbidError):
 
 class TaskError(TensorbidError):
     """A task cannot be computed from its inputs, or what it gave is unusable."""
+
+
+class WorkerError(TensorbidError):
+    """This machine failed to compute. It says nothing about the task or its miner."""
+
+
+class OutOfMemoryError(WorkerError):
+    """The call needs more than the worker's limit."""

@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from random import SystemRandom
 
+import trio
+
 from market.arithmetic import LEAST_TOLERANCE, tolerance
-from market.errors import PeerError
+from market.errors import PeerError, WorkerError
 from market.lease import Delivery, Lease, Order
 from market.messages import FRESH_STATE, Result
 from market.programs.groups import validate_outcomes
@@ -17,7 +19,7 @@ from node.net.host import Contact
 from node.net.wire import Probed
 from node.party import Party
 from node.waiting import blocking
-from node.worker.client import Worker, WorkerError
+from node.worker.client import Worker
 from node.workspace import Workspace
 
 _KEPT_STATES = 4
@@ -68,9 +70,14 @@ class ReplayBench:
 
     async def open_state(self, state: Digest) -> None:
         # A miner can name any blob as its state, so one that is already here is not ours to drop.
-        if state != FRESH_STATE and state not in self._workspace.store:
+        if state == FRESH_STATE or state in self._workspace.store:
+            return
+        # Or a cheat could drip its state until the lease expires.
+        with trio.move_on_after(seconds := self._workspace.spec.quiet_seconds):
             await self._workspace.fetch(state, self._miner_if_known, "audits")
             self._keep(state)
+            return
+        raise PeerError(f"the miner took over {seconds} s to open its state")
 
     async def replay(self, order: Order) -> Result:
         workers, arithmetic = self._party.workers, self._lease.bid.arithmetic

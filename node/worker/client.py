@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 import trio
 
-from market.errors import PeerError, TaskError, TensorbidError
+from market.errors import OutOfMemoryError as OutOfMemoryError
+from market.errors import PeerError, TaskError
+from market.errors import WorkerError as WorkerError
 from market.record import Digest
 from market.rigs import task_in_parts
 from market.text import printable
@@ -29,14 +31,6 @@ START_SECONDS = 180
 _WATCH_SECONDS = 0.25
 _MAX_LINE_BYTES = 1 << 20
 _PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_", "OPENBLAS_CORETYPE", "OPENBLAS_L2")
-
-
-class WorkerError(TensorbidError):
-    """This machine failed to compute. It says nothing about the task or its miner."""
-
-
-class OutOfMemoryError(WorkerError):
-    """The call needs more than the worker's limit."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
+from itertools import pairwise
+
 import pytest
 
 from ledger.auditor import Auditor, InexactAuditor
 from ledger.books import Books
-from market.errors import PeerError, TaskError
+from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
 from market.lease import Worklog
 from market.messages import FRESH_STATE
 from tests.parties import (
@@ -17,6 +19,15 @@ from tests.parties import (
 )
 
 GARBAGE = named("garbage")
+HUGE = named("huge")
+"""A blob that no worker has the memory for."""
+
+
+def read(blob):
+    if blob == GARBAGE:
+        raise TaskError("not finite")
+    if blob == HUGE:
+        raise OutOfMemoryError
 
 
 class FakeBench:
@@ -24,15 +35,15 @@ class FakeBench:
 
     def __init__(self):
         self.states, self.replays = {FRESH_STATE}, []
-        self.odd = ()
+        self.odd, self.crashes = (), []
         self.opens, self.has_inputs, self.glitches = True, True, False
 
     async def looks_odd(self, delivery):
-        if delivery.result.message.output == GARBAGE:
-            raise TaskError("not finite")
+        read(delivery.result.message.output)
         return delivery.number in self.odd
 
     async def is_near(self, delivery, _replayed):
+        read(delivery.result.message.output)
         return delivery.result.message.output != named("far")
 
     async def open_state(self, state):
@@ -44,6 +55,10 @@ class FakeBench:
         if not self.has_inputs:
             raise PeerError("no peer has it")
         assert order.assignment.message.state in self.states
+        read(order.assignment.message.state)
+        if self.crashes[:1] == [order.assignment.message.number]:
+            del self.crashes[0]
+            raise WorkerError("it died")
         self.replays.append(order.assignment.message.number)
         result = true_result(order)
         self.states.add(result.state)
@@ -99,9 +114,39 @@ async def test_a_false_carried_state_is_fraud_too(books):
     assert auditor.voucher.message.earned == 10
 
 
-async def test_an_update_that_fails_the_screen_is_replayed_whatever_the_sample(books):
-    auditor, _ = await audit(books, history(60, {59: {"output": GARBAGE}}, coverage=1))
+@pytest.mark.parametrize("output", [GARBAGE, HUGE], ids=["malformed", "huge"])
+async def test_an_update_that_fails_the_screen_is_replayed_whatever_the_sample(books, output):
+    auditor, _ = await audit(books, history(60, {59: {"output": output}}, coverage=1))
     assert auditor.conviction.bad.number == 59
+
+
+async def sampled_after_a_gap(folder):
+    """The task that was sampled before the gap, and the one after it."""
+    _, honest = await audit(Books(folder / "other.sqlite"), history(60))
+    return next(pair for pair in pairwise(honest.replays) if pair[1] - pair[0] > 1)
+
+
+async def test_a_state_that_overfills_the_worker_convicts_its_miner(books, tmp_path):
+    _, sampled = await sampled_after_a_gap(tmp_path)
+    worklog = history(sampled + 1, {sampled - 1: {"state": HUGE}})
+    auditor = Auditor(worklog, VERIFIER, books, FakeBench())
+    auditor.insist(sampled)
+    await auditor.advance()
+    assert auditor.conviction.bad.number == sampled - 1
+
+
+async def test_a_worker_that_fails_costs_an_honest_miner_nothing(books, tmp_path):
+    before, sampled = await sampled_after_a_gap(tmp_path)
+    bench = FakeBench()
+    bench.crashes = [sampled] * 4
+    auditor = Auditor(history(60), VERIFIER, books, bench)
+    with pytest.raises(WorkerError):
+        await auditor.advance()
+    assert (auditor.passed, auditor.has_failed) == (sampled, False)
+    bench.replays.clear()
+    await auditor.advance()
+    assert bench.replays[0] == before + 1
+    assert (await auditor.final_voucher()).message.earned == 600
 
 
 async def test_a_silent_miner_is_paid_if_honest(books):
@@ -163,9 +208,12 @@ async def test_a_screen_alone_never_convicts_and_false_alarms_are_limited(books,
     assert set(bench.replays) == {0, 1, 2, *calm.replays}
 
 
-async def test_an_inexact_miner_that_fails_loses_its_pay_but_not_its_bond(books):
-    lies = {1: {"output": named("near")}, 3: {"output": named("far")}}
-    worklog = history(5, lies, coverage=1_000_000)
+@pytest.mark.parametrize(
+    "lie",
+    [*({3: {"output": each}} for each in (named("far"), GARBAGE, HUGE)), {2: {"state": HUGE}}],
+)
+async def test_an_inexact_miner_that_fails_loses_its_pay_but_not_its_bond(books, lie):
+    worklog = history(5, {1: {"output": named("near")}} | lie, coverage=1_000_000)
     auditor = InexactAuditor(worklog, VERIFIER, books, FakeBench())
     await auditor.advance()
     final = (await auditor.final_voucher()).message
