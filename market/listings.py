@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
+from statistics import median_low
 from typing import Annotated, Self
 
 from pydantic import Field
@@ -17,7 +18,7 @@ from market.programs.kinds import CONTAINER, PROGRAM_KINDS, REGISTRY
 from market.record import Record
 from market.rigs import listed_speed
 from market.signing import Domain, Signed, Uint64, Uint128
-from market.spec import Spec
+from market.spec import Spec, show_memory
 
 MAX_LISTINGS = 512
 LISTING_SECONDS = 600
@@ -38,6 +39,8 @@ class Catalogue(Record):
 
     classes: ClassNames
     kinds: Kinds = ("training",)
+    memory: Uint64 = 0
+    """What it gives a replay."""
     resources: Annotated[tuple[Resource, ...], Field(max_length=MAX_LISTINGS)]
 
 
@@ -67,6 +70,8 @@ class Supply:
     """Those of each verifier that answered."""
     kinds: tuple[Sequence[str], ...]
     """Likewise."""
+    replay_memory: int
+    """What most of them give a replay."""
 
     @classmethod
     def of(cls, catalogues: Sequence[Catalogue], domain: Domain, now: float) -> Self:
@@ -81,7 +86,9 @@ class Supply:
             latest, key=lambda m: (not latest[m].stake, latest[m].listing.message.rate, m)
         )
         classes = tuple(each.classes for each in catalogues)
-        return cls(tuple(latest[m] for m in miners), classes, tuple(c.kinds for c in catalogues))
+        kinds = tuple(each.kinds for each in catalogues)
+        memory = median_low([each.memory for each in catalogues] or [0])
+        return cls(tuple(latest[m] for m in miners), classes, kinds, memory)
 
     def unfit(self, spec: Spec) -> set[str]:
         """The miners whose hardware or kinds, as they list them, are not what the job requires."""
@@ -102,17 +109,27 @@ class Supply:
         unable = [missing for missing in map(spec.lacking, self.kinds) if missing]
         if unable and 2 * len(unable) >= len(self.kinds):
             return f"Too few verifiers can replay this job, which needs {_explain(unable[0][0])}"
-        if not admitted or {each.miner for each in admitted} - self.unfit(spec):
-            return None
-        memory = "task.memory" if spec.kind in PROGRAM_KINDS else "miners.memory"
-        keys = {"miners.device": spec.device, memory: spec.memory}
-        return (
-            f"No miner online has {spec.hardware}. `tensorbid resources` lists what they have: "
-            f"change {' or '.join(key for key, value in keys.items() if value)}."
-        )
+        is_batch = spec.kind in PROGRAM_KINDS
+        if admitted and {each.miner for each in admitted} <= self.unfit(spec):
+            is_tasks = is_batch and spec.memory == spec.replay_memory
+            memory = "task.memory" if is_tasks else "miners.memory"
+            keys = {"miners.device": spec.device, memory: spec.memory}
+            return (
+                f"No miner online has {spec.hardware}. `tensorbid resources` lists what they have: "
+                f"change {' or '.join(key for key, value in keys.items() if value)}."
+            )
+        if spec.replay_memory > self.replay_memory:
+            fix = "Lower task.memory, or cut the largest inputs" if is_batch else "Use more stages"
+            return (
+                f"Replaying this job needs {show_memory(spec.replay_memory)} of memory, and the "
+                f"verifiers have {show_memory(self.replay_memory)}. {fix}."
+            )
+        return None
 
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
         """The miners that could take the job, whatever their price."""
+        if spec.replay_memory > self.replay_memory:
+            return []
         found, unfit = [], self.unfit(spec)
         members = zip(self.kinds, self.classes, strict=True)
         theirs = [usable_classes(spec, kinds, classes) for kinds, classes in members]

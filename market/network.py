@@ -1,5 +1,6 @@
 """`network.toml`: one deployment of the market. A testnet differs from others in numbers only."""
 
+import math
 import re
 from typing import Annotated, Self
 
@@ -7,9 +8,11 @@ from eth_utils.address import is_checksum_address, to_checksum_address
 from pydantic import AfterValidator, Field, model_validator
 
 from market.amounts import format_amount, parse_amount
+from market.errors import PeerError
 from market.messages import MAX_COMMITTEE
 from market.settings import AmountText, Section, SettingsFile
 from market.signing import Domain
+from market.spec import MAX_TASK_SECONDS
 
 MAX_BOOTSTRAP_PEERS = 8
 MAX_MEMBERS = 4096
@@ -68,10 +71,20 @@ class Timing(Section):
     """How long a job waits for any bid."""
     task: Seconds = 120
     """The least time that a miner gets for one task."""
+    longest_task: Seconds = 2 * 3600
+    """The most. A poster that assigns nothing holds a miner's bond for four task times."""
     job: Seconds = 6 * 3600
     """The least time between a job's opening and its deadline."""
     longest_job: Seconds = 14 * 86_400
     """The most. If a committee vanishes, miners' bonds stay locked until the deadline."""
+
+    def task_seconds(self, wanted: float) -> int:
+        """The nearest that the network allows."""
+        return min(MAX_TASK_SECONDS, math.ceil(max(self.task, min(wanted, self.longest_task))))
+
+    def validate_task(self, seconds: int) -> None:
+        if seconds > (most := self.task_seconds(seconds)):
+            raise PeerError(f"its tasks may take {seconds:,} s, and the network allows {most:,}")
 
 
 class Tariff(SettingsFile):

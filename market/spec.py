@@ -22,6 +22,10 @@ _QUIET_TASKS = 4
 DeviceKind = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 
 
+def show_memory(size: int) -> str:
+    return f"{size / 2**30:,.3g} GiB"
+
+
 class Spec(Record):
     version: Literal[1] = 1
     kind: Kind
@@ -52,6 +56,8 @@ class Spec(Record):
     """What a miner must compute on. By default, anything."""
     memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The least bytes that a miner must give a task."""
+    replay_memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The least that a verifier must, since it replays any shard. 0 if the probe shows that."""
 
     def admits(self, miner: str) -> bool:
         return not self.miners or miner in self.miners
@@ -67,7 +73,7 @@ class Spec(Record):
     @property
     def hardware(self) -> str:
         """What the job requires, for a person."""
-        memory = f"{self.memory / 2**30:,.3g} GiB of memory" if self.memory else None
+        memory = f"{show_memory(self.memory)} of memory" if self.memory else None
         return " with ".join(filter(None, (self.device and f"a {self.device} device", memory)))
 
     @property

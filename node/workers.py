@@ -118,6 +118,8 @@ class Workers:
         self.first = slots[0].first
         """Also does whatever gives the same answer in any class, such as merging."""
         self.kinds = slots[0].kinds
+        self.memory = slots[0].memory
+        """Of each slot."""
         everyone = [worker for slot in slots for worker in slot.workers.values()]
         self.rigs = [worker for worker in everyone if isinstance(worker, Rig)]
         """One for each class."""

@@ -68,6 +68,7 @@ class _Work(Record):
 
 class WasmWork(_Work):
     kind: ClassVar[str] = WASM
+    meter: ClassVar[str] = "fuel"
     needs: ClassVar[tuple[str, ...]] = ()
 
     module: Digest
@@ -94,6 +95,7 @@ class WasmWork(_Work):
 
 class ContainerWork(_Work):
     kind: ClassVar[str] = CONTAINER
+    meter: ClassVar[str] = "seconds"
 
     image: Annotated[str, Field(max_length=400, pattern=IMAGE_NAME)] | None = None
     files: Digest | None = None

@@ -114,6 +114,7 @@ class Bidder:
         self._policy.validate_job(terms)
         if terms.threshold < party.network.threshold:
             raise PeerError("its threshold is below the network's")
+        party.network.timing.validate_task(spec.task_seconds)
         if missing := spec.lacking(party.workers.kinds):
             raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
         if not party.workers.fitting(spec):
@@ -175,6 +176,9 @@ class Bidder:
         members = [answer for answer in answers if isinstance(answer, Classes)]
         if len(members) < terms.threshold:
             raise PeerError("too few of its verifiers answer")
+        members = [member for member in members if member.memory >= spec.replay_memory]
+        if len(members) < terms.threshold:
+            raise PeerError("too few of its verifiers have the memory to replay it")
         if sum(not spec.lacking(member.kinds) for member in members) < terms.threshold:
             needs = " and ".join((spec.kind, *spec.needs))
             raise PeerError(f"too few of its verifiers offer {needs}, so they could not replay it")

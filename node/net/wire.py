@@ -69,6 +69,8 @@ class Classes(Record):
     names: ClassNames
     kinds: Kinds = ("training",)
     """The kinds of task that it can replay, and what else jobs may need of it."""
+    memory: Count = 0
+    """What it gives a replay."""
 
 
 class Probed(Record):

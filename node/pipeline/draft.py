@@ -11,7 +11,7 @@ from market.messages import FRESH_STATE, Terms
 from market.network import Network, Tariff
 from market.record import Record
 from market.runs import MAX_STAGE_BLOBS, Tally, log_entry, log_header
-from market.spec import MAX_TASK_SECONDS, Spec
+from market.spec import Spec
 from market.task import Task
 from node.pipeline.interface import Plan
 from node.pipeline.tenure import RUN_BYTES
@@ -79,6 +79,7 @@ class PipelineDraft(Draft):
             smaller="use fewer stages",
             needs=plan.needs,
             memory=plan.worker_memory + min(stage.memory for stage in plan.stages),
+            replay_memory=plan.worker_memory + max(s.memory for s in plan.stages) + RUN_BYTES,
         )
 
     def spec(self, tariff: Tariff) -> Spec:
@@ -88,8 +89,7 @@ class PipelineDraft(Draft):
             for stage in plan.stages
         )
         seconds = self.task_units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
-        task_seconds = min(MAX_TASK_SECONDS, math.ceil(max(tariff.timing.task, seconds)))
-        return spec.model_copy(update={"task_seconds": task_seconds})
+        return spec.model_copy(update={"task_seconds": tariff.timing.task_seconds(seconds)})
 
     def max_cost(self, tariff: Tariff) -> int:
         return self.job.pay.escrow(tariff)

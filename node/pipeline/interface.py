@@ -110,7 +110,10 @@ class Marketplace(Protocol):
         """For the plan's blobs."""
 
     def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        """Of each miner online that a plan with these `needs` could hire, the largest first."""
+        """Of each miner online that a plan with these `needs` could hire, the largest first.
+
+        None counts for more than the verifiers can replay.
+        """
 
     def open(self, plan: Plan) -> Pipeline:
         """Escrow and hire. Returns once every stage has its blobs."""

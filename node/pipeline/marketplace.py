@@ -9,7 +9,7 @@ from pathlib import Path
 from ledger.keys import AskPassword, load_key
 from market.errors import InputError, TensorbidError
 from market.jobfile import MarketSettings
-from market.listings import Resource
+from market.listings import Resource, Supply
 from market.seating import seat_stages
 from node.config import LOOPBACK, load_network, validate_listen
 from node.connection import Connection
@@ -19,6 +19,7 @@ from node.pipeline.draft import PipelineDraft
 from node.pipeline.interface import Plan
 from node.pipeline.pipeline import LivePipeline
 from node.pipeline.recruiter import lack_of_memory
+from node.pipeline.tenure import RUN_BYTES
 from node.poster.draft import file_job
 from node.store import BlobStore
 
@@ -51,8 +52,11 @@ class LiveMarketplace:
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
 
     def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        listings = (each.listing.message for each in self._miners)
-        return sorted((each.memory for each in listings if {*needs} <= {*each.kinds}), reverse=True)
+        listings = (r.listing.message for r in self._supply.resources if self._could_hire(r))
+        offers = (each.memory for each in listings if {*needs} <= {*each.kinds})
+        # A replay also holds its task's log.
+        most = self._supply.replay_memory - RUN_BYTES
+        return sorted((min(offer, most) for offer in offers), reverse=True)
 
     def open(self, plan: Plan) -> LivePipeline:
         draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
@@ -66,13 +70,13 @@ class LiveMarketplace:
         self._scratch.cleanup()
 
     @cached_property
-    def _miners(self) -> list[Resource]:
+    def _supply(self) -> Supply:
         if (supply := survey(self._network, self._home)) is None:
             raise TensorbidError(
                 "No verifier answers. Check that they run, and their peers in network.toml. On a "
                 "testnet, run `tensorbid testnet up`."
             )
-        return list(filter(self._could_hire, supply.resources))
+        return supply
 
     def _could_hire(self, resource: Resource) -> bool:
         listing, wanted = resource.listing.message, self._settings.miners

@@ -16,7 +16,7 @@ from market.network import Network, Tariff
 from market.pricing import Costs, default_max_price, verifier_fee
 from market.record import Digest, Record
 from market.rigs import Split
-from market.spec import FULL_COVERAGE, MAX_TASK_SECONDS, Spec
+from market.spec import FULL_COVERAGE, Spec
 from market.task import Task
 from node.net.survey import survey
 from node.party import Party
@@ -57,6 +57,7 @@ class Outline:
     """How its poster could make the job cheaper, as in "lower train.steps"."""
     needs: tuple[str, ...] = ()
     memory: int = 0
+    replay_memory: int = 0
     split: Split | None = None
 
 
@@ -115,13 +116,14 @@ class Draft(ABC):
             effort=outline.effort,
             split=outline.split,
             task_units=outline.task_units,
-            task_seconds=min(MAX_TASK_SECONDS, math.ceil(max(tariff.timing.task, seconds))),
+            task_seconds=tariff.timing.task_seconds(seconds),
             max_blob_bytes=largest,
             coverage=round(job.audit.coverage * FULL_COVERAGE),
             accepts_inexact=job.audit.inexact,
             miners=tuple(dict.fromkeys(job.miners.only)),
             device=job.miners.device,
             memory=max(job.miners.memory or 0, outline.memory),
+            replay_memory=outline.replay_memory,
         )
 
     def quote(self, tariff: Tariff) -> Quote:

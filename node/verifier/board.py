@@ -48,8 +48,12 @@ class Board:
             resources.append(
                 Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
             )
-        classes = await offered_classes(party.workers)
-        return Catalogue(classes=classes, kinds=party.workers.kinds, resources=tuple(resources))
+        return Catalogue(
+            classes=await offered_classes(party.workers),
+            kinds=party.workers.kinds,
+            memory=party.workers.memory,
+            resources=tuple(resources),
+        )
 
     def _drop_stale(self) -> None:
         """A miner that stops is gone at once, and one that loses power when its listing expires."""

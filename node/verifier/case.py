@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import trio
 
 from ledger.auditor import Auditor, Conviction, choose_auditor
-from market.errors import PeerError, TensorbidError
+from market.errors import OutOfMemoryError, PeerError, TensorbidError
 from market.lease import Delivery, Worklog
 from market.messages import Result
 from market.pricing import verifier_fee
 from market.signing import Signed
+from market.spec import show_memory
 from node.net.host import Contact
 from node.net.wire import Probed, Report
 from node.party import Party
@@ -136,6 +137,8 @@ class Case:
                 if passed != self.auditor.passed:
                     passed, since = self.auditor.passed, trio.current_time()
                     log.warning("Cannot check lease %.10s yet: %s", self.lease.id, error)
+                    if isinstance(error, OutOfMemoryError):
+                        log.warning("Raise limits.memory, or its miner will go unpaid.")
                 is_overdue = trio.current_time() - since > self.spec.quiet_seconds
                 if is_overdue and isinstance(error, PeerError):
                     self.auditor.stop()
@@ -149,4 +152,8 @@ class Case:
             raise PeerError("the job's fee is below the network's")
         if missing := self.spec.lacking(self.party.workers.kinds):
             raise PeerError(f"this verifier does not offer {' or '.join(missing)}")
+        if self.spec.replay_memory > self.party.workers.memory:
+            needed = show_memory(self.spec.replay_memory)
+            raise PeerError(f"its replays need {needed}, which is over this verifier's memory")
+        self.party.network.timing.validate_task(self.spec.task_seconds)
         await self.bench.worker()

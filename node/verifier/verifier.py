@@ -108,7 +108,8 @@ class Verifier:
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
         workers = self._party.workers
-        return wire.Classes(names=await offered_classes(workers), kinds=workers.kinds)
+        names = await offered_classes(workers)
+        return wire.Classes(names=names, kinds=workers.kinds, memory=workers.memory)
 
     async def _acknowledge(self, caller: Contact, request: wire.Introduction) -> wire.Probed:
         case, _ = await self._case(caller, request)

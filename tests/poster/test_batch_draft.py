@@ -140,6 +140,14 @@ def test_limits_come_from_the_inputs_that_end_and_the_rest_are_reported(tmp_path
     assert "On 'endless' the program ran out of fuel (task.fuel is " in note
 
 
+def test_an_input_may_not_take_longer_than_the_network_gives_a_task(tmp_path):
+    with (
+        pytest.raises(InputError, match=r"allows a task 7,200\. Lower task\.fuel"),
+        drafted(write_batch(tmp_path, {"x": b""}, fuel=10**13)),
+    ):
+        pass
+
+
 def test_the_template_runs_as_it_is(tmp_path):
     new(Template.WASM, tmp_path, as_json=True)
     with drafted(tmp_path / "job.toml") as draft:

@@ -7,7 +7,7 @@ import pytest
 from ledger.auditor import choose_auditor
 from ledger.books import Books
 from market.arithmetic import class_digest
-from market.errors import TaskError
+from market.errors import PeerError, TaskError
 from market.lease import Worklog
 from market.listings import Catalogue, Supply
 from market.messages import FRESH_STATE
@@ -23,13 +23,25 @@ from market.programs.runners import ContainerRunner
 from market.programs.work import ContainerWork, WasmWork
 from node.net.wire import CLASSES, Classes
 from node.verifier.bench import ReplayBench
+from node.verifier.case import Case
 from tests.ledger.test_auditor import FakeBench
 from tests.miner.stage import staged
-from tests.parties import DOMAIN, VERIFIER, answer, make_lease, make_spec, named, next_order
+from tests.parties import (
+    DOMAIN,
+    MINER,
+    NETWORK,
+    VERIFIER,
+    answer,
+    make_lease,
+    make_spec,
+    named,
+    next_order,
+)
 from tests.rules.test_quote import NOW, listed
 
 WORK = WasmWork(module=named("module"), output=8)
 WASM = program_class("wasm")
+GIB = 1 << 30
 OUTCOMES = [Outcome(0, b"out", b"", fuel=9), Outcome(2, b"", b"err"), Outcome(None, stop="fuel")]
 
 
@@ -93,6 +105,10 @@ async def test_a_false_container_output_ends_the_pay_at_the_first_and_never_conv
         ({"kind": "wasm"}, ("wasm",), ("cpu", "wasm 1, wasmtime 1.0.0"), None),
         ({"kind": "wasm"}, ("training",), ("cpu", WASM), None),
         ({"kind": "container"}, ("container",), ("cpu", "container"), None),
+        ({"kind": "wasm", "replay_memory": GIB}, ("wasm",), (WASM,), WASM),
+        ({"kind": "wasm", "replay_memory": GIB + 1}, ("wasm",), (WASM,), None),
+        ({"kind": "wasm", "task_seconds": 7200}, ("wasm",), (WASM,), WASM),
+        ({"kind": "wasm", "task_seconds": 7201}, ("wasm",), (WASM,), None),
         ({}, ("training", "wasm"), ("another processor", WASM), None),
         ({"needs": ("transformers",)}, ("training", "transformers"), ("cpu",), "cpu"),
         ({"needs": ("transformers",), "accepts_inexact": True}, ("training",), ("cpu",), None),
@@ -104,12 +120,51 @@ async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, c
 
         async def call(contact, method, request, seconds=None):
             if method is CLASSES:
-                return Classes(names=classes, kinds=kinds)
+                return Classes(names=classes, kinds=kinds, memory=GIB)
             return await usual(contact, method, request, seconds)
 
         stage.party.peers.call = call
         bid = await stage.offer(spec=spec)
     assert (bid and bid.arithmetic) == (chosen and class_digest(chosen))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [({"replay_memory": 2 * GIB}, "need 2 GiB"), ({"task_seconds": 7201}, "allows 7,200")],
+)
+async def test_a_verifier_acknowledges_no_lease_that_it_cannot_see_through(
+    tmp_path, monkeypatch, changes, complaint
+):
+    monkeypatch.setattr("node.verifier.case.ReplayBench", lambda *_: AsyncMock())
+    network = NETWORK.model_copy(update={"rate": "0"})
+    party = Mock(key=VERIFIER, books=Books(tmp_path / "b.sqlite"), network=network)
+    party.workers = Mock(kinds=("stage",), memory=GIB)
+
+    def case(**spec):
+        return Case(party, Mock(), Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN))
+
+    assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER)
+    with pytest.raises(PeerError, match=complaint):
+        await case(**changes).acknowledge(MINER)
+
+
+@pytest.mark.parametrize(
+    ("memory", "replay_memory", "advice"),
+    [
+        (8, 8, "change task.memory."),
+        (8, 1, "change miners.memory."),
+        (3, 3, "the verifiers have 2 GiB. Lower task.memory"),
+        (3, 2, None),
+    ],
+)
+def test_a_poster_learns_who_lacks_its_memory(memory, replay_memory, advice):
+    runs = {"kinds": ("wasm",), "classes": (WASM,)}
+    miner = listed(memory=4 * GIB, **runs)
+    catalogues = [Catalogue(resources=(miner,), memory=n * GIB, **runs) for n in (9, 1, 2)]
+    supply = Supply.of(catalogues, DOMAIN, NOW)
+    spec = make_spec(kind="wasm", memory=memory * GIB, replay_memory=replay_memory * GIB)
+    assert bool(supply.prospects(spec, 0, 2)) == (advice is None)
+    assert advice in supply.lack(spec) if advice else supply.lack(spec) is None
 
 
 def test_a_poster_learns_who_lacks_its_kind():

@@ -34,7 +34,7 @@ def test_memory_comes_before_balance_and_every_replica_must_fit():
         ({"offers": [], "stages": None}, "No miner that can run"),
         ({"offers": [45], "replicas": 2}, "does not fit"),
         ({"offers": [99] * 9, "stages": 4}, "at most 3 stages"),
-        ({"offers": [30] * 3, "stages": 1}, "offer 30, 30, 30 MiB. It needs 30 MiB.*more stages"),
+        ({"offers": [30] * 3, "stages": 1}, "offer 30, 30, 30 MiB .* It needs 30 MiB.*more stages"),
         ({"offers": [30] * 3, "memories": [1, 50, 1]}, "layer1 with .* needs 50 MiB"),
     ],
 )

@@ -46,10 +46,10 @@ def split(
     largest = max(blocks, key=lambda block: block.memory)
     fix = "Allow more stages" if stages and stages < min(len(offers), most) else "Wait for others"
     raise InputError(
-        f"The model does not fit the miners online, who offer {_sizes(offers)}. It needs "
-        f"{_sizes([sum(block.memory for block in blocks)])} and {_sizes([room])} more on each "
-        f"stage, and {largest.names[0]} with what must stay beside it needs "
-        f"{_sizes([largest.memory])}. {fix}, or use a smaller model."
+        f"The model does not fit the miners online, who offer {_sizes(offers)} that the verifiers "
+        f"can replay. It needs {_sizes([sum(block.memory for block in blocks)])} and "
+        f"{_sizes([room])} more on each stage, and {largest.names[0]} with what must stay beside "
+        f"it needs {_sizes([largest.memory])}. {fix}, or use a smaller model."
     )
 
 

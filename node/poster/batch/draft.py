@@ -9,6 +9,7 @@ from typing import Self
 
 from blake3 import blake3
 
+from market.errors import InputError
 from market.jobfile import BatchSettings
 from market.listings import Supply
 from market.network import Tariff
@@ -50,6 +51,7 @@ class BatchDraft(Draft):
     ) -> Self:
         rehearsal, supply = rehearse(job.task, inputs, store), survey_supply(tariff)
         work = rehearsal.work
+        _validate_length(work, tariff)
         shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
         groups, hashes = [], dict[str, bytes]()
         most = largest_group(work, tariff.timing.task)
@@ -73,6 +75,7 @@ class BatchDraft(Draft):
         largest, program = self._size(*{group.blob for group in groups}), self._size(*work.inputs)
         inputs, tasks = len(self.plan.names), math.ceil(len(groups) / self.shards)
         seconds = inputs * self.rehearsal.seconds
+        memory = memory_needed(work, most, largest + 2 * program)
         return Outline(
             kind=work.kind,
             needs=work.needs,
@@ -82,7 +85,8 @@ class BatchDraft(Draft):
             effort=work.effort,
             task_units=most,
             max_blob_bytes=max(largest, work.largest_output(most)),
-            memory=memory_needed(work, most, largest + 2 * program),
+            memory=memory,
+            replay_memory=memory,
             longest_task=self.rehearsal.loading + most * work.longest_seconds / SLOW_MINER,
             shards=self.shards,
             units=math.ceil(inputs / self.shards),
@@ -92,7 +96,7 @@ class BatchDraft(Draft):
                 overhead=self.rehearsal.loading + tasks * TASK_OVERHEAD_SECONDS,
                 local=seconds / min(inputs, count_cores()),
             ),
-            smaller=f"lower task.{'fuel' if work.kind == 'wasm' else 'seconds'}",
+            smaller=f"lower task.{work.meter}",
         )
 
     @property
@@ -117,6 +121,14 @@ class BatchDraft(Draft):
 
     def _size(self, *blobs: Digest) -> int:
         return max((self.store.path(blob).stat().st_size for blob in blobs), default=0)
+
+
+def _validate_length(work: Work, tariff: Tariff) -> None:
+    if work.longest_seconds > (most := tariff.timing.task_seconds(math.inf)):
+        raise InputError(
+            f"One input could take a slow miner {work.longest_seconds:,.0f} s, and the network "
+            f"allows a task {most:,}. Lower task.{work.meter}."
+        )
 
 
 def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply | None) -> int:

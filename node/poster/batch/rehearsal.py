@@ -95,7 +95,7 @@ def _rehearse_module(
         trials = list(_try(program.run, inputs))
     except TaskError as error:
         raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None
-    return replace(_conclude(trial, stated, "fuel", trials), loading=loading)
+    return replace(_conclude(trial, stated, trials), loading=loading)
 
 
 def _rehearse_image(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
@@ -136,7 +136,7 @@ def _rehearse_with(
 ) -> Rehearsal:
     _, loading = _timed(runner.run_all, [])
     trials = list(_try(lambda data: runner.run_all([data])[0], inputs))
-    rehearsal = replace(_conclude(runner.work, stated, "seconds", trials), loading=loading)
+    rehearsal = replace(_conclude(runner.work, stated, trials), loading=loading)
     quickest = min(trials, key=lambda each: each.seconds)
     first = quickest.outcome
     again = first if first.stop else runner.run_all([quickest.input.read()])[0]
@@ -196,8 +196,8 @@ def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, float]:
     return function(*arguments), time.perf_counter() - start
 
 
-def _conclude(trial: Work, stated: dict[str, Any], meter: str, trials: list[_Trial]) -> Rehearsal:
-    ended = [each for each in trials if not each.outcome.stop]
+def _conclude(trial: Work, stated: dict[str, Any], trials: list[_Trial]) -> Rehearsal:
+    meter, ended = trial.meter, [each for each in trials if not each.outcome.stop]
     limits = {
         key: _with_headroom(key, max(t.used[key] for t in ended)) if ended else getattr(trial, key)
         for key in (meter, "output")
