@@ -53,7 +53,9 @@ class Desk:
     If there is any doubt of that, the task is run again from its state, as a verifier would.
     """
 
-    def __init__(self, shift: "Shift") -> None:
+    def __init__(self, shift: "Shift", run_seconds: float) -> None:
+        self._run_seconds = min(run_seconds, shift.worklog.spec.task_seconds)
+        """Not the job's to lengthen, since a run that cannot be sealed goes unpaid."""
         self.seat: Seat | None = None
         """For as long as it takes up memory."""
         self._shift = shift
@@ -88,7 +90,7 @@ class Desk:
         """Seal what a caller leaves open, and make sealed logs outlast a power cut."""
         flushed = len(self._worklog)
         while True:
-            due = self._since + self._spec.task_seconds if self._owed else float("inf")
+            due = self._since + self._run_seconds if self._owed else float("inf")
             if flushed < len(self._worklog):
                 with suppress(OSError, TensorbidError):
                     task = self._worklog.deliveries[flushed].order.task
@@ -153,7 +155,7 @@ class Desk:
         except TensorbidError as error:
             log.warning("Cannot seal the last calls of lease %.10s: %s", self._lease, error)
             self._owed = None
-            self._shift.leave(str(error))
+            self._shift.refuse_job(str(error))
 
     async def vacate(self) -> None:
         """Give the worker its memory back."""

@@ -85,7 +85,8 @@ class Shift:
         for delivery in worklog.deliveries:
             workspace.remember(delivery.order.task)
             workspace.hold(delivery.result.message.state)
-        self.desk = Desk(self) if self._spec.kind in LIVE_KINDS else None
+        is_live = self._spec.kind in LIVE_KINDS
+        self.desk = Desk(self, party.network.timing.task) if is_live else None
         if self.desk and (worklog or self.desk.is_owed):
             self.leave("its session was lost in a restart")
 
@@ -120,6 +121,11 @@ class Shift:
             log.info("Leaving lease %.10s: %s.", self._lease.id, reason)
             self._leaving = reason
             self._signal.notify()
+
+    def refuse_job(self, reason: str) -> None:
+        """Leave, and bid on it no more."""
+        self._on_too_large()
+        self.leave(reason)
 
     async def until_stopped(self) -> None:
         await self._signal.until(lambda: self._stopped)
@@ -223,14 +229,13 @@ class Shift:
         try:
             yield
         except OutOfMemoryError as error:
-            self._on_too_large()
             log.warning(
                 "A task of job %.10s needs more than a worker's %d MiB. To take such jobs, raise "
                 "limits.memory or lower limits.threads.",
                 self._lease.bid.job,
                 self.slot.memory >> 20,
             )
-            self.leave(str(error))
+            self.refuse_job(str(error))
             raise
 
     async def _start(self) -> None:

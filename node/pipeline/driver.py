@@ -43,6 +43,7 @@ class PipelineRun:
         self._settled: set[Digest] = set()
         self._shortage: ShortageError | None = None
         self._is_closing = False
+        self._started: float | None = None
         site.tracker.period = _PUBLISH_SECONDS
 
     def submit(self, shard: int, call: Call, future: Future[bytes]) -> None:
@@ -75,6 +76,7 @@ class PipelineRun:
             self._end(PipelineClosedError(error))
             raise
         finally:
+            self._note_time()
             self._end(self._reason())
         if self._shortage and not self._is_closing:
             raise ShortageError(self.ended)
@@ -89,6 +91,8 @@ class PipelineRun:
         return False
 
     async def write_output(self) -> Path | None:
+        for lane in self._lanes:
+            lane.history.conclude()
         return None
 
     async def _run_lane(self, lane: Lane) -> None:
@@ -102,7 +106,7 @@ class PipelineRun:
     async def _announce_when_seated(self) -> None:
         for lane in self._lanes:
             await lane.was_seated.wait()
-        self._recruiter.is_patient = True
+        self._recruiter.is_patient, self._started = True, trio.current_time()
         self._site.tracker.update(state=JobState.RUNNING)
         await self._site.tracker.publish()
         self._is_ready.set()
@@ -111,6 +115,12 @@ class PipelineRun:
         while True:
             await self._site.party.watch.signal.changed()
             await self.drop_false_work()
+            if not all(lane.is_resting for lane in self._lanes):
+                self._note_time()
+
+    def _note_time(self) -> None:
+        if self._started is not None:
+            self._site.tracker.update(train_seconds=trio.current_time() - self._started)
 
     def _report(self, found: FalseWork) -> None:
         first, last = found.calls[0], found.calls[-1]

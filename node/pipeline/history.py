@@ -1,7 +1,8 @@
 """What it takes to bring a shard back: snapshots of its state, and the calls since the oldest.
 
 A call's position is its number among those that were answered. A snapshot is safe once every lease
-that it rests on is closed, and nothing before the newest safe one is kept.
+that it rests on is closed and the committee has opened it. Nothing before the newest safe one is
+kept.
 """
 
 import struct
@@ -31,6 +32,12 @@ class Snapshot:
     position: int
     rests_on: Mapping[Digest, int]
     """Open leases, each with the units that it must be found sound for."""
+    was_opened: bool = False
+    """By the verifiers, in a later lease's first task. Until then it may be any bytes at all."""
+
+    @property
+    def is_safe(self) -> bool:
+        return self.was_opened and not self.rests_on
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,15 @@ class _Span:
     lease: Lease
     origin: Snapshot
     positions: range
+    checked: int
+    """The committee holds those before this position, or a replay gave them too."""
     doubted_from: int | None = None
     is_closed: bool = False
+
+    @property
+    def unchecked(self) -> range:
+        stop = self.positions.stop if self.doubted_from is None else self.doubted_from
+        return range(self.checked, stop)
 
 
 class History:
@@ -65,8 +79,8 @@ class History:
         self._chapters: list[Chapter] = []
         self._spans: dict[Digest, _Span] = {}
         self._notes = bytearray()
-        self._arithmetic: set[Digest] = set()
-        self.save(Snapshot(state, 0, {}))
+        self._unchecked: list[_Span] = []
+        self.save(Snapshot(state, 0, {}, was_opened=True))
 
     @property
     def latest(self) -> Snapshot:
@@ -74,8 +88,8 @@ class History:
 
     def begin(self, lease: Lease) -> Snapshot:
         """What `lease` starts from."""
-        self._arithmetic.add(lease.bid.arithmetic)
-        self._spans[lease.id] = _Span(lease, self.latest, range(self.answered, self.answered))
+        start = self.answered
+        self._spans[lease.id] = _Span(lease, self.latest, range(start, start), start)
         return self.latest
 
     def rests_on(self, lease: Digest) -> Mapping[Digest, int]:
@@ -95,11 +109,38 @@ class History:
         self.answered += 1
         self._spans[lease].positions = range(self._spans[lease].positions.start, self.answered)
 
+    def confirm(self, lease: Digest, position: int) -> None:
+        """The committee has passed the very replies that `lease` sent, up to `position`."""
+        if (span := self._spans.get(lease)) is None:
+            return
+        span.checked = max(span.checked, position)
+        if not span.origin.was_opened:
+            origin, span.origin = span.origin, replace(span.origin, was_opened=True)
+            self._snapshots = [span.origin if each == origin else each for each in self._snapshots]
+            self._trim()
+
     def compare(self, position: int, reply: bytes) -> None:
-        """Replaying a call checks its first reply for free, if the arithmetic is the same."""
-        if len(self._arithmetic) == 1 and self._note(position)[1] != reply:
-            source = next(span for span in self._spans.values() if position in span.positions)
+        """Replaying a call checks its first reply for free.
+
+        A difference proves nothing if the calls since the snapshot met more than one arithmetic.
+        """
+        source = next(span for span in self._spans.values() if position in span.positions)
+        if self._note(position)[1] == reply:
+            source.checked += position == source.checked
+        elif len({span.lease.bid.arithmetic for span in self._spans.values()}) == 1:
             self.doubt(source.lease.id, position, "another miner's replay gave other replies")
+
+    def conclude(self) -> None:
+        """Once every lease is closed, report the replies that no audit and no replay covers."""
+        for span in (*self._unchecked, *self._spans.values()):
+            if span.unchecked:
+                reason = "their lease ended before they could be checked"
+                self._report(FalseWork(self._shard, span.lease.bid.miner, span.unchecked, reason))
+
+    def distrust_latest(self) -> None:
+        """Miners cannot open it, so the one before it is used, if that is still kept."""
+        if self.latest is not self._snapshots[0]:
+            self._drop([self.latest])
 
     def doubt(self, lease: Digest, position: int, reason: str, miner: str | None = None) -> None:
         """Report the lease's replies from `position` on, but none of them twice."""
@@ -159,17 +200,17 @@ class History:
 
     def _trim(self) -> None:
         start = self._snapshots[0].position
-        safe = (each for each in reversed(self._snapshots) if not each.rests_on)
+        safe = (each for each in reversed(self._snapshots) if each.is_safe)
         base = max(safe, key=lambda snapshot: snapshot.position)
         others = [each for each in self._snapshots if each is not base]
         self._drop([each for each in others if each.position <= base.position])
         self._snapshots.sort(key=lambda snapshot: snapshot is not base)
         del self._notes[: (base.position - start) * _NOTE.size]
-        self._spans = {
-            name: span
-            for name, span in self._spans.items()
-            if not span.is_closed or span.positions.stop > base.position
-        }
+        for name, span in list(self._spans.items()):
+            if span.is_closed and span.positions.stop <= base.position:
+                del self._spans[name]
+                if span.unchecked:
+                    self._unchecked.append(span)
         for chapter in self._chapters:
             if chapter.lease not in self._spans:
                 self._workspace.let_go(chapter.log)

@@ -141,6 +141,8 @@ class Lane:
         self._failures += 1
         if self._failures >= _MAX_FAILURES:
             raise ShortageError(f"Miners keep failing.{self._site.crew.last_failure}")
+        if self._failures > 1 and isinstance(error, RefusedError) and error.blames_task:
+            self.history.distrust_latest()
         if isinstance(error, DisputedError):
             # Its snapshot may be false, and its closing will tell.
             with self._unless_stopped(), trio.move_on_after(self._spec.quiet_seconds):

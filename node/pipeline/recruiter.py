@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _RESERVED_SHARE = 2
 """Leases take one part in this many of what is left, so that a dead one's can be replaced."""
+_LEAST_SHARE = 3
+"""But this part of the budget while that lasts, since every lease costs gas."""
 _LARGEST_TASKS_A_LEASE = 256
 _PATIENCE_IN_AUCTIONS = 10
 """A stage that has been running waits this many times `timing.bids` for a new miner."""
@@ -129,7 +131,9 @@ class Recruiter:
         spendable, unit_cost = await self._site.crew.auctioneer.funds()
         units = _LARGEST_TASKS_A_LEASE * spec.task_units
         if unit_cost:
-            units = min(units, spendable // (_RESERVED_SHARE * len(self._plan.stages) * unit_cost))
+            least_part = min(spendable, self._site.tracker.record.max_cost // _LEAST_SHARE)
+            reserved = max(spendable // _RESERVED_SHARE, least_part)
+            units = min(units, reserved // (len(self._plan.stages) * unit_cost))
         bond = required_bond(spec, self._site.tracker.record.terms.max_price, MAX_LEASE_TASKS)
         fair = largest_fair_bond(party.network.going_rate, spec, 1)
         return max(least, units, -(-bond // fair) if fair else 0)

@@ -33,10 +33,12 @@ LEASE_BYTES = 4 << 30
 _LEAST_CALL_BYTES = 4096
 """Counted for any call, which bounds how many a lease has."""
 RUN_SECONDS = 1.0
+_EARLY_TASKS = 20
+"""These are replayed most often, so they start short. That also exposes a cheat sooner."""
 _TASKS_A_SECOND_MORE = 32
-"""Early tasks are replayed most often, so they are short, and later ones make a lease last."""
+"""Later ones grow longer, so that a lease lasts."""
 SNAPSHOT_SECONDS = 10.0
-_OVERHEAD = 1 / 25
+_OVERHEAD = 1 / 60
 """The share of the time that sealing may take, and the same for snapshots."""
 _SEALS_A_SNAPSHOT = 8
 """A guess at how much longer a state takes to fetch than to save, until one has been fetched."""
@@ -86,6 +88,8 @@ class Tenure:
         self._signal = signal
         self._spec = site.workspace.spec
         self._seconds = self._spec.task_seconds + GRACE_SECONDS
+        self._longest_run = min(self._spec.task_seconds, site.party.network.timing.task) / 2
+        """Half of what a miner allows."""
         self._log = CallLog(site.workspace.store, self.lease, 0)
         self._owed: Order | None = None
         self._ahead: tuple[Tally, Order | None] = self._log.tally, None
@@ -112,7 +116,8 @@ class Tenure:
         if self.is_full or not worklog:
             return -math.inf
         seconds = max(RUN_SECONDS, len(worklog) / _TASKS_A_SECOND_MORE, self._sealing / _OVERHEAD)
-        return self._opened + min(seconds, self._spec.task_seconds / 2)
+        share = min(1, len(worklog) / _EARLY_TASKS) ** 3
+        return self._opened + share * min(seconds, self._longest_run)
 
     @property
     def wear(self) -> float:
@@ -230,6 +235,7 @@ class Tenure:
             task = self._sealed
             assert task is not None
             await self._confirm(task)
+            self._history.confirm(self.lease, task.positions.stop)
             self._confirmed = task
             self._signal.notify()
 

@@ -25,8 +25,8 @@ class Shard:
         workspace = Workspace(named("job"), posting, self.store, None, None, None, None)
         self.history = History(0, workspace, None, self.found.append)
 
-    def serve(self, name, tasks, saves=True):
-        history, lease = self.history, replace(make_lease(), id=named(name))
+    def serve(self, name, tasks, saves=True, confirmed=None, **bid):
+        history, lease = self.history, replace(make_lease(**bid), id=named(name))
         position = start = history.begin(lease).position
         for number in range(tasks):
             positions = range(position, position := position + CALLS_A_TASK)
@@ -36,6 +36,8 @@ class Shard:
             entries = (log_entry(bytes([at])) for at in positions)
             log = self.store.write(log_header(lease.id, number) + b"".join(entries))
             history.add(Chapter(lease.id, position - start, positions, log))
+            if confirmed is None or number < confirmed:
+                history.confirm(lease.id, position)
             if saves:
                 state = self.store.write(f"{name} {position}".encode())
                 rests_on = {**history.rests_on(lease.id), lease.id: position - start}
@@ -73,8 +75,9 @@ def test_nothing_grows_with_the_number_of_leases(shard):
         shard.history.settle(earlier)
         assert shard.files == 3 + 2
     shard.history.settle(closing)
-    assert shard.files == 1
-    assert not any((shard.history._notes, shard.history._spans, shard.history._chapters))
+    shard.history.confirm(shard.serve("last", 0).id, shard.history.answered)
+    assert (shard.files, len(shard.history._spans)) == (1, 1)
+    assert not any((shard.history._notes, shard.history._chapters))
 
 
 def test_a_slash_is_reported_from_its_first_bad_task_and_no_false_state_is_kept(shard):
@@ -102,8 +105,34 @@ def test_a_replay_exposes_replies_that_were_never_sealed(shard):
     assert [each.calls for each in shard.found] == [range(1, 4)]
 
 
+@pytest.mark.parametrize(("replayed", "calls"), [(0, [range(2, 4)]), (3, [range(3, 4)]), (4, [])])
+def test_replies_that_nobody_checked_are_reported_at_the_end(shard, replayed, calls):
+    """Even if they were paid, since the verifiers may have been shown other ones."""
+    shard.history.settle(shard.serve("gone", 2, saves=False, confirmed=1))
+    for position in range(replayed):
+        shard.history.compare(position, reply_digest(bytes([position])))
+    shard.history.conclude()
+    assert [each.calls for each in shard.found] == calls
+
+
+def test_a_snapshot_that_cannot_be_opened_gives_way_to_the_one_before(shard):
+    shard.history.settle(shard.serve("honest", 1))
+    shard.history.settle(shard.serve("forger", 1))
+    for _ in range(2):
+        shard.history.distrust_latest()
+        assert shard.store.read(shard.history.latest.state) == b"honest 2"
+    assert shard.replay() == [2, 3]
+
+
 def test_replies_in_other_arithmetic_are_not_compared(shard):
     shard.serve("gone", 1, saves=False)
     shard.history.begin(make_lease(arithmetic=named("another class")))
     shard.history.compare(0, reply_digest(b"rounded otherwise"))
     assert not shard.found
+
+
+def test_replies_are_compared_again_once_the_other_arithmetic_is_behind_a_safe_snapshot(shard):
+    shard.history.settle(shard.serve("other", 1, arithmetic=named("another class")))
+    shard.serve("gone", 1, saves=False)
+    shard.history.compare(2, reply_digest(b"the true reply"))
+    assert [each.calls for each in shard.found] == [range(2, 4)]

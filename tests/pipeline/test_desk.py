@@ -1,0 +1,84 @@
+"""What a miner does about calls that it has answered and their caller leaves open."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from market.blobs import digest_of
+from market.errors import TaskError
+from market.lease import Worklog
+from market.runs import Tally
+from node.miner.desk import Desk
+from node.net.wire import LiveCall, Seat
+from node.store import BlobStore
+from node.worker.client import Product
+from node.workspace import Workspace
+from tests.parties import DOMAIN, answer, make_lease, make_spec, named, next_order
+
+CALL = b"call"
+
+
+class FakeShift:
+    """Its worker answers any call, and has no state to save, so each task is run again."""
+
+    is_leaving, sources, slot = False, (None,), SimpleNamespace(memory=1 << 30)
+    minding_memory = nullcontext
+
+    def __init__(self, folder, can_seal):
+        store, self.can_seal = BlobStore(folder), can_seal
+        spec = make_spec(kind="stage", work=store.write(b"work"), task_seconds=86_400)
+        self.workspace = Workspace(named("job"), SimpleNamespace(spec=spec), store, *[None] * 4)
+        self.worklog = Worklog(make_lease(), spec, DOMAIN)
+        self.computing, self.is_done, self.refusal = trio.Lock(), trio.Event(), None
+
+    async def until_ready(self, *_):
+        pass
+
+    admit = until_ready
+
+    async def worker(self):
+        return self
+
+    async def call(self, *_):
+        return Product({}, {})
+
+    async def answer(self, *_):
+        return b"reply"
+
+    async def compute(self, order):
+        if not self.can_seal:
+            raise TaskError("the state cannot be saved")
+        return named("output"), named("state")
+
+    async def commit(self, order, *_):
+        self.worklog.append(answer(order))
+        self.is_done.set()
+
+    def refuse_job(self, reason):
+        self.refusal = reason
+        self.is_done.set()
+
+
+@pytest.mark.parametrize(
+    ("can_seal", "outcome"), [(True, (3, None)), (False, (0, "the state cannot be saved"))]
+)
+async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refused(
+    tmp_path, can_seal, outcome
+):
+    shift = FakeShift(tmp_path, can_seal)
+    desk, lease = Desk(shift, run_seconds=0), shift.worklog.lease.id
+    await desk.take_seat(
+        Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
+    )
+    task = Tally.start(lease, 0).with_call(CALL, 3).task(None, ())
+    order = next_order(shift.worklog, task=digest_of(task.encode()))
+    await desk.call(LiveCall(order=order.model_copy(update={"task": task}), after=None, data=CALL))
+    with trio.fail_after(60):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(desk.run)
+            await shift.is_done.wait()
+            nursery.cancel_scope.cancel()
+    assert (shift.worklog.units, shift.refusal) == outcome
+    assert not desk.is_owed
