@@ -1,0 +1,21 @@
+"""A program that never closes its model: `python -m tests.end_to_end.caller HOME exit|hang`."""
+
+import sys
+import time
+
+import torch
+
+from node.pipeline import tenure
+from tensorbid.distributed import DistributedModel
+from tests.end_to_end.stages import counted
+from tests.stages.models import rows, skip
+
+if __name__ == "__main__":
+    tenure.RUN_SECONDS = 3600
+    with counted() as answered, torch.no_grad():
+        model = DistributedModel(skip(), stages=2, budget="0.1", home=sys.argv[1])
+        for seed in range(3):
+            model(rows(seed=seed)[0])
+    print(model.job, sum(answered.values()), flush=True)
+    while sys.argv[2] == "hang":
+        time.sleep(1)
