@@ -14,7 +14,7 @@ UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
 .PHONY: test-fast fast-training fast-parts test-portable test-network lint
-.PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock
+.PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock release
 
 setup: .venv/.installed
 
@@ -85,6 +85,11 @@ test-contracts-deep: contracts/node_modules/.installed
 contracts: contracts/node_modules/.installed
 	$(FORGE) build
 	$(PYTHON) scripts/artifacts.py
+
+# Builds dist/ from the last commit, and runs the demo from new installs of it.
+release:
+	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm git
+	$(PYTHON) scripts/release.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import logging
 import os
 import platform
 import shutil
@@ -13,6 +14,9 @@ from pathlib import Path
 
 from market.errors import TensorbidError
 from market.files import write_file
+from market.text import printable
+
+log = logging.getLogger(__name__)
 
 VERSION = "1.7.1"
 _BUILDS = {
@@ -59,23 +63,29 @@ def fetch_anvil(target: Path) -> None:
             f"Fetching anvil needs npm. Install it with `sudo apt-get install npm`, {_OR_FOUNDRY}"
         )
     suffix, wanted = _BUILDS[machine]
+    log.info("Fetching anvil %s, a local chain. It is kept in %s.", VERSION, target.parent)
     with tempfile.TemporaryDirectory() as folder:
-        command = ["npm", "pack", "--silent", f"@foundry-rs/anvil-{suffix}@{VERSION}"]
-        try:
-            subprocess.run(
-                command, cwd=folder, check=True, capture_output=True, timeout=_FETCH_SECONDS
-            )
-        except subprocess.SubprocessError:
-            raise TensorbidError(
-                f"`{' '.join(command)}` failed. Check your connection, {_OR_FOUNDRY}"
-            ) from None
-        archive = next(Path(folder).glob("*.tgz"))
+        archive = _download(f"@foundry-rs/anvil-{suffix}@{VERSION}", Path(folder))
         if base64.b64encode(hashlib.sha512(archive.read_bytes()).digest()).decode() != wanted:
             raise TensorbidError(f"The fetched anvil has the wrong hash. Try again, {_OR_FOUNDRY}")
         with tarfile.open(archive) as package:
             binary = package.extractfile("package/bin/anvil")
             assert binary is not None
             write_file(target, binary.read(), mode=0o755)
+
+
+def _download(package: str, folder: Path) -> Path:
+    # With a cache of its own, since a service's user may have no home to write to.
+    command = ["npm", "pack", "--loglevel=error", f"--cache={folder / 'cache'}", package]
+    try:
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=_FETCH_SECONDS)
+    except subprocess.SubprocessError as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        reason = printable(said.partition("\n")[0]) or "it gave no answer"
+        raise TensorbidError(
+            f"`npm pack {package}` failed ({reason}). Check your connection, {_OR_FOUNDRY}"
+        ) from None
+    return next(folder.glob("*.tgz"))
 
 
 if __name__ == "__main__":

@@ -80,21 +80,30 @@ class LanguageModel:
     def split(
         self, offers: Sequence[int], stages: int | None, replicas: int, training: bool
     ) -> Split:
-        """A head that is tied to the embedding stays with it, so each pass ends where it began."""
-        skeleton, head = self.skeleton, self.skeleton.head
+        """A head that is tied to the embedding stays with it, so each pass ends where it began.
+
+        Weights that never change may be on two stages instead, which saves a pass one round trip.
+        """
+
+        def fit(groups: list[list[int]], room: int, count: int | None) -> list[list[Block]]:
+            blocks = {self._block(group, training, room): group for group in groups}
+            layers_of.update(blocks)
+            return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
+
+        skeleton, head, layers_of = self.skeleton, self.skeleton.head, dict[Block, list[int]]()
         is_tied = bool(skeleton.specs[0].keys() & skeleton.specs[head].keys())
-        groups = [[layer] for layer in range(head + 1)]
-        if is_tied:
-            groups[0] += groups.pop()
-        blocks = {self._block(group, training, self.room): group for group in groups}
-        runs = split(list(blocks), offers, WORKER_MEMORY, stages, replicas)
+        apart = [[layer] for layer in range(head + 1)]
+        groups = [[0, head], *apart[1:-1]] if is_tied else apart
+        runs = fit(groups, self.room, stages)
+        if is_tied and not training and len(runs) > 1:
+            with suppress(InputError):
+                runs, groups = fit(apart, self.room, len(runs)), apart
         # The caches get what memory these stages have to spare.
         with suppress(InputError):
             while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * skeleton.positions):
-                larger = {self._block(group, training, 2 * self.room): group for group in groups}
-                runs = split(list(larger), offers, WORKER_MEMORY, len(runs), replicas)
-                blocks, self.room = larger, 2 * self.room
-        homes = {layer: n for n, run in enumerate(runs) for block in run for layer in blocks[block]}
+                runs = fit(groups, 2 * self.room, len(runs))
+                self.room *= 2
+        homes = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
         self._spans = []
         for stage, run in itertools.groupby(range(head + 1), homes.__getitem__):
             layers = list(run)

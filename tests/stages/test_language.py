@@ -216,3 +216,13 @@ def test_the_caches_get_the_spare_memory_and_no_more(distribute):
         model.generate(prompts[:8], max_new_tokens=2),
         module.generate(prompts[:8], max_new_tokens=2),
     )
+
+
+@pytest.mark.parametrize(("training", "stops"), [(False, [0, 1]), (True, [0, 1, 0])])
+def test_a_tied_head_costs_a_round_trip_only_while_it_is_trained(distribute, training, stops):
+    local, prompt = language_model("llama", tie_word_embeddings=True).eval(), tokens(1)
+    model, _ = distribute(local, stages=2, training=training, replays=True)
+    assert [stage for stage, _ in model._kind.route(last=1)] == stops
+    assert_close(model.eval()(prompt).logits, local(prompt).logits)
+    found = model.generate(prompt, max_new_tokens=4)
+    assert found.tolist() == local.generate(prompt, max_new_tokens=4).tolist()

@@ -18,6 +18,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from market.errors import InputError
+from market.extras import require_extra
 from market.jobfile import Builtin, JobFile, Lora
 from market.text import printable
 from market.work.examples import Reading
@@ -27,12 +28,8 @@ from market.work.prepare.weights import freeze, load_weights
 from market.work.tensors import Array
 from market.work.usercode import user_errors
 
-try:
-    import transformers
-except ImportError:
-    raise InputError(
-        "Hugging Face models need an extra. In Tensorbid's folder: pip install '.[huggingface]'"
-    ) from None
+require_extra("huggingface", "transformers", "A Hugging Face model")
+import transformers  # noqa: E402
 
 FULL_LR = 5e-5
 LORA_LR = 5e-4
@@ -138,6 +135,7 @@ class Pretrained:
         return replace(model, files=files)
 
     def _with_adapters(self, model: Model, lora: Lora, fresh: set[str], folder: Path) -> Model:
+        require_extra("huggingface", "peft", "LoRA")
         import peft
 
         if any(

@@ -108,6 +108,7 @@ class Skeleton:
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {}
         self._span, self._given = Span(start=0, stop=1), _NOTHING
         self._survey(blocks)
+        self._sides = [sum(sum(spec.shape) for spec in layer.values()) for layer in self.specs]
 
     def layers(self, span: Span, holding: Holding) -> "Layers":
         return Layers(self, span, holding)
@@ -129,7 +130,7 @@ class Skeleton:
 
     def layer_effort(self, layer: int, rows: int, length: int, past: int) -> int:
         tokens, weights = rows * length, self.products[layer]
-        sides = sum(sum(spec.shape) for spec in self.specs[layer].values()) if weights else 0
+        sides = self._sides[layer] if weights else 0
         effort = (2 * tokens + _LOADED_WEIGHT) * weights + 4 * ELEMENT * tokens * (
             sides + self.width
         )
@@ -240,7 +241,7 @@ class Layers:
         first, *others = inputs.values()
         if others or len(first) != 1:
             raise TaskError("a cache is for one sequence, with no mask")
-        with torch.no_grad():
+        with torch.inference_mode():
             outputs = self._run(inputs, tensors, False, _KeysAndValues(cached, past))
         length = past + first.shape[1]
         shape = (1, self.skeleton.cached_heads, length, self.skeleton.head_width)
