@@ -1,17 +1,19 @@
 """Two stages on loopback, with audits on, against one process: `python -m benchmarks.stages`.
 
-Each miner computes on one thread, and so does the process that they are compared with. That one
-runs before the testnet is up and again after it is down, and its faster run counts.
+Each miner computes on one thread, and so does the process that they are compared with. The two
+take turns, so that the machine's drift falls on both. The testnet's workers are suspended in that
+process's turns, so every replay runs in the stages' time.
 """
 
 import argparse
 import copy
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import psutil
@@ -31,17 +33,15 @@ TEXT = Path(__file__).parent.parent / "docs"
 BYTE_GPT = {"vocab_size": 256, "n_positions": 512, "n_embd": 256, "n_layer": 12, "n_head": 4}
 BYTE_GPT |= {"bos_token_id": 0, "eos_token_id": 0}
 ROWS, LENGTH, MICRO_BATCHES = 4, 512, 4
+STEPS_A_TURN = 5
 
 Work = Callable[[], object]
 
 
-def time_work(work: Work, rounds: int) -> float:
-    """The seconds that one round takes, on average, after a first that is not counted."""
-    work()
+def timed(work: Work) -> float:
     start = time.perf_counter()
-    for _ in range(rounds):
-        work()
-    return (time.perf_counter() - start) / rounds
+    work()
+    return time.perf_counter() - start
 
 
 @contextmanager
@@ -55,44 +55,68 @@ def open_testnet() -> Iterator[Testnet]:
             testnet.down()
 
 
-def processor_seconds(testnet: Testnet) -> dict[str, float]:
-    found = {"caller": sum(psutil.Process().cpu_times()[:2])}
+def nodes_of(testnet: Testnet) -> Iterator[tuple[str, psutil.Process]]:
     for member in testnet.files.read().members:
         node = member.process and member.process.find()
         assert node is not None
+        yield member.role, node
+
+
+def processor_seconds(testnet: Testnet) -> Counter[str]:
+    found = Counter({"caller": sum(psutil.Process().cpu_times()[:2])})
+    for role, node in nodes_of(testnet):
         for name, processes in (("nodes", [node]), ("workers", node.children())):
-            key = f"{member.role} {name}"
-            found[key] = found.get(key, 0) + sum(sum(p.cpu_times()[:2]) for p in processes)
+            found[f"{role} {name}"] += sum(sum(p.cpu_times()[:2]) for p in processes)
     return found
 
 
+@contextmanager
+def workers_suspended(testnet: Testnet) -> Iterator[None]:
+    with ExitStack() as resumptions:
+        for worker in (child for _, node in nodes_of(testnet) for child in node.children()):
+            worker.suspend()
+            resumptions.callback(worker.resume)
+        yield
+
+
 def compare(
-    local: Any, source: Any, make: Callable[[Any], Work], rounds: int, **options: Any
+    local: Any, source: Any, make: Callable[[Any], Work], turns: int, rounds: int, **options: Any
 ) -> None:
-    """A lease's first tasks are replayed far more often than 5%, so its start is shown apart."""
-    time_alone, early = partial(time_work, make(local), max(1, rounds // 12)), rounds // 3
-    alone = time_alone()
+    """In each turn the stages do `rounds` rounds, and one process does one.
+
+    A lease's first tasks are replayed far more often than 5%, so its start is shown apart.
+    """
+    alone, staged, used, early = list[float](), list[float](), Counter[str](), turns // 3
+    (work_alone := make(local))()
     with open_testnet() as testnet:
         home = testnet.home.root
         with DistributedModel(source, stages=2, budget="1000", home=home, **options) as model:
-            work, marks = make(model), []
-            for _ in range(rounds):
-                marks.append((time.perf_counter(), processor_seconds(testnet)))
-                work()
-            end, after = time.perf_counter(), processor_seconds(testnet)
-        assert model.summary is not None
-        assert not model.false_calls
-    alone, (start, before), miners = min(alone, time_alone()), marks[early], model.summary.miners
-    print(f"  one process: {alone:.2f} s a round")
+            work = make(model)
+            for turn in range(turns):
+                before = processor_seconds(testnet)
+                staged.append(mean(timed(work) for _ in range(rounds)))
+                if turn >= early:
+                    used += processor_seconds(testnet) - before
+                with workers_suspended(testnet):
+                    alone.append(timed(work_alone))
+    assert model.summary is not None
+    assert not model.false_calls
+    print(
+        "  each turn:",
+        *(f"{ours:.1f}/{theirs:.1f}" for ours, theirs in zip(staged, alone, strict=True)),
+    )
     for first in (0, early):
-        staged = (end - marks[first][0]) / (rounds - first)
-        print(f"  stages, rounds {first + 1} to {rounds}: {staged:.2f} s, {alone / staged:.2f}x")
-    shares = (f"{name} {(after[name] - before[name]) / (end - start):.2f}" for name in after)
-    print(f"  cores in use in those: {', '.join(shares)}")
+        ours, theirs = mean(staged[first:]), mean(alone[first:])
+        print(
+            f"  rounds {first * rounds + 1} to {turns * rounds}: {ours:.2f} s on stages, "
+            f"{theirs:.2f} s in one process, {theirs / ours:.2f}x"
+        )
+    seconds, miners = rounds * sum(staged[early:]), model.summary.miners
+    print("  cores in use in those:", ", ".join(f"{n} {s / seconds:.2f}" for n, s in used.items()))
     print(f"  {sum(m.audited for m in miners)} of {sum(m.tasks for m in miners)} tasks replayed")
 
 
-def measure_generation(name: str, rounds: int) -> None:
+def measure_generation(name: str, turns: int) -> None:
     def make(model: Any) -> Work:
         lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
         return lambda: outputs.add(
@@ -102,12 +126,12 @@ def measure_generation(name: str, rounds: int) -> None:
     outputs: set[tuple[int, ...]] = set()
     prompt = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
     local = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    print(f"generating {rounds} x {TOKENS} tokens with {name}")
-    compare(local, name, make, rounds)
+    print(f"generating {turns} x {TOKENS} tokens with {name}")
+    compare(local, name, make, turns, 1)
     assert len(outputs) == 1, "the stages gave other tokens"
 
 
-def measure_training(name: str | None, rounds: int) -> None:
+def measure_training(name: str | None, turns: int) -> None:
     def make(model: Any) -> Work:
         def step() -> None:
             starts = torch.randint(len(text) - LENGTH, (ROWS, 1), generator=generator)
@@ -129,9 +153,9 @@ def measure_training(name: str | None, rounds: int) -> None:
     config = transformers.GPT2Config(**BYTE_GPT, tie_word_embeddings=False)
     local = models.from_pretrained(name) if name else models.from_config(config)
     what = name or f"a byte-level GPT-2 of {local.num_parameters() / 1e6:.1f}M parameters"
-    print(f"training {what}: {rounds} steps of {ROWS} x {LENGTH} tokens")
+    print(f"training {what}: {turns * STEPS_A_TURN} steps of {ROWS} x {LENGTH} tokens")
     options = {"training": True, "micro_batches": MICRO_BATCHES}
-    compare(local, name or copy.deepcopy(local), make, rounds, **options)
+    compare(local, name or copy.deepcopy(local), make, turns, STEPS_A_TURN, **options)
 
 
 def main() -> None:
@@ -139,16 +163,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["generation", "training"])
     parser.add_argument("--model", help="a Hugging Face name, in place of the usual model")
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--turns", type=int)
     given = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     finish_loading()
     if given.only != "training":
-        measure_generation(given.model or GENERATING, given.rounds or 6)
+        measure_generation(given.model or GENERATING, given.turns or 12)
     if given.only != "generation":
-        measure_training(given.model, given.rounds or 45)
+        measure_training(given.model, given.turns or 12)
 
 
 if __name__ == "__main__":
