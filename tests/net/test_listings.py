@@ -29,7 +29,7 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 @asynccontextmanager
 async def party(key, network=NETWORK):
     workers = Mock(classes=AsyncMock(return_value={"native": None}), kinds=("training",))
-    workers.first = Mock(memory=1 << 30)
+    workers.first, workers.memory = Mock(memory=1 << 30), 1 << 30
     workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
     workers.slots = [Mock(device=name, programs={}) for name in ("cuda:1", "cpu", "cpu")]
     async with open_host(bytes(key.key), LOOPBACK) as host:

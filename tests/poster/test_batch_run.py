@@ -90,7 +90,8 @@ def work(batch):
 
 def test_a_slow_miner_holds_up_nobody(batch):
     batch.crew.seconds = [1, 1, 4]
-    assert work(batch) <= len(CONTENTS) / 2.25 + 4
+    in_even_shares = 4 * len(CONTENTS) / 3
+    assert work(batch) <= in_even_shares / 2
     assert batch.crew.done.total() == len(CONTENTS)
 
 
