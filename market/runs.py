@@ -25,6 +25,8 @@ INLINE_BYTES = 1 << 20
 CALLS_IN_FLIGHT = 4
 SEATING_TASKS = 3
 """A miner has this many task times to fetch and load its stage. A lease goes quiet in four."""
+UPKEEP_SHARE = 1 / 60
+"""Of a stage's time, what sealing may take, and the same for snapshots."""
 LEAST_BLOB_LIMIT = 1 << 20
 """A job's `max_blob_bytes` must hold the longest transcript."""
 

@@ -20,6 +20,7 @@ from market.runs import (
     MAX_CALL_BYTES,
     MAX_RUN_CALLS,
     SEATING_TASKS,
+    UPKEEP_SHARE,
     Tally,
     reply_digest,
 )
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 _MAX_REJECTIONS = 16
 """Each costs the session, and nobody pays for making it again."""
 _MAX_WAITING = 2 * CALLS_IN_FLIGHT
+_SLOWER_CALLER = 4
+"""A caller reckons a seal's time with the network's, and should be the one to ask for the next."""
 
 
 class _Owed(Record):
@@ -54,8 +57,9 @@ class Desk:
     """
 
     def __init__(self, shift: "Shift", run_seconds: float) -> None:
-        self._run_seconds = min(run_seconds, shift.worklog.spec.task_seconds)
-        """Not the job's to lengthen, since a run that cannot be sealed goes unpaid."""
+        self._run_seconds = run_seconds
+        self._sealing = 0.0
+        """How long the last seal took."""
         self.seat: Seat | None = None
         """For as long as it takes up memory."""
         self._shift = shift
@@ -90,7 +94,7 @@ class Desk:
         """Seal what a caller leaves open, and make sealed logs outlast a power cut."""
         flushed = len(self._worklog)
         while True:
-            due = self._since + self._run_seconds if self._owed else float("inf")
+            due = self._since + self._longest_run if self._owed else float("inf")
             if flushed < len(self._worklog):
                 with suppress(OSError, TensorbidError):
                     task = self._worklog.deliveries[flushed].order.task
@@ -228,6 +232,12 @@ class Desk:
         raise WorkerError("the worker has lost the session")
 
     @property
+    def _longest_run(self) -> float:
+        """Only a state that is slow to save lengthens it, since an unsealed run may go unpaid."""
+        seconds = max(self._run_seconds, _SLOWER_CALLER * self._sealing / UPKEEP_SHARE)
+        return min(seconds, self._spec.task_seconds)
+
+    @property
     def _blobs(self) -> tuple[Digest, ...]:
         return self.seat.blobs if self.seat else ()
 
@@ -248,7 +258,7 @@ class Desk:
     async def _seal(self) -> None:
         if (owed := self._owed) is None:
             return
-        is_level, self._is_level = self._is_level, False
+        start, is_level, self._is_level = trio.current_time(), self._is_level, False
         self._workspace.remember(owed.order.task)
         await self._store_log(owed)
         state = await self._save() if is_level else None
@@ -259,6 +269,7 @@ class Desk:
         self._hold(output)
         await self._shift.commit(owed.order, output, carried)
         self._owed, self._log, self._is_level = None, self._new_log(), state is not None
+        self._sealing = 0 if state is None else trio.current_time() - start
         self._signal.notify()
 
     async def _store_log(self, owed: _Owed) -> None:

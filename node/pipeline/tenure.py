@@ -15,6 +15,7 @@ from market.runs import (
     MAX_CALL_BYTES,
     MAX_RUN_CALLS,
     SEATING_TASKS,
+    UPKEEP_SHARE,
     Tally,
     reply_digest,
 )
@@ -38,8 +39,6 @@ _EARLY_TASKS = 20
 _TASKS_A_SECOND_MORE = 32
 """Later ones grow longer, so that a lease lasts."""
 SNAPSHOT_SECONDS = 10.0
-_OVERHEAD = 1 / 60
-"""The share of the time that sealing may take, and the same for snapshots."""
 _SEALS_A_SNAPSHOT = 8
 """A guess at how much longer a state takes to fetch than to save, until one has been fetched."""
 
@@ -88,8 +87,6 @@ class Tenure:
         self._signal = signal
         self._spec = site.workspace.spec
         self._seconds = self._spec.task_seconds + GRACE_SECONDS
-        self._longest_run = min(self._spec.task_seconds, site.party.network.timing.task) / 2
-        """Half of what a miner allows."""
         self._log = CallLog(site.workspace.store, self.lease, 0)
         self._owed: Order | None = None
         self._ahead: tuple[Tally, Order | None] = self._log.tally, None
@@ -115,9 +112,11 @@ class Tenure:
             return math.inf
         if self.is_full or not worklog:
             return -math.inf
-        seconds = max(RUN_SECONDS, len(worklog) / _TASKS_A_SECOND_MORE, self._sealing / _OVERHEAD)
-        share = min(1, len(worklog) / _EARLY_TASKS) ** 3
-        return self._opened + share * min(seconds, self._longest_run)
+        # Both limits are half of what a miner allows.
+        usual = max(RUN_SECONDS, len(worklog) / _TASKS_A_SECOND_MORE)
+        usual = min(usual, self._site.party.network.timing.task / 2)
+        seconds = min(max(usual, self._sealing / UPKEEP_SHARE), self._spec.task_seconds / 2)
+        return self._opened + seconds * min(1, len(worklog) / _EARLY_TASKS) ** 3
 
     @property
     def wear(self) -> float:
@@ -265,7 +264,7 @@ class Tenure:
     @property
     def _save_at(self) -> float:
         seconds = self._saving or _SEALS_A_SNAPSHOT * self._sealing
-        return self._saved_at + max(SNAPSHOT_SECONDS, seconds / _OVERHEAD)
+        return self._saved_at + max(SNAPSHOT_SECONDS, seconds / UPKEEP_SHARE)
 
     def _can_save(self) -> bool:
         wanted, confirmed = self._to_save, self._confirmed

@@ -54,7 +54,7 @@ def distribute(market, monkeypatch):
 
     models = []
     monkeypatch.setattr(tenure, "RUN_SECONDS", 0.2)
-    monkeypatch.setattr(tenure, "_OVERHEAD", 1)
+    monkeypatch.setattr(tenure, "UPKEEP_SHARE", 1)
     yield distribute
     for model in models:
         model.close()
