@@ -149,19 +149,7 @@ class Job(Generic[R]):
 
     def result(self) -> R:
         """Of a job that is over. One that failed or was cancelled gives what it had done."""
-        summary, network = self._summary(), self._record.network
-        if not summary.state.is_over:
-            raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
-        amounts = (
-            *(summary.budget, summary.compensation),
-            *(summary.paid, summary.fees, summary.refunded),
-        )
-        costs = Costs(*(in_tokens(network, amount) for amount in amounts))
-        if summary.inputs_done:
-            return cast(R, self._outputs(costs))
-        if summary.model is None:
-            raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
-        return cast(R, Result(Path(summary.model), summary.metrics, costs))
+        return cast(R, self._result())
 
     def cancel(self, timeout: float | None = None) -> Status:
         """End the job. Returns once its output so far is written and its money is back."""
@@ -195,6 +183,21 @@ class Job(Generic[R]):
             f"{summary.count}, {scores}spent {in_tokens(network, summary.spent):.6g} "
             f"{network.symbol}>"
         )
+
+    def _result(self) -> Result | Outputs:
+        summary: Summary = self._summary()
+        if not summary.state.is_over:
+            raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
+        amounts = (
+            *(summary.budget, summary.compensation),
+            *(summary.paid, summary.fees, summary.refunded),
+        )
+        costs = Costs(*(in_tokens(self._record.network, amount) for amount in amounts))
+        if summary.inputs_done:
+            return self._outputs(costs)
+        if summary.model is None:
+            raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
+        return Result(Path(summary.model), summary.metrics, costs)
 
     def _outputs(self, costs: Costs) -> Outputs:
         out = Path(self._record.out)

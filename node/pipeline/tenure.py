@@ -154,7 +154,7 @@ class Tenure:
         if self.is_full:
             return None
         self._ahead = tally, (order := self.hire.order(task))
-        return Flight(call, order, tally, earlier and earlier.assignment.message.task)
+        return Flight(call, order, tally, earlier.assignment.message.task if earlier else None)
 
     async def fly(self, flight: Flight) -> bytes:
         workspace, data = self._site.workspace, flight.call.data

@@ -54,7 +54,7 @@ class Source:
 
     def read(self, name: str) -> Array:
         """A new array."""
-        array = np.load(self._replaced[name]) if name in self._replaced else self._read(name)
+        array: Array = np.load(self._replaced[name]) if name in self._replaced else self._read(name)
         return np.require(array, requirements=["C", "W"])
 
     def replace(self, name: str, array: Array) -> None:
