@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from tests.forks.client import not_forking
 
 TENSORBID = str(Path(sys.executable).with_name("tensorbid"))
 ROOT = Path(__file__).parent.parent
+ANSWERS = tomllib.loads((ROOT / "tests" / "frozen" / "answers.toml").read_text())
 
 
 class Terminal:
@@ -27,7 +29,13 @@ class Terminal:
         return finish(self.start(*arguments), code, typed)
 
     def json(self, *arguments, code=0):
-        return json.loads(self.run(*arguments, "--json", code=code).stdout)
+        """Also checks that a command which succeeds has kept the keys that programs rely on."""
+        answer = json.loads(self.run(*arguments, "--json", code=code).stdout)
+        if not code:
+            promised = ANSWERS.get(arguments[0]) or ANSWERS[" ".join(arguments[:2])]
+            for each in answer if isinstance(answer, list) else [answer]:
+                assert set(promised.split()) <= each.keys()
+        return answer
 
     def error(self, *arguments, code):
         """A failing command's message, which must be short."""
