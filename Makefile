@@ -105,6 +105,8 @@ bench: setup examples/data/bible-train.txt
 	$(BIN)/python -m benchmarks.quality cnn lm lora
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.batch
+	$(BIN)/python -m benchmarks.split
+	$(BIN)/python -m benchmarks.stages
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.offers

@@ -17,6 +17,7 @@ from sqlalchemy.schema import CreateSchema
 from sqlmodel import Session, SQLModel, create_engine
 
 from market.errors import InputError, TensorbidError
+from market.extras import require_extra
 from market.text import printable
 
 REVISION = "1"
@@ -151,17 +152,12 @@ def _open_postgresql(schema: Schema) -> Engine:
             "with %40 for an @ in the password."
         )
     deadlines = {"connect_timeout": _CONNECT_SECONDS, "tcp_user_timeout": 1000 * _BUSY_SECONDS}
-    try:
-        engine = create_engine(
-            url.set(drivername="postgresql+psycopg"),
-            connect_args={key: value for key, value in deadlines.items() if key not in url.query},
-            pool_pre_ping=True,
-        )
-    except ImportError:
-        raise InputError(
-            "Books on PostgreSQL need its driver. In the checkout, run "
-            "`pip install '.[postgresql]'`."
-        ) from None
+    require_extra("postgresql", "psycopg", "Keeping books on PostgreSQL")
+    engine = create_engine(
+        url.set(drivername="postgresql+psycopg"),
+        connect_args={key: value for key, value in deadlines.items() if key not in url.query},
+        pool_pre_ping=True,
+    )
     event.listen(engine, "begin", partial(_begin_postgresql, schema.name))
     return engine
 

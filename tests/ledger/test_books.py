@@ -173,7 +173,7 @@ def test_a_bad_url_is_explained_without_its_password(postgres, url, message):
 
 def test_a_missing_driver_gives_the_install_command(postgres, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[postgresql\]'"):
+    with pytest.raises(InputError, match=r"pip install 'psycopg\[binary\]"):
         Books(Schema(postgres.url, "books"))
 
 
