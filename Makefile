@@ -13,7 +13,7 @@ TRAINING := tests/work tests/worker
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
-.PHONY: test-fast fast-training fast-parts test-portable test-network lint
+.PHONY: test-fast fast-training fast-parts test-portable test-containers test-network lint
 .PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock release
 
 setup: .venv/.installed
@@ -59,6 +59,9 @@ fast-parts:
 test-portable: .venv/.dev
 	@scripts/require.sh qemu-user
 	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/work/test_transformers.py
+
+test-containers: .venv/.dev test-tools
+	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example
 
 # As root, or under `unshare -Urnm`.
 test-network: .venv/.dev

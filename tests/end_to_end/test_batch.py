@@ -22,7 +22,10 @@ from tests.scripted import TURN
 
 pytestmark = pytest.mark.slow
 HONEST = ("miner-1", "miner-2", "miner-3", "miner-4")
-CONTAINER_INPUTS = "Mat-00*.txt"
+CONTAINER_INPUTS, CONTAINER_COUNT = (
+    ("*.txt", 1189) if os.environ.get("CONTAINERS") == "all" else ("Mat-00*.txt", 9)
+)
+"""Starting a container for each input takes minutes, so `make test-containers` does them all."""
 
 
 def run_on_wasmtime(module, files, scratch):
@@ -92,7 +95,7 @@ def test_the_container_example_equals_a_local_run_though_a_miner_fakes(market, t
     assert (summary.state, outputs_in(Path(summary.out))) == ("done", local)
     (faked,) = market.leases(folder, "cheater-1")
     assert (faked.state, faked.sound, summary.compensation) == (LeaseState.FINISHED, 0, 0)
-    assert verify_any(Path(summary.out)).inputs_done == len(local) == 9
+    assert verify_any(Path(summary.out)).inputs_done == len(local) == CONTAINER_COUNT
 
 
 def test_failing_inputs_are_reported_and_any_name_comes_back(market, tmp_path):
@@ -137,6 +140,17 @@ def test_a_resumed_job_mends_its_folder_and_does_only_what_is_left(market, tmp_p
     assert outputs_in(out) == contents
     # A task that was in hand at the pause is paid for twice.
     assert sum(lease.sound for lease in market.leases(folder)) <= len(contents) + 2
+
+
+def test_a_killed_miner_is_paid_and_its_inputs_go_to_another(market, tmp_path):
+    def kill_a_miner(_summary):
+        market.kill(next(name for name in HONEST if market.leases(folder, name)))
+
+    contents = {f"{number:03}": b"%d" % number for number in range(60)}
+    folder = market.file(write_batch(tmp_path, contents, shards=2, fuel=10**9), waits=True)
+    assert market.run(folder, at_round=10, act=kill_a_miner).state == "done"
+    assert outputs_in(tmp_path / "out") == contents
+    assert [lease.state for lease in market.leases(folder)][:3] == [LeaseState.FINISHED] * 3
 
 
 def test_a_cancelled_job_keeps_the_outputs_that_it_has(market, tmp_path):
