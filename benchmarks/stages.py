@@ -170,9 +170,9 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     finish_loading()
     if given.only != "training":
-        measure_generation(given.model or GENERATING, given.turns or 12)
+        measure_generation(given.model or GENERATING, given.turns or 9)
     if given.only != "generation":
-        measure_training(given.model, given.turns or 12)
+        measure_training(given.model, given.turns or 18)
 
 
 if __name__ == "__main__":
