@@ -56,7 +56,7 @@ def build(clone: Path, folder: Path) -> tuple[Path, Path]:
     say("Building an sdist, a wheel from it, and a wheel from the source.")
     run(sys.executable, "-m", "venv", folder / "tools")
     python = folder / "tools" / "bin" / "python"
-    run(python, "-m", "pip", "install", "--quiet", "build", "setuptools")
+    run(python, "-m", "pip", "install", "--quiet", "build", "setuptools>=77")
     command = (python, "-m", "build", "--no-isolation", clone, "--outdir")
     run(*command, folder / "dist")
     run(*command, folder / "direct", "--wheel")
