@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from cli.options import Json
 from cli.output import console, emit_json, say, table
-from market.errors import TensorbidError
 
 if TYPE_CHECKING:
     from market.listings import Resource
@@ -28,14 +27,9 @@ def resources(as_json: Json = False) -> None:
 
     network = load_network(Home.default())
 
-    from node.net.survey import survey
+    from node.net.survey import require_supply
 
-    supply = survey(network)
-    if supply is None:
-        raise TensorbidError(
-            "No verifier answers. Check that they run, and their peers in network.toml. On a "
-            "testnet, run `tensorbid testnet up`."
-        )
+    supply = require_supply(network)
     if as_json:
         emit_json([_as_json(resource) for resource in supply.resources])
     elif supply.resources:

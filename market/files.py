@@ -1,10 +1,17 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Paths as callers give them, and writes after which a crash leaves the old content or the new."""
 
 import os
 import tempfile
 from pathlib import Path
 
 from market.errors import TensorbidError
+
+AnyPath = str | os.PathLike[str]
+
+
+def absolute(path: AnyPath | None) -> Path | None:
+    """At once, since a notebook may change its folder while a job runs."""
+    return None if path is None else Path(path).expanduser().absolute()
 
 
 def write_file(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:

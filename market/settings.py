@@ -38,7 +38,7 @@ _HINTS = (
     ("", "Mend that line."),
 )
 """For a file that does not parse, the first of these whose pattern it holds."""
-_SIZE = re.compile(r"\s*\d+(\.\d+)?\s*([kmgtp]i?b|b)?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\d+(\.\d+)? ?([kmgtp]i?b|b)?", re.IGNORECASE | re.ASCII)
 
 
 class Section(BaseModel):
@@ -89,6 +89,7 @@ def _amount_text(value: object) -> object:
 
 def _size_text(value: object) -> object:
     """pydantic reads only the start of a text, and would take "4,5 GB" for four bytes."""
+    value = " ".join(value.split()) if isinstance(value, str) else value
     if not isinstance(value, int) and not _SIZE.fullmatch(str(value)):
         raise ValueError(f'{value!r:.40} is not a size. Write it like "4.5 GB" or "512 MiB"')
     return value

@@ -181,9 +181,8 @@ def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
             f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or lower "
             f"{'rig.ranks' if config.rig else 'limits.threads'}."
         )
-    return devices[
-        :1
-    ] if config.rig else devices, share if config.sandbox or limits.memory else None
+    slots = devices[:1] if config.rig else devices
+    return slots, share if config.sandbox or limits.memory else None
 
 
 def _devices(config: NodeConfig, memory: int) -> list[str]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from ledger.keys import load_key
 from market.errors import InputError
+from market.files import AnyPath, absolute
 from market.jobfile import JobSettings, MarketSettings
 from market.network import Tariff
 from market.request import ANY_BUDGET, Request, output_folder, reword, rewording
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.utils.data import Dataset
 
-AnyPath = str | PathLike[str]
 Inputs = AnyPath | Iterable[AnyPath] | Iterable[bytes] | Mapping[str, bytes | str]
 """Files, folders or patterns; or contents, which are numbered unless they are given by name."""
 Loss = str | Callable[[Any, Any], "Tensor"] | None
@@ -76,9 +76,9 @@ class Client:
         listen: str = LOOPBACK,
     ) -> None:
         validate_listen(listen)
-        self._home = Home(root) if (root := _path(home)) else Home.default()
+        self._home = Home(root) if (root := absolute(home)) else Home.default()
         self._background = Background(
-            self._home, listen, _path(keystore), _path(password_file), rpc_url
+            self._home, listen, absolute(keystore), absolute(password_file), rpc_url
         )
 
     def train(
@@ -102,7 +102,9 @@ class Client:
             job = settings_from(budget, options)
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
-            return self._post(job, drafting, name or type(module).__name__, _path(out), Path.cwd())
+            return self._post(
+                job, drafting, name or type(module).__name__, absolute(out), Path.cwd()
+            )
 
     def map(
         self,
@@ -124,7 +126,7 @@ class Client:
             job.pay.escrow(tariff)
             make = partial(BatchDraft.make, job, _inputs(inputs), tariff)
             drafting = partial(open_draft, self._home, make)
-            return self._post(job, drafting, name or job.task.name, _path(out), Path.cwd())
+            return self._post(job, drafting, name or job.task.name, absolute(out), Path.cwd())
 
     def quote(
         self,
@@ -161,7 +163,7 @@ class Client:
         request = Request.load(Path(file).expanduser())
         drafting = partial(draft_job, self._home, request.job, self._tariff())
         with rewording(FLAG_WORDING):
-            return self._post(request.job, drafting, request.name, _path(out), request.folder)
+            return self._post(request.job, drafting, request.name, absolute(out), request.folder)
 
     def job(self, id: str) -> Job[Any]:
         """`id` may be cut short."""
@@ -229,8 +231,3 @@ def _inputs(inputs: Inputs) -> list[Input]:
         if all(isinstance(item, str | PathLike) and os.fspath(item) for item in items):
             return find_inputs([Path(item).expanduser().absolute() for item in items])
     raise InputError("Give inputs as paths or patterns, as a list of bytes, or as {name: bytes}.")
-
-
-def _path(path: AnyPath | None) -> Path | None:
-    """Absolute, since a notebook may change its folder while a job runs."""
-    return None if path is None else Path(path).expanduser().absolute()

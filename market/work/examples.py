@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 32 << 20
 
 LABEL = "y"
+IGNORED_LABEL = -100
+"""What PyTorch's losses skip."""
 INPUT = "x"
 """A model's only input. Several are `x0`, `x1` and so on, and a dict's are `x.KEY`."""
 MASK = "mask"

@@ -15,7 +15,7 @@ from market.work.optimizers import DIVERGED
 from market.work.tensors import VERSION, Arrays, TensorSpec, Version, unpack, write_safetensors
 
 
-class Part(Record):
+class Portion(Record):
     """A graph in evaluation mode, and chunks whose rows are a multiple of its batch."""
 
     graph: Graph
@@ -25,7 +25,7 @@ class Part(Record):
 class Holdout(Record):
     version: Version = VERSION
     columns: tuple[TensorSpec, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[Portion, ...]
     fixed: Digest
     """The tensors that training neither reads nor changes."""
     fixed_specs: tuple[TensorSpec, ...]

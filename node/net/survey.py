@@ -5,6 +5,7 @@ from functools import partial
 from eth_account.signers.local import LocalAccount
 
 from ledger.keys import new_key
+from market.errors import TensorbidError
 from market.listings import Supply
 from market.network import Network
 from node.home import Home
@@ -20,6 +21,15 @@ def survey(network: Network, home: Home | None = None) -> Supply | None:
     home = home or Home.default()
     key = member_key(home, network) if network.members else None
     return run_trio(partial(ask_verifiers, network, key, Presence(folder=home.poster_data)))
+
+
+def require_supply(network: Network, home: Home | None = None) -> Supply:
+    if (supply := survey(network, home)) is None:
+        raise TensorbidError(
+            "No verifier answers. Check that they run, and their peers in network.toml. On a "
+            "testnet, run `tensorbid testnet up`."
+        )
+    return supply
 
 
 async def ask_verifiers(

@@ -3,18 +3,18 @@
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 
 from ledger.keys import AskPassword, load_key
-from market.errors import InputError, TensorbidError
+from market.errors import InputError
+from market.files import AnyPath, absolute
 from market.jobfile import MarketSettings
 from market.listings import Resource, Supply
 from market.seating import seat_stages
 from node.config import LOOPBACK, load_network, validate_listen
 from node.connection import Connection
 from node.home import Home
-from node.net.survey import survey
+from node.net.survey import require_supply
 from node.pipeline.draft import PipelineDraft
 from node.pipeline.interface import Plan
 from node.pipeline.pipeline import LivePipeline
@@ -22,8 +22,6 @@ from node.pipeline.recruiter import lack_of_memory
 from node.pipeline.tenure import RUN_BYTES
 from node.poster.draft import file_job
 from node.store import BlobStore
-
-AnyPath = str | PathLike[str]
 
 
 class LiveMarketplace:
@@ -41,10 +39,10 @@ class LiveMarketplace:
         validate_listen(listen)
         self._settings = settings
         self._listen = listen
-        self._home = place = Home(root) if (root := _path(home)) else Home.default()
+        self._home = place = Home(root) if (root := absolute(home)) else Home.default()
         self._network = load_network(place, rpc_url=rpc_url)
         budget = settings.pay.escrow(self._network)
-        key = load_key(_path(keystore) or place.wallet, _path(password_file), ask)
+        key = load_key(absolute(keystore) or place.wallet, absolute(password_file), ask)
         self._connection = Connection.open(place, self._network, key, place.poster_data)
         self._connection.account.validate_balance(budget)
         place.jobs.mkdir(parents=True, exist_ok=True)
@@ -71,12 +69,7 @@ class LiveMarketplace:
 
     @cached_property
     def _supply(self) -> Supply:
-        if (supply := survey(self._network, self._home)) is None:
-            raise TensorbidError(
-                "No verifier answers. Check that they run, and their peers in network.toml. On a "
-                "testnet, run `tensorbid testnet up`."
-            )
-        return supply
+        return require_supply(self._network, self._home)
 
     def _could_hire(self, resource: Resource) -> bool:
         listing, wanted = resource.listing.message, self._settings.miners
@@ -96,7 +89,3 @@ class LiveMarketplace:
         named = {str(number): room for number, room in enumerate(rooms)}
         if seat_stages(dict(enumerate(needs)), named, {}) is None:
             raise InputError(lack_of_memory(needs, rooms))
-
-
-def _path(path: AnyPath | None) -> Path | None:
-    return None if path is None else Path(path).expanduser().absolute()

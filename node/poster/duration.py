@@ -10,7 +10,6 @@ import psutil
 from market.listings import Prospect
 from market.work.plan import Prepared, Training
 
-_START_OVERHEAD_SECONDS = 0.0
 TASK_OVERHEAD_SECONDS = 0.15
 """Signing, delivering and collecting a round's results, on fast links."""
 # A speed is the miner's own claim, from one small matrix product.
@@ -34,9 +33,7 @@ class Durations:
         rounds = len(training.rounds)
         return cls(
             shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
-            overhead=prepared.start_seconds
-            + _START_OVERHEAD_SECONDS
-            + rounds * TASK_OVERHEAD_SECONDS,
+            overhead=prepared.start_seconds + rounds * TASK_OVERHEAD_SECONDS,
             local=prepared.local_seconds,
         )
 

@@ -17,7 +17,7 @@ from node.worker.calls import KINDS, Call
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
 from node.worker.libraries import hide_optional_libraries
-from node.worker.sandbox.stages import confine_calls, confine_files, limit
+from node.worker.sandbox.confinement import confine_calls, confine_files, limit
 
 
 def _listen(lines: queue.SimpleQueue[bytes]) -> None:

@@ -4,7 +4,6 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from market.errors import InputError
+from market.files import AnyPath
 from market.request import rewording
 from market.work.prepare.capture import named_tensors
 from node.config import LOOPBACK
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from node.inference.api import Api
     from node.poster.summary import Summary
     from tensorbid.distributed.language import LanguageModel, StageDecoder
-
-AnyPath = str | PathLike[str]
 
 
 class DistributedModel(nn.Module):

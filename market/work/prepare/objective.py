@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from market.work.examples import INPUT, LABEL, MASK, TOKENS
+from market.work.examples import IGNORED_LABEL, INPUT, LABEL, MASK, TOKENS
 from market.work.prepare.model import Model
-
-IGNORED_LABEL = -100
 
 
 def _cross_entropy(output: Tensor, y: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from market.errors import InputError, TaskError
 from market.rigs import Pace, Split
 from market.work import effort
 from market.work.batches import cut
-from market.work.examples import LABEL
+from market.work.examples import IGNORED_LABEL, LABEL
 from market.work.frozen import Frozen, write_frozen
 from market.work.graph import Graph, Node
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
@@ -21,7 +21,6 @@ from market.work.plan import Layout, Parted, Training
 from market.work.prepare.capture import Captured, capture
 from market.work.prepare.dataset import Dataset
 from market.work.prepare.fidelity import CPU, TOLERANCE
-from market.work.prepare.objective import IGNORED_LABEL
 from market.work.tensors import Arrays
 from market.work.trainer import gradient_pieces
 

@@ -6,7 +6,7 @@ import math
 from market.blobs import WriteBlob
 from market.work.batches import Chunk
 from market.work.graph import Graph
-from market.work.holdout import Holdout, Part
+from market.work.holdout import Holdout, Portion
 from market.work.plan import MODEL_PREFIX
 from market.work.prepare.capture import capture, named_tensors, to_array
 from market.work.prepare.dataset import Dataset, RowQueue, rows_in_a_chunk
@@ -34,7 +34,7 @@ def write_holdout(
             Chunk(digest=write_blob(pack("held-out chunk", queue.take(count))), rows=count)
             for count in (min(most, rows - start) for start in range(0, rows, most))
         )
-        parts.append(Part(graph=captured.graph, chunks=tuple(chunks)))
+        parts.append(Portion(graph=captured.graph, chunks=tuple(chunks)))
     files = {"preprocessing.json": _preprocessing(model, dataset), **model.files}
     return Holdout(
         columns=dataset.source.columns,

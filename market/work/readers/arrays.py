@@ -9,14 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from market.work.examples import INPUT, LABEL, Examples
+from market.work.examples import IGNORED_LABEL, INPUT, LABEL, Examples
 from market.work.readers.classes import Labels
 from market.work.readers.faults import MAX_CLASSES, MAX_EXAMPLE_BYTES, DataError
 from market.work.readers.spool import Spool, spooled
 from market.work.tensors import Array
 
-IGNORED_LABEL = -100
-"""What PyTorch's losses skip."""
 BLOCK_VALUES = 1 << 21
 MAX_AXES = 8
 
