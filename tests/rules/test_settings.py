@@ -71,6 +71,11 @@ def test_an_oversized_file_is_refused(tmp_path):
         load(tmp_path, JOB + "#" * (1 << 20))
 
 
+def test_a_size_may_have_any_space_before_its_unit(tmp_path):
+    job = load(tmp_path, JOB.replace("[pay]", '[miners]\nmemory = " 8\u00a0GiB"\n[pay]'))
+    assert job.miners.memory == 8 << 30
+
+
 def test_a_flat_json_config_works(tmp_path):
     flat = json.dumps({"wallet": WALLET.lower(), "mining": False, "mining_script": "idle.sh"})
     assert load(tmp_path, flat, NodeConfig, "config.json").wallet == WALLET
