@@ -31,7 +31,7 @@ def commands(group, path=()):
 def test_help_and_workers_load_only_what_they_need(module, needed):
     script = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = {"torch", "web3", "libp2p", "sqlalchemy", "eth_account", "numpy", "pyarrow"}
+    heavy = {"torch", "web3", "libp2p", "sqlalchemy", "eth_account", "numpy", "pyarrow", "sympy"}
     assert heavy & set(loaded) == needed
 
 

@@ -9,7 +9,7 @@ import pytest
 from node.config import NodeFiles
 from node.home import Home
 from node.status import read_status
-from tests.commands import Terminal, TrueTerminal, finish, processes_under
+from tests.commands import Terminal, finish, processes_under
 from tests.markets import write_job
 from tests.parties import WALLET
 from tests.waiting import wait_for
@@ -26,26 +26,25 @@ def terminal(tmp_path):
 
 
 def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
-    readme = TrueTerminal(tmp_path / "home")
-    testnet = readme.json("testnet", "up", "--miners", 1)
-    node = readme.json("node", "init", "--wallet", WALLET)["address"]
+    testnet = terminal.json("testnet", "up", "--miners", 1)
+    node = terminal.json("node", "init", "--wallet", WALLET)["address"]
     assert f"testnet faucet {node}" in terminal.error("stake", "add", "100", code=2)
-    readme.run("testnet", "faucet", node)
-    assert readme.json("stake", "add", "100")["stake"] == str(100 * 10**18)
-    miner = readme.start("node", "run")
+    terminal.run("testnet", "faucet", node)
+    assert terminal.json("stake", "add", "100")["stake"] == str(100 * 10**18)
+    miner = terminal.start("node", "run")
     try:
         data = NodeFiles.load(Home(tmp_path / "home").node_config).data
         wait_for(lambda: (status := read_status(data)) and status.verifiers)
         assert terminal.json("node", "status")["verifiers"]
         job = write_job(tmp_path / "job", steps=10)
-        summary = json.loads(readme.run("job", "submit", job, "--json", typed="y\n").stdout)
+        summary = json.loads(terminal.run("job", "submit", job, "--json", typed="y\n").stdout)
     finally:
         miner.send_signal(signal.SIGINT)
     finish(miner)
 
     (earned,) = (each["earned"] for each in summary["miners"] if each["address"] == node)
     assert terminal.json("rewards", "show")["claimable"] == earned != "0"
-    assert readme.json("rewards", "claim") == {
+    assert terminal.json("rewards", "claim") == {
         "wallet": WALLET,
         "claimed": earned,
         "balance": earned,
@@ -57,7 +56,7 @@ def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
     table = terminal.run("job", "receipt", summary["job"], "--csv").stdout
     assert table == Path(summary["model"]).with_name("receipt.csv").read_text()
 
-    readme.run("testnet", "down")
+    terminal.run("testnet", "down")
     assert not processes_under(tmp_path)
     assert "testnet up" in terminal.error("job", "submit", job, "--yes", code=1)
     assert "--wipe" in terminal.error("testnet", "up", "--miners", 5, code=2)
