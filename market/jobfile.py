@@ -178,6 +178,8 @@ class DataSection(Section):
     """The column that holds each example's text."""
     ignore: Names = ()
     """Columns that are not features."""
+    categories: Names = ()
+    """Columns that become one feature for each of their values."""
     context: Annotated[int, Field(ge=2, le=1 << 20)] = 128
     """The tokens in one example of text."""
     image_size: Annotated[int, Field(ge=4, le=4096)] | None = None

@@ -30,6 +30,8 @@ _FLAGS = {
     "--data": ("data.path", "PATH", "The examples to train on."),
     "--label": ("data.label", "COLUMN", "The column to predict."),
     "--text": ("data.text", "COLUMN", "The column that holds each example's text."),
+    "--categories": ("data.categories", "COLUMN", "A column of categories. Once for each."),
+    "--ignore": ("data.ignore", "COLUMN", "A column that is not a feature. Once for each."),
     "--eval": ("data.eval", "PATH", "Examples to score on. By default, a held-out split."),
     "--loss": ("model.loss", "NAME", "cross_entropy, mse, bce or file.py:function."),
     "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
@@ -49,6 +51,7 @@ _FLAGS = {
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
+_REPEATED = ("--categories", "--ignore")
 _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
     "task.shards": "--shards",
     "task.memory": "--memory",
@@ -58,6 +61,11 @@ _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
     'under [data], as label = "..."': "with --label",
     'under [data], as text = "..."': "with --text",
     'under [data]: text = "..." and label = "..."': "with --text and --label",
+    "add it to categories or ignore under [data]": "name it with --categories or --ignore",
+    "add it to ignore under [data]": "name it with --ignore",
+    "categories under [data]": "--categories",
+    'under [data], as ignore = "..."': "with --ignore",
+    'under [data], as categories = "..."': "with --categories",
     "model: lora": "--lora",
     "train: give either steps or epochs": "give either --steps or --epochs",
 }
@@ -115,7 +123,8 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 def _flag_parameter(flag: str) -> inspect.Parameter:
     _, metavar, text = _FLAGS[flag]
     option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="In place of FILE")
-    return _parameter(_parameter_name(flag), Annotated[str | None, option])
+    kind = list[str] | None if flag in _REPEATED else str | None
+    return _parameter(_parameter_name(flag), Annotated[kind, option])
 
 
 def _from_file(file: Path, flags: Mapping[str, str]) -> "Request":

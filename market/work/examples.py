@@ -53,6 +53,7 @@ class Reading:
     label: str | None = None
     text: str | None = None
     ignore: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
     context: int = 128
     tokenizer: Tokenizer | None = None
     """By default, a text's tokens are its UTF-8 bytes."""

@@ -33,11 +33,13 @@ def test_flags_make_the_same_job_as_a_file(tmp_path, monkeypatch):
     Path("job.toml").write_text(
         '[model]\nhuggingface = "owner/name"\nlora = { rank = 4 }\nloss = "m.py:loss"\n'
         '[data]\npath = "a.csv"\neval = "b.csv"\nlabel = "1"\ntext = "body"\n'
+        'ignore = ["a,b", "c"]\ncategories = "d"\n'
         '[train]\nepochs = 1.5\nshards = 3\nbatch_size = 8\nlr = 1e-4\n[pay]\nbudget = "2.5"\n'
     )
     flags = (
         "--model owner/name --lora 4 --loss m.py:loss --data a.csv --eval b.csv --label 1 "
-        "--text body --epochs 1.5 --shards 3 --batch-size 8 --lr 1e-4 --budget 2.5"
+        "--text body --epochs 1.5 --shards 3 --batch-size 8 --lr 1e-4 --budget 2.5 "
+        "--ignore a,b --ignore c --categories d"
     )
     assert request_of(*flags.split()) == Request(request_of(".").job, "a", tmp_path)
 

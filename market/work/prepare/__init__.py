@@ -100,6 +100,7 @@ def _reading(job: JobFile) -> Reading:
         label=data.label,
         text=data.text,
         ignore=data.ignore,
+        categories=data.categories,
         context=data.context,
         image_size=data.image_size,
     )

@@ -154,7 +154,8 @@ def _refuse_splits(folders: set[str]) -> None:
 
 def _refuse_columns(reading: Reading, content: str) -> None:
     label = None if reading.label == LABEL else reading.label
-    for key, value in (("label", label), ("text", reading.text), ("ignore", reading.ignore)):
+    lists = {"ignore": reading.ignore, "categories": reading.categories}
+    for key, value in {"label": label, "text": reading.text, **lists}.items():
         if value:
             raise DataError(f"{content} and has no columns. Remove the `{key}` setting.")
 

@@ -107,13 +107,13 @@ def _class_names(
     else:
         numeric = all(plain_number(name, ".") for name in known)
     names = {
-        spelling: _shortest(number) if numeric and number else tidy(spelling)
+        spelling: shortest(number) if numeric and number else tidy(spelling)
         for spelling, number in numbers.items()
     }
     return names, numeric
 
 
-def _shortest(number: str) -> str:
+def shortest(number: str) -> str:
     value = Decimal(number).normalize(Context(prec=len(number)))
     return f"{value:f}" if value else "0"
 

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from market.work.examples import INPUT, LABEL, Examples, Reading
+from market.work.readers.categories import find_categories, one_hot
 from market.work.readers.cells import (
     NESTED,
     NESTED_FAULT,
@@ -34,8 +37,12 @@ _SURELY_QUANTITIES = 10_000
 
 def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     if reading.text is None:
+        table, categories = _with_categories(table, reading, like)
         label = _find(table, "label", reading.label)
-        return _read_features(table, label, reading, scratch, like)
+        examples = _read_features(table, label, reading, scratch, like)
+        return replace(examples, preprocessing={"categories": categories} if categories else {})
+    if reading.categories:
+        raise DataError("A job on text has no other features. Remove the `categories` setting.")
     text = _find(table, "text", reading.text)
     if reading.label is None:
         batches = _batches(table, [text])
@@ -51,6 +58,25 @@ def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | N
         labels.add(batch)
     y, classes = labels.finish(like)
     return spooled({**texts.spools, LABEL: y}, classes=classes, preprocessing=texts.preprocessing)
+
+
+def _with_categories(
+    table: Table, reading: Reading, like: Examples | None
+) -> tuple[Table, dict[str, list[str]]]:
+    """Eval data has the training data's categories."""
+    columns = {_find(table, "categories", name): name for name in reading.categories}
+    if not columns:
+        return table, {}
+    label = _find(table, "label", reading.label)
+    ignored = (column for name in reading.ignore for column in matches(name, table.names))
+    if both := columns.keys() & {label, *ignored}:
+        name = quote(columns[min(both)])
+        raise DataError(f"{name} is not a feature. Remove it from categories under [data].")
+    if like is None:
+        found = {name: find_categories(table, column, label) for column, name in columns.items()}
+    else:
+        found = cast(dict[str, list[str]], like.preprocessing["categories"])
+    return one_hot(table, {column: (name, found[name]) for column, name in columns.items()}), found
 
 
 def _read_features(
@@ -161,7 +187,10 @@ class _Features:
             row, feature = wrong
             column, part = self._sources[feature]
             cell = columns[column][row].as_py()
-            remedy = "remove the row.\nTo leave the column out, add it to ignore under [data]"
+            remedy = (
+                "remove the row.\nIf the column holds categories or is not a feature, add it to "
+                "categories or ignore under [data]"
+            )
             fault = numbers.fault(cell if part is None else cell[part], remedy)
             place = self._table.place(batch.rows[row], self._own_names[feature])
             raise DataError(f"{place}: {fault}")

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from market.errors import InputError
-from market.work.readers import delimited, files, names, spool
+from market.work.readers import categories, delimited, files, names, spool
 from market.work.readers.records import Records
 
 ROWS = [
@@ -250,7 +250,7 @@ def test_ignored_columns(read):
     training = read(written(rows), ignore=("note",))
     assert training.digest == read(CLEAN).digest
     assert read(CLEAN, ignore=("note",), like=training).digest == training.digest
-    with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*add it to ignore"):
+    with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*categories or ignore"):
         read(written([*rows[:2], [*ROWS[2], "x"]]))
     with pytest.raises(InputError, match="no column 'note'"):
         read(CLEAN, ignore=("note",))
@@ -277,6 +277,41 @@ def test_a_later_cell_shows_the_decimal_mark(read):
 
 OBJECTS = [dict(zip(ROWS[0], [float(a), float(b), c], strict=True)) for a, b, c in ROWS[1:]]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+
+
+def test_categories_become_ones_and_zeros_in_their_place(read):
+    text = "a,Plan,b,species\n1,Pro,2,x\n3, basic ,4,y\n5,,6,x\n7,pro,8,y\n"
+    training = read(text, categories=("plan",))
+    assert training.features == ("a", "plan=basic", "plan=pro", "b")
+    assert training.x.tolist() == [[1, 0, 1, 2], [3, 1, 0, 4], [5, 0, 0, 6], [7, 0, 1, 8]]
+    assert training.examples.preprocessing == {"categories": {"plan": ["basic", "pro"]}}
+    held_out = read("PLAN,b,a,species\nnew,2,1,x\nPRO,4,3,y\n", categories=("plan",), like=training)
+    assert held_out.x.tolist() == [[1, 0, 0, 2], [3, 0, 1, 4]]
+
+
+def test_numbered_categories_agree_in_every_format(load, monkeypatch):
+    monkeypatch.setattr(categories, "_BATCH_CELLS", 6)
+    columns = {"zone": [2.0, 10.0, None, 2.0, 10.0], "species": list("xyxyx")}
+    lines = "\n".join(map(json.dumps, pa.table(columns).to_pylist()))
+    files = {"a.csv": "zone,species\n2,x\n10.0,y\n,x\n02,y\n10,x\n", "a.jsonl": lines}
+    for name, content in (files | {"a.parquet": parquet(pa.table(columns))}).items():
+        examples = load(name, content, label="species", categories=("zone",))
+        assert examples.x.tolist() == [[0, 1], [1, 0], [0, 0], [0, 1], [1, 0]], name
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"categories": ("id",)}, "'id' has over 256 categories"),
+        ({"categories": ("species",)}, "'species' is not a feature"),
+        ({"categories": ("id",), "ignore": ("ID",)}, "'id' is not a feature"),
+        ({"categories": ("name",)}, "no column 'name'"),
+        ({"categories": ("id",), "text": "id"}, "Remove the `categories` setting"),
+    ],
+)
+def test_a_column_that_cannot_be_categories_is_named(read, options, message):
+    with pytest.raises(InputError, match=message):
+        read("id,species\n" + "".join(f"c{n},{n % 2}\n" for n in range(257)), **options)
 
 
 def parquet(table):

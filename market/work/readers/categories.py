@@ -1,0 +1,79 @@
+"""Turns a table's column of categories into a column of ones and zeros for each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from market.work.readers.cells import NESTED, NESTED_FAULT, Batch, Table, as_text, check_lists
+from market.work.readers.classes import shortest
+from market.work.readers.faults import DataError, quote
+from market.work.readers.names import tidy
+from market.work.readers.numbers import plain_number
+from market.work.tensors import Array
+
+MAX_CATEGORIES = 256
+_BATCH_CELLS = 1 << 21
+
+
+def find_categories(table: Table, column: int, label: int) -> list[str]:
+    found: set[str] = set()
+    # A reader tells a blank row by its last column.
+    for batch in table.batches([column, label]):
+        found.update(_read(table, column, batch, batch.columns[0])[0])
+        if len(found := found - {""}) > MAX_CATEGORIES:
+            raise DataError(
+                f"{quote(table.names[column])} has over {MAX_CATEGORIES} categories. Group them, "
+                "or add it to ignore under [data]."
+            )
+    return sorted(found)
+
+
+def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -> Table:
+    """`categories` has each such column's name and values. Any other value gives only zeros."""
+    sources: list[tuple[int, str | None]] = []
+    for column in range(len(table.names)):
+        values = categories[column][1] if column in categories else [None]
+        sources += [(column, value) for value in values]
+
+    def batches(wanted: list[int]) -> Iterator[Batch]:
+        chosen = [sources[index] for index in wanted]
+        columns = list(dict.fromkeys(column for column, _ in chosen))
+        for batch in _in_slices(table.batches(columns), max(_BATCH_CELLS // len(wanted), 1)):
+            cells = dict(zip(columns, batch.columns, strict=True))
+            read = {c: _read(table, c, batch, cells[c]) for c in columns if c in categories}
+            yield Batch(
+                batch.rows, [cells[c] if v is None else _ones(*read[c], v) for c, v in chosen]
+            )
+
+    names = (table.names[c] if v is None else f"{categories[c][0]}={v}" for c, v in sources)
+    return replace(table, names=tuple(names), batches=batches)
+
+
+def _read(table: Table, column: int, batch: Batch, cells: pa.Array) -> tuple[list[str], Array]:
+    """The category of each spelling, and the spelling of each cell."""
+    name = table.names[column]
+    check_lists(table, name, batch, cells, None)
+    encoded = as_text(cells).dictionary_encode()
+    spellings, choices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    if NESTED in spellings:
+        row = batch.rows[(choices == spellings.index(NESTED)).argmax()]
+        raise DataError(f"{table.place(row, name)}: {NESTED_FAULT}.")
+    return list(map(_category, spellings)), choices
+
+
+def _category(spelling: str) -> str:
+    number = plain_number(spelling, ".") or plain_number(spelling, ",")
+    return shortest(number) if number else tidy(spelling).casefold()
+
+
+def _ones(found: list[str], choices: Array, wanted: str) -> pa.Array:
+    return pa.array(np.array([each == wanted for each in found], np.int8)[choices])
+
+
+def _in_slices(batches: Iterator[Batch], rows: int) -> Iterator[Batch]:
+    for batch in batches:
+        for start in range(0, len(batch.rows), rows):
+            columns = [column.slice(start, rows) for column in batch.columns]
+            yield Batch(batch.rows[start : start + rows], columns)
