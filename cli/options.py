@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from market.errors import InputError
+from market.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from node.connection import Connection
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")]
 Config = Annotated[
     Path | None, typer.Option(help="The node's config.", show_default="node.toml in the home")
 ]
@@ -78,6 +79,15 @@ def open_poster(
     home = Home.default()
     key = unlock(keystore or home.wallet, password_file)
     return Connection.open(home, network, key, home.poster_data)
+
+
+def confirm(question: str, otherwise: str) -> None:
+    try:
+        agreed = typer.confirm(question, err=True)
+    except typer.Abort:
+        raise InputError(f"{otherwise} Answer y, or add --yes.") from None
+    if not agreed:
+        raise TensorbidError(otherwise)
 
 
 def ask_secret(question: str, *, twice: bool = False) -> str:

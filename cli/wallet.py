@@ -4,8 +4,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.options import Json, Keystore, PasswordFile, RpcUrl, ask_secret, unlock
-from cli.output import emit, note, warn
+from cli.options import (
+    Json,
+    Keystore,
+    PasswordFile,
+    RpcUrl,
+    Yes,
+    ask_secret,
+    confirm,
+    open_poster,
+    parse_address,
+    unlock,
+)
+from cli.output import emit, emit_amounts, note, warn
 from market.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,6 +89,36 @@ def show(
             value |= {"balance": str(balance), "gas": str(gas)}
             lines |= {"balance": network.show(balance), "gas": format_amount(gas, 18)}
     emit(as_json, value, lines)
+
+
+@app.command()
+def send(
+    address: Annotated[str, typer.Argument(help="Who gets them.")],
+    amount: Annotated[str, typer.Argument(help="Tokens, such as 12.5.")],
+    yes: Yes = False,
+    keystore: Keystore = None,
+    password_file: PasswordFile = None,
+    rpc_url: RpcUrl = None,
+    as_json: Json = False,
+) -> None:
+    """Send the network's tokens to another address."""
+    from node.config import load_network
+    from node.home import Home
+
+    recipient, network = parse_address(address), load_network(Home.default(), rpc_url=rpc_url)
+    if recipient in (network.market, network.token):
+        raise InputError("That is one of the network's contracts, where tokens would be lost.")
+    connection = open_poster(network, keystore, password_file)
+    connection.require_chain()
+    if not (units := network.parse(amount)):
+        raise InputError("There is nothing to send. Give an amount above zero.")
+    connection.account.validate_balance(units)
+    if not yes:
+        confirm(f"Send {network.show(units)} to {recipient}?", "Nothing was sent.")
+    connection.account.transfer(recipient, units)
+    sender = connection.key.address
+    amounts = {"sent": units, "balance": connection.view.balance(sender)}
+    emit_amounts(as_json, network, {"address": sender, "to": recipient}, amounts)
 
 
 def _save(

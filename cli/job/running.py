@@ -12,7 +12,7 @@ import typer
 
 from cli.job.drafting import drafted, takes_job, with_quoted_budget
 from cli.job.reading import JobId, find_job, follow, status
-from cli.options import Json, Keystore, PasswordFile, RpcUrl, open_poster
+from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster
 from cli.output import note, warn
 from market.errors import InputError, TensorbidError
 
@@ -28,7 +28,7 @@ _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 @takes_job
 def submit(
     request: "Request",
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")] = False,
+    yes: Yes = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run it in the background.")] = False,
     out: Annotated[
         Path | None,
@@ -70,7 +70,7 @@ def submit(
         for line in quote.notes():
             warn(line)
         if budget and not yes:
-            _confirm(f"Escrow {network.show(budget)}?")
+            confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
         place = partial(output_folder, out, request.folder)
         folder = file_job(home, draft, connection, request.name, place)
     if detach:
@@ -120,15 +120,6 @@ def cancel(
     )
     folder.cancel_flag.touch()
     _run(folder, connection, _LOOPBACK, as_json, wanted="cancelled")
-
-
-def _confirm(question: str) -> None:
-    try:
-        agreed = typer.confirm(question, err=True)
-    except typer.Abort:
-        raise InputError("Nothing was escrowed. Answer y, or add --yes.") from None
-    if not agreed:
-        raise TensorbidError("Nothing was escrowed.")
 
 
 def _run(

@@ -65,3 +65,10 @@ def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
     assert [n["address"] for n in resumed["nodes"]] == [n["address"] for n in testnet["nodes"]]
     assert terminal.json("rewards", "show")["balance"] == earned
     assert terminal.json("stake", "withdraw")["withdrawn"] == str(100 * 10**18)
+
+    send = ("wallet", "send", "--keystore", tmp_path / "home" / "node.key.json")
+    assert "would be lost" in terminal.error(*send, testnet["market"].lower(), "1", "-y", code=2)
+    assert "Ask for less" in terminal.error(*send, WALLET, "10001", "-y", code=2)
+    assert "Nothing was sent" in terminal.run(*send, WALLET, "1", typed="n\n", code=1).stderr
+    assert terminal.json(*send, WALLET, "10000", "-y")["balance"] == "0"
+    assert terminal.json("rewards", "show")["balance"] == str(int(earned) + 10_000 * 10**18)
