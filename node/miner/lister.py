@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _RENEWAL_SECONDS = LISTING_SECONDS / 4
 _OFF_HOURS_SECONDS = 20
+_LONGEST_PAUSE_SECONDS = 10
+"""A miner that was refused for having no stake is listed this soon after it gets some."""
 _ALWAYS = Hours()
 
 
@@ -67,7 +69,7 @@ class Lister:
                 return True
             except TensorbidError as error:
                 log.debug("Not listed with %s: %s", verifier.address, error)
-            await trio.sleep(next(pauses))
+            await trio.sleep(min(next(pauses), _LONGEST_PAUSE_SECONDS))
         return False
 
     async def _listing(self, seconds: float) -> Listing:

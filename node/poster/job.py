@@ -133,6 +133,7 @@ class _Job:
             error = await self._work()
             if self._folder.cancel_flag.exists():
                 break
+            self._explain_wait("Closing the leases and taking the refund")
             await self._crew.disband()
             # A last check may fail, and a cheat's output may be what made the job fail.
             if not await self._driver.drop_false_work():
@@ -155,6 +156,7 @@ class _Job:
         await blocking(party.account.flush)
         is_open = await blocking(party.connection.view.is_job_open, self._record.id)
         if is_open is None and not self._folder.cancel_flag.exists():
+            self._explain_wait("Escrowing the budget")
             try:
                 receipts = await blocking(party.account.open, terms)
             except (InputError, NoGasError, RevertedError) as error:
@@ -210,6 +212,10 @@ class _Job:
             self._tracker.note_gas(receipt)
             await party.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()
+
+    def _explain_wait(self, doing: str) -> None:
+        if confirmations := self._party.network.confirmations:
+            log.info("%s. Each transaction waits for %d blocks.", doing, confirmations + 1)
 
     async def _end(self, state: JobState, error: str | None, out: Path | None) -> None:
         """The receipt comes first, since nothing runs again for a job that is over."""
