@@ -65,7 +65,7 @@ def _read(table: Table, column: int, batch: Batch, cells: pa.Array) -> tuple[lis
 
 def _category(spelling: str) -> str:
     number = plain_number(spelling, ".") or plain_number(spelling, ",")
-    return shortest(number) if number else tidy(spelling).casefold()
+    return shortest(number) if number else tidy(spelling).casefold().rstrip(".,;")
 
 
 def _ones(found: list[str], choices: Array, wanted: str) -> pa.Array:

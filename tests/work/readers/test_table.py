@@ -280,7 +280,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
 
 
 def test_categories_become_ones_and_zeros_in_their_place(read):
-    text = "a,Plan,b,species\n1,Pro,2,x\n3, basic ,4,y\n5,,6,x\n7,pro,8,y\n"
+    text = "a,Plan,b,species\n1,Pro,2,x\n3, basic ,4,y\n5,,6,x\n7,pro.,8,y\n"
     training = read(text, categories=("plan",))
     assert training.features == ("a", "plan=basic", "plan=pro", "b")
     assert training.x.tolist() == [[1, 0, 1, 2], [3, 1, 0, 4], [5, 0, 0, 6], [7, 0, 1, 8]]
