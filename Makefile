@@ -1,4 +1,5 @@
-PYTHON ?= python3
+PYTHON ?= $(shell scripts/python.sh)
+PYTHON := $(PYTHON)
 export PYTHON
 # The tests leave it to Python to compile each library as it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +27,7 @@ demo: setup
 test:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm
 	@$(MAKE) --jobs=3 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
-		test-market test-cheats test-training test-parts test-readme lint
+		test-market test-parts test-cheats test-training test-readme lint
 
 test-tools:
 	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium \
