@@ -26,7 +26,7 @@ from tests.frozen.record import STORED
 
 @pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    shutil.unpack_archive(request.param, tmp_path)
     return tmp_path
 
 
