@@ -29,7 +29,7 @@ from node.store import BlobStore
 from node.worker.calls import Action, Call, Derive, Run
 from node.worker.client import Worker, open_worker
 from node.worker.profiles import Profile
-from tests.worker.jobs import architecture_job
+from tests.worker.jobs import MODELS, architecture_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PROFILES: tuple[Profile, ...] = ("native", "portable")
@@ -67,7 +67,7 @@ class Job:
 
 def make_job(name: str, store: BlobStore) -> Job:
     settings = {"shards": SHARDS, "steps": STEPS * ROUNDS[name], "round_steps": STEPS}
-    if (EXAMPLES / name).exists():
+    if name not in MODELS:
         job = load_job(str(EXAMPLES / name / "job.toml"), **settings, batch_size=8)
         prepared = prepare(job, store.write, store.folder.parent)
     else:
@@ -100,7 +100,7 @@ async def replay_job(job: Job, pairs: Iterator[tuple[Worker, ...]], rounds: int)
     return len(outputs), mismatches
 
 
-async def run(folder: Path, share: float) -> int:
+async def run(folder: Path, names: list[str], share: float) -> int:
     replays = mismatches = 0
     async with AsyncExitStack() as stack:
         workers: dict[Profile, list[Worker]] = {profile: [] for profile in PROFILES}
@@ -109,8 +109,8 @@ async def run(folder: Path, share: float) -> int:
                 with patch.dict(os.environ, environment):
                     opening = open_worker(folder / f"{profile}-{number}", profile=profile)
                     workers[profile].append(await stack.enter_async_context(opening))
-        for name, rounds in ROUNDS.items():
-            job = make_job(name, BlobStore(folder / name))
+        for name in names:
+            job, rounds = make_job(name, BlobStore(folder / name)), ROUNDS[name]
             for profile in PROFILES:
                 pairs = cycle(permutations(workers[profile], 2))
                 count, wrong = await replay_job(job, pairs, max(1, round(rounds * share)))
@@ -127,10 +127,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--share", type=float, default=1, help="of the rounds to run, up to 1")
-    share = min(parser.parse_args().share, 1)
+    parser.add_argument("--models", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(trio.run(run, Path(folder), share) > 0)
+        sys.exit(trio.run(run, Path(folder), arguments.models, min(arguments.share, 1)) > 0)
 
 
 if __name__ == "__main__":
