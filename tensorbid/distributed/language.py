@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers.modeling_outputs import CausalLMOutput
 
 from market.errors import InputError, TaskError, TensorbidError
+from market.work.examples import IGNORED_LABEL
 from market.work.prepare.capture import spec_of
 from market.work.stages.calls import (
     EMBEDDED,
@@ -45,7 +46,6 @@ _TRAINED_TOKENS = 512
 _KEPT_WIDTHS = 40
 """A block keeps about so many vectors a token for its backward pass."""
 _MICRO_BATCHES = 4
-_IGNORED = -100
 _UNUSED = {"use_cache": (None, True, False), "return_dict": (None, True)}
 
 
@@ -167,7 +167,7 @@ class LanguageModel:
         output: dict[str, Any] = {}
         if labels is not None:
             items = (
-                (inputs[TARGETS] != _IGNORED).sum()
+                (inputs[TARGETS] != IGNORED_LABEL).sum()
                 if num_items_in_batch is None
                 else num_items_in_batch
             )
@@ -261,8 +261,8 @@ class LanguageModel:
                 raise InputError(f"position_ids must be from 0 to {self.skeleton.positions - 1}.")
             inputs[POSITIONS] = positions.long()
         if labels is not None:
-            self.check_tokens(_extremes(labels.masked_fill(labels == _IGNORED, 0)), 0)
-            inputs[TARGETS] = functional.pad(labels[:, 1:].long(), (0, 1), value=_IGNORED)
+            self.check_tokens(_extremes(labels.masked_fill(labels == IGNORED_LABEL, 0)), 0)
+            inputs[TARGETS] = functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED_LABEL)
         return inputs
 
 
