@@ -1,18 +1,18 @@
 """A task is a group of inputs, and its output holds an outcome for each.
 
-Both blobs are the length of a JSON header in four bytes, the header, and the bytes that it sizes.
-Names stay with the poster. No state is carried.
+Both blobs are `framed`, with a header of sizes. Names stay with the poster. No state is carried.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from market.blobs import CHUNK_BYTES
-from market.errors import PeerError, TaskError
+from market.errors import TaskError
+from market.framing import framed, unframed
 from market.programs.work import STDERR_BYTES, Work
 from market.record import Digest, Record
 from market.task import Task
@@ -20,8 +20,6 @@ from market.task import Task
 MAX_GROUP = 1024
 PROBE = Task(units=1, inputs=(), parameters={})
 """Loads the program and runs it on an empty input, whether or not it then fails."""
-
-_LENGTH_BYTES = 4
 
 Stop = Literal["fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call"]
 _REASONS: dict[Stop, str] = {
@@ -37,7 +35,6 @@ _REASONS: dict[Stop, str] = {
 }
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
-R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def pack_inputs(inputs: Sequence[bytes]) -> bytes:
 
 
 def unpack_inputs(blob: bytes, units: int) -> list[bytes]:
-    header, body = unframed(blob, _Inputs)
+    header, body = unframed(_Inputs, blob, CHUNK_BYTES)
     if len(header.sizes) != units:
         raise TaskError(f"the task has {len(header.sizes)} inputs and pays for {units}")
     return _cut(body, header.sizes)
@@ -109,7 +106,7 @@ def pack_outcomes(outcomes: Sequence[Outcome]) -> bytes:
 
 
 def count_outcomes(blob: bytes) -> int:
-    return len(unframed(blob, _Outcomes)[0].endings)
+    return len(unframed(_Outcomes, blob, CHUNK_BYTES)[0].endings)
 
 
 def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
@@ -117,7 +114,7 @@ def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
 
     That has `size` bytes, and `start` is at least its first chunk.
     """
-    header, body = unframed(start, _Outcomes)
+    header, body = unframed(_Outcomes, start, CHUNK_BYTES)
     if len(header.endings) != units:
         raise TaskError(f"the output answers {len(header.endings)} inputs, not {units}")
     if any(ending.stdout > work.output for ending in header.endings):
@@ -128,7 +125,7 @@ def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
 
 def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
     validate_outcomes(blob, len(blob), work, units)
-    header, body = unframed(blob, _Outcomes)
+    header, body = unframed(_Outcomes, blob, CHUNK_BYTES)
     streams = _cut(body, [size for each in header.endings for size in (each.stdout, each.stderr)])
     return [
         Outcome(each.end, stdout, stderr, fuel=each.fuel)
@@ -136,21 +133,6 @@ def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
         else Outcome(None, stdout, stderr, stop=each.end)
         for each, stdout, stderr in zip(header.endings, streams[::2], streams[1::2], strict=True)
     ]
-
-
-def framed(header: Record, parts: Iterable[bytes] = ()) -> bytes:
-    encoded = header.encode()
-    return b"".join((len(encoded).to_bytes(_LENGTH_BYTES, "big"), encoded, *parts))
-
-
-def unframed(blob: bytes, model: type[R], most: int = CHUNK_BYTES) -> tuple[R, memoryview]:
-    end = _LENGTH_BYTES + int.from_bytes(blob[:_LENGTH_BYTES], "big")
-    if end > min(len(blob), most):
-        raise TaskError("the blob does not start with a header")
-    try:
-        return model.decode(blob[_LENGTH_BYTES:end]), memoryview(blob)[end:]
-    except PeerError as error:
-        raise TaskError(str(error)) from None
 
 
 def _cut(body: memoryview, sizes: Sequence[int]) -> list[bytes]:

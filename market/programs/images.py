@@ -12,7 +12,8 @@ from typing import IO, Annotated, Literal
 from pydantic import Field
 
 from market.errors import TaskError
-from market.programs.groups import Size, framed, unframed
+from market.framing import framed, unframed
+from market.programs.groups import Size
 from market.record import Record
 
 MAX_IMAGE_BYTES = 4 << 30
@@ -48,7 +49,7 @@ def pack_files(entries: Sequence[Entry], contents: Sequence[bytes]) -> bytes:
 
 def write_tar(blob: bytes, target: IO[bytes]) -> None:
     """Everything in it is root's, and anyone may read it."""
-    files, body = unframed(blob, _Files, _MAX_LIST_BYTES)
+    files, body = unframed(_Files, blob, _MAX_LIST_BYTES)
     _validate(files.entries)
     if sum(entry.size for entry in files.entries) != len(body) or len(body) > MAX_IMAGE_BYTES:
         raise TaskError("the image is not as long as its list of files says, or is too long")

@@ -8,7 +8,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from market.errors import PeerError, TaskError
+from market.errors import TaskError
+from market.framing import decode_record
 from market.programs.kinds import CONTAINER, REGISTRY, WASM
 from market.record import Digest, Record
 
@@ -54,12 +55,9 @@ class _Work(Record):
 
     @classmethod
     def read(cls, blob: bytes) -> Self:
-        try:
-            if len(blob) > MAX_WORK_BYTES:
-                raise PeerError(f"the job's description is over {MAX_WORK_BYTES:,} bytes")
-            return cls.decode(blob)
-        except PeerError as error:
-            raise TaskError(str(error)) from None
+        if len(blob) > MAX_WORK_BYTES:
+            raise TaskError(f"the job's description is over {MAX_WORK_BYTES:,} bytes")
+        return decode_record(cls, blob)
 
     def largest_output(self, units: int) -> int:
         """Of a task with so many inputs, in bytes."""

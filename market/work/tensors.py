@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import safetensors.numpy
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, StringConstraints
 from safetensors import SafetensorError
 
-from market.errors import PeerError, TaskError
+from market.errors import TaskError
 from market.record import Record
 from market.text import printable
 
@@ -34,7 +34,6 @@ DTYPE_CODES = {
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-R = TypeVar("R", bound=Record)
 
 
 def _not_too_large(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -128,13 +127,6 @@ def packed_bytes(specs: Iterable[TensorSpec]) -> int:
 def within(array: Array, limit: float) -> bool:
     """Whether every value lies in [-limit, limit]. NaN does not."""
     return array.size == 0 or (-limit <= float(array.min()) and float(array.max()) <= limit)
-
-
-def decode_record(kind: type[R], blob: bytes) -> R:
-    try:
-        return kind.decode(blob)
-    except PeerError as error:
-        raise TaskError(printable(str(error))) from None
 
 
 def known_version(version: int) -> int:

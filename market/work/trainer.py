@@ -13,6 +13,7 @@ from torch import Tensor
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
+from market.framing import decode_record
 from market.pacing import most_units
 from market.record import Digest
 from market.rigs import IN_PARTS, Split
@@ -38,7 +39,7 @@ from market.work.parts import (
     total_effort,
 )
 from market.work.plan import PROBE_STEPS, Training
-from market.work.tensors import Array, Arrays, decode_record, pack, unpack
+from market.work.tensors import Array, Arrays, pack, unpack
 
 CACHED_CHUNKS = 8
 GLANCE_STEPS = 16

@@ -193,7 +193,7 @@ ZERO = ("zero_.default", {"self": Value(value=6)}, (3,), "no_grad")
 BAD_CALLS = {
     "cut short, or is of another format": [b"", b"\xff" * 99],
     "does not hold the arrays": [forward(layers(True))[:-1], forward(layers(True)) + b"\0"],
-    "malformed": [b"\x02\0\0\0{}", forward("[" * 10_000)],
+    "malformed": [b"\0\0\0\x02{}", forward("[" * 10_000)],
     "has version 2": [call(Release()).replace(b'"version":1', b'"version":2')],
     "is for stage 1": [call(Release(), stage=1)],
     "not those that the graph takes": [call(Forward(code=layers(True), seed=0), {"x": X[:4]})],

@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import Field
 
 from market.errors import TaskError
+from market.framing import framed, unframed
 from market.record import Record
-from market.work.tensors import VERSION, Array, Arrays, TensorSpec, Version, decode_record
+from market.work.tensors import VERSION, Array, Arrays, TensorSpec, Version
 
 MAX_HEAD_BYTES = 64 << 20
 MAX_ARRAYS = 1 << 17
-_LENGTH_BYTES = 4
 _ALIGNMENT = 8
 
 F = TypeVar("F", bound="Frame")
@@ -28,11 +28,11 @@ class Frame(Record):
 
 def write_frame(head: Frame, arrays: Mapping[str, Array]) -> bytes:
     specs = tuple(TensorSpec.of(name, array) for name, array in arrays.items())
-    text = head.model_copy(update={"arrays": specs}).encode()
-    if len(text) > MAX_HEAD_BYTES or len(specs) > MAX_ARRAYS:
+    start = framed(head.model_copy(update={"arrays": specs}))
+    if len(start) > MAX_HEAD_BYTES or len(specs) > MAX_ARRAYS:
         raise TaskError(f"the {type(head).__name__} has too many parts")
-    parts: list[bytes | memoryview] = [len(text).to_bytes(_LENGTH_BYTES, "little"), text]
-    end = _LENGTH_BYTES + len(text)
+    parts: list[bytes | memoryview] = [start]
+    end = len(start)
     for array in arrays.values():
         parts += [bytes(-end % _ALIGNMENT), np.ascontiguousarray(array).reshape(-1).data]
         end += -end % _ALIGNMENT + array.nbytes
@@ -41,11 +41,8 @@ def write_frame(head: Frame, arrays: Mapping[str, Array]) -> bytes:
 
 def read_frame(kind: type[F], data: bytes) -> tuple[F, Arrays]:
     """Read a stranger's frame. The arrays cannot be written to."""
-    length = int.from_bytes(data[:_LENGTH_BYTES], "little")
-    if length > min(MAX_HEAD_BYTES, len(data) - _LENGTH_BYTES):
-        raise TaskError(f"the {kind.__name__} is cut short, or is of another format")
-    end = _LENGTH_BYTES + length
-    head, arrays = decode_record(kind, data[_LENGTH_BYTES:end]), {}
+    head, body = unframed(kind, data, MAX_HEAD_BYTES)
+    end, arrays = len(data) - len(body), {}
     for spec in head.arrays:
         start = end + -end % _ALIGNMENT
         end = start + spec.bytes

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from market.blobs import MAX_BLOB_BYTES, ReadBlob
 from market.errors import TaskError
+from market.framing import decode_record
 from market.record import Digest
 from market.task import Task
 from market.work.interpreter import seed_device, to_tensor, torch_errors
@@ -24,7 +25,7 @@ from market.work.stages.segments import GraphSegment, Segment, Tensors
 from market.work.stages.shelves import Shelves, to_array
 from market.work.stages.units import UNIT, backward_effort, units_of, upkeep_effort
 from market.work.stages.work import Work
-from market.work.tensors import Arrays, decode_record
+from market.work.tensors import Arrays
 
 if TYPE_CHECKING:
     from market.work.stages.language import Layers, Skeleton

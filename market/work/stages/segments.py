@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from market.errors import TaskError
+from market.framing import decode_record
 from market.work.effort import bases_of, node_efforts
 from market.work.graph import Node, Operations, Part, Value
 from market.work.interpreter import Program
 from market.work.stages.units import BYTE
 from market.work.stages.work import Holding
-from market.work.tensors import TensorSpec, decode_record
+from market.work.tensors import TensorSpec
 
 Tensors = dict[str, Tensor]
 _STATISTICS = ("running_mean", "running_var")
