@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from market.work.readers.cells import NESTED, NESTED_FAULT, Batch, Table, as_text, check_lists
+from market.work.readers.cells import Batch, Table, spell_out
 from market.work.readers.classes import shortest
 from market.work.readers.faults import DataError, quote
 from market.work.readers.names import tidy
@@ -17,17 +17,19 @@ MAX_CATEGORIES = 256
 _BATCH_CELLS = 1 << 21
 
 
-def find_categories(table: Table, column: int, label: int) -> list[str]:
-    found: set[str] = set()
+def find_categories(table: Table, columns: Sequence[int], label: int) -> list[list[str]]:
+    """Those of each column."""
+    found: dict[int, set[str]] = {column: set() for column in columns}
     # A reader tells a blank row by its last column.
-    for batch in table.batches([column, label]):
-        found.update(_read(table, column, batch, batch.columns[0])[0])
-        if len(found := found - {""}) > MAX_CATEGORIES:
-            raise DataError(
-                f"{quote(table.names[column])} has over {MAX_CATEGORIES} categories. Group them, "
-                "or add it to ignore under [data]."
-            )
-    return sorted(found)
+    for batch in table.batches([*columns, label]):
+        for column, cells in zip(columns, batch.columns[:-1], strict=True):
+            found[column].update(filter(None, _read(table, column, batch, cells)[0]))
+            if len(found[column]) > MAX_CATEGORIES:
+                raise DataError(
+                    f"{quote(table.names[column])} has over {MAX_CATEGORIES} categories. Group "
+                    "them, or add it to ignore under [data]."
+                )
+    return [sorted(found[column]) for column in columns]
 
 
 def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -> Table:
@@ -53,13 +55,7 @@ def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -
 
 def _read(table: Table, column: int, batch: Batch, cells: pa.Array) -> tuple[list[str], Array]:
     """The category of each spelling, and the spelling of each cell."""
-    name = table.names[column]
-    check_lists(table, name, batch, cells, None)
-    encoded = as_text(cells).dictionary_encode()
-    spellings, choices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    if NESTED in spellings:
-        row = batch.rows[(choices == spellings.index(NESTED)).argmax()]
-        raise DataError(f"{table.place(row, name)}: {NESTED_FAULT}.")
+    spellings, choices = spell_out(table, table.names[column], batch, cells)
     return list(map(_category, spellings)), choices
 
 

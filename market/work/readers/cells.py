@@ -163,6 +163,17 @@ def check_lists(table: Table, name: str, batch: Batch, column: pa.Array, width: 
         )
 
 
+def spell_out(table: Table, name: str, batch: Batch, cells: pa.Array) -> tuple[list[str], Array]:
+    """The distinct texts of a column of single values, and which of them each cell has."""
+    check_lists(table, name, batch, cells, None)
+    encoded = as_text(cells).dictionary_encode()
+    spellings, choices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    if NESTED in spellings:
+        row = batch.rows[(choices == spellings.index(NESTED)).argmax()]
+        raise DataError(f"{table.place(row, name)}: {NESTED_FAULT}.")
+    return spellings, choices
+
+
 def list_lengths(column: pa.Array) -> Array:
     """-1 where a cell is not a list."""
     if not is_list(column):

@@ -8,7 +8,6 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from market.work.examples import INPUT, LABEL, Examples, Reading
 from market.work.readers.categories import find_categories, one_hot
@@ -22,6 +21,7 @@ from market.work.readers.cells import (
     check_lists,
     is_list,
     list_lengths,
+    spell_out,
 )
 from market.work.readers.classes import Labels
 from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
@@ -73,7 +73,7 @@ def _with_categories(
         name = quote(columns[min(both)])
         raise DataError(f"{name} is not a feature. Remove it from categories under [data].")
     if like is None:
-        found = {name: find_categories(table, column, label) for column, name in columns.items()}
+        found = dict(zip(columns.values(), find_categories(table, [*columns], label), strict=True))
     else:
         found = cast(dict[str, list[str]], like.preprocessing["categories"])
     return one_hot(table, {column: (name, found[name]) for column, name in columns.items()}), found
@@ -216,12 +216,9 @@ class _LabelColumn:
         if self._quantities:
             self._add_quantities(self._quantities, batch)
         if self._labels:
-            encoded = as_text(cells).dictionary_encode()
-            if (index := pc.index(encoded.dictionary, NESTED).as_py()) >= 0:
-                row = batch.rows[pc.index(encoded.indices, index).as_py()]
-                raise DataError(f"{self._place(row)}: {NESTED_FAULT}.")
-            self._labels.add(encoded.dictionary.to_pylist(), encoded.indices.to_numpy(), batch.rows)
-            self._last = (batch.rows[-1], encoded[-1].as_py())
+            spellings, choices = spell_out(self._table, self._name, batch, cells)
+            self._labels.add(spellings, choices, batch.rows)
+            self._last = (batch.rows[-1], spellings[choices[-1]])
             many = len(self._labels.spellings) > _SURELY_QUANTITIES
             if many and self._quantities and self._class_numbers is None:
                 self._labels = None
