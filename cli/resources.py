@@ -25,11 +25,12 @@ def resources(as_json: Json = False) -> None:
     from node.config import load_network
     from node.home import Home
 
-    network = load_network(Home.default())
+    home = Home.default()
+    network = load_network(home)
 
     from node.net.survey import require_supply
 
-    supply = require_supply(network)
+    supply = require_supply(network, home)
     if as_json:
         emit_json([_as_json(resource) for resource in supply.resources])
     elif supply.resources:

@@ -124,7 +124,7 @@ class Client:
         with rewording(WORDING):
             job, tariff = map_settings_from(os.fspath(program), budget, options), self._tariff()
             job.pay.escrow(tariff)
-            make = partial(BatchDraft.make, job, _inputs(inputs), tariff)
+            make = partial(BatchDraft.make, job, _inputs(inputs), tariff, self._home)
             drafting = partial(open_draft, self._home, make)
             return self._post(job, drafting, name or job.task.name, absolute(out), Path.cwd())
 
@@ -144,7 +144,7 @@ class Client:
         with rewording(WORDING):
             job, tariff = settings_from(budget, options), self._tariff()
             with self._draft(job, module, dataset, eval, loss) as draft:
-                quote = draft.quote(tariff)
+                quote = draft.quote(tariff, self._home)
                 return Quote(
                     examples=draft.prepared.examples,
                     parameters=draft.prepared.parameters,

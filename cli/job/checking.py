@@ -21,7 +21,7 @@ def check(request: "Request", as_json: Json = False) -> None:
     tariff = load_network(home) if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
     with drafted(job, tariff) as draft:
-        quote = draft.quote(tariff)
+        quote = draft.quote(tariff, home)
         facts = draft.facts | {
             "train_seconds": round(quote.train_seconds, 1),
             "local_seconds": round(quote.local_seconds, 1),

@@ -61,7 +61,7 @@ def submit(
         if not has_budget:
             draft = with_quoted_budget(draft, network)
             connection.account.validate_balance(draft.job.pay.escrow(network))
-        quote, budget = draft.quote(network), draft.job.pay.escrow(network)
+        quote, budget = draft.quote(network, home), draft.job.pay.escrow(network)
         if budget:
             note(
                 f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "

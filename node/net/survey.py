@@ -16,14 +16,13 @@ from node.net.presence import Presence
 from node.waiting import run_trio
 
 
-def survey(network: Network, home: Home | None = None) -> Supply | None:
+def survey(network: Network, home: Home) -> Supply | None:
     """None if no verifier answers in time. Blocks. Where there are members, it needs one's key."""
-    home = home or Home.default()
     key = member_key(home, network) if network.members else None
     return run_trio(partial(ask_verifiers, network, key, Presence(folder=home.poster_data)))
 
 
-def require_supply(network: Network, home: Home | None = None) -> Supply:
+def require_supply(network: Network, home: Home) -> Supply:
     if (supply := survey(network, home)) is None:
         raise TensorbidError(
             "No verifier answers. Check that they run, and their peers in network.toml. On a "

@@ -18,6 +18,7 @@ from market.record import Digest, Record
 from market.rigs import Split
 from market.spec import FULL_COVERAGE, Spec
 from market.task import Task
+from node.home import Home
 from node.net.survey import survey
 from node.party import Party
 from node.poster.crew import Crew
@@ -92,8 +93,8 @@ class Draft(ABC):
         """What the check found that its poster should know before paying."""
         return ()
 
-    def survey(self, tariff: Tariff) -> Supply | None:
-        return survey_supply(tariff)
+    def survey(self, tariff: Tariff, home: Home) -> Supply | None:
+        return survey_supply(tariff, home)
 
     def validate_out(self, out: Path) -> None:  # noqa: B027
         """Raises `InputError` if the job's output would overwrite something there."""
@@ -126,7 +127,7 @@ class Draft(ABC):
             replay_memory=outline.replay_memory,
         )
 
-    def quote(self, tariff: Tariff) -> Quote:
+    def quote(self, tariff: Tariff, home: Home) -> Quote:
         """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
         return Quote(
             tariff=tariff,
@@ -135,7 +136,7 @@ class Draft(ABC):
             rounds=self.outline.tasks,
             durations=self.outline.durations,
             own_speed=self.own_speed(),
-            supply=self.survey(tariff),
+            supply=self.survey(tariff, home),
             warnings=self.notes,
         )
 
@@ -184,10 +185,10 @@ class Draft(ABC):
         )
 
 
-def survey_supply(tariff: Tariff) -> Supply | None:
+def survey_supply(tariff: Tariff, home: Home) -> Supply | None:
     # On a private network the only member's key at hand may be locked.
     with suppress(InputError):
-        return survey(tariff) if isinstance(tariff, Network) else None
+        return survey(tariff, home) if isinstance(tariff, Network) else None
     return None
 
 

@@ -42,7 +42,8 @@ def free_miner(market, config, *command):
 
 def test_a_poster_with_no_tokens_gets_a_clean_model_from_miners_with_no_stake(market, tmp_path):
     def unstaked():
-        return {r.listing.message.miner for r in survey(network).resources if not r.stake}
+        online = survey(network, market.home).resources
+        return {each.listing.message.miner for each in online if not each.stake}
 
     home, network, key = market.home, market.poster.network, new_key()
     market.view.chain.ask("anvil_setBalance", key.address, hex(10**18))

@@ -20,7 +20,7 @@ def build():
 
 def test_a_listed_miner_is_named_quoted_hired_and_sent_frozen_weights_once(market, tmp_path):
     network, miner = market.poster.network, market.member("miner-2").address
-    wait_for(lambda: len(survey(network).resources) == 5)
+    wait_for(lambda: len(survey(network, market.home).resources) == 5)
     cheat, *honest = market.terminal.json("resources")
     assert cheat["address"] == market.member("cheater-1").address
     assert {(each["device"], each["price"]) for each in honest} == {("cpu", str(10**18))}
@@ -30,7 +30,7 @@ def test_a_listed_miner_is_named_quoted_hired_and_sent_frozen_weights_once(marke
         job.with_name("model.py").write_text(MODEL)
         job.write_text(f'{job.read_text()}[miners]\nonly = "{miner.lower()}"\n')
     with draft_job(market.home, load_settings(jobs[0], JobFile)) as draft:
-        quote = draft.quote(network)
+        quote = draft.quote(network, market.home)
     folders = [market.file(job) for job in jobs]
     first, second = (market.run(folder) for folder in folders)
 

@@ -17,6 +17,7 @@ from market.pricing import MAX_PRICE_MULTIPLE
 from market.programs.groups import PROBE, pack_inputs
 from market.programs.work import Work, memory_needed
 from market.record import Digest
+from node.home import Home
 from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
 from node.poster.batch.output import validate_vacant
@@ -46,10 +47,11 @@ class BatchDraft(Draft):
         job: BatchSettings,
         inputs: Sequence[Input],
         tariff: Tariff,
+        home: Home,
         store: BlobStore,
         _scratch: Path,
     ) -> Self:
-        rehearsal, supply = rehearse(job.task, inputs, store), survey_supply(tariff)
+        rehearsal, supply = rehearse(job.task, inputs, store), survey_supply(tariff, home)
         work = rehearsal.work
         _validate_length(work, tariff)
         shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
@@ -113,7 +115,7 @@ class BatchDraft(Draft):
     def notes(self) -> Sequence[str]:
         return self.rehearsal.notes
 
-    def survey(self, tariff: Tariff) -> Supply | None:
+    def survey(self, tariff: Tariff, home: Home) -> Supply | None:
         return self.supply
 
     def validate_out(self, out: Path) -> None:

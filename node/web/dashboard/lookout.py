@@ -19,7 +19,7 @@ _POLLS_BETWEEN_SURVEYS = 10
 
 
 class Lookout:
-    def __init__(self, books: Books, view: MarketView, survey: Callable[[], Supply | None]) -> None:
+    def __init__(self, books: Books, view: MarketView, survey: Callable[[], Supply]) -> None:
         self.chain = Source()
         self.verifiers = Source()
         self.head: int | None = None
@@ -53,13 +53,7 @@ class Lookout:
         self._books.catch_up(self._view)
 
     def _list_miners(self) -> None:
-        supply = self._survey()
-        if supply is None:
-            raise TensorbidError(
-                "No verifier answers. Check the verifiers in network.toml, or start the local ones "
-                "with `tensorbid testnet up`."
-            )
-        self.online = {each.listing.message.miner: each for each in supply.resources}
+        self.online = {each.listing.message.miner: each for each in self._survey().resources}
 
 
 async def _repeat(look: Callable[[], None], seconds: float) -> None:

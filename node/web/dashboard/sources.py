@@ -11,7 +11,7 @@ from market.network import Network
 from node.config import NodeFiles
 from node.connection import books_schema, open_books, open_view
 from node.home import Home
-from node.net.survey import survey
+from node.net.survey import require_supply
 from node.web.dashboard.answers import Node
 from node.web.dashboard.lookout import Lookout
 from node.web.dashboard.posted import PostedJobs
@@ -38,7 +38,7 @@ class Sources:
                 f"{files.keystore} does not state its address, by which the node's books are "
                 "found. Leave out --config."
             )
-        lookout = Lookout(books, open_view(home, network), partial(survey, network, home))
+        lookout = Lookout(books, open_view(home, network), partial(require_supply, network, home))
         return cls(network, books, lookout, PostedJobs(home, network.domain), node)
 
     @property
