@@ -1,6 +1,5 @@
 """The market of a home's network, as a place to plan and hire one pipeline."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +19,7 @@ from node.pipeline.interface import Plan
 from node.pipeline.pipeline import LivePipeline
 from node.pipeline.recruiter import lack_of_memory
 from node.pipeline.tenure import RUN_BYTES
-from node.poster.draft import file_job
+from node.poster.draft import draft_folder, file_job
 from node.store import BlobStore
 
 
@@ -45,8 +44,7 @@ class LiveMarketplace:
         key = load_key(absolute(keystore) or place.wallet, absolute(password_file), ask)
         self._connection = Connection.open(place, self._network, key, place.poster_data)
         self._connection.account.validate_balance(budget)
-        place.jobs.mkdir(parents=True, exist_ok=True)
-        self._scratch = tempfile.TemporaryDirectory(prefix="draft-", dir=place.jobs)
+        self._scratch = draft_folder(place)
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
 
     def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:

@@ -1,10 +1,13 @@
 """From a job's file to a draft, and from a draft to a stored job."""
 
+import fcntl
 import os
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, overload
@@ -23,6 +26,7 @@ from node.poster.training import TrainingDraft
 from node.store import BlobStore
 
 D = TypeVar("D", bound=Draft)
+_PREFIX = "draft-"
 
 
 @overload
@@ -39,7 +43,7 @@ def draft_job(
     """Reads the data and runs a little of the job. A batch job asks the network who is online."""
     if isinstance(job, BatchFile):
         inputs = find_inputs(job.task.inputs)
-        return open_draft(home, partial(BatchDraft.make, job, inputs, tariff or Tariff()))
+        return open_draft(home, partial(BatchDraft.make, job, inputs, tariff or Tariff(), home))
     from market.work.prepare import prepare
 
     return open_draft(home, partial(TrainingDraft.make, job, partial(prepare, job)))
@@ -48,11 +52,36 @@ def draft_job(
 @contextmanager
 def open_draft(home: Home, make: Callable[[BlobStore, Path], D]) -> Iterator[D]:
     """`make` gets a scratch folder too. The draft's blobs last until the exit."""
-    home.jobs.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="draft-", dir=home.jobs) as folder:
+    with draft_folder(home) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = make(BlobStore(Path(folder) / "blobs"), Path(scratch))
         yield draft
+
+
+def draft_folder(home: Home) -> "tempfile.TemporaryDirectory[str]":
+    """A new one, locked while it lives. What killed processes left can be large, so it goes now."""
+    home.jobs.mkdir(parents=True, exist_ok=True)
+    for other in home.jobs.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            _remove_if_abandoned(other)
+    folder = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=home.jobs)
+    lock = os.open(folder.name, os.O_RDONLY)
+    weakref.finalize(folder, os.close, lock)
+    # A file system that has no locks refuses the other side's too.
+    with suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    return folder
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """A draft's own process locks the folder before it writes there."""
+    if any(folder.iterdir()):
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+        finally:
+            os.close(lock)
 
 
 def file_job(

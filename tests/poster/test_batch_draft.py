@@ -17,7 +17,7 @@ from node.poster.batch.grouping import cut_groups
 from node.poster.batch.inputs import find_inputs, given_inputs
 from node.poster.batch.output import validate_vacant
 from node.poster.batch.plan import BatchPlan
-from node.poster.draft import draft_job
+from node.poster.draft import draft_job, open_draft
 from tensorbid import Client
 from tests.batches import ECHO, write_batch, write_files
 
@@ -26,6 +26,16 @@ TREE = ("a/1.txt", "a/2.md", "a/deep/1.txt", "a/.hidden.txt", "a/.git/1.txt", "b
 
 def drafted(path):
     return draft_job(Home(path.parent / "home"), Request.load(path).job)
+
+
+def test_a_draft_removes_what_a_killed_one_left_and_spares_one_that_lives(tmp_path):
+    home = Home(tmp_path)
+    with open_draft(home, lambda store, _: (store, store.write(b"kept"))) as (store, blob):
+        write_files(home.jobs / "draft-killed", {"blobs/large": b"left"})
+        with open_draft(home, lambda *_: None):
+            assert not (home.jobs / "draft-killed").exists()
+        assert store.read(blob) == b"kept"
+    assert not list(home.jobs.iterdir())
 
 
 @pytest.mark.parametrize(
