@@ -8,7 +8,7 @@ import trio
 from libp2p.abc import INetStream
 from libp2p.exceptions import BaseLibp2pError
 from libp2p.network.stream.net_stream import NetStream
-from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, YamuxStream
+from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, Yamux, YamuxStream
 
 from market.errors import PeerError
 from node.net.meter import Meter
@@ -34,6 +34,25 @@ class BrokenStreamError(UnreachableError):
     """The stream ended. A killed peer looks the same as one that closed it."""
 
 
+class Muxer(Yamux):
+    """libp2p's keeps whatever a peer sends past a stream's window, until memory runs out."""
+
+    _unchecked = 0
+
+    async def _read_data_body(self, length: int) -> bytes:
+        self._unchecked += length
+        if self._unchecked > DEFAULT_WINDOW_SIZE:
+            self._unchecked = 0
+            if any(map(self._is_overrun, self.streams.values())):
+                # It ends the connection at this error, and carries on after any other.
+                raise trio.TooSlowError
+        return await super()._read_data_body(length)
+
+    def _is_overrun(self, stream: YamuxStream) -> bool:
+        """libp2p may grant more than it aims to, so that gets some slack."""
+        return len(self.stream_buffers.get(stream.stream_id, b"")) > 4 * stream.target_recv_window
+
+
 class Pipe:
     """The peer may send `window` bytes ahead of what has been read.
 
@@ -50,6 +69,7 @@ class Pipe:
         self._muxed = cast(YamuxStream, cast(NetStream, stream).muxed_stream)
         self._meter = meter or Meter()
         self._window = int(max(DEFAULT_WINDOW_SIZE, min(window, self._meter.burst)))
+        self._muxed.target_recv_window = max(self._muxed.target_recv_window, self._window)
         self._allowed = DEFAULT_WINDOW_SIZE
         self._unread = b""
 

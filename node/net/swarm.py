@@ -23,13 +23,12 @@ from libp2p.pubsub.floodsub import PROTOCOL_ID as FLOODSUB
 from libp2p.security.noise.transport import PROTOCOL_ID as NOISE
 from libp2p.security.noise.transport import Transport as NoiseTransport
 from libp2p.stream_muxer.yamux.yamux import PROTOCOL_ID as YAMUX
-from libp2p.stream_muxer.yamux.yamux import Yamux
 from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
 from node.net.links import Link
 from node.net.meter import Meter
-from node.net.pipe import UnreachableError, abandon
+from node.net.pipe import Muxer, UnreachableError, abandon
 from node.net.roster import Roster
 from node.waiting import Signal, shielded
 
@@ -53,7 +52,7 @@ class _Swarm(Swarm):
         store.add_key_pair(peer, identity)
         # The default also accepts plaintext.
         noise = NoiseTransport(identity, x25519.create_new_key_pair().private_key)
-        upgrader = TransportUpgrader({NOISE: noise}, {TProtocol(YAMUX): Yamux})
+        upgrader = TransportUpgrader({NOISE: noise}, {TProtocol(YAMUX): Muxer})
         limits = ConnectionConfig(max_connections=MAX_LINKS, high_watermark=MAX_LINKS)
         super().__init__(peer, store, upgrader, connection_config=limits)
         self._changes = changes
@@ -170,7 +169,9 @@ class Host(BasicHost):
     async def _join(self, link: Link, secured: ISecureConn) -> None:
         peer, direction = secured.get_remote_peer(), "outbound" if link.is_initiator else "inbound"
         with trio.move_on_after(_JOINING_SECONDS), suppress(Exception):
-            muxed = await self.swarm.upgrader.upgrade_connection(secured, peer)
+            # `upgrade_connection` would agree on yamux too, and then use libp2p's own class.
+            await self.swarm.upgrader.muxer_multistream.select_transport(secured)
+            muxed = Muxer(secured, peer)
             await self._close_stale(peer)
             if not link.ended.is_set():
                 self._links[link] = peer, trio.current_time()

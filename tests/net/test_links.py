@@ -6,9 +6,10 @@ from libp2p.io.exceptions import ConnectionClosedError
 
 from node.net import links
 from node.net.frames import Frames
-from node.net.host import open_stream
+from node.net.host import is_connected, open_stream
 from node.net.links import Link
 from node.net.meter import Bucket
+from node.net.pipe import BrokenStreamError, Pipe
 from node.net.places import LOOPBACK
 from tests.net.overlays import open_world
 from tests.parties import MINER, POSTER
@@ -90,3 +91,18 @@ async def test_a_reader_may_pause_for_longer_than_libp2p_allows():
         frames = Frames(await open_stream(poster.host, miner.contact, "/dawdle"))
         await frames.write("", bytes(10**6))
         assert await frames.read(10) == ("size", b"1000000")
+
+
+@pytest.mark.slow
+async def test_a_peer_that_sends_past_its_window_loses_its_link():
+    async def hold(_stream):
+        await trio.sleep_forever()
+
+    async with open_world() as world:
+        miner, poster = await world.start(MINER, LOOPBACK), await world.start(POSTER)
+        miner.host.set_stream_handler("/hold", hold)
+        stream = await open_stream(poster.host, miner.contact, "/hold")
+        stream.muxed_stream.send_window = 1 << 30
+        with pytest.raises(BrokenStreamError):
+            await Pipe(stream).send(bytes(64 << 20))
+        assert not is_connected(miner.host, poster.contact)
