@@ -31,9 +31,12 @@ class Durations:
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
         rounds = len(training.rounds)
+        first_task = len(training.rounds[0]) * prepared.step_seconds + prepared.round_seconds
+        # The first round waits while a verifier replays its tasks, one after the other.
+        first_audits = prepared.start_seconds + training.shards * first_task
         return cls(
             shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
-            overhead=prepared.start_seconds + rounds * TASK_OVERHEAD_SECONDS,
+            overhead=prepared.start_seconds + first_audits + rounds * TASK_OVERHEAD_SECONDS,
             local=prepared.local_seconds,
         )
 
