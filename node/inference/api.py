@@ -82,8 +82,9 @@ class Api:
         return f"http://{self.address}"
 
     def wait(self) -> None:
-        """Until it is closed, or Ctrl-C."""
-        self._ended.result()
+        """Returns once it is closed, or at Ctrl-C."""
+        with suppress(KeyboardInterrupt):
+            self._ended.result()
 
     def close(self) -> None:
         with suppress(trio.RunFinishedError):
