@@ -14,7 +14,8 @@ TRAINING := tests/work tests/worker
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
-.PHONY: test-fast fast-training fast-parts test-portable test-containers test-network lint
+.PHONY: test-fast fast-training fast-parts test-portable test-containers test-network
+.PHONY: test-docs lint
 .PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock release
 
 setup: .venv/.installed
@@ -63,6 +64,11 @@ test-portable: .venv/.dev
 
 test-containers: .venv/.dev test-tools
 	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example
+
+# Types the docs' commands and scripts. It downloads two Hugging Face models.
+test-docs: .venv/.dev test-tools
+	@scripts/require.sh curl
+	$(BIN)/python -m tests.manual
 
 # As root, or under `unshare -Urnm`.
 test-network: .venv/.dev

@@ -5,9 +5,9 @@ import pytest
 
 from tests.commands import ANSWERS, ROOT
 from tests.frozen.surface import commands, frozen, surface
+from tests.manual.reader import PAGES, steps
 
 pytestmark = pytest.mark.slow
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_no_public_name_goes_and_each_new_one_is_recorded():
@@ -21,10 +21,11 @@ def test_every_command_has_its_json_keys_recorded():
 
 
 def test_every_command_in_the_docs_parses():
+    """`make test-docs` runs them."""
     known, count = dict(commands()), 0
     for page in PAGES:
-        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.S | re.M):
-            for line in re.findall(r"(?:^|&& )tensorbid ([^&|#\n]+)", block, re.M):
+        for text in (text for language, text in steps(page) if language == "sh"):
+            for line in re.findall(r"(?:^|&& )tensorbid ([^&|#]+)", text):
                 (name,) = (name for name in known if f"{line} ".startswith(f"{name} "))
                 known[name].make_context(name, shlex.split(line.removeprefix(name)))
                 count += 1
