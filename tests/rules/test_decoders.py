@@ -83,7 +83,7 @@ class Stream:
     """Gives its bytes a few at a time, and then ends. It is its own muxer."""
 
     peer_id = stream_id = None
-    send_window = 1 << 20
+    send_window = target_recv_window = 1 << 20
 
     def __init__(self, data=b""):
         self.data = data
