@@ -7,7 +7,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from market.files import make_private
 from market.record import Digest
+from node.disk import lack_of_room
 from node.store import BlobStore, digest_of_file
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ class BlobCache:
         self._folder = folder
         self._limit = limit
         self._lock = threading.Lock()
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private(folder)
         self._evict()
 
     def lend(self, poster: str, blob: Digest, store: BlobStore) -> bool:
@@ -56,19 +58,29 @@ class BlobCache:
         except OSError as error:
             log.warning("Cannot cache blob %.10s: %s.", blob, error.strerror)
 
+    def make_room(self) -> None:
+        """Give up cached blobs, the least recently used first, while the disk is full."""
+        with self._lock:
+            for path, _ in reversed(self._newest_first()):
+                if not lack_of_room(self._folder):
+                    break
+                path.unlink(missing_ok=True)
+
     def _path(self, poster: str, blob: Digest) -> Path:
         return self._folder / f"{poster}-{blob}"
 
     def _evict(self) -> None:
         """The least recently used go first. A job that is using one keeps its own link."""
         with self._lock:
-            files = {path: path.stat() for path in self._folder.iterdir()}
-            newest_first = sorted(files, key=lambda path: -files[path].st_mtime_ns)
             total = 0
-            for count, path in enumerate(newest_first, start=1):
-                total += files[path].st_size
+            for count, (path, status) in enumerate(self._newest_first(), start=1):
+                total += status.st_size
                 if total > self._limit or count > MAX_CACHED_BLOBS:
                     path.unlink(missing_ok=True)
+
+    def _newest_first(self) -> list[tuple[Path, os.stat_result]]:
+        files = ((path, path.stat()) for path in self._folder.glob("*"))
+        return sorted(files, key=lambda file: -file[1].st_mtime_ns)
 
 
 def _mark_used(path: Path) -> None:

@@ -7,12 +7,19 @@ from typing import Self
 
 from platformdirs import user_data_path
 
+from market.files import make_private
+
 HOME_VARIABLE = "TENSORBID_HOME"
 
 
 @dataclass(frozen=True)
 class Home:
+    """A folder of keys, jobs and books. Naming it closes it to the machine's other users."""
+
     root: Path
+
+    def __post_init__(self) -> None:
+        make_private(self.root)
 
     @classmethod
     def default(cls) -> Self:
@@ -26,6 +33,10 @@ class Home:
     @property
     def wallet(self) -> Path:
         return self.root / "wallet.json"
+
+    @property
+    def dashboard_key(self) -> Path:
+        return self.root / "dashboard.key"
 
     @property
     def node_config(self) -> Path:

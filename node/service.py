@@ -15,19 +15,27 @@ from eth_account.signers.local import LocalAccount
 from filelock import FileLock, Timeout
 
 from market.errors import InputError
-from market.files import write_file
+from market.files import make_private
 from market.lease import Lease
 from market.network import Network
 from node.cache import BlobCache
 from node.config import NodeFiles
 from node.connection import Connection
+from node.disk import lack_of_room, wait_for_room
 from node.miner.miner import Miner
 from node.net.overlay import open_overlay
 from node.net.peers import Peers
 from node.party import Party, open_party
 from node.processes import ProcessId
 from node.rig.miner.client import Rig
-from node.status import NodeStatus, RecentWarnings, RigStatus, last_status, status_path
+from node.status import (
+    NodeStatus,
+    RecentWarnings,
+    RigStatus,
+    last_status,
+    status_path,
+    write_status,
+)
 from node.verifier.verifier import Verifier
 from node.waiting import blocking, run_trio
 from node.worker.sandbox import sandbox_trouble
@@ -85,6 +93,7 @@ class _Service:
 
     def run(self, serve: Callable[[], Awaitable[None]]) -> None:
         files = self._files
+        make_private(files.data)
         try:
             lock = FileLock(files.data / "running.lock", blocking=False).acquire()
         except Timeout:
@@ -105,6 +114,8 @@ class _Service:
         devices, memory = plan_slots(config)
         cache = await blocking(BlobCache, files.data / "cache", config.limits.cache)
         await blocking(shutil.rmtree, files.data / "workers", ignore_errors=True)
+        await blocking(cache.make_room)
+        await wait_for_room(files.data)
         async with (
             open_workers(
                 files.data / "workers",
@@ -133,6 +144,8 @@ class _Service:
             await workers.classes()
             log.info("The %s %s is running: %s.", config.role, party.address, arithmetic)
             while True:
+                if lack_of_room(files.data):
+                    await blocking(cache.make_room)
                 await self._publish(self._status(party, role, arithmetic))
                 with trio.move_on_after(party.network.timing.poll):
                     await party.watch.signal.changed()
@@ -173,7 +186,12 @@ class _Service:
         miner = self._miner
         rigs = party.workers.rigs
         unformed = next((rig.trouble for rig in rigs if rig.trouble), None)
-        troubles = [party.trouble, unformed, *(miner.troubles if miner else ())]
+        troubles = [
+            lack_of_room(self._files.data),
+            party.trouble,
+            unformed,
+            *(miner.troubles if miner else ()),
+        ]
         work = {
             "hears_offers": party.gossip.has_listeners,
             "arithmetic": arithmetic,
@@ -194,8 +212,7 @@ class _Service:
         )
 
     async def _publish(self, status: NodeStatus) -> None:
-        if status != self._published:
-            await blocking(write_file, status_path(self._files.data), status.encode())
+        if status != self._published and await blocking(write_status, self._files.data, status):
             self._published = status
 
 

@@ -4,11 +4,12 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from market.errors import PeerError
+from market.files import NoRoomError, write_file
 from market.record import Record
 from node.processes import ProcessId
 
@@ -62,6 +63,18 @@ class RecentWarnings(logging.Handler):
 
 def status_path(data: Path) -> Path:
     return data / "status.json"
+
+
+def write_status(data: Path, status: NodeStatus) -> bool:
+    """Return False if the disk is full. The old file's own block may then still take the news."""
+    try:
+        write_file(status_path(data), status.encode())
+    except NoRoomError:
+        with suppress(OSError), status_path(data).open("r+b") as file:
+            file.write(status.encode())
+            file.truncate()
+        return False
+    return True
 
 
 def last_status(data: Path) -> NodeStatus | None:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from market.blobs import CHUNK_BYTES, Manifest, digest_of, hash_chunk
 from market.errors import TensorbidError
-from market.files import write_file
+from market.files import PRIVATE_FILE, make_private, write_file
 from market.record import Digest
+from node.disk import validate_room
 
 
 class DamagedBlobError(TensorbidError):
@@ -23,7 +24,7 @@ class BlobStore:
         self._manifests: dict[Digest, Manifest] = {}
         """Of blobs of several chunks that this process has hashed."""
         self._hashing = threading.Lock()
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private(folder)
 
     def __contains__(self, blob: Digest) -> bool:
         return self.path(blob).exists()
@@ -32,9 +33,13 @@ class BlobStore:
         return self.folder / blob
 
     def write(self, data: bytes) -> Digest:
-        blob = digest_of(data)
-        write_file(self.path(blob), data)
+        self.put(blob := digest_of(data), data)
         return blob
+
+    def put(self, blob: Digest, data: bytes, *, durable: bool = True) -> None:
+        """Store `data`, whose digest the caller has found to be `blob`."""
+        validate_room(self.path(blob), len(data))
+        write_file(self.path(blob), data, mode=PRIVATE_FILE, durable=durable)
 
     def read(self, blob: Digest) -> bytes:
         data = self.path(blob).read_bytes()
@@ -45,6 +50,7 @@ class BlobStore:
         """Move a file in, hashing it unless its `manifest` is known. It is not flushed."""
         manifest = manifest or _manifest(file)
         blob = manifest.digest
+        file.chmod(PRIVATE_FILE)
         file.replace(self.path(blob))
         self._remember(blob, manifest)
         return blob
@@ -93,7 +99,8 @@ class PartialBlob:
         self._path = store.path(manifest.digest).with_suffix(".part")
 
     def missing(self) -> list[int]:
-        self._path.touch()
+        self._path.touch(PRIVATE_FILE)
+        validate_room(self._path, max(0, self._manifest.size - self._path.stat().st_size))
         with self._path.open("rb") as file:
             indices = range(len(self._manifest.chunks))
             return [index for index in indices if not self._fits(index, file.read(CHUNK_BYTES))]
