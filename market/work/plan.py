@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from market.blobs import MAX_BLOB_BYTES
+from market.description import Description
 from market.record import Digest, Record
 from market.rigs import MAX_PARTS, Split
 from market.task import MAX_UPCOMING, Recipe, Step, Task
@@ -260,3 +261,5 @@ class Prepared(Record):
     model_file: str
     """The name of the weights in the output folder."""
     parameters: int
+    description: Annotated[Description | None, Field(exclude=True)] = None
+    """Shown before the escrow. It quotes the data, so it is never stored."""

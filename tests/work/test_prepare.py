@@ -81,7 +81,8 @@ def test_the_exported_model_gives_the_reported_score(file_job, tmp_path, model, 
     checkpoint = job.train()
     files = job.export(checkpoint)
     output, labels = plain_output(files, tmp_path, x[:93]), torch.tensor(Y[:93])
-    assert job.score(checkpoint) == pytest.approx(
+    score = job.score(checkpoint)
+    assert {key: score[key] for key in ("loss", "accuracy")} == pytest.approx(
         {
             "loss": F.cross_entropy(output, labels).item(),
             "accuracy": (output.argmax(1) == labels).float().mean().item(),
