@@ -29,13 +29,16 @@ _PASSED_ON = (
 class ContainerWorker(Worker):
     """It has no sandbox, since it starts the engine. The container is the sandbox."""
 
+    most_idle = 2
+    """Each process keeps its poster's images on the disk."""
+
     def __init__(self, launch: Launch, settings: Containers, machine: str) -> None:
         super().__init__(launch)
         self.settings = settings
         self.machine = machine
 
-    def command(self) -> tuple[list[str], dict[str, str]]:
-        arguments = self._launch.encode().decode(), self.settings.model_dump_json()
+    def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        arguments = launch.encode().decode(), self.settings.model_dump_json(), self._launch.folder
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         return [sys.executable, "-P", "-m", "node.containers.worker", *arguments], passed
 

@@ -1,5 +1,6 @@
-"""The worker that drives an engine: `python -m node.containers.worker LAUNCH SETTINGS`.
+"""The worker that drives an engine: `python -m node.containers.worker LAUNCH SETTINGS OWNER`.
 
+OWNER is the folder after which all of one slot's containers and images are labelled.
 It leaves a janitor behind, which removes its containers and images however it ends.
 """
 
@@ -91,7 +92,7 @@ def _give_up(error: Exception) -> NoReturn:
 def main() -> None:
     launch = Launch.decode(sys.argv[1].encode())
     assert launch.memory is not None
-    engine = Engine(Containers.model_validate_json(sys.argv[2]), Path(launch.folder))
+    engine = Engine(Containers.model_validate_json(sys.argv[2]), Path(sys.argv[3]))
     _leave_janitor(engine)
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()

@@ -1,6 +1,8 @@
 """The worker process: `python -m node.worker LAUNCH`."""
 
+import ctypes
 import os
+import platform
 import queue
 import resource
 import sys
@@ -18,6 +20,14 @@ from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
 from node.worker.libraries import hide_optional_libraries
 from node.worker.sandbox.confinement import confine_calls, confine_files, limit
+
+_M_PERTURB = -6
+
+
+def _fill_heap(byte: int) -> None:
+    """Make stray memory differ from that of any other process, in more than its addresses."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_PERTURB, byte)
 
 
 def _listen(lines: queue.SimpleQueue[bytes]) -> None:
@@ -71,6 +81,8 @@ def _prepare(launch: Launch, pipe: BinaryIO, lines: queue.SimpleQueue[bytes]) ->
 def main() -> None:
     start_loading()
     launch = Launch.decode(sys.argv[1].encode())
+    if launch.heap_fill is not None:
+        _fill_heap(launch.heap_fill)
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for runner in KINDS.values():

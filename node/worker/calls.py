@@ -108,6 +108,8 @@ class Call(Record):
     kind: str
     work: Digest
     action: Annotated[Action, Field(discriminator="action")]
+    poster: str | None = None
+    """The address of the job's poster, which chooses the process. None is the operator's own."""
 
 
 class Answer(Record):

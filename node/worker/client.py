@@ -1,81 +1,94 @@
-"""The node's side of its worker: starts it, feeds it one call at a time, and replaces it."""
+"""A node's worker: it takes one call at a time, and gives each poster a process of its own."""
 
 import os
-import subprocess
+import secrets
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import psutil
 import trio
 
 from market.errors import OutOfMemoryError as OutOfMemoryError
-from market.errors import PeerError, TaskError
 from market.errors import WorkerError as WorkerError
 from market.record import Digest
 from market.rigs import task_in_parts
-from market.text import printable
 from node.store import BlobStore
-from node.waiting import blocking, shielded
-from node.worker.calls import Answer, Call, Ready, Run
-from node.worker.folder import WorkerFolder
+from node.worker.calls import Call, Ready, Run
 from node.worker.launch import Launch
+from node.worker.process import Product as Product
+from node.worker.process import WorkerProcess
 from node.worker.profiles import Profile, environment, portable_arithmetic
 from node.worker.sandbox import sandbox_trouble
 
 COMMAND = (sys.executable, "-P", "-m", "node.worker")
-START_SECONDS = 180
-_WATCH_SECONDS = 0.25
-_MAX_LINE_BYTES = 1 << 20
 _PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_", "OPENBLAS_CORETYPE", "OPENBLAS_L2")
 
 
-@dataclass(frozen=True)
-class Product:
-    blobs: dict[str, Digest]
-    numbers: dict[str, int | float]
-    reply: bytes | None = None
-    """To a live call's `message`."""
-
-
 class Worker:
+    """A process that has taken one poster's call never takes another's.
+
+    A job that broke into its process could otherwise read later jobs, and falsify their results.
+    """
+
+    most_idle = 16
+    """How many other posters' processes are kept, if they fit in half of the worker's memory."""
+
     def __init__(self, launch: Launch) -> None:
         self.memory = launch.memory
         self._launch = launch
-        self._folder = WorkerFolder(Path(launch.folder))
-        self._process: trio.Process | None = None
-        self._ready: Ready | None = None
+        self._processes: dict[str | None, WorkerProcess] = {}
+        """By poster."""
+        self._spare: WorkerProcess | None = None
+        """It has taken no call yet, so the next new poster can have it."""
         self._remembered: Ready | None = None
-        self._used = 0.0
         self._lock = trio.StrictFIFOLock()
 
     @cached_property
     def in_parts(self) -> "Worker":
-        """The same process, in the class that cuts each batch as the job allows."""
+        """The same worker, in the class that cuts each batch as the job allows."""
         return _InParts(self)
+
+    @cached_property
+    def fresh(self) -> "Worker":
+        """The same worker, but each call runs in a new process with other bytes in its heap.
+
+        A result that depends on stray memory does not repeat there. No live session is disturbed.
+        """
+        return _Fresh(self)
 
     def take_turns_with(self, other: "Worker") -> None:
         self._lock = other._lock
 
     async def ready(self) -> Ready:
         """A worker that is resting answers from memory."""
-        return self._ready or self._remembered or await self.wake()
+        return self._remembered or await self.wake()
 
-    async def wake(self) -> Ready:
-        self._used = trio.current_time()
-        if self._ready is not None:
-            return self._ready
-        async with self._lock:
-            return await self._start()
+    async def wake(self, poster: str | None = None) -> Ready:
+        """Have a process ready for the poster's next call, while other posters' calls go on."""
+        if (process := self._processes.get(poster)) and process.ready and process.is_running:
+            process.last_used = trio.current_time()
+            return process.ready
+        self._remembered = await self._ensure_spare().start()
+        return self._remembered
+
+    async def spawn(self) -> None:
+        """Let the first process load in the background."""
+        await self._ensure_spare().spawn()
 
     async def rest(self, seconds: float) -> None:
-        """End the process if nothing has used it for `seconds`. The next call starts another."""
-        if self._ready and not self._lock.locked() and trio.current_time() > self._used + seconds:
+        """End the processes that nothing has used for `seconds`. A later call starts another."""
+        if not self._lock.locked():
             async with self._lock:
-                await self.stop()
+                for process in self._all_processes():
+                    await process.rest(seconds)
+
+    async def stop(self) -> None:
+        for process in self._all_processes():
+            await process.stop()
 
     async def call(
         self,
@@ -87,123 +100,87 @@ class Worker:
     ) -> Product:
         """Raises `TaskError` if the inputs are at fault, and `WorkerError` if they may not be."""
         async with self._lock:
-            await self._start()
-            with _own_fault("hand the worker a blob"):
-                await self._folder.prepare(store, inputs, message)
-            line = await self._converse(call.encode() + b"\n", seconds)
-            try:
-                answer = Answer.decode(line)
-            except PeerError as error:
-                await self.stop()
-                raise WorkerError(f"the worker gave a {error}") from None
-            if answer.damaged is not None:
-                store.discard(answer.damaged)
-                raise WorkerError(f"the stored copy of blob {answer.damaged[:10]} was damaged")
-            if answer.is_out_of_memory:
-                raise OutOfMemoryError("the worker ran out of memory")
-            if answer.rejected is not None:
-                raise TaskError(printable(answer.rejected))
-            if not answer.files:
-                return Product({}, answer.numbers)
-            with _own_fault("store the worker's output"):
-                if message is not None:
-                    return Product({}, answer.numbers, await self._folder.reply())
-                return Product(await blocking(self._take, store, answer.files), answer.numbers)
+            process = await self._process_for(call.poster)
+            await self._make_room_for(process)
+            self._remembered = await process.start()
+            product = await process.call(call, store, inputs, seconds, message)
+            await self._bound_sessions(process)
+            return product
 
-    def command(self) -> tuple[list[str], dict[str, str]]:
-        """With its environment."""
+    def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """Return the words and the environment that start one of its processes."""
         # Variables such as MKL_CBWR change the bits, and others hold the operator's secrets.
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
-        variables = passed | environment(self._launch.profile)
-        return [*COMMAND, self._launch.encode().decode()], variables
+        return [*COMMAND, launch.encode().decode()], passed | environment(launch.profile)
 
-    async def spawn(self) -> None:
-        """Let the process load in the background."""
-        command, variables = self.command()
-        with _own_fault("start the worker"), self._folder.create() as log:
-            self._process = await trio.lowlevel.open_process(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=variables,
-                # Ctrl-C is for the node, which may still need its worker to wind down.
-                start_new_session=True,
-            )
+    def _new_process(self, launch: Launch) -> WorkerProcess:
+        return WorkerProcess(launch, self.command)
 
-    async def stop(self) -> None:
-        process, self._process, self._ready = self._process, None, None
-        if process is not None:
-            process.kill()
-            with shielded(10):
-                await process.wait()
-                for pipe in (process.stdin, process.stdout):
-                    assert pipe is not None
-                    await pipe.aclose()
-        self._folder.remove()
+    def _all_processes(self) -> list[WorkerProcess]:
+        return [*self._processes.values(), *filter(None, [self._spare])]
 
-    async def _start(self) -> Ready:
-        if self._process is not None and self._process.returncode is not None and self._ready:
-            await self.stop()
-        if self._process is None:
-            await self.spawn()
-        if self._ready is None:
-            self._ready = self._remembered = await self._greet()
-        return self._ready
+    def _ensure_spare(self) -> WorkerProcess:
+        if self._spare is None:
+            taken = {process.launch.folder for process in self._processes.values()}
+            first = self._launch.folder
+            folders = (f"{first}.{number}" if number else first for number in count())
+            folder = next(each for each in folders if each not in taken)
+            self._spare = self._new_process(self._launch.model_copy(update={"folder": folder}))
+        return self._spare
 
-    async def _greet(self) -> Ready:
-        return Ready.decode(await self._converse(b"", START_SECONDS))
+    async def _process_for(self, poster: str | None) -> WorkerProcess:
+        if (process := self._processes.get(poster)) and process.is_running:
+            return process
+        for owner, process in list(self._processes.items()):
+            if not process.is_running:
+                await process.stop()
+                del self._processes[owner]
+        self._processes[poster], self._spare = self._ensure_spare(), None
+        return self._processes[poster]
 
-    def _death(self) -> str:
-        return (
-            f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
-            "Check `devices` and `limits.memory` in the node's config."
-        )
+    async def _make_room_for(self, process: WorkerProcess) -> None:
+        """End the idle processes that were used longest ago. One with a live session stays."""
+        others = (each for each in self._processes.values() if each is not process)
+        idle = [each for each in others if each.is_running and not each.sessions]
+        # What a process holds on a GPU is not measured, so none is kept there.
+        places, room = 0 if self._launch.uses_cuda else self.most_idle, self._allowance // 2
+        for other in sorted(idle, key=lambda each: each.last_used, reverse=True):
+            if places and (used := other.memory_used()) <= room:
+                places, room = places - 1, room - used
+            else:
+                await other.stop()
 
-    async def _converse(self, request: bytes, seconds: float) -> bytes:
-        assert self._process is not None
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        line = b""
-        try:
-            with trio.fail_after(seconds), _own_fault("watch the worker's folder"):
-                await self._process.stdin.send_all(request)
-                line = await self._receive_line(self._process.stdout)
-        except trio.TooSlowError:
-            raise WorkerError(f"the worker took over {seconds:g} s") from None
-        except trio.BrokenResourceError:
-            raise WorkerError(self._death()) from None
-        finally:
-            self._used = trio.current_time()
-            if not line:
-                await self.stop()
-        return line
+    async def _bound_sessions(self, process: WorkerProcess) -> None:
+        """The kernel limits each process alone, but all live sessions share one allowance."""
+        holders = [each for each in self._processes.values() if each.sessions]
+        is_sharing = process.sessions and len(holders) > 1
+        if is_sharing and sum(each.memory_used() for each in holders) > self._allowance:
+            await process.stop()
+            raise OutOfMemoryError("the worker's live sessions ran out of memory")
 
-    async def _receive_line(self, pipe: trio.abc.ReceiveStream) -> bytes:
-        line, most = b"", self._launch.memory
-        while not line.endswith(b"\n"):
-            with trio.move_on_after(_WATCH_SECONDS):
-                part = await pipe.receive_some()
-                if not part or len(line) > _MAX_LINE_BYTES:
-                    raise trio.BrokenResourceError
-                line += part
-            if most is not None and self._folder.holds_more_than(most):
-                raise WorkerError("the worker wrote too much")
-        return line
-
-    def _take(self, store: BlobStore, names: tuple[str, ...]) -> dict[str, Digest]:
-        return {name: self._folder.take(store, name) for name in names}
+    @property
+    def _allowance(self) -> int:
+        return self.memory or psutil.virtual_memory().total
 
 
-class _InParts(Worker):
-    """Has no process. It hands its calls to another worker, with their tasks marked."""
+class _View(Worker):
+    """Has no process. It changes how another worker runs a call."""
 
-    def __init__(self, whole: Worker) -> None:
-        super().__init__(whole._launch)
-        self._whole = whole
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker._launch)
+        self._worker = worker
 
-    async def wake(self) -> Ready:
-        return await self._whole.wake()
+    async def ready(self) -> Ready:
+        return await self._worker.ready()
+
+    async def wake(self, poster: str | None = None) -> Ready:
+        return await self._worker.wake(poster)
+
+
+class _InParts(_View):
+    @cached_property
+    def fresh(self) -> Worker:
+        return self._worker.fresh.in_parts
 
     async def call(
         self,
@@ -216,15 +193,28 @@ class _InParts(Worker):
         if call.kind == "training" and isinstance(action := call.action, Run):
             marked = Run(task=task_in_parts(action.task), state=action.state)
             call = call.model_copy(update={"action": marked})
-        return await self._whole.call(call, store, inputs, seconds, message)
+        return await self._worker.call(call, store, inputs, seconds, message)
 
 
-@contextmanager
-def _own_fault(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise WorkerError(f"cannot {action}: {error.strerror or error}") from None
+class _Fresh(_View):
+    async def call(
+        self,
+        call: Call,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
+    ) -> Product:
+        worker, fill = self._worker, 1 + secrets.randbelow(254)
+        changes = {"folder": f"{self._launch.folder}.fresh", "heap_fill": fill}
+        process = WorkerProcess(self._launch.model_copy(update=changes), worker.command)
+        async with worker._lock:
+            await worker._make_room_for(process)
+            try:
+                await process.start()
+                return await process.call(call, store, inputs, seconds, message)
+            finally:
+                await process.stop()
 
 
 def plan_launch(

@@ -47,6 +47,8 @@ class Launch(Record):
     memory: int | None
     """In bytes. It also bounds what a call writes, which was all in memory first."""
     seat: Seat | None = None
+    heap_fill: int | None = None
+    """If set, the C library fills memory from this byte as it hands it out and takes it back."""
 
     @property
     def uses_cuda(self) -> bool:

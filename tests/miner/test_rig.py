@@ -124,8 +124,9 @@ async def test_a_dead_rank_costs_at_most_its_call(solved, tmp_path, caplog):
             await trio.testing.wait_all_tasks_blocked()
             assert await job.run(rig, 1) == expected[:1]
         assert rig.shared_tasks == 0
-        await rig._others[0]._process.wait()
-        await rig._start()
+        (first,) = rig._processes.values()
+        await first._others[0]._child.wait()
+        await first.start()
         assert "The rig starts again, since rank 1 (cpu) stopped" in caplog.text
         async with trio.open_nursery() as nursery:
             nursery.start_soon(kill_in_the_call, 0)
@@ -162,11 +163,11 @@ async def test_a_rig_works_alone_while_a_host_is_away_or_differs(solved, tmp_pat
         assert "rank 1 (cpu on box) stopped (ssh: Could not resolve hostname box)" in rig.trouble
         assert not hasattr(await rig.ready(), "pace")
         (tmp_path / "ssh.box").touch()
-        rig._retry_at = 0
+        rig.retry_at = 0
         assert await job.run(rig, 1) == expected[:1]
         assert "rank 1 computes with" in rig.trouble
         python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
-        rig._retry_at = 0
+        rig.retry_at = 0
         assert await job.run(rig) == expected
         assert (rig.tasks, rig.shared_tasks, rig.trouble) == (5, 2, None)
         assert (await rig.ready()).pace.ranks == 2

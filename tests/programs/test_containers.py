@@ -73,7 +73,7 @@ async def test_a_container_has_no_rights_and_nothing_of_the_operators(
 async def test_a_killed_worker_leaves_nothing_behind(tmp_path, store, contained):
     async def kill_it():
         await until(lambda: made(tmp_path, "ps"))
-        os.kill(worker._process.pid, signal.SIGKILL)
+        os.kill(worker._processes[None]._child.pid, signal.SIGKILL)
 
     async with open_container_worker(tmp_path, PODMAN) as worker, trio.open_nursery() as nursery:
         nursery.start_soon(kill_it)

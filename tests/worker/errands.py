@@ -22,6 +22,20 @@ class Errand:
             return errno.errorcode[error.errno].encode(), b""
         return str(names["said"]).encode(), b""
 
+    def open(self, state):
+        return Session()
+
+
+class Session:
+    """Runs each message as Python, and keeps its variables for the next."""
+
+    def __init__(self):
+        self.names = {"said": "done"}
+
+    def answer(self, message, units):
+        exec(message.decode(), self.names)
+        return str(self.names["said"]).encode(), units
+
 
 if __name__ == "__main__":
     KINDS["errand"] = "__main__:Errand"

@@ -6,6 +6,7 @@ import resource
 import shlex
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
@@ -15,8 +16,9 @@ from node.rig.miner.settings import RigSettings
 from node.store import BlobStore
 from node.waiting import ungrouped
 from node.worker.calls import Call, Ready, Run
-from node.worker.client import COMMAND, START_SECONDS, Product, Worker, WorkerError
+from node.worker.client import COMMAND, Product, Worker, WorkerError
 from node.worker.launch import RANKS_USED, Formed, Introductions, Launch, Seat
+from node.worker.process import START_SECONDS, WorkerProcess
 from node.worker.profiles import environment
 
 log = logging.getLogger(__name__)
@@ -37,34 +39,72 @@ _FOR_NCCL = {
 }
 
 
-class _Rank(Worker):
-    def __init__(self, launch: Launch, settings: RigSettings, host: str | None = None) -> None:
+class Rig(Worker):
+    """Each poster has ranks of its own. The first takes every call, and brings in the others.
+
+    If it loses one, it finishes the call alone with the same bits, and the next call restarts all.
+    """
+
+    def __init__(self, launch: Launch, settings: RigSettings) -> None:
         super().__init__(launch)
         self.settings = settings
+        self.trouble: str | None = None
+        self.retry_at = 0.0
+        self.tasks = 0
+        """Of training, with probes."""
+        self.shared_tasks = 0
+
+    @property
+    def should_form(self) -> bool:
+        """Whether the ranks are to meet, which they are not for a while after they failed to."""
+        return self.trouble is None or trio.current_time() >= self.retry_at
+
+    async def call(
+        self,
+        call: Call,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
+    ) -> Product:
+        product = await super().call(call, store, inputs, seconds, message)
+        if call.kind == "training" and isinstance(call.action, Run):
+            self.tasks += 1
+            self.shared_tasks += RANKS_USED in product.numbers
+        return product
+
+    def command(self, launch: Launch, host: str | None = None) -> tuple[list[str], dict[str, str]]:
+        command, variables = super().command(launch)
+        more = _FOR_NCCL if self.settings.backend == "nccl" else {}
+        if host is None:
+            return command, variables | more
+        search = {key: variables[key] for key in ("PYTHONPATH",) if key in variables}
+        settings = search | environment(launch.profile) | more
+        words = [f"{key}={value}" for key, value in settings.items()]
+        words += [self.settings.python, *COMMAND[1:], command[-1]]
+        return [*_SSH, "--", host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
+
+    def _new_process(self, launch: Launch) -> WorkerProcess:
+        return _FirstRank(launch, self)
+
+
+class _Rank(WorkerProcess):
+    def __init__(self, launch: Launch, rig: Rig, host: str | None = None) -> None:
+        super().__init__(launch, partial(rig.command, host=host))
         self._host = host
 
     @property
     def name(self) -> str:
-        number = self._launch.seat.rank if self._launch.seat else 0
-        return f"rank {number} ({self._launch.device}{f' on {self._host}' if self._host else ''})"
-
-    def command(self) -> tuple[list[str], dict[str, str]]:
-        command, variables = super().command()
-        more = _FOR_NCCL if self.settings.backend == "nccl" else {}
-        if self._host is None:
-            return command, variables | more
-        search = {key: variables[key] for key in ("PYTHONPATH",) if key in variables}
-        settings = search | environment(self._launch.profile) | more
-        words = [f"{key}={value}" for key, value in settings.items()]
-        words += [self.settings.python, *COMMAND[1:], command[-1]]
-        return [*_SSH, "--", self._host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
+        number = self.launch.seat.rank if self.launch.seat else 0
+        return f"rank {number} ({self.launch.device}{f' on {self._host}' if self._host else ''})"
 
     async def spawn(self) -> None:
         await super().spawn()
-        if self._host and self._process and self._launch.sandbox and self.memory:
+        memory = self.launch.memory
+        if self._host and self._child and self.launch.sandbox and memory:
             # ssh writes the rank's log here, where the rank's own limit does not reach.
             with suppress(OSError):
-                resource.prlimit(self._process.pid, resource.RLIMIT_FSIZE, (self.memory,) * 2)
+                resource.prlimit(self._child.pid, resource.RLIMIT_FSIZE, (memory, memory))
 
     async def introduce(self, heard: bytes) -> Introductions | Ready:
         """One round of the ranks' meeting."""
@@ -82,44 +122,23 @@ class _Rank(Worker):
 
     def loss(self) -> str | None:
         """Why the process has ended, if it has."""
-        return self._death() if self._process and self._process.returncode is not None else None
+        return self._death() if self._child and not self.is_running else None
 
 
-class Rig(_Rank):
-    """The first rank takes every call, and brings in the others where that pays.
+class _FirstRank(_Rank):
+    """It starts and stops the other ranks with itself."""
 
-    If it loses one, it finishes the call alone with the same bits, and the next call restarts all.
-    """
-
-    def __init__(self, launch: Launch, settings: RigSettings) -> None:
-        first, *others = _launches(launch, settings)
-        super().__init__(first, settings)
-        hosts = [host for host, _ in settings.places][1:]
-        self.trouble: str | None = None
-        self.tasks = 0
-        """Of training, with probes."""
-        self.shared_tasks = 0
-        self._others = [_Rank(o, settings, host) for o, host in zip(others, hosts, strict=True)]
+    def __init__(self, launch: Launch, rig: Rig) -> None:
+        first, *others = _launches(launch, rig.settings)
+        super().__init__(first, rig)
+        hosts = [host for host, _ in rig.settings.places][1:]
+        self._rig = rig
+        self._others = [_Rank(o, rig, host) for o, host in zip(others, hosts, strict=True)]
         self._seated = first
-        self._retry_at = 0.0
-
-    async def call(
-        self,
-        call: Call,
-        store: BlobStore,
-        inputs: Iterable[Digest],
-        seconds: float,
-        message: bytes | None = None,
-    ) -> Product:
-        product = await super().call(call, store, inputs, seconds, message)
-        if call.kind == "training" and isinstance(call.action, Run):
-            self.tasks += 1
-            self.shared_tasks += RANKS_USED in product.numbers
-        return product
 
     async def spawn(self) -> None:
-        is_whole = self.trouble is None or trio.current_time() >= self._retry_at
-        self._launch = self._seated if is_whole else self._seated.model_copy(update={"seat": None})
+        alone = self._seated.model_copy(update={"seat": None})
+        self.launch = self._seated if self._rig.should_form else alone
         await super().spawn()
 
     async def stop(self) -> None:
@@ -127,30 +146,34 @@ class Rig(_Rank):
         for rank in self._others:
             await rank.stop()
 
-    async def _start(self) -> Ready:
-        if self._ready and (losses := list(filter(None, (each.loss() for each in self._others)))):
+    def _needs_restart(self) -> bool:
+        if super()._needs_restart():
+            return True
+        # The other ranks are not worth a live session, which they take no part in.
+        if self.sessions:
+            return False
+        if losses := list(filter(None, (each.loss() for each in self._others))):
             log.warning("The rig starts again, since %s.", "; ".join(losses))
-            await self.stop()
-        if self._ready and self.trouble and trio.current_time() >= self._retry_at:
-            await self.stop()
-        return await super()._start()
+            return True
+        return self.launch.seat is None and self._rig.should_form
 
     async def _greet(self) -> Ready:
-        if self._launch.seat is None:
+        if self.launch.seat is None:
             return await super()._greet()
+        rig = self._rig
         try:
             ready = await self._meet()
         except WorkerError as error:
-            self.trouble = f"The rig works with one rank, since {error}. Mend that, or [rig]."
-            self._retry_at = trio.current_time() + RETRY_SECONDS
-            log.warning("%s", self.trouble)
+            rig.trouble = f"The rig works with one rank, since {error}. Mend that, or [rig]."
+            rig.retry_at = trio.current_time() + RETRY_SECONDS
+            log.warning("%s", rig.trouble)
             await self.stop()
             await self.spawn()
             return await super()._greet()
         except BaseException:
             await self.stop()
             raise
-        self.trouble = None
+        rig.trouble = None
         return ready
 
     async def _meet(self) -> Ready:

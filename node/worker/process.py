@@ -1,0 +1,203 @@
+"""The node's side of one worker process: starts it, feeds it a call, and watches its limits."""
+
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import trio
+
+from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
+from market.record import Digest
+from market.text import printable
+from node.store import BlobStore
+from node.waiting import blocking, shielded
+from node.worker.calls import Answer, Call, Drop, Live, Open, Ready
+from node.worker.folder import WorkerFolder
+from node.worker.launch import Launch
+
+START_SECONDS = 180
+_WATCH_SECONDS = 0.25
+_MAX_LINE_BYTES = 1 << 20
+
+Command = Callable[[Launch], tuple[list[str], dict[str, str]]]
+"""Returns the words and the environment that start a process."""
+
+
+@dataclass(frozen=True)
+class Product:
+    blobs: dict[str, Digest]
+    numbers: dict[str, int | float]
+    reply: bytes | None = None
+    """To a live call's `message`."""
+
+
+class WorkerProcess:
+    """It takes one call at a time. If it dies or is stopped, the next call starts it again."""
+
+    def __init__(self, launch: Launch, command: Command) -> None:
+        self.launch = launch
+        self.ready: Ready | None = None
+        """What the process said of itself, for as long as it runs."""
+        self.sessions: set[Digest] = set()
+        """The live sessions that would be lost if it stopped."""
+        self.last_used = 0.0
+        self._command = command
+        self._folder = WorkerFolder(Path(launch.folder))
+        self._child: trio.Process | None = None
+        self._starting = trio.StrictFIFOLock()
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None and self._child.returncode is None
+
+    def memory_used(self) -> int:
+        """Return the bytes that it holds, without the libraries that all processes share."""
+        if self._child is None:
+            return 0
+        try:
+            used = psutil.Process(self._child.pid).memory_info()
+        except psutil.NoSuchProcess:
+            return 0
+        return int(used.rss - getattr(used, "shared", 0))
+
+    async def spawn(self) -> None:
+        """Let the process load in the background."""
+        command, variables = self._command(self.launch)
+        with _own_fault("start the worker"), self._folder.create() as log:
+            self._child = await trio.lowlevel.open_process(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=variables,
+                # Ctrl-C is for the node, which may still need its worker to wind down.
+                start_new_session=True,
+            )
+
+    async def start(self) -> Ready:
+        """Wait until the process can take a call."""
+        async with self._starting:
+            self.last_used = trio.current_time()
+            if self.ready is not None and self._needs_restart():
+                await self.stop()
+            if self._child is None:
+                await self.spawn()
+            if self.ready is None:
+                self.ready = await self._greet()
+            return self.ready
+
+    async def rest(self, seconds: float) -> None:
+        """Stop if nothing has used it for `seconds`. No call may be under way."""
+        if self.ready and trio.current_time() > self.last_used + seconds:
+            async with self._starting:
+                await self.stop()
+
+    async def stop(self) -> None:
+        child, self._child, self.ready = self._child, None, None
+        self.sessions.clear()
+        if child is not None:
+            child.kill()
+            with shielded(10):
+                await child.wait()
+                for pipe in (child.stdin, child.stdout):
+                    assert pipe is not None
+                    await pipe.aclose()
+        self._folder.remove()
+
+    async def call(
+        self,
+        call: Call,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
+    ) -> Product:
+        """The process must have started. This raises what `Worker.call` does."""
+        with _own_fault("hand the worker a blob"):
+            await self._folder.prepare(store, inputs, message)
+        line = await self._converse(call.encode() + b"\n", seconds)
+        try:
+            answer = Answer.decode(line)
+        except PeerError as error:
+            await self.stop()
+            raise WorkerError(f"the worker gave a {error}") from None
+        if isinstance(call.action, Live):
+            self._note_session(call.action, answer)
+        if answer.damaged is not None:
+            store.discard(answer.damaged)
+            raise WorkerError(f"the stored copy of blob {answer.damaged[:10]} was damaged")
+        if answer.is_out_of_memory:
+            raise OutOfMemoryError("the worker ran out of memory")
+        if answer.rejected is not None:
+            raise TaskError(printable(answer.rejected))
+        if not answer.files:
+            return Product({}, answer.numbers)
+        with _own_fault("store the worker's output"):
+            if message is not None:
+                return Product({}, answer.numbers, await self._folder.reply())
+            return Product(await blocking(self._take, store, answer.files), answer.numbers)
+
+    def _note_session(self, action: Live, answer: Answer) -> None:
+        """The process forgets a session at any call on it that fails."""
+        has_failed = answer.damaged or answer.is_out_of_memory or answer.rejected is not None
+        if has_failed or isinstance(action, Drop):
+            self.sessions.discard(action.session)
+        elif isinstance(action, Open):
+            self.sessions.add(action.session)
+
+    def _needs_restart(self) -> bool:
+        return not self.is_running
+
+    async def _greet(self) -> Ready:
+        return Ready.decode(await self._converse(b"", START_SECONDS))
+
+    def _death(self) -> str:
+        return (
+            f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
+            "Check `devices` and `limits.memory` in the node's config."
+        )
+
+    async def _converse(self, request: bytes, seconds: float) -> bytes:
+        assert self._child is not None
+        assert self._child.stdin is not None
+        assert self._child.stdout is not None
+        line, pipe = b"", self._child.stdout
+        try:
+            with trio.fail_after(seconds), _own_fault("watch the worker's folder"):
+                await self._child.stdin.send_all(request)
+                line = await self._receive_line(pipe)
+        except trio.TooSlowError:
+            raise WorkerError(f"the worker took over {seconds:g} s") from None
+        except trio.BrokenResourceError:
+            raise WorkerError(self._death()) from None
+        finally:
+            self.last_used = trio.current_time()
+            if not line:
+                await self.stop()
+        return line
+
+    async def _receive_line(self, pipe: trio.abc.ReceiveStream) -> bytes:
+        line, most = b"", self.launch.memory
+        while not line.endswith(b"\n"):
+            with trio.move_on_after(_WATCH_SECONDS):
+                part = await pipe.receive_some()
+                if not part or len(line) > _MAX_LINE_BYTES:
+                    raise trio.BrokenResourceError
+                line += part
+            if most is not None and self._folder.holds_more_than(most):
+                raise WorkerError("the worker wrote too much")
+        return line
+
+    def _take(self, store: BlobStore, names: tuple[str, ...]) -> dict[str, Digest]:
+        return {name: self._folder.take(store, name) for name in names}
+
+
+@contextmanager
+def _own_fault(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WorkerError(f"cannot {action}: {error.strerror or error}") from None
