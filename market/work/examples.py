@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self, cast
 
 import numpy as np
 from blake3 import blake3
@@ -40,6 +40,17 @@ class Tokenizer(Protocol):
     def separator(self) -> Sequence[int]:
         """What follows each text when texts are joined."""
 
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that the model reads at once, if it says."""
+
+    @property
+    def start(self) -> Sequence[int]:
+        """The tokens that the tokenizer puts before every prompt."""
+
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of the tokens, with the special ones shown."""
+
     def encode(self, texts: list[str], limit: int | None) -> Sequence[Sequence[int]]:
         """With a `limit`, each text is one input: marked as the model expects, and cut to fit."""
 
@@ -54,7 +65,7 @@ class Reading:
     text: str | None = None
     ignore: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
-    context: int = 128
+    context: int | None = 128
     tokenizer: Tokenizer | None = None
     """By default, a text's tokens are its UTF-8 bytes."""
     image_size: int | None = None
@@ -75,6 +86,17 @@ class Examples:
     """The name of each class number, unless the file itself held class numbers."""
     preprocessing: Mapping[str, object] = field(default_factory=dict)
     """JSON that tells how a text or an image became a row."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Each column, array or file that is not used, with the reason."""
+    truncated: int = 0
+    """How many examples lost tokens."""
+    decode: Callable[[list[int]], str] | None = None
+    """For examples of text: turns tokens back into text, with the special ones shown."""
+
+    @property
+    def context(self) -> int | None:
+        """The tokens in one example, if the examples are text."""
+        return cast(int | None, self.preprocessing.get("context"))
 
     @classmethod
     def of(cls, **arrays: Array) -> Self:
