@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -13,8 +13,10 @@ from market.errors import InputError
 from node.containers.engine import Engine, EngineError
 from node.containers.settings import Containers
 from node.waiting import blocking, shielded
+from node.worker.calls import Live
 from node.worker.client import Worker
 from node.worker.launch import Launch
+from node.worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,12 @@ _PASSED_ON = (
     *("PATH", "PYTHONPATH", "HOME", "TMPDIR", "XDG_", "DBUS_SESSION_BUS_ADDRESS"),
     *("DOCKER_", "CONTAINER", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
 )
+
+
+class _EngineProcess(WorkerProcess):
+    def _keeping_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
+        """The process minds a call's limit itself, since containers would inherit the kernel's."""
+        return nullcontext()
 
 
 class ContainerWorker(Worker):
@@ -41,6 +49,9 @@ class ContainerWorker(Worker):
         arguments = launch.encode().decode(), self.settings.model_dump_json(), self._launch.folder
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         return [sys.executable, "-P", "-m", "node.containers.worker", *arguments], passed
+
+    def _plain_process(self, launch: Launch) -> WorkerProcess:
+        return _EngineProcess(launch, self.command)
 
 
 @asynccontextmanager

@@ -61,10 +61,10 @@ class EngineRunner(ContainerRunner):
     def __init__(self, work: bytes, read_blob: ReadBlob, images: Images, memory: int) -> None:
         super().__init__(work, read_blob, "cpu")
         self._images = images
-        self._memory = memory
+        self.memory = memory
 
     def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
-        if memory_needed(self.work, len(group), 0) > self._memory:
+        if memory_needed(self.work, len(group), 0) > self.memory:
             raise MemoryError
         image = self._images.prepare(self.work, self._read)
         return [_Container(self._images.engine, image, self.work).run(stdin) for stdin in group]

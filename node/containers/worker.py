@@ -19,7 +19,7 @@ from market.record import Digest
 from node.containers.engine import Engine, EngineError
 from node.containers.runner import EngineRunner, Images
 from node.containers.settings import Containers
-from node.worker.calls import Call, Ready
+from node.worker.calls import Answer, Call, Ready
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Launch
 
@@ -35,6 +35,10 @@ class _Dispatcher(Dispatcher):
         self._inputs = folder / "in"
         self._memory = memory
         self._images = images
+
+    def _perform(self, call: Call) -> Answer:
+        self._runner(call.kind, call.work).memory = min(self._memory, call.memory or self._memory)
+        return super()._perform(call)
 
     def _build(self, kind: str, work: Digest) -> EngineRunner:
         if kind != CONTAINER:

@@ -110,6 +110,8 @@ class Call(Record):
     action: Annotated[Action, Field(discriminator="action")]
     poster: str | None = None
     """The address of the job's poster, which chooses the process. None is the operator's own."""
+    memory: int | None = None
+    """The most bytes that this call may use, if that is less than the worker has."""
 
 
 class Answer(Record):

@@ -114,6 +114,10 @@ class Worker:
         return [*COMMAND, launch.encode().decode()], passed | environment(launch.profile)
 
     def _new_process(self, launch: Launch) -> WorkerProcess:
+        return self._plain_process(launch)
+
+    def _plain_process(self, launch: Launch) -> WorkerProcess:
+        """Return a process that computes alone, even if this worker is a rig."""
         return WorkerProcess(launch, self.command)
 
     def _all_processes(self) -> list[WorkerProcess]:
@@ -207,7 +211,7 @@ class _Fresh(_View):
     ) -> Product:
         worker, fill = self._worker, 1 + secrets.randbelow(254)
         changes = {"folder": f"{self._launch.folder}.fresh", "heap_fill": fill}
-        process = WorkerProcess(self._launch.model_copy(update=changes), worker.command)
+        process = worker._plain_process(self._launch.model_copy(update=changes))
         async with worker._lock:
             await worker._make_room_for(process)
             try:

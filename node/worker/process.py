@@ -2,11 +2,10 @@
 
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import trio
 
 from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
@@ -17,6 +16,7 @@ from node.waiting import blocking, shielded
 from node.worker.calls import Answer, Call, Drop, Live, Open, Ready
 from node.worker.folder import WorkerFolder
 from node.worker.launch import Launch
+from node.worker.memory import lowered_limit, memory_of
 
 START_SECONDS = 180
 _WATCH_SECONDS = 0.25
@@ -41,8 +41,8 @@ class WorkerProcess:
         self.launch = launch
         self.ready: Ready | None = None
         """What the process said of itself, for as long as it runs."""
-        self.sessions: set[Digest] = set()
-        """The live sessions that would be lost if it stopped."""
+        self.sessions: dict[Digest, int] = {}
+        """The live sessions that it holds, each with the bytes that its calls have added."""
         self.last_used = 0.0
         self._command = command
         self._folder = WorkerFolder(Path(launch.folder))
@@ -55,13 +55,7 @@ class WorkerProcess:
 
     def memory_used(self) -> int:
         """Return the bytes that it holds, without the libraries that all processes share."""
-        if self._child is None:
-            return 0
-        try:
-            used = psutil.Process(self._child.pid).memory_info()
-        except psutil.NoSuchProcess:
-            return 0
-        return int(used.rss - getattr(used, "shared", 0))
+        return memory_of(self._child.pid).resident if self._child else 0
 
     async def spawn(self) -> None:
         """Let the process load in the background."""
@@ -118,14 +112,18 @@ class WorkerProcess:
         """The process must have started. This raises what `Worker.call` does."""
         with _own_fault("hand the worker a blob"):
             await self._folder.prepare(store, inputs, message)
-        line = await self._converse(call.encode() + b"\n", seconds)
+        assert self._child is not None
+        pid, live = self._child.pid, call.action if isinstance(call.action, Live) else None
+        before = memory_of(pid).mapped if live else 0
+        with self._keeping_to(call.memory, live):
+            line = await self._converse(call.encode() + b"\n", seconds)
         try:
             answer = Answer.decode(line)
         except PeerError as error:
             await self.stop()
             raise WorkerError(f"the worker gave a {error}") from None
-        if isinstance(call.action, Live):
-            self._note_session(call.action, answer)
+        if live:
+            self._note_session(live, answer, memory_of(pid).mapped - before)
         if answer.damaged is not None:
             store.discard(answer.damaged)
             raise WorkerError(f"the stored copy of blob {answer.damaged[:10]} was damaged")
@@ -140,13 +138,22 @@ class WorkerProcess:
                 return Product({}, answer.numbers, await self._folder.reply())
             return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
-    def _note_session(self, action: Live, answer: Answer) -> None:
+    def _keeping_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
+        """Other leases' sessions do not count, since a verifier replays one lease at a time."""
+        if memory is None:
+            return nullcontext()
+        assert self._child is not None
+        own = live.session if live else None
+        others = sum(size for session, size in self.sessions.items() if session != own)
+        return lowered_limit(self._child.pid, memory + others)
+
+    def _note_session(self, action: Live, answer: Answer, growth: int) -> None:
         """The process forgets a session at any call on it that fails."""
         has_failed = answer.damaged or answer.is_out_of_memory or answer.rejected is not None
         if has_failed or isinstance(action, Drop):
-            self.sessions.discard(action.session)
-        elif isinstance(action, Open):
-            self.sessions.add(action.session)
+            self.sessions.pop(action.session, None)
+        elif isinstance(action, Open) or action.session in self.sessions:
+            self.sessions[action.session] = max(0, self.sessions.get(action.session, 0) + growth)
 
     def _needs_restart(self) -> bool:
         return not self.is_running

@@ -7,11 +7,11 @@ from node.worker.calls import Call, Run
 PODMAN = Containers(engine="podman", runtime="runc", registries=("localhost",))
 
 
-async def run_group(worker, store, work, inputs, seconds=120):
+async def run_group(worker, store, work, inputs, seconds=120, **fields):
     """As a miner does."""
     group, blob = store.write(pack_inputs(inputs)), store.write(work.encode())
     action = Run(task=group_task(group, len(inputs)), state=None)
-    call = Call(kind=work.kind, work=blob, action=action)
+    call = Call(kind=work.kind, work=blob, action=action, **fields)
     product = await worker.call(call, store, (blob, group, *work.inputs), seconds)
     return unpack_outcomes(store.read(product.blobs["output"]), work, len(inputs))
 

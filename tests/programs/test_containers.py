@@ -110,6 +110,8 @@ async def test_a_named_image_runs_only_from_an_allowed_registry(tmp_path, store,
                 await run_group(worker, store, elsewhere, [b""])
             with pytest.raises(OutOfMemoryError):
                 await run_group(worker, store, work.model_copy(update={"memory": 1 << 30}), [b""])
+            with pytest.raises(OutOfMemoryError):
+                await run_group(worker, store, work, [b""], memory=work.memory)
         found = set()
         for form in ("docker-archive", "oci-archive"):
             podman("save", f"--format={form}", f"--output={tmp_path / form}", name)

@@ -8,9 +8,9 @@ ROOT = Path(__file__).parents[2]
 ERRANDS = (sys.executable, "-P", str(Path(__file__).with_name("errands.py")))
 
 
-async def send_on_errand(worker, store, source, inputs=(), seconds=60, poster=None):
+async def send_on_errand(worker, store, source, inputs=(), seconds=60, **fields):
     work = store.write(source.encode())
     action = Run(task=Task(units=1, inputs=(), parameters={}), state=None)
-    call = Call(kind="errand", work=work, action=action, poster=poster)
+    call = Call(kind="errand", work=work, action=action, **fields)
     product = await worker.call(call, store, (work, *inputs), seconds)
     return store.read(product.blobs["output"]).decode()

@@ -37,13 +37,14 @@ async def worker(tmp_path, monkeypatch):
 class Caller:
     """A poster with one live session."""
 
-    def __init__(self, worker, store, poster):
-        self.worker, self.store, self.poster = worker, store, poster
-        self.session = digest_of(poster.encode())
+    def __init__(self, worker, store, poster, lease="", memory=None):
+        self.worker, self.store = worker, store
+        self.fields = {"poster": poster, "memory": memory}
+        self.session = digest_of(f"{poster}{lease}".encode())
 
     async def send(self, action, message=None):
         work = self.store.write(b"")
-        call = Call(kind="errand", work=work, action=action, poster=self.poster)
+        call = Call(kind="errand", work=work, action=action, **self.fields)
         return (await self.worker.call(call, self.store, [work], 60, message)).reply
 
     async def open(self):
@@ -95,3 +96,16 @@ async def test_posters_together_keep_to_the_workers_memory(worker, store, tmp_pa
     await alice.send(Drop(session=alice.session))
     await send_on_errand(worker, store, PROCESS, poster="bob")
     assert own not in [each.pid for each in processes_under(tmp_path / "worker")]
+
+
+async def test_a_call_keeps_to_a_lower_limit_that_other_leases_do_not_use_up(worker, store):
+    take, limit = "taken = bytes(500 << 20)", 600 << 20
+    with pytest.raises(OutOfMemoryError):
+        await send_on_errand(worker, store, take, memory=limit)
+    assert await send_on_errand(worker, store, take) == "done"
+    keep = "kept = bytes(300 << 20)"
+    first, second = [await Caller(worker, store, "alice", n, limit).open() for n in (1, 2)]
+    assert await first.ask(keep) == await second.ask(keep) == b"done"
+    with pytest.raises(OutOfMemoryError):
+        await second.ask("more = bytes(200 << 20)")
+    assert await first.ask("said = len(kept) >> 20") == b"300"

@@ -1,0 +1,45 @@
+"""Measures and limits a worker process's memory from outside, since its own word is not trusted."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import psutil
+
+
+class Memory(NamedTuple):
+    resident: int
+    """The bytes that it holds, without the libraries that all processes share."""
+    mapped: int
+    """The bytes that count toward its limit, whether or not it has touched them."""
+
+
+def memory_of(pid: int) -> Memory:
+    try:
+        used = psutil.Process(pid).memory_info()
+    except psutil.NoSuchProcess:
+        return Memory(0, 0)
+    return Memory(used.rss - getattr(used, "shared", 0), getattr(used, "data", 0))
+
+
+@contextmanager
+def lowered_limit(pid: int, memory: int) -> Iterator[None]:
+    """For a while, hold a process to the limits that it would have if launched with `memory`."""
+    earlier: dict[int, tuple[int, int]] = {}
+    if psutil.LINUX:
+        with suppress(ProcessLookupError):
+            data, addresses = resource.RLIMIT_DATA, resource.RLIMIT_AS
+            limits = {kind: resource.prlimit(pid, kind) for kind in (data, addresses)}
+            own, most = limits[data][0], limits[addresses][0]
+            if own == resource.RLIM_INFINITY or memory < own:
+                earlier[data] = resource.prlimit(pid, data, (memory, limits[data][1]))
+            if most != resource.RLIM_INFINITY and memory < own < most:
+                lower = most - (own - memory), limits[addresses][1]
+                earlier[addresses] = resource.prlimit(pid, addresses, lower)
+    try:
+        yield
+    finally:
+        for kind, limit in earlier.items():
+            with suppress(ProcessLookupError):
+                resource.prlimit(pid, kind, limit)
