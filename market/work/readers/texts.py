@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from market.work.examples import INPUT, MASK, TOKENS, Examples, Reading, Tokenizer
+from market.work.examples import INPUT, LABEL, MASK, TOKENS, Examples, Reading, Tokenizer
 from market.work.readers.faults import DataError
 from market.work.readers.spool import Spool, spooled
 from market.work.tensors import Array
@@ -44,6 +44,11 @@ class PaddedTexts:
             rows[mask] = np.concatenate([_array(tokens) for tokens in encoded])
             self.spools[INPUT].add(rows)
             self.spools[MASK].add(mask)
+
+    def examples(self, labels: Spool, classes: tuple[str, ...] | None) -> Examples:
+        """Return the texts as rows of one width, each with its mask and its label."""
+        spools = {**self.spools, LABEL: labels}
+        return spooled(spools, classes=classes, preprocessing=self.preprocessing)
 
 
 def language_model_rows(
