@@ -37,13 +37,18 @@ def dashboard(
     network = load_network(home, files.config.network if files else None, rpc_url)
 
     from node.web.dashboard.app import run_dashboard
+    from node.web.dashboard.gate import load_key
     from node.web.dashboard.sources import Sources
 
     def announce(place: HttpAddress) -> None:
         url = f"http://{place}/"
         emit(as_json, {"url": url}, f"The dashboard is at {url} until you press Ctrl-C.")
         if not place.is_loopback:
-            warn("It has no password. Whoever reaches it sees your jobs' names and curves.")
+            warn(
+                f"From another machine, the password is the key in {home.dashboard_key}, with any "
+                "user name. There is no TLS, so it crosses the network in the clear."
+            )
 
     with suppress(KeyboardInterrupt):
-        run_dashboard(Sources.open(home, network, files), address, allow_host or (), announce)
+        sources, key = Sources.open(home, network, files), load_key(home.dashboard_key)
+        run_dashboard(sources, address, allow_host or (), key, announce)

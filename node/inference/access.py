@@ -1,23 +1,22 @@
-"""Who may spend the budget: whoever has the key, or with no key, programs on this machine."""
+"""Who may spend the budget: whoever has the key, or with no key, its owner's own programs."""
 
-import hmac
 import os
-import re
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Self
 
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from market.errors import InputError
 from market.text import read_text
 from node.inference.refusals import Refusal
 from node.web.address import HttpAddress
+from node.web.callers import is_from_owner, parse_key, shows_key
 from node.web.server import ANY_NAME
 
 KEY_VARIABLE = "TENSORBID_API_KEY"
-_KEY = re.compile("[!-~]{16,256}")
 _MAX_FILE_BYTES = 4096
 
 
@@ -45,25 +44,23 @@ class Access:
         """A page that points its own name at this machine still lacks the key."""
         return (ANY_NAME,) if self.key else ()
 
-    def validate(self, headers: Headers) -> None:
+    async def validate(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
         if self.key is not None:
-            scheme, _, shown = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(shown.strip().encode(), self.key.encode())
-            if scheme.lower() != "bearer" or not is_right:
+            if not shows_key(headers, self.key):
                 advice = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 raise Refusal(advice, HTTPStatus.UNAUTHORIZED, "invalid_api_key")
         elif "origin" in headers:
             advice = "Web pages may not use this server. Call it from a program."
             raise Refusal(advice, HTTPStatus.FORBIDDEN, "origin_not_allowed")
+        elif not await is_from_owner(scope):
+            advice = (
+                "Only the user who started this server may call it. To let others in, that user "
+                f"starts it with a key in {KEY_VARIABLE}, and they send that as their API key."
+            )
+            raise Refusal(advice, HTTPStatus.FORBIDDEN, "not_owner")
 
 
 def _read_key(file: Path | None) -> str | None:
     text = read_text(file, _MAX_FILE_BYTES) if file else os.environ.get(KEY_VARIABLE)
-    if text is None:
-        return None
-    if not _KEY.fullmatch(text.strip()):
-        raise InputError(
-            f"The API key in {file or KEY_VARIABLE} must be one word of 16 to 256 ASCII "
-            "characters. `openssl rand -hex 32` makes one."
-        )
-    return text.strip()
+    return None if text is None else parse_key(text, file or KEY_VARIABLE)

@@ -53,6 +53,7 @@ class App:
         try:
             with answering:
                 if not self._is_closing:
+                    await self._access.validate(scope)
                     return await self._route(exchange)
             raise Refusal("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE, "closing")
         except Exception as error:  # noqa: BLE001 - whatever failed, the client gets an answer
@@ -69,7 +70,6 @@ class App:
         await self._answered.until(lambda: not self._answering)
 
     async def _route(self, exchange: Exchange) -> None:
-        self._access.validate(exchange.headers)
         served, path = self._served, exchange.path
         if path == _MODELS or path.startswith(f"{_MODELS}/"):
             exchange.validate_method("GET")

@@ -22,6 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from market.errors import TensorbidError
 from node.web.address import HttpAddress
+from node.web.callers import Caller
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,8 @@ class _Conversation:
     async def hold(self, stream: trio.SocketStream) -> None:
         config, app = Config(), ASGIWrapper(cast(ASGIFramework, self._answer))
         config.errorlog, config.include_server_header = log, False
-        server = TCPServer(app, config, WorkerContext(None), ConnectionState({}), cast(Any, stream))
+        state = ConnectionState({"caller": Caller()})
+        server = TCPServer(app, config, WorkerContext(None), state, cast(Any, stream))
         try:
             with self._patience:
                 await server.run()

@@ -15,6 +15,7 @@ from ledger.books import BooksError, PaymentKind
 from market.errors import InputError
 from node.waiting import run_trio
 from node.web.address import HttpAddress
+from node.web.dashboard.gate import Gate
 from node.web.dashboard.routes import PREFIX, router
 from node.web.dashboard.sources import Sources
 from node.web.metrics import PATH, Reading, metrics_response
@@ -27,13 +28,14 @@ def run_dashboard(
     sources: Sources,
     address: HttpAddress,
     names: Collection[str],
+    key: str,
     announce: Callable[[HttpAddress], None],
 ) -> None:
     """Until Ctrl-C."""
 
     async def run() -> None:
         async with trio.open_nursery() as nursery:
-            announce(await nursery.start(serve_http, app, address, names))
+            announce(await nursery.start(serve_http, Gate(app, key), address, names))
             nursery.start_soon(sources.lookout.run)
 
     app = build_app(sources)

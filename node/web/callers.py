@@ -1,0 +1,86 @@
+"""Tells a server's owner from everyone else: by the user of the connecting socket, or by a key."""
+
+import base64
+import hmac
+import os
+import re
+import sys
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
+
+import trio
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from market.errors import InputError
+
+_KEY = re.compile("[!-~]{16,256}")
+_SOCKET_TABLES = Path("/proc/self/net/tcp"), Path("/proc/self/net/tcp6")
+_READINGS = 3
+"""The kernel may leave a socket out of a table that changes while it is read."""
+
+Endpoint = tuple[str, int]
+
+
+class Caller:
+    """The other end of one connection. Its user is looked up once, when first asked for."""
+
+    def __init__(self) -> None:
+        self._is_owner: bool | None = None
+
+    async def is_owner(self, client: Endpoint, server: Endpoint) -> bool:
+        if self._is_owner is None:
+            self._is_owner = await trio.to_thread.run_sync(user_of, client, server) == os.geteuid()
+        return self._is_owner
+
+
+async def is_from_owner(scope: Scope) -> bool:
+    """Whether a program of the user who runs this server, on this machine, sent the request."""
+    caller: Caller = scope["state"]["caller"]
+    return bool(scope["client"]) and await caller.is_owner(scope["client"], scope["server"])
+
+
+def user_of(client: Endpoint, server: Endpoint) -> int | None:
+    """Return the id of the local user whose socket connects `client` to `server`, if any."""
+    for table in _SOCKET_TABLES * _READINGS:
+        ends = [_as_listed(end, is_ipv6=table.name == "tcp6") for end in (client, server)]
+        with suppress(FileNotFoundError), table.open() as rows:
+            for row in rows:
+                if f": {ends[0]} {ends[1]} " in row:
+                    user, _, inode = row.split()[7:10]
+                    # The kernel lists a socket that its program has closed as root's.
+                    if int(inode):
+                        return int(user)
+    return None
+
+
+def shows_key(headers: Headers, key: str) -> bool:
+    """Whether a request has `key` as its bearer token, or as the password that a browser sends."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    shown = b""
+    if scheme.lower() == "bearer":
+        shown = token.strip().encode()
+    elif scheme.lower() == "basic":
+        with suppress(ValueError):
+            shown = base64.b64decode(token).partition(b":")[2]
+    return hmac.compare_digest(shown, key.encode())
+
+
+def parse_key(text: str, source: object) -> str:
+    if not _KEY.fullmatch(text.strip()):
+        raise InputError(
+            f"The API key in {source} must be one word of 16 to 256 ASCII "
+            "characters. `openssl rand -hex 32` makes one."
+        )
+    return text.strip()
+
+
+def _as_listed(end: Endpoint, *, is_ipv6: bool) -> str:
+    """Spell an endpoint as the kernel's tables do: 32-bit words in this machine's byte order."""
+    address = ip_address(end[0])
+    if is_ipv6 and isinstance(address, IPv4Address):
+        address = IPv6Address(f"::ffff:{address}")
+    packed = address.packed
+    words = (int.from_bytes(packed[at : at + 4], sys.byteorder) for at in range(0, len(packed), 4))
+    return "".join(f"{word:08X}" for word in words) + f":{end[1]:04X}"
