@@ -79,10 +79,9 @@ class Auditor:
         self._anchor = 0
         """The task whose starting state this verifier computed itself, most recently."""
         self._lock = trio.Lock()
-        self.earned = self.voucher.message.earned if self.voucher else 0
-        vouched = 0
-        while vouched < self.earned:
-            vouched += log.deliveries[self.passed].order.task.units
+        self.earned = 0
+        while self.passed < len(log) and self.earned < self._vouched:
+            self.earned += log.deliveries[self.passed].order.task.units
             self.passed += 1
 
     @property
@@ -97,6 +96,16 @@ class Auditor:
     def needed_state(self) -> Digest | None:
         """The one carried state worth keeping between checks."""
         return self.log.deliveries[self._anchor - 1].result.message.state if self._anchor else None
+
+    @property
+    def _vouched(self) -> int:
+        return self.voucher.message.earned if self.voucher else 0
+
+    async def honour(self, voucher: Signed[Voucher]) -> None:
+        """Stand by a running voucher that this verifier signed and has since lost."""
+        if voucher.message.earned > self._vouched:
+            self.voucher = voucher
+            await trio.to_thread.run_sync(self._books.store_voucher, self._key.address, voucher)
 
     async def advance(self) -> None:
         """Judge the tasks that have arrived. After an error, a later call goes on from there."""
@@ -131,20 +140,27 @@ class Auditor:
         async with self._lock:
             if self.is_behind or self.conviction is not None:
                 return None
+            if self.voucher and self.log.units < self._vouched:
+                return await self._vouch(self._vouched, self.voucher.message.judged, final=True)
             earned = self.earned if at_most is None else min(self.earned, at_most)
             return await self._vouch(earned, self.log.units, final=True)
 
     async def _judge_next(self) -> None:
         delivery = self.log.deliveries[self.passed]
-        is_suspect = await self._is_suspect(delivery)
-        if is_suspect or self._selects(delivery.number):
-            # A forged state could make an odd output replay true.
-            await self._check(delivery.number, trusts_state=not is_suspect)
-        if not self.has_failed:
-            earned = self.earned + delivery.order.task.units
-            self.voucher = await self._vouch(earned, earned, final=False)
-            self.passed, self.earned = self.passed + 1, earned
+        earned = self.earned + delivery.order.task.units
+        if earned > self._vouched:
+            is_suspect = await self._is_suspect(delivery)
+            if is_suspect or self._selects(delivery.number):
+                # A forged state could make an odd output replay true.
+                await self._check(delivery.number, trusts_state=not is_suspect)
+            if self.has_failed:
+                return
             self._false_alarms += is_suspect
+        # `honour` may have raised the voucher during the check, or may while this one is stored.
+        if earned > self._vouched:
+            voucher = await self._vouch(earned, earned, final=False)
+            self.voucher = voucher if earned > self._vouched else self.voucher
+        self.passed, self.earned = self.passed + 1, earned
 
     async def _is_suspect(self, delivery: Delivery) -> bool:
         try:

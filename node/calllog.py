@@ -1,11 +1,9 @@
 """The calls of a task that is not sealed yet, as its caller and its miner each write them down."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from market.errors import TensorbidError
+from market.files import PRIVATE_FILE, writing
 from market.record import Digest
 from market.runs import INLINE_BYTES, Tally, log_entry, log_header, transcript
 from node.store import BlobStore
@@ -53,16 +51,7 @@ def log_path(store: BlobStore, lease: Digest) -> Path:
 
 
 def write_at(path: Path, offset: int, data: bytes) -> None:
-    with writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+    flags = os.O_WRONLY | os.O_CREAT
+    with writing(path), os.fdopen(os.open(path, flags, PRIVATE_FILE), "wb") as file:
         file.seek(offset)
         file.write(data)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TensorbidError(
-            f"Cannot write {path}: {error.strerror}. Check the folder's space and permissions."
-        ) from None

@@ -219,3 +219,19 @@ async def test_an_inexact_miner_that_fails_loses_its_pay_but_not_its_bond(books,
     final = (await auditor.final_voucher()).message
     assert (final.earned, final.judged) == (30, 50)
     assert await auditor.judge(worklog.deliveries) is None
+
+
+async def test_a_verifier_that_lost_its_books_stands_by_the_voucher_that_it_is_shown(
+    books, tmp_path
+):
+    before, _ = await audit(Books(tmp_path / "lost.sqlite"), history(40))
+    auditor, _ = await audit(books, history(3))
+    await auditor.honour(before.voucher)
+    final = (await auditor.final_voucher(30)).message
+    assert (final.earned, final.judged) == (400, 400)
+    restarted = Auditor(log := history(3), VERIFIER, books, bench := FakeBench())
+    for delivery in history(41).deliveries[3:]:
+        log.append(delivery)
+    await restarted.advance()
+    assert set(bench.replays) <= {40}
+    assert (restarted.passed, restarted.voucher.message.earned) == (41, 410)

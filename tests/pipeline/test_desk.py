@@ -29,7 +29,8 @@ class FakeShift:
     def __init__(self, folder, can_seal):
         store, self.can_seal = BlobStore(folder), can_seal
         spec = make_spec(kind="stage", work=store.write(b"work"), task_seconds=86_400)
-        self.workspace = Workspace(named("job"), SimpleNamespace(spec=spec), store, *[None] * 4)
+        posting = SimpleNamespace(spec=spec, terms=SimpleNamespace(poster="poster"))
+        self.workspace = Workspace(named("job"), posting, store, *[None] * 4)
         self.worklog = Worklog(make_lease(), spec, DOMAIN)
         self.computing, self.is_done, self.refusal = trio.Lock(), trio.Event(), None
 
