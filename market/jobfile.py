@@ -1,8 +1,10 @@
 """`job.toml`: what a poster asks for."""
 
+import codecs
 import math
 import os
 import shlex
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -24,6 +26,7 @@ from market.programs.work import (
 from market.record import Digest
 from market.settings import AmountText, RelativePath, Section, SettingsFile, Size, beside_file
 from market.spec import MAX_NAMED_MINERS
+from market.work.rounds import MAX_STEPS
 
 LOSSES = ("cross_entropy", "mse", "bce")
 DEFAULT_STEPS = 600
@@ -56,6 +59,8 @@ _KEYS_OF_ONE_PROGRAM = {
     "machine": ("image", None),
 }
 """The key that each needs, and the one that takes its place in the other kind."""
+_ESCAPE_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7"}
+"""Python has these beside the encodings that files are saved in."""
 
 
 def _code_reference(text: str, info: ValidationInfo) -> str:
@@ -88,6 +93,13 @@ def _name_or_archive(text: str, info: ValidationInfo) -> str:
             'registry and digest, like "example.org/team/tool@sha256:..."'
         )
     return str(path)
+
+
+def _encoding(name: str) -> str:
+    with suppress(LookupError, ValueError):
+        if "a".encode(name) and codecs.lookup(name).name not in _ESCAPE_CODECS:
+            return name.strip()
+    raise ValueError(f'{name!r:.40} is not an encoding. Give a name like "cp1252" or "shift_jis"')
 
 
 def _as_words(value: object) -> object:
@@ -152,7 +164,8 @@ class ModelSection(Section):
     lora: Lora | None = None
     freeze: Names = ()
     """Patterns, such as "encoder.*", for the parameters that are not trained."""
-    loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
+    loss: Annotated[str, AfterValidator(_loss)] | None = None
+    """By default, mse if the labels are quantities, and otherwise cross_entropy."""
     labels: Literal["classes", "numbers"] | None = None
     """What the loss receives. By default it is told from the data."""
 
@@ -162,8 +175,11 @@ class ModelSection(Section):
             raise ValueError(
                 'give one of factory = "model.py:build", name = "mlp" and huggingface = "NAME"'
             )
-        if self.labels and self.loss in ("cross_entropy", "mse"):
-            raise ValueError(f"labels is for bce or a loss of your own, not {self.loss}. Remove it")
+        if self.labels and self.loss in (None, "cross_entropy", "mse"):
+            raise ValueError(
+                'labels is for bce or a loss of your own. Remove it: loss = "cross_entropy" takes '
+                'classes, and loss = "mse" takes numbers'
+            )
         for key in ("revision", "lora"):
             if getattr(self, key) and not self.huggingface:
                 raise ValueError(f"{key} is for a huggingface model. Remove it")
@@ -173,11 +189,19 @@ class ModelSection(Section):
 class DataSection(Section):
     path: RelativePath
     eval: RelativePath | None = None
-    label: str | None = None
-    text: str | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """Of text files that have no byte-order mark. By default, UTF-8."""
+    header: bool | None = None
+    """Whether a CSV or TSV file names its columns. If not, they are named 1, 2 and so on."""
+    quotes: bool | None = None
+    """Whether a quote at the start of a CSV or TSV cell opens a quoted cell, or is just text."""
+    label: Annotated[str, BeforeValidator(_as_text)] | None = None
+    text: Annotated[str, BeforeValidator(_as_text)] | None = None
     """The column that holds each example's text."""
     ignore: Names = ()
     """Columns that are not features."""
+    include: Names = ()
+    """Columns that are features although they look like an id."""
     categories: Names = ()
     """Columns that become one feature for each of their values."""
     context: Annotated[int, Field(ge=2, le=1 << 20)] = 128
@@ -189,7 +213,7 @@ class DataSection(Section):
 
 class TrainSection(Section):
     shards: Annotated[int, Field(ge=1, le=256)] = 2
-    steps: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -244,7 +268,13 @@ class TrainSection(Section):
         if self.epochs is None:
             return self.steps or DEFAULT_STEPS
         rows_a_step = self.shards * self.batch_size * self.accumulate
-        return math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
+        steps = math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
+        if steps > MAX_STEPS:
+            raise InputError(
+                f"{self.epochs:,.10g} epochs are {steps:,} steps on each shard, over the limit of "
+                f"{MAX_STEPS:,}. Lower [train] epochs to {MAX_STEPS * rows_a_step // rows} or less."
+            )
+        return steps
 
 
 class ProgramSection(Section):

@@ -69,11 +69,16 @@ def job_from(arguments: Mapping[str, object], model: type[S], source: str) -> S:
 
 
 def reword(message: str, names: Mapping[str, str]) -> str:
-    """Call each of `names` by its value, whether it is written `train.lr` or `[train] lr`."""
+    """Call each of `names` by its value, whether it is written `train.lr` or `[train] lr`.
+
+    A setting such as `[train] lr = 1` becomes `--lr 1` for a flag, and `lr=1` for an argument.
+    """
     for key, name in names.items():
         table, _, last = key.partition(".")
         spellings = "|".join(map(re.escape, (key, f"[{table}] {last}")))
-        message = re.sub(rf"(?<![\w/.-])(?:{spellings})(?![\w/-])", name, message)
+        pattern = rf"(?<![\w/.-])(?:{spellings})(?![\w/-])"
+        message = re.sub(f"{pattern} = ", f"{name} " if name[0] == "-" else f"{name}=", message)
+        message = re.sub(pattern, name, message)
     return message
 
 

@@ -25,19 +25,29 @@ from market.errors import InputError
 from market.text import check_json_depth, printable, read_text
 
 MAX_SETTINGS_BYTES = 1 << 20
+MAX_KEY_PARTS = 16
 FORMAT_VERSION = 1
 
 _HINTS = (
     ("[\u201c\u201d\u2018\u2019]", 'Use straight quotes ("), not curly ones.'),
     ("\u00a0", "The file has no-break spaces, as web pages do. Retype the spaces there."),
     ("^```", "Remove the ``` lines around it."),
-    (r"\A\s*\Z", "The file is empty. Add its settings."),
-    (r"^ *(//|/\*)", "Remove the // and /* comments."),
-    (r",\s*\}", "Remove the comma before the closing }."),
+    (r"^\s*(//|/\*)", "Remove the // and /* comments."),
     (r"\\", "Mend that line; write paths with / and not \\."),
+    (r"^[\w ]+= *(True|False)\b", "Write true and false in small letters."),
+    (r"^[\w ]+= *(?!true\b|false\b)[A-Za-z./~]", 'Put a text in quotes, like "text".'),
     ("", "Mend that line."),
 )
-"""For a file that does not parse, the first of these whose pattern it holds."""
+"""For a file that does not parse, the first of these whose pattern the faulty line holds."""
+_FAULTY_LINE = re.compile(r"\bline (\d+),? column \d+")
+_LAST_COMMA = re.compile(r",\s*+\}")
+_TOML_TEXT = re.compile(
+    r'"""(?:[^\\]|\\.?)*?(?:"{3,5}|\Z)|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+"""A string or a comment."""
+_DEEP_KEY = re.compile(rf"(?:\.[^.,=\n]*+){{{MAX_KEY_PARTS}}}")
 _SIZE = re.compile(r"\d+(\.\d+)? ?([kmgtp]i?b|b)?", re.IGNORECASE | re.ASCII)
 
 
@@ -114,13 +124,31 @@ def read_settings(path: Path) -> object:
     try:
         if is_json:
             check_json_depth(text)
-        return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+            return json.loads(text, object_pairs_hook=_unique)
+        _check_key_depth(text)
+        return tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
     except ValueError as error:
-        kind = "JSON" if is_json else "TOML"
-        hint = next(hint for pattern, hint in _HINTS if re.search(pattern, text, re.MULTILINE))
-        raise InputError(f"{path} is not valid {kind}: {error}. {hint}") from None
+        kind, reason = "JSON" if is_json else "TOML", printable(str(error))
+        raise InputError(f"{path} is not valid {kind}: {reason}. {_hint(text, error)}") from None
+
+
+def _check_key_depth(text: str) -> None:
+    """The time that `tomllib` takes grows with the square of the number of a key's parts."""
+    if _DEEP_KEY.search(_TOML_TEXT.sub("", text)):
+        raise RecursionError
+
+
+def _hint(text: str, error: ValueError) -> str:
+    """Suggest a fix for the line that the parser stopped at."""
+    if not text.strip():
+        return "The file is empty. Add its settings."
+    found, lines = _FAULTY_LINE.search(str(error)), text.rstrip().split("\n")
+    number = min(int(found[1]), len(lines)) if found else len(lines)
+    if _LAST_COMMA.search("".join(lines[max(number - 2, 0) : number])):
+        return "Remove the comma before the closing }."
+    return next(hint for pattern, hint in _HINTS if re.search(pattern, lines[number - 1]))
 
 
 def validate_settings(values: object, model: type[S], *, source: str, folder: Path) -> S:

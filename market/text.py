@@ -12,19 +12,21 @@ from market.errors import InputError
 MAX_JSON_DEPTH = 200
 
 _MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "UTF-32"),
+    (codecs.BOM_UTF32_BE, "UTF-32"),
+    (codecs.BOM_UTF16_LE, "UTF-16"),
+    (codecs.BOM_UTF16_BE, "UTF-16"),
+    (codecs.BOM_UTF8, "UTF-8-sig"),
 )
-_NOT_TEXT = "is not a text file in one known encoding: see line {:,}. Save it as UTF-8."
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 class NotTextError(ValueError):
-    """Its message follows the name of the file."""
+    """Bytes that are not text in their encoding. The message follows the name of the file."""
+
+    def __init__(self, encoding: str, line: int) -> None:
+        super().__init__(f"is not {encoding} text: see line {line:,}.")
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -39,44 +41,31 @@ def read_text(path: Path, limit: int) -> str:
     try:
         return "".join(decode([data]))
     except NotTextError as error:
-        raise InputError(f"{path} {error}") from None
+        raise InputError(f"{path} {error} Save it as UTF-8.") from None
 
 
-def decode(pieces: Iterable[bytes]) -> Iterator[str]:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 with any line ends, to text with line feeds."""
-    decoder: codecs.IncrementalDecoder | None = None
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    for index, data in enumerate(chain(filter(None, pieces), [b""])):
-        if decoder is None and (encoding := _encoding(data, is_start=index == 0)):
-            decoder = codecs.getincrementaldecoder(encoding)()
-        try:
-            text = decoder.decode(data, final=not data) if decoder else data.decode("ascii")
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise NotTextError(_NOT_TEXT.format(line)) from None
-        text = newlines.decode(text, final=not data)
-        if "\0" in text:
-            raise NotTextError(_NOT_TEXT.format(line + text.count("\n", 0, text.index("\0"))))
-        line += text.count("\n")
-        yield text
+def decode(pieces: Iterable[bytes], encoding: str | None = None) -> Iterator[str]:
+    """Decode a file's pieces, and end every line with a line feed.
 
-
-def _encoding(data: bytes, *, is_start: bool) -> str | None:
-    """None while the file has been ASCII, which fits both UTF-8 and Windows-1252."""
-    if is_start:
-        for mark, encoding in _MARKS:
-            if data.startswith(mark):
-                return encoding
-        if b"\0" in data[:2]:
-            return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    if data.isascii():
-        return None
-    # A stray byte in UTF-8 must be reported, and not garble all the other letters.
-    text, used = codecs.utf_8_decode(data, "ignore", False)
-    stray_bytes = used - len(text.encode())
-    letters = len(text) - len(text.encode("ascii", "ignore"))
-    return "utf-8" if letters >= stray_bytes else "cp1252"
+    The encoding is the one that a byte-order mark names, else `encoding`, else UTF-8.
+    """
+    pieces = iter(pieces)
+    first = next(pieces, b"")
+    marked = (name for mark, name in _MARKS if first.startswith(mark))
+    encoding = next(marked, encoding or "UTF-8")
+    name = encoding.removesuffix("-sig")
+    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    try:
+        for text in map(newlines.decode, codecs.iterdecode(chain([first], pieces), encoding)):
+            if "\0" in text:
+                raise NotTextError(name, line + text.count("\n", 0, text.index("\0")))
+            line += text.count("\n")
+            yield text
+    except UnicodeDecodeError as error:
+        raise NotTextError(name, line + error.object.count(b"\n", 0, error.start)) from None
+    except UnicodeError:  # "utf-16" with no mark does not say which byte comes first
+        raise NotTextError(name, line) from None
+    yield newlines.decode("", final=True)
 
 
 def check_json_depth(text: str) -> None:

@@ -102,7 +102,7 @@ WORDING = {
     **FLAG_WORDING,
     **{key: name for name, key in [*KEYS.items(), *MAP_KEYS.items()]},
     "task.inputs": "inputs",
-    'loss = "mse" under [model]': 'loss="mse"',
+    "model.loss": "loss",
 }
 """What errors say in place of flags and keys."""
 

@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from cli.job.describing import description_fields, description_of
 from cli.job.drafting import drafted, takes_job
 from cli.options import Json
 from cli.output import emit_amounts, warn
 
 if TYPE_CHECKING:
     from market.request import Request
+
+_NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 
 
 @takes_job
@@ -22,6 +25,7 @@ def check(request: "Request", as_json: Json = False) -> None:
     budget = job.pay.escrow(tariff)
     with drafted(job, tariff) as draft:
         quote = draft.quote(tariff, home)
+        description = description_of(draft)
         facts = draft.facts | {
             "train_seconds": round(quote.train_seconds, 1),
             "local_seconds": round(quote.local_seconds, 1),
@@ -30,8 +34,10 @@ def check(request: "Request", as_json: Json = False) -> None:
     if as_json:
         # So that one script can read the answer for any kind of job.
         facts = {"examples": facts.get("inputs"), "parameters": 0} | facts
+        facts |= description.model_dump() if description else _NOT_TRAINING
     else:
         facts = {name.replace("train_", "market_"): value for name, value in facts.items()}
+        facts = {**description_fields(description), **facts} if description else facts
     most = quote.max_cost(budget)
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
     for line in quote.notes():

@@ -1,11 +1,13 @@
 """From a job's file or flags to a draft, for the commands that start from one."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import wraps
+from glob import iglob
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -30,8 +32,15 @@ _FLAGS = {
     "--data": ("data.path", "PATH", "The examples to train on."),
     "--label": ("data.label", "COLUMN", "The column to predict."),
     "--text": ("data.text", "COLUMN", "The column that holds each example's text."),
-    "--categories": ("data.categories", "COLUMN", "A column of categories. Once for each."),
-    "--ignore": ("data.ignore", "COLUMN", "A column that is not a feature. Once for each."),
+    "--categories": ("data.categories", "A,B", "Columns that hold categories."),
+    "--ignore": ("data.ignore", "A,B", "Columns that are not features."),
+    "--include": ("data.include", "A,B", "Columns that are features, though they look like ids."),
+    "--encoding": ("data.encoding", "NAME", "Of text files, such as cp1252. By default, UTF-8."),
+    "--header": ("data.header", "BOOL", "false, if a CSV has none: its columns are then 1, 2..."),
+    "--quotes": ("data.quotes", "BOOL", "false, if the quotes in a CSV or TSV are just text."),
+    "--context": ("data.context", "N", "The tokens in one example of text."),
+    "--image-size": ("data.image_size", "N", "The side of the square that each image becomes."),
+    "--normalize": ("data.normalize", "BOOL", "Whether to standardise the features."),
     "--eval": ("data.eval", "PATH", "Examples to score on. By default, a held-out split."),
     "--loss": ("model.loss", "NAME", "cross_entropy, mse, bce or file.py:function."),
     "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
@@ -51,21 +60,15 @@ _FLAGS = {
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
-_REPEATED = ("--categories", "--ignore")
+_LISTS = ("--categories", "--ignore", "--include", "--inputs")
+"""These may be given several times. The readers split a list of columns at its commas."""
 _WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
     "task.shards": "--shards",
     "task.memory": "--memory",
     "model.factory": "--model",
     "model.huggingface": "--model",
-    'loss = "mse" under [model]': "--loss mse",
-    'under [data], as label = "..."': "with --label",
-    'under [data], as text = "..."': "with --text",
     'under [data]: text = "..." and label = "..."': "with --text and --label",
-    "add it to categories or ignore under [data]": "name it with --categories or --ignore",
-    "add it to ignore under [data]": "name it with --ignore",
-    "categories under [data]": "--categories",
-    'under [data], as ignore = "..."': "with --ignore",
-    'under [data], as categories = "..."': "with --categories",
+    "context under [data]": "--context",
     "model: lora": "--lora",
     "train: give either steps or epochs": "give either --steps or --epochs",
 }
@@ -79,7 +82,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
         from market.request import rewording
 
         values = {flag: options.pop(_parameter_name(flag)) for flag in _FLAGS}
-        flags = {flag: value for flag, value in values.items() if value is not None}
+        flags = {flag: _value(flag, given) for flag, given in values.items() if given}
         with rewording({} if file else _WORDING):
             command(_from_file(file, flags) if file else _from_flags(flags), **options)
 
@@ -123,20 +126,38 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 def _flag_parameter(flag: str) -> inspect.Parameter:
     _, metavar, text = _FLAGS[flag]
     option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="In place of FILE")
-    kind = list[str] | None if flag in _REPEATED else str | None
-    return _parameter(_parameter_name(flag), Annotated[kind, option])
+    return _parameter(_parameter_name(flag), Annotated[list[str] | None, option])
 
 
-def _from_file(file: Path, flags: Mapping[str, str]) -> "Request":
+def _value(flag: str, given: list[str]) -> str | list[str]:
+    """Every flag is parsed as a list, since the parser would otherwise keep only its last use."""
+    if flag == "--inputs":
+        return [pattern for text in given for pattern in _patterns(text)]
+    if flag in _LISTS:
+        return given
+    if len(set(given)) > 1:
+        fix = "Join the columns in the file, or name one" if flag == "--text" else "Give it once"
+        raise InputError(f"{flag} takes one value, and is given {len(given)} times. {fix}.")
+    return given[0]
+
+
+def _patterns(text: str) -> list[str]:
+    """Split "a,b" in two, unless it matches a file as it is."""
+    is_one = "," not in text or os.path.lexists(text) or any(iglob(text, recursive=True))  # noqa: PTH207
+    return [text] if is_one else text.split(",")
+
+
+def _from_file(file: Path, flags: Mapping[str, object]) -> "Request":
     from market.request import Request
 
     if flags:
         flag = next(iter(flags))
-        raise InputError(f"{flag} is for a job with no file. Set {_FLAGS[flag][0]} in the file.")
+        table, _, key = _FLAGS[flag][0].partition(".")
+        raise InputError(f"{flag} is for a job with no file. Set [{table}] {key} in the file.")
     return Request.load(file)
 
 
-def _from_flags(flags: Mapping[str, str]) -> "Request":
+def _from_flags(flags: Mapping[str, object]) -> "Request":
     from market.jobfile import BatchFile, JobFile
     from market.request import ANY_BUDGET, Request, job_from
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, Self, cast
+from typing import TYPE_CHECKING, Literal, Protocol, Self, cast
 
 import numpy as np
 from blake3 import blake3
@@ -26,6 +26,8 @@ MASK = "mask"
 """Beside a padded text in `x`: false where it is padding."""
 TOKENS = "tokens"
 """The only column of a language model's rows: its context, and then one more token."""
+
+Format = Literal["CSV or TSV", "JSON", "Parquet", "plain text", "images", "arrays"]
 
 
 class Tokenizer(Protocol):
@@ -57,13 +59,19 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a job wants its files read."""
+    """How a job wants its files read. `DataSection` explains the fields that it shares."""
 
     categorical: bool | None = None
     """Whether labels are classes or quantities. None: classes if that changes no number."""
+    chooses_task: bool = False
+    """The job states no loss, so labels are classes unless they look like quantities."""
+    encoding: str | None = None
+    header: bool | None = None
+    quotes: bool | None = None
     label: str | None = None
     text: str | None = None
     ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
     context: int | None = 128
     tokenizer: Tokenizer | None = None
@@ -86,6 +94,7 @@ class Examples:
     """The name of each class number, unless the file itself held class numbers."""
     preprocessing: Mapping[str, object] = field(default_factory=dict)
     """JSON that tells how a text or an image became a row."""
+    format: Format = "arrays"
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Each column, array or file that is not used, with the reason."""
     truncated: int = 0

@@ -74,8 +74,9 @@ def test_flags_make_a_batch_job():
     ],
 )
 def test_an_error_names_the_flag(flags, message):
+    model = () if "--model" in flags else ("--model", "mlp")
     with pytest.raises(InputError, match=message):
-        request_of("--model", "mlp", "--data", "a.csv", *flags.split())
+        request_of(*model, "--data", "a.csv", *flags.split())
 
 
 def test_rewording_leaves_paths_and_longer_keys_alone():

@@ -26,7 +26,7 @@ def load(tmp_path, text, model=JobFile, name="job.toml", encoding="utf-8"):
     return load_settings(tmp_path / name, model)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     clean = load(tmp_path, JOB)
     assert clean.data.path == tmp_path / "données/train.csv"

@@ -15,7 +15,7 @@ from torch import nn
 from market.blobs import WriteBlob
 from market.errors import InputError
 from market.jobfile import LOSSES, JobFile, TrainSection
-from market.work.examples import INPUT, MASK, Reading
+from market.work.examples import INPUT, MASK, Examples, Reading
 from market.work.plan import Prepared
 from market.work.prepare.builtin import build_builtin
 from market.work.prepare.dataset import Dataset, write_dataset
@@ -24,6 +24,7 @@ from market.work.prepare.objective import parameters_of
 from market.work.prepare.shipping import ship
 from market.work.prepare.weights import freeze, load_weights
 from market.work.readers import read_dataset, read_examples
+from market.work.readers.describing import describe
 from market.work.usercode import UserFiles, user_errors
 
 PRETRAINED_BATCH_SIZE = 8
@@ -31,7 +32,7 @@ PRETRAINED_BATCH_SIZE = 8
 
 def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
     with open_job(job, write_blob, scratch) as (model, dataset, train):
-        prepared = ship(model, dataset, train, write_blob)
+        prepared = _ship_described(model, dataset, train, write_blob)
     if job.model.digest not in (None, prepared.model_digest):
         raise InputError(
             f"The model's starting weights have changed: their digest is {prepared.model_digest}. "
@@ -55,9 +56,11 @@ def open_job(
             train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
     source = read_examples(job.data.path, reading, scratch)
     held_out = read_examples(job.data.eval, reading, scratch, source) if job.data.eval else None
+    _refuse_unused(job, source, held_out or source)
     dataset = write_dataset(source, held_out, train, write_blob, scratch)
     with UserFiles() as user_files, _seeded(train.seed):
-        loss = job.model.loss if job.model.loss in LOSSES else user_files.function(job.model.loss)
+        named = job.model.loss or _usual_loss(dataset)
+        loss = named if named in LOSSES else user_files.function(named)
         if pretrained:
             yield pretrained.build(dataset, loss, scratch), dataset, train
         else:
@@ -88,8 +91,21 @@ def prepare_objects(
         kept = None if held_out is None else read_dataset(held_out, scratch, source)
         dataset = write_dataset(source, kept, train, write_blob, scratch)
         if loss is None and "labels" not in parameters_of(module):
-            loss = "cross_entropy" if dataset.is_categorical else "mse"
-        return ship(Model(module, loss), dataset, train, write_blob)
+            loss = _usual_loss(dataset)
+        return _ship_described(Model(module, loss), dataset, train, write_blob)
+
+
+def _ship_described(
+    model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteBlob
+) -> Prepared:
+    prepared = ship(model, dataset, train, write_blob)
+    classes = dataset.classes if dataset.is_categorical else 0
+    description = describe(dataset.source, dataset.held_out, model.loss, classes)
+    return prepared.model_copy(update={"description": description})
+
+
+def _usual_loss(dataset: Dataset) -> str:
+    return "cross_entropy" if dataset.is_categorical else "mse"
 
 
 def _reading(job: JobFile) -> Reading:
@@ -97,20 +113,42 @@ def _reading(job: JobFile) -> Reading:
     by_loss = model.loss != "mse" if model.loss in LOSSES else None
     return Reading(
         categorical=model.labels == "classes" if model.labels else by_loss,
+        chooses_task=model.loss is None,
+        encoding=data.encoding,
+        header=data.header,
+        quotes=data.quotes,
         label=data.label,
         text=data.text,
         ignore=data.ignore,
+        include=data.include,
         categories=data.categories,
         context=data.context,
         image_size=data.image_size,
     )
 
 
+def _refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
+    """A setting that changes nothing shows that its user expects another job than this one."""
+    formats = {source.format, held_out.format}
+    uses = {
+        "encoding": ("text files", formats & {"CSV or TSV", "JSON", "plain text"}),
+        "header": ("CSV and TSV files", "CSV or TSV" in formats),
+        "quotes": ("CSV and TSV files", "CSV or TSV" in formats),
+        "context": ("a job on text", source.context),
+        "image_size": ("a folder of images", "images" in formats),
+    }
+    for key, (purpose, is_used) in uses.items():
+        if not is_used and key in job.data.model_fields_set:
+            raise InputError(f"[data] {key} is only for {purpose}. Remove it.")
+    if job.data.normalize and job.model.huggingface:
+        raise InputError("A Hugging Face model scales its own inputs. Remove [data] normalize.")
+
+
 def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles) -> Model:
     settings, normalize = job.model, job.data.normalize
     has_features = INPUT in dataset.sample and MASK not in dataset.sample
     if settings.name:
-        module, source = build_builtin(settings.name, dataset, settings.loss)
+        module, source = build_builtin(settings.name, dataset, loss)
         floats = () if settings.name == "gpt" else ("uint8", "int64")
         model = Model(module, loss, floats, files={"model.py": source.encode()})
         normalize = has_features if normalize is None else normalize

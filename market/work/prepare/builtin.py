@@ -12,6 +12,7 @@ from market.errors import InputError
 from market.jobfile import Builtin
 from market.work.examples import INPUT, LABEL, MASK, TOKENS
 from market.work.prepare.dataset import Dataset
+from market.work.prepare.model import Loss
 from market.work.prepare.models import gpt, layers, resnet, small
 
 SMALLEST_FLAT_IMAGE = 64
@@ -42,7 +43,7 @@ def build() -> nn.Module:
 '''
 
 
-def build_builtin(name: Builtin, dataset: Dataset, loss: str) -> tuple[nn.Module, str]:
+def build_builtin(name: Builtin, dataset: Dataset, loss: Loss) -> tuple[nn.Module, str]:
     """Returns the module and the text of a `model.py` for it."""
     builder, classes = _BUILDERS[name]
     sizes = _text_sizes(dataset) if name == "gpt" else _sizes(name, dataset, loss)
@@ -68,7 +69,7 @@ def _text_sizes(dataset: Dataset) -> dict[str, object]:
     return {"vocabulary": BYTES, "context": dataset.sample[TOKENS].shape[1] - 1}
 
 
-def _sizes(name: Builtin, dataset: Dataset, loss: str) -> dict[str, object]:
+def _sizes(name: Builtin, dataset: Dataset, loss: Loss) -> dict[str, object]:
     sample = dataset.sample
     if TOKENS in sample or MASK in sample:
         raise InputError(

@@ -14,7 +14,7 @@ from market.work.examples import LABEL, Examples, Reading
 from market.work.readers import idx, npz
 from market.work.readers.arrays import read_arrays
 from market.work.readers.faults import DataError
-from market.work.readers.files import files_under, suffix, text_pieces, unpacked
+from market.work.readers.files import files_under, is_gzipped, suffix, text_pieces, unpacked
 from market.work.readers.items import read_items
 from market.work.readers.texts import language_model_rows
 
@@ -52,7 +52,7 @@ def read_examples(
     """
     if like is not None:
         labels = [column.dtype for column in like.columns if column.name == LABEL]
-        reading = replace(reading, categorical=labels == ["int64"])
+        reading = replace(reading, categorical=labels == ["int64"], chooses_task=False)
     try:
         read = _read_folder if path.is_dir() else _read_file
         return _alike(read(path, reading, scratch, like), like)
@@ -75,19 +75,27 @@ def read_dataset(dataset: Any, scratch: Path, like: Examples | None = None) -> E
 
 def _read_file(path: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     start = _first_bytes(path)
+    is_parquet = start.startswith(_PARQUET) and not start[4:5].isalnum()
+    if (is_parquet or start.startswith(npz.MAGIC)) and is_gzipped(path):
+        raise DataError("Parquet and NPZ cannot be read while they are gzipped. Unpack the file.")
     if start.startswith(npz.MAGIC + idx.MAGIC):
+        is_npz = start.startswith(npz.MAGIC)
+        inputs, y, others = npz.open_npz(path, scratch) if is_npz else (*idx.open_idx(path), [])
         _refuse_columns(reading, "This file holds arrays")
         _check_kind(like, has_features=False)
-        inputs, y = (
-            npz.open_npz(path, scratch) if start.startswith(npz.MAGIC) else idx.open_idx(path)
-        )
-        return read_arrays(inputs, y, reading.categorical, scratch, like)
-    is_parquet = start.startswith(_PARQUET) and not start[4:5].isalnum()
+        examples = read_arrays(inputs, y, reading, scratch, like)
+        return replace(examples, left_out=dict.fromkeys(others, "neither x nor y"))
     names_columns = reading.label is not None or reading.text is not None
     if is_parquet or names_columns or suffix(path) in _TABLE_SUFFIXES:
         _check_kind(like, has_features=reading.text is None)
         return _read_table(path, is_parquet, reading, scratch, like)
-    return language_model_rows([text_pieces(path)], reading, scratch)
+    _refuse_columns(reading, "With no [data] label or [data] text, this file is plain text")
+    return _read_plain([path], reading, scratch)
+
+
+def _read_plain(paths: list[Path], reading: Reading, scratch: Path) -> Examples:
+    documents = (text_pieces(path, reading.encoding) for path in paths)
+    return replace(language_model_rows(documents, reading, scratch), format="plain text")
 
 
 def _read_table(
@@ -99,7 +107,7 @@ def _read_table(
         from market.work.readers.parquet import open_parquet
 
         opened = open_parquet(path)
-    elif suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path))):
+    elif suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path, reading.encoding))):
         opened = json_lines.open_json(path, reading)
     else:
         opened = delimited.open_delimited(path, reading)
@@ -115,8 +123,10 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
 
         _refuse_columns(reading, "This folder holds images")
         if reading.categorical is False:
-            raise DataError('The labels of images are classes. Set loss = "cross_entropy".')
-        return read_images(folder, in_classes, reading, scratch, like)
+            raise DataError('The labels of images are classes. Set [model] loss = "cross_entropy".')
+        examples = read_images(folder, in_classes, reading, scratch, like)
+        left_out = _others(files, in_classes, "not an image in a class's folder")
+        return replace(examples, format="images", left_out=left_out)
     texts = [parts for parts in files if suffix(Path(parts[-1])) in _TEXT_SUFFIXES]
     # A note beside images or tables is not the data.
     if 2 * len(texts) <= len(files):
@@ -125,8 +135,14 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
             "Arrange it so, or name one data file."
         )
     _refuse_columns(reading, "This folder holds plain text")
-    documents = (text_pieces(folder.joinpath(*parts)) for parts in texts)
-    return language_model_rows(documents, reading, scratch)
+    examples = _read_plain([folder.joinpath(*parts) for parts in texts], reading, scratch)
+    return replace(examples, left_out=_others(files, texts, "not a .txt or .md file"))
+
+
+def _others(
+    files: list[tuple[str, ...]], used: list[tuple[str, ...]], reason: str
+) -> dict[str, str]:
+    return {printable("/".join(parts)): reason for parts in sorted(set(files) - set(used))}
 
 
 def _first_bytes(path: Path) -> bytes:
@@ -147,17 +163,17 @@ def _refuse_splits(folders: set[str]) -> None:
     held_out = sorted(name for name in folders if name.lower() in _EVAL_FOLDERS)
     if train and held_out and len(train + held_out) == len(folders):
         raise DataError(
-            "This folder holds splits, not classes. Under [data], set path to its "
-            f"{train[0]!r} folder and eval to its {held_out[-1]!r} folder."
+            "This folder holds splits, not classes. Set [data] path to its "
+            f"{train[0]!r} folder and [data] eval to its {held_out[-1]!r} folder."
         )
 
 
 def _refuse_columns(reading: Reading, content: str) -> None:
     label = None if reading.label == LABEL else reading.label
-    lists = {"ignore": reading.ignore, "categories": reading.categories}
+    lists = {"ignore": reading.ignore, "include": reading.include, "categories": reading.categories}
     for key, value in {"label": label, "text": reading.text, **lists}.items():
         if value:
-            raise DataError(f"{content} and has no columns. Remove the `{key}` setting.")
+            raise DataError(f"{content} and has no columns. Remove [data] {key}.")
 
 
 def _check_kind(like: Examples | None, *, has_features: bool) -> None:

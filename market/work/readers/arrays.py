@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from market.work.examples import IGNORED_LABEL, INPUT, LABEL, Examples
-from market.work.readers.classes import Labels
+from market.work.examples import IGNORED_LABEL, INPUT, LABEL, Examples, Reading
+from market.work.readers.classes import STATE_THE_LOSS, Labels, are_quantities, has_a_class_a_row
 from market.work.readers.faults import MAX_CLASSES, MAX_EXAMPLE_BYTES, DataError
 from market.work.readers.spool import Spool, spooled
 from market.work.tensors import Array
@@ -64,10 +65,11 @@ def stream_blocks(file: Stream, shape: tuple[int, ...], dtype: np.dtype) -> Iter
 def read_arrays(
     inputs: Mapping[str, Stored],
     y: Stored,
-    categorical: bool | None,
+    reading: Reading,
     scratch: Path,
     like: Examples | None,
 ) -> Examples:
+    categorical = reading.categorical
     for stored in inputs.values():
         _check_shapes(stored, y)
         _check_real(stored)
@@ -84,7 +86,7 @@ def read_arrays(
         return spooled({**spools, LABEL: labels.spool}, classes=classes)
     _check_real(y)
     if categorical is None:
-        categorical = y.dtype.kind != "f"
+        categorical = _are_classes(y) if reading.chooses_task else y.dtype.kind != "f"
     known = _known_classes(like, y) if like and categorical else None
     convert = (lambda block: _class_numbers(block, known)) if categorical else _finite_floats
     return spooled({**spools, LABEL: _spool(y, scratch, convert)})
@@ -97,6 +99,28 @@ def check_label_kind(named: bool, like: Examples | None) -> None:
             f"The labels are {here} here, but {there} in the training data. "
             "Prepare both in the same way."
         )
+
+
+def _are_classes(y: Stored) -> bool:
+    """Choose for a job that states no loss. Integers are class numbers, and floats may be."""
+    counts: Counter[float] = Counter()
+    for values in y.blocks():
+        if y.dtype.kind == "f" and (values != np.floor(values)).any():
+            return False
+        found, times = np.unique(values, return_counts=True)
+        counts.update(dict(zip(map(float, found), times.tolist(), strict=True)))
+        if len(counts) > MAX_CLASSES:
+            break
+    if math.prod(y.shape[1:]) > 1:
+        return True
+    if y.dtype.kind == "f":
+        return not are_quantities(counts)
+    if has_a_class_a_row(len(counts), counts.total()):
+        raise DataError(
+            f"y holds {len(counts):,} different integers in {counts.total():,} examples, which "
+            f"look like quantities and not classes.\n{STATE_THE_LOSS}"
+        )
+    return True
 
 
 def _check_shapes(x: Stored, y: Stored) -> None:
@@ -167,9 +191,10 @@ def _class_numbers(block: _Block, known: Array | None) -> Array:
         if several:
             raise DataError(
                 f"y holds floats of shape {block.stored.shape}. If they are one-hot, save "
-                "y.argmax(1); if they are class numbers, save them as integers."
+                "y.argmax(1); if they are class numbers, save them as integers.\n"
+                'To predict them as quantities, set [model] loss = "mse".'
             )
-        advice = 'is not a class number. To predict quantities, set loss = "mse" under [model].'
+        advice = 'is not a class number. To predict quantities, set [model] loss = "mse".'
         block.refuse(~np.isfinite(y) | (y != np.floor(y)), advice)
     counted = y != np.int64(IGNORED_LABEL) if several else np.True_
     advice = f"is out of range. Number the classes from 0 to {MAX_CLASSES - 1:,}."

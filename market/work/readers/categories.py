@@ -27,7 +27,7 @@ def find_categories(table: Table, columns: Sequence[int], label: int) -> list[li
             if len(found[column]) > MAX_CATEGORIES:
                 raise DataError(
                     f"{quote(table.names[column])} has over {MAX_CATEGORIES} categories. Group "
-                    "them, or add it to ignore under [data]."
+                    "them, or move it from [data] categories to [data] ignore."
                 )
     return [sorted(found[column]) for column in columns]
 

@@ -1,13 +1,14 @@
 """A table of any format as batches of Arrow columns, and their cells as numbers or text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from market.work.examples import Format
 from market.work.readers.faults import DataError, quote
 from market.work.readers.numbers import Mark, find_decimal_mark, is_number, quantity
 from market.work.tensors import Array
@@ -34,12 +35,15 @@ class Table:
     """A column named '' is left out."""
     batches: Callable[[list[int]], Iterator[Batch]]
     """Gives these columns of all rows. No batch is empty. It may be called again."""
+    format: Format
     header: str = "The table"
     """Where the names are."""
     unit: str = "Row"
     semicolons: bool = False
-    has_all_names: bool = True
-    """In JSON, a key may first come long after the start."""
+    late_names: set[str] | None = None
+    """In JSON, the keys that the first example lacks. `batches` adds them as it meets them."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """What the file holds beside its named columns, with the reason why it is not read."""
 
     def place(self, row: int, column: str) -> str:
         return f"{self.unit} {row}, column {quote(column)}"

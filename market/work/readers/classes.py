@@ -1,6 +1,7 @@
 """Turns labels into class numbers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Context, Decimal
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from market.work.tensors import Array
 _MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "<na>", "inf", "-inf"}
 _SPREADSHEET_ERRORS = {"#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"}
 _MANY_CLASSES = 20
+_SOME_CLASSES = 8
+_RARE_SHARE = 0.1
+"""Quantities thin out toward their ends, where at least this share of the values occurs once."""
+_ROWS_OF_A_CLASS = 10
+
+STATE_THE_LOSS = (
+    'Set [model] loss = "mse" to predict a number, or [model] loss = "cross_entropy" for a class.'
+)
 
 
 class Labels:
@@ -46,6 +55,15 @@ class Labels:
     def count(self, spellings: Iterable[str]) -> int:
         return sum(int(self._counts[self.spellings[spelling]]) for spelling in spellings)
 
+    def are_quantities(self, mark: Mark) -> bool:
+        """Whether a job that states no loss should predict these labels as numbers."""
+        counts: Counter[float] = Counter()
+        for spelling, count in zip(self.spellings, self._counts.tolist(), strict=True):
+            if (number := plain_number(spelling, mark)) is None:
+                return False
+            counts[float(number)] += count
+        return are_quantities(counts)
+
     def number(self, mark: Mark, known: tuple[str, ...] | None) -> tuple[str, ...]:
         """Make the spool give class numbers: those of the `known` classes, or in sorted order."""
         for spelling in self.spellings:
@@ -74,6 +92,30 @@ class Labels:
                 f"{self._first_place(words[0])}: {quote(words[0])} is text, but nearly all other "
                 "labels are numbers. Correct it, or give this class a number too."
             )
+
+
+def are_quantities(counts: Mapping[float, int]) -> bool:
+    """Tell quantities from classes by how often each number occurs. Raise if either could be."""
+    values, rows = len(counts), sum(counts.values())
+    if has_a_class_a_row(values, rows):
+        return True
+    is_whole = all(value.is_integer() for value in counts)
+    if is_whole and min(counts) in (0, 1) and max(counts) - min(counts) == values - 1:
+        return False
+    if values <= _MANY_CLASSES:
+        return values > max(rows / 2, 2)
+    rare = sum(count == 1 for count in counts.values())
+    if not is_whole or rows < _ROWS_OF_A_CLASS * values or rare >= _RARE_SHARE * values:
+        return True
+    raise DataError(
+        f"The labels are {values:,} whole numbers from {min(counts):.0f} to {max(counts):.0f}, "
+        f"which could be quantities or the codes of classes.\n{STATE_THE_LOSS}"
+    )
+
+
+def has_a_class_a_row(classes: int, rows: int) -> bool:
+    """Whether most classes have one example, from which no classifier can learn."""
+    return classes > max(_MANY_CLASSES, rows / 2) or classes >= max(_SOME_CLASSES, 0.9 * rows)
 
 
 def unknown_class(name: str, classes: Sequence[str]) -> str:
@@ -123,11 +165,16 @@ def _check_classes(classes: tuple[str, ...], numeric: bool, examples: int) -> No
         raise DataError(
             f"Every example has the label {quote(classes[0])}. Give at least two classes."
         )
-    fractional = numeric and any("." in name for name in classes)
-    if fractional and len(classes) > max(_MANY_CLASSES, examples // 2):
+    if has_a_class_a_row(len(classes), examples):
+        found = f"The {examples:,} examples have {len(classes):,} different labels"
+        if numeric:
+            raise DataError(
+                f'{found}, which look like quantities and not classes. Set [model] loss = "mse".'
+            )
         raise DataError(
-            f"The labels are {len(classes):,} different numbers, so they look like quantities and "
-            'not classes. Set loss = "mse" under [model].'
+            f"{found}, such as {quote(classes[0])}, so these are not classes. A label is a class "
+            "or a plain number: a job cannot learn to write one.\nChoose another label. Or, for "
+            "a language model, join each prompt and its answer in one text, and give no label."
         )
     seen: dict[str, str] = {}
     for name in classes:

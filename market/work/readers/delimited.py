@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -24,23 +24,43 @@ _MAX_ARROW_COLUMNS = 5000
 
 
 def open_delimited(path: Path, reading: Reading) -> Table:
-    start = "".join(islice(whole_lines(path), 2))
+    pieces = partial(whole_lines, path, reading.encoding)
+    start = "".join(islice(pieces(), 2))
     declared = _DECLARED_DELIMITER.match(start)
     skipped, delimiters = (declared.end(), declared[1]) if declared else (0, DELIMITERS)
-    layout = find_layout(start[skipped:], delimiters, reading.label, reading.text)
+    layout = find_layout(start[skipped:], delimiters, reading)
+    header_row = layout.header[0]
     return Table(
         layout.names,
-        partial(_batches, path, skipped, layout),
-        header=f"Row {layout.header[0]}, the header,",
+        partial(_batches, pieces, skipped, layout),
+        "CSV or TSV",
+        header=f"Row {header_row}, the header," if header_row else "The table",
         semicolons=layout.delimiter == ";",
+        left_out=_left_out(layout),
     )
 
 
-def _batches(path: Path, skipped: int, layout: Layout, wanted: list[int]) -> Iterator[Batch]:
-    records = Records(whole_lines(path), layout.delimiter)
+def _left_out(layout: Layout) -> dict[str, str]:
+    titles = (row for row, _ in layout.sample if row < layout.header[0])
+    rows = [cells for row, cells in layout.sample if row > layout.header[0]]
+    indexes = (
+        column + 1
+        for column, name in enumerate(layout.names)
+        if not name and any("".join(cells[column : column + 1]).strip() for cells in rows)
+    )
+    return {f"row {row}": "above the header" for row in titles} | {
+        f"column {column}": "a row index" for column in indexes
+    }
+
+
+def _batches(
+    pieces: Callable[[], Iterator[str]], skipped: int, layout: Layout, wanted: list[int]
+) -> Iterator[Batch]:
+    text = pieces()
+    text = chain(filter(None, [next(text, "")[skipped:]]), text)
+    records = Records(text, layout.delimiter, layout.quotes, layout.check_lines)
     while records.row < layout.header[0] and (piece := records.next_piece()):
-        next(records.parse(piece[skipped:]), None)
-        skipped = 0
+        next(records.parse(piece), None)
     while piece := records.next_piece():
         if columns := _split_quickly(piece, layout, wanted):
             first, records.row = records.row + 1, records.row + len(columns[0])
@@ -63,7 +83,11 @@ def _split_quickly(piece: str, layout: Layout, wanted: list[int]) -> list[pa.Arr
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=len(data) + 1, column_names=names
             ),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                quote_char=layout.quotes is not False and '"',
+                newlines_in_values=True,
+            ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(names, pa.string())
             ),
@@ -78,7 +102,7 @@ def _split_quickly(piece: str, layout: Layout, wanted: list[int]) -> list[pa.Arr
 
 def _has_odd_quotes(piece: str, layout: Layout) -> bool:
     """Arrow takes a quote after a space for text, and a quote left open at the end for closed."""
-    if '"' not in piece:
+    if layout.quotes is False or '"' not in piece:
         return False
     last_line = piece[piece.rfind("\n", 0, -1) + 1 :]
     rows = csv.reader([last_line, "\n"], delimiter=layout.delimiter)

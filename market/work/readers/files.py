@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -13,7 +14,12 @@ from market.text import NotTextError, decode
 from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError, quote
 
 PIECE_BYTES = 1 << 21
+MAX_BLANK_LINES = 2_000_000
+"""A spreadsheet can save about a million empty rows under a small table."""
+MAX_BLANK_CHARACTERS = 1 << 28
 
+_BLANK_LINE = re.compile(r'\n(?:[^\S\n]++|[,;|"]++)*+(?=\n|\Z)')
+_MOST_BLANK = 0.9
 _GZIP = b"\x1f\x8b"
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 
@@ -29,22 +35,51 @@ def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
             ) from None
 
 
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == _GZIP
+
+
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def text_pieces(path: Path) -> Iterator[str]:
+def text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
+    """Decode a file a piece at a time. There is always at least one piece."""
     with unpacked(path) as file:
+        pieces = decode(iter(lambda: file.read(PIECE_BYTES), b""), encoding)
         try:
-            yield from decode(iter(lambda: file.read(PIECE_BYTES), b""))
+            yield from _unless_blank(pieces, path)
         except NotTextError as error:
-            raise DataError(f"{quote(path.name)} {error}") from None
+            raise DataError(
+                f"{quote(path.name)} {error} Save it as UTF-8, or name its encoding:\n"
+                '[data] encoding = "cp1252" for Western European Windows, "cp1251" for Cyrillic, '
+                '"cp932" for Japanese, "utf-16-le" and so on.'
+            ) from None
 
 
-def whole_lines(path: Path) -> Iterator[str]:
+def _unless_blank(pieces: Iterator[str], path: Path) -> Iterator[str]:
+    """Refuse a file of little but blank lines, of which a small gzip file can hold billions."""
+    size = blank_size = blank_lines = 0
+    for piece in pieces:
+        rest, lines = _BLANK_LINE.subn("", "\n" + piece)
+        size += len(piece)
+        blank_size += len(piece) + 1 - len(rest)
+        blank_lines += lines
+        is_many = blank_lines > MAX_BLANK_LINES or blank_size > MAX_BLANK_CHARACTERS
+        if is_many and blank_size > _MOST_BLANK * size:
+            raise DataError(
+                f"{quote(path.name)} is nearly all blank lines, over the limit of "
+                f"{MAX_BLANK_LINES:,} such lines or {MAX_BLANK_CHARACTERS:,} characters. "
+                "Remove them."
+            )
+        yield piece
+
+
+def whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Pieces of the text that each end with a line feed."""
     rest, lines_before = "", 0
-    for piece in text_pieces(path):
+    for piece in text_pieces(path, encoding):
         if len(rest) + len(piece.partition("\n")[0]) > MAX_ROW_CHARACTERS:
             raise DataError(
                 f"Line {lines_before + 1} is over the limit of {MAX_ROW_CHARACTERS:,} characters. "

@@ -16,9 +16,9 @@ import pyarrow as pa
 from market.text import check_json_depth
 from market.work.examples import Reading
 from market.work.readers.cells import NESTED, Batch, Table
-from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError, quote
+from market.work.readers.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
 from market.work.readers.files import text_pieces, whole_lines
-from market.work.readers.names import check_width, column_name, fold, matches
+from market.work.readers.names import check_width, column_name, fold, matches, split_names
 
 Objects = list[tuple[int, dict[str, Any]]]
 
@@ -28,12 +28,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_json(path: Path, reading: Reading) -> Table:
-    is_array = _ARRAY.match(next(text_pieces(path))) is not None
-    objects = partial(_array_items if is_array else _lines, path)
+    is_array = _ARRAY.match(next(text_pieces(path, reading.encoding))) is not None
+    objects = partial(_array_items if is_array else _lines, path, reading.encoding)
     unit = "Item" if is_array else "Line"
     keys = _first_keys(next(objects(), []), reading)
     if not keys:
         raise DataError(f"There are no examples. {_ADVICE}")
+    late: set[str] = set()
 
     def batches(wanted: list[int]) -> Iterator[Batch]:
         expected = set(keys)
@@ -41,13 +42,13 @@ def open_json(path: Path, reading: Reading) -> Table:
             rows = [
                 found
                 if found.keys() <= expected
-                else _respelled(found, keys, reading, f"{unit} {number}")
+                else _respelled(found, keys, reading, late, f"{unit} {number}")
                 for number, found in some
             ]
             columns = [_column([row.get(keys[i]) for row in rows]) for i in wanted]
             yield Batch(np.array([number for number, _ in some]), columns)
 
-    return Table(tuple(map(column_name, keys)), batches, unit=unit, has_all_names=False)
+    return Table(tuple(map(column_name, keys)), batches, "JSON", unit=unit, late_names=late)
 
 
 def _first_keys(objects: Objects, reading: Reading) -> list[str]:
@@ -65,23 +66,25 @@ def _first_keys(objects: Objects, reading: Reading) -> list[str]:
 
 
 def _respelled(
-    found: dict[str, Any], keys: list[str], reading: Reading, place: str
+    found: dict[str, Any], keys: list[str], reading: Reading, late: set[str], place: str
 ) -> dict[str, Any]:
     row, absent = dict(found), [key for key in keys if key not in found]
     for key in sorted(found.keys() - keys):
         if spelled := matches(key, absent):
             row[absent[spelled[0]]] = found[key]
-        elif reading.text is None and fold(key) not in map(fold, reading.ignore):
+        elif reading.text is None and not matches(key, split_names(reading.ignore, [key])):
             raise DataError(
                 f"{place} has {quote(key)}, which the first example lacks. "
-                "Remove it, or add it to ignore under [data]."
+                "Remove it, or name it with [data] ignore."
             )
+        elif len(late) < MAX_COLUMNS:
+            late.add(key)
     return row
 
 
-def _lines(path: Path) -> Iterator[Objects]:
+def _lines(path: Path, encoding: str | None) -> Iterator[Objects]:
     first = 1
-    for piece in whole_lines(path):
+    for piece in whole_lines(path, encoding):
         lines = [line.lstrip("\ufeff").strip() for line in piece.split("\n")[:-1]]
         objects = [
             (number, _object(_parse(line, number), "Line", number))
@@ -93,9 +96,9 @@ def _lines(path: Path) -> Iterator[Objects]:
             yield objects
 
 
-def _array_items(path: Path) -> Iterator[Objects]:
+def _array_items(path: Path, encoding: str | None) -> Iterator[Objects]:
     text = ""
-    for piece in text_pieces(path):
+    for piece in text_pieces(path, encoding):
         text += piece
         if len(text) > MAX_ROW_CHARACTERS:
             raise DataError(

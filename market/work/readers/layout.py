@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
+from market.work.examples import Reading
 from market.work.readers.faults import DataError, quote
+from market.work.readers.headers import check_header, may_be_data
 from market.work.readers.names import check_width, column_name, fold
 from market.work.readers.numbers import is_number, plain_number
-from market.work.readers.records import Records, Row
+from market.work.readers.records import Records, Row, used_width
 
 DELIMITERS = ",;\t|"
 
@@ -20,18 +22,22 @@ _SAMPLE_ROWS = 50
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
+    quotes: bool | None
     header: Row
+    """In a table that has none, row 0 with the columns' numbers."""
     names: tuple[str, ...]
     """One for each column up to the last that has a name. An index or a margin has ''."""
+    sample: list[Row]
+    """The first rows of the file."""
 
     @cached_property
     def header_may_repeat(self) -> bool:
         """As in files joined with `cat`. A header of numbers cannot be told from an example."""
-        return not _may_be_data(self.header[1])
+        return not may_be_data(self.header[1])
 
     def examples(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Of rows under the header, those that hold data. None is shorter than `names`."""
-        header_row, header = self.header
+        header = self.header[1]
         width = len(self.names)
         unnamed = [column for column, name in enumerate(self.names) if not name]
         repeats = [header, ["\ufeff" + header[0], *header[1:]]] if self.header_may_repeat else []
@@ -39,14 +45,49 @@ class Layout:
             if cells in repeats:
                 continue
             if len(cells) < width or "".join(cells[width:]).strip():
-                raise DataError(
-                    f"The header (row {header_row}) has {width} cells, but row {row} has "
-                    f"{_used_width(cells)}. Mend or remove the row; a cell that holds "
-                    f"{quote(self.delimiter)} needs quotes."
-                )
+                raise DataError(self._wrong_width(row, cells))
             for column in unnamed:
                 self._check_unnamed(row, column, cells[column])
             yield row, cells
+
+    def check_lines(self, row: int, lines: list[str]) -> None:
+        """Refuse a quoted cell whose lines could as well be rows between two stray quotes."""
+        rows = [line.split(self.delimiter) for line in lines if line.strip()]
+        if self.quotes is None and len(self.names) > 1 and all(map(self._could_be_row, rows)):
+            raise DataError(
+                f"A quote in row {row} joins {len(lines):,} lines into one row, but each of them "
+                "looks like a row of its own.\nIf quotes are just text, set [data] quotes = false. "
+                "If that cell does span lines, set [data] quotes = true."
+            )
+
+    def _could_be_row(self, cells: list[str]) -> bool:
+        """Prose has commas and semicolons, so between those a cell must also fit its column."""
+        if not used_width(cells) <= len(self.names) <= len(cells):
+            return False
+        return self.delimiter in "\t|" or any(
+            _kind(cell) in kinds for cell, kinds in zip(cells, self._kinds, strict=False)
+        )
+
+    @cached_property
+    def _kinds(self) -> list[set[str]]:
+        """The texts that each column holds in the first rows, with all numbers as one."""
+        rows = [cells for row, cells in self.sample if row > self.header[0]]
+        return [
+            {_kind(cells[column]) for cells in rows if column < len(cells)} - {""}
+            for column in range(len(self.names))
+        ]
+
+    def _wrong_width(self, row: int, cells: list[str]) -> str:
+        first = f"The header (row {self.header[0]})" if self.header[0] else "A row of this table"
+        fault = f"{first} has {len(self.names)} cells, but row {row} has {used_width(cells)}."
+        delimiter = quote(self.delimiter)
+        if len(cells) < len(self.names):
+            return f"{fault} Add the missing cells, or remove the row."
+        if self.quotes is False:
+            return (
+                f"{fault} With [data] quotes = false, no cell can hold {delimiter}. Mend the row."
+            )
+        return f"{fault} Mend or remove the row; a cell that holds {delimiter} needs quotes."
 
     def _check_unnamed(self, row: int, column: int, cell: str) -> None:
         """A column with no name is left out, so it must be empty or a leading row index."""
@@ -58,12 +99,17 @@ class Layout:
             )
 
 
-def find_layout(start: str, delimiters: str, label: str | None, text: str | None) -> Layout:
+def find_layout(start: str, delimiters: str, reading: Reading) -> Layout:
     """From the first lines of a file, and the columns that the job names."""
-    samples = {delimiter: _sample(start, delimiter) for delimiter in delimiters}
+    label, text, quotes = reading.label, reading.text, reading.quotes
+    samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
     named = [name for name in (label, text) if name is not None]
     least_width = 1 if label is None and text is not None else 2
+    if reading.header is False:
+        delimiter = max(delimiters, key=lambda each: (widths[each] > 1, _evenness(samples[each])))
+        names = [str(column + 1) for column in range(widths[delimiter])]
+        return Layout(delimiter, quotes, (0, names), tuple(names), samples[delimiter])
     candidates = [
         (_header_score(cells, widths[delimiter], named), delimiter, (row, cells))
         for delimiter, sample in samples.items()
@@ -75,26 +121,34 @@ def find_layout(start: str, delimiters: str, label: str | None, text: str | None
             "example, with commas, semicolons or tabs between cells."
         )
     _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
-    _check_header(header, samples[delimiter])
-    return Layout(delimiter, header, _names(header[1]))
+    if reading.header is None:
+        check_header(header, samples[delimiter], label, text)
+    return Layout(delimiter, quotes, header, _names(header[1]), samples[delimiter])
 
 
-def _sample(start: str, delimiter: str) -> list[Row]:
+def _kind(cell: str) -> str:
+    return "0" if is_number(cell) else cell.strip()
+
+
+def _evenness(sample: list[Row]) -> tuple[float, bool]:
+    """The share of rows of the usual width. Commas tie with semicolons among decimal commas."""
+    width = _usual_width(sample)
+    share = sum(used_width(cells) == width for _, cells in sample) / max(len(sample), 1)
+    return share, not any(";" in cell or "\t" in cell for _, cells in sample for cell in cells)
+
+
+def _sample(start: str, delimiter: str, quotes: bool | None) -> list[Row]:
     """The first rows. A quote that is left open, as under the wrong delimiter, ends them."""
     sample: list[Row] = []
     with suppress(DataError):
-        sample.extend(islice(Records(iter(()), delimiter).parse(start), _SAMPLE_ROWS))
+        sample.extend(islice(Records(iter(()), delimiter, quotes).parse(start), _SAMPLE_ROWS))
     for _, cells in sample:
         check_width(len(cells))
     return sample
 
 
-def _used_width(cells: list[str]) -> int:
-    return next((end for end in range(len(cells), 0, -1) if cells[end - 1].strip()), 0)
-
-
 def _usual_width(sample: list[Row]) -> int:
-    counts = Counter(_used_width(cells) for _, cells in sample)
+    counts = Counter(used_width(cells) for _, cells in sample)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
@@ -102,8 +156,8 @@ def _possible_headers(sample: list[Row], least: int) -> Iterator[Row]:
     """Numbers can be names, such as years or wavelengths, but only in a table's first row."""
     widths = set()
     for row, cells in sample:
-        width = _used_width(cells)
-        if width >= least and not (width in widths and _may_be_data(cells)):
+        width = used_width(cells)
+        if width >= least and not (width in widths and may_be_data(cells)):
             yield row, cells
         widths.add(width)
 
@@ -116,30 +170,5 @@ def _header_score(cells: list[str], width: int, named: list[str]) -> tuple[int, 
 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
-    first, *others = map(column_name, cells[: _used_width(cells)])
+    first, *others = map(column_name, cells[: used_width(cells)])
     return (first.removeprefix("# "), *others)  # numpy.savetxt writes its header as a comment
-
-
-def _may_be_data(cells: list[str]) -> bool:
-    """Whether all cells but a label are numbers."""
-    words = (cell for cell in cells if cell.strip() and not is_number(cell))
-    return len(list(islice(words, 2))) < 2 and any(map(is_number, cells))
-
-
-def _counts_columns(cells: list[str]) -> bool:
-    """Whether the numbers run 0, 1, 2..., as pandas names the columns of an array."""
-    numbers = [cell.strip() for cell in cells if is_number(cell)]
-    return numbers in ([str(first + i) for i in range(len(numbers))] for first in (0, 1))
-
-
-def _check_header(header: Row, sample: list[Row]) -> None:
-    """Refuse to take an example for the header, or for a title above it."""
-    header_row, names = header
-    if all(is_number(name) for name in names if name.strip()) and not _counts_columns(names):
-        raise DataError("The table has no header. Add a first row that names each column.")
-    for row, cells in sample:
-        if row < header_row and _used_width(cells) == _used_width(names) and _may_be_data(cells):
-            raise DataError(
-                f"Row {row} looks like an example, but no header comes before it. "
-                "Start the table with a row that names each column."
-            )

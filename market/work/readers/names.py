@@ -40,6 +40,12 @@ def matches(wanted: str, names: Sequence[str]) -> list[int]:
     return exact or [i for i, name in enumerate(names) if name and fold(name) == fold(wanted)]
 
 
+def split_names(given: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Read each "a,b" in a list of columns as two names, unless a column has that very name."""
+    parts = ([text] if "," in text and matches(text, names) else text.split(",") for text in given)
+    return [name.strip() for part in parts for name in part if name.strip()]
+
+
 def in_order(names: Sequence[str], features: Sequence[str]) -> list[int]:
     """Where each of the training file's features is among an eval file's."""
     columns = {name: i for i, name in enumerate(names)}

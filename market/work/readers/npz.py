@@ -31,12 +31,14 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError
 _NPY_ERRORS = (ValueError, TypeError, SyntaxError, TokenError, OverflowError)
 
 
-def open_npz(path: Path, scratch: Path) -> tuple[dict[str, Stored], Stored]:
-    """The inputs by the name of their column, and the labels."""
+def open_npz(path: Path, scratch: Path) -> tuple[dict[str, Stored], Stored, list[str]]:
+    """Return the inputs by the name of their column, the labels, and the other arrays' names."""
     with _opened(path) as archive:
         inputs, y = _choose(archive.namelist())
         stored = partial(_stored, archive, path, scratch)
-        return {column: stored(name) for column, name in inputs.items()}, stored(y)
+        names = {name.removesuffix(".npy") for name in archive.namelist()}
+        others = sorted(names - {*inputs.values(), y})
+        return {column: stored(name) for column, name in inputs.items()}, stored(y), others
 
 
 @contextmanager
@@ -49,8 +51,12 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _choose(members: list[str]) -> tuple[dict[str, str], str]:
-    if "xl/workbook.xml" in members or "content.xml" in members:
+    if {"xl/workbook.xml", "xl/workbook.bin", "content.xml"} & set(members):
         raise DataError("This is a spreadsheet workbook. Save the sheet as CSV.")
+    if "word/document.xml" in members:
+        raise DataError("This is a formatted document. Save it as plain text.")
+    if any(name.endswith("/data.pkl") for name in members):
+        raise DataError(f"This is a pickle from torch.save, which is never loaded. {_ADVICE}")
     names = sorted({name.removesuffix(".npy") for name in members if name.endswith(".npy")})
     if members and not names:
         raise DataError("This is a ZIP archive. Unpack it, and name the file or folder inside.")

@@ -24,7 +24,7 @@ def open_parquet(path: Path) -> Table:
     with _opened(path) as file:
         stored = file.schema_arrow.names
     check_width(len(stored))
-    return Table(tuple(map(column_name, stored)), partial(_batches, path, stored))
+    return Table(tuple(map(column_name, stored)), partial(_batches, path, stored), "Parquet")
 
 
 @contextmanager

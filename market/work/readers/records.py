@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError
 
@@ -10,13 +10,27 @@ Row = tuple[int, list[str]]
 """Cells, with the row number that a spreadsheet shows for them."""
 
 
+def used_width(cells: list[str]) -> int:
+    """Count a row's cells up to the last that is not blank."""
+    return next((end for end in range(len(cells), 0, -1) if cells[end - 1].strip()), 0)
+
+
 class Records:
-    def __init__(self, pieces: Iterator[str], delimiter: str) -> None:
+    def __init__(
+        self,
+        pieces: Iterator[str],
+        delimiter: str,
+        quotes: bool | None,
+        check_lines: Callable[[int, list[str]], None] | None = None,
+    ) -> None:
+        """`check_lines` is given the number and the lines of each row that has several."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         self.row = 0
         """How many rows came before the next piece."""
         self._pieces = pieces
         self._delimiter = delimiter
+        self._has_quotes = quotes is not False
+        self._check_lines = check_lines
         self._unread = io.StringIO()
 
     def next_piece(self) -> str:
@@ -32,6 +46,8 @@ class Records:
                 if len(lines) > 1:
                     # A stray quote would join rows up to the next one, wherever that stands.
                     next(self._reader(iter(lines), strict=True))
+                    if self._check_lines:
+                        self._check_lines(self.row + 1, lines)
                 lines.clear()
                 self.row += 1
                 if any(map(str.strip, cells)):
@@ -41,11 +57,18 @@ class Records:
         except csv.Error:
             raise DataError(
                 f"Row {self.row + 1} has a quote that is never closed, or is over the limit of "
-                f'{MAX_ROW_CHARACTERS:,} characters. In a quoted cell, write a quote as "".'
+                f'{MAX_ROW_CHARACTERS:,} characters. In a quoted cell, write a quote as "".\n'
+                "If no cell is quoted, and quotes are just text, set [data] quotes = false."
             ) from None
 
     def _reader(self, lines: Iterator[str], *, strict: bool) -> Iterator[list[str]]:
-        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict)
+        return csv.reader(
+            lines,
+            delimiter=self._delimiter,
+            quoting=csv.QUOTE_MINIMAL if self._has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
 
     def _lines(self, of_this_row: list[str]) -> Iterator[str]:
         size = 0

@@ -25,7 +25,9 @@ from market.work.readers.cells import (
 )
 from market.work.readers.classes import Labels
 from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
-from market.work.readers.names import check_width, fold, in_order, matches
+from market.work.readers.ids import find_ids
+from market.work.readers.names import check_width, fold, in_order, matches, split_names
+from market.work.readers.numbers import Mark
 from market.work.readers.spool import Spool, spooled
 from market.work.readers.texts import PaddedTexts, language_model_rows
 from market.work.tensors import Array
@@ -33,31 +35,62 @@ from market.work.tensors import Array
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
 _SURELY_QUANTITIES = 10_000
 """So many different numbers, not all of them class numbers, are not classes."""
+_IGNORED = "ignored"
+_UNUSED = "neither the text nor the label"
+_ID = "a unique id"
 
 
 def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
-    if reading.text is None:
-        table, categories = _with_categories(table, reading, like)
-        label = _find(table, "label", reading.label)
-        examples = _read_features(table, label, reading, scratch, like)
-        return replace(examples, preprocessing={"categories": categories} if categories else {})
-    if reading.categories:
-        raise DataError("A job on text has no other features. Remove the `categories` setting.")
+    """Read a table of features, or of texts if `reading` names a column of text."""
+    reading = replace(
+        reading,
+        include=tuple(split_names(reading.include, table.names)),
+        categories=tuple(split_names(reading.categories, table.names)),
+    )
+    if like is None and table.late_names is None:
+        _find_ignored(table, reading.ignore)
+    read = _read_features if reading.text is None else _read_texts
+    examples = read(table, reading, scratch, like)
+    if like is None and table.late_names is not None:
+        _find_ignored(replace(table, names=(*table.names, *table.late_names)), reading.ignore)
+    late = dict.fromkeys(sorted(table.late_names or ()), _UNUSED if reading.text else _IGNORED)
+    left_out = {**table.left_out, **examples.left_out, **late}
+    return replace(examples, format=table.format, left_out=left_out)
+
+
+def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
+    for key, value in {"categories": reading.categories, "include": reading.include}.items():
+        if value:
+            raise DataError(f"A job on text has no other features. Remove [data] {key}.")
     text = _find(table, "text", reading.text)
-    if reading.label is None:
+    label = None if reading.label is None else _find(table, "label", reading.label)
+    if label == text:
+        raise DataError(
+            "The label and the text are the same column. Change [data] label or [data] text."
+        )
+    if both := _ignored(table, reading) & {text, label}:
+        name = quote(table.names[min(both)])
+        raise DataError(f"{name} is the text or the label. Remove it from [data] ignore.")
+    if label is None:
         batches = _batches(table, [text])
         documents = ([cell] for batch in batches for cell in _texts(table, text, batch))
-        return language_model_rows(documents, reading, scratch)
-    label = _find(table, "label", reading.label)
-    if label == text:
-        raise DataError("The label and the text are the same column. Change one under [data].")
+        examples = language_model_rows(documents, reading, scratch)
+    else:
+        examples = _read_labelled_texts(table, text, label, reading, scratch, like)
+    unused = (name for i, name in enumerate(table.names) if name and i not in (text, label))
+    return replace(examples, left_out=dict.fromkeys(unused, _UNUSED))
+
+
+def _read_labelled_texts(
+    table: Table, text: int, label: int, reading: Reading, scratch: Path, like: Examples | None
+) -> Examples:
     labels = _LabelColumn(table, label, Numbers(table, [label]), reading, scratch)
     texts = PaddedTexts(reading, scratch)
     for batch in _batches(table, [text, label]):
         texts.add(_texts(table, text, batch))
         labels.add(batch)
     y, classes = labels.finish(like)
-    return spooled({**texts.spools, LABEL: y}, classes=classes, preprocessing=texts.preprocessing)
+    return texts.examples(y, classes)
 
 
 def _with_categories(
@@ -68,10 +101,9 @@ def _with_categories(
     if not columns:
         return table, {}
     label = _find(table, "label", reading.label)
-    ignored = (column for name in reading.ignore for column in matches(name, table.names))
-    if both := columns.keys() & {label, *ignored}:
+    if both := columns.keys() & {label, *_ignored(table, reading)}:
         name = quote(columns[min(both)])
-        raise DataError(f"{name} is not a feature. Remove it from categories under [data].")
+        raise DataError(f"{name} is not a feature. Remove it from [data] categories.")
     if like is None:
         found = dict(zip(columns.values(), find_categories(table, [*columns], label), strict=True))
     else:
@@ -80,9 +112,14 @@ def _with_categories(
 
 
 def _read_features(
-    table: Table, label: int, reading: Reading, scratch: Path, like: Examples | None
+    table: Table, reading: Reading, scratch: Path, like: Examples | None
 ) -> Examples:
-    columns = _feature_columns(table, label, reading.ignore, is_eval=like is not None)
+    left_out = _left_out(table, reading, like)
+    table, categories = _with_categories(table, reading, like)
+    label = _find(table, "label", reading.label)
+    named = (i for i, name in enumerate(table.names) if name and name not in left_out)
+    if not (columns := [column for column in named if column != label]):
+        raise DataError("The label is the only named column. Add a column for each feature.")
     numbers = Numbers(table, [*columns, label])
     labels = _LabelColumn(table, label, numbers, reading, scratch)
     x, features = Spool(scratch), None
@@ -92,7 +129,42 @@ def _read_features(
         labels.add(batch)
     y, classes = labels.finish(like)
     names = features.names if features else None
-    return spooled({INPUT: x, LABEL: y}, features=names, classes=classes)
+    examples = spooled({INPUT: x, LABEL: y}, features=names, classes=classes)
+    preprocessing = {"categories": categories} if categories else {}
+    return replace(examples, preprocessing=preprocessing, left_out=left_out)
+
+
+def _left_out(table: Table, reading: Reading, like: Examples | None) -> dict[str, str]:
+    """Name the columns that are no features. Eval data lacks what the training data does."""
+    label = _find(table, "label", reading.label)
+    ignored = _ignored(table, reading) - {label}
+    if like is None:
+        included = {_find(table, "include", name) for name in reading.include}
+        if both := included & {label, *ignored}:
+            name = quote(table.names[min(both)])
+            raise DataError(f"{name} is not a feature. Remove it from [data] include.")
+        kept = included | {_find(table, "categories", name) for name in reading.categories}
+        features = [i for i, name in enumerate(table.names) if name and i != label]
+        features = [column for column in features if column not in ignored]
+        ids = find_ids(table, [column for column in features if column not in kept], label)
+        ids = ids if len(ids) < len(features) else []
+    else:
+        names = [name for name, reason in like.left_out.items() if reason == _ID]
+        ids = [column for name in names for column in matches(name, table.names)]
+    reasons = dict.fromkeys(ids, _ID) | dict.fromkeys(ignored, _IGNORED)
+    return {table.names[column]: reasons[column] for column in sorted(reasons)}
+
+
+def _ignored(table: Table, reading: Reading) -> set[int]:
+    names = split_names(reading.ignore, table.names)
+    return {column for name in names for column in matches(name, table.names)}
+
+
+def _find_ignored(table: Table, ignore: Sequence[str]) -> None:
+    """Refuse a name that no column has, or the column that was meant would be a feature."""
+    for name in split_names(ignore, table.names):
+        if not matches(name, table.names):
+            _find(table, "ignore", name)
 
 
 def _batches(table: Table, columns: list[int]) -> Iterator[Batch]:
@@ -115,25 +187,11 @@ def _find(table: Table, key: str, name: str | None) -> int:
         cause = f"No {key} column is set" if name is None else f"There is no column {quote(name)}"
         raise DataError(
             f"{cause}. {table.header} has {quote_all([name for name in table.names if name])}.\n"
-            f'Name one of them under [data], as {key} = "...".'
+            f"Name one of them with [data] {key}."
         )
     if len({table.names[column] for column in found}) > 1:
         raise DataError(f"Several columns are named like {quote(name)}. Spell it exactly.")
     return found[0]
-
-
-def _feature_columns(
-    table: Table, label: int, ignore: Sequence[str], *, is_eval: bool
-) -> list[int]:
-    left_out = {label}
-    for name in ignore:
-        found = matches(name, table.names)
-        may_lack = is_eval or not table.has_all_names
-        left_out.update(found if found or may_lack else [_find(table, "ignore", name)])
-    columns = [i for i, name in enumerate(table.names) if name and i not in left_out]
-    if not columns:
-        raise DataError("The label is the only named column. Add a column for each feature.")
-    return columns
 
 
 def _texts(table: Table, column: int, batch: Batch) -> list[str]:
@@ -188,8 +246,8 @@ class _Features:
             column, part = self._sources[feature]
             cell = columns[column][row].as_py()
             remedy = (
-                "remove the row.\nIf the column holds categories or is not a feature, add it to "
-                "categories or ignore under [data]"
+                "remove the row.\nIf the column holds categories or is not a feature, name it with "
+                "[data] categories or [data] ignore"
             )
             fault = numbers.fault(cell if part is None else cell[part], remedy)
             place = self._table.place(batch.rows[row], self._own_names[feature])
@@ -208,6 +266,7 @@ class _LabelColumn:
         self._quantities = None if reading.categorical else Spool(scratch)
         self._class_numbers: set[float] | None = set()
         """The quantities so far, while all of them could number classes."""
+        self._chooses_task = reading.chooses_task
         self._last = (0, "")
 
     def add(self, batch: Batch) -> None:
@@ -224,18 +283,25 @@ class _LabelColumn:
                 self._labels = None
 
     def finish(self, like: Examples | None) -> tuple[Spool, tuple[str, ...] | None]:
-        found = self._class_numbers
-        are_class_numbers = found and len(found) == max(found) + 1
-        if self._labels and (are_class_numbers or not self._quantities):
+        if self._labels:
             row, last = self._last
             if fold(last).rstrip(":") in _TOTALS and self._labels.count([last]) == 1:
                 raise DataError(
                     f"{self._table.unit} {row} holds totals, not an example. Remove it."
                 )
             mark = self._numbers.mark_for(pa.array(list(self._labels.spellings), pa.string()))
-            return self._labels.spool, self._labels.number(mark, like.classes if like else None)
+            if self._are_classes(self._labels, mark):
+                return self._labels.spool, self._labels.number(mark, like.classes if like else None)
         assert self._quantities is not None
         return self._quantities, None
+
+    def _are_classes(self, labels: Labels, mark: Mark) -> bool:
+        if not self._quantities:
+            return True
+        if self._chooses_task:
+            return not labels.are_quantities(mark)
+        found = self._class_numbers
+        return bool(found and len(found) == max(found) + 1)
 
     def _add_quantities(self, spool: Spool, batch: Batch) -> None:
         values = self._numbers.read(batch.columns[-1:])

@@ -115,7 +115,7 @@ def test_eval_tokens_need_only_be_in_range(read, npz):
 
 
 def test_arrays_have_no_label_column(read, npz):
-    with pytest.raises(InputError, match="Remove the `label`"):
+    with pytest.raises(InputError, match=r"Remove \[data\] label"):
         read(npz(), label="age")
 
 

@@ -67,7 +67,7 @@ def test_eval_folder_follows_the_training_folder(load, save):
 
 def test_faults(load, save, tmp_path, monkeypatch):
     save("val/ant/0.png")
-    with pytest.raises(InputError, match="path to its 'train' folder and eval to its 'val'"):
+    with pytest.raises(InputError, match=r"its 'train' folder and \[data\] eval to its 'val'"):
         load(".")
     with pytest.raises(InputError, match="at least two classes"):
         load("val")

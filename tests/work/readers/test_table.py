@@ -42,8 +42,6 @@ SPELLINGS = {
     "all quoted": written(ROWS, quoting=csv.QUOTE_ALL),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "no last newline": CLEAN.rstrip(),
     "title": "Flowers, by species\nspecies\n\n" + CLEAN,
@@ -83,8 +81,8 @@ def read(request, load, monkeypatch):
     return read
 
 
-def line_by_line(pieces, delimiter):
-    return Records(iter("".join(pieces).splitlines(keepends=True)), delimiter)
+def line_by_line(pieces, *dialect):
+    return Records(iter("".join(pieces).splitlines(keepends=True)), *dialect)
 
 
 def test_clean_table(read):
@@ -182,7 +180,7 @@ FAULTS = {
     "spans lines": CLEAN.replace("crème", '"cr\nème"'),
     "Row 3 has a quote that is never closed": CLEAN.replace("crème", '"crème'),
     "Row 2 has a quote that is never closed": CLEAN.replace(",setosa", ',"setosa'),
-    "one known encoding: see line 4": CLEAN.encode().replace(b"6.3", b"6\xa03"),
+    "not UTF-8 text: see line 4": CLEAN.encode().replace(b"6.3", b"6\xa03"),
     "'Setosa' and 'setosa' differ only": CLEAN.replace("crème", "Setosa"),
     "'setosa' and 'setosa.' differ only": CLEAN.replace("crème", "setosa."),
     "Row 4, column 'species': 'l' is text": "a,species\n1,1\n1,2\n1,l\n",
@@ -199,7 +197,7 @@ FAULTS = {
     "a header but no rows": written(ROWS[:1]),
     "no table of two or more columns": "",
     "Excel workbook": b"\xd0\xcf\x11\xe0\xa1\xb1",
-    "not a text file": b"a,b\n\0\x81",
+    "not UTF-8 text: see line 2": b"a,b\n\0\x81",
 }
 
 
@@ -250,7 +248,7 @@ def test_ignored_columns(read):
     training = read(written(rows), ignore=("note",))
     assert training.digest == read(CLEAN).digest
     assert read(CLEAN, ignore=("note",), like=training).digest == training.digest
-    with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*categories or ignore"):
+    with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*categories or .data. ignore"):
         read(written([*rows[:2], [*ROWS[2], "x"]]))
     with pytest.raises(InputError, match="no column 'note'"):
         read(CLEAN, ignore=("note",))
@@ -306,7 +304,7 @@ def test_numbered_categories_agree_in_every_format(load, monkeypatch):
         ({"categories": ("species",)}, "'species' is not a feature"),
         ({"categories": ("id",), "ignore": ("ID",)}, "'id' is not a feature"),
         ({"categories": ("name",)}, "no column 'name'"),
-        ({"categories": ("id",), "text": "id"}, "Remove the `categories` setting"),
+        ({"categories": ("id",), "text": "id"}, r"Remove \[data\] categories"),
     ],
 )
 def test_a_column_that_cannot_be_categories_is_named(read, options, message):
