@@ -2,9 +2,9 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-END = "<end>"
+END, START = "<end>", "<start>"
 CONFIGS = {
     "gpt2": ("CausalLM", {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}),
     "distilbert": ("MaskedLM", {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
@@ -12,6 +12,11 @@ CONFIGS = {
         "MaskedLM",
         {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
         | {"num_attention_heads": 2, "pad_token_id": 0},
+    ),
+    "llama": (
+        "CausalLM",
+        {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+        | {"num_attention_heads": 2, "initializer_range": 0.2, "tie_word_embeddings": True},
     ),
     "vit": (
         "ImageClassification",
@@ -21,16 +26,21 @@ CONFIGS = {
 }
 
 
-def save_pretrained(kind, folder):
+def save_pretrained(kind, folder, classes=None, **changes):
+    """With `classes`, the model has a head for them. `changes` are to its config."""
     task, sizes = CONFIGS[kind]
+    if classes:
+        task = task if kind == "vit" else "SequenceClassification"
+        sizes = sizes | {"id2label": dict(enumerate(classes))}
     if kind == "vit":
         transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
     else:
-        tokenizer = byte_tokenizer(pad_token=None if kind == "gpt2" else END)
+        padding = None if kind == "gpt2" else END
+        tokenizer = llama_tokenizer() if kind == "llama" else byte_tokenizer(pad_token=padding)
         tokenizer.save_pretrained(folder)
         sizes = sizes | {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     getattr(transformers, f"AutoModelFor{task}").from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -41,3 +51,12 @@ def byte_tokenizer(**special):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return transformers.TokenizersBackend(tokenizer_object=tokenizer, eos_token=END, **special)
+
+
+def llama_tokenizer():
+    """It starts every text with a token, pads on the left and has no token to pad with."""
+    tokenizer = byte_tokenizer(bos_token=START, padding_side="left")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{START} $A", special_tokens=[(START, tokenizer.bos_token_id)]
+    )
+    return tokenizer

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
 
+from market.adapters import CONFIG_FILE, place_of, with_absolute_base
+from market.blobs import ReadBlob, digest_of
 from market.files import write_file
 from market.record import Digest
 from market.work.plan import Prepared
@@ -19,6 +21,7 @@ class TrainingHistory(History):
     first_checkpoint: Digest
     rounds: tuple[Round, ...]
     files: dict[str, Digest]
+    """By the names from which `place_of` gives their paths."""
     model: str
     """Which of the files holds the weights."""
 
@@ -34,8 +37,7 @@ def write_output(
 ) -> Path:
     """Returns the model's path."""
     out = Path(record.out)
-    for name, blob in files.items():
-        write_file(out / name, store.read(blob))
+    written = write_model(out, files, store.read)
     write_file(out / "curve.csv", curve_table(curve))
     if curve:
         write_file(out / "curve.png", curve_picture(curve))
@@ -46,11 +48,23 @@ def write_output(
         **History.fields_of(record),
         first_checkpoint=prepared.checkpoint,
         rounds=tuple(rounds),
-        files=dict(files),
+        files=written,
         model=prepared.model_file,
     )
     write_file(out / "record" / "record.json", seal_history(history, key))
     return out / prepared.model_file
+
+
+def write_model(out: Path, files: Mapping[str, Digest], read_blob: ReadBlob) -> dict[str, Digest]:
+    """Write the files that the model is loaded from, and return their digests as written."""
+    written = {}
+    for name, blob in files.items():
+        content = read_blob(blob)
+        if name == CONFIG_FILE:
+            content = with_absolute_base(content, out)
+        write_file(out / place_of(name), content)
+        written[name] = digest_of(content)
+    return written
 
 
 def write_receipt(out: Path, receipt: Receipt) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
+from market.adapters import place_of
 from market.blobs import ReadBlob, digest_of
 from market.errors import InputError, PeerError, TaskError, TensorbidError
 from market.record import Digest
@@ -77,7 +78,10 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
         checkpoint = merge_round(training, index, checkpoint, merged, read)
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
-    files = {n: _read_checked(folder / Path(n).name, blob) for n, blob in history.files.items()}
+    files = {
+        name: _read_checked(folder / place_of(Path(name).name), blob)
+        for name, blob in history.files.items()
+    }
     _validate_model(files[history.model], training, checkpoint)
     return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates))
 

@@ -3,63 +3,38 @@
 They are traced like any other module, so miners need neither the library nor the hub.
 """
 
-import re
-import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import copy
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 
+from market.adapters import CONFIG_FILE, OWN_BASE
 from market.errors import InputError
-from market.extras import require_extra
 from market.jobfile import Builtin, JobFile, Lora
-from market.text import printable
-from market.work.examples import Reading
+from market.work.examples import Examples, Reading
 from market.work.prepare.dataset import Dataset
+from market.work.prepare.heads import describe_outputs, in_head_order, reading_of_outputs
+from market.work.prepare.hub import loading, resolve_commit
+from market.work.prepare.hub import quietly as quietly
 from market.work.prepare.model import Loss, Model, digest_weights
+from market.work.prepare.processors import PretrainedImages, PretrainedTokenizer
 from market.work.prepare.weights import freeze, load_weights
-from market.work.tensors import Array
+from market.work.readers.texts import LONGEST_DEFAULT_CONTEXT
 from market.work.usercode import user_errors
 
-require_extra("huggingface", "transformers", "A Hugging Face model")
-import transformers  # noqa: E402
+# isort: split
+# After `hub`, which says how to install it.
+import transformers
 
 FULL_LR = 5e-5
 LORA_LR = 5e-4
 _CAUSAL, _TEXT, _IMAGE = "CausalLM", "SequenceClassification", "ImageClassification"
-_PEFT_TASKS = {_CAUSAL: "CAUSAL_LM", _TEXT: "SEQ_CLS", _IMAGE: None}
-
-
-@dataclass(frozen=True)
-class _Tokenizer:
-    inner: Any
-
-    @property
-    def size(self) -> int:
-        return len(self.inner)
-
-    @property
-    def padding(self) -> int:
-        return int(self.inner.pad_token_id or 0)
-
-    @property
-    def separator(self) -> Sequence[int]:
-        return () if self.inner.eos_token_id is None else (self.inner.eos_token_id,)
-
-    def encode(self, texts: list[str], limit: int | None) -> Sequence[Sequence[int]]:
-        is_whole = limit is not None
-        encoded = self.inner(
-            texts, add_special_tokens=is_whole, truncation=is_whole, max_length=limit, verbose=False
-        )
-        tokens: Sequence[Sequence[int]] = encoded["input_ids"]
-        return tokens
+_NO_LIMIT = 1 << 30
+"""A tokenizer that knows of no limit states one above this."""
 
 
 class Pretrained:
@@ -71,32 +46,42 @@ class Pretrained:
         self._options: dict[str, Any] = {"trust_remote_code": False}
         with self._loading():
             self.revision = self._options["revision"] = self._resolve(job.model.revision)
-            self._config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
+            self._stored = transformers.AutoConfig.from_pretrained(self._name, **self._options)
+            self._config = copy.deepcopy(self._stored)
             self._task = self._choose_task()
             kind = "AutoImageProcessor" if self._task == _IMAGE else "AutoTokenizer"
             self._processor = getattr(transformers, kind).from_pretrained(
                 self._name, **self._options
             )
-        if self._task == _TEXT:
-            self._set_padding()
+            self._images = PretrainedImages(self._processor) if self._task == _IMAGE else None
 
     def reading(self, plain: Reading) -> Reading:
-        if self._task == _IMAGE:
+        """Return how to read the job's data with the model's own tokenizer or image processor."""
+        if self._images:
             if plain.image_size:
-                raise InputError("The model's own processor sizes its images. Remove image_size.")
-            return replace(plain, resize=self._resize)
-        positions = getattr(self._config, "max_position_embeddings", None) or plain.context
-        longest = min(positions, self._processor.model_max_length)
-        if plain.context > longest:
-            raise InputError(f"The model reads at most {longest} tokens. Lower [data] context.")
+                raise InputError(
+                    "The model's own processor sizes its images. Remove [data] image_size."
+                )
+            return replace(plain, resize=self._images.resize)
         if self._processor.vocab_size <= len(self._processor.all_special_ids):
             raise InputError(f"{self._name} has no tokenizer. Save one there with save_pretrained.")
-        return replace(plain, tokenizer=_Tokenizer(self._processor))
+        limit = self._token_limit()
+        if limit and (plain.context or 0) > limit:
+            raise InputError(f"The model reads at most {limit} tokens. Lower [data] context.")
+        if self._task == _TEXT:
+            self._set_padding(plain.context or limit or LONGEST_DEFAULT_CONTEXT)
+        return replace(plain, tokenizer=PretrainedTokenizer(self._processor, limit))
+
+    def in_own_order(self, examples: Examples) -> Examples:
+        """Number the classes as the model's head does, where it already has them."""
+        return in_head_order(examples, self._stored)
 
     def build(self, dataset: Dataset, loss: Loss, scratch: Path) -> Model:
         settings, folder = self._job.model, scratch / "pretrained"
+        if settings.lora and settings.weights:
+            raise InputError("Adapters must name their base. Save those weights as a model folder.")
         if self._task != _CAUSAL:
-            self._set_labels(dataset, loss)
+            describe_outputs(self._config, dataset, loss, str(self._job.data.label))
         with self._loading():
             module, report = getattr(transformers, f"AutoModelFor{self._task}").from_pretrained(
                 self._name,
@@ -111,11 +96,13 @@ class Pretrained:
         if settings.weights:
             fresh = load_weights(module, settings.weights)
         freeze(module, settings.freeze)
+        if self._task == _TEXT:
+            self._check_padding(module)
         model = Model(
             module,
             loss,
             floats=("uint8",),
-            scaling=self._scaling() if self._task == _IMAGE else None,
+            scaling=self._images.scaling if self._images else None,
             saved=_without_ties,
             origin={"huggingface": self._name, "revision": self.revision},
             digest=digest_weights({k: v for k, v in module.state_dict().items() if k not in fresh}),
@@ -124,56 +111,78 @@ class Pretrained:
         if settings.lora:
             model = self._with_adapters(model, settings.lora, fresh, folder)
         else:
-            module.config.architectures = [type(module).__name__]
-            module.config.save_pretrained(folder)
-            if module.can_generate():
-                with self._loading():
-                    module.generation_config.save_pretrained(folder)
+            self._save_configs(module, folder)
         files = {
             file.name: file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()
         }
         return replace(model, files=files)
 
     def _with_adapters(self, model: Model, lora: Lora, fresh: set[str], folder: Path) -> Model:
-        require_extra("huggingface", "peft", "LoRA")
-        import peft
+        from market.work.prepare import adapters
 
-        if any(
-            isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.module.modules()
-        ):
-            raise InputError("Adapters cannot hold BatchNorm's statistics. Use freeze, not lora.")
-        if self._job.model.weights:
-            raise InputError("Adapters must name their base. Save those weights as a model folder.")
-        body = f"{model.module.base_model_prefix}."
-        heads = {k.rpartition(".")[0] if k.startswith(body) else k.partition(".")[0] for k in fresh}
-        config = peft.LoraConfig(
-            task_type=_PEFT_TASKS[self._task],
-            r=lora.rank,
-            lora_alpha=lora.alpha or 2 * lora.rank,
-            lora_dropout=lora.dropout,
-            target_modules=list(lora.targets) or _linear_layers(model.module),
-            modules_to_save=sorted(heads) or None,
-        )
-        with user_errors("Adding adapters", "Check [model] lora.targets."), quietly():
-            module = peft.get_peft_model(model.module, config, revision=self.revision)
-            replace(module.active_peft_config, inference_mode=True).save_pretrained(str(folder))
+        module: Any = model.module
+        has_classes, base = self._task != _CAUSAL, (self._name, self.revision)
+        if not self._loads_by_name(module):
+            self._save_configs(module, folder)
+            adapters.save_base(module, _without_ties(module), folder, has_classes=has_classes)
+            base = (OWN_BASE, None)
+        whole = adapters.whole_layers(module, fresh, has_classes=has_classes)
+        module = adapters.add_adapters(module, lora, self._task, whole)
+        adapters.save_adapter_config(module, folder, *base)
         return replace(
             model,
             module=module,
             file="adapter_model.safetensors",
-            saved=_adapters,
+            saved=adapters.adapter_state,
             default_lr=LORA_LR,
         )
 
+    def _loads_by_name(self, module: Any) -> bool:
+        """Whether a loader that is given only the model's name builds the model that trains here.
+
+        Adapters hold no config, and `pipeline` takes the newest revision of their base.
+        """
+        if self._job.model.revision and not self._is_newest():
+            return False
+        if self._task == _CAUSAL:
+            return True
+        stored, own = self._stored, module.config
+        pads = {getattr(each.get_text_config(), "pad_token_id", None) for each in (stored, own)}
+        return (
+            reading_of_outputs(stored) == reading_of_outputs(own)
+            and len(pads) == 1
+            and stored.dtype in (None, torch.float32)
+        )
+
+    def _is_newest(self) -> bool:
+        try:
+            return self.revision == self._resolve(None)
+        except OSError:  # The hub is out of reach, and only the chosen revision is downloaded.
+            return False
+
+    def _save_configs(self, module: Any, folder: Path) -> None:
+        module.config.architectures = [type(module).__name__]
+        module.config.save_pretrained(folder)
+        if module.can_generate():
+            generation, end = module.generation_config, self._processor.eos_token_id
+            stops = generation.eos_token_id
+            stops = [stops] if isinstance(stops, int) else list(stops or ())
+            if end is not None and end not in stops:  # Each document that it learnt ends so.
+                generation.eos_token_id = [*stops, end]
+            # `save_pretrained` refuses some configs that the library reads without complaint.
+            generation.to_json_file(folder / "generation_config.json")
+
     def _resolve(self, revision: str | None) -> str | None:
-        """The commit, so that every file comes from one version of the model."""
+        if Path(self._name, CONFIG_FILE).is_file():
+            raise InputError(
+                f"{self._name} holds adapters, not a whole model. Open it with peft, and save "
+                "what merge_and_unload() returns, with its tokenizer, in another folder."
+            )
         if Path(self._name).is_dir():
             return None
         if Path(self._name).is_absolute():
             raise InputError(f"There is no folder {self._name}. Check [model] huggingface.")
-        config = transformers.utils.hub.cached_file(self._name, "config.json", revision=revision)
-        commit = Path(config or "").parent.name
-        return commit if re.fullmatch("[0-9a-f]{40}", commit) else revision
+        return resolve_commit(self._name, revision)
 
     def _choose_task(self) -> str:
         data = self._job.data
@@ -188,78 +197,67 @@ class Pretrained:
         names = self._config.architectures or [_CAUSAL]
         if data.label or not any(name.endswith((_CAUSAL, "LMHeadModel")) for name in names):
             raise InputError(
-                f"To classify text with {self._name}, name both columns under [data]: "
-                'text = "..." and label = "...". Only a causal language model needs no label.'
+                f"To classify text with {self._name}, name both columns: "
+                '[data] text = "..." and [data] label = "...". '
+                "Only a causal language model needs no label."
             )
         return _CAUSAL
 
-    def _set_padding(self) -> None:
-        """A causal model has no padding token, and finds the end of a text by it."""
+    def _token_limit(self) -> int | None:
+        """Return the most tokens that the model reads at once, if it has a limit."""
+        with self._loading(), torch.device("meta"):
+            kind = getattr(transformers, f"AutoModelFor{self._task}")
+            outline = kind.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+        # RoBERTa and its kin number their positions from the one after the padding token's.
+        positions = [
+            layer.num_embeddings - layer.padding_idx - 1
+            for name, layer in outline.named_modules()
+            if name.endswith(".position_embeddings")
+            and getattr(layer, "padding_idx", None) is not None
+        ]
+        stated = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        limits = (stated or 0, self._processor.model_max_length, *positions)
+        return min((int(limit) for limit in limits if 0 < limit < _NO_LIMIT), default=None)
+
+    def _set_padding(self, longest: int) -> None:
+        """Make the saved tokenizer pad and cut texts as the job does.
+
+        A causal model often has no padding token, and its classifier finds a text's end by one.
+        """
         tokenizer = self._processor
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.padding_side = "right"
-        tokenizer.model_max_length = min(tokenizer.model_max_length, self._job.data.context)
-        self._config.pad_token_id = tokenizer.pad_token_id
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+        if tokenizer.pad_token is None:
+            raise InputError(
+                f"The tokenizer of {self._name} has no token to pad with. "
+                "Set its pad_token, and save it beside the model with save_pretrained."
+            )
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+        tokenizer.model_max_length = longest
+        for config in (self._config, self._config.get_text_config()):
+            config.pad_token_id = tokenizer.pad_token_id
 
-    def _set_labels(self, dataset: Dataset, loss: Loss) -> None:
-        names = dataset.source.classes or (str(self._job.data.label),)
-        names = names[-1:] if loss == "bce" else names
-        self._config.id2label = dict(enumerate(names))
-        self._config.label2id = {name: number for number, name in enumerate(names)}
+    def _check_padding(self, module: Any) -> None:
+        """Refuse a model that scores a padded row of the job otherwise than the text alone."""
+        alone = self._processor("a b", return_tensors="pt")
+        tokens, more = alone["input_ids"], (0, 2)
+        padded = nn.functional.pad(tokens, more, value=self._processor.pad_token_id)
+        mask = nn.functional.pad(torch.ones_like(tokens), more)
+        with user_errors(f"Running {self._name}", "Choose another model."), torch.no_grad():
+            scores = module(**alone).logits, module(padded, attention_mask=mask).logits
+        if not torch.allclose(*scores, rtol=1e-3, atol=1e-3):
+            raise InputError(
+                f"{self._name} scores a text otherwise when it is padded on the right, so its "
+                "predictions would not be the ones that it is trained on. Choose another model."
+            )
 
-    def _resize(self, image: Image) -> Array:
-        pixels = self._processor(image, do_rescale=False, do_normalize=False, return_tensors="np")
-        return np.asarray(pixels["pixel_values"][0]).astype(np.uint8)
-
-    def _scaling(self) -> tuple[Array, Array]:
-        """The processor's rescaling and normalising, as one step from pixels of 0 to 255."""
-        each = self._processor
-        factor = each.rescale_factor if each.do_rescale else 1
-        mean, std = (each.image_mean, each.image_std) if each.do_normalize else (0, 1)
-        shift, scale = (np.reshape(values, (-1, 1, 1)) / factor for values in (mean, std))
-        return shift.astype(np.float32), scale.astype(np.float32)
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _loading(self) -> AbstractContextManager[None]:
         fix = "Check [model] huggingface; a model that needs its own code is not supported."
         if "/" not in self._name:
             fix = f"If you meant a built-in model, they are {', '.join(get_args(Builtin))}."
-        with user_errors(f"Loading {printable(self._name)}", fix), quietly():
-            yield
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """The libraries report new heads and transposed layers, which are expected here."""
-    logs: Any = transformers.utils.logging
-    level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logs.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logs.set_verbosity(level)
-        if has_bars:
-            logs.enable_progress_bar()
-
-
-def _linear_layers(module: Any) -> list[str]:
-    """All of the body's, by their last names, as adapter configs usually list them."""
-    kinds = (nn.Linear, transformers.pytorch_utils.Conv1D)
-    names = [name for name, layer in module.base_model.named_modules() if isinstance(layer, kinds)]
-    return sorted({n.rpartition(".")[2] for n in names})
+        return loading(self._name, fix)
 
 
 def _without_ties(module: nn.Module) -> dict[str, Tensor]:
-    """`from_pretrained` ties them again."""
+    """Return the module's state with each tied tensor once. `from_pretrained` ties them again."""
     first = {id(v): k for k, v in reversed(module.state_dict(keep_vars=True).items())}
     return {k: v for k, v in module.state_dict(keep_vars=True).items() if first[id(v)] == k}
-
-
-def _adapters(module: Any) -> dict[str, Tensor]:
-    import peft
-
-    state = module.state_dict(keep_vars=True)
-    return dict(peft.get_peft_model_state_dict(module, state, save_embedding_layers=False))
