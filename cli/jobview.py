@@ -20,6 +20,7 @@ ShowJob = Callable[[Tariff, Summary], None]
 _LINES_IN_A_LOG = 10
 _SHOWN_DECIMALS = 6
 _SHOWN_FAILURES = 5
+_SHARES = ("accuracy", "majority")
 
 
 @contextmanager
@@ -56,6 +57,8 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
     )
     if summary.miners:
         console().print(_miners(tariff, summary))
+    for warning in summary.warnings:
+        warn(warning)
     for failure in summary.failures[:_SHOWN_FAILURES]:
         warn(str(failure))
     if summary.failures and summary.state.is_over:
@@ -140,6 +143,6 @@ def _miners(tariff: Tariff, summary: Summary) -> Table:
 
 def _metrics(summary: Summary) -> str:
     return ", ".join(
-        f"{name} {value:.1%}" if name == "accuracy" else f"{name} {value:.4f}"
+        f"{name} {value:.1%}" if name in _SHARES else f"{name} {value:.4f}"
         for name, value in summary.metrics.items()
     )

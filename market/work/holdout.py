@@ -1,14 +1,17 @@
 """What stays with the poster: the held-out rows, and all that scoring and export need."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from market.blobs import ReadBlob
 from market.errors import TaskError
 from market.record import Digest, Record
 from market.work.batches import Chunk, count_rows, cut, with_rows
+from market.work.examples import IGNORED_LABEL, LABEL, TOKENS
 from market.work.graph import Graph
 from market.work.interpreter import Program, seed_device, to_tensor
 from market.work.optimizers import DIVERGED
@@ -44,22 +47,31 @@ class Holdout(Record):
 def score(
     holdout: Holdout, trained: Arrays, read_blob: ReadBlob, device: torch.device, most: int | None
 ) -> dict[str, float]:
-    """It stops once it has seen `most` rows."""
+    """Return the loss and, for a classifier, its accuracy and the commonest label's share.
+
+    It stops once it has seen `most` rows.
+    """
     arrays = _fixed(holdout, read_blob) | trained
     tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
     seed_device(device, 0)
     loss, hits, rows = 0.0, torch.zeros(2, dtype=torch.int64), 0
+    answers = Counter[int]()
     for program, batch in _batches(holdout, read_blob, device):
         with torch.no_grad():
             mean, *counts = program(batch, tensors)
         loss, rows = loss + mean.item() * count_rows(batch), rows + count_rows(batch)
-        hits += counts[0].cpu() if counts else 0
+        if counts:
+            hits += counts[0].cpu()
+            answers.update(_count_labels(batch))
         if most is not None and rows >= most:
             break
     if not math.isfinite(loss):
         raise TaskError(DIVERGED.format("the held-out loss"))
     right, labels = hits.tolist()
-    return {"loss": loss / rows} | ({"accuracy": right / labels} if labels else {})
+    if not labels:
+        return {"loss": loss / rows}
+    majority = max(answers.values()) / labels
+    return {"loss": loss / rows, "accuracy": right / labels, "majority": majority}
 
 
 def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, bytes]:
@@ -78,6 +90,12 @@ def _batches(
             specs = with_rows(holdout.columns, chunk.rows)
             rows = unpack("held-out chunk", read_blob(chunk.digest), specs)
             yield from ((program, batch) for batch in cut(rows, part.graph.batch[0].shape[0]))
+
+
+def _count_labels(batch: Arrays) -> dict[int, int]:
+    labels = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
+    values, counts = np.unique(labels[labels != IGNORED_LABEL], return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _fixed(holdout: Holdout, read_blob: ReadBlob) -> Arrays:

@@ -10,6 +10,7 @@ from market.lease import Lease
 from market.record import Digest, Record
 from node.net.wire import Traffic
 from node.poster.folder import Failure, JobRecord, JobState, LeaseCounts, Progress
+from node.poster.verdict import training_warnings
 
 Amount = Annotated[int, PlainSerializer(str, when_used="json")]
 
@@ -45,6 +46,8 @@ class Summary(Record):
     rounds: int
     rounds_done: int
     metrics: dict[str, float]
+    warnings: tuple[str, ...] = ()
+    """Reasons to doubt the model of a job that is over, as sentences."""
     model: str | None
     inputs: int
     inputs_done: int
@@ -77,6 +80,7 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     payments, leases = books.payments(record.id), books.leases_of_job(record.id)
     paid, fees = total(payments, PaymentKind.PAY), total(payments, PaymentKind.FEE)
     miners = dict.fromkeys((lease.bid.miner, lease.bid.wallet) for lease in leases)
+    has_model = progress.state.is_over and progress.model is not None
     return Summary(
         job=record.id,
         name=record.name,
@@ -86,6 +90,7 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         rounds=record.rounds,
         rounds_done=progress.rounds_done,
         metrics=progress.curve[-1].metrics if progress.curve else {},
+        warnings=training_warnings(progress.curve, progress.rounds_done) if has_model else (),
         model=progress.model,
         inputs=record.inputs,
         inputs_done=progress.inputs_done,

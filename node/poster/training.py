@@ -19,6 +19,7 @@ from node.poster.driver import Draft, Outline, Site
 from node.poster.duration import Durations, measure_own_speed
 from node.poster.folder import JobState, Round, Score
 from node.poster.output import write_output
+from node.poster.verdict import needs_exact_start
 from node.store import BlobStore
 from node.waiting import Signal, blocking
 from node.worker.calls import Evaluate
@@ -76,7 +77,7 @@ class TrainingDraft(Draft):
             units=training.steps,
             tasks=len(training.rounds),
             durations=Durations.of(prepared, training),
-            smaller="lower train.steps",
+            smaller="lower train.epochs" if self.job.train.epochs else "lower train.steps",
         )
 
     @property
@@ -158,7 +159,7 @@ class TrainingRun:
 
     async def score(self, action: Literal["glance", "score"] = "score") -> None:
         done, checkpoint = len(self.rounds), self.checkpoint
-        metrics = (await self._evaluate(action)).numbers
+        metrics = (await self._evaluate(action, checkpoint)).numbers
         is_current = done <= len(self.rounds) and (
             done == 0 or self.rounds[done - 1].recipe.target == checkpoint
         )
@@ -172,9 +173,10 @@ class TrainingRun:
             return None
         try:
             await self.score()
+            await self._score_start()
         except TaskError as error:
             log.warning("Cannot score the model. %s", error)
-        files = (await self._evaluate("export")).blobs
+        files = (await self._evaluate("export", self.checkpoint)).blobs
         record, curve = self._tracker.record, self._tracker.progress.curve
         store, key = self._workspace.store, self._key
         model = await blocking(
@@ -236,7 +238,16 @@ class TrainingRun:
         except TaskError as error:
             log.warning("Cannot score this checkpoint. %s", error)
 
-    async def _evaluate(self, action: Literal["glance", "score", "export"]) -> Product:
-        call = Evaluate(action=action, checkpoint=self.checkpoint, holdout=self.prepared.holdout)
+    async def _score_start(self) -> None:
+        """Score the starting weights on the same rows as the last ones, if the two are close."""
+        if needs_exact_start(curve := self._tracker.progress.curve):
+            metrics = (await self._evaluate("score", self.prepared.checkpoint)).numbers
+            later = (score for score in curve if score.round)
+            self._tracker.update(curve=(Score(round=0, step=0, metrics=metrics), *later))
+
+    async def _evaluate(
+        self, action: Literal["glance", "score", "export"], checkpoint: Digest
+    ) -> Product:
+        call = Evaluate(action=action, checkpoint=checkpoint, holdout=self.prepared.holdout)
         seconds = _BUSY_MACHINE * self.prepared.score_seconds
         return await self._workspace.evaluate(call, self.prepared.private, seconds)
