@@ -30,6 +30,8 @@ from market.work.rounds import MAX_STEPS
 
 LOSSES = ("cross_entropy", "mse", "bce")
 DEFAULT_STEPS = 600
+MAX_GPT_CONTEXT = 16_384
+"""The time of a step grows with the square of the context."""
 
 Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
 _Adam = Literal["adamw", "adam", "adamax", "nadam", "radam"]
@@ -133,7 +135,8 @@ def _pair(value: object) -> object:
     return value
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Name = Annotated[str, BeforeValidator(_as_text)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Pattern = Annotated[RelativePath, BeforeValidator(_not_blank)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,127}$")]
 Setting = Annotated[str, BeforeValidator(_as_text), Field(max_length=4096, pattern=r"^[^\x00]*$")]
@@ -195,8 +198,8 @@ class DataSection(Section):
     """Whether a CSV or TSV file names its columns. If not, they are named 1, 2 and so on."""
     quotes: bool | None = None
     """Whether a quote at the start of a CSV or TSV cell opens a quoted cell, or is just text."""
-    label: Annotated[str, BeforeValidator(_as_text)] | None = None
-    text: Annotated[str, BeforeValidator(_as_text)] | None = None
+    label: Name | None = None
+    text: Name | None = None
     """The column that holds each example's text."""
     ignore: Names = ()
     """Columns that are not features."""
@@ -374,6 +377,15 @@ class JobSettings(MarketSettings):
 class JobFile(JobSettings):
     model: ModelSection
     data: DataSection
+
+    @model_validator(mode="after")
+    def _context_fits(self) -> Self:
+        if self.model.name == "gpt" and (self.data.context or 0) > MAX_GPT_CONTEXT:
+            raise ValueError(
+                f"the built-in gpt reads at most {MAX_GPT_CONTEXT:,} tokens at once. Lower "
+                "[data] context, which is the length of one example and not of the whole text"
+            )
+        return self
 
 
 class BatchSettings(MarketSettings):

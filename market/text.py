@@ -25,8 +25,8 @@ _DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 class NotTextError(ValueError):
     """Bytes that are not text in their encoding. The message follows the name of the file."""
 
-    def __init__(self, encoding: str, line: int) -> None:
-        super().__init__(f"is not {encoding} text: see line {line:,}.")
+    def __init__(self, encoding: str, line: int, fault: str = "") -> None:
+        super().__init__(f"is not {encoding} text: see line {line:,}{fault}.")
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -58,7 +58,8 @@ def decode(pieces: Iterable[bytes], encoding: str | None = None) -> Iterator[str
     try:
         for text in map(newlines.decode, codecs.iterdecode(chain([first], pieces), encoding)):
             if "\0" in text:
-                raise NotTextError(name, line + text.count("\n", 0, text.index("\0")))
+                line += text.count("\n", 0, text.index("\0"))
+                raise NotTextError(name, line, ", which holds a zero byte")
             line += text.count("\n")
             yield text
     except UnicodeDecodeError as error:

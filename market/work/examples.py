@@ -103,6 +103,11 @@ class Examples:
     """For examples of text: turns tokens back into text, with the special ones shown."""
 
     @property
+    def is_language(self) -> bool:
+        """Whether the examples are a language model's windows of text."""
+        return any(column.name == TOKENS for column in self.columns)
+
+    @property
     def context(self) -> int | None:
         """The tokens in one example, if the examples are text."""
         return cast(int | None, self.preprocessing.get("context"))

@@ -44,6 +44,13 @@ def test_flags_make_the_same_job_as_a_file(tmp_path, monkeypatch):
     assert request_of(*flags.split()) == Request(request_of(".").job, "a", tmp_path)
 
 
+def test_every_pattern_of_inputs_counts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("c,d.txt").touch()
+    request = request_of("--wasm", "a.wasm", "--inputs", "a/*,b", "--inputs", "c,d.*")
+    assert request.job.task.inputs == tuple(tmp_path / name for name in ("a/*", "b", "c,d.*"))
+
+
 def test_a_model_is_a_built_in_or_a_function_and_the_budget_may_wait_for_the_quote():
     job = request_of("--model", "resnet20", "--data", "images").job
     assert (job.model.name, job.pay.budget) == ("resnet20", ANY_BUDGET)
@@ -70,6 +77,10 @@ def test_flags_make_a_batch_job():
         ("--budget 1,5", "--budget: '1,5' is not an amount"),
         ("--loss hinge", "--loss: 'hinge' is unknown"),
         ("--model net.py", "--model: 'net.py' should name a file and a function"),
+        ("--text instruction --text output", "--text takes one value, and is given 2 times"),
+        ("--steps 5 --steps 6", "--steps takes one value"),
+        ("--encoding ansi", "--encoding: 'ansi' is not an encoding"),
+        ("--encoding hex", "--encoding: 'hex' is not an encoding"),
         ("job.toml", "--model is for a job with no file"),
     ],
 )
@@ -85,6 +96,12 @@ def test_rewording_leaves_paths_and_longer_keys_alone():
         reword("/a/data.text: lower [train] lr or train.lr_floor. Set data.text.", names)
         == "/a/data.text: lower --lr or train.lr_floor. Set --text."
     )
+
+
+def test_a_reworded_setting_can_be_typed():
+    message = 'Set [model] loss = "mse".'
+    assert reword(message, {"model.loss": "--loss"}) == 'Set --loss "mse".'
+    assert reword(message, {"model.loss": "loss"}) == 'Set loss="mse".'
 
 
 @pytest.mark.parametrize("template", [Template.TABLE, Template.TEXT, Template.LORA])

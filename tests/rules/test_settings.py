@@ -51,6 +51,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('name = "mlp"', "", "give one of factory"),
         ("[model]", "version = 2\n[model]", "version 2 .* Upgrade"),
         ("steps = 30", "steps 30", "not valid TOML.*line 6"),
+        ("steps = 30", "# the poster\u2019s, in C:\\\nsteps 30", r"line 7.*Mend that line\.$"),
+        ('"mlp"', "mlp", "Put a text in quotes"),
+        ("steps = 30", "flip = True", "true and false in small letters"),
+        ("données/train", "data\\sales", "write paths with /"),
         ("30", "[" * 5000, "nested too deeply|not valid TOML"),
     ],
 )
@@ -69,6 +73,20 @@ def test_only_a_network_with_no_prices_needs_no_budget(tmp_path):
 def test_an_oversized_file_is_refused(tmp_path):
     with pytest.raises(InputError, match="over the limit"):
         load(tmp_path, JOB + "#" * (1 << 20))
+
+
+@pytest.mark.parametrize("line", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", ' "a=," '])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, line, part):
+    with pytest.raises(InputError, match="nested too deeply"):
+        load(tmp_path, JOB + line.format(".".join([part] * 2000)))
+
+
+def test_points_in_texts_and_comments_are_no_key(tmp_path):
+    points = "a." * 100
+    for quotes in ('"', "'", '"""', "'''"):
+        line = f"label = {quotes}{points}{quotes} # {points}\n[train]"
+        assert load(tmp_path, JOB.replace("[train]", line)).data.label == points
 
 
 def test_a_size_may_have_any_space_before_its_unit(tmp_path):

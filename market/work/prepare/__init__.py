@@ -57,6 +57,7 @@ def open_job(
     source = read_examples(job.data.path, reading, scratch)
     held_out = read_examples(job.data.eval, reading, scratch, source) if job.data.eval else None
     _refuse_unused(job, source, held_out or source)
+    _check_windows(source, train.shards, holds_out=held_out is None)
     dataset = write_dataset(source, held_out, train, write_blob, scratch)
     with UserFiles() as user_files, _seeded(train.seed):
         named = job.model.loss or _usual_loss(dataset)
@@ -142,6 +143,17 @@ def _refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
             raise InputError(f"[data] {key} is only for {purpose}. Remove it.")
     if job.data.normalize and job.model.huggingface:
         raise InputError("A Hugging Face model scales its own inputs. Remove [data] normalize.")
+
+
+def _check_windows(source: Examples, shards: int, *, holds_out: bool) -> None:
+    """A language model's text makes more examples with a shorter context."""
+    if source.is_language and source.context and source.count < shards + holds_out:
+        shorter = source.count * source.context // (2 * shards)
+        raise InputError(
+            f"At {source.context:,} tokens each, the text makes too few examples ({source.count}) "
+            f"for {shards} shards. Add more text"
+            + (f", or set [data] context = {shorter} or less." if shorter > 1 else ".")
+        )
 
 
 def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles) -> Model:

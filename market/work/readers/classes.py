@@ -1,5 +1,6 @@
 """Turns labels into class numbers."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Context, Decimal
@@ -20,6 +21,8 @@ _SOME_CLASSES = 8
 _RARE_SHARE = 0.1
 """Quantities thin out toward their ends, where at least this share of the values occurs once."""
 _ROWS_OF_A_CLASS = 10
+_AMOUNT = re.compile(r"(?P<before>-?[$€£¥₹] ?|)[+-]?\d[\d.,' ]*+(?P<after>\D{0,8})")
+"""A number, perhaps with a currency sign or a unit."""
 
 STATE_THE_LOSS = (
     'Set [model] loss = "mse" to predict a number, or [model] loss = "cross_entropy" for a class.'
@@ -66,9 +69,7 @@ class Labels:
 
     def number(self, mark: Mark, known: tuple[str, ...] | None) -> tuple[str, ...]:
         """Make the spool give class numbers: those of the `known` classes, or in sorted order."""
-        for spelling in self.spellings:
-            if fault := _fault(spelling):
-                raise DataError(f"{self._first_place(spelling)}: {fault}")
+        self._refuse_missing()
         names, numeric = _class_names(list(self.spellings), mark, known)
         classes = known or tuple(sorted(set(names.values()), key=Decimal if numeric else str))
         if known is None:
@@ -80,6 +81,24 @@ class Labels:
                 raise DataError(f"{self._first_place(spelling)}: {unknown_class(name, classes)}")
         self.spool.renumber(np.array([numbers[name] for name in names.values()], np.int64))
         return classes
+
+    def refuse_spoiled_quantities(self, mark: Mark) -> None:
+        """Refuse labels that are text only for their unit, or for a few words among them."""
+        self._refuse_missing()
+        amounts = [found for text in self.spellings if (found := _AMOUNT.fullmatch(tidy(text)))]
+        units = Counter((found["before"].strip("- "), found["after"]) for found in amounts)
+        words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
+        if words and max(units.values(), default=0) > max(_MANY_CLASSES, len(self.spellings) / 2):
+            raise DataError(
+                f"{self._first_place(words[0])}: {quote(words[0])} is not a plain number, but the "
+                "labels look like quantities.\nWrite plain numbers, with no unit. If the labels are "
+                'classes, set [model] loss = "cross_entropy".'
+            )
+
+    def _refuse_missing(self) -> None:
+        for spelling in self.spellings:
+            if fault := _fault(spelling):
+                raise DataError(f"{self._first_place(spelling)}: {fault}")
 
     def _first_place(self, spelling: str) -> str:
         return self._place(self._first_positions[self.spellings[spelling]])

@@ -61,7 +61,9 @@ def _batches(
     records = Records(text, layout.delimiter, layout.quotes, layout.check_lines)
     while records.row < layout.header[0] and (piece := records.next_piece()):
         next(records.parse(piece), None)
+    last_line = ""
     while piece := records.next_piece():
+        last_line = piece.rstrip(DELIMITERS + " \n").rpartition("\n")[2] or last_line
         if columns := _split_quickly(piece, layout, wanted):
             first, records.row = records.row + 1, records.row + len(columns[0])
             yield Batch(np.arange(first, records.row + 1), columns)
@@ -69,6 +71,7 @@ def _batches(
             cells = pa.array([row[i] for i in wanted for _, row in rows], pa.string())
             columns = [cells.slice(start, len(rows)) for start in range(0, len(cells), len(rows))]
             yield Batch(np.array([number for number, _ in rows]), columns)
+    layout.check_last_line(last_line, wanted[-1])
 
 
 def _split_quickly(piece: str, layout: Layout, wanted: list[int]) -> list[pa.Array] | None:

@@ -14,7 +14,7 @@ def describe(source: Examples, held_out: Examples, loss: object, classes: int) -
     """Describe a job whose labels number so many `classes`, or none if they are quantities."""
     task = _task(source, loss)
     names = None
-    if classes and task != "regression" and not _is_language(source):
+    if classes and task != "regression" and not source.is_language:
         names = source.classes or tuple(map(str, range(classes)))
     return Description(
         task=task,
@@ -28,14 +28,10 @@ def describe(source: Examples, held_out: Examples, loss: object, classes: int) -
     )
 
 
-def _is_language(source: Examples) -> bool:
-    return any(column.name == TOKENS for column in source.columns)
-
-
 def _task(source: Examples, loss: object) -> TaskKind:
     if not isinstance(loss, str):
         return "custom"
-    if _is_language(source):
+    if source.is_language:
         return "language-model"
     return "regression" if loss == "mse" else "classification"
 

@@ -10,7 +10,7 @@ from itertools import islice
 from market.work.examples import Reading
 from market.work.readers.faults import DataError, quote
 from market.work.readers.headers import check_header, may_be_data
-from market.work.readers.names import check_width, column_name, fold
+from market.work.readers.names import check_width, column_name, fold, names_a_total
 from market.work.readers.numbers import is_number, plain_number
 from market.work.readers.records import Records, Row, used_width
 
@@ -60,6 +60,15 @@ class Layout:
                 "If that cell does span lines, set [data] quotes = true."
             )
 
+    def check_last_line(self, line: str, label: int) -> None:
+        """Refuse a row of totals. A label named like one is checked with the other labels."""
+        word, *others = (cell.strip(' "') for cell in line.split(self.delimiter))
+        are_numbers = any(others) and all(map(is_number, filter(None, others)))
+        first_cells = (cells[0].strip() for _, cells in self.sample)
+        is_rare = sum(cell == word for cell in first_cells) <= 1
+        if label and names_a_total(word) and are_numbers and is_rare:
+            raise DataError("The last row holds totals, not an example. Remove it.")
+
     def _could_be_row(self, cells: list[str]) -> bool:
         """Prose has commas and semicolons, so between those a cell must also fit its column."""
         if not used_width(cells) <= len(self.names) <= len(cells):
@@ -106,7 +115,7 @@ def find_layout(start: str, delimiters: str, reading: Reading) -> Layout:
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
     named = [name for name in (label, text) if name is not None]
     least_width = 1 if label is None and text is not None else 2
-    if reading.header is False:
+    if reading.header is False and max(widths.values()):
         delimiter = max(delimiters, key=lambda each: (widths[each] > 1, _evenness(samples[each])))
         names = [str(column + 1) for column in range(widths[delimiter])]
         return Layout(delimiter, quotes, (0, names), tuple(names), samples[delimiter])

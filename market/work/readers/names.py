@@ -11,6 +11,7 @@ FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 _TIDY = FULL_WIDTH | dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
 
 
 def tidy(text: str) -> str:
@@ -21,6 +22,11 @@ def tidy(text: str) -> str:
 def fold(name: str) -> str:
     """What two spellings of a column's name have in common."""
     return tidy(name.replace("_", " ")).casefold()
+
+
+def names_a_total(cell: str) -> bool:
+    """Whether a cell holds a word that spreadsheets put before a row of totals."""
+    return fold(cell).rstrip(":") in _TOTALS
 
 
 def column_name(text: str) -> str:

@@ -26,13 +26,12 @@ from market.work.readers.cells import (
 from market.work.readers.classes import Labels
 from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
 from market.work.readers.ids import find_ids
-from market.work.readers.names import check_width, fold, in_order, matches, split_names
+from market.work.readers.names import check_width, in_order, matches, names_a_total, split_names
 from market.work.readers.numbers import Mark
 from market.work.readers.spool import Spool, spooled
 from market.work.readers.texts import PaddedTexts, language_model_rows
 from market.work.tensors import Array
 
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
 _SURELY_QUANTITIES = 10_000
 """So many different numbers, not all of them class numbers, are not classes."""
 _IGNORED = "ignored"
@@ -116,6 +115,7 @@ def _read_features(
 ) -> Examples:
     left_out = _left_out(table, reading, like)
     table, categories = _with_categories(table, reading, like)
+    left_out |= {name: "empty" for name, values in categories.items() if not values}
     label = _find(table, "label", reading.label)
     named = (i for i, name in enumerate(table.names) if name and name not in left_out)
     if not (columns := [column for column in named if column != label]):
@@ -185,9 +185,10 @@ def _find(table: Table, key: str, name: str | None) -> int:
     found = [] if name is None else matches(name, table.names)
     if name is None or not found:
         cause = f"No {key} column is set" if name is None else f"There is no column {quote(name)}"
+        other = ", or with [data] text for a language model" if name is None else ""
         raise DataError(
             f"{cause}. {table.header} has {quote_all([name for name in table.names if name])}.\n"
-            f"Name one of them with [data] {key}."
+            f"Name one of them with [data] {key}{other}."
         )
     if len({table.names[column] for column in found}) > 1:
         raise DataError(f"Several columns are named like {quote(name)}. Spell it exactly.")
@@ -285,7 +286,7 @@ class _LabelColumn:
     def finish(self, like: Examples | None) -> tuple[Spool, tuple[str, ...] | None]:
         if self._labels:
             row, last = self._last
-            if fold(last).rstrip(":") in _TOTALS and self._labels.count([last]) == 1:
+            if names_a_total(last) and self._labels.count([last]) == 1:
                 raise DataError(
                     f"{self._table.unit} {row} holds totals, not an example. Remove it."
                 )
@@ -297,6 +298,8 @@ class _LabelColumn:
 
     def _are_classes(self, labels: Labels, mark: Mark) -> bool:
         if not self._quantities:
+            if self._chooses_task:
+                labels.refuse_spoiled_quantities(mark)
             return True
         if self._chooses_task:
             return not labels.are_quantities(mark)
