@@ -91,7 +91,7 @@ class Labels:
         if words and max(units.values(), default=0) > max(_MANY_CLASSES, len(self.spellings) / 2):
             raise DataError(
                 f"{self._first_place(words[0])}: {quote(words[0])} is not a plain number, but the "
-                "labels look like quantities.\nWrite plain numbers, with no unit. If the labels are "
+                "labels look like quantities.\nWrite plain numbers, with no unit. If they are "
                 'classes, set [model] loss = "cross_entropy".'
             )
 

@@ -69,14 +69,14 @@ def test_a_password_or_settings_file_is_never_guessed_at(tmp_path, encoding):
     ("name", "line", "options"),
     [
         ("a.csv.gz", b"\n", {"label": "label"}),
-        ("a.csv.gz", b", ,\r\n", {"label": "label"}),
+        ("a.csv.gz", b",\n", {"label": "label"}),
         ("a.jsonl.gz", b"\n", {"label": "label"}),
         ("a.txt.gz", b"\n", {}),
     ],
 )
 def test_gigabytes_of_blank_lines_are_refused_from_their_start(load, name, line, options):
     """The file is damaged after its first 12 MB, so a reader that goes on says so instead."""
-    start = gzip.compress(line * (12_000_000 // len(line)))
+    start = gzip.compress(table("ab").encode() + line * (12_000_000 // len(line)))
     with pytest.raises(InputError, match="nearly all blank lines, over the limit of 2,000,000"):
         load(name, start + b"damaged", **options)
 
