@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil
 
+from market.lease import MAX_LEASE_TASKS
 from market.programs.kinds import PROGRAM_KINDS
 from market.spec import FULL_COVERAGE, Spec
 
@@ -12,7 +13,7 @@ RATE_OPERATIONS = 10**12
 """A rate is the price of this many operations."""
 
 MAX_PRICE_MULTIPLE = 2
-_MAX_BOND_MULTIPLE = 1000
+_MAX_BOND_MULTIPLE = 100
 _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
 
@@ -37,10 +38,13 @@ def verifier_fee(going_rate: int, spec: Spec) -> int:
     return ceil(unit_price(going_rate, spec) * (Fraction(spec.coverage, FULL_COVERAGE) + _HANDLING))
 
 
-def required_bond(spec: Spec, max_price: int, tasks: int) -> int:
-    """Twice what faking one task could gain, divided by the chance that it is replayed."""
-    coverage = max(Fraction(spec.coverage, FULL_COVERAGE), Fraction(1, tasks))
-    return ceil(2 * spec.task_units * max_price / coverage)
+def required_bond(spec: Spec, max_price: int, tasks: int, units: int | None = None) -> int:
+    """Return twice what faking one task could gain, divided by the chance that it is replayed.
+
+    No task is larger than the `units` of its lease, where those are known.
+    """
+    coverage = max(Fraction(spec.coverage, FULL_COVERAGE), Fraction(1, min(tasks, MAX_LEASE_TASKS)))
+    return ceil(2 * min(spec.task_units, units or spec.task_units) * max_price / coverage)
 
 
 def largest_fair_bond(going_rate: int, spec: Spec, units: int) -> int:

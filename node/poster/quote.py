@@ -8,6 +8,7 @@ from market.listings import Prospect, Supply, likely_crew
 from market.network import Network, Tariff
 from market.pricing import Costs, required_bond, unit_name, unit_price
 from market.spec import Spec
+from market.terms import DEAREST_MULTIPLE, dearest_price
 from node.poster.duration import Durations
 
 NOBODY_IS_FREE = (
@@ -105,6 +106,11 @@ class Quote:
             return NOBODY_IS_FREE
         if self._prospects:
             least = min(prospect.price for prospect in self._prospects)
+            if least > dearest_price(self.tariff.going_rate, self.spec):
+                return (
+                    f"Every miner online asks over {DEAREST_MULTIPLE} times the going rate, which "
+                    "no job pays. The network's operator must raise `rate` in network.toml."
+                )
             return (
                 f"No miner online is within the maximum price of {show(self.costs.max_price)} a "
                 f"{unit_name(self.spec)}. Raise pay.max_price to {show(least)}."
