@@ -1,7 +1,7 @@
 """A lease is a chain of numbered tasks, each starting from the state that the last one left."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from market.blobs import digest_of
@@ -34,6 +34,8 @@ class Lease:
     state: LeaseState = LeaseState.OPEN
     sound: int = 0
     """Once it is closed, how many of its first units the committee stands behind."""
+    block: int = field(default=0, compare=False)
+    """The block in which it was opened, or 0 if the books do not say."""
 
     @property
     def is_open(self) -> bool:

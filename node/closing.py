@@ -47,12 +47,20 @@ async def keep_finishing(party: Party, lease: Lease, posting: Posting) -> None:
 
 
 async def outlast(party: Party, lease: Lease) -> None:
-    """Wait until the lease is closed. Past the deadline, do not count on the committee for that."""
+    """Wait until the lease is closed, and secure its pay if the committee cannot be counted on."""
     watch = party.watch
-    await watch.signal.until(
-        lambda: lease.id not in watch.open_leases or watch.now() > lease.terms.deadline
-    )
+    await watch.signal.until(lambda: lease.id not in watch.open_leases or _is_due(party, lease))
     while lease.id in watch.open_leases:
-        await party.settle(lease, partial(secure_lease, party.connection, lease))
+        await secure_if_due(party, lease)
         with trio.move_on_after(_POLLS_BETWEEN_ASKS * party.network.timing.poll):
             await watch.closing(lease.id)
+
+
+async def secure_if_due(party: Party, lease: Lease) -> None:
+    """Redeem this node's vouchers if the deadline has passed or the committee is out of reach."""
+    if _is_due(party, lease):
+        await party.settle(lease, partial(secure_lease, party.connection, lease))
+
+
+def _is_due(party: Party, lease: Lease) -> bool:
+    return party.watch.now() > lease.terms.deadline or not party.can_close(lease)

@@ -34,7 +34,15 @@ from node.worker.profiles import Profile
 
 LEAST_WORKER_MEMORY = 512 << 20
 _UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
-_MINERS_KEYS = {"min_rate", "hours", "trusted_verifiers", "blocked_posters", "claim", "rig"}
+_MINERS_KEYS = {
+    "min_rate",
+    "hours",
+    "inexact",
+    "trusted_verifiers",
+    "blocked_posters",
+    "claim",
+    "rig",
+}
 _MINERS_LIMITS = {"jobs", "lease", "drain"}
 
 
@@ -113,6 +121,8 @@ class NodeConfig(SettingsFile):
     devices: Devices = ("cpu",)
     classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
     """The arithmetic classes that the node offers."""
+    inexact: bool = False
+    """Whether a miner takes work that is checked by distance, and may go unpaid though honest."""
     sandbox: bool = True
     listen: Annotated[str, Field(pattern=TCP_ADDRESS)] = LOOPBACK
     announce: Annotated[

@@ -63,10 +63,13 @@ class Party:
         serve_blobs(self.peers, self._store_for)
 
     def committee(self, terms: Terms) -> list[Contact]:
-        """The job's verifiers other than this node. All must be on the network's list."""
-        if not set(terms.committee) <= self.peers.verifiers.keys():
-            raise PeerError("the job names a verifier that this node does not trust")
-        return [self.peers.verifiers[a] for a in terms.committee if a != self.address]
+        """Return the job's other verifiers that are in network.toml, which may have changed."""
+        known = self.peers.verifiers
+        return [known[each] for each in terms.committee if each in known and each != self.address]
+
+    def can_close(self, lease: Lease) -> bool:
+        """Return whether a threshold of the lease's verifiers is still in network.toml."""
+        return len(self.peers.verifiers.keys() & lease.terms.committee) >= lease.terms.threshold
 
     @property
     def trouble(self) -> str | None:
@@ -111,7 +114,8 @@ class Party:
     async def store_posting(self, job: Digest, posting: Posting) -> Contact:
         """Returns its poster."""
         posting.validate_for(job, self.domain)
-        self.committee(posting.terms)
+        if not self.peers.verifiers.keys() >= set(posting.terms.committee):
+            raise PeerError("the job names a verifier that this node does not trust")
         poster = Contact.from_card(posting.card, self.domain)
         await blocking(self.books.store_posting, job, posting)
         return poster
@@ -163,6 +167,8 @@ class Party:
             await self.watch.refresh()
         if not self._takes_part(caller, name.job, workspace.posting.terms):
             raise PeerError("only a job's poster, hired miners and committee may read its blobs")
+        if not workspace.access.allows(self.address, caller.address, name.blob):
+            raise PeerError("the blob is not here, or none of your tasks reads it")
         await workspace.restore(name.blob)
         return workspace.store
 

@@ -10,7 +10,6 @@ import trio
 
 from market.blobs import digest_of
 from market.errors import PeerError, TaskError, TensorbidError
-from market.files import write_file
 from market.lease import Delivery
 from market.messages import FRESH_STATE
 from market.record import Digest
@@ -18,6 +17,7 @@ from market.runs import LIVE_KINDS, own_inputs, stage_blobs
 from market.screens import PeerSizes
 from market.spec import Posting
 from market.task import Recipe, Step, Task
+from node.access import BlobAccess
 from node.cache import BlobCache
 from node.net.host import Contact
 from node.net.peers import Peers
@@ -67,6 +67,9 @@ class Workspace:
         self.peer_sizes = PeerSizes()
         self.hidden: frozenset[Digest] = frozenset()
         """Never served, even to the job's parties."""
+        self.access = BlobAccess(posting)
+        self.memory: int | None = None
+        """On a miner, the most bytes that a call may use, so that its committee can replay it."""
         self._other_holders = other_holders
         self._worker = worker
         self._peers = peers
@@ -129,9 +132,11 @@ class Workspace:
         if self._holders[state] <= 0:
             del self._holders[state]
             if state not in self._inputs:
+                self.access.shared.discard(state)
                 self.store.discard(state)
 
     async def fetch(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
+        """Ask `sources` alone, since the digest of a result is a secret until it is paid for."""
         if blob not in self.store:
             async with self._alone_with(blob):
                 if blob not in self.store:
@@ -146,15 +151,15 @@ class Workspace:
         self.keep(blobs)
         await self.fetch_inputs(sources)
         await self._fetch_all(wanted := (*blobs, snapshot) if snapshot else blobs, sources, "data")
-        # One that was here already has not been measured, and a verifier would refuse it.
-        if any(self.store.path(blob).stat().st_size > self.spec.max_blob_bytes for blob in wanted):
+        if not self._are_in_limit(*wanted):
             raise PeerError("a blob of the stage is over the job's limit")
 
     async def lend(self, data: bytes) -> Digest:
         """Serve `data` until it is let go."""
         self.hold(blob := digest_of(data))
+        self.access.shared.add(blob)
         try:
-            await blocking(write_file, self.store.path(blob), data, durable=False)
+            await blocking(self.store.put, blob, data, durable=False)
         except BaseException:
             self.let_go(blob)
             raise
@@ -189,8 +194,12 @@ class Workspace:
         """Get a task's inputs and compute it. Returns its output and its carried state."""
         carried = None if state == FRESH_STATE else state
         async with self._holding_inputs(task, sources, purpose):
+            if not self._are_in_limit(*task.inputs):
+                raise TaskError("an input of the task is over the job's limit for a blob")
             inputs = (*task.inputs, carried) if carried else task.inputs
             product = await self._call(Run(task=task, state=carried), inputs, worker)
+        if not self._are_in_limit(product.blobs["output"]):
+            raise TaskError("the task's output is over the job's limit for a blob")
         return product.blobs["output"], product.blobs["state"]
 
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
@@ -274,16 +283,27 @@ class Workspace:
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
         name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
+        size = await fetch_blob(self._peers, self.store, name, sources, limit)
+        self.traffic += Traffic(**{purpose: size})
+        if cache is not None:
+            await blocking(cache.keep, poster, blob, self.store)
+
+    async def _fetch_input(
+        self, blob: Digest, sources: Sequence[Contact], purpose: Purpose
+    ) -> None:
+        """If `sources` lack the blob, ask whichever other parties hold the job's."""
         try:
-            size = await fetch_blob(self._peers, self.store, name, sources, limit)
+            await self.fetch(blob, sources, purpose)
         except PeerError:
             holders = await self._other_holders() if sources else []
             if not (others := [holder for holder in holders if holder not in sources]):
                 raise
-            size = await fetch_blob(self._peers, self.store, name, others, limit)
-        self.traffic += Traffic(**{purpose: size})
-        if cache is not None:
-            await blocking(cache.keep, poster, blob, self.store)
+            await self.fetch(blob, others, purpose)
+
+    def _are_in_limit(self, *blobs: Digest) -> bool:
+        """A verifier fetches no blob over the job's limit, so work that needs one goes unpaid."""
+        held = (blob for blob in (self.spec.work, *self.spec.inputs, *blobs) if blob in self.store)
+        return all(self.store.path(b).stat().st_size <= self.spec.max_blob_bytes for b in held)
 
     @asynccontextmanager
     async def _holding_inputs(
@@ -294,7 +314,7 @@ class Workspace:
         async with self._deriving:
             for blob in task.inputs:
                 if not await self._derive(blob, sources):
-                    await self.fetch(blob, sources, purpose)
+                    await self._fetch_input(blob, sources, purpose)
             self._signal.notify()
             self._pinned += Counter(task.inputs)
         try:
@@ -343,7 +363,7 @@ class Workspace:
     ) -> None:
         async def fetch(blob: Digest) -> None:
             async with self._fetchers:
-                await self.fetch(blob, sources, purpose)
+                await self._fetch_input(blob, sources, purpose)
 
         await every(partial(fetch, blob) for blob in set(blobs) if blob not in self.store)
 
@@ -355,7 +375,10 @@ class Workspace:
         extra: float = 0,
         message: bytes | None = None,
     ) -> Product:
-        call = Call(kind=self.spec.kind, work=self.spec.work, action=action)
+        spec, poster = self.spec, self.posting.terms.poster
+        call = Call(
+            kind=spec.kind, work=spec.work, action=action, poster=poster, memory=self.memory
+        )
         blobs = (self.spec.work, *self.spec.inputs, *inputs)
         # A verifier's replay must not time out where the miner's run only just did not.
         seconds = self.spec.quiet_seconds + extra

@@ -45,9 +45,9 @@ def write_job(folder, budget="100", max_price=None, coverage=0.05, inexact=False
 
 
 def start_member(testnet, name):
-    """The first verifier and the cheater follow a script in the jobs that give them one."""
+    """The first verifier and the cheaters follow a script in the jobs that give them one."""
     scripted = [str(ROOT / "tests" / "scripted.py"), str(testnet.files.config(name))]
-    testnet.start_member(name, scripted if name in ("verifier-1", "cheater-1") else None)
+    testnet.start_member(name, scripted if name.startswith(("verifier-1", "cheater")) else None)
 
 
 class KeptWorkers:

@@ -3,10 +3,13 @@
 A test writes the script's name into the job's folder. The miner bids on no other jobs.
 """
 
+import json
 import logging
 import os
+import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,7 @@ from safetensors.numpy import load
 
 from ledger.auditor import Auditor
 from market.arithmetic import INEXACT
-from market.errors import PeerError
+from market.errors import PeerError, TaskError
 from market.lease import Delivery
 from market.signing import sign
 from market.work.plan import Training
@@ -25,15 +28,20 @@ from node.connection import connect_node
 from node.heap import start_loading
 from node.home import Home
 from node.miner.bidder import Bidder
+from node.miner.committee import Committee
 from node.miner.shift import Shift
 from node.net.wire import DELIVER
 from node.service import run_node
 from node.testnet.cheat import Cheat, FakingShift, noise_like
 from node.verifier.bench import ReplayBench
+from node.verifier.case import Case
+from node.waiting import each
 from node.worker.calls import Call, Run
 
 TURN = 4
 """The task at which a script that starts honestly changes its ways."""
+FULL_DISK = "full-disk"
+"""While the home has a file of this name, the scripted verifier finds its disk full."""
 
 
 def script_of(job, role):
@@ -54,7 +62,37 @@ def restamped(store, output):
     return rewritten(store, output, "update", stamp=lambda _: np.frombuffer(os.urandom(32), "u1"))
 
 
+class ScriptedCommittee(Committee):
+    @property
+    def script(self):
+        return script_of(self._lease.bid.job, "miner")
+
+    async def _greet(self, member):
+        workers = self._party.workers
+        is_first = await workers.of_class(self._lease.bid.arithmetic) is workers.first
+        if self.script == "other_vendor" and is_first:
+            await self._signal.until(lambda: self.probed)
+            self.probed = self.probed.model_copy(update={"output": INEXACT})
+        await super()._greet(member)
+
+    async def _deliver_next(self, member):
+        party, first = self._party, next(iter(self.members.values()))
+        if self.script != "two_faced" or member.report.tasks != TURN or member is not first:
+            return await super()._deliver_next(member)
+        await self._signal.until(lambda: len(self._worklog) > TURN)
+        true, store = self._worklog.deliveries[TURN], party._workspaces[self._lease.bid.job].store
+        output = rewritten(store, true.result.message.output, "update", exact=np.negative)
+        false = sign(
+            true.result.message.model_copy(update={"output": output}), party.key, party.domain
+        )
+        delivery = Delivery(order=true.order, result=false)
+        report = await party.peers.call(member.contact, DELIVER, delivery)
+        return await self._take_report(member, report, TURN + 1)
+
+
 class ScriptedShift(FakingShift):
+    committee_class = ScriptedCommittee
+
     @property
     def script(self):
         return script_of(self.workspace.job, "miner")
@@ -79,6 +117,20 @@ class ScriptedShift(FakingShift):
 
     async def fake(self, order):
         return await FakingShift.compute(self, order)
+
+    async def refuses(self, order):
+        raise TaskError("the loss diverged")
+
+    async def copies_the_data(self, order):
+        """Lists the chunks that its task does not read, and which it got."""
+        await self.workspace.fetch_inputs(self.sources)
+        others = {c.digest for shard in self.training.chunks for c in shard} - {*order.task.inputs}
+        others -= {*self._spec.probe.inputs, *order.task.upcoming}
+        sources = [*self.sources, *await self._party.overlay.dht.holders(self.workspace.job)]
+        await each(partial(self.workspace.fetch, blob, sources, "data") for blob in others)
+        copied = {blob: blob in self.store for blob in others}
+        (Home.default().jobs / self.workspace.job / "copied").write_text(json.dumps(copied))
+        return await self.honest(order)
 
     async def slow(self, order):
         await trio.sleep(0.05 * order.task.units)
@@ -163,25 +215,6 @@ class ScriptedShift(FakingShift):
             os.kill(os.getpid(), signal.SIGKILL)
         return traffic
 
-    async def _compare_probe(self, verifier):
-        if self.script == "other_vendor" and await self.worker() is self._party.workers.first:
-            await self._signal.until(lambda: self._probed)
-            self._probed = self._probed.model_copy(update={"output": INEXACT})
-        await super()._compare_probe(verifier)
-
-    async def _deliver_next(self, verifier):
-        party, held = self._party, self._reports[verifier.address].tasks
-        if self.script != "two_faced" or held != TURN or verifier != self._committee[0]:
-            return await super()._deliver_next(verifier)
-        await self._signal.until(lambda: len(self.worklog) > TURN)
-        true = self.worklog.deliveries[TURN]
-        output = rewritten(self.store, true.result.message.output, "update", exact=np.negative)
-        false = sign(
-            true.result.message.model_copy(update={"output": output}), party.key, party.domain
-        )
-        report = await party.peers.call(verifier, DELIVER, Delivery(order=true.order, result=false))
-        return await self._take_report(verifier, report, TURN + 1)
-
 
 class ScriptedBidder(Bidder):
     async def _choose_arithmetic(self, announcement):
@@ -207,8 +240,8 @@ def script_the_verifier():
     def passes_everything(auditor):
         return script_of(auditor.log.lease.bid.job, "verifier") == "passes_everything"
 
-    async def scripted_replay(bench, order):
-        result, store = await replay(bench, order), bench._workspace.store
+    async def scripted_replay(bench, order, **options):
+        result, store = await replay(bench, order, **options), bench._workspace.store
         match script_of(bench._workspace.job, "verifier"):
             case "accuses_everyone":
                 return result.model_copy(update={"output": INEXACT})
@@ -223,6 +256,17 @@ def script_the_verifier():
     async def scripted_judge(auditor, evidence):
         return None if passes_everything(auditor) else await judge(auditor, evidence)
 
+    def scripted_report(case):
+        if script_of(case.workspace.job, "verifier") == "hides_its_vouchers":
+            return report(case).model_copy(update={"voucher": None})
+        return report(case)
+
+    def scripted_usage(folder):
+        is_full = (Home.default().root / FULL_DISK).exists()
+        return usage(folder)._replace(free=0) if is_full else usage(folder)
+
+    report, usage = Case.report.fget, shutil.disk_usage
+    Case.report, shutil.disk_usage = property(scripted_report), scripted_usage
     ReplayBench.replay, Auditor._check, Auditor.judge = (
         scripted_replay,
         scripted_check,
@@ -234,6 +278,7 @@ if __name__ == "__main__":
     start_loading()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     files = NodeFiles.load(Path(sys.argv[1]))
-    script_the_verifier()
+    if files.config.role == "verifier":
+        script_the_verifier()
     role = ScriptedMiner if files.config.role == "miner" else None
     run_node(files, connect_node(Home.default(), files), role)

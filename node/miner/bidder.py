@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -10,11 +11,13 @@ from market.arithmetic import INEXACT, choose_class, class_digest, usable_classe
 from market.errors import PeerError, TensorbidError
 from market.load import lease_seconds, loaded_rate
 from market.messages import Bid, new_salt
-from market.pricing import largest_fair_bond, unit_price
+from market.pricing import unit_price
 from market.record import Digest
 from market.signing import sign
-from market.spec import Announcement, Posting
+from market.spec import Announcement
+from market.terms import validate_offer
 from market.text import printable
+from node.disk import lack_of_room
 from node.kinds import offered_classes
 from node.miner.commitments import Commitments
 from node.miner.policy import NotNowError, Policy
@@ -35,7 +38,13 @@ _REMEMBERED = 256
 
 class Bidder:
     def __init__(
-        self, party: Party, wallet: str, min_rate: int, policy: Policy, commitments: Commitments
+        self,
+        party: Party,
+        wallet: str,
+        min_rate: int,
+        policy: Policy,
+        commitments: Commitments,
+        data: Path,
     ) -> None:
         self.unreproduced: deque[tuple[Digest, Digest]] = deque(maxlen=_REMEMBERED)
         """Jobs, each with a class that failed its probe."""
@@ -46,6 +55,7 @@ class Bidder:
         self._min_rate = min_rate
         self._policy = policy
         self._commitments = commitments
+        self._data = data
         self._answered: dict[tuple[Digest, int], int] = {}
         """Auctions that have been dealt with, and when each offer expires."""
         self._explained: deque[tuple[Digest, str]] = deque(maxlen=_REMEMBERED)
@@ -82,7 +92,7 @@ class Bidder:
 
     async def _answer(self, announcement: Announcement) -> None:
         party, offer = self._party, announcement.offer.message
-        self._validate_posting(offer.job, announcement.posting)
+        self._validate_announcement(announcement)
         await party.watch.refresh()
         if party.watch.trouble or not await blocking(party.books.is_job_open, offer.job):
             # Our view of the chain may lag. The offer will be repeated.
@@ -103,26 +113,28 @@ class Bidder:
         log.info("Bid %s a unit on job %.10s.", party.network.show(bid.price), offer.job)
         try:
             # A worker that was resting loads while the auction runs.
-            await (await party.workers.of_class(bid.arithmetic, [slot])).wake()
+            worker = await party.workers.of_class(bid.arithmetic, [slot])
+            await worker.wake(announcement.posting.terms.poster)
         except WorkerError as error:
             log.warning("Cannot start a worker: %s", error)
 
-    def _validate_posting(self, job: Digest, posting: Posting) -> None:
-        party, terms, spec = self._party, posting.terms, posting.spec
+    def _validate_announcement(self, announcement: Announcement) -> None:
+        party, offer, posting = self._party, announcement.offer.message, announcement.posting
+        terms, spec = posting.terms, posting.spec
         if not spec.admits(party.address):
             raise PeerError("it names other miners")
         self._policy.validate_job(terms)
-        if terms.threshold < party.network.threshold:
-            raise PeerError("its threshold is below the network's")
-        party.network.timing.validate_task(spec.task_seconds)
+        validate_offer(offer, posting, party.network)
         if missing := spec.lacking(party.workers.kinds):
             raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
         if not party.workers.fitting(spec):
             raise PeerError(f"it needs {spec.hardware}")
-        if job in self.too_large:
-            raise PeerError("its tasks need more than this node's limits.memory")
+        if offer.job in self.too_large:
+            raise PeerError("its tasks need more than this node's limits.memory, or its verifiers'")
         if unit_price(self._min_rate, spec) > terms.max_price:
             raise PeerError("it pays less than this node's min_rate")
+        if trouble := lack_of_room(self._data):
+            raise NotNowError(trouble)
 
     async def _free_stake(self, bond: int) -> int:
         party = self._party
@@ -144,8 +156,6 @@ class Bidder:
             raise NotNowError("it pays less than this node asks while it is busy")
         if offer.units * price > terms.budget:
             raise PeerError("its budget cannot pay for the work")
-        if offer.bond > largest_fair_bond(party.network.going_rate, spec, offer.units):
-            raise PeerError("its bond is out of proportion to its work")
         arithmetic = await self._choose_arithmetic(announcement)
         slot = await party.workers.choose(arithmetic, party.workers.fitting(spec))
         parted = await slot.class_in_parts(spec, arithmetic)
@@ -173,9 +183,9 @@ class Bidder:
         ask = partial(party.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
         live = [m for m in party.committee(terms) if is_connected(party.peers.host, m)]
         answers = await each(partial(ask, member) for member in live)
-        members = [answer for answer in answers if isinstance(answer, Classes)]
+        members = [each for each in answers if isinstance(each, Classes) and not each.trouble]
         if len(members) < terms.threshold:
-            raise PeerError("too few of its verifiers answer")
+            raise NotNowError("too few of its verifiers answer and can work")
         members = [member for member in members if member.memory >= spec.replay_memory]
         if len(members) < terms.threshold:
             raise PeerError("too few of its verifiers have the memory to replay it")
@@ -192,7 +202,10 @@ class Bidder:
         ]
         if (chosen := choose_class(own, theirs, terms.threshold)) is not None:
             return class_digest(chosen)
-        if spec.accepts_inexact:
+        if spec.accepts_inexact and self._policy.takes_inexact:
             return INEXACT
         others = printable("; ".join(sorted({name for names in theirs for name in names})))
-        raise PeerError(f"its verifiers compute with {others}, and this node with {'; '.join(own)}")
+        consent = ". With inexact = true in node.toml it would bid" if spec.accepts_inexact else ""
+        raise PeerError(
+            f"its verifiers compute with {others}, and this node with {'; '.join(own)}{consent}"
+        )

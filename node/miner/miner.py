@@ -10,7 +10,7 @@ from market.errors import PeerError
 from market.lease import Lease, Order, Worklog
 from market.record import Digest
 from market.spec import Posting
-from node.closing import outlast
+from node.closing import outlast, secure_if_due
 from node.config import NodeFiles
 from node.miner.bidder import Bidder
 from node.miner.bookkeeper import Bookkeeper
@@ -28,9 +28,9 @@ from node.net.wire import (
     SEAL,
     SEAT,
     Done,
-    LeaseName,
     LiveCall,
     Parcel,
+    Release,
     RunName,
     Sealed,
     Seat,
@@ -63,7 +63,7 @@ class Miner:
             party, config.limits.jobs or _JOBS_A_WORKER * len(slots), self._is_working
         )
         self.bidder = self.bidder_class(
-            party, config.wallet, min_rate, self._policy, self._commitments
+            party, config.wallet, min_rate, self._policy, self._commitments, files.data
         )
         self._lister = Lister(party, slots[0].device, min_rate, self._policy.hours)
         self._bookkeeper = Bookkeeper(party.connection, config.wallet, config.claim)
@@ -157,8 +157,11 @@ class Miner:
         """See a lease through, also one from before a restart."""
         party = self._party
         log.info("Holding lease %.10s of job %.10s.", lease.id, lease.bid.job)
+        # This comes first, so that no failure of the work keeps its vouchers from the chain.
+        await secure_if_due(party, lease)
         try:
-            if (posting := await blocking(party.books.posting, lease.bid.job)) is None:
+            posting = await blocking(party.books.posting, lease.bid.job)
+            if posting is None or not party.can_close(lease):
                 self._over.add(lease.id)
                 await outlast(party, lease)
             else:
@@ -262,6 +265,6 @@ class Miner:
         _, desk = await self._desk(caller, name.lease)
         return await desk.seal_for(name)
 
-    async def _release(self, caller: Contact, name: LeaseName) -> Done:
-        await (await self._shift(name.lease)).release(caller.address)
+    async def _release(self, caller: Contact, request: Release) -> Done:
+        await (await self._shift(request.lease)).release(caller.address, request.tasks)
         return Done()

@@ -17,6 +17,7 @@ class NotNowError(PeerError):
 class Policy:
     def __init__(self, config: NodeConfig, network: Network) -> None:
         self.hours = config.working_hours
+        self.takes_inexact = config.inexact
         self.is_stopping = False
         trusted = config.trusted_verifiers
         self._trusted = set(network.committee if trusted is None else trusted)

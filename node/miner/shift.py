@@ -6,30 +6,21 @@ from contextlib import contextmanager
 
 import trio
 
-from market.arithmetic import INEXACT
 from market.errors import PeerError, TensorbidError
 from market.lease import Delivery, Order, Worklog
 from market.messages import Result
 from market.record import Digest
 from market.runs import LIVE_KINDS
 from market.signing import sign
+from market.spec import show_memory
 from market.task import Task
 from node.closing import keep_finishing
+from node.miner.committee import Committee
 from node.miner.desk import Desk
 from node.net.host import Contact
-from node.net.peers import RefusedError
-from node.net.wire import (
-    ACKNOWLEDGE,
-    DELIVER,
-    REPORT,
-    Introduction,
-    LeaseName,
-    Probed,
-    Report,
-    Traffic,
-)
+from node.net.wire import Traffic
 from node.party import Party
-from node.waiting import Signal, backing_off, blocking
+from node.waiting import Signal, blocking
 from node.worker.calls import Ask
 from node.worker.client import OutOfMemoryError, Worker
 from node.workers import Slot
@@ -37,15 +28,15 @@ from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_MAX_UNVOUCHED_TASKS = 16
-_LAG = 64
-"""States are kept for a member that is at most this many deliveries behind."""
 _POLLS_FOR_THE_POSTER = 5
 _DORMANT_TASKS = 2
-_OTHER_BITS = "a verifier computes other bits than this node"
+_MEMORY_MARGIN = 15 / 16
+"""Of the verifiers' memory, the share that a task may use, since no two heaps are alike."""
 
 
 class Shift:
+    committee_class: type[Committee] = Committee
+
     def __init__(
         self,
         party: Party,
@@ -65,13 +56,12 @@ class Shift:
         self._party = party
         self._lease = worklog.lease
         self._spec = worklog.spec
-        self._committee = party.committee(self._lease.terms)
-        self.sources = [Contact.from_card(workspace.posting.card, party.domain), *self._committee]
-        self._introduction = Introduction(lease=self._lease.id, posting=workspace.posting)
-        self._probed: Probed | None = None
-        self._reports: dict[str, Report] = {}
-        """From the verifiers that reproduce the probe."""
-        self._objections: dict[str, str] = {}
+        self._signal = Signal()
+        self.committee = self.committee_class(
+            party, workspace.posting, worklog, self._signal, self._prune
+        )
+        poster = Contact.from_card(workspace.posting.card, party.domain)
+        self.sources = [poster, *party.committee(self._lease.terms)]
         self._released_by: set[str] = set()
         self._leaving: str | None = None
         """Why the task in hand is to be the last."""
@@ -81,7 +71,6 @@ class Shift:
         self._in_hand: Task | None = None
         self._pruned = 0
         self.computing = trio.Lock()
-        self._signal = Signal()
         for delivery in worklog.deliveries:
             workspace.remember(delivery.order.task)
             workspace.hold(delivery.result.message.state)
@@ -106,8 +95,7 @@ class Shift:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             if self.worklog or not self.is_leaving or (self.desk and self.desk.is_owed):
-                for verifier in self._committee:
-                    nursery.start_soon(self._keep_informed, verifier)
+                nursery.start_soon(self.committee.run)
             if not self.is_leaving:
                 nursery.start_soon(self.desk.run if self.desk else self._fetch_ahead)
                 nursery.start_soon(self._start_or_leave)
@@ -131,8 +119,9 @@ class Shift:
         await self._signal.until(lambda: self._stopped)
 
     async def until_ready(self) -> None:
-        await self._signal.until(lambda: self.is_leaving or self._holders(0))
+        await self._signal.until(lambda: self.is_leaving or self.committee.holds(0))
         self._validate_staying()
+        self._keep_to_replay_memory()
 
     async def worker(self) -> Worker:
         return await self._party.workers.of_class(self._lease.bid.arithmetic, [self.slot])
@@ -159,15 +148,20 @@ class Shift:
                 is_repeat = number < len(self.worklog)
                 if not is_repeat or self.worklog.deliveries[number].order != order:
                     await self._perform(order)
-            await self._signal.until(lambda: self._stopped or self._holders(number + 1))
-            if not self._holders(number + 1):
+            await self._signal.until(lambda: self._stopped or self.committee.holds(number + 1))
+            if not self.committee.holds(number + 1):
                 raise PeerError(f"the miner has stopped: {self._stopped}")
             return self.workspace.traffic
+        if number < len(self.worklog):
+            raise PeerError(f"too few verifiers took the result: {self.committee.trouble}")
         raise PeerError(f"the task took the miner over {self._spec.task_seconds} s")
 
-    async def release(self, verifier: str) -> None:
-        """Once a threshold asks, finish the task in hand, deliver it and take no more."""
-        if verifier not in self._lease.terms.committee:
+    async def release(self, verifier: str, tasks: int) -> None:
+        """Once a threshold asks, finish the task in hand, deliver it and take no more.
+
+        `tasks` is how many results the verifier holds.
+        """
+        if verifier not in self.committee.members:
             raise PeerError("only the committee ends a lease")
         self._released_by.add(verifier)
         self._signal.notify()
@@ -177,9 +171,7 @@ class Shift:
             async with self.computing:
                 await self._clear_desk()
                 self._stop("the lease is ending")
-            await self._signal.until(
-                lambda: self._reports.get(verifier, Report()).tasks >= len(self.worklog)
-            )
+            await self.committee.bring_level(verifier, tasks)
             return
         raise PeerError("the miner is not done with the lease")
 
@@ -209,7 +201,7 @@ class Shift:
                 await self._clear_desk()
                 tasks = len(self.worklog)
             if tasks:
-                await self._signal.until(lambda: self._stopped or self._holders(tasks))
+                await self._signal.until(lambda: self._stopped or self.committee.holds(tasks))
                 # The poster collects from an open lease. Its next assignment shows that it has.
                 with trio.move_on_after(_POLLS_FOR_THE_POSTER * self._party.network.timing.poll):
                     await self.until_stopped()
@@ -229,6 +221,10 @@ class Shift:
         try:
             yield
         except OutOfMemoryError as error:
+            if (most := self.workspace.memory) and most < self.slot.memory * _MEMORY_MARGIN - 1:
+                reason = f"a task needs more memory than the verifiers' {show_memory(most)}"
+                self.refuse_job(reason)
+                raise PeerError(reason) from None
             log.warning(
                 "A task of job %.10s needs more than a worker's %d MiB. To take such jobs, raise "
                 "limits.memory or lower limits.threads.",
@@ -240,16 +236,19 @@ class Shift:
 
     async def _start(self) -> None:
         """Risk the bond only where a threshold of the committee computes the same bits."""
-        terms = self._lease.terms
-        spare = len(terms.committee) - terms.threshold
+        committee = self.committee
         with trio.move_on_after(self._spec.quiet_seconds):
-            self._probed = await self.workspace.probe(await self.worker(), self.sources, "data")
+            committee.probed = await self.workspace.probe(await self.worker(), self.sources, "data")
             self._signal.notify()
-            await self._signal.until(lambda: self._holders(0) or len(self._objections) > spare)
-        if not self._holders(0):
-            if _OTHER_BITS in self._objections.values():
+            await self._signal.until(lambda: committee.holds(0) or committee.is_unwilling)
+        if not committee.holds(0):
+            if committee.has_other_bits:
                 self._on_other_bits()
-            raise PeerError(next(iter(self._objections.values()), "the committee does not answer"))
+            raise PeerError(committee.trouble)
+
+    def _keep_to_replay_memory(self) -> None:
+        """Work that the verifiers lack the memory to replay would never be paid."""
+        self.workspace.memory = int(self.committee.replay_memory * _MEMORY_MARGIN)
 
     async def _perform(self, order: Order) -> None:
         await self.admit(order)
@@ -266,8 +265,9 @@ class Shift:
         """Raises unless the work would be paid."""
         party = self._party
         self.worklog.validate_order(order)
-        await self._signal.until(lambda: self.is_leaving or self._is_vouched_for())
+        await self._signal.until(lambda: self.is_leaving or self.committee.is_vouching)
         self._validate_staying()
+        self._keep_to_replay_memory()
         if party.watch.trouble:
             await party.watch.refresh()
         if party.watch.trouble:
@@ -302,81 +302,11 @@ class Shift:
             with trio.move_on_after(self._spec.task_seconds):
                 await self.workspace.prefetch(task, self.sources[:1])
 
-    async def _keep_informed(self, verifier: Contact) -> None:
-        """Bring one verifier level with the log, whenever it is behind and for as long as it is."""
-        while verifier.address not in self._objections:
-            try:
-                if verifier.address not in self._reports:
-                    await self._compare_probe(verifier)
-                else:
-                    await self._deliver_next(verifier)
-            except PeerError as error:
-                log.debug("Verifier %s: %s", verifier.address, error)
-                await trio.sleep(2 * self._party.network.timing.poll)
-            self._signal.notify()
-
-    async def _compare_probe(self, verifier: Contact) -> None:
-        try:
-            theirs = await self._party.peers.call(
-                verifier, ACKNOWLEDGE, self._introduction, self._spec.quiet_seconds
-            )
-        except RefusedError as error:
-            # Results that are already signed must be delivered, whatever it takes.
-            if len(self.worklog):
-                raise
-            self._objections[verifier.address] = f"a verifier refuses the lease: {error}"
-            return
-        await self._signal.until(lambda: self._probed or len(self.worklog))
-        is_exact = self._lease.bid.arithmetic != INEXACT
-        if is_exact and len(self.worklog) == 0 and theirs != self._probed:
-            self._objections[verifier.address] = _OTHER_BITS
-        else:
-            self._reports[verifier.address] = Report()
-
-    async def _deliver_next(self, verifier: Contact) -> None:
-        """While there is nothing to deliver, keep asking for the voucher that is still owed."""
-        peers, name = self._party.peers, LeaseName(lease=self._lease.id)
-        held = self._reports[verifier.address].tasks
-        for pause in backing_off(self._party.network.timing.poll):
-            with trio.move_on_after(pause):
-                await self._signal.until(lambda: held < len(self.worklog))
-                break
-            if self._reports[verifier.address].passed < held:
-                await self._take_report(verifier, await peers.call(verifier, REPORT, name), held)
-        delivery = self.worklog.deliveries[held]
-        report = await peers.call(verifier, DELIVER, delivery, self._spec.task_seconds)
-        await self._take_report(verifier, report, held + 1)
-
-    async def _take_report(self, verifier: Contact, report: Report, least: int) -> None:
-        party = self._party
-        if not least <= report.tasks <= len(self.worklog):
-            raise PeerError("its count of tasks is wrong")
-        earlier, self._reports[verifier.address] = self._reports[verifier.address], report
-        self._signal.notify()
-        if report.voucher is not None and report.voucher != earlier.voucher:
-            voucher = report.voucher.signed_by(verifier.address, party.domain)
-            is_sane = voucher.earned <= voucher.judged <= self._lease.bid.units
-            if voucher.lease == self._lease.id and is_sane and not voucher.is_final:
-                await blocking(party.books.store_voucher, verifier.address, report.voucher)
-        current = [r.passed for r in self._reports.values() if r.tasks + _LAG >= len(self.worklog)]
-        self._prune(min(report.passed, len(self.worklog), *current) - 1)
-
     def _prune(self, stop: int) -> None:
         """Drop the carried states of the tasks before `stop`, which nobody will ask for again."""
         for delivery in self.worklog.deliveries[self._pruned : max(stop, 0)]:
             self.workspace.let_go(delivery.result.message.state)
         self._pruned = max(self._pruned, stop)
-
-    def _holders(self, tasks: int) -> bool:
-        """Whether a threshold of verifiers has acknowledged the lease and holds `tasks` results."""
-        holders = sum(report.tasks >= tasks for report in self._reports.values())
-        return holders >= self._lease.terms.threshold
-
-    def _is_vouched_for(self) -> bool:
-        """Whether the committee is near enough that little would be lost if it fell silent."""
-        wanted = len(self.worklog) - _MAX_UNVOUCHED_TASKS
-        backers = sum(report.passed >= wanted for report in self._reports.values())
-        return backers >= self._lease.terms.threshold
 
     def _stop(self, reason: str) -> None:
         self._stopped = self._stopped or reason

@@ -26,7 +26,7 @@ from node.net.wire import Method, Q, R
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 """Of the requests. It travels in a stream's first frame, so that a mismatch can be explained."""
 MAX_MESSAGE_BYTES = 2 << 20
 MAX_VERIFIER_MESSAGE_BYTES = 32 << 20

@@ -10,8 +10,8 @@ from typing import TypeVar
 import trio
 
 from market.blobs import CHUNK_BYTES, Manifest, digest_of
-from market.errors import PeerError, TensorbidError
-from market.files import write_file
+from market.errors import PeerError
+from market.files import writing
 from node.net.host import Contact
 from node.net.peers import Peers
 from node.net.wire import BLOB, CHUNK, BlobName, ChunkName
@@ -79,11 +79,11 @@ async def fetch_blob(
         if size > limit:
             raise PeerError(f"it has {size:,} bytes, over the job's limit of {limit:,}")
         if isinstance(found, Manifest):
-            await _Download(peers, name, PartialBlob(store, found), untried).run(durable)
+            await _Download(peers, name, store, found, untried).run(durable)
         elif durable:
-            await blocking(write_file, store.path(name.blob), found)
+            await blocking(store.put, name.blob, found)
         else:
-            write_file(store.path(name.blob), found, durable=False)
+            store.put(name.blob, found, durable=False)
     except PeerError as error:
         raise PeerError(f"cannot fetch blob {name.blob[:10]}: {error}") from None
     return size
@@ -118,11 +118,17 @@ class _Download:
     """
 
     def __init__(
-        self, peers: Peers, name: BlobName, part: PartialBlob, sources: deque[Contact]
+        self,
+        peers: Peers,
+        name: BlobName,
+        store: BlobStore,
+        manifest: Manifest,
+        sources: deque[Contact],
     ) -> None:
         self._peers = peers
         self._name = name
-        self._part = part
+        self._folder = store.folder
+        self._part = PartialBlob(store, manifest)
         self._untried = sources
         self._unasked: deque[int] = deque()
         self._asked: dict[int, tuple[float, Contact]] = {}
@@ -139,14 +145,18 @@ class _Download:
         return not self._unasked and not self._asked
 
     async def run(self, durable: bool) -> None:
-        self._unasked.extend(await _on_disk(self._part.missing))
+        self._unasked.extend(await self._on_disk(self._part.missing))
         with ungrouped(), self._pulling:
             async with trio.open_nursery() as nursery:
                 for _ in range(_SOURCES_AT_ONCE):
                     nursery.start_soon(self._use_sources)
         if not self._is_whole:
             raise self._failure
-        await _on_disk(partial(self._part.finish, durable))
+        await self._on_disk(partial(self._part.finish, durable))
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        with writing(self._folder):
+            return await blocking(work)
 
     async def _use_sources(self) -> None:
         while self._untried and not self._is_whole:
@@ -195,7 +205,7 @@ class _Download:
         request = ChunkName(job=self._name.job, blob=self._name.blob, index=index)
         try:
             chunk = await self._peers.call(source, CHUNK, request, _CHUNK_SECONDS)
-            if not await _on_disk(partial(self._part.add, index, chunk)):
+            if not await self._on_disk(partial(self._part.add, index, chunk)):
                 raise PeerError(f"{source.address} sent a damaged chunk")
             self._paces[source] = trio.current_time() - started
             self._asked.pop(index, None)
@@ -206,13 +216,3 @@ class _Download:
             self._signal.notify()
         if self._is_whole:
             self._pulling.cancel()
-
-
-async def _on_disk(work: Callable[[], T]) -> T:
-    try:
-        return await blocking(work)
-    except OSError as error:
-        raise TensorbidError(
-            f"Cannot write {error.filename or 'a blob'}: {error.strerror}. "
-            "Check the folder's space and permissions."
-        ) from None

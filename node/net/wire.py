@@ -63,6 +63,29 @@ class Introduction(LeaseName):
     posting: Posting
 
 
+class Greeting(Introduction):
+    """A miner's first word to a verifier, which it repeats while it has nothing to deliver."""
+
+    voucher: Signed[Voucher] | None
+    """The verifier's own highest running voucher, in case it has lost its books."""
+
+
+class Release(LeaseName):
+    tasks: Count
+    """How many of the lease's results the verifier holds."""
+
+
+class Refusal(Introduction):
+    """An order that starts from no carried state, and that its miner says cannot be run."""
+
+    order: Order
+
+
+class Trial(Record):
+    reason: Annotated[str, Field(max_length=2000)] | None
+    """Why the verifier cannot run the task either, or None if it can."""
+
+
 class Classes(Record):
     """The arithmetic that a verifier can replay in."""
 
@@ -71,6 +94,8 @@ class Classes(Record):
     """The kinds of task that it can replay, and what else jobs may need of it."""
     memory: Count = 0
     """What it gives a replay."""
+    trouble: Annotated[str, Field(max_length=200)] | None = None
+    """Why it can take no results just now, if it cannot."""
 
 
 class Probed(Record):
@@ -86,6 +111,14 @@ class Report(Record):
     audited: Count = 0
     voucher: Signed[Voucher] | None = None
     traffic: Traffic = Traffic()
+
+
+class Acknowledgement(Record):
+    probed: Probed | None
+    """It is None if the greeting had a voucher, which shows that the probe was passed before."""
+    memory: Count
+    """The bytes that the verifier gives a replay."""
+    report: Report
 
 
 class ResultName(LeaseName):
@@ -170,7 +203,7 @@ BID = Method("bid", Signed[Bid], Done)
 # Of a miner. `assign` is answered once a threshold of verifiers holds the result, and `release`
 # once the miner has delivered all that it ever will.
 ASSIGN = Method("assign", Order, Traffic)
-RELEASE = Method("release", LeaseName, Done)
+RELEASE = Method("release", Release, Done)
 
 # Of a miner, for a live kind. `seal` makes a task of the calls that were answered.
 SEAT = Method("seat", Seat, Done)
@@ -181,9 +214,10 @@ SEAL = Method("seal", RunName, Sealed)
 LIST = Method("list", Signed[Listing], Done)
 BROWSE = Method("browse", Done, Catalogue)
 CLASSES = Method("classes", Done, Classes)
-ACKNOWLEDGE = Method("acknowledge", Introduction, Probed)
+ACKNOWLEDGE = Method("acknowledge", Greeting, Acknowledgement)
 DELIVER = Method("deliver", Delivery, Report)
 COLLECT = Method("collect", ResultName, Collected)
+TRY = Method("try", Refusal, Trial)
 REPORT = Method("report", LeaseName, Report)
 FINISH = Method("finish", Introduction, Finishing)
 EXCHANGE = Method("exchange", Introduction, Holdings)

@@ -18,11 +18,13 @@ from market.messages import Bid, Offer
 from market.pricing import largest_fair_bond, lease_units, required_bond
 from market.signing import Signed, sign
 from market.spec import Announcement, Posting
+from market.terms import dearest_price
 from node.net.browse import browse
 from node.net.host import Contact
 from node.net.wire import BID, Done
 from node.party import Party
 from node.poster.bids import Bids
+from node.poster.committee import wait_for_committee
 from node.poster.quote import NOBODY_IS_FREE
 from node.poster.tracker import Tracker
 from node.waiting import Signal, blocking, every
@@ -105,6 +107,8 @@ class Auctioneer:
             bids = await self._collect_bids(await self._make_offer(need), barred)
             if bids.taken:
                 return bids
+            if await wait_for_committee(self._party, self._posting.terms):
+                continue
             if self._is_bond_unfair(bids.offer) or not bids.expected & (busy | self._busy_miners()):
                 raise ShortageError(self._explain_silence(bids))
             if not earlier:
@@ -152,15 +156,13 @@ class Auctioneer:
         party, terms, record = self._party, self._posting.terms, self._tracker.record
         units = lease_units(need.units, need.leases, *await self.funds())
         if units < need.units:
-            raise NoMoneyError(
-                "Redone work has used up the job's money. Submit it again, with a larger budget."
-            )
+            raise NoMoneyError(self._explain_cost())
         timing = self._timing
         return Offer(
             job=record.id,
             auction=0,
             units=units,
-            bond=required_bond(self._posting.spec, terms.max_price, need.tasks),
+            bond=required_bond(self._posting.spec, terms.max_price, need.tasks, units),
             expiry=party.watch.now() + int(timing.bids + timing.auction + timing.chain),
         )
 
@@ -218,13 +220,21 @@ class Auctioneer:
         self._signal.notify()
         return Done()
 
+    def _explain_cost(self) -> str:
+        """A larger budget helps only if the budget is what sets the job's `max_cost`."""
+        record, network = self._tracker.record, self._party.network
+        spent = f"Redone work has brought the job to its max_cost, {network.show(record.max_cost)}."
+        if record.max_cost >= record.terms.budget:
+            return f"{spent} That is the whole budget: submit it again with a larger pay.budget."
+        if record.terms.max_price >= dearest_price(network.going_rate, record.spec):
+            return f"{spent} Submit it again, with miners.only naming miners that did not fail."
+        return (
+            f"{spent} Submit it again with a pay.max_price above "
+            f"{network.show(record.terms.max_price)}, which raises that limit but not the bids."
+        )
+
     def _explain_silence(self, bids: Bids) -> str:
         offer = bids.offer
-        if not self._party.peers.connected_verifiers:
-            return (
-                "No verifier answers, so no miner heard the offer. Check that they run, and their "
-                "peers in network.toml. On a testnet, run `tensorbid testnet up`."
-            )
         bond, named = self._party.network.show(offer.bond), set(self._posting.spec.miners)
         if named and named <= set(bids.barred):
             return "Every miner in miners.only was caught cheating on this job. Name others."

@@ -20,6 +20,7 @@ from node.net.peers import RefusedError
 from node.net.wire import REPORT, LeaseName
 from node.party import Party
 from node.poster.auctioneer import Auctioneer, Need, Pick, ShortageError
+from node.poster.committee import wait_for_committee
 from node.poster.folder import Contribution
 from node.poster.hire import Hire
 from node.poster.tracker import Tracker
@@ -28,14 +29,13 @@ from node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_REFUSALS_TO_BLAME_THE_JOB = 2
 _SPARE_AUCTIONS = 12
 """For one task. Each costs the poster gas."""
 _REPORT_SECONDS = 3
 
 
 class UnworkableError(TensorbidError):
-    """Several miners cannot run a task and give the same reason, so it is the job's fault."""
+    """The verifiers cannot run a task either, so it is the job's fault."""
 
 
 class Crew:
@@ -69,7 +69,6 @@ class Crew:
         Calls for different shards may run side by side.
         """
         done: dict[int, Contribution] = {}
-        refusals: Counter[tuple[int, str]] = Counter()
         while pending := {shard: task for shard, task in tasks.items() if shard not in done}:
             await self.staff(pending, units_left, tasks_left)
             calls = [partial(self._perform, shard, task) for shard, task in pending.items()]
@@ -80,11 +79,7 @@ class Crew:
                     continue
                 if not isinstance(outcome, PeerError | TaskError):
                     raise outcome
-                self.dismiss(self._hires.pop(shard), shard, str(outcome))
-                if isinstance(outcome, RefusedError) and outcome.blames_task:
-                    refusals[shard, str(outcome)] += 1
-                    if refusals[shard, str(outcome)] == _REFUSALS_TO_BLAME_THE_JOB:
-                        raise UnworkableError(f"Miners cannot run the job. {outcome}")
+                await self._replace(shard, pending[shard], outcome)
         return done
 
     def share(self, units: int, units_left: int) -> list[int]:
@@ -178,6 +173,22 @@ class Crew:
 
     def has_failed(self, miner: str) -> bool:
         return miner in self._failures
+
+    async def validate_committee(self) -> bool:
+        """Return whether too few verifiers were working. Raise if they do not come back."""
+        return await wait_for_committee(self._party, self._workspace.posting.terms)
+
+    async def _replace(self, shard: int, task: Task, error: PeerError | TaskError) -> None:
+        """Give up a lease on which `task` failed, having found out whose fault that was."""
+        hire = self._hires.pop(shard)
+        if isinstance(error, RefusedError) and error.blames_task:
+            if reason := await hire.confirm_refusal(hire.order(task)):
+                self.release(hire)
+                raise UnworkableError(f"Miners cannot run the job. {reason}")
+        elif await self.validate_committee():
+            self.release(hire)
+            return
+        self.dismiss(hire, shard, str(error))
 
     async def _fill(self, size: tuple[int, int]) -> None:
         waiting = (shard for shard, wanted in self._waiting.items() if wanted == size)

@@ -1,6 +1,7 @@
 """A poster's side of one lease: assigns a task, and gets its result from the committee."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import suppress
 
 import trio
@@ -11,12 +12,14 @@ from market.lease import Delivery, Lease, Order, Worklog
 from market.messages import FRESH_STATE, Assignment, Result
 from market.pacing import SAMPLES
 from market.programs.kinds import WASM
+from market.record import Digest
 from market.signing import Signed, sign
 from market.task import Task
 from node.net.host import Contact
 from node.net.peers import RefusedError
 from node.net.wire import ASSIGN, COLLECT, Collected, ResultName
 from node.party import Party
+from node.poster.committee import confirm_refusal
 from node.poster.folder import Contribution
 from node.poster.tracker import Tracker
 from node.waiting import ungrouped
@@ -61,6 +64,8 @@ class Hire:
     def order(self, task: Task) -> Order:
         """For `task` to be the lease's next."""
         party = self._party
+        parts = (part for recipe in task.recipes for part in recipe.step.parts)
+        self.grant((*task.inputs, *task.upcoming, *parts))
         assignment = Assignment(
             lease=self.lease.id,
             number=len(self.worklog),
@@ -69,6 +74,14 @@ class Hire:
             state=FRESH_STATE if self.starts_fresh else self.worklog.state,
         )
         return Order(assignment=sign(assignment, party.key, party.domain), task=task)
+
+    def grant(self, blobs: Iterable[Digest]) -> None:
+        """Let the miner fetch `blobs` from the poster."""
+        self._workspace.access.grant(self.miner.address, blobs)
+
+    async def confirm_refusal(self, order: Order) -> str | None:
+        """Return why the task cannot be run, if the committee cannot run it either."""
+        return await confirm_refusal(self._party, self._workspace.posting, order)
 
     def append(self, delivery: Delivery) -> None:
         self.worklog.append(delivery)

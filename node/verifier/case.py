@@ -1,19 +1,21 @@
 """One lease at a verifier: takes its results and keeps the audit going."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import trio
 
 from ledger.auditor import Auditor, Conviction, choose_auditor
-from market.errors import OutOfMemoryError, PeerError, TensorbidError
-from market.lease import Delivery, Worklog
-from market.messages import Result
+from market.errors import OutOfMemoryError, PeerError, TaskError, TensorbidError
+from market.lease import Delivery, Order, Worklog
+from market.messages import FRESH_STATE, Result, Voucher
 from market.pricing import verifier_fee
+from market.record import Digest
 from market.signing import Signed
 from market.spec import show_memory
 from node.net.host import Contact
-from node.net.wire import Probed, Report
+from node.net.wire import Acknowledgement, Report
 from node.party import Party
 from node.verifier.bench import ReplayBench
 from node.waiting import Signal, backing_off, blocking
@@ -23,8 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Case:
-    def __init__(self, party: Party, workspace: Workspace, worklog: Worklog) -> None:
-        """Blocks."""
+    def __init__(self, party: Party, workspace: Workspace, worklog: Worklog, doubt: float) -> None:
+        """`doubt` is the first value of `unsure_until`. The call blocks."""
         self.party = party
         self.workspace = workspace
         self.worklog = worklog
@@ -36,7 +38,11 @@ class Case:
         """The poster or the miner has asked for the lease to end."""
         self.is_sealed = False
         """Only the committee can add results now."""
+        self.unsure_until = doubt
+        """Until this time on trio's clock, the miner may hold vouchers that the books have lost."""
         self.signal = Signal()
+        self._trying = trio.Lock()
+        self._tried: dict[Digest, str | None] = {}
         self._accepting = trio.Lock()
         self._judging = trio.Lock()
         self._judged: dict[str, Conviction | None] = {}
@@ -59,9 +65,40 @@ class Case:
         is_gift = terms.is_free and network.takes_free_jobs
         return is_gift or terms.fee >= verifier_fee(network.going_rate, self.spec)
 
-    async def acknowledge(self, miner: Contact) -> Probed:
+    @property
+    def is_blank(self) -> bool:
+        """Whether this verifier knows nothing of what it signed for the lease before it started."""
+        return self.unsure_until == math.inf
+
+    async def acknowledge(self, miner: Contact, voucher: Signed[Voucher] | None) -> Acknowledgement:
         await self._admit(miner)
-        return await self.bench.probe()
+        if voucher is not None:
+            counts = voucher.signed_by(self.party.address, self.party.domain)
+            if counts.lease != self.lease.id or counts.is_final:
+                raise PeerError("the voucher is not a running one for this lease")
+            await self.auditor.honour(voucher)
+        self.unsure_until = -math.inf
+        self.signal.notify()
+        probed = None if voucher else await self.bench.probe()
+        return Acknowledgement(probed=probed, memory=self.party.workers.memory, report=self.report)
+
+    async def try_task(self, order: Order) -> str | None:
+        """Return why a task that its miner refused cannot be run here either, if it cannot.
+
+        Nobody pays for the run, so each lease gets one.
+        """
+        assignment = order.assignment.message
+        async with self._trying:
+            if assignment.task not in self._tried:
+                self.worklog.validate_order(order)
+                if self._tried or assignment.state != FRESH_STATE or not self.pays_enough:
+                    raise PeerError("a verifier tries one task of a paying lease, from no state")
+                self._tried[assignment.task] = None
+                try:
+                    await self.bench.replay(order)
+                except TaskError as error:
+                    self._tried[assignment.task] = str(error)[:2000]
+        return self._tried[assignment.task]
 
     async def deliver(self, miner: Contact, delivery: Delivery) -> None:
         await self._admit(miner)
@@ -80,6 +117,7 @@ class Case:
                 await blocking(self.party.books.store_delivery, delivery)
                 self.worklog.append(delivery)
             self.workspace.remember(delivery.order.task)
+            self.workspace.access.shared.add(delivery.result.message.output)
         self.signal.notify()
 
     async def collect(self, number: int, *, passed: bool) -> Signed[Result]:

@@ -1,6 +1,7 @@
 """How a committee ends a lease on chain: with a final voucher, or with a slash."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,7 +20,7 @@ from node.net.wire import (
     Accusation,
     Holdings,
     Introduction,
-    LeaseName,
+    Release,
 )
 from node.verifier.case import Case
 from node.waiting import backing_off
@@ -100,13 +101,30 @@ class Settlement:
                 await case.signal.changed()
 
     async def _release_miner(self) -> bool:
-        """Whether the miner said that it is done. A task under way gets its full time."""
-        case, name = self._case, LeaseName(lease=self._lease.id)
-        with trio.move_on_after(case.spec.task_seconds):
+        """Return whether the miner said that it is done, with all its results here.
+
+        It is asked for as long as results keep coming, and while it may hold a voucher that this
+        verifier has lost, since a final voucher voids any higher one.
+        """
+        case = self._case
+        while True:
+            tasks = len(case.worklog)
+            if await self._ask_for_release():
+                case.unsure_until = -math.inf
+                return True
+            if len(case.worklog) == tasks and trio.current_time() > case.unsure_until:
+                return False
+            await trio.sleep(self._poll)
+
+    async def _ask_for_release(self) -> bool:
+        """A task under way gets its full time."""
+        case, seconds = self._case, self._case.spec.task_seconds
+        with trio.move_on_after(seconds):
             while not case.auditor.has_failed:
                 try:
                     if miner := case.bench.miner:
-                        await self._party.peers.call(miner, RELEASE, name, case.spec.task_seconds)
+                        request = Release(lease=self._lease.id, tasks=len(case.worklog))
+                        await self._party.peers.call(miner, RELEASE, request, seconds)
                         return True
                 except PeerError as error:
                     log.debug("The miner of lease %.10s: %s", self._lease.id, error)

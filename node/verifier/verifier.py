@@ -1,6 +1,7 @@
 """Opens a case for each lease that names this verifier, and routes requests to it."""
 
 import logging
+import math
 from pathlib import Path
 
 import trio
@@ -12,6 +13,7 @@ from market.record import Digest
 from market.signing import Signed
 from market.spec import Posting
 from node.config import NodeConfig
+from node.disk import lack_of_room
 from node.kinds import offered_classes
 from node.net import wire
 from node.net.host import Contact
@@ -33,6 +35,10 @@ class Verifier:
         self._blobs = blobs
         self._cases: dict[Digest, tuple[Case, Settlement]] = {}
         self._introduced: set[Digest] = set()
+        self._first_block = math.inf
+        """The chain's last block at the start. Leases up to it began before this process did."""
+        self._forgotten: set[Digest] = set()
+        """The jobs of such leases that the books knew nothing of."""
         self._signal = Signal()
         self._board = Board(party)
         serve_log(party)
@@ -40,6 +46,7 @@ class Verifier:
         party.peers.handle(wire.ACKNOWLEDGE, self._acknowledge)
         party.peers.handle(wire.DELIVER, self._deliver)
         party.peers.handle(wire.COLLECT, self._collect)
+        party.peers.handle(wire.TRY, self._try)
         party.peers.handle(wire.REPORT, self._report)
         party.peers.handle(wire.FINISH, self._finish)
         party.peers.handle(wire.EXCHANGE, self._exchange)
@@ -49,9 +56,27 @@ class Verifier:
         return self._party.address in lease.terms.committee
 
     async def run(self) -> None:
-        self._party.nursery.start_soon(self._party.attend, self.serves, self._hold)
+        self._party.nursery.start_soon(self._attend)
         async for announcement in self._party.gossip.listen():
             log.debug("Passed on an offer for job %.10s.", announcement.offer.message.job)
+
+    async def _attend(self) -> None:
+        party, watch = self._party, self._party.watch
+        await watch.signal.until(lambda: watch.trouble is None)
+        self._first_block = watch.block
+        await party.attend(self.serves, self._hold)
+
+    def _doubt(self, lease: Lease, posting: Posting) -> float:
+        """Return until when the miner of a lease is waited for before the books are believed.
+
+        Nothing shows that books come from a backup, so after any start the miner gets time to say
+        so. With no books at all, only the miner can tell what was vouched for.
+        """
+        if lease.block > self._first_block:
+            return -math.inf
+        if lease.bid.job in self._forgotten:
+            return math.inf
+        return trio.current_time() + posting.spec.quiet_seconds
 
     async def _hold(self, lease: Lease) -> None:
         party = self._party
@@ -61,7 +86,7 @@ class Verifier:
         deliveries = await blocking(party.books.deliveries, lease.id)
         worklog = Worklog(lease, posting.spec, party.domain, deliveries)
         with party.workspace(posting, self._blobs / lease.bid.job) as workspace:
-            case = await blocking(Case, party, workspace, worklog)
+            case = await blocking(Case, party, workspace, worklog, self._doubt(lease, posting))
             settlement = Settlement(case)
             self._cases[lease.id] = case, settlement
             self._signal.notify()
@@ -93,6 +118,9 @@ class Verifier:
         if not self.serves(lease):
             raise PeerError("this verifier is not on the job's committee")
         if lease.id not in self._cases and isinstance(name, wire.Introduction):
+            is_old = lease.block <= self._first_block
+            if is_old and not await blocking(party.books.posting, lease.bid.job):
+                self._forgotten.add(lease.bid.job)
             await party.store_posting(lease.bid.job, name.posting)
             self._introduced.add(lease.id)
             party.watch.signal.notify()
@@ -109,11 +137,19 @@ class Verifier:
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
         workers = self._party.workers
         names = await offered_classes(workers)
-        return wire.Classes(names=names, kinds=workers.kinds, memory=workers.memory)
+        return wire.Classes(
+            names=names, kinds=workers.kinds, memory=workers.memory, trouble=self._trouble()
+        )
 
-    async def _acknowledge(self, caller: Contact, request: wire.Introduction) -> wire.Probed:
+    def _trouble(self) -> str | None:
+        """Strangers are told what is wrong, but not the paths and URLs that the operator sees."""
+        if lack_of_room(self._blobs):
+            return "its disk is full"
+        return "it cannot read the chain" if self._party.watch.trouble else None
+
+    async def _acknowledge(self, caller: Contact, request: wire.Greeting) -> wire.Acknowledgement:
         case, _ = await self._case(caller, request)
-        return await case.acknowledge(caller)
+        return await case.acknowledge(caller, request.voucher)
 
     async def _deliver(self, caller: Contact, delivery: Delivery) -> wire.Report:
         case, _ = await self._case(caller, wire.LeaseName(lease=delivery.result.message.lease))
@@ -124,6 +160,11 @@ class Verifier:
         case, _ = await self._case(caller, name)
         result = await case.collect(name.number, passed=name.passed)
         return wire.Collected(result=result, report=case.report)
+
+    async def _try(self, caller: Contact, refusal: wire.Refusal) -> wire.Trial:
+        case, _ = await self._case(caller, refusal)
+        _validate_caller(caller, case.lease.terms.poster)
+        return wire.Trial(reason=await case.try_task(refusal.order))
 
     async def _report(self, caller: Contact, name: wire.LeaseName) -> wire.Report:
         if name.lease in self._cases:
@@ -142,6 +183,8 @@ class Verifier:
     async def _exchange(self, caller: Contact, request: wire.Introduction) -> wire.Holdings:
         case, settlement = await self._case(caller, request)
         _validate_caller(caller, *case.lease.terms.committee)
+        if case.is_blank:
+            raise PeerError("this verifier has lost its books, and has not heard from the miner")
         return settlement.holdings
 
     async def _accuse(self, caller: Contact, accusation: wire.Accusation) -> Signed[Verdict]:

@@ -31,9 +31,9 @@ def fake_slot(device):
 
 
 class Stage:
-    def __init__(self, devices, stake, values):
+    def __init__(self, devices, stake, network, values):
         self.bids, self.closed, self.now = [], set(), 1000
-        party = self.party = Mock(key=MINER, address=MINER.address, network=NETWORK, domain=DOMAIN)
+        party = self.party = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
         party.workers = Workers([fake_slot(device) for device in devices])
         party.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
         party.books.is_job_open = lambda job: job not in self.closed
@@ -42,10 +42,10 @@ class Stage:
         party.store_posting, party.peers.call = AsyncMock(), self._call
         self.miner = Miner(party, NodeFiles(Path("node.toml"), configured(**values)))
 
-    async def offer(self, job=None, units=10, spec=None, **terms):
+    async def offer(self, job=None, units=10, spec=None, bond=100, **terms):
         """The miner's bid, if it makes one."""
         job = job or new_salt()
-        offer = Offer(job=job, auction=0, units=units, bond=100, expiry=self.now + 700)
+        offer = Offer(job=job, auction=0, units=units, bond=bond, expiry=self.now + 700)
         terms = {"budget": 10**20} | terms
         terms = make_terms(**{"max_price": 2 * 10**15, "deadline": self.now + 3600} | terms)
         posting = SimpleNamespace(terms=terms, spec=make_spec(**spec or {}))
@@ -67,6 +67,6 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(devices=("cpu",), stake=10**6, **values):
+async def staged(devices=("cpu",), stake=10**6, network=NETWORK, **values):
     with patch("node.miner.bidder.is_connected", return_value=True):
-        yield Stage(devices, stake, values)
+        yield Stage(devices, stake, network, values)

@@ -127,7 +127,7 @@ def admit(stage):
     workspace = Mock(job=lease.bid.job)
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr("node.miner.shift.Contact", Mock())
-        patched.setattr("node.miner.shift.Introduction", Mock())
+        patched.setattr(Shift, "committee_class", Mock())
         worklog = Worklog(lease, make_spec(), DOMAIN)
         shift = Shift(stage.party, workspace, worklog, Mock(), Mock(), Mock())
     stage.miner._admit(shift)

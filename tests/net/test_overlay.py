@@ -264,9 +264,12 @@ async def test_a_blob_whose_source_is_gone_comes_from_a_party_that_the_dht_names
                 await join(key) for key in (VERIFIER, MINER, STRANGER)
             ]
             held, offered = miner.store.write(b"held"), stranger.store.write(b"offered")
+            verifier.store.path(posting.spec.work).touch()
             while len(await node.overlay.dht.holders(lease.bid.job)) < 2:  # noqa: ASYNC110
                 await trio.sleep(0.05)
-            await verifier.fetch(held, [gone], "data")
+            with pytest.raises(PeerError, match="cannot reach"):
+                await verifier.fetch(held, [gone], "updates")
+            await verifier.fetch_stage([held], None, [gone])
             assert verifier.store.read(held) == b"held"
             with pytest.raises(PeerError, match="not here"):
-                await verifier.fetch(offered, [gone], "data")
+                await verifier.fetch_stage([offered], None, [gone])

@@ -65,7 +65,7 @@ async def test_another_version_gets_a_message_that_names_both(monkeypatch):
 
     monkeypatch.setattr(Frames, "write", as_later_version)
     async with node(POSTER) as poster, node(MINER) as miner:
-        with pytest.raises(RefusedError, match="version 1 and yours speaks '7'"):
+        with pytest.raises(RefusedError, match="version 2 and yours speaks '7'"):
             await miner.call(contact(poster), CHUNK, NAME)
 
 
@@ -143,7 +143,7 @@ async def test_an_oversized_request_is_refused_from_its_header():
     async with node(POSTER) as poster, node(STRANGER) as stranger:
         stream = await open_stream(stranger.host, contact(poster), protocol_of(DOMAIN))
         frames = Frames(stream)
-        await frames.write("hello 1", stranger.card.encode())
+        await frames.write("hello 2", stranger.card.encode())
         await stream.write(b"\x05\xff\xff\xff\xffchunk")
         with trio.fail_after(30):
             assert b"over the limit" in (await frames.read(1000))[1]

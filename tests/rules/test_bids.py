@@ -116,7 +116,9 @@ async def test_bonded_stake_does_not_count_as_free():
     ("busy_for", "rate", "auctions", "reason"),
     [(3, "1", 4, "Raise pay"), (99, "1", 10, "are busy"), (99, "0", 1, "Lower pay")],
 )
-async def test_a_job_waits_a_while_for_busy_miners(busy_for, rate, auctions, reason):
+async def test_a_job_waits_a_while_for_busy_miners(busy_for, rate, auctions, reason, monkeypatch):
+    monkeypatch.setattr("node.poster.auctioneer.wait_for_committee", AsyncMock(return_value=False))
+
     async def silence(offer, barred):
         held.append(bids := auction())
         bids.compare_with(supply([listed(MINER, 7)]))
