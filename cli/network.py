@@ -54,6 +54,9 @@ def deploy(
         int, typer.Option(min=1, max=365 * 86_400, help="Seconds to claim after a job's deadline.")
     ] = 86_400,
     rate: Annotated[str, typer.Option(help="The going price of 10^12 operations.")] = "1",
+    max_gas_price: Annotated[
+        float, typer.Option(help="Gwei above which transactions wait for cheaper gas.")
+    ] = 500,
     public_rpc_url: Annotated[
         str | None, typer.Option(help="The URL to write in the file.", show_default="--rpc-url")
     ] = None,
@@ -90,6 +93,7 @@ def deploy(
         rate,
         bootstrap=relays,
         members=members,
+        max_gas_price=max_gas_price,
     )
     network = deploying.deploy_network(home, key, rpc_url, plan)
     deploying.write_network(path, network.model_copy(update={"rpc_url": shared_url}))
@@ -98,7 +102,8 @@ def deploy(
             f"The RPC URL in {path} may hold an API key. Before you share the file, set rpc_url "
             "in it to a public endpoint."
         )
-    value = {"network": str(path), **network.model_dump(exclude={"version", "rpc_url", "timing"})}
+    untold = {"version", "rpc_url", "timing", "max_gas_price"}
+    value = {"network": str(path), **network.model_dump(exclude=untold)}
     lists = {"verifiers": network.committee, "bootstrap": relays, "members": members}
     emit(as_json, value, {**value, **{key: ", ".join(each) or None for key, each in lists.items()}})
 

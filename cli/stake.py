@@ -27,8 +27,10 @@ def add(
     units = connection.network.parse(amount)
     if not units:
         raise InputError("There is nothing to stake. Give an amount above zero.")
-    connection.account.stake(units)
-    _report(connection, "added", units, as_json)
+    with connection.account.staking(units) as earlier:
+        if earlier is None:
+            connection.account.stake(units)
+        _report(connection, "added", units, as_json)
 
 
 @app.command()
@@ -43,13 +45,26 @@ def withdraw(
     """Return stake that no lease has bonded to the node's key."""
     _, connection = open_node(config, rpc_url, keystore, password_file)
     connection.require_chain()
-    free, show = connection.view.stake_of(connection.key.address).free, connection.network.show
-    units = free if amount is None else connection.network.parse(amount)
-    if units > free:
-        raise InputError(f"Only {show(free)} is free. Ask for less, or wait for leases to close.")
+    if amount is None:
+        connection.account.flush()
+        units = connection.view.stake_of(connection.key.address).free
+        _unstake(connection, units)
+        _report(connection, "withdrawn", units, as_json)
+        return
+    units = connection.network.parse(amount)
+    with connection.account.unstaking(units) as earlier:
+        if earlier is None:
+            _unstake(connection, units)
+        _report(connection, "withdrawn", units, as_json)
+
+
+def _unstake(connection: "Connection", units: int) -> None:
+    stake = connection.view.stake_of(connection.key.address)
+    if units > stake.free:
+        fix = "Ask for less, or wait for leases to close." if stake.bonded else "Ask for less."
+        raise InputError(f"Only {connection.network.show(stake.free)} is free. {fix}")
     if units:
         connection.account.unstake(units)
-    _report(connection, "withdrawn", units, as_json)
 
 
 def _report(connection: "Connection", change: str, amount: int, as_json: bool) -> None:

@@ -112,13 +112,15 @@ def send(
     connection.require_chain()
     if not (units := network.parse(amount)):
         raise InputError("There is nothing to send. Give an amount above zero.")
-    connection.account.validate_balance(units)
-    if not yes:
-        confirm(f"Send {network.show(units)} to {recipient}?", "Nothing was sent.")
-    connection.account.transfer(recipient, units)
-    sender = connection.key.address
-    amounts = {"sent": units, "balance": connection.view.balance(sender)}
-    emit_amounts(as_json, network, {"address": sender, "to": recipient}, amounts)
+    account = connection.account
+    with account.transferring(recipient, units) as earlier:
+        if earlier is None:
+            account.validate_balance(units)
+            if not yes:
+                confirm(f"Send {network.show(units)} to {recipient}?", "Nothing was sent.")
+            account.transfer(recipient, units)
+        amounts = {"sent": units, "balance": connection.view.balance(account.address)}
+        emit_amounts(as_json, network, {"address": account.address, "to": recipient}, amounts)
 
 
 def _save(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from http import HTTPStatus
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +19,8 @@ from eth_utils.abi import function_abi_to_4byte_selector, get_abi_input_types
 from web3 import Web3
 from web3.contract import Contract
 from web3.exceptions import (
+    BadFunctionCallOutput,
+    BadResponseFormat,
     ContractLogicError,
     TooManyRequests,
     TransactionNotFound,
@@ -26,7 +29,7 @@ from web3.exceptions import (
 )
 from web3.types import RPCEndpoint, TxReceipt
 
-from ledger.endpoint import Endpoint, Retries, UnknownBlockError
+from ledger.endpoint import Endpoint, QuotaError, Retries, UnknownBlockError
 from market.errors import TensorbidError
 from market.text import printable
 
@@ -84,7 +87,8 @@ def artifact(name: str) -> dict[str, Any]:
 class Chain:
     def __init__(self, rpc_url: str, retries: Retries | None = None) -> None:
         # The default middleware asks for the chain id before each call and resolves ENS names.
-        self._web3 = Web3(Endpoint(rpc_url, retries or Retries()), middleware=[])
+        self._endpoint = Endpoint(rpc_url, retries or Retries())
+        self._web3 = Web3(self._endpoint, middleware=[])
         # Providers put API keys in the path and the user part, and those must not be logged.
         parts = urlsplit(rpc_url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
@@ -92,6 +96,11 @@ class Chain:
     @property
     def web3(self) -> Web3:
         return self._web3
+
+    @property
+    def credits_spent(self) -> int:
+        """What all requests so far would have cost on a metered plan."""
+        return self._endpoint.credits_spent
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -105,22 +114,45 @@ class Chain:
             raise RejectedError(f"{self.name} answered: {printable(message)}") from None
         except UnknownBlockError:
             raise BehindError(self.name) from None
-        except TooManyRequests:
+        except QuotaError as error:
             raise ChainError(
-                f"{self.name} is limiting the rate of requests. Raise timing.poll in network.toml, "
-                "or use an RPC URL with a higher limit."
+                f"{self.name} has no requests left on this plan{_quoted(error)}. Wait until its "
+                "quota is renewed, or use another RPC URL."
+            ) from None
+        except TooManyRequests as error:
+            raise ChainError(
+                f"{self.name} is limiting the rate of requests{_quoted(error)}. Raise timing.poll "
+                "in network.toml, or use an RPC URL with a higher limit."
+            ) from None
+        except BadFunctionCallOutput:
+            raise RejectedError(
+                f"{self.name} has no contract at an address in network.toml. Check the RPC URL, "
+                "or get the network's current network.toml."
             ) from None
         except requests.ReadTimeout:
             raise SlowError(
                 f"{self.name} does not answer in time. Try again, or use another RPC URL."
             ) from None
         except (requests.RequestException, Web3Exception) as error:
-            response = getattr(error, "response", None)
-            cause = type(error).__name__ if response is None else f"HTTP {response.status_code}"
-            raise ChainError(
-                f"Cannot reach the chain at {self.name} ({cause}). Check rpc_url in "
-                "network.toml, or start a local chain with `tensorbid testnet up`."
-            ) from None
+            raise ChainError(self._explain_unreachable(error)) from None
+
+    def _explain_unreachable(self, error: Exception) -> str:
+        response = getattr(error, "response", None)
+        status = None if response is None else response.status_code
+        cause = type(error).__name__ if status is None else f"HTTP {status}"
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            fix = "It refuses this client. Check the API key in the RPC URL."
+        elif status is not None and status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            fix = "Its server is failing. Try again later, or use another RPC URL."
+        elif status is not None or isinstance(error, BadResponseFormat):
+            fix = "It does not answer as an RPC endpoint. Check rpc_url in network.toml."
+        elif urlsplit(self.name).hostname in ("127.0.0.1", "localhost", "::1"):
+            fix = (
+                "Check rpc_url in network.toml, or start a local chain with `tensorbid testnet up`."
+            )
+        else:
+            fix = "Check this machine's connection, and rpc_url in network.toml."
+        return f"Cannot reach the chain at {self.name} ({cause}). {fix}"
 
     def contract(self, name: str, address: str) -> Contract:
         return self.web3.eth.contract(Web3.to_checksum_address(address), abi=artifact(name)["abi"])
@@ -170,6 +202,17 @@ class Chain:
                 return base, int(self.ask("eth_maxPriorityFeePerGas"), 16)
         return base, max(0, int(self.ask("eth_gasPrice"), 16) - (base or 0))
 
+    def gas_price(self) -> int:
+        """Return what a unit of gas costs now, in wei."""
+        base, tip = self.fees()
+        return (base or 0) + tip
+
+    def transactions(self, block: int) -> list[dict[str, str]]:
+        """Return a block's transactions as the endpoint gives them."""
+        if (found := self.ask("eth_getBlockByNumber", hex(block), True)) is None:
+            raise BehindError(self.name)
+        return list(found["transactions"])
+
     def receipt(self, transaction: str) -> TxReceipt | None:
         with self.explained():
             try:
@@ -184,6 +227,11 @@ class Chain:
     def gas_used(self, transaction: str) -> int:
         with self.explained():
             return self.web3.eth.get_transaction_receipt(Web3.to_hex(hexstr=transaction))["gasUsed"]
+
+
+def _quoted(error: Exception) -> str:
+    """Return the endpoint's own words in brackets, if it gave any."""
+    return f" ({printable(str(error).rstrip('.'))})" if str(error) else ""
 
 
 def _decode_revert(error: ContractLogicError) -> RevertedError:

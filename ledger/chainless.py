@@ -51,6 +51,10 @@ class LogChain(Chain):
     def web3(self) -> NoReturn:
         raise NoChainError
 
+    @property
+    def credits_spent(self) -> int:
+        return 0
+
     def height(self) -> int:
         return self._log.head().number
 
@@ -114,6 +118,10 @@ class LogAccount(MarketAccount):
         self.address = address
         self._view = view
         self._log = view.log
+
+    @property
+    def _sender(self) -> NoReturn:  # type: ignore[override]
+        raise NoChainError
 
     def open(self, terms: Terms) -> list[TxReceipt]:
         return [self._write(Open(terms=terms))]

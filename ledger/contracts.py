@@ -1,7 +1,10 @@
 """The token and the market contract, in the market's own types."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +14,10 @@ from eth_typing import HexStr
 from eth_utils.abi import event_abi_to_log_topic
 from web3.contract import Contract
 from web3.contract.contract import ContractEvent
-from web3.types import FilterParams, LogReceipt, TxReceipt
+from web3.types import FilterParams, LogReceipt, TxParams, TxReceipt
 
 from ledger.chain import Block, Chain, ChainError, RejectedError, SlowError, artifact
+from ledger.gas import Ceiling
 from ledger.sender import Sender
 from market.errors import InputError
 from market.lease import Lease
@@ -23,6 +27,10 @@ from market.record import Digest
 from market.signing import Signed
 
 _MOST_PAGE_BLOCKS = 10_000
+_CLAIM_WAIT_SECONDS = 3600
+_TRIES_BEFORE_EXPIRY = 4
+
+Once = AbstractContextManager[TxReceipt | None]
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,11 @@ class Event:
     """Its block's, in Unix seconds. Older endpoints leave it out of their logs."""
 
 
-def deploy(chain: Chain, sender: Sender, name: str, *arguments: object) -> TxReceipt:
+def creation(chain: Chain, name: str, *arguments: object) -> TxParams:
+    """Return the call that deploys one of the contracts."""
     compiled = artifact(name)
     factory = chain.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
-    return sender.send({"data": factory.constructor(*arguments).data_in_transaction})
+    return {"data": factory.constructor(*arguments).data_in_transaction}
 
 
 class MarketView:
@@ -173,13 +182,32 @@ class MarketAccount:
         self._sender = sender
 
     @classmethod
-    def of(cls, view: MarketView, key: LocalAccount, locks: Path) -> Self:
-        """With the network's own patience and confirmations."""
+    def of(
+        cls,
+        view: MarketView,
+        key: LocalAccount,
+        locks: Path,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> Self:
+        """With the network's own patience, confirmations and ceiling on the price of gas."""
         patience, confirmations = view.network.timing.chain, view.network.confirmations
-        return cls(view, Sender(view.chain, key, locks, patience, confirmations))
+        ceiling = Ceiling(view.network.gas_ceiling, sleep=sleep)
+        return cls(view, Sender(view.chain, key, locks, patience, confirmations, ceiling))
+
+    def transferring(self, recipient: str, amount: int) -> Once:
+        """A block for a command's `transfer`. It gives the receipt of a stopped run, if any."""
+        return self._sender.once(_encode(self._view.token, "transfer", recipient, amount))
+
+    def staking(self, amount: int) -> Once:
+        """The same for `stake`."""
+        return self._sender.once(_encode(self._view.market, "stake", amount))
+
+    def unstaking(self, amount: int) -> Once:
+        """The same for `unstake`."""
+        return self._sender.once(_encode(self._view.market, "unstake", amount))
 
     def transfer(self, recipient: str, amount: int) -> TxReceipt:
-        return self._send(self._view.token, "transfer", recipient, amount)
+        return self._sender.send(_encode(self._view.token, "transfer", recipient, amount))
 
     def stake(self, amount: int) -> list[TxReceipt]:
         return self._deposit(amount, "stake", amount)
@@ -191,13 +219,14 @@ class MarketAccount:
         return self._deposit(terms.budget, "open", terms.to_struct())
 
     def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:
-        structs = [bid.message.to_struct() for bid in bids]
-        return self._call("hire", terms.to_struct(), structs, [bid.signature for bid in bids])
+        structs, signatures = [bid.message.to_struct() for bid in bids], [b.signature for b in bids]
+        return self._call("hire", terms.to_struct(), structs, signatures, gas=self._patient(terms))
 
     def redeem(self, lease: Lease, vouchers: Mapping[str, Signed[Voucher]]) -> TxReceipt:
         """`vouchers` are by verifier, and either all final or all not."""
         is_final = all(voucher.message.is_final for voucher in vouchers.values())
-        return self._call("redeem", *_structs(lease), _tallies(lease, vouchers), is_final)
+        tallies, gas = _tallies(lease, vouchers), self._before_expiry(lease)
+        return self._call("redeem", *_structs(lease), tallies, is_final, gas=gas)
 
     def slash(
         self, lease: Lease, result: Signed[Result], verdicts: Mapping[str, Signed[Verdict]]
@@ -211,16 +240,18 @@ class MarketAccount:
             "replayedOutput": replayed.output,
             "replayedState": replayed.state,
         }
-        return self._call("slash", *_structs(lease), _tallies(lease, verdicts), fraud)
+        tallies, gas = _tallies(lease, verdicts), self._before_expiry(lease)
+        return self._call("slash", *_structs(lease), tallies, fraud, gas=gas)
 
     def expire(self, lease: Lease) -> TxReceipt:
         return self._call("expire", *_structs(lease))
 
     def close(self, terms: Terms) -> TxReceipt:
-        return self._call("close", terms.to_struct())
+        return self._call("close", terms.to_struct(), gas=self._patient(terms))
 
     def claim(self, account: str) -> TxReceipt:
-        return self._call("claim", account)
+        gas = replace(self._sender.ceiling, seconds=_CLAIM_WAIT_SECONDS)
+        return self._call("claim", account, gas=gas)
 
     def flush(self) -> None:
         """See through any transaction that an earlier run left in flight."""
@@ -238,20 +269,36 @@ class MarketAccount:
     def _deposit(self, amount: int, function: str, *arguments: object) -> list[TxReceipt]:
         """Approves exactly `amount`, under the lock so that no other approval replaces it."""
         token, market = self._view.token, self._view.network.market
+        self._sender.wait_for_price()
         with self._sender.turn():
             self.validate_balance(amount)
             allowed = self._view.allowance(self.address)
             # Some tokens refuse to change an allowance, such as one left by a deposit that failed.
             approvals = [] if allowed == amount else [0, amount] if allowed else [amount]
-            receipts = [self._send(token, "approve", market, each) for each in approvals]
+            receipts = [self._sender.send(_encode(token, "approve", market, n)) for n in approvals]
             return [*receipts, self._call(function, *arguments)]
 
-    def _call(self, function: str, *arguments: object) -> TxReceipt:
-        return self._send(self._view.market, function, *arguments)
+    def _patient(self, terms: Terms) -> Ceiling:
+        """A job that holds an escrow waits for cheaper gas for as long as it may run."""
+        return replace(self._sender.ceiling, seconds=terms.deadline - time.time())
 
-    def _send(self, contract: Contract, function: str, *arguments: object) -> TxReceipt:
-        data = contract.encode_abi(function, args=arguments)
-        return self._sender.send({"to": contract.address, "data": data})
+    def _before_expiry(self, lease: Lease) -> Ceiling:
+        """Once its claim window is over, anyone can expire a lease and so void its vouchers.
+
+        The ceiling is lifted shortly before that. The poster loses no pay by it, and waits on.
+        """
+        if self.address == lease.terms.poster or lease.terms.is_free:
+            return self._sender.ceiling
+        window, timing = self._view.claim_window(), self._view.network.timing
+        margin = min(window, math.ceil(_TRIES_BEFORE_EXPIRY * timing.chain))
+        return replace(self._sender.ceiling, lifted_at=lease.terms.deadline + window - margin)
+
+    def _call(self, function: str, *arguments: object, gas: Ceiling | None = None) -> TxReceipt:
+        return self._sender.send(_encode(self._view.market, function, *arguments), gas)
+
+
+def _encode(contract: Contract, function: str, *arguments: object) -> TxParams:
+    return {"to": contract.address, "data": contract.encode_abi(function, args=arguments)}
 
 
 def _time_of(log: Mapping[str, Any]) -> int | None:

@@ -22,16 +22,25 @@ from web3.types import RPCEndpoint, RPCResponse
 from market.text import check_json_depth
 
 _HICCUPS = 2
-"""Retries after a gateway's error or a dropped connection, either of which may mean "down"."""
+"""Retries after a gateway's error, a dropped connection or a lagging server, which may all last."""
 _RATE_LIMIT = re.compile(r"rate.?limit|rate exceeded|too many requests|request limit|per second")
 _LIMIT_EXCEEDED = -32005
 _UNKNOWN_BLOCK = re.compile(
-    r"unknown block|(block|header|resource).* not (be )?found|beyond .*head|blockoutofrange"
+    r"unknown block|(block|header|resource).* not (be )?found|beyond .*head"
+    r"|block ?(is )?out ?of ?range"
 )
+_BLOCK_OUT_OF_RANGE = -32019
+_CREDITS = {"eth_getLogs": 255}
+_USUAL_CREDITS = 80
+"""With `_CREDITS`, Infura's prices. Other providers weigh requests much alike."""
 
 
 class UnknownBlockError(Web3Exception):
     """The server that answered lacks a block that was named."""
+
+
+class QuotaError(Web3Exception):
+    """The API key's plan is used up, so trying again soon is of no use."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Endpoint(HTTPProvider):
         super().__init__(url, timeouts, _open_session(url), exception_retry_configuration=None)
         # A contract could otherwise answer a read by making us fetch a URL of its choice.
         self.global_ccip_read_enabled = False
+        self.credits_spent = 0
         self._retries = retries
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
@@ -61,7 +71,7 @@ class Endpoint(HTTPProvider):
         while True:
             try:
                 return self._ask(method, params)
-            except (TooManyRequests, requests.RequestException) as error:
+            except (TooManyRequests, UnknownBlockError, requests.RequestException) as error:
                 hiccups += _is_hiccup(error)
                 is_passing = isinstance(error, requests.ReadTimeout) or (
                     _is_hiccup(error) and hiccups <= _HICCUPS
@@ -76,6 +86,7 @@ class Endpoint(HTTPProvider):
             pause *= 2
 
     def _ask(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        self.credits_spent += _CREDITS.get(method, _USUAL_CREDITS)
         try:
             answer = _parse(self._make_request(method, self.encode_rpc_request(method, params)))
         except requests.HTTPError as error:
@@ -83,12 +94,14 @@ class Endpoint(HTTPProvider):
         fault = answer.get("error")
         if not isinstance(fault, dict) or fault.get("code") == 3 or "revert" in str(fault).lower():
             return cast(RPCResponse, answer)
-        message = str(fault.get("message")).lower()
+        message, fault["message"] = str(fault.get("message")).lower(), _words(fault)
+        if fault.get("code") == HTTPStatus.PAYMENT_REQUIRED:
+            raise QuotaError(fault["message"])
         # For logs, the standard code also means that the range is too wide.
         limits = (429,) if method == "eth_getLogs" else (429, _LIMIT_EXCEEDED)
         if fault.get("code") in limits or _RATE_LIMIT.search(message):
-            raise TooManyRequests
-        if _UNKNOWN_BLOCK.search(message):
+            raise TooManyRequests(fault["message"])
+        if fault.get("code") == _BLOCK_OUT_OF_RANGE or _UNKNOWN_BLOCK.search(message):
             raise UnknownBlockError
         # web3 takes any failed call that has `data`, even null, for a contract's refusal.
         fault.pop("data", None)
@@ -120,12 +133,15 @@ def _refusal(error: requests.HTTPError) -> dict[str, Any]:
     response = error.response
     if response is None or _is_hiccup(error):
         raise error
-    if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
-        raise TooManyRequests from error
     try:
         fault = _parse(response.content).get("error")
     except BadResponseFormat:
         fault = None
+    words = _words(fault) if isinstance(fault, dict) else ""
+    if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        raise TooManyRequests(words) from error
+    if response.status_code == HTTPStatus.PAYMENT_REQUIRED:
+        raise QuotaError(words)
     if not isinstance(fault, dict):
         if response.status_code != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             raise error
@@ -133,10 +149,17 @@ def _refusal(error: requests.HTTPError) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "id": None, "error": fault}
 
 
+def _words(fault: dict[str, Any]) -> str:
+    """Return an error's message, and the `details` in which some providers give the cause."""
+    parts = (fault.get(key) for key in ("message", "details"))
+    return ": ".join(part for part in parts if isinstance(part, str) and part)
+
+
 def _is_hiccup(error: Exception) -> bool:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return error.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR
-    return any(isinstance(cause, ProtocolError) for cause in error.args)
+    is_dropped = any(isinstance(cause, ProtocolError) for cause in error.args)
+    return is_dropped or isinstance(error, UnknownBlockError)
 
 
 def _asked_pause(error: Exception) -> int:

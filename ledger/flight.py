@@ -4,14 +4,15 @@ import logging
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from eth_account.signers.local import LocalAccount
 from web3.types import TxReceipt
 
 from ledger.chain import Block, Chain, ChainError, RejectedError
-from market.files import write_file
-from market.record import Record
+from ledger.gas import Ceiling
+from ledger.journals import Journal
+from market.files import WriteError, write_file
 
 log = logging.getLogger(__name__)
 
@@ -24,31 +25,33 @@ _INDEX_LAG_BLOCKS = 128
 """An endpoint is taken to serve the receipts of blocks older than this."""
 _WORTH_WAITING = ("nonce", "underpriced", "already known", "already imported", "base fee")
 _NO_GAS = "insufficient funds"
+_REFUSALS = (
+    _NO_GAS,
+    "intrinsic gas too",
+    "exceeds block gas limit",
+    "exceeds the configured cap",
+    "invalid sender",
+    "invalid chain id",
+    "transaction type not supported",
+    "oversized data",
+    "max initcode size exceeded",
+)
+"""Only these say that a transaction was not taken. After any other answer it may yet be mined."""
 
 
 class NoGasError(ChainError):
     """The key cannot pay for the transaction, which was not sent."""
 
 
-class Journal(Record):
-    """Stored before each offer, so that no crash or time-out loses sight of a transaction."""
-
-    version: Literal[1] = 1
-    fields: dict[str, str | int]
-    since: int
-    """No earlier block can hold it."""
-    tip: int = 0
-    cap: int = 0
-    hashes: tuple[str, ...] = ()
-
-    @property
-    def nonce(self) -> int:
-        return int(self.fields["nonce"])
-
-
 class Flight:
     def __init__(
-        self, chain: Chain, key: LocalAccount, path: Path, journal: Journal, patience: float
+        self,
+        chain: Chain,
+        key: LocalAccount,
+        path: Path,
+        journal: Journal,
+        patience: float,
+        ceiling: Ceiling,
     ) -> None:
         self._chain = chain
         self._key = key
@@ -56,6 +59,9 @@ class Flight:
         self._journal = journal
         self._patience = patience
         self._deadline = time.monotonic() + patience
+        self._ceiling = ceiling
+        self._ceiling_deadline = time.monotonic() + ceiling.seconds
+        self._is_priced_out = False
         self._offer_at = 0.0
         self._taken_at: int | None = None
         """The height at which the nonce was first seen used with no receipt of ours."""
@@ -74,7 +80,7 @@ class Flight:
             try:
                 if self._has_reached(depth):
                     return self._receipt
-            except ChainError as error:
+            except (ChainError, WriteError) as error:
                 # Once one offer may be out, no failure ends the wait for it.
                 self._trouble = str(error)
             if time.monotonic() > self._deadline:
@@ -82,7 +88,7 @@ class Flight:
                     f"A transaction from {self._key.address} was not confirmed in "
                     f"{self._patience:g} s and may still be. {self._trouble}"
                 )
-            time.sleep(pause)
+            (self._ceiling.sleep if self._is_priced_out else time.sleep)(pause)
             pause = min(1.5 * pause, _POLL_SECONDS[1])
 
     def _has_reached(self, depth: int) -> bool:
@@ -95,6 +101,7 @@ class Flight:
             if time.monotonic() >= self._offer_at:
                 self._offer()
             return False
+        self._is_priced_out = False
         self._receipt = self._find_receipt(head)
         if self._receipt is not None:
             self._taken_at = None
@@ -120,18 +127,17 @@ class Flight:
 
     def _offer(self) -> None:
         earlier = self._journal
-        base, tip = self._chain.fees()
-        cap = 2 * (base or 0) + tip
-        if earlier.cap >= _MOST_OVER_GOING * cap and earlier.tip >= tip:
-            tip, cap = earlier.tip, earlier.cap
-        elif earlier.hashes:
-            tip, cap = max(tip, earlier.tip * 5 // 4 + 1), max(cap, earlier.cap * 5 // 4 + 1)
+        base, going_tip = self._chain.fees()
+        tip, cap = self._choose_fees(base or 0, going_tip)
         self._offer_at = time.monotonic() + self._patience * _REPLACE_AFTER
         try:
             self._broadcast(tip, cap, is_legacy=base is None)
         except RejectedError as error:
             reason = str(error).lower()
             if any(trouble in reason for trouble in _WORTH_WAITING):
+                return
+            if not any(refusal in reason for refusal in _REFUSALS):
+                self._note_doubt(error)
                 return
             refusal = self._no_gas(cap) if _NO_GAS in reason else error
             if not earlier.hashes:
@@ -142,7 +148,38 @@ class Flight:
             with suppress(RejectedError):
                 self._broadcast(earlier.tip, earlier.cap, is_legacy=base is None)
         except ChainError as error:
-            self._trouble = str(error)
+            self._note_doubt(error)
+
+    def _note_doubt(self, error: ChainError) -> None:
+        if self._trouble != str(error):
+            log.warning("%s. It may have taken the transaction even so.", str(error).rstrip("."))
+        self._trouble = str(error)
+
+    def _choose_fees(self, base: int, tip: int) -> tuple[int, int]:
+        """Return the tip and the cap of the next offer."""
+        earlier, going, cap = self._journal, base + tip, 2 * base + tip
+        if earlier.cap >= _MOST_OVER_GOING * cap and earlier.tip >= tip:
+            tip, cap = earlier.tip, earlier.cap
+        elif earlier.hashes:
+            tip, cap = max(tip, earlier.tip * 5 // 4 + 1), max(cap, earlier.cap * 5 // 4 + 1)
+        most = self._ceiling.price
+        if cap <= most or self._ceiling.is_lifted(self._chain):
+            self._is_priced_out = False
+            return tip, cap
+        self._note_price(going)
+        # Raising an offer that cannot be mined would leave no room to replace it later.
+        if self._is_priced_out and 0 < earlier.cap <= most:
+            return earlier.tip, earlier.cap
+        return min(tip, most), most
+
+    def _note_price(self, going: int) -> None:
+        was_priced_out, self._is_priced_out = self._is_priced_out, going > self._ceiling.price
+        if self._is_priced_out:
+            self._trouble = self._ceiling.explain(going)
+            if not was_priced_out:
+                log.warning("%s Waiting for it to fall.", self._trouble)
+            if time.monotonic() < self._ceiling_deadline:
+                self._deadline = time.monotonic() + self._patience
 
     def _broadcast(self, tip: int, cap: int, *, is_legacy: bool) -> None:
         fees = {"maxFeePerGas": cap, "maxPriorityFeePerGas": tip}
@@ -152,8 +189,10 @@ class Flight:
         }
         signed = self._key.sign_transaction(whole)
         hashes = tuple(dict.fromkeys((*self._journal.hashes, signed.hash.to_0x_hex())))
-        self._journal = self._journal.model_copy(update={"tip": tip, "cap": cap, "hashes": hashes})
-        write_file(self._path, self._journal.encode())
+        changes = {"version": 2, "tip": tip, "cap": cap, "hashes": hashes}
+        journal = self._journal.model_copy(update=changes)
+        write_file(self._path, journal.encode())
+        self._journal = journal
         with self._chain.explained():
             self._chain.web3.eth.send_raw_transaction(signed.raw_transaction)
 

@@ -16,6 +16,9 @@ from market.spec import MAX_TASK_SECONDS
 
 MAX_BOOTSTRAP_PEERS = 8
 MAX_MEMBERS = 4096
+GWEI = 10**9
+MAX_GAS_PRICE = 500
+"""The default ceiling, in gwei."""
 TCP_PLACE = r"/(ip4|ip6|dns4|dns6)/([^/\s]{1,128})/tcp/([0-9]{1,5})"
 PEER_ID = r"[1-9A-HJ-NP-Za-km-z]{32,64}"
 
@@ -126,6 +129,8 @@ class Network(Tariff):
     first_block: Annotated[int, Field(ge=0)] = 0
     confirmations: Annotated[int, Field(ge=0)] = 0
     """How many later blocks make an event count."""
+    max_gas_price: Annotated[float, Field(gt=0, le=10**12)] = MAX_GAS_PRICE
+    """In gwei. While gas costs more, transactions wait."""
     threshold: Annotated[int, Field(ge=1)]
     verifiers: Annotated[list[Verifier], Field(min_length=1, max_length=MAX_COMMITTEE)]
     bootstrap: Annotated[list[DialablePeer], Field(max_length=MAX_BOOTSTRAP_PEERS)] = []
@@ -173,6 +178,11 @@ class Network(Tariff):
     def parse(self, tokens: str) -> int:
         """With no chain, every rate, price and budget comes to nothing."""
         return super().parse(tokens) if self.has_chain else 0
+
+    @property
+    def gas_ceiling(self) -> int:
+        """The most wei that a unit of gas may cost."""
+        return round(self.max_gas_price * GWEI)
 
     @property
     def domain(self) -> Domain:

@@ -1,5 +1,7 @@
 """A key's way to one network's money: the contracts and its own books. Every call blocks."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,10 +14,13 @@ from ledger.contracts import MarketAccount, MarketView
 from ledger.keys import load_key
 from ledger.logbook import Logbook
 from market.blobs import digest_of
+from market.errors import InputError
 from market.network import Network
 from node.config import NodeFiles, load_network
 from node.home import Home
 from node.membership import member_key
+
+_CANCEL_POLL_SECONDS = 0.25
 
 
 def open_books(data: Path, network: Network) -> Books:
@@ -46,8 +51,9 @@ class Connection:
         view: MarketView
         is_poster = data == home.poster_data
         if network.has_chain:
+            network = _with_present_ceiling(network, home) if is_poster else network
             view = MarketView(network)
-            account = MarketAccount.of(view, key, home.locks)
+            account = MarketAccount.of(view, key, home.locks, _sleep_unless_cancelled)
             view.validate_deployment()
         else:
             is_keeper = key.address == network.verifiers[0].address and not is_poster
@@ -65,6 +71,27 @@ class Connection:
     def require_chain(self) -> None:
         if not self.network.has_chain:
             raise NoChainError
+
+
+def _with_present_ceiling(network: Network, home: Home) -> Network:
+    """A job keeps the network as it was, but its user may have raised the ceiling since."""
+    with suppress(InputError):
+        if (present := load_network(home)).domain == network.domain:
+            return network.model_copy(update={"max_gas_price": present.max_gas_price})
+    return network
+
+
+def _sleep_unless_cancelled(seconds: float) -> None:
+    """Sleep, but raise as soon as the trio task that waits for this thread is cancelled."""
+    # Most commands do without it.
+    import trio
+
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        # It raises this in a thread that trio did not start.
+        with suppress(RuntimeError):
+            trio.from_thread.check_cancelled()  # type: ignore[attr-defined]
+        time.sleep(min(left, _CANCEL_POLL_SECONDS))
 
 
 def open_view(home: Home, network: Network) -> MarketView:

@@ -1,23 +1,27 @@
 """Puts a market on a chain, and describes it in a `network.toml`."""
 
 import logging
+import math
 import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import tomli_w
 from eth_account.signers.local import LocalAccount
+from web3.types import TxReceipt
 
 from ledger.chain import Chain, ChainError
-from ledger.contracts import deploy
+from ledger.contracts import creation
+from ledger.gas import Ceiling
 from ledger.sender import Sender
 from ledger.tokens import inspect_token
 from market.errors import InputError, TensorbidError
-from market.network import Network, Timing, Verifier
+from market.network import GWEI, MAX_GAS_PRICE, Network, Timing, Verifier
 from market.settings import validate_settings
 from node.config import NodeFiles, init_node
 from node.home import Home
@@ -48,6 +52,8 @@ class Blueprint:
     timing: Timing = field(default_factory=Timing)
     bootstrap: Sequence[str] = ()
     members: Sequence[str] = ()
+    max_gas_price: float = MAX_GAS_PRICE
+    """In gwei."""
 
 
 def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint) -> Network:
@@ -55,14 +61,22 @@ def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint)
     validate_rpc_url(rpc_url)
     chain = Chain(rpc_url)
     draft = _draft(chain, rpc_url, plan, stand_in=key.address)
-    sender = Sender(chain, key, home.locks, draft.timing.chain, draft.confirmations)
-    token = plan.token
-    if token is None:
-        token = str(deploy(chain, sender, "RewardToken", key.address, SUPPLY)["contractAddress"])
-        log.info("Deployed the token at %s.", token)
-    receipt = deploy(chain, sender, "Market", token, plan.claim_window)
-    market, block = str(receipt["contractAddress"]), receipt["blockNumber"]
-    log.info("Deployed the market at %s, in block %d.", market, block)
+    ceiling = Ceiling(draft.gas_ceiling)
+    sender = Sender(chain, key, home.locks, draft.timing.chain, draft.confirmations, ceiling)
+    with ExitStack() as deployed:
+
+        def deploy(name: str, *arguments: object) -> TxReceipt:
+            """A run that was stopped before the market stood has its contracts taken over."""
+            call = creation(chain, name, *arguments)
+            return deployed.enter_context(sender.once(call)) or sender.send(call)
+
+        token = plan.token
+        if token is None:
+            token = str(deploy("RewardToken", key.address, SUPPLY)["contractAddress"])
+            log.info("Deployed the token at %s.", token)
+        receipt = deploy("Market", token, plan.claim_window)
+        market, block = str(receipt["contractAddress"]), receipt["blockNumber"]
+        log.info("Deployed the market at %s, in block %d.", market, block)
     return draft.model_copy(update={"token": token, "market": market, "first_block": block})
 
 
@@ -164,11 +178,17 @@ def _draft(chain: Chain, rpc_url: str, plan: Blueprint, stand_in: str) -> Networ
         "bootstrap": list(plan.bootstrap),
         "members": list(plan.members),
         "rate": plan.rate,
+        "max_gas_price": plan.max_gas_price,
         "timing": timing.model_dump(),
         **(vars(inspect_token(chain, plan.token)) if plan.token else {}),
     }
     draft = validate_settings(values, Network, source="network deploy", folder=Path())
     draft.parse(plan.rate)
+    if (going := chain.gas_price()) > draft.gas_ceiling:
+        raise InputError(
+            f"Gas costs {going / GWEI:,.6g} gwei, which is above --max-gas-price. Try again later, "
+            f"or give --max-gas-price {math.ceil(2 * going / GWEI)}."
+        )
     if plan.claim_window < timing.chain:
         raise InputError(
             f"A claim window of {plan.claim_window} s may end before a claim is confirmed. "

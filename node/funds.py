@@ -16,14 +16,13 @@ def handles_money(config: NodeConfig, network: Network) -> bool:
 
 
 def gas_price(view: MarketView) -> int:
-    base, tip = view.chain.fees()
-    return (base or 0) + tip
+    return view.chain.gas_price()
 
 
 def gas_trouble(config: NodeConfig, view: MarketView, address: str) -> str | None:
     if not handles_money(config, view.network):
         return None
-    wanted = _RESERVE_GAS * gas_price(view)
+    wanted = _RESERVE_GAS * min(view.chain.gas_price(), view.network.gas_ceiling)
     if (held := view.chain.gas_balance(address)) >= wanted:
         return None
     return (

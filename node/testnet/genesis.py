@@ -98,8 +98,10 @@ class Faucet:
     def pour(self, address: str) -> int:
         """Give an address gas and tokens. Returns how many tokens."""
         amount = self.view.network.parse(FAUCET_TOKENS)
-        _give_gas(self.view.chain, address)
-        self._holder.transfer(address, amount)
+        with self._holder.transferring(address, amount) as earlier:
+            if earlier is None:
+                _give_gas(self.view.chain, address)
+                self._holder.transfer(address, amount)
         return amount
 
 

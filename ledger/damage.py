@@ -1,0 +1,19 @@
+"""What happens to a stored file that can no longer be read."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+from market.files import writing
+
+
+def set_aside(path: Path, *endings: str) -> Path:
+    """Rename a damaged file, and those named like it with these `endings`. Return its new path."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = (path.with_name(f"{path.name}.damaged-{stamp}-{number}") for number in count(1))
+    kept = next(name for name in names if not name.exists())
+    with writing(kept):
+        for ending in (*endings, ""):
+            if (found := Path(f"{path}{ending}")).exists():
+                found.rename(f"{kept}{ending}")
+    return kept
