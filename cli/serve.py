@@ -41,7 +41,10 @@ def serve(
     ] = None,
     replicas: Annotated[int, typer.Option(min=1, help="Copies of the model.")] = 1,
     concurrency: Annotated[int, typer.Option(min=1, max=64, help="Answers at once.")] = 8,
-    coverage: Annotated[float, typer.Option(help="The share of the work to audit.")] = 0.05,
+    coverage: Annotated[
+        float | None,
+        typer.Option(help="The share of the work to audit.", show_default="by the model's size"),
+    ] = None,
     max_price: Annotated[
         str | None, typer.Option(metavar="TOKENS", help="The most for one unit of work.")
     ] = None,

@@ -1,12 +1,16 @@
 """Where Tensorbid keeps its state."""
 
 import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from platformdirs import user_data_path
 
+from market.errors import TensorbidError
 from market.files import make_private
 
 HOME_VARIABLE = "TENSORBID_HOME"
@@ -23,8 +27,23 @@ class Home:
 
     @classmethod
     def default(cls) -> Self:
-        named = os.environ.get(HOME_VARIABLE)
-        return cls(Path(named).expanduser().absolute() if named else user_data_path("tensorbid"))
+        return cls(_default_root())
+
+    def in_commands(self, message: str) -> str:
+        """Make the commands that `message` suggests act on this home, if they would not."""
+        if self.root == _default_root():
+            return message
+        setting = f"{HOME_VARIABLE}={shlex.quote(str(self.root))}"
+        return message.replace("`tensorbid ", f"`{setting} tensorbid ")
+
+    @contextmanager
+    def in_errors(self) -> Iterator[None]:
+        """Apply `in_commands` to any error that the block raises."""
+        try:
+            yield
+        except TensorbidError as error:
+            error.args = (self.in_commands(str(error)),)
+            raise
 
     @property
     def network(self) -> Path:
@@ -65,3 +84,8 @@ class Home:
     @property
     def tools(self) -> Path:
         return self.root / "tools"
+
+
+def _default_root() -> Path:
+    named = os.environ.get(HOME_VARIABLE)
+    return Path(named).expanduser().absolute() if named else user_data_path("tensorbid")

@@ -16,6 +16,10 @@ class DamagedBlobError(TensorbidError):
     """The stored copy was not the blob, and has been discarded."""
 
 
+class MissingBlobError(DamagedBlobError, FileNotFoundError):
+    """The store does not hold the blob."""
+
+
 class BlobStore:
     """A power cut can tear a file that was never flushed, so whatever leaves here is checked."""
 
@@ -42,7 +46,10 @@ class BlobStore:
         write_file(self.path(blob), data, mode=PRIVATE_FILE, durable=durable)
 
     def read(self, blob: Digest) -> bytes:
-        data = self.path(blob).read_bytes()
+        try:
+            data = self.path(blob).read_bytes()
+        except FileNotFoundError:
+            raise MissingBlobError(f"blob {blob[:10]} is missing from {self.folder}") from None
         self._validate(blob, digest_of(data))
         return data
 

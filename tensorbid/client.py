@@ -25,7 +25,7 @@ from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import Input, find_inputs, given_inputs
 from node.poster.draft import draft_job, file_job, open_draft
 from node.poster.driver import Draft
-from node.poster.folder import JobFolder
+from node.poster.history import all_jobs, find_job
 from node.poster.training import TrainingDraft
 from tensorbid.job import Job, Outputs, Result, in_tokens
 from tensorbid.options import (
@@ -61,6 +61,11 @@ class Quote:
     likely_cost: Decimal
     max_cost: Decimal
     notes: tuple[str, ...]
+    task: str
+    classes: tuple[str, ...] | None
+    """In order. None unless the job classifies."""
+    example: Mapping[str, str]
+    """One example, as the job will see it."""
 
 
 class Client:
@@ -98,7 +103,7 @@ class Client:
         `module` is left as it is: load the result's `state_dict()` into it. `eval` stays on this
         machine, and is by default a split of `dataset`. The output goes to `out`, or ./out/ID.
         """
-        with rewording(WORDING):
+        with self._home.in_errors(), rewording(WORDING):
             job = settings_from(budget, options)
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
@@ -121,7 +126,7 @@ class Client:
         `program` is a .wasm file, an image archive or an image's name with its digest. It reads
         an input on stdin, and its stdout goes to a file of that input's name in `out`, or ./out/ID.
         """
-        with rewording(WORDING):
+        with self._home.in_errors(), rewording(WORDING):
             job, tariff = map_settings_from(os.fspath(program), budget, options), self._tariff()
             job.pay.escrow(tariff)
             make = partial(BatchDraft.make, job, _inputs(inputs), tariff, self._home)
@@ -141,10 +146,12 @@ class Client:
         **options: Unpack[Options],
     ) -> Quote:
         """What `train` would cost with the same arguments. It is free, and needs no wallet."""
-        with rewording(WORDING):
+        with self._home.in_errors(), rewording(WORDING):
             job, tariff = settings_from(budget, options), self._tariff()
             with self._draft(job, module, dataset, eval, loss) as draft:
                 quote = draft.quote(tariff, self._home)
+                description = draft.prepared.description
+                assert description is not None
                 return Quote(
                     examples=draft.prepared.examples,
                     parameters=draft.prepared.parameters,
@@ -156,23 +163,28 @@ class Client:
                     likely_cost=in_tokens(tariff, quote.likely_cost),
                     max_cost=in_tokens(tariff, quote.max_cost(job.pay.escrow(tariff))),
                     notes=tuple(reword(note, WORDING) for note in quote.notes()),
+                    task=description.task,
+                    classes=description.classes,
+                    example=description.example,
                 )
 
     def submit(self, file: AnyPath, *, out: AnyPath | None = None) -> Job[Any]:
         """Start the job in a job.toml, as `tensorbid job submit --yes --detach` does."""
         request = Request.load(Path(file).expanduser())
         drafting = partial(draft_job, self._home, request.job, self._tariff())
-        with rewording(FLAG_WORDING):
+        with self._home.in_errors(), rewording(FLAG_WORDING):
             return self._post(request.job, drafting, request.name, absolute(out), request.folder)
 
     def job(self, id: str) -> Job[Any]:
         """`id` may be cut short."""
-        return Job(JobFolder.find(self._home, id), self._background)
+        home, flags = self._home, self._background
+        with home.in_errors():
+            return Job(find_job(home, id, flags.keystore, flags.rpc_url), flags)
 
     def jobs(self) -> list[Job[Any]]:
         """All that were posted from this home, the oldest first."""
-        folders = sorted(JobFolder.all(self._home), key=lambda folder: folder.record().created)
-        return [Job(folder, self._background) for folder in folders]
+        flags = self._background
+        return [Job(each, flags) for each in all_jobs(self._home, flags.keystore, flags.rpc_url)]
 
     def __repr__(self) -> str:
         return f"Client(home={str(self._home.root)!r})"

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from market.amounts import format_amount
 from market.errors import InputError, TensorbidError
+from market.files import AnyPath, absolute
 from market.network import Tariff
 from market.request import reword, rewording
-from node.poster.background import Background, last_error
+from node.poster.advice import Verb, next_steps, pause_reason
+from node.poster.background import Background
 from node.poster.batch.output import read_failures
 from node.poster.batch.plan import BatchPlan
+from node.poster.destination import redirect_output
 from node.poster.folder import Failure as Failure
 from node.poster.folder import JobFolder, JobState
 from node.poster.history import job_summary
@@ -133,7 +136,7 @@ class Job(Generic[R]):
             inputs_failed=summary.inputs_failed,
             inputs=summary.inputs,
             spent=in_tokens(self._record.network, summary.spent),
-            error=summary.error and reword(summary.error, WORDING),
+            error=summary.error and self._reworded(summary.error),
         )
 
     def wait(self, timeout: float | None = None) -> R:
@@ -151,28 +154,36 @@ class Job(Generic[R]):
         """Of a job that is over. One that failed or was cancelled gives what it had done."""
         return cast(R, self._result())
 
-    def cancel(self, timeout: float | None = None) -> Status:
-        """End the job. Returns once its output so far is written and its money is back."""
+    def cancel(self, timeout: float | None = None, *, out: AnyPath | None = None) -> Status:
+        """End the job. Returns once its output so far is written and its money is back.
+
+        A paused job's output goes to `out`, if that is given.
+        """
+        self._redirect(out)
         if self._folder.is_running():
-            self._folder.cancel_flag.touch()
+            self._folder.request_cancel()
             self._wait_until_stopped(timeout)
         if self._folder.current_progress().state is JobState.PAUSED:
-            self._folder.cancel_flag.touch()
-            self.resume()
+            self._folder.request_cancel()
+            self._start("cancel")
             self._wait_until_stopped(timeout)
         if (status := self.status()).state == JobState.PAUSED:
             raise self._stopped_short(status)
         return status
 
-    def resume(self) -> Self:
-        """Carry a paused job on from where it stopped. One that runs or is done is left alone."""
+    def resume(self, *, out: AnyPath | None = None) -> Self:
+        """Carry a paused job on from where it stopped. One that runs or is done is left alone.
+
+        All of its output goes to `out`, if that is given.
+        """
+        self._redirect(out)
         state = self._folder.current_progress().state
         if state in (JobState.FAILED, JobState.CANCELLED):
             raise InputError(f"Job {self.id[:10]} is over ({state}). Start a new one.")
         if state is JobState.PAUSED:
-            with rewording(WORDING):
-                self._background.validate()
-                self._background.start(self._folder)
+            if self._record.is_stand_in:
+                raise self._stopped_short(self.status())
+            self._start("resume")
         return self
 
     def __repr__(self) -> str:
@@ -184,8 +195,23 @@ class Job(Generic[R]):
             f"{network.symbol}>"
         )
 
+    def _start(self, verb: Verb) -> None:
+        with self._background.home.in_errors(), rewording(WORDING):
+            self._background.validate()
+            self._background.start(self._folder, verb)
+
+    def _redirect(self, out: AnyPath | None) -> None:
+        if place := absolute(out):
+            with rewording(WORDING):
+                redirect_output(self._folder, place)
+
+    def _reworded(self, message: str) -> str:
+        return self._background.home.in_commands(reword(message, WORDING))
+
     def _result(self) -> Result | Outputs:
         summary: Summary = self._summary()
+        if summary.state is JobState.PAUSED:
+            raise self._stopped_short(self.status())
         if not summary.state.is_over:
             raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
         amounts = (
@@ -194,13 +220,12 @@ class Job(Generic[R]):
         )
         costs = Costs(*(in_tokens(self._record.network, amount) for amount in amounts))
         if summary.inputs_done:
-            return self._outputs(costs)
+            return self._outputs(Path(summary.out), costs)
         if summary.model is None:
             raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
         return Result(Path(summary.model), summary.metrics, costs)
 
-    def _outputs(self, costs: Costs) -> Outputs:
-        out = Path(self._record.out)
+    def _outputs(self, out: Path, costs: Costs) -> Outputs:
         names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())
         failures = {failure.input: failure for failure in read_failures(out)}
         return Outputs(out, failures, costs, dict.fromkeys(names))
@@ -218,23 +243,28 @@ class Job(Generic[R]):
                     raise TimeoutError(f"{still} after {timeout:g} s. Wait again, or cancel it.")
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"{still}. cancel() or `tensorbid job cancel` ends it.")
+            command = self._background.spell(self._folder, "cancel")
+            interrupt.add_note(f"{still}. cancel() or {command} ends it.")
             raise
 
     def _stopped_short(self, status: Status) -> JobError:
         if status.state == JobState.FAILED:
             return self._error(f"failed. {status.error}")
         if status.state == JobState.CANCELLED:
+            if not status.inputs_done and not self._summary().model:
+                return self._error("was cancelled before it had any result.")
             return self._error("was cancelled. result() gives what it had done.")
-        reason = last_error(self._folder) or "Its process has stopped."
-        return self._error(
-            f"is paused. {reason}\nresume() carries on, and cancel() returns the unspent money."
-        )
+        steps = next_steps(self._folder, self._folder.stop(), _spell)
+        return self._error(f"is paused. {self._reworded(pause_reason(self._folder))}\n{steps}")
 
     def _error(self, problem: str) -> JobError:
         error = JobError(f"Job {self.id[:10]} {problem}")
         error.job = self
         return error
+
+
+def _spell(verb: Verb, elsewhere: bool) -> str:
+    return f"{verb}({'out=FOLDER' * elsewhere})"
 
 
 def in_tokens(tariff: Tariff, amount: int) -> Decimal:

@@ -1,13 +1,14 @@
 """The job commands that spend nothing and need no key."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cli.options import Json
-from cli.output import console, emit, emit_json, say, table
+from cli.output import console, emit, emit_json, note, say, table
 from market.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,9 +20,9 @@ _WATCH_SECONDS = 0.5
 
 def find_job(job: str) -> "JobFolder":
     from node.home import Home
-    from node.poster.folder import JobFolder
+    from node.poster import history
 
-    return JobFolder.find(Home.default(), job)
+    return history.find_job(Home.default(), job)
 
 
 def follow(folder: "JobFolder") -> None:
@@ -37,39 +38,48 @@ def follow(folder: "JobFolder") -> None:
             time.sleep(_WATCH_SECONDS)
 
 
-def status(job: JobId, as_json: Json = False) -> None:
-    """Show a job's progress and money."""
+def show_status(folder: "JobFolder", as_json: bool) -> None:
+    """Print a job's summary. If it is paused, also say why, and what can be done."""
     from cli.jobview import emit_summary
     from node.home import Home
+    from node.poster.advice import next_steps, pause_reason
+    from node.poster.background import Background
     from node.poster.history import job_summary
 
-    folder = find_job(job)
-    emit_summary(as_json, folder.record().network, job_summary(Home.default(), folder))
+    home = Home.default()
+    emit_summary(as_json, folder.record().network, summary := job_summary(home, folder))
+    if summary.state == "paused":
+        steps = next_steps(folder, folder.stop(), partial(Background(home).spell, folder))
+        note(f"{pause_reason(folder)}\n{steps}")
+
+
+def status(job: JobId, as_json: Json = False) -> None:
+    """Show a job's progress and money."""
+    show_status(find_job(job), as_json)
 
 
 def watch(job: JobId, as_json: Json = False) -> None:
     """Follow a running job until it stops. Ctrl-C leaves it running."""
     folder = find_job(job)
     follow(folder)
-    status(job, as_json)
+    show_status(folder, as_json)
     if folder.progress().state != "done":
         raise typer.Exit(1)
 
 
 def list_jobs(as_json: Json = False) -> None:
-    """List the jobs posted from this machine."""
+    """List the jobs posted from this home, and any others that hold its wallet's money."""
     from cli.jobview import rounded
     from node.home import Home
-    from node.poster.folder import JobFolder
-    from node.poster.history import job_summary
+    from node.poster.advice import LOST_RECORD
+    from node.poster.history import all_jobs, job_summary
 
     home = Home.default()
-    jobs = [(folder.record(), job_summary(home, folder)) for folder in JobFolder.all(home)]
-    jobs.sort(key=lambda job: job[0].created)
+    jobs = [(folder.record(), job_summary(home, folder)) for folder in all_jobs(home)]
     if as_json:
         emit_json([summary.model_dump(mode="json") for _, summary in jobs])
     elif not jobs:
-        say("No jobs yet. Post one with `tensorbid job submit job.toml`.")
+        say("No jobs yet. `tensorbid job new table my-job` writes one to start from.")
     else:
         rows = [
             (
@@ -82,6 +92,10 @@ def list_jobs(as_json: Json = False) -> None:
             for r, s in jobs
         ]
         console().print(table(("job", "name", "state", "done", "spent"), rows))
+    for record, summary in jobs:
+        if record.is_stand_in and not summary.state.is_over:
+            job = summary.job[:10]
+            note(f"{job}: {LOST_RECORD} `tensorbid job cancel {job}` returns its unspent money.")
 
 
 def receipt(

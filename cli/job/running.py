@@ -3,15 +3,16 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.job.describing import note_description
 from cli.job.drafting import drafted, takes_job, with_quoted_budget
-from cli.job.reading import JobId, find_job, follow, status
+from cli.job.reading import JobId, follow, show_status
 from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster
 from cli.output import note, warn
 from market.errors import InputError, TensorbidError
@@ -19,9 +20,12 @@ from market.errors import InputError, TensorbidError
 if TYPE_CHECKING:
     from market.request import Request
     from node.connection import Connection
+    from node.poster.background import Background
+    from node.poster.driver import Draft
     from node.poster.folder import JobFolder
 
 Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
+NewOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the output here instead.")]
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
@@ -30,6 +34,9 @@ def submit(
     request: "Request",
     yes: Yes = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run it in the background.")] = False,
+    again: Annotated[
+        bool, typer.Option("--again", help="Post a new job, even if the same one was interrupted.")
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(help="Where the output goes.", show_default="out/ID, beside any FILE"),
@@ -46,43 +53,42 @@ def submit(
     from node.home import Home
     from node.poster.background import Background
     from node.poster.draft import file_job
+    from node.poster.submission import Submission, submitting
 
     home, job = Home.default(), request.job
-    background = Background(home, listen, keystore, password_file)
+    background = Background(home, listen, keystore, password_file, rpc_url)
     validate_listen(listen)
     if detach:
         background.validate()
     network = load_network(home, rpc_url=rpc_url)
     connection = open_poster(network, keystore, password_file)
-    has_budget = job.pay.budget != ANY_BUDGET
-    if has_budget:
+    submission = Submission(request, out, connection)
+    # An interrupted job's escrow may be where the wallet's tokens went.
+    if job.pay.budget != ANY_BUDGET and (again or not submission.interrupted()):
         connection.account.validate_balance(job.pay.escrow(network))
-    with drafted(job, network) as draft:
-        if not has_budget:
-            draft = with_quoted_budget(draft, network)
-            connection.account.validate_balance(draft.job.pay.escrow(network))
-        quote, budget = draft.quote(network, home), draft.job.pay.escrow(network)
-        if budget:
-            note(
-                f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
-                f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
-            )
-        for line in quote.notes():
-            warn(line)
-        if budget and not yes:
-            confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
-        place = partial(output_folder, out, request.folder)
-        folder = file_job(home, draft, connection, request.name, place)
-    if detach:
-        background.start(folder)
-        note(f"`tensorbid job watch {folder.path.name[:10]}` follows the job.")
-        status(folder.path.name, as_json)
-    else:
-        _run(folder, connection, listen, as_json)
+    with ExitStack() as stack:
+        with drafted(job, network) as draft:
+            note_description(draft)
+            twin = None if again else submission.twin(draft)
+            for other in submission.interrupted():
+                _note_interrupted(other, other == twin, background)
+            if (folder := twin) is None:
+                agreed = _agree_to_pay(draft, connection, yes)
+                place = partial(output_folder, out, request.folder)
+                folder = file_job(home, agreed, connection, request.name, place)
+            stack.enter_context(submitting(folder, detached=detach))
+            submission.note(folder, draft)
+        folder.withdraw_cancel()
+        if detach:
+            _detach(folder, background, as_json)
+        else:
+            follow(folder)
+            _run(folder, connection, background, as_json)
 
 
 def resume(
     job: JobId,
+    out: NewOut = None,
     listen: Listen = _LOOPBACK,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
@@ -90,55 +96,119 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Carry a paused job on from where it stopped."""
-    from node.config import validate_listen, with_rpc_url
+    from node.config import validate_listen
+    from node.home import Home
+    from node.poster.background import Background
+    from node.poster.history import find_job
 
-    folder = find_job(job)
+    background = Background(Home.default(), listen, keystore, password_file, rpc_url)
+    folder = find_job(background.home, job, keystore, rpc_url)
     validate_listen(listen)
-    network = with_rpc_url(folder.record().network, rpc_url)
-    _run(folder, open_poster(network, keystore, password_file), listen, as_json)
+    connection = _connect(folder, background, out)
+    folder.withdraw_cancel()
+    if folder.cancel_flag.exists() and folder.current_progress().state == "paused":
+        warn("The job's cancellation had begun and cannot be undone, so this finishes it.")
+    _run(folder, connection, background, as_json)
 
 
 def cancel(
     job: JobId,
+    out: NewOut = None,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
     """End a job, and get its output so far and its unspent money."""
-    from node.config import with_rpc_url
+    from node.home import Home
+    from node.poster.background import Background
+    from node.poster.history import find_job
 
-    folder = find_job(job)
-    if folder.is_running():
+    background = Background(Home.default(), _LOOPBACK, keystore, password_file, rpc_url)
+    folder = find_job(background.home, job, keystore, rpc_url)
+    if folder.is_running() and not out:
         folder.cancel_flag.touch()
         follow(folder)
-    if folder.progress().state.is_over:
-        status(job, as_json)
+    if folder.progress().state.is_over and not out:
+        show_status(folder, as_json)
         return
-    connection = open_poster(
-        with_rpc_url(folder.record().network, rpc_url), keystore, password_file
-    )
-    folder.cancel_flag.touch()
-    _run(folder, connection, _LOOPBACK, as_json, wanted="cancelled")
+    connection = _connect(folder, background, out)
+    folder.request_cancel()
+    _run(folder, connection, background, as_json, wanted="cancelled")
+
+
+def _agree_to_pay(draft: "Draft", connection: "Connection", yes: bool) -> "Draft":
+    """Show the quote and ask. Returns the draft with the budget that will be escrowed."""
+    from market.request import ANY_BUDGET
+
+    network = connection.network
+    if draft.job.pay.budget == ANY_BUDGET:
+        draft = with_quoted_budget(draft, network)
+    connection.account.validate_balance(budget := draft.job.pay.escrow(network))
+    quote = draft.quote(network, connection.home)
+    if budget:
+        note(
+            f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
+            f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
+        )
+    for line in quote.notes():
+        warn(line)
+    if budget and not yes:
+        confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
+    return draft
+
+
+def _note_interrupted(folder: "JobFolder", is_twin: bool, background: "Background") -> None:
+    job = folder.path.name[:10]
+    if is_twin:
+        note(
+            f"This is job {job}, whose command was interrupted. It carries on, and its budget is "
+            "escrowed only once. To post a second job like it, add --again."
+        )
+    elif not folder.progress().state.is_over:
+        warn(
+            f"Job {job} has the same settings and is not over. This is a new job beside it. "
+            f"{background.spell(folder, 'cancel')} returns the earlier one's unspent money."
+        )
+
+
+def _connect(folder: "JobFolder", background: "Background", out: Path | None) -> "Connection":
+    """Open the job's own wallet, and only then change where its output goes."""
+    from node.poster.destination import redirect_output
+    from node.poster.history import job_network
+
+    network = job_network(background.home, folder, background.rpc_url)
+    connection = open_poster(network, background.keystore, background.password_file)
+    if connection.key.address != (poster := folder.record().terms.poster):
+        raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
+    if out:
+        redirect_output(folder, out)
+    return connection
+
+
+def _detach(folder: "JobFolder", background: "Background", as_json: bool) -> None:
+    if folder.current_progress().state == "paused":
+        with _advising(folder, background):
+            background.start(folder)
+            if stop := folder.stop():
+                raise TensorbidError(stop.reason)
+    note(f"`tensorbid job watch {folder.path.name[:10]}` follows the job.")
+    show_status(folder, as_json)
 
 
 def _run(
-    folder: "JobFolder", connection: "Connection", listen: str, as_json: bool, wanted: str = "done"
+    folder: "JobFolder",
+    connection: "Connection",
+    background: "Background",
+    as_json: bool,
+    wanted: str = "done",
 ) -> None:
     from cli.jobview import emit_summary, live_view
     from node.poster.job import run_job
 
-    job = folder.path.name[:10]
-    try:
-        with live_view() as show, _ctrl_c_cancels(folder) as pause:
-            summary = run_job(folder, connection, listen, partial(show, connection.network), pause)
-    except InputError:
-        raise
-    except TensorbidError as error:
-        raise TensorbidError(
-            f"{error}\nThe job is paused. `tensorbid job resume {job}` carries "
-            f"on, and `tensorbid job cancel {job}` returns the unspent money."
-        ) from None
+    with _advising(folder, background), live_view() as show, _ctrl_c_cancels(folder) as pause:
+        shown = partial(show, connection.network)
+        summary = run_job(folder, connection, background.listen, shown, pause)
     emit_summary(as_json, connection.network, summary)
     if summary.error:
         warn(f"Error: {summary.error}")
@@ -147,12 +217,28 @@ def _run(
 
 
 @contextmanager
+def _advising(folder: "JobFolder", background: "Background") -> Iterator[None]:
+    """Add what can be done about it to an error that leaves the job paused."""
+    from node.poster.advice import next_steps, stop_for
+
+    try:
+        yield
+    except TensorbidError as error:
+        if folder.current_progress().state != "paused":
+            raise
+        stop = folder.stop() or stop_for(folder, error)
+        steps = next_steps(folder, stop, partial(background.spell, folder))
+        kind = InputError if isinstance(error, InputError) else TensorbidError
+        raise kind(f"{error}\nThe job is paused. {steps}") from None
+
+
+@contextmanager
 def _ctrl_c_cancels(folder: "JobFolder") -> Iterator[threading.Event]:
     """A second Ctrl-C, or `kill`, sets the event that pauses the job instead."""
 
     def interrupt(number: int, _frame: object) -> None:
         if number == signal.SIGINT and not folder.cancel_flag.exists():
-            folder.cancel_flag.touch()
+            folder.request_cancel()
         else:
             pause.set()
 

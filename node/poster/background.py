@@ -1,5 +1,6 @@
-"""Runs a filed job in a process of its own, which outlives whatever started it."""
+"""Runs a filed job's commands in a process of their own, and spells them out for a person."""
 
+import shlex
 import sys
 import time
 from dataclasses import dataclass
@@ -7,8 +8,12 @@ from pathlib import Path
 
 from ledger.keys import password_path
 from market.errors import InputError, TensorbidError
+from node.config import LOOPBACK
+from node.deploy import may_hold_secret
 from node.home import HOME_VARIABLE, Home
+from node.poster.advice import Verb
 from node.poster.folder import JobFolder
+from node.poster.history import job_network
 from node.processes import last_words, start_process, stop_processes
 
 _START_SECONDS = 120
@@ -17,12 +22,14 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Background:
+    """The home and the flags with which a job's commands are run."""
+
     home: Home
-    listen: str
+    listen: str = LOOPBACK
     keystore: Path | None = None
     password_file: Path | None = None
     rpc_url: str | None = None
-    """In place of the one that the job was filed with."""
+    """In place of the job's own."""
 
     def validate(self) -> None:
         keystore = self.keystore or self.home.wallet
@@ -31,41 +38,45 @@ class Background:
                 "A job in the background cannot ask for a password. Add --password-file."
             )
 
-    def start(self, folder: JobFolder) -> None:
-        """Returns once the job runs or is over."""
-        log = _log(folder)
-        process = start_process(self._command(folder), log, {HOME_VARIABLE: str(self.home.root)})
+    def start(self, folder: JobFolder, verb: Verb = "resume") -> None:
+        """Returns once the job runs, or has run."""
+        log = folder.path / "job.log"
+        flags = (f"{flag}={value}" for flag, value in self._flags(verb, folder).items())
+        command = [sys.executable, "-P", "-m", "cli", "job", verb, folder.path.name, *flags]
+        folder.write_stop(None)
+        process = start_process(command, log, {HOME_VARIABLE: str(self.home.root)})
         deadline = time.monotonic() + _START_SECONDS
         while True:
             # Asked first: a process that ends in between has by then stored the job's last state.
             may_start = process.find() and time.monotonic() < deadline
-            if folder.has_started() and (folder.is_running() or folder.progress().state.is_over):
+            is_running = folder.is_running()
+            if (is_running and folder.has_started()) or folder.progress().state.is_over:
+                return
+            if not is_running and folder.stop():
                 return
             if not may_start:
                 stop_processes([process])
-                reason = last_error(folder) or last_words(log)
+                reason = last_words(log).removeprefix("Error: ")
                 raise TensorbidError(f"Job {folder.path.name[:10]} did not start: {reason}")
             time.sleep(_POLL_SECONDS)
 
-    def _command(self, folder: JobFolder) -> list[str]:
-        is_new_url = self.rpc_url != folder.record().network.rpc_url
+    def spell(self, folder: JobFolder, verb: Verb, elsewhere: bool = False) -> str:
+        """Write the command as its user can type it. It asks for a folder if `elsewhere`."""
+        flags, aside = self._flags(verb, folder), ""
+        if may_hold_secret(flags.get("--rpc-url", "")):
+            del flags["--rpc-url"]
+            aside = " with the same --rpc-url"
+        words = ["job", verb, folder.path.name[:10], *(word for f in flags.items() for word in f)]
+        return self.home.in_commands(
+            f"`tensorbid {shlex.join(words)}{' --out DIR' * elsewhere}`{aside}"
+        )
+
+    def _flags(self, verb: Verb, folder: JobFolder) -> dict[str, str]:
+        is_new_url = self.rpc_url != job_network(self.home, folder).rpc_url
         flags = {
-            "--listen": self.listen,
+            "--listen": verb == "resume" and self.listen != LOOPBACK and self.listen,
             "--keystore": self.keystore and self.keystore.absolute(),
             "--password-file": self.password_file and self.password_file.absolute(),
             "--rpc-url": is_new_url and self.rpc_url,
         }
-        given = (f"{flag}={value}" for flag, value in flags.items() if value)
-        return [sys.executable, "-P", "-m", "cli", "job", "resume", folder.path.name, *given]
-
-
-def last_error(folder: JobFolder) -> str | None:
-    """The error with which the job's last background process ended, if it gave one."""
-    log = _log(folder)
-    lines = log.read_text(errors="replace").splitlines()[-2:] if log.exists() else []
-    errors = (line.removeprefix("Error: ") for line in lines[::-1] if line.startswith("Error: "))
-    return next(errors, None)
-
-
-def _log(folder: JobFolder) -> Path:
-    return folder.path / "job.log"
+        return {flag: str(value) for flag, value in flags.items() if value}

@@ -16,10 +16,12 @@ from market.errors import InputError
 from market.jobfile import BatchFile, JobFile
 from market.network import Tariff
 from market.record import Digest
+from node.config import load_network
 from node.connection import Connection
 from node.home import Home
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import find_inputs
+from node.poster.destination import validate_out
 from node.poster.driver import Draft
 from node.poster.folder import JobFolder, JobRecord
 from node.poster.training import TrainingDraft
@@ -100,8 +102,7 @@ def file_job(
     job = terms.digest(network.domain)
     folder = JobFolder(home.jobs / job)
     place = (out(job) if out else folder.path / "out").absolute()
-    draft.validate_out(place)
-    _validate_writable(place)
+    validate_out(place, draft.plan)
     record = JobRecord(
         id=job,
         name=name,
@@ -116,11 +117,8 @@ def file_job(
     folder.path.mkdir()
     draft.store.folder.rename(folder.blobs)
     folder.write_plan(draft.plan)
+    with suppress(InputError):
+        if load_network(home).rpc_url == network.rpc_url:
+            folder.follows_network.touch()
     folder.write_record(record)
     return folder
-
-
-def _validate_writable(out: Path) -> None:
-    existing = next(path for path in (out, *out.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"Cannot write to {existing}. Choose another folder with --out.")

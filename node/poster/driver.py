@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from market.blobs import digest_of
 from market.errors import InputError
 from market.jobfile import MarketSettings
 from market.listings import Supply
@@ -93,11 +94,15 @@ class Draft(ABC):
         """What the check found that its poster should know before paying."""
         return ()
 
+    @property
+    def content(self) -> Digest:
+        """The same for two drafts of one model or program on the same data."""
+        outline = self.outline
+        parts = (outline.work, outline.inputs, outline.probe.inputs, self.facts.get("data_digest"))
+        return digest_of(repr(parts).encode())
+
     def survey(self, tariff: Tariff, home: Home) -> Supply | None:
         return survey_supply(tariff, home)
-
-    def validate_out(self, out: Path) -> None:  # noqa: B027
-        """Raises `InputError` if the job's output would overwrite something there."""
 
     def own_speed(self) -> int | None:
         """This machine's, if the speeds that miners list say something about this work."""

@@ -1,29 +1,38 @@
 """What a poster stores about a job, so that any later process can report on it or carry it on."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import Literal, Self, TypeVar, cast
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import ConfigDict
 
 from market.errors import InputError, PeerError, TensorbidError
-from market.files import write_file
+from market.files import WriteError, write_file, writing
 from market.lease import Delivery, Lease
 from market.messages import Terms
 from market.network import Network
+from market.programs.kinds import CONTAINER, WASM
 from market.record import Digest, Record
 from market.spec import Spec
 from market.task import Recipe
 from market.text import printable
 from node.home import Home
 from node.net.wire import Traffic
+from node.poster.mirror import MirroredFile
 
 S = TypeVar("S", bound=Record)
+UNKNOWN_KIND = "unknown"
 _SHOWN_STDERR = 300
+
+
+class DamagedJobError(TensorbidError):
+    """A file that a job needs to carry on is lost. Its money can still be taken back."""
 
 
 class JobState(StrEnum):
@@ -40,7 +49,7 @@ class JobState(StrEnum):
 
 
 class JobRecord(Record):
-    """Written once, before the escrow is opened. What only its driver needs is in its plan."""
+    """Written before the escrow is opened. What only its driver needs is in its plan."""
 
     version: Literal[1] = 1
     id: Digest
@@ -55,6 +64,16 @@ class JobRecord(Record):
     """Of a training job."""
     inputs: int = 0
     """Of a batch job."""
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it was made from the chain's terms, because the job's own record is lost."""
+        return self.spec.kind == UNKNOWN_KIND
+
+    @property
+    def can_resume(self) -> bool:
+        """A job of any other kind got its tasks from the program that posted it."""
+        return self.spec.kind in ("training", WASM, CONTAINER)
 
 
 class Contribution(Record):
@@ -138,16 +157,37 @@ class Progress(Record):
     """The first few."""
 
 
+class Stop(Record):
+    """Why a job's last process left it paused."""
+
+    version: Literal[1] = 1
+    reason: str
+    cause: Literal["output", "damage", "other"]
+
+
+class _Journalled(Record):
+    """What the journal lines of every kind of job have to say about its progress."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    contributions: tuple[Contribution, ...] = ()
+    contribution: Contribution | None = None
+    seconds: float = 0
+
+
 @dataclass(frozen=True)
 class JobFolder:
     path: Path
+    stand_in: JobRecord | None = field(default=None, compare=False)
+    """What the chain tells of a job whose own record is lost."""
 
     @classmethod
-    def find(cls, home: Home, name: str) -> Self:
-        """`name` is a job's id or the start of it."""
+    def find(cls, home: Home, name: str, besides: Iterable[Self] = ()) -> Self:
+        """`name` is the id, or the start of the id, of a job in `home` or among `besides`."""
         digits = name.strip().lower().removeprefix("0x")
         is_hex = re.fullmatch(r"[0-9a-f]{4,64}", digits)
-        found = [f for f in cls.all(home) if is_hex and f.path.name.startswith("0x" + digits)]
+        known = dict.fromkeys((*besides, *cls.all(home)))
+        found = [f for f in known if is_hex and f.path.name.startswith("0x" + digits)]
         if len(found) != 1:
             problem = "Several jobs start with" if found else "There is no job"
             raise InputError(f"{problem} {name!r:.70}. `tensorbid job list` shows their ids.")
@@ -155,7 +195,9 @@ class JobFolder:
 
     @classmethod
     def all(cls, home: Home) -> list[Self]:
-        return [cls(path.parent) for path in sorted(home.jobs.glob("0x*/job.json"))]
+        """Those that were filed whole, whether or not their files can still be read."""
+        folders = (cls(path) for path in sorted(home.jobs.glob("0x*")))
+        return [each for each in folders if each._record.exists() or each.has_started()]
 
     @property
     def blobs(self) -> Path:
@@ -165,11 +207,36 @@ class JobFolder:
     def cancel_flag(self) -> Path:
         return self.path / "cancel"
 
+    @property
+    def follows_network(self) -> Path:
+        """Exists if the job's RPC URL came from the home's network.toml, and not from a flag."""
+        return self.path / "follows-network"
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether the escrow may be closed by now, so that the job can never hire again."""
+        return (self.path / "closing").exists()
+
+    def mark_closing(self) -> None:
+        self._touch(self.path / "closing")
+
+    def request_cancel(self) -> None:
+        if self.stand_in:
+            self.write_record(self.stand_in)
+        self._touch(self.cancel_flag)
+
+    def withdraw_cancel(self) -> None:
+        """Forget a request to cancel that no process has acted on."""
+        if not self.is_running() and not self.is_closing:
+            self.cancel_flag.unlink(missing_ok=True)
+
     def lock(self) -> BaseFileLock:
         """Held by the process that runs the job."""
         return FileLock(self.path / "running.lock", timeout=1)
 
     def is_running(self) -> bool:
+        if not self.path.exists():
+            return False
         try:
             with self.lock().acquire(blocking=False):
                 return False
@@ -177,27 +244,25 @@ class JobFolder:
             return True
 
     def has_started(self) -> bool:
-        return (self.path / "progress.json").exists()
+        return self._progress.exists()
 
     def write_record(self, record: JobRecord) -> None:
-        # The network's RPC URL may hold an API key.
-        write_file(self.path / "job.json", record.encode(), mode=0o600)
+        self._record.write([record])
 
     def record(self) -> JobRecord:
-        return self._decode(JobRecord, (self.path / "job.json").read_bytes())
+        return self._required(self._record.read(JobRecord) or self.stand_in, self._record)
 
     def write_plan(self, plan: Record) -> None:
-        write_file(self.path / "plan.json", plan.encode())
+        self._plan.write([plan])
 
     def plan(self, kind: type[S]) -> S:
-        return self._decode(kind, (self.path / "plan.json").read_bytes())
+        return self._required(self._plan.read(kind), self._plan)
 
     def write_progress(self, progress: Progress) -> None:
-        write_file(self.path / "progress.json", progress.encode())
+        self._progress.write([progress])
 
     def progress(self) -> Progress:
-        path = self.path / "progress.json"
-        return self._decode(Progress, path.read_bytes()) if path.exists() else Progress()
+        return self._progress.read(Progress) or self._rebuilt_progress()
 
     def current_progress(self) -> Progress:
         """A job that is not over, and that no process runs, is paused."""
@@ -207,32 +272,80 @@ class JobFolder:
             return progress
         return progress.model_copy(update={"state": JobState.PAUSED})
 
+    def write_stop(self, stop: Stop | None) -> None:
+        """It only explains a pause, so a disk that cannot take it stops nothing."""
+        path = self.path / "stop.json"
+        with suppress(OSError, WriteError):
+            path.unlink(missing_ok=True)
+            if stop:
+                write_file(path, stop.encode(), durable=False)
+
+    def stop(self) -> Stop | None:
+        with suppress(OSError, PeerError):
+            return Stop.decode((self.path / "stop.json").read_bytes())
+        return None
+
     def append_to_journal(self, line: Record) -> None:
-        with self._journal.open("ab") as file:
-            file.write(line.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self._journal.append(line)
 
     def write_journal(self, lines: Iterable[Record]) -> None:
-        write_file(self._journal, b"".join(line.encode() + b"\n" for line in lines))
+        self._journal.write(lines, end=b"\n")
 
     def journal(self, kind: type[S]) -> list[S]:
-        """A last line that a crash cut short is left out."""
-        lines = self._journal.read_bytes().split(b"\n")[:-1] if self._journal.exists() else []
-        return [self._decode(kind, line) for line in lines]
+        """A line that is cut short or damaged is left out, and so are all that follow it."""
+        return self._journal.read_lines(kind)
 
     def rounds(self) -> list[Round]:
         return self.journal(Round)
 
     @property
-    def _journal(self) -> Path:
-        return self.path / "journal.jsonl"
+    def _record(self) -> MirroredFile:
+        return MirroredFile(self.path / "job.json")
 
-    def _decode(self, kind: type[S], data: bytes) -> S:
-        try:
-            return kind.decode(data)
-        except PeerError as error:
-            raise TensorbidError(
-                f"Cannot read the job in {self.path} ({error}). If a newer Tensorbid wrote it, "
-                "upgrade this one; else restore the folder from a backup."
-            ) from None
+    @property
+    def _plan(self) -> MirroredFile:
+        return MirroredFile(self.path / "plan.json")
+
+    @property
+    def _progress(self) -> MirroredFile:
+        return MirroredFile(self.path / "progress.json")
+
+    @property
+    def _journal(self) -> MirroredFile:
+        return MirroredFile(self.path / "journal.jsonl")
+
+    def _touch(self, flag: Path) -> None:
+        with writing(flag):
+            flag.touch()
+
+    def _required(self, found: S | None, file: MirroredFile) -> S:
+        if found is None:
+            raise DamagedJobError(f"{file.path} is missing or damaged, and so is its spare copy.")
+        return found
+
+    def _rebuilt_progress(self) -> Progress:
+        """Count again what the journal holds. The curve, the gas and the traffic are not in it."""
+        if not (lines := self.journal(_Journalled)):
+            return Progress()
+        groups = [line.contribution for line in lines if line.contribution]
+        leases = {
+            each.delivery.result.message.lease: LeaseCounts(
+                tasks=each.delivery.number + 1, units=each.units
+            )
+            for each in sorted(
+                chain(groups, *(line.contributions for line in lines)), key=lambda c: c.units
+            )
+        }
+        rounds, inputs = len(lines) - len(groups), sum(c.delivery.order.task.units for c in groups)
+        record = self.record()
+        # The blobs are removed only once the money is back and the output is written.
+        is_done = (rounds, inputs) == (record.rounds, record.inputs) and not self.blobs.exists()
+        model = next(Path(record.out).glob("*model.safetensors"), None) if rounds else None
+        return Progress(
+            state=JobState.DONE if is_done else JobState.RUNNING,
+            train_seconds=lines[-1].seconds,
+            leases=leases,
+            model=str(model) if model and is_done else None,
+            rounds_done=rounds,
+            inputs_done=inputs,
+        )

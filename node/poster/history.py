@@ -1,11 +1,75 @@
-"""Looks up the jobs that this home has posted. Nothing here needs the chain or a key."""
+"""Looks up a home's jobs. Nothing here needs a key, and only a lost job needs the chain."""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
 
 from ledger.books import Books
+from ledger.keys import stated_address
+from market.errors import InputError, TensorbidError
+from market.network import Network
+from node.config import load_network, with_rpc_url
 from node.connection import open_books
 from node.home import Home
-from node.poster.folder import JobFolder, JobRecord, Progress
+from node.poster.folder import DamagedJobError, JobFolder, JobRecord, Progress
+from node.poster.lost import lost_jobs
 from node.poster.receipt import Receipt, itemise
 from node.poster.summary import Summary, summarise
+
+log = logging.getLogger(__name__)
+
+
+def all_jobs(
+    home: Home, keystore: Path | None = None, rpc_url: str | None = None
+) -> list[JobFolder]:
+    """Return the home's jobs and its wallet's lost ones, the oldest first.
+
+    A job that neither its folder nor the chain can describe is left out, with a warning.
+    """
+    records: dict[JobFolder, JobRecord] = {}
+    unreadable: dict[JobFolder, TensorbidError] = {}
+    for folder in JobFolder.all(home):
+        try:
+            folder.progress()
+            records[folder] = folder.record()
+        except TensorbidError as error:
+            unreadable[folder] = error
+    posters = {record.terms.poster for record in records.values()}
+    damaged = {f.path.name for f, error in unreadable.items() if isinstance(error, DamagedJobError)}
+    records |= {f: f.record() for f in _lost(home, keystore, rpc_url, posters, damaged)}
+    for folder in unreadable.keys() - records.keys():
+        log.warning("%s", unreadable[folder])
+    return sorted(records, key=lambda folder: records[folder].created)
+
+
+def find_job(
+    home: Home, name: str, keystore: Path | None = None, rpc_url: str | None = None
+) -> JobFolder:
+    """`name` is a job's id or the start of it. The chain is asked if no folder has its record."""
+    with suppress(InputError, DamagedJobError):
+        (folder := JobFolder.find(home, name)).record()
+        return folder
+    is_id = re.fullmatch(r"(0x)?[0-9a-f]{4,64}", name.strip().lower())
+    known = all_jobs(home, keystore, rpc_url) if is_id else []
+    (folder := JobFolder.find(home, name, besides=known)).record()
+    return folder
+
+
+def job_network(home: Home, folder: JobFolder, rpc_url: str | None = None) -> Network:
+    """Return the network on which to carry a job on.
+
+    Errors tell their reader to mend network.toml, so that file counts for as long as it describes
+    the job's market. The job's own copy is for a home that has since moved to another.
+    """
+    record = folder.record()
+    network = record.network
+    with suppress(InputError):
+        if (current := load_network(home)).domain == network.domain:
+            url = current.rpc_url if folder.follows_network.exists() else network.rpc_url
+            has_committee = set(record.terms.committee) <= set(current.committee)
+            network = (current if has_committee else network).model_copy(update={"rpc_url": url})
+    return with_rpc_url(network, rpc_url)
 
 
 def job_summary(home: Home, folder: JobFolder) -> Summary:
@@ -19,3 +83,15 @@ def job_receipt(home: Home, folder: JobFolder) -> Receipt:
 def _look_up(home: Home, folder: JobFolder) -> tuple[JobRecord, Progress, Books]:
     record = folder.record()
     return record, folder.current_progress(), open_books(home.poster_data, record.network)
+
+
+def _lost(
+    home: Home, keystore: Path | None, rpc_url: str | None, posters: set[str], damaged: set[str]
+) -> list[JobFolder]:
+    try:
+        network = load_network(home, rpc_url=rpc_url)
+    except InputError:
+        return []
+    with suppress(InputError):
+        posters = posters | set(filter(None, [stated_address(keystore or home.wallet)]))
+    return lost_jobs(home, network, posters, damaged) if network.has_chain else []

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,22 +12,24 @@ from filelock import Timeout
 
 from ledger.chain import RevertedError
 from ledger.sender import NoGasError
-from market.errors import InputError, TaskError, TensorbidError
+from market.errors import InputError, PeerError, TaskError, TensorbidError
 from market.programs.kinds import CONTAINER, WASM
 from market.spec import Posting
 from node.connection import Connection
 from node.net.presence import Presence
 from node.party import open_party
+from node.poster.advice import LOST_RECORD, stop_for
 from node.poster.auctioneer import ShortageError
 from node.poster.batch.run import BatchRun
 from node.poster.crew import Crew, UnworkableError
 from node.poster.driver import MakeDriver, Site
-from node.poster.folder import JobFolder, JobState
+from node.poster.folder import DamagedJobError, JobFolder, JobState
 from node.poster.output import write_receipt
 from node.poster.receipt import itemise
 from node.poster.summary import Summary
 from node.poster.tracker import Tracker
 from node.poster.training import TrainingRun
+from node.store import DamagedBlobError
 from node.waiting import blocking, run_trio, ungrouped
 from node.worker.sandbox import sandbox_trouble
 from node.workers import open_workers
@@ -51,18 +54,23 @@ def run_job(
     `folder.cancel_flag` cancels it, from this process or another. `pause` raises.
     `driver` is for a job whose tasks come from the calling program.
     """
+    if folder.record().is_stand_in and not folder.cancel_flag.exists():
+        raise DamagedJobError(LOST_RECORD)
     try:
         lock = folder.lock().acquire()
     except Timeout:
-        raise InputError("The job is already running. `tensorbid job watch` shows it.") from None
+        watch = f"`tensorbid job watch {folder.path.name[:10]}`"
+        raise InputError(f"The job is already running. {watch} shows it.") from None
     with lock:
         tracker = Tracker(folder, connection, show)
-        if connection.key.address != tracker.record.terms.poster:
-            poster = tracker.record.terms.poster
-            raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
         driver = driver or _DRIVERS.get(tracker.record.spec.kind, _Abandoned)
         pause = pause or threading.Event()
-        return run_trio(partial(_run, folder, connection, listen, tracker, pause, driver))
+        folder.write_stop(None)
+        try:
+            return run_trio(partial(_run, folder, connection, listen, tracker, pause, driver))
+        except TensorbidError as error:
+            folder.write_stop(stop_for(folder, error))
+            raise
 
 
 async def _run(
@@ -101,7 +109,7 @@ async def _raise_when_set(pause: threading.Event) -> None:
 
 
 class _Abandoned:
-    """Cancels a job whose tasks came from a program that has ended."""
+    """Cancels a job whose tasks came from a program that has ended, or whose files are lost."""
 
     is_complete = False
 
@@ -125,7 +133,10 @@ class _Job:
         self._tracker = site.tracker
         self._record = site.tracker.record
         self._crew = site.crew
-        self._driver = driver(site)
+        made = None
+        with self._unless_lost():
+            made = driver(site)
+        self._driver = made or _Abandoned(site)
 
     async def run(self) -> None:
         error = await self._open()
@@ -139,23 +150,37 @@ class _Job:
             if not await self._driver.drop_false_work():
                 break
             error = None
-        await self._close()
+        await self._close(error)
         await self._crew.disband()
-        await self._driver.drop_false_work()
+        # The money comes first, so that no trouble with the output can keep it locked.
         await self._refund()
-        out = await self._driver.write_output()
-        if self._driver.is_complete:
+        out, is_complete = None, False
+        with self._unless_lost():
+            await self._driver.drop_false_work()
+            out, is_complete = await self._driver.write_output(), self._driver.is_complete
+        if is_complete:
             state, error = JobState.DONE, None
         else:
             state = JobState.FAILED if error else JobState.CANCELLED
         await self._end(state, error, out)
+
+    @contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        """Let a job that is being cancelled do without what is lost. Any other job pauses."""
+        try:
+            yield
+        except (DamagedJobError, DamagedBlobError, PeerError) as error:
+            lost = f"A file of the job is lost: {str(error).rstrip('.')}."
+            if not self._folder.cancel_flag.exists():
+                raise DamagedJobError(lost) from None
+            log.warning("%s The job ends with no output.", lost)
 
     async def _open(self) -> str | None:
         """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
         party, terms = self._party, self._record.terms
         await blocking(party.account.flush)
         is_open = await blocking(party.connection.view.is_job_open, self._record.id)
-        if is_open is None and not self._folder.cancel_flag.exists():
+        if is_open is None and not (self._folder.cancel_flag.exists() or self._folder.is_closing):
             self._explain_wait("Escrowing the budget")
             try:
                 receipts = await blocking(party.account.open, terms)
@@ -167,8 +192,9 @@ class _Job:
                 "Escrowed %s for job %.10s.", party.network.show(terms.budget), self._record.id
             )
         await party.watch.reach(await blocking(party.connection.view.chain.height))
-        if is_open is False and not self._folder.cancel_flag.exists():
-            return "The job was closed on chain before it finished. Submit it again."
+        if (is_open is False or self._folder.is_closing) and not self._folder.cancel_flag.exists():
+            closed = "The job was closed on chain before it finished. Submit it again."
+            return self._tracker.progress.error or closed
         return None
 
     async def _work(self) -> str | None:
@@ -196,9 +222,13 @@ class _Job:
             await trio.sleep(_CANCEL_POLL_SECONDS)
         scope.cancel()
 
-    async def _close(self) -> None:
+    async def _close(self, error: str | None) -> None:
         """Take back what no lease has reserved, without waiting for anyone else."""
         party = self._party
+        if not self._driver.is_complete:
+            self._tracker.update(error=error)
+            await self._tracker.publish()
+        await blocking(self._folder.mark_closing)
         if await blocking(party.connection.view.is_job_open, self._record.id):
             self._tracker.note_gas(await blocking(party.account.close, self._record.terms))
         await party.watch.reach(await blocking(party.connection.view.chain.height))

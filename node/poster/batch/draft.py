@@ -9,6 +9,7 @@ from typing import Self
 
 from blake3 import blake3
 
+from market.blobs import digest_of
 from market.errors import InputError
 from market.jobfile import BatchSettings
 from market.listings import Supply
@@ -20,13 +21,13 @@ from market.record import Digest
 from node.home import Home
 from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
-from node.poster.batch.output import validate_vacant
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import Rehearsal, rehearse
 from node.poster.driver import SLOW_MINER, Draft, Outline, survey_supply
 from node.poster.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
 from node.store import BlobStore
 
+_LIMITS = {"fuel", "seconds", "memory", "output"}
 _DEFAULT_SHARDS = 2
 _MOST_DEFAULT_SHARDS = 16
 
@@ -107,7 +108,7 @@ class BatchDraft(Draft):
 
     @property
     def facts(self) -> dict[str, object]:
-        limits = self.rehearsal.work.model_dump(include={"fuel", "seconds", "memory", "output"})
+        limits = self.rehearsal.work.model_dump(include=_LIMITS)
         counts = {"inputs": len(self.plan.names), "tasks": len(self.plan.groups)}
         return {**counts, "data_digest": self.data_digest, "shards": self.shards, **limits}
 
@@ -115,11 +116,14 @@ class BatchDraft(Draft):
     def notes(self) -> Sequence[str]:
         return self.rehearsal.notes
 
+    @property
+    def content(self) -> Digest:
+        """The limits are left out, since those that no setting states come from a timed run."""
+        work = self.rehearsal.work.model_dump_json(exclude=_LIMITS)
+        return digest_of((work + self.data_digest).encode())
+
     def survey(self, tariff: Tariff, home: Home) -> Supply | None:
         return self.supply
-
-    def validate_out(self, out: Path) -> None:
-        validate_vacant(out, self.plan.names)
 
     def _size(self, *blobs: Digest) -> int:
         return max((self.store.path(blob).stat().st_size for blob in blobs), default=0)

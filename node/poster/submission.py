@@ -1,0 +1,97 @@
+"""Lets a `job submit` that was interrupted be typed again, without a second escrow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from market.blobs import digest_of
+from market.errors import TensorbidError
+from market.files import write_file
+from market.record import Digest, Record
+from market.request import Request
+from node.connection import Connection
+from node.poster.driver import Draft
+from node.poster.folder import JobFolder, JobState
+
+
+class _Submitted(Record):
+    version: Literal[1] = 1
+    command: Digest
+    """Of the network, the wallet, the settings and the output folder."""
+    content: Digest
+    """Of the model or program, and the data."""
+
+
+class Submission:
+    """One `job submit`, and the earlier ones like it that never gave their user an answer."""
+
+    def __init__(self, request: Request, out: Path | None, connection: Connection) -> None:
+        self._connection = connection
+        place = out.resolve() if out else request.folder.resolve()
+        stated = (connection.network.domain, connection.key.address, place, request.job)
+        self._command = digest_of(ascii(stated).encode())
+
+    def interrupted(self) -> list[JobFolder]:
+        """Return the jobs of the same command that are paused, or whose ids were never shown."""
+        found = []
+        for folder in JobFolder.all(self._connection.home):
+            # A job that cannot be read cannot be carried on either.
+            with suppress(TensorbidError, OSError):
+                if _submitted(folder).command == self._command and _is_interrupted(folder):
+                    found.append(folder)
+        return found
+
+    def twin(self, draft: Draft) -> JobFolder | None:
+        """Return an interrupted job that will give what `draft` would, if there is one."""
+        now = self._connection.view.chain.now()
+        for folder in self.interrupted():
+            is_cancelled = folder.is_closing and folder.cancel_flag.exists()
+            has_time = folder.is_closing or folder.record().terms.deadline > now
+            if _submitted(folder).content == draft.content and has_time and not is_cancelled:
+                return folder
+        return None
+
+    def note(self, folder: JobFolder, draft: Draft) -> None:
+        submitted = _Submitted(command=self._command, content=draft.content)
+        write_file(folder.path / "submitted.json", submitted.encode())
+
+
+@contextmanager
+def submitting(folder: JobFolder, *, detached: bool) -> Iterator[None]:
+    """Keep other commands from taking this job for an interrupted one while this one lives.
+
+    A `detached` job outlives a command that is killed, so it is marked until the block has ended.
+    """
+    try:
+        lock = _lock(folder).acquire(timeout=1)
+    except Timeout:
+        raise TensorbidError(
+            "Another command is submitting the same job. To run it twice, add --again."
+        ) from None
+    with lock:
+        if detached:
+            _unanswered(folder).touch()
+        yield
+        _unanswered(folder).unlink(missing_ok=True)
+
+
+def _is_interrupted(folder: JobFolder) -> bool:
+    with _lock(folder).acquire(blocking=False):
+        state = folder.current_progress().state
+    is_unseen = _unanswered(folder).exists() and state not in (JobState.FAILED, JobState.CANCELLED)
+    return is_unseen or state is JobState.PAUSED
+
+
+def _submitted(folder: JobFolder) -> _Submitted:
+    return _Submitted.decode((folder.path / "submitted.json").read_bytes())
+
+
+def _lock(folder: JobFolder) -> FileLock:
+    return FileLock(folder.path / "submitting.lock")
+
+
+def _unanswered(folder: JobFolder) -> Path:
+    return folder.path / "unanswered"
