@@ -1,5 +1,6 @@
 """A handle on a job, and what the job gives."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,8 @@ from tensorbid.options import WORDING
 if TYPE_CHECKING:
     from torch import Tensor
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.2
 
 
@@ -50,6 +53,8 @@ class Status:
     inputs: int
     spent: Decimal
     error: str | None
+    warnings: tuple[str, ...] = ()
+    """Reasons to doubt the model, such as that it is no better than at the start."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class Result:
     """The file of weights."""
     metrics: dict[str, float]
     costs: Costs
+    warnings: tuple[str, ...] = ()
+    """Reasons to doubt the model, such as that it is no better than at the start."""
 
     @property
     def folder(self) -> Path:
@@ -137,6 +144,7 @@ class Job(Generic[R]):
             inputs=summary.inputs,
             spent=in_tokens(self._record.network, summary.spent),
             error=summary.error and self._reworded(summary.error),
+            warnings=self._warnings(summary),
         )
 
     def wait(self, timeout: float | None = None) -> R:
@@ -148,6 +156,8 @@ class Job(Generic[R]):
         self._wait_until_stopped(timeout)
         if (status := self.status()).state != JobState.DONE:
             raise self._stopped_short(status)
+        for warning in status.warnings:
+            log.warning("%s", warning)
         return self.result()
 
     def result(self) -> R:
@@ -205,6 +215,9 @@ class Job(Generic[R]):
             with rewording(WORDING):
                 redirect_output(self._folder, place)
 
+    def _warnings(self, summary: Summary) -> tuple[str, ...]:
+        return tuple(map(self._reworded, summary.warnings))
+
     def _reworded(self, message: str) -> str:
         return self._background.home.in_commands(reword(message, WORDING))
 
@@ -223,7 +236,7 @@ class Job(Generic[R]):
             return self._outputs(Path(summary.out), costs)
         if summary.model is None:
             raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
-        return Result(Path(summary.model), summary.metrics, costs)
+        return Result(Path(summary.model), summary.metrics, costs, self._warnings(summary))
 
     def _outputs(self, out: Path, costs: Costs) -> Outputs:
         names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())
