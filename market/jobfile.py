@@ -207,8 +207,8 @@ class DataSection(Section):
     """Columns that are features although they look like an id."""
     categories: Names = ()
     """Columns that become one feature for each of their values."""
-    context: Annotated[int, Field(ge=2, le=1 << 20)] = 128
-    """The tokens in one example of text."""
+    context: Annotated[int, Field(ge=2, le=1 << 20)] | None = None
+    """The tokens in one example of text. By default it fits the data, up to the model's limit."""
     image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
     normalize: bool | None = None
     """Standardise the features. By default, only for built-in models."""

@@ -73,7 +73,7 @@ class Reading:
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
-    context: int | None = 128
+    context: int | None = None
     tokenizer: Tokenizer | None = None
     """By default, a text's tokens are its UTF-8 bytes."""
     image_size: int | None = None

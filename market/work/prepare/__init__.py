@@ -15,7 +15,7 @@ from torch import nn
 from market.blobs import WriteBlob
 from market.errors import InputError
 from market.jobfile import LOSSES, JobFile, TrainSection
-from market.work.examples import INPUT, MASK, Examples, Reading
+from market.work.examples import INPUT, MASK
 from market.work.plan import Prepared
 from market.work.prepare.builtin import build_builtin
 from market.work.prepare.dataset import Dataset, write_dataset
@@ -25,6 +25,8 @@ from market.work.prepare.shipping import ship
 from market.work.prepare.weights import freeze, load_weights
 from market.work.readers import read_dataset, read_examples
 from market.work.readers.describing import describe
+from market.work.readers.settings import check_windows, reading_of, refuse_unused
+from market.work.readers.texts import with_one_context
 from market.work.usercode import UserFiles, user_errors
 
 PRETRAINED_BATCH_SIZE = 8
@@ -46,7 +48,7 @@ def open_job(
     job: JobFile, write_blob: WriteBlob, scratch: Path
 ) -> Iterator[tuple[Model, Dataset, TrainSection]]:
     """Reads the data and builds the model. The user's files stay importable until the exit."""
-    train, reading, pretrained = job.train, _reading(job), None
+    train, reading, pretrained = job.train, reading_of(job), None
     if job.model.huggingface:
         from market.work.prepare.huggingface import Pretrained
 
@@ -55,9 +57,12 @@ def open_job(
         if "batch_size" not in train.model_fields_set:
             train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
     source = read_examples(job.data.path, reading, scratch)
+    if pretrained:
+        source = pretrained.in_own_order(source)
     held_out = read_examples(job.data.eval, reading, scratch, source) if job.data.eval else None
-    _refuse_unused(job, source, held_out or source)
-    _check_windows(source, train.shards, holds_out=held_out is None)
+    source, held_out = with_one_context(source, held_out, reading)
+    refuse_unused(job, source, held_out or source)
+    check_windows(source, train.shards, holds_out=held_out is None)
     dataset = write_dataset(source, held_out, train, write_blob, scratch)
     with UserFiles() as user_files, _seeded(train.seed):
         named = job.model.loss or _usual_loss(dataset)
@@ -107,53 +112,6 @@ def _ship_described(
 
 def _usual_loss(dataset: Dataset) -> str:
     return "cross_entropy" if dataset.is_categorical else "mse"
-
-
-def _reading(job: JobFile) -> Reading:
-    data, model = job.data, job.model
-    by_loss = model.loss != "mse" if model.loss in LOSSES else None
-    return Reading(
-        categorical=model.labels == "classes" if model.labels else by_loss,
-        chooses_task=model.loss is None,
-        encoding=data.encoding,
-        header=data.header,
-        quotes=data.quotes,
-        label=data.label,
-        text=data.text,
-        ignore=data.ignore,
-        include=data.include,
-        categories=data.categories,
-        context=data.context,
-        image_size=data.image_size,
-    )
-
-
-def _refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
-    """A setting that changes nothing shows that its user expects another job than this one."""
-    formats = {source.format, held_out.format}
-    uses = {
-        "encoding": ("text files", formats & {"CSV or TSV", "JSON", "plain text"}),
-        "header": ("CSV and TSV files", "CSV or TSV" in formats),
-        "quotes": ("CSV and TSV files", "CSV or TSV" in formats),
-        "context": ("a job on text", source.context),
-        "image_size": ("a folder of images", "images" in formats),
-    }
-    for key, (purpose, is_used) in uses.items():
-        if not is_used and key in job.data.model_fields_set:
-            raise InputError(f"[data] {key} is only for {purpose}. Remove it.")
-    if job.data.normalize and job.model.huggingface:
-        raise InputError("A Hugging Face model scales its own inputs. Remove [data] normalize.")
-
-
-def _check_windows(source: Examples, shards: int, *, holds_out: bool) -> None:
-    """A language model's text makes more examples with a shorter context."""
-    if source.is_language and source.context and source.count < shards + holds_out:
-        shorter = source.count * source.context // (2 * shards)
-        raise InputError(
-            f"At {source.context:,} tokens each, the text makes too few examples ({source.count}) "
-            f"for {shards} shards. Add more text"
-            + (f", or set [data] context = {shorter} or less." if shorter > 1 else ".")
-        )
 
 
 def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles) -> Model:

@@ -10,7 +10,7 @@ from typing import Any
 
 from market.errors import InputError
 from market.text import printable
-from market.work.examples import LABEL, Examples, Reading
+from market.work.examples import LABEL, MASK, Examples, Reading
 from market.work.readers import idx, npz
 from market.work.readers.arrays import read_arrays
 from market.work.readers.faults import DataError
@@ -184,8 +184,13 @@ def _check_kind(like: Examples | None, *, has_features: bool) -> None:
         )
 
 
+def _are_texts(*both: Examples) -> bool:
+    """Whether all are labelled texts, whose widths differ until `with_one_context` pads them."""
+    return all(any(column.name == MASK for column in each.columns) for each in both)
+
+
 def _alike(examples: Examples, like: Examples | None) -> Examples:
-    if like is not None and examples.columns != like.columns:
+    if like is not None and examples.columns != like.columns and not _are_texts(examples, like):
         found, wanted = (
             printable(", ".join(f"{c.name} {c.dtype}{list(c.shape)}" for c in one.columns))
             for one in (examples, like)
