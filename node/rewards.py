@@ -1,12 +1,15 @@
 """What a node has earned, and getting it into its wallet. Every call blocks."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 
+from ledger.books import Books, PaymentKind
 from ledger.chain import RevertedError
 from ledger.contracts import Event
 from market.lease import Lease
 from market.load import worth_claiming
 from market.messages import Voucher
+from market.record import Digest
 from market.signing import Signed
 from node.config import Claiming
 from node.connection import Connection
@@ -20,6 +23,25 @@ def claimable_rewards(connection: Connection, wallet: str) -> int:
     """The wallet's credit on chain, and what this node holds vouchers for on open leases."""
     vouchered = sum(_unredeemed(connection, lease)[0] for lease in _open_leases(connection))
     return connection.view.credit(wallet) + vouchered
+
+
+def vouchered_pay(books: Books, wallet: str, others: Iterable[Books] = ()) -> int:
+    """Return what redeeming vouchers would add to a wallet's credit, as far as `books` have read.
+
+    The vouchers are those in `books` and in `others`.
+    """
+    leases: dict[Digest, Lease] = {}
+    owed: dict[Digest, int] = {}
+    for holder in (books, *others):
+        for lease in (each for each in holder.vouched_leases() if each.bid.wallet == wallet):
+            if (known := books.lease(lease.id)) and known.is_open:
+                leases[lease.id] = lease
+                pay = (
+                    _vouched_units(lease, holder.vouchers(lease.id, final=False)) * lease.bid.price
+                )
+                owed[lease.id] = max(pay, owed.get(lease.id, 0))
+    paid = books.reports.lease_totals({lease.id: lease.bid.job for lease in leases.values()})
+    return sum(max(0, pay - paid[lease].of(PaymentKind.PAY)) for lease, pay in owed.items())
 
 
 def wallet_holdings(connection: Connection, wallet: str) -> tuple[int, int]:
@@ -90,8 +112,12 @@ def _open_leases(connection: Connection) -> list[Lease]:
 
 def _unredeemed(connection: Connection, lease: Lease) -> tuple[int, dict[str, Signed[Voucher]]]:
     vouchers = connection.books.vouchers(lease.id, final=False)
-    counts = sorted((voucher.message.earned for voucher in vouchers.values()), reverse=True)
-    if len(counts) < lease.terms.threshold:
+    if not (vouched := _vouched_units(lease, vouchers)):
         return 0, {}
-    units = counts[lease.terms.threshold - 1] - connection.view.paid_units(lease.id)
-    return max(units, 0) * lease.bid.price, vouchers
+    return max(vouched - connection.view.paid_units(lease.id), 0) * lease.bid.price, vouchers
+
+
+def _vouched_units(lease: Lease, vouchers: dict[str, Signed[Voucher]]) -> int:
+    """The contract pays for the highest count that a threshold of the committee has signed."""
+    counts = sorted((voucher.message.earned for voucher in vouchers.values()), reverse=True)
+    return counts[lease.terms.threshold - 1] if len(counts) >= lease.terms.threshold else 0

@@ -137,7 +137,8 @@ class _Service:
             if config.metrics:
                 from node.web.readings import party_readings
 
-                read = partial(party_readings, party, config.role, files.payout(party.address))
+                wallet, trouble = files.payout(party.address), partial(self._trouble, party)
+                read = partial(party_readings, party, config.role, wallet, trouble)
                 await _expose_metrics(party.nursery, config.metrics, read)
             party.nursery.start_soon(role.run)
             arithmetic = (await workers.first.ready()).arithmetic
@@ -182,16 +183,14 @@ class _Service:
         status_path(self._files.data).unlink(missing_ok=True)
         os._exit(0)
 
+    def _trouble(self, party: Party) -> str | None:
+        unformed = next((rig.trouble for rig in party.workers.rigs if rig.trouble), None)
+        miners = self._miner.troubles if self._miner else ()
+        troubles = (lack_of_room(self._files.data), party.trouble, unformed, *miners)
+        return " ".join(filter(None, troubles)) or None
+
     def _status(self, party: Party, role: Role, arithmetic: str) -> NodeStatus:
-        miner = self._miner
-        rigs = party.workers.rigs
-        unformed = next((rig.trouble for rig in rigs if rig.trouble), None)
-        troubles = [
-            lack_of_room(self._files.data),
-            party.trouble,
-            unformed,
-            *(miner.troubles if miner else ()),
-        ]
+        miner, rigs = self._miner, party.workers.rigs
         work = {
             "hears_offers": party.gossip.has_listeners,
             "arithmetic": arithmetic,
@@ -200,14 +199,14 @@ class _Service:
             "rate": miner.bidder.rate() if miner else None,
             "rig": _rig_status(rigs) if rigs else None,
         }
-        return self._presence(party.peers, *troubles).model_copy(update=work)
+        return self._presence(party.peers, self._trouble(party)).model_copy(update=work)
 
-    def _presence(self, peers: Peers, *troubles: str | None) -> NodeStatus:
+    def _presence(self, peers: Peers, trouble: str | None) -> NodeStatus:
         return NodeStatus(
             process=self._process,
             peer=self._published.peer if self._published else str(peers.host.get_addrs()[0]),
             verifiers=peers.connected_verifiers,
-            trouble=" ".join(filter(None, troubles)) or None,
+            trouble=trouble,
             warnings=tuple(self._warnings.lines),
         )
 

@@ -19,6 +19,7 @@ from market.record import Digest, Record
 from market.rigs import Split
 from market.spec import FULL_COVERAGE, Spec
 from market.task import Task
+from market.terms import dearest_price
 from node.home import Home
 from node.net.survey import survey
 from node.party import Party
@@ -149,7 +150,8 @@ class Draft(ABC):
         """Raises `InputError` if the budget may not be enough."""
         spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
         rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
-        stated = None if pay.max_price is None else tariff.parse(pay.max_price)
+        dearest = dearest_price(tariff.going_rate, spec)
+        stated = None if pay.max_price is None else min(tariff.parse(pay.max_price), dearest)
         costs = Costs(
             shards=self.outline.shards,
             units=self.outline.units,

@@ -1,6 +1,6 @@
 """What a node tells Prometheus. Prometheus has only floats, so money is rounded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -11,6 +11,7 @@ from ledger.chain import ChainError
 from market.auction import Reputation
 from node.net.overlay import Overlay
 from node.party import Party
+from node.rewards import vouchered_pay
 from node.waiting import blocking
 from node.web.metrics import Reading
 
@@ -21,10 +22,12 @@ async def relay_readings(overlay: Overlay, address: str) -> list[Reading]:
     return [*_from_overlay(overlay, "relay", address, wallet=""), _trouble(overlay.trouble)]
 
 
-async def party_readings(party: Party, role: str, wallet: str) -> list[Reading]:
+async def party_readings(
+    party: Party, role: str, wallet: str, trouble: Callable[[], str | None]
+) -> list[Reading]:
     """What cannot be read right now is left out, and the rest is still told."""
     readings = list(_from_overlay(party.overlay, role, party.address, wallet))
-    readings += [_trouble(party.trouble), *_from_watch(party)]
+    readings += [_trouble(trouble()), *_from_watch(party)]
     with suppress(BooksError):
         readings += await blocking(list, _from_books(party, role, wallet))
     if party.network.has_chain and party.watch.trouble is None:
@@ -65,7 +68,8 @@ def _from_books(party: Party, role: str, wallet: str) -> Iterator[Reading]:
     reports, unit = party.books.reports, 10**party.network.decimals
     paid = reports.totals(wallet)
     yield Reading("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
-    yield Reading("claimable_tokens", "The wallet's credit on the chain.", paid.credit / unit)
+    claimable = paid.credit + vouchered_pay(party.books, wallet)
+    yield Reading("claimable_tokens", "What `rewards claim` would pay.", claimable / unit)
     if role == "verifier":
         for outcome, count in reports.replays()._asdict().items():
             yield Reading("replays_total", "Tasks replayed.", count, {"outcome": outcome})

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from market.amounts import format_amount
 from node.deploy import free_ports
+from node.rewards import claimable_rewards
 from tests.browser import open_browser
 from tests.commands import finish
 from tests.markets import write_job
@@ -201,6 +202,33 @@ def test_openapi_describes_a_read_only_api_whose_amounts_are_strings(shown):
     described = shown.api("openapi.json")
     assert {method for path in described["paths"].values() for method in path} == {"get"}
     assert described["components"]["schemas"]["Job"]["properties"]["paid"]["type"] == "string"
+
+
+def test_while_a_lease_is_open_the_page_says_what_the_commands_say(
+    shown, browser, market, tmp_path
+):
+    def compare(_summary):
+        """The poster waits meanwhile, so the lease stays open and earns no more."""
+        (lease,) = market.leases(folder)
+        members = market.testnet.files.read().members
+        miner = market.node(next(m.name for m in members if m.address == lease.bid.miner))
+        wallet, show = lease.bid.wallet, market.poster.network.show
+        wait_for(lambda: claimable_rewards(miner, wallet) > market.view.credit(wallet))
+        browser.visit(f"{shown.url}#/accounts/{wallet}", "Wallet")
+        wait_for(lambda: browser.texts(".claim .value") == [show(claimable_rewards(miner, wallet))])
+
+        status = market.terminal.json("job", "status", job)
+        assert int(status["spent"]) > int(status["paid"]) + int(status["fees"])
+        browser.visit(f"{shown.url}#/jobs/{job}", "test")
+        titles = "[...document.querySelectorAll('.tiles [title]')].map((each) => each.title)"
+        amounts = (status["spent"], status["budget"], folder.record().max_cost)
+        assert browser.evaluate(titles) == [show(int(amount)) for amount in amounts]
+        assert "the most that it can cost" not in browser.texts(".tiles")[0]
+        folder.cancel_flag.touch()
+
+    folder = market.file(write_job(tmp_path, shards=1, steps=3000))
+    job = folder.path.name
+    market.run(folder, at_round=2, act=compare)
 
 
 def test_a_nodes_metrics_tell_its_earnings(shown, market):

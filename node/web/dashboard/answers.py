@@ -107,9 +107,13 @@ class Miner(Answer):
 class Account(Answer):
     address: str
     claimable: Amount
-    """What `claim` would pay it, as of the books' last block. In base units."""
+    """What `rewards claim` would pay it, as of the books' last block. In base units."""
+    credited: Amount
+    """The part of `claimable` that the contract has credited already. In base units."""
     vouchered: Amount
-    """Further pay for open leases, by the vouchers in these books. In base units."""
+    """The part for open leases, by the vouchers of this home's miners or of `--config`."""
+    unseen_leases: int
+    """Its open leases whose vouchers are on another node, and so are not counted."""
     earned: Amount
     refunded: Amount
     claimed: Amount
@@ -146,6 +150,8 @@ class Progress(Answer):
     tasks: int
     train_seconds: float
     """From the first assignment to the latest result, in a job of any kind."""
+    warnings: list[str]
+    """Reasons to doubt the model of a job that is over."""
     curve: list[Score]
     """Held-out scores. A long curve is thinned evenly, and keeps its ends."""
 
@@ -159,6 +165,10 @@ class Job(Answer):
     deadline: Time
     shards: int
     budget: Amount
+    max_cost: Amount | None
+    """The most that it spends of its budget. Null unless this home posted it. In base units."""
+    spent: Amount
+    """Pay and fees. If this home posted it, with what open leases are owed. In base units."""
     compensation: Amount
     paid: Amount
     fees: Amount

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import trio
 
@@ -10,12 +11,18 @@ from ledger.books import Books
 from ledger.contracts import MarketView
 from market.errors import TensorbidError
 from market.listings import Resource, Supply
+from node.waiting import Signal
 from node.web.dashboard.answers import Source
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _LEAST_POLL_SECONDS = 0.5
 _POLLS_BETWEEN_SURVEYS = 10
+_IDLE_SECONDS = 60
+"""After this long with no request, it looks only this often, since endpoints ration their calls."""
+_WAKING_SECONDS = 1
 
 
 class Lookout:
@@ -29,12 +36,37 @@ class Lookout:
         self._books = books
         self._view = view
         self._survey = survey
+        self._asked = time.monotonic()
+        self._is_stale = False
+        self._signal = Signal()
+
+    async def attend(self) -> None:
+        """Note a request. The first after an idle spell waits a moment for a fresh look."""
+        self._asked = time.monotonic()
+        self._signal.notify()
+        if self._is_stale:
+            with trio.move_on_after(_WAKING_SECONDS):
+                await self._signal.until(lambda: not self._is_stale)
+            self._is_stale = False
 
     async def run(self) -> None:
         poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_repeat, self.look_at_chain, poll)
+            nursery.start_soon(self._follow_chain, poll)
             nursery.start_soon(_repeat, self.ask_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+
+    async def _follow_chain(self, poll: float) -> None:
+        while True:
+            await _in_thread(self.look_at_chain)
+            self._is_stale = False
+            self._signal.notify()
+            await trio.sleep(poll)
+            self._is_stale = not self._is_watched()
+            with trio.move_on_after(_IDLE_SECONDS):
+                await self._signal.until(self._is_watched)
+
+    def _is_watched(self) -> bool:
+        return time.monotonic() < self._asked + _IDLE_SECONDS
 
     def look_at_chain(self) -> None:
         self.chain = _attempt(self._catch_up, self.chain)
@@ -58,9 +90,13 @@ class Lookout:
 
 async def _repeat(look: Callable[[], None], seconds: float) -> None:
     while True:
-        # Each write to the books is atomic, so Ctrl-C need not wait for a long catch-up.
-        await trio.to_thread.run_sync(look, abandon_on_cancel=True)  # type: ignore[call-arg]
+        await _in_thread(look)
         await trio.sleep(seconds)
+
+
+async def _in_thread(look: Callable[[], T]) -> T:
+    # Each write to the books is atomic, so Ctrl-C need not wait for a long catch-up.
+    return await trio.to_thread.run_sync(look, abandon_on_cancel=True)  # type: ignore[call-arg]
 
 
 def _attempt(look: Callable[[], None], before: Source) -> Source:

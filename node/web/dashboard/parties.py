@@ -5,6 +5,7 @@ from dataclasses import asdict
 from ledger.books import Books, PaymentKind
 from market.auction import Reputation
 from market.listings import Resource
+from node.rewards import vouchered_pay
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.sources import Sources
@@ -56,10 +57,17 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
     books, resource = sources.books, sources.lookout.online.get(address)
     totals, record = books.reports.totals(address), books.reputations([address]).get(address)
     is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
+    miners = sources.miners.books_for(address)
+    vouchered = vouchered_pay(books, address, miners)
+    is_at_hand = bool(miners) or (sources.node is not None and sources.node.wallet == address)
     return answers.Account(
         address=address,
-        claimable=totals.credit,
-        vouchered=vouchered_pay(books, address),
+        claimable=totals.credit + vouchered,
+        credited=totals.credit,
+        vouchered=vouchered,
+        unseen_leases=0
+        if is_at_hand
+        else sum(each.bid.wallet == address for each in books.open_leases()),
         earned=totals.earned,
         refunded=totals.of(PaymentKind.REFUND),
         claimed=totals.of(PaymentKind.CLAIM),
@@ -81,20 +89,6 @@ def list_earnings(sources: Sources, account: str | None, edges: range) -> answer
         for start, paid, fee in zip(edges[:-1], pay, fees, strict=True)
     ]
     return answers.Earnings(step=edges.step, periods=periods)
-
-
-def vouchered_pay(books: Books, wallet: str) -> int:
-    """What redeeming the vouchers in these books would add to its credit."""
-    leases = [lease for lease in books.vouched_leases() if lease.bid.wallet == wallet]
-    totals = books.reports.lease_totals({lease.id: lease.bid.job for lease in leases})
-    unpaid = 0
-    for lease in leases:
-        vouchers = books.vouchers(lease.id, final=False).values()
-        counts = sorted((voucher.message.earned for voucher in vouchers), reverse=True)
-        if len(counts) >= lease.terms.threshold:
-            owed = counts[lease.terms.threshold - 1] * lease.bid.price
-            unpaid += max(0, owed - totals[lease.id].of(PaymentKind.PAY))
-    return unpaid
 
 
 def _miner(

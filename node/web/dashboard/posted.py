@@ -8,23 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from market.errors import TensorbidError
-from market.messages import Terms
 from market.record import Digest
 from market.signing import Domain
 from node.home import Home
-from node.poster.folder import JobFolder, JobState, Progress
+from node.poster.folder import JobFolder, JobRecord, JobState, Progress
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Posted:
-    name: str
-    kind: str
-    created: int
-    terms: Terms
-    rounds: int
-    inputs: int
+    record: JobRecord
     progress: Progress
 
 
@@ -50,17 +44,19 @@ class PostedJobs:
                 job: self._look(job, stamp) for job, stamp in _stamps(self._folder).items()
             }
             found = [(job, seen.posted) for job, seen in self._seen.items() if seen.posted]
-        return dict(sorted(found, key=lambda pair: (pair[1].created, pair[0]), reverse=True))
+        return dict(sorted(found, key=lambda pair: (pair[1].record.created, pair[0]), reverse=True))
 
     def _look(self, job: Digest, stamp: int) -> _Seen:
         seen = self._seen.get(job)
         if seen is not None and seen.stamp == stamp and not _may_change_unseen(seen.posted):
             return seen
+        folder = JobFolder(self._folder / job)
         try:
-            return _Seen(stamp, self._load(JobFolder(self._folder / job)))
-        except FileNotFoundError:
-            return _Seen(-1, None)
+            return _Seen(stamp, self._load(folder))
         except (TensorbidError, OSError) as error:
+            if not folder.has_started():
+                # It may be being filed.
+                return _Seen(-1, None)
             log.warning("%s", error)
             return _Seen(stamp, None)
 
@@ -68,15 +64,7 @@ class PostedJobs:
         record = folder.record()
         if record.network.domain != self._domain:
             return None
-        return Posted(
-            name=record.name,
-            kind=record.spec.kind,
-            created=record.created,
-            terms=record.terms,
-            rounds=record.rounds,
-            inputs=record.inputs,
-            progress=folder.current_progress(),
-        )
+        return Posted(record, folder.current_progress())
 
 
 def _may_change_unseen(posted: Posted | None) -> bool:

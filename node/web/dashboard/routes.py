@@ -45,6 +45,7 @@ router = APIRouter(
 
 async def _sources(request: Request) -> Sources:
     sources: Sources = request.app.state.sources
+    await sources.lookout.attend()
     return sources
 
 

@@ -6,14 +6,14 @@ from typing import Self
 
 from ledger.books import Books
 from ledger.keys import stated_address
-from market.errors import InputError
 from market.network import Network
 from node.config import NodeFiles
-from node.connection import books_schema, open_books, open_view
+from node.connection import open_books, open_view
 from node.home import Home
 from node.net.survey import require_supply
 from node.web.dashboard.answers import Node
 from node.web.dashboard.lookout import Lookout
+from node.web.dashboard.miners import HomeMiners, node_books
 from node.web.dashboard.posted import PostedJobs
 
 
@@ -23,23 +23,17 @@ class Sources:
     books: Books
     lookout: Lookout
     posted: PostedJobs
+    miners: HomeMiners
     node: Node | None
 
     @classmethod
     def open(cls, home: Home, network: Network, files: NodeFiles | None = None) -> Self:
         """With a node's books, or else the home's own. It waits for neither chain nor peer."""
         node = None if files is None else _describe(files)
-        if files is None or files.config.books is None:
-            books = open_books(home.poster_data if files is None else files.data, network)
-        elif node is not None and node.address is not None:
-            books = Books(books_schema(files.config.books, network, node.address))
-        else:
-            raise InputError(
-                f"{files.keystore} does not state its address, by which the node's books are "
-                "found. Leave out --config."
-            )
+        books = node_books(files, network) if files else open_books(home.poster_data, network)
         lookout = Lookout(books, open_view(home, network), partial(require_supply, network, home))
-        return cls(network, books, lookout, PostedJobs(home, network.domain), node)
+        posted, miners = PostedJobs(home, network.domain), HomeMiners(home, network)
+        return cls(network, books, lookout, posted, miners, node)
 
     @property
     def is_verifiers(self) -> bool:

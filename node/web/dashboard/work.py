@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from ledger.books import PaymentKind, PaymentRow
-from ledger.books.reports import OPEN_JOBS, Replays
+from ledger.books.reports import OPEN_JOBS, Replays, Totals
 from market.lease import LeaseState
 from market.messages import Bid, Terms
 from market.record import Digest
+from node.poster.summary import summarise
+from node.poster.verdict import training_warnings
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.posted import Posted
@@ -22,6 +24,7 @@ class Work:
     """For one request."""
 
     def __init__(self, sources: Sources) -> None:
+        self._books = sources.books
         self._reports = sources.books.reports
         self._posted = sources.posted.read()
         self._is_verifiers = sources.is_verifiers
@@ -31,7 +34,9 @@ class Work:
 
     def jobs(self, paging: Paging, scope: Scope, poster: str | None) -> answers.Page[answers.Job]:
         if scope == "posted":
-            own = [job for job, p in self._posted.items() if poster in (None, p.terms.poster)]
+            own = [
+                job for job, p in self._posted.items() if poster in (None, p.record.terms.poster)
+            ]
             jobs, cursor = paging.of_list(lambda start, stop: own[start:stop])
         else:
             among = OPEN_JOBS if scope == "open" else None
@@ -98,7 +103,7 @@ class Work:
                 row, opened = rows[job]
                 terms, escrow = Terms.decode(row.terms), "open" if row.is_open else "closed"
             elif posted is not None:
-                terms, opened, escrow = posted.terms, posted.created, "unseen"
+                terms, opened, escrow = posted.record.terms, posted.record.created, "unseen"
             else:
                 continue
             found.append(
@@ -110,6 +115,8 @@ class Work:
                     deadline=terms.deadline,
                     shards=terms.shards,
                     budget=terms.budget,
+                    max_cost=None if posted is None else posted.record.max_cost,
+                    spent=self._spent(posted, totals),
                     compensation=totals.of(PaymentKind.COMPENSATION),
                     paid=totals.of(PaymentKind.PAY),
                     fees=totals.of(PaymentKind.FEE),
@@ -119,6 +126,12 @@ class Work:
                 )
             )
         return found
+
+    def _spent(self, posted: Posted | None, totals: Totals) -> int:
+        """As `job status` has it. Once nothing is in escrow, no lease can be owed anything."""
+        if posted is None or not totals.in_escrow:
+            return totals.earned
+        return summarise(posted.record, posted.progress, self._books).spent
 
     def _leases(self, bonds: Sequence[PaymentRow]) -> list[answers.Lease]:
         jobs, reports = _jobs_by_lease(bonds), self._reports
@@ -164,7 +177,7 @@ class Work:
         return {**place, "job": row.job, "job_name": self._name(row.job), "lease": row.lease}
 
     def _name(self, job: Digest | None) -> str | None:
-        return self._posted[job].name if job in self._posted else None
+        return self._posted[job].record.name if job in self._posted else None
 
 
 def _jobs_by_lease(rows: Sequence[PaymentRow]) -> dict[Digest, Digest]:
@@ -173,19 +186,22 @@ def _jobs_by_lease(rows: Sequence[PaymentRow]) -> dict[Digest, Digest]:
 
 def _progress(posted: Posted, points: int) -> answers.Progress:
     progress, curve = posted.progress, posted.progress.curve
+    has_model = progress.state.is_over and progress.model is not None
+    warnings = training_warnings(curve, progress.rounds_done) if has_model else ()
     if len(curve) > points:
         curve = tuple(curve[index * (len(curve) - 1) // (points - 1)] for index in range(points))
     return answers.Progress(
-        name=posted.name,
-        kind=posted.kind,
+        name=posted.record.name,
+        kind=posted.record.spec.kind,
         state=progress.state,
         error=progress.error,
-        rounds=posted.rounds,
+        rounds=posted.record.rounds,
         rounds_done=progress.rounds_done,
-        inputs=posted.inputs,
+        inputs=posted.record.inputs,
         inputs_done=progress.inputs_done,
         inputs_failed=progress.inputs_failed,
         tasks=sum(counts.tasks for counts in progress.leases.values()),
         train_seconds=progress.train_seconds,
+        warnings=list(warnings),
         curve=[answers.Score(round=s.round, step=s.step, metrics=s.metrics) for s in curve],
     )

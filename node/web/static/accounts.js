@@ -3,7 +3,7 @@
 import { Refusal, ask } from "./api.js";
 import { html } from "./dom.js";
 import { earningsCard } from "./earnings.js";
-import { exactAmount, shortHex, sum } from "./format.js";
+import { counted, exactAmount, shortHex, sum } from "./format.js";
 import {
   accountLink, amount, badge, card, code, facts, hasMoney, heading, pager, tile, tiles,
 } from "./parts.js";
@@ -30,10 +30,13 @@ function form(label, typed, fault) {
 
 function claimCard(found) {
   return html("section", { class: "card claim" },
-    html("h2", null, "Can claim now"),
+    html("h2", null, found.unseen_leases ? "Can claim now, at least" : "Can claim now"),
     html("p", { class: "value" }, amount(found.claimable, exactAmount)),
     BigInt(found.vouchered) > 0n && html("p", null,
-      amount(found.vouchered), " more is vouched for on open leases."),
+      amount(found.vouchered), " of it is vouched for on open leases."),
+    found.unseen_leases > 0 && html("p", null,
+      `Only its node knows what ${counted(found.unseen_leases, "open lease")} will add. `,
+      code("tensorbid rewards show"), " there counts that too."),
     html("p", { class: "quiet" }, BigInt(found.claimable) > 0n
       ? ["To collect it, run ", code("tensorbid rewards claim"), " on its node."]
       : "Pay is credited here when a lease is settled."));

@@ -2,7 +2,7 @@
 
 import { sparkline } from "./charts.js";
 import { html } from "./dom.js";
-import { count, counted, figure, sum } from "./format.js";
+import { count, counted, figure } from "./format.js";
 import { accountLink, amount, badge, code, jobLink, quiet, table, unknown, when } from "./parts.js";
 
 const JOB_STATES = {
@@ -79,7 +79,7 @@ export function jobsTable(jobs, ifEmpty) {
     anyPosted && text("Progress", (job) => (job.progress ? advanceCell(job.progress) : unknown())),
     jobs.some((job) => job.progress?.rounds) && text("Loss", (job) => loss(job.progress)),
     number("Shards", (job) => count(job.shards)),
-    money("Spent", (job) => sum([job.paid, job.fees])),
+    money("Spent", (job) => job.spent),
     money("Budget", (job) => job.budget),
     number("Opened", (job) => when(job.opened)),
   ], jobs, ifEmpty);

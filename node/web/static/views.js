@@ -4,7 +4,7 @@ import { ask } from "./api.js";
 import { curveChart, showMetric } from "./charts.js";
 import { html } from "./dom.js";
 import { earningsCard } from "./earnings.js";
-import { count, counted, duration, shortHex, sum } from "./format.js";
+import { count, counted, duration, shortHex } from "./format.js";
 import {
   accountLink, amount, card, choices, code, empty, facts, hasMoney, heading, jobLink, more, pager,
   pair, quiet, sentence, tile, tiles, unknown, when,
@@ -103,12 +103,15 @@ export async function job(_network, { name, options }) {
   return [title, [
     heading(html("bdi", null, title), html("span", { class: "hex whole" }, found.id), jobState(found)),
     progress?.error && html("p", { class: "notice bad" }, sentence(progress.error)),
+    progress?.warnings.map((warning) => html("p", { class: "notice warning" }, sentence(warning))),
     tiles(
       progress && advanceTile(progress),
       progress && tile(progress.rounds ? "Training time" : "Running time", duration(progress.train_seconds),
         `on ${counted(found.shards, "shard")}`),
-      hasMoney() && tile("Spent", amount(sum([found.paid, found.fees])), "as settled on the chain"),
-      hasMoney() && tile("Budget", amount(found.budget), "the most that it can cost")),
+      hasMoney() && tile("Spent", amount(found.spent),
+        progress ? "pay and fees earned so far" : "as settled on the chain"),
+      hasMoney() && tile("Budget", amount(found.budget), found.max_cost === null
+        ? "what is not spent goes back" : ["it costs at most ", amount(found.max_cost)])),
     progress?.rounds > 0 && curves(progress),
     !progress && card("Progress", null,
       empty("This job was posted elsewhere. Its name and its progress stay with its poster.")),
