@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,11 @@ from peft import PeftModel
 from PIL import Image
 
 from market.errors import InputError
+from market.work.examples import Examples
+from market.work.prepare.heads import in_head_order
 from market.work.prepare.huggingface import Pretrained
-from tests.pretrained import save_pretrained
+from market.work.prepare.processors import PretrainedImages
+from tests.pretrained import byte_tokenizer, save_pretrained
 
 pytestmark = pytest.mark.slow
 SENTENCES = [(f"{'yes ' * n}{w}", w) for n in range(10) for w in ("cat", "dog", "emu")]
@@ -34,7 +38,8 @@ def folder(tmp_path_factory):
 def prepared(folder, settings_job):
     def make(model, data, **train):
         settings = {"steps": 4, "lr": 0.01, "batch_size": 3, **train}
-        return settings_job(folder, model=model, data={"context": 48, **data}, train=settings)
+        context = {} if data["path"] == "images" else {"context": 48}
+        return settings_job(folder, model=model, data=context | data, train=settings)
 
     return make
 
@@ -93,6 +98,74 @@ def test_only_adapters_travel_and_their_base_has_one_digest(prepared):
     second = prepared(pinned, story | {"context": 20}, seed=1)
     assert first.prepared.parameters == 2 * (16 + 48)
     assert first.training.frozen[0].digest == second.training.frozen[0].digest
+
+
+def test_by_default_the_last_word_of_a_long_text_is_read(settings_job, folder, tmp_path):
+    rows = [f"{'so ' * 70}{mark},{name}\n" for mark, name in (("+", "good"), ("-", "bad"))]
+    (tmp_path / "long.csv").write_text("body,kind\n" + "".join(rows * 4))
+    (tmp_path / "longer.csv").write_text("body,kind\n" + "".join(f"so {row}" for row in rows))
+    data = {"path": "long.csv", "eval": "longer.csv", "text": "body", "label": "kind"}
+    train = {"steps": 30, "lr": 0.01, "batch_size": 4, "shards": 1, "balance": False}
+    model = {"huggingface": save_pretrained("llama", tmp_path / "llama")}
+    job = settings_job(tmp_path, model=model, data=data, train=train)
+    assert job.prepared.description.truncated == 0
+    assert job.score(job.train())["accuracy"] == 1
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("distilbert", 20), ("roberta", 19)])
+def test_texts_are_cut_at_the_models_limit_and_counted(settings_job, folder, tmp_path, kind, limit):
+    model = {"huggingface": save_pretrained(kind, tmp_path / kind, max_position_embeddings=20)}
+    job = settings_job(folder, model=model, data=LABELLED | {"eval": None}, train={"steps": 1})
+    assert job.prepared.description.truncated == sum(len(text) > limit for text, _ in SENTENCES)
+    trained(job, tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).model_max_length == limit
+
+
+def test_a_language_model_stops_at_the_token_that_ended_its_documents(prepared, tmp_path):
+    model = {"huggingface": save_pretrained("llama", tmp_path / "llama", eos_token_id=7)}
+    trained(prepared(model, {"path": "story.txt"}), tmp_path)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == [7, 0]
+
+
+def test_an_image_processor_is_followed_however_it_scales(folder):
+    processor = transformers.EfficientNetImageProcessorPil(
+        size={"height": 8, "width": 8}, rescale_offset=True, include_top=True
+    )
+    images, image = PretrainedImages(processor), Image.open(folder / "images" / "a" / "0.png")
+    mean, std = images.scaling
+    wanted = processor(image, return_tensors="np")["pixel_values"][0]
+    np.testing.assert_allclose((images.resize(image) - mean) / std, wanted, atol=1e-4)
+
+
+def test_a_model_that_reads_its_padding_is_refused(prepared, tmp_path):
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.5}
+    config = transformers.XLNetConfig(vocab_size=257, **sizes)
+    transformers.XLNetForSequenceClassification(config).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="otherwise when it is padded"):
+        prepared({"huggingface": str(tmp_path)}, LABELLED)
+
+
+def test_a_folder_of_adapters_is_no_base_for_a_job(prepared, tmp_path):
+    trained(prepared({"huggingface": "distilbert", "lora": {}}, LABELLED), tmp_path)
+    with pytest.raises(InputError, match="holds adapters"):
+        prepared({"huggingface": str(tmp_path)}, LABELLED)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "order"),
+    [
+        (["emu", "cat", "dog"], ["emu", "cat", "dog"]),
+        (["EMU", "Cat", "Dog"], ["emu", "cat", "dog"]),
+        (["fox", "owl", "cat"], ["dog", "emu", "cat"]),
+        (["emu", "dog"], ["cat", "dog", "emu"]),
+    ],
+)
+def test_classes_keep_the_outputs_that_a_head_has_for_them(outputs, order):
+    examples = replace(Examples.of(y=np.array([2, 0, 1])), classes=("cat", "dog", "emu"))
+    ordered = in_head_order(examples, transformers.BertConfig(id2label=dict(enumerate(outputs))))
+    assert list(ordered.classes) == order
+    assert [order[number] for number in next(ordered.blocks())["y"]] == ["emu", "cat", "dog"]
 
 
 def test_a_name_is_pinned_to_a_commit(folder, job_file):

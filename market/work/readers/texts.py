@@ -55,20 +55,20 @@ class PaddedTexts:
         self._tokenizer = _tokenizer(reading)
         self._limit = reading.context or self._tokenizer.limit or LONGEST_DEFAULT_CONTEXT
         self._tokens, self._lengths = Spool(scratch), Spool(scratch)
-        self._longest = self._truncated = 0
+        self.longest = self._truncated = 0
 
     def add(self, texts: list[str]) -> None:
         for group in _groups((text, True) for text in texts):
             encoded = [_array(tokens) for tokens in self._encode([text for text, _ in group])]
             self._tokens.add(np.concatenate(encoded, dtype=np.int32))
             self._lengths.add(np.array([len(tokens) for tokens in encoded], np.int64))
-            self._longest = max(self._longest, *map(len, encoded))
+            self.longest = max(self.longest, *map(len, encoded))
 
     def examples(self, labels: Spool, classes: tuple[str, ...] | None) -> Examples:
         """Return the texts as rows of one width, each with its mask and its label."""
         # A module of the user's own gets no narrower rows than usual, as it may expect them.
         least = 2 if self._reading.tokenizer else DEFAULT_CONTEXT
-        context = self._reading.context or max(self._longest, least)
+        context = self._reading.context or max(self.longest, least)
         columns = (*_text_columns(context), labels.spec(LABEL))
         size = _rows_in_a_block(columns)
 
