@@ -162,7 +162,7 @@ class Client:
                     miners_online=quote.miners,
                     likely_cost=in_tokens(tariff, quote.likely_cost),
                     max_cost=in_tokens(tariff, quote.max_cost(job.pay.escrow(tariff))),
-                    notes=tuple(reword(note, WORDING) for note in quote.notes()),
+                    notes=tuple(map(self._reworded, quote.notes())),
                     task=description.task,
                     classes=description.classes,
                     example=description.example,
@@ -188,6 +188,9 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client(home={str(self._home.root)!r})"
+
+    def _reworded(self, note: str) -> str:
+        return self._home.in_commands(reword(note, WORDING))
 
     def _tariff(self) -> Tariff:
         if not self._home.network.exists():
@@ -223,7 +226,7 @@ class Client:
         connection.account.validate_balance(job.pay.escrow(network))
         with drafting() as draft:
             for note in draft.notes:
-                warnings.warn(reword(note, WORDING), stacklevel=3)
+                warnings.warn(self._reworded(note), stacklevel=3)
             folder = file_job(home, draft, connection, name, partial(output_folder, out, parent))
         return Job(folder, background).resume()
 

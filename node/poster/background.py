@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ledger.keys import password_path
+from ledger.keys import password_path, stated_address
 from market.errors import InputError, TensorbidError
 from node.config import LOOPBACK
 from node.deploy import may_hold_secret
@@ -62,14 +62,23 @@ class Background:
 
     def spell(self, folder: JobFolder, verb: Verb, elsewhere: bool = False) -> str:
         """Write the command as its user can type it. It asks for a folder if `elsewhere`."""
-        flags, aside = self._flags(verb, folder), ""
+        flags, missing = self._flags(verb, folder), []
         if may_hold_secret(flags.get("--rpc-url", "")):
             del flags["--rpc-url"]
-            aside = " with the same --rpc-url"
+            missing.append("the same --rpc-url")
+        if not self.keystore and not self._is_homes(poster := folder.record().terms.poster):
+            missing.append(f"the --keystore of {poster}")
+        aside = f" with {' and '.join(missing)}" if missing else ""
         words = ["job", verb, folder.path.name[:10], *(word for f in flags.items() for word in f)]
         return self.home.in_commands(
             f"`tensorbid {shlex.join(words)}{' --out DIR' * elsewhere}`{aside}"
         )
+
+    def _is_homes(self, address: str) -> bool:
+        try:
+            return stated_address(self.home.wallet) in (address, None)
+        except InputError:
+            return False
 
     def _flags(self, verb: Verb, folder: JobFolder) -> dict[str, str]:
         is_new_url = self.rpc_url != job_network(self.home, folder).rpc_url

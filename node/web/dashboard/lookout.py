@@ -36,13 +36,13 @@ class Lookout:
         self._books = books
         self._view = view
         self._survey = survey
-        self._asked = time.monotonic()
+        self._asked = 0.0
         self._is_stale = False
         self._signal = Signal()
 
     async def attend(self) -> None:
         """Note a request. The first after an idle spell waits a moment for a fresh look."""
-        self._asked = time.monotonic()
+        self._asked = trio.current_time()
         self._signal.notify()
         if self._is_stale:
             with trio.move_on_after(_WAKING_SECONDS):
@@ -50,6 +50,7 @@ class Lookout:
             self._is_stale = False
 
     async def run(self) -> None:
+        self._asked = trio.current_time()
         poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_chain, poll)
@@ -66,7 +67,7 @@ class Lookout:
                 await self._signal.until(self._is_watched)
 
     def _is_watched(self) -> bool:
-        return time.monotonic() < self._asked + _IDLE_SECONDS
+        return trio.current_time() < self._asked + _IDLE_SECONDS
 
     def look_at_chain(self) -> None:
         self.chain = _attempt(self._catch_up, self.chain)
