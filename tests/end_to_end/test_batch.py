@@ -125,7 +125,7 @@ def test_failing_inputs_are_reported_and_any_name_comes_back(market, tmp_path):
 
 
 def test_a_resumed_job_mends_its_folder_and_does_only_what_is_left(market, tmp_path):
-    contents = {f"{number:03}": b"%d" % number for number in range(60)}
+    contents = {f"{number:03}": b"%d" % number for number in range(120)}
     # So much fuel makes each input a task.
     folder = market.file(write_batch(tmp_path, contents, shards=2, fuel=10**10))
     pause, out = threading.Event(), tmp_path / "out"

@@ -9,7 +9,7 @@ import pytest
 from node.config import NodeFiles
 from node.home import Home
 from node.status import read_status
-from tests.commands import Terminal, finish, processes_under
+from tests.commands import Terminal, TrueTerminal, finish, processes_under
 from tests.markets import write_job
 from tests.parties import WALLET
 from tests.waiting import wait_for
@@ -26,25 +26,26 @@ def terminal(tmp_path):
 
 
 def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
-    testnet = terminal.json("testnet", "up", "--miners", 1)
-    node = terminal.json("node", "init", "--wallet", WALLET)["address"]
+    readme = TrueTerminal(tmp_path / "home")
+    testnet = readme.json("testnet", "up", "--miners", 1)
+    node = readme.json("node", "init", "--wallet", WALLET)["address"]
     assert f"testnet faucet {node}" in terminal.error("stake", "add", "100", code=2)
-    terminal.run("testnet", "faucet", node)
-    assert terminal.json("stake", "add", "100")["stake"] == str(100 * 10**18)
-    miner = terminal.start("node", "run")
+    readme.run("testnet", "faucet", node)
+    assert readme.json("stake", "add", "100")["stake"] == str(100 * 10**18)
+    miner = readme.start("node", "run")
     try:
         data = NodeFiles.load(Home(tmp_path / "home").node_config).data
         wait_for(lambda: (status := read_status(data)) and status.verifiers)
         assert terminal.json("node", "status")["verifiers"]
         job = write_job(tmp_path / "job", steps=10)
-        summary = json.loads(terminal.run("job", "submit", job, "--json", typed="y\n").stdout)
+        summary = json.loads(readme.run("job", "submit", job, "--json", typed="y\n").stdout)
     finally:
         miner.send_signal(signal.SIGINT)
     finish(miner)
 
     (earned,) = (each["earned"] for each in summary["miners"] if each["address"] == node)
     assert terminal.json("rewards", "show")["claimable"] == earned != "0"
-    assert terminal.json("rewards", "claim") == {
+    assert readme.json("rewards", "claim") == {
         "wallet": WALLET,
         "claimed": earned,
         "balance": earned,
@@ -56,7 +57,7 @@ def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
     table = terminal.run("job", "receipt", summary["job"], "--csv").stdout
     assert table == Path(summary["model"]).with_name("receipt.csv").read_text()
 
-    terminal.run("testnet", "down")
+    readme.run("testnet", "down")
     assert not processes_under(tmp_path)
     assert "testnet up" in terminal.error("job", "submit", job, "--yes", code=1)
     assert "--wipe" in terminal.error("testnet", "up", "--miners", 5, code=2)

@@ -24,7 +24,7 @@ def market(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("miner", "verifier", "steps", "coverage"),
-    [("late", "passes_everything", 20, 0.6), ("two_faced", None, 8, 1)],
+    [("late", "passes_everything", 30, 0.6), ("two_faced", None, 8, 1)],
 )
 def test_a_cheat_is_slashed_and_its_bad_updates_leave_the_model(
     market, tmp_path, miner, verifier, steps, coverage
@@ -48,9 +48,9 @@ def test_a_verifier_that_accuses_everyone_harms_nobody(market, tmp_path):
 
 
 def test_a_job_is_settled_with_one_verifier_dead(market, tmp_path):
-    folder = market.file(write_job(tmp_path, shards=1, steps=30))
+    folder = market.file(write_job(tmp_path, shards=1, steps=60))
     market.run(folder, at_round=1, act=lambda _: market.kill("verifier-2"))
-    assert [(each.state, each.sound) for each in market.leases(folder)] == [("finished", 30)]
+    assert [(each.state, each.sound) for each in market.leases(folder)] == [("finished", 60)]
 
 
 def test_money_comes_back_to_everyone_when_the_committee_is_gone(market, tmp_path):

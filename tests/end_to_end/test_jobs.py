@@ -38,15 +38,13 @@ def gas_from_escrow_to_last_claim(market, job):
 
 
 def test_gas_does_not_grow_with_the_rounds(market, tmp_path):
-    """`benchmarks.end_to_end` goes to 200 rounds."""
-
     def gas(name, rounds):
         return gas_from_escrow_to_last_claim(
             market, write_job(tmp_path / name, shards=4, steps=rounds)
         )
 
     # A wallet's first tokens cost more to store, so the first job is the dearest.
-    first, short, long = gas("first", 2), gas("short", 2), gas("long", 40)
+    first, short, long = gas("first", 10), gas("short", 10), gas("long", 200)
     assert max(first, short, long) <= 1_500_000
     assert long == pytest.approx(short, rel=0.02)
 

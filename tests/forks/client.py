@@ -1,8 +1,8 @@
 """Starts commands, nodes and workers by forking a server that has their libraries loaded.
 
 Loading web3, libp2p and torch is most of what a process costs. A fork is a process like any other,
-with its own id, arguments, variables, streams and exit code. It differs in its parent, which is not
-the process that asked for it, in what is loaded already, and in sharing its hash seed.
+with its own id, arguments, variables, streams and exit code, and it imports the project afresh. It
+differs in its parent, which is not the process that asked for it, and in sharing its hash seed.
 """
 
 import fcntl

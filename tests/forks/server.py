@@ -1,4 +1,4 @@
-"""Loads modules once, then forks for each request: `python -m tests.forks.server KIND FD ROOM`.
+"""Loads libraries once, then forks for each request: `python -m tests.forks.server KIND FD ROOM`.
 
 ROOM is the space in which a fork writes its own command line.
 """
@@ -23,10 +23,9 @@ _NODE = f"""
     {_EVERYWHERE} alembic.command alembic.config filelock libp2p libp2p.pubsub.gossipsub
     libp2p.pubsub.pubsub PIL.ImageDraw psutil rich.live rich.table sqlalchemy.dialects.sqlite
     platformdirs.unix sqlmodel trio typer web3
-    cli.jobview cli.main node.poster.draft node.poster.history node.poster.job node.service
 """
 LIBRARIES = {
-    "worker": f"{_EVERYWHERE} torch market.work.trainer market.work.stages.runner",
+    "worker": f"{_EVERYWHERE} torch",
     "node": _NODE,
     "poster": f"{_NODE} pyarrow.compute pyarrow.csv torch._dynamo torch.export._trace",
 }
@@ -98,13 +97,6 @@ def run(command):
         runpy.run_path(words[0], run_name="__main__")
 
 
-def build_validators(record):
-    """A true process builds each when it first needs it."""
-    for kind in record.__subclasses__():
-        kind.model_rebuild(raise_errors=False)
-        build_validators(kind)
-
-
 def main():
     if os.fork():
         # An orphan, so that it is not ended with the family of whoever needed it first.
@@ -118,7 +110,6 @@ def main():
     gc.disable()
     for name in LIBRARIES[sys.argv[1]].split():
         import_module(name)
-    build_validators(import_module("market.record").Record)
     gc.freeze()
     gc.enable()
     run(serve(listener, owner))

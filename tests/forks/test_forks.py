@@ -16,7 +16,7 @@ PROGRAM = """
 import atexit, os, sys
 atexit.register(print, "left", file=sys.stderr)
 print(sys.argv[1:], os.getcwd(), os.getenv("WORD"), sys.path, os.listdir("/proc/self/fd"))
-sys.stdout.flush()
+print([name for name in sys.modules if name.startswith(("cli.", "node.", "market."))], flush=True)
 sys.exit(int(input()))
 """
 

@@ -105,8 +105,11 @@ def test_work_outside_its_bounds_is_refused(job, change, message):
 
 
 @pytest.mark.slow
-def test_plans_and_merges_need_no_torch():
-    code = "import sys, market.work.plan, market.work.checkpoint; sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unwanted"), [("plan", "torch"), ("checkpoint", "torch"), ("trainer", "sympy")]
+)
+def test_heavy_imports_are_avoided(module, unwanted):
+    code = f"import sys, market.work.{module}; sys.exit({unwanted!r} in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
