@@ -1,14 +1,18 @@
 """Two of three verifiers, of which one may be dishonest or dead, on a chain with a block time."""
 
+import shutil
 import threading
 
 import pytest
 
 from market.errors import TensorbidError
 from market.lease import LeaseState
-from node.poster.verify import verify_output
+from node.config import NodeFiles
+from node.poster.verify import verify_any, verify_output
 from node.testnet.genesis import CLAIM_WINDOW, Pace, Size
+from tests.batches import outputs_in, write_batch
 from tests.markets import open_market, write_job
+from tests.programs.builds import build_example
 from tests.scripted import TURN
 from tests.waiting import wait_for
 
@@ -17,9 +21,51 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def market(tmp_path_factory):
-    size = Size(miners=1, verifiers=3, cheaters=1)
+    size = Size(miners=2, verifiers=3, cheaters=1, containers="podman")
     with open_market(tmp_path_factory.mktemp("committee"), size, pace=Pace(0.5, 1)) as market:
         yield market
+
+
+def write_training(folder):
+    return write_job(folder, shards=2, steps=8, coverage=1)
+
+
+def write_wasm(folder):
+    contents = {str(number): b"%d" % number for number in range(8)}
+    return write_batch(folder, contents, coverage=1, shards=2, fuel=10**10)
+
+
+def write_container(folder):
+    path = build_example(folder, "container")
+    text = path.read_text().replace("*.txt", "Mat-00[1-4].txt").replace("shards = 3", "shards = 2")
+    path.write_text(f"{text}\n[audit]\ncoverage = 1\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("write", "units"), [(write_training, 16), (write_wasm, 8), (write_container, 4)]
+)
+def test_each_kind_of_job_runs_on_two_miners_and_a_threshold_replays_all_of_it(
+    market, tmp_path, write, units
+):
+    path = write(tmp_path)
+    folder = market.file(path)
+    summary = market.run(folder, bidders=["miner-1", "miner-2"])
+    leases, out = market.leases(folder), path.with_name("out")
+    assert (summary.state, len({lease.bid.miner for lease in leases})) == ("done", 2)
+    assert {lease.state for lease in leases} == {LeaseState.FINISHED}
+    assert sum(lease.sound for lease in leases) == units
+    assert summary.fees == 3 * units * leases[0].terms.fee
+    verifiers = [market.node(f"verifier-{number}").books for number in (1, 2, 3)]
+    for lease in leases:
+        tasks = max(books.count_deliveries(lease.id) for books in verifiers)
+        replayed = [{audit.number for audit in books.audits(lease.id)} for books in verifiers]
+        assert replayed.count(set(range(tasks))) >= 2
+    verified = verify_any(out)
+    if write is write_training:
+        assert verified.rounds == 8
+    else:
+        assert verified.inputs_done == len(outputs_in(out)) == units
 
 
 @pytest.mark.parametrize(
@@ -51,6 +97,18 @@ def test_a_job_is_settled_with_one_verifier_dead(market, tmp_path):
     folder = market.file(write_job(tmp_path, shards=1, steps=60))
     market.run(folder, at_round=1, act=lambda _: market.kill("verifier-2"))
     assert [(each.state, each.sound) for each in market.leases(folder)] == [("finished", 60)]
+
+
+def test_a_job_is_paid_in_full_with_one_verifier_dead_and_anothers_disk_lost(market, tmp_path):
+    def lose_the_disk(_summary):
+        market.kill("verifier-3")
+        shutil.rmtree(NodeFiles.load(market.testnet.files.config("verifier-3")).data)
+        market.start("verifier-3")
+
+    market.kill("verifier-2")
+    folder = market.file(write_job(tmp_path, shards=1, steps=120))
+    market.run(folder, at_round=20, act=lose_the_disk)
+    assert sum(each.sound for each in market.leases(folder)) >= 120
 
 
 def test_money_comes_back_to_everyone_when_the_committee_is_gone(market, tmp_path):
