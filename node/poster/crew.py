@@ -15,14 +15,13 @@ from market.pricing import unit_name
 from market.record import Digest
 from market.task import Task
 from node.closing import keep_finishing, outlast
-from node.net.host import Contact
 from node.net.peers import RefusedError
-from node.net.wire import REPORT, LeaseName
+from node.net.wire import REPORT, LeaseName, Report
 from node.party import Party
 from node.poster.auctioneer import Auctioneer, Need, Pick, ShortageError
 from node.poster.committee import wait_for_committee
 from node.poster.folder import Contribution
-from node.poster.hire import Hire
+from node.poster.hire import Hire, capped
 from node.poster.tracker import Tracker
 from node.waiting import blocking, each
 from node.workspace import Workspace
@@ -263,10 +262,18 @@ class Crew:
         await self._gather_reports([lease])
 
     async def _gather_reports(self, leases: list[Lease]) -> None:
-        async def ask(verifier: Contact, lease: Digest) -> None:
-            name = LeaseName(lease=lease)
-            report = await self._party.peers.call(verifier, REPORT, name, _REPORT_SECONDS)
-            self._tracker.note_report(verifier.address, lease, report)
+        await each(partial(self._gather_reports_on, lease) for lease in leases)
 
-        committee = self._party.committee(self._workspace.posting.terms)
-        await each(partial(ask, verifier, lease.id) for lease in leases for verifier in committee)
+    async def _gather_reports_on(self, lease: Lease) -> None:
+        """A member's counts are believed only as far as a threshold's go."""
+        party, committee = self._party, self._party.committee(lease.terms)
+        name = LeaseName(lease=lease.id)
+        answers = await each(
+            partial(party.peers.call, member, REPORT, name, _REPORT_SECONDS) for member in committee
+        )
+        answered = zip(committee, answers, strict=True)
+        reports = {member.address: each for member, each in answered if isinstance(each, Report)}
+        counts = sorted((report.tasks for report in reports.values()), reverse=True)
+        tasks = counts[lease.terms.threshold - 1] if len(counts) >= lease.terms.threshold else 0
+        for verifier, report in reports.items():
+            self._tracker.note_report(verifier, lease.id, capped(report, tasks))

@@ -17,7 +17,7 @@ from market.signing import Signed, sign
 from market.task import Task
 from node.net.host import Contact
 from node.net.peers import RefusedError
-from node.net.wire import ASSIGN, COLLECT, Collected, ResultName
+from node.net.wire import ASSIGN, COLLECT, Collected, Report, ResultName
 from node.party import Party
 from node.poster.committee import confirm_refusal
 from node.poster.folder import Contribution
@@ -30,6 +30,12 @@ GRACE_SECONDS = 2
 _MOST_WAITING = 8
 """Each request that waits at a verifier holds a stream, and only so many are kept open."""
 _Held = tuple[Signed[Result], list[Contact]]
+
+
+def capped(report: Report, tasks: int) -> Report:
+    """Return one verifier's report with no count above `tasks`, which others have borne out."""
+    counts = {"tasks": min(report.tasks, tasks), "audited": min(report.audited, tasks)}
+    return report.model_copy(update=counts)
 
 
 class Hire:
@@ -129,7 +135,8 @@ class Hire:
             except PeerError as error:
                 errors.append(error)
                 return
-            self._tracker.note_report(verifier.address, self.lease.id, collected.report, units)
+            report = capped(collected.report, number + 1)
+            self._tracker.note_report(verifier.address, self.lease.id, report, units)
             held[verifier] = collected.result
             if Counter(held.values())[collected.result] >= threshold:
                 nursery.cancel_scope.cancel()

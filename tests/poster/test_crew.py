@@ -1,0 +1,48 @@
+"""What a poster believes of its verifiers, and what it advises when the money runs out."""
+
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from market.pricing import Costs
+from node.net.wire import Report
+from node.poster.auctioneer import Auctioneer, Need, NoMoneyError
+from node.poster.crew import Crew
+from tests.parties import DOMAIN, NETWORK, make_lease, make_spec, make_terms
+
+GOING, BUDGET, STEPS = 10**15, 10**20, 100
+
+
+async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
+    reports = {"a": Report(tasks=5, audited=2), "b": Report(tasks=5), "c": Report(tasks=9999)}
+    terms = make_terms(threshold=2)
+    party, tracker = Mock(network=NETWORK, domain=DOMAIN), Mock()
+    party.committee = lambda _: [Mock(address=name) for name in reports]
+    party.peers.call = AsyncMock(side_effect=lambda member, *_: reports[member.address])
+    crew = Crew(party, Mock(posting=Mock(terms=terms)), tracker)
+    await crew._gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
+    noted = [call.args[2] for call in tracker.note_report.call_args_list]
+    assert [(each.tasks, each.audited) for each in noted] == [(5, 2), (5, 0), (5, 0)]
+
+
+async def offer_after_redone_work(budget, max_price):
+    """Asks for every step again, when 90 have been paid at the going price."""
+    terms, spec = make_terms(shards=1, budget=budget, max_price=max_price, fee=0), make_spec()
+    max_cost = Costs(shards=1, units=STEPS, max_price=max_price, fees=0).max_cost(budget)
+    record = SimpleNamespace(id=terms.digest(DOMAIN), terms=terms, spec=spec, max_cost=max_cost)
+    party = Mock(network=NETWORK, domain=DOMAIN)
+    party.watch.now = lambda: 0
+    party.connection.view.escrow = lambda _: budget - 90 * GOING
+    auctioneer = Auctioneer(party, SimpleNamespace(terms=terms, spec=spec), Mock(record=record))
+    return await auctioneer._make_offer(Need(1, STEPS, STEPS))
+
+
+async def test_the_advice_for_a_job_at_its_max_cost_works():
+    for budget in (BUDGET, 100 * BUDGET):
+        with pytest.raises(NoMoneyError, match=r"pay\.max_price above 0\.002 TBID") as raised:
+            await offer_after_redone_work(budget, 2 * GOING)
+        assert "budget" not in str(raised.value)
+    assert (await offer_after_redone_work(BUDGET, 4 * GOING)).units >= STEPS
+    with pytest.raises(NoMoneyError, match=r"larger pay\.budget"):
+        await offer_after_redone_work(400 * GOING, 4 * GOING)
