@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -26,6 +26,8 @@ class Request:
     name: str
     folder: Path
     """The output goes under it, unless the poster says where."""
+    wording: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For `reword`: what the poster calls each key, if it stated the job in flags."""
 
     @classmethod
     def load(cls, file: Path) -> Self:

@@ -17,6 +17,7 @@ _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 def check(request: "Request", as_json: Json = False) -> None:
     """Validate a job, run a little of it here and quote its cost and time, for free."""
     from market.network import Tariff
+    from market.request import reword
     from node.config import load_network
     from node.home import Home
 
@@ -41,4 +42,4 @@ def check(request: "Request", as_json: Json = False) -> None:
     most = quote.max_cost(budget)
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
     for line in quote.notes():
-        warn(line)
+        warn(reword(line, request.wording))

@@ -57,18 +57,26 @@ _FLAGS = {
     "--seconds": ("task.seconds", "N", "The most seconds for one input of --image."),
     "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
     "--memory": ("miners.memory", "SIZE", "What a task needs, such as 8GiB."),
+    "--coverage": ("audit.coverage", "SHARE", "The share of the work that verifiers replay."),
+    "--inexact": (
+        "audit.inexact",
+        "",
+        "Also hire miners whose results cannot be replayed exactly.",
+    ),
+    "--max-price": ("pay.max_price", "TOKENS", "The most that a miner may ask for one step."),
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
 """Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
 _LISTS = ("--categories", "--ignore", "--include", "--inputs")
 """These may be given several times. The readers split a list of columns at its commas."""
-_WORDING = {key: flag for flag, (key, _, _) in _FLAGS.items()} | {
+_SWITCH = "--inexact"
+_WORDING = {
+    "audit.inexact = true": _SWITCH,
+    **{key: flag for flag, (key, _, _) in _FLAGS.items()},
     "task.shards": "--shards",
     "task.memory": "--memory",
     "model.factory": "--model",
     "model.huggingface": "--model",
-    'under [data]: text = "..." and label = "..."': "with --text and --label",
-    "context under [data]": "--context",
     "model: lora": "--lora",
     "train: give either steps or epochs": "give either --steps or --epochs",
 }
@@ -125,12 +133,17 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 
 def _flag_parameter(flag: str) -> inspect.Parameter:
     _, metavar, text = _FLAGS[flag]
-    option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="In place of FILE")
-    return _parameter(_parameter_name(flag), Annotated[list[str] | None, option])
+    option = typer.Option(
+        flag, metavar=metavar or None, help=text, rich_help_panel="In place of FILE"
+    )
+    kind = bool | None if flag == _SWITCH else list[str] | None
+    return _parameter(_parameter_name(flag), Annotated[kind, option])
 
 
-def _value(flag: str, given: list[str]) -> str | list[str]:
-    """Every flag is parsed as a list, since the parser would otherwise keep only its last use."""
+def _value(flag: str, given: list[str] | bool) -> object:
+    """Values are parsed as a list, since the parser would otherwise keep only a flag's last use."""
+    if isinstance(given, bool):
+        return given
     if flag == "--inputs":
         return [pattern for text in given for pattern in _patterns(text)]
     if flag in _LISTS:
@@ -169,7 +182,7 @@ def _from_flags(flags: Mapping[str, object]) -> "Request":
         for key in (key for key in values if key.startswith(("model.", "data.", "train."))):
             raise InputError(f"{_WORDING[key]} is for training, not for a program. Remove it.")
         batch = job_from(values, BatchFile, "The flags")
-        return Request(batch, batch.task.name, Path.cwd())
+        return Request(batch, batch.task.name, Path.cwd(), _WORDING)
     if not {"--model", "--data"} <= flags.keys():
         raise InputError(
             "Give a job.toml, or both --model and --data, or both --wasm and --inputs. "
@@ -177,7 +190,7 @@ def _from_flags(flags: Mapping[str, object]) -> "Request":
         )
     model = values.pop("model.name")
     job = job_from({_model_key(model): model, **values}, JobFile, "The flags")
-    return Request(job, job.data.path.stem, Path.cwd())
+    return Request(job, job.data.path.stem, Path.cwd(), _WORDING)
 
 
 def _model_key(model: str) -> str:

@@ -35,11 +35,12 @@ def test_flags_make_the_same_job_as_a_file(tmp_path, monkeypatch):
         '[data]\npath = "a.csv"\neval = "b.csv"\nlabel = "1"\ntext = "body"\n'
         'ignore = ["a,b", "c"]\ncategories = "d"\n'
         '[train]\nepochs = 1.5\nshards = 3\nbatch_size = 8\nlr = 1e-4\n[pay]\nbudget = "2.5"\n'
+        'max_price = "0.1"\n[audit]\ninexact = true\ncoverage = 0.5\n'
     )
     flags = (
         "--model owner/name --lora 4 --loss m.py:loss --data a.csv --eval b.csv --label 1 "
         "--text body --epochs 1.5 --shards 3 --batch-size 8 --lr 1e-4 --budget 2.5 "
-        "--ignore a,b --ignore c --categories d"
+        "--ignore a,b --ignore c --categories d --max-price 0.1 --inexact --coverage 0.5"
     )
     assert request_of(*flags.split()) == Request(request_of(".").job, "a", tmp_path)
 
@@ -102,6 +103,9 @@ def test_a_reworded_setting_can_be_typed():
     message = 'Set [model] loss = "mse".'
     assert reword(message, {"model.loss": "--loss"}) == 'Set --loss "mse".'
     assert reword(message, {"model.loss": "loss"}) == 'Set loss="mse".'
+    wording = request_of("--model", "mlp", "--data", "a.csv").wording
+    advice = "Raise pay.max_price, or set audit.inexact = true."
+    assert reword(advice, wording) == "Raise --max-price, or set --inexact."
 
 
 @pytest.mark.parametrize("template", [Template.TABLE, Template.TEXT, Template.LORA])
