@@ -1,15 +1,15 @@
 """One job's blobs on one node, and the computing that is done on them."""
 
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Literal
 
 import trio
 
 from market.blobs import digest_of
-from market.errors import PeerError, TaskError, TensorbidError
+from market.errors import PeerError, TaskError, TensorbidError, WorkerError
 from market.lease import Delivery
 from market.messages import FRESH_STATE
 from market.record import Digest
@@ -82,6 +82,7 @@ class Workspace:
         self._deriving = trio.StrictFIFOLock()
         self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
+        self._overtime = 0.0
         self._signal = Signal()
         self._inputs = {self.spec.work, *self.spec.inputs}
         self._lasting = set(self.spec.inputs)
@@ -197,7 +198,8 @@ class Workspace:
             if not self._are_in_limit(*task.inputs):
                 raise TaskError("an input of the task is over the job's limit for a blob")
             inputs = (*task.inputs, carried) if carried else task.inputs
-            product = await self._call(Run(task=task, state=carried), inputs, worker)
+            with self._minding_time(purpose) as extra:
+                product = await self._call(Run(task=task, state=carried), inputs, worker, extra)
         if not self._are_in_limit(product.blobs["output"]):
             raise TaskError("the task's output is over the job's limit for a blob")
         return product.blobs["output"], product.blobs["state"]
@@ -299,6 +301,18 @@ class Workspace:
             if not (others := [holder for holder in holders if holder not in sources]):
                 raise
             await self.fetch(blob, others, purpose)
+
+    @contextmanager
+    def _minding_time(self, purpose: Purpose) -> Iterator[float]:
+        """Give the seconds that a task may run over. They double after a replay that used them up,
+        since a poster can state a task time that its miner meets and its verifiers do not."""
+        extra, start = self._overtime if purpose == "audits" else 0, trio.current_time()
+        try:
+            yield extra
+        except WorkerError:
+            if trio.current_time() - start >= (allowed := self.spec.quiet_seconds + extra):
+                self._overtime = extra + allowed
+            raise
 
     def _are_in_limit(self, *blobs: Digest) -> bool:
         """A verifier fetches no blob over the job's limit, so work that needs one goes unpaid."""

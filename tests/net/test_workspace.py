@@ -1,0 +1,46 @@
+"""What a job's own limits may and may not do to the work on it."""
+
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from market.errors import TaskError, WorkerError
+from market.messages import FRESH_STATE
+from node.store import BlobStore
+from node.worker.client import Product
+from node.workspace import Workspace
+from tests.parties import make_spec, make_task, make_terms, named
+
+
+class SlowWorker:
+    """Needs 70 s for a task."""
+
+    async def call(self, _call, store, _inputs, seconds, _message):
+        await trio.sleep(min(seconds, 70))
+        if seconds < 70:
+            raise WorkerError(f"the worker took over {seconds:g} s")
+        return Product({"output": store.write(b"output"), "state": store.write(b"")}, {})
+
+
+def workspace_in(folder, **spec):
+    posting = SimpleNamespace(spec=make_spec(**spec), terms=make_terms())
+    return Workspace(named("job"), posting, BlobStore(folder), *[None] * 4)
+
+
+async def test_a_task_time_that_is_too_short_cannot_stop_a_replay(tmp_path, autojump_clock):
+    workspace = workspace_in(tmp_path, task_seconds=5)
+    for seconds in (20, 40):
+        with pytest.raises(WorkerError, match=f"over {seconds} s"):
+            await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
+    output, _ = await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
+    assert workspace.store.read(output) == b"output"
+    with pytest.raises(WorkerError, match="over 20 s"):
+        await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "data")
+
+
+async def test_an_input_that_a_verifier_would_not_fetch_is_refused_though_it_is_here(tmp_path):
+    workspace = workspace_in(tmp_path, max_blob_bytes=9)
+    task = make_task().model_copy(update={"inputs": (workspace.store.write(bytes(10)),)})
+    with pytest.raises(TaskError, match="input of the task is over the job's limit"):
+        await workspace.run(SlowWorker(), task, FRESH_STATE, (), "data")
