@@ -6,6 +6,9 @@ The verifier's sampler and the bond are the real ones. All else favours the chea
 job's maximum price, a faked task saves that whole price, no screen notices anything, one verifier
 samples, and it has redeemed every task before the one that convicts it. Honest work then earns
 nothing, and a cheaper task would only widen the gap.
+
+A task here stands for all that one false result can save, which is a spec's `task_units`. For a
+stage that includes the later work that a forged state would make cheap.
 """
 
 import math

@@ -10,6 +10,7 @@ from eth_account.signers.local import LocalAccount
 from ledger.books import Books
 from ledger.keys import derive_secret
 from market.arithmetic import INEXACT
+from market.attestation import attestation, is_attestation
 from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
 from market.lease import Delivery, Order, Worklog, units_of
 from market.messages import FRESH_STATE, Result, Verdict, Voucher
@@ -35,8 +36,11 @@ class Bench(Protocol):
     async def open_state(self, state: Digest) -> None:
         """Get a carried state that the miner committed to."""
 
-    async def replay(self, order: Order) -> Result:
-        """Run a task whose carried state is at hand. Raises `TaskError` if it cannot be run."""
+    async def replay(self, order: Order, *, afresh: bool = False) -> Result:
+        """Run a task whose carried state is at hand. Raises `TaskError` if it cannot be run.
+
+        With `afresh`, it runs in a new process that shares no memory with any earlier replay.
+        """
 
     async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
         """Whether other arithmetic could explain the distance between the two outputs."""
@@ -126,6 +130,28 @@ class Auditor:
             fault = await self._replay(evidence, 0)
             return await self._convict(evidence, fault) if fault else None
 
+    def count_shared(self, evidence: Sequence[Delivery]) -> int:
+        """Count the first tasks of a validated chain on which this verifier's log says the same."""
+        for ours, theirs in zip(self.log.deliveries, evidence, strict=False):
+            if self._restated(ours.result.message, ours.order, theirs) != theirs.result.message:
+                return ours.number
+        return min(len(self.log), len(evidence))
+
+    async def hear(self, evidence: Sequence[Delivery]) -> None:
+        """Replay what the miner signed for its caller, where that is not what it delivered here.
+
+        Evidence that cannot be run is ignored, since the caller chose it.
+        """
+        async with self._lock:
+            first = self.count_shared(evidence)
+            if first == len(evidence) or self.conviction is not None:
+                return
+            if fault := await self._find_fault(evidence, first, trusts_state=True):
+                await self._convict(evidence, fault)
+            elif first < len(self.log):
+                # The caller was told the truth, so this verifier may not have been.
+                await self._check(first, trusts_state=True)
+
     def insist(self, number: int) -> None:
         """Have `advance` replay a task that the sample did not choose."""
         if number < len(self.log):
@@ -170,19 +196,25 @@ class Auditor:
 
     async def _check(self, number: int, *, trusts_state: bool) -> None:
         chain = self.log.deliveries[: number + 1]
-        own = self._anchor if self._anchor <= number else 0
-        # Failing that, replay from our own last state: a miner that lost power must still be paid,
-        # and one that hides must still be caught.
-        start = number if trusts_state and await self._opens(chain[number]) else own
-        # Look back for the first bad task, trusting no state that the miner has shown. Even our own
-        # last one may have grown from a forged one.
-        fault = None if await self._agrees(chain, start, own) else await self._replay(chain, 0)
+        fault = await self._find_fault(chain, number, trusts_state=trusts_state)
         if fault is None:
             self._anchor = len(chain)
         elif fault.replayed is None:
             self._withhold_from(fault.number)
         else:
             await self._convict(self.log.deliveries, fault)
+
+    async def _find_fault(
+        self, chain: Sequence[Delivery], number: int, *, trusts_state: bool
+    ) -> _Fault | None:
+        """Replay the chain from task `number` on. If that differs, return its first bad task."""
+        own = self._anchor if self._anchor <= number else 0
+        # Failing that, replay from our own last state: a miner that lost power must still be paid,
+        # and one that hides must still be caught.
+        start = number if trusts_state and await self._opens(chain[number]) else own
+        # Look back for the first bad task, trusting no state that the miner has shown. Even our own
+        # last one may have grown from a forged one.
+        return None if await self._agrees(chain, start, own) else await self._replay(chain, 0)
 
     async def _agrees(self, chain: Sequence[Delivery], *starts: int) -> bool:
         """From the first of `starts` whose state the worker survives. 0 is left to a look-back."""
@@ -212,20 +244,28 @@ class Auditor:
                 return _Fault(delivery.number, replayed)
         return None
 
-    async def _replay_one(self, delivery: Delivery) -> Result | None:
+    async def _replay_one(self, delivery: Delivery, *, afresh: bool = False) -> Result | None:
         try:
-            replayed = await self._bench.replay(delivery.order)
+            replayed = await self._bench.replay(delivery.order, afresh=afresh)
         except TaskError:
             return None
+        replayed = self._restated(replayed, delivery.order, delivery)
         await trio.to_thread.run_sync(self._books.store_audit, delivery, replayed)
         self.replayed.add(delivery.number)
         return replayed
 
+    def _restated(self, result: Result, order: Order, like: Delivery) -> Result:
+        """Return the `result` of `order` as an attestation if `like` is one, to compare the two."""
+        domain = self.log.domain
+        return attestation(order, result.output, domain) if is_attestation(like, domain) else result
+
     async def _convict(self, chain: Sequence[Delivery], fault: _Fault) -> Conviction | None:
-        """Only if a second replay gives the same bits. Otherwise the job or this machine is at
-        fault, and the miner keeps its bond and its pay."""
+        """Convict only if a replay in a fresh process, with another heap, gives the same bits.
+
+        Otherwise the job or this machine is at fault, and the miner keeps its bond and its pay.
+        """
         replayed = fault.replayed
-        if replayed is None or await self._replay_one(chain[fault.number]) != replayed:
+        if replayed is None or await self._replay_one(chain[fault.number], afresh=True) != replayed:
             return None
         evidence = tuple(chain)
         verdict = Verdict(
@@ -258,6 +298,9 @@ class InexactAuditor(Auditor):
 
     async def judge(self, evidence: Sequence[Delivery]) -> Conviction | None:
         return None
+
+    async def hear(self, evidence: Sequence[Delivery]) -> None:
+        pass
 
     async def _check(self, number: int, *, trusts_state: bool) -> None:
         if not await self._holds(number):

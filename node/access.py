@@ -30,6 +30,4 @@ class BlobAccess:
             # Outputs come from a verifier, which will see them paid. Only a caller of live
             # stages, who pays for each call before it is answered, reads from a miner.
             return holder in terms.committee or self._posting.spec.kind in LIVE_KINDS
-        if self._posting.spec.kind in LIVE_KINDS:
-            return True
         return blob in self.shared or blob in self._granted.get(reader, ())

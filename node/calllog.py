@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from market.blobs import digest_of
 from market.files import PRIVATE_FILE, writing
 from market.record import Digest
 from market.runs import INLINE_BYTES, Tally, log_entry, log_header, transcript
@@ -23,6 +24,10 @@ class CallLog:
     @property
     def transcript(self) -> bytes:
         return transcript(self.tally.manifest.digest, self._replies)
+
+    def transcript_with(self, tally: Tally, reply: bytes) -> Digest:
+        """Return the digest that the transcript would have after `add`."""
+        return digest_of(transcript(tally.manifest.digest, (*self._replies, reply)))
 
     async def add(self, call: bytes, tally: Tally, reply: bytes) -> None:
         """`tally` counts the call already, and `reply` is a digest."""

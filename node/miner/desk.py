@@ -8,7 +8,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Literal
 
 import trio
+from eth_account.signers.local import LocalAccount
 
+from market.attestation import attestation
+from market.blobs import digest_of
 from market.errors import PeerError, TaskError, TensorbidError
 from market.lease import Order
 from market.messages import FRESH_STATE
@@ -24,8 +27,9 @@ from market.runs import (
     Tally,
     reply_digest,
 )
+from market.signing import sign
 from node.calllog import CallLog, log_path, write_at
-from node.net.wire import LiveCall, Parcel, RunName, Sealed, Seat
+from node.net.wire import LiveCall, LiveReply, RunName, Sealed, Seat
 from node.waiting import Signal, blocking
 from node.worker.calls import Drop, Live, Open, Save
 from node.worker.client import Product, WorkerError
@@ -51,12 +55,13 @@ class _Owed(Record):
 
 
 class Desk:
-    """A result is signed only for a session that has answered exactly the calls in the log.
+    """A result or an attestation is signed only for a session that has answered exactly the log.
 
     If there is any doubt of that, the task is run again from its state, as a verifier would.
     """
 
-    def __init__(self, shift: "Shift", run_seconds: float) -> None:
+    def __init__(self, shift: "Shift", key: LocalAccount, run_seconds: float) -> None:
+        self._key = key
         self._run_seconds = run_seconds
         self._sealing = 0.0
         """How long the last seal took."""
@@ -76,7 +81,7 @@ class Desk:
         self._is_level = False
         """Whether the worker's session has answered just what the log holds."""
         self._since = 0.0
-        self._replies: dict[Digest, Parcel] = {}
+        self._replies: dict[Digest, LiveReply] = {}
         """The latest, by task, for a caller that asks again."""
         self._failed: deque[Digest] = deque(maxlen=_MAX_WAITING)
         self._held: list[Digest] = []
@@ -124,7 +129,7 @@ class Desk:
                     await self._level()
         self._is_seated = True
 
-    async def call(self, call: LiveCall) -> Parcel:
+    async def call(self, call: LiveCall) -> LiveReply:
         task = call.order.assignment.message.task
         if self._waiting >= _MAX_WAITING:
             raise PeerError(f"over the limit of {CALLS_IN_FLIGHT} calls at once")
@@ -176,7 +181,7 @@ class Desk:
         for path in (self._journal, log_path(self._store, self._lease)):
             path.unlink(missing_ok=True)
 
-    async def _take_turn(self, call: LiveCall, task: Digest) -> Parcel:
+    async def _take_turn(self, call: LiveCall, task: Digest) -> LiveReply:
         if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
         limit, poster = min(MAX_CALL_BYTES, self._shift.slot.memory // 2), self._shift.sources[0]
@@ -186,7 +191,7 @@ class Desk:
             async with self._shift.computing:
                 if task not in self._replies:
                     data = await blocking(self._store.read, call.blob) if call.blob else call.data
-                    await self._remember(task, await self._answer(call.order, data))
+                    await self._remember(call.order, await self._answer(call.order, data))
                 return self._replies[task]
 
     async def _answer(self, order: Order, data: bytes) -> bytes:
@@ -293,11 +298,16 @@ class Desk:
         blobs = (*self._blobs, state) if state else self._blobs
         return await self._workspace.attend(await self._shift.worker(), action, blobs)
 
-    async def _remember(self, task: Digest, reply: bytes) -> None:
+    async def _remember(self, order: Order, reply: bytes) -> None:
+        """Attest the log's replies, of which `reply` is the last, and keep it for its caller."""
+        task, domain = order.assignment.message.task, self._worklog.domain
+        claim = attestation(order, digest_of(self._log.transcript), domain)
+        signature = sign(claim, self._key, domain).signature
         if len(reply) <= INLINE_BYTES:
-            self._replies[task] = Parcel(data=reply)
+            self._replies[task] = LiveReply(data=reply, signature=signature)
         else:
-            self._replies[task] = Parcel(blob=await self._workspace.lend(reply))
+            blob = await self._workspace.lend(reply)
+            self._replies[task] = LiveReply(blob=blob, signature=signature)
         if len(self._replies) > CALLS_IN_FLIGHT:
             oldest = self._replies.pop(next(iter(self._replies)))
             if oldest.blob:

@@ -29,7 +29,7 @@ from node.net.wire import (
     SEAT,
     Done,
     LiveCall,
-    Parcel,
+    LiveReply,
     Release,
     RunName,
     Sealed,
@@ -257,7 +257,7 @@ class Miner:
         others = (each for each in self._shifts.values() if each is not beside)
         return [(each, seat) for each in others if each.desk and (seat := each.desk.seat)]
 
-    async def _call(self, caller: Contact, call: LiveCall) -> Parcel:
+    async def _call(self, caller: Contact, call: LiveCall) -> LiveReply:
         _, desk = await self._desk(caller, call.order.assignment.message.lease)
         return await desk.call(call)
 

@@ -75,7 +75,7 @@ class Shift:
             workspace.remember(delivery.order.task)
             workspace.hold(delivery.result.message.state)
         is_live = self._spec.kind in LIVE_KINDS
-        self.desk = Desk(self, party.network.timing.task) if is_live else None
+        self.desk = Desk(self, party.key, party.network.timing.task) if is_live else None
         if self.desk and (worklog or self.desk.is_owed):
             self.leave("its session was lost in a restart")
 

@@ -11,7 +11,7 @@ from market.listings import Catalogue
 from market.messages import Bid, ClassNames, Kinds, Listing, Result, Verdict, Voucher
 from market.record import Digest, Record
 from market.runs import MAX_STAGE_BLOBS
-from market.signing import Signed
+from market.signing import Signature, Signed
 from market.spec import Posting
 
 Q = TypeVar("Q", bound=Record)
@@ -182,6 +182,17 @@ class LiveCall(Parcel):
     """The task that the call before it ordered, if there is one."""
 
 
+class LiveReply(Parcel):
+    signature: Signature
+    """The miner's, on its attestation of this reply and those before it in the task."""
+
+
+class Evidence(Record):
+    """What a miner has signed for its caller and the committee has not confirmed."""
+
+    deliveries: Deliveries
+
+
 class RunName(LeaseName):
     number: Count
     keeps_state: bool = False
@@ -199,6 +210,7 @@ CHUNK = Method("chunk", ChunkName, bytes)
 
 # Of a poster.
 BID = Method("bid", Signed[Bid], Done)
+EVIDENCE = Method("evidence", LeaseName, Evidence)
 
 # Of a miner. `assign` is answered once a threshold of verifiers holds the result, and `release`
 # once the miner has delivered all that it ever will.
@@ -207,7 +219,7 @@ RELEASE = Method("release", Release, Done)
 
 # Of a miner, for a live kind. `seal` makes a task of the calls that were answered.
 SEAT = Method("seat", Seat, Done)
-CALL = Method("call", LiveCall, Parcel)
+CALL = Method("call", LiveCall, LiveReply)
 SEAL = Method("seal", RunName, Sealed)
 
 # Of a verifier.

@@ -11,9 +11,10 @@ from market.messages import FRESH_STATE, Terms
 from market.network import Network, Tariff
 from market.record import Record
 from market.runs import MAX_STAGE_BLOBS, Tally, log_entry, log_header
-from market.spec import Spec
+from market.spec import FULL_COVERAGE, Spec
 from market.task import Task
 from node.pipeline.interface import Plan
+from node.pipeline.recruiter import least_lease_units
 from node.pipeline.tenure import RUN_BYTES
 from node.poster.driver import Draft, Outline
 from node.poster.duration import Durations
@@ -26,6 +27,8 @@ _WITH_STATE = 5
 """Weights, and a snapshot of them with their gradients and moments."""
 _LOG_MARGIN = 1024
 _MAX_UNITS = 2**32 - 1
+_MOST_SAMPLED = 0.2
+"""Up to this coverage, a state that feeds more work gets more audits in place of a larger bond."""
 
 
 class Layout(Record):
@@ -38,17 +41,40 @@ class Layout(Record):
 class PipelineDraft(Draft):
     pipeline: Plan
     task_units: int = 1
+    """The most that one false task can save its miner, which bonds are reckoned on."""
 
     def within_budget(self, tariff: Tariff) -> Self:
-        """Tasks are as large as the largest call, if the budget pays for one on each shard."""
+        """Size the tasks by what a false one could save, as far as the budget pays for that."""
         if self.job.audit.inexact:
             raise InputError("Stages are checked bit for bit, so audit.inexact cannot be used.")
         if any(len(stage.blobs) > MAX_STAGE_BLOBS for stage in self.pipeline.stages):
             raise InputError(f"A stage has over {MAX_STAGE_BLOBS} blobs. Use more stages.")
-        most = min(self.pipeline.call_units, _MAX_UNITS)
-        cost = replace(self, task_units=1).costs(tariff).least_budget
-        affordable = self.job.pay.escrow(tariff) // cost if cost else most
-        return replace(self, task_units=min(most, affordable))
+        most = min(self._units_at_stake, _MAX_UNITS)
+        costs = replace(self, task_units=1).costs(tariff)
+        if not costs.least_budget:
+            return replace(self, task_units=most)
+        affordable = self.job.pay.escrow(tariff) // costs.least_budget
+        draft = replace(self, task_units=min(most, affordable))
+        if least_lease_units(draft.spec(tariff), costs.max_price, tariff.going_rate) > affordable:
+            raise InputError(
+                f"With {self.coverage:.2%} of the work replayed, cheating would pay unless the "
+                "bond were larger than miners accept. Raise audit.coverage, or lower pay.max_price."
+            )
+        return draft
+
+    @property
+    def coverage(self) -> float:
+        """The share of tasks to replay, which unless the caller chose it follows from the states.
+
+        A sample would most likely miss the one task that forges a state. So a state that lasts to
+        the end, and that the caller may then save, is checked after every task.
+        """
+        plan, audit = self.pipeline, self.job.audit
+        if "coverage" in audit.model_fields_set:
+            return audit.coverage
+        if plan.state_units is None:
+            return 1
+        return min(audit.coverage * max(1, plan.state_units / plan.call_units), _MOST_SAMPLED)
 
     @property
     def plan(self) -> Record:
@@ -88,8 +114,12 @@ class PipelineDraft(Draft):
             min(stage.memory, _WITH_STATE * sum(map(self._size, stage.blobs)))
             for stage in plan.stages
         )
-        seconds = self.task_units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
-        return spec.model_copy(update={"task_seconds": tariff.timing.task_seconds(seconds)})
+        units = min(self.task_units, plan.call_units)
+        seconds = tariff.timing.task_seconds(
+            units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
+        )
+        coverage = round(self.coverage * FULL_COVERAGE)
+        return spec.model_copy(update={"task_seconds": seconds, "coverage": coverage})
 
     def max_cost(self, tariff: Tariff) -> int:
         return self.job.pay.escrow(tariff)
@@ -97,6 +127,14 @@ class PipelineDraft(Draft):
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         lasting = math.ceil(network.timing.longest_job - network.timing.chain)
         return super().terms(network, poster, now).model_copy(update={"deadline": now + lasting})
+
+    @property
+    def _units_at_stake(self) -> int:
+        """A false task's own units, and those that its state feeds if it may go unreplayed."""
+        plan = self.pipeline
+        if self.coverage == 1:
+            return plan.call_units
+        return _MAX_UNITS if plan.state_units is None else plan.call_units + plan.state_units
 
     def _probe(self) -> Task:
         plan, tally = self.pipeline, Tally.start(FRESH_STATE, 0)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import trio
 
-from market.errors import TensorbidError
+from market.errors import PeerError, TensorbidError
 from market.record import Digest
+from node.net.host import Contact
+from node.net.wire import EVIDENCE, Evidence, LeaseName
 from node.pipeline.interface import BudgetSpentError, Call, FalseWork, PipelineClosedError, Plan
 from node.pipeline.lane import Acquaintance, Lane
 from node.pipeline.recruiter import Recruiter
@@ -45,6 +47,7 @@ class PipelineRun:
         self._is_closing = False
         self._started: float | None = None
         site.tracker.period = _PUBLISH_SECONDS
+        site.party.peers.handle(EVIDENCE, self._show_evidence)
 
     def submit(self, shard: int, call: Call, future: Future[bytes]) -> None:
         if self.ended:
@@ -55,6 +58,12 @@ class PipelineRun:
             for lane in self._lanes:
                 lane.wake()
         self._lanes[shard].submit(call, future)
+
+    def audit(self, shard: int, future: Future[None]) -> None:
+        if self.ended:
+            future.set_exception(type(self.ended)(self.ended))
+        else:
+            self._lanes[shard].audit(future)
 
     def close(self) -> None:
         self._is_closing = True
@@ -71,6 +80,7 @@ class PipelineRun:
                     async with trio.open_nursery() as lanes:
                         for lane in self._lanes:
                             lanes.start_soon(self._run_lane, lane)
+                            nursery.start_soon(lane.keep_reporting_audits)
                     nursery.cancel_scope.cancel()
         except TensorbidError as error:
             self._end(PipelineClosedError(error))
@@ -102,6 +112,12 @@ class PipelineRun:
             self._shortage = self._shortage or error
             for other in self._lanes:
                 other.stop(saves=not self._is_closing)
+
+    async def _show_evidence(self, caller: Contact, name: LeaseName) -> Evidence:
+        if caller.address not in self._site.tracker.record.terms.committee:
+            raise PeerError("only the job's committee may ask that")
+        shown = [each for lane in self._lanes for each in await lane.evidence(name.lease)]
+        return Evidence(deliveries=tuple(shown))
 
     async def _announce_when_seated(self) -> None:
         for lane in self._lanes:

@@ -72,6 +72,8 @@ class History:
         self, shard: int, workspace: Workspace, state: Digest | None, report: Report
     ) -> None:
         self.answered = 0
+        self._passed = 0
+        """The committee has passed some lease's replies to the calls before this position."""
         self._report = report
         self._shard = shard
         self._workspace = workspace
@@ -113,11 +115,19 @@ class History:
         """The committee has passed the very replies that `lease` sent, up to `position`."""
         if (span := self._spans.get(lease)) is None:
             return
-        span.checked = max(span.checked, position)
+        span.checked, self._passed = max(span.checked, position), max(self._passed, position)
         if not span.origin.was_opened:
             origin, span.origin = span.origin, replace(span.origin, was_opened=True)
             self._snapshots = [span.origin if each == origin else each for each in self._snapshots]
             self._trim()
+
+    def is_judged(self, position: int) -> bool:
+        """Whether the committee has judged every reply that the caller got before `position`.
+
+        Those of a lease that failed count once a replay gave them too, or once it is closed.
+        """
+        unchecked = (span.unchecked for span in self._spans.values() if not span.is_closed)
+        return self._passed >= position and not any(r and r.start < position for r in unchecked)
 
     def compare(self, position: int, reply: bytes) -> None:
         """Replaying a call checks its first reply for free.
@@ -135,7 +145,8 @@ class History:
         for span in (*self._unchecked, *self._spans.values()):
             if span.unchecked:
                 reason = "their lease ended before they could be checked"
-                self._report(FalseWork(self._shard, span.lease.bid.miner, span.unchecked, reason))
+                found = FalseWork(self._shard, span.lease.bid.miner, span.unchecked, reason)
+                self._report(replace(found, is_certain=False))
 
     def distrust_latest(self) -> None:
         """Miners cannot open it, so the one before it is used, if that is still kept."""

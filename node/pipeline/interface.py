@@ -50,9 +50,14 @@ class Plan:
     effort: int
     """Operations in one unit."""
     call_units: int
-    """The most in one call. Bonds grow with it."""
+    """The most in one call, and in one task. Bonds grow with it."""
     max_blob_bytes: int
     """The largest carried state, call or reply."""
+    state_units: int | None = 0
+    """The most work on one stage that a carried state feeds. None if states last to the end.
+
+    One forged state could make all of that work cheap, so bonds and audits follow from it.
+    """
     worker_memory: int = 0
     """What a miner needs once, however many stages it holds."""
     inputs: tuple[Digest, ...] = ()
@@ -71,6 +76,8 @@ class FalseWork:
     calls: range
     """Numbered from 0 for each shard, among the calls that got a reply."""
     reason: str
+    is_certain: bool = True
+    """False if nothing speaks against the replies, but no audit covers them either."""
 
 
 class Pipeline(Protocol):
@@ -89,6 +96,12 @@ class Pipeline(Protocol):
         The future raises `TaskError` if the stage rejects the call, which then has no effect and
         no cost, and `PipelineClosedError` if the job is over. It cannot be cancelled, and its
         callbacks must not block.
+        """
+
+    def wait_for_audits(self) -> None:
+        """Return once the committee has judged every call that has been answered.
+
+        `false_work` then holds all that their audits found.
         """
 
     def snapshot(self, shard: int) -> bytes | None:

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 import trio
 
 from market.errors import PeerError, TaskError, TensorbidError
-from market.lease import Lease
+from market.lease import Delivery, Lease
+from market.record import Digest
 from market.runs import CALLS_IN_FLIGHT
 from node.net.meter import Bucket
 from node.net.peers import RefusedError
 from node.net.quota import REQUESTS_A_SECOND
+from node.net.wire import LiveReply
 from node.pipeline.history import FalseStartError, History, Report
 from node.pipeline.interface import Call, Plan
 from node.pipeline.recruiter import Recruiter
@@ -65,6 +67,10 @@ class Lane:
         self._miners = miners
         self._queue: deque[tuple[Call, Future[bytes]]] = deque()
         """The calls that have no reply yet."""
+        self._audits: deque[tuple[int, Future[None]]] = deque()
+        """Callers that wait for the committee to judge the calls before a position."""
+        self._tenures: dict[Digest, Tenure] = {}
+        """Those whose lease is still open."""
         self._replays: tuple[int, list[Call]] = 0, []
         self._flights: deque[Flight] = deque()
         self._preparing = trio.CancelScope()
@@ -78,6 +84,32 @@ class Lane:
         self._queue.append((call, future))
         self._signal.notify()
 
+    def audit(self, future: Future[None]) -> None:
+        """Complete `future` once the committee has judged every call that was answered so far."""
+        if self.history.is_judged(self.history.answered):
+            future.set_result(None)
+        else:
+            self._audits.append((self.history.answered, future))
+            self._signal.notify()
+
+    async def keep_reporting_audits(self) -> None:
+        while True:
+            await self._signal.until(
+                lambda: self._audits and self.history.is_judged(self._audits[0][0])
+            )
+            self._audits.popleft()[1].set_result(None)
+
+    async def evidence(self, lease: Digest) -> tuple[Delivery, ...]:
+        """Return what the miner of `lease` has signed, if that is a lease of this shard's.
+
+        It waits for the calls in flight, or a cheat could hold a false reply back until now.
+        """
+        if (tenure := self._tenures.get(lease)) is None:
+            return ()
+        awaited = [f for f in self._flights if f.order.assignment.message.lease == lease]
+        await self._signal.until(lambda: not any(each in self._flights for each in awaited))
+        return tenure.evidence
+
     def wake(self) -> None:
         self.is_resting = False
         self._signal.notify()
@@ -90,8 +122,11 @@ class Lane:
     def fail(self, error: TensorbidError) -> None:
         while self._queue:
             self._queue.popleft()[1].set_exception(error)
+        while self._audits:
+            self._audits.popleft()[1].set_exception(error)
 
     def settle(self, lease: Lease) -> None:
+        self._tenures.pop(lease.id, None)
         self.history.settle(lease)
         self._signal.notify()
 
@@ -100,7 +135,8 @@ class Lane:
         while True:
             hire = None
             with self._unless_stopped():
-                await self._signal.until(lambda: not self.is_resting)
+                await self._signal.until(lambda: not self.is_resting or self._audits)
+                self.is_resting = False
                 hire = await self._recruiter.hire(self._shard, await self._next_units())
             if hire is None:
                 return
@@ -119,9 +155,8 @@ class Lane:
         return call.units if call else 1
 
     async def _use(self, hire: Hire) -> None:
-        tenure = Tenure(
-            self._site, hire, self._plan.stages[self._shard], self.history, self._signal
-        )
+        tenure = Tenure(self._site, hire, self._plan, self._shard, self.history, self._signal)
+        self._tenures[tenure.lease] = tenure
         try:
             await self._work(tenure)
         except FalseStartError:
@@ -136,6 +171,9 @@ class Lane:
             self._recruiter.withdraw(self._shard)
 
     async def _replace(self, hire: Hire, error: PeerError) -> None:
+        if await self._site.crew.validate_committee():
+            self._recruiter.release(hire)  # The verifiers were at fault.
+            return
         self._recruiter.release(hire, str(error))
         self._miners.pop(hire.miner.address, None)
         self._failures += 1
@@ -150,7 +188,7 @@ class Lane:
 
     async def _work(self, tenure: Tenure) -> None:
         with self._unless_stopped():
-            await tenure.sit(self._shard, self._plan.worker_memory)
+            await tenure.sit()
             self.was_seated.set()
         try:
             with ungrouped():
@@ -164,6 +202,7 @@ class Lane:
             self._flights.clear()
             self._replays = 0, []
             tenure.abandon()
+            self._signal.notify()
 
     async def _serve(self, tenure: Tenure, nursery: trio.Nursery) -> None:
         """Until the lease should end."""
@@ -172,11 +211,13 @@ class Lane:
             self.history.validate(tenure.lease)
             now = trio.current_time()
             idle_at = tenure.last_used + IDLE_TASKS * self._spec.task_seconds
-            is_due = now >= tenure.seal_at
+            is_due = now >= tenure.seal_at or self._is_awaited(tenure)
             is_over = self._stops is not None or self._recruiter.has_successor(self._shard)
             is_open = not (is_due or is_over or tenure.is_full)
             if self._flights and self._flights[0].outcome is not None:
                 await self._land(tenure, miner)
+            elif is_open and tenure.is_too_far_ahead:
+                await self._signal.changed()
             elif is_open and len(self._flights) < CALLS_IN_FLIGHT and self._has_more(tenure):
                 await self._send(tenure, miner, nursery)
             elif self._flights:
@@ -191,6 +232,10 @@ class Lane:
             else:
                 with trio.move_on_at(min(tenure.seal_at, idle_at)):
                     await self._signal.changed()
+
+    def _is_awaited(self, tenure: Tenure) -> bool:
+        """Whether a caller waits for the audit of calls that are in the open task."""
+        return any(tenure.sealed_position < end <= tenure.position for end, _ in self._audits)
 
     def _has_more(self, tenure: Tenure) -> bool:
         return tenure.position + len(self._flights) < self.history.answered + len(self._queue)
@@ -222,12 +267,14 @@ class Lane:
             nursery.start_soon(fly, flight)
 
     async def _land(self, tenure: Tenure, miner: Acquaintance) -> None:
-        flight, position = self._flights.popleft(), tenure.position
-        if not isinstance(flight.outcome, bytes):
+        flight, position = self._flights[0], tenure.position
+        if not isinstance(flight.outcome, LiveReply):
             assert flight.outcome is not None
             await self._recover(tenure, flight.outcome)
             return
         digest = await tenure.accept(flight, flight.outcome)
+        self._flights.popleft()
+        self._signal.notify()
         if not (miner.is_proven or tenure.hire.worklog):
             # A first task is always replayed, and waiting for that keeps crude cheats out.
             await tenure.finish(saves=False)
@@ -238,7 +285,7 @@ class Lane:
         else:
             self.history.record(tenure.lease, flight.call.units, digest)
             self._failures = 0
-            self._queue.popleft()[1].set_result(flight.outcome)
+            self._queue.popleft()[1].set_result(flight.outcome.data)
         if tenure.wear >= _WORN:
             self._recruiter.look_ahead(self._shard)
 
@@ -251,6 +298,7 @@ class Lane:
             raise error
         await self._signal.until(lambda: all(each.outcome is not None for each in self._flights))
         self._flights.clear()
+        self._signal.notify()
         tenure.rewind()
         await tenure.seal()
         if is_rejected:

@@ -70,6 +70,14 @@ class LivePipeline:
             future.set_exception(type(ended)(ended))
         return future
 
+    def wait_for_audits(self) -> None:
+        assert self._run is not None
+        futures = [Future[None]() for _ in self._plan.stages]
+        is_running = all(self._tell(self._run.audit, *each) for each in enumerate(futures))
+        if not is_running or any(future.exception() for future in futures):
+            # The job is ending, and the closing of its leases will tell.
+            self._is_over.wait()
+
     def snapshot(self, shard: int) -> bytes | None:
         path = state_path(self._folder, shard)
         return path.read_bytes() if path.exists() else None

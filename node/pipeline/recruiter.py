@@ -14,8 +14,10 @@ from market.listings import Supply
 from market.messages import Bid
 from market.pricing import largest_fair_bond, required_bond
 from market.seating import seat_stages
+from market.spec import Spec
 from node.pipeline.interface import Plan
 from node.poster.auctioneer import Need, NoMoneyError, ShortageError
+from node.poster.committee import CommitteeError
 from node.poster.driver import Site
 from node.poster.hire import Hire
 from node.waiting import Signal
@@ -62,7 +64,7 @@ class Recruiter:
         return isinstance(self._outcomes.get(shard), Hire)
 
     async def hire(self, shard: int, units: int) -> Hire:
-        """A new lease holds at least `units`. Raises `ShortageError` and `ChainError`."""
+        """Return a lease of at least `units`, or raise why none can be had."""
         if units > self._site.workspace.spec.task_units:
             raise NoMoneyError
         if not self.has_successor(shard):
@@ -97,7 +99,7 @@ class Recruiter:
             wishes = urgent or dict(self._wishes)
             try:
                 await self._hold_auction(wishes)
-            except (ShortageError, ChainError) as error:
+            except (ShortageError, ChainError, CommitteeError) as error:
                 await self._disappoint(wishes, error)
             self._signal.notify()
 
@@ -134,9 +136,8 @@ class Recruiter:
             least_part = min(spendable, self._site.tracker.record.max_cost // _LEAST_SHARE)
             reserved = max(spendable // _RESERVED_SHARE, least_part)
             units = min(units, reserved // (len(self._plan.stages) * unit_cost))
-        bond = required_bond(spec, self._site.tracker.record.terms.max_price, MAX_LEASE_TASKS)
-        fair = largest_fair_bond(party.network.going_rate, spec, 1)
-        return max(least, units, -(-bond // fair) if fair else 0)
+        max_price = self._site.tracker.record.terms.max_price
+        return max(least, units, least_lease_units(spec, max_price, party.network.going_rate))
 
     def _seat(self, shards: list[int], bidders: list[str], supply: Supply | None) -> dict[str, int]:
         """A shard stays at home if it can. A miner bids once, so it wins one in an auction."""
@@ -156,6 +157,14 @@ class Recruiter:
         if (found := seat_stages(needs, rooms, burdens)) is None:
             raise ShortageError(lack_of_memory(list(needs.values()), list(rooms.values())))
         return {miner: shard for shard, miner in (found | seats).items()}
+
+
+def least_lease_units(spec: Spec, max_price: int, going_rate: int) -> int:
+    """Return the size of the smallest lease for which miners will pledge the job's bond."""
+    fair = largest_fair_bond(going_rate, spec, 1)
+    if not fair or required_bond(spec, max_price, MAX_LEASE_TASKS, 1) <= fair:
+        return 1
+    return -(-required_bond(spec, max_price, MAX_LEASE_TASKS) // fair)
 
 
 def lack_of_memory(needs: Sequence[int], rooms: Sequence[int]) -> str:

@@ -1,10 +1,12 @@
 """A caller's side of one lease: orders calls, has them sealed, and checks with the committee."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 import trio
 
+from market.attestation import attestation
 from market.blobs import digest_of
 from market.errors import PeerError, TensorbidError
 from market.lease import MAX_LEASE_TASKS, Delivery, Order
@@ -19,10 +21,12 @@ from market.runs import (
     Tally,
     reply_digest,
 )
+from market.signing import Signed
+from market.spec import FULL_COVERAGE
 from node.calllog import CallLog
-from node.net.wire import CALL, SEAL, SEAT, LiveCall, RunName, Seat
+from node.net.wire import CALL, SEAL, SEAT, LiveCall, LiveReply, RunName, Seat
 from node.pipeline.history import Chapter, History, Snapshot
-from node.pipeline.interface import Call, Stage
+from node.pipeline.interface import Call, Plan
 from node.poster.driver import Site
 from node.poster.hire import GRACE_SECONDS, Hire
 from node.waiting import Signal, blocking
@@ -38,6 +42,8 @@ _EARLY_TASKS = 20
 """These are replayed most often, so they start short. That also exposes a cheat sooner."""
 _TASKS_A_SECOND_MORE = 32
 """Later ones grow longer, so that a lease lasts."""
+_MAX_UNCONFIRMED = 15
+"""A miner waits once the committee is 16 tasks behind. The caller waits first, with no time-out."""
 SNAPSHOT_SECONDS = 10.0
 _SEALS_A_SNAPSHOT = 8
 """A guess at how much longer a state takes to fetch than to save, until one has been fetched."""
@@ -47,13 +53,13 @@ class DisputedError(PeerError):
     """The committee does not stand behind the lease's work."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Flight:
     call: Call
     order: Order
     tally: Tally
     after: Digest | None
-    outcome: bytes | TensorbidError | None = None
+    outcome: LiveReply | TensorbidError | None = None
 
 
 @dataclass
@@ -71,7 +77,7 @@ class Tenure:
     """After a `PeerError` from any method but `fly`, the lease is of no more use."""
 
     def __init__(
-        self, site: Site, hire: Hire, stage: Stage, history: History, signal: Signal
+        self, site: Site, hire: Hire, plan: Plan, shard: int, history: History, signal: Signal
     ) -> None:
         self.hire = hire
         self.lease = hire.lease.id
@@ -82,18 +88,23 @@ class Tenure:
         """The next call does not fit in the open task."""
         self.last_used = trio.current_time()
         self._site = site
-        self._stage = stage
+        self._plan = plan
+        self._shard = shard
+        self._stage = plan.stages[shard]
         self._history = history
         self._signal = signal
         self._spec = site.workspace.spec
         self._seconds = self._spec.task_seconds + GRACE_SECONDS
         self._log = CallLog(site.workspace.store, self.lease, 0)
         self._owed: Order | None = None
+        self._attested: Delivery | None = None
+        """The miner's word for the replies that no sealed result covers."""
         self._ahead: tuple[Tally, Order | None] = self._log.tally, None
         """Counting the calls in flight too."""
         self._bytes = 0
         self._opened = 0.0
         self._sealed: _Task | None = None
+        self._unconfirmed: deque[_Task] = deque()
         self._confirmed: _Task | None = None
         self._to_save: _Task | None = None
         self._saved = self._origin.position
@@ -106,6 +117,22 @@ class Tenure:
         return self._owed is not None
 
     @property
+    def sealed_position(self) -> int:
+        """The position of the first call that no sealed task covers."""
+        return self.position - self._log.tally.calls
+
+    @property
+    def is_too_far_ahead(self) -> bool:
+        """Whether it must wait for the committee before it makes another call."""
+        return len(self._unconfirmed) >= _MAX_UNCONFIRMED
+
+    @property
+    def evidence(self) -> tuple[Delivery, ...]:
+        """All that the miner has signed for the caller and the committee has not confirmed."""
+        sealed = (self.hire.worklog.deliveries[task.number] for task in self._unconfirmed)
+        return (*sealed, self._attested) if self._attested else tuple(sealed)
+
+    @property
     def seal_at(self) -> float:
         worklog = self.hire.worklog
         if self._owed is None:
@@ -115,7 +142,10 @@ class Tenure:
         # Both limits are half of what a miner allows.
         usual = max(RUN_SECONDS, len(worklog) / _TASKS_A_SECOND_MORE)
         usual = min(usual, self._site.party.network.timing.task / 2)
-        seconds = min(max(usual, self._sealing / UPKEEP_SHARE), self._spec.task_seconds / 2)
+        # A verifier takes the shards' replays in turn, and each must come up within its time.
+        replayed = max(1, len(self._plan.stages) * self._spec.coverage / FULL_COVERAGE / 4)
+        longest = self._spec.task_seconds / 2 / replayed
+        seconds = min(max(usual, self._sealing / UPKEEP_SHARE), longest)
         return self._opened + seconds * min(1, len(worklog) / _EARLY_TASKS) ** 3
 
     @property
@@ -125,14 +155,15 @@ class Tenure:
         units = (worklog.units + self._log.tally.units) / self.hire.lease.bid.units
         return max(units, len(worklog) / MAX_LEASE_TASKS, self._bytes / LEASE_BYTES)
 
-    async def sit(self, shard: int, worker_memory: int) -> None:
+    async def sit(self) -> None:
+        self.hire.grant(filter(None, (*self._stage.blobs, self._origin.state)))
         seat = Seat(
             lease=self.lease,
-            shard=shard,
+            shard=self._shard,
             snapshot=self._origin.state,
             blobs=self._stage.blobs,
             memory=self._stage.memory,
-            worker_memory=worker_memory,
+            worker_memory=self._plan.worker_memory,
         )
         await self._site.party.peers.call(
             self.hire.miner, SEAT, seat, SEATING_TASKS * self._seconds
@@ -147,7 +178,7 @@ class Tenure:
         is_long = not worklog or tally.calls > MAX_RUN_CALLS or tally.size > RUN_BYTES
         self.is_full = (
             (earlier is not None and is_long)
-            or task.units > self._spec.task_units
+            or task.units > min(self._plan.call_units, self._spec.task_units)
             or self._bytes > LEASE_BYTES
             or not worklog.has_room(task)
         )
@@ -156,7 +187,8 @@ class Tenure:
         self._ahead = tally, (order := self.hire.order(task))
         return Flight(call, order, tally, earlier.assignment.message.task if earlier else None)
 
-    async def fly(self, flight: Flight) -> bytes:
+    async def fly(self, flight: Flight) -> LiveReply:
+        """Make the call, and return its reply with the data in it."""
         workspace, data = self._site.workspace, flight.call.data
         blob = await workspace.lend(data) if len(data) > INLINE_BYTES else None
         call = LiveCall(
@@ -168,16 +200,26 @@ class Tenure:
             if blob:
                 workspace.let_go(blob)
         if reply.blob is None:
-            return reply.data
+            return reply
         limit = min(self._spec.max_blob_bytes, MAX_CALL_BYTES)
         with trio.move_on_after(self._seconds):
             async with workspace.borrowing(reply.blob, self.hire.miner, limit):
-                return await blocking(workspace.store.read, reply.blob)
+                data = await blocking(workspace.store.read, reply.blob)
+                return LiveReply(data=data, signature=reply.signature)
         raise PeerError(f"its reply took over {self._seconds} s to fetch")
 
-    async def accept(self, flight: Flight, reply: bytes) -> bytes:
-        """In the order that the calls were made. Returns the reply's digest."""
-        await self._log.add(flight.call.data, flight.tally, digest := reply_digest(reply))
+    async def accept(self, flight: Flight, reply: LiveReply) -> bytes:
+        """Take the replies in the order of their calls, and return each one's digest.
+
+        A reply is taken only if the miner has staked its bond on it.
+        """
+        domain, digest = self._site.party.domain, reply_digest(reply.data)
+        claim = attestation(flight.order, self._log.transcript_with(flight.tally, digest), domain)
+        signed = Signed[Result](message=claim, signature=reply.signature)
+        if signed.signer(domain) != self.hire.lease.bid.miner:
+            raise PeerError("it did not sign the reply that it sent")
+        await self._log.add(flight.call.data, flight.tally, digest)
+        self._attested = Delivery(order=flight.order, result=signed)
         self.last_used = trio.current_time()
         if self._owed is None:
             self._opened = self.last_used
@@ -207,6 +249,8 @@ class Tenure:
         self.hire.append(delivery)
         self._site.tracker.note_traffic(self.hire.miner.address, sealed.traffic)
         self._sealed = _Task(number, self.hire.worklog.units, positions, sealed.result.message)
+        self._unconfirmed.append(self._sealed)
+        self._attested = None
         self._to_save = self._sealed if saves else self._to_save
         self._sealing = trio.current_time() - start
         self._log = CallLog(self._site.workspace.store, self.lease, number + 1)
@@ -216,7 +260,7 @@ class Tenure:
     async def finish(self, *, saves: bool) -> None:
         """Seal, and wait until the committee has passed it all. Perhaps fetch the last state."""
         await self.seal(may_save=False)
-        await self._signal.until(lambda: self._confirmed is self._sealed)
+        await self._signal.until(lambda: not self._unconfirmed)
         while saves and self._saved < self.position:
             self._to_save = self._to_save or self._sealed
             self._signal.notify()
@@ -228,14 +272,12 @@ class Tenure:
         self._history.end()
 
     async def keep_confirming(self) -> None:
-        """Each assignment names the result before it, so the latest confirms them all."""
+        """Take the tasks one by one, so that a committee that makes progress is never late."""
         while True:
-            await self._signal.until(lambda: self._confirmed is not self._sealed)
-            task = self._sealed
-            assert task is not None
-            await self._confirm(task)
+            await self._signal.until(lambda: self._unconfirmed)
+            await self._confirm(task := self._unconfirmed[0])
             self._history.confirm(self.lease, task.positions.stop)
-            self._confirmed = task
+            self._confirmed = self._unconfirmed.popleft()
             self._signal.notify()
 
     async def keep_saving(self) -> None:
@@ -295,7 +337,7 @@ class Tenure:
                 return False
             raise DisputedError(str(error)) from None
         if result.message != task.result:
-            since = self._confirmed.positions.stop if self._confirmed else 0
-            self._history.doubt(self.lease, since, "its miner showed the verifiers other replies")
+            reason = "its miner showed the verifiers other replies"
+            self._history.doubt(self.lease, task.positions.start, reason)
             raise PeerError("it gave the verifiers another result")
         return True

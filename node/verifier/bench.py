@@ -15,6 +15,7 @@ from market.programs.kinds import PROGRAM_KINDS
 from market.programs.work import read_work
 from market.record import Digest
 from market.screens import MAX_HARM, trial_chance
+from market.task import Task
 from node.net.host import Contact
 from node.net.wire import Probed
 from node.party import Party
@@ -79,11 +80,18 @@ class ReplayBench:
             return
         raise PeerError(f"the miner took over {seconds} s to open its state")
 
-    async def replay(self, order: Order) -> Result:
+    async def fetch_task(self, task: Task) -> None:
+        """Get a task's inputs ahead of its replay."""
+        self._workspace.remember(task)
+        for blob in task.inputs:
+            await self._workspace.fetch(blob, self._sources, "audits")
+
+    async def replay(self, order: Order, *, afresh: bool = False) -> Result:
         workers, arithmetic = self._party.workers, self._lease.bid.arithmetic
         slot = await workers.choose(arithmetic, workers.slots)
         with slot.bound():
-            output, state = await self._run(await workers.of_class(arithmetic, [slot]), order)
+            worker = await workers.of_class(arithmetic, [slot])
+            output, state = await self._run(worker.fresh if afresh else worker, order)
         assignment = order.assignment.message.digest(self._party.domain)
         return Result(lease=self._lease.id, assignment=assignment, output=output, state=state)
 

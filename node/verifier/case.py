@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import trio
 
 from ledger.auditor import Auditor, Conviction, choose_auditor
+from market.attestation import validate_evidence
 from market.errors import OutOfMemoryError, PeerError, TaskError, TensorbidError
 from market.lease import Delivery, Order, Worklog
 from market.messages import FRESH_STATE, Result, Voucher
@@ -139,7 +140,7 @@ class Case:
                 chain = Worklog(self.lease, self.spec, self.party.domain)
                 for delivery in evidence:
                     await trio.lowlevel.checkpoint()
-                    chain.validate_delivery(delivery)
+                    validate_evidence(chain, delivery)
                     chain.append(delivery)
                     self.workspace.remember(delivery.order.task)
                 self._judged[accuser] = await self.auditor.judge(evidence)

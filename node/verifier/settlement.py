@@ -23,6 +23,7 @@ from node.net.wire import (
     Release,
 )
 from node.verifier.case import Case
+from node.verifier.hearing import hear_caller
 from node.waiting import backing_off
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ class Settlement:
                 await self._wait_until_quiet(lambda: all(h.is_sealed for h in self._answers()))
             with trio.move_on_after(case.spec.task_seconds):
                 await case.signal.until(lambda: not any(map(_is_checking, self._answers())))
+            await hear_caller(case)
             while True:
                 await self._second_stalled_checks()
                 await case.signal.until(lambda: not case.auditor.is_behind)

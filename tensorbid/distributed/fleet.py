@@ -76,6 +76,9 @@ class Split:
     worker_memory: int
     call_effort: int
     """That of the largest pass that is foreseen."""
+    state_units: int
+    """The most work that a stage's caches, or its passes that await a backward pass, can feed."""
+    writes_buffers: bool = False
     language: Language | None = None
 
 
@@ -103,6 +106,8 @@ class Fleet:
         }
         self.numbers = itertools.count()
         """For tickets and caches."""
+        self.has_fixed_buffers = not (training or split.writes_buffers)
+        """Whether no tensor can change, so that no state lasts and a sample of replays will do."""
         plan = self._plan(name, split, training)
         self.call_units = plan.call_units
         self._lock = threading.RLock()
@@ -178,10 +183,17 @@ class Fleet:
             return list(self._false_calls)
 
     def raise_new_false_calls(self) -> None:
+        """Raise once for each finding that may have reached the weights or a call's results."""
         with self._lock:
-            found = self.false_calls()
-            new, self._told = found[self._told :], len(found)
-        if new := [each for each in new if not all(c.startswith("request") for c in each.calls)]:
+            found = zip(self.false_calls(), self.pipeline.false_work, strict=False)
+            untold = list(found)[self._told :]
+            self._told += len(untold)
+        new = [
+            each
+            for each, work in untold
+            if work.is_certain and not all(call.startswith("request") for call in each.calls)
+        ]
+        if new:
             raise FalseWorkError(new)
 
     def _note(self, shard: int, label: str, future: Future[bytes]) -> None:
@@ -210,7 +222,8 @@ class Fleet:
 
     def _plan(self, name: str, split: Split, training: bool) -> Plan:
         write, probe = self.store.write, Probe.of(split.language, self.store.write)
-        work = Work(training=training, stages=(*self.holdings, probe.holding))
+        holdings = (*self.holdings, probe.holding)
+        work = Work(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
         stages = tuple(
             Stage(share.memory, write(first_state(stage)), self.holdings[stage].blobs)
             for stage, share in enumerate(split.shares)
@@ -230,6 +243,7 @@ class Fleet:
             max_blob_bytes=min(
                 MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(share.memory for share in split.shares)
             ),
+            state_units=split.state_units if self.has_fixed_buffers else None,
             worker_memory=split.worker_memory,
             needs=LANGUAGE_NEEDS if split.language else (),
         )

@@ -45,6 +45,8 @@ class Holdings:
         self.lock = threading.RLock()
         self.fleet: Fleet | None = None
         """None before the first pass is planned, and after closing."""
+        self._auditable: Fleet | None = None
+        """Kept after closing, for the findings that the caller has not been told of."""
         self.parameters: Mapping[str, Tensor] = {}
         self.version = 0
         """Grows whenever the stages drop the forward passes that await a backward pass."""
@@ -72,7 +74,18 @@ class Holdings:
             if shelf == "value" and (digest := _digest(copy.array)) != copy.digest:
                 copy.digest = digest
                 self.source.replace(name, copy.array)
-        self.fleet = fleet
+        self.fleet = self._auditable = fleet
+
+    def require_audited(self) -> None:
+        """Wait for the audit of all that the weights rest on, and raise if any of it was false.
+
+        Call it after fetching what is to be saved, so that the audit covers the fetch as well.
+        """
+        with self.lock:
+            if self._auditable and not self._auditable.has_fixed_buffers:
+                if self.fleet:
+                    self.fleet.pipeline.wait_for_audits()
+                self._auditable.raise_new_false_calls()
 
     def detach(self) -> None:
         """Bring home what has changed, so that it can still be saved."""
@@ -214,7 +227,8 @@ class Holdings:
         copies = {name: copy for (each, name), copy in self._copies.items() if each == shelf}
         digests = {name: _digest(copy.array) for name, copy in copies.items()}
         names = [name for name, copy in copies.items() if digests[name] != copy.digest]
-        if not self.is_training and (fixed := set(names).difference(self.source.buffers)):
+        free = () if fleet.has_fixed_buffers else self.source.buffers
+        if not self.is_training and (fixed := set(names).difference(free)):
             for name in fixed:
                 del self._copies[shelf, name]
             raise InputError(

@@ -1,6 +1,7 @@
 """A causal language model that the miners build from its config, and run on any length."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -29,6 +30,7 @@ from market.work.stages.calls import (
 )
 from market.work.stages.language import Layers, Skeleton, describe, model_class
 from market.work.stages.splitting import Block, split, tensor_memory
+from market.work.stages.units import units_of
 from market.work.stages.work import Family, Holding
 from market.work.tensors import TensorSpec
 from tensorbid.distributed.fleet import FalseWorkError, Fleet, Share, Split
@@ -120,7 +122,7 @@ class LanguageModel:
         # So that one call can take the longest sequence that is likely, forward or backward.
         longest = min(skeleton.positions, _CACHED_TOKENS)
         effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
-        return Split(shares, WORKER_MEMORY, effort, self.language)
+        return Split(shares, WORKER_MEMORY, effort, self._cached_units(), language=self.language)
 
     def forward(
         self,
@@ -196,6 +198,19 @@ class LanguageModel:
                 f"The model reads at most {skeleton.positions} tokens, and was given {length}. "
                 "Shorten the text."
             )
+
+    def _cached_units(self) -> int:
+        """Return the most that a stage can earn on the requests that are open at one moment.
+
+        They have `room` tokens at most, which on average follow half of the longest context.
+        """
+        past = min(self.room, self.skeleton.positions) // 2
+        given: tuple[TensorSpec, ...] = (TensorSpec(name=IDS, dtype="int64", shape=(1, 1)),)
+        units = Counter[int]()
+        for stage, layers in self.route(last=1):
+            units[stage] += units_of(layers.effort(given, past), given[0].bytes)
+            given = layers.outputs(given)
+        return self.room * max(units.values())
 
     def _build_layers(self, span: Span) -> Layers:
         return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))

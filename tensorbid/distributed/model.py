@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -154,7 +155,7 @@ class DistributedModel(nn.Module):
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
-        """Ordinary tensors, under the model's own keys. They are all in this machine's memory."""
+        """Return ordinary tensors under the model's own keys, once their audit has passed."""
         if keep_vars:
             return super().state_dict(destination=destination, prefix=prefix, keep_vars=True)
         keys, state = (
@@ -164,6 +165,7 @@ class DistributedModel(nn.Module):
         with self._holdings.lock:
             arrays = self._holdings.values(dict.fromkeys(keys.values()))
             tensors = {name: torch.from_numpy(array) for name, array in arrays}
+            self._holdings.require_audited()
         state.update({prefix + key: tensors[name] for key, name in keys.items()})
         return state
 
@@ -247,6 +249,8 @@ class DistributedModel(nn.Module):
         for part in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[part] = twin.__dict__[part]
         holdings.parameters = parameters
+        for layer in list(twin.modules())[1:]:
+            layer.register_state_dict_post_hook(partial(_audit_own_state, holdings))
         # A module that is to be trained keeps the modes that its layers were given.
         self.training = twin.training
         if self.training != holdings.is_training:
@@ -290,6 +294,14 @@ class DistributedModel(nn.Module):
     def _require_open(self) -> None:
         if self._is_closed:
             raise InputError("The model is closed. Make a new DistributedModel to go on.")
+
+
+def _audit_own_state(
+    holdings: Holdings, _layer: nn.Module, _state: object, prefix: str, _metadata: object
+) -> None:
+    """Give a submodule's `state_dict` the model's own check, once and not for each layer in it."""
+    if not prefix:
+        holdings.require_audited()
 
 
 def _check_counts(**counts: object) -> None:

@@ -87,9 +87,12 @@ class DistributedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         with self._holdings.lock:
             if self._local:
+                self._holdings.require_audited()
                 self._give_options(self._local)
                 return self._local.state_dict()
-            self.state.update(self._fetch_state())
+            fetched = self._fetch_state()
+            self._holdings.require_audited()
+            self.state.update(fetched)
             try:
                 return super().state_dict()
             finally:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from market.errors import InputError
 from market.text import printable
 from market.work.prepare.capture import named_tensors
-from market.work.prepare.huggingface import quietly
+from market.work.prepare.hub import loading, quietly
 from market.work.stages.language import fill_buffers
 from market.work.tensors import Array
 from market.work.usercode import user_errors
 from tensorbid.distributed.sources import Source
 
 # isort: split
-# After `huggingface`, which says how to install it.
+# After `hub`, which says how to install it.
 import transformers
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ Stored = dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]
 def open_pretrained(name: str, changes: Mapping[str, Any]) -> Source:
     """`changes` are to its config, as `from_pretrained` takes them."""
     fix = "Check the name or folder. A model that needs its own code is not supported."
-    with user_errors(f"Loading {printable(name)}", fix), quietly():
+    with loading(name, fix):
         model = _build(name, changes)
         stored = _renamed(model, _stored(name))
         own = model.state_dict(keep_vars=True)

@@ -27,7 +27,7 @@ def state_keys(holdings: Holdings) -> dict[str, str]:
 
 
 def save(holdings: Holdings, folder: Path) -> None:
-    """An earlier save in `folder` stays whole until this one has all its files."""
+    """An earlier save in `folder` stays whole until this one is written and audited."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
@@ -38,6 +38,7 @@ def save(holdings: Holdings, folder: Path) -> None:
                 arrays = dict(holdings.values(dict.fromkeys(keys.values())))
                 state = {key: arrays[name] for key, name in keys.items()}
                 (Path(scratch) / _WHOLE).write_bytes(write_safetensors(state, format="pt"))
+            holdings.require_audited()
             new = sorted(file.name for file in Path(scratch).iterdir())
             for name in new:
                 (Path(scratch) / name).replace(folder / name)

@@ -17,6 +17,7 @@ from market.work.prepare.fidelity import CPU, TOLERANCE
 from market.work.stages.cutting import Cut, cut, group_tensors
 from market.work.stages.segments import part_effort, written_bases
 from market.work.stages.splitting import Block, split, tensor_memory
+from market.work.stages.units import units_of
 from market.work.usercode import user_errors
 from tensorbid.distributed.fleet import Share, Split
 from tensorbid.distributed.passes import Hop, MicroBatch, Passes
@@ -140,12 +141,21 @@ class TracedModel:
             shares.append(Share(parameters, own, working + sum(block.memory for block in run)))
         # Whatever is wrong with the cuts shows before any money moves.
         efforts = [part_effort(each.part) for each in self._cut(batch.parts[0][0])[0]]
-        return Split(tuple(shares), WORKER_MEMORY, 2 * _LARGER_BATCH * max(efforts))
+        largest = _LARGER_BATCH * max(efforts)
+        waiting = len(batch.parts) * len(efforts) * units_of(largest, 0) // len(shares)
+        writes = bool(batch.parts[0][0].traced.written)
+        return Split(tuple(shares), WORKER_MEMORY, 2 * largest, waiting, writes)
 
     def forward(self, passes: Passes, batch: Batch, training: bool) -> Any:
         batches = []
         for each, tensors in batch.parts:
             each.route = each.route or self._route(each)
+            if each.traced.written and passes.fleet.has_fixed_buffers:
+                raise InputError(
+                    f"This call changes {min(each.traced.written).removeprefix(_INNER)}, and the "
+                    "miners were hired for a model that stays as it is. Call model.eval(), or pass "
+                    "training=True."
+                )
             inputs = dict(zip((spec.name for spec in each.traced.part.batch), tensors, strict=True))
             constants = {
                 n: t.detach() for n, t in each.traced.tensors.items() if n not in self._homes

@@ -6,18 +6,21 @@ import sys
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from market.errors import TaskError
 from market.lease import LeaseState
-from node.pipeline import lane, marketplace, tenure
+from node.pipeline import lane, tenure
 from node.pipeline.interface import BudgetSpentError
-from node.poster.auctioneer import Auctioneer
-from node.poster.draft import file_job
-from node.poster.folder import JobFolder
-from node.waiting import Signal
-from tensorbid.distributed import DistributedModel, FalseWorkError
+from tensorbid.distributed import FalseWorkError
 from tests.commands import ROOT, processes_under
+from tests.end_to_end.hired_stages import (
+    assert_all_paid,
+    distributing,
+    leases,
+    settle,
+    train_both,
+    trainer,
+)
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
 from tests.stages.models import assert_close, assert_same_weights, language_model, rows, skip
@@ -35,88 +38,14 @@ def answered():
 
 @pytest.fixture
 def distribute(market, monkeypatch):
-    """With short tasks, so that a few steps make several."""
-
-    def distribute(module, miners=MINERS[:3], script=None, **options):
-        def file_with_script(*arguments):
-            folder = file_job(*arguments)
-            (folder.path / "miner").write_text(script)
-            return folder
-
-        if script:
-            monkeypatch.setattr(marketplace, "file_job", file_with_script)
-            await_bid(monkeypatch, market.member("cheater-1").address)
-            miners = [*miners, "cheater-1"]
-        named = [market.member(name).address for name in miners]
-        options = {"stages": 2, "budget": "0.1", "miners": named} | options
-        models.append(DistributedModel(module, home=market.home.root, **options))
-        return models[-1]
-
-    models = []
-    monkeypatch.setattr(tenure, "RUN_SECONDS", 0.2)
-    monkeypatch.setattr(tenure, "UPKEEP_SHARE", 1)
-    yield distribute
-    for model in models:
-        model.close()
-
-
-def await_bid(monkeypatch, address):
-    """So that who wins the first auction does not depend on how busy the machine is."""
-
-    async def take_together(auctioneer, caller, bid):
-        awaited.discard(caller.address)
-        arrived.notify()
-        await arrived.until(lambda: not awaited)
-        return await take_bid(auctioneer, caller, bid)
-
-    awaited, arrived, take_bid = {address}, Signal(), Auctioneer._take_bid
-    monkeypatch.setattr(Auctioneer, "_take_bid", take_together)
-
-
-def leases(market, job, name=None):
-    return market.leases(JobFolder.find(market.home, job), name)
+    with distributing(market, monkeypatch, MINERS[:3]) as distribute:
+        yield distribute
 
 
 def working(market, model):
     return [
         name for name in MINERS if any(each.is_open for each in leases(market, model.job, name))
     ]
-
-
-def settle(market, model):
-    model.close()
-    market.assert_settled(model.summary)
-    return {lease.id: lease for lease in leases(market, model.job)}
-
-
-def assert_all_paid(closed, answered, summary):
-    assert {lease.state for lease in closed.values()} == {LeaseState.FINISHED}
-    assert {name: lease.sound for name, lease in closed.items() if lease.sound} == answered
-    assert summary.paid == sum(lease.sound * lease.bid.price for lease in closed.values())
-
-
-def trainer(model):
-    create = getattr(
-        model, "create_optimizer", lambda kind, **given: kind(model.parameters(), **given)
-    )
-    optimizer = create(torch.optim.AdamW, lr=0.01)
-
-    def step(seed, between=lambda: None, count=8):
-        x, y = rows(count, seed)
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), y)
-        between()
-        loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def train_both(model, local, seeds):
-    ours, theirs = trainer(model), trainer(local)
-    for seed in seeds:
-        ours(seed)
-        theirs(seed)
 
 
 def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(

@@ -37,6 +37,7 @@ class FakeBench:
         self.states, self.replays = {FRESH_STATE}, []
         self.odd, self.crashes = (), []
         self.opens, self.has_inputs, self.glitches = True, True, False
+        self.reads_its_heap = False
 
     async def looks_odd(self, delivery):
         read(delivery.result.message.output)
@@ -51,7 +52,7 @@ class FakeBench:
             raise PeerError("the miner is silent")
         self.states.add(state)
 
-    async def replay(self, order):
+    async def replay(self, order, *, afresh=False):
         if not self.has_inputs:
             raise PeerError("no peer has it")
         assert order.assignment.message.state in self.states
@@ -64,6 +65,8 @@ class FakeBench:
         self.states.add(result.state)
         if self.glitches:
             return result.model_copy(update={"output": named(len(self.replays))})
+        if self.reads_its_heap:
+            return result.model_copy(update={"output": named(("heap", afresh))})
         return result
 
 
@@ -163,6 +166,12 @@ async def test_a_silent_miner_is_convicted_if_false(books):
 
 async def test_replays_that_disagree_with_each_other_never_convict(books):
     auditor, _ = await audit(books, history(5), glitches=True)
+    assert auditor.conviction is None
+    assert (await auditor.final_voucher()).message.earned == 50
+
+
+async def test_replays_that_agree_only_within_one_process_never_convict(books):
+    auditor, _ = await audit(books, history(5, coverage=1_000_000), reads_its_heap=True)
     assert auditor.conviction is None
     assert (await auditor.final_voucher()).message.earned == 50
 

@@ -15,7 +15,7 @@ from node.net.wire import LiveCall, Seat
 from node.store import BlobStore
 from node.worker.client import Product
 from node.workspace import Workspace
-from tests.parties import DOMAIN, answer, make_lease, make_spec, named, next_order
+from tests.parties import DOMAIN, MINER, answer, make_lease, make_spec, named, next_order
 
 CALL = b"call"
 
@@ -69,7 +69,7 @@ async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refus
     tmp_path, can_seal, outcome
 ):
     shift = FakeShift(tmp_path, can_seal)
-    desk, lease = Desk(shift, run_seconds=0), shift.worklog.lease.id
+    desk, lease = Desk(shift, MINER, run_seconds=0), shift.worklog.lease.id
     await desk.take_seat(
         Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
     )

@@ -27,6 +27,8 @@ class Twin:
         self.plan, self.is_closed = None, False
         self.units_left = float("inf")
         self.false_work = []
+        self.pending = []
+        """What the audits will find once they are waited for."""
         self.calls = []
         """The shard and action of each that was answered."""
         self._lock = threading.Lock()
@@ -62,10 +64,15 @@ class Twin:
                 future.set_exception(error)
         return future
 
+    def wait_for_audits(self):
+        self.false_work += self.pending
+        self.pending = []
+
     def snapshot(self, shard):
         return self.sessions[shard].state()
 
     def close(self):
+        self.wait_for_audits()
         self.is_closed = True
         self._thread.shutdown()
         self._folder.cleanup()

@@ -93,7 +93,7 @@ class StageSession:
         self._segments: dict[Span | str, Segment] = {}
         if self._holding.language:
             _ = self._skeleton  # Before the weights, so that its import is not short of memory.
-        self._shelves = Shelves(self._holding, work.training, saved, read_blob, device)
+        self._shelves = Shelves(self._holding, work, saved, read_blob, device)
         self._waiting = {ticket: self._restore_waiting(ticket, saved) for ticket in head.tickets}
         self._caches = {each.number: self._restore_cache(each, saved) for each in head.caches}
         if saved:
@@ -210,6 +210,7 @@ class StageSession:
     def _run(self, action: Forward, arrays: Arrays, buffers: dict[int, Tensor]) -> _Pass:
         segment, values = self._segment(action.code), self._shelves.values | buffers
         self._shelves.require_trainable(action.trained)
+        self._shelves.require_writable(segment.writes)
         if not set(action.wanted) <= arrays.keys():
             raise TaskError("the call wants the gradient of an array that it does not have")
         inputs = {name: to_tensor(array, self._device) for name, array in arrays.items()}

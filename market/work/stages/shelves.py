@@ -1,6 +1,6 @@
 """The tensors that a stage holds: their values, their gradients and their optimiser's moments."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import cast, get_args
 
@@ -13,7 +13,7 @@ from market.work.descent import Descent, moments_of
 from market.work.interpreter import to_tensor
 from market.work.plan import Layout
 from market.work.stages.calls import Adjust, Measure, Moment, Piece, Put, Rule, Shelf
-from market.work.stages.work import Holding, read_weights
+from market.work.stages.work import Holding, Work, read_weights
 from market.work.tensors import Array, Arrays, TensorSpec
 
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
@@ -35,14 +35,14 @@ class Shelves:
     def __init__(
         self,
         holding: Holding,
-        is_training: bool,
+        work: Work,
         saved: Arrays,
         read_blob: ReadBlob,
         device: torch.device,
     ) -> None:
         """Takes what is its own out of `saved`."""
         self.specs, self.parameters = holding.specs, len(holding.parameters)
-        self._is_training, self._device = is_training, device
+        self._work, self._device = work, device
         self._held: dict[Shelf, dict[int, Tensor]] = {shelf: {} for shelf in _SHELVES}
         self.values, self.gradients = self._held["value"], self._held["gradient"]
         for shelf in _SHELVES:
@@ -68,8 +68,12 @@ class Shelves:
         return [*(self.values[index] for index in self.changed), *chain(*others)]
 
     def require_trainable(self, indices: Sequence[int]) -> None:
-        if indices and not (self._is_training and max(indices) < self.parameters):
+        if indices and not (self._work.training and max(indices) < self.parameters):
             raise TaskError("the call would train a tensor that this job does not train")
+
+    def require_writable(self, buffers: Collection[int]) -> None:
+        if buffers and self._work.fixed_buffers:
+            raise TaskError("the call would change a buffer that this job keeps fixed")
 
     def adjust(self, action: Adjust, factors: Array) -> None:
         if (factors.dtype.name, factors.shape) != ("float32", (len(action.scaled),)):
@@ -122,6 +126,8 @@ class Shelves:
         spec = self.specs[index]
         if shelf != "value" or index < self.parameters:
             self.require_trainable([index])
+        else:
+            self.require_writable([index])
         if shelf in ("value", "gradient") and size == spec.size:
             return spec.shape
         if shelf in ("value", "gradient"):

@@ -72,6 +72,8 @@ class Work(Record):
     version: Version = VERSION
     training: bool
     """Otherwise no call changes a parameter, and no state can pretend that one did."""
+    fixed_buffers: bool = False
+    """Whether the same holds for the buffers."""
     stages: Annotated[tuple[Holding, ...], Field(min_length=1, max_length=MAX_STAGES + 1)]
     """The last is the probe's."""
 

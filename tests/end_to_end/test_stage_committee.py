@@ -1,0 +1,120 @@
+"""Several stages before two of three verifiers, with miners and callers that cheat."""
+
+import copy
+
+import pytest
+import torch
+
+from market.lease import LeaseState
+from node.calllog import log_path
+from node.pipeline import tenure
+from node.pipeline.tenure import Tenure
+from node.testnet.genesis import Size
+from tensorbid.distributed import FalseWorkError
+from tests import markets
+from tests.end_to_end.hired_stages import (
+    assert_all_paid,
+    distributing,
+    leases,
+    settle,
+    train_both,
+    trainer,
+)
+from tests.end_to_end.stages import counted
+from tests.scripted import TURN
+from tests.stages.models import assert_close, assert_same_weights, rows, skip
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def market(tmp_path_factory):
+    def start_member(testnet, name):
+        cheat = ["-m", "tests.end_to_end.stage_cheats", str(testnet.files.config(name))]
+        testnet.start_member(name, cheat if name == "cheater-1" else None)
+
+    size = Size(miners=2, verifiers=3, cheaters=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(markets, "start_member", start_member)
+        with markets.open_market(tmp_path_factory.mktemp("stages"), size) as market:
+            yield market
+
+
+@pytest.fixture
+def distribute(market, monkeypatch):
+    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 1)
+    with distributing(market, monkeypatch, ["miner-1", "miner-2"]) as distribute:
+        yield distribute
+
+
+def cheats_lease(market, model):
+    settle(market, model)
+    return leases(market, model.job, "cheater-1")[0]
+
+
+def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committee(
+    market, distribute, monkeypatch
+):
+    async def keeping(tenure, flight, reply):
+        if tenure.has_open_task:
+            attested[tenure.lease], store = tenure._attested, tenure._site.workspace.store
+            store.write(log_path(store, tenure.lease).read_bytes())
+        return await accept(tenure, flight, reply)
+
+    # It shows a true attestation for some calls of a task that was sealed with more.
+    attested, accept = {}, Tenure.accept
+    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 3)
+    monkeypatch.setattr(tenure, "_EARLY_TASKS", 1)
+    monkeypatch.setattr(tenure, "RUN_SECONDS", 60)
+    monkeypatch.setattr(Tenure, "accept", keeping)
+    monkeypatch.setattr(Tenure, "evidence", property(lambda tenure: (attested[tenure.lease],)))
+    local = skip()
+    with counted() as answered:
+        model = distribute(copy.deepcopy(local), training=True, micro_batches=2)
+        train_both(model, local, range(2))
+        assert_same_weights(model, local, 1e-4)
+        assert_all_paid(settle(market, model), answered, model.summary)
+    assert not model.false_calls
+    for lease in leases(market, model.job):
+        audits = [market.node(f"verifier-{n}").books.audits(lease.id) for n in (1, 2, 3)]
+        heard = attested[lease.id].result.message.assignment
+        assert sum(any(a.assignment == heard and a.agrees for a in each) for each in audits) >= 2
+
+
+def test_a_stage_that_zeroes_its_weights_once_is_slashed_and_they_are_never_saved(
+    market, distribute, tmp_path
+):
+    model = distribute(skip(), script="zeroes_its_weights", training=True)
+    step = trainer(model)
+
+    def train_and_save():
+        for seed in range(2):
+            step(seed)
+        model.save_pretrained(tmp_path)
+
+    with pytest.raises(FalseWorkError, match=market.member("cheater-1").address):
+        train_and_save()
+    assert not list(tmp_path.iterdir())
+    assert cheats_lease(market, model).state == LeaseState.SLASHED
+
+
+@pytest.mark.parametrize("script", ["seals_the_truth", "seals_the_truth_and_leaves"])
+def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
+    market, distribute, script
+):
+    local, (x, _) = skip().eval(), rows()
+    model = distribute(local, script=script)
+    is_true = [torch.allclose(model(x), local(x), atol=1e-5) for _ in range(TURN + 1)]
+    assert is_true == [True] * TURN + [False]
+    lease = cheats_lease(market, model)
+    assert (lease.state, lease.sound > 0) == (LeaseState.SLASHED, True)
+    assert [found.calls for found in model.false_calls] == [(f"forward {TURN + 1}",)]
+
+
+def test_a_reply_that_its_miner_has_not_signed_never_reaches_the_caller(market, distribute):
+    local, (x, _) = skip().eval(), rows()
+    model = distribute(local, script="attests_the_truth")
+    for _ in range(TURN + 1):
+        assert_close(model(x), local(x))
+    assert len(settle(market, model)) == 3
+    assert not model.false_calls
