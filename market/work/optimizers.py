@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -58,7 +58,7 @@ def _ranges(training: Training) -> dict[str, tuple[int, float, float]]:
 
 @dataclass
 class State:
-    """Huge moments or a huge count would make later tasks free, so both have a range."""
+    """A miner states its own, so the moments and the count must lie in their honest ranges."""
 
     training: Training
     steps: int
@@ -66,6 +66,8 @@ class State:
     moments: dict[str, Tensor]
     residual: Array
     """The change that compression has held back so far."""
+    gradient_norms: list[float] = field(default_factory=list)
+    """One for each step of the current task. They go into its update's stamp, and no further."""
 
     @classmethod
     def fresh(cls, training: Training, device: torch.device) -> Self:
@@ -114,5 +116,6 @@ def apply_gradient(
         raise TaskError(DIVERGED.format("the gradient"))
     excess = norm / optimizer.clip if 0 < optimizer.clip < norm else 1
     state.steps += 1
+    state.gradient_norms.append(norm)
     layout = state.training.layout
     Descent(optimizer, layout, lr, state.steps, weights, pieces, excess, state.moments).take()

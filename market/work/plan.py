@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from market.blobs import MAX_BLOB_BYTES
 from market.description import Description
@@ -13,7 +13,7 @@ from market.task import MAX_UPCOMING, Recipe, Step, Task
 from market.work.augmentation import Augmentation
 from market.work.batches import MAX_CHUNKS, Chunk, Stream, with_rows
 from market.work.frozen import Frozen
-from market.work.graph import MAX_COLUMNS
+from market.work.graph import MAX_COLUMNS, Part
 from market.work.learning import Optimizer, Schedule
 from market.work.rounds import MAX_STEPS, Phase, Rounds
 from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vector
@@ -21,6 +21,8 @@ from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vect
 MAX_PARAMETERS = 1 << 30
 MAX_TENSORS = 10_000
 PROBE_STEPS = range(2)
+TRAINING_VERSION = 2
+"""Version 1 has no `means`, and its updates' stamps do not cover the gradients."""
 MODEL_PREFIX = "model."
 """What a tensor's name has in front of its key in the module's own `state_dict()`."""
 
@@ -98,8 +100,24 @@ class Parted(Record):
     frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
 
 
+class Means(Record):
+    """What the loss's means divide by, where that differs between batches. See `means.py`."""
+
+    counter: Part
+    """A graph from one batch to its counts. It reads no tensor that training changes."""
+    typical: tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...]
+    """The counts of an average batch. They stand in for the batches of the other shards."""
+
+    @model_validator(mode="after")
+    def _one_number_each(self) -> Self:
+        shapes = self.counter.shapes()
+        if [shapes[count.value] for count in self.counter.results] != [()] * len(self.typical):
+            raise ValueError("each count must be one number, and have a typical value")
+        return self
+
+
 class Training(Record):
-    version: Version = VERSION
+    version: int = TRAINING_VERSION
     graph: Digest
     frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
     layout: Layout
@@ -111,6 +129,7 @@ class Training(Record):
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
     """The batches in one step."""
     parted: Parted | None = None
+    means: Means | None = None
     augmentation: Augmentation | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
@@ -118,6 +137,15 @@ class Training(Record):
     schedule: Schedule
     compression: Compression
     merge: Merge
+
+    @field_validator("version")
+    @classmethod
+    def _known(cls, version: int) -> int:
+        if not 1 <= version <= TRAINING_VERSION:
+            raise ValueError(
+                f"it has version {version} and this Tensorbid reads up to {TRAINING_VERSION}"
+            )
+        return version
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
@@ -130,6 +158,10 @@ class Training(Record):
             raise ValueError("crop and flip do not fit the rows")
         if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):
             raise ValueError("the parts do not make up a step")
+        if self.means and self.parted:
+            raise ValueError("a job that counts its labels cannot cut its batches")
+        if self.means and self.means.counter.batch != with_rows(self.columns, self.batch_size):
+            raise ValueError("the counter was made for batches of another shape")
         return self
 
     def in_parts(self) -> Self:

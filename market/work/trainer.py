@@ -23,11 +23,12 @@ from market.work import holdout as holdouts
 from market.work.batches import Chunk, Stream, cut, with_rows
 from market.work.checkpoint import Checkpoint, derive, pool
 from market.work.compression import STAMP_BYTES, Codec, is_usable
-from market.work.effort import step_effort
+from market.work.effort import node_efforts, step_effort
 from market.work.frozen import read_frozen
 from market.work.graph import MAX_GRAPH_BYTES, Graph
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
 from market.work.learning import power
+from market.work.means import LabelCounter, totals_spec
 from market.work.optimizers import DIVERGED, State, apply_gradient, learning_rate
 from market.work.parts import (
     Alone,
@@ -121,6 +122,9 @@ class Trainer:
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
         stamp = blake3(f"{turn.stream.key}/{turn.steps.start}".encode())
+        if self.training.version > 1:
+            # A forged state can swallow every gradient, and must not make the next tasks free.
+            stamp.update(np.array(carried.gradient_norms, "<f8").tobytes())
         if "probe" in task.parameters:
             # Compression would hide a difference in the last bits, which a probe must show.
             moments = {name: moment.cpu().numpy() for name, moment in carried.moments.items()}
@@ -180,9 +184,16 @@ class Trainer:
         rows = next(stream.batches(PROBE_STEPS, self._load_chunk))
         arrays = self._frozen | checkpoint.tensors(self.training.layout)
         tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
+        batch = next(cut(rows, self.training.batch_size))
+        if counter := self._new_counter():
+            (batch,) = counter.with_totals([batch])
         seed_device(device, stream.seed(0))
         with torch.no_grad():
-            return float(self._program(next(cut(rows, self.training.batch_size)), tensors)[0])
+            return float(self._program(batch, tensors)[0])
+
+    def _new_counter(self) -> LabelCounter | None:
+        means = self.training.means
+        return means and LabelCounter(means.counter, self._frozen, self._device)
 
     def _tensors(self, checkpoint: bytes) -> Arrays:
         layout = self.training.layout
@@ -244,7 +255,9 @@ class Trainer:
     @cached_property
     def _effort(self) -> int:
         trained = {spec.name for spec in self.training.layout.weights}
-        return step_effort(self._graph, trained)
+        means = self.training.means
+        counting = sum(node_efforts(means.counter, ())) if means else 0
+        return step_effort(self._graph, trained) + counting
 
     @cached_property
     def _tallies(self) -> Tallies | None:
@@ -272,15 +285,19 @@ class Trainer:
         }
         untrained = self._frozen | checkpoint.buffers
         tensors = trained | {name: to_tensor(array, device) for name, array in untrained.items()}
-        batches = stream.batches(steps, lru_cache(CACHED_CHUNKS)(self._load_chunk))
-        for step, rows in zip(steps, batches, strict=True):
+        counter, others = self._new_counter(), (training.shards - 1) * training.accumulate
+        step_rows = stream.batches(steps, lru_cache(CACHED_CHUNKS)(self._load_chunk))
+        for step, rows in zip(steps, step_rows, strict=True):
             seed = stream.seed(step)
             if training.augmentation:
                 rows = training.augmentation.apply(rows, seed)
+            batches = list(cut(rows, training.batch_size))
+            if counter and training.means:
+                batches = counter.with_totals(batches, others, training.means.typical)
             if training.accumulate == 1:
-                gradient = self._gradient(rows, seed, tensors)
+                gradient = self._gradient(batches[0], seed, tensors)
             else:
-                gradient = [self._mean_gradient(rows, seed, tensors, team)]
+                gradient = [self._mean_gradient(batches, seed, tensors, team)]
             place = (step - steps.start) * len(turn.scheduled) // len(steps)
             lr = learning_rate(training, turn.scheduled[place])
             apply_gradient(training.optimizer, lr, weights, gradient, state)
@@ -288,20 +305,20 @@ class Trainer:
         return weights.cpu().numpy(), buffers
 
     def _gradient(self, batch: Arrays, seed: int, tensors: dict[str, Tensor]) -> list[Tensor]:
-        """In pieces."""
+        """Return the gradient as flat tensors that share no memory.
+
+        As in PyTorch, a loss that is not finite does no harm as long as its gradient is.
+        """
         seed_device(self._device, seed)
         with torch.enable_grad():
             loss = self._program(batch, tensors)[0]
-        if not math.isfinite(loss.item()):
-            raise TaskError(DIVERGED.format("the loss"))
         return gradient_pieces(loss, [tensors[spec.name] for spec in self.training.layout.weights])
 
     def _mean_gradient(
-        self, rows: Arrays, seed: int, tensors: dict[str, Tensor], team: Team
+        self, batches: list[Arrays], seed: int, tensors: dict[str, Tensor], team: Team
     ) -> Tensor:
         """Each batch is a part, with its own seed. Its terms of the averages ride behind it."""
         count, parameters = self.training.accumulate, self.training.layout.parameters
-        batches = list(cut(rows, self.training.batch_size))
         tallies = self._tallies or Tallies({}, ())
 
         def part(number: int) -> list[Tensor]:
@@ -352,7 +369,9 @@ def gradient_pieces(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
 
 
 def _check_fit(graph: Graph, training: Training) -> None:
-    if graph.batch != with_rows(training.columns, training.batch_size):
+    counter = training.means and training.means.counter
+    totals = (totals_spec(counter),) if counter else ()
+    if graph.batch != with_rows(training.columns, training.batch_size) + totals:
         raise TaskError("the graph was made for batches of another shape")
     stated = {spec.name: spec for spec in graph.tensors}
     if len(stated) != len(graph.tensors):
@@ -360,3 +379,7 @@ def _check_fit(graph: Graph, training: Training) -> None:
     for spec in training.layout.weights + training.layout.buffers:
         if stated.get(spec.name) != spec:
             raise TaskError(printable(f"the graph and the job disagree on {spec.name!r:.80}"))
+    changing = training.layout.names
+    for spec in counter.tensors if counter else ():
+        if stated.get(spec.name) != spec or spec.name in changing:
+            raise TaskError(printable(f"the counter reads {spec.name!r:.80}, which is not frozen"))

@@ -18,6 +18,10 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
 _OUR_PACKAGES = ("cli", "ledger", "market", "node")
 
 
+class TooLittleMemoryError(InputError):
+    """The user's code is not at fault, so only the caller knows what could be made smaller."""
+
+
 @contextmanager
 def user_errors(doing: str, fix: str) -> Iterator[None]:
     """Report whatever the user's code raises in one line, with its file and line number."""
@@ -29,6 +33,8 @@ def user_errors(doing: str, fix: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything
         reason = error.msg if isinstance(error, SyntaxError) else str(error)
+        if isinstance(error, MemoryError) or "can't allocate memory" in reason:
+            raise TooLittleMemoryError(f"{doing} needs more memory than is free here.") from None
         reason = printable(reason.strip().partition("\n")[0].rstrip("."), 300)
         name = type(error).__name__
         raise InputError(f"{doing} failed{_place(error)}: {name}: {reason}. {fix}") from None

@@ -242,9 +242,11 @@ def test_one_token_outside_the_embedding_is_found_before_training(file_job):
 
 
 @pytest.mark.slow
-def test_the_digits_example_reaches_its_target(local_job):
+@pytest.mark.parametrize("seed", range(3))
+def test_the_digits_example_reaches_its_target(local_job, seed):
     settings = load_settings(EXAMPLES / "digits" / "job.toml", JobFile)
-    job = local_job(partial(prepare, settings))
+    train = settings.train.model_copy(update={"seed": seed})
+    job = local_job(partial(prepare, settings.model_copy(update={"train": train})))
     assert len(job.training.rounds) <= 60
     assert job.score(job.train())["accuracy"] >= 0.96
 

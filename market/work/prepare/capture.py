@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from blake3 import blake3
@@ -82,7 +83,7 @@ def capture(objective: nn.Module, batch: Arrays) -> Captured:
 def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
     """Trace `module(*columns)`, which returns a sequence of tensors. No weight is read."""
     fix = "A model's shapes and branches must not depend on the values in its tensors."
-    with user_errors("Exporting the model", fix), _quietly():
+    with user_errors("Exporting the model", fix), _quietly(), without_shortcuts():
         program = torch.export.export(module, tuple(batch.values()), strict=False)
     lifted = _lifted_tensors(module, program)
     tensors = dict(lifted.values())
@@ -122,6 +123,25 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextmanager
+def without_shortcuts() -> Iterator[None]:
+    """Keep torch's transformer layers from reading a mask's values to choose a faster kernel.
+
+    They then apply the mask as it is given, which computes the same.
+    """
+
+    def is_marked_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+        return is_causal is True
+
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", is_marked_causal):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def _lifted_tensors(
     module: nn.Module, program: torch.export.ExportedProgram
 ) -> dict[str, tuple[str, Tensor]]:
@@ -136,12 +156,12 @@ def _lifted_tensors(
         if spec.target is None or spec.arg.name not in used:
             continue
         tensor = owned[spec.target] if spec.target in owned else program.constants[spec.target]
-        name = first_names.get(id(tensor)) or _constant_name(to_array(spec.target, tensor))
+        name = first_names.get(id(tensor)) or constant_name(to_array(spec.target, tensor))
         tensors[spec.arg.name] = (name, tensor)
     return tensors
 
 
-def _constant_name(array: Array) -> str:
+def constant_name(array: Array) -> str:
     """Export numbers constants afresh for each graph, so they are named by their content."""
     content = blake3(f"{array.dtype}{array.shape}".encode())
     return f"constant.{content.update(array.tobytes()).hexdigest(length=16)}"

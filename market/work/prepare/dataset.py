@@ -12,7 +12,8 @@ from market.errors import InputError
 from market.jobfile import TrainSection
 from market.work.batches import MAX_CHUNK_ROWS, MAX_CHUNKS, Chunk, count_rows, joined
 from market.work.examples import LABEL, TOKENS, Examples
-from market.work.prepare.shuffle import shuffled
+from market.work.prepare.shuffle import shuffled, shuffled_order
+from market.work.readers.items import RandomExamples
 from market.work.tensors import Array, Arrays, TensorSpec, pack
 
 CHUNK_BYTES = 1_000_000
@@ -20,6 +21,9 @@ HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
 """Within these, a quarter of the rows that one shard trains on. Scoring then stays cheap."""
 SAMPLE_BYTES = 32 << 20
+MOST_DRAWN_BYTES = 2 << 30
+MOST_DRAWN_ROWS = 2_000_000
+"""A random dataset is drawn in advance for every epoch, within these two limits."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,13 @@ class Dataset:
     """The first of the shuffled rows that are trained on."""
     extremes: Arrays
     """Among all rows, one with the least and one with the greatest of each column of integers."""
+    draws: int
+    """How many times the shards hold each row. Only a random dataset is drawn more than once."""
 
     @property
     def rows(self) -> int:
-        return sum(chunk.rows for chunks in self.shards for chunk in chunks)
+        """The rows of one epoch."""
+        return sum(chunk.rows for chunks in self.shards for chunk in chunks) // self.draws
 
     @property
     def is_categorical(self) -> bool:
@@ -92,21 +99,25 @@ def write_dataset(
     """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
     held = 0 if held_out else _count_held_out(source.count, train)
     _check_rows(source.count - held, train.shards)
+    draws = _count_draws(source, source.count - held, train)
     queue = RowQueue(shuffled(source, train.seed, scratch))
     if held_out:
         unshuffled = held_out
         held_out = replace(held_out, blocks=partial(shuffled, held_out, train.seed, scratch))
     else:
         unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
+    if isinstance(source, RandomExamples) and draws > 1:
+        trained = shuffled_order(source.count, train.seed)[held:]
+        queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
     survey = _Survey(source.columns)
     shards = []
-    for rows in _shares(source.count - held, train.shards):
+    for rows in _shares((source.count - held) * draws, train.shards):
         count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
         shards.append(tuple(survey.write(queue.take(n), write_blob) for n in _shares(rows, count)))
     for block in unshuffled.blocks():
         survey.note_extremes(block)
-    sample = joined(survey.sample)
-    return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, survey.extremes)
+    sample, extremes = joined(survey.sample), survey.extremes
+    return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, extremes, draws)
 
 
 def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
@@ -117,6 +128,27 @@ def _count_held_out(rows: int, train: TrainSection) -> int:
     least, most = HELD_OUT_ROWS
     seen = train.count_steps(rows) * train.batch_size * train.accumulate
     return max(min(int(rows * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
+
+
+def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
+    """Return enough draws of the `rows` that are trained on for every step to have fresh ones."""
+    if not isinstance(source, RandomExamples):
+        return 1
+    seen = train.count_steps(rows) * train.shards * train.batch_size * train.accumulate
+    draws = -(-seen // rows)
+    row_bytes = sum(column.bytes for column in source.columns)
+    most = max(min(MOST_DRAWN_BYTES // row_bytes, MOST_DRAWN_ROWS) // rows, 1)
+    # The last step may reach a little past the last epoch, which is no reason to refuse.
+    if (train.epochs or draws) > most:
+        raise InputError(
+            "The dataset gives other values each time that it is read, as a random transform does. "
+            f"Fresh draws for {draws:,} epochs would be {draws * rows:,} rows and "
+            f"{draws * rows * row_bytes / 2**30:,.1f} GiB, and the limit is {MOST_DRAWN_ROWS:,} "
+            f"rows and {MOST_DRAWN_BYTES >> 30} GiB. Remove the transform, and pass crop=4 and "
+            "flip=True or draw with torch.rand in forward while self.training. Or give "
+            f"epochs={most} and no steps."
+        )
+    return min(draws, most)
 
 
 def _check_rows(rows: int, shards: int) -> None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -39,16 +39,40 @@ def parameters_of(module: nn.Module) -> dict[str, Parameter]:
     return dict(inspect.signature(inner.forward).parameters)
 
 
+def _kept_in_eval(module: nn.Module) -> list[nn.Module]:
+    """Return the parts that the user put in evaluation mode, inside a module that is training.
+
+    Evaluation mode says nothing about a whole module, or about a Hugging Face model with weights
+    to train, since `from_pretrained` leaves every model so.
+    """
+    is_pretrained = hasattr(module, "from_pretrained") and any(
+        weight.requires_grad for weight in module.parameters()
+    )
+    if module.training:
+        return [part for child in module.children() for part in _kept_in_eval(child)]
+    return [] if is_pretrained else [part for part in module.modules() if not part.training]
+
+
 class Objective(nn.Module):
     def __init__(self, model: Model, columns: Sequence[str]) -> None:
         super().__init__()
         self.model = model.module
         self.loss = model.loss
         self.counts_hits = False
+        self.ignored_label = IGNORED_LABEL
+        self._in_eval = [
+            part for whole in self.children() if whole.training for part in _kept_in_eval(whole)
+        ]
         self._columns = tuple(columns)
         self._floats = {getattr(torch, name) for name in model.floats}
         self._scaling = model.scaling and tuple(torch.tensor(array) for array in model.scaling)
         self._takes = parameters_of(model.module)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for part in self._in_eval:
+            part.training = False
+        return self
 
     def forward(self, *columns: Tensor) -> tuple[Tensor, ...]:
         output, y = self.predict(*columns)
@@ -87,7 +111,8 @@ class Objective(nn.Module):
 
     def _hits(self, scores: Tensor, y: Tensor) -> Tensor:
         found = (scores > 0).reshape(y.shape) if self.loss == "bce" else scores.argmax(-1)
-        return torch.stack([(found == y).sum(), (y != IGNORED_LABEL).sum()])
+        is_scored = y != self.ignored_label
+        return torch.stack([((found == y) & is_scored).sum(), is_scored.sum()])
 
     def _arrange(self, row: dict[str, Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """Spread the inputs over the parameters of `forward`, unless it takes them as one."""

@@ -20,6 +20,7 @@ from market.work.parts import common_effort, is_affordable
 from market.work.plan import Layout, Parted, Training
 from market.work.prepare.capture import Captured, capture
 from market.work.prepare.dataset import Dataset
+from market.work.prepare.editing import without_dropout
 from market.work.prepare.fidelity import CPU, TOLERANCE
 from market.work.tensors import Arrays
 from market.work.trainer import gradient_pieces
@@ -97,12 +98,13 @@ def _calls(node: Node) -> int:
 def _is_entangled(dataset: Dataset, training: Training) -> bool:
     """Statistics are of the whole batch, and so is the count of labels that a mean leaves in."""
     labels = dataset.extremes.get(LABEL)
-    return bool(training.layout.buffers) or (labels is not None and labels.min() <= IGNORED_LABEL)
+    has_ignored = labels is not None and labels.min() <= IGNORED_LABEL
+    return bool(training.layout.buffers or training.means or has_ignored)
 
 
 def _gradient(captured: Captured, layout: Layout, batches: list[Arrays]) -> Tensor:
     """The mean over `batches`, with no dropout, since a part draws masks of its own."""
-    program = Program(_without_dropout(captured.graph), CPU)
+    program = Program(without_dropout(captured.graph), CPU)
     tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
     weights = [tensors[spec.name].requires_grad_() for spec in layout.weights]
     total = torch.zeros(layout.parameters)
@@ -111,15 +113,6 @@ def _gradient(captured: Captured, layout: Layout, batches: list[Arrays]) -> Tens
         with torch_errors("the backward pass"):
             total += torch.cat(gradient_pieces(program(batch, tensors)[0], weights))
     return total / len(batches)
-
-
-def _without_dropout(graph: Graph) -> Graph:
-    def changed(node: Node) -> Node:
-        keys = ("p",) if "dropout" in node.operator else ("dropout", "dropout_p")
-        rates = {key: 0.0 for key in keys if key in node.arguments}
-        return node.model_copy(update={"arguments": node.arguments | rates})
-
-    return graph.model_copy(update={"nodes": tuple(map(changed, graph.nodes))})
 
 
 def _frozen(part: Captured, training: Training, write: WriteBlob) -> tuple[Frozen, ...]:

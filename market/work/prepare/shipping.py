@@ -1,7 +1,7 @@
 """Turns a model and its dataset into a job's blobs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from pydantic import ValidationError
@@ -18,8 +18,11 @@ from market.work.frozen import Frozen, write_frozen
 from market.work.graph import Graph
 from market.work.learning import Optimizer, Schedule
 from market.work.plan import Compression, Layout, Merge, Prepared, Training
+from market.work.prepare.averaging import average_over_steps
 from market.work.prepare.capture import Captured, capture, named_tensors
+from market.work.prepare.copying import check_no_shared_memory
 from market.work.prepare.dataset import Dataset
+from market.work.prepare.divisors import ignored_label
 from market.work.prepare.fidelity import check_fidelity
 from market.work.prepare.fit import check_fit
 from market.work.prepare.model import Model, digest_weights, whole_state
@@ -29,6 +32,7 @@ from market.work.prepare.parting import write_parted
 from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
 from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, momentum_ramp
+from market.work.usercode import TooLittleMemoryError
 
 BITS = 2
 EXACT_UP_TO = 2048
@@ -40,20 +44,31 @@ _FORWARD_SHARE = 0.5
 """Of a step, at most."""
 
 
-def ship(model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteBlob) -> Prepared:
+def ship(
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    originals: Mapping[int, str] | None = None,
+) -> Prepared:
+    """`originals` are given for a module that is a copy: see `copying.py`."""
     kept = {digest_of(dataset.first_chunk): dataset.first_chunk}
 
     def write_and_keep(blob: bytes) -> Digest:
         kept[digest := write_blob(blob)] = blob
         return digest
 
+    check_no_shared_memory(model.module)
     objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
-    with _local_errors():
+    with _local_errors(dataset):
         with one_thread():
             has_accuracy = check_fit(objective, dataset, train.batch_size)
-            training, checkpoint = _write_training(objective, model, dataset, train, write_and_keep)
+            training, checkpoint = _write_training(
+                objective, model, dataset, train, write_and_keep, originals or {}
+            )
             objective.counts_hits = has_accuracy
             graph = Graph.decode(kept[training.graph])
+            objective.ignored_label = ignored_label(graph)
             holdout = write_holdout(objective, model, dataset, graph, write_blob)
         rehearsal = rehearse(training, checkpoint, kept.__getitem__)
     holdout_digest = write_blob(holdout.encode())
@@ -81,12 +96,20 @@ def ship(model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteB
 
 
 def _write_training(
-    objective: Objective, model: Model, dataset: Dataset, train: TrainSection, write: WriteBlob
+    objective: Objective,
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write: WriteBlob,
+    originals: Mapping[int, str],
 ) -> tuple[Training, Digest]:
-    batch = dataset.batch(train.batch_size)
-    captured = capture(objective.train(), batch)
-    layout = _layout(objective, captured)
-    check_fidelity(objective, captured, layout, batch)
+    captured = capture(objective.train(), dataset.batch(train.batch_size))
+    captured, means = average_over_steps(captured, dataset, objective)
+    trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
+    _layout(objective, captured, trainable)  # A model that is over a limit is refused unrun.
+    # As in torch.optim, a weight that gets no gradient does not decay either.
+    learning = check_fidelity(objective, captured, means, dataset, originals)
+    layout = _layout(objective, captured, learning)
     steps = train.count_steps(dataset.rows)
     phases = _phases(train, steps, layout, captured.graph)
     training = Training(
@@ -97,6 +120,7 @@ def _write_training(
         chunks=dataset.shards,
         batch_size=train.batch_size,
         accumulate=train.accumulate,
+        means=means,
         augmentation=_augmentation(dataset, train),
         seed=train.seed,
         phases=phases,
@@ -141,15 +165,11 @@ def _compression(layout: Layout, train: TrainSection) -> Compression:
     )
 
 
-def _layout(objective: Objective, captured: Captured) -> Layout:
-    trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
+def _layout(objective: Objective, captured: Captured, trainable: set[str]) -> Layout:
     weights = tuple(spec for spec in captured.graph.tensors if spec.name in trainable)
     changed = (captured.written & named_tensors(objective).keys()) - trainable
     if not weights:
         raise InputError("The model uses no parameter with requires_grad. Unfreeze some.")
-    for spec in weights:
-        if spec.dtype != "float32":
-            raise InputError(f"{spec.name} is {spec.dtype}, not float32. Return module.float().")
     buffers = tuple(spec for spec in captured.graph.tensors if spec.name in changed)
     return Layout(weights=weights, buffers=buffers)
 
@@ -182,9 +202,15 @@ def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:
 
 
 @contextmanager
-def _local_errors() -> Iterator[None]:
+def _local_errors(dataset: Dataset) -> Iterator[None]:
     try:
         yield
+    except (MemoryError, TooLittleMemoryError):
+        context = " or [data] context" if dataset.source.context else ""
+        raise InputError(
+            "This machine has too little memory to try the model on one batch. "
+            f"Lower [train] batch_size{context}, or use a smaller model."
+        ) from None
     except TaskError as error:
         raise InputError(f"A trial run of the job failed. {error}") from None
     except ValidationError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from market.work.batches import count_rows, random_words
+from market.work.batches import count_rows, permutation, random_words
 from market.work.examples import BLOCK_BYTES, Examples
 from market.work.tensors import Array, Arrays
 
@@ -32,6 +32,11 @@ def shuffled(examples: Examples, seed: int, scratch: Path) -> Iterator[Arrays]:
             file.unlink()
             order = np.argsort(rows[_KEY], kind="stable")
             yield {column.name: rows[column.name][order] for column in examples.columns}
+
+
+def shuffled_order(count: int, seed: int) -> Array:
+    """Return the numbers of the rows, in the order in which `shuffled` gives them."""
+    return permutation(count, seed, "split")
 
 
 def _deal(block: Arrays, row: np.dtype, files: list[Path]) -> None:

@@ -1,12 +1,17 @@
 """A map-style dataset from Python, an item at a time."""
 
+import pickle
+import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from market.errors import InputError
+from market.work.batches import count_rows
 from market.work.examples import BLOCK_BYTES, INPUT, LABEL, Examples
 from market.work.readers.arrays import MAX_AXES, check_label_kind
 from market.work.readers.classes import Labels
@@ -17,24 +22,76 @@ from market.work.usercode import user_errors
 
 _LABEL_KEYS = ("labels", "label", "y", "target")
 _MAX_BLOCK_ITEMS = 4096
+_REREAD_ITEMS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class RandomExamples(Examples):
+    """One draw from a dataset whose items differ each time that they are read."""
+
+    redraw: Callable[[Array], Examples] = field(kw_only=True)
+    """Reads the items with these indices afresh. An index may be given many times."""
 
 
 def read_items(dataset: Any, scratch: Path, like: Examples | None) -> Examples:
-    count = _length(dataset)
-    first = _row(dataset, 0)
+    """Held-out data, which has a `like`, is drawn once, so that every score is of the same rows."""
+    generators = _generator_states()
+    examples = _read(dataset, np.arange(_length(dataset)), scratch, like)
+    if like is not None or not _is_random(dataset, examples, generators != _generator_states()):
+        return examples
+
+    def redraw(indices: Array) -> Examples:
+        try:
+            drawn = _read(dataset, indices, scratch, examples)
+            if drawn.columns != examples.columns:
+                raise DataError("Its items change shape or type. Pad, resize or convert all alike.")
+        except DataError as error:
+            raise InputError(f"The dataset, when it is read again: {error}") from None
+        return drawn
+
+    return RandomExamples(**vars(examples), redraw=redraw)
+
+
+def _generator_states() -> bytes:
+    torch = sys.modules.get("torch")
+    of_torch = torch.get_rng_state().numpy() if torch else None
+    return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
+
+
+def _is_random(dataset: Any, examples: Examples, has_drawn: bool) -> bool:
+    """Read items again: all if a known generator was used, since a transform may be rare."""
+    stride = 1 if has_drawn else max(examples.count // _REREAD_ITEMS, 1)
+    start = 0
+    for block in examples.blocks():
+        for place in range(-start % stride, count_rows(block), stride):
+            first = {name: array[place] for name, array in block.items()}
+            if examples.classes:  # Only the class's number was kept, and not its spelling.
+                first[LABEL] = _row(dataset, start + place)[LABEL]
+            again = _row(dataset, start + place)
+            if not all(np.array_equal(part, again.get(name, ())) for name, part in first.items()):
+                return True
+        start += count_rows(block)
+    return False
+
+
+def _read(dataset: Any, wanted: Array, scratch: Path, like: Examples | None) -> Examples:
+    first = _row(dataset, int(wanted[0]))
     size = min(BLOCK_BYTES // 4 // sum(part.nbytes for part in first.values()), _MAX_BLOCK_ITEMS)
     named = LABEL in first and first[LABEL].dtype.kind == "U"
     check_label_kind(named, like)
     labels = Labels(scratch, lambda index: f"Item {index}") if named else None
     spools = {name: labels.spool if labels and name == LABEL else Spool(scratch) for name in first}
-    for start in range(0, count, size or 1):
-        indices = range(start, min(start + (size or 1), count))
-        rows = [_alike(_row(dataset, i), first, i) if i else first for i in indices]
+    for start in range(0, len(wanted), size or 1):
+        indices = wanted[start : start + (size or 1)]
+        rows = [
+            _alike(_row(dataset, index), first, index, int(wanted[0])) if place else first
+            for place, index in enumerate(indices.tolist(), start)
+        ]
         for name, spool in spools.items():
             block = np.stack([row[name] for row in rows])
             if labels and name == LABEL:
                 spellings, choices = np.unique(block, return_inverse=True)
-                labels.add(spellings.tolist(), choices, np.array(indices))
+                labels.add(spellings.tolist(), choices, indices)
             else:
                 spool.add(block)
     classes = labels.number(".", like.classes if like else None) if labels else None
@@ -150,16 +207,16 @@ def _is_instance(value: object, module: str, kind: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
-def _alike(row: Arrays, first: Arrays, index: int) -> Arrays:
+def _alike(row: Arrays, first: Arrays, index: int, first_index: int) -> Arrays:
     if row.keys() != first.keys():
         raise DataError(
-            f"Item {index} has {quote_all(list(row))}, but item 0 has {quote_all(list(first))}. "
-            "Give every item the same parts."
+            f"Item {index} has {quote_all(list(row))}, but item {first_index} has "
+            f"{quote_all(list(first))}. Give every item the same parts."
         )
     for name, part in row.items():
         if _form(part) != _form(first[name]):
             raise DataError(
-                f"Item {index}: {name!r} is {_describe(part)}, but in item 0 it is "
+                f"Item {index}: {name!r} is {_describe(part)}, but in item {first_index} it is "
                 f"{_describe(first[name])}. Pad, resize or convert all items alike."
             )
     return row
