@@ -129,7 +129,8 @@ class ScriptedShift(FakingShift):
         sources = [*self.sources, *await self._party.overlay.dht.holders(self.workspace.job)]
         await each(partial(self.workspace.fetch, blob, sources, "data") for blob in others)
         copied = {blob: blob in self.store for blob in others}
-        (Home.default().jobs / self.workspace.job / "copied").write_text(json.dumps(copied))
+        folder = Home.default().jobs / self.workspace.job
+        (folder / f"copied-{self._lease.id}").write_text(json.dumps(copied))
         return await self.honest(order)
 
     async def slow(self, order):

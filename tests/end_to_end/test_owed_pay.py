@@ -205,9 +205,9 @@ def test_two_miners_that_give_the_same_false_excuse_do_not_fail_a_job(market, tm
 
 def test_a_miner_gets_no_data_that_its_tasks_do_not_read(market, tmp_path):
     folder = market.file(write_job(tmp_path, shards=3, steps=3), miner="copies_the_data")
-    assert market.run(folder, bidders=["miner-1", "miner-2"]).state == "done"
-    copied = json.loads((folder.path / "copied").read_text())
-    assert set(copied.values()) == {False}
+    assert market.run(folder, bidders=["cheater-2", "miner-1"]).state == "done"
+    tries = [json.loads(path.read_text()) for path in folder.path.glob("copied-*")]
+    assert {is_copied for each in tries for is_copied in each.values()} == {False}
 
 
 @pytest.mark.parametrize("trouble", ["does not answer", "says that its disk is full"])
