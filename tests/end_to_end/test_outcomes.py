@@ -1,0 +1,59 @@
+"""What a poster is told about a paid job's model, and what the output folder then gives."""
+
+import csv
+
+import peft
+import pytest
+import tomli_w
+import transformers
+
+from market.errors import TensorbidError
+from node.poster.verify import verify_output
+from node.testnet.demo import JOB_FILE
+from tensorbid import Client
+from tests.pretrained import save_pretrained
+
+pytestmark = pytest.mark.slow
+
+
+def job_file(folder, **tables):
+    (folder / "job.toml").write_text(tomli_w.dumps(tables | {"pay": {"budget": "100"}}))
+    return folder / "job.toml"
+
+
+def test_a_model_that_learnt_nothing_is_called_so_by_the_command_and_in_python(market, tmp_path):
+    data = {"path": str(JOB_FILE.with_name("digits.csv")), "label": "digit"}
+    train = {"lr": 100, "steps": 60, "batch_size": 4, "balance": False}
+    folder = market.file(job_file(tmp_path, model={"name": "mlp"}, data=data, train=train))
+    summary = market.run(folder)
+    assert (summary.state, summary.metrics["accuracy"] < 0.2) == ("done", True)
+
+    shown = market.terminal.run("job", "status", summary.job)
+    assert "no better than at the start" in " ".join(shown.stderr.split())
+    assert (
+        "accuracy {accuracy:.1%}, majority {majority:.1%}".format(**summary.metrics) in shown.stdout
+    )
+    (warning,) = Client(home=market.home.root).job(summary.job).result().warnings
+    assert "no better than at the start" in warning
+    with (tmp_path / "out" / "curve.csv").open() as file:
+        start = next(csv.DictReader(file))
+    assert (start["round"], float(start["majority"])) == ("0", summary.metrics["majority"])
+
+
+def test_adapters_with_a_base_of_their_own_load_and_match_their_record(market, tmp_path):
+    rows = [("key", "login"), ("paid", "billing"), ("box", "delivery")]
+    (tmp_path / "a.csv").write_text("body,kind\n" + "".join(f"{a},{b}\n" for a, b in rows * 4))
+    model = {"huggingface": save_pretrained("llama", tmp_path / "llama"), "lora": {}}
+    data = {"path": "a.csv", "eval": "a.csv", "text": "body", "label": "kind"}
+    train = {"lr": 0.02, "steps": 20, "batch_size": 3, "balance": False}
+    summary = market.run(market.file(job_file(tmp_path, model=model, data=data, train=train)))
+    assert (summary.metrics["accuracy"], summary.warnings) == (1, ())
+
+    out = tmp_path / "out"
+    adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(out)
+    classify = transformers.pipeline("text-classification", adapted, tokenizer=str(out))
+    assert [(text, classify(text)[0]["label"]) for text, _ in rows] == rows
+    assert verify_output(out).job == summary.job
+    (out / "base" / "config.json").write_text("{}")
+    with pytest.raises(TensorbidError, match=r"config\.json has been changed"):
+        verify_output(out)
