@@ -146,6 +146,24 @@ def test_a_model_that_reads_its_padding_is_refused(prepared, tmp_path):
         prepared({"huggingface": str(tmp_path)}, LABELLED)
 
 
+def test_a_tokenizer_gives_no_inputs_that_the_job_did_not_train_with(prepared, tmp_path):
+    model = {"huggingface": save_pretrained("gpt2", tmp_path / "gpt2")}
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    byte_tokenizer(model_input_names=inputs).save_pretrained(tmp_path / "gpt2")
+    loss = trained(prepared(model, LABELLED), tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    x = tokenizer([text for text, _ in SENTENCES], padding=True, return_tensors="pt")
+    loaded = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert loaded(**x, labels=torch.arange(30) % 3).loss.item() == pytest.approx(loss, rel=1e-4)
+
+
+def test_layers_that_a_checkpoint_lacks_are_named(prepared, tmp_path, caplog):
+    model = {"huggingface": save_pretrained("distilbert", tmp_path)}
+    transformers.AutoConfig.from_pretrained(tmp_path, n_layers=2).save_pretrained(tmp_path)
+    prepared(model, LABELLED)
+    assert "no weights for 'distilbert.transformer.layer.1." in caplog.text
+
+
 def test_a_folder_of_adapters_is_no_base_for_a_job(prepared, tmp_path):
     trained(prepared({"huggingface": "distilbert", "lora": {}}, LABELLED), tmp_path)
     with pytest.raises(InputError, match="holds adapters"):

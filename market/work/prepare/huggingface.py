@@ -4,6 +4,7 @@ They are traced like any other module, so miners need neither the library nor th
 """
 
 import copy
+import logging
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -22,13 +23,15 @@ from market.work.prepare.hub import loading, resolve_commit
 from market.work.prepare.hub import quietly as quietly
 from market.work.prepare.model import Loss, Model, digest_weights
 from market.work.prepare.processors import PretrainedImages, PretrainedTokenizer
-from market.work.prepare.weights import freeze, load_weights
+from market.work.prepare.weights import few, freeze, load_weights
 from market.work.readers.texts import LONGEST_DEFAULT_CONTEXT
 from market.work.usercode import user_errors
 
 # isort: split
 # After `hub`, which says how to install it.
 import transformers
+
+log = logging.getLogger(__name__)
 
 FULL_LR = 5e-5
 LORA_LR = 5e-4
@@ -95,6 +98,7 @@ class Pretrained:
         fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         if settings.weights:
             fresh = load_weights(module, settings.weights)
+        self._report_gaps(module, fresh)
         freeze(module, settings.freeze)
         if self._task == _TEXT:
             self._check_padding(module)
@@ -116,6 +120,12 @@ class Pretrained:
             file.name: file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()
         }
         return replace(model, files=files)
+
+    def _report_gaps(self, module: Any, fresh: set[str]) -> None:
+        """Warn if the model's body, and not just its head or pooler, starts from random weights."""
+        body = f"{module.base_model_prefix}."
+        if gaps := sorted(key for key in fresh if key.startswith(body) and ".pooler." not in key):
+            log.warning("%s has no weights for %s, which start afresh.", self._name, few(gaps))
 
     def _with_adapters(self, model: Model, lora: Lora, fresh: set[str], folder: Path) -> Model:
         from market.work.prepare import adapters
@@ -233,12 +243,16 @@ class Pretrained:
             )
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         tokenizer.model_max_length = longest
+        if not getattr(self._config, "type_vocab_size", 0):
+            # GPT-2 would add a token's embedding for each token type, and the job passes none.
+            inputs = ["input_ids", "attention_mask"]
+            tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = inputs
         for config in (self._config, self._config.get_text_config()):
             config.pad_token_id = tokenizer.pad_token_id
 
     def _check_padding(self, module: Any) -> None:
         """Refuse a model that scores a padded row of the job otherwise than the text alone."""
-        alone = self._processor("a b", return_tensors="pt")
+        alone = self._processor("a b", return_tensors="pt", verbose=False)
         tokens, more = alone["input_ids"], (0, 2)
         padded = nn.functional.pad(tokens, more, value=self._processor.pad_token_id)
         mask = nn.functional.pad(torch.ones_like(tokens), more)

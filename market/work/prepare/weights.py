@@ -43,11 +43,11 @@ def load_weights(module: nn.Module, path: Path) -> set[str]:
     missing = [k for k in own if id(own[k]) not in loaded and not k.endswith("batches_tracked")]
     extra = [key for key in found if key not in own]
     if missing or extra:
-        fault = f"lacks {_few(missing)}" if missing else f"has {_few(extra)}, which the model lacks"
+        fault = f"lacks {few(missing)}" if missing else f"has {few(extra)}, which the model lacks"
         raise InputError(f"{path} {fault}. Give the weights of this very model.")
     fresh = head if reshaped else set()
     if fresh:
-        log.warning("%s has another last layer, so %s start afresh.", path, _few(sorted(fresh)))
+        log.warning("%s has another last layer, so %s start afresh.", path, few(sorted(fresh)))
     module.load_state_dict({k: v for k, v in found.items() if k not in fresh}, strict=False)
     return fresh
 
@@ -60,7 +60,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
         if not names:
             raise InputError(
                 f"[model] freeze has {pattern!r:.80}, which matches no parameter. "
-                f"The model has {_few(list(named))}."
+                f"The model has {few(list(named))}."
             )
         for name in names:
             named[name].requires_grad_(False)
@@ -100,6 +100,7 @@ def _last_layer(module: nn.Module) -> set[str]:
     return {name for name in names if name.rpartition(".")[0] == owner}
 
 
-def _few(names: Sequence[str]) -> str:
+def few(names: Sequence[str]) -> str:
+    """Return the first names for a message, and how many more there are."""
     shown = ", ".join(repr(printable(name, 80)) for name in names[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
