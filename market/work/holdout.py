@@ -37,6 +37,8 @@ class Holdout(Record):
     """For each key of the model's file, the name of its tensor."""
     files: dict[str, Digest]
     """Further files for the output folder."""
+    ignored_label: int = IGNORED_LABEL
+    """The label that the loss and the accuracy skip."""
 
     @property
     def blobs(self) -> tuple[Digest, ...]:
@@ -62,7 +64,7 @@ def score(
         loss, rows = loss + mean.item() * count_rows(batch), rows + count_rows(batch)
         if counts:
             hits += counts[0].cpu()
-            answers.update(_count_labels(batch))
+            answers.update(_count_labels(batch, holdout.ignored_label))
         if most is not None and rows >= most:
             break
     if not math.isfinite(loss):
@@ -92,9 +94,9 @@ def _batches(
             yield from ((program, batch) for batch in cut(rows, part.graph.batch[0].shape[0]))
 
 
-def _count_labels(batch: Arrays) -> dict[int, int]:
+def _count_labels(batch: Arrays, ignored: int) -> dict[int, int]:
     labels = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
-    values, counts = np.unique(labels[labels != IGNORED_LABEL], return_counts=True)
+    values, counts = np.unique(labels[labels != ignored], return_counts=True)
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 

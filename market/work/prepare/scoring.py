@@ -8,7 +8,8 @@ from market.work.batches import Chunk
 from market.work.graph import Graph
 from market.work.holdout import Holdout, Portion
 from market.work.plan import MODEL_PREFIX
-from market.work.prepare.capture import capture, named_tensors, to_array
+from market.work.prepare.averaging import capture_for_scoring
+from market.work.prepare.capture import named_tensors, to_array
 from market.work.prepare.dataset import Dataset, RowQueue, rows_in_a_chunk
 from market.work.prepare.model import Model
 from market.work.prepare.objective import Objective
@@ -26,8 +27,9 @@ def write_holdout(
     known = {spec.name for spec in trained.tensors}
     keys, fixed = _saved_names(objective, model, known)
     queue, parts = RowQueue(dataset.held_out.blocks()), []
-    for rows, size in _batches(dataset.held_out.count, trained):
-        captured = capture(objective.eval(), dataset.batch(size))
+    portions = _batches(dataset.held_out.count, trained)
+    graphs = capture_for_scoring(objective, dataset, portions)
+    for (rows, size), captured in zip(portions, graphs, strict=True):
         fixed |= {name: array for name, array in captured.arrays.items() if name not in known}
         most = max(rows_in_a_chunk(dataset.source.columns) // size, 1) * size
         chunks = (
@@ -43,6 +45,7 @@ def write_holdout(
         fixed_specs=tuple(TensorSpec.of(name, array) for name, array in fixed.items()),
         model_file=model.file,
         keys=keys,
+        ignored_label=objective.ignored_label,
         files={name: write_blob(content) for name, content in files.items()},
     )
 
