@@ -10,7 +10,7 @@ from typing import Literal, Self
 import trio
 
 from market.blobs import WriteBlob
-from market.errors import InputError, TaskError
+from market.errors import TaskError
 from market.jobfile import JobSettings
 from market.pacing import most_units
 from market.record import Digest, Record
@@ -95,10 +95,6 @@ class TrainingDraft(Draft):
             "steps": self.training.steps,
             **self.totals,
         }
-
-    def validate_out(self, out: Path) -> None:
-        if any(out.glob("*model.safetensors")):
-            raise InputError(f"{out} already holds a model. Choose another folder with --out.")
 
     def own_speed(self) -> int:
         return measure_own_speed()

@@ -20,7 +20,6 @@ from market.work.examples import Examples, Reading
 from market.work.prepare.dataset import Dataset
 from market.work.prepare.heads import describe_outputs, in_head_order, reading_of_outputs
 from market.work.prepare.hub import loading, resolve_commit
-from market.work.prepare.hub import quietly as quietly
 from market.work.prepare.model import Loss, Model, digest_weights
 from market.work.prepare.processors import PretrainedImages, PretrainedTokenizer
 from market.work.prepare.weights import few, freeze, load_weights
