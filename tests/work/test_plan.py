@@ -92,7 +92,7 @@ def test_tasks_survive_the_wire(job):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2 .* version 1"),
+        ({"version": 3}, "version 3 .* up to 2"),
         ({"chunks": []}, "chunks"),
         ({"phases": [{"rounds": 10_000_000, "steps": 2}]}, "at most 10,000,000 steps"),
         ({"layout": {"weights": [], "buffers": []}}, "trained parameters"),
