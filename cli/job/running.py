@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -73,7 +73,7 @@ def submit(
             for other in submission.interrupted():
                 _note_interrupted(other, other == twin, background)
             if (folder := twin) is None:
-                agreed = _agree_to_pay(draft, connection, yes)
+                agreed = _agree_to_pay(draft, connection, yes, request.wording)
                 place = partial(output_folder, out, request.folder)
                 folder = file_job(home, agreed, connection, request.name, place)
             stack.enter_context(submitting(folder, detached=detach))
@@ -83,7 +83,7 @@ def submit(
             _detach(folder, background, as_json)
         else:
             follow(folder)
-            _run(folder, connection, background, as_json)
+            _run(folder, connection, background, as_json, wording=request.wording)
 
 
 def resume(
@@ -137,9 +137,11 @@ def cancel(
     _run(folder, connection, background, as_json, wanted="cancelled")
 
 
-def _agree_to_pay(draft: "Draft", connection: "Connection", yes: bool) -> "Draft":
+def _agree_to_pay(
+    draft: "Draft", connection: "Connection", yes: bool, wording: Mapping[str, str]
+) -> "Draft":
     """Show the quote and ask. Returns the draft with the budget that will be escrowed."""
-    from market.request import ANY_BUDGET
+    from market.request import ANY_BUDGET, reword
 
     network = connection.network
     if draft.job.pay.budget == ANY_BUDGET:
@@ -152,7 +154,7 @@ def _agree_to_pay(draft: "Draft", connection: "Connection", yes: bool) -> "Draft
             f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
         )
     for line in quote.notes():
-        warn(line)
+        warn(reword(line, wording))
     if budget and not yes:
         confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
     return draft
@@ -202,13 +204,17 @@ def _run(
     background: "Background",
     as_json: bool,
     wanted: str = "done",
+    wording: Mapping[str, str] | None = None,
 ) -> None:
     from cli.jobview import emit_summary, live_view
+    from market.request import reword
     from node.poster.job import run_job
 
     with _advising(folder, background), live_view() as show, _ctrl_c_cancels(folder) as pause:
         shown = partial(show, connection.network)
         summary = run_job(folder, connection, background.listen, shown, pause)
+    if summary.error and wording:
+        summary = summary.model_copy(update={"error": reword(summary.error, wording)})
     emit_summary(as_json, connection.network, summary)
     if summary.error:
         warn(f"Error: {summary.error}")

@@ -195,6 +195,15 @@ def test_a_detached_submit_that_never_answered_is_not_posted_twice(market, tmp_p
     assert [each == first for each in ids] == [True, False]
 
 
+def test_a_job_of_flags_that_fails_names_a_flag(market, tmp_path):
+    write_batch(tmp_path, {"a": b"1"})
+    flags = ["--wasm", tmp_path / "echo.wat", "--inputs", tmp_path / "in", "--out", tmp_path / "o"]
+    cheap = ["--max-price", "0.000000000000000001", "--fuel", "1000000"]
+    done = market.terminal.run("job", "submit", *flags, *cheap, "-y", code=1)
+    assert "--max-price" in done.stderr.rpartition("Error: ")[2]
+    assert "pay.max_price" not in done.stdout + done.stderr
+
+
 def test_a_paused_job_follows_the_network_file_that_its_error_says_to_mend(market, tmp_path):
     terminal, url = Terminal(tmp_path), market.poster.network.rpc_url
     for file in market.home.root.glob("wallet*"):
