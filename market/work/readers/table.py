@@ -29,7 +29,7 @@ from market.work.readers.ids import find_ids
 from market.work.readers.names import check_width, in_order, matches, names_a_total, split_names
 from market.work.readers.numbers import Mark
 from market.work.readers.spool import Spool, spooled
-from market.work.readers.texts import PaddedTexts, language_model_rows
+from market.work.readers.texts import LONGEST_DEFAULT_CONTEXT, PaddedTexts, language_model_rows
 from market.work.tensors import Array
 
 _SURELY_QUANTITIES = 10_000
@@ -89,6 +89,11 @@ def _read_labelled_texts(
         texts.add(_texts(table, text, batch))
         labels.add(batch)
     y, classes = labels.finish(like)
+    if like is None and (reading.context or 0) > max(LONGEST_DEFAULT_CONTEXT, 8 * texts.longest):
+        raise DataError(
+            f"The longest text has {texts.longest:,} tokens, so an example of {reading.context:,} "
+            "would be nearly all padding. Remove [data] context, and it will fit the texts."
+        )
     return texts.examples(y, classes)
 
 

@@ -92,6 +92,11 @@ def test_answers_in_words_are_no_classes(load):
         load("a.jsonl", lines, text="prompt", label="completion", categorical=True)
 
 
+def test_a_context_that_is_nearly_all_padding_is_refused(load):
+    with pytest.raises(InputError, match=r"longest text has 5 tokens.* Remove \[data\] context"):
+        load("a.csv", "t,y\nhello,a\nhi,b\n", text="t", label="y", context=1_000_000)
+
+
 def test_arrays_of_quantities_do_not_become_classes(load):
     x, prices = np.ones((60, 2)), np.arange(300, 360)
     for y in (prices * 1.0, prices / 7):
