@@ -1,8 +1,7 @@
 """Turns a job into blobs on the poster's machine, and tries it there before any money moves."""
 
-import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from market.jobfile import LOSSES, JobFile, TrainSection
 from market.work.examples import INPUT, MASK
 from market.work.plan import Prepared
 from market.work.prepare.builtin import build_builtin
+from market.work.prepare.copying import copy_module
 from market.work.prepare.dataset import Dataset, write_dataset
 from market.work.prepare.model import Loss, Model
 from market.work.prepare.objective import parameters_of
@@ -90,21 +90,23 @@ def prepare_objects(
             f"The loss {loss!r:.60} is unknown. Use {', '.join(LOSSES)} or a function."
         )
     with _seeded(train.seed):
-        with user_errors("Copying the model", "It must work with copy.deepcopy."):
-            module = copy.deepcopy(module)
-            loss = copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss
+        module, loss, originals = copy_module(module, loss)
         source = read_dataset(examples, scratch)
         kept = None if held_out is None else read_dataset(held_out, scratch, source)
         dataset = write_dataset(source, kept, train, write_blob, scratch)
         if loss is None and "labels" not in parameters_of(module):
             loss = _usual_loss(dataset)
-        return _ship_described(Model(module, loss), dataset, train, write_blob)
+        return _ship_described(Model(module, loss), dataset, train, write_blob, originals)
 
 
 def _ship_described(
-    model: Model, dataset: Dataset, train: TrainSection, write_blob: WriteBlob
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    originals: Mapping[int, str] | None = None,
 ) -> Prepared:
-    prepared = ship(model, dataset, train, write_blob)
+    prepared = ship(model, dataset, train, write_blob, originals)
     classes = dataset.classes if dataset.is_categorical else 0
     description = describe(dataset.source, dataset.held_out, model.loss, classes)
     return prepared.model_copy(update={"description": description})

@@ -62,7 +62,7 @@ def _both_ends(text: str) -> str:
 
 def _array(values: Array) -> str:
     if not values.ndim:
-        return _number(values[()])
+        return _number(values.flat[0])
     first = [_number(value) for value in values.flat[:_SHOWN_VALUES]]
     return f"{values.dtype}{list(values.shape)}: {_listed(first, values.size)}"
 
