@@ -19,6 +19,7 @@ from node.worker.calls import KINDS, Call
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
 from node.worker.libraries import hide_optional_libraries
+from node.worker.processor import keep_to_one_kind_of_core
 from node.worker.sandbox.confinement import confine_calls, confine_files, limit
 
 _M_PERTURB = -6
@@ -81,6 +82,8 @@ def _prepare(launch: Launch, pipe: BinaryIO, lines: queue.SimpleQueue[bytes]) ->
 def main() -> None:
     start_loading()
     launch = Launch.decode(sys.argv[1].encode())
+    if launch.profile == "native" and not launch.uses_cuda:
+        keep_to_one_kind_of_core()
     if launch.heap_fill is not None:
         _fill_heap(launch.heap_fill)
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")

@@ -1,15 +1,24 @@
 """Pins the settings that change the bits of torch's results, and names the rest."""
 
+import json
+import os
 import platform
+import re
 import time
 
 import torch
+from blake3 import blake3
 
 from market.errors import TaskError
 from node.worker.calls import Ready
-from node.worker.profiles import Profile, cpu_fact, math_library, portable_arithmetic
+from node.worker.processor import caches, first_cpu, model
+from node.worker.profiles import Profile, math_library, portable_arithmetic
 
 _TIMED_SIZE = 256
+_NO_MATTER = ("cpu_name", "num_")
+_BUILD = re.compile(r"^  - ((?:GCC|clang|Intel).*)", re.MULTILINE)
+"""The compiler, and the releases of MKL and oneDNN. Builds of one version may differ in them."""
+_FOR_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def fix_arithmetic(device: str, profile: Profile) -> Ready:
@@ -43,10 +52,25 @@ def _portable_name() -> str:
 
 def _hardware(device: str) -> str:
     if torch.device(device).type == "cuda":
-        return torch.cuda.get_device_name(device)
-    kind = f"{torch.device(device).type} {platform.machine()}"
-    vendor = cpu_fact("vendor_id") or platform.system()
-    return f"{kind} {vendor} {torch.backends.cpu.get_cpu_capability()}, 1 thread, {math_library()}"
+        # A slice of a GPU has fewer multiprocessors, and cuBLAS splits its sums by their number.
+        gpu, cudnn = torch.cuda.get_device_properties(device), torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        return f"{gpu.name}, {gpu.multi_processor_count} multiprocessors, cuDNN {cudnn}"
+    kind = f"{torch.device(device).type} {platform.machine()} {model(first_cpu())}"
+    kernels = f"{torch.backends.cpu.get_cpu_capability()} kernels {_kernel_choices()}"
+    return f"{kind} {kernels}, 1 thread, {math_library()}"
+
+
+def _kernel_choices() -> str:
+    """Return a hash of all else that the libraries choose kernels by."""
+    abilities = torch.cpu.get_capabilities()
+    choices = {
+        # A hypervisor may hide instructions that the model has.
+        "abilities": {k: v for k, v in abilities.items() if not k.startswith(_NO_MATTER)},
+        "caches": caches(first_cpu()),
+        "build": _BUILD.findall(torch.__config__.show()),
+        "openblas": [] if torch._C.has_mkl else [os.environ.get(name) for name in _FOR_OPENBLAS],
+    }
+    return blake3(json.dumps(choices, sort_keys=True).encode()).hexdigest(8)
 
 
 def measure_speed(device: str) -> int:

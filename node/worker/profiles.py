@@ -5,10 +5,11 @@ import platform
 from array import array
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Literal
 
 from blake3 import blake3
+
+from node.worker.processor import cpu_fact
 
 Profile = Literal["native", "portable"]
 
@@ -40,16 +41,6 @@ def portable_arithmetic() -> str | None:
     if platform.machine() != "x86_64" or not {"avx2", "fma"} <= set(cpu_fact("flags").split()):
         return None
     return f"torch {version('torch')}, portable x86_64, {math_library()}"
-
-
-def cpu_fact(name: str) -> str:
-    """A field of /proc/cpuinfo, or nothing where there is none."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return ""
-    fields = (line.partition(":") for line in lines)
-    return next((value.strip() for key, _, value in fields if key.strip() == name), "")
 
 
 @cache

@@ -20,7 +20,8 @@ from market.work.interpreter import Program
 from market.work.operators import OPERATORS, WITHOUT_GRADIENT
 from market.work.stand_ins import stand_in
 from market.work.tensors import vector
-from node.worker.profiles import cpu_fact, environment, portable_arithmetic
+from node.worker.processor import cpu_fact
+from node.worker.profiles import environment, portable_arithmetic
 from tests.work.optimizer_cases import OPTIMIZERS
 from tests.worker.fingerprints import save_job
 from tests.worker.harness import ROOT
