@@ -81,7 +81,8 @@ def planned(model: nn.Module):
 
 def grouped(planner: Callable, model: nn.Module):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    exchange = Exchange(names, current().link(torch.device("cpu")), Reduction(), planner=planner)
+    link = current().link(torch.device("cpu"))
+    exchange = Exchange(names, current().peers, link, Reduction(), planner=planner)
     optimizer = sgd(model)
     optimizer.register_step_pre_hook(lambda *_: exchange.finish())
     return model, optimizer

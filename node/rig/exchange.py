@@ -8,7 +8,6 @@ branches, or made different numbers of passes, stay in step at no cost to those 
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from itertools import chain
 
@@ -18,13 +17,11 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from market.errors import TensorbidError
+from node.rig.peers import Peers
 from node.rig.planner import Link, spans
 from node.rig.reduction import Flight, Reduction
 from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, wary_plan
 from node.rig.slots import Marks, Message, Slot
-
-PATIENCE = timedelta(minutes=30)
-"""How long a rank waits for the others, one of which may be scoring or saving the model."""
 
 _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 
@@ -38,6 +35,7 @@ class Exchange:
     def __init__(
         self,
         parameters: Mapping[Tensor, str],
+        peers: Peers,
         link: Link,
         reduction: Reduction,
         *,
@@ -48,12 +46,12 @@ class Exchange:
         self.passes = passes
         self.schedule: Schedule | None = None
         self._link, self._reduction, self._planner = link, reduction, planner
-        self._statistics = statistics
+        self._peers, self._statistics = peers, statistics
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
         self._flights: list[Flight] = []
         # Its own group, since its messages and any others interleave differently on each rank.
-        self._group = dist.new_group(timeout=PATIENCE)
+        self._group = peers.new_group()
         weakref.finalize(self, _destroy, self._group).atexit = False
         self._slots = [Slot(each, name, self._factor(each)) for each, name in parameters.items()]
         self._lay_out([self._slots])
@@ -201,7 +199,9 @@ class Exchange:
                 for slot in self._slots
             ]
             timed, self._stopwatch = self._stopwatch, None
-            self.schedule = agree_on_schedule(sizes, timed, self._link, self._planner, self._group)
+            self.schedule = agree_on_schedule(
+                sizes, timed, self._link, self._planner, self._peers, self._group
+            )
             ordered = [self._slots[number] for number in self.schedule.order]
             self._lay_out([ordered[span.start : span.stop] for span in spans(self.schedule.plan)])
 

@@ -13,10 +13,8 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from market.errors import TensorbidError
-from node.rig.exchange import PATIENCE
+from node.rig.peers import PATIENCE, Peers
 
 DEADLOCK_SECONDS = 60.0
 _PAUSE_SECONDS = 0.005
@@ -57,8 +55,8 @@ class _Report(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self.group = peers, peers.new_group()
         self._inbox: SimpleQueue[Call | None] = SimpleQueue()
         self._calls: dict[str, Call] = {}
         self._notes: dict[str, dict[int, Note]] = {}
@@ -100,8 +98,7 @@ class Matcher:
         calls = self._calls.values()
         waited = time.monotonic() - min(call.made_at for call in calls)
         own = _Report(new, any(map(Call.is_overdue, calls)), waited > PATIENCE.total_seconds())
-        reports = [own] * self._group.size()
-        dist.all_gather_object(reports, own, self._group)
+        reports: list[_Report] = self._peers.gather(own, self.group)
         for rank, report in enumerate(reports):
             for name, note in report.notes.items():
                 self._notes.setdefault(name, {})[rank] = note

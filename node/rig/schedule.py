@@ -10,6 +10,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
+from node.rig.peers import Peers
 from node.rig.planner import Link, Plan, best_plan, finish_time
 
 Planner = Callable[[Sequence[int], Sequence[float], Link], Plan]
@@ -95,19 +96,19 @@ def agree_on_schedule(
     timed: Stopwatch,
     link: Link,
     planner: Planner,
+    peers: Peers,
     group: dist.ProcessGroup,
 ) -> Schedule:
     """A message leaves when the slowest rank has it. Gradients that may never come go last."""
     slowest = torch.tensor(timed.ready(), dtype=torch.float64, device="cpu")
     dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
-    chosen: list[Schedule | None] = [None]
+    own = None
     if group.rank() == 0:
         times, order = (part.tolist() for part in slowest.sort(stable=True))
         end = max(filter(math.isfinite, times), default=0.0)
         ready = tuple(min(each, end) for each in times)
         sizes = tuple(sizes[number] for number in order)
         plan = planner(sizes, ready, link)
-        chosen = [Schedule(group.size(), link, tuple(order), sizes, ready, plan, timed.packing)]
-    dist.broadcast_object_list(chosen, group=group, group_src=0)
-    assert chosen[0] is not None
-    return chosen[0]
+        own = Schedule(group.size(), link, tuple(order), sizes, ready, plan, timed.packing)
+    chosen: Schedule = peers.gather(own, group)[0]
+    return chosen

@@ -108,7 +108,10 @@ class Distributed(Optimizer):
             + [f"{sum(map(len, statistics))} running statistics", repr(self._reduction)]
         )
         link, passes = world.link(next(iter(trained)).device), self.backward_passes_per_step
-        return Exchange(trained, link, self._reduction, passes=passes, statistics=statistics)
+        assert world.peers is not None
+        return Exchange(
+            trained, world.peers, link, self._reduction, passes=passes, statistics=statistics
+        )
 
 
 def DistributedOptimizer(

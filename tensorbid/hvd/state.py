@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from node.rig.authentication import Key
+from node.rig.peers import sign, verify
 from tensorbid.hvd.collectives import broadcast_
 from tensorbid.hvd.handles import broadcast_async_, start_gather, synchronize
 from tensorbid.hvd.omissions import check_process_set, global_process_set
-from tensorbid.hvd.world import rank, size
+from tensorbid.hvd.world import current, rank, size
 
 _STATISTICS = ("running_mean", "running_var")
 _statistics: WeakKeyDictionary[torch.UntypedStorage, list[Tensor]] = WeakKeyDictionary()
@@ -98,16 +100,22 @@ def allgather_object(
     return list(map(_unpack, parts))
 
 
+def _key() -> Key:
+    """A rank that is alone unpacks only what it has just packed, so any key will do."""
+    peers = current().peers
+    return peers.key if peers else Key(b"")
+
+
 def _pack(obj: object) -> Tensor:
     file = io.BytesIO()
     torch.save(obj, file)
-    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    return sign(_key(), file)
 
 
 def _unpack(data: Tensor) -> Any:
-    """A pickle, as in Horovod: the ranks are one owner's. GPU tensors land on this rank's GPU."""
+    """A pickle, as in Horovod, if a rank has signed it. GPU tensors land on this rank's GPU."""
 
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         return storage.cuda() if location.startswith("cuda") else None  # type: ignore[return-value]
 
-    return torch.load(io.BytesIO(data.numpy().data), place, weights_only=False)  # type: ignore[arg-type]
+    return torch.load(verify(_key(), data), place, weights_only=False)  # type: ignore[arg-type]

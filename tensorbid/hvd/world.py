@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from node.rig.exchange import PATIENCE, unhook_all
+from node.rig.exchange import unhook_all
 from node.rig.fitting import fit_link
 from node.rig.matching import Call, Matcher, Note
+from node.rig.peers import PATIENCE, Peers
 from node.rig.planner import Link
 from tensorbid.hvd.omissions import ADVICE, left_out
 
 _CLOSING_SECONDS = 5
 _OTHER_LAUNCHERS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_generations = count()
 _handles = count()
 
 
@@ -31,6 +31,7 @@ class World:
     local_size: int = 1
     group: dist.ProcessGroup | None = None
     """None when the process is alone, and then it opens no socket."""
+    peers: Peers | None = None
     matcher: Matcher | None = None
     owns_default_group: bool = False
     calls: dict[int, Call] = field(default_factory=dict)
@@ -100,19 +101,24 @@ def _join(ranks: int) -> World:
     is_ours = not dist.is_initialized()
     if is_ours:
         store, number, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+        peers = Peers(store, number, ranks)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if nccl_built() and torch.cuda.is_available() else "gloo",
-            # The store outlives a shutdown, and still holds the addresses from before it.
-            store=dist.PrefixStore(f"hvd{next(_generations)}", store),
+            store=peers.store,
             rank=number,
             world_size=ranks,
             timeout=PATIENCE,
         )
-    group = dist.new_group(timeout=PATIENCE)
+        assert dist.group.WORLD is not None
+        peers.check(dist.group.WORLD)
+    else:
+        peers = Peers(dist.distributed_c10d._get_default_store(), dist.get_rank(), ranks)
+    matcher = Matcher(peers)
+    group = matcher.group
     # A rank that went on, and ended, would break the connections that others are still making.
     dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
     local = _variable("LOCAL_RANK", 0)
-    return World(dist.get_rank(), ranks, local, local_ranks, group, Matcher(group), is_ours)
+    return World(dist.get_rank(), ranks, local, local_ranks, group, peers, matcher, is_ours)
 
 
 @atexit.register

@@ -25,6 +25,7 @@ def run_rank(folder, rank, size, listener):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     if size > 1:
+        os.environ["TENSORBID_HOME"] = str(Path(folder, "home"))
         os.environ.update({name: str(value) for name, value in (place | meeting).items()})
     if size > 1 and rank == 0:
         how = {"wait_for_workers": False, "multi_tenant": True}

@@ -15,8 +15,10 @@ from node.heap import start_loading
 from node.rig.launch.hosts import interfaces
 from node.rig.launch.order import Order, versions
 from node.rig.launch.reports import COMMAND_VARIABLE, report
+from node.rig.secret import SECRET_VARIABLE
 
 _GRACE_SECONDS = 5
+_RENDEZVOUS = "tensorbid"
 
 
 def serve(order: Order) -> bool:
@@ -41,11 +43,10 @@ def serve(order: Order) -> bool:
         logging.disable()
     flags = {
         "nnodes": order.hosts,
-        "node-rank": order.number,
         "nproc-per-node": order.ranks,
-        "rdzv-backend": "static",
+        "rdzv-backend": _encrypt_rendezvous(order.secret),
         "rdzv-endpoint": meeting,
-        "rdzv-conf": f"timeout={order.start_seconds}",
+        "rdzv-conf": f"rank={order.number},timeout={order.start_seconds}",
         "local-addr": address,
         "log-dir": os.devnull,
         "shutdown-timeout": _GRACE_SECONDS,
@@ -71,6 +72,34 @@ def serve(order: Order) -> bool:
     return False
 
 
+def _encrypt_rendezvous(secret: str) -> str:
+    """Register torchrun's static rendezvous with an encrypted store, and return its name."""
+    from torch.distributed.elastic import rendezvous
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+    from node.rig.authentication import EncryptedStore, Key
+
+    class Encrypted(StaticTCPRendezvous):
+        def get_backend(self) -> str:
+            return _RENDEZVOUS
+
+        def next_rendezvous(self) -> rendezvous.RendezvousInfo:
+            plain = super().next_rendezvous()
+            store = EncryptedStore(plain.store, Key(secret.encode()))
+            return rendezvous.RendezvousInfo(
+                store, plain.rank, plain.world_size, plain.bootstrap_store_info
+            )
+
+    def create(given: rendezvous.RendezvousParameters) -> Encrypted:
+        address, port = parse_rendezvous_endpoint(given.endpoint, -1)
+        rank, seconds = (int(given.config[key]) for key in ("rank", "timeout"))
+        return Encrypted(address, port, rank, given.max_nodes, given.run_id, seconds)
+
+    rendezvous.rendezvous_handler_registry.register(_RENDEZVOUS, create)
+    return _RENDEZVOUS
+
+
 def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"It exited with code {code}."
@@ -88,6 +117,7 @@ def _prepare(order: Order, interface: str) -> None:
     threads = max(len(os.sched_getaffinity(0)) // order.ranks, 1)
     defaults = {"OMP_NUM_THREADS": str(threads), "NCCL_SOCKET_IFNAME": interface}
     fixed = {"GLOO_SOCKET_IFNAME": interface, COMMAND_VARIABLE: json.dumps(order.command)}
+    fixed[SECRET_VARIABLE] = order.secret
     os.environ.update(defaults | dict(os.environ) | order.variables | fixed)
 
 

@@ -22,6 +22,7 @@ from node.processes import uninterrupted
 from node.rig.launch.hosts import is_local
 from node.rig.launch.order import Order, versions
 from node.rig.launch.reports import Report, sift
+from node.rig.secret import new_secret
 
 _AGENT = (sys.executable, "-P", "-m", "node.rig.launch.agent")
 _SSH_OPTIONS = ("BatchMode=yes", "ServerAliveInterval=15", "ServerAliveCountMax=4")
@@ -85,6 +86,7 @@ class _Launch:
         self._listeners: list[threading.Thread] = []
         self._reports: SimpleQueue[tuple[str, Report]] = SimpleQueue()
         self._running = set(rig.hosts)
+        self._secret = new_secret()
         if self._remote and not shutil.which("ssh"):
             raise InputError("Other hosts need ssh: sudo apt-get install openssh-client")
 
@@ -162,6 +164,7 @@ class _Launch:
             start_seconds=self._rig.start_seconds,
             interface=self._rig.interface,
             towards=self._remote[0].rpartition("@")[2] if is_spread else None,
+            secret=self._secret,
             meeting=meeting,
         )
         stdin = self._agents[name].stdin

@@ -18,6 +18,8 @@ class Order:
     interface: str | None
     towards: str | None
     """A host on another machine. Without one, nothing listens beyond loopback."""
+    secret: str
+    """New for each launch. Only those who know it can take part."""
     meeting: str | None = None
     """Where the first host listens, which that host chooses."""
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from market.errors import TensorbidError
 from market.work.parts import Part
+from node.rig.authentication import Key, StrangerError, check_connections
 from node.worker.launch import Introductions, Seat
 
 Introduce = Callable[[Introductions], Introductions]
@@ -42,13 +43,16 @@ class Group:
         self.rank, self.ranks = seat.rank, seat.ranks
         self._device = torch.device(device)
         self._store = _Store(introduce)
+        # The store is the node's own pipes, which no stranger reads, so it needs no other secret.
+        key = Key.agree(b"", self._store, self.rank, self.ranks)
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address(seat))]
         options._timeout, options._threads = _CONNECTING, 1
         with _losing_ranks():
             self._gloo = dist.ProcessGroupGloo(self._store, self.rank, self.ranks, options)
+            self._connections = _stop_listening()
+            check_connections(self._gloo, key, "miner", _CONNECTING)
         self._gloo.set_timeout(_IDLING)
-        self._connections = _stop_listening()
         self._for_sums, self._sums_on = self._gloo, torch.device("cpu")
         if seat.backend == "nccl":
             torch.cuda.set_device(self._device)
@@ -162,6 +166,8 @@ class _Store(dist.Store):  # type: ignore[misc]
 def _losing_ranks() -> Iterator[None]:
     try:
         yield
+    except StrangerError:
+        raise LostRankError("a stranger connected in the place of a rank") from None
     except RuntimeError as error:
         reason = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
         raise LostRankError(f"it lost the other ranks: {reason}") from None
