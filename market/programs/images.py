@@ -25,6 +25,9 @@ WHITEOUT = ".wh."
 
 _MAX_LIST_BYTES = 64 << 20
 _MAX_NAME_BYTES = 255
+_HOSTS_PATH = "etc/hosts"
+_HOSTS = b"127.0.0.1\tlocalhost\n::1\tlocalhost\n"
+"""Docker mounts such a file. podman would add the operator's own hosts to it, so it mounts none."""
 _TYPES = {"folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE, "alias": tarfile.LNKTYPE}
 
 PathText = Annotated[str, Field(max_length=MAX_PATH, pattern=r"^[^\x00]*$")]
@@ -56,12 +59,24 @@ def write_tar(blob: bytes, target: IO[bytes]) -> None:
     contents = io.BytesIO(blob)
     contents.seek(len(blob) - len(body))
     with tarfile.open(fileobj=target, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for entry in files.entries:
+        for entry in (*files.entries, *_missing_for_hosts(files.entries)):
             member = tarfile.TarInfo(entry.path)
             member.type = _TYPES.get(entry.kind, tarfile.REGTYPE)
             member.mode = 0o644 if entry.kind == "file" else 0o755
             member.size, member.linkname = entry.size, entry.target
-            tar.addfile(member, contents)
+            if entry.path == _HOSTS_PATH and member.isreg():
+                contents.seek(entry.size, io.SEEK_CUR)
+                member.size = len(_HOSTS)
+                tar.addfile(member, io.BytesIO(_HOSTS))
+            else:
+                tar.addfile(member, contents)
+
+
+def _missing_for_hosts(entries: Sequence[Entry]) -> list[Entry]:
+    kinds = {entry.path: entry.kind for entry in entries}
+    needed = Entry(path="etc", kind="folder"), Entry(path=_HOSTS_PATH, kind="file")
+    has_place = kinds.get("etc", "folder") == "folder"
+    return [entry for entry in needed if has_place and entry.path not in kinds]
 
 
 def _validate(entries: Sequence[Entry]) -> None:

@@ -5,7 +5,7 @@ import os
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +26,9 @@ _IMAGE_SECONDS = 900
 _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DOCKER_CONTROLS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
+_VARIABLES = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOSTNAME=task")
+"""What a container has unless its image or its job says otherwise."""
+_SHARED_MEMORY = "/dev/shm:rw,noexec,nosuid,nodev,mode=1777,size=67108864"
 
 
 class EngineError(Exception):
@@ -40,6 +43,8 @@ class Engine:
         self._is_podman = settings.engine == "podman"
         self.owner = f"tensorbid.owner={blake3(os.fsencode(folder.absolute())).hexdigest(16)}"
         self._labels = self.owner, f"tensorbid.run={secrets.token_hex(16)}"
+        self._variables: dict[str, list[str]] = {}
+        """Those that each named image sets, by its id."""
 
     def check(self) -> str:
         """Its machine. An engine that cannot enforce a limit would only warn, and run without."""
@@ -62,7 +67,8 @@ class Engine:
         """Remove what this has made, or all that was ever made for its folder."""
         chosen = f"--filter=label={self._labels[not earlier]}"
         self.remove(*self._ask("ps", "--all", "--quiet", chosen).split())
-        for image in set(self._ask("images", "--quiet", chosen).split()):
+        # Docker lists an image that has no name only with --all.
+        for image in set(self._ask("images", "--all", "--quiet", chosen).split()):
             self.forget(image)
 
     def load(self, tar: IO[bytes]) -> str:
@@ -75,32 +81,38 @@ class Engine:
         if not self._settings.allows(name):
             raise TaskError("the image's registry is not in this node's containers.registries")
         with suppress(EngineError):
-            return self._inspect("image", name)
+            return self._describe(name)
         with tempfile.TemporaryDirectory() as empty:
             (logins := Path(empty, "config.json")).write_text('{"auths": {}}')
             if self._is_podman:
                 self._ask("pull", "--quiet", "--authfile", str(logins), name, slow=True)
             else:
                 self._ask("--config", empty, "pull", "--quiet", name, slow=True)
-        return self._inspect("image", name)
+        return self._describe(name)
 
     def forget(self, image: str) -> None:
         self._ask("rmi", image)
 
     def command(self, image: str, work: ContainerWork) -> tuple[str, list[str]]:
-        """A new container's name, and the command that runs it."""
+        """A new container's name, and the command that runs it.
+
+        A miner and its verifier may use either engine, so nothing is left to an engine's defaults.
+        """
         name = f"tensorbid-{secrets.token_hex(8)}"
+        scratch = f"/tmp:rw,exec,nosuid,nodev,mode=1777,size={work.memory}"
+        # podman would copy in what a named image has there.
+        scratch += ",notmpcopyup" * self._is_podman
         options = [
             *("--interactive", f"--name={name}", "--pull=never"),
             *(f"--label={label}" for label in self._labels),
             *("--network=none", "--hostname=task", "--log-driver=none", "--no-healthcheck"),
-            *("--read-only", f"--tmpfs=/tmp:rw,nosuid,nodev,mode=1777,size={work.memory}"),
+            *("--read-only", f"--tmpfs={scratch}", f"--tmpfs={_SHARED_MEMORY}", "--init=false"),
             *(f"--user={_NOBODY}", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
             *(f"--memory={work.memory}", f"--memory-swap={work.memory}", "--cpus=1"),
             *(f"--pids-limit={work.processes}", f"--ulimit=nofile={_OPEN_FILES}:{_OPEN_FILES}"),
             *(f"--ulimit=nproc={_PROCESSES_OF_NOBODY}:{_PROCESSES_OF_NOBODY}", "--ulimit=core=0:0"),
-            *self._own_options(work),
-            *(f"--env={variable}" for variable in work.environment),
+            *(_podman_options(work) if self._is_podman else ()),
+            *(f"--env={variable}" for variable in self._environment(image, work)),
         ]
         if runtime := self._settings.runtime:
             options.append(f"--runtime={runtime}")
@@ -120,16 +132,17 @@ class Engine:
             at_once = ("--time=0", "--ignore") if self._is_podman else ()
             self._ask("rm", "--force", "--volumes", *at_once, *names)
 
-    def _own_options(self, work: ContainerWork) -> Sequence[str]:
-        """Both engines would hand the container the operator's proxies, passwords included."""
-        if not self._is_podman:
-            return [f"--env={name}=" for each in _PROXIES for name in (each, each.lower())]
-        return (
-            *("--http-proxy=false", "--no-hosts", "--read-only-tmpfs=false", "--systemd=false"),
-            # On some systems it would mount the host's subscriptions there.
-            "--tmpfs=/run/secrets:ro,notmpcopyup",
-            *("--image-volume=ignore", f"--timeout={work.seconds + 2 * START_SECONDS}"),
-        )
+    def _environment(self, image: str, work: ContainerWork) -> Iterable[str]:
+        """Docker hands over the operator's proxies, passwords included, unless they are set."""
+        proxies = (f"{name}=" for each in _PROXIES for name in (each, each.lower()))
+        stated = (*_VARIABLES, *proxies, *self._variables.get(image, ()), *work.environment)
+        # For a bare name, either engine would look up the operator's own value.
+        return {each.partition("=")[0]: each for each in stated if each.find("=") > 0}.values()
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        facts = self._inspect("image", name)
+        self._variables[facts["Id"]] = (facts.get("Config") or {}).get("Env") or []
+        return facts
 
     def _inspect(self, thing: str, name: str) -> dict[str, Any]:
         return dict(json.loads(self._ask(thing, "inspect", name))[0])
@@ -153,3 +166,14 @@ class Engine:
             reason = printable(done.stderr.strip().rpartition("\n")[2]).rstrip(".")
             raise EngineError(f"`{engine} {words[0]}` failed: {reason}")
         return done.stdout
+
+
+def _podman_options(work: ContainerWork) -> Sequence[str]:
+    """Turn off what podman adds to a container and Docker does not."""
+    return (
+        *("--unsetenv-all", "--http-proxy=false", "--no-hosts", "--passwd=false"),
+        *("--read-only-tmpfs=false", "--systemd=false", "--image-volume=ignore"),
+        # On some systems it would mount the host's subscriptions there.
+        "--tmpfs=/run/secrets:ro,notmpcopyup",
+        f"--timeout={work.seconds + 2 * START_SECONDS}",
+    )

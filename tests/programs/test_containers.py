@@ -17,6 +17,7 @@ from node.containers.local import local_runner
 from node.containers.runner import Images
 from node.worker.client import OutOfMemoryError, WorkerError
 from tests.programs.calls import PODMAN, podman, run_group
+from tests.programs.test_images import unpacked
 
 pytestmark = pytest.mark.slow
 
@@ -116,7 +117,8 @@ async def test_a_named_image_runs_only_from_an_allowed_registry(tmp_path, store,
         for form in ("docker-archive", "oci-archive"):
             podman("save", f"--format={form}", f"--output={tmp_path / form}", name)
             found.add(read_archive(tmp_path / form, store.write).files)
-        assert found == {contained.files}
+        (files,) = found
+        assert unpacked(store.read(files)) == unpacked(store.read(contained.files))
     finally:
         podman("rmi", image)
 

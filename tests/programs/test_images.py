@@ -13,6 +13,7 @@ from node.containers.settings import Containers
 from tests.programs.builds import save_image, tar_of
 
 DIGEST = "@sha256:" + "0" * 64
+LOCALHOST = [b"127.0.0.1", b"localhost"]
 FOLDER = {"type": tarfile.DIRTYPE}
 
 
@@ -25,10 +26,12 @@ def unpacked(blob):
     write_tar(blob, packed := io.BytesIO())
     with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
         assert {(each.uid, each.mode & ~0o111) for each in tar} == {(0, 0o644)}
-        return {
+        found = {
             each.name: tar.extractfile(each).read() if each.isreg() else each.linkname or "/"
             for each in tar
         }
+    assert (found.pop("etc"), found.pop("etc/hosts").split()[:2]) == ("/", LOCALHOST)
+    return found
 
 
 def test_layers_are_flattened_and_only_plain_files_are_left(tmp_path, store):

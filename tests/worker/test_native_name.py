@@ -24,7 +24,8 @@ def machine(tmp_path, monkeypatch):
         for number, changes in enumerate(cores):
             core = ZEN_3 | changes
             facts.append(
-                f"processor\t: {number}\nvendor_id\t: AuthenticAMD\ncpu family\t: {core['family']}\n"
+                f"processor\t: {number}\nvendor_id\t: AuthenticAMD\n"
+                f"cpu family\t: {core['family']}\n"
                 f"model\t\t: {core['model']}\nmodel name\t: {core.get('brand')}\n"
             )
             for level, sharing in ((2, "1"), (3, core["sharing"])):
