@@ -15,6 +15,7 @@ from market.text import printable
 from market.work.channels import suits_channels_last, with_channels_last
 from market.work.graph import Argument, Node, Operations, Symbol, Value
 from market.work.operators import OPERATORS
+from market.work.signatures import with_checks
 from market.work.stand_ins import stand_in
 from market.work.tensors import Array, Arrays
 
@@ -109,7 +110,7 @@ def _bind(node: Node, device: torch.device, is_turned: bool) -> _Call:
     function, constants = stand_in(name, function, constants)
     if is_turned:
         function = with_channels_last(name, function)
-    return _Call(node, function, constants, variables, [])
+    return _Call(node, with_checks(name, function), constants, variables, [])
 
 
 def _constant(argument: Argument, device: torch.device) -> Any:

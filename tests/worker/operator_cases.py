@@ -44,6 +44,8 @@ LINE, IMAGE, VOLUME = real(3, 4, 37), real(3, 4, 11, 13), real(2, 4, 5, 6, 7)
 CHANNELS = real(4)
 STEPS, HIDDEN, CELL = real(5, 3, 21), real(1, 3, 19), real(3, 19)
 LAYER_FLAGS = (True, 1, 0.0, True, False, False)
+TWO_LAYERS = [each for width in (21, 21, 38, 38) for each in (real(57, width), real(57, 19))]
+PROJECTED = [real(76, 21), real(76, 7), real(76), real(76), real(7, 19)]
 HEADS = real(2, 3, 19, 16)
 NORM = (IMAGE, CHANNELS, CHANNELS, fixed(4), fixed(4))
 DOUBLE, SINGLE, DEVICE = (Symbol(symbol=name) for name in ("float64", "float32", "device"))
@@ -188,6 +190,8 @@ _TABLE = [
     ("rnn_relu.input rnn_tanh.input", (STEPS, HIDDEN, recurrent(1), *LAYER_FLAGS)),
     ("gru.input", (STEPS, HIDDEN, recurrent(3), *LAYER_FLAGS)),
     ("lstm.input", (STEPS, [HIDDEN, HIDDEN], recurrent(4), *LAYER_FLAGS)),
+    ("gru.input", (STEPS, real(4, 3, 19), TWO_LAYERS, False, 2, 0.3, True, True, False)),
+    ("lstm.input", (STEPS, [real(1, 5, 7), real(1, 5, 19)], PROJECTED, *LAYER_FLAGS[:-1], True)),
     ("gru_cell", (real(3, 21), CELL, *recurrent(3))),
     ("lstm_cell", (real(3, 21), [CELL, CELL], *recurrent(4))),
     (
@@ -195,6 +199,8 @@ _TABLE = [
         (HEADS, HEADS, HEADS),
         (HEADS, HEADS, HEADS, None, 0.0, True),
         (HEADS, HEADS, HEADS, real(19, 19), 0.2),
+        (HEADS, HEADS, HEADS, real(2, 1, 19, 19)),
+        (real(2, 6, 11, 16), HEADS, HEADS, None, 0.0, False, None, True),
     ),
     ("binary_cross_entropy", (CHANCE, CHANCE)),
     ("binary_cross_entropy_with_logits kl_div", (X, CHANCE)),

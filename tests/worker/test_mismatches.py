@@ -1,0 +1,150 @@
+"""A graph whose shapes do not fit is refused or repeats bit for bit, and never ends a worker."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from random import Random
+
+import pytest
+import torch
+
+from market.errors import TaskError
+from market.work.graph import Graph, Node, Part, Value
+from market.work.interpreter import Program
+from market.work.tensors import TensorSpec
+from node.store import BlobStore
+from node.worker.calls import Call, Run
+from node.worker.client import Worker, plan_launch
+from node.worker.profiles import environment
+from tests.worker.harness import ROOT
+from tests.worker.jobs import architecture_job
+from tests.worker.mutations import other_shape
+
+LAYER = {"has_biases": False, "num_layers": 1, "dropout": 0.0, "train": True}
+LAYER |= {"bidirectional": False, "batch_first": False}
+NORM = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+NORM |= {"cudnn_enabled": False}
+FUSED = ("scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "gru_cell", "batch_norm")
+
+
+def run(operator, arguments, *shapes):
+    """Run one call, whose result is stated to have the `shapes`."""
+    tensors = {}
+
+    def refer(argument):
+        if isinstance(argument, list):
+            return tuple(map(refer, argument))
+        if not torch.is_tensor(argument):
+            return argument
+        tensors[str(len(tensors))] = argument
+        return Value(value=len(tensors) - 1)
+
+    named = {key: refer(argument) for key, argument in arguments.items()}
+    specs = tuple(TensorSpec.of(name, tensor.numpy()) for name, tensor in tensors.items())
+    node = Node(operator=operator, arguments=named, shapes=shapes)
+    part = Part(batch=(), tensors=specs, nodes=(node,), outputs={"y": Value(value=len(specs))})
+    return Program(part, torch.device("cpu")).run({}, tensors)
+
+
+def test_attention_refuses_a_key_that_is_shorter_than_its_value():
+    query, key, value = (torch.ones(1, 2, length, 16) for length in (8, 1, 8))
+    arguments = {"query": query, "key": key, "value": value}
+    with pytest.raises(
+        TaskError, match=r"value has the shape \(1, 2, 8, 16\), where \(1, 2, 1, 16"
+    ):
+        run("scaled_dot_product_attention.default", arguments, (1, 2, 8, 16))
+
+
+def test_an_lstm_refuses_a_short_cell_state():
+    states, weights = [torch.ones(1, 64, 8), torch.ones(1, 1, 8)], [torch.ones(32, 8)] * 2
+    arguments = {"input": torch.ones(5, 64, 8), "hx": states, "params": weights, **LAYER}
+    with pytest.raises(TaskError, match=r"state has the shape \(1, 1, 8\), where \(1, 64, 8\)"):
+        run("lstm.input", arguments, (5, 64, 8), (1, 64, 8), (1, 64, 8))
+
+
+def test_batch_norm_refuses_statistics_that_its_backward_pass_would_read_past():
+    statistics = {"running_mean": torch.ones(1).expand(64), "running_var": torch.ones(64)}
+    with pytest.raises(TaskError, match="running_mean is not contiguous"):
+        run("batch_norm.default", {"input": torch.ones(2, 64), **statistics, **NORM}, (2, 64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("profile", "count", "operators"),
+    [("native", 2500, ()), ("native", 800, FUSED), ("portable", 1000, ())],
+)
+def test_every_operator_refuses_or_repeats_a_changed_call(profile, count, operators):
+    command = [sys.executable, "-m", "tests.worker.mutations", profile, "0", str(count), *operators]
+    lines = subprocess.check_output(command, cwd=ROOT, env=environment(profile), timeout=280)
+    *faults, outcomes = map(json.loads, lines.splitlines())
+    assert faults == []
+    assert min(outcomes["refused"], outcomes["repeated"]) > count // 5
+
+
+def rewired(graph, draw):
+    """Return the graph's JSON with one false shape, or one call that reads another value."""
+    changed, shapes = json.loads(graph.model_dump_json()), graph.shapes()
+    number = draw.randrange(len(graph.nodes))
+    node, earlier = changed["nodes"][number], len(shapes)
+    earlier -= sum(len(each.shapes) for each in graph.nodes[number:])
+    atoms = [
+        a
+        for each in node["arguments"].values()
+        for a in (each if isinstance(each, list) else [each])
+    ]
+    reads = [atom for atom in atoms if isinstance(atom, dict) and "value" in atom]
+    match draw.randrange(6):
+        case 0:
+            spec = draw.choice(changed["batch"] + changed["tensors"])
+            spec["shape"] = other_shape(spec["shape"], draw)
+        case 1:
+            changed["loss"]["value"] = draw.randrange(len(shapes) + 1)
+        case 2 | 3 | 4 if reads:
+            read = draw.choice(reads)
+            alike = [n for n in range(earlier) if len(shapes[n]) == len(shapes[read["value"]])]
+            read["value"] = draw.choice(alike)
+        case _:
+            node["shapes"][0] = other_shape(node["shapes"][0], draw)
+    return json.dumps(changed).encode()
+
+
+@pytest.mark.slow
+async def test_a_rewired_training_graph_is_refused_or_repeats_in_another_heap(tmp_path):
+    store, outcomes = BlobStore(tmp_path / "blobs"), Counter()
+    launch = plan_launch(tmp_path, "cpu", 1 << 30, "native", sandbox=True)
+    workers = [
+        Worker(launch.model_copy(update={"folder": str(tmp_path / str(fill)), "heap_fill": fill}))
+        for fill in (0x3C, 0xC1)
+    ]
+
+    async def train(worker, training, task):
+        work = store.write(training.encode())
+        call = Call(kind="training", work=work, action=Run(task=task, state=None))
+        try:
+            return (
+                await worker.call(call, store, (work, *training.inputs, *task.inputs), 60)
+            ).blobs
+        except TaskError:
+            return None
+
+    try:
+        for name in ("bidirectional", "transformer", "resnet"):
+            job = architecture_job(name, round_steps=1)
+            for blob in job.blobs.values():
+                store.write(blob)
+            graph, task = (
+                Graph.decode(job.blobs[job.training.graph]),
+                job.training.task(0, 0, job.first),
+            )
+            for seed in range(40):
+                forged = job.training.model_copy(
+                    update={"graph": store.write(rewired(graph, Random(seed)))}
+                )
+                first, second = [await train(worker, forged, task) for worker in workers]
+                assert first == second, (name, seed)
+                outcomes[bool(first)] += 1
+    finally:
+        for worker in workers:
+            await worker.stop()
+    assert min(outcomes[True], outcomes[False]) >= 10
