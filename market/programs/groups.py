@@ -13,7 +13,7 @@ from pydantic import Field
 from market.blobs import CHUNK_BYTES
 from market.errors import TaskError
 from market.framing import framed, unframed
-from market.programs.work import STDERR_BYTES, Work
+from market.programs.work import STDERR_BYTES, WasmWork, Work
 from market.record import Digest, Record
 from market.task import Task
 
@@ -33,6 +33,7 @@ _REASONS: dict[Stop, str] = {
     "arithmetic": "divided by zero or overflowed an integer",
     "call": "called a function that is not there",
 }
+_BY_AN_ENGINE = ("time", "memory", "output")
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -119,6 +120,8 @@ def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
         raise TaskError(f"the output answers {len(header.endings)} inputs, not {units}")
     if any(ending.stdout > work.output for ending in header.endings):
         raise TaskError("an output is over the job's limit")
+    if not all(_is_possible(ending, work) for ending in header.endings):
+        raise TaskError("the output tells of an ending that this job's program cannot have")
     if sum(each.stdout + each.stderr for each in header.endings) != size - len(start) + len(body):
         raise TaskError("the output is not as long as its header says")
 
@@ -133,6 +136,13 @@ def unpack_outcomes(blob: bytes, work: Work, units: int) -> list[Outcome]:
         else Outcome(None, stdout, stderr, stop=each.end)
         for each, stdout, stderr in zip(header.endings, streams[::2], streams[1::2], strict=True)
     ]
+
+
+def _is_possible(ending: _Ending, work: Work) -> bool:
+    if isinstance(ending.end, int):
+        return ending.fuel <= (work.fuel if isinstance(work, WasmWork) else 0)
+    is_known = ending.end != "time" if isinstance(work, WasmWork) else ending.end in _BY_AN_ENGINE
+    return is_known and not ending.stdout and not ending.fuel
 
 
 def _cut(body: memoryview, sizes: Sequence[int]) -> list[bytes]:
