@@ -216,6 +216,7 @@ def test_while_a_lease_is_open_the_page_says_what_the_commands_say(
         wait_for(lambda: claimable_rewards(miner, wallet) > market.view.credit(wallet))
         browser.visit(f"{shown.url}#/accounts/{wallet}", "Wallet")
         wait_for(lambda: browser.texts(".claim .value") == [show(claimable_rewards(miner, wallet))])
+        assert market.leases(folder)[0].is_open, "the page agreed only once the lease was closed"
 
         status = market.terminal.json("job", "status", job)
         assert int(status["spent"]) > int(status["paid"]) + int(status["fees"])
