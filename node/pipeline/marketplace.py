@@ -39,11 +39,12 @@ class LiveMarketplace:
         self._settings = settings
         self._listen = listen
         self._home = place = Home(root) if (root := absolute(home)) else Home.default()
-        self._network = load_network(place, rpc_url=rpc_url)
-        budget = settings.pay.escrow(self._network)
-        key = load_key(absolute(keystore) or place.wallet, absolute(password_file), ask)
-        self._connection = Connection.open(place, self._network, key, place.poster_data)
-        self._connection.account.validate_balance(budget)
+        with place.in_errors():
+            self._network = load_network(place, rpc_url=rpc_url)
+            budget = settings.pay.escrow(self._network)
+            key = load_key(absolute(keystore) or place.wallet, absolute(password_file), ask)
+            self._connection = Connection.open(place, self._network, key, place.poster_data)
+            self._connection.account.validate_balance(budget)
         self._scratch = draft_folder(place)
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
 

@@ -1,7 +1,7 @@
 """The caller's view of the tensors on the stages: which have changed, and which have gradients.
 
 Replica 0 has the truth. Other replicas' gradients are added to its own before anything reads
-them, it alone steps, and its new weights are copied to the others.
+them, it alone steps or changes a buffer, and what it writes is copied to the others.
 """
 
 import threading
@@ -53,6 +53,8 @@ class Holdings:
         self.steppers: dict[str, object] = {}
         """For each parameter, the optimiser whose moments its stage holds."""
         self._changed: set[str] = set()
+        self._unshared: set[str] = set()
+        """What replica 0 has written, and the others have not been sent."""
         self._copies: dict[tuple[Shelf, str], _Copy] = {}
         self._holders: dict[str, set[int]] = {}
         """For each parameter that has a gradient, the replicas that hold a part of it."""
@@ -159,6 +161,7 @@ class Holdings:
             self._adjust()
             for shelf in ("value", "gradient"):
                 self._send_copies(fleet, shelf)
+            self._share_written()
 
     def hired(self) -> Fleet:
         if self.fleet is None:
@@ -168,6 +171,7 @@ class Holdings:
     def note_written(self, names: Iterable[str]) -> None:
         for name in names:
             self._changed.add(name)
+            self._unshared.add(name)
             self._copies.pop(("value", name), None)
 
     def note_gradients(self, shard: int, indices: Iterable[int]) -> None:
@@ -213,20 +217,27 @@ class Holdings:
                 for stage, indices in self._by_stage(names).items():
                     stages[stage].append(rule.model_copy(update={"indices": tuple(indices)}))
             self.version += 1
-            self.note_written(stepped := [name for names in rules.values() for name in names])
+            self.note_written(name for names in rules.values() for name in names)
             fleet.ask(((s, Step(rules=tuple(each)), {}) for s, each in stages.items()), label)
-            if fleet.replicas > 1:
-                self._share([*stepped, *self._changed.intersection(self.source.buffers)])
+            self._share_written()
 
-    def _share(self, names: Sequence[str]) -> None:
+    def _share_written(self) -> None:
         fleet = self.hired()
-        for batch in in_batches(self._items("value", sorted(names))):
-            store(fleet, batch, fetch(fleet, batch), range(1, fleet.replicas))
+        if fleet.replicas > 1:
+            for batch in in_batches(self._items("value", sorted(self._unshared))):
+                store(fleet, batch, fetch(fleet, batch), range(1, fleet.replicas))
+        self._unshared.clear()
 
     def _send_copies(self, fleet: Fleet, shelf: Shelf) -> None:
         copies = {name: copy for (each, name), copy in self._copies.items() if each == shelf}
         digests = {name: _digest(copy.array) for name, copy in copies.items()}
         names = [name for name, copy in copies.items() if digests[name] != copy.digest]
+        if built := [name for name in names if name not in fleet.places]:
+            del self._copies[shelf, built[0]]
+            raise InputError(
+                f"{built[0]} was changed, and miners build it from the model's config. The change "
+                "is undone. Make it with config={...}, or before the model is distributed."
+            )
         free = () if fleet.has_fixed_buffers else self.source.buffers
         if not self.is_training and (fixed := set(names).difference(free)):
             for name in fixed:

@@ -33,6 +33,7 @@ from market.work.stages.splitting import Block, split, tensor_memory
 from market.work.stages.units import units_of
 from market.work.stages.work import Family, Holding
 from market.work.tensors import TensorSpec
+from tensorbid.distributed.alterations import is_as_built
 from tensorbid.distributed.fleet import FalseWorkError, Fleet, Share, Split
 from tensorbid.distributed.holdings import Holdings
 from tensorbid.distributed.passes import Hop, MicroBatch, Passes
@@ -65,7 +66,9 @@ def language_of(source: Source) -> "LanguageModel | None":
         return None
     # A module may have been altered since it was built, by adapters for example.
     own = {name: source.specs[name] for name in source.parameters}
-    return language if language.specs == own else None
+    return (
+        language if language.specs == own and is_as_built(model, language.skeleton.model) else None
+    )
 
 
 class LanguageModel:

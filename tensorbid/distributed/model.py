@@ -1,10 +1,8 @@
 """`DistributedModel`: an `nn.Module` whose layers live on hired miners."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -14,14 +12,14 @@ from torch import nn
 from market.errors import InputError
 from market.files import AnyPath
 from market.request import rewording
-from market.work.prepare.capture import named_tensors
 from node.config import LOOPBACK
 from node.pipeline.interface import Marketplace
+from tensorbid.distributed.alterations import validate_unaltered
 from tensorbid.distributed.fleet import LANGUAGE_NEEDS, FalseCalls, Fleet, Split
 from tensorbid.distributed.holdings import Holdings
+from tensorbid.distributed.mirror import Mirror
 from tensorbid.distributed.optimizer import DistributedOptimizer
 from tensorbid.distributed.passes import Passes
-from tensorbid.distributed.remote import RemoteParameter, RemoteTensor
 from tensorbid.distributed.saving import save, state_keys
 from tensorbid.distributed.sources import is_pretrained, open_source
 from tensorbid.distributed.traced import TracedModel
@@ -86,8 +84,10 @@ class DistributedModel(nn.Module):
             self._market = marketplace
             exits.callback(marketplace.close)
             self._holdings = Holdings(open_source(model, module, config), training)
-            self._mirror()
+            self._mirror = Mirror(self._holdings)
+            self._adopt_layers()
             self._kind = self._choose_kind()
+            self._follow_changes()
             if not isinstance(self._kind, TracedModel):
                 offers = marketplace.offered_memory(LANGUAGE_NEEDS)
                 self._hire(self._kind.split(offers, stages, replicas, training))
@@ -97,12 +97,12 @@ class DistributedModel(nn.Module):
         holdings, kind = self._holdings, self._kind
         with holdings.lock:
             self._require_open()
+            self._follow_changes()
             if not isinstance(kind, TracedModel):
                 return kind.forward(
                     self._ready(), self._micro_batches, self.training, *args, **kwargs
                 )
-            modes = {name: module.training for name, module in self.named_modules()}
-            batch = kind.prepare((args, kwargs), modes, self._replicas * (self._micro_batches or 1))
+            batch = kind.prepare((args, kwargs), self._replicas * (self._micro_batches or 1))
             if self._passes is None:
                 trained = holdings.trained()
                 with rewording(WORDING):
@@ -132,6 +132,7 @@ class DistributedModel(nn.Module):
                 f"{self._holdings.source.name} cannot generate. That needs a causal language model "
                 "of a family that docs/distributed.md lists."
             )
+        self._follow_changes()
         return self._decoder
 
     def launch_api(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> "Api":
@@ -226,6 +227,18 @@ class DistributedModel(nn.Module):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __getattr__(self, name: str) -> Any:
+        if (mirror := self.__dict__.get("_mirror")) and mirror.has_setting(name):
+            return getattr(mirror.module, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Pass a new value for one of the model's own attributes on to the model."""
+        if (mirror := self.__dict__.get("_mirror")) and mirror.has_setting(name):
+            setattr(mirror.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> Any:
         raise InputError("A DistributedModel cannot be copied or pickled. Use its state_dict().")
 
@@ -235,34 +248,30 @@ class DistributedModel(nn.Module):
             raise InputError("A DistributedModel computes in float32. Leave its dtype as it is.")
         return self
 
-    def _mirror(self) -> None:
-        """Takes on the model's own tree of modules, with a remote tensor for each real one."""
-        holdings, module = self._holdings, self._holdings.source.module
-        parameters, memo = {}, dict[int, RemoteTensor]()
-        for name, tensor in named_tensors(module).items():
-            if isinstance(tensor, nn.Parameter):
-                memo[id(tensor)] = parameters[name] = RemoteParameter(holdings, name)
-                parameters[name].requires_grad_(holdings.is_training and tensor.requires_grad)
-            else:
-                memo[id(tensor)] = RemoteTensor(holdings, name)
-        twin = copy.deepcopy(module, memo)
+    def _adopt_layers(self) -> None:
+        """Take on the mirror's tree of modules, so that they have the model's own names."""
+        twin = self._mirror.module
         for part in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[part] = twin.__dict__[part]
-        holdings.parameters = parameters
-        for layer in list(twin.modules())[1:]:
-            layer.register_state_dict_post_hook(partial(_audit_own_state, holdings))
         # A module that is to be trained keeps the modes that its layers were given.
         self.training = twin.training
-        if self.training != holdings.is_training:
-            self.train(holdings.is_training)
+        if self.training != self._holdings.is_training:
+            self.train(self._holdings.is_training)
+
+    def _follow_changes(self) -> None:
+        """Raise if the caller has changed the model in a way that the stages would ignore."""
+        self._mirror.module.training = self.training
+        self._mirror.validate()
+        if not isinstance(self._kind, TracedModel):
+            validate_unaltered(self._mirror.module, self._kind.skeleton.model)
 
     def _choose_kind(self) -> "LanguageModel | TracedModel":
         source = self._holdings.source
         if is_pretrained(source.module):
             from tensorbid.distributed.language import language_of
 
-            return language_of(source) or TracedModel(source)
-        return TracedModel(source)
+            return language_of(source) or TracedModel(source, self._mirror)
+        return TracedModel(source, self._mirror)
 
     def _hire(self, split: Split) -> None:
         holdings = self._holdings
@@ -294,14 +303,6 @@ class DistributedModel(nn.Module):
     def _require_open(self) -> None:
         if self._is_closed:
             raise InputError("The model is closed. Make a new DistributedModel to go on.")
-
-
-def _audit_own_state(
-    holdings: Holdings, _layer: nn.Module, _state: object, prefix: str, _metadata: object
-) -> None:
-    """Give a submodule's `state_dict` the model's own check, once and not for each layer in it."""
-    if not prefix:
-        holdings.require_audited()
 
 
 def _check_counts(**counts: object) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from market.errors import InputError
 from market.request import rewording
 from market.work.prepare.capture import named_tensors, spec_of, to_array
+from market.work.prepare.copying import check_no_shared_memory
 from market.work.prepare.weights import load_weights
 from market.work.tensors import Array
 from market.work.usercode import user_errors
@@ -99,8 +100,22 @@ def is_pretrained(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
+def has_gradient_hook(parameter: Tensor, own: int = 0) -> bool:
+    """Whether it has more hooks than the `own` that Tensorbid gave it."""
+    return (
+        len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+        > own
+    )
+
+
 def _from_module(module: nn.Module, weights: Path | None) -> Source:
     """Takes a copy, so the user's module is left as it is, and may go on changing."""
+    if hooked := [name for name, each in module.named_parameters() if has_gradient_hook(each)]:
+        raise InputError(
+            f"{hooked[0]} has a gradient hook, which would never run, since miners compute its "
+            "gradient. Remove it, and change the gradient after backward()."
+        )
+    check_no_shared_memory(module)
     with user_errors("Copying the model", "It must work with copy.deepcopy."):
         module = copy.deepcopy(getattr(module, "_orig_mod", module)).cpu()
     if weights:

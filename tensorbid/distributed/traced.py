@@ -1,8 +1,8 @@
 """Any other module. It is traced for each shape of input and each mode, and cut into segments."""
 
-import copy
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from market.errors import InputError
-from market.work.interpreter import Program, seed_device, torch_errors
+from market.errors import InputError, TaskError
 from market.work.prepare.capture import Traced, named_tensors, trace
-from market.work.prepare.fidelity import CPU, TOLERANCE
+from market.work.prepare.fidelity import CPU
+from market.work.prepare.python_state import Snapshot, take_snapshot
 from market.work.stages.cutting import Cut, cut, group_tensors
 from market.work.stages.segments import part_effort, written_bases
 from market.work.stages.splitting import Block, split, tensor_memory
 from market.work.stages.units import units_of
 from market.work.usercode import user_errors
+from tensorbid.distributed.fidelity import check_trace
 from tensorbid.distributed.fleet import Share, Split
+from tensorbid.distributed.micro_batches import (
+    Joiner,
+    Piece,
+    Rows,
+    UnsplittableError,
+    compare_with_whole,
+    have_different_rows,
+    join,
+    split_rows,
+)
+from tensorbid.distributed.mirror import Mirror
 from tensorbid.distributed.passes import Hop, MicroBatch, Passes
 from tensorbid.distributed.sources import Source, is_pretrained
+
+log = logging.getLogger(__name__)
 
 WORKER_MEMORY = 256 << 20
 """torch, and a blob on its way in."""
@@ -83,33 +97,43 @@ class _Trace:
     traced: Traced
     results: _Layout
     route: tuple[list[Hop], list[str]] | None = None
+    joiner: Joiner | None = None
 
 
 @dataclass(frozen=True)
 class Batch:
-    rows: list[int]
-    parts: list[tuple[_Trace, list[Tensor]]]
+    parts: list[tuple[_Trace, Piece]]
+    weights: list[list[float]]
+    """For each part, what each of its results weighs in the batch's. Empty if it is whole."""
 
 
 class TracedModel:
-    def __init__(self, source: Source) -> None:
-        self._source, self._module = source, _with_real_tensors(source)
+    def __init__(self, source: Source, mirror: Mirror) -> None:
+        self._source, self._mirror = source, mirror
+        self._tensors = _real_tensors(source)
+        self._held = {_INNER + name for name in source.specs}
+        self._module: nn.Module | None = None
+        """The mirror as it was at `_snapshot`, with real tensors."""
+        self._snapshot: Snapshot = {}
         self._traces: dict[object, _Trace] = {}
         self._checked: set[object] = set()
+        self._splits: dict[object, bool] = {}
+        """For each kind of call and way to split it, whether the parts give the whole's results."""
         self._homes: dict[str, int] = {}
 
-    def prepare(self, arguments: object, modes: Mapping[str, bool], count: int) -> Batch:
-        """Cuts the batch into `count` parts or fewer, and traces those of a new shape."""
+    def prepare(self, arguments: object, count: int) -> Batch:
+        """Cut the batch into `count` parts if that changes no result, and trace any new shape."""
         layout, tensors = _Layout.of(arguments, "arguments")
-        rows = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
-        count = max(1, min(count, rows))
-        columns = [
-            each.tensor_split(count) if count > 1 and each.shape[:1] == (rows,) else [each] * count
-            for each in tensors
-        ]
-        parts = [[column[number] for column in columns] for number in range(count)]
-        sizes = [rows // count + (number < rows % count) for number in range(count)]
-        return Batch(sizes, [(self._trace(layout, part, modes), part) for part in parts])
+        self._follow_settings()
+        traces, rows = set(self._traces), split_rows(tensors, count)
+        whole = sum(size for size, _ in rows), tensors
+        try:
+            parts = self._split_batch(layout, rows, whole) if len(rows) > 1 else None
+            return parts or Batch([self._piece(layout, *whole)], [])
+        finally:
+            if traces != self._traces.keys():
+                # Running the model may have written to values that the mirror reaches too.
+                self._snapshot = take_snapshot(self._mirror.module)
 
     def split(
         self,
@@ -148,7 +172,7 @@ class TracedModel:
 
     def forward(self, passes: Passes, batch: Batch, training: bool) -> Any:
         batches = []
-        for each, tensors in batch.parts:
+        for each, piece in batch.parts:
             each.route = each.route or self._route(each)
             if each.traced.written and passes.fleet.has_fixed_buffers:
                 raise InputError(
@@ -156,24 +180,79 @@ class TracedModel:
                     "miners were hired for a model that stays as it is. Call model.eval(), or pass "
                     "training=True."
                 )
-            inputs = dict(zip((spec.name for spec in each.traced.part.batch), tensors, strict=True))
             constants = {
                 n: t.detach() for n, t in each.traced.tensors.items() if n not in self._homes
             }
-            batches.append(MicroBatch(each.route[0], inputs | constants, each.route[1]))
-        columns = zip(*passes.run(batches, training), strict=True)
-        return batch.parts[0][0].results.fill([_join(column, batch.rows) for column in columns])
+            batches.append(MicroBatch(each.route[0], piece.named_inputs | constants, each.route[1]))
+        found = passes.run(batches, training)
+        columns = zip(zip(*found, strict=True), zip(*batch.weights, strict=True), strict=True)
+        results = [join(*column) for column in columns] if batch.weights else found[0]
+        return batch.parts[0][0].results.fill(results)
 
-    def _trace(
-        self, layout: _Layout, tensors: Sequence[Tensor], modes: Mapping[str, bool]
-    ) -> _Trace:
-        mode = tuple(modes.values())
+    def _follow_settings(self) -> None:
+        """Start the traces anew if a Python value that the model can read has changed."""
+        earlier, self._snapshot = self._snapshot, take_snapshot(self._mirror.module)
+        if self._module is None or _marks(earlier) != _marks(self._snapshot):
+            for cache in (self._traces, self._checked, self._splits):
+                cache.clear()
+            self._module = None
+            with (
+                user_errors("Copying the model", "It must work with copy.deepcopy."),
+                torch.inference_mode(False),
+            ):
+                module = self._mirror.with_tensors(self._tensors)
+            if is_pretrained(module):
+                module.config.use_cache = False  # type: ignore[union-attr]
+            self._module = module
+
+    def _split_batch(self, layout: _Layout, rows: Sequence[Rows], whole: Rows) -> Batch | None:
+        """Return None if the batch must go whole, since its parts would give other results."""
+        is_split = tuple(
+            len(part) != len(each) if each.ndim else False
+            for part, each in zip(rows[0][1], whole[1], strict=True)
+        )
+        key = layout, self._mode, whole[0], is_split
+        is_known = key in self._splits
+        if not self._splits.get(key, True) or not (is_known or have_different_rows(rows)):
+            return None
+        try:
+            parts = [self._piece(layout, *each) for each in rows]
+            weights = []
+            for each, piece in parts:
+                each.joiner = each.joiner or Joiner(each.traced, piece.rows, self._held)
+                weights.append(each.joiner.weights(piece))
+            if not is_known:
+                pieces, has_values = [piece for _, piece in parts], self._source.has_values
+                compare_with_whole(
+                    self._piece(layout, *whole)[1], pieces, weights, has_values=has_values
+                )
+        except (UnsplittableError, InputError, TaskError) as error:
+            self._piece(layout, *whole)  # If the model is at fault, this says how.
+            if all(self._splits.values()):
+                reason = error if isinstance(error, UnsplittableError) else "a part cannot be run"
+                log.warning("The model's batches are not split into micro-batches: %s.", reason)
+            self._splits[key] = False
+            return None
+        self._splits[key] = True
+        return Batch(parts, weights)
+
+    @property
+    def _mode(self) -> tuple[bool, ...]:
+        return tuple(module.training for module in self._mirror.module.modules())
+
+    def _piece(self, layout: _Layout, rows: int, tensors: Sequence[Tensor]) -> tuple[_Trace, Piece]:
+        each = self._trace(layout, tensors)
+        return each, Piece(each.traced, tensors, rows)
+
+    def _trace(self, layout: _Layout, tensors: Sequence[Tensor]) -> _Trace:
+        assert self._module is not None
+        mode = self._mode
         key = layout, tuple((tensor.dtype, tensor.shape) for tensor in tensors), mode
         if key not in self._traces:
             if len(self._traces) >= _KEPT_TRACES:
                 del self._traces[next(iter(self._traces))]
-            for name, module in self._module.named_modules():
-                module.training = modes.get(name, module.training)
+            for module, is_training in zip(self._module.modules(), mode, strict=True):
+                module.training = is_training
             flat = _Flat(self._module, layout)
             with (
                 torch.inference_mode(False),
@@ -182,9 +261,14 @@ class TracedModel:
             ):
                 examples = {f"input.{n}": _example(tensor) for n, tensor in enumerate(tensors)}
                 traced = trace(flat, examples)
-                if self._source.has_values and mode not in self._checked:
-                    _check_fidelity(flat, traced, examples)
-            self._checked.add(mode)
+                if added := (named_tensors(flat).keys() - self._held) & traced.tensors.keys():
+                    raise InputError(
+                        f"The model uses {min(added).removeprefix(_INNER)}, which was added after "
+                        "it was distributed. Add it before that, or apply it to the results."
+                    )
+                if self._source.has_values and (layout, mode) not in self._checked:
+                    check_trace(flat, traced, examples)
+            self._checked.add((layout, mode))
             self._traces[key] = _Trace(traced, flat.results.layout)
         return self._traces[key]
 
@@ -216,17 +300,9 @@ def _hops(cuts: Sequence[Cut]) -> Iterator[Hop]:
         )
 
 
-def _join(parts: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    if all(part.shape[:1] == (count,) for part, count in zip(parts, rows, strict=True)):
-        return torch.cat(list(parts))
-    if all(part.ndim == 0 and part.is_floating_point() for part in parts):
-        return torch.stack(list(parts)) @ torch.tensor(rows, dtype=parts[0].dtype) / sum(rows)
-    raise InputError(
-        f"The model returns a tensor of shape {tuple(parts[0].shape)} for {rows[0]} rows, so its "
-        "batch cannot be split. Use micro_batches=1 and replicas=1."
-    )
+def _marks(snapshot: Snapshot) -> dict[object, object]:
+    """Modes are left out, since each has traces of its own."""
+    return {key: place.mark for key, place in snapshot.items() if place.key != "training"}
 
 
 def _example(tensor: Tensor) -> Tensor:
@@ -234,48 +310,12 @@ def _example(tensor: Tensor) -> Tensor:
     return example.requires_grad_(example.is_floating_point())
 
 
-def _with_real_tensors(source: Source) -> nn.Module:
+def _real_tensors(source: Source) -> dict[str, Tensor]:
     """Export needs tensors on the inputs' device. Those that are never written take no memory."""
-    memo: dict[int, Tensor] = {
-        id(tensor): nn.Parameter(torch.empty(tensor.shape)) if tensor.is_meta else tensor
-        for tensor in named_tensors(source.module).values()
+    tensors = {
+        name: nn.Parameter(torch.empty(tensor.shape)) if tensor.is_meta else tensor
+        for name, tensor in named_tensors(source.module).items()
     }
-    module = copy.deepcopy(source.module, memo).requires_grad_()
-    if is_pretrained(module):
-        module.config.use_cache = False  # type: ignore[union-attr]
-    return module
-
-
-def _check_fidelity(flat: nn.Module, traced: Traced, examples: Mapping[str, Tensor]) -> None:
-    """Tracing silently drops custom backward passes, hooks and Python's random numbers."""
-    program = Program(traced.part, CPU, as_traced=True)
-    leaves = [*flat.parameters(), *(each for each in examples.values() if each.requires_grad)]
-
-    def measure(is_traced: bool) -> list[Tensor]:
-        buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
-        inputs = {name: example.clone() for name, example in examples.items()}
-        seed_device(CPU, 0)
-        if is_traced:
-            outputs = program.run(inputs, traced.tensors | buffers)
-        else:
-            outputs = torch.func.functional_call(flat, buffers, tuple(inputs.values()))
-        terms = [(each * torch.rand(each.shape)).sum() for each in outputs if each.requires_grad]
-        gradients = torch.autograd.grad(terms, leaves, materialize_grads=True) if terms else ()
-        whole = [torch.cat([each.flatten() for each in gradients])] if terms else []
-        return [
-            each.detach().float().nan_to_num(0, 0, 0)
-            for each in (*outputs, *buffers.values(), *whole)
-        ]
-
-    with user_errors("Running the model", "Check that it runs in plain PyTorch on these inputs."):
-        eager = measure(False)
-    with torch_errors("running the traced model"):
-        shipped = measure(True)
-    if len(shipped) != len(eager) or any(
-        (ours - theirs).norm() > TOLERANCE * theirs.norm()
-        for ours, theirs in zip(shipped, eager, strict=True)
-    ):
-        raise InputError(
-            "The exported model does not compute like the module. Remove any custom "
-            "autograd.Function, gradient hook, or use of Python's random numbers."
-        )
+    for name in source.parameters:
+        tensors[name].requires_grad_()
+    return tensors
