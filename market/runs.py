@@ -23,6 +23,8 @@ MAX_CALL_BYTES = 1 << 30
 INLINE_BYTES = 1 << 20
 """A larger call or reply travels as a blob."""
 CALLS_IN_FLIGHT = 4
+MAX_REJECTIONS = 16
+"""A miner leaves a lease after so many bad calls. Each costs it the session, and nobody pays."""
 SEATING_TASKS = 3
 """A miner has this many task times to fetch and load its stage. A lease goes quiet in four."""
 UPKEEP_SHARE = 1 / 60

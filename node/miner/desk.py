@@ -21,6 +21,7 @@ from market.runs import (
     INLINE_BYTES,
     LEAST_BLOB_LIMIT,
     MAX_CALL_BYTES,
+    MAX_REJECTIONS,
     MAX_RUN_CALLS,
     SEATING_TASKS,
     UPKEEP_SHARE,
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MAX_REJECTIONS = 16
-"""Each costs the session, and nobody pays for making it again."""
 _MAX_WAITING = 2 * CALLS_IN_FLIGHT
 _SLOWER_CALLER = 4
 """A caller reckons a seal's time with the network's, and should be the one to ask for the next."""
@@ -202,7 +201,7 @@ class Desk:
                 reply = await self._ask(data, tally.units - self._log.tally.units)
         except TaskError:
             self._rejections += 1
-            if self._rejections >= _MAX_REJECTIONS:
+            if self._rejections >= MAX_REJECTIONS:
                 self._shift.leave("its caller sends too many bad calls")
             raise
         await self._log.add(data, tally, reply_digest(reply))
