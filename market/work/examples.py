@@ -26,6 +26,8 @@ MASK = "mask"
 """Beside a padded text in `x`: false where it is padding."""
 TOKENS = "tokens"
 """The only column of a language model's rows: its context, and then one more token."""
+UNIQUE_ID = "a unique id"
+"""The reason why a column is left out that its user did not ask to leave out."""
 
 Format = Literal["CSV or TSV", "JSON", "Parquet", "plain text", "images", "arrays"]
 
@@ -101,6 +103,11 @@ class Examples:
     """How many examples lost tokens."""
     decode: Callable[[list[int]], str] | None = None
     """For examples of text: turns tokens back into text, with the special ones shown."""
+
+    @property
+    def ids(self) -> list[str]:
+        """The columns that are left out because they only identify a row."""
+        return [name for name, reason in self.left_out.items() if reason == UNIQUE_ID]
 
     @property
     def is_language(self) -> bool:

@@ -105,3 +105,11 @@ def test_a_flag_that_changes_nothing_is_refused(check, flag):
     write("a.csv", "size,label", [(n % 5, n % 2) for n in range(40)])
     message = refusal(check, f"--model mlp --data a.csv --label label {flag}")
     assert message.startswith(f"{flag.split()[0]} is only for")
+
+
+def test_a_model_that_expects_the_id_is_told_how_to_get_it(check):
+    write("a.csv", "id,size,label", [(n, n % 5, n % 2) for n in range(40)])
+    Path("net.py").write_text("from torch import nn\ndef build(): return nn.Linear(2, 2)")
+    flags = "--model net.py:build --data a.csv --label label --json"
+    assert "the id 'id'. If the model expects it, name it with --include" in refusal(check, flags)
+    assert check(f"{flags} --include id")["features"] == ["id", "size"]

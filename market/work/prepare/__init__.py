@@ -34,7 +34,15 @@ PRETRAINED_BATCH_SIZE = 8
 
 def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
     with open_job(job, write_blob, scratch) as (model, dataset, train):
-        prepared = _ship_described(model, dataset, train, write_blob)
+        try:
+            prepared = _ship_described(model, dataset, train, write_blob)
+        except InputError as error:
+            if not (job.model.factory and dataset.source.ids):
+                raise
+            raise InputError(
+                f"{error}\nThe data's features do not include the id {dataset.source.ids[0]!r}. "
+                "If the model expects it, name it with [data] include."
+            ) from None
     if job.model.digest not in (None, prepared.model_digest):
         raise InputError(
             f"The model's starting weights have changed: their digest is {prepared.model_digest}. "

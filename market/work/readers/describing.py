@@ -13,9 +13,9 @@ _SHOWN_CHARACTERS = 240
 def describe(source: Examples, held_out: Examples, loss: object, classes: int) -> Description:
     """Describe a job whose labels number so many `classes`, or none if they are quantities."""
     task = _task(source, loss)
-    names = None
-    if classes and task != "regression" and not source.is_language:
-        names = source.classes or tuple(map(str, range(classes)))
+    names = None if task == "regression" else source.classes
+    if task == "classification" and classes and not names:
+        names = tuple(map(str, range(classes)))
     return Description(
         task=task,
         classes=names,

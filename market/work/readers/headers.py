@@ -38,16 +38,17 @@ def may_be_data(cells: list[str]) -> bool:
 
 
 def _is_example(names: list[str], below: list[list[str]]) -> bool:
-    if _counts_columns(names):
-        return False
     if all(is_number(name) for name in names if name.strip()):
-        return True
+        return not _counts_columns(names)
     if not below or len(names) < 2:
         return False
     columns = list(zip(names, zip(*below, strict=True), strict=True))
     odd = [column for name, column in columns if not _is_like(name, column)]
-    if len(odd) != 1 or any(map(is_number, odd[0])):
-        return not odd
+    if not odd:
+        # The questions of a survey are as long as its answers.
+        return any(is_number(name) or _recurs(name, column) for name, column in columns if name)
+    if len(odd) > 1 or any(map(is_number, odd[0])) or _counts_columns(names):
+        return False
     # The first row may have a class that the next rows lack. But numbers can be names too.
     return may_be_data(names) and all(
         _is_in_range(name, column) for name, column in columns if is_number(name)
@@ -58,9 +59,13 @@ def _is_like(name: str, column: Sequence[str]) -> bool:
     """Whether a cell of the supposed header could as well stand among those under it."""
     if is_number(name):
         return any(map(is_number, column))
-    if name.strip() in map(str.strip, column):
+    if _recurs(name, column):
         return True
     return all(len(cell.split()) >= _LEAST_WORDS_OF_A_TEXT for cell in (name, max(column, key=len)))
+
+
+def _recurs(name: str, column: Sequence[str]) -> bool:
+    return name.strip() in map(str.strip, column)
 
 
 def _is_in_range(name: str, column: Sequence[str]) -> bool:
@@ -77,7 +82,7 @@ def _counts_columns(cells: list[str]) -> bool:
     """Whether the numbers run 0, 1, 2..., as pandas names the columns of an array."""
     numbers = [cell.strip() for cell in cells if is_number(cell)]
     runs = ([str(first + i) for i in range(len(numbers))] for first in (0, 1))
-    return len(numbers) > 1 and numbers in runs
+    return numbers in runs
 
 
 def _read_by_number(names: list[str], label: str | None, text: str | None) -> str:

@@ -73,6 +73,8 @@ def read_images(
 
 def _classes(names: list[str], like: Examples | None) -> tuple[str, ...]:
     found = tuple(sorted(set(names)))
+    if garbled := [name for name in found if name.encode(errors="replace").decode() != name]:
+        raise DataError(f"The name of the folder {quote(garbled[0])} is not UTF-8. Rename it.")
     if like is None:
         if len(found) == 1:
             raise DataError(

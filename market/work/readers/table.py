@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from market.work.examples import INPUT, LABEL, Examples, Reading
+from market.work.examples import INPUT, LABEL, UNIQUE_ID, Examples, Reading
 from market.work.readers.categories import find_categories, one_hot
 from market.work.readers.cells import (
     NESTED,
@@ -36,7 +36,6 @@ _SURELY_QUANTITIES = 10_000
 """So many different numbers, not all of them class numbers, are not classes."""
 _IGNORED = "ignored"
 _UNUSED = "neither the text nor the label"
-_ID = "a unique id"
 
 
 def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
@@ -154,9 +153,8 @@ def _left_out(table: Table, reading: Reading, like: Examples | None) -> dict[str
         ids = find_ids(table, [column for column in features if column not in kept], label)
         ids = ids if len(ids) < len(features) else []
     else:
-        names = [name for name, reason in like.left_out.items() if reason == _ID]
-        ids = [column for name in names for column in matches(name, table.names)]
-    reasons = dict.fromkeys(ids, _ID) | dict.fromkeys(ignored, _IGNORED)
+        ids = [column for name in like.ids for column in matches(name, table.names)]
+    reasons = dict.fromkeys(ids, UNIQUE_ID) | dict.fromkeys(ignored, _IGNORED)
     return {table.names[column]: reasons[column] for column in sorted(reasons)}
 
 
@@ -203,7 +201,11 @@ def _find(table: Table, key: str, name: str | None) -> int:
 def _texts(table: Table, column: int, batch: Batch) -> list[str]:
     """From the batch's first column, with the same edges and line ends in every format."""
     name, cells = table.names[column], batch.columns[0]
-    check_lists(table, name, batch, cells, None)
+    if is_list(cells):
+        raise DataError(
+            f"{table.place(batch.rows[0], name)}: the cell holds a list and not a text. "
+            "If it is a chat, write all of its messages as one text, in every row."
+        )
     texts = [
         text.strip().replace("\r\n", "\n").replace("\r", "\n")
         for text in as_text(cells).to_pylist()

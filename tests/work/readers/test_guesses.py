@@ -92,6 +92,12 @@ def test_answers_in_words_are_no_classes(load):
         load("a.jsonl", lines, text="prompt", label="completion", categorical=True)
 
 
+def test_a_chat_is_not_told_to_remove_its_rows(load):
+    chat = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+    with pytest.raises(InputError, match="write all of its messages as one text"):
+        load("a.jsonl", chat, text="messages")
+
+
 def test_a_context_that_is_nearly_all_padding_is_refused(load):
     with pytest.raises(InputError, match=r"longest text has 5 tokens.* Remove \[data\] context"):
         load("a.csv", "t,y\nhello,a\nhi,b\n", text="t", label="y", context=1_000_000)
@@ -184,6 +190,26 @@ def test_a_header_that_looks_like_an_example_can_be_vouched_for(load):
     with pytest.raises(InputError, match="header = true"):
         load("a.csv", content, label="colour")
     assert load("a.csv", label="colour", header=True).features == ("4.5", "2.5")
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        (
+            "What did you think,Would you come again",
+            [("It was fine", "not at all"), ("Meh", "yes")],
+        ),
+        ("0,label", [(0, "a"), (1, "b")]),
+    ],
+)
+def test_an_unusual_header_is_a_header(load, header, rows):
+    text, label = header.split(",")
+    assert load("a.csv", written(header, rows * 2), text=text, label=label).examples.count == 4
+
+
+def test_binary_features_are_not_taken_for_numbered_columns(load):
+    with pytest.raises(InputError, match="no header"):
+        load("a.csv", "0,1,red\n1,1,blue\n1,0,red\n", label="red")
 
 
 def customers(name, ids):
@@ -294,3 +320,11 @@ def test_a_zipped_format_is_named_although_a_label_is_set(load, member, message)
         archive.writestr(member, "")
     with pytest.raises(InputError, match=message):
         load("a.xlsx", file.getvalue(), label="price")
+
+
+def test_a_class_folder_whose_name_is_not_text_is_named(load, tmp_path):
+    for name in ("ant", "caf\udce9"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / "images" / name / "1.png")
+    with pytest.raises(InputError, match="is not UTF-8"):
+        load("images")
