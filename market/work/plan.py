@@ -154,6 +154,9 @@ class Training(Record):
         batch_bytes = packed_bytes(with_rows(self.columns, self.step_rows))
         if max(self.max_blob_bytes, batch_bytes) > MAX_BLOB_BYTES:
             raise ValueError(f"a blob or a batch may have at most {MAX_BLOB_BYTES:,} bytes")
+        names = [column.name for column in self.columns]
+        if len(set(names)) != len(names) or any(name.startswith(".") for name in names):
+            raise ValueError("a column's name is repeated or reserved")
         if self.augmentation and not self.augmentation.fits(self.columns):
             raise ValueError("crop and flip do not fit the rows")
         if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):

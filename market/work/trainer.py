@@ -193,7 +193,7 @@ class Trainer:
 
     def _new_counter(self) -> LabelCounter | None:
         means = self.training.means
-        return means and LabelCounter(means.counter, self._frozen, self._device)
+        return LabelCounter(means.counter, self._frozen, self._device) if means else None
 
     def _tensors(self, checkpoint: bytes) -> Arrays:
         layout = self.training.layout

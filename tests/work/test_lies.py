@@ -188,6 +188,27 @@ def test_a_plan_with_a_false_number_is_refused_or_repeats(rich_job):
     assert 30 < sum(results) < 300
 
 
+@pytest.mark.parametrize("name", ["x", ".totals"])
+def test_a_column_cannot_take_the_place_of_another_input(rich_job, name):
+    work = json.loads(rich_job.training.encode())
+    work["columns"][1]["name"] = name
+    with pytest.raises(PeerError, match="repeated or reserved"):
+        Training.decode(json.dumps(work))
+
+
+def test_a_counter_that_draws_and_writes_still_repeats(rich_job):
+    work = json.loads(rich_job.training.encode())
+    counter = work["means"]["counter"]
+    weights, noise = {"value": 2}, {"value": 3}
+    counter["nodes"] = [
+        {"operator": "uniform_.default", "arguments": {"self": weights}, "shapes": [[3]]},
+        {"operator": "sum.default", "arguments": {"self": noise}, "shapes": [[]]},
+    ]
+    counter["outputs"] = {"0": {"value": 4}}
+    trainer = Trainer(json.dumps(work).encode(), rich_job.blobs.__getitem__, "cpu")
+    assert outcome(partial(trainer.run, rich_job.training.task(0, 0, rich_job.first), None))
+
+
 def test_no_forged_state_makes_a_task_independent_of_its_rows(module_job):
     """Sums of squares that are this large swallow every gradient, so no weight moves."""
     module, settings = nn.Linear(6, 3), {"optimizer": "adagrad", "clip": 0}

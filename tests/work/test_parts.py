@@ -145,6 +145,10 @@ def test_dropout_does_not_keep_a_batch_whole(parted_job):
     assert parted_job(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3)).training.parted
 
 
+def skipping_two(output, y):
+    return functional.cross_entropy(output, y, ignore_index=2)
+
+
 def weighted(output, y):
     return functional.cross_entropy(output, y, torch.tensor([1.0, 2, 4]))
 
@@ -156,9 +160,10 @@ def weighted(output, y):
         (nn.BatchNorm1d(3, track_running_stats=False), {}),
         (nn.Identity(), {"loss": weighted}),
         (nn.Identity(), {"y": np.where(np.arange(60) == 30, -100, Y)}),
+        (nn.Identity(), {"y": np.where(np.arange(60) == 30, 2, Y % 2), "loss": skipping_two}),
         (nn.Identity(), {"balance": False}),
     ],
-    ids=["statistics", "untracked", "weighted", "ignored label", "from the seed alone"],
+    ids=["statistics", "untracked", "weighted", "ignored label", "another", "from the seed alone"],
 )
 def test_a_batch_whose_rows_affect_each_other_stays_whole(parted_job, layer, settings):
     job = parted_job(nn.Linear(4, 3), layer, **settings)

@@ -101,7 +101,8 @@ def _follows_from_rows(counter: Part, changing: Collection[str]) -> bool:
 
 
 def _counter(graph: Graph, means: dict[int, Mean]) -> Part:
-    editor, outputs = GraphEditor(range(len(graph.batch) + len(graph.tensors))), {}
+    editor = GraphEditor(range(len(graph.batch) + len(graph.tensors)))
+    outputs: dict[str, Value] = {}
     for number, node in numbered(graph):
         if number in means:
             outputs[str(len(outputs))] = means[number].count(editor)

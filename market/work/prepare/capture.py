@@ -82,7 +82,10 @@ def capture(objective: nn.Module, batch: Arrays) -> Captured:
 
 def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
     """Trace `module(*columns)`, which returns a sequence of tensors. No weight is read."""
-    fix = "A model's shapes and branches must not depend on the values in its tensors."
+    fix = (
+        "A model's shapes and branches must not depend on the values in its tensors, and it must "
+        "use detach() or torch.no_grad() in place of .data."
+    )
     with user_errors("Exporting the model", fix), _quietly(), without_shortcuts():
         program = torch.export.export(module, tuple(batch.values()), strict=False)
     lifted = _lifted_tensors(module, program)
@@ -156,6 +159,11 @@ def _lifted_tensors(
         if spec.target is None or spec.arg.name not in used:
             continue
         tensor = owned[spec.target] if spec.target in owned else program.constants[spec.target]
+        if not isinstance(tensor, Tensor):
+            raise InputError(
+                f"The model passes a {type(tensor).__name__} to an operator, and a job can hold "
+                "only tensors. Draw random numbers with no generator: the job seeds every step."
+            )
         name = first_names.get(id(tensor)) or constant_name(to_array(spec.target, tensor))
         tensors[spec.arg.name] = (name, tensor)
     return tensors
@@ -207,6 +215,8 @@ class _Writer:
             return None
         schema = node.target._schema  # type: ignore[union-attr]
         named = dict(zip((entry.name for entry in schema.arguments), args, strict=False)) | kwargs
+        if name == "embedding.default":
+            named.pop("sparse", None)  # The optimisers take the same gradient in its dense form.
         example = node.meta["val"]
         examples = [example] if isinstance(example, Tensor) else example
         shapes = tuple(tuple(tensor.shape) for tensor in examples)

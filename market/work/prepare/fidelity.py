@@ -20,7 +20,7 @@ from market.work.effort import step_effort
 from market.work.interpreter import Program, seed_device, to_tensor, torch_errors
 from market.work.means import LabelCounter
 from market.work.plan import MODEL_PREFIX, Means
-from market.work.prepare.capture import Captured, named_tensors, without_shortcuts
+from market.work.prepare.capture import Captured, named_tensors
 from market.work.prepare.dataset import Dataset
 from market.work.prepare.python_state import check_nothing_is_carried, take_snapshot
 from market.work.prepare.watching import Watcher
@@ -67,7 +67,6 @@ class _PlainLoop:
         seed_device(CPU, number)
         with (
             user_errors("A training step", "Check that the model trains in plain PyTorch."),
-            without_shortcuts(),
             torch.enable_grad(),
             watcher.watching() if watcher else nullcontext(),
         ):
@@ -87,7 +86,7 @@ class _ShippedLoop:
         self.tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
         self.weights = {n: t.requires_grad_() for n, t in self.tensors.items() if n in trained}
         self._program = Program(captured.graph, CPU, as_traced=True)
-        self._counter = means and LabelCounter(means.counter, captured.arrays, CPU)
+        self._counter = LabelCounter(means.counter, captured.arrays, CPU) if means else None
 
     def step(self, batch: Arrays, number: int) -> _Outcome:
         if self._counter:
@@ -133,7 +132,7 @@ def check_fidelity(
     _check_watched(watcher)
     moved = _differing_tensor(objective, shipped.tensors, start, captured.written)
     check_nothing_is_carried(objective, snapshots, lambda: plain.step(batches[0], 0))
-    _check_equal(errors, moved, watcher)
+    _check_equal(objective, errors, moved, watcher)
     with torch.no_grad():
         for name, tensor in named_tensors(objective).items():
             tensor.copy_(start[name])
@@ -184,6 +183,7 @@ def _differing_tensor(
     written: frozenset[str],
 ) -> str | None:
     """Return a weight or buffer that the steps left with another value in the module."""
+    differing = []
     for name, tensor in named_tensors(objective).items():
         theirs, ours = tensor.detach(), shipped.get(name, start.get(name))
         if ours is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -192,8 +192,9 @@ def _differing_tensor(
             continue
         is_rounded = name in written and theirs.is_floating_point()
         if not (is_rounded and _norm(ours - theirs) <= TOLERANCE * _norm(theirs) + 1e-6):
-            return name
-    return None
+            differing.append(name)
+    # One that the graph never writes is a cause, and the others may only follow from it.
+    return min(differing, key=written.__contains__, default=None)
 
 
 def _check_watched(watcher: Watcher) -> None:
@@ -212,24 +213,36 @@ def _check_watched(watcher: Watcher) -> None:
         )
 
 
-def _check_equal(errors: list[tuple[float, str]], moved: str | None, watcher: Watcher) -> None:
+def _check_equal(
+    objective: nn.Module, errors: list[tuple[float, str]], moved: str | None, watcher: Watcher
+) -> None:
     largest, what = max(errors, default=(0, ""))
     usual = median_low([error for error, _ in errors] or [0])
-    if largest <= _TOLERANCE_OF_ONE_STEP and usual <= TOLERANCE:
-        if moved is None:
-            return
-        what = _key(moved)
-    if watcher.backward_code and what != "the loss":
+    is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual <= TOLERANCE
+    if is_close and moved is None:
+        return
+    if watcher.backward_code and not is_close and what != "the loss":
         fix = (
             f"Tracing drops the hook or autograd.Function{watcher.backward_code}. Write it with "
             "plain operators and detach(), or use the job's clip."
         )
+    elif not moved and any(map(_skips_padding, objective.modules())):
+        fix = (
+            "A frozen nn.TransformerEncoder in eval() gives zeros for padding, and a job's does "
+            "not. Build it with enable_nested_tensor=False."
+        )
     else:
+        what = _key(moved) if moved else what
         fix = (
             "Change a weight or buffer only in place, as in self.mean.lerp_(new, 0.1). Do not seed "
             "torch in forward. If the module sets itself up in its first call, call it once first."
         )
     raise InputError(f"The exported model does not train like the module: {what} differs. {fix}")
+
+
+def _skips_padding(module: nn.Module) -> bool:
+    is_encoder = isinstance(module, nn.TransformerEncoder)
+    return is_encoder and bool(module.use_nested_tensor) and not module.training
 
 
 def _loss_scale(number: int) -> int:

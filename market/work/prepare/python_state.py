@@ -78,7 +78,7 @@ def take_snapshot(module: nn.Module) -> Snapshot:
     registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     while waiting and len(snapshot) < _MOST_PLACES:
         name, value = waiting.popleft()
-        if isinstance(value, _PLAIN) or id(value) in seen:
+        if isinstance(value, (*_PLAIN, Tensor)) or id(value) in seen:
             continue
         seen[id(value)] = value
         waiting.extend((name, part) for part in _fixed_parts(value))
@@ -179,7 +179,8 @@ def _mark(value: Any, registered: set[int]) -> object:
         return repr(value) if value != value else value
     if isinstance(value, _OPAQUE) and not isinstance(value, io.IOBase):
         return object()  # Its state cannot be read, so it always counts as changed.
-    if isinstance(value, Tensor) and id(value) not in registered:
+    # A subclass of Tensor may stand for a remote one, which reading would fetch.
+    if type(value) in (Tensor, nn.Parameter) and id(value) not in registered:
         version = 0 if value.is_inference() else value._version
         with suppress(RuntimeError, TypeError, ValueError):
             if value.numel() <= _MOST_ELEMENTS:

@@ -40,7 +40,7 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self, originals: Mapping[int, str]) -> None:
         """`originals` names, by `id`, the tensors of the module that this one is a copy of."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.outside_value = ""
         """A random number or a time that did not come from torch."""
         self.original_tensor = ""
