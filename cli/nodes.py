@@ -11,7 +11,6 @@ from cli.options import (
     Keystore,
     PasswordFile,
     RpcUrl,
-    open_node,
     parse_address,
     unlock,
     unlock_node,
@@ -97,6 +96,7 @@ def run(
 ) -> None:
     """Run the node. At Ctrl-C a miner finishes its task and leaves; a second stops it at once."""
     from node.config import NodeFiles, init_node, load_network
+    from node.connection import connect_when_there_is_room
     from node.funds import money_troubles
     from node.home import Home
     from node.service import run_node, run_relay
@@ -109,12 +109,12 @@ def run(
     if keystore is None and not files.keystore.exists() and not files.data.exists():
         init_node(path, {})
         note(f"Made the node's key, {files.keystore}. Back it up with the password beside it.")
+    home, key = Home.default(), unlock_node(files, keystore, password_file)
     if files.config.role == "relay":
-        key = unlock_node(files, keystore, password_file)
-        run_relay(files, load_network(Home.default(), files.config.network), key)
+        run_relay(files, load_network(home, files.config.network), key)
     else:
-        files, connection = open_node(config, rpc_url, keystore, password_file)
-        key = connection.key
+        network = load_network(home, files.config.network, rpc_url)
+        connection = connect_when_there_is_room(home, network, key, files)
         for trouble in money_troubles(files.config, connection.view, key.address):
             warn(trouble)
         run_node(files, connection)
@@ -131,6 +131,7 @@ def status(
 ) -> None:
     """Show what the node has done and earned, and any trouble."""
     from cli.nodeview import show_status
+    from ledger.books import BooksError
     from ledger.chain import ChainError
     from node.config import NodeFiles, load_network
     from node.connection import Connection
@@ -145,7 +146,7 @@ def status(
         if files.config.role != "relay":
             connection = Connection.open(home, network, key, files.data, files.config.books)
             report = make_report(files, connection)
-    except ChainError as error:
+    except (ChainError, BooksError) as error:
         report = Report(troubles=(str(error),))
     show_status(as_json, files, network, key.address, report)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
 from importlib.resources import files
+from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,6 +33,9 @@ from web3.types import RPCEndpoint, TxReceipt
 from ledger.endpoint import Endpoint, QuotaError, Retries, UnknownBlockError
 from market.errors import TensorbidError
 from market.text import printable
+
+_BLOCKS_TO_TIME = 100
+_GAPS_TO_COMPARE = 4
 
 
 class ChainError(TensorbidError):
@@ -188,6 +192,19 @@ class Chain:
     def now(self) -> int:
         """The earliest time that the next block can have. An idle chain's last block is stale."""
         return max(int(time.time()), self.block().time)
+
+    def block_seconds(self, head: Block, may_rest: bool = False) -> float:
+        """Return the recent time between blocks. Block 0 is left out, as its time is often made up.
+
+        On a chain that `may_rest` between transactions, only the shortest gaps say anything.
+        """
+        blocks = min(head.number - 1, _GAPS_TO_COMPARE if may_rest else _BLOCKS_TO_TIME)
+        if blocks < 1:
+            return 0
+        if not may_rest:
+            return max(0, head.time - self.block(head.number - blocks).time) / blocks
+        times = [head.time, *(self.block(head.number - n - 1).time for n in range(blocks))]
+        return max(0, min(later - earlier for later, earlier in pairwise(times)))
 
     def nonce(self, address: str, block: int | None = None) -> int:
         """How many transactions it has sent: by that block, or else with those that wait."""

@@ -80,13 +80,13 @@ class LogView(MarketView):
     def validate_deployment(self) -> None:
         self.log.head()
 
-    def balance(self, account: str) -> int:
+    def balance(self, account: str, block: int | None = None) -> int:
         return 0
 
     def credit(self, account: str) -> int:
         return 0
 
-    def stake_of(self, miner: str) -> Stake:
+    def stake_of(self, miner: str, block: int | None = None) -> Stake:
         return Stake(0, 0)
 
     def is_job_open(self, job: Digest) -> bool | None:
@@ -101,10 +101,11 @@ class LogView(MarketView):
     def claim_window(self) -> int:
         return claim_window(self.network)
 
-    def events(self, first: int, last: int) -> list[Event]:
-        starts = range(first, last + 1, MOST_PAGES)
-        pages = (p for start in starts for p in self.log.pages(start, self.page_end(start, last)))
-        return [event for page in pages for event in _events(page)]
+    def page(self, blocks: range, *, newest: bool = False) -> tuple[range, list[Event]]:
+        some = blocks[-MOST_PAGES:] if newest else blocks[:MOST_PAGES]
+        if len(pages := self.log.pages(some[0], some[-1])) < len(some):
+            raise BehindError(self.chain.name)
+        return some, [event for page in pages for event in _events(page)]
 
     def page_end(self, first: int, last: int) -> int:
         return min(last, first + MOST_PAGES - 1)

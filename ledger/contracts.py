@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from eth_abi.exceptions import DecodingError
 from eth_account.signers.local import LocalAccount
 from eth_typing import HexStr
 from eth_utils.abi import event_abi_to_log_topic
@@ -18,6 +20,7 @@ from web3.types import FilterParams, LogReceipt, TxParams, TxReceipt
 
 from ledger.chain import Block, Chain, ChainError, RejectedError, SlowError, artifact
 from ledger.gas import Ceiling
+from ledger.paging import PageSize
 from ledger.sender import Sender
 from market.errors import InputError
 from market.lease import Lease
@@ -26,7 +29,8 @@ from market.network import Network
 from market.record import Digest
 from market.signing import Signed
 
-_MOST_PAGE_BLOCKS = 10_000
+_IS_OPEN = (None, True, False)
+"""By the contract's `Status`."""
 _CLAIM_WAIT_SECONDS = 3600
 _TRIES_BEFORE_EXPIRY = 4
 
@@ -40,6 +44,14 @@ class Stake:
 
 
 @dataclass(frozen=True)
+class JobState:
+    is_open: bool | None
+    """None if the job was never opened."""
+    escrow: int
+    """What no lease has reserved."""
+
+
+@dataclass(frozen=True)
 class Event:
     name: str
     values: dict[str, Any]
@@ -48,6 +60,16 @@ class Event:
     transaction: str
     time: int | None = None
     """Its block's, in Unix seconds. Older endpoints leave it out of their logs."""
+
+    @property
+    def job(self) -> Digest:
+        """The id of the job that it names, or nothing."""
+        return "0x" + self.values["job"].hex() if "job" in self.values else ""
+
+    @property
+    def lease(self) -> Digest:
+        """The id of the lease that it names, or nothing."""
+        return "0x" + self.values["lease"].hex() if "lease" in self.values else ""
 
 
 def creation(chain: Chain, name: str, *arguments: object) -> TxParams:
@@ -58,12 +80,12 @@ def creation(chain: Chain, name: str, *arguments: object) -> TxParams:
 
 
 class MarketView:
-    """Reads one network's contracts."""
+    """Reads one network's contracts, in the latest block unless a method is given another."""
 
     def __init__(self, network: Network, chain: Chain | None = None) -> None:
         self.network = network
         self.chain = chain or Chain(network.rpc_url)
-        self._page_blocks = _MOST_PAGE_BLOCKS
+        self._page_size = PageSize()
 
     @cached_property
     def market(self) -> Contract:
@@ -92,8 +114,8 @@ class MarketView:
                 "Get the network's current network.toml."
             )
 
-    def balance(self, account: str) -> int:
-        return int(self._read(self.token, "balanceOf", account))
+    def balance(self, account: str, block: int | None = None) -> int:
+        return int(self._read(self.token, "balanceOf", account, block=block))
 
     def allowance(self, account: str) -> int:
         return int(self._read(self.token, "allowance", account, self.network.market))
@@ -101,19 +123,31 @@ class MarketView:
     def credit(self, account: str) -> int:
         return int(self._read(self.market, "credits", account))
 
-    def stake_of(self, miner: str) -> Stake:
-        return Stake(*self._read(self.market, "stakes", miner))
+    def stake_of(self, miner: str, block: int | None = None) -> Stake:
+        return Stake(*self._read(self.market, "stakes", miner, block=block))
+
+    def job_state(self, job: Digest, block: int | None = None) -> JobState:
+        status, escrow = self._read(self.market, "jobs", job, block=block)
+        return JobState(_IS_OPEN[status], escrow)
 
     def is_job_open(self, job: Digest) -> bool | None:
         """In the latest block, confirmed or not. None if the job was never opened."""
-        return (None, True, False)[int(self._read(self.market, "jobs", job)[0])]
+        return self.job_state(job).is_open
 
     def escrow(self, job: Digest) -> int:
         """What no lease has reserved."""
-        return int(self._read(self.market, "jobs", job)[1])
+        return self.job_state(job).escrow
+
+    def lease_state(self, lease: Digest, block: int | None = None) -> tuple[int, ...]:
+        """Return its status, and the units paid to its miner and to its committee."""
+        return tuple(self._read(self.market, "leases", lease, block=block))
+
+    def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:
+        """None if the lease was never opened."""
+        return _IS_OPEN[self.lease_state(lease, block)[0]]
 
     def paid_units(self, lease: Digest) -> int:
-        return int(self._read(self.market, "leases", lease)[1])
+        return self.lease_state(lease)[1]
 
     def claim_window(self) -> int:
         return int(self._read(self.market, "CLAIM_WINDOW"))
@@ -122,23 +156,49 @@ class MarketView:
         """In as many requests as the endpoint needs."""
         events: list[Event] = []
         while first <= last:
-            end = self.page_end(first, last)
-            try:
-                events += self._logs({"fromBlock": first, "toBlock": end})
-            except (RejectedError, SlowError) as error:
-                # Endpoints cap the range or the size of an answer, each in its own words.
-                self._page_blocks = max(1, (end - first + 1) // 2)
-                if end == first or isinstance(error, SlowError):
-                    raise
-                continue
-            if end - first + 1 == self._page_blocks:
-                self._page_blocks = min(self._page_blocks * 17 // 16 + 1, _MOST_PAGE_BLOCKS)
-            first = end + 1
+            blocks, found = self.page(range(first, last + 1))
+            events += found
+            first = blocks.stop
         return events
+
+    def page(self, blocks: range, *, newest: bool = False) -> tuple[range, list[Event]]:
+        """Read as many of the oldest or newest of `blocks` as one answer holds."""
+        size = copy(self._page_size)
+        while True:
+            some = blocks[-size.blocks :] if newest else blocks[: size.blocks]
+            try:
+                events = self._logs({"fromBlock": some[0], "toBlock": some[-1]})
+            except SlowError:
+                self._page_size.note_refusal(len(some))
+                raise
+            except RejectedError:
+                # Endpoints cap the range or the size of an answer, each in its own words. If even
+                # one block is refused, the cause was another, and nothing is learnt about the size.
+                if len(some) == 1:
+                    raise
+                size.note_refusal(len(some))
+            else:
+                size.note_answer(len(some))
+                self._page_size = size
+                return some, events
 
     def page_end(self, first: int, last: int) -> int:
         """How far towards `last` one request is likely to get."""
-        return min(last, first + self._page_blocks - 1)
+        return min(last, first + self._page_size.blocks - 1)
+
+    def pages_in(self, blocks: int) -> int:
+        """Return how many requests the logs of so many blocks are likely to take."""
+        return math.ceil(blocks / self._page_size.likely)
+
+    def arguments_of(self, transaction: str) -> tuple[Terms | None, Bid | None]:
+        """Return the terms and the bid that a call to the market carried, for checking by id."""
+        found = self.chain.ask("eth_getTransactionByHash", transaction)
+        try:
+            _, arguments = self.market.decode_function_input(found["input"] if found else "0x")
+        except (ValueError, DecodingError):
+            return None, None
+        terms, bid = arguments.get("terms"), arguments.get("bid")
+        return terms and Terms.from_struct(terms), bid and Bid.from_struct(bid)
 
     def events_in(self, block: Block) -> list[Event]:
         """A server that lacks the block says so, whereas for a range it may answer with nothing."""
@@ -168,9 +228,12 @@ class MarketView:
             for entry, log in zip(decoded, known, strict=True)
         ]
 
-    def _read(self, contract: Contract, function: str, *arguments: object) -> Any:
+    def _read(
+        self, contract: Contract, function: str, *arguments: object, block: int | None = None
+    ) -> Any:
         with self.chain.explained():
-            return contract.functions[function](*arguments).call()
+            call = contract.functions[function](*arguments)
+            return call.call(block_identifier="latest" if block is None else block)
 
 
 class MarketAccount:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from eth_utils.address import to_checksum_address
 from filelock import FileLock
 
 from ledger.chain import BehindError, Chain, ChainError, RejectedError
@@ -122,5 +123,5 @@ def _describe(chain: Chain, transaction: Mapping[str, str], address: str, block:
     fields |= {name: int(transaction[name], 16) for name in ("gas", "nonce", "value")}
     fields["chainId"] = chain.chain_id()
     if transaction.get("to"):
-        fields["to"] = chain.web3.to_checksum_address(transaction["to"])
+        fields["to"] = to_checksum_address(transaction["to"])
     return Journal(fields=fields, since=block, hashes=(transaction["hash"],), is_awaited=True)

@@ -1,5 +1,6 @@
 """A key's way to one network's money: the contracts and its own books. Every call blocks."""
 
+import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,18 +15,22 @@ from ledger.contracts import MarketAccount, MarketView
 from ledger.keys import load_key
 from ledger.logbook import Logbook
 from market.blobs import digest_of
-from market.errors import InputError
+from market.files import NoRoomError, make_private
 from market.network import Network
 from node.config import NodeFiles, load_network
 from node.home import Home
 from node.membership import member_key
 
+log = logging.getLogger(__name__)
+
 _CANCEL_POLL_SECONDS = 0.25
+_MOST_ROOM_POLL_SECONDS = 20
 
 
-def open_books(data: Path, network: Network) -> Books:
+def open_books(data: Path, network: Network, owner: str | None = None) -> Books:
     """Each deployment has its own books, so one folder can serve several networks."""
-    return Books(data / f"books-{network.chain_id}-{network.market.lower()}.sqlite")
+    make_private(data)
+    return Books(data / f"books-{network.chain_id}-{network.market.lower()}.sqlite", owner)
 
 
 def books_schema(url: str, network: Network, address: str) -> Schema:
@@ -51,7 +56,6 @@ class Connection:
         view: MarketView
         is_poster = data == home.poster_data
         if network.has_chain:
-            network = _with_present_ceiling(network, home) if is_poster else network
             view = MarketView(network)
             account = MarketAccount.of(view, key, home.locks, _sleep_unless_cancelled)
             view.validate_deployment()
@@ -63,9 +67,9 @@ class Connection:
             if is_keeper or is_poster:
                 view.validate_deployment()
         if books is None:
-            opened = open_books(data, network)
+            opened = open_books(data, network, key.address)
         else:
-            opened = Books(books_schema(books, network, key.address))
+            opened = Books(books_schema(books, network, key.address), key.address)
         return cls(network, key, view, account, opened, home)
 
     def require_chain(self) -> None:
@@ -73,12 +77,19 @@ class Connection:
             raise NoChainError
 
 
-def _with_present_ceiling(network: Network, home: Home) -> Network:
-    """A job keeps the network as it was, but its user may have raised the ceiling since."""
-    with suppress(InputError):
-        if (present := load_network(home)).domain == network.domain:
-            return network.model_copy(update={"max_gas_price": present.max_gas_price})
-    return network
+def connect_when_there_is_room(
+    home: Home, network: Network, key: LocalAccount, files: NodeFiles
+) -> Connection:
+    """A node that starts on a full disk waits for as long as that lasts, as a running one does."""
+    pause = first_pause = min(network.timing.poll, 1)
+    while True:
+        try:
+            return Connection.open(home, network, key, files.data, files.config.books)
+        except NoRoomError as error:
+            if pause == first_pause:
+                log.warning("%s The node starts once there is room.", error)
+        time.sleep(pause)
+        pause = min(1.5 * pause, _MOST_ROOM_POLL_SECONDS)
 
 
 def _sleep_unless_cancelled(seconds: float) -> None:
@@ -90,7 +101,7 @@ def _sleep_unless_cancelled(seconds: float) -> None:
     while (left := deadline - time.monotonic()) > 0:
         # It raises this in a thread that trio did not start.
         with suppress(RuntimeError):
-            trio.from_thread.check_cancelled()  # type: ignore[attr-defined]
+            trio.from_thread.check_cancelled()
         time.sleep(min(left, _CANCEL_POLL_SECONDS))
 
 

@@ -35,7 +35,6 @@ CLAIM_WINDOW = 86_400
 CONFIRMATIONS = 6
 _DEVELOPMENT_CHAINS = (1337, 31337)
 _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
-_BLOCKS_TO_TIME = 100
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ def _draft(chain: Chain, rpc_url: str, plan: Blueprint, stand_in: str) -> Networ
     if confirmations is None:
         confirmations = 0 if _is_for_development(chain, chain_id) else CONFIRMATIONS
     if confirmations:
-        timing = paced(timing, _block_seconds(chain), confirmations)
+        timing = paced(timing, chain.block_seconds(chain.block()), confirmations)
     values = {
         "rpc_url": rpc_url,
         "chain_id": chain_id,
@@ -203,10 +202,3 @@ def _is_for_development(chain: Chain, chain_id: int) -> bool:
     except ChainError:
         client = ""
     return chain_id in _DEVELOPMENT_CHAINS or client.startswith(_DEVELOPMENT_CLIENTS)
-
-
-def _block_seconds(chain: Chain) -> float:
-    """Block 0 is left out, since its time is often made up."""
-    head = chain.block()
-    blocks = min(head.number - 1, _BLOCKS_TO_TIME)
-    return (head.time - chain.block(head.number - blocks).time) / blocks if blocks > 0 else 0

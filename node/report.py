@@ -49,7 +49,13 @@ def make_report(files: NodeFiles, connection: Connection) -> Report:
         amounts["slashed"] = sum(x.bid.bond for x in leases if x.state is LeaseState.SLASHED)
     amounts |= {"stake": stake.free, "bonded": stake.bonded}
     gas = view.chain.gas_balance(address)
-    return Report(amounts, gas, last_day, total, money_troubles(config, view, address))
+    troubles = money_troubles(config, view, address)
+    if unread := connection.books.unread_blocks():
+        troubles.append(
+            f"The totals leave out {unread:,} old blocks. A running node reads those in the "
+            "background, faster with an RPC URL that serves wider ranges of logs."
+        )
+    return Report(amounts, gas, last_day, total, troubles)
 
 
 def _work(connection: Connection, leases: list[Lease]) -> tuple[Work, Work]:

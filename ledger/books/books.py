@@ -7,7 +7,9 @@ from sqlalchemy import ColumnElement
 from sqlmodel import SQLModel, col, delete, func, select
 
 from ledger.books.database import Database, Schema
-from ledger.books.follower import Follower, Position
+from ledger.books.follower import Position
+from ledger.books.gaps import list_gaps
+from ledger.books.reader import ChainReader
 from ledger.books.reports import Reports
 from ledger.books.tables import (
     ArchiveRow,
@@ -30,18 +32,44 @@ from market.record import Digest
 from market.signing import Signed
 from market.spec import Posting
 
+_SEARCH_SECONDS = 10
+
 
 class Books:
-    def __init__(self, place: Path | Schema) -> None:
+    def __init__(self, place: Path | Schema, owner: str | None = None) -> None:
+        """The jobs and leases of `owner` are found at once, however old they are."""
         self.database = Database(place)
         self.reports = Reports(self.database)
+        self._owner = owner
+        self._readers: dict[MarketView, ChainReader] = {}
+
+    def reader(self, view: MarketView) -> ChainReader:
+        """Return what fills these books from that endpoint."""
+        if view not in self._readers:
+            self._readers.setdefault(view, ChainReader(view, self.database, self._owner))
+        return self._readers[view]
 
     def follow(self, view: MarketView) -> int:
         """Catch up with the chain, and return the last block in the books."""
         return self.catch_up(view).block
 
     def catch_up(self, view: MarketView) -> Position:
-        return Follower(view, self.database).catch_up()
+        return self.reader(view).catch_up()
+
+    def read_history(self, view: MarketView) -> float:
+        """Read one page of history, if any is left. Return the seconds to pause before the next."""
+        return self.reader(view).read_history()
+
+    def unread_blocks(self) -> int:
+        """While there are any, totals, stakes and reputations count only a part of the history."""
+        with self.database.reading() as session:
+            return sum(len(gap.blocks) for gap in list_gaps(session))
+
+    def unsettled_jobs(
+        self, view: MarketView, poster: str, seconds: float = _SEARCH_SECONDS
+    ) -> dict[Digest, Terms]:
+        """Find a poster's jobs that are open or have an open lease, also from empty books."""
+        return self.reader(view).unsettled_jobs(poster, seconds)
 
     def is_job_open(self, job: Digest) -> bool | None:
         """None if the chain has not shown the job."""
@@ -59,16 +87,19 @@ class Books:
         return self._leases(col(LeaseRow.miner) == miner)
 
     def open_leases(self) -> list[Lease]:
-        return self._leases(col(LeaseRow.state) == LeaseState.OPEN)
+        """Its poster must learn how a lease ended, so for that owner it stays open until then."""
+        is_live = ~col(LeaseRow.has_ended) | (col(JobRow.poster) == self._owner)
+        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & is_live)
 
     def vouched_leases(self) -> list[Lease]:
         """The open ones that this node holds a voucher for."""
         held = select(VoucherRow.lease).where(VoucherRow.lease == LeaseRow.id).exists()
-        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & held)
+        is_live = ~col(LeaseRow.has_ended)
+        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & is_live & held)
 
     def payments(self, job: Digest | None = None) -> list[PaymentRow]:
         """One job's payments, or the whole market's, in the chain's order."""
-        query = select(PaymentRow).order_by(col(PaymentRow.id))
+        query = select(PaymentRow).order_by(col(PaymentRow.block), col(PaymentRow.id))
         with self.database.reading() as session:
             return list(session.exec(query if job is None else query.where(PaymentRow.job == job)))
 
@@ -81,7 +112,8 @@ class Books:
     def stakes(self) -> dict[str, int]:
         """Free and bonded together, of every miner that has ever staked."""
         with self.database.reading() as session:
-            return dict(session.exec(select(StakeRow.miner, StakeRow.amount)).all())
+            rows = session.exec(select(StakeRow.miner, StakeRow.amount))
+            return {miner: max(0, amount) for miner, amount in rows}
 
     def claimed(self, wallet: str) -> int:
         return self.reports.totals(wallet).of(PaymentKind.CLAIM)
@@ -108,9 +140,16 @@ class Books:
         self.database.insert(ResultRow(lease=lease, number=delivery.number, delivery=text))
 
     def deliveries(self, lease: Digest) -> list[Delivery]:
-        query = select(ResultRow).where(ResultRow.lease == lease).order_by(col(ResultRow.number))
+        """A lease's log has no holes, so results that follow a lost one are dropped."""
+        is_its = col(ResultRow.lease) == lease
         with self.database.reading() as session:
-            return [Delivery.decode(row.delivery) for row in session.exec(query)]
+            rows = session.exec(select(ResultRow).where(is_its).order_by(col(ResultRow.number)))
+            found = [Delivery.decode(row.delivery) for row in rows]
+        whole = [each for number, each in enumerate(found) if each.number == number]
+        if len(whole) < len(found):
+            with self.database.writing() as session:
+                session.exec(delete(ResultRow).where(is_its, col(ResultRow.number) >= len(whole)))
+        return whole
 
     def count_deliveries(self, lease: Digest) -> int:
         with self.database.reading() as session:
@@ -180,6 +219,7 @@ class Books:
                     Bid.decode(lease.bid),
                     LeaseState(lease.state),
                     lease.sound,
+                    lease.block,
                 )
                 for lease, job in rows
             ]

@@ -1,9 +1,11 @@
 """Opens the books' database and brings its schema up to date."""
 
+import logging
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
@@ -16,20 +18,37 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, Operational
 from sqlalchemy.schema import CreateSchema
 from sqlmodel import Session, SQLModel, create_engine
 
+from ledger.books.salvage import salvage
+from ledger.damage import set_aside
 from market.errors import InputError, TensorbidError
 from market.extras import require_extra
+from market.files import NoRoomError, writing
 from market.text import printable
 
-REVISION = "1"
+log = logging.getLogger(__name__)
+
+REVISION = "2"
 """Of the last migration."""
 _BUSY_SECONDS = 30
 _CONNECT_SECONDS = 10
+_LEAST_ROOM_BYTES = 1 << 20
+_CHECKED_BYTES = 32 << 20
+_CHECKED: dict[Path, tuple[int, int, int]] = {}
+"""The files that this process has read through, as they were then."""
 _MIGRATING = threading.Lock()
 """Alembic keeps the migration in hand in a global."""
 
 
 class BooksError(TensorbidError):
     """The database is out of reach, or cannot be used."""
+
+
+class BooksFullError(BooksError, NoRoomError):
+    """The books' disk is full."""
+
+
+class _DamagedError(Exception):
+    """SQLite found that its file is not whole."""
 
 
 @dataclass(frozen=True)
@@ -41,41 +60,119 @@ class Schema:
 
 
 class Database:
-    """On either database, one writer runs at a time and readers do not wait."""
+    """On either database, one writer runs at a time and readers do not wait.
+
+    A damaged SQLite file is set aside and replaced. Every process that shares it then moves over.
+    """
 
     def __init__(self, place: Path | Schema) -> None:
-        opening: AbstractContextManager[object] = nullcontext()
+        self._place = place
+        self._inode: int | None = None
+        """Of the file that the engine's connections have open."""
+        self._reopening = threading.RLock()
         if isinstance(place, Path):
             self.engine, self._name = _open_sqlite(place), str(place)
-            self._fix = "Check the disk, or restore the file from a backup."
-            # SQLite does not wait its turn when two processes switch a new file to WAL.
-            opening = FileLock(f"{place}.lock", timeout=_BUSY_SECONDS)
+            self._fix = "Check the disk, and the file's permissions."
         else:
             self.engine = _open_postgresql(place)
             self._name = self.engine.url.set(query={}).render_as_string(hide_password=True)
             self._fix = "Check the server, and books in the node's config."
         self._writer = self.engine.execution_options(writes=True)
-        with self._explained(DatabaseError), opening, _MIGRATING, self._writer.begin() as link:
-            if isinstance(place, Schema):
-                link.execute(CreateSchema(place.name, if_not_exists=True))
-            if _revision(link) != REVISION:
-                self._migrate(link)
+        if isinstance(place, Path):
+            self._open_file(place)
+        else:
+            self._update_schema()
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        with self._explained(OperationalError), Session(self.engine) as session:
+        with self._using(), Session(self.engine) as session:
             yield session
 
     @contextmanager
     def writing(self) -> Iterator[Session]:
-        with self._explained(OperationalError), Session(self._writer) as session, session.begin():
+        with self._using(), Session(self._writer) as session, session.begin():
             yield session
 
     def insert(self, row: SQLModel, *, replacing: bool = False) -> None:
         """Every task stores a few rows, and a session would cost three times as much."""
         statement = _insertion(type(row), self.engine.name, replacing)
-        with self._explained(OperationalError), self._writer.begin() as link:
+        with self._using(), self._writer.begin() as link:
             link.execute(statement, row.model_dump())
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        place = self._place
+        if isinstance(place, Path) and _inode(place) != self._inode:
+            self._open_file(place)
+        inode = self._inode
+        try:
+            with self._explained(OperationalError):
+                yield
+        except _DamagedError:
+            assert isinstance(place, Path)
+            self._open_file(place, damaged=inode)
+            raise BooksError(
+                f"The books at {place} were damaged, and have been replaced. Try again."
+            ) from None
+
+    def _open_file(self, path: Path, damaged: int | None = None) -> None:
+        """`damaged` is the inode of a file that has failed, unless it is replaced by now."""
+        with self._reopening, self._locking(path):
+            self.engine.dispose()
+            try:
+                if damaged is not None and damaged == _inode(path):
+                    raise _DamagedError
+                self._validate_file(path)
+                self._update_schema()
+            except _DamagedError:
+                self._replace_file(path)
+            self._inode = _inode(path)
+
+    @contextmanager
+    def _locking(self, path: Path) -> Iterator[None]:
+        """SQLite does not wait its turn when two processes switch a new file to WAL."""
+        with ExitStack() as stack:
+            with writing(path):
+                try:
+                    stack.enter_context(FileLock(f"{path}.lock", timeout=_BUSY_SECONDS))
+                except TimeoutError:
+                    raise BooksError(f"Another program is opening {path}. Try again.") from None
+            yield
+
+    def _validate_file(self, path: Path) -> None:
+        """Read a small file through. In a large one, damage is found when it is reached."""
+        found = path.stat() if path.exists() else None
+        if found is None or found.st_size > _CHECKED_BYTES:
+            return
+        if (mark := (found.st_ino, found.st_size, found.st_mtime_ns)) != _CHECKED.get(path):
+            with self._explained(DatabaseError), self.engine.connect() as link:
+                if link.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+                    raise _DamagedError
+            _CHECKED[path] = mark
+
+    def _replace_file(self, path: Path) -> None:
+        kept = set_aside(path, "-wal", "-shm")
+        self.engine.dispose()
+        self._update_schema()
+        count = 0
+        with self._explained(OperationalError), self._writer.begin() as link:
+            for row in salvage(kept):
+                link.execute(_insertion(type(row), self.engine.name, True), row.model_dump())
+                count += 1
+        log.warning(
+            "The books at %s were damaged, and are being rebuilt from the chain. The old file is "
+            "now %s, and %d of this node's own records could be read from it.",
+            path,
+            kept.name,
+            count,
+        )
+
+    def _update_schema(self) -> None:
+        with self._explained(DatabaseError), _MIGRATING, self._writer.begin() as link:
+            if isinstance(self._place, Schema):
+                link.execute(CreateSchema(self._place.name, if_not_exists=True))
+            if _revision(link) != REVISION:
+                self._migrate(link)
 
     def _migrate(self, connection: Connection) -> None:
         # Alembic is slow to load, and most books are up to date.
@@ -95,11 +192,33 @@ class Database:
     def _explained(self, expected: type[DBAPIError]) -> Iterator[None]:
         try:
             yield
-        except expected as error:
+        except DBAPIError as error:
+            code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise _DamagedError from None
+            if not isinstance(error, expected):
+                raise
             cause = printable(str(error.orig).partition("\n")[0].rstrip("."))
-            raise BooksError(
-                f"Cannot use the books at {self._name}: {cause}. {self._fix}"
-            ) from None
+            problem = f"Cannot use the books at {self._name}: {cause}."
+            if isinstance(self._place, Path) and _is_out_of_room(code, self._place):
+                fix = "Free some space on that disk."
+                raise BooksFullError(f"{problem} {fix}", self._place) from None
+            fix = "Another program holds them." if code == sqlite3.SQLITE_BUSY else self._fix
+            raise BooksError(f"{problem} {fix}") from None
+
+
+def _is_out_of_room(code: int, path: Path) -> bool:
+    """With no room for the files that it keeps beside the database, SQLite names other causes."""
+    if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and path.parent.exists():
+        return shutil.disk_usage(path.parent).free < _LEAST_ROOM_BYTES
+    return code == sqlite3.SQLITE_FULL
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
 
 
 @cache
@@ -117,7 +236,8 @@ def _revision(connection: Connection) -> str | None:
 
 
 def _open_sqlite(path: Path) -> Engine:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     url = URL.create("sqlite", database=str(path))
     engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS})
     event.listen(engine, "connect", _configure_sqlite)

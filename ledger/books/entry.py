@@ -1,15 +1,19 @@
 """What each of the market's events does to the books."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from sqlmodel import Session
 
+from ledger.books.batch import Batch, entered_transactions
 from ledger.books.payments import Payment, append_payments
 from ledger.books.tables import JobRow, LeaseRow, PaymentKind, ReputationRow, StakeRow
 from ledger.contracts import Event
 from market.lease import LeaseState
 from market.messages import Bid, Terms
 from market.network import Network
+from market.record import Digest
 
 _ENDINGS = (LeaseState.FINISHED, LeaseState.SLASHED, LeaseState.EXPIRED)
 _ACCOUNT_EVENTS = {
@@ -26,10 +30,57 @@ _STAKE_SIGNS = {
 }
 
 
-def enter(session: Session, events: Iterable[Event], network: Network) -> None:
-    """The events are in the chain's order, and each has its time."""
-    entries = (_Entry(session, event, network) for event in events)
-    append_payments(session, [payment for entry in entries for payment in entry.process()])
+def enter(session: Session, batch: Batch, network: Network) -> bool:
+    """Enter each transaction that the books lack, and return whether there was any.
+
+    Batches may come in any order, and more than once.
+    """
+    for job, terms in batch.terms.items():
+        _add_job(session, job, terms)
+    for lease, bid in batch.bids.items():
+        if session.get(JobRow, bid.job) is not None:
+            _add_lease(session, lease, bid, block=0)
+    entered = entered_transactions(session, batch.events)
+    payments: list[Payment] = []
+    for transaction, group in groupby(batch.events, key=attrgetter("transaction")):
+        events = list(group)
+        if transaction not in entered and _is_grounded(session, events):
+            payments += (p for event in events for p in _Entry(session, event, network).process())
+    append_payments(session, payments)
+    for name in batch.closed:
+        if closed_job := session.get(JobRow, name):
+            closed_job.is_open = False
+        elif closed_lease := session.get(LeaseRow, name):
+            closed_lease.has_ended = True
+    return bool(payments)
+
+
+def _is_grounded(session: Session, events: Sequence[Event]) -> bool:
+    """Whether the books or these events hold every job and lease that the events name.
+
+    They may not if another contract made the call. A later check then finds what was left out.
+    """
+    jobs = {e.job for e in events} - {e.job for e in events if e.name == "JobOpened"}
+    leases = {e.lease for e in events} - {e.lease for e in events if e.name == "LeaseOpened"}
+    return all(session.get(JobRow, job) for job in jobs if job) and all(
+        session.get(LeaseRow, lease) for lease in leases if lease
+    )
+
+
+def _add_job(session: Session, job: Digest, terms: Terms) -> None:
+    if session.get(JobRow, job) is None:
+        session.add(JobRow(id=job, poster=terms.poster, terms=terms.model_dump_json()))
+        session.flush()
+
+
+def _add_lease(session: Session, lease: Digest, bid: Bid, block: int) -> None:
+    """`block` is the one that opened it, or 0 if that is not known."""
+    if (row := session.get(LeaseRow, lease)) is None:
+        text, state = bid.model_dump_json(), LeaseState.OPEN
+        row = LeaseRow(id=lease, job=bid.job, miner=bid.miner, bid=text, block=0, state=state)
+    row.block = max(row.block, block)
+    session.add(row)
+    session.flush()
 
 
 class _Entry:
@@ -40,10 +91,7 @@ class _Entry:
         self._event = event
         self._network = network
         self._payments: list[Payment] = []
-        self._job, self._lease = (
-            "0x" + event.values[key].hex() if key in event.values else ""
-            for key in ("job", "lease")
-        )
+        self._job, self._lease = event.job, event.lease
 
     def process(self) -> list[Payment]:
         values = self._event.values
@@ -70,20 +118,11 @@ class _Entry:
         return self._payments
 
     def _open_job(self, terms: Terms) -> None:
-        self._session.add(JobRow(id=self._job, poster=terms.poster, terms=terms.model_dump_json()))
+        _add_job(self._session, self._job, terms)
         self._payment(PaymentKind.ESCROW, terms.poster, terms.budget)
 
     def _open_lease(self, bid: Bid) -> None:
-        self._session.add(
-            LeaseRow(
-                id=self._lease,
-                job=self._job,
-                miner=bid.miner,
-                bid=bid.model_dump_json(),
-                block=self._event.block,
-                state=LeaseState.OPEN,
-            )
-        )
+        _add_lease(self._session, self._lease, bid, self._event.block)
         self._payment(PaymentKind.BOND, bid.miner, bid.bond)
 
     def _close_lease(self, state: LeaseState, sound: int) -> None:

@@ -1,22 +1,28 @@
 """Copies the market's confirmed events into the books, and notices when the chain disowns them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sqlmodel import Session, delete
 
+from ledger.books.batch import prepare_batch
 from ledger.books.database import Database
 from ledger.books.entry import enter
+from ledger.books.gaps import add_gap
 from ledger.books.tables import CHAIN_TABLES, CursorRow
-from ledger.chain import BehindError, Block
+from ledger.chain import BehindError, Block, RejectedError
 from ledger.contracts import Event, MarketView
+from market.network import Network
+from market.record import Digest
 
 log = logging.getLogger(__name__)
 
 _FRESH_BLOCKS = 8
 """The servers behind one URL may differ on this many of the newest, so they are read by hash."""
+PAGES_AT_ONCE = 30
+"""More requests for logs than this are not waited for. Their blocks are left as a gap."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,9 @@ class Position:
 
 @dataclass(frozen=True)
 class _Page:
-    events: list[Event]
+    events: Sequence[Event]
     end: Position
+    skipped: range = range(0)
 
 
 class _ForkedError(Exception):
@@ -38,26 +45,37 @@ class _ForkedError(Exception):
 
 
 class Follower:
-    def __init__(self, view: MarketView, database: Database) -> None:
+    """Makes one pass from the books' position to the chain's head."""
+
+    def __init__(self, view: MarketView, database: Database, owner: str | None) -> None:
+        self.orphans: set[Digest] = set()
+        """Jobs with an event whose beginning the books lacked."""
+        self.refunded: set[Digest] = set()
+        self.has_skipped = False
         self._view = view
         self._chain = view.chain
         self._network = view.network
         self._database = database
-        self._origin = Position(view.network.first_block - 1)
+        self._owner = owner
 
-    def catch_up(self) -> Position:
-        """As far as the endpoint has got. Several processes may do so at once."""
-        head = self._chain.block()
+    def advance(self, head: Block, *, is_thrifty: bool = False) -> Position:
+        """Go as far as the endpoint has got. Several processes may do so at once.
+
+        A thrifty pass leaves out the newest blocks, which take two requests each.
+        """
+        confirmed = head.number - self._network.confirmations
+        settled = min(confirmed, head.number - _FRESH_BLOCKS)
+        last = settled if is_thrifty else confirmed
         with suppress(BehindError, _ForkedError):
-            while (position := self._advance(head)) is None:
+            while (position := self._advance(head, settled, last)) is None:
                 log.debug("Another process wrote to the books first.")
             return position
-        return self._position()
+        return read_position(self._database, self._network)
 
-    def _advance(self, head: Block) -> Position | None:
-        position = self._position()
+    def _advance(self, head: Block, settled: int, last: int) -> Position | None:
+        position = read_position(self._database, self._network)
         try:
-            for page in self._pages(position, head):
+            for page in self._pages(position, head, settled, last):
                 if not self._write(position, [page]):
                     return None
                 position = page.end
@@ -68,62 +86,99 @@ class Follower:
                 self._network.confirmations,
             )
             # All in one write, so that no reader sees the books half rebuilt.
-            pages = [_Page([], self._origin), *self._pages(self._origin, head)]
+            origin, confirmed = _origin(self._network), head.number - self._network.confirmations
+            pages = [_Page([], origin), *self._pages(origin, head, settled, confirmed)]
             return pages[-1].end if self._write(position, pages, afresh=True) else None
         return position
 
-    def _pages(self, position: Position, head: Block) -> Iterator[_Page]:
-        confirmed = head.number - self._network.confirmations
-        settled = min(confirmed, head.number - _FRESH_BLOCKS)
-        if position.hash and confirmed <= position.block <= head.number:
+    def _pages(self, position: Position, head: Block, settled: int, last: int) -> Iterator[_Page]:
+        if position.hash and last <= position.block <= head.number:
             _validate_link(position, self._block(position.block, head).hash)
-        while (first := position.block + 1) <= confirmed:
-            end = self._block(max(first, self._view.page_end(first, settled)), head)
-            start = end if end.number == first else self._chain.block(first)
-            _validate_link(position, start.parent)
-            events = self._view.events_in(end) if start is end else self._events(first, end)
+        if settled > position.block + 1:
+            end = self._chain.block(settled)
+            yield from self._settled_pages(position, end)
             position = Position(end.number, end.hash)
-            yield _Page([_dated(event, start, end) for event in events], position)
+        while position.block < last:
+            block = self._block(position.block + 1, head)
+            _validate_link(position, block.parent)
+            position = Position(block.number, block.hash)
+            yield _Page(date_events(self._view.events_in(block), block, block), position)
 
-    def _events(self, first: int, end: Block) -> list[Event]:
-        events = self._view.events(first, end.number)
-        if self._chain.block(end.number).hash != end.hash:
-            raise BehindError(self._chain.name)
-        return events
+    def _settled_pages(self, position: Position, end: Block) -> Iterator[_Page]:
+        """`end` was fetched first, so the next pass notices a reorg that comes during this one."""
+        first, start = position.block + 1, None
+        if position.hash:
+            _validate_link(position, (start := self._chain.block(first)).parent)
+        while first <= end.number:
+            left = range(first, end.number + 1)
+            if self._network.has_chain and self._view.pages_in(len(left)) > PAGES_AT_ONCE:
+                yield _Page([], Position(end.number, end.hash), skipped=left)
+                return
+            blocks, events = self._view.page(left)
+            if events or blocks[-1] == end.number:
+                stop = self._block(blocks[-1], end)
+                if events:
+                    events = date_events(events, start or self._chain.block(first), stop)
+                yield _Page(events, Position(stop.number, stop.hash))
+                start = stop
+            first = blocks.stop
 
-    def _block(self, number: int, head: Block) -> Block:
-        return head if number == head.number else self._chain.block(number)
+    def _block(self, number: int, known: Block) -> Block:
+        return known if number == known.number else self._chain.block(number)
 
     def _write(self, expected: Position, pages: list[_Page], *, afresh: bool = False) -> bool:
         """Does nothing unless the books still stand at `expected`."""
+        events = [event for page in pages for event in page.events]
+        skipped = next((page.skipped for page in pages if page.skipped), range(0))
+        # What was read before a gap may have been closed in it.
+        is_late = afresh and bool(skipped)
+        source = None if afresh else self._database
+        batch = prepare_batch(self._view, source, events, is_late=is_late)
+        absent = self._owner if skipped and self._has_never_sent(skipped[-1]) else None
         with self._database.writing() as session:
-            if self._stored(session) != expected:
+            if stored_position(session, self._network) != expected:
                 return False
             if afresh:
                 for table in CHAIN_TABLES:
                     session.exec(delete(table))
-            for page in pages:
-                enter(session, page.events, self._network)
+            enter(session, batch, self._network)
+            add_gap(session, skipped, searched_for=absent)
             end, market = pages[-1].end, self._network.market
             session.merge(CursorRow(market=market, next_block=end.block + 1, last_hash=end.hash))
+        self.orphans |= batch.orphans
+        self.refunded |= {event.job for event in events if event.name == "Refunded"}
+        self.has_skipped |= bool(skipped)
         return True
 
-    def _position(self) -> Position:
-        with self._database.reading() as session:
-            return self._stored(session)
-
-    def _stored(self, session: Session) -> Position:
-        row = session.get(CursorRow, self._network.market)
-        return self._origin if row is None else Position(row.next_block - 1, row.last_hash)
+    def _has_never_sent(self, block: int) -> bool:
+        with suppress(RejectedError):
+            return self._owner is not None and not self._chain.nonce(self._owner, block)
+        return False
 
 
-def _dated(event: Event, start: Block, end: Block) -> Event:
+def read_position(database: Database, network: Network) -> Position:
+    with database.reading() as session:
+        return stored_position(session, network)
+
+
+def stored_position(session: Session, network: Network) -> Position:
+    row = session.get(CursorRow, network.market)
+    return _origin(network) if row is None else Position(row.next_block - 1, row.last_hash)
+
+
+def date_events(events: Sequence[Event], start: Block, end: Block) -> list[Event]:
     """Asking for every block would slow a node down, so a missing time is estimated."""
-    if event.time is not None:
-        return event
-    blocks = max(1, end.number - start.number)
-    elapsed = (end.time - start.time) * (event.block - start.number) // blocks
-    return replace(event, time=start.time + elapsed)
+    blocks, seconds = max(1, end.number - start.number), end.time - start.time
+    return [
+        replace(event, time=start.time + seconds * (event.block - start.number) // blocks)
+        if event.time is None
+        else event
+        for event in events
+    ]
+
+
+def _origin(network: Network) -> Position:
+    return Position(network.first_block - 1)
 
 
 def _validate_link(position: Position, found: str) -> None:

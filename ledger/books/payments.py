@@ -5,9 +5,10 @@ and the total at any moment is one look-up in an index.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, and_, bindparam, insert, select
+from sqlalchemy import ColumnElement, Select, and_, bindparam, insert, select, update
 from sqlmodel import Session, col
 
 from ledger.books.tables import ANY_ACCOUNT, PaymentKind, PaymentRow
@@ -35,35 +36,41 @@ def latest(where: ColumnElement[bool], *columns: Any) -> Select[Any]:
     return select(*columns).where(where).order_by(*order).limit(1)
 
 
-_LAST_OF_KIND = latest(
-    of(bindparam("kind"), None), PaymentRow.time, PaymentRow.ordinal, PaymentRow.market_total
+_TIME, _ID = col(PaymentRow.time), col(PaymentRow.id)
+_OF_KIND, _BY_THEN = of(bindparam("kind"), None), bindparam("then") >= _TIME
+_LAST_OF_KIND = latest(_OF_KIND & _BY_THEN, PaymentRow.ordinal, PaymentRow.market_total)
+_LAST_OF_ACCOUNT = latest(
+    of(bindparam("kind"), bindparam("account")) & _BY_THEN, PaymentRow.account_total
 )
-_LAST_OF_ACCOUNT = latest(of(bindparam("kind"), bindparam("account")), PaymentRow.account_total)
+_LATER: Select[Any] = (
+    select(_ID.label("row"), _TIME, col(PaymentRow.account), col(PaymentRow.amount))
+    .where(_OF_KIND, bindparam("then") < _TIME)
+    .order_by(_TIME, _ID)
+)
+_RESTATE = update(PaymentRow).where(bindparam("row") == _ID)
+_RUNNING = ("ordinal", "market_total", "account_total")
 
 
 def append_payments(session: Session, payments: Sequence[Payment]) -> None:
+    """A payment that is older than some in the books has their totals restated."""
     link = session.connection()
-    kinds: dict[str, Sequence[int]] = {}
-    accounts: dict[tuple[str, str], int] = {}
-    rows = []
-    for payment in payments:
-        kind, account = payment.kind, payment.account
-        if kind not in kinds:
-            kinds[kind] = link.execute(_LAST_OF_KIND, {"kind": kind}).first() or (0, 0, 0)
-        if (kind, account) not in accounts:
-            stored = link.scalar(_LAST_OF_ACCOUNT, {"kind": kind, "account": account})
-            accounts[kind, account] = stored or 0
-        time, ordinal, total = kinds[kind]
-        # The last payment is found by its time, so times must not run backwards.
-        kinds[kind] = time, ordinal, total = (
-            max(time, payment.time),
-            ordinal + 1,
-            total + payment.amount,
-        )
-        accounts[kind, account] += payment.amount
-        running = {"ordinal": ordinal, "market_total": total}
-        rows.append(
-            {**payment._asdict(), **running, "time": time, "account_total": accounts[kind, account]}
-        )
+    rows = [payment._asdict() for payment in payments]
+    for kind in {payment.kind for payment in payments}:
+        new = [row for row in rows if row["kind"] == kind]
+        before = {"kind": kind, "then": min(row["time"] for row in new)}
+        later = [dict(row) for row in link.execute(_LATER, before).mappings()]
+        last: Sequence[int] = link.execute(_LAST_OF_KIND, before).first() or (0, 0)
+        ordinal, total = last
+        accounts: dict[str, int] = {}
+        # New rows get higher ids, so within a second they come after the others.
+        for row in sorted([*later, *new], key=itemgetter("time")):
+            if (account := row["account"]) not in accounts:
+                stored = link.scalar(_LAST_OF_ACCOUNT, {**before, "account": account})
+                accounts[account] = stored or 0
+            ordinal, total = ordinal + 1, total + row["amount"]
+            accounts[account] += row["amount"]
+            row.update(zip(_RUNNING, (ordinal, total, accounts[account]), strict=True))
+        if later:
+            link.execute(_RESTATE, [{key: row[key] for key in ("row", *_RUNNING)} for row in later])
     if rows:
         link.execute(insert(PaymentRow), rows)

@@ -115,7 +115,7 @@ class Reports:
             *(latest(of(kind, None), PaymentRow.ordinal) for kind in kinds),
             select(func.count()).select_from(OPEN_JOBS.subquery()),
         )
-        return Counts(jobs, open_jobs, leases, leases - freed - slashes, slashes)
+        return Counts(jobs, open_jobs, leases, max(0, leases - freed - slashes), slashes)
 
     def first_time(self, kind: PaymentKind, account: str | None = None) -> int | None:
         return self._scalars(select(func.min(_TIME)).where(of(kind, account)))[0] or None
@@ -159,13 +159,13 @@ class Reports:
         return self._totals_by(col(PaymentRow.lease), leases.keys(), set(leases.values()))
 
     def jobs(self, jobs: Collection[Digest]) -> dict[Digest, tuple[JobRow, int]]:
-        """Each with the time at which it was opened."""
+        """Each with the time at which it was opened, or 0 if that is in unread history."""
         escrow = select(_TIME).where(
             PaymentRow.job == JobRow.id, PaymentRow.kind == PaymentKind.ESCROW
         )
         query = select(JobRow, escrow.scalar_subquery()).where(col(JobRow.id).in_(jobs))
         with self._database.reading() as session:
-            return {row.id: (row, time) for row, time in session.exec(query)}
+            return {row.id: (row, time or 0) for row, time in session.exec(query)}
 
     def leases(self, leases: Collection[Digest]) -> dict[Digest, LeaseRow]:
         query = select(LeaseRow).where(col(LeaseRow.id).in_(leases))

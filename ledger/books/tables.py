@@ -5,7 +5,7 @@ Signed messages are kept as the JSON in which they travel.
 
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator, text
+from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator, false, text
 from sqlmodel import Field, SQLModel
 
 ANY_ACCOUNT = text("ordinal > 0")
@@ -51,6 +51,34 @@ class CursorRow(SQLModel, table=True):
     """Of the block before `next_block`. If the chain has another there, it has reorganised."""
 
 
+class GapRow(SQLModel, table=True):
+    """Blocks before the cursor whose events the books may lack."""
+
+    __tablename__ = "gaps"
+    first: int = Field(
+        primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False}
+    )
+    last: int = Field(sa_type=BigInteger)
+    searched_for: str | None = None
+    """An account whose transactions in these blocks the books do hold."""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.first, self.last + 1)
+
+
+class BalanceRow(SQLModel, table=True):
+    """The last block at which the market's tokens were what the books add up to."""
+
+    __tablename__ = "balances"
+    market: str = Field(primary_key=True)
+    block: int = Field(sa_type=BigInteger)
+    surplus: int = Field(default=0, sa_type=Amount)
+    """Tokens that no event explains, such as those sent to the market directly."""
+    searches: int = 0
+    """How often a later difference has been looked for in vain."""
+
+
 class JobRow(SQLModel, table=True):
     __tablename__ = "jobs"
     id: str = Field(primary_key=True)
@@ -68,6 +96,8 @@ class LeaseRow(SQLModel, table=True):
     block: int = Field(sa_type=BigInteger)
     state: str = Field(index=True)
     sound: int = Field(default=0, sa_type=Amount)
+    has_ended: bool = Field(default=False, sa_column_kwargs={"server_default": false()})
+    """Whether the contract has closed it. `state` stays open until the event is read."""
 
 
 class PaymentRow(SQLModel, table=True):
@@ -85,7 +115,7 @@ class PaymentRow(SQLModel, table=True):
         Index("payments_of_job", "job", "kind"),
     )
     id: int | None = Field(default=None, primary_key=True)
-    block: int = Field(sa_type=BigInteger)
+    block: int = Field(sa_type=BigInteger, index=True)
     transaction: str
     kind: str
     account: str
@@ -117,7 +147,16 @@ class StakeRow(SQLModel, table=True):
     amount: int = Field(default=0, sa_type=Amount)
 
 
-CHAIN_TABLES = (PaymentRow, LeaseRow, JobRow, ReputationRow, StakeRow, CursorRow)
+CHAIN_TABLES = (
+    PaymentRow,
+    LeaseRow,
+    JobRow,
+    ReputationRow,
+    StakeRow,
+    GapRow,
+    BalanceRow,
+    CursorRow,
+)
 """In an order in which they can be emptied."""
 
 

@@ -33,9 +33,6 @@ class Commitments:
         """By job."""
         self._first_bids: dict[tuple[Digest, frozenset[Digest]], float] = {}
         """Offers are free to repeat, so a bid counts from the first since the job last hired."""
-        timing = party.network.timing
-        # By our own clock, since the poster chooses when a bid expires.
-        self._patience = 2 * timing.auction + _POLLS_FOR_A_HIRE * timing.poll
 
     @property
     def leases(self) -> list[Lease]:
@@ -45,6 +42,13 @@ class Commitments:
     def last_bid(self) -> float | None:
         """When the newest bid that is still outstanding was made."""
         return max((each.made for each in self._outstanding()), default=None)
+
+    @property
+    def _patience(self) -> float:
+        """How long a bid counts: by our own clock, since the poster chooses when it expires."""
+        timing = self._party.network.timing
+        hiring = 2 * timing.auction + _POLLS_FOR_A_HIRE * timing.poll
+        return hiring + self._party.watch.confirmation_seconds
 
     def validate_room(self, job: Digest) -> None:
         jobs = {each.bid.job for each in self._outstanding()}
@@ -63,6 +67,7 @@ class Commitments:
         if len(self._first_bids) > _REMEMBERED_JOBS:
             del self._first_bids[next(iter(self._first_bids))]
         self._bids[bid.job] = _Outstanding(bid, earlier, made)
+        self._party.watch.stay_alert(made + self._patience - trio.current_time())
 
     def note_lease(self, job: Digest) -> None:
         """A job that has hired this miner holds real auctions."""
@@ -75,7 +80,7 @@ class Commitments:
     async def review(self) -> None:
         """Forget the bids on jobs that have closed."""
         for each in self._outstanding():
-            if not await blocking(self._party.books.is_job_open, each.bid.job):
+            if await blocking(self._party.books.is_job_open, each.bid.job) is False:
                 self.withdraw(each.bid)
 
     def _outstanding(self) -> Iterable[_Outstanding]:

@@ -52,6 +52,10 @@ class LocalChain:
         for _ in range(blocks):
             self.rpc("evm_mine")
 
+    def age(self, blocks):
+        """Adds empty blocks, faster than `mine`."""
+        self.rpc("anvil_mine", hex(blocks), "0x0")
+
     def reorganise(self, depth):
         """Replaces the newest blocks with empty ones."""
         self.rpc("anvil_reorg", depth, [])
@@ -94,6 +98,30 @@ class Proxy(ThreadingHTTPServer):
         """Gives these answers to one method, and then true ones."""
         left = list(answers)
         self.on(wanted, lambda params: left.pop(0) if left else self.forward(wanted, params))
+
+    def limit_logs(self, blocks):
+        """Refuses a wider range of logs, in the words of Alchemy's free plan."""
+        usual = self.answer
+        refusal = failure(-32600, f"eth_getLogs takes up to a {blocks} block range")
+
+        def limited(params):
+            first, last = (int(params[0].get(end, "0"), 16) for end in ("fromBlock", "toBlock"))
+            return (400, refusal, {}) if last - first >= blocks else usual("eth_getLogs", params)
+
+        self.on("eth_getLogs", limited)
+
+    def prune_state(self, depth):
+        """Keeps the state of only the newest blocks, as most full nodes do."""
+        usual = self.answer
+
+        def pruned(method, params):
+            if method in ("eth_call", "eth_getTransactionCount") and params[1].startswith("0x"):
+                head = int(self.forward("eth_blockNumber", [])["result"], 16)
+                if int(params[1], 16) < head - depth:
+                    return failure(-32000, "missing trie node")
+            return usual(method, params)
+
+        self.answer = pruned
 
 
 @contextmanager

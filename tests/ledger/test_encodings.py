@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ledger.chain import RevertedError
 from ledger.contracts import MarketAccount
+from ledger.gas import Ceiling
 from market.messages import Result, Verdict, Voucher
 from market.signing import sign
 from tests.ledger.chains import Deal
@@ -29,11 +30,11 @@ def deal(chain):
 def trial(chain):
     """An account whose calls run in the contract and leave no trace."""
 
-    def call(transaction):
+    def call(transaction, _ceiling):
         with chain.view.chain.explained():
             chain.view.chain.web3.eth.call(transaction)
 
-    return MarketAccount(chain.view, SimpleNamespace(address=None, send=call))
+    return MarketAccount(chain.view, SimpleNamespace(address=None, send=call, ceiling=Ceiling()))
 
 
 def altered(signed, **changes):

@@ -9,9 +9,6 @@ import trio
 from ledger.chain import ChainError
 from ledger.keys import new_key
 from market.network import Timing
-from node.connection import Connection
-from node.deploy import write_network
-from node.home import Home
 from node.waiting import blocking
 from tests.ledger.chains import Deal
 from tests.parties import POSTER, VERIFIER
@@ -78,12 +75,10 @@ async def test_a_task_that_waits_for_cheaper_gas_can_be_cancelled(chain, caplog)
     assert chain.view.is_job_open(deal.lease.bid.job)
 
 
-def test_a_ceiling_raised_in_the_home_holds_for_a_job_that_stored_the_old_one(chain, tmp_path):
-    home, key = Home(tmp_path), chain.connect().key
-    write_network(home.network, chain.network.model_copy(update={"max_gas_price": 200_000}))
-    poster = Connection.open(home, chain.network, key, home.poster_data)
+def test_a_raised_ceiling_lets_a_transaction_through(chain):
+    account = chain.connect(max_gas_price=200_000).account
     with spike(chain):
-        assert poster.account.transfer(new_key().address, 5)["status"] == 1
+        assert account.transfer(new_key().address, 5)["status"] == 1
 
 
 def test_the_ceiling_gives_way_only_to_pay_that_is_about_to_expire(chain):

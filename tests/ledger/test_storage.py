@@ -5,7 +5,7 @@ from eth_account import Account
 
 from ledger.books import Books
 from ledger.keys import derive_secret, load_key, parse_key, password_path, save_key, stated_address
-from market.errors import InputError, TensorbidError
+from market.errors import InputError
 from tests.parties import MINER, POSTER
 
 
@@ -15,10 +15,11 @@ def test_the_books_file_survives_a_power_cut(tmp_path):
         assert link.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
 
-def test_a_damaged_books_file_is_named(tmp_path):
-    (tmp_path / "books.sqlite").write_bytes(b"not a database" * 100)
-    with pytest.raises(TensorbidError, match=r"books\.sqlite: file is not a database"):
-        Books(tmp_path / "books.sqlite")
+def test_a_file_that_is_no_database_is_set_aside(tmp_path, caplog):
+    (tmp_path / "books.sqlite").write_bytes(junk := b"not a database" * 100)
+    assert Books(tmp_path / "books.sqlite").open_leases() == []
+    (kept,) = tmp_path.glob("books.sqlite.damaged-*")
+    assert (kept.read_bytes(), kept.name in caplog.text) == (junk, True)
 
 
 def test_a_keystore_is_standard_private_and_never_overwritten(tmp_path):

@@ -1,0 +1,204 @@
+"""Keeps one set of books true to one endpoint: the newest blocks first, and history later."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+from ledger.books.batch import Batch
+from ledger.books.checker import Checker, explain_missing
+from ledger.books.database import Database
+from ledger.books.entry import enter
+from ledger.books.follower import PAGES_AT_ONCE, Follower, Position
+from ledger.books.history import History, NoOldStateError
+from ledger.books.standing import Standing
+from ledger.chain import BehindError, Block, ChainError, RejectedError
+from ledger.contracts import MarketView
+from market.lease import Lease
+from market.messages import Terms
+from market.record import Digest
+
+log = logging.getLogger(__name__)
+
+_BRISK_PAGES = 2000
+_BRISK_SECONDS = 1.0
+_SLOW_SECONDS = 45.0
+"""Between pages of a history longer than `_BRISK_PAGES`, so that it fits a provider's free plan."""
+_HURRIED_SECONDS = 0.02
+_NOTHING_LEFT_SECONDS = 5.0
+_PAGES_BETWEEN_CHECKS = 200
+
+
+class ChainReader:
+    """Every call blocks. Threads may share one."""
+
+    def __init__(self, view: MarketView, database: Database, owner: str | None) -> None:
+        self.is_check_due = True
+        """Whether something has happened that `check` should look into soon."""
+        self._view = view
+        self._database = database
+        self._owner = owner
+        self._standing = Standing(view, database, owner)
+        self._history = History(view, database)
+        self._checker = Checker(view, self._standing, self._history)
+        self._checking = threading.Lock()
+
+    @property
+    def lacks_urgently(self) -> bool:
+        """Whether the last check missed something that cannot wait. This does not block."""
+        return bool(self._checker.sought)
+
+    def is_searching(self) -> bool:
+        """Whether some history is left in which that may be found."""
+        return self.lacks_urgently and bool(self._history.gaps())
+
+    def catch_up(self) -> Position:
+        """Return once the books are level with the chain and hold all that concerns their owner."""
+        while True:
+            position = self.advance(self._view.chain.block())
+            self.check()
+            if not self.is_searching():
+                return position
+            for _ in range(_PAGES_BETWEEN_CHECKS):
+                if not self.is_check_due:
+                    self.read_history()
+
+    def advance(self, head: Block, *, is_thrifty: bool = False) -> Position:
+        """Read the blocks since the books' position, or skip them if they are too many."""
+        follower = Follower(self._view, self._database, self._owner)
+        position = follower.advance(head, is_thrifty=is_thrifty)
+        self._checker.suspects |= follower.orphans | follower.refunded
+        if follower.has_skipped or (follower.orphans and not self._history.gaps()):
+            self.is_check_due = True
+        return position
+
+    def check(self) -> None:
+        """Compare the books with the contract, and mend what a few requests can.
+
+        Call it just after `advance`, while every endpoint still has the state of the books' block.
+        """
+        checker = self._checker
+        with self._checking:
+            self.is_check_due = False
+            if self._view.network.has_chain and self._standing.block() >= self._first_block:
+                try:
+                    with suppress(BehindError):
+                        checker.check()
+                        if self._read_short_history():
+                            checker.check()
+                    return
+                except RejectedError as error:
+                    # Whole books stay of use with an endpoint that has only the newest state.
+                    if self._history.gaps():
+                        raise
+                    log.debug("The books cannot be checked: %s", error)
+            checker.wanted_jobs.clear()
+            checker.wanted_leases.clear()
+
+    def read_history(self) -> float:
+        """Read one page of history, if any is left. Return the seconds to pause before the next."""
+        if not self._history.gaps():
+            return _NOTHING_LEFT_SECONDS
+        sought = next(iter(self._checker.sought), None)
+        self._history.report(sought)
+        has_gained = self._history.read_gap(newest=sought is not None)
+        left = self._history.pages_left()
+        if not left:
+            log.info("The books now hold the network's whole history.")
+        if not left or (sought and has_gained):
+            self.is_check_due = True
+        if sought:
+            return _HURRIED_SECONDS
+        return _BRISK_SECONDS if left <= _BRISK_PAGES else _SLOW_SECONDS
+
+    def want_job(self, job: Digest) -> None:
+        """Have the next checks find all of a job's events, until `lacks` says that they have."""
+        self._checker.wanted_jobs.add(job)
+        self.is_check_due = True
+
+    def want_lease(self, lease: Digest) -> None:
+        """The same for the opening of a lease."""
+        self._checker.wanted_leases.add(lease)
+        self.is_check_due = True
+
+    def lacks(self, wanted: Digest) -> bool:
+        return wanted in self._checker.wanted_jobs or wanted in self._checker.wanted_leases
+
+    def missing(self, job: Digest) -> ChainError:
+        """Return the error for a wanted job that the whole history has not shown."""
+        return ChainError(explain_missing(self._view, f"job {job:.10}"))
+
+    def find_job(self, job: Digest) -> None:
+        """Return once the books agree with the contract about a job, however long that takes."""
+        self.want_job(job)
+        self.catch_up()
+        if self.lacks(job):
+            raise self.missing(job)
+
+    def restore_lease(self, lease: Lease) -> None:
+        """Put back a lease that the books have lost, if the contract has it open."""
+        view, block = self._view, self._standing.block()
+        if view.network.has_chain and view.is_lease_open(lease.id, block):
+            job = lease.bid.job
+            batch = Batch(terms={job: lease.terms}, bids={lease.id: lease.bid})
+            if not view.job_state(job, block).is_open:
+                batch.closed.add(job)
+            with self._database.writing() as session:
+                enter(session, batch, view.network)
+
+    def unsettled_jobs(self, poster: str, seconds: float) -> dict[Digest, Terms]:
+        """Find a poster's jobs that are open or have an open lease, searching for up to `seconds`.
+
+        A search that runs out of time says so, and the next one goes on where it stopped.
+        """
+        self.advance(self._view.chain.block())
+        self.check()
+        if not self._read_transactions_of(poster, time.monotonic() + seconds):
+            log.warning(
+                "Older jobs may be missing: %s serves few logs at a time. Run the command again to "
+                "search further back, or use another RPC URL.",
+                self._view.chain.name,
+            )
+        self.advance(self._view.chain.block())
+        for job in self._standing.unsettled_jobs(poster, with_unbalanced=True):
+            self.want_job(job)
+        if self.is_check_due:
+            self.check()
+        return self._standing.unsettled_jobs(poster)
+
+    @property
+    def _first_block(self) -> int:
+        return self._view.network.first_block
+
+    def _read_short_history(self) -> bool:
+        """Read all the gaps if that takes only a few requests. Return whether there were any."""
+        has_read = False
+        # An endpoint that refuses old logs is still good for new ones.
+        with suppress(RejectedError):
+            while 0 < self._history.pages_left() <= PAGES_AT_ONCE:
+                self._history.read_gap()
+                has_read = True
+        return has_read
+
+    def _read_transactions_of(self, sender: str, deadline: float) -> bool:
+        """Return whether there was time to read every skipped block in which `sender` sent one."""
+        history, nonce = self._history, partial(self._view.chain.nonce, sender)
+        has_old_state = True
+        while gaps := [gap for gap in history.gaps() if gap.searched_for != sender]:
+            if time.monotonic() > deadline:
+                return False
+            blocks = gaps[-1].blocks
+            if not has_old_state:
+                history.report(f"the jobs of {sender}")
+                history.read_page(blocks, newest=True)
+                continue
+            try:
+                for number, _ in history.read_changes(nonce, blocks):
+                    if time.monotonic() > deadline:
+                        history.reopen(range(number, blocks.stop), searched_for=sender)
+                        return False
+                history.note_searched(blocks, sender)
+            except NoOldStateError:
+                has_old_state = False
+        return True
