@@ -302,4 +302,6 @@ class Lane:
         tenure.rewind()
         await tenure.seal()
         if is_rejected:
-            self._queue.popleft()[1].set_exception(TaskError(str(error)))
+            await tenure.finish(saves=False)
+            reason = await tenure.confirm_refusal(self._queue[0][0])
+            self._queue.popleft()[1].set_exception(TaskError(reason))

@@ -19,6 +19,8 @@ from market.runs import (
     SEATING_TASKS,
     UPKEEP_SHARE,
     Tally,
+    log_entry,
+    log_header,
     reply_digest,
 )
 from market.signing import Signed
@@ -265,6 +267,23 @@ class Tenure:
             self._to_save = self._to_save or self._sealed
             self._signal.notify()
             await self._signal.until(lambda: self._to_save is None)
+
+    async def confirm_refusal(self, call: Call) -> str:
+        """Return why the committee cannot answer a call that the miner has rejected.
+
+        All earlier calls must be sealed and confirmed. Raises `PeerError` if it can answer it.
+        """
+        workspace, flight = self._site.workspace, self.order(call)
+        self.rewind()
+        if flight:
+            header = log_header(self.lease, len(self.hire.worklog))
+            log = await workspace.lend(header + log_entry(call.data))
+            try:
+                if reason := await self.hire.confirm_refusal(flight.order):
+                    return reason
+            finally:
+                workspace.let_go(log)
+        raise PeerError("it rejected a call, and the verifiers do not bear that out")
 
     def abandon(self) -> None:
         if self._owed is not None:

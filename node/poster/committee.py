@@ -9,6 +9,7 @@ import trio
 from market.errors import TensorbidError
 from market.lease import Order
 from market.messages import FRESH_STATE, Terms
+from market.runs import LIVE_KINDS
 from market.spec import Posting
 from market.text import printable
 from node.net.wire import CLASSES, TRY, Classes, Done, Refusal, Trial
@@ -45,10 +46,11 @@ async def wait_for_committee(party: Party, terms: Terms) -> bool:
 async def confirm_refusal(party: Party, posting: Posting, order: Order) -> str | None:
     """Return why the task cannot be run, if a threshold of verifiers has tried and says so.
 
-    A task that starts from a carried state is never confirmed, since that may be forged.
+    A task that starts from a carried state is not confirmed, since that may be forged. A live call
+    is the exception: it has no other start, and forging its state puts the bond at risk.
     """
     assignment, terms = order.assignment.message, posting.terms
-    if assignment.state != FRESH_STATE:
+    if assignment.state != FRESH_STATE and posting.spec.kind not in LIVE_KINDS:
         return None
     refusal = Refusal(lease=assignment.lease, posting=posting, order=order)
     ask = partial(party.peers.call, method=TRY, request=refusal, seconds=posting.spec.quiet_seconds)

@@ -13,6 +13,7 @@ from market.lease import Delivery, Order, Worklog
 from market.messages import FRESH_STATE, Result, Voucher
 from market.pricing import verifier_fee
 from market.record import Digest
+from market.runs import LIVE_KINDS, MAX_REJECTIONS
 from market.signing import Signed
 from market.spec import show_memory
 from node.net.host import Contact
@@ -86,15 +87,21 @@ class Case:
     async def try_task(self, order: Order) -> str | None:
         """Return why a task that its miner refused cannot be run here either, if it cannot.
 
-        Nobody pays for the run, so each lease gets one.
+        Nobody pays for the run, so each lease gets one. A live lease goes on after a bad call, so
+        it gets as many as its miner allows, for as long as they are indeed bad.
         """
         assignment = order.assignment.message
         async with self._trying:
             if assignment.task not in self._tried:
                 self.worklog.validate_order(order)
-                if self._tried or assignment.state != FRESH_STATE or not self.pays_enough:
+                if self.spec.kind in LIVE_KINDS:
+                    may_try = len(self._tried) < MAX_REJECTIONS and all(self._tried.values())
+                else:
+                    may_try = not self._tried and assignment.state == FRESH_STATE
+                if not (may_try and self.pays_enough):
                     raise PeerError("a verifier tries one task of a paying lease, from no state")
                 self._tried[assignment.task] = None
+                await self.bench.open_state(assignment.state)
                 try:
                     await self.bench.replay(order)
                 except TaskError as error:

@@ -95,7 +95,8 @@ class DistributedModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         holdings, kind = self._holdings, self._kind
-        with holdings.lock:
+        # A trace under the caller's autocast would hold types that the stages do not compute in.
+        with holdings.lock, torch.autocast("cpu", enabled=False):
             self._require_open()
             self._follow_changes()
             if not isinstance(kind, TracedModel):

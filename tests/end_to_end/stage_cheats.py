@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from market.errors import PeerError
+from market.errors import PeerError, TaskError
 from market.work.stages.calls import State
 from market.work.stages.frames import read_frame, write_frame
 from node.config import NodeFiles
@@ -33,6 +33,8 @@ class CheatingDesk(Desk):
         return script_of(self._workspace.job, "miner") if is_time else None
 
     async def _ask(self, data, units):
+        if self.script == "blames_the_call":
+            raise TaskError("the call is bad")
         reply = await super()._ask(data, units)
         return noise_like(reply) if self.script in SEALS_THE_TRUTH else reply
 

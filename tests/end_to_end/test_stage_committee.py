@@ -111,9 +111,12 @@ def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
     assert [found.calls for found in model.false_calls] == [(f"forward {TURN + 1}",)]
 
 
-def test_a_reply_that_its_miner_has_not_signed_never_reaches_the_caller(market, distribute):
+@pytest.mark.parametrize("script", ["attests_the_truth", "blames_the_call"])
+def test_a_reply_or_a_refusal_on_a_miners_word_alone_never_reaches_the_caller(
+    market, distribute, script
+):
     local, (x, _) = skip().eval(), rows()
-    model = distribute(local, script="attests_the_truth")
+    model = distribute(local, script=script)
     for _ in range(TURN + 1):
         assert_close(model(x), local(x))
     assert len(settle(market, model)) == 3

@@ -136,3 +136,12 @@ def test_replies_are_compared_again_once_the_other_arithmetic_is_behind_a_safe_s
     shard.serve("gone", 1, saves=False)
     shard.history.compare(2, reply_digest(b"the true reply"))
     assert [each.calls for each in shard.found] == [range(2, 4)]
+
+
+def test_replies_are_judged_once_confirmed_or_once_their_failed_lease_is_closed(shard):
+    gone = shard.serve("gone", 2, saves=False, confirmed=1)
+    assert (shard.history.is_judged(2), shard.history.is_judged(4)) == (True, False)
+    shard.serve("successor", 2, saves=False)
+    assert not shard.history.is_judged(4)
+    shard.history.settle(gone)
+    assert shard.history.is_judged(4)

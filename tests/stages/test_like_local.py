@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from market.errors import InputError
+from tensorbid.distributed import traced
 from tests.stages.models import (
     assert_close,
     assert_same_gradients,
@@ -147,6 +148,29 @@ def test_settings_that_change_between_calls_are_followed(distribute):
         assert_close(model(x), local(x))
 
 
+class Recurrent(nn.Module):
+    """Its LSTM reads a batch's rows as time steps, and keeps a list of its own weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.last = nn.LSTM(6, 5), nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.last(self.lstm(x)[0])
+
+
+def test_a_model_that_has_not_changed_is_neither_traced_again_nor_fetched(distribute, monkeypatch):
+    local = Recurrent()
+    model, twin = distribute(local, stages=2, micro_batches=2)
+    ours = model.create_optimizer(torch.optim.SGD, lr=0.1)
+    train(model, ours, [0])
+    monkeypatch.delattr(traced, "trace")
+    train(model, ours, [1, 2])
+    assert not twin.actions("get")
+    train(local, torch.optim.SGD(local.parameters(), lr=0.1), range(3))
+    assert_same_weights(model, local)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -169,6 +193,14 @@ def test_a_gradient_hook_is_refused_and_not_lost_in_the_copy(distribute):
     local.first.bias.register_hook(torch.neg)
     with pytest.raises(InputError, match=r"first\.bias has a gradient hook"):
         distribute(local)
+
+
+def test_it_computes_in_float32_under_the_callers_autocast(distribute):
+    local, x = skip(), rows()[0]
+    model, _ = distribute(local, stages=2)
+    with torch.autocast("cpu"):
+        found = model(x)
+    assert_close(found, local(x))
 
 
 def test_a_layer_can_still_be_copied(distribute):
