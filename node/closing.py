@@ -43,6 +43,8 @@ async def keep_finishing(party: Party, lease: Lease, posting: Posting) -> None:
             is_empty = not any(final.message.judged for final in agreed.values())
             if asks % _ASKS_BEFORE_SUBMITTING == (1 if is_empty else 0):
                 await party.settle(lease, partial(party.account.redeem, lease, agreed))
+            # A member's turn lasts until its transaction can have been mined.
+            await trio.sleep(2 * party.watch.block_seconds)
         await trio.sleep(_POLLS_BETWEEN_ASKS * party.network.timing.poll)
 
 

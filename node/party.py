@@ -11,9 +11,11 @@ from pathlib import Path
 import trio
 from eth_account.signers.local import LocalAccount
 
+from ledger.books import BooksError
 from ledger.chain import ChainError, RevertedError
 from ledger.keys import derive_secret
 from market.errors import PeerError
+from market.files import WriteError
 from market.lease import Lease
 from market.messages import Terms
 from market.record import Digest
@@ -82,7 +84,7 @@ class Party:
         try:
             await blocking(transact)
             self._unsettled.pop(lease.id, None)
-        except ChainError as error:
+        except (ChainError, BooksError, WriteError) as error:
             is_beaten = isinstance(error, RevertedError) and error.name == "LeaseNotOpen"
             if not is_beaten and lease.id not in self._unsettled:
                 log.error("Cannot settle lease %.10s: %s", lease.id, error)

@@ -115,6 +115,11 @@ class Books:
             rows = session.exec(select(StakeRow.miner, StakeRow.amount))
             return {miner: max(0, amount) for miner, amount in rows}
 
+    def stake(self, miner: str) -> int:
+        with self.database.reading() as session:
+            row = session.get(StakeRow, miner)
+            return 0 if row is None else max(0, row.amount)
+
     def claimed(self, wallet: str) -> int:
         return self.reports.totals(wallet).of(PaymentKind.CLAIM)
 

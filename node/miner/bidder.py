@@ -94,7 +94,7 @@ class Bidder:
         party, offer = self._party, announcement.offer.message
         self._validate_announcement(announcement)
         await party.watch.refresh()
-        if party.watch.trouble or not await blocking(party.books.is_job_open, offer.job):
+        if party.watch.trouble or not await party.watch.is_job_open(offer.job):
             # Our view of the chain may lag. The offer will be repeated.
             self._answered.pop((offer.job, offer.auction), None)
             return

@@ -31,17 +31,20 @@ class Bookkeeper:
 
     async def run(self) -> None:
         """Only the chain's credit decides, so a claim that is lost or undone is made again."""
+        polls = 0
         while True:
             self._nudged = trio.Event()
             try:
                 await self._look()
-                self.trouble = None
+                self.trouble, polls = None, _POLLS_BETWEEN_LOOKS
             except TensorbidError as error:
                 trouble = f"Cannot claim the rewards. {error}"
                 if self.trouble is None:
                     log.warning("%s", trouble)
+                # Each try takes a dozen requests, and a key may be out of gas for days.
+                longer = min(2 * polls, _POLLS_BETWEEN_LOOKS)
+                polls = longer if self.trouble else _POLLS_BEFORE_RETRY
                 self.trouble = trouble
-            polls = _POLLS_BEFORE_RETRY if self.trouble else _POLLS_BETWEEN_LOOKS
             with trio.move_on_after(polls * self._connection.network.timing.poll):
                 await self._nudged.wait()
 

@@ -10,7 +10,7 @@ from itertools import compress, islice
 
 import trio
 
-from market.auction import pick_winners
+from market.auction import Reputation, pick_winners
 from market.errors import PeerError, TensorbidError
 from market.lease import Lease
 from market.listings import Supply
@@ -82,7 +82,9 @@ class Auctioneer:
         auction = await self._hold_auctions(need, barred)
         bids = dict(auction.taken)
         messages = [signed.message for signed, _ in bids.values()]
-        winners = await self._choose(messages, len(messages) if pick else need.leases, burdens)
+        records = await self._reputations(bids.keys(), auction.supply)
+        wanted = len(messages) if pick else need.leases
+        winners = await self._choose(pick_winners(messages, len(bids), records, burdens), wanted)
         if not (winners := pick(winners, auction.supply) if pick else winners):
             return []
         receipt = await blocking(party.account.hire, terms, [bids[w.miner][0] for w in winners])
@@ -137,12 +139,24 @@ class Auctioneer:
             stakes[lease.bid.miner] -= lease.bid.bond
         return stakes
 
-    async def _choose(
-        self, bids: Sequence[Bid], leases: int, burdens: Mapping[str, int]
-    ) -> list[Bid]:
-        """The best bids whose stake is still free. Another job may have bonded it since."""
-        reputations = await blocking(self._party.books.reputations, [bid.miner for bid in bids])
-        ranked = iter(pick_winners(bids, len(bids), reputations, burdens))
+    async def _reputations(
+        self, miners: Collection[str], supply: Supply | None
+    ) -> dict[str, Reputation]:
+        """Until the books hold the whole history, the verifiers' counts make up what they lack."""
+        party = self._party
+        records = await blocking(party.books.reputations, list(miners))
+        if await blocking(party.books.unread_blocks):
+            supply = supply or await browse(party.peers, party.network)
+            for told in supply.resources if supply else ():
+                own = records.get(miner := told.listing.message.miner, Reputation())
+                records[miner] = Reputation(
+                    max(own.finished, told.finished), max(own.slashed, told.slashed)
+                )
+        return records
+
+    async def _choose(self, bids: Sequence[Bid], leases: int) -> list[Bid]:
+        """The first of the ranked bids whose stake is still free. Another job may have taken it."""
+        ranked = iter(bids)
         winners: list[Bid] = []
         while best := list(islice(ranked, leases - len(winners))):
             winners += compress(best, await every(partial(self._can_bond, bid) for bid in best))

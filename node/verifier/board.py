@@ -1,6 +1,9 @@
 """Keeps the listings of staked miners and of free ones, and shows them to whoever asks."""
 
+import math
 import time
+
+import trio
 
 from market.auction import Reputation
 from market.errors import PeerError
@@ -13,12 +16,17 @@ from node.net.wire import BROWSE, LIST, Done
 from node.party import Party
 from node.waiting import blocking
 
+_LOOK_UPS_AT_ONCE = 64
+_SECONDS_A_LOOK_UP = 20
+
 
 class Board:
     def __init__(self, party: Party) -> None:
         self._party = party
         self._pinned: dict[str, tuple[Contact, Signed[Listing], int]] = {}
         """By miner, each with its stake."""
+        self._busy_until = -math.inf
+        """When the look-ups of stakes so far will have been made up for."""
         party.peers.handle(LIST, self._list)
         party.peers.handle(BROWSE, self._browse)
 
@@ -26,11 +34,11 @@ class Board:
         party, miner = self._party, caller.address
         if validate_listing(signed, party.domain, time.time()).miner != miner:
             raise PeerError("the listing is another miner's")
-        stake = await blocking(party.connection.view.stake_of, miner)
+        stake = await self._stake_of(miner)
         self._pinned.pop(miner, None)
-        if signed.message.rate and not stake.free + stake.bonded:
+        if signed.message.rate and not stake:
             raise PeerError("the miner has no stake, and does not work for free")
-        self._pinned[miner] = caller, signed, stake.free + stake.bonded
+        self._pinned[miner] = caller, signed, stake
         self._drop_stale()
         if len(self._pinned) > MAX_LISTINGS:
             # Keys cost nothing, so crowding others out must take stake. A tie spares the older.
@@ -38,6 +46,21 @@ class Board:
         if miner not in self._pinned:
             raise PeerError(f"only the {MAX_LISTINGS} miners with the most stake are listed")
         return Done()
+
+    async def _stake_of(self, miner: str) -> int:
+        """Free and bonded together.
+
+        Listings are renewed day and night, so only a few are looked up on chain. The books answer
+        for the rest, a minute late at most, once they hold the whole history.
+        """
+        party, now = self._party, trio.current_time()
+        self._busy_until = max(self._busy_until, now)
+        if self._busy_until < now + _LOOK_UPS_AT_ONCE * _SECONDS_A_LOOK_UP:
+            self._busy_until += _SECONDS_A_LOOK_UP
+        elif party.watch.trouble is None and not await blocking(party.books.unread_blocks):
+            return await blocking(party.books.stake, miner)
+        stake = await blocking(party.connection.view.stake_of, miner)
+        return stake.free + stake.bonded
 
     async def _browse(self, _caller: Contact, _request: Done) -> Catalogue:
         self._drop_stale()

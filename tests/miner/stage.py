@@ -36,7 +36,9 @@ class Stage:
         party = self.party = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
         party.workers = Workers([fake_slot(device) for device in devices])
         party.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
+        party.watch.confirmation_seconds = 0
         party.books.is_job_open = lambda job: job not in self.closed
+        party.watch.is_job_open = AsyncMock(side_effect=party.books.is_job_open)
         party.connection.view.stake_of = lambda _: Stake(stake, 0)
         party.committee = lambda terms: terms.committee
         party.store_posting, party.peers.call = AsyncMock(), self._call

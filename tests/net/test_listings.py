@@ -81,6 +81,19 @@ async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypa
             assert await shown(table) == [POSTER.address]
 
 
+async def test_a_flood_of_listings_is_answered_from_the_books():
+    async with party(VERIFIER) as verifier:
+        table, network = board.Board(verifier), network_of(verifier)
+        on_chain = verifier.connection.view.stake_of = Mock(return_value=Stake(5, 0))
+        verifier.watch.trouble, verifier.books.unread_blocks = None, lambda: 0
+        verifier.books.stake = STAKES.get
+        async with party(MINER, network) as miner:
+            for _ in range(100):
+                await pin(miner)
+            assert await shown(table) == [MINER.address]
+    assert on_chain.call_count < 80
+
+
 async def test_a_miner_is_listed_while_it_is_connected():
     async def until_shown(miners):
         with trio.fail_after(30):

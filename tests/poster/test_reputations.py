@@ -1,0 +1,23 @@
+"""Whose word on a miner's record an auction takes."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from market.auction import Reputation
+from market.listings import Resource
+from market.signing import sign
+from node.poster.auctioneer import Auctioneer
+from tests.parties import DOMAIN, MINER, NETWORK, make_listing
+
+
+@pytest.mark.parametrize(("unread", "expected"), [(0, Reputation(2, 0)), (9, Reputation(2, 3))])
+async def test_the_verifiers_count_what_the_books_have_not_read(unread, expected):
+    party = Mock(network=NETWORK)
+    party.books.unread_blocks = lambda: unread
+    party.books.reputations = lambda _: {MINER.address: Reputation(2, 0)}
+    told = Resource(listing=sign(make_listing(), MINER, DOMAIN), stake=1, finished=1, slashed=3)
+    auctioneer = Auctioneer(party, Mock(), Mock())
+    found = await auctioneer._reputations([MINER.address], SimpleNamespace(resources=[told]))
+    assert found == {MINER.address: expected}
