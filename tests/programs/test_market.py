@@ -141,7 +141,8 @@ async def test_a_verifier_acknowledges_no_lease_that_it_cannot_see_through(
     party.workers = Mock(kinds=("stage",), memory=GIB)
 
     def case(**spec):
-        return Case(party, Mock(), Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN))
+        worklog = Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN)
+        return Case(party, Mock(), worklog, 0)
 
     assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER)
     with pytest.raises(PeerError, match=complaint):

@@ -1,14 +1,20 @@
 """Which calls share a process: those of one poster, and never those of two."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from market.blobs import digest_of
 from market.errors import OutOfMemoryError, WorkerError
+from market.messages import FRESH_STATE
+from market.task import Task
 from node.store import BlobStore
 from node.worker import client
 from node.worker.calls import Ask, Call, Drop, Open
 from node.worker.client import open_worker
+from node.workspace import Workspace
 from tests.commands import processes_under
+from tests.parties import make_spec, named
 from tests.worker.harness import ERRANDS, send_on_errand
 
 pytestmark = pytest.mark.slow
@@ -67,6 +73,19 @@ async def test_what_one_poster_leaves_in_its_process_reaches_no_other(worker, st
     assert len(processes_under(tmp_path / "worker")) == 2
     await worker.rest(0)
     assert not processes_under(tmp_path / "worker")
+
+
+async def test_a_posters_jobs_share_a_process_that_no_other_job_enters(worker, store):
+    async def process_of(poster, job):
+        spec = make_spec(kind="errand", work=store.write(f"{PROCESS}  # {job}".encode()), inputs=())
+        posting = SimpleNamespace(spec=spec, terms=SimpleNamespace(poster=poster))
+        workspace = Workspace(named(job), posting, store, worker, None, None, None)
+        task = Task(units=1, inputs=(), parameters={})
+        return (await workspace.run(worker, task, FRESH_STATE, (), "data"))[0]
+
+    first = await process_of("alice", "first")
+    assert await process_of("bob", "second") != first
+    assert await process_of("alice", "third") == first
 
 
 async def test_a_session_outlives_other_posters_and_a_fresh_replay(worker, store, tmp_path):
