@@ -12,7 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
+from market.work.operators import CONVOLUTIONS, LOSSES, NORMS, TRANSPOSED_CONVOLUTIONS
+
 _GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
+_WITH_VECTORS = {
+    operator.partition(".")[0]
+    for operator in NORMS | LOSSES | CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
+}
 
 Arguments = Mapping[str, Any]
 Expected = tuple[str, object, tuple[int, ...]]
@@ -21,6 +27,8 @@ Expected = tuple[str, object, tuple[int, ...]]
 
 def with_checks(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function to call for the operator `name`. It raises `ValueError` at a mismatch."""
+    if name in _WITH_VECTORS:
+        function = partial(_with_plain_vectors, function)
     if (expect := _SIGNATURES.get(name)) is None:
         return function
 
@@ -36,6 +44,14 @@ def with_checks(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return function(**arguments)
 
     return checked
+
+
+def _with_plain_vectors(function: Callable[..., Any], /, **arguments: object) -> Any:
+    """Some kernels ignore the stride of a vector that has one number for each channel or class."""
+    for key in ("weight", "bias"):
+        if isinstance(vector := arguments.get(key), Tensor) and vector.ndim == 1:
+            arguments[key] = vector.contiguous()
+    return function(**arguments)
 
 
 def _attention(arguments: Arguments) -> Iterator[Expected]:

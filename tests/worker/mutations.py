@@ -151,7 +151,7 @@ def mutate(arguments, kinds, draw):
     tensors = []
     everywhere(arguments, tensors.append)
     sizes = [size for each in tensors for size in each.shape]
-    match draw.randrange(10):
+    match draw.randrange(11):
         case 0 | 1 if sizes:
             old = draw.choice(sizes)
             new, share = other_size(old, draw), draw.choice([0.6, 1])
@@ -167,6 +167,9 @@ def mutate(arguments, kinds, draw):
         case 3:
             change = draw.choice([{"has_gradient": False}, {"layout": draw.choice(LAYOUTS)}])
             return everywhere(arguments, lambda each: replace(each, **change))
+        case 4:
+            layouts = ("plain", "plain", *LAYOUTS)
+            return everywhere(arguments, lambda each: replace(each, layout=draw.choice(layouts)))
     weights = [1 + ("Tensor" in kinds[key]) for key in arguments]
     (key,) = draw.choices(list(arguments), weights)
     return arguments | {key: other_argument(arguments[key], kinds[key], draw)}

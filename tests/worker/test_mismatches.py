@@ -41,7 +41,7 @@ def run(operator, arguments, *shapes):
         return Value(value=len(tensors) - 1)
 
     named = {key: refer(argument) for key, argument in arguments.items()}
-    specs = tuple(TensorSpec.of(name, tensor.numpy()) for name, tensor in tensors.items())
+    specs = tuple(TensorSpec.of(name, tensor.detach().numpy()) for name, tensor in tensors.items())
     node = Node(operator=operator, arguments=named, shapes=shapes)
     part = Part(batch=(), tensors=specs, nodes=(node,), outputs={"y": Value(value=len(specs))})
     return Program(part, torch.device("cpu")).run({}, tensors)
@@ -67,6 +67,16 @@ def test_batch_norm_refuses_statistics_that_its_backward_pass_would_read_past():
     statistics = {"running_mean": torch.ones(1).expand(64), "running_var": torch.ones(64)}
     with pytest.raises(TaskError, match="running_mean is not contiguous"):
         run("batch_norm.default", {"input": torch.ones(2, 64), **statistics, **NORM}, (2, 64))
+
+
+def test_batch_norm_does_not_read_past_a_weight_that_is_expanded():
+    images = torch.rand(3, 5, 5, 4).permute(0, 3, 1, 2).requires_grad_()
+    statistics = {"running_mean": torch.zeros(4), "running_var": torch.ones(4)}
+    weight = torch.tensor([2.0, 9, 9, 9])[:1].expand(4)
+    arguments = {"input": images, **statistics, **NORM, "weight": weight}
+    (result,) = run("batch_norm.default", arguments, (3, 4, 5, 5))
+    result.backward(torch.ones_like(images))
+    torch.testing.assert_close(images.grad, torch.full_like(images, 2), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
