@@ -36,7 +36,7 @@ class Key:
     @classmethod
     def agree(cls, secret: bytes, store: dist.Store, rank: int, ranks: int) -> "Key":
         """Mix in a random number from each rank, so that nothing from another run fits this one."""
-        store.set(f"nonce {rank}", own := secrets.token_bytes(TAG_BYTES))  # type: ignore[arg-type]
+        store.set(f"nonce {rank}", own := secrets.token_bytes(TAG_BYTES))
         nonces = [own if other == rank else store.get(f"nonce {other}") for other in range(ranks)]
         return cls(b"".join(blake3(part).digest() for part in (secret, *nonces)))
 
@@ -65,7 +65,7 @@ class EncryptedStore(dist.Store):  # type: ignore[misc]
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        self._store.set(key, self._key.encrypt(key, data))  # type: ignore[arg-type]
+        self._store.set(key, self._key.encrypt(key, data))
 
     def get(self, key: str) -> bytes:
         return self._key.decrypt(key, self._store.get(key))
@@ -74,13 +74,13 @@ class EncryptedStore(dist.Store):  # type: ignore[misc]
         self._store.wait(keys, timeout or self._store.timeout)
 
     def check(self, keys: list[str]) -> bool:
-        return self._store.check(keys)
+        return bool(self._store.check(keys))
 
     def add(self, key: str, value: int) -> int:
-        return self._store.add(key, value)
+        return int(self._store.add(key, value))
 
     def delete_key(self, key: str) -> bool:
-        return self._store.delete_key(key)
+        return bool(self._store.delete_key(key))
 
 
 def check_connections(

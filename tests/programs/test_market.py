@@ -21,7 +21,7 @@ from market.programs.groups import (
 from market.programs.kinds import program_class
 from market.programs.runners import ContainerRunner
 from market.programs.work import ContainerWork, WasmWork
-from node.net.wire import CLASSES, Classes
+from node.net.wire import CLASSES, Classes, Traffic
 from node.verifier.bench import ReplayBench
 from node.verifier.case import Case
 from tests.ledger.test_auditor import FakeBench
@@ -135,18 +135,19 @@ async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, c
 async def test_a_verifier_acknowledges_no_lease_that_it_cannot_see_through(
     tmp_path, monkeypatch, changes, complaint
 ):
-    monkeypatch.setattr("node.verifier.case.ReplayBench", lambda *_: AsyncMock())
+    bench = AsyncMock(**{"probe.return_value": None})
+    monkeypatch.setattr("node.verifier.case.ReplayBench", lambda *_: bench)
     network = NETWORK.model_copy(update={"rate": "0"})
     party = Mock(key=VERIFIER, books=Books(tmp_path / "b.sqlite"), network=network)
     party.workers = Mock(kinds=("stage",), memory=GIB)
 
     def case(**spec):
         worklog = Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN)
-        return Case(party, Mock(), worklog, 0)
+        return Case(party, Mock(traffic=Traffic()), worklog, 0)
 
-    assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER)
+    assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER, None)
     with pytest.raises(PeerError, match=complaint):
-        await case(**changes).acknowledge(MINER)
+        await case(**changes).acknowledge(MINER, None)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def _encrypt_rendezvous(secret: str) -> str:
 
     from node.rig.authentication import EncryptedStore, Key
 
-    class Encrypted(StaticTCPRendezvous):
+    class Encrypted(StaticTCPRendezvous):  # type: ignore[misc]
         def get_backend(self) -> str:
             return _RENDEZVOUS
 
