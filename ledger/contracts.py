@@ -31,7 +31,7 @@ from market.signing import Signed
 
 _IS_OPEN = (None, True, False)
 """By the contract's `Status`."""
-_CLAIM_WAIT_SECONDS = 3600
+_REFUND_WAIT_SECONDS = 3600
 _TRIES_BEFORE_EXPIRY = 4
 
 Once = AbstractContextManager[TxReceipt | None]
@@ -108,6 +108,12 @@ class MarketView:
             )
         with self.chain.explained():
             deployed = self.chain.web3.eth.get_code(self.market.address)
+        if not deployed and (height := self.chain.height()) < self.network.first_block:
+            raise ChainError(
+                f"{self.chain.name} is at block {height:,}, and so has no market yet. If it is "
+                "still syncing, wait or use another RPC URL. If its chain was reset, get the "
+                "network's current network.toml."
+            )
         if not deployed or self._read(self.market, "TOKEN") != self.network.token:
             raise ChainError(
                 f"{self.chain.name} has no market for this token at {self.network.market}. "
@@ -195,10 +201,11 @@ class MarketView:
         found = self.chain.ask("eth_getTransactionByHash", transaction)
         try:
             _, arguments = self.market.decode_function_input(found["input"] if found else "0x")
-        except (ValueError, DecodingError):
+            terms, bid = arguments.get("terms"), arguments.get("bid")
+            return terms and Terms.from_struct(terms), bid and Bid.from_struct(bid)
+        # The transaction may have called another contract, with any bytes at all.
+        except (ValueError, OverflowError, DecodingError):
             return None, None
-        terms, bid = arguments.get("terms"), arguments.get("bid")
-        return terms and Terms.from_struct(terms), bid and Bid.from_struct(bid)
 
     def events_in(self, block: Block) -> list[Event]:
         """A server that lacks the block says so, whereas for a range it may answer with nothing."""
@@ -313,7 +320,9 @@ class MarketAccount:
         return self._call("close", terms.to_struct(), gas=self._patient(terms))
 
     def claim(self, account: str) -> TxReceipt:
-        gas = replace(self._sender.ceiling, seconds=_CLAIM_WAIT_SECONDS)
+        # A job waits for its refund. A miner tries again by itself, and must not hold up its key.
+        seconds = _REFUND_WAIT_SECONDS if account == self.address else 0
+        gas = replace(self._sender.ceiling, seconds=seconds)
         return self._call("claim", account, gas=gas)
 
     def flush(self) -> None:

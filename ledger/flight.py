@@ -17,6 +17,7 @@ from market.files import WriteError, write_file
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = (0.02, 1.0)
+_PRICED_OUT_POLL_SECONDS = 15
 _REPLACE_AFTER = 1 / 8
 """The share of its patience after which a flight offers a quarter more."""
 _MOST_OVER_GOING = 4
@@ -84,12 +85,19 @@ class Flight:
                 # Once one offer may be out, no failure ends the wait for it.
                 self._trouble = str(error)
             if time.monotonic() > self._deadline:
-                raise ChainError(
-                    f"A transaction from {self._key.address} was not confirmed in "
-                    f"{self._patience:g} s and may still be. {self._trouble}"
-                )
-            (self._ceiling.sleep if self._is_priced_out else time.sleep)(pause)
-            pause = min(1.5 * pause, _POLL_SECONDS[1])
+                raise self._unconfirmed()
+            if self._is_priced_out:
+                self._ceiling.sleep(min(_PRICED_OUT_POLL_SECONDS, self._patience * _REPLACE_AFTER))
+            else:
+                time.sleep(pause)
+                pause = min(1.5 * pause, _POLL_SECONDS[1])
+
+    def _unconfirmed(self) -> ChainError:
+        again = " The same command will finish it, and not pay twice." * self._journal.is_awaited
+        return ChainError(
+            f"A transaction from {self._key.address} was not confirmed in {self._patience:g} s and "
+            f"may still be. {self._trouble.rstrip('.')}.{again}"
+        )
 
     def _has_reached(self, depth: int) -> bool:
         head = self._chain.block()
@@ -101,7 +109,8 @@ class Flight:
             if time.monotonic() >= self._offer_at:
                 self._offer()
             return False
-        self._is_priced_out = False
+        if self._is_priced_out:
+            self._is_priced_out, self._deadline = False, time.monotonic() + self._patience
         self._receipt = self._find_receipt(head)
         if self._receipt is not None:
             self._taken_at = None

@@ -13,6 +13,8 @@ from market.errors import InputError
 
 _WORD = 32
 _MOST_DECIMALS = 18
+_FAILED_CALL = re.compile(r"opcode|jump|stack|out ?of ?gas|evm|execution", re.IGNORECASE)
+"""An error that comes from the contract's code, and not from the endpoint."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,11 @@ def inspect_token(chain: Chain, address: str) -> Token:
         call = {"to": address, "data": contract.encode_abi(function, args=arguments)}
         try:
             return bytes.fromhex(chain.ask("eth_call", call, "latest")[2:])
-        except (RejectedError, RevertedError):
+        except RevertedError:
+            return b""
+        except RejectedError as error:
+            if not _FAILED_CALL.search(str(error)):
+                raise
             return b""
 
     def number(function: str, *arguments: str) -> int:

@@ -115,11 +115,12 @@ class ChainWatch:
     async def find_job(self, job: Digest) -> None:
         """Wait until the books hold all of a job's events. The history's length bounds the wait."""
         self._reader.want_job(job)
-        hopeless = trio.current_time() + self._timing.chain
+        patience = min(self._timing.chain, 4 * _POLLS_BETWEEN_CHECKS * self._timing.poll)
+        hopeless = trio.current_time() + patience
         await self.refresh()
         while self._reader.lacks(job):
             if self.trouble is None and await blocking(self._reader.is_searching):
-                hopeless = trio.current_time() + self._timing.chain
+                hopeless = trio.current_time() + patience
             elif trio.current_time() > hopeless:
                 raise ChainError(self.trouble) if self.trouble else self._reader.missing(job)
             self.stay_alert(_ALERT_SECONDS)
@@ -130,7 +131,8 @@ class ChainWatch:
     async def is_job_open(self, job: Digest) -> bool:
         """In the books' block. The contract is asked about a job that they have not read."""
         known = await blocking(self._books.is_job_open, job)
-        if known is None and self._connection.network.has_chain and self.block >= 0:
+        network = self._connection.network
+        if known is None and network.has_chain and self.block >= network.first_block:
             known = (await blocking(self._view.job_state, job, self.block)).is_open
         return bool(known)
 

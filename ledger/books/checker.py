@@ -167,9 +167,11 @@ class Checker:
 
         def is_settled() -> bool:
             block, surplus = standing.surplus()
-            if surplus == known.surplus and (block, 0) != (known.block, known.searches):
+            if surplus not in (0, known.surplus):
+                return False
+            if (block, surplus, 0) != (known.block, known.surplus, known.searches):
                 standing.store_balance(block, surplus, searches=0)
-            return surplus == known.surplus
+            return True
 
         if is_settled():
             return

@@ -187,6 +187,7 @@ class Deal:
         """Returns the job's totals by kind, once they are seen to balance."""
         self.poster.account.close(self.terms)
         self.poster.books.follow(self.poster.view)
+        assert not self.poster.books.reader(self.poster.view).lacks_urgently
         payments = self.poster.books.payments(self.lease.bid.job)
         totals = {kind.value: total(payments, kind) for kind in PaymentKind}
         assert totals["escrow"] + totals["compensation"] == (

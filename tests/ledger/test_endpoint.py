@@ -6,6 +6,7 @@ from ledger.chain import Chain, ChainError, RejectedError, SlowError
 from ledger.contracts import MarketView
 from ledger.endpoint import Retries
 from ledger.keys import new_key
+from ledger.tokens import inspect_token
 from node.deploy import free_ports
 from tests.ledger.chains import Deal, failure
 
@@ -72,6 +73,12 @@ def test_an_endpoints_error_is_not_taken_for_a_contracts(chain, proxy):
     proxy.fail("eth_call", failure(-32603, "out of memory", data=None))
     with pytest.raises(RejectedError, match="answered: out of memory"):
         MarketView(chain.network.model_copy(update={"rpc_url": proxy.url})).claim_window()
+
+
+def test_an_endpoints_error_is_not_taken_for_a_bad_token(chain, proxy):
+    proxy.fail("eth_call", failure(-32603, "no healthy backend"))
+    with pytest.raises(RejectedError, match="no healthy backend"):
+        inspect_token(Chain(proxy.url), chain.network.token)
 
 
 def test_a_transaction_whose_answer_is_lost_happens_once(chain, proxy):

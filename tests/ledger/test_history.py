@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from ledger.books import Books
+from ledger.chain import ChainError
 from ledger.keys import new_key
 from market.errors import PeerError
 from market.lease import LeaseState
@@ -183,3 +184,19 @@ async def test_a_lease_stays_open_for_its_node_when_a_reorg_empties_the_books(ch
     await watch.refresh()
     assert verifier.books.unread_blocks()
     assert watch.open_leases[past.open.lease.id] == past.open.lease
+
+
+async def test_a_job_whose_logs_are_pruned_is_named_and_can_still_be_closed(chain, join, proxy):
+    key = chain.connect().key
+    terms = make_terms(poster=key.address)
+    chain.connect(key).account.open(terms)
+    proxy.on("eth_getLogs", lambda _: {"result": []})
+    poster = join(key)
+    watch = ChainWatch(poster)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch.run)
+        with pytest.raises(ChainError, match="does not serve the events of job"):
+            await watch.find_job(terms.digest(chain.network.domain))
+        nursery.cancel_scope.cancel()
+    poster.account.close(terms)
+    assert chain.view.credit(key.address) == terms.budget

@@ -115,7 +115,11 @@ def test_an_unreachable_chain_is_named_without_its_api_key():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"chain_id": 1}, "serves chain"), ({"market": "0x" + "12" * 20}, "no market")],
+    [
+        ({"chain_id": 1}, "serves chain"),
+        ({"market": "0x" + "12" * 20}, "no market"),
+        ({"market": "0x" + "12" * 20, "first_block": 10**6}, "still syncing"),
+    ],
 )
 def test_a_network_file_for_another_chain_is_refused(chain, change, message):
     with pytest.raises(ChainError, match=message):
