@@ -27,8 +27,8 @@ _WITH_STATE = 5
 """Weights, and a snapshot of them with their gradients and moments."""
 _LOG_MARGIN = 1024
 _MAX_UNITS = 2**32 - 1
-_MOST_SAMPLED = 0.2
-"""Up to this coverage, a state that feeds more work gets more audits in place of a larger bond."""
+_BOND_GROWTH = 3
+"""By default, states raise the bond by up to this factor. Past that they raise the coverage."""
 
 
 class Layout(Record):
@@ -42,6 +42,7 @@ class PipelineDraft(Draft):
     pipeline: Plan
     task_units: int = 1
     """The most that one false task can save its miner, which bonds are reckoned on."""
+    coverage: float = 1
 
     def within_budget(self, tariff: Tariff) -> Self:
         """Size the tasks by what a false one could save, as far as the budget pays for that."""
@@ -49,32 +50,15 @@ class PipelineDraft(Draft):
             raise InputError("Stages are checked bit for bit, so audit.inexact cannot be used.")
         if any(len(stage.blobs) > MAX_STAGE_BLOBS for stage in self.pipeline.stages):
             raise InputError(f"A stage has over {MAX_STAGE_BLOBS} blobs. Use more stages.")
-        most = min(self._units_at_stake, _MAX_UNITS)
-        costs = replace(self, task_units=1).costs(tariff)
-        if not costs.least_budget:
-            return replace(self, task_units=most)
-        affordable = self.job.pay.escrow(tariff) // costs.least_budget
-        draft = replace(self, task_units=min(most, affordable))
-        if least_lease_units(draft.spec(tariff), costs.max_price, tariff.going_rate) > affordable:
+        draft = self._sized(tariff, self._choose_coverage(tariff))
+        costs = draft.costs(tariff)
+        least = least_lease_units(draft.spec(tariff), costs.max_price, tariff.going_rate)
+        if replace(costs, units=least).least_budget > self.job.pay.escrow(tariff):
             raise InputError(
-                f"With {self.coverage:.2%} of the work replayed, cheating would pay unless the "
+                f"With {draft.coverage:.2%} of the work replayed, cheating would pay unless the "
                 "bond were larger than miners accept. Raise audit.coverage, or lower pay.max_price."
             )
         return draft
-
-    @property
-    def coverage(self) -> float:
-        """The share of tasks to replay, which unless the caller chose it follows from the states.
-
-        A sample would most likely miss the one task that forges a state. So a state that lasts to
-        the end, and that the caller may then save, is checked after every task.
-        """
-        plan, audit = self.pipeline, self.job.audit
-        if "coverage" in audit.model_fields_set:
-            return audit.coverage
-        if plan.state_units is None:
-            return 1
-        return min(audit.coverage * max(1, plan.state_units / plan.call_units), _MOST_SAMPLED)
 
     @property
     def plan(self) -> Record:
@@ -128,13 +112,31 @@ class PipelineDraft(Draft):
         lasting = math.ceil(network.timing.longest_job - network.timing.chain)
         return super().terms(network, poster, now).model_copy(update={"deadline": now + lasting})
 
-    @property
-    def _units_at_stake(self) -> int:
-        """A false task's own units, and those that its state feeds if it may go unreplayed."""
-        plan = self.pipeline
-        if self.coverage == 1:
-            return plan.call_units
-        return _MAX_UNITS if plan.state_units is None else plan.call_units + plan.state_units
+    def _choose_coverage(self, tariff: Tariff) -> float:
+        """Return the share of tasks to replay: the caller's choice, or what the states call for.
+
+        A sample would most likely miss the one task that forges a state. So a state that lasts to
+        the end, and that the caller may then save, is checked after every task.
+        """
+        plan, audit = self.pipeline, self.job.audit
+        if "coverage" in audit.model_fields_set:
+            return audit.coverage
+        if plan.state_units is None:
+            return 1
+        sampled = self._sized(tariff, audit.coverage)
+        if not sampled.costs(tariff).max_price:
+            return audit.coverage  # A free job has no bond to keep down.
+        excess = sampled.task_units / (_BOND_GROWTH * plan.call_units)
+        return min(1, audit.coverage * max(1, excess))
+
+    def _sized(self, tariff: Tariff, coverage: float) -> Self:
+        """Count in a task the work that its state feeds, unless every task is replayed."""
+        plan, draft = self.pipeline, replace(self, task_units=1, coverage=coverage)
+        fed = _MAX_UNITS if plan.state_units is None else plan.state_units
+        most = min(plan.call_units + (fed if coverage < 1 else 0), _MAX_UNITS)
+        cost = draft.costs(tariff).least_budget
+        affordable = self.job.pay.escrow(tariff) // cost if cost else most
+        return replace(draft, task_units=min(most, affordable))
 
     def _probe(self) -> Task:
         plan, tally = self.pipeline, Tally.start(FRESH_STATE, 0)
