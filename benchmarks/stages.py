@@ -1,4 +1,4 @@
-"""Two stages on loopback, with audits on, against one process: `python -m benchmarks.stages`.
+"""Two stages on loopback, with 5% audited, against one process: `python -m benchmarks.stages`.
 
 Each miner computes on one thread, and so does the process that they are compared with. The two
 take turns, so that the machine's drift falls on both. The testnet's workers are suspended in that
@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -26,6 +27,9 @@ from node.testnet.genesis import Size
 from node.testnet.testnet import Testnet
 from tensorbid.distributed import DistributedModel
 
+COVERAGE = 0.05
+STAKE = "50000"
+"""At this coverage, the bond of a stage that trains is reckoned on its whole lease."""
 GENERATING = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Tell me a long story about a lighthouse keeper."
 TOKENS = 128
@@ -49,7 +53,8 @@ def open_testnet() -> Iterator[Testnet]:
     with tempfile.TemporaryDirectory() as scratch:
         testnet = Testnet(Home(Path(scratch)), Home.default())
         try:
-            testnet.up(Size(miners=2))
+            with patch.multiple("node.testnet.genesis", FAUCET_TOKENS=STAKE, STAKE_TOKENS=STAKE):
+                testnet.up(Size(miners=2))
             yield testnet
         finally:
             testnet.down()
@@ -89,8 +94,8 @@ def compare(
     alone, staged, used, early = list[float](), list[float](), Counter[str](), turns // 3
     (work_alone := make(local))()
     with open_testnet() as testnet:
-        home = testnet.home.root
-        with DistributedModel(source, stages=2, budget="1000", home=home, **options) as model:
+        options |= {"home": testnet.home.root, "coverage": COVERAGE}
+        with DistributedModel(source, stages=2, budget="1000", **options) as model:
             work = make(model)
             for turn in range(turns):
                 before = processor_seconds(testnet)

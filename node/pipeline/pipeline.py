@@ -77,6 +77,8 @@ class LivePipeline:
         if not is_running or any(future.exception() for future in futures):
             # The job is ending, and the closing of its leases will tell.
             self._is_over.wait()
+            if self._error:
+                log.warning("The job stopped before its last calls were audited: %s", self._error)
 
     def snapshot(self, shard: int) -> bytes | None:
         path = state_path(self._folder, shard)

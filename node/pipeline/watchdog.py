@@ -54,13 +54,14 @@ def _cancel(path: Path, secret: str, listen: str) -> None:
     from node.connection import Connection
     from node.home import Home
     from node.poster.folder import JobFolder
+    from node.poster.history import job_network
     from node.poster.job import run_job
 
     folder, home = JobFolder(path), Home(path.parents[1])
     if folder.progress().state.is_over:
         return
     key = Account.from_key(secret)
-    connection = Connection.open(home, folder.record().network, key, home.poster_data)
+    connection = Connection.open(home, job_network(home, folder), key, home.poster_data)
     log.info("The job is %s.", run_job(folder, connection, listen, lambda _: None).state)
 
 
