@@ -120,7 +120,8 @@ class Miner:
 
         def is_awaited() -> bool:
             made = self._commitments.last_bid
-            patience = timing.auction + _POLLS_FOR_A_HIRE * timing.poll
+            hiring = _POLLS_FOR_A_HIRE * timing.poll + party.watch.confirmation_seconds
+            patience = timing.auction + hiring
             may_win = made is not None and trio.current_time() < made + patience
             return may_win or bool(self._shifts or self._commitments.leases)
 

@@ -55,7 +55,7 @@ class Crew:
         self._reading = trio.Lock()
         self._retired: set[Digest] = set()
         self._closed: dict[Digest, Lease] = {}
-        self._seen_block = -1
+        self._seen_revision = -1
         self._failures: Counter[str] = Counter()
         self._auctions: Counter[int] = Counter()
         """For each shard, since its last task that was done."""
@@ -99,12 +99,12 @@ class Crew:
         """As far as the chain has shown."""
         party = self._party
         async with self._reading:
-            if self._seen_block != (block := party.watch.block):
+            if self._seen_revision != (revision := party.watch.revision):
                 for lease in await blocking(party.books.leases_of_job, self._workspace.job):
                     if not lease.is_open and lease.id not in self._closed:
                         self._closed[lease.id] = lease
                         await self._note_closing(lease)
-                self._seen_block = block
+                self._seen_revision = revision
         return self._closed
 
     def retire_idle(self) -> None:

@@ -238,7 +238,8 @@ class Settlement:
         """Runs until cancelled. Members take turns, so that only one of them pays the gas."""
         committee = self._lease.terms.committee
         turn = (committee.index(self._party.address) + int(self._lease.id, 16)) % len(committee)
-        await trio.sleep(turn * _POLLS_BETWEEN_SUBMITTERS * self._poll)
+        blocks = 2 * self._party.watch.block_seconds
+        await trio.sleep(turn * (_POLLS_BETWEEN_SUBMITTERS * self._poll + blocks))
         for pause in backing_off(self._poll):
             await self._party.settle(self._lease, transact)
             await trio.sleep(pause)

@@ -37,8 +37,10 @@ class Verifier:
         self._introduced: set[Digest] = set()
         self._first_block = math.inf
         """The chain's last block at the start. Leases up to it began before this process did."""
+        self._held: set[Digest] = set()
+        """Open leases that have had a case. They get another only after an error."""
         self._forgotten: set[Digest] = set()
-        """The jobs of such leases that the books knew nothing of."""
+        """The jobs of either kind of lease that the books knew nothing of."""
         self._signal = Signal()
         self._board = Board(party)
         serve_log(party)
@@ -66,13 +68,17 @@ class Verifier:
         self._first_block = watch.block
         await party.attend(self.serves, self._hold)
 
+    def _may_be_forgotten(self, lease: Lease) -> bool:
+        """Return whether the books may have been lost or replaced since the lease was opened."""
+        return lease.block <= self._first_block or lease.id in self._held
+
     def _doubt(self, lease: Lease, posting: Posting) -> float:
         """Return until when the miner of a lease is waited for before the books are believed.
 
         Nothing shows that books come from a backup, so after any start the miner gets time to say
         so. With no books at all, only the miner can tell what was vouched for.
         """
-        if lease.block > self._first_block:
+        if not self._may_be_forgotten(lease):
             return -math.inf
         if lease.bid.job in self._forgotten:
             return math.inf
@@ -89,6 +95,7 @@ class Verifier:
             case = await blocking(Case, party, workspace, worklog, self._doubt(lease, posting))
             settlement = Settlement(case)
             self._cases[lease.id] = case, settlement
+            self._held.add(lease.id)
             self._signal.notify()
             try:
                 async with trio.open_nursery() as nursery:
@@ -99,6 +106,7 @@ class Verifier:
             finally:
                 del self._cases[lease.id]
                 case.close()
+        self._held.discard(lease.id)
         log.info("Lease %.10s is closed after %d tasks.", lease.id, len(worklog))
 
     async def _wait_for_posting(self, lease: Lease) -> Posting | None:
@@ -118,7 +126,7 @@ class Verifier:
         if not self.serves(lease):
             raise PeerError("this verifier is not on the job's committee")
         if lease.id not in self._cases and isinstance(name, wire.Introduction):
-            is_old = lease.block <= self._first_block
+            is_old = self._may_be_forgotten(lease)
             if is_old and not await blocking(party.books.posting, lease.bid.job):
                 self._forgotten.add(lease.bid.job)
             await party.store_posting(lease.bid.job, name.posting)
