@@ -132,7 +132,7 @@ class _Service:
         ):
             role = make_role(party, files)
             self._miner = role if isinstance(role, Miner) else None
-            if party.watch.trouble is None:
+            if party.watch.trouble is None and not party.watch.is_searching:
                 _sweep(files.blobs, {lease.bid.job for lease in party.watch.open_leases.values()})
             if config.metrics:
                 from node.web.readings import party_readings

@@ -1,4 +1,4 @@
-"""Looks up a home's jobs. Nothing here needs a key, and only a lost job needs the chain."""
+"""Looks up a home's jobs. Nothing here needs a key, and only what is lost needs the chain."""
 
 import logging
 import re
@@ -9,11 +9,12 @@ from ledger.books import Books
 from ledger.keys import stated_address
 from market.errors import InputError, TensorbidError
 from market.network import Network
+from market.record import Digest
 from node.config import load_network, with_rpc_url
 from node.connection import open_books
 from node.home import Home
 from node.poster.folder import DamagedJobError, JobFolder, JobRecord, Progress
-from node.poster.lost import lost_jobs
+from node.poster.lost import lost_jobs, restore_payments
 from node.poster.receipt import Receipt, itemise
 from node.poster.summary import Summary, summarise
 
@@ -35,9 +36,8 @@ def all_jobs(
             records[folder] = folder.record()
         except TensorbidError as error:
             unreadable[folder] = error
-    posters = {record.terms.poster for record in records.values()}
     damaged = {f.path.name for f, error in unreadable.items() if isinstance(error, DamagedJobError)}
-    records |= {f: f.record() for f in _lost(home, keystore, rpc_url, posters, damaged)}
+    records |= {f: f.record() for f in _lost(home, keystore, rpc_url, damaged)}
     for folder in unreadable.keys() - records.keys():
         log.warning("%s", unreadable[folder])
     return sorted(records, key=lambda folder: records[folder].created)
@@ -47,12 +47,14 @@ def find_job(
     home: Home, name: str, keystore: Path | None = None, rpc_url: str | None = None
 ) -> JobFolder:
     """`name` is a job's id or the start of it. The chain is asked if no folder has its record."""
-    with suppress(InputError, DamagedJobError):
+    try:
         (folder := JobFolder.find(home, name)).record()
-        return folder
-    is_id = re.fullmatch(r"(0x)?[0-9a-f]{4,64}", name.strip().lower())
-    known = all_jobs(home, keystore, rpc_url) if is_id else []
-    (folder := JobFolder.find(home, name, besides=known)).record()
+    except (InputError, DamagedJobError):
+        is_id = re.fullmatch(r"(0x)?[0-9a-f]{4,64}", name.strip().lower())
+        known = all_jobs(home, keystore, rpc_url) if is_id else []
+        (folder := JobFolder.find(home, name, besides=known)).record()
+    if folder.progress().gas and not folder.is_running():
+        restore_payments(home, job_network(home, folder, rpc_url), folder)
     return folder
 
 
@@ -86,12 +88,16 @@ def _look_up(home: Home, folder: JobFolder) -> tuple[JobRecord, Progress, Books]
 
 
 def _lost(
-    home: Home, keystore: Path | None, rpc_url: str | None, posters: set[str], damaged: set[str]
+    home: Home, keystore: Path | None, rpc_url: str | None, damaged: set[Digest]
 ) -> list[JobFolder]:
+    if not home.network.exists():
+        return []
     try:
         network = load_network(home, rpc_url=rpc_url)
-    except InputError:
+    except InputError as error:
+        log.warning("Cannot look for jobs that this home has no record of. %s", error)
         return []
+    wallet = None
     with suppress(InputError):
-        posters = posters | set(filter(None, [stated_address(keystore or home.wallet)]))
-    return lost_jobs(home, network, posters, damaged) if network.has_chain else []
+        wallet = stated_address(keystore or home.wallet)
+    return lost_jobs(home, network, wallet, damaged) if network.has_chain else []

@@ -133,6 +133,7 @@ class _Job:
         self._tracker = site.tracker
         self._record = site.tracker.record
         self._crew = site.crew
+        self._has_events = False
         made = None
         with self._unless_lost():
             made = driver(site)
@@ -192,7 +193,10 @@ class _Job:
                 "Escrowed %s for job %.10s.", party.network.show(terms.budget), self._record.id
             )
         await party.watch.reach(await blocking(party.connection.view.chain.height))
-        if (is_open is False or self._folder.is_closing) and not self._folder.cancel_flag.exists():
+        if self._folder.cancel_flag.exists():
+            return None
+        await self._find_events()
+        if is_open is False or self._folder.is_closing:
             closed = "The job was closed on chain before it finished. Submit it again."
             return self._tracker.progress.error or closed
         return None
@@ -232,8 +236,15 @@ class _Job:
         if await blocking(party.connection.view.is_job_open, self._record.id):
             self._tracker.note_gas(await blocking(party.account.close, self._record.terms))
         await party.watch.reach(await blocking(party.connection.view.chain.height))
-        if self._crew.open_leases():
+        if self._crew.open_leases() or not self._has_events:
             await self._refund()
+        await self._find_events()
+
+    async def _find_events(self) -> None:
+        """Books that were lost may need a long search, which a refund must not wait for."""
+        if not self._has_events:
+            await self._party.watch.find_job(self._record.id)
+            self._has_events = True
 
     async def _refund(self) -> None:
         party = self._party

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ledger.books import Books, PaymentKind
+from ledger.books.reports import OPEN_JOBS
 from ledger.contracts import MarketView
 from market.errors import TensorbidError
 from market.messages import FRESH_STATE, Terms
@@ -18,37 +19,59 @@ from node.poster.folder import UNKNOWN_KIND, JobFolder, JobRecord
 
 log = logging.getLogger(__name__)
 
+_MOST_JOBS = 1000
+
 
 def lost_jobs(
-    home: Home, network: Network, posters: Collection[str], damaged: Collection[Digest]
+    home: Home, network: Network, wallet: str | None, damaged: Collection[Digest]
 ) -> list[JobFolder]:
     """Return folders that carry a stand-in record. Nothing is written to them.
 
-    They are the `damaged` jobs that the chain has shown, and the jobs of `posters` that have money
+    They are the `damaged` jobs that the chain has shown, and the jobs of `wallet` that have money
     to give back and no folder here. If the chain is down, the books say which those are.
     """
     books, wanted = open_books(home.poster_data, network), set(damaged)
-    try:
-        view = MarketView(network)
-        view.validate_deployment()
-        for poster in posters:
-            wanted |= _unsettled(books, view, poster)
-    except TensorbidError as error:
-        log.warning("Cannot ask the chain for jobs that this home has no record of. %s", error)
-    wanted.update(*(_unclaimed(books, poster) for poster in posters))
+    if wallet:
+        try:
+            wanted.update(books.unsettled_jobs(_checked_view(network), wallet))
+        except TensorbidError as error:
+            log.warning("Cannot ask the chain for jobs that this home has no record of. %s", error)
+            wanted |= _open_in_books(books, wallet)
+        wanted |= _unclaimed(books, wallet)
     # Listed last, since a job's folder is written before its escrow is opened.
     wanted -= {folder.path.name for folder in JobFolder.all(home)} - set(damaged)
-    return [
-        JobFolder(path, _stand_in(path, network, Terms.decode(row.terms), opened))
-        for job, (row, opened) in books.reports.jobs(wanted).items()
-        for path in [home.jobs / job]
-    ]
+    found = []
+    for job, (row, opened) in books.reports.jobs(wanted).items():
+        path = home.jobs / job
+        found.append(JobFolder(path, _stand_in(path, network, Terms.decode(row.terms), opened)))
+    return found
 
 
-def _unsettled(books: Books, view: MarketView, poster: str) -> set[Digest]:
-    books.follow(view)
-    jobs = [str(each.job) for each in books.reports.page([PaymentKind.ESCROW], 10**6, None, poster)]
-    return {job for job, totals in books.reports.job_totals(jobs).items() if totals.in_escrow}
+def restore_payments(home: Home, network: Network, folder: JobFolder) -> None:
+    """Read a job's events again if the home's books have lost them and the chain answers."""
+    books, job = open_books(home.poster_data, network), folder.path.name
+    if network.has_chain and books.is_job_open(job) is None:
+        try:
+            view = _checked_view(network)
+            if folder.progress().state.is_over:
+                books.reader(view).find_job(job)
+            else:
+                # This search has a time limit, and a refund may be waiting.
+                books.unsettled_jobs(view, folder.record().terms.poster)
+        except TensorbidError as error:
+            log.warning("The job's amounts are not in the books, and so show as 0. %s", error)
+
+
+def _checked_view(network: Network) -> MarketView:
+    """Another chain's blocks would undo the books."""
+    view = MarketView(network)
+    view.validate_deployment()
+    return view
+
+
+def _open_in_books(books: Books, poster: str) -> set[Digest]:
+    escrows = books.reports.page([PaymentKind.ESCROW], _MOST_JOBS, None, poster, OPEN_JOBS)
+    return {escrow.job for escrow in escrows if escrow.job}
 
 
 def _unclaimed(books: Books, poster: str) -> set[Digest]:

@@ -75,7 +75,7 @@ class Tracker:
     async def keep_publishing(self, watch: ChainWatch) -> None:
         published = None
         while True:
-            if (current := (self.progress, watch.block)) != published:
+            if (current := (self.progress, watch.revision)) != published:
                 published = current
                 await self.publish()
             await trio.sleep(self.period)

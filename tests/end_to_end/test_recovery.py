@@ -134,6 +134,8 @@ def test_a_wallet_and_a_network_file_are_enough_to_take_the_money_back(market, t
         job.resume()
     status = job.cancel()
     assert status.state == "cancelled"
+    shutil.rmtree(home / "poster")
+    assert Client(home=home).job(job.id).status().spent == status.spent > 0
     assert market.funds == funds - int(status.spent * 10**18)
 
 

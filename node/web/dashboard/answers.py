@@ -11,7 +11,8 @@ from node.poster.folder import JobState
 T = TypeVar("T")
 Amount = Annotated[
     int,
-    PlainSerializer(str, when_used="json"),
+    # A balance can be below zero while the books hold only a part of the history.
+    PlainSerializer(lambda amount: str(max(0, amount)), when_used="json"),
     WithJsonSchema({"type": "string", "pattern": "^[0-9]+$", "description": "In base units."}),
 ]
 Time = Annotated[int, Field(description="In Unix seconds.")]
@@ -66,6 +67,8 @@ class Network(Answer):
     """The last in the books."""
     head: int | None
     """The chain's newest block, while the books are still catching up with it."""
+    unread_blocks: int
+    """Older blocks that are not in the books yet. While there are any, totals are partial."""
     miners_online: int | None
     """Null while no verifier answers."""
     jobs: int

@@ -3,12 +3,15 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import trio
 
 from ledger.books import Books
-from ledger.contracts import MarketView
+from ledger.chain import ChainError
+from ledger.contracts import MarketView, Stake
 from market.errors import TensorbidError
 from market.listings import Resource, Supply
 from node.waiting import Signal
@@ -54,6 +57,7 @@ class Lookout:
         poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_chain, poll)
+            nursery.start_soon(self._read_history)
             nursery.start_soon(_repeat, self.ask_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
 
     async def _follow_chain(self, poll: float) -> None:
@@ -65,6 +69,25 @@ class Lookout:
             self._is_stale = not self._is_watched()
             with trio.move_on_after(_IDLE_SECONDS):
                 await self._signal.until(self._is_watched)
+
+    async def _read_history(self) -> None:
+        """The totals are partial until this has reached the network's first block."""
+        while True:
+            await self._signal.until(lambda: self.chain.state == "up")
+            try:
+                seconds = await _in_thread(partial(self._books.read_history, self._view))
+            except TensorbidError as error:
+                log.warning("Cannot read the network's history. %s", error)
+                seconds = _IDLE_SECONDS
+            await trio.sleep(seconds)
+
+    def balances(self, account: str) -> tuple[int, Stake]:
+        """Return an account's credit and stake. The contract is asked if the books lack history."""
+        if self.chain.state == "up" and self._books.unread_blocks():
+            with suppress(ChainError):
+                return self._view.credit(account), self._view.stake_of(account)
+        totals = self._books.reports.totals(account)
+        return totals.credit, Stake(totals.stake, totals.bonded)
 
     def _is_watched(self) -> bool:
         return trio.current_time() < self._asked + _IDLE_SECONDS

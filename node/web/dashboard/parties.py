@@ -28,6 +28,7 @@ def describe_network(sources: Sources) -> answers.Network:
         verifiers=lookout.verifiers,
         block=reports.last_block(),
         head=lookout.head,
+        unread_blocks=sources.books.unread_blocks(),
         miners_online=len(lookout.online) if lookout.verifiers.state == "up" else None,
         **reports.counts()._asdict(),
         paid=totals.of(PaymentKind.PAY),
@@ -57,13 +58,14 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
     books, resource = sources.books, sources.lookout.online.get(address)
     totals, record = books.reports.totals(address), books.reputations([address]).get(address)
     is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
+    credit, stake = sources.lookout.balances(address)
     miners = sources.miners.books_for(address)
     vouchered = vouchered_pay(books, address, miners)
     is_at_hand = bool(miners) or (sources.node is not None and sources.node.wallet == address)
     return answers.Account(
         address=address,
-        claimable=totals.credit + vouchered,
-        credited=totals.credit,
+        claimable=credit + vouchered,
+        credited=credit,
         vouchered=vouchered,
         unseen_leases=0
         if is_at_hand
@@ -72,11 +74,11 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
         refunded=totals.of(PaymentKind.REFUND),
         claimed=totals.of(PaymentKind.CLAIM),
         escrowed=totals.of(PaymentKind.ESCROW),
-        stake=totals.stake,
-        bonded=totals.bonded,
+        stake=stake.free,
+        bonded=stake.bonded,
         slashed=totals.slashed,
         earning_since=_earning_since(books, address),
-        miner=_miner(address, totals.stake + totals.bonded, record, resource) if is_miner else None,
+        miner=_miner(address, stake.free + stake.bonded, record, resource) if is_miner else None,
         is_verifier=address in sources.network.committee,
     )
 

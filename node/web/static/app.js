@@ -46,6 +46,8 @@ function showStatus({ chain, verifiers, block, head, ...network }) {
       reached ? `This is what the books held at ${reached}` : "The books are empty",
       chain.answered !== null && [", ", when(chain.answered)], ". ", sentence(chain.error)),
     head !== null && notice("busy", `Reading the ${ledger}.`, "Figures are incomplete until that is done."),
+    network.unread_blocks > 0 && notice("busy", "Reading the network's history.",
+      `${count(network.unread_blocks)} blocks are left, so totals, records and older jobs are incomplete.`),
     verifiers.state === "down" && notice("warning", "Who is online is not known.", sentence(verifiers.error)));
   if (head !== null) showPulse("busy", "Catching up", `${count(block ?? 0)} of ${count(head)}`);
   else if (chain.state === "up") showPulse("good", "Live", reached);
