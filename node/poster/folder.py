@@ -1,5 +1,6 @@
 """What a poster stores about a job, so that any later process can report on it or carry it on."""
 
+import fcntl
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal, Self, TypeVar, cast
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 from pydantic import ConfigDict
 
 from market.errors import InputError, PeerError, TensorbidError
@@ -28,6 +29,7 @@ from node.poster.mirror import MirroredFile
 
 S = TypeVar("S", bound=Record)
 UNKNOWN_KIND = "unknown"
+_RUNNING_LOCK = "running.lock"
 _SHOWN_STDERR = 300
 
 
@@ -232,16 +234,18 @@ class JobFolder:
 
     def lock(self) -> BaseFileLock:
         """Held by the process that runs the job."""
-        return FileLock(self.path / "running.lock", timeout=1)
+        return FileLock(self.path / _RUNNING_LOCK, timeout=1)
 
     def is_running(self) -> bool:
-        if not self.path.exists():
-            return False
+        """The lock is tried as a shared one, so that two who ask do not see each other."""
         try:
-            with self.lock().acquire(blocking=False):
-                return False
-        except Timeout:
+            with (self.path / _RUNNING_LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
             return True
+        return False
 
     def has_started(self) -> bool:
         return self._progress.exists()

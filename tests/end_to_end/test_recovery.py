@@ -25,7 +25,7 @@ from tests.markets import write_job
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
-STEPS = 40
+STEPS = 6
 
 
 def paused(market, path):

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -49,6 +50,14 @@ def test_a_journal_is_read_up_to_its_first_damaged_line(home):
     rounds, journal = folder.rounds(), folder.path / "journal.jsonl"
     journal.write_bytes(journal.read_bytes() + b"\0\0\n" + rounds[0].encode() + b"\n")
     assert folder.rounds() == rounds
+
+
+def test_two_who_ask_whether_a_job_runs_do_not_take_each_other_for_it(home):
+    folder = paused_job(home)
+    with folder.lock():
+        assert folder.is_running()
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(lambda _: folder.is_running(), range(2000)))
 
 
 def test_what_a_newer_release_wrote_is_not_taken_for_damage(home):

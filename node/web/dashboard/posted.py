@@ -34,7 +34,6 @@ class PostedJobs:
         self._folder = home.jobs
         self._domain = domain
         self._seen: dict[Digest, _Seen] = {}
-        # Two looks at one job's lock would each take the other for the job's own process.
         self._turn = threading.Lock()
 
     def read(self) -> dict[Digest, Posted]:
