@@ -51,6 +51,8 @@ class Checker:
         """Jobs to check next, out of their turn."""
         self.sought: list[str] = []
         """What the last check did not find, of the things that cannot wait."""
+        self.has_skipped = False
+        """Whether blocks were skipped since the last check, so that many leases may have ended."""
         self._view = view
         self._standing = standing
         self._history = history
@@ -82,8 +84,10 @@ class Checker:
         """Return the jobs of the leases that the contract has closed and the books have not."""
         others = self._standing.open_leases_after(self._last_lease, _OTHERS_A_CHECK)
         self._last_lease = max(others) if len(others) == _OTHERS_A_CHECK else ""
-        leases = others | self._standing.own_open_leases(urgent)
-        return {job for lease, job in leases.items() if self._standing.mark_lease(lease)}
+        leases = others | self._standing.own_open_leases(urgent, with_judged=self.has_skipped)
+        ended = {job for lease, job in leases.items() if self._standing.mark_lease(lease)}
+        self.has_skipped = False
+        return ended
 
     def _take_other_jobs(self) -> set[Digest]:
         jobs = self._standing.open_jobs_after(self._last_job, _OTHERS_A_CHECK)

@@ -69,6 +69,7 @@ class ChainReader:
         follower = Follower(self._view, self._database, self._owner)
         position = follower.advance(head, is_thrifty=is_thrifty)
         self._checker.suspects |= follower.orphans | follower.refunded
+        self._checker.has_skipped |= follower.has_skipped
         if follower.has_skipped or (follower.orphans and not self._history.gaps()):
             self.is_check_due = True
         return position

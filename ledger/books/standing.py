@@ -57,10 +57,15 @@ class Standing:
         with self._database.reading() as session:
             return dict(session.exec(query.order_by(col(LeaseRow.id)).limit(limit)).all())
 
-    def own_open_leases(self, jobs: Collection[Digest]) -> dict[Digest, Digest]:
-        """Return the job of each lease that the owner works on, or that is one of these jobs'."""
+    def own_open_leases(self, jobs: Collection[Digest], with_judged: bool) -> dict[Digest, Digest]:
+        """Return the job of each lease that the owner works on, or that is one of these jobs'.
+
+        `with_judged` adds those whose committee the owner is on.
+        """
         is_own = (col(LeaseRow.miner) == self.owner) | col(LeaseRow.job).in_(jobs)
-        query = select(LeaseRow.id, LeaseRow.job).where(_SEEMS_OPEN, is_own)
+        if with_judged and self.owner:
+            is_own |= col(JobRow.terms).contains(self.owner)
+        query = select(LeaseRow.id, LeaseRow.job).join(JobRow).where(_SEEMS_OPEN, is_own)
         with self._database.reading() as session:
             return dict(session.exec(query).all())
 

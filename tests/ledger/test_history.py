@@ -173,6 +173,13 @@ async def test_a_poster_that_was_away_learns_how_its_lease_ended(past, join, tmp
     assert poster.books.reports.job_totals([lease.bid.job])[lease.bid.job].earned == 9 * (7 + 1)
 
 
+async def test_a_verifier_that_was_away_takes_up_no_lease_that_has_closed(past, join, tmp_path):
+    shutil.copytree(past.stale_books, tmp_path, dirs_exist_ok=True)
+    watch = ChainWatch(join(VERIFIER))
+    await watch.refresh()
+    assert past.settled.lease.id not in watch.open_leases
+
+
 async def test_a_lease_stays_open_for_its_node_when_a_reorg_empties_the_books(chain, past, join):
     verifier = join(VERIFIER)
     verifier.books.follow(chain.view)
