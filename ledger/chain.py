@@ -36,6 +36,7 @@ from market.text import printable
 
 _BLOCKS_TO_TIME = 100
 _GAPS_TO_COMPARE = 4
+_SLOWEST_BLOCK_SECONDS = 60
 
 
 class ChainError(TensorbidError):
@@ -196,7 +197,7 @@ class Chain:
     def block_seconds(self, head: Block, may_rest: bool = False) -> float:
         """Return the recent time between blocks. Block 0 is left out, as its time is often made up.
 
-        On a chain that `may_rest` between transactions, only the shortest gaps say anything.
+        On a chain that `may_rest` between transactions, gaps that are long or uneven give 0.
         """
         blocks = min(head.number - 1, _GAPS_TO_COMPARE if may_rest else _BLOCKS_TO_TIME)
         if blocks < 1:
@@ -204,7 +205,9 @@ class Chain:
         if not may_rest:
             return max(0, head.time - self.block(head.number - blocks).time) / blocks
         times = [head.time, *(self.block(head.number - n - 1).time for n in range(blocks))]
-        return max(0, min(later - earlier for later, earlier in pairwise(times)))
+        gaps = [later - earlier for later, earlier in pairwise(times)]
+        is_steady = 0 < min(gaps) <= _SLOWEST_BLOCK_SECONDS and max(gaps) <= 3 * min(gaps)
+        return min(gaps) if is_steady else 0
 
     def nonce(self, address: str, block: int | None = None) -> int:
         """How many transactions it has sent: by that block, or else with those that wait."""

@@ -24,7 +24,7 @@ _IDLE_CREDITS_A_SECOND = 15
 _POLLS_BETWEEN_CHECKS = 15
 _IDLE_CHECK_SECONDS = 600
 _HISTORY_RETRY_SECONDS = (15, 900)
-"""When something waits for the history, and when nothing does."""
+"""After a failure: the least pause, and a further one unless something waits for the history."""
 _BLOCK_TIME_LASTS_SECONDS = 3600
 _FAILURES = (ChainError, BooksError, WriteError)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, and_, bindparam, insert, select, update
+from sqlalchemy import ColumnElement, Executable, Select, and_, bindparam, insert, select, update
 from sqlmodel import Session, col
 
 from ledger.books.tables import ANY_ACCOUNT, PaymentKind, PaymentRow
@@ -42,7 +42,7 @@ _LAST_OF_KIND = latest(_OF_KIND & _BY_THEN, PaymentRow.ordinal, PaymentRow.marke
 _LAST_OF_ACCOUNT = latest(
     of(bindparam("kind"), bindparam("account")) & _BY_THEN, PaymentRow.account_total
 )
-_LATER: Select[Any] = (
+_LATER: Executable = (
     select(_ID.label("row"), _TIME, col(PaymentRow.account), col(PaymentRow.amount))
     .where(_OF_KIND, bindparam("then") < _TIME)
     .order_by(_TIME, _ID)

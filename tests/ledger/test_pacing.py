@@ -54,3 +54,14 @@ async def test_a_bid_holds_its_stake_until_a_hire_could_be_confirmed(chain, prox
         commitments.pledge(second, free_stake=100)
     mock_clock.jump(120)
     commitments.pledge(second, free_stake=100)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"), [((12, 24, 12, 12), 12), ((900,) * 4, 0), ((5, 40, 9, 300), 0)]
+)
+def test_a_chain_that_rests_between_transactions_has_no_block_time(chain, gaps, expected):
+    reader = chain.view.chain
+    chain.mine()
+    for gap in gaps:
+        chain.rpc("evm_mine", reader.block().time + gap)
+    assert reader.block_seconds(reader.block(), may_rest=True) == expected
