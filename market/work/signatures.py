@@ -7,7 +7,7 @@ result would then depend on stray memory, and an honest miner's would differ fro
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -104,6 +104,58 @@ def _batch_norm(arguments: Arguments) -> Iterator[Expected]:
             raise ValueError(f"its {name} is not contiguous")
 
 
+def _max_pool(dimensions: int, arguments: Arguments) -> Iterator[Expected]:
+    """A window that sees only padding has no maximum, so its gradient would land outside."""
+    kernels = per_axis(arguments["kernel_size"], dimensions)
+    strides = per_axis(arguments.get("stride") or kernels, dimensions)
+    paddings = per_axis(arguments.get("padding", 0), dimensions)
+    dilations = per_axis(arguments.get("dilation", 1), dimensions)
+    rounds_up = _flag({"ceil_mode": False, **arguments}, "ceil_mode")
+    sizes = _shape(arguments["self"])[-dimensions:]
+    for size, kernel, stride, padding, dilation in zip(
+        sizes, kernels, strides, paddings, dilations, strict=True
+    ):
+        # Rounding up adds a window only if it starts before the input's end.
+        after = padding + rounds_up * (stride - 1)
+        if has_empty_window(size, kernel, stride, (padding, after), dilation, before_end=True):
+            raise ValueError("one of its windows covers nothing but padding")
+    yield from ()
+
+
+@lru_cache(maxsize=1024)
+def has_empty_window(
+    size: int,
+    kernel: int,
+    stride: int,
+    padding: tuple[int, int],
+    dilation: int,
+    *,
+    before_end: bool = False,
+) -> bool:
+    """Whether a window that slides along one axis ever misses every element of the input.
+
+    With `before_end`, windows that start past the input's end do not count.
+    """
+    if min(kernel, stride, dilation) < 1:
+        raise ValueError("a window's size, stride and dilation must be positive")
+    reach = dilation * (kernel - 1)
+    stop = size + padding[1] - reach
+    if not (starts := range(-padding[0], min(stop, size) if before_end else stop, stride)):
+        return False
+    if starts[0] + reach < 0 or starts[-1] >= size:
+        return True
+    # Only taps that are further apart than the input is long can step over it.
+    return dilation > size and any(start % dilation >= size for start in starts)
+
+
+def per_axis(argument: object, dimensions: int) -> list[int]:
+    """Spell out an argument that torch takes as one number, or as one for each axis."""
+    numbers = argument if isinstance(argument, list) else [argument]
+    if len(numbers) not in (1, dimensions) or not all(isinstance(n, int) for n in numbers):
+        raise ValueError(f"a window needs one whole number, or {dimensions} of them")
+    return numbers * (dimensions // len(numbers))
+
+
 def _states(kind: str, arguments: Arguments) -> list[object]:
     states = arguments["hx"]
     if kind != "lstm":
@@ -135,6 +187,7 @@ def _shape(argument: object) -> tuple[int, ...]:
 _SIGNATURES: dict[str, Callable[[Arguments], Iterator[Expected]]] = {
     "scaled_dot_product_attention": _attention,
     "batch_norm": _batch_norm,
+    **{f"max_pool{n}d": partial(_max_pool, n) for n in (1, 2, 3)},
     **{kind: partial(_recurrent, kind) for kind in _GATES},
     **{f"{kind}_cell": partial(_cell, kind) for kind in ("gru", "lstm")},
 }

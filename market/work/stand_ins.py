@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from market.work.signatures import has_empty_window, per_axis
+
 _EACH, _MEAN = 0, 1
 _THIN_CHANNELS = 16
 _POWERS_WITH_A_ROOT = (0.5, 1.5, 2.5)
@@ -35,7 +37,9 @@ def stand_in(
         "logsumexp": _log_sum_exp,
         "binary_cross_entropy": _binary_cross_entropy,
         "index_put": _index_put,
-        "conv2d": partial(_convolve, function),
+        "conv1d": partial(_pad_first, function),
+        "conv2d": partial(_pad_first, partial(_convolve, function)),
+        "conv3d": partial(_pad_first, function),
     }
     return replacements.get(name, function), constants | nudged
 
@@ -99,6 +103,24 @@ def needs_channels_first(weight: object = None, stride: object = 1, **_: object)
 def _convolve(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 4 and needs_channels_first(weight, **rest):
         input, weight = (t.to(memory_format=torch.contiguous_format) for t in (input, weight))
+    return function(input, weight, **rest)
+
+
+def _pad_first(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
+    """oneDNN goes out of bounds where a window covers only padding, so that is added first."""
+    stated = rest.get("padding", 0)
+    if isinstance(input, Tensor) and isinstance(weight, Tensor) and stated != "valid":
+        axes = max(weight.ndim - 2, 1)
+        strides, dilations = (per_axis(rest.get(key, 1), axes) for key in ("stride", "dilation"))
+        kernels = weight.shape[-axes:]
+        if stated == "same":
+            reaches = (d * (kernel - 1) for d, kernel in zip(dilations, kernels, strict=True))
+            pads = [(reach // 2, reach - reach // 2) for reach in reaches]
+        else:
+            pads = [(pad, pad) for pad in per_axis(stated, axes)]
+        if any(map(has_empty_window, input.shape[-axes:], kernels, strides, pads, dilations)):
+            input = torch.constant_pad_nd(input, [side for pad in reversed(pads) for side in pad])
+            rest["padding"] = "valid" if stated == "same" else [0] * axes
     return function(input, weight, **rest)
 
 

@@ -25,6 +25,7 @@ import torch
 from market.errors import TaskError
 from market.work.graph import Node, Symbol, Value
 from market.work.interpreter import _bind, _look_up, torch_errors
+from market.work.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, WINDOW_POOLS
 from node.worker.arithmetic import fix_arithmetic
 from tests.worker.fingerprints import CPU, digest
 from tests.worker.operator_cases import CASES, Numbers
@@ -44,6 +45,7 @@ LOSSES = {
     "turned": lambda result: result.transpose(0, -1).contiguous().square().sum(),
 }
 """Each hands the backward pass a gradient in another layout."""
+WINDOWS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | WINDOW_POOLS
 OUTCOMES = ("refused", "repeated", "too costly")
 
 
@@ -175,11 +177,41 @@ def mutate(arguments, kinds, draw):
     return arguments | {key: other_argument(arguments[key], kinds[key], draw)}
 
 
+def other_window(arguments, draw):
+    """Change a sliding window's whole geometry, over an input that may be smaller than it."""
+    key = "input" if "input" in arguments else "self"
+    axes = len(arguments[key].shape) - 2
+
+    def each(*choices):
+        return [draw.choice(choices) for _ in range(axes)]
+
+    def with_sizes(numbers, sizes):
+        return replace(numbers, shape=(*numbers.shape[:2], *sizes))
+
+    kernel = each(1, 2, 2, 3, 5)
+    changes = {
+        key: with_sizes(arguments[key], each(1, 2, 3, 8)),
+        "kernel_size": kernel,
+        "stride": each(1, 1, 2, 3, 7),
+        "padding": each(0, 1, 1, 2, 5) if "weight" in arguments else [n // 2 for n in kernel],
+        "dilation": each(1, 2, 3, 9),
+        "ceil_mode": draw.random() < 0.5,
+    }
+    if "weight" in arguments:
+        changes["weight"] = with_sizes(arguments["weight"], kernel)
+    if arguments["padding"] == "same":
+        del changes["padding"], changes["stride"]
+    return {name: changes.get(name, argument) for name, argument in arguments.items()}
+
+
 def mutant(seed, cases):
     draw = random.Random(seed)
     operator, given = draw.choices(cases, [len(given) ** 2 for _, given in cases])[0]
     arguments, kinds = arguments_of(operator, given)
-    for _ in range(draw.choice([1, 1, 2, 2, 3, 4])):
+    changes = draw.choice([1, 1, 2, 2, 3, 4])
+    if operator in WINDOWS and draw.random() < 0.5:
+        arguments, changes = other_window(arguments, draw), changes // 3
+    for _ in range(changes):
         arguments = mutate(arguments, kinds, draw)
     return operator, arguments, draw.random() < 0.3, draw.choice(list(LOSSES))
 

@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import warnings
 from collections import Counter
+from contextlib import nullcontext
+from itertools import product
 from random import Random
 
 import pytest
@@ -25,7 +28,7 @@ LAYER = {"has_biases": False, "num_layers": 1, "dropout": 0.0, "train": True}
 LAYER |= {"bidirectional": False, "batch_first": False}
 NORM = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
 NORM |= {"cudnn_enabled": False}
-FUSED = ("scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "gru_cell", "batch_norm")
+FUSED = ("scaled_dot_product_attention", "lstm", "gru", "batch_norm", "conv2d", "max_pool2d")
 
 
 def run(operator, arguments, *shapes):
@@ -79,10 +82,42 @@ def test_batch_norm_does_not_read_past_a_weight_that_is_expanded():
     torch.testing.assert_close(images.grad, torch.full_like(images, 2), atol=1e-4, rtol=0)
 
 
+def test_a_pool_is_refused_just_when_a_window_covers_only_padding():
+    verdicts = Counter()
+    for size, kernel, stride, dilation, rounds_up in product(
+        range(1, 5), (1, 2, 3, 5), (1, 2, 3), (1, 2, 3, 5), (False, True)
+    ):
+        window = {"kernel_size": [kernel], "stride": [stride], "padding": [kernel // 2]}
+        window |= {"dilation": [dilation], "ceil_mode": rounds_up}
+        line = torch.ones(1, 1, size)
+        if size + 2 * (kernel // 2) > dilation * (kernel - 1):
+            expected = torch.max_pool1d(line, **window)
+            verdicts[is_empty := bool(expected.isinf().any())] += 1
+            with pytest.raises(TaskError, match="but padding") if is_empty else nullcontext():
+                run("max_pool1d.default", {"self": line, **window}, expected.shape)
+    assert min(verdicts[True], verdicts[False]) > 5
+
+
+@pytest.mark.parametrize(
+    ("operator", "window"),
+    [
+        ("conv2d.default", {"stride": [3, 2], "padding": [2, 9], "dilation": [1, 3]}),
+        ("conv2d.padding", {"padding": "same", "dilation": [1, 9]}),
+    ],
+)
+def test_a_convolution_with_windows_in_its_padding_is_still_computed(operator, window):
+    generator = torch.Generator().manual_seed(0)
+    images, weight = (torch.rand(s, generator=generator) for s in ((3, 17, 13, 3), (2, 17, 1, 2)))
+    with warnings.catch_warnings(action="ignore"):
+        expected = torch.conv2d(images.double(), weight.double(), **window).float()
+    (found,) = run(operator, {"input": images, "weight": weight, **window}, expected.shape)
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("profile", "count", "operators"),
-    [("native", 2500, ()), ("native", 800, FUSED), ("portable", 1000, ())],
+    [("native", 2000, ()), ("native", 1500, FUSED), ("portable", 800, ())],
 )
 def test_every_operator_refuses_or_repeats_a_changed_call(profile, count, operators):
     command = [sys.executable, "-m", "tests.worker.mutations", profile, "0", str(count), *operators]
