@@ -36,10 +36,11 @@ class Case:
         self.spec = worklog.spec
         self.bench = ReplayBench(party, workspace, self.lease, lambda: self.auditor.needed_state)
         self.auditor: Auditor = choose_auditor(worklog)(worklog, party.key, party.books, self.bench)
-        self.is_ending = False
+        has_finished = party.address in party.books.vouchers(self.lease.id, final=True)
+        self.is_ending = has_finished
         """The poster or the miner has asked for the lease to end."""
-        self.is_sealed = False
-        """Only the committee can add results now."""
+        self.is_sealed = has_finished
+        """Only the committee can add results now, since a final voucher would void their pay."""
         self.unsure_until = doubt
         """Until this time on trio's clock, the miner may hold vouchers that the books have lost."""
         self.signal = Signal()

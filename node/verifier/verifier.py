@@ -126,7 +126,8 @@ class Verifier:
         if not self.serves(lease):
             raise PeerError("this verifier is not on the job's committee")
         if lease.id not in self._cases and isinstance(name, wire.Introduction):
-            is_old = self._may_be_forgotten(lease)
+            siblings = (e for e in party.watch.open_leases.values() if e.bid.job == lease.bid.job)
+            is_old = any(map(self._may_be_forgotten, siblings))
             if is_old and not await blocking(party.books.posting, lease.bid.job):
                 self._forgotten.add(lease.bid.job)
             await party.store_posting(lease.bid.job, name.posting)

@@ -1,0 +1,92 @@
+"""What a verifier believes of its own books when it starts."""
+
+import math
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock, patch
+
+import pytest
+import trio
+
+from ledger.books import Books
+from market.errors import PeerError
+from market.lease import Worklog
+from node.net.wire import Introduction
+from node.verifier.verifier import Verifier
+from node.waiting import Signal
+from tests.ledger.test_auditor import audit, history
+from tests.parties import (
+    DOMAIN,
+    MINER,
+    NETWORK,
+    POSTER,
+    VERIFIER,
+    answer,
+    make_lease,
+    make_spec,
+    named,
+    next_order,
+)
+
+POSTING = SimpleNamespace(spec=make_spec(), card=None)
+
+
+@pytest.fixture
+def books(tmp_path):
+    return Books(tmp_path / "books.sqlite")
+
+
+@asynccontextmanager
+async def started(books, leases, folder):
+    """Gives a way to introduce a lease to a verifier that started at block 10."""
+
+    async def store_posting(job, posting):
+        postings[job] = posting
+
+    async def attend(_serves, hold):
+        for lease in leases:
+            nursery.start_soon(hold, lease)
+
+    async def stay_open(_lease):
+        await trio.sleep_forever()
+
+    async def introduce(lease, key):
+        request = Introduction.model_construct(lease=lease.id, posting=POSTING)
+        return (await verifier._case(Mock(address=key.address), request))[0]
+
+    postings, open_leases = {}, {lease.id: lease for lease in leases}
+    books.posting = postings.get
+    network = NETWORK.model_copy(update={"rate": "0"})
+    party = Mock(key=VERIFIER, address=VERIFIER.address, domain=DOMAIN, network=network)
+    party.books, party.store_posting, party.attend = books, store_posting, attend
+    party.committee, party.peers.call = lambda _: [], AsyncMock(side_effect=PeerError)
+    party.workers = AsyncMock(kinds=("training",), memory=1 << 30)
+    party.workspace = lambda *_: nullcontext(Mock(fetch=AsyncMock()))
+    party.watch = Mock(open_leases=open_leases, signal=Signal(), trouble=None, block=10)
+    party.watch.open_lease = AsyncMock(side_effect=open_leases.get)
+    party.watch.closing, party.watch.now = stay_open, lambda: 0
+    with patch("node.verifier.verifier.serve_log"), patch("node.verifier.bench.Contact"):
+        verifier = Verifier(party, None, folder)
+        async with trio.open_nursery() as nursery:
+            await verifier._attend()
+            yield introduce
+            nursery.cancel_scope.cancel()
+
+
+async def test_a_newer_lease_does_not_hide_that_the_books_of_an_older_one_are_lost(books, tmp_path):
+    old, new = replace(make_lease(), block=5), replace(make_lease(salt=named("new")), block=15)
+    async with started(books, [old, new], tmp_path) as introduce:
+        assert (await introduce(new, MINER)).unsure_until == -math.inf
+        assert (await introduce(old, POSTER)).is_blank
+
+
+async def test_it_takes_no_result_that_its_final_voucher_from_before_would_void(books, tmp_path):
+    lease = make_lease()
+    auditor, _ = await audit(books, history(0))
+    await auditor.final_voucher()
+    delivery = answer(next_order(Worklog(lease, POSTING.spec, DOMAIN)))
+    async with started(books, [lease], tmp_path) as introduce:
+        case = await introduce(lease, MINER)
+        with pytest.raises(PeerError, match="takes no more results"):
+            await case.deliver(Mock(address=MINER.address), delivery)
