@@ -4,6 +4,7 @@ Its first input is the log of its calls, and its output is a transcript of their
 Both name their lease and number, so no two tasks share either.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -17,6 +18,8 @@ from market.task import LiveRunner, Task
 
 LIVE_KINDS = frozenset({"stage"})
 MAX_RUN_CALLS = 4096
+RUN_BYTES = 16 << 20
+"""The most in a task's log, unless it has only one call. A replay holds the log in memory."""
 MAX_STAGE_BLOBS = 512
 MAX_CALL_BYTES = 1 << 30
 """Of a call or a reply, which a node holds in memory."""
@@ -130,12 +133,16 @@ class RunOfCalls:
         if not task.inputs:
             raise TaskError("the task has no log of calls")
         log, *snapshot = own_inputs(task)
+        # Each blob is freed once it is used, so that what fitted in a live session fits here too.
+        calls = deque(read_log(self._read(log)))
         session = self.open(self._read(snapshot[0]) if snapshot and state is None else state)
+        del state
         replies, left = [], task.units
-        for call in read_log(self._read(log)):
-            reply, worth = session.answer(call, left)
+        while calls:
+            reply, worth = session.answer(calls.popleft(), left)
             replies.append(reply_digest(reply))
             left -= worth
+            del reply
         return transcript(log, replies), session.state()
 
     def screen(self, output: bytes) -> tuple[float, ...]:

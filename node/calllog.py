@@ -38,6 +38,13 @@ class CallLog:
         self.tally = tally
         self._replies.append(reply)
 
+    def copy(self) -> Digest:
+        """Put the calls so far in the store, and stay open for more."""
+        if (blob := self.tally.manifest.digest) not in self._store:
+            with writing(self._path), self._path.open("rb") as file:
+                self._store.put(blob, file.read(self.tally.size), durable=False)
+        return blob
+
     def finish(self) -> Digest:
         """Move it into the store."""
         with writing(self._path):

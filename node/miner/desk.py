@@ -23,6 +23,7 @@ from market.runs import (
     MAX_CALL_BYTES,
     MAX_REJECTIONS,
     MAX_RUN_CALLS,
+    RUN_BYTES,
     SEATING_TASKS,
     UPKEEP_SHARE,
     Tally,
@@ -220,7 +221,8 @@ class Desk:
             raise PeerError("the order is not for the task's calls so far")
         if order.assignment.message.state != self._worklog.state:
             raise PeerError("the order does not start from the lease's last state")
-        if tally.calls > MAX_RUN_CALLS or tally.size > self._spec.max_blob_bytes:
+        is_long = tally.calls > MAX_RUN_CALLS or (tally.calls > 1 and tally.size > RUN_BYTES)
+        if is_long or tally.size > self._spec.max_blob_bytes:
             raise PeerError("the task's log would be too long")
         return tally
 

@@ -10,12 +10,11 @@ from market.errors import InputError
 from market.messages import FRESH_STATE, Terms
 from market.network import Network, Tariff
 from market.record import Record
-from market.runs import MAX_STAGE_BLOBS, Tally, log_entry, log_header
+from market.runs import MAX_STAGE_BLOBS, RUN_BYTES, Tally, log_entry, log_header
 from market.spec import FULL_COVERAGE, Spec
 from market.task import Task
 from node.pipeline.interface import Plan
 from node.pipeline.recruiter import least_lease_units
-from node.pipeline.tenure import RUN_BYTES
 from node.poster.driver import Draft, Outline
 from node.poster.duration import Durations
 

@@ -4,6 +4,7 @@ import logging
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import trio
@@ -116,8 +117,8 @@ class PipelineRun:
     async def _show_evidence(self, caller: Contact, name: LeaseName) -> Evidence:
         if caller.address not in self._site.tracker.record.terms.committee:
             raise PeerError("only the job's committee may ask that")
-        shown = [each for lane in self._lanes for each in await lane.evidence(name.lease)]
-        return Evidence(deliveries=tuple(shown))
+        shown = (lane.evidence(name.lease, caller.address) for lane in self._lanes)
+        return Evidence(deliveries=tuple(chain.from_iterable(shown)))
 
     async def _announce_when_seated(self) -> None:
         for lane in self._lanes:

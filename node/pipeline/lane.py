@@ -99,16 +99,10 @@ class Lane:
             )
             self._audits.popleft()[1].set_result(None)
 
-    async def evidence(self, lease: Digest) -> tuple[Delivery, ...]:
-        """Return what the miner of `lease` has signed, if that is a lease of this shard's.
-
-        It waits for the calls in flight, or a cheat could hold a false reply back until now.
-        """
-        if (tenure := self._tenures.get(lease)) is None:
-            return ()
-        awaited = [f for f in self._flights if f.order.assignment.message.lease == lease]
-        await self._signal.until(lambda: not any(each in self._flights for each in awaited))
-        return tenure.evidence
+    def evidence(self, lease: Digest, verifier: str) -> tuple[Delivery, ...]:
+        """Return what the miner of `lease` has signed, if that is a lease of this shard's."""
+        tenure = self._tenures.get(lease)
+        return tenure.show_evidence(verifier) if tenure else ()
 
     def wake(self) -> None:
         self.is_resting = False
@@ -126,7 +120,8 @@ class Lane:
             self._audits.popleft()[1].set_exception(error)
 
     def settle(self, lease: Lease) -> None:
-        self._tenures.pop(lease.id, None)
+        if tenure := self._tenures.pop(lease.id, None):
+            tenure.drop_evidence()
         self.history.settle(lease)
         self._signal.notify()
 
@@ -274,12 +269,13 @@ class Lane:
             return
         digest = await tenure.accept(flight, flight.outcome)
         self._flights.popleft()
-        self._signal.notify()
         if not (miner.is_proven or tenure.hire.worklog):
             # A first task is always replayed, and waiting for that keeps crude cheats out.
             await tenure.finish(saves=False)
             miner.is_proven = True
         self.history.validate(tenure.lease)
+        if tenure.is_heard:
+            raise PeerError("the verifiers are closing its lease")
         if position < self.history.answered:
             self.history.compare(position, digest)
         else:
@@ -298,7 +294,6 @@ class Lane:
             raise error
         await self._signal.until(lambda: all(each.outcome is not None for each in self._flights))
         self._flights.clear()
-        self._signal.notify()
         tenure.rewind()
         await tenure.seal()
         if is_rejected:

@@ -9,6 +9,7 @@ from market.errors import InputError
 from market.files import AnyPath, absolute
 from market.jobfile import MarketSettings
 from market.listings import Resource, Supply
+from market.runs import RUN_BYTES
 from market.seating import seat_stages
 from node.config import LOOPBACK, load_network, validate_listen
 from node.connection import Connection
@@ -18,7 +19,6 @@ from node.pipeline.draft import PipelineDraft
 from node.pipeline.interface import Plan
 from node.pipeline.pipeline import LivePipeline
 from node.pipeline.recruiter import lack_of_memory
-from node.pipeline.tenure import RUN_BYTES
 from node.poster.draft import draft_folder, file_job
 from node.store import BlobStore
 

@@ -16,6 +16,7 @@ from market.runs import (
     INLINE_BYTES,
     MAX_CALL_BYTES,
     MAX_RUN_CALLS,
+    RUN_BYTES,
     SEATING_TASKS,
     UPKEEP_SHARE,
     Tally,
@@ -33,8 +34,6 @@ from node.poster.driver import Site
 from node.poster.hire import GRACE_SECONDS, Hire
 from node.waiting import Signal, blocking
 
-RUN_BYTES = 16 << 20
-"""Of a task's log, unless it has only one call."""
 LEASE_BYTES = 4 << 30
 """Of a lease's logs, which its caller and its miner keep until it is closed."""
 _LEAST_CALL_BYTES = 4096
@@ -101,6 +100,8 @@ class Tenure:
         self._owed: Order | None = None
         self._attested: Delivery | None = None
         """The miner's word for the replies that no sealed result covers."""
+        self._shown: dict[str, Digest | None] = {}
+        """The verifiers that have asked for the evidence, each with the open task's log then."""
         self._ahead: tuple[Tally, Order | None] = self._log.tally, None
         """Counting the calls in flight too."""
         self._bytes = 0
@@ -133,6 +134,11 @@ class Tenure:
         """All that the miner has signed for the caller and the committee has not confirmed."""
         sealed = (self.hire.worklog.deliveries[task.number] for task in self._unconfirmed)
         return (*sealed, self._attested) if self._attested else tuple(sealed)
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether enough verifiers have had the evidence to close the lease and free its bond."""
+        return len(self._shown) >= self.hire.lease.terms.threshold
 
     @property
     def seal_at(self) -> float:
@@ -284,6 +290,21 @@ class Tenure:
             finally:
                 workspace.let_go(log)
         raise PeerError("it rejected a call, and the verifiers do not bear that out")
+
+    def show_evidence(self, verifier: str) -> tuple[Delivery, ...]:
+        """Return the evidence, and serve the calls that it covers, since a cheat will not."""
+        workspace, earlier = self._site.workspace, self._shown.get(verifier)
+        self._shown[verifier] = log = self._log.copy() if self.has_open_task else None
+        if log:
+            workspace.hold(log)
+        if earlier:
+            workspace.let_go(earlier)
+        return self.evidence
+
+    def drop_evidence(self) -> None:
+        """Stop serving what was shown, once the lease is closed."""
+        for log in filter(None, self._shown.values()):
+            self._site.workspace.let_go(log)
 
     def abandon(self) -> None:
         if self._owed is not None:

@@ -23,7 +23,7 @@ from node.testnet.cheat import noise_like
 from node.worker.calls import Open
 from tests.scripted import TURN, ScriptedMiner, script_of
 
-SEALS_THE_TRUTH = ("seals_the_truth", "seals_the_truth_and_leaves")
+SEALS_THE_TRUTH = ("seals_the_truth", "seals_the_truth_and_leaves", "leaves_first")
 
 
 class CheatingDesk(Desk):
@@ -41,6 +41,10 @@ class CheatingDesk(Desk):
     async def _remember(self, order, reply):
         is_false = self.script == "attests_the_truth"
         await super()._remember(order, noise_like(reply) if is_false else reply)
+        if self.script == "leaves_first":
+            # It seals before its caller does, and shows the calls to nobody.
+            self._workspace.hidden |= {order.task.inputs[0]}
+            self._shift.leave("it has cheated")
 
     async def _save(self):
         if self.script in SEALS_THE_TRUTH:

@@ -1,6 +1,7 @@
 """Several stages before two of three verifiers, with miners and callers that cheat."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.end_to_end.hired_stages import (
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
 from tests.stages.models import assert_close, assert_same_weights, rows, skip
+from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +111,21 @@ def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
     lease = cheats_lease(market, model)
     assert (lease.state, lease.sound > 0) == (LeaseState.SLASHED, True)
     assert [found.calls for found in model.false_calls] == [(f"forward {TURN + 1}",)]
+
+
+def test_a_cheat_that_has_its_lease_closed_before_its_caller_seals_is_slashed(
+    market, distribute, monkeypatch
+):
+    def seal_at(tenure):
+        return math.inf if len(tenure.hire.worklog) == TURN else usual(tenure)
+
+    usual = Tenure.seal_at.fget
+    monkeypatch.setattr(Tenure, "seal_at", property(seal_at))
+    model, (x, _) = distribute(skip().eval(), script="leaves_first"), rows()
+    for _ in range(TURN + 1):
+        model(x)
+    wait_for(lambda: not leases(market, model.job, "cheater-1")[0].is_open)
+    assert cheats_lease(market, model).state == LeaseState.SLASHED
 
 
 @pytest.mark.parametrize("script", ["attests_the_truth", "blames_the_call"])

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from market.blobs import digest_of
-from market.errors import TaskError
+from market.errors import PeerError, TaskError
 from market.lease import Worklog
 from market.runs import Tally
 from node.miner.desk import Desk
@@ -29,6 +29,7 @@ class FakeShift:
     def __init__(self, folder, can_seal):
         store, self.can_seal = BlobStore(folder), can_seal
         spec = make_spec(kind="stage", work=store.write(b"work"), task_seconds=86_400)
+        spec = spec.model_copy(update={"max_blob_bytes": 1 << 30})
         posting = SimpleNamespace(spec=spec, terms=SimpleNamespace(poster="poster"))
         self.workspace = Workspace(named("job"), posting, store, *[None] * 4)
         self.worklog = Worklog(make_lease(), spec, DOMAIN)
@@ -62,6 +63,29 @@ class FakeShift:
         self.is_done.set()
 
 
+async def seated(shift):
+    desk, lease = Desk(shift, MINER, run_seconds=0), shift.worklog.lease.id
+    await desk.take_seat(
+        Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
+    )
+    return desk
+
+
+async def make_call(desk, shift, before, data):
+    task = (tally := before.with_call(data, 3)).task(None, ())
+    order = next_order(shift.worklog, task=digest_of(task.encode()))
+    await desk.call(LiveCall(order=order.model_copy(update={"task": task}), after=None, data=data))
+    return tally
+
+
+async def test_calls_cannot_add_up_to_a_log_that_a_verifier_has_no_memory_for(tmp_path):
+    """The miner holds one call at a time, and a replay holds them all."""
+    desk = await seated(shift := FakeShift(tmp_path, can_seal=True))
+    tally = await make_call(desk, shift, Tally.start(shift.worklog.lease.id, 0), bytes(16 << 20))
+    with pytest.raises(PeerError, match="log would be too long"):
+        await make_call(desk, shift, tally, CALL)
+
+
 @pytest.mark.parametrize(
     ("can_seal", "outcome"), [(True, (3, None)), (False, (0, "the state cannot be saved"))]
 )
@@ -69,13 +93,8 @@ async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refus
     tmp_path, can_seal, outcome
 ):
     shift = FakeShift(tmp_path, can_seal)
-    desk, lease = Desk(shift, MINER, run_seconds=0), shift.worklog.lease.id
-    await desk.take_seat(
-        Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
-    )
-    task = Tally.start(lease, 0).with_call(CALL, 3).task(None, ())
-    order = next_order(shift.worklog, task=digest_of(task.encode()))
-    await desk.call(LiveCall(order=order.model_copy(update={"task": task}), after=None, data=CALL))
+    desk = await seated(shift)
+    await make_call(desk, shift, Tally.start(shift.worklog.lease.id, 0), CALL)
     with trio.fail_after(60):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(desk.run)

@@ -1,5 +1,7 @@
 """A run of calls, answered live and replayed as a task, on a session that adds numbers."""
 
+import tracemalloc
+
 import pytest
 
 from market.blobs import CHUNK_BYTES, digest_of
@@ -114,3 +116,26 @@ def test_a_parcel_carries_any_bytes_as_they_are():
 def test_stages_are_seated_within_each_miners_memory(needs, rooms, burdens, miners):
     seats = seat_stages(dict(enumerate(needs)), rooms, burdens)
     assert seats == (miners and dict(enumerate(miners)))
+
+
+def test_a_replay_holds_no_more_than_the_live_session_did():
+    """A miner measures its calls against the verifiers' memory, so a replay must fit as well."""
+    size, held = 1 << 20, []
+
+    class Measuring(Adder):
+        def open(self, state):
+            return self
+
+        def answer(self, call, most_units):
+            held.append(tracemalloc.get_traced_memory()[0])
+            return bytes(size), 1
+
+    log = log_header(LEASE, 1) + log_entry(bytes(size)) + log_entry(b"")
+    task = Tally.start(LEASE, 1).with_call(b"", 2).task(None, ())
+    runner = RunOfCalls(Measuring(), lambda _: bytes(bytearray(log)))
+    tracemalloc.start()
+    try:
+        runner.run(task, bytes(size))
+    finally:
+        tracemalloc.stop()
+    assert [each // size for each in held] == [1, 0]

@@ -1,0 +1,114 @@
+"""What a caller does when verifiers ask for its evidence while it is still making calls."""
+
+import math
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+import trio
+
+from market.attestation import attestation
+from market.blobs import digest_of
+from market.lease import LeaseState
+from market.runs import reply_digest, transcript
+from market.signing import sign
+from node.net.wire import CALL, LiveReply
+from node.pipeline.interface import Call, Plan, Stage
+from node.pipeline.lane import Acquaintance, Lane
+from node.pipeline.tenure import Tenure
+from node.poster.hire import Hire
+from node.store import BlobStore
+from node.workspace import Workspace
+from tests.parties import (
+    DOMAIN,
+    MINER,
+    NETWORK,
+    POSTER,
+    answer,
+    make_lease,
+    make_spec,
+    make_terms,
+    named,
+    next_order,
+)
+
+REPLY = b"reply"
+MEMBERS = ("first", "second", "third")
+
+
+class Caller:
+    """Has one lease before two of three verifiers, whose miner answers every call."""
+
+    def __init__(self, folder):
+        terms = make_terms().model_copy(update={"committee": MEMBERS, "threshold": 2})
+        self.lease, self.store = replace(make_lease(), terms=terms), BlobStore(folder)
+        posting = SimpleNamespace(spec=make_spec(kind="stage"), terms=terms)
+        workspace = Workspace(named("job"), posting, self.store, *[None] * 4)
+        party = Mock(key=POSTER, domain=DOMAIN, network=NETWORK, committee=lambda _: [])
+        party.peers.call, self.replies = self._answer, []
+        site = Mock(party=party, workspace=workspace, crew=AsyncMock())
+        site.crew.validate_committee.return_value = False
+        self.hire = Hire(party, workspace, Mock(), self.lease, Mock(address=MINER.address))
+        self.hire.append(answer(next_order(self.hire.worklog)))
+        plan = Plan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
+        miners = {MINER.address: Acquaintance(is_proven=True)}
+        self.recruiter = Mock(has_successor=lambda _: False)
+        self.lane = Lane(0, plan, site, self.recruiter, miners, Mock())
+
+    async def call(self):
+        """Return the reply, or None if the caller was given none."""
+        self.lane.submit(Call(b"call", 1), future := Future())
+        await trio.sleep(1)
+        return future.result() if future.done() else None
+
+    async def _answer(self, _miner, method, request, _seconds):
+        if method is not CALL:
+            return None
+        self.replies.append(reply_digest(REPLY))
+        replies = digest_of(transcript(request.order.task.inputs[0], self.replies))
+        claim = attestation(request.order, replies, DOMAIN)
+        return LiveReply(data=REPLY, signature=sign(claim, MINER, DOMAIN).signature)
+
+
+@pytest.fixture
+def calling(tmp_path, monkeypatch, autojump_clock):
+    @asynccontextmanager
+    async def calling():
+        caller = Caller(tmp_path)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(caller.lane._use, caller.hire)
+            yield caller
+            nursery.cancel_scope.cancel()
+
+    monkeypatch.setattr(Tenure, "seal_at", math.inf)
+    return calling
+
+
+async def test_the_calls_of_an_open_task_are_served_with_its_attestation(calling):
+    """A cheat that has its lease closed before the task is sealed will not serve them."""
+    async with calling() as caller:
+        logs = []
+        for _ in range(2):
+            await caller.call()
+            (attested,) = caller.lane.evidence(caller.lease.id, MEMBERS[0])
+            logs.append(attested.order.task.inputs[0])
+            assert caller.store.read(logs[-1])
+        assert logs[0] not in caller.store
+        await caller.call()
+        caller.lane.settle(replace(caller.lease, state=LeaseState.FINISHED))
+        await trio.sleep(1)
+        assert logs[1] not in caller.store
+
+
+async def test_no_reply_is_used_once_a_threshold_has_heard_the_evidence(calling):
+    """They may close the lease now, so no bond stands behind a later attestation."""
+    async with calling() as caller:
+        for _ in range(2):
+            caller.lane.evidence(caller.lease.id, MEMBERS[0])
+            assert await caller.call() == REPLY
+        caller.lane.evidence(caller.lease.id, MEMBERS[1])
+        assert await caller.call() is None
+        caller.recruiter.release.assert_called_once()
