@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,7 +16,10 @@ from market.work.examples import IGNORED_LABEL, LABEL, TOKENS
 from market.work.graph import Graph
 from market.work.interpreter import Program, seed_device, to_tensor
 from market.work.optimizers import DIVERGED
-from market.work.tensors import VERSION, Arrays, TensorSpec, Version, unpack, write_safetensors
+from market.work.tensors import Arrays, TensorSpec, unpack, versions_up_to, write_safetensors
+
+HOLDOUT_VERSION = 2
+"""Version 1 has no `ignored_label`."""
 
 
 class Portion(Record):
@@ -26,7 +30,7 @@ class Portion(Record):
 
 
 class Holdout(Record):
-    version: Version = VERSION
+    version: Annotated[int, versions_up_to(HOLDOUT_VERSION)] = HOLDOUT_VERSION
     columns: tuple[TensorSpec, ...]
     parts: tuple[Portion, ...]
     fixed: Digest

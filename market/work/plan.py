@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from market.blobs import MAX_BLOB_BYTES
 from market.description import Description
@@ -16,7 +16,7 @@ from market.work.frozen import Frozen
 from market.work.graph import MAX_COLUMNS, Part
 from market.work.learning import Optimizer, Schedule
 from market.work.rounds import MAX_STEPS, Phase, Rounds
-from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vector
+from market.work.tensors import VERSION, TensorSpec, Version, packed_bytes, vector, versions_up_to
 
 MAX_PARAMETERS = 1 << 30
 MAX_TENSORS = 10_000
@@ -117,7 +117,7 @@ class Means(Record):
 
 
 class Training(Record):
-    version: int = TRAINING_VERSION
+    version: Annotated[int, versions_up_to(TRAINING_VERSION)] = TRAINING_VERSION
     graph: Digest
     frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
     layout: Layout
@@ -137,15 +137,6 @@ class Training(Record):
     schedule: Schedule
     compression: Compression
     merge: Merge
-
-    @field_validator("version")
-    @classmethod
-    def _known(cls, version: int) -> int:
-        if not 1 <= version <= TRAINING_VERSION:
-            raise ValueError(
-                f"it has version {version} and this Tensorbid reads up to {TRAINING_VERSION}"
-            )
-        return version
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

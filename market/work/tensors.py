@@ -129,10 +129,16 @@ def within(array: Array, limit: float) -> bool:
     return array.size == 0 or (-limit <= float(array.min()) and float(array.max()) <= limit)
 
 
-def known_version(version: int) -> int:
-    if version != VERSION:
-        raise ValueError(f"it has version {version} and this Tensorbid reads version {VERSION}")
-    return version
+def versions_up_to(newest: int) -> AfterValidator:
+    """Return the check of a record's `version`, for a format whose earlier versions still open."""
+    known = f"up to {newest}" if newest > 1 else "version 1"
+
+    def check(version: int) -> int:
+        if not 1 <= version <= newest:
+            raise ValueError(f"it has version {version} and this Tensorbid reads {known}")
+        return version
+
+    return AfterValidator(check)
 
 
-Version = Annotated[int, AfterValidator(known_version)]
+Version = Annotated[int, versions_up_to(VERSION)]
