@@ -136,7 +136,8 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
         )
     _refuse_columns(reading, "This folder holds plain text")
     examples = _read_plain([folder.joinpath(*parts) for parts in texts], reading, scratch)
-    return replace(examples, left_out=_others(files, texts, "not a .txt or .md file"))
+    others = _others(files, texts, "not a .txt or .md file")
+    return replace(examples, left_out={**others, **examples.left_out})
 
 
 def _others(

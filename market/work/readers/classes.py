@@ -1,5 +1,6 @@
 """Turns labels into class numbers."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,8 @@ _SOME_CLASSES = 8
 _RARE_SHARE = 0.1
 """Quantities thin out toward their ends, where at least this share of the values occurs once."""
 _ROWS_OF_A_CLASS = 10
+_UNUSED_SHARE = 0.1
+"""A numbering of classes may skip a few numbers."""
 _AMOUNT = re.compile(r"(?P<before>-?[$€£¥₹] ?|)[+-]?\d[\d.,' ]*+(?P<after>\D{0,8})")
 """A number, perhaps with a currency sign or a unit."""
 
@@ -58,14 +61,14 @@ class Labels:
     def count(self, spellings: Iterable[str]) -> int:
         return sum(int(self._counts[self.spellings[spelling]]) for spelling in spellings)
 
-    def are_quantities(self, mark: Mark) -> bool:
+    def are_quantities(self, mark: Mark, *, named_as_classes: bool) -> bool:
         """Whether a job that states no loss should predict these labels as numbers."""
         counts: Counter[float] = Counter()
         for spelling, count in zip(self.spellings, self._counts.tolist(), strict=True):
             if (number := plain_number(spelling, mark)) is None:
                 return False
             counts[float(number)] += count
-        return are_quantities(counts)
+        return are_quantities(counts, named_as_classes=named_as_classes)
 
     def number(self, mark: Mark, known: tuple[str, ...] | None) -> tuple[str, ...]:
         """Make the spool give class numbers: those of the `known` classes, or in sorted order."""
@@ -113,19 +116,22 @@ class Labels:
             )
 
 
-def are_quantities(counts: Mapping[float, int]) -> bool:
+def are_quantities(counts: Mapping[float, int], *, named_as_classes: bool = False) -> bool:
     """Tell quantities from classes by how often each number occurs. Raise if either could be."""
     values, rows = len(counts), sum(counts.values())
     if has_a_class_a_row(values, rows):
         return True
     is_whole = all(value.is_integer() for value in counts)
-    if is_whole and min(counts) in (0, 1) and max(counts) - min(counts) == values - 1:
+    gaps = max(counts) - min(counts) + 1 - values if min(counts) in (0, 1) else math.inf
+    if is_whole and (named_as_classes or not gaps):
         return False
     if values <= _MANY_CLASSES:
         return values > max(rows / 2, 2)
     rare = sum(count == 1 for count in counts.values())
     if not is_whole or rows < _ROWS_OF_A_CLASS * values or rare >= _RARE_SHARE * values:
         return True
+    if gaps <= _UNUSED_SHARE * values:
+        return False
     raise DataError(
         f"The labels are {values:,} whole numbers from {min(counts):.0f} to {max(counts):.0f}, "
         f"which could be quantities or the codes of classes.\n{STATE_THE_LOSS}"

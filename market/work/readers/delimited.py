@@ -16,7 +16,7 @@ from market.work.examples import Reading
 from market.work.readers.cells import Batch, Table
 from market.work.readers.files import whole_lines
 from market.work.readers.layout import DELIMITERS, Layout, find_layout
-from market.work.readers.records import Records
+from market.work.readers.records import Records, has_quoted_start
 
 _DECLARED_DELIMITER = re.compile(rf'"?sep=([{DELIMITERS}])"?[,;\t ]*\n', re.IGNORECASE)
 _MAX_ARROW_COLUMNS = 5000
@@ -104,12 +104,12 @@ def _split_quickly(piece: str, layout: Layout, wanted: list[int]) -> list[pa.Arr
 
 
 def _has_odd_quotes(piece: str, layout: Layout) -> bool:
-    """Arrow takes a quote after a space for text, and a quote left open at the end for closed."""
+    """Whether Arrow would misread a quote: after a space, closed in mid-cell, or left open."""
     if layout.quotes is False or '"' not in piece:
         return False
     last_line = piece[piece.rfind("\n", 0, -1) + 1 :]
     rows = csv.reader([last_line, "\n"], delimiter=layout.delimiter)
-    return ' "' in piece or len(list(rows)) == 1
+    return ' "' in piece or has_quoted_start(piece, layout.delimiter) or len(list(rows)) == 1
 
 
 def _are_examples(columns: list[pa.Array], layout: Layout, probe: int) -> bool:

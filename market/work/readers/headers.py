@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from itertools import islice
 
 from market.work.readers.faults import DataError
-from market.work.readers.names import matches
+from market.work.readers.names import fold, matches, names_classes
 from market.work.readers.numbers import is_number, quantity
 from market.work.readers.records import Row, used_width
 
 _LEAST_WORDS_OF_A_TEXT = 3
+_LABEL_NAMES = ("label", "target")
 
 
 def check_header(header: Row, sample: list[Row], label: str | None, text: str | None) -> None:
@@ -48,6 +49,8 @@ def _is_example(names: list[str], below: list[list[str]]) -> bool:
         # The questions of a survey are as long as its answers.
         return any(is_number(name) or _recurs(name, column) for name, column in columns if name)
     if len(odd) > 1 or any(map(is_number, odd[0])) or _counts_columns(names):
+        return False
+    if any(fold(name) in _LABEL_NAMES or names_classes(name) for name in names):
         return False
     # The first row may have a class that the next rows lack. But numbers can be names too.
     return may_be_data(names) and all(

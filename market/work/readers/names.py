@@ -12,6 +12,7 @@ FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _TIDY = FULL_WIDTH | dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
+_CLASS_NAME = re.compile(r"(.* )?(class|category|species|code|id)")
 
 
 def tidy(text: str) -> str:
@@ -27,6 +28,11 @@ def fold(name: str) -> str:
 def names_a_total(cell: str) -> bool:
     """Whether a cell holds a word that spreadsheets put before a row of totals."""
     return fold(cell).rstrip(":") in _TOTALS
+
+
+def names_classes(name: str) -> bool:
+    """Whether a column's name says that it holds classes, as `class` and `product_code` do."""
+    return bool(_CLASS_NAME.fullmatch(fold(name)))
 
 
 def column_name(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 
 from market.work.readers.faults import MAX_ROW_CHARACTERS, DataError
@@ -13,6 +14,22 @@ Row = tuple[int, list[str]]
 def used_width(cells: list[str]) -> int:
     """Count a row's cells up to the last that is not blank."""
     return next((end for end in range(len(cells), 0, -1) if cells[end - 1].strip()), 0)
+
+
+def has_quoted_start(text: str, delimiter: str) -> bool:
+    """Whether a cell may go on after its closing quote, as `"Hi" she said` does."""
+    edge = re.escape(delimiter)
+    return bool(re.search(rf'"(?<![^{edge}\n ]")(?:[^"]++|"")*+" *+[^{edge}\n]', text))
+
+
+def _with_quotes_kept(line: str, delimiter: str, cells: list[str]) -> list[str]:
+    """Give its quotes back to each cell that only starts with a quotation."""
+    edge = re.escape(delimiter)
+    written = re.findall(rf'{edge} *+("(?:[^"]++|"")*+"|)([^{edge}\n]*+)', delimiter + line)
+    return [
+        quoted + rest if quoted and rest.strip() else cell
+        for (quoted, rest), cell in zip(written, cells, strict=False)
+    ]
 
 
 class Records:
@@ -48,6 +65,8 @@ class Records:
                     next(self._reader(iter(lines), strict=True))
                     if self._check_lines:
                         self._check_lines(self.row + 1, lines)
+                elif self._has_quotes and has_quoted_start(lines[0], self._delimiter):
+                    cells = _with_quotes_kept(lines[0], self._delimiter, cells)
                 lines.clear()
                 self.row += 1
                 if any(map(str.strip, cells)):

@@ -26,7 +26,14 @@ from market.work.readers.cells import (
 from market.work.readers.classes import Labels
 from market.work.readers.faults import MAX_CLASSES, DataError, quote, quote_all
 from market.work.readers.ids import find_ids
-from market.work.readers.names import check_width, in_order, matches, names_a_total, split_names
+from market.work.readers.names import (
+    check_width,
+    in_order,
+    matches,
+    names_a_total,
+    names_classes,
+    split_names,
+)
 from market.work.readers.numbers import Mark
 from market.work.readers.spool import Spool, spooled
 from market.work.readers.texts import LONGEST_DEFAULT_CONTEXT, PaddedTexts, language_model_rows
@@ -76,7 +83,7 @@ def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | 
     else:
         examples = _read_labelled_texts(table, text, label, reading, scratch, like)
     unused = (name for i, name in enumerate(table.names) if name and i not in (text, label))
-    return replace(examples, left_out=dict.fromkeys(unused, _UNUSED))
+    return replace(examples, left_out={**dict.fromkeys(unused, _UNUSED), **examples.left_out})
 
 
 def _read_labelled_texts(
@@ -309,7 +316,7 @@ class _LabelColumn:
                 labels.refuse_spoiled_quantities(mark)
             return True
         if self._chooses_task:
-            return not labels.are_quantities(mark)
+            return not labels.are_quantities(mark, named_as_classes=names_classes(self._name))
         found = self._class_numbers
         return bool(found and len(found) == max(found) + 1)
 

@@ -151,7 +151,11 @@ def language_model_rows(
             "Add more text, or lower [data] context."
         )
     examples = spooled({TOKENS: spool}, preprocessing=_preprocessing(reading, context))
-    return replace(examples, decode=tokenizer.decode)
+    # With no start tokens, the rest begins with a token that the last row has predicted.
+    dropped = len(tokens) - (not len(start))
+    rest = "the last token" if dropped == 1 else f"the last {dropped:,} tokens"
+    left_out = {rest: "less than a whole window"} if dropped else {}
+    return replace(examples, decode=tokenizer.decode, left_out=left_out)
 
 
 def _windows(tokens: Array, context: int, start: Array) -> tuple[Array, Array]:

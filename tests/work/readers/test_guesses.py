@@ -59,6 +59,18 @@ def test_labels_that_look_like_classes_are_classes(choose, classes):
     assert choose(list(classes) * 3).classes == tuple(map(str, classes))
 
 
+def test_class_numbers_may_skip_one(choose):
+    letters = [n for n in range(25) if n != 9]
+    assert choose(letters * 20).classes == tuple(map(str, letters))
+
+
+@pytest.mark.parametrize("name", ["class", "Product_Code", "author id"])
+def test_whole_numbers_in_a_column_that_is_named_for_classes_are_classes(load, name):
+    content = written(f"size,{name}", [(n % 7, label) for n, label in enumerate(BELL)])
+    examples = load("a.csv", content, label=name, chooses_task=True)
+    assert examples.classes == tuple(map(str, sorted(set(BELL))))
+
+
 def test_labels_that_could_be_either_need_a_loss(choose, load):
     codes = list(range(100, 400, 10))
     with pytest.raises(InputError, match=r"30 whole numbers from 100 to 390.*\nSet \[model\] loss"):
@@ -207,6 +219,20 @@ def test_an_unusual_header_is_a_header(load, header, rows):
     assert load("a.csv", written(header, rows * 2), text=text, label=label).examples.count == 4
 
 
+@pytest.mark.parametrize("name", ["label", "Class"])
+def test_numbers_beside_a_usual_name_for_the_label_are_a_header(load, name):
+    assert load("a.csv", written(f"4,2,{name}", FLOWERS), label=name).features == ("4", "2")
+
+
+@pytest.mark.parametrize("delimiter", "\t,;|")
+@pytest.mark.parametrize("text", ['"Hi" she said', '"Hi" and "bye"', '"a ""b"""!', '""Hi""'])
+def test_a_cell_that_starts_with_a_quotation_keeps_its_quotes(load, delimiter, text):
+    rows = [("text", "label"), *[("plain", "a"), ('"whole ""cell"""', "b")] * 40, (text, '"a"')]
+    examples = load("a.tsv", bare(rows, delimiter), text="text", label="label")
+    assert texts_of(examples)[-3:] == ["plain", 'whole "cell"', text]
+    assert examples.classes == ("a", "b")
+
+
 def test_binary_features_are_not_taken_for_numbered_columns(load):
     with pytest.raises(InputError, match="no header"):
         load("a.csv", "0,1,red\n1,1,blue\n1,0,red\n", label="red")
@@ -225,6 +251,7 @@ SCATTERED = random.Random(0).sample(range(10**6), 40)
         ("customer_id", range(1000, 1040)),
         ("PassengerId", SCATTERED),
         ("ID", SCATTERED[:1] + SCATTERED[:39]),
+        ("index", SCATTERED),
         ("uuid", [f"{n:x}-c" for n in SCATTERED]),
         ("Kundennummer", range(40, 0, -1)),
     ],
@@ -246,10 +273,36 @@ def test_a_unique_id_is_left_out_of_training_and_eval_data(load, name, ids):
         ("year", range(2000, 2040)),
         ("x", range(40)),
         ("area", range(50, 90)),
+        ("temperature", range(40)),
+        ("load (kg)", range(1, 41)),
+        ("NO", SCATTERED[:1] + SCATTERED[:39]),
     ],
 )
 def test_a_column_that_is_no_id_stays(load, name, values):
     assert load("a.csv", customers(name, values), label="left").features == (name, "age")
+
+
+def test_a_count_that_the_labels_quantity_follows_is_a_feature(load):
+    def features(labels):
+        rows = [(n + 1, n % 7, label) for n, label in enumerate(labels)]
+        return load("a.csv", written("workers,site,output", rows), label="output").features
+
+    assert features([n**0.5 + n % 3 / 4 for n in range(40)]) == ("workers", "site")
+    assert features(SCATTERED) == ("site",)
+    assert features([0] * 20 + [1] * 20) == ("site",)
+
+
+@pytest.mark.parametrize(
+    ("size", "left_out"), [(16, []), (17, ["the last token"]), (23, ["the last 7 tokens"])]
+)
+def test_the_tokens_after_the_last_window_are_counted(load, tmp_path, size, left_out):
+    (tmp_path / "texts").mkdir()
+    for examples in (
+        load("texts/a.txt", "x" * size, context=8),
+        load("texts", context=8),
+        load("a.csv", "text\n" + "x" * size, text="text", context=8),
+    ):
+        assert (examples.examples.count, list(examples.examples.left_out)) == (2, left_out)
 
 
 def test_an_id_stays_if_it_is_asked_for_or_is_the_only_feature(load):
