@@ -69,6 +69,26 @@ def test_a_modules_own_train_method_is_obeyed():
     assert_trains_plainly(module, ROWS, F.cross_entropy, KeepsItsNormsFixed.train)
 
 
+def test_a_backbone_that_is_taken_out_of_eval_mode_is_named_and_both_remedies_work(caplog):
+    def warnings_of(module):
+        caplog.clear()
+        job_of(module, ROWS)
+        return caplog.messages
+
+    class KeepsItsBackbone(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    layers = (Pretrained.from_pretrained(), nn.Linear(WIDTH, 3))
+    (warning,) = warnings_of(nn.Sequential(*layers))
+    assert warning.startswith("'0' is in eval()")
+    assert not warnings_of(KeepsItsBackbone(*layers))
+    assert_trains_plainly(KeepsItsBackbone(*layers), ROWS, F.cross_entropy)
+    assert not warnings_of(nn.Sequential(*layers).train())
+
+
 class Masked(nn.Module):
     def __init__(self, call, core):
         super().__init__()

@@ -1,6 +1,7 @@
 """What a trace would freeze or drop is refused before the escrow, with the line at fault."""
 
 import itertools
+import logging
 import random
 import re
 import time
@@ -273,3 +274,38 @@ def test_a_batch_that_does_not_fit_in_memory_is_told_so():
     message = refusal(Model(lambda _, output: output + torch.zeros(2**55).sum()))
     assert "too little memory" in message
     assert "batch_size" in message
+
+
+def reporting(self, output):
+    self.calls += 1
+    if self.training and self.calls % 1000 == 0:
+        print(f"{self.calls} calls")
+    if not self.calls % 500:
+        logging.getLogger(__name__).info("%d calls", self.calls)
+    return output
+
+
+def reporting_and_switching(self, output):
+    self.calls += 1
+    if self.calls > 1000:
+        print("warmed up")
+        output = output * 2
+    return output
+
+
+def test_a_counter_may_decide_when_to_print_but_nothing_beside_that():
+    job_of(Model(reporting, calls=0), ROWS)
+    assert_blames(refusal(Model(reporting_and_switching, calls=0)), "self.calls > 1000")
+
+
+def made_from_a_kept_tensor(after):
+    module = Model(after, first=torch.eye(3))
+    module.mix = nn.Parameter(module.first)
+    return module
+
+
+def test_the_tensor_that_a_parameter_was_made_from_may_be_kept_but_not_read():
+    job_of(made_from_a_kept_tensor(lambda self, y: y @ self.mix), ROWS)
+    message = refusal(made_from_a_kept_tensor(lambda self, y: y @ self.mix @ self.first.T))
+    assert "reads 'mix'" in message
+    assert_blames(message, "self.first.T")

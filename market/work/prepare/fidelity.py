@@ -109,7 +109,7 @@ def check_fidelity(
 ) -> set[str]:
     """Return the weights that get a gradient. A module that passes keeps its tensors' values.
 
-    `originals` names, by `id`, the tensors of the module that this one is a copy of.
+    `originals` names, by `id`, the tensors that stand for a weight and do not follow it.
     """
     plain, watcher = _PlainLoop(objective), Watcher(originals)
     shipped = _ShippedLoop(captured, means, set(plain.weights))
@@ -206,9 +206,9 @@ def _check_watched(watcher: Watcher) -> None:
         )
     if watcher.original_tensor:
         raise InputError(
-            f"The loss or a hook reads the module's {watcher.original_tensor} through a variable "
-            "outside it. A job trains a copy of the module, which that variable does not follow. "
-            "Compute the term in forward from self, or make the loss an nn.Module that holds the "
+            f"The model, its loss or a hook reads {watcher.original_tensor} through another "
+            "variable. A job trains a copy of that weight, which the variable does not follow. "
+            "Read the parameter from self in forward, or make the loss an nn.Module that holds the "
             "model."
         )
 

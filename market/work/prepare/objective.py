@@ -45,12 +45,23 @@ def _kept_in_eval(module: nn.Module) -> list[nn.Module]:
     Evaluation mode says nothing about a whole module, or about a Hugging Face model with weights
     to train, since `from_pretrained` leaves every model so.
     """
-    is_pretrained = hasattr(module, "from_pretrained") and any(
-        weight.requires_grad for weight in module.parameters()
-    )
     if module.training:
         return [part for child in module.children() for part in _kept_in_eval(child)]
-    return [] if is_pretrained else [part for part in module.modules() if not part.training]
+    return [] if _is_fine_tuned(module) else [m for m in module.modules() if not m.training]
+
+
+def _is_fine_tuned(module: nn.Module) -> bool:
+    """Whether a module is a Hugging Face model with weights to train."""
+    return hasattr(module, "from_pretrained") and any(w.requires_grad for w in module.parameters())
+
+
+def _backbones_in_eval(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Name the fine-tuned models in evaluation mode, inside the user's own training module."""
+    if _is_fine_tuned(module):
+        return {prefix[:-1]: module} if prefix and not module.training else {}
+    children = module.named_children() if module.training else ()
+    found = (_backbones_in_eval(child, f"{prefix}{name}.") for name, child in children)
+    return {name: backbone for each in found for name, backbone in each.items()}
 
 
 class Objective(nn.Module):
@@ -63,6 +74,7 @@ class Objective(nn.Module):
         self._in_eval = [
             part for whole in self.children() if whole.training for part in _kept_in_eval(whole)
         ]
+        self.backbones_in_eval = _backbones_in_eval(model.module)
         self._columns = tuple(columns)
         self._floats = {getattr(torch, name) for name in model.floats}
         self._scaling = model.scaling and tuple(torch.tensor(array) for array in model.scaling)

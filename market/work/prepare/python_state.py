@@ -3,7 +3,7 @@
 A trace keeps whatever such a value was at the time, even if it only matters after 10,000 calls.
 So running the model is not enough. Every value that it can reach is noted between steps. Those that
 change are swapped for tripwires, and one more step shows whether the model acts on them. A value
-that is only written, like a count for a log or the latest attention map, does no harm.
+that is only written, like an attention map, or that only decides when to print, is harmless.
 """
 
 import argparse
@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 from market.errors import InputError
 from market.text import printable
+from market.work.prepare.progress_prints import only_decides_on_printing
 from market.work.prepare.watching import is_own_code, model_line
 
 _MOST_PLACES = 200_000
@@ -49,8 +50,8 @@ _PASSING_ON = (
     *(side + name for name in _ARITHMETIC for side in ("", "r")),
     *("neg", "abs", "call", "getitem", "setitem", "next"),
 )
-_ACTING = ("bool", "int", "float", "index", "len", "iter", "contains", "hash", "array")
-_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge")
+_ACTING = ("int", "float", "index", "len", "iter", "contains", "hash", "array")
+_DECIDING = ("bool", "eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclass
@@ -146,6 +147,11 @@ class _Tripwire:
         self._pass_on()
         raise _Tripped
 
+    def _decide(self, *_: object) -> bool:
+        if not only_decides_on_printing(sys._getframe(1)):
+            self._trip()
+        return False
+
     def __getattr__(self, name: str) -> "_Tripwire":
         if name.startswith("_"):
             raise AttributeError(name)
@@ -165,12 +171,13 @@ class _Tripwire:
         raise _Tripped
 
 
-for _name in (*_PASSING_ON, *_ACTING, *_COMPARING):
-    setattr(
-        _Tripwire,
-        f"__{_name}__",
-        getattr(_Tripwire, "_pass_on" if _name in _PASSING_ON else "_trip"),
-    )
+for _names, _method in (
+    (_PASSING_ON, _Tripwire._pass_on),
+    (_ACTING, _Tripwire._trip),
+    (_DECIDING, _Tripwire._decide),
+):
+    for _name in _names:
+        setattr(_Tripwire, f"__{_name}__", _method)
 
 
 def _mark(value: Any, registered: set[int]) -> object:

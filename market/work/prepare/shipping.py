@@ -1,5 +1,6 @@
 """Turns a model and its dataset into a job's blobs."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from market.work.learning import Optimizer, Schedule
 from market.work.plan import Compression, Layout, Merge, Prepared, Training
 from market.work.prepare.averaging import average_over_steps
 from market.work.prepare.capture import Captured, capture, named_tensors
-from market.work.prepare.copying import check_no_shared_memory
+from market.work.prepare.copying import find_aliases
 from market.work.prepare.dataset import Dataset
 from market.work.prepare.divisors import ignored_label
 from market.work.prepare.fidelity import check_fidelity
@@ -33,6 +34,8 @@ from market.work.prepare.rehearsal import one_thread, rehearse
 from market.work.prepare.scoring import write_holdout
 from market.work.rounds import Phase, even_phases, first_round_steps, growing_phases, momentum_ramp
 from market.work.usercode import TooLittleMemoryError
+
+log = logging.getLogger(__name__)
 
 BITS = 2
 EXACT_UP_TO = 2048
@@ -58,13 +61,13 @@ def ship(
         kept[digest := write_blob(blob)] = blob
         return digest
 
-    check_no_shared_memory(model.module)
+    originals = {**(originals or {}), **find_aliases(model.module)}
     objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
     with _local_errors(dataset):
         with one_thread():
             has_accuracy = check_fit(objective, dataset, train.batch_size)
             training, checkpoint = _write_training(
-                objective, model, dataset, train, write_and_keep, originals or {}
+                objective, model, dataset, train, write_and_keep, originals
             )
             objective.counts_hits = has_accuracy
             graph = Graph.decode(kept[training.graph])
@@ -104,6 +107,7 @@ def _write_training(
     originals: Mapping[int, str],
 ) -> tuple[Training, Digest]:
     captured = capture(objective.train(), dataset.batch(train.batch_size))
+    _tell_of_changed_modes(objective)
     captured, means = average_over_steps(captured, dataset, objective)
     trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
     _layout(objective, captured, trainable)  # A model that is over a limit is refused unrun.
@@ -133,6 +137,18 @@ def _write_training(
     if train.balance and (parted := write_parted(objective, dataset, captured, training, write)):
         training = training.model_copy(update={"parted": parted})
     return training, write(Checkpoint.first(layout, captured.arrays).encode())
+
+
+def _tell_of_changed_modes(objective: Objective) -> None:
+    """Nothing shows whether a backbone's `eval()` was meant, so say what the job made of it."""
+    for name, backbone in objective.backbones_in_eval.items():
+        if backbone.training:
+            log.warning(
+                "%r is in eval(), as from_pretrained leaves it, and has weights to train. The job "
+                "puts it in train(), which turns its dropout on. If you want that, call train() on "
+                "the module first. If not, give the module a train method that calls eval() on it.",
+                name,
+            )
 
 
 def _phases(train: TrainSection, steps: int, layout: Layout, graph: Graph) -> tuple[Phase, ...]:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -39,7 +40,7 @@ class Watcher(TorchFunctionMode):
     """Each finding is the first of its kind, as words that fit into a sentence."""
 
     def __init__(self, originals: Mapping[int, str]) -> None:
-        """`originals` names, by `id`, the tensors of the module that this one is a copy of."""
+        """`originals` names, by `id`, the tensors that stand for a weight and do not follow it."""
         super().__init__()
         self.outside_value = ""
         """A random number or a time that did not come from torch."""
@@ -69,13 +70,15 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # Reading a tensor's shape or device is no use of its values.
-        if not self.original_tensor and getattr(function, "__name__", "") != "__get__":
+        result = function(*args, **kwargs or {})
+        # Reading a tensor's shape or device is no use of its values, but reading its `.T` is.
+        is_used = getattr(function, "__name__", "") != "__get__" or isinstance(result, Tensor)
+        if is_used and not self.original_tensor:
             for leaf in tree_leaves((args, kwargs)):
                 if id(leaf) in self._originals:
                     name = self._originals[id(leaf)]
                     self.original_tensor = f"{name!r}{model_line(sys._getframe())}"
-        return function(*args, **kwargs or {})
+        return result
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
         """NumPy's functions are hidden from a profiler, so its state is read after every line."""
