@@ -11,8 +11,10 @@ from market.errors import TaskError
 from market.record import Digest, Record
 from market.work.graph import Word
 from market.work.plan import MAX_TENSORS, Specs
-from market.work.tensors import VERSION, Array, Name, TensorSpec, Version
+from market.work.tensors import Array, Name, TensorSpec, versions_up_to
 
+WORK_VERSION = 2
+"""Version 1 has no `fixed_buffers`."""
 MAX_STAGES = 64
 MAX_BLOBS = 256
 LEAST_BLOB_BYTES = 16 << 20
@@ -69,7 +71,7 @@ class Holding(Record):
 
 
 class Work(Record):
-    version: Version = VERSION
+    version: Annotated[int, versions_up_to(WORK_VERSION)] = WORK_VERSION
     training: bool
     """Otherwise no call changes a parameter, and no state can pretend that one did."""
     fixed_buffers: bool = False
