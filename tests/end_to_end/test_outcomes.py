@@ -57,3 +57,19 @@ def test_adapters_with_a_base_of_their_own_load_and_match_their_record(market, t
     (out / "base" / "config.json").write_text("{}")
     with pytest.raises(TensorbidError, match=r"config\.json has been changed"):
         verify_output(out)
+
+
+def test_submit_shows_what_the_job_will_learn_and_cost_before_it_asks(market, tmp_path):
+    rows = "".join(f"{1000 + n},{20 + n % 7},{'no' if n % 9 else 'yes'}\n" for n in range(90))
+    (tmp_path / "a.csv").write_text("customer_id,age,left\n" + rows)
+    flags = ("--model", "mlp", "--data", tmp_path / "a.csv", "--label", "left", "--steps", 20)
+    jobs = market.terminal.json("job", "list")
+    shown = market.terminal.run("job", "submit", *flags, typed="n\n", code=1).stderr
+    before, after = " ".join(shown.split()).split(" Escrow ")
+    assert (
+        "task classification classes 2: 'no', 'yes' features 1: 'age' "
+        "left out 'customer_id' (a unique id) held out 18 examples, for scoring "
+        "example input age: 20 example label yes The job costs at most"
+    ) in before
+    assert "Nothing was escrowed." in after
+    assert len(market.terminal.json("job", "list")) == len(jobs)
