@@ -109,4 +109,4 @@ def _predicts(cells: list[str], labels: list[str]) -> bool:
     if len(set(values)) < _LEAST_RUN:
         return False
     ranks = [np.unique(each, return_inverse=True)[1] for each in (np.array(cells, float), values)]
-    return bool(abs(np.corrcoef(ranks)[0, 1]) >= _LEAST_CORRELATION)
+    return bool(abs(np.asarray(np.corrcoef(ranks))[0, 1]) >= _LEAST_CORRELATION)
