@@ -39,7 +39,9 @@ def stand_in(
         "index_put": _index_put,
         "conv1d": partial(_pad_first, function),
         "conv2d": partial(_pad_first, partial(_convolve, function)),
-        "conv3d": partial(_pad_first, function),
+        "conv3d": partial(_pad_first, partial(_convolve, function)),
+        "conv_transpose2d": partial(_convolve, function),
+        "conv_transpose3d": partial(_convolve, function),
     }
     return replacements.get(name, function), constants | nudged
 
@@ -90,18 +92,21 @@ def _index_put(
     return written
 
 
-def needs_channels_first(weight: object = None, stride: object = 1, **_: object) -> bool:
-    """With channels last, oneDNN's AVX2 kernel for a thin, strided 1 x 1 writes out of bounds."""
-    return (
-        isinstance(weight, Tensor)
-        and weight.shape[2:] == (1, 1)
-        and weight.shape[1] < _THIN_CHANNELS
-        and stride not in (1, [1], [1, 1])
-    )
+def needs_channels_first(
+    weight: object = None, stride: object = 1, groups: object = 1, **_: object
+) -> bool:
+    """With channels last, two of oneDNN's strided kernels go out of bounds.
+
+    They are AVX2's for a thin 1 x 1 window, and AVX-512's for an image of one channel.
+    """
+    if not isinstance(weight, Tensor) or weight.ndim < 4 or stride in (1, [1], [1, 1], [1, 1, 1]):
+        return False
+    is_thin = weight.shape[1] < _THIN_CHANNELS and set(weight.shape[2:]) == {1}
+    return is_thin or (weight.shape[1] == 1 and groups == 1)
 
 
 def _convolve(function: Callable[..., Tensor], input: Any, weight: Any, **rest: Any) -> Tensor:
-    if isinstance(input, Tensor) and input.ndim == 4 and needs_channels_first(weight, **rest):
+    if isinstance(input, Tensor) and needs_channels_first(weight, **rest):
         input, weight = (t.to(memory_format=torch.contiguous_format) for t in (input, weight))
     return function(input, weight, **rest)
 

@@ -12,7 +12,7 @@ from blake3 import blake3
 from market.errors import TaskError
 from node.worker.calls import Ready
 from node.worker.processor import caches, first_cpu, model
-from node.worker.profiles import Profile, math_library, portable_arithmetic
+from node.worker.profiles import RULES, Profile, math_library, portable_arithmetic
 
 _TIMED_SIZE = 256
 _NO_MATTER = ("cpu_name", "num_")
@@ -39,7 +39,7 @@ def fix_arithmetic(device: str, profile: Profile) -> Ready:
         raise TaskError(f"torch cannot use the device {device!r}: {reason}") from None
     if profile == "portable":
         return Ready(arithmetic=_portable_name(), speed=speed)
-    return Ready(arithmetic=f"torch {torch.__version__}, {_hardware(device)}", speed=speed)
+    return Ready(arithmetic=f"torch {torch.__version__}, {RULES}, {_hardware(device)}", speed=speed)
 
 
 def _portable_name() -> str:

@@ -12,6 +12,8 @@ from blake3 import blake3
 from node.worker.processor import cpu_fact
 
 Profile = Literal["native", "portable"]
+RULES = "rules 2"
+"""Part of each class's name. Raise it with any change to the bits that a task gives."""
 
 _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -40,7 +42,7 @@ def portable_arithmetic() -> str | None:
     """What a portable worker on this machine reports, or None if it cannot run one."""
     if platform.machine() != "x86_64" or not {"avx2", "fma"} <= set(cpu_fact("flags").split()):
         return None
-    return f"torch {version('torch')}, portable x86_64, {math_library()}"
+    return f"torch {version('torch')}, {RULES}, portable x86_64, {math_library()}"
 
 
 @cache

@@ -1,5 +1,6 @@
 """A graph whose shapes do not fit is refused or repeats bit for bit, and never ends a worker."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -22,7 +23,8 @@ from node.worker.client import Worker, plan_launch
 from node.worker.profiles import environment
 from tests.worker.harness import ROOT
 from tests.worker.jobs import architecture_job
-from tests.worker.mutations import other_shape
+from tests.worker.mutations import M_PERTURB, arguments_of, judge, other_shape
+from tests.worker.operator_cases import real
 
 LAYER = {"has_biases": False, "num_layers": 1, "dropout": 0.0, "train": True}
 LAYER |= {"bidirectional": False, "batch_first": False}
@@ -112,6 +114,18 @@ def test_a_convolution_with_windows_in_its_padding_is_still_computed(operator, w
         expected = torch.conv2d(images.double(), weight.double(), **window).float()
     (found,) = run(operator, {"input": images, "weight": weight, **window}, expected.shape)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape"),
+    [("conv2d.default", (3, 1, 13, 3)), ("conv_transpose2d.input", (3, 16, 11, 1))],
+)
+def test_a_strided_convolution_of_one_channel_does_not_depend_on_stray_memory(operator, shape):
+    arguments, _ = arguments_of(operator, (real(*shape), real(16, 1, 3, 3), None, [1, 2]))
+    try:
+        assert judge(operator, arguments, True, "squares") == "repeated"
+    finally:
+        ctypes.CDLL(None).mallopt(M_PERTURB, 0)
 
 
 @pytest.mark.slow
