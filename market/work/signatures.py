@@ -150,7 +150,7 @@ def has_empty_window(
 
 def per_axis(argument: object, dimensions: int) -> list[int]:
     """Spell out an argument that torch takes as one number, or as one for each axis."""
-    numbers = argument if isinstance(argument, list) else [argument]
+    numbers: list[Any] = argument if isinstance(argument, list) else [argument]
     if len(numbers) not in (1, dimensions) or not all(isinstance(n, int) for n in numbers):
         raise ValueError(f"a window needs one whole number, or {dimensions} of them")
     return numbers * (dimensions // len(numbers))
