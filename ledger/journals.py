@@ -34,8 +34,8 @@ class Journal(Record):
     tip: int = 0
     cap: int = 0
     hashes: tuple[str, ...] = ()
-    is_awaited: bool = False
-    """Whether a command has yet to tell its user of the outcome. Version 1 lacks it."""
+    is_awaited: bool = True
+    """Whether a command has yet to tell its user of the outcome. In version 1, any may have."""
 
     @property
     def nonce(self) -> int:
@@ -124,4 +124,4 @@ def _describe(chain: Chain, transaction: Mapping[str, str], address: str, block:
     fields["chainId"] = chain.chain_id()
     if transaction.get("to"):
         fields["to"] = to_checksum_address(transaction["to"])
-    return Journal(fields=fields, since=block, hashes=(transaction["hash"],), is_awaited=True)
+    return Journal(fields=fields, since=block, hashes=(transaction["hash"],))

@@ -92,7 +92,7 @@ def test_a_killed_stake_that_another_command_finished_is_not_added_again(chain, 
     assert chain.view.stake_of(user.key.address).free == 15 * TOKEN
 
 
-@pytest.mark.parametrize("fate", ["kept", "emptied", "deleted"])
+@pytest.mark.parametrize("fate", ["kept", "emptied", "deleted", "of version 1"])
 def test_a_killed_withdrawal_is_made_once_whatever_befalls_its_journal(chain, user, proxy, fate):
     user.account.stake(10 * TOKEN)
     command = ("stake", "withdraw", "3", "--rpc-url", proxy.url)
@@ -103,6 +103,10 @@ def test_a_killed_withdrawal_is_made_once_whatever_befalls_its_journal(chain, us
             journal.write_bytes(b"")
         elif fate == "deleted":
             journal.unlink()
+        elif fate == "of version 1":
+            stored = json.loads(journal.read_bytes())
+            del stored["is_awaited"]
+            journal.write_text(json.dumps(stored | {"version": 1}))
         proxy.methods.clear()
         again = user.terminal.start(*command)
         wait_for(lambda: proxy.methods.count("eth_getTransactionCount") >= 4, 60)
