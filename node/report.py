@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from market.lease import Lease, LeaseState
 from node.config import NodeFiles
 from node.connection import Connection
+from node.disk import lack_of_room
 from node.funds import handles_money, money_troubles
 from node.rewards import claim_threshold, claimable_rewards
 
@@ -50,6 +51,9 @@ def make_report(files: NodeFiles, connection: Connection) -> Report:
     amounts |= {"stake": stake.free, "bonded": stake.bonded}
     gas = view.chain.gas_balance(address)
     troubles = money_troubles(config, view, address)
+    # A node that waits for room cannot write its own status.
+    if trouble := lack_of_room(files.data):
+        troubles.append(trouble)
     if unread := connection.books.unread_blocks():
         troubles.append(
             f"The totals leave out {unread:,} old blocks. A running node reads those in the "
