@@ -1,5 +1,6 @@
 """A training job's output folder: the model, its loss curve, its receipt and its signed record."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from node.poster.curve import curve_picture, curve_table
 from node.poster.folder import JobRecord, Round, Score
 from node.poster.receipt import Receipt, receipt_table
 from node.poster.sealing import History, seal_history
-from node.store import BlobStore
+from node.store import BlobStore, DamagedBlobError
+
+log = logging.getLogger(__name__)
 
 
 class TrainingHistory(History):
@@ -43,7 +46,10 @@ def write_output(
         write_file(out / "curve.png", curve_picture(curve))
     updates = (each.output for merged in rounds for each in merged.contributions)
     for blob in (prepared.work, prepared.checkpoint, *updates):
-        write_file(out / "record" / "blobs" / blob, store.read(blob))
+        try:
+            write_file(out / "record" / "blobs" / blob, store.read(blob))
+        except DamagedBlobError as error:
+            log.warning("The model is whole, but `job verify` will refuse its record: %s.", error)
     history = TrainingHistory(
         **History.fields_of(record),
         first_checkpoint=prepared.checkpoint,

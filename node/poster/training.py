@@ -10,7 +10,7 @@ from typing import Literal, Self
 import trio
 
 from market.blobs import WriteBlob
-from market.errors import TaskError
+from market.errors import TaskError, WorkerError
 from market.jobfile import JobSettings
 from market.pacing import most_units
 from market.record import Digest, Record
@@ -246,4 +246,11 @@ class TrainingRun:
     ) -> Product:
         call = Evaluate(action=action, checkpoint=checkpoint, holdout=self.prepared.holdout)
         seconds = _BUSY_MACHINE * self.prepared.score_seconds
-        return await self._workspace.evaluate(call, self.prepared.private, seconds)
+        workspace = self._workspace
+        try:
+            return await workspace.evaluate(call, self.prepared.private, seconds)
+        except (TaskError, WorkerError):
+            # If a blob is lost or damaged, that is the cause, and trying again cannot help.
+            for blob in (*self.prepared.private, *workspace.spec.inputs):
+                await blocking(workspace.store.read, blob)
+            raise
