@@ -31,7 +31,6 @@ from market.signing import Signed
 
 _IS_OPEN = (None, True, False)
 """By the contract's `Status`."""
-_REFUND_WAIT_SECONDS = 3600
 _TRIES_BEFORE_EXPIRY = 4
 
 Once = AbstractContextManager[TxReceipt | None]
@@ -319,11 +318,9 @@ class MarketAccount:
     def close(self, terms: Terms) -> TxReceipt:
         return self._call("close", terms.to_struct(), gas=self._patient(terms))
 
-    def claim(self, account: str) -> TxReceipt:
-        # A job waits for its refund. A miner tries again by itself, and must not hold up its key.
-        seconds = _REFUND_WAIT_SECONDS if account == self.address else 0
-        gas = replace(self._sender.ceiling, seconds=seconds)
-        return self._call("claim", account, gas=gas)
+    def claim(self, account: str, seconds: float = 0) -> TxReceipt:
+        """`seconds` lengthens the wait for cheaper gas, which may hold up the key."""
+        return self._call("claim", account, gas=replace(self._sender.ceiling, seconds=seconds))
 
     def flush(self) -> None:
         """See through any transaction that an earlier run left in flight."""

@@ -13,7 +13,7 @@ import typer
 from cli.job.describing import note_description
 from cli.job.drafting import drafted, takes_job, with_quoted_budget
 from cli.job.reading import JobId, follow, show_status
-from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster
+from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster, unlock
 from cli.output import note, warn
 from market.errors import InputError, TensorbidError
 
@@ -125,16 +125,43 @@ def cancel(
     from node.poster.history import find_job
 
     background = Background(Home.default(), _LOOPBACK, keystore, password_file, rpc_url)
-    folder = find_job(background.home, job, keystore, rpc_url)
-    if folder.is_running() and not out:
-        folder.cancel_flag.touch()
-        follow(folder)
-    if folder.progress().state.is_over and not out:
-        show_status(folder, as_json)
-        return
-    connection = _connect(folder, background, out)
-    folder.request_cancel()
-    _run(folder, connection, background, as_json, wanted="cancelled")
+    with _refunding_on_a_full_disk(job, background):
+        folder = find_job(background.home, job, keystore, rpc_url)
+        if folder.is_running() and not out:
+            folder.cancel_flag.touch()
+            follow(folder)
+        if folder.progress().state.is_over and not out:
+            show_status(folder, as_json)
+            return
+        connection = _connect(folder, background, out)
+        folder.request_cancel()
+        _run(folder, connection, background, as_json, wanted="cancelled")
+
+
+@contextmanager
+def _refunding_on_a_full_disk(job: str, background: "Background") -> Iterator[None]:
+    """Take the job's money back even so, if the block fails while the home's disk is full."""
+    from node.disk import lack_of_room
+    from node.poster.folder import JobFolder
+    from node.poster.history import job_network
+    from node.poster.refund import find_room, refund_from
+
+    home = background.home
+    try:
+        yield
+    except (TensorbidError, OSError) as error:
+        trouble = None if isinstance(error, InputError) else lack_of_room(home.root)
+        if not trouble or not (place := find_room()):
+            raise
+        if (folder := JobFolder.find(home, job)).current_progress().state != "paused":
+            raise
+        key = unlock(background.keystore or home.wallet, background.password_file)
+        _validate_poster(folder, key.address)
+        refund_from(place, folder, job_network(home, folder, background.rpc_url), key)
+        raise TensorbidError(
+            f"{trouble}\nThe job's unspent money is back. Once there is room, "
+            f"{background.spell(folder, 'cancel')} writes its output."
+        ) from None
 
 
 def _agree_to_pay(
@@ -181,11 +208,15 @@ def _connect(folder: "JobFolder", background: "Background", out: Path | None) ->
 
     network = job_network(background.home, folder, background.rpc_url)
     connection = open_poster(network, background.keystore, background.password_file)
-    if connection.key.address != (poster := folder.record().terms.poster):
-        raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
+    _validate_poster(folder, connection.key.address)
     if out:
         redirect_output(folder, out)
     return connection
+
+
+def _validate_poster(folder: "JobFolder", address: str) -> None:
+    if address != (poster := folder.record().terms.poster):
+        raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
 
 
 def _detach(folder: "JobFolder", background: "Background", as_json: bool) -> None:

@@ -37,6 +37,8 @@ from node.workers import open_workers
 log = logging.getLogger(__name__)
 
 _CANCEL_POLL_SECONDS = 0.25
+_REFUND_WAIT_SECONDS = 3600
+"""For cheaper gas."""
 _DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun, WASM: BatchRun, CONTAINER: BatchRun}
 """For the kinds of job that can be carried on from their folder alone."""
 
@@ -63,7 +65,7 @@ def run_job(
         raise InputError(f"The job is already running. {watch} shows it.") from None
     with lock:
         tracker = Tracker(folder, connection, show)
-        driver = driver or _DRIVERS.get(tracker.record.spec.kind, _Abandoned)
+        driver = driver or _DRIVERS.get(tracker.record.spec.kind, Abandoned)
         pause = pause or threading.Event()
         folder.write_stop(None)
         try:
@@ -108,7 +110,7 @@ async def _raise_when_set(pause: threading.Event) -> None:
     raise TensorbidError("Stopped.")
 
 
-class _Abandoned:
+class Abandoned:
     """Cancels a job whose tasks came from a program that has ended, or whose files are lost."""
 
     is_complete = False
@@ -137,7 +139,7 @@ class _Job:
         made = None
         with self._unless_lost():
             made = driver(site)
-        self._driver = made or _Abandoned(site)
+        self._driver = made or Abandoned(site)
 
     async def run(self) -> None:
         error = await self._open()
@@ -249,7 +251,7 @@ class _Job:
     async def _refund(self) -> None:
         party = self._party
         if await blocking(party.connection.view.credit, party.address):
-            receipt = await blocking(party.account.claim, party.address)
+            receipt = await blocking(party.account.claim, party.address, _REFUND_WAIT_SECONDS)
             self._tracker.note_gas(receipt)
             await party.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()

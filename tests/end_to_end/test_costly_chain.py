@@ -46,8 +46,8 @@ def test_a_job_waits_out_a_spike_in_the_base_fee(market, tmp_path):
     before = coins()
     with ThreadPoolExecutor(1) as pool:
         summary = market.run(market.file(write_job(tmp_path, shards=1, steps=10)), 2, spike)
-    assert (summary.state, is_waiting()) == ("done", True)
     assert before - coins() < COIN // 100
+    assert (summary.state, is_waiting()) == ("done", True)
 
 
 def test_a_newcomer_posts_a_job_without_reading_the_history(market, tmp_path):

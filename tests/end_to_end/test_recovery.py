@@ -15,11 +15,12 @@ import pytest
 from market.errors import TensorbidError
 from node.poster.folder import JobFolder
 from node.poster.history import job_summary
+from node.poster.training import TrainingPlan
 from node.poster.verify import verify_any
 from tensorbid import Client, JobError
 from tests.batches import outputs_in, write_batch
 from tests.commands import TENSORBID, Terminal, finish
-from tests.disks import on_small_disk
+from tests.disks import MEBIBYTE, on_small_disk
 from tests.ledger.chains import open_proxy
 from tests.markets import write_job
 from tests.waiting import wait_for
@@ -121,6 +122,46 @@ def test_the_money_comes_back_whatever_is_lost(market, tmp_path, lost):
     assert summary["state"] == "cancelled"
     assert_paid_once(market, funds, summary)
     market.assert_settled(job_summary(market.home, folder))
+
+
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_a_job_that_lost_its_held_out_rows_can_be_ended(market, tmp_path, is_emptied):
+    funds, folder = market.funds, paused(market, tmp_path)
+    blob = folder.blobs / folder.plan(TrainingPlan).prepared.holdout
+    blob.unlink()
+    if is_emptied:
+        blob.touch()
+    summary = market.terminal.json("job", "cancel", folder.path.name)
+    assert summary["state"] == "cancelled"
+    assert_paid_once(market, funds, summary)
+
+
+def test_an_old_update_that_is_lost_costs_the_record_and_not_the_model(market, tmp_path):
+    folder = paused(market, tmp_path)
+    (folder.blobs / folder.rounds()[0].contributions[0].output).unlink()
+    done = market.terminal.run("job", "cancel", folder.path.name, "--json")
+    assert Path(json.loads(done.stdout)["model"]).is_file()
+    assert "`job verify` will refuse" in done.stderr
+
+
+def test_the_money_comes_back_though_the_homes_disk_is_full(market, tmp_path):
+    funds, folder = market.funds, paused(market, tmp_path)
+    (stored := tmp_path / "stored" / "jobs").mkdir(parents=True)
+    shutil.move(folder.path, stored)
+    for file in (market.home.network, *market.home.root.glob("wallet*")):
+        shutil.copy(file, stored.parent)
+    terminal = Terminal(home := tmp_path / "home")
+    script = 'cp -r "$0"/. "$1"; cat /dev/zero > "$1"/filler; exec "$2" job cancel "$3"'
+    cancel = ["sh", "-c", script, stored.parent, home, TENSORBID, folder.path.name]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(on_small_disk(home, 8 * MEBIBYTE, cancel), env=terminal.env, **pipes)
+    (command,) = suggested(finish(process, code=1).stderr)
+    refunded = market.funds
+    assert refunded > funds - 10**18
+    summary = Terminal(stored.parent).json(*command)
+    assert (summary["state"], verify_any(tmp_path / "out").rounds) == ("cancelled", 3)
+    assert market.funds == refunded
+    assert_paid_once(market, funds, summary)
 
 
 def test_a_wallet_and_a_network_file_are_enough_to_take_the_money_back(market, tmp_path):

@@ -75,6 +75,13 @@ async def test_a_task_that_waits_for_cheaper_gas_can_be_cancelled(chain, caplog)
     assert chain.view.is_job_open(deal.lease.bid.job)
 
 
+def test_a_nodes_claim_to_its_own_key_waits_no_longer_than_any_other(chain):
+    account = chain.connect(VERIFIER, timing=HASTY).account
+    with ThreadPoolExecutor(1) as pool, spike(chain):
+        claiming = pool.submit(account.claim, account.address)
+        assert "nothing was sent" in str(claiming.exception(20))
+
+
 def test_a_raised_ceiling_lets_a_transaction_through(chain):
     account = chain.connect(max_gas_price=200_000).account
     with spike(chain):
