@@ -102,7 +102,7 @@ async def test_a_winner_whose_stake_is_no_longer_free_gives_way_to_the_next():
     free = {MINER.address: 0, STRANGER.address: 4000, THIRD.address: 4000, WALLET: None}
     party.connection.view.stake_of = lambda miner: Stake(free[miner], 0)
     bids = [make_bid(miner=miner, price=price) for price, miner in enumerate(free)]
-    assert await auctioneer._choose(bids, 2, {}) == bids[1:3]
+    assert await auctioneer._choose(bids, 2) == bids[1:3]
 
 
 async def test_bonded_stake_does_not_count_as_free():
