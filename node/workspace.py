@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Literal
 
@@ -24,6 +24,7 @@ from node.net.peers import Peers
 from node.net.transfer import fetch_blob
 from node.net.wire import BlobName, Probed, Traffic
 from node.store import BlobStore
+from node.turns import Turns
 from node.waiting import Signal, blocking, every
 from node.worker.calls import (
     Action,
@@ -83,6 +84,7 @@ class Workspace:
         self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
         self._overtime = 0.0
+        self._turns = Turns(self.spec.quiet_seconds)
         self._signal = Signal()
         self._inputs = {self.spec.work, *self.spec.inputs}
         self._lasting = set(self.spec.inputs)
@@ -285,7 +287,9 @@ class Workspace:
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
         name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
-        size = await fetch_blob(self._peers, self.store, name, sources, limit)
+        order = self._turns.ordering(sources) if purpose == "audits" else nullcontext(sources)
+        with order as ordered:
+            size = await fetch_blob(self._peers, self.store, name, ordered, limit)
         self.traffic += Traffic(**{purpose: size})
         if cache is not None:
             await blocking(cache.keep, poster, blob, self.store)
@@ -352,10 +356,12 @@ class Workspace:
         if not steps:
             return True
         try:
-            await self._fetch_all((p for step in steps for p in step.parts), sources, "updates")
+            # Only the poster may have the parts, and it must not be able to stall an audit.
+            with trio.fail_after(self.spec.quiet_seconds):
+                await self._fetch_all((p for step in steps for p in step.parts), sources, "updates")
             if await self._apply(base, tuple(reversed(steps))) != blob:
                 return False
-        except (PeerError, TaskError):
+        except (PeerError, TaskError, trio.TooSlowError):
             return False
         self._cache(blob)
         return True

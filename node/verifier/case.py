@@ -121,7 +121,11 @@ class Case:
         """A result counts once its output is here, where the poster can get it."""
         async with self._accepting:
             self.worklog.validate_delivery(delivery)
-            await self.workspace.fetch(delivery.result.message.output, [source], "updates")
+            # A cheat could name a blob that its audit needs, and drip it. A retry resumes.
+            with trio.move_on_after(seconds := self.spec.quiet_seconds // 2) as fetching:
+                await self.workspace.fetch(delivery.result.message.output, [source], "updates")
+            if fetching.cancelled_caught:
+                raise PeerError(f"the output took over {seconds} s to fetch")
             with trio.CancelScope(shield=True):
                 await blocking(self.party.books.store_delivery, delivery)
                 self.worklog.append(delivery)

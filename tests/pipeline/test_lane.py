@@ -74,7 +74,7 @@ class Caller:
 
 
 @pytest.fixture
-def calling(tmp_path, monkeypatch, autojump_clock):
+def calling(tmp_path, monkeypatch):
     @asynccontextmanager
     async def calling():
         caller = Caller(tmp_path)
@@ -87,7 +87,7 @@ def calling(tmp_path, monkeypatch, autojump_clock):
     return calling
 
 
-async def test_the_calls_of_an_open_task_are_served_with_its_attestation(calling):
+async def test_the_calls_of_an_open_task_are_served_with_its_attestation(calling, autojump_clock):
     """A cheat that has its lease closed before the task is sealed will not serve them."""
     async with calling() as caller:
         logs = []
@@ -103,7 +103,7 @@ async def test_the_calls_of_an_open_task_are_served_with_its_attestation(calling
         assert logs[1] not in caller.store
 
 
-async def test_no_reply_is_used_once_a_threshold_has_heard_the_evidence(calling):
+async def test_no_reply_is_used_once_a_threshold_has_heard_the_evidence(calling, autojump_clock):
     """They may close the lease now, so no bond stands behind a later attestation."""
     async with calling() as caller:
         for _ in range(2):
