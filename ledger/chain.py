@@ -77,7 +77,6 @@ class Block:
     parent: str
     time: int
     base_fee: int | None
-    transactions: frozenset[str]
 
 
 @cache
@@ -187,7 +186,6 @@ class Chain:
             parent=found["parentHash"],
             time=int(found["timestamp"], 16),
             base_fee=None if base_fee is None else int(base_fee, 16),
-            transactions=frozenset(found["transactions"]),
         )
 
     def now(self) -> int:

@@ -63,7 +63,7 @@ class LogChain(Chain):
         if not found:
             raise BehindError(self.name)
         (page,) = found
-        return Block(page.number, page.digest, page.parent, page.time, None, frozenset([page.call]))
+        return Block(page.number, page.digest, page.parent, page.time, None)
 
     def gas_balance(self, address: str) -> int:
         return 0

@@ -117,7 +117,7 @@ class Flight:
             return head.number >= self._receipt["blockNumber"] + depth
         if self._taken_at is None:
             self._taken_at = head.number
-        return head.number >= self._taken_at + depth and not self._is_in_a_block(head)
+        return head.number >= self._taken_at + depth and self._is_anothers(head, self._taken_at)
 
     def _find_receipt(self, head: Block) -> TxReceipt | None:
         """An endpoint may still serve the receipt from a block that was reorganised away."""
@@ -128,11 +128,19 @@ class Flight:
                 return receipt
         return None
 
-    def _is_in_a_block(self, head: Block) -> bool:
-        """A missing receipt proves nothing, and sending again on its word could pay twice."""
+    def _is_anothers(self, head: Block, taken_at: int) -> bool:
+        """Return whether the blocks show that another transaction used the nonce.
+
+        A missing receipt proves nothing, and sending again on its word could pay twice. Neither
+        does the count of nonces at the head, which can run ahead while the next block is made.
+        """
         first = max(self._journal.since, head.number - _INDEX_LAG_BLOCKS)
-        blocks = map(self._chain.block, range(head.number, first - 1, -1))
-        return any(block.transactions.intersection(self._journal.hashes) for block in blocks)
+        address, nonce = self._key.address, self._journal.nonce
+        for number in range(head.number, first - 1, -1):
+            for found in self._chain.transactions(number):
+                if (found["from"].lower(), int(found["nonce"], 16)) == (address.lower(), nonce):
+                    return found["hash"] not in self._journal.hashes
+        return head.number > taken_at or self._chain.nonce(address, max(first - 1, 0)) > nonce
 
     def _offer(self) -> None:
         earlier = self._journal

@@ -1,5 +1,7 @@
 """An RPC endpoint's faults, made by a proxy in front of a real chain."""
 
+from functools import partial
+
 import pytest
 
 from ledger.chain import Chain, ChainError, RejectedError, SlowError
@@ -95,6 +97,26 @@ def test_a_receipt_that_is_slow_to_be_served_does_not_cause_a_second_payment(cha
     account, recipient = chain.connect(rpc_url=proxy.url).account, new_key().address
     proxy.fail("eth_getTransactionReceipt", *[{"result": None}] * 5)
     account.transfer(recipient, 5)
+    assert chain.view.balance(recipient) == 5
+
+
+def test_a_nonce_that_runs_ahead_of_its_block_does_not_cause_a_second_payment(chain, proxy):
+    """While anvil makes a block, it gives the new state for the number of the last one."""
+
+    def stay_behind(params):
+        head = proxy.forward("eth_getBlockByNumber", ["latest", False])
+        proxy.fail("eth_getBlockByNumber", head)
+        proxy.fail("eth_getTransactionReceipt", {"result": None})
+        sent = proxy.forward("eth_sendRawTransaction", params)
+        ahead = proxy.forward("eth_getTransactionCount", [address, "latest"])
+        proxy.fail("eth_getTransactionCount", ahead)
+        proxy.on("eth_sendRawTransaction", partial(proxy.forward, "eth_sendRawTransaction"))
+        return sent
+
+    connection, recipient = chain.connect(rpc_url=proxy.url), new_key().address
+    address = connection.key.address
+    proxy.on("eth_sendRawTransaction", stay_behind)
+    connection.account.transfer(recipient, 5)
     assert chain.view.balance(recipient) == 5
 
 
