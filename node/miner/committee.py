@@ -139,13 +139,15 @@ class Committee:
     async def _greet(self, member: Member) -> None:
         """Show a member the job and its own last voucher, and learn which results it holds."""
         greeting = Greeting(lease=self._lease.id, posting=self._posting, voucher=member.voucher)
+        # A member may refuse only because this node cannot serve the probe's inputs yet.
+        has_probed = self.probed is not None
         try:
             answer = await self._party.peers.call(
                 member.contact, ACKNOWLEDGE, greeting, self._worklog.spec.quiet_seconds
             )
         except RefusedError as error:
             # Results that are already signed must be delivered, whatever it takes.
-            if self._worklog or member.report:
+            if self._worklog or member.report or not has_probed:
                 raise
             member.objection = f"a verifier refuses the lease: {error}"
             return
