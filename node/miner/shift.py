@@ -153,7 +153,9 @@ class Shift:
                 raise PeerError(f"the miner has stopped: {self._stopped}")
             return self.workspace.traffic
         if number < len(self.worklog):
-            raise PeerError(f"too few verifiers took the result: {self.committee.trouble}")
+            # The reason may quote the output's digest, so it is not for the poster.
+            log.warning("Cannot deliver on lease %.10s: %s", self._lease.id, self.committee.trouble)
+            raise PeerError("too few verifiers took the result")
         raise PeerError(f"the task took the miner over {self._spec.task_seconds} s")
 
     async def release(self, verifier: str, tasks: int) -> None:
