@@ -65,6 +65,9 @@ class LogChain(Chain):
         (page,) = found
         return Block(page.number, page.digest, page.parent, page.time, None)
 
+    def gas_price(self) -> int:
+        return 0
+
     def gas_balance(self, address: str) -> int:
         return 0
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import trio
 
+from ledger.gas import Ceiling
 from market.errors import PeerError, TaskError, TensorbidError
 from market.lease import Lease, LeaseState
 from market.pacing import share_units
@@ -244,9 +245,12 @@ class Crew:
             return
         window = await blocking(self._party.connection.view.claim_window)
         until = datetime.fromtimestamp(self._workspace.posting.terms.deadline + window, UTC)
+        ceiling = Ceiling(self._party.network.gas_ceiling)
+        going = await blocking(self._party.connection.view.chain.gas_price)
+        cause = f" {ceiling.explain(going)} They wait until it falls." * (going > ceiling.price)
         raise TensorbidError(
-            "The verifiers have not closed the job's leases. If they never do, what the leases "
-            f"have reserved comes back after {until:%Y-%m-%d %H:%M} UTC."
+            f"The verifiers have not closed the job's leases.{cause} If they never close them, "
+            f"what the leases have reserved comes back after {until:%Y-%m-%d %H:%M} UTC."
         )
 
     async def _see_closed(self, lease: Lease) -> None:

@@ -5,10 +5,13 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from market.errors import TensorbidError
+from market.network import GWEI
 from market.pricing import Costs
 from node.net.wire import Report
 from node.poster.auctioneer import Auctioneer, Need, NoMoneyError
 from node.poster.crew import Crew
+from node.waiting import Signal
 from tests.parties import DOMAIN, NETWORK, make_lease, make_spec, make_terms
 
 GOING, BUDGET, STEPS = 10**15, 10**20, 100
@@ -24,6 +27,22 @@ async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
     await crew._gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
     noted = [call.args[2] for call in tracker.note_report.call_args_list]
     assert [(each.tasks, each.audited) for each in noted] == [(5, 2), (5, 0), (5, 0)]
+
+
+@pytest.mark.parametrize(("gwei", "is_the_cause"), [(100_000, True), (1, False)])
+async def test_leases_that_stay_open_while_gas_is_dear_are_put_down_to_that(
+    gwei, is_the_cause, autojump_clock
+):
+    lease, party = make_lease(), Mock(network=NETWORK, domain=DOMAIN)
+    party.watch = Mock(open_leases={lease.id: lease}, signal=Signal())
+    party.connection.view = Mock(claim_window=lambda: 0, chain=Mock(gas_price=lambda: gwei * GWEI))
+    posting = Mock(terms=make_terms(deadline=0))
+    crew = Crew(
+        party, SimpleNamespace(job=lease.bid.job, posting=posting, spec=make_spec()), Mock()
+    )
+    with pytest.raises(TensorbidError, match="have not closed") as raised:
+        await crew._wait_for_idle_leases()
+    assert ("Gas costs 100,000 gwei" in str(raised.value)) == is_the_cause
 
 
 async def offer_after_redone_work(budget, max_price):
