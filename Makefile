@@ -9,11 +9,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest -q --durations=5
 YIELDING := nice -n 3
 CHEATS := $(patsubst %,tests/end_to_end/test_%.py,committee misbehaving_miners misbehaving_posters)
+FAULTS := $(patsubst %,tests/end_to_end/test_%.py,owed_pay stage_committee costly_chain full_disk)
 README := $(patsubst %,tests/end_to_end/test_%.py,by_hand demo)
 TRAINING := tests/work tests/worker
 UV_VERSION := 0.13.15
 
-.PHONY: setup demo test test-tools test-market test-cheats test-readme test-training test-parts
+.PHONY: setup demo test test-tools test-market test-cheats test-faults test-readme
+.PHONY: test-training test-parts
 .PHONY: test-fast fast-training fast-parts test-portable test-containers test-network
 .PHONY: test-docs lint
 .PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock release
@@ -28,17 +30,20 @@ demo: setup
 test:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm
 	@$(MAKE) --jobs=3 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
-		test-market test-parts test-cheats test-training test-readme lint
+		test-market test-parts test-faults test-cheats test-training test-readme lint
 
 test-tools:
 	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium \
 		podman runc clang-14 lld-14 wasi-libc libclang-rt-14-dev-wasm32
 
 test-market: .venv/.dev test-tools
-	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(CHEATS) $(README))
+	$(PYTEST) tests/end_to_end $(addprefix --ignore=,$(CHEATS) $(FAULTS) $(README))
 
-test-cheats: .venv/.dev
+test-cheats: .venv/.dev test-tools
 	$(PYTEST) $(CHEATS)
+
+test-faults: .venv/.dev
+	$(PYTEST) $(FAULTS)
 
 test-readme: .venv/.dev
 	$(PYTEST) $(README)
