@@ -30,7 +30,7 @@ from market.record import Digest
 from market.signing import Signed
 
 _IS_OPEN = (None, True, False)
-"""By the contract's `Status`."""
+"""This says, for each value of the contract's `Status`, whether the thing is open."""
 _TRIES_BEFORE_EXPIRY = 4
 
 Once = AbstractContextManager[TxReceipt | None]
@@ -45,7 +45,7 @@ class Stake:
 @dataclass(frozen=True)
 class JobState:
     is_open: bool | None
-    """None if the job was never opened."""
+    """It is None if the job was never opened."""
     escrow: int
     """What no lease has reserved."""
 
@@ -148,7 +148,7 @@ class MarketView:
         return tuple(self._read(self.market, "leases", lease, block=block))
 
     def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:
-        """None if the lease was never opened."""
+        """Return whether the lease is open, or None if it was never opened."""
         return _IS_OPEN[self.lease_state(lease, block)[0]]
 
     def paid_units(self, lease: Digest) -> int:
@@ -258,7 +258,7 @@ class MarketAccount:
         locks: Path,
         sleep: Callable[[float], None] = time.sleep,
     ) -> Self:
-        """With the network's own patience, confirmations and ceiling on the price of gas."""
+        """Return an account with the network's patience, confirmations and ceiling on gas."""
         patience, confirmations = view.network.timing.chain, view.network.confirmations
         ceiling = Ceiling(view.network.gas_ceiling, sleep=sleep)
         return cls(view, Sender(view.chain, key, locks, patience, confirmations, ceiling))

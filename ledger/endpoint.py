@@ -32,7 +32,7 @@ _UNKNOWN_BLOCK = re.compile(
 _BLOCK_OUT_OF_RANGE = -32019
 _CREDITS = {"eth_getLogs": 255}
 _USUAL_CREDITS = 80
-"""With `_CREDITS`, Infura's prices. Other providers weigh requests much alike."""
+"""This and `_CREDITS` are Infura's prices. Other providers weigh requests much alike."""
 
 
 class UnknownBlockError(Web3Exception):

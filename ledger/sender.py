@@ -56,7 +56,7 @@ class Sender:
     ) -> None:
         self.address = key.address
         self.ceiling = ceiling or Ceiling()
-        """For a call that names none of its own."""
+        """This ceiling applies to a call that names none of its own."""
         self._lock = FileLock(folder / f"{key.address}.lock", timeout=4 * patience)
         self._folder = folder
         self._chain = chain

@@ -168,7 +168,7 @@ class ModelSection(Section):
     freeze: Names = ()
     """Patterns, such as "encoder.*", for the parameters that are not trained."""
     loss: Annotated[str, AfterValidator(_loss)] | None = None
-    """By default, mse if the labels are quantities, and otherwise cross_entropy."""
+    """The default is mse if the labels are quantities, and otherwise cross_entropy."""
     labels: Literal["classes", "numbers"] | None = None
     """What the loss receives. By default it is told from the data."""
 
@@ -193,7 +193,7 @@ class DataSection(Section):
     path: RelativePath
     eval: RelativePath | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    """Of text files that have no byte-order mark. By default, UTF-8."""
+    """This decodes text files that have no byte-order mark. The default is UTF-8."""
     header: bool | None = None
     """Whether a CSV or TSV file names its columns. If not, they are named 1, 2 and so on."""
     quotes: bool | None = None

@@ -130,7 +130,7 @@ class Network(Tariff):
     confirmations: Annotated[int, Field(ge=0)] = 0
     """How many later blocks make an event count."""
     max_gas_price: Annotated[float, Field(gt=0, le=10**12)] = MAX_GAS_PRICE
-    """In gwei. While gas costs more, transactions wait."""
+    """Transactions wait while a unit of gas costs more than this many gwei."""
     threshold: Annotated[int, Field(ge=1)]
     verifiers: Annotated[list[Verifier], Field(min_length=1, max_length=MAX_COMMITTEE)]
     bootstrap: Annotated[list[DialablePeer], Field(max_length=MAX_BOOTSTRAP_PEERS)] = []

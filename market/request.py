@@ -27,7 +27,7 @@ class Request:
     folder: Path
     """The output goes under it, unless the poster says where."""
     wording: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """For `reword`: what the poster calls each key, if it stated the job in flags."""
+    """This maps each key to the flag that the poster used for it, for `reword`."""
 
     @classmethod
     def load(cls, file: Path) -> Self:

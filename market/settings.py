@@ -38,7 +38,7 @@ _HINTS = (
     (r"^[\w ]+= *(?!true\b|false\b)[A-Za-z./~]", 'Put a text in quotes, like "text".'),
     ("", "Mend that line."),
 )
-"""For a file that does not parse, the first of these whose pattern the faulty line holds."""
+"""A file that does not parse gets the first of these hints whose pattern its faulty line holds."""
 _FAULTY_LINE = re.compile(r"\bline (\d+),? column \d+")
 _LAST_COMMA = re.compile(r",\s*+\}")
 _TOML_TEXT = re.compile(

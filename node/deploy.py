@@ -52,7 +52,7 @@ class Blueprint:
     bootstrap: Sequence[str] = ()
     members: Sequence[str] = ()
     max_gas_price: float = MAX_GAS_PRICE
-    """In gwei."""
+    """The price is in gwei."""
 
 
 def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint) -> Network:

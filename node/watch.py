@@ -129,7 +129,7 @@ class ChainWatch:
         await self.refresh()
 
     async def is_job_open(self, job: Digest) -> bool:
-        """In the books' block. The contract is asked about a job that they have not read."""
+        """Return whether the job is open at the books' block. If they lack it, ask the chain."""
         known = await blocking(self._books.is_job_open, job)
         network = self._connection.network
         if known is None and network.has_chain and self.block >= network.first_block:

@@ -63,7 +63,7 @@ class Quote:
     notes: tuple[str, ...]
     task: str
     classes: tuple[str, ...] | None
-    """In order. None unless the job classifies."""
+    """These are the classes in order, or None unless the job classifies."""
     example: Mapping[str, str]
     """One example, as the job will see it."""
 

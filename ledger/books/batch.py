@@ -21,10 +21,10 @@ _IDS_A_QUERY = 500
 @dataclass
 class Batch:
     events: Sequence[Event] = ()
-    """In the chain's order, each with its time."""
+    """The events are in the chain's order, and each has its time."""
     terms: dict[Digest, Terms] = field(default_factory=dict)
     bids: dict[Digest, Bid] = field(default_factory=dict)
-    """With `terms`, those that neither the books nor the events hold."""
+    """These bids, like `terms`, are those that neither the books nor the events hold."""
     closed: set[Digest] = field(default_factory=set)
     """Jobs and leases that the events leave open, and that the contract has closed since."""
     orphans: set[Digest] = field(default_factory=set)

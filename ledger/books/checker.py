@@ -46,7 +46,7 @@ class Checker:
     def __init__(self, view: MarketView, standing: Standing, history: History) -> None:
         self.wanted_jobs: set[Digest] = set()
         self.wanted_leases: set[Digest] = set()
-        """With `wanted_jobs`, what someone waits for. Each is removed once the books have it."""
+        """Someone waits for these leases, and for `wanted_jobs`, until the books have them."""
         self.suspects: set[Digest] = set()
         """Jobs to check next, out of their turn."""
         self.sought: list[str] = []
@@ -57,7 +57,7 @@ class Checker:
         self._standing = standing
         self._history = history
         self._searches: dict[str, tuple[int, float]] = {}
-        """By doubt, how many it has had and when the last was."""
+        """This maps each doubt to its number of searches and the time of the last."""
         self._last_job = self._last_lease = ""
 
     def check(self) -> None:

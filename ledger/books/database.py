@@ -68,7 +68,7 @@ class Database:
     def __init__(self, place: Path | Schema) -> None:
         self._place = place
         self._inode: int | None = None
-        """Of the file that the engine's connections have open."""
+        """This is the inode of the file that the engine's connections have open."""
         self._reopening = threading.RLock()
         if isinstance(place, Path):
             self.engine, self._name = _open_sqlite(place), str(place)
@@ -208,7 +208,7 @@ class Database:
 
 
 def _is_out_of_room(code: int, path: Path) -> bool:
-    """With no room for the files that it keeps beside the database, SQLite names other causes."""
+    """Return whether the disk is full, for which SQLite may name other causes."""
     if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and path.parent.exists():
         return shutil.disk_usage(path.parent).free < _LEAST_ROOM_BYTES
     return code == sqlite3.SQLITE_FULL

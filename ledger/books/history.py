@@ -61,7 +61,7 @@ class History:
         return self.read_page(gaps[-1 if newest else 0].blocks, newest=newest)[1]
 
     def read_page(self, blocks: range, *, newest: bool = False) -> tuple[range, bool]:
-        """Also return the blocks that the page held."""
+        """Read one page. Return its blocks, and whether the books gained anything from it."""
         read, events = self._view.page(blocks, newest=newest)
         if any(event.time is None for event in events):
             events = date_events(events, *map(self._view.chain.block, (read[0], read[-1])))

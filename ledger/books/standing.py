@@ -141,7 +141,7 @@ class Standing:
         self._database.insert(row, replacing=True)
 
     def _read_job(self, job: Digest) -> tuple[JobRow | None, int | None]:
-        """Also return what no lease has reserved, or None where the books plainly lack events."""
+        """Return a job's row and unreserved money, which is None if the books lack events."""
         with self._database.reading() as session:
             row = session.get(JobRow, job)
             leases = list(session.exec(select(LeaseRow).where(LeaseRow.job == job)))

@@ -102,7 +102,7 @@ class Examples:
     truncated: int = 0
     """How many examples lost tokens."""
     decode: Callable[[list[int]], str] | None = None
-    """For examples of text: turns tokens back into text, with the special ones shown."""
+    """This turns a text example's tokens back into text, with the special ones shown."""
 
     @property
     def ids(self) -> list[str]:

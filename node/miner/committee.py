@@ -160,8 +160,11 @@ class Committee:
         await self._take_report(member, answer.report, 0)
 
     async def _deliver_next(self, member: Member) -> None:
-        """With nothing to deliver, keep greeting. A voucher may be owed, or the member's books
-        may have been lost, and it must hear of that before it closes the lease."""
+        """Deliver the member's next result, and keep greeting it until there is one.
+
+        It may owe a voucher. Or it may have lost its books, and must learn that before it closes
+        the lease.
+        """
         seconds = self._worklog.spec.task_seconds
         for pause in backing_off(self._party.network.timing.poll):
             with trio.move_on_after(min(pause, seconds)):

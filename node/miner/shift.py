@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _POLLS_FOR_THE_POSTER = 5
 _DORMANT_TASKS = 2
 _MEMORY_MARGIN = 15 / 16
-"""Of the verifiers' memory, the share that a task may use, since no two heaps are alike."""
+"""A task may use this share of the verifiers' memory, since no two heaps are alike."""
 
 
 class Shift:

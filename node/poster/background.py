@@ -29,7 +29,7 @@ class Background:
     keystore: Path | None = None
     password_file: Path | None = None
     rpc_url: str | None = None
-    """In place of the job's own."""
+    """This URL replaces the one that the job stored."""
 
     def validate(self) -> None:
         keystore = self.keystore or self.home.wallet

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 _CANCEL_POLL_SECONDS = 0.25
 _REFUND_WAIT_SECONDS = 3600
-"""For cheaper gas."""
+"""A refund waits this long for cheaper gas."""
 _DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun, WASM: BatchRun, CONTAINER: BatchRun}
 """For the kinds of job that can be carried on from their folder alone."""
 

@@ -24,7 +24,7 @@ class TrainingHistory(History):
     first_checkpoint: Digest
     rounds: tuple[Round, ...]
     files: dict[str, Digest]
-    """By the names from which `place_of` gives their paths."""
+    """Each file's digest is under the name from which `place_of` gives its path."""
     model: str
     """Which of the files holds the weights."""
 

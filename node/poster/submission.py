@@ -20,9 +20,9 @@ from node.poster.folder import JobFolder, JobState
 class _Submitted(Record):
     version: Literal[1] = 1
     command: Digest
-    """Of the network, the wallet, the settings and the output folder."""
+    """This digest covers the network, the wallet, the settings and the output folder."""
     content: Digest
-    """Of the model or program, and the data."""
+    """This digest covers the model or program, and the data."""
 
 
 class Submission:

@@ -41,7 +41,7 @@ class Worker:
         self.memory = launch.memory
         self._launch = launch
         self._processes: dict[str | None, WorkerProcess] = {}
-        """By poster."""
+        """Each poster has its own process, under its address."""
         self._spare: WorkerProcess | None = None
         """It has taken no call yet, so the next new poster can have it."""
         self._remembered: Ready | None = None

@@ -104,7 +104,7 @@ class _Trace:
 class Batch:
     parts: list[tuple[_Trace, Piece]]
     weights: list[list[float]]
-    """For each part, what each of its results weighs in the batch's. Empty if it is whole."""
+    """These weigh each part's results in the batch's. A whole batch has none."""
 
 
 class TracedModel:
@@ -118,7 +118,7 @@ class TracedModel:
         self._traces: dict[object, _Trace] = {}
         self._checked: set[object] = set()
         self._splits: dict[object, bool] = {}
-        """For each kind of call and way to split it, whether the parts give the whole's results."""
+        """This says, for each call and way to split it, whether the parts equal the whole."""
         self._homes: dict[str, int] = {}
 
     def prepare(self, arguments: object, count: int) -> Batch:

@@ -32,7 +32,7 @@ def draft_of(twin, plan=None, **given):
 
 
 def mean_gain(draft, cheap_units):
-    """Of one forged state, at the maximum price, if it saves all of so many units."""
+    """Return what one forged state gains at the maximum price, if it saves `cheap_units`."""
     spec, price = draft.spec(TARIFF), draft.costs(TARIFF).max_price
     caught = spec.coverage / FULL_COVERAGE
     return (1 - caught) * cheap_units * price - caught * required_bond(spec, price, MAX_LEASE_TASKS)

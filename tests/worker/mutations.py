@@ -299,7 +299,7 @@ def report(seed, fault, cases):
 
 
 def try_seeds(seeds, cases, progress):
-    """In a process that may crash. `progress` holds the seed in hand, then the outcomes' counts."""
+    """This may crash, so `progress` holds the seed in hand, and then the outcomes' counts."""
     mapped = psutil.Process().memory_info().vms
     resource.setrlimit(resource.RLIMIT_AS, (mapped + MEMORY, mapped + MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

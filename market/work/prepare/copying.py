@@ -21,7 +21,7 @@ class Copied(NamedTuple):
     module: nn.Module
     loss: Loss
     originals: dict[int, str]
-    """By `id`, the tensors that stand for a trained weight and would not follow it: the caller's
+    """These tensors, by `id`, stand for a trained weight and would not follow it: the caller's
     own weights, and the copies of their aliases. Each has its weight's name."""
 
 

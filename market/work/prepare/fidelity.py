@@ -47,7 +47,7 @@ _WATCHED_STEP = 1
 class _Outcome:
     loss: float
     gradients: dict[str, Tensor]
-    """Of the weights that the loss reaches."""
+    """Only the weights that the loss reaches have a gradient here."""
 
     @property
     def norm(self) -> float:

@@ -41,7 +41,7 @@ class Table:
     unit: str = "Row"
     semicolons: bool = False
     late_names: set[str] | None = None
-    """In JSON, the keys that the first example lacks. `batches` adds them as it meets them."""
+    """These are the JSON keys that the first example lacks. `batches` adds each that it meets."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """What the file holds beside its named columns, with the reason why it is not read."""
 

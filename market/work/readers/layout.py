@@ -24,7 +24,7 @@ class Layout:
     delimiter: str
     quotes: bool | None
     header: Row
-    """In a table that has none, row 0 with the columns' numbers."""
+    """A table with no header gets a row 0 that holds the columns' numbers."""
     names: tuple[str, ...]
     """One for each column up to the last that has a name. An index or a margin has ''."""
     sample: list[Row]

@@ -51,7 +51,7 @@ class Rig(Worker):
         self.trouble: str | None = None
         self.retry_at = 0.0
         self.tasks = 0
-        """Of training, with probes."""
+        """This counts training tasks, probes included."""
         self.shared_tasks = 0
 
     @property

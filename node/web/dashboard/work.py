@@ -128,7 +128,7 @@ class Work:
         return found
 
     def _spent(self, posted: Posted | None, totals: Totals) -> int:
-        """As `job status` has it. Once nothing is in escrow, no lease can be owed anything."""
+        """Return the job's spending as `job status` does. With no escrow, nothing is owed."""
         if posted is None or not totals.in_escrow:
             return totals.earned
         return summarise(posted.record, posted.progress, self._books).spent
