@@ -8,6 +8,7 @@ from ledger.keys import new_key, save_key
 from node.config import NodeFiles
 from node.deploy import write_network
 from node.home import Home
+from node.poster.crew import Crew
 from node.status import read_status
 from tests.commands import Terminal
 from tests.ledger.chains import LocalChain, open_proxy
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 GWEI, COIN = 10**9, 10**18
 
 
-def test_a_job_waits_out_a_spike_in_the_base_fee(market, tmp_path):
+def test_a_job_waits_out_a_spike_in_the_base_fee(market, tmp_path, monkeypatch):
     chain = LocalChain(market.home, market.poster.network)
     verifier = NodeFiles.load(market.testnet.files.config("verifier-1"))
     payers = (market.poster.key.address, market.member("verifier-1").address)
@@ -39,13 +40,16 @@ def test_a_job_waits_out_a_spike_in_the_base_fee(market, tmp_path):
         finally:
             set_base_fee(1)
 
-    def spike(_summary):
+    async def spike_with_the_lease_open(crew):
+        monkeypatch.setattr(Crew, "disband", disband)
         set_base_fee(100_000)
         pool.submit(end_spike)
+        await disband(crew)
 
-    before = coins()
+    before, disband = coins(), Crew.disband
+    monkeypatch.setattr(Crew, "disband", spike_with_the_lease_open)
     with ThreadPoolExecutor(1) as pool:
-        summary = market.run(market.file(write_job(tmp_path, shards=1, steps=10)), 2, spike)
+        summary = market.run(market.file(write_job(tmp_path, shards=1, steps=10)))
     assert before - coins() < COIN // 100
     assert (summary.state, is_waiting()) == ("done", True)
 

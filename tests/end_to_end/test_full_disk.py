@@ -60,3 +60,6 @@ def test_a_miner_outlasts_a_full_disk_and_says_so(market, tmp_path):
         assert market.run(job("second", 2)).state == "done"
     finally:
         stop_processes([node])
+    # Later tests expect the market to hold only its own members' money.
+    market.terminal.run("stake", "withdraw", "100", "--config", config)
+    market.terminal.run("rewards", "claim", "--config", config)
