@@ -182,3 +182,7 @@ def _own_data(reader):
 def _write_penguins(path, island):
     rows = (line.split(",") for line in (ROOT / "examples/penguins/train.csv").read_text().split())
     path.write_text("".join(",".join(row[: 1 + island] + row[2:]) + "\n" for row in rows))
+
+
+def training(_reader):
+    """Its one block only defines a method, so it needs nothing."""
