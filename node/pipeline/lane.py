@@ -166,7 +166,7 @@ class Lane:
             self._recruiter.withdraw(self._shard)
 
     async def _replace(self, hire: Hire, error: PeerError) -> None:
-        if await self._site.crew.validate_committee():
+        if await self._site.crew.wait_for_committee():
             self._recruiter.release(hire)  # The verifiers were at fault.
             return
         self._recruiter.release(hire, str(error))

@@ -174,7 +174,7 @@ class Crew:
     def has_failed(self, miner: str) -> bool:
         return miner in self._failures
 
-    async def validate_committee(self) -> bool:
+    async def wait_for_committee(self) -> bool:
         """Return whether too few verifiers were working. Raise if they do not come back."""
         return await wait_for_committee(self._party, self._workspace.posting.terms)
 
@@ -185,7 +185,7 @@ class Crew:
             if reason := await hire.confirm_refusal(hire.order(task)):
                 self.release(hire)
                 raise UnworkableError(f"Miners cannot run the job. {reason}")
-        elif await self.validate_committee():
+        elif await self.wait_for_committee():
             self.release(hire)
             return
         self.dismiss(hire, shard, str(error))

@@ -50,7 +50,7 @@ class Caller:
         party = Mock(key=POSTER, domain=DOMAIN, network=NETWORK, committee=lambda _: [])
         party.peers.call, self.replies = self._answer, []
         site = Mock(party=party, workspace=workspace, crew=AsyncMock())
-        site.crew.validate_committee.return_value = False
+        site.crew.wait_for_committee.return_value = False
         self.hire = Hire(party, workspace, Mock(), self.lease, Mock(address=MINER.address))
         self.hire.append(answer(next_order(self.hire.worklog)))
         plan = Plan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
