@@ -26,16 +26,9 @@ VERIFIER = "verifier-1"
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
+    """The `market` fixture uses this market here, since two of its miners must be scripted."""
     with open_market(tmp_path_factory.mktemp("owed"), Size(miners=2, cheaters=2)) as market:
         yield market
-
-
-@pytest.fixture
-def market(running):
-    for member in running.testnet.files.read().members:
-        running.start(member.name)
-    running.testnet.wait_until_ready()
-    return running
 
 
 def data_of(market, name):
