@@ -27,6 +27,7 @@ from tests.waiting import wait_for
 
 QUICK = TIMING.model_copy(update={"bids": 10, "auction": 0.6})
 SHORT_TASK_SECONDS = 6
+BUSY_BIDDER_SECONDS = 5
 
 
 def write_job(folder, budget="100", max_price=None, coverage=0.05, inexact=False, **train):
@@ -119,7 +120,8 @@ class Market:
         """`act(summary)` is called once, when the job has done `at_round` rounds or inputs.
 
         The first auction waits for the `bidders`, by name or address, and for the scripted miner
-        if it has a script.
+        if it has a script. Later ones do not close on the scripted miner's bid alone, if another
+        comes soon.
         """
         acts = [act] if act else []
 
@@ -128,15 +130,22 @@ class Market:
             if acts and summary.count.done >= at_round:
                 acts.pop()(summary)
 
-        async def take_together(*arguments):
-            awaited.discard(arguments[1].address)
+        async def take_together(auctioneer, caller, signed):
+            if caller.address in scripted - awaited:
+                with trio.move_on_after(BUSY_BIDDER_SECONDS):
+                    await arrived.until(lambda: auctioneer._bids and auctioneer._bids.taken)
+            awaited.discard(caller.address)
             arrived.notify()
             await arrived.until(lambda: not awaited)
-            return await take_bid(*arguments)
+            try:
+                return await take_bid(auctioneer, caller, signed)
+            finally:
+                arrived.notify()
 
         # So that who wins does not depend on how busy the machine is.
-        names = [*bidders, *["cheater-1"] * (folder.path / "miner").exists()]
-        awaited = {name if name.startswith("0x") else self.member(name).address for name in names}
+        scripted = {self.member("cheater-1").address} if (folder.path / "miner").exists() else set()
+        awaited = {name if name.startswith("0x") else self.member(name).address for name in bidders}
+        awaited |= scripted
         take_bid, arrived = Auctioneer._take_bid, Signal()
         with (
             patch.object(Auctioneer, "_take_bid", take_together),
