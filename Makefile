@@ -166,7 +166,7 @@ endef
 	-grep -v ^torch= requirements.lock | $(BIN)/uv pip install --quiet --python .venv --no-deps -r -
 	$(INSTALL) --no-compile --editable '.[dev]'
 	$(BIN)/python -m compileall -q cli ledger market node tensorbid
-	$(BIN)/python -c 'import node.service, market.work.trainer, torch._dynamo'
+	$(BIN)/python -c 'import node.service, market.compute.training.trainer, torch._dynamo'
 	$(BIN)/python -m node.testnet.anvil $(BIN)/anvil
 	@touch .venv/.installed $@
 

@@ -20,19 +20,19 @@ from sqlalchemy import insert
 
 from ledger.books.tables import ReputationRow, StakeRow
 from ledger.keys import load_key, new_key
-from market.messages import Bid, Offer, new_salt
-from market.signing import Signed
-from market.spec import Posting
-from node.connection import Connection
-from node.heap import start_loading
-from node.home import Home
-from node.net.wire import BID
-from node.poster.auctioneer import Auctioneer, Need
-from node.poster.bids import MAX_BIDS
+from market.protocol.messages import Bid, Offer, new_salt
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
+from market.protocol.wire import BID
+from node.poster.hiring.auctioneer import Auctioneer, Need
+from node.poster.hiring.bids import MAX_BIDS
+from node.runtime.connection import Connection
+from node.runtime.watch import ChainWatch
+from node.system.heap import start_loading
+from node.system.home import Home
+from node.system.waiting import run_trio
 from node.testnet.genesis import TIMING, Faucet, Size
 from node.testnet.testnet import Testnet
-from node.waiting import run_trio
-from node.watch import ChainWatch
 from tests.parties import make_bid, make_spec, make_terms
 
 RUNS = 5
@@ -92,10 +92,10 @@ async def time_auction(poster: Connection, miners: Sequence[str]) -> np.ndarray:
     prices = [1] * LEASES + [random.randrange(1000, 10**9) for _ in miners[LEASES:]]
     arriving = [(m, encode_bid(offer, m, price)) for m, price in zip(miners, prices, strict=True)]
     random.shuffle(arriving)
-    party: Any = Mock(connection=poster, books=poster.books, watch=ChainWatch(poster))
-    party.network, party.domain, party.account.hire = poster.network, poster.network.domain, hire
-    party.peers.verifiers = {}
-    auctioneer: Any = Auctioneer(party, Posting.model_construct(terms=terms, spec=spec), Mock())
+    node: Any = Mock(connection=poster, books=poster.books, watch=ChainWatch(poster))
+    node.network, node.domain, node.account.hire = poster.network, poster.network.domain, hire
+    node.peers.verifiers = {}
+    auctioneer: Any = Auctioneer(node, Posting.model_construct(terms=terms, spec=spec), Mock())
     auctioneer._make_offer, auctioneer._announce = AsyncMock(return_value=offer), send_bids
     try:
         with patch.object(Signed, "signer", lambda signed, _domain: signed.message.miner):

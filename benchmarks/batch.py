@@ -20,10 +20,10 @@ from pathlib import Path
 import psutil
 import wasmtime
 
-from market.blobs import digest_of
-from market.programs.wasm.program import Program
-from market.programs.work import WasmWork
-from node.home import HOME_VARIABLE
+from market.base.blobs import digest_of
+from market.compute.batch.wasm.program import Program
+from market.compute.batch.work import WasmWork
+from node.system.home import HOME_VARIABLE
 
 SOURCE = Path(__file__).parent / "workloads" / "repeats.c"
 TENSORBID = (sys.executable, "-m", "cli")

@@ -19,9 +19,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from market.pricing import required_bond
-from market.sampling import Sampler
-from market.spec import FULL_COVERAGE, Spec
+from market.protocol.pricing import required_bond
+from market.protocol.sampling import Sampler
+from market.protocol.spec import FULL_COVERAGE, Spec
 
 COVERAGES = (1, 5, 25)
 LENGTHS = (1, 2, 5, 20, 100, 1000, 4096)

@@ -17,12 +17,12 @@ import psutil
 import tomli_w
 
 from benchmarks.links import Host, open_hosts
-from market.jobfile import JobFile
-from market.spec import Spec
-from node.config import NodeFiles
-from node.home import HOME_VARIABLE, Home
-from node.poster.folder import JobFolder
-from node.status import read_status
+from market.protocol.spec import Spec
+from market.settings.jobfile import JobFile
+from node.operator.config import NodeFiles
+from node.operator.status import read_status
+from node.poster.records.folder import JobFolder
+from node.system.home import HOME_VARIABLE, Home
 from node.testnet.anvil import find_anvil
 from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet

@@ -24,13 +24,14 @@ from sqlmodel import SQLModel
 from ledger.books import Books, PaymentKind
 from ledger.books.payments import Payment, append_payments
 from ledger.books.tables import AuditRow, JobRow, LeaseRow, ReputationRow, ResultRow
-from market.jobfile import JobFile
-from market.settings import load_settings
-from node.config import NodeFiles
-from node.connection import Connection, connect_node
-from node.home import Home
+from market.settings.jobfile import JobFile
+from market.settings.reading import load_settings
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
 from node.poster.draft import draft_job, file_job
-from node.poster.folder import JobFolder, JobState, LeaseCounts, Progress, Score
+from node.poster.records.folder import JobFolder, JobState, LeaseCounts, Progress, Score
+from node.runtime.connection import Connection
+from node.system.home import Home
 from node.testnet.demo import JOB_FILE
 from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import trio
 
-from market.network import Timing
-from node.home import Home
+from market.settings.network import Timing
+from node.runtime.watch import ChainWatch
+from node.system.home import Home
 from node.testnet.genesis import Size
 from node.testnet.testnet import Testnet
-from node.watch import ChainWatch
 from tests.ledger.chains import Deal, LocalChain, open_proxy
 from tests.ledger.steady import SteadyChain, measure_idling
 

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from market.errors import InputError
+from market.base.errors import InputError
 
 Rates = float | Sequence[float | None] | None
 """In Mbit/s: one for all hosts, or one for each. None leaves a link unshaped."""

@@ -17,17 +17,17 @@ import torch
 import trio
 
 from benchmarks.replays import Job
-from market.arithmetic import class_digest
-from market.jobfile import JobFile
-from market.record import Digest
-from market.settings import validate_settings
-from market.work.plan import Training
-from market.work.prepare import prepare
-from node.rig.miner.settings import RigSettings
-from node.store import BlobStore
+from market.base.record import Digest
+from market.compute.training.plan import Training
+from market.protocol.arithmetic import class_digest
+from market.settings.jobfile import JobFile
+from market.settings.reading import validate_settings
+from node.blobs.store import BlobStore
+from node.poster.models import prepare
 from node.worker.calls import Run
 from node.worker.client import Worker
-from node.workers import Workers, open_workers
+from node.worker.pool import Workers, open_workers
+from node.worker.rig.settings import RigSettings
 from tests.parties import make_spec
 
 ROOT = Path(__file__).parents[1]

@@ -27,12 +27,12 @@ import tomli_w
 from benchmarks.cluster import TENSORBID, started
 from benchmarks.links import Host, Household, open_hosts, open_household
 from ledger.keys import load_key
-from market.network import Timing
-from node.config import NodeFiles, init_node
-from node.home import HOME_VARIABLE, Home
-from node.party import node_peer
-from node.poster.folder import JobFolder
-from node.status import read_status
+from market.settings.network import Timing
+from node.operator.config import NodeFiles, init_node
+from node.operator.status import read_status
+from node.poster.records.folder import JobFolder
+from node.runtime.context import node_peer
+from node.system.home import HOME_VARIABLE, Home
 from node.testnet.anvil import find_anvil
 from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet

@@ -20,16 +20,16 @@ import trio
 from eth_account.signers.local import LocalAccount
 
 from ledger.keys import new_key
-from market.messages import Offer
-from market.network import Network, Verifier
-from market.signing import sign
-from market.spec import Announcement, Posting
-from node.deploy import free_ports
+from market.protocol.messages import Offer
+from market.protocol.signing import sign
+from market.protocol.spec import Announcement, Posting
+from market.settings.network import Network, Verifier
 from node.net.gossip import Gossip, open_gossip
 from node.net.overlay import Overlay, open_overlay
 from node.net.places import LOOPBACK
 from node.net.presence import Presence
-from node.party import node_peer
+from node.operator.deploy import free_ports
+from node.runtime.context import node_peer
 from tests.parties import NETWORK, POSTER, make_spec, make_terms
 
 _SECONDS = 120

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from market.network import Timing
-from node.config import NodeFiles
-from node.deploy import write_network
+from market.settings.network import Timing
 from node.miner.miner import WARM_SECONDS
-from node.status import read_status
+from node.operator.config import NodeFiles
+from node.operator.deploy import write_network
+from node.operator.status import read_status
 from node.testnet.genesis import Size
 from tests.markets import Market, open_market, write_job
 from tests.waiting import wait_for

@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from market.blobs import digest_of
-from market.jobfile import JobFile, TrainSection
-from market.record import Digest
-from market.settings import load_settings
-from market.work.batches import Chunk, count_rows, cut, joined, with_rows
-from market.work.learning import Optimizer, Schedule
-from market.work.plan import shard_stream
-from market.work.prepare import open_job
-from market.work.prepare.objective import Objective
-from market.work.tensors import Arrays, unpack
+from market.base.blobs import digest_of
+from market.base.record import Digest
+from market.compute.program.tensors import Arrays, unpack
+from market.compute.training.batches import Chunk, count_rows, cut, joined, with_rows
+from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.plan import shard_stream
+from market.settings.jobfile import JobFile, TrainSection
+from market.settings.reading import load_settings
+from node.poster.models import open_job
+from node.poster.models.objective import Objective
 
 WORKLOADS = Path(__file__).with_name("workloads")
 SCORED_ROWS = 50

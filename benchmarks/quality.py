@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.plain import Blobs, Plain, load_job
-from market.jobfile import JobFile
-from market.work.checkpoint import merge
-from market.work.plan import merge_step
-from market.work.prepare import prepare
-from market.work.trainer import Trainer
+from market.compute.training.checkpoint import merge
+from market.compute.training.plan import merge_step
+from market.compute.training.trainer import Trainer
+from market.settings.jobfile import JobFile
+from node.poster.models import prepare
 
 
 def on_the_market(job: JobFile) -> float:

@@ -22,10 +22,10 @@ import torch
 from benchmarks.cluster import Run, open_cluster, started
 from benchmarks.links import open_hosts
 from benchmarks.plain import Plain, load_job
-from market.work.checkpoint import Checkpoint
-from market.work.plan import Training
-from node.poster.training import TrainingPlan
-from node.poster.verify import merge_round
+from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.plan import Training
+from node.poster.output.verify import merge_round
+from node.poster.training.run import TrainingPlan
 from node.worker.profiles import environment
 
 MARGIN = 1.02

@@ -17,18 +17,18 @@ from pathlib import Path
 
 import trio
 
-from market.blobs import MAX_BLOB_BYTES
-from market.messages import Card
-from market.network import Network
-from market.signing import Signed
-from node.deploy import free_ports
+from market.base.blobs import MAX_BLOB_BYTES
+from market.protocol.messages import Card
+from market.protocol.signing import Signed
+from market.protocol.wire import BlobName
+from market.settings.network import Network
+from node.blobs.store import BlobStore
+from node.blobs.transfer import fetch_blob, serve_blobs
 from node.net.host import Contact
 from node.net.overlay import open_overlay
 from node.net.presence import Presence
-from node.net.transfer import fetch_blob, serve_blobs
-from node.net.wire import BlobName
-from node.party import node_peer
-from node.store import BlobStore
+from node.operator.deploy import free_ports
+from node.runtime.context import node_peer
 from tests.parties import MINER, NETWORK, POSTER, STRANGER, named
 
 

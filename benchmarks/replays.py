@@ -22,11 +22,11 @@ import torch
 import trio
 
 from benchmarks.plain import load_job
-from market.record import Digest
-from market.work.plan import Prepared, Training, merge_step
-from market.work.prepare import prepare
-from node.store import BlobStore
-from node.worker.calls import Action, Call, Derive, Run
+from market.base.record import Digest
+from market.compute.training.plan import Prepared, Training, merge_step
+from node.blobs.store import BlobStore
+from node.poster.models import prepare
+from node.worker.calls import Action, Derive, Run, WorkerCall
 from node.worker.client import Worker, open_worker
 from node.worker.profiles import Profile
 from tests.worker.jobs import MODELS, architecture_job
@@ -60,7 +60,7 @@ class Job:
     training: Training
 
     async def call(self, worker: Worker, action: Action, *inputs: Digest) -> dict[str, Digest]:
-        call = Call(kind="training", work=self.prepared.work, action=action)
+        call = WorkerCall(kind="training", work=self.prepared.work, action=action)
         blobs = (call.work, *self.training.inputs, *inputs)
         return (await worker.call(call, self.store, blobs, 60)).blobs
 

@@ -18,13 +18,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tensorbid.hvd as hvd
 from benchmarks.rig import WORKERS
-from market.work.prepare.models.gpt import gpt
-from market.work.prepare.models.resnet import resnet20
+from node.poster.models.architectures.gpt import gpt
+from node.poster.models.architectures.resnet import resnet20
 from node.rig.exchange import Exchange
+from node.rig.horovod.world import current
 from node.rig.planner import Link, Plan
 from node.rig.reduction import Reduction
 from node.rig.schedule import TIMED_STEPS
-from tensorbid.hvd.world import current
 
 BUCKETS_MIB = (0.1, 0.25, 0.5, 1, 2)
 _MIN_ROUNDS = 5

@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from node.home import Home
+from node.system.home import Home
 from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import Testnet
 from tensorbid.distributed import DistributedModel

@@ -21,8 +21,8 @@ import psutil
 import torch
 import transformers
 
-from node.heap import finish_loading, start_loading
-from node.home import Home
+from node.system.heap import finish_loading, start_loading
+from node.system.home import Home
 from node.testnet.genesis import Size
 from node.testnet.testnet import Testnet
 from tensorbid.distributed import DistributedModel

@@ -22,17 +22,17 @@ from eth_account import Account
 
 from benchmarks.links import Host, open_hosts
 from benchmarks.memory import memory
-from market.blobs import MAX_BLOB_BYTES, digest_of
-from market.errors import PeerError, TensorbidError
-from market.messages import Card
-from market.network import Network, Verifier
-from market.signing import Signed
+from market.base.blobs import MAX_BLOB_BYTES, digest_of
+from market.base.errors import PeerError, TensorbidError
+from market.protocol.messages import Card
+from market.protocol.signing import Signed
+from market.protocol.wire import BlobName
+from market.settings.network import Network, Verifier
+from node.blobs.store import BlobStore, digest_of_file
+from node.blobs.transfer import fetch_blob, serve_blobs
 from node.net.host import Contact, open_host, peer_id
 from node.net.peers import Peers
-from node.net.transfer import fetch_blob, serve_blobs
-from node.net.wire import BlobName
-from node.store import BlobStore, digest_of_file
-from node.waiting import blocking
+from node.system.waiting import blocking
 
 MB, MIB = 10**6, 1 << 20
 JOB = digest_of(b"transfer")

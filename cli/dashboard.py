@@ -8,7 +8,7 @@ import typer
 
 from cli.options import Json, RpcUrl
 from cli.output import emit, warn
-from market.errors import InputError
+from market.base.errors import InputError
 
 
 def dashboard(
@@ -25,9 +25,9 @@ def dashboard(
     as_json: Json = False,
 ) -> None:
     """Serve a web page and a JSON API over the ledger, until Ctrl-C."""
-    from node.config import NodeFiles, load_network
-    from node.home import Home
-    from node.web.address import HttpAddress
+    from node.operator.config import NodeFiles, load_network
+    from node.operator.web_address import HttpAddress
+    from node.system.home import Home
 
     try:
         address = HttpAddress.of(host, port)

@@ -11,10 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from cli.output import console, emit_json, note, say, say_fields, table, warn
-from market.network import Tariff
+from market.settings.network import Tariff
 from node.poster.batch.layout import FAILURES
-from node.poster.receipt import TOTALS, Receipt
-from node.poster.summary import Summary
+from node.poster.records.receipt import TOTALS, Receipt
+from node.poster.records.summary import Summary
 
 ShowJob = Callable[[Tariff, Summary], None]
 _LINES_IN_A_LOG = 10

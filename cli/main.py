@@ -26,8 +26,8 @@ from cli import (
     wallet,
 )
 from cli.output import emit_json, set_up_logging, warn
-from market.errors import InputError, TensorbidError
-from node.heap import start_loading
+from market.base.errors import InputError, TensorbidError
+from node.system.heap import start_loading
 
 app = typer.Typer(
     help="Train a PyTorch model on strangers' machines and pay only for real work.",

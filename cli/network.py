@@ -6,11 +6,11 @@ import typer
 from cli import private
 from cli.options import Json, Keystore, PasswordFile, parse_address, unlock
 from cli.output import emit, note, warn
-from market.errors import InputError
+from market.base.errors import InputError
 
 if TYPE_CHECKING:
-    from market.network import Verifier
-    from node.home import Home
+    from market.settings.network import Verifier
+    from node.system.home import Home
 
 app = typer.Typer(name="network", help="A network of your own, on any EVM chain or on none.")
 app.command()(private.create)
@@ -68,8 +68,8 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Deploy the contracts, and write a network.toml to share."""
-    from node import deploy as deploying
-    from node.home import Home
+    from node.operator import deploy as deploying
+    from node.system.home import Home
 
     home = Home.default()
     path, shared_url = (out or home.network).absolute(), public_rpc_url or rpc_url
@@ -109,7 +109,7 @@ def deploy(
 
 
 def parse_verifier(text: str) -> "Verifier":
-    from node.deploy import make_verifier
+    from node.operator.deploy import make_verifier
 
     address, equals, peer = text.partition("=")
     if not equals:
@@ -120,8 +120,8 @@ def parse_verifier(text: str) -> "Verifier":
 
 
 def _own_verifier(home: "Home", network: Path) -> "Verifier":
-    from node.deploy import home_verifier, make_verifier
-    from node.party import node_peer
+    from node.operator.deploy import home_verifier, make_verifier
+    from node.runtime.context import node_peer
 
     files, is_new = home_verifier(home)
     key, listen = unlock(files.keystore, None), (*files.config.announce, files.config.listen)[0]

@@ -18,7 +18,7 @@ from cli.options import (
 from cli.output import emit, emit_json, note, say, set_up_logging, warn
 
 if TYPE_CHECKING:
-    from node.config import NodeFiles
+    from node.operator.config import NodeFiles
 
 app = typer.Typer(name="node", help="Run a miner, a verifier or a relay.")
 
@@ -41,9 +41,9 @@ def init(
 ) -> None:
     """Write a node's config and make its key."""
     from ledger.keys import stated_address
-    from market.errors import InputError
-    from node.config import init_node
-    from node.home import Home
+    from market.base.errors import InputError
+    from node.operator.config import init_node
+    from node.system.home import Home
 
     path = config or Home.default().node_config
     if wallet is None and role in (None, Role.MINER) and not path.exists():
@@ -59,7 +59,7 @@ def init(
         "keystore": str(files.keystore),
     }
     if files.config.role != "miner":
-        from node.party import node_peer
+        from node.runtime.context import node_peer
 
         value["peer"] = node_peer(unlock(files.keystore, None), files.config.listen)
     emit(as_json, value, value)
@@ -67,9 +67,9 @@ def init(
 
 
 def _next_steps(files: "NodeFiles", address: str) -> str:
-    from market.errors import InputError
-    from node.config import load_network
-    from node.home import Home
+    from market.base.errors import InputError
+    from node.operator.config import load_network
+    from node.system.home import Home
 
     with suppress(InputError):
         if not load_network(Home.default(), files.config.network).has_chain:
@@ -95,11 +95,11 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run the node. At Ctrl-C a miner finishes its task and leaves; a second stops it at once."""
-    from node.config import NodeFiles, init_node, load_network
-    from node.connection import connect_when_there_is_room
-    from node.funds import money_troubles
-    from node.home import Home
+    from node.operator.config import NodeFiles, init_node, load_network
+    from node.operator.connecting import connect_when_there_is_room
+    from node.operator.funds import money_troubles
     from node.service import run_node, run_relay
+    from node.system.home import Home
 
     set_up_logging(unattended=True)
     path = config or Home.default().node_config
@@ -132,22 +132,22 @@ def status(
     """Show what the node has done and earned, and any trouble."""
     from cli.nodeview import show_status
     from ledger.books import BooksError
-    from ledger.chain import ChainError
-    from node.config import NodeFiles, load_network
-    from node.connection import Connection
-    from node.home import Home
-    from node.report import Report, make_report
+    from ledger.chain.client import ChainError
+    from node.operator.config import NodeFiles, load_network
+    from node.operator.report import MorningReport, make_report
+    from node.runtime.connection import Connection
+    from node.system.home import Home
 
     home = Home.default()
     files = NodeFiles.load(config or home.node_config)
     network = load_network(home, files.config.network, rpc_url)
-    key, report = unlock_node(files, keystore, password_file), Report()
+    key, report = unlock_node(files, keystore, password_file), MorningReport()
     try:
         if files.config.role != "relay":
             connection = Connection.open(home, network, key, files.data, files.config.books)
             report = make_report(files, connection)
     except (ChainError, BooksError) as error:
-        report = Report(troubles=(str(error),))
+        report = MorningReport(troubles=(str(error),))
     show_status(as_json, files, network, key.address, report)
 
 
@@ -162,8 +162,8 @@ def doctor(
     """Check all that the node needs, and give the fix for each failure."""
     from dataclasses import asdict
 
-    from node.doctor import Doctor
-    from node.home import Home
+    from node.operator.doctor import Doctor
+    from node.system.home import Home
 
     home, findings = Home.default(), []
     open_key = partial(unlock_node, keystore=keystore, password_file=password_file)
@@ -179,9 +179,9 @@ def doctor(
 @app.command()
 def unit(config: Config = None, as_json: Json = False) -> None:
     """Print a systemd unit that keeps the node running."""
-    from node.config import NodeFiles
-    from node.home import Home
-    from node.unit import systemd_unit
+    from node.operator.config import NodeFiles
+    from node.operator.unit import systemd_unit
+    from node.system.home import Home
 
     home = Home.default()
     text = systemd_unit(home, NodeFiles.load(config or home.node_config))

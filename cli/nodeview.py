@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from cli.output import emit, say
-from market.amounts import format_amount
-from node.status import RigStatus, last_status
+from market.base.amounts import format_amount
+from node.operator.status import RigStatus, last_status
 
 if TYPE_CHECKING:
-    from market.network import Network
-    from node.config import NodeFiles
-    from node.report import Report, Work
+    from market.settings.network import Network
+    from node.operator.config import NodeFiles
+    from node.operator.report import MorningReport, WorkDone
 
 _FACTS = ("activity", "peer", "arithmetic", "verifiers", "leases")
 _AMOUNTS = ("rate", "claimed", "claimable", "claims_at", "slashed", "stake", "bonded")
@@ -18,7 +18,7 @@ _ALONE = "The node is connected to too few verifiers to get work. Run `tensorbid
 
 
 def show_status(
-    as_json: bool, files: "NodeFiles", network: "Network", address: str, report: "Report"
+    as_json: bool, files: "NodeFiles", network: "Network", address: str, report: "MorningReport"
 ) -> None:
     last, role = last_status(files.data), files.config.role
     live = last if last and last.process.find() else None
@@ -73,11 +73,11 @@ def _rig_line(rig: RigStatus) -> str:
     return f"{ranks}; {rig.shared_tasks} of {rig.tasks} tasks shared"
 
 
-def _work_value(work: "Work") -> dict[str, object]:
+def _work_value(work: "WorkDone") -> dict[str, object]:
     return {"jobs": work.jobs, "tasks": work.tasks, "earned": str(work.earned)}
 
 
-def _work_line(work: "Work", network: "Network") -> str:
+def _work_line(work: "WorkDone", network: "Network") -> str:
     jobs, tasks = (
         f"{n} {what}{'s' * (n != 1)}" for n, what in ((work.jobs, "job"), (work.tasks, "task"))
     )

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from market.errors import InputError, TensorbidError
+from market.base.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
     from ledger.keys import AskPassword
-    from market.network import Network
-    from node.config import NodeFiles
-    from node.connection import Connection
+    from market.settings.network import Network
+    from node.operator.config import NodeFiles
+    from node.runtime.connection import Connection
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")]
@@ -27,7 +27,7 @@ RpcUrl = Annotated[str | None, typer.Option(help="Reach the chain here, not as n
 
 
 def parse_address(text: str) -> str:
-    from market.network import check_address
+    from market.settings.network import check_address
 
     try:
         return check_address(text)
@@ -48,9 +48,9 @@ def password_asker() -> "AskPassword | None":
 def open_node(
     config: Path | None, rpc_url: str | None, keystore: Path | None, password_file: Path | None
 ) -> tuple["NodeFiles", "Connection"]:
-    from node.config import NodeFiles, load_network
-    from node.connection import Connection
-    from node.home import Home
+    from node.operator.config import NodeFiles, load_network
+    from node.runtime.connection import Connection
+    from node.system.home import Home
 
     home = Home.default()
     files = NodeFiles.load(config or home.node_config)
@@ -73,8 +73,8 @@ def unlock_node(
 def open_poster(
     network: "Network", keystore: Path | None, password_file: Path | None
 ) -> "Connection":
-    from node.connection import Connection
-    from node.home import Home
+    from node.runtime.connection import Connection
+    from node.system.home import Home
 
     home = Home.default()
     key = unlock(keystore or home.wallet, password_file)

@@ -9,13 +9,13 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from market.text import printable
+from market.base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from market.network import Tariff
+    from market.settings.network import Tariff
 
 _OWN_LOGGERS = ("cli", "ledger", "node")
 _REPEAT_SECONDS = 600

@@ -14,8 +14,8 @@ _PORT = 4801
 
 def join(as_json: Json = False) -> None:
     """Make this machine's keys for a private network, and print its addresses."""
-    from node.home import Home
-    from node.private.founding import enrol_machine
+    from node.operator.founding import enrol_machine
+    from node.system.home import Home
 
     home = Home.default()
     machine = enrol_machine(home)
@@ -45,8 +45,8 @@ def create(
 ) -> None:
     """Start a private network with no chain and no money. This machine keeps its log."""
     from cli.network import parse_verifier
-    from node.home import Home
-    from node.private.founding import found_network
+    from node.operator.founding import found_network
+    from node.system.home import Home
 
     home = Home.default()
     members = [parse_address(text) for text in member or ()]

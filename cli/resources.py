@@ -6,8 +6,8 @@ from cli.options import Json
 from cli.output import console, emit_json, say, table
 
 if TYPE_CHECKING:
-    from market.listings import Resource
-    from market.network import Tariff
+    from market.protocol.listings import Resource
+    from market.settings.network import Tariff
 
 _HEADINGS = (
     "miner",
@@ -22,13 +22,13 @@ _HEADINGS = (
 
 def resources(as_json: Json = False) -> None:
     """List the miners that are online, cheapest first."""
-    from node.config import load_network
-    from node.home import Home
+    from node.operator.config import load_network
+    from node.system.home import Home
 
     home = Home.default()
     network = load_network(home)
 
-    from node.net.survey import require_supply
+    from node.operator.survey import require_supply
 
     supply = require_supply(network, home)
     if as_json:

@@ -15,7 +15,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show what the node's wallet can claim, and what it holds."""
-    from node.rewards import claimable_rewards, wallet_holdings
+    from node.operator.rewards import claimable_rewards, wallet_holdings
 
     files, connection = open_node(config, rpc_url, keystore, password_file)
     connection.require_chain()
@@ -35,7 +35,7 @@ def claim(
     as_json: Json = False,
 ) -> None:
     """Send the node's rewards to its wallet. The node's key pays the gas."""
-    from node.rewards import claim_rewards, wallet_holdings
+    from node.operator.rewards import claim_rewards, wallet_holdings
 
     files, connection = open_node(config, rpc_url, keystore, password_file)
     connection.require_chain()

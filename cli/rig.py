@@ -9,7 +9,7 @@ import typer
 
 from cli.options import Json
 from cli.output import emit_json
-from market.errors import InputError
+from market.base.errors import InputError
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script's name is the script's."""

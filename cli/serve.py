@@ -11,9 +11,9 @@ from cli.options import Json, Keystore, PasswordFile, RpcUrl, password_asker
 from cli.output import emit, note, warn
 
 if TYPE_CHECKING:
-    from market.network import Tariff
-    from node.inference.api import Api
-    from node.poster.summary import Summary
+    from market.settings.network import Tariff
+    from node.poster.records.summary import Summary
+    from node.web.inference.api import Api
 
 _WORDING = {
     "pay.budget": "--budget",
@@ -58,11 +58,11 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Host a model on miners, behind an API like OpenAI's. Ctrl-C ends it and settles."""
-    from market.jobfile import MarketSettings
-    from market.request import job_from, rewording
-    from node.config import load_network
-    from node.home import Home
-    from node.inference.access import Access
+    from market.settings.jobfile import MarketSettings
+    from market.settings.request import job_from, rewording
+    from node.operator.config import load_network
+    from node.system.home import Home
+    from node.web.inference.access import Access
     from node.web.server import validate_free
 
     # Whatever can fail for nothing comes before the escrow.
@@ -70,8 +70,8 @@ def serve(
     validate_free(access.address)
     network = load_network(Home.default(), rpc_url=rpc_url)
 
-    from node.inference.vocabulary import validate_has_tokenizer
-    from node.pipeline.marketplace import LiveMarketplace
+    from node.poster.stages.marketplace import LiveMarketplace
+    from node.web.inference.vocabulary import validate_has_tokenizer
     from tensorbid.distributed import DistributedModel
 
     validate_has_tokenizer(Path(model).expanduser())

@@ -4,10 +4,10 @@ import typer
 
 from cli.options import Config, Json, Keystore, PasswordFile, RpcUrl, open_node
 from cli.output import emit_amounts
-from market.errors import InputError
+from market.base.errors import InputError
 
 if TYPE_CHECKING:
-    from node.connection import Connection
+    from node.runtime.connection import Connection
 
 app = typer.Typer(name="stake", help="The tokens that a miner's bonds are locked from.")
 

@@ -74,7 +74,7 @@ def faucet(address: str, as_json: Json = False) -> None:
 
 
 def _testnet() -> "Testnet":
-    from node.home import Home
+    from node.system.home import Home
     from node.testnet.testnet import Testnet
 
     return Testnet(Home.default())

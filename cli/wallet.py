@@ -17,7 +17,7 @@ from cli.options import (
     unlock,
 )
 from cli.output import emit, emit_amounts, note, warn
-from market.errors import InputError
+from market.base.errors import InputError
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
@@ -65,12 +65,12 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a wallet's address and, where there is a network, what it holds."""
-    from ledger.chain import ChainError
-    from ledger.contracts import MarketView
+    from ledger.chain.client import ChainError
+    from ledger.chain.contracts import MarketView
     from ledger.keys import stated_address
-    from market.amounts import format_amount
-    from node.config import load_network
-    from node.home import Home
+    from market.base.amounts import format_amount
+    from node.operator.config import load_network
+    from node.system.home import Home
 
     home = Home.default()
     path = keystore or home.wallet
@@ -102,8 +102,8 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Send the network's tokens to another address."""
-    from node.config import load_network
-    from node.home import Home
+    from node.operator.config import load_network
+    from node.system.home import Home
 
     recipient, network = parse_address(address), load_network(Home.default(), rpc_url=rpc_url)
     if recipient in (network.market, network.token):
@@ -127,7 +127,7 @@ def _save(
     key: "LocalAccount", keystore: Path | None, password_file: Path | None, as_json: bool
 ) -> None:
     from ledger.keys import password_path, read_password, save_key, validate_vacant
-    from node.home import Home
+    from node.system.home import Home
 
     path = (keystore or Home.default().wallet).absolute()
     validate_vacant(path)

@@ -9,21 +9,20 @@ from eth_account.signers.local import LocalAccount
 
 from ledger.books import Books
 from ledger.keys import derive_secret
-from market.arithmetic import INEXACT
-from market.attestation import attestation, is_attestation
-from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
-from market.lease import Delivery, Order, Worklog, units_of
-from market.messages import FRESH_STATE, Result, Verdict, Voucher
-from market.programs.kinds import CONTAINER
-from market.record import Digest
-from market.sampling import Sampler
-from market.signing import Signed, sign
+from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
+from market.base.record import Digest
+from market.protocol.arithmetic import INEXACT
+from market.protocol.attestation import attestation, is_attestation
+from market.protocol.lease import Delivery, Order, Worklog, units_of
+from market.protocol.messages import FRESH_STATE, Result, Verdict, Voucher
+from market.protocol.sampling import Sampler
+from market.protocol.signing import Signed, sign
 
 _MAX_FALSE_ALARMS = 3
 """After these, a job's honest outputs are known to look odd, and the fee cannot pay for more."""
 
 
-class Bench(Protocol):
+class Replayer(Protocol):
     """Where the auditor computes.
 
     `PeerError` means that a blob cannot be had right now, and `WorkerError` that the worker failed.
@@ -63,7 +62,7 @@ class _Fault:
 
 
 class Auditor:
-    def __init__(self, log: Worklog, key: LocalAccount, books: Books, bench: Bench) -> None:
+    def __init__(self, log: Worklog, key: LocalAccount, books: Books, bench: Replayer) -> None:
         """Carries on from what the books hold. Blocks."""
         self.log = log
         self.voucher = books.vouchers(log.lease.id, final=False).get(key.address)
@@ -341,6 +340,6 @@ def _has_state(delivery: Delivery) -> bool:
 
 def choose_auditor(log: Worklog) -> type[Auditor]:
     """By the job's kind first, so that no bid can put a container's miner at risk."""
-    if log.spec.kind == CONTAINER:
+    if not log.spec.traits.repeats_itself:
         return ContainerAuditor
     return InexactAuditor if log.lease.bid.arithmetic == INEXACT else Auditor

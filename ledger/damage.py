@@ -4,7 +4,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from market.files import writing
+from market.base.files import writing
 
 
 def set_aside(path: Path, *endings: str) -> Path:

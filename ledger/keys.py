@@ -13,9 +13,9 @@ from eth_account.signers.local import LocalAccount
 from eth_keys.constants import SECPK1_N
 from eth_utils.address import is_hex_address, to_checksum_address
 
-from market.errors import InputError
-from market.files import write_file
-from market.text import check_json_depth, read_text
+from market.base.errors import InputError
+from market.base.files import write_file
+from market.base.text import check_json_depth, read_text
 
 _MAX_FILE_BYTES = 64 << 10
 # A generated password has 256 random bits, so stretching it would only slow each start.

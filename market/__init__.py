@@ -1,1 +1,1 @@
-"""The rules of the market, with no sockets, chain or database."""
+"""The market's rules, settings and computation, with no sockets, chain or database."""

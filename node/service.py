@@ -14,21 +14,17 @@ import trio
 from eth_account.signers.local import LocalAccount
 from filelock import FileLock, Timeout
 
-from market.errors import InputError
-from market.files import make_private
-from market.lease import Lease
-from market.network import Network
-from node.cache import BlobCache
-from node.config import NodeFiles
-from node.connection import Connection
-from node.disk import lack_of_room, wait_for_room
+from market.base.errors import InputError
+from market.base.files import make_private
+from market.protocol.lease import Lease
+from market.settings.network import Network
+from node.blobs.cache import BlobCache
 from node.miner.miner import Miner
 from node.net.overlay import open_overlay
 from node.net.peers import Peers
-from node.party import Party, open_party
-from node.processes import ProcessId
-from node.rig.miner.client import Rig
-from node.status import (
+from node.operator.config import NodeFiles
+from node.operator.slots import plan_slots
+from node.operator.status import (
     NodeStatus,
     RecentWarnings,
     RigStatus,
@@ -36,10 +32,15 @@ from node.status import (
     status_path,
     write_status,
 )
+from node.runtime.connection import Connection
+from node.runtime.context import NodeContext, open_context
+from node.system.disk import lack_of_room, wait_for_room
+from node.system.processes import ProcessId
+from node.system.waiting import blocking, run_trio
 from node.verifier.verifier import Verifier
-from node.waiting import blocking, run_trio
+from node.worker.pool import open_workers
+from node.worker.rig.client import Rig
 from node.worker.sandbox import sandbox_trouble
-from node.workers import open_workers, plan_slots
 
 if TYPE_CHECKING:
     from node.web.metrics import Reading
@@ -55,10 +56,10 @@ class Role(Protocol):
     async def run(self) -> None: ...
 
 
-RoleFactory = Callable[[Party, NodeFiles], Role]
+RoleFactory = Callable[[NodeContext, NodeFiles], Role]
 _ROLES: dict[str, RoleFactory] = {
     "miner": Miner,
-    "verifier": lambda party, files: Verifier(party, files.config, files.blobs),
+    "verifier": lambda node, files: Verifier(node, files.config, files.blobs),
 }
 
 
@@ -126,30 +127,30 @@ class _Service:
                 containers=config.containers,
                 rig=config.rig,
             ) as workers,
-            open_party(
+            open_context(
                 connection, workers, config.listen, cache=cache, presence=files.presence
-            ) as party,
+            ) as node,
         ):
-            role = make_role(party, files)
+            role = make_role(node, files)
             self._miner = role if isinstance(role, Miner) else None
-            if party.watch.trouble is None and not party.watch.is_searching:
-                _sweep(files.blobs, {lease.bid.job for lease in party.watch.open_leases.values()})
+            if node.watch.trouble is None and not node.watch.is_searching:
+                _sweep(files.blobs, {lease.bid.job for lease in node.watch.open_leases.values()})
             if config.metrics:
                 from node.web.readings import party_readings
 
-                wallet, trouble = files.payout(party.address), partial(self._trouble, party)
-                read = partial(party_readings, party, config.role, wallet, trouble)
-                await _expose_metrics(party.nursery, config.metrics, read)
-            party.nursery.start_soon(role.run)
+                wallet, trouble = files.payout(node.address), partial(self._trouble, node)
+                read = partial(party_readings, node, config.role, wallet, trouble)
+                await _expose_metrics(node.nursery, config.metrics, read)
+            node.nursery.start_soon(role.run)
             arithmetic = (await workers.first.ready()).arithmetic
             await workers.classes()
-            log.info("The %s %s is running: %s.", config.role, party.address, arithmetic)
+            log.info("The %s %s is running: %s.", config.role, node.address, arithmetic)
             while True:
                 if lack_of_room(files.data):
                     await blocking(cache.make_room)
-                await self._publish(self._status(party, role, arithmetic))
-                with trio.move_on_after(party.network.timing.poll):
-                    await party.watch.signal.changed()
+                await self._publish(self._status(node, role, arithmetic))
+                with trio.move_on_after(node.network.timing.poll):
+                    await node.watch.signal.changed()
 
     async def relay(self, network: Network, key: LocalAccount) -> None:
         files = self._files
@@ -183,23 +184,23 @@ class _Service:
         status_path(self._files.data).unlink(missing_ok=True)
         os._exit(0)
 
-    def _trouble(self, party: Party) -> str | None:
-        unformed = next((rig.trouble for rig in party.workers.rigs if rig.trouble), None)
+    def _trouble(self, node: NodeContext) -> str | None:
+        unformed = next((rig.trouble for rig in node.workers.rigs if rig.trouble), None)
         miners = self._miner.troubles if self._miner else ()
-        troubles = (lack_of_room(self._files.data), party.trouble, unformed, *miners)
+        troubles = (lack_of_room(self._files.data), node.trouble, unformed, *miners)
         return " ".join(filter(None, troubles)) or None
 
-    def _status(self, party: Party, role: Role, arithmetic: str) -> NodeStatus:
-        miner, rigs = self._miner, party.workers.rigs
+    def _status(self, node: NodeContext, role: Role, arithmetic: str) -> NodeStatus:
+        miner, rigs = self._miner, node.workers.rigs
         work = {
-            "hears_offers": party.gossip.has_listeners,
+            "hears_offers": node.gossip.has_listeners,
             "arithmetic": arithmetic,
-            "leases": sum(role.serves(lease) for lease in party.watch.open_leases.values()),
+            "leases": sum(role.serves(lease) for lease in node.watch.open_leases.values()),
             "activity": miner.activity if miner else None,
             "rate": miner.bidder.rate() if miner else None,
             "rig": _rig_status(rigs) if rigs else None,
         }
-        return self._presence(party.peers, self._trouble(party)).model_copy(update=work)
+        return self._presence(node.peers, self._trouble(node)).model_copy(update=work)
 
     def _presence(self, peers: Peers, trouble: str | None) -> NodeStatus:
         return NodeStatus(

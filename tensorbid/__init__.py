@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tensorbid import _shadowing  # noqa: F401 - it must run before our other packages load
 
 # isort: split
-from market.errors import InputError, TensorbidError
+from market.base.errors import InputError, TensorbidError
 
 __version__ = version("tensorbid")
 __all__ = [

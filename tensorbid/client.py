@@ -12,21 +12,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from ledger.keys import load_key
-from market.errors import InputError
-from market.files import AnyPath, absolute
-from market.jobfile import JobSettings, MarketSettings
-from market.network import Tariff
-from market.request import ANY_BUDGET, Request, output_folder, reword, rewording
-from node.config import LOOPBACK, load_network, validate_listen
-from node.connection import Connection
-from node.home import Home
+from market.base.errors import InputError
+from market.base.files import AnyPath, absolute
+from market.settings.jobfile import JobSettings, MarketSettings
+from market.settings.network import Tariff
+from market.settings.request import ANY_BUDGET, Request, output_folder, reword, rewording
+from node.operator.config import LOOPBACK, load_network, validate_listen
 from node.poster.background import Background
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import Input, find_inputs, given_inputs
 from node.poster.draft import draft_job, file_job, open_draft
 from node.poster.driver import Draft
-from node.poster.history import all_jobs, find_job
-from node.poster.training import TrainingDraft
+from node.poster.records.history import all_jobs, find_job
+from node.poster.training.run import TrainingDraft
+from node.runtime.connection import Connection
+from node.system.home import Home
 from tensorbid.job import Job, Outputs, Result, in_tokens
 from tensorbid.options import (
     FLAG_WORDING,
@@ -205,7 +205,7 @@ class Client:
         held_out: "Dataset[Any] | None",
         loss: Loss,
     ) -> AbstractContextManager[TrainingDraft]:
-        from market.work.prepare import prepare_objects
+        from node.poster.models import prepare_objects
 
         prepare = partial(prepare_objects, module, dataset, held_out, loss, job.train)
         return open_draft(self._home, partial(TrainingDraft.make, job, prepare))

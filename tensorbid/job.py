@@ -9,20 +9,20 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from market.amounts import format_amount
-from market.errors import InputError, TensorbidError
-from market.files import AnyPath, absolute
-from market.network import Tariff
-from market.request import reword, rewording
-from node.poster.advice import Verb, next_steps, pause_reason
+from market.base.amounts import format_amount
+from market.base.errors import InputError, TensorbidError
+from market.base.files import AnyPath, absolute
+from market.settings.network import Tariff
+from market.settings.request import reword, rewording
 from node.poster.background import Background
 from node.poster.batch.output import read_failures
 from node.poster.batch.plan import BatchPlan
-from node.poster.destination import redirect_output
-from node.poster.folder import Failure as Failure
-from node.poster.folder import JobFolder, JobState
-from node.poster.history import job_summary
-from node.poster.summary import Summary
+from node.poster.output.destination import redirect_output
+from node.poster.records.advice import Verb, next_steps, pause_reason
+from node.poster.records.folder import Failure as Failure
+from node.poster.records.folder import JobFolder, JobState
+from node.poster.records.history import job_summary
+from node.poster.records.summary import Summary
 from tensorbid.options import WORDING
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from market.errors import InputError
-from market.jobfile import (
+from market.base.errors import InputError
+from market.settings.jobfile import (
     BatchSettings,
     JobSettings,
     OptimizerName,
@@ -14,7 +14,7 @@ from market.jobfile import (
     ScheduleName,
     TrainSection,
 )
-from market.request import job_from
+from market.settings.request import job_from
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer

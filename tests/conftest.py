@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from node.heap import finish_loading, start_loading
+from node.system.heap import finish_loading, start_loading
 from tests.forks.client import forking
 
 MEMORY = Path("/dev/shm")

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from ledger.books import PaymentKind
 from ledger.keys import new_key, save_key
-from market.files import write_file
-from market.lease import LeaseState
-from market.pricing import required_bond
-from market.request import Request
-from node.connection import open_books
-from node.home import Home
+from market.base.files import write_file
+from market.protocol.lease import LeaseState
+from market.protocol.pricing import required_bond
+from market.settings.request import Request
 from node.poster.draft import draft_job
-from node.poster.verify import verify_output
+from node.poster.output.verify import verify_output
+from node.runtime.connection import open_books
+from node.system.home import Home
 from node.testnet.genesis import TIMING, Size
 from tests.commands import Terminal, finish
 from tests.markets import open_market, write_job

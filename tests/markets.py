@@ -9,18 +9,19 @@ import tomli_w
 import trio
 
 from ledger.keys import load_key
-from market.request import Request
-from node.config import LOOPBACK, NodeFiles
-from node.connection import Connection, connect_node
-from node.home import Home
-from node.poster.auctioneer import Auctioneer
+from market.settings.request import Request
+from node.operator.config import LOOPBACK, NodeFiles
+from node.operator.connecting import connect_node
 from node.poster.draft import draft_job, file_job
+from node.poster.hiring.auctioneer import Auctioneer
 from node.poster.job import run_job
-from node.processes import stop_processes
+from node.runtime.connection import Connection
+from node.system.home import Home
+from node.system.processes import stop_processes
+from node.system.waiting import Signal
 from node.testnet.demo import JOB_FILE
 from node.testnet.genesis import TIMING
 from node.testnet.testnet import Testnet
-from node.waiting import Signal
 from node.worker.client import open_worker
 from tests.commands import ROOT, Terminal, processes_under
 from tests.waiting import wait_for
@@ -149,7 +150,7 @@ class Market:
         take_bid, arrived = Auctioneer._take_bid, Signal()
         with (
             patch.object(Auctioneer, "_take_bid", take_together),
-            patch("node.workers.open_worker", self.workers.open),
+            patch("node.worker.pool.open_worker", self.workers.open),
         ):
             summary = run_job(folder, self.poster, LOOPBACK, show, pause)
         assert not acts, "the job ended before the test could act"

@@ -2,13 +2,13 @@
 
 from eth_account import Account
 
-from market.blobs import digest_of
-from market.lease import Delivery, Lease, Order
-from market.messages import Assignment, Bid, Listing, Result, Terms
-from market.network import Network, Verifier
-from market.signing import Domain, sign
-from market.spec import Spec
-from market.task import Task
+from market.base.blobs import digest_of
+from market.protocol.lease import Delivery, Lease, Order
+from market.protocol.messages import Assignment, Bid, Listing, Result, Terms
+from market.protocol.signing import Domain, sign
+from market.protocol.spec import Spec
+from market.protocol.task import Task
+from market.settings.network import Network, Verifier
 
 DOMAIN = Domain(31337, "0x" + "11" * 20)
 POSTER, MINER, VERIFIER, STRANGER = (Account.from_key(bytes([n]) * 32) for n in range(1, 5))

@@ -17,26 +17,26 @@ import trio
 from safetensors.numpy import load
 
 from ledger.auditor import Auditor
-from market.arithmetic import INEXACT
-from market.errors import PeerError, TaskError
-from market.lease import Delivery
-from market.signing import sign
-from market.work.plan import Training
-from market.work.tensors import pack
-from node.config import NodeFiles
-from node.connection import connect_node
-from node.heap import start_loading
-from node.home import Home
+from market.base.errors import PeerError, TaskError
+from market.compute.program.tensors import pack
+from market.compute.training.plan import Training
+from market.protocol.arithmetic import INEXACT
+from market.protocol.lease import Delivery
+from market.protocol.signing import sign
+from market.protocol.wire import DELIVER
 from node.miner.bidder import Bidder
 from node.miner.committee import Committee
-from node.miner.shift import Shift
-from node.net.wire import DELIVER
+from node.miner.lease import MinerLeaseDriver
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
 from node.service import run_node
+from node.system.heap import start_loading
+from node.system.home import Home
+from node.system.waiting import each
 from node.testnet.cheat import Cheat, FakingShift, noise_like
-from node.verifier.bench import ReplayBench
-from node.verifier.case import Case
-from node.waiting import each
-from node.worker.calls import Call, Run
+from node.verifier.lease import VerifierLeaseDriver
+from node.verifier.replayer import WorkerReplayer
+from node.worker.calls import Run, WorkerCall
 
 TURN = 4
 """The task at which a script that starts honestly changes its ways."""
@@ -68,7 +68,7 @@ class ScriptedCommittee(Committee):
         return script_of(self._lease.bid.job, "miner")
 
     async def _greet(self, member):
-        workers = self._party.workers
+        workers = self._node.workers
         is_first = await workers.of_class(self._lease.bid.arithmetic) is workers.first
         if self.script == "other_vendor" and is_first:
             await self._signal.until(lambda: self.probed)
@@ -76,17 +76,17 @@ class ScriptedCommittee(Committee):
         await super()._greet(member)
 
     async def _deliver_next(self, member):
-        party, first = self._party, next(iter(self.members.values()))
+        node, first = self._node, next(iter(self.members.values()))
         if self.script != "two_faced" or member.report.tasks != TURN or member is not first:
             return await super()._deliver_next(member)
         await self._signal.until(lambda: len(self._worklog) > TURN)
-        true, store = self._worklog.deliveries[TURN], party._workspaces[self._lease.bid.job].store
+        true, store = self._worklog.deliveries[TURN], node._jobs[self._lease.bid.job].blobs.store
         output = rewritten(store, true.result.message.output, "update", exact=np.negative)
         false = sign(
-            true.result.message.model_copy(update={"output": output}), party.key, party.domain
+            true.result.message.model_copy(update={"output": output}), node.key, node.domain
         )
         delivery = Delivery(order=true.order, result=false)
-        report = await party.peers.call(member.contact, DELIVER, delivery)
+        report = await node.peers.call(member.contact, DELIVER, delivery)
         return await self._take_report(member, report, TURN + 1)
 
 
@@ -95,23 +95,23 @@ class ScriptedShift(FakingShift):
 
     @property
     def script(self):
-        return script_of(self.workspace.job, "miner")
+        return script_of(self.blobs.job, "miner")
 
     async def worker(self):
         is_inexact = self._lease.bid.arithmetic == INEXACT
-        return self._party.workers.other if is_inexact else await super().worker()
+        return self._node.workers.other if is_inexact else await super().worker()
 
     async def compute(self, order):
-        self.store, self.number = self.workspace.store, order.assignment.message.number
+        self.store, self.number = self.blobs.store, order.assignment.message.number
         return await getattr(self, self.script.removeprefix("inexact_"))(order)
 
     async def answer(self, blobs, call, units):
         is_honest = self.script != "noise" and len(self.worklog) < TURN
-        reply = await Shift.answer(self, blobs, call, units)
+        reply = await MinerLeaseDriver.answer(self, blobs, call, units)
         return reply if is_honest else noise_like(reply)
 
     async def honest(self, order):
-        return await Shift.compute(self, order)
+        return await MinerLeaseDriver.compute(self, order)
 
     power_cut = other_vendor = two_faced = honest
 
@@ -123,13 +123,13 @@ class ScriptedShift(FakingShift):
 
     async def copies_the_data(self, order):
         """Lists the chunks that its task does not read, and which it got."""
-        await self.workspace.fetch_inputs(self.sources)
+        await self.blobs.fetch_inputs(self.sources)
         others = {c.digest for shard in self.training.chunks for c in shard} - {*order.task.inputs}
         others -= {*self._spec.probe.inputs, *order.task.upcoming}
-        sources = [*self.sources, *await self._party.overlay.dht.holders(self.workspace.job)]
-        await each(partial(self.workspace.fetch, blob, sources, "data") for blob in others)
+        sources = [*self.sources, *await self._node.overlay.dht.holders(self.blobs.job)]
+        await each(partial(self.blobs.fetch, blob, sources, "data") for blob in others)
         copied = {blob: blob in self.store for blob in others}
-        folder = Home.default().jobs / self.workspace.job
+        folder = Home.default().jobs / self.blobs.job
         (folder / f"copied-{self._lease.id}").write_text(json.dumps(copied))
         return await self.honest(order)
 
@@ -180,7 +180,7 @@ class ScriptedShift(FakingShift):
 
     async def silent(self, order):
         output, state = await self.other_update(order)
-        self.workspace.hidden |= {state}
+        self.blobs.access.hidden |= {state}
         return output, state
 
     async def forged_state(self, order):
@@ -205,7 +205,7 @@ class ScriptedShift(FakingShift):
         await self.honest(order)
         work = self.store.write(self.training.model_copy(update=training_changes).encode())
         task = order.task.model_copy(update=task_changes)
-        call = Call(kind="training", work=work, action=Run(task=task, state=None))
+        call = WorkerCall(kind="training", work=work, action=Run(task=task, state=None))
         inputs = (work, *self._spec.inputs, *task.inputs)
         blobs = (await (await self.worker()).call(call, self.store, inputs, 60)).blobs
         return blobs["output"], blobs["state"]
@@ -236,14 +236,14 @@ class ScriptedMiner(Cheat):
 
 
 def script_the_verifier():
-    replay, check, judge = ReplayBench.replay, Auditor._check, Auditor.judge
+    replay, check, judge = WorkerReplayer.replay, Auditor._check, Auditor.judge
 
     def passes_everything(auditor):
         return script_of(auditor.log.lease.bid.job, "verifier") == "passes_everything"
 
     async def scripted_replay(bench, order, **options):
-        result, store = await replay(bench, order, **options), bench._workspace.store
-        match script_of(bench._workspace.job, "verifier"):
+        result, store = await replay(bench, order, **options), bench._blobs.store
+        match script_of(bench._blobs.job, "verifier"):
             case "accuses_everyone":
                 return result.model_copy(update={"output": INEXACT})
             case "not_deterministic":
@@ -258,7 +258,7 @@ def script_the_verifier():
         return None if passes_everything(auditor) else await judge(auditor, evidence)
 
     def scripted_report(case):
-        if script_of(case.workspace.job, "verifier") == "hides_its_vouchers":
+        if script_of(case.blobs.job, "verifier") == "hides_its_vouchers":
             return report(case).model_copy(update={"voucher": None})
         return report(case)
 
@@ -266,9 +266,9 @@ def script_the_verifier():
         is_full = (Home.default().root / FULL_DISK).exists()
         return usage(folder)._replace(free=0) if is_full else usage(folder)
 
-    report, usage = Case.report.fget, shutil.disk_usage
-    Case.report, shutil.disk_usage = property(scripted_report), scripted_usage
-    ReplayBench.replay, Auditor._check, Auditor.judge = (
+    report, usage = VerifierLeaseDriver.report.fget, shutil.disk_usage
+    VerifierLeaseDriver.report, shutil.disk_usage = property(scripted_report), scripted_usage
+    WorkerReplayer.replay, Auditor._check, Auditor.judge = (
         scripted_replay,
         scripted_check,
         scripted_judge,

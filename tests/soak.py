@@ -16,11 +16,11 @@ from pathlib import Path
 
 import psutil
 
-from market.lease import LeaseState, units_of
-from node.config import NodeFiles
-from node.poster.history import job_summary
-from node.poster.verify import verify_output
-from node.processes import start_process, stop_processes
+from market.protocol.lease import LeaseState, units_of
+from node.operator.config import NodeFiles
+from node.poster.output.verify import verify_output
+from node.poster.records.history import job_summary
+from node.system.processes import start_process, stop_processes
 from node.testnet.genesis import TIMING, Size
 from tests.commands import processes_under
 from tests.markets import open_market, write_job

@@ -5,11 +5,11 @@ import stat
 
 import pytest
 
-from market.blobs import CHUNK_BYTES, Manifest
-from market.files import write_file
-from node.cache import BlobCache
-from node.home import Home
-from node.store import BlobStore, PartialBlob
+from market.base.blobs import CHUNK_BYTES, Manifest
+from market.base.files import write_file
+from node.blobs.cache import BlobCache
+from node.blobs.store import BlobStore, PartialBlob
+from node.system.home import Home
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from market.errors import InputError
-from market.work.usercode import UserFiles
+from market.base.errors import InputError
+from node.poster.usercode import UserFiles
 
 
 def run_beside(folder, file):

@@ -8,7 +8,7 @@ from cli.options import Json
 from cli.output import emit_amounts, warn
 
 if TYPE_CHECKING:
-    from market.request import Request
+    from market.settings.request import Request
 
 _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 
@@ -16,10 +16,10 @@ _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 @takes_job
 def check(request: "Request", as_json: Json = False) -> None:
     """Validate a job, run a little of it here and quote its cost and time, for free."""
-    from market.network import Tariff
-    from market.request import reword
-    from node.config import load_network
-    from node.home import Home
+    from market.settings.network import Tariff
+    from market.settings.request import reword
+    from node.operator.config import load_network
+    from node.system.home import Home
 
     home, job = Home.default(), request.job
     tariff = load_network(home) if home.network.exists() else Tariff()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from cli.output import note
 
 if TYPE_CHECKING:
-    from market.description import Description
+    from market.compute.training.description import Description
     from node.poster.driver import Draft
 
 _SHOWN_NAMES = 20
@@ -14,7 +14,7 @@ _SHOWN_NAMES = 20
 
 def description_of(draft: "Draft") -> "Description | None":
     """Return the description of a training job. A batch job has none."""
-    from node.poster.training import TrainingDraft
+    from node.poster.training.run import TrainingDraft
 
     return draft.prepared.description if isinstance(draft, TrainingDraft) else None
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from cli.output import note
-from market.errors import InputError
+from market.base.errors import InputError
 
 if TYPE_CHECKING:
-    from market.jobfile import BatchFile, JobFile
-    from market.network import Tariff
-    from market.request import Request
+    from market.settings.jobfile import BatchFile, JobFile
+    from market.settings.network import Tariff
+    from market.settings.request import Request
     from node.poster.driver import Draft
 
 JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
@@ -87,7 +87,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(file: Path | None, **options: Any) -> None:
-        from market.request import rewording
+        from market.settings.request import rewording
 
         values = {flag: options.pop(_parameter_name(flag)) for flag in _FLAGS}
         flags = {flag: _value(flag, given) for flag, given in values.items() if given}
@@ -103,8 +103,8 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
-    from node.home import Home
     from node.poster.draft import draft_job
+    from node.system.home import Home
 
     note("Checking the job on this machine.")
     # The user's own code may print, and stdout is for the result alone.
@@ -114,7 +114,7 @@ def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
 
 def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
     """For a job that states no budget: it escrows the most that it can cost."""
-    from market.amounts import format_amount
+    from market.base.amounts import format_amount
 
     pay = draft.job.pay
     most = format_amount(draft.max_cost(tariff), tariff.decimals)
@@ -161,7 +161,7 @@ def _patterns(text: str) -> list[str]:
 
 
 def _from_file(file: Path, flags: Mapping[str, object]) -> "Request":
-    from market.request import Request
+    from market.settings.request import Request
 
     if flags:
         flag = next(iter(flags))
@@ -171,8 +171,8 @@ def _from_file(file: Path, flags: Mapping[str, object]) -> "Request":
 
 
 def _from_flags(flags: Mapping[str, object]) -> "Request":
-    from market.jobfile import BatchFile, JobFile
-    from market.request import ANY_BUDGET, Request, job_from
+    from market.settings.jobfile import BatchFile, JobFile
+    from market.settings.request import ANY_BUDGET, Request, job_from
 
     values: dict[str, Any] = {"pay.budget": ANY_BUDGET}
     values |= {_FLAGS[flag][0]: text for flag, text in flags.items()}
@@ -194,7 +194,7 @@ def _from_flags(flags: Mapping[str, object]) -> "Request":
 
 
 def _model_key(model: str) -> str:
-    from market.jobfile import Builtin
+    from market.settings.jobfile import Builtin
 
     if model in get_args(Builtin):
         return "model.name"

@@ -9,18 +9,18 @@ import typer
 
 from cli.options import Json
 from cli.output import console, emit, emit_json, note, say, table
-from market.errors import InputError
+from market.base.errors import InputError
 
 if TYPE_CHECKING:
-    from node.poster.folder import JobFolder
+    from node.poster.records.folder import JobFolder
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or the start of it.")]
 _WATCH_SECONDS = 0.5
 
 
 def find_job(job: str) -> "JobFolder":
-    from node.home import Home
-    from node.poster import history
+    from node.poster.records import history
+    from node.system.home import Home
 
     return history.find_job(Home.default(), job)
 
@@ -28,8 +28,8 @@ def find_job(job: str) -> "JobFolder":
 def follow(folder: "JobFolder") -> None:
     """Show a job that another process runs, until that process lets go of it."""
     from cli.jobview import live_view
-    from node.home import Home
-    from node.poster.history import job_summary
+    from node.poster.records.history import job_summary
+    from node.system.home import Home
 
     network = folder.record().network
     with live_view() as show:
@@ -41,10 +41,10 @@ def follow(folder: "JobFolder") -> None:
 def show_status(folder: "JobFolder", as_json: bool) -> None:
     """Print a job's summary. If it is paused, also say why, and what can be done."""
     from cli.jobview import emit_summary
-    from node.home import Home
-    from node.poster.advice import next_steps, pause_reason
     from node.poster.background import Background
-    from node.poster.history import job_summary
+    from node.poster.records.advice import next_steps, pause_reason
+    from node.poster.records.history import job_summary
+    from node.system.home import Home
 
     home = Home.default()
     emit_summary(as_json, folder.record().network, summary := job_summary(home, folder))
@@ -70,9 +70,9 @@ def watch(job: JobId, as_json: Json = False) -> None:
 def list_jobs(as_json: Json = False) -> None:
     """List the jobs posted from this home, and any others that hold its wallet's money."""
     from cli.jobview import rounded
-    from node.home import Home
-    from node.poster.advice import LOST_RECORD
-    from node.poster.history import all_jobs, job_summary
+    from node.poster.records.advice import LOST_RECORD
+    from node.poster.records.history import all_jobs, job_summary
+    from node.system.home import Home
 
     home = Home.default()
     jobs = [(folder.record(), job_summary(home, folder)) for folder in all_jobs(home)]
@@ -105,9 +105,9 @@ def receipt(
 ) -> None:
     """List a job's leases and every payment, as the chain recorded them."""
     from cli.jobview import emit_receipt
-    from node.home import Home
-    from node.poster.history import job_receipt
-    from node.poster.receipt import receipt_table
+    from node.poster.records.history import job_receipt
+    from node.poster.records.receipt import receipt_table
+    from node.system.home import Home
 
     if as_csv and as_json:
         raise InputError("A receipt has one format. Give either --csv or --json.")
@@ -126,7 +126,7 @@ def verify(
     """Check, with no network, that a job's output follows from its signed record."""
     from dataclasses import asdict
 
-    from node.poster.verify import verify_any
+    from node.poster.output.verify import verify_any
 
     found = verify_any(folder)
     emit(as_json, asdict(found), str(found))

@@ -15,14 +15,14 @@ from cli.job.drafting import drafted, takes_job, with_quoted_budget
 from cli.job.reading import JobId, follow, show_status
 from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster, unlock
 from cli.output import note, warn
-from market.errors import InputError, TensorbidError
+from market.base.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
-    from market.request import Request
-    from node.connection import Connection
+    from market.settings.request import Request
     from node.poster.background import Background
     from node.poster.driver import Draft
-    from node.poster.folder import JobFolder
+    from node.poster.records.folder import JobFolder
+    from node.runtime.connection import Connection
 
 Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
 NewOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the output here instead.")]
@@ -48,12 +48,12 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Escrow a job's budget, run it on the market and get its output. Ctrl-C cancels it."""
-    from market.request import ANY_BUDGET, output_folder
-    from node.config import load_network, validate_listen
-    from node.home import Home
+    from market.settings.request import ANY_BUDGET, output_folder
+    from node.operator.config import load_network, validate_listen
     from node.poster.background import Background
     from node.poster.draft import file_job
     from node.poster.submission import Submission, submitting
+    from node.system.home import Home
 
     home, job = Home.default(), request.job
     background = Background(home, listen, keystore, password_file, rpc_url)
@@ -96,10 +96,10 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Carry a paused job on from where it stopped."""
-    from node.config import validate_listen
-    from node.home import Home
+    from node.operator.config import validate_listen
     from node.poster.background import Background
-    from node.poster.history import find_job
+    from node.poster.records.history import find_job
+    from node.system.home import Home
 
     background = Background(Home.default(), listen, keystore, password_file, rpc_url)
     folder = find_job(background.home, job, keystore, rpc_url)
@@ -120,9 +120,9 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """End a job, and get its output so far and its unspent money."""
-    from node.home import Home
     from node.poster.background import Background
-    from node.poster.history import find_job
+    from node.poster.records.history import find_job
+    from node.system.home import Home
 
     background = Background(Home.default(), _LOOPBACK, keystore, password_file, rpc_url)
     with _refunding_on_a_full_disk(job, background):
@@ -141,10 +141,10 @@ def cancel(
 @contextmanager
 def _refunding_on_a_full_disk(job: str, background: "Background") -> Iterator[None]:
     """Take the job's money back even so, if the block fails while the home's disk is full."""
-    from node.disk import lack_of_room
-    from node.poster.folder import JobFolder
-    from node.poster.history import job_network
+    from node.poster.records.folder import JobFolder
+    from node.poster.records.history import job_network
     from node.poster.refund import find_room, refund_from
+    from node.system.disk import lack_of_room
 
     home = background.home
     try:
@@ -168,7 +168,7 @@ def _agree_to_pay(
     draft: "Draft", connection: "Connection", yes: bool, wording: Mapping[str, str]
 ) -> "Draft":
     """Show the quote and ask. Returns the draft with the budget that will be escrowed."""
-    from market.request import ANY_BUDGET, reword
+    from market.settings.request import ANY_BUDGET, reword
 
     network = connection.network
     if draft.job.pay.budget == ANY_BUDGET:
@@ -203,8 +203,8 @@ def _note_interrupted(folder: "JobFolder", is_twin: bool, background: "Backgroun
 
 def _connect(folder: "JobFolder", background: "Background", out: Path | None) -> "Connection":
     """Open the job's own wallet, and only then change where its output goes."""
-    from node.poster.destination import redirect_output
-    from node.poster.history import job_network
+    from node.poster.output.destination import redirect_output
+    from node.poster.records.history import job_network
 
     network = job_network(background.home, folder, background.rpc_url)
     connection = open_poster(network, background.keystore, background.password_file)
@@ -238,7 +238,7 @@ def _run(
     wording: Mapping[str, str] | None = None,
 ) -> None:
     from cli.jobview import emit_summary, live_view
-    from market.request import reword
+    from market.settings.request import reword
     from node.poster.job import run_job
 
     with _advising(folder, background), live_view() as show, _ctrl_c_cancels(folder) as pause:
@@ -256,7 +256,7 @@ def _run(
 @contextmanager
 def _advising(folder: "JobFolder", background: "Background") -> Iterator[None]:
     """Add what can be done about it to an error that leaves the job paused."""
-    from node.poster.advice import next_steps, stop_for
+    from node.poster.records.advice import next_steps, stop_for
 
     try:
         yield

@@ -12,8 +12,8 @@ import typer
 
 from cli.options import Json
 from cli.output import emit
-from market.errors import InputError
-from market.files import write_file
+from market.base.errors import InputError
+from market.base.files import write_file
 
 _SAMPLE_IMAGES = 500
 _DIGIT_SIDE, _DIGIT_INK = 8, 16

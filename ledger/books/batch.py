@@ -11,15 +11,15 @@ from sqlmodel import Session, col, select
 
 from ledger.books.database import Database
 from ledger.books.tables import JobRow, LeaseRow, PaymentRow
-from ledger.contracts import Event, MarketView
-from market.messages import Bid, Terms
-from market.record import Digest
+from ledger.chain.contracts import Event, MarketView
+from market.base.record import Digest
+from market.protocol.messages import Bid, Terms
 
 _IDS_A_QUERY = 500
 
 
 @dataclass
-class Batch:
+class EventBatch:
     events: Sequence[Event] = ()
     """The events are in the chain's order, and each has its time."""
     terms: dict[Digest, Terms] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Batch:
 
 def prepare_batch(
     view: MarketView, database: Database | None, events: Sequence[Event], *, is_late: bool = False
-) -> Batch:
+) -> EventBatch:
     """Pass no `database` for books that will be emptied first.
 
     `is_late` says that the books have gone past these blocks. They may then hold some of the
@@ -44,7 +44,7 @@ def prepare_batch(
         with database.reading() as session:
             entered = entered_transactions(session, events)
         events = [event for event in events if event.transaction not in entered]
-    batch = Batch(events)
+    batch = EventBatch(events)
     named = {name for event in events for name in (event.job, event.lease) if name}
     held = _held(database, named) if database and named else set()
     known = set(held)
@@ -61,7 +61,7 @@ def prepare_batch(
     return batch
 
 
-def _supply(batch: Batch, view: MarketView, event: Event) -> set[Digest]:
+def _supply(batch: EventBatch, view: MarketView, event: Event) -> set[Digest]:
     """Add the terms and the bid that the event's transaction carries, and return their ids."""
     terms, bid = view.arguments_of(event.transaction)
     found = set()

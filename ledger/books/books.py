@@ -24,13 +24,13 @@ from ledger.books.tables import (
     StakeRow,
     VoucherRow,
 )
-from ledger.contracts import MarketView
-from market.auction import Reputation
-from market.lease import Delivery, Lease, LeaseState
-from market.messages import Bid, Result, Terms, Voucher
-from market.record import Digest
-from market.signing import Signed
-from market.spec import Posting
+from ledger.chain.contracts import MarketView
+from market.base.record import Digest
+from market.protocol.auction import Reputation
+from market.protocol.lease import Delivery, Lease, LeaseState
+from market.protocol.messages import Bid, Result, Terms, Voucher
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
 
 _SEARCH_SECONDS = 10
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from ledger.books.history import History, NoOldStateError, Probe
+from ledger.books.history import HistoryReader, NoOldStateError, Probe
 from ledger.books.standing import Standing
-from ledger.contracts import MarketView
-from market.record import Digest
+from ledger.chain.contracts import MarketView
+from market.base.record import Digest
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class _Doubt:
 class Checker:
     """It keeps what it has tried between checks. Only one thread may check at a time."""
 
-    def __init__(self, view: MarketView, standing: Standing, history: History) -> None:
+    def __init__(self, view: MarketView, standing: Standing, history: HistoryReader) -> None:
         self.wanted_jobs: set[Digest] = set()
         self.wanted_leases: set[Digest] = set()
         """Someone waits for these leases, and for `wanted_jobs`, until the books have them."""

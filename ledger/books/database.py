@@ -20,10 +20,10 @@ from sqlmodel import Session, SQLModel, create_engine
 
 from ledger.books.salvage import salvage
 from ledger.damage import set_aside
-from market.errors import InputError, TensorbidError
-from market.extras import require_extra
-from market.files import NoRoomError, writing
-from market.text import printable
+from market.base.errors import InputError, TensorbidError
+from market.base.extras import require_extra
+from market.base.files import NoRoomError, writing
+from market.base.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from operator import attrgetter
 
 from sqlmodel import Session
 
-from ledger.books.batch import Batch, entered_transactions
+from ledger.books.batch import EventBatch, entered_transactions
 from ledger.books.payments import Payment, append_payments
 from ledger.books.tables import JobRow, LeaseRow, PaymentKind, ReputationRow, StakeRow
-from ledger.contracts import Event
-from market.lease import LeaseState
-from market.messages import Bid, Terms
-from market.network import Network
-from market.record import Digest
+from ledger.chain.contracts import Event
+from market.base.record import Digest
+from market.protocol.lease import LeaseState
+from market.protocol.messages import Bid, Terms
+from market.settings.network import Network
 
 _ENDINGS = (LeaseState.FINISHED, LeaseState.SLASHED, LeaseState.EXPIRED)
 _ACCOUNT_EVENTS = {
@@ -30,7 +30,7 @@ _STAKE_SIGNS = {
 }
 
 
-def enter(session: Session, batch: Batch, network: Network) -> bool:
+def enter(session: Session, batch: EventBatch, network: Network) -> bool:
     """Enter each transaction that the books lack, and return whether there was any.
 
     Batches may come in any order, and more than once.

@@ -12,10 +12,10 @@ from ledger.books.database import Database
 from ledger.books.entry import enter
 from ledger.books.gaps import add_gap
 from ledger.books.tables import CHAIN_TABLES, CursorRow
-from ledger.chain import BehindError, Block, RejectedError
-from ledger.contracts import Event, MarketView
-from market.network import Network
-from market.record import Digest
+from ledger.chain.client import BehindError, Block, RejectedError
+from ledger.chain.contracts import Event, MarketView
+from market.base.record import Digest
+from market.settings.network import Network
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from ledger.books.entry import enter
 from ledger.books.follower import date_events
 from ledger.books.gaps import add_gap, list_gaps, remove_gap
 from ledger.books.tables import GapRow
-from ledger.chain import BehindError, RejectedError
-from ledger.contracts import Event, MarketView
-from ledger.search import changes
+from ledger.chain.client import BehindError, RejectedError
+from ledger.chain.contracts import Event, MarketView
+from ledger.chain.search import changes
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class NoOldStateError(Exception):
     """The endpoint keeps too little of the chain's past state to search it."""
 
 
-class History:
+class HistoryReader:
     """A method that reads returns whether the books gained anything."""
 
     def __init__(self, view: MarketView, database: Database) -> None:

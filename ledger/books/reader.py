@@ -6,18 +6,18 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ledger.books.batch import Batch
+from ledger.books.batch import EventBatch
 from ledger.books.checker import Checker, explain_missing
 from ledger.books.database import Database
 from ledger.books.entry import enter
 from ledger.books.follower import PAGES_AT_ONCE, Follower, Position
-from ledger.books.history import History, NoOldStateError
+from ledger.books.history import HistoryReader, NoOldStateError
 from ledger.books.standing import Standing
-from ledger.chain import BehindError, Block, ChainError, RejectedError
-from ledger.contracts import MarketView
-from market.lease import Lease
-from market.messages import Terms
-from market.record import Digest
+from ledger.chain.client import BehindError, Block, ChainError, RejectedError
+from ledger.chain.contracts import MarketView
+from market.base.record import Digest
+from market.protocol.lease import Lease
+from market.protocol.messages import Terms
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class ChainReader:
         self._database = database
         self._owner = owner
         self._standing = Standing(view, database, owner)
-        self._history = History(view, database)
+        self._history = HistoryReader(view, database)
         self._checker = Checker(view, self._standing, self._history)
         self._checking = threading.Lock()
 
@@ -142,7 +142,7 @@ class ChainReader:
         view, block = self._view, self._standing.block()
         if view.network.has_chain and view.is_lease_open(lease.id, block):
             job = lease.bid.job
-            batch = Batch(terms={job: lease.terms}, bids={lease.id: lease.bid})
+            batch = EventBatch(terms={job: lease.terms}, bids={lease.id: lease.bid})
             if not view.job_state(job, block).is_open:
                 batch.closed.add(job)
             with self._database.writing() as session:

@@ -33,7 +33,7 @@ from ledger.books.tables import (
     ReputationRow,
     ResultRow,
 )
-from market.record import Digest
+from market.base.record import Digest
 
 Mark = tuple[int, int]
 """A payment's time and id. A page goes on from the mark of the last page's last payment."""

@@ -9,11 +9,11 @@ from typing import Any
 from sqlmodel import SQLModel
 
 from ledger.books.tables import ArchiveRow, AuditRow, PostingRow, ResultRow, VoucherRow
-from market.errors import PeerError
-from market.lease import Delivery
-from market.messages import Voucher
-from market.signing import Signed
-from market.spec import Posting
+from market.base.errors import PeerError
+from market.protocol.lease import Delivery
+from market.protocol.messages import Voucher
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
 
 _RECORDS: dict[type[SQLModel], Callable[[Any], object]] = {
     PostingRow: lambda row: Posting.decode(row.posting),

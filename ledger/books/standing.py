@@ -9,10 +9,10 @@ from ledger.books.database import Database
 from ledger.books.follower import read_position
 from ledger.books.reports import Reports
 from ledger.books.tables import BalanceRow, JobRow, LeaseRow, PaymentKind, PaymentRow
-from ledger.contracts import MarketView
-from market.lease import LeaseState
-from market.messages import Bid, Terms
-from market.record import Digest
+from ledger.chain.contracts import MarketView
+from market.base.record import Digest
+from market.protocol.lease import LeaseState
+from market.protocol.messages import Bid, Terms
 
 T = TypeVar("T")
 

@@ -7,27 +7,26 @@ from pathlib import Path
 
 import trio
 
-from market.arithmetic import INEXACT, choose_class, class_digest, usable_classes
-from market.errors import PeerError, TensorbidError
-from market.load import lease_seconds, loaded_rate
-from market.messages import Bid, new_salt
-from market.pricing import unit_price
-from market.record import Digest
-from market.signing import sign
-from market.spec import Announcement
-from market.terms import validate_offer
-from market.text import printable
-from node.disk import lack_of_room
-from node.kinds import offered_classes
+from market.base.errors import PeerError, TensorbidError
+from market.base.record import Digest
+from market.base.text import printable
+from market.protocol.arithmetic import INEXACT, choose_class, class_digest, usable_classes
+from market.protocol.load import lease_seconds, loaded_rate
+from market.protocol.messages import Bid, new_salt
+from market.protocol.pricing import unit_price
+from market.protocol.signing import sign
+from market.protocol.spec import Announcement
+from market.protocol.wire import BID, CLASSES, Classes, Done
 from node.miner.commitments import Commitments
 from node.miner.policy import NotNowError, Policy
 from node.net.host import is_connected
-from node.net.wire import BID, CLASSES, Classes, Done
-from node.party import Party
-from node.waiting import blocking, each
+from node.runtime.context import NodeContext
+from node.system.disk import lack_of_room
+from node.system.waiting import blocking, each
 from node.worker.client import WorkerError
+from node.worker.offers import offered_classes
+from node.worker.pool import Slot
 from node.worker.profiles import portable_arithmetic
-from node.workers import Slot
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ _REMEMBERED = 256
 class Bidder:
     def __init__(
         self,
-        party: Party,
+        node: NodeContext,
         wallet: str,
         min_rate: int,
         policy: Policy,
@@ -50,7 +49,7 @@ class Bidder:
         """Jobs, each with a class that failed its probe."""
         self.too_large: deque[Digest] = deque(maxlen=_REMEMBERED)
         """Jobs that ran a worker out of memory."""
-        self._party = party
+        self._node = node
         self._wallet = wallet
         self._min_rate = min_rate
         self._policy = policy
@@ -64,17 +63,17 @@ class Bidder:
     def rate(self, job: Digest | None = None) -> int:
         """What it asks of `job`, or of a new one."""
         others = sum(lease.bid.job != job for lease in self._commitments.leases)
-        return loaded_rate(self._min_rate, others, len(self._party.workers.slots))
+        return loaded_rate(self._min_rate, others, len(self._node.workers.slots))
 
     async def run(self) -> None:
-        async for announcement in self._party.gossip.listen():
-            offer, now = announcement.offer.message, self._party.watch.now()
+        async for announcement in self._node.gossip.listen():
+            offer, now = announcement.offer.message, self._node.watch.now()
             self._answered = {k: expiry for k, expiry in self._answered.items() if expiry >= now}
             is_new = (offer.job, offer.auction) not in self._answered
             if is_new and offer.expiry >= now and self._bidding.value:
                 self._bidding.acquire_nowait()
                 self._answered[offer.job, offer.auction] = min(offer.expiry, now + 600)
-                self._party.nursery.start_soon(self._consider, announcement)
+                self._node.nursery.start_soon(self._consider, announcement)
 
     async def _consider(self, announcement: Announcement) -> None:
         offer = announcement.offer.message
@@ -91,10 +90,10 @@ class Bidder:
             self._bidding.release()
 
     async def _answer(self, announcement: Announcement) -> None:
-        party, offer = self._party, announcement.offer.message
+        node, offer = self._node, announcement.offer.message
         self._validate_announcement(announcement)
-        await party.watch.refresh()
-        if party.watch.trouble or not await party.watch.is_job_open(offer.job):
+        await node.watch.refresh()
+        if node.watch.trouble or not await node.watch.is_job_open(offer.job):
             # Our view of the chain may lag. The offer will be repeated.
             self._answered.pop((offer.job, offer.auction), None)
             return
@@ -105,29 +104,29 @@ class Bidder:
         self._policy.validate_job(announcement.posting.terms)
         self._commitments.pledge(bid, free)
         try:
-            poster = await party.store_posting(offer.job, announcement.posting)
-            await party.peers.call(poster, BID, sign(bid, party.key, party.domain))
+            poster = await node.store_posting(offer.job, announcement.posting)
+            await node.peers.call(poster, BID, sign(bid, node.key, node.domain))
         except TensorbidError:
             self._commitments.withdraw(bid)
             raise
-        log.info("Bid %s a unit on job %.10s.", party.network.show(bid.price), offer.job)
+        log.info("Bid %s a unit on job %.10s.", node.network.show(bid.price), offer.job)
         try:
             # A worker that was resting loads while the auction runs.
-            worker = await party.workers.of_class(bid.arithmetic, [slot])
+            worker = await node.workers.of_class(bid.arithmetic, [slot])
             await worker.wake(announcement.posting.terms.poster)
         except WorkerError as error:
             log.warning("Cannot start a worker: %s", error)
 
     def _validate_announcement(self, announcement: Announcement) -> None:
-        party, offer, posting = self._party, announcement.offer.message, announcement.posting
+        node, offer, posting = self._node, announcement.offer.message, announcement.posting
         terms, spec = posting.terms, posting.spec
-        if not spec.admits(party.address):
+        if not spec.admits(node.address):
             raise PeerError("it names other miners")
         self._policy.validate_job(terms)
-        validate_offer(offer, posting, party.network)
-        if missing := spec.lacking(party.workers.kinds):
+        node.network.validate_offer(offer, posting)
+        if missing := spec.lacking(node.workers.kinds):
             raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
-        if not party.workers.fitting(spec):
+        if not node.workers.fitting(spec):
             raise PeerError(f"it needs {spec.hardware}")
         if offer.job in self.too_large:
             raise PeerError("its tasks need more than this node's limits.memory, or its verifiers'")
@@ -137,27 +136,27 @@ class Bidder:
             raise NotNowError(trouble)
 
     async def _free_stake(self, bond: int) -> int:
-        party = self._party
-        stake = await blocking(party.connection.view.stake_of, party.address)
+        node = self._node
+        stake = await blocking(node.connection.view.stake_of, node.address)
         if stake.free < bond:
             raise PeerError(
-                f"it needs a bond of {party.network.show(bond)} and this node has "
-                f"{party.network.show(stake.free)} free. Add more with `tensorbid stake add`"
+                f"it needs a bond of {node.network.show(bond)} and this node has "
+                f"{node.network.show(stake.free)} free. Add more with `tensorbid stake add`"
             )
         return stake.free
 
     async def _make_bid(self, announcement: Announcement) -> tuple[Bid, Slot]:
         """With the slot that would take the lease now."""
-        party, offer = self._party, announcement.offer.message
+        node, offer = self._node, announcement.offer.message
         terms, spec = announcement.posting.terms, announcement.posting.spec
-        if terms.deadline > party.watch.now() + party.network.timing.longest_job:
+        if terms.deadline > node.watch.now() + node.network.timing.longest_job:
             raise PeerError("its deadline is too far away")
         if (price := unit_price(self.rate(offer.job), spec)) > terms.max_price:
             raise NotNowError("it pays less than this node asks while it is busy")
         if offer.units * price > terms.budget:
             raise PeerError("its budget cannot pay for the work")
         arithmetic = await self._choose_arithmetic(announcement)
-        slot = await party.workers.choose(arithmetic, party.workers.fitting(spec))
+        slot = await node.workers.choose(arithmetic, node.workers.fitting(spec))
         parted = await slot.class_in_parts(spec, arithmetic)
         if parted and (offer.job, parted) not in self.unreproduced:
             arithmetic = parted
@@ -165,7 +164,7 @@ class Bidder:
         self._policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
         bid = Bid(
             job=offer.job,
-            miner=party.address,
+            miner=node.address,
             wallet=self._wallet,
             price=price,
             units=offer.units,
@@ -178,10 +177,10 @@ class Bidder:
         return bid, slot
 
     async def _choose_arithmetic(self, announcement: Announcement) -> Digest:
-        party, job = self._party, announcement.offer.message.job
+        node, job = self._node, announcement.offer.message.job
         terms, spec = announcement.posting.terms, announcement.posting.spec
-        ask = partial(party.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
-        live = [m for m in party.committee(terms) if is_connected(party.peers.host, m)]
+        ask = partial(node.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
+        live = [m for m in node.committee(terms) if is_connected(node.peers.host, m)]
         answers = await each(partial(ask, member) for member in live)
         members = [each for each in answers if isinstance(each, Classes) and not each.trouble]
         if len(members) < terms.threshold:
@@ -193,10 +192,10 @@ class Bidder:
             needs = " and ".join((spec.kind, *spec.needs))
             raise PeerError(f"too few of its verifiers offer {needs}, so they could not replay it")
         theirs = [usable_classes(spec, member.kinds, member.names) for member in members]
-        offered = await offered_classes(party.workers, party.workers.fitting(spec))
+        offered = await offered_classes(node.workers, node.workers.fitting(spec))
         own = [
             name
-            for name in usable_classes(spec, party.workers.kinds, offered)
+            for name in usable_classes(spec, node.workers.kinds, offered)
             if (job, class_digest(name)) not in self.unreproduced
             and (spec.device in (None, "cpu") or name != portable_arithmetic())
         ]

@@ -6,11 +6,11 @@ from functools import partial
 
 import trio
 
-from market.errors import TensorbidError
-from node.config import Claiming
-from node.connection import Connection
-from node.rewards import claim_if_worthwhile
-from node.waiting import blocking
+from market.base.errors import TensorbidError
+from node.operator.config import Claiming
+from node.operator.rewards import claim_if_worthwhile
+from node.runtime.connection import Connection
+from node.system.waiting import blocking
 
 log = logging.getLogger(__name__)
 

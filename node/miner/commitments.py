@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import trio
 
-from market.lease import Lease
-from market.messages import Bid
-from market.record import Digest
+from market.base.record import Digest
+from market.protocol.lease import Lease
+from market.protocol.messages import Bid
 from node.miner.policy import NotNowError
-from node.party import Party
-from node.waiting import blocking
+from node.runtime.context import NodeContext
+from node.system.waiting import blocking
 
 _POLLS_FOR_A_HIRE = 30
 _REMEMBERED_JOBS = 4096
@@ -25,9 +25,11 @@ class _Outstanding:
 
 
 class Commitments:
-    def __init__(self, party: Party, most_jobs: int, is_working: Callable[[Lease], bool]) -> None:
+    def __init__(
+        self, node: NodeContext, most_jobs: int, is_working: Callable[[Lease], bool]
+    ) -> None:
         self.most_jobs = most_jobs
-        self._party = party
+        self._node = node
         self._is_working = is_working
         self._bids: dict[Digest, _Outstanding] = {}
         """By job."""
@@ -36,7 +38,7 @@ class Commitments:
 
     @property
     def leases(self) -> list[Lease]:
-        return list(filter(self._is_working, self._party.watch.open_leases.values()))
+        return list(filter(self._is_working, self._node.watch.open_leases.values()))
 
     @property
     def last_bid(self) -> float | None:
@@ -46,9 +48,9 @@ class Commitments:
     @property
     def _patience(self) -> float:
         """How long a bid counts: by our own clock, since the poster chooses when it expires."""
-        timing = self._party.network.timing
+        timing = self._node.network.timing
         hiring = 2 * timing.auction + _POLLS_FOR_A_HIRE * timing.poll
-        return hiring + self._party.watch.confirmation_seconds
+        return hiring + self._node.watch.confirmation_seconds
 
     def validate_room(self, job: Digest) -> None:
         jobs = {each.bid.job for each in self._outstanding()}
@@ -67,7 +69,7 @@ class Commitments:
         if len(self._first_bids) > _REMEMBERED_JOBS:
             del self._first_bids[next(iter(self._first_bids))]
         self._bids[bid.job] = _Outstanding(bid, earlier, made)
-        self._party.watch.stay_alert(made + self._patience - trio.current_time())
+        self._node.watch.stay_alert(made + self._patience - trio.current_time())
 
     def note_lease(self, job: Digest) -> None:
         """A job that has hired this miner holds real auctions."""
@@ -80,7 +82,7 @@ class Commitments:
     async def review(self) -> None:
         """Forget the bids on jobs that have closed."""
         for each in self._outstanding():
-            if await blocking(self._party.books.is_job_open, each.bid.job) is False:
+            if await blocking(self._node.books.is_job_open, each.bid.job) is False:
                 self.withdraw(each.bid)
 
     def _outstanding(self) -> Iterable[_Outstanding]:
@@ -93,5 +95,5 @@ class Commitments:
         return list(self._bids.values())
 
     def _leases_of(self, job: Digest) -> frozenset[Digest]:
-        leases = self._party.watch.open_leases.values()
+        leases = self._node.watch.open_leases.values()
         return frozenset(lease.id for lease in leases if lease.bid.job == job)

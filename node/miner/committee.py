@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import trio
 
-from market.arithmetic import INEXACT
-from market.errors import PeerError
-from market.lease import Worklog, units_of
-from market.messages import Voucher
-from market.signing import Signed
-from market.spec import Posting
+from market.base.errors import PeerError
+from market.protocol.arithmetic import INEXACT
+from market.protocol.lease import Worklog, units_of
+from market.protocol.messages import Voucher
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
+from market.protocol.wire import ACKNOWLEDGE, DELIVER, Greeting, Probed, Report
 from node.net.host import Contact
 from node.net.peers import RefusedError
-from node.net.wire import ACKNOWLEDGE, DELIVER, Greeting, Probed, Report
-from node.party import Party
-from node.waiting import Signal, backing_off, blocking
+from node.runtime.context import NodeContext
+from node.system.waiting import Signal, backing_off, blocking
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +55,17 @@ class Member:
 class Committee:
     def __init__(
         self,
-        party: Party,
+        node: NodeContext,
         posting: Posting,
         worklog: Worklog,
         signal: Signal,
         prune: Callable[[int], None],
     ) -> None:
         """`prune` is told how many of the first tasks' states no verifier will ask for again."""
-        self.members = {each.address: Member(each) for each in party.committee(worklog.lease.terms)}
+        self.members = {each.address: Member(each) for each in node.committee(worklog.lease.terms)}
         self.probed: Probed | None = None
         """What the probe gave on this machine."""
-        self._party = party
+        self._node = node
         self._posting = posting
         self._worklog = worklog
         self._lease = worklog.lease
@@ -108,7 +108,7 @@ class Committee:
 
     async def run(self) -> None:
         """Keep every member level with the log until cancelled."""
-        stored = await blocking(self._party.books.vouchers, self._lease.id, final=False)
+        stored = await blocking(self._node.books.vouchers, self._lease.id, final=False)
         async with trio.open_nursery() as nursery:
             for address, member in self.members.items():
                 member.voucher = stored.get(address)
@@ -133,7 +133,7 @@ class Committee:
             except PeerError as error:
                 log.debug("Verifier %s: %s", member.contact.address, error)
                 member.failure, member.is_in_doubt = str(error), True
-                await trio.sleep(2 * self._party.network.timing.poll)
+                await trio.sleep(2 * self._node.network.timing.poll)
             self._signal.notify()
 
     async def _greet(self, member: Member) -> None:
@@ -142,7 +142,7 @@ class Committee:
         # A member may refuse only because this node cannot serve the probe's inputs yet.
         has_probed = self.probed is not None
         try:
-            answer = await self._party.peers.call(
+            answer = await self._node.peers.call(
                 member.contact, ACKNOWLEDGE, greeting, self._worklog.spec.quiet_seconds
             )
         except RefusedError as error:
@@ -166,7 +166,7 @@ class Committee:
         the lease.
         """
         seconds = self._worklog.spec.task_seconds
-        for pause in backing_off(self._party.network.timing.poll):
+        for pause in backing_off(self._node.network.timing.poll):
             with trio.move_on_after(min(pause, seconds)):
                 await self._signal.until(lambda: not member.holds(len(self._worklog)))
                 break
@@ -175,7 +175,7 @@ class Committee:
                 return
         if member.report and not member.is_in_doubt:
             delivery = self._worklog.deliveries[member.report.tasks]
-            report = await self._party.peers.call(member.contact, DELIVER, delivery, seconds)
+            report = await self._node.peers.call(member.contact, DELIVER, delivery, seconds)
             await self._take_report(member, report, delivery.number + 1)
 
     async def _take_report(self, member: Member, report: Report, least: int) -> None:
@@ -192,9 +192,9 @@ class Committee:
 
     async def _keep_voucher(self, member: Member, signed: Signed[Voucher]) -> None:
         """Only a voucher that the contract would pay counts."""
-        voucher = signed.signed_by(member.contact.address, self._party.domain)
+        voucher = signed.signed_by(member.contact.address, self._node.domain)
         is_sane = voucher.earned <= voucher.judged <= self._lease.bid.units
         if voucher.lease == self._lease.id and is_sane and not voucher.is_final:
-            await blocking(self._party.books.store_voucher, member.contact.address, signed)
+            await blocking(self._node.books.store_voucher, member.contact.address, signed)
             member.voucher = signed
             self._signal.notify()

@@ -2,22 +2,19 @@
 
 import logging
 import os
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import trio
 
-from market.errors import InputError
-from market.text import printable
-from node.config import NodeFiles
-from node.miner import keeper
-from node.processes import last_words
-from node.waiting import Signal, shielded
+from market.base.text import printable
+from node.miner import process_reaper
+from node.operator.config import NodeFiles
+from node.operator.mining_script import script_command
+from node.system.processes import last_words
+from node.system.waiting import Signal, shielded
 
 log = logging.getLogger(__name__)
 
@@ -27,33 +24,6 @@ _SOUND_SECONDS = 60
 """A run this long clears the script's record."""
 _MAX_LOG_BYTES = 1 << 20
 _LOG_CHECK_SECONDS = 5
-
-
-def script_command(files: NodeFiles) -> list[str]:
-    """`mining_script` is a file, or a command line. Paths are relative to the config."""
-    text, folder = (files.config.mining_script or "").strip(), files.path.parent
-    with suppress(ValueError, OSError, RuntimeError):
-        is_path = (folder / Path(text).expanduser()).is_file()
-        program, *arguments = [text] if is_path else shlex.split(text)
-        if (path := folder / Path(program).expanduser()).is_file():
-            return [*_interpreter(path), str(path), *arguments]
-        if found := shutil.which(program):
-            return [found, *arguments]
-    raise InputError(
-        f"mining_script is {text!r:.100}, which is not a file in {folder} or a command. "
-        f"Correct it in {files.path}, or set mining to false."
-    )
-
-
-def _interpreter(script: Path) -> list[str]:
-    """So that a script runs as it was downloaded, with no `chmod` or first line."""
-    with script.open("rb") as file:
-        first = file.readline(256)
-    if first.startswith(b"#!"):
-        return os.fsdecode(first[2:]).strip().split(maxsplit=1)
-    if b"\0" in first:
-        return []
-    return [sys.executable] if script.suffix == ".py" else ["/bin/sh"]
 
 
 class Idler:
@@ -112,12 +82,12 @@ class Idler:
     async def _supervise(self) -> int | None:
         with self._log.open("ab") as output:
             process = await trio.lowlevel.open_process(
-                [sys.executable, "-P", keeper.__file__, *self._command],
+                [sys.executable, "-P", process_reaper.__file__, *self._command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 cwd=self._folder,
-                # So that the keeper outlives whatever ends the node's process group.
+                # So that the reaper outlives whatever ends the node's process group.
                 start_new_session=True,
             )
         if not self._failures:
@@ -146,10 +116,10 @@ class Idler:
 
 async def _dismiss(process: trio.Process) -> None:
     assert process.stdin is not None
-    with shielded(5 * keeper.GRACE_SECONDS):
+    with shielded(5 * process_reaper.GRACE_SECONDS):
         await process.stdin.aclose()
         await process.wait()
     if process.returncode is None or process.returncode < 0:
-        # The keeper is stuck or was killed. Its group is all that can still be found.
+        # The reaper is stuck or was killed. Its group is all that can still be found.
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)

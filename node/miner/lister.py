@@ -6,16 +6,16 @@ import time
 import psutil
 import trio
 
-from market.errors import TensorbidError
-from market.hours import Hours
-from market.listings import LISTING_SECONDS
-from market.messages import Listing
-from market.signing import sign
-from node.kinds import offered_classes
+from market.base.errors import TensorbidError
+from market.protocol.listings import LISTING_SECONDS
+from market.protocol.messages import Listing
+from market.protocol.signing import sign
+from market.protocol.wire import LIST
+from market.settings.hours import Hours
 from node.net.host import Contact, open_links
-from node.net.wire import LIST
-from node.party import Party
-from node.waiting import Signal, backing_off
+from node.runtime.context import NodeContext
+from node.system.waiting import Signal, backing_off
+from node.worker.offers import offered_classes
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ _ALWAYS = Hours()
 
 
 class Lister:
-    def __init__(self, party: Party, device: str, rate: int, hours: Hours = _ALWAYS) -> None:
-        self._party = party
+    def __init__(self, node: NodeContext, device: str, rate: int, hours: Hours = _ALWAYS) -> None:
+        self._node = node
         self._device = device
         self._rate = rate
         self._hours = hours
@@ -41,7 +41,7 @@ class Lister:
 
     async def keep_listed(self, verifier: Contact) -> None:
         """A verifier forgets a listing with its connection, so a new one is told at once."""
-        host, signal = self._party.peers.host, self._party.watch.signal
+        host, signal = self._node.peers.host, self._node.watch.signal
         while True:
             await signal.until(lambda: open_links(host, verifier))
             links = open_links(host, verifier)
@@ -61,11 +61,11 @@ class Lister:
 
     async def _list(self, verifier: Contact) -> bool:
         """False outside the working hours."""
-        party, pauses = self._party, backing_off(self._party.network.timing.poll)
+        node, pauses = self._node, backing_off(self._node.network.timing.poll)
         while seconds := min(self._hours.seconds_left(time.time()), LISTING_SECONDS):
             try:
-                signed = sign(await self._listing(seconds), party.key, party.domain)
-                await party.peers.call(verifier, LIST, signed)
+                signed = sign(await self._listing(seconds), node.key, node.domain)
+                await node.peers.call(verifier, LIST, signed)
                 return True
             except TensorbidError as error:
                 log.debug("Not listed with %s: %s", verifier.address, error)
@@ -73,10 +73,10 @@ class Lister:
         return False
 
     async def _listing(self, seconds: float) -> Listing:
-        workers = self._party.workers
+        workers = self._node.workers
         pace = await workers.pace()
         return Listing(
-            miner=self._party.address,
+            miner=self._node.address,
             device=self._device,
             other_devices=tuple(sorted({slot.device for slot in workers.slots} - {self._device})),
             memory=workers.first.memory or psutil.virtual_memory().total,

@@ -2,10 +2,10 @@
 
 import time
 
-from market.errors import PeerError
-from market.messages import Terms
-from market.network import Network
-from node.config import NodeConfig
+from market.base.errors import PeerError
+from market.protocol.messages import Terms
+from market.settings.network import Network
+from node.operator.config import NodeConfig
 
 _OFF_HOURS = "it is outside this node's working hours"
 

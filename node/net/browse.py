@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import trio
 
-from market.errors import PeerError
-from market.listings import Catalogue, Supply
-from market.network import Network
+from market.base.errors import PeerError
+from market.protocol.listings import Catalogue, Supply
+from market.protocol.wire import BROWSE, Done
+from market.settings.network import Network
 from node.net.host import Contact
 from node.net.peers import Peers
-from node.net.wire import BROWSE, Done
-from node.waiting import blocking
+from node.system.waiting import blocking
 
 BROWSE_SECONDS = 4
 

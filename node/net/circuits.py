@@ -26,7 +26,7 @@ from libp2p.relay.circuit_v2.protocol import PROTOCOL_ID as HOP
 from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
 from libp2p.utils.varint import encode_varint_prefixed
 
-from market.errors import PeerError
+from market.base.errors import PeerError
 from node.net.host import Contact, open_stream
 from node.net.links import CircuitLink
 from node.net.meter import Meter

@@ -14,13 +14,14 @@ import trio
 from libp2p.peer.id import ID
 from pydantic import Field
 
-from market.errors import PeerError
-from market.record import Digest, Record
+from market.base.errors import PeerError
+from market.base.record import Digest, Record
+from market.protocol.wire import Done, Method
 from node.net.host import Contact
 from node.net.kademlia import (
     BUCKET_SIZE,
     MAX_RECORDS_A_KEY,
-    Entry,
+    PeerEntry,
     Records,
     Table,
     author_of,
@@ -29,8 +30,7 @@ from node.net.kademlia import (
     key_of_job,
 )
 from node.net.peers import Peers
-from node.net.wire import Done, Method
-from node.waiting import each
+from node.system.waiting import each
 
 QUERY_SECONDS = 5
 _AT_ONCE = 3
@@ -39,20 +39,20 @@ _MAX_QUERIES = 6 * BUCKET_SIZE
 
 class Query(Record):
     key: Digest
-    server: Entry | None = None
+    server: PeerEntry | None = None
     """The caller, if it serves too."""
 
 
 class Found(Record):
-    server: Entry
-    closer: Annotated[tuple[Entry, ...], Field(max_length=BUCKET_SIZE)]
-    records: Annotated[tuple[Entry, ...], Field(max_length=MAX_RECORDS_A_KEY)]
+    server: PeerEntry
+    closer: Annotated[tuple[PeerEntry, ...], Field(max_length=BUCKET_SIZE)]
+    records: Annotated[tuple[PeerEntry, ...], Field(max_length=MAX_RECORDS_A_KEY)]
 
 
 class Claim(Record):
     """The caller's entry, to be kept under its own key or under a job's."""
 
-    entry: Entry
+    entry: PeerEntry
     job: Digest | None = None
 
 
@@ -72,24 +72,24 @@ class Dht:
         self._domain = peers.network.domain
         self._serves = serves
         self._records = Records()
-        self._entry: Entry | None = None
+        self._entry: PeerEntry | None = None
         peers.handle(FIND, self._find)
         if serves:
             peers.handle(PUBLISH, self._keep)
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> PeerEntry:
         if self._entry is None or self._entry.card != self._peers.card:
             key = self._host.get_private_key()
-            self._entry = Entry.issue(self._peers.card, key, self._domain, serves=self._serves)
+            self._entry = PeerEntry.issue(self._peers.card, key, self._domain, serves=self._serves)
         return self._entry
 
-    def learn(self, entry: Entry) -> None:
+    def learn(self, entry: PeerEntry) -> None:
         with suppress(PeerError):
             if self._is_server(entry, server := self._author(entry)):
                 self.table.add(server, entry)
 
-    async def meet(self, peer: Contact) -> Entry:
+    async def meet(self, peer: Contact) -> PeerEntry:
         """Any node answers, server or not. It learns in turn that this one is a member."""
         return (await self._ask(peer, key_of(self._host.get_id()))).server
 
@@ -113,14 +113,14 @@ class Dht:
 
     async def _walk(
         self, key: Digest, wanted: ID | None = None
-    ) -> tuple[list[Contact], dict[ID, Entry]]:
+    ) -> tuple[list[Contact], dict[ID, PeerEntry]]:
         """The servers closest to the key, and each peer's newest record under it."""
         known = {server.peer: server for server in self.table.closest(key)}
         last_resort = {s.peer: s for s in self.table.closest(key, failed=True)} | self.seeds
         asked, answered = {self._host.get_id(), wanted}, set[ID]()
-        found: dict[ID, Entry] = {}
+        found: dict[ID, PeerEntry] = {}
 
-        def note(entry: Entry) -> Contact:
+        def note(entry: PeerEntry) -> Contact:
             author = self._author(entry)
             if entry.issued >= found.get(author.peer, entry).issued:
                 found[author.peer] = entry
@@ -184,14 +184,14 @@ class Dht:
         self._records.put(key, caller.peer, claim.entry, trio.current_time())
         return Done()
 
-    def _author(self, entry: Entry) -> Contact:
+    def _author(self, entry: PeerEntry) -> Contact:
         if not self._peers.admit(author := author_of(entry, self._domain)):
             raise PeerError("the entry is a non-member's")
         return author
 
-    def _validate_own(self, entry: Entry, sender: Contact) -> None:
+    def _validate_own(self, entry: PeerEntry, sender: Contact) -> None:
         if self._author(entry).peer != sender.peer:
             raise PeerError("the entry is another peer's")
 
-    def _is_server(self, entry: Entry, author: Contact) -> bool:
+    def _is_server(self, entry: PeerEntry, author: Contact) -> bool:
         return entry.serves and any(map(self._host.roster.may_dial, author.places))

@@ -6,13 +6,13 @@ from typing import Annotated
 import trio
 from pydantic import Field
 
-from market.errors import PeerError
-from market.record import Record
+from market.base.errors import PeerError
+from market.base.record import Record
+from market.protocol.wire import Method
 from node.net.host import Contact
 from node.net.links import SocketLink
 from node.net.places import Place
 from node.net.swarm import Host
-from node.net.wire import Method
 
 KNOCK_SECONDS = 4
 

@@ -2,7 +2,7 @@
 
 import struct
 
-from market.errors import PeerError
+from market.base.errors import PeerError
 from node.net.pipe import WRITE_BYTES, Pipe
 
 _HEADER = struct.Struct(">BI")

@@ -13,9 +13,9 @@ from libp2p.pubsub.pb.rpc_pb2 import Message
 from libp2p.pubsub.pubsub import Pubsub
 from libp2p.tools.anyio_service import background_trio_service
 
-from market.errors import PeerError
-from market.network import Network
-from market.spec import Announcement
+from market.base.errors import PeerError
+from market.protocol.spec import Announcement
+from market.settings.network import Network
 from node.net.swarm import Host
 
 log = logging.getLogger(__name__)

@@ -14,16 +14,16 @@ from libp2p.crypto.keys import KeyPair
 from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 
-from market.errors import PeerError, TensorbidError
-from market.messages import Card
-from market.network import Verifier
-from market.signing import Domain, Signed
+from market.base.errors import PeerError, TensorbidError
+from market.protocol.messages import Card
+from market.protocol.signing import Domain, Signed
+from market.settings.network import Verifier
 from node.net.links import Link, SocketLink
 from node.net.meter import Meter
 from node.net.pipe import NETWORK_ERRORS, UnreachableError, abandon
 from node.net.places import MAX_DIRECT_PLACES, Place, spell_out, split_peer
 from node.net.swarm import Host, close_links
-from node.waiting import shielded
+from node.system.waiting import shielded
 
 _DIAL_SECONDS = 15
 _HEAD_START_SECONDS = 0.25

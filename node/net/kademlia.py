@@ -11,11 +11,11 @@ from libp2p.crypto.keys import KeyType, PrivateKey
 from libp2p.peer.id import ID
 from pydantic import StringConstraints
 
-from market.blobs import digest_of
-from market.errors import PeerError
-from market.messages import Card
-from market.record import Digest, Record
-from market.signing import Domain, Signed, Uint64
+from market.base.blobs import digest_of
+from market.base.errors import PeerError
+from market.base.record import Digest, Record
+from market.protocol.messages import Card
+from market.protocol.signing import Domain, Signed, Uint64
 from node.net.host import Contact
 
 BUCKET_SIZE = 8
@@ -26,7 +26,7 @@ MAX_RECORDS_A_KEY = 32
 MAX_RECORDS_A_PEER = 64
 
 
-class Entry(Record):
+class PeerEntry(Record):
     """Where a peer is. Anyone can sign a card that names a peer, so the peer signs it too."""
 
     card: Signed[Card]
@@ -41,13 +41,13 @@ class Entry(Record):
         return entry.model_copy(update={"signature": key.sign(_signed_part(entry, domain)).hex()})
 
 
-def _signed_part(entry: Entry, domain: Domain) -> bytes:
+def _signed_part(entry: PeerEntry, domain: Domain) -> bytes:
     unsigned = entry.model_copy(update={"signature": ""})
     return f"tensorbid entry {domain.chain_id} {domain.market} ".encode() + unsigned.encode()
 
 
 @lru_cache(maxsize=512)
-def author_of(entry: Entry, domain: Domain) -> Contact:
+def author_of(entry: PeerEntry, domain: Domain) -> Contact:
     contact = Contact.from_card(entry.card, domain)
     key, signature = contact.peer.extract_public_key(), bytes.fromhex(entry.signature)
     is_usable = key is not None and key.get_type() == KeyType.Ed25519 and signature
@@ -76,12 +76,12 @@ class Table:
     """
 
     def __init__(self, own: ID) -> None:
-        self.entries: dict[ID, Entry] = {}
+        self.entries: dict[ID, PeerEntry] = {}
         self.failed: set[ID] = set()
         self._own = key_of(own)
         self._buckets: dict[int, dict[ID, Contact]] = {}
 
-    def add(self, server: Contact, entry: Entry) -> None:
+    def add(self, server: Contact, entry: PeerEntry) -> None:
         depth = distance(server.peer, self._own).bit_length()
         bucket = self._buckets.setdefault(depth, {})
         if server.peer not in bucket and len(bucket) >= BUCKET_SIZE:
@@ -109,9 +109,9 @@ class Records:
     """When it is full, those that came first stay for as long as they are renewed."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Digest, ID], tuple[float, Entry]] = {}
+        self._kept: dict[tuple[Digest, ID], tuple[float, PeerEntry]] = {}
 
-    def put(self, key: Digest, peer: ID, entry: Entry, now: float) -> None:
+    def put(self, key: Digest, peer: ID, entry: PeerEntry, now: float) -> None:
         if (key, peer) not in self._kept:
             self._kept = {name: kept for name, kept in self._kept.items() if kept[0] > now}
             if (
@@ -122,6 +122,6 @@ class Records:
                 raise PeerError("this node keeps no more records")
         self._kept[key, peer] = now + RECORD_SECONDS, entry
 
-    def get(self, key: Digest, now: float) -> list[Entry]:
+    def get(self, key: Digest, now: float) -> list[PeerEntry]:
         kept = self._kept.items()
         return [entry for (other, _), (expiry, entry) in kept if other == key and expiry > now]

@@ -7,12 +7,12 @@ from contextlib import suppress
 import trio
 from zeroconf import Error, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-from market.blobs import digest_of
-from market.errors import PeerError
-from market.signing import Domain
+from market.base.blobs import digest_of
+from market.base.errors import PeerError
+from market.protocol.signing import Domain
 from node.net.host import Contact
 from node.net.places import Place, Scope, scope_of
-from node.waiting import blocking
+from node.system.waiting import blocking
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from market.errors import PeerError, TensorbidError
-from market.files import write_file
-from market.record import Record
-from market.signing import Domain
-from node.net.kademlia import Entry
-from node.waiting import blocking
+from market.base.errors import PeerError, TensorbidError
+from market.base.files import write_file
+from market.base.record import Record
+from market.protocol.signing import Domain
+from node.net.kademlia import PeerEntry
+from node.system.waiting import blocking
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _MAX_BYTES = 1 << 20
 
 class _Remembered(Record):
     version: Literal[1] = 1
-    servers: Annotated[tuple[Entry, ...], Field(max_length=MAX_REMEMBERED)] = ()
+    servers: Annotated[tuple[PeerEntry, ...], Field(max_length=MAX_REMEMBERED)] = ()
 
 
 class Memory:
@@ -33,7 +33,7 @@ class Memory:
         self.path = folder / f"peers-{domain.chain_id}-{domain.market.lower()}.json"
         self._saved = _Remembered()
 
-    def recall(self) -> tuple[Entry, ...]:
+    def recall(self) -> tuple[PeerEntry, ...]:
         try:
             with self.path.open("rb") as file:
                 self._saved = _Remembered.decode(file.read(_MAX_BYTES))
@@ -43,7 +43,7 @@ class Memory:
             log.warning("Ignoring the peers remembered in %s: %s", self.path, error)
         return self._saved.servers
 
-    async def save(self, servers: Iterable[Entry]) -> None:
+    async def save(self, servers: Iterable[PeerEntry]) -> None:
         latest = _Remembered(servers=tuple(islice(servers, MAX_REMEMBERED)))
         if latest.servers and latest != self._saved:
             self._saved = latest

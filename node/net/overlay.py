@@ -12,9 +12,9 @@ from eth_account.signers.local import LocalAccount
 from libp2p.peer.id import ID
 
 from ledger.keys import derive_secret
-from market.errors import InputError, PeerError
-from market.network import Network
-from market.record import Digest
+from market.base.errors import InputError, PeerError
+from market.base.record import Digest
+from market.settings.network import Network
 from node.net import circuits
 from node.net.dht import Dht
 from node.net.dialback import DIAL_BACK, dial_back
@@ -26,7 +26,7 @@ from node.net.peers import Peers, RefusedError, not_a_member
 from node.net.places import MAX_DIRECT_PLACES, Scope, relay_of, split_peer
 from node.net.presence import Presence
 from node.net.swarm import close_links
-from node.waiting import Signal
+from node.system.waiting import Signal
 
 log = logging.getLogger(__name__)
 

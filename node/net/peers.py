@@ -11,18 +11,18 @@ from libp2p.abc import INetStream
 from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 
-from market.errors import PeerError, TaskError, TensorbidError
-from market.messages import Card
-from market.network import Network
-from market.record import Record
-from market.signing import Domain, Signed, sign
-from market.text import printable
+from market.base.errors import PeerError, TaskError, TensorbidError
+from market.base.record import Record
+from market.base.text import printable
+from market.protocol.messages import Card
+from market.protocol.signing import Domain, Signed, sign
+from market.protocol.wire import Method, Q, R
+from market.settings.network import Network
 from node.net.frames import Frames
 from node.net.host import Contact, is_connected, open_stream
 from node.net.pipe import BrokenStreamError, UnreachableError
 from node.net.quota import Quota
 from node.net.swarm import Host
-from node.net.wire import Method, Q, R
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from libp2p.exceptions import BaseLibp2pError
 from libp2p.network.stream.net_stream import NetStream
 from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, Yamux, YamuxStream
 
-from market.errors import PeerError
+from market.base.errors import PeerError
 from node.net.meter import Meter
-from node.waiting import backing_off, shielded
+from node.system.waiting import backing_off, shielded
 
 T = TypeVar("T")
 

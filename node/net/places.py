@@ -9,7 +9,7 @@ from typing import Self
 
 import psutil
 
-from market.network import PEER_ID, TCP_PLACE
+from market.settings.network import PEER_ID, TCP_PLACE
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 TCP_ADDRESS = f"^{TCP_PLACE}$"

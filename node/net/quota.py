@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import trio
 
-from market.errors import PeerError
+from market.base.errors import PeerError
 from node.net.frames import validate_size
 
 REQUESTS_A_SECOND = 500

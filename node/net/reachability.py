@@ -7,8 +7,8 @@ from typing import Literal
 from eth_account.signers.local import LocalAccount
 
 from ledger.keys import derive_secret
-from market.errors import PeerError
-from market.network import Network
+from market.base.errors import PeerError
+from market.settings.network import Network
 from node.net import circuits
 from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
 from node.net.host import Contact, dial, peer_id
@@ -16,7 +16,7 @@ from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
 from node.net.peers import RefusedError
 from node.net.places import Place, Scope, scope_of, spell_out, split_peer
 from node.net.presence import Presence
-from node.waiting import each, run_trio
+from node.system.waiting import each, run_trio
 
 _OUTBOUND_ONLY = "It needs only outbound connections, so no port has to be opened."
 

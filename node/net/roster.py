@@ -5,7 +5,7 @@ import socket
 import trio
 from libp2p.peer.id import ID
 
-from market.network import MAX_MEMBERS, Network
+from market.settings.network import MAX_MEMBERS, Network
 from node.net.places import Place, Scope, scope_of, split_peer
 
 _MAX_IPS = 2

@@ -30,7 +30,7 @@ from node.net.links import Link
 from node.net.meter import Meter
 from node.net.pipe import Muxer, UnreachableError, abandon
 from node.net.roster import Roster
-from node.waiting import Signal, shielded
+from node.system.waiting import Signal, shielded
 
 if TYPE_CHECKING:
     from node.net.host import Race

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ledger.keys import password_path, stated_address
-from market.errors import InputError, TensorbidError
-from node.config import LOOPBACK
-from node.deploy import may_hold_secret
-from node.home import HOME_VARIABLE, Home
-from node.poster.advice import Verb
-from node.poster.folder import JobFolder
-from node.poster.history import job_network
-from node.processes import last_words, start_process, stop_processes
+from market.base.errors import InputError, TensorbidError
+from node.operator.config import LOOPBACK
+from node.operator.deploy import may_hold_secret
+from node.poster.records.advice import Verb
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_network
+from node.system.home import HOME_VARIABLE, Home
+from node.system.processes import last_words, start_process, stop_processes
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.1

@@ -12,20 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar, overload
 
-from market.errors import InputError
-from market.jobfile import BatchFile, JobFile
-from market.network import Tariff
-from market.record import Digest
-from node.config import load_network
-from node.connection import Connection
-from node.home import Home
+from market.base.errors import InputError
+from market.base.record import Digest
+from market.settings.jobfile import BatchFile, JobFile
+from market.settings.network import Tariff
+from node.blobs.store import BlobStore
+from node.operator.config import load_network
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import find_inputs
-from node.poster.destination import validate_out
 from node.poster.driver import Draft
-from node.poster.folder import JobFolder, JobRecord
-from node.poster.training import TrainingDraft
-from node.store import BlobStore
+from node.poster.output.destination import validate_out
+from node.poster.records.folder import JobFolder, JobRecord
+from node.poster.training.run import TrainingDraft
+from node.runtime.connection import Connection
+from node.system.home import Home
 
 D = TypeVar("D", bound=Draft)
 _PREFIX = "draft-"
@@ -46,7 +46,7 @@ def draft_job(
     if isinstance(job, BatchFile):
         inputs = find_inputs(job.task.inputs)
         return open_draft(home, partial(BatchDraft.make, job, inputs, tariff or Tariff(), home))
-    from market.work.prepare import prepare
+    from node.poster.models import prepare
 
     return open_draft(home, partial(TrainingDraft.make, job, partial(prepare, job)))
 

@@ -8,28 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from market.blobs import digest_of
-from market.errors import InputError
-from market.jobfile import MarketSettings
-from market.listings import Supply
-from market.messages import Terms, new_salt
-from market.network import Network, Tariff
-from market.pricing import Costs, default_max_price, verifier_fee
-from market.record import Digest, Record
-from market.rigs import Split
-from market.spec import FULL_COVERAGE, Spec
-from market.task import Task
-from market.terms import dearest_price
-from node.home import Home
-from node.net.survey import survey
-from node.party import Party
-from node.poster.crew import Crew
-from node.poster.duration import Durations
-from node.poster.folder import JobFolder
-from node.poster.quote import Quote
-from node.poster.tracker import Tracker
-from node.store import BlobStore
-from node.workspace import Workspace
+from market.base.blobs import digest_of
+from market.base.errors import InputError
+from market.base.record import Digest, Record
+from market.protocol.listings import Supply
+from market.protocol.messages import Terms, new_salt
+from market.protocol.pricing import Costs, default_max_price, verifier_fee
+from market.protocol.rigs import Split
+from market.protocol.spec import FULL_COVERAGE, Spec
+from market.protocol.task import Task
+from market.protocol.terms import dearest_price
+from market.settings.jobfile import MarketSettings
+from market.settings.network import Network, Tariff
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.operator.survey import survey
+from node.poster.hiring.duration import Durations
+from node.poster.hiring.pool import LeasePool
+from node.poster.hiring.quote import Quote
+from node.poster.records.folder import JobFolder
+from node.poster.records.tracker import Tracker
+from node.runtime.context import NodeContext
+from node.runtime.job_computer import JobComputer
+from node.system.home import Home
 
 SLOW_MINER = 10
 """A miner may be this many times slower than the poster's machine."""
@@ -200,13 +201,14 @@ def survey_supply(tariff: Tariff, home: Home) -> Supply | None:
 
 
 @dataclass(frozen=True)
-class Site:
+class JobContext:
     """What a driver works with."""
 
     folder: JobFolder
-    party: Party
-    workspace: Workspace
-    crew: Crew
+    node: NodeContext
+    blobs: JobBlobs
+    computer: JobComputer
+    pool: LeasePool
     tracker: Tracker
 
 
@@ -229,4 +231,4 @@ class Driver(Protocol):
         """Once every lease is closed, however the job ended. Returns the receipt's folder."""
 
 
-MakeDriver = Callable[[Site], Driver]
+MakeDriver = Callable[[JobContext], Driver]

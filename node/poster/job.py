@@ -6,41 +6,37 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import trio
 from filelock import Timeout
 
-from ledger.chain import RevertedError
-from ledger.sender import NoGasError
-from market.errors import InputError, PeerError, TaskError, TensorbidError
-from market.programs.kinds import CONTAINER, WASM
-from market.spec import Posting
-from node.connection import Connection
+from ledger.chain.client import RevertedError
+from ledger.chain.sender import NoGasError
+from market.base.errors import InputError, PeerError, TaskError, TensorbidError
+from market.protocol.spec import Posting
+from node.blobs.store import DamagedBlobError
 from node.net.presence import Presence
-from node.party import open_party
-from node.poster.advice import LOST_RECORD, stop_for
-from node.poster.auctioneer import ShortageError
-from node.poster.batch.run import BatchRun
-from node.poster.crew import Crew, UnworkableError
-from node.poster.driver import MakeDriver, Site
-from node.poster.folder import DamagedJobError, JobFolder, JobState
-from node.poster.output import write_receipt
-from node.poster.receipt import itemise
-from node.poster.summary import Summary
-from node.poster.tracker import Tracker
-from node.poster.training import TrainingRun
-from node.store import DamagedBlobError
-from node.waiting import blocking, run_trio, ungrouped
+from node.poster.driver import JobContext, MakeDriver
+from node.poster.hiring.auctioneer import ShortageError
+from node.poster.hiring.pool import LeasePool, UnworkableError
+from node.poster.records.advice import LOST_RECORD, stop_for
+from node.poster.records.folder import DamagedJobError, JobFolder, JobState
+from node.poster.records.receipt import itemise
+from node.poster.records.summary import Summary
+from node.poster.records.tracker import Tracker
+from node.poster.training.output import write_receipt
+from node.runtime.connection import Connection
+from node.runtime.context import open_context
+from node.system.waiting import blocking, run_trio, ungrouped
+from node.worker.pool import open_workers
 from node.worker.sandbox import sandbox_trouble
-from node.workers import open_workers
 
 log = logging.getLogger(__name__)
 
 _CANCEL_POLL_SECONDS = 0.25
 _REFUND_WAIT_SECONDS = 3600
 """A refund waits this long for cheaper gas."""
-_DRIVERS: dict[str, MakeDriver] = {"training": TrainingRun, WASM: BatchRun, CONTAINER: BatchRun}
-"""For the kinds of job that can be carried on from their folder alone."""
 
 
 def run_job(
@@ -65,7 +61,8 @@ def run_job(
         raise InputError(f"The job is already running. {watch} shows it.") from None
     with lock:
         tracker = Tracker(folder, connection, show)
-        driver = driver or _DRIVERS.get(tracker.record.spec.kind, Abandoned)
+        named = tracker.record.spec.traits.driver
+        driver = driver or (resolve_name(named) if named else Abandoned)
         pause = pause or threading.Event()
         folder.write_stop(None)
         try:
@@ -87,18 +84,18 @@ async def _run(
     if tracker.progress.state.is_over:
         return await tracker.publish()
     presence = Presence(folder=connection.home.poster_data)
-    # Only training computes on the poster's machine.
-    sandbox, eager = sandbox_trouble() is None, record.spec.kind == "training"
+    sandbox, eager = sandbox_trouble() is None, record.spec.traits.poster_computes
     async with (
         open_workers(folder.path / "workers", sandbox=sandbox, eager=eager) as workers,
-        open_party(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as party,
+        open_context(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as node,
     ):
-        party.nursery.start_soon(_raise_when_set, pause)
-        party.nursery.start_soon(tracker.keep_publishing, party.watch)
-        posting = Posting(terms=record.terms, spec=record.spec, card=party.peers.card)
-        with party.workspace(posting, folder.blobs) as workspace:
-            site = Site(folder, party, workspace, Crew(party, workspace, tracker), tracker)
-            await _Job(site, driver).run()
+        node.nursery.start_soon(_raise_when_set, pause)
+        node.nursery.start_soon(tracker.keep_publishing, node.watch)
+        posting = Posting(terms=record.terms, spec=record.spec, card=node.peers.card)
+        with node.join_job(posting, folder.blobs) as computer:
+            pool = LeasePool(node, computer, tracker)
+            context = JobContext(folder, node, computer.blobs, computer, pool, tracker)
+            await _Job(context, driver).run()
             summary = await tracker.publish()
     return summary
 
@@ -115,8 +112,8 @@ class Abandoned:
 
     is_complete = False
 
-    def __init__(self, site: Site) -> None:
-        site.folder.cancel_flag.touch()
+    def __init__(self, context: JobContext) -> None:
+        context.folder.cancel_flag.touch()
 
     async def work(self) -> None:
         pass
@@ -129,17 +126,17 @@ class Abandoned:
 
 
 class _Job:
-    def __init__(self, site: Site, driver: MakeDriver) -> None:
-        self._party = site.party
-        self._folder = site.folder
-        self._tracker = site.tracker
-        self._record = site.tracker.record
-        self._crew = site.crew
+    def __init__(self, context: JobContext, driver: MakeDriver) -> None:
+        self._node = context.node
+        self._folder = context.folder
+        self._tracker = context.tracker
+        self._record = context.tracker.record
+        self._pool = context.pool
         self._has_events = False
         made = None
         with self._unless_lost():
-            made = driver(site)
-        self._driver = made or Abandoned(site)
+            made = driver(context)
+        self._driver = made or Abandoned(context)
 
     async def run(self) -> None:
         error = await self._open()
@@ -148,13 +145,13 @@ class _Job:
             if self._folder.cancel_flag.exists():
                 break
             self._explain_wait("Closing the leases and taking the refund")
-            await self._crew.disband()
+            await self._pool.disband()
             # A last check may fail, and a cheat's output may be what made the job fail.
             if not await self._driver.drop_false_work():
                 break
             error = None
         await self._close(error)
-        await self._crew.disband()
+        await self._pool.disband()
         # The money comes first, so that no trouble with the output can keep it locked.
         await self._refund()
         out, is_complete = None, False
@@ -180,21 +177,19 @@ class _Job:
 
     async def _open(self) -> str | None:
         """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
-        party, terms = self._party, self._record.terms
-        await blocking(party.account.flush)
-        is_open = await blocking(party.connection.view.is_job_open, self._record.id)
+        node, terms = self._node, self._record.terms
+        await blocking(node.account.flush)
+        is_open = await blocking(node.connection.view.is_job_open, self._record.id)
         if is_open is None and not (self._folder.cancel_flag.exists() or self._folder.is_closing):
             self._explain_wait("Escrowing the budget")
             try:
-                receipts = await blocking(party.account.open, terms)
+                receipts = await blocking(node.account.open, terms)
             except (InputError, NoGasError, RevertedError) as error:
                 # After any other error the transaction may yet be mined, so the job pauses.
                 return f"{error} Nothing was escrowed."
             self._tracker.note_gas(*receipts)
-            log.info(
-                "Escrowed %s for job %.10s.", party.network.show(terms.budget), self._record.id
-            )
-        await party.watch.reach(await blocking(party.connection.view.chain.height))
+            log.info("Escrowed %s for job %.10s.", node.network.show(terms.budget), self._record.id)
+        await node.watch.reach(await blocking(node.connection.view.chain.height))
         if self._folder.cancel_flag.exists():
             return None
         await self._find_events()
@@ -205,23 +200,23 @@ class _Job:
 
     async def _work(self) -> str | None:
         """Returns why the work failed, if it did. Trouble with the chain pauses the job instead."""
-        party = self._party
+        node = self._node
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._stop_when_told, nursery.cancel_scope)
-                    self._crew.retire_idle()
+                    self._pool.retire_idle()
                     await self._driver.work()
                     nursery.cancel_scope.cancel()
         except (ShortageError, UnworkableError, TaskError) as error:
             return str(error)
-        if not self._driver.is_complete and party.watch.now() > self._record.terms.deadline:
+        if not self._driver.is_complete and node.watch.now() > self._record.terms.deadline:
             return "The job's deadline passed. Submit it again."
         return None
 
     async def _stop_when_told(self, scope: trio.CancelScope) -> None:
         deadline = self._record.terms.deadline
-        while self._party.watch.now() <= deadline:
+        while self._node.watch.now() <= deadline:
             if self._folder.cancel_flag.exists():
                 log.warning("Cancelling the job.")
                 break
@@ -230,40 +225,40 @@ class _Job:
 
     async def _close(self, error: str | None) -> None:
         """Take back what no lease has reserved, without waiting for anyone else."""
-        party = self._party
+        node = self._node
         if not self._driver.is_complete:
             self._tracker.update(error=error)
             await self._tracker.publish()
         await blocking(self._folder.mark_closing)
-        if await blocking(party.connection.view.is_job_open, self._record.id):
-            self._tracker.note_gas(await blocking(party.account.close, self._record.terms))
-        await party.watch.reach(await blocking(party.connection.view.chain.height))
-        if self._crew.open_leases() or not self._has_events:
+        if await blocking(node.connection.view.is_job_open, self._record.id):
+            self._tracker.note_gas(await blocking(node.account.close, self._record.terms))
+        await node.watch.reach(await blocking(node.connection.view.chain.height))
+        if self._pool.open_leases() or not self._has_events:
             await self._refund()
         await self._find_events()
 
     async def _find_events(self) -> None:
         """Books that were lost may need a long search, which a refund must not wait for."""
         if not self._has_events:
-            await self._party.watch.find_job(self._record.id)
+            await self._node.watch.find_job(self._record.id)
             self._has_events = True
 
     async def _refund(self) -> None:
-        party = self._party
-        if await blocking(party.connection.view.credit, party.address):
-            receipt = await blocking(party.account.claim, party.address, _REFUND_WAIT_SECONDS)
+        node = self._node
+        if await blocking(node.connection.view.credit, node.address):
+            receipt = await blocking(node.account.claim, node.address, _REFUND_WAIT_SECONDS)
             self._tracker.note_gas(receipt)
-            await party.watch.reach(receipt["blockNumber"])
+            await node.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()
 
     def _explain_wait(self, doing: str) -> None:
-        if confirmations := self._party.network.confirmations:
+        if confirmations := self._node.network.confirmations:
             log.info("%s. Each transaction waits for %d blocks.", doing, confirmations + 1)
 
     async def _end(self, state: JobState, error: str | None, out: Path | None) -> None:
         """The receipt comes first, since nothing runs again for a job that is over."""
         last = self._tracker.progress.model_copy(update={"state": state, "error": error})
         if out:
-            receipt = await blocking(itemise, self._record, last, self._party.connection.books)
+            receipt = await blocking(itemise, self._record, last, self._node.connection.books)
             await blocking(write_receipt, out, receipt)
         self._tracker.update(state=state, error=error)

@@ -6,13 +6,13 @@ from tempfile import TemporaryDirectory
 
 from eth_account.signers.local import LocalAccount
 
-from market.network import Network
-from node.config import LOOPBACK
-from node.connection import Connection
-from node.disk import lack_of_room
-from node.home import Home
-from node.poster.folder import JobFolder
+from market.settings.network import Network
+from node.operator.config import LOOPBACK
 from node.poster.job import Abandoned, run_job
+from node.poster.records.folder import JobFolder
+from node.runtime.connection import Connection
+from node.system.disk import lack_of_room
+from node.system.home import Home
 
 
 def find_room() -> Path | None:

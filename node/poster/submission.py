@@ -7,14 +7,14 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from market.blobs import digest_of
-from market.errors import TensorbidError
-from market.files import write_file
-from market.record import Digest, Record
-from market.request import Request
-from node.connection import Connection
+from market.base.blobs import digest_of
+from market.base.errors import TensorbidError
+from market.base.files import write_file
+from market.base.record import Digest, Record
+from market.settings.request import Request
 from node.poster.driver import Draft
-from node.poster.folder import JobFolder, JobState
+from node.poster.records.folder import JobFolder, JobState
+from node.runtime.connection import Connection
 
 
 class _Submitted(Record):

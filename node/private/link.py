@@ -9,15 +9,23 @@ from contextlib import suppress
 import trio
 from eth_account.signers.local import LocalAccount
 
-from ledger.chain import ChainError, RevertedError
-from market.errors import PeerError
-from market.logbook import Call, Page
-from market.network import Network
-from market.record import Digest
+from ledger.chain.client import ChainError, RevertedError
+from ledger.private.rules import Call, Page
+from market.base.errors import PeerError
+from market.base.record import Digest
+from market.protocol.wire import Done, Method, Q, R
+from market.settings.network import Network
 from node.net.overlay import open_visit
 from node.net.peers import Peers, RefusedError
-from node.net.wire import Done, Method, Q, R
-from node.private.keeper import LOG_HEAD, LOG_JOB, LOG_PAGES, LOG_WRITE, JobName, Motion, Span
+from node.private.log_server import (
+    LOG_HEAD,
+    LOG_JOB,
+    LOG_PAGES,
+    LOG_WRITE,
+    JobName,
+    Motion,
+    PageRange,
+)
 
 _ANSWER_SECONDS = 10
 _RESTART_SECONDS = 60
@@ -37,7 +45,7 @@ class KeeperLink:
         return self._ask(LOG_HEAD, Done())
 
     def pages(self, first: int, last: int) -> list[Page]:
-        return list(self._ask(LOG_PAGES, Span(first=first, last=last)).pages)
+        return list(self._ask(LOG_PAGES, PageRange(first=first, last=last)).pages)
 
     def is_job_open(self, job: Digest) -> bool | None:
         return self._ask(LOG_JOB, JobName(job=job)).is_open

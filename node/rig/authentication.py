@@ -15,7 +15,7 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from market.errors import TensorbidError
+from market.base.errors import TensorbidError
 
 TAG_BYTES = 32
 _NONCE_BYTES = 12

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from market.errors import TensorbidError
+from market.base.errors import TensorbidError
 from node.rig.peers import Peers
 from node.rig.planner import Link, spans
-from node.rig.reduction import Flight, Reduction
+from node.rig.reduction import PendingReduction, Reduction
 from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, wary_plan
-from node.rig.slots import Marks, Message, Slot
+from node.rig.slots import GradientBucket, Marks, Slot
 
 _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 
@@ -49,7 +49,7 @@ class Exchange:
         self._peers, self._statistics = peers, statistics
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
-        self._flights: list[Flight] = []
+        self._flights: list[PendingReduction] = []
         # Its own group, since its messages and any others interleave differently on each rank.
         self._group = peers.new_group()
         weakref.finalize(self, _destroy, self._group).atexit = False
@@ -137,7 +137,9 @@ class Exchange:
 
     def _send_next(self) -> None:
         buffers = self._messages[self._sent].buffers
-        self._flights += [Flight(buffer, self._reduction, self._group) for buffer in buffers]
+        self._flights += [
+            PendingReduction(buffer, self._reduction, self._group) for buffer in buffers
+        ]
         self._sent += 1
 
     def _complete(self) -> None:
@@ -176,7 +178,7 @@ class Exchange:
             if its_marks.has_extra:
                 self._split(slot.view if its_marks.is_sent else slot.view.zero_())
                 slot.seal_extra()
-                self._flights.append(Flight(slot.segment, self._reduction, self._group))
+                self._flights.append(PendingReduction(slot.segment, self._reduction, self._group))
         self._land()
 
     def _split(self, reduced: Tensor) -> None:
@@ -207,7 +209,7 @@ class Exchange:
 
     def _lay_out(self, groups: Sequence[Sequence[Slot]]) -> None:
         spare = len(self._slots) * len(Marks._fields)
-        self._messages = [*map(Message, groups[:-1]), Message(groups[-1], spare)]
+        self._messages = [*map(GradientBucket, groups[:-1]), GradientBucket(groups[-1], spare)]
         self._sent = 0
 
 

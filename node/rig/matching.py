@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from market.errors import TensorbidError
+from market.base.errors import TensorbidError
 from node.rig.peers import PATIENCE, Peers
 
 DEADLOCK_SECONDS = 60.0
@@ -31,7 +31,7 @@ class Note(NamedTuple):
 
 
 @dataclass
-class Call:
+class CollectiveCall:
     name: str
     note: Note
     run: Callable[[list[Any]], Any]
@@ -57,14 +57,14 @@ class _Report(NamedTuple):
 class Matcher:
     def __init__(self, peers: Peers) -> None:
         self._peers, self.group = peers, peers.new_group()
-        self._inbox: SimpleQueue[Call | None] = SimpleQueue()
-        self._calls: dict[str, Call] = {}
+        self._inbox: SimpleQueue[CollectiveCall | None] = SimpleQueue()
+        self._calls: dict[str, CollectiveCall] = {}
         self._notes: dict[str, dict[int, Note]] = {}
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="collectives", daemon=True)
         self._thread.start()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: CollectiveCall) -> None:
         self._inbox.put(call)
 
     def close(self, seconds: float) -> bool:
@@ -97,7 +97,9 @@ class Matcher:
     def _confer(self, new: dict[str, Note]) -> None:
         calls = self._calls.values()
         waited = time.monotonic() - min(call.made_at for call in calls)
-        own = _Report(new, any(map(Call.is_overdue, calls)), waited > PATIENCE.total_seconds())
+        own = _Report(
+            new, any(map(CollectiveCall.is_overdue, calls)), waited > PATIENCE.total_seconds()
+        )
         reports: list[_Report] = self._peers.gather(own, self.group)
         for rank, report in enumerate(reports):
             for name, note in report.notes.items():
@@ -118,7 +120,7 @@ class Matcher:
         self._notes.clear()
 
 
-def _run(call: Call, notes: list[Note]) -> None:
+def _run(call: CollectiveCall, notes: list[Note]) -> None:
     try:
         _compare(call.name, notes)
         call.result.set_result(call.run([note.own for note in notes]))

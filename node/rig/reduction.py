@@ -27,7 +27,7 @@ class Reduction:
         return 1 / self.predivide, self.predivide / divisor
 
 
-class Flight:
+class PendingReduction:
     """Starts at once, on terms that are already scaled. The result replaces them."""
 
     def __init__(self, terms: Tensor, reduction: Reduction, group: dist.ProcessGroup) -> None:

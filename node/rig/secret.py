@@ -4,9 +4,9 @@ import os
 import secrets
 from contextlib import suppress
 
-from market.errors import InputError
-from market.files import PRIVATE_FILE, write_file, writing
-from node.home import Home
+from market.base.errors import InputError
+from market.base.files import PRIVATE_FILE, write_file, writing
+from node.system.home import Home
 
 SECRET_VARIABLE = "TENSORBID_RIG_SECRET"
 SECRET_ADVICE = (

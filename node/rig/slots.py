@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from market.errors import TensorbidError
+from market.base.errors import TensorbidError
 
 
 class Marks(NamedTuple):
@@ -114,7 +114,7 @@ class Slot:
             )
 
 
-class Message:
+class GradientBucket:
     """Gradients that travel together: one flat buffer for each type and device among them."""
 
     def __init__(self, slots: Sequence[Slot], spare: int = 0) -> None:

@@ -12,9 +12,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from market.errors import TensorbidError
-from market.files import write_file
-from market.text import printable
+from market.base.errors import TensorbidError
+from market.base.files import write_file
+from market.base.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -7,30 +7,29 @@ from pathlib import Path
 
 import numpy as np
 
-from market.lease import Order
-from market.messages import new_salt
-from market.programs.groups import Outcome, pack_outcomes
-from market.programs.kinds import PROGRAM_KINDS
-from market.record import Digest
-from market.work.stages.calls import Reply
-from market.work.stages.frames import read_frame, write_frame
-from node.config import NodeFiles
-from node.connection import connect_node
-from node.heap import start_loading
-from node.home import Home
+from market.base.record import Digest
+from market.compute.batch.groups import Outcome, pack_outcomes
+from market.compute.stages.calls import Reply
+from market.compute.stages.frames import read_frame, write_frame
+from market.protocol.lease import Order
+from market.protocol.messages import new_salt
+from node.miner.lease import MinerLeaseDriver
 from node.miner.miner import Miner
-from node.miner.shift import Shift
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
 from node.service import run_node
-from node.waiting import blocking
+from node.system.heap import start_loading
+from node.system.home import Home
+from node.system.waiting import blocking
 
 
-class FakingShift(Shift):
+class FakingShift(MinerLeaseDriver):
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
-        if self.workspace.spec.kind in PROGRAM_KINDS:
+        if self.blobs.spec.traits.is_batch:
             faked = pack_outcomes([Outcome(0, b"0")] * order.task.units)
-            return await blocking(self.workspace.store.write, faked), new_salt()
+            return await blocking(self.blobs.store.write, faked), new_salt()
         # The probe's update is well formed and costs nothing more. Only a replay can tell.
-        return (await self.workspace.probe(await self.worker(), (), "data")).output, new_salt()
+        return (await self.computer.probe(await self.worker(), (), "data")).output, new_salt()
 
     async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None:
         reply = await super().answer(blobs, call, units)
@@ -47,7 +46,7 @@ def noise_like(reply: bytes) -> bytes:
 
 
 class Cheat(Miner):
-    shift_class: type[Shift] = FakingShift
+    shift_class: type[MinerLeaseDriver] = FakingShift
 
     def asking(self, rate: int) -> int:
         return rate // 2

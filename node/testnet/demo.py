@@ -9,19 +9,20 @@ from pathlib import Path
 
 from ledger.books import PaymentKind
 from ledger.keys import load_key
-from market.errors import TensorbidError
-from market.jobfile import JobFile
-from market.network import Network
-from market.settings import load_settings
-from node.config import LOOPBACK, NodeFiles
-from node.connection import Connection, connect_node
-from node.home import Home
+from market.base.errors import TensorbidError
+from market.settings.jobfile import JobFile
+from market.settings.network import Network
+from market.settings.reading import load_settings
+from node.operator.config import LOOPBACK, NodeFiles
+from node.operator.connecting import connect_node
+from node.operator.rewards import claim_rewards
 from node.poster.draft import draft_job, file_job
-from node.poster.folder import JobState
 from node.poster.job import run_job
-from node.poster.summary import Summary, total
-from node.poster.verify import verify_output
-from node.rewards import claim_rewards
+from node.poster.output.verify import verify_output
+from node.poster.records.folder import JobState
+from node.poster.records.summary import Summary, total
+from node.runtime.connection import Connection
+from node.system.home import Home
 from node.testnet.genesis import TIMING, Size
 from node.testnet.testnet import NodeView, Testnet
 

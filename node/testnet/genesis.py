@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from eth_account.signers.local import LocalAccount
 
-from ledger.chain import Chain
-from ledger.contracts import MarketAccount, MarketView
+from ledger.chain.client import Chain
+from ledger.chain.contracts import MarketAccount, MarketView
 from ledger.keys import load_key, new_key, save_key, stated_address
-from market.errors import InputError
-from market.network import Network, Timing, Verifier
-from node.config import init_node
-from node.deploy import Blueprint, deploy_network, free_ports, paced, write_network
-from node.home import Home
+from market.base.errors import InputError
+from market.settings.network import Network, Timing, Verifier
+from node.operator.config import init_node
+from node.operator.deploy import Blueprint, deploy_network, free_ports, paced, write_network
+from node.system.home import Home
 from node.testnet.layout import Member, TestnetFiles
 from node.worker.sandbox import sandbox_trouble
 
@@ -50,7 +50,7 @@ def create_network(
 ) -> tuple[Member, ...]:
     """On a chain that mines at once, and that takes up `pace` only afterwards."""
     # It loads libp2p, which the other testnet commands do without.
-    from node.party import node_peer
+    from node.runtime.context import node_peer
 
     files = TestnetFiles(home)
     members, keys, verifiers = [], [], []

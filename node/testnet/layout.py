@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from market.errors import InputError
-from market.files import write_file
-from market.record import Record
-from node.home import Home
-from node.processes import ProcessId
+from market.base.errors import InputError
+from market.base.files import write_file
+from market.base.record import Record
+from node.system.home import Home
+from node.system.processes import ProcessId
 
 
 class Member(Record):
@@ -19,7 +19,7 @@ class Member(Record):
     process: ProcessId | None = None
 
 
-class Layout(Record):
+class TestnetState(Record):
     version: Literal[1] = 1
     port: int
     chain: ProcessId | None = None
@@ -46,10 +46,10 @@ class TestnetFiles:
     def exists(self) -> bool:
         return self._layout.exists()
 
-    def read(self) -> Layout:
+    def read(self) -> TestnetState:
         if not self.exists():
             raise InputError("There is no testnet here. Start one with `tensorbid testnet up`.")
-        return Layout.decode(self._layout.read_bytes())
+        return TestnetState.decode(self._layout.read_bytes())
 
-    def write(self, layout: Layout) -> None:
+    def write(self, layout: TestnetState) -> None:
         write_file(self._layout, layout.encode())

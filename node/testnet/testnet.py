@@ -11,20 +11,26 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from ledger.chain import Chain, ChainError
+from ledger.chain.client import Chain, ChainError
 from ledger.keys import stated_address
-from market.errors import InputError, TensorbidError
-from market.files import write_file
-from market.network import Network, Timing
-from market.record import Record
-from node.config import NodeFiles, load_network
-from node.deploy import free_ports
-from node.home import HOME_VARIABLE, Home
-from node.processes import ProcessId, last_words, start_process, stop_processes, uninterrupted
-from node.status import read_status
+from market.base.errors import InputError, TensorbidError
+from market.base.files import write_file
+from market.base.record import Record
+from market.settings.network import Network, Timing
+from node.operator.config import NodeFiles, load_network
+from node.operator.deploy import free_ports
+from node.operator.status import read_status
+from node.system.home import HOME_VARIABLE, Home
+from node.system.processes import (
+    ProcessId,
+    last_words,
+    start_process,
+    stop_processes,
+    uninterrupted,
+)
 from node.testnet.anvil import find_anvil
 from node.testnet.genesis import TIMING, Faucet, Pace, Size, create_network
-from node.testnet.layout import Layout, Member, TestnetFiles
+from node.testnet.layout import Member, TestnetFiles, TestnetState
 
 log = logging.getLogger(__name__)
 
@@ -225,7 +231,7 @@ class Testnet:
         return ours.exists() and load_network(self.home).domain == self.network.domain
 
     def _start_anvil(self) -> None:
-        layout = self.files.read() if self.files.exists() else Layout(port=free_ports(1)[0])
+        layout = self.files.read() if self.files.exists() else TestnetState(port=free_ports(1)[0])
         if _pid(layout.chain):
             return
         command = [str(find_anvil(self._tools)), "--host", "127.0.0.1", "--port", str(layout.port)]
@@ -281,7 +287,7 @@ def _pid(process: ProcessId | None) -> int | None:
     return process.pid if process and process.find() else None
 
 
-def _rpc_url(layout: Layout) -> str:
+def _rpc_url(layout: TestnetState) -> str:
     return f"http://127.0.0.1:{layout.port}"
 
 

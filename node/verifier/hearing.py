@@ -10,19 +10,18 @@ from collections.abc import Sequence
 
 import trio
 
-from market.attestation import validate_evidence
-from market.errors import TensorbidError
-from market.lease import Delivery, Worklog
-from market.runs import LIVE_KINDS
-from node.net.wire import EVIDENCE, LeaseName
-from node.verifier.case import Case
+from market.base.errors import TensorbidError
+from market.protocol.attestation import validate_evidence
+from market.protocol.lease import Delivery, Worklog
+from market.protocol.wire import EVIDENCE, LeaseName
+from node.verifier.lease import VerifierLeaseDriver
 
 log = logging.getLogger(__name__)
 
 
-async def hear_caller(case: Case) -> None:
+async def hear_caller(case: VerifierLeaseDriver) -> None:
     """Judge the caller's evidence. One that is silent or lies only delays the lease's closing."""
-    if case.spec.kind not in LIVE_KINDS:
+    if not case.spec.traits.is_live:
         return
     try:
         chain: Sequence[Delivery] = ()
@@ -34,14 +33,14 @@ async def hear_caller(case: Case) -> None:
     case.signal.notify()
 
 
-async def _gather_evidence(case: Case) -> Sequence[Delivery]:
+async def _gather_evidence(case: VerifierLeaseDriver) -> Sequence[Delivery]:
     """Return the lease's log as the caller has it, once all that its replay reads is here."""
     name, poster = LeaseName(lease=case.lease.id), case.bench.poster
-    shown = await case.party.peers.call(poster, EVIDENCE, name, case.spec.quiet_seconds)
+    shown = await case.node.peers.call(poster, EVIDENCE, name, case.spec.quiet_seconds)
     if not shown.deliveries:
         return ()
     earlier = case.worklog.deliveries[: shown.deliveries[0].number]
-    chain = Worklog(case.lease, case.spec, case.party.domain, earlier)
+    chain = Worklog(case.lease, case.spec, case.node.domain, earlier)
     for delivery in shown.deliveries:
         await trio.lowlevel.checkpoint()
         validate_evidence(chain, delivery)

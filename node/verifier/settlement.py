@@ -8,12 +8,11 @@ from functools import partial
 import trio
 
 from ledger.auditor import Conviction
-from market.errors import PeerError, TensorbidError
-from market.lease import Delivery, agreeing_finals, common_count
-from market.messages import Verdict, Voucher
-from market.signing import Signed
-from node.net.host import Contact
-from node.net.wire import (
+from market.base.errors import PeerError, TensorbidError
+from market.protocol.lease import Delivery, agreeing_finals, common_count
+from market.protocol.messages import Verdict, Voucher
+from market.protocol.signing import Signed
+from market.protocol.wire import (
     ACCUSE,
     EXCHANGE,
     RELEASE,
@@ -22,9 +21,10 @@ from node.net.wire import (
     Introduction,
     Release,
 )
-from node.verifier.case import Case
+from node.net.host import Contact
+from node.system.waiting import backing_off
 from node.verifier.hearing import hear_caller
-from node.waiting import backing_off
+from node.verifier.lease import VerifierLeaseDriver
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ _POLLS_BETWEEN_SUBMITTERS = 5
 
 
 class Settlement:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: VerifierLeaseDriver) -> None:
         self.final: Signed[Voucher] | None = None
         self._case = case
-        self._party = case.party
+        self._node = case.node
         self._lease = case.lease
-        self._others = case.party.committee(case.lease.terms)
-        self._poll = case.party.network.timing.poll
+        self._others = case.node.committee(case.lease.terms)
+        self._poll = case.node.network.timing.poll
         self._shown: dict[str, Holdings | None] = {}
         """Each member's latest answer. None if it gave none."""
         self._finals: dict[str, Signed[Voucher]] = {}
@@ -91,7 +91,7 @@ class Settlement:
         await self._wait_until_quiet(lambda: self._case.is_ending or self._case.auditor.has_failed)
 
     async def _wait_until_quiet(self, or_until: Callable[[], bool]) -> None:
-        case, watch = self._case, self._party.watch
+        case, watch = self._case, self._node.watch
         tasks, since = len(case.worklog), trio.current_time()
         while not or_until() and watch.now() <= self._lease.terms.deadline:
             if len(case.worklog) > tasks:
@@ -126,7 +126,7 @@ class Settlement:
                 try:
                     if miner := case.bench.miner:
                         request = Release(lease=self._lease.id, tasks=len(case.worklog))
-                        await self._party.peers.call(miner, RELEASE, request, seconds)
+                        await self._node.peers.call(miner, RELEASE, request, seconds)
                         return True
                 except PeerError as error:
                     log.debug("The miner of lease %.10s: %s", self._lease.id, error)
@@ -156,13 +156,13 @@ class Settlement:
 
     async def _keep_exchanging(self, member: Contact) -> None:
         case = self._case
-        introduction = Introduction(lease=self._lease.id, posting=case.workspace.posting)
+        introduction = Introduction(lease=self._lease.id, posting=case.blobs.posting)
         for pause in backing_off(self._poll):
             try:
-                holdings = await self._party.peers.call(member, EXCHANGE, introduction)
+                holdings = await self._node.peers.call(member, EXCHANGE, introduction)
                 await self._absorb(member, holdings.deliveries)
                 if holdings.final is not None:
-                    holdings.final.signed_by(member.address, self._party.domain)
+                    holdings.final.signed_by(member.address, self._node.domain)
                     self._finals[member.address] = holdings.final
                 self._shown[member.address] = holdings
             except TensorbidError as error:
@@ -176,7 +176,7 @@ class Settlement:
         ours = case.worklog.deliveries
         if any(a.result.message != b.result.message for a, b in zip(ours, theirs, strict=False)):
             # The miner signed two histories, and at most one of them can be right.
-            await case.judge(member.address, theirs) or await case.judge(self._party.address, ours)
+            await case.judge(member.address, theirs) or await case.judge(self._node.address, ours)
             return
         for delivery in theirs:
             if delivery.number >= len(ours):
@@ -196,20 +196,20 @@ class Settlement:
         """Only for a fee. Else a stranger could spend the committee's gas on empty leases."""
         if self.final is None or not self.final.message.judged or not self._case.pays_enough:
             return
-        finals = {**self._finals, self._party.address: self.final}
+        finals = {**self._finals, self._node.address: self.final}
         agreed = agreeing_finals(finals, self._lease.terms.threshold)
-        if self._party.address in agreed:
-            await self._submit(partial(self._party.account.redeem, self._lease, agreed))
+        if self._node.address in agreed:
+            await self._submit(partial(self._node.account.redeem, self._lease, agreed))
 
     async def _slash(self, conviction: Conviction) -> None:
         bad, miner = conviction.bad, self._lease.bid.miner
         log.warning("Task %d of lease %.10s by %s is false.", bad.number, self._lease.id, miner)
-        verdicts = {self._party.address: conviction.verdict}
+        verdicts = {self._node.address: conviction.verdict}
         async with trio.open_nursery() as nursery:
             for member in self._others:
                 nursery.start_soon(self._accuse, member, conviction, verdicts)
             await self._case.signal.until(lambda: len(verdicts) >= self._lease.terms.threshold)
-            slash = self._party.account.slash
+            slash = self._node.account.slash
             await self._submit(partial(slash, self._lease, bad.result, dict(verdicts)))
 
     async def _accuse(
@@ -217,14 +217,14 @@ class Settlement:
     ) -> None:
         case, ours = self._case, conviction.verdict.message
         accusation = Accusation(
-            lease=self._lease.id, posting=case.workspace.posting, evidence=conviction.evidence
+            lease=self._lease.id, posting=case.blobs.posting, evidence=conviction.evidence
         )
         for pause in backing_off(self._poll):
             try:
-                signed = await self._party.peers.call(
+                signed = await self._node.peers.call(
                     member, ACCUSE, accusation, case.spec.quiet_seconds
                 )
-                theirs = signed.signed_by(member.address, self._party.domain)
+                theirs = signed.signed_by(member.address, self._node.domain)
             except PeerError as error:
                 log.debug("Accusation to %s: %s", member.address, error)
                 await trio.sleep(pause)
@@ -237,11 +237,11 @@ class Settlement:
     async def _submit(self, transact: Callable[[], object]) -> None:
         """Runs until cancelled. Members take turns, so that only one of them pays the gas."""
         committee = self._lease.terms.committee
-        turn = (committee.index(self._party.address) + int(self._lease.id, 16)) % len(committee)
-        blocks = 2 * self._party.watch.block_seconds
+        turn = (committee.index(self._node.address) + int(self._lease.id, 16)) % len(committee)
+        blocks = 2 * self._node.watch.block_seconds
         await trio.sleep(turn * (_POLLS_BETWEEN_SUBMITTERS * self._poll + blocks))
         for pause in backing_off(self._poll):
-            await self._party.settle(self._lease, transact)
+            await self._node.settle(self._lease, transact)
             await trio.sleep(pause)
 
 

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import trio
 
-from market.errors import PeerError
-from market.lease import Delivery, Lease, Worklog
-from market.messages import Verdict
-from market.record import Digest
-from market.signing import Signed
-from market.spec import Posting
-from node.config import NodeConfig
-from node.disk import lack_of_room
-from node.kinds import offered_classes
-from node.net import wire
+from market.base.errors import PeerError
+from market.base.record import Digest
+from market.protocol import wire
+from market.protocol.lease import Delivery, Lease, Worklog
+from market.protocol.messages import Verdict
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
 from node.net.host import Contact
-from node.party import Party
-from node.private.keeper import serve_log
-from node.verifier.board import Board
-from node.verifier.case import Case
+from node.operator.config import NodeConfig
+from node.private.log_server import serve_log
+from node.runtime.context import NodeContext
+from node.system.disk import lack_of_room
+from node.system.waiting import Signal, blocking
+from node.verifier.lease import VerifierLeaseDriver
+from node.verifier.listings import ListingRegistry
 from node.verifier.settlement import Settlement
-from node.waiting import Signal, blocking
+from node.worker.offers import offered_classes
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ _OPENING_SECONDS = 10
 
 
 class Verifier:
-    def __init__(self, party: Party, config: NodeConfig, blobs: Path) -> None:
-        self._party = party
+    def __init__(self, node: NodeContext, config: NodeConfig, blobs: Path) -> None:
+        self._node = node
         self._blobs = blobs
-        self._cases: dict[Digest, tuple[Case, Settlement]] = {}
+        self._cases: dict[Digest, tuple[VerifierLeaseDriver, Settlement]] = {}
         self._introduced: set[Digest] = set()
         self._first_block = math.inf
         """The chain's last block at the start. Leases up to it began before this process did."""
@@ -42,31 +42,31 @@ class Verifier:
         self._forgotten: set[Digest] = set()
         """The jobs of either kind of lease that the books knew nothing of."""
         self._signal = Signal()
-        self._board = Board(party)
-        serve_log(party)
-        party.peers.handle(wire.CLASSES, self._classes)
-        party.peers.handle(wire.ACKNOWLEDGE, self._acknowledge)
-        party.peers.handle(wire.DELIVER, self._deliver)
-        party.peers.handle(wire.COLLECT, self._collect)
-        party.peers.handle(wire.TRY, self._try)
-        party.peers.handle(wire.REPORT, self._report)
-        party.peers.handle(wire.FINISH, self._finish)
-        party.peers.handle(wire.EXCHANGE, self._exchange)
-        party.peers.handle(wire.ACCUSE, self._accuse)
+        self._board = ListingRegistry(node)
+        serve_log(node.peers, node.connection.view)
+        node.peers.handle(wire.CLASSES, self._classes)
+        node.peers.handle(wire.ACKNOWLEDGE, self._acknowledge)
+        node.peers.handle(wire.DELIVER, self._deliver)
+        node.peers.handle(wire.COLLECT, self._collect)
+        node.peers.handle(wire.TRY, self._try)
+        node.peers.handle(wire.REPORT, self._report)
+        node.peers.handle(wire.FINISH, self._finish)
+        node.peers.handle(wire.EXCHANGE, self._exchange)
+        node.peers.handle(wire.ACCUSE, self._accuse)
 
     def serves(self, lease: Lease) -> bool:
-        return self._party.address in lease.terms.committee
+        return self._node.address in lease.terms.committee
 
     async def run(self) -> None:
-        self._party.nursery.start_soon(self._attend)
-        async for announcement in self._party.gossip.listen():
+        self._node.nursery.start_soon(self._attend)
+        async for announcement in self._node.gossip.listen():
             log.debug("Passed on an offer for job %.10s.", announcement.offer.message.job)
 
     async def _attend(self) -> None:
-        party, watch = self._party, self._party.watch
+        node, watch = self._node, self._node.watch
         await watch.signal.until(lambda: watch.trouble is None)
         self._first_block = watch.block
-        await party.attend(self.serves, self._hold)
+        await node.attend(self.serves, self._hold)
 
     def _may_be_forgotten(self, lease: Lease) -> bool:
         """Return whether the books may have been lost or replaced since the lease was opened."""
@@ -85,14 +85,16 @@ class Verifier:
         return trio.current_time() + posting.spec.quiet_seconds
 
     async def _hold(self, lease: Lease) -> None:
-        party = self._party
+        node = self._node
         posting = await self._wait_for_posting(lease)
         if posting is None:
             return
-        deliveries = await blocking(party.books.deliveries, lease.id)
-        worklog = Worklog(lease, posting.spec, party.domain, deliveries)
-        with party.workspace(posting, self._blobs / lease.bid.job) as workspace:
-            case = await blocking(Case, party, workspace, worklog, self._doubt(lease, posting))
+        deliveries = await blocking(node.books.deliveries, lease.id)
+        worklog = Worklog(lease, posting.spec, node.domain, deliveries)
+        with node.join_job(posting, self._blobs / lease.bid.job) as computer:
+            case = await blocking(
+                VerifierLeaseDriver, node, computer, worklog, self._doubt(lease, posting)
+            )
             settlement = Settlement(case)
             self._cases[lease.id] = case, settlement
             self._held.add(lease.id)
@@ -101,7 +103,7 @@ class Verifier:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(case.audit)
                     nursery.start_soon(settlement.run)
-                    await party.watch.closing(lease.id)
+                    await node.watch.closing(lease.id)
                     nursery.cancel_scope.cancel()
             finally:
                 del self._cases[lease.id]
@@ -111,28 +113,30 @@ class Verifier:
 
     async def _wait_for_posting(self, lease: Lease) -> Posting | None:
         """None if the lease closes first. One whose job nobody shows us is left to expire."""
-        party, job = self._party, lease.bid.job
-        if not await blocking(party.books.posting, job):
-            await party.watch.signal.until(
-                lambda: lease.id in self._introduced or lease.id not in party.watch.open_leases
+        node, job = self._node, lease.bid.job
+        if not await blocking(node.books.posting, job):
+            await node.watch.signal.until(
+                lambda: lease.id in self._introduced or lease.id not in node.watch.open_leases
             )
         self._introduced.discard(lease.id)
-        return await blocking(party.books.posting, job)
+        return await blocking(node.books.posting, job)
 
-    async def _case(self, caller: Contact, name: wire.LeaseName) -> tuple[Case, Settlement]:
-        party = self._party
-        lease = await party.watch.open_lease(name.lease)
+    async def _case(
+        self, caller: Contact, name: wire.LeaseName
+    ) -> tuple[VerifierLeaseDriver, Settlement]:
+        node = self._node
+        lease = await node.watch.open_lease(name.lease)
         _validate_caller(caller, lease.terms.poster, lease.bid.miner, *lease.terms.committee)
         if not self.serves(lease):
             raise PeerError("this verifier is not on the job's committee")
         if lease.id not in self._cases and isinstance(name, wire.Introduction):
-            siblings = (e for e in party.watch.open_leases.values() if e.bid.job == lease.bid.job)
+            siblings = (e for e in node.watch.open_leases.values() if e.bid.job == lease.bid.job)
             is_old = any(map(self._may_be_forgotten, siblings))
-            if is_old and not await blocking(party.books.posting, lease.bid.job):
+            if is_old and not await blocking(node.books.posting, lease.bid.job):
                 self._forgotten.add(lease.bid.job)
-            await party.store_posting(lease.bid.job, name.posting)
+            await node.store_posting(lease.bid.job, name.posting)
             self._introduced.add(lease.id)
-            party.watch.signal.notify()
+            node.watch.signal.notify()
         with trio.move_on_after(_OPENING_SECONDS):
             await self._signal.until(lambda: lease.id in self._cases)
             bench = self._cases[lease.id][0].bench
@@ -144,7 +148,7 @@ class Verifier:
         raise PeerError("this verifier has not been shown the job")
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
-        workers = self._party.workers
+        workers = self._node.workers
         names = await offered_classes(workers)
         return wire.Classes(
             names=names, kinds=workers.kinds, memory=workers.memory, trouble=self._trouble()
@@ -154,7 +158,7 @@ class Verifier:
         """Strangers are told what is wrong, but not the paths and URLs that the operator sees."""
         if lack_of_room(self._blobs):
             return "its disk is full"
-        return "it cannot read the chain" if self._party.watch.trouble else None
+        return "it cannot read the chain" if self._node.watch.trouble else None
 
     async def _acknowledge(self, caller: Contact, request: wire.Greeting) -> wire.Acknowledgement:
         case, _ = await self._case(caller, request)
@@ -178,7 +182,7 @@ class Verifier:
     async def _report(self, caller: Contact, name: wire.LeaseName) -> wire.Report:
         if name.lease in self._cases:
             return (await self._case(caller, name))[0].report
-        books = self._party.books
+        books = self._node.books
         audited = {audit.number for audit in await blocking(books.audits, name.lease)}
         tasks = await blocking(books.count_deliveries, name.lease)
         return wire.Report(tasks=tasks, audited=len(audited))

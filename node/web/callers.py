@@ -13,7 +13,7 @@ import trio
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from market.errors import InputError
+from market.base.errors import InputError
 
 _KEY = re.compile("[!-~]{16,256}")
 _SOCKET_TABLES = Path("/proc/self/net/tcp"), Path("/proc/self/net/tcp6")

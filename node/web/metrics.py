@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from node.web.address import HttpAddress
+from node.operator.web_address import HttpAddress
 from node.web.server import ANY_NAME, error_response, serve_http
 
 PATH = "/metrics"

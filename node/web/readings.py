@@ -7,12 +7,12 @@ from dataclasses import asdict
 import trio
 
 from ledger.books import BooksError
-from ledger.chain import ChainError
-from market.auction import Reputation
+from ledger.chain.client import ChainError
+from market.protocol.auction import Reputation
 from node.net.overlay import Overlay
-from node.party import Party
-from node.rewards import vouchered_pay
-from node.waiting import blocking
+from node.operator.rewards import vouchered_pay
+from node.runtime.context import NodeContext
+from node.system.waiting import blocking
 from node.web.metrics import Reading
 
 _GAS_SECONDS = 2
@@ -23,17 +23,17 @@ async def relay_readings(overlay: Overlay, address: str) -> list[Reading]:
 
 
 async def party_readings(
-    party: Party, role: str, wallet: str, trouble: Callable[[], str | None]
+    node: NodeContext, role: str, wallet: str, trouble: Callable[[], str | None]
 ) -> list[Reading]:
     """What cannot be read right now is left out, and the rest is still told."""
-    readings = list(_from_overlay(party.overlay, role, party.address, wallet))
-    readings += [_trouble(trouble()), *_from_watch(party)]
+    readings = list(_from_overlay(node.overlay, role, node.address, wallet))
+    readings += [_trouble(trouble()), *_from_watch(node)]
     with suppress(BooksError):
-        readings += await blocking(list, _from_books(party, role, wallet))
-    if party.network.has_chain and party.watch.trouble is None:
+        readings += await blocking(list, _from_books(node, role, wallet))
+    if node.network.has_chain and node.watch.trouble is None:
         with suppress(ChainError), trio.move_on_after(_GAS_SECONDS):
-            ask = party.connection.view.chain.gas_balance
-            gas = await trio.to_thread.run_sync(ask, party.address, abandon_on_cancel=True)  # type: ignore[call-arg]
+            ask = node.connection.view.chain.gas_balance
+            gas = await trio.to_thread.run_sync(ask, node.address, abandon_on_cancel=True)  # type: ignore[call-arg]
             readings.append(Reading("gas_coins", "What the node's key has for gas.", gas / 10**18))
     return readings
 
@@ -53,10 +53,10 @@ def _trouble(trouble: str | None) -> Reading:
     return Reading("trouble", "1 if `node status` names something to mend.", trouble is not None)
 
 
-def _from_watch(party: Party) -> Iterator[Reading]:
-    watch = party.watch
+def _from_watch(node: NodeContext) -> Iterator[Reading]:
+    watch = node.watch
     leases = sum(
-        party.address in (lease.bid.miner, *lease.terms.committee)
+        node.address in (lease.bid.miner, *lease.terms.committee)
         for lease in watch.open_leases.values()
     )
     yield Reading("chain_up", "1 if the chain answers.", watch.trouble is None)
@@ -64,19 +64,19 @@ def _from_watch(party: Party) -> Iterator[Reading]:
     yield Reading("leases_open", "Leases that the node works on or judges.", leases)
 
 
-def _from_books(party: Party, role: str, wallet: str) -> Iterator[Reading]:
-    reports, unit = party.books.reports, 10**party.network.decimals
+def _from_books(node: NodeContext, role: str, wallet: str) -> Iterator[Reading]:
+    reports, unit = node.books.reports, 10**node.network.decimals
     paid = reports.totals(wallet)
     yield Reading("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
-    claimable = paid.credit + vouchered_pay(party.books, wallet)
+    claimable = paid.credit + vouchered_pay(node.books, wallet)
     yield Reading("claimable_tokens", "What `rewards claim` would pay.", claimable / unit)
     if role == "verifier":
         for outcome, count in reports.replays()._asdict().items():
             yield Reading("replays_total", "Tasks replayed.", count, {"outcome": outcome})
         return
-    staked = reports.totals(party.address)
+    staked = reports.totals(node.address)
     for state, amount in (("free", staked.stake), ("bonded", staked.bonded)):
         yield Reading("stake_tokens", "The miner's stake.", amount / unit, {"state": state})
-    record = party.books.reputations([party.address]).get(party.address, Reputation())
+    record = node.books.reputations([node.address]).get(node.address, Reputation())
     for ending, count in asdict(record).items():
         yield Reading("leases_closed_total", "The miner's record.", count, {"ending": ending})

@@ -20,8 +20,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from market.errors import TensorbidError
-from node.web.address import HttpAddress
+from market.base.errors import TensorbidError
+from node.operator.web_address import HttpAddress
 from node.web.callers import Caller
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import BinaryIO, NoReturn
 
-from market.errors import TensorbidError
-from market.record import Record
-from node.heap import finish_loading, start_loading
-from node.worker.calls import KINDS, Call
+from market.base.errors import TensorbidError
+from market.base.record import Record
+from market.protocol.kinds import KINDS
+from node.system.heap import finish_loading, start_loading
+from node.worker.calls import WorkerCall
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
 from node.worker.libraries import hide_optional_libraries
@@ -58,8 +59,8 @@ def _introduce(
 def _prepare(launch: Launch, pipe: BinaryIO, lines: queue.SimpleQueue[bytes]) -> Dispatcher:
     """A rig's other ranks never return from here."""
     # Here, so that torch loads after `start_loading`.
-    from node.rig.miner.ranks import Leader, Rank
     from node.worker.arithmetic import fix_arithmetic
+    from node.worker.rig.ranks import Leader, Rank
 
     finish_loading()
     seat, folder = launch.seat, Path(launch.folder)
@@ -88,8 +89,8 @@ def main() -> None:
         _fill_heap(launch.heap_fill)
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    for runner in KINDS.values():
-        resolve_name(runner)
+    for kind in KINDS.values():
+        resolve_name(kind.runner)
     hide_optional_libraries()
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     try:
@@ -101,7 +102,7 @@ def main() -> None:
     except OSError as error:
         _give_up(f"it could not set up its sandbox or its limits: {error}")
     while True:
-        _say(pipe, dispatcher.answer(Call.decode(lines.get())))
+        _say(pipe, dispatcher.answer(WorkerCall.decode(lines.get())))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 import torch
 from blake3 import blake3
 
-from market.errors import TaskError
+from market.base.errors import TaskError
 from node.worker.calls import Ready
 from node.worker.processor import caches, first_cpu, model
 from node.worker.profiles import RULES, Profile, math_library, portable_arithmetic

@@ -8,16 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from market.record import Digest, Record
-from market.task import Step, Task
+from market.base.record import Digest, Record
+from market.protocol.task import Step, Task
 
-KINDS = {
-    "training": "market.work.trainer:Trainer",
-    "stage": "market.work.stages.runner:StageRunner",
-    "wasm": "market.programs.runners:WasmRunner",
-    "container": "market.programs.runners:ContainerRunner",
-}
-"""Each kind of task, and its `Runner` or `LiveRunner`."""
 MESSAGE_FILE = "message"
 REPLY_FILE = "reply"
 
@@ -104,7 +97,7 @@ Live = Open | Ask | Save | Drop
 Action = Run | Measure | Screen | Trial | Compare | Derive | Pool | Evaluate | Live
 
 
-class Call(Record):
+class WorkerCall(Record):
     kind: str
     work: Digest
     action: Annotated[Action, Field(discriminator="action")]

@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 import trio
 
-from market.errors import OutOfMemoryError as OutOfMemoryError
-from market.errors import WorkerError as WorkerError
-from market.record import Digest
-from market.rigs import task_in_parts
-from node.store import BlobStore
-from node.worker.calls import Call, Ready, Run
+from market.base.errors import OutOfMemoryError as OutOfMemoryError
+from market.base.errors import WorkerError as WorkerError
+from market.base.record import Digest
+from market.protocol.kinds import TRAINING
+from market.protocol.rigs import task_in_parts
+from node.blobs.store import BlobStore
+from node.worker.calls import Ready, Run, WorkerCall
 from node.worker.launch import Launch
 from node.worker.process import Product as Product
 from node.worker.process import WorkerProcess
@@ -92,7 +93,7 @@ class Worker:
 
     async def call(
         self,
-        call: Call,
+        call: WorkerCall,
         store: BlobStore,
         inputs: Iterable[Digest],
         seconds: float,
@@ -188,13 +189,13 @@ class _InParts(_View):
 
     async def call(
         self,
-        call: Call,
+        call: WorkerCall,
         store: BlobStore,
         inputs: Iterable[Digest],
         seconds: float,
         message: bytes | None = None,
     ) -> Product:
-        if call.kind == "training" and isinstance(action := call.action, Run):
+        if call.kind == TRAINING and isinstance(action := call.action, Run):
             marked = Run(task=task_in_parts(action.task), state=action.state)
             call = call.model_copy(update={"action": marked})
         return await self._worker.call(call, store, inputs, seconds, message)
@@ -203,7 +204,7 @@ class _InParts(_View):
 class _Fresh(_View):
     async def call(
         self,
-        call: Call,
+        call: WorkerCall,
         store: BlobStore,
         inputs: Iterable[Digest],
         seconds: float,

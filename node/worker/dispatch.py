@@ -5,18 +5,17 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from market.blobs import digest_of
-from market.errors import TaskError
-from market.record import Digest
-from market.runs import LIVE_KINDS, RunOfCalls
-from market.task import Session
+from market.base.blobs import digest_of
+from market.base.errors import TaskError
+from market.base.record import Digest
+from market.protocol.kinds import KINDS
+from market.protocol.runs import RunOfCalls
+from market.protocol.task import Session
 from node.worker.calls import (
-    KINDS,
     MESSAGE_FILE,
     REPLY_FILE,
     Answer,
     Ask,
-    Call,
     Compare,
     Derive,
     Drop,
@@ -29,6 +28,7 @@ from node.worker.calls import (
     Save,
     Screen,
     Trial,
+    WorkerCall,
 )
 
 _OPTIONAL = {Trial: "harm", Derive: "derive", Pool: "pool", Evaluate: "score", Open: "open"}
@@ -46,7 +46,7 @@ class Dispatcher:
         self._runner = lru_cache(maxsize=4)(self._build)
         self._sessions: dict[Digest, Session] = {}
 
-    def answer(self, call: Call) -> Answer:
+    def answer(self, call: WorkerCall) -> Answer:
         try:
             return self._perform(call)
         except TaskError as error:
@@ -56,7 +56,7 @@ class Dispatcher:
         except _DamagedError as error:
             return Answer(damaged=str(error))
 
-    def _perform(self, call: Call) -> Answer:
+    def _perform(self, call: WorkerCall) -> Answer:
         runner = self._runner(call.kind, call.work)
         if not all((self._folder / "in" / blob).exists() for blob in runner.inputs):
             raise TaskError("the job's spec does not list all the blobs that its tasks need")
@@ -110,8 +110,8 @@ class Dispatcher:
     def _build(self, kind: str, work: Digest) -> Any:
         if kind not in KINDS:
             raise TaskError(f"this node does not run {kind} tasks")
-        runner = resolve_name(KINDS[kind])(self._read(work), self._read, self._device)
-        return RunOfCalls(runner, self._read) if kind in LIVE_KINDS else runner
+        runner = resolve_name(KINDS[kind].runner)(self._read(work), self._read, self._device)
+        return RunOfCalls(runner, self._read) if KINDS[kind].is_live else runner
 
     def _read(self, blob: Digest) -> bytes:
         try:

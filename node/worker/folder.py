@@ -9,12 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from market.blobs import CHUNK_BYTES, Manifest
-from market.record import Digest
-from market.runs import INLINE_BYTES, MAX_CALL_BYTES
-from market.text import printable
-from node.store import BlobStore
-from node.waiting import blocking
+from market.base.blobs import CHUNK_BYTES, Manifest
+from market.base.record import Digest
+from market.base.text import printable
+from market.protocol.runs import INLINE_BYTES, MAX_CALL_BYTES
+from node.blobs.store import BlobStore
+from node.system.waiting import blocking
 from node.worker.calls import MESSAGE_FILE, REPLY_FILE
 
 _MAX_FILES = 256

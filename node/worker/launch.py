@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from market.record import Record
-from market.rigs import Pace, Split
+from market.base.record import Record
+from market.protocol.rigs import Pace, Split
 from node.worker.calls import Ready
 from node.worker.profiles import Profile
 
@@ -11,7 +11,7 @@ RANKS_USED = "ranks"
 """Among the numbers of an answer, if a rig's ranks shared its task."""
 
 
-class Seat(Record):
+class RigPlace(Record):
     """A worker's place in a rig."""
 
     rank: int
@@ -46,7 +46,7 @@ class Launch(Record):
     sandbox: bool
     memory: int | None
     """In bytes. It also bounds what a call writes, which was all in memory first."""
-    seat: Seat | None = None
+    seat: RigPlace | None = None
     heap_fill: int | None = None
     """If set, the C library fills memory from this byte as it hands it out and takes it back."""
 

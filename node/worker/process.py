@@ -8,12 +8,12 @@ from pathlib import Path
 
 import trio
 
-from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
-from market.record import Digest
-from market.text import printable
-from node.store import BlobStore
-from node.waiting import blocking, shielded
-from node.worker.calls import Answer, Call, Drop, Live, Open, Ready
+from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
+from market.base.record import Digest
+from market.base.text import printable
+from node.blobs.store import BlobStore
+from node.system.waiting import blocking, shielded
+from node.worker.calls import Answer, Drop, Live, Open, Ready, WorkerCall
 from node.worker.folder import WorkerFolder
 from node.worker.launch import Launch
 from node.worker.memory import lowered_limit, memory_of
@@ -103,7 +103,7 @@ class WorkerProcess:
 
     async def call(
         self,
-        call: Call,
+        call: WorkerCall,
         store: BlobStore,
         inputs: Iterable[Digest],
         seconds: float,

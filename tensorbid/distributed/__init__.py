@@ -1,7 +1,7 @@
 """A PyTorch module whose layers live on hired miners."""
 
-from node.pipeline.interface import BudgetSpentError
-from tensorbid.distributed.fleet import FalseCalls, FalseWorkError
+from node.poster.stages.interface import BudgetSpentError
+from node.poster.stages.model.client import FalseCalls, FalseWorkError
 from tensorbid.distributed.model import DistributedModel
 from tensorbid.distributed.optimizer import DistributedOptimizer
 

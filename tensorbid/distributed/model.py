@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import nn
 
-from market.errors import InputError
-from market.files import AnyPath
-from market.request import rewording
-from node.config import LOOPBACK
-from node.pipeline.interface import Marketplace
-from tensorbid.distributed.alterations import validate_unaltered
-from tensorbid.distributed.fleet import LANGUAGE_NEEDS, FalseCalls, Fleet, Split
-from tensorbid.distributed.holdings import Holdings
-from tensorbid.distributed.mirror import Mirror
+from market.base.errors import InputError
+from market.base.files import AnyPath
+from market.settings.request import rewording
+from node.operator.config import LOOPBACK
+from node.poster.stages.interface import Marketplace
+from node.poster.stages.model.alterations import validate_unaltered
+from node.poster.stages.model.client import LANGUAGE_NEEDS, FalseCalls, Split, StageClient
+from node.poster.stages.model.holdings import RemoteTensors
+from node.poster.stages.model.mirror import Mirror
+from node.poster.stages.model.passes import Passes
+from node.poster.stages.model.saving import save, state_keys
+from node.poster.stages.model.sources import is_pretrained, open_source
+from node.poster.stages.model.traced import TracedModel
 from tensorbid.distributed.optimizer import DistributedOptimizer
-from tensorbid.distributed.passes import Passes
-from tensorbid.distributed.saving import save, state_keys
-from tensorbid.distributed.sources import is_pretrained, open_source
-from tensorbid.distributed.traced import TracedModel
 from tensorbid.options import WORDING, Tokens, settings_from
 
 if TYPE_CHECKING:
-    from node.inference.api import Api
-    from node.poster.summary import Summary
-    from tensorbid.distributed.language import LanguageModel, StageDecoder
+    from node.poster.records.summary import Summary
+    from node.poster.stages.model.language import LanguageModel, StageDecoder
+    from node.web.inference.api import Api
 
 
 class DistributedModel(nn.Module):
@@ -75,7 +75,7 @@ class DistributedModel(nn.Module):
         self._is_closed = False
         with ExitStack() as exits, rewording(WORDING), torch.inference_mode(False):
             if marketplace is None:
-                from node.pipeline.marketplace import LiveMarketplace
+                from node.poster.stages.marketplace import LiveMarketplace
 
                 choices = {"coverage": coverage, "max_price": max_price, "miners": miners}
                 settings = settings_from(budget, choices | {"device": device, "memory": memory})
@@ -83,7 +83,7 @@ class DistributedModel(nn.Module):
                 marketplace = LiveMarketplace(settings, home, rpc_url, *wallet, listen)
             self._market = marketplace
             exits.callback(marketplace.close)
-            self._holdings = Holdings(open_source(model, module, config), training)
+            self._holdings = RemoteTensors(open_source(model, module, config), training)
             self._mirror = Mirror(self._holdings)
             self._adopt_layers()
             self._kind = self._choose_kind()
@@ -121,7 +121,7 @@ class DistributedModel(nn.Module):
         return DistributedOptimizer(self, kind, params, **options)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, **options: Any) -> Any:
-        from node.inference.generation import generate
+        from node.web.inference.generation import generate
 
         return generate(self.decoder(), inputs, generation_config, **options)
 
@@ -138,7 +138,7 @@ class DistributedModel(nn.Module):
 
     def launch_api(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> "Api":
         """Serves the model over HTTP until either is closed. Returns at once."""
-        from node.inference.api import Api
+        from node.web.inference.api import Api
 
         self._require_open()
         source = self._holdings.source
@@ -269,14 +269,14 @@ class DistributedModel(nn.Module):
     def _choose_kind(self) -> "LanguageModel | TracedModel":
         source = self._holdings.source
         if is_pretrained(source.module):
-            from tensorbid.distributed.language import language_of
+            from node.poster.stages.model.language import language_of
 
             return language_of(source) or TracedModel(source, self._mirror)
         return TracedModel(source, self._mirror)
 
     def _hire(self, split: Split) -> None:
         holdings = self._holdings
-        fleet = Fleet(
+        fleet = StageClient(
             self._market,
             holdings.source.name,
             split,
@@ -287,7 +287,7 @@ class DistributedModel(nn.Module):
         self._passes = Passes(fleet, holdings)
         holdings.attach(fleet)
         if not isinstance(self._kind, TracedModel):
-            from tensorbid.distributed.language import StageDecoder
+            from node.poster.stages.model.language import StageDecoder
 
             self._decoder = StageDecoder(self._kind, holdings)
 
@@ -297,7 +297,7 @@ class DistributedModel(nn.Module):
         self._holdings.synchronise()
         return self._passes
 
-    def _settle(self, fleet: Fleet) -> None:
+    def _settle(self, fleet: StageClient) -> None:
         self._summary = fleet.pipeline.close()
         fleet.false_calls()
 

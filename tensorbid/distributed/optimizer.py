@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from market.errors import InputError
-from market.work.stages.calls import Rule
-from market.work.stages.shelves import moment_sizes, to_array
-from market.work.tensors import vector
-from tensorbid.distributed.remote import RemoteParameter
-from tensorbid.distributed.rules import LISTED, from_state, rule_of, to_state
-from tensorbid.distributed.transfers import Item, fetch_or_recover, store
+from market.base.errors import InputError
+from market.compute.program.tensors import vector
+from market.compute.stages.calls import Rule
+from market.compute.stages.stage_tensors import moment_sizes, to_array
+from node.poster.stages.model.remote import RemoteParameter
+from node.poster.stages.model.rules import LISTED, from_state, rule_of, to_state
+from node.poster.stages.model.transfers import Item, fetch_or_recover, store
 
 if TYPE_CHECKING:
     from tensorbid.distributed.model import DistributedModel

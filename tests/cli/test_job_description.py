@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from cli.job import app
 from cli.output import console
-from market.errors import InputError
+from market.base.errors import InputError
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from cli.job import app as job_app
 from cli.job.drafting import takes_job
 from cli.job.starting import Template, new
 from cli.output import console
-from market.errors import InputError
-from market.request import ANY_BUDGET, Request, reword
+from market.base.errors import InputError
+from market.settings.request import ANY_BUDGET, Request, reword
 
 
 def request_of(*arguments):

@@ -5,13 +5,13 @@ import time
 
 import torch
 
-from node.pipeline import tenure
+from node.poster.stages import live_lease
 from tensorbid.distributed import DistributedModel
 from tests.end_to_end.stages import counted
 from tests.stages.models import rows, skip
 
 if __name__ == "__main__":
-    tenure.RUN_SECONDS = 3600
+    live_lease.RUN_SECONDS = 3600
     with counted() as answered, torch.no_grad():
         model = DistributedModel(skip(), stages=2, budget="0.1", home=sys.argv[1])
         for seed in range(3):

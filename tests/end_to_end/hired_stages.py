@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import torch
 from torch.nn import functional as F
 
-from market.lease import LeaseState
-from node.pipeline import marketplace, tenure
-from node.poster.auctioneer import Auctioneer
+from market.protocol.lease import LeaseState
 from node.poster.draft import file_job
-from node.poster.folder import JobFolder
-from node.waiting import Signal
+from node.poster.hiring.auctioneer import Auctioneer
+from node.poster.records.folder import JobFolder
+from node.poster.stages import live_lease, marketplace
+from node.system.waiting import Signal
 from tensorbid.distributed import DistributedModel
 from tests.stages.models import rows
 
@@ -35,8 +35,8 @@ def distributing(market, monkeypatch, honest):
         return models[-1]
 
     models = []
-    monkeypatch.setattr(tenure, "RUN_SECONDS", 0.2)
-    monkeypatch.setattr(tenure, "UPKEEP_SHARE", 1)
+    monkeypatch.setattr(live_lease, "RUN_SECONDS", 0.2)
+    monkeypatch.setattr(live_lease, "UPKEEP_SHARE", 1)
     try:
         yield distribute
     finally:

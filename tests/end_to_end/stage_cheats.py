@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from market.errors import PeerError, TaskError
-from market.work.stages.calls import State
-from market.work.stages.frames import read_frame, write_frame
-from node.config import NodeFiles
-from node.connection import connect_node
-from node.heap import start_loading
-from node.home import Home
-from node.miner import shift
-from node.miner.desk import Desk
+from market.base.errors import PeerError, TaskError
+from market.compute.stages.calls import State
+from market.compute.stages.frames import read_frame, write_frame
+from node.miner import lease as shift
+from node.miner.live_calls import LiveCallServer
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
 from node.service import run_node
+from node.system.heap import start_loading
+from node.system.home import Home
 from node.testnet.cheat import noise_like
 from node.worker.calls import Open
 from tests.scripted import TURN, ScriptedMiner, script_of
@@ -26,11 +26,11 @@ from tests.scripted import TURN, ScriptedMiner, script_of
 SEALS_THE_TRUTH = ("seals_the_truth", "seals_the_truth_and_leaves", "leaves_first")
 
 
-class CheatingDesk(Desk):
+class CheatingDesk(LiveCallServer):
     @property
     def script(self):
         is_time = len(self._worklog) >= TURN
-        return script_of(self._workspace.job, "miner") if is_time else None
+        return script_of(self._blobs.job, "miner") if is_time else None
 
     async def _ask(self, data, units):
         if self.script == "blames_the_call":
@@ -43,7 +43,7 @@ class CheatingDesk(Desk):
         await super()._remember(order, noise_like(reply) if is_false else reply)
         if self.script == "leaves_first":
             # It seals before its caller does, and shows the calls to nobody.
-            self._workspace.hidden |= {order.task.inputs[0]}
+            self._blobs.access.hidden |= {order.task.inputs[0]}
             self._shift.leave("it has cheated")
 
     async def _save(self):
@@ -62,13 +62,13 @@ class CheatingDesk(Desk):
             return await super().seal_for(name)
         # It has the lease closed, and keeps its caller waiting until that is done.
         self._shift.leave("it has cheated")
-        watch = self._shift._party.watch
+        watch = self._shift._node.watch
         await watch.signal.until(lambda: self._lease not in watch.open_leases)
         raise PeerError("it has left")
 
 
 class StageCheat(ScriptedMiner):
-    shift_class = shift.Shift
+    shift_class = shift.MinerLeaseDriver
 
 
 if __name__ == "__main__":

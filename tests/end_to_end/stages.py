@@ -2,17 +2,17 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from node.pipeline.tenure import Tenure
+from node.poster.stages.live_lease import LiveLease
 
 
 @contextmanager
 def counted():
     """Gives the units that each lease has answered, replays included."""
-    answered, accept = Counter(), Tenure.accept
+    answered, accept = Counter(), LiveLease.accept
 
     async def counting(tenure, flight, reply):
         answered[tenure.lease] += flight.call.units
         return await accept(tenure, flight, reply)
 
-    with patch.object(Tenure, "accept", counting):
+    with patch.object(LiveLease, "accept", counting):
         yield answered

@@ -10,11 +10,11 @@ import pytest
 import trio
 import wasmtime
 
-from market.errors import TensorbidError
-from market.lease import LeaseState
-from node.poster.hire import Hire
-from node.poster.history import job_summary
-from node.poster.verify import verify_any
+from market.base.errors import TensorbidError
+from market.protocol.lease import LeaseState
+from node.poster.hiring.lease import PosterLeaseDriver
+from node.poster.output.verify import verify_any
+from node.poster.records.history import job_summary
 from tensorbid import Client
 from tests.batches import ECHO, outputs_in, write_batch
 from tests.programs.builds import build_example
@@ -45,7 +45,7 @@ def run_on_wasmtime(module, files, scratch):
 
 def give_head_start(monkeypatch, miner, tasks):
     """So that on a busy machine too the others do not take all the groups."""
-    perform, reached = Hire.perform, trio.Event()
+    perform, reached = PosterLeaseDriver.perform, trio.Event()
 
     async def in_turn(hire, task):
         if hire.miner.address != miner:
@@ -54,7 +54,7 @@ def give_head_start(monkeypatch, miner, tasks):
             reached.set()
         return await perform(hire, task)
 
-    monkeypatch.setattr(Hire, "perform", in_turn)
+    monkeypatch.setattr(PosterLeaseDriver, "perform", in_turn)
 
 
 def test_the_wasm_example_equals_a_local_run_though_a_miner_turns_to_faking(

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from node.config import NodeFiles
-from node.home import Home
-from node.status import read_status
+from node.operator.config import NodeFiles
+from node.operator.status import read_status
+from node.system.home import Home
 from tests.commands import Terminal, TrueTerminal, finish, processes_under
 from tests.markets import write_job
 from tests.parties import WALLET

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from market.errors import TensorbidError
-from market.lease import LeaseState
-from node.config import NodeFiles
-from node.poster.verify import verify_any, verify_output
+from market.base.errors import TensorbidError
+from market.protocol.lease import LeaseState
+from node.operator.config import NodeFiles
+from node.poster.output.verify import verify_any, verify_output
 from node.testnet.genesis import CLAIM_WINDOW, Pace, Size
 from tests.batches import outputs_in, write_batch
 from tests.markets import open_market, write_job

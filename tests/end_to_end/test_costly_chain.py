@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ledger.keys import new_key, save_key
-from node.config import NodeFiles
-from node.deploy import write_network
-from node.home import Home
-from node.poster.crew import Crew
-from node.status import read_status
+from node.operator.config import NodeFiles
+from node.operator.deploy import write_network
+from node.operator.status import read_status
+from node.poster.hiring.pool import LeasePool
+from node.system.home import Home
 from tests.commands import Terminal
 from tests.ledger.chains import LocalChain, open_proxy
 from tests.markets import write_job
@@ -40,15 +40,15 @@ def test_a_job_waits_out_a_spike_in_the_base_fee(market, tmp_path, monkeypatch):
         finally:
             set_base_fee(1)
 
-    async def spike_with_the_lease_open(crew):
-        monkeypatch.setattr(Crew, "disband", disband)
+    async def spike_with_the_lease_open(pool):
+        monkeypatch.setattr(LeasePool, "disband", disband)
         set_base_fee(100_000)
-        pool.submit(end_spike)
-        await disband(crew)
+        thread.submit(end_spike)
+        await disband(pool)
 
-    before, disband = coins(), Crew.disband
-    monkeypatch.setattr(Crew, "disband", spike_with_the_lease_open)
-    with ThreadPoolExecutor(1) as pool:
+    before, disband = coins(), LeasePool.disband
+    monkeypatch.setattr(LeasePool, "disband", spike_with_the_lease_open)
+    with ThreadPoolExecutor(1) as thread:
         summary = market.run(market.file(write_job(tmp_path, shards=1, steps=10)))
     assert before - coins() < COIN // 100
     assert (summary.state, is_waiting()) == ("done", True)

@@ -10,9 +10,9 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from market.amounts import format_amount
-from node.deploy import free_ports
-from node.rewards import claimable_rewards
+from market.base.amounts import format_amount
+from node.operator.deploy import free_ports
+from node.operator.rewards import claimable_rewards
 from tests.browser import open_browser
 from tests.commands import finish
 from tests.markets import write_job

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 import tomli_w
 
-from node.poster.verify import verify_output
+from node.poster.output.verify import verify_output
 from tests.commands import ROOT
 from tests.pretrained import save_pretrained
 

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 import pytest
 
 from ledger.keys import new_key, stated_address
-from market.lease import LeaseState
-from market.request import Request
-from node.config import LOOPBACK, init_node
-from node.connection import Connection
-from node.home import HOME_VARIABLE
-from node.net.survey import survey
+from market.protocol.lease import LeaseState
+from market.settings.request import Request
+from node.operator.config import LOOPBACK, init_node
+from node.operator.survey import survey
 from node.poster.draft import draft_job, file_job
 from node.poster.job import run_job
-from node.poster.verify import verify_output
-from node.processes import start_process, stop_processes
+from node.poster.output.verify import verify_output
+from node.runtime.connection import Connection
+from node.system.home import HOME_VARIABLE
+from node.system.processes import start_process, stop_processes
 from tests.commands import ROOT
 from tests.markets import write_job
 from tests.parties import WALLET

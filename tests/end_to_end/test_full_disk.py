@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from ledger.keys import new_key, stated_address
-from node.config import NodeFiles
-from node.home import HOME_VARIABLE
-from node.processes import start_process, stop_processes
-from node.status import read_status
+from node.operator.config import NodeFiles
+from node.operator.status import read_status
+from node.system.home import HOME_VARIABLE
+from node.system.processes import start_process, stop_processes
 from tests.disks import MEBIBYTE, on_small_disk
 from tests.markets import write_job
 from tests.waiting import wait_for

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from ledger.keys import new_key
-from node.config import NodeFiles
-from node.connection import connect_node
-from node.home import HOME_VARIABLE
-from node.processes import start_process, stop_processes
-from node.report import make_report
-from node.status import read_status
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
+from node.operator.report import make_report
+from node.operator.status import read_status
+from node.system.home import HOME_VARIABLE
+from node.system.processes import start_process, stop_processes
 from tests.disks import MEBIBYTE, on_small_disk
 from tests.waiting import wait_for
 
@@ -40,6 +40,6 @@ def test_a_miner_that_is_started_on_a_full_disk_waits_for_room(market, files, tm
 
 
 def test_the_report_names_a_disk_on_which_the_node_cannot_start(market, files, monkeypatch):
-    monkeypatch.setattr("node.disk.RESERVE_BYTES", 1 << 60)
+    monkeypatch.setattr("node.system.disk.RESERVE_BYTES", 1 << 60)
     troubles = make_report(files, connect_node(market.home, files)).troubles
     assert any("Free some space" in trouble for trouble in troubles)

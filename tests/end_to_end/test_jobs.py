@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import trio
 
-from node.config import LOOPBACK
+from market.protocol.wire import CHUNK, ChunkName
 from node.net.host import Contact, open_host
 from node.net.peers import Peers, RefusedError
-from node.net.wire import CHUNK, ChunkName
-from node.poster.folder import JobFolder
-from node.poster.history import job_summary
-from node.poster.verify import verify_output
-from node.rewards import claim_rewards
-from node.status import read_status
+from node.operator.config import LOOPBACK
+from node.operator.rewards import claim_rewards
+from node.operator.status import read_status
+from node.poster.output.verify import verify_output
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_summary
 from tests.commands import finish
 from tests.ledger.chains import open_proxy
 from tests.markets import write_job

@@ -2,9 +2,9 @@
 
 import pytest
 
-from market.arithmetic import INEXACT, class_digest
-from market.lease import LeaseState
-from node.poster.verify import verify_output
+from market.protocol.arithmetic import INEXACT, class_digest
+from market.protocol.lease import LeaseState
+from node.poster.output.verify import verify_output
 from node.worker.profiles import portable_arithmetic
 from tests.markets import write_job
 from tests.scripted import TURN

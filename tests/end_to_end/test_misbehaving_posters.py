@@ -3,15 +3,15 @@
 import pytest
 import trio
 
-from market.errors import PeerError, TensorbidError
-from market.lease import LeaseState, Worklog
-from node.party import Party
-from node.poster.auctioneer import Auctioneer
-from node.poster.crew import Crew
-from node.poster.hire import Hire
-from node.poster.history import job_summary
-from node.poster.training import TrainingRun
-from node.poster.verify import verify_output
+from market.base.errors import PeerError, TensorbidError
+from market.protocol.lease import LeaseState, Worklog
+from node.poster.hiring.auctioneer import Auctioneer
+from node.poster.hiring.lease import PosterLeaseDriver
+from node.poster.hiring.pool import LeasePool
+from node.poster.output.verify import verify_output
+from node.poster.records.history import job_summary
+from node.poster.training.run import TrainingRun
+from node.runtime.context import NodeContext
 from tests.markets import write_job
 from tests.waiting import wait_for
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.slow
 ROUNDS = 6
 PHASES = {
     "before hiring": (Auctioneer, "hire", 0, []),
-    "having hired and never assigned": (Hire, "perform", 0, [0, 0]),
+    "having hired and never assigned": (PosterLeaseDriver, "perform", 0, [0, 0]),
     "in the middle": (TrainingRun, "_run_round", 3, [3, 3]),
-    "with all the work": (Crew, "disband", 0, [ROUNDS, ROUNDS]),
+    "with all the work": (LeasePool, "disband", 0, [ROUNDS, ROUNDS]),
 }
 """The call at which the poster vanishes, how many of them it makes first, and what is then owed."""
 
@@ -81,15 +81,15 @@ def test_an_assignment_past_the_reserve_is_refused(market, tmp_path, monkeypatch
 
 
 def test_inputs_that_the_poster_withholds_come_from_the_miners(market, tmp_path, monkeypatch):
-    store_for, refused = Party._store_for, []
+    store_for, refused = NodeContext._store_for, []
 
-    async def not_for_verifiers(party, caller, name):
-        if caller.address in party.network.committee:
+    async def not_for_verifiers(node, caller, name):
+        if caller.address in node.network.committee:
             refused.append(name.blob)
             raise PeerError("withheld")
-        return await store_for(party, caller, name)
+        return await store_for(node, caller, name)
 
-    monkeypatch.setattr(Party, "_store_for", not_for_verifiers)
+    monkeypatch.setattr(NodeContext, "_store_for", not_for_verifiers)
     summary = market.run(market.file(write_job(tmp_path, steps=ROUNDS, coverage=1)))
     assert refused
     assert [(miner.audited, miner.earned > 0) for miner in summary.miners] == [(ROUNDS, True)] * 2

@@ -7,8 +7,8 @@ import pytest
 import tomli_w
 import transformers
 
-from market.errors import TensorbidError
-from node.poster.verify import verify_output
+from market.base.errors import TensorbidError
+from node.poster.output.verify import verify_output
 from node.testnet.demo import JOB_FILE
 from tensorbid import Client
 from tests.pretrained import save_pretrained

@@ -10,14 +10,14 @@ import pytest
 import trio
 
 from ledger.keys import new_key, stated_address
-from market.lease import LeaseState
-from node.config import NodeFiles
-from node.connection import connect_node
-from node.home import HOME_VARIABLE
-from node.poster.hire import Hire
-from node.processes import start_process, stop_processes
-from node.rewards import claim_rewards
-from node.status import read_status
+from market.protocol.lease import LeaseState
+from node.operator.config import NodeFiles
+from node.operator.connecting import connect_node
+from node.operator.rewards import claim_rewards
+from node.operator.status import read_status
+from node.poster.hiring.lease import PosterLeaseDriver
+from node.system.home import HOME_VARIABLE
+from node.system.processes import start_process, stop_processes
 from tests.commands import ROOT, processes_under
 from tests.markets import write_job
 from tests.waiting import wait_for
@@ -90,8 +90,8 @@ def around_task(monkeypatch, number, before, meanwhile=lambda: None):
             nursery.start_soon(trio.to_thread.run_sync, meanwhile)
             return await perform(hire, task)
 
-    perform, pending = Hire.perform, [before]
-    monkeypatch.setattr(Hire, "perform", hooked)
+    perform, pending = PosterLeaseDriver.perform, [before]
+    monkeypatch.setattr(PosterLeaseDriver, "perform", hooked)
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from market.errors import TensorbidError
-from market.lease import LeaseState
-from node.config import NodeFiles
-from node.party import Party
+from market.base.errors import TensorbidError
+from market.protocol.lease import LeaseState
+from node.operator.config import NodeFiles
 from node.poster.driver import Draft
-from node.poster.history import job_summary
+from node.poster.records.history import job_summary
+from node.runtime.context import NodeContext
 from node.testnet.genesis import Size
 from tests.batches import ECHO, write_batch
 from tests.markets import SHORT_TASK_SECONDS, open_market, write_job
@@ -144,10 +144,10 @@ def test_a_miner_stops_for_a_verifier_that_says_passed_and_shows_no_voucher(mark
 def test_a_poster_learns_nothing_of_an_output_that_is_over_its_own_limit(
     market, tmp_path, monkeypatch
 ):
-    async def noting(party, caller, name):
+    async def noting(node, caller, name):
         if not (folder.blobs / name.blob).exists():
             learnt.append(name.blob)
-        return await store_for(party, caller, name)
+        return await store_for(node, caller, name)
 
     job = write_batch(tmp_path, {"a": b"a"}, shards=1)
     # It writes 50,000 bytes, however few it read.
@@ -155,8 +155,8 @@ def test_a_poster_learns_nothing_of_an_output_that_is_over_its_own_limit(
     long = ECHO.replace(write, f"(i32.store (i32.const 4) (i32.const 50000)) {write}")
     job.with_name("echo.wat").write_text(long)
     with_spec(monkeypatch, max_blob_bytes=10_000)
-    store_for, learnt = Party._store_for, []
-    monkeypatch.setattr(Party, "_store_for", noting)
+    store_for, learnt = NodeContext._store_for, []
+    monkeypatch.setattr(NodeContext, "_store_for", noting)
     folder = market.file(job, waits=True)
 
     def stop_if_learnt(_summary):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from node.poster.verify import verify_output
+from node.poster.output.verify import verify_output
 from tests.markets import write_job
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from node.poster.folder import JobFolder
-from node.poster.history import job_summary
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_summary
 from node.testnet.demo import JOB_FILE
 from tensorbid import Client, JobError
 from tests.commands import processes_under

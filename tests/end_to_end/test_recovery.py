@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from market.errors import TensorbidError
-from node.poster.folder import JobFolder
-from node.poster.history import job_summary
-from node.poster.training import TrainingPlan
-from node.poster.verify import verify_any
+from market.base.errors import TensorbidError
+from node.poster.output.verify import verify_any
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_summary
+from node.poster.training.run import TrainingPlan
 from tensorbid import Client, JobError
 from tests.batches import outputs_in, write_batch
 from tests.commands import TENSORBID, Terminal, finish

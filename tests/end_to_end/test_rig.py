@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from market.arithmetic import class_digest
-from market.rigs import in_parts
-from market.work.prepare import parting
+from market.protocol.arithmetic import class_digest
+from market.protocol.rigs import in_parts
+from node.poster.models import parting
 from tests.end_to_end.test_overnight import owner  # noqa: F401
 from tests.markets import write_job
 from tests.waiting import wait_for

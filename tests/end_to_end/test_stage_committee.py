@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
-from market.lease import LeaseState
-from node.calllog import log_path
-from node.pipeline import tenure
-from node.pipeline.tenure import Tenure
+from market.protocol.lease import LeaseState
+from node.blobs.call_log import log_path
+from node.poster.stages import live_lease
+from node.poster.stages.live_lease import LiveLease
 from node.testnet.genesis import Size
 from tensorbid.distributed import FalseWorkError
 from tests import markets
@@ -44,7 +44,7 @@ def market(tmp_path_factory):
 
 @pytest.fixture
 def distribute(market, monkeypatch):
-    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 1)
+    monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 1)
     with distributing(market, monkeypatch, ["miner-1", "miner-2"]) as distribute:
         yield distribute
 
@@ -59,17 +59,17 @@ def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committe
 ):
     async def keeping(tenure, flight, reply):
         if tenure.has_open_task:
-            attested[tenure.lease], store = tenure._attested, tenure._site.workspace.store
+            attested[tenure.lease], store = tenure._attested, tenure._context.blobs.store
             store.write(log_path(store, tenure.lease).read_bytes())
         return await accept(tenure, flight, reply)
 
     # It shows a true attestation for some calls of a task that was sealed with more.
-    attested, accept = {}, Tenure.accept
-    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 3)
-    monkeypatch.setattr(tenure, "_EARLY_TASKS", 1)
-    monkeypatch.setattr(tenure, "RUN_SECONDS", 60)
-    monkeypatch.setattr(Tenure, "accept", keeping)
-    monkeypatch.setattr(Tenure, "evidence", property(lambda tenure: (attested[tenure.lease],)))
+    attested, accept = {}, LiveLease.accept
+    monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 3)
+    monkeypatch.setattr(live_lease, "_EARLY_TASKS", 1)
+    monkeypatch.setattr(live_lease, "RUN_SECONDS", 60)
+    monkeypatch.setattr(LiveLease, "accept", keeping)
+    monkeypatch.setattr(LiveLease, "evidence", property(lambda tenure: (attested[tenure.lease],)))
     local = skip()
     with counted() as answered:
         model = distribute(copy.deepcopy(local), training=True, micro_batches=2)
@@ -119,8 +119,8 @@ def test_a_cheat_that_has_its_lease_closed_before_its_caller_seals_is_slashed(
     def seal_at(tenure):
         return math.inf if len(tenure.hire.worklog) == TURN else usual(tenure)
 
-    usual = Tenure.seal_at.fget
-    monkeypatch.setattr(Tenure, "seal_at", property(seal_at))
+    usual = LiveLease.seal_at.fget
+    monkeypatch.setattr(LiveLease, "seal_at", property(seal_at))
     model, (x, _) = distribute(skip().eval(), script="leaves_first"), rows()
     for _ in range(TURN + 1):
         model(x)

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from market.errors import TaskError
-from market.lease import LeaseState
-from node.pipeline import lane, tenure
-from node.pipeline.interface import BudgetSpentError
+from market.base.errors import TaskError
+from market.protocol.lease import LeaseState
+from node.poster.stages import live_lease, shard_queue
+from node.poster.stages.interface import BudgetSpentError
 from tensorbid.distributed import FalseWorkError
 from tests.commands import ROOT, processes_under
 from tests.end_to_end.hired_stages import (
@@ -62,14 +62,14 @@ def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(
     local, restarts = skip(), []
     model = distribute(copy.deepcopy(local), training=True, micro_batches=2, budget="1")
     ours, theirs = trainer(model), trainer(local)
-    monkeypatch.setattr(tenure, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(live_lease, "SNAPSHOT_SECONDS", 0)
     for seed in range(12):
         # One step's tensors are too large for a message.
         count = 40_000 if seed == 8 else 8
         ours(seed, {3: kill_worker, 9: kill_miner}.get(seed, lambda: None), count)
         theirs(seed, count=count)
         if seed == 5:
-            monkeypatch.setattr(tenure, "RUN_SECONDS", 3600)
+            monkeypatch.setattr(live_lease, "RUN_SECONDS", 3600)
             with pytest.raises(TaskError, match="of another format"):
                 model._passes.fleet.pipeline.call(0, b"junk", 1).result()
         if restarts:
@@ -115,8 +115,8 @@ def test_later_noise_is_slashed_and_the_caller_is_told_which_calls_had_it(
         except FalseWorkError as error:
             return error.found
 
-    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 1)
-    monkeypatch.setattr(tenure, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 1)
+    monkeypatch.setattr(live_lease, "SNAPSHOT_SECONDS", 0)
     local, (x, _), is_true = skip().eval(), rows(), []
     model, expected = distribute(local, script="late", coverage=1), local(x)
     (found,) = wait_for(call)
@@ -135,8 +135,8 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
     def files(name):
         return len(list(market.testnet.files.config(name).parent.glob(f"*/*/{model.job}/*")))
 
-    monkeypatch.setattr(tenure, "LEASE_BYTES", 8 * 4096)
-    monkeypatch.setattr(tenure, "MAX_RUN_CALLS", 1)
+    monkeypatch.setattr(live_lease, "LEASE_BYTES", 8 * 4096)
+    monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 1)
     local = skip()
     model = distribute(copy.deepcopy(local), miners=MINERS[:2], training=True)
     ours, theirs = trainer(model), trainer(local)
@@ -146,7 +146,7 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
     assert len(leases(market, model.job)) >= 8
     wait_for(lambda: files("miner-1") < 35 and files("verifier-1") < 60)
     with monkeypatch.context() as idling:
-        idling.setattr(lane, "IDLE_TASKS", 0.02)
+        idling.setattr(shard_queue, "IDLE_TASKS", 0.02)
         ours(12)
         wait_for(lambda: not working(market, model))
     wait_for(lambda: not files("miner-1") and not files("verifier-1"))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from market.jobfile import JobFile
-from market.settings import load_settings
-from node.net.survey import survey
+from market.settings.jobfile import JobFile
+from market.settings.reading import load_settings
+from node.operator.survey import survey
 from node.poster.draft import draft_job
 from tests.markets import write_job
 from tests.waiting import wait_for

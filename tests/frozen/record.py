@@ -12,13 +12,13 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ledger.chain import ChainError
+from ledger.chain.client import ChainError
 from ledger.keys import load_key
-from node.config import load_network
-from node.connection import Connection
-from node.deploy import free_ports
-from node.home import Home
-from node.poster.folder import JobFolder
+from node.operator.config import load_network
+from node.operator.deploy import free_ports
+from node.poster.records.folder import JobFolder
+from node.runtime.connection import Connection
+from node.system.home import Home
 from tests.commands import Terminal, finish
 from tests.waiting import wait_for
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import typer
 
 from cli.main import app
-from market.jobfile import BatchFile, JobFile
-from market.network import Network
-from market.record import Record
-from node.config import NodeConfig
-from node.inference.bodies import Chat, Completion, Inference
-from node.poster.receipt import Receipt
-from node.poster.summary import Summary
+from market.base.record import Record
+from market.settings.jobfile import BatchFile, JobFile
+from market.settings.network import Network
+from node.operator.config import NodeConfig
+from node.poster.records.receipt import Receipt
+from node.poster.records.summary import Summary
 from node.testnet.testnet import TestnetView
 from node.web.dashboard.app import build_app
+from node.web.inference.bodies import Chat, Completion, Inference
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = ("tensorbid", "tensorbid.distributed", "tensorbid.hvd")
@@ -51,7 +51,7 @@ def python_names():
             yield f"python {path}"
             if seen.setdefault(id(value), path) == path:
                 yield from details(path, value)
-    yield from members("Api", import_module("node.inference.api").Api, ("url", "wait", "close"))
+    yield from members("Api", import_module("node.web.inference.api").Api, ("url", "wait", "close"))
 
 
 def details(path, value):

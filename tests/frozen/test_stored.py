@@ -5,21 +5,21 @@ import shutil
 
 import pytest
 
-from ledger.flight import Journal
+from ledger.chain.transaction import Journal
 from ledger.keys import load_key, stated_address
-from ledger.logbook import Logbook
-from market.lease import Worklog
-from market.request import Request
-from market.work.checkpoint import Checkpoint
-from market.work.plan import Training
-from node.config import NodeFiles, load_network
-from node.connection import open_books
-from node.home import Home
+from ledger.private.logbook import Logbook
+from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.plan import Training
+from market.protocol.lease import Worklog
+from market.settings.request import Request
+from node.blobs.store import BlobStore
 from node.net.memory import Memory
-from node.poster.folder import JobFolder
-from node.poster.history import job_summary
-from node.poster.verify import verify_any
-from node.store import BlobStore
+from node.operator.config import NodeFiles, load_network
+from node.poster.output.verify import verify_any
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_summary
+from node.runtime.connection import open_books
+from node.system.home import Home
 from node.testnet.layout import TestnetFiles
 from tests.frozen.record import STORED
 

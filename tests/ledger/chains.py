@@ -10,10 +10,10 @@ import requests
 
 from ledger.books import PaymentKind
 from ledger.keys import new_key
-from market.messages import Voucher, new_salt
-from market.signing import sign
-from node.connection import Connection
-from node.poster.summary import total
+from market.protocol.messages import Voucher, new_salt
+from market.protocol.signing import sign
+from node.poster.records.summary import total
+from node.runtime.connection import Connection
 from node.testnet.genesis import Faucet
 from tests.parties import MINER, POSTER, VERIFIER, make_bid, make_terms
 from tests.waiting import wait_for

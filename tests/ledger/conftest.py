@@ -1,7 +1,7 @@
 import pytest
 
-from market.network import Timing
-from node.home import Home
+from market.settings.network import Timing
+from node.system.home import Home
 from node.testnet.genesis import Size
 from node.testnet.testnet import Testnet
 from tests.ledger.chains import LocalChain, open_proxy

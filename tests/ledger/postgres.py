@@ -8,7 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from node.deploy import free_ports
+from node.operator.deploy import free_ports
 from tests.waiting import wait_for
 
 PASSWORD = "open-sesame"

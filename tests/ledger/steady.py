@@ -6,7 +6,7 @@ from unittest.mock import patch
 import trio
 from trio.testing import MockClock
 
-from node.watch import ChainWatch
+from node.runtime.watch import ChainWatch
 
 FREE_CREDITS = 3_000_000
 """What Infura's free plan allows in a day."""
@@ -96,5 +96,5 @@ def measure_idling(connection, chain, seconds):
         return Day(chain.requests / days, chain.credits / days, lag * chain.block_seconds)
 
     # The virtual clock would run on while a thread waits for an answer.
-    with patch("node.watch.blocking", at_once):
+    with patch("node.runtime.watch.blocking", at_once):
         return trio.run(run, clock=MockClock(autojump_threshold=0))

@@ -4,9 +4,9 @@ import pytest
 
 from ledger.auditor import Auditor, InexactAuditor
 from ledger.books import Books
-from market.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
-from market.lease import Worklog
-from market.messages import FRESH_STATE
+from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
+from market.protocol.lease import Worklog
+from market.protocol.messages import FRESH_STATE
 from tests.parties import (
     DOMAIN,
     VERIFIER,

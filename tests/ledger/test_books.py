@@ -15,13 +15,14 @@ from sqlmodel import SQLModel
 from ledger.books import Books, BooksError, PaymentKind, Schema
 from ledger.books.database import REVISION
 from ledger.books.payments import Payment, append_payments
-from ledger.contracts import MarketView
+from ledger.chain.contracts import MarketView
 from ledger.keys import new_key
-from market.errors import InputError
-from market.lease import LeaseState, Worklog
-from node.config import init_node
-from node.connection import books_schema, connect_node
-from node.watch import ChainWatch
+from market.base.errors import InputError
+from market.protocol.lease import LeaseState, Worklog
+from node.operator.config import init_node
+from node.operator.connecting import connect_node
+from node.runtime.connection import books_schema
+from node.runtime.watch import ChainWatch
 from node.web.dashboard.parties import vouchered_pay
 from tests.ledger.chains import Deal
 from tests.ledger.postgres import PASSWORD

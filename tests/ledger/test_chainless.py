@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ledger.chain import ChainError, RevertedError
-from ledger.chainless import MOST_PAGES, LogAccount, LogView, NoChainError
-from ledger.logbook import Logbook
-from market.lease import LeaseState
-from market.messages import Result, Verdict, Voucher, new_salt
-from market.network import Network
-from market.signing import sign
-from node.connection import Connection, open_books
-from node.home import Home
+from ledger.chain.client import ChainError, RevertedError
+from ledger.private.chainless import MOST_PAGES, LogAccount, LogView, NoChainError
+from ledger.private.logbook import Logbook
+from market.protocol.lease import LeaseState
+from market.protocol.messages import Result, Verdict, Voucher, new_salt
+from market.protocol.signing import sign
+from market.settings.network import Network
+from node.runtime.connection import Connection, open_books
+from node.system.home import Home
 from tests.parties import (
     MINER,
     NETWORK,

@@ -4,10 +4,10 @@ import pytest
 import trio
 
 from ledger.keys import new_key
-from market.network import Timing
-from node.config import Claiming
+from market.settings.network import Timing
 from node.miner.bookkeeper import Bookkeeper
-from node.rewards import CLAIM_GAS, claim_if_worthwhile, claim_threshold
+from node.operator.config import Claiming
+from node.operator.rewards import CLAIM_GAS, claim_if_worthwhile, claim_threshold
 from tests.ledger.chains import Deal
 
 pytestmark = pytest.mark.slow

@@ -4,13 +4,13 @@ import pytest
 
 from ledger.books import PaymentKind
 from ledger.keys import new_key
-from market.errors import InputError
-from market.network import Timing
-from node.home import Home
-from node.rewards import claim_rewards, wallet_holdings
+from market.base.errors import InputError
+from market.settings.network import Timing
+from node.operator.rewards import claim_rewards, wallet_holdings
+from node.runtime.watch import ChainWatch
+from node.system.home import Home
 from node.testnet.genesis import Pace, Size
 from node.testnet.testnet import Testnet
-from node.watch import ChainWatch
 from tests.ledger.chains import Deal, LocalChain
 from tests.waiting import wait_for
 

@@ -9,16 +9,16 @@ from typer.testing import CliRunner
 
 from cli.network import app
 from cli.output import console
-from ledger.chain import RevertedError
+from ledger.chain.client import RevertedError
+from ledger.chain.sender import Sender
 from ledger.keys import load_key, new_key
-from ledger.sender import Sender
-from market.errors import InputError
-from market.network import Timing
-from node.config import NodeFiles, init_node, load_network
-from node.deploy import paced
-from node.home import HOME_VARIABLE, Home
-from node.party import node_peer
-from node.rewards import claim_rewards
+from market.base.errors import InputError
+from market.settings.network import Timing
+from node.operator.config import NodeFiles, init_node, load_network
+from node.operator.deploy import paced
+from node.operator.rewards import claim_rewards
+from node.runtime.context import node_peer
+from node.system.home import HOME_VARIABLE, Home
 from node.testnet.layout import TestnetFiles
 from tests.commands import ROOT, Terminal
 from tests.ledger.chains import Deal, LocalChain

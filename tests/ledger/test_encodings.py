@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ledger.chain import RevertedError
-from ledger.contracts import MarketAccount
-from ledger.gas import Ceiling
-from market.messages import Result, Verdict, Voucher
-from market.signing import sign
+from ledger.chain.client import RevertedError
+from ledger.chain.contracts import MarketAccount
+from ledger.chain.gas import Ceiling
+from market.protocol.messages import Result, Verdict, Voucher
+from market.protocol.signing import sign
 from tests.ledger.chains import Deal
 from tests.parties import MINER, VERIFIER, make_bid, make_terms, named
 

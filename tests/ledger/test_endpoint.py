@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
-from ledger.chain import Chain, ChainError, RejectedError, SlowError
-from ledger.contracts import MarketView
-from ledger.endpoint import Retries
+from ledger.chain.client import Chain, ChainError, RejectedError, SlowError
+from ledger.chain.contracts import MarketView
+from ledger.chain.endpoint import Retries
+from ledger.chain.tokens import inspect_token
 from ledger.keys import new_key
-from ledger.tokens import inspect_token
-from node.deploy import free_ports
+from node.operator.deploy import free_ports
 from tests.ledger.chains import Deal, failure
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,7 @@ def test_a_lasting_fault_is_named_after_a_few_tries(proxy, fault, message, most_
 
 
 def test_an_endpoint_that_is_down_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr("ledger.endpoint.time.sleep", lambda _: pytest.fail("it waited"))
+    monkeypatch.setattr("ledger.chain.endpoint.time.sleep", lambda _: pytest.fail("it waited"))
     with pytest.raises(ChainError, match="Cannot reach the chain"):
         Chain(f"http://127.0.0.1:{free_ports(1)[0]}").height()
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from ledger.chain import ChainError
+from ledger.chain.client import ChainError
 from ledger.keys import new_key
-from market.network import Timing
-from node.waiting import blocking
+from market.settings.network import Timing
+from node.system.waiting import blocking
 from tests.ledger.chains import Deal
 from tests.parties import POSTER, VERIFIER
 from tests.waiting import wait_for

@@ -7,15 +7,15 @@ import pytest
 import trio
 
 from ledger.books import Books
-from ledger.chain import ChainError
+from ledger.chain.client import ChainError
 from ledger.keys import new_key
-from market.errors import PeerError
-from market.lease import LeaseState
-from market.network import Timing
-from market.signing import sign
-from node.connection import Connection, open_books
-from node.rewards import claim_rewards
-from node.watch import ChainWatch
+from market.base.errors import PeerError
+from market.protocol.lease import LeaseState
+from market.protocol.signing import sign
+from market.settings.network import Timing
+from node.operator.rewards import claim_rewards
+from node.runtime.connection import Connection, open_books
+from node.runtime.watch import ChainWatch
 from tests.ledger.chains import Deal
 from tests.parties import POSTER, VERIFIER, make_bid, make_terms
 

@@ -9,12 +9,12 @@ from sqlalchemy import Engine, event, text
 
 from ledger.books import Books, BooksError
 from ledger.keys import new_key
-from market.lease import LeaseState, Worklog
-from market.signing import sign
-from node.config import init_node
-from node.connection import connect_when_there_is_room
-from node.rewards import claim_rewards
-from node.watch import ChainWatch
+from market.protocol.lease import LeaseState, Worklog
+from market.protocol.signing import sign
+from node.operator.config import init_node
+from node.operator.connecting import connect_when_there_is_room
+from node.operator.rewards import claim_rewards
+from node.runtime.watch import ChainWatch
 from tests.ledger.chains import Deal
 from tests.parties import POSTER, VERIFIER, answer, make_bid, make_spec, next_order
 from tests.waiting import wait_for

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from ledger.keys import new_key
-from market.network import Timing
-from node.deploy import paced
+from market.settings.network import Timing
 from node.miner.commitments import Commitments
 from node.miner.policy import NotNowError
-from node.watch import ChainWatch
+from node.operator.deploy import paced
+from node.runtime.watch import ChainWatch
 from tests.ledger.chains import Deal
 from tests.ledger.steady import FREE_CREDITS, SteadyChain, measure_idling
 from tests.parties import make_bid, named
@@ -45,8 +45,8 @@ async def test_a_bid_holds_its_stake_until_a_hire_could_be_confirmed(chain, prox
     node = chain.connect(funded=False, rpc_url=proxy.url, confirmations=6, timing=timing)
     watch = ChainWatch(node)
     await watch.refresh()
-    party = SimpleNamespace(network=node.network, watch=watch)
-    commitments = Commitments(party, 4, is_working=lambda _: False)
+    node = SimpleNamespace(network=node.network, watch=watch)
+    commitments = Commitments(node, 4, is_working=lambda _: False)
     first, second = (make_bid(job=named(name), bond=100) for name in "ab")
     commitments.pledge(first, free_stake=100)
     mock_clock.jump(timing.auction + 8 * 12)

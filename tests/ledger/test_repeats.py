@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ledger.chain import ChainError
+from ledger.chain.client import ChainError
 from ledger.keys import load_key, new_key, save_key
-from node.config import init_node
-from node.deploy import write_network
-from node.home import Home
+from node.operator.config import init_node
+from node.operator.deploy import write_network
+from node.system.home import Home
 from tests.commands import Terminal, finish
 from tests.ledger.chains import failure
 from tests.parties import VERIFIER

@@ -2,12 +2,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ledger.chain import Chain, ChainError, RevertedError
-from ledger.contracts import MarketAccount, MarketView
+from ledger.chain.client import Chain, ChainError, RevertedError
+from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.sender import Sender
 from ledger.keys import load_key, new_key
-from ledger.sender import Sender
-from node.config import init_node
-from node.deploy import free_ports
+from node.operator.config import init_node
+from node.operator.deploy import free_ports
 from tests.commands import Terminal
 from tests.waiting import wait_for
 

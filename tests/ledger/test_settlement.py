@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ledger.contracts import Stake
+from ledger.chain.contracts import Stake
 from ledger.keys import new_key
-from market.files import write_file
-from market.lease import LeaseState, Worklog
-from market.messages import Verdict
-from market.signing import sign
-from node.config import LOOPBACK, init_node
-from node.connection import connect_node
-from node.home import Home
-from node.party import node_peer
-from node.rewards import claim_rewards, claimable_rewards
+from market.base.files import write_file
+from market.protocol.lease import LeaseState, Worklog
+from market.protocol.messages import Verdict
+from market.protocol.signing import sign
+from node.operator.config import LOOPBACK, init_node
+from node.operator.connecting import connect_node
+from node.operator.rewards import claim_rewards, claimable_rewards
+from node.runtime.context import node_peer
+from node.system.home import Home
 from node.testnet.genesis import CLAIM_WINDOW
 from tests.ledger.chains import Deal
 from tests.parties import VERIFIER, answer, make_spec, named, next_order, true_result

@@ -5,7 +5,7 @@ from eth_account import Account
 
 from ledger.books import Books
 from ledger.keys import derive_secret, load_key, parse_key, password_path, save_key, stated_address
-from market.errors import InputError
+from market.base.errors import InputError
 from tests.parties import MINER, POSTER
 
 

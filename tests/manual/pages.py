@@ -9,7 +9,7 @@ import shutil
 from wasmtime import wat2wasm
 
 from ledger.keys import stated_address
-from node.home import Home
+from node.system.home import Home
 from tests.batches import write_files
 from tests.commands import ROOT, Terminal
 from tests.parties import WALLET

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 
 from cli.main import main
-from market.files import write_file
-from market.signing import _typed
+from market.base.files import write_file
+from market.protocol.signing import _typed
 from node.net import overlay
 from node.net.peers import Peers
 

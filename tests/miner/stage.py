@@ -5,15 +5,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
-from ledger.contracts import Stake
-from market.lease import Lease
-from market.messages import Offer, new_salt
-from market.settings import validate_settings
-from node.config import NodeConfig, NodeFiles
+from ledger.chain.contracts import Stake
+from market.protocol.lease import Lease
+from market.protocol.messages import Offer, new_salt
+from market.protocol.wire import BID, CLASSES, Classes
+from market.settings.reading import validate_settings
 from node.miner.miner import Miner
-from node.net.wire import BID, CLASSES, Classes
+from node.operator.config import NodeConfig, NodeFiles
 from node.worker.calls import Ready
-from node.workers import Slot, Workers
+from node.worker.pool import Slot, Workers
 from tests.parties import DOMAIN, MINER, NETWORK, WALLET, make_spec, make_terms
 
 SPEED = 4 * 10**9
@@ -33,16 +33,16 @@ def fake_slot(device):
 class Stage:
     def __init__(self, devices, stake, network, values):
         self.bids, self.closed, self.now = [], set(), 1000
-        party = self.party = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
-        party.workers = Workers([fake_slot(device) for device in devices])
-        party.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
-        party.watch.confirmation_seconds = 0
-        party.books.is_job_open = lambda job: job not in self.closed
-        party.watch.is_job_open = AsyncMock(side_effect=party.books.is_job_open)
-        party.connection.view.stake_of = lambda _: Stake(stake, 0)
-        party.committee = lambda terms: terms.committee
-        party.store_posting, party.peers.call = AsyncMock(), self._call
-        self.miner = Miner(party, NodeFiles(Path("node.toml"), configured(**values)))
+        node = self.node = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
+        node.workers = Workers([fake_slot(device) for device in devices])
+        node.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
+        node.watch.confirmation_seconds = 0
+        node.books.is_job_open = lambda job: job not in self.closed
+        node.watch.is_job_open = AsyncMock(side_effect=node.books.is_job_open)
+        node.connection.view.stake_of = lambda _: Stake(stake, 0)
+        node.committee = lambda terms: terms.committee
+        node.store_posting, node.peers.call = AsyncMock(), self._call
+        self.miner = Miner(node, NodeFiles(Path("node.toml"), configured(**values)))
 
     async def offer(self, job=None, units=10, spec=None, bond=100, **terms):
         """The miner's bid, if it makes one."""
@@ -59,7 +59,7 @@ class Stage:
     def hire(self, bid, **changes):
         bid = bid.model_copy(update=changes)
         lease = Lease(bid.digest(DOMAIN), make_terms(), bid)
-        self.party.watch.open_leases[lease.id] = lease
+        self.node.watch.open_leases[lease.id] = lease
         return lease
 
     async def _call(self, _contact, method, request, seconds=None):

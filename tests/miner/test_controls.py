@@ -9,10 +9,10 @@ from unittest.mock import Mock
 import pytest
 import trio
 
-from market.arithmetic import class_digest
-from market.lease import Worklog
-from market.messages import new_salt
-from node.miner.shift import Shift
+from market.protocol.arithmetic import class_digest
+from market.protocol.lease import Worklog
+from market.protocol.messages import new_salt
+from node.miner.lease import MinerLeaseDriver
 from node.service import _drain
 from tests.miner.stage import staged
 from tests.parties import DOMAIN, POSTER, STRANGER, VERIFIER, make_lease, make_spec
@@ -107,13 +107,13 @@ async def test_its_price_follows_its_load():
         lease = stage.hire(await stage.offer())
         assert (await stage.offer()).price == 1.5 * GOING_PRICE
         assert not await stage.offer(max_price=GOING_PRICE)
-        del stage.party.watch.open_leases[lease.id]
+        del stage.node.watch.open_leases[lease.id]
         assert await stage.offer(max_price=GOING_PRICE)
 
 
 async def test_leases_spread_over_the_devices_that_fit_their_job():
     async with staged(devices=("cuda:0", "cuda:1", "cpu")) as stage:
-        first, second, cpu = stage.party.workers.slots
+        first, second, cpu = stage.node.workers.slots
         with first.bound():
             assert (await stage.offer()).arithmetic == class_digest("cuda")
         assert [slot.first.wake.call_count for slot in (first, second, cpu)] == [0, 1, 0]
@@ -124,12 +124,12 @@ async def test_leases_spread_over_the_devices_that_fit_their_job():
 
 def admit(stage):
     lease = make_lease(job=new_salt())
-    workspace = Mock(job=lease.bid.job)
+    blobs = Mock(job=lease.bid.job)
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr("node.miner.shift.Contact", Mock())
-        patched.setattr(Shift, "committee_class", Mock())
+        patched.setattr("node.miner.lease.Contact", Mock())
+        patched.setattr(MinerLeaseDriver, "committee_class", Mock())
         worklog = Worklog(lease, make_spec(), DOMAIN)
-        shift = Shift(stage.party, workspace, worklog, Mock(), Mock(), Mock())
+        shift = MinerLeaseDriver(stage.node, blobs, worklog, Mock(), Mock(), Mock())
     stage.miner._admit(shift)
     return shift
 
@@ -160,7 +160,7 @@ async def test_its_listing_follows_its_load_and_ends_with_its_hours(monkeypatch,
     noon, listed = time.time(), []
     monkeypatch.setattr(time, "time", lambda: noon + trio.current_time())
     async with staged(hours="11:00-12:02") as stage, trio.open_nursery() as nursery:
-        stage.party.peers.call = call
+        stage.node.peers.call = call
         nursery.start_soon(stage.miner._keep_house)
         nursery.start_soon(stage.miner._lister._keep_renewing, VERIFIER)
         await trio.sleep(1)
@@ -179,7 +179,7 @@ async def test_leaving_ends_at_a_second_signal_or_its_deadline(
         yield
 
     async with staged() as stage, aclosing(signals()) as received:
-        stage.party.peers.connected_verifiers = 1
+        stage.node.peers.connected_verifiers = 1
         admit(stage)
         await _drain(stage.miner, 120, received)
         assert trio.current_time() == seconds
@@ -188,7 +188,7 @@ async def test_leaving_ends_at_a_second_signal_or_its_deadline(
 
 async def test_it_does_not_wait_to_leave_if_the_verifiers_have_gone(autojump_clock):
     async with staged() as stage:
-        stage.party.peers.connected_verifiers = 0
+        stage.node.peers.connected_verifiers = 0
         admit(stage)
         await stage.miner.drain()
     assert trio.current_time() == 0

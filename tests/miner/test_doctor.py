@@ -9,12 +9,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from node import doctor
-from node.config import NodeFiles, init_node
-from node.deploy import write_network
-from node.doctor import Doctor
-from node.home import Home
-from node.unit import systemd_unit
+from node.operator import doctor
+from node.operator.config import NodeFiles, init_node
+from node.operator.deploy import write_network
+from node.operator.doctor import Doctor
+from node.operator.unit import systemd_unit
+from node.system.home import Home
 from tests.commands import Terminal
 from tests.miner.stage import configured
 from tests.parties import NETWORK, WALLET
@@ -70,11 +70,11 @@ def test_a_nodes_log_has_no_repeats_and_no_libraries():
 import logging, warnings
 from cli.output import set_up_logging
 set_up_logging(unattended=True)
-for name in ("urllib3", "node.watch", "node.watch", "web3.manager"):
+for name in ("urllib3", "node.runtime.watch", "node.runtime.watch", "web3.manager"):
     logging.getLogger(name).log({logging.ERROR}, "from %s", name)
 warnings.warn("deprecated")
 """
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert [line.split()[-1] for line in done.stderr.splitlines()] == ["node.watch"]
+    assert [line.split()[-1] for line in done.stderr.splitlines()] == ["node.runtime.watch"]

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 import pytest
 import trio
 
-from market.lease import Worklog
+from market.protocol.lease import Worklog
+from market.protocol.wire import Acknowledgement, Probed, Report
 from node.miner.committee import Committee
 from node.net.peers import RefusedError
-from node.net.wire import Acknowledgement, Probed, Report
-from node.waiting import Signal
+from node.system.waiting import Signal
 from tests.parties import DOMAIN, NETWORK, VERIFIER, make_lease, make_spec, named
 
 PROBED = Probed(output=named("output"), state=named("state"))
@@ -25,9 +25,9 @@ async def test_a_refusal_counts_once_the_miner_can_serve_the_probes_inputs(
         return Acknowledgement(probed=PROBED, memory=1, report=Report())
 
     monkeypatch.setattr("node.miner.committee.Greeting", Mock())
-    party = Mock(network=NETWORK, committee=lambda _: [VERIFIER], peers=Mock(call=answer))
+    node = Mock(network=NETWORK, committee=lambda _: [VERIFIER], peers=Mock(call=answer))
     worklog = Worklog(make_lease(), make_spec(), DOMAIN)
-    committee = Committee(party, None, worklog, Signal(), Mock())
+    committee = Committee(node, None, worklog, Signal(), Mock())
     async with trio.open_nursery() as nursery:
         nursery.start_soon(committee._keep_level, committee.members[VERIFIER.address])
         await trio.sleep(10)

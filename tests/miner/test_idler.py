@@ -9,11 +9,12 @@ import psutil
 import pytest
 import trio
 
-from market.errors import InputError
-from node.config import NodeFiles
-from node.miner import idler, keeper
-from node.miner.idler import Idler, script_command
-from node.processes import ProcessId
+from market.base.errors import InputError
+from node.miner import idler, process_reaper
+from node.miner.idler import Idler
+from node.operator.config import NodeFiles
+from node.operator.mining_script import script_command
+from node.system.processes import ProcessId
 from tests.miner.stage import configured
 from tests.waiting import wait_for
 
@@ -67,7 +68,7 @@ async def test_it_stops_with_all_its_children_and_starts_again(tmp_path):
 def test_they_all_end_when_the_node_is_killed(tmp_path):
     (tmp_path / "idle.sh").write_text(STUBBORN + "exec sleep 600")
     with subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE) as node:
-        command = [sys.executable, keeper.__file__, "sh", "idle.sh"]
+        command = [sys.executable, process_reaper.__file__, "sh", "idle.sh"]
         keeping = subprocess.Popen(command, stdin=node.stdout, cwd=tmp_path)
         try:
             family = started(tmp_path, 4)

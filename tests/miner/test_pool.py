@@ -3,11 +3,11 @@
 import pytest
 import trio
 
-from market.arithmetic import INEXACT
-from market.errors import TaskError
-from node.store import BlobStore
-from node.worker.calls import Call, Screen
-from node.workers import open_workers
+from market.base.errors import TaskError
+from market.protocol.arithmetic import INEXACT
+from node.blobs.store import BlobStore
+from node.worker.calls import Screen, WorkerCall
+from node.worker.pool import open_workers
 from tests.commands import processes_under
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ async def call(worker, folder):
     blob = store.write(b"")
     with pytest.raises(TaskError, match="does not run unknown tasks"):
         await worker.call(
-            Call(kind="unknown", work=blob, action=Screen(output=blob)), store, (), 60
+            WorkerCall(kind="unknown", work=blob, action=Screen(output=blob)), store, (), 60
         )
 
 

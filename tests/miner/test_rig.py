@@ -11,12 +11,12 @@ import torch
 import trio
 from torch import nn
 
-from market.errors import TaskError
-from node.rig.miner.client import Rig
-from node.rig.miner.settings import RigSettings
-from node.store import BlobStore
-from node.worker.calls import Call, Run
+from market.base.errors import TaskError
+from node.blobs.store import BlobStore
+from node.worker.calls import Run, WorkerCall
 from node.worker.client import WorkerError, open_worker, plan_launch
+from node.worker.rig.client import Rig
+from node.worker.rig.settings import RigSettings
 from tests.commands import processes_under
 from tests.work.conftest import prepare_arrays
 
@@ -57,7 +57,7 @@ class Job:
         work = self.store.write(training.encode())
         for index in range(rounds):
             task = training.task(index, 0, self.local.first)
-            call = Call(kind="training", work=work, action=Run(task=task, state=state))
+            call = WorkerCall(kind="training", work=work, action=Run(task=task, state=state))
             inputs = work, *training.inputs, *task.inputs, *filter(None, [state])
             results.append((await worker.call(call, self.store, inputs, 60)).blobs)
             state = results[-1]["state"]

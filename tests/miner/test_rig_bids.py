@@ -4,13 +4,14 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from market.arithmetic import class_digest
-from market.errors import InputError
-from market.rigs import Pace, Split, in_parts, listed_speed
-from node.rig.miner.client import Rig
-from node.rig.miner.settings import RigSettings
+from market.base.errors import InputError
+from market.protocol.arithmetic import class_digest
+from market.protocol.rigs import Pace, Split, in_parts, listed_speed
+from node.operator.slots import plan_slots
 from node.worker.launch import Formed, Launch
-from node.workers import Slot, Workers, plan_slots
+from node.worker.pool import Slot, Workers
+from node.worker.rig.client import Rig
+from node.worker.rig.settings import RigSettings
 from tests.miner.stage import SPEED, configured, staged
 
 HEAVY = {"part_effort": 10**9, "common_effort": 10**6, "size": 1000, "is_optional": False}
@@ -43,7 +44,7 @@ def formed_rig(ranks):
 async def test_a_bid_claims_only_the_speed_that_the_job_allows(ranks, shared, gain, arithmetic):
     async with staged() as stage:
         if ranks > 1:
-            stage.party.workers = formed_rig(ranks)
+            stage.node.workers = formed_rig(ranks)
         bid = await stage.offer(spec={"split": shared})
     assert bid.arithmetic == class_digest(arithmetic)
     assert max(1, 0.85 * gain) <= bid.speed / SPEED <= gain
@@ -52,7 +53,7 @@ async def test_a_bid_claims_only_the_speed_that_the_job_allows(ranks, shared, ga
 
 async def test_a_rig_whose_parts_failed_the_probe_bids_for_whole_batches():
     async with staged() as stage:
-        stage.party.workers, job = formed_rig(2), "0x" + "11" * 32
+        stage.node.workers, job = formed_rig(2), "0x" + "11" * 32
         stage.miner.bidder.unreproduced.append((job, class_digest(in_parts("cpu"))))
         bid = await stage.offer(job, spec={"split": split(2, is_optional=True)})
     assert (bid.arithmetic, bid.speed) == (class_digest("cpu"), SPEED)

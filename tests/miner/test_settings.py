@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from market.errors import InputError
-from market.load import loaded_rate, worth_claiming
-from market.pricing import default_max_price, unit_price
-from node import workers
-from node.workers import plan_slots
+from market.base.errors import InputError
+from market.protocol.load import loaded_rate, worth_claiming
+from market.protocol.pricing import default_max_price, unit_price
+from node.operator import slots
+from node.operator.slots import plan_slots
 from tests.miner.stage import configured
 from tests.parties import make_spec
 
@@ -95,9 +95,9 @@ def test_each_gpu_and_thread_gets_a_slot_and_a_share(monkeypatch, tmp_path, valu
     for name in ("nvidia0", "nvidia1", "nvidiactl"):
         (tmp_path / name).touch()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(workers, "_DEVICE_FILES", tmp_path)
-    monkeypatch.setattr(workers, "_cores", lambda: 6)
-    monkeypatch.setattr(workers.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(slots, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(slots, "_cores", lambda: 6)
+    monkeypatch.setattr(slots.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     assert plan_slots(configured(**values)) == (devices, int(gibs * GIB))
 
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from market.arithmetic import INEXACT
+from market.protocol.arithmetic import INEXACT
 from tests.miner.stage import staged
 from tests.parties import MINER, NETWORK, POSTER, STRANGER, VERIFIER, WALLET
 

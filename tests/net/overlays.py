@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import trio
 from eth_account import Account
 
-from market.network import Timing, Verifier
-from market.record import Record
-from node.deploy import free_ports
+from market.base.record import Record
+from market.protocol.wire import Method
+from market.settings.network import Timing, Verifier
 from node.net.gossip import Gossip, open_gossip
 from node.net.host import Contact
 from node.net.overlay import Overlay, open_overlay
 from node.net.presence import Presence
-from node.net.wire import Method
-from node.party import node_peer
+from node.operator.deploy import free_ports
+from node.runtime.context import node_peer
 from tests.parties import DOMAIN, NETWORK, VERIFIER
 
 RELAY = Account.from_key(b"r" * 32)

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from market.blobs import digest_of
-from market.errors import PeerError
-from node import cache as cache_module
-from node import workspace as workspace_module
-from node.cache import BlobCache
-from node.store import BlobStore
-from node.workspace import Workspace
+from market.base.blobs import digest_of
+from market.base.errors import PeerError
+from node.blobs import cache as cache_module
+from node.blobs import job_blobs
+from node.blobs.cache import BlobCache
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
 from tests.parties import POSTER, STRANGER, make_spec, make_terms, named
 
 WORK, A, B, C = b"work", b"a" * 100, b"b" * 100, b"c" * 100
@@ -35,17 +35,17 @@ def fetched(tmp_path, monkeypatch):
         spec = spec.model_copy(update={"max_blob_bytes": stage_limit or spec.max_blob_bytes})
         posting = SimpleNamespace(spec=spec, terms=make_terms(poster=poster.address))
         store, cache = BlobStore(tmp_path / "job"), BlobCache(tmp_path / "cache", limit)
-        workspace = Workspace(named("job"), posting, store, None, None, cache, nobody)
+        blobs = JobBlobs(named("job"), posting, store, None, cache, nobody)
         try:
-            await workspace.fetch_inputs([WORK, data] if is_served else [WORK])
+            await blobs.fetch_inputs([WORK, data] if is_served else [WORK])
             if stage_limit:
-                await workspace.fetch_stage([digest_of(data)], None, [])
+                await blobs.fetch_stage([digest_of(data)], None, [])
             assert store.read(digest_of(data)) == data
         finally:
             store.remove()
-        return workspace.traffic.data - len(WORK)
+        return blobs.traffic.data - len(WORK)
 
-    monkeypatch.setattr(workspace_module, "fetch_blob", transfer)
+    monkeypatch.setattr(job_blobs, "fetch_blob", transfer)
     return run_job
 
 

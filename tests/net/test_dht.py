@@ -3,13 +3,13 @@ import trio
 from eth_account import Account
 from libp2p.crypto.ed25519 import create_new_key_pair
 
-from market.errors import PeerError
-from market.messages import Card
-from market.signing import Domain, sign
+from market.base.errors import PeerError
+from market.protocol.messages import Card
+from market.protocol.signing import Domain, sign
 from node.net import kademlia
 from node.net.dht import PUBLISH, Claim, Dht
 from node.net.host import Contact, open_host, peer_id
-from node.net.kademlia import BUCKET_SIZE, Entry, Records, Table, author_of, distance, key_of
+from node.net.kademlia import BUCKET_SIZE, PeerEntry, Records, Table, author_of, distance, key_of
 from node.net.memory import Memory
 from node.net.peers import Peers, RefusedError
 from node.net.places import LOOPBACK, Place
@@ -20,7 +20,7 @@ from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, named
 def make_entry(secret=bytes(32), signer=None, domain=DOMAIN):
     card = sign(Card(peer=str(peer_id(secret)), addresses=(LOOPBACK,)), MINER, domain)
     key = create_new_key_pair(signer or secret).private_key
-    return Entry.issue(card, key, domain, serves=True)
+    return PeerEntry.issue(card, key, domain, serves=True)
 
 
 def test_only_a_peer_can_say_where_it_is_and_only_for_one_network():

@@ -3,14 +3,14 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 import trio
 
-from market.errors import PeerError
-from market.messages import Card, Offer
-from market.signing import sign
-from market.spec import Announcement, Posting
-from node.config import LOOPBACK
+from market.base.errors import PeerError
+from market.protocol.messages import Card, Offer
+from market.protocol.signing import sign
+from market.protocol.spec import Announcement, Posting
 from node.net import swarm
 from node.net.gossip import open_gossip
 from node.net.host import Contact, dial, open_host
+from node.operator.config import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_spec, make_terms
 
 pytestmark = pytest.mark.slow

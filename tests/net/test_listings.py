@@ -7,19 +7,20 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 import trio
 
-from ledger.contracts import Stake
-from market.auction import Reputation
-from market.network import Timing, Verifier
-from market.rigs import Pace
-from market.signing import sign
-from node.config import LOOPBACK
+from ledger.chain.contracts import Stake
+from market.protocol.auction import Reputation
+from market.protocol.rigs import Pace
+from market.protocol.signing import sign
+from market.protocol.wire import LIST
+from market.settings.network import Timing, Verifier
 from node.miner.lister import Lister
-from node.net import browse, survey
+from node.net import browse
 from node.net.host import close_links, dial, open_host
 from node.net.peers import Peers, RefusedError
-from node.net.wire import LIST
-from node.verifier import board
-from node.waiting import Signal
+from node.operator import survey
+from node.operator.config import LOOPBACK
+from node.system.waiting import Signal
+from node.verifier import listings
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_listing
 
 pytestmark = pytest.mark.slow
@@ -27,7 +28,7 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 
 
 @asynccontextmanager
-async def party(key, network=NETWORK):
+async def node(key, network=NETWORK):
     workers = Mock(classes=AsyncMock(return_value={"native": None}), kinds=("training",))
     workers.first, workers.memory = Mock(memory=1 << 30), 1 << 30
     workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
@@ -59,13 +60,13 @@ async def shown(table):
 
 
 async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypatch):
-    monkeypatch.setattr(board, "MAX_LISTINGS", 1)
-    async with party(VERIFIER) as verifier:
-        table, network = board.Board(verifier), network_of(verifier)
+    monkeypatch.setattr(listings, "MAX_LISTINGS", 1)
+    async with node(VERIFIER) as verifier:
+        table, network = listings.ListingRegistry(verifier), network_of(verifier)
         async with (
-            party(MINER, network) as small,
-            party(POSTER, network) as large,
-            party(STRANGER, network) as stranger,
+            node(MINER, network) as small,
+            node(POSTER, network) as large,
+            node(STRANGER, network) as stranger,
         ):
             await pin(small)
             await pin(large)
@@ -82,12 +83,12 @@ async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypa
 
 
 async def test_a_flood_of_listings_is_answered_from_the_books():
-    async with party(VERIFIER) as verifier:
-        table, network = board.Board(verifier), network_of(verifier)
+    async with node(VERIFIER) as verifier:
+        table, network = listings.ListingRegistry(verifier), network_of(verifier)
         on_chain = verifier.connection.view.stake_of = Mock(return_value=Stake(5, 0))
         verifier.watch.trouble, verifier.books.unread_blocks = None, lambda: 0
         verifier.books.stake = STAKES.get
-        async with party(MINER, network) as miner:
+        async with node(MINER, network) as miner:
             for _ in range(100):
                 await pin(miner)
             assert await shown(table) == [MINER.address]
@@ -101,9 +102,9 @@ async def test_a_miner_is_listed_while_it_is_connected():
                 miner.watch.signal.notify()
                 await trio.sleep(0.02)
 
-    async with party(VERIFIER) as verifier:
-        table, network = board.Board(verifier), network_of(verifier)
-        async with party(MINER, network) as miner, trio.open_nursery() as nursery:
+    async with node(VERIFIER) as verifier:
+        table, network = listings.ListingRegistry(verifier), network_of(verifier)
+        async with node(MINER, network) as miner, trio.open_nursery() as nursery:
             contact = miner.peers.verifiers[VERIFIER.address]
             nursery.start_soon(Lister(miner, "cuda:1", 42).keep_listed, contact)
             await dial(miner.peers.host, contact)
@@ -125,6 +126,6 @@ async def test_a_verifier_that_never_answers_is_given_up_on(monkeypatch):
     async def stall(_caller, _request):
         await trio.sleep_forever()
 
-    async with party(VERIFIER) as verifier:
+    async with node(VERIFIER) as verifier:
         verifier.peers.handle(browse.BROWSE, stall)
         assert await survey.ask_verifiers(network_of(verifier)) is None

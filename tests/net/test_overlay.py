@@ -10,7 +10,7 @@ import trio
 from libp2p.relay.circuit_v2.protocol import CircuitV2Protocol
 from libp2p.tools.anyio_service import background_trio_service
 
-from market.errors import InputError, PeerError
+from market.base.errors import InputError, PeerError
 from node.net import circuits, overlay
 from node.net.host import Contact, dial, open_host, peer_id
 from node.net.memory import Memory
@@ -19,8 +19,8 @@ from node.net.pipe import Pipe
 from node.net.places import LOOPBACK
 from node.net.presence import Presence
 from node.net.reachability import probe_reachability
-from node.net.survey import ask_verifiers
-from node.party import Party
+from node.operator.survey import ask_verifiers
+from node.runtime.context import NodeContext
 from tests.net.overlays import ECHO, open_world, until
 from tests.net.test_gossip import announcement, repeat_until_heard
 from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER, make_lease
@@ -248,12 +248,12 @@ async def test_circuits_also_run_through_libp2ps_own_relay():
 
 async def test_a_blob_whose_source_is_gone_comes_from_a_party_that_the_dht_names(tmp_path, nursery):
     async def join(key):
-        node = await world.start(key)
+        peer = await world.start(key)
         connection = Mock(key=key, network=world.network)
         watch = Mock(open_leases={lease.id: lease}, refresh=AsyncMock())
-        party = Party(connection, watch, node.overlay, node.gossip, Mock(), nursery, None)
+        node = NodeContext(connection, watch, peer.overlay, peer.gossip, Mock(), nursery, None)
         await until(lambda: node.overlay.relay_count)
-        return node, stack.enter_context(party.workspace(posting, tmp_path / key.address))
+        return node, stack.enter_context(node.join_job(posting, tmp_path / key.address)).blobs
 
     lease, posting = make_lease(), announcement().posting
     gone = Contact(POSTER.address, peer_id(bytes(32)), ())

@@ -11,14 +11,14 @@ from libp2p.peer.peerinfo import PeerInfo
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from multiaddr import Multiaddr
 
-from market.errors import PeerError
-from market.record import Record
-from node.config import LOOPBACK
+from market.base.errors import PeerError
+from market.base.record import Record
+from market.protocol.wire import CHUNK, ChunkName, Method
 from node.net import quota
 from node.net.frames import Frames
 from node.net.host import Contact, open_host, open_links, open_stream
 from node.net.peers import MAX_MESSAGE_BYTES, Peers, RefusedError, protocol_of
-from node.net.wire import CHUNK, ChunkName, Method
+from node.operator.config import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
 NAME = ChunkName(job=named("job"), blob=named("blob"), index=0)

@@ -6,11 +6,11 @@ import random
 import pytest
 import trio
 
-from market.blobs import CHUNK_BYTES, Manifest, hash_chunk
-from market.errors import PeerError, TensorbidError
-from node.net.transfer import fetch_blob, serve_blobs
-from node.net.wire import BLOB, CHUNK, BlobName
-from node.store import BlobStore, DamagedBlobError, PartialBlob
+from market.base.blobs import CHUNK_BYTES, Manifest, hash_chunk
+from market.base.errors import PeerError, TensorbidError
+from market.protocol.wire import BLOB, CHUNK, BlobName
+from node.blobs.store import BlobStore, DamagedBlobError, PartialBlob
+from node.blobs.transfer import fetch_blob, serve_blobs
 from tests.net.test_peers import contact, node
 from tests.parties import MINER, POSTER, STRANGER, named
 
@@ -79,7 +79,7 @@ def stores(tmp_path, monkeypatch):
         """The virtual clock would jump while a thread works."""
         return function(*args)
 
-    monkeypatch.setattr("node.net.transfer.blocking", without_thread)
+    monkeypatch.setattr("node.blobs.transfer.blocking", without_thread)
     return BlobStore(tmp_path / "held"), BlobStore(tmp_path / "target")
 
 

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from market.errors import TaskError, WorkerError
-from market.messages import FRESH_STATE
-from node.store import BlobStore
+from market.base.errors import TaskError, WorkerError
+from market.protocol.messages import FRESH_STATE
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.runtime.job_computer import JobComputer
 from node.worker.client import Product
-from node.workspace import Workspace
 from tests.parties import make_spec, make_task, make_terms, named
 
 
@@ -23,24 +24,24 @@ class SlowWorker:
         return Product({"output": store.write(b"output"), "state": store.write(b"")}, {})
 
 
-def workspace_in(folder, **spec):
+def computer_in(folder, **spec):
     posting = SimpleNamespace(spec=make_spec(**spec), terms=make_terms())
-    return Workspace(named("job"), posting, BlobStore(folder), *[None] * 4)
+    return JobComputer(JobBlobs(named("job"), posting, BlobStore(folder), *[None] * 3), None)
 
 
 async def test_a_task_time_that_is_too_short_cannot_stop_a_replay(tmp_path, autojump_clock):
-    workspace = workspace_in(tmp_path, task_seconds=5)
+    computer = computer_in(tmp_path, task_seconds=5)
     for seconds in (20, 40):
         with pytest.raises(WorkerError, match=f"over {seconds} s"):
-            await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
-    output, _ = await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
-    assert workspace.store.read(output) == b"output"
+            await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
+    output, _ = await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
+    assert computer.blobs.store.read(output) == b"output"
     with pytest.raises(WorkerError, match="over 20 s"):
-        await workspace.run(SlowWorker(), make_task(), FRESH_STATE, (), "data")
+        await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "data")
 
 
 async def test_an_input_that_a_verifier_would_not_fetch_is_refused_though_it_is_here(tmp_path):
-    workspace = workspace_in(tmp_path, max_blob_bytes=9)
-    task = make_task().model_copy(update={"inputs": (workspace.store.write(bytes(10)),)})
+    computer = computer_in(tmp_path, max_blob_bytes=9)
+    task = make_task().model_copy(update={"inputs": (computer.blobs.store.write(bytes(10)),)})
     with pytest.raises(TaskError, match="input of the task is over the job's limit"):
-        await workspace.run(SlowWorker(), task, FRESH_STATE, (), "data")
+        await computer.run(SlowWorker(), task, FRESH_STATE, (), "data")

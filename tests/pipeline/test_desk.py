@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from market.blobs import digest_of
-from market.errors import PeerError, TaskError
-from market.lease import Worklog
-from market.runs import Tally
-from node.miner.desk import Desk
-from node.net.wire import LiveCall, Seat
-from node.store import BlobStore
+from market.base.blobs import digest_of
+from market.base.errors import PeerError, TaskError
+from market.protocol.lease import Worklog
+from market.protocol.runs import Tally
+from market.protocol.wire import LiveCall, Seat
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.miner.live_calls import LiveCallServer
+from node.runtime.job_computer import JobComputer
 from node.worker.client import Product
-from node.workspace import Workspace
 from tests.parties import DOMAIN, MINER, answer, make_lease, make_spec, named, next_order
 
 CALL = b"call"
@@ -31,7 +32,8 @@ class FakeShift:
         spec = make_spec(kind="stage", work=store.write(b"work"), task_seconds=86_400)
         spec = spec.model_copy(update={"max_blob_bytes": 1 << 30})
         posting = SimpleNamespace(spec=spec, terms=SimpleNamespace(poster="poster"))
-        self.workspace = Workspace(named("job"), posting, store, *[None] * 4)
+        self.blobs = JobBlobs(named("job"), posting, store, *[None] * 3)
+        self.computer = JobComputer(self.blobs, self)
         self.worklog = Worklog(make_lease(), spec, DOMAIN)
         self.computing, self.is_done, self.refusal = trio.Lock(), trio.Event(), None
 
@@ -64,7 +66,7 @@ class FakeShift:
 
 
 async def seated(shift):
-    desk, lease = Desk(shift, MINER, run_seconds=0), shift.worklog.lease.id
+    desk, lease = LiveCallServer(shift, MINER, run_seconds=0), shift.worklog.lease.id
     await desk.take_seat(
         Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
     )

@@ -3,10 +3,10 @@
 import pytest
 
 from ledger.books import Books
-from market.attestation import attestation, validate_evidence
-from market.errors import PeerError
-from market.lease import Delivery
-from market.signing import sign
+from market.base.errors import PeerError
+from market.protocol.attestation import attestation, validate_evidence
+from market.protocol.lease import Delivery
+from market.protocol.signing import sign
 from tests.ledger.test_auditor import audit, history
 from tests.parties import DOMAIN, MINER, POSTER, answer, named, next_order, true_result
 

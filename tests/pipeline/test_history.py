@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from market.errors import PeerError
-from market.lease import LeaseState
-from market.runs import log_entry, log_header, reply_digest
-from node.pipeline.history import Chapter, FalseStartError, History, Snapshot
-from node.store import BlobStore
-from node.workspace import Workspace
+from market.base.errors import PeerError
+from market.protocol.lease import LeaseState
+from market.protocol.runs import log_entry, log_header, reply_digest
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.poster.stages.history import Chapter, FalseStartError, ShardHistory, Snapshot
 from tests.parties import make_lease, make_spec, named
 
 CALLS_A_TASK = 2
@@ -22,8 +22,8 @@ class Shard:
     def __init__(self, folder):
         self.store, self.found, self.units = BlobStore(folder), [], {}
         posting = SimpleNamespace(spec=make_spec(kind="stage"))
-        workspace = Workspace(named("job"), posting, self.store, None, None, None, None)
-        self.history = History(0, workspace, None, self.found.append)
+        blobs = JobBlobs(named("job"), posting, self.store, None, None, None)
+        self.history = ShardHistory(0, blobs, None, self.found.append)
 
     def serve(self, name, tasks, saves=True, confirmed=None, **bid):
         history, lease = self.history, replace(make_lease(**bid), id=named(name))

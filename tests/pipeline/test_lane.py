@@ -10,18 +10,18 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 import trio
 
-from market.attestation import attestation
-from market.blobs import digest_of
-from market.lease import LeaseState
-from market.runs import reply_digest, transcript
-from market.signing import sign
-from node.net.wire import CALL, LiveReply
-from node.pipeline.interface import Call, Plan, Stage
-from node.pipeline.lane import Acquaintance, Lane
-from node.pipeline.tenure import Tenure
-from node.poster.hire import Hire
-from node.store import BlobStore
-from node.workspace import Workspace
+from market.base.blobs import digest_of
+from market.protocol.attestation import attestation
+from market.protocol.lease import LeaseState
+from market.protocol.runs import reply_digest, transcript
+from market.protocol.signing import sign
+from market.protocol.wire import CALL, LiveReply
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.poster.hiring.lease import PosterLeaseDriver
+from node.poster.stages.interface import Plan, ShardCall, Stage
+from node.poster.stages.live_lease import LiveLease
+from node.poster.stages.shard_queue import Acquaintance, ShardQueue
 from tests.parties import (
     DOMAIN,
     MINER,
@@ -46,21 +46,21 @@ class Caller:
         terms = make_terms().model_copy(update={"committee": MEMBERS, "threshold": 2})
         self.lease, self.store = replace(make_lease(), terms=terms), BlobStore(folder)
         posting = SimpleNamespace(spec=make_spec(kind="stage"), terms=terms)
-        workspace = Workspace(named("job"), posting, self.store, *[None] * 4)
-        party = Mock(key=POSTER, domain=DOMAIN, network=NETWORK, committee=lambda _: [])
-        party.peers.call, self.replies = self._answer, []
-        site = Mock(party=party, workspace=workspace, crew=AsyncMock())
-        site.crew.wait_for_committee.return_value = False
-        self.hire = Hire(party, workspace, Mock(), self.lease, Mock(address=MINER.address))
+        blobs = JobBlobs(named("job"), posting, self.store, *[None] * 3)
+        node = Mock(key=POSTER, domain=DOMAIN, network=NETWORK, committee=lambda _: [])
+        node.peers.call, self.replies = self._answer, []
+        context = Mock(node=node, blobs=blobs, pool=AsyncMock())
+        context.pool.wait_for_committee.return_value = False
+        self.hire = PosterLeaseDriver(node, blobs, Mock(), self.lease, Mock(address=MINER.address))
         self.hire.append(answer(next_order(self.hire.worklog)))
         plan = Plan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
         miners = {MINER.address: Acquaintance(is_proven=True)}
         self.recruiter = Mock(has_successor=lambda _: False)
-        self.lane = Lane(0, plan, site, self.recruiter, miners, Mock())
+        self.lane = ShardQueue(0, plan, context, self.recruiter, miners, Mock())
 
     async def call(self):
         """Return the reply, or None if the caller was given none."""
-        self.lane.submit(Call(b"call", 1), future := Future())
+        self.lane.submit(ShardCall(b"call", 1), future := Future())
         await trio.sleep(1)
         return future.result() if future.done() else None
 
@@ -83,7 +83,7 @@ def calling(tmp_path, monkeypatch):
             yield caller
             nursery.cancel_scope.cancel()
 
-    monkeypatch.setattr(Tenure, "seal_at", math.inf)
+    monkeypatch.setattr(LiveLease, "seal_at", math.inf)
     return calling
 
 

@@ -4,15 +4,16 @@ import tracemalloc
 
 import pytest
 
-from market.blobs import CHUNK_BYTES, digest_of
-from market.errors import TaskError
-from market.runs import RunOfCalls, Tally, log_entry, log_header, read_log, reply_digest
-from market.seating import seat_stages
-from market.task import Step
-from node.calllog import CallLog
-from node.net.wire import Parcel
-from node.store import BlobStore
-from node.worker.calls import KINDS, MESSAGE_FILE, REPLY_FILE, Ask, Call, Drop, Open, Pool, Save
+from market.base.blobs import CHUNK_BYTES, digest_of
+from market.base.errors import TaskError
+from market.protocol.kinds import KINDS, TaskKind
+from market.protocol.runs import RunOfCalls, Tally, log_entry, log_header, read_log, reply_digest
+from market.protocol.seating import seat_stages
+from market.protocol.task import Step
+from market.protocol.wire import Parcel
+from node.blobs.call_log import CallLog
+from node.blobs.store import BlobStore
+from node.worker.calls import MESSAGE_FILE, REPLY_FILE, Ask, Drop, Open, Pool, Save, WorkerCall
 from node.worker.dispatch import Dispatcher
 from tests.parties import named
 
@@ -78,9 +79,9 @@ async def test_a_replay_gives_the_transcript_and_state_of_the_live_calls(tmp_pat
 def test_a_worker_keeps_a_session_only_while_its_calls_succeed(tmp_path, monkeypatch):
     def do(action, message=b""):
         (tmp_path / "in" / MESSAGE_FILE).write_bytes(message)
-        return dispatcher.answer(Call(kind="stage", work=work, action=action))
+        return dispatcher.answer(WorkerCall(kind="stage", work=work, action=action))
 
-    monkeypatch.setitem(KINDS, "stage", f"{__name__}:Adder")
+    monkeypatch.setitem(KINDS, "stage", TaskKind(f"{__name__}:Adder", is_live=True))
     (tmp_path / "out").mkdir()
     work, dispatcher = BlobStore(tmp_path / "in").write(b""), Dispatcher(tmp_path, "cpu")
     ask, save = Ask(session=LEASE, units=3), Save(session=LEASE)

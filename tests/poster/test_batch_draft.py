@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cli.job.starting import Template, new
-from market.errors import InputError, PeerError
-from market.network import Tariff
-from market.request import Request
-from node.home import Home
+from market.base.errors import InputError, PeerError
+from market.settings.network import Tariff
+from market.settings.request import Request
 from node.poster.batch import rehearsal
 from node.poster.batch.grouping import cut_groups
 from node.poster.batch.inputs import find_inputs, given_inputs
 from node.poster.batch.output import validate_vacant
 from node.poster.batch.plan import BatchPlan
 from node.poster.draft import draft_job, open_draft
+from node.system.home import Home
 from tensorbid import Client
 from tests.batches import ECHO, write_batch, write_files
 

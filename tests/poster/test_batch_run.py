@@ -7,20 +7,20 @@ import pytest
 import trio
 from trio.testing import MockClock
 
-from market.errors import TaskError
-from market.lease import LeaseState
-from market.network import Tariff
-from market.programs.groups import Outcome, pack_outcomes, unpack_inputs
-from market.request import Request
-from node.home import Home
-from node.net.wire import Traffic
-from node.poster.auctioneer import ShortageError
+from market.base.errors import TaskError
+from market.compute.batch.groups import Outcome, pack_outcomes, unpack_inputs
+from market.protocol.lease import LeaseState
+from market.protocol.wire import Traffic
+from market.settings.network import Tariff
+from market.settings.request import Request
 from node.poster.batch import run as module
 from node.poster.batch.run import BatchRun
-from node.poster.crew import UnworkableError
 from node.poster.draft import draft_job
-from node.poster.folder import LeaseCounts, Progress
-from node.waiting import Signal
+from node.poster.hiring.auctioneer import ShortageError
+from node.poster.hiring.pool import UnworkableError
+from node.poster.records.folder import LeaseCounts, Progress
+from node.system.home import Home
+from node.system.waiting import Signal
 from tests.batches import outputs_in, write_batch
 
 CONTENTS = {f"{number:02}": b"%d" % number for number in range(60)}
@@ -70,11 +70,11 @@ def batch(tmp_path, monkeypatch):
         tracker.note_traffic = lambda *_: None
         folder = SimpleNamespace(plan=lambda _: draft.plan, journal=lambda _: [])
         folder.write_journal = folder.append_to_journal = lambda _: None
-        workspace = SimpleNamespace(store=draft.store, traffic=Traffic())
-        crew = Crew(draft.store, [1, 1, 1])
-        site = SimpleNamespace(folder=folder, workspace=workspace, crew=crew, tracker=tracker)
-        site.party = SimpleNamespace(watch=SimpleNamespace(signal=Signal()))
-        yield SimpleNamespace(run=BatchRun(site), crew=crew, tracker=tracker, out=out)
+        blobs = SimpleNamespace(store=draft.store, traffic=Traffic())
+        pool = Crew(draft.store, [1, 1, 1])
+        context = SimpleNamespace(folder=folder, blobs=blobs, pool=pool, tracker=tracker)
+        context.node = SimpleNamespace(watch=SimpleNamespace(signal=Signal()))
+        yield SimpleNamespace(run=BatchRun(context), pool=pool, tracker=tracker, out=out)
 
 
 def closed(name, state):
@@ -89,38 +89,38 @@ def work(batch):
 
 
 def test_a_slow_miner_holds_up_nobody(batch):
-    batch.crew.seconds = [1, 1, 4]
+    batch.pool.seconds = [1, 1, 4]
     in_even_shares = 4 * len(CONTENTS) / 3
     assert work(batch) <= in_even_shares / 2
-    assert batch.crew.done.total() == len(CONTENTS)
+    assert batch.pool.done.total() == len(CONTENTS)
 
 
 def test_a_shard_that_finds_no_miner_leaves_its_groups_to_the_others(batch):
-    batch.crew.seconds = [1, None, 1]
+    batch.pool.seconds = [1, None, 1]
     assert work(batch) <= len(CONTENTS) / 2 + 1
 
 
 def test_the_job_fails_once_no_shard_has_a_miner(batch):
-    batch.crew.seconds = [None] * 3
+    batch.pool.seconds = [None] * 3
     with pytest.RaisesGroup(ShortageError):
         work(batch)
 
 
 def test_false_outputs_leave_the_folder_and_only_their_inputs_are_done_again(batch):
     work(batch)
-    false, batch.crew.closed, batch.crew.seconds[0] = (
-        batch.crew.done[0],
+    false, batch.pool.closed, batch.pool.seconds[0] = (
+        batch.pool.done[0],
         {0: closed(0, LeaseState.SLASHED)},
         None,
     )
     assert trio.run(batch.run.drop_false_work)
     assert len(outputs_in(batch.out)) == batch.tracker.progress.inputs_done == len(CONTENTS) - false
     work(batch)
-    assert batch.crew.done.total() == len(CONTENTS) + false
+    assert batch.pool.done.total() == len(CONTENTS) + false
 
 
 def test_a_program_that_no_replay_agrees_with_ends_its_job(batch):
-    batch.crew.closed = {name: closed(name, LeaseState.FINISHED) for name in "abcdef"}
+    batch.pool.closed = {name: closed(name, LeaseState.FINISHED) for name in "abcdef"}
     batch.tracker.update(leases=dict.fromkeys("abcdef", LeaseCounts(tasks=1)))
     with pytest.raises(UnworkableError, match="gives the same stdout"):
         work(batch)
@@ -128,6 +128,6 @@ def test_a_program_that_no_replay_agrees_with_ends_its_job(batch):
 
 def test_an_output_in_another_spelling_is_refused(batch):
     spaced = pack_outcomes([Outcome(0)])[4:] + b" "
-    blob = batch.crew.store.write(len(spaced).to_bytes(4) + spaced)
+    blob = batch.pool.store.write(len(spaced).to_bytes(4) + spaced)
     with pytest.raises(TaskError, match="canonical"):
-        trio.run(batch.crew.check, SimpleNamespace(units=1), blob)
+        trio.run(batch.pool.check, SimpleNamespace(units=1), blob)

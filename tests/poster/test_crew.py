@@ -5,13 +5,13 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from market.errors import TensorbidError
-from market.network import GWEI
-from market.pricing import Costs
-from node.net.wire import Report
-from node.poster.auctioneer import Auctioneer, Need, NoMoneyError
-from node.poster.crew import Crew
-from node.waiting import Signal
+from market.base.errors import TensorbidError
+from market.protocol.pricing import Costs
+from market.protocol.wire import Report
+from market.settings.network import GWEI
+from node.poster.hiring.auctioneer import Auctioneer, Need, NoMoneyError
+from node.poster.hiring.pool import LeasePool
+from node.system.waiting import Signal
 from tests.parties import DOMAIN, NETWORK, make_lease, make_spec, make_terms
 
 GOING, BUDGET, STEPS = 10**15, 10**20, 100
@@ -20,11 +20,11 @@ GOING, BUDGET, STEPS = 10**15, 10**20, 100
 async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
     reports = {"a": Report(tasks=5, audited=2), "b": Report(tasks=5), "c": Report(tasks=9999)}
     terms = make_terms(threshold=2)
-    party, tracker = Mock(network=NETWORK, domain=DOMAIN), Mock()
-    party.committee = lambda _: [Mock(address=name) for name in reports]
-    party.peers.call = AsyncMock(side_effect=lambda member, *_: reports[member.address])
-    crew = Crew(party, Mock(posting=Mock(terms=terms)), tracker)
-    await crew._gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
+    node, tracker = Mock(network=NETWORK, domain=DOMAIN), Mock()
+    node.committee = lambda _: [Mock(address=name) for name in reports]
+    node.peers.call = AsyncMock(side_effect=lambda member, *_: reports[member.address])
+    pool = LeasePool(node, Mock(posting=Mock(terms=terms)), tracker)
+    await pool._gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
     noted = [call.args[2] for call in tracker.note_report.call_args_list]
     assert [(each.tasks, each.audited) for each in noted] == [(5, 2), (5, 0), (5, 0)]
 
@@ -33,15 +33,15 @@ async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
 async def test_leases_that_stay_open_while_gas_is_dear_are_put_down_to_that(
     gwei, is_the_cause, autojump_clock
 ):
-    lease, party = make_lease(), Mock(network=NETWORK, domain=DOMAIN)
-    party.watch = Mock(open_leases={lease.id: lease}, signal=Signal())
-    party.connection.view = Mock(claim_window=lambda: 0, chain=Mock(gas_price=lambda: gwei * GWEI))
+    lease, node = make_lease(), Mock(network=NETWORK, domain=DOMAIN)
+    node.watch = Mock(open_leases={lease.id: lease}, signal=Signal())
+    node.connection.view = Mock(claim_window=lambda: 0, chain=Mock(gas_price=lambda: gwei * GWEI))
     posting = Mock(terms=make_terms(deadline=0))
-    crew = Crew(
-        party, SimpleNamespace(job=lease.bid.job, posting=posting, spec=make_spec()), Mock()
+    pool = LeasePool(
+        node, Mock(blobs=Mock(job=lease.bid.job, posting=posting, spec=make_spec())), Mock()
     )
     with pytest.raises(TensorbidError, match="have not closed") as raised:
-        await crew._wait_for_idle_leases()
+        await pool._wait_for_idle_leases()
     assert ("Gas costs 100,000 gwei" in str(raised.value)) == is_the_cause
 
 
@@ -50,10 +50,10 @@ async def offer_after_redone_work(budget, max_price):
     terms, spec = make_terms(shards=1, budget=budget, max_price=max_price, fee=0), make_spec()
     max_cost = Costs(shards=1, units=STEPS, max_price=max_price, fees=0).max_cost(budget)
     record = SimpleNamespace(id=terms.digest(DOMAIN), terms=terms, spec=spec, max_cost=max_cost)
-    party = Mock(network=NETWORK, domain=DOMAIN)
-    party.watch.now = lambda: 0
-    party.connection.view.escrow = lambda _: budget - 90 * GOING
-    auctioneer = Auctioneer(party, SimpleNamespace(terms=terms, spec=spec), Mock(record=record))
+    node = Mock(network=NETWORK, domain=DOMAIN)
+    node.watch.now = lambda: 0
+    node.connection.view.escrow = lambda _: budget - 90 * GOING
+    auctioneer = Auctioneer(node, SimpleNamespace(terms=terms, spec=spec), Mock(record=record))
     return await auctioneer._make_offer(Need(1, STEPS, STEPS))
 
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from market.errors import InputError, TensorbidError
-from node.home import Home
+from market.base.errors import InputError, TensorbidError
 from node.poster.background import Background
-from node.poster.folder import JobFolder
-from node.poster.history import job_summary
+from node.poster.records.folder import JobFolder
+from node.poster.records.history import job_summary
+from node.system.home import Home
 from tensorbid import Client
 from tests.commands import TENSORBID, Terminal
 from tests.frozen.record import STORED

@@ -6,9 +6,9 @@ import io
 import pytest
 from PIL import Image
 
-from node.poster.curve import curve_picture
-from node.poster.folder import Score
-from node.poster.receipt import TOTALS, Receipt, receipt_table
+from node.poster.records.folder import Score
+from node.poster.records.receipt import TOTALS, Receipt, receipt_table
+from node.poster.training.curve import curve_picture
 
 BLUE = (0x25, 0x63, 0xEB)
 

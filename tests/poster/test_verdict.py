@@ -2,8 +2,8 @@
 
 import pytest
 
-from node.poster.folder import Score
-from node.poster.verdict import needs_exact_start, training_warnings
+from node.poster.records.folder import Score
+from node.poster.records.verdict import needs_exact_start, training_warnings
 
 AT_THE_START, COMMONEST = "no better than at the start", "no better than always giving the common"
 

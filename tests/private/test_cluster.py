@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from node.deploy import free_ports
-from node.home import HOME_VARIABLE, Home
-from node.poster.folder import JobFolder
-from node.processes import start_process, stop_processes
+from node.operator.deploy import free_ports
+from node.poster.records.folder import JobFolder
+from node.system.home import HOME_VARIABLE, Home
+from node.system.processes import start_process, stop_processes
 from tests.commands import Terminal, finish, processes_under
 from tests.markets import write_job
 from tests.waiting import wait_for

@@ -1,8 +1,8 @@
 import subprocess
 
-from market.programs.groups import group_task, pack_inputs, unpack_outcomes
-from node.containers.settings import Containers
-from node.worker.calls import Call, Run
+from market.compute.batch.groups import group_task, pack_inputs, unpack_outcomes
+from node.worker.calls import Run, WorkerCall
+from node.worker.containers.settings import Containers
 
 PODMAN = Containers(engine="podman", runtime="runc", registries=("localhost",))
 
@@ -11,7 +11,7 @@ async def run_group(worker, store, work, inputs, seconds=120, **fields):
     """As a miner does."""
     group, blob = store.write(pack_inputs(inputs)), store.write(work.encode())
     action = Run(task=group_task(group, len(inputs)), state=None)
-    call = Call(kind=work.kind, work=blob, action=action, **fields)
+    call = WorkerCall(kind=work.kind, work=blob, action=action, **fields)
     product = await worker.call(call, store, (blob, group, *work.inputs), seconds)
     return unpack_outcomes(store.read(product.blobs["output"]), work, len(inputs))
 

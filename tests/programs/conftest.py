@@ -2,9 +2,9 @@ import platform
 
 import pytest
 
-from market.programs.archives import read_archive
-from market.programs.work import ContainerWork
-from node.store import BlobStore
+from market.compute.batch.work import ContainerWork
+from node.blobs.store import BlobStore
+from node.poster.batch.archives import read_archive
 from tests.programs.builds import MISCHIEF, compile_static, compile_wasm, save_image
 
 

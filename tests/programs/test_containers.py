@@ -7,15 +7,15 @@ import socket
 import pytest
 import trio
 
-from market.errors import InputError, TaskError
-from market.programs.archives import read_archive
-from market.programs.groups import PROBE, Outcome, pack_outcomes
-from market.programs.work import ContainerWork
-from node.containers.client import open_container_worker
-from node.containers.engine import Engine
-from node.containers.local import local_runner
-from node.containers.runner import Images
+from market.base.errors import InputError, TaskError
+from market.compute.batch.groups import PROBE, Outcome, pack_outcomes
+from market.compute.batch.work import ContainerWork
+from node.poster.batch.archives import read_archive
 from node.worker.client import OutOfMemoryError, WorkerError
+from node.worker.containers.client import open_container_worker
+from node.worker.containers.engine import Engine
+from node.worker.containers.local import local_runner
+from node.worker.containers.runner import Images
 from tests.programs.calls import PODMAN, podman, run_group
 from tests.programs.test_images import unpacked
 

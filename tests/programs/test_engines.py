@@ -7,13 +7,13 @@ import os
 
 import pytest
 
-from market.programs.work import ContainerWork
-from node.config import NodeFiles
-from node.containers.engine import Engine
-from node.containers.runner import EngineRunner, Images
-from node.containers.settings import Containers
-from node.home import Home
-from node.unit import systemd_unit
+from market.compute.batch.work import ContainerWork
+from node.operator.config import NodeFiles
+from node.operator.unit import systemd_unit
+from node.system.home import Home
+from node.worker.containers.engine import Engine
+from node.worker.containers.runner import EngineRunner, Images
+from node.worker.containers.settings import Containers
 from tests.miner.stage import configured
 from tests.programs.calls import PODMAN
 

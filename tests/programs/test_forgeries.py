@@ -11,9 +11,9 @@ from typing import get_args
 
 import pytest
 
-from market.blobs import digest_of
-from market.errors import TaskError
-from market.programs.groups import (
+from market.base.blobs import digest_of
+from market.base.errors import TaskError
+from market.compute.batch.groups import (
     Outcome,
     Stop,
     group_task,
@@ -22,10 +22,10 @@ from market.programs.groups import (
     unpack_outcomes,
     validate_outcomes,
 )
-from market.programs.images import MOUNTED, Entry, pack_files, write_tar
-from market.programs.runners import ContainerRunner, WasmRunner
-from market.programs.wasm.wasi import SIGNATURES
-from market.programs.work import ContainerWork, WasmWork
+from market.compute.batch.images import MOUNTED, ImageEntry, pack_files, write_tar
+from market.compute.batch.runners import ContainerRunner, WasmRunner
+from market.compute.batch.wasm.wasi import SIGNATURES
+from market.compute.batch.work import ContainerWork, WasmWork
 from tests.programs.builds import assemble
 
 ECHO = assemble(
@@ -203,12 +203,14 @@ def test_a_module_with_false_counts_is_refused_or_repeats(make):
 def test_an_image_with_false_sizes_or_paths_is_refused_or_stays_within_itself():
     names, taken = ["a", "a", "b", "etc", "hosts", "..", "", "tmp"], 0
     for seed in range(1000):
-        draw, entries = Random(seed), [Entry(path="a", kind="folder")]
+        draw, entries = Random(seed), [ImageEntry(path="a", kind="folder")]
         for _ in range(draw.randint(1, 2)):
             path, target = ("/".join(draw.choices(names, k=draw.randint(1, 2))) for _ in range(2))
             kind = draw.choice(["folder", "file", "program", "link", "alias"])
             target *= kind in ("link", "alias")
-            entries.append(Entry(path=path, kind=kind, size=draw.choice([0, 0, 3]), target=target))
+            entries.append(
+                ImageEntry(path=path, kind=kind, size=draw.choice([0, 0, 3]), target=target)
+            )
         blob = pack_files(entries, [b"xyz"[: entry.size] for entry in entries])
         try:
             write_tar(draw.choice([blob, blob, reframed(blob, draw)]), packed := io.BytesIO())

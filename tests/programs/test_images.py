@@ -4,12 +4,13 @@ import tarfile
 
 import pytest
 
-from market.errors import InputError, TaskError
-from market.programs import archives
-from market.programs.archives import read_archive
-from market.programs.images import Entry, pack_files, write_tar
-from market.programs.work import ContainerWork, is_image_name
-from node.containers.settings import Containers
+from market.base.errors import InputError, TaskError
+from market.compute.batch.images import ImageEntry, pack_files, write_tar
+from market.compute.batch.work import ContainerWork
+from market.settings.limits import is_image_name
+from node.poster.batch import archives
+from node.poster.batch.archives import read_archive
+from node.worker.containers.settings import Containers
 from tests.programs.builds import save_image, tar_of
 
 DIGEST = "@sha256:" + "0" * 64
@@ -119,14 +120,14 @@ def test_what_is_not_one_linux_image_is_refused(tmp_path, store):
     ],
 )
 def test_a_node_refuses_files_that_could_lead_out_of_the_image(entries):
-    listed = [Entry(path=path, kind=kind, target=target) for path, kind, target in entries]
+    listed = [ImageEntry(path=path, kind=kind, target=target) for path, kind, target in entries]
     with pytest.raises(TaskError, match="may not hold"):
         write_tar(pack_files(listed, []), io.BytesIO())
 
 
 def test_a_node_refuses_sizes_that_the_blob_does_not_have():
     with pytest.raises(TaskError, match="not as long"):
-        write_tar(pack_files([Entry(path="a", kind="file", size=1 << 40)], []), io.BytesIO())
+        write_tar(pack_files([ImageEntry(path="a", kind="file", size=1 << 40)], []), io.BytesIO())
 
 
 @pytest.mark.parametrize(

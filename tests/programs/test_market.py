@@ -6,24 +6,24 @@ import pytest
 
 from ledger.auditor import choose_auditor
 from ledger.books import Books
-from market.arithmetic import class_digest
-from market.errors import PeerError, TaskError
-from market.lease import Worklog
-from market.listings import Catalogue, Supply
-from market.messages import FRESH_STATE
-from market.programs.groups import (
+from market.base.errors import PeerError, TaskError
+from market.compute.batch.groups import (
     Outcome,
     pack_inputs,
     pack_outcomes,
     unpack_inputs,
     unpack_outcomes,
 )
-from market.programs.kinds import program_class
-from market.programs.runners import ContainerRunner
-from market.programs.work import ContainerWork, WasmWork
-from node.net.wire import CLASSES, Classes, Traffic
-from node.verifier.bench import ReplayBench
-from node.verifier.case import Case
+from market.compute.batch.runners import ContainerRunner
+from market.compute.batch.work import ContainerWork, WasmWork
+from market.protocol.arithmetic import class_digest
+from market.protocol.kinds import program_class
+from market.protocol.lease import Worklog
+from market.protocol.listings import Catalogue, Supply
+from market.protocol.messages import FRESH_STATE
+from market.protocol.wire import CLASSES, Classes, Traffic
+from node.verifier.lease import VerifierLeaseDriver
+from node.verifier.replayer import WorkerReplayer
 from tests.ledger.test_auditor import FakeBench
 from tests.miner.stage import staged
 from tests.parties import (
@@ -59,11 +59,13 @@ def test_the_largest_output_is_within_the_stated_size():
 
 
 async def test_a_verifier_screens_outputs_of_any_size_without_a_worker(store, monkeypatch):
-    monkeypatch.setattr("node.verifier.bench.Contact", Mock())
+    monkeypatch.setattr("node.verifier.replayer.Contact", Mock())
     spec = make_spec(kind="wasm", work=store.write(WORK.encode()))
-    workspace = Mock(spec=["spec", "store", "posting", "fetch_inputs"])
-    workspace.spec, workspace.store, workspace.fetch_inputs = spec, store, AsyncMock()
-    bench = ReplayBench(Mock(committee=lambda _: []), workspace, make_lease(), lambda: None)
+    blobs = Mock(spec=["spec", "store", "posting", "fetch_inputs"])
+    blobs.spec, blobs.store, blobs.fetch_inputs = spec, store, AsyncMock()
+    bench = WorkerReplayer(
+        Mock(committee=lambda _: []), Mock(blobs=blobs), make_lease(), lambda: None
+    )
 
     def delivery(blob, units):
         order = next_order(Worklog(make_lease(), spec, DOMAIN), units)
@@ -116,14 +118,14 @@ async def test_a_false_container_output_ends_the_pay_at_the_first_and_never_conv
 )
 async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, classes, chosen):
     async with staged() as stage:
-        usual = stage.party.peers.call
+        usual = stage.node.peers.call
 
         async def call(contact, method, request, seconds=None):
             if method is CLASSES:
                 return Classes(names=classes, kinds=kinds, memory=GIB)
             return await usual(contact, method, request, seconds)
 
-        stage.party.peers.call = call
+        stage.node.peers.call = call
         bid = await stage.offer(spec=spec)
     assert (bid and bid.arithmetic) == (chosen and class_digest(chosen))
 
@@ -136,14 +138,14 @@ async def test_a_verifier_acknowledges_no_lease_that_it_cannot_see_through(
     tmp_path, monkeypatch, changes, complaint
 ):
     bench = AsyncMock(**{"probe.return_value": None})
-    monkeypatch.setattr("node.verifier.case.ReplayBench", lambda *_: bench)
+    monkeypatch.setattr("node.verifier.lease.WorkerReplayer", lambda *_: bench)
     network = NETWORK.model_copy(update={"rate": "0"})
-    party = Mock(key=VERIFIER, books=Books(tmp_path / "b.sqlite"), network=network)
-    party.workers = Mock(kinds=("stage",), memory=GIB)
+    node = Mock(key=VERIFIER, books=Books(tmp_path / "b.sqlite"), network=network)
+    node.workers = Mock(kinds=("stage",), memory=GIB)
 
     def case(**spec):
         worklog = Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN)
-        return Case(party, Mock(traffic=Traffic()), worklog, 0)
+        return VerifierLeaseDriver(node, Mock(blobs=Mock(traffic=Traffic())), worklog, 0)
 
     assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER, None)
     with pytest.raises(PeerError, match=complaint):

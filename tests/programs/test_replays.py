@@ -10,16 +10,16 @@ from functools import partial
 import psutil
 import pytest
 
-from market.blobs import digest_of
-from market.programs.groups import group_task, pack_inputs, unpack_outcomes
-from market.programs.work import WasmWork
-from market.runs import Tally, log_entry, log_header
-from market.work.stages.probe import Probe
-from market.work.stages.runner import first_state
-from market.work.stages.work import Work
-from node.containers.client import open_container_worker
-from node.worker.calls import Call, Run
+from market.base.blobs import digest_of
+from market.compute.batch.groups import group_task, pack_inputs, unpack_outcomes
+from market.compute.batch.work import WasmWork
+from market.compute.stages.runner import first_state
+from market.compute.stages.work import StageWork
+from market.protocol.runs import Tally, log_entry, log_header
+from node.poster.stages.probe import Probe
+from node.worker.calls import Run, WorkerCall
 from node.worker.client import open_worker
+from node.worker.containers.client import open_container_worker
 from tests.commands import processes_under
 from tests.forks.client import not_forking
 from tests.programs.calls import PODMAN
@@ -45,7 +45,7 @@ async def replay(folder, opener, store, tasks):
             for kind, work, inputs, chain in tasks:
                 blob, state = store.write(work.encode()), None
                 for task in chain:
-                    call = Call(kind=kind, work=blob, action=Run(task=task, state=state))
+                    call = WorkerCall(kind=kind, work=blob, action=Run(task=task, state=state))
                     blobs = blob, *inputs, *task.inputs, *filter(None, [state])
                     own.append((await worker.call(call, store, blobs, 120)).blobs)
                     state = own[-1]["state"]
@@ -67,7 +67,7 @@ def training_tasks(store):
 def stage_tasks(store):
     """Two runs of passes and steps. The second starts from the first's state."""
     probe, lease, chain = Probe.of(None, store.write), digest_of(b"lease"), []
-    work = Work(training=True, stages=(probe.holding,))
+    work = StageWork(training=True, stages=(probe.holding,))
     calls = probe.calls(work, store.read)
     for number, snapshot in enumerate([store.write(first_state(0)), None]):
         tally = Tally.start(lease, number)

@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from market.arithmetic import class_digest
-from market.programs.kinds import program_class
-from market.programs.work import WasmWork
+from market.compute.batch.work import WasmWork
+from market.protocol.arithmetic import class_digest
+from market.protocol.kinds import program_class
 from node.worker import client
 from node.worker.client import WorkerError
-from node.workers import open_workers
+from node.worker.pool import open_workers
 from tests.programs.calls import PODMAN, run_group
 from tests.worker.harness import ERRANDS, send_on_errand
 

@@ -3,12 +3,12 @@ import struct
 import pytest
 import wasmtime
 
-from market.blobs import digest_of
-from market.errors import TaskError
-from market.programs.groups import Outcome
-from market.programs.wasm import program
-from market.programs.wasm.program import Program
-from market.programs.work import STDERR_BYTES, WasmWork
+from market.base.blobs import digest_of
+from market.base.errors import TaskError
+from market.compute.batch.groups import Outcome
+from market.compute.batch.wasm import program
+from market.compute.batch.wasm.program import Program
+from market.compute.batch.work import STDERR_BYTES, WasmWork
 from node.worker.client import OutOfMemoryError, open_worker
 from tests.programs.builds import assemble
 from tests.programs.calls import run_group

@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from market.errors import InputError
+from market.base.errors import InputError
 from node.rig.launch.hosts import parse_hosts, place_ranks, read_hostfile
 from node.rig.launch.launcher import explain, resolve_command
-from node.rig.launch.reports import Report, report, sift
+from node.rig.launch.reports import LaunchReport, report, sift
 from tests.commands import ROOT, TrueTerminal, finish
 
 AWKWARD = ["$(touch made) `touch made`; touch made", "$$ ${local_rank}", "it's", "", "-np", "é\n"]
@@ -101,10 +101,10 @@ def test_a_host_that_refuses_the_login_is_named(terminal):
 
 
 def test_the_cause_is_told_and_not_its_echoes():
-    echo = ("a", Report("abandoned", "Connection closed by peer", 0))
-    its_exit = ("a", Report("exited", "It exited with code 1.", 0))
-    its_host = ("a", Report("ended", "torchrun ended with code 1."))
-    for cause in (Report("raised", "Cause.", 1), Report("exited", "Cause.", 1)):
+    echo = ("a", LaunchReport("abandoned", "Connection closed by peer", 0))
+    its_exit = ("a", LaunchReport("exited", "It exited with code 1.", 0))
+    its_host = ("a", LaunchReport("ended", "torchrun ended with code 1."))
+    for cause in (LaunchReport("raised", "Cause.", 1), LaunchReport("exited", "Cause.", 1)):
         error = explain([echo, its_exit, its_host, ("b", cause)])
         assert str(error) == "Rank 1 on b failed. Cause."
     assert "Rank 0 on a failed. Another rank ended first." in str(explain([echo, its_exit]))
@@ -117,7 +117,9 @@ def test_reports_are_taken_out_of_a_scripts_output(capfdbinary, piece):
     os.write(2, b"end\0")
     data, shown = capfdbinary.readouterr().err, bytearray()
     pieces = (data[start : start + piece] for start in range(0, len(data), piece))
-    assert list(sift(pieces, shown.extend)) == [Report("raised", "\N{GRINNING FACE}" * 300, 3)]
+    assert list(sift(pieces, shown.extend)) == [
+        LaunchReport("raised", "\N{GRINNING FACE}" * 300, 3)
+    ]
     assert shown == b"50%\r\0\0x\n\0end\0"
 
 

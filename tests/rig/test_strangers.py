@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from market.errors import InputError
+from market.base.errors import InputError
 from node.rig.authentication import EncryptedStore, Key, StrangerError, check_connections
 from node.rig.peers import sign, verify
 from node.rig.secret import SECRET_VARIABLE, load_secret

@@ -14,9 +14,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tensorbid.hvd as hvd
+from node.rig.horovod.world import World
 from node.rig.planner import Cost, Link
 from tensorbid import TensorbidError
-from tensorbid.hvd.world import World
 from tests.rig.collective_checks import same_everywhere
 
 ROWS = 4

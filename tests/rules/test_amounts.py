@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from market.amounts import MAX_AMOUNT, format_amount, parse_amount
-from market.errors import InputError
+from market.base.amounts import MAX_AMOUNT, format_amount, parse_amount
+from market.base.errors import InputError
 
 
 @pytest.mark.parametrize(

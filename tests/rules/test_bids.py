@@ -5,12 +5,12 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from ledger.contracts import Stake
-from market.errors import PeerError
-from market.signing import sign
-from node.poster import bids as module
-from node.poster.auctioneer import Auctioneer, ShortageError
-from node.poster.bids import Bids
+from ledger.chain.contracts import Stake
+from market.base.errors import PeerError
+from market.protocol.signing import sign
+from node.poster.hiring import bids as module
+from node.poster.hiring.auctioneer import Auctioneer, ShortageError
+from node.poster.hiring.bids import Bids
 from tests.parties import (
     DOMAIN,
     MINER,
@@ -91,24 +91,24 @@ def test_a_bid_from_a_miner_that_lists_other_hardware_is_dropped_and_refused():
 
 
 def auctioneer_of(**spec):
-    party = Mock(network=NETWORK, domain=DOMAIN)
-    party.books.reputations.return_value = {}
+    node = Mock(network=NETWORK, domain=DOMAIN)
+    node.books.reputations.return_value = {}
     posting = SimpleNamespace(terms=make_terms(), spec=make_spec(**spec))
-    return Auctioneer(party, posting, Mock()), party
+    return Auctioneer(node, posting, Mock()), node
 
 
 async def test_a_winner_whose_stake_is_no_longer_free_gives_way_to_the_next():
-    auctioneer, party = auctioneer_of()
+    auctioneer, node = auctioneer_of()
     free = {MINER.address: 0, STRANGER.address: 4000, THIRD.address: 4000, WALLET: None}
-    party.connection.view.stake_of = lambda miner: Stake(free[miner], 0)
+    node.connection.view.stake_of = lambda miner: Stake(free[miner], 0)
     bids = [make_bid(miner=miner, price=price) for price, miner in enumerate(free)]
     assert await auctioneer._choose(bids, 2) == bids[1:3]
 
 
 async def test_bonded_stake_does_not_count_as_free():
-    auctioneer, party = auctioneer_of()
-    party.books.stakes.return_value = {MINER.address: 5000}
-    party.watch.open_leases = {"other": make_lease(bond=4000)}
+    auctioneer, node = auctioneer_of()
+    node.books.stakes.return_value = {MINER.address: 5000}
+    node.watch.open_leases = {"other": make_lease(bond=4000)}
     assert await auctioneer._free_stakes() == {MINER.address: 1000}
 
 
@@ -117,18 +117,20 @@ async def test_bonded_stake_does_not_count_as_free():
     [(3, "1", 4, "Raise pay"), (99, "1", 10, "are busy"), (99, "0", 1, "Lower pay")],
 )
 async def test_a_job_waits_a_while_for_busy_miners(busy_for, rate, auctions, reason, monkeypatch):
-    monkeypatch.setattr("node.poster.auctioneer.wait_for_committee", AsyncMock(return_value=False))
+    monkeypatch.setattr(
+        "node.poster.hiring.auctioneer.wait_for_committee", AsyncMock(return_value=False)
+    )
 
     async def silence(offer, barred):
         held.append(bids := auction())
         bids.compare_with(supply([listed(MINER, 7)]))
         if len(held) == busy_for:
-            party.watch.open_leases = {}
+            node.watch.open_leases = {}
         return bids
 
-    (auctioneer, party), held = auctioneer_of(), []
-    party.network = NETWORK.model_copy(update={"rate": rate})
-    party.watch.open_leases = {"other": make_lease()}
+    (auctioneer, node), held = auctioneer_of(), []
+    node.network = NETWORK.model_copy(update={"rate": rate})
+    node.watch.open_leases = {"other": make_lease()}
     auctioneer._make_offer, auctioneer._collect_bids = AsyncMock(), silence
     with pytest.raises(ShortageError, match=reason):
         await auctioneer._hold_auctions(None, ())

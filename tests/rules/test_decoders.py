@@ -8,13 +8,13 @@ from random import Random
 import pytest
 from libp2p.stream_muxer.exceptions import MuxedStreamEOF
 
-from market.blobs import Manifest
-from market.errors import PeerError
-from market.messages import Card, Offer
-from market.record import Record
-from market.signing import Signed, sign
-from market.spec import Announcement, Posting
-from node.net import wire
+from market.base.blobs import Manifest
+from market.base.errors import PeerError
+from market.base.record import Record
+from market.protocol import wire
+from market.protocol.messages import Card, Offer
+from market.protocol.signing import Signed, sign
+from market.protocol.spec import Announcement, Posting
 from node.net.frames import Frames
 from node.net.host import Contact, peer_id
 from tests.parties import DOMAIN, POSTER, WALLET, make_spec, make_terms, named

@@ -2,14 +2,14 @@ from collections import Counter
 
 import pytest
 
-from market.arithmetic import choose_class
-from market.auction import Reputation, pick_winners, validate_bid
-from market.errors import PeerError
-from market.lease import common_count
-from market.messages import Offer
-from market.pricing import Costs, lease_units, required_bond, unit_price, verifier_fee
-from market.sampling import Sampler
-from market.screens import PeerSizes
+from market.base.errors import PeerError
+from market.protocol.arithmetic import choose_class
+from market.protocol.auction import Reputation, pick_winners, validate_bid
+from market.protocol.lease import common_count
+from market.protocol.messages import Offer
+from market.protocol.pricing import Costs, lease_units, required_bond, unit_price, verifier_fee
+from market.protocol.sampling import Sampler
+from market.protocol.screens import PeerSizes
 from tests.parties import DOMAIN, make_bid, make_spec, make_terms, named
 
 A, B, C = ("0x" + digit * 40 for digit in "123")

@@ -4,11 +4,11 @@ from eth_utils.address import to_checksum_address
 from hypothesis import given
 from hypothesis import strategies as st
 
-from market.blobs import CHUNK_BYTES, Manifest, digest_of
-from market.errors import PeerError
-from market.lease import Delivery, Worklog
-from market.messages import FRESH_STATE, Assignment, Result
-from market.signing import Domain, sign
+from market.base.blobs import CHUNK_BYTES, Manifest, digest_of
+from market.base.errors import PeerError
+from market.protocol.lease import Delivery, Worklog
+from market.protocol.messages import FRESH_STATE, Assignment, Result
+from market.protocol.signing import Domain, sign
 from tests.parties import (
     DOMAIN,
     MINER,

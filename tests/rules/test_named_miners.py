@@ -3,14 +3,14 @@ from unittest.mock import Mock
 
 import pytest
 
-from market.errors import PeerError
-from market.messages import MAX_COMMITTEE, Card, Offer
-from market.signing import sign
-from market.spec import MAX_NAMED_MINERS, Announcement, Posting
-from market.task import Task
+from market.base.errors import PeerError
+from market.protocol.messages import MAX_COMMITTEE, Card, Offer
+from market.protocol.signing import sign
+from market.protocol.spec import MAX_NAMED_MINERS, Announcement, Posting
+from market.protocol.task import Task
 from node.net.gossip import MAX_ANNOUNCEMENT_BYTES
-from node.poster.auctioneer import Auctioneer
-from node.poster.bids import Bids
+from node.poster.hiring.auctioneer import Auctioneer
+from node.poster.hiring.bids import Bids
 from tests.parties import (
     DOMAIN,
     MINER,

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from market.pacing import most_units, share_units
+from market.protocol.pacing import most_units, share_units
 
 PLENTY = [1000] * 4
 

@@ -3,12 +3,12 @@
 import pytest
 from eth_account import Account
 
-from market.listings import LISTING_SECONDS, Catalogue, Resource, Supply
-from market.network import Tariff
-from market.pricing import Costs
-from market.signing import sign
-from node.poster.duration import Durations
-from node.poster.quote import Quote
+from market.protocol.listings import LISTING_SECONDS, Catalogue, Resource, Supply
+from market.protocol.pricing import Costs
+from market.protocol.signing import sign
+from market.settings.network import Tariff
+from node.poster.hiring.duration import Durations
+from node.poster.hiring.quote import Quote
 from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, make_listing, make_spec
 
 NOW = 1000

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from market.errors import InputError
-from market.jobfile import JobFile
-from market.network import Tariff
-from market.settings import load_settings
-from node.config import NodeConfig, NodeFiles, init_node
+from market.base.errors import InputError
+from market.settings.jobfile import JobFile
+from market.settings.network import Tariff
+from market.settings.reading import load_settings
+from node.operator.config import NodeConfig, NodeFiles, init_node
 from tests.parties import WALLET
 
 JOB = """\

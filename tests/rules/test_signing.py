@@ -3,9 +3,9 @@
 import pytest
 from eth_account.messages import encode_typed_data
 
-from market.errors import PeerError
-from market.messages import Card, Voucher
-from market.signing import Solidity, sign
+from market.base.errors import PeerError
+from market.protocol.messages import Card, Voucher
+from market.protocol.signing import Solidity, sign
 from tests.parties import DOMAIN, MINER, make_bid, make_listing, make_terms, named
 
 MESSAGES = [

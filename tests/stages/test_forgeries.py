@@ -7,17 +7,17 @@ import pytest
 import torch
 from torch import nn
 
-from market.errors import InputError, TaskError
-from market.jobfile import MarketSettings
-from market.lease import MAX_LEASE_TASKS
-from market.network import Tariff
-from market.pricing import required_bond
-from market.request import job_from
-from market.spec import FULL_COVERAGE
-from market.work.stages.calls import State
-from market.work.stages.frames import write_frame
-from node.pipeline.draft import PipelineDraft
-from node.pipeline.interface import FalseWork
+from market.base.errors import InputError, TaskError
+from market.compute.stages.calls import State
+from market.compute.stages.frames import write_frame
+from market.protocol.lease import MAX_LEASE_TASKS
+from market.protocol.pricing import required_bond
+from market.protocol.spec import FULL_COVERAGE
+from market.settings.jobfile import MarketSettings
+from market.settings.network import Tariff
+from market.settings.request import job_from
+from node.poster.stages.draft import PipelineDraft
+from node.poster.stages.interface import FalseWork
 from tensorbid.distributed import FalseWorkError
 from tests.stages.models import language_model, rows, skip
 from tests.stages.test_traced import train

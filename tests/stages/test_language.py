@@ -6,12 +6,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from market.errors import InputError
-from market.work.stages.calls import State
-from market.work.stages.frames import read_frame
-from market.work.stages.work import Family
-from node.pipeline.interface import FalseWork
-from tensorbid.distributed import FalseWorkError, saving
+from market.base.errors import InputError
+from market.compute.stages.calls import State
+from market.compute.stages.frames import read_frame
+from market.compute.stages.work import Family
+from node.poster.stages.interface import FalseWork
+from node.poster.stages.model import saving
+from tensorbid.distributed import FalseWorkError
 from tests.decoders import CONTEXT, tiny_llama
 from tests.stages.models import (
     assert_close,

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from tensorbid.distributed import traced
+from market.base.errors import InputError
+from node.poster.stages.model import traced
 from tests.stages.models import (
     assert_close,
     assert_same_gradients,

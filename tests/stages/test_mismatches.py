@@ -9,10 +9,10 @@ import random
 import numpy as np
 import pytest
 
-from market.errors import TaskError
-from market.work.stages.calls import Backward, Call, Extend, Forward, State, Step
-from market.work.stages.frames import read_frame, write_frame
-from market.work.stages.work import Work
+from market.base.errors import TaskError
+from market.compute.stages.calls import Backward, Extend, Forward, StageCall, State, Step
+from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.work import StageWork
 from tests.stages.test_runner import IDS, WHOLE, Job, any_call, call, llama, outcome, rule
 
 pytestmark = pytest.mark.slow
@@ -94,7 +94,7 @@ def test_a_call_with_mismatched_arrays_is_refused_or_answered_repeatably(run):
     (job, steps, count), choose = run, random.Random(1).choice
     found = []
     for state, each in (choose(steps) for _ in range(count)):
-        found.append(answered_twice(job, state, mismatched(Call, each, choose)))
+        found.append(answered_twice(job, state, mismatched(StageCall, each, choose)))
     assert found.count(None) > count // 2
 
 
@@ -128,7 +128,7 @@ def test_a_work_that_misstates_a_tensors_shape_is_refused_or_answered_repeatably
         specs[place] = specs[place].model_copy(
             update={"shape": other_shape(specs[place].shape, choose)}
         )
-        liar.work = Work(
+        liar.work = StageWork(
             training=True, stages=(true.model_copy(update={"parameters": tuple(specs)}),)
         )
         found.append(answered_twice(liar, *choose(steps)))

@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 
-from market.errors import InputError
+from market.base.errors import InputError
 from tensorbid.distributed import DistributedModel
 from tests.stages.models import assert_close, assert_same_gradients, assert_same_weights, rows, skip
 from tests.stages.twin import Twin

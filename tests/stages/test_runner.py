@@ -7,35 +7,35 @@ import numpy as np
 import pytest
 import transformers
 
-from market.blobs import digest_of
-from market.errors import TaskError
-from market.work.graph import Node, Part, Value
-from market.work.learning import Optimizer
-from market.work.stages import runner
-from market.work.stages import work as works
-from market.work.stages.calls import (
+from market.base.blobs import digest_of
+from market.base.errors import TaskError
+from market.compute.program.graph import Node, Part, Value
+from market.compute.program.tensors import TensorSpec
+from market.compute.stages import runner
+from market.compute.stages import work as works
+from market.compute.stages.calls import (
     Adjust,
     Backward,
     Cached,
-    Call,
     Extend,
     Forward,
     Get,
+    LayerSpan,
     Measure,
-    Piece,
     Put,
     Release,
     Reply,
     Rule,
-    Span,
+    StageCall,
     State,
     Step,
+    TensorPiece,
 )
-from market.work.stages.frames import read_frame, write_frame
-from market.work.stages.probe import Probe
-from market.work.stages.runner import StageRunner, first_state
-from market.work.stages.work import Holding, Language, Work, write_weights
-from market.work.tensors import TensorSpec
+from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.runner import StageRunner, first_state
+from market.compute.stages.work import Holding, Language, StageWork, write_weights
+from market.compute.training.learning import Optimizer
+from node.poster.stages.probe import Probe
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((5, 3), np.float32)
@@ -49,7 +49,7 @@ TENSORS = {
 SPECS = tuple(TensorSpec.of(*item) for item in TENSORS.items())
 INPUT, WEIGHT, LEFT, RIGHT, MEAN, VARIANCE = (Value(value=number) for number in range(6))
 LLAMA = Language(family="llama", library=transformers.__version__, config="{}")
-WHOLE, IDS = Span(start=0, stop=3), {"input_ids": np.array([[1, 2]])}
+WHOLE, IDS = LayerSpan(start=0, stop=3), {"input_ids": np.array([[1, 2]])}
 
 
 class Job:
@@ -63,7 +63,7 @@ class Job:
         else:
             blobs = write_weights(TENSORS.values(), sum(s.bytes for s in SPECS), self.write)
             holding = Holding(parameters=SPECS[:3], buffers=SPECS[3:], blobs=blobs)
-        self.work = Work(training=training, stages=(holding,))
+        self.work = StageWork(training=training, stages=(holding,))
 
     def write(self, blob):
         self.blobs[digest_of(blob)] = blob
@@ -76,7 +76,7 @@ class Job:
 
 
 def call(action, arrays=None, stage=0):
-    return write_frame(Call(stage=stage, action=action), arrays or {})
+    return write_frame(StageCall(stage=stage, action=action), arrays or {})
 
 
 def graph(*steps):
@@ -115,7 +115,7 @@ def forward(code, **options):
 
 
 def piece(shelf, index, size=3):
-    return Piece(shelf=shelf, index=index, size=size, start=0, stop=3)
+    return TensorPiece(shelf=shelf, index=index, size=size, start=0, stop=3)
 
 
 def rule(name, number, indices):
@@ -165,7 +165,7 @@ def test_no_run_of_calls_sets_a_live_session_apart_from_its_replay():
             assert outcome(miner, each) == expected
             if expected:
                 answered.append(each)
-                kinds.add(read_frame(Call, each)[0].action.do)
+                kinds.add(read_frame(StageCall, each)[0].action.do)
             else:
                 miner = job.open()
                 for earlier in answered:
@@ -218,7 +218,9 @@ BAD_CALLS = {
     "larger than its parameter": [call(Put(pieces=(piece("mean", 1, 10**12),)), {"0": X[0]})],
     "not part of its tensor": [call(Get(pieces=(piece("value", 0),)))],
     "begin with its first piece": [
-        call(Put(pieces=(Piece(shelf="mean", index=0, size=9, start=6, stop=9),)), {"0": X[0]})
+        call(
+            Put(pieces=(TensorPiece(shelf="mean", index=0, size=9, start=6, stop=9),)), {"0": X[0]}
+        )
     ],
     "does not fit its piece": [call(Put(pieces=(piece("value", 1),)), {"0": np.zeros(3)})],
     "not of a language model": [call(Extend(span=WHOLE, cache=0, past=0), IDS)],
@@ -269,7 +271,7 @@ def test_weights_are_read_across_blobs_that_must_have_their_size(monkeypatch):
     monkeypatch.setattr(works, "LEAST_BLOB_BYTES", 10)
     job = Job()
     assert len(job.work.stages[0].blobs) == 9
-    pieces = (Piece(shelf="value", index=0, size=9, start=0, stop=9), piece("value", 4))
+    pieces = (TensorPiece(shelf="value", index=0, size=9, start=0, stop=9), piece("value", 4))
     weight, variance = read_frame(Reply, job.open().answer(call(Get(pieces=pieces)))[0])[1].values()
     assert (weight == TENSORS["weight"].ravel()).all()
     assert (variance == 1).all()
@@ -312,7 +314,7 @@ def test_a_bad_config_is_refused(language, complaint):
 def test_a_language_stage_refuses_what_does_not_fit_its_model():
     job = Job(llama(max_position_embeddings=4))
     for action, arrays, complaint in [
-        (Forward(code=Span(start=2, stop=9), seed=0), IDS, "does not hold"),
+        (Forward(code=LayerSpan(start=2, stop=9), seed=0), IDS, "does not hold"),
         (Forward(code=WHOLE, seed=0), {"input_ids": X}, "not those that the layers take"),
         (Forward(code=WHOLE, seed=0), {}, "not those that the layers take"),
         (Forward(code=WHOLE, seed=0), {"input_ids": np.array([[99]])}, "index out of range"),

@@ -1,7 +1,7 @@
 import pytest
 
-from market.errors import InputError
-from market.work.stages.splitting import Block, split
+from market.base.errors import InputError
+from node.poster.stages.splitting import TensorGroup, split
 
 MIB = 1 << 20
 
@@ -9,7 +9,7 @@ MIB = 1 << 20
 def sizes(efforts, offers, stages=None, replicas=1, memories=None):
     memories = memories or [10] * len(efforts)
     pairs = enumerate(zip(memories, efforts, strict=True))
-    blocks = [Block((f"layer{n}",), memory * MIB, effort) for n, (memory, effort) in pairs]
+    blocks = [TensorGroup((f"layer{n}",), memory * MIB, effort) for n, (memory, effort) in pairs]
     runs = split(blocks, [offer * MIB for offer in offers], 5 * MIB, stages, replicas)
     assert [block for run in runs for block in run] == blocks
     return [len(run) for run in runs]

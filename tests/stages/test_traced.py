@@ -6,11 +6,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.work.stages.calls import State
-from market.work.stages.frames import read_frame
-from node.pipeline.interface import FalseWork
-from tensorbid.distributed import BudgetSpentError, FalseWorkError, transfers
+from market.base.errors import InputError
+from market.compute.stages.calls import State
+from market.compute.stages.frames import read_frame
+from node.poster.stages.interface import FalseWork
+from node.poster.stages.model import transfers
+from tensorbid.distributed import BudgetSpentError, FalseWorkError
 from tests.stages.models import (
     Skip,
     assert_close,

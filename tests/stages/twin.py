@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from market.errors import TaskError
-from market.work.stages.calls import Call
-from market.work.stages.frames import read_frame
-from market.work.stages.runner import StageRunner
-from node.pipeline.interface import BudgetSpentError, PipelineClosedError
-from node.store import BlobStore
+from market.base.errors import TaskError
+from market.compute.stages.calls import StageCall
+from market.compute.stages.frames import read_frame
+from market.compute.stages.runner import StageRunner
+from node.blobs.store import BlobStore
+from node.poster.stages.interface import BudgetSpentError, PipelineClosedError
 
 
 class Twin:
@@ -94,5 +94,5 @@ class Twin:
                 assert verifier.state() == session.state()
         assert answer[1] == units <= self.plan.call_units
         self.units_left -= units
-        self.calls.append((shard, read_frame(Call, data)[0].action))
+        self.calls.append((shard, read_frame(StageCall, data)[0].action))
         return answer[0]

@@ -10,11 +10,11 @@ import pytest
 import trio
 
 from ledger.books import Books
-from market.errors import PeerError
-from market.lease import Worklog
-from node.net.wire import Introduction
+from market.base.errors import PeerError
+from market.protocol.lease import Worklog
+from market.protocol.wire import Introduction
+from node.system.waiting import Signal
 from node.verifier.verifier import Verifier
-from node.waiting import Signal
 from tests.ledger.test_auditor import audit, history
 from tests.parties import (
     DOMAIN,
@@ -58,16 +58,16 @@ async def started(books, leases, folder):
     postings, open_leases = {}, {lease.id: lease for lease in leases}
     books.posting = postings.get
     network = NETWORK.model_copy(update={"rate": "0"})
-    party = Mock(key=VERIFIER, address=VERIFIER.address, domain=DOMAIN, network=network)
-    party.books, party.store_posting, party.attend = books, store_posting, attend
-    party.committee, party.peers.call = lambda _: [], AsyncMock(side_effect=PeerError)
-    party.workers = AsyncMock(kinds=("training",), memory=1 << 30)
-    party.workspace = lambda *_: nullcontext(Mock(fetch=AsyncMock()))
-    party.watch = Mock(open_leases=open_leases, signal=Signal(), trouble=None, block=10)
-    party.watch.open_lease = AsyncMock(side_effect=open_leases.get)
-    party.watch.closing, party.watch.now = stay_open, lambda: 0
-    with patch("node.verifier.verifier.serve_log"), patch("node.verifier.bench.Contact"):
-        verifier = Verifier(party, None, folder)
+    node = Mock(key=VERIFIER, address=VERIFIER.address, domain=DOMAIN, network=network)
+    node.books, node.store_posting, node.attend = books, store_posting, attend
+    node.committee, node.peers.call = lambda _: [], AsyncMock(side_effect=PeerError)
+    node.workers = AsyncMock(kinds=("training",), memory=1 << 30)
+    node.join_job = lambda *_: nullcontext(Mock(blobs=Mock(fetch=AsyncMock())))
+    node.watch = Mock(open_leases=open_leases, signal=Signal(), trouble=None, block=10)
+    node.watch.open_lease = AsyncMock(side_effect=open_leases.get)
+    node.watch.closing, node.watch.now = stay_open, lambda: 0
+    with patch("node.verifier.verifier.serve_log"), patch("node.verifier.replayer.Contact"):
+        verifier = Verifier(node, None, folder)
         async with trio.open_nursery() as nursery:
             await verifier._attend()
             yield introduce

@@ -7,15 +7,16 @@ import pytest
 import trio
 
 from ledger.books import Books
-from market.blobs import digest_of
-from market.errors import PeerError
-from market.lease import Worklog
-from market.messages import FRESH_STATE
-from market.task import Recipe, Step, Task
-from node.store import BlobStore
-from node.verifier.case import Case
+from market.base.blobs import digest_of
+from market.base.errors import PeerError
+from market.protocol.lease import Worklog
+from market.protocol.messages import FRESH_STATE
+from market.protocol.task import Recipe, Step, Task
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.runtime.job_computer import JobComputer
+from node.verifier.lease import VerifierLeaseDriver
 from node.worker.client import Product
-from node.workspace import Workspace
 from tests.parties import (
     DOMAIN,
     VERIFIER,
@@ -53,12 +54,12 @@ def replay(tmp_path, monkeypatch):
 
     async def replay(task):
         start = trio.current_time()
-        await workspace.run(worker, task, FRESH_STATE, [POSTER, MINER], "audits")
+        await computer.run(worker, task, FRESH_STATE, [POSTER, MINER], "audits")
         return trio.current_time() - start
 
-    monkeypatch.setattr("node.net.transfer.blocking", at_once)
+    monkeypatch.setattr("node.blobs.transfer.blocking", at_once)
     store, posting = BlobStore(tmp_path), SimpleNamespace(spec=SPEC, terms=make_terms())
-    workspace = Workspace(named("job"), posting, store, None, Peers(), None, AsyncMock())
+    computer = JobComputer(JobBlobs(named("job"), posting, store, Peers(), None, AsyncMock()), None)
     product = Product({"output": store.write(b"base"), "state": store.write(b"")}, {})
     worker = Mock(call=AsyncMock(return_value=product))
     return replay
@@ -83,9 +84,9 @@ async def test_a_miner_cannot_drip_an_output_for_ever(tmp_path, autojump_clock):
     async def drip(*_):
         await trio.sleep_forever()
 
-    party = Mock(key=VERIFIER, address=VERIFIER.address, books=Books(tmp_path / "books.sqlite"))
+    node = Mock(key=VERIFIER, address=VERIFIER.address, books=Books(tmp_path / "books.sqlite"))
     worklog = Worklog(make_lease(), SPEC, DOMAIN)
-    with patch("node.verifier.bench.Contact"):
-        case = Case(party, Mock(fetch=drip), worklog, 0)
+    with patch("node.verifier.replayer.Contact"):
+        case = VerifierLeaseDriver(node, Mock(blobs=Mock(fetch=drip)), worklog, 0)
     with trio.fail_after(SPEC.quiet_seconds), pytest.raises(PeerError, match="to fetch"):
         await case.accept(answer(next_order(worklog)), MINER)

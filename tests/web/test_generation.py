@@ -5,10 +5,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from market.errors import InputError, PeerError, TaskError
-from node.inference.generation import generate
-from node.inference.text import Speller, Stops
-from node.inference.vocabulary import Vocabulary
+from market.base.errors import InputError, PeerError, TaskError
+from node.web.inference.generation import generate
+from node.web.inference.text import Speller, Stops
+from node.web.inference.vocabulary import Vocabulary
 from tests.decoders import CONTEXT, LocalDecoder
 
 PROMPTS = ["Once upon a time", "Hi", "A longer prompt than the others"]

@@ -13,10 +13,10 @@ import torch
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from market.errors import InputError, TaskError, TensorbidError
-from node.inference.access import KEY_VARIABLE
-from node.inference.api import Api
-from node.pipeline.interface import BudgetSpentError
+from market.base.errors import InputError, TaskError, TensorbidError
+from node.poster.stages.interface import BudgetSpentError
+from node.web.inference.access import KEY_VARIABLE
+from node.web.inference.api import Api
 from tests.decoders import CONTEXT, LocalDecoder, Parrot
 from tests.pretrained import END
 
@@ -276,7 +276,7 @@ class Gate:
 
 
 def test_overload_is_refused_and_those_that_wait_are_served(launch, monkeypatch):
-    monkeypatch.setattr("node.inference.app.MAX_WAITING", 2)
+    monkeypatch.setattr("node.web.inference.app.MAX_WAITING", 2)
     server = launch(Parrot, concurrency=1)
     gate = Gate(server.decoder, 0)
     with ThreadPoolExecutor(4) as pool:
@@ -307,7 +307,7 @@ def test_requests_wait_for_room_in_the_stages_caches(launch, monkeypatch):
 def test_a_client_that_leaves_stops_its_spending(launch, stream, monkeypatch):
     server, noticed = launch(concurrency=1), threading.Event()
     gate = Gate(server.decoder, 2)
-    monkeypatch.setattr("node.inference.app.log.info", lambda *_: noticed.set())
+    monkeypatch.setattr("node.web.inference.app.log.info", lambda *_: noticed.set())
     body = json.dumps({"prompt": "Hi", "max_tokens": 99, "seed": 0, "n": 2, "stream": stream})
     head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     with socket.create_connection((server.api.address.host, server.api.address.port)) as line:

@@ -13,9 +13,9 @@ import tomli_w
 import trio
 
 from cli.dashboard import dashboard
-from node.inference.access import KEY_VARIABLE
-from node.inference.api import Api
 from node.web.callers import user_of
+from node.web.inference.access import KEY_VARIABLE
+from node.web.inference.api import Api
 from tests.parties import NETWORK
 
 NOBODY = 65534
@@ -112,7 +112,7 @@ def test_the_dashboard_asks_another_user_for_its_key(tmp_path, monkeypatch):
     announced = []
     monkeypatch.setenv("TENSORBID_HOME", str(tmp_path))
     monkeypatch.setattr("cli.output.emit_json", announced.append)
-    monkeypatch.setattr("node.web.dashboard.lookout.Lookout.run", visit_and_stop)
+    monkeypatch.setattr("node.web.dashboard.poller.NetworkPoller.run", visit_and_stop)
     values = NETWORK.model_dump(mode="json", exclude_none=True)
     (tmp_path / "network.toml").write_text(tomli_w.dumps(values))
     dashboard(port=0, as_json=True)

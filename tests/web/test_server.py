@@ -6,8 +6,8 @@ import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from market.errors import TensorbidError
-from node.web.address import HttpAddress
+from market.base.errors import TensorbidError
+from node.operator.web_address import HttpAddress
 from node.web.metrics import Reading, serve_metrics
 from node.web.server import MAX_CONNECTIONS
 

@@ -7,19 +7,19 @@ import pytest
 import torch
 from torch import nn
 
-from market.blobs import digest_of
-from market.jobfile import JobFile, TrainSection
-from market.settings import validate_settings
-from market.work.batches import with_rows
-from market.work.checkpoint import merge
-from market.work.examples import Examples
-from market.work.plan import Training, merge_step
-from market.work.prepare import prepare
-from market.work.prepare.dataset import write_dataset
-from market.work.prepare.model import Model
-from market.work.prepare.shipping import ship
-from market.work.tensors import unpack
-from market.work.trainer import Trainer
+from market.base.blobs import digest_of
+from market.compute.program.tensors import unpack
+from market.compute.training.batches import with_rows
+from market.compute.training.checkpoint import merge
+from market.compute.training.examples import Examples
+from market.compute.training.plan import Training, merge_step
+from market.compute.training.trainer import Trainer
+from market.settings.jobfile import JobFile, TrainSection
+from market.settings.reading import validate_settings
+from node.poster.models import prepare
+from node.poster.models.dataset import write_dataset
+from node.poster.models.model import Model
+from node.poster.models.shipping import ship
 
 
 class LocalJob:

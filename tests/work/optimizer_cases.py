@@ -2,11 +2,11 @@
 
 from typing import get_args
 
-from market.jobfile import OptimizerName, TrainSection
-from market.work.learning import Optimizer, Schedule
-from market.work.plan import Compression, Layout, Training
-from market.work.rounds import Phase
-from market.work.tensors import TensorSpec
+from market.compute.program.tensors import TensorSpec
+from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.plan import Compression, Training, WeightLayout
+from market.compute.training.rounds import Phase
+from market.settings.jobfile import OptimizerName, TrainSection
 
 OPTIMIZERS = {name: {"optimizer": name} for name in get_args(OptimizerName)} | {
     "plain sgd": {"optimizer": "sgd", "momentum": 0},
@@ -26,7 +26,7 @@ def small_training(steps, **keys):
         for number, shape in enumerate(SHAPES)
     ]
     return Training.model_construct(
-        layout=Layout(weights=weights, buffers=()),
+        layout=WeightLayout(weights=weights, buffers=()),
         chunks=((),),
         compression=Compression(density=1, bits=2, exact_up_to=0),
         phases=(Phase(rounds=1, steps=steps),),

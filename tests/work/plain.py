@@ -6,9 +6,9 @@ from functools import partial
 import safetensors.torch
 import torch
 
-from market.jobfile import TrainSection
-from market.work.optimizers import learning_rate
-from market.work.prepare import prepare_objects
+from market.compute.training.optimizers import learning_rate
+from market.settings.jobfile import TrainSection
+from node.poster.models import prepare_objects
 from tests.work.conftest import LocalJob
 
 EXACT = {"shards": 1, "density": 1, "optimizer": "sgd", "lr": 0.05, "clip": 0, "batch_size": 4}

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.work.channels import suits_channels_last
-from market.work.graph import Graph
-from market.work.operators import OPERATORS
-from market.work.optimizers import learning_rate
+from market.compute.program.channels import suits_channels_last
+from market.compute.program.graph import Graph
+from market.compute.program.operators import OPERATORS
+from market.compute.training.optimizers import learning_rate
 
 CLASSES = 5
 

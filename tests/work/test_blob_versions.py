@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from market.errors import PeerError
-from market.work.holdout import Holdout
-from market.work.stages.work import Holding, Work
+from market.base.errors import PeerError
+from market.compute.stages.work import Holding, StageWork
+from market.compute.training.holdout import Holdout
 from tests.work.plain import job_of
 
 
@@ -23,9 +23,9 @@ def test_held_out_data_of_version_1_skips_the_usual_label_and_a_later_version_is
 
 
 def test_stages_of_version_1_may_change_their_buffers():
-    work = Work(training=False, fixed_buffers=True, stages=(Holding(parameters=(), blobs=()),))
+    work = StageWork(training=False, fixed_buffers=True, stages=(Holding(parameters=(), blobs=()),))
     stored = json.loads(work.encode())
     assert (stored["version"], stored.pop("fixed_buffers")) == (2, True)
-    assert not Work.decode(json.dumps(stored | {"version": 1})).fixed_buffers
+    assert not StageWork.decode(json.dumps(stored | {"version": 1})).fixed_buffers
     with pytest.raises(PeerError, match="version 3"):
-        Work.decode(json.dumps(stored | {"version": 3}))
+        StageWork.decode(json.dumps(stored | {"version": 3}))

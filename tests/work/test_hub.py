@@ -11,8 +11,8 @@ import torch
 import transformers
 from huggingface_hub import constants
 
-from market.errors import InputError
-from node.poster.output import write_model
+from market.base.errors import InputError
+from node.poster.training.output import write_model
 from tests.pretrained import save_pretrained
 
 pytestmark = pytest.mark.slow

@@ -8,11 +8,11 @@ import transformers
 from peft import PeftModel
 from PIL import Image
 
-from market.errors import InputError
-from market.work.examples import Examples
-from market.work.prepare.heads import in_head_order
-from market.work.prepare.huggingface import Pretrained
-from market.work.prepare.processors import PretrainedImages
+from market.base.errors import InputError
+from market.compute.training.examples import Examples
+from node.poster.models.heads import in_head_order
+from node.poster.models.huggingface import Pretrained
+from node.poster.models.processors import PretrainedImages
 from tests.pretrained import byte_tokenizer, save_pretrained
 
 pytestmark = pytest.mark.slow

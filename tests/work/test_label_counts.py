@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.work.parts import Alone
+from market.base.errors import InputError
+from market.compute.training.parts import Alone
 from tests.work.plain import assert_trains_plainly, job_of, trained_state
 
 GENERATOR = torch.Generator().manual_seed(0)

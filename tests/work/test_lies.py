@@ -11,14 +11,14 @@ import torch
 from blake3 import blake3
 from torch import nn
 
-from market.errors import PeerError, TaskError
-from market.jobfile import TrainSection
-from market.work.checkpoint import derive
-from market.work.learning import Optimizer
-from market.work.optimizers import State
-from market.work.plan import Training, merge_step, pooled_step
-from market.work.tensors import FORMAT_KEY, write_safetensors
-from market.work.trainer import Trainer
+from market.base.errors import PeerError, TaskError
+from market.compute.program.tensors import FORMAT_KEY, write_safetensors
+from market.compute.training.checkpoint import derive
+from market.compute.training.learning import Optimizer
+from market.compute.training.optimizers import State
+from market.compute.training.plan import Training, merge_step, pooled_step
+from market.compute.training.trainer import Trainer
+from market.settings.jobfile import TrainSection
 from tests.work.optimizer_cases import OPTIMIZERS
 
 X = np.random.default_rng(0).standard_normal((48, 4, 6), np.float32)

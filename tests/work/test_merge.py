@@ -3,19 +3,26 @@ import pytest
 import safetensors.numpy
 from blake3 import blake3
 
-from market.blobs import digest_of
-from market.errors import TaskError
-from market.task import Step
-from market.work.batches import Chunk, random_words
-from market.work.checkpoint import Checkpoint, derive, pool
-from market.work.compression import Codec
-from market.work.learning import Optimizer, Schedule
-from market.work.plan import Compression, Layout, Merge, Training, merge_step, pooled_step
-from market.work.pooling import Mean
-from market.work.rounds import Phase
-from market.work.tensors import TensorSpec, vector, write_safetensors
+from market.base.blobs import digest_of
+from market.base.errors import TaskError
+from market.compute.program.tensors import TensorSpec, vector, write_safetensors
+from market.compute.training.batches import Chunk, random_words
+from market.compute.training.checkpoint import Checkpoint, derive, pool
+from market.compute.training.compression import Codec
+from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.plan import (
+    Compression,
+    Merge,
+    Training,
+    WeightLayout,
+    merge_step,
+    pooled_step,
+)
+from market.compute.training.pooling import Mean
+from market.compute.training.rounds import Phase
+from market.protocol.task import Step
 
-LAYOUT = Layout(
+LAYOUT = WeightLayout(
     weights=(vector("large", 1001), vector("small", 5), vector("other", 99)),
     buffers=(vector("mean", 2), TensorSpec(name="count", dtype="int64", shape=())),
 )

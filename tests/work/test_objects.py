@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.jobfile import TrainSection
-from market.work.prepare import prepare_objects
+from market.base.errors import InputError
+from market.settings.jobfile import TrainSection
+from node.poster.models import prepare_objects
 
 A, B = torch.randn(2, 12, 4, generator=torch.Generator().manual_seed(0))
 Y = (A - B)[:, :3].argmax(1)

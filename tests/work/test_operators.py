@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.work.effort import step_effort
-from market.work.graph import Graph
-from market.work.stand_ins import stand_in
+from market.base.errors import InputError
+from market.compute.program.effort import step_effort
+from market.compute.program.graph import Graph
+from market.compute.program.stand_ins import stand_in
 from tests.work.test_architectures import TABLE, Forward, examples
 
 LABELS = torch.tensor([1, 0, 3, 3, 2, 5])

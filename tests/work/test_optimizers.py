@@ -7,12 +7,12 @@ import safetensors.numpy
 import torch
 from torch.optim import lr_scheduler
 
-from market.errors import InputError, TaskError
-from market.jobfile import TrainSection
-from market.settings import validate_settings
-from market.work.learning import Optimizer
-from market.work.optimizers import State, apply_gradient, learning_rate
-from market.work.tensors import pack
+from market.base.errors import InputError, TaskError
+from market.compute.program.tensors import pack
+from market.compute.training.learning import Optimizer
+from market.compute.training.optimizers import State, apply_gradient, learning_rate
+from market.settings.jobfile import TrainSection
+from market.settings.reading import validate_settings
 from tests.work.optimizer_cases import OPTIMIZERS, small_training
 from tests.work.test_architectures import TABLE, examples, head
 

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from node.poster.output import write_model
+from node.poster.training.output import write_model
 from tests.pretrained import save_pretrained
 
 pytestmark = pytest.mark.slow

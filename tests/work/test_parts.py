@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from market.errors import InputError
-from market.rigs import task_in_parts
-from market.work.graph import Graph, Node, Value
-from market.work.parts import find_tallies
-from market.work.plan import Layout
-from market.work.prepare import parting
-from market.work.rounds import even_phases
-from market.work.tensors import TensorSpec
+from market.base.errors import InputError
+from market.compute.program.graph import Graph, Node, Value
+from market.compute.program.tensors import TensorSpec
+from market.compute.training.parts import find_tallies
+from market.compute.training.plan import WeightLayout
+from market.compute.training.rounds import even_phases
+from market.protocol.rigs import task_in_parts
+from node.poster.models import parting
 
 X = np.random.default_rng(0).standard_normal((60, 4), np.float32)
 Y = X[:, :3].argmax(1)
@@ -34,7 +34,7 @@ def tallies_of(*calls):
     )
     nodes = tuple(Node(operator=name, arguments=given, shapes=((),)) for name, given in calls)
     graph = Graph(batch=(rows,), tensors=(weight, frozen, mean, count), nodes=nodes, loss=ROWS)
-    return find_tallies(graph, Layout(weights=(weight,), buffers=(mean, count)))
+    return find_tallies(graph, WeightLayout(weights=(weight,), buffers=(mean, count)))
 
 
 def test_statistics_counts_and_writes_to_results_leave_parts_independent():
@@ -136,7 +136,10 @@ def test_only_a_long_and_heavy_job_is_traced_in_parts(job, steps, batch_size, pa
     product = Node(operator=LINEAR[0], arguments=LINEAR[1], shapes=(rows.shape,))
     mean = Node(operator="mean.default", arguments={"self": Value(value=2)}, shapes=((),))
     graph = Graph(batch=(rows,), tensors=(weight,), nodes=(product, mean), loss=Value(value=3))
-    sizes = {"layout": Layout(weights=(weight,), buffers=()), "phases": even_phases(steps, 10)}
+    sizes = {
+        "layout": WeightLayout(weights=(weight,), buffers=()),
+        "phases": even_phases(steps, 10),
+    }
     training = job.training.model_copy(update=sizes | {"batch_size": batch_size})
     assert parting._count_parts(graph, training) == parts
 

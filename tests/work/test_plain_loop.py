@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
+from market.base.errors import InputError
 from tests.work.plain import assert_trains_plainly, job_of
 
 WIDTH = 8

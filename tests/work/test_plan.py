@@ -5,11 +5,17 @@ import sys
 import numpy as np
 import pytest
 
-from market.errors import PeerError
-from market.task import Recipe, Task
-from market.work.batches import Chunk, Stream, permutation
-from market.work.plan import Training, merge_step
-from market.work.rounds import Rounds, even_phases, first_round_steps, growing_phases, momentum_ramp
+from market.base.errors import PeerError
+from market.compute.training.batches import Chunk, Stream, permutation
+from market.compute.training.plan import Training, merge_step
+from market.compute.training.rounds import (
+    Rounds,
+    even_phases,
+    first_round_steps,
+    growing_phases,
+    momentum_ramp,
+)
+from market.protocol.task import Recipe, Task
 
 
 def stream_of(sizes, batch_size, key="0"):
@@ -109,7 +115,7 @@ def test_work_outside_its_bounds_is_refused(job, change, message):
     ("module", "unwanted"), [("plan", "torch"), ("checkpoint", "torch"), ("trainer", "sympy")]
 )
 def test_heavy_imports_are_avoided(module, unwanted):
-    code = f"import sys, market.work.{module}; sys.exit({unwanted!r} in sys.modules)"
+    code = f"import sys, market.compute.training.{module}; sys.exit({unwanted!r} in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

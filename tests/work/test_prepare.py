@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.jobfile import JobFile
-from market.settings import load_settings
-from market.work.prepare import prepare
-from market.work.prepare.models.resnet import resnet50
+from market.base.errors import InputError
+from market.settings.jobfile import JobFile
+from market.settings.reading import load_settings
+from node.poster.models import prepare
+from node.poster.models.architectures.resnet import resnet50
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 X = np.random.default_rng(0).normal(50, 10, (200, 4)).astype(np.float32)

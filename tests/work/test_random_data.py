@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from market.errors import InputError
-from market.work.prepare import dataset
+from market.base.errors import InputError
+from node.poster.models import dataset
 from tests.work.plain import job_of
 
 

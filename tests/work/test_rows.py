@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
-from market.work import examples
-from market.work.augmentation import Augmentation
-from market.work.batches import joined, permutation
-from market.work.prepare import shuffle
+from market.base.errors import InputError
+from market.compute.training import examples
+from market.compute.training.augmentation import Augmentation
+from market.compute.training.batches import joined, permutation
+from node.poster.models import shuffle
 
 X = np.random.default_rng(0).standard_normal((37, 4), np.float32)
 Y = X[:, :3].argmax(1)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from market.arithmetic import LEAST_TOLERANCE, tolerance
-from market.screens import MAX_HARM
-from market.work.tensors import pack
+from market.compute.program.tensors import pack
+from market.protocol.arithmetic import LEAST_TOLERANCE, tolerance
+from market.protocol.screens import MAX_HARM
 
 
 def changed(update, name, change):

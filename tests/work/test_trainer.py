@@ -10,17 +10,17 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from market.errors import TaskError
-from market.work.checkpoint import Checkpoint
-from market.work.operators import OPERATORS
-from market.work.tensors import write_safetensors
-from market.work.trainer import Trainer
+from market.base.errors import TaskError
+from market.compute.program.operators import OPERATORS
+from market.compute.program.tensors import write_safetensors
+from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.trainer import Trainer
 
 FRESH_PROCESS = """
 import sys
 from pathlib import Path
-from market.task import Task
-from market.work.trainer import Trainer
+from market.protocol.task import Task
+from market.compute.training.trainer import Trainer
 
 read = lambda name: Path(name).read_bytes()
 update, state = Trainer(read("work"), read, "cpu").run(Task.decode(read("task")), read("state"))

@@ -14,9 +14,9 @@ import torch
 import transformers
 from torch.nn import functional as F
 
-from market.work.holdout import Holdout
-from market.work.optimizers import learning_rate
-from market.work.tensors import FORMAT_KEY
+from market.compute.program.tensors import FORMAT_KEY
+from market.compute.training.holdout import Holdout
+from market.compute.training.optimizers import learning_rate
 from tests.work.test_architectures import CLASSES
 
 CAUSAL, TEXT, IMAGE = "CausalLM", "SequenceClassification", "ImageClassification"

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.errors import InputError
+from market.base.errors import InputError
 from tests.work.plain import job_of
 
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))

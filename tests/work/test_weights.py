@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from market.errors import InputError
-from market.work.prepare.weights import freeze, load_weights
+from market.base.errors import InputError
+from node.poster.models.weights import freeze, load_weights
 
 
 def network(classes=3, width=5):

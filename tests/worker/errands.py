@@ -2,8 +2,8 @@
 
 import errno
 
+from market.protocol.kinds import KINDS, TaskKind
 from node.worker.__main__ import main
-from node.worker.calls import KINDS
 
 
 class Errand:
@@ -38,5 +38,5 @@ class Session:
 
 
 if __name__ == "__main__":
-    KINDS["errand"] = "__main__:Errand"
+    KINDS["errand"] = TaskKind("__main__:Errand")
     main()

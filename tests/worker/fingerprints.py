@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-from market.blobs import digest_of
-from market.jobfile import ScheduleName
-from market.work.graph import Node, Value
-from market.work.interpreter import _bind, _look_up
-from market.work.optimizers import State, apply_gradient, learning_rate
-from market.work.plan import merge_step
-from market.work.trainer import Trainer
+from market.base.blobs import digest_of
+from market.compute.program.graph import Node, Value
+from market.compute.program.interpreter import _bind, _look_up
+from market.compute.training.optimizers import State, apply_gradient, learning_rate
+from market.compute.training.plan import merge_step
+from market.compute.training.trainer import Trainer
+from market.settings.jobfile import ScheduleName
 from node.worker.arithmetic import fix_arithmetic
 from tests.work.optimizer_cases import OPTIMIZERS, small_training
 from tests.worker.operator_cases import CASES, Numbers

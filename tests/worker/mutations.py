@@ -22,10 +22,10 @@ import numpy as np
 import psutil
 import torch
 
-from market.errors import TaskError
-from market.work.graph import Node, Symbol, Value
-from market.work.interpreter import _bind, _look_up, torch_errors
-from market.work.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, WINDOW_POOLS
+from market.base.errors import TaskError
+from market.compute.program.graph import Node, Symbol, Value
+from market.compute.program.interpreter import _bind, _look_up, torch_errors
+from market.compute.program.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, WINDOW_POOLS
 from node.worker.arithmetic import fix_arithmetic
 from tests.worker.fingerprints import CPU, digest
 from tests.worker.operator_cases import CASES, Numbers

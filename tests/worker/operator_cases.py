@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from market.work.graph import Symbol
+from market.compute.program.graph import Symbol
 
 
 @dataclass(frozen=True)

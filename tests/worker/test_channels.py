@@ -34,7 +34,7 @@ def test_the_layout_changes_only_rounding(freeze):
 
 THIN_SHORTCUTS = """
 import torch
-from market.work.stand_ins import stand_in
+from market.compute.program.stand_ins import stand_in
 
 torch.set_num_threads(1)
 convolve, constants = stand_in("conv2d", torch.ops.aten.conv2d.default, {"stride": [2, 2]})

@@ -4,9 +4,9 @@ import sys
 import psutil
 import pytest
 
-from node.store import BlobStore
+from node.blobs.store import BlobStore
 from node.worker import client
-from node.worker.calls import Call, Run
+from node.worker.calls import Run, WorkerCall
 from node.worker.client import WorkerError, open_worker
 from node.worker.folder import WorkerFolder
 from node.worker.profiles import portable_arithmetic
@@ -72,7 +72,7 @@ async def test_the_sandbox_changes_no_bit_and_nor_does_the_nodes_environment(
         blobs, state, found = [store.write(blob) for blob in job.blobs.values()], None, []
         for index in range(2):
             action = Run(task=job.training.task(index, 0, job.first, None), state=state)
-            call = Call(kind="training", work=job.prepared.work, action=action)
+            call = WorkerCall(kind="training", work=job.prepared.work, action=action)
             found.append((await worker.call(call, store, blobs, 60)).blobs)
             blobs.append(state := found[-1]["state"])
         return found

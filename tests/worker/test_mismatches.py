@@ -13,12 +13,12 @@ from random import Random
 import pytest
 import torch
 
-from market.errors import TaskError
-from market.work.graph import Graph, Node, Part, Value
-from market.work.interpreter import Program
-from market.work.tensors import TensorSpec
-from node.store import BlobStore
-from node.worker.calls import Call, Run
+from market.base.errors import TaskError
+from market.compute.program.graph import Graph, Node, Part, Value
+from market.compute.program.interpreter import Program
+from market.compute.program.tensors import TensorSpec
+from node.blobs.store import BlobStore
+from node.worker.calls import Run, WorkerCall
 from node.worker.client import Worker, plan_launch
 from node.worker.profiles import environment
 from tests.worker.harness import ROOT
@@ -179,7 +179,7 @@ async def test_a_rewired_training_graph_is_refused_or_repeats_in_another_heap(tm
 
     async def train(worker, training, task):
         work = store.write(training.encode())
-        call = Call(kind="training", work=work, action=Run(task=task, state=None))
+        call = WorkerCall(kind="training", work=work, action=Run(task=task, state=None))
         try:
             return (
                 await worker.call(call, store, (work, *training.inputs, *task.inputs), 60)

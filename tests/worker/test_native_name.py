@@ -6,7 +6,7 @@ import pytest
 import torch
 import trio
 
-from node.net.wire import Classes
+from market.protocol.wire import Classes
 from node.worker import processor
 from node.worker.arithmetic import _hardware
 from node.worker.client import open_worker

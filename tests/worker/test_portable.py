@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 import torch
 
-from market.work.graph import Graph, Node, Value
-from market.work.interpreter import Program
-from market.work.operators import OPERATORS, WITHOUT_GRADIENT
-from market.work.stand_ins import stand_in
-from market.work.tensors import vector
+from market.compute.program.graph import Graph, Node, Value
+from market.compute.program.interpreter import Program
+from market.compute.program.operators import OPERATORS, WITHOUT_GRADIENT
+from market.compute.program.stand_ins import stand_in
+from market.compute.program.tensors import vector
 from node.worker.processor import cpu_fact
 from node.worker.profiles import environment, portable_arithmetic
 from tests.work.optimizer_cases import OPTIMIZERS

@@ -4,15 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from market.blobs import digest_of
-from market.errors import OutOfMemoryError, WorkerError
-from market.messages import FRESH_STATE
-from market.task import Task
-from node.store import BlobStore
+from market.base.blobs import digest_of
+from market.base.errors import OutOfMemoryError, WorkerError
+from market.protocol.messages import FRESH_STATE
+from market.protocol.task import Task
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.runtime.job_computer import JobComputer
 from node.worker import client
-from node.worker.calls import Ask, Call, Drop, Open
+from node.worker.calls import Ask, Drop, Open, WorkerCall
 from node.worker.client import open_worker
-from node.workspace import Workspace
 from tests.commands import processes_under
 from tests.parties import make_spec, named
 from tests.worker.harness import ERRANDS, send_on_errand
@@ -50,7 +51,7 @@ class Caller:
 
     async def send(self, action, message=None):
         work = self.store.write(b"")
-        call = Call(kind="errand", work=work, action=action, **self.fields)
+        call = WorkerCall(kind="errand", work=work, action=action, **self.fields)
         return (await self.worker.call(call, self.store, [work], 60, message)).reply
 
     async def open(self):
@@ -79,9 +80,9 @@ async def test_a_posters_jobs_share_a_process_that_no_other_job_enters(worker, s
     async def process_of(poster, job):
         spec = make_spec(kind="errand", work=store.write(f"{PROCESS}  # {job}".encode()), inputs=())
         posting = SimpleNamespace(spec=spec, terms=SimpleNamespace(poster=poster))
-        workspace = Workspace(named(job), posting, store, worker, None, None, None)
+        computer = JobComputer(JobBlobs(named(job), posting, store, None, None, None), worker)
         task = Task(units=1, inputs=(), parameters={})
-        return (await workspace.run(worker, task, FRESH_STATE, (), "data"))[0]
+        return (await computer.run(worker, task, FRESH_STATE, (), "data"))[0]
 
     first = await process_of("alice", "first")
     assert await process_of("bob", "second") != first

@@ -9,7 +9,7 @@ import sys
 import pytest
 import trio
 
-from node.store import BlobStore
+from node.blobs.store import BlobStore
 from node.worker import client
 from tests.worker.harness import ERRANDS, ROOT, send_on_errand
 
@@ -24,7 +24,7 @@ ALLOWED = {
     "read an input": "open(INPUT).read()",
     "write an output": "open(OUT + '/notes', 'w').write('x')",
     "import from Python": "import sqlite3, decimal",
-    "import from the project": "import market.amounts",
+    "import from the project": "import market.base.amounts",
 }
 REFUSED = {
     "connect": "socket.create_connection(('127.0.0.1', PORT), 5).close()",
@@ -39,7 +39,7 @@ REFUSED = {
     "read a key among the source": "open(CHECKOUT + '/node/worker/wallet.json').read()",
     "read another process's environment": "open(f'/proc/{BYSTANDER}/environ').read()",
     "write to the home": "open(HOME + '/new', 'w')",
-    "write to the source": "open(CHECKOUT + '/market/text.py', 'a')",
+    "write to the source": "open(CHECKOUT + '/market/base/text.py', 'a')",
     "add an input": "open(os.path.dirname(INPUT) + '/new', 'w')",
     "write to an input": "open(INPUT, 'a').write('x')",
     "truncate an input": "os.truncate(INPUT, 1)",

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from market.work.prepare.models.gpt import GPT
+from node.poster.models.architectures.gpt import GPT
 
 
 def build() -> nn.Module:

@@ -9,23 +9,23 @@ from typing import Self
 
 from blake3 import blake3
 
-from market.blobs import digest_of
-from market.errors import InputError
-from market.jobfile import BatchSettings
-from market.listings import Supply
-from market.network import Tariff
-from market.pricing import MAX_PRICE_MULTIPLE
-from market.programs.groups import PROBE, pack_inputs
-from market.programs.work import Work, memory_needed
-from market.record import Digest
-from node.home import Home
+from market.base.blobs import digest_of
+from market.base.errors import InputError
+from market.base.record import Digest
+from market.compute.batch.groups import PROBE, pack_inputs
+from market.compute.batch.work import Work, memory_needed
+from market.protocol.listings import Supply
+from market.protocol.pricing import MAX_PRICE_MULTIPLE
+from market.settings.jobfile import BatchSettings
+from market.settings.network import Tariff
+from node.blobs.store import BlobStore
 from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import Rehearsal, rehearse
 from node.poster.driver import SLOW_MINER, Draft, Outline, survey_supply
-from node.poster.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
-from node.store import BlobStore
+from node.poster.hiring.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
+from node.system.home import Home
 
 _LIMITS = {"fuel", "seconds", "memory", "output"}
 _DEFAULT_SHARDS = 2

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from market.programs.work import Work
+from market.compute.batch.work import Work
 
 _MOST_INPUTS = 128
 _MOST_INPUT_BYTES = 4 << 20

@@ -7,9 +7,9 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from market.errors import InputError
-from market.work.readers.files import files_under
+from market.base.errors import InputError
 from node.poster.batch.layout import OWN_FOLDER, is_safe
+from node.poster.data.files import files_under
 
 MAX_INPUTS = 1_000_000
 MAX_INPUT_BYTES = 1 << 30

@@ -10,33 +10,33 @@ from pathlib import Path
 from eth_account.signers.local import LocalAccount
 from pydantic import ConfigDict
 
-from market.blobs import digest_of
-from market.errors import InputError, PeerError
-from market.files import write_file
-from market.programs.groups import Outcome, pack_outcomes, unpack_outcomes
-from market.programs.work import Work, read_work
-from market.record import Digest
+from market.base.blobs import digest_of
+from market.base.errors import InputError, PeerError
+from market.base.files import write_file
+from market.base.record import Digest
+from market.compute.batch.groups import Outcome, pack_outcomes, unpack_outcomes
+from market.compute.batch.work import Work, read_work
+from node.blobs.store import BlobStore
 from node.poster.batch.layout import FAILURES, OWN_FOLDER, RECORD
 from node.poster.batch.plan import BatchPlan, Finished
-from node.poster.folder import Failure, JobRecord
-from node.poster.sealing import History, Sealed, seal_history
-from node.store import BlobStore
+from node.poster.records.folder import Failure, JobRecord
+from node.poster.records.sealing import JobHistory, Sealed, seal_history
 
 _LIMITS = {"fuel": "fuel", "time": "seconds", "memory": "memory", "output": "output"}
 """The key of [task] that is behind each way of being stopped."""
 
 
-class Entry(Finished):
+class RecordedGroup(Finished):
     rest: bytes
     """The task's output without what the files hold: exit codes, stderr and fuel."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class BatchHistory(History):
+class BatchHistory(JobHistory):
     work: str
     plan: BatchPlan
-    entries: tuple[Entry, ...]
+    entries: tuple[RecordedGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,11 @@ class OutputFolder:
     ) -> None:
         by_name = sorted(failures, key=lambda failure: failure.input)
         write_file(self._path / FAILURES, b"".join(each.encode() + b"\n" for each in by_name))
-        entries = (Entry(**dict(line), rest=_without_files(self._read(line))) for line in lines)
+        entries = (
+            RecordedGroup(**dict(line), rest=_without_files(self._read(line))) for line in lines
+        )
         history = BatchHistory(
-            **History.fields_of(record),
+            **JobHistory.fields_of(record),
             work=self._store.read(record.spec.work).decode(),
             plan=self._plan,
             entries=tuple(entries),

@@ -6,9 +6,9 @@ from urllib.parse import quote, unquote_to_bytes
 
 from pydantic import AfterValidator, PlainSerializer, ValidationInfo
 
-from market.record import Digest, Record
+from market.base.record import Digest, Record
 from node.poster.batch.layout import is_safe
-from node.poster.folder import Contribution
+from node.poster.records.folder import Contribution
 
 
 def _read_name(text: str, info: ValidationInfo) -> str:

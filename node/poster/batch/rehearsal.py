@@ -11,25 +11,19 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from market.errors import InputError, TaskError
-from market.jobfile import ProgramSection
-from market.programs.archives import read_archive
-from market.programs.groups import Outcome
-from market.programs.work import (
-    MAX_MODULE_BYTES,
-    STDERR_BYTES,
-    ContainerWork,
-    WasmWork,
-    Work,
-    is_image_name,
-)
-from market.text import read_text
-from node.containers.engine import EngineError
-from node.containers.local import local_runner
-from node.containers.runner import EngineRunner
+from market.base.errors import InputError, TaskError
+from market.base.text import read_text
+from market.compute.batch.groups import Outcome
+from market.compute.batch.work import MAX_MODULE_BYTES, STDERR_BYTES, ContainerWork, WasmWork, Work
+from market.settings.jobfile import ProgramSection
+from market.settings.limits import is_image_name
+from node.blobs.store import BlobStore
+from node.poster.batch.archives import read_archive
 from node.poster.batch.inputs import Input
 from node.poster.batch.output import describe_failure
-from node.store import BlobStore
+from node.worker.containers.engine import EngineError
+from node.worker.containers.local import local_runner
+from node.worker.containers.runner import EngineRunner
 
 T = TypeVar("T")
 
@@ -85,7 +79,7 @@ def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) ->
 def _rehearse_module(
     task: ProgramSection, path: Path, inputs: Sequence[Input], store: BlobStore
 ) -> Rehearsal:
-    from market.programs.wasm.program import Program
+    from market.compute.batch.wasm.program import Program
 
     module = _read_module(path)
     stated = _stated(task, "arguments", "seed", "fuel", "memory", "output")

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import trio
 
-from market.errors import TaskError
-from market.lease import Lease, LeaseState
-from market.programs.groups import group_task, pack_outcomes, unpack_outcomes
-from market.programs.work import read_work
-from market.record import Digest
-from market.task import Task
-from node.poster.auctioneer import ShortageError
+from market.base.errors import TaskError
+from market.base.record import Digest
+from market.compute.batch.groups import group_task, pack_outcomes, unpack_outcomes
+from market.compute.batch.work import read_work
+from market.protocol.lease import Lease, LeaseState
+from market.protocol.task import Task
 from node.poster.batch.grouping import Backlog
 from node.poster.batch.output import OutputFolder
 from node.poster.batch.plan import BatchPlan, Finished
-from node.poster.crew import UnworkableError
-from node.poster.driver import Site
-from node.poster.folder import Failure, JobState
-from node.waiting import Signal, blocking
+from node.poster.driver import JobContext
+from node.poster.hiring.auctioneer import ShortageError
+from node.poster.hiring.pool import UnworkableError
+from node.poster.records.folder import Failure, JobState
+from node.system.waiting import Signal, blocking
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,15 @@ _SPARE_FAILED_AUDITS = 2
 
 
 class BatchRun:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._crew, self._tracker, self._store = site.crew, site.tracker, site.workspace.store
-        record = site.tracker.record
-        self._plan = site.folder.plan(BatchPlan)
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
+        self._pool, self._tracker, self._store = context.pool, context.tracker, context.blobs.store
+        record = context.tracker.record
+        self._plan = context.folder.plan(BatchPlan)
         self._work = read_work(record.spec.kind, self._store.read(record.spec.work))
         self._output = OutputFolder(Path(record.out), self._plan, self._work, self._store)
         self._sizes = [len(group.inputs) for group in self._plan.groups]
-        self._done = {line.group: line for line in site.folder.journal(Finished)}
+        self._done = {line.group: line for line in context.folder.journal(Finished)}
         self._failures: dict[int, list[Failure]] = {}
         self._inputs_done = self._inputs_failed = 0
         self._is_restored = False
@@ -48,8 +48,8 @@ class BatchRun:
         self._started = 0.0
         self._filing = trio.StrictFIFOLock()
         self._signal = Signal()
-        site.folder.write_journal(self._done.values())
-        site.crew.check = self._check
+        context.folder.write_journal(self._done.values())
+        context.pool.check = self._check
 
     @property
     def is_complete(self) -> bool:
@@ -74,7 +74,7 @@ class BatchRun:
             nursery.cancel_scope.cancel()
 
     async def drop_false_work(self) -> bool:
-        closed = await self._crew.closed_leases()
+        closed = await self._pool.closed_leases()
         if self._is_restored and len(closed) == len(self._closed):
             return False
         with trio.CancelScope(shield=True):
@@ -92,21 +92,21 @@ class BatchRun:
             return None
         lines = [self._done[group] for group in sorted(self._done)]
         failures = list(chain.from_iterable(self._failures.values()))
-        record, key = self._tracker.record, self._site.party.key
+        record, key = self._tracker.record, self._context.node.key
         await blocking(self._output.finish, record, lines, failures, key)
         return self._output.own
 
     async def _hire_all(self, first: int) -> None:
         """In one auction. Fewer miners than were wanted will do."""
         try:
-            await self._crew.staff(dict.fromkeys(self._shards, self._task(first)), *self._need(0))
+            await self._pool.staff(dict.fromkeys(self._shards, self._task(first)), *self._need(0))
         except ShortageError:
-            if not self._crew.open_leases():
+            if not self._pool.open_leases():
                 raise
 
     async def _keep_watching(self) -> None:
         while True:
-            await self._site.party.watch.signal.changed()
+            await self._context.node.watch.signal.changed()
             await self.drop_false_work()
             self._validate_audits()
 
@@ -127,9 +127,9 @@ class BatchRun:
             await self._signal.until(lambda: self._backlog)
             group, upcoming = self._backlog.take(shard)
             task = self._task(group, upcoming)
-            self._crew.start_fresh()
+            self._pool.start_fresh()
             try:
-                done = await self._crew.perform({shard: task}, *self._need(task.units))
+                done = await self._pool.perform({shard: task}, *self._need(task.units))
             except ShortageError:
                 self._shards.remove(shard)
                 if not self._shards:
@@ -166,10 +166,10 @@ class BatchRun:
                 if line.contribution.is_false(self._closed):
                     self._backlog.put_back([line.group])
                 else:
-                    await blocking(self._site.folder.append_to_journal, line)
+                    await blocking(self._context.folder.append_to_journal, line)
                     await self._write(line)
                     self._tracker.update(train_seconds=trio.current_time() - self._started)
-        self._tracker.note_traffic("poster", self._site.workspace.traffic)
+        self._tracker.note_traffic("poster", self._context.blobs.traffic)
         self._signal.notify()
 
     async def _restore(self) -> None:
@@ -193,7 +193,7 @@ class BatchRun:
             await blocking(self._output.remove, group)
             del self._done[group]
             self._count(-self._sizes[group], -len(self._failures.pop(group, ())))
-        await blocking(self._site.folder.write_journal, self._done.values())
+        await blocking(self._context.folder.write_journal, self._done.values())
         self._backlog.put_back(groups)
         self._signal.notify()
 

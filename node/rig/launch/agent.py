@@ -10,12 +10,12 @@ import threading
 import time
 from typing import BinaryIO
 
-from market.errors import TensorbidError
-from node.heap import start_loading
+from market.base.errors import TensorbidError
 from node.rig.launch.hosts import interfaces
 from node.rig.launch.order import Order, versions
 from node.rig.launch.reports import COMMAND_VARIABLE, report
 from node.rig.secret import SECRET_VARIABLE
+from node.system.heap import start_loading
 
 _GRACE_SECONDS = 5
 _RENDEZVOUS = "tensorbid"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from market.errors import InputError
-from market.text import read_text
+from market.base.errors import InputError
+from market.base.text import read_text
 
 _MAX_FILE_BYTES = 1 << 20
 _ENTRY = re.compile(

@@ -16,13 +16,13 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, TextIO
 
-from market.errors import InputError, TensorbidError
-from market.text import printable
-from node.processes import uninterrupted
+from market.base.errors import InputError, TensorbidError
+from market.base.text import printable
 from node.rig.launch.hosts import is_local
 from node.rig.launch.order import Order, versions
-from node.rig.launch.reports import Report, sift
+from node.rig.launch.reports import LaunchReport, sift
 from node.rig.secret import new_secret
+from node.system.processes import uninterrupted
 
 _AGENT = (sys.executable, "-P", "-m", "node.rig.launch.agent")
 _SSH_OPTIONS = ("BatchMode=yes", "ServerAliveInterval=15", "ServerAliveCountMax=4")
@@ -84,7 +84,7 @@ class _Launch:
         self._remote = [name for name in rig.hosts if not is_local(name)]
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
         self._listeners: list[threading.Thread] = []
-        self._reports: SimpleQueue[tuple[str, Report]] = SimpleQueue()
+        self._reports: SimpleQueue[tuple[str, LaunchReport]] = SimpleQueue()
         self._running = set(rig.hosts)
         self._secret = new_secret()
         if self._remote and not shutil.which("ssh"):
@@ -181,7 +181,7 @@ class _Launch:
         for pump in pumps:
             # A process that the script left behind may hold the pipe open for ever.
             pump.join(_DRAINING_SECONDS)
-        self._reports.put((name, Report("ended", self._describe_end(name, code))))
+        self._reports.put((name, LaunchReport("ended", self._describe_end(name, code))))
 
     def _pump_stderr(self, name: str) -> None:
         for report in sift(_chunks(self._agents[name].stderr), partial(_show, sys.stderr)):
@@ -201,14 +201,14 @@ class _Launch:
             f"Tensorbid under {sys.executable}."
         )
 
-    def _next(self, deadline: float | None) -> tuple[str, Report]:
+    def _next(self, deadline: float | None) -> tuple[str, LaunchReport]:
         seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
         name, report = self._reports.get(timeout=seconds)
         if report.kind == "ended":
             self._running.discard(name)
         return name, report
 
-    def _settle(self, first: Report) -> Iterator[tuple[str, Report]]:
+    def _settle(self, first: LaunchReport) -> Iterator[tuple[str, LaunchReport]]:
         """A rank's neighbours may notice that it has gone before its own host says why."""
         deadline = time.monotonic() + _SETTLING_SECONDS
         with suppress(Empty):
@@ -240,13 +240,13 @@ def _check_versions(name: str, theirs: str) -> None:
         )
 
 
-def _is_failure(report: Report) -> bool:
+def _is_failure(report: LaunchReport) -> bool:
     return report.kind in _CAUSE_FIRST and bool(report.text)
 
 
-def explain(reports: list[tuple[str, Report]]) -> TensorbidError:
+def explain(reports: list[tuple[str, LaunchReport]]) -> TensorbidError:
     """Each rank's first word counts, and a host's only if none of its ranks has spoken."""
-    firsts: dict[int | str, tuple[str, Report]] = {}
+    firsts: dict[int | str, tuple[str, LaunchReport]] = {}
     for name, report in reports:
         has_spoken = any(name == host for host, _ in firsts.values())
         if _is_failure(report) and not (report.rank is None and has_spoken):

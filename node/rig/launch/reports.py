@@ -21,7 +21,7 @@ Kind = Literal["ready", "listening", "refused", "raised", "exited", "abandoned",
 
 
 @dataclass(frozen=True)
-class Report:
+class LaunchReport:
     """A host is ready, listening, refused or ended. A rank raised, exited or was abandoned."""
 
     kind: Kind
@@ -30,12 +30,12 @@ class Report:
 
 
 def report(kind: Kind, text: str = "", rank: int | None = None) -> None:
-    line = json.dumps(asdict(Report(kind, text[:_MAX_CHARACTERS], rank)))
+    line = json.dumps(asdict(LaunchReport(kind, text[:_MAX_CHARACTERS], rank)))
     with suppress(OSError):
         os.write(2, _MARK + line.encode() + b"\n")
 
 
-def sift(chunks: Iterable[bytes], show: Callable[[bytes], None]) -> Iterator[Report]:
+def sift(chunks: Iterable[bytes], show: Callable[[bytes], None]) -> Iterator[LaunchReport]:
     """Everything else is shown at once, so that progress bars move."""
     held = b""
     for chunk in chunks:
@@ -58,8 +58,8 @@ def sift(chunks: Iterable[bytes], show: Callable[[bytes], None]) -> Iterator[Rep
     show(held)
 
 
-def _parse(line: bytes) -> Report | None:
+def _parse(line: bytes) -> LaunchReport | None:
     with suppress(ValueError, TypeError):
         if line.startswith(_MARK):
-            return Report(**json.loads(line.removeprefix(_MARK)))
+            return LaunchReport(**json.loads(line.removeprefix(_MARK)))
     return None

@@ -5,8 +5,8 @@ from typing import Annotated, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 from ledger.books import PaymentKind
-from market.lease import LeaseState
-from node.poster.folder import JobState
+from market.protocol.lease import LeaseState
+from node.poster.records.folder import JobState
 
 T = TypeVar("T")
 Amount = Annotated[

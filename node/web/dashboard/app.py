@@ -12,9 +12,9 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from ledger.books import BooksError, PaymentKind
-from market.errors import InputError
-from node.waiting import run_trio
-from node.web.address import HttpAddress
+from market.base.errors import InputError
+from node.operator.web_address import HttpAddress
+from node.system.waiting import run_trio
 from node.web.dashboard.gate import Gate
 from node.web.dashboard.routes import PREFIX, router
 from node.web.dashboard.sources import Sources

@@ -7,8 +7,8 @@ from pathlib import Path
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from market.files import PRIVATE_FILE, write_file
-from market.text import read_text
+from market.base.files import PRIVATE_FILE, write_file
+from market.base.text import read_text
 from node.web.callers import is_from_owner, parse_key, shows_key
 from node.web.server import error_response
 

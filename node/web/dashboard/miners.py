@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ledger.books import Books
 from ledger.keys import stated_address
-from market.errors import InputError, TensorbidError
-from market.network import Network
-from node.config import NodeFiles
-from node.connection import books_schema, open_books
-from node.home import Home
+from market.base.errors import InputError, TensorbidError
+from market.settings.network import Network
+from node.operator.config import NodeFiles
+from node.runtime.connection import books_schema, open_books
+from node.system.home import Home
 
 
 def node_books(files: NodeFiles, network: Network) -> Books:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ledger.books import PaymentKind, PaymentRow
 from ledger.books.reports import Jobs, Reports
-from market.errors import InputError
+from market.base.errors import InputError
 
 T = TypeVar("T")
 

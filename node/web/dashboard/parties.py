@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from ledger.books import Books, PaymentKind
-from market.auction import Reputation
-from market.listings import Resource
-from node.rewards import vouchered_pay
+from market.protocol.auction import Reputation
+from market.protocol.listings import Resource
+from node.operator.rewards import vouchered_pay
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.sources import Sources

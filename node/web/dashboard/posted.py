@@ -7,11 +7,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from market.errors import TensorbidError
-from market.record import Digest
-from market.signing import Domain
-from node.home import Home
-from node.poster.folder import JobFolder, JobRecord, JobState, Progress
+from market.base.errors import TensorbidError
+from market.base.record import Digest
+from market.protocol.signing import Domain
+from node.poster.records.folder import JobFolder, JobRecord, JobState, Progress
+from node.system.home import Home
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
 from pydantic import AfterValidator
 
 from ledger.books import PaymentKind
-from market.network import TypedAddress
+from market.settings.network import TypedAddress
 from node.web.dashboard import parties
 from node.web.dashboard.answers import (
     Account,
@@ -25,7 +25,7 @@ from node.web.dashboard.answers import (
 )
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.sources import Sources
-from node.web.dashboard.work import Scope, Work
+from node.web.dashboard.work import JobViews, Scope
 
 PREFIX = "/api/v1"
 MAX_LIMIT = 100
@@ -79,13 +79,13 @@ def list_jobs(
     sources: Read, paging: Paged, scope: Scope = "all", poster: TypedAddress | None = None
 ) -> Page[Job]:
     """Newest first. `open` jobs can still hire, and `posted` ones are this home's own."""
-    return Work(sources).jobs(paging, scope, poster)
+    return JobViews(sources).jobs(paging, scope, poster)
 
 
 @router.get("/jobs/{job}")
 def get_job(sources: Read, job: Annotated[JobId, Path(pattern=_JOB_ID)]) -> Job:
     """One job, with a finer curve than the list gives."""
-    if found := Work(sources).job(job):
+    if found := JobViews(sources).job(job):
         return found
     raise HTTPException(HTTPStatus.NOT_FOUND, "The books show no such job. Check its id.")
 
@@ -95,19 +95,19 @@ def list_leases(
     sources: Read, paging: Paged, job: OfJob = None, miner: TypedAddress | None = None
 ) -> Page[Lease]:
     """Newest first."""
-    return Work(sources).leases(paging, miner, [job] if job else None)
+    return JobViews(sources).leases(paging, miner, [job] if job else None)
 
 
 @router.get("/audits")
 def list_audits(sources: Read, paging: Paged) -> Audits:
     """How many of each lease's tasks were replayed, newest lease first."""
-    return Work(sources).audits(paging)
+    return JobViews(sources).audits(paging)
 
 
 @router.get("/slashes")
 def list_slashes(sources: Read, paging: Paged, miner: TypedAddress | None = None) -> Page[Slash]:
     """Newest first."""
-    return Work(sources).slashes(paging, miner)
+    return JobViews(sources).slashes(paging, miner)
 
 
 @router.get("/payments")
@@ -120,7 +120,7 @@ def list_payments(
 ) -> Page[Payment]:
     """Every movement of tokens in the market, newest first. `kind` may be given several times."""
     kinds = sorted(set(kind or PaymentKind))
-    return Work(sources).payments(paging, kinds, account, [job] if job else None)
+    return JobViews(sources).payments(paging, kinds, account, [job] if job else None)
 
 
 @router.get("/earnings")

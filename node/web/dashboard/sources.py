@@ -6,14 +6,15 @@ from typing import Self
 
 from ledger.books import Books
 from ledger.keys import stated_address
-from market.network import Network
-from node.config import NodeFiles
-from node.connection import open_books, open_view
-from node.home import Home
-from node.net.survey import require_supply
+from market.settings.network import Network
+from node.operator.config import NodeFiles
+from node.operator.connecting import open_view
+from node.operator.survey import require_supply
+from node.runtime.connection import open_books
+from node.system.home import Home
 from node.web.dashboard.answers import Node
-from node.web.dashboard.lookout import Lookout
 from node.web.dashboard.miners import HomeMiners, node_books
+from node.web.dashboard.poller import NetworkPoller
 from node.web.dashboard.posted import PostedJobs
 
 
@@ -21,7 +22,7 @@ from node.web.dashboard.posted import PostedJobs
 class Sources:
     network: Network
     books: Books
-    lookout: Lookout
+    lookout: NetworkPoller
     posted: PostedJobs
     miners: HomeMiners
     node: Node | None
@@ -31,7 +32,9 @@ class Sources:
         """With a node's books, or else the home's own. It waits for neither chain nor peer."""
         node = None if files is None else _describe(files)
         books = node_books(files, network) if files else open_books(home.poster_data, network)
-        lookout = Lookout(books, open_view(home, network), partial(require_supply, network, home))
+        lookout = NetworkPoller(
+            books, open_view(home, network), partial(require_supply, network, home)
+        )
         posted, miners = PostedJobs(home, network.domain), HomeMiners(home, network)
         return cls(network, books, lookout, posted, miners, node)
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 from ledger.books import PaymentKind, PaymentRow
 from ledger.books.reports import OPEN_JOBS, Replays, Totals
-from market.lease import LeaseState
-from market.messages import Bid, Terms
-from market.record import Digest
-from node.poster.summary import summarise
-from node.poster.verdict import training_warnings
+from market.base.record import Digest
+from market.protocol.lease import LeaseState
+from market.protocol.messages import Bid, Terms
+from node.poster.records.summary import summarise
+from node.poster.records.verdict import training_warnings
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.posted import Posted
@@ -20,7 +20,7 @@ _CURVE_POINTS = 400
 _LISTED_CURVE_POINTS = 24
 
 
-class Work:
+class JobViews:
     """For one request."""
 
     def __init__(self, sources: Sources) -> None:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from market.work.examples import Reading
-from market.work.readers import read_dataset, read_examples
+from market.compute.training.examples import Reading
+from node.poster.data import read_dataset, read_examples
 
 
 class Loaded:

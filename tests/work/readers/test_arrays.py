@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from market.errors import InputError
-from market.work.readers import arrays
+from market.base.errors import InputError
+from node.poster.data import arrays
 
 X = np.arange(24).reshape(4, 2, 3)
 Y = np.array([0, 3, 1, 0])

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from market.errors import InputError
-from market.text import read_text
-from market.work.readers import files
+from market.base.errors import InputError
+from market.base.text import read_text
+from node.poster.data import files
 
 CLASSES = {
     "cp1251": ("плохо", "хорошо"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from market.errors import InputError
+from market.base.errors import InputError
 
 
 def written(header, rows, **dialect):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from market.errors import InputError
-from market.work.readers import images
+from market.base.errors import InputError
+from node.poster.data import images
 
 GREY = np.arange(0, 256, 4, np.uint8).reshape(8, 8)
 PICTURE = Image.fromarray(GREY)

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, DataLoader, TensorDataset
 
-from market.errors import InputError
+from market.base.errors import InputError
 
 X = torch.arange(6.0).reshape(2, 3)
 Y = torch.tensor([1, 0], dtype=torch.int32)

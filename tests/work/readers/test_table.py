@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from market.errors import InputError
-from market.work.readers import categories, delimited, files, names, spool
-from market.work.readers.records import Records
+from market.base.errors import InputError
+from node.poster.data import categories, delimited, files, names, spool
+from node.poster.data.records import Records
 
 ROWS = [
     ["sepal length", "größe", "species"],

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from market.errors import InputError
-from market.work.readers import files, texts
+from market.base.errors import InputError
+from node.poster.data import files, texts
 
 VERSE = "In the beginning God created the heaven and the earth.\nVoilà, the light was good.\n"
 

@@ -1,0 +1,1 @@
+"""The connection to a chain, its contracts, and the sending of transactions."""

@@ -1,0 +1,394 @@
+"""The token and the market contract, in the market's own types."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from eth_abi.exceptions import DecodingError
+from eth_account.signers.local import LocalAccount
+from eth_typing import HexStr
+from eth_utils.abi import event_abi_to_log_topic
+from web3.contract import Contract
+from web3.contract.contract import ContractEvent
+from web3.types import FilterParams, LogReceipt, TxParams, TxReceipt
+
+from ledger.chain.client import Block, Chain, ChainError, RejectedError, SlowError, artifact
+from ledger.chain.gas import Ceiling
+from ledger.chain.paging import PageSize
+from ledger.chain.sender import Sender
+from market.base.errors import InputError
+from market.base.record import Digest
+from market.protocol.lease import Lease
+from market.protocol.messages import Bid, Result, Terms, Verdict, Voucher
+from market.protocol.signing import Signed
+from market.settings.network import Network
+
+_IS_OPEN = (None, True, False)
+"""This says, for each value of the contract's `Status`, whether the thing is open."""
+_TRIES_BEFORE_EXPIRY = 4
+
+Once = AbstractContextManager[TxReceipt | None]
+
+
+@dataclass(frozen=True)
+class Stake:
+    free: int
+    bonded: int
+
+
+@dataclass(frozen=True)
+class JobState:
+    is_open: bool | None
+    """It is None if the job was never opened."""
+    escrow: int
+    """What no lease has reserved."""
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    values: dict[str, Any]
+    block: int
+    index: int
+    transaction: str
+    time: int | None = None
+    """Its block's, in Unix seconds. Older endpoints leave it out of their logs."""
+
+    @property
+    def job(self) -> Digest:
+        """The id of the job that it names, or nothing."""
+        return "0x" + self.values["job"].hex() if "job" in self.values else ""
+
+    @property
+    def lease(self) -> Digest:
+        """The id of the lease that it names, or nothing."""
+        return "0x" + self.values["lease"].hex() if "lease" in self.values else ""
+
+
+def creation(chain: Chain, name: str, *arguments: object) -> TxParams:
+    """Return the call that deploys one of the contracts."""
+    compiled = artifact(name)
+    factory = chain.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
+    return {"data": factory.constructor(*arguments).data_in_transaction}
+
+
+class MarketView:
+    """Reads one network's contracts, in the latest block unless a method is given another."""
+
+    def __init__(self, network: Network, chain: Chain | None = None) -> None:
+        self.network = network
+        self.chain = chain or Chain(network.rpc_url)
+        self._page_size = PageSize()
+
+    @cached_property
+    def market(self) -> Contract:
+        return self.chain.contract("Market", self.network.market)
+
+    @cached_property
+    def token(self) -> Contract:
+        return self.chain.contract("RewardToken", str(self.network.token))
+
+    @cached_property
+    def _events(self) -> dict[bytes, ContractEvent]:
+        return {event_abi_to_log_topic(event.abi): event for event in self.market.all_events()}
+
+    def validate_deployment(self) -> None:
+        found = self.chain.chain_id()
+        if found != self.network.chain_id:
+            raise ChainError(
+                f"{self.chain.name} serves chain {found}, but network.toml is for chain "
+                f"{self.network.chain_id}. Correct the RPC URL."
+            )
+        with self.chain.explained():
+            deployed = self.chain.web3.eth.get_code(self.market.address)
+        if not deployed and (height := self.chain.height()) < self.network.first_block:
+            raise ChainError(
+                f"{self.chain.name} is at block {height:,}, and so has no market yet. If it is "
+                "still syncing, wait or use another RPC URL. If its chain was reset, get the "
+                "network's current network.toml."
+            )
+        if not deployed or self._read(self.market, "TOKEN") != self.network.token:
+            raise ChainError(
+                f"{self.chain.name} has no market for this token at {self.network.market}. "
+                "Get the network's current network.toml."
+            )
+
+    def balance(self, account: str, block: int | None = None) -> int:
+        return int(self._read(self.token, "balanceOf", account, block=block))
+
+    def allowance(self, account: str) -> int:
+        return int(self._read(self.token, "allowance", account, self.network.market))
+
+    def credit(self, account: str) -> int:
+        return int(self._read(self.market, "credits", account))
+
+    def stake_of(self, miner: str, block: int | None = None) -> Stake:
+        return Stake(*self._read(self.market, "stakes", miner, block=block))
+
+    def job_state(self, job: Digest, block: int | None = None) -> JobState:
+        status, escrow = self._read(self.market, "jobs", job, block=block)
+        return JobState(_IS_OPEN[status], escrow)
+
+    def is_job_open(self, job: Digest) -> bool | None:
+        """In the latest block, confirmed or not. None if the job was never opened."""
+        return self.job_state(job).is_open
+
+    def escrow(self, job: Digest) -> int:
+        """What no lease has reserved."""
+        return self.job_state(job).escrow
+
+    def lease_state(self, lease: Digest, block: int | None = None) -> tuple[int, ...]:
+        """Return its status, and the units paid to its miner and to its committee."""
+        return tuple(self._read(self.market, "leases", lease, block=block))
+
+    def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:
+        """Return whether the lease is open, or None if it was never opened."""
+        return _IS_OPEN[self.lease_state(lease, block)[0]]
+
+    def paid_units(self, lease: Digest) -> int:
+        return self.lease_state(lease)[1]
+
+    def claim_window(self) -> int:
+        return int(self._read(self.market, "CLAIM_WINDOW"))
+
+    def events(self, first: int, last: int) -> list[Event]:
+        """In as many requests as the endpoint needs."""
+        events: list[Event] = []
+        while first <= last:
+            blocks, found = self.page(range(first, last + 1))
+            events += found
+            first = blocks.stop
+        return events
+
+    def page(self, blocks: range, *, newest: bool = False) -> tuple[range, list[Event]]:
+        """Read as many of the oldest or newest of `blocks` as one answer holds."""
+        size = copy(self._page_size)
+        while True:
+            some = blocks[-size.blocks :] if newest else blocks[: size.blocks]
+            try:
+                events = self._logs({"fromBlock": some[0], "toBlock": some[-1]})
+            except SlowError:
+                self._page_size.note_refusal(len(some))
+                raise
+            except RejectedError:
+                # Endpoints cap the range or the size of an answer, each in its own words. If even
+                # one block is refused, the cause was another, and nothing is learnt about the size.
+                if len(some) == 1:
+                    raise
+                size.note_refusal(len(some))
+            else:
+                size.note_answer(len(some))
+                self._page_size = size
+                return some, events
+
+    def page_end(self, first: int, last: int) -> int:
+        """How far towards `last` one request is likely to get."""
+        return min(last, first + self._page_size.blocks - 1)
+
+    def pages_in(self, blocks: int) -> int:
+        """Return how many requests the logs of so many blocks are likely to take."""
+        return math.ceil(blocks / self._page_size.likely)
+
+    def arguments_of(self, transaction: str) -> tuple[Terms | None, Bid | None]:
+        """Return the terms and the bid that a call to the market carried, for checking by id."""
+        found = self.chain.ask("eth_getTransactionByHash", transaction)
+        try:
+            _, arguments = self.market.decode_function_input(found["input"] if found else "0x")
+            terms, bid = arguments.get("terms"), arguments.get("bid")
+            return terms and Terms.from_struct(terms), bid and Bid.from_struct(bid)
+        # The transaction may have called another contract, with any bytes at all.
+        except (ValueError, OverflowError, DecodingError):
+            return None, None
+
+    def events_in(self, block: Block) -> list[Event]:
+        """A server that lacks the block says so, whereas for a range it may answer with nothing."""
+        return self._logs({"blockHash": HexStr(block.hash)})  # type: ignore[typeddict-item]
+
+    def events_of(self, receipt: TxReceipt) -> list[Event]:
+        return self._decode(log for log in receipt["logs"] if log["address"] == self.market.address)
+
+    def _logs(self, blocks: FilterParams) -> list[Event]:
+        with self.chain.explained():
+            return self._decode(
+                self.chain.web3.eth.get_logs({**blocks, "address": self.market.address})
+            )
+
+    def _decode(self, logs: Iterable[LogReceipt]) -> list[Event]:
+        known = [log for log in logs if bytes(log["topics"][0]) in self._events]
+        decoded = (self._events[bytes(log["topics"][0])].process_log(log) for log in known)
+        return [
+            Event(
+                entry["event"],
+                dict(entry["args"]),
+                entry["blockNumber"],
+                entry["logIndex"],
+                entry["transactionHash"].to_0x_hex(),
+                _time_of(log),
+            )
+            for entry, log in zip(decoded, known, strict=True)
+        ]
+
+    def _read(
+        self, contract: Contract, function: str, *arguments: object, block: int | None = None
+    ) -> Any:
+        with self.chain.explained():
+            call = contract.functions[function](*arguments)
+            return call.call(block_identifier="latest" if block is None else block)
+
+
+class MarketAccount:
+    """Acts on the contracts with one key. A method returns once its transactions are confirmed."""
+
+    def __init__(self, view: MarketView, sender: Sender) -> None:
+        self.address: str = sender.address
+        self._view = view
+        self._sender = sender
+
+    @classmethod
+    def of(
+        cls,
+        view: MarketView,
+        key: LocalAccount,
+        locks: Path,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> Self:
+        """Return an account with the network's patience, confirmations and ceiling on gas."""
+        patience, confirmations = view.network.timing.chain, view.network.confirmations
+        ceiling = Ceiling(view.network.gas_ceiling, sleep=sleep)
+        return cls(view, Sender(view.chain, key, locks, patience, confirmations, ceiling))
+
+    def transferring(self, recipient: str, amount: int) -> Once:
+        """A block for a command's `transfer`. It gives the receipt of a stopped run, if any."""
+        return self._sender.once(_encode(self._view.token, "transfer", recipient, amount))
+
+    def staking(self, amount: int) -> Once:
+        """The same for `stake`."""
+        return self._sender.once(_encode(self._view.market, "stake", amount))
+
+    def unstaking(self, amount: int) -> Once:
+        """The same for `unstake`."""
+        return self._sender.once(_encode(self._view.market, "unstake", amount))
+
+    def transfer(self, recipient: str, amount: int) -> TxReceipt:
+        return self._sender.send(_encode(self._view.token, "transfer", recipient, amount))
+
+    def stake(self, amount: int) -> list[TxReceipt]:
+        return self._deposit(amount, "stake", amount)
+
+    def unstake(self, amount: int) -> TxReceipt:
+        return self._call("unstake", amount)
+
+    def open(self, terms: Terms) -> list[TxReceipt]:
+        return self._deposit(terms.budget, "open", terms.to_struct())
+
+    def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:
+        structs, signatures = [bid.message.to_struct() for bid in bids], [b.signature for b in bids]
+        return self._call("hire", terms.to_struct(), structs, signatures, gas=self._patient(terms))
+
+    def redeem(self, lease: Lease, vouchers: Mapping[str, Signed[Voucher]]) -> TxReceipt:
+        """`vouchers` are by verifier, and either all final or all not."""
+        is_final = all(voucher.message.is_final for voucher in vouchers.values())
+        tallies, gas = _tallies(lease, vouchers), self._before_expiry(lease)
+        return self._call("redeem", *_structs(lease), tallies, is_final, gas=gas)
+
+    def slash(
+        self, lease: Lease, result: Signed[Result], verdicts: Mapping[str, Signed[Verdict]]
+    ) -> TxReceipt:
+        replayed = next(iter(verdicts.values())).message
+        fraud = {
+            "assignment": result.message.assignment,
+            "output": result.message.output,
+            "state": result.message.state,
+            "signature": result.signature,
+            "replayedOutput": replayed.output,
+            "replayedState": replayed.state,
+        }
+        tallies, gas = _tallies(lease, verdicts), self._before_expiry(lease)
+        return self._call("slash", *_structs(lease), tallies, fraud, gas=gas)
+
+    def expire(self, lease: Lease) -> TxReceipt:
+        return self._call("expire", *_structs(lease))
+
+    def close(self, terms: Terms) -> TxReceipt:
+        return self._call("close", terms.to_struct(), gas=self._patient(terms))
+
+    def claim(self, account: str, seconds: float = 0) -> TxReceipt:
+        """`seconds` lengthens the wait for cheaper gas, which may hold up the key."""
+        return self._call("claim", account, gas=replace(self._sender.ceiling, seconds=seconds))
+
+    def flush(self) -> None:
+        """See through any transaction that an earlier run left in flight."""
+        with self._sender.turn():
+            pass
+
+    def validate_balance(self, amount: int) -> None:
+        held, show = self._view.balance(self.address), self._view.network.show
+        if held < amount:
+            raise InputError(
+                f"{self.address} holds {show(held)}, and this needs {show(amount)}. Ask for less "
+                f"or send it tokens; on a testnet, run `tensorbid testnet faucet {self.address}`."
+            )
+
+    def _deposit(self, amount: int, function: str, *arguments: object) -> list[TxReceipt]:
+        """Approves exactly `amount`, under the lock so that no other approval replaces it."""
+        token, market = self._view.token, self._view.network.market
+        self._sender.wait_for_price()
+        with self._sender.turn():
+            self.validate_balance(amount)
+            allowed = self._view.allowance(self.address)
+            # Some tokens refuse to change an allowance, such as one left by a deposit that failed.
+            approvals = [] if allowed == amount else [0, amount] if allowed else [amount]
+            receipts = [self._sender.send(_encode(token, "approve", market, n)) for n in approvals]
+            return [*receipts, self._call(function, *arguments)]
+
+    def _patient(self, terms: Terms) -> Ceiling:
+        """A job that holds an escrow waits for cheaper gas for as long as it may run."""
+        return replace(self._sender.ceiling, seconds=terms.deadline - time.time())
+
+    def _before_expiry(self, lease: Lease) -> Ceiling:
+        """Once its claim window is over, anyone can expire a lease and so void its vouchers.
+
+        The ceiling is lifted shortly before that. The poster loses no pay by it, and waits on.
+        """
+        if self.address == lease.terms.poster or lease.terms.is_free:
+            return self._sender.ceiling
+        window, timing = self._view.claim_window(), self._view.network.timing
+        margin = min(window, math.ceil(_TRIES_BEFORE_EXPIRY * timing.chain))
+        return replace(self._sender.ceiling, lifted_at=lease.terms.deadline + window - margin)
+
+    def _call(self, function: str, *arguments: object, gas: Ceiling | None = None) -> TxReceipt:
+        return self._sender.send(_encode(self._view.market, function, *arguments), gas)
+
+
+def _encode(contract: Contract, function: str, *arguments: object) -> TxParams:
+    return {"to": contract.address, "data": contract.encode_abi(function, args=arguments)}
+
+
+def _time_of(log: Mapping[str, Any]) -> int | None:
+    stamp = log.get("blockTimestamp")
+    return (int(stamp, 16) if isinstance(stamp, str) else stamp) or None
+
+
+def _structs(lease: Lease) -> tuple[dict[str, Any], dict[str, Any]]:
+    return lease.terms.to_struct(), lease.bid.to_struct()
+
+
+def _tallies(
+    lease: Lease, counts: Mapping[str, Signed[Voucher]] | Mapping[str, Signed[Verdict]]
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "member": position,
+            "earned": counts[member].message.earned,
+            "judged": counts[member].message.judged,
+            "signature": counts[member].signature,
+        }
+        for position, member in enumerate(lease.terms.committee)
+        if member in counts
+    ]

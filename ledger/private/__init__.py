@@ -1,0 +1,1 @@
+"""The log that stands in for a chain on a private network."""

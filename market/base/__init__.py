@@ -1,0 +1,1 @@
+"""The records, blobs, errors and amounts that all other code is written with."""

@@ -1,0 +1,1 @@
+"""What a worker runs. It holds none of the poster's own code."""

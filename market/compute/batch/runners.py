@@ -1,0 +1,94 @@
+"""The two kinds of batch work, each as a `Runner`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from market.base.blobs import ReadBlob
+from market.base.errors import TaskError
+from market.base.record import Digest
+from market.compute.batch.groups import (
+    PROBE,
+    Outcome,
+    count_outcomes,
+    pack_outcomes,
+    unpack_inputs,
+    unpack_outcomes,
+)
+from market.compute.batch.work import ContainerWork, WasmWork
+from market.protocol.task import Task
+
+if TYPE_CHECKING:
+    from market.compute.batch.wasm.program import Program
+
+W = TypeVar("W", WasmWork, ContainerWork)
+
+
+class _Batch(ABC, Generic[W]):
+    def __init__(self, work: W, read_blob: ReadBlob) -> None:
+        self.work: W = work
+        self._read = read_blob
+
+    @property
+    def inputs(self) -> tuple[Digest, ...]:
+        return self.work.inputs
+
+    def effort(self, task: Task) -> int:
+        return self.work.effort
+
+    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+        if task == PROBE:
+            return pack_outcomes([self._probe()]), b""
+        if len(task.inputs) != 1:
+            raise TaskError("a task of a batch job reads one group of inputs")
+        group = unpack_inputs(self._read(task.inputs[0]), task.units)
+        return pack_outcomes(self.run_all(group)), b""
+
+    def screen(self, output: bytes) -> tuple[float, ...]:
+        """No size is unusual, since that is the program's affair."""
+        self._outcomes(output)
+        return ()
+
+    def distance(self, output: bytes, reference: bytes) -> float:
+        """0 or 1. It leaves out stderr, where programs put times and process ids."""
+        ours, theirs = (
+            [replace(outcome, stderr=b"") for outcome in self._outcomes(blob)]
+            for blob in (output, reference)
+        )
+        return float(ours != theirs)
+
+    def _outcomes(self, output: bytes) -> list[Outcome]:
+        return unpack_outcomes(output, self.work, count_outcomes(output))
+
+    def _probe(self) -> Outcome:
+        return self.run_all([b""])[0]
+
+    @abstractmethod
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]: ...
+
+
+class WasmRunner(_Batch[WasmWork]):
+    def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
+        super().__init__(WasmWork.read(work), read_blob)
+
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
+        return [self._program.run(stdin) for stdin in group]
+
+    @cached_property
+    def _program(self) -> "Program":
+        # Here, so that a worker that only trains never loads wasmtime.
+        from market.compute.batch.wasm.program import Program
+
+        return Program(self.work, self._read(self.work.module))
+
+
+class ContainerRunner(_Batch[ContainerWork]):
+    """This judges outputs. No sandbox can start an engine, so the node adds the running."""
+
+    def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
+        super().__init__(ContainerWork.read(work), read_blob)
+
+    def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
+        raise TaskError("the lease's class is not one that runs containers")

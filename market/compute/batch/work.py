@@ -1,0 +1,140 @@
+"""The work blob of a batch job: its program, and the most that one input may use.
+
+A unit is one input, and is priced as if it used all that it may.
+"""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from market.base.errors import TaskError
+from market.base.framing import decode_record
+from market.base.record import Digest, Record
+from market.protocol.kinds import CONTAINER, REGISTRY, WASM
+from market.settings.limits import (
+    IMAGE_NAME,
+    LEAST_CONTAINER_MEMORY,
+    MAX_FUEL,
+    MAX_OUTPUT_BYTES,
+    MAX_PROCESSES,
+    MAX_SECONDS,
+    MAX_WASM_MEMORY,
+    Words,
+)
+
+MAX_WORK_BYTES = 256 << 10
+MAX_MODULE_BYTES = 32 << 20
+START_SECONDS = 10
+"""The longest that an engine may take to start a container."""
+STDERR_BYTES = 4096
+"""How much of the end of a program's stderr is kept."""
+
+
+_OPERATIONS_A_SECOND = 2 * 10**10
+"""What a core is paid for in a second of training."""
+_OPERATIONS_A_FUEL = 5
+_FUEL_TO_START = 2 * 10**6
+_SLOWEST_FUEL_A_SECOND = 2 * 10**8
+_SECONDS_TO_START = 1
+_RUNNER_BYTES = 256 << 20
+_COPIES = 3
+
+Variable = Annotated[str, Field(max_length=8192, pattern=r"^[A-Za-z_][A-Za-z0-9_.]*=[^\x00]*$")]
+
+
+class _Work(Record):
+    version: Literal[1] = 1
+    output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = 1 << 20
+    """The most bytes on stdout, and on stderr."""
+    environment: Annotated[tuple[Variable, ...], Field(max_length=256)] = ()
+    """Each is NAME=value."""
+
+    @classmethod
+    def read(cls, blob: bytes) -> Self:
+        if len(blob) > MAX_WORK_BYTES:
+            raise TaskError(f"the job's description is over {MAX_WORK_BYTES:,} bytes")
+        return decode_record(cls, blob)
+
+    def largest_output(self, units: int) -> int:
+        """Of a task with so many inputs, in bytes."""
+        return 64 + units * (self.output + STDERR_BYTES + 256)
+
+
+class WasmWork(_Work):
+    kind: ClassVar[str] = WASM
+    meter: ClassVar[str] = "fuel"
+    needs: ClassVar[tuple[str, ...]] = ()
+
+    module: Digest
+    arguments: Words = ()
+    """Those after the program's name."""
+    memory: Annotated[int, Field(ge=1 << 16, le=MAX_WASM_MEMORY)] = 256 << 20
+    fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] = 10**10
+    """About one for each instruction."""
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+
+    @property
+    def inputs(self) -> tuple[Digest, ...]:
+        return (self.module,)
+
+    @property
+    def effort(self) -> int:
+        return (self.fuel + _FUEL_TO_START) * _OPERATIONS_A_FUEL
+
+    @property
+    def longest_seconds(self) -> float:
+        """For one input, on a slow machine."""
+        return (self.fuel + _FUEL_TO_START) / _SLOWEST_FUEL_A_SECOND
+
+
+class ContainerWork(_Work):
+    kind: ClassVar[str] = CONTAINER
+    meter: ClassVar[str] = "seconds"
+
+    image: Annotated[str, Field(max_length=400, pattern=IMAGE_NAME)] | None = None
+    files: Digest | None = None
+    """In place of `image`, the blob that `node.poster.batch.archives` makes of an image archive."""
+    command: Words = ()
+    """The program and its arguments. With none, a named image runs its own."""
+    directory: Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00]*$")] | None = None
+    machine: Literal["amd64", "arm64"] = "amd64"
+    memory: Annotated[int, Field(ge=LEAST_CONTAINER_MEMORY, lt=2**48)] = 256 << 20
+    seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] = 10
+    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 64
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if (self.image is None) == (self.files is None):
+            raise ValueError("it needs either an image's name or its files")
+        if self.command[:1] == ("",) or (self.files and not self.command):
+            raise ValueError("it has no command")
+        return self
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """For `Spec.needs`."""
+        return (self.machine, REGISTRY) if self.image else (self.machine,)
+
+    @property
+    def inputs(self) -> tuple[Digest, ...]:
+        return (self.files,) if self.files else ()
+
+    @property
+    def effort(self) -> int:
+        return (self.seconds + _SECONDS_TO_START) * _OPERATIONS_A_SECOND
+
+    @property
+    def longest_seconds(self) -> float:
+        return self.seconds + START_SECONDS
+
+
+Work = WasmWork | ContainerWork
+
+
+def read_work(kind: str, blob: bytes) -> Work:
+    return WasmWork.read(blob) if kind == WASM else ContainerWork.read(blob)
+
+
+def memory_needed(work: Work, units: int, input_bytes: int) -> int:
+    """For `Spec.memory`: a task has at most `units` inputs, of `input_bytes` together."""
+    return work.memory + _RUNNER_BYTES + _COPIES * (input_bytes + work.largest_output(units))

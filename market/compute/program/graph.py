@@ -1,0 +1,110 @@
+"""A model and its loss as they travel: a list of operator calls, in JSON.
+
+Values are numbered in order: the batch's columns, the named tensors, then each node's results.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from market.base.record import Record
+from market.compute.program.tensors import VERSION, DType, Name, Shape, TensorSpec, Version
+
+MAX_NODES = 100_000
+MAX_COLUMNS = 64
+MAX_CROSSING = 1024
+MAX_GRAPH_BYTES = 64 << 20
+
+Word = Annotated[str, StringConstraints(max_length=100)]
+
+
+class Value(Record):
+    value: Annotated[int, Field(ge=0)]
+
+
+class Symbol(Record):
+    """A constant that JSON cannot spell. `device` is whichever device runs the graph."""
+
+    symbol: (
+        DType
+        | Literal["device", "strided", "inf", "-inf"]
+        | Literal["contiguous_format", "preserve_format", "channels_last"]
+    )
+
+
+Atom = Value | Symbol | bool | Annotated[int, Field(ge=-(2**63), lt=2**63)] | float | Word | None
+Argument = Atom | Annotated[tuple[Atom, ...], Field(max_length=4096)]
+
+
+class Node(Record):
+    operator: Word
+    arguments: Annotated[dict[Word, Argument], Field(max_length=16)]
+    """By the names in the operator's schema."""
+    shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=4096)]
+    """Of its results. Work is priced by them, so every run checks them."""
+    grad: bool = True
+    """False inside `torch.no_grad()`."""
+
+    def reads(self) -> Iterator[int]:
+        for argument in self.arguments.values():
+            for atom in argument if isinstance(argument, tuple) else (argument,):
+                if isinstance(atom, Value):
+                    yield atom.value
+
+
+class Operations(Record):
+    version: Version = VERSION
+    batch: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_CROSSING)]
+    tensors: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_NODES)]
+    """The weights, buffers and frozen tensors that it reads."""
+    nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)]
+
+    @model_validator(mode="after")
+    def _reads_only_earlier_values(self) -> Self:
+        count = len(self.batch) + len(self.tensors)
+        for node in self.nodes:
+            if any(number >= count for number in node.reads()):
+                raise ValueError("a node reads a value that does not exist yet")
+            count += len(node.shapes)
+        if any(result.value >= count for result in self.results):
+            raise ValueError("the graph returns a value that does not exist")
+        return self
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of every value."""
+        inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
+        return inputs + [shape for node in self.nodes for shape in node.shapes]
+
+
+class Graph(Operations):
+    """From a batch to its loss."""
+
+    batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
+    loss: Value
+    hits: Value | None = None
+    """Where accuracy is scored: how many labels the model got right, and of how many."""
+
+    @model_validator(mode="after")
+    def _gives_one_number(self) -> Self:
+        if self.shapes()[self.loss.value] != ():
+            raise ValueError("the loss is not a single number")
+        return self
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.loss, self.hits) if self.hits else (self.loss,)
+
+
+class Part(Operations):
+    """A forward pass, or a stretch of one. Its `batch` is whatever it is given."""
+
+    outputs: Annotated[dict[Name, Value], Field(max_length=MAX_CROSSING)]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(self.outputs.values())

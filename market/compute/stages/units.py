@@ -1,0 +1,47 @@
+"""What a call is worth. The caller and the stage count alike, from shapes alone."""
+
+from collections.abc import Sequence
+
+from market.base.errors import TaskError
+from market.compute.program.effort import CALL, ELEMENT, PARAMETER
+from market.compute.program.tensors import TensorSpec
+from market.compute.stages.calls import Action, Adjust, Get, Measure, Put, Step
+
+UNIT = 10**7
+"""Operations."""
+BYTE = 100
+"""Receiving, hashing and keeping one byte of a call, or sending one of a reply."""
+_ANSWER = 40 * CALL
+
+
+def units_of(effort: int, call_bytes: int) -> int:
+    return -(-(_ANSWER + effort + BYTE * call_bytes) // UNIT)
+
+
+def upkeep_effort(action: Action, specs: Sequence[TensorSpec]) -> int:
+    """The cost of what a call does to a stage's tensors, other than running the model."""
+
+    def each(indices: Sequence[int], cost: int) -> int:
+        if any(index >= len(specs) for index in indices):
+            raise TaskError("the call names a tensor that the stage does not hold")
+        return sum(CALL + cost * specs[index].size for index in indices)
+
+    match action:
+        case Step(rules=rules):
+            return sum(each(rule.indices, PARAMETER) for rule in rules)
+        case Adjust(dropped=dropped, scaled=scaled):
+            return each(dropped, 0) + each(scaled, 2 * ELEMENT)
+        case Measure(indices=indices):
+            return each(indices, ELEMENT)
+        case Get(pieces=pieces):
+            elements = sum(abs(piece.stop - piece.start) for piece in pieces)
+            return each([piece.index for piece in pieces], 0) + 4 * BYTE * elements
+        case Put(pieces=pieces):
+            zeroed = sum(piece.size for piece in pieces if not piece.start)
+            return each([piece.index for piece in pieces], 0) + ELEMENT * zeroed
+    return 0
+
+
+def backward_effort(forward: int, trained: Sequence[TensorSpec]) -> int:
+    """A product's backward pass is one more product for each factor that needs a gradient."""
+    return (2 if trained else 1) * forward + 3 * ELEMENT * sum(spec.size for spec in trained)

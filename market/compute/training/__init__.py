@@ -1,0 +1,1 @@
+"""Training tasks: data, local steps, compression and the merge."""

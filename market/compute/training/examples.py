@@ -1,0 +1,135 @@
+"""A poster's examples as training takes them, whatever they were read from."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Literal, Protocol, Self, cast
+
+import numpy as np
+from blake3 import blake3
+
+from market.base.record import Digest
+from market.compute.program.tensors import Array, Arrays, TensorSpec
+from market.compute.training.batches import count_rows, cut
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BLOCK_BYTES = 32 << 20
+
+LABEL = "y"
+IGNORED_LABEL = -100
+"""What PyTorch's losses skip."""
+INPUT = "x"
+"""A model's only input. Several are `x0`, `x1` and so on, and a dict's are `x.KEY`."""
+MASK = "mask"
+"""Beside a padded text in `x`: false where it is padding."""
+TOKENS = "tokens"
+"""The only column of a language model's rows: its context, and then one more token."""
+UNIQUE_ID = "a unique id"
+"""The reason why a column is left out that its user did not ask to leave out."""
+
+Format = Literal["CSV or TSV", "JSON", "Parquet", "plain text", "images", "arrays"]
+
+
+class Tokenizer(Protocol):
+    @property
+    def size(self) -> int:
+        """Every token is below this."""
+
+    @property
+    def padding(self) -> int: ...
+
+    @property
+    def separator(self) -> Sequence[int]:
+        """What follows each text when texts are joined."""
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that the model reads at once, if it says."""
+
+    @property
+    def start(self) -> Sequence[int]:
+        """The tokens that the tokenizer puts before every prompt."""
+
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of the tokens, with the special ones shown."""
+
+    def encode(self, texts: list[str], limit: int | None) -> Sequence[Sequence[int]]:
+        """With a `limit`, each text is one input: marked as the model expects, and cut to fit."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a job wants its files read. `DataSection` explains the fields that it shares."""
+
+    categorical: bool | None = None
+    """Whether labels are classes or quantities. None: classes if that changes no number."""
+    chooses_task: bool = False
+    """The job states no loss, so labels are classes unless they look like quantities."""
+    encoding: str | None = None
+    header: bool | None = None
+    quotes: bool | None = None
+    label: str | None = None
+    text: str | None = None
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    context: int | None = None
+    tokenizer: Tokenizer | None = None
+    """By default, a text's tokens are its UTF-8 bytes."""
+    image_size: int | None = None
+    resize: Callable[["Image"], Array] | None = None
+    """A model's own way from an RGB image to uint8 (3, height, width), in place of `image_size`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    count: int
+    columns: tuple[TensorSpec, ...]
+    """The name, type and shape of each part of one row. Class numbers are int64."""
+    blocks: Callable[[], Iterator[Arrays]]
+    """All rows in the file's order, a few tens of megabytes at a time. It may be called again."""
+    features: tuple[str, ...] | None = None
+    """A table's column names, in the order of `x`."""
+    classes: tuple[str, ...] | None = None
+    """The name of each class number, unless the file itself held class numbers."""
+    preprocessing: Mapping[str, object] = field(default_factory=dict)
+    """JSON that tells how a text or an image became a row."""
+    format: Format = "arrays"
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Each column, array or file that is not used, with the reason."""
+    truncated: int = 0
+    """How many examples lost tokens."""
+    decode: Callable[[list[int]], str] | None = None
+    """This turns a text example's tokens back into text, with the special ones shown."""
+
+    @property
+    def ids(self) -> list[str]:
+        """The columns that are left out because they only identify a row."""
+        return [name for name, reason in self.left_out.items() if reason == UNIQUE_ID]
+
+    @property
+    def is_language(self) -> bool:
+        """Whether the examples are a language model's windows of text."""
+        return any(column.name == TOKENS for column in self.columns)
+
+    @property
+    def context(self) -> int | None:
+        """The tokens in one example, if the examples are text."""
+        return cast(int | None, self.preprocessing.get("context"))
+
+    @classmethod
+    def of(cls, **arrays: Array) -> Self:
+        columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
+        size = max(BLOCK_BYTES // max(sum(column.bytes for column in columns), 1), 1)
+        return cls(count_rows(arrays), columns, partial(cut, arrays, size))
+
+    def digest(self) -> Digest:
+        """A hash of the values alone, whatever the format and the spelling of a table's names."""
+        hashers = {c.name: blake3(c.encode()) for c in self.columns}
+        for block in self.blocks():
+            for name, hasher in hashers.items():
+                hasher.update(np.ascontiguousarray(block[name]).reshape(-1).view(np.uint8).data)
+        parts = b"".join(hasher.digest() for hasher in hashers.values())
+        return "0x" + blake3(parts, derive_key_context="tensorbid examples 1").hexdigest()

@@ -1,0 +1,299 @@
+"""A training job as every party knows it, and the tasks that follow from it. Needs no torch."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from market.base.blobs import MAX_BLOB_BYTES
+from market.base.record import Digest, Record
+from market.compute.program.graph import MAX_COLUMNS, Part
+from market.compute.program.tensors import (
+    VERSION,
+    TensorSpec,
+    Version,
+    packed_bytes,
+    vector,
+    versions_up_to,
+)
+from market.compute.training.augmentation import Augmentation
+from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
+from market.compute.training.description import Description
+from market.compute.training.frozen import Frozen
+from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.rounds import Phase, Rounds
+from market.protocol.rigs import MAX_PARTS, Split
+from market.protocol.task import MAX_UPCOMING, Recipe, Step, Task
+from market.settings.limits import MAX_STEPS
+
+MAX_PARAMETERS = 1 << 30
+MAX_TENSORS = 10_000
+PROBE_STEPS = range(2)
+TRAINING_VERSION = 2
+"""Version 1 has no `means`, and its updates' stamps do not cover the gradients."""
+MODEL_PREFIX = "model."
+"""What a tensor's name has in front of its key in the module's own `state_dict()`."""
+
+Specs = Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_TENSORS)]
+ShardChunks = Annotated[tuple[Chunk, ...], Field(min_length=1, max_length=MAX_CHUNKS)]
+
+
+class WeightLayout(Record):
+    """The tensors that training changes. A tied tensor appears once, under its first name."""
+
+    weights: Specs
+    """Trained by the optimiser. Blobs hold them end to end, as one float32 vector."""
+    buffers: Specs
+    """Changed by the forward pass, like BatchNorm's statistics."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        names = [spec.name for spec in self.weights + self.buffers]
+        if len(set(names)) != len(names) or any(name.startswith(".") for name in names):
+            raise ValueError("a tensor's name is repeated or reserved")
+        if any(spec.dtype != "float32" for spec in self.weights):
+            raise ValueError("weights must be float32")
+        if not 1 <= self.parameters <= MAX_PARAMETERS:
+            raise ValueError(f"a model must have from 1 to {MAX_PARAMETERS:,} trained parameters")
+        return self
+
+    @property
+    def parameters(self) -> int:
+        return sum(spec.size for spec in self.weights)
+
+    @property
+    def names(self) -> set[str]:
+        return {spec.name for spec in self.weights + self.buffers}
+
+    def places(self) -> list[tuple[TensorSpec, slice]]:
+        """Where each weight lies in the vector."""
+        places, start = [], 0
+        for spec in self.weights:
+            places.append((spec, slice(start, start + spec.size)))
+            start += spec.size
+        return places
+
+
+class Compression(Record):
+    density: Annotated[float, Field(ge=0.001, le=1)]
+    """The share of each tensor's changes that is sent. At 1, all are sent exactly."""
+    bits: Literal[2, 4]
+    exact_up_to: Annotated[int, Field(ge=0, le=MAX_PARAMETERS)]
+    """Tensors of at most this many elements are sent exactly."""
+    state_bits: Literal[16, 32] = 32
+    """At 16, the carried state is rounded to bfloat16 after each task, which halves an audit."""
+
+    def is_exact(self, weight: TensorSpec) -> bool:
+        return self.density == 1 or weight.size <= self.exact_up_to
+
+
+class Merge(Record):
+    """The Nesterov step that a checkpoint takes along the mean of a round's updates.
+
+    Its momentum rises from zero between two steps.
+    """
+
+    momentum: Annotated[float, Field(ge=0, le=0.99)]
+    rises_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0
+    rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
+    is_pooled: bool = False
+    """Whether miners get the mean, rounded, in place of every update."""
+
+
+class Parted(Record):
+    """The same model, traced for a part of a batch, so that a rig's ranks can share a step."""
+
+    parts: Annotated[int, Field(ge=2, le=MAX_PARTS)]
+    graph: Digest
+    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
+
+
+class Means(Record):
+    """What the loss's means divide by, where that differs between batches. See `means.py`."""
+
+    counter: Part
+    """A graph from one batch to its counts. It reads no tensor that training changes."""
+    typical: tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...]
+    """The counts of an average batch. They stand in for the batches of the other shards."""
+
+    @model_validator(mode="after")
+    def _one_number_each(self) -> Self:
+        shapes = self.counter.shapes()
+        if [shapes[count.value] for count in self.counter.results] != [()] * len(self.typical):
+            raise ValueError("each count must be one number, and have a typical value")
+        return self
+
+
+class Training(Record):
+    version: Annotated[int, versions_up_to(TRAINING_VERSION)] = TRAINING_VERSION
+    graph: Digest
+    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
+    layout: WeightLayout
+    columns: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
+    """The parts of one row."""
+    chunks: Annotated[tuple[ShardChunks, ...], Field(min_length=1, max_length=256)]
+    """The chunks of each shard."""
+    batch_size: Annotated[int, Field(ge=1, le=65_536)]
+    accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
+    """The batches in one step."""
+    parted: Parted | None = None
+    means: Means | None = None
+    augmentation: Augmentation | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
+    optimizer: Optimizer
+    schedule: Schedule
+    compression: Compression
+    merge: Merge
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.steps > MAX_STEPS:
+            raise ValueError(f"a job may have at most {MAX_STEPS:,} steps")
+        batch_bytes = packed_bytes(with_rows(self.columns, self.step_rows))
+        if max(self.max_blob_bytes, batch_bytes) > MAX_BLOB_BYTES:
+            raise ValueError(f"a blob or a batch may have at most {MAX_BLOB_BYTES:,} bytes")
+        names = [column.name for column in self.columns]
+        if len(set(names)) != len(names) or any(name.startswith(".") for name in names):
+            raise ValueError("a column's name is repeated or reserved")
+        if self.augmentation and not self.augmentation.fits(self.columns):
+            raise ValueError("crop and flip do not fit the rows")
+        if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):
+            raise ValueError("the parts do not make up a step")
+        if self.means and self.parted:
+            raise ValueError("a job that counts its labels cannot cut its batches")
+        if self.means and self.means.counter.batch != with_rows(self.columns, self.batch_size):
+            raise ValueError("the counter was made for batches of another shape")
+        return self
+
+    def in_parts(self) -> Self:
+        """The job as the classes that cut its batches compute it."""
+        assert self.parted is not None
+        parts, graph, frozen = self.parted.parts, self.parted.graph, self.parted.frozen
+        sizes = {"batch_size": self.batch_size // parts, "accumulate": parts}
+        return self.model_copy(update={"graph": graph, "frozen": frozen, "parted": None, **sizes})
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.accumulate
+
+    @property
+    def shards(self) -> int:
+        return len(self.chunks)
+
+    @property
+    def steps(self) -> int:
+        return sum(phase.rounds * phase.steps for phase in self.phases)
+
+    @property
+    def rounds(self) -> Sequence[range]:
+        return Rounds(self.phases)
+
+    @property
+    def inputs(self) -> tuple[Digest, ...]:
+        """The blobs that every task needs."""
+        own = (self.graph, *(each.digest for each in self.frozen))
+        return tuple(dict.fromkeys(own + self.in_parts().inputs)) if self.parted else own
+
+    @property
+    def max_blob_bytes(self) -> int:
+        """An upper bound on any update, mean, carried state, checkpoint or chunk."""
+        vectors = [vector("largest", self.layout.parameters)] * (3 + self.optimizer.amsgrad)
+        rows = max(chunk.rows for chunks in self.chunks for chunk in chunks)
+        small_arrays = 1024 + 320 * len(self.layout.weights)
+        return max(
+            packed_bytes([*vectors, *self.layout.buffers]) + small_arrays,
+            packed_bytes(with_rows(self.columns, rows)),
+        )
+
+    def momentum(self, round_index: int) -> float:
+        """It falls where a round moves less than the last, or it would undo the rate's decay."""
+        merge, steps = self.merge, self.rounds[round_index]
+        risen = min(max(steps.start - merge.rises_from, 0) / merge.rises_for, 1)
+        now, before = (self._reach(self.rounds[max(round_index - back, 0)]) for back in (0, 1))
+        return merge.momentum * risen * (now / before if now < before else 1)
+
+    def _reach(self, steps: range) -> float:
+        return len(steps) * self.schedule.share(steps[len(steps) // 2], self.steps)
+
+    def stream(self, shard: int) -> Stream:
+        return shard_stream(self.seed, shard, self.chunks[shard], self.step_rows)
+
+    def probe_stream(self) -> Stream:
+        return Stream(f"{self.seed}/probe", self.chunks[0][:1], self.step_rows)
+
+    def task(
+        self,
+        round_index: int,
+        shard: int,
+        checkpoint: Digest,
+        recipe: Recipe | None = None,
+        steps: range | None = None,
+    ) -> Task:
+        """`steps` are the shard's own. They differ from the round's once miners' paces do."""
+        steps = steps or self.rounds[round_index]
+        place: dict[str, int] = {"round": round_index, "shard": shard, "start": steps.start}
+        stream, is_last = self.stream(shard), round_index == len(self.rounds) - 1
+        chunks, ahead = stream.digests(steps), 0 if is_last else len(self.rounds[round_index + 1])
+        later = stream.digests(range(steps.stop, steps.stop + ahead)) if ahead else ()
+        return Task(
+            units=len(steps),
+            inputs=(checkpoint, *chunks),
+            upcoming=tuple(sorted({*later} - {*chunks}))[:MAX_UPCOMING],
+            recipes=(recipe,) if recipe else (),
+            parameters={"checkpoint": checkpoint, **place},
+        )
+
+    def probe(self, checkpoint: Digest) -> Task:
+        """A short task that shows whether two machines compute the same bits for this job."""
+        return Task(
+            units=len(PROBE_STEPS),
+            inputs=(checkpoint, *self.probe_stream().digests(PROBE_STEPS)),
+            parameters={"checkpoint": checkpoint, "probe": 1},
+        )
+
+
+def shard_stream(seed: int, shard: int, chunks: tuple[Chunk, ...], step_rows: int) -> Stream:
+    return Stream(f"{seed}/shard/{shard}", chunks, step_rows)
+
+
+def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]) -> Step:
+    """An update weighs as much as the steps that it took."""
+    return Step(parts=tuple(updates), parameters={"round": round_index, "weights": tuple(units)})
+
+
+def pooled_step(round_index: int, mean: Digest) -> Step:
+    return Step(parts=(mean,), parameters={"round": round_index})
+
+
+class Prepared(Record):
+    """What the poster keeps once a job's blobs are written."""
+
+    version: Version = VERSION
+    work: Digest
+    """The encoded `Training`."""
+    checkpoint: Digest
+    """The first weights."""
+    holdout: Digest
+    private: tuple[Digest, ...]
+    """Every blob that scoring and export read. No task reads one, and no peer is served one."""
+    effort: int
+    split: Split | None = None
+    step_seconds: float
+    round_seconds: float
+    """What a round computes beyond its steps: compression and the merge."""
+    start_seconds: float
+    """What a miner computes before its first task."""
+    score_seconds: float
+    local_seconds: float
+    """Every shard's steps on this machine alone, with all its threads or its GPU."""
+    max_blob_bytes: int
+    update_bytes: int
+    examples: int
+    data_digest: Digest
+    model_digest: Digest
+    model_file: str
+    """The name of the weights in the output folder."""
+    parameters: int
+    description: Annotated[Description | None, Field(exclude=True)] = None
+    """Shown before the escrow. It quotes the data, so it is never stored."""

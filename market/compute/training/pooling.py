@@ -1,0 +1,105 @@
+"""The mean of a round's updates, and the one blob in which it reaches a large job's miners.
+
+Sent one by one, the updates would cost the poster the square of their number.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+
+from market.base.errors import TaskError
+from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
+from market.compute.training.compression import MAX_CHANGE, Codec, is_usable
+from market.compute.training.plan import Training
+
+_BLOCK = 256
+"""So many entries share a scale."""
+_LARGEST_CODE = np.float32(127)
+_SMALLEST_SCALE = np.float32(1e-30)
+"""It keeps every product clear of subnormals, which some processes flush."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    change: Array
+    buffers: Arrays
+
+    @classmethod
+    def of(cls, training: Training, updates: Iterable[bytes], shares: Sequence[int]) -> Self:
+        codec = Codec(training.layout, training.compression)
+        change = np.zeros(training.layout.parameters, np.float32)
+        buffers = []
+        for blob, share in zip(updates, shares, strict=True):
+            update = codec.decode(blob)
+            for place, entries, values in update.changes:
+                change[place][entries] += values * np.float32(share / sum(shares))
+            buffers.append(update.buffers)
+        return cls(change, {n: _mean_buffer([b[n] for b in buffers], shares) for n in buffers[0]})
+
+    def encode(self, training: Training) -> bytes:
+        """Eight bits an entry, but for the tensors that updates carry exactly."""
+        exact, rounded = _places(training)
+        blocks = np.zeros((sum(map(_blocks, rounded)), _BLOCK), np.float32)
+        for place, start in _starts(rounded):
+            blocks.reshape(-1)[start : start + place.stop - place.start] = self.change[place]
+        scales = np.maximum(np.abs(blocks).max(1, keepdims=True) / _LARGEST_CODE, _SMALLEST_SCALE)
+        arrays = {
+            ".exact": np.concatenate([self.change[:0], *(self.change[place] for place in exact)]),
+            ".codes": np.rint(blocks / scales).astype(np.int8),
+            ".scales": scales,
+        }
+        return pack("mean", arrays | self.buffers)
+
+    @classmethod
+    def decode(cls, training: Training, blob: bytes) -> Self:
+        exact, rounded = _places(training)
+        count = sum(map(_blocks, rounded))
+        specs = (
+            vector(".exact", sum(place.stop - place.start for place in exact)),
+            TensorSpec(name=".codes", dtype="int8", shape=(count, _BLOCK)),
+            TensorSpec(name=".scales", dtype="float32", shape=(count, 1)),
+            *training.layout.buffers,
+        )
+        buffers = unpack("mean", blob, specs)
+        values, codes, scales = (buffers.pop(name) for name in (".exact", ".codes", ".scales"))
+        # Rounding can leave a mean a little over the limit on its updates.
+        if not (is_usable(values / 2, buffers) and within(scales, MAX_CHANGE)):
+            raise TaskError("the mean has a value that is not finite, or is far too large")
+        change, blocks = np.empty(training.layout.parameters, np.float32), codes * scales
+        for place, start in _starts(rounded):
+            change[place] = blocks.reshape(-1)[start : start + place.stop - place.start]
+        for place in exact:
+            change[place], values = np.split(values, [place.stop - place.start])
+        return cls(change, buffers)
+
+
+def _places(training: Training) -> tuple[list[slice], list[slice]]:
+    """Of the weights that travel exactly, and of the others."""
+    places, is_exact = training.layout.places(), training.compression.is_exact
+    return [p for s, p in places if is_exact(s)], [p for s, p in places if not is_exact(s)]
+
+
+def _blocks(place: slice) -> int:
+    return int(-(-(place.stop - place.start) // _BLOCK))
+
+
+def _starts(places: Sequence[slice]) -> list[tuple[slice, int]]:
+    """Each weight starts a block, since their changes differ in size."""
+    starts = accumulate((_BLOCK * _blocks(place) for place in places), initial=0)
+    return list(zip(places, starts, strict=False))
+
+
+def _mean_buffer(values: list[Array], shares: Sequence[int]) -> Array:
+    """A weighted mean that is exact where all agree. Integers are rounded to the nearest."""
+    dtype, shape, total = values[0].dtype, values[0].shape, sum(shares)
+    is_float = dtype.kind == "f"
+    wide = np.float64 if is_float else np.int64
+    flat: list[Array] = [value.reshape(-1).astype(wide) for value in values]
+    offset = np.zeros_like(flat[0])
+    for value, share in zip(flat, shares, strict=True):
+        offset += (value - flat[0]) * share
+    mean: Array = flat[0] + (offset / total if is_float else (offset + total // 2) // total)
+    return mean.astype(dtype).reshape(shape)

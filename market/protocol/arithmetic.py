@@ -1,0 +1,51 @@
+"""Arithmetic classes: what fixes the bits of a result.
+
+A bid names its class, so no member of a committee can replay the lease in another. A job may also
+accept inexact miners, whose outputs are compared by distance. That can withhold pay, but is too
+blunt to slash by.
+"""
+
+from collections.abc import Collection, Sequence
+
+from market.base.blobs import digest_of
+from market.base.record import Digest
+from market.protocol.kinds import KINDS
+from market.protocol.spec import Spec
+
+INEXACT = "0x" + "ff" * 32
+"""Stands in a bid for the arithmetic."""
+
+LEAST_TOLERANCE = 0.25
+_MOST_TOLERANCE = 0.5
+_MARGIN = 2
+
+
+def class_digest(name: str) -> Digest:
+    """How a bid names a class."""
+    return digest_of(name.encode())
+
+
+def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -> list[str]:
+    """Those of a node's classes in which it can run the job. A batch kind's begin with its name."""
+    if spec.lacking(kinds):
+        return []
+    if spec.traits.is_batch:
+        return [name for name in classes if name.startswith(spec.kind)]
+    batch = tuple(name for name, kind in KINDS.items() if kind.is_batch)
+    return [name for name in classes if not name.startswith(batch)]
+
+
+def choose_class(
+    own: Sequence[str], members: Sequence[Collection[str]], threshold: int
+) -> str | None:
+    """The fastest of `own` that every live member has; failing that, that a threshold has."""
+    for needed in (max(threshold, len(members)), threshold):
+        for name in own:
+            if sum(name in classes for classes in members) >= needed:
+                return name
+    return None
+
+
+def tolerance(spread: float) -> float:
+    """`spread` is the distance between a verifier's own replays of the task in two classes."""
+    return min(_MOST_TOLERANCE, max(LEAST_TOLERANCE, _MARGIN * spread))

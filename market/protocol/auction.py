@@ -1,0 +1,83 @@
+"""Who wins a job's leases."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from market.base.errors import PeerError
+from market.protocol.messages import Bid, Offer, Terms
+
+# Speed is the miner's own claim, and a record can be built on one's own jobs, so each moves a bid's
+# price by a bounded factor. A slash cannot be claimed or washed away, so it weighs more.
+_SPEED_WEIGHT = 0.10
+_RECORD_WEIGHT = 0.10
+_SLASH_WEIGHT = 2.0
+_SEASONED_LEASES = 20
+_PORTABLE_SLOWDOWN = 2
+_ZERO_ADDRESS = "0x" + "00" * 20
+
+
+@dataclass(frozen=True)
+class Reputation:
+    finished: int = 0
+    slashed: int = 0
+
+
+class Ranked(Protocol):
+    """What the auction reads of a bid."""
+
+    @property
+    def miner(self) -> str: ...
+    @property
+    def price(self) -> int: ...
+    @property
+    def speed(self) -> int: ...
+    @property
+    def salt(self) -> str: ...
+
+
+B = TypeVar("B", bound=Ranked)
+
+
+def class_speed(speed: int, is_fastest: bool) -> int:
+    """What a miner bids as its speed, having measured `speed` in its fastest class."""
+    return speed if is_fastest else speed // _PORTABLE_SLOWDOWN
+
+
+def validate_bid(bid: Bid, offer: Offer, terms: Terms) -> None:
+    if (bid.job, bid.units, bid.bond) != (offer.job, offer.units, offer.bond):
+        raise PeerError("the bid does not answer the current offer")
+    if bid.price > terms.max_price:
+        raise PeerError("the bid is over the job's maximum price")
+    if bid.expiry < offer.expiry:
+        raise PeerError("the bid expires before the offer does")
+    if bid.wallet == _ZERO_ADDRESS:
+        raise PeerError("the bid names no wallet")
+
+
+def pick_winners(
+    bids: Sequence[B],
+    count: int,
+    reputations: Mapping[str, Reputation],
+    burdens: Mapping[str, int],
+) -> list[B]:
+    """The best `count` of one bid a miner.
+
+    `burdens` counts the leases that a miner holds or has dropped in this job. Less burdened miners
+    come first whatever their price, since shards on one machine would run one after the other.
+    """
+    fastest = max((bid.speed for bid in bids), default=0) or 1
+
+    def rank(bid: B) -> tuple[int, float, str]:
+        factor = _reputation_factor(reputations.get(bid.miner, Reputation()))
+        factor *= 1 - _SPEED_WEIGHT * bid.speed / fastest
+        return burdens.get(bid.miner, 0), (bid.price + 1) * factor, bid.salt
+
+    return sorted(bids, key=rank)[:count]
+
+
+def _reputation_factor(reputation: Reputation) -> float:
+    seasoned = min(1.0, math.log1p(reputation.finished) / math.log1p(_SEASONED_LEASES))
+    slashed_share = reputation.slashed / max(1, reputation.finished + reputation.slashed)
+    return (1 - _RECORD_WEIGHT * seasoned) * (1 + _SLASH_WEIGHT * slashed_share)

@@ -1,0 +1,82 @@
+"""Prices, fees and bonds, in base units and always rounded up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from math import ceil
+
+from market.protocol.lease import MAX_LEASE_TASKS
+from market.protocol.spec import FULL_COVERAGE, Spec
+
+RATE_OPERATIONS = 10**12
+"""A rate is the price of this many operations."""
+
+MAX_PRICE_MULTIPLE = 2
+_MAX_BOND_MULTIPLE = 100
+_HANDLING = Fraction(5, 100)
+_SPARE_UNITS = Fraction(1, 4)
+
+
+def unit_price(rate: int, spec: Spec) -> int:
+    return ceil(Fraction(rate * spec.effort, RATE_OPERATIONS))
+
+
+def default_max_price(going_rate: int, spec: Spec) -> int:
+    return MAX_PRICE_MULTIPLE * unit_price(going_rate, spec)
+
+
+def verifier_fee(going_rate: int, spec: Spec) -> int:
+    """One verifier's fee for a unit: its share of replays, and a little for storing and serving."""
+    return ceil(unit_price(going_rate, spec) * (Fraction(spec.coverage, FULL_COVERAGE) + _HANDLING))
+
+
+def required_bond(spec: Spec, max_price: int, tasks: int, units: int | None = None) -> int:
+    """Return twice what faking one task could gain, divided by the chance that it is replayed.
+
+    No task is larger than the `units` of its lease, where those are known.
+    """
+    coverage = max(Fraction(spec.coverage, FULL_COVERAGE), Fraction(1, min(tasks, MAX_LEASE_TASKS)))
+    return ceil(2 * min(spec.task_units, units or spec.task_units) * max_price / coverage)
+
+
+def largest_fair_bond(going_rate: int, spec: Spec, units: int) -> int:
+    """A miner refuses more, so that a trifle of work cannot lock up its whole stake."""
+    return _MAX_BOND_MULTIPLE * units * unit_price(going_rate, spec)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Follows from the job and the network's file alone, so that no stranger can raise it."""
+
+    shards: int
+    units: int
+    """On each shard."""
+    max_price: int
+    fees: int
+    """The whole committee's, for one unit."""
+
+    def at(self, prices: Iterable[int]) -> int:
+        """The job's cost with one of `prices` on each shard, if no work is redone."""
+        return self.units * sum(price + self.fees for price in prices)
+
+    @property
+    def least_budget(self) -> int:
+        """Enough to finish whatever the miners bid, if no work is redone."""
+        return self.at([self.max_price] * self.shards)
+
+    def max_cost(self, budget: int) -> int:
+        """The poster reserves no more than this, however generous the budget."""
+        return min(budget, self.shards * _with_spare(self.units) * (self.max_price + self.fees))
+
+
+def lease_units(needed: int, leases: int, spendable: int, unit_cost: int) -> int:
+    """How many units to reserve on each of `leases`: those needed, and some for redone work.
+
+    The answer is below `needed` if `spendable` cannot cover that much at `unit_cost`.
+    """
+    wanted = _with_spare(needed)
+    return min(wanted, spendable // (leases * unit_cost)) if unit_cost else wanted
+
+
+def _with_spare(units: int) -> int:
+    return units + ceil(units * _SPARE_UNITS)

@@ -1,0 +1,154 @@
+"""A run of live calls as an ordinary task.
+
+Its first input is the log of its calls, and its output is a transcript of their replies' digests.
+Both name their lease and number, so no two tasks share either.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from blake3 import blake3
+
+from market.base.blobs import CHUNK_BYTES, Manifest, ReadBlob
+from market.base.errors import TaskError
+from market.base.record import Digest
+from market.protocol.task import LiveRunner, Task
+
+MAX_RUN_CALLS = 4096
+RUN_BYTES = 16 << 20
+"""The most in a task's log, unless it has only one call. A replay holds the log in memory."""
+MAX_STAGE_BLOBS = 512
+MAX_CALL_BYTES = 1 << 30
+"""Of a call or a reply, which a node holds in memory."""
+INLINE_BYTES = 1 << 20
+"""A larger call or reply travels as a blob."""
+CALLS_IN_FLIGHT = 4
+MAX_REJECTIONS = 16
+"""A miner leaves a lease after so many bad calls. Each costs it the session, and nobody pays."""
+SEATING_TASKS = 3
+"""A miner has this many task times to fetch and load its stage. A lease goes quiet in four."""
+UPKEEP_SHARE = 1 / 60
+"""Of a stage's time, what sealing may take, and the same for snapshots."""
+LEAST_BLOB_LIMIT = 1 << 20
+"""A job's `max_blob_bytes` must hold the longest transcript."""
+
+_LOG = b"tensorbid calls 1\n"
+_TRANSCRIPT = b"tensorbid replies 1\n"
+_HEADER_BYTES = len(_LOG) + 32 + 8
+_LENGTH_BYTES = 4
+
+
+def log_header(lease: Digest, number: int) -> bytes:
+    return _LOG + bytes.fromhex(lease[2:]) + number.to_bytes(8)
+
+
+def log_entry(call: bytes) -> bytes:
+    return len(call).to_bytes(_LENGTH_BYTES) + call
+
+
+def read_log(log: bytes) -> Iterator[bytes]:
+    if not log.startswith(_LOG) or len(log) < _HEADER_BYTES:
+        raise TaskError("the task's first input is not a log of calls")
+    at = _HEADER_BYTES
+    while at < len(log):
+        start = at + _LENGTH_BYTES
+        at = start + int.from_bytes(log[at:start])
+        if at > len(log):
+            raise TaskError("the log of calls is cut short")
+        yield log[start:at]
+
+
+def reply_digest(reply: bytes) -> bytes:
+    return blake3(reply).digest()
+
+
+def transcript(log: Digest, replies: Iterable[bytes]) -> bytes:
+    """`replies` are digests."""
+    return b"".join((_TRANSCRIPT, bytes.fromhex(log[2:]), *replies))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Names a growing log without hashing it again."""
+
+    calls: int = 0
+    units: int = 0
+    size: int = 0
+    _chunks: tuple[Digest, ...] = ()
+    _last: blake3 = field(default_factory=blake3)
+
+    @classmethod
+    def start(cls, lease: Digest, number: int) -> Self:
+        return cls()._with(log_header(lease, number))
+
+    def with_call(self, call: bytes, units: int) -> Self:
+        return replace(self._with(log_entry(call)), calls=self.calls + 1, units=self.units + units)
+
+    @property
+    def manifest(self) -> Manifest:
+        last = ("0x" + self._last.hexdigest(),) if self.size % CHUNK_BYTES else ()
+        return Manifest(size=self.size, chunks=self._chunks + last)
+
+    def task(self, snapshot: Digest | None, blobs: Sequence[Digest]) -> Task:
+        """A lease starts with no carried state, so its first task may name a `snapshot`."""
+        log = self.manifest.digest
+        if snapshot is None:
+            return Task(units=self.units, inputs=(log, *blobs), parameters={})
+        inputs = (log, snapshot, *blobs)
+        return Task(units=self.units, inputs=inputs, parameters={"snapshot": snapshot})
+
+    def _with(self, data: bytes) -> Self:
+        size, chunks, last, rest = self.size, self._chunks, self._last.copy(), memoryview(data)
+        while rest:
+            part = rest[: CHUNK_BYTES - size % CHUNK_BYTES]
+            last.update(part)
+            size, rest = size + len(part), rest[len(part) :]
+            if size % CHUNK_BYTES == 0:
+                chunks, last = (*chunks, "0x" + last.hexdigest()), blake3()
+        return replace(self, size=size, _chunks=chunks, _last=last)
+
+
+def own_inputs(task: Task) -> tuple[Digest, ...]:
+    """Its log and any snapshot. They are of no use once its lease is closed."""
+    return task.inputs[: 1 + ("snapshot" in task.parameters)]
+
+
+def stage_blobs(task: Task) -> tuple[Digest, ...]:
+    return task.inputs[len(own_inputs(task)) :]
+
+
+class RunOfCalls:
+    """The `Runner` of a live kind."""
+
+    def __init__(self, live: LiveRunner, read_blob: ReadBlob) -> None:
+        self.inputs = live.inputs
+        self.effort = live.effort
+        self.open = live.open
+        self._read = read_blob
+
+    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+        if not task.inputs:
+            raise TaskError("the task has no log of calls")
+        log, *snapshot = own_inputs(task)
+        # Each blob is freed once it is used, so that what fitted in a live session fits here too.
+        calls = deque(read_log(self._read(log)))
+        session = self.open(self._read(snapshot[0]) if snapshot and state is None else state)
+        del state
+        replies, left = [], task.units
+        while calls:
+            reply, worth = session.answer(calls.popleft(), left)
+            replies.append(reply_digest(reply))
+            left -= worth
+            del reply
+        return transcript(log, replies), session.state()
+
+    def screen(self, output: bytes) -> tuple[float, ...]:
+        if not output.startswith(_TRANSCRIPT):
+            raise TaskError("the output is not a transcript")
+        return ()
+
+    def distance(self, output: bytes, reference: bytes) -> float:
+        """Digests are equal or wholly apart."""
+        return float(output != reference)

@@ -1,0 +1,116 @@
+"""What miners and verifiers learn about a job before they fetch any of it."""
+
+from collections.abc import Collection
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from market.base.blobs import MAX_BLOB_BYTES, digest_of
+from market.base.errors import PeerError
+from market.base.record import Digest, Record
+from market.protocol.kinds import KINDS, UNKNOWN, TaskKind
+from market.protocol.messages import Card, Kind, Offer, Terms
+from market.protocol.rigs import Split
+from market.protocol.signing import Address, Domain, Signed
+from market.protocol.task import Task
+
+FULL_COVERAGE = 1_000_000
+MAX_TASK_SECONDS = 86_400
+MAX_NAMED_MINERS = 256
+"""As many as fit in a gossiped offer."""
+_QUIET_TASKS = 4
+
+DeviceKind = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+
+
+def show_memory(size: int) -> str:
+    return f"{size / 2**30:,.3g} GiB"
+
+
+class Spec(Record):
+    version: Literal[1] = 1
+    kind: Kind
+    needs: Annotated[tuple[Kind, ...], Field(max_length=4)] = ()
+    """What a node must have beside the kind's runner, such as "transformers"."""
+    work: Digest
+    """The blob in which the kind describes the job."""
+    inputs: Annotated[tuple[Digest, ...], Field(max_length=64)]
+    """Blobs that every task reads."""
+    probe: Task
+    """A short task that miners and verifiers must agree on before any bond is at risk."""
+    effort: Annotated[int, Field(ge=1, lt=2**63)]
+    """Operations in one unit of work. Prices follow from it."""
+    split: Split | None = None
+    """How a rig's ranks can share a unit. Bids reckon their speed by it."""
+    task_units: Annotated[int, Field(ge=1, lt=2**32)]
+    """The most units in one task."""
+    task_seconds: Annotated[int, Field(ge=1, le=MAX_TASK_SECONDS)]
+    """How long a miner has to fetch, compute and deliver one task."""
+    max_blob_bytes: Annotated[int, Field(ge=1, le=MAX_BLOB_BYTES)]
+    coverage: Annotated[int, Field(ge=1, le=FULL_COVERAGE)]
+    """The share of tasks that each verifier replays, in millionths."""
+    accepts_inexact: bool = False
+    """Whether miners may bid with arithmetic that the committee cannot reproduce."""
+    miners: Annotated[tuple[Address, ...], Field(max_length=MAX_NAMED_MINERS)] = ()
+    """The only ones that the poster will hire. If there are none, any."""
+    device: DeviceKind | None = None
+    """What a miner must compute on. By default, anything."""
+    memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The least bytes that a miner must give a task."""
+    replay_memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The least that a verifier must, since it replays any shard. 0 if the probe shows that."""
+
+    @property
+    def traits(self) -> TaskKind:
+        """What sets the job's kind of task apart from the others."""
+        return KINDS.get(self.kind, UNKNOWN)
+
+    def admits(self, miner: str) -> bool:
+        return not self.miners or miner in self.miners
+
+    def lacking(self, kinds: Collection[str]) -> list[str]:
+        """What the job needs that is not among the `kinds` that a node advertises."""
+        return [each for each in (self.kind, *self.needs) if each not in kinds]
+
+    def fits(self, device: str, memory: int) -> bool:
+        """`device` may have a number, as in "cuda:1"."""
+        return self.device in (None, device.partition(":")[0]) and memory >= self.memory
+
+    @property
+    def hardware(self) -> str:
+        """What the job requires, for a person."""
+        memory = f"{show_memory(self.memory)} of memory" if self.memory else None
+        return " with ".join(filter(None, (self.device and f"a {self.device} device", memory)))
+
+    @property
+    def digest(self) -> Digest:
+        return digest_of(self.encode())
+
+    @property
+    def quiet_seconds(self) -> int:
+        """A lease with no new result for this long is ended. It outlasts a straggler's rehiring."""
+        return _QUIET_TASKS * self.task_seconds
+
+
+class Posting(Record):
+    """A job as a stranger sees it: the escrow's terms, the work, and where its poster is."""
+
+    terms: Terms
+    spec: Spec
+    card: Signed[Card]
+
+    def validate_for(self, job: Digest, domain: Domain) -> None:
+        if self.terms.digest(domain) != job or self.spec.digest != self.terms.spec:
+            raise PeerError(f"the posting does not describe job {job}")
+        self.card.signed_by(self.terms.poster, domain)
+
+
+class Announcement(Record):
+    """What is gossiped."""
+
+    posting: Posting
+    offer: Signed[Offer]
+
+    def validate_for(self, domain: Domain) -> None:
+        offer = self.offer.signed_by(self.posting.terms.poster, domain)
+        self.posting.validate_for(offer.job, domain)

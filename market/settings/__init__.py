@@ -1,0 +1,1 @@
+"""The settings that people write: `job.toml`, `network.toml` and their parts."""

@@ -1,0 +1,409 @@
+"""`job.toml`: what a poster asks for."""
+
+import codecs
+import math
+import os
+import shlex
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from market.base.errors import InputError
+from market.base.record import Digest
+from market.protocol.spec import MAX_NAMED_MINERS
+from market.settings.limits import (
+    LEAST_CONTAINER_MEMORY,
+    MAX_FUEL,
+    MAX_OUTPUT_BYTES,
+    MAX_PROCESSES,
+    MAX_SECONDS,
+    MAX_STEPS,
+    MAX_WASM_MEMORY,
+    Words,
+    is_image_name,
+)
+from market.settings.network import Tariff, TypedAddress
+from market.settings.reading import (
+    AmountText,
+    RelativePath,
+    Section,
+    SettingsFile,
+    Size,
+    beside_file,
+)
+
+LOSSES = ("cross_entropy", "mse", "bce")
+DEFAULT_STEPS = 600
+MAX_GPT_CONTEXT = 16_384
+"""The time of a step grows with the square of the context."""
+
+Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
+_Adam = Literal["adamw", "adam", "adamax", "nadam", "radam"]
+_Adaptive = Literal[_Adam, "adagrad", "adadelta", "rmsprop", "adafactor"]
+OptimizerName = Literal[_Adaptive, "sgd"]
+ScheduleName = Literal[
+    "linear", "cosine", "constant", "step", "exponential", "inverse_sqrt", "one_cycle"
+]
+ADAM_FAMILY = get_args(_Adam)
+
+_KEYS_OF_SOME = {
+    "momentum": ("optimizer", ("sgd", "rmsprop")),
+    "nesterov": ("optimizer", ("sgd",)),
+    "betas": ("optimizer", ADAM_FAMILY),
+    "eps": ("optimizer", get_args(_Adaptive)),
+    "amsgrad": ("optimizer", ("adamw", "adam")),
+    "gamma": ("schedule", ("step", "exponential")),
+    "step_size": ("schedule", ("step",)),
+}
+_KEYS_OF_ONE_PROGRAM = {
+    "arguments": ("wasm", "command"),
+    "fuel": ("wasm", "seconds"),
+    "seed": ("wasm", None),
+    "command": ("image", "arguments"),
+    "seconds": ("image", "fuel"),
+    "processes": ("image", None),
+    "machine": ("image", None),
+}
+"""The key that each needs, and the one that takes its place in the other kind."""
+_ESCAPE_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7"}
+"""Python has these beside the encodings that files are saved in."""
+
+
+def _code_reference(text: str, info: ValidationInfo) -> str:
+    file, _, name = text.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError(f'{text!r} should name a file and a function, like "model.py:build"')
+    return f"{beside_file(Path(file), info)}:{name}"
+
+
+def _loss(text: str, info: ValidationInfo) -> str:
+    if ":" in text:
+        return _code_reference(text, info)
+    if text not in LOSSES:
+        raise ValueError(f'{text!r} is unknown. Use {", ".join(LOSSES)} or "model.py:loss"')
+    return text
+
+
+def _name_or_folder(text: str, info: ValidationInfo) -> str:
+    path = beside_file(Path(text), info)
+    return str(path) if path.exists() or text.startswith((".", "/", "~")) else text.strip()
+
+
+def _name_or_archive(text: str, info: ValidationInfo) -> str:
+    if is_image_name(text.strip()):
+        return text.strip()
+    path = beside_file(Path(text), info)
+    if not os.path.isfile(path):  # noqa: PTH113  (a name may be too long for a path)
+        raise ValueError(
+            f"{text!r:.100} is neither a file that `podman save` wrote, nor a name with its "
+            'registry and digest, like "example.org/team/tool@sha256:..."'
+        )
+    return str(path)
+
+
+def _encoding(name: str) -> str:
+    with suppress(LookupError, ValueError):
+        if "a".encode(name) and codecs.lookup(name).name not in _ESCAPE_CODECS:
+            return name.strip()
+    raise ValueError(f'{name!r:.40} is not an encoding. Give a name like "cp1252" or "shift_jis"')
+
+
+def _as_words(value: object) -> object:
+    """A text is split as a shell would, and nothing in it is expanded."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _not_blank(value: object) -> object:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError('it is empty. Give a pattern, like "pages/*.txt"')
+    return value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _has_unit(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError(f'{int(size)} bytes is next to nothing. Give a unit, like "8 GiB"')
+    return size
+
+
+def _pair(value: object) -> object:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("give two numbers, like [0.9, 0.999]")
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_as_text)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+Pattern = Annotated[RelativePath, BeforeValidator(_not_blank)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,127}$")]
+Setting = Annotated[str, BeforeValidator(_as_text), Field(max_length=4096, pattern=r"^[^\x00]*$")]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, le=0.999_999)]
+Epsilon = Annotated[float, Field(ge=1e-16, le=1)]
+Gamma = Annotated[float, Field(gt=0, le=1)]
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 8
+    alpha: Annotated[int, Field(ge=1)] | None = None
+    """By default, twice the rank."""
+    dropout: Share = 0
+    targets: Names = ()
+    """The modules that get adapters. By default, every linear layer but the last."""
+
+
+class ModelSection(Section):
+    factory: Annotated[str, AfterValidator(_code_reference)] | None = None
+    name: Builtin | None = None
+    huggingface: Annotated[str, Field(min_length=1), AfterValidator(_name_or_folder)] | None = None
+    revision: str | None = None
+    """A branch, tag or commit of the Hugging Face model."""
+    digest: Digest | None = None
+    """What `job check` printed as `model_digest`. Other starting weights are refused."""
+    weights: RelativePath | None = None
+    lora: Lora | None = None
+    freeze: Names = ()
+    """Patterns, such as "encoder.*", for the parameters that are not trained."""
+    loss: Annotated[str, AfterValidator(_loss)] | None = None
+    """The default is mse if the labels are quantities, and otherwise cross_entropy."""
+    labels: Literal["classes", "numbers"] | None = None
+    """What the loss receives. By default it is told from the data."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if [self.factory, self.name, self.huggingface].count(None) != 2:
+            raise ValueError(
+                'give one of factory = "model.py:build", name = "mlp" and huggingface = "NAME"'
+            )
+        if self.labels and self.loss in (None, "cross_entropy", "mse"):
+            raise ValueError(
+                'labels is for bce or a loss of your own. Remove it: loss = "cross_entropy" takes '
+                'classes, and loss = "mse" takes numbers'
+            )
+        for key in ("revision", "lora"):
+            if getattr(self, key) and not self.huggingface:
+                raise ValueError(f"{key} is for a huggingface model. Remove it")
+        return self
+
+
+class DataSection(Section):
+    path: RelativePath
+    eval: RelativePath | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """This decodes text files that have no byte-order mark. The default is UTF-8."""
+    header: bool | None = None
+    """Whether a CSV or TSV file names its columns. If not, they are named 1, 2 and so on."""
+    quotes: bool | None = None
+    """Whether a quote at the start of a CSV or TSV cell opens a quoted cell, or is just text."""
+    label: Name | None = None
+    text: Name | None = None
+    """The column that holds each example's text."""
+    ignore: Names = ()
+    """Columns that are not features."""
+    include: Names = ()
+    """Columns that are features although they look like an id."""
+    categories: Names = ()
+    """Columns that become one feature for each of their values."""
+    context: Annotated[int, Field(ge=2, le=1 << 20)] | None = None
+    """The tokens in one example of text. By default it fits the data, up to the model's limit."""
+    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
+    normalize: bool | None = None
+    """Standardise the features. By default, only for built-in models."""
+
+
+class TrainSection(Section):
+    shards: Annotated[int, Field(ge=1, le=256)] = 2
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
+    accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
+    """How many batches' gradients make one step."""
+    lr: Annotated[float, Field(gt=0, le=100)] | None = None
+    """The peak rate. Each optimiser has its own default."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Local steps between merges. By default rounds start short and then grow."""
+    balance: bool = True
+    """Move steps from a slow miner to the others. The result then depends on their timing."""
+    optimizer: OptimizerName = "adamw"
+    momentum: Decay | None = None
+    nesterov: bool | None = None
+    betas: Annotated[tuple[Decay, Decay], BeforeValidator(_pair)] | None = None
+    eps: Epsilon | None = None
+    amsgrad: bool | None = None
+    weight_decay: Annotated[float, Field(ge=0, le=10)] = 0
+    clip: Annotated[float, Field(ge=0, le=1e6)] = 1
+    """The largest norm of a step's gradient. Zero turns clipping off."""
+    schedule: ScheduleName = "linear"
+    gamma: Gamma | None = None
+    step_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
+    warmup_steps: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
+    """By default, a twentieth of the steps, or three tenths in `one_cycle`."""
+    density: Annotated[float, Field(ge=0.001, le=1)] = 0.25
+    """The share of a weight's changes that an update carries. 1 turns compression off."""
+    crop: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Pad each image by this many pixels, and crop it back at a random place."""
+    flip: bool = False
+    """Mirror half of the images."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give either steps or epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_fit(self) -> Self:
+        for key, (kind, names) in _KEYS_OF_SOME.items():
+            if getattr(self, key) is not None and (name := getattr(self, kind)) not in names:
+                raise ValueError(
+                    f"the {kind} {name} takes no {key}. Remove it, or use {' or '.join(names)}"
+                )
+        if self.nesterov and self.momentum == 0:
+            raise ValueError("nesterov needs a momentum above 0. Remove one of them")
+        return self
+
+    def count_steps(self, rows: int) -> int:
+        """On each shard, when the job trains on `rows` examples."""
+        if self.epochs is None:
+            return self.steps or DEFAULT_STEPS
+        rows_a_step = self.shards * self.batch_size * self.accumulate
+        steps = math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
+        if steps > MAX_STEPS:
+            raise InputError(
+                f"{self.epochs:,.10g} epochs are {steps:,} steps on each shard, over the limit of "
+                f"{MAX_STEPS:,}. Lower [train] epochs to {MAX_STEPS * rows_a_step // rows} or less."
+            )
+        return steps
+
+
+class ProgramSection(Section):
+    """All of [task] but its inputs, which Python may pass as objects. Limits are for one input."""
+
+    wasm: RelativePath | None = None
+    image: Annotated[str, Field(min_length=1), AfterValidator(_name_or_archive)] | None = None
+    arguments: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    """A module's."""
+    command: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    """A container's program and its arguments. By default, the image's own."""
+    environment: Annotated[dict[VariableName, Setting], Field(max_length=128)] = {}
+    shards: Annotated[int, Field(ge=1, le=256)] | None = None
+    """By default, one for each miner online that runs such jobs."""
+    fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] | None = None
+    seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] | None = None
+    memory: (
+        Annotated[Size, AfterValidator(_has_unit), Field(lt=2**48), AfterValidator(int)] | None
+    ) = None
+    output: Annotated[Size, Field(ge=1, le=MAX_OUTPUT_BYTES), AfterValidator(int)] | None = None
+    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    machine: Literal["amd64", "arm64"] | None = None
+    """What a named image was built for."""
+
+    @property
+    def name(self) -> str:
+        """For a job that has no other."""
+        return Path(self.wasm or str(self.image).partition("@")[0]).stem
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if (self.wasm is None) == (self.image is None):
+            raise ValueError('give either wasm = "program.wasm" or image = "NAME@sha256:..."')
+        for key, (kind, instead) in _KEYS_OF_ONE_PROGRAM.items():
+            if getattr(self, key) is not None and getattr(self, kind) is None:
+                fix = f"Use {instead}" if instead else "Remove it"
+                raise ValueError(f"{key} is for a job with {kind}. {fix}")
+        if self.command and not self.command[0]:
+            raise ValueError("the command's first word is empty. Name the program")
+        if self.wasm and (self.memory or 0) > MAX_WASM_MEMORY:
+            raise ValueError("a module can have at most 4 GiB. Lower memory")
+        if self.image and (self.memory or math.inf) < LEAST_CONTAINER_MEMORY:
+            raise ValueError("a container needs at least 16 MiB. Raise memory")
+        return self
+
+
+class TaskSection(ProgramSection):
+    inputs: Annotated[tuple[Pattern, ...], BeforeValidator(_as_list), Field(min_length=1)]
+    """Files, folders or patterns."""
+
+
+class AuditSection(Section):
+    coverage: Annotated[float, Field(ge=0.001, le=1)] = 0.05
+    inexact: bool = False
+    """Also hire miners whose results can be checked only by distance."""
+
+
+class PaySection(Section):
+    budget: AmountText | None = None
+    """At "0" the job is free. Only a network with no prices does without."""
+    max_price: AmountText | None = None
+    """The most that a miner may ask for one step. By default, twice the going rate."""
+
+    def escrow(self, tariff: Tariff) -> int:
+        if self.budget is None and tariff.going_rate:
+            raise InputError(
+                'The job needs a budget, and pay.budget is missing. Give it in tokens, like "100".'
+            )
+        return tariff.parse(self.budget or "0")
+
+
+class MinersSection(Section):
+    only: Annotated[
+        tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=MAX_NAMED_MINERS)
+    ] = ()
+    """The node addresses that may be hired. By default, any."""
+    device: Literal["cpu", "cuda"] | None = None
+    memory: Annotated[Size, AfterValidator(_has_unit), Field(lt=2**63)] | None = None
+    """The least that a miner must give a task."""
+
+
+class MarketSettings(SettingsFile):
+    """What a job of any kind states."""
+
+    audit: AuditSection = AuditSection()
+    miners: MinersSection = MinersSection()
+    pay: PaySection = PaySection()
+
+
+class JobSettings(MarketSettings):
+    """All that a training job states but its model and its data, which Python passes as objects."""
+
+    train: TrainSection = TrainSection()
+
+
+class JobFile(JobSettings):
+    model: ModelSection
+    data: DataSection
+
+    @model_validator(mode="after")
+    def _context_fits(self) -> Self:
+        if self.model.name == "gpt" and (self.data.context or 0) > MAX_GPT_CONTEXT:
+            raise ValueError(
+                f"the built-in gpt reads at most {MAX_GPT_CONTEXT:,} tokens at once. Lower "
+                "[data] context, which is the length of one example and not of the whole text"
+            )
+        return self
+
+
+class BatchSettings(MarketSettings):
+    task: ProgramSection
+
+    @model_validator(mode="after")
+    def _is_exact(self) -> Self:
+        if self.audit.inexact:
+            raise ValueError("audit.inexact is for training. Remove it")
+        return self
+
+
+class BatchFile(BatchSettings):
+    task: TaskSection

@@ -1,1 +1,0 @@
-"""The computation that miners sell: graphs, data, local steps, compression and the merge."""

@@ -1,0 +1,1 @@
+"""Storing a job's blobs, and moving them between nodes."""

@@ -1,0 +1,199 @@
+"""One job's blobs on one node: which it fetches, keeps and lends, and for how long."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from typing import Literal
+
+import trio
+
+from market.base.blobs import digest_of
+from market.base.errors import PeerError
+from market.base.record import Digest
+from market.protocol.lease import Delivery
+from market.protocol.runs import own_inputs, stage_blobs
+from market.protocol.spec import Posting
+from market.protocol.task import Recipe, Task
+from market.protocol.wire import BlobName, Traffic
+from node.blobs.access import BlobAccess
+from node.blobs.cache import BlobCache
+from node.blobs.source_order import SourceOrder
+from node.blobs.store import BlobStore
+from node.blobs.transfer import fetch_blob
+from node.net.host import Contact
+from node.net.peers import Peers
+from node.system.waiting import blocking, every
+
+Purpose = Literal["data", "updates", "audits"]
+_PARALLEL_FETCHES = 4
+
+
+class JobBlobs:
+    def __init__(
+        self,
+        job: Digest,
+        posting: Posting,
+        store: BlobStore,
+        peers: Peers,
+        cache: BlobCache | None,
+        other_holders: Callable[[], Awaitable[list[Contact]]],
+    ) -> None:
+        """`other_holders` looks up who else has the job's blobs."""
+        self.job = job
+        self.posting = posting
+        self.spec = posting.spec
+        self.store = store
+        self.traffic = Traffic()
+        self.access = BlobAccess(posting)
+        self.recipes: dict[Digest, Recipe] = {}
+        """How each blob that need not be fetched can be made from an earlier one."""
+        self._other_holders = other_holders
+        self._peers = peers
+        self._input_cache = cache
+        self._fetching: dict[Digest, trio.Lock] = {}
+        self._fetchers = trio.Semaphore(_PARALLEL_FETCHES)
+        self._source_order = SourceOrder(self.spec.quiet_seconds)
+        self._inputs = {self.spec.work, *self.spec.inputs}
+        self._lasting = set(self.spec.inputs)
+        """The inputs that the poster's later jobs may well read too."""
+        self._logs: set[Digest] = set()
+        """The logs of the runs of calls that are remembered."""
+        self._holders: Counter[Digest] = Counter()
+
+    def learn(self, recipes: Iterable[Recipe]) -> None:
+        """The first recipe for a blob stands, so that what was made once can be made again."""
+        for recipe in recipes:
+            self.recipes.setdefault(recipe.target, recipe)
+
+    def remember(self, task: Task) -> None:
+        """Keep what a task reads until the job is over, even if that is also a carried state.
+
+        A live job may have no end of leases, so a run's own inputs are kept only until `forget`.
+        """
+        self.learn(task.recipes)
+        if not self.spec.traits.is_live or not task.inputs:
+            self._inputs.update(task.inputs, *((r.base, *r.step.parts) for r in task.recipes))
+        elif task.inputs[0] not in self._logs:
+            self._logs.add(task.inputs[0])
+            self._holders.update(own_inputs(task))
+            self.keep(stage_blobs(task))
+
+    def forget(self, deliveries: Iterable[Delivery]) -> None:
+        """Those of a lease that is closed."""
+        for delivery in deliveries:
+            task, output = delivery.order.task, delivery.result.message.output
+            if task.inputs and task.inputs[0] in self._logs:
+                self._logs.remove(task.inputs[0])
+                self.hold(output)
+                for blob in (*own_inputs(task), output):
+                    self.let_go(blob)
+
+    def keep(self, blobs: Sequence[Digest]) -> None:
+        """A stage's, until the job is over and then in the cache."""
+        self._inputs.update(blobs)
+        self._lasting.update(blobs)
+
+    def hold(self, state: Digest) -> None:
+        """Carried states are large, so each goes once every lease that holds it has let go."""
+        self._holders[state] += 1
+
+    def let_go(self, state: Digest) -> None:
+        self._holders[state] -= 1
+        if self._holders[state] <= 0:
+            del self._holders[state]
+            if state not in self._inputs:
+                self.access.shared.discard(state)
+                self.store.discard(state)
+
+    async def fetch(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
+        """Ask `sources` alone, since the digest of a result is a secret until it is paid for."""
+        if blob not in self.store:
+            async with self._alone_with(blob):
+                if blob not in self.store:
+                    await self._obtain(blob, sources, purpose)
+
+    async def fetch_inputs(self, sources: Sequence[Contact]) -> None:
+        await self.fetch_all((self.spec.work, *self.spec.inputs), sources, "data")
+
+    async def fetch_stage(
+        self, blobs: Sequence[Digest], snapshot: Digest | None, sources: Sequence[Contact]
+    ) -> None:
+        self.keep(blobs)
+        await self.fetch_inputs(sources)
+        await self.fetch_all(wanted := (*blobs, snapshot) if snapshot else blobs, sources, "data")
+        if not self.are_in_limit(*wanted):
+            raise PeerError("a blob of the stage is over the job's limit")
+
+    async def fetch_all(
+        self, blobs: Iterable[Digest], sources: Sequence[Contact], purpose: Purpose
+    ) -> None:
+        async def fetch(blob: Digest) -> None:
+            async with self._fetchers:
+                await self.fetch_input(blob, sources, purpose)
+
+        await every(partial(fetch, blob) for blob in set(blobs) if blob not in self.store)
+
+    async def fetch_input(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
+        """If `sources` lack the blob, ask whichever other parties hold the job's."""
+        try:
+            await self.fetch(blob, sources, purpose)
+        except PeerError:
+            holders = await self._other_holders() if sources else []
+            if not (others := [holder for holder in holders if holder not in sources]):
+                raise
+            await self.fetch(blob, others, purpose)
+
+    async def lend(self, data: bytes) -> Digest:
+        """Serve `data` until it is let go."""
+        self.hold(blob := digest_of(data))
+        self.access.shared.add(blob)
+        try:
+            await blocking(self.store.put, blob, data, durable=False)
+        except BaseException:
+            self.let_go(blob)
+            raise
+        return blob
+
+    @asynccontextmanager
+    async def borrowing(self, blob: Digest, source: Contact, limit: int) -> AsyncIterator[None]:
+        """Have what `source` lends in the store for a while."""
+        self.hold(blob)
+        try:
+            async with self._alone_with(blob):
+                if blob not in self.store:
+                    name = BlobName(job=self.job, blob=blob)
+                    await fetch_blob(self._peers, self.store, name, [source], limit, durable=False)
+            yield
+        finally:
+            self.let_go(blob)
+
+    def are_in_limit(self, *blobs: Digest) -> bool:
+        """A verifier fetches no blob over the job's limit, so work that needs one goes unpaid."""
+        held = (blob for blob in (self.spec.work, *self.spec.inputs, *blobs) if blob in self.store)
+        return all(self.store.path(b).stat().st_size <= self.spec.max_blob_bytes for b in held)
+
+    @asynccontextmanager
+    async def _alone_with(self, blob: Digest) -> AsyncIterator[None]:
+        lock = self._fetching.setdefault(blob, trio.Lock())
+        try:
+            async with lock:
+                yield
+        finally:
+            if not lock.locked():
+                self._fetching.pop(blob, None)
+
+    async def _obtain(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
+        cache = self._input_cache if blob in self._lasting else None
+        poster = self.posting.terms.poster
+        if cache is not None and await blocking(cache.lend, poster, blob, self.store):
+            return
+        name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
+        order = (
+            self._source_order.ordering(sources) if purpose == "audits" else nullcontext(sources)
+        )
+        with order as ordered:
+            size = await fetch_blob(self._peers, self.store, name, ordered, limit)
+        self.traffic += Traffic(**{purpose: size})
+        if cache is not None:
+            await blocking(cache.keep, poster, blob, self.store)

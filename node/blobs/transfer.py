@@ -1,0 +1,218 @@
+"""Serves blobs, and pulls one from several peers at once, checking each chunk before it is kept."""
+
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from market.base.blobs import CHUNK_BYTES, Manifest, digest_of
+from market.base.errors import PeerError
+from market.base.files import writing
+from market.protocol.wire import BLOB, CHUNK, BlobName, ChunkName
+from node.blobs.store import BlobStore, PartialBlob
+from node.net.host import Contact
+from node.net.peers import Peers
+from node.system.waiting import Signal, blocking, ungrouped
+
+T = TypeVar("T")
+
+_SOURCES_AT_ONCE = 4
+_OPENING_SECONDS = 60
+_CHUNK_SECONDS = 120
+_FIRST_PATIENCE_SECONDS = 5
+_LEAST_PATIENCE_SECONDS = 0.25
+_PATIENCE_IN_CHUNKS = 1.5
+
+
+def serve_blobs(
+    peers: Peers, store_for: Callable[[Contact, BlobName], Awaitable[BlobStore]]
+) -> None:
+    """`store_for` raises if the caller may not have the blob."""
+
+    async def blob(caller: Contact, name: BlobName) -> bytes:
+        store = await store_for(caller, name)
+        with _unless_gone():
+            if store.path(name.blob).stat().st_size <= CHUNK_BYTES:
+                # This takes less time than a thread would.
+                return store.read(name.blob)
+            return (await blocking(store.manifest, name.blob)).encode()
+
+    async def chunk(caller: Contact, name: ChunkName) -> bytes:
+        store = await store_for(caller, name)
+        with _unless_gone():
+            return await blocking(store.chunk, name.blob, name.index)
+
+    peers.handle(BLOB, blob)
+    peers.handle(CHUNK, chunk)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise PeerError("the blob is gone") from None
+
+
+async def fetch_blob(
+    peers: Peers,
+    store: BlobStore,
+    name: BlobName,
+    sources: Sequence[Contact],
+    limit: int,
+    *,
+    durable: bool = True,
+) -> int:
+    """Returns the size. Unless `durable`, a power cut may cost the copy.
+
+    `sources` are asked in turn, so a blob of one chunk troubles only the first that has it. A
+    larger one is then shared out among that source and those after it.
+    """
+    untried = deque(dict.fromkeys(sources))
+    try:
+        found = await _find(peers, name, untried)
+        size = len(found) if isinstance(found, bytes) else found.size
+        if size > limit:
+            raise PeerError(f"it has {size:,} bytes, over the job's limit of {limit:,}")
+        if isinstance(found, Manifest):
+            await _Download(peers, name, store, found, untried).run(durable)
+        elif durable:
+            await blocking(store.put, name.blob, found)
+        else:
+            store.put(name.blob, found, durable=False)
+    except PeerError as error:
+        raise PeerError(f"cannot fetch blob {name.blob[:10]}: {error}") from None
+    return size
+
+
+async def _find(peers: Peers, name: BlobName, sources: deque[Contact]) -> bytes | Manifest:
+    """The blob or its manifest. Sources that give neither are removed."""
+    failure = PeerError("no peer has it")
+    while sources:
+        try:
+            reply = await peers.call(sources[0], BLOB, name, _OPENING_SECONDS)
+            return _recognise(reply, name, sources[0])
+        except PeerError as error:
+            failure = error
+            sources.popleft()
+    raise failure
+
+
+def _recognise(reply: bytes, name: BlobName, source: Contact) -> bytes | Manifest:
+    if digest_of(reply) == name.blob:
+        return reply
+    with suppress(PeerError):
+        if (manifest := Manifest.decode(reply)).digest == name.blob:
+            return manifest
+    raise PeerError(f"{source.address} sent something other than the blob")
+
+
+class _Download:
+    """Each source takes the next chunk when it is free, so the faster take more.
+
+    Once none is left, a free source repeats another's request that is overdue by its own pace.
+    """
+
+    def __init__(
+        self,
+        peers: Peers,
+        name: BlobName,
+        store: BlobStore,
+        manifest: Manifest,
+        sources: deque[Contact],
+    ) -> None:
+        self._peers = peers
+        self._name = name
+        self._folder = store.folder
+        self._part = PartialBlob(store, manifest)
+        self._untried = sources
+        self._unasked: deque[int] = deque()
+        self._asked: dict[int, tuple[float, Contact]] = {}
+        """When each chunk that has not come yet was last asked for, and of whom."""
+        self._paces: dict[Contact, float] = {}
+        """The seconds that each source took over its last chunk."""
+        self._active = 0
+        self._failure = PeerError("no peer has it")
+        self._signal = Signal()
+        self._pulling = trio.CancelScope()
+
+    @property
+    def _is_whole(self) -> bool:
+        return not self._unasked and not self._asked
+
+    async def run(self, durable: bool) -> None:
+        self._unasked.extend(await self._on_disk(self._part.missing))
+        with ungrouped(), self._pulling:
+            async with trio.open_nursery() as nursery:
+                for _ in range(_SOURCES_AT_ONCE):
+                    nursery.start_soon(self._use_sources)
+        if not self._is_whole:
+            raise self._failure
+        await self._on_disk(partial(self._part.finish, durable))
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        with writing(self._folder):
+            return await blocking(work)
+
+    async def _use_sources(self) -> None:
+        while self._untried and not self._is_whole:
+            self._active += 1
+            try:
+                await self._use(self._untried.popleft())
+            except PeerError as error:
+                self._failure = error
+            self._active -= 1
+
+    async def _use(self, source: Contact) -> None:
+        async def keep_link_busy() -> None:
+            # Two chunks on one link each take twice as long, so the last few go one to a source.
+            while len(self._unasked) >= self._active:
+                await self._pull(source, self._unasked.popleft())
+
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(keep_link_busy)
+                while not self._is_whole:
+                    if (index := await self._choose(source)) is not None:
+                        await self._pull(source, index)
+
+    async def _choose(self, source: Contact) -> int | None:
+        """The next chunk to ask for, or None after waiting for things to change."""
+        if self._unasked:
+            return self._unasked.popleft()
+        others = ((at, index) for index, (at, asked) in self._asked.items() if asked != source)
+        since, oldest = min(others, default=(math.inf, None))
+        due = since + self._patience(source)
+        if trio.current_time() >= due:
+            return oldest
+        with trio.move_on_at(due):
+            await self._signal.changed()
+        return None
+
+    def _patience(self, source: Contact) -> float:
+        if not self._paces:
+            return _FIRST_PATIENCE_SECONDS
+        pace = self._paces.get(source, max(self._paces.values()))
+        return max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_CHUNKS * pace)
+
+    async def _pull(self, source: Contact, index: int) -> None:
+        started = trio.current_time()
+        self._asked[index] = started, source
+        request = ChunkName(job=self._name.job, blob=self._name.blob, index=index)
+        try:
+            chunk = await self._peers.call(source, CHUNK, request, _CHUNK_SECONDS)
+            if not await self._on_disk(partial(self._part.add, index, chunk)):
+                raise PeerError(f"{source.address} sent a damaged chunk")
+            self._paces[source] = trio.current_time() - started
+            self._asked.pop(index, None)
+        finally:
+            if index in self._asked:
+                # It failed, so the chunk is overdue for everyone.
+                self._asked[index] = -math.inf, source
+            self._signal.notify()
+        if self._is_whole:
+            self._pulling.cancel()

@@ -1,0 +1,342 @@
+"""Answers a lease's live calls from a session in the worker, and seals them into tasks."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Literal
+
+import trio
+from eth_account.signers.local import LocalAccount
+
+from market.base.blobs import digest_of
+from market.base.errors import PeerError, TaskError, TensorbidError
+from market.base.record import Digest, Record
+from market.protocol.attestation import attestation
+from market.protocol.lease import Order
+from market.protocol.messages import FRESH_STATE
+from market.protocol.runs import (
+    CALLS_IN_FLIGHT,
+    INLINE_BYTES,
+    LEAST_BLOB_LIMIT,
+    MAX_CALL_BYTES,
+    MAX_REJECTIONS,
+    MAX_RUN_CALLS,
+    RUN_BYTES,
+    SEATING_TASKS,
+    UPKEEP_SHARE,
+    Tally,
+    reply_digest,
+)
+from market.protocol.signing import sign
+from market.protocol.wire import LiveCall, LiveReply, RunName, Sealed, Seat
+from node.blobs.call_log import CallLog, log_path, write_at
+from node.system.waiting import Signal, blocking
+from node.worker.calls import Drop, Live, Open, Save
+from node.worker.client import Product, WorkerError
+
+if TYPE_CHECKING:
+    from node.miner.lease import MinerLeaseDriver
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING = 2 * CALLS_IN_FLIGHT
+_SLOWER_CALLER = 4
+"""A caller reckons a seal's time with the network's, and should be the one to ask for the next."""
+
+
+class _Owed(Record):
+    """The order for all that was answered, and how much of the log it covers."""
+
+    version: Literal[1] = 1
+    order: Order
+    size: int
+
+
+class LiveCallServer:
+    """A result or an attestation is signed only for a session that has answered exactly the log.
+
+    If there is any doubt of that, the task is run again from its state, as a verifier would.
+    """
+
+    def __init__(self, shift: "MinerLeaseDriver", key: LocalAccount, run_seconds: float) -> None:
+        self._key = key
+        self._run_seconds = run_seconds
+        self._sealing = 0.0
+        """How long the last seal took."""
+        self.seat: Seat | None = None
+        """For as long as it takes up memory."""
+        self._shift = shift
+        self._blobs = shift.blobs
+        self._store = shift.blobs.store
+        self._worklog = shift.worklog
+        self._lease = shift.worklog.lease.id
+        self._spec = shift.worklog.spec
+        self._log = self._new_log()
+        self._journal = self._store.folder / f"{self._lease}.owed"
+        self._owed = self._read_journal()
+        self._is_seated = False
+        """Whether the seat's blobs are here, and the committee has the probe's bits."""
+        self._is_level = False
+        """Whether the worker's session has answered just what the log holds."""
+        self._since = 0.0
+        self._replies: dict[Digest, LiveReply] = {}
+        """The latest, by task, for a caller that asks again."""
+        self._failed: deque[Digest] = deque(maxlen=_MAX_WAITING)
+        self._held: list[Digest] = []
+        self._kept: Digest | None = None
+        self._rejections = 0
+        self._waiting = 0
+        self._signal = Signal()
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether it has answered calls that no result covers yet."""
+        return self._owed is not None
+
+    async def run(self) -> None:
+        """Seal what a caller leaves open, and make sealed logs outlast a power cut."""
+        flushed = len(self._worklog)
+        while True:
+            due = self._since + self._longest_run if self._owed else float("inf")
+            if flushed < len(self._worklog):
+                with suppress(OSError, TensorbidError):
+                    task = self._worklog.deliveries[flushed].order.task
+                    await blocking(self._store.flush, task.inputs[0])
+                flushed += 1
+            elif trio.current_time() >= due:
+                async with self._shift.computing:
+                    await self.seal_or_give_up()
+            else:
+                with trio.move_on_at(due):
+                    await self._signal.changed()
+
+    async def take_seat(self, seat: Seat) -> None:
+        if self._spec.max_blob_bytes < LEAST_BLOB_LIMIT:
+            raise PeerError("the job's limit on blobs is too small for a transcript")
+        if self.seat not in (None, seat) or self._shift.is_leaving:
+            raise PeerError("the lease has another seat, or the miner is leaving it")
+        if self.seat is None:
+            self.seat = seat
+            if seat.snapshot:
+                self._hold(seat.snapshot)
+        with self._in_time(SEATING_TASKS):
+            await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self._shift.sources)
+            await self._shift.until_ready()
+            async with self._shift.computing:
+                with self._shift.minding_memory():
+                    await self._level()
+        self._is_seated = True
+
+    async def call(self, call: LiveCall) -> LiveReply:
+        task = call.order.assignment.message.task
+        if self._waiting >= _MAX_WAITING:
+            raise PeerError(f"over the limit of {CALLS_IN_FLIGHT} calls at once")
+        self._waiting += 1
+        try:
+            with self._in_time():
+                return self._replies.get(task) or await self._take_turn(call, task)
+        except TensorbidError:
+            self._failed.append(task)
+            raise
+        finally:
+            self._waiting -= 1
+            self._signal.notify()
+
+    async def seal_for(self, name: RunName) -> Sealed:
+        with self._in_time():
+            async with self._shift.computing:
+                if name.number == len(self._worklog):
+                    await self._seal()
+        if name.number >= len(self._worklog):
+            raise PeerError("no call of that task was answered")
+        result = self._worklog.deliveries[name.number].result
+        if name.keeps_state:
+            self._blobs.hold(result.message.state)
+            self._keep(result.message.state)
+        return Sealed(result=result, traffic=self._blobs.traffic)
+
+    async def seal_or_give_up(self) -> None:
+        """Under the shift's lock, as is `vacate`."""
+        try:
+            await self._seal()
+        except TensorbidError as error:
+            log.warning("Cannot seal the last calls of lease %.10s: %s", self._lease, error)
+            self._owed = None
+            self._shift.refuse_job(str(error))
+
+    async def vacate(self) -> None:
+        """Give the worker its memory back."""
+        seat, self.seat, self._is_level = self.seat, None, False
+        if seat is not None:
+            with suppress(TensorbidError):
+                await self._attend(Drop(session=self._lease))
+
+    def close(self) -> None:
+        self._keep(None)
+        for blob in (*self._held, *(each.blob for each in self._replies.values() if each.blob)):
+            self._blobs.let_go(blob)
+        self._blobs.forget(self._worklog.deliveries)
+        for path in (self._journal, log_path(self._store, self._lease)):
+            path.unlink(missing_ok=True)
+
+    async def _take_turn(self, call: LiveCall, task: Digest) -> LiveReply:
+        if not self._is_seated:
+            raise PeerError("the miner holds no stage for the lease")
+        limit, poster = min(MAX_CALL_BYTES, self._shift.slot.memory // 2), self._shift.sources[0]
+        lent = self._blobs.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
+        async with lent:
+            await self._signal.until(lambda: call.after in (None, *self._replies, *self._failed))
+            async with self._shift.computing:
+                if task not in self._replies:
+                    data = await blocking(self._store.read, call.blob) if call.blob else call.data
+                    await self._remember(call.order, await self._answer(call.order, data))
+                return self._replies[task]
+
+    async def _answer(self, order: Order, data: bytes) -> bytes:
+        await self._shift.admit(order)
+        tally = self._count(order, data)
+        try:
+            with self._shift.minding_memory():
+                reply = await self._ask(data, tally.units - self._log.tally.units)
+        except TaskError:
+            self._rejections += 1
+            if self._rejections >= MAX_REJECTIONS:
+                self._shift.leave("its caller sends too many bad calls")
+            raise
+        await self._log.add(data, tally, reply_digest(reply))
+        if self._owed is None:
+            self._since = trio.current_time()
+        self._owed, self._is_level = _Owed(order=order, size=tally.size), True
+        write_at(self._journal, 0, self._owed.encode() + b"\n")
+        return reply
+
+    def _count(self, order: Order, data: bytes) -> Tally:
+        """The log with this call in it, if the order pays for exactly that."""
+        before = self._log.tally
+        tally = before.with_call(data, order.task.units - before.units)
+        snapshot = None if self._worklog else self._start
+        if tally.units <= before.units or order.task != tally.task(snapshot, self._seat_blobs):
+            raise PeerError("the order is not for the task's calls so far")
+        if order.assignment.message.state != self._worklog.state:
+            raise PeerError("the order does not start from the lease's last state")
+        is_long = tally.calls > MAX_RUN_CALLS or (tally.calls > 1 and tally.size > RUN_BYTES)
+        if is_long or tally.size > self._spec.max_blob_bytes:
+            raise PeerError("the task's log would be too long")
+        return tally
+
+    async def _ask(self, data: bytes, units: int) -> bytes:
+        if self._owed and not self._is_level:
+            raise PeerError("the task must be sealed first")
+        # The second try is for a worker that was replaced between two tasks.
+        for _ in range(1 if self._owed else 2):
+            await self._level()
+            self._is_level = False
+            if (reply := await self._shift.answer(self._seat_blobs, data, units)) is not None:
+                return reply
+        raise WorkerError("the worker has lost the session")
+
+    @property
+    def _longest_run(self) -> float:
+        """Only a state that is slow to save lengthens it, since an unsealed run may go unpaid."""
+        seconds = max(self._run_seconds, _SLOWER_CALLER * self._sealing / UPKEEP_SHARE)
+        return min(seconds, self._spec.task_seconds)
+
+    @property
+    def _seat_blobs(self) -> tuple[Digest, ...]:
+        return self.seat.blobs if self.seat else ()
+
+    @property
+    def _start(self) -> Digest | None:
+        """What the task in hand is run from."""
+        if self._worklog.state != FRESH_STATE:
+            return self._worklog.state
+        return self.seat.snapshot if self.seat else None
+
+    async def _level(self) -> None:
+        if self.seat is None:
+            raise PeerError("the miner has left the lease")
+        if not self._is_level and not self._owed:
+            await self._attend(Open(session=self._lease, state=self._start), self._start)
+            self._is_level = True
+
+    async def _seal(self) -> None:
+        if (owed := self._owed) is None:
+            return
+        start, is_level, self._is_level = trio.current_time(), self._is_level, False
+        self._blobs.remember(owed.order.task)
+        await self._store_log(owed)
+        state = await self._save() if is_level else None
+        if state is None:
+            output, carried = await self._shift.compute(owed.order)
+        else:
+            output, carried = await blocking(self._store.write, self._log.transcript), state
+        self._hold(output)
+        await self._shift.commit(owed.order, output, carried)
+        self._owed, self._log, self._is_level = None, self._new_log(), state is not None
+        self._sealing = 0 if state is None else trio.current_time() - start
+        self._signal.notify()
+
+    async def _store_log(self, owed: _Owed) -> None:
+        if not (path := log_path(self._store, self._lease)).exists():
+            return
+        if self._log.tally.size == owed.size:
+            self._log.finish()
+            return
+        # It is from before a restart, so it is hashed again.
+        with suppress(OSError):
+            os.truncate(path, owed.size)
+            await blocking(self._store.adopt, path)
+
+    async def _save(self) -> Digest | None:
+        try:
+            return (await self._attend(Save(session=self._lease))).blobs.get("state")
+        except (TaskError, WorkerError):
+            return None
+
+    async def _attend(self, action: Live, state: Digest | None = None) -> Product:
+        blobs = (*self._seat_blobs, state) if state else self._seat_blobs
+        return await self._shift.computer.attend(await self._shift.worker(), action, blobs)
+
+    async def _remember(self, order: Order, reply: bytes) -> None:
+        """Attest the log's replies, of which `reply` is the last, and keep it for its caller."""
+        task, domain = order.assignment.message.task, self._worklog.domain
+        claim = attestation(order, digest_of(self._log.transcript), domain)
+        signature = sign(claim, self._key, domain).signature
+        if len(reply) <= INLINE_BYTES:
+            self._replies[task] = LiveReply(data=reply, signature=signature)
+        else:
+            blob = await self._blobs.lend(reply)
+            self._replies[task] = LiveReply(blob=blob, signature=signature)
+        if len(self._replies) > CALLS_IN_FLIGHT:
+            oldest = self._replies.pop(next(iter(self._replies)))
+            if oldest.blob:
+                self._blobs.let_go(oldest.blob)
+
+    def _hold(self, blob: Digest) -> None:
+        self._blobs.hold(blob)
+        self._held.append(blob)
+
+    def _keep(self, state: Digest | None) -> None:
+        earlier, self._kept = self._kept, state
+        if earlier:
+            self._blobs.let_go(earlier)
+
+    def _new_log(self) -> CallLog:
+        return CallLog(self._store, self._lease, len(self._worklog))
+
+    def _read_journal(self) -> _Owed | None:
+        try:
+            owed = _Owed.decode(self._journal.read_bytes().partition(b"\n")[0])
+            self._worklog.validate_order(owed.order)
+        except (OSError, PeerError):
+            return None
+        return owed
+
+    @contextmanager
+    def _in_time(self, tasks: int = 1) -> Iterator[None]:
+        with trio.move_on_after(seconds := tasks * self._spec.task_seconds) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise PeerError(f"it took the miner over {seconds} s")

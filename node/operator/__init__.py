@@ -1,0 +1,1 @@
+"""What a node's operator configures, checks and collects."""

@@ -1,0 +1,265 @@
+"""A node's files: `node.toml`, the key and data beside it, and the network that it joins."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import tomli_w
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+
+from ledger.keys import new_key, save_key
+from market.base.errors import InputError
+from market.base.files import write_file
+from market.protocol.messages import DEVICE_NAME
+from market.settings.hours import Hours, WeekSpan
+from market.settings.network import Network, TypedAddress
+from market.settings.reading import (
+    AmountText,
+    RelativePath,
+    Section,
+    SettingsFile,
+    Size,
+    load_settings,
+    validate_settings,
+)
+from node.net.places import LOOPBACK as LOOPBACK
+from node.net.places import TCP_ADDRESS
+from node.net.presence import LEAST_BANDWIDTH, Presence
+from node.operator.web_address import HttpAddressText
+from node.system.home import Home
+from node.worker.containers.settings import Containers
+from node.worker.profiles import Profile
+from node.worker.rig.settings import RigSettings
+
+LEAST_WORKER_MEMORY = 512 << 20
+_UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
+_MINERS_KEYS = {
+    "min_rate",
+    "hours",
+    "inexact",
+    "trusted_verifiers",
+    "blocked_posters",
+    "claim",
+    "rig",
+}
+_MINERS_LIMITS = {"jobs", "lease", "drain"}
+
+
+def _duration(value: object) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)", str(value).strip().lower())
+    for unit, seconds in _UNIT_SECONDS.items():
+        if match and unit.startswith(match[2]):
+            return float(match[1]) * seconds
+    raise ValueError(f'{value!r:.40} is not a length of time. Write it like "90s", "45m" or "6h"')
+
+
+def _one_or_more(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+def _span_text(text: str) -> str:
+    WeekSpan.parse(text)
+    return text
+
+
+def _per_second(value: object) -> object:
+    return value.strip().removesuffix("/s") if isinstance(value, str) else value
+
+
+Duration = Annotated[float, BeforeValidator(_duration)]
+"""In seconds."""
+Addresses = Annotated[tuple[TypedAddress, ...], BeforeValidator(_one_or_more)]
+Spans = Annotated[
+    tuple[Annotated[str, AfterValidator(_span_text)], ...],
+    Field(max_length=64),
+    BeforeValidator(_one_or_more),
+]
+Devices = Annotated[
+    tuple[Annotated[str, Field(pattern=DEVICE_NAME)], ...],
+    Field(min_length=1, max_length=64),
+    BeforeValidator(_one_or_more),
+]
+
+
+class Limits(Section):
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many workers may compute on the CPU at once. Each has one thread."""
+    memory: Annotated[Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
+    """For all workers together, in equal shares."""
+    cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
+    """For inputs that are kept after their job, such as frozen weights."""
+    bandwidth: Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)] | None = (
+        None
+    )
+    """Bytes a second, in each direction."""
+    jobs: Annotated[int, Field(ge=1)] | None = None
+    """At once, counting those that the miner has bid on."""
+    lease: Annotated[Duration, Field(gt=0)] | None = None
+    """The longest that the miner works on one."""
+    drain: Duration = 120
+    """How long a miner that is told to stop may take to leave its leases."""
+
+
+class Claiming(Section):
+    auto: bool = True
+    coin_price: AmountText = "1000"
+    """The operator's word on how many tokens one coin of gas is worth. There is no price feed."""
+    gas_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.01
+    """The most of a claim that its gas may cost."""
+
+
+class NodeConfig(SettingsFile):
+    role: Literal["miner", "verifier", "relay"] = "miner"
+    wallet: TypedAddress | None = None
+    min_rate: AmountText | None = None
+    """The least that a miner asks for 10^12 operations. By default, the network's going rate."""
+    hours: Spans = ()
+    trusted_verifiers: Addresses | None = None
+    """By default, the network's."""
+    blocked_posters: Addresses = ()
+    devices: Devices = ("cpu",)
+    classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
+    """The arithmetic classes that the node offers."""
+    inexact: bool = False
+    """Whether a miner takes work that is checked by distance, and may go unpaid though honest."""
+    sandbox: bool = True
+    listen: Annotated[str, Field(pattern=TCP_ADDRESS)] = LOOPBACK
+    announce: Annotated[
+        tuple[Annotated[str, Field(pattern=TCP_ADDRESS)], ...],
+        Field(max_length=4),
+        BeforeValidator(_one_or_more),
+    ] = ()
+    """Where others dial this node, if not at `listen`."""
+    relay: bool | None = None
+    """Whether it carries others' connections and serves the DHT. By default, all but miners do."""
+    mdns: bool | None = None
+    network: RelativePath | None = None
+    keystore: RelativePath | None = None
+    books: Annotated[str | None, Field(repr=False)] = None
+    """The URL of a PostgreSQL database. By default the books are a file in the data folder."""
+    metrics: HttpAddressText | None = None
+    """Where Prometheus finds /metrics, such as "127.0.0.1:9464". By default, nowhere."""
+    mining: bool = False
+    mining_script: str | None = None
+    limits: Limits = Limits()
+    claim: Claiming = Claiming()
+    containers: Containers | None = None
+    """With this table, a miner runs container jobs and a verifier replays them."""
+    rig: RigSettings | None = None
+    """With this table, a miner has one worker, whose ranks share each training step."""
+
+    @property
+    def working_hours(self) -> Hours:
+        return Hours(tuple(map(WeekSpan.parse, self.hours)))
+
+    @model_validator(mode="after")
+    def _fits_role(self) -> Self:
+        if self.role == "miner" and self.wallet is None:
+            raise ValueError('a miner needs wallet = "0x...", the address that rewards go to')
+        if self.role == "verifier" and self.wallet is not None:
+            raise ValueError("a verifier's fees go to its own key. Remove wallet")
+        if self.role == "relay" and self.wallet is not None:
+            raise ValueError("a relay earns nothing. Remove wallet")
+        if self.mining and not (self.mining_script or "").strip():
+            raise ValueError("mining is true, but no mining_script is named. Name one")
+        if self.rig and ("devices" in self.model_fields_set or self.limits.threads):
+            raise ValueError("rig.ranks names what computes. Remove devices and limits.threads")
+        given = (
+            self.model_fields_set & _MINERS_KEYS | self.limits.model_fields_set & _MINERS_LIMITS
+        ) | ({"mining"} if self.mining else set())
+        if self.role != "miner" and given:
+            raise ValueError(f"only a miner has {min(given)}. Remove it")
+        return self
+
+
+@dataclass(frozen=True)
+class NodeFiles:
+    """A config, and the paths that follow from where it lies."""
+
+    path: Path
+    config: NodeConfig
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if not path.exists():
+            raise InputError(
+                f"There is no node config at {path}. Write one with "
+                "`tensorbid node init --wallet ADDRESS`, or name yours with --config."
+            )
+        return cls(path.absolute(), load_settings(path, NodeConfig))
+
+    @property
+    def keystore(self) -> Path:
+        return self.config.keystore or self.path.with_suffix(".key.json")
+
+    def payout(self, node: str) -> str:
+        """Where the node with this address is paid."""
+        return self.config.wallet or node
+
+    @property
+    def data(self) -> Path:
+        return self.path.with_suffix(".data")
+
+    @property
+    def blobs(self) -> Path:
+        return self.data / "blobs"
+
+    @property
+    def presence(self) -> Presence:
+        config = self.config
+        return Presence(
+            announce=config.announce,
+            relay=config.role != "miner" if config.relay is None else config.relay,
+            mdns=config.mdns,
+            bandwidth=config.limits.bandwidth,
+            folder=self.data,
+        )
+
+
+def init_node(path: Path, values: dict[str, object], *, with_key: bool = True) -> NodeFiles:
+    """Write the config and make the node's key. What already exists is kept."""
+    if path.exists():
+        files = NodeFiles.load(path)
+        for key, value in values.items():
+            if not _agrees(getattr(files.config, key), value):
+                raise InputError(f"{path} exists with another {key}. Edit it, or use --config.")
+    else:
+        if path.suffix.lower() == ".json":
+            raise InputError(f"{path} does not exist. New configs are TOML, so name it node.toml.")
+        config = validate_settings(values, NodeConfig, source="node init", folder=path.parent)
+        written = config.model_dump(mode="json", include={"version", "role", *values})
+        written |= {key: value for key, value in values.items() if isinstance(value, dict)}
+        write_file(path, tomli_w.dumps(written).encode())
+        files = NodeFiles.load(path)
+    if with_key and not files.keystore.exists():
+        save_key(new_key(), files.keystore, password=None)
+    return files
+
+
+def _agrees(present: object, wanted: object) -> bool:
+    if isinstance(wanted, dict):
+        return all(_agrees(getattr(present, key), value) for key, value in wanted.items())
+    return str(present).lower() == str(wanted).lower()
+
+
+def validate_listen(listen: str) -> None:
+    if not re.match(TCP_ADDRESS, listen):
+        raise InputError(f"{listen!r:.80} is not a TCP multiaddr. Write it like {LOOPBACK}.")
+
+
+def load_network(home: Home, path: Path | None = None, rpc_url: str | None = None) -> Network:
+    path = path or home.network
+    if not path.exists():
+        raise InputError(
+            f"There is no network file at {path}. Put your network's network.toml there, "
+            "or start a local one with `tensorbid testnet up`."
+        )
+    return with_rpc_url(load_settings(path, Network), rpc_url)
+
+
+def with_rpc_url(network: Network, rpc_url: str | None) -> Network:
+    if rpc_url is None:
+        return network
+    values = {**network.model_dump(), "rpc_url": rpc_url}
+    return validate_settings(values, Network, source="--rpc-url", folder=Path())

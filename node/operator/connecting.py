@@ -1,0 +1,51 @@
+"""Connects a node to its network, as its config says. Every call blocks."""
+
+import logging
+import time
+
+from eth_account.signers.local import LocalAccount
+
+from ledger.chain.contracts import MarketView
+from ledger.keys import load_key
+from ledger.private.chainless import LogView
+from market.base.files import NoRoomError
+from market.settings.network import Network
+from node.operator.config import NodeFiles, load_network
+from node.operator.membership import member_key
+from node.runtime.connection import (
+    Connection,
+    link_to_keeper,
+)
+from node.system.home import Home
+
+log = logging.getLogger(__name__)
+
+_MOST_ROOM_POLL_SECONDS = 20
+
+
+def connect_when_there_is_room(
+    home: Home, network: Network, key: LocalAccount, files: NodeFiles
+) -> Connection:
+    """A node that starts on a full disk waits for as long as that lasts, as a running one does."""
+    pause = first_pause = min(network.timing.poll, 1)
+    while True:
+        try:
+            return Connection.open(home, network, key, files.data, files.config.books)
+        except NoRoomError as error:
+            if pause == first_pause:
+                log.warning("%s The node starts once there is room.", error)
+        time.sleep(pause)
+        pause = min(1.5 * pause, _MOST_ROOM_POLL_SECONDS)
+
+
+def open_view(home: Home, network: Network) -> MarketView:
+    """For a reader that has no key of its own."""
+    if network.has_chain:
+        return MarketView(network)
+    return LogView(network, link_to_keeper(network, member_key(home, network)))
+
+
+def connect_node(home: Home, files: NodeFiles) -> Connection:
+    """For a node whose key needs no typed password."""
+    network = load_network(home, files.config.network)
+    return Connection.open(home, network, load_key(files.keystore), files.data, files.config.books)

@@ -1,0 +1,204 @@
+"""Puts a market on a chain, and describes it in a `network.toml`."""
+
+import logging
+import math
+import os
+import re
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import tomli_w
+from eth_account.signers.local import LocalAccount
+from web3.types import TxReceipt
+
+from ledger.chain.client import Chain, ChainError
+from ledger.chain.contracts import creation
+from ledger.chain.gas import Ceiling
+from ledger.chain.sender import Sender
+from ledger.chain.tokens import inspect_token
+from market.base.errors import InputError, TensorbidError
+from market.settings.network import GWEI, MAX_GAS_PRICE, Network, Timing, Verifier
+from market.settings.reading import validate_settings
+from node.net.places import Place
+from node.operator.config import NodeFiles, init_node
+from node.system.home import Home
+
+log = logging.getLogger(__name__)
+
+SUPPLY = 10**9 * 10**18
+"""Of a new token. The deployer holds it all."""
+CLAIM_WINDOW = 86_400
+CONFIRMATIONS = 6
+_DEVELOPMENT_CHAINS = (1337, 31337)
+_DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    verifiers: Sequence[Verifier]
+    token: str | None = None
+    """By default, a new one."""
+    threshold: int | None = None
+    """By default, the smallest majority."""
+    confirmations: int | None = None
+    """By default `CONFIRMATIONS`, or none on a development chain, which may rest between calls."""
+    claim_window: int = CLAIM_WINDOW
+    rate: str = "1"
+    timing: Timing = field(default_factory=Timing)
+    bootstrap: Sequence[str] = ()
+    members: Sequence[str] = ()
+    max_gas_price: float = MAX_GAS_PRICE
+    """The price is in gwei."""
+
+
+def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint) -> Network:
+    """Everything that can be checked is checked before any gas is spent."""
+    validate_rpc_url(rpc_url)
+    chain = Chain(rpc_url)
+    draft = _draft(chain, rpc_url, plan, stand_in=key.address)
+    ceiling = Ceiling(draft.gas_ceiling)
+    sender = Sender(chain, key, home.locks, draft.timing.chain, draft.confirmations, ceiling)
+    with ExitStack() as deployed:
+
+        def deploy(name: str, *arguments: object) -> TxReceipt:
+            """A run that was stopped before the market stood has its contracts taken over."""
+            call = creation(chain, name, *arguments)
+            return deployed.enter_context(sender.once(call)) or sender.send(call)
+
+        token = plan.token
+        if token is None:
+            token = str(deploy("RewardToken", key.address, SUPPLY)["contractAddress"])
+            log.info("Deployed the token at %s.", token)
+        receipt = deploy("Market", token, plan.claim_window)
+        market, block = str(receipt["contractAddress"]), receipt["blockNumber"]
+        log.info("Deployed the market at %s, in block %d.", market, block)
+    return draft.model_copy(update={"token": token, "market": market, "first_block": block})
+
+
+def paced(timing: Timing, block_seconds: float, confirmations: int) -> Timing:
+    """Lengthens the waits that have to outlast a transaction's confirmation."""
+    wait = block_seconds * (confirmations + 1)
+    least = {"chain": 4 * wait, "bids": 2 * wait, "task": wait, "job": 40 * wait}
+    return timing.model_copy(update={k: max(getattr(timing, k), v) for k, v in least.items()})
+
+
+def validate_rpc_url(url: str) -> None:
+    """The URL is not repeated, since it may hold an API key."""
+    try:
+        is_sound = bool(re.fullmatch(r"https?://\S+", url) and urlsplit(url).hostname)
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        raise InputError("That is not an RPC URL. Give one that starts with http:// or https://.")
+
+
+def may_hold_secret(url: str) -> bool:
+    """Providers put API keys in the user part, the path, the query or a long host name."""
+    parts = urlsplit(url)
+    is_keyed_host = re.search(r"[0-9a-z]{20}", parts.hostname or "")
+    return bool("@" in parts.netloc or parts.path.strip("/") or parts.query or is_keyed_host)
+
+
+def validate_vacant(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is never overwritten. Name another file with --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write in {path.parent}. Name another file with --out.")
+
+
+def write_network(path: Path, network: Network) -> None:
+    """Never overwrites."""
+    mode = 0o600 if may_hold_secret(network.rpc_url) else 0o644
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            tomli_w.dump(network.model_dump(mode="json", exclude_none=True), file)
+    except OSError as error:
+        raise TensorbidError(
+            f"The market is at {network.market}, but {path} cannot be written: {error.strerror}. "
+            f"Write it by hand, or deploy again with --token {network.token} and another --out."
+        ) from None
+
+
+def make_verifier(address: str, peer: str) -> Verifier:
+    """`peer` is a multiaddr, or a peer id alone."""
+    if "/" in peer:
+        validate_dialable(peer)
+    values = {"address": address, "peer": peer}
+    return validate_settings(values, Verifier, source="--verifier", folder=Path())
+
+
+def validate_dialable(peer: str) -> None:
+    place = Place.parse(peer.rpartition("/p2p/")[0])
+    if place is None or not place.port:
+        raise InputError(
+            f"Nodes cannot dial {peer!r:.120}. A verifier or relay needs a fixed port to listen "
+            "on, and a multiaddr like /ip4/HOST/tcp/PORT/p2p/ID."
+        )
+
+
+def home_verifier(home: Home) -> tuple[NodeFiles, bool]:
+    """The home's verifier node, and whether it was made just now. A miner is left as it is."""
+    paths = (home.node_config, home.root / "verifier.toml")
+    for files in (NodeFiles.load(path) for path in paths if path.exists()):
+        if files.config.role == "verifier":
+            return files, False
+    listen = f"/ip4/127.0.0.1/tcp/{free_ports(1)[0]}"
+    return init_node(paths[1], {"role": "verifier", "listen": listen}), True
+
+
+def free_ports(count: int) -> list[int]:
+    """Held open together, so that they differ."""
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def _draft(chain: Chain, rpc_url: str, plan: Blueprint, stand_in: str) -> Network:
+    chain_id, confirmations, timing = chain.chain_id(), plan.confirmations, plan.timing
+    if confirmations is None:
+        confirmations = 0 if _is_for_development(chain, chain_id) else CONFIRMATIONS
+    if confirmations:
+        timing = paced(timing, chain.block_seconds(chain.block()), confirmations)
+    values = {
+        "rpc_url": rpc_url,
+        "chain_id": chain_id,
+        "token": stand_in,
+        "market": stand_in,
+        "confirmations": confirmations,
+        "threshold": len(plan.verifiers) // 2 + 1 if plan.threshold is None else plan.threshold,
+        "verifiers": [verifier.model_dump() for verifier in plan.verifiers],
+        "bootstrap": list(plan.bootstrap),
+        "members": list(plan.members),
+        "rate": plan.rate,
+        "max_gas_price": plan.max_gas_price,
+        "timing": timing.model_dump(),
+        **(vars(inspect_token(chain, plan.token)) if plan.token else {}),
+    }
+    draft = validate_settings(values, Network, source="network deploy", folder=Path())
+    draft.parse(plan.rate)
+    if (going := chain.gas_price()) > draft.gas_ceiling:
+        raise InputError(
+            f"Gas costs {going / GWEI:,.6g} gwei, which is above --max-gas-price. Try again later, "
+            f"or give --max-gas-price {math.ceil(2 * going / GWEI)}."
+        )
+    if plan.claim_window < timing.chain:
+        raise InputError(
+            f"A claim window of {plan.claim_window} s may end before a claim is confirmed. "
+            f"Give at least {timing.chain:.0f}."
+        )
+    return draft
+
+
+def _is_for_development(chain: Chain, chain_id: int) -> bool:
+    try:
+        client = str(chain.ask("web3_clientVersion")).lower()
+    except ChainError:
+        client = ""
+    return chain_id in _DEVELOPMENT_CHAINS or client.startswith(_DEVELOPMENT_CLIENTS)

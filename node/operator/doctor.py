@@ -1,0 +1,271 @@
+"""Checks all that a node needs. A check that fails hides only those that cannot run without it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, TypeVar
+
+from eth_account.signers.local import LocalAccount
+
+from ledger.chain.contracts import MarketView
+from ledger.keys import new_key, password_path
+from market.base.amounts import format_amount
+from market.base.errors import InputError, TensorbidError
+from market.base.text import printable
+from market.protocol.arithmetic import choose_class
+from market.protocol.listings import Supply
+from market.settings.network import Network
+from node.net.reachability import check_reachability
+from node.operator.config import NodeConfig, NodeFiles, load_network
+from node.operator.funds import gas_trouble, handles_money, stake_trouble
+from node.operator.mining_script import script_command
+from node.operator.slots import plan_slots
+from node.operator.status import read_status
+from node.operator.survey import ask_verifiers
+from node.runtime.connection import Connection
+from node.system.home import Home
+from node.system.waiting import run_trio
+from node.worker.calls import Ready
+from node.worker.launch import Formed
+from node.worker.pool import open_workers
+from node.worker.sandbox import sandbox_trouble
+
+T = TypeVar("T")
+State = Literal["ok", "warning", "failed", "skipped"]
+Verdict = tuple[State, str]
+
+_MOST_SKEW_SECONDS = 60
+_SLOWEST_BLOCK_SECONDS = 60
+_WHEN_RELAYED: dict[str, State] = {"miner": "ok", "verifier": "warning", "relay": "failed"}
+_SET_CLOCK = "Set it by the network, with `timedatectl set-ntp true`."
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: State
+    detail: str
+    """With the fix, unless all is well."""
+
+
+class _SkippedError(Exception):
+    """What the check needs is missing, and another check says why."""
+
+
+class Doctor:
+    def __init__(
+        self,
+        home: Home,
+        config: Path,
+        rpc_url: str | None,
+        unlock: Callable[[NodeFiles], LocalAccount],
+    ) -> None:
+        self._home = home
+        self._rpc_url = rpc_url
+        self._unlock = unlock
+        self._has_config = True
+        self._files = NodeFiles(config.absolute(), NodeConfig.model_construct())
+        """The defaults stand in for a config that does not load."""
+        self._key: LocalAccount | None = None
+        self._network: Network | None = None
+        self._view: MarketView | None = None
+
+    def examine(self) -> Iterator[Finding]:
+        """Blocks. Safe beside the running node."""
+        checks = {
+            "config": self._check_config,
+            "key": self._check_key,
+            "chain": self._check_chain,
+            "gas": self._check_gas,
+            "stake": self._check_stake,
+            "reachability": self._check_reachability,
+            "sandbox": self._check_sandbox,
+            "device": self._check_device,
+            "clock": self._check_clock,
+        }
+        for name, check in checks.items():
+            try:
+                yield Finding(name, *check())
+            except _SkippedError as error:
+                yield Finding(name, "skipped", str(error))
+            except TensorbidError as error:
+                yield Finding(name, "failed", str(error))
+            except OSError as error:
+                yield Finding(name, "failed", f"{error}. Check the path and its rights.")
+
+    def _check_config(self) -> Verdict:
+        try:
+            files = self._files = NodeFiles.load(self._files.path)
+        except InputError:
+            self._has_config = False
+            with suppress(InputError):
+                self._network = load_network(self._home, None, self._rpc_url)
+            raise
+        config = files.config
+        network = self._network = load_network(self._home, config.network, self._rpc_url)
+        network.parse(config.min_rate or "0")
+        network.parse(config.claim.coin_price)
+        if config.mining:
+            script_command(files)
+        trusted = config.trusted_verifiers
+        if trusted is not None and (strangers := set(network.committee) - set(trusted)):
+            return "warning", (
+                f"trusted_verifiers lacks the network's {min(strangers)}, so the miner bids on no "
+                "job that names it. Add it if you trust it."
+            )
+        return "ok", f"A {config.role}, from {files.path}."
+
+    def _check_key(self) -> Verdict:
+        files = self._files
+        if not self._has_config and not files.keystore.exists():
+            raise _SkippedError("Mend the config first.")
+        address = (key := self._unlock(files)).address
+        self._key = key
+        if self._network and not self._network.admits(address):
+            raise InputError(f"{address} is not a member. Add it to members in network.toml.")
+        password = password_path(files.keystore)
+        if password.exists() and password.stat().st_mode & 0o077:
+            return "warning", f"Other users can read {password}. Run `chmod 600` on it."
+        return "ok", address
+
+    def _check_chain(self) -> Verdict:
+        files, network = self._files, _needed(self._network, "config")
+        if files.config.role == "relay":
+            raise _SkippedError("A relay needs no chain.")
+        if self._key is None and network.has_chain:
+            view = MarketView(network)
+            view.validate_deployment()
+        else:
+            key = _needed(self._key, "key")
+            view = Connection.open(self._home, network, key, files.data, files.config.books).view
+        height = view.chain.height()
+        self._view = view
+        if not network.has_chain:
+            return "ok", "There is none, and the first verifier's log answers."
+        return "ok", f"Chain {network.chain_id} at {view.chain.name} is at block {height}."
+
+    def _check_gas(self) -> Verdict:
+        config, view, address = self._purse()
+        if trouble := gas_trouble(config, view, address):
+            return "failed", trouble
+        return "ok", f"{format_amount(view.chain.gas_balance(address), 18)} of the chain's coin."
+
+    def _check_stake(self) -> Verdict:
+        config, view, address = self._purse()
+        if config.role != "miner":
+            raise _SkippedError(f"A {config.role} needs none.")
+        if trouble := stake_trouble(config, view, address):
+            return "failed", trouble
+        stake, show = view.stake_of(address), view.network.show
+        return "ok", f"{show(stake.free)} free, and {show(stake.bonded)} bonded."
+
+    def _purse(self) -> tuple[NodeConfig, MarketView, str]:
+        config = self._files.config
+        if not handles_money(config, _needed(self._network, "config")):
+            raise _SkippedError("This node needs none.")
+        return config, _needed(self._view, "chain"), _needed(self._key, "key").address
+
+    def _check_reachability(self) -> Verdict:
+        files, network = self._files, _needed(self._network, "config")
+        # Any key can learn what answers, if the node's own does not open.
+        key, status = self._key or new_key(), read_status(files.data)
+        running = status.peer if status else None
+        found = check_reachability(network, key, files.config.listen, files.presence, running)
+        if found.kind == "relayed":
+            return _WHEN_RELAYED[files.config.role], found.summary
+        return "ok" if found.kind == "direct" else "failed", found.summary
+
+    def _check_sandbox(self) -> Verdict:
+        config = self._computing_config()
+        if not config.sandbox:
+            return "warning", "It is off, so strangers' jobs have this user's rights. Turn it on."
+        if trouble := sandbox_trouble():
+            return "failed", (
+                f"There is none: {trouble.rstrip('.')}. To run strangers' jobs without one, set "
+                "sandbox = false."
+            )
+        return "ok", "Landlock and seccomp."
+
+    def _check_device(self) -> Verdict:
+        config = self._computing_config()
+        devices, memory = plan_slots(config)
+        with TemporaryDirectory() as folder:
+            readies, own = run_trio(partial(_try_devices, Path(folder), config, devices, memory))
+        each = f", each with {memory / 2**30:.1f} GiB" if memory else ""
+        found = "; ".join(
+            f"{devices.count(device)} on {device}, at {ready.speed / 1e9:.0f} GFLOP/s"
+            for device, ready in readies.items()
+        )
+        if isinstance(first := next(iter(readies.values())), Formed):
+            found = _describe_rig(first)
+        supply = self._supply() if config.role == "miner" else None
+        if supply and choose_class(own, supply.classes, len(supply.classes)) is None:
+            theirs = printable("; ".join(sorted({n for names in supply.classes for n in names})))
+            return "warning", (
+                f"The verifiers compute with {theirs}, and this node with {'; '.join(own)}, so it "
+                "can take only jobs that accept inexact miners. Install their release, and offer "
+                "both classes."
+            )
+        return "ok", f"Workers{each}: {found}."
+
+    def _supply(self) -> Supply | None:
+        network = self._network
+        return run_trio(partial(ask_verifiers, network, self._key)) if network else None
+
+    def _computing_config(self) -> NodeConfig:
+        config = self._files.config
+        if config.role == "relay":
+            raise _SkippedError("A relay computes nothing.")
+        return config
+
+    def _check_clock(self) -> Verdict:
+        view = _needed(self._view, "chain")
+        ahead = time.time() - view.chain.block().time
+        if ahead < -_MOST_SKEW_SECONDS:
+            return "failed", f"It is {-ahead:.0f} s behind the chain's latest block. {_SET_CLOCK}"
+        # Only a chain that needs no confirmations may rest between transactions.
+        if not view.network.confirmations:
+            return "ok", "It is not behind the latest block. This chain cannot show if it is ahead."
+        if ahead > _MOST_SKEW_SECONDS + _SLOWEST_BLOCK_SECONDS:
+            return "failed", (
+                f"It is {ahead:.0f} s ahead of the chain's latest block. {_SET_CLOCK} If it is "
+                "right, the chain has stalled: use another RPC URL."
+            )
+        return "ok", f"It is within {abs(ahead):.0f} s of the chain's latest block."
+
+
+async def _try_devices(
+    folder: Path, config: NodeConfig, devices: list[str], memory: int | None
+) -> tuple[dict[str, Ready], list[str]]:
+    sandbox = config.sandbox and sandbox_trouble() is None
+    async with open_workers(
+        folder,
+        sandbox=sandbox,
+        devices=devices,
+        memory=memory,
+        classes=config.classes,
+        containers=config.containers,
+        rig=config.rig,
+    ) as workers:
+        readies = {slot.device: await slot.ready() for slot in workers.slots}
+        if workers.rigs and (trouble := workers.rigs[0].trouble):
+            raise InputError(trouble)
+        return readies, list(await workers.classes())
+
+
+def _describe_rig(rig: Formed) -> str:
+    pace = rig.pace
+    return (
+        f"a rig of {pace.ranks} ranks, at {pace.speed / 1e9:.0f} GFLOP/s each, whose exchanges "
+        f"take {pace.latency * 1e3:.1f} ms and {pace.byte_seconds * 1e9:.1f} ms a megabyte"
+    )
+
+
+def _needed(value: T | None, check: str) -> T:
+    if value is None:
+        raise _SkippedError(f"Mend the {check} first.")
+    return value

@@ -1,0 +1,98 @@
+"""Makes the keys, the configs and the `network.toml` of a private network."""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from ledger.keys import load_key, new_key, save_key, stated_address
+from ledger.private.logbook import Logbook
+from market.base.errors import InputError
+from market.base.files import write_file
+from market.settings.network import Network, Timing, Verifier
+from market.settings.reading import validate_settings
+from node.operator.config import NodeFiles, init_node
+from node.operator.deploy import make_verifier
+from node.runtime.context import node_peer
+from node.system.home import Home
+
+TIMING = Timing(poll=0.25, chain=120, auction=2, bids=60)
+"""The log answers at once, and a look at it costs next to nothing."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    poster: str
+    miner: str
+    config: Path
+
+
+def enrol_machine(home: Home) -> Machine:
+    """Give the home a key to post with and a miner. What it already has is kept."""
+    poster, path = _poster(home), _config_for(home, "miner")
+    # Nothing is ever paid, but a miner's bids must name a wallet.
+    files = init_node(path, {} if path.exists() else {"wallet": poster})
+    return Machine(poster, _address(files.keystore), path)
+
+
+def found_network(
+    home: Home, host: str, port: int, members: Sequence[str], others: Sequence[Verifier]
+) -> tuple[Network, NodeFiles]:
+    """This home's verifier keeps the log. Its poster, and its miner if it has one, are members."""
+    if home.network.exists():
+        raise InputError(
+            f"{home.network} exists, and is never overwritten. To let a machine in, add its "
+            "addresses to members in that file. For a new network, move the file away."
+        )
+    place = _place(host, port)
+    files = init_node(_config_for(home, "verifier"), {"role": "verifier", "listen": place})
+    key = load_key(files.keystore)
+    verifiers = [make_verifier(key.address, node_peer(key, place)), *others]
+    own = [_poster(home)]
+    if (miner := _config_for(home, "miner")).exists():
+        own.append(_address(NodeFiles.load(miner).keystore))
+    values = {
+        "version": 1,
+        "market": "0x" + secrets.token_hex(20),
+        "members": list(dict.fromkeys([*own, *members])),
+        "threshold": len(verifiers) // 2 + 1,
+        "timing": TIMING.model_dump(exclude_defaults=True),
+        "verifiers": [verifier.model_dump() for verifier in verifiers],
+    }
+    network = validate_settings(values, Network, source="network create", folder=Path())
+    Logbook.create(files.data, network)
+    write_file(home.network, tomli_w.dumps(values).encode())
+    return network, files
+
+
+def _place(host: str, port: int) -> str:
+    try:
+        address = ipaddress.ip_address(host.strip())
+    except ValueError:
+        address = None
+    if address is None or address.is_unspecified:
+        raise InputError(
+            f"Other machines cannot dial {host!r:.80}. Give --host this machine's IP address, "
+            "such as 192.168.1.10."
+        )
+    return f"/ip{address.version}/{address}/tcp/{port}"
+
+
+def _config_for(home: Home, role: str) -> Path:
+    """`node.toml`, unless another role has it."""
+    path = home.node_config
+    is_taken = path.exists() and NodeFiles.load(path).config.role != role
+    return home.root / f"{role}.toml" if is_taken else path
+
+
+def _poster(home: Home) -> str:
+    if not home.wallet.exists():
+        save_key(new_key(), home.wallet, password=None)
+    return _address(home.wallet)
+
+
+def _address(keystore: Path) -> str:
+    return stated_address(keystore) or load_key(keystore).address

@@ -1,0 +1,84 @@
+"""The morning's report: what a node has done and earned, and what needs its operator."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from market.protocol.lease import Lease, LeaseState
+from node.operator.config import NodeFiles
+from node.operator.funds import handles_money, money_troubles
+from node.operator.rewards import claim_threshold, claimable_rewards
+from node.runtime.connection import Connection
+from node.system.disk import lack_of_room
+
+_DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class WorkDone:
+    jobs: int
+    tasks: int
+    earned: int
+    """On leases that have closed."""
+
+
+@dataclass(frozen=True)
+class MorningReport:
+    """It is empty where the chain cannot be asked."""
+
+    amounts: dict[str, int] = field(default_factory=dict)
+    """In the token's base units."""
+    gas: int | None = None
+    last_day: WorkDone | None = None
+    total: WorkDone | None = None
+    troubles: Sequence[str] = ()
+
+
+def make_report(files: NodeFiles, connection: Connection) -> MorningReport:
+    """Blocks."""
+    config, view, address = files.config, connection.view, connection.key.address
+    wallet, stake = files.payout(address), view.stake_of(address)
+    # This brings the books level with the chain.
+    claimable = claimable_rewards(connection, wallet)
+    amounts = {"claimed": connection.books.claimed(wallet), "claimable": claimable}
+    last_day = total = None
+    if config.role == "miner":
+        leases = connection.books.leases_of_miner(address)
+        last_day, total = _work(connection, leases)
+        if config.claim.auto and handles_money(config, connection.network):
+            amounts["claims_at"] = claim_threshold(connection, config.claim)
+        amounts["slashed"] = sum(x.bid.bond for x in leases if x.state is LeaseState.SLASHED)
+    amounts |= {"stake": stake.free, "bonded": stake.bonded}
+    gas = view.chain.gas_balance(address)
+    troubles = money_troubles(config, view, address)
+    # A node that waits for room cannot write its own status.
+    if trouble := lack_of_room(files.data):
+        troubles.append(trouble)
+    if unread := connection.books.unread_blocks():
+        troubles.append(
+            f"The totals leave out {unread:,} old blocks. A running node reads those in the "
+            "background, faster with an RPC URL that serves wider ranges of logs."
+        )
+    return MorningReport(amounts, gas, last_day, total, troubles)
+
+
+def _work(connection: Connection, leases: list[Lease]) -> tuple[WorkDone, WorkDone]:
+    books, since = connection.books, time.time() - _DAY_SECONDS
+    archives = books.archives()
+    tasks = {
+        each.id: archives[each.id].tasks if each.id in archives else books.count_deliveries(each.id)
+        for each in leases
+    }
+
+    def sum_up(done: list[Lease]) -> WorkDone:
+        return WorkDone(
+            jobs=len({lease.bid.job for lease in done}),
+            tasks=sum(tasks[lease.id] for lease in done),
+            earned=sum(lease.sound * lease.bid.price for lease in done),
+        )
+
+    def is_recent(lease: Lease) -> bool:
+        return archives[lease.id].time > since if lease.id in archives else tasks[lease.id] > 0
+
+    worked = [lease for lease in leases if tasks[lease.id] or lease.sound]
+    return sum_up(list(filter(is_recent, worked))), sum_up(worked)

@@ -1,0 +1,92 @@
+"""What a node has earned, and getting it into its wallet. Every call blocks."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+
+from ledger.books import Books, PaymentKind
+from ledger.chain.contracts import Event
+from market.base.record import Digest
+from market.protocol.lease import Lease
+from market.protocol.load import worth_claiming
+from node.operator.config import Claiming
+from node.operator.funds import gas_price
+from node.runtime.connection import Connection
+from node.runtime.vouchers import secure_lease, unredeemed_pay, vouched_units
+
+CLAIM_GAS = 60_000
+"""About what a claim uses when it pays a wallet its first tokens. Later ones use less."""
+
+
+def claimable_rewards(connection: Connection, wallet: str) -> int:
+    """The wallet's credit on chain, and what this node holds vouchers for on open leases."""
+    vouchered = sum(unredeemed_pay(connection, lease)[0] for lease in _open_leases(connection))
+    return connection.view.credit(wallet) + vouchered
+
+
+def vouchered_pay(books: Books, wallet: str, others: Iterable[Books] = ()) -> int:
+    """Return what redeeming vouchers would add to a wallet's credit, as far as `books` have read.
+
+    The vouchers are those in `books` and in `others`.
+    """
+    leases: dict[Digest, Lease] = {}
+    owed: dict[Digest, int] = {}
+    for holder in (books, *others):
+        for lease in (each for each in holder.vouched_leases() if each.bid.wallet == wallet):
+            if (known := books.lease(lease.id)) and known.is_open:
+                leases[lease.id] = lease
+                pay = vouched_units(lease, holder.vouchers(lease.id, final=False)) * lease.bid.price
+                owed[lease.id] = max(pay, owed.get(lease.id, 0))
+    paid = books.reports.lease_totals({lease.id: lease.bid.job for lease in leases.values()})
+    return sum(max(0, pay - paid[lease].of(PaymentKind.PAY)) for lease, pay in owed.items())
+
+
+def wallet_holdings(connection: Connection, wallet: str) -> tuple[int, int]:
+    """Its tokens, and apart from them what claims have paid it that a reorg could still undo."""
+    view = connection.view
+    balance, head = view.balance(wallet), view.chain.height()
+    recent = view.events(max(0, head - view.network.confirmations + 1), head)
+    confirming = _claimed(recent, wallet)
+    return max(0, balance - confirming), confirming
+
+
+def claim_rewards(connection: Connection, wallet: str) -> int:
+    """Returns what was paid to the wallet, once that is confirmed."""
+    connection.account.flush()
+    for lease in _open_leases(connection):
+        secure_lease(connection, lease)
+    return _claim_credit(connection, wallet, least=1)
+
+
+def claim_if_worthwhile(connection: Connection, wallet: str, claiming: Claiming) -> int:
+    """Leaves open leases alone: closing them credits their pay at the committee's expense."""
+    if not claiming.auto or not (credit := connection.view.credit(wallet)):
+        return 0
+    if credit < (least := claim_threshold(connection, claiming)):
+        return 0
+    connection.account.flush()
+    return _claim_credit(connection, wallet, least)
+
+
+def claim_threshold(connection: Connection, claiming: Claiming) -> int:
+    """The least credit that is worth claiming at the present price of gas."""
+    coin_price = connection.network.parse(claiming.coin_price)
+    cost = CLAIM_GAS * gas_price(connection.view)
+    return worth_claiming(cost, coin_price, Fraction(str(claiming.gas_share)))
+
+
+def _claim_credit(connection: Connection, wallet: str, least: int) -> int:
+    if connection.view.credit(wallet) < least:
+        return 0
+    # Another node with the same wallet may add to the credit, or claim it, in the meantime.
+    return _claimed(connection.view.events_of(connection.account.claim(wallet)), wallet)
+
+
+def _claimed(events: list[Event], wallet: str) -> int:
+    claims = (event.values for event in events if event.name == "Claimed")
+    return sum(claim["amount"] for claim in claims if claim["account"] == wallet)
+
+
+def _open_leases(connection: Connection) -> list[Lease]:
+    connection.books.follow(connection.view)
+    leases = connection.books.open_leases()
+    return [lease for lease in leases if lease.bid.miner == connection.key.address]

@@ -1,0 +1,91 @@
+"""What a running node says about itself, in a file that other commands can read."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from market.base.errors import PeerError
+from market.base.files import NoRoomError, write_file
+from market.base.record import Record
+from node.system.processes import ProcessId
+
+_KEPT_WARNINGS = 5
+_LOGGERS = ("ledger", "node")
+
+
+class RigStatus(Record):
+    ranks: int
+    """Those that work. It is one if the rig could not form."""
+    tasks: int
+    """Of training in this run, with probes."""
+    shared_tasks: int
+
+
+class NodeStatus(Record):
+    version: Literal[1] = 1
+    process: ProcessId
+    peer: str
+    verifiers: int
+    """How many of the network's other verifiers it is connected to."""
+    trouble: str | None
+    hears_offers: bool = False
+    arithmetic: str | None = None
+    leases: int = 0
+    activity: str | None = None
+    rate: int | None = None
+    rig: RigStatus | None = None
+    warnings: tuple[str, ...] = ()
+    """The latest of this run, each with its time, since a trouble may be over by morning."""
+
+
+class RecentWarnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: deque[str] = deque(maxlen=_KEPT_WARNINGS)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(f"{time.strftime('%F %T')} {record.getMessage():.500}")
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        for name in _LOGGERS:
+            logging.getLogger(name).addHandler(self)
+        try:
+            yield
+        finally:
+            for name in _LOGGERS:
+                logging.getLogger(name).removeHandler(self)
+
+
+def status_path(data: Path) -> Path:
+    return data / "status.json"
+
+
+def write_status(data: Path, status: NodeStatus) -> bool:
+    """Return False if the disk is full. The old file's own block may then still take the news."""
+    try:
+        write_file(status_path(data), status.encode())
+    except NoRoomError:
+        with suppress(OSError), status_path(data).open("r+b") as file:
+            file.write(status.encode())
+            file.truncate()
+        return False
+    return True
+
+
+def last_status(data: Path) -> NodeStatus | None:
+    """A node that is stopped removes its status. One that dies leaves it."""
+    try:
+        return NodeStatus.decode(status_path(data).read_bytes())
+    except (FileNotFoundError, PeerError):
+        return None
+
+
+def read_status(data: Path) -> NodeStatus | None:
+    """None unless the node is running."""
+    status = last_status(data)
+    return status if status and status.process.find() else None

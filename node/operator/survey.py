@@ -1,0 +1,38 @@
+"""Asks the verifiers which miners are online. It needs no chain and no open port."""
+
+from functools import partial
+
+from eth_account.signers.local import LocalAccount
+
+from ledger.keys import new_key
+from market.base.errors import TensorbidError
+from market.protocol.listings import Supply
+from market.settings.network import Network
+from node.net.browse import browse
+from node.net.overlay import open_visit
+from node.net.presence import Presence
+from node.operator.membership import member_key
+from node.system.home import Home
+from node.system.waiting import run_trio
+
+
+def survey(network: Network, home: Home) -> Supply | None:
+    """None if no verifier answers in time. Blocks. Where there are members, it needs one's key."""
+    key = member_key(home, network) if network.members else None
+    return run_trio(partial(ask_verifiers, network, key, Presence(folder=home.poster_data)))
+
+
+def require_supply(network: Network, home: Home) -> Supply:
+    if (supply := survey(network, home)) is None:
+        raise TensorbidError(
+            "No verifier answers. Check that they run, and their peers in network.toml. On a "
+            "testnet, run `tensorbid testnet up`."
+        )
+    return supply
+
+
+async def ask_verifiers(
+    network: Network, key: LocalAccount | None = None, presence: Presence | None = None
+) -> Supply | None:
+    async with open_visit(key or new_key(), network, presence) as overlay:
+        return await browse(overlay.peers, network)

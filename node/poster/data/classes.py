@@ -1,0 +1,211 @@
+"""Turns labels into class numbers."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Context, Decimal
+from pathlib import Path
+
+import numpy as np
+
+from market.compute.program.tensors import Array
+from node.poster.data.faults import MAX_CLASSES, DataError, quote, quote_all
+from node.poster.data.names import tidy
+from node.poster.data.numbers import Mark, plain_number
+from node.poster.data.spool import Spool
+
+_MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "<na>", "inf", "-inf"}
+_SPREADSHEET_ERRORS = {"#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"}
+_MANY_CLASSES = 20
+_SOME_CLASSES = 8
+_RARE_SHARE = 0.1
+"""Quantities thin out toward their ends, where at least this share of the values occurs once."""
+_ROWS_OF_A_CLASS = 10
+_UNUSED_SHARE = 0.1
+"""A numbering of classes may skip a few numbers."""
+_AMOUNT = re.compile(r"(?P<before>-?[$€£¥₹] ?|)[+-]?\d[\d.,' ]*+(?P<after>\D{0,8})")
+"""A number, perhaps with a currency sign or a unit."""
+
+STATE_THE_LOSS = (
+    'Set [model] loss = "mse" to predict a number, or [model] loss = "cross_entropy" for a class.'
+)
+
+
+class Labels:
+    """Spools each label as the number of its spelling, until all the classes are known."""
+
+    def __init__(self, scratch: Path, place: Callable[[int], str]) -> None:
+        """`place` says where a position that was given to `add` is in the file."""
+        self.spool = Spool(scratch)
+        self.spellings: dict[str, int] = {}
+        self._counts = np.zeros(0, np.int64)
+        self._first_positions: list[int] = []
+        self._place = place
+
+    def add(self, spellings: Sequence[str], choices: Array, positions: Array) -> None:
+        """The labels are `spellings[choices]`, and every spelling is among them."""
+        firsts = np.unique(choices, return_index=True)[1]
+        for index in np.argsort(firsts).tolist():
+            if spellings[index] not in self.spellings:
+                self.spellings[spellings[index]] = len(self.spellings)
+                self._first_positions.append(int(positions.flat[firsts[index]]))
+        if len(self.spellings) > MAX_CLASSES:
+            raise DataError(f"There are over {MAX_CLASSES:,} classes. Is this the right label?")
+        numbers = np.array([self.spellings[spelling] for spelling in spellings], np.int64)[choices]
+        counts = np.bincount(numbers.reshape(-1), minlength=len(self.spellings))
+        counts[: len(self._counts)] += self._counts
+        self._counts = counts
+        self.spool.add(numbers)
+
+    def count(self, spellings: Iterable[str]) -> int:
+        return sum(int(self._counts[self.spellings[spelling]]) for spelling in spellings)
+
+    def are_quantities(self, mark: Mark, *, named_as_classes: bool) -> bool:
+        """Whether a job that states no loss should predict these labels as numbers."""
+        counts: Counter[float] = Counter()
+        for spelling, count in zip(self.spellings, self._counts.tolist(), strict=True):
+            if (number := plain_number(spelling, mark)) is None:
+                return False
+            counts[float(number)] += count
+        return are_quantities(counts, named_as_classes=named_as_classes)
+
+    def number(self, mark: Mark, known: tuple[str, ...] | None) -> tuple[str, ...]:
+        """Make the spool give class numbers: those of the `known` classes, or in sorted order."""
+        self._refuse_missing()
+        names, numeric = _class_names(list(self.spellings), mark, known)
+        classes = known or tuple(sorted(set(names.values()), key=Decimal if numeric else str))
+        if known is None:
+            self._refuse_stray_word(mark)
+            _check_classes(classes, numeric, int(self._counts.sum()))
+        numbers = {name: number for number, name in enumerate(classes)}
+        for spelling, name in names.items():
+            if name not in numbers:
+                raise DataError(f"{self._first_place(spelling)}: {unknown_class(name, classes)}")
+        self.spool.renumber(np.array([numbers[name] for name in names.values()], np.int64))
+        return classes
+
+    def refuse_spoiled_quantities(self, mark: Mark) -> None:
+        """Refuse labels that are text only for their unit, or for a few words among them."""
+        self._refuse_missing()
+        amounts = [found for text in self.spellings if (found := _AMOUNT.fullmatch(tidy(text)))]
+        units = Counter((found["before"].strip("- "), found["after"]) for found in amounts)
+        words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
+        if words and max(units.values(), default=0) > max(_MANY_CLASSES, len(self.spellings) / 2):
+            raise DataError(
+                f"{self._first_place(words[0])}: {quote(words[0])} is not a plain number, but the "
+                "labels look like quantities.\nWrite plain numbers, with no unit. If they are "
+                'classes, set [model] loss = "cross_entropy".'
+            )
+
+    def _refuse_missing(self) -> None:
+        for spelling in self.spellings:
+            if fault := _fault(spelling):
+                raise DataError(f"{self._first_place(spelling)}: {fault}")
+
+    def _first_place(self, spelling: str) -> str:
+        return self._place(self._first_positions[self.spellings[spelling]])
+
+    def _refuse_stray_word(self, mark: Mark) -> None:
+        """A rare word among numbers is a slip, and would change the order of every class."""
+        words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
+        if words and self.count(words) <= max(1, self._counts.sum() // 100):
+            raise DataError(
+                f"{self._first_place(words[0])}: {quote(words[0])} is text, but nearly all other "
+                "labels are numbers. Correct it, or give this class a number too."
+            )
+
+
+def are_quantities(counts: Mapping[float, int], *, named_as_classes: bool = False) -> bool:
+    """Tell quantities from classes by how often each number occurs. Raise if either could be."""
+    values, rows = len(counts), sum(counts.values())
+    if has_a_class_a_row(values, rows):
+        return True
+    is_whole = all(value.is_integer() for value in counts)
+    gaps = max(counts) - min(counts) + 1 - values if min(counts) in (0, 1) else math.inf
+    if is_whole and (named_as_classes or not gaps):
+        return False
+    if values <= _MANY_CLASSES:
+        return values > max(rows / 2, 2)
+    rare = sum(count == 1 for count in counts.values())
+    if not is_whole or rows < _ROWS_OF_A_CLASS * values or rare >= _RARE_SHARE * values:
+        return True
+    if gaps <= _UNUSED_SHARE * values:
+        return False
+    raise DataError(
+        f"The labels are {values:,} whole numbers from {min(counts):.0f} to {max(counts):.0f}, "
+        f"which could be quantities or the codes of classes.\n{STATE_THE_LOSS}"
+    )
+
+
+def has_a_class_a_row(classes: int, rows: int) -> bool:
+    """Whether most classes have one example, from which no classifier can learn."""
+    return classes > max(_MANY_CLASSES, rows / 2) or classes >= max(_SOME_CLASSES, 0.9 * rows)
+
+
+def unknown_class(name: str, classes: Sequence[str]) -> str:
+    return (
+        f"the class {quote(name)} is not in the training data, which has {quote_all(classes)}.\n"
+        "Correct the label or remove the example."
+    )
+
+
+def _fault(label: str) -> str | None:
+    if "\n" in label.strip():
+        return f"the label {quote(label)} spans lines. Look for a quote that is never closed."
+    name = tidy(label).lower()
+    if not name:
+        return "the label is empty. Fill it in or remove the example."
+    if name in _MISSING or name in _SPREADSHEET_ERRORS:
+        return (
+            f"{quote(label)} stands for a missing label. Fill it in or remove the example; "
+            "if it is a class, rename it."
+        )
+    return None
+
+
+def _class_names(
+    spellings: list[str], mark: Mark, known: tuple[str, ...] | None
+) -> tuple[dict[str, str], bool]:
+    """The class that each spelling names. Among numbers, 1, 01 and 1.0 are one class."""
+    numbers = {spelling: plain_number(spelling, mark) for spelling in spellings}
+    if known is None:
+        numeric = all(numbers.values())
+    else:
+        numeric = all(plain_number(name, ".") for name in known)
+    names = {
+        spelling: shortest(number) if numeric and number else tidy(spelling)
+        for spelling, number in numbers.items()
+    }
+    return names, numeric
+
+
+def shortest(number: str) -> str:
+    value = Decimal(number).normalize(Context(prec=len(number)))
+    return f"{value:f}" if value else "0"
+
+
+def _check_classes(classes: tuple[str, ...], numeric: bool, examples: int) -> None:
+    if len(classes) == 1:
+        raise DataError(
+            f"Every example has the label {quote(classes[0])}. Give at least two classes."
+        )
+    if has_a_class_a_row(len(classes), examples):
+        found = f"The {examples:,} examples have {len(classes):,} different labels"
+        if numeric:
+            raise DataError(
+                f'{found}, which look like quantities and not classes. Set [model] loss = "mse".'
+            )
+        raise DataError(
+            f"{found}, such as {quote(classes[0])}, so these are not classes. A label is a class "
+            "or a plain number: a job cannot learn to write one.\nChoose another label. Or, for "
+            "a language model, join each prompt and its answer in one text, and give no label."
+        )
+    seen: dict[str, str] = {}
+    for name in classes:
+        other = seen.setdefault(name.casefold().rstrip(".,;"), name)
+        if other != name and len(name) > 1:
+            raise DataError(
+                f"The labels {quote(other)} and {quote(name)} differ only in letter case or "
+                "punctuation. Spell them alike, or rename one if they are two classes."
+            )

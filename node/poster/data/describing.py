@@ -1,0 +1,75 @@
+"""Turns examples back into words, so that a poster sees what the readers made of the data."""
+
+import numpy as np
+
+from market.compute.program.tensors import Array
+from market.compute.training.description import Description, TaskKind
+from market.compute.training.examples import INPUT, LABEL, MASK, TOKENS, Examples
+
+_SHOWN_VALUES = 8
+_SHOWN_CHARACTERS = 240
+
+
+def describe(source: Examples, held_out: Examples, loss: object, classes: int) -> Description:
+    """Describe a job whose labels number so many `classes`, or none if they are quantities."""
+    task = _task(source, loss)
+    names = None if task == "regression" else source.classes
+    if task == "classification" and classes and not names:
+        names = tuple(map(str, range(classes)))
+    return Description(
+        task=task,
+        classes=names,
+        features=source.features,
+        left_out=dict(source.left_out),
+        held_out=held_out.count,
+        context=source.context,
+        truncated=source.truncated + held_out.truncated,
+        example=_first_example(source),
+    )
+
+
+def _task(source: Examples, loss: object) -> TaskKind:
+    if not isinstance(loss, str):
+        return "custom"
+    if source.is_language:
+        return "language-model"
+    return "regression" if loss == "mse" else "classification"
+
+
+def _first_example(source: Examples) -> dict[str, str]:
+    row = {name: np.asarray(rows[0]) for name, rows in next(source.blocks()).items()}
+    label, example = row.pop(LABEL, None), {}
+    if source.decode:
+        tokens = row[TOKENS] if TOKENS in row else row[INPUT][row[MASK]]
+        example["input"] = _both_ends(source.decode(tokens.tolist()))
+    elif source.features:
+        pairs = zip(source.features[:_SHOWN_VALUES], row[INPUT], strict=False)
+        cells = [f"{name}: {_number(value)}" for name, value in pairs]
+        example["input"] = _listed(cells, len(source.features))
+    else:
+        example |= {"input" if name == INPUT else name: _array(part) for name, part in row.items()}
+    if label is not None:
+        is_named = source.classes and not label.ndim
+        example["label"] = (source.classes or ())[int(label)] if is_named else _array(label)
+    return example
+
+
+def _both_ends(text: str) -> str:
+    """Shorten a text in its middle, since its ends show the special tokens and any cut."""
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
+def _array(values: Array) -> str:
+    if not values.ndim:
+        return _number(values.flat[0])
+    first = [_number(value) for value in values.flat[:_SHOWN_VALUES]]
+    return f"{values.dtype}{list(values.shape)}: {_listed(first, values.size)}"
+
+
+def _number(value: np.generic) -> str:
+    return str(value).removesuffix(".0")
+
+
+def _listed(first: list[str], count: int) -> str:
+    return ", ".join(first) + (", ..." if count > len(first) else "")

@@ -1,0 +1,167 @@
+"""JSON Lines with an object for each example, or a small JSON array of such objects."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from market.base.text import check_json_depth
+from market.compute.training.examples import Reading
+from node.poster.data.cells import NESTED, RowBatch, Table
+from node.poster.data.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
+from node.poster.data.files import text_pieces, whole_lines
+from node.poster.data.names import check_width, column_name, fold, matches, split_names
+
+Objects = list[tuple[int, dict[str, Any]]]
+
+_ADVICE = 'Write one object a line, like {"width": 1.5, "kind": "rose"}.'
+_ARRAY = re.compile(r"\s*\[\s*[{\]]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def open_json(path: Path, reading: Reading) -> Table:
+    is_array = _ARRAY.match(next(text_pieces(path, reading.encoding))) is not None
+    objects = partial(_array_items if is_array else _lines, path, reading.encoding)
+    unit = "Item" if is_array else "Line"
+    keys = _first_keys(next(objects(), []), reading)
+    if not keys:
+        raise DataError(f"There are no examples. {_ADVICE}")
+    late: set[str] = set()
+
+    def batches(wanted: list[int]) -> Iterator[RowBatch]:
+        expected = set(keys)
+        for some in objects():
+            rows = [
+                found
+                if found.keys() <= expected
+                else _respelled(found, keys, reading, late, f"{unit} {number}")
+                for number, found in some
+            ]
+            columns = [_column([row.get(keys[i]) for row in rows]) for i in wanted]
+            yield RowBatch(np.array([number for number, _ in some]), columns)
+
+    return Table(tuple(map(column_name, keys)), batches, "JSON", unit=unit, late_names=late)
+
+
+def _first_keys(objects: Objects, reading: Reading) -> list[str]:
+    """Those of the first object, and any that it lacks though the job names them or most have."""
+    keys = list(objects[0][1]) if objects else []
+    check_width(len(keys))
+    counts = Counter(key for _, found in objects for key in found)
+    named = {fold(name) for name in (reading.label, reading.text) if name}
+    known = set(map(fold, keys))
+    for key, count in counts.items():
+        if fold(key) not in known and (fold(key) in named or 2 * count > len(objects)):
+            keys.append(key)
+            known.add(fold(key))
+    return keys
+
+
+def _respelled(
+    found: dict[str, Any], keys: list[str], reading: Reading, late: set[str], place: str
+) -> dict[str, Any]:
+    row, absent = dict(found), [key for key in keys if key not in found]
+    for key in sorted(found.keys() - keys):
+        if spelled := matches(key, absent):
+            row[absent[spelled[0]]] = found[key]
+        elif reading.text is None and not matches(key, split_names(reading.ignore, [key])):
+            raise DataError(
+                f"{place} has {quote(key)}, which the first example lacks. "
+                "Remove it, or name it with [data] ignore."
+            )
+        elif len(late) < MAX_COLUMNS:
+            late.add(key)
+    return row
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[Objects]:
+    first = 1
+    for piece in whole_lines(path, encoding):
+        lines = [line.lstrip("\ufeff").strip() for line in piece.split("\n")[:-1]]
+        objects = [
+            (number, _object(_parse(line, number), "Line", number))
+            for number, line in enumerate(lines, first)
+            if line
+        ]
+        first += len(lines)
+        if objects:
+            yield objects
+
+
+def _array_items(path: Path, encoding: str | None) -> Iterator[Objects]:
+    text = ""
+    for piece in text_pieces(path, encoding):
+        text += piece
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise DataError(
+                f"This is one JSON array, over the limit of {MAX_ROW_CHARACTERS:,} characters. "
+                'Save it as JSON Lines: in pandas, to_json(path, orient="records", lines=True).'
+            )
+    yield [(i, _object(item, "Item", i)) for i, item in enumerate(_parse(text, 1), 1)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if values[key] != value:
+                raise DataError(f"the key {quote(key)} is given twice. Remove one.")
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def _parse(text: str, line: int) -> Any:
+    try:
+        check_json_depth(text)
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"Line {line + error.lineno - 1} is not valid JSON at character {error.colno}: "
+            f"{error.msg.removesuffix(' at')}. {_ADVICE}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise DataError(f"Line {line} is nested too deeply or has an endless number.") from None
+    except DataError as error:
+        raise DataError(f"Line {line}: {error}") from None
+
+
+def _object(value: object, unit: str, number: int) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise DataError(f"{unit} {number} is not a JSON object. {_ADVICE}")
+    return value
+
+
+def _column(values: list[Any]) -> pa.Array:
+    if not isinstance(values[0], list):
+        return _scalars(values)
+    lists = [value if isinstance(value, list) else [] for value in values]
+    offsets = pa.array(np.cumsum([0, *map(len, lists)]), pa.int32())
+    not_lists = pa.array([not isinstance(value, list) for value in values])
+    return pa.ListArray.from_arrays(offsets, _scalars(list(chain(*lists))), mask=not_lists)
+
+
+def _scalars(values: list[Any]) -> pa.Array:
+    """Values of mixed types are read as a CSV's cells would be."""
+    types = set(map(type, values))
+    if types in ({int}, {float}, {int, float}, {str}):
+        with suppress(OverflowError, pa.ArrowInvalid, UnicodeEncodeError):
+            return pa.array(values)
+    return pa.array(list(map(_spelling, values)), pa.string())
+
+
+def _spelling(value: object) -> str | None:
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)  # half an emoji, as in texts cut to a length
+    if isinstance(value, list | dict):
+        return NESTED
+    return None if value is None else json.dumps(value)

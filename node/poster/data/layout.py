@@ -1,0 +1,183 @@
+"""Finds the table in a delimited text: its delimiter, its header and its rows."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from market.compute.training.examples import Reading
+from node.poster.data.faults import DataError, quote
+from node.poster.data.headers import check_header, may_be_data
+from node.poster.data.names import check_width, column_name, fold, names_a_total
+from node.poster.data.numbers import is_number, plain_number
+from node.poster.data.records import Records, Row, used_width
+
+DELIMITERS = ",;\t|"
+
+_SAMPLE_ROWS = 50
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    delimiter: str
+    quotes: bool | None
+    header: Row
+    """A table with no header gets a row 0 that holds the columns' numbers."""
+    names: tuple[str, ...]
+    """One for each column up to the last that has a name. An index or a margin has ''."""
+    sample: list[Row]
+    """The first rows of the file."""
+
+    @cached_property
+    def header_may_repeat(self) -> bool:
+        """As in files joined with `cat`. A header of numbers cannot be told from an example."""
+        return not may_be_data(self.header[1])
+
+    def examples(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Of rows under the header, those that hold data. None is shorter than `names`."""
+        header = self.header[1]
+        width = len(self.names)
+        unnamed = [column for column, name in enumerate(self.names) if not name]
+        repeats = [header, ["\ufeff" + header[0], *header[1:]]] if self.header_may_repeat else []
+        for row, cells in rows:
+            if cells in repeats:
+                continue
+            if len(cells) < width or "".join(cells[width:]).strip():
+                raise DataError(self._wrong_width(row, cells))
+            for column in unnamed:
+                self._check_unnamed(row, column, cells[column])
+            yield row, cells
+
+    def check_lines(self, row: int, lines: list[str]) -> None:
+        """Refuse a quoted cell whose lines could as well be rows between two stray quotes."""
+        rows = [line.split(self.delimiter) for line in lines if line.strip()]
+        if self.quotes is None and len(self.names) > 1 and all(map(self._could_be_row, rows)):
+            raise DataError(
+                f"A quote in row {row} joins {len(lines):,} lines into one row, but each of them "
+                "looks like a row of its own.\nIf quotes are just text, set [data] quotes = false. "
+                "If that cell does span lines, set [data] quotes = true."
+            )
+
+    def check_last_line(self, line: str, label: int) -> None:
+        """Refuse a row of totals. A label named like one is checked with the other labels."""
+        word, *others = (cell.strip(' "') for cell in line.split(self.delimiter))
+        are_numbers = any(others) and all(map(is_number, filter(None, others)))
+        first_cells = (cells[0].strip() for _, cells in self.sample)
+        is_rare = sum(cell == word for cell in first_cells) <= 1
+        if label and names_a_total(word) and are_numbers and is_rare:
+            raise DataError("The last row holds totals, not an example. Remove it.")
+
+    def _could_be_row(self, cells: list[str]) -> bool:
+        """Prose has commas and semicolons, so between those a cell must also fit its column."""
+        if not used_width(cells) <= len(self.names) <= len(cells):
+            return False
+        return self.delimiter in "\t|" or any(
+            _kind(cell) in kinds for cell, kinds in zip(cells, self._kinds, strict=False)
+        )
+
+    @cached_property
+    def _kinds(self) -> list[set[str]]:
+        """The texts that each column holds in the first rows, with all numbers as one."""
+        rows = [cells for row, cells in self.sample if row > self.header[0]]
+        return [
+            {_kind(cells[column]) for cells in rows if column < len(cells)} - {""}
+            for column in range(len(self.names))
+        ]
+
+    def _wrong_width(self, row: int, cells: list[str]) -> str:
+        first = f"The header (row {self.header[0]})" if self.header[0] else "A row of this table"
+        fault = f"{first} has {len(self.names)} cells, but row {row} has {used_width(cells)}."
+        delimiter = quote(self.delimiter)
+        if len(cells) < len(self.names):
+            return f"{fault} Add the missing cells, or remove the row."
+        if self.quotes is False:
+            return (
+                f"{fault} With [data] quotes = false, no cell can hold {delimiter}. Mend the row."
+            )
+        return f"{fault} Mend or remove the row; a cell that holds {delimiter} needs quotes."
+
+    def _check_unnamed(self, row: int, column: int, cell: str) -> None:
+        """A column with no name is left out, so it must be empty or a leading row index."""
+        fractional = "." in (plain_number(cell, ".") or plain_number(cell, ",") or "")
+        if cell.strip() and (fractional or any(self.names[:column])):
+            raise DataError(
+                f"Column {column + 1} has no name in the header, but row {row} holds "
+                f"{quote(cell)} there. Name the column or remove it."
+            )
+
+
+def find_layout(start: str, delimiters: str, reading: Reading) -> TableLayout:
+    """From the first lines of a file, and the columns that the job names."""
+    label, text, quotes = reading.label, reading.text, reading.quotes
+    samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
+    widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
+    named = [name for name in (label, text) if name is not None]
+    least_width = 1 if label is None and text is not None else 2
+    if reading.header is False and max(widths.values()):
+        delimiter = max(delimiters, key=lambda each: (widths[each] > 1, _evenness(samples[each])))
+        names = [str(column + 1) for column in range(widths[delimiter])]
+        return TableLayout(delimiter, quotes, (0, names), tuple(names), samples[delimiter])
+    candidates = [
+        (_header_score(cells, widths[delimiter], named), delimiter, (row, cells))
+        for delimiter, sample in samples.items()
+        for row, cells in _possible_headers(sample, least_width)
+    ]
+    if not candidates:
+        raise DataError(
+            "There is no table of two or more columns. Give a header row and a row for each "
+            "example, with commas, semicolons or tabs between cells."
+        )
+    _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
+    if reading.header is None:
+        check_header(header, samples[delimiter], label, text)
+    return TableLayout(delimiter, quotes, header, _names(header[1]), samples[delimiter])
+
+
+def _kind(cell: str) -> str:
+    return "0" if is_number(cell) else cell.strip()
+
+
+def _evenness(sample: list[Row]) -> tuple[float, bool]:
+    """The share of rows of the usual width. Commas tie with semicolons among decimal commas."""
+    width = _usual_width(sample)
+    share = sum(used_width(cells) == width for _, cells in sample) / max(len(sample), 1)
+    return share, not any(";" in cell or "\t" in cell for _, cells in sample for cell in cells)
+
+
+def _sample(start: str, delimiter: str, quotes: bool | None) -> list[Row]:
+    """The first rows. A quote that is left open, as under the wrong delimiter, ends them."""
+    sample: list[Row] = []
+    with suppress(DataError):
+        sample.extend(islice(Records(iter(()), delimiter, quotes).parse(start), _SAMPLE_ROWS))
+    for _, cells in sample:
+        check_width(len(cells))
+    return sample
+
+
+def _usual_width(sample: list[Row]) -> int:
+    counts = Counter(used_width(cells) for _, cells in sample)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _possible_headers(sample: list[Row], least: int) -> Iterator[Row]:
+    """Numbers can be names, such as years or wavelengths, but only in a table's first row."""
+    widths = set()
+    for row, cells in sample:
+        width = used_width(cells)
+        if width >= least and not (width in widths and may_be_data(cells)):
+            yield row, cells
+        widths.add(width)
+
+
+def _header_score(cells: list[str], width: int, named: list[str]) -> tuple[int, bool, int]:
+    """A header has the job's columns, is as wide as the data, and has more words than a title."""
+    names = _names(cells)
+    words = sum(1 for name in names if name and not is_number(name))
+    return len(set(map(fold, named)) & set(map(fold, names))), len(names) == width, words
+
+
+def _names(cells: list[str]) -> tuple[str, ...]:
+    first, *others = map(column_name, cells[: used_width(cells)])
+    return (first.removeprefix("# "), *others)  # numpy.savetxt writes its header as a comment

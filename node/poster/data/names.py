@@ -1,0 +1,81 @@
+"""Names of columns and classes, whose spelling varies in ways that nobody means."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from node.poster.data.faults import MAX_COLUMNS, DataError, quote_all
+
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+"""For `str.translate`: the letters and digits of East Asian keyboards, to ASCII."""
+
+_TIDY = FULL_WIDTH | dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
+_PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
+_CLASS_NAME = re.compile(r"(.* )?(class|category|species|code|id)")
+
+
+def tidy(text: str) -> str:
+    """Drop the differences that a reader cannot see."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_TIDY).split())
+
+
+def fold(name: str) -> str:
+    """What two spellings of a column's name have in common."""
+    return tidy(name.replace("_", " ")).casefold()
+
+
+def names_a_total(cell: str) -> bool:
+    """Whether a cell holds a word that spreadsheets put before a row of totals."""
+    return fold(cell).rstrip(":") in _TOTALS
+
+
+def names_classes(name: str) -> bool:
+    """Whether a column's name says that it holds classes, as `class` and `product_code` do."""
+    return bool(_CLASS_NAME.fullmatch(fold(name)))
+
+
+def column_name(text: str) -> str:
+    """Empty for a column that pandas named itself."""
+    name = tidy(text)
+    return "" if _PANDAS_INDEX.fullmatch(name) else name
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(f"The table is over the limit of {MAX_COLUMNS:,} columns. Save it as NPZ.")
+
+
+def matches(wanted: str, names: Sequence[str]) -> list[int]:
+    """The columns with this very name or, failing that, with another spelling of it."""
+    exact = [i for i, name in enumerate(names) if name and name == wanted]
+    return exact or [i for i, name in enumerate(names) if name and fold(name) == fold(wanted)]
+
+
+def split_names(given: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Read each "a,b" in a list of columns as two names, unless a column has that very name."""
+    parts = ([text] if "," in text and matches(text, names) else text.split(",") for text in given)
+    return [name.strip() for part in parts for name in part if name.strip()]
+
+
+def in_order(names: Sequence[str], features: Sequence[str]) -> list[int]:
+    """Where each of the training file's features is among an eval file's."""
+    columns = {name: i for i, name in enumerate(names)}
+    wanted = set(features)
+    respelled = {fold(name): i for name, i in columns.items() if name not in wanted}
+    found = {
+        name: columns[name] if name in columns else respelled.pop(fold(name), None)
+        for name in features
+    }
+    if missing := [name for name, column in found.items() if column is None]:
+        raise DataError(
+            f"The training file has {quote_all(missing)} and this one does not. "
+            "Give both the same columns."
+        )
+    used = set(found.values())
+    if extra := [name for name, column in columns.items() if column not in used]:
+        raise DataError(
+            f"This file has {quote_all(extra)} and the training file does not. "
+            "Give both the same columns."
+        )
+    return [column for column in found.values() if column is not None]

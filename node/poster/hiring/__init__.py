@@ -1,0 +1,1 @@
+"""A poster's auctions, and the leases that it holds."""

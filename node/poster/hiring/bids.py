@@ -1,0 +1,68 @@
+"""The bids that answer one offer."""
+
+from collections.abc import Collection
+
+from market.base.errors import PeerError
+from market.protocol.arithmetic import INEXACT
+from market.protocol.auction import validate_bid
+from market.protocol.listings import MAX_LISTINGS, Supply
+from market.protocol.messages import Bid, Offer
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
+from node.net.host import Contact
+
+MAX_BIDS = 10_000
+
+
+class Bids:
+    def __init__(self, posting: Posting, offer: Offer, barred: Collection[str]) -> None:
+        self.offer = offer
+        self.barred = barred
+        self.supply: Supply | None = None
+        self.taken: dict[str, tuple[Signed[Bid], Contact]] = {}
+        """By miner."""
+        self.expected: set[str] = set()
+        """The miners that could bid, by their listings."""
+        self._spec = posting.spec
+        self._terms = posting.terms
+        self._unfit: set[str] = set()
+        self._awaited = set(posting.spec.miners) - set(barred) or None
+        """Those that could still bid, if that is known."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every miner that could bid has done so."""
+        is_checked = self.supply is not None or not self._spec.hardware
+        return is_checked and bool(self.taken) and self._awaited == set()
+
+    def validate(self, bid: Bid) -> None:
+        spec = self._spec
+        if len(self.taken) >= MAX_BIDS:
+            raise PeerError("the auction is full")
+        if bid.miner in self.barred:
+            raise PeerError("this miner may not bid on the job")
+        if not spec.admits(bid.miner):
+            raise PeerError("the job names other miners")
+        validate_bid(bid, self.offer, self._terms)
+        if bid.arithmetic == INEXACT and not spec.accepts_inexact:
+            raise PeerError("the job does not accept inexact miners")
+        if bid.miner in self._unfit:
+            raise PeerError(f"the job needs {spec.hardware}, and this miner lists no such thing")
+
+    def take(self, signed: Signed[Bid], bidder: Contact) -> None:
+        self.validate(signed.message)
+        self.taken[signed.message.miner] = signed, bidder
+        if self._awaited:
+            self._awaited.discard(signed.message.miner)
+
+    def compare_with(self, supply: Supply) -> None:
+        """Listings say whom to wait for, and who has admitted to lacking the hardware."""
+        self.supply, self._unfit = supply, supply.unfit(self._spec)
+        for miner in self._unfit:
+            self.taken.pop(miner, None)
+        prospects = supply.prospects(self._spec, self.offer.bond, self._terms.threshold)
+        expected = {each.miner for each in prospects if each.price <= self._terms.max_price}
+        self.expected = expected.difference(self.barred)
+        # A verifier that has just started lists nobody, and a full one not everybody.
+        if self.expected and len(supply.resources) < MAX_LISTINGS:
+            self._awaited = self.expected - self.taken.keys()

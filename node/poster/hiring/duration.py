@@ -1,0 +1,70 @@
+"""How long a job will take, from what its rehearsal took on this machine."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from market.compute.training.plan import Prepared, Training
+from market.protocol.listings import Prospect
+
+TASK_OVERHEAD_SECONDS = 0.15
+"""Signing, delivering and collecting a round's results, on fast links."""
+# A speed is the miner's own claim, from one small matrix product.
+_LEAST_SLOWDOWN = 0.5
+_MOST_SLOWDOWN = 4.0
+
+
+@dataclass(frozen=True)
+class Durations:
+    """In seconds, on this machine."""
+
+    shard: float
+    """All of one shard's computing, on one thread."""
+    overhead: float
+    """What a faster miner does not shorten."""
+    local: float
+    """The same work here, with no market."""
+
+    @classmethod
+    def of(cls, prepared: Prepared, training: Training) -> Self:
+        rounds = len(training.rounds)
+        first_task = len(training.rounds[0]) * prepared.step_seconds + prepared.round_seconds
+        # The first round waits while a verifier replays its tasks, one after the other.
+        first_audits = prepared.start_seconds + training.shards * first_task
+        return cls(
+            shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
+            overhead=prepared.start_seconds + first_audits + rounds * TASK_OVERHEAD_SECONDS,
+            local=prepared.local_seconds,
+        )
+
+    @property
+    def on_equals(self) -> float:
+        """With a miner like this machine for each shard."""
+        return self.overhead + self.shard
+
+    def on_crew(self, pool: Sequence[Prospect], own_speed: int | None) -> float:
+        """Each round waits for the last miner, and a miner computes its shards one by one."""
+        loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(pool).items())
+        return self.overhead + self.shard * max(loads)
+
+
+def count_cores() -> int:
+    return psutil.cpu_count(logical=False) or 1
+
+
+def measure_own_speed() -> int:
+    """As a miner's worker measures its own."""
+    from node.poster.models.rehearsal import one_thread
+    from node.worker.arithmetic import measure_speed
+
+    with one_thread():
+        return measure_speed("cpu")
+
+
+def _slowdown(own_speed: int | None, claimed: int) -> float:
+    if own_speed is None:
+        return 1
+    return min(_MOST_SLOWDOWN, max(_LEAST_SLOWDOWN, own_speed / max(1, claimed)))

@@ -1,0 +1,169 @@
+"""Turns a job into blobs on the poster's machine, and tries it there before any money moves."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from market.base.blobs import WriteBlob
+from market.base.errors import InputError
+from market.compute.training.examples import INPUT, MASK
+from market.compute.training.plan import Prepared
+from market.settings.jobfile import LOSSES, JobFile, TrainSection
+from node.poster.data import read_dataset, read_examples
+from node.poster.data.describing import describe
+from node.poster.data.settings import check_windows, reading_of, refuse_unused
+from node.poster.data.texts import with_one_context
+from node.poster.models.builtin import build_builtin
+from node.poster.models.copying import copy_module
+from node.poster.models.dataset import Dataset, write_dataset
+from node.poster.models.model import Loss, Model
+from node.poster.models.objective import parameters_of
+from node.poster.models.shipping import ship
+from node.poster.models.weights import freeze, load_weights
+from node.poster.usercode import UserFiles, user_errors
+
+PRETRAINED_BATCH_SIZE = 8
+
+
+def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
+    with open_job(job, write_blob, scratch) as (model, dataset, train):
+        try:
+            prepared = _ship_described(model, dataset, train, write_blob)
+        except InputError as error:
+            if not (job.model.factory and dataset.source.ids):
+                raise
+            raise InputError(
+                f"{error}\nThe data's features do not include the id {dataset.source.ids[0]!r}. "
+                "If the model expects it, name it with [data] include."
+            ) from None
+    if job.model.digest not in (None, prepared.model_digest):
+        raise InputError(
+            f"The model's starting weights have changed: their digest is {prepared.model_digest}. "
+            "Get the earlier ones, or update [model] digest."
+        )
+    return prepared
+
+
+@contextmanager
+def open_job(
+    job: JobFile, write_blob: WriteBlob, scratch: Path
+) -> Iterator[tuple[Model, Dataset, TrainSection]]:
+    """Reads the data and builds the model. The user's files stay importable until the exit."""
+    train, reading, pretrained = job.train, reading_of(job), None
+    if job.model.huggingface:
+        from node.poster.models.huggingface import Pretrained
+
+        pretrained = Pretrained(job)
+        reading = pretrained.reading(reading)
+        if "batch_size" not in train.model_fields_set:
+            train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
+    source = read_examples(job.data.path, reading, scratch)
+    if pretrained:
+        source = pretrained.in_own_order(source)
+    held_out = read_examples(job.data.eval, reading, scratch, source) if job.data.eval else None
+    source, held_out = with_one_context(source, held_out, reading)
+    refuse_unused(job, source, held_out or source)
+    check_windows(source, train.shards, holds_out=held_out is None)
+    dataset = write_dataset(source, held_out, train, write_blob, scratch)
+    with UserFiles() as user_files, _seeded(train.seed):
+        named = job.model.loss or _usual_loss(dataset)
+        loss = named if named in LOSSES else user_files.function(named)
+        if pretrained:
+            yield pretrained.build(dataset, loss, scratch), dataset, train
+        else:
+            yield _own_model(job, dataset, loss, user_files), dataset, train
+
+
+def prepare_objects(
+    module: nn.Module,
+    examples: Any,
+    held_out: Any,
+    loss: Loss,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    scratch: Path,
+) -> Prepared:
+    """For a module and map-style datasets in memory. The module is left as it is."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The model is a {type(module).__name__}. Give an nn.Module.")
+    if not (loss is None or callable(loss) or loss in LOSSES):
+        raise InputError(
+            f"The loss {loss!r:.60} is unknown. Use {', '.join(LOSSES)} or a function."
+        )
+    with _seeded(train.seed):
+        module, loss, originals = copy_module(module, loss)
+        source = read_dataset(examples, scratch)
+        kept = None if held_out is None else read_dataset(held_out, scratch, source)
+        dataset = write_dataset(source, kept, train, write_blob, scratch)
+        if loss is None and "labels" not in parameters_of(module):
+            loss = _usual_loss(dataset)
+        return _ship_described(Model(module, loss), dataset, train, write_blob, originals)
+
+
+def _ship_described(
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    originals: Mapping[int, str] | None = None,
+) -> Prepared:
+    prepared = ship(model, dataset, train, write_blob, originals)
+    classes = dataset.classes if dataset.is_categorical else 0
+    description = describe(dataset.source, dataset.held_out, model.loss, classes)
+    return prepared.model_copy(update={"description": description})
+
+
+def _usual_loss(dataset: Dataset) -> str:
+    return "cross_entropy" if dataset.is_categorical else "mse"
+
+
+def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles) -> Model:
+    settings, normalize = job.model, job.data.normalize
+    has_features = INPUT in dataset.sample and MASK not in dataset.sample
+    if settings.name:
+        module, source = build_builtin(settings.name, dataset, loss)
+        floats = () if settings.name == "gpt" else ("uint8", "int64")
+        model = Model(module, loss, floats, files={"model.py": source.encode()})
+        normalize = has_features if normalize is None else normalize
+    else:
+        model = Model(_call_factory(user_files, str(settings.factory)), loss, ("uint8",))
+    if settings.weights:
+        load_weights(model.module, settings.weights)
+    freeze(model.module, settings.freeze)
+    if not normalize:
+        return model
+    if not has_features:
+        raise InputError("[data] normalize is for one input of numbers or pixels. Remove it.")
+    is_table = dataset.sample[INPUT].ndim == 2
+    return replace(model, scaling=dataset.mean_and_std(INPUT, each=is_table))
+
+
+def _call_factory(user_files: UserFiles, reference: str) -> nn.Module:
+    factory = user_files.function(reference)
+    with user_errors(f"Calling {reference}", "It must take no arguments and return the model."):
+        module = factory()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{reference} returned {type(module).__name__}. Return an nn.Module.")
+    return module
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed every generator that a model's constructor is likely to draw on, then put them back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

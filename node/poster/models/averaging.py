@@ -1,0 +1,137 @@
+"""Makes a loss divide by the labels of a whole step, or of all held-out rows, and not of one batch.
+
+`market.compute.training.means` says why, and `divisors.py` finds the means that need it.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from market.compute.program import operators
+from market.compute.program.effort import node_efforts
+from market.compute.program.graph import Graph, Part, Value
+from market.compute.program.tensors import Array, TensorSpec
+from market.compute.training.batches import count_rows, cut
+from market.compute.training.means import LabelCounter, totals_input, totals_spec
+from market.compute.training.plan import Means
+from node.poster.models.capture import Captured, capture, constant_name
+from node.poster.models.dataset import Dataset, RowQueue
+from node.poster.models.divisors import Mean, find_means
+from node.poster.models.editing import GraphEditor, numbered, pruned
+from node.poster.models.objective import Objective
+
+_CPU = torch.device("cpu")
+_SAMPLING_EFFORT = 2 * 10**9
+"""The most that is spent on learning a batch's typical counts."""
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """A graph whose last input is `TOTALS`, and the graph that counts them."""
+
+    graph: Graph
+    counter: Part
+
+
+def average_over_steps(
+    captured: Captured, dataset: Dataset, objective: Objective
+) -> tuple[Captured, Means | None]:
+    """Return the graph to train with, and what its steps must count, if anything."""
+    averaged = _averaged(captured, dataset, objective)
+    if averaged is None:
+        return captured, None
+    size, counter = averaged.graph.batch[0].shape[0], averaged.counter
+    affordable = max(_SAMPLING_EFFORT // sum(node_efforts(counter, ())), 1)
+    count = min(max(count_rows(dataset.sample) // size, 1), affordable)
+    batches = cut(dataset.batch(count * size), size)
+    totals = LabelCounter(counter, captured.arrays, _CPU).count(batches)
+    means = Means(counter=counter, typical=tuple(total / count for total in totals))
+    return replace(captured, graph=averaged.graph), means
+
+
+def capture_for_scoring(
+    objective: Objective, dataset: Dataset, portions: Sequence[tuple[int, int]]
+) -> list[Captured]:
+    """Trace a graph for each portion of the held-out rows, given as its rows and its batch size.
+
+    The mean of their losses, weighted by rows, is the loss of all held-out rows as one batch.
+    """
+    plain = [capture(objective.eval(), dataset.batch(size)) for _, size in portions]
+    found = [each for captured in plain if (each := _averaged(captured, dataset, objective))]
+    if len(found) < len(plain) or len({len(each.counter.outputs) for each in found}) > 1:
+        return plain
+    queue, counts = RowQueue(dataset.held_out.blocks()), []
+    for captured, averaged, (rows, size) in zip(plain, found, portions, strict=True):
+        batches = (queue.take(size) for _ in range(rows // size))
+        counts.append(LabelCounter(averaged.counter, captured.arrays, _CPU).count(batches))
+    totals = [sum(column) for column in zip(*counts, strict=True)]
+    return [
+        _with_fixed_totals(captured, averaged, totals_input(totals, dataset.held_out.count / size))
+        for captured, averaged, (_, size) in zip(plain, found, portions, strict=True)
+    ]
+
+
+def _with_fixed_totals(captured: Captured, averaged: Averaged, totals: Array) -> Captured:
+    """The last column becomes the first tensor, so every value keeps its number."""
+    graph, name = averaged.graph, constant_name(totals)
+    inputs = {"batch": graph.batch[:-1], "tensors": (TensorSpec.of(name, totals), *graph.tensors)}
+    arrays = captured.arrays | {name: totals}
+    return replace(captured, graph=graph.model_copy(update=inputs), arrays=arrays)
+
+
+def _averaged(captured: Captured, dataset: Dataset, objective: Objective) -> Averaged | None:
+    graph = captured.graph
+    trained = {name for name, weight in objective.named_parameters() if weight.requires_grad}
+    means = {
+        number: mean
+        for number, mean in find_means(graph, dataset.extremes).items()
+        if _follows_from_rows(_counter(graph, {number: mean}), trained | captured.written)
+    }
+    if not means:
+        return None
+    counter = _counter(graph, means)
+    return Averaged(_dividing_by_totals(graph, means, totals_spec(counter)), counter)
+
+
+def _follows_from_rows(counter: Part, changing: Collection[str]) -> bool:
+    """Whether the counts can be known before the step, unlike those of a mask that is drawn."""
+    is_drawn = any(node.operator in operators.RANDOM for node in counter.nodes)
+    return not is_drawn and not any(spec.name in changing for spec in counter.tensors)
+
+
+def _counter(graph: Graph, means: dict[int, Mean]) -> Part:
+    editor = GraphEditor(range(len(graph.batch) + len(graph.tensors)))
+    outputs: dict[str, Value] = {}
+    for number, node in numbered(graph):
+        if number in means:
+            outputs[str(len(outputs))] = means[number].count(editor)
+        if len(outputs) == len(means):
+            break
+        editor.keep(number, node)
+    nodes = tuple(editor.nodes)
+    return pruned(Part(batch=graph.batch, tensors=graph.tensors, nodes=nodes, outputs=outputs))
+
+
+def _dividing_by_totals(graph: Graph, means: dict[int, Mean], spec: TensorSpec) -> Graph:
+    """Each mean is also multiplied by the number of batches, since their losses are averaged."""
+    columns, totals = len(graph.batch), Value(value=len(graph.batch))
+    editor = GraphEditor([*range(columns), None, *range(columns, columns + len(graph.tensors))])
+    places = {number: place for place, number in enumerate(means)}
+    for number, node in numbered(graph):
+        if number not in means:
+            editor.keep(number, node)
+            continue
+        total, batches = (
+            editor.add("select.int", (), self=totals, dim=0, index=index)
+            for index in (places[number], len(means))
+        )
+        share = means[number].divide(editor, total)
+        editor.replace(number, editor.add("mul.Tensor", (), self=share, other=batches))
+    return Graph(
+        batch=(*graph.batch, spec),
+        tensors=graph.tensors,
+        nodes=tuple(editor.nodes),
+        loss=editor.moved(graph.loss),
+        hits=graph.hits and editor.moved(graph.hits),
+    )

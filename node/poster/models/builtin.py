@@ -1,0 +1,106 @@
+"""Sizes a built-in model from the data, and writes the source that rebuilds it."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from market.base.errors import InputError
+from market.compute.training.examples import INPUT, LABEL, MASK, TOKENS
+from market.settings.jobfile import Builtin
+from node.poster.models.architectures import gpt, layers, resnet, small
+from node.poster.models.dataset import Dataset
+from node.poster.models.model import Loss
+
+SMALLEST_FLAT_IMAGE = 64
+BYTES = 256
+
+_BUILDERS: dict[Builtin, tuple[Callable[..., nn.Module], tuple[Any, ...]]] = {
+    "mlp": (small.mlp, (layers.Rescale,)),
+    "cnn": (small.cnn, (layers.Rescale, layers.AsImage)),
+    "resnet20": (
+        resnet.resnet20,
+        (layers.Rescale, layers.AsImage, resnet.ResidualBlock, resnet.ResNet),
+    ),
+    "resnet50": (
+        resnet.resnet50,
+        (layers.Rescale, layers.AsImage, resnet.ResidualBlock, resnet.ResNet),
+    ),
+    "gpt": (gpt.gpt, (gpt.Layer, gpt.GPT)),
+}
+"""Each one's function, and the classes that it uses."""
+
+_SOURCE = '''"""What model.safetensors loads into. preprocessing.json describes its input."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+{definitions}
+
+def build() -> nn.Module:
+    return {name}({arguments})
+'''
+
+
+def build_builtin(name: Builtin, dataset: Dataset, loss: Loss) -> tuple[nn.Module, str]:
+    """Returns the module and the text of a `model.py` for it."""
+    builder, classes = _BUILDERS[name]
+    sizes = _text_sizes(dataset) if name == "gpt" else _sizes(name, dataset, loss)
+    module = builder(**sizes)
+    for layer in module.children():
+        if isinstance(layer, layers.Rescale):
+            mean, std = dataset.mean_and_std(LABEL, each=True)
+            layer.mean.copy_(torch.tensor(mean).reshape(-1))
+            layer.std.copy_(torch.tensor(std).reshape(-1))
+    return module, _SOURCE.format(
+        definitions="\n\n".join(map(inspect.getsource, (*classes, builder))),
+        name=name,
+        arguments=", ".join(f"{key}={value}" for key, value in sizes.items()),
+    )
+
+
+def _text_sizes(dataset: Dataset) -> dict[str, object]:
+    if TOKENS not in dataset.sample:
+        raise InputError(
+            "The built-in gpt learns to continue text. Give it a text file, or a table with "
+            "[data] text and no label."
+        )
+    return {"vocabulary": BYTES, "context": dataset.sample[TOKENS].shape[1] - 1}
+
+
+def _sizes(name: Builtin, dataset: Dataset, loss: Loss) -> dict[str, object]:
+    sample = dataset.sample
+    if TOKENS in sample or MASK in sample:
+        raise InputError(
+            f'The built-in {name} cannot read text. Use "gpt" to continue it, or a huggingface '
+            "model to classify it."
+        )
+    if sample.keys() != {INPUT, LABEL}:
+        raise InputError(f"The built-in {name} takes one input, x. For several, write a factory.")
+    shape, label_shape = sample[INPUT].shape[1:], sample[LABEL].shape[1:]
+    if not shape or (name != "mlp" and not _is_image(shape)):
+        raise InputError(
+            f"The built-in {name} cannot take examples of shape {shape}. A cnn takes images and "
+            "an mlp takes rows of features; for anything else, write a factory."
+        )
+    has_classes = dataset.is_categorical and loss != "bce"
+    if dataset.is_categorical and dataset.classes < 2:
+        raise InputError("Every row has the same label. Check [data] label.")
+    return {
+        "shape": shape,
+        "outputs": dataset.classes if has_classes else math.prod(label_shape),
+        "rescale": not dataset.is_categorical and loss != "bce",
+    }
+
+
+def _is_image(shape: tuple[int, ...]) -> bool:
+    if len(shape) == 1:
+        return shape[0] >= SMALLEST_FLAT_IMAGE and math.isqrt(shape[0]) ** 2 == shape[0]
+    return len(shape) in (2, 3)

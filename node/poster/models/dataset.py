@@ -1,0 +1,206 @@
+"""From a job's examples to each shard's shuffled chunks, and the rows that are held out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from market.base.blobs import WriteBlob
+from market.base.errors import InputError
+from market.compute.program.tensors import Array, Arrays, TensorSpec, pack
+from market.compute.training.batches import MAX_CHUNK_ROWS, MAX_CHUNKS, Chunk, count_rows, joined
+from market.compute.training.examples import LABEL, TOKENS, Examples
+from market.settings.jobfile import TrainSection
+from node.poster.data.items import RandomExamples
+from node.poster.models.shuffle import shuffled, shuffled_order
+
+CHUNK_BYTES = 1_000_000
+HELD_OUT_SHARE = 0.2
+HELD_OUT_ROWS = (100, 10_000)
+"""Within these, a quarter of the rows that one shard trains on. Scoring then stays cheap."""
+SAMPLE_BYTES = 32 << 20
+MOST_DRAWN_BYTES = 2 << 30
+MOST_DRAWN_ROWS = 2_000_000
+"""A random dataset is drawn in advance for every epoch, within these two limits."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Examples
+    held_out: Examples
+    """Shuffled too, so that its first rows stand for all."""
+    shards: tuple[tuple[Chunk, ...], ...]
+    first_chunk: bytes
+    sample: Arrays
+    """The first of the shuffled rows that are trained on."""
+    extremes: Arrays
+    """Among all rows, one with the least and one with the greatest of each column of integers."""
+    draws: int
+    """How many times the shards hold each row. Only a random dataset is drawn more than once."""
+
+    @property
+    def rows(self) -> int:
+        """The rows of one epoch."""
+        return sum(chunk.rows for chunks in self.shards for chunk in chunks) // self.draws
+
+    @property
+    def is_categorical(self) -> bool:
+        return TOKENS in self.sample or self.sample.get(LABEL, np.zeros(0)).dtype == np.int64
+
+    @property
+    def classes(self) -> int:
+        labels = self.extremes[TOKENS if TOKENS in self.sample else LABEL]
+        return max(int(labels.max()) + 1, len(self.source.classes or ()))
+
+    def batch(self, size: int, start: Arrays | None = None) -> Arrays:
+        """Exactly `size` rows, of the sample unless given."""
+        rows = start or self.sample
+        return {name: array[np.arange(size) % len(array)] for name, array in rows.items()}
+
+    def mean_and_std(self, column: str, *, each: bool) -> tuple[Array, Array]:
+        """Of `each` feature, or of all together. A constant gets a deviation of one."""
+        values, axis = self.sample[column], 0 if each else None
+        mean = np.asarray(values.mean(axis, dtype=np.float64), np.float32)
+        squares = sum(
+            np.square(part - mean, dtype=np.float64).sum(axis)
+            for part in np.array_split(values, 16)
+        )
+        std = np.asarray(np.sqrt(squares / (values.size // mean.size)), np.float32)
+        return mean, np.where(std > 0, std, np.float32(1))
+
+
+class RowQueue:
+    """Hands out the rows of a stream of blocks, any number at a time."""
+
+    def __init__(self, blocks: Iterator[Arrays]) -> None:
+        self._blocks = blocks
+        self._rest: Arrays = {}
+
+    def take(self, count: int) -> Arrays:
+        pieces = []
+        while count:
+            if not self._rest or not count_rows(self._rest):
+                self._rest = next(self._blocks)
+            pieces.append({name: array[:count] for name, array in self._rest.items()})
+            self._rest = {name: array[count:] for name, array in self._rest.items()}
+            count -= count_rows(pieces[-1])
+        return joined(pieces)
+
+
+def write_dataset(
+    source: Examples,
+    held_out: Examples | None,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    scratch: Path,
+) -> Dataset:
+    """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
+    held = 0 if held_out else _count_held_out(source.count, train)
+    _check_rows(source.count - held, train.shards)
+    draws = _count_draws(source, source.count - held, train)
+    queue = RowQueue(shuffled(source, train.seed, scratch))
+    if held_out:
+        unshuffled = held_out
+        held_out = replace(held_out, blocks=partial(shuffled, held_out, train.seed, scratch))
+    else:
+        unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
+    if isinstance(source, RandomExamples) and draws > 1:
+        trained = shuffled_order(source.count, train.seed)[held:]
+        queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
+    survey = _Survey(source.columns)
+    shards = []
+    for rows in _shares((source.count - held) * draws, train.shards):
+        count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
+        shards.append(tuple(survey.write(queue.take(n), write_blob) for n in _shares(rows, count)))
+    for block in unshuffled.blocks():
+        survey.note_extremes(block)
+    sample, extremes = joined(survey.sample), survey.extremes
+    return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, extremes, draws)
+
+
+def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
+    return min(max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), MAX_CHUNK_ROWS)
+
+
+def _count_held_out(rows: int, train: TrainSection) -> int:
+    least, most = HELD_OUT_ROWS
+    seen = train.count_steps(rows) * train.batch_size * train.accumulate
+    return max(min(int(rows * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
+
+
+def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
+    """Return enough draws of the `rows` that are trained on for every step to have fresh ones."""
+    if not isinstance(source, RandomExamples):
+        return 1
+    seen = train.count_steps(rows) * train.shards * train.batch_size * train.accumulate
+    draws = -(-seen // rows)
+    row_bytes = sum(column.bytes for column in source.columns)
+    most = max(min(MOST_DRAWN_BYTES // row_bytes, MOST_DRAWN_ROWS) // rows, 1)
+    # The last step may reach a little past the last epoch, which is no reason to refuse.
+    if (train.epochs or draws) > most:
+        raise InputError(
+            "The dataset gives other values each time that it is read, as a random transform does. "
+            f"Fresh draws for {draws:,} epochs would be {draws * rows:,} rows and "
+            f"{draws * rows * row_bytes / 2**30:,.1f} GiB, and the limit is {MOST_DRAWN_ROWS:,} "
+            f"rows and {MOST_DRAWN_BYTES >> 30} GiB. Remove the transform, and pass crop=4 and "
+            "flip=True or draw with torch.rand in forward while self.training. Or give "
+            f"epochs={most} and no steps."
+        )
+    return min(draws, most)
+
+
+def _check_rows(rows: int, shards: int) -> None:
+    if rows < shards:
+        raise InputError(
+            f"The data has too few rows to train on ({rows}, after any are held out) "
+            f"to give each of {shards} shards one. Lower [train] shards, or add rows."
+        )
+
+
+def _shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (number < total % parts) for number in range(parts)]
+
+
+def _hold_out(
+    queue: RowQueue, count: int, columns: tuple[TensorSpec, ...], scratch: Path
+) -> Examples:
+    sizes = _shares(count, -(-count // rows_in_a_chunk(columns)))
+    files = [scratch / f"held-out-{number}.npz" for number in range(len(sizes))]
+    for file, size in zip(files, sizes, strict=True):
+        np.savez(file, *queue.take(size).values())
+
+    def blocks() -> Iterator[Arrays]:
+        for file in files:
+            with np.load(file) as arrays:
+                yield {c.name: array for c, array in zip(columns, arrays.values(), strict=True)}
+
+    return Examples(count, columns, blocks)
+
+
+class _Survey:
+    """Writes chunks, and keeps what a model must be sized from and tried on."""
+
+    def __init__(self, columns: tuple[TensorSpec, ...]) -> None:
+        self.first_chunk = b""
+        self.sample: list[Arrays] = []
+        self.extremes: Arrays = {}
+        self._integers = [c.name for c in columns if c.dtype.startswith("int") or c.name == TOKENS]
+        self._sampled = 0
+
+    def write(self, rows: Arrays, write_blob: WriteBlob) -> Chunk:
+        blob = pack("chunk", rows)
+        self.first_chunk = self.first_chunk or blob
+        if self._sampled < SAMPLE_BYTES:
+            self.sample.append(rows)
+            self._sampled += len(blob)
+        self.note_extremes(rows)
+        return Chunk(digest=write_blob(blob), rows=count_rows(rows))
+
+    def note_extremes(self, rows: Arrays) -> None:
+        if self._integers:
+            rows = joined([self.extremes, rows]) if self.extremes else rows
+            flat = (rows[name].reshape(count_rows(rows), -1) for name in self._integers)
+            chosen = sorted({int(n) for f in flat for n in (f.min(1).argmin(), f.max(1).argmax())})
+            self.extremes = {name: array[chosen] for name, array in rows.items()}

@@ -1,0 +1,98 @@
+"""Copies a traced graph with calls added, replaced or left out, and renumbers its values."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from market.compute.program.effort import bases_of
+from market.compute.program.graph import Argument, Atom, Node, Operations, Part, Value
+from market.compute.program.tensors import TensorSpec
+
+AnyGraph = TypeVar("AnyGraph", bound=Operations)
+
+
+def numbered(graph: Operations) -> Iterator[tuple[int, Node]]:
+    """Yield each node with the number of its first result."""
+    number = len(graph.batch) + len(graph.tensors)
+    for node in graph.nodes:
+        yield number, node
+        number += len(node.shapes)
+
+
+def is_in_place(node: Node) -> bool:
+    name = node.operator.partition(".")[0]
+    return name.endswith("_") and not name.endswith("__")
+
+
+class GraphEditor:
+    """Builds the nodes of a new graph from those of an old one."""
+
+    def __init__(self, inputs: Sequence[int | None]) -> None:
+        """`inputs` has the old number of each input of the new graph, or None for a new one."""
+        self.nodes: list[Node] = []
+        self._count = len(inputs)
+        self._values = {old: Value(value=new) for new, old in enumerate(inputs) if old is not None}
+
+    def moved(self, old: Value) -> Value:
+        return self._values[old.value]
+
+    def arguments(self, node: Node) -> dict[str, Argument]:
+        """Return an old node's arguments, with the new numbers of the values among them."""
+
+        def atom(old: Atom) -> Atom:
+            return self.moved(old) if isinstance(old, Value) else old
+
+        return {
+            key: tuple(map(atom, old)) if isinstance(old, tuple) else atom(old)
+            for key, old in node.arguments.items()
+        }
+
+    def add(self, operator: str, shape: tuple[int, ...], /, **arguments: Argument) -> Value:
+        return self._append(Node(operator=operator, arguments=arguments, shapes=(shape,)))
+
+    def keep(self, number: int, node: Node) -> None:
+        first = self._append(node.model_copy(update={"arguments": self.arguments(node)}))
+        for offset in range(len(node.shapes)):
+            self._values[number + offset] = Value(value=first.value + offset)
+
+    def replace(self, number: int, value: Value) -> None:
+        """Have later nodes read `value` in place of the old graph's value `number`."""
+        self._values[number] = value
+
+    def _append(self, node: Node) -> Value:
+        first = Value(value=self._count)
+        self.nodes.append(node)
+        self._count += len(node.shapes)
+        return first
+
+
+def without_dropout(graph: AnyGraph) -> AnyGraph:
+    def changed(node: Node) -> Node:
+        keys = ("p",) if "dropout" in node.operator else ("dropout", "dropout_p")
+        rates = {key: 0.0 for key in keys if key in node.arguments}
+        return node.model_copy(update={"arguments": node.arguments | rates})
+
+    return graph.model_copy(update={"nodes": tuple(map(changed, graph.nodes))})
+
+
+def pruned(part: Part) -> Part:
+    """Return `part` without the nodes and tensors that its outputs do not depend on."""
+    bases, kept = bases_of(part), []
+    needed = {value.value for value in part.results}
+    needed_memory = {bases[number] for number in needed}
+    for number, node in reversed(list(numbered(part))):
+        is_read = not needed.isdisjoint(range(number, number + len(node.shapes)))
+        if is_read or (is_in_place(node) and bases[number] in needed_memory):
+            kept.append((number, node))
+            needed.update(node.reads())
+            needed_memory.update(bases[read] for read in node.reads())
+    specs = enumerate(part.tensors, len(part.batch))
+    tensors: dict[int, TensorSpec] = {number: spec for number, spec in specs if number in needed}
+    editor = GraphEditor([*range(len(part.batch)), *tensors])
+    for number, node in reversed(kept):
+        editor.keep(number, node)
+    return Part(
+        batch=part.batch,
+        tensors=tuple(tensors.values()),
+        nodes=tuple(editor.nodes),
+        outputs={name: editor.moved(value) for name, value in part.outputs.items()},
+    )

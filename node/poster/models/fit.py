@@ -1,0 +1,140 @@
+"""Tries a model on its data, so that a misfit gets a plain error before any money moves."""
+
+import math
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from market.base.errors import InputError
+from market.compute.program.tensors import Arrays
+from market.compute.training.batches import cut
+from market.compute.training.examples import LABEL
+from market.compute.training.plan import MODEL_PREFIX
+from node.poster.models.capture import named_tensors
+from node.poster.models.dataset import Dataset
+from node.poster.models.objective import Objective, logits
+from node.poster.usercode import user_errors
+
+_MOST_TRIED_BATCHES = 8
+
+
+def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
+    """Returns whether the model predicts classes, and so has an accuracy."""
+    _check_precision(objective)
+    batch = dataset.batch(batch_size)
+    spare = islice(cut(dataset.sample, batch_size), 1, _MOST_TRIED_BATCHES)
+    shapes = " and ".join(str(array.shape) for name, array in batch.items() if name != LABEL)
+    doing, fix = f"Running the model on a batch of shape {shapes}", _fix_for(objective)
+
+    def predict(rows: Arrays) -> tuple[Any, Any]:
+        with user_errors(doing, fix):
+            return objective.predict(*_tensors(dataset.batch(batch_size, rows)))
+
+    with torch.no_grad():
+        objective.eval()
+        before = _copies(objective)
+        output, y = predict(batch)
+        if isinstance(objective.loss, str):
+            _check_output(objective.loss, logits(output), y, dataset)
+        losses = [_loss(objective, output, y)]
+        after_one = _copies(objective, unless_as=before)
+        # An index that is outside an embedding would otherwise fail on a miner, mid-job.
+        extremes = list(cut(dataset.extremes, batch_size)) if dataset.extremes else []
+        losses += [_loss(objective, *predict(rows)) for rows in extremes]
+        # A batch may have no scored label, and a mean over none is NaN.
+        tried = chain(losses, (_loss(objective, *predict(rows)) for rows in spare))
+        if not any(map(math.isfinite, tried)):
+            raise InputError(
+                "The loss is not finite before any training. Check the model, the loss and that "
+                "some labels are scored, or set [data] normalize = true."
+            )
+        if after_one:
+            _loss(objective, *predict(batch))
+            _undo_counting(objective, before, after_one)
+    return objective.predicts_classes(output, y)
+
+
+def _check_precision(objective: Objective) -> None:
+    for name, weight in objective.named_parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:
+            raise InputError(
+                f"The model's weight {name.removeprefix(MODEL_PREFIX)!r} is {_dtype(weight)}, not "
+                "float32, which is all that miners train. Convert it with module.float(), and "
+                "remove any cast to another precision from forward."
+            )
+
+
+def _fix_for(objective: Objective) -> str:
+    for name, tensor in named_tensors(objective).items():
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            return (
+                f"The data is float32 and {name.removeprefix(MODEL_PREFIX)!r} is {_dtype(tensor)}. "
+                "Convert the model with module.float(), or make it fit the data."
+            )
+    return "Make the model fit the data."
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _copies(module: nn.Module, unless_as: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Copy the module's tensors, or only those that differ from the earlier copies."""
+    named = named_tensors(module)
+    if unless_as is None:
+        return {name: t.clone() for name, t in named.items() if not is_lazy(t) and not t.is_sparse}
+    return {n: named[n].clone() for n, t in unless_as.items() if not torch.equal(named[n], t)}
+
+
+def _undo_counting(
+    module: nn.Module, before: dict[str, Tensor], after_one: dict[str, Tensor]
+) -> None:
+    """Put back the tensors that every call changes. Those that only the first did are set up."""
+    named = named_tensors(module)
+    for name, tensor in after_one.items():
+        if named[name].shape == before[name].shape and not torch.equal(named[name], tensor):
+            named[name].copy_(before[name])
+
+
+def _tensors(batch: Arrays) -> list[Tensor]:
+    return [torch.tensor(array) for array in batch.values()]
+
+
+def _loss(objective: Objective, output: object, y: object) -> float:
+    with user_errors("Computing the loss", "It is called as loss(output, labels)."):
+        value = objective.judge(output, y)
+    if not isinstance(value, Tensor) or value.shape != () or not value.is_floating_point():
+        raise InputError("The loss must return one number, as a tensor. End it with .mean().")
+    return float(value)
+
+
+def _check_output(loss: str, output: object, y: Tensor | None, dataset: Dataset) -> None:
+    if y is None:
+        raise InputError(f"The examples have no labels, which {loss} needs. Add them.")
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"The model returns a {type(output).__name__}, but {loss} needs one tensor. "
+            'Return just that, or write your own loss = "model.py:loss".'
+        )
+    shape, wanted = tuple(output.shape), tuple(y.shape)
+    if loss == "cross_entropy":
+        if y.dtype != torch.int64:
+            raise InputError('cross_entropy needs class numbers as labels. For others, use "mse".')
+        classes = dataset.classes
+        fits = shape[:-1] == wanted and shape[-1:] >= (classes,)
+        wanted, labels = (*wanted, classes), f"labels 0 to {classes - 1}"
+    else:
+        fits = [size for size in shape if size != 1] == [size for size in wanted if size != 1]
+        labels = "these labels"
+    if loss == "bce" and dataset.is_categorical and dataset.classes > 2:
+        raise InputError(
+            f'bce needs two classes, and the data has {dataset.classes}. Use "cross_entropy".'
+        )
+    if not fits:
+        raise InputError(
+            f"The model's output has shape {shape}, but {loss} on {labels} needs {wanted}. "
+            "Change the model's last layer, or the loss."
+        )

@@ -1,0 +1,86 @@
+"""Writes what the poster keeps to score checkpoints and to export the last."""
+
+import json
+import math
+
+from market.base.blobs import WriteBlob
+from market.compute.program.graph import Graph
+from market.compute.program.tensors import VERSION, Arrays, TensorSpec, pack
+from market.compute.training.batches import Chunk
+from market.compute.training.holdout import Holdout, Portion
+from market.compute.training.plan import MODEL_PREFIX
+from node.poster.models.averaging import capture_for_scoring
+from node.poster.models.capture import named_tensors, to_array
+from node.poster.models.dataset import Dataset, RowQueue, rows_in_a_chunk
+from node.poster.models.model import Model
+from node.poster.models.objective import Objective
+
+EVAL_BATCHES = 4
+"""Scoring keeps no activations, so its batch holds up to this many training batches."""
+LARGE_VALUE = 1 << 24
+
+
+def write_holdout(
+    objective: Objective, model: Model, dataset: Dataset, trained: Graph, write_blob: WriteBlob
+) -> Holdout:
+    """`trained` is the training graph, whose tensors a scorer already has."""
+    known = {spec.name for spec in trained.tensors}
+    keys, fixed = _saved_names(objective, model, known)
+    queue, parts = RowQueue(dataset.held_out.blocks()), []
+    portions = _batches(dataset.held_out.count, trained)
+    graphs = capture_for_scoring(objective, dataset, portions)
+    for (rows, size), captured in zip(portions, graphs, strict=True):
+        fixed |= {name: array for name, array in captured.arrays.items() if name not in known}
+        most = max(rows_in_a_chunk(dataset.source.columns) // size, 1) * size
+        chunks = (
+            Chunk(digest=write_blob(pack("held-out chunk", queue.take(count))), rows=count)
+            for count in (min(most, rows - start) for start in range(0, rows, most))
+        )
+        parts.append(Portion(graph=captured.graph, chunks=tuple(chunks)))
+    files = {"preprocessing.json": _preprocessing(model, dataset), **model.files}
+    return Holdout(
+        columns=dataset.source.columns,
+        parts=tuple(parts),
+        fixed=write_blob(pack("fixed", fixed)),
+        fixed_specs=tuple(TensorSpec.of(name, array) for name, array in fixed.items()),
+        model_file=model.file,
+        keys=keys,
+        ignored_label=objective.ignored_label,
+        files={name: write_blob(content) for name, content in files.items()},
+    )
+
+
+def _batches(rows: int, trained: Graph) -> list[tuple[int, int]]:
+    """Counts of rows, each with a batch size that divides it. Each size costs a trace."""
+    largest = max(math.prod(shape) for node in trained.nodes for shape in node.shapes)
+    most = trained.batch[0].shape[0] * min(max(LARGE_VALUE // max(largest, 1), 1), EVAL_BATCHES)
+    for size in range(min(rows, most), most // 8, -1):
+        if rows % size == 0:
+            return [(rows, size)]
+    return [part for part in ((rows - rows % most, most), (rows % most,) * 2) if part[0]]
+
+
+def _saved_names(
+    objective: Objective, model: Model, known: set[str]
+) -> tuple[dict[str, str], Arrays]:
+    names = {id(tensor): name for name, tensor in named_tensors(objective).items()}
+    keys, arrays = {}, {}
+    for key, tensor in model.saved(model.module).items():
+        keys[key] = names.get(id(tensor), MODEL_PREFIX + key)
+        if keys[key] not in known:
+            arrays[keys[key]] = to_array(key, tensor)
+    return keys, arrays
+
+
+def _preprocessing(model: Model, dataset: Dataset) -> bytes:
+    source, scaling = dataset.source, model.scaling
+    description = {
+        "version": VERSION,
+        "columns": {c.name: {"dtype": c.dtype, "shape": c.shape} for c in source.columns},
+        "features": source.features,
+        "classes": source.classes,
+        "normalization": scaling and {"mean": scaling[0].tolist(), "std": scaling[1].tolist()},
+        **source.preprocessing,
+        **model.origin,
+    }
+    return (json.dumps(description, indent=2, ensure_ascii=False) + "\n").encode()

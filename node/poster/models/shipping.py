@@ -1,0 +1,245 @@
+"""Turns a model and its dataset into a job's blobs."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from market.base.blobs import WriteBlob, digest_of
+from market.base.errors import InputError, TaskError
+from market.base.record import Digest
+from market.compute.program.effort import step_effort
+from market.compute.program.graph import Graph
+from market.compute.training.augmentation import Augmentation
+from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.examples import INPUT, LABEL
+from market.compute.training.frozen import Frozen, write_frozen
+from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.plan import Compression, Merge, Prepared, Training, WeightLayout
+from market.compute.training.rounds import (
+    Phase,
+    even_phases,
+    first_round_steps,
+    growing_phases,
+    momentum_ramp,
+)
+from market.settings.jobfile import TrainSection
+from node.poster.models.architectures.layers import AsImage
+from node.poster.models.averaging import average_over_steps
+from node.poster.models.capture import Captured, capture, named_tensors
+from node.poster.models.copying import find_aliases
+from node.poster.models.dataset import Dataset
+from node.poster.models.divisors import ignored_label
+from node.poster.models.fidelity import check_fidelity
+from node.poster.models.fit import check_fit
+from node.poster.models.model import Model, digest_weights, whole_state
+from node.poster.models.objective import Objective
+from node.poster.models.parting import write_parted
+from node.poster.models.rehearsal import one_thread, rehearse
+from node.poster.models.scoring import write_holdout
+from node.poster.usercode import TooLittleMemoryError
+
+log = logging.getLogger(__name__)
+
+BITS = 2
+EXACT_UP_TO = 2048
+EXACT_STATE_UP_TO = 1 << 16
+MOST_MOMENTUM = 0.65
+MOST_UNPOOLED_SHARDS = 6
+"""Up to here, the other shards' updates together are smaller than their mean."""
+_FORWARD_SHARE = 0.5
+"""Of a step, at most."""
+
+
+def ship(
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write_blob: WriteBlob,
+    originals: Mapping[int, str] | None = None,
+) -> Prepared:
+    """`originals` are given for a module that is a copy: see `copying.py`."""
+    kept = {digest_of(dataset.first_chunk): dataset.first_chunk}
+
+    def write_and_keep(blob: bytes) -> Digest:
+        kept[digest := write_blob(blob)] = blob
+        return digest
+
+    originals = {**(originals or {}), **find_aliases(model.module)}
+    objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
+    with _local_errors(dataset):
+        with one_thread():
+            has_accuracy = check_fit(objective, dataset, train.batch_size)
+            training, checkpoint = _write_training(
+                objective, model, dataset, train, write_and_keep, originals
+            )
+            objective.counts_hits = has_accuracy
+            graph = Graph.decode(kept[training.graph])
+            objective.ignored_label = ignored_label(graph)
+            holdout = write_holdout(objective, model, dataset, graph, write_blob)
+        rehearsal = rehearse(training, checkpoint, kept.__getitem__)
+    holdout_digest = write_blob(holdout.encode())
+    scored_steps = dataset.held_out.count / training.step_rows
+    return Prepared(
+        work=write_blob(training.encode()),
+        checkpoint=checkpoint,
+        holdout=holdout_digest,
+        private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
+        effort=rehearsal.effort,
+        split=rehearsal.split,
+        step_seconds=rehearsal.step_seconds,
+        round_seconds=rehearsal.round_seconds,
+        start_seconds=rehearsal.start_seconds,
+        score_seconds=scored_steps * rehearsal.step_seconds * _FORWARD_SHARE,
+        local_seconds=training.shards * training.steps * rehearsal.local_step_seconds,
+        max_blob_bytes=training.max_blob_bytes,
+        update_bytes=rehearsal.update_bytes,
+        examples=dataset.source.count,
+        data_digest=dataset.source.digest(),
+        model_digest=model.digest or digest_weights(whole_state(model.module)),
+        model_file=model.file,
+        parameters=training.layout.parameters,
+    )
+
+
+def _write_training(
+    objective: Objective,
+    model: Model,
+    dataset: Dataset,
+    train: TrainSection,
+    write: WriteBlob,
+    originals: Mapping[int, str],
+) -> tuple[Training, Digest]:
+    captured = capture(objective.train(), dataset.batch(train.batch_size))
+    _tell_of_changed_modes(objective)
+    captured, means = average_over_steps(captured, dataset, objective)
+    trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
+    _layout(objective, captured, trainable)  # A model that is over a limit is refused unrun.
+    # As in torch.optim, a weight that gets no gradient does not decay either.
+    learning = check_fidelity(objective, captured, means, dataset, originals)
+    layout = _layout(objective, captured, learning)
+    steps = train.count_steps(dataset.rows)
+    phases = _phases(train, steps, layout, captured.graph)
+    training = Training(
+        graph=write(captured.graph.encode()),
+        frozen=_write_frozen(objective, captured, layout, write),
+        layout=layout,
+        columns=dataset.source.columns,
+        chunks=dataset.shards,
+        batch_size=train.batch_size,
+        accumulate=train.accumulate,
+        means=means,
+        augmentation=_augmentation(dataset, train),
+        seed=train.seed,
+        phases=phases,
+        optimizer=Optimizer.of(train, model.default_lr),
+        schedule=Schedule.of(train, steps),
+        compression=_compression(layout, train),
+        merge=_merge(train.shards, phases),
+    )
+    # A step in parts draws other dropout masks, so the result depends on who is hired.
+    if train.balance and (parted := write_parted(objective, dataset, captured, training, write)):
+        training = training.model_copy(update={"parted": parted})
+    return training, write(Checkpoint.first(layout, captured.arrays).encode())
+
+
+def _tell_of_changed_modes(objective: Objective) -> None:
+    """Nothing shows whether a backbone's `eval()` was meant, so say what the job made of it."""
+    for name, backbone in objective.backbones_in_eval.items():
+        if backbone.training:
+            log.warning(
+                "%r is in eval(), as from_pretrained leaves it, and has weights to train. The job "
+                "puts it in train(), which turns its dropout on. If you want that, call train() on "
+                "the module first. If not, give the module a train method that calls eval() on it.",
+                name,
+            )
+
+
+def _phases(
+    train: TrainSection, steps: int, layout: WeightLayout, graph: Graph
+) -> tuple[Phase, ...]:
+    if train.round_steps:
+        return even_phases(steps, train.round_steps)
+    trained = {spec.name for spec in layout.weights}
+    effort = train.shards * train.accumulate * step_effort(graph, trained)
+    return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
+
+
+def _merge(shards: int, phases: tuple[Phase, ...]) -> Merge:
+    """More shards average more noise away, so the checkpoint can move further."""
+    momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
+    ramp = momentum_ramp(phases)
+    return Merge(
+        momentum=momentum,
+        rises_from=ramp.start,
+        rises_for=len(ramp),
+        is_pooled=shards > MOST_UNPOOLED_SHARDS,
+    )
+
+
+def _compression(layout: WeightLayout, train: TrainSection) -> Compression:
+    is_narrow = train.density < 1 and layout.parameters > EXACT_STATE_UP_TO
+    return Compression(
+        density=train.density,
+        bits=BITS,
+        exact_up_to=EXACT_UP_TO,
+        state_bits=16 if is_narrow else 32,
+    )
+
+
+def _layout(objective: Objective, captured: Captured, trainable: set[str]) -> WeightLayout:
+    weights = tuple(spec for spec in captured.graph.tensors if spec.name in trainable)
+    changed = (captured.written & named_tensors(objective).keys()) - trainable
+    if not weights:
+        raise InputError("The model uses no parameter with requires_grad. Unfreeze some.")
+    buffers = tuple(spec for spec in captured.graph.tensors if spec.name in changed)
+    return WeightLayout(weights=weights, buffers=buffers)
+
+
+def _write_frozen(
+    objective: Objective, captured: Captured, layout: WeightLayout, write: WriteBlob
+) -> tuple[Frozen, ...]:
+    """Parameters get a blob of their own, since the constants change with the batch's shape."""
+    changing = layout.names
+    rest = {name: array for name, array in captured.arrays.items() if name not in changing}
+    parameters = {name: rest.pop(name) for name, _ in objective.named_parameters() if name in rest}
+    return tuple(write_frozen(arrays, write) for arrays in (parameters, rest) if arrays)
+
+
+def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:
+    if not (train.crop or train.flip):
+        return None
+    shape = dataset.sample[INPUT].shape[1:] if INPUT in dataset.sample else ()
+    if len(shape) not in (2, 3):
+        raise InputError("[train] crop and flip are for images, and this data is not. Remove them.")
+    if LABEL in dataset.sample and dataset.sample[LABEL].ndim > 2:
+        raise InputError("[train] crop and flip would not move these labels' pixels. Remove them.")
+    channels_first = len(shape) == 3 and not AsImage(shape).channels_last
+    side = min(shape[channels_first : channels_first + 2])
+    if train.crop >= side:
+        raise InputError(
+            f"[train] crop is the padding, and these images have {side} pixels. Try 4."
+        )
+    return Augmentation(crop=train.crop, flip=train.flip, height_axis=1 if channels_first else 0)
+
+
+@contextmanager
+def _local_errors(dataset: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, TooLittleMemoryError):
+        context = " or [data] context" if dataset.source.context else ""
+        raise InputError(
+            "This machine has too little memory to try the model on one batch. "
+            f"Lower [train] batch_size{context}, or use a smaller model."
+        ) from None
+    except TaskError as error:
+        raise InputError(f"A trial run of the job failed. {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in (error.title, *first["loc"]))
+        raise InputError(
+            f"The job is over a limit ({place}: {first['msg']}). Use a smaller model or batch."
+        ) from None

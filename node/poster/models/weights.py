@@ -1,0 +1,106 @@
+"""Starting weights from a file, and the choice of which to freeze. No file's code is ever run."""
+
+import logging
+import pickle
+import struct
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from market.base.errors import InputError
+from market.base.text import printable
+
+log = logging.getLogger(__name__)
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = ("module.", "_orig_mod.", "model.")
+"""What DataParallel, torch.compile and Lightning put before each key."""
+_UNREADABLE = (RuntimeError, EOFError, ValueError, LookupError, struct.error, SafetensorError)
+
+
+def load_weights(module: nn.Module, path: Path) -> set[str]:
+    """Returns the keys that stay as they were: those of a last layer for other classes."""
+    own = module.state_dict(keep_vars=True)
+    found = _unwrapped(_read(path), own)
+    reshaped = [
+        key for key in own if key in found and not is_lazy(own[key])
+        if own[key].shape != found[key].shape
+    ]  # fmt: skip
+    head = _last_layer(module)
+    if wrong := [key for key in reshaped if key not in head or len(head) == len(own)]:
+        raise InputError(
+            f"{path} has {wrong[0]!r} with shape {tuple(found[wrong[0]].shape)}, and the model has "
+            f"{tuple(own[wrong[0]].shape)}. Give the weights of this very model."
+        )
+    # A tied tensor may be saved under just one of its keys.
+    loaded = {id(own[key]) for key in found if key in own}
+    missing = [k for k in own if id(own[k]) not in loaded and not k.endswith("batches_tracked")]
+    extra = [key for key in found if key not in own]
+    if missing or extra:
+        fault = f"lacks {few(missing)}" if missing else f"has {few(extra)}, which the model lacks"
+        raise InputError(f"{path} {fault}. Give the weights of this very model.")
+    fresh = head if reshaped else set()
+    if fresh:
+        log.warning("%s has another last layer, so %s start afresh.", path, few(sorted(fresh)))
+    module.load_state_dict({k: v for k, v in found.items() if k not in fresh}, strict=False)
+    return fresh
+
+
+def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
+    """A pattern matches a parameter's name, or the name of a module that holds it."""
+    named = dict(module.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        names = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not names:
+            raise InputError(
+                f"[model] freeze has {pattern!r:.80}, which matches no parameter. "
+                f"The model has {few(list(named))}."
+            )
+        for name in names:
+            named[name].requires_grad_(False)
+
+
+def _read(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if is_safetensors:
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check [model] weights.") from None
+    except (pickle.UnpicklingError, *_UNREADABLE):
+        raise InputError(
+            f"{path} is damaged, or holds more than weights. Save it with "
+            "torch.save(module.state_dict(), path), or as safetensors."
+        ) from None
+
+
+def _unwrapped(found: object, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if isinstance(found, Mapping):
+        found = next((found[k] for k in _CONTAINERS if isinstance(found.get(k), Mapping)), found)
+    if not isinstance(found, Mapping) or not all(map(torch.is_tensor, found.values())):
+        raise InputError("[model] weights is not a state_dict(). Save module.state_dict() alone.")
+    state = {str(key): tensor for key, tensor in found.items()}
+    for prefix in _WRAPPERS:
+        if not state.keys() & own.keys() and all(key.startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+    return state
+
+
+def _last_layer(module: nn.Module) -> set[str]:
+    names = [name for name, _ in module.named_parameters()]
+    owner = names[-1].rpartition(".")[0] if names else ""
+    return {name for name in names if name.rpartition(".")[0] == owner}
+
+
+def few(names: Sequence[str]) -> str:
+    """Return the first names for a message, and how many more there are."""
+    shown = ", ".join(repr(printable(name, 80)) for name in names[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"

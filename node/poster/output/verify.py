@@ -1,0 +1,136 @@
+"""Checks an output folder against its signed record, with no network."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from market.base.blobs import ReadBlob, digest_of
+from market.base.errors import InputError, PeerError, TaskError, TensorbidError
+from market.base.record import Digest
+from market.base.text import printable
+from market.compute.training.checkpoint import Checkpoint, merge
+from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
+from node.poster.batch.layout import RECORD
+from node.poster.batch.output import VerifiedBatch, verify_batch
+from node.poster.models.adapter_folder import place_of
+from node.poster.records.folder import Round
+from node.poster.records.sealing import Sealed
+from node.poster.training.output import TrainingHistory
+
+
+@dataclass(frozen=True)
+class Verified:
+    job: Digest
+    poster: str
+    rounds: int
+    updates: dict[str, int]
+    """How many of the model's updates each miner signed."""
+
+    def __str__(self) -> str:
+        return (
+            f"The model follows from {self.rounds} rounds of updates that {len(self.updates)} "
+            f"miners signed for job {self.job[:10]} of {self.poster}."
+        )
+
+
+def verify_any(folder: Path) -> Verified | VerifiedBatch:
+    if not (folder / RECORD).is_file():
+        return verify_output(folder)
+    with _explained(folder):
+        return verify_batch(folder)
+
+
+def verify_output(folder: Path) -> Verified:
+    """Proves that the model is the merge of the signed updates. It replays no task."""
+    path = folder / "record" / "record.json"
+    if not path.is_file():
+        raise InputError(f"{folder} holds no signed record. Give a job's output folder.")
+    with _explained(folder):
+        return _verify(folder, Sealed[TrainingHistory].decode(path.read_bytes()).opened())
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PeerError, TaskError, OSError, SafetensorError) as error:
+        reason = printable(str(error)).rstrip(".")
+        raise TensorbidError(f"{folder} does not match its record: {reason}.") from None
+
+
+def _verify(folder: Path, history: TrainingHistory) -> Verified:
+    def read(blob: Digest) -> bytes:
+        return _read_checked(folder / "record" / "blobs" / blob, blob)
+
+    if history.first_checkpoint not in history.spec.probe.inputs:
+        raise PeerError("the first weights are another job's")
+    training = Training.decode(read(history.spec.work))
+    if len(history.rounds) > len(training.rounds) or history.model not in history.files:
+        raise PeerError("the record does not fit the job")
+    checkpoint, updates = read(history.first_checkpoint), Counter[str]()
+    for index, merged in enumerate(history.rounds):
+        updates.update(_signers(history, training, index, digest_of(checkpoint), merged))
+        checkpoint = merge_round(training, index, checkpoint, merged, read)
+        if digest_of(checkpoint) != merged.recipe.target:
+            raise PeerError(f"merging round {index + 1} gives other weights")
+    files = {
+        name: _read_checked(folder / place_of(Path(name).name), blob)
+        for name, blob in history.files.items()
+    }
+    _validate_model(files[history.model], training, checkpoint)
+    return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates))
+
+
+def merge_round(
+    training: Training, index: int, base: bytes, merged: Round, read: ReadBlob
+) -> bytes:
+    """The checkpoint that follows from a round's signed updates."""
+    units = [each.delivery.order.task.units for each in merged.contributions]
+    step = merge_step(index, [each.output for each in merged.contributions], units)
+    step, checkpoint = merge(training, base, step, read)
+    if merged.recipe.step != step:
+        raise PeerError(f"round {index + 1} merges other updates than were signed")
+    return checkpoint
+
+
+def _signers(
+    history: TrainingHistory, training: Training, index: int, base: Digest, merged: Round
+) -> list[str]:
+    shards = training.shards
+    starts = history.rounds[index - 1].stops if index else [0] * shards
+    deliveries = [contribution.delivery for contribution in merged.contributions]
+    units = [delivery.order.task.units for delivery in deliveries]
+    is_whole = (len(units), sum(units)) == (shards, shards * len(training.rounds[index]))
+    if not is_whole:
+        raise PeerError(f"round {index + 1} has other steps than were planned")
+    for shard, delivery in enumerate(deliveries):
+        steps = range(starts[shard], starts[shard] + units[shard])
+        planned = training.task(index, shard, base, steps=steps)
+        if delivery.order.task.parameters != planned.parameters:
+            raise PeerError(f"an update in round {index + 1} is for another task")
+    return [history.signer_of(delivery) for delivery in deliveries]
+
+
+def _validate_model(model: bytes, training: Training, checkpoint: bytes) -> None:
+    saved = load(model)
+    trained = Checkpoint.decode(training.layout, checkpoint).tensors(training.layout)
+    contents = {digest_of(array.tobytes()) for array in saved.values()}
+    weights = {spec.name for spec in training.layout.weights if spec.name.startswith(MODEL_PREFIX)}
+    for name, array in trained.items():
+        key, content = name.removeprefix(MODEL_PREFIX), array.tobytes()
+        # An adapter is saved under another key, and a buffer may not be saved at all.
+        is_lost = key not in saved and name in weights and digest_of(content) not in contents
+        if is_lost or (key in saved and saved[key].tobytes() != content):
+            raise PeerError(f"{key!r} in the model is not what the updates give")
+
+
+def _read_checked(path: Path, blob: Digest) -> bytes:
+    data = path.read_bytes()
+    if digest_of(data) != blob:
+        raise PeerError(f"{path.name} has been changed")
+    return data

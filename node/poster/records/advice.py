@@ -1,0 +1,57 @@
+"""What the owner of a paused job can do next, as its folder shows it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from market.base.errors import TensorbidError
+from market.base.files import WriteError
+from node.blobs.store import DamagedBlobError
+from node.poster.records.folder import DamagedJobError, JobFolder, Stop
+
+Verb = Literal["resume", "cancel"]
+Spell = Callable[[Verb, bool], str]
+"""Writes a command as its user would type it. With True, it also names a new output folder."""
+
+LOST_RECORD = "This home has no record of the job. It was lost, or another home posted the job."
+
+
+def stop_for(folder: JobFolder, error: TensorbidError) -> Stop:
+    """Sort an error that paused a job by what its owner can do about it."""
+    if isinstance(error, DamagedJobError | DamagedBlobError):
+        return Stop(reason=str(error), cause="damage")
+    if isinstance(error, WriteError) and (path := error.path):
+        out, home = Path(folder.record().out), folder.path.parents[1]
+        is_homes = home.is_relative_to(out) and path.is_relative_to(home)
+        if path.is_relative_to(out) and not is_homes:
+            return Stop(reason=str(error), cause="output")
+    return Stop(reason=str(error), cause="other")
+
+
+def pause_reason(folder: JobFolder) -> str:
+    if folder.record().is_stand_in:
+        return LOST_RECORD
+    return stop.reason if (stop := folder.stop()) else "Its process has stopped."
+
+
+def next_steps(folder: JobFolder, stop: Stop | None, spell: Spell) -> str:
+    """Name only what will work, given why the job stopped and how far it had come."""
+    resume, cancel = spell("resume", False), spell("cancel", False)
+    cause = stop and stop.cause
+    is_cancelled = folder.is_closing and folder.cancel_flag.exists()
+    if cause == "output":
+        verb: Verb = "cancel" if is_cancelled else "resume"
+        steps = (
+            f"{spell(verb, True)} writes the output to another folder, and "
+            f"{spell(verb, False)} tries this one again."
+        )
+        if folder.is_closing:
+            return f"Its unspent money is back. {steps}"
+        return f"{steps} {cancel} returns the unspent money."
+    if cause == "damage" or not folder.record().can_resume:
+        return f"It cannot carry on. {cancel} ends it and returns the unspent money."
+    if is_cancelled:
+        return f"Its cancellation has begun. {cancel} finishes that and returns the unspent money."
+    if folder.is_closing:
+        return f"Its work has ended. {resume} writes its output and returns the unspent money."
+    return f"{resume} carries on, and {cancel} returns the unspent money."

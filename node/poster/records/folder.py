@@ -1,0 +1,354 @@
+"""What a poster stores about a job, so that any later process can report on it or carry it on."""
+
+import fcntl
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import chain
+from pathlib import Path
+from typing import Literal, Self, TypeVar, cast
+
+from filelock import BaseFileLock, FileLock
+from pydantic import ConfigDict
+
+from market.base.errors import InputError, PeerError, TensorbidError
+from market.base.files import WriteError, write_file, writing
+from market.base.record import Digest, Record
+from market.base.text import printable
+from market.protocol.lease import Delivery, Lease
+from market.protocol.messages import Terms
+from market.protocol.spec import Spec
+from market.protocol.task import Recipe
+from market.protocol.wire import Traffic
+from market.settings.network import Network
+from node.poster.records.mirror import MirroredFile
+from node.system.home import Home
+
+S = TypeVar("S", bound=Record)
+UNKNOWN_KIND = "unknown"
+_RUNNING_LOCK = "running.lock"
+_SHOWN_STDERR = 300
+
+
+class DamagedJobError(TensorbidError):
+    """A file that a job needs to carry on is lost. Its money can still be taken back."""
+
+
+class JobState(StrEnum):
+    OPEN = "open"
+    RUNNING = "running"
+    PAUSED = "paused"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_over(self) -> bool:
+        return self in (JobState.DONE, JobState.FAILED, JobState.CANCELLED)
+
+
+class JobRecord(Record):
+    """Written before the escrow is opened. What only its driver needs is in its plan."""
+
+    version: Literal[1] = 1
+    id: Digest
+    name: str
+    created: int
+    network: Network
+    terms: Terms
+    spec: Spec
+    max_cost: int
+    out: str
+    rounds: int = 0
+    """Of a training job."""
+    inputs: int = 0
+    """Of a batch job."""
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it was made from the chain's terms, because the job's own record is lost."""
+        return self.spec.kind == UNKNOWN_KIND
+
+    @property
+    def can_resume(self) -> bool:
+        """A job of any other kind got its tasks from the program that posted it."""
+        return bool(self.spec.traits.driver)
+
+
+class Contribution(Record):
+    delivery: Delivery
+    units: int
+    """The lease's units up to and including this task."""
+
+    @property
+    def output(self) -> Digest:
+        return self.delivery.result.message.output
+
+    def is_false(self, closed: Mapping[Digest, Lease]) -> bool:
+        """Whether its lease is among the `closed`, and the committee did not stand behind it."""
+        lease = closed.get(self.delivery.result.message.lease)
+        return lease is not None and self.units > lease.sound
+
+
+class Round(Record):
+    """One line of a training job's journal: a merge, and the signed results that went into it."""
+
+    version: Literal[1] = 1
+    recipe: Recipe
+    contributions: tuple[Contribution, ...]
+    seconds: float
+    """Of training, from the job's first assignment to this merge."""
+
+    @property
+    def stops(self) -> list[int]:
+        """How many steps each shard has taken by now."""
+        tasks = (contribution.delivery.order.task for contribution in self.contributions)
+        return [cast(int, task.parameters["start"]) + task.units for task in tasks]
+
+
+class Score(Record):
+    round: int
+    step: int
+    metrics: dict[str, float]
+
+
+class LeaseCounts(Record):
+    tasks: int = 0
+    audited: int = 0
+    units: int = 0
+
+
+class Failure(Record):
+    """An input on which a batch job's program failed."""
+
+    input: str
+    exit_code: int | None
+    """None if the program was stopped."""
+    reason: str
+    stderr: str
+    """Its end."""
+
+    def __str__(self) -> str:
+        last = printable(self.stderr.strip()[-_SHOWN_STDERR:], _SHOWN_STDERR)
+        return f"On {self.input!r} the program {self.reason}{f': {last}' if last else '.'}"
+
+
+class Progress(Record):
+    version: Literal[1] = 1
+    state: JobState = JobState.OPEN
+    error: str | None = None
+    train_seconds: float = 0
+    """From the first assignment to the latest result, in a job of any kind."""
+    leases: dict[Digest, LeaseCounts] = {}
+    traffic: dict[str, Traffic] = {}
+    """By the address that received it."""
+    gas: dict[str, int] = {}
+    """By transaction."""
+
+    model: str | None = None
+    rounds_done: int = 0
+    curve: tuple[Score, ...] = ()
+
+    inputs_done: int = 0
+    inputs_failed: int = 0
+    """Among those that are done."""
+    failures: tuple[Failure, ...] = ()
+    """The first few."""
+
+
+class Stop(Record):
+    """Why a job's last process left it paused."""
+
+    version: Literal[1] = 1
+    reason: str
+    cause: Literal["output", "damage", "other"]
+
+
+class _Journalled(Record):
+    """What the journal lines of every kind of job have to say about its progress."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    contributions: tuple[Contribution, ...] = ()
+    contribution: Contribution | None = None
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+    stand_in: JobRecord | None = field(default=None, compare=False)
+    """What the chain tells of a job whose own record is lost."""
+
+    @classmethod
+    def find(cls, home: Home, name: str, besides: Iterable[Self] = ()) -> Self:
+        """`name` is the id, or the start of the id, of a job in `home` or among `besides`."""
+        digits = name.strip().lower().removeprefix("0x")
+        is_hex = re.fullmatch(r"[0-9a-f]{4,64}", digits)
+        known = dict.fromkeys((*besides, *cls.all(home)))
+        found = [f for f in known if is_hex and f.path.name.startswith("0x" + digits)]
+        if len(found) != 1:
+            problem = "Several jobs start with" if found else "There is no job"
+            raise InputError(f"{problem} {name!r:.70}. `tensorbid job list` shows their ids.")
+        return found[0]
+
+    @classmethod
+    def all(cls, home: Home) -> list[Self]:
+        """Those that were filed whole, whether or not their files can still be read."""
+        folders = (cls(path) for path in sorted(home.jobs.glob("0x*")))
+        return [each for each in folders if each._record.exists() or each.has_started()]
+
+    @property
+    def blobs(self) -> Path:
+        return self.path / "blobs"
+
+    @property
+    def cancel_flag(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def follows_network(self) -> Path:
+        """Exists if the job's RPC URL came from the home's network.toml, and not from a flag."""
+        return self.path / "follows-network"
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether the escrow may be closed by now, so that the job can never hire again."""
+        return (self.path / "closing").exists()
+
+    def mark_closing(self) -> None:
+        self._touch(self.path / "closing")
+
+    def request_cancel(self) -> None:
+        if self.stand_in:
+            self.write_record(self.stand_in)
+        self._touch(self.cancel_flag)
+
+    def withdraw_cancel(self) -> None:
+        """Forget a request to cancel that no process has acted on."""
+        if not self.is_running() and not self.is_closing:
+            self.cancel_flag.unlink(missing_ok=True)
+
+    def lock(self) -> BaseFileLock:
+        """Held by the process that runs the job."""
+        return FileLock(self.path / _RUNNING_LOCK, timeout=1)
+
+    def is_running(self) -> bool:
+        """The lock is tried as a shared one, so that two who ask do not see each other."""
+        try:
+            with (self.path / _RUNNING_LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
+    def has_started(self) -> bool:
+        return self._progress.exists()
+
+    def write_record(self, record: JobRecord) -> None:
+        self._record.write([record])
+
+    def record(self) -> JobRecord:
+        return self._required(self._record.read(JobRecord) or self.stand_in, self._record)
+
+    def write_plan(self, plan: Record) -> None:
+        self._plan.write([plan])
+
+    def plan(self, kind: type[S]) -> S:
+        return self._required(self._plan.read(kind), self._plan)
+
+    def write_progress(self, progress: Progress) -> None:
+        self._progress.write([progress])
+
+    def progress(self) -> Progress:
+        return self._progress.read(Progress) or self._rebuilt_progress()
+
+    def current_progress(self) -> Progress:
+        """A job that is not over, and that no process runs, is paused."""
+        # The lock comes first: a job that ends in between has by then stored its last state.
+        is_running, progress = self.is_running(), self.progress()
+        if is_running or progress.state.is_over:
+            return progress
+        return progress.model_copy(update={"state": JobState.PAUSED})
+
+    def write_stop(self, stop: Stop | None) -> None:
+        """It only explains a pause, so a disk that cannot take it stops nothing."""
+        path = self.path / "stop.json"
+        with suppress(OSError, WriteError):
+            path.unlink(missing_ok=True)
+            if stop:
+                write_file(path, stop.encode(), durable=False)
+
+    def stop(self) -> Stop | None:
+        with suppress(OSError, PeerError):
+            return Stop.decode((self.path / "stop.json").read_bytes())
+        return None
+
+    def append_to_journal(self, line: Record) -> None:
+        self._journal.append(line)
+
+    def write_journal(self, lines: Iterable[Record]) -> None:
+        self._journal.write(lines, end=b"\n")
+
+    def journal(self, kind: type[S]) -> list[S]:
+        """A line that is cut short or damaged is left out, and so are all that follow it."""
+        return self._journal.read_lines(kind)
+
+    def rounds(self) -> list[Round]:
+        return self.journal(Round)
+
+    @property
+    def _record(self) -> MirroredFile:
+        return MirroredFile(self.path / "job.json")
+
+    @property
+    def _plan(self) -> MirroredFile:
+        return MirroredFile(self.path / "plan.json")
+
+    @property
+    def _progress(self) -> MirroredFile:
+        return MirroredFile(self.path / "progress.json")
+
+    @property
+    def _journal(self) -> MirroredFile:
+        return MirroredFile(self.path / "journal.jsonl")
+
+    def _touch(self, flag: Path) -> None:
+        with writing(flag):
+            flag.touch()
+
+    def _required(self, found: S | None, file: MirroredFile) -> S:
+        if found is None:
+            raise DamagedJobError(f"{file.path} is missing or damaged, and so is its spare copy.")
+        return found
+
+    def _rebuilt_progress(self) -> Progress:
+        """Count again what the journal holds. The curve, the gas and the traffic are not in it."""
+        if not (lines := self.journal(_Journalled)):
+            return Progress()
+        groups = [line.contribution for line in lines if line.contribution]
+        leases = {
+            each.delivery.result.message.lease: LeaseCounts(
+                tasks=each.delivery.number + 1, units=each.units
+            )
+            for each in sorted(
+                chain(groups, *(line.contributions for line in lines)), key=lambda c: c.units
+            )
+        }
+        rounds, inputs = len(lines) - len(groups), sum(c.delivery.order.task.units for c in groups)
+        record = self.record()
+        # The blobs are removed only once the money is back and the output is written.
+        is_done = (rounds, inputs) == (record.rounds, record.inputs) and not self.blobs.exists()
+        model = next(Path(record.out).glob("*model.safetensors"), None) if rounds else None
+        return Progress(
+            state=JobState.DONE if is_done else JobState.RUNNING,
+            train_seconds=lines[-1].seconds,
+            leases=leases,
+            model=str(model) if model and is_done else None,
+            rounds_done=rounds,
+            inputs_done=inputs,
+        )

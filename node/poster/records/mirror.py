@@ -1,0 +1,83 @@
+"""A job's file and its spare copy, so that damage to either of them loses nothing."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from market.base.errors import PeerError, TensorbidError
+from market.base.files import PRIVATE_FILE, write_file, writing
+from market.base.record import Record
+
+S = TypeVar("S", bound=Record)
+
+
+@dataclass(frozen=True)
+class MirroredFile:
+    """Only the file itself is flushed. The spare is for what else may happen to it."""
+
+    path: Path
+
+    @property
+    def _spare(self) -> Path:
+        return self.path.parent / "spare" / self.path.name
+
+    def exists(self) -> bool:
+        return self.path.exists() or self._spare.exists()
+
+    def write(self, records: Iterable[Record], end: bytes = b"") -> None:
+        data = b"".join(record.encode() + end for record in records)
+        # A job's record has the network's RPC URL, which may hold an API key.
+        write_file(self.path, data, mode=PRIVATE_FILE)
+        write_file(self._spare, data, mode=PRIVATE_FILE, durable=False)
+
+    def append(self, record: Record) -> None:
+        """Add a line to a file that `write` has begun."""
+        for path in (self.path, self._spare):
+            with writing(path), path.open("ab") as file:
+                file.write(record.encode() + b"\n")
+                if path == self.path:
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    def read(self, kind: type[S]) -> S | None:
+        """Return the first copy that is whole, if either is."""
+        return self._decode(kind, _read(self.path)) or self._decode(kind, _read(self._spare))
+
+    def read_lines(self, kind: type[S]) -> list[S]:
+        """Return the lines before the first bad one, from the copy that has more of them."""
+        copies = dict.fromkeys(_read(path) for path in (self.path, self._spare))
+        return max((self._whole_lines(kind, data) for data in copies), key=len)
+
+    def _whole_lines(self, kind: type[S], data: bytes) -> list[S]:
+        records = []
+        for line in data.split(b"\n")[:-1]:
+            if (record := self._decode(kind, line)) is None:
+                break
+            records.append(record)
+        return records
+
+    def _decode(self, kind: type[S], data: bytes) -> S | None:
+        with suppress(PeerError):
+            return kind.decode(data)
+        if _is_newer(kind, data):
+            raise TensorbidError(f"A newer Tensorbid wrote {self.path}. Upgrade this one.")
+        return None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def _is_newer(kind: type[Record], data: bytes) -> bool:
+    """Such a file is not damaged, so it must never be rebuilt or replaced."""
+    try:
+        return bool(json.loads(data)["version"] > kind.model_fields["version"].default)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False

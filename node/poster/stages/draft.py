@@ -1,0 +1,153 @@
+"""A pipeline's plan as a job: its spec, and terms that last until the budget is spent."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from market.base.blobs import MAX_BLOB_BYTES
+from market.base.errors import InputError
+from market.base.record import Record
+from market.protocol.messages import FRESH_STATE, Terms
+from market.protocol.runs import MAX_STAGE_BLOBS, RUN_BYTES, Tally, log_entry, log_header
+from market.protocol.spec import FULL_COVERAGE, Spec
+from market.protocol.task import Task
+from market.settings.network import Network, Tariff
+from node.poster.driver import Draft, Outline
+from node.poster.hiring.duration import Durations
+from node.poster.stages.interface import Plan
+from node.poster.stages.recruiter import least_lease_units
+
+_SLOW_MINER = 25 * 10**9
+"""Operations a second."""
+_SLOW_LINK = 5_000_000
+"""Bytes a second. A miner has several task times to fetch its stage, so it may be slower still."""
+_WITH_STATE = 5
+"""Weights, and a snapshot of them with their gradients and moments."""
+_LOG_MARGIN = 1024
+_MAX_UNITS = 2**32 - 1
+_BOND_GROWTH = 3
+"""By default, states raise the bond by up to this factor. Past that they raise the coverage."""
+
+
+class StoredPlan(Record):
+    version: Literal[1] = 1
+    memory: tuple[int, ...]
+    """Of each stage."""
+
+
+@dataclass(frozen=True)
+class PipelineDraft(Draft):
+    pipeline: Plan
+    task_units: int = 1
+    """The most that one false task can save its miner, which bonds are reckoned on."""
+    coverage: float = 1
+
+    def within_budget(self, tariff: Tariff) -> Self:
+        """Size the tasks by what a false one could save, as far as the budget pays for that."""
+        if self.job.audit.inexact:
+            raise InputError("Stages are checked bit for bit, so audit.inexact cannot be used.")
+        if any(len(stage.blobs) > MAX_STAGE_BLOBS for stage in self.pipeline.stages):
+            raise InputError(f"A stage has over {MAX_STAGE_BLOBS} blobs. Use more stages.")
+        draft = self._sized(tariff, self._choose_coverage(tariff))
+        costs = draft.costs(tariff)
+        least = least_lease_units(draft.spec(tariff), costs.max_price, tariff.going_rate)
+        if replace(costs, units=least).least_budget > self.job.pay.escrow(tariff):
+            raise InputError(
+                f"With {draft.coverage:.2%} of the work replayed, cheating would pay unless the "
+                "bond were larger than miners accept. Raise audit.coverage, or lower pay.max_price."
+            )
+        return draft
+
+    @property
+    def plan(self) -> Record:
+        return StoredPlan(memory=tuple(stage.memory for stage in self.pipeline.stages))
+
+    @cached_property
+    def outline(self) -> Outline:
+        plan = self.pipeline
+        largest = max(RUN_BYTES, plan.max_blob_bytes + _LOG_MARGIN, *self._sizes())
+        if largest > MAX_BLOB_BYTES:
+            raise InputError(
+                f"A stage's state or weights may take {largest >> 30} GiB in one piece, and the "
+                f"limit is {MAX_BLOB_BYTES >> 30}. Use more stages."
+            )
+        return Outline(
+            kind=plan.kind,
+            work=plan.work,
+            inputs=plan.inputs,
+            probe=self._probe(),
+            effort=plan.effort,
+            task_units=self.task_units,
+            max_blob_bytes=largest,
+            longest_task=0,
+            shards=len(plan.stages),
+            units=self.task_units,
+            tasks=1,
+            durations=Durations(shard=0, overhead=0, local=0),
+            smaller="use fewer stages",
+            needs=plan.needs,
+            memory=plan.worker_memory + min(stage.memory for stage in plan.stages),
+            replay_memory=plan.worker_memory + max(s.memory for s in plan.stages) + RUN_BYTES,
+        )
+
+    def spec(self, tariff: Tariff) -> Spec:
+        plan, spec = self.pipeline, super().spec(tariff)
+        fetched = max(
+            min(stage.memory, _WITH_STATE * sum(map(self._size, stage.blobs)))
+            for stage in plan.stages
+        )
+        units = min(self.task_units, plan.call_units)
+        seconds = tariff.timing.task_seconds(
+            units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
+        )
+        coverage = round(self.coverage * FULL_COVERAGE)
+        return spec.model_copy(update={"task_seconds": seconds, "coverage": coverage})
+
+    def max_cost(self, tariff: Tariff) -> int:
+        return self.job.pay.escrow(tariff)
+
+    def terms(self, network: Network, poster: str, now: int) -> Terms:
+        lasting = math.ceil(network.timing.longest_job - network.timing.chain)
+        return super().terms(network, poster, now).model_copy(update={"deadline": now + lasting})
+
+    def _choose_coverage(self, tariff: Tariff) -> float:
+        """Return the share of tasks to replay: the caller's choice, or what the states call for.
+
+        A sample would most likely miss the one task that forges a state. So a state that lasts to
+        the end, and that the caller may then save, is checked after every task.
+        """
+        plan, audit = self.pipeline, self.job.audit
+        if "coverage" in audit.model_fields_set:
+            return audit.coverage
+        if plan.state_units is None:
+            return 1
+        sampled = self._sized(tariff, audit.coverage)
+        if not sampled.costs(tariff).max_price:
+            return audit.coverage  # A free job has no bond to keep down.
+        excess = sampled.task_units / (_BOND_GROWTH * plan.call_units)
+        return min(1, audit.coverage * max(1, excess))
+
+    def _sized(self, tariff: Tariff, coverage: float) -> Self:
+        """Count in a task the work that its state feeds, unless every task is replayed."""
+        plan, draft = self.pipeline, replace(self, task_units=1, coverage=coverage)
+        fed = _MAX_UNITS if plan.state_units is None else plan.state_units
+        most = min(plan.call_units + (fed if coverage < 1 else 0), _MAX_UNITS)
+        cost = draft.costs(tariff).least_budget
+        affordable = self.job.pay.escrow(tariff) // cost if cost else most
+        return replace(draft, task_units=min(most, affordable))
+
+    def _probe(self) -> Task:
+        plan, tally = self.pipeline, Tally.start(FRESH_STATE, 0)
+        entries = (log_entry(call.data) for call in plan.probe_calls)
+        self.store.write(b"".join((log_header(FRESH_STATE, 0), *entries)))
+        for call in plan.probe_calls:
+            tally = tally.with_call(call.data, call.units)
+        return tally.task(plan.probe_stage.state, plan.probe_stage.blobs)
+
+    def _sizes(self) -> list[int]:
+        stages = (*self.pipeline.stages, self.pipeline.probe_stage)
+        return [self._size(b) for stage in stages for b in (*stage.blobs, stage.state) if b]
+
+    def _size(self, blob: str) -> int:
+        return self.store.path(blob).stat().st_size

@@ -1,0 +1,244 @@
+"""What it takes to bring a shard back: snapshots of its state, and the calls since the oldest.
+
+A call's position is its number among those that were answered. A snapshot is safe once every lease
+that it rests on is closed and the committee has opened it. Nothing before the newest safe one is
+kept.
+"""
+
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from market.base.errors import PeerError
+from market.base.record import Digest
+from market.protocol.lease import Lease, LeaseState
+from market.protocol.runs import read_log
+from node.blobs.job_blobs import JobBlobs
+from node.poster.stages.interface import FalseWork, ShardCall
+
+Report = Callable[[FalseWork], None]
+_NOTE = struct.Struct(">I32s")
+"""A call's units, and the digest of the reply that its caller got."""
+
+
+class FalseStartError(PeerError):
+    """A lease's state is false through no fault of its miner."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: Digest | None
+    position: int
+    rests_on: Mapping[Digest, int]
+    """Open leases, each with the units that it must be found sound for."""
+    was_opened: bool = False
+    """By the verifiers, in a later lease's first task. Until then it may be any bytes at all."""
+
+    @property
+    def is_safe(self) -> bool:
+        return self.was_opened and not self.rests_on
+
+
+@dataclass(frozen=True)
+class Chapter:
+    lease: Digest
+    units: int
+    """The lease's, up to the chapter's end."""
+    positions: range
+    log: Digest
+
+
+@dataclass
+class _Span:
+    """The replies that one lease gave the caller."""
+
+    lease: Lease
+    origin: Snapshot
+    positions: range
+    checked: int
+    """The committee holds those before this position, or a replay gave them too."""
+    doubted_from: int | None = None
+    is_closed: bool = False
+
+    @property
+    def unchecked(self) -> range:
+        stop = self.positions.stop if self.doubted_from is None else self.doubted_from
+        return range(self.checked, stop)
+
+
+class ShardHistory:
+    def __init__(self, shard: int, blobs: JobBlobs, state: Digest | None, report: Report) -> None:
+        self.answered = 0
+        self._passed = 0
+        """The committee has passed some lease's replies to the calls before this position."""
+        self._report = report
+        self._shard = shard
+        self._blobs = blobs
+        self._snapshots: list[Snapshot] = []
+        self._chapters: list[Chapter] = []
+        self._spans: dict[Digest, _Span] = {}
+        self._notes = bytearray()
+        self._unchecked: list[_Span] = []
+        self.save(Snapshot(state, 0, {}, was_opened=True))
+
+    @property
+    def latest(self) -> Snapshot:
+        return max(reversed(self._snapshots), key=lambda snapshot: snapshot.position)
+
+    def begin(self, lease: Lease) -> Snapshot:
+        """What `lease` starts from."""
+        start = self.answered
+        self._spans[lease.id] = _Span(lease, self.latest, range(start, start), start)
+        return self.latest
+
+    def rests_on(self, lease: Digest) -> Mapping[Digest, int]:
+        self.validate(lease)
+        return self._spans[lease].origin.rests_on
+
+    def validate(self, lease: Digest) -> None:
+        """Raises if nothing more from `lease` can be used."""
+        if (span := self._spans.get(lease)) is None or span.is_closed:
+            raise PeerError("its lease is closed")
+        if span.doubted_from is not None:
+            raise FalseStartError("it started from a state that has failed its audit")
+
+    def record(self, lease: Digest, units: int, reply: bytes) -> None:
+        """`reply` is a digest, here and in `compare`."""
+        self._notes += _NOTE.pack(units, reply)
+        self.answered += 1
+        self._spans[lease].positions = range(self._spans[lease].positions.start, self.answered)
+
+    def confirm(self, lease: Digest, position: int) -> None:
+        """The committee has passed the very replies that `lease` sent, up to `position`."""
+        if (span := self._spans.get(lease)) is None:
+            return
+        span.checked, self._passed = max(span.checked, position), max(self._passed, position)
+        if not span.origin.was_opened:
+            origin, span.origin = span.origin, replace(span.origin, was_opened=True)
+            self._snapshots = [span.origin if each == origin else each for each in self._snapshots]
+            self._trim()
+
+    def is_judged(self, position: int) -> bool:
+        """Whether the committee has judged every reply that the caller got before `position`.
+
+        Those of a lease that failed count once a replay gave them too, or once it is closed.
+        """
+        unchecked = (span.unchecked for span in self._spans.values() if not span.is_closed)
+        return self._passed >= position and not any(r and r.start < position for r in unchecked)
+
+    def compare(self, position: int, reply: bytes) -> None:
+        """Replaying a call checks its first reply for free.
+
+        A difference proves nothing if the calls since the snapshot met more than one arithmetic.
+        """
+        source = next(span for span in self._spans.values() if position in span.positions)
+        if self._note(position)[1] == reply:
+            source.checked += position == source.checked
+        elif len({span.lease.bid.arithmetic for span in self._spans.values()}) == 1:
+            self.doubt(source.lease.id, position, "another miner's replay gave other replies")
+
+    def conclude(self) -> None:
+        """Once every lease is closed, report the replies that no audit and no replay covers."""
+        for span in (*self._unchecked, *self._spans.values()):
+            if span.unchecked:
+                reason = "their lease ended before they could be checked"
+                found = FalseWork(self._shard, span.lease.bid.miner, span.unchecked, reason)
+                self._report(replace(found, is_certain=False))
+
+    def distrust_latest(self) -> None:
+        """Miners cannot open it, so the one before it is used, if that is still kept."""
+        if self.latest is not self._snapshots[0]:
+            self._drop([self.latest])
+
+    def doubt(self, lease: Digest, position: int, reason: str, miner: str | None = None) -> None:
+        """Report the lease's replies from `position` on, but none of them twice."""
+        if (span := self._spans.get(lease)) is None:
+            return
+        stop = span.positions.stop if span.doubted_from is None else span.doubted_from
+        span.doubted_from = min(start := max(position, span.positions.start), stop)
+        if start < stop:
+            culprit = miner or span.lease.bid.miner
+            self._report(FalseWork(self._shard, culprit, range(start, stop), reason))
+
+    def add(self, chapter: Chapter) -> None:
+        self._blobs.hold(chapter.log)
+        self._chapters.append(chapter)
+
+    def end(self) -> None:
+        """A lease is over. Any call of its whose reply was held back is open to others again."""
+        if self._chapters and (last := self._chapters[-1]).positions.stop > self.answered:
+            self._chapters[-1] = replace(last, positions=range(last.positions.start, self.answered))
+
+    def calls_from(self, position: int) -> list[ShardCall]:
+        """Some of them, and at least one. Blocks."""
+        chapter = next(each for each in reversed(self._chapters) if position in each.positions)
+        logged = read_log(self._blobs.store.read(chapter.log))
+        calls = islice(logged, position - chapter.positions.start, len(chapter.positions))
+        return [ShardCall(data, self._note(at)[0]) for at, data in enumerate(calls, position)]
+
+    def save(self, snapshot: Snapshot) -> None:
+        """It replaces an earlier one that rests on the same leases."""
+        if snapshot.state:
+            self._blobs.hold(snapshot.state)
+        leases = snapshot.rests_on.keys()
+        self._drop([each for each in self._snapshots if leases and each.rests_on.keys() == leases])
+        self._snapshots.append(snapshot)
+
+    def settle(self, lease: Lease) -> None:
+        """Take in that `lease` is closed. It may be another shard's, or known already."""
+        if (span := self._spans.get(lease.id)) is None or span.is_closed:
+            return
+        span.is_closed = True
+        self._doubt_unsound(lease)
+        self._drop([each for each in self._snapshots if _is_unsound(each, lease)])
+        self._snapshots = [_without(each, lease) for each in self._snapshots]
+        for each in self._spans.values():
+            each.origin = _without(each.origin, lease)
+        self._trim()
+
+    def _doubt_unsound(self, lease: Lease) -> None:
+        miner = lease.bid.miner
+        if lease.state is LeaseState.SLASHED:
+            own = (each for each in self._chapters if each.lease == lease.id)
+            sound = (each.positions.stop for each in own if each.units <= lease.sound)
+            self.doubt(lease.id, max(sound, default=0), "the verifiers' replays caught its miner")
+        for later in self._spans.values():
+            if _is_unsound(later.origin, lease):
+                self.doubt(later.lease.id, 0, "they came from a state that failed its audit", miner)
+
+    def _trim(self) -> None:
+        start = self._snapshots[0].position
+        safe = (each for each in reversed(self._snapshots) if each.is_safe)
+        base = max(safe, key=lambda snapshot: snapshot.position)
+        others = [each for each in self._snapshots if each is not base]
+        self._drop([each for each in others if each.position <= base.position])
+        self._snapshots.sort(key=lambda snapshot: snapshot is not base)
+        del self._notes[: (base.position - start) * _NOTE.size]
+        for name, span in list(self._spans.items()):
+            if span.is_closed and span.positions.stop <= base.position:
+                del self._spans[name]
+                if span.unchecked:
+                    self._unchecked.append(span)
+        for chapter in self._chapters:
+            if chapter.lease not in self._spans:
+                self._blobs.let_go(chapter.log)
+        self._chapters = [each for each in self._chapters if each.lease in self._spans]
+
+    def _drop(self, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self._snapshots.remove(snapshot)
+            if snapshot.state:
+                self._blobs.let_go(snapshot.state)
+
+    def _note(self, position: int) -> tuple[int, bytes]:
+        return _NOTE.unpack_from(self._notes, (position - self._snapshots[0].position) * _NOTE.size)
+
+
+def _is_unsound(snapshot: Snapshot, lease: Lease) -> bool:
+    return snapshot.rests_on.get(lease.id, 0) > lease.sound
+
+
+def _without(snapshot: Snapshot, lease: Lease) -> Snapshot:
+    rests_on = {name: units for name, units in snapshot.rests_on.items() if name != lease.id}
+    return replace(snapshot, rests_on=rests_on)

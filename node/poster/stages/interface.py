@@ -1,0 +1,136 @@
+"""What a caller needs of hired stages. Calls, replies and states are opaque bytes here."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from market.base.errors import TensorbidError
+from market.base.record import Digest
+from market.protocol.kinds import STAGE
+from node.blobs.store import BlobStore
+
+if TYPE_CHECKING:
+    from node.poster.records.summary import Summary
+
+
+class PipelineClosedError(TensorbidError):
+    """The pipeline takes no more calls. The message says why."""
+
+
+class BudgetSpentError(PipelineClosedError):
+    """What is left of the budget cannot pay for another lease."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one shard's miner holds."""
+
+    memory: int = 0
+    """The most bytes that its session takes, beyond `Plan.worker_memory`."""
+    state: Digest | None = None
+    """What its first session is opened from."""
+    blobs: tuple[Digest, ...] = ()
+    """Those that its sessions may read, such as its weights. No other stage's miner gets them."""
+
+
+@dataclass(frozen=True)
+class ShardCall:
+    data: bytes
+    units: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    work: Digest
+    stages: tuple[Stage, ...]
+    probe_stage: Stage
+    """Every miner and verifier loads this one too, so it should be tiny."""
+    probe_calls: tuple[ShardCall, ...]
+    effort: int
+    """Operations in one unit."""
+    call_units: int
+    """The most in one call, and in one task. Bonds grow with it."""
+    max_blob_bytes: int
+    """The largest carried state, call or reply."""
+    state_units: int | None = 0
+    """The most work on one stage that a carried state feeds. None if states last to the end.
+
+    One forged state could make all of that work cheap, so bonds and audits follow from it.
+    """
+    worker_memory: int = 0
+    """What a miner needs once, however many stages it holds."""
+    inputs: tuple[Digest, ...] = ()
+    """The runner's own `inputs`."""
+    needs: tuple[str, ...] = ()
+    """As in `Spec`."""
+    kind: str = STAGE
+
+
+@dataclass(frozen=True)
+class FalseWork:
+    """Replies that reached the caller and cannot be trusted."""
+
+    shard: int
+    miner: str
+    calls: range
+    """Numbered from 0 for each shard, among the calls that got a reply."""
+    reason: str
+    is_certain: bool = True
+    """False if nothing speaks against the replies, but no audit covers them either."""
+
+
+class Pipeline(Protocol):
+    """Any thread may use it."""
+
+    @property
+    def job(self) -> Digest: ...
+
+    @property
+    def false_work(self) -> Sequence[FalseWork]:
+        """All that has come to light, the oldest first. It is complete once `close` returns."""
+
+    def call(self, shard: int, data: bytes, units: int) -> Future[bytes]:
+        """Returns at once. A shard answers its calls in the order that they were made.
+
+        The future raises `TaskError` if the stage rejects the call, which then has no effect and
+        no cost, and `PipelineClosedError` if the job is over. It cannot be cancelled, and its
+        callbacks must not block.
+        """
+
+    def wait_for_audits(self) -> None:
+        """Return once the committee has judged every call that has been answered.
+
+        `false_work` then holds all that their audits found.
+        """
+
+    def snapshot(self, shard: int) -> bytes | None:
+        """After `PipelineClosedError`, and until `close`: the shard's last state that was saved.
+
+        If the budget ran out, that follows all the calls that were answered. None if the shard has
+        only ever had a fresh one.
+        """
+
+    def close(self) -> "Summary":
+        """Settle. Calls that have no reply yet fail. It may be called again."""
+
+
+class Marketplace(Protocol):
+    """Where one pipeline is planned and then hired."""
+
+    @property
+    def store(self) -> BlobStore:
+        """For the plan's blobs."""
+
+    def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
+        """Of each miner online that a plan with these `needs` could hire, the largest first.
+
+        None counts for more than the verifiers can replay.
+        """
+
+    def open(self, plan: Plan) -> Pipeline:
+        """Escrow and hire. Returns once every stage has its blobs."""
+
+    def close(self) -> None:
+        """Delete the blobs of a plan that was never opened."""

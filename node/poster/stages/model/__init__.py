@@ -1,0 +1,1 @@
+"""The parts of a `DistributedModel` that run on its caller's machine."""

@@ -1,0 +1,251 @@
+"""A model's hired stages: calls to them, and what the audits say of their replies."""
+
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from market.base.blobs import MAX_BLOB_BYTES
+from market.base.errors import InputError, PeerError, TaskError, TensorbidError
+from market.compute.program.effort import CALL, PARAMETER
+from market.compute.program.tensors import Array, Arrays, TensorSpec
+from market.compute.stages.calls import Action, Reply, StageCall
+from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.runner import first_state
+from market.compute.stages.units import UNIT, units_of, upkeep_effort
+from market.compute.stages.work import Holding, Language, StageWork, write_weights
+from market.protocol.runs import MAX_CALL_BYTES
+from node.poster.stages import interface
+from node.poster.stages.interface import FalseWork, Marketplace, Pipeline, Plan, Stage
+from node.poster.stages.probe import Probe
+
+log = logging.getLogger(__name__)
+
+CALL_EFFORT = 2 * 10**12
+"""The most that one call may cost, unless the model is too large for that. Bonds grow with it."""
+LANGUAGE_NEEDS = ("transformers",)
+_LEAST_BLOB_LIMIT = 2 << 30
+_LARGEST_MESSAGE = MAX_CALL_BYTES - (1 << 20)
+_REMEMBERED_CALLS = 100_000
+
+
+@dataclass(frozen=True)
+class FalseCalls:
+    """What an audit found of one miner's replies."""
+
+    stage: int
+    replica: int
+    miner: str
+    reason: str
+    calls: tuple[str, ...]
+    """Such as "forward 12", "backward 12", "step 3" and "request 5", each counted from 1."""
+
+    def __str__(self) -> str:
+        shown = self.calls if len(self.calls) <= 6 else (*self.calls[:3], "...", *self.calls[-2:])
+        return (
+            f"Miner {self.miner} on stage {self.stage} gave replies that cannot be trusted "
+            f"({self.reason}) to: {', '.join(shown)}."
+        )
+
+
+class FalseWorkError(TensorbidError):
+    """Results that were returned earlier are false. The stage has been replaced."""
+
+    def __init__(self, found: Sequence[FalseCalls]) -> None:
+        fix = "Discard those results, and load a checkpoint from before them if you were training."
+        super().__init__(" ".join([*map(str, found), fix]))
+        self.found = tuple(found)
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one stage is to hold."""
+
+    parameters: tuple[TensorSpec, ...]
+    buffers: tuple[TensorSpec, ...]
+    memory: int
+
+
+@dataclass(frozen=True)
+class Split:
+    shares: tuple[Share, ...]
+    worker_memory: int
+    call_effort: int
+    """That of the largest pass that is foreseen."""
+    state_units: int
+    """The most work that a stage's caches, or its passes that await a backward pass, can feed."""
+    writes_buffers: bool = False
+    language: Language | None = None
+
+
+class StageClient:
+    """Any thread may use it. Shard `replica * stages + stage` is that replica of that stage."""
+
+    def __init__(
+        self,
+        market: Marketplace,
+        name: str,
+        split: Split,
+        read: Callable[[str], Array],
+        *,
+        training: bool,
+        replicas: int,
+    ) -> None:
+        """Escrows and hires. `read` gives a tensor's first value."""
+        self.store, self.replicas = market.store, replicas
+        self.holdings = [self._write(share, split.language, read) for share in split.shares]
+        self.stages = len(self.holdings)
+        self.places = {
+            name: (stage, index)
+            for stage, holding in enumerate(self.holdings)
+            for name, index in holding.indices().items()
+        }
+        self.numbers = itertools.count()
+        """For tickets and caches."""
+        self.has_fixed_buffers = not (training or split.writes_buffers)
+        """Whether no tensor can change, so that no state lasts and a sample of replays will do."""
+        plan = self._plan(name, split, training)
+        self.call_units = plan.call_units
+        self._lock = threading.RLock()
+        self._labels = [deque[str](maxlen=_REMEMBERED_CALLS) for _ in plan.stages]
+        self._answered = [0] * len(plan.stages)
+        self._false_calls: list[FalseCalls] = []
+        self._told = 0
+        self.pipeline: Pipeline = market.open(plan)
+
+    def send(
+        self,
+        shard: int,
+        action: Action,
+        label: str,
+        arrays: Arrays | None = None,
+        effort: int | None = None,
+        reply_bytes: int = 0,
+    ) -> Future[bytes]:
+        """`effort` is for a call that runs the model."""
+        stage = shard % self.stages
+        data = write_frame(StageCall(stage=stage, action=action), arrays or {})
+        if effort is None:
+            effort = upkeep_effort(action, self.holdings[stage].specs)
+        units = units_of(effort, len(data))
+        excess = max(units / self.call_units, max(len(data), reply_bytes) / _LARGEST_MESSAGE)
+        if excess > 1:
+            raise InputError(
+                f"One call would be {excess:.1f} times the most that this job's miners take. "
+                "Raise micro_batches, or use smaller batches."
+            )
+        with self._lock:
+            future = self.pipeline.call(shard, data, units)
+            future.add_done_callback(partial(self._note, shard, label))
+        return future
+
+    def receive(
+        self,
+        shard: int,
+        future: Future[bytes],
+        allowed: Sequence[TensorSpec] = (),
+        *,
+        whole: bool = True,
+    ) -> tuple[Reply, Arrays]:
+        """Waits for a reply that holds the `allowed` arrays, or if not `whole`, some of them."""
+        stage = shard % self.stages
+        try:
+            data = future.result()
+        except TaskError as error:
+            raise InputError(
+                f"Stage {stage} could not answer: {error}. Check the inputs."
+            ) from None
+        try:
+            reply, arrays = read_frame(Reply, data)
+        except TaskError as error:
+            raise PeerError(f"The miner of stage {stage} sent a false reply: {error}.") from None
+        if not (set(reply.arrays) == set(allowed) if whole else set(reply.arrays) <= set(allowed)):
+            raise PeerError(f"The miner of stage {stage} sent other arrays than it was asked for.")
+        return reply, arrays
+
+    def ask(self, actions: Iterable[tuple[int, Action, Arrays]], label: str) -> None:
+        """Sends calls that have no results, and waits for them all."""
+        sent = [
+            (shard, self.send(shard, action, label, arrays)) for shard, action, arrays in actions
+        ]
+        for shard, future in sent:
+            self.receive(shard, future)
+
+    def false_calls(self) -> list[FalseCalls]:
+        with self._lock:
+            for work in self.pipeline.false_work[len(self._false_calls) :]:
+                self._false_calls.append(self._describe(work))
+                log.warning("%s", self._false_calls[-1])
+            return list(self._false_calls)
+
+    def raise_new_false_calls(self) -> None:
+        """Raise once for each finding that may have reached the weights or a call's results."""
+        with self._lock:
+            found = zip(self.false_calls(), self.pipeline.false_work, strict=False)
+            untold = list(found)[self._told :]
+            self._told += len(untold)
+        new = [
+            each
+            for each, work in untold
+            if work.is_certain and not all(call.startswith("request") for call in each.calls)
+        ]
+        if new:
+            raise FalseWorkError(new)
+
+    def _note(self, shard: int, label: str, future: Future[bytes]) -> None:
+        if future.exception() is None:
+            with self._lock:
+                self._labels[shard].append(label)
+                self._answered[shard] += 1
+
+    def _describe(self, work: FalseWork) -> FalseCalls:
+        labels = self._labels[work.shard]
+        first = self._answered[work.shard] - len(labels)
+        known = (label for number, label in enumerate(labels, first) if number in work.calls)
+        calls = ("earlier calls",) * (work.calls.start < first) + tuple(dict.fromkeys(known))
+        replica, stage = divmod(work.shard, self.stages)
+        return FalseCalls(stage, replica, work.miner, work.reason, calls)
+
+    def _write(
+        self, share: Share, language: Language | None, read: Callable[[str], Array]
+    ) -> Holding:
+        specs = share.parameters + share.buffers
+        total = sum(spec.bytes for spec in specs)
+        blobs = write_weights((read(spec.name) for spec in specs), total, self.store.write)
+        return Holding(
+            parameters=share.parameters, buffers=share.buffers, blobs=blobs, language=language
+        )
+
+    def _plan(self, name: str, split: Split, training: bool) -> Plan:
+        write, probe = self.store.write, Probe.of(split.language, self.store.write)
+        holdings = (*self.holdings, probe.holding)
+        work = StageWork(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
+        stages = tuple(
+            Stage(share.memory, write(first_state(stage)), self.holdings[stage].blobs)
+            for stage, share in enumerate(split.shares)
+        )
+        step = max(
+            sum(CALL + PARAMETER * spec.size for spec in holding.parameters)
+            for holding in self.holdings
+        )
+        return Plan(
+            name=name,
+            work=write(work.encode()),
+            stages=stages * self.replicas,
+            probe_stage=Stage(0, write(first_state(self.stages)), probe.holding.blobs),
+            probe_calls=tuple(
+                interface.ShardCall(*call) for call in probe.calls(work, self.store.read)
+            ),
+            effort=UNIT,
+            call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),
+            max_blob_bytes=min(
+                MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(share.memory for share in split.shares)
+            ),
+            state_units=split.state_units if self.has_fixed_buffers else None,
+            worker_memory=split.worker_memory,
+            needs=LANGUAGE_NEEDS if split.language else (),
+        )

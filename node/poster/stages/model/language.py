@@ -1,0 +1,367 @@
+"""A causal language model that the miners build from its config, and run on any length."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.modeling_outputs import CausalLMOutput
+
+from market.base.errors import InputError, TaskError, TensorbidError
+from market.compute.program.tensors import TensorSpec
+from market.compute.stages.calls import (
+    EMBEDDED,
+    IDS,
+    LOGITS,
+    LOSS,
+    MASK,
+    POSITIONS,
+    TARGETS,
+    Extend,
+    LayerSpan,
+    Release,
+)
+from market.compute.stages.language import Layers, Skeleton, describe, model_class
+from market.compute.stages.units import units_of
+from market.compute.stages.work import Family, Holding
+from market.compute.training.examples import IGNORED_LABEL
+from node.poster.models.capture import spec_of
+from node.poster.stages.model.alterations import is_as_built
+from node.poster.stages.model.client import FalseWorkError, Share, Split, StageClient
+from node.poster.stages.model.holdings import RemoteTensors
+from node.poster.stages.model.passes import Hop, MicroBatch, Passes
+from node.poster.stages.model.sources import Source
+from node.poster.stages.splitting import TensorGroup, split, tensor_memory
+
+WORKER_MEMORY = 360 << 20
+"""torch and transformers, a blob on its way in, and one pass's intermediate results."""
+PROMPT_TOKENS = 256
+"""The most of a prompt in one call."""
+_CACHED_TOKENS = 2048
+_MOST_CACHED_TOKENS = 16384
+_TRAINED_TOKENS = 512
+_KEPT_WIDTHS = 40
+"""A block keeps about so many vectors a token for its backward pass."""
+_MICRO_BATCHES = 4
+_UNUSED = {"use_cache": (None, True, False), "return_dict": (None, True)}
+
+
+def language_of(source: Source) -> "LanguageModel | None":
+    """None for a model that must be traced, since miners cannot build it from its config."""
+    model: Any = source.module
+    config = model.config
+    if config.model_type not in get_args(Family):
+        return None
+    if type(model) is not model_class(config):
+        return None
+    try:
+        language = LanguageModel(source)
+    except TaskError:
+        return None
+    # A module may have been altered since it was built, by adapters for example.
+    own = {name: source.specs[name] for name in source.parameters}
+    return (
+        language if language.specs == own and is_as_built(model, language.skeleton.model) else None
+    )
+
+
+class LanguageModel:
+    def __init__(self, source: Source) -> None:
+        self.language = describe(source.module.config)
+        self.skeleton = Skeleton(self.language)
+        self.specs = {name: spec for layer in self.skeleton.specs for name, spec in layer.items()}
+        self._spans: list[tuple[int, int, int]] = []
+        """Each one's stage, start and stop."""
+        self._layers = cache(self._build_layers)
+        self.room = min(_CACHED_TOKENS, 2 * self.skeleton.positions)
+        """The tokens that a replica's KV caches may hold together."""
+
+    def split(
+        self, offers: Sequence[int], stages: int | None, replicas: int, training: bool
+    ) -> Split:
+        """A head that is tied to the embedding stays with it, so each pass ends where it began.
+
+        Weights that never change may be on two stages instead, which saves a pass one round trip.
+        """
+
+        def fit(groups: list[list[int]], room: int, count: int | None) -> list[list[TensorGroup]]:
+            blocks = {self._block(group, training, room): group for group in groups}
+            layers_of.update(blocks)
+            return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
+
+        skeleton, head, layers_of = (
+            self.skeleton,
+            self.skeleton.head,
+            dict[TensorGroup, list[int]](),
+        )
+        is_tied = bool(skeleton.specs[0].keys() & skeleton.specs[head].keys())
+        apart = [[layer] for layer in range(head + 1)]
+        groups = [[0, head], *apart[1:-1]] if is_tied else apart
+        runs = fit(groups, self.room, stages)
+        if is_tied and not training and len(runs) > 1:
+            with suppress(InputError):
+                runs, groups = fit(apart, self.room, len(runs)), apart
+        # The caches get what memory these stages have to spare.
+        with suppress(InputError):
+            while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * skeleton.positions):
+                runs = fit(groups, 2 * self.room, len(runs))
+                self.room *= 2
+        homes = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
+        self._spans = []
+        for stage, run in itertools.groupby(range(head + 1), homes.__getitem__):
+            layers = list(run)
+            self._spans.append((stage, layers[0], layers[-1] + 1))
+        shares = tuple(
+            Share(
+                tuple(self.specs[name] for block in run for name in block.names),
+                (),
+                sum(block.memory for block in run),
+            )
+            for run in runs
+        )
+        largest = max(sum(block.effort for block in run) for run in runs)
+        # So that one call can take the longest sequence that is likely, forward or backward.
+        longest = min(skeleton.positions, _CACHED_TOKENS)
+        effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
+        return Split(shares, WORKER_MEMORY, effort, self._cached_units(), language=self.language)
+
+    def forward(
+        self,
+        passes: Passes,
+        micro_batches: int | None,
+        training: bool,
+        /,
+        input_ids: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        logits_to_keep: int = 0,
+        return_logits: bool | None = None,
+        **others: object,
+    ) -> CausalLMOutput:
+        for name, value in others.items():
+            if not any(value is each for each in _UNUSED.get(name, (None, False))):
+                raise InputError(f"A distributed language model takes no {name}. Leave it out.")
+        inputs = self._inputs(input_ids, inputs_embeds, attention_mask, position_ids, labels)
+        if (
+            not isinstance(logits_to_keep, int)
+            or logits_to_keep < 0
+            or (logits_to_keep and labels is not None)
+        ):
+            raise InputError(
+                "logits_to_keep must be a count of positions, and goes without labels."
+            )
+        if return_logits is None:
+            return_logits = not (training and torch.is_grad_enabled())
+        gives_logits = labels is None or return_logits
+        wanted = [LOGITS] * gives_logits + [LOSS] * (labels is not None)
+        rows, fleet = len(next(iter(inputs.values()))), passes.fleet
+        count = fleet.replicas * (micro_batches or (_MICRO_BATCHES if fleet.stages > 1 else 1))
+        columns = [tensor.tensor_split(min(count, rows)) for tensor in inputs.values()]
+        parts = [dict(zip(inputs, part, strict=True)) for part in zip(*columns, strict=True)]
+        batches = [
+            MicroBatch(self._hops(part, logits_to_keep, gives_logits), part, wanted)
+            for part in parts
+        ]
+        found = dict(zip(wanted, zip(*passes.run(batches, training), strict=True), strict=True))
+        output: dict[str, Any] = {}
+        if labels is not None:
+            items = (
+                (inputs[TARGETS] != IGNORED_LABEL).sum()
+                if num_items_in_batch is None
+                else num_items_in_batch
+            )
+            output[LOSS] = torch.stack(found[LOSS]).sum() / items
+        if gives_logits:
+            output[LOGITS] = torch.cat(found[LOGITS]) if len(parts) > 1 else found[LOGITS][0]
+        return CausalLMOutput(**output)
+
+    def route(self, last: int, gives_logits: bool = True) -> list[tuple[int, Layers]]:
+        head = self.skeleton.head
+        options = {"last": last, "gives_logits": gives_logits}
+        return [
+            (
+                stage,
+                self._layers(LayerSpan(start=start, stop=stop, **(options if stop > head else {}))),
+            )
+            for stage, start, stop in self._spans
+        ]
+
+    def check_tokens(self, tokens: Sequence[int], length: int) -> None:
+        skeleton, least, most = self.skeleton, min(tokens), max(tokens)
+        if not 0 <= least <= most < skeleton.vocabulary:
+            raise InputError(
+                f"The model knows tokens 0 to {skeleton.vocabulary - 1}, and was given "
+                f"{least if least < 0 else most}. Use its own tokenizer."
+            )
+        if length > skeleton.positions:
+            raise InputError(
+                f"The model reads at most {skeleton.positions} tokens, and was given {length}. "
+                "Shorten the text."
+            )
+
+    def _cached_units(self) -> int:
+        """Return the most that a stage can earn on the requests that are open at one moment.
+
+        They have `room` tokens at most, which on average follow half of the longest context.
+        """
+        past = min(self.room, self.skeleton.positions) // 2
+        given: tuple[TensorSpec, ...] = (TensorSpec(name=IDS, dtype="int64", shape=(1, 1)),)
+        units = Counter[int]()
+        for stage, layers in self.route(last=1):
+            units[stage] += units_of(layers.effort(given, past), given[0].bytes)
+            given = layers.outputs(given)
+        return self.room * max(units.values())
+
+    def _build_layers(self, span: LayerSpan) -> Layers:
+        return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
+
+    def _block(self, layers: Sequence[int], training: bool, room: int) -> TensorGroup:
+        skeleton = self.skeleton
+        specs = {name: spec for layer in layers for name, spec in skeleton.specs[layer].items()}
+        memory = tensor_memory(sum(spec.bytes for spec in specs.values()), training)
+        if 0 < layers[0] < skeleton.head:
+            memory += 2 * room * skeleton.cached_bytes  # And their copy in a saved state.
+            memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * skeleton.width
+        elif layers[-1] == skeleton.head:
+            memory += training * _TRAINED_TOKENS * 3 * 4 * skeleton.vocabulary
+        effort = sum(skeleton.layer_effort(layer, 1, _TRAINED_TOKENS, 0) for layer in layers)
+        return TensorGroup(tuple(specs), memory, effort)
+
+    def _hops(self, inputs: Mapping[str, Tensor], last: int, gives_logits: bool) -> list[Hop]:
+        first, *others = (spec_of(name, tensor) for name, tensor in inputs.items())
+        hops = []
+        for stage, layers in self.route(last, gives_logits):
+            given = (first, *(spec for spec in others if spec.name != TARGETS or layers.has_head))
+            outputs, effort = layers.outputs(given), layers.effort(given)
+            hops.append(Hop(stage, layers.span, given, outputs, tuple(layers.reads), (), effort))
+            first = outputs[0]
+        return hops
+
+    def _inputs(
+        self,
+        ids: Tensor | None,
+        embedded: Tensor | None,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        labels: Tensor | None,
+    ) -> dict[str, Tensor]:
+        """Checked here, since a stage that refuses a call has to be rebuilt."""
+        first, width = ids if embedded is None else embedded, self.skeleton.width
+        extra = () if embedded is None else (width,)
+        if (ids is None) == (embedded is None) or not (
+            isinstance(first, Tensor)
+            and first.ndim >= 2
+            and first.numel()
+            and first.shape[2:] == extra
+            and first.is_floating_point() == bool(extra)
+        ):
+            raise InputError(
+                "Give input_ids as an integer tensor of rows by tokens, "
+                f"or inputs_embeds of rows by tokens by {width}."
+            )
+        size = first.shape[:2]
+        inputs = {EMBEDDED: first.float()} if extra else {IDS: first.long()}
+        self.check_tokens([0] if extra else _extremes(first), size[1])
+        if isinstance(positions, Tensor) and positions.shape == (1, size[1]):
+            positions = positions.expand(size)
+        for name, tensor in ((MASK, mask), (POSITIONS, positions), ("labels", labels)):
+            if tensor is not None and not (isinstance(tensor, Tensor) and tensor.shape == size):
+                raise InputError(
+                    f"{name} must be a tensor of shape {tuple(size)}, as the tokens are."
+                )
+        if mask is not None:
+            inputs[MASK] = mask.bool()
+        if positions is not None:
+            if not 0 <= positions.min() <= positions.max() < self.skeleton.positions:
+                raise InputError(f"position_ids must be from 0 to {self.skeleton.positions - 1}.")
+            inputs[POSITIONS] = positions.long()
+        if labels is not None:
+            self.check_tokens(_extremes(labels.masked_fill(labels == IGNORED_LABEL, 0)), 0)
+            inputs[TARGETS] = functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED_LABEL)
+        return inputs
+
+
+def _extremes(tokens: Tensor) -> list[int]:
+    return [int(each) for each in tokens.aminmax()]
+
+
+class StageDecoder:
+    """Gives each request to the replica that has the fewest."""
+
+    def __init__(self, language: LanguageModel, holdings: RemoteTensors) -> None:
+        model: Any = holdings.source.module
+        self.config, self.generation_config = model.config, model.generation_config
+        self._language, self._holdings = language, holdings
+        self.room = language.room
+        self._requests: list[dict[int, int]] = [{} for _ in range(holdings.hired().replicas)]
+        """For each replica, the length of each open request."""
+        self._numbers = itertools.count(1)
+
+    def open(self) -> "StageRequest":
+        with self._holdings.lock:
+            self._holdings.synchronise()
+            replica = min(range(len(self._requests)), key=lambda n: len(self._requests[n]))
+            number, others = next(self._numbers), self._requests[replica]
+            others[number] = 0
+            return StageRequest(self._language, self._holdings.hired(), replica, number, others)
+
+
+class StageRequest:
+    def __init__(
+        self,
+        language: LanguageModel,
+        fleet: StageClient,
+        replica: int,
+        number: int,
+        requests: dict[int, int],
+    ) -> None:
+        self._language, self._fleet = language, fleet
+        self._number, self._label, self._requests = number, f"request {number}", requests
+        self._route = [(replica * fleet.stages + n, layers) for n, layers in language.route(last=1)]
+        self._past = 0
+
+    def extend(self, tokens: Sequence[int]) -> Tensor:
+        if not tokens:
+            raise InputError("A prompt needs at least one token.")
+        self._language.check_tokens(tokens, self._past + len(tokens))
+        self._requests[self._number] = self._past + len(tokens)
+        if sum(self._requests.copy().values()) > self._language.room:
+            raise InputError(
+                f"The miners' caches hold {self._language.room:,} tokens in all. Generate fewer "
+                "rows or tokens at once, or use more stages."
+            )
+        for start in range(0, len(tokens), PROMPT_TOKENS):
+            logits = self._pass(tokens[start : start + PROMPT_TOKENS])
+        if found := [each for each in self._fleet.false_calls() if self._label in each.calls]:
+            raise FalseWorkError(found)
+        return logits
+
+    def close(self) -> None:
+        if self._number in self._requests:
+            del self._requests[self._number]
+            for shard in (shard for shard, layers in self._route if layers.blocks):
+                with suppress(TensorbidError):
+                    self._fleet.send(shard, Release(caches=(self._number,)), self._label)
+
+    def _pass(self, tokens: Sequence[int]) -> Tensor:
+        fleet, arrays = self._fleet, {IDS: np.array([tokens], np.int64)}
+        given: tuple[TensorSpec, ...] = (TensorSpec.of(IDS, arrays[IDS]),)
+        for shard, layers in self._route:
+            action = Extend(span=layers.span, cache=self._number, past=self._past)
+            future = fleet.send(
+                shard, action, self._label, arrays, layers.effort(given, self._past)
+            )
+            given = layers.outputs(given)
+            arrays = fleet.receive(shard, future, given)[1]
+        self._past += len(tokens)
+        return torch.tensor(arrays[LOGITS][0, 0])

@@ -1,0 +1,115 @@
+"""Moves whole tensors to and from stages, in calls of a bounded size."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from market.base.errors import PeerError, TaskError
+from market.compute.program.tensors import Array, TensorSpec, vector
+from market.compute.stages.calls import Get, Put, Shelf, State, TensorPiece
+from market.compute.stages.frames import read_frame
+from node.poster.stages.interface import BudgetSpentError, PipelineClosedError
+from node.poster.stages.model.client import StageClient
+
+log = logging.getLogger(__name__)
+
+CALL_ELEMENTS = 4 << 20
+_CALL_PIECES = 1024
+
+
+@dataclass(frozen=True)
+class Item:
+    shelf: Shelf
+    spec: TensorSpec
+    """Under its parameter's or buffer's name."""
+
+
+def fetch(fleet: StageClient, items: Sequence[Item], replica: int = 0) -> list[Array]:
+    arrays = [np.empty(item.spec.size, item.spec.dtype) for item in items]
+    for stage, numbers, pieces in _calls(fleet, items):
+        shard = replica * fleet.stages + stage
+        specs = [
+            vector(str(place), piece.stop - piece.start, items[number].spec.dtype)
+            for place, (number, piece) in enumerate(zip(numbers, pieces, strict=True))
+        ]
+        found = fleet.receive(shard, fleet.send(shard, Get(pieces=pieces), "fetch"), specs)[1]
+        for number, piece, spec in zip(numbers, pieces, specs, strict=True):
+            arrays[number][piece.start : piece.stop] = found[spec.name]
+    return [array.reshape(item.spec.shape) for array, item in zip(arrays, items, strict=True)]
+
+
+def store(
+    fleet: StageClient,
+    items: Sequence[Item],
+    arrays: Sequence[Array],
+    replicas: Iterable[int] = (0,),
+    *,
+    adds: bool = False,
+) -> None:
+    flat, replicas = [array.reshape(-1) for array in arrays], list(replicas)
+    for stage, numbers, pieces in _calls(fleet, items):
+        parts = {
+            str(place): flat[number][piece.start : piece.stop]
+            for place, (number, piece) in enumerate(zip(numbers, pieces, strict=True))
+        }
+        action = Put(pieces=pieces, adds=adds)
+        fleet.ask(((r * fleet.stages + stage, action, parts) for r in replicas), "store")
+
+
+def in_batches(items: Iterable[Item], elements: int = CALL_ELEMENTS) -> Iterator[list[Item]]:
+    """Runs of about so many `elements`, so that the caller need not hold them all."""
+    batch, size = list[Item](), 0
+    for item in items:
+        if batch and size + item.spec.size > elements:
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += item.spec.size
+    if batch:
+        yield batch
+
+
+def fetch_or_recover(fleet: StageClient, items: Sequence[Item]) -> list[Array | None]:
+    """Once the job is over, reads the stages' last states. None for what they do not hold."""
+    try:
+        return list(fetch(fleet, items))
+    except PipelineClosedError as error:
+        if not isinstance(error, BudgetSpentError):
+            log.warning("%s Reading the last snapshots, which may lack the latest steps.", error)
+    found: list[Array | None] = [None] * len(items)
+    places = [fleet.places[item.spec.name] for item in items]
+    for stage in sorted({stage for stage, _ in places}):
+        if (state := fleet.pipeline.snapshot(stage)) is None:
+            continue
+        try:
+            arrays = read_frame(State, state)[1]
+            for number, (item, place) in enumerate(zip(items, places, strict=True)):
+                if place[0] == stage and (key := f"{item.shelf}/{place[1]}") in arrays:
+                    found[number] = arrays[key].astype(item.spec.dtype).reshape(item.spec.shape)
+        except (TaskError, ValueError) as error:
+            raise PeerError(f"The last state of stage {stage} is false: {error}.") from None
+    return found
+
+
+def _calls(
+    fleet: StageClient, items: Sequence[Item]
+) -> Iterator[tuple[int, list[int], tuple[TensorPiece, ...]]]:
+    """A stage, and the pieces of one call to it, each with its item's number."""
+    for stage in range(fleet.stages):
+        numbers, pieces, room = list[int](), list[TensorPiece](), CALL_ELEMENTS
+        for number, item in enumerate(items):
+            (home, index), size, start = fleet.places[item.spec.name], item.spec.size, 0
+            while home == stage and start < size:
+                stop = min(size, start + room)
+                numbers.append(number)
+                pieces.append(
+                    TensorPiece(shelf=item.shelf, index=index, size=size, start=start, stop=stop)
+                )
+                room, start = room - (stop - start), stop
+                if not room or len(pieces) == _CALL_PIECES:
+                    yield stage, numbers, tuple(pieces)
+                    numbers, pieces, room = [], [], CALL_ELEMENTS
+        if pieces:
+            yield stage, numbers, tuple(pieces)

@@ -1,0 +1,1 @@
+"""The poster's side of a training job."""

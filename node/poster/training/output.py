@@ -1,0 +1,78 @@
+"""A training job's output folder: the model, its loss curve, its receipt and its signed record."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from eth_account.signers.local import LocalAccount
+
+from market.base.blobs import ReadBlob, digest_of
+from market.base.files import write_file
+from market.base.record import Digest
+from market.compute.training.plan import Prepared
+from node.blobs.store import BlobStore, DamagedBlobError
+from node.poster.models.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
+from node.poster.records.folder import JobRecord, Round, Score
+from node.poster.records.receipt import Receipt, receipt_table
+from node.poster.records.sealing import JobHistory, seal_history
+from node.poster.training.curve import curve_picture, curve_table
+
+log = logging.getLogger(__name__)
+
+
+class TrainingHistory(JobHistory):
+    first_checkpoint: Digest
+    rounds: tuple[Round, ...]
+    files: dict[str, Digest]
+    """Each file's digest is under the name from which `place_of` gives its path."""
+    model: str
+    """Which of the files holds the weights."""
+
+
+def write_output(
+    record: JobRecord,
+    prepared: Prepared,
+    rounds: Sequence[Round],
+    curve: Sequence[Score],
+    files: Mapping[str, Digest],
+    store: BlobStore,
+    key: LocalAccount,
+) -> Path:
+    """Returns the model's path."""
+    out = Path(record.out)
+    written = write_model(out, files, store.read)
+    write_file(out / "curve.csv", curve_table(curve))
+    if curve:
+        write_file(out / "curve.png", curve_picture(curve))
+    updates = (each.output for merged in rounds for each in merged.contributions)
+    for blob in (prepared.work, prepared.checkpoint, *updates):
+        try:
+            write_file(out / "record" / "blobs" / blob, store.read(blob))
+        except DamagedBlobError as error:
+            log.warning("The model is whole, but `job verify` will refuse its record: %s.", error)
+    history = TrainingHistory(
+        **JobHistory.fields_of(record),
+        first_checkpoint=prepared.checkpoint,
+        rounds=tuple(rounds),
+        files=written,
+        model=prepared.model_file,
+    )
+    write_file(out / "record" / "record.json", seal_history(history, key))
+    return out / prepared.model_file
+
+
+def write_model(out: Path, files: Mapping[str, Digest], read_blob: ReadBlob) -> dict[str, Digest]:
+    """Write the files that the model is loaded from, and return their digests as written."""
+    written = {}
+    for name, blob in files.items():
+        content = read_blob(blob)
+        if name == CONFIG_FILE:
+            content = with_absolute_base(content, out)
+        write_file(out / place_of(name), content)
+        written[name] = digest_of(content)
+    return written
+
+
+def write_receipt(out: Path, receipt: Receipt) -> None:
+    write_file(out / "receipt.json", receipt.model_dump_json(indent=2).encode() + b"\n")
+    write_file(out / "receipt.csv", receipt_table(receipt).encode())

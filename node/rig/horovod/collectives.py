@@ -1,0 +1,153 @@
+"""Collectives that wait for their result. Those that make a new tensor are differentiable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node.rig.horovod import handles
+from node.rig.horovod.compression import Compression, Compressor
+from node.rig.horovod.handles import Op, synchronize
+from node.rig.horovod.omissions import check_process_set, global_process_set
+from node.rig.horovod.world import rank
+
+
+class _Linear(torch.autograd.Function):
+    """Joins outputs that are already computed to their inputs, given the way back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, outputs: list[Tensor], back: Callable[..., Any], *_inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.back = back
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.back(*gradients)
+
+
+def _derived(output: Tensor, tensor: Tensor, back: Callable[[Tensor], Tensor]) -> Tensor:
+    return _all_derived([output], [tensor], lambda gradient: [back(gradient)])[0]
+
+
+def _all_derived(
+    outputs: Sequence[Tensor], tensors: Sequence[Tensor], back: Callable[..., Sequence[Tensor]]
+) -> list[Tensor]:
+    return list(_Linear.apply(list(outputs), back, *tensors))  # type: ignore[no-untyped-call]
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: Op | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: object = global_process_set,
+) -> Tensor:
+    factors = prescale_factor, postscale_factor
+    return grouped_allreduce([tensor], average, name, compression, op, *factors, process_set)[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: Op | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: object = global_process_set,
+) -> list[Tensor]:
+    def back(*gradients: Tensor) -> list[Tensor]:
+        return grouped_allreduce(gradients, average, name, Compression.none, op, *factors)
+
+    factors = prescale_factor, postscale_factor
+    packed = [compression.compress(handles.checked(tensor)) for tensor in tensors]
+    narrow = [tensor for tensor, _ in packed]
+    handle = handles.grouped_allreduce_async(narrow, average, name, op, *factors, process_set)
+    reduced = _all_derived(synchronize(handle), narrow, back)
+    return [
+        compression.decompress(each, how) for each, (_, how) in zip(reduced, packed, strict=True)
+    ]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: Op | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: object = global_process_set,
+) -> Tensor:
+    factors = prescale_factor, postscale_factor
+    return grouped_allreduce_([tensor], average, name, op, *factors, process_set)[0]
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: Op | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: object = global_process_set,
+) -> list[Tensor]:
+    factors = prescale_factor, postscale_factor
+    handle = handles.grouped_allreduce_async_(tensors, average, name, op, *factors, process_set)
+    return list(synchronize(handle))
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: object = global_process_set
+) -> Tensor:
+    """Every rank's rows, in the order of the ranks. Their numbers may differ."""
+    check_process_set(process_set)
+    gathered, counts = synchronize(handles.start_gather(tensor, name, lambda *both: both))
+    shape = tensor.shape
+
+    def back(gradient: Tensor) -> Tensor:
+        return allreduce(gradient, name=name).split_with_sizes(counts)[rank()].reshape(shape)
+
+    return _derived(gathered, tensor, back)
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: object = global_process_set,
+) -> Tensor:
+    def back(gradient: Tensor) -> Tensor:
+        mean = allreduce(gradient, name=name)
+        return mean if rank() == root_rank else torch.zeros_like(mean)
+
+    handle = handles.broadcast_async(tensor, root_rank, name, process_set)
+    return _derived(synchronize(handle), tensor, back)
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: object = global_process_set,
+) -> Tensor:
+    synchronize(handles.broadcast_async_(tensor, root_rank, name, process_set))
+    return tensor
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: object = global_process_set,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """With `splits`, it also returns how many rows came from each rank."""
+    rows, received = synchronize(handles.alltoall_async(tensor, splits, name, process_set))
+    counts = received.tolist()
+    output = _derived(rows, tensor, lambda gradient: alltoall(gradient, counts, name)[0])
+    return output if splits is None else (output, received)

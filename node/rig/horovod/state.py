@@ -1,0 +1,121 @@
+"""Gives every rank the same weights, optimiser state or Python object."""
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from node.rig.authentication import Key
+from node.rig.horovod.collectives import broadcast_
+from node.rig.horovod.handles import broadcast_async_, start_gather, synchronize
+from node.rig.horovod.omissions import check_process_set, global_process_set
+from node.rig.horovod.world import current, rank, size
+from node.rig.peers import sign, verify
+
+_STATISTICS = ("running_mean", "running_var")
+_statistics: WeakKeyDictionary[torch.UntypedStorage, list[Tensor]] = WeakKeyDictionary()
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]],
+    root_rank: int,
+    process_set: object = global_process_set,
+) -> None:
+    """Takes `state_dict()`, `named_parameters()` or `parameters()`. A tied weight goes once."""
+    check_process_set(process_set)
+    if isinstance(params, Mapping):
+        named = sorted(params.items())
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor | torch.nn.Module):
+        named = [each if isinstance(each, tuple) else ("", each) for each in params]
+    else:
+        raise ValueError(f"Give model.state_dict() or its parameters, not {type(params).__name__}.")
+    distinct: dict[object, tuple[str, Tensor]] = {}
+    for name, value in named:
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{name or value!r} is not a tensor. Use hvd.broadcast_object for it.")
+        place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        distinct.setdefault(place, (name, value))
+    count = broadcast_(torch.tensor(len(distinct)), root_rank)
+    if count != len(distinct):
+        raise ValueError(f"Rank {root_rank} has {count} tensors, and this one {len(distinct)}.")
+    for handle in [broadcast_async_(tensor, root_rank) for _, tensor in distinct.values()]:
+        synchronize(handle)
+    _remember_statistics(list(distinct.values()))
+
+
+def _remember_statistics(named: list[tuple[str, Tensor]]) -> None:
+    """An optimiser never sees its model, so this is where it learns of the model's buffers."""
+    found = [tensor.data for name, tensor in named if _is_statistic(name, tensor)]
+    for name, tensor in named:
+        if found and not _is_statistic(name, tensor):
+            _statistics[tensor.untyped_storage()] = found
+
+
+def _is_statistic(name: object, tensor: Tensor) -> bool:
+    return str(name).rpartition(".")[2] in _STATISTICS and tensor.dim() == 1
+
+
+def statistics_beside(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The running means and variances that were broadcast together with any of these."""
+    lists = (_statistics.get(parameter.untyped_storage(), []) for parameter in parameters)
+    return list({tensor.data_ptr(): tensor for each in lists for tensor in each}.values())
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: object = None,
+    process_set: object = global_process_set,
+) -> None:
+    """Moments and settings. Only the root needs to have any, and no step is taken to make them."""
+    state = broadcast_object(optimizer.state_dict(), root_rank, process_set=process_set)
+    if rank() != root_rank:
+        # Loading replaces the groups, which a scheduler may hold through an unwrapped optimiser.
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(state)
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: object = global_process_set
+) -> Any:
+    check_process_set(process_set)
+    is_root = rank() == root_rank
+    data = _pack(obj) if is_root and size() > 1 else torch.empty(0, dtype=torch.uint8, device="cpu")
+    length = int(broadcast_(torch.tensor(len(data), device="cpu"), root_rank, name))
+    data = broadcast_(data if is_root else data.new_empty(length), root_rank, name)
+    return obj if is_root else _unpack(data)
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: object = global_process_set
+) -> list[Any]:
+    check_process_set(process_set)
+    parts = synchronize(start_gather(_pack(obj), name, Tensor.split_with_sizes))
+    return list(map(_unpack, parts))
+
+
+def _key() -> Key:
+    """A rank that is alone unpacks only what it has just packed, so any key will do."""
+    peers = current().peers
+    return peers.key if peers else Key(b"")
+
+
+def _pack(obj: object) -> Tensor:
+    file = io.BytesIO()
+    torch.save(obj, file)
+    return sign(_key(), file)
+
+
+def _unpack(data: Tensor) -> Any:
+    """A pickle, as in Horovod, if a rank has signed it. GPU tensors land on this rank's GPU."""
+
+    def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+        return storage.cuda() if location.startswith("cuda") else None  # type: ignore[return-value]
+
+    return torch.load(verify(_key(), data), place, weights_only=False)  # type: ignore[arg-type]

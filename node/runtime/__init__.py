@@ -1,0 +1,1 @@
+"""What posters, miners and verifiers all run on."""

@@ -1,0 +1,232 @@
+"""Calls a node's workers on one job's blobs, having first fetched or derived what they read."""
+
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import trio
+
+from market.base.errors import PeerError, TaskError, TensorbidError, WorkerError
+from market.base.record import Digest
+from market.protocol.messages import FRESH_STATE
+from market.protocol.screens import PeerSizes
+from market.protocol.task import Recipe, Step, Task
+from market.protocol.wire import Probed
+from node.blobs.job_blobs import JobBlobs, Purpose
+from node.net.host import Contact
+from node.system.waiting import Signal, blocking
+from node.worker.calls import (
+    Action,
+    Compare,
+    Derive,
+    Evaluate,
+    Live,
+    Measure,
+    Pool,
+    Run,
+    Screen,
+    Trial,
+    WorkerCall,
+)
+from node.worker.client import Product, Worker
+
+_KEPT_DERIVED = 3
+
+
+class JobComputer:
+    """Blobs that a recipe made are a cache: only the latest are kept, and others are made again."""
+
+    def __init__(self, blobs: JobBlobs, worker: Worker) -> None:
+        """`worker` takes the calls whose bits no arithmetic class decides, such as a merge."""
+        self.blobs = blobs
+        self.peer_sizes = PeerSizes()
+        self.memory: int | None = None
+        """On a miner, the most bytes that a call may use, so that its committee can replay it."""
+        self._spec = blobs.spec
+        self._store = blobs.store
+        self._worker = worker
+        self._derived: deque[Digest] = deque()
+        # Held from making a blob until it is used or pinned, so that it is not evicted in between.
+        self._deriving = trio.StrictFIFOLock()
+        self._pinned: Counter[Digest] = Counter()
+        self._probed: dict[Worker, Probed] = {}
+        self._overtime = 0.0
+        self._signal = Signal()
+
+    async def attend(
+        self, worker: Worker, action: Live, blobs: Iterable[Digest], message: bytes | None = None
+    ) -> Product:
+        return await self._call(action, blobs, worker, message=message)
+
+    async def run(
+        self,
+        worker: Worker,
+        task: Task,
+        state: Digest,
+        sources: Sequence[Contact],
+        purpose: Purpose,
+    ) -> tuple[Digest, Digest]:
+        """Get a task's inputs and compute it. Returns its output and its carried state."""
+        carried = None if state == FRESH_STATE else state
+        async with self._holding_inputs(task, sources, purpose):
+            if not self.blobs.are_in_limit(*task.inputs):
+                raise TaskError("an input of the task is over the job's limit for a blob")
+            inputs = (*task.inputs, carried) if carried else task.inputs
+            with self._minding_time(purpose) as extra:
+                product = await self._call(Run(task=task, state=carried), inputs, worker, extra)
+        if not self.blobs.are_in_limit(product.blobs["output"]):
+            raise TaskError("the task's output is over the job's limit for a blob")
+        return product.blobs["output"], product.blobs["state"]
+
+    async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
+        """Get the blobs that come after `task`, one at a time, once it has all of its own."""
+        fetched = [blob for blob in task.inputs if blob not in (r.target for r in task.recipes)]
+        await self._signal.until(lambda: all(blob in self._store for blob in fetched))
+        with suppress(TensorbidError):
+            for blob in task.upcoming:
+                await self.blobs.fetch(blob, sources, "data")
+
+    async def probe(self, worker: Worker, sources: Sequence[Contact], purpose: Purpose) -> Probed:
+        """Get the job's inputs, check that the spec tells the truth about it, and run its probe."""
+        await self.blobs.fetch_inputs(sources)
+        if worker not in self._probed:
+            probe = self._spec.probe
+            output, state = await self.run(worker, probe, FRESH_STATE, sources, purpose)
+            effort = (await self._call(Measure(task=probe), ())).numbers["effort"]
+            if effort > self._spec.effort:
+                raise TaskError(f"a unit takes {effort} operations, not {self._spec.effort}")
+            self._probed[worker] = Probed(output=output, state=state)
+        return self._probed[worker]
+
+    async def screen(self, output: Digest) -> tuple[float, ...]:
+        return tuple((await self._call(Screen(output=output), [output])).numbers.values())
+
+    async def harm(self, task: Task, output: Digest, sources: Sequence[Contact]) -> float:
+        """Needs what the task started from and the probe's data, but not the task's own data."""
+        started_from = task.model_copy(update={"inputs": task.inputs[:1]})
+        await self.blobs.fetch_all(self._spec.probe.inputs, sources, "audits")
+        async with self._holding_inputs(started_from, sources, "audits"):
+            inputs = (output, *started_from.inputs, *self._spec.probe.inputs)
+            return (await self._call(Trial(task=task, output=output), inputs)).numbers["harm"]
+
+    async def distance(self, output: Digest, reference: Digest) -> float:
+        compare = Compare(output=output, reference=reference)
+        return (await self._call(compare, (output, reference))).numbers["distance"]
+
+    async def extend(self, base: Digest, step: Step) -> Recipe:
+        """Apply a step whose parts are at hand."""
+        async with self._deriving:
+            await self._restore(base)
+            recipe = Recipe(target=await self._apply(base, (step,)), base=base, step=step)
+            if recipe.target not in (base, *self._derived):
+                self.blobs.learn([recipe])
+                self._cache(recipe.target)
+        return recipe
+
+    async def pool(self, step: Step) -> Digest:
+        """One part that stands for the step's, which are at hand. It is kept."""
+        part = (await self._call(Pool(step=step), step.parts)).blobs["part"]
+        await blocking(self._store.flush, part)
+        return part
+
+    async def evaluate(
+        self, action: Evaluate, private: Iterable[Digest], seconds: float
+    ) -> Product:
+        """It may take `seconds` longer than a task."""
+        async with self._deriving:
+            await self._restore(action.checkpoint)
+            return await self._call(action, (action.checkpoint, *private), extra=seconds)
+
+    async def restore(self, blob: Digest) -> None:
+        """Have `blob` in the store without asking any peer."""
+        if blob not in self._store:
+            async with self._deriving:
+                await self._restore(blob)
+
+    @contextmanager
+    def _minding_time(self, purpose: Purpose) -> Iterator[float]:
+        """Give the seconds that a task may run over. They double after a replay that used them up,
+        since a poster can state a task time that its miner meets and its verifiers do not."""
+        extra, start = self._overtime if purpose == "audits" else 0, trio.current_time()
+        try:
+            yield extra
+        except WorkerError:
+            if trio.current_time() - start >= (allowed := self._spec.quiet_seconds + extra):
+                self._overtime = extra + allowed
+            raise
+
+    @asynccontextmanager
+    async def _holding_inputs(
+        self, task: Task, sources: Sequence[Contact], purpose: Purpose
+    ) -> AsyncIterator[None]:
+        self.blobs.remember(task)
+        await self.blobs.fetch_all(
+            (b for b in task.inputs if b not in self.blobs.recipes), sources, purpose
+        )
+        async with self._deriving:
+            for blob in task.inputs:
+                if not await self._derive(blob, sources):
+                    await self.blobs.fetch_input(blob, sources, purpose)
+            self._signal.notify()
+            self._pinned += Counter(task.inputs)
+        try:
+            yield
+        finally:
+            self._pinned -= Counter(task.inputs)
+
+    async def _restore(self, blob: Digest) -> None:
+        if not await self._derive(blob, ()):
+            raise PeerError(f"blob {blob[:10]} is not here")
+
+    async def _derive(self, blob: Digest, sources: Sequence[Contact]) -> bool:
+        """Follow recipes from a blob that is held. False if that does not give `blob`."""
+        steps: list[Step] = []
+        base = blob
+        while base not in self._store:
+            if base not in self.blobs.recipes or len(steps) > len(self.blobs.recipes):
+                return False
+            steps.append(self.blobs.recipes[base].step)
+            base = self.blobs.recipes[base].base
+        if not steps:
+            return True
+        try:
+            # Only the poster may have the parts, and it must not be able to stall an audit.
+            with trio.fail_after(self._spec.quiet_seconds):
+                await self.blobs.fetch_all(
+                    (p for step in steps for p in step.parts), sources, "updates"
+                )
+            if await self._apply(base, tuple(reversed(steps))) != blob:
+                return False
+        except (PeerError, TaskError, trio.TooSlowError):
+            return False
+        self._cache(blob)
+        return True
+
+    async def _apply(self, base: Digest, steps: tuple[Step, ...]) -> Digest:
+        inputs = [base, *(part for step in steps for part in step.parts)]
+        return (await self._call(Derive(base=base, steps=steps), inputs)).blobs["target"]
+
+    def _cache(self, blob: Digest) -> None:
+        """Only for a blob that its own recipe has made, since no other could be made again."""
+        self._derived.append(blob)
+        for old in list(self._derived)[:-_KEPT_DERIVED]:
+            if old not in self._pinned:
+                self._derived.remove(old)
+                self._store.discard(old)
+
+    async def _call(
+        self,
+        action: Action,
+        inputs: Iterable[Digest],
+        worker: Worker | None = None,
+        extra: float = 0,
+        message: bytes | None = None,
+    ) -> Product:
+        spec, poster = self._spec, self.blobs.posting.terms.poster
+        call = WorkerCall(
+            kind=spec.kind, work=spec.work, action=action, poster=poster, memory=self.memory
+        )
+        blobs = (self._spec.work, *self._spec.inputs, *inputs)
+        # A verifier's replay must not time out where the miner's run only just did not.
+        seconds = self._spec.quiet_seconds + extra
+        return await (worker or self._worker).call(call, self._store, blobs, seconds, message)

@@ -1,0 +1,86 @@
+"""Keeps the listings of staked miners and of free ones, and shows them to whoever asks."""
+
+import math
+import time
+
+import trio
+
+from market.base.errors import PeerError
+from market.protocol.auction import Reputation
+from market.protocol.listings import MAX_LISTINGS, Catalogue, Resource, validate_listing
+from market.protocol.messages import Listing
+from market.protocol.signing import Signed
+from market.protocol.wire import BROWSE, LIST, Done
+from node.net.host import Contact, is_connected
+from node.runtime.context import NodeContext
+from node.system.waiting import blocking
+from node.worker.offers import offered_classes
+
+_LOOK_UPS_AT_ONCE = 64
+_SECONDS_A_LOOK_UP = 20
+
+
+class ListingRegistry:
+    def __init__(self, node: NodeContext) -> None:
+        self._node = node
+        self._pinned: dict[str, tuple[Contact, Signed[Listing], int]] = {}
+        """By miner, each with its stake."""
+        self._busy_until = -math.inf
+        """When the look-ups of stakes so far will have been made up for."""
+        node.peers.handle(LIST, self._list)
+        node.peers.handle(BROWSE, self._browse)
+
+    async def _list(self, caller: Contact, signed: Signed[Listing]) -> Done:
+        node, miner = self._node, caller.address
+        if validate_listing(signed, node.domain, time.time()).miner != miner:
+            raise PeerError("the listing is another miner's")
+        stake = await self._stake_of(miner)
+        self._pinned.pop(miner, None)
+        if signed.message.rate and not stake:
+            raise PeerError("the miner has no stake, and does not work for free")
+        self._pinned[miner] = caller, signed, stake
+        self._drop_stale()
+        if len(self._pinned) > MAX_LISTINGS:
+            # Keys cost nothing, so crowding others out must take stake. A tie spares the older.
+            del self._pinned[min(reversed(self._pinned), key=lambda m: self._pinned[m][2])]
+        if miner not in self._pinned:
+            raise PeerError(f"only the {MAX_LISTINGS} miners with the most stake are listed")
+        return Done()
+
+    async def _stake_of(self, miner: str) -> int:
+        """Free and bonded together.
+
+        Listings are renewed day and night, so only a few are looked up on chain. The books answer
+        for the rest, a minute late at most, once they hold the whole history.
+        """
+        node, now = self._node, trio.current_time()
+        self._busy_until = max(self._busy_until, now)
+        if self._busy_until < now + _LOOK_UPS_AT_ONCE * _SECONDS_A_LOOK_UP:
+            self._busy_until += _SECONDS_A_LOOK_UP
+        elif node.watch.trouble is None and not await blocking(node.books.unread_blocks):
+            return await blocking(node.books.stake, miner)
+        stake = await blocking(node.connection.view.stake_of, miner)
+        return stake.free + stake.bonded
+
+    async def _browse(self, _caller: Contact, _request: Done) -> Catalogue:
+        self._drop_stale()
+        node, pinned, resources = self._node, dict(self._pinned), []
+        reputations = await blocking(node.books.reputations, list(pinned))
+        for miner, (_, signed, stake) in pinned.items():
+            past = reputations.get(miner, Reputation())
+            resources.append(
+                Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
+            )
+        return Catalogue(
+            classes=await offered_classes(node.workers),
+            kinds=node.workers.kinds,
+            memory=node.workers.memory,
+            resources=tuple(resources),
+        )
+
+    def _drop_stale(self) -> None:
+        """A miner that stops is gone at once, and one that loses power when its listing expires."""
+        now, host = time.time(), self._node.peers.host
+        for miner, (contact, signed, _) in list(self._pinned.items()):
+            if signed.message.expiry <= now or not is_connected(host, contact):
+                del self._pinned[miner]

@@ -1,0 +1,145 @@
+"""Gives the auditor a worker, and the blobs that a replay needs."""
+
+from collections import deque
+from collections.abc import Callable
+from random import SystemRandom
+
+import trio
+
+from market.base.errors import PeerError, WorkerError
+from market.base.record import Digest
+from market.compute.batch.groups import validate_outcomes
+from market.compute.batch.work import read_work
+from market.protocol.arithmetic import LEAST_TOLERANCE, tolerance
+from market.protocol.lease import Delivery, Lease, Order
+from market.protocol.messages import FRESH_STATE, Result
+from market.protocol.screens import MAX_HARM, trial_chance
+from market.protocol.task import Task
+from market.protocol.wire import Probed
+from node.net.host import Contact
+from node.runtime.context import NodeContext
+from node.runtime.job_computer import JobComputer
+from node.system.waiting import blocking
+from node.worker.client import Worker
+
+_KEPT_STATES = 4
+
+
+class WorkerReplayer:
+    def __init__(
+        self,
+        node: NodeContext,
+        computer: JobComputer,
+        lease: Lease,
+        needed_state: Callable[[], Digest | None],
+    ) -> None:
+        self.miner: Contact | None = None
+        """Known once the miner has called."""
+        self.poster = Contact.from_card(computer.blobs.posting.card, node.domain)
+        """Replaced when the poster calls, since a miner may have shown an old card."""
+        self._node = node
+        self._computer = computer
+        self._blobs = computer.blobs
+        self._lease = lease
+        self._needed_state = needed_state
+        self._states: deque[Digest] = deque()
+        self._is_batch = computer.blobs.spec.traits.is_batch
+
+    async def worker(self) -> Worker:
+        return await self._node.workers.of_class(self._lease.bid.arithmetic)
+
+    async def probe(self) -> Probed:
+        return await self._computer.probe(await self.worker(), self._sources, "audits")
+
+    async def looks_odd(self, delivery: Delivery) -> bool:
+        computer, task = self._computer, delivery.order.task
+        output = delivery.result.message.output
+        await self._blobs.fetch_inputs(self._sources)
+        if self._is_batch:
+            await blocking(self._validate_outcomes, output, task.units)
+            return False
+        if not (sizes := await computer.screen(output)):
+            return False
+        is_odd = computer.peer_sizes.is_unusual(task.units, sizes)
+        computer.peer_sizes.note(self._lease.id, task.units, sizes)
+        if is_odd or SystemRandom().random() >= trial_chance(task.units):
+            return is_odd
+        try:
+            return await computer.harm(task, output, self._sources) > MAX_HARM
+        except PeerError:
+            return False
+
+    async def open_state(self, state: Digest) -> None:
+        # A miner can name any blob as its state, so one that is already here is not ours to drop.
+        if state == FRESH_STATE or state in self._blobs.store:
+            return
+        # Or a cheat could drip its state until the lease expires.
+        with trio.move_on_after(seconds := self._blobs.spec.quiet_seconds):
+            await self._blobs.fetch(state, self._miner_if_known, "audits")
+            self._keep(state)
+            return
+        raise PeerError(f"the miner took over {seconds} s to open its state")
+
+    async def fetch_task(self, task: Task) -> None:
+        """Get a task's inputs ahead of its replay."""
+        self._blobs.remember(task)
+        for blob in task.inputs:
+            await self._blobs.fetch(blob, self._sources, "audits")
+
+    async def replay(self, order: Order, *, afresh: bool = False) -> Result:
+        workers, arithmetic = self._node.workers, self._lease.bid.arithmetic
+        slot = await workers.choose(arithmetic, workers.slots)
+        with slot.bound():
+            worker = await workers.of_class(arithmetic, [slot])
+            output, state = await self._run(worker.fresh if afresh else worker, order)
+        assignment = order.assignment.message.digest(self._node.domain)
+        return Result(lease=self._lease.id, assignment=assignment, output=output, state=state)
+
+    async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
+        """Past the least tolerance, calibrate on this very task with a replay in another class."""
+        computer, other = self._computer, self._node.workers.other
+        distance = await computer.distance(delivery.result.message.output, replayed.output)
+        if distance <= LEAST_TOLERANCE or other is None or self._is_batch:
+            return distance <= LEAST_TOLERANCE
+        second, _ = await self._run(other, delivery.order)
+        return distance <= tolerance(await computer.distance(second, replayed.output))
+
+    def close(self) -> None:
+        while self._states:
+            self._blobs.let_go(self._states.pop())
+
+    def _validate_outcomes(self, output: Digest, units: int) -> None:
+        """It reads only a header, so it needs no worker and never waits behind a replay."""
+        spec, store = self._blobs.spec, self._blobs.store
+        try:
+            work = read_work(spec.kind, store.chunk(spec.work, 0))
+            validate_outcomes(store.chunk(output, 0), store.manifest(output).size, work, units)
+        except OSError as error:
+            raise WorkerError(f"cannot read an output: {error.strerror}") from None
+
+    @property
+    def _sources(self) -> list[Contact]:
+        """A poster that withholds inputs cannot stop a check, since the miner serves them too."""
+        return [self.poster, *self._miner_if_known, *self._node.committee(self._lease.terms)]
+
+    @property
+    def _miner_if_known(self) -> list[Contact]:
+        return [self.miner] if self.miner else []
+
+    async def _run(self, worker: Worker, order: Order) -> tuple[Digest, Digest]:
+        await self._blobs.fetch_inputs(self._sources)
+        start = order.assignment.message.state
+        output, state = await self._computer.run(worker, order.task, start, self._sources, "audits")
+        self._keep(state)
+        return output, state
+
+    def _keep(self, state: Digest) -> None:
+        if state in self._states:
+            self._states.remove(state)
+        else:
+            self._blobs.hold(state)
+        self._states.append(state)
+        if len(self._states) > _KEPT_STATES:
+            oldest = next(s for s in self._states if s != self._needed_state())
+            self._states.remove(oldest)
+            self._blobs.let_go(oldest)

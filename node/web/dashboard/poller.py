@@ -1,0 +1,133 @@
+"""Asks the chain and the verifiers in the background, so that no request waits for either."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from ledger.books import Books
+from ledger.chain.client import ChainError
+from ledger.chain.contracts import MarketView, Stake
+from market.base.errors import TensorbidError
+from market.protocol.listings import Resource, Supply
+from node.system.waiting import Signal
+from node.web.dashboard.answers import Source
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LEAST_POLL_SECONDS = 0.5
+_POLLS_BETWEEN_SURVEYS = 10
+_IDLE_SECONDS = 60
+"""After this long with no request, it looks only this often, since endpoints ration their calls."""
+_WAKING_SECONDS = 1
+
+
+class NetworkPoller:
+    def __init__(self, books: Books, view: MarketView, survey: Callable[[], Supply]) -> None:
+        self.chain = Source()
+        self.verifiers = Source()
+        self.head: int | None = None
+        """The block that the books are catching up with."""
+        self.online: dict[str, Resource] = {}
+        """Cheapest first. Empty while no verifier answers."""
+        self._books = books
+        self._view = view
+        self._survey = survey
+        self._asked = 0.0
+        self._is_stale = False
+        self._signal = Signal()
+
+    async def attend(self) -> None:
+        """Note a request. The first after an idle spell waits a moment for a fresh look."""
+        self._asked = trio.current_time()
+        self._signal.notify()
+        if self._is_stale:
+            with trio.move_on_after(_WAKING_SECONDS):
+                await self._signal.until(lambda: not self._is_stale)
+            self._is_stale = False
+
+    async def run(self) -> None:
+        self._asked = trio.current_time()
+        poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._follow_chain, poll)
+            nursery.start_soon(self._read_history)
+            nursery.start_soon(_repeat, self.ask_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+
+    async def _follow_chain(self, poll: float) -> None:
+        while True:
+            await _in_thread(self.look_at_chain)
+            self._is_stale = False
+            self._signal.notify()
+            await trio.sleep(poll)
+            self._is_stale = not self._is_watched()
+            with trio.move_on_after(_IDLE_SECONDS):
+                await self._signal.until(self._is_watched)
+
+    async def _read_history(self) -> None:
+        """The totals are partial until this has reached the network's first block."""
+        while True:
+            await self._signal.until(lambda: self.chain.state == "up")
+            try:
+                seconds = await _in_thread(partial(self._books.read_history, self._view))
+            except TensorbidError as error:
+                log.warning("Cannot read the network's history. %s", error)
+                seconds = _IDLE_SECONDS
+            await trio.sleep(seconds)
+
+    def balances(self, account: str) -> tuple[int, Stake]:
+        """Return an account's credit and stake. The contract is asked if the books lack history."""
+        if self.chain.state == "up" and self._books.unread_blocks():
+            with suppress(ChainError):
+                return self._view.credit(account), self._view.stake_of(account)
+        totals = self._books.reports.totals(account)
+        return totals.credit, Stake(totals.stake, totals.bonded)
+
+    def _is_watched(self) -> bool:
+        return trio.current_time() < self._asked + _IDLE_SECONDS
+
+    def look_at_chain(self) -> None:
+        self.chain = _attempt(self._catch_up, self.chain)
+        self.head = None
+
+    def ask_verifiers(self) -> None:
+        self.verifiers = _attempt(self._list_miners, self.verifiers)
+        if self.verifiers.state == "down":
+            self.online = {}
+
+    def _catch_up(self) -> None:
+        if self.chain.state != "up":
+            # The books are also a poster's or a node's, and another chain's blocks would undo them.
+            self._view.validate_deployment()
+            self.head = self._view.chain.height()
+        self._books.catch_up(self._view)
+
+    def _list_miners(self) -> None:
+        self.online = {each.listing.message.miner: each for each in self._survey().resources}
+
+
+async def _repeat(look: Callable[[], None], seconds: float) -> None:
+    while True:
+        await _in_thread(look)
+        await trio.sleep(seconds)
+
+
+async def _in_thread(look: Callable[[], T]) -> T:
+    # Each write to the books is atomic, so Ctrl-C need not wait for a long catch-up.
+    return await trio.to_thread.run_sync(look, abandon_on_cancel=True)  # type: ignore[call-arg]
+
+
+def _attempt(look: Callable[[], None], before: Source) -> Source:
+    try:
+        look()
+    except TensorbidError as error:
+        if before.state != "down":
+            log.warning("%s", error)
+        return Source(state="down", error=str(error), answered=before.answered)
+    return Source(state="up", answered=int(time.time()))

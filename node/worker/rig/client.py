@@ -1,0 +1,224 @@
+"""The node's side of a rig: one worker to the rest of the node, and a process for each rank."""
+
+import logging
+import os
+import resource
+import shlex
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+from market.base.errors import PeerError
+from market.base.record import Digest
+from market.protocol.kinds import TRAINING
+from node.blobs.store import BlobStore
+from node.system.waiting import ungrouped
+from node.worker.calls import Ready, Run, WorkerCall
+from node.worker.client import COMMAND, Product, Worker, WorkerError
+from node.worker.launch import RANKS_USED, Formed, Introductions, Launch, RigPlace
+from node.worker.process import START_SECONDS, WorkerProcess
+from node.worker.profiles import environment
+from node.worker.rig.settings import RigSettings
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 300
+"""A rig that could not form works with its first rank alone for this long."""
+_SSH = (
+    *("ssh", "-T", "-a", "-x", "-oBatchMode=yes", "-oClearAllForwardings=yes"),
+    *("-oConnectTimeout=10", "-oServerAliveInterval=5"),
+)
+_FOR_NCCL = {
+    # It must connect before the sandbox closes, and cannot reach /dev/shm or the node's pipe.
+    "NCCL_RUNTIME_CONNECT": "0",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
+
+class Rig(Worker):
+    """Each poster has ranks of its own. The first takes every call, and brings in the others.
+
+    If it loses one, it finishes the call alone with the same bits, and the next call restarts all.
+    """
+
+    def __init__(self, launch: Launch, settings: RigSettings) -> None:
+        super().__init__(launch)
+        self.settings = settings
+        self.trouble: str | None = None
+        self.retry_at = 0.0
+        self.tasks = 0
+        """This counts training tasks, probes included."""
+        self.shared_tasks = 0
+
+    @property
+    def should_form(self) -> bool:
+        """Whether the ranks are to meet, which they are not for a while after they failed to."""
+        return self.trouble is None or trio.current_time() >= self.retry_at
+
+    async def call(
+        self,
+        call: WorkerCall,
+        store: BlobStore,
+        inputs: Iterable[Digest],
+        seconds: float,
+        message: bytes | None = None,
+    ) -> Product:
+        product = await super().call(call, store, inputs, seconds, message)
+        if call.kind == TRAINING and isinstance(call.action, Run):
+            self.tasks += 1
+            self.shared_tasks += RANKS_USED in product.numbers
+        return product
+
+    def command(self, launch: Launch, host: str | None = None) -> tuple[list[str], dict[str, str]]:
+        command, variables = super().command(launch)
+        more = _FOR_NCCL if self.settings.backend == "nccl" else {}
+        if host is None:
+            return command, variables | more
+        search = {key: variables[key] for key in ("PYTHONPATH",) if key in variables}
+        settings = search | environment(launch.profile) | more
+        words = [f"{key}={value}" for key, value in settings.items()]
+        words += [self.settings.python, *COMMAND[1:], command[-1]]
+        return [*_SSH, "--", host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
+
+    def _new_process(self, launch: Launch) -> WorkerProcess:
+        return _FirstRank(launch, self)
+
+
+class _Rank(WorkerProcess):
+    def __init__(self, launch: Launch, rig: Rig, host: str | None = None) -> None:
+        super().__init__(launch, partial(rig.command, host=host))
+        self._host = host
+
+    @property
+    def name(self) -> str:
+        number = self.launch.seat.rank if self.launch.seat else 0
+        return f"rank {number} ({self.launch.device}{f' on {self._host}' if self._host else ''})"
+
+    async def spawn(self) -> None:
+        await super().spawn()
+        memory = self.launch.memory
+        if self._host and self._child and self.launch.sandbox and memory:
+            # ssh writes the rank's log here, where the rank's own limit does not reach.
+            with suppress(OSError):
+                resource.prlimit(self._child.pid, resource.RLIMIT_FSIZE, (memory, memory))
+
+    async def introduce(self, heard: bytes) -> Introductions | Ready:
+        """One round of the ranks' meeting."""
+        line = await self._converse(heard, START_SECONDS)
+        for kind in (Introductions, Formed):
+            with suppress(PeerError):
+                return kind.decode(line)
+        raise WorkerError(
+            f"{self.name} printed {line.strip()!r:.80}. A host must run this release of Tensorbid, "
+            "and its shell must print nothing at login"
+        )
+
+    def _death(self) -> str:
+        return f"{self.name} stopped ({self._folder.last_words() or 'it gave no reason'})"
+
+    def loss(self) -> str | None:
+        """Why the process has ended, if it has."""
+        return self._death() if self._child and not self.is_running else None
+
+
+class _FirstRank(_Rank):
+    """It starts and stops the other ranks with itself."""
+
+    def __init__(self, launch: Launch, rig: Rig) -> None:
+        first, *others = _launches(launch, rig.settings)
+        super().__init__(first, rig)
+        hosts = [host for host, _ in rig.settings.places][1:]
+        self._rig = rig
+        self._others = [_Rank(o, rig, host) for o, host in zip(others, hosts, strict=True)]
+        self._seated = first
+
+    async def spawn(self) -> None:
+        alone = self._seated.model_copy(update={"seat": None})
+        self.launch = self._seated if self._rig.should_form else alone
+        await super().spawn()
+
+    async def stop(self) -> None:
+        await super().stop()
+        for rank in self._others:
+            await rank.stop()
+
+    def _needs_restart(self) -> bool:
+        if super()._needs_restart():
+            return True
+        # The other ranks are not worth a live session, which they take no part in.
+        if self.sessions:
+            return False
+        if losses := list(filter(None, (each.loss() for each in self._others))):
+            log.warning("The rig starts again, since %s.", "; ".join(losses))
+            return True
+        return self.launch.seat is None and self._rig.should_form
+
+    async def _greet(self) -> Ready:
+        if self.launch.seat is None:
+            return await super()._greet()
+        rig = self._rig
+        try:
+            ready = await self._meet()
+        except WorkerError as error:
+            rig.trouble = f"The rig works with one rank, since {error}. Mend that, or [rig]."
+            rig.retry_at = trio.current_time() + RETRY_SECONDS
+            log.warning("%s", rig.trouble)
+            await self.stop()
+            await self.spawn()
+            return await super()._greet()
+        except BaseException:
+            await self.stop()
+            raise
+        rig.trouble = None
+        return ready
+
+    async def _meet(self) -> Ready:
+        """Pass on what the ranks tell of their addresses, so that no store has to listen."""
+        for rank in self._others:
+            await rank.spawn()
+        said: dict[_Rank, Introductions | Ready] = {}
+
+        async def listen(rank: _Rank, heard: bytes) -> None:
+            said[rank] = await rank.introduce(heard)
+
+        heard = b""
+        while True:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    for rank in (self, *self._others):
+                        nursery.start_soon(listen, rank, heard)
+            if isinstance(ready := said[self], Ready):
+                return ready
+            told = (each.entries for each in said.values() if isinstance(each, Introductions))
+            entries = {key: value for each in told for key, value in each.items()}
+            heard = Introductions(entries=entries).encode() + b"\n"
+
+
+def _launches(launch: Launch, settings: RigSettings) -> Iterable[Launch]:
+    places = settings.places
+    for number, (host, device) in enumerate(places):
+        seat = RigPlace(
+            rank=number,
+            ranks=len(places),
+            neighbours=places.count((host, "cpu")),
+            address=str(settings.address) if settings.hosts else "127.0.0.1",
+            backend=settings.backend,
+            min_gain=settings.min_gain,
+        )
+        folder = f"{launch.folder}-rank-{number}" if number else launch.folder
+        yield launch.model_copy(update={"seat": seat, "device": device, "folder": folder})
+
+
+@asynccontextmanager
+async def open_rig(launch: Launch, settings: RigSettings) -> AsyncIterator[Rig]:
+    """`launch` is that of a plain worker. Each rank gets its memory. They start when needed."""
+    rig = Rig(launch, settings)
+    try:
+        yield rig
+    finally:
+        await rig.stop()

@@ -1,0 +1,157 @@
+"""Inside a rank: the first takes the node's calls, and the others follow it through a task.
+
+All run one `Trainer` in step. What it reads, the first rank reads and passes on, so the others
+need no files.
+"""
+
+import os
+import time
+from functools import lru_cache
+from importlib.resources import files
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from blake3 import blake3
+
+from market.base.blobs import ReadBlob
+from market.base.record import Digest, Record
+from market.compute.training.trainer import Trainer
+from market.protocol.kinds import TRAINING
+from market.protocol.rigs import Pace
+from node.worker.calls import Answer, Measure, Ready, Run, WorkerCall
+from node.worker.dispatch import Dispatcher
+from node.worker.launch import RANKS_USED, Formed, RigPlace
+from node.worker.rig.group import Group, Introduce, LostRankError
+
+_KEPT_JOBS = 4
+_TIMED_FLOATS = 1 << 20
+_TIMINGS = 4
+_SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+class _Order(Record):
+    work: Digest
+    run: Run
+
+
+class _Build(Record):
+    """What must be alike on all ranks, and what may differ."""
+
+    arithmetic: str
+    code: str
+    speed: int
+
+
+class Rank:
+    def __init__(self, seat: RigPlace, device: str, own: Ready, introduce: Introduce) -> None:
+        """Meets the others. Raises `LostRankError` if that fails."""
+        self.is_first = seat.rank == 0
+        self._seat = seat
+        self._device = device
+        self._group = Group(seat, device, introduce)
+        self.ready = Formed(arithmetic=own.arithmetic, speed=own.speed, pace=self._measure(own))
+        self._is_whole = True
+        self._read: ReadBlob = lambda _: b""
+        self._trainer = lru_cache(_KEPT_JOBS)(self._build)
+
+    def follow(self) -> NoReturn:
+        """Any failure ends this rank. If the task is at fault, the first will find that alone."""
+        while True:
+            order = _Order.decode(self._group.share(b""))
+            self._trainer(order.work).advance(order.run.task, self._state(order.run), self._group)
+
+    def lead(
+        self, trainer: Trainer, work: Digest, read: ReadBlob, run: Run
+    ) -> tuple[bytes, bytes] | None:
+        """The task's output and state, unless the first rank is to compute it alone."""
+        split = trainer.split(run.task) if self._is_whole else None
+        if split is None or not self.ready.gains(split, self._seat.min_gain):
+            return None
+        self._read, self._is_whole = read, False
+        try:
+            self._group.begin()
+            self._group.share(_Order(work=work, run=run).encode())
+            result = self._trainer(work).run(run.task, self._state(run), self._group)
+            self._is_whole = True
+        except (LostRankError, MemoryError):
+            return None
+        finally:
+            if not self._is_whole:
+                self._group.disband()
+                self._trainer.cache_clear()
+        return result
+
+    def _state(self, run: Run) -> bytes | None:
+        return self._pass_on(run.state) if run.state else None
+
+    def _build(self, work: Digest) -> Trainer:
+        return Trainer(self._pass_on(work), self._pass_on, self._device)
+
+    def _pass_on(self, blob: Digest) -> bytes:
+        return self._group.share(self._read(blob))
+
+    def _measure(self, own: Ready) -> Pace:
+        """This also makes every connection and thread that the sandbox would not allow later."""
+        seat, group = self._seat, self._group
+        crowding = max(seat.neighbours / _cores(), 1)
+        build = _Build(arithmetic=own.arithmetic, code=_code(), speed=int(own.speed / crowding))
+        builds = [_Build.decode(group.share(build.encode(), rank)) for rank in range(seat.ranks)]
+        latency, large = (self._time_exchange(size) for size in (seat.ranks, _TIMED_FLOATS))
+        for number, other in enumerate(builds * self.is_first):
+            if other.arithmetic != build.arithmetic:
+                raise LostRankError(f"rank {number} computes with {other.arithmetic}, unlike it")
+            if other.code != build.code:
+                raise LostRankError(f"rank {number} has another release of Tensorbid")
+        return Pace(
+            ranks=seat.ranks,
+            speed=min(each.speed for each in builds),
+            latency=latency,
+            byte_seconds=max(large - latency, 0) / (4 * _TIMED_FLOATS),
+        )
+
+    def _time_exchange(self, size: int) -> float:
+        """A sum of one wave is two exchanges."""
+        pieces, seconds = [torch.zeros(size, device=self._device)], []
+        for _ in range(_TIMINGS):
+            start = time.perf_counter()
+            self._group.add_up(lambda _: pieces, self._seat.ranks, size)[0].item()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds) / 2
+
+
+class Leader(Dispatcher):
+    def __init__(self, folder: Path, device: str, rank: Rank) -> None:
+        super().__init__(folder, device)
+        self._rank = rank
+
+    def _perform(self, call: WorkerCall) -> Answer:
+        if call.kind != TRAINING or not isinstance(action := call.action, Run):
+            return super()._perform(call)
+        # Whatever one process would refuse at once is refused before the others hear of it.
+        super()._perform(call.model_copy(update={"action": Measure(task=action.task)}))
+        trainer = self._runner(call.kind, call.work)
+        result = self._rank.lead(trainer, call.work, self._read, action)
+        if result is None:
+            return super()._perform(call)
+        files = self._write({"output": result[0], "state": result[1]}).files
+        return Answer(files=files, numbers={RANKS_USED: self._rank.ready.pace.ranks})
+
+
+def _cores() -> int:
+    """Two threads of one core do little more than one."""
+    allowed = os.sched_getaffinity(0)
+    try:
+        return len({Path(_SIBLINGS.format(number)).read_text() for number in allowed})
+    except OSError:
+        return len(allowed)
+
+
+def _code() -> str:
+    """Names the source of the computation, since a version's number may outlive a change."""
+    hasher = blake3()
+    for package in ("market.compute.program", "market.compute.training", "node.worker.rig"):
+        for file in sorted(files(package).iterdir(), key=lambda each: each.name):
+            if file.name.endswith(".py"):
+                hasher.update(file.read_bytes())
+    return hasher.hexdigest(8)
