@@ -37,9 +37,8 @@ async def test_leases_that_stay_open_while_gas_is_dear_are_put_down_to_that(
     node.watch = Mock(open_leases={lease.id: lease}, signal=Signal())
     node.connection.view = Mock(claim_window=lambda: 0, chain=Mock(gas_price=lambda: gwei * GWEI))
     posting = Mock(terms=make_terms(deadline=0))
-    pool = LeasePool(
-        node, Mock(blobs=Mock(job=lease.bid.job, posting=posting, spec=make_spec())), Mock()
-    )
+    blobs = SimpleNamespace(job=lease.bid.job, posting=posting, spec=make_spec())
+    pool = LeasePool(node, Mock(blobs=blobs), Mock())
     with pytest.raises(TensorbidError, match="have not closed") as raised:
         await pool._wait_for_idle_leases()
     assert ("Gas costs 100,000 gwei" in str(raised.value)) == is_the_cause
