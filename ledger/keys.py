@@ -15,7 +15,7 @@ from eth_utils.address import is_hex_address, to_checksum_address
 
 from market.base.errors import InputError
 from market.base.files import write_file
-from market.base.text import check_json_depth, read_text
+from market.base.text import read_text
 
 _MAX_FILE_BYTES = 64 << 10
 # A generated password has 256 random bits, so stretching it would only slow each start.
@@ -107,8 +107,7 @@ def _read_keystore(keystore: Path) -> dict[str, Any]:
             "or name yours with --keystore."
         )
     try:
-        check_json_depth(text := read_text(keystore, _MAX_FILE_BYTES))
-        encrypted = json.loads(text)
+        encrypted = json.loads(read_text(keystore, _MAX_FILE_BYTES))
     except (ValueError, RecursionError):
         encrypted = None
     if not isinstance(encrypted, dict) or not {"crypto", "Crypto"} & encrypted.keys():

@@ -19,8 +19,6 @@ from web3 import HTTPProvider
 from web3.exceptions import BadResponseFormat, TooManyRequests, Web3Exception
 from web3.types import RPCEndpoint, RPCResponse
 
-from market.base.text import check_json_depth
-
 _HICCUPS = 2
 """Retries after a gateway's error, a dropped connection or a lagging server, which may all last."""
 _RATE_LIMIT = re.compile(r"rate.?limit|rate exceeded|too many requests|request limit|per second")
@@ -119,8 +117,7 @@ def _open_session(url: str) -> requests.Session:
 
 def _parse(body: bytes) -> dict[str, Any]:
     try:
-        check_json_depth(text := body.decode())
-        answer = json.loads(text)
+        answer = json.loads(body.decode())
     except (ValueError, RecursionError):
         answer = None
     if not isinstance(answer, dict):

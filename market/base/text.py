@@ -2,14 +2,11 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 
 from market.base.errors import InputError
-
-MAX_JSON_DEPTH = 200
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "UTF-32"),
@@ -18,8 +15,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "UTF-16"),
     (codecs.BOM_UTF8, "UTF-8-sig"),
 )
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 class NotTextError(ValueError):
@@ -67,14 +62,6 @@ def decode(pieces: Iterable[bytes], encoding: str | None = None) -> Iterator[str
     except UnicodeError:  # "utf-16" with no mark does not say which byte comes first
         raise NotTextError(name, line) from None
     yield newlines.decode("", final=True)
-
-
-def check_json_depth(text: str) -> None:
-    """Importing py_ecc lifts the recursion limit so far that `json` would overflow the C stack."""
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
-        changes = (_DEPTH_CHANGES.get(part, 0) for part in _STRING_OR_BRACKET.findall(text))
-        if max(accumulate(changes)) > MAX_JSON_DEPTH:
-            raise RecursionError
 
 
 def printable(text: str, limit: int = 400) -> str:

@@ -22,7 +22,7 @@ from pydantic_core import ErrorDetails
 
 from market.base.amounts import parse_amount
 from market.base.errors import InputError
-from market.base.text import check_json_depth, printable, read_text
+from market.base.text import printable, read_text
 
 MAX_SETTINGS_BYTES = 1 << 20
 MAX_KEY_PARTS = 16
@@ -123,7 +123,6 @@ def read_settings(path: Path) -> object:
     is_json = path.suffix.lower() == ".json"
     try:
         if is_json:
-            check_json_depth(text)
             return json.loads(text, object_pairs_hook=_unique)
         _check_key_depth(text)
         return tomllib.loads(text)

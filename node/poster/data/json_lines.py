@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from market.base.text import check_json_depth
 from market.compute.training.examples import Reading
 from node.poster.data.cells import NESTED, RowBatch, Table
 from node.poster.data.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
@@ -122,7 +121,6 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 def _parse(text: str, line: int) -> Any:
     try:
-        check_json_depth(text)
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise DataError(
