@@ -28,8 +28,8 @@ from market.settings.jobfile import JobFile
 from market.settings.reading import load_settings
 from node.operator.config import NodeFiles
 from node.operator.connecting import connect_node
-from node.poster.draft import draft_job, file_job
 from node.poster.records.folder import JobFolder, JobState, LeaseCounts, Progress, Score
+from node.poster.submit.draft import draft_job, file_job
 from node.runtime.connection import Connection
 from node.system.home import Home
 from node.testnet.demo import JOB_FILE

@@ -23,9 +23,10 @@ import trio
 
 from benchmarks.plain import load_job
 from market.base.record import Digest
-from market.compute.training.plan import Prepared, Training, merge_step
+from market.compute.training.plan import Training, merge_step
 from node.blobs.store import BlobStore
 from node.poster.models import prepare
+from node.poster.records.prepared import Prepared
 from node.worker.calls import Action, Derive, Run, WorkerCall
 from node.worker.client import Worker, open_worker
 from node.worker.profiles import Profile

@@ -14,7 +14,6 @@ from market.base.errors import InputError, TensorbidError
 from market.base.files import AnyPath, absolute
 from market.settings.network import Tariff
 from market.settings.request import reword, rewording
-from node.poster.background import Background
 from node.poster.batch.output import read_failures
 from node.poster.batch.plan import BatchPlan
 from node.poster.output.destination import redirect_output
@@ -23,6 +22,7 @@ from node.poster.records.folder import Failure as Failure
 from node.poster.records.folder import JobFolder, JobState
 from node.poster.records.history import job_summary
 from node.poster.records.summary import Summary
+from node.poster.submit.background import Background
 from tensorbid.options import WORDING
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from market.base.files import write_file
 from market.protocol.lease import LeaseState
 from market.protocol.pricing import required_bond
 from market.settings.request import Request
-from node.poster.draft import draft_job
 from node.poster.output.verify import verify_output
+from node.poster.submit.draft import draft_job
 from node.runtime.connection import open_books
 from node.system.home import Home
 from node.testnet.genesis import TIMING, Size

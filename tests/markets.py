@@ -12,9 +12,9 @@ from ledger.keys import load_key
 from market.settings.request import Request
 from node.operator.config import LOOPBACK, NodeFiles
 from node.operator.connecting import connect_node
-from node.poster.draft import draft_job, file_job
 from node.poster.hiring.auctioneer import Auctioneer
 from node.poster.job import run_job
+from node.poster.submit.draft import draft_job, file_job
 from node.runtime.connection import Connection
 from node.system.home import Home
 from node.system.processes import stop_processes

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from cli.output import note
 
 if TYPE_CHECKING:
-    from market.compute.training.description import Description
     from node.poster.driver import Draft
+    from node.poster.records.prepared import Description
 
 _SHOWN_NAMES = 20
 

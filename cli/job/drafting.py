@@ -103,7 +103,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
-    from node.poster.draft import draft_job
+    from node.poster.submit.draft import draft_job
     from node.system.home import Home
 
     note("Checking the job on this machine.")

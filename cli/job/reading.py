@@ -41,9 +41,9 @@ def follow(folder: "JobFolder") -> None:
 def show_status(folder: "JobFolder", as_json: bool) -> None:
     """Print a job's summary. If it is paused, also say why, and what can be done."""
     from cli.jobview import emit_summary
-    from node.poster.background import Background
     from node.poster.records.advice import next_steps, pause_reason
     from node.poster.records.history import job_summary
+    from node.poster.submit.background import Background
     from node.system.home import Home
 
     home = Home.default()

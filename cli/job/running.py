@@ -19,9 +19,9 @@ from market.base.errors import InputError, TensorbidError
 
 if TYPE_CHECKING:
     from market.settings.request import Request
-    from node.poster.background import Background
     from node.poster.driver import Draft
     from node.poster.records.folder import JobFolder
+    from node.poster.submit.background import Background
     from node.runtime.connection import Connection
 
 Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
@@ -50,9 +50,9 @@ def submit(
     """Escrow a job's budget, run it on the market and get its output. Ctrl-C cancels it."""
     from market.settings.request import ANY_BUDGET, output_folder
     from node.operator.config import load_network, validate_listen
-    from node.poster.background import Background
-    from node.poster.draft import file_job
-    from node.poster.submission import Submission, submitting
+    from node.poster.submit.background import Background
+    from node.poster.submit.draft import file_job
+    from node.poster.submit.submission import Submission, submitting
     from node.system.home import Home
 
     home, job = Home.default(), request.job
@@ -97,8 +97,8 @@ def resume(
 ) -> None:
     """Carry a paused job on from where it stopped."""
     from node.operator.config import validate_listen
-    from node.poster.background import Background
     from node.poster.records.history import find_job
+    from node.poster.submit.background import Background
     from node.system.home import Home
 
     background = Background(Home.default(), listen, keystore, password_file, rpc_url)
@@ -120,8 +120,8 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """End a job, and get its output so far and its unspent money."""
-    from node.poster.background import Background
     from node.poster.records.history import find_job
+    from node.poster.submit.background import Background
     from node.system.home import Home
 
     background = Background(Home.default(), _LOOPBACK, keystore, password_file, rpc_url)

@@ -16,11 +16,11 @@ from market.settings.reading import load_settings
 from node.operator.config import LOOPBACK, NodeFiles
 from node.operator.connecting import connect_node
 from node.operator.rewards import claim_rewards
-from node.poster.draft import draft_job, file_job
 from node.poster.job import run_job
 from node.poster.output.verify import verify_output
 from node.poster.records.folder import JobState
 from node.poster.records.summary import Summary, total
+from node.poster.submit.draft import draft_job, file_job
 from node.runtime.connection import Connection
 from node.system.home import Home
 from node.testnet.genesis import TIMING, Size

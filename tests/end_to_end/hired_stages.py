@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional as F
 
 from market.protocol.lease import LeaseState
-from node.poster.draft import file_job
 from node.poster.hiring.auctioneer import Auctioneer
 from node.poster.records.folder import JobFolder
 from node.poster.stages import live_lease, marketplace
+from node.poster.submit.draft import file_job
 from node.system.waiting import Signal
 from tensorbid.distributed import DistributedModel
 from tests.stages.models import rows

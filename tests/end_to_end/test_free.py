@@ -10,9 +10,9 @@ from market.protocol.lease import LeaseState
 from market.settings.request import Request
 from node.operator.config import LOOPBACK, init_node
 from node.operator.survey import survey
-from node.poster.draft import draft_job, file_job
 from node.poster.job import run_job
 from node.poster.output.verify import verify_output
+from node.poster.submit.draft import draft_job, file_job
 from node.runtime.connection import Connection
 from node.system.home import HOME_VARIABLE
 from node.system.processes import start_process, stop_processes

@@ -5,7 +5,7 @@ import pytest
 from market.settings.jobfile import JobFile
 from market.settings.reading import load_settings
 from node.operator.survey import survey
-from node.poster.draft import draft_job
+from node.poster.submit.draft import draft_job
 from tests.markets import write_job
 from tests.waiting import wait_for
 

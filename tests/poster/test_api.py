@@ -19,6 +19,11 @@ def test_importing_the_package_loads_nothing_heavy():
     assert all(getattr(tensorbid, name) for name in tensorbid.__all__)
 
 
+def test_running_or_verifying_a_job_does_not_load_torch():
+    script = "import sys, node.poster.job, node.poster.output.verify; print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
 def test_every_key_of_a_job_is_a_typed_option():
     assert {*Options.__annotations__, "budget"} == KEYS.keys()
     tables = settings_from(1, {}).model_dump(exclude={"version"})

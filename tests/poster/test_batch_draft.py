@@ -16,7 +16,7 @@ from node.poster.batch.grouping import cut_groups
 from node.poster.batch.inputs import find_inputs, given_inputs
 from node.poster.batch.output import validate_vacant
 from node.poster.batch.plan import BatchPlan
-from node.poster.draft import draft_job, open_draft
+from node.poster.submit.draft import draft_job, open_draft
 from node.system.home import Home
 from tensorbid import Client
 from tests.batches import ECHO, write_batch, write_files

@@ -15,10 +15,10 @@ from market.settings.network import Tariff
 from market.settings.request import Request
 from node.poster.batch import run as module
 from node.poster.batch.run import BatchRun
-from node.poster.draft import draft_job
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.pool import UnworkableError
 from node.poster.records.folder import LeaseCounts, Progress
+from node.poster.submit.draft import draft_job
 from node.system.home import Home
 from node.system.waiting import Signal
 from tests.batches import outputs_in, write_batch

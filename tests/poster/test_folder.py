@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from market.base.errors import InputError, TensorbidError
-from node.poster.background import Background
 from node.poster.records.folder import JobFolder
 from node.poster.records.history import job_summary
+from node.poster.submit.background import Background
 from node.system.home import Home
 from tensorbid import Client
 from tests.commands import TENSORBID, Terminal

@@ -11,11 +11,11 @@ from market.base.blobs import digest_of
 from market.compute.program.tensors import unpack
 from market.compute.training.batches import with_rows
 from market.compute.training.checkpoint import merge
-from market.compute.training.examples import Examples
 from market.compute.training.plan import Training, merge_step
 from market.compute.training.trainer import Trainer
 from market.settings.jobfile import JobFile, TrainSection
 from market.settings.reading import validate_settings
+from node.poster.data.examples import Examples
 from node.poster.models import prepare
 from node.poster.models.dataset import write_dataset
 from node.poster.models.model import Model

@@ -9,7 +9,7 @@ from peft import PeftModel
 from PIL import Image
 
 from market.base.errors import InputError
-from market.compute.training.examples import Examples
+from node.poster.data.examples import Examples
 from node.poster.models.heads import in_head_order
 from node.poster.models.huggingface import Pretrained
 from node.poster.models.processors import PretrainedImages

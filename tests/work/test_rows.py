@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from market.base.errors import InputError
-from market.compute.training import examples
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import joined, permutation
+from node.poster.data import examples
 from node.poster.models import shuffle
 
 X = np.random.default_rng(0).standard_normal((37, 4), np.float32)

@@ -9,7 +9,7 @@ from pydantic import Field
 from market.base.record import Record
 from market.compute.program.tensors import Arrays, TensorSpec
 from market.compute.training.batches import random_words
-from market.compute.training.examples import INPUT
+from market.compute.training.columns import INPUT
 
 
 class Augmentation(Record):

@@ -21,7 +21,7 @@ from market.compute.program.tensors import (
     write_safetensors,
 )
 from market.compute.training.batches import Chunk, count_rows, cut, with_rows
-from market.compute.training.examples import IGNORED_LABEL, LABEL, TOKENS
+from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
 from market.compute.training.optimizers import DIVERGED
 
 HOLDOUT_VERSION = 2

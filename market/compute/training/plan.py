@@ -9,20 +9,17 @@ from market.base.blobs import MAX_BLOB_BYTES
 from market.base.record import Digest, Record
 from market.compute.program.graph import MAX_COLUMNS, Part
 from market.compute.program.tensors import (
-    VERSION,
     TensorSpec,
-    Version,
     packed_bytes,
     vector,
     versions_up_to,
 )
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
-from market.compute.training.description import Description
 from market.compute.training.frozen import Frozen
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.rounds import Phase, Rounds
-from market.protocol.rigs import MAX_PARTS, Split
+from market.protocol.rigs import MAX_PARTS
 from market.protocol.task import MAX_UPCOMING, Recipe, Step, Task
 from market.settings.limits import MAX_STEPS
 
@@ -264,36 +261,3 @@ def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]
 
 def pooled_step(round_index: int, mean: Digest) -> Step:
     return Step(parts=(mean,), parameters={"round": round_index})
-
-
-class Prepared(Record):
-    """What the poster keeps once a job's blobs are written."""
-
-    version: Version = VERSION
-    work: Digest
-    """The encoded `Training`."""
-    checkpoint: Digest
-    """The first weights."""
-    holdout: Digest
-    private: tuple[Digest, ...]
-    """Every blob that scoring and export read. No task reads one, and no peer is served one."""
-    effort: int
-    split: Split | None = None
-    step_seconds: float
-    round_seconds: float
-    """What a round computes beyond its steps: compression and the merge."""
-    start_seconds: float
-    """What a miner computes before its first task."""
-    score_seconds: float
-    local_seconds: float
-    """Every shard's steps on this machine alone, with all its threads or its GPU."""
-    max_blob_bytes: int
-    update_bytes: int
-    examples: int
-    data_digest: Digest
-    model_digest: Digest
-    model_file: str
-    """The name of the weights in the output folder."""
-    parameters: int
-    description: Annotated[Description | None, Field(exclude=True)] = None
-    """Shown before the escrow. It quotes the data, so it is never stored."""

@@ -10,9 +10,10 @@ from typing import Any
 
 from market.base.errors import InputError
 from market.base.text import printable
-from market.compute.training.examples import LABEL, MASK, Examples, Reading
+from market.compute.training.columns import LABEL, MASK
 from node.poster.data import idx, npz
 from node.poster.data.arrays import read_arrays
+from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import DataError
 from node.poster.data.files import files_under, is_gzipped, suffix, text_pieces, unpacked
 from node.poster.data.items import read_items

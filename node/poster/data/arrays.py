@@ -11,8 +11,9 @@ from typing import Protocol
 import numpy as np
 
 from market.compute.program.tensors import Array
-from market.compute.training.examples import IGNORED_LABEL, INPUT, LABEL, Examples, Reading
+from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL
 from node.poster.data.classes import STATE_THE_LOSS, Labels, are_quantities, has_a_class_a_row
+from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import MAX_CLASSES, MAX_EXAMPLE_BYTES, DataError
 from node.poster.data.spool import Spool, spooled
 

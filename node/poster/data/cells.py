@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from market.compute.program.tensors import Array
-from market.compute.training.examples import Format
+from node.poster.data.examples import Format
 from node.poster.data.faults import DataError, quote
 from node.poster.data.numbers import Mark, find_decimal_mark, is_number, quantity
 

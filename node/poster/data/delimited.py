@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from market.compute.training.examples import Reading
 from node.poster.data.cells import RowBatch, Table
+from node.poster.data.examples import Reading
 from node.poster.data.files import whole_lines
 from node.poster.data.layout import DELIMITERS, TableLayout, find_layout
 from node.poster.data.records import Records, has_quoted_start

@@ -3,8 +3,9 @@
 import numpy as np
 
 from market.compute.program.tensors import Array
-from market.compute.training.description import Description, TaskKind
-from market.compute.training.examples import INPUT, LABEL, MASK, TOKENS, Examples
+from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
+from node.poster.data.examples import Examples
+from node.poster.records.prepared import Description, TaskKind
 
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 240

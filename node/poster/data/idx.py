@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from market.compute.program.tensors import Array
-from market.compute.training.examples import INPUT, LABEL
+from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import MAX_AXES, Stored, stream_blocks
 from node.poster.data.faults import DataError, quote
 from node.poster.data.files import unpacked

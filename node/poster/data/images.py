@@ -14,8 +14,9 @@ from PIL import Image, ImageOps
 
 from market.base.text import printable
 from market.compute.program.tensors import Array
-from market.compute.training.examples import BLOCK_BYTES, INPUT, LABEL, Examples, Reading
+from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.classes import unknown_class
+from node.poster.data.examples import BLOCK_BYTES, Examples, Reading
 from node.poster.data.faults import DataError, quote
 from node.poster.data.spool import Spool, spooled
 

@@ -13,9 +13,10 @@ import numpy as np
 from market.base.errors import InputError
 from market.compute.program.tensors import DTYPE_CODES, Array, Arrays
 from market.compute.training.batches import count_rows
-from market.compute.training.examples import BLOCK_BYTES, INPUT, LABEL, Examples
+from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import MAX_AXES, check_label_kind
 from node.poster.data.classes import Labels
+from node.poster.data.examples import BLOCK_BYTES, Examples
 from node.poster.data.faults import MAX_EXAMPLE_BYTES, DataError, quote_all
 from node.poster.data.spool import Spool, spooled
 from node.poster.usercode import user_errors

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from market.compute.training.examples import Reading
 from node.poster.data.cells import NESTED, RowBatch, Table
+from node.poster.data.examples import Reading
 from node.poster.data.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
 from node.poster.data.files import text_pieces, whole_lines
 from node.poster.data.names import check_width, column_name, fold, matches, split_names

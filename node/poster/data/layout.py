@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from market.compute.training.examples import Reading
+from node.poster.data.examples import Reading
 from node.poster.data.faults import DataError, quote
 from node.poster.data.headers import check_header, may_be_data
 from node.poster.data.names import check_width, column_name, fold, names_a_total

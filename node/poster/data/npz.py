@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 
 from market.base.text import printable
 from market.compute.program.tensors import Array
-from market.compute.training.examples import INPUT, LABEL
+from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import Stored, block_rows, stream_blocks
 from node.poster.data.faults import DataError, quote_all
 

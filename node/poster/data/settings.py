@@ -1,8 +1,8 @@
 """A job's [data] settings: what they ask of the readers, and whether they fit what was read."""
 
 from market.base.errors import InputError
-from market.compute.training.examples import Examples, Reading
 from market.settings.jobfile import LOSSES, JobFile
+from node.poster.data.examples import Examples, Reading
 
 
 def reading_of(job: JobFile) -> Reading:

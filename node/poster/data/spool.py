@@ -9,7 +9,7 @@ import numpy as np
 
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec
-from market.compute.training.examples import BLOCK_BYTES, Examples
+from node.poster.data.examples import BLOCK_BYTES, Examples
 
 
 class Spool:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from market.compute.program.tensors import Array
-from market.compute.training.examples import INPUT, LABEL, UNIQUE_ID, Examples, Reading
+from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.categories import find_categories, one_hot
 from node.poster.data.cells import (
     NESTED,
@@ -25,6 +25,7 @@ from node.poster.data.cells import (
     spell_out,
 )
 from node.poster.data.classes import Labels
+from node.poster.data.examples import UNIQUE_ID, Examples, Reading
 from node.poster.data.faults import MAX_CLASSES, DataError, quote, quote_all
 from node.poster.data.ids import find_ids
 from node.poster.data.names import (

@@ -10,16 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.training.batches import cut
-from market.compute.training.examples import (
-    BLOCK_BYTES,
-    INPUT,
-    LABEL,
-    MASK,
-    TOKENS,
-    Examples,
-    Reading,
-    Tokenizer,
-)
+from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
+from node.poster.data.examples import BLOCK_BYTES, Examples, Reading, Tokenizer
 from node.poster.data.faults import DataError
 from node.poster.data.spool import Spool, spooled
 

@@ -7,8 +7,9 @@ from typing import Self
 
 import psutil
 
-from market.compute.training.plan import Prepared, Training
+from market.compute.training.plan import Training
 from market.protocol.listings import Prospect
+from node.poster.records.prepared import Prepared
 
 TASK_OVERHEAD_SECONDS = 0.15
 """Signing, delivering and collecting a round's results, on fast links."""

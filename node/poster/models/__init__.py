@@ -13,8 +13,7 @@ from torch import nn
 
 from market.base.blobs import WriteBlob
 from market.base.errors import InputError
-from market.compute.training.examples import INPUT, MASK
-from market.compute.training.plan import Prepared
+from market.compute.training.columns import INPUT, MASK
 from market.settings.jobfile import LOSSES, JobFile, TrainSection
 from node.poster.data import read_dataset, read_examples
 from node.poster.data.describing import describe
@@ -27,6 +26,7 @@ from node.poster.models.model import Loss, Model
 from node.poster.models.objective import parameters_of
 from node.poster.models.shipping import ship
 from node.poster.models.weights import freeze, load_weights
+from node.poster.records.prepared import Prepared
 from node.poster.usercode import UserFiles, user_errors
 
 PRETRAINED_BATCH_SIZE = 8

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from market.base.errors import InputError
-from market.compute.training.examples import INPUT, LABEL, MASK, TOKENS
+from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
 from market.settings.jobfile import Builtin
 from node.poster.models.architectures import gpt, layers, resnet, small
 from node.poster.models.dataset import Dataset

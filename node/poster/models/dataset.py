@@ -11,8 +11,9 @@ from market.base.blobs import WriteBlob
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack
 from market.compute.training.batches import MAX_CHUNK_ROWS, MAX_CHUNKS, Chunk, count_rows, joined
-from market.compute.training.examples import LABEL, TOKENS, Examples
+from market.compute.training.columns import LABEL, TOKENS
 from market.settings.jobfile import TrainSection
+from node.poster.data.examples import Examples
 from node.poster.data.items import RandomExamples
 from node.poster.models.shuffle import shuffled, shuffled_order
 

@@ -11,7 +11,7 @@ from market.compute.program import operators
 from market.compute.program.effort import bases_of
 from market.compute.program.graph import Argument, Graph, Node, Symbol, Value
 from market.compute.program.tensors import Arrays
-from market.compute.training.examples import IGNORED_LABEL, LABEL, TOKENS
+from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
 from node.poster.models.editing import GraphEditor, is_in_place, numbered
 
 _MEAN, _SUM = 1, 2

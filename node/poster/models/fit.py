@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from market.base.errors import InputError
 from market.compute.program.tensors import Arrays
 from market.compute.training.batches import cut
-from market.compute.training.examples import LABEL
+from market.compute.training.columns import LABEL
 from market.compute.training.plan import MODEL_PREFIX
 from node.poster.models.capture import named_tensors
 from node.poster.models.dataset import Dataset

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from market.compute.program.tensors import Arrays
-from market.compute.training.examples import LABEL, Examples
+from market.compute.training.columns import LABEL
+from node.poster.data.examples import Examples
 from node.poster.models.dataset import Dataset
 from node.poster.models.model import Loss
 

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from market.base.errors import InputError
-from market.compute.training.examples import Examples, Reading
 from market.settings.jobfile import Builtin, JobFile, Lora
+from node.poster.data.examples import Examples, Reading
 from node.poster.data.texts import LONGEST_DEFAULT_CONTEXT
-from node.poster.models.adapter_folder import CONFIG_FILE, OWN_BASE
 from node.poster.models.dataset import Dataset
 from node.poster.models.heads import describe_outputs, in_head_order, reading_of_outputs
 from node.poster.models.hub import loading, resolve_commit
 from node.poster.models.model import Loss, Model, digest_weights
 from node.poster.models.processors import PretrainedImages, PretrainedTokenizer
 from node.poster.models.weights import few, freeze, load_weights
+from node.poster.output.adapter_folder import CONFIG_FILE, OWN_BASE
 from node.poster.usercode import user_errors
 
 # isort: split

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from market.compute.training.examples import IGNORED_LABEL, INPUT, LABEL, MASK, TOKENS
+from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL, MASK, TOKENS
 from node.poster.models.model import Model
 
 

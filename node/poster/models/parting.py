@@ -14,7 +14,7 @@ from market.compute.program.interpreter import Program, seed_device, to_tensor, 
 from market.compute.program.operators import RECURRENT
 from market.compute.program.tensors import Arrays
 from market.compute.training.batches import cut
-from market.compute.training.examples import IGNORED_LABEL, LABEL
+from market.compute.training.columns import IGNORED_LABEL, LABEL
 from market.compute.training.frozen import Frozen, write_frozen
 from market.compute.training.parts import common_effort, is_affordable
 from market.compute.training.plan import Parted, Training, WeightLayout

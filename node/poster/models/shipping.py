@@ -14,10 +14,10 @@ from market.compute.program.effort import step_effort
 from market.compute.program.graph import Graph
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.checkpoint import Checkpoint
-from market.compute.training.examples import INPUT, LABEL
+from market.compute.training.columns import INPUT, LABEL
 from market.compute.training.frozen import Frozen, write_frozen
 from market.compute.training.learning import Optimizer, Schedule
-from market.compute.training.plan import Compression, Merge, Prepared, Training, WeightLayout
+from market.compute.training.plan import Compression, Merge, Training, WeightLayout
 from market.compute.training.rounds import (
     Phase,
     even_phases,
@@ -39,6 +39,7 @@ from node.poster.models.objective import Objective
 from node.poster.models.parting import write_parted
 from node.poster.models.rehearsal import one_thread, rehearse
 from node.poster.models.scoring import write_holdout
+from node.poster.records.prepared import Prepared
 from node.poster.usercode import TooLittleMemoryError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import numpy as np
 
 from market.compute.program.tensors import Array, Arrays
 from market.compute.training.batches import count_rows, permutation, random_words
-from market.compute.training.examples import BLOCK_BYTES, Examples
+from node.poster.data.examples import BLOCK_BYTES, Examples
 
 _KEY = ".key"
 

@@ -17,7 +17,7 @@ from market.compute.training.checkpoint import Checkpoint, merge
 from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
 from node.poster.batch.layout import RECORD
 from node.poster.batch.output import VerifiedBatch, verify_batch
-from node.poster.models.adapter_folder import place_of
+from node.poster.output.adapter_folder import place_of
 from node.poster.records.folder import Round
 from node.poster.records.sealing import Sealed
 from node.poster.training.output import TrainingHistory

@@ -15,11 +15,11 @@ from market.settings.jobfile import MarketSettings
 from node.blobs.store import BlobStore
 from node.operator.config import LOOPBACK, load_network, validate_listen
 from node.operator.survey import require_supply
-from node.poster.draft import draft_folder, file_job
 from node.poster.stages.draft import PipelineDraft
 from node.poster.stages.interface import Plan
 from node.poster.stages.pipeline import LivePipeline
 from node.poster.stages.recruiter import lack_of_memory
+from node.poster.submit.draft import draft_folder, file_job
 from node.runtime.connection import Connection
 from node.system.home import Home
 

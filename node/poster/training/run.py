@@ -12,7 +12,7 @@ import trio
 from market.base.blobs import WriteBlob
 from market.base.errors import TaskError, WorkerError
 from market.base.record import Digest, Record
-from market.compute.training.plan import Prepared, Training, merge_step, pooled_step
+from market.compute.training.plan import Training, merge_step, pooled_step
 from market.protocol.kinds import TRAINING
 from market.protocol.pacing import most_units
 from market.settings.jobfile import JobSettings
@@ -20,6 +20,7 @@ from node.blobs.store import BlobStore
 from node.poster.driver import Draft, JobContext, Outline
 from node.poster.hiring.duration import Durations, measure_own_speed
 from node.poster.records.folder import JobState, Round, Score
+from node.poster.records.prepared import Prepared
 from node.poster.records.verdict import needs_exact_start
 from node.poster.training.output import write_output
 from node.system.waiting import Signal, blocking

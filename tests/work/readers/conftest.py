@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from market.compute.training.examples import Reading
 from node.poster.data import read_dataset, read_examples
+from node.poster.data.examples import Reading
 
 
 class Loaded:

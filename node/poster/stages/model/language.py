@@ -30,7 +30,7 @@ from market.compute.stages.calls import (
 from market.compute.stages.language import Layers, Skeleton, describe, model_class
 from market.compute.stages.units import units_of
 from market.compute.stages.work import Family, Holding
-from market.compute.training.examples import IGNORED_LABEL
+from market.compute.training.columns import IGNORED_LABEL
 from node.poster.models.capture import spec_of
 from node.poster.stages.model.alterations import is_as_built
 from node.poster.stages.model.client import FalseWorkError, Share, Split, StageClient

@@ -11,21 +11,12 @@ from blake3 import blake3
 from market.base.record import Digest
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.training.batches import count_rows, cut
+from market.compute.training.columns import TOKENS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 BLOCK_BYTES = 32 << 20
-
-LABEL = "y"
-IGNORED_LABEL = -100
-"""What PyTorch's losses skip."""
-INPUT = "x"
-"""A model's only input. Several are `x0`, `x1` and so on, and a dict's are `x.KEY`."""
-MASK = "mask"
-"""Beside a padded text in `x`: false where it is padding."""
-TOKENS = "tokens"
-"""The only column of a language model's rows: its context, and then one more token."""
 UNIQUE_ID = "a unique id"
 """The reason why a column is left out that its user did not ask to leave out."""
 
