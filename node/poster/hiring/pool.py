@@ -1,7 +1,6 @@
-"""Keeps a lease on every shard, replaces those that fail, and sees them all closed."""
+"""Hands a job's tasks to the leases on its shards, and sees every lease closed."""
 
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -16,9 +15,9 @@ from market.protocol.pacing import share_units
 from market.protocol.task import Task
 from market.protocol.wire import REPORT, LeaseName, Report
 from node.net.peers import RefusedError
-from node.poster.hiring.auctioneer import Auctioneer, Need, Pick, ShortageError
 from node.poster.hiring.committee import wait_for_committee
-from node.poster.hiring.lease import PosterLeaseDriver, capped
+from node.poster.hiring.lease import capped
+from node.poster.hiring.recruiter import LeaseClosing, Recruiter, Vacancy
 from node.poster.records.folder import Contribution
 from node.poster.records.tracker import Tracker
 from node.runtime.closing import keep_finishing, outlast
@@ -28,8 +27,6 @@ from node.system.waiting import blocking, each
 
 log = logging.getLogger(__name__)
 
-_SPARE_AUCTIONS = 12
-"""For one task. Each costs the poster gas."""
 _REPORT_SECONDS = 3
 
 
@@ -39,34 +36,27 @@ class UnworkableError(TensorbidError):
 
 class LeasePool:
     def __init__(self, node: NodeContext, computer: JobComputer, tracker: Tracker) -> None:
-        self.auctioneer = Auctioneer(node, computer.blobs.posting, tracker)
+        closing = LeaseClosing(
+            self._retire, self.retire_idle, self._wait_for_idle_leases, self.closed_leases
+        )
+        self.recruiter = Recruiter(node, computer.blobs, tracker, closing)
         self.check: Callable[[Task, Digest], Awaitable[None]] = self._screen
-        """Raises `PeerError` or `TaskError` if a task's output is of no use."""
-        self.last_failure = ""
-        """A sentence to add to an error."""
+        """This raises `PeerError` or `TaskError` if a task's output is of no use."""
         self._node = node
         self._computer = computer
         self._blobs = computer.blobs
         self._tracker = tracker
-        self._hires: dict[int, PosterLeaseDriver] = {}
-        self._kept: dict[Digest, PosterLeaseDriver] = {}
-        self._waiting: dict[int, tuple[int, int]] = {}
-        """The units and tasks that each shard in `staff` has left."""
-        self._staffing = trio.StrictFIFOLock()
         self._reading = trio.Lock()
         self._retired: set[Digest] = set()
         self._closed: dict[Digest, Lease] = {}
         self._seen_revision = -1
-        self._failures: Counter[str] = Counter()
-        self._auctions: Counter[int] = Counter()
-        """For each shard, since its last task that was done."""
 
     async def perform(
         self, tasks: Mapping[int, Task], units_left: int, tasks_left: int
     ) -> dict[int, Contribution]:
         """Have each shard's task done, on as many leases as it takes.
 
-        Calls for different shards may run side by side.
+        Calls for different shards may run concurrently.
         """
         done: dict[int, Contribution] = {}
         while pending := {shard: task for shard, task in tasks.items() if shard not in done}:
@@ -75,29 +65,40 @@ class LeasePool:
             for shard, outcome in zip(pending, await each(calls), strict=True):
                 if isinstance(outcome, Contribution):
                     done[shard] = outcome
-                    del self._auctions[shard]
+                    self.recruiter.note_task_done(shard)
                     continue
                 if not isinstance(outcome, PeerError | TaskError):
                     raise outcome
                 await self._replace(shard, pending[shard], outcome)
         return done
 
+    async def staff(self, tasks: Mapping[int, Task], units_left: int, tasks_left: int) -> None:
+        """Make sure that each shard has an open lease with room for its task."""
+        closed, leases = await self.closed_leases(), self.recruiter.leases
+        for shard, task in tasks.items():
+            driver = leases.get(shard)
+            if driver and (driver.lease.id in closed or not driver.worklog.has_room(task)):
+                self.recruiter.release(leases.pop(shard))
+        await self.recruiter.hire(tasks.keys(), Vacancy(units_left, tasks_left))
+
     def share(self, units: int, units_left: int) -> list[int]:
-        """How many units each shard takes in a round of `units`, by its miner's pace."""
-        hires = [self._hires.get(shard) for shard in range(self._blobs.posting.terms.shards)]
+        """Divide a round of `units` among the shards, according to the pace of their miners."""
+        shards = range(self._blobs.posting.terms.shards)
+        drivers = [self.recruiter.leases.get(shard) for shard in shards]
         # A miner computes its shards in turn, so the last to finish shows the pace of them all.
-        by_pace = sorted((hire for hire in hires if hire), key=lambda hire: sum(hire.paces))
-        slowest = {hire.lease.bid.miner: hire.paces for hire in by_pace}
-        paces = [slowest[hire.lease.bid.miner] if hire else () for hire in hires]
-        spare = [h.lease.bid.units - h.worklog.units - units_left if h else 0 for h in hires]
+        by_pace = sorted(filter(None, drivers), key=lambda driver: sum(driver.paces))
+        slowest = {driver.lease.bid.miner: driver.paces for driver in by_pace}
+        paces = [slowest[driver.lease.bid.miner] if driver else () for driver in drivers]
+        spare = [d.lease.bid.units - d.worklog.units - units_left if d else 0 for d in drivers]
         return share_units(units, paces, spare)
 
     def start_fresh(self) -> None:
-        for hire in self._hires.values():
-            hire.starts_fresh = True
+        """Make the next task of every lease drop the carried state."""
+        for driver in self.recruiter.leases.values():
+            driver.starts_fresh = True
 
     async def closed_leases(self) -> Mapping[Digest, Lease]:
-        """As far as the chain has shown."""
+        """Return the job's leases that the chain has shown to be closed so far."""
         node = self._node
         async with self._reading:
             if self._seen_revision != (revision := node.watch.revision):
@@ -108,71 +109,24 @@ class LeasePool:
                 self._seen_revision = revision
         return self._closed
 
-    def retire_idle(self) -> None:
-        """End every open lease that is on no shard, such as those from before a restart."""
-        for lease in self.open_leases():
-            if lease.id not in self._kept:
-                self._retire(lease)
+    def open_leases(self) -> list[Lease]:
+        leases = self._node.watch.open_leases.values()
+        return [lease for lease in leases if lease.bid.job == self._blobs.job]
+
+    def retire_idle(self) -> list[Lease]:
+        """End and return the open leases that are on no shard, such as those before a restart."""
+        held = {driver.lease.id for driver in self.recruiter.held}
+        idle = [lease for lease in self.open_leases() if lease.id not in held]
+        for lease in idle:
+            self._retire(lease)
+        return idle
 
     async def disband(self) -> None:
         """End all leases, and wait until the chain shows them closed."""
         await self._node.watch.refresh()
         await self._gather_reports(self.open_leases())
-        self._hires.clear()
-        self._kept.clear()
+        self.recruiter.forget_leases()
         await self._wait_for_idle_leases()
-
-    async def staff(self, tasks: Mapping[int, Task], units_left: int, tasks_left: int) -> None:
-        """Shards that wait at the same time for leases of the same size share an auction."""
-        closed = await self.closed_leases()
-        for shard, task in tasks.items():
-            hire = self._hires.get(shard)
-            if hire and (hire.lease.id in closed or not hire.worklog.has_room(task)):
-                self.release(self._hires.pop(shard))
-        size = units_left, tasks_left
-        self._waiting.update(dict.fromkeys(tasks, size))
-        try:
-            while tasks.keys() - self._hires.keys():
-                async with self._staffing:
-                    if tasks.keys() - self._hires.keys():
-                        await self._fill(size)
-        finally:
-            for shard in tasks:
-                self._waiting.pop(shard, None)
-
-    async def recruit(self, need: Need, pick: Pick | None = None) -> list[PosterLeaseDriver]:
-        """Hold one auction, or wait for money to come free. Each hire lasts until it is released.
-
-        Only one call may run at a time.
-        """
-        self.retire_idle()
-        could_free_money = any(lease.id not in self._kept for lease in self.open_leases())
-        try:
-            return await self._hold_auction(need, pick)
-        except ShortageError as error:
-            if not could_free_money:
-                raise type(error)(f"{error}{self.last_failure}") from None
-        await self._wait_for_idle_leases()
-        return []
-
-    def release(self, hire: PosterLeaseDriver) -> None:
-        self._kept.pop(hire.lease.id, None)
-        self._retire(hire.lease)
-
-    def dismiss(self, hire: PosterLeaseDriver, shard: int, reason: str) -> None:
-        miner, reason = hire.lease.bid.miner, reason.rstrip(".")
-        self.release(hire)
-        self._failures[miner] += 1
-        self.last_failure = f" The last miner dropped out: {reason}."
-        log.warning("Replacing %.10s on shard %d: %s.", miner, shard, reason)
-
-    def announce(self, hire: PosterLeaseDriver, shard: int) -> None:
-        bid, unit = hire.lease.bid, self._blobs.spec.traits.unit
-        price = self._node.network.show(bid.price)
-        log.info("Hired %.10s for shard %d at %s a %s.", bid.miner, shard, price, unit)
-
-    def has_failed(self, miner: str) -> bool:
-        return miner in self._failures
 
     async def wait_for_committee(self) -> bool:
         """Return whether too few verifiers were working. Raise if they do not come back."""
@@ -180,46 +134,18 @@ class LeasePool:
 
     async def _replace(self, shard: int, task: Task, error: PeerError | TaskError) -> None:
         """Give up a lease on which `task` failed, having found out whose fault that was."""
-        hire = self._hires.pop(shard)
+        driver = self.recruiter.leases.pop(shard)
         if isinstance(error, RefusedError) and error.blames_task:
-            if reason := await hire.confirm_refusal(hire.order(task)):
-                self.release(hire)
+            if reason := await driver.confirm_refusal(driver.order(task)):
+                self.recruiter.release(driver)
                 raise UnworkableError(f"Miners cannot run the job. {reason}")
         elif await self.wait_for_committee():
-            self.release(hire)
+            self.recruiter.release(driver)
             return
-        self.dismiss(hire, shard, str(error))
-
-    async def _fill(self, size: tuple[int, int]) -> None:
-        waiting = (shard for shard, wanted in self._waiting.items() if wanted == size)
-        vacant = [shard for shard in waiting if shard not in self._hires]
-        self._auctions.update(vacant)
-        most = self._blobs.posting.terms.shards + _SPARE_AUCTIONS
-        if any(self._auctions[shard] > most for shard in vacant):
-            raise ShortageError(f"Miners keep failing. Submit the job again.{self.last_failure}")
-        for shard, hire in zip(vacant, await self.recruit(Need(len(vacant), *size)), strict=False):
-            self._hires[shard] = hire
-            self.announce(hire, shard)
-
-    async def _hold_auction(self, need: Need, pick: Pick | None) -> list[PosterLeaseDriver]:
-        closed = (await self.closed_leases()).values()
-        barred = {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
-        # A miner that has failed ranks below one that is already busy with every shard.
-        shards = self._blobs.posting.terms.shards
-        burdens = Counter(hire.lease.bid.miner for hire in self._kept.values())
-        burdens.update({miner: shards * count for miner, count in self._failures.items()})
-        hires = []
-        for contact, lease in await self.auctioneer.hire(need, burdens, barred, pick):
-            if lease is None:
-                self._failures[contact.address] += 1
-                self.last_failure = " The last winning bid had gone stale."
-                continue
-            hires.append(PosterLeaseDriver(self._node, self._blobs, self._tracker, lease, contact))
-            self._kept[lease.id] = hires[-1]
-        return hires
+        self.recruiter.dismiss(driver, shard, str(error))
 
     async def _perform(self, shard: int, task: Task) -> Contribution:
-        contribution = await self._hires[shard].perform(task)
+        contribution = await self.recruiter.leases[shard].perform(task)
         await self.check(task, contribution.output)
         return contribution
 
@@ -231,14 +157,10 @@ class LeasePool:
             self._retired.add(lease.id)
             self._node.nursery.start_soon(self._see_closed, lease)
 
-    def open_leases(self) -> list[Lease]:
-        leases = self._node.watch.open_leases.values()
-        return [lease for lease in leases if lease.bid.job == self._blobs.job]
-
     async def _wait_for_idle_leases(self) -> None:
         self.retire_idle()
         watch, spec = self._node.watch, self._blobs.spec
-        # Time for a silent miner's last task, for a check that is retried, and for the chain.
+        # Allow time for a silent miner's last task, for a retried check, and for the chain.
         with trio.move_on_after(2 * spec.quiet_seconds + self._node.network.timing.chain):
             await watch.signal.until(lambda: not self._retired & watch.open_leases.keys())
             await self.closed_leases()
@@ -269,7 +191,7 @@ class LeasePool:
         await each(partial(self._gather_reports_on, lease) for lease in leases)
 
     async def _gather_reports_on(self, lease: Lease) -> None:
-        """A member's counts are believed only as far as a threshold's go."""
+        """Record each verifier's report, capped at the count of tasks that a threshold reports."""
         node, committee = self._node, self._node.committee(lease.terms)
         name = LeaseName(lease=lease.id)
         answers = await each(

@@ -23,7 +23,7 @@ from node.poster.stages.interface import (
     Plan,
     ShardCall,
 )
-from node.poster.stages.recruiter import Recruiter
+from node.poster.stages.recruiter import StageRecruiter
 from node.poster.stages.shard_queue import Acquaintance, ShardQueue
 from node.system.waiting import ungrouped
 
@@ -43,7 +43,7 @@ class PipelineRun:
         self.token = trio.lowlevel.current_trio_token()
         self._context = context
         self._is_ready = is_ready
-        self._recruiter = Recruiter(context, plan)
+        self._recruiter = StageRecruiter(context, plan)
         miners: dict[str, Acquaintance] = {}
         self._lanes = [
             ShardQueue(shard, plan, context, self._recruiter, miners, self._report)

@@ -23,7 +23,7 @@ from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.stages.history import FalseStartError, Report, ShardHistory
 from node.poster.stages.interface import Plan, ShardCall
 from node.poster.stages.live_lease import DisputedError, LiveLease, PendingCall
-from node.poster.stages.recruiter import Recruiter
+from node.poster.stages.recruiter import StageRecruiter
 from node.system.waiting import Signal, blocking, ungrouped
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class ShardQueue:
         shard: int,
         plan: Plan,
         context: JobContext,
-        recruiter: Recruiter,
+        recruiter: StageRecruiter,
         miners: dict[str, Acquaintance],
         report: Report,
     ) -> None:
@@ -173,7 +173,7 @@ class ShardQueue:
         self._miners.pop(hire.miner.address, None)
         self._failures += 1
         if self._failures >= _MAX_FAILURES:
-            raise ShortageError(f"Miners keep failing.{self._context.pool.last_failure}")
+            raise ShortageError(f"Miners keep failing.{self._context.pool.recruiter.last_failure}")
         if self._failures > 1 and isinstance(error, RefusedError) and error.blames_task:
             self.history.distrust_latest()
         if isinstance(error, DisputedError):
