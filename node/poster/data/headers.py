@@ -6,7 +6,7 @@ from itertools import islice
 from node.poster.data.faults import DataError
 from node.poster.data.names import fold, matches, names_classes
 from node.poster.data.numbers import is_number, quantity
-from node.poster.data.records import Row, used_width
+from node.poster.data.rows import Row, used_width
 
 _LEAST_WORDS_OF_A_TEXT = 3
 _LABEL_NAMES = ("label", "target")

@@ -1,18 +1,22 @@
 """Finds the table in a delimited text: its delimiter, its header and its rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from market.compute.program.tensors import Array
 from node.poster.data.examples import Reading
 from node.poster.data.faults import DataError, quote
 from node.poster.data.headers import check_header, may_be_data
 from node.poster.data.names import check_width, column_name, fold, names_a_total
 from node.poster.data.numbers import is_number, plain_number
-from node.poster.data.records import Records, Row, used_width
+from node.poster.data.rows import Row, RowParser, Rows, used_width
 
 DELIMITERS = ",;\t|"
 
@@ -30,25 +34,12 @@ class TableLayout:
     sample: list[Row]
     """The first rows of the file."""
 
-    @cached_property
-    def header_may_repeat(self) -> bool:
-        """As in files joined with `cat`. A header of numbers cannot be told from an example."""
-        return not may_be_data(self.header[1])
-
-    def examples(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Of rows under the header, those that hold data. None is shorter than `names`."""
-        header = self.header[1]
-        width = len(self.names)
-        unnamed = [column for column, name in enumerate(self.names) if not name]
-        repeats = [header, ["\ufeff" + header[0], *header[1:]]] if self.header_may_repeat else []
-        for row, cells in rows:
-            if cells in repeats:
-                continue
-            if len(cells) < width or "".join(cells[width:]).strip():
-                raise DataError(self._wrong_width(row, cells))
-            for column in unnamed:
-                self._check_unnamed(row, column, cells[column])
-            yield row, cells
+    def find_examples(self, rows: Rows) -> Array:
+        """Return the indices of the rows that hold data, and refuse any that does not fit."""
+        is_example = rows.numbers > self.header[0]
+        for index in np.flatnonzero(is_example & self._are_doubtful(rows)):
+            is_example[index] = self._is_example(*rows.row(index))
+        return np.flatnonzero(is_example)
 
     def check_lines(self, row: int, lines: list[str]) -> None:
         """Refuse a quoted cell whose lines could as well be rows between two stray quotes."""
@@ -60,14 +51,44 @@ class TableLayout:
                 "If that cell does span lines, set [data] quotes = true."
             )
 
-    def check_last_line(self, line: str, label: int) -> None:
+    def check_last_row(self, cells: list[str], label: int) -> None:
         """Refuse a row of totals. A label named like one is checked with the other labels."""
-        word, *others = (cell.strip(' "') for cell in line.split(self.delimiter))
+        word, *others = (cell.strip(' "') for cell in cells)
         are_numbers = any(others) and all(map(is_number, filter(None, others)))
-        first_cells = (cells[0].strip() for _, cells in self.sample)
-        is_rare = sum(cell == word for cell in first_cells) <= 1
+        is_rare = sum(sampled[0].strip() == word for _, sampled in self.sample) <= 1
         if label and names_a_total(word) and are_numbers and is_rare:
             raise DataError("The last row holds totals, not an example. Remove it.")
+
+    def _are_doubtful(self, rows: Rows) -> Array:
+        """Mark, for all rows at once, those that `_is_example` may skip or refuse."""
+        width = len(self.names)
+        doubtful: Array = (rows.widths < width) | (rows.used_widths > width)
+        last_cells = pc.utf8_ltrim(rows.column(width - 1), " \ufeff")
+        last_name = pa.scalar(self.header[1][width - 1].lstrip(" \ufeff"))
+        doubtful |= np.asarray(pc.equal(last_cells, last_name))
+        for column in self._unnamed:
+            pattern = r"\S" if any(self.names[:column]) else r"[.,\x{ff0c}\x{ff0e}]"
+            doubtful |= np.asarray(pc.match_substring_regex(rows.column(column), pattern))
+        return doubtful
+
+    def _is_example(self, row: int, cells: list[str]) -> bool:
+        if cells in self._repeated_headers:
+            return False
+        if not used_width(cells) <= len(self.names) <= len(cells):
+            raise DataError(self._wrong_width(row, cells))
+        for column in self._unnamed:
+            self._check_unnamed(row, column, cells[column])
+        return True
+
+    @cached_property
+    def _unnamed(self) -> list[int]:
+        return [column for column, name in enumerate(self.names) if not name]
+
+    @cached_property
+    def _repeated_headers(self) -> list[list[str]]:
+        """Files joined with `cat` repeat the header. One of numbers cannot be told from data."""
+        header = self.header[1]
+        return [] if may_be_data(header) else [header, ["\ufeff" + header[0], *header[1:]]]
 
     def _could_be_row(self, cells: list[str]) -> bool:
         """Prose has commas and semicolons, so between those a cell must also fit its column."""
@@ -108,7 +129,7 @@ class TableLayout:
             )
 
 
-def find_layout(start: str, delimiters: str, reading: Reading) -> TableLayout:
+def find_layout(start: list[str], delimiters: str, reading: Reading) -> TableLayout:
     """From the first lines of a file, and the columns that the job names."""
     label, text, quotes = reading.label, reading.text, reading.quotes
     samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
@@ -146,11 +167,14 @@ def _evenness(sample: list[Row]) -> tuple[float, bool]:
     return share, not any(";" in cell or "\t" in cell for _, cells in sample for cell in cells)
 
 
-def _sample(start: str, delimiter: str, quotes: bool | None) -> list[Row]:
+def _sample(start: list[str], delimiter: str, quotes: bool | None) -> list[Row]:
     """The first rows. A quote that is left open, as under the wrong delimiter, ends them."""
     sample: list[Row] = []
     with suppress(DataError):
-        sample.extend(islice(Records(iter(()), delimiter, quotes).parse(start), _SAMPLE_ROWS))
+        for rows in RowParser(delimiter, quotes).parse(start):
+            sample += map(rows.row, range(len(rows.numbers))[: _SAMPLE_ROWS - len(sample)])
+            if len(sample) == _SAMPLE_ROWS:
+                break
     for _, cells in sample:
         check_width(len(cells))
     return sample

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import random
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from market.base.errors import InputError
 from node.poster.data import categories, delimited, files, names, spool
-from node.poster.data.records import Records
+from node.poster.data.rows import RowParser
 
 ROWS = [
     ["sepal length", "größe", "species"],
@@ -73,7 +74,7 @@ SPELLINGS = {
 @pytest.fixture(params=["whole", "in pieces"])
 def read(request, load, monkeypatch):
     if request.param == "in pieces":
-        monkeypatch.setattr(delimited, "Records", line_by_line)
+        monkeypatch.setattr(delimited, "RowParser", LineByLine)
 
     def read(content, label="species", categorical=True, **options):
         return load("table.csv", content, label=label, categorical=categorical, **options)
@@ -81,8 +82,28 @@ def read(request, load, monkeypatch):
     return read
 
 
-def line_by_line(pieces, *dialect):
-    return Records(iter("".join(pieces).splitlines(keepends=True)), *dialect)
+class LineByLine(RowParser):
+    def parse(self, pieces):
+        return super().parse("".join(pieces).splitlines(keepends=True))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_the_parser_reads_what_the_csv_module_writes(delimiter, quoting):
+    draw = random.Random(0)
+    cells = ["".join(draw.choices('aé",;|\t\n', k=draw.randint(0, 5))) for _ in range(900)]
+    rows = [[*cells[start : start + start % 4], "x"] for start in range(len(cells))]
+    text = written(rows, delimiter=delimiter, quoting=quoting)
+    for parser in (RowParser, LineByLine):
+        pieces = parser(delimiter, None).parse([text])
+        parsed = [piece.row(index) for piece in pieces for index in range(len(piece.numbers))]
+        assert parsed == list(enumerate(rows, 1))
+
+
+def test_a_quoted_cell_cannot_outgrow_the_limit_of_a_row(read, monkeypatch):
+    monkeypatch.setattr("node.poster.data.rows.MAX_ROW_CHARACTERS", 50)
+    with pytest.raises(InputError, match=r"Row 3 has a quote .* limit of 50 characters"):
+        read(CLEAN.replace("crème", '"' + "long\n" * 20 + '"'))
 
 
 def test_clean_table(read):
