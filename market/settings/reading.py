@@ -79,10 +79,15 @@ class SettingsFile(Section):
 
 
 def beside_file(path: Path, info: ValidationInfo) -> Path:
-    """Resolve a path against the folder of the file that names it."""
+    """Resolve a path against the folder of the file that names it.
+
+    A backslash separates folders as a slash does, so a file from Windows means the same here.
+    """
+    text = str(path).replace("\\", "/")
+    if re.search("[\b\t\n\f\r]", text.strip()):  # TOML and JSON read the \t of "a\tb" as a tab.
+        raise ValueError(f"{text!r:.80} holds a control character. Write paths with / and not \\")
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    found = folder / path.expanduser()
-    return found if found.exists() else folder / Path(str(path).replace("\\", "/")).expanduser()
+    return folder / Path(text).expanduser()
 
 
 def _amount_text(value: object) -> object:

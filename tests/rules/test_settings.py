@@ -55,12 +55,26 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('"mlp"', "mlp", "Put a text in quotes"),
         ("steps = 30", "flip = True", "true and false in small letters"),
         ("données/train", "data\\sales", "write paths with /"),
+        ("données/train", "data\\train", "data.path: .* Write paths with /"),
         ("30", "[" * 5000, "nested too deeply|not valid TOML"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, JOB.replace(old, new))
+
+
+@pytest.mark.parametrize("written", [r"'données\train.csv'", r'".\\données\\train.csv"'])
+def test_a_backslash_separates_folders_whatever_is_on_the_disk(tmp_path, written):
+    clean, text = load(tmp_path, JOB), JOB.replace('"données/train.csv"', written)
+    assert load(tmp_path, text) == clean
+    (tmp_path / "données\\train.csv").touch()
+    assert load(tmp_path, text) == clean
+
+
+def test_the_folder_of_a_file_may_have_a_backslash_in_its_name(tmp_path):
+    (folder := tmp_path / "a\\b").mkdir()
+    assert load(folder, JOB).data.path == folder / "données/train.csv"
 
 
 def test_only_a_network_with_no_prices_needs_no_budget(tmp_path):
