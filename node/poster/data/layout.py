@@ -37,7 +37,7 @@ class TableLayout:
     def find_examples(self, rows: Rows) -> Array:
         """Return the indices of the rows that hold data, and refuse any that does not fit."""
         is_example = rows.numbers > self.header[0]
-        for index in np.flatnonzero(is_example & self._are_doubtful(rows)):
+        for index in np.flatnonzero(is_example & self._are_doubtful(rows)).tolist():
             is_example[index] = self._is_example(*rows.row(index))
         return np.flatnonzero(is_example)
 
