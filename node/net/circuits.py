@@ -27,11 +27,10 @@ from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
 from libp2p.utils.varint import encode_varint_prefixed
 
 from market.base.errors import PeerError
-from node.net.host import Contact, open_stream
+from node.net.host import Contact, Host, open_stream
 from node.net.links import CircuitLink
 from node.net.meter import Meter
 from node.net.pipe import BrokenStreamError, Pipe
-from node.net.swarm import Host
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", HopMessage, StopMessage)

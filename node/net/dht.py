@@ -22,8 +22,8 @@ from node.net.kademlia import (
     BUCKET_SIZE,
     MAX_RECORDS_A_KEY,
     PeerEntry,
-    Records,
-    Table,
+    RecordStore,
+    RoutingTable,
     author_of,
     distance,
     key_of,
@@ -64,14 +64,14 @@ class Dht:
     def __init__(self, peers: Peers, seeds: Iterable[Contact], *, serves: bool) -> None:
         """`seeds` are asked when no server in the table answers."""
         self.seeds = {seed.peer: replace(seed, is_hub=True) for seed in seeds if seed.places}
-        self.table = Table(peers.host.get_id())
+        self.table = RoutingTable(peers.host.get_id())
         self.asked: set[ID] = set()
         """The servers that it has had to dial."""
         self._peers = peers
         self._host = peers.host
         self._domain = peers.network.domain
         self._serves = serves
-        self._records = Records()
+        self._records = RecordStore()
         self._entry: PeerEntry | None = None
         peers.handle(FIND, self._find)
         if serves:

@@ -9,10 +9,9 @@ from pydantic import Field
 from market.base.errors import PeerError
 from market.base.record import Record
 from market.protocol.wire import Method
-from node.net.host import Contact
+from node.net.host import Contact, Host
 from node.net.links import SocketLink
 from node.net.places import Place
-from node.net.swarm import Host
 
 KNOCK_SECONDS = 4
 
@@ -35,7 +34,7 @@ async def dial_back(host: Host, caller: Contact, knock: Knock) -> Knocked:
     ip, peer, is_open = host.seen_at(caller.peer), Contact.from_hub(knock.peer).peer, False
     if ip is None or not host.roster.may_dial(str(Place.of_ip(ip, knock.port))):
         raise PeerError("this relay cannot see where the caller is")
-    async with host.turn((DIAL_BACK.name, ip)):
+    async with host.lock_for((DIAL_BACK.name, ip)):
         with trio.move_on_after(KNOCK_SECONDS), suppress(PeerError):
             link = await SocketLink.connect(ip, knock.port)
             try:

@@ -16,7 +16,7 @@ from libp2p.tools.anyio_service import background_trio_service
 from market.base.errors import PeerError
 from market.protocol.spec import Announcement
 from market.settings.network import Network
-from node.net.swarm import Host
+from node.net.host import Host
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Pubsub(Pubsub):
     async def _handle_new_peer(self, peer_id: ID) -> None:
         with trio.move_on_after(_GREETING_SECONDS):
             await self.host.changes.until(lambda: self.host.roster.admits(peer_id))
-        async with self.host.turn((FLOODSUB, peer_id)):
+        async with self.host.lock_for((FLOODSUB, peer_id)):
             live = [conn.muxed_conn for conn in self.host.connections(peer_id)]
             if peer_id in self.peers and self.peers[peer_id].muxed_conn not in live:
                 del self.peers[peer_id]

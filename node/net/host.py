@@ -6,13 +6,18 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
+from weakref import WeakValueDictionary
 
 import trio
-from libp2p.abc import INetConn, INetStream
+from libp2p.abc import INetConn, INetStream, ISecureConn
 from libp2p.crypto import ed25519
 from libp2p.crypto.keys import KeyPair
 from libp2p.custom_types import TProtocol
+from libp2p.host.basic_host import BasicHost
+from libp2p.identity.identify_push.identify_push import ID_PUSH
 from libp2p.peer.id import ID
+from libp2p.pubsub.floodsub import PROTOCOL_ID as FLOODSUB
+from multiaddr import Multiaddr
 
 from market.base.errors import PeerError, TensorbidError
 from market.protocol.messages import Card
@@ -20,11 +25,19 @@ from market.protocol.signing import Domain, Signed
 from market.settings.network import Verifier
 from node.net.links import Link, SocketLink
 from node.net.meter import Meter
-from node.net.pipe import NETWORK_ERRORS, UnreachableError, abandon
-from node.net.places import MAX_DIRECT_PLACES, Place, spell_out, split_peer
-from node.net.swarm import Host, close_links
-from node.system.waiting import shielded
+from node.net.pipe import NETWORK_ERRORS, Muxer, UnreachableError, abandon
+from node.net.places import MAX_DIRECT_PLACES, Place, expand_wildcard, split_peer
+from node.net.roster import Roster
+from node.net.swarm import LinkSwarm, close_links
+from node.system.waiting import Signal, shielded
 
+CROSSED_DIAL_SECONDS = 5
+"""Two connections this close together are two peers that dialled each other at once."""
+PATIENCE_SECONDS = 90
+"""How long a peer whose link was cut is expected back."""
+_MAX_HANDSHAKES = 128
+_HANDSHAKE_SECONDS = 15
+_JOINING_SECONDS = 5
 _DIAL_SECONDS = 15
 _HEAD_START_SECONDS = 0.25
 _CLOSE_SECONDS = 3
@@ -64,12 +77,129 @@ class Contact:
             raise PeerError(f"{address} gives {peer!r:.80}, which is not a peer id") from None
 
 
+class Host(BasicHost):
+    """libp2p's own listener never frees a connection's slot, and turns all away after 250."""
+
+    def __init__(self, identity: KeyPair, listening: tuple[str, ...], meter: Meter) -> None:
+        self.listening = listening
+        self.meter = meter
+        self.roster = Roster()
+        self.changes = Signal()
+        """Notified when a link comes or goes, or a peer is enrolled."""
+        self.detour: Callable[[Race], Awaitable[None]] | None = None
+        """Further ways to a peer, once those at its own places have had their chance."""
+        self.swarm = LinkSwarm(identity, self.changes)
+        self._links: dict[Link, tuple[ID, float]] = {}
+        self._cut: dict[ID, float] = {}
+        self._handshakes = trio.Semaphore(_MAX_HANDSHAKES)
+        self._locks: WeakValueDictionary[object, trio.Lock] = WeakValueDictionary()
+        super().__init__(self.swarm, disable_identify_address_discovery=True)
+        self.remove_stream_handler(ID_PUSH)
+
+    @property
+    def peer_count(self) -> int:
+        return len(self.swarm.connections)
+
+    def get_transport_addrs(self) -> list[Multiaddr]:
+        return [Multiaddr(place) for place in self.listening]
+
+    def connections(self, peer: ID) -> list[INetConn]:
+        return [conn for conn in self.swarm.get_connections(peer) if not conn.is_closed]
+
+    def seen_at(self, peer: ID) -> str | None:
+        """The peer's IP address, if there is a direct link to it."""
+        remotes = (link.remote for link, (other, _) in self._links.items() if other == peer)
+        return next((remote.host for remote in remotes if remote), None)
+
+    def is_idle(self, peer: ID) -> bool:
+        """Whether nothing but gossip is open with it."""
+        streams = (stream for conn in self.connections(peer) for stream in conn.get_streams())
+        return all(stream.get_protocol() == FLOODSUB for stream in streams)
+
+    def may_return(self, peer: ID) -> bool:
+        """Whether the path to it failed lately, or all of this node's did."""
+        since = trio.current_time() - PATIENCE_SECONDS
+        self._cut = {other: at for other, at in self._cut.items() if at > since}
+        return peer in self._cut or bool(self._cut and not self._links)
+
+    def lock_for(self, name: object) -> trio.Lock:
+        return self._locks.setdefault(name, trio.Lock())
+
+    async def accept(self, link: Link) -> None:
+        """Returns when the link ends."""
+        try:
+            self._handshakes.acquire_nowait()
+            try:
+                with trio.fail_after(_HANDSHAKE_SECONDS):
+                    await self._join(link, await self.secure(link, None))
+            finally:
+                self._handshakes.release()
+            await link.ended.wait()
+        except (trio.WouldBlock, trio.TooSlowError, UnreachableError):
+            pass
+        finally:
+            await link.close()
+
+    async def adopt(self, link: Link, peer: ID) -> None:
+        """Of several links that are dialled side by side, only the first to be secured is used."""
+        try:
+            secured = await self.secure(link, peer)
+            async with self.lock_for(peer):
+                if not self.connections(peer):
+                    await self._join(link, secured)
+        finally:
+            if link not in self._links:
+                await link.close()
+
+    async def secure(self, link: Link, peer: ID | None) -> ISecureConn:
+        try:
+            return await self.swarm.upgrader.upgrade_security(link, link.is_initiator, peer)
+        except Exception:  # noqa: BLE001
+            # A stranger's bytes reach protobuf, Noise and the key parsers, each with its errors.
+            raise UnreachableError("what answers there is not that peer") from None
+
+    async def close_all(self) -> None:
+        for link in list(self._links):
+            await link.close()
+
+    async def _join(self, link: Link, secured: ISecureConn) -> None:
+        peer, direction = secured.get_remote_peer(), "outbound" if link.is_initiator else "inbound"
+        with trio.move_on_after(_JOINING_SECONDS), suppress(Exception):
+            # `upgrade_connection` would agree on yamux too, and then use libp2p's own class.
+            await self.swarm.upgrader.muxer_multistream.select_transport(secured)
+            muxed = Muxer(secured, peer)
+            await self._close_stale(peer)
+            if not link.ended.is_set():
+                self._links[link] = peer, trio.current_time()
+                link.on_end = partial(self._forget, link)
+                # Other tasks use the connection before this returns.
+                with shielded(_JOINING_SECONDS):
+                    await self.swarm.add_conn(muxed, direction)
+                    return
+        await link.close()
+        raise UnreachableError("the connection broke")
+
+    async def _close_stale(self, peer: ID) -> None:
+        """A power cut or a new IP address closes nothing, and libp2p would prefer the dead link."""
+        for link, (other, opened) in list(self._links.items()):
+            if other == peer and trio.current_time() - opened > CROSSED_DIAL_SECONDS:
+                stale = self.connections(peer)
+                await link.close(was_cut=True)
+                await close_links(stale)
+
+    def _forget(self, link: Link, was_cut: bool) -> None:
+        peer, _ = self._links.pop(link)
+        if self.may_return(peer):
+            self._cut.pop(peer, None)
+        if was_cut:
+            self._cut[peer] = trio.current_time()
+
+    def _schedule_identify(self, peer_id: ID, *, reason: str) -> None:
+        """Cards say all that is needed."""
+
+
 def peer_id(secret: bytes) -> ID:
-    return ID.from_pubkey(_identity(secret).public_key)
-
-
-def _identity(secret: bytes) -> KeyPair:
-    return ed25519.create_new_key_pair(secret)
+    return ID.from_pubkey(ed25519.create_new_key_pair(secret).public_key)
 
 
 @asynccontextmanager
@@ -81,8 +211,8 @@ async def open_host(
     logging.getLogger("libp2p").setLevel(logging.CRITICAL)
     listeners = await _listen(listen) if listen else []
     bound = [Place.of_ip(*listener.socket.getsockname()[:2]) for listener in listeners]
-    places = tuple(place for each in bound for place in spell_out(each))
-    host = Host(_identity(secret), places, Meter(bandwidth))
+    places = tuple(place for each in bound for place in expand_wildcard(each))
+    host = Host(ed25519.create_new_key_pair(secret), places, Meter(bandwidth))
     async with host.run([]), trio.open_nursery() as nursery:
         await host.swarm.event_background_nursery_created.wait()
         await host.swarm.auto_connector.stop()
@@ -156,7 +286,7 @@ class Race:
 
 async def dial(host: Host, contact: Contact) -> None:
     async def try_every_way() -> None:
-        async with host.turn((contact.peer, contact.is_hub)), trio.open_nursery() as attempts:
+        async with host.lock_for((contact.peer, contact.is_hub)), trio.open_nursery() as attempts:
             races.append(race := Race(host, contact, attempts))
             await race.enter_places(contact.places)
             if host.detour and not contact.is_hub:
@@ -171,7 +301,7 @@ async def dial(host: Host, contact: Contact) -> None:
             nursery.start_soon(try_every_way)
             await host.changes.until(lambda: is_connected(host, contact))
             # If two peers dial each other at once, neither may drop a link that the other has.
-            async with host.turn(contact.peer):
+            async with host.lock_for(contact.peer):
                 nursery.cancel_scope.cancel()
     if not is_connected(host, contact):
         why = next((why for race in races for why in race.failures.values()), "no known address")

@@ -2,7 +2,6 @@
 
 import heapq
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Self
@@ -68,7 +67,7 @@ def distance(peer: ID, key: Digest) -> int:
     return int(key_of(peer), 16) ^ int(key, 16)
 
 
-class Table:
+class RoutingTable:
     """The servers that a node knows: up to a bucket's worth at each distance from itself.
 
     One that answers is never pushed out, so a flood of new peers cannot take the table over. One
@@ -98,14 +97,12 @@ class Table:
             self.failed.add(peer)
 
     def closest(self, key: Digest, *, failed: bool = False) -> list[Contact]:
-        servers = (server for server in self._servers() if (server.peer in self.failed) == failed)
+        known = (server for bucket in self._buckets.values() for server in bucket.values())
+        servers = (server for server in known if (server.peer in self.failed) == failed)
         return heapq.nsmallest(BUCKET_SIZE, servers, lambda server: distance(server.peer, key))
 
-    def _servers(self) -> Iterator[Contact]:
-        return (server for bucket in self._buckets.values() for server in bucket.values())
 
-
-class Records:
+class RecordStore:
     """When it is full, those that came first stay for as long as they are renewed."""
 
     def __init__(self) -> None:

@@ -13,22 +13,22 @@ class Bucket:
     def __init__(self, rate: int | None) -> None:
         self.count = 0
         self._rate = rate
-        self._even_at = -math.inf
+        self._repaid_at = -math.inf
 
     @property
     def is_overdrawn(self) -> bool:
-        return self._rate is not None and self._even_at > trio.current_time()
+        return self._rate is not None and self._repaid_at > trio.current_time()
 
     def draw(self, size: int) -> None:
         self.count += size
         if self._rate is not None:
             full = trio.current_time() - _BURST_SECONDS
-            self._even_at = max(self._even_at, full) + size / self._rate
+            self._repaid_at = max(self._repaid_at, full) + size / self._rate
 
     async def refill(self) -> None:
         """Waits for what has been drawn so far, and not for later draws, so callers take turns."""
         if self.is_overdrawn:
-            await trio.sleep_until(self._even_at)
+            await trio.sleep_until(self._repaid_at)
 
 
 class Meter:

@@ -52,10 +52,10 @@ class Overlay:
         verifiers = {v.peer: v for v in peers.verifiers.values() if v.peer not in hubs}
         # Bootstrap peers relay first, to spare the verifiers, but a card always has room for both.
         first = dict(list(hubs.items())[:LEAST_RELAYS])
-        self.anchors = first | verifiers | hubs
+        self.named_peers = first | verifiers | hubs
         """The peers that the network's file names."""
-        self.anchors.pop(host.get_id(), None)
-        self.dht = Dht(peers, self.anchors.values(), serves=presence.relay)
+        self.named_peers.pop(host.get_id(), None)
+        self.dht = Dht(peers, self.named_peers.values(), serves=presence.relay)
         self._host = host
         self._presence = presence
         self._uses_mdns = network.mdns if presence.mdns is None else presence.mdns
@@ -65,7 +65,16 @@ class Overlay:
         self._spares: set[ID] = set()
         self._met = Signal()
         self._meetings = 0
-        self._start_serving()
+        if self._uses_mdns:
+            host.roster.widen(Scope.LAN)
+        if self._presence.relay:
+            circuits.Relay(host)
+            self.peers.handle(DIAL_BACK, partial(dial_back, host))
+        circuits.accept_circuits(host)
+        host.detour = self._detour
+        for entry in self._memory.recall() if self._memory else ():
+            self.dht.learn(entry)
+        self._update_card()
 
     @property
     def relay_count(self) -> int:
@@ -77,8 +86,8 @@ class Overlay:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            for anchor in self.anchors.values():
-                nursery.start_soon(self._keep_attending, anchor)
+            for named in self.named_peers.values():
+                nursery.start_soon(self._keep_linked, named)
             nursery.start_soon(self.search_lan)
             nursery.start_soon(self._keep_published)
             while True:
@@ -87,7 +96,7 @@ class Overlay:
                 await self._drop_unused_links()
                 for spare in self._choose_spares():
                     self._spares.add(spare.peer)
-                    nursery.start_soon(self._attend_spare, spare)
+                    nursery.start_soon(self._use_spare_relay, spare)
 
     async def search_lan(self) -> None:
         def found(hub: Contact) -> None:
@@ -108,24 +117,11 @@ class Overlay:
             await self.dht.publish(job)
             await trio.sleep(RECORD_SECONDS / 3)
 
-    def _start_serving(self) -> None:
-        host = self._host
-        if self._uses_mdns:
-            host.roster.widen(Scope.LAN)
-        if self._presence.relay:
-            circuits.Relay(host)
-            self.peers.handle(DIAL_BACK, partial(dial_back, host))
-        circuits.accept_circuits(host)
-        host.detour = self._detour
-        for entry in self._memory.recall() if self._memory else ():
-            self.dht.learn(entry)
-        self._update_card()
-
     def _update_card(self) -> None:
         """Until it holds a slot, a node names the relays that it is about to ask."""
-        held = [anchor for peer, anchor in self.anchors.items() if peer in self._relays]
-        held += [relay for peer, relay in self._relays.items() if peer not in self.anchors]
-        relays = (held or list(self.anchors.values()))[:_RELAYS_IN_CARD]
+        held = [named for peer, named in self.named_peers.items() if peer in self._relays]
+        held += [relay for peer, relay in self._relays.items() if peer not in self.named_peers]
+        relays = (held or list(self.named_peers.values()))[:_RELAYS_IN_CARD]
         roster = self._host.roster
         circuit = "{}/p2p/{}/p2p-circuit".format
         relayed = (circuit(next(filter(roster.may_dial, r.places), ""), r.peer) for r in relays)
@@ -169,16 +165,16 @@ class Overlay:
             hub = replace(relay, is_hub=True)
             await race.enter(str(hub.peer), partial(connect, hub), _RELAY_HEAD_START_SECONDS)
 
-    async def _keep_attending(self, anchor: Contact) -> None:
+    async def _keep_linked(self, named: Contact) -> None:
         """Verifiers carry the gossip, and reach a node best over its own connection."""
         poll = self.peers.network.timing.poll
         last_seen, is_missed = trio.current_time(), False
         while True:
             try:
-                await self._attend(anchor)
+                await self._hold_link(named)
                 last_seen, is_missed = trio.current_time(), False
             except RefusedError as refusal:
-                self._note_trouble(f"{anchor.address} turns this node away: {refusal}.")
+                self._note_trouble(f"{named.address} turns this node away: {refusal}.")
                 await trio.sleep(_REFUSED_SECONDS)
             except PeerError as error:
                 if not is_missed and trio.current_time() > last_seen + _MISSED_SECONDS:
@@ -188,12 +184,12 @@ class Overlay:
                     )
             await trio.sleep(poll * (5 if is_missed else 1))
 
-    async def _attend_spare(self, spare: Contact) -> None:
+    async def _use_spare_relay(self, spare: Contact) -> None:
         with suppress(PeerError):
-            await self._attend(spare)
+            await self._hold_link(spare)
         self._spares.remove(spare.peer)
 
-    async def _attend(self, peer: Contact) -> None:
+    async def _hold_link(self, peer: Contact) -> None:
         """Holds a slot at the peer, if it relays. Returns when their link changes."""
         host = self._host
         await dial(host, peer)
@@ -230,7 +226,7 @@ class Overlay:
     def _choose_spares(self) -> list[Contact]:
         """Relays that the DHT knows of, where the network's own are too few."""
         wanted = LEAST_RELAYS - len(self._relays.keys() | self._spares)
-        taken = self.anchors.keys() | self._spares
+        taken = self.named_peers.keys() | self._spares
         servers = self.dht.table.closest(key_of(self._host.get_id()))
         return [server for server in servers if server.peer not in taken][: max(wanted, 0)]
 
@@ -251,7 +247,7 @@ class Overlay:
 
     async def _drop_unused_links(self) -> None:
         """Those that were dialled only to ask the DHT."""
-        asked = self.dht.asked - self.anchors.keys() - self._spares
+        asked = self.dht.asked - self.named_peers.keys() - self._spares
         idle = {peer for peer in asked if self._host.is_idle(peer)}
         self.dht.asked = asked - idle
         await close_links(link for peer in idle for link in self._host.connections(peer))

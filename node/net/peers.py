@@ -19,10 +19,9 @@ from market.protocol.signing import Domain, Signed, sign
 from market.protocol.wire import Method, Q, R
 from market.settings.network import Network
 from node.net.frames import Frames
-from node.net.host import Contact, is_connected, open_stream
+from node.net.host import Contact, Host, is_connected, open_stream
 from node.net.pipe import BrokenStreamError, UnreachableError
 from node.net.quota import Quota
-from node.net.swarm import Host
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +102,7 @@ class Peers:
         """If the path to the peer fails, it asks again over a new one while there is time."""
         self.admit(contact)
         with trio.move_on_after(seconds):
-            tag, body = await self._insist(contact, method.name, request.encode())
+            tag, body = await self._ask_with_retries(contact, method.name, request.encode())
             if tag != "ok":
                 reason = printable(body[:2000].decode(errors="replace"))
                 raise RefusedError(reason, blames_task=tag == "bad task")
@@ -115,7 +114,9 @@ class Peers:
         await self._drop_idle_streams()
         self._quotas = {peer: q for peer, q in self._quotas.items() if not q.is_idle}
 
-    async def _insist(self, contact: Contact, name: str, body: bytes) -> tuple[str, bytes]:
+    async def _ask_with_retries(
+        self, contact: Contact, name: str, body: bytes
+    ) -> tuple[str, bytes]:
         while True:
             try:
                 return await self._ask(contact, name, body)
@@ -174,7 +175,7 @@ class Peers:
         except (BrokenStreamError, trio.TooSlowError) as error:
             log.debug("A stream ended: %s", error)
         except PeerError as error:
-            await _turn_away(stream, str(error))
+            await _refuse_stream(stream, str(error))
         finally:
             await stream.abandon()
 
@@ -215,7 +216,7 @@ class Peers:
         return MAX_VERIFIER_MESSAGE_BYTES if peer.address in self.verifiers else MAX_MESSAGE_BYTES
 
 
-async def _turn_away(stream: Frames, reason: str) -> None:
+async def _refuse_stream(stream: Frames, reason: str) -> None:
     """Say why the stream is ending. Resetting it at once could discard that unread."""
     with trio.move_on_after(_PARTING_SECONDS), suppress(BrokenStreamError):
         await stream.write("goodbye", reason.encode())

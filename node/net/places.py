@@ -79,7 +79,7 @@ def relay_of(place: str) -> str | None:
     return found["relay"] if found else None
 
 
-def spell_out(listening: Place) -> tuple[str, ...]:
+def expand_wildcard(listening: Place) -> tuple[str, ...]:
     """0.0.0.0 and :: stand for each of the machine's addresses. The widest-reaching come first."""
     if not ip_address(listening.host).is_unspecified:
         return (str(listening),)

@@ -10,7 +10,7 @@ from node.net.frames import validate_size
 
 REQUESTS_A_SECOND = 500
 BURST_REQUESTS = 2000
-MESSAGES_IN_HAND = 4
+OPEN_MESSAGES = 4
 """A peer's requests may take up as much memory at once as this many of the largest size."""
 
 
@@ -33,10 +33,8 @@ class Quota:
             raise PeerError(f"over the limit of {REQUESTS_A_SECOND} requests a second")
         self._tokens -= 1
         validate_size(size, limit)
-        if self._bytes + size > MESSAGES_IN_HAND * limit:
-            raise PeerError(
-                f"over the limit of {MESSAGES_IN_HAND * limit:,} bytes of open requests"
-            )
+        if self._bytes + size > OPEN_MESSAGES * limit:
+            raise PeerError(f"over the limit of {OPEN_MESSAGES * limit:,} bytes of open requests")
         self._bytes += size
         try:
             yield

@@ -14,7 +14,7 @@ from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
 from node.net.host import Contact, dial, peer_id
 from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
 from node.net.peers import RefusedError
-from node.net.places import Place, Scope, scope_of, spell_out, split_peer
+from node.net.places import Place, Scope, expand_wildcard, scope_of, split_peer
 from node.net.presence import Presence
 from node.system.waiting import each, run_trio
 
@@ -46,15 +46,19 @@ async def probe_reachability(
             bound, peer = split_peer(running)
             place, wanted = Place.parse(bound[0]), Place.parse(listen)
             if place and wanted and not presence.announce:
-                places = spell_out(place if wanted.is_name else replace(wanted, port=place.port))
-        probe = _Probe(overlay, peer, [place for place in map(Place.parse, places) if place])
+                places = expand_wildcard(
+                    place if wanted.is_name else replace(wanted, port=place.port)
+                )
+        probe = _ReachabilityCheck(
+            overlay, peer, [place for place in map(Place.parse, places) if place]
+        )
         own = peer_id(derive_secret(key, NODE_IDENTITY))
-        others = [anchor for anchor in overlay.anchors.values() if anchor.peer != own]
-        await each(partial(probe.try_peer, anchor) for anchor in others)
+        others = [named for named in overlay.named_peers.values() if named.peer != own]
+        await each(partial(probe.try_peer, named) for named in others)
         return probe.conclude(is_alone=not others)
 
 
-class _Probe:
+class _ReachabilityCheck:
     def __init__(self, overlay: Overlay, peer: str, places: list[Place]) -> None:
         self._overlay = overlay
         self._peer = peer
@@ -64,14 +68,14 @@ class _Probe:
         self._refusal: str | None = None
         self._open: Place | None = None
 
-    async def try_peer(self, anchor: Contact) -> None:
-        host, hub = self._overlay.peers.host, replace(anchor, is_hub=True)
+    async def try_peer(self, named: Contact) -> None:
+        host, hub = self._overlay.peers.host, replace(named, is_hub=True)
         try:
-            await dial(host, anchor)
+            await dial(host, named)
             serves = (await self._overlay.dht.meet(hub)).serves
         except PeerError as error:
             self._refusal = str(error) if isinstance(error, RefusedError) else self._refusal
-            self._tried.append(f"{anchor.address}: {str(error).replace(anchor.address, 'it')}")
+            self._tried.append(f"{named.address}: {str(error).replace(named.address, 'it')}")
             return
         self._answers += 1
         findings = ["answers" if serves else "answers, but does not relay"]
@@ -84,7 +88,7 @@ class _Probe:
                     findings.append(await self._knock(hub, port))
         except PeerError as error:
             findings.append(str(error))
-        self._tried.append(f"{anchor.address}: {'; '.join(findings)}")
+        self._tried.append(f"{named.address}: {'; '.join(findings)}")
 
     def conclude(self, *, is_alone: bool) -> Reachability:
         tried, found = tuple(sorted(self._tried)), self._open

@@ -17,15 +17,7 @@ from market.protocol.wire import Done, Method, Q, R
 from market.settings.network import Network
 from node.net.overlay import open_visit
 from node.net.peers import Peers, RefusedError
-from node.private.log_server import (
-    LOG_HEAD,
-    LOG_JOB,
-    LOG_PAGES,
-    LOG_WRITE,
-    JobName,
-    Motion,
-    PageRange,
-)
+from node.private import log_server
 
 _ANSWER_SECONDS = 10
 _RESTART_SECONDS = 60
@@ -34,25 +26,27 @@ _RESTART_SECONDS = 60
 
 class KeeperLink:
     def __init__(self, network: Network, key: LocalAccount) -> None:
-        self._keeper = network.verifiers[0].address
-        self.name = f"the network's first verifier, {self._keeper}"
+        self._server = network.verifiers[0].address
+        self.name = f"the network's first verifier, {self._server}"
         self._pause = network.timing.poll
         self._is_reached = False
-        self._loop = _Loop(network, key)
-        weakref.finalize(self, self._loop.stop).atexit = False
+        self._thread = _DialingThread(network, key)
+        weakref.finalize(self, self._thread.stop).atexit = False
 
     def head(self) -> Page:
-        return self._ask(LOG_HEAD, Done())
+        return self._ask(log_server.LOG_HEAD, Done())
 
     def pages(self, first: int, last: int) -> list[Page]:
-        return list(self._ask(LOG_PAGES, PageRange(first=first, last=last)).pages)
+        return list(
+            self._ask(log_server.LOG_PAGES, log_server.PageRange(first=first, last=last)).pages
+        )
 
     def is_job_open(self, job: Digest) -> bool | None:
-        return self._ask(LOG_JOB, JobName(job=job)).is_open
+        return self._ask(log_server.LOG_JOB, log_server.JobName(job=job)).is_open
 
     def write(self, caller: str, call: Call) -> Page:
         """The keeper takes the caller from the connection."""
-        ruling = self._ask(LOG_WRITE, Motion(call=call))
+        ruling = self._ask(log_server.LOG_WRITE, log_server.Motion(call=call))
         if ruling.page is None:
             raise RevertedError(ruling.broken_rule, {})
         return ruling.page
@@ -61,7 +55,7 @@ class KeeperLink:
         give_up = time.monotonic() + _RESTART_SECONDS * self._is_reached
         while True:
             try:
-                answer = self._loop.call(self._keeper, method, request)
+                answer = self._thread.call(self._server, method, request)
             except RefusedError as error:
                 reason = str(error).rstrip(".")
                 raise ChainError(f"Refused by {self.name}: {reason}.") from None
@@ -81,7 +75,7 @@ class KeeperLink:
             time.sleep(self._pause)
 
 
-class _Loop:
+class _DialingThread:
     """A host that only dials, on a thread of its own."""
 
     def __init__(self, network: Network, key: LocalAccount) -> None:

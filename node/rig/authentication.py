@@ -5,7 +5,6 @@ read nor plant an address. Each new connection must then carry a proof of the ke
 """
 
 import secrets
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -100,7 +99,7 @@ def check_connections(
     heard = {link: torch.zeros(TAG_BYTES, dtype=torch.uint8, device="cpu") for link in links}
     # Gloo picks the interface by a message's tag.
     for other, interface in links:
-        said = _as_tensor(proof(own, other, interface))
+        said = torch.tensor(list(proof(own, other, interface)), dtype=torch.uint8, device="cpu")
         works.append(group.recv([heard[other, interface]], other, interface))
         works.append(group.send([said], other, interface))
     for work in works:
@@ -108,7 +107,3 @@ def check_connections(
     for (other, interface), tensor in heard.items():
         if not secrets.compare_digest(bytes(tensor.tolist()), proof(other, own, interface)):
             raise StrangerError(f"A stranger has connected in the place of rank {other}.")
-
-
-def _as_tensor(data: Sequence[int]) -> torch.Tensor:
-    return torch.tensor(list(data), dtype=torch.uint8, device="cpu")

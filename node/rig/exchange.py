@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from market.base.errors import TensorbidError
-from node.rig.peers import Peers
+from node.rig.peers import RankPeers
 from node.rig.planner import Link, spans
 from node.rig.reduction import PendingReduction, Reduction
-from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, wary_plan
-from node.rig.slots import GradientBucket, Marks, Slot
+from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, cautious_plan
+from node.rig.slots import GradientBucket, GradientSlot, Marks
 
 _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 
@@ -35,13 +35,13 @@ class Exchange:
     def __init__(
         self,
         parameters: Mapping[Tensor, str],
-        peers: Peers,
+        peers: RankPeers,
         link: Link,
         reduction: Reduction,
         *,
         passes: int = 1,
         statistics: Sequence[Tensor] = (),
-        planner: Planner = wary_plan,
+        planner: Planner = cautious_plan,
     ) -> None:
         self.passes = passes
         self.schedule: Schedule | None = None
@@ -49,11 +49,13 @@ class Exchange:
         self._peers, self._statistics = peers, statistics
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
-        self._flights: list[PendingReduction] = []
+        self._pending: list[PendingReduction] = []
         # Its own group, since its messages and any others interleave differently on each rank.
         self._group = peers.new_group()
         weakref.finalize(self, _destroy, self._group).atexit = False
-        self._slots = [Slot(each, name, self._factor(each)) for each, name in parameters.items()]
+        self._slots = [
+            GradientSlot(each, name, self._factor(each)) for each, name in parameters.items()
+        ]
         self._lay_out([self._slots])
 
     def finish(self) -> None:
@@ -62,13 +64,13 @@ class Exchange:
             self._take_over()
         self._complete()
         if self.schedule is None:
-            self._learn()
+            self._measure_and_plan()
 
     def discard(self) -> None:
         """Call before zeroing gradients, some of which may be on the link."""
         for slot in self._slots:
             slot.passes = 0
-            if slot.is_sealed:
+            if slot.is_packed:
                 slot.parameter.grad = None
 
     def unhook(self) -> None:
@@ -111,47 +113,47 @@ class Exchange:
                 self._split(slot.parameter.grad)
 
     def _before_gradient(self, number: int, _gradient: Tensor) -> None:
-        if self._slots[number].is_sealed:
+        if self._slots[number].is_packed:
             self._slots[number].step_aside()
 
     def _after_gradient(self, number: int, parameter: Tensor) -> None:
         slot = self._slots[number]
         slot.passes = slot.passes + 1 if parameter.grad is slot.view else 1
-        if slot.is_sealed:
+        if slot.is_packed:
             slot.hold()
         elif slot.passes < self.passes:
             slot.keep()
         elif self._stopwatch:
             with self._stopwatch.noting(number, parameter.device):
-                slot.seal()
+                slot.pack()
         else:
-            slot.seal()
-            if self._messages[self._sent].slots[-1].is_sealed:
+            slot.pack()
+            if self._messages[self._sent].slots[-1].is_packed:
                 self._send_ready()
 
     def _send_ready(self) -> None:
         while self._sent < len(self._messages) - 1 and all(
-            slot.is_sealed for slot in self._messages[self._sent].slots
+            slot.is_packed for slot in self._messages[self._sent].slots
         ):
             self._send_next()
 
     def _send_next(self) -> None:
         buffers = self._messages[self._sent].buffers
-        self._flights += [
+        self._pending += [
             PendingReduction(buffer, self._reduction, self._group) for buffer in buffers
         ]
         self._sent += 1
 
     def _complete(self) -> None:
         for slot in self._slots:
-            if not slot.is_sealed:
-                slot.seal()
+            if not slot.is_packed:
+                slot.pack()
         self._send_ready()
         shared = self._messages[-1].spare
         shared.copy_(torch.tensor(list(chain(*(slot.marks() for slot in self._slots)))))
         self._send_next()
         self._merge_statistics()
-        self._land()
+        self._await_pending()
         self._sent = 0
         marks = list(map(Marks._make, (shared != 0).view(len(self._slots), -1).tolist()))
         self._send_extras(marks)
@@ -177,21 +179,21 @@ class Exchange:
                 )
             if its_marks.has_extra:
                 self._split(slot.view if its_marks.is_sent else slot.view.zero_())
-                slot.seal_extra()
-                self._flights.append(PendingReduction(slot.segment, self._reduction, self._group))
-        self._land()
+                slot.pack_extra()
+                self._pending.append(PendingReduction(slot.segment, self._reduction, self._group))
+        self._await_pending()
 
     def _split(self, reduced: Tensor) -> None:
         """Leaves each rank with a share that reduces to the same value again."""
         if not self._reduction.is_average:
             reduced.div_(self._group.size())
 
-    def _land(self) -> None:
-        for flight in self._flights:
-            flight.land()
-        self._flights.clear()
+    def _await_pending(self) -> None:
+        for pending in self._pending:
+            pending.wait()
+        self._pending.clear()
 
-    def _learn(self) -> None:
+    def _measure_and_plan(self) -> None:
         """Until there is a plan, nothing is sent early, so the pass is timed undisturbed."""
         if self._stopwatch is None:
             self._stopwatch = Stopwatch(len(self._slots))
@@ -207,7 +209,7 @@ class Exchange:
             ordered = [self._slots[number] for number in self.schedule.order]
             self._lay_out([ordered[span.start : span.stop] for span in spans(self.schedule.plan)])
 
-    def _lay_out(self, groups: Sequence[Sequence[Slot]]) -> None:
+    def _lay_out(self, groups: Sequence[Sequence[GradientSlot]]) -> None:
         spare = len(self._slots) * len(Marks._fields)
         self._messages = [*map(GradientBucket, groups[:-1]), GradientBucket(groups[-1], spare)]
         self._sent = 0

@@ -68,11 +68,11 @@ def _time_burst(
     together.item()
     work.mul_(1)
     start = time.perf_counter()
-    flights = [dist.all_reduce(buffer, group=group, async_op=True) for buffer in buffers]
+    works = [dist.all_reduce(buffer, group=group, async_op=True) for buffer in buffers]
     own_start = time.thread_time()
-    while not all(flight.is_completed() for flight in flights):
+    while not all(each.is_completed() for each in works):
         torch.mm(next(squares), next(squares))
     taken, computed = time.perf_counter() - start, time.thread_time() - own_start
-    for flight in flights:
-        flight.wait()
+    for each in works:
+        each.wait()
     return taken, taken - computed

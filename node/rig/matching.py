@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from market.base.errors import TensorbidError
-from node.rig.peers import PATIENCE, Peers
+from node.rig.peers import PATIENCE, RankPeers
 
 DEADLOCK_SECONDS = 60.0
 _PAUSE_SECONDS = 0.005
@@ -48,14 +48,14 @@ class CollectiveCall:
         return self.awaited_at is not None and time.monotonic() > self.awaited_at + DEADLOCK_SECONDS
 
 
-class _Report(NamedTuple):
+class _RankReport(NamedTuple):
     notes: dict[str, Note]
     is_stuck: bool
     has_given_up: bool
 
 
 class Matcher:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: RankPeers) -> None:
         self._peers, self.group = peers, peers.new_group()
         self._inbox: SimpleQueue[CollectiveCall | None] = SimpleQueue()
         self._calls: dict[str, CollectiveCall] = {}
@@ -78,7 +78,7 @@ class Matcher:
             new = self._take_new()
             try:
                 if self._calls and (new or not self._is_closed):
-                    self._confer(new)
+                    self._compare_with_ranks(new)
             except RuntimeError as error:
                 self._fail_all(f"Another rank has ended or cannot be reached: {error}")
         self._fail_all("The rank was shut down before the others made this call.")
@@ -94,13 +94,13 @@ class Matcher:
             self._is_closed = True
         return new
 
-    def _confer(self, new: dict[str, Note]) -> None:
+    def _compare_with_ranks(self, new: dict[str, Note]) -> None:
         calls = self._calls.values()
         waited = time.monotonic() - min(call.made_at for call in calls)
-        own = _Report(
+        own = _RankReport(
             new, any(map(CollectiveCall.is_overdue, calls)), waited > PATIENCE.total_seconds()
         )
-        reports: list[_Report] = self._peers.gather(own, self.group)
+        reports: list[_RankReport] = self._peers.gather(own, self.group)
         for rank, report in enumerate(reports):
             for name, note in report.notes.items():
                 self._notes.setdefault(name, {})[rank] = note

@@ -27,7 +27,7 @@ PATIENCE = timedelta(minutes=30)
 _generations = count()
 
 
-class Peers:
+class RankPeers:
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
         """Meet the others in `store`. Raises `StrangerError` unless all have this rank's secret."""
         # The store outlives a shutdown or a restart, and still holds what was written before it.

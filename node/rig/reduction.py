@@ -36,7 +36,7 @@ class PendingReduction:
         self._wire = terms.to(reduction.dtype_of(terms))
         self._work = dist.all_reduce(self._wire, group=group, async_op=True)
 
-    def land(self) -> None:
+    def wait(self) -> None:
         self._work.wait()
         if self._wire is not self._buffer:
             self._buffer.copy_(self._wire)

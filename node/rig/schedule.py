@@ -10,7 +10,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from node.rig.peers import Peers
+from node.rig.peers import RankPeers
 from node.rig.planner import Link, Plan, best_plan, finish_time
 
 Planner = Callable[[Sequence[int], Sequence[float], Link], Plan]
@@ -19,7 +19,7 @@ TIMED_STEPS = 5
 _MARGIN = 1.3
 
 
-def wary_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:
+def cautious_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:
     """The best plan for a backward pass that is somewhat slower than the one timed.
 
     A best plan has no slack: each message is ready just as the link falls free. A late one leaves
@@ -52,7 +52,9 @@ class Schedule:
     def projected(self, ranks: int) -> "Schedule":
         """For more ranks of the same speed, on the same links and with the same batch each."""
         link = self.link.widened(self.ranks, ranks)
-        return replace(self, ranks=ranks, link=link, plan=wary_plan(self.sizes, self.ready, link))
+        return replace(
+            self, ranks=ranks, link=link, plan=cautious_plan(self.sizes, self.ready, link)
+        )
 
 
 class Stopwatch:
@@ -96,7 +98,7 @@ def agree_on_schedule(
     timed: Stopwatch,
     link: Link,
     planner: Planner,
-    peers: Peers,
+    peers: RankPeers,
     group: dist.ProcessGroup,
 ) -> Schedule:
     """A message leaves when the slowest rank has it. Gradients that may never come go last."""

@@ -22,7 +22,7 @@ class Marks(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slot:
+class GradientSlot:
     """Once sealed, the buffer belongs to the link, and later passes accumulate beside it."""
 
     parameter: Tensor
@@ -32,7 +32,7 @@ class Slot:
     segment: Tensor = field(init=False)
     view: Tensor = field(init=False)
     passes: int = 0
-    is_sealed: bool = False
+    is_packed: bool = False
     _is_filled: bool = False
     _is_dropped: bool = False
     _is_sparse: bool = False
@@ -52,7 +52,7 @@ class Slot:
             self.view.copy_(self._dense(gradient))
             self.parameter.grad = self.view
 
-    def seal(self) -> None:
+    def pack(self) -> None:
         """Like `keep`, and scales the gradient in the same pass over it."""
         gradient, view = self.parameter.grad, self.view
         if gradient is None:
@@ -61,7 +61,7 @@ class Slot:
         else:
             torch.mul(self._dense(gradient), self.factor, out=view)
             self.parameter.grad = self._held = view
-        self.is_sealed, self._is_filled, self._version = True, gradient is not None, view._version
+        self.is_packed, self._is_filled, self._version = True, gradient is not None, view._version
 
     def hold(self) -> None:
         self._held = self.parameter.grad
@@ -81,7 +81,7 @@ class Slot:
         is_sent = self._is_filled and not self._is_dropped
         return Marks(is_sent, self._is_dropped, has_extra, self._is_sparse)
 
-    def seal_extra(self) -> None:
+    def pack_extra(self) -> None:
         gradient = self.parameter.grad
         if gradient is not None and gradient is not self.view:
             self.view.add_(gradient.detach())
@@ -95,7 +95,7 @@ class Slot:
             self.parameter.grad = self.view.to_sparse(1)
         elif self.parameter.grad is not self.view:
             self.parameter.grad = self.view
-        self.passes, self.is_sealed, self._is_dropped, self._held = 0, False, False, None
+        self.passes, self.is_packed, self._is_dropped, self._held = 0, False, False, None
 
     def _dense(self, gradient: Tensor) -> Tensor:
         if gradient.is_sparse:
@@ -117,10 +117,10 @@ class Slot:
 class GradientBucket:
     """Gradients that travel together: one flat buffer for each type and device among them."""
 
-    def __init__(self, slots: Sequence[Slot], spare: int = 0) -> None:
+    def __init__(self, slots: Sequence[GradientSlot], spare: int = 0) -> None:
         self.slots = slots
         self.buffers: list[Tensor] = []
-        kinds: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
+        kinds: dict[tuple[torch.dtype, torch.device], list[GradientSlot]] = {}
         for slot in slots:
             kinds.setdefault((slot.parameter.dtype, slot.parameter.device), []).append(slot)
         for (dtype, device), members in kinds.items():

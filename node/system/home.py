@@ -16,7 +16,7 @@ from market.base.files import make_private
 HOME_VARIABLE = "TENSORBID_HOME"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Home:
     """A folder of keys, jobs and books. Naming it closes it to the machine's other users."""
 
@@ -24,6 +24,16 @@ class Home:
 
     def __post_init__(self) -> None:
         make_private(self.root)
+        self.network = self.root / "network.toml"
+        self.wallet = self.root / "wallet.json"
+        self.dashboard_key = self.root / "dashboard.key"
+        self.node_config = self.root / "node.toml"
+        self.poster_data = self.root / "poster"
+        self.jobs = self.root / "jobs"
+        self.locks = self.root / "locks"
+        self.testnet = self.root / "testnet"
+        self.demo = self.root / "demo"
+        self.tools = self.root / "tools"
 
     @classmethod
     def default(cls) -> Self:
@@ -44,46 +54,6 @@ class Home:
         except TensorbidError as error:
             error.args = (self.in_commands(str(error)),)
             raise
-
-    @property
-    def network(self) -> Path:
-        return self.root / "network.toml"
-
-    @property
-    def wallet(self) -> Path:
-        return self.root / "wallet.json"
-
-    @property
-    def dashboard_key(self) -> Path:
-        return self.root / "dashboard.key"
-
-    @property
-    def node_config(self) -> Path:
-        return self.root / "node.toml"
-
-    @property
-    def poster_data(self) -> Path:
-        return self.root / "poster"
-
-    @property
-    def jobs(self) -> Path:
-        return self.root / "jobs"
-
-    @property
-    def locks(self) -> Path:
-        return self.root / "locks"
-
-    @property
-    def testnet(self) -> Path:
-        return self.root / "testnet"
-
-    @property
-    def demo(self) -> Path:
-        return self.root / "demo"
-
-    @property
-    def tools(self) -> Path:
-        return self.root / "tools"
 
 
 def _default_root() -> Path:

@@ -3,14 +3,12 @@
 import ctypes
 import os
 import platform
-import queue
 import resource
 import sys
-import threading
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
 from market.base.errors import TensorbidError
 from market.base.record import Record
@@ -20,6 +18,7 @@ from node.worker.calls import WorkerCall
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Introductions, Launch
 from node.worker.libraries import hide_optional_libraries
+from node.worker.node_pipe import give_up, listen_to_node
 from node.worker.processor import keep_to_one_kind_of_core
 from node.worker.sandbox.confinement import confine_calls, confine_files, limit
 
@@ -32,52 +31,37 @@ def _fill_heap(byte: int) -> None:
         ctypes.CDLL(None).mallopt(_M_PERTURB, byte)
 
 
-def _listen(lines: queue.SimpleQueue[bytes]) -> None:
-    for line in sys.stdin.buffer:
-        lines.put(line)
-    # The node is gone, perhaps killed, and its worker must not compute on alone.
-    os._exit(0)
-
-
 def _say(pipe: BinaryIO, record: Record) -> None:
     pipe.write(record.encode() + b"\n")
     pipe.flush()
 
 
-def _give_up(reason: str) -> NoReturn:
-    print(reason, file=sys.stderr, flush=True)
-    os._exit(1)
-
-
-def _introduce(
-    pipe: BinaryIO, lines: queue.SimpleQueue[bytes], own: Introductions
-) -> Introductions:
-    _say(pipe, own)
-    return Introductions.decode(lines.get())
-
-
-def _prepare(launch: Launch, pipe: BinaryIO, lines: queue.SimpleQueue[bytes]) -> Dispatcher:
-    """A rig's other ranks never return from here."""
+def _prepare(launch: Launch, pipe: BinaryIO) -> tuple[Dispatcher, Callable[[], bytes]]:
+    """Return the dispatcher and the reader of calls. A rig's other ranks never return from here."""
     # Here, so that torch loads after `start_loading`.
     from node.worker.arithmetic import fix_arithmetic
     from node.worker.rig.ranks import Leader, Rank
 
+    def introduce(own: Introductions) -> Introductions:
+        _say(pipe, own)
+        return Introductions.decode(next_line())
+
     finish_loading()
-    seat, folder = launch.seat, Path(launch.folder)
+    place, folder = launch.seat, Path(launch.folder)
     if launch.sandbox:
-        is_follower = seat is not None and seat.rank > 0
+        is_follower = place is not None and place.rank > 0
         confine_files(launch.model_copy(update={"folder": os.devnull}) if is_follower else launch)
-    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    next_line = listen_to_node()
     ready = fix_arithmetic(launch.device, launch.profile)
-    rank = Rank(seat, launch.device, ready, partial(_introduce, pipe, lines)) if seat else None
+    rank = Rank(place, launch.device, ready, introduce) if place else None
     if launch.memory is not None:
         limit(resource.RLIMIT_DATA, launch.memory)
     if launch.sandbox:
         confine_calls(launch)
     _say(pipe, rank.ready if rank else ready)
     if rank is None:
-        return Dispatcher(folder, launch.device)
-    return Leader(folder, launch.device, rank) if rank.is_first else rank.follow()
+        return Dispatcher(folder, launch.device), next_line
+    return (Leader(folder, launch.device, rank), next_line) if rank.is_first else rank.follow()
 
 
 def main() -> None:
@@ -92,17 +76,16 @@ def main() -> None:
     for kind in KINDS.values():
         resolve_name(kind.runner)
     hide_optional_libraries()
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     try:
-        dispatcher = _prepare(launch, pipe, lines)
+        dispatcher, next_line = _prepare(launch, pipe)
     except TensorbidError as error:
-        _give_up(str(error))
+        give_up(str(error))
     except MemoryError:
-        _give_up("it ran out of memory")
+        give_up("it ran out of memory")
     except OSError as error:
-        _give_up(f"it could not set up its sandbox or its limits: {error}")
+        give_up(f"it could not set up its sandbox or its limits: {error}")
     while True:
-        _say(pipe, dispatcher.answer(WorkerCall.decode(lines.get())))
+        _say(pipe, dispatcher.answer(WorkerCall.decode(next_line())))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from node.worker.processor import caches, first_cpu, model
 from node.worker.profiles import RULES, Profile, math_library, portable_arithmetic
 
 _TIMED_SIZE = 256
-_NO_MATTER = ("cpu_name", "num_")
+_IRRELEVANT = ("cpu_name", "num_")
 _BUILD = re.compile(r"^  - ((?:GCC|clang|Intel).*)", re.MULTILINE)
 """The compiler, and the releases of MKL and oneDNN. Builds of one version may differ in them."""
 _FOR_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -65,7 +65,7 @@ def _kernel_choices() -> str:
     abilities = torch.cpu.get_capabilities()
     choices = {
         # A hypervisor may hide instructions that the model has.
-        "abilities": {k: v for k, v in abilities.items() if not k.startswith(_NO_MATTER)},
+        "abilities": {k: v for k, v in abilities.items() if not k.startswith(_IRRELEVANT)},
         "caches": caches(first_cpu()),
         "build": _BUILD.findall(torch.__config__.show()),
         "openblas": [] if torch._C.has_mkl else [os.environ.get(name) for name in _FOR_OPENBLAS],

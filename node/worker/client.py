@@ -20,8 +20,8 @@ from market.protocol.rigs import task_in_parts
 from node.blobs.store import BlobStore
 from node.worker.calls import Ready, Run, WorkerCall
 from node.worker.launch import Launch
+from node.worker.process import CallRequest, WorkerProcess
 from node.worker.process import Product as Product
-from node.worker.process import WorkerProcess
 from node.worker.profiles import Profile, environment, portable_arithmetic
 from node.worker.sandbox import sandbox_trouble
 
@@ -100,19 +100,22 @@ class Worker:
         message: bytes | None = None,
     ) -> Product:
         """Raises `TaskError` if the inputs are at fault, and `WorkerError` if they may not be."""
-        async with self._lock:
-            process = await self._process_for(call.poster)
-            await self._make_room_for(process)
-            self._remembered = await process.start()
-            product = await process.call(call, store, inputs, seconds, message)
-            await self._bound_sessions(process)
-            return product
+        return await self._perform(CallRequest(call, store, inputs, seconds, message))
 
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         """Return the words and the environment that start one of its processes."""
         # Variables such as MKL_CBWR change the bits, and others hold the operator's secrets.
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         return [*COMMAND, launch.encode().decode()], passed | environment(launch.profile)
+
+    async def _perform(self, request: CallRequest) -> Product:
+        async with self._lock:
+            process = await self._process_for(request.call.poster)
+            await self._make_room_for(process)
+            self._remembered = await process.start()
+            product = await process.call(request)
+            await self._bound_sessions(process)
+            return product
 
     def _new_process(self, launch: Launch) -> WorkerProcess:
         return self._plain_process(launch)
@@ -187,29 +190,16 @@ class _InParts(_View):
     def fresh(self) -> Worker:
         return self._worker.fresh.in_parts
 
-    async def call(
-        self,
-        call: WorkerCall,
-        store: BlobStore,
-        inputs: Iterable[Digest],
-        seconds: float,
-        message: bytes | None = None,
-    ) -> Product:
+    async def _perform(self, request: CallRequest) -> Product:
+        call = request.call
         if call.kind == TRAINING and isinstance(action := call.action, Run):
             marked = Run(task=task_in_parts(action.task), state=action.state)
             call = call.model_copy(update={"action": marked})
-        return await self._worker.call(call, store, inputs, seconds, message)
+        return await self._worker._perform(request._replace(call=call))
 
 
 class _Fresh(_View):
-    async def call(
-        self,
-        call: WorkerCall,
-        store: BlobStore,
-        inputs: Iterable[Digest],
-        seconds: float,
-        message: bytes | None = None,
-    ) -> Product:
+    async def _perform(self, request: CallRequest) -> Product:
         worker, fill = self._worker, 1 + secrets.randbelow(254)
         changes = {"folder": f"{self._launch.folder}.fresh", "heap_fill": fill}
         process = worker._plain_process(self._launch.model_copy(update=changes))
@@ -217,7 +207,7 @@ class _Fresh(_View):
             await worker._make_room_for(process)
             try:
                 await process.start()
-                return await process.call(call, store, inputs, seconds, message)
+                return await process.call(request)
             finally:
                 await process.stop()
 

@@ -11,27 +11,16 @@ from market.base.record import Digest
 from market.protocol.kinds import KINDS
 from market.protocol.runs import RunOfCalls
 from market.protocol.task import Session
-from node.worker.calls import (
-    MESSAGE_FILE,
-    REPLY_FILE,
-    Answer,
-    Ask,
-    Compare,
-    Derive,
-    Drop,
-    Evaluate,
-    Live,
-    Measure,
-    Open,
-    Pool,
-    Run,
-    Save,
-    Screen,
-    Trial,
-    WorkerCall,
-)
+from node.worker import calls
+from node.worker.calls import MESSAGE_FILE, REPLY_FILE, Answer, WorkerCall
 
-_OPTIONAL = {Trial: "harm", Derive: "derive", Pool: "pool", Evaluate: "score", Open: "open"}
+_OPTIONAL = {
+    calls.Trial: "harm",
+    calls.Derive: "derive",
+    calls.Pool: "pool",
+    calls.Evaluate: "score",
+    calls.Open: "open",
+}
 """The method that each of these actions needs, and that some kinds lack."""
 
 
@@ -63,45 +52,45 @@ class Dispatcher:
         if (method := _OPTIONAL.get(type(call.action))) and not hasattr(runner, method):
             raise TaskError(f"{call.kind} tasks have no `{call.action.action}`")
         match call.action:
-            case Run(task=task, state=state):
+            case calls.Run(task=task, state=state):
                 output, carried = runner.run(task, self._read(state) if state else None)
                 return self._write({"output": output, "state": carried})
-            case Measure(task=task):
+            case calls.Measure(task=task):
                 return Answer(numbers={"effort": runner.effort(task)})
-            case Screen(output=output):
+            case calls.Screen(output=output):
                 sizes = runner.screen(self._read(output))
                 return Answer(numbers={str(index): size for index, size in enumerate(sizes)})
-            case Trial(task=task, output=output):
+            case calls.Trial(task=task, output=output):
                 return Answer(numbers={"harm": runner.harm(task, self._read(output))})
-            case Compare(output=output, reference=reference):
+            case calls.Compare(output=output, reference=reference):
                 distance = runner.distance(self._read(output), self._read(reference))
                 return Answer(numbers={"distance": distance})
-            case Derive(base=base, steps=steps):
+            case calls.Derive(base=base, steps=steps):
                 return self._write({"target": runner.derive(self._read(base), steps)})
-            case Pool(step=step):
+            case calls.Pool(step=step):
                 return self._write({"part": runner.pool(step)})
-            case Evaluate(action=action, checkpoint=checkpoint, holdout=holdout):
+            case calls.Evaluate(action=action, checkpoint=checkpoint, holdout=holdout):
                 blobs = self._read(checkpoint), self._read(holdout)
                 if action == "export":
                     return self._write(runner.export(*blobs))
                 return Answer(numbers=runner.score(*blobs, glance=action == "glance"))
             case _:
-                return self._attend(runner, call.action)
+                return self._serve_session(runner, call.action)
 
-    def _attend(self, runner: RunOfCalls, action: Live) -> Answer:
+    def _serve_session(self, runner: RunOfCalls, action: calls.Live) -> Answer:
         """A session is put back only if nothing failed, since it may be half changed."""
         session = self._sessions.pop(action.session, None)
         answer = Answer()
         match action:
-            case Open(state=state):
+            case calls.Open(state=state):
                 del session
                 session = runner.open(self._read(state) if state else None)
-            case Ask(units=units) if session is not None:
+            case calls.Ask(units=units) if session is not None:
                 message = (self._folder / "in" / MESSAGE_FILE).read_bytes()
                 answer = self._write({REPLY_FILE: session.answer(message, units)[0]})
-            case Save() if session is not None:
+            case calls.Save() if session is not None:
                 answer = self._write({"state": session.state()})
-            case Drop():
+            case calls.Drop():
                 session = None
         if session is not None:
             self._sessions[action.session] = session

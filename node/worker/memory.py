@@ -8,19 +8,19 @@ from typing import NamedTuple
 import psutil
 
 
-class Memory(NamedTuple):
+class MemoryUse(NamedTuple):
     resident: int
     """The bytes that it holds, without the libraries that all processes share."""
     mapped: int
     """The bytes that count toward its limit, whether or not it has touched them."""
 
 
-def memory_of(pid: int) -> Memory:
+def memory_of(pid: int) -> MemoryUse:
     try:
         used = psutil.Process(pid).memory_info()
     except psutil.NoSuchProcess:
-        return Memory(0, 0)
-    return Memory(used.rss - getattr(used, "shared", 0), getattr(used, "data", 0))
+        return MemoryUse(0, 0)
+    return MemoryUse(used.rss - getattr(used, "shared", 0), getattr(used, "data", 0))
 
 
 @contextmanager

@@ -1,12 +1,8 @@
 """A node's workers, in slots: one for each GPU and for each CPU thread that the operator allows."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -15,6 +11,7 @@ from market.base.errors import InputError
 from market.base.record import Digest
 from market.protocol.arithmetic import INEXACT, class_digest
 from market.protocol.auction import class_speed
+from market.protocol.kinds import CONTAINER, KINDS, REGISTRY, WASM, program_class
 from market.protocol.rigs import Pace, in_parts
 from market.protocol.spec import Spec
 from node.worker.calls import Ready
@@ -22,12 +19,13 @@ from node.worker.client import Worker, WorkerError, open_worker, plan_launch
 from node.worker.containers.client import ContainerWorker, open_container_worker
 from node.worker.containers.settings import Containers
 from node.worker.launch import Formed
-from node.worker.offers import offered_kinds, program_workers
 from node.worker.profiles import Profile, portable_arithmetic
-from node.worker.rig.client import Rig, open_rig
+from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings
 
 _PROFILES: tuple[Profile, ...] = ("native", "portable")
+_LIBRARIES = ("transformers",)
+"""A node advertises each of these that is installed, since some jobs need it."""
 
 
 class Slot:
@@ -46,9 +44,14 @@ class Slot:
         self.leases = 0
         self.workers = workers
         self.first = workers[offered[0]]
-        self.programs = program_workers(self.first, containers)
+        self.programs = {program_class(WASM): self.first}
         """The workers for batch jobs, by class."""
-        self.kinds = offered_kinds(containers)
+        kinds = [kind for kind in KINDS if kind != CONTAINER or containers]
+        if containers:
+            containers.take_turns_with(self.first)
+            self.programs[program_class(CONTAINER)] = containers
+            kinds += [containers.machine, *[REGISTRY] * bool(containers.settings.registries)]
+        self.kinds = (*kinds, *filter(find_spec, _LIBRARIES))
         self._offered = offered
         self._twin = twin or self
         for worker in workers.values():
@@ -96,9 +99,8 @@ class Slot:
     async def _shared_speed(self, spec: Spec, worker: Worker | None) -> int | None:
         ready, split = await self.ready(), spec.split
         if split and isinstance(worker, Rig) and isinstance(ready, Formed):
-            return (
-                ready.pace.speed_on(split) if ready.gains(split, worker.settings.min_gain) else None
-            )
+            gains = ready.gains(split, worker.settings.min_gain)
+            return ready.pace.speed_on(split) if gains else None
         return None
 
     async def _name(self, profile: Profile) -> str:
@@ -190,15 +192,15 @@ async def open_workers(
             for profile in possible:
                 place = folder / f"{profile}-{number}"
                 own = device if profile == "native" else "cpu"
-                opening: AbstractAsyncContextManager[Worker]
                 if rig and own == device:
-                    opening = open_rig(plan_launch(place, own, memory, profile, sandbox), rig)
+                    workers[profile] = Rig(plan_launch(place, own, memory, profile, sandbox), rig)
+                    stack.push_async_callback(workers[profile].stop)
                 else:
                     is_eager = eager and twin is None and profile == offered[0]
                     opening = open_worker(
                         place, own, memory, profile=profile, sandbox=sandbox, eager=is_eager
                     )
-                workers[profile] = await stack.enter_async_context(opening)
+                    workers[profile] = await stack.enter_async_context(opening)
             engine = None
             if containers:
                 engine = await stack.enter_async_context(

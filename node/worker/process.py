@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -24,6 +25,14 @@ _MAX_LINE_BYTES = 1 << 20
 
 Command = Callable[[Launch], tuple[list[str], dict[str, str]]]
 """Returns the words and the environment that start a process."""
+
+
+class CallRequest(NamedTuple):
+    call: WorkerCall
+    store: BlobStore
+    inputs: Iterable[Digest]
+    seconds: float
+    message: bytes | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class WorkerProcess:
     async def spawn(self) -> None:
         """Let the process load in the background."""
         command, variables = self._command(self.launch)
-        with _own_fault("start the worker"), self._folder.create() as log:
+        with _as_worker_error("start the worker"), self._folder.create() as log:
             self._child = await trio.lowlevel.open_process(
                 command,
                 stdin=subprocess.PIPE,
@@ -80,7 +89,7 @@ class WorkerProcess:
             if self._child is None:
                 await self.spawn()
             if self.ready is None:
-                self.ready = await self._greet()
+                self.ready = await self._await_ready()
             return self.ready
 
     async def rest(self, seconds: float) -> None:
@@ -101,22 +110,16 @@ class WorkerProcess:
                     await pipe.aclose()
         self._folder.remove()
 
-    async def call(
-        self,
-        call: WorkerCall,
-        store: BlobStore,
-        inputs: Iterable[Digest],
-        seconds: float,
-        message: bytes | None = None,
-    ) -> Product:
+    async def call(self, request: CallRequest) -> Product:
         """The process must have started. This raises what `Worker.call` does."""
-        with _own_fault("hand the worker a blob"):
+        call, store, inputs, seconds, message = request
+        with _as_worker_error("hand the worker a blob"):
             await self._folder.prepare(store, inputs, message)
         assert self._child is not None
         pid, live = self._child.pid, call.action if isinstance(call.action, Live) else None
         before = memory_of(pid).mapped if live else 0
-        with self._keeping_to(call.memory, live):
-            line = await self._converse(call.encode() + b"\n", seconds)
+        with self._limited_to(call.memory, live):
+            line = await self._exchange_line(call.encode() + b"\n", seconds)
         try:
             answer = Answer.decode(line)
         except PeerError as error:
@@ -133,12 +136,12 @@ class WorkerProcess:
             raise TaskError(printable(answer.rejected))
         if not answer.files:
             return Product({}, answer.numbers)
-        with _own_fault("store the worker's output"):
+        with _as_worker_error("store the worker's output"):
             if message is not None:
                 return Product({}, answer.numbers, await self._folder.reply())
             return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
-    def _keeping_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
+    def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
         """Other leases' sessions do not count, since a verifier replays one lease at a time."""
         if memory is None:
             return nullcontext()
@@ -158,28 +161,28 @@ class WorkerProcess:
     def _needs_restart(self) -> bool:
         return not self.is_running
 
-    async def _greet(self) -> Ready:
-        return Ready.decode(await self._converse(b"", START_SECONDS))
+    async def _await_ready(self) -> Ready:
+        return Ready.decode(await self._exchange_line(b"", START_SECONDS))
 
-    def _death(self) -> str:
+    def _describe_death(self) -> str:
         return (
             f"The worker process died ({self._folder.last_words() or 'it gave no reason'}). "
             "Check `devices` and `limits.memory` in the node's config."
         )
 
-    async def _converse(self, request: bytes, seconds: float) -> bytes:
+    async def _exchange_line(self, request: bytes, seconds: float) -> bytes:
         assert self._child is not None
         assert self._child.stdin is not None
         assert self._child.stdout is not None
         line, pipe = b"", self._child.stdout
         try:
-            with trio.fail_after(seconds), _own_fault("watch the worker's folder"):
+            with trio.fail_after(seconds), _as_worker_error("watch the worker's folder"):
                 await self._child.stdin.send_all(request)
                 line = await self._receive_line(pipe)
         except trio.TooSlowError:
             raise WorkerError(f"the worker took over {seconds:g} s") from None
         except trio.BrokenResourceError:
-            raise WorkerError(self._death()) from None
+            raise WorkerError(self._describe_death()) from None
         finally:
             self.last_used = trio.current_time()
             if not line:
@@ -203,7 +206,7 @@ class WorkerProcess:
 
 
 @contextmanager
-def _own_fault(action: str) -> Iterator[None]:
+def _as_worker_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -9,7 +9,15 @@ from market.protocol.signing import Domain, sign
 from node.net import kademlia
 from node.net.dht import PUBLISH, Claim, Dht
 from node.net.host import Contact, open_host, peer_id
-from node.net.kademlia import BUCKET_SIZE, PeerEntry, Records, Table, author_of, distance, key_of
+from node.net.kademlia import (
+    BUCKET_SIZE,
+    PeerEntry,
+    RecordStore,
+    RoutingTable,
+    author_of,
+    distance,
+    key_of,
+)
 from node.net.memory import Memory
 from node.net.peers import Peers, RefusedError
 from node.net.places import LOOPBACK, Place
@@ -42,7 +50,7 @@ def test_a_flood_of_servers_displaces_only_those_that_have_failed():
     own, entry = peer_id(bytes(32)), make_entry()
     peers = [peer_id(bytes([n]) * 32) for n in range(1, 100)]
     *far, late = [Contact("", p, ()) for p in peers if distance(p, key_of(own)) >> 255]
-    table = Table(own)
+    table = RoutingTable(own)
     for server in (*far, late):
         table.add(server, entry)
     assert list(table.entries) == [server.peer for server in far[:BUCKET_SIZE]]
@@ -54,7 +62,7 @@ def test_a_flood_of_servers_displaces_only_those_that_have_failed():
 @pytest.mark.parametrize("limit", ["MAX_RECORDS", "MAX_RECORDS_A_KEY", "MAX_RECORDS_A_PEER"])
 def test_records_are_bounded_and_expire(monkeypatch, limit):
     monkeypatch.setattr(kademlia, limit, 1)
-    records, entry, later = Records(), make_entry(), kademlia.RECORD_SECONDS + 1
+    records, entry, later = RecordStore(), make_entry(), kademlia.RECORD_SECONDS + 1
     second = ("other", "peer") if limit.endswith("PEER") else ("key", "other")
     for _ in range(2):
         records.put("key", "peer", entry, 0)

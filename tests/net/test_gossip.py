@@ -7,7 +7,6 @@ from market.base.errors import PeerError
 from market.protocol.messages import Card, Offer
 from market.protocol.signing import sign
 from market.protocol.spec import Announcement, Posting
-from node.net import swarm
 from node.net.gossip import open_gossip
 from node.net.host import Contact, dial, open_host
 from node.operator.config import LOOPBACK
@@ -74,7 +73,7 @@ async def test_an_offer_crosses_a_verifier_and_a_forged_one_does_not():
 
 
 async def test_a_miner_whose_old_connection_never_closed_hears_offers_again(monkeypatch):
-    monkeypatch.setattr(swarm, "CROSSED_DIAL_SECONDS", 0)
+    monkeypatch.setattr("node.net.host.CROSSED_DIAL_SECONDS", 0)
     async with (
         member(VERIFIER) as (hub, *_),
         member(POSTER, hub, listens=False) as (_, gossip, _),

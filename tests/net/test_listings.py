@@ -15,8 +15,9 @@ from market.protocol.wire import LIST
 from market.settings.network import Timing, Verifier
 from node.miner.lister import Lister
 from node.net import browse
-from node.net.host import close_links, dial, open_host
+from node.net.host import dial, open_host
 from node.net.peers import Peers, RefusedError
+from node.net.swarm import close_links
 from node.operator import survey
 from node.operator.config import LOOPBACK
 from node.system.waiting import Signal

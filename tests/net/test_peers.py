@@ -152,7 +152,7 @@ async def test_an_oversized_request_is_refused_from_its_header():
 async def test_a_peers_open_requests_are_bounded_in_bytes():
     budget = quota.Quota()
     with ExitStack() as held:
-        for _ in range(quota.MESSAGES_IN_HAND):
+        for _ in range(quota.OPEN_MESSAGES):
             held.enter_context(budget.admit(100, limit=100))
         with pytest.raises(PeerError, match="open requests"):
             held.enter_context(budget.admit(1, limit=100))

@@ -36,8 +36,8 @@ hvd.broadcast_object(Deed() if hvd.rank() else None, root_rank=1)
 MINER = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
-from node.rig.miner import group
-from node.worker.launch import Introductions, Seat
+from node.worker.rig import group
+from node.worker.launch import Introductions, RigPlace
 
 entries, barrier = {}, threading.Barrier(2, timeout=60)
 group._stop_listening = list  # It would close the other thread's socket too.
@@ -52,8 +52,8 @@ def introduce(rank, own):
     return Introductions(entries=heard | guesses)
 
 def join(rank):
-    seat = Seat(rank=rank, ranks=2, neighbours=1, address="127.0.0.1", backend="gloo", min_gain=0)
-    return group.Group(seat, "cpu", lambda own: introduce(rank, own))
+    alike = {"ranks": 2, "neighbours": 1, "address": "127.0.0.1", "backend": "gloo", "min_gain": 0}
+    return group.RankGroup(RigPlace(rank=rank, **alike), "cpu", lambda own: introduce(rank, own))
 
 with ThreadPoolExecutor(2) as pool:
     print([pool.submit(join, rank) for rank in range(2)][0].exception())

@@ -15,7 +15,7 @@ from node.rig.exchange import unhook_all
 from node.rig.fitting import fit_link
 from node.rig.horovod.omissions import ADVICE, left_out
 from node.rig.matching import CollectiveCall, Matcher, Note
-from node.rig.peers import PATIENCE, Peers
+from node.rig.peers import PATIENCE, RankPeers
 from node.rig.planner import Link
 
 _CLOSING_SECONDS = 5
@@ -31,7 +31,7 @@ class World:
     local_size: int = 1
     group: dist.ProcessGroup | None = None
     """None when the process is alone, and then it opens no socket."""
-    peers: Peers | None = None
+    peers: RankPeers | None = None
     matcher: Matcher | None = None
     owns_default_group: bool = False
     calls: dict[int, CollectiveCall] = field(default_factory=dict)
@@ -101,7 +101,7 @@ def _join(ranks: int) -> World:
     is_ours = not dist.is_initialized()
     if is_ours:
         store, number, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
-        peers = Peers(store, number, ranks)
+        peers = RankPeers(store, number, ranks)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if nccl_built() and torch.cuda.is_available() else "gloo",
             store=peers.store,
@@ -112,7 +112,7 @@ def _join(ranks: int) -> World:
         assert dist.group.WORLD is not None
         peers.check(dist.group.WORLD)
     else:
-        peers = Peers(dist.distributed_c10d._get_default_store(), dist.get_rank(), ranks)
+        peers = RankPeers(dist.distributed_c10d._get_default_store(), dist.get_rank(), ranks)
     matcher = Matcher(peers)
     group = matcher.group
     # A rank that went on, and ended, would break the connections that others are still making.

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from market.base.errors import TensorbidError
 from node.rig.launch.hosts import interfaces
-from node.rig.launch.order import Order, versions
+from node.rig.launch.order import HostOrder, versions
 from node.rig.launch.reports import COMMAND_VARIABLE, report
 from node.rig.secret import SECRET_VARIABLE
 from node.system.heap import start_loading
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 5
 _RENDEZVOUS = "tensorbid"
 
 
-def serve(order: Order) -> bool:
+def serve(order: HostOrder) -> bool:
     """Whether every rank on this host succeeded."""
     import torch.distributed as dist
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -33,7 +33,8 @@ def serve(order: Order) -> bool:
     meeting, _store = order.meeting, None
     if meeting is None:
         # torchrun's own store would listen on every interface. It adopts one on the same port.
-        listener = socket.create_server((address, 0), family=_family(address), backlog=1024)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family, backlog=1024)
         port = listener.getsockname()[1]
         how = {"wait_for_workers": False, "multi_tenant": True}
         _store = dist.TCPStore(address, port, None, True, master_listen_fd=listener.detach(), **how)
@@ -107,7 +108,7 @@ def _describe_exit(code: int) -> str:
     return f"It was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
 
 
-def _prepare(order: Order, interface: str) -> None:
+def _prepare(order: HostOrder, interface: str) -> None:
     try:
         os.chdir(order.folder)
     except OSError as error:
@@ -121,7 +122,7 @@ def _prepare(order: Order, interface: str) -> None:
     os.environ.update(defaults | dict(os.environ) | order.variables | fixed)
 
 
-def _own_address(order: Order) -> str:
+def _own_address(order: HostOrder) -> str:
     """The one at which the other hosts reach this one."""
     if order.towards is None:
         return "127.0.0.1"
@@ -146,10 +147,6 @@ def _own_address(order: Order) -> str:
         ) from None
 
 
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
 def _stop_when_closed(orders: BinaryIO) -> None:
     orders.read()
     os.kill(os.getpid(), signal.SIGTERM)
@@ -170,7 +167,7 @@ def main() -> None:
         sys.exit(1)
     threading.Thread(target=_stop_when_closed, args=[orders], daemon=True).start()
     try:
-        sys.exit(0 if serve(Order(**json.loads(line))) else 1)
+        sys.exit(0 if serve(HostOrder(**json.loads(line))) else 1)
     except TensorbidError as error:
         report("refused", str(error))
         sys.exit(1)

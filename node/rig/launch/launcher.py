@@ -19,7 +19,7 @@ from typing import IO, TextIO
 from market.base.errors import InputError, TensorbidError
 from market.base.text import printable
 from node.rig.launch.hosts import is_local
-from node.rig.launch.order import Order, versions
+from node.rig.launch.order import HostOrder, versions
 from node.rig.launch.reports import LaunchReport, sift
 from node.rig.secret import new_secret
 from node.system.processes import uninterrupted
@@ -67,7 +67,7 @@ def resolve_command(words: Sequence[str]) -> list[str]:
 
 def run_rig(rig: Rig, command: list[str], stdout: TextIO) -> None:
     """Returns when every rank has succeeded. The ranks' own stdout goes to `stdout`."""
-    launch = _Launch(rig, command, stdout)
+    launch = _Launcher(rig, command, stdout)
     try:
         for name in rig.hosts:
             with uninterrupted():
@@ -78,7 +78,7 @@ def run_rig(rig: Rig, command: list[str], stdout: TextIO) -> None:
             launch.stop()
 
 
-class _Launch:
+class _Launcher:
     def __init__(self, rig: Rig, command: list[str], stdout: TextIO) -> None:
         self._rig, self._command, self._stdout = rig, command, stdout
         self._remote = [name for name in rig.hosts if not is_local(name)]
@@ -154,7 +154,7 @@ class _Launch:
     def _order(self, name: str, meeting: str | None) -> None:
         forwarded = {k: v for k, v in os.environ.items() if not _NOT_FORWARDED.fullmatch(k)}
         is_spread = self._remote and len(self._rig.hosts) > 1
-        order = Order(
+        order = HostOrder(
             command=self._command,
             folder=str(Path.cwd()),
             variables=forwarded if name in self._remote else {},

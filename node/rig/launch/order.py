@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 
 @dataclass(frozen=True)
-class Order:
+class HostOrder:
     command: list[str]
     folder: str
     variables: dict[str, str]

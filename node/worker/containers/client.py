@@ -12,7 +12,7 @@ import psutil
 from market.base.errors import InputError
 from node.system.waiting import blocking, shielded
 from node.worker.calls import Live
-from node.worker.client import Worker
+from node.worker.client import Worker, plan_launch
 from node.worker.containers.engine import Engine, EngineError
 from node.worker.containers.settings import Containers
 from node.worker.launch import Launch
@@ -29,7 +29,7 @@ _PASSED_ON = (
 
 
 class _EngineProcess(WorkerProcess):
-    def _keeping_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
+    def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
         """The process minds a call's limit itself, since containers would inherit the kernel's."""
         return nullcontext()
 
@@ -69,9 +69,7 @@ async def open_container_worker(
         ) from None
     await _sweep(engine)
     memory = memory or psutil.virtual_memory().total // 2
-    launch = Launch(
-        folder=str(folder), device="cpu", profile="native", sandbox=False, memory=memory
-    )
+    launch = plan_launch(folder, "cpu", memory, "native", sandbox=False)
     worker = ContainerWorker(launch, settings, machine)
     try:
         yield worker

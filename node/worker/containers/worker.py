@@ -5,13 +5,10 @@ It leaves a janitor behind, which removes its containers and images however it e
 """
 
 import os
-import queue
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from market.base.errors import TaskError
 from market.base.record import Digest
@@ -22,6 +19,7 @@ from node.worker.containers.runner import EngineRunner, Images
 from node.worker.containers.settings import Containers
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import Launch
+from node.worker.node_pipe import give_up, listen_to_node
 
 _SWEEP_SECONDS = 0.5
 _PATIENCE_SECONDS = 30
@@ -32,7 +30,6 @@ class _Dispatcher(Dispatcher):
 
     def __init__(self, folder: Path, memory: int, images: Images) -> None:
         super().__init__(folder, "cpu")
-        self._inputs = folder / "in"
         self._memory = memory
         self._images = images
 
@@ -47,7 +44,7 @@ class _Dispatcher(Dispatcher):
 
     def _read(self, blob: Digest) -> bytes:
         with suppress(FileNotFoundError):
-            if (self._inputs / blob).stat().st_size > self._memory // 2:
+            if (self._folder / "in" / blob).stat().st_size > self._memory // 2:
                 raise MemoryError
         return super()._read(blob)
 
@@ -82,31 +79,19 @@ def _has_members(group: int) -> bool:
     return True
 
 
-def _listen(lines: queue.SimpleQueue[bytes]) -> None:
-    for line in sys.stdin.buffer:
-        lines.put(line)
-    os._exit(0)
-
-
-def _give_up(error: Exception) -> NoReturn:
-    print(error, file=sys.stderr, flush=True)
-    os._exit(1)
-
-
 def main() -> None:
     launch = Launch.decode(sys.argv[1].encode())
     assert launch.memory is not None
     engine = Engine(Containers.model_validate_json(sys.argv[2]), Path(sys.argv[3]))
     _leave_janitor(engine)
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    next_line = listen_to_node()
     dispatcher = _Dispatcher(Path(launch.folder), launch.memory, Images(engine))
     print(Ready(arithmetic=CONTAINER, speed=0).model_dump_json(), flush=True)
     try:
         while True:
-            print(dispatcher.answer(WorkerCall.decode(lines.get())).model_dump_json(), flush=True)
+            print(dispatcher.answer(WorkerCall.decode(next_line())).model_dump_json(), flush=True)
     except (EngineError, OSError) as error:
-        _give_up(error)
+        give_up(str(error))
 
 
 if __name__ == "__main__":

@@ -4,21 +4,19 @@ import logging
 import os
 import resource
 import shlex
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 import trio
 
 from market.base.errors import PeerError
-from market.base.record import Digest
 from market.protocol.kinds import TRAINING
-from node.blobs.store import BlobStore
 from node.system.waiting import ungrouped
-from node.worker.calls import Ready, Run, WorkerCall
+from node.worker.calls import Ready, Run
 from node.worker.client import COMMAND, Product, Worker, WorkerError
 from node.worker.launch import RANKS_USED, Formed, Introductions, Launch, RigPlace
-from node.worker.process import START_SECONDS, WorkerProcess
+from node.worker.process import START_SECONDS, CallRequest, WorkerProcess
 from node.worker.profiles import environment
 from node.worker.rig.settings import RigSettings
 
@@ -60,16 +58,9 @@ class Rig(Worker):
         """Whether the ranks are to meet, which they are not for a while after they failed to."""
         return self.trouble is None or trio.current_time() >= self.retry_at
 
-    async def call(
-        self,
-        call: WorkerCall,
-        store: BlobStore,
-        inputs: Iterable[Digest],
-        seconds: float,
-        message: bytes | None = None,
-    ) -> Product:
-        product = await super().call(call, store, inputs, seconds, message)
-        if call.kind == TRAINING and isinstance(call.action, Run):
+    async def _perform(self, request: CallRequest) -> Product:
+        product = await super()._perform(request)
+        if request.call.kind == TRAINING and isinstance(request.call.action, Run):
             self.tasks += 1
             self.shared_tasks += RANKS_USED in product.numbers
         return product
@@ -86,10 +77,10 @@ class Rig(Worker):
         return [*_SSH, "--", host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
 
     def _new_process(self, launch: Launch) -> WorkerProcess:
-        return _FirstRank(launch, self)
+        return _FirstRankProcess(launch, self)
 
 
-class _Rank(WorkerProcess):
+class _RankProcess(WorkerProcess):
     def __init__(self, launch: Launch, rig: Rig, host: str | None = None) -> None:
         super().__init__(launch, partial(rig.command, host=host))
         self._host = host
@@ -109,7 +100,7 @@ class _Rank(WorkerProcess):
 
     async def introduce(self, heard: bytes) -> Introductions | Ready:
         """One round of the ranks' meeting."""
-        line = await self._converse(heard, START_SECONDS)
+        line = await self._exchange_line(heard, START_SECONDS)
         for kind in (Introductions, Formed):
             with suppress(PeerError):
                 return kind.decode(line)
@@ -118,15 +109,15 @@ class _Rank(WorkerProcess):
             "and its shell must print nothing at login"
         )
 
-    def _death(self) -> str:
+    def _describe_death(self) -> str:
         return f"{self.name} stopped ({self._folder.last_words() or 'it gave no reason'})"
 
     def loss(self) -> str | None:
         """Why the process has ended, if it has."""
-        return self._death() if self._child and not self.is_running else None
+        return self._describe_death() if self._child and not self.is_running else None
 
 
-class _FirstRank(_Rank):
+class _FirstRankProcess(_RankProcess):
     """It starts and stops the other ranks with itself."""
 
     def __init__(self, launch: Launch, rig: Rig) -> None:
@@ -134,12 +125,12 @@ class _FirstRank(_Rank):
         super().__init__(first, rig)
         hosts = [host for host, _ in rig.settings.places][1:]
         self._rig = rig
-        self._others = [_Rank(o, rig, host) for o, host in zip(others, hosts, strict=True)]
-        self._seated = first
+        self._others = [_RankProcess(o, rig, host) for o, host in zip(others, hosts, strict=True)]
+        self._with_ranks = first
 
     async def spawn(self) -> None:
-        alone = self._seated.model_copy(update={"seat": None})
-        self.launch = self._seated if self._rig.should_form else alone
+        alone = self._with_ranks.model_copy(update={"seat": None})
+        self.launch = self._with_ranks if self._rig.should_form else alone
         await super().spawn()
 
     async def stop(self) -> None:
@@ -158,9 +149,9 @@ class _FirstRank(_Rank):
             return True
         return self.launch.seat is None and self._rig.should_form
 
-    async def _greet(self) -> Ready:
+    async def _await_ready(self) -> Ready:
         if self.launch.seat is None:
-            return await super()._greet()
+            return await super()._await_ready()
         rig = self._rig
         try:
             ready = await self._meet()
@@ -170,7 +161,7 @@ class _FirstRank(_Rank):
             log.warning("%s", rig.trouble)
             await self.stop()
             await self.spawn()
-            return await super()._greet()
+            return await super()._await_ready()
         except BaseException:
             await self.stop()
             raise
@@ -181,9 +172,9 @@ class _FirstRank(_Rank):
         """Pass on what the ranks tell of their addresses, so that no store has to listen."""
         for rank in self._others:
             await rank.spawn()
-        said: dict[_Rank, Introductions | Ready] = {}
+        said: dict[_RankProcess, Introductions | Ready] = {}
 
-        async def listen(rank: _Rank, heard: bytes) -> None:
+        async def listen(rank: _RankProcess, heard: bytes) -> None:
             said[rank] = await rank.introduce(heard)
 
         heard = b""
@@ -202,7 +193,7 @@ class _FirstRank(_Rank):
 def _launches(launch: Launch, settings: RigSettings) -> Iterable[Launch]:
     places = settings.places
     for number, (host, device) in enumerate(places):
-        seat = RigPlace(
+        place = RigPlace(
             rank=number,
             ranks=len(places),
             neighbours=places.count((host, "cpu")),
@@ -211,14 +202,4 @@ def _launches(launch: Launch, settings: RigSettings) -> Iterable[Launch]:
             min_gain=settings.min_gain,
         )
         folder = f"{launch.folder}-rank-{number}" if number else launch.folder
-        yield launch.model_copy(update={"seat": seat, "device": device, "folder": folder})
-
-
-@asynccontextmanager
-async def open_rig(launch: Launch, settings: RigSettings) -> AsyncIterator[Rig]:
-    """`launch` is that of a plain worker. Each rank gets its memory. They start when needed."""
-    rig = Rig(launch, settings)
-    try:
-        yield rig
-    finally:
-        await rig.stop()
+        yield launch.model_copy(update={"seat": place, "device": device, "folder": folder})

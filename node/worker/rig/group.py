@@ -38,15 +38,15 @@ class LostRankError(TensorbidError):
     """It says nothing about the task."""
 
 
-class Group:
-    def __init__(self, seat: RigPlace, device: str, introduce: Introduce) -> None:
-        self.rank, self.ranks = seat.rank, seat.ranks
+class RankGroup:
+    def __init__(self, place: RigPlace, device: str, introduce: Introduce) -> None:
+        self.rank, self.ranks = place.rank, place.ranks
         self._device = torch.device(device)
         self._store = _Store(introduce)
         # The store is the node's own pipes, which no stranger reads, so it needs no other secret.
         key = Key.agree(b"", self._store, self.rank, self.ranks)
         options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address(seat))]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address(place))]
         options._timeout, options._threads = _CONNECTING, 1
         with _losing_ranks():
             self._gloo = dist.ProcessGroupGloo(self._store, self.rank, self.ranks, options)
@@ -54,7 +54,7 @@ class Group:
             check_connections(self._gloo, key, "miner", _CONNECTING)
         self._gloo.set_timeout(_IDLING)
         self._for_sums, self._sums_on = self._gloo, torch.device("cpu")
-        if seat.backend == "nccl":
+        if place.backend == "nccl":
             torch.cuda.set_device(self._device)
             self._for_sums = dist.ProcessGroupNCCL(self._store, self.rank, self.ranks)
             self._sums_on = self._device
@@ -75,7 +75,7 @@ class Group:
         return data if self.rank == source else bytes(buffer)
 
     def add_up(self, part: Part, count: int, size: int) -> Tensor:
-        """Ranks take the parts in waves, and each adds up its own stretch of every part, in order.
+        """Ranks take the parts in waves, and each adds up its own stretch of every part, in shared.
 
         An addition is exact to the bit wherever it runs, so the cuts do not show in the sum.
         """
@@ -173,16 +173,16 @@ def _losing_ranks() -> Iterator[None]:
         raise LostRankError(f"it lost the other ranks: {reason}") from None
 
 
-def _own_address(seat: RigPlace) -> str:
+def _own_address(place: RigPlace) -> str:
     """The one from which this host reaches the first rank's. Nothing is sent."""
-    family = socket.AF_INET if ip_address(seat.address).version == 4 else socket.AF_INET6
+    family = socket.AF_INET if ip_address(place.address).version == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:
-            if seat.rank == 0:
-                probe.bind((seat.address, 0))
-            probe.connect((seat.address, _DISCARD_PORT))
+            if place.rank == 0:
+                probe.bind((place.address, 0))
+            probe.connect((place.address, _DISCARD_PORT))
         except OSError as error:
-            raise LostRankError(f"rig.address {seat.address}: {error.strerror}") from None
+            raise LostRankError(f"rig.address {place.address}: {error.strerror}") from None
         return str(probe.getsockname()[0])
 
 

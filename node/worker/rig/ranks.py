@@ -22,7 +22,7 @@ from market.protocol.rigs import Pace
 from node.worker.calls import Answer, Measure, Ready, Run, WorkerCall
 from node.worker.dispatch import Dispatcher
 from node.worker.launch import RANKS_USED, Formed, RigPlace
-from node.worker.rig.group import Group, Introduce, LostRankError
+from node.worker.rig.group import Introduce, LostRankError, RankGroup
 
 _KEPT_JOBS = 4
 _TIMED_FLOATS = 1 << 20
@@ -30,7 +30,7 @@ _TIMINGS = 4
 _SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
-class _Order(Record):
+class _SharedTask(Record):
     work: Digest
     run: Run
 
@@ -44,12 +44,12 @@ class _Build(Record):
 
 
 class Rank:
-    def __init__(self, seat: RigPlace, device: str, own: Ready, introduce: Introduce) -> None:
+    def __init__(self, place: RigPlace, device: str, own: Ready, introduce: Introduce) -> None:
         """Meets the others. Raises `LostRankError` if that fails."""
-        self.is_first = seat.rank == 0
-        self._seat = seat
+        self.is_first = place.rank == 0
+        self._place = place
         self._device = device
-        self._group = Group(seat, device, introduce)
+        self._group = RankGroup(place, device, introduce)
         self.ready = Formed(arithmetic=own.arithmetic, speed=own.speed, pace=self._measure(own))
         self._is_whole = True
         self._read: ReadBlob = lambda _: b""
@@ -58,20 +58,22 @@ class Rank:
     def follow(self) -> NoReturn:
         """Any failure ends this rank. If the task is at fault, the first will find that alone."""
         while True:
-            order = _Order.decode(self._group.share(b""))
-            self._trainer(order.work).advance(order.run.task, self._state(order.run), self._group)
+            shared = _SharedTask.decode(self._group.share(b""))
+            self._trainer(shared.work).advance(
+                shared.run.task, self._state(shared.run), self._group
+            )
 
     def lead(
         self, trainer: Trainer, work: Digest, read: ReadBlob, run: Run
     ) -> tuple[bytes, bytes] | None:
         """The task's output and state, unless the first rank is to compute it alone."""
         split = trainer.split(run.task) if self._is_whole else None
-        if split is None or not self.ready.gains(split, self._seat.min_gain):
+        if split is None or not self.ready.gains(split, self._place.min_gain):
             return None
         self._read, self._is_whole = read, False
         try:
             self._group.begin()
-            self._group.share(_Order(work=work, run=run).encode())
+            self._group.share(_SharedTask(work=work, run=run).encode())
             result = self._trainer(work).run(run.task, self._state(run), self._group)
             self._is_whole = True
         except (LostRankError, MemoryError):
@@ -93,18 +95,18 @@ class Rank:
 
     def _measure(self, own: Ready) -> Pace:
         """This also makes every connection and thread that the sandbox would not allow later."""
-        seat, group = self._seat, self._group
-        crowding = max(seat.neighbours / _cores(), 1)
+        place, group = self._place, self._group
+        crowding = max(place.neighbours / _cores(), 1)
         build = _Build(arithmetic=own.arithmetic, code=_code(), speed=int(own.speed / crowding))
-        builds = [_Build.decode(group.share(build.encode(), rank)) for rank in range(seat.ranks)]
-        latency, large = (self._time_exchange(size) for size in (seat.ranks, _TIMED_FLOATS))
+        builds = [_Build.decode(group.share(build.encode(), rank)) for rank in range(place.ranks)]
+        latency, large = (self._time_exchange(size) for size in (place.ranks, _TIMED_FLOATS))
         for number, other in enumerate(builds * self.is_first):
             if other.arithmetic != build.arithmetic:
                 raise LostRankError(f"rank {number} computes with {other.arithmetic}, unlike it")
             if other.code != build.code:
                 raise LostRankError(f"rank {number} has another release of Tensorbid")
         return Pace(
-            ranks=seat.ranks,
+            ranks=place.ranks,
             speed=min(each.speed for each in builds),
             latency=latency,
             byte_seconds=max(large - latency, 0) / (4 * _TIMED_FLOATS),
@@ -115,7 +117,7 @@ class Rank:
         pieces, seconds = [torch.zeros(size, device=self._device)], []
         for _ in range(_TIMINGS):
             start = time.perf_counter()
-            self._group.add_up(lambda _: pieces, self._seat.ranks, size)[0].item()
+            self._group.add_up(lambda _: pieces, self._place.ranks, size)[0].item()
             seconds.append(time.perf_counter() - start)
         return min(seconds) / 2
 
