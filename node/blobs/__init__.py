@@ -1,1 +1,1 @@
-"""Storing a job's blobs, and moving them between nodes."""
+"""This package stores a job's blobs, and moves them between nodes."""

@@ -1,4 +1,4 @@
-"""Which of a job's blobs a node shows to which of the job's parties."""
+"""These rules say which of a job's blobs a node shows to which of the job's parties."""
 
 from collections import defaultdict
 from collections.abc import Iterable

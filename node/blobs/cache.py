@@ -1,4 +1,4 @@
-"""Jobs' inputs, kept for the same poster's later jobs so that frozen weights travel once."""
+"""Jobs' inputs are cached for the same poster's later jobs, so that frozen weights travel once."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ MAX_CACHED_BLOBS = 4096
 
 
 class BlobCache:
-    """Hard links, so `folder` must be on the stores' file system. Every method blocks.
+    """The cache holds hard links, so it must be on the stores' file system. Every method blocks.
 
     Anyone can name a digest that was gossiped, and a job's blobs are served to its poster. So a
     blob is found only under the poster whose job brought it.
@@ -32,7 +32,7 @@ class BlobCache:
         self._evict()
 
     def lend(self, poster: str, blob: Digest, store: BlobStore) -> bool:
-        """Put `blob` in `store`, if a sound copy is here."""
+        """Put `blob` in `store` if an undamaged copy is here, and return whether one was."""
         path = self._path(poster, blob)
         try:
             if digest_of_file(path) == blob:
@@ -70,7 +70,7 @@ class BlobCache:
         return self._folder / f"{poster}-{blob}"
 
     def _evict(self) -> None:
-        """The least recently used go first. A job that is using one keeps its own link."""
+        """Evict the least recently used blobs. A job that is using one keeps its own link."""
         with self._lock:
             total = 0
             for count, (path, status) in enumerate(self._newest_first(), start=1):
@@ -84,6 +84,6 @@ class BlobCache:
 
 
 def _mark_used(path: Path) -> None:
-    """The file system's own clock is too coarse to order uses."""
+    """Set the file's time explicitly, since the file system's clock is too coarse to order uses."""
     now = time.time_ns()
     os.utime(path, ns=(now, now))

@@ -1,4 +1,4 @@
-"""The calls of a task that is not sealed yet, as its caller and its miner each write them down."""
+"""A caller and its miner each log the calls of a task until the task is sealed."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from node.system.waiting import blocking
 
 
 class CallLog:
-    """Nothing is flushed, so it outlives its process but perhaps not a power cut."""
+    """The log is never flushed, so it outlives its process but perhaps not a power cut."""
 
     def __init__(self, store: BlobStore, lease: Digest, number: int) -> None:
         self.tally = Tally.start(lease, number)
@@ -30,7 +30,7 @@ class CallLog:
         return digest_of(transcript(tally.manifest.digest, (*self._replies, reply)))
 
     async def add(self, call: bytes, tally: Tally, reply: bytes) -> None:
-        """`tally` counts the call already, and `reply` is a digest."""
+        """Append a call. `tally` already counts it, and `reply` is the digest of its reply."""
         if len(call) > INLINE_BYTES:
             await blocking(self._write, call)
         else:
@@ -46,7 +46,7 @@ class CallLog:
         return blob
 
     def finish(self) -> Digest:
-        """Move it into the store."""
+        """Move the log into the store, and return its digest."""
         with writing(self._path):
             os.truncate(self._path, self.tally.size)
             return self._store.adopt(self._path, self.tally.manifest)

@@ -1,4 +1,4 @@
-"""One job's blobs on one node: which it fetches, keeps and lends, and for how long."""
+"""This module decides which of a job's blobs a node fetches, keeps and lends, and for how long."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -47,7 +47,7 @@ class JobBlobs:
         self.traffic = Traffic()
         self.access = BlobAccess(posting)
         self.recipes: dict[Digest, Recipe] = {}
-        """How each blob that need not be fetched can be made from an earlier one."""
+        """Each recipe says how to make a blob from an earlier one, so it need not be fetched."""
         self._other_holders = other_holders
         self._peers = peers
         self._input_cache = cache
@@ -56,13 +56,13 @@ class JobBlobs:
         self._source_order = SourceOrder(self.spec.quiet_seconds)
         self._inputs = {self.spec.work, *self.spec.inputs}
         self._lasting = set(self.spec.inputs)
-        """The inputs that the poster's later jobs may well read too."""
+        """These inputs are cached, since the poster's later jobs may well read them too."""
         self._logs: set[Digest] = set()
-        """The logs of the runs of calls that are remembered."""
+        """These are the logs of the runs of calls that are remembered."""
         self._holders: Counter[Digest] = Counter()
 
     def learn(self, recipes: Iterable[Recipe]) -> None:
-        """The first recipe for a blob stands, so that what was made once can be made again."""
+        """Note the recipes. A blob's first one stands, so what was made once can be made again."""
         for recipe in recipes:
             self.recipes.setdefault(recipe.target, recipe)
 
@@ -80,7 +80,7 @@ class JobBlobs:
             self.keep(stage_blobs(task))
 
     def forget(self, deliveries: Iterable[Delivery]) -> None:
-        """Those of a lease that is closed."""
+        """Release the inputs and outputs of a closed lease's runs of calls."""
         for delivery in deliveries:
             task, output = delivery.order.task, delivery.result.message.output
             if task.inputs and task.inputs[0] in self._logs:
@@ -90,12 +90,12 @@ class JobBlobs:
                     self.let_go(blob)
 
     def keep(self, blobs: Sequence[Digest]) -> None:
-        """A stage's, until the job is over and then in the cache."""
+        """Keep a stage's blobs until the job is over, and then in the cache."""
         self._inputs.update(blobs)
         self._lasting.update(blobs)
 
     def hold(self, state: Digest) -> None:
-        """Carried states are large, so each goes once every lease that holds it has let go."""
+        """Hold a blob. Carried states are large, so each goes when its last holder lets go."""
         self._holders[state] += 1
 
     def let_go(self, state: Digest) -> None:
@@ -107,7 +107,7 @@ class JobBlobs:
                 self.store.discard(state)
 
     async def fetch(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
-        """Ask `sources` alone, since the digest of a result is a secret until it is paid for."""
+        """Ask only `sources`, since the digest of a result is a secret until it is paid for."""
         if blob not in self.store:
             async with self._alone_with(blob):
                 if blob not in self.store:
@@ -135,7 +135,7 @@ class JobBlobs:
         await every(partial(fetch, blob) for blob in set(blobs) if blob not in self.store)
 
     async def fetch_input(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
-        """If `sources` lack the blob, ask whichever other parties hold the job's."""
+        """Fetch a blob from `sources` or, if they lack it, from the job's other holders."""
         try:
             await self.fetch(blob, sources, purpose)
         except PeerError:
@@ -157,7 +157,7 @@ class JobBlobs:
 
     @asynccontextmanager
     async def borrowing(self, blob: Digest, source: Contact, limit: int) -> AsyncIterator[None]:
-        """Have what `source` lends in the store for a while."""
+        """Keep a blob that `source` lends in the store until the block ends."""
         self.hold(blob)
         try:
             async with self._alone_with(blob):
@@ -169,7 +169,7 @@ class JobBlobs:
             self.let_go(blob)
 
     def are_in_limit(self, *blobs: Digest) -> bool:
-        """A verifier fetches no blob over the job's limit, so work that needs one goes unpaid."""
+        """Return whether these and the inputs fit the job's limit, over which work goes unpaid."""
         held = (blob for blob in (self.spec.work, *self.spec.inputs, *blobs) if blob in self.store)
         return all(self.store.path(b).stat().st_size <= self.spec.max_blob_bytes for b in held)
 

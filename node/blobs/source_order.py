@@ -1,4 +1,4 @@
-"""Decides whom a verifier asks first for a blob."""
+"""This module decides whom a verifier asks first for a blob."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from node.net.host import Contact
 
 
 class SourceOrder:
-    """A source leads for `seconds` of waiting at a time, so a slow one cannot stall an audit."""
+    """A source loses first place after `seconds` of waiting, so it cannot stall an audit."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -18,7 +18,7 @@ class SourceOrder:
 
     @contextmanager
     def ordering(self, sources: Sequence[Contact]) -> Iterator[Sequence[Contact]]:
-        """Give the sources in turn, and count the time inside the block against the first."""
+        """Yield the sources in order, and count the time inside the block against the first."""
         start = trio.current_time()
         ordered = sorted(sources, key=lambda each: self._waited[each.address] // self._seconds)
         try:

@@ -1,4 +1,4 @@
-"""One job's blobs on disk, each under its digest."""
+"""A store keeps one job's blobs on disk, each under its digest."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from node.system.disk import validate_room
 
 
 class DamagedBlobError(TensorbidError):
-    """The stored copy was not the blob, and has been discarded."""
+    """The stored copy did not match its digest, and has been discarded."""
 
 
 class MissingBlobError(DamagedBlobError, FileNotFoundError):
@@ -26,7 +26,7 @@ class BlobStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._manifests: dict[Digest, Manifest] = {}
-        """Of blobs of several chunks that this process has hashed."""
+        """These are the manifests of the blobs of several chunks that this process has hashed."""
         self._hashing = threading.Lock()
         make_private(folder)
 
@@ -63,7 +63,7 @@ class BlobStore:
         return blob
 
     def flush(self, blob: Digest) -> None:
-        """On return a sound copy will survive a power cut."""
+        """Check the blob and write it through to the disk, so that it survives a power cut."""
         self.manifest(blob)
         _flush(self.path(blob))
 
@@ -98,7 +98,7 @@ class BlobStore:
 
 
 class PartialBlob:
-    """The chunks of a blob that have come so far. They outlive the process. Every method blocks."""
+    """This keeps a download's chunks in a file that outlives the process. Every method blocks."""
 
     def __init__(self, store: BlobStore, manifest: Manifest) -> None:
         self._store = store
@@ -113,7 +113,7 @@ class PartialBlob:
             return [index for index in indices if not self._fits(index, file.read(CHUNK_BYTES))]
 
     def add(self, index: int, chunk: bytes) -> bool:
-        """False if that is not the chunk."""
+        """Store the chunk, or return False if it does not match the manifest."""
         if not self._fits(index, chunk):
             return False
         with self._path.open("r+b") as file:

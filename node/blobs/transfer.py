@@ -1,4 +1,4 @@
-"""Serves blobs, and pulls one from several peers at once, checking each chunk before it is kept."""
+"""This module serves blobs, and fetches one from several peers at once, checking each chunk."""
 
 import math
 from collections import deque
@@ -31,7 +31,7 @@ _PATIENCE_IN_CHUNKS = 1.5
 def serve_blobs(
     peers: Peers, store_for: Callable[[Contact, BlobName], Awaitable[BlobStore]]
 ) -> None:
-    """`store_for` raises if the caller may not have the blob."""
+    """Answer requests for blobs. `store_for` raises if the caller may not have the blob."""
 
     async def blob(caller: Contact, name: BlobName) -> bytes:
         store = await store_for(caller, name)
@@ -67,7 +67,7 @@ async def fetch_blob(
     *,
     durable: bool = True,
 ) -> int:
-    """Returns the size. Unless `durable`, a power cut may cost the copy.
+    """Fetch a blob and return its size. Unless `durable`, a power cut may lose the copy.
 
     `sources` are asked in turn, so a blob of one chunk troubles only the first that has it. A
     larger one is then shared out among that source and those after it.
@@ -90,7 +90,7 @@ async def fetch_blob(
 
 
 async def _find(peers: Peers, name: BlobName, sources: deque[Contact]) -> bytes | Manifest:
-    """The blob or its manifest. Sources that give neither are removed."""
+    """Return the blob or its manifest, and remove the sources that give neither."""
     failure = PeerError("no peer has it")
     while sources:
         try:
@@ -132,9 +132,9 @@ class _Download:
         self._untried = sources
         self._unasked: deque[int] = deque()
         self._asked: dict[int, tuple[float, Contact]] = {}
-        """When each chunk that has not come yet was last asked for, and of whom."""
+        """This says when each outstanding chunk was last asked for, and of whom."""
         self._paces: dict[Contact, float] = {}
-        """The seconds that each source took over its last chunk."""
+        """These are the seconds that each source took over its last chunk."""
         self._active = 0
         self._failure = PeerError("no peer has it")
         self._signal = Signal()
@@ -181,7 +181,7 @@ class _Download:
                         await self._pull(source, index)
 
     async def _choose(self, source: Contact) -> int | None:
-        """The next chunk to ask for, or None after waiting for things to change."""
+        """Return the next chunk to ask for, or None after waiting for something to change."""
         if self._unasked:
             return self._unasked.popleft()
         others = ((at, index) for index, (at, asked) in self._asked.items() if asked != source)
@@ -211,7 +211,7 @@ class _Download:
             self._asked.pop(index, None)
         finally:
             if index in self._asked:
-                # It failed, so the chunk is overdue for everyone.
+                # The request failed, so the chunk is overdue for everyone.
                 self._asked[index] = -math.inf, source
             self._signal.notify()
         if self._is_whole:

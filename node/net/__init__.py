@@ -1,1 +1,1 @@
-"""libp2p: who a peer is, requests and replies, gossip, and blob transfer."""
+"""This package runs a node's libp2p network: identities, requests, relays, the DHT and gossip."""

@@ -1,4 +1,4 @@
-"""Asks the verifiers for their catalogues."""
+"""This module asks the verifiers for their catalogues of miners."""
 
 import time
 from contextlib import suppress
@@ -17,7 +17,10 @@ BROWSE_SECONDS = 4
 
 
 async def browse(peers: Peers, network: Network) -> Supply | None:
-    """None if none answers in time. Miners list with every verifier, so a threshold is enough."""
+    """Return the supply, or None if no verifier answers in time.
+
+    Miners list with every verifier, so a threshold of answers is enough.
+    """
     catalogues: list[Catalogue] = []
 
     async def ask(verifier: Contact) -> None:

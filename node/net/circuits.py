@@ -1,4 +1,4 @@
-"""Circuit relay v2. A peer that nobody can dial holds a slot at a relay, which splices callers in.
+"""A peer that nobody can dial holds a slot at a relay, which joins callers to it (relay v2).
 
 The messages are libp2p's. Its own relay is not used: a peer's second circuit closes its first,
 anyone can reserve in another's name, and it has no place for a list of members.
@@ -52,7 +52,7 @@ class RelayRefusalError(PeerError):
 
 
 async def reserve(host: Host, relay: Contact) -> None:
-    """The slot lasts for `SLOT_SECONDS`, or as long as the link if that is less."""
+    """Reserve a slot, which lasts for `SLOT_SECONDS` or until the link to the relay ends."""
     pipe = await _ask(host, relay, HopMessage(type=HopMessage.RESERVE))
     await pipe.abandon()
 
@@ -63,7 +63,7 @@ async def connect(host: Host, relay: Contact, peer: ID) -> CircuitLink:
 
 
 def accept_circuits(host: Host) -> None:
-    """Noise then runs from end to end, so a relay can neither read nor pose as the caller."""
+    """Accept relayed callers. Noise runs end to end, so a relay cannot read or pose as one."""
 
     async def stop(stream: INetStream) -> None:
         async with _serving(Pipe(stream, _WINDOW)) as pipe:
@@ -77,7 +77,7 @@ def accept_circuits(host: Host) -> None:
 
 
 class Relay:
-    """A circuit has no limit of time or bytes, since jobs are long and large.
+    """A relay sets no limit on a circuit's time or bytes, since jobs are long and large.
 
     The node's bandwidth bounds them all together, and its links bound the slots.
     """
@@ -139,7 +139,7 @@ class Relay:
             raise RelayRefusalError(Status.CONNECTION_FAILED) from None
 
     async def _splice(self, *ends: Pipe) -> None:
-        """A reset tells the end that is left that the other may be back, and a close that not."""
+        """Copy bytes both ways. Then close the ends, or reset them if a lost peer may return."""
 
         async def pour(source: Pipe, sink: Pipe) -> None:
             with suppress(BrokenStreamError):
@@ -167,7 +167,7 @@ async def _serving(pipe: Pipe) -> AsyncIterator[Pipe]:
 
 
 async def _ask(host: Host, peer: Contact, request: M, meter: Meter | None = None) -> Pipe:
-    """A circuit's two ends leave it unmetered, since the frames inside it are counted."""
+    """Open a relay stream. A circuit's two ends pass no `meter`, as they count its frames."""
     protocol = HOP if isinstance(request, HopMessage) else STOP
     pipe = Pipe(await open_stream(host, peer, protocol), _WINDOW, meter)
     try:
@@ -185,7 +185,7 @@ async def _write(pipe: Pipe, message: HopMessage | StopMessage) -> None:
 
 
 async def _read(pipe: Pipe, message: M) -> M:
-    """Its length is a varint of one byte or two, which allows 16 KiB."""
+    """Read a message that follows its length: a varint of one or two bytes, so under 16 KiB."""
     with trio.move_on_after(_ANSWER_SECONDS), suppress(DecodeError):
         (size,) = await pipe.read_bytes(1)
         if size >= 0x80:
@@ -193,4 +193,4 @@ async def _read(pipe: Pipe, message: M) -> M:
         if size < 1 << 14:
             message.ParseFromString(await pipe.read_bytes(size))
             return message
-    raise PeerError("no sound message of the relay protocol came")
+    raise PeerError("no valid message of the relay protocol arrived")

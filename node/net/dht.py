@@ -1,4 +1,4 @@
-"""A Kademlia DHT that says where a peer is now, and who holds a job's blobs.
+"""This Kademlia DHT says where a peer can be dialled, and who holds a job's blobs.
 
 It runs over the node's own requests, which gives it their quotas and list of members. libp2p's DHT
 has one fixed protocol id for all networks, and believes and dials any address that it is told.
@@ -40,7 +40,7 @@ _MAX_QUERIES = 6 * BUCKET_SIZE
 class Query(Record):
     key: Digest
     server: PeerEntry | None = None
-    """The caller, if it serves too."""
+    """This is the caller's own entry, if the caller is a server too."""
 
 
 class Found(Record):
@@ -50,7 +50,7 @@ class Found(Record):
 
 
 class Claim(Record):
-    """The caller's entry, to be kept under its own key or under a job's."""
+    """A claim asks a server to keep the caller's entry under its own key or under a job's."""
 
     entry: PeerEntry
     job: Digest | None = None
@@ -62,11 +62,11 @@ PUBLISH = Method("publish", Claim, Done)
 
 class Dht:
     def __init__(self, peers: Peers, seeds: Iterable[Contact], *, serves: bool) -> None:
-        """`seeds` are asked when no server in the table answers."""
+        """The `seeds` are asked when no server in the routing table answers."""
         self.seeds = {seed.peer: replace(seed, is_hub=True) for seed in seeds if seed.places}
         self.table = RoutingTable(peers.host.get_id())
         self.asked: set[ID] = set()
-        """The servers that it has had to dial."""
+        """These servers were dialled in order to query them."""
         self._peers = peers
         self._host = peers.host
         self._domain = peers.network.domain
@@ -90,11 +90,11 @@ class Dht:
                 self.table.add(server, entry)
 
     async def meet(self, peer: Contact) -> PeerEntry:
-        """Any node answers, server or not. It learns in turn that this one is a member."""
+        """Return the entry of a peer, server or not, which learns that this node is a member."""
         return (await self._ask(peer, key_of(self._host.get_id()))).server
 
     async def publish(self, job: Digest | None = None) -> None:
-        """Where this node is, or that it holds a job's blobs."""
+        """Publish this node's addresses or, given a `job`, that this node holds its blobs."""
         claim, own = Claim(entry=self.entry, job=job), self._host.get_id()
         key = key_of_job(job) if job else key_of(own)
         if self._serves:
@@ -114,7 +114,7 @@ class Dht:
     async def _walk(
         self, key: Digest, wanted: ID | None = None
     ) -> tuple[list[Contact], dict[ID, PeerEntry]]:
-        """The servers closest to the key, and each peer's newest record under it."""
+        """Return the servers closest to the key, and each peer's newest record under it."""
         known = {server.peer: server for server in self.table.closest(key)}
         last_resort = {s.peer: s for s in self.table.closest(key, failed=True)} | self.seeds
         asked, answered = {self._host.get_id(), wanted}, set[ID]()

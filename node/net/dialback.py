@@ -30,7 +30,7 @@ DIAL_BACK = Method("dial back", Knock, Knocked)
 
 
 async def dial_back(host: Host, caller: Contact, knock: Knock) -> Knocked:
-    """It stops after Noise, so the peer's real link to this node is not disturbed."""
+    """Dial the caller and stop after the Noise handshake, so its real link is not disturbed."""
     ip, peer, is_open = host.seen_at(caller.peer), Contact.from_hub(knock.peer).peer, False
     if ip is None or not host.roster.may_dial(str(Place.of_ip(ip, knock.port))):
         raise PeerError("this relay cannot see where the caller is")

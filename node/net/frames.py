@@ -1,4 +1,4 @@
-"""Length-prefixed frames on a libp2p stream: a short tag, then a body."""
+"""Messages travel on a libp2p stream as length-prefixed frames: a short tag, then a body."""
 
 import struct
 
@@ -21,7 +21,7 @@ class Frames(Pipe):
         return tag, await self.read_bytes(size)
 
     async def read_head(self) -> tuple[str, int]:
-        """A frame's tag, and the size of the body that follows."""
+        """Return the next frame's tag, and the size of the body that follows."""
         tag_size, body_size = _HEADER.unpack(await self.read_bytes(_HEADER.size))
         return (await self.read_bytes(tag_size)).decode("ascii", "replace"), body_size
 

@@ -1,4 +1,4 @@
-"""Offers, spread by libp2p's pubsub. It may drop one, so they are small and are repeated."""
+"""Offers spread by libp2p's pubsub. It may drop one, so offers are small and are repeated."""
 
 import logging
 import time
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 MAX_ANNOUNCEMENT_BYTES = 16 << 10
 _HEARTBEAT_SECONDS = 5
-"""It only ages the offers that are kept to show to a new peer."""
+"""The heartbeat only expires the offers that are kept to show to a new peer."""
 _GREETING_SECONDS = 60
 _MESSAGES_A_SECOND = 100
 
 
 class _Pubsub(Pubsub):
-    """Speaks only to members, and keeps up with a peer whose new link overlaps its old one."""
+    """This pubsub talks only to members, and copes when a peer's new link overlaps its old one."""
 
     host: Host
 
@@ -63,7 +63,7 @@ class Gossip:
         await self._pubsub.publish(self._topic, announcement.encode())
 
     async def listen(self) -> AsyncIterator[Announcement]:
-        """Offers that their posters signed. A node that listens also passes them on."""
+        """Yield the offers that their posters signed. A node that listens also passes them on."""
         subscription = await self._pubsub.subscribe(self._topic)
         while True:
             yield Announcement.decode((await subscription.get()).data)
@@ -86,7 +86,7 @@ def _topic(network: Network) -> str:
 
 @asynccontextmanager
 async def open_gossip(host: Host, network: Network) -> AsyncIterator[Gossip]:
-    """Offers are flooded. Most nodes' only links are to verifiers, and a mesh would prune those."""
+    """Flood offers to all peers. Most nodes link only to verifiers, which a mesh would prune."""
     router = GossipSub(
         [FLOODSUB],
         degree=0,
@@ -99,7 +99,7 @@ async def open_gossip(host: Host, network: Network) -> AsyncIterator[Gossip]:
         eclipse_protection_enabled=False,
     )
     pubsub = _Pubsub(host, router, allowed_topics={_topic(network)})
-    # It counts from the clock's seconds, so a resumed poster's offers would seem to be repeats.
+    # libp2p numbers messages from the clock's seconds, so a resumed poster's would look repeated.
     pubsub.counter = time.time_ns()
     try:
         async with background_trio_service(pubsub), background_trio_service(router):
@@ -108,5 +108,5 @@ async def open_gossip(host: Host, network: Network) -> AsyncIterator[Gossip]:
                 pubsub._schedule_peer_stream_retry(peer)
             yield Gossip(pubsub, network)
     finally:
-        # Its thread would outlive each job of a program that posts many.
+        # The cache's thread would outlive each job of a program that posts many.
         pubsub.seen_messages.stop()

@@ -1,4 +1,4 @@
-"""A libp2p host that speaks TCP, Noise and yamux, and how it reaches a peer."""
+"""The node's libp2p host speaks TCP, Noise and yamux. It accepts links and dials peers."""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -32,9 +32,9 @@ from node.net.swarm import LinkSwarm, close_links
 from node.system.waiting import Signal, shielded
 
 CROSSED_DIAL_SECONDS = 5
-"""Two connections this close together are two peers that dialled each other at once."""
+"""Two connections that open this close together mean that two peers dialled each other at once."""
 PATIENCE_SECONDS = 90
-"""How long a peer whose link was cut is expected back."""
+"""A peer whose link was cut is expected back for this long."""
 _MAX_HANDSHAKES = 128
 _HANDSHAKE_SECONDS = 15
 _JOINING_SECONDS = 5
@@ -46,13 +46,13 @@ _GRACE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Contact:
-    """An address, the libp2p peer that it vouches for, and where that peer listens."""
+    """A contact is an account's address, the libp2p peer that it vouches for, and where to dial."""
 
     address: str
     peer: ID
     places: tuple[str, ...] = field(compare=False)
     is_hub: bool = field(default=False, compare=False)
-    """Others are found through a hub, so it is dialled only at its own places."""
+    """A hub is a relay or DHT server. Others are found through it, so it is dialled directly."""
 
     @classmethod
     def from_card(cls, card: Signed[Card], domain: Domain) -> Self:
@@ -65,7 +65,7 @@ class Contact:
 
     @classmethod
     def from_hub(cls, multiaddr: str) -> Self:
-        """Its address is unknown, so messages name it by its multiaddr."""
+        """Return a hub's contact. Its account is unknown, so messages name it by its multiaddr."""
         places, peer = split_peer(multiaddr)
         return cls(multiaddr, cls._parse(multiaddr, peer, places).peer, places, is_hub=True)
 
@@ -78,16 +78,16 @@ class Contact:
 
 
 class Host(BasicHost):
-    """libp2p's own listener never frees a connection's slot, and turns all away after 250."""
+    """This host accepts links itself, since libp2p's listener refuses all after the 250th ever."""
 
     def __init__(self, identity: KeyPair, listening: tuple[str, ...], meter: Meter) -> None:
         self.listening = listening
         self.meter = meter
         self.roster = Roster()
         self.changes = Signal()
-        """Notified when a link comes or goes, or a peer is enrolled."""
+        """This is notified when a link opens or ends, or when a peer is enrolled as a member."""
         self.detour: Callable[[Race], Awaitable[None]] | None = None
-        """Further ways to a peer, once those at its own places have had their chance."""
+        """This adds further routes to a peer, once its own addresses have had their chance."""
         self.swarm = LinkSwarm(identity, self.changes)
         self._links: dict[Link, tuple[ID, float]] = {}
         self._cut: dict[ID, float] = {}
@@ -107,17 +107,17 @@ class Host(BasicHost):
         return [conn for conn in self.swarm.get_connections(peer) if not conn.is_closed]
 
     def seen_at(self, peer: ID) -> str | None:
-        """The peer's IP address, if there is a direct link to it."""
+        """Return the peer's IP address, if there is a direct link to it."""
         remotes = (link.remote for link, (other, _) in self._links.items() if other == peer)
         return next((remote.host for remote in remotes if remote), None)
 
     def is_idle(self, peer: ID) -> bool:
-        """Whether nothing but gossip is open with it."""
+        """Return whether no stream other than gossip is open with the peer."""
         streams = (stream for conn in self.connections(peer) for stream in conn.get_streams())
         return all(stream.get_protocol() == FLOODSUB for stream in streams)
 
     def may_return(self, peer: ID) -> bool:
-        """Whether the path to it failed lately, or all of this node's did."""
+        """Return whether the link to the peer was cut lately, or all of this node's links were."""
         since = trio.current_time() - PATIENCE_SECONDS
         self._cut = {other: at for other, at in self._cut.items() if at > since}
         return peer in self._cut or bool(self._cut and not self._links)
@@ -126,7 +126,7 @@ class Host(BasicHost):
         return self._locks.setdefault(name, trio.Lock())
 
     async def accept(self, link: Link) -> None:
-        """Returns when the link ends."""
+        """Secure an incoming link, and return when it ends."""
         try:
             self._handshakes.acquire_nowait()
             try:
@@ -141,7 +141,7 @@ class Host(BasicHost):
             await link.close()
 
     async def adopt(self, link: Link, peer: ID) -> None:
-        """Of several links that are dialled side by side, only the first to be secured is used."""
+        """Secure a dialled link. Of several that are dialled at once, only the first is used."""
         try:
             secured = await self.secure(link, peer)
             async with self.lock_for(peer):
@@ -180,7 +180,7 @@ class Host(BasicHost):
         raise UnreachableError("the connection broke")
 
     async def _close_stale(self, peer: ID) -> None:
-        """A power cut or a new IP address closes nothing, and libp2p would prefer the dead link."""
+        """Close old links. A power cut or a new IP leaves dead ones, which libp2p would prefer."""
         for link, (other, opened) in list(self._links.items()):
             if other == peer and trio.current_time() - opened > CROSSED_DIAL_SECONDS:
                 stale = self.connections(peer)
@@ -195,7 +195,7 @@ class Host(BasicHost):
             self._cut[peer] = trio.current_time()
 
     def _schedule_identify(self, peer_id: ID, *, reason: str) -> None:
-        """Cards say all that is needed."""
+        """Skip libp2p's identify protocol, since signed cards say all that is needed."""
 
 
 def peer_id(secret: bytes) -> ID:
@@ -206,7 +206,7 @@ def peer_id(secret: bytes) -> ID:
 async def open_host(
     secret: bytes, listen: str | None, bandwidth: int | None = None
 ) -> AsyncIterator[Host]:
-    """With no `listen`, it only dials."""
+    """Run a host. With no `listen` address, it only dials."""
     # libp2p logs errors whenever a peer leaves. Whatever matters reaches us as an exception.
     logging.getLogger("libp2p").setLevel(logging.CRITICAL)
     listeners = await _listen(listen) if listen else []
@@ -251,12 +251,12 @@ def is_connected(host: Host, contact: Contact) -> bool:
 
 
 class Race:
-    """Ways to one peer. Each starts when the one before has failed or has had a head start."""
+    """A race tries routes to one peer. Each starts once the last has failed or had a head start."""
 
     def __init__(self, host: Host, contact: Contact, nursery: trio.Nursery) -> None:
         self.contact = contact
         self.failures: dict[str, str] = {}
-        """By each way that has been tried."""
+        """This holds the reason for failure of each route that has been tried."""
         self._host = host
         self._nursery = nursery
 
@@ -277,7 +277,7 @@ class Race:
                 await failed.wait()
 
     async def enter_places(self, places: Iterable[str]) -> None:
-        """Those that are direct, and that the node may dial."""
+        """Try those of the `places` that are direct and that the node may dial."""
         for place in list(filter(None, map(Place.parse, places)))[:MAX_DIRECT_PLACES]:
             for ip in await self._host.roster.resolve(place):
                 connect = partial(SocketLink.connect, ip, place.port)
@@ -309,7 +309,7 @@ async def dial(host: Host, contact: Contact) -> None:
 
 
 async def open_stream(host: Host, contact: Contact, protocol: TProtocol) -> INetStream:
-    """Yamux loses one of its 256 streams if an opening is cancelled, so it gets time to finish."""
+    """Open a stream. A cancelled opening gets time to finish, or yamux leaks one of its 256."""
 
     async def negotiate() -> None:
         with opening, suppress(*NETWORK_ERRORS):

@@ -1,4 +1,4 @@
-"""What a node of the DHT knows: signed entries, a routing table, and the records that it keeps."""
+"""A node of the DHT holds signed entries, a routing table, and the records of other peers."""
 
 import heapq
 import time
@@ -18,7 +18,7 @@ from market.protocol.signing import Domain, Signed, Uint64
 from node.net.host import Contact
 
 BUCKET_SIZE = 8
-"""Kademlia's k, which is also how many servers keep each record."""
+"""This is Kademlia's k, which is also how many servers keep each record."""
 RECORD_SECONDS = 1800
 MAX_RECORDS = 8192
 MAX_RECORDS_A_KEY = 32
@@ -26,11 +26,11 @@ MAX_RECORDS_A_PEER = 64
 
 
 class PeerEntry(Record):
-    """Where a peer is. Anyone can sign a card that names a peer, so the peer signs it too."""
+    """An entry locates a peer. Anyone can sign a card that names a peer, so the peer signs too."""
 
     card: Signed[Card]
     serves: bool
-    """It answers the DHT's queries, and relays."""
+    """A server answers the DHT's queries and acts as a relay."""
     issued: Uint64
     signature: Annotated[str, StringConstraints(pattern=r"^([0-9a-f]{128})?$")] = ""
 
@@ -68,9 +68,9 @@ def distance(peer: ID, key: Digest) -> int:
 
 
 class RoutingTable:
-    """The servers that a node knows: up to a bucket's worth at each distance from itself.
+    """The table holds the known servers, up to `BUCKET_SIZE` at each distance from this node.
 
-    One that answers is never pushed out, so a flood of new peers cannot take the table over. One
+    A server that answers is never evicted, so a flood of new peers cannot take over the table. One
     that fails stays until its room is needed, since the fault may lie with this node's own link.
     """
 
@@ -103,7 +103,7 @@ class RoutingTable:
 
 
 class RecordStore:
-    """When it is full, those that came first stay for as long as they are renewed."""
+    """When the store is full, the records that came first stay for as long as they are renewed."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[Digest, ID], tuple[float, PeerEntry]] = {}

@@ -1,4 +1,4 @@
-"""What Noise runs over: a TCP socket, or a circuit through a relay. Both notice a silent peer."""
+"""Noise runs over a link: a TCP socket or a circuit through a relay. Both notice a silent peer."""
 
 import errno
 import os
@@ -27,13 +27,13 @@ _HUNG_UP = (errno.ECONNRESET, errno.EPIPE)
 
 class Link(IRawConnection):
     remote: Place | None = None
-    """None for a circuit."""
+    """This is None for a circuit."""
 
     def __init__(self, *, is_initiator: bool) -> None:
         self.is_initiator = is_initiator
         self.ended = trio.Event()
         self.on_end: Callable[[bool], None] = lambda was_cut: None
-        """It was cut if the path failed, which the peer itself may have outlived."""
+        """Its argument is true if the network path failed, so the peer may still be running."""
         self._unread = bytearray()
         self._unsent = bytearray()
         self._reading = trio.CancelScope()
@@ -46,7 +46,7 @@ class Link(IRawConnection):
         return data
 
     async def write(self, data: bytes) -> None:
-        """What a cancelled write leaves goes out with the next, or Noise would lose its count."""
+        """Send `data` after whatever a cancelled write left, or Noise's nonces would go astray."""
         self._unsent += data
         try:
             while self._unsent:

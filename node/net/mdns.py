@@ -1,4 +1,4 @@
-"""Finds a network's relays on the LAN by multicast DNS, and announces this node if it is one."""
+"""Multicast DNS finds a network's relays on the LAN, and announces this node if it is one."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _PENDING_NAMES = 64
 
 
 async def search_lan(domain: Domain, own: Contact | None, found: Callable[[Contact], None]) -> None:
-    """Runs until cancelled. What it finds is only a hint, which Noise and the DHT then check."""
+    """Search until cancelled. Each find is only a hint, which Noise and the DHT then check."""
     network = digest_of(f"{domain.chain_id} {domain.market}".encode())[2:10]
     kind, token = f"_tbid-{network}._tcp.local.", trio.lowlevel.current_trio_token()
     names, heard = trio.open_memory_channel[str](_PENDING_NAMES)

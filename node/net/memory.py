@@ -1,4 +1,4 @@
-"""The servers that a node remembers between runs, for when its bootstrap peers are down."""
+"""A node remembers servers between runs, in case its bootstrap peers are down."""
 
 import logging
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class _Remembered(Record):
 
 
 class Memory:
-    """It only saves time, so a file that cannot be read or written stops nothing."""
+    """The file of servers only saves time, so a failure to read or write it stops nothing."""
 
     def __init__(self, folder: Path, domain: Domain) -> None:
         self.path = folder / f"peers-{domain.chain_id}-{domain.market.lower()}.json"

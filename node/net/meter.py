@@ -1,4 +1,4 @@
-"""Counts a node's bytes, and holds them to its bandwidth."""
+"""A meter counts a node's bytes, and holds them to its bandwidth."""
 
 import math
 
@@ -8,7 +8,7 @@ _BURST_SECONDS = 0.25
 
 
 class Bucket:
-    """A token bucket that may be overdrawn, since bytes arrive before they can be counted."""
+    """This token bucket may be overdrawn, since bytes arrive before they can be counted."""
 
     def __init__(self, rate: int | None) -> None:
         self.count = 0
@@ -26,7 +26,7 @@ class Bucket:
             self._repaid_at = max(self._repaid_at, full) + size / self._rate
 
     async def refill(self) -> None:
-        """Waits for what has been drawn so far, and not for later draws, so callers take turns."""
+        """Wait until the draws so far, and not later ones, are repaid. Callers thus take turns."""
         if self.is_overdrawn:
             await trio.sleep_until(self._repaid_at)
 

@@ -1,4 +1,4 @@
-"""Keeps a node in its network: linked to the verifiers, reachable through relays, and findable."""
+"""The overlay keeps a node linked to the verifiers, reachable through relays, and in the DHT."""
 
 import logging
 import secrets
@@ -44,7 +44,7 @@ _SETTLING_SECONDS = 3
 
 class Overlay:
     def __init__(self, peers: Peers, presence: Presence) -> None:
-        """It can dial from the start. `run` makes it reachable."""
+        """The node can dial at once. Others can reach it once `run` has started."""
         host, network = peers.host, peers.network
         self.peers = peers
         self.trouble: str | None = None
@@ -53,7 +53,7 @@ class Overlay:
         # Bootstrap peers relay first, to spare the verifiers, but a card always has room for both.
         first = dict(list(hubs.items())[:LEAST_RELAYS])
         self.named_peers = first | verifiers | hubs
-        """The peers that the network's file names."""
+        """These are the bootstrap peers and verifiers that the network's file names."""
         self.named_peers.pop(host.get_id(), None)
         self.dht = Dht(peers, self.named_peers.values(), serves=presence.relay)
         self._host = host
@@ -61,15 +61,15 @@ class Overlay:
         self._uses_mdns = network.mdns if presence.mdns is None else presence.mdns
         self._memory = Memory(presence.folder, network.domain) if presence.folder else None
         self._relays: dict[ID, Contact] = {}
-        """Those that hold a slot for this node."""
+        """These relays hold a slot for this node."""
         self._spares: set[ID] = set()
         self._met = Signal()
         self._meetings = 0
         if self._uses_mdns:
             host.roster.widen(Scope.LAN)
-        if self._presence.relay:
+        if presence.relay:
             circuits.Relay(host)
-            self.peers.handle(DIAL_BACK, partial(dial_back, host))
+            peers.handle(DIAL_BACK, partial(dial_back, host))
         circuits.accept_circuits(host)
         host.detour = self._detour
         for entry in self._memory.recall() if self._memory else ():
@@ -86,8 +86,8 @@ class Overlay:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            for named in self.named_peers.values():
-                nursery.start_soon(self._keep_linked, named)
+            for contact in self.named_peers.values():
+                nursery.start_soon(self._keep_linked, contact)
             nursery.start_soon(self.search_lan)
             nursery.start_soon(self._keep_published)
             while True:
@@ -111,15 +111,15 @@ class Overlay:
             await search_lan(self.peers.network.domain, own, found)
 
     async def keep_holding(self, job: Digest) -> None:
-        """Tells the DHT that this node holds the job's blobs, until cancelled."""
+        """Keep telling the DHT that this node holds the job's blobs, until cancelled."""
         await trio.sleep(_SETTLING_SECONDS)
         while True:
             await self.dht.publish(job)
             await trio.sleep(RECORD_SECONDS / 3)
 
     def _update_card(self) -> None:
-        """Until it holds a slot, a node names the relays that it is about to ask."""
-        held = [named for peer, named in self.named_peers.items() if peer in self._relays]
+        """List the relays that hold a slot or, until one does, those that are about to be asked."""
+        held = [contact for peer, contact in self.named_peers.items() if peer in self._relays]
         held += [relay for peer, relay in self._relays.items() if peer not in self.named_peers]
         relays = (held or list(self.named_peers.values()))[:_RELAYS_IN_CARD]
         roster = self._host.roster
@@ -165,16 +165,16 @@ class Overlay:
             hub = replace(relay, is_hub=True)
             await race.enter(str(hub.peer), partial(connect, hub), _RELAY_HEAD_START_SECONDS)
 
-    async def _keep_linked(self, named: Contact) -> None:
-        """Verifiers carry the gossip, and reach a node best over its own connection."""
+    async def _keep_linked(self, contact: Contact) -> None:
+        """Stay linked. Verifiers carry gossip, and reach a node best over its own connection."""
         poll = self.peers.network.timing.poll
         last_seen, is_missed = trio.current_time(), False
         while True:
             try:
-                await self._hold_link(named)
+                await self._hold_link(contact)
                 last_seen, is_missed = trio.current_time(), False
             except RefusedError as refusal:
-                self._note_trouble(f"{named.address} turns this node away: {refusal}.")
+                self._note_trouble(f"{contact.address} turns this node away: {refusal}.")
                 await trio.sleep(_REFUSED_SECONDS)
             except PeerError as error:
                 if not is_missed and trio.current_time() > last_seen + _MISSED_SECONDS:
@@ -190,7 +190,7 @@ class Overlay:
         self._spares.remove(spare.peer)
 
     async def _hold_link(self, peer: Contact) -> None:
-        """Holds a slot at the peer, if it relays. Returns when their link changes."""
+        """Hold a slot at the peer if it relays, and return when the link to it changes."""
         host = self._host
         await dial(host, peer)
         links, hub = open_links(host, peer), replace(peer, is_hub=True)
@@ -224,14 +224,14 @@ class Overlay:
         self.trouble = trouble
 
     def _choose_spares(self) -> list[Contact]:
-        """Relays that the DHT knows of, where the network's own are too few."""
+        """Return further relays from the DHT, if the network's own are too few."""
         wanted = LEAST_RELAYS - len(self._relays.keys() | self._spares)
         taken = self.named_peers.keys() | self._spares
         servers = self.dht.table.closest(key_of(self._host.get_id()))
         return [server for server in servers if server.peer not in taken][: max(wanted, 0)]
 
     async def _keep_published(self) -> None:
-        """A server that has restarted has lost its records, so each new link is a reason."""
+        """Publish again after each new link, since a server that restarts loses its records."""
         is_awaited = self._presence.relay or self._host.roster.names(self._host.get_id())
         table, published = self.dht.table, 0
         while True:
@@ -246,7 +246,7 @@ class Overlay:
                 await self._memory.save(table.entries[peer] for peer in servers)
 
     async def _drop_unused_links(self) -> None:
-        """Those that were dialled only to ask the DHT."""
+        """Close the idle links that were dialled only to query the DHT."""
         asked = self.dht.asked - self.named_peers.keys() - self._spares
         idle = {peer for peer in asked if self._host.is_idle(peer)}
         self.dht.asked = asked - idle
@@ -261,7 +261,7 @@ async def open_overlay(
     presence: Presence,
     identity: str = NODE_IDENTITY,
 ) -> AsyncIterator[Overlay]:
-    """It waits for no peer. `identity` tells apart the peers that one key runs at the same time."""
+    """Join the network, and wait for no peer. `identity` tells apart one key's several peers."""
     secret = derive_secret(key, identity)
     is_named = str(peer_id(secret)) in (split_peer(peer)[1] for peer in network.bootstrap)
     if not network.admits(key.address) and not is_named:
@@ -280,7 +280,7 @@ async def open_overlay(
 async def open_visit(
     key: LocalAccount, network: Network, presence: Presence | None = None, listen: str | None = None
 ) -> AsyncIterator[Overlay]:
-    """A passing peer, which finds and calls others but keeps no links and publishes nothing."""
+    """Run a temporary peer, which calls others but keeps no links and publishes nothing."""
     async with open_host(secrets.token_bytes(32), listen) as host, trio.open_nursery() as nursery:
         overlay = Overlay(Peers(host, key, network), presence or Presence())
         nursery.start_soon(overlay.search_lan)

@@ -1,4 +1,4 @@
-"""Requests and replies on direct streams, between peers whose addresses are proven."""
+"""Peers that have proved their addresses exchange requests and replies on direct streams."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -26,7 +26,7 @@ from node.net.quota import Quota
 log = logging.getLogger(__name__)
 
 VERSION = 2
-"""Of the requests. It travels in a stream's first frame, so that a mismatch can be explained."""
+"""The requests' version travels in a stream's first frame, so that a mismatch can be explained."""
 MAX_MESSAGE_BYTES = 2 << 20
 MAX_VERIFIER_MESSAGE_BYTES = 32 << 20
 CALL_SECONDS = 30
@@ -36,7 +36,7 @@ _PARTING_SECONDS = 2
 _RETRY_SECONDS = 1
 _DISCARD_BYTES = 64 << 10
 _REPLY_WINDOW = 4 << 20
-"""So that a chunk never waits for a window update, which libp2p polls for every 10 ms."""
+"""With this much, a chunk never waits for a window update, which libp2p polls for every 10 ms."""
 
 
 class RefusedError(PeerError):
@@ -48,7 +48,7 @@ class RefusedError(PeerError):
 
 
 def protocol_of(domain: Domain) -> TProtocol:
-    """Each network has its own, so that their DHTs never mix."""
+    """Return the network's protocol id. Each network has its own, so that their DHTs never mix."""
     return TProtocol(f"/tensorbid/{domain.chain_id}/{domain.market}/frames/1")
 
 
@@ -82,7 +82,7 @@ class Peers:
         self._places = places
 
     def admit(self, contact: Contact) -> bool:
-        """Whether it takes part in the network. A member's peer may then gossip and use relays."""
+        """Return whether the contact is a member, and if so let its peer gossip and use relays."""
         if not self.host.roster.admits(contact.peer) and self.network.admits(contact.address):
             self.host.roster.enrol(contact.peer)
             self.host.changes.notify()
@@ -93,13 +93,13 @@ class Peers:
         return sum(is_connected(self.host, contact) for contact in self.verifiers.values())
 
     def handle(self, method: Method[Q, R], handler: Callable[[Contact, Q], Awaitable[R]]) -> None:
-        """A `TensorbidError` from the handler reaches the caller as a refusal."""
+        """Answer `method` with `handler`. Its `TensorbidError` reaches the caller as a refusal."""
         self._handlers[method.name] = method, handler
 
     async def call(
         self, contact: Contact, method: Method[Q, R], request: Q, seconds: float = CALL_SECONDS
     ) -> R:
-        """If the path to the peer fails, it asks again over a new one while there is time."""
+        """Return the reply. If the link is cut, ask again over a new one while time lasts."""
         self.admit(contact)
         with trio.move_on_after(seconds):
             tag, body = await self._ask_with_retries(contact, method.name, request.encode())
@@ -217,7 +217,7 @@ class Peers:
 
 
 async def _refuse_stream(stream: Frames, reason: str) -> None:
-    """Say why the stream is ending. Resetting it at once could discard that unread."""
+    """Say why the stream is ending. Resetting it at once could discard the reason unread."""
     with trio.move_on_after(_PARTING_SECONDS), suppress(BrokenStreamError):
         await stream.write("goodbye", reason.encode())
         while True:

@@ -1,4 +1,4 @@
-"""Bytes on a libp2p stream, within its window and the node's bandwidth."""
+"""A pipe moves bytes on a libp2p stream, within the stream's window and the node's bandwidth."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 NETWORK_ERRORS = (BaseLibp2pError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 WRITE_BYTES = 65_507
-"""The most that fits one Noise frame."""
+"""This is the most that fits one Noise frame."""
 _WRITE_SECONDS = 20
 _WINDOW_SECONDS = 60
 _FIRST_POLL_SECONDS = 0.003
@@ -27,7 +27,7 @@ _URGENT_BYTES = 4096
 
 
 class UnreachableError(PeerError):
-    """No word from the peer, as opposed to a bad one."""
+    """The peer gave no answer at all, as opposed to a bad one."""
 
 
 class BrokenStreamError(UnreachableError):
@@ -35,7 +35,7 @@ class BrokenStreamError(UnreachableError):
 
 
 class Muxer(Yamux):
-    """libp2p's keeps whatever a peer sends past a stream's window, until memory runs out."""
+    """This muxer drops a peer that overruns a window. libp2p's buffers until memory runs out."""
 
     _unchecked = 0
 
@@ -44,12 +44,12 @@ class Muxer(Yamux):
         if self._unchecked > DEFAULT_WINDOW_SIZE:
             self._unchecked = 0
             if any(map(self._is_overrun, self.streams.values())):
-                # It ends the connection at this error, and carries on after any other.
+                # libp2p ends the connection at this error, and carries on after any other.
                 raise trio.TooSlowError
         return await super()._read_data_body(length)
 
     def _is_overrun(self, stream: YamuxStream) -> bool:
-        """libp2p may grant more than it aims to, so that gets some slack."""
+        """Allow some slack, since libp2p may grant a larger window than it aims to."""
         return len(self.stream_buffers.get(stream.stream_id, b"")) > 4 * stream.target_recv_window
 
 
@@ -75,12 +75,12 @@ class Pipe:
 
     @property
     def is_orphaned(self) -> bool:
-        """Whether its connection has ended."""
+        """Return whether the connection that carries the stream has ended."""
         return self._muxed.conn.event_shutting_down.is_set()
 
     @property
     def is_finished(self) -> bool:
-        """Whether the peer closed it in good order."""
+        """Return whether the peer closed the stream cleanly."""
         return self._muxed.recv_closed and not (self._muxed.reset_received or self.is_orphaned)
 
     async def send(self, data: bytes) -> None:
@@ -89,7 +89,7 @@ class Pipe:
             sent += await self.send_some(data[sent : sent + WRITE_BYTES])
 
     async def send_some(self, data: bytes) -> int:
-        """If it is cancelled, nothing was sent."""
+        """Send a prefix of `data` and return its length. If this is cancelled, nothing was sent."""
         piece = data[: min(WRITE_BYTES, await self._room())]
         self._meter.outgoing.draw(len(piece))
         if len(piece) > _URGENT_BYTES:
@@ -137,7 +137,7 @@ class Pipe:
         await self._muxed.send_window_update(more)
 
     async def _room(self) -> int:
-        """libp2p would wait only 5 s for the window, which a slow or limited peer may exceed."""
+        """Wait for the send window. libp2p would give up after 5 s, too soon for a slow peer."""
         if self._muxed.send_window <= 0:
             deadline = trio.current_time() + _WINDOW_SECONDS
             for pause in backing_off(_FIRST_POLL_SECONDS):

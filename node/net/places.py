@@ -1,4 +1,4 @@
-"""Where a peer can be dialled, and how far away that is. A place is a multiaddr with no peer id."""
+"""A place is a multiaddr with no peer id. Its scope says from how far away it can be dialled."""
 
 import re
 import socket
@@ -14,13 +14,13 @@ from market.settings.network import PEER_ID, TCP_PLACE
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 TCP_ADDRESS = f"^{TCP_PLACE}$"
 MAX_DIRECT_PLACES = 4
-"""Of a card's eight. The rest are relays."""
+"""A card has eight places, and the rest are for relays."""
 _CIRCUIT = re.compile(f"(?P<relay>({TCP_PLACE})?/p2p/{PEER_ID})/p2p-circuit")
 
 
 class Scope(IntEnum):
     NOWHERE = 0
-    """Such as multicast, and link-local, where clouds keep their machines' secrets."""
+    """This includes multicast, and link-local, where clouds keep their machines' secrets."""
     MACHINE = 1
     LAN = 2
     WORLD = 3
@@ -68,19 +68,19 @@ def scope_of(text: str) -> Scope:
 
 
 def split_peer(peer: str) -> tuple[tuple[str, ...], str]:
-    """A multiaddr's place, if it has one, and its peer id."""
+    """Return a multiaddr's place, if it has one, and its peer id."""
     place, _, name = peer.rpartition("/p2p/")
     return (place,) if place else (), name
 
 
 def relay_of(place: str) -> str | None:
-    """The relay's multiaddr, if the place is a circuit."""
+    """Return the relay's multiaddr, if the place is a circuit."""
     found = _CIRCUIT.fullmatch(place)
     return found["relay"] if found else None
 
 
 def expand_wildcard(listening: Place) -> tuple[str, ...]:
-    """0.0.0.0 and :: stand for each of the machine's addresses. The widest-reaching come first."""
+    """Replace 0.0.0.0 or :: with the machine's addresses, those with the widest scope first."""
     if not ip_address(listening.host).is_unspecified:
         return (str(listening),)
     cards = psutil.net_if_addrs().values()

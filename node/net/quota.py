@@ -1,4 +1,4 @@
-"""How much one peer may ask of a node."""
+"""A quota limits how much one peer may ask of a node."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class Quota:
 
     @contextmanager
     def admit(self, size: int, limit: int) -> Iterator[None]:
-        """Decides from a request's stated size, before any of it is read."""
+        """Admit or refuse a request by its stated size, before any of it is read."""
         self._refill()
         if self._tokens < 1:
             raise PeerError(f"over the limit of {REQUESTS_A_SECOND} requests a second")

@@ -1,4 +1,4 @@
-"""Finds out whether others can reach a node, and how."""
+"""This module finds out whether others can reach a node, and how."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,7 +31,7 @@ class Reachability:
 def check_reachability(
     network: Network, key: LocalAccount, listen: str, presence: Presence, running: str | None = None
 ) -> Reachability:
-    """Blocks. `running` is the multiaddr of the node if it is up, which this leaves undisturbed."""
+    """Run a blocking check. `running` is the multiaddr of a live node, which is not disturbed."""
     return run_trio(partial(probe_reachability, network, key, listen, presence, running))
 
 
@@ -46,19 +46,16 @@ async def probe_reachability(
             bound, peer = split_peer(running)
             place, wanted = Place.parse(bound[0]), Place.parse(listen)
             if place and wanted and not presence.announce:
-                places = expand_wildcard(
-                    place if wanted.is_name else replace(wanted, port=place.port)
-                )
-        probe = _ReachabilityCheck(
-            overlay, peer, [place for place in map(Place.parse, places) if place]
-        )
+                actual = place if wanted.is_name else replace(wanted, port=place.port)
+                places = expand_wildcard(actual)
+        probe = _PeerProbe(overlay, peer, [place for place in map(Place.parse, places) if place])
         own = peer_id(derive_secret(key, NODE_IDENTITY))
-        others = [named for named in overlay.named_peers.values() if named.peer != own]
-        await each(partial(probe.try_peer, named) for named in others)
+        others = [contact for contact in overlay.named_peers.values() if contact.peer != own]
+        await each(partial(probe.try_peer, contact) for contact in others)
         return probe.conclude(is_alone=not others)
 
 
-class _ReachabilityCheck:
+class _PeerProbe:
     def __init__(self, overlay: Overlay, peer: str, places: list[Place]) -> None:
         self._overlay = overlay
         self._peer = peer
@@ -68,14 +65,14 @@ class _ReachabilityCheck:
         self._refusal: str | None = None
         self._open: Place | None = None
 
-    async def try_peer(self, named: Contact) -> None:
-        host, hub = self._overlay.peers.host, replace(named, is_hub=True)
+    async def try_peer(self, contact: Contact) -> None:
+        host, hub = self._overlay.peers.host, replace(contact, is_hub=True)
         try:
-            await dial(host, named)
+            await dial(host, contact)
             serves = (await self._overlay.dht.meet(hub)).serves
         except PeerError as error:
             self._refusal = str(error) if isinstance(error, RefusedError) else self._refusal
-            self._tried.append(f"{named.address}: {str(error).replace(named.address, 'it')}")
+            self._tried.append(f"{contact.address}: {str(error).replace(contact.address, 'it')}")
             return
         self._answers += 1
         findings = ["answers" if serves else "answers, but does not relay"]
@@ -88,7 +85,7 @@ class _ReachabilityCheck:
                     findings.append(await self._knock(hub, port))
         except PeerError as error:
             findings.append(str(error))
-        self._tried.append(f"{named.address}: {'; '.join(findings)}")
+        self._tried.append(f"{contact.address}: {'; '.join(findings)}")
 
     def conclude(self, *, is_alone: bool) -> Reachability:
         tried, found = tuple(sorted(self._tried)), self._open

@@ -1,4 +1,4 @@
-"""Whom a node deals with, and where it will dial."""
+"""The roster says which peers a node deals with, and which addresses it will dial."""
 
 import socket
 
@@ -12,7 +12,7 @@ _MAX_IPS = 2
 
 
 class Roster:
-    """Strangers name places, so a node dials none nearer than its own network is.
+    """Addresses come from strangers, so a node dials none that is more local than its network.
 
     On the open internet that rules out its LAN and its own machine.
     """
@@ -39,12 +39,12 @@ class Roster:
         self._nearest = min(self._nearest, scope or Scope.WORLD)
 
     def may_dial(self, text: str) -> bool:
-        """A name passes for now. What it resolves to is judged then."""
+        """Return whether a place may be dialled. A DNS name passes until `resolve` judges it."""
         place = Place.parse(text)
         return place is not None and (place.is_name or self._allows(place, place.host))
 
     async def resolve(self, place: Place) -> list[str]:
-        """The IP addresses of the place that may be dialled."""
+        """Return those IP addresses of the place that may be dialled."""
         ips = [place.host]
         if place.is_name:
             try:
@@ -63,11 +63,11 @@ class Roster:
         return not self._is_private or peer in self._members or self.names(peer)
 
     def names(self, peer: ID) -> bool:
-        """Whether the network's file lists it as a verifier or a bootstrap peer."""
+        """Return whether the network's file lists the peer as a verifier or a bootstrap peer."""
         return str(peer) in self._named_peers
 
     def enrol(self, peer: ID) -> None:
-        """A member has vouched for it. A poster is a new peer for each job, so the oldest go."""
+        """Admit a member's peer. A poster is a new peer for each job, so the oldest are dropped."""
         self._members.pop(peer, None)
         self._members[peer] = None
         if len(self._members) > 2 * MAX_MEMBERS:

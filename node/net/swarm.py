@@ -1,4 +1,4 @@
-"""libp2p's swarm and host, cut down to links that the node makes or accepts itself."""
+"""libp2p's swarm is cut down here to the links that the node makes or accepts itself."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -39,7 +39,7 @@ class LinkSwarm(Swarm):
         self._changes = changes
 
     async def dial_peer(self, peer_id: ID) -> list[INetConn]:
-        """It would dial whatever addresses peers have mentioned."""
+        """Refuse, since libp2p would dial whatever addresses other peers have mentioned."""
         raise SwarmException("not connected")
 
     async def notify_connected(self, conn: INetConn) -> None:
@@ -63,7 +63,7 @@ class LinkSwarm(Swarm):
 
 
 async def close_links(links: Iterable[INetConn]) -> None:
-    """The swarm's own `close_peer` loses track of a connection that arrives while it works."""
+    """Close the links. The swarm's `close_peer` loses track of one that arrives while it works."""
     async with trio.open_nursery() as nursery:
         for link in links:
             nursery.start_soon(link.close)

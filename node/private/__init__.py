@@ -1,1 +1,1 @@
-"""A private network with no chain: its first verifier keeps the log, and members ask it."""
+"""A private network has no chain. Its first verifier keeps the log, and the members query it."""

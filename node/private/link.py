@@ -1,4 +1,4 @@
-"""A member's line to the keeper. It blocks, as a chain's endpoint does, and so has its own loop."""
+"""A member reaches the log's server with blocking calls, as it would a chain's endpoint."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from node.private import log_server
 
 _ANSWER_SECONDS = 10
 _RESTART_SECONDS = 60
-"""A keeper that has answered before gets this long to come back."""
+"""A server that has answered before gets this long to come back."""
 
 
 class KeeperLink:
@@ -45,7 +45,7 @@ class KeeperLink:
         return self._ask(log_server.LOG_JOB, log_server.JobName(job=job)).is_open
 
     def write(self, caller: str, call: Call) -> Page:
-        """The keeper takes the caller from the connection."""
+        """Append a call to the log. The server identifies the caller by the connection."""
         ruling = self._ask(log_server.LOG_WRITE, log_server.Motion(call=call))
         if ruling.page is None:
             raise RevertedError(ruling.broken_rule, {})
@@ -76,7 +76,7 @@ class KeeperLink:
 
 
 class _DialingThread:
-    """A host that only dials, on a thread of its own."""
+    """This runs a host that only dials, in a trio loop on a thread of its own."""
 
     def __init__(self, network: Network, key: LocalAccount) -> None:
         self._running: Future[tuple[trio.lowlevel.TrioToken, Peers]] = Future()

@@ -1,4 +1,4 @@
-"""The requests that a keeper answers."""
+"""The verifier that keeps a private network's log answers these requests."""
 
 from typing import Annotated
 

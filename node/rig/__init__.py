@@ -1,1 +1,1 @@
-"""Data-parallel training inside one owner's machines, on torch.distributed."""
+"""This package runs data-parallel training on one owner's machines, with torch.distributed."""

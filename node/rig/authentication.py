@@ -1,4 +1,4 @@
-"""How ranks make sure of each other, since torch's store and gloo admit anyone who connects.
+"""Ranks authenticate each other, since torch's store and gloo admit anyone who connects.
 
 The ranks share a key. What they leave in the store is encrypted with it, so a stranger can neither
 read nor plant an address. Each new connection must then carry a proof of the key before it is used.
@@ -56,7 +56,7 @@ class Key:
 
 
 class EncryptedStore(dist.Store):  # type: ignore[misc]
-    """Wraps a store that anyone can reach. Only its counters are plain, which torch waits on."""
+    """This encrypts a store that anyone can reach, except the counters that torch waits on."""
 
     def __init__(self, store: dist.Store, key: Key) -> None:
         super().__init__()

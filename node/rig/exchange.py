@@ -1,4 +1,4 @@
-"""All-reduces gradients in merged messages while the backward pass is still running.
+"""An exchange all-reduces gradients in merged messages while the backward pass is still running.
 
 Messages leave in one agreed order, each as soon as its gradients exist. The last one waits for
 `finish`, and also says what each rank did with each gradient. So ranks that took different
@@ -27,7 +27,7 @@ _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDiction
 
 
 class Exchange:
-    """Every rank makes one, with the same parameters in the same order, and finishes each step.
+    """Every rank makes one exchange, with the same parameters in order, and finishes each step.
 
     `statistics` are tensors to average at each step too, such as BatchNorm's running means.
     """
@@ -50,7 +50,7 @@ class Exchange:
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
         self._pending: list[PendingReduction] = []
-        # Its own group, since its messages and any others interleave differently on each rank.
+        # It needs its own group, since its messages and others interleave differently on each rank.
         self._group = peers.new_group()
         weakref.finalize(self, _destroy, self._group).atexit = False
         self._slots = [
@@ -59,7 +59,7 @@ class Exchange:
         self._lay_out([self._slots])
 
     def finish(self) -> None:
-        """On return, every rank holds the same gradients."""
+        """Wait until every rank holds the same gradients."""
         if not self._hooks:
             self._take_over()
         self._complete()
@@ -67,7 +67,7 @@ class Exchange:
             self._measure_and_plan()
 
     def discard(self) -> None:
-        """Call before zeroing gradients, some of which may be on the link."""
+        """Call this before zeroing gradients, some of which may be in transit."""
         for slot in self._slots:
             slot.passes = 0
             if slot.is_packed:
@@ -87,7 +87,7 @@ class Exchange:
         return torch.tensor(factor, dtype=dtype, device="cpu")
 
     def _take_over(self) -> None:
-        """A parameter feeds one exchange at a time: the last that finished a step with it."""
+        """Hook the parameters. Each feeds only the last exchange that finished a step with it."""
         for slot in self._slots:
             if (rival := _owners.get(id(slot.parameter))) is not None:
                 rival._hand_over()
@@ -170,7 +170,7 @@ class Exchange:
         torch._foreach_copy_(list(self._statistics), parts)
 
     def _send_extras(self, marks: Sequence[Marks]) -> None:
-        """A second round, for gradients that grew after they were sent."""
+        """Run a second all-reduce for the gradients that grew after they were sent."""
         for slot, its_marks in zip(self._slots, marks, strict=True):
             if its_marks.is_sent and its_marks.is_dropped:
                 raise TensorbidError(
@@ -184,7 +184,7 @@ class Exchange:
         self._await_pending()
 
     def _split(self, reduced: Tensor) -> None:
-        """Leaves each rank with a share that reduces to the same value again."""
+        """Leave each rank with a share that reduces to the same value again."""
         if not self._reduction.is_average:
             reduced.div_(self._group.size())
 
@@ -194,7 +194,7 @@ class Exchange:
         self._pending.clear()
 
     def _measure_and_plan(self) -> None:
-        """Until there is a plan, nothing is sent early, so the pass is timed undisturbed."""
+        """Time the backward pass, and then plan. Nothing is sent early until there is a plan."""
         if self._stopwatch is None:
             self._stopwatch = Stopwatch(len(self._slots))
         elif self._stopwatch.end_step():
@@ -221,6 +221,6 @@ def unhook_all() -> None:
 
 
 def _destroy(group: dist.ProcessGroup) -> None:
-    # It is unknown by now if the whole world has been destroyed.
+    # torch has forgotten the group if the whole world has been destroyed.
     with suppress(ValueError):
         dist.destroy_process_group(group)

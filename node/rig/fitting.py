@@ -1,4 +1,4 @@
-"""Measures what an all-reduce costs on a group's live links."""
+"""This module measures what an all-reduce costs on a group's live links."""
 
 import time
 from itertools import cycle
@@ -18,12 +18,12 @@ _TRIES = 30
 
 
 def fit_link(group: dist.ProcessGroup | None, device: torch.device) -> Link:
-    """Every rank calls it, and gets the same link. It takes under a second from 100 Mbit/s up.
+    """Measure the link, with all ranks and to one result. It takes under 1 s from 100 Mbit/s up.
 
     Alpha is a tiny message's best time, plus what it costs a busy processor. Beta is a large one's
     best rate. Best times leave out the stalls, which would otherwise decide the plan by chance.
     """
-    # Larger than a core's cache, like a model: sending costs several times more from a cold one.
+    # Like a model, this overflows a core's cache. Sending from a cold cache costs far more.
     work = torch.ones(64, 128, 128, dtype=torch.float32, device="cpu")
     quickest = _quickest(group, device)
     small, small_tolls = _sample(group, device, work, _SMALL_BYTES, bursts=9)
@@ -51,7 +51,7 @@ def _quickest(group: dist.ProcessGroup | None, device: torch.device) -> float:
 def _sample(
     group: dist.ProcessGroup | None, device: torch.device, work: Tensor, size: int, bursts: int
 ) -> list[list[float]]:
-    """A message's time in each burst, and its toll in each, as means over the ranks."""
+    """Return a message's time in each burst and its toll in each, as means over the ranks."""
     buffers = torch.zeros(_BURST, size, dtype=torch.uint8, device=device).view(torch.float32)
     measured = [_time_burst(group, buffers, work) for _ in range(bursts)]
     times = torch.tensor(measured, dtype=torch.float64, device=device)
@@ -62,7 +62,7 @@ def _sample(
 def _time_burst(
     group: dist.ProcessGroup | None, buffers: Tensor, work: Tensor
 ) -> tuple[float, float]:
-    """Sends while computing, as training does. Returns the time taken, and that lost to sending."""
+    """Send while computing, as training does. Return the time taken and that lost to sending."""
     squares, together = cycle(work), buffers.new_zeros(1)
     dist.all_reduce(together, group=group)
     together.item()

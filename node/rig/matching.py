@@ -1,4 +1,4 @@
-"""Pairs the ranks' collective calls by name, where torch.distributed pairs them by order.
+"""The matcher pairs the ranks' collective calls by name, where torch pairs them by order.
 
 One thread tells the other ranks what this one has asked for, and runs each call once all have.
 Since they also compare notes, a call that differs between ranks is an error and not a crash.
@@ -26,7 +26,7 @@ class CollectiveError(TensorbidError, RuntimeError):
 
 class Note(NamedTuple):
     common: Mapping[str, object]
-    """What must be the same on all ranks."""
+    """These values must be the same on all ranks."""
     own: Any = None
 
 
@@ -35,7 +35,7 @@ class CollectiveCall:
     name: str
     note: Note
     run: Callable[[list[Any]], Any]
-    """Takes every rank's `own`."""
+    """This is called with every rank's `Note.own`."""
     result: Future[Any] = field(default_factory=Future)
     made_at: float = field(default_factory=time.monotonic)
     awaited_at: float | None = None
@@ -68,7 +68,7 @@ class Matcher:
         self._inbox.put(call)
 
     def close(self, seconds: float) -> bool:
-        """Whether the thread has ended. It cannot while it waits for another rank."""
+        """Ask the thread to end, and return whether it did. It cannot while it awaits a rank."""
         self._inbox.put(None)
         self._thread.join(seconds)
         return not self._thread.is_alive()
@@ -84,7 +84,7 @@ class Matcher:
         self._fail_all("The rank was shut down before the others made this call.")
 
     def _take_new(self) -> dict[str, Note]:
-        """With no call open there is nothing that could be matched, so it sleeps until one is."""
+        """Return the notes of new calls. With no call open, sleep until there is one."""
         new = {}
         with suppress(Empty):
             call = self._inbox.get(timeout=_PAUSE_SECONDS if self._calls else None)

@@ -1,4 +1,4 @@
-"""The ranks of a Horovod script as each one sees them: authenticated groups, and signed objects."""
+"""The ranks of a Horovod script talk through authenticated groups and signed objects."""
 
 import io
 import os
@@ -22,14 +22,14 @@ from node.rig.authentication import (
 from node.rig.secret import SECRET_ADVICE, load_secret
 
 PATIENCE = timedelta(minutes=30)
-"""How long a rank waits for the others, one of which may be scoring or saving the model."""
+"""A rank waits this long for the others, one of which may be scoring or saving the model."""
 
 _generations = count()
 
 
 class RankPeers:
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
-        """Meet the others in `store`. Raises `StrangerError` unless all have this rank's secret."""
+        """Meet the others in `store`. Raise `StrangerError` unless all have this rank's secret."""
         # The store outlives a shutdown or a restart, and still holds what was written before it.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         plain = dist.PrefixStore(f"hvd{restarts}.{next(_generations)}", store)
@@ -60,7 +60,7 @@ class RankPeers:
         return group
 
     def check(self, group: dist.ProcessGroup) -> None:
-        """NCCL has no connections to check here: it admits only ranks that can read the store."""
+        """Check gloo's connections. NCCL itself admits only the ranks that can read the store."""
         name = str(next(self._groups))
         if "gloo" in dist.get_backend_config(group):
             interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1

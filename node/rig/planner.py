@@ -1,4 +1,4 @@
-"""Which gradients to send together, so that the last all-reduce ends soonest (MG-WFBP).
+"""The planner groups gradients so that the last all-reduce ends soonest (MG-WFBP).
 
 Gradients are listed in the order in which the backward pass yields them. A plan cuts that list
 into messages, and is written as the index at which each message ends.
@@ -17,7 +17,7 @@ _TIE_SECONDS = 1e-12
 
 @dataclass(frozen=True)
 class Cost:
-    """Seconds, as alpha + beta * bytes."""
+    """A message costs alpha + beta * bytes, in seconds."""
 
     alpha: float = 0.0
     beta: float = 0.0
@@ -29,14 +29,14 @@ class Cost:
 @dataclass(frozen=True)
 class Link:
     transfer: Cost
-    """How long an all-reduce holds the link, which carries one at a time."""
+    """An all-reduce holds the link for this long. The link carries one at a time."""
     toll: Cost = Cost()
-    """How much it delays the backward pass, by using the same processor."""
+    """An all-reduce delays the backward pass by this much, since both use the same processor."""
     stall: float = 0.0
-    """How much longer it usually takes, as threads wait for a core. The next one goes meanwhile."""
+    """An all-reduce usually waits this long for a core as well. The next one goes meanwhile."""
 
     def widened(self, ranks: int, to: int) -> "Link":
-        """A ring of n ranks takes 2(n - 1) hops, each with an nth of the bytes."""
+        """Rescale for `to` ranks. A ring of n takes 2(n - 1) hops, each with 1/n of the bytes."""
         hops = (to - 1) / (ranks - 1)
         share = hops * ranks / to
         transfer, toll = (
@@ -50,7 +50,7 @@ def spans(plan: Plan) -> list[range]:
 
 
 def finish_time(plan: Plan, sizes: Sequence[int], ready: Sequence[float], link: Link) -> float:
-    """When the last message has arrived, on the clock of `ready`."""
+    """Return when the last message arrives, on the clock of `ready`."""
     free, sent = 0.0, 0
     for earlier, span in enumerate(spans(plan)):
         size = sum(sizes[span.start : span.stop])
@@ -60,7 +60,7 @@ def finish_time(plan: Plan, sizes: Sequence[int], ready: Sequence[float], link: 
 
 
 def best_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:
-    """The plan that finishes first, and of those the one with the fewest messages.
+    """Return the plan that finishes first, and of those the one with the fewest messages.
 
     `sizes` are bytes, and `ready` is when each gradient would exist if nothing were sent. The toll
     makes a message's start depend on how many went before it, so round k finds, for every j, the

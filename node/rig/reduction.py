@@ -1,4 +1,4 @@
-"""One all-reduce of a flat buffer, with its scaling and compression."""
+"""A reduction is one all-reduce of a flat buffer, with its scaling and compression."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,15 @@ from torch import Tensor
 class Reduction:
     is_average: bool = True
     predivide: float = 1.0
-    """Divides the terms, and multiplies their sum back. It keeps a narrow type in range."""
+    """The terms are divided by this and their sum multiplied, to keep a narrow type in range."""
     wire: torch.dtype | None = None
-    """The type that floating-point numbers travel as."""
+    """Floating-point numbers travel as this type."""
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         return self.wire if self.wire and tensor.is_floating_point() else tensor.dtype
 
     def factors(self, tensor: Tensor, ranks: int) -> tuple[float, float]:
-        """For the terms, and for their sum."""
+        """Return the factor for the terms, and the factor for their sum."""
         divisor = ranks if self.is_average else 1
         # The terms are scaled on their way into the buffer, for free. Only float16 would underflow.
         if self.predivide == 1 and self.dtype_of(tensor) != torch.float16:
@@ -28,7 +28,7 @@ class Reduction:
 
 
 class PendingReduction:
-    """Starts at once, on terms that are already scaled. The result replaces them."""
+    """The all-reduce starts at once, on terms that are already scaled. Its result replaces them."""
 
     def __init__(self, terms: Tensor, reduction: Reduction, group: dist.ProcessGroup) -> None:
         self._buffer = terms

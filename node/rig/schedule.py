@@ -1,4 +1,4 @@
-"""Times the backward pass, and turns the times into a plan that every rank shares."""
+"""This module times the backward pass, and turns the times into a plan that every rank shares."""
 
 import math
 import time
@@ -20,7 +20,7 @@ _MARGIN = 1.3
 
 
 def cautious_plan(sizes: Sequence[int], ready: Sequence[float], link: Link) -> Plan:
-    """The best plan for a backward pass that is somewhat slower than the one timed.
+    """Return the best plan for a backward pass that is somewhat slower than the one timed.
 
     A best plan has no slack: each message is ready just as the link falls free. A late one leaves
     the link idle, which costs far more than the one or two extra messages that guard against it.
@@ -36,21 +36,21 @@ class Schedule:
     ranks: int
     link: Link
     order: tuple[int, ...]
-    """The parameters' numbers, first ready first. `sizes`, `ready` and `plan` are in this order."""
+    """The parameters' numbers are sorted by when they are ready, as are `sizes` and `ready`."""
     sizes: tuple[int, ...]
     ready: tuple[float, ...]
     plan: Plan
     packing: float
-    """Seconds that a step spends on moving gradients into the buffers."""
+    """A step spends this many seconds on moving gradients into the buffers."""
 
     @property
     def added_seconds(self) -> float:
-        """How much longer a step is expected to take than with no communication."""
+        """Return how much longer a step is expected to take than with no communication."""
         finish = finish_time(self.plan, self.sizes, self.ready, self.link)
         return self.packing + finish - self.ready[-1]
 
     def projected(self, ranks: int) -> "Schedule":
-        """For more ranks of the same speed, on the same links and with the same batch each."""
+        """Return the schedule for `ranks` ranks with the same speed, links and batch each."""
         link = self.link.widened(self.ranks, ranks)
         return replace(
             self, ranks=ranks, link=link, plan=cautious_plan(self.sizes, self.ready, link)
@@ -65,19 +65,19 @@ class Stopwatch:
 
     @contextmanager
     def noting(self, number: int, device: torch.device) -> Iterator[None]:
-        """Around the packing of a gradient, which is ready when that ends."""
+        """Time the packing of a gradient, which counts as ready when that ends."""
         start = _now(device)
         yield
         self._laps[-1][number] = end = _now(device)
         self.packing += (end - start) / TIMED_STEPS
 
     def end_step(self) -> bool:
-        """Whether enough steps have been timed."""
+        """End a step, and return whether enough steps have been timed."""
         self._laps.append({})
         return len(self._laps) > TIMED_STEPS
 
     def ready(self) -> list[float]:
-        """Seconds after the step's first gradient. Infinite for one that some step did without."""
+        """Return each gradient's seconds after the first, or infinity if some step lacked it."""
         laps = [(lap, min(lap.values())) for lap in self._laps if lap]
         return [
             median(lap[number] - start for lap, start in laps)
@@ -101,7 +101,7 @@ def agree_on_schedule(
     peers: RankPeers,
     group: dist.ProcessGroup,
 ) -> Schedule:
-    """A message leaves when the slowest rank has it. Gradients that may never come go last."""
+    """Plan by the slowest rank's time for each gradient. Those that may never come go last."""
     slowest = torch.tensor(timed.ready(), dtype=torch.float64, device="cpu")
     dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
     own = None

@@ -1,4 +1,4 @@
-"""The secret by which the ranks of a Horovod script know each other."""
+"""The ranks of a Horovod script know each other by a shared secret."""
 
 import os
 import secrets
@@ -30,7 +30,7 @@ def load_secret() -> bytes:
 
 
 def _own_secret() -> bytes:
-    """Ranks that start together may all make one. A link cannot replace a file, so one wins."""
+    """Read or make the user's secret. If ranks race, one wins: a link cannot replace a file."""
     path = Home.default().root / "rig.key"
     with writing(path):
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Flat buffers, and each gradient's place in one."""
+"""Gradients travel in flat buffers, where each has a slot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from market.base.errors import TensorbidError
 
 
 class Marks(NamedTuple):
-    """What happened to a gradient in this step. Each is shared as "on any rank"."""
+    """These flags say what happened to a gradient in this step. Ranks combine them with OR."""
 
     is_sent: bool
     is_dropped: bool
@@ -23,12 +23,12 @@ class Marks(NamedTuple):
 
 @dataclass(eq=False)
 class GradientSlot:
-    """Once sealed, the buffer belongs to the link, and later passes accumulate beside it."""
+    """A packed slot belongs to the all-reduce, so later backward passes accumulate beside it."""
 
     parameter: Tensor
     name: str
     factor: Tensor
-    """A tensor, since torch would wrap a number in one at every call."""
+    """This is a tensor, since torch would wrap a number in one at every call."""
     segment: Tensor = field(init=False)
     view: Tensor = field(init=False)
     passes: int = 0
@@ -46,14 +46,14 @@ class GradientSlot:
         self.view = segment.as_strided(self.parameter.shape, strides).data
 
     def keep(self) -> None:
-        """Makes the buffer the gradient's only home, so that nothing is ever copied back."""
+        """Move the gradient into the buffer for good, so that nothing is ever copied back."""
         gradient = self.parameter.grad
         if gradient is not None and gradient is not self.view:
             self.view.copy_(self._dense(gradient))
             self.parameter.grad = self.view
 
     def pack(self) -> None:
-        """Like `keep`, and scales the gradient in the same pass over it."""
+        """Move the gradient as `keep` does, and scale it in the same pass."""
         gradient, view = self.parameter.grad, self.view
         if gradient is None:
             view.zero_()
@@ -68,7 +68,7 @@ class GradientSlot:
         self._version = 0 if self._held is None else self._held._version
 
     def step_aside(self) -> None:
-        """Gives autograd somewhere else to accumulate."""
+        """Give autograd another tensor to accumulate into."""
         self._check()
         if self.parameter.grad is self.view:
             self.parameter.grad = torch.zeros_like(self.view)
@@ -88,7 +88,7 @@ class GradientSlot:
         self.view.mul_(self.factor)
 
     def reopen(self, marks: Marks) -> None:
-        """A gradient that no rank computed stays None, as in one process."""
+        """End the step. A gradient that no rank computed stays None, as in one process."""
         if not marks.is_sent and not marks.has_extra:
             self.parameter.grad = None
         elif marks.is_sparse:
@@ -115,7 +115,7 @@ class GradientSlot:
 
 
 class GradientBucket:
-    """Gradients that travel together: one flat buffer for each type and device among them."""
+    """A bucket's gradients travel together, in one flat buffer for each type and device."""
 
     def __init__(self, slots: Sequence[GradientSlot], spare: int = 0) -> None:
         self.slots = slots

@@ -1,1 +1,1 @@
-"""What a process needs of its machine: a home folder, disk space, children and waiting."""
+"""This package wraps the machine: the home folder, disk space, child processes and waiting."""

@@ -1,4 +1,4 @@
-"""Whether a node's disk has the room that its work needs."""
+"""These functions check that a node's disk has the room that its work needs."""
 
 import logging
 import shutil
@@ -11,12 +11,12 @@ from market.base.files import NoRoomError
 log = logging.getLogger(__name__)
 
 RESERVE_BYTES = 16 << 20
-"""Kept free of blobs, so that the books can still record what a node is owed."""
+"""This much is kept free of blobs, so that the books can still record what a node is owed."""
 _POLL_SECONDS = 1
 
 
 def lack_of_room(folder: Path, needed: int = 0) -> str | None:
-    """Say what to mend if the disk of `folder` cannot take `needed` bytes beyond the reserve."""
+    """Return advice if the disk of `folder` cannot take `needed` bytes beyond the reserve."""
     try:
         free = shutil.disk_usage(folder).free
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Where Tensorbid keeps its state."""
+"""Tensorbid keeps its state in a home folder."""
 
 import os
 import shlex
@@ -18,7 +18,7 @@ HOME_VARIABLE = "TENSORBID_HOME"
 
 @dataclass(unsafe_hash=True)
 class Home:
-    """A folder of keys, jobs and books. Naming it closes it to the machine's other users."""
+    """A home holds keys, jobs and books. Making this object closes the folder to other users."""
 
     root: Path
 

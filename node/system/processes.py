@@ -1,4 +1,4 @@
-"""Background processes that outlive the command that starts them, and are ended by their ids."""
+"""These background processes outlive the command that starts them, and are ended by their ids."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 15
 
 
 class ProcessId(Record):
-    """A pid with its start time, so that a reused pid is never taken for ours."""
+    """A pid is stored with its start time, so that a reused pid is never taken for ours."""
 
     pid: int
     started: float
@@ -37,13 +37,13 @@ class ProcessId(Record):
 
 
 def _start(process: psutil.Process) -> float:
-    # Counted from boot, because the wall clock can be set while a node runs.
+    # Count from boot, because the wall clock can be set while a node runs.
     return process.create_time() - psutil.boot_time()
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, so that no process is started unrecorded or left half stopped."""
+    """Hold Ctrl-C back, so that no process is started unrecorded or left half stopped."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -73,7 +73,7 @@ def start_process(command: Sequence[str], log: Path, variables: Mapping[str, str
 
 
 def stop_processes(ids: Iterable[ProcessId]) -> None:
-    """Ask first, so that state is saved. Then kill whatever is left, children included."""
+    """Send SIGTERM first, so that state is saved. Then kill what is left, children included."""
     running = [process for process in (each.find() for each in ids) if process]
     family = list(running)
     for process in running:
@@ -94,7 +94,7 @@ def last_words(log: Path) -> str:
 def _outlasting(
     processes: list[psutil.Process], seconds: float = _GRACE_SECONDS
 ) -> list[psutil.Process]:
-    """A zombie counts as ended: where nothing reaps orphans, it would never go away."""
+    """Wait, and return the survivors. A zombie counts as ended, since nothing may ever reap it."""
     deadline = time.monotonic() + seconds
     while (left := [p for p in processes if _is_alive(p)]) and time.monotonic() < deadline:
         psutil.wait_procs(left, timeout=0.05)

@@ -1,4 +1,4 @@
-"""Small tools for waiting in trio."""
+"""These are small tools for waiting in trio."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Signal:
-    """Lets tasks wait for a condition on shared state. Whoever changes the state notifies."""
+    """Tasks wait here for a condition on shared state. Whoever changes the state notifies."""
 
     def __init__(self) -> None:
         self._event = trio.Event()
@@ -35,7 +35,7 @@ class Signal:
 
 
 def backing_off(first: float) -> Iterator[float]:
-    """Endless pauses between tries, growing to 30 times the first."""
+    """Yield endless pauses between tries, which grow to 30 times the first."""
     pause = first
     while True:
         yield pause
@@ -43,7 +43,7 @@ def backing_off(first: float) -> Iterator[float]:
 
 
 def shielded(seconds: float) -> trio.CancelScope:
-    """A block that nothing but its own deadline can cancel."""
+    """Return a scope that nothing but its own deadline can cancel."""
     return trio.CancelScope(deadline=trio.current_time() + seconds, shield=True)
 
 
@@ -53,7 +53,7 @@ async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
 
 
 async def each(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T | TensorbidError]:
-    """Run `calls` side by side, and give each one's answer or expected error, in order."""
+    """Run `calls` concurrently, and return each one's answer or expected error, in order."""
     outcomes: dict[int, T | TensorbidError] = {}
 
     async def run(index: int, call: Callable[[], Awaitable[T]]) -> None:
@@ -69,7 +69,7 @@ async def each(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T | Tensorbi
 
 
 async def every(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
-    """Like `each`, but raises the first error."""
+    """Run `calls` as `each` does, and then raise the first error if there is one."""
     answers = []
     for outcome in await each(calls):
         if isinstance(outcome, TensorbidError):
@@ -80,7 +80,7 @@ async def every(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Lets an expected error out of nurseries as itself, and not inside their groups."""
+    """Raise an expected error from a nursery as itself, and not inside an exception group."""
     try:
         yield
     except BaseExceptionGroup as group:
@@ -95,7 +95,7 @@ def ungrouped() -> Iterator[None]:
 
 def run_trio(main: Callable[[], Awaitable[T]]) -> T:
     if _is_in_asyncio():
-        # As in a notebook. Two loops in one thread would contend for its signals.
+        # A notebook does this. Two loops in one thread would contend for its signals.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: run_trio(main)).result()
     finish_loading()

@@ -1,1 +1,1 @@
-"""The long-lived process that computes, so that a node stays responsive and never loads torch."""
+"""A long-lived worker process computes, so that a node stays responsive and never loads torch."""

@@ -1,4 +1,4 @@
-"""The worker process: `python -m node.worker LAUNCH`."""
+"""This is the worker process, which a node starts as `python -m node.worker LAUNCH`."""
 
 import ctypes
 import os
@@ -38,7 +38,7 @@ def _say(pipe: BinaryIO, record: Record) -> None:
 
 def _prepare(launch: Launch, pipe: BinaryIO) -> tuple[Dispatcher, Callable[[], bytes]]:
     """Return the dispatcher and the reader of calls. A rig's other ranks never return from here."""
-    # Here, so that torch loads after `start_loading`.
+    # These imports are here so that torch loads after `start_loading`.
     from node.worker.arithmetic import fix_arithmetic
     from node.worker.rig.ranks import Leader, Rank
 

@@ -1,4 +1,4 @@
-"""Pins the settings that change the bits of torch's results, and names the rest."""
+"""This module pins the settings that change the bits of torch's results, and names the rest."""
 
 import json
 import os
@@ -17,12 +17,12 @@ from node.worker.profiles import RULES, Profile, math_library, portable_arithmet
 _TIMED_SIZE = 256
 _IRRELEVANT = ("cpu_name", "num_")
 _BUILD = re.compile(r"^  - ((?:GCC|clang|Intel).*)", re.MULTILINE)
-"""The compiler, and the releases of MKL and oneDNN. Builds of one version may differ in them."""
+"""This finds the compiler and the releases of MKL and oneDNN, in which builds may differ."""
 _FOR_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def fix_arithmetic(device: str, profile: Profile) -> Ready:
-    """The process must have started with the profile's `environment`."""
+    """Pin torch's settings. The process must have started with the profile's `environment`."""
     torch.set_num_threads(1)
     # The public switch also imports the compiler, which takes longer than torch itself.
     torch._C._set_deterministic_algorithms(True)

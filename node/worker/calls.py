@@ -1,4 +1,4 @@
-"""What a node and its worker say to each other, one line of JSON at a time.
+"""A node and its worker exchange these messages, one line of JSON at a time.
 
 Blobs do not cross the pipe. The node links a call's inputs into the worker's `in` folder, and takes
 what the worker leaves in `out`. A live call and its reply pass through those folders too.
@@ -17,9 +17,9 @@ REPLY_FILE = "reply"
 
 class Ready(Record):
     arithmetic: str
-    """Names what fixes the bits of this worker's results."""
+    """This names everything that determines the bits of the worker's results."""
     speed: int
-    """Operations a second."""
+    """The speed is in operations a second."""
 
 
 class Run(Record):
@@ -62,7 +62,7 @@ class Pool(Record):
 
 
 class Evaluate(Record):
-    """A poster's own look at a checkpoint."""
+    """A poster scores or exports a checkpoint on its own worker."""
 
     action: Literal["glance", "score", "export"]
     checkpoint: Digest
@@ -76,7 +76,7 @@ class Open(Record):
 
 
 class Ask(Record):
-    """It gives no file if the worker has lost the session, and neither does `Save`."""
+    """Neither this nor `Save` produces a file if the worker has lost the session."""
 
     action: Literal["ask"] = "ask"
     session: Digest
@@ -102,16 +102,16 @@ class WorkerCall(Record):
     work: Digest
     action: Annotated[Action, Field(discriminator="action")]
     poster: str | None = None
-    """The address of the job's poster, which chooses the process. None is the operator's own."""
+    """The address of the job's poster chooses the process. None means the operator's own call."""
     memory: int | None = None
-    """The most bytes that this call may use, if that is less than the worker has."""
+    """The call may use at most this many bytes, if that is less than the worker has."""
 
 
 class Answer(Record):
     files: tuple[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], ...] = ()
     numbers: dict[str, int | float] = {}
     rejected: str | None = None
-    """The inputs are at fault."""
+    """This gives the reason if the inputs are at fault."""
     is_out_of_memory: bool = False
     damaged: Digest | None = None
-    """This machine's copy of a blob does not match its digest."""
+    """The local copy of this blob does not match its digest."""

@@ -1,4 +1,4 @@
-"""A node's worker: it takes one call at a time, and gives each poster a process of its own."""
+"""A node's worker takes one call at a time, and gives each poster a process of its own."""
 
 import os
 import secrets
@@ -36,7 +36,7 @@ class Worker:
     """
 
     most_idle = 16
-    """How many other posters' processes are kept, if they fit in half of the worker's memory."""
+    """This many other posters' processes are kept, if they fit in half of the worker's memory."""
 
     def __init__(self, launch: Launch) -> None:
         self.memory = launch.memory
@@ -44,18 +44,18 @@ class Worker:
         self._processes: dict[str | None, WorkerProcess] = {}
         """Each poster has its own process, under its address."""
         self._spare: WorkerProcess | None = None
-        """It has taken no call yet, so the next new poster can have it."""
+        """This process has taken no call yet, so the next new poster can have it."""
         self._remembered: Ready | None = None
         self._lock = trio.StrictFIFOLock()
 
     @cached_property
     def in_parts(self) -> "Worker":
-        """The same worker, in the class that cuts each batch as the job allows."""
+        """Return this worker in the arithmetic class that cuts each batch into the job's parts."""
         return _InParts(self)
 
     @cached_property
     def fresh(self) -> "Worker":
-        """The same worker, but each call runs in a new process with other bytes in its heap.
+        """Return this worker with each call run in a new process, with other bytes in its heap.
 
         A result that depends on stray memory does not repeat there. No live session is disturbed.
         """
@@ -65,7 +65,7 @@ class Worker:
         self._lock = other._lock
 
     async def ready(self) -> Ready:
-        """A worker that is resting answers from memory."""
+        """Return the worker's class and speed, and start a process only if they are unknown."""
         return self._remembered or await self.wake()
 
     async def wake(self, poster: str | None = None) -> Ready:
@@ -99,11 +99,11 @@ class Worker:
         seconds: float,
         message: bytes | None = None,
     ) -> Product:
-        """Raises `TaskError` if the inputs are at fault, and `WorkerError` if they may not be."""
+        """Run a call. Raise `TaskError` if its inputs are at fault, and otherwise `WorkerError`."""
         return await self._perform(CallRequest(call, store, inputs, seconds, message))
 
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
-        """Return the words and the environment that start one of its processes."""
+        """Return the command line and the environment that start one of its processes."""
         # Variables such as MKL_CBWR change the bits, and others hold the operator's secrets.
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         return [*COMMAND, launch.encode().decode()], passed | environment(launch.profile)
@@ -159,7 +159,7 @@ class Worker:
                 await other.stop()
 
     async def _bound_sessions(self, process: WorkerProcess) -> None:
-        """The kernel limits each process alone, but all live sessions share one allowance."""
+        """Hold all live sessions to one allowance, since the kernel limits each process alone."""
         holders = [each for each in self._processes.values() if each.sessions]
         is_sharing = process.sessions and len(holders) > 1
         if is_sharing and sum(each.memory_used() for each in holders) > self._allowance:
@@ -172,7 +172,7 @@ class Worker:
 
 
 class _View(Worker):
-    """Has no process. It changes how another worker runs a call."""
+    """A view has no process of its own. It changes how another worker runs a call."""
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker._launch)
@@ -215,7 +215,7 @@ class _Fresh(_View):
 def plan_launch(
     folder: Path, device: str, memory: int | None, profile: Profile, sandbox: bool
 ) -> Launch:
-    """In a sandbox, `memory` defaults to half of the machine's."""
+    """Return a worker's settings. In a sandbox, `memory` defaults to half the machine's."""
     if sandbox and (trouble := sandbox_trouble()):
         raise WorkerError(f"The worker cannot run in a sandbox: {trouble}.")
     if profile == "portable" and (device != "cpu" or portable_arithmetic() is None):
@@ -236,7 +236,7 @@ async def open_worker(
     sandbox: bool = True,
     eager: bool = True,
 ) -> AsyncIterator[Worker]:
-    """`folder` is this worker's alone, and on the file system of the stores that it will read.
+    """Run a worker. It must have `folder` to itself, on the file system of the blob stores.
 
     Unless `eager`, the process starts when it is first needed.
     """

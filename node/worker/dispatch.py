@@ -1,4 +1,4 @@
-"""Inside the worker: answers each call with the runner of its kind."""
+"""Inside the worker, the dispatcher answers each call with the runner of its kind of task."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -21,11 +21,11 @@ _OPTIONAL = {
     calls.Evaluate: "score",
     calls.Open: "open",
 }
-"""The method that each of these actions needs, and that some kinds lack."""
+"""Each of these actions needs a method that the runners of some kinds lack."""
 
 
 class _DamagedError(BaseException):
-    """Not an `Exception`, so that no runner can mistake a bad disk for a bad task."""
+    """This is not an `Exception`, so that no runner can mistake a bad disk for a bad task."""
 
 
 class Dispatcher:
@@ -78,7 +78,7 @@ class Dispatcher:
                 return self._serve_session(runner, call.action)
 
     def _serve_session(self, runner: RunOfCalls, action: calls.Live) -> Answer:
-        """A session is put back only if nothing failed, since it may be half changed."""
+        """Act on a live session. One that fails is dropped, since it may be half changed."""
         session = self._sessions.pop(action.session, None)
         answer = Answer()
         match action:

@@ -1,4 +1,4 @@
-"""The folder through which a node and its worker pass blobs. The node trusts nothing in it."""
+"""A node and its worker pass blobs through a folder. The node trusts nothing in it."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ _LAST_WORDS_BYTES = 4096
 
 
 class WorkerFolder:
-    """Its methods raise `OSError`."""
+    """Every method may raise `OSError`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,7 +30,7 @@ class WorkerFolder:
         self._laid_out: tuple[BlobStore, frozenset[Digest]] | None = None
 
     def create(self) -> BinaryIO:
-        """Returns the worker's stderr. The node's own may be a terminal, a socket or its log."""
+        """Return a file for stderr, since the node's own may be a terminal, a socket or its log."""
         self.remove()
         self._in.mkdir(parents=True)
         self._out.mkdir()
@@ -43,7 +43,7 @@ class WorkerFolder:
     async def prepare(
         self, store: BlobStore, inputs: Iterable[Digest], message: bytes | None = None
     ) -> None:
-        """A small live call with the last one's inputs takes less time than a thread would."""
+        """Lay out the files. For a small live call with unchanged inputs, a thread costs more."""
         wanted = store, frozenset(inputs)
         if message is None or wanted != self._laid_out:
             await blocking(self.lay_out, *wanted)
@@ -74,7 +74,7 @@ class WorkerFolder:
         return len(sizes) > _MAX_FILES or sum(sizes) > most
 
     def take(self, store: BlobStore, name: str) -> Digest:
-        """Stores a copy: the worker may still hold the file open, and could change it later."""
+        """Store a copy of the file, since the worker may still hold it open and change it later."""
         copy = self._path / "taken"
         with self._taking(name) as (source, length), copy.open("wb") as target:
 
@@ -89,7 +89,7 @@ class WorkerFolder:
         return store.adopt(copy, manifest)
 
     def last_words(self) -> str:
-        """The last line that the worker printed, if there is one."""
+        """Return the last line that the worker printed, if there is one."""
         try:
             with self._log.open("rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
@@ -105,7 +105,7 @@ class WorkerFolder:
 
     @contextmanager
     def _taking(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
-        """A file that the worker left, and its size."""
+        """Yield a file that the worker left, with its size, and then delete it."""
         file = self._out / name
         with open(file, "rb", opener=_open_in_place) as source:
             status = os.fstat(source.fileno())
@@ -116,5 +116,5 @@ class WorkerFolder:
 
 
 def _open_in_place(path: str, flags: int) -> int:
-    """Follows no symbolic link, and does not wait for a named pipe's writer."""
+    """Open a file without following a symbolic link or waiting for a named pipe's writer."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -1,4 +1,4 @@
-"""How a worker process is to run. The node passes this on the worker's command line."""
+"""These records say how a worker process is to run. The node passes them on its command line."""
 
 from typing import Literal
 
@@ -8,30 +8,28 @@ from node.worker.calls import Ready
 from node.worker.profiles import Profile
 
 RANKS_USED = "ranks"
-"""Among the numbers of an answer, if a rig's ranks shared its task."""
+"""An answer's numbers have this key if a rig's ranks shared its task."""
 
 
 class RigPlace(Record):
-    """A worker's place in a rig."""
-
     rank: int
     ranks: int
     neighbours: int
-    """The ranks that compute on this host's CPU."""
+    """This many ranks compute on this host's CPU."""
     address: str
-    """Of the first rank's host."""
+    """This is the IP address of the first rank's host."""
     backend: Literal["gloo", "nccl"]
     min_gain: float
 
 
 class Introductions(Record):
-    """What ranks tell each other through the node before they connect. Values are hexadecimal."""
+    """Ranks exchange these through the node before they connect. The values are hexadecimal."""
 
     entries: dict[str, str]
 
 
 class Formed(Ready):
-    """A rig's first rank says this in place of `Ready`, whose `speed` is its own."""
+    """A rig's first rank sends this in place of `Ready`. `speed` is that of the one rank alone."""
 
     pace: Pace
 
@@ -45,10 +43,10 @@ class Launch(Record):
     profile: Profile
     sandbox: bool
     memory: int | None
-    """In bytes. It also bounds what a call writes, which was all in memory first."""
+    """This limit in bytes also bounds what a call writes, which was all in memory first."""
     seat: RigPlace | None = None
     heap_fill: int | None = None
-    """If set, the C library fills memory from this byte as it hands it out and takes it back."""
+    """If this is set, the C library fills memory from this byte as it allocates and frees it."""
 
     @property
     def uses_cuda(self) -> bool:

@@ -1,4 +1,4 @@
-"""Prepares a worker for `transformers`, which it imports only once a job needs it."""
+"""This module prepares a worker for `transformers`, which it imports only once a job needs it."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ _OPTIONAL = """
 
 
 def hide_optional_libraries() -> None:
-    """So that what else is installed changes neither a result nor whether the import succeeds."""
+    """Hide optional libraries, so that they can neither change a result nor break an import."""
     for name in _OPTIONAL.split():
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # torch's compiler wants a folder as it loads. It never runs, so one that exists will do.

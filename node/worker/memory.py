@@ -1,4 +1,4 @@
-"""Measures and limits a worker process's memory from outside, since its own word is not trusted."""
+"""A node measures and limits a worker's memory from outside, since it does not trust the worker."""
 
 import resource
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ import psutil
 
 class MemoryUse(NamedTuple):
     resident: int
-    """The bytes that it holds, without the libraries that all processes share."""
+    """The process holds these bytes, not counting the libraries that all processes share."""
     mapped: int
-    """The bytes that count toward its limit, whether or not it has touched them."""
+    """These bytes count toward its limit, whether or not it has touched them."""
 
 
 def memory_of(pid: int) -> MemoryUse:
@@ -25,7 +25,7 @@ def memory_of(pid: int) -> MemoryUse:
 
 @contextmanager
 def lowered_limit(pid: int, memory: int) -> Iterator[None]:
-    """For a while, hold a process to the limits that it would have if launched with `memory`."""
+    """Within the block, hold a process to the limits that a launch with `memory` would set."""
     earlier: dict[int, tuple[int, int]] = {}
     if psutil.LINUX:
         with suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""A node's workers, in slots: one for each GPU and for each CPU thread that the operator allows."""
+"""A node's workers sit in slots: one for each GPU and each CPU thread that the operator allows."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -29,7 +29,7 @@ _LIBRARIES = ("transformers",)
 
 
 class Slot:
-    """Computes one call at a time. It has a worker for each class, started when first needed."""
+    """A slot computes one call at a time. It has a worker for each class, started when needed."""
 
     def __init__(
         self,
@@ -39,13 +39,13 @@ class Slot:
         twin: "Slot | None",
         containers: ContainerWorker | None = None,
     ) -> None:
-        """A `twin` on the same device answers for this slot, which need not start to be known."""
+        """A `twin` on the same device reports the class and speed, so this slot need not start."""
         self.device = device
         self.leases = 0
         self.workers = workers
         self.first = workers[offered[0]]
         self.programs = {program_class(WASM): self.first}
-        """The workers for batch jobs, by class."""
+        """These are the workers for batch jobs, by class."""
         kinds = [kind for kind in KINDS if kind != CONTAINER or containers]
         if containers:
             containers.take_turns_with(self.first)
@@ -65,14 +65,14 @@ class Slot:
         return await self._twin.first.ready()
 
     async def classes(self) -> dict[str, Worker]:
-        """By name, fastest first."""
+        """Return the worker of each offered class by the class's name, fastest first."""
         return {await self._name(profile): self.workers[profile] for profile in self._offered}
 
     async def find(self, wanted: Digest) -> Worker | None:
         return _of_class(await self.classes() | self.programs, wanted)
 
     async def class_in_parts(self, spec: Spec, arithmetic: Digest) -> Digest | None:
-        """The class to bid in place of `arithmetic`, if a rig gains on the job only in that."""
+        """Return the class to bid instead of `arithmetic`, if a rig gains only in that class."""
         if spec.split and spec.split.is_optional:
             for name, worker in (await self.classes()).items():
                 if class_digest(name) == arithmetic and await self._shared_speed(spec, worker):
@@ -80,7 +80,7 @@ class Slot:
         return None
 
     async def speed_on(self, spec: Spec, arithmetic: Digest) -> int:
-        """What a bid claims. A rig claims its ranks only for a job that they will share."""
+        """Return the speed that a bid claims. A rig counts its ranks only if they share the job."""
         worker, speed = await self.find(arithmetic), (await self.ready()).speed
         whole = next((each for each in self.workers.values() if each.in_parts is worker), worker)
         if spec.split and (whole is not worker or not spec.split.is_optional):
@@ -89,7 +89,7 @@ class Slot:
 
     @contextmanager
     def bound(self) -> Iterator[None]:
-        """For as long as a lease computes here."""
+        """Count a lease as computing in this slot until the block ends."""
         self.leases += 1
         try:
             yield
@@ -113,22 +113,22 @@ class Workers:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
         self.first = slots[0].first
-        """Also does whatever gives the same answer in any class, such as merging."""
+        """This worker also does whatever gives the same answer in any class, such as merging."""
         self.kinds = slots[0].kinds
         self.memory = slots[0].memory
-        """Of each slot."""
+        """Each slot has this much memory."""
         everyone = [worker for slot in slots for worker in slot.workers.values()]
         self.rigs = [worker for worker in everyone if isinstance(worker, Rig)]
-        """One for each class."""
+        """There is one rig for each class."""
         self.other = next((each for each in everyone if each is not self.first), None)
 
     async def pace(self) -> Pace:
-        """Of the first slot, which is the one that a miner lists."""
+        """Return the pace of the first slot, which is the one that a miner lists."""
         ready = await self.first.ready()
         return ready.pace if isinstance(ready, Formed) else Pace(ranks=1, speed=ready.speed)
 
     async def classes(self, slots: Sequence[Slot] | None = None) -> dict[str, Worker]:
-        """By name, in the order of the devices, and the portable class last."""
+        """Return a worker for each class by name, in the devices' order with the portable last."""
         found: dict[str, Worker] = {}
         for slot in slots or self.slots:
             for name, worker in (await slot.classes()).items():
@@ -145,12 +145,12 @@ class Workers:
         return [slot for slot in self.slots if spec.fits(slot.device, slot.memory)]
 
     async def choose(self, wanted: Digest, slots: Sequence[Slot]) -> Slot:
-        """The least busy of those with the class. Ties go to the earliest, so the rest can rest."""
+        """Return the least busy slot with the class. Ties go to the first, so others can rest."""
         able = [slot for slot in slots if await slot.find(wanted)]
         return min(able or slots or self.slots, key=lambda slot: slot.leases)
 
     async def rest(self, seconds: float) -> None:
-        """Let go of the processes that have had nothing to do for `seconds`."""
+        """End the processes that have had nothing to do for `seconds`."""
         for slot in self.slots:
             for worker in (*slot.workers.values(), *slot.programs.values()):
                 if not slot.leases:
@@ -178,7 +178,7 @@ async def open_workers(
     containers: Containers | None = None,
     rig: RigSettings | None = None,
 ) -> AsyncIterator[Workers]:
-    """A slot for each of `devices`, which may repeat. `memory` is for each."""
+    """Open a slot for each of `devices`, which may repeat. Each slot gets `memory` bytes."""
     slots: list[Slot] = []
     async with AsyncExitStack() as stack:
         for number, device in enumerate(devices):

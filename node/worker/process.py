@@ -1,4 +1,4 @@
-"""The node's side of one worker process: starts it, feeds it a call, and watches its limits."""
+"""The node starts a worker process here, sends it calls, and watches its limits."""
 
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +24,7 @@ _WATCH_SECONDS = 0.25
 _MAX_LINE_BYTES = 1 << 20
 
 Command = Callable[[Launch], tuple[list[str], dict[str, str]]]
-"""Returns the words and the environment that start a process."""
+"""Such a function returns the command line and the environment that start a process."""
 
 
 class CallRequest(NamedTuple):
@@ -40,18 +40,18 @@ class Product:
     blobs: dict[str, Digest]
     numbers: dict[str, int | float]
     reply: bytes | None = None
-    """To a live call's `message`."""
+    """This is the reply to a live call's `message`."""
 
 
 class WorkerProcess:
-    """It takes one call at a time. If it dies or is stopped, the next call starts it again."""
+    """A process takes one call at a time. If it dies or is stopped, the next call restarts it."""
 
     def __init__(self, launch: Launch, command: Command) -> None:
         self.launch = launch
         self.ready: Ready | None = None
-        """What the process said of itself, for as long as it runs."""
+        """This is what the process reported when it started, and None once it has stopped."""
         self.sessions: dict[Digest, int] = {}
-        """The live sessions that it holds, each with the bytes that its calls have added."""
+        """These are its live sessions, each with the bytes that its calls have added."""
         self.last_used = 0.0
         self._command = command
         self._folder = WorkerFolder(Path(launch.folder))
@@ -111,7 +111,7 @@ class WorkerProcess:
         self._folder.remove()
 
     async def call(self, request: CallRequest) -> Product:
-        """The process must have started. This raises what `Worker.call` does."""
+        """Run a call on the started process. Raise the errors that `Worker.call` describes."""
         call, store, inputs, seconds, message = request
         with _as_worker_error("hand the worker a blob"):
             await self._folder.prepare(store, inputs, message)
@@ -142,7 +142,7 @@ class WorkerProcess:
             return Product(await blocking(self._take, store, answer.files), answer.numbers)
 
     def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
-        """Other leases' sessions do not count, since a verifier replays one lease at a time."""
+        """Limit a call's memory. Other leases do not count, as a verifier replays each alone."""
         if memory is None:
             return nullcontext()
         assert self._child is not None
@@ -151,7 +151,7 @@ class WorkerProcess:
         return lowered_limit(self._child.pid, memory + others)
 
     def _note_session(self, action: Live, answer: Answer, growth: int) -> None:
-        """The process forgets a session at any call on it that fails."""
+        """Track the session's memory. The process forgets a session when a call on it fails."""
         has_failed = answer.damaged or answer.is_out_of_memory or answer.rejected is not None
         if has_failed or isinstance(action, Drop):
             self.sessions.pop(action.session, None)

@@ -1,6 +1,6 @@
-"""Describes what about a processor makes MKL and oneDNN choose other kernels. It needs no torch.
+"""This module describes, without torch, what makes MKL and oneDNN choose other kernels.
 
-They choose by its model, and size their blocks by its caches. Another block size adds up in another
+They choose by the processor's model, and size blocks by its caches. Another size adds up in another
 order, and so rounds differently.
 """
 
@@ -41,7 +41,7 @@ def first_cpu() -> int:
 
 
 def keep_to_one_kind_of_core() -> None:
-    """Where cores differ, the libraries tune for whichever one they happen to load on."""
+    """Stay on like cores, since the libraries tune for whichever one they happen to load on."""
     if hasattr(os, "sched_getaffinity"):
         kinds = {number: (model(number), caches(number)) for number in os.sched_getaffinity(0)}
         if len(alike := {n for n, kind in kinds.items() if kind == kinds[min(kinds)]}) < len(kinds):

@@ -1,4 +1,4 @@
-"""The arithmetic classes that a worker can run in. Nodes import this, so it needs no torch."""
+"""A worker runs in one of these arithmetic classes. Nodes import this, so it needs no torch."""
 
 import ctypes
 import platform
@@ -13,7 +13,7 @@ from node.worker.processor import cpu_fact
 
 Profile = Literal["native", "portable"]
 RULES = "rules 2"
-"""Part of each class's name. Raise it with any change to the bits that a task gives."""
+"""This is part of each class's name. Raise it with any change to the bits that a task gives."""
 
 _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -33,13 +33,13 @@ _MATH_SAMPLES = 512
 
 
 def environment(profile: Profile) -> dict[str, str]:
-    """The settings that the libraries read as they load."""
+    """Return the variables that the libraries read as they load."""
     return _ONE_THREAD | _FEW_PAGE_FAULTS | (_PORTABLE if profile == "portable" else {})
 
 
 @cache
 def portable_arithmetic() -> str | None:
-    """What a portable worker on this machine reports, or None if it cannot run one."""
+    """Return the portable class's name on this host, or None if the host cannot run it."""
     if platform.machine() != "x86_64" or not {"avx2", "fma"} <= set(cpu_fact("flags").split()):
         return None
     return f"torch {version('torch')}, {RULES}, portable x86_64, {math_library()}"
@@ -47,7 +47,7 @@ def portable_arithmetic() -> str | None:
 
 @cache
 def math_library() -> str:
-    """Names the C library by how it rounds, since torch's scalar loops call it.
+    """Name the C library by how it rounds, since torch's scalar loops call it.
 
     Its version would keep apart the many releases that round alike.
     """

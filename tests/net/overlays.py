@@ -1,4 +1,4 @@
-"""Whole networks of real libp2p hosts on loopback. One that listens nowhere is as if behind NAT."""
+"""These helpers run networks of real libp2p hosts on loopback. Not listening stands for NAT."""
 
 from contextlib import asynccontextmanager
 from dataclasses import dataclass

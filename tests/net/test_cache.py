@@ -1,4 +1,4 @@
-"""Inputs that outlive their job. The transfer is faked, and counts what it is asked for."""
+"""Cached inputs outlive their job. The transfer is faked, and counts what it is asked for."""
 
 from types import SimpleNamespace
 
@@ -18,7 +18,7 @@ WORK, A, B, C = b"work", b"a" * 100, b"b" * 100, b"c" * 100
 
 @pytest.fixture
 def fetched(tmp_path, monkeypatch):
-    """Gives the bytes of inputs that a new job has to fetch, then ends that job."""
+    """Return the bytes of inputs that a new job has to fetch, and then end that job."""
 
     async def transfer(_peers, store, name, sources, _limit):
         for data in sources:

@@ -24,7 +24,7 @@ def announcement(signer=POSTER):
 
 @asynccontextmanager
 async def member(key, hub=None, listens=True):
-    """Yields the host, its gossip, and a channel of what it hears."""
+    """Yield the host, its gossip, and a channel of what it hears."""
     heard, hearing = trio.open_memory_channel(1000)
 
     async def listen():

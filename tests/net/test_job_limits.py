@@ -1,4 +1,4 @@
-"""What a job's own limits may and may not do to the work on it."""
+"""These tests show what a job's own limits may and may not do to the work on it."""
 
 from types import SimpleNamespace
 
@@ -15,7 +15,7 @@ from tests.parties import make_spec, make_task, make_terms, named
 
 
 class SlowWorker:
-    """Needs 70 s for a task."""
+    """This worker needs 70 s for a task."""
 
     async def call(self, _call, store, _inputs, seconds, _message):
         await trio.sleep(min(seconds, 70))

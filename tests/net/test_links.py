@@ -1,4 +1,4 @@
-"""Dead paths, slow readers and the limit on bandwidth."""
+"""These tests cover dead paths, slow readers and the limit on bandwidth."""
 
 import pytest
 import trio
@@ -16,7 +16,7 @@ from tests.parties import MINER, POSTER
 
 
 class MuteLink(Link):
-    """Hears nothing, and takes one byte a second."""
+    """This link receives nothing, and sends one byte a second."""
 
     sent = b""
 

@@ -1,4 +1,4 @@
-"""A verifier's board and those who use it, as real libp2p hosts. The chain is faked."""
+"""A verifier's listings and their users run as real libp2p hosts. The chain is faked."""
 
 import time
 from contextlib import asynccontextmanager

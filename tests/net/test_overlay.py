@@ -1,4 +1,4 @@
-"""Joining a network, and staying reachable in it."""
+"""A node joins a network, and stays reachable in it."""
 
 import socket
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Real libp2p hosts on loopback."""
+"""Requests and replies travel between real libp2p hosts on loopback."""
 
 from contextlib import ExitStack, asynccontextmanager
 

@@ -1,4 +1,4 @@
-"""A network with no chain, set up as its manual says, with a home for each machine."""
+"""A network with no chain is set up as its manual says, with a home for each machine."""
 
 import csv
 import json
@@ -43,7 +43,7 @@ def machines(tmp_path):
         assert "Traceback" not in log.read_text(), log.read_text()
 
 
-def test_a_job_outlasts_a_cheat_and_a_crash_of_the_keeper(machines, tmp_path):
+def test_a_job_outlasts_a_cheat_and_a_crash_of_the_log_server(machines, tmp_path):
     keeper, miner, cheat = machines
     flags = [flag for m in (miner, cheat) for flag in m.run("network", "join").stdout.split()]
     keeper.run("network", "create", "--port", free_ports(1)[0], *flags)

@@ -1,4 +1,4 @@
-"""Runs every check on one, two and four ranks: `python -m tests.rig.ranks FOLDER`.
+"""Run every check on one, two and four ranks: `python -m tests.rig.ranks FOLDER`.
 
 The ranks are forks, so torch is loaded once. Each writes a line for a check that it has passed.
 """

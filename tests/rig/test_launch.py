@@ -46,7 +46,7 @@ def terminal(tmp_path, monkeypatch):
 
 
 def run_to_failure(terminal, *arguments):
-    """The last lines of stderr. Each rank must have got the user's text intact, and have ended."""
+    """Return stderr's last lines. Each rank must have got the user's text intact, and ended."""
     process = terminal.start("rig", *arguments, *AWKWARD)
     stdout, stderr = process.communicate(timeout=100)
     assert process.returncode == 1, stderr

@@ -1,4 +1,4 @@
-"""What a stranger who reaches the ranks' ports can do: stop a start, and nothing more."""
+"""A stranger who reaches the ranks' ports can stop a start, and do nothing more."""
 
 import io
 import os
@@ -61,7 +61,7 @@ with ThreadPoolExecutor(2) as pool:
 
 
 def launch(folder, secrets, mode):
-    """Start two ranks as torchrun would. Returns the first one's exit code and stderr."""
+    """Start two ranks as torchrun would, and return the first one's exit code and stderr."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     how = {"wait_for_workers": False, "master_listen_fd": listener.detach()}

@@ -21,12 +21,12 @@ from tests.rig.collective_checks import same_everywhere
 
 ROWS = 4
 SLOW_LINK = Link(Cost(0, 1e-6))
-"""On it, sending early always pays. So the plan has several messages, however busy the machine."""
+"""On this link sending early always pays, so the plan has several messages even under load."""
 
 
 @dataclass
 class Side:
-    """The distributed model or the lone one, with the ranks whose batches it takes."""
+    """This holds the distributed model or the lone one, with the ranks whose batches it takes."""
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -180,7 +180,7 @@ def check_ranks_may_make_different_numbers_of_passes(rank, size):
 
 
 def check_gradients_that_are_thrown_away_once_sent(rank, size):
-    """As a discriminator's are, after the generator's pass."""
+    """A discriminator's gradients are treated like this after the generator's pass."""
 
     def step(side, number):
         for _ in range(1 + number % 2):

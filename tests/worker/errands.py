@@ -1,4 +1,4 @@
-"""A worker with one more kind of task, which runs the test's own Python inside it."""
+"""This worker has one more kind of task, an errand, which runs the test's own Python inside it."""
 
 import errno
 
@@ -27,7 +27,7 @@ class Errand:
 
 
 class Session:
-    """Runs each message as Python, and keeps its variables for the next."""
+    """A session runs each message as Python, and keeps its variables for the next."""
 
     def __init__(self):
         self.names = {"said": "done"}

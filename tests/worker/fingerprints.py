@@ -1,4 +1,4 @@
-"""Prints digests of what this processor computes in the portable class, as JSON.
+"""Print digests of what this processor computes in the portable class, as JSON.
 
     python -m tests.worker.fingerprints JOBS DTYPE...
 
@@ -48,7 +48,7 @@ def digest(tensors):
 
 
 def compute(operator, arguments, dtype, *, is_turned=False):
-    """Bound by the interpreter, so that what it runs in an operator's place is what is checked."""
+    """Bind through the interpreter, so that any stand-in for the operator is what is checked."""
     generator, leaves = np.random.default_rng(0), []
 
     def refer(argument):
@@ -95,7 +95,7 @@ def run_operators(dtype):
 
 
 def run_optimizer(keys, schedule):
-    """Enough steps for RAdam to leave its start."""
+    """Take enough steps for RAdam to finish its warm-up."""
     training, generator = small_training(8, **keys, schedule=schedule), np.random.default_rng(0)
     numbers = Numbers((training.layout.parameters,), has_gradient=False)
     weights, state = draw(numbers, "float32", generator), State.fresh(training, CPU)
@@ -108,7 +108,7 @@ def run_optimizer(keys, schedule):
 
 
 def run_job(folder):
-    """Two rounds on every shard, with their carried states and merges."""
+    """Run two rounds on every shard, with their carried states and merges."""
     blobs = {file.name: file.read_bytes() for file in folder.iterdir()}
     work, checkpoint = json.loads(blobs["start.json"])
     trainer = Trainer(blobs[work], blobs.__getitem__, "cpu")

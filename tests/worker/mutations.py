@@ -1,4 +1,4 @@
-"""Runs the operators' cases with seeded changes that no traced module would make.
+"""Run the operators' cases with seeded changes that no traced module would make.
 
     python -m tests.worker.mutations PROFILE FIRST_SEED COUNT [OPERATOR...]
 
@@ -53,7 +53,7 @@ OUTCOMES = ("refused", "repeated", "too costly")
 class Odd(Numbers):
     layout: str = "plain"
     planted: float | None = None
-    """A value that takes the place of every other one, or of all if the tensor is small."""
+    """This value takes the place of every other one, or of all if the tensor is small."""
     is_alias: bool = False
     """It is the same tensor as an earlier argument of its shape, if there is one."""
 
@@ -217,7 +217,7 @@ def mutant(seed, cases):
 
 
 class Arena:
-    """Makes tensors that have a margin of one byte's copies on each side."""
+    """This makes tensors that have a margin of one byte's copies on each side."""
 
     def __init__(self, byte):
         self.byte, self.leaves, self.values, self._margins = byte, [], [], []

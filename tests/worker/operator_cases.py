@@ -1,4 +1,4 @@
-"""Arguments for every operator that a graph may call, in the order of its schema."""
+"""These are arguments for every operator that a graph may call, in the order of its schema."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from market.compute.program.graph import Symbol
 
 @dataclass(frozen=True)
 class Numbers:
-    """Stands for a seeded tensor with values from `low` up to `high`."""
+    """This stands for a seeded tensor with values from `low` up to `high`."""
 
     shape: tuple
     low: float = -4

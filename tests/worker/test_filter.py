@@ -1,4 +1,4 @@
-"""The seccomp filter for machines and devices that the tests cannot run on."""
+"""These tests check the seccomp filter for machines and devices that they cannot run on."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ def kernel_numbers(machine, names):
 
 
 def judge(code, convention, number, *arguments):
-    """What the kernel would make of the filter."""
+    """Return what the kernel would make of the filter."""
     data = struct.pack("=II7Q", number, convention, 0, *arguments, *[0] * (6 - len(arguments)))
     program, place, held = list(struct.iter_unpack("=HBBI", code)), 0, 0
     while True:

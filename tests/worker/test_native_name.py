@@ -16,7 +16,7 @@ ZEN_3 = {"family": 25, "model": 1, "l2": "512K", "l3": "32768K", "sharing": "ff"
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Returns a function that makes this look like a machine of the given cores, and names it."""
+    """Return a function that fakes a machine with the given cores, and names its class."""
 
     def describe(*cores, **abilities):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))

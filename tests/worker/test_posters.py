@@ -1,4 +1,4 @@
-"""Which calls share a process: those of one poster, and never those of two."""
+"""One poster's calls share a process, and two posters' calls never do."""
 
 from types import SimpleNamespace
 
@@ -42,7 +42,7 @@ async def worker(tmp_path, monkeypatch):
 
 
 class Caller:
-    """A poster with one live session."""
+    """This stands for a poster with one live session."""
 
     def __init__(self, worker, store, poster, lease="", memory=None):
         self.worker, self.store = worker, store

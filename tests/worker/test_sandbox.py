@@ -76,7 +76,7 @@ def checkout(tmp_path_factory):
 
 
 def attempt(errands, home, checkout, *, sandbox):
-    """Returns what came of each errand, and what the input holds afterwards."""
+    """Return what came of each errand, and what the input holds afterwards."""
     store = BlobStore(home / "blobs")
     blob = store.write(b"an input")
     (home / "miner.key.json").write_text("secret")

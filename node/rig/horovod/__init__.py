@@ -1,1 +1,1 @@
-"""The implementation of `tensorbid.hvd`, which is Horovod's PyTorch API."""
+"""This package implements `tensorbid.hvd`, which is Horovod's PyTorch API."""

@@ -1,4 +1,4 @@
-"""BatchNorm over the batches of all ranks together."""
+"""`SyncBatchNorm` normalises over the batches of all ranks together."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from node.rig.horovod.world import size
 
 
 class SyncBatchNorm(_BatchNorm):
-    """For any number of dimensions, on any device. The ranks' batches may differ in size."""
+    """This takes any number of dimensions, on any device. The ranks' batches may differ in size."""
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -44,7 +44,7 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def _moments(input: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Pools each rank's mean and variance. Sums of squares would cancel when the mean is large."""
+    """Pool each rank's mean and variance. Sums of squares would cancel when the mean is large."""
     own = input.new_zeros(1, 3, input.shape[1], dtype=torch.float64)
     if input.numel():
         own[0, 0] = input.numel() // input.shape[1]

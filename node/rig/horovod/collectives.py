@@ -1,4 +1,4 @@
-"""Collectives that wait for their result. Those that make a new tensor are differentiable."""
+"""These collectives wait for their result. Those that make a new tensor are differentiable."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from node.rig.horovod.world import rank
 
 
 class _Linear(torch.autograd.Function):
-    """Joins outputs that are already computed to their inputs, given the way back."""
+    """This attaches outputs that are already computed to their inputs, with `back` as backward."""
 
     @staticmethod
     def forward(
@@ -105,7 +105,7 @@ def grouped_allreduce_(
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: object = global_process_set
 ) -> Tensor:
-    """Every rank's rows, in the order of the ranks. Their numbers may differ."""
+    """Return every rank's rows, in the order of the ranks. Their numbers may differ."""
     check_process_set(process_set)
     gathered, counts = synchronize(handles.start_gather(tensor, name, lambda *both: both))
     shape = tensor.shape
@@ -146,7 +146,7 @@ def alltoall(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """With `splits`, it also returns how many rows came from each rank."""
+    """Exchange rows between all ranks. With `splits`, also return how many came from each."""
     rows, received = synchronize(handles.alltoall_async(tensor, splits, name, process_set))
     counts = received.tolist()
     output = _derived(rows, tensor, lambda gradient: alltoall(gradient, counts, name)[0])

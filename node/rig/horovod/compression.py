@@ -1,11 +1,11 @@
-"""Narrower numbers on the link."""
+"""Compression sends numbers in a narrower type."""
 
 import torch
 from torch import Tensor
 
 
 class Compressor:
-    """Sends floating-point numbers as `dtype`, or as they are."""
+    """A compressor sends floating-point numbers as `dtype`, or unchanged if that is None."""
 
     dtype: torch.dtype | None = None
 

@@ -1,4 +1,4 @@
-"""Collectives that return at once, with a handle for `poll` and `synchronize`."""
+"""These collectives return at once, with a handle for `poll` and `synchronize`."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -39,7 +39,7 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """The call's result. A handle gives it once, and None after that."""
+    """Wait for the call and return its result. A handle gives it once, and None after that."""
     world = current()
     return world.finish(handle) if handle in world.calls else None
 
@@ -135,7 +135,7 @@ def _start_reduce(
 
 
 def _scale(flat: Tensor, factor: float, divisor: int = 1) -> None:
-    """Integers stay integers, rounded towards zero."""
+    """Scale the tensor in place. Integers stay integers, rounded towards zero."""
     if factor == divisor == 1:
         return
     if flat.is_floating_point() or flat.is_complex():
@@ -188,7 +188,7 @@ def allgather_async(
 def start_gather(
     tensor: Tensor, name: str | None, result: Callable[[Tensor, list[int]], object]
 ) -> int:
-    """`result` gets all the rows, and how many each rank gave."""
+    """Start an all-gather. `result` is called with all the rows and how many each rank gave."""
     common, group = _describe([tensor], skip=1), current().group
     rows = torch.atleast_1d(tensor.data)  # type: ignore[no-untyped-call]
 
@@ -212,7 +212,7 @@ def alltoall_async(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> int:
-    """Its result is the rows received, and how many came from each rank."""
+    """Start an all-to-all, whose result is the rows received and how many came from each rank."""
     check_process_set(process_set)
     world, common = current(), _describe([tensor], skip=1)
     sent = _split_rows(len(tensor), splits, world.size)
@@ -249,7 +249,7 @@ def _split_rows(rows: int, splits: Tensor | Sequence[int] | None, ranks: int) ->
 def _start(
     kind: str, name: str | None, tensors: Sequence[Tensor], note: Note, run: Callable[[Any], object]
 ) -> int:
-    """Another thread runs the call, so it takes on the caller's CUDA stream and inference mode."""
+    """Start a call on another thread, which adopts the caller's CUDA stream and inference mode."""
     devices = [tensor.device for tensor in tensors if tensor.is_cuda]
     stream = torch.cuda.current_stream(devices[0]) if devices else None
     is_inference = torch.is_inference_mode_enabled()
@@ -285,17 +285,17 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _flatten(contiguous: Tensor) -> Tensor:
-    """Unlike `view`, it gives a single element a stride of one too."""
+    """Return a flat view. Unlike `view`, this gives even a single element a stride of one."""
     return contiguous.as_strided([contiguous.numel()], [1])
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """Bytes can be moved whatever their type, of which gloo knows only some."""
+    """View a tensor as bytes, since gloo can move those but knows only some other types."""
     return _flatten(tensor.contiguous()).view(torch.uint8)
 
 
 def _as_flat(tensors: Sequence[Tensor], change: Callable[[Tensor], None]) -> None:
-    """Applies `change` in place, once for each type and device."""
+    """Apply `change` in place to one flat buffer for each type and device."""
     kinds: dict[object, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():

@@ -1,4 +1,4 @@
-"""The parts of Horovod that are left out, and what to use in their place."""
+"""These parts of Horovod are left out. Each comes with advice on what to use in its place."""
 
 _ALL_RANKS = "Every call involves all ranks; for a subset, use torch.distributed.new_group."
 _TIMELINE = "Use torch.profiler."
@@ -24,7 +24,7 @@ global_process_set = object()
 
 
 class LeftOutError(NotImplementedError, AttributeError):
-    """Also an AttributeError, so that `hasattr(hvd, "join")` is simply false."""
+    """This is also an AttributeError, so that `hasattr(hvd, "join")` is simply false."""
 
 
 def left_out(name: str, advice: str | None = None) -> LeftOutError:

@@ -1,4 +1,4 @@
-"""An optimiser whose gradients are averaged over all ranks."""
+"""A distributed optimiser averages its gradients over all ranks."""
 
 import math
 import warnings
@@ -23,7 +23,7 @@ from node.rig.schedule import Schedule
 
 
 class Distributed(Optimizer):
-    """Goes in front of the wrapped optimiser's class."""
+    """This mixin comes before the wrapped optimiser's class among the bases."""
 
     backward_passes_per_step: int
     _reduction: Reduction
@@ -36,7 +36,7 @@ class Distributed(Optimizer):
 
     @property
     def schedule(self) -> Schedule | None:
-        """The plan, with the measurements behind it. None for the first steps, and when alone."""
+        """Return the plan and its measurements, or None in the first steps and with one rank."""
         return self._exchange.schedule if self._exchange else None
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -47,7 +47,7 @@ class Distributed(Optimizer):
             self._exchange.passes = passes
 
     def synchronize(self) -> None:
-        """Waits until every rank has the same gradients. They may then be clipped or read."""
+        """Wait until every rank has the same gradients. They may then be clipped or read."""
         world = current()
         has_grown = self._find_trained()
         if world.size > 1 and self._trained:
@@ -58,7 +58,7 @@ class Distributed(Optimizer):
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a `step` that follows `synchronize`."""
+        """Use this around a `step` that follows `synchronize`, so nothing is sent twice."""
         self._is_skipping = True
         try:
             yield
@@ -91,7 +91,7 @@ class Distributed(Optimizer):
         super().zero_grad(*arguments, **options)
 
     def _find_trained(self) -> bool:
-        """Whether there are new ones, which were added or unfrozen."""
+        """Note the trained parameters, and return whether any were added or unfrozen."""
         known = len(self._trained)
         for parameter in _parameters(self):
             if parameter.requires_grad and parameter not in self._trained:
@@ -100,7 +100,7 @@ class Distributed(Optimizer):
         return len(self._trained) > known
 
     def _open_exchange(self, world: World) -> Exchange:
-        """Not before the first step, since a model may be moved after its optimiser is wrapped."""
+        """Open the exchange at the first step, since a model may be moved after it is wrapped."""
         trained = dict(sorted(self._trained.items(), key=lambda pair: pair[1]))
         statistics = statistics_beside(trained)
         _compare_ranks(
@@ -126,7 +126,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: object = global_process_set,
 ) -> Distributed:
-    """Returns an instance of a subclass of `optimizer`'s class, which shares its groups and state.
+    """Return an instance of a subclass of `optimizer`'s class, which shares its groups and state.
 
     `num_groups` and `groups` have no effect, as the plan chooses the groups. Sparse gradients
     always travel as with `sparse_as_dense`.

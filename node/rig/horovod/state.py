@@ -1,4 +1,4 @@
-"""Gives every rank the same weights, optimiser state or Python object."""
+"""These functions give every rank the same weights, optimiser state or Python object."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ def broadcast_parameters(
     root_rank: int,
     process_set: object = global_process_set,
 ) -> None:
-    """Takes `state_dict()`, `named_parameters()` or `parameters()`. A tied weight goes once."""
+    """Broadcast `state_dict()`, `named_parameters()` or `parameters()`. A tied weight goes once."""
     check_process_set(process_set)
     if isinstance(params, Mapping):
         named = sorted(params.items())
@@ -47,7 +47,7 @@ def broadcast_parameters(
 
 
 def _remember_statistics(named: list[tuple[str, Tensor]]) -> None:
-    """An optimiser never sees its model, so this is where it learns of the model's buffers."""
+    """Remember the model's running statistics for its optimiser, which never sees the model."""
     found = [tensor.data for name, tensor in named if _is_statistic(name, tensor)]
     for name, tensor in named:
         if found and not _is_statistic(name, tensor):
@@ -59,7 +59,7 @@ def _is_statistic(name: object, tensor: Tensor) -> bool:
 
 
 def statistics_beside(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """The running means and variances that were broadcast together with any of these."""
+    """Return the running means and variances that were broadcast with any of these parameters."""
     lists = (_statistics.get(parameter.untyped_storage(), []) for parameter in parameters)
     return list({tensor.data_ptr(): tensor for each in lists for tensor in each}.values())
 
@@ -70,7 +70,7 @@ def broadcast_optimizer_state(
     model: object = None,
     process_set: object = global_process_set,
 ) -> None:
-    """Moments and settings. Only the root needs to have any, and no step is taken to make them."""
+    """Broadcast the moments and settings. Only the root needs any, and no step is taken."""
     state = broadcast_object(optimizer.state_dict(), root_rank, process_set=process_set)
     if rank() != root_rank:
         # Loading replaces the groups, which a scheduler may hold through an unwrapped optimiser.
@@ -101,7 +101,7 @@ def allgather_object(
 
 
 def _key() -> Key:
-    """A rank that is alone unpacks only what it has just packed, so any key will do."""
+    """Return the ranks' key. A lone rank unpacks only what it has just packed, so any will do."""
     peers = current().peers
     return peers.key if peers else Key(b"")
 
@@ -113,7 +113,7 @@ def _pack(obj: object) -> Tensor:
 
 
 def _unpack(data: Tensor) -> Any:
-    """A pickle, as in Horovod, if a rank has signed it. GPU tensors land on this rank's GPU."""
+    """Unpickle an object if a rank has signed it. GPU tensors are put on this rank's GPU."""
 
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         return storage.cuda() if location.startswith("cuda") else None  # type: ignore[return-value]

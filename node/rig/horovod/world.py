@@ -1,4 +1,4 @@
-"""This process's place among the ranks."""
+"""The world holds this process's place among the ranks, and its calls in progress."""
 
 import atexit
 import os
@@ -30,7 +30,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     group: dist.ProcessGroup | None = None
-    """None when the process is alone, and then it opens no socket."""
+    """This is None when the process is alone, and then it opens no socket."""
     peers: RankPeers | None = None
     matcher: Matcher | None = None
     owns_default_group: bool = False
@@ -82,7 +82,7 @@ def current() -> World:
 
 
 def init(comm: object = None, process_sets: Sequence[object] | None = None) -> None:
-    """Joins the ranks that `tensorbid rig` or `torchrun` started. Without them, it is alone."""
+    """Join the ranks that `tensorbid rig` or `torchrun` started. Without them, run alone."""
     global _world
     if comm is not None or process_sets:
         raise left_out("ProcessSet")

@@ -1,1 +1,1 @@
-"""`tensorbid rig`: starts torchrun on each host, and finds the failure that came first."""
+"""`tensorbid rig` starts torchrun on each host, and reports the failure that came first."""

@@ -1,4 +1,4 @@
-"""Runs torchrun for one host, until its ranks end or the launcher closes stdin."""
+"""An agent runs torchrun for one host, until its ranks end or the launcher closes stdin."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _RENDEZVOUS = "tensorbid"
 
 
 def serve(order: HostOrder) -> bool:
-    """Whether every rank on this host succeeded."""
+    """Run this host's ranks, and return whether all of them succeeded."""
     import torch.distributed as dist
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -123,7 +123,7 @@ def _prepare(order: HostOrder, interface: str) -> None:
 
 
 def _own_address(order: HostOrder) -> str:
-    """The one at which the other hosts reach this one."""
+    """Return the IP address at which the other hosts reach this one."""
     if order.towards is None:
         return "127.0.0.1"
     own = interfaces()
@@ -158,7 +158,7 @@ def main() -> None:
     start_loading()
     orders = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # Or a host with no reverse DNS is a warning for each connection, and a lost one a C++ stack.
+    # Otherwise torch warns at each connection with no reverse DNS, and dumps a stack at a lost one.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed.run  # noqa: F401 - all hosts load it at once, before any order
 

@@ -1,4 +1,4 @@
-"""Lists of hosts, spelled as for horovodrun."""
+"""This module reads lists of hosts, which are spelled as for horovodrun."""
 
 import ipaddress
 import re
@@ -41,7 +41,7 @@ def _count(entries: Iterable[tuple[str, str]]) -> dict[str, int]:
 
 
 def place_ranks(ranks: int, slots: dict[str, int]) -> dict[str, int]:
-    """Fills the hosts in their order, and leaves out those that get no rank."""
+    """Fill the hosts in their order, and leave out those that get no rank."""
     if ranks > (total := sum(slots.values())):
         raise InputError(f"-np asks for {ranks} ranks, and the hosts have {total} slots.")
     placed: dict[str, int] = {}
@@ -52,7 +52,7 @@ def place_ranks(ranks: int, slots: dict[str, int]) -> dict[str, int]:
 
 
 def is_local(name: str) -> bool:
-    """A name with a user in it is always reached through ssh."""
+    """Return whether the name is this host's. One with a user in it always goes through ssh."""
     with suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback or name in interfaces()
     own = socket.gethostname().lower()
@@ -60,7 +60,7 @@ def is_local(name: str) -> bool:
 
 
 def interfaces() -> dict[str, str]:
-    """The name of the interface that has each of this host's addresses, IPv4 first."""
+    """Return the name of the interface that has each of this host's addresses, IPv4 first."""
     return {
         each.address: name
         for family in (socket.AF_INET, socket.AF_INET6)

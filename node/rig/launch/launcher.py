@@ -1,4 +1,4 @@
-"""Starts an agent on each host, as a child or through ssh, and ends them all when one fails."""
+"""The launcher starts an agent on each host, directly or by ssh, and ends all when one fails."""
 
 import os
 import re
@@ -40,7 +40,7 @@ _STOPPING_SECONDS = 10
 @dataclass(frozen=True)
 class Rig:
     hosts: dict[str, int]
-    """How many ranks run on each."""
+    """This says how many ranks run on each host."""
     start_seconds: int
     interface: str | None = None
     ssh_port: int | None = None
@@ -48,7 +48,7 @@ class Rig:
 
 
 def resolve_command(words: Sequence[str]) -> list[str]:
-    """A bare `python` is the one that runs Tensorbid, which is sure to have `tensorbid.hvd`."""
+    """Return the command. A bare `python` means Tensorbid's own, which has `tensorbid.hvd`."""
     first, *rest = words
     if re.fullmatch(r"python(3(\.\d+)?)?", first) or first == sys.executable:
         rest = rest[rest[:1] == ["-u"] :]
@@ -66,7 +66,7 @@ def resolve_command(words: Sequence[str]) -> list[str]:
 
 
 def run_rig(rig: Rig, command: list[str], stdout: TextIO) -> None:
-    """Returns when every rank has succeeded. The ranks' own stdout goes to `stdout`."""
+    """Run the command, and return when every rank has succeeded. Their output goes to `stdout`."""
     launch = _Launcher(rig, command, stdout)
     try:
         for name in rig.hosts:
@@ -209,7 +209,7 @@ class _Launcher:
         return name, report
 
     def _settle(self, first: LaunchReport) -> Iterator[tuple[str, LaunchReport]]:
-        """A rank's neighbours may notice that it has gone before its own host says why."""
+        """Yield more reports, since others may notice a rank's end before its own host says why."""
         deadline = time.monotonic() + _SETTLING_SECONDS
         with suppress(Empty):
             while self._running and first.kind in ("raised", "exited", "abandoned"):
@@ -245,7 +245,7 @@ def _is_failure(report: LaunchReport) -> bool:
 
 
 def explain(reports: list[tuple[str, LaunchReport]]) -> TensorbidError:
-    """Each rank's first word counts, and a host's only if none of its ranks has spoken."""
+    """Return the root cause from each rank's first report, or its host's if no rank has one."""
     firsts: dict[int | str, tuple[str, LaunchReport]] = {}
     for name, report in reports:
         has_spoken = any(name == host for host, _ in firsts.values())

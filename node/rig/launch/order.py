@@ -1,4 +1,4 @@
-"""What the launcher tells a host. It goes as JSON on stdin, where no shell or `ps` sees it."""
+"""The launcher sends each host an order, as JSON on stdin, where no shell or `ps` sees it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -13,15 +13,15 @@ class HostOrder:
     number: int
     hosts: int
     ranks: int
-    """On this host."""
+    """This many ranks run on this host."""
     start_seconds: int
     interface: str | None
     towards: str | None
-    """A host on another machine. Without one, nothing listens beyond loopback."""
+    """This names a host on another machine. Without one, nothing listens beyond loopback."""
     secret: str
-    """New for each launch. Only those who know it can take part."""
+    """The secret is new for each launch. Only those who know it can take part."""
     meeting: str | None = None
-    """Where the first host listens, which that host chooses."""
+    """The first host listens at this address, which it chooses itself."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"

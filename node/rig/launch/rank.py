@@ -1,4 +1,4 @@
-"""What torchrun starts for each rank. It runs the user's command, and reports how that failed."""
+"""torchrun starts this for each rank. It runs the user's command, and reports how that failed."""
 
 import ctypes
 import io
@@ -18,7 +18,7 @@ _LOST_PEER = re.compile(r"gloo/transport.*(closed|reset|pipe)|remote process exi
 
 
 def run(command: list[str]) -> None:
-    """Python code runs in this process, where its exception can be seen."""
+    """Run the command. Python code runs in this process, where its exception can be seen."""
     match command:
         case [sys.executable, "-m", module, *_]:
             sys.argv = command[2:]
@@ -38,7 +38,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
-        # Whole lines, so that those of different ranks do not mix.
+        # Write whole lines, so that those of different ranks do not mix.
         stream.reconfigure(line_buffering=True, write_through=False)
     rank = int(os.environ["RANK"])
     try:

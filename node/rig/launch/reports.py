@@ -1,4 +1,4 @@
-"""What hosts and ranks tell the launcher.
+"""Hosts and ranks send these reports to the launcher.
 
 Only stdout and stderr come back through ssh, and both are the script's. So a report is a line on
 stderr that starts with a mark which no other output has.
@@ -13,7 +13,7 @@ from typing import Literal
 
 COMMAND_VARIABLE = "TENSORBID_RIG_COMMAND"
 _MARK = b"\0tensorbid-rig-1:"
-# Escaped, that still fits the 4,096 bytes which a pipe keeps in one piece.
+# Even when escaped, this much fits the 4,096 bytes which a pipe keeps in one piece.
 _MAX_CHARACTERS = 300
 _MAX_BYTES = 4096
 
@@ -36,7 +36,7 @@ def report(kind: Kind, text: str = "", rank: int | None = None) -> None:
 
 
 def sift(chunks: Iterable[bytes], show: Callable[[bytes], None]) -> Iterator[LaunchReport]:
-    """Everything else is shown at once, so that progress bars move."""
+    """Yield the reports in stderr, and show all else at once so that progress bars move."""
     held = b""
     for chunk in chunks:
         held += chunk

@@ -1,1 +1,1 @@
-"""Runs container jobs through the command line of podman or Docker, on nodes that opt in."""
+"""Nodes that opt in run container jobs through the command line of podman or Docker."""

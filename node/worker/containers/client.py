@@ -1,4 +1,4 @@
-"""The node's side of the worker that drives a container engine."""
+"""This is the node's side of the worker that drives a container engine."""
 
 import logging
 import os
@@ -30,12 +30,12 @@ _PASSED_ON = (
 
 class _EngineProcess(WorkerProcess):
     def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
-        """The process minds a call's limit itself, since containers would inherit the kernel's."""
+        """Leave a call's limit to the process, since containers would inherit the kernel's."""
         return nullcontext()
 
 
 class ContainerWorker(Worker):
-    """It has no sandbox, since it starts the engine. The container is the sandbox."""
+    """This worker has no sandbox, since it starts the engine. The container is the sandbox."""
 
     most_idle = 2
     """Each process keeps its poster's images on the disk."""
@@ -58,7 +58,7 @@ class ContainerWorker(Worker):
 async def open_container_worker(
     folder: Path, settings: Containers, memory: int | None = None
 ) -> AsyncIterator[ContainerWorker]:
-    """Its process starts when first needed. What an earlier one left at a power cut goes now."""
+    """Remove whatever a power cut left behind, and yield a worker that starts when first needed."""
     engine = Engine(settings, folder)
     try:
         machine = await blocking(engine.check)
@@ -81,7 +81,7 @@ async def open_container_worker(
 
 
 async def _sweep(engine: Engine) -> None:
-    """It can fail where a janitor is removing the same things."""
+    """Remove the containers and images. Retry, since a janitor may be removing them as well."""
     for tries_left in reversed(range(_SWEEPS)):
         try:
             await blocking(engine.sweep, earlier=True)

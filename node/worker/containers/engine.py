@@ -1,4 +1,4 @@
-"""What is asked of podman or Docker. All of it blocks."""
+"""This module runs podman's or Docker's commands. Every call blocks."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DOCKER_CONTROLS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
 _VARIABLES = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOSTNAME=task")
-"""What a container has unless its image or its job says otherwise."""
+"""A container has these unless its image or its job says otherwise."""
 _SHARED_MEMORY = "/dev/shm:rw,noexec,nosuid,nodev,mode=1777,size=67108864"
 
 
@@ -36,7 +36,7 @@ class EngineError(Exception):
 
 
 class Engine:
-    """All that it makes is labelled after `folder`, so that a later process can remove it."""
+    """An engine labels all that it makes after `folder`, so that a later process can remove it."""
 
     def __init__(self, settings: Containers, folder: Path) -> None:
         self._settings = settings
@@ -44,10 +44,10 @@ class Engine:
         self.owner = f"tensorbid.owner={blake3(os.fsencode(folder.absolute())).hexdigest(16)}"
         self._labels = self.owner, f"tensorbid.run={secrets.token_hex(16)}"
         self._variables: dict[str, list[str]] = {}
-        """Those that each named image sets, by its id."""
+        """These are the variables that each named image sets, by the image's id."""
 
     def check(self) -> str:
-        """Its machine. An engine that cannot enforce a limit would only warn, and run without."""
+        """Return the architecture. Refuse an engine that lacks a limit, as it would run without."""
         try:
             facts = json.loads(self._ask("info", "--format", "{{json .}}"))
             if self._is_podman:
@@ -64,7 +64,7 @@ class Engine:
         return str(_MACHINES.get(machine, machine))
 
     def sweep(self, *, earlier: bool = False) -> None:
-        """Remove what this has made, or all that was ever made for its folder."""
+        """Remove what this object has made or, if `earlier`, all that was made for its folder."""
         chosen = f"--filter=label={self._labels[not earlier]}"
         self.remove(*self._ask("ps", "--all", "--quiet", chosen).split())
         # Docker lists an image that has no name only with --all.
@@ -77,7 +77,7 @@ class Engine:
         return self._ask("import", *labels, "-", stdin=tar, slow=True).split()[-1]
 
     def pull(self, name: str) -> dict[str, Any]:
-        """What the image says of itself. The operator's logins are not a stranger's to use."""
+        """Pull an image without the operator's registry logins, and return its description."""
         if not self._settings.allows(name):
             raise TaskError("the image's registry is not in this node's containers.registries")
         with suppress(EngineError):
@@ -94,7 +94,7 @@ class Engine:
         self._ask("rmi", image)
 
     def command(self, image: str, work: ContainerWork) -> tuple[str, list[str]]:
-        """A new container's name, and the command that runs it.
+        """Return a new container's name, and the command that runs it.
 
         A miner and its verifier may use either engine, so nothing is left to an engine's defaults.
         """
@@ -133,7 +133,7 @@ class Engine:
             self._ask("rm", "--force", "--volumes", *at_once, *names)
 
     def _environment(self, image: str, work: ContainerWork) -> Iterable[str]:
-        """Docker hands over the operator's proxies, passwords included, unless they are set."""
+        """Return the variables. Docker passes on the operator's proxies and passwords if unset."""
         proxies = (f"{name}=" for each in _PROXIES for name in (each, each.lower()))
         stated = (*_VARIABLES, *proxies, *self._variables.get(image, ()), *work.environment)
         # For a bare name, either engine would look up the operator's own value.

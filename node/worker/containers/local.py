@@ -1,4 +1,4 @@
-"""Runs a container job on the poster's own machine, as a miner would."""
+"""This module runs a container job on the poster's own machine, as a miner would."""
 
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from node.worker.containers.settings import Containers
 
 @contextmanager
 def local_runner(work: ContainerWork, read_blob: ReadBlob) -> Iterator[EngineRunner]:
-    """Raises `EngineError` if no engine here can run it. Whatever it makes is removed after."""
+    """Yield a runner and clean up after it. Raise `EngineError` if no engine can run the job."""
     engine = _find_engine(work)
     try:
         yield EngineRunner(work.encode(), read_blob, Images(engine), psutil.virtual_memory().total)

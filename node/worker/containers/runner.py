@@ -1,4 +1,4 @@
-"""Runs a container job's inputs, each in a container of its own."""
+"""This module runs each of a container job's inputs in a container of its own."""
 
 import os
 import selectors
@@ -27,7 +27,7 @@ _NOT_RUNNABLE = (126, 127)
 
 
 class Images:
-    """Makes each job's image, and keeps the latest."""
+    """This makes each job's image, and keeps the most recently used."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -56,7 +56,7 @@ class Images:
 
 
 class EngineRunner(ContainerRunner):
-    """`EngineError` is this machine's fault, and never an outcome."""
+    """An `EngineError` is the node's own fault, so it is raised and never becomes an outcome."""
 
     def __init__(self, work: bytes, read_blob: ReadBlob, images: Images, memory: int) -> None:
         super().__init__(work, read_blob, "cpu")
@@ -70,7 +70,7 @@ class EngineRunner(ContainerRunner):
         return [_Container(self._images.engine, image, self.work).run(stdin) for stdin in group]
 
     def _probe(self) -> Outcome:
-        """Probes are compared bit for bit, so this shows only that the program starts."""
+        """Show only that the program starts, since probes are compared bit for bit."""
         super()._probe()
         return Outcome(0)
 
@@ -124,7 +124,7 @@ class _Container:
         self._stderr_bytes += len(piece)
 
     def _seconds_left(self, most: float) -> float:
-        """The program's time runs from its own start, however long the engine took over that."""
+        """Return the time left, counted from the program's start however slow the engine was."""
         with suppress(EngineError):
             state = self._engine.state(self._name)
             if state["Running"]:
@@ -135,7 +135,7 @@ class _Container:
         return min(most, 0.5)
 
     def _confirm(self, code: int) -> int | Stop:
-        """The engine's own failures have exit codes too."""
+        """Check that the exit code is the program's, since the engine's failures have codes too."""
         with suppress(EngineError):
             state = self._engine.state(self._name)
             if state["Status"] in ("exited", "stopped") and state["ExitCode"] == code:
@@ -148,7 +148,7 @@ class _Container:
 
 @contextmanager
 def _attached(command: list[str], stdin: bytes) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a folder of its own, since podman leaves a file there if the memory runs out."""
+    """Run the command in a temporary folder, since podman leaves a file if memory runs out."""
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as place,

@@ -1,4 +1,4 @@
-"""The `[containers]` table of `node.toml`."""
+"""These settings are the `[containers]` table of `node.toml`."""
 
 import re
 from typing import Annotated, Literal
@@ -21,11 +21,11 @@ def _check_source(text: str) -> str:
 class Containers(Section):
     engine: Literal["podman", "docker"]
     runtime: Annotated[str, Field(max_length=255, pattern=r"^[A-Za-z0-9_./-]+$")] | None = None
-    """In place of the engine's own choice, such as "runc" or gVisor's "runsc"."""
+    """A runtime such as "runc" or gVisor's "runsc" replaces the engine's own choice."""
     registries: Annotated[
         tuple[Annotated[str, AfterValidator(_check_source)], ...], Field(max_length=64)
     ] = ()
-    """Where a named image may come from. With none, only jobs that send their image are run."""
+    """A named image may come from these. With none, only jobs that send their image are run."""
 
     def allows(self, image: str) -> bool:
         repository = image.partition("@")[0]

@@ -1,7 +1,7 @@
 """This drives an engine: `python -m node.worker.containers.worker LAUNCH SETTINGS OWNER`.
 
 OWNER is the folder after which all of one slot's containers and images are labelled.
-It leaves a janitor behind, which removes its containers and images however it ends.
+The worker forks a janitor process, which removes its containers and images however it ends.
 """
 
 import os
@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 30
 
 
 class _Dispatcher(Dispatcher):
-    """It minds its own memory, since containers would inherit a limit from the kernel."""
+    """This checks memory itself, since containers would inherit a limit from the kernel."""
 
     def __init__(self, folder: Path, memory: int, images: Images) -> None:
         super().__init__(folder, "cpu")
@@ -50,7 +50,7 @@ class _Dispatcher(Dispatcher):
 
 
 def _leave_janitor(engine: Engine) -> None:
-    """The worker leads a process group, which the engine's clients are in as well."""
+    """Fork a process that cleans up when the worker's group, engine clients included, has ended."""
     group, (ended, held) = os.getpid(), os.pipe()
     if os.fork():
         os.close(ended)

@@ -1,1 +1,1 @@
-"""A rig as one miner: sandboxed ranks that share each training step."""
+"""A rig mines as one worker, whose sandboxed ranks share each training step."""

@@ -1,4 +1,4 @@
-"""The node's side of a rig: one worker to the rest of the node, and a process for each rank."""
+"""A rig looks like one worker to the rest of the node, and runs a process for each rank."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _SSH = (
     *("-oConnectTimeout=10", "-oServerAliveInterval=5"),
 )
 _FOR_NCCL = {
-    # It must connect before the sandbox closes, and cannot reach /dev/shm or the node's pipe.
+    # NCCL must connect before the sandbox closes, and cannot reach /dev/shm or the node's pipe.
     "NCCL_RUNTIME_CONNECT": "0",
     "NCCL_SHM_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
@@ -55,7 +55,7 @@ class Rig(Worker):
 
     @property
     def should_form(self) -> bool:
-        """Whether the ranks are to meet, which they are not for a while after they failed to."""
+        """Return whether the ranks should meet. After a failure they wait for `RETRY_SECONDS`."""
         return self.trouble is None or trio.current_time() >= self.retry_at
 
     async def _perform(self, request: CallRequest) -> Product:
@@ -99,7 +99,7 @@ class _RankProcess(WorkerProcess):
                 resource.prlimit(self._child.pid, resource.RLIMIT_FSIZE, (memory, memory))
 
     async def introduce(self, heard: bytes) -> Introductions | Ready:
-        """One round of the ranks' meeting."""
+        """Send the rank what all ranks said in the last round, and return what it says next."""
         line = await self._exchange_line(heard, START_SECONDS)
         for kind in (Introductions, Formed):
             with suppress(PeerError):
@@ -113,12 +113,12 @@ class _RankProcess(WorkerProcess):
         return f"{self.name} stopped ({self._folder.last_words() or 'it gave no reason'})"
 
     def loss(self) -> str | None:
-        """Why the process has ended, if it has."""
+        """Return why the process has ended, if it has."""
         return self._describe_death() if self._child and not self.is_running else None
 
 
 class _FirstRankProcess(_RankProcess):
-    """It starts and stops the other ranks with itself."""
+    """The first rank's process starts and stops the other ranks with itself."""
 
     def __init__(self, launch: Launch, rig: Rig) -> None:
         first, *others = _launches(launch, rig.settings)
@@ -141,7 +141,7 @@ class _FirstRankProcess(_RankProcess):
     def _needs_restart(self) -> bool:
         if super()._needs_restart():
             return True
-        # The other ranks are not worth a live session, which they take no part in.
+        # A restart would lose the live sessions, which do not need the other ranks.
         if self.sessions:
             return False
         if losses := list(filter(None, (each.loss() for each in self._others))):
@@ -169,7 +169,7 @@ class _FirstRankProcess(_RankProcess):
         return ready
 
     async def _meet(self) -> Ready:
-        """Pass on what the ranks tell of their addresses, so that no store has to listen."""
+        """Pass the ranks' addresses between them, so that no store has to listen on a port."""
         for rank in self._others:
             await rank.spawn()
         said: dict[_RankProcess, Introductions | Ready] = {}

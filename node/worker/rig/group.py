@@ -1,4 +1,4 @@
-"""Inside a rank: its connections to the others, and the collectives that it runs on them."""
+"""Inside a rank, a group holds the connections to the others and runs collectives on them."""
 
 import os
 import socket
@@ -20,22 +20,22 @@ from node.rig.authentication import Key, StrangerError, check_connections
 from node.worker.launch import Introductions, RigPlace
 
 Introduce = Callable[[Introductions], Introductions]
-"""Tells the node this rank's entries, and returns those of all ranks."""
+"""Such a function tells the node this rank's entries, and returns those of all ranks."""
 
 _CONNECTING = timedelta(seconds=30)
 _IDLING = timedelta(days=365)
-"""Only the first rank keeps time. The others wait for it, and end with it or with the node."""
+"""Only the first rank has deadlines. The others wait for it, and end with it or with the node."""
 _LEAST_PATIENCE_SECONDS = 30
 _SLOWEST_RANK = 10
 """Another rank may take this many times as long as the first."""
 _SLOWEST_LINK = 1_000_000
-"""Bytes a second."""
+"""This rate is in bytes a second."""
 _MOST_FILES = 1024
 _DISCARD_PORT = 9
 
 
 class LostRankError(TensorbidError):
-    """It says nothing about the task."""
+    """Another rank failed or could not be reached, which says nothing about the task."""
 
 
 class RankGroup:
@@ -61,11 +61,11 @@ class RankGroup:
         self._since = time.monotonic()
 
     def begin(self) -> None:
-        """The first rank calls this as it starts a task, since its patience follows from time."""
+        """Note a task's start, since the first rank's deadlines grow with its computing time."""
         self._since = time.monotonic()
 
     def share(self, data: bytes, source: int = 0) -> bytes:
-        """Every rank gets the `data` of the `source`."""
+        """Return the `data` of the rank `source`, on every rank."""
         size = torch.tensor([len(data)])
         self._finish(self._begin(self._gloo.broadcast, size, source), 0)
         buffer = bytearray(data if self.rank == source else int(size))
@@ -75,15 +75,15 @@ class RankGroup:
         return data if self.rank == source else bytes(buffer)
 
     def add_up(self, part: Part, count: int, size: int) -> Tensor:
-        """Ranks take the parts in waves, and each adds up its own stretch of every part, in shared.
+        """Sum the parts. Ranks compute them in waves, and each adds its slice of all, in order.
 
         An addition is exact to the bit wherever it runs, so the cuts do not show in the sum.
         """
         ranks = range(self.ranks)
         lengths = [(size + rank) // self.ranks for rank in ranks]
         total = torch.empty(size, device=self._sums_on)
-        stretches = torch.split(total, lengths)
-        own, adding = stretches[self.rank], None
+        slices = torch.split(total, lengths)
+        own, adding = slices[self.rank], None
         for first in range(0, count, self.ranks):
             senders = min(count - first, self.ranks)
             pieces = part(first + self.rank) if self.rank < senders else ()
@@ -92,16 +92,14 @@ class RankGroup:
             adding = self._exchange(pieces, senders, lengths, own, is_first=first == 0)
         assert adding is not None
         adding()
-        # In place. Gloo's all-gather copies everything twice more.
-        works = [
-            self._begin(self._for_sums.broadcast, stretches[r], r) for r in ranks if lengths[r]
-        ]
+        # Broadcast in place, since gloo's all-gather copies everything twice more.
+        works = [self._begin(self._for_sums.broadcast, slices[r], r) for r in ranks if lengths[r]]
         for work in works:
             self._finish(work, 4 * size)
         return total.to(self._device)
 
     def disband(self) -> None:
-        """Every collective then fails, on every rank."""
+        """Shut the connections, so that every collective fails on every rank."""
         for connection in self._connections:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -114,7 +112,7 @@ class RankGroup:
         own: Tensor,
         is_first: bool,
     ) -> Callable[[], None]:
-        """Starts a wave's all-to-all. Returns what waits for it and adds its stretches to `own`."""
+        """Start a wave's all-to-all. Return a function that awaits it and adds it to `own`."""
         sent = torch.cat(list(pieces)).to(own.device) if pieces else own.new_empty(0)
         received = own.new_empty(senders, len(own))
         coming = [len(own) * (rank < senders) for rank in range(self.ranks)]
@@ -125,8 +123,8 @@ class RankGroup:
             self._finish(work, 4 * sum(lengths))
             if is_first:
                 own.copy_(received[0])
-            for stretch in received[int(is_first) :]:
-                own.add_(stretch)
+            for addend in received[int(is_first) :]:
+                own.add_(addend)
 
         return add
 
@@ -143,7 +141,7 @@ class RankGroup:
 
 
 class _Store(dist.Store):  # type: ignore[misc]
-    """Where ranks look each other up. Every rank must take part in each round."""
+    """Ranks look each other up in this store. Every rank must take part in each round."""
 
     def __init__(self, introduce: Introduce) -> None:
         super().__init__()
@@ -174,7 +172,7 @@ def _losing_ranks() -> Iterator[None]:
 
 
 def _own_address(place: RigPlace) -> str:
-    """The one from which this host reaches the first rank's. Nothing is sent."""
+    """Return the IP address from which this host reaches the first rank's. Nothing is sent."""
     family = socket.AF_INET if ip_address(place.address).version == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:
@@ -187,7 +185,7 @@ def _own_address(place: RigPlace) -> str:
 
 
 def _stop_listening() -> list[socket.socket]:
-    """Gloo would go on accepting callers. Returns its connections."""
+    """Close gloo's listeners, which would go on accepting callers, and return its connections."""
     connections = []
     for number in range(3, _MOST_FILES):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Inside a rank: the first takes the node's calls, and the others follow it through a task.
+"""The first rank takes the node's calls, and the others follow it through each task.
 
 All run one `Trainer` in step. What it reads, the first rank reads and passes on, so the others
 need no files.
@@ -36,7 +36,7 @@ class _SharedTask(Record):
 
 
 class _Build(Record):
-    """What must be alike on all ranks, and what may differ."""
+    """All ranks must have the same arithmetic and code. Their speeds may differ."""
 
     arithmetic: str
     code: str
@@ -45,7 +45,7 @@ class _Build(Record):
 
 class Rank:
     def __init__(self, place: RigPlace, device: str, own: Ready, introduce: Introduce) -> None:
-        """Meets the others. Raises `LostRankError` if that fails."""
+        """Meet the other ranks, or raise `LostRankError`."""
         self.is_first = place.rank == 0
         self._place = place
         self._device = device
@@ -56,17 +56,15 @@ class Rank:
         self._trainer = lru_cache(_KEPT_JOBS)(self._build)
 
     def follow(self) -> NoReturn:
-        """Any failure ends this rank. If the task is at fault, the first will find that alone."""
+        """Follow the first rank until any failure. If the task is at fault, it finds that alone."""
         while True:
-            shared = _SharedTask.decode(self._group.share(b""))
-            self._trainer(shared.work).advance(
-                shared.run.task, self._state(shared.run), self._group
-            )
+            task = _SharedTask.decode(self._group.share(b""))
+            self._trainer(task.work).advance(task.run.task, self._state(task.run), self._group)
 
     def lead(
         self, trainer: Trainer, work: Digest, read: ReadBlob, run: Run
     ) -> tuple[bytes, bytes] | None:
-        """The task's output and state, unless the first rank is to compute it alone."""
+        """Return the task's output and state, or None if the first rank is to compute it alone."""
         split = trainer.split(run.task) if self._is_whole else None
         if split is None or not self.ready.gains(split, self._place.min_gain):
             return None
@@ -94,7 +92,7 @@ class Rank:
         return self._group.share(self._read(blob))
 
     def _measure(self, own: Ready) -> Pace:
-        """This also makes every connection and thread that the sandbox would not allow later."""
+        """Measure the pace. This also makes all connections and threads, before the sandbox."""
         place, group = self._place, self._group
         crowding = max(place.neighbours / _cores(), 1)
         build = _Build(arithmetic=own.arithmetic, code=_code(), speed=int(own.speed / crowding))
@@ -113,7 +111,7 @@ class Rank:
         )
 
     def _time_exchange(self, size: int) -> float:
-        """A sum of one wave is two exchanges."""
+        """Return the seconds of one exchange, which is half of a sum with one wave."""
         pieces, seconds = [torch.zeros(size, device=self._device)], []
         for _ in range(_TIMINGS):
             start = time.perf_counter()
@@ -141,7 +139,7 @@ class Leader(Dispatcher):
 
 
 def _cores() -> int:
-    """Two threads of one core do little more than one."""
+    """Count the physical cores, since two threads of one core do little more than one."""
     allowed = os.sched_getaffinity(0)
     try:
         return len({Path(_SIBLINGS.format(number)).read_text() for number in allowed})
@@ -150,7 +148,7 @@ def _cores() -> int:
 
 
 def _code() -> str:
-    """Names the source of the computation, since a version's number may outlive a change."""
+    """Hash the source of the computation, since a version's number may outlive a change."""
     hasher = blake3()
     for package in ("market.compute.program", "market.compute.training", "node.worker.rig"):
         for file in sorted(files(package).iterdir(), key=lambda each: each.name):

@@ -1,4 +1,4 @@
-"""The `[rig]` table of `node.toml`."""
+"""These settings are the `[rig]` table of `node.toml`."""
 
 import re
 import sys
@@ -45,25 +45,25 @@ Ranks = Annotated[
     Field(min_length=1),
     BeforeValidator(_counted),
 ]
-"""Each one's device. A number is that many on the CPU."""
+"""This lists each rank's device. A number means that many ranks on the CPU."""
 
 
 class RigSettings(Section):
     ranks: Ranks
-    """On this machine."""
+    """These ranks run on the node's own host."""
     hosts: dict[Annotated[str, Field(pattern=_HOST, max_length=255)], Ranks] = {}
-    """The ranks of other machines, by the name that `ssh` takes."""
+    """These are the ranks of other hosts, by the name that `ssh` takes."""
     address: Annotated[str, AfterValidator(_address)] | None = None
-    """This machine's, on the link to the hosts."""
+    """This is the node's own IP address on the link to the hosts."""
     python: Annotated[str, Field(pattern=r"^/[^=\x00]*$")] = sys.executable
-    """The one that has Tensorbid on the hosts."""
+    """This interpreter has Tensorbid on the hosts."""
     backend: Literal["gloo", "nccl"] = "gloo"
     min_gain: Annotated[float, Field(ge=0, le=MAX_RANKS)] = 1.1
     """The first rank works alone on a job unless all together would be this many times as fast."""
 
     @property
     def places(self) -> list[tuple[str | None, str]]:
-        """Each rank's host, which is None for this machine, and its device."""
+        """Return each rank's host, which is None for the node's own, and its device."""
         hosts = [(None, self.ranks), *self.hosts.items()]
         return [(host, device) for host, devices in hosts for device in devices]
 

@@ -1,4 +1,4 @@
-"""Confines a worker, with no root and no other program. `docs/workers.md` lists what is refused."""
+"""The sandbox needs no root and no other program. `docs/workers.md` lists what it refuses."""
 
 import platform
 import sys
@@ -8,7 +8,7 @@ from node.worker.sandbox.syscalls import MACHINES
 
 
 def sandbox_trouble() -> str | None:
-    """Why this machine has no sandbox, or None if it has one."""
+    """Return why this host cannot sandbox a worker, or None if it can."""
     if sys.platform != "linux":
         return f"the sandbox needs Linux, and this is {platform.system()}"
     if platform.machine() not in MACHINES or sys.maxsize < 2**32:

@@ -1,4 +1,4 @@
-"""The system calls that a worker may make once it is ready. Any other fails."""
+"""A worker may make these system calls once it is ready. Any other fails."""
 
 import errno
 import fcntl
@@ -22,9 +22,9 @@ _FREE_WITH_CUDA = """
     sched_get_priority_min
 """
 _FREE_IN_A_RIG = "epoll_ctl epoll_wait epoll_pwait recvfrom shutdown"
-"""For the connections that it has to the other ranks. It can make and accept no more."""
+"""A rank needs these for its connections to the others. It can make and accept no more."""
 _DRIVER_REQUESTS = (0, ord("F"), ord("G"))
-"""The families of ioctl that nvidia-uvm, nvidia and WSL's dxg take."""
+"""These are the families of ioctl that nvidia-uvm, nvidia and WSL's dxg take."""
 _THREAD = 0x10000
 _NAME_THREAD = 15
 _FEATURE_REQUESTS = (0x1021, 0x1022, 0x1023)
@@ -42,14 +42,14 @@ def allowed_calls(process: int, uses_cuda: bool, is_rank: bool = False) -> Itera
         yield Rule("fcntl", (Argument(1, command),))
     for request in (termios.TCGETS, termios.FIOCLEX):
         yield Rule("ioctl", (Argument(1, request),))
-    # For abort().
+    # abort() needs this.
     yield Rule("tgkill", (Argument(0, process),))
-    # Reading its own limits, which is the call with no new ones.
+    # It may read its own limits, which is this call with no new ones.
     yield Rule("prlimit64", (Argument(0, 0), Argument(2, 0), Argument(2, 0, is_high=True)))
     # The matrix libraries ask for Intel's AMX at first use, and a refusal would change the bits.
     for request in _FEATURE_REQUESTS:
         yield Rule("arch_prctl", (Argument(0, request),))
-    # Its flags are out of a filter's sight. This error makes the C library use clone.
+    # A filter cannot see clone3's flags. This error makes the C library use clone.
     yield Rule("clone3", error=errno.ENOSYS)
     if is_rank:
         yield from map(Rule, _FREE_IN_A_RIG.split())

@@ -1,4 +1,4 @@
-"""The two steps by which a worker shuts itself in, both before it reads its first call."""
+"""A worker confines itself in two steps, both before it reads its first call."""
 
 import errno
 import os
@@ -15,14 +15,14 @@ _OPEN_FILES_WITH_CUDA = 1024
 
 
 def confine_files(launch: Launch) -> None:
-    """Landlock binds only the calling thread and those that it starts later."""
+    """Restrict files. Landlock binds only the calling thread and those that it starts later."""
     if len(list(Path("/proc/self/task").iterdir())) > 1:
         raise OSError(errno.EBUSY, "a library started a thread that Landlock would not bind")
     landlock.restrict(allowed_files(Path(launch.folder), launch.uses_cuda, bool(launch.seat)))
 
 
 def confine_calls(launch: Launch) -> None:
-    """Comes after the device is opened, so that the calls for that need not stay allowed."""
+    """Restrict system calls. Open the device first, so that the calls for that can be refused."""
     assert launch.memory is not None
     limit(resource.RLIMIT_CORE, 0)
     limit(resource.RLIMIT_FSIZE, launch.memory)

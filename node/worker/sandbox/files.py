@@ -1,4 +1,4 @@
-"""The files that a worker may open."""
+"""This module lists the files that a worker may open."""
 
 import os
 import site
@@ -27,7 +27,7 @@ def allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tupl
         yield Path(path), READ | LIST
     for name in _OWN_PACKAGES:
         for package in map(Path, sys.modules[name].__path__):
-            # File by file, since an operator may keep anything beside the source.
+            # Grant file by file, since an operator may keep anything beside the source.
             yield package, LIST
             yield from ((file, READ) for file in package.rglob("*.py") if not file.is_symlink())
     if is_rank:
@@ -37,7 +37,7 @@ def allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tupl
 
 
 def _python_install() -> Iterator[str]:
-    """Not `sys.prefix`, which may be a checkout or a home."""
+    """Yield Python's library folders, and not `sys.prefix`, which may be a checkout or a home."""
     yield sysconfig.get_path("stdlib")
     yield from (entry for entry in sys.path if entry.endswith("lib-dynload"))
     yield from site.getsitepackages()
@@ -47,7 +47,7 @@ def _python_install() -> Iterator[str]:
 
 
 def _gloo_files() -> Iterator[tuple[Path, int]]:
-    """It looks for its network card, and fails if it may not."""
+    """Yield the files in which gloo looks for its network card. It fails if they are refused."""
     yield (devices := Path("/sys/bus/pci/devices")), LIST
     yield from ((file, READ) for file in devices.glob("*/class"))
     yield from ((folder, LIST) for folder in devices.glob("*/net"))

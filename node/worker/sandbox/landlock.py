@@ -1,4 +1,4 @@
-"""Landlock: the kernel's list of the files that a thread, and those that it starts, may open."""
+"""Landlock has the kernel limit the files that a thread, and those that it starts, may open."""
 
 import os
 import stat

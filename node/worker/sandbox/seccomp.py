@@ -1,4 +1,4 @@
-"""Seccomp: compiles a list of allowed system calls to a filter, and binds every thread to it."""
+"""This module compiles the allowed system calls to a seccomp filter that binds every thread."""
 
 import ctypes
 import errno
@@ -17,7 +17,7 @@ _SET_FILTER, _ALL_THREADS = 1, 1
 
 @dataclass(frozen=True)
 class Argument:
-    """Holds when an argument's low 32 bits, or its high ones, equal `value` under `mask`."""
+    """This matches if an argument's low 32 bits, or its high ones, equal `value` under `mask`."""
 
     index: int
     value: int
@@ -27,7 +27,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Rule:
-    """Allows a call whose arguments all hold, or fails it with `error`. The first match decides."""
+    """A rule allows a matching call, or fails it with `error`. The first rule to match decides."""
 
     name: str
     arguments: tuple[Argument, ...] = ()
@@ -53,7 +53,7 @@ def restrict(rules: Iterable[Rule]) -> None:
 
 
 def compile_filter(rules: Iterable[Rule], machine: str) -> bytes:
-    """A call that no rule matches fails with EPERM. One in another machine's convention kills."""
+    """Return the filter. An unmatched call gets EPERM, and one in another machine's ABI kills."""
     code = [
         _instruction(_LOAD, _MACHINE_AT),
         _instruction(_JUMP_IF_EQUAL, MACHINES[machine], if_true=1),
@@ -67,7 +67,7 @@ def compile_filter(rules: Iterable[Rule], machine: str) -> bytes:
 
 
 def _compile_rule(rule: Rule, number: int) -> list[bytes]:
-    """Built from the end, so that each failed comparison knows how much to skip."""
+    """Build the rule from its end, so that each failed comparison knows how much to skip."""
     code = [_instruction(_RETURN, _FAIL | rule.error if rule.error else _ALLOW)]
     for argument in rule.arguments:
         code[:0] = [

@@ -1,11 +1,11 @@
-"""Linux's system call numbers, and a way to make the calls that Python does not wrap."""
+"""This module has Linux's system call numbers, and makes the calls that Python does not wrap."""
 
 import ctypes
 import os
 import platform
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-"""Each one's AUDIT_ARCH value."""
+"""These are the machines' AUDIT_ARCH values."""
 
 NUMBERS: dict[str, tuple[int, int | None]] = {
     "access": (21, None),
@@ -95,7 +95,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "write": (1, 64),
     "writev": (20, 66),
 }
-"""In the order of `MACHINES`. None where a machine lacks the call."""
+"""The numbers are in the order of `MACHINES`. None means that a machine lacks the call."""
 
 _NO_NEW_PRIVILEGES = 38
 
@@ -105,7 +105,7 @@ def number_of(name: str, machine: str) -> int | None:
 
 
 def call(name: str, *arguments: int | bytes | None) -> int:
-    """Raises `OSError` if the kernel refuses."""
+    """Make a system call, and raise `OSError` if the kernel refuses it."""
     function = ctypes.CDLL(None, use_errno=True).syscall
     function.restype = ctypes.c_long
     words = (number_of(name, platform.machine()), *arguments)
@@ -116,5 +116,5 @@ def call(name: str, *arguments: int | bytes | None) -> int:
 
 
 def forgo_privileges() -> None:
-    """The kernel asks this of a process that confines itself without being root."""
+    """Set no_new_privs, which the kernel requires before a process without root confines itself."""
     call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
