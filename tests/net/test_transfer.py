@@ -1,4 +1,4 @@
-"""Blobs move between real stores. The sources' faults are scripted, so most calls need no socket."""
+"""Blobs move between real stores. Faults are scripted, so most calls need no socket."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def put(store, data):
 
 
 class Source:
-    """A source answers `good` requests for chunks after `seconds` each, and later ones by `fault`."""
+    """This answers `good` chunk requests after `seconds` each, and later ones by `fault`."""
 
     def __init__(self, store, seconds=1, good=100, fault=None):
         self.address = "a source"
