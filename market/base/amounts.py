@@ -1,4 +1,4 @@
-"""Token amounts: integers of base units everywhere, decimals only for people."""
+"""Token amounts are integers of base units everywhere, and decimals only for people."""
 
 import re
 
@@ -22,6 +22,6 @@ def parse_amount(text: str, decimals: int) -> int:
 
 
 def format_amount(amount: int, decimals: int) -> str:
-    """The exact decimal, so that what is shown can be typed back."""
+    """Return the exact decimal, so that what is shown can be typed back."""
     whole, fraction = divmod(amount, 10**decimals)
     return f"{whole}.{fraction:0{decimals}}".rstrip("0").rstrip(".")

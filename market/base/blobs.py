@@ -1,4 +1,4 @@
-"""Content addresses.
+"""Blobs are addressed by their content.
 
 A blob's digest is the BLAKE3 hash of its manifest: its size, then the hash of each chunk. Whoever
 knows the digest can therefore check every chunk on its own, whichever peer sent it.
@@ -28,7 +28,7 @@ class Manifest(Record):
     chunks: tuple[Digest, ...]
 
     @model_validator(mode="after")
-    def _one_hash_a_chunk(self) -> Self:
+    def _one_hash_per_chunk(self) -> Self:
         if len(self.chunks) != -(-self.size // CHUNK_BYTES):
             raise ValueError("the number of chunks does not fit the size")
         return self

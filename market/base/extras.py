@@ -10,7 +10,7 @@ from market.base.errors import InputError
 
 
 def require_extra(extra: str, module: str, user: str) -> None:
-    """`user` is what needs `module`, as the start of a sentence."""
+    """Raise unless `module` is installed. `user` names what needs it, and starts the message."""
     if find_spec(module) is None:
         raise InputError(
             f"{user} needs Tensorbid's {extra} extra. Install it with:\n{install_command(extra)}"
@@ -18,7 +18,7 @@ def require_extra(extra: str, module: str, user: str) -> None:
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's libraries, and so works wherever Tensorbid itself came from."""
+    """Name the extra's libraries, so that the command works wherever Tensorbid came from."""
     marked = (line.partition(";") for line in requires("tensorbid") or ())
     wanted = [name.strip() for name, _, marker in marked if re.search(f"[\"']{extra}[\"']", marker)]
     # uv makes environments with no pip.

@@ -1,4 +1,4 @@
-"""Paths as callers give them, and writes after which a crash leaves the old content or the new."""
+"""Writes files so that a crash leaves either the old content or the new, and resolves paths."""
 
 import errno
 import os
@@ -30,7 +30,7 @@ class NoRoomError(WriteError):
 
 
 def absolute(path: AnyPath | None) -> Path | None:
-    """At once, since a notebook may change its folder while a job runs."""
+    """Make a path absolute at once, since a notebook may change its folder while a job runs."""
     return None if path is None else Path(path).expanduser().absolute()
 
 
@@ -47,9 +47,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
-    """Replace a file whole. The umask may narrow `mode`.
+    """Replace a file atomically. The umask may narrow `mode`.
 
-    Unless `durable`, a power cut may still leave a part.
+    Unless `durable` is set, a power cut may still leave an incomplete file.
     """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

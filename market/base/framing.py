@@ -1,4 +1,4 @@
-"""A blob that starts with a record: its length in four bytes, its JSON, and what it describes."""
+"""A framed blob holds a record's length in four bytes, its JSON, and then what it describes."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -18,7 +18,7 @@ def framed(head: Record, parts: Iterable[bytes] = ()) -> bytes:
 
 
 def unframed(kind: type[R], blob: bytes, most: int) -> tuple[R, memoryview]:
-    """The record, which must end within `most` bytes, and the rest."""
+    """Return the record, which must end within `most` bytes, and the rest of the blob."""
     end = _LENGTH_BYTES + int.from_bytes(blob[:_LENGTH_BYTES], "big")
     if end > min(len(blob), most):
         raise TaskError("the blob is cut short, or is of another format")
@@ -26,7 +26,7 @@ def unframed(kind: type[R], blob: bytes, most: int) -> tuple[R, memoryview]:
 
 
 def decode_record(kind: type[R], blob: bytes) -> R:
-    """A part of a task, whose faults are the task's."""
+    """Decode a record that is part of a task, so that a fault in it raises `TaskError`."""
     try:
         return kind.decode(blob)
     except PeerError as error:

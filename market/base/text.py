@@ -1,10 +1,11 @@
-"""Text files as people save them, and text that must stay text on a terminal."""
+"""Reads text files as people save them, and makes a stranger's text safe for a terminal."""
 
 import codecs
 import io
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from market.base.errors import InputError
 
@@ -22,6 +23,10 @@ class NotTextError(ValueError):
 
     def __init__(self, encoding: str, line: int, fault: str = "") -> None:
         super().__init__(f"is not {encoding} text: see line {line:,}{fault}.")
+
+
+class RepeatedKeyError(ValueError):
+    """A JSON object gives one key two different values."""
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -59,11 +64,21 @@ def decode(pieces: Iterable[bytes], encoding: str | None = None) -> Iterator[str
             yield text
     except UnicodeDecodeError as error:
         raise NotTextError(name, line + error.object.count(b"\n", 0, error.start)) from None
-    except UnicodeError:  # "utf-16" with no mark does not say which byte comes first
+    except UnicodeError:  # With no mark, "utf-16" does not say which byte comes first.
         raise NotTextError(name, line) from None
     yield newlines.decode("", final=True)
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object for `json`, which by itself would keep the last value of a repeated key."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if values[key] != value:
+                raise RepeatedKeyError(f"the key {key!r:.50} is given twice")
+    return values
+
+
 def printable(text: str, limit: int = 400) -> str:
-    """Shorten a stranger's text and disarm its control characters."""
+    """Shorten a stranger's text, and replace its control characters with spaces."""
     return "".join(c if c.isprintable() else " " for c in text[:limit])

@@ -1,4 +1,4 @@
-"""Working hours: spans of the week, by the machine's local time."""
+"""Working hours are spans of the week, by the machine's local time."""
 
 import math
 import re
@@ -15,10 +15,10 @@ _EXAMPLES = 'Write it like "22:00-07:00", "mon-fri 18:00-08:30" or "sat,sun"'
 @dataclass(frozen=True)
 class WeekSpan:
     days: frozenset[int]
-    """On which it begins. Monday is 0."""
+    """The span begins on these days. Monday is 0."""
     start: int
     end: int
-    """In minutes after that day's midnight, so it may lie in the next."""
+    """Both count minutes after that day's midnight, so the end may lie in the next day."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -40,7 +40,7 @@ class Hours:
     """With none, all hours are working hours."""
 
     def seconds_left(self, now: float) -> float:
-        """Until work must stop, or 0 outside the hours. Spans that touch count as one."""
+        """Return the seconds until work must stop, or 0 outside the hours. Spans may adjoin."""
         if not self.spans:
             return math.inf
         today = datetime.combine(datetime.fromtimestamp(now), time())

@@ -1,4 +1,4 @@
-"""`job.toml`: what a poster asks for."""
+"""The format of `job.toml`, in which a poster states a job."""
 
 import codecs
 import math
@@ -67,7 +67,7 @@ _KEYS_OF_ONE_PROGRAM = {
     "processes": ("image", None),
     "machine": ("image", None),
 }
-"""The key that each needs, and the one that takes its place in the other kind."""
+"""Each key maps to the kind of program that it needs, and to its counterpart in the other kind."""
 _ESCAPE_CODECS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7"}
 """Python has these beside the encodings that files are saved in."""
 
@@ -96,7 +96,7 @@ def _name_or_archive(text: str, info: ValidationInfo) -> str:
     if is_image_name(text.strip()):
         return text.strip()
     path = beside_file(Path(text), info)
-    if not os.path.isfile(path):  # noqa: PTH113  (a name may be too long for a path)
+    if not os.path.isfile(path):  # noqa: PTH113  - the name may be too long for a path
         raise ValueError(
             f"{text!r:.100} is neither a file that `podman save` wrote, nor a name with its "
             'registry and digest, like "example.org/team/tool@sha256:..."'
@@ -112,7 +112,7 @@ def _encoding(name: str) -> str:
 
 
 def _as_words(value: object) -> object:
-    """A text is split as a shell would, and nothing in it is expanded."""
+    """Split a text into words as a shell would, but expand nothing in it."""
     return shlex.split(value) if isinstance(value, str) else value
 
 
@@ -156,10 +156,10 @@ Gamma = Annotated[float, Field(gt=0, le=1)]
 class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=1024)] = 8
     alpha: Annotated[int, Field(ge=1)] | None = None
-    """By default, twice the rank."""
+    """The default is twice the rank."""
     dropout: Share = 0
     targets: Names = ()
-    """The modules that get adapters. By default, every linear layer but the last."""
+    """These modules get adapters. By default, every linear layer but the last does."""
 
 
 class ModelSection(Section):
@@ -167,17 +167,17 @@ class ModelSection(Section):
     name: Builtin | None = None
     huggingface: Annotated[str, Field(min_length=1), AfterValidator(_name_or_folder)] | None = None
     revision: str | None = None
-    """A branch, tag or commit of the Hugging Face model."""
+    """This is a branch, tag or commit of the Hugging Face model."""
     digest: Digest | None = None
-    """What `job check` printed as `model_digest`. Other starting weights are refused."""
+    """This is what `job check` printed as `model_digest`. Other starting weights are refused."""
     weights: RelativePath | None = None
     lora: Lora | None = None
     freeze: Names = ()
-    """Patterns, such as "encoder.*", for the parameters that are not trained."""
+    """Parameters that match these patterns, such as "encoder.*", are not trained."""
     loss: Annotated[str, AfterValidator(_loss)] | None = None
     """The default is mse if the labels are quantities, and otherwise cross_entropy."""
     labels: Literal["classes", "numbers"] | None = None
-    """What the loss receives. By default it is told from the data."""
+    """This says what the loss receives. By default the data decides."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -202,23 +202,23 @@ class DataSection(Section):
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """This decodes text files that have no byte-order mark. The default is UTF-8."""
     header: bool | None = None
-    """Whether a CSV or TSV file names its columns. If not, they are named 1, 2 and so on."""
+    """This says whether a CSV or TSV file names its columns. If not, they are 1, 2 and so on."""
     quotes: bool | None = None
-    """Whether a quote at the start of a CSV or TSV cell opens a quoted cell, or is just text."""
+    """This says whether a quote at the start of a cell opens a quoted cell, or is just text."""
     label: Name | None = None
     text: Name | None = None
-    """The column that holds each example's text."""
+    """This column holds each example's text."""
     ignore: Names = ()
-    """Columns that are not features."""
+    """These columns are not features."""
     include: Names = ()
-    """Columns that are features although they look like an id."""
+    """These columns are features although they look like an id."""
     categories: Names = ()
-    """Columns that become one feature for each of their values."""
+    """These columns become one feature for each of their values."""
     context: Annotated[int, Field(ge=2, le=1 << 20)] | None = None
-    """The tokens in one example of text. By default it fits the data, up to the model's limit."""
+    """An example of text has this many tokens. The default fits the data and the model's limit."""
     image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
     normalize: bool | None = None
-    """Standardise the features. By default, only for built-in models."""
+    """Standardise the features. By default, only built-in models do."""
 
 
 class TrainSection(Section):
@@ -227,12 +227,12 @@ class TrainSection(Section):
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
-    """How many batches' gradients make one step."""
+    """The gradients of this many batches make one step."""
     lr: Annotated[float, Field(gt=0, le=100)] | None = None
-    """The peak rate. Each optimiser has its own default."""
+    """This is the peak learning rate. Each optimiser has its own default."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     round_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """Local steps between merges. By default rounds start short and then grow."""
+    """A shard takes this many steps between merges. By default, rounds start short and grow."""
     balance: bool = True
     """Move steps from a slow miner to the others. The result then depends on their timing."""
     optimizer: OptimizerName = "adamw"
@@ -243,14 +243,14 @@ class TrainSection(Section):
     amsgrad: bool | None = None
     weight_decay: Annotated[float, Field(ge=0, le=10)] = 0
     clip: Annotated[float, Field(ge=0, le=1e6)] = 1
-    """The largest norm of a step's gradient. Zero turns clipping off."""
+    """A step's gradient is clipped to this norm. Zero turns clipping off."""
     schedule: ScheduleName = "linear"
     gamma: Gamma | None = None
     step_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
     warmup_steps: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
-    """By default, a twentieth of the steps, or three tenths in `one_cycle`."""
+    """The default is a twentieth of the steps, or three tenths in `one_cycle`."""
     density: Annotated[float, Field(ge=0.001, le=1)] = 0.25
-    """The share of a weight's changes that an update carries. 1 turns compression off."""
+    """An update carries this share of a weight's changes. 1 turns compression off."""
     crop: Annotated[int, Field(ge=0, le=1024)] = 0
     """Pad each image by this many pixels, and crop it back at a random place."""
     flip: bool = False
@@ -274,7 +274,7 @@ class TrainSection(Section):
         return self
 
     def count_steps(self, rows: int) -> int:
-        """On each shard, when the job trains on `rows` examples."""
+        """Return the number of steps on each shard, when the job trains on `rows` examples."""
         if self.epochs is None:
             return self.steps or DEFAULT_STEPS
         rows_a_step = self.shards * self.batch_size * self.accumulate
@@ -288,17 +288,17 @@ class TrainSection(Section):
 
 
 class ProgramSection(Section):
-    """All of [task] but its inputs, which Python may pass as objects. Limits are for one input."""
+    """The [task] table but for its inputs, which Python may pass. Each limit is for one input."""
 
     wasm: RelativePath | None = None
     image: Annotated[str, Field(min_length=1), AfterValidator(_name_or_archive)] | None = None
     arguments: Annotated[Words, BeforeValidator(_as_words)] | None = None
-    """A module's."""
+    """These are passed to a WebAssembly module."""
     command: Annotated[Words, BeforeValidator(_as_words)] | None = None
-    """A container's program and its arguments. By default, the image's own."""
+    """This is a container's program and its arguments. The default is the image's own."""
     environment: Annotated[dict[VariableName, Setting], Field(max_length=128)] = {}
     shards: Annotated[int, Field(ge=1, le=256)] | None = None
-    """By default, one for each miner online that runs such jobs."""
+    """The default is one for each miner online that runs such jobs."""
     fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] | None = None
     seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] | None = None
     memory: (
@@ -308,11 +308,11 @@ class ProgramSection(Section):
     processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     machine: Literal["amd64", "arm64"] | None = None
-    """What a named image was built for."""
+    """A named image was built for this processor."""
 
     @property
     def name(self) -> str:
-        """For a job that has no other."""
+        """Return the program's name, which serves for a job that has no other."""
         return Path(self.wasm or str(self.image).partition("@")[0]).stem
 
     @model_validator(mode="after")
@@ -334,7 +334,7 @@ class ProgramSection(Section):
 
 class TaskSection(ProgramSection):
     inputs: Annotated[tuple[Pattern, ...], BeforeValidator(_as_list), Field(min_length=1)]
-    """Files, folders or patterns."""
+    """Each is a file, a folder or a pattern."""
 
 
 class AuditSection(Section):
@@ -345,9 +345,9 @@ class AuditSection(Section):
 
 class PaySection(Section):
     budget: AmountText | None = None
-    """At "0" the job is free. Only a network with no prices does without."""
+    """At "0" the job is free. Only a network with no prices needs no budget."""
     max_price: AmountText | None = None
-    """The most that a miner may ask for one step. By default, twice the going rate."""
+    """A miner may ask at most this for one step. The default is twice the going rate."""
 
     def escrow(self, tariff: Tariff) -> int:
         if self.budget is None and tariff.going_rate:
@@ -361,14 +361,14 @@ class MinersSection(Section):
     only: Annotated[
         tuple[TypedAddress, ...], BeforeValidator(_as_list), Field(max_length=MAX_NAMED_MINERS)
     ] = ()
-    """The node addresses that may be hired. By default, any."""
+    """Only the nodes with these addresses may be hired. By default, any may."""
     device: Literal["cpu", "cuda"] | None = None
     memory: Annotated[Size, AfterValidator(_has_unit), Field(lt=2**63)] | None = None
-    """The least that a miner must give a task."""
+    """A miner must give a task at least this much."""
 
 
 class MarketSettings(SettingsFile):
-    """What a job of any kind states."""
+    """The settings that a job of any kind has."""
 
     audit: AuditSection = AuditSection()
     miners: MinersSection = MinersSection()
@@ -376,7 +376,7 @@ class MarketSettings(SettingsFile):
 
 
 class JobSettings(MarketSettings):
-    """All that a training job states but its model and its data, which Python passes as objects."""
+    """A training job's settings but for its model and data, which Python passes as objects."""
 
     train: TrainSection = TrainSection()
 

@@ -17,7 +17,7 @@ _PART = r"[a-z0-9]+([._-]{1,2}[a-z0-9]+)*"
 _REGISTRY = r"(localhost|[a-z0-9][a-z0-9-]*(\.[a-z0-9][a-z0-9-]*)+)(:[0-9]{1,5})?"
 REPOSITORY = rf"{_REGISTRY}(/{_PART})*"
 IMAGE_NAME = rf"^{_REGISTRY}(/{_PART})+@sha256:[0-9a-f]{{64}}$"
-"""It names its registry, so that no engine's search list or transport prefix can redirect it."""
+"""An image's name has its registry, so no search list or transport prefix can redirect it."""
 
 Word = Annotated[str, Field(max_length=8192, pattern=r"^[^\x00]*$")]
 Words = Annotated[tuple[Word, ...], Field(max_length=256)]

@@ -1,4 +1,4 @@
-"""`network.toml`: one deployment of the market. A testnet differs from others in numbers only."""
+"""The format of `network.toml`, which describes one network. A testnet differs only in numbers."""
 
 import math
 import re
@@ -19,13 +19,13 @@ MAX_BOOTSTRAP_PEERS = 8
 MAX_MEMBERS = 4096
 GWEI = 10**9
 MAX_GAS_PRICE = 500
-"""The default ceiling, in gwei."""
+"""This is the default ceiling, in gwei."""
 TCP_PLACE = r"/(ip4|ip6|dns4|dns6)/([^/\s]{1,128})/tcp/([0-9]{1,5})"
 PEER_ID = r"[1-9A-HJ-NP-Za-km-z]{32,64}"
 
 
 def check_address(text: str) -> str:
-    """An address as a person typed it. Tokens sent to a mistyped one are lost, so be strict."""
+    """Check a typed address strictly, since tokens that are sent to a mistyped one are lost."""
     text = text.strip()
     if not re.fullmatch(r"0[xX][0-9a-fA-F]{40}", text):
         raise ValueError(f"{text!r:.60} is not an address, which is 0x and 40 hex digits")
@@ -61,29 +61,29 @@ Seconds = Annotated[float, Field(gt=0, le=30 * 86_400)]
 class Verifier(Section):
     address: TypedAddress
     peer: Peer
-    """Its multiaddr, or its peer id alone, which the DHT then finds."""
+    """This is its multiaddr, or its peer id alone, which the DHT then finds."""
 
 
 class Timing(Section):
     poll: Seconds = 2
-    """Between looks at the chain."""
+    """A node waits this long between two polls of the chain."""
     chain: Seconds = 600
-    """The longest wait for a transaction to be mined and confirmed."""
+    """A transaction gets this long to be mined and confirmed."""
     auction: Seconds = 5
-    """How long an auction stays open after its first bid."""
+    """An auction stays open this long after its first bid."""
     bids: Seconds = 120
-    """How long a job waits for any bid."""
+    """A job waits this long for its first bid."""
     task: Seconds = 120
-    """The least time that a miner gets for one task."""
+    """A miner gets at least this long for one task."""
     longest_task: Seconds = 2 * 3600
-    """The most. A poster that assigns nothing holds a miner's bond for four task times."""
+    """No task gets longer. A poster that assigns nothing locks a bond for four task times."""
     job: Seconds = 6 * 3600
-    """The least time between a job's opening and its deadline."""
+    """A job's deadline is at least this long after its opening."""
     longest_job: Seconds = 14 * 86_400
-    """The most. If a committee vanishes, miners' bonds stay locked until the deadline."""
+    """No job lasts longer. If a committee vanishes, bonds stay locked until the deadline."""
 
     def task_seconds(self, wanted: float) -> int:
-        """The nearest that the network allows."""
+        """Return the allowed task time that is nearest to `wanted`."""
         return min(MAX_TASK_SECONDS, math.ceil(max(self.task, min(wanted, self.longest_task))))
 
     def validate_task(self, seconds: int) -> None:
@@ -92,14 +92,14 @@ class Timing(Section):
 
 
 class Tariff(SettingsFile):
-    """What a quote needs to know. Its defaults serve where there is no network yet."""
+    """The settings that a quote needs. The defaults serve where there is no network yet."""
 
     symbol: Annotated[str, Field(pattern=r"^[\w.$-]{1,16}$")] = "TBID"
     decimals: Annotated[int, Field(ge=0, le=18)] = 18
     rate: AmountText = "1"
-    """The going price of 10^12 operations, in tokens."""
+    """This is the going price of 10^12 operations, in tokens."""
     free_jobs: bool = False
-    """Whether the verifiers audit jobs that pay nobody. At a rate of zero they always do."""
+    """If true, the verifiers audit jobs that pay nobody. At a rate of zero they always do."""
     timing: Timing = Timing()
 
     @property
@@ -126,16 +126,16 @@ class Network(Tariff):
     chain_id: Annotated[int, Field(ge=0)] = 0
     token: TypedAddress | None = None
     market: TypedAddress
-    """The contract. With no chain, a random name that signatures are bound to."""
+    """This is the contract's address or, with no chain, a random one that signatures bind to."""
     first_block: Annotated[int, Field(ge=0)] = 0
     confirmations: Annotated[int, Field(ge=0)] = 0
-    """How many later blocks make an event count."""
+    """An event counts once this many later blocks exist."""
     max_gas_price: Annotated[float, Field(gt=0, le=10**12)] = MAX_GAS_PRICE
     """Transactions wait while a unit of gas costs more than this many gwei."""
     threshold: Annotated[int, Field(ge=1)]
     verifiers: Annotated[list[Verifier], Field(min_length=1, max_length=MAX_COMMITTEE)]
     bootstrap: Annotated[list[DialablePeer], Field(max_length=MAX_BOOTSTRAP_PEERS)] = []
-    """Relays through which nodes join, as they also do through any verifier with an address."""
+    """Nodes join through these relays, and through any verifier that has an address."""
     mdns: bool = False
     members: Annotated[list[TypedAddress], Field(max_length=MAX_MEMBERS)] = []
     """If there are any, only they and the verifiers take part."""
@@ -178,7 +178,7 @@ class Network(Tariff):
 
     @property
     def has_chain(self) -> bool:
-        """With none there is no money, and the first verifier keeps the market's log."""
+        """With no chain there is no money, and the first verifier keeps the market's log."""
         return bool(self.rpc_url)
 
     def parse(self, tokens: str) -> int:
@@ -187,7 +187,7 @@ class Network(Tariff):
 
     @property
     def gas_ceiling(self) -> int:
-        """The most wei that a unit of gas may cost."""
+        """Return the most wei that a unit of gas may cost."""
         return round(self.max_gas_price * GWEI)
 
     @property

@@ -22,7 +22,7 @@ from pydantic_core import ErrorDetails
 
 from market.base.amounts import parse_amount
 from market.base.errors import InputError
-from market.base.text import printable, read_text
+from market.base.text import printable, read_text, unique_keys
 
 MAX_SETTINGS_BYTES = 1 << 20
 MAX_KEY_PARTS = 16
@@ -41,12 +41,11 @@ _HINTS = (
 """A file that does not parse gets the first of these hints whose pattern its faulty line holds."""
 _FAULTY_LINE = re.compile(r"\bline (\d+),? column \d+")
 _LAST_COMMA = re.compile(r",\s*+\}")
-_TOML_TEXT = re.compile(
+_STRING_OR_COMMENT = re.compile(
     r'"""(?:[^\\]|\\.?)*?(?:"{3,5}|\Z)|"(?:[^"\\\n]|\\.)*+"?'
     r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#[^\n]*+",
     re.DOTALL,
 )
-"""A string or a comment."""
 _DEEP_KEY = re.compile(rf"(?:\.[^.,=\n]*+){{{MAX_KEY_PARTS}}}")
 _SIZE = re.compile(r"\d+(\.\d+)? ?([kmgtp]i?b|b)?", re.IGNORECASE | re.ASCII)
 
@@ -103,7 +102,7 @@ def _amount_text(value: object) -> object:
 
 
 def _size_text(value: object) -> object:
-    """pydantic reads only the start of a text, and would take "4,5 GB" for four bytes."""
+    """Check the whole text, as pydantic reads only its start and takes "4,5 GB" for 4 bytes."""
     value = " ".join(value.split()) if isinstance(value, str) else value
     if not isinstance(value, int) and not _SIZE.fullmatch(str(value)):
         raise ValueError(f'{value!r:.40} is not a size. Write it like "4.5 GB" or "512 MiB"')
@@ -113,7 +112,7 @@ def _size_text(value: object) -> object:
 Size = Annotated[ByteSize, BeforeValidator(_size_text)]
 RelativePath = Annotated[Path, AfterValidator(beside_file)]
 AmountText = Annotated[str, BeforeValidator(_amount_text)]
-"""Tokens as a decimal. The number of base units depends on the network's token."""
+"""This is an amount in tokens. The number of base units depends on the network's token."""
 
 S = TypeVar("S", bound=Section)
 
@@ -128,20 +127,16 @@ def read_settings(path: Path) -> object:
     is_json = path.suffix.lower() == ".json"
     try:
         if is_json:
-            return json.loads(text, object_pairs_hook=_unique)
-        _check_key_depth(text)
+            return json.loads(text, object_pairs_hook=unique_keys)
+        # The time that `tomllib` takes grows with the square of the number of a key's parts.
+        if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("", text)):
+            raise RecursionError
         return tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
     except ValueError as error:
         kind, reason = "JSON" if is_json else "TOML", printable(str(error))
         raise InputError(f"{path} is not valid {kind}: {reason}. {_hint(text, error)}") from None
-
-
-def _check_key_depth(text: str) -> None:
-    """The time that `tomllib` takes grows with the square of the number of a key's parts."""
-    if _DEEP_KEY.search(_TOML_TEXT.sub("", text)):
-        raise RecursionError
 
 
 def _hint(text: str, error: ValueError) -> str:
@@ -162,15 +157,6 @@ def validate_settings(values: object, model: type[S], *, source: str, folder: Pa
         # A mistyped key is also a missing one, and the suggestion is the better message.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise InputError(f"{source}: {printable(_explain(first, model))}") from None
-
-
-def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    values: dict[str, object] = {}
-    for key, value in pairs:
-        if key in values and values[key] != value:
-            raise ValueError(f"the key {key!r:.50} is given twice")
-        values[key] = value
-    return values
 
 
 def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:

@@ -1,4 +1,4 @@
-"""A job as its poster states it: in a file, or in flags or arguments that errors then name."""
+"""Loads a job from a file, flags or arguments, and words errors in the terms that were used."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from market.settings.jobfile import BatchFile, JobFile, MarketSettings, TaskSect
 from market.settings.reading import read_settings, validate_settings
 
 ANY_BUDGET = str(MAX_AMOUNT // 10**18)
-"""Stands in for a budget while a job is quoted. It limits nothing."""
+"""This stands in for a budget while a job is quoted. It limits nothing."""
 
 S = TypeVar("S", bound=MarketSettings)
 
@@ -25,13 +25,13 @@ class Request:
     job: JobFile | BatchFile
     name: str
     folder: Path
-    """The output goes under it, unless the poster says where."""
+    """The output goes under this folder, unless the poster names another."""
     wording: Mapping[str, str] = field(default_factory=dict, compare=False)
     """This maps each key to the flag that the poster used for it, for `reword`."""
 
     @classmethod
     def load(cls, file: Path) -> Self:
-        """`file` is a job.toml, or its folder."""
+        """Load a job.toml, given the file or its folder."""
         path = file / "job.toml" if file.is_dir() else file
         folder = path.absolute().parent
         name = folder.name if path.name == "job.toml" else path.stem
@@ -58,7 +58,7 @@ def output_folder(stated: Path | None, parent: Path, job: Digest) -> Path:
 
 
 def job_from(arguments: Mapping[str, object], model: type[S], source: str) -> S:
-    """`arguments` has dotted keys, such as "train.steps". None stands for the default."""
+    """Build settings from dotted keys, such as "train.steps". None stands for the default."""
     values: dict[str, Any] = {}
     for key, value in arguments.items():
         if value is not None:
@@ -71,7 +71,7 @@ def job_from(arguments: Mapping[str, object], model: type[S], source: str) -> S:
 
 
 def reword(message: str, names: Mapping[str, str]) -> str:
-    """Call each of `names` by its value, whether it is written `train.lr` or `[train] lr`.
+    """Replace each key of `names` by its value, whether it reads `train.lr` or `[train] lr`.
 
     A setting such as `[train] lr = 1` becomes `--lr 1` for a flag, and `lr=1` for an argument.
     """

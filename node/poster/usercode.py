@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -57,16 +57,13 @@ def _advice(folder: Path) -> str:
     return "Mend that line."
 
 
-class UserFiles:
-    """Imports files by path. They can import their siblings until the `with` block ends."""
+class UserFiles(AbstractContextManager["UserFiles"]):
+    """An importer of files by path. They can import their siblings until the `with` block ends."""
 
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
         self._folders: list[Path] = []
         self._imported_before = set(sys.modules)
-
-    def __enter__(self) -> "UserFiles":
-        return self
 
     def __exit__(self, *_: object) -> None:
         # Forget the siblings, so that another job's files of the same names are read afresh.
@@ -78,7 +75,7 @@ class UserFiles:
                 sys.path.remove(str(folder))
 
     def function(self, reference: str) -> Callable[..., Any]:
-        """The function that "file.py:function" names."""
+        """Return the function that "file.py:function" names."""
         file, _, name = reference.rpartition(":")
         path = Path(file).absolute()
         if path not in self._modules:

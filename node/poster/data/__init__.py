@@ -1,4 +1,4 @@
-"""A poster's data, read into examples. A file's format is told from its content where it can be.
+"""Reads a poster's data into examples. Where it can, it tells a file's format from its content.
 
 Arrow and Pillow take long to import, so each is imported when its format is read.
 """
@@ -39,7 +39,7 @@ _JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".psv", *_JSON_SUFFIXES}
 _TEXT_SUFFIXES = {".txt", ".md"}
-# The last three cannot be read. They are here so that they are named, and not passed over.
+# HEIC, AVIF and JPEG XL cannot be read. They are listed so that an error names such a file.
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|webp|tiff?|p[bgnp]m|hei[cf]|avif|jxl)$", re.I)
 _EVAL_FOLDERS = {"test", "val", "valid", "validation", "eval"}
 
@@ -56,7 +56,7 @@ def read_examples(
         reading = replace(reading, categorical=labels == ["int64"], chooses_task=False)
     try:
         read = _read_folder if path.is_dir() else _read_file
-        return _alike(read(path, reading, scratch, like), like)
+        return _check_alike(read(path, reading, scratch, like), like)
     except DataError as error:
         raise InputError(f"{printable(str(path))}: {error}") from None
     except OSError as error:
@@ -67,9 +67,9 @@ def read_examples(
 
 
 def read_dataset(dataset: Any, scratch: Path, like: Examples | None = None) -> Examples:
-    """As `read_examples`, for a map-style `torch.utils.data.Dataset` or any sequence."""
+    """Read and check a map-style `torch.utils.data.Dataset`, or any sequence."""
     try:
-        return _alike(read_items(dataset, scratch, like), like)
+        return _check_alike(read_items(dataset, scratch, like), like)
     except DataError as error:
         raise InputError(f"The {'eval ' if like else ''}dataset: {error}") from None
 
@@ -126,7 +126,7 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
         if reading.categorical is False:
             raise DataError('The labels of images are classes. Set [model] loss = "cross_entropy".')
         examples = read_images(folder, in_classes, reading, scratch, like)
-        left_out = _others(files, in_classes, "not an image in a class's folder")
+        left_out = _unused_files(files, in_classes, "not an image in a class's folder")
         return replace(examples, format="images", left_out=left_out)
     texts = [parts for parts in files if suffix(Path(parts[-1])) in _TEXT_SUFFIXES]
     # A note beside images or tables is not the data.
@@ -137,11 +137,11 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
         )
     _refuse_columns(reading, "This folder holds plain text")
     examples = _read_plain([folder.joinpath(*parts) for parts in texts], reading, scratch)
-    others = _others(files, texts, "not a .txt or .md file")
+    others = _unused_files(files, texts, "not a .txt or .md file")
     return replace(examples, left_out={**others, **examples.left_out})
 
 
-def _others(
+def _unused_files(
     files: list[tuple[str, ...]], used: list[tuple[str, ...]], reason: str
 ) -> dict[str, str]:
     return {printable("/".join(parts)): reason for parts in sorted(set(files) - set(used))}
@@ -187,11 +187,11 @@ def _check_kind(like: Examples | None, *, has_features: bool) -> None:
 
 
 def _are_texts(*both: Examples) -> bool:
-    """Whether all are labelled texts, whose widths differ until `with_one_context` pads them."""
+    """Tell whether all are labelled texts, whose widths `with_one_context` makes equal later."""
     return all(any(column.name == MASK for column in each.columns) for each in both)
 
 
-def _alike(examples: Examples, like: Examples | None) -> Examples:
+def _check_alike(examples: Examples, like: Examples | None) -> Examples:
     if like is not None and examples.columns != like.columns and not _are_texts(examples, like):
         found, wanted = (
             printable(", ".join(f"{c.name} {c.dtype}{list(c.shape)}" for c in one.columns))

@@ -1,18 +1,19 @@
 """Checks stored arrays a block at a time, and brings them to the types that training takes."""
 
+import io
 import math
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import IO
 
 import numpy as np
 
 from market.compute.program.tensors import Array
 from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL
-from node.poster.data.classes import STATE_THE_LOSS, Labels, are_quantities, has_a_class_a_row
+from node.poster.data.classes import STATE_THE_LOSS, Labels, are_quantities, has_one_row_per_class
 from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import MAX_CLASSES, MAX_EXAMPLE_BYTES, DataError
 from node.poster.data.spool import Spool, spooled
@@ -21,12 +22,8 @@ BLOCK_VALUES = 1 << 21
 MAX_AXES = 8
 
 
-class Stream(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-
-
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -35,7 +32,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class _Block:
-    stored: Stored
+    stored: StoredArray
     start: int
     values: Array
 
@@ -50,8 +47,10 @@ def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return max(BLOCK_VALUES // (math.prod(shape[1:]) * math.ceil(dtype.itemsize / 8)), 1)
 
 
-def stream_blocks(file: Stream, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[Array]:
-    """Raises EOFError unless exactly this array is left in the file."""
+def stream_blocks(
+    file: IO[bytes] | io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype
+) -> Iterator[Array]:
+    """Yield an array in blocks of rows. Raise `EOFError` unless it ends where the file does."""
     size, row_bytes = block_rows(shape, dtype), math.prod(shape[1:]) * dtype.itemsize
     for start in range(0, shape[0], size):
         rows = min(size, shape[0] - start)
@@ -64,8 +63,8 @@ def stream_blocks(file: Stream, shape: tuple[int, ...], dtype: np.dtype) -> Iter
 
 
 def read_arrays(
-    inputs: Mapping[str, Stored],
-    y: Stored,
+    inputs: Mapping[str, StoredArray],
+    y: StoredArray,
     reading: Reading,
     scratch: Path,
     like: Examples | None,
@@ -102,8 +101,8 @@ def check_label_kind(named: bool, like: Examples | None) -> None:
         )
 
 
-def _are_classes(y: Stored) -> bool:
-    """Choose for a job that states no loss. Integers are class numbers, and floats may be."""
+def _are_classes(y: StoredArray) -> bool:
+    """Choose the task of a job that states no loss. Integers are classes, and floats may be."""
     counts: Counter[float] = Counter()
     for values in y.blocks():
         if y.dtype.kind == "f" and (values != np.floor(values)).any():
@@ -116,7 +115,7 @@ def _are_classes(y: Stored) -> bool:
         return True
     if y.dtype.kind == "f":
         return not are_quantities(counts)
-    if has_a_class_a_row(len(counts), counts.total()):
+    if has_one_row_per_class(len(counts), counts.total()):
         raise DataError(
             f"y holds {len(counts):,} different integers in {counts.total():,} examples, which "
             f"look like quantities and not classes.\n{STATE_THE_LOSS}"
@@ -124,7 +123,7 @@ def _are_classes(y: Stored) -> bool:
     return True
 
 
-def _check_shapes(x: Stored, y: Stored) -> None:
+def _check_shapes(x: StoredArray, y: StoredArray) -> None:
     shapes = f"{x.name} has shape {x.shape} and {y.name} has shape {y.shape}"
     if not x.shape or not y.shape or x.shape[0] != y.shape[0]:
         raise DataError(f"{shapes}. The first axis of both must count the examples.")
@@ -134,8 +133,8 @@ def _check_shapes(x: Stored, y: Stored) -> None:
         raise DataError(f"{shapes}. Reshape them to at most {MAX_AXES} axes.")
 
 
-def _check_sizes(arrays: list[Stored], scratch: Path) -> None:
-    """From the headers, before anything is unpacked."""
+def _check_sizes(arrays: list[StoredArray], scratch: Path) -> None:
+    """Check the sizes that the headers state, before anything is unpacked."""
     row_bytes = sum(math.prod(stored.shape[1:]) * stored.dtype.itemsize for stored in arrays)
     if row_bytes > MAX_EXAMPLE_BYTES:
         raise DataError(
@@ -150,14 +149,14 @@ def _check_sizes(arrays: list[Stored], scratch: Path) -> None:
         )
 
 
-def _check_real(stored: Stored) -> None:
+def _check_real(stored: StoredArray) -> None:
     if stored.dtype.kind not in "biuf":
         raise DataError(
             f"{stored.name} holds {stored.dtype.name} values. Save it as integers or floats."
         )
 
 
-def _spool(stored: Stored, scratch: Path, convert: Callable[[_Block], Array]) -> Spool:
+def _spool(stored: StoredArray, scratch: Path, convert: Callable[[_Block], Array]) -> Spool:
     spool = Spool(scratch)
     for values in stored.blocks():
         spool.add(convert(_Block(stored, spool.count, values)))
@@ -207,7 +206,7 @@ def _class_numbers(block: _Block, known: Array | None) -> Array:
     return numbers
 
 
-def _known_classes(like: Examples, y: Stored) -> Array:
+def _known_classes(like: Examples, y: StoredArray) -> Array:
     known: Array = np.zeros(0, np.int64)
     for block in like.blocks():
         known = np.union1d(known, block[LABEL])
@@ -215,7 +214,7 @@ def _known_classes(like: Examples, y: Stored) -> Array:
     return np.arange(known[-1] + 1) if math.prod(y.shape[1:]) > 1 else known
 
 
-def _named_labels(y: Stored, scratch: Path) -> Labels:
+def _named_labels(y: StoredArray, scratch: Path) -> Labels:
     labels, start = Labels(scratch, lambda index: _place(y, index)), 0
     for values in y.blocks():
         spellings, choices = np.unique(values, return_inverse=True)
@@ -228,5 +227,5 @@ def _named_labels(y: Stored, scratch: Path) -> Labels:
     return labels
 
 
-def _place(stored: Stored, index: int) -> str:
+def _place(stored: StoredArray, index: int) -> str:
     return f"{stored.name}{[int(i) for i in np.unravel_index(index, stored.shape)]}"

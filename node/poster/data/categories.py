@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from market.compute.program.tensors import Array
-from node.poster.data.cells import RowBatch, Table, spell_out
-from node.poster.data.classes import shortest
+from node.poster.data.cells import RowBatch, Table, distinct_texts
+from node.poster.data.classes import shortest_decimal
 from node.poster.data.faults import DataError, quote
 from node.poster.data.names import tidy
 from node.poster.data.numbers import plain_number
@@ -18,9 +18,9 @@ _BATCH_CELLS = 1 << 21
 
 
 def find_categories(table: Table, columns: Sequence[int], label: int) -> list[list[str]]:
-    """Those of each column."""
+    """Return the sorted categories of each of the columns."""
     found: dict[int, set[str]] = {column: set() for column in columns}
-    # A reader tells a blank row by its last column.
+    # The CSV reader takes the last column for the label, to tell a row of totals.
     for batch in table.batches([*columns, label]):
         for column, cells in zip(columns, batch.columns[:-1], strict=True):
             found[column].update(filter(None, _read(table, column, batch, cells)[0]))
@@ -33,7 +33,7 @@ def find_categories(table: Table, columns: Sequence[int], label: int) -> list[li
 
 
 def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -> Table:
-    """`categories` has each such column's name and values. Any other value gives only zeros."""
+    """Give each category a column. A value that is not among `categories` gives only zeros."""
     sources: list[tuple[int, str | None]] = []
     for column in range(len(table.names)):
         values = categories[column][1] if column in categories else [None]
@@ -54,14 +54,14 @@ def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -
 
 
 def _read(table: Table, column: int, batch: RowBatch, cells: pa.Array) -> tuple[list[str], Array]:
-    """The category of each spelling, and the spelling of each cell."""
-    spellings, choices = spell_out(table, table.names[column], batch, cells)
+    """Return the category of each spelling, and the spelling of each cell."""
+    spellings, choices = distinct_texts(table, table.names[column], batch, cells)
     return list(map(_category, spellings)), choices
 
 
 def _category(spelling: str) -> str:
     number = plain_number(spelling, ".") or plain_number(spelling, ",")
-    return shortest(number) if number else tidy(spelling).casefold().rstrip(".,;")
+    return shortest_decimal(number) if number else tidy(spelling).casefold().rstrip(".,;")
 
 
 def _ones(found: list[str], choices: Array, wanted: str) -> pa.Array:

@@ -1,4 +1,4 @@
-"""A table of any format as batches of Arrow columns, and their cells as numbers or text."""
+"""Presents a table of any format as batches of Arrow columns, and reads their cells."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,17 +14,17 @@ from node.poster.data.faults import DataError, quote
 from node.poster.data.numbers import Mark, find_decimal_mark, is_number, quantity
 
 NESTED = "\0nested"
-"""Stands for a cell that holds an object, or anything else that is not a number or a text."""
+"""This stands for a cell that holds an object, or anything else but a number or a text."""
 NESTED_FAULT = "the cell holds a nested or binary value. Give each value a column of its own"
 
-_MAY_TELL_THE_MARK = r"^[^a-df-zA-DF-Z]*[.,\x{ff0c}\x{ff0e}][^a-df-zA-DF-Z]*$"
+_MAY_SHOW_THE_MARK = r"^[^a-df-zA-DF-Z]*[.,\x{ff0c}\x{ff0e}][^a-df-zA-DF-Z]*$"
 _READS_BOTH_WAYS = r"^\s*[+-]?[1-9]\d{{0,2}}[{}]\d{{3}}\s*$"
 
 
 @dataclass(frozen=True)
 class RowBatch:
     rows: Array
-    """The number by which the user finds each row."""
+    """These are the numbers by which the user finds the rows."""
     columns: Sequence[pa.Array]
     """Each holds strings, numbers, or lists of either."""
 
@@ -34,16 +34,16 @@ class Table:
     names: tuple[str, ...]
     """A column named '' is left out."""
     batches: Callable[[list[int]], Iterator[RowBatch]]
-    """Gives these columns of all rows. No batch is empty. It may be called again."""
+    """Each call yields the given columns of all rows, in batches that are never empty."""
     format: Format
     header: str = "The table"
-    """Where the names are."""
+    """This says, in a message, where the names are."""
     unit: str = "Row"
     semicolons: bool = False
     late_names: set[str] | None = None
     """These are the JSON keys that the first example lacks. `batches` adds each that it meets."""
     left_out: Mapping[str, str] = field(default_factory=dict)
-    """What the file holds beside its named columns, with the reason why it is not read."""
+    """This maps what the file holds beside its named columns to the reason why it is not read."""
 
     def place(self, row: int, column: str) -> str:
         return f"{self.unit} {row}, column {quote(column)}"
@@ -57,8 +57,8 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
-class Numbers:
-    """Reads cells as numbers. It looks for the decimal mark only once a cell needs it."""
+class NumberReader:
+    """A reader of numbers. It looks for the decimal mark only once a cell needs it."""
 
     def __init__(self, table: Table, columns: list[int]) -> None:
         self._table, self._columns = table, columns
@@ -67,11 +67,13 @@ class Numbers:
     @property
     def mark(self) -> Mark:
         if self._mark is None:
-            self._mark = find_decimal_mark(self._telling(), semicolons=self._table.semicolons)
+            self._mark = find_decimal_mark(
+                self._cells_with_marks(), semicolons=self._table.semicolons
+            )
         return self._mark
 
     def read(self, columns: Sequence[pa.Array]) -> Array:
-        """Float32 of shape (rows, values), which is not finite wherever a cell is bad."""
+        """Return float32 of shape (rows, values), which is not finite wherever a cell is bad."""
         rows = len(columns[0])
         values = None
         if all(column.type == pa.string() for column in columns):
@@ -82,11 +84,11 @@ class Numbers:
             values = values.reshape(-1, rows).T
         with np.errstate(over="ignore"):
             floats = values.astype(np.float32, order="C")
-        floats += 0  # -0 becomes 0, as a spreadsheet would save it
+        floats += 0  # This turns -0 into 0, as a spreadsheet would save it.
         return floats
 
     def fault(self, cell: object, remedy: str) -> str:
-        """Why `read` gave no finite number for this cell."""
+        """Explain why `read` gave no finite number for this cell."""
         text = "" if cell is None else str(cell).strip()
         if not text:
             return f"the cell is empty. Fill it in or {remedy}."
@@ -112,9 +114,9 @@ class Numbers:
         return self._spelled(cells) if values is None else values
 
     def _plain(self, cells: pa.Array) -> Array | None:
-        """Most cells are plain numbers, which Arrow reads many times faster."""
-        data = _characters(cells)
-        if _has_mark(data) and self.mark == ",":
+        """Let Arrow read the cells if all are plain numbers, which is many times faster."""
+        data = bytes(cells.buffers()[2] or b"")
+        if (b"." in data or b"," in data) and self.mark == ",":
             if b"." in data:
                 return None
             cells = pc.replace_substring(cells, ",", ".")
@@ -132,23 +134,22 @@ class Numbers:
         return chosen
 
     def mark_for(self, cells: pa.Array) -> Mark:
-        """Either mark serves where no number has one, and that saves a pass over the table."""
-        if self._mark is None and not pc.any(_matching(cells, _MAY_TELL_THE_MARK)).as_py():
+        """Return the decimal mark. If no cell has one, either serves, and no search is made."""
+        if self._mark is None and not _matching([cells], _MAY_SHOW_THE_MARK).any():
             return "."
         return self.mark
 
-    def _telling(self) -> Iterator[tuple[str, str]]:
-        """The cells that may show the mark, row by row. One like 1.234 stands for all such."""
+    def _cells_with_marks(self) -> Iterator[tuple[str, str]]:
+        """Yield the cells that may show the mark. Of those like 1.234, the first is enough."""
         for batch in self._table.batches(self._columns):
             columns = [column for column in batch.columns if column.type == pa.string()]
             if not columns:
                 continue
-            cells = as_text(pa.concat_arrays(columns))
-            telling = _mask(_matching(cells, _MAY_TELL_THE_MARK), len(columns))
+            has_mark = _matching(columns, _MAY_SHOW_THE_MARK)
             for mark in ".,":
-                alike = _mask(_matching(cells, _READS_BOTH_WAYS.format(mark)), len(columns))
-                telling[np.flatnonzero(alike)[1:]] = False
-            for index in np.flatnonzero(telling):
+                alike = _matching(columns, _READS_BOTH_WAYS.format(mark))
+                has_mark[np.flatnonzero(alike)[1:]] = False
+            for index in np.flatnonzero(has_mark):
                 row, column = divmod(int(index), len(columns))
                 yield f"{self._table.unit} {batch.rows[row]}", columns[column][row].as_py()
 
@@ -156,7 +157,7 @@ class Numbers:
 def check_lists(
     table: Table, name: str, batch: RowBatch, column: pa.Array, width: int | None
 ) -> None:
-    """Every row must hold a list of `width` values or, if that is None, no list."""
+    """Check that every cell holds a list of `width` values or, if that is None, no list."""
     lengths = list_lengths(column)
     wrong = lengths != (-1 if width is None else width)
     if wrong.any():
@@ -169,8 +170,10 @@ def check_lists(
         )
 
 
-def spell_out(table: Table, name: str, batch: RowBatch, cells: pa.Array) -> tuple[list[str], Array]:
-    """The distinct texts of a column of single values, and which of them each cell has."""
+def distinct_texts(
+    table: Table, name: str, batch: RowBatch, cells: pa.Array
+) -> tuple[list[str], Array]:
+    """Return the distinct texts of a column of single values, and which of them each cell has."""
     check_lists(table, name, batch, cells, None)
     encoded = as_text(cells).dictionary_encode()
     spellings, choices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
@@ -181,7 +184,7 @@ def spell_out(table: Table, name: str, batch: RowBatch, cells: pa.Array) -> tupl
 
 
 def list_lengths(column: pa.Array) -> Array:
-    """-1 where a cell is not a list."""
+    """Return the length of each cell's list, or -1 where the cell is not a list."""
     if not is_list(column):
         return np.full(len(column), -1)
     lengths: Array = column.value_lengths().fill_null(-1).to_numpy()
@@ -193,20 +196,7 @@ def _floats(cells: pa.Array) -> Array:
     return values
 
 
-def _characters(cells: pa.Array) -> bytes:
-    data = cells.buffers()[2]
-    return b"" if data is None else bytes(data.to_pybytes())
-
-
-def _has_mark(data: bytes) -> bool:
-    return b"." in data or b"," in data
-
-
-def _matching(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, pattern)
-
-
-def _mask(found: pa.Array, columns: int) -> Array:
-    """From column by column to row by row."""
-    mask: Array = found.to_numpy(zero_copy_only=False).reshape(columns, -1).T.flatten()
-    return mask
+def _matching(columns: list[pa.Array], pattern: str) -> Array:
+    """Return whether each cell matches the pattern, row by row."""
+    found = pc.match_substring_regex(as_text(pa.concat_arrays(columns)), pattern)
+    return np.asarray(found).reshape(len(columns), -1).T.flatten()

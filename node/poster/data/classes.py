@@ -25,7 +25,7 @@ _ROWS_OF_A_CLASS = 10
 _UNUSED_SHARE = 0.1
 """A numbering of classes may skip a few numbers."""
 _AMOUNT = re.compile(r"(?P<before>-?[$€£¥₹] ?|)[+-]?\d[\d.,' ]*+(?P<after>\D{0,8})")
-"""A number, perhaps with a currency sign or a unit."""
+"""This matches a number, which may have a currency sign or a unit."""
 
 STATE_THE_LOSS = (
     'Set [model] loss = "mse" to predict a number, or [model] loss = "cross_entropy" for a class.'
@@ -33,7 +33,7 @@ STATE_THE_LOSS = (
 
 
 class Labels:
-    """Spools each label as the number of its spelling, until all the classes are known."""
+    """Labels on disk, each kept as the number of its spelling until all classes are known."""
 
     def __init__(self, scratch: Path, place: Callable[[int], str]) -> None:
         """`place` says where a position that was given to `add` is in the file."""
@@ -44,7 +44,7 @@ class Labels:
         self._place = place
 
     def add(self, spellings: Sequence[str], choices: Array, positions: Array) -> None:
-        """The labels are `spellings[choices]`, and every spelling is among them."""
+        """Add the labels `spellings[choices]`, among which every spelling must occur."""
         firsts = np.unique(choices, return_index=True)[1]
         for index in np.argsort(firsts).tolist():
             if spellings[index] not in self.spellings:
@@ -62,7 +62,7 @@ class Labels:
         return sum(int(self._counts[self.spellings[spelling]]) for spelling in spellings)
 
     def are_quantities(self, mark: Mark, *, named_as_classes: bool) -> bool:
-        """Whether a job that states no loss should predict these labels as numbers."""
+        """Tell whether a job that states no loss should predict these labels as numbers."""
         counts: Counter[float] = Counter()
         for spelling, count in zip(self.spellings, self._counts.tolist(), strict=True):
             if (number := plain_number(spelling, mark)) is None:
@@ -85,7 +85,7 @@ class Labels:
         self.spool.renumber(np.array([numbers[name] for name in names.values()], np.int64))
         return classes
 
-    def refuse_spoiled_quantities(self, mark: Mark) -> None:
+    def refuse_quantities_as_text(self, mark: Mark) -> None:
         """Refuse labels that are text only for their unit, or for a few words among them."""
         self._refuse_missing()
         amounts = [found for text in self.spellings if (found := _AMOUNT.fullmatch(tidy(text)))]
@@ -107,7 +107,7 @@ class Labels:
         return self._place(self._first_positions[self.spellings[spelling]])
 
     def _refuse_stray_word(self, mark: Mark) -> None:
-        """A rare word among numbers is a slip, and would change the order of every class."""
+        """Refuse a rare word among numbers. It is a typo, and would reorder every class."""
         words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
         if words and self.count(words) <= max(1, self._counts.sum() // 100):
             raise DataError(
@@ -119,7 +119,7 @@ class Labels:
 def are_quantities(counts: Mapping[float, int], *, named_as_classes: bool = False) -> bool:
     """Tell quantities from classes by how often each number occurs. Raise if either could be."""
     values, rows = len(counts), sum(counts.values())
-    if has_a_class_a_row(values, rows):
+    if has_one_row_per_class(values, rows):
         return True
     is_whole = all(value.is_integer() for value in counts)
     gaps = max(counts) - min(counts) + 1 - values if min(counts) in (0, 1) else math.inf
@@ -138,8 +138,8 @@ def are_quantities(counts: Mapping[float, int], *, named_as_classes: bool = Fals
     )
 
 
-def has_a_class_a_row(classes: int, rows: int) -> bool:
-    """Whether most classes have one example, from which no classifier can learn."""
+def has_one_row_per_class(classes: int, rows: int) -> bool:
+    """Tell whether most classes have one example, from which no classifier can learn."""
     return classes > max(_MANY_CLASSES, rows / 2) or classes >= max(_SOME_CLASSES, 0.9 * rows)
 
 
@@ -167,20 +167,20 @@ def _fault(label: str) -> str | None:
 def _class_names(
     spellings: list[str], mark: Mark, known: tuple[str, ...] | None
 ) -> tuple[dict[str, str], bool]:
-    """The class that each spelling names. Among numbers, 1, 01 and 1.0 are one class."""
+    """Return the class of each spelling, and whether all are numbers, so that 01 is 1.0."""
     numbers = {spelling: plain_number(spelling, mark) for spelling in spellings}
     if known is None:
         numeric = all(numbers.values())
     else:
         numeric = all(plain_number(name, ".") for name in known)
     names = {
-        spelling: shortest(number) if numeric and number else tidy(spelling)
+        spelling: shortest_decimal(number) if numeric and number else tidy(spelling)
         for spelling, number in numbers.items()
     }
     return names, numeric
 
 
-def shortest(number: str) -> str:
+def shortest_decimal(number: str) -> str:
     value = Decimal(number).normalize(Context(prec=len(number)))
     return f"{value:f}" if value else "0"
 
@@ -190,7 +190,7 @@ def _check_classes(classes: tuple[str, ...], numeric: bool, examples: int) -> No
         raise DataError(
             f"Every example has the label {quote(classes[0])}. Give at least two classes."
         )
-    if has_a_class_a_row(len(classes), examples):
+    if has_one_row_per_class(len(classes), examples):
         found = f"The {examples:,} examples have {len(classes):,} different labels"
         if numeric:
             raise DataError(

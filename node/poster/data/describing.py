@@ -12,7 +12,7 @@ _SHOWN_CHARACTERS = 240
 
 
 def describe(source: Examples, held_out: Examples, loss: object, classes: int) -> Description:
-    """Describe a job whose labels number so many `classes`, or none if they are quantities."""
+    """Describe a job. `classes` counts its classes, and is 0 if the labels are quantities."""
     task = _task(source, loss)
     names = None if task == "regression" else source.classes
     if task == "classification" and classes and not names:

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 32 << 20
 UNIQUE_ID = "a unique id"
-"""The reason why a column is left out that its user did not ask to leave out."""
+"""This is the reason given for a column that is left out although its user did not ask."""
 
 Format = Literal["CSV or TSV", "JSON", "Parquet", "plain text", "images", "arrays"]
+
+
+def rows_per_block(columns: Sequence[TensorSpec]) -> int:
+    return max(BLOCK_BYTES // max(sum(column.bytes for column in columns), 1), 1)
 
 
 class Tokenizer(Protocol):
@@ -33,15 +37,15 @@ class Tokenizer(Protocol):
 
     @property
     def separator(self) -> Sequence[int]:
-        """What follows each text when texts are joined."""
+        """These tokens follow each text when texts are joined."""
 
     @property
     def limit(self) -> int | None:
-        """The most tokens that the model reads at once, if it says."""
+        """The model reads at most this many tokens at once, if it states a limit."""
 
     @property
     def start(self) -> Sequence[int]:
-        """The tokens that the tokenizer puts before every prompt."""
+        """The tokenizer puts these tokens before every prompt."""
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text of the tokens, with the special ones shown."""
@@ -55,7 +59,7 @@ class Reading:
     """How a job wants its files read. `DataSection` explains the fields that it shares."""
 
     categorical: bool | None = None
-    """Whether labels are classes or quantities. None: classes if that changes no number."""
+    """This says whether labels are classes. With None they are, if that changes no number."""
     chooses_task: bool = False
     """The job states no loss, so labels are classes unless they look like quantities."""
     encoding: str | None = None
@@ -71,53 +75,52 @@ class Reading:
     """By default, a text's tokens are its UTF-8 bytes."""
     image_size: int | None = None
     resize: Callable[["Image"], Array] | None = None
-    """A model's own way from an RGB image to uint8 (3, height, width), in place of `image_size`."""
+    """A model may bring this in place of `image_size`. It gives uint8 (3, height, width)."""
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
     count: int
     columns: tuple[TensorSpec, ...]
-    """The name, type and shape of each part of one row. Class numbers are int64."""
+    """These give the name, type and shape of each part of a row. Class numbers are int64."""
     blocks: Callable[[], Iterator[Arrays]]
-    """All rows in the file's order, a few tens of megabytes at a time. It may be called again."""
+    """Each call yields all rows in the file's order, a few tens of megabytes at a time."""
     features: tuple[str, ...] | None = None
-    """A table's column names, in the order of `x`."""
+    """These are a table's column names, in the order of `x`."""
     classes: tuple[str, ...] | None = None
-    """The name of each class number, unless the file itself held class numbers."""
+    """These name the class numbers, unless the file itself held class numbers."""
     preprocessing: Mapping[str, object] = field(default_factory=dict)
-    """JSON that tells how a text or an image became a row."""
+    """This JSON tells how a text or an image became a row."""
     format: Format = "arrays"
     left_out: Mapping[str, str] = field(default_factory=dict)
-    """Each column, array or file that is not used, with the reason."""
+    """This maps each column, array or file that is not used to the reason."""
     truncated: int = 0
-    """How many examples lost tokens."""
+    """This many examples lost tokens."""
     decode: Callable[[list[int]], str] | None = None
     """This turns a text example's tokens back into text, with the special ones shown."""
 
     @property
     def ids(self) -> list[str]:
-        """The columns that are left out because they only identify a row."""
+        """Return the columns that are left out because they only identify a row."""
         return [name for name, reason in self.left_out.items() if reason == UNIQUE_ID]
 
     @property
     def is_language(self) -> bool:
-        """Whether the examples are a language model's windows of text."""
+        """Tell whether the examples are a language model's windows of text."""
         return any(column.name == TOKENS for column in self.columns)
 
     @property
     def context(self) -> int | None:
-        """The tokens in one example, if the examples are text."""
+        """Return the number of tokens in one example, if the examples are text."""
         return cast(int | None, self.preprocessing.get("context"))
 
     @classmethod
     def of(cls, **arrays: Array) -> Self:
         columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
-        size = max(BLOCK_BYTES // max(sum(column.bytes for column in columns), 1), 1)
-        return cls(count_rows(arrays), columns, partial(cut, arrays, size))
+        return cls(count_rows(arrays), columns, partial(cut, arrays, rows_per_block(columns)))
 
     def digest(self) -> Digest:
-        """A hash of the values alone, whatever the format and the spelling of a table's names."""
+        """Hash the values alone, whatever the format and the spelling of a table's names."""
         hashers = {c.name: blake3(c.encode()) for c in self.columns}
         for block in self.blocks():
             for name, hasher in hashers.items():

@@ -13,12 +13,12 @@ class DataError(Exception):
 
 
 def quote(text: str) -> str:
-    """The user's text, short and with no control characters."""
+    """Quote the user's text, shortened and with no control characters."""
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
 def quote_all(texts: Sequence[str]) -> str:
-    """A list that fits a line. It keeps both ends, where a label column usually is."""
+    """Quote as many texts as fit a line. Keep both ends, where a label column usually is."""
     if len(texts) <= 12:
         return ", ".join(map(quote, texts))
     return f"{quote_all(texts[:6])}, ... {len(texts) - 9:,} more ..., {quote_all(texts[-3:])}"

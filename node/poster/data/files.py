@@ -1,4 +1,4 @@
-"""Files, gzipped or not, read a piece at a time; and the files of a folder."""
+"""Reads plain and gzipped files a piece at a time, and lists the files of a folder."""
 
 import gzip
 import io
@@ -77,7 +77,7 @@ def _unless_blank(pieces: Iterator[str], path: Path) -> Iterator[str]:
 
 
 def whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Pieces of the text that each end with a line feed."""
+    """Yield the text in pieces that each end with a line feed."""
     rest, lines_before = "", 0
     for piece in text_pieces(path, encoding):
         if len(rest) + len(piece.partition("\n")[0]) > MAX_ROW_CHARACTERS:
@@ -90,19 +90,19 @@ def whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
         rest, lines_before = text[end:], lines_before + piece.count("\n")
         if end:
             yield text[:end]
-    if rest := rest.removesuffix("\x1a"):  # the end-of-file mark of DOS
+    if rest := rest.removesuffix("\x1a"):  # DOS ends a file with this character.
         yield rest + "\n"
 
 
 def files_under(folder: Path) -> list[tuple[str, ...]]:
-    """The parts of each relative path, in an order that every system agrees on. None is hidden."""
+    """List the relative paths that are not hidden, in an order that every system agrees on."""
     return list(_walk(folder, (), frozenset()))
 
 
 def _walk(
     folder: Path, parts: tuple[str, ...], above: frozenset[Path]
 ) -> Iterator[tuple[str, ...]]:
-    if (real := folder.resolve()) in above:  # a link that leads back up
+    if (real := folder.resolve()) in above:  # A link leads back up.
         return
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: unicodedata.normalize("NFC", entry.name))
@@ -111,5 +111,5 @@ def _walk(
             continue
         if entry.is_dir():
             yield from _walk(folder / entry.name, (*parts, entry.name), above | {real})
-        elif entry.is_file() or not Path(entry).exists():  # a broken link is named when it is read
+        elif entry.is_file() or not Path(entry).exists():  # Reading a broken link will name it.
             yield (*parts, entry.name)

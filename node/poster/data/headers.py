@@ -33,7 +33,7 @@ def check_header(header: Row, sample: list[Row], label: str | None, text: str | 
 
 
 def may_be_data(cells: list[str]) -> bool:
-    """Whether all cells but a label are numbers."""
+    """Tell whether all cells are numbers, except for one that may be a label."""
     words = (cell for cell in cells if cell.strip() and not is_number(cell))
     return len(list(islice(words, 2))) < 2 and any(map(is_number, cells))
 
@@ -59,7 +59,7 @@ def _is_example(names: list[str], below: list[list[str]]) -> bool:
 
 
 def _is_like(name: str, column: Sequence[str]) -> bool:
-    """Whether a cell of the supposed header could as well stand among those under it."""
+    """Tell whether a cell of the supposed header could as well stand among those under it."""
     if is_number(name):
         return any(map(is_number, column))
     if _recurs(name, column):
@@ -82,7 +82,7 @@ def _value(cell: str) -> float:
 
 
 def _counts_columns(cells: list[str]) -> bool:
-    """Whether the numbers run 0, 1, 2..., as pandas names the columns of an array."""
+    """Tell whether the numbers run 0, 1, 2..., as pandas names the columns of an array."""
     numbers = [cell.strip() for cell in cells if is_number(cell)]
     runs = ([str(first + i) for i in range(len(numbers))] for first in (0, 1))
     return numbers in runs

@@ -28,7 +28,7 @@ _MEASURE_NAME = re.compile(
     r"|temp|pressure|speed|freq|volt|dose|level|rate|percent|price|cost|amount|quantity|[(\[%]",
     re.I,
 )
-"""A bracket holds a unit."""
+"""This matches the names of measurements. A bracket counts, since it holds a unit."""
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*([eE].*)?")
 _WHOLE = re.compile(r"(\d{1,18})(\.0*)?", re.ASCII)
 
@@ -36,9 +36,9 @@ _WHOLE = re.compile(r"(\d{1,18})(\.0*)?", re.ASCII)
 def find_ids(table: Table, columns: Sequence[int], label: int) -> list[int]:
     """Return those of `columns` that hold an id, judging by the table's first rows.
 
-    A column does if it is named like an id and nearly every row has a value of its own. Under an
-    ambiguous name, every row must. The table's first column also does if it counts the rows, unless
-    it is named like a measurement or a quantity in the label follows it.
+    A column is an id if it is named like one and nearly every row has its own value. Under an
+    ambiguous name, every row must. The first column is also an id if it counts the rows, unless it
+    is named like a measurement or the label is a quantity that rises or falls with it.
     """
     first = next(column for column, name in enumerate(table.names) if name)
     named = {column: share for column in columns if (share := _least_distinct(table.names[column]))}
@@ -66,12 +66,12 @@ def _least_distinct(name: str) -> float | None:
 
 
 def _may_count_rows(name: str) -> bool:
-    """A name of a letter or two, such as x or t, is a variable's."""
+    """Tell whether the name is neither a measurement's nor a variable's, such as x or t."""
     return len(name) > 2 and not _MEASURE_NAME.search(name)
 
 
 def _sample(table: Table, columns: list[int]) -> list[list[str]]:
-    """Return each column's first cells. The label must be last, as it tells a blank row."""
+    """Return each column's first cells. The label must be last, as the CSV reader expects."""
     samples: list[list[str]] = [[] for _ in columns]
     rows = 0
     for batch in table.batches(columns):
@@ -92,7 +92,7 @@ def _is_unique(cells: list[str], share: float) -> bool:
 
 
 def _counts_rows(cells: list[str]) -> bool:
-    """Whether the cells are consecutive numbers, in any order, from 0, 1, 1000 or the like."""
+    """Tell whether the cells, once sorted, count up from 0, 1, 1000 or the like."""
     wholes = [_WHOLE.fullmatch(cell) for cell in cells]
     numbers = np.sort([int(whole[1]) for whole in wholes if whole])
     if len(numbers) < max(len(cells), _LEAST_RUN):
@@ -101,7 +101,7 @@ def _counts_rows(cells: list[str]) -> bool:
 
 
 def _predicts(cells: list[str], labels: list[str]) -> bool:
-    """Whether the labels are quantities that rise or fall with a column of whole numbers.
+    """Tell whether the labels are quantities that rise or fall with a column of whole numbers.
 
     Classes do not count, since a table is often sorted by class.
     """

@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST and its relatives: an images file with a labels file beside it."""
+"""Reads IDX, the format of MNIST, in which an images file has a labels file beside it."""
 
 import re
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 
 from market.compute.program.tensors import Array
 from market.compute.training.columns import INPUT, LABEL
-from node.poster.data.arrays import MAX_AXES, Stored, stream_blocks
+from node.poster.data.arrays import MAX_AXES, StoredArray, stream_blocks
 from node.poster.data.faults import DataError, quote
 from node.poster.data.files import unpacked
 
@@ -25,7 +25,7 @@ _TYPES = {
 MAGIC = tuple(_TYPES)
 
 
-def open_idx(images: Path) -> tuple[dict[str, Stored], Stored]:
+def open_idx(images: Path) -> tuple[dict[str, StoredArray], StoredArray]:
     return {INPUT: _stored(INPUT, images)}, _stored(LABEL, _labels_beside(images))
 
 
@@ -46,7 +46,7 @@ def _labels_beside(images: Path) -> Path:
     raise DataError(f"The labels are missing. Put {choices[0].name!r} in the same folder.")
 
 
-def _stored(name: str, path: Path) -> Stored:
+def _stored(name: str, path: Path) -> StoredArray:
     with unpacked(path) as file:
         start = file.read(4)
         if len(start) < 4 or start[:3] not in _TYPES or not 1 <= start[3] <= MAX_AXES:
@@ -61,4 +61,4 @@ def _stored(name: str, path: Path) -> Stored:
             file.seek(len(start + sizes))
             yield from stream_blocks(file, shape, dtype)
 
-    return Stored(name, shape, dtype, blocks)
+    return StoredArray(name, shape, dtype, blocks)

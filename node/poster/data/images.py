@@ -1,4 +1,4 @@
-"""A folder of images for each class."""
+"""Reads a folder that holds a folder of images for each class."""
 
 import struct
 import unicodedata
@@ -35,7 +35,7 @@ def read_images(
     scratch: Path,
     like: Examples | None,
 ) -> Examples:
-    """`files` are the parts of each image's path, of which the first is its class."""
+    """Read the images. Each of `files` is the parts of a path, of which the first is the class."""
     names = [unicodedata.normalize("NFC", parts[0]) for parts in files]
     classes = _classes(names, like)
     numbers = {name: number for number, name in enumerate(classes)}
@@ -107,7 +107,7 @@ def _size(
 @contextmanager
 def _opened(folder: Path, parts: tuple[str, ...]) -> Iterator[Image.Image]:
     with folder.joinpath(*parts).open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of odd metadata, and of sizes that are refused here
+        warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes checked below.
         try:
             with Image.open(file, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
@@ -126,7 +126,7 @@ def _opened(folder: Path, parts: tuple[str, ...]) -> Iterator[Image.Image]:
 
 def _rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, and not scale them
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, and not scale them.
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() >= 1 << 16:
             raise ValueError("the range of its values is unknown")

@@ -1,4 +1,4 @@
-"""A map-style dataset from Python, an item at a time."""
+"""Reads a map-style dataset from Python, an item at a time."""
 
 import pickle
 import random
@@ -31,11 +31,11 @@ class RandomExamples(Examples):
     """One draw from a dataset whose items differ each time that they are read."""
 
     redraw: Callable[[Array], Examples] = field(kw_only=True)
-    """Reads the items with these indices afresh. An index may be given many times."""
+    """This reads the items with the given indices afresh. An index may be given many times."""
 
 
 def read_items(dataset: Any, scratch: Path, like: Examples | None) -> Examples:
-    """Held-out data, which has a `like`, is drawn once, so that every score is of the same rows."""
+    """Read a dataset. Held-out data is drawn once, so that every score is of the same rows."""
     generators = _generator_states()
     examples = _read(dataset, np.arange(_length(dataset)), scratch, like)
     if like is not None or not _is_random(dataset, examples, generators != _generator_states()):
@@ -60,7 +60,7 @@ def _generator_states() -> bytes:
 
 
 def _is_random(dataset: Any, examples: Examples, has_drawn: bool) -> bool:
-    """Read items again: all if a known generator was used, since a transform may be rare."""
+    """Read items again and compare. If a generator was used read all, as a change may be rare."""
     stride = 1 if has_drawn else max(examples.count // _REREAD_ITEMS, 1)
     start = 0
     for block in examples.blocks():
@@ -85,7 +85,7 @@ def _read(dataset: Any, wanted: Array, scratch: Path, like: Examples | None) -> 
     for start in range(0, len(wanted), size or 1):
         indices = wanted[start : start + (size or 1)]
         rows = [
-            _alike(_row(dataset, index), first, index, int(wanted[0])) if place else first
+            _check_alike(_row(dataset, index), first, index, int(wanted[0])) if place else first
             for place, index in enumerate(indices.tolist(), start)
         ]
         for name, spool in spools.items():
@@ -104,9 +104,7 @@ def _length(dataset: Any) -> int:
     if "DataLoader" in ancestors:
         raise DataError("This is a DataLoader. Pass its dataset: loader.dataset.")
     if isinstance(dataset, Mapping):
-        raise DataError(
-            "This is a dict. Pass one of its splits, or a list with an item an example."
-        )
+        raise DataError("This is a dict. Pass one of its splits, or a list of examples.")
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if "IterableDataset" in ancestors or not indexed:
         raise DataError(
@@ -166,7 +164,7 @@ def _numbered(inputs: list[object]) -> dict[str, object]:
 
 
 def _array(name: str, value: Any) -> Array:
-    """A copy, since a dataset may fill the same buffer for its next item."""
+    """Return a copy, since a dataset may fill the same buffer for its next item."""
     if isinstance(value, str) and name == LABEL:
         return np.array(value)
     array = _numbers(name, value)
@@ -204,11 +202,11 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _is_instance(value: object, module: str, kind: str) -> bool:
-    """Without importing the module: if nobody has, no value is of its types."""
+    """Check a type without importing its module. If nobody has, no value is of that type."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
-def _alike(row: Arrays, first: Arrays, index: int, first_index: int) -> Arrays:
+def _check_alike(row: Arrays, first: Arrays, index: int, first_index: int) -> Arrays:
     if row.keys() != first.keys():
         raise DataError(
             f"Item {index} has {quote_all(list(row))}, but item {first_index} has "

@@ -1,4 +1,4 @@
-"""JSON Lines with an object for each example, or a small JSON array of such objects."""
+"""Reads JSON Lines with an object for each example, or a small JSON array of such objects."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from market.base.text import RepeatedKeyError, unique_keys
 from node.poster.data.cells import NESTED, RowBatch, Table
 from node.poster.data.examples import Reading
 from node.poster.data.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
@@ -23,6 +24,7 @@ Objects = list[tuple[int, dict[str, Any]]]
 
 _ADVICE = 'Write one object a line, like {"width": 1.5, "kind": "rose"}.'
 _ARRAY = re.compile(r"\s*\[\s*[{\]]")
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -51,7 +53,7 @@ def open_json(path: Path, reading: Reading) -> Table:
 
 
 def _first_keys(objects: Objects, reading: Reading) -> list[str]:
-    """Those of the first object, and any that it lacks though the job names them or most have."""
+    """Return the first object's keys, and any others that the job names or most objects have."""
     keys = list(objects[0][1]) if objects else []
     check_width(len(keys))
     counts = Counter(key for _, found in objects for key in found)
@@ -107,18 +109,6 @@ def _array_items(path: Path, encoding: str | None) -> Iterator[Objects]:
     yield [(i, _object(item, "Item", i)) for i, item in enumerate(_parse(text, 1), 1)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        for key, value in pairs:
-            if values[key] != value:
-                raise DataError(f"the key {quote(key)} is given twice. Remove one.")
-    return values
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
-
-
 def _parse(text: str, line: int) -> Any:
     try:
         return _DECODER.decode(text)
@@ -127,10 +117,10 @@ def _parse(text: str, line: int) -> Any:
             f"Line {line + error.lineno - 1} is not valid JSON at character {error.colno}: "
             f"{error.msg.removesuffix(' at')}. {_ADVICE}"
         ) from None
+    except RepeatedKeyError as error:
+        raise DataError(f"Line {line}: {error}. Remove one.") from None
     except (RecursionError, ValueError):
-        raise DataError(f"Line {line} is nested too deeply or has an endless number.") from None
-    except DataError as error:
-        raise DataError(f"Line {line}: {error}") from None
+        raise DataError(f"Line {line} is nested too deeply or has too long a number.") from None
 
 
 def _object(value: object, unit: str, number: int) -> dict[str, Any]:
@@ -149,7 +139,7 @@ def _column(values: list[Any]) -> pa.Array:
 
 
 def _scalars(values: list[Any]) -> pa.Array:
-    """Values of mixed types are read as a CSV's cells would be."""
+    """Make an array. Values of mixed types become text, and are read as CSV cells are."""
     types = set(map(type, values))
     if types in ({int}, {float}, {int, float}, {str}):
         with suppress(OverflowError, pa.ArrowInvalid, UnicodeEncodeError):
@@ -159,7 +149,7 @@ def _scalars(values: list[Any]) -> pa.Array:
 
 def _spelling(value: object) -> str | None:
     if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", value)  # half an emoji, as in texts cut to a length
+        return _SURROGATE.sub("\ufffd", value)  # A text that was cut may end in half an emoji.
     if isinstance(value, list | dict):
         return NESTED
     return None if value is None else json.dumps(value)

@@ -30,9 +30,9 @@ class TableLayout:
     header: Row
     """A table with no header gets a row 0 that holds the columns' numbers."""
     names: tuple[str, ...]
-    """One for each column up to the last that has a name. An index or a margin has ''."""
+    """These run up to the last column that has a name. An index or a margin is named ''."""
     sample: list[Row]
-    """The first rows of the file."""
+    """These are the first rows of the file."""
 
     def find_examples(self, rows: Rows) -> Array:
         """Return the indices of the rows that hold data, and refuse any that does not fit."""
@@ -91,7 +91,7 @@ class TableLayout:
         return [] if may_be_data(header) else [header, ["\ufeff" + header[0], *header[1:]]]
 
     def _could_be_row(self, cells: list[str]) -> bool:
-        """Prose has commas and semicolons, so between those a cell must also fit its column."""
+        """Check the width. Prose has commas and semicolons, so with those a cell must also fit."""
         if not used_width(cells) <= len(self.names) <= len(cells):
             return False
         return self.delimiter in "\t|" or any(
@@ -100,7 +100,7 @@ class TableLayout:
 
     @cached_property
     def _kinds(self) -> list[set[str]]:
-        """The texts that each column holds in the first rows, with all numbers as one."""
+        """Return the texts that each column holds in the first rows, with all numbers as one."""
         rows = [cells for row, cells in self.sample if row > self.header[0]]
         return [
             {_kind(cells[column]) for cells in rows if column < len(cells)} - {""}
@@ -130,7 +130,7 @@ class TableLayout:
 
 
 def find_layout(start: list[str], delimiters: str, reading: Reading) -> TableLayout:
-    """From the first lines of a file, and the columns that the job names."""
+    """Find the layout from the first pieces of a file, and the columns that the job names."""
     label, text, quotes = reading.label, reading.text, reading.quotes
     samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
@@ -161,14 +161,14 @@ def _kind(cell: str) -> str:
 
 
 def _evenness(sample: list[Row]) -> tuple[float, bool]:
-    """The share of rows of the usual width. Commas tie with semicolons among decimal commas."""
+    """Score a delimiter by its share of even rows. A comma loses a tie with a semicolon."""
     width = _usual_width(sample)
     share = sum(used_width(cells) == width for _, cells in sample) / max(len(sample), 1)
     return share, not any(";" in cell or "\t" in cell for _, cells in sample for cell in cells)
 
 
 def _sample(start: list[str], delimiter: str, quotes: bool | None) -> list[Row]:
-    """The first rows. A quote that is left open, as under the wrong delimiter, ends them."""
+    """Return the first rows. A quote left open, as under the wrong delimiter, ends them."""
     sample: list[Row] = []
     with suppress(DataError):
         for rows in RowParser(delimiter, quotes).parse(start):
@@ -186,7 +186,7 @@ def _usual_width(sample: list[Row]) -> int:
 
 
 def _possible_headers(sample: list[Row], least: int) -> Iterator[Row]:
-    """Numbers can be names, such as years or wavelengths, but only in a table's first row."""
+    """Yield the candidates. Numbers, such as years, can be names only in a table's first row."""
     widths = set()
     for row, cells in sample:
         width = used_width(cells)
@@ -204,4 +204,4 @@ def _header_score(cells: list[str], width: int, named: list[str]) -> tuple[int, 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
     first, *others = map(column_name, cells[: used_width(cells)])
-    return (first.removeprefix("# "), *others)  # numpy.savetxt writes its header as a comment
+    return (first.removeprefix("# "), *others)  # numpy.savetxt makes its header a comment.

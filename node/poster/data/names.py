@@ -1,4 +1,4 @@
-"""Names of columns and classes, whose spelling varies in ways that nobody means."""
+"""Compares names of columns and classes, whose spelling often varies by accident."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from node.poster.data.faults import MAX_COLUMNS, DataError, quote_all
 
 FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-"""For `str.translate`: the letters and digits of East Asian keyboards, to ASCII."""
+"""This makes `str.translate` turn the letters and digits of East Asian keyboards into ASCII."""
 
 _TIDY = FULL_WIDTH | dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
@@ -21,22 +21,22 @@ def tidy(text: str) -> str:
 
 
 def fold(name: str) -> str:
-    """What two spellings of a column's name have in common."""
+    """Return what all spellings of a column's name have in common."""
     return tidy(name.replace("_", " ")).casefold()
 
 
 def names_a_total(cell: str) -> bool:
-    """Whether a cell holds a word that spreadsheets put before a row of totals."""
+    """Tell whether a cell holds a word that spreadsheets put before a row of totals."""
     return fold(cell).rstrip(":") in _TOTALS
 
 
 def names_classes(name: str) -> bool:
-    """Whether a column's name says that it holds classes, as `class` and `product_code` do."""
+    """Tell whether a column's name says that it holds classes, as `product_code` does."""
     return bool(_CLASS_NAME.fullmatch(fold(name)))
 
 
 def column_name(text: str) -> str:
-    """Empty for a column that pandas named itself."""
+    """Return the tidied name, or '' for a column that pandas named itself."""
     name = tidy(text)
     return "" if _PANDAS_INDEX.fullmatch(name) else name
 
@@ -47,7 +47,7 @@ def check_width(columns: int) -> None:
 
 
 def matches(wanted: str, names: Sequence[str]) -> list[int]:
-    """The columns with this very name or, failing that, with another spelling of it."""
+    """Return the columns with exactly this name or, failing that, with another spelling of it."""
     exact = [i for i, name in enumerate(names) if name and name == wanted]
     return exact or [i for i, name in enumerate(names) if name and fold(name) == fold(wanted)]
 
@@ -59,7 +59,7 @@ def split_names(given: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def in_order(names: Sequence[str], features: Sequence[str]) -> list[int]:
-    """Where each of the training file's features is among an eval file's."""
+    """Return the position of each of the training file's features in an eval file."""
     columns = {name: i for i, name in enumerate(names)}
     wanted = set(features)
     respelled = {fold(name): i for name, i in columns.items() if name not in wanted}

@@ -1,4 +1,4 @@
-"""NumPy archives of inputs and `y`. Each header is checked before its data is unpacked."""
+"""Reads NumPy archives of inputs and `y`. An array's header is checked before it is unpacked."""
 
 import lzma
 import math
@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from market.base.text import printable
 from market.compute.program.tensors import Array
 from market.compute.training.columns import INPUT, LABEL
-from node.poster.data.arrays import Stored, block_rows, stream_blocks
+from node.poster.data.arrays import StoredArray, block_rows, stream_blocks
 from node.poster.data.faults import DataError, quote_all
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
@@ -31,7 +31,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError
 _NPY_ERRORS = (ValueError, TypeError, SyntaxError, TokenError, OverflowError)
 
 
-def open_npz(path: Path, scratch: Path) -> tuple[dict[str, Stored], Stored, list[str]]:
+def open_npz(path: Path, scratch: Path) -> tuple[dict[str, StoredArray], StoredArray, list[str]]:
     """Return the inputs by the name of their column, the labels, and the other arrays' names."""
     with _opened(path) as archive:
         inputs, y = _choose(archive.namelist())
@@ -77,7 +77,7 @@ def _choose(members: list[str]) -> tuple[dict[str, str], str]:
     return {f"{INPUT}.{name}": name for name in others}, y
 
 
-def _stored(archive: zipfile.ZipFile, path: Path, scratch: Path, key: str) -> Stored:
+def _stored(archive: zipfile.ZipFile, path: Path, scratch: Path, key: str) -> StoredArray:
     member, name = f"{key}.npy", printable(key)
     with archive.open(member) as file:
         shape, is_fortran, dtype = _read_header(file)
@@ -97,7 +97,7 @@ def _stored(archive: zipfile.ZipFile, path: Path, scratch: Path, key: str) -> St
             else:
                 yield from stream_blocks(file, shape, dtype)
 
-    return Stored(name, shape, dtype, blocks)
+    return StoredArray(name, shape, dtype, blocks)
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -108,7 +108,7 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 def _transposed_blocks(
     file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, scratch: Path
 ) -> Iterator[Array]:
-    """An array stored column by column, as pandas gives them, needs a copy in which to seek."""
+    """Read an array that is stored by column, as pandas stores it, from a copy that can seek."""
     size, columns = block_rows(shape, dtype), math.prod(shape[1:])
     with tempfile.TemporaryFile(dir=scratch) as copy:
         shutil.copyfileobj(file, copy)

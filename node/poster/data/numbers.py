@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: either decimal mark, and groups of thousands."""
+"""Reads numbers as spreadsheets write them, with either decimal mark and groups of thousands."""
 
 import re
 from collections.abc import Iterable
@@ -24,9 +24,9 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def plain_number(cell: str, mark: Mark) -> str | None:
-    """The cell as Python would write it, or None if it is not a number with this decimal mark."""
+    """Return the number as Python writes it, or None if the cell is none with this mark."""
     text = cell.translate(_TIDY).strip()
-    if negative := _NEGATIVE.fullmatch(text):  # as accountants write them
+    if negative := _NEGATIVE.fullmatch(text):  # Accountants write -3 as (3) or 3-.
         text = "-" + (negative[1] or negative[2])
     match = _PATTERNS[mark].fullmatch(text)
     if match is None:
@@ -39,15 +39,15 @@ def is_number(cell: str) -> bool:
 
 
 def quantity(cell: str, mark: Mark) -> float | None:
-    """The value of a number, or of `true` or `false`."""
+    """Return the value of a number, or of `true` or `false`."""
     text = plain_number(cell, mark) or _TRUTHS.get(cell.strip().lower())
     return None if text is None else float(text)
 
 
 def find_decimal_mark(cells: Iterable[tuple[str, str]], *, semicolons: bool) -> Mark:
-    """Go by the first cell that has only one reading, such as 0,5 or 1,234.5.
+    """Return the mark of the first cell that has only one reading, such as 0,5 or 1,234.5.
 
-    Each cell comes after the name of its row.
+    Each of `cells` is the name of a row and the text of a cell.
     """
     doubtful: tuple[str, str] | None = None
     for row, cell in cells:

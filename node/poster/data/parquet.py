@@ -1,4 +1,4 @@
-"""Parquet, a batch of rows at a time however large its row groups are."""
+"""Reads Parquet a batch of rows at a time, however large its row groups are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

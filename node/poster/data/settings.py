@@ -1,4 +1,4 @@
-"""A job's [data] settings: what they ask of the readers, and whether they fit what was read."""
+"""Passes a job's [data] settings to the readers, and checks that they fit what was read."""
 
 from market.base.errors import InputError
 from market.settings.jobfile import LOSSES, JobFile

@@ -1,4 +1,4 @@
-"""Parsed rows wait on disk, a file for each column, so that memory holds only a block of them."""
+"""Keeps parsed rows on disk, a file for each column, so that memory holds only one block."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ import numpy as np
 
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec
-from node.poster.data.examples import BLOCK_BYTES, Examples
+from node.poster.data.examples import Examples, rows_per_block
 
 
 class Spool:
@@ -22,7 +22,7 @@ class Spool:
         self.count = 0
 
     def add(self, rows: Array) -> None:
-        """All rows must have one type and shape."""
+        """Append rows. All must have one type and shape."""
         try:
             with self._path.open("ab") as file:
                 file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
@@ -35,7 +35,7 @@ class Spool:
         self.count += len(rows)
 
     def renumber(self, numbers: Array) -> None:
-        """From now on, a stored value `i` is read as `numbers[i]`."""
+        """Make `read` give `numbers[i]` for each stored value `i`."""
         self._numbers = numbers
 
     def spec(self, name: str) -> TensorSpec:
@@ -63,7 +63,7 @@ def spooled(
 ) -> Examples:
     columns = tuple(spool.spec(name) for name, spool in spools.items())
     (count,) = {spool.count for spool in spools.values()}
-    size = max(BLOCK_BYTES // sum(column.bytes for column in columns), 1)
+    size = rows_per_block(columns)
 
     def blocks() -> Iterator[Arrays]:
         for start in range(0, count, size):

@@ -1,4 +1,4 @@
-"""A table's examples: its numeric features or its text, and its label."""
+"""Reads a table's examples, each of which has numeric features or a text, and a label."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,14 +15,14 @@ from node.poster.data.categories import find_categories, one_hot
 from node.poster.data.cells import (
     NESTED,
     NESTED_FAULT,
-    Numbers,
+    NumberReader,
     RowBatch,
     Table,
     as_text,
     check_lists,
+    distinct_texts,
     is_list,
     list_lengths,
-    spell_out,
 )
 from node.poster.data.classes import Labels
 from node.poster.data.examples import UNIQUE_ID, Examples, Reading
@@ -41,7 +41,7 @@ from node.poster.data.spool import Spool, spooled
 from node.poster.data.texts import LONGEST_DEFAULT_CONTEXT, PaddedTexts, language_model_rows
 
 _SURELY_QUANTITIES = 10_000
-"""So many different numbers, not all of them class numbers, are not classes."""
+"""Labels with so many different numbers, not all of which could number a class, are quantities."""
 _IGNORED = "ignored"
 _UNUSED = "neither the text nor the label"
 
@@ -90,7 +90,7 @@ def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | 
 def _read_labelled_texts(
     table: Table, text: int, label: int, reading: Reading, scratch: Path, like: Examples | None
 ) -> Examples:
-    labels = _LabelColumn(table, label, Numbers(table, [label]), reading, scratch)
+    labels = _LabelColumn(table, label, NumberReader(table, [label]), reading, scratch)
     texts = PaddedTexts(reading, scratch)
     for batch in _batches(table, [text, label]):
         texts.add(_texts(table, text, batch))
@@ -107,7 +107,7 @@ def _read_labelled_texts(
 def _with_categories(
     table: Table, reading: Reading, like: Examples | None
 ) -> tuple[Table, dict[str, list[str]]]:
-    """Eval data has the training data's categories."""
+    """Give each category its own column. Eval data gets the training data's categories."""
     columns = {_find(table, "categories", name): name for name in reading.categories}
     if not columns:
         return table, {}
@@ -132,7 +132,7 @@ def _read_features(
     named = (i for i, name in enumerate(table.names) if name and name not in left_out)
     if not (columns := [column for column in named if column != label]):
         raise DataError("The label is the only named column. Add a column for each feature.")
-    numbers = Numbers(table, [*columns, label])
+    numbers = NumberReader(table, [*columns, label])
     labels = _LabelColumn(table, label, numbers, reading, scratch)
     x, features = Spool(scratch), None
     for batch in _batches(table, [*columns, label]):
@@ -147,7 +147,7 @@ def _read_features(
 
 
 def _left_out(table: Table, reading: Reading, like: Examples | None) -> dict[str, str]:
-    """Name the columns that are no features. Eval data lacks what the training data does."""
+    """Name the columns that are not features. Eval data loses those that training data lost."""
     label = _find(table, "label", reading.label)
     ignored = _ignored(table, reading) - {label}
     if like is None:
@@ -207,7 +207,7 @@ def _find(table: Table, key: str, name: str | None) -> int:
 
 
 def _texts(table: Table, column: int, batch: RowBatch) -> list[str]:
-    """From the batch's first column, with the same edges and line ends in every format."""
+    """Return the batch's first column as trimmed texts whose lines end in line feeds."""
     name, cells = table.names[column], batch.columns[0]
     if is_list(cells):
         raise DataError(
@@ -226,7 +226,7 @@ def _texts(table: Table, column: int, batch: RowBatch) -> list[str]:
 
 
 class _Features:
-    """A batch's columns but the last. One that holds lists is as many features as its first."""
+    """A reader of all of a batch's columns but the last. Each value in a list is one feature."""
 
     def __init__(
         self, table: Table, columns: list[int], first: RowBatch, like: Examples | None
@@ -251,7 +251,7 @@ class _Features:
         same = self.names == self._own_names
         self._order = slice(None) if same else in_order(self._own_names, self.names)
 
-    def read(self, batch: RowBatch, numbers: Numbers) -> Array:
+    def read(self, batch: RowBatch, numbers: NumberReader) -> Array:
         columns = batch.columns[:-1]
         for name, cells, width in zip(self._columns, columns, self._widths, strict=True):
             if width or is_list(cells):
@@ -275,13 +275,13 @@ class _LabelColumn:
     """A batch's last column, kept both as classes and as quantities while either may be meant."""
 
     def __init__(
-        self, table: Table, column: int, numbers: Numbers, reading: Reading, scratch: Path
+        self, table: Table, column: int, numbers: NumberReader, reading: Reading, scratch: Path
     ) -> None:
         self._table, self._name, self._numbers = table, table.names[column], numbers
         self._labels = None if reading.categorical is False else Labels(scratch, self._place)
         self._quantities = None if reading.categorical else Spool(scratch)
         self._class_numbers: set[float] | None = set()
-        """The quantities so far, while all of them could number classes."""
+        """These are the quantities so far, as long as all of them could number classes."""
         self._chooses_task = reading.chooses_task
         self._last = (0, "")
 
@@ -291,7 +291,7 @@ class _LabelColumn:
         if self._quantities:
             self._add_quantities(self._quantities, batch)
         if self._labels:
-            spellings, choices = spell_out(self._table, self._name, batch, cells)
+            spellings, choices = distinct_texts(self._table, self._name, batch, cells)
             self._labels.add(spellings, choices, batch.rows)
             self._last = (batch.rows[-1], spellings[choices[-1]])
             many = len(self._labels.spellings) > _SURELY_QUANTITIES
@@ -314,7 +314,7 @@ class _LabelColumn:
     def _are_classes(self, labels: Labels, mark: Mark) -> bool:
         if not self._quantities:
             if self._chooses_task:
-                labels.refuse_spoiled_quantities(mark)
+                labels.refuse_quantities_as_text(mark)
             return True
         if self._chooses_task:
             return not labels.are_quantities(mark, named_as_classes=names_classes(self._name))

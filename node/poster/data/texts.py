@@ -1,4 +1,4 @@
-"""Text to tokens: a padded row for each text, or a language model's rows from all texts joined."""
+"""Turns texts into tokens: a padded row for each, or a language model's rows from all joined."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,16 +11,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.training.batches import cut
 from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
-from node.poster.data.examples import BLOCK_BYTES, Examples, Reading, Tokenizer
+from node.poster.data.examples import Examples, Reading, Tokenizer, rows_per_block
 from node.poster.data.faults import DataError
 from node.poster.data.spool import Spool, spooled
 
 DEFAULT_CONTEXT = 128
 LONGEST_DEFAULT_CONTEXT = 8192
-"""Where a labelled text is cut if neither the job nor the model states a limit."""
+"""A labelled text is cut here if neither the job nor the model states a limit."""
 PIECE_CHARACTERS = 1 << 16
 _CALL_SIZE = 1 << 18
-"""About how many characters one call to a tokenizer handles."""
+"""One call to a tokenizer handles about this many characters."""
 # Tokenizers start a new token at a lone space, or at a lone line feed, whatever came before.
 _SAFE_CUTS = [re.compile(rf".*\S(?={gap}\S)", re.DOTALL) for gap in (" ", "\n")]
 
@@ -40,7 +40,7 @@ class Utf8Bytes:
 
 
 class PaddedTexts:
-    """Keeps texts unpadded on disk, since the longest of them decides the width of a row."""
+    """Texts that stay unpadded on disk, since the longest of them decides the width of a row."""
 
     def __init__(self, reading: Reading, scratch: Path) -> None:
         self._reading = reading
@@ -62,7 +62,7 @@ class PaddedTexts:
         least = 2 if self._reading.tokenizer else DEFAULT_CONTEXT
         context = self._reading.context or max(self.longest, least)
         columns = (*_text_columns(context), labels.spec(LABEL))
-        size = _rows_in_a_block(columns)
+        size = rows_per_block(columns)
 
         def blocks() -> Iterator[Arrays]:
             position = 0
@@ -103,7 +103,7 @@ def _widened(examples: Examples, context: int, reading: Reading) -> Examples:
 
     def blocks() -> Iterator[Arrays]:
         for block in examples.blocks():
-            for rows in cut(block, _rows_in_a_block(columns)):
+            for rows in cut(block, rows_per_block(columns)):
                 more = ((0, 0), (0, context - rows[MASK].shape[1]))
                 yield rows | {n: np.pad(rows[n], more, constant_values=v) for n, v in fills.items()}
 
@@ -184,7 +184,7 @@ def _tokens(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterato
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """A document's pieces, and whether each is its last. The cuts do not depend on the parts."""
+    """Yield a document's pieces, and whether each is its last. No cut depends on the parts."""
     text, was_cut = "", False
     for part in parts:
         text, start = text + part, 0
@@ -195,7 +195,7 @@ def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
             yield text[start:end], False
             start, was_cut = end, True
         text = text[start:]
-    text = text.rstrip("\n\x1a")  # the separator takes the place of the last line end
+    text = text.rstrip("\n\x1a")  # The separator takes the place of the last line end.
     if text or was_cut:
         yield text, True
 
@@ -228,10 +228,6 @@ def _text_columns(context: int) -> tuple[TensorSpec, TensorSpec]:
         TensorSpec(name=INPUT, dtype="int32", shape=(context,)),
         TensorSpec(name=MASK, dtype="bool", shape=(context,)),
     )
-
-
-def _rows_in_a_block(columns: tuple[TensorSpec, ...]) -> int:
-    return max(BLOCK_BYTES // sum(column.bytes for column in columns), 1)
 
 
 def _preprocessing(reading: Reading, context: int) -> dict[str, object]:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from market.base.errors import InputError
-from node.poster.data import categories, delimited, files, names, spool
+from node.poster.data import categories, delimited, files, names
 from node.poster.data.rows import RowParser
 
 ROWS = [
@@ -258,7 +258,7 @@ def test_shipped_digits(load, monkeypatch):
     assert (examples.x.shape, examples.x.max()) == ((1797, 64), 16)
     assert np.bincount(examples.y).tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
     monkeypatch.setattr(files, "PIECE_BYTES", 50_000)
-    monkeypatch.setattr(spool, "BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("node.poster.data.examples.BLOCK_BYTES", 100_000)
     again = load(path, label="digit")
     assert [len(block["y"]) for block in again.examples.blocks()] == [378] * 4 + [285]
     assert again.digest == examples.digest

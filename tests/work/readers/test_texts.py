@@ -106,7 +106,7 @@ def test_rows_are_as_wide_as_the_longest_text_up_to_the_models_limit(load):
 
 
 def test_texts_of_bytes_are_kept_whole_and_an_endless_one_is_cut(load, monkeypatch):
-    monkeypatch.setattr(texts, "BLOCK_BYTES", 1)
+    monkeypatch.setattr("node.poster.data.examples.BLOCK_BYTES", 1)
     options = {"text": "t", "label": "y", "context": None}
     examples = load("a.csv", f"t,y\nno,0\n{'é' * 100}yes,1\nnot,0\n", **options)
     rows = [
