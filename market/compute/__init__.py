@@ -1,1 +1,1 @@
-"""What a worker runs. It holds none of the poster's own code."""
+"""This package holds what a worker runs. None of the poster's own code is here."""

@@ -1,1 +1,1 @@
-"""The poster: escrows a budget, hires miners, merges their updates and gets the model."""
+"""A poster escrows a budget, hires miners, gathers their results and writes the output."""

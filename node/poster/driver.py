@@ -1,4 +1,4 @@
-"""What a kind of work supplies to be posted: a `Draft` before the escrow, and a `Driver` after."""
+"""Each kind of work supplies a `Draft` before the escrow is opened, and a `Driver` after."""
 
 import math
 from abc import ABC, abstractmethod
@@ -34,13 +34,12 @@ from node.system.home import Home
 
 SLOW_MINER = 10
 """A miner may be this many times slower than the poster's machine."""
-_SLOW_LINK = 1_000_000
-"""Bytes a second."""
+_SLOW_LINK_BYTES_PER_SECOND = 1_000_000
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A job's work, in the terms that every kind shares. `Spec` explains most of them."""
+    """This describes a job's work in terms that every kind shares. `Spec` explains most fields."""
 
     kind: str
     work: Digest
@@ -50,15 +49,15 @@ class Outline:
     task_units: int
     max_blob_bytes: int
     longest_task: float
-    """Seconds of computing, on this machine."""
+    """The longest task computes for this many seconds on the poster's machine."""
     shards: int
     units: int
-    """On each shard."""
+    """Each shard has this many units."""
     tasks: int
-    """On each shard."""
+    """Each shard has this many tasks."""
     durations: Durations
     smaller: str
-    """How its poster could make the job cheaper, as in "lower train.steps"."""
+    """This tells the poster how to make the job cheaper, as in "lower train.steps"."""
     needs: tuple[str, ...] = ()
     memory: int = 0
     replay_memory: int = 0
@@ -67,7 +66,7 @@ class Outline:
 
 @dataclass(frozen=True)
 class Draft(ABC):
-    """A job that has been checked and priced on the poster's machine, before any money moves."""
+    """A draft is a job that was checked and priced on the poster's machine, and not yet funded."""
 
     job: MarketSettings
     store: BlobStore
@@ -79,26 +78,26 @@ class Draft(ABC):
     @property
     @abstractmethod
     def plan(self) -> Record:
-        """Stored with the job, for its driver."""
+        """This is stored with the job, for its driver."""
 
     @property
     def totals(self) -> dict[str, int]:
-        """The job's `rounds` or its `inputs`, if its progress can be counted."""
+        """This gives the job's `rounds` or its `inputs`, if its progress can be counted."""
         return {}
 
     @property
     def facts(self) -> dict[str, object]:
-        """What `job check` reports, beside the quote."""
+        """`job check` reports these beside the quote."""
         return {}
 
     @property
     def notes(self) -> Sequence[str]:
-        """What the check found that its poster should know before paying."""
+        """The poster should read these findings of the check before paying."""
         return ()
 
     @property
     def content(self) -> Digest:
-        """The same for two drafts of one model or program on the same data."""
+        """This digest is the same for two drafts of one model or program on the same data."""
         outline = self.outline
         parts = (outline.work, outline.inputs, outline.probe.inputs, self.facts.get("data_digest"))
         return digest_of(repr(parts).encode())
@@ -107,14 +106,14 @@ class Draft(ABC):
         return survey_supply(tariff, home)
 
     def own_speed(self) -> int | None:
-        """This machine's, if the speeds that miners list say something about this work."""
+        """Return this machine's speed, if the speeds that miners list apply to this work."""
         return None
 
     def spec(self, tariff: Tariff) -> Spec:
         outline, job = self.outline, self.job
         size = max(self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs))
         largest = max(size, outline.max_blob_bytes)
-        seconds = SLOW_MINER * outline.longest_task + largest / _SLOW_LINK
+        seconds = SLOW_MINER * outline.longest_task + largest / _SLOW_LINK_BYTES_PER_SECOND
         return Spec(
             kind=outline.kind,
             needs=outline.needs,
@@ -135,7 +134,7 @@ class Draft(ABC):
         )
 
     def quote(self, tariff: Tariff, home: Home) -> Quote:
-        """On a network, this asks for live prices and may wait a few seconds. Raises as `costs`."""
+        """Price the job, waiting a few seconds for a network's prices. Raise as `costs` does."""
         return Quote(
             tariff=tariff,
             spec=self.spec(tariff),
@@ -148,7 +147,7 @@ class Draft(ABC):
         )
 
     def costs(self, tariff: Tariff) -> Costs:
-        """Raises `InputError` if the budget may not be enough."""
+        """Return the job's costs, or raise `InputError` if the budget may not cover them."""
         spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
         rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
         dearest = dearest_price(tariff.going_rate, spec)
@@ -202,7 +201,7 @@ def survey_supply(tariff: Tariff, home: Home) -> Supply | None:
 
 @dataclass(frozen=True)
 class JobContext:
-    """What a driver works with."""
+    """A driver reaches the job's folder, the node and the leases through this."""
 
     folder: JobFolder
     node: NodeContext
@@ -213,7 +212,7 @@ class JobContext:
 
 
 class Driver(Protocol):
-    """Hands out one kind of job's tasks. `run_job` sees to the money, before and after."""
+    """A driver hands out one kind of job's tasks. `run_job` handles the escrow and the refund."""
 
     @property
     def is_complete(self) -> bool: ...
@@ -225,10 +224,10 @@ class Driver(Protocol):
         """
 
     async def drop_false_work(self) -> bool:
-        """Forget work that a closed lease was not paid for. True if `work` must run again."""
+        """Forget work that a closed lease was not paid for. Return whether to `work` again."""
 
     async def write_output(self) -> Path | None:
-        """Once every lease is closed, however the job ended. Returns the receipt's folder."""
+        """Write the output once every lease is closed, and return the folder for the receipt."""
 
 
 MakeDriver = Callable[[JobContext], Driver]

@@ -1,4 +1,4 @@
-"""A job from escrow to refund. The same path starts a new job, resumes one and cancels one."""
+"""Run a job from escrow to refund. The same path starts a job, resumes it and cancels it."""
 
 import logging
 import threading
@@ -47,10 +47,10 @@ def run_job(
     pause: threading.Event | None = None,
     driver: MakeDriver | None = None,
 ) -> Summary:
-    """Returns once the job is over and its money is back. Any exception leaves it paused.
+    """Return once the job is over and its money is back. Any exception leaves it paused.
 
-    `folder.cancel_flag` cancels it, from this process or another. `pause` raises.
-    `driver` is for a job whose tasks come from the calling program.
+    Any process can cancel the job with `folder.cancel_flag`. Setting `pause` makes this call raise.
+    Pass `driver` for a job whose tasks come from the calling program.
     """
     if folder.record().is_stand_in and not folder.cancel_flag.exists():
         raise DamagedJobError(LOST_RECORD)
@@ -95,20 +95,20 @@ async def _run(
         with node.join_job(posting, folder.blobs) as computer:
             pool = LeasePool(node, computer, tracker)
             context = JobContext(folder, node, computer.blobs, computer, pool, tracker)
-            await _Job(context, driver).run()
+            await _JobRun(context, driver).run()
             summary = await tracker.publish()
     return summary
 
 
 async def _raise_when_set(pause: threading.Event) -> None:
-    # Polled, since a signal handler sets it and can call nothing in trio.
+    # The event is polled, since a signal handler sets it and cannot call into trio.
     while not pause.is_set():  # noqa: ASYNC110
         await trio.sleep(_CANCEL_POLL_SECONDS)
     raise TensorbidError("Stopped.")
 
 
 class Abandoned:
-    """Cancels a job whose tasks came from a program that has ended, or whose files are lost."""
+    """This driver cancels a job whose calling program has ended, or whose files are lost."""
 
     is_complete = False
 
@@ -125,7 +125,7 @@ class Abandoned:
         return None
 
 
-class _Job:
+class _JobRun:
     def __init__(self, context: JobContext, driver: MakeDriver) -> None:
         self._node = context.node
         self._folder = context.folder
@@ -176,7 +176,7 @@ class _Job:
             log.warning("%s The job ends with no output.", lost)
 
     async def _open(self) -> str | None:
-        """Escrow the budget unless that is done. Returns why the job cannot go on, if it cannot."""
+        """Escrow the budget if that is not done yet. Return why the job cannot go on, or None."""
         node, terms = self._node, self._record.terms
         await blocking(node.account.flush)
         is_open = await blocking(node.connection.view.is_job_open, self._record.id)
@@ -199,7 +199,7 @@ class _Job:
         return None
 
     async def _work(self) -> str | None:
-        """Returns why the work failed, if it did. Trouble with the chain pauses the job instead."""
+        """Run the driver, and return why the work failed, or None. A chain error pauses the job."""
         node = self._node
         try:
             with ungrouped():
@@ -238,7 +238,7 @@ class _Job:
         await self._find_events()
 
     async def _find_events(self) -> None:
-        """Books that were lost may need a long search, which a refund must not wait for."""
+        """Find the job's events once. Lost books need a long search, so a refund comes first."""
         if not self._has_events:
             await self._node.watch.find_job(self._record.id)
             self._has_events = True
@@ -256,7 +256,7 @@ class _Job:
             log.info("%s. Each transaction waits for %d blocks.", doing, confirmations + 1)
 
     async def _end(self, state: JobState, error: str | None, out: Path | None) -> None:
-        """The receipt comes first, since nothing runs again for a job that is over."""
+        """Write the receipt before the final state, since a job that is over never runs again."""
         last = self._tracker.progress.model_copy(update={"state": state, "error": error})
         if out:
             receipt = await blocking(itemise, self._record, last, self._node.connection.books)

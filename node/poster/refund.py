@@ -1,4 +1,4 @@
-"""Takes a job's money back when its home's disk has no room for a journal or the books."""
+"""Take a job's money back when its home's disk has no room for a journal or the books."""
 
 import os
 from pathlib import Path

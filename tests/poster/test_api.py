@@ -1,4 +1,4 @@
-"""The Python API, short of a network."""
+"""Test the parts of the Python API that need no network."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What a job's folder gives when its files are damaged, and what its owner is told to type."""
+"""Test what a job's folder gives when its files are damaged, and what its owner is told to type."""
 
 import json
 import shlex
@@ -20,7 +20,7 @@ from tests.frozen.record import STORED
 
 @pytest.fixture
 def home(tmp_path):
-    """As the first release left it, so its jobs' files have no spare copies."""
+    """Unpack a home as the first release left it, so its jobs' files have no spare copies."""
     shutil.unpack_archive(STORED / "1.tar.xz", tmp_path)
     home = Home((tmp_path / "chain").rename(tmp_path / "my home"))
     text, url = home.network.read_text(), JobFolder.all(home)[0].record().network.rpc_url

@@ -1,4 +1,4 @@
-"""The picture and the receipt in a job's output folder."""
+"""Test the picture and the receipt in a job's output folder."""
 
 import csv
 import io

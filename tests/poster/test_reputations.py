@@ -1,4 +1,4 @@
-"""Whose word on a miner's record an auction takes."""
+"""Test whose reports of a miner's record an auction believes."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock

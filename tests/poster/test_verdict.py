@@ -1,4 +1,4 @@
-"""What a finished job's summary says about its model."""
+"""Test what a finished job's summary says about its model."""
 
 import pytest
 

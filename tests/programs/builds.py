@@ -1,4 +1,4 @@
-"""Builds the programs that the tests run, from source."""
+"""Build the programs that the tests run, from source."""
 
 import io
 import json
@@ -15,7 +15,7 @@ _BUILT = shutil.ignore_patterns("*.wasm", "*.tar", "out")
 
 
 def build_example(folder, name):
-    """Runs the example's `make` in a copy. Returns its job.toml; the texts are in data/chapters."""
+    """Run the example's `make` in a copy, and return its job.toml. Its texts are in data/chapters."""
     for each in {"wasm", name}:
         shutil.copytree(EXAMPLES / each, folder / each, ignore=_BUILT, dirs_exist_ok=True)
     image = f"IMAGE=localhost/test-{abs(hash(folder))}"
@@ -34,7 +34,7 @@ def compile_static(source, folder):
 
 
 def assemble(body, more="", pages=1):
-    """A command whose `_start` is `body`, in WebAssembly's text format."""
+    """Build a command whose `_start` is `body`, which is in WebAssembly's text format."""
     text = f'(module {more} (memory {pages}) (func (export "_start") {body}))'
     return bytes(wasmtime.wat2wasm(text))
 
@@ -53,7 +53,7 @@ def tar_of(members):
 
 
 def save_image(path, *layers, machine="amd64", **config):
-    """In the format of `docker save`."""
+    """Make an image archive in the format of `docker save`."""
     files = {f"{number}.tar": tar_of(layer) for number, layer in enumerate(layers)}
     manifest = [{"Config": "config.json", "RepoTags": ["postgres:latest"], "Layers": list(files)}]
     facts = {"architecture": machine, "os": "linux", "config": config}

@@ -8,7 +8,7 @@ PODMAN = Containers(engine="podman", runtime="runc", registries=("localhost",))
 
 
 async def run_group(worker, store, work, inputs, seconds=120, **fields):
-    """As a miner does."""
+    """Make the call as a miner does."""
     group, blob = store.write(pack_inputs(inputs)), store.write(work.encode())
     action = Run(task=group_task(group, len(inputs)), state=None)
     call = WorkerCall(kind=work.kind, work=blob, action=action, **fields)

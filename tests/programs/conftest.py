@@ -25,7 +25,7 @@ def binary(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def contained(binary, store):
-    """The work of a job whose image holds `binary`."""
+    """Return the work of a job whose image holds `binary`."""
     machine = "arm64" if platform.machine() == "aarch64" else "amd64"
     layer = {"mischief": binary.read_bytes()}
     path = save_image(binary.with_suffix(".tar"), layer, machine=machine, Cmd=["/mischief"])

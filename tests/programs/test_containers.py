@@ -1,4 +1,4 @@
-"""Under real podman."""
+"""Run containers under real podman."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def port():
-    """Of a listener that nothing may call."""
+    """Give the port of a listener that nothing may call."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener.getsockname()[1]
         listener.setblocking(False)
@@ -33,7 +33,7 @@ def port():
 
 
 def made(folder, *listing):
-    """The containers or images of the worker in `folder`. A listing can trip over a removal."""
+    """List the worker's containers or images. A listing can fail while one is being removed."""
     label = f"--filter=label={Engine(PODMAN, folder).owner}"
     return podman(*listing, "--quiet", label, tries=3).split()
 

@@ -1,4 +1,4 @@
-"""Batch tasks whose counts, sizes, modules, images, outputs or states are well-formed but false."""
+"""Try batch tasks whose counts, sizes, modules, images, outputs or states are false."""
 
 import io
 import json
@@ -43,7 +43,7 @@ NUMBERS = (0, 1, 2, 3, 8, 31, 33, 1024, 65_530, 65_536, 2**31 - 1, 2**32 - 1)
 
 
 class Echoing(ContainerRunner):
-    """Stands in for the engine. All that is checked here happens before or after a container."""
+    """This stands in for the engine. All that is checked here happens outside a container."""
 
     def run_all(self, group):
         return [Outcome(0, stdin[:32]) for stdin in group]
@@ -169,7 +169,7 @@ def test_a_forged_output_fails_its_screen_or_differs_from_its_replay(job):
 
 
 def wasi_caller(draw):
-    """A module that makes one system call, with addresses and counts of no sense."""
+    """Build a module that makes one system call, with nonsensical addresses and counts."""
     name = draw.choice(sorted(SIGNATURES.keys() - {"proc_exit"}))
     kinds = ["i64" if letter == "I" else "i32" for letter in SIGNATURES[name]]
     numbers = " ".join(f"({kind}.const {draw.choice(NUMBERS)})" for kind in kinds)

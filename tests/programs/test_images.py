@@ -23,7 +23,7 @@ def link(target, kind=tarfile.SYMTYPE):
 
 
 def unpacked(blob):
-    """What the engine is given."""
+    """Return what the engine is given."""
     write_tar(blob, packed := io.BytesIO())
     with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
         assert {(each.uid, each.mode & ~0o111) for each in tar} == {(0, 0o644)}

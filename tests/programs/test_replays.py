@@ -34,7 +34,7 @@ def with_hash_seed(seed, command, launch):
 
 
 async def replay(folder, opener, store, tasks):
-    """Run each chain of tasks in two workers. Returns the blobs of each task, which both gave."""
+    """Run each chain of tasks in two workers, and return each task's blobs, which both gave."""
     found = []
     async with AsyncExitStack() as stack:
         stack.enter_context(not_forking())
@@ -65,7 +65,7 @@ def training_tasks(store):
 
 
 def stage_tasks(store):
-    """Two runs of passes and steps. The second starts from the first's state."""
+    """Make two runs of passes and steps. The second starts from the first's state."""
     probe, lease, chain = Probe.of(None, store.write), digest_of(b"lease"), []
     work = StageWork(training=True, stages=(probe.holding,))
     calls = probe.calls(work, store.read)

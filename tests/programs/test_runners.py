@@ -1,4 +1,4 @@
-"""One suite for every runner, on a miner's own slot: each misdeed fails alone."""
+"""One suite tests every runner in a miner's own worker: each misdeed fails alone."""
 
 import socket
 import subprocess
@@ -109,6 +109,6 @@ async def test_a_misdeed_fails_alone_and_the_miner_carries_on(
 
 
 def _unconfined(binary, *words):
-    """Shows that it is the runner that stops a misdeed."""
+    """This shows that it is the runner that stops a misdeed."""
     stdin = " ".join(words).encode()
     return subprocess.run([binary], input=stdin, capture_output=True, check=True, timeout=30).stdout

@@ -17,7 +17,7 @@ WASI = '(import "wasi_snapshot_preview1" "{0}" (func ${0} (param {1}) (result i3
 WRITE = WASI.format("fd_write", "i32 i32 i32 i32")
 SAY = """(i32.store (i32.const 4) (i32.const 16)) (i32.store (i32.const 0) (i32.const 16))
     (drop (call $fd_write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 8)))"""
-"""Prints the 16 bytes from address 16."""
+"""This prints the 16 bytes from address 16."""
 RECURSE = """(func $down (param i32) (result i32) (if (result i32) (local.get 0)
     (then (i32.add (i32.const 1) (call $down (i32.sub (local.get 0) (i32.const 1)))))
     (else (return (i32.const 0)))))"""
@@ -34,7 +34,7 @@ def run(body, more="", pages=1, **limits):
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Compiles for wasmtime's own virtual processor, which has other registers and frames."""
+    """Compile for wasmtime's own virtual processor, which has other registers and frames."""
 
     def configure(usual=program._configure):
         config = usual()
@@ -173,7 +173,7 @@ def test_what_is_not_a_command_is_refused(module, complaint):
 
 @pytest.mark.slow
 async def test_a_machine_short_of_memory_gives_no_outcome(tmp_path, store):
-    """Though this module would get by, and report, with whatever it was granted."""
+    """This holds even though the module would get by with whatever memory it was granted."""
     greedy = "(loop (br_if 0 (i32.ge_s (memory.grow (i32.const 64)) (i32.const 0))))"
     module = assemble(greedy + "(i32.store (i32.const 16) (memory.size))" + SAY, WRITE)
     work = WasmWork(module=store.write(module), memory=64 << 20)

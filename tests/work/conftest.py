@@ -23,7 +23,7 @@ from node.poster.models.shipping import ship
 
 
 class LocalJob:
-    """A prepared job and its blobs. A trainer sees only those of its current call."""
+    """This holds a prepared job and its blobs. A trainer sees only those of its current call."""
 
     def __init__(self, write_job):
         self.blobs, self.visible = {}, set()
@@ -51,7 +51,7 @@ class LocalJob:
         return trainer.run(task, state)
 
     def batches(self, shard=0):
-        """Each step's number and rows."""
+        """Give each step's number and rows."""
         training, steps = self.training, range(self.training.steps)
 
         def load(chunk):
@@ -126,7 +126,7 @@ def module_job():
 
 @pytest.fixture(scope="session")
 def job(module_job):
-    """Two shards of a model with buffers, dropout, a frozen layer and a compressed weight."""
+    """The job has two shards, buffers, dropout, a frozen layer and a compressed weight."""
     torch.manual_seed(0)
     module = nn.Sequential(
         nn.Linear(6, 64).requires_grad_(False),

@@ -1,4 +1,4 @@
-"""Job keys for every optimiser, and as much of a job as an optimiser reads."""
+"""These are job keys for every optimiser, and as much of a job as an optimiser reads."""
 
 from typing import get_args
 

@@ -1,4 +1,4 @@
-"""A job made from Python objects, and the plain PyTorch loop that it must equal."""
+"""Make a job from Python objects, and run the plain PyTorch loop that it must equal."""
 
 import copy
 from functools import partial

@@ -1,4 +1,4 @@
-"""Models from a hub, which is a small server on loopback that answers as Hugging Face does."""
+"""Load models from a small server on loopback that answers as the Hugging Face hub does."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ COMMITS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Has `acme/open`, and `acme/gated` for whoever sends `TOKEN`."""
+    """This hub has `acme/open`, and `acme/gated` for whoever sends `TOKEN`."""
 
     def do_GET(self):
         parts = urlsplit(self.path).path.removeprefix("/api/models").split("/")[1:]

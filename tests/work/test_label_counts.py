@@ -19,7 +19,7 @@ WEIGHTS = torch.tensor([1.0, 3, 9])
 
 
 class Shares(nn.Module):
-    """Can learn only how common each of two classes is."""
+    """This model can learn only how common each of two classes is."""
 
     def __init__(self):
         super().__init__()
@@ -91,7 +91,7 @@ def test_accumulated_batches_train_and_score_as_one_batch(name):
 
 
 class Backwards:
-    """Stands for ranks, each of which computes its part without seeing the others."""
+    """This stands for ranks, each of which computes its part without seeing the others."""
 
     def add_up(self, part, count, size):
         pieces = {number: part(number) for number in reversed(range(count))}

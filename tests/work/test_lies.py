@@ -28,7 +28,7 @@ NUMBERS = (0, 1, 2, 3, -1, 7, 0.5, 1e-30, 1e30, 10**7, 2**31, 2**63, None, True,
 
 @pytest.fixture(scope="module")
 def rich_job(module_job):
-    """Has frozen tensors, buffers, a compressed weight, counted labels, parts and a pooled mean."""
+    """The job has frozen tensors, buffers, compression, counted labels, parts and a pooled mean."""
     torch.manual_seed(0)
     frozen = nn.Linear(6, 48).requires_grad_(False)
     module = nn.Sequential(frozen, nn.Linear(48, 48), nn.BatchNorm1d(4), nn.Linear(48, 3))

@@ -1,4 +1,4 @@
-"""Modules and datasets that come from Python."""
+"""Test jobs whose modules and datasets come from Python."""
 
 import copy
 from functools import partial

@@ -81,7 +81,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def train(folder, settings_job, out):
-    """Trains a job, writes its output folder and returns its held-out scores."""
+    """Train a job, write its output folder and return its held-out scores."""
 
     def run(model, data, **changes):
         settings = {"steps": 4, "lr": 0.02, "batch_size": 7, "shards": 1, "balance": False}
@@ -118,7 +118,7 @@ def piped(task, out, inputs, **options):
 
 
 def loaded(task, out):
-    """The folder's model, by each loader that takes such a folder."""
+    """Load the folder's model with each loader that takes such a folder."""
     auto = getattr(transformers, f"AutoModelFor{task}")
     yield auto.from_pretrained(out)
     if (out / "adapter_config.json").exists():
@@ -136,7 +136,7 @@ def tokenized(out):
 
 
 def rebuilt(out, source=None, function="build"):
-    """The module and the description of its input, from an output folder with no config."""
+    """Load the module and the description of its input from a folder that has no config."""
     module = runpy.run_path(str(source or out / "model.py"))[function]().eval()
     module.load_state_dict(load_file(out / "model.safetensors"))
     return module, json.loads((out / "preprocessing.json").read_text())

@@ -1,4 +1,4 @@
-"""Which jobs a rig may share, and the graph that lets it share a plain batch."""
+"""Test which jobs a rig may share, and the graph that lets it share a plain batch."""
 
 import copy
 
@@ -93,13 +93,13 @@ def test_dependent_parts_still_follow_one_another(module_job):
 
 @pytest.fixture
 def parted_job(module_job, monkeypatch):
-    """However small, as if it were long and heavy."""
+    """Prepare a job in parts however small it is, as if it were long and heavy."""
     monkeypatch.setattr(parting, "_count_parts", lambda *_: 2)
     return lambda *layers, y=Y, **train: module_job(nn.Sequential(*layers), X, y, **train)
 
 
 class Shifted(nn.Module):
-    """Has a constant in the shape of its batch."""
+    """This module has a constant in the shape of its batch."""
 
     def forward(self, x):
         return x + torch.from_numpy(np.ones(tuple(x.shape), np.float32))
@@ -130,7 +130,7 @@ def test_parts_may_not_cost_far_more_than_the_job_pays(parted_job, monkeypatch):
     ("steps", "batch_size", "parts"), [(600, 64, 8), (600, 54, 6), (100, 64, None), (600, 1, None)]
 )
 def test_only_a_long_and_heavy_job_is_traced_in_parts(job, steps, batch_size, parts):
-    """One product, of 10^9 operations for each row."""
+    """The graph is one product, of 10^9 operations for each row."""
     shapes = {"x": (batch_size, 500, 1000), "weight": (1000, 1000)}
     rows, weight = (TensorSpec(name=n, dtype="float32", shape=s) for n, s in shapes.items())
     product = Node(operator=LINEAR[0], arguments=LINEAR[1], shapes=(rows.shape,))

@@ -138,7 +138,7 @@ def test_a_frozen_encoder_whose_padding_is_read_must_not_skip_it():
 
 
 class LateSwitch(nn.Linear):
-    """Counts its calls in a buffer, in either mode."""
+    """This module counts its calls in a buffer, in either mode."""
 
     def __init__(self):
         super().__init__(WIDTH, WIDTH)
@@ -158,7 +158,7 @@ class LayerDrop(nn.Linear):
 
 
 class Logged(nn.Linear):
-    """Writes Python values that never affect its output, and fills a cache once."""
+    """This module writes Python values that never affect its output, and fills a cache once."""
 
     def __init__(self):
         super().__init__(WIDTH, WIDTH)

@@ -24,7 +24,7 @@ def stream_of(sizes, batch_size, key="0"):
 
 
 def read(stream, steps):
-    """The rows of each batch, where chunk n holds 100n, 100n + 1, ..., and the chunks loaded."""
+    """Return each batch's rows and the chunks loaded. Chunk n holds 100n, 100n + 1 and so on."""
     loaded = set()
 
     def load(chunk):

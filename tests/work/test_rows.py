@@ -1,4 +1,4 @@
-"""Shuffling, augmenting and accumulating: which rows a step trains on."""
+"""Test which rows a step trains on, as they are shuffled, augmented and accumulated."""
 
 import copy
 

@@ -24,7 +24,7 @@ CALLS = 0
 
 
 class Model(nn.Linear):
-    """Passes its output through `after(self, output)`."""
+    """This module passes its output through `after(self, output)`."""
 
     def __init__(self, after, **attributes):
         super().__init__(4, 3)

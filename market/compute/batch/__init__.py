@@ -1,1 +1,1 @@
-"""Batch work: a WebAssembly module or a container, run once on each of many inputs."""
+"""Batch work runs a WebAssembly module or a container once on each of many inputs."""

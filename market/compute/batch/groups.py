@@ -19,7 +19,7 @@ from market.protocol.task import Task
 
 MAX_GROUP = 1024
 PROBE = Task(units=1, inputs=(), parameters={})
-"""Loads the program and runs it on an empty input, whether or not it then fails."""
+"""The probe loads the program and runs it on an empty input. The program may fail on that."""
 
 Stop = Literal["fuel", "time", "memory", "output", "stack", "abort", "access", "arithmetic", "call"]
 _REASONS: dict[Stop, str] = {
@@ -40,20 +40,20 @@ Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a program did with one input."""
+    """This is what a program did with one input."""
 
     exit_code: int | None
-    """None if it was stopped."""
+    """This is None if the program was stopped."""
     stdout: bytes = b""
     stderr: bytes = b""
-    """Its last `STDERR_BYTES`."""
+    """Only the last `STDERR_BYTES` are kept."""
     stop: Stop | None = None
     fuel: int = 0
-    """What a WebAssembly program used, if it exited."""
+    """A WebAssembly program that exited used this much fuel."""
 
     @property
     def failure(self) -> str | None:
-        """Follows "the program", and is None if it succeeded."""
+        """These words complete "the program ...". They are None if the program succeeded."""
         if self.stop:
             return _REASONS[self.stop]
         return f"exited with code {self.exit_code}" if self.exit_code else None
@@ -77,7 +77,7 @@ class _Outcomes(Record):
 
 
 def group_task(group: Digest, units: int, upcoming: Sequence[Digest] = ()) -> Task:
-    """`group` is the blob that `pack_inputs` made of `units` inputs."""
+    """Return the task for `group`, the blob that `pack_inputs` made of `units` inputs."""
     return Task(units=units, inputs=(group,), upcoming=tuple(upcoming), parameters={})
 
 
@@ -111,9 +111,9 @@ def count_outcomes(blob: bytes) -> int:
 
 
 def validate_outcomes(start: bytes, size: int, work: Work, units: int) -> None:
-    """Raises `TaskError` if no honest run of so many inputs could have given the blob.
+    """Raise `TaskError` if no honest run of `units` inputs could have given this output blob.
 
-    That has `size` bytes, and `start` is at least its first chunk.
+    The blob has `size` bytes, and `start` holds at least its first chunk.
     """
     header, body = unframed(_Outcomes, start, CHUNK_BYTES)
     if len(header.endings) != units:

@@ -1,4 +1,4 @@
-"""An image as it travels: a list of files, and then their bytes.
+"""A container image travels as a list of files, followed by their bytes.
 
 A node never opens a stranger's archive, and no engine sees one. The node writes its own from this
 list, which has no way to name a tag, a volume, a device, an owner or a set-id bit.
@@ -38,7 +38,7 @@ class ImageEntry(Record):
     kind: Literal["folder", "file", "program", "link", "alias"]
     size: Size = 0
     target: PathText = ""
-    """What a symbolic link says, or the earlier file that an alias is another name for."""
+    """This is a symbolic link's text, or the earlier file for which an alias is another name."""
 
 
 class _Files(Record):
@@ -51,7 +51,7 @@ def pack_files(entries: Sequence[ImageEntry], contents: Sequence[bytes]) -> byte
 
 
 def write_tar(blob: bytes, target: IO[bytes]) -> None:
-    """Everything in it is root's, and anyone may read it."""
+    """Write the image as a tar archive. Root owns everything in it, and anyone may read it."""
     files, body = unframed(_Files, blob, _MAX_LIST_BYTES)
     _validate(files.entries)
     if sum(entry.size for entry in files.entries) != len(body) or len(body) > MAX_IMAGE_BYTES:
@@ -80,7 +80,7 @@ def _missing_for_hosts(entries: Sequence[ImageEntry]) -> list[ImageEntry]:
 
 
 def _validate(entries: Sequence[ImageEntry]) -> None:
-    """Each lies in a folder that came before it, so that none is written through a link."""
+    """Require each entry to lie in an earlier folder, so that none is written through a link."""
     kinds = {"": "folder"}
     for entry in entries:
         folder, _, name = entry.path.rpartition("/")

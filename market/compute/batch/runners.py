@@ -1,4 +1,4 @@
-"""The two kinds of batch work, each as a `Runner`."""
+"""Each of the two kinds of batch work has a `Runner` here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -47,12 +47,12 @@ class _Batch(ABC, Generic[W]):
         return pack_outcomes(self.run_all(group)), b""
 
     def screen(self, output: bytes) -> tuple[float, ...]:
-        """No size is unusual, since that is the program's affair."""
+        """Check the output's format. Its size is up to the program, so none counts as unusual."""
         self._outcomes(output)
         return ()
 
     def distance(self, output: bytes, reference: bytes) -> float:
-        """0 or 1. It leaves out stderr, where programs put times and process ids."""
+        """Return 0 if the outputs agree, or else 1. Stderr often holds times, and is ignored."""
         ours, theirs = (
             [replace(outcome, stderr=b"") for outcome in self._outcomes(blob)]
             for blob in (output, reference)
@@ -78,14 +78,14 @@ class WasmRunner(_Batch[WasmWork]):
 
     @cached_property
     def _program(self) -> "Program":
-        # Here, so that a worker that only trains never loads wasmtime.
+        # The import is here so that a worker that only trains never loads wasmtime.
         from market.compute.batch.wasm.program import Program
 
         return Program(self.work, self._read(self.work.module))
 
 
 class ContainerRunner(_Batch[ContainerWork]):
-    """This judges outputs. No sandbox can start an engine, so the node adds the running."""
+    """This only judges outputs. No sandbox can start an engine, so the node runs containers."""
 
     def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
         super().__init__(ContainerWork.read(work), read_blob)

@@ -1,4 +1,4 @@
-"""The work blob of a batch job: its program, and the most that one input may use.
+"""A batch job's work blob names its program, and the most that one input may use.
 
 A unit is one input, and is priced as if it used all that it may.
 """
@@ -25,13 +25,13 @@ from market.settings.limits import (
 MAX_WORK_BYTES = 256 << 10
 MAX_MODULE_BYTES = 32 << 20
 START_SECONDS = 10
-"""The longest that an engine may take to start a container."""
+"""An engine may take this long to start a container."""
 STDERR_BYTES = 4096
-"""How much of the end of a program's stderr is kept."""
+"""This much of the end of a program's stderr is kept."""
 
 
 _OPERATIONS_A_SECOND = 2 * 10**10
-"""What a core is paid for in a second of training."""
+"""A core is paid for this many operations in a second of training."""
 _OPERATIONS_A_FUEL = 5
 _FUEL_TO_START = 2 * 10**6
 _SLOWEST_FUEL_A_SECOND = 2 * 10**8
@@ -45,9 +45,9 @@ Variable = Annotated[str, Field(max_length=8192, pattern=r"^[A-Za-z_][A-Za-z0-9_
 class _Work(Record):
     version: Literal[1] = 1
     output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = 1 << 20
-    """The most bytes on stdout, and on stderr."""
+    """A program may write this many bytes to stdout, and as many to stderr."""
     environment: Annotated[tuple[Variable, ...], Field(max_length=256)] = ()
-    """Each is NAME=value."""
+    """Each variable is written as NAME=value."""
 
     @classmethod
     def read(cls, blob: bytes) -> Self:
@@ -56,7 +56,7 @@ class _Work(Record):
         return decode_record(cls, blob)
 
     def largest_output(self, units: int) -> int:
-        """Of a task with so many inputs, in bytes."""
+        """Return the most bytes in the output of a task with `units` inputs."""
         return 64 + units * (self.output + STDERR_BYTES + 256)
 
 
@@ -67,10 +67,10 @@ class WasmWork(_Work):
 
     module: Digest
     arguments: Words = ()
-    """Those after the program's name."""
+    """These follow the program's name."""
     memory: Annotated[int, Field(ge=1 << 16, le=MAX_WASM_MEMORY)] = 256 << 20
     fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] = 10**10
-    """About one for each instruction."""
+    """An instruction uses about one unit of fuel."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
     @property
@@ -83,7 +83,7 @@ class WasmWork(_Work):
 
     @property
     def longest_seconds(self) -> float:
-        """For one input, on a slow machine."""
+        """One input may take this long on a slow machine."""
         return (self.fuel + _FUEL_TO_START) / _SLOWEST_FUEL_A_SECOND
 
 
@@ -93,9 +93,9 @@ class ContainerWork(_Work):
 
     image: Annotated[str, Field(max_length=400, pattern=IMAGE_NAME)] | None = None
     files: Digest | None = None
-    """In place of `image`, the blob that `node.poster.batch.archives` makes of an image archive."""
+    """This replaces `image` with the blob that the poster made of an image archive."""
     command: Words = ()
-    """The program and its arguments. With none, a named image runs its own."""
+    """This is the program and its arguments. If it is empty, a named image runs its own."""
     directory: Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00]*$")] | None = None
     machine: Literal["amd64", "arm64"] = "amd64"
     memory: Annotated[int, Field(ge=LEAST_CONTAINER_MEMORY, lt=2**48)] = 256 << 20
@@ -112,7 +112,7 @@ class ContainerWork(_Work):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """For `Spec.needs`."""
+        """A node must offer these to run the job. They go into `Spec.needs`."""
         return (self.machine, REGISTRY) if self.image else (self.machine,)
 
     @property
@@ -136,5 +136,5 @@ def read_work(kind: str, blob: bytes) -> Work:
 
 
 def memory_needed(work: Work, units: int, input_bytes: int) -> int:
-    """For `Spec.memory`: a task has at most `units` inputs, of `input_bytes` together."""
+    """Return `Spec.memory` for tasks of at most `units` inputs and `input_bytes` in all."""
     return work.memory + _RUNNER_BYTES + _COPIES * (input_bytes + work.largest_output(units))

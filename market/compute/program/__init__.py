@@ -1,1 +1,1 @@
-"""A model's graph as it travels, and the interpreter that runs a stranger's graph."""
+"""This package defines a model's graph as it travels, and runs a stranger's graph."""

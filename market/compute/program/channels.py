@@ -1,4 +1,4 @@
-"""Keeps images with their channels last in memory, where a CPU convolves and pools faster.
+"""Keep images with their channels last in memory, where a CPU convolves and pools faster.
 
 Shapes stay as the graph states them, so only the rounding differs from the traced module's.
 """
@@ -22,9 +22,9 @@ _SAME_DRAWS = ("dropout", "feature_dropout", "feature_dropout_")
 
 
 def suits_channels_last(graph: Operations) -> bool:
-    """Whether it convolves images, and the layout would change no write and no random draw."""
+    """Whether the graph convolves images, and the layout changes no write or random draw."""
     owners = list(range(len(graph.batch) + len(graph.tensors)))
-    """For each value, the first that may share its memory."""
+    """This gives, for each value, the first value that may share its memory."""
     reshaped: set[int] = set()
     for node in graph.nodes:
         name, first = _name(node), node.arguments.get("self", node.arguments.get("input"))
@@ -41,7 +41,7 @@ def suits_channels_last(graph: Operations) -> bool:
 
 
 def with_channels_last(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function to call for the operator `name` in a graph that suits the layout."""
+    """Return the function to call for the operator `name` in a graph that suits the layout."""
     if name in _CONVOLUTIONS:
         return partial(_convolve, function)
     replacements: dict[str, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""What a training step costs, counted from a graph's shapes so that every machine agrees.
+"""Count what a training step costs from a graph's shapes, so that every machine agrees.
 
 The unit is one floating-point operation in a large matrix product. Other work is given the number
 of those that take as long on one core.
@@ -15,14 +15,13 @@ from market.compute.program.graph import Argument, Node, Operations, Value
 
 STEP = 4_000_000
 CALL = 250_000
-"""Dispatching one operator, or one time step of one recurrent weight."""
+"""This is the cost of dispatching one operator, or one time step of one recurrent weight."""
 ELEMENT = 8
-"""Reading or writing one element."""
+"""This is the cost of reading or writing one element."""
 RANDOM_ELEMENT = 100
-COMPARISON = 50
-"""In a sort."""
+SORT_COMPARISON = 50
 PARAMETER = 100
-"""Clipping one gradient entry and applying the optimiser to it."""
+"""This is the cost of clipping one gradient entry and applying the optimiser to it."""
 PASSES = 3
 """A backward pass costs twice the forward one: for a product, once for each factor."""
 
@@ -39,13 +38,13 @@ Shapes = list[tuple[int, ...]]
 
 
 def step_effort(graph: Operations, trained: Collection[str]) -> int:
-    """The cost of one step that trains the named tensors."""
+    """Return the cost of one step that trains the named tensors."""
     parameters = sum(spec.size for spec in graph.tensors if spec.name in trained)
     return STEP + PARAMETER * parameters + sum(node_efforts(graph, trained))
 
 
 def node_efforts(graph: Operations, trained: Collection[str]) -> list[int]:
-    """What each node costs in a forward pass, and in a backward one to the named tensors."""
+    """Return each node's cost in a forward pass and a backward pass to the named tensors."""
     shapes = graph.shapes()
     try:
         return [
@@ -58,12 +57,12 @@ def node_efforts(graph: Operations, trained: Collection[str]) -> list[int]:
 
 
 def bases_of(graph: Operations) -> list[int]:
-    """For each value, the first that may share its memory."""
+    """Return, for each value, the first value that may share its memory."""
     bases = list(range(len(graph.batch) + len(graph.tensors)))
     for node in graph.nodes:
         source = node.arguments.get("self", node.arguments.get("input"))
         base = len(bases)
-        # Even inside `no_grad`, where what is returned as it came still has its gradient.
+        # This holds inside `no_grad` too, where an input returned as it is keeps its gradient.
         if (node.operator in _MAY_ALIAS or "_." in node.operator) and isinstance(source, Value):
             base = bases[source.value]
         bases += [base] * len(node.shapes)
@@ -71,7 +70,7 @@ def bases_of(graph: Operations) -> list[int]:
 
 
 def _wanted_gradients(graph: Operations, trained: Collection[str]) -> Iterator[list[int]]:
-    """For each node, the values that it reads and that the backward pass reaches through it."""
+    """Yield, for each node, the values that it reads and that get a gradient through it."""
     tensors = enumerate(graph.tensors, len(graph.batch))
     learning = {number for number, spec in tensors if spec.name in trained}
     bases, result = bases_of(graph), len(graph.batch) + len(graph.tensors)
@@ -98,7 +97,7 @@ def _traffic(node: Node, shapes: Shapes, has_backward: bool) -> int:
     read = sum(math.prod(shapes[number]) for number in node.reads())
     written = sum(math.prod(shape) for shape in node.shapes)
     if node.operator in operators.VIEWS:
-        return read + written  # Usually free, but a reshape or a backward pass may have to copy.
+        return read + written  # A view is usually free, but a reshape or backward pass may copy.
     if node.operator in operators.RANDOM:
         return RANDOM_ELEMENT * written
     if node.operator == "embedding.default" and not has_backward:
@@ -107,7 +106,7 @@ def _traffic(node: Node, shapes: Shapes, has_backward: bool) -> int:
 
 
 def _arithmetic(node: Node, shapes: Shapes) -> int:
-    """The operations of an operator that does more than pass over its tensors."""
+    """Count the operations of an operator that does more than pass over its tensors."""
     operator, arguments, written = node.operator, node.arguments, math.prod(node.shapes[0])
 
     def shape(*names: str) -> tuple[int, ...]:
@@ -134,7 +133,8 @@ def _arithmetic(node: Node, shapes: Shapes) -> int:
     if operator == "einsum.default":
         return _einsum(str(arguments["equation"]), _shapes(arguments["tensors"], shapes), written)
     if operator in operators.SORTS:
-        return COMPARISON * math.prod(shape("self")) * max(shape("self"), default=1).bit_length()
+        size = shape("self")
+        return SORT_COMPARISON * math.prod(size) * max(size, default=1).bit_length()
     if operator == "index_put.default":
         return ELEMENT * _places(shape("self"), arguments["indices"], shapes)
     return 0
@@ -160,19 +160,19 @@ def _window(kernel: Argument, operator: str) -> int:
 
 
 def _places(target: tuple[int, ...], indices: Argument, shapes: Shapes) -> int:
-    """How many writes the indices ask for. Once broadcast, they may far outnumber the target."""
+    """Count the writes that the indices ask for. Broadcast, they may far outnumber the target."""
     if not isinstance(indices, tuple):
         raise TypeError("not a list")
     given = {axis: _shape(index, shapes) for axis, index in enumerate(indices) if index is not None}
     if len(given) == 1 and all(target[axis:][: len(s)] == s for axis, s in given.items()):
-        return math.prod(target)  # A mask.
+        return math.prod(target)  # The index is a mask.
     aligned = zip_longest(*map(reversed, given.values()), fillvalue=1)
     whole = [size for axis, size in enumerate(target) if axis not in given]
     return math.prod(map(max, aligned)) * math.prod(whole)
 
 
 def _einsum(equation: str, operands: Shapes, written: int) -> int:
-    """At most one multiply and add an operand for every setting of the indices."""
+    """Bound an einsum by one multiply and add for each operand and each setting of the indices."""
     sizes: dict[str | int, int] = {}
     terms = equation.replace(" ", "").partition("->")[0].split(",")
     for term, shape in zip(terms, operands, strict=True):

@@ -1,4 +1,4 @@
-"""A model and its loss as they travel: a list of operator calls, in JSON.
+"""A model and its loss travel as a list of operator calls, in JSON.
 
 Values are numbered in order: the batch's columns, the named tensors, then each node's results.
 """
@@ -24,7 +24,7 @@ class Value(Record):
 
 
 class Symbol(Record):
-    """A constant that JSON cannot spell. `device` is whichever device runs the graph."""
+    """This is a constant that JSON cannot hold. `device` is whichever device runs the graph."""
 
     symbol: (
         DType
@@ -40,11 +40,11 @@ Argument = Atom | Annotated[tuple[Atom, ...], Field(max_length=4096)]
 class Node(Record):
     operator: Word
     arguments: Annotated[dict[Word, Argument], Field(max_length=16)]
-    """By the names in the operator's schema."""
+    """The keys are the names in the operator's schema."""
     shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=4096)]
-    """Of its results. Work is priced by them, so every run checks them."""
+    """These are the shapes of its results. Work is priced by them, so every run checks them."""
     grad: bool = True
-    """False inside `torch.no_grad()`."""
+    """This is false inside `torch.no_grad()`."""
 
     def reads(self) -> Iterator[int]:
         for argument in self.arguments.values():
@@ -57,7 +57,7 @@ class Operations(Record):
     version: Version = VERSION
     batch: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_CROSSING)]
     tensors: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_NODES)]
-    """The weights, buffers and frozen tensors that it reads."""
+    """The graph reads these weights, buffers and frozen tensors."""
     nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)]
 
     @model_validator(mode="after")
@@ -76,18 +76,18 @@ class Operations(Record):
         raise NotImplementedError
 
     def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of every value."""
+        """Return the shape of every value, by its number."""
         inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
         return inputs + [shape for node in self.nodes for shape in node.shapes]
 
 
 class Graph(Operations):
-    """From a batch to its loss."""
+    """This graph computes a batch's loss."""
 
     batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
     loss: Value
     hits: Value | None = None
-    """Where accuracy is scored: how many labels the model got right, and of how many."""
+    """If accuracy is scored, this value counts the right answers and the scored labels."""
 
     @model_validator(mode="after")
     def _gives_one_number(self) -> Self:
@@ -101,7 +101,7 @@ class Graph(Operations):
 
 
 class Part(Operations):
-    """A forward pass, or a stretch of one. Its `batch` is whatever it is given."""
+    """This is a forward pass, or a stretch of one. Its `batch` is whatever it is given."""
 
     outputs: Annotated[dict[Name, Value], Field(max_length=MAX_CROSSING)]
 

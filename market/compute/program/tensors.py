@@ -1,4 +1,4 @@
-"""Blobs of named arrays. Each is a safetensors file that carries its kind and version."""
+"""Pack named arrays into blobs. Each is a safetensors file that carries its kind and version."""
 
 import json
 import math
@@ -72,7 +72,7 @@ def vector(name: str, size: int, dtype: DType = "float32") -> TensorSpec:
 
 
 def write_safetensors(arrays: Mapping[str, Array], **metadata: str) -> bytes:
-    """Digests are compared, so the order and padding are fixed here and not by a library."""
+    """Write the file here, since digests are compared and a library's order or padding may vary."""
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
     entries, offset = {}, 0
     for name in names:
@@ -120,7 +120,7 @@ def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = 
 
 
 def packed_bytes(specs: Iterable[TensorSpec]) -> int:
-    """An upper bound on the size of a blob of these arrays."""
+    """Return an upper bound on the size of a blob of these arrays."""
     return 256 + sum(spec.bytes + len(json.dumps(spec.name)) + 256 for spec in specs)
 
 

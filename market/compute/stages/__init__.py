@@ -1,1 +1,1 @@
-"""Stages: slices of one model, each of which answers its caller's forward, backward and step."""
+"""A stage is a slice of one model. It answers its caller's forward, backward and step calls."""

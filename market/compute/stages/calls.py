@@ -1,4 +1,4 @@
-"""What a caller asks of a stage, and what it answers. Needs no torch."""
+"""These are the calls that a stage takes and the replies that it gives. They need no torch."""
 
 from typing import Annotated, Literal
 
@@ -13,13 +13,13 @@ from market.compute.training.learning import Optimizer
 from market.compute.training.plan import MAX_TENSORS
 
 MAX_WAITING = 1024
-"""Forward passes that await their backward pass, on one stage."""
+"""At most this many forward passes may await their backward pass on one stage."""
 MAX_CACHES = 1024
 MAX_BLOCKS = 256
 
 IDS, MASK, POSITIONS, TARGETS = "input_ids", "attention_mask", "position_ids", "targets"
 EMBEDDED, HIDDEN, LOGITS, LOSS = "inputs_embeds", "hidden", "logits", "loss"
-"""The arrays that a language model's spans take and give."""
+"""These name the arrays that a language model's layers take and give."""
 
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0, le=MAX_ELEMENTS)]
@@ -32,31 +32,31 @@ StageNumber = Annotated[int, Field(ge=0, le=MAX_STAGES)]
 
 
 class LayerSpan(Record):
-    """Some layers of a language model: 0 is its embedding, then come its blocks, then its head."""
+    """A language model's layer 0 is its embedding. Then come its blocks, and last its head."""
 
     start: Annotated[int, Field(ge=0, le=MAX_BLOCKS + 1)]
     stop: Annotated[int, Field(ge=1, le=MAX_BLOCKS + 2)]
     last: Count = 0
-    """The head scores only so many of the last positions. 0 is all."""
+    """The head scores only this many of the last positions, or all of them if this is 0."""
     gives_logits: bool = True
-    """With targets, it also gives the sum of their losses."""
+    """If the call has targets, the head gives the sum of their losses whatever this says."""
 
 
 class Forward(Record):
     do: Literal["forward"] = "forward"
     code: LayerSpan | Graphed
-    """The text is a graph's `Part`. Each new shape has another, so it comes with every call."""
+    """A text is a graph's `Part`. Each new shape has another, so it comes with every call."""
     seed: Number
     training: bool = False
     ticket: Number | None = None
-    """What its backward pass will know it by, if there is to be one."""
+    """The backward pass, if there is to be one, names this forward pass by this number."""
     trained: Indices = ()
     wanted: Names = ()
-    """The inputs that need a gradient."""
+    """These inputs need a gradient."""
 
 
 class Backward(Record):
-    """Its arrays are the gradients of outputs, and its reply's those of inputs."""
+    """The call's arrays are the gradients of outputs, and the reply's are those of inputs."""
 
     do: Literal["backward"] = "backward"
     ticket: Number
@@ -66,7 +66,7 @@ class Backward(Record):
 
 
 class Extend(Record):
-    """A forward pass in eval mode over the next tokens of one sequence."""
+    """Run a forward pass in eval mode over the next tokens of one sequence."""
 
     do: Literal["extend"] = "extend"
     span: LayerSpan
@@ -81,7 +81,7 @@ class Release(Record):
 
 
 class Adjust(Record):
-    """Drops some gradients, and multiplies others by the array "factors"."""
+    """Drop some gradients, and multiply others by the array "factors"."""
 
     do: Literal["adjust"] = "adjust"
     dropped: Indices = ()
@@ -89,7 +89,7 @@ class Adjust(Record):
 
 
 class Measure(Record):
-    """Its reply's array "norms" has the norm of each gradient."""
+    """Ask for the norm of each gradient, which the reply gives in its array "norms"."""
 
     do: Literal["measure"] = "measure"
     indices: Indices
@@ -99,9 +99,9 @@ class Measure(Record):
 class Rule(Record):
     optimizer: Optimizer
     lr: Annotated[float, Field(ge=0, le=1e6)]
-    """In place of the optimiser's own."""
+    """This learning rate replaces the optimiser's own."""
     number: Annotated[int, Field(ge=1, lt=2**53)]
-    """Of this step. The first starts from fresh moments."""
+    """This is the number of the step. Step 1 starts from fresh moments."""
     indices: Indices
 
 
@@ -111,7 +111,7 @@ class Step(Record):
 
 
 class TensorPiece(Record):
-    """A stretch of a flattened tensor of `size` elements."""
+    """This is a stretch of a flattened tensor that has `size` elements."""
 
     shelf: Shelf
     index: Index
@@ -124,7 +124,7 @@ Pieces = Annotated[tuple[TensorPiece, ...], Field(max_length=MAX_TENSORS)]
 
 
 class Get(Record):
-    """Its reply's arrays are named by their pieces' places, as are those of a `Put`."""
+    """The reply names each array by its piece's position in `pieces`, as a `Put` does."""
 
     do: Literal["get"] = "get"
     pieces: Pieces
@@ -141,15 +141,15 @@ Action = Forward | Backward | Extend | Release | Adjust | Measure | Step | Get |
 
 class StageCall(Frame):
     stage: StageNumber
-    """So that a false state cannot pass one stage off as a cheaper one."""
+    """The call names its stage, so that a false state cannot pass one off as a cheaper one."""
     action: Annotated[Action, Field(discriminator="do")]
 
 
 class Reply(Frame):
     differentiable: Names = ()
-    """After a forward pass, the outputs that have a gradient. If none has, nothing waits."""
+    """A forward pass lists the outputs that have a gradient. If none has, it is not kept."""
     reached: Indices = ()
-    """After a backward pass, the trained parameters that have a gradient."""
+    """A backward pass lists the trained parameters that have a gradient."""
 
 
 class Cached(Record):
@@ -160,7 +160,7 @@ class Cached(Record):
 
 
 class State(Frame):
-    """Its arrays are "SHELF/INDEX", "call/TICKET", "before/TICKET/INDEX" and "cache/NUMBER/..."."""
+    """The arrays are "KIND/INDEX", "call/TICKET", "before/TICKET/INDEX" and "cache/NUMBER/..."."""
 
     stage: StageNumber
     tickets: Annotated[tuple[Number, ...], Field(max_length=MAX_WAITING)] = ()

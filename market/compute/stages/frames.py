@@ -1,4 +1,4 @@
-"""Calls, replies and states as bytes: a record and the shapes of some arrays, then the arrays.
+"""A call, reply or state travels as a frame: a record that lists arrays, and then their bytes.
 
 Unlike a safetensors blob, a frame is read where it lies, so a large one is never in memory twice.
 """

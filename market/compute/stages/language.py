@@ -1,4 +1,4 @@
-"""Some layers of a causal language model, run by `transformers`' own classes.
+"""Run some layers of a causal language model with `transformers`' own classes.
 
 The whole model is built with no weights. Its own `forward` makes the masks and the positions,
 passes over the layers that are elsewhere, and is left after the last that is here.
@@ -33,17 +33,17 @@ _LARGEST_SETTING = 1 << 32
 _LARGEST_BUFFER = 1 << 16
 _DEPTHS = ("num_hidden_layers", "n_layer")
 _UNDECLARED = ("head_dim",)
-"""Some families read it without declaring it."""
+"""Some families read these settings without declaring them."""
 _ROPES = ("default", "linear", "llama3", "yarn")
-"""The others remember the longest sequence that they have seen."""
+"""Only these are allowed. The others remember the longest sequence that they have seen."""
 _NOTHING = torch.empty(0, device="meta")
 _BLOCK_CALLS = 60
 _LOADED_WEIGHT = 3 * ELEMENT
-"""Few tokens wait for memory, and not for arithmetic."""
+"""Reading a weight costs this much. With few tokens, memory is slower than the arithmetic."""
 
 
 def describe(config: Any) -> Language:
-    """What miners are told of a config: its own family's settings, and no choice of code."""
+    """Return what miners are told of a config: its family's own settings, and no choice of code."""
     settings = config.to_dict()
     kept = {name: settings[name] for name in sorted(_settings_of(type(config)) & settings.keys())}
     version = transformers.__version__
@@ -55,14 +55,14 @@ def model_class(config: Any) -> Any:
 
 
 class _LeftError(Exception):
-    """Carries a span's result out of the model's `forward`."""
+    """This carries a span's result out of the model's `forward`."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
 class _KeysAndValues(transformers.Cache):
-    """Keeps every position, and leaves sliding windows to the mask."""
+    """This cache keeps every position, and leaves sliding windows to the attention mask."""
 
     def __init__(self, tensors: Tensors, past: int) -> None:
         super().__init__(layers=[])
@@ -100,11 +100,11 @@ class Skeleton:
             self.cached_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
             (blocks,) = (child for child in body.children() if isinstance(child, nn.ModuleList))
         self.head: int = len(blocks) + 1
-        """The number of the last layer."""
+        """This is the number of the last layer."""
         self.specs: list[dict[str, TensorSpec]] = [{} for _ in range(self.head + 1)]
-        """The parameters of each layer. One that is tied is in two, under its first name."""
+        """These are each layer's parameters. A tied one is in two layers, under its first name."""
         self.products = [0] * (self.head + 1)
-        """For each layer, how many weights multiply each token."""
+        """This counts, for each layer, the weights that multiply each token."""
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {}
         self._span, self._given = LayerSpan(start=0, stop=1), _NOTHING
         self._survey(blocks)
@@ -115,7 +115,7 @@ class Skeleton:
 
     @contextmanager
     def running(self, span: LayerSpan, given: Tensor, tensors: Tensors) -> Iterator[None]:
-        """The model has cycles, so whatever it still held would outlive its session."""
+        """Lend the model its tensors. Its reference cycles would keep any that stayed alive."""
         self._span, self._given = span, given
         places = [(*slot, tensor) for name, tensor in tensors.items() for slot in self._slots[name]]
         for parameters, key, tensor in places:
@@ -141,7 +141,7 @@ class Skeleton:
 
     @property
     def cached_bytes(self) -> int:
-        """For one token in one block."""
+        """One token takes this many bytes in one block's cache."""
         return 2 * 4 * self.cached_heads * self.head_width
 
     def _survey(self, blocks: nn.ModuleList) -> None:
@@ -156,7 +156,7 @@ class Skeleton:
                 self._slots.setdefault(name, []).append((module._parameters, key))
                 self.products[layer] += 0 if is_table or len(shape) < 2 else math.prod(shape)
             if is_table:
-                module.sparse = True  # Or each micro-batch would fill a table with zeros.
+                module.sparse = True  # A dense gradient would fill a table for each micro-batch.
                 module.forward = partial(self._look_up, module.forward)
         for number, block in enumerate(blocks, 1):
             block.forward = partial(self._pass_through, number, block.forward)
@@ -179,7 +179,7 @@ class Skeleton:
 
 @dataclass
 class Layers:
-    """A span of a skeleton, as a `Segment`."""
+    """This is a span of a skeleton's layers, as a `Segment`."""
 
     skeleton: Skeleton
     span: LayerSpan
@@ -201,7 +201,7 @@ class Layers:
 
     @property
     def blocks(self) -> range:
-        """Numbered as the model does."""
+        """These are the span's blocks, numbered as the model numbers them."""
         return range(max(self.span.start, 1) - 1, min(self.span.stop, self.skeleton.head) - 1)
 
     def effort(self, inputs: tuple[TensorSpec, ...], past: int = 0) -> int:
@@ -237,7 +237,7 @@ class Layers:
     def extend(
         self, inputs: Tensors, tensors: Tensors, cached: Tensors, past: int
     ) -> tuple[Tensors, int]:
-        """Adds to `cached`. Returns the outputs, and the sequence's new length."""
+        """Add to `cached`, and return the outputs and the sequence's new length."""
         first, *others = inputs.values()
         if others or len(first) != 1:
             raise TaskError("a cache is for one sequence, with no mask")
@@ -245,13 +245,13 @@ class Layers:
             outputs = self._run(inputs, tensors, False, _KeysAndValues(cached, past))
         length = past + first.shape[1]
         shape = (1, self.skeleton.cached_heads, length, self.skeleton.head_width)
-        # Otherwise a state that holds them could not be opened.
+        # A state that held keys of another shape could not be opened.
         if any(tensor.shape != shape for tensor in cached.values()):
             raise TaskError("the model's keys have another shape than its config states")
         return outputs, length
 
     def _size(self, inputs: tuple[TensorSpec, ...], past: int) -> tuple[int, int]:
-        """The rows and the length of inputs that fit."""
+        """Return the number of rows and their length, or refuse inputs that do not fit."""
         skeleton, start = self.skeleton, self.span.start
         size = inputs[0].shape[:2] if inputs else ()
         tokens, vectors = ("int64", size), ("float32", (*size, skeleton.width))
@@ -292,7 +292,7 @@ def _cache_names(block: int) -> tuple[str, str]:
 
 
 def _settings_of(kind: Any) -> set[str]:
-    """Those that all configs share choose outputs, types and kernels, and are left out."""
+    """Return a family's own settings. The shared ones choose outputs, types and kernels."""
     own, shared = (dataclasses.fields(each) for each in (kind, transformers.PreTrainedConfig))
     return {each.name for each in own}.union(_UNDECLARED) - {each.name for each in shared}
 
@@ -347,7 +347,7 @@ def _library_errors(doing: str) -> Iterator[None]:
         with torch_errors(doing):
             yield
     except (TaskError, MemoryError, OSError, ImportError):
-        raise  # All but the first are this machine's fault.
+        raise  # All but `TaskError` are this machine's fault.
     except Exception as error:  # noqa: BLE001 - a stranger's config can make it raise anything
         reason = " ".join(str(error).split())
         raise TaskError(printable(f"{doing} failed: {type(error).__name__}: {reason}")) from None

@@ -1,4 +1,4 @@
-"""The runner of stage tasks.
+"""Run the tasks of a stage.
 
 A session that goes on must answer as one that is opened from its state does, whatever a caller
 sends. So all that a call can change is in the state, and the rest is rebuilt from it.
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 _KEPT_SEGMENTS = 32
 _LISTED_BYTES = 256
-"""An array's entry in the head of a frame."""
+"""An array's entry in the head of a frame is taken to have this many bytes."""
 
 
 class StageRunner:
@@ -70,20 +70,20 @@ def first_state(stage: int) -> bytes:
 class _Pass:
     inputs: Tensors
     trained: dict[int, Tensor]
-    """Leaves of its own, which share the parameters' memory."""
+    """The pass has leaf tensors of its own, which share the parameters' memory."""
     outputs: Tensors
     written: dict[int, Tensor]
 
 
 @dataclass
 class _Waiting:
-    """A forward pass whose backward pass is to come."""
+    """This forward pass awaits its backward pass."""
 
     call: bytes
     buffers: dict[int, Tensor]
-    """As it found them. A forward pass writes to copies, so these stay as they are."""
+    """These are the buffers before the pass. It writes to copies, so these stay as they were."""
     done: _Pass | None
-    """Only a cache."""
+    """This is only a cache. Without it, the pass is computed again."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ class StageSession:
         self._device = device
         self._segments: dict[LayerSpan | str, Segment] = {}
         if self._holding.language:
-            _ = self._skeleton  # Before the weights, so that its import is not short of memory.
-        self._shelves = StageTensors(self._holding, work, saved, read_blob, device)
+            _ = self._skeleton  # The library is imported before the weights fill the memory.
+        self._held = StageTensors(self._holding, work, saved, read_blob, device)
         self._waiting = {ticket: self._restore_waiting(ticket, saved) for ticket in head.tickets}
         self._caches = {each.number: self._restore_cache(each, saved) for each in head.caches}
         if saved:
@@ -129,12 +129,12 @@ class StageSession:
                 case Extend() as action:
                     results = self._extend(action, arrays)
                 case action:
-                    results = self._keep_up(action, arrays)
+                    results = self._do_upkeep(action, arrays)
         self._require_room()
         return write_frame(reply, results), units
 
     def state(self) -> bytes:
-        arrays, values = dict(self._shelves.save()), self._shelves.values
+        arrays, values = dict(self._held.save()), self._held.values
         tickets, caches = sorted(self._waiting), sorted(self._caches)
         for ticket in tickets:
             waiting = self._waiting[ticket]
@@ -149,7 +149,7 @@ class StageSession:
         return write_frame(State(stage=self._stage, tickets=tuple(tickets), caches=heads), arrays)
 
     def _effort(self, head: StageCall) -> int:
-        specs = self._shelves.specs
+        specs = self._held.specs
         match head.action:
             case Forward(code=code):
                 return self._segment(code).effort(head.arrays)
@@ -163,8 +163,8 @@ class StageSession:
         return upkeep_effort(head.action, specs)
 
     def _require_room(self) -> None:
-        """A state that could not be saved would cost the miner every call of its open task."""
-        values, tensors = self._shelves.values, self._shelves.saved_tensors()
+        """Refuse a state too large to save, which would cost the miner its open task's calls."""
+        values, tensors = self._held.values, self._held.saved_tensors()
         for waiting in self._waiting.values():
             tensors += [each for n, each in waiting.buffers.items() if each is not values[n]]
         for cache in self._caches.values():
@@ -173,10 +173,10 @@ class StageSession:
         size = sum(sizes) + _LISTED_BYTES * len(sizes)
         if len(sizes) > MAX_ARRAYS or size > MAX_BLOB_BYTES:
             raise TaskError("the carried state would be too large")
-        np.empty(size, np.uint8)  # Never touched, but refused if the copy would not fit.
+        np.empty(size, np.uint8)  # This is never written, but fails if a copy would not fit.
 
-    def _keep_up(self, action: calls.Action, arrays: Arrays) -> Arrays:
-        shelves = self._shelves
+    def _do_upkeep(self, action: calls.Action, arrays: Arrays) -> Arrays:
+        held = self._held
         match action:
             case calls.Release(tickets=tickets, caches=caches):
                 for ticket in tickets:
@@ -184,19 +184,19 @@ class StageSession:
                 for number in caches:
                     self._caches.pop(number, None)
             case calls.Adjust():
-                shelves.adjust(action, arrays.get("factors", np.zeros(0, np.float32)))
+                held.adjust(action, arrays.get("factors", np.zeros(0, np.float32)))
             case calls.Measure():
-                return {"norms": shelves.measure(action)}
+                return {"norms": held.measure(action)}
             case calls.Get(pieces=pieces):
-                return {str(place): shelves.get(piece) for place, piece in enumerate(pieces)}
+                return {str(place): held.get(piece) for place, piece in enumerate(pieces)}
             case calls.Step(rules=rules):
-                self._waiting.clear()  # They could not be computed again from the new weights.
+                self._waiting.clear()  # These passes cannot be repeated with the new weights.
                 for rule in rules:
-                    shelves.step(rule)
+                    held.step(rule)
             case calls.Put(pieces=pieces):
                 if any(piece.shelf == "value" for piece in pieces):
                     self._waiting.clear()
-                shelves.put(action, arrays)
+                held.put(action, arrays)
         return {}
 
     def _forward(self, action: Forward, arrays: Arrays, call: bytes) -> tuple[Reply, Arrays]:
@@ -205,8 +205,8 @@ class StageSession:
         buffers = self._buffers(action)
         done = self._run(action, arrays, buffers)
         for index, buffer in done.written.items():
-            self._shelves.values[index] = buffer.detach().clone()
-            self._shelves.changed.add(index)
+            self._held.values[index] = buffer.detach().clone()
+            self._held.changed.add(index)
         differentiable: tuple[str, ...] = ()
         if action.ticket is not None:
             differentiable = tuple(name for name, t in done.outputs.items() if t.requires_grad)
@@ -215,13 +215,13 @@ class StageSession:
         return Reply(differentiable=differentiable), _to_arrays(done.outputs)
 
     def _buffers(self, action: Forward) -> dict[int, Tensor]:
-        shelves, reads = self._shelves, self._segment(action.code).reads.values()
-        return {index: shelves.values[index] for index in reads if index >= shelves.parameters}
+        held, reads = self._held, self._segment(action.code).reads.values()
+        return {index: held.values[index] for index in reads if index >= held.parameters}
 
     def _run(self, action: Forward, arrays: Arrays, buffers: dict[int, Tensor]) -> _Pass:
-        segment, values = self._segment(action.code), self._shelves.values | buffers
-        self._shelves.require_trainable(action.trained)
-        self._shelves.require_writable(segment.writes)
+        segment, values = self._segment(action.code), self._held.values | buffers
+        self._held.require_trainable(action.trained)
+        self._held.require_writable(segment.writes)
         if not set(action.wanted) <= arrays.keys():
             raise TaskError("the call wants the gradient of an array that it does not have")
         inputs = {name: to_tensor(array, self._device) for name, array in arrays.items()}
@@ -229,7 +229,7 @@ class StageSession:
             inputs[name].requires_grad_()
         trained = {index: values[index].detach().requires_grad_() for index in action.trained}
         written = {index: values[index].clone() for index in segment.writes}
-        # Views of their own, so that no pass leaves its autograd history on a stage's tensors.
+        # Each pass gets its own views, so that it leaves no autograd history on the stage.
         given = {index: values[index].detach() for index in segment.reads.values()}
         versions = [tensor._version for tensor in given.values()]
         chosen = given | trained | written
@@ -254,7 +254,7 @@ class StageSession:
                 raise TaskError("the call has a gradient that fits no output")
         trained = done.trained if action.accumulates else {}
         for index, leaf in trained.items():
-            leaf.grad = self._shelves.gradients.get(index)
+            leaf.grad = self._held.gradients.get(index)
         # `torch.autograd.backward` would import a computer algebra system to compare the shapes.
         torch.autograd.graph._engine_run_backward(
             tuple(done.outputs[name] for name in seeds),
@@ -271,7 +271,7 @@ class StageSession:
         return Reply(reached=reached), results
 
     def _keep_gradients(self, trained: dict[int, Tensor]) -> tuple[int, ...]:
-        gradients, storages = self._shelves.gradients, set()
+        gradients, storages = self._held.gradients, set()
         for index, leaf in trained.items():
             if (gradient := leaf.grad) is None:
                 continue
@@ -286,7 +286,7 @@ class StageSession:
     def _extend(self, action: Extend, arrays: Arrays) -> Arrays:
         span, layers = action.span, self._layers(action.span)
         inputs = {name: to_tensor(array, self._device) for name, array in arrays.items()}
-        tensors = {name: self._shelves.values[index] for name, index in layers.reads.items()}
+        tensors = {name: self._held.values[index] for name, index in layers.reads.items()}
         if not layers.blocks:
             return _to_arrays(layers.extend(inputs, tensors, {}, action.past)[0])
         head = Cached(number=action.cache, start=span.start, stop=span.stop, length=action.past)
@@ -305,14 +305,13 @@ class StageSession:
         buffers = self._buffers(forward)
         for index in buffers:
             if (array := saved.pop(f"before/{ticket}/{index}", None)) is not None:
-                buffers[index] = self._shelves.restored("value", index, array)
+                buffers[index] = self._held.restored("value", index, array)
         return _Waiting(call, buffers, None)
 
     def _restore_cache(self, head: Cached, saved: Arrays) -> _Cache:
         tensors = {}
-        for spec in self._layers(LayerSpan(start=head.start, stop=head.stop)).cache_specs(
-            head.length
-        ):
+        layers = self._layers(LayerSpan(start=head.start, stop=head.stop))
+        for spec in layers.cache_specs(head.length):
             array = saved.pop(f"cache/{head.number}/{spec.name}", None)
             if array is None or (array.dtype.name, array.shape) != (spec.dtype, spec.shape):
                 raise TaskError("the carried state has a cache of the wrong shape or type")

@@ -1,4 +1,4 @@
-"""What a forward call runs: a stretch of a traced graph, or some layers of a language model."""
+"""A forward call runs a segment: a stretch of a traced graph, or layers of a language model."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -23,14 +23,14 @@ _STATISTICS = ("running_mean", "running_var")
 class Segment(Protocol):
     @property
     def reads(self) -> Mapping[str, int]:
-        """The names and indices of the stage's tensors that it uses."""
+        """This maps the name of each stage tensor that the segment uses to its index."""
 
     @property
     def writes(self) -> Collection[int]:
-        """The buffers that it may change."""
+        """The segment may change the buffers with these indices."""
 
     def effort(self, inputs: tuple[TensorSpec, ...]) -> int:
-        """The cost of a forward pass. Refuses inputs that do not fit."""
+        """Return the cost of a forward pass, or refuse inputs that do not fit."""
 
     def run(self, inputs: Tensors, tensors: Tensors, training: bool) -> Tensors: ...
 
@@ -73,7 +73,7 @@ def part_effort(part: Part) -> int:
 
 
 def writes_of(node: Node) -> Iterator[int]:
-    """The values that a node changes in place."""
+    """Yield the values that a node changes in place."""
     target = node.arguments.get("self", node.arguments.get("input"))
     name = node.operator.partition(".")[0]
     if name.endswith("_") and not name.startswith("_") and isinstance(target, Value):

@@ -1,4 +1,4 @@
-"""The tensors that a stage holds: their values, their gradients and their optimiser's moments."""
+"""Hold a stage's tensors: their values, their gradients and their optimiser's moments."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
@@ -17,7 +17,7 @@ from market.compute.training.descent import Descent, moments_of
 from market.compute.training.plan import WeightLayout
 
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
-_SHELVES: tuple[Shelf, ...] = ("value", "gradient", *MOMENTS)
+_KINDS: tuple[Shelf, ...] = ("value", "gradient", *MOMENTS)
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -40,31 +40,31 @@ class StageTensors:
         read_blob: ReadBlob,
         device: torch.device,
     ) -> None:
-        """Takes what is its own out of `saved`."""
+        """Remove the stage's tensors from `saved`, and load the others from the first weights."""
         self.specs, self.parameters = holding.specs, len(holding.parameters)
         self._work, self._device = work, device
-        self._held: dict[Shelf, dict[int, Tensor]] = {shelf: {} for shelf in _SHELVES}
+        self._held: dict[Shelf, dict[int, Tensor]] = {kind: {} for kind in _KINDS}
         self.values, self.gradients = self._held["value"], self._held["gradient"]
-        for shelf in _SHELVES:
+        for kind in _KINDS:
             for index in range(len(self.specs)):
-                if (array := saved.pop(f"{shelf}/{index}", None)) is not None:
-                    self._held[shelf][index] = self.restored(shelf, index, array)
+                if (array := saved.pop(f"{kind}/{index}", None)) is not None:
+                    self._held[kind][index] = self.restored(kind, index, array)
         self.changed = set(self.values)
         self._load(holding, read_blob)
 
-    def restored(self, shelf: Shelf, index: int, array: Array) -> Tensor:
+    def restored(self, kind: Shelf, index: int, array: Array) -> Tensor:
         found = array.dtype.name, array.shape
-        if found != (self.specs[index].dtype, self._shape(shelf, index, array.size)):
+        if found != (self.specs[index].dtype, self._shape(kind, index, array.size)):
             raise TaskError("the carried state has a tensor of the wrong shape or type")
         return to_tensor(array, self._device)
 
     def save(self) -> Iterator[tuple[str, Array]]:
-        for shelf, tensors in self._held.items():
-            for index in sorted(self.changed if shelf == "value" else tensors):
-                yield f"{shelf}/{index}", to_array(tensors[index])
+        for kind, tensors in self._held.items():
+            for index in sorted(self.changed if kind == "value" else tensors):
+                yield f"{kind}/{index}", to_array(tensors[index])
 
     def saved_tensors(self) -> list[Tensor]:
-        others = (self._held[shelf].values() for shelf in _SHELVES if shelf != "value")
+        others = (self._held[kind].values() for kind in _KINDS if kind != "value")
         return [*(self.values[index] for index in self.changed), *chain(*others)]
 
     def require_trainable(self, indices: Sequence[int]) -> None:
@@ -121,25 +121,25 @@ class StageTensors:
             if piece.shelf == "value":
                 self.changed.add(index)
 
-    def _shape(self, shelf: Shelf, index: int, size: int) -> tuple[int, ...]:
-        """That of a tensor of `size` elements that may be written there."""
+    def _shape(self, kind: Shelf, index: int, size: int) -> tuple[int, ...]:
+        """Return the shape of a tensor of `size` elements that may be written at this place."""
         spec = self.specs[index]
-        if shelf != "value" or index < self.parameters:
+        if kind != "value" or index < self.parameters:
             self.require_trainable([index])
         else:
             self.require_writable([index])
-        if shelf in ("value", "gradient") and size == spec.size:
+        if kind in ("value", "gradient"):
+            if size != spec.size:
+                raise TaskError("a tensor is of the wrong shape or type")
             return spec.shape
-        if shelf in ("value", "gradient"):
-            raise TaskError("a tensor is of the wrong shape or type")
-        if size > 2 * spec.size:  # Adafactor's, for a 1 x 1 matrix.
+        if size > 2 * spec.size:  # Adafactor keeps two numbers for a 1 x 1 matrix.
             raise TaskError("a moment is larger than its parameter allows")
         return (size,)
 
-    def _find(self, shelf: Shelf, index: int) -> Tensor:
-        if index not in self._held[shelf]:
-            raise TaskError(f"the stage has no {shelf} for tensor {index}")
-        return self._held[shelf][index]
+    def _find(self, kind: Shelf, index: int) -> Tensor:
+        if index not in self._held[kind]:
+            raise TaskError(f"the stage has no {kind} for tensor {index}")
+        return self._held[kind][index]
 
     def _moments(self, rule: Rule, index: int) -> dict[str, Tensor]:
         sizes = moment_sizes(rule, self.specs[index])

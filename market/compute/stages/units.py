@@ -1,4 +1,4 @@
-"""What a call is worth. The caller and the stage count alike, from shapes alone."""
+"""Count what a call is worth from shapes alone, so that the caller and the stage agree."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from market.compute.program.tensors import TensorSpec
 from market.compute.stages.calls import Action, Adjust, Get, Measure, Put, Step
 
 UNIT = 10**7
-"""Operations."""
+"""One unit pays for this many operations."""
 BYTE = 100
-"""Receiving, hashing and keeping one byte of a call, or sending one of a reply."""
+"""This is the cost of receiving, hashing and keeping a call's byte, or of sending a reply's."""
 _ANSWER = 40 * CALL
 
 
@@ -19,7 +19,7 @@ def units_of(effort: int, call_bytes: int) -> int:
 
 
 def upkeep_effort(action: Action, specs: Sequence[TensorSpec]) -> int:
-    """The cost of what a call does to a stage's tensors, other than running the model."""
+    """Return the cost of what a call does to a stage's tensors, other than running the model."""
 
     def each(indices: Sequence[int], cost: int) -> int:
         if any(index >= len(specs) for index in indices):

@@ -1,4 +1,4 @@
-"""A model's stages as every party knows them, and their first weights. Needs no torch."""
+"""Describe a model's stages as every party knows them, and their first weights, with no torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Literal, Self
@@ -19,34 +19,34 @@ MAX_STAGES = 64
 MAX_BLOBS = 256
 LEAST_BLOB_BYTES = 16 << 20
 _LABEL = b"tensorbid weights 1\n"
-"""No state or log begins so. One that doubled as weights would be missing from later tasks."""
+"""No state or log has this label. One that doubled as weights would be missing in later tasks."""
 
 Family = Literal[
     "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
     "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2",
 ]  # fmt: skip
-"""The `model_type` of each causal language model that miners build from a config."""
+"""Miners can build a causal language model from a config with one of these `model_type`s."""
 Index = Annotated[int, Field(ge=0, lt=MAX_TENSORS)]
-"""A tensor's place in its stage's `Holding.specs`."""
+"""An index is a tensor's position in its stage's `Holding.specs`."""
 
 
 class Language(Record):
     family: Family
     library: Word
-    """The version of `transformers`. Another may round differently."""
+    """This is the version of `transformers`. Another version may round differently."""
     config: Annotated[str, StringConstraints(max_length=1 << 16)]
-    """JSON."""
+    """The config is JSON."""
 
 
 class Holding(Record):
-    """The tensors of one stage."""
+    """This lists the tensors of one stage."""
 
     parameters: Specs
     buffers: Specs = ()
     blobs: Annotated[tuple[Digest, ...], Field(max_length=MAX_BLOBS)]
-    """Their first values, end to end, and cut so that loading them takes little memory."""
+    """These hold the first values end to end, cut so that loading them takes little memory."""
     language: Language | None = None
-    """The model that they belong to, unless calls bring graphs."""
+    """The tensors belong to this model. Without one, each call brings a graph."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -73,11 +73,11 @@ class Holding(Record):
 class StageWork(Record):
     version: Annotated[int, versions_up_to(WORK_VERSION)] = WORK_VERSION
     training: bool
-    """Otherwise no call changes a parameter, and no state can pretend that one did."""
+    """If this is false, no call changes a parameter, and no state can pretend that one did."""
     fixed_buffers: bool = False
-    """Whether the same holds for the buffers."""
+    """If this is true, no call or state changes a buffer."""
     stages: Annotated[tuple[Holding, ...], Field(min_length=1, max_length=MAX_STAGES + 1)]
-    """The last is the probe's."""
+    """The last stage is the probe's."""
 
 
 def blob_bytes(total: int) -> int:
@@ -85,7 +85,7 @@ def blob_bytes(total: int) -> int:
 
 
 def write_weights(arrays: Iterable[Array], total: int, write_blob: WriteBlob) -> tuple[Digest, ...]:
-    """`arrays` have `total` bytes, and are taken one at a time."""
+    """Write `arrays`, which have `total` bytes, as blobs. They are read one at a time."""
     size, blobs, waiting = blob_bytes(total), [], bytearray()
     for array in arrays:
         rest = _as_bytes(np.ascontiguousarray(array))
@@ -118,7 +118,7 @@ def read_weights(holding: Holding, targets: Sequence[Array | None], read_blob: R
 def _stretches(
     specs: Sequence[TensorSpec], targets: Sequence[Array | None], size: int
 ) -> Iterator[tuple[int, int, memoryview]]:
-    """A blob's number, an offset in it, and the memory that is filled from there."""
+    """Yield a blob's number, an offset in it, and the memory to fill from there."""
     start = 0
     for spec, target in zip(specs, targets, strict=True):
         rest, at = memoryview(b"") if target is None else _as_bytes(target), start

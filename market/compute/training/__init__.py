@@ -1,1 +1,1 @@
-"""Training tasks: data, local steps, compression and the merge."""
+"""This package runs training tasks: their data, local steps, compression and merge."""

@@ -1,4 +1,4 @@
-"""Seeded crop and flip. They only move pixels, so every machine gets the same images."""
+"""Crop and flip images from a seed. Pixels only move, so every machine gets the same images."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -17,7 +17,7 @@ class Augmentation(Record):
     """An image moves by up to this many pixels each way, and zeros fill the gap."""
     flip: bool
     height_axis: Literal[0, 1]
-    """Of one image. Its width is the next."""
+    """This is the axis of one image's height. Its width is the next axis."""
 
     def fits(self, columns: Sequence[TensorSpec]) -> bool:
         shapes = [column.shape for column in columns if column.name == INPUT]

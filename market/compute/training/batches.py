@@ -1,4 +1,4 @@
-"""Which rows a step trains on.
+"""Choose the rows that each step trains on.
 
 A shard reads its rows as an endless stream. Each epoch visits its chunks in a new order and each
 chunk's rows in a new order, so a task needs few chunks and a batch may cross an epoch's end.
@@ -17,7 +17,7 @@ from market.base.record import Digest, Record
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 
 MAX_CHUNKS = 4000
-"""For one shard. A task can then name all of them."""
+"""One shard has at most this many chunks, so that a task can name all of them."""
 MAX_CHUNK_ROWS = 1 << 24
 
 
@@ -55,18 +55,18 @@ def cut(rows: Arrays, size: int) -> Iterator[Arrays]:
 
 @dataclass(frozen=True)
 class Stream:
-    """One shard's batches and random seeds."""
+    """A stream gives one shard's batches and random seeds."""
 
     key: str
     chunks: tuple[Chunk, ...]
     batch_size: int
-    """The rows of one step."""
+    """One step reads this many rows."""
 
     def seed(self, step: int) -> int:
         return int(random_words(1, self.key, "step", step)[0]) >> 1
 
     def digests(self, steps: range) -> tuple[Digest, ...]:
-        """The chunks that `steps` read."""
+        """Return the digests of the chunks that `steps` read."""
         if len(steps) * self.batch_size >= 2 * sum(chunk.rows for chunk in self.chunks):
             numbers = set(range(len(self.chunks)))
         else:
@@ -89,7 +89,7 @@ class Stream:
                     pieces, missing = [], self.batch_size
 
     def _visits(self, steps: range) -> Iterator[tuple[int, int, slice]]:
-        """The epoch, the chunk's number and the part of its shuffled rows, in reading order."""
+        """Yield each epoch, chunk number and slice of shuffled rows, in reading order."""
         start, stop = steps.start * self.batch_size, steps.stop * self.batch_size
         rows = sum(chunk.rows for chunk in self.chunks)
         for epoch in range(start // rows, -(-stop // rows)):

@@ -1,4 +1,4 @@
-"""Checkpoints, and the merge that leads from one to the next. Needs no torch.
+"""Read checkpoints, and compute the merge that leads from one to the next, with no torch.
 
 The merge uses separate float32 multiplies and adds in a fixed order. IEEE 754 fixes the result of
 each, so every party derives the same bytes.
@@ -23,14 +23,14 @@ from market.protocol.task import Step
 MAX_WEIGHT = 1e30
 MAX_SHARE = most_units(MAX_ROUND_STEPS)
 SMALLEST_MOMENTUM = np.float32(1e-20)
-"""Anything less becomes zero before it can decay into subnormals, which some processes flush."""
+"""Smaller momentum becomes zero before it can decay into subnormals, which some processes flush."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     weights: Array
     momentum: Array | None
-    """None until a merge uses it, which halves the first checkpoints."""
+    """This is None until a merge uses it, which halves the size of the first checkpoints."""
     buffers: Arrays
 
     @classmethod
@@ -73,12 +73,12 @@ def derive(training: Training, base: bytes, steps: Sequence[Step], read_blob: Re
 
 
 def pool(training: Training, step: Step, read_blob: ReadBlob) -> bytes:
-    """The part with which `pooled_step` stands for `step`."""
+    """Return the blob of the mean, with which `pooled_step` can stand for `step`."""
     return _read_step(training, step, read_blob)[1].encode(training)
 
 
 def merge(training: Training, base: bytes, step: Step, read_blob: ReadBlob) -> tuple[Step, bytes]:
-    """The step that a job publishes for a round's updates, and the checkpoint that it gives."""
+    """Return the step that a job publishes for a round's updates, and the resulting checkpoint."""
     if training.merge.is_pooled:
         index, mean = _read_step(training, step, read_blob)
         part = mean.encode(training)
@@ -100,7 +100,7 @@ def _advance(training: Training, base: Checkpoint, index: int, mean: Mean) -> Ch
 
 
 def _read_step(training: Training, step: Step, read_blob: ReadBlob) -> tuple[int, Mean]:
-    """Its round, and the mean of that round's updates."""
+    """Return the step's round, and the mean of that round's updates."""
     match step.parameters:
         case {"round": int(index), **rest} if 0 <= index < len(training.rounds):
             if not rest and len(step.parts) == 1:

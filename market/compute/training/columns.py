@@ -1,4 +1,4 @@
-"""The names of the columns in a training job's rows."""
+"""These are the names of the columns in a training job's rows."""
 
 LABEL = "y"
 IGNORED_LABEL = -100

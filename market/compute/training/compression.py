@@ -1,4 +1,4 @@
-"""Updates: a task's weight change, cut down to its largest entries at a few bits each.
+"""An update is a task's weight change, cut down to its largest entries at a few bits each.
 
 Only comparisons, selection and sums in a fixed order are used, so the bytes do not depend on the
 processor or on numpy's version. What is left out stays in a residual and is sent later.
@@ -22,7 +22,7 @@ STAMP_BYTES = 32
 @dataclass(frozen=True)
 class Update:
     changes: list[tuple[slice, Array | slice, Array]]
-    """For each weight: its place in the vector, the entries that change, and by how much."""
+    """Each weight has its place in the vector, the entries that change, and their changes."""
     buffers: Arrays
 
 
@@ -118,7 +118,7 @@ def _largest(values: Array, count: int) -> Array:
 
 
 def _quantize(values: Array, bits: int) -> tuple[Array, Array]:
-    """One bit is the sign. Each further bit splits every group of magnitudes at its mean."""
+    """Return levels and codes. One bit is the sign. Each other splits every group at its mean."""
     magnitudes = np.abs(values).astype(np.float64)
     groups = np.zeros(len(values), np.intp)
     for bit in range(bits - 1):

@@ -1,4 +1,4 @@
-"""The tensors that training reads and does not change.
+"""Store the tensors that training reads and does not change.
 
 A blob holds them by position and not by name. So one set of weights has one digest whatever
 adapters are wrapped around it, and miners that hold it from an earlier job need not fetch it.
@@ -29,7 +29,7 @@ def write_frozen(arrays: Arrays, write_blob: WriteBlob) -> Frozen:
 def read_frozen(
     frozen: Sequence[Frozen], specs: Iterable[TensorSpec], read_blob: ReadBlob
 ) -> Arrays:
-    """The blobs must hold exactly the tensors in `specs`."""
+    """Read the frozen tensors. The blobs must hold exactly those in `specs`."""
     wanted = {spec.name: spec for spec in specs}
     if sorted(wanted) != sorted(name for each in frozen for name in each.names):
         raise TaskError("the graph and the job disagree on which tensors are frozen")

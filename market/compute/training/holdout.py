@@ -1,4 +1,4 @@
-"""What stays with the poster: the held-out rows, and all that scoring and export need."""
+"""Score a checkpoint on the held-out rows, and export it. Only the poster's worker does this."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ HOLDOUT_VERSION = 2
 
 
 class Portion(Record):
-    """A graph in evaluation mode, and chunks whose rows are a multiple of its batch."""
+    """This is a graph in evaluation mode, with chunks whose rows are a multiple of its batch."""
 
     graph: Graph
     chunks: tuple[Chunk, ...]
@@ -40,15 +40,15 @@ class Holdout(Record):
     columns: tuple[TensorSpec, ...]
     parts: tuple[Portion, ...]
     fixed: Digest
-    """The tensors that training neither reads nor changes."""
+    """This blob holds the tensors that training neither reads nor changes."""
     fixed_specs: tuple[TensorSpec, ...]
     model_file: str
     keys: dict[str, str]
-    """For each key of the model's file, the name of its tensor."""
+    """This maps each key of the model's file to the name of its tensor."""
     files: dict[str, Digest]
-    """Further files for the output folder."""
+    """These files also go into the output folder."""
     ignored_label: int = IGNORED_LABEL
-    """The label that the loss and the accuracy skip."""
+    """The loss and the accuracy skip this label."""
 
     @property
     def blobs(self) -> tuple[Digest, ...]:

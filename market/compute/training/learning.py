@@ -1,4 +1,4 @@
-"""A job's optimiser and schedule as they travel: a name from a fixed list, with numbers."""
+"""A job's optimiser and schedule each travel as a name from a fixed list, with numbers."""
 
 import math
 from decimal import Context, Decimal
@@ -35,7 +35,7 @@ _DIGITS = Context(prec=20)
 
 
 def power(base: float, exponent: float) -> float:
-    """In decimal, because the last bit of `**` depends on the C library."""
+    """Compute a power in decimal, because the last bit of `**` depends on the C library."""
     number = _DIGITS.create_decimal_from_float(base)
     return float(_DIGITS.power(number, Decimal(exponent)))
 
@@ -47,7 +47,7 @@ class Optimizer(Record):
     lr: Annotated[float, Field(gt=0, le=100)]
     weight_decay: Annotated[float, Field(ge=0, le=10)]
     clip: Annotated[float, Field(ge=0, le=1e6)]
-    """The largest norm of a step's gradient. Zero turns clipping off."""
+    """A step's gradient is clipped to this norm. Zero turns clipping off."""
     momentum: Decay = 0
     nesterov: bool = False
     betas: tuple[Decay, Decay] = (0.9, 0.999)
@@ -56,12 +56,12 @@ class Optimizer(Record):
 
     @property
     def added_decay(self) -> float:
-        """The weight decay that is added to the gradient, and not applied to the weights."""
+        """This weight decay is added to the gradient, and not applied to the weights."""
         return 0 if self.name in ("adamw", "adafactor") else self.weight_decay
 
     @classmethod
     def of(cls, train: TrainSection, default_lr: float | None = None) -> Self:
-        """`default_lr` is for a job that states no rate, and only in the Adam family."""
+        """Use `default_lr` if the job states no rate and its optimiser is in the Adam family."""
         defaults = _DEFAULTS[train.optimizer]
         if default_lr and train.optimizer in ADAM_FAMILY:
             defaults = defaults | {"lr": default_lr}
@@ -90,7 +90,7 @@ class Schedule(Record):
         return cls(name=name, warmup_steps=warmup)
 
     def share(self, step: int, steps: int) -> float:
-        """Of the peak rate, at `step` of a job's `steps`."""
+        """Return the share of the peak learning rate that applies at `step` of a job's `steps`."""
         warmup = self.warmup_steps
         if step < warmup and self.name == "one_cycle":
             return 1 - (1 - _CYCLE_START) * _half_cosine(step / warmup)
@@ -113,5 +113,5 @@ class Schedule(Record):
 
 
 def _half_cosine(done: float) -> float:
-    """Falls from 1 to 0. Rounded, because the last bit of a cosine depends on the C library."""
+    """Fall from 1 to 0. The result is rounded, as a cosine's last bit depends on the C library."""
     return round((1 + math.cos(math.pi * done)) / 2, 7)

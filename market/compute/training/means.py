@@ -1,4 +1,4 @@
-"""Counts the labels that a loss averages over, for a step that is computed in several batches.
+"""Count the labels that a loss averages over, for a step that is computed in several batches.
 
 A mean over scored labels, or over their class weights, has another divisor in every batch. The
 average of such means is not the mean of the whole step. So the graph divides by the step's totals,
@@ -14,7 +14,7 @@ from market.compute.program.interpreter import Program, seed_device, to_tensor, 
 from market.compute.program.tensors import Array, Arrays, TensorSpec, vector
 
 TOTALS = ".totals"
-"""The graph's extra input: the total of each count, and then the number of batches counted."""
+"""This extra input of the graph holds the total of each count, and then the number of batches."""
 
 
 def totals_spec(counter: Part) -> TensorSpec:
@@ -27,7 +27,7 @@ def totals_input(totals: Sequence[float], batches: float) -> Array:
 
 
 class LabelCounter:
-    """Runs a counting graph on its own copies of the frozen tensors that it reads."""
+    """This runs a counting graph on its own copies of the frozen tensors that it reads."""
 
     def __init__(self, counter: Part, frozen: Arrays, device: torch.device) -> None:
         self._program = Program(counter, device)

@@ -17,7 +17,7 @@ from market.compute.program.graph import Graph, Node, Value
 from market.compute.training.plan import WeightLayout
 
 Part = Callable[[int], Sequence[Tensor]]
-"""Computes a part's result from its number: one float32 vector, in pieces."""
+"""This computes a part's result from its number, as the pieces of one float32 vector."""
 
 _MOST_EFFORT_IN_PARTS = 1.5
 _RUNNING = ("running_mean", "running_var")
@@ -27,12 +27,12 @@ _FRESH = frozenset().union(
     ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"),
     ("clone.default", "embedding.default", "lift_fresh_copy.default"),
 )
-"""Their results never share memory with their arguments. Any other's are taken to."""
+"""These never return memory of their arguments. Every other operator is assumed to."""
 
 
 class Team(Protocol):
     def add_up(self, part: Part, count: int, size: int) -> Tensor:
-        """`(part(0) + part(1)) + ...`, as a new vector. The first rank computes the first part."""
+        """Return `(part(0) + part(1)) + ...` as a new vector. The first rank computes part 0."""
 
 
 class Alone:
@@ -48,23 +48,23 @@ class Alone:
 
 @dataclass(frozen=True)
 class Tallies:
-    """The buffers of a graph whose parts are independent. It writes them and never reads them.
+    """A graph whose parts are independent writes these buffers and never reads them.
 
     Each part starts them at zero. So what it leaves is its own term of their new value.
     """
 
     averages: dict[str, float]
-    """BatchNorm's statistics, each with the share of its value that a part keeps."""
+    """These are BatchNorm's statistics, each with the share of its value that a part keeps."""
     counters: tuple[str, ...]
 
 
 def common_effort(layout: WeightLayout) -> int:
-    """Of a step's effort, what does not depend on its rows."""
+    """Return the part of a step's effort that does not depend on its rows."""
     return STEP + PARAMETER * layout.parameters
 
 
 def total_effort(effort: int, parts: int, layout: WeightLayout) -> int:
-    """Of a step with so many parts, if a step of one takes `effort`."""
+    """Return the effort of a step in `parts` parts, if a step of one part takes `effort`."""
     return parts * effort - (parts - 1) * common_effort(layout)
 
 
@@ -74,7 +74,7 @@ def is_affordable(whole: int, part: int, parts: int, layout: WeightLayout) -> bo
 
 
 def find_tallies(graph: Graph, layout: WeightLayout) -> Tallies | None:
-    """None if a part may depend on those before it."""
+    """Return the buffers that the parts update, or None if a part may depend on earlier ones."""
     if _may_write_weights(graph, layout):
         return None
     kinds = {spec.name: spec.dtype for spec in layout.buffers}
@@ -99,7 +99,7 @@ def find_tallies(graph: Graph, layout: WeightLayout) -> Tallies | None:
 
 
 def _momentum(node: Node, buffers: dict[int, str], reads: int) -> float | None:
-    """Of a BatchNorm that is training, and whose `reads` buffers are all its statistics."""
+    """Return the momentum of a training BatchNorm whose `reads` buffers are all its statistics."""
     arguments, momentum = node.arguments, node.arguments.get("momentum")
     statistics = [number for number in _values(node, *_RUNNING) if number in buffers]
     is_training = node.operator == "batch_norm.default" and arguments.get("training") is True
@@ -113,7 +113,7 @@ def _is_count(node: Node) -> bool:
 
 
 def _may_write_weights(graph: Graph, layout: WeightLayout) -> bool:
-    """Frozen tensors count too. A wrong no would let a poster set a rig against its verifiers."""
+    """Whether even a frozen weight may change. A miss would set a rig against its verifiers."""
     buffers = {spec.name for spec in layout.buffers}
     tensors = enumerate(graph.tensors, len(graph.batch))
     shared = {number for number, spec in tensors if spec.name not in buffers}

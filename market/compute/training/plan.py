@@ -1,4 +1,4 @@
-"""A training job as every party knows it, and the tasks that follow from it. Needs no torch."""
+"""Describe a training job as every party knows it, and derive its tasks, with no torch."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
@@ -29,19 +29,19 @@ PROBE_STEPS = range(2)
 TRAINING_VERSION = 2
 """Version 1 has no `means`, and its updates' stamps do not cover the gradients."""
 MODEL_PREFIX = "model."
-"""What a tensor's name has in front of its key in the module's own `state_dict()`."""
+"""A tensor's name is this prefix and then its key in the module's own `state_dict()`."""
 
 Specs = Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_TENSORS)]
 ShardChunks = Annotated[tuple[Chunk, ...], Field(min_length=1, max_length=MAX_CHUNKS)]
 
 
 class WeightLayout(Record):
-    """The tensors that training changes. A tied tensor appears once, under its first name."""
+    """Training changes these tensors. A tied tensor appears once, under its first name."""
 
     weights: Specs
-    """Trained by the optimiser. Blobs hold them end to end, as one float32 vector."""
+    """The optimiser trains these. Blobs hold them end to end, as one float32 vector."""
     buffers: Specs
-    """Changed by the forward pass, like BatchNorm's statistics."""
+    """The forward pass changes these, as it does BatchNorm's statistics."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -63,7 +63,7 @@ class WeightLayout(Record):
         return {spec.name for spec in self.weights + self.buffers}
 
     def places(self) -> list[tuple[TensorSpec, slice]]:
-        """Where each weight lies in the vector."""
+        """Return where each weight lies in the vector."""
         places, start = [], 0
         for spec in self.weights:
             places.append((spec, slice(start, start + spec.size)))
@@ -73,7 +73,7 @@ class WeightLayout(Record):
 
 class Compression(Record):
     density: Annotated[float, Field(ge=0.001, le=1)]
-    """The share of each tensor's changes that is sent. At 1, all are sent exactly."""
+    """This share of each tensor's changes is sent. At 1, all are sent exactly."""
     bits: Literal[2, 4]
     exact_up_to: Annotated[int, Field(ge=0, le=MAX_PARAMETERS)]
     """Tensors of at most this many elements are sent exactly."""
@@ -85,7 +85,7 @@ class Compression(Record):
 
 
 class Merge(Record):
-    """The Nesterov step that a checkpoint takes along the mean of a round's updates.
+    """A checkpoint takes a Nesterov step along the mean of a round's updates.
 
     Its momentum rises from zero between two steps.
     """
@@ -98,7 +98,7 @@ class Merge(Record):
 
 
 class Parted(Record):
-    """The same model, traced for a part of a batch, so that a rig's ranks can share a step."""
+    """This is the model traced for a part of a batch, so that a rig's ranks can share a step."""
 
     parts: Annotated[int, Field(ge=2, le=MAX_PARTS)]
     graph: Digest
@@ -106,12 +106,12 @@ class Parted(Record):
 
 
 class Means(Record):
-    """What the loss's means divide by, where that differs between batches. See `means.py`."""
+    """This counts the divisors of the loss's means, which vary between batches. See `means.py`."""
 
     counter: Part
-    """A graph from one batch to its counts. It reads no tensor that training changes."""
+    """This graph computes one batch's counts. It reads no tensor that training changes."""
     typical: tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...]
-    """The counts of an average batch. They stand in for the batches of the other shards."""
+    """An average batch has these counts. They stand in for the batches of the other shards."""
 
     @model_validator(mode="after")
     def _one_number_each(self) -> Self:
@@ -127,12 +127,12 @@ class Training(Record):
     frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
     layout: WeightLayout
     columns: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
-    """The parts of one row."""
+    """These describe the parts of one row."""
     chunks: Annotated[tuple[ShardChunks, ...], Field(min_length=1, max_length=256)]
-    """The chunks of each shard."""
+    """Each shard has a tuple of chunks."""
     batch_size: Annotated[int, Field(ge=1, le=65_536)]
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
-    """The batches in one step."""
+    """One step takes this many batches."""
     parted: Parted | None = None
     means: Means | None = None
     augmentation: Augmentation | None = None
@@ -164,7 +164,7 @@ class Training(Record):
         return self
 
     def in_parts(self) -> Self:
-        """The job as the classes that cut its batches compute it."""
+        """Return the job as it is computed by the arithmetic classes that cut its batches."""
         assert self.parted is not None
         parts, graph, frozen = self.parted.parts, self.parted.graph, self.parted.frozen
         sizes = {"batch_size": self.batch_size // parts, "accumulate": parts}
@@ -188,13 +188,13 @@ class Training(Record):
 
     @property
     def inputs(self) -> tuple[Digest, ...]:
-        """The blobs that every task needs."""
+        """Every task needs these blobs."""
         own = (self.graph, *(each.digest for each in self.frozen))
         return tuple(dict.fromkeys(own + self.in_parts().inputs)) if self.parted else own
 
     @property
     def max_blob_bytes(self) -> int:
-        """An upper bound on any update, mean, carried state, checkpoint or chunk."""
+        """No update, mean, carried state, checkpoint or chunk is larger than this."""
         vectors = [vector("largest", self.layout.parameters)] * (3 + self.optimizer.amsgrad)
         rows = max(chunk.rows for chunks in self.chunks for chunk in chunks)
         small_arrays = 1024 + 320 * len(self.layout.weights)
@@ -204,7 +204,7 @@ class Training(Record):
         )
 
     def momentum(self, round_index: int) -> float:
-        """It falls where a round moves less than the last, or it would undo the rate's decay."""
+        """Return the momentum. It falls as rounds move less, or it would undo the rate's decay."""
         merge, steps = self.merge, self.rounds[round_index]
         risen = min(max(steps.start - merge.rises_from, 0) / merge.rises_for, 1)
         now, before = (self._reach(self.rounds[max(round_index - back, 0)]) for back in (0, 1))
@@ -227,7 +227,7 @@ class Training(Record):
         recipe: Recipe | None = None,
         steps: range | None = None,
     ) -> Task:
-        """`steps` are the shard's own. They differ from the round's once miners' paces do."""
+        """Return a shard's task. Its `steps` differ from the round's once miners' paces do."""
         steps = steps or self.rounds[round_index]
         place: dict[str, int] = {"round": round_index, "shard": shard, "start": steps.start}
         stream, is_last = self.stream(shard), round_index == len(self.rounds) - 1
@@ -242,7 +242,7 @@ class Training(Record):
         )
 
     def probe(self, checkpoint: Digest) -> Task:
-        """A short task that shows whether two machines compute the same bits for this job."""
+        """Return a short task that shows whether two machines compute this job's bits alike."""
         return Task(
             units=len(PROBE_STEPS),
             inputs=(checkpoint, *self.probe_stream().digests(PROBE_STEPS)),
@@ -255,7 +255,7 @@ def shard_stream(seed: int, shard: int, chunks: tuple[Chunk, ...], step_rows: in
 
 
 def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]) -> Step:
-    """An update weighs as much as the steps that it took."""
+    """Return the step that merges `updates`, each weighted by the steps that it took."""
     return Step(parts=tuple(updates), parameters={"round": round_index, "weights": tuple(units)})
 
 

@@ -1,4 +1,4 @@
-"""The mean of a round's updates, and the one blob in which it reaches a large job's miners.
+"""Average a round's updates, and pack the mean as one blob for a large job's miners.
 
 Sent one by one, the updates would cost the poster the square of their number.
 """
@@ -16,10 +16,10 @@ from market.compute.training.compression import MAX_CHANGE, Codec, is_usable
 from market.compute.training.plan import Training
 
 _BLOCK = 256
-"""So many entries share a scale."""
+"""This many entries share a scale."""
 _LARGEST_CODE = np.float32(127)
 _SMALLEST_SCALE = np.float32(1e-30)
-"""It keeps every product clear of subnormals, which some processes flush."""
+"""This floor keeps every product clear of subnormals, which some processes flush."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mean:
         return cls(change, {n: _mean_buffer([b[n] for b in buffers], shares) for n in buffers[0]})
 
     def encode(self, training: Training) -> bytes:
-        """Eight bits an entry, but for the tensors that updates carry exactly."""
+        """Round each entry to eight bits, except in the tensors that updates carry exactly."""
         exact, rounded = _places(training)
         blocks = np.zeros((sum(map(_blocks, rounded)), _BLOCK), np.float32)
         for place, start in _starts(rounded):
@@ -77,7 +77,7 @@ class Mean:
 
 
 def _places(training: Training) -> tuple[list[slice], list[slice]]:
-    """Of the weights that travel exactly, and of the others."""
+    """Return the places of the weights that travel exactly, and those of the others."""
     places, is_exact = training.layout.places(), training.compression.is_exact
     return [p for s, p in places if is_exact(s)], [p for s, p in places if not is_exact(s)]
 
@@ -87,13 +87,13 @@ def _blocks(place: slice) -> int:
 
 
 def _starts(places: Sequence[slice]) -> list[tuple[slice, int]]:
-    """Each weight starts a block, since their changes differ in size."""
+    """Start a new block for each weight, since the weights' changes differ in size."""
     starts = accumulate((_BLOCK * _blocks(place) for place in places), initial=0)
     return list(zip(places, starts, strict=False))
 
 
 def _mean_buffer(values: list[Array], shares: Sequence[int]) -> Array:
-    """A weighted mean that is exact where all agree. Integers are rounded to the nearest."""
+    """Return a weighted mean that is exact where all agree. Integers round to the nearest."""
     dtype, shape, total = values[0].dtype, values[0].shape, sum(shares)
     is_float = dtype.kind == "f"
     wide = np.float64 if is_float else np.int64

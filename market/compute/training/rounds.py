@@ -1,4 +1,4 @@
-"""How a job's steps are cut into rounds."""
+"""Cut a job's steps into rounds."""
 
 from collections.abc import Sequence
 from itertools import groupby, takewhile
@@ -18,18 +18,18 @@ _OPERATIONS_A_PARAMETER = 60_000
 """All shards together compute this much in the first round, for each parameter that they merge."""
 _FIRST_ROUND_STEPS = (4, 32)
 _FIRST_ROUND_SHARES = (1 / 50, 1 / 8)
-"""Of a short job, at most. It grows from the first with each million parameters, as rounds cost."""
+"""The first round's share of a short job is capped. The cap grows with each million parameters."""
 _MOST_GROWTH = 16
 _LONGEST_ROUND = 256
 _COARSENESS = 1.2
 """Lengths grow by this factor or not at all, which keeps a job's phases few."""
 _RAMP_START, _RAMP_STOP = (5, 50, 200), (10, 150, 800)
-"""The length of round that each waits for, and its earliest and latest step."""
+"""Each end of the ramp waits for a length of round, within an earliest and a latest step."""
 _LEAST_RAMP = 100
 
 
 class Phase(Record):
-    """A run of rounds of one length."""
+    """A phase is a run of rounds of one length."""
 
     rounds: Annotated[int, Field(ge=1, le=MAX_STEPS)]
     steps: Annotated[int, Field(ge=1, le=MAX_ROUND_STEPS)]
@@ -67,7 +67,7 @@ def growing_phases(steps: int, first: int) -> tuple[Phase, ...]:
 
 
 def momentum_ramp(phases: Sequence[Phase]) -> range:
-    """The steps over which a merge's momentum rises.
+    """Return the steps over which a merge's momentum rises.
 
     A long round damps its own oscillations, so momentum only speeds it along. Over rounds of a few
     steps it acts as a higher learning rate, which strands a young transformer on a plateau.
@@ -84,7 +84,7 @@ def momentum_ramp(phases: Sequence[Phase]) -> range:
 
 
 class Rounds(Sequence[range]):
-    """Each round's steps, worked out on demand, since a job may have millions of rounds."""
+    """This works out each round's steps on demand, since a job may have millions of rounds."""
 
     def __init__(self, phases: tuple[Phase, ...]) -> None:
         self._phases = phases

@@ -1,4 +1,4 @@
-"""The runner of training tasks."""
+"""Run training tasks."""
 
 import math
 from collections.abc import Iterable
@@ -55,18 +55,16 @@ _ALONE = Alone()
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """What a task asks for."""
-
     checkpoint: Digest
     stream: Stream
     steps: range
-    """The shard's own, which fix the batches and the random numbers."""
+    """These are the shard's own steps, which fix the batches and the random numbers."""
     scheduled: range
-    """The round's. Their learning rates are spread over the shard's steps."""
+    """These are the round's steps. Their learning rates are spread over the shard's."""
 
 
 class Trainer:
-    """Keeps only the parsed graph and frozen tensors between calls, and never changes them."""
+    """A trainer keeps only the graph and frozen tensors between calls, and never changes them."""
 
     def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
         self.training = decode_record(Training, work)
@@ -83,7 +81,7 @@ class Trainer:
         return self._effort * self.training.accumulate
 
     def split(self, task: Task) -> Split | None:
-        """How ranks can share each of the task's steps, if they can."""
+        """Return how ranks can share each of the task's steps, or None if they cannot."""
         self._read_task(task)
         trainer = self._chosen(task)
         count, tallies = trainer.training.accumulate, trainer._tallies
@@ -101,9 +99,9 @@ class Trainer:
         )
 
     def advance(self, task: Task, state: bytes | None, team: Team) -> tuple[State, Arrays]:
-        """Take the steps, and add their change to the residual. Also returns the buffers."""
-        turn = self._read_task(task)
-        checkpoint = self._checkpoint(turn)
+        """Take the steps, add their change to the residual, and return the state and buffers."""
+        asked = self._read_task(task)
+        checkpoint = self._checkpoint(asked)
         with torch_errors("training"):
             if state is None:
                 carried = State.fresh(self.training, self._device)
@@ -111,17 +109,17 @@ class Trainer:
                 carried = State.decode(self.training, state, self._device)
             start = checkpoint.weights + carried.residual * _RESIDUAL_SEEN
             begun = replace(checkpoint, weights=start)
-            weights, buffers = self._chosen(task).train(begun, carried, turn, team)
+            weights, buffers = self._chosen(task).train(begun, carried, asked, team)
         weights -= start
         carried.residual += weights
         return carried, buffers
 
     def run(self, task: Task, state: bytes | None, team: Team = _ALONE) -> tuple[bytes, bytes]:
-        turn = self._read_task(task)
+        asked = self._read_task(task)
         carried, buffers = self.advance(task, state, team)
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
-        stamp = blake3(f"{turn.stream.key}/{turn.steps.start}".encode())
+        stamp = blake3(f"{asked.stream.key}/{asked.steps.start}".encode())
         if self.training.version > 1:
             # A forged state can swallow every gradient, and must not make the next tasks free.
             stamp.update(np.array(carried.gradient_norms, "<f8").tobytes())
@@ -160,18 +158,18 @@ class Trainer:
         return pool(self.training, step, self._read_blob)
 
     def score(self, checkpoint: bytes, holdout: bytes, *, glance: bool = False) -> dict[str, float]:
-        """The held-out loss, and a classifier's accuracy. A `glance` takes only the first rows."""
+        """Return the held-out metrics. A `glance` scores only the first rows."""
         kept = decode_record(holdouts.Holdout, holdout)
         most = GLANCE_STEPS * self.training.step_rows if glance else None
         return holdouts.score(kept, self._tensors(checkpoint), self._read_blob, self._device, most)
 
     def export(self, checkpoint: bytes, holdout: bytes) -> dict[str, bytes]:
-        """The files of the output folder, by name."""
+        """Return the files of the output folder, by name."""
         kept = decode_record(holdouts.Holdout, holdout)
         return holdouts.export(kept, self._tensors(checkpoint), self._read_blob)
 
-    def _checkpoint(self, turn: TrainingTask) -> Checkpoint:
-        return Checkpoint.decode(self.training.layout, self._read_blob(turn.checkpoint))
+    def _checkpoint(self, asked: TrainingTask) -> Checkpoint:
+        return Checkpoint.decode(self.training.layout, self._read_blob(asked.checkpoint))
 
     def _dense(self, output: bytes) -> Array:
         change = np.zeros(self.training.layout.parameters, np.float32)
@@ -203,7 +201,7 @@ class Trainer:
         training = self.training
         match {key: value for key, value in task.parameters.items() if key != IN_PARTS}:
             case {"checkpoint": str(checkpoint), "probe": 1, **rest} if not rest:
-                turn = TrainingTask(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)
+                asked = TrainingTask(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)
             case {
                 "checkpoint": str(checkpoint),
                 "round": int(index),
@@ -218,17 +216,17 @@ class Trainer:
             ):
                 scheduled = training.rounds[index]
                 steps = range(start, start + min(task.units, most_units(len(scheduled))))
-                turn = TrainingTask(checkpoint, training.stream(shard), steps, scheduled)
+                asked = TrainingTask(checkpoint, training.stream(shard), steps, scheduled)
             case _:
                 raise TaskError("the task does not name a checkpoint, round and shard of this job")
-        if task.units != len(turn.steps):
-            raise TaskError(f"the task has {task.units} units, but {len(turn.steps)} steps")
-        if not {checkpoint, *turn.stream.digests(turn.steps)} <= set(task.inputs):
+        if task.units != len(asked.steps):
+            raise TaskError(f"the task has {task.units} units, but {len(asked.steps)} steps")
+        if not {checkpoint, *asked.stream.digests(asked.steps)} <= set(task.inputs):
             raise TaskError("the task's inputs lack its checkpoint or a chunk that it reads")
-        return turn
+        return asked
 
     def _chosen(self, task: Task) -> "Trainer":
-        """The one whose graph the task's steps run."""
+        """Return the trainer whose graph the task's steps run."""
         return self._in_parts if IN_PARTS in task.parameters and self.training.parted else self
 
     @cached_property
@@ -274,10 +272,10 @@ class Trainer:
         return unpack("chunk", self._read_blob(chunk.digest), specs)
 
     def train(
-        self, checkpoint: Checkpoint, state: State, turn: TrainingTask, team: Team = _ALONE
+        self, checkpoint: Checkpoint, state: State, asked: TrainingTask, team: Team = _ALONE
     ) -> tuple[Array, Arrays]:
-        """Take the steps. Returns the new weights and buffers. A `team` needs a `split`."""
-        training, device, stream, steps = self.training, self._device, turn.stream, turn.steps
+        """Take the steps, and return the new weights and buffers. A `team` needs a `split`."""
+        training, device, stream, steps = self.training, self._device, asked.stream, asked.steps
         weights = to_tensor(checkpoint.weights, device)
         trained = {
             spec.name: weights[part].view(spec.shape).detach().requires_grad_()
@@ -298,8 +296,8 @@ class Trainer:
                 gradient = self._gradient(batches[0], seed, tensors)
             else:
                 gradient = [self._mean_gradient(batches, seed, tensors, team)]
-            place = (step - steps.start) * len(turn.scheduled) // len(steps)
-            lr = learning_rate(training, turn.scheduled[place])
+            place = (step - steps.start) * len(asked.scheduled) // len(steps)
+            lr = learning_rate(training, asked.scheduled[place])
             apply_gradient(training.optimizer, lr, weights, gradient, state)
         buffers = {name: tensors[name].detach().cpu().numpy() for name in checkpoint.buffers}
         return weights.cpu().numpy(), buffers
@@ -317,7 +315,7 @@ class Trainer:
     def _mean_gradient(
         self, batches: list[Arrays], seed: int, tensors: dict[str, Tensor], team: Team
     ) -> Tensor:
-        """Each batch is a part, with its own seed. Its terms of the averages ride behind it."""
+        """Treat each batch as a part with its own seed. Its statistics follow its gradient."""
         count, parameters = self.training.accumulate, self.training.layout.parameters
         tallies = self._tallies or Tallies({}, ())
 
@@ -329,20 +327,20 @@ class Trainer:
             for name in tallies.counters if number == 0 else ():
                 tensors[name].add_(terms[name].detach(), alpha=count)
             return pieces + [
-                terms[name].detach().reshape(-1) * _left(kept, count - 1 - number)
+                terms[name].detach().reshape(-1) * _remaining_weight(kept, count - 1 - number)
                 for name, kept in tallies.averages.items()
             ]
 
         sizes = [parameters, *(tensors[name].numel() for name in tallies.averages)]
         gradient, *sums = torch.split(team.add_up(part, count, sum(sizes)), sizes)
         for (name, kept), added in zip(tallies.averages.items(), sums, strict=True):
-            tensors[name].mul_(_left(kept, count)).add_(added.view_as(tensors[name]))
+            tensors[name].mul_(_remaining_weight(kept, count)).add_(added.view_as(tensors[name]))
         return gradient.div_(count)
 
 
 @lru_cache(maxsize=4096)
-def _left(kept: float, parts: int) -> float:
-    """Of a term of an average, after so many more parts."""
+def _remaining_weight(kept: float, parts: int) -> float:
+    """Return the weight that a term keeps in a running average after `parts` more updates."""
     return power(kept, parts) if parts else 1
 
 
@@ -351,7 +349,7 @@ def _norm(arrays: Iterable[Array]) -> float:
 
 
 def gradient_pieces(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    """Vectors that share no memory. Small gradients are joined, and large ones are not copied."""
+    """Return flat gradients that share no memory. Small ones are joined, and large ones are not."""
     gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     vectors = (gradient.detach().contiguous().view(-1) for gradient in gradients)
     pieces: list[Tensor] = []

@@ -1,7 +1,7 @@
-"""Turns a job into blobs on the poster's machine, and tries it there before any money moves."""
+"""Turn a job into blobs on the poster's machine, and try it there before any money moves."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,6 @@ from market.base.errors import InputError
 from market.compute.training.columns import INPUT, MASK
 from market.settings.jobfile import LOSSES, JobFile, TrainSection
 from node.poster.data import read_dataset, read_examples
-from node.poster.data.describing import describe
 from node.poster.data.settings import check_windows, reading_of, refuse_unused
 from node.poster.data.texts import with_one_context
 from node.poster.models.builtin import build_builtin
@@ -35,7 +34,7 @@ PRETRAINED_BATCH_SIZE = 8
 def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
     with open_job(job, write_blob, scratch) as (model, dataset, train):
         try:
-            prepared = _ship_described(model, dataset, train, write_blob)
+            prepared = ship(model, dataset, train, write_blob)
         except InputError as error:
             if not (job.model.factory and dataset.source.ids):
                 raise
@@ -55,7 +54,7 @@ def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
 def open_job(
     job: JobFile, write_blob: WriteBlob, scratch: Path
 ) -> Iterator[tuple[Model, Dataset, TrainSection]]:
-    """Reads the data and builds the model. The user's files stay importable until the exit."""
+    """Read the data and build the model. The user's files stay importable until the block ends."""
     train, reading, pretrained = job.train, reading_of(job), None
     if job.model.huggingface:
         from node.poster.models.huggingface import Pretrained
@@ -90,7 +89,7 @@ def prepare_objects(
     write_blob: WriteBlob,
     scratch: Path,
 ) -> Prepared:
-    """For a module and map-style datasets in memory. The module is left as it is."""
+    """Prepare a module and map-style datasets that are in memory. The module is not changed."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The model is a {type(module).__name__}. Give an nn.Module.")
     if not (loss is None or callable(loss) or loss in LOSSES):
@@ -104,20 +103,7 @@ def prepare_objects(
         dataset = write_dataset(source, kept, train, write_blob, scratch)
         if loss is None and "labels" not in parameters_of(module):
             loss = _usual_loss(dataset)
-        return _ship_described(Model(module, loss), dataset, train, write_blob, originals)
-
-
-def _ship_described(
-    model: Model,
-    dataset: Dataset,
-    train: TrainSection,
-    write_blob: WriteBlob,
-    originals: Mapping[int, str] | None = None,
-) -> Prepared:
-    prepared = ship(model, dataset, train, write_blob, originals)
-    classes = dataset.classes if dataset.is_categorical else 0
-    description = describe(dataset.source, dataset.held_out, model.loss, classes)
-    return prepared.model_copy(update={"description": description})
+        return ship(Model(module, loss), dataset, train, write_blob, originals)
 
 
 def _usual_loss(dataset: Dataset) -> str:

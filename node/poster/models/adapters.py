@@ -1,4 +1,4 @@
-"""Adds LoRA adapters to a Hugging Face model, and writes the files that load them again."""
+"""Add LoRA adapters to a Hugging Face model, and write the files that load them again."""
 
 import json
 import math

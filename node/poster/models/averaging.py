@@ -1,4 +1,4 @@
-"""Makes a loss divide by the labels of a whole step, or of all held-out rows, and not of one batch.
+"""Make a loss divide by the labels of a whole step, or of all held-out rows, not of one batch.
 
 `market.compute.training.means` says why, and `divisors.py` finds the means that need it.
 """
@@ -23,12 +23,12 @@ from node.poster.models.objective import Objective
 
 _CPU = torch.device("cpu")
 _SAMPLING_EFFORT = 2 * 10**9
-"""The most that is spent on learning a batch's typical counts."""
+"""At most this much effort is spent on estimating a batch's typical counts."""
 
 
 @dataclass(frozen=True)
 class Averaged:
-    """A graph whose last input is `TOTALS`, and the graph that counts them."""
+    """The last input of `graph` is `TOTALS`, which `counter` computes."""
 
     graph: Graph
     counter: Part
@@ -73,7 +73,7 @@ def capture_for_scoring(
 
 
 def _with_fixed_totals(captured: Captured, averaged: Averaged, totals: Array) -> Captured:
-    """The last column becomes the first tensor, so every value keeps its number."""
+    """Make the totals a constant. As the first tensor, it leaves every value its number."""
     graph, name = averaged.graph, constant_name(totals)
     inputs = {"batch": graph.batch[:-1], "tensors": (TensorSpec.of(name, totals), *graph.tensors)}
     arrays = captured.arrays | {name: totals}
@@ -95,7 +95,7 @@ def _averaged(captured: Captured, dataset: Dataset, objective: Objective) -> Ave
 
 
 def _follows_from_rows(counter: Part, changing: Collection[str]) -> bool:
-    """Whether the counts can be known before the step, unlike those of a mask that is drawn."""
+    """Whether the counts can be known before the step, unlike those of a random mask."""
     is_drawn = any(node.operator in operators.RANDOM for node in counter.nodes)
     return not is_drawn and not any(spec.name in changing for spec in counter.tensors)
 
@@ -114,7 +114,7 @@ def _counter(graph: Graph, means: dict[int, Mean]) -> Part:
 
 
 def _dividing_by_totals(graph: Graph, means: dict[int, Mean], spec: TensorSpec) -> Graph:
-    """Each mean is also multiplied by the number of batches, since their losses are averaged."""
+    """Divide each mean by its total, and scale it by the number of batches that are averaged."""
     columns, totals = len(graph.batch), Value(value=len(graph.batch))
     editor = GraphEditor([*range(columns), None, *range(columns, columns + len(graph.tensors))])
     places = {number: place for place, number in enumerate(means)}

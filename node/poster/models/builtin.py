@@ -1,4 +1,4 @@
-"""Sizes a built-in model from the data, and writes the source that rebuilds it."""
+"""Size a built-in model from the data, and write the source that rebuilds it."""
 
 import inspect
 import math
@@ -18,20 +18,15 @@ from node.poster.models.model import Loss
 SMALLEST_FLAT_IMAGE = 64
 BYTES = 256
 
+_RESNET_CLASSES = (layers.Rescale, layers.AsImage, resnet.ResidualBlock, resnet.ResNet)
 _BUILDERS: dict[Builtin, tuple[Callable[..., nn.Module], tuple[Any, ...]]] = {
     "mlp": (small.mlp, (layers.Rescale,)),
     "cnn": (small.cnn, (layers.Rescale, layers.AsImage)),
-    "resnet20": (
-        resnet.resnet20,
-        (layers.Rescale, layers.AsImage, resnet.ResidualBlock, resnet.ResNet),
-    ),
-    "resnet50": (
-        resnet.resnet50,
-        (layers.Rescale, layers.AsImage, resnet.ResidualBlock, resnet.ResNet),
-    ),
+    "resnet20": (resnet.resnet20, _RESNET_CLASSES),
+    "resnet50": (resnet.resnet50, _RESNET_CLASSES),
     "gpt": (gpt.gpt, (gpt.Layer, gpt.GPT)),
 }
-"""Each one's function, and the classes that it uses."""
+"""Each model has a function that builds it, and the classes that the function uses."""
 
 _SOURCE = '''"""What model.safetensors loads into. preprocessing.json describes its input."""
 
@@ -50,7 +45,7 @@ def build() -> nn.Module:
 
 
 def build_builtin(name: Builtin, dataset: Dataset, loss: Loss) -> tuple[nn.Module, str]:
-    """Returns the module and the text of a `model.py` for it."""
+    """Return the module, and the text of a `model.py` that builds it."""
     builder, classes = _BUILDERS[name]
     sizes = _text_sizes(dataset) if name == "gpt" else _sizes(name, dataset, loss)
     module = builder(**sizes)

@@ -1,4 +1,4 @@
-"""Turns a module into a graph with `torch.export`. Runs on the poster's machine only."""
+"""Turn a module into a graph with `torch.export`."""
 
 import io
 import logging
@@ -30,22 +30,22 @@ _UPDATED_IN_PLACE = ("running_mean", "running_var")
 class Captured:
     graph: Graph
     arrays: Arrays
-    """The value of each tensor that the graph reads."""
+    """This holds the value of each tensor that the graph reads."""
     written: frozenset[str]
-    """The tensors that the forward pass changes."""
+    """The forward pass changes these tensors."""
 
 
 @dataclass(frozen=True)
 class Traced:
     part: Part
     dtypes: tuple[str, ...]
-    """Of every value."""
+    """This gives the type of every value in the graph, by its number."""
     tensors: dict[str, Tensor]
     written: frozenset[str]
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and buffer once, under its first name."""
+    """Return every parameter and buffer once, under its first name."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
@@ -95,7 +95,7 @@ def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
     values |= {str(n): Value(value=i) for i, n in enumerate(program.graph_signature.user_inputs)}
     inputs = [values.get(spec.arg.name) for spec in program.graph_signature.input_specs]
     columns, read = ([spec_of(*item) for item in each.items()] for each in (batch, tensors))
-    writer = _Writer([spec.dtype for spec in columns + read])
+    writer = _NodeWriter([spec.dtype for spec in columns + read])
     results = writer.write(program.graph_module, inputs, grad=True)
     if writer.unsupported:
         raise InputError(
@@ -116,7 +116,7 @@ def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A failed export prints pages of its own."""
+    """Silence the pages of output that a failed export prints."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -148,7 +148,7 @@ def without_shortcuts() -> Iterator[None]:
 def _lifted_tensors(
     module: nn.Module, program: torch.export.ExportedProgram
 ) -> dict[str, tuple[str, Tensor]]:
-    """The name and value behind each placeholder that is used. Tied tensors share a name."""
+    """Return the name and value behind each placeholder that is used. Tied tensors share a name."""
     first_names = {id(tensor): name for name, tensor in named_tensors(module).items()}
     owned = dict(module.named_parameters(remove_duplicate=False)) | dict(
         module.named_buffers(remove_duplicate=False)
@@ -170,13 +170,13 @@ def _lifted_tensors(
 
 
 def constant_name(array: Array) -> str:
-    """Export numbers constants afresh for each graph, so they are named by their content."""
+    """Name a constant by its content, since export numbers constants afresh for each graph."""
     content = blake3(f"{array.dtype}{array.shape}".encode())
     return f"constant.{content.update(array.tobytes()).hexdigest(length=16)}"
 
 
-class _Writer:
-    """Rewrites FX nodes as ours, noting which inputs they change and which it cannot write."""
+class _NodeWriter:
+    """This turns FX nodes into ours, and notes changed inputs and unsupported operators."""
 
     def __init__(self, dtypes: Sequence[str]) -> None:
         self.dtypes = list(dtypes)
@@ -206,7 +206,7 @@ class _Writer:
             return args[0] and args[0][args[1]]
         if str(node.target) == "wrap_with_set_grad_enabled":
             return self.write(args[1], list(args[2:]), grad=args[0])
-        if str(node.target) == "wrap_with_autocast" and not args[2]:  # Switched off.
+        if str(node.target) == "wrap_with_autocast" and not args[2]:  # Autocast is off.
             return self.write(args[4], list(args[5:]), grad=grad)
         name = str(node.target).removeprefix("aten.")
         if name not in OPERATORS:

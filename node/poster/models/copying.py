@@ -1,6 +1,6 @@
-"""Copies a module that comes from Python, so that the caller's own stays as it is.
+"""Copy a module that comes from Python, so that the caller's own stays as it is.
 
-`copy.deepcopy` alone would lose the hooks on parameters, and part tensors that share memory.
+`copy.deepcopy` alone would lose the hooks on parameters, and separate tensors that share memory.
 """
 
 import copy
@@ -21,34 +21,33 @@ class Copied(NamedTuple):
     module: nn.Module
     loss: Loss
     originals: dict[int, str]
-    """These tensors, by `id`, stand for a trained weight and would not follow it: the caller's
-    own weights, and the copies of their aliases. Each has its weight's name."""
+    """This maps the `id` of each tensor that stands for a trained weight, but would not follow it,
+    to the weight's name. Those are the caller's own weights, and the copies of their aliases."""
 
 
 def copy_module(module: nn.Module, loss: Loss) -> Copied:
-    """A loss that is a module is copied along, so that it shares the weights that it shared."""
+    """Copy the module. A loss that is a module is copied with it, so they still share weights."""
     aliases = find_aliases(module)
-    twins: dict[int, object] = {}
+    copies: dict[int, object] = {}
     with user_errors("Copying the model", "It must work with copy.deepcopy."):
-        copied = copy.deepcopy(module, twins)
-        copied_loss = copy.deepcopy(loss, twins) if isinstance(loss, nn.Module) else loss
+        copied = copy.deepcopy(module, copies)
+        copied_loss = copy.deepcopy(loss, copies) if isinstance(loss, nn.Module) else loss
     weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
     for weight in weights.values():
-        twin = twins.get(id(weight))
-        if isinstance(twin, Tensor) and not is_lazy(twin):
+        duplicate = copies.get(id(weight))
+        if isinstance(duplicate, Tensor) and not is_lazy(duplicate):
             for hook in (weight._backward_hooks or {}).values():
-                twin.register_hook(hook)  # type: ignore[no-untyped-call]
+                duplicate.register_hook(hook)  # type: ignore[no-untyped-call]
             for hook in (weight._post_accumulate_grad_hooks or {}).values():
-                twin.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+                duplicate.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
     originals = {id(weight): name for name, weight in weights.items()}
-    originals |= {id(twins[alias]): name for alias, name in aliases.items() if alias in twins}
+    originals |= {id(copies[alias]): name for alias, name in aliases.items() if alias in copies}
     return Copied(copied, copied_loss, originals)
 
 
 def check_no_shared_memory(module: nn.Module) -> None:
     """Refuse two tensors that are tied by their memory, of which a job would make two."""
-    for (name, _), other_name in _sharing_memory(_registered(module) + _attributes(module)):
-        raise _tied_by_memory(name, other_name)
+    _refuse_shared_memory(_registered(module) + _attributes(module))
 
 
 def find_aliases(module: nn.Module) -> dict[int, str]:
@@ -57,10 +56,8 @@ def find_aliases(module: nn.Module) -> dict[int, str]:
     The tensor that a parameter was made from is one, and does no harm unless it is read. Parameters
     and buffers that are tied by their memory are refused.
     """
-    registered = _registered(module)
-    for (name, _), other_name in _sharing_memory(registered):
-        raise _tied_by_memory(name, other_name)
-    pairs = _sharing_memory(registered + _attributes(module))
+    _refuse_shared_memory(_registered(module))
+    pairs = _sharing_memory(_registered(module) + _attributes(module))
     return {id(tensor): other_name for (_, tensor), other_name in pairs}
 
 
@@ -88,9 +85,10 @@ def _sharing_memory(tensors: list[_Named]) -> Iterator[tuple[_Named, str]]:
             yield (name, tensor), other_name
 
 
-def _tied_by_memory(name: str, other_name: str) -> InputError:
-    return InputError(
-        f"{name!r} is another tensor than {other_name!r} in the same memory, and a job would train "
-        "them apart. Tie them as one parameter, as in a.weight = b.weight, and transpose or detach "
-        "it in forward."
-    )
+def _refuse_shared_memory(tensors: list[_Named]) -> None:
+    for (name, _), other_name in _sharing_memory(tensors):
+        raise InputError(
+            f"{name!r} is another tensor than {other_name!r} in the same memory, and a job would "
+            "train them apart. Tie them as one parameter, as in a.weight = b.weight, and transpose "
+            "or detach it in forward."
+        )

@@ -1,4 +1,4 @@
-"""From a job's examples to each shard's shuffled chunks, and the rows that are held out."""
+"""Turn a job's examples into each shard's shuffled chunks, and the rows that are held out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from node.poster.models.shuffle import shuffled, shuffled_order
 CHUNK_BYTES = 1_000_000
 HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
-"""Within these, a quarter of the rows that one shard trains on. Scoring then stays cheap."""
+"""Within these limits, a quarter of one shard's rows are held out, which keeps scoring cheap."""
 SAMPLE_BYTES = 32 << 20
 MOST_DRAWN_BYTES = 2 << 30
 MOST_DRAWN_ROWS = 2_000_000
@@ -31,19 +31,19 @@ MOST_DRAWN_ROWS = 2_000_000
 class Dataset:
     source: Examples
     held_out: Examples
-    """Shuffled too, so that its first rows stand for all."""
+    """These are shuffled too, so that the first rows are a fair sample."""
     shards: tuple[tuple[Chunk, ...], ...]
     first_chunk: bytes
     sample: Arrays
-    """The first of the shuffled rows that are trained on."""
+    """These are the first of the shuffled rows that are trained on."""
     extremes: Arrays
-    """Among all rows, one with the least and one with the greatest of each column of integers."""
+    """These rows hold the least and the greatest value of each column of integers."""
     draws: int
-    """How many times the shards hold each row. Only a random dataset is drawn more than once."""
+    """The shards hold each row this many times. Only a random dataset is drawn more than once."""
 
     @property
     def rows(self) -> int:
-        """The rows of one epoch."""
+        """One epoch has this many rows."""
         return sum(chunk.rows for chunks in self.shards for chunk in chunks) // self.draws
 
     @property
@@ -56,12 +56,12 @@ class Dataset:
         return max(int(labels.max()) + 1, len(self.source.classes or ()))
 
     def batch(self, size: int, start: Arrays | None = None) -> Arrays:
-        """Exactly `size` rows, of the sample unless given."""
+        """Return exactly `size` rows of `start`, or of the sample, repeating them if need be."""
         rows = start or self.sample
         return {name: array[np.arange(size) % len(array)] for name, array in rows.items()}
 
     def mean_and_std(self, column: str, *, each: bool) -> tuple[Array, Array]:
-        """Of `each` feature, or of all together. A constant gets a deviation of one."""
+        """Measure `each` feature, or all together. A constant gets a standard deviation of one."""
         values, axis = self.sample[column], 0 if each else None
         mean = np.asarray(values.mean(axis, dtype=np.float64), np.float32)
         squares = sum(
@@ -73,7 +73,7 @@ class Dataset:
 
 
 class RowQueue:
-    """Hands out the rows of a stream of blocks, any number at a time."""
+    """This hands out the rows of a stream of blocks, any number at a time."""
 
     def __init__(self, blocks: Iterator[Arrays]) -> None:
         self._blocks = blocks
@@ -99,8 +99,12 @@ def write_dataset(
 ) -> Dataset:
     """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
     held = 0 if held_out else _count_held_out(source.count, train)
-    _check_rows(source.count - held, train.shards)
-    draws = _count_draws(source, source.count - held, train)
+    if (trained_rows := source.count - held) < train.shards:
+        raise InputError(
+            f"The data has too few rows to train on ({trained_rows}, after any are held out) "
+            f"to give each of {train.shards} shards one. Lower [train] shards, or add rows."
+        )
+    draws = _count_draws(source, trained_rows, train)
     queue = RowQueue(shuffled(source, train.seed, scratch))
     if held_out:
         unshuffled = held_out
@@ -110,15 +114,15 @@ def write_dataset(
     if isinstance(source, RandomExamples) and draws > 1:
         trained = shuffled_order(source.count, train.seed)[held:]
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
-    survey = _Survey(source.columns)
+    writer = _ChunkWriter(source.columns)
     shards = []
-    for rows in _shares((source.count - held) * draws, train.shards):
+    for rows in _shares(trained_rows * draws, train.shards):
         count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
-        shards.append(tuple(survey.write(queue.take(n), write_blob) for n in _shares(rows, count)))
+        shards.append(tuple(writer.write(queue.take(n), write_blob) for n in _shares(rows, count)))
     for block in unshuffled.blocks():
-        survey.note_extremes(block)
-    sample, extremes = joined(survey.sample), survey.extremes
-    return Dataset(source, held_out, tuple(shards), survey.first_chunk, sample, extremes, draws)
+        writer.note_extremes(block)
+    sample, extremes = joined(writer.sample), writer.extremes
+    return Dataset(source, held_out, tuple(shards), writer.first_chunk, sample, extremes, draws)
 
 
 def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
@@ -152,14 +156,6 @@ def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
     return min(draws, most)
 
 
-def _check_rows(rows: int, shards: int) -> None:
-    if rows < shards:
-        raise InputError(
-            f"The data has too few rows to train on ({rows}, after any are held out) "
-            f"to give each of {shards} shards one. Lower [train] shards, or add rows."
-        )
-
-
 def _shares(total: int, parts: int) -> list[int]:
     return [total // parts + (number < total % parts) for number in range(parts)]
 
@@ -180,8 +176,8 @@ def _hold_out(
     return Examples(count, columns, blocks)
 
 
-class _Survey:
-    """Writes chunks, and keeps what a model must be sized from and tried on."""
+class _ChunkWriter:
+    """This writes chunks, and keeps the rows that a model is sized from and tried on."""
 
     def __init__(self, columns: tuple[TensorSpec, ...]) -> None:
         self.first_chunk = b""

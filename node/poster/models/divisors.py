@@ -1,4 +1,4 @@
-"""Finds the means in a loss whose divisor changes from batch to batch.
+"""Find the means in a loss whose divisor changes from batch to batch.
 
 They are a cross-entropy with ignored labels or class weights, and a hand-written
 `losses.sum() / mask.sum()`. Only a mean that is a plain term of the loss counts. The batches of any
@@ -29,7 +29,7 @@ _ADDITIVE = _COPIES.union(
 
 @dataclass(frozen=True)
 class LabelMean:
-    """A cross-entropy, whose divisor is the number or the weight of the labels that it scores."""
+    """A cross-entropy divides by the number, or the total weight, of the labels that it scores."""
 
     node: Node
     target_shape: tuple[int, ...]
@@ -57,7 +57,7 @@ class LabelMean:
 
 @dataclass(frozen=True)
 class Quotient:
-    """One sum divided by another, which may first go through guards such as `clamp(min=1)`."""
+    """One sum is divided by another, which may first pass through guards such as `clamp(min=1)`."""
 
     dividend: Value
     counted: Value
@@ -137,7 +137,7 @@ def _terms_of_loss(graph: Graph, from_rows: set[int]) -> set[int]:
 def _traced_back(
     value: Value, sources: dict[int, Node], through: frozenset[str]
 ) -> tuple[Value, list[Node]]:
-    """Follow `value` back through calls of one tensor. Return their input, and them in order."""
+    """Follow `value` back through calls on one tensor. Return their input and the calls."""
     passed: list[Node] = []
     while (node := sources.get(value.value)) and node.operator in through:
         first = _first(node)

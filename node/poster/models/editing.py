@@ -1,4 +1,4 @@
-"""Copies a traced graph with calls added, replaced or left out, and renumbers its values."""
+"""Copy a traced graph with calls added, replaced or left out, and renumber its values."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -24,7 +24,7 @@ def is_in_place(node: Node) -> bool:
 
 
 class GraphEditor:
-    """Builds the nodes of a new graph from those of an old one."""
+    """This builds the nodes of a new graph from those of an old one."""
 
     def __init__(self, inputs: Sequence[int | None]) -> None:
         """`inputs` has the old number of each input of the new graph, or None for a new one."""

@@ -1,4 +1,4 @@
-"""Holds a job's graph against its module in a plain training loop, and refuses one that differs.
+"""Compare a job's graph with its module in a plain training loop, and refuse one that differs.
 
 Tracing silently drops or freezes what it cannot see: a custom backward pass, a gradient hook,
 Python's random numbers, a counter. Both sides take the same steps from the same weights, so that
@@ -35,16 +35,16 @@ _SMALL_GRADIENT = 0.01
 """A weight's gradient is compared as if it had at least this share of the whole one's norm."""
 _LEAST_STEPS, _MOST_STEPS = 2, 12
 _EFFORT = 3 * 10**9
-"""What the steps may cost each side, if the model is small enough for more than the least."""
+"""A small model takes as many steps as cost each side this much effort."""
 _LOSS_SCALES = (1, 2**16)
-"""Steps take turns with these. Large gradients wake a hook that only clips."""
+"""Steps alternate between these scales. Large gradients expose a hook that only clips."""
 _STEP_SIZE = 1e-3
 _WATCHED_STEP = 1
 """The first step may still import libraries and fill caches."""
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _StepResult:
     loss: float
     gradients: dict[str, Tensor]
     """Only the weights that the loss reaches have a gradient here."""
@@ -55,13 +55,13 @@ class _Outcome:
 
 
 class _PlainLoop:
-    """The module itself, in eager PyTorch."""
+    """This runs the module itself, in eager PyTorch."""
 
     def __init__(self, objective: nn.Module) -> None:
         self._objective = objective
         self.weights = {n: w for n, w in objective.named_parameters() if w.requires_grad}
 
-    def step(self, batch: Arrays, number: int, watcher: Watcher | None = None) -> _Outcome:
+    def step(self, batch: Arrays, number: int, watcher: Watcher | None = None) -> _StepResult:
         columns = [torch.tensor(array) for array in batch.values()]
         self._objective.zero_grad()
         seed_device(CPU, number)
@@ -76,11 +76,11 @@ class _PlainLoop:
             torch.autograd.backward(loss * _loss_scale(number), inputs=list(self.weights.values()))
         gradients = {n: w.grad.to_dense() for n, w in self.weights.items() if w.grad is not None}
         self._objective.zero_grad()
-        return _Outcome(loss.item(), gradients)
+        return _StepResult(loss.item(), gradients)
 
 
 class _ShippedLoop:
-    """The graph, as miners run it."""
+    """This runs the graph as miners do."""
 
     def __init__(self, captured: Captured, means: Means | None, trained: set[str]) -> None:
         self.tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
@@ -88,7 +88,7 @@ class _ShippedLoop:
         self._program = Program(captured.graph, CPU, as_traced=True)
         self._counter = LabelCounter(means.counter, captured.arrays, CPU) if means else None
 
-    def step(self, batch: Arrays, number: int) -> _Outcome:
+    def step(self, batch: Arrays, number: int) -> _StepResult:
         if self._counter:
             (batch,) = self._counter.with_totals([batch])
         seed_device(CPU, number)
@@ -97,7 +97,7 @@ class _ShippedLoop:
             weights = list(self.weights.values())
             found = torch.autograd.grad(loss * _loss_scale(number), weights, allow_unused=True)
         pairs = zip(self.weights, found, strict=True)
-        return _Outcome(loss.item(), {n: g.to_dense() for n, g in pairs if g is not None})
+        return _StepResult(loss.item(), {n: g.to_dense() for n, g in pairs if g is not None})
 
 
 def check_fidelity(
@@ -140,9 +140,9 @@ def check_fidelity(
 
 
 def _take_both_steps(
-    plain: _PlainLoop, expected: _Outcome, shipped: _ShippedLoop, batch: Arrays, number: int
+    plain: _PlainLoop, expected: _StepResult, shipped: _ShippedLoop, batch: Arrays, number: int
 ) -> list[tuple[float, str]]:
-    """Return the step's largest error, unless PyTorch's own gradient is not finite."""
+    """Step the graph and update both sides. Return the largest error, if PyTorch's is finite."""
     found = shipped.step(batch, number)
     if not math.isfinite(expected.norm):
         if not math.isfinite(found.norm) and _loss_scale(number) == 1:
@@ -161,7 +161,7 @@ def _take_both_steps(
     return [error]
 
 
-def _largest_error(found: _Outcome, expected: _Outcome) -> tuple[float, str]:
+def _largest_error(found: _StepResult, expected: _StepResult) -> tuple[float, str]:
     # PyTorch's mean over no labels is NaN, and a job's is zero. Neither has a gradient.
     if math.isfinite(expected.loss) and not math.isclose(
         found.loss, expected.loss, rel_tol=TOLERANCE, abs_tol=1e-5

@@ -1,4 +1,4 @@
-"""Tries a model on its data, so that a misfit gets a plain error before any money moves."""
+"""Try a model on its data, so that a mismatch gets a plain error before any money moves."""
 
 import math
 from itertools import chain, islice
@@ -22,7 +22,7 @@ _MOST_TRIED_BATCHES = 8
 
 
 def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
-    """Returns whether the model predicts classes, and so has an accuracy."""
+    """Refuse a model that does not fit its data. Return whether it has an accuracy to score."""
     _check_precision(objective)
     batch = dataset.batch(batch_size)
     spare = islice(cut(dataset.sample, batch_size), 1, _MOST_TRIED_BATCHES)
@@ -92,7 +92,7 @@ def _copies(module: nn.Module, unless_as: dict[str, Tensor] | None = None) -> di
 def _undo_counting(
     module: nn.Module, before: dict[str, Tensor], after_one: dict[str, Tensor]
 ) -> None:
-    """Put back the tensors that every call changes. Those that only the first did are set up."""
+    """Restore the tensors that every call changes, but not those that the first call set up."""
     named = named_tensors(module)
     for name, tensor in after_one.items():
         if named[name].shape == before[name].shape and not torch.equal(named[name], tensor):
@@ -105,7 +105,7 @@ def _tensors(batch: Arrays) -> list[Tensor]:
 
 def _loss(objective: Objective, output: object, y: object) -> float:
     with user_errors("Computing the loss", "It is called as loss(output, labels)."):
-        value = objective.judge(output, y)
+        value = objective.compute_loss(output, y)
     if not isinstance(value, Tensor) or value.shape != () or not value.is_floating_point():
         raise InputError("The loss must return one number, as a tensor. End it with .mean().")
     return float(value)

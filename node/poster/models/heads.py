@@ -1,4 +1,4 @@
-"""Fits a Hugging Face classifier's last layer, and the names of its outputs, to a job's labels."""
+"""Fit a Hugging Face classifier's last layer, and the names of its outputs, to a job's labels."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

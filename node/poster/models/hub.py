@@ -1,4 +1,4 @@
-"""Loads files from the Hugging Face hub or a folder, and says why when that fails."""
+"""Load files from the Hugging Face hub or a folder, and say why when that fails."""
 
 import re
 import sys

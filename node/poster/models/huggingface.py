@@ -1,6 +1,6 @@
-"""Hugging Face models, by name or folder. Only `transformers`' own classes are built.
+"""Open a Hugging Face model by name or folder. Only `transformers`' own classes are built.
 
-They are traced like any other module, so miners need neither the library nor the hub.
+It is traced like any other module, so miners need neither the library nor the hub.
 """
 
 import copy
@@ -27,7 +27,7 @@ from node.poster.output.adapter_folder import CONFIG_FILE, OWN_BASE
 from node.poster.usercode import user_errors
 
 # isort: split
-# After `hub`, which says how to install it.
+# This comes after `hub`, whose import says how to install the library if it is missing.
 import transformers
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _NO_LIMIT = 1 << 30
 
 
 class Pretrained:
-    """Opens in two stages: its tokenizer reads the data, whose classes then size its last layer."""
+    """A model opens in two steps: its tokenizer reads the data, whose classes size its head."""
 
     def __init__(self, job: JobFile) -> None:
         self._job = job

@@ -1,4 +1,4 @@
-"""A module that is ready to train, with what its source knows about feeding and saving it."""
+"""A `Model` is a module that is ready to train, with what is known about feeding and saving it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from market.compute.program.tensors import Array
 from node.poster.models.capture import to_array
 
 Loss = str | Callable[..., Tensor] | None
-"""A name from the job file's list; a function of the output and the labels; or None, for the loss
-that the module itself returns when it is given `labels`."""
+"""A loss is a name from the job file's list, or a function of the output and the labels. None
+stands for the loss that the module itself returns when it is given `labels`."""
 
 
 def whole_state(module: nn.Module) -> dict[str, Tensor]:
@@ -29,18 +29,18 @@ class Model:
     module: nn.Module
     loss: Loss = "cross_entropy"
     floats: tuple[str, ...] = ()
-    """The types of `x` that become float32."""
+    """An input `x` of one of these types becomes float32."""
     scaling: tuple[Array, Array] | None = None
-    """The mean and deviation that standardise `x`."""
+    """This mean and standard deviation standardise `x`."""
     file: str = "model.safetensors"
     saved: Callable[[nn.Module], dict[str, Tensor]] = whole_state
-    """The module's own tensors that go into `file`, by key."""
+    """This returns, by key, the module's own tensors that go into `file`."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """Further files for the output folder."""
+    """These files also go into the output folder."""
     origin: Mapping[str, object] = field(default_factory=dict)
-    """JSON that says where the starting weights came from."""
+    """This JSON says where the starting weights came from."""
     digest: Digest | None = None
-    """Of the starting weights, where that should leave out layers that are new."""
+    """If given, this digest of the starting weights leaves out the layers that are new."""
     default_lr: float | None = None
 
 

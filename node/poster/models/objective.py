@@ -1,4 +1,4 @@
-"""A model joined to its preprocessing and its loss: the function that a graph is traced from."""
+"""Join a model to its preprocessing and its loss, as the function that a graph is traced from."""
 
 import inspect
 from collections.abc import Sequence
@@ -29,12 +29,12 @@ _LOSSES = {"cross_entropy": _cross_entropy, "mse": _mse, "bce": _bce}
 
 
 def logits(output: Any) -> Any:
-    """Hugging Face models wrap theirs."""
+    """Unwrap the logits of a Hugging Face model. Any other output is returned as it is."""
     return getattr(output, "logits", output)
 
 
 def parameters_of(module: nn.Module) -> dict[str, Parameter]:
-    """What `forward` takes. A PEFT wrapper passes everything on to the model inside it."""
+    """Return the parameters of `forward`. A PEFT wrapper passes them all to the model inside it."""
     inner = module.get_base_model() if hasattr(module, "peft_config") else module  # type: ignore[operator]
     return dict(inspect.signature(inner.forward).parameters)
 
@@ -88,11 +88,11 @@ class Objective(nn.Module):
 
     def forward(self, *columns: Tensor) -> tuple[Tensor, ...]:
         output, y = self.predict(*columns)
-        loss = self.judge(output, y)
+        loss = self.compute_loss(output, y)
         return (loss, self._hits(logits(output), y)) if self.counts_hits else (loss,)
 
     def predict(self, *columns: Tensor) -> tuple[Any, Any]:
-        """The model's output, and the labels if the rows have any."""
+        """Return the model's output, and the labels if the rows have any."""
         row = dict(zip(self._columns, columns, strict=True))
         if TOKENS in row:
             tokens = row.pop(TOKENS).long()
@@ -105,7 +105,7 @@ class Objective(nn.Module):
             keywords["use_cache"] = False
         return self.model(*arguments, **keywords), y
 
-    def judge(self, output: Any, y: Any) -> Any:
+    def compute_loss(self, output: Any, y: Any) -> Any:
         if self.loss is None:
             return output if isinstance(output, Tensor) else output["loss"]
         if isinstance(self.loss, str):
@@ -142,7 +142,7 @@ class Objective(nn.Module):
         return list(row.values()) if is_spread else [tuple(row.values())], {}
 
     def _one(self, x: Tensor, keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """A PEFT wrapper passes on only what is named."""
+        """Pass `x` as the first argument. A PEFT wrapper passes on only named ones."""
         if hasattr(self.model, "peft_config"):
             return [], {next(iter(self._takes)): x, **keywords}
         return [x], keywords

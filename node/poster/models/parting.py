@@ -1,4 +1,4 @@
-"""Traces a long job once more, for a part of its batch, so that a rig's ranks can share its steps.
+"""Trace a long job again for a part of its batch, so that a rig's ranks can share its steps.
 
 Ordinary miners never run that graph. It is left out unless its parts add up to the whole batch.
 """
@@ -27,20 +27,20 @@ from node.poster.models.fidelity import CPU, TOLERANCE
 
 MOST_PARTS = 8
 MOST_PREPARING = 0.01
-"""Of one shard's work. A shorter job is not worth another trace."""
+"""Preparing the parts may take this share of one shard's work. A shorter job is not worth it."""
 _MOST_WASTE = 0.15
-"""Each part pays again for dispatch and for a pass over the weights. This is their share."""
+"""Each part pays again for dispatch and a pass over the weights. That may add this share."""
 _LEAST_GAIN = 1.3
 _CORE_SPEED = 100 * 10**9
 _TRACE = 150_000_000
-"""The effort of tracing one call."""
+"""Tracing one call takes this much effort."""
 _CHECKED_STEPS = 3
 
 
 def write_parted(
     objective: nn.Module, dataset: Dataset, whole: Captured, training: Training, write: WriteBlob
 ) -> Parted | None:
-    """`objective` is in training mode."""
+    """Write the graph for a part, if one is worthwhile. `objective` must be in training mode."""
     count = _count_parts(whole.graph, training)
     if count is None or _is_entangled(dataset, training):
         return None
@@ -62,7 +62,7 @@ def write_parted(
 
 
 def _count_parts(graph: Graph, training: Training) -> int | None:
-    """As many as pay. It follows from counts, so it is the same on any machine."""
+    """Return the most parts that pay off. Only counts decide, so every machine agrees."""
     parameters, calls = training.layout.parameters, sum(map(_calls, graph.nodes))
     whole = effort.step_effort(graph, training.layout.names)
     preparing = _TRACE * calls + _CHECKED_STEPS * whole
@@ -88,7 +88,7 @@ def _count_parts(graph: Graph, training: Training) -> int | None:
 
 
 def _calls(node: Node) -> int:
-    """A recurrent layer makes one for each weight at each time step."""
+    """Count a node's calls. A recurrent layer makes one for each weight at each time step."""
     weights = node.arguments.get("params")
     if node.operator in RECURRENT and isinstance(weights, tuple):
         return len(weights) * node.shapes[0][bool(node.arguments["batch_first"])]
@@ -96,14 +96,14 @@ def _calls(node: Node) -> int:
 
 
 def _is_entangled(dataset: Dataset, training: Training) -> bool:
-    """Statistics are of the whole batch, and so is the count of labels that a mean leaves in."""
+    """Whether rows affect each other, through batch statistics or a count of scored labels."""
     labels = dataset.extremes.get(LABEL)
     has_ignored = labels is not None and labels.min() <= IGNORED_LABEL
     return bool(training.layout.buffers or training.means or has_ignored)
 
 
 def _gradient(captured: Captured, layout: WeightLayout, batches: list[Arrays]) -> Tensor:
-    """The mean over `batches`, with no dropout, since a part draws masks of its own."""
+    """Return the mean gradient of `batches`. Dropout is off, as each part draws its own masks."""
     program = Program(without_dropout(captured.graph), CPU)
     tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
     weights = [tensors[spec.name].requires_grad_() for spec in layout.weights]
@@ -116,7 +116,7 @@ def _gradient(captured: Captured, layout: WeightLayout, batches: list[Arrays]) -
 
 
 def _frozen(part: Captured, training: Training, write: WriteBlob) -> tuple[Frozen, ...]:
-    """It shares the job's frozen weights. Constants may differ with the batch's shape."""
+    """Reuse the job's frozen weights, and write the constants that follow the batch's shape."""
     shared = tuple(each for each in training.frozen if part.arrays.keys() >= set(each.names))
     known = training.layout.names.union(*(each.names for each in shared))
     rest = {name: array for name, array in part.arrays.items() if name not in known}

@@ -1,4 +1,4 @@
-"""A Hugging Face model's tokenizer or image processor, as the readers of data use it."""
+"""Adapt a Hugging Face model's tokenizer or image processor for the readers of data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class PretrainedTokenizer:
 
 
 class PretrainedImages:
-    """Splits an image processor's work into a resize to bytes, and a scaling that the job runs.
+    """This splits an image processor into a resize to bytes, and a scaling that the job runs.
 
     Processors scale in many ways, so the scaling is measured on a black and a white image.
     """
@@ -60,7 +60,7 @@ class PretrainedImages:
         black, white = self._middle_pixel(0), self._middle_pixel(_WHITE)
         std = _WHITE / (white - black)
         self.scaling = (-black * std).astype(np.float32), std.astype(np.float32)
-        """The mean and deviation that turn a resized image into the model's input."""
+        """This mean and standard deviation turn a resized image into the model's input."""
 
     def resize(self, image: Image.Image) -> Array:
         mean, std = self.scaling

@@ -1,4 +1,4 @@
-"""Recognises an `if` that only prints, such as one that reports every thousandth call."""
+"""Recognise an `if` that only prints, such as one that reports every thousandth call."""
 
 import ast
 import linecache

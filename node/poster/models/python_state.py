@@ -1,4 +1,4 @@
-"""Finds Python values that a model carries from one step to the next, such as a call counter.
+"""Find Python values that a model carries from one step to the next, such as a call counter.
 
 A trace keeps whatever such a value was at the time, even if it only matters after 10,000 calls.
 So running the model is not enough. Every value that it can reach is noted between steps. Those that
@@ -36,7 +36,7 @@ from market.base.text import printable
 from node.poster.models.progress_prints import only_decides_on_printing
 from node.poster.models.watching import is_own_code, model_line
 
-_MOST_PLACES = 200_000
+_MOST_SLOTS = 200_000
 _MOST_ITEMS = 1000
 """A longer list or dict is data, and only its length is noted."""
 _MOST_ELEMENTS = 1 << 16
@@ -55,20 +55,20 @@ _DECIDING = ("bool", "eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclass
-class _Place:
+class _Slot:
     name: str
     holder: Any
     key: Any
     put: Callable[[Any, Any, Any], None]
     value: Any
     mark: object = None
-    """Differs between two moments if the value may have changed."""
+    """This differs between two snapshots if the value may have changed."""
 
     def set(self, value: object) -> None:
         self.put(self.holder, self.key, value)
 
 
-Snapshot = dict[tuple[int, object], _Place]
+Snapshot = dict[tuple[int, object], _Slot]
 
 
 def take_snapshot(module: nn.Module) -> Snapshot:
@@ -77,16 +77,16 @@ def take_snapshot(module: nn.Module) -> Snapshot:
     waiting = deque[tuple[str, object]](("", each) for each in module.modules())
     seen: dict[int, object] = {}
     registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    while waiting and len(snapshot) < _MOST_PLACES:
+    while waiting and len(snapshot) < _MOST_SLOTS:
         name, value = waiting.popleft()
         if isinstance(value, (*_PLAIN, Tensor)) or id(value) in seen:
             continue
         seen[id(value)] = value
         waiting.extend((name, part) for part in _fixed_parts(value))
-        for place in _places(name, value):
-            place.mark = _mark(place.value, registered)
-            snapshot[id(place.holder), place.key] = place
-            waiting.append((place.name, place.value))
+        for slot in _slots(name, value):
+            slot.mark = _mark(slot.value, registered)
+            snapshot[id(slot.holder), slot.key] = slot
+            waiting.append((slot.name, slot.value))
     return snapshot
 
 
@@ -96,24 +96,24 @@ def check_nothing_is_carried(
     """Refuse a model that acts on a value which differs between the snapshots."""
     *earlier, latest = snapshots
     changing = [
-        place
-        for key, place in latest.items()
-        if any(key in snapshot and snapshot[key].mark != place.mark for snapshot in earlier)
+        slot
+        for key, slot in latest.items()
+        if any(key in snapshot and snapshot[key].mark != slot.mark for snapshot in earlier)
     ]
     if not changing:
         return
     touches: list[tuple[str, str]] = []
     try:
-        for place in changing:
-            place.set(_Tripwire(place.name, touches))
+        for slot in changing:
+            slot.set(_Tripwire(slot.name, touches))
         for _ in range(_TRIPWIRE_STEPS):
             take_step()
     except (_Tripped, InputError):
         raise InputError(_refusal(touches or [(changing[0].name, "")])) from None
     finally:
-        for key, place in take_snapshot(module).items():
-            if isinstance(place.value, _Tripwire):
-                place.set(latest[key].value if key in latest else None)
+        for key, slot in take_snapshot(module).items():
+            if isinstance(slot.value, _Tripwire):
+                slot.set(latest[key].value if key in latest else None)
 
 
 def _refusal(touches: list[tuple[str, str]]) -> str:
@@ -129,11 +129,11 @@ def _refusal(touches: list[tuple[str, str]]) -> str:
 
 
 class _Tripped(BaseException):
-    """It is no `Exception`, so that the model's own handlers let it through."""
+    """This is not an `Exception`, so that the model's own handlers let it through."""
 
 
 class _Tripwire:
-    """Passes itself on through arithmetic and calls, and trips once anything depends on it."""
+    """A tripwire passes itself on through arithmetic and calls, and trips if it is acted on."""
 
     def __init__(self, name: str, touches: list[tuple[str, str]]) -> None:
         self._tripwire_name = name
@@ -181,7 +181,7 @@ for _names, _method in (
 
 
 def _mark(value: Any, registered: set[int]) -> object:
-    """The `registered` tensors may change, since a job carries those itself."""
+    """Return a mark that changes with the value. A job carries the `registered` tensors itself."""
     if isinstance(value, _PLAIN):
         return repr(value) if value != value else value
     if isinstance(value, _OPAQUE) and not isinstance(value, io.IOBase):
@@ -201,7 +201,7 @@ def _mark(value: Any, registered: set[int]) -> object:
 
 
 def _fixed_parts(value: object) -> Iterable[object]:
-    """Return what `value` refers to and cannot be given another of."""
+    """Return the objects that `value` refers to and that cannot be replaced in it."""
     if isinstance(value, tuple):
         return value[:_MOST_ITEMS]
     if isinstance(value, MethodType):
@@ -216,12 +216,12 @@ def _fixed_parts(value: object) -> Iterable[object]:
     return [kind for kind in kinds if _is_own_class(kind)]
 
 
-def _places(name: str, value: Any) -> Iterator[_Place]:
-    def item(label: str, holder: Any, key: object) -> _Place:
-        return _Place(label, holder, key, operator.setitem, holder[key])
+def _slots(name: str, value: Any) -> Iterator[_Slot]:
+    def item(label: str, holder: Any, key: object) -> _Slot:
+        return _Slot(label, holder, key, operator.setitem, holder[key])
 
-    def attribute(label: str, holder: object, key: str, held: object) -> _Place:
-        return _Place(label, holder, key, setattr, held)
+    def attribute(label: str, holder: object, key: str, held: object) -> _Slot:
+        return _Slot(label, holder, key, setattr, held)
 
     if isinstance(value, list | dict) and len(value) <= _MOST_ITEMS:
         keys = list(value) if isinstance(value, dict) else range(len(value))
@@ -249,7 +249,7 @@ def _places(name: str, value: Any) -> Iterator[_Place]:
 
 
 def _is_looked_into(value: object) -> bool:
-    """Other objects are left alone, such as a logger or a progress bar, whose state is its own."""
+    """Whether to search an object. A logger or progress bar is skipped, as its state is its own."""
     if isinstance(value, ModuleType):
         return is_own_code(vars(value))
     is_holder = isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)

@@ -1,4 +1,4 @@
-"""Runs a little of a job as a miner would, to prove that it runs and to time it."""
+"""Run a little of a job as a miner would, to prove that it runs and to time it."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class Rehearsal:
 
 
 def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Rehearsal:
-    """Miners use one thread, whose processor time does not depend on how busy this machine is."""
+    """Time the job on one thread, as miners run it. Thread time ignores this machine's load."""
     trainer = Trainer(training.encode(), read_blob, "cpu")
     probe, clock = training.probe(checkpoint), time.thread_time
     with one_thread():
@@ -72,29 +72,27 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
 
 
 class _StepTimer:
-    """Its steps barely move the weights, so their number cannot decide whether a job diverges."""
+    """The timed steps barely move the weights, so their number cannot make a job diverge."""
 
     def __init__(self, training: Training, first: Digest, read_blob: ReadBlob, device: str) -> None:
         optimizer = training.optimizer.model_copy(update={"lr": 1e-12})
         self._training = training.model_copy(update={"optimizer": optimizer})
         self._trainer = Trainer(self._training.encode(), read_blob, device)
         self._checkpoint = Checkpoint.decode(training.layout, read_blob(first))
-        self._first = first
+        self._first, self._stream = first, training.probe_stream()
         self._device = torch.device(device)
 
     def time(self, count: int, clock: Callable[[], float]) -> float:
-        """One step, less what a task spends before its first."""
+        """Return the seconds of one step, without what a task spends before its first."""
         self._run(0, clock)
         return max(self._run(count, clock) - self._run(0, clock), 0) / count
 
     def _run(self, count: int, clock: Callable[[], float]) -> float:
         with torch_errors("training"):
             state = State.fresh(self._training, self._device)
-            turn = TrainingTask(
-                self._first, self._training.probe_stream(), range(count), PROBE_STEPS
-            )
+            task = TrainingTask(self._first, self._stream, range(count), PROBE_STEPS)
             start = clock()
-            self._trainer.train(self._checkpoint, state, turn)
+            self._trainer.train(self._checkpoint, state, task)
         return clock() - start
 
 

@@ -1,4 +1,4 @@
-"""Spells an operator that miners do not run in terms of others. Runs on the poster's machine only.
+"""Rewrite an operator that miners do not run in terms of ones that they do.
 
 Most of ATen is made of a few kernels. Taking such operators apart here keeps short the list that
 miners must trust, and their parts are priced and made portable like any other call.
@@ -18,7 +18,7 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 def rewrite(node: fx.Node) -> fx.GraphModule | None:
-    """A graph from `node.all_input_nodes` to its results, if there is a rule for its operator."""
+    """Return a graph from `node.all_input_nodes` to its results, if its operator has a rule."""
     rule = _rule(node.target) if isinstance(node.target, torch._ops.OpOverload) else None
     examples = [source.meta.get("val") for source in node.all_input_nodes]
     if rule is None or not all(isinstance(example, Tensor) for example in examples):
@@ -88,12 +88,12 @@ def _embedding_bag(
     has_last_offset: bool,
     padding: int | None,
 ) -> tuple[Tensor, ...]:
-    """The kernel's other three results serve only its own backward pass."""
+    """Only the first result is real. The kernel's other three serve its own backward pass."""
     count = len(offsets) - has_last_offset
     starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
     bags = starts.cumsum(0)[:-1] - 1
     if padding is not None:
-        bags = bags.masked_fill(indices == padding, count)  # One more bag, which is dropped.
+        bags = bags.masked_fill(indices == padding, count)  # Padding goes to a spare bag.
     rows = functional.embedding(indices, weight, scale_grad_by_freq=scale_by_frequency)
     rows = rows if scales is None else rows * scales[:, None]
     reduction = {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode]
@@ -117,4 +117,4 @@ _OWN_RULES: dict[str, Callable[..., Any]] = {
     "div": torch.div,
     "rsub": lambda self, other, alpha=1: torch.sub(other, self, alpha=alpha),
 }
-"""For every overload that is not listed. ATen's own rules call the `Scalar` ones of arithmetic."""
+"""These cover every overload that miners lack. ATen's own rules call arithmetic's `Scalar` ones."""

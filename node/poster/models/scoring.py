@@ -1,4 +1,4 @@
-"""Writes what the poster keeps to score checkpoints and to export the last."""
+"""Write what the poster keeps in order to score checkpoints and to export the last one."""
 
 import json
 import math
@@ -23,7 +23,7 @@ LARGE_VALUE = 1 << 24
 def write_holdout(
     objective: Objective, model: Model, dataset: Dataset, trained: Graph, write_blob: WriteBlob
 ) -> Holdout:
-    """`trained` is the training graph, whose tensors a scorer already has."""
+    """Write the held-out rows and their graphs. A scorer already has the tensors of `trained`."""
     known = {spec.name for spec in trained.tensors}
     keys, fixed = _saved_names(objective, model, known)
     queue, parts = RowQueue(dataset.held_out.blocks()), []
@@ -51,7 +51,7 @@ def write_holdout(
 
 
 def _batches(rows: int, trained: Graph) -> list[tuple[int, int]]:
-    """Counts of rows, each with a batch size that divides it. Each size costs a trace."""
+    """Return counts of rows, each with a batch size that divides it. Each size costs a trace."""
     largest = max(math.prod(shape) for node in trained.nodes for shape in node.shapes)
     most = trained.batch[0].shape[0] * min(max(LARGE_VALUE // max(largest, 1), 1), EVAL_BATCHES)
     for size in range(min(rows, most), most // 8, -1):

@@ -1,4 +1,4 @@
-"""Turns a model and its dataset into a job's blobs."""
+"""Turn a model and its dataset into a job's blobs."""
 
 import logging
 import math
@@ -26,6 +26,7 @@ from market.compute.training.rounds import (
     momentum_ramp,
 )
 from market.settings.jobfile import TrainSection
+from node.poster.data.describing import describe
 from node.poster.models.architectures.layers import AsImage
 from node.poster.models.averaging import average_over_steps
 from node.poster.models.capture import Captured, capture, named_tensors
@@ -49,9 +50,9 @@ EXACT_UP_TO = 2048
 EXACT_STATE_UP_TO = 1 << 16
 MOST_MOMENTUM = 0.65
 MOST_UNPOOLED_SHARDS = 6
-"""Up to here, the other shards' updates together are smaller than their mean."""
+"""Up to this many shards, the other shards' updates together are smaller than their mean."""
 _FORWARD_SHARE = 0.5
-"""Of a step, at most."""
+"""A forward pass takes at most this share of a step."""
 
 
 def ship(
@@ -61,7 +62,7 @@ def ship(
     write_blob: WriteBlob,
     originals: Mapping[int, str] | None = None,
 ) -> Prepared:
-    """`originals` are given for a module that is a copy: see `copying.py`."""
+    """Write the job's blobs and try them. A module that is a copy comes with its `originals`."""
     kept = {digest_of(dataset.first_chunk): dataset.first_chunk}
 
     def write_and_keep(blob: bytes) -> Digest:
@@ -83,6 +84,7 @@ def ship(
         rehearsal = rehearse(training, checkpoint, kept.__getitem__)
     holdout_digest = write_blob(holdout.encode())
     scored_steps = dataset.held_out.count / training.step_rows
+    classes = dataset.classes if dataset.is_categorical else 0
     return Prepared(
         work=write_blob(training.encode()),
         checkpoint=checkpoint,
@@ -102,6 +104,7 @@ def ship(
         model_digest=model.digest or digest_weights(whole_state(model.module)),
         model_file=model.file,
         parameters=training.layout.parameters,
+        description=describe(dataset.source, dataset.held_out, model.loss, classes),
     )
 
 
@@ -117,7 +120,7 @@ def _write_training(
     _tell_of_changed_modes(objective)
     captured, means = average_over_steps(captured, dataset, objective)
     trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
-    _layout(objective, captured, trainable)  # A model that is over a limit is refused unrun.
+    _layout(objective, captured, trainable)  # This refuses an oversized model before it runs.
     # As in torch.optim, a weight that gets no gradient does not decay either.
     learning = check_fidelity(objective, captured, means, dataset, originals)
     layout = _layout(objective, captured, learning)
@@ -147,7 +150,7 @@ def _write_training(
 
 
 def _tell_of_changed_modes(objective: Objective) -> None:
-    """Nothing shows whether a backbone's `eval()` was meant, so say what the job made of it."""
+    """Warn of each backbone that the job takes out of `eval()`, which the user may have meant."""
     for name, backbone in objective.backbones_in_eval.items():
         if backbone.training:
             log.warning(
@@ -169,7 +172,7 @@ def _phases(
 
 
 def _merge(shards: int, phases: tuple[Phase, ...]) -> Merge:
-    """More shards average more noise away, so the checkpoint can move further."""
+    """Choose the merge. More shards average away more noise, so the checkpoint can move further."""
     momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
     ramp = momentum_ramp(phases)
     return Merge(
@@ -202,7 +205,7 @@ def _layout(objective: Objective, captured: Captured, trainable: set[str]) -> We
 def _write_frozen(
     objective: Objective, captured: Captured, layout: WeightLayout, write: WriteBlob
 ) -> tuple[Frozen, ...]:
-    """Parameters get a blob of their own, since the constants change with the batch's shape."""
+    """Write frozen parameters apart from constants, which change with the batch's shape."""
     changing = layout.names
     rest = {name: array for name, array in captured.arrays.items() if name not in changing}
     parameters = {name: rest.pop(name) for name, _ in objective.named_parameters() if name in rest}

@@ -1,4 +1,4 @@
-"""Shuffles more rows than fit in memory.
+"""Shuffle more rows than fit in memory.
 
 Each row gets a random key from the seed and its number, and the rows come out in the order of their
 keys. They are first dealt into files by the key's range, so only one file is sorted at a time.

@@ -1,4 +1,4 @@
-"""Watches one step of a module in plain PyTorch for things that a trace would freeze or drop."""
+"""Watch one step of a module in plain PyTorch for things that a trace would freeze or drop."""
 
 import os
 import pickle
@@ -17,36 +17,36 @@ from torch.utils._pytree import tree_leaves
 
 from market.base.text import printable
 
-_PLUMBING = sys.stdlib_module_names | {"market", "node", "numpy", "tensorbid", "torch"}
+_FRAMEWORK = sys.stdlib_module_names | {"market", "node", "numpy", "tensorbid", "torch"}
 _CALLER = "node.poster.models.fidelity"
 _CLOCKS = ("monotonic", "perf_counter", "process_time", "time", "time_ns")
 
 
-def is_plumbing(module_name: object) -> bool:
+def is_framework(module_name: object) -> bool:
     """Whether a module is part of Python, NumPy, torch or Tensorbid, and so of no model."""
-    return str(module_name).partition(".")[0] in _PLUMBING
+    return str(module_name).partition(".")[0] in _FRAMEWORK
 
 
 def model_line(frame: FrameType | None) -> str:
     """Return " at FILE, line N" for the model's innermost frame, or nothing if it has none."""
     while frame and (module_name := frame.f_globals.get("__name__")) != _CALLER:
-        if not is_plumbing(module_name):
+        if not is_framework(module_name):
             return f" at {printable(frame.f_code.co_filename)}, line {frame.f_lineno}"
         frame = frame.f_back
     return ""
 
 
 class Watcher(TorchFunctionMode):
-    """Each finding is the first of its kind, as words that fit into a sentence."""
+    """A watcher keeps the first finding of each kind, as words that fit into an error message."""
 
     def __init__(self, originals: Mapping[int, str]) -> None:
         """`originals` names, by `id`, the tensors that stand for a weight and do not follow it."""
         super().__init__()
         self.outside_value = ""
-        """A random number or a time that did not come from torch."""
+        """This describes a random number or a time that did not come from torch."""
         self.original_tensor = ""
         self.backward_code = ""
-        """Where the model's own code ran during the backward pass."""
+        """This says where the model's own code ran during the backward pass."""
         self.is_in_backward = False
         self._originals = originals
         self._numpy_state = b""
@@ -81,8 +81,8 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        """NumPy's functions are hidden from a profiler, so its state is read after every line."""
-        if is_plumbing(frame.f_globals.get("__name__")):
+        """Check NumPy's random state after every line, since a profiler cannot see its calls."""
+        if is_framework(frame.f_globals.get("__name__")):
             return None
         if self._numpy_state != _numpy_state():
             self.outside_value = self.outside_value or f"NumPy's random numbers{self._line}"
@@ -106,7 +106,7 @@ class Watcher(TorchFunctionMode):
 def is_own_code(namespace: Mapping[str, object]) -> bool:
     """Whether a module's globals are those of the user's own file, and not of a library."""
     is_installed = "-packages" in str(namespace.get("__file__"))
-    return not is_installed and not is_plumbing(namespace.get("__name__"))
+    return not is_installed and not is_framework(namespace.get("__name__"))
 
 
 def _numpy_state() -> bytes:

@@ -1,4 +1,4 @@
-"""Starting weights from a file, and the choice of which to freeze. No file's code is ever run."""
+"""Load starting weights from a file, and freeze the chosen ones. No file's code is ever run."""
 
 import logging
 import pickle
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
-"""What DataParallel, torch.compile and Lightning put before each key."""
+"""DataParallel, torch.compile and Lightning put these before each key."""
 _UNREADABLE = (RuntimeError, EOFError, ValueError, LookupError, struct.error, SafetensorError)
 
 
 def load_weights(module: nn.Module, path: Path) -> set[str]:
-    """Returns the keys that stay as they were: those of a last layer for other classes."""
+    """Load the weights, and return the keys left as they were: a last layer of another shape."""
     own = module.state_dict(keep_vars=True)
     found = _unwrapped(_read(path), own)
     reshaped = [
@@ -53,7 +53,7 @@ def load_weights(module: nn.Module, path: Path) -> set[str]:
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches a parameter's name, or the name of a module that holds it."""
+    """Freeze each parameter whose name, or the name of a module that holds it, fits a pattern."""
     named = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         names = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]

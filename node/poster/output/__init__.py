@@ -1,1 +1,1 @@
-"""Where a job's output goes, and how anyone checks it afterwards."""
+"""This package says where a job's output goes, and how anyone checks it afterwards."""

@@ -1,4 +1,4 @@
-"""Where an output folder of LoRA adapters keeps its base model, if it needs a base of its own."""
+"""An output folder of LoRA adapters may keep a base model of its own, laid out as named here."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ BASE_FOLDER = "base"
 BASE_PREFIX = f"{BASE_FOLDER}."
 """A worker returns no folders, so the base's files travel under names that start with this."""
 OWN_BASE = f"./{BASE_FOLDER}"
-"""What the adapters' config names as their base until the output folder is known."""
+"""The adapters' config names this as their base until the output folder is known."""
 _BASE_KEY = "base_model_name_or_path"
 
 
@@ -19,7 +19,7 @@ def place_of(name: str) -> str:
 
 
 def with_absolute_base(config: bytes, out: Path) -> bytes:
-    """Spell out `OWN_BASE` in the adapters' config. PEFT would seek it in the current folder."""
+    """Make `OWN_BASE` absolute in the adapters' config. PEFT would look in the current folder."""
     values = json.loads(config)
     if values[_BASE_KEY] != OWN_BASE:
         return config

@@ -1,4 +1,4 @@
-"""Where a job's output may go, and sending a paused job's output elsewhere."""
+"""Check where a job's output may go, and send a paused job's output elsewhere."""
 
 import os
 from pathlib import Path

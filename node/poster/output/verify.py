@@ -1,4 +1,4 @@
-"""Checks an output folder against its signed record, with no network."""
+"""Check an output folder against its signed record, with no network."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Verified:
     poster: str
     rounds: int
     updates: dict[str, int]
-    """How many of the model's updates each miner signed."""
+    """This counts how many of the model's updates each miner signed."""
 
     def __str__(self) -> str:
         return (
@@ -46,7 +46,7 @@ def verify_any(folder: Path) -> Verified | VerifiedBatch:
 
 
 def verify_output(folder: Path) -> Verified:
-    """Proves that the model is the merge of the signed updates. It replays no task."""
+    """Prove that the model is the merge of the signed updates. No task is replayed."""
     path = folder / "record" / "record.json"
     if not path.is_file():
         raise InputError(f"{folder} holds no signed record. Give a job's output folder.")
@@ -89,7 +89,7 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
 def merge_round(
     training: Training, index: int, base: bytes, merged: Round, read: ReadBlob
 ) -> bytes:
-    """The checkpoint that follows from a round's signed updates."""
+    """Return the checkpoint that follows from a round's signed updates."""
     units = [each.delivery.order.task.units for each in merged.contributions]
     step = merge_step(index, [each.output for each in merged.contributions], units)
     step, checkpoint = merge(training, base, step, read)

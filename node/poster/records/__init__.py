@@ -1,1 +1,1 @@
-"""What a poster stores about its jobs, and the summaries that are made from that."""
+"""This package holds what a poster stores about its jobs, and the summaries made from that."""

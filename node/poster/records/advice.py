@@ -1,4 +1,4 @@
-"""What the owner of a paused job can do next, as its folder shows it."""
+"""Tell the owner of a paused job what to do next, from what the job's folder shows."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +11,19 @@ from node.poster.records.folder import DamagedJobError, JobFolder, Stop
 
 Verb = Literal["resume", "cancel"]
 Spell = Callable[[Verb, bool], str]
-"""Writes a command as its user would type it. With True, it also names a new output folder."""
+"""This writes a command as its user would type it. Given True, it also asks for a new --out."""
 
 LOST_RECORD = "This home has no record of the job. It was lost, or another home posted the job."
 
 
 def stop_for(folder: JobFolder, error: TensorbidError) -> Stop:
-    """Sort an error that paused a job by what its owner can do about it."""
+    """Classify an error that paused a job by what the job's owner can do about it."""
     if isinstance(error, DamagedJobError | DamagedBlobError):
         return Stop(reason=str(error), cause="damage")
     if isinstance(error, WriteError) and (path := error.path):
         out, home = Path(folder.record().out), folder.path.parents[1]
-        is_homes = home.is_relative_to(out) and path.is_relative_to(home)
-        if path.is_relative_to(out) and not is_homes:
+        is_home_file = home.is_relative_to(out) and path.is_relative_to(home)
+        if path.is_relative_to(out) and not is_home_file:
             return Stop(reason=str(error), cause="output")
     return Stop(reason=str(error), cause="other")
 
@@ -35,7 +35,7 @@ def pause_reason(folder: JobFolder) -> str:
 
 
 def next_steps(folder: JobFolder, stop: Stop | None, spell: Spell) -> str:
-    """Name only what will work, given why the job stopped and how far it had come."""
+    """Name only the commands that will work, given why the job stopped and how far it got."""
     resume, cancel = spell("resume", False), spell("cancel", False)
     cause = stop and stop.cause
     is_cancelled = folder.is_closing and folder.cancel_flag.exists()

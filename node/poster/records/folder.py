@@ -1,4 +1,4 @@
-"""What a poster stores about a job, so that any later process can report on it or carry it on."""
+"""A poster stores each job in a folder, so that a later process can report on it or resume it."""
 
 import fcntl
 import re
@@ -29,6 +29,7 @@ from node.system.home import Home
 S = TypeVar("S", bound=Record)
 UNKNOWN_KIND = "unknown"
 _RUNNING_LOCK = "running.lock"
+_RECORD, _PLAN, _PROGRESS, _JOURNAL = "job.json", "plan.json", "progress.json", "journal.jsonl"
 _SHOWN_STDERR = 300
 
 
@@ -50,7 +51,7 @@ class JobState(StrEnum):
 
 
 class JobRecord(Record):
-    """Written before the escrow is opened. What only its driver needs is in its plan."""
+    """This is written before the escrow is opened. What only the driver needs is in the plan."""
 
     version: Literal[1] = 1
     id: Digest
@@ -62,9 +63,9 @@ class JobRecord(Record):
     max_cost: int
     out: str
     rounds: int = 0
-    """Of a training job."""
+    """Only a training job has rounds."""
     inputs: int = 0
-    """Of a batch job."""
+    """Only a batch job has inputs."""
 
     @property
     def is_stand_in(self) -> bool:
@@ -73,7 +74,7 @@ class JobRecord(Record):
 
     @property
     def can_resume(self) -> bool:
-        """A job of any other kind got its tasks from the program that posted it."""
+        """Whether the kind has a driver. Any other job got its tasks from a caller's program."""
         return bool(self.spec.traits.driver)
 
 
@@ -121,14 +122,14 @@ class LeaseCounts(Record):
 
 
 class Failure(Record):
-    """An input on which a batch job's program failed."""
+    """A batch job's program failed on this input."""
 
     input: str
     exit_code: int | None
-    """None if the program was stopped."""
+    """This is None if the program was stopped."""
     reason: str
     stderr: str
-    """Its end."""
+    """Only the end of the stream is kept."""
 
     def __str__(self) -> str:
         last = printable(self.stderr.strip()[-_SHOWN_STDERR:], _SHOWN_STDERR)
@@ -140,12 +141,12 @@ class Progress(Record):
     state: JobState = JobState.OPEN
     error: str | None = None
     train_seconds: float = 0
-    """From the first assignment to the latest result, in a job of any kind."""
+    """This runs from the first assignment to the latest result, in a job of any kind."""
     leases: dict[Digest, LeaseCounts] = {}
     traffic: dict[str, Traffic] = {}
-    """By the address that received it."""
+    """Each key is the address that received the bytes."""
     gas: dict[str, int] = {}
-    """By transaction."""
+    """Each key is a transaction's hash."""
 
     model: str | None = None
     rounds_done: int = 0
@@ -153,21 +154,21 @@ class Progress(Record):
 
     inputs_done: int = 0
     inputs_failed: int = 0
-    """Among those that are done."""
+    """These are also counted in `inputs_done`."""
     failures: tuple[Failure, ...] = ()
-    """The first few."""
+    """Only the first few are kept."""
 
 
 class Stop(Record):
-    """Why a job's last process left it paused."""
+    """This says why a job's last process left it paused."""
 
     version: Literal[1] = 1
     reason: str
     cause: Literal["output", "damage", "other"]
 
 
-class _Journalled(Record):
-    """What the journal lines of every kind of job have to say about its progress."""
+class _JournalLine(Record):
+    """These are the fields from which progress is counted, in the journal of any kind of job."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -180,11 +181,11 @@ class _Journalled(Record):
 class JobFolder:
     path: Path
     stand_in: JobRecord | None = field(default=None, compare=False)
-    """What the chain tells of a job whose own record is lost."""
+    """If the job's own record is lost, this one is made from what the chain knows."""
 
     @classmethod
     def find(cls, home: Home, name: str, besides: Iterable[Self] = ()) -> Self:
-        """`name` is the id, or the start of the id, of a job in `home` or among `besides`."""
+        """Return the job whose id starts with `name`, in `home` or among `besides`."""
         digits = name.strip().lower().removeprefix("0x")
         is_hex = re.fullmatch(r"[0-9a-f]{4,64}", digits)
         known = dict.fromkeys((*besides, *cls.all(home)))
@@ -196,9 +197,9 @@ class JobFolder:
 
     @classmethod
     def all(cls, home: Home) -> list[Self]:
-        """Those that were filed whole, whether or not their files can still be read."""
+        """Return the jobs that were stored whole, even if their files cannot be read any more."""
         folders = (cls(path) for path in sorted(home.jobs.glob("0x*")))
-        return [each for each in folders if each._record.exists() or each.has_started()]
+        return [each for each in folders if each._file(_RECORD).exists() or each.has_started()]
 
     @property
     def blobs(self) -> Path:
@@ -210,7 +211,7 @@ class JobFolder:
 
     @property
     def follows_network(self) -> Path:
-        """Exists if the job's RPC URL came from the home's network.toml, and not from a flag."""
+        """This file exists if the job's RPC URL came from network.toml, and not from a flag."""
         return self.path / "follows-network"
 
     @property
@@ -232,11 +233,11 @@ class JobFolder:
             self.cancel_flag.unlink(missing_ok=True)
 
     def lock(self) -> BaseFileLock:
-        """Held by the process that runs the job."""
+        """Return the lock that is held by the process that runs the job."""
         return FileLock(self.path / _RUNNING_LOCK, timeout=1)
 
     def is_running(self) -> bool:
-        """The lock is tried as a shared one, so that two who ask do not see each other."""
+        """Try the lock as a shared one, so that two callers do not mistake each other for a run."""
         try:
             with (self.path / _RUNNING_LOCK).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -247,28 +248,28 @@ class JobFolder:
         return False
 
     def has_started(self) -> bool:
-        return self._progress.exists()
+        return self._file(_PROGRESS).exists()
 
     def write_record(self, record: JobRecord) -> None:
-        self._record.write([record])
+        self._file(_RECORD).write([record])
 
     def record(self) -> JobRecord:
-        return self._required(self._record.read(JobRecord) or self.stand_in, self._record)
+        return self._required(_RECORD, JobRecord, self.stand_in)
 
     def write_plan(self, plan: Record) -> None:
-        self._plan.write([plan])
+        self._file(_PLAN).write([plan])
 
     def plan(self, kind: type[S]) -> S:
-        return self._required(self._plan.read(kind), self._plan)
+        return self._required(_PLAN, kind)
 
     def write_progress(self, progress: Progress) -> None:
-        self._progress.write([progress])
+        self._file(_PROGRESS).write([progress])
 
     def progress(self) -> Progress:
-        return self._progress.read(Progress) or self._rebuilt_progress()
+        return self._file(_PROGRESS).read(Progress) or self._rebuilt_progress()
 
     def current_progress(self) -> Progress:
-        """A job that is not over, and that no process runs, is paused."""
+        """Return the progress, in which a job that is neither over nor running is paused."""
         # The lock comes first: a job that ends in between has by then stored its last state.
         is_running, progress = self.is_running(), self.progress()
         if is_running or progress.state.is_over:
@@ -276,7 +277,7 @@ class JobFolder:
         return progress.model_copy(update={"state": JobState.PAUSED})
 
     def write_stop(self, stop: Stop | None) -> None:
-        """It only explains a pause, so a disk that cannot take it stops nothing."""
+        """Store why the job paused. That only explains the pause, so a failed write is ignored."""
         path = self.path / "stop.json"
         with suppress(OSError, WriteError):
             path.unlink(missing_ok=True)
@@ -289,46 +290,34 @@ class JobFolder:
         return None
 
     def append_to_journal(self, line: Record) -> None:
-        self._journal.append(line)
+        self._file(_JOURNAL).append(line)
 
     def write_journal(self, lines: Iterable[Record]) -> None:
-        self._journal.write(lines, end=b"\n")
+        self._file(_JOURNAL).write(lines, end=b"\n")
 
     def journal(self, kind: type[S]) -> list[S]:
-        """A line that is cut short or damaged is left out, and so are all that follow it."""
-        return self._journal.read_lines(kind)
+        """Return the journal's lines, up to the first that is cut short or damaged."""
+        return self._file(_JOURNAL).read_lines(kind)
 
     def rounds(self) -> list[Round]:
         return self.journal(Round)
 
-    @property
-    def _record(self) -> MirroredFile:
-        return MirroredFile(self.path / "job.json")
-
-    @property
-    def _plan(self) -> MirroredFile:
-        return MirroredFile(self.path / "plan.json")
-
-    @property
-    def _progress(self) -> MirroredFile:
-        return MirroredFile(self.path / "progress.json")
-
-    @property
-    def _journal(self) -> MirroredFile:
-        return MirroredFile(self.path / "journal.jsonl")
+    def _file(self, name: str) -> MirroredFile:
+        return MirroredFile(self.path / name)
 
     def _touch(self, flag: Path) -> None:
         with writing(flag):
             flag.touch()
 
-    def _required(self, found: S | None, file: MirroredFile) -> S:
-        if found is None:
+    def _required(self, name: str, kind: type[S], fallback: S | None = None) -> S:
+        file = self._file(name)
+        if (found := file.read(kind) or fallback) is None:
             raise DamagedJobError(f"{file.path} is missing or damaged, and so is its spare copy.")
         return found
 
     def _rebuilt_progress(self) -> Progress:
-        """Count again what the journal holds. The curve, the gas and the traffic are not in it."""
-        if not (lines := self.journal(_Journalled)):
+        """Count the progress again from the journal, which has no curve, gas or traffic."""
+        if not (lines := self.journal(_JournalLine)):
             return Progress()
         groups = [line.contribution for line in lines if line.contribution]
         leases = {

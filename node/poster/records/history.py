@@ -1,4 +1,4 @@
-"""Looks up a home's jobs. Nothing here needs a key, and only what is lost needs the chain."""
+"""Look up a home's jobs. Nothing here needs a key, and only a lost job needs the chain."""
 
 import logging
 import re
@@ -46,7 +46,7 @@ def all_jobs(
 def find_job(
     home: Home, name: str, keystore: Path | None = None, rpc_url: str | None = None
 ) -> JobFolder:
-    """`name` is a job's id or the start of it. The chain is asked if no folder has its record."""
+    """Return the job whose id starts with `name`. Ask the chain if no folder has its record."""
     try:
         (folder := JobFolder.find(home, name)).record()
     except (InputError, DamagedJobError):

@@ -1,4 +1,4 @@
-"""Finds on the chain the jobs of which a home has no record, so that their money can come back."""
+"""Find on the chain the jobs of which a home has no record, so that their money can come back."""
 
 import logging
 from collections.abc import Collection
@@ -38,7 +38,7 @@ def lost_jobs(
             log.warning("Cannot ask the chain for jobs that this home has no record of. %s", error)
             wanted |= _open_in_books(books, wallet)
         wanted |= _unclaimed(books, wallet)
-    # Listed last, since a job's folder is written before its escrow is opened.
+    # The folders are listed last, since a job's folder is written before its escrow is opened.
     wanted -= {folder.path.name for folder in JobFolder.all(home)} - set(damaged)
     found = []
     for job, (row, opened) in books.reports.jobs(wanted).items():
@@ -63,7 +63,7 @@ def restore_payments(home: Home, network: Network, folder: JobFolder) -> None:
 
 
 def _checked_view(network: Network) -> MarketView:
-    """Another chain's blocks would undo the books."""
+    """Return a view of the job's own market. Another chain's blocks would corrupt the books."""
     view = MarketView(network)
     view.validate_deployment()
     return view
@@ -75,13 +75,13 @@ def _open_in_books(books: Books, poster: str) -> set[Digest]:
 
 
 def _unclaimed(books: Books, poster: str) -> set[Digest]:
-    """The job of the poster's last refund, if no claim followed. One claim pays them all."""
+    """Return the job of the poster's last refund, unless a claim followed. One claim pays all."""
     latest = books.reports.page([PaymentKind.REFUND, PaymentKind.CLAIM], 1, account=poster)
     return {payment.job for payment in latest if payment.job}
 
 
 def _stand_in(path: Path, network: Network, terms: Terms, opened: int) -> JobRecord:
-    """The chain has the terms, which are all that a refund needs. It has no more of the work."""
+    """Make a record from the chain's terms, which are all that a refund needs."""
     spec = Spec(
         kind=UNKNOWN_KIND,
         work=FRESH_STATE,

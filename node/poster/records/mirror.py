@@ -1,4 +1,4 @@
-"""A job's file and its spare copy, so that damage to either of them loses nothing."""
+"""Keep a spare copy of each of a job's files, so that damage to either copy loses nothing."""
 
 import json
 import os
@@ -17,7 +17,7 @@ S = TypeVar("S", bound=Record)
 
 @dataclass(frozen=True)
 class MirroredFile:
-    """Only the file itself is flushed. The spare is for what else may happen to it."""
+    """Only the main copy is synced to disk. The spare guards against later damage to it."""
 
     path: Path
 
@@ -76,7 +76,7 @@ def _read(path: Path) -> bytes:
 
 
 def _is_newer(kind: type[Record], data: bytes) -> bool:
-    """Such a file is not damaged, so it must never be rebuilt or replaced."""
+    """Whether a newer Tensorbid wrote the data, which must then never be rebuilt or replaced."""
     try:
         return bool(json.loads(data)["version"] > kind.model_fields["version"].default)
     except (ValueError, LookupError, TypeError, RecursionError):

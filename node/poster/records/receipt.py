@@ -1,17 +1,16 @@
-"""What a job cost, lease by lease and payment by payment, as the chain recorded it."""
+"""Itemise what a job cost, lease by lease and payment by payment, as the chain recorded it."""
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
-from ledger.books import Books, PaymentKind, PaymentRow
+from ledger.books import Books
 from market.base.amounts import format_amount
 from market.base.record import Digest, Record
 from market.base.text import printable
-from market.protocol.lease import Lease, LeaseState
-from node.poster.records.folder import JobRecord, LeaseCounts, Progress
-from node.poster.records.summary import Amount, Summary, summarise, total
+from node.poster.records.folder import JobRecord, Progress
+from node.poster.records.summary import Amount, LeaseItem, Summary, itemise_lease, summarise
 
 TOTALS = ("budget", "compensation", "paid", "fees", "refunded", "in_escrow")
 _COLUMNS = (
@@ -19,22 +18,6 @@ _COLUMNS = (
     *("units", "price", "pay", "fees", "tasks", "audited", "slashed", "block", "transaction"),
     *("job", "name"),
 )
-
-
-class LeaseItem(Record):
-    lease: Digest
-    miner: str
-    wallet: str
-    state: LeaseState
-    units: int
-    """Those that the committee stood behind when the lease closed."""
-    price: Amount
-    """Of one unit."""
-    pay: Amount
-    fees: Amount
-    tasks: int
-    audited: int
-    slashed: Amount
 
 
 class PaymentItem(Record):
@@ -63,6 +46,7 @@ class Receipt(Summary):
 def itemise(record: JobRecord, progress: Progress, books: Books) -> Receipt:
     summary, network = summarise(record, progress, books), record.network
     payments = [payment for payment in books.payments(record.id) if payment.amount]
+    leases = books.leases_of_job(record.id)
     went_out = summary.paid + summary.fees + summary.refunded
     return Receipt(
         **dict(summary),
@@ -72,37 +56,19 @@ def itemise(record: JobRecord, progress: Progress, books: Books) -> Receipt:
         symbol=network.symbol,
         decimals=network.decimals,
         in_escrow=summary.budget + summary.compensation - went_out,
-        leases=tuple(_item(each, progress, payments) for each in books.leases_of_job(record.id)),
+        leases=tuple(itemise_lease(lease, progress, payments) for lease in leases),
         payments=tuple(PaymentItem(**each.model_dump(exclude={"id", "job"})) for each in payments),
     )
 
 
 def receipt_table(receipt: Receipt) -> str:
-    """CSV, with a row for each lease, payment and total. Amounts are exact decimals of tokens."""
+    """Return CSV with a row for each lease, payment and total. Amounts are in whole tokens."""
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
     writer.writeheader()
     shared = {"token": _as_text(receipt.symbol), "job": receipt.job, "name": _as_text(receipt.name)}
     writer.writerows(row | shared for row in _rows(receipt))
     return text.getvalue()
-
-
-def _item(lease: Lease, progress: Progress, payments: Sequence[PaymentRow]) -> LeaseItem:
-    own = [payment for payment in payments if payment.lease == lease.id]
-    counts = progress.leases.get(lease.id, LeaseCounts())
-    return LeaseItem(
-        lease=lease.id,
-        miner=lease.bid.miner,
-        wallet=lease.bid.wallet,
-        state=lease.state,
-        units=lease.sound,
-        price=lease.bid.price,
-        pay=total(own, PaymentKind.PAY),
-        fees=total(own, PaymentKind.FEE),
-        tasks=counts.tasks,
-        audited=counts.audited,
-        slashed=total(own, PaymentKind.COMPENSATION, PaymentKind.BURN),
-    )
 
 
 def _rows(receipt: Receipt) -> Iterator[dict[str, object]]:
@@ -120,6 +86,6 @@ def _rows(receipt: Receipt) -> Iterator[dict[str, object]]:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet reads other starts as formulas or numbers, and may split at a semicolon."""
+    """Keep a spreadsheet from reading text as a formula or number, or splitting it at a `;`."""
     plain = printable(text).replace(";", " ")
     return plain if plain[:1].isalpha() else "'" + plain

@@ -1,4 +1,4 @@
-"""The record in an output folder: the job, its miners' signed results, and its poster's seal."""
+"""An output folder's record holds the job and its miners' signed results, sealed by the poster."""
 
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,7 +15,7 @@ from node.poster.records.folder import JobRecord
 
 
 class JobHistory(Record):
-    """Each kind of job adds its results."""
+    """Each kind of job adds its results in a subclass."""
 
     version: Literal[1] = 1
     chain_id: int
@@ -38,7 +38,7 @@ class JobHistory(Record):
         return self.terms.digest(self.domain)
 
     def signer_of(self, delivery: Delivery) -> str:
-        """The miner, once it is clear that its result answers a task that the poster assigned."""
+        """Return the miner, after checking that its result answers a task the poster assigned."""
         order, domain = delivery.order, self.domain
         assignment = order.assignment.signed_by(self.terms.poster, domain)
         is_assigned = assignment.task == digest_of(order.task.encode())
@@ -55,6 +55,7 @@ class Sealed(Record, Generic[H]):
     seal: Signed[Seal]
 
     def opened(self) -> H:
+        """Return the history, after checking the poster's signature on it."""
         history = self.history
         seal = self.seal.signed_by(history.terms.poster, history.domain)
         if seal != _seal_of(history) or history.terms.spec != history.spec.digest:

@@ -1,4 +1,4 @@
-"""A job's outcome in numbers. The money comes from the chain's events, as the books hold them."""
+"""Summarise a job in numbers. The amounts come from the chain's events, as the books hold them."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -7,12 +7,28 @@ from pydantic import PlainSerializer
 
 from ledger.books import Books, PaymentKind, PaymentRow
 from market.base.record import Digest, Record
-from market.protocol.lease import Lease
+from market.protocol.lease import Lease, LeaseState
 from market.protocol.wire import Traffic
 from node.poster.records.folder import Failure, JobRecord, JobState, LeaseCounts, Progress
 from node.poster.records.verdict import training_warnings
 
 Amount = Annotated[int, PlainSerializer(str, when_used="json")]
+
+
+class LeaseItem(Record):
+    lease: Digest
+    miner: str
+    wallet: str
+    state: LeaseState
+    units: int
+    """The committee stood behind this many units when the lease closed."""
+    price: Amount
+    """This is the price of one unit."""
+    pay: Amount
+    fees: Amount
+    tasks: int
+    audited: int
+    slashed: Amount
 
 
 class MinerSummary(Record):
@@ -25,7 +41,7 @@ class MinerSummary(Record):
 
 
 class Count(NamedTuple):
-    """How far a job has come."""
+    """This says how many rounds, inputs or tasks a job has finished."""
 
     noun: str
     done: int
@@ -47,13 +63,13 @@ class Summary(Record):
     rounds_done: int
     metrics: dict[str, float]
     warnings: tuple[str, ...] = ()
-    """Reasons to doubt the model of a job that is over, as sentences."""
+    """Each is a sentence that gives a reason to doubt the model of a job that is over."""
     model: str | None
     inputs: int
     inputs_done: int
     inputs_failed: int
     failures: tuple[Failure, ...]
-    """The first few."""
+    """Only the first few are kept."""
     out: str
     budget: Amount
     compensation: Amount
@@ -61,7 +77,7 @@ class Summary(Record):
     fees: Amount
     refunded: Amount
     spent: Amount
-    """Pay and fees so far, with what open leases have earned and not yet been credited."""
+    """This is the pay and fees so far, with what open leases have earned but not been credited."""
     gas_used: int
     train_seconds: float
     bytes: Traffic
@@ -78,8 +94,8 @@ class Summary(Record):
 
 def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     payments, leases = books.payments(record.id), books.leases_of_job(record.id)
-    paid, fees = total(payments, PaymentKind.PAY), total(payments, PaymentKind.FEE)
-    miners = dict.fromkeys((lease.bid.miner, lease.bid.wallet) for lease in leases)
+    items = [itemise_lease(lease, progress, payments) for lease in leases]
+    miners = dict.fromkeys((item.miner, item.wallet) for item in items)
     has_model = progress.state.is_over and progress.model is not None
     return Summary(
         job=record.id,
@@ -99,14 +115,14 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         out=record.out,
         budget=total(payments, PaymentKind.ESCROW),
         compensation=total(payments, PaymentKind.COMPENSATION),
-        paid=paid,
-        fees=fees,
+        paid=total(payments, PaymentKind.PAY),
+        fees=total(payments, PaymentKind.FEE),
         refunded=total(payments, PaymentKind.REFUND),
-        spent=sum(_spent(lease, progress, payments) for lease in leases),
+        spent=sum(_spent(lease, item, progress) for lease, item in zip(leases, items, strict=True)),
         gas_used=sum(progress.gas.values()),
         train_seconds=round(progress.train_seconds, 3),
         bytes=sum(progress.traffic.values(), Traffic()),
-        miners=tuple(_miner(*miner, leases, progress, payments) for miner in miners),
+        miners=tuple(_miner(*miner, items) for miner in miners),
     )
 
 
@@ -114,32 +130,37 @@ def total(payments: Sequence[PaymentRow], *kinds: PaymentKind) -> int:
     return sum(payment.amount for payment in payments if payment.kind in kinds)
 
 
-def _spent(lease: Lease, progress: Progress, payments: Sequence[PaymentRow]) -> int:
+def itemise_lease(lease: Lease, progress: Progress, payments: Sequence[PaymentRow]) -> LeaseItem:
     own = [payment for payment in payments if payment.lease == lease.id]
-    credited = total(own, PaymentKind.PAY, PaymentKind.FEE)
-    if not lease.is_open:
-        return credited
+    counts = progress.leases.get(lease.id, LeaseCounts())
+    return LeaseItem(
+        lease=lease.id,
+        miner=lease.bid.miner,
+        wallet=lease.bid.wallet,
+        state=lease.state,
+        units=lease.sound,
+        price=lease.bid.price,
+        pay=total(own, PaymentKind.PAY),
+        fees=total(own, PaymentKind.FEE),
+        tasks=counts.tasks,
+        audited=counts.audited,
+        slashed=total(own, PaymentKind.COMPENSATION, PaymentKind.BURN),
+    )
+
+
+def _spent(lease: Lease, item: LeaseItem, progress: Progress) -> int:
     unit_cost = lease.bid.price + lease.terms.fee * len(lease.terms.committee)
-    return max(credited, progress.leases.get(lease.id, LeaseCounts()).units * unit_cost)
+    earned = progress.leases.get(lease.id, LeaseCounts()).units * unit_cost if lease.is_open else 0
+    return max(item.pay + item.fees, earned)
 
 
-def _miner(
-    address: str,
-    wallet: str,
-    leases: Sequence[Lease],
-    progress: Progress,
-    payments: Sequence[PaymentRow],
-) -> MinerSummary:
-    held = {
-        lease.id for lease in leases if (lease.bid.miner, lease.bid.wallet) == (address, wallet)
-    }
-    counts = [progress.leases.get(lease, LeaseCounts()) for lease in held]
-    own = [payment for payment in payments if payment.lease in held]
+def _miner(address: str, wallet: str, items: Sequence[LeaseItem]) -> MinerSummary:
+    own = [item for item in items if (item.miner, item.wallet) == (address, wallet)]
     return MinerSummary(
         address=address,
         wallet=wallet,
-        tasks=sum(count.tasks for count in counts),
-        audited=sum(count.audited for count in counts),
-        earned=total(own, PaymentKind.PAY),
-        slashed=total(own, PaymentKind.COMPENSATION, PaymentKind.BURN),
+        tasks=sum(item.tasks for item in own),
+        audited=sum(item.audited for item in own),
+        earned=sum(item.pay for item in own),
+        slashed=sum(item.slashed for item in own),
     )

@@ -1,4 +1,4 @@
-"""Collects a running job's progress, stores it and shows it."""
+"""Collect a running job's progress, store it and show it."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ class Tracker:
         self.record = folder.record()
         self.progress = folder.progress()
         self.period = 0.5
-        """The least seconds between two looks at the books."""
+        """At least this many seconds pass between two reads of the books."""
         self._folder = folder
         self._connection = connection
         self._show = show
@@ -33,7 +33,7 @@ class Tracker:
         self.progress = self.progress.model_copy(update=changes)
 
     def note_traffic(self, address: str, traffic: Traffic) -> None:
-        """A node's count starts again when it restarts, so the highest is kept."""
+        """Keep the highest count, since a node counts from zero again when it restarts."""
         known = self.progress.traffic.get(address, Traffic())
         highest = Traffic(**{kind: max(size, getattr(known, kind)) for kind, size in traffic})
         self.update(traffic={**self.progress.traffic, address: highest})
@@ -53,7 +53,7 @@ class Tracker:
         self.update(gas={**self.progress.gas, **used})
 
     async def count_others_gas(self) -> None:
-        """Of the transactions in which verifiers and miners settled the job's leases."""
+        """Add the gas of the transactions in which verifiers and miners settled the leases."""
         payments = await blocking(self._connection.books.payments, self.record.id)
         for transaction in {p.transaction for p in payments} - self.progress.gas.keys():
             try:

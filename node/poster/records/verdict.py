@@ -1,4 +1,4 @@
-"""Judges from its held-out scores whether a job's training helped."""
+"""Judge from a job's held-out scores whether its training helped."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from node.poster.records.folder import Score
 _SLIGHT_FALL = 0.01
 """A model that beats a constant answer has improved if its loss fell by this share."""
 _CLEAR_FALL = 0.1
-"""Any other must fall by this share. Learning only the labels' average brings a few percent."""
+"""Any other model's loss must fall by this share. Learning the mean label gains a few percent."""
 _CLEAR_GAIN = 0.1
 """Whatever its loss, a model has improved if it corrects this share of the wrong answers."""
 _CERTAIN_FALL = 0.2

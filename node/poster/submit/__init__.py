@@ -1,1 +1,1 @@
-"""How a job gets from its file to a stored job that runs."""
+"""This package takes a job from its file to a stored job that runs."""

@@ -1,4 +1,4 @@
-"""Runs a filed job's commands in a process of their own, and spells them out for a person."""
+"""Run a stored job's commands in a process of their own, and write them out for a person."""
 
 import shlex
 import sys
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Background:
-    """The home and the flags with which a job's commands are run."""
+    """A job's commands are run with this home and these flags."""
 
     home: Home
     listen: str = LOOPBACK
@@ -39,7 +39,7 @@ class Background:
             )
 
     def start(self, folder: JobFolder, verb: Verb = "resume") -> None:
-        """Returns once the job runs, or has run."""
+        """Start the command, and return once the job is running or has run."""
         log = folder.path / "job.log"
         flags = (f"{flag}={value}" for flag, value in self._flags(verb, folder).items())
         command = [sys.executable, "-P", "-m", "cli", "job", verb, folder.path.name, *flags]
@@ -47,7 +47,7 @@ class Background:
         process = start_process(command, log, {HOME_VARIABLE: str(self.home.root)})
         deadline = time.monotonic() + _START_SECONDS
         while True:
-            # Asked first: a process that ends in between has by then stored the job's last state.
+            # The process is checked first: if it ends in between, it has stored the last state.
             may_start = process.find() and time.monotonic() < deadline
             is_running = folder.is_running()
             if (is_running and folder.has_started()) or folder.progress().state.is_over:
@@ -61,12 +61,12 @@ class Background:
             time.sleep(_POLL_SECONDS)
 
     def spell(self, folder: JobFolder, verb: Verb, elsewhere: bool = False) -> str:
-        """Write the command as its user can type it. It asks for a folder if `elsewhere`."""
+        """Write the command as its user can type it, ending in `--out DIR` if `elsewhere`."""
         flags, missing = self._flags(verb, folder), []
         if may_hold_secret(flags.get("--rpc-url", "")):
             del flags["--rpc-url"]
             missing.append("the same --rpc-url")
-        if not self.keystore and not self._is_homes(poster := folder.record().terms.poster):
+        if not self.keystore and not self._is_home_wallet(poster := folder.record().terms.poster):
             missing.append(f"the --keystore of {poster}")
         aside = f" with {' and '.join(missing)}" if missing else ""
         words = ["job", verb, folder.path.name[:10], *(word for f in flags.items() for word in f)]
@@ -74,7 +74,7 @@ class Background:
             f"`tensorbid {shlex.join(words)}{' --out DIR' * elsewhere}`{aside}"
         )
 
-    def _is_homes(self, address: str) -> bool:
+    def _is_home_wallet(self, address: str) -> bool:
         try:
             return stated_address(self.home.wallet) in (address, None)
         except InputError:

@@ -1,4 +1,4 @@
-"""From a job's file to a draft, and from a draft to a stored job."""
+"""Turn a job's file into a draft, and a draft into a stored job."""
 
 import fcntl
 import os
@@ -42,7 +42,7 @@ def draft_job(
 def draft_job(
     home: Home, job: JobFile | BatchFile, tariff: Tariff | None = None
 ) -> AbstractContextManager[Draft]:
-    """Reads the data and runs a little of the job. A batch job asks the network who is online."""
+    """Read the data and run a little of the job. A batch job also asks which miners are online."""
     if isinstance(job, BatchFile):
         inputs = find_inputs(job.task.inputs)
         return open_draft(home, partial(BatchDraft.make, job, inputs, tariff or Tariff(), home))
@@ -53,7 +53,7 @@ def draft_job(
 
 @contextmanager
 def open_draft(home: Home, make: Callable[[BlobStore, Path], D]) -> Iterator[D]:
-    """`make` gets a scratch folder too. The draft's blobs last until the exit."""
+    """Call `make` with a blob store and a scratch folder. The blobs last until the block ends."""
     with draft_folder(home) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = make(BlobStore(Path(folder) / "blobs"), Path(scratch))
@@ -61,7 +61,7 @@ def open_draft(home: Home, make: Callable[[BlobStore, Path], D]) -> Iterator[D]:
 
 
 def draft_folder(home: Home) -> "tempfile.TemporaryDirectory[str]":
-    """A new one, locked while it lives. What killed processes left can be large, so it goes now."""
+    """Return a new folder, locked while it lives, and remove those that killed processes left."""
     home.jobs.mkdir(parents=True, exist_ok=True)
     for other in home.jobs.glob(f"{_PREFIX}*"):
         with suppress(OSError):
@@ -69,14 +69,14 @@ def draft_folder(home: Home) -> "tempfile.TemporaryDirectory[str]":
     folder = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=home.jobs)
     lock = os.open(folder.name, os.O_RDONLY)
     weakref.finalize(folder, os.close, lock)
-    # A file system that has no locks refuses the other side's too.
+    # A file system that refuses this lock also refuses the one that removal needs.
     with suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_SH)
     return folder
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """A draft's own process locks the folder before it writes there."""
+    """Remove a draft's folder if it has files and no lock. Its owner locks it before writing."""
     if any(folder.iterdir()):
         lock = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Lets a `job submit` that was interrupted be typed again, without a second escrow."""
+"""Let a `job submit` that was interrupted be typed again, without a second escrow."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +26,7 @@ class _Submitted(Record):
 
 
 class Submission:
-    """One `job submit`, and the earlier ones like it that never gave their user an answer."""
+    """This matches one `job submit` with earlier ones like it that never answered their user."""
 
     def __init__(self, request: Request, out: Path | None, connection: Connection) -> None:
         self._connection = connection

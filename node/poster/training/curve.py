@@ -1,4 +1,4 @@
-"""A job's held-out scores, as a table and as a picture."""
+"""Render a job's held-out scores as a table and as a picture."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from node.poster.records.folder import Score
 Point = tuple[float, float]
 
 _WIDTH, _HEIGHT = 640, 440
-"""Of one metric's panel."""
+"""This is the size of one metric's panel, in pixels."""
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 32, 72, 64
 _OVERSAMPLING = 3
 """Pillow's lines are jagged, so they are drawn large and then shrunk."""
@@ -32,7 +32,7 @@ def curve_table(curve: Sequence[Score]) -> bytes:
 
 
 def curve_picture(curve: Sequence[Score]) -> bytes:
-    """A PNG with the loss, and beside it the accuracy if there is one. `curve` is not empty."""
+    """Return a PNG of the loss, and of the accuracy if there is one. `curve` must not be empty."""
     styles = {"loss": ("#2563eb", "{:.4g}".format), "accuracy": ("#059669", _percent)}
     names = [name for name in styles if name in curve[-1].metrics]
     picture = Image.new("RGB", (_WIDTH * len(names), _HEIGHT))
@@ -56,7 +56,7 @@ class _Axis:
 
     @classmethod
     def covering(cls, values: Sequence[float], finest: float, start: float, length: float) -> Self:
-        """From one round number to another, with ticks at least `finest` apart."""
+        """Return an axis between two round numbers, with ticks at least `finest` apart."""
         low, high = min(values), max(values)
         rough = max(finest, (high - low) / 6) or 1
         power = 10 ** math.floor(math.log10(rough))

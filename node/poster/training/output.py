@@ -1,4 +1,4 @@
-"""A training job's output folder: the model, its loss curve, its receipt and its signed record."""
+"""Write a training job's output folder: the model, its curve, its receipt and its record."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class TrainingHistory(JobHistory):
     files: dict[str, Digest]
     """Each file's digest is under the name from which `place_of` gives its path."""
     model: str
-    """Which of the files holds the weights."""
+    """This names the file that holds the weights."""
 
 
 def write_output(
@@ -38,7 +38,7 @@ def write_output(
     store: BlobStore,
     key: LocalAccount,
 ) -> Path:
-    """Returns the model's path."""
+    """Write everything but the receipt, and return the model's path."""
     out = Path(record.out)
     written = write_model(out, files, store.read)
     write_file(out / "curve.csv", curve_table(curve))

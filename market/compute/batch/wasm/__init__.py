@@ -1,1 +1,1 @@
-"""Runs WebAssembly so that every machine gets the same outcome, or none."""
+"""Run WebAssembly so that every machine gets the same outcome, or none."""

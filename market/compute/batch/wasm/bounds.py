@@ -1,4 +1,4 @@
-"""Rewrites a module, so that no limit of the machine's own decides what it does.
+"""Rewrite a module so that no limit of the machine's own decides what it does.
 
 wasmtime bounds the stack in native bytes, and a frame's size differs between processors. So each
 function that calls others moves behind a stub, which counts the frame in a global and traps past a
@@ -19,7 +19,7 @@ _FRAME_BYTES, _VALUE_BYTES = 64, 8
 _PREAMBLE_BYTES = 8
 _TYPES, _IMPORTS, _FUNCTIONS, _TABLES, _GLOBALS, _EXPORTS, _CODE = 1, 2, 3, 4, 6, 7, 10
 _ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 10, 11)
-"""Of the sections. Custom ones are dropped."""
+"""The sections are written in this order. Custom sections are dropped."""
 _CALL, _CALL_INDIRECT, _LOCAL_GET = b"\x10", b"\x11", b"\x20"
 _GLOBAL_GET, _GLOBAL_SET, _CONSTANT = b"\x23", b"\x24", b"\x41"
 _ADD, _SUBTRACT, _END = b"\x6a", b"\x6b", b"\x0b"
@@ -60,7 +60,7 @@ class _Signature:
 
 
 def bounded(module: bytes) -> bytes:
-    """`module` must be valid WebAssembly 2.0, or it could reach what is added to it."""
+    """Add the limits to `module`. It must be valid WebAssembly 2.0, or it could reach them."""
     sections = dict.fromkeys((_TYPES, _IMPORTS, _FUNCTIONS, _TABLES, _GLOBALS, _EXPORTS), b"\0")
     sections[_CODE] = b"\0"
     reader = _Reader(module, _PREAMBLE_BYTES)
@@ -78,7 +78,7 @@ def bounded(module: bytes) -> bytes:
 
 
 def _counting_frames(sections: dict[int, bytes], depth: bytes) -> tuple[bytes, bytes]:
-    """The sections of functions and of their code."""
+    """Return the function and code sections, with each calling function behind a stub."""
     signatures = _signatures(_Reader(sections[_TYPES]))
     functions, code = _Reader(sections[_FUNCTIONS]), _Reader(sections[_CODE])
     count, _ = functions.number(), code.number()
@@ -173,7 +173,7 @@ def _sized(data: bytes) -> bytes:
 
 
 def _constant(value: int) -> bytes:
-    """It is read as signed, so its last byte leaves one more bit clear."""
+    """Encode an `i32.const`. It is read as signed, so its last byte leaves one more bit clear."""
     return _CONSTANT + _number(value, last_below=0x40)
 
 

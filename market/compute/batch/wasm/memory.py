@@ -1,4 +1,4 @@
-"""A module's memory, taken whole from the system before the module starts.
+"""Reserve all of a module's memory from the system before the module starts.
 
 Left to itself, wasmtime asks the system at each `memory.grow`, and shows a refusal to the module as
 it would the job's own limit. A machine that was short of memory would then sign a wrong result.
@@ -16,7 +16,7 @@ _FINALIZER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def reserve(size: int) -> mmap.mmap:
-    """Zeroes, which cost nothing until they are written."""
+    """Map `size` zero bytes, which cost nothing until they are written."""
     try:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -24,15 +24,15 @@ def reserve(size: int) -> mmap.mmap:
 
 
 class LinearMemory:
-    """Serves the one memory of one instance at a time."""
+    """This provides the only memory of one instance at a time."""
 
     def __init__(self, config: Config, limit: int) -> None:
         self.size = 0
         self.was_refused = False
-        """The module has asked for more than the limit."""
+        """Whether the module has asked for more than the limit."""
         self._limit = limit
         self._address = 0
-        # wasmtime holds only their addresses.
+        # The callbacks are kept alive here, since wasmtime holds only their addresses.
         self._callbacks = (
             _bindings.wasmtime_new_memory_callback_t(self._create),
             _bindings.wasmtime_memory_get_callback_t(self._describe),
@@ -47,7 +47,7 @@ class LinearMemory:
 
     @contextmanager
     def fresh(self) -> Iterator[mmap.mmap]:
-        """The instance must be gone when this ends."""
+        """Provide zeroed memory for one instance, which must be gone when the block ends."""
         with reserve(self._limit) as pages:
             self._address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
             self.size, self.was_refused = 0, False
@@ -62,7 +62,7 @@ class LinearMemory:
         return self._address
 
     def _grow(self, _env: int, size: int) -> int:
-        """The address of an error, or zero."""
+        """Set the size and return zero, or return the address of an error."""
         if size > self._limit:
             self.was_refused = True
             error: Any = _bindings.wasmtime_error_new(b"over the job's limit")

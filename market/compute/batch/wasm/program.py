@@ -1,4 +1,4 @@
-"""A compiled module, and one run of it on one input."""
+"""Compile a module, and run it on one input at a time."""
 
 from functools import partial
 
@@ -49,10 +49,10 @@ _STOPS: dict[TrapCode | None, Stop] = {
 
 
 class Program:
-    """A process runs one at a time. `MemoryError` is the machine's fault, and never an outcome."""
+    """A process runs one input at a time. `MemoryError` is the machine's fault, not an outcome."""
 
     def __init__(self, work: WasmWork, module: bytes) -> None:
-        """Raises `TaskError` unless `module` is a WASI command."""
+        """Compile `module`, or raise `TaskError` if it is not a WASI command."""
         if len(module) > MAX_MODULE_BYTES:
             raise TaskError(f"the module is over the limit of {MAX_MODULE_BYTES >> 20} MiB")
         if not module.startswith(b"\0asm"):
@@ -138,7 +138,7 @@ def _configure() -> Config:
 
 
 def _type_of(name: str, wanted: FuncType) -> FuncType:
-    """A function that only fails takes whichever integers the module passes."""
+    """Return a WASI function's type. An unsupported one takes the integers that it is passed."""
     theirs = ["I" if each == ValType.i64() else "i" for each in wanted.params]
     parameters = SIGNATURES.get(name, theirs)
     return FuncType(

@@ -1,4 +1,4 @@
-"""WASI preview 1 with three streams, a clock that only sleep moves, and seeded randomness.
+"""This is WASI preview 1 with three streams, a clock that only sleep moves, and seeded randomness.
 
 wasmtime's own has the real clock and starts threads. Any change here needs a new arithmetic class.
 """
@@ -33,11 +33,11 @@ SIGNATURES = {
     "random_get": "ii",
     "sched_yield": "",
 }
-"""The parameters of each function that works: `i` has 32 bits, and `I` 64."""
+"""These are the supported functions and their parameters: `i` has 32 bits, and `I` has 64."""
 CALL_FUEL = 50_000
-"""Each byte that a call moves costs one more."""
+"""A call costs this much fuel, and one more for each byte that it moves."""
 START_NANOSECONDS = 946_684_800 * 10**9
-"""The first moment of the year 2000."""
+"""The clock starts at the first moment of the year 2000."""
 
 _ITEM_FUEL = 5_000
 _MAX_ITEMS = 1024
@@ -53,14 +53,14 @@ _FILE_STATUS_BYTES = 64
 
 
 class Ended(Exception):
-    """Unwinds the module."""
+    """This is raised to unwind the module when its run ends."""
 
     def __init__(self, end: int | Stop) -> None:
         self.end = end
 
 
 class Process:
-    """One run as the module sees it. A method in `SIGNATURES` returns WASI's error number."""
+    """This is one run as the module sees it. Each method in `SIGNATURES` returns a WASI errno."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Process:
         self._written = {_STDOUT: 0, _STDERR: 0}
         self._open = set(_STREAMS)
         self._now = START_NANOSECONDS
-        # From the input and not its place, so that grouping changes nothing.
+        # The seed covers the input and not its position, so that grouping changes nothing.
         self._random = blake3(work.seed.to_bytes(8, "big"), derive_key_context="tensorbid wasi 1")
         self._random.update(stdin)
         self._drawn = 0
@@ -186,7 +186,7 @@ class Process:
         return max(0, timeout - self._now) if flags & _IS_ABSOLUTE else timeout
 
     def _items(self, layout: struct.Struct, address: int, count: int) -> Iterable[tuple[int, ...]]:
-        """A call may do less than it is asked, so a longer list is cut short."""
+        """Read a list of structs. A call may do less than it is asked, so a long list is cut."""
         count = min(count, _MAX_ITEMS)
         self._charge(count * _ITEM_FUEL)
         return layout.iter_unpack(self._pages[self._span(address, count * layout.size)])

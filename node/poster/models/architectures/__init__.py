@@ -1,1 +1,1 @@
-"""The built-in models, in plain PyTorch. Their source is copied into a job's output folder."""
+"""The built-in models are plain PyTorch. Their source is copied into a job's output folder."""

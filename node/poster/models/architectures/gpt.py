@@ -1,4 +1,4 @@
-"""A small decoder-only transformer, whose output layer is its embedding."""
+"""This is a small decoder-only transformer, whose output layer is its embedding."""
 
 from torch import Tensor, nn
 from torch.nn import functional

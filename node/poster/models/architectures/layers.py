@@ -1,4 +1,4 @@
-"""Layers that fit a general model to the shape and the range of its data."""
+"""These layers fit a general model to the shape and the range of its data."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Residual networks. The tensors have torchvision's names, so its and timm's weights load."""
+"""These residual networks use torchvision's tensor names, so its and timm's weights load."""
 
 from torch import Tensor, nn
 from torch.nn import functional

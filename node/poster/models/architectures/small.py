@@ -1,4 +1,4 @@
-"""Small general-purpose models, sized from the shape of one example."""
+"""These small general-purpose models are sized from the shape of one example."""
 
 import math
 
