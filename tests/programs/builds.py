@@ -15,7 +15,7 @@ _BUILT = shutil.ignore_patterns("*.wasm", "*.tar", "out")
 
 
 def build_example(folder, name):
-    """Run the example's `make` in a copy, and return its job.toml. Its texts are in data/chapters."""
+    """Run the example's `make` in a copy, and return its job.toml. Texts are in data/chapters."""
     for each in {"wasm", name}:
         shutil.copytree(EXAMPLES / each, folder / each, ignore=_BUILT, dirs_exist_ok=True)
     image = f"IMAGE=localhost/test-{abs(hash(folder))}"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import TypeVar
 
 from market.base.errors import InputError
 from market.base.record import Digest
@@ -31,14 +31,6 @@ D = TypeVar("D", bound=Draft)
 _PREFIX = "draft-"
 
 
-@overload
-def draft_job(
-    home: Home, job: JobFile, tariff: Tariff | None = None
-) -> AbstractContextManager[TrainingDraft]: ...
-@overload
-def draft_job(
-    home: Home, job: BatchFile, tariff: Tariff | None = None
-) -> AbstractContextManager[BatchDraft]: ...
 def draft_job(
     home: Home, job: JobFile | BatchFile, tariff: Tariff | None = None
 ) -> AbstractContextManager[Draft]:
