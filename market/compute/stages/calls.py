@@ -160,7 +160,7 @@ class Cached(Record):
 
 
 class State(Frame):
-    """The arrays are "KIND/INDEX", "call/TICKET", "before/TICKET/INDEX" and "cache/NUMBER/..."."""
+    """The arrays are "ROLE/INDEX", "call/TICKET", "before/TICKET/INDEX" and "cache/NUMBER/..."."""
 
     stage: StageNumber
     tickets: Annotated[tuple[Number, ...], Field(max_length=MAX_WAITING)] = ()

@@ -17,7 +17,7 @@ from market.compute.training.descent import Descent, moments_of
 from market.compute.training.plan import WeightLayout
 
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
-_KINDS: tuple[Shelf, ...] = ("value", "gradient", *MOMENTS)
+_ROLES: tuple[Shelf, ...] = ("value", "gradient", *MOMENTS)
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -43,28 +43,28 @@ class StageTensors:
         """Remove the stage's tensors from `saved`, and load the others from the first weights."""
         self.specs, self.parameters = holding.specs, len(holding.parameters)
         self._work, self._device = work, device
-        self._held: dict[Shelf, dict[int, Tensor]] = {kind: {} for kind in _KINDS}
+        self._held: dict[Shelf, dict[int, Tensor]] = {role: {} for role in _ROLES}
         self.values, self.gradients = self._held["value"], self._held["gradient"]
-        for kind in _KINDS:
+        for role in _ROLES:
             for index in range(len(self.specs)):
-                if (array := saved.pop(f"{kind}/{index}", None)) is not None:
-                    self._held[kind][index] = self.restored(kind, index, array)
+                if (array := saved.pop(f"{role}/{index}", None)) is not None:
+                    self._held[role][index] = self.restored(role, index, array)
         self.changed = set(self.values)
         self._load(holding, read_blob)
 
-    def restored(self, kind: Shelf, index: int, array: Array) -> Tensor:
+    def restored(self, role: Shelf, index: int, array: Array) -> Tensor:
         found = array.dtype.name, array.shape
-        if found != (self.specs[index].dtype, self._shape(kind, index, array.size)):
+        if found != (self.specs[index].dtype, self._shape(role, index, array.size)):
             raise TaskError("the carried state has a tensor of the wrong shape or type")
         return to_tensor(array, self._device)
 
     def save(self) -> Iterator[tuple[str, Array]]:
-        for kind, tensors in self._held.items():
-            for index in sorted(self.changed if kind == "value" else tensors):
-                yield f"{kind}/{index}", to_array(tensors[index])
+        for role, tensors in self._held.items():
+            for index in sorted(self.changed if role == "value" else tensors):
+                yield f"{role}/{index}", to_array(tensors[index])
 
     def saved_tensors(self) -> list[Tensor]:
-        others = (self._held[kind].values() for kind in _KINDS if kind != "value")
+        others = (self._held[role].values() for role in _ROLES if role != "value")
         return [*(self.values[index] for index in self.changed), *chain(*others)]
 
     def require_trainable(self, indices: Sequence[int]) -> None:
@@ -121,14 +121,14 @@ class StageTensors:
             if piece.shelf == "value":
                 self.changed.add(index)
 
-    def _shape(self, kind: Shelf, index: int, size: int) -> tuple[int, ...]:
+    def _shape(self, role: Shelf, index: int, size: int) -> tuple[int, ...]:
         """Return the shape of a tensor of `size` elements that may be written at this place."""
         spec = self.specs[index]
-        if kind != "value" or index < self.parameters:
+        if role != "value" or index < self.parameters:
             self.require_trainable([index])
         else:
             self.require_writable([index])
-        if kind in ("value", "gradient"):
+        if role in ("value", "gradient"):
             if size != spec.size:
                 raise TaskError("a tensor is of the wrong shape or type")
             return spec.shape
@@ -136,10 +136,10 @@ class StageTensors:
             raise TaskError("a moment is larger than its parameter allows")
         return (size,)
 
-    def _find(self, kind: Shelf, index: int) -> Tensor:
-        if index not in self._held[kind]:
-            raise TaskError(f"the stage has no {kind} for tensor {index}")
-        return self._held[kind][index]
+    def _find(self, role: Shelf, index: int) -> Tensor:
+        if index not in self._held[role]:
+            raise TaskError(f"the stage has no {role} for tensor {index}")
+        return self._held[role][index]
 
     def _moments(self, rule: Rule, index: int) -> dict[str, Tensor]:
         sizes = moment_sizes(rule, self.specs[index])
