@@ -22,10 +22,9 @@ from market.compute.program.tensors import pack
 from market.compute.training.plan import Training
 from market.protocol.arithmetic import INEXACT
 from market.protocol.lease import Delivery
-from market.protocol.signing import sign
+from market.protocol.miner_lease import Probe
 from market.protocol.wire import DELIVER
 from node.miner.bidder import Bidder
-from node.miner.committee import Committee
 from node.miner.lease import MinerLeaseDriver
 from node.operator.config import NodeFiles
 from node.operator.connecting import connect_node
@@ -33,7 +32,7 @@ from node.service import run_node
 from node.system.heap import start_loading
 from node.system.home import Home
 from node.system.waiting import each
-from node.testnet.cheat import Cheat, FakingShift, noise_like
+from node.testnet.cheat import Cheat, FakingDriver, noise_like
 from node.verifier.lease import VerifierLeaseDriver
 from node.verifier.replayer import WorkerReplayer
 from node.worker.calls import Run, WorkerCall
@@ -62,44 +61,30 @@ def restamped(store, output):
     return rewritten(store, output, "update", stamp=lambda _: np.frombuffer(os.urandom(32), "u1"))
 
 
-class ScriptedCommittee(Committee):
-    @property
-    def script(self):
-        return script_of(self._lease.bid.job, "miner")
-
-    async def _greet(self, member):
-        workers = self._node.workers
-        is_first = await workers.of_class(self._lease.bid.arithmetic) is workers.first
-        if self.script == "other_vendor" and is_first:
-            await self._signal.until(lambda: self.probed)
-            self.probed = self.probed.model_copy(update={"output": INEXACT})
-        await super()._greet(member)
-
-    async def _deliver_next(self, member):
-        node, first = self._node, next(iter(self.members.values()))
-        if self.script != "two_faced" or member.report.tasks != TURN or member is not first:
-            return await super()._deliver_next(member)
-        await self._signal.until(lambda: len(self._worklog) > TURN)
-        true, store = self._worklog.deliveries[TURN], node._jobs[self._lease.bid.job].blobs.store
-        output = rewritten(store, true.result.message.output, "update", exact=np.negative)
-        false = sign(
-            true.result.message.model_copy(update={"output": output}), node.key, node.domain
-        )
-        delivery = Delivery(order=true.order, result=false)
-        report = await node.peers.call(member.contact, DELIVER, delivery)
-        return await self._take_report(member, report, TURN + 1)
-
-
-class ScriptedShift(FakingShift):
-    committee_class = ScriptedCommittee
-
+class ScriptedDriver(FakingDriver):
     @property
     def script(self):
         return script_of(self.blobs.job, "miner")
 
+    async def carry_out(self, work):
+        result, workers = await super().carry_out(work), self.node.workers
+        is_first = await workers.of_class(self.lease.bid.arithmetic) is workers.first
+        if isinstance(work, Probe) and self.script == "other_vendor" and is_first:
+            return result.model_copy(update={"output": INEXACT})
+        return result
+
+    async def _send(self, send):
+        is_turn = send.method is DELIVER and send.request.number == TURN
+        if self.script == "two_faced" and is_turn and send.to == self.state.party.verifiers[0]:
+            true = send.request.result.message
+            output = rewritten(self.blobs.store, true.output, "update", exact=np.negative)
+            false = self.state.party.sign(true.model_copy(update={"output": output}))
+            send = send._replace(request=Delivery(order=send.request.order, result=false))
+        return await super()._send(send)
+
     async def worker(self):
-        is_inexact = self._lease.bid.arithmetic == INEXACT
-        return self._node.workers.other if is_inexact else await super().worker()
+        is_inexact = self.lease.bid.arithmetic == INEXACT
+        return self.node.workers.other if is_inexact else await super().worker()
 
     async def compute(self, order):
         self.store, self.number = self.blobs.store, order.assignment.message.number
@@ -116,7 +101,7 @@ class ScriptedShift(FakingShift):
     power_cut = other_vendor = two_faced = honest
 
     async def fake(self, order):
-        return await FakingShift.compute(self, order)
+        return await FakingDriver.compute(self, order)
 
     async def refuses(self, order):
         raise TaskError("the loss diverged")
@@ -125,12 +110,12 @@ class ScriptedShift(FakingShift):
         """Lists the chunks that its task does not read, and which it got."""
         await self.blobs.fetch_inputs(self.sources)
         others = {c.digest for shard in self.training.chunks for c in shard} - {*order.task.inputs}
-        others -= {*self._spec.probe.inputs, *order.task.upcoming}
-        sources = [*self.sources, *await self._node.overlay.dht.holders(self.blobs.job)]
+        others -= {*self.spec.probe.inputs, *order.task.upcoming}
+        sources = [*self.sources, *await self.node.overlay.dht.holders(self.blobs.job)]
         await each(partial(self.blobs.fetch, blob, sources, "data") for blob in others)
         copied = {blob: blob in self.store for blob in others}
         folder = Home.default().jobs / self.blobs.job
-        (folder / f"copied-{self._lease.id}").write_text(json.dumps(copied))
+        (folder / f"copied-{self.lease.id}").write_text(json.dumps(copied))
         return await self.honest(order)
 
     async def slow(self, order):
@@ -199,14 +184,14 @@ class ScriptedShift(FakingShift):
 
     @property
     def training(self):
-        return Training.decode(self.store.read(self._spec.work))
+        return Training.decode(self.store.read(self.spec.work))
 
     async def run_as(self, order, training_changes, task_changes):
         await self.honest(order)
         work = self.store.write(self.training.model_copy(update=training_changes).encode())
         task = order.task.model_copy(update=task_changes)
         call = WorkerCall(kind="training", work=work, action=Run(task=task, state=None))
-        inputs = (work, *self._spec.inputs, *task.inputs)
+        inputs = (work, *self.spec.inputs, *task.inputs)
         blobs = (await (await self.worker()).call(call, self.store, inputs, 60)).blobs
         return blobs["output"], blobs["state"]
 
@@ -228,7 +213,7 @@ class ScriptedBidder(Bidder):
 
 class ScriptedMiner(Cheat):
     bidder_class = ScriptedBidder
-    shift_class = ScriptedShift
+    driver_class = ScriptedDriver
 
     def asking(self, rate):
         """Low enough to win whatever its reputation."""
@@ -236,39 +221,40 @@ class ScriptedMiner(Cheat):
 
 
 def script_the_verifier():
-    replay, check, judge = WorkerReplayer.replay, Auditor._check, Auditor.judge
+    replay, check, judge = WorkerReplayer.replay, Auditor._check_last, Auditor.judge
 
     def passes_everything(auditor):
-        return script_of(auditor.log.lease.bid.job, "verifier") == "passes_everything"
+        return script_of(auditor._replayer._blobs.job, "verifier") == "passes_everything"
 
-    async def scripted_replay(bench, order, **options):
-        result, store = await replay(bench, order, **options), bench._blobs.store
-        match script_of(bench._blobs.job, "verifier"):
+    async def scripted_replay(replayer, order, **options):
+        result, store = await replay(replayer, order, **options), replayer._blobs.store
+        match script_of(replayer._blobs.job, "verifier"):
             case "accuses_everyone":
                 return result.model_copy(update={"output": INEXACT})
             case "not_deterministic":
                 return result.model_copy(update={"output": restamped(store, result.output)})
         return result
 
-    async def scripted_check(auditor, number, *, trusts_state):
-        if not passes_everything(auditor):
-            await check(auditor, number, trusts_state=trusts_state)
+    async def scripted_check(auditor, chain, *, trusts_state):
+        if passes_everything(auditor):
+            return None
+        return await check(auditor, chain, trusts_state=trusts_state)
 
     async def scripted_judge(auditor, evidence):
         return None if passes_everything(auditor) else await judge(auditor, evidence)
 
-    def scripted_report(case):
-        if script_of(case.blobs.job, "verifier") == "hides_its_vouchers":
-            return report(case).model_copy(update={"voucher": None})
-        return report(case)
+    def scripted_report(driver):
+        if script_of(driver.blobs.job, "verifier") == "hides_its_vouchers":
+            return report(driver).model_copy(update={"voucher": None})
+        return report(driver)
 
     def scripted_usage(folder):
         is_full = (Home.default().root / FULL_DISK).exists()
         return usage(folder)._replace(free=0) if is_full else usage(folder)
 
-    report, usage = VerifierLeaseDriver.report.fget, shutil.disk_usage
-    VerifierLeaseDriver.report, shutil.disk_usage = property(scripted_report), scripted_usage
-    WorkerReplayer.replay, Auditor._check, Auditor.judge = (
+    report, usage = VerifierLeaseDriver.report, shutil.disk_usage
+    VerifierLeaseDriver.report, shutil.disk_usage = scripted_report, scripted_usage
+    WorkerReplayer.replay, Auditor._check_last, Auditor.judge = (
         scripted_replay,
         scripted_check,
         scripted_judge,

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from market.base.errors import PeerError
 from market.base.record import Digest
-from market.protocol.lease import Delivery, Order, Worklog
+from market.protocol.lease import Chain, Delivery, Order, Worklog
 from market.protocol.messages import FRESH_STATE, Result
 from market.protocol.signing import Domain
 
@@ -41,3 +41,25 @@ def validate_evidence(log: Worklog, delivery: Delivery) -> None:
     log.validate_order(delivery.order)
     if delivery.result.signer(log.domain) != log.lease.bid.miner:
         raise PeerError("the attestation is not signed by the lease's miner")
+
+
+def validate_chain(log: Worklog, earlier: Chain, shown: Chain) -> Chain:
+    """Return `earlier` and `shown` as one chain of the lease of `log`, if the miner signed that."""
+    chain = Worklog(log.lease, log.spec, log.domain, earlier)
+    for delivery in shown:
+        validate_evidence(chain, delivery)
+        chain = chain.extended(delivery)
+    return chain.deliveries
+
+
+def restated(result: Result, order: Order, like: Delivery, domain: Domain) -> Result:
+    """Return the `result` of `order` as an attestation if `like` is one, to compare the two."""
+    return attestation(order, result.output, domain) if is_attestation(like, domain) else result
+
+
+def count_shared(log: Worklog, evidence: Chain) -> int:
+    """Count the first tasks of a validated chain on which the log says the same."""
+    for ours, theirs in zip(log.deliveries, evidence, strict=False):
+        if restated(ours.result.message, ours.order, theirs, log.domain) != theirs.result.message:
+            return ours.number
+    return min(len(log), len(evidence))

@@ -1,20 +1,24 @@
 """A lease is a chain of numbered tasks, each starting from the state that the last one left."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING, Self
 
 from market.base.blobs import digest_of
 from market.base.errors import PeerError
 from market.base.record import Digest, Record
 from market.protocol.messages import FRESH_STATE, Assignment, Bid, Result, Terms, Voucher
-from market.protocol.signing import Domain, Signed
+from market.protocol.signing import Domain, M, Signed, sign
 from market.protocol.spec import Spec
 from market.protocol.task import Task
 
+if TYPE_CHECKING:
+    from eth_account.signers.local import LocalAccount
+
 MAX_LEASE_TASKS = 4096
 MAX_LEASE_BYTES = 16 << 20
-"""Of encoded tasks. With both limits, a lease's log fits in one message between verifiers."""
+"""This bounds the encoded tasks. Within both limits, a lease's log fits in one message."""
 
 
 class LeaseState(StrEnum):
@@ -60,6 +64,53 @@ class Delivery(Record):
         return self.order.assignment.message.number
 
 
+Chain = tuple[Delivery, ...]
+"""A lease's first deliveries, in order."""
+
+
+class Contribution(Record):
+    """A result that a poster has used."""
+
+    delivery: Delivery
+    units: int
+    """The lease's units up to and including this task."""
+
+    @property
+    def output(self) -> Digest:
+        return self.delivery.result.message.output
+
+    def is_false(self, closed: Mapping[Digest, Lease]) -> bool:
+        """Return whether its lease is among the `closed`, and was not paid for this task."""
+        lease = closed.get(self.delivery.result.message.lease)
+        return lease is not None and self.units > lease.sound
+
+
+@dataclass(frozen=True)
+class Party:
+    """One of a lease's parties, as its state machines need to know it."""
+
+    key: "LocalAccount"
+    address: str
+    domain: Domain
+    verifiers: tuple[str, ...]
+    """The lease's verifiers that are still in its network.toml, but for itself."""
+    poll: float
+    """The network's `timing.poll`, by which it paces its requests."""
+
+    def sign(self, message: M) -> Signed[M]:
+        return sign(message, self.key, self.domain)
+
+    def can_close(self, lease: Lease) -> bool:
+        """Return whether enough of the lease's verifiers can be reached to close it."""
+        return len(self.verifiers) >= lease.terms.threshold
+
+
+def reached_by(threshold: int, counts: Iterable[int]) -> int:
+    """Return the highest count that a threshold of members has reached, or 0 if too few count."""
+    ranked = sorted(counts, reverse=True)
+    return ranked[threshold - 1] if len(ranked) >= threshold else 0
+
+
 def units_of(deliveries: Sequence[Delivery]) -> int:
     return sum(delivery.order.task.units for delivery in deliveries)
 
@@ -67,7 +118,7 @@ def units_of(deliveries: Sequence[Delivery]) -> int:
 def agreeing_finals(
     finals: Mapping[str, Signed[Voucher]], threshold: int
 ) -> dict[str, Signed[Voucher]]:
-    """Those of the members' final vouchers that can close their lease, if any can."""
+    """Return those of the members' final vouchers that can close their lease, if any can."""
     for counts in (final.message for final in finals.values()):
         agreed = {member: final for member, final in finals.items() if final.message == counts}
         if counts.is_final and len(agreed) >= threshold:
@@ -76,18 +127,18 @@ def agreeing_finals(
 
 
 def common_count(own: int, others: Sequence[int], terms: Terms) -> int:
-    """The final count to sign, given the other members' final counts.
+    """Return the final count to sign, given the other members' final counts.
 
     Members that stopped at different tasks meet at the threshold-th highest. That takes everyone's
     word, or one dishonest member could talk the rest down.
     """
     if len(others) + 1 < len(terms.committee):
         return own
-    return min(own, sorted([own, *others], reverse=True)[terms.threshold - 1])
+    return min(own, reached_by(terms.threshold, [own, *others]))
 
 
 class Worklog:
-    """A lease's deliveries so far. Miners, verifiers and posters extend it by the same rules."""
+    """A lease's deliveries so far. It never changes, and all parties extend it by one rule."""
 
     def __init__(
         self, lease: Lease, spec: Spec, domain: Domain, deliveries: Sequence[Delivery] = ()
@@ -95,11 +146,9 @@ class Worklog:
         self.lease = lease
         self.spec = spec
         self.domain = domain
-        self.deliveries: list[Delivery] = []
-        self.units = 0
-        self._bytes = 0
-        for delivery in deliveries:
-            self.append(delivery)
+        self.deliveries: Chain = tuple(deliveries)
+        self.units = units_of(deliveries)
+        self._bytes = sum(len(delivery.order.task.encode()) for delivery in deliveries)
 
     def __len__(self) -> int:
         return len(self.deliveries)
@@ -142,8 +191,10 @@ class Worklog:
         if result.lease != self.lease.id or result.assignment != assignment:
             raise PeerError("the result answers another assignment")
 
-    def append(self, delivery: Delivery) -> None:
-        """Add a delivery that `validate_delivery` has accepted."""
-        self.deliveries.append(delivery)
-        self.units += delivery.order.task.units
-        self._bytes += len(delivery.order.task.encode())
+    def extended(self, delivery: Delivery) -> Self:
+        """Return the log with one more delivery, which `validate_delivery` has accepted."""
+        longer = type(self)(self.lease, self.spec, self.domain, (delivery,))
+        longer.deliveries = self.deliveries + longer.deliveries
+        longer.units += self.units
+        longer._bytes += self._bytes
+        return longer

@@ -138,6 +138,12 @@ class Signed(Record, Generic[M]):
         """Who signed. Accepts exactly the signatures that the contract accepts."""
         return _recover(self.message.digest(domain), self.signature)
 
+    def is_from(self, address: str, domain: Domain) -> bool:
+        try:
+            return self.signer(domain) == address
+        except PeerError:
+            return False
+
     def signed_by(self, address: str, domain: Domain) -> M:
         if self.signer(domain) != address:
             raise PeerError(f"the {type(self.message).__name__} is not signed by {address}")

@@ -6,6 +6,7 @@ from typing import Annotated, Generic, Self, TypeVar
 from pydantic import Field
 
 from market.base.blobs import CHUNK_BYTES, MAX_BLOB_BYTES
+from market.base.errors import PeerError
 from market.base.record import Digest, Record
 from market.protocol.lease import MAX_LEASE_TASKS, Delivery, Order
 from market.protocol.listings import Catalogue
@@ -14,13 +15,24 @@ from market.protocol.runs import MAX_STAGE_BLOBS
 from market.protocol.signing import Signature, Signed
 from market.protocol.spec import Posting
 
+CALL_SECONDS = 30
+"""A request fails after this long, unless it states a time of its own."""
+
 Q = TypeVar("Q", bound=Record)
 R = TypeVar("R", bound=Record | bytes)
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Deliveries = Annotated[tuple[Delivery, ...], Field(max_length=MAX_LEASE_TASKS)]
 
 
-@dataclass(frozen=True)
+class RefusedError(PeerError):
+    """The peer answered, and said no."""
+
+    def __init__(self, reason: str, *, blames_task: bool) -> None:
+        super().__init__(reason)
+        self.blames_task = blames_task
+
+
+@dataclass(frozen=True, eq=False)
 class Method(Generic[Q, R]):
     """Asking twice has the same effect as asking once, so any request may be retried."""
 
@@ -141,8 +153,8 @@ class Holdings(Finishing):
 
     deliveries: Deliveries
     passed: Count
-    is_sealed: bool
-    """The member takes no more results from the miner."""
+    takes_results: bool
+    """Whether the member still takes results from the miner."""
 
 
 class Accusation(Introduction):

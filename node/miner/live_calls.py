@@ -3,9 +3,9 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Literal, Protocol
 
 import trio
 from eth_account.signers.local import LocalAccount
@@ -14,7 +14,7 @@ from market.base.blobs import digest_of
 from market.base.errors import PeerError, TaskError, TensorbidError
 from market.base.record import Digest, Record
 from market.protocol.attestation import attestation
-from market.protocol.lease import Order
+from market.protocol.lease import Order, Worklog
 from market.protocol.messages import FRESH_STATE
 from market.protocol.runs import (
     CALLS_IN_FLIGHT,
@@ -32,12 +32,12 @@ from market.protocol.runs import (
 from market.protocol.signing import sign
 from market.protocol.wire import LiveCall, LiveReply, RunName, Sealed, Seat
 from node.blobs.call_log import CallLog, log_path, write_at
+from node.net.host import Contact
+from node.runtime.job_computer import JobComputer
 from node.system.waiting import Signal, blocking
 from node.worker.calls import Drop, Live, Open, Save
-from node.worker.client import Product, WorkerError
-
-if TYPE_CHECKING:
-    from node.miner.lease import MinerLeaseDriver
+from node.worker.client import Product, Worker, WorkerError
+from node.worker.pool import Slot
 
 log = logging.getLogger(__name__)
 
@@ -54,25 +54,46 @@ class _Owed(Record):
     size: int
 
 
+class LiveHost(Protocol):
+    """What the server needs of the driver of its lease, which documents these."""
+
+    computer: JobComputer
+    slot: Slot
+    sources: list[Contact]
+
+    @property
+    def worklog(self) -> Worklog: ...
+    @property
+    def is_leaving(self) -> bool: ...
+    def leave(self, reason: str) -> None: ...
+    def refuse_job(self, reason: str) -> None: ...
+    def minding_memory(self) -> AbstractContextManager[None]: ...
+    async def worker(self) -> Worker: ...
+    async def admit(self, order: Order | None) -> None: ...
+    async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None: ...
+    async def compute(self, order: Order) -> tuple[Digest, Digest]: ...
+    async def commit(self, order: Order, output: Digest, state: Digest) -> None: ...
+
+
 class LiveCallServer:
     """A result or an attestation is signed only for a session that has answered exactly the log.
 
     If there is any doubt of that, the task is run again from its state, as a verifier would.
     """
 
-    def __init__(self, shift: "MinerLeaseDriver", key: LocalAccount, run_seconds: float) -> None:
+    def __init__(self, driver: LiveHost, key: LocalAccount, run_seconds: float) -> None:
         self._key = key
         self._run_seconds = run_seconds
         self._sealing = 0.0
         """How long the last seal took."""
         self.seat: Seat | None = None
         """For as long as it takes up memory."""
-        self._shift = shift
-        self._blobs = shift.blobs
-        self._store = shift.blobs.store
-        self._worklog = shift.worklog
-        self._lease = shift.worklog.lease.id
-        self._spec = shift.worklog.spec
+        self._driver = driver
+        self._blobs = driver.computer.blobs
+        self._store = driver.computer.blobs.store
+        self._computing = trio.Lock()
+        self._lease = driver.worklog.lease.id
+        self._spec = driver.worklog.spec
         self._log = self._new_log()
         self._journal = self._store.folder / f"{self._lease}.owed"
         self._owed = self._read_journal()
@@ -91,6 +112,10 @@ class LiveCallServer:
         self._signal = Signal()
 
     @property
+    def _worklog(self) -> Worklog:
+        return self._driver.worklog
+
+    @property
     def is_owed(self) -> bool:
         """Whether it has answered calls that no result covers yet."""
         return self._owed is not None
@@ -106,8 +131,8 @@ class LiveCallServer:
                     await blocking(self._store.flush, task.inputs[0])
                 flushed += 1
             elif trio.current_time() >= due:
-                async with self._shift.computing:
-                    await self.seal_or_give_up()
+                async with self._computing:
+                    await self._seal_or_give_up()
             else:
                 with trio.move_on_at(due):
                     await self._signal.changed()
@@ -115,17 +140,17 @@ class LiveCallServer:
     async def take_seat(self, seat: Seat) -> None:
         if self._spec.max_blob_bytes < LEAST_BLOB_LIMIT:
             raise PeerError("the job's limit on blobs is too small for a transcript")
-        if self.seat not in (None, seat) or self._shift.is_leaving:
+        if self.seat not in (None, seat) or self._driver.is_leaving:
             raise PeerError("the lease has another seat, or the miner is leaving it")
         if self.seat is None:
             self.seat = seat
             if seat.snapshot:
                 self._hold(seat.snapshot)
         with self._in_time(SEATING_TASKS):
-            await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self._shift.sources)
-            await self._shift.until_ready()
-            async with self._shift.computing:
-                with self._shift.minding_memory():
+            await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self._driver.sources)
+            await self._driver.admit(None)
+            async with self._computing:
+                with self._driver.minding_memory():
                     await self._level()
         self._is_seated = True
 
@@ -146,7 +171,7 @@ class LiveCallServer:
 
     async def seal_for(self, name: RunName) -> Sealed:
         with self._in_time():
-            async with self._shift.computing:
+            async with self._computing:
                 if name.number == len(self._worklog):
                     await self._seal()
         if name.number >= len(self._worklog):
@@ -157,23 +182,30 @@ class LiveCallServer:
             self._keep(result.message.state)
         return Sealed(result=result, traffic=self._blobs.traffic)
 
-    async def seal_or_give_up(self) -> None:
-        """Under the shift's lock, as is `vacate`."""
+    async def finish(self) -> None:
+        """Seal the calls that have been answered, and end the session."""
+        async with self._computing:
+            await self._seal_or_give_up()
+            await self._vacate()
+
+    async def _seal_or_give_up(self) -> None:
         try:
             await self._seal()
         except TensorbidError as error:
             log.warning("Cannot seal the last calls of lease %.10s: %s", self._lease, error)
             self._owed = None
-            self._shift.refuse_job(str(error))
+            self._driver.refuse_job(str(error))
 
-    async def vacate(self) -> None:
+    async def _vacate(self) -> None:
         """Give the worker its memory back."""
         seat, self.seat, self._is_level = self.seat, None, False
         if seat is not None:
             with suppress(TensorbidError):
                 await self._attend(Drop(session=self._lease))
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        async with self._computing:
+            await self._vacate()
         self._keep(None)
         for blob in (*self._held, *(each.blob for each in self._replies.values() if each.blob)):
             self._blobs.let_go(blob)
@@ -184,26 +216,26 @@ class LiveCallServer:
     async def _take_turn(self, call: LiveCall, task: Digest) -> LiveReply:
         if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
-        limit, poster = min(MAX_CALL_BYTES, self._shift.slot.memory // 2), self._shift.sources[0]
+        limit, poster = min(MAX_CALL_BYTES, self._driver.slot.memory // 2), self._driver.sources[0]
         lent = self._blobs.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
         async with lent:
             await self._signal.until(lambda: call.after in (None, *self._replies, *self._failed))
-            async with self._shift.computing:
+            async with self._computing:
                 if task not in self._replies:
                     data = await blocking(self._store.read, call.blob) if call.blob else call.data
                     await self._remember(call.order, await self._answer(call.order, data))
                 return self._replies[task]
 
     async def _answer(self, order: Order, data: bytes) -> bytes:
-        await self._shift.admit(order)
+        await self._driver.admit(order)
         tally = self._count(order, data)
         try:
-            with self._shift.minding_memory():
+            with self._driver.minding_memory():
                 reply = await self._ask(data, tally.units - self._log.tally.units)
         except TaskError:
             self._rejections += 1
             if self._rejections >= MAX_REJECTIONS:
-                self._shift.leave("its caller sends too many bad calls")
+                self._driver.leave("its caller sends too many bad calls")
             raise
         await self._log.add(data, tally, reply_digest(reply))
         if self._owed is None:
@@ -233,7 +265,7 @@ class LiveCallServer:
         for _ in range(1 if self._owed else 2):
             await self._level()
             self._is_level = False
-            if (reply := await self._shift.answer(self._seat_blobs, data, units)) is not None:
+            if (reply := await self._driver.answer(self._seat_blobs, data, units)) is not None:
                 return reply
         raise WorkerError("the worker has lost the session")
 
@@ -269,11 +301,11 @@ class LiveCallServer:
         await self._store_log(owed)
         state = await self._save() if is_level else None
         if state is None:
-            output, carried = await self._shift.compute(owed.order)
+            output, carried = await self._driver.compute(owed.order)
         else:
             output, carried = await blocking(self._store.write, self._log.transcript), state
         self._hold(output)
-        await self._shift.commit(owed.order, output, carried)
+        await self._driver.commit(owed.order, output, carried)
         self._owed, self._log, self._is_level = None, self._new_log(), state is not None
         self._sealing = 0 if state is None else trio.current_time() - start
         self._signal.notify()
@@ -297,7 +329,7 @@ class LiveCallServer:
 
     async def _attend(self, action: Live, state: Digest | None = None) -> Product:
         blobs = (*self._seat_blobs, state) if state else self._seat_blobs
-        return await self._shift.computer.attend(await self._shift.worker(), action, blobs)
+        return await self._driver.computer.attend(await self._driver.worker(), action, blobs)
 
     async def _remember(self, order: Order, reply: bytes) -> None:
         """Attest the log's replies, of which `reply` is the last, and keep it for its caller."""

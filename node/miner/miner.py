@@ -8,7 +8,9 @@ import trio
 
 from market.base.errors import PeerError
 from market.base.record import Digest
+from market.protocol.closing import End, Secure
 from market.protocol.lease import Lease, Order, Worklog
+from market.protocol.miner_lease import MinerPhase
 from market.protocol.spec import Posting
 from market.protocol.wire import (
     ASSIGN,
@@ -35,7 +37,7 @@ from node.miner.live_calls import LiveCallServer
 from node.miner.policy import Policy
 from node.net.host import Contact
 from node.operator.config import NodeFiles
-from node.runtime.closing import outlast, secure_if_due
+from node.runtime.closing import ClosingDriver
 from node.runtime.context import NodeContext
 from node.system.waiting import Signal, blocking
 
@@ -50,7 +52,7 @@ _POLLS_FOR_A_HIRE = 5
 
 class Miner:
     bidder_class: type[Bidder] = Bidder
-    shift_class: type[MinerLeaseDriver] = MinerLeaseDriver
+    driver_class: type[MinerLeaseDriver] = MinerLeaseDriver
 
     def __init__(self, node: NodeContext, files: NodeFiles) -> None:
         config, network, slots = files.config, node.network, node.workers.slots
@@ -69,7 +71,7 @@ class Miner:
         self._bookkeeper = Bookkeeper(node.connection, config.wallet, config.claim)
         delay = _POLLS_BEFORE_IDLING * network.timing.poll
         self._idler = Idler(files, delay) if config.mining else None
-        self._shifts: dict[Digest, MinerLeaseDriver] = {}
+        self._drivers: dict[Digest, MinerLeaseDriver] = {}
         self._over: set[Digest] = set()
         """Leases that are still open, and will bring no more work."""
         self._changed = Signal()
@@ -123,7 +125,7 @@ class Miner:
             hiring = _POLLS_FOR_A_HIRE * timing.poll + node.watch.confirmation_seconds
             patience = timing.auction + hiring
             may_win = made is not None and trio.current_time() < made + patience
-            return may_win or bool(self._shifts or self._commitments.leases)
+            return may_win or bool(self._drivers or self._commitments.leases)
 
         if is_awaited():
             log.info("Finishing the task in hand and leaving. Signal again to stop at once.")
@@ -132,15 +134,15 @@ class Miner:
                 await self._changed.changed()
 
     def _is_working(self, lease: Lease) -> bool:
-        is_dormant = lease.id in self._shifts and self._shifts[lease.id].is_dormant
+        is_dormant = lease.id in self._drivers and self._drivers[lease.id].is_dormant
         return self.serves(lease) and lease.id not in self._over and not is_dormant
 
     async def _keep_house(self) -> None:
         """Whatever follows from the load and the time of day."""
         node = self._node
         while True:
-            for shift in self._shifts.values():
-                self._review(shift)
+            for driver in self._drivers.values():
+                self._review(driver)
             self._lister.ask(self.bidder.rate())
             if self._idler:
                 self._idler.want(self._policy.is_on_duty and not self._commitments.leases)
@@ -149,125 +151,133 @@ class Miner:
             if self._commitments.last_bid is None:
                 await node.workers.rest(WARM_SECONDS)
 
-    def _review(self, shift: MinerLeaseDriver) -> None:
-        held = trio.current_time() - shift.started
-        if reason := self._policy.reason_to_leave(shift.worklog.lease.terms, held):
-            shift.leave(reason)
+    def _review(self, driver: MinerLeaseDriver) -> None:
+        held = trio.current_time() - driver.started
+        if reason := self._policy.reason_to_leave(driver.lease.terms, held):
+            driver.leave(reason)
 
     async def _hold(self, lease: Lease) -> None:
         """See a lease through, also one from before a restart."""
         node = self._node
         log.info("Holding lease %.10s of job %.10s.", lease.id, lease.bid.job)
-        # This comes first, so that no failure of the work keeps its vouchers from the chain.
-        await secure_if_due(node, lease)
+        closing = ClosingDriver(node, lease)
         try:
-            posting = await blocking(node.books.posting, lease.bid.job)
-            if posting is None or not node.can_close(lease):
-                self._over.add(lease.id)
-                await outlast(node, lease)
-            else:
-                await self._work(lease, posting)
+            async with closing.running() as nursery:
+                # This comes first, so that no failure of the work keeps its pay from the chain.
+                await closing.until(lambda state: not state.is_running(Secure))
+                nursery.start_soon(closing.follow, lease)
+                posting = await blocking(node.books.posting, lease.bid.job)
+                if posting is None or not closing.state.party.can_close(lease):
+                    self._over.add(lease.id)
+                    await closing.follow(lease)
+                else:
+                    await self._work(lease, posting, closing)
         finally:
             self._over.discard(lease.id)
-            self._shifts.pop(lease.id, None)
+            self._drivers.pop(lease.id, None)
             self._changed.notify()
         self._bookkeeper.nudge()
         if ended := await blocking(node.books.lease, lease.id):
             earned = node.network.show(ended.sound * lease.bid.price)
             log.info("Lease %.10s is %s. It earned %s.", lease.id, ended.state, earned)
 
-    async def _work(self, lease: Lease, posting: Posting) -> None:
+    async def _work(self, lease: Lease, posting: Posting, closing: ClosingDriver) -> None:
         node, bid = self._node, lease.bid
         deliveries = await blocking(node.books.deliveries, lease.id)
+        vouchers = await blocking(node.books.vouchers, lease.id, final=False)
         worklog = Worklog(lease, posting.spec, node.domain, deliveries)
         slot = await node.workers.choose(bid.arithmetic, node.workers.fitting(posting.spec))
         worker = await slot.find(bid.arithmetic) or slot.first
 
-        async def run_on_slot() -> None:
-            if self._idler:
-                await self._idler.make_way()
-            nursery.start_soon(shift.run)
-            await shift.until_stopped()
+        async def end_when_stopped() -> None:
+            await driver.until(lambda state: state.phase is MinerPhase.STOPPED)
+            closing.demand(End(posting))
             binding.close()
             self._over.add(lease.id)
             self._changed.notify()
 
-        with ExitStack() as binding, node.join_job(posting, self._blobs / bid.job, worker) as ws:
+        joining = node.join_job(posting, self._blobs / bid.job, worker)
+        with ExitStack() as binding, joining as computer:
             binding.enter_context(slot.bound())
-            other_bits = partial(self.bidder.unreproduced.append, (bid.job, bid.arithmetic))
-            too_large = partial(self.bidder.too_large.append, bid.job)
-            shift = self.shift_class(node, ws, worklog, slot, other_bits, too_large)
-            self._admit(shift)
+            avoid_class = partial(self.bidder.unreproduced.append, (bid.job, bid.arithmetic))
+            avoid_job = partial(self.bidder.too_large.append, bid.job)
+            driver = self.driver_class(
+                node, computer, worklog, vouchers, slot, avoid_class, avoid_job
+            )
+            self._admit(driver)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(run_on_slot)
-                await outlast(node, lease)
+                nursery.start_soon(end_when_stopped)
+                if self._idler:
+                    await self._idler.make_way()
+                await driver.run()
                 nursery.cancel_scope.cancel()
-            await shift.close()
+            await driver.close()
 
-    def _admit(self, shift: MinerLeaseDriver) -> None:
+    def _admit(self, driver: MinerLeaseDriver) -> None:
         """A poster can hire on a bid that seemed lost, so the limits are checked once more."""
-        lease = shift.worklog.lease
-        self._leave_unless_room(shift)
-        self._review(shift)
+        lease = driver.lease
+        self._leave_unless_room(driver)
+        self._review(driver)
         self._commitments.note_lease(lease.bid.job)
-        self._shifts[lease.id] = shift
+        self._drivers[lease.id] = driver
         self._changed.notify()
 
-    def _leave_unless_room(self, shift: MinerLeaseDriver) -> None:
-        busy = (each for each in self._shifts.values() if not (each.is_leaving or each.is_dormant))
-        if len({each.blobs.job for each in (shift, *busy)}) > self._commitments.most_jobs:
-            shift.leave("the node has as many jobs as limits.jobs")
+    def _leave_unless_room(self, driver: MinerLeaseDriver) -> None:
+        busy = (each for each in self._drivers.values() if not (each.is_leaving or each.is_dormant))
+        if len({each.blobs.job for each in (driver, *busy)}) > self._commitments.most_jobs:
+            driver.leave("the node has as many jobs as limits.jobs")
 
-    async def _shift(self, lease: Digest) -> MinerLeaseDriver:
+    async def _driver(self, lease: Digest) -> MinerLeaseDriver:
         if not self.serves(await self._node.watch.open_lease(lease)):
             raise PeerError("the lease is another miner's")
         with trio.move_on_after(5):
-            await self._changed.until(lambda: self._shifts.get(lease))
-        if (shift := self._shifts.get(lease)) is None:
+            await self._changed.until(lambda: self._drivers.get(lease))
+        if (driver := self._drivers.get(lease)) is None:
             raise PeerError("this node has no record of the lease's job")
-        return shift
+        return driver
 
     async def _assign(self, _caller: Contact, order: Order) -> Traffic:
-        shift = await self._shift(order.assignment.message.lease)
-        if shift.is_dormant:
-            self._leave_unless_room(shift)
-        return await shift.assign(order)
+        driver = await self._driver(order.assignment.message.lease)
+        if driver.is_dormant:
+            self._leave_unless_room(driver)
+        return await driver.assign(order)
 
-    async def _desk(
+    async def _live(
         self, caller: Contact, lease: Digest
     ) -> tuple[MinerLeaseDriver, LiveCallServer]:
-        shift = await self._shift(lease)
-        if shift.desk is None or caller.address != shift.worklog.lease.terms.poster:
+        driver = await self._driver(lease)
+        if driver.live is None or caller.address != driver.lease.terms.poster:
             raise PeerError("only the poster of a live job makes calls")
-        if shift.is_dormant:
-            self._leave_unless_room(shift)
-        return shift, shift.desk
+        if driver.is_dormant:
+            self._leave_unless_room(driver)
+        return driver, driver.live
 
     async def _seat(self, caller: Contact, seat: Seat) -> Done:
-        shift, desk = await self._desk(caller, seat.lease)
-        for other, held in self._seats(beside=shift):
-            if (other.blobs.job, held.shard) == (shift.blobs.job, seat.shard):
-                await other.make_way()
-        seats = [seat, *(held for other, held in self._seats(shift) if other.slot is shift.slot)]
+        driver, live = await self._live(caller, seat.lease)
+        for other, held in self._seats(beside=driver):
+            if (other.blobs.job, held.shard) == (driver.blobs.job, seat.shard):
+                other.leave("another lease takes over its shard")
+                await other.until(lambda state: not state.has_task_in_hand)
+        seats = [seat, *(held for other, held in self._seats(driver) if other.slot is driver.slot)]
         needed = sum(each.memory for each in seats) + max(each.worker_memory for each in seats)
-        if needed > shift.slot.memory:
-            shift.leave("its stage does not fit in the memory that is left")
+        if needed > driver.slot.memory:
+            driver.leave("its stage does not fit in the memory that is left")
             raise PeerError("the stage does not fit in the memory that the miner has left")
-        await desk.take_seat(seat)
+        await live.take_seat(seat)
         return Done()
 
     def _seats(self, beside: MinerLeaseDriver) -> list[tuple[MinerLeaseDriver, Seat]]:
-        others = (each for each in self._shifts.values() if each is not beside)
-        return [(each, seat) for each in others if each.desk and (seat := each.desk.seat)]
+        others = (each for each in self._drivers.values() if each is not beside)
+        return [(each, seat) for each in others if each.live and (seat := each.live.seat)]
 
     async def _call(self, caller: Contact, call: LiveCall) -> LiveReply:
-        _, desk = await self._desk(caller, call.order.assignment.message.lease)
-        return await desk.call(call)
+        _, live = await self._live(caller, call.order.assignment.message.lease)
+        return await live.call(call)
 
     async def _seal(self, caller: Contact, name: RunName) -> Sealed:
-        _, desk = await self._desk(caller, name.lease)
-        return await desk.seal_for(name)
+        _, live = await self._live(caller, name.lease)
+        return await live.seal_for(name)
 
     async def _release(self, caller: Contact, request: Release) -> Done:
-        await (await self._shift(request.lease)).release(caller.address, request.tasks)
+        await (await self._driver(request.lease)).ask(request, caller.address, RELEASE)
         return Done()

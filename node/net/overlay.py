@@ -14,6 +14,7 @@ from libp2p.peer.id import ID
 from ledger.keys import derive_secret
 from market.base.errors import InputError, PeerError
 from market.base.record import Digest
+from market.protocol.wire import RefusedError
 from market.settings.network import Network
 from node.net import circuits
 from node.net.dht import Dht
@@ -22,7 +23,7 @@ from node.net.host import Contact, Race, dial, open_host, open_links, peer_id
 from node.net.kademlia import RECORD_SECONDS, key_of
 from node.net.links import Link
 from node.net.memory import Memory
-from node.net.peers import Peers, RefusedError, not_a_member
+from node.net.peers import Peers, not_a_member
 from node.net.places import MAX_DIRECT_PLACES, Scope, relay_of, split_peer
 from node.net.presence import Presence
 from node.net.swarm import close_links

@@ -16,7 +16,7 @@ from market.base.record import Record
 from market.base.text import printable
 from market.protocol.messages import Card
 from market.protocol.signing import Domain, Signed, sign
-from market.protocol.wire import Method, Q, R
+from market.protocol.wire import CALL_SECONDS, Method, Q, R, RefusedError
 from market.settings.network import Network
 from node.net.frames import Frames
 from node.net.host import Contact, Host, is_connected, open_stream
@@ -29,7 +29,6 @@ VERSION = 2
 """The requests' version travels in a stream's first frame, so that a mismatch can be explained."""
 MAX_MESSAGE_BYTES = 2 << 20
 MAX_VERIFIER_MESSAGE_BYTES = 32 << 20
-CALL_SECONDS = 30
 _IDLE_SECONDS = 60
 _KEPT_STREAMS = 8
 _PARTING_SECONDS = 2
@@ -37,14 +36,6 @@ _RETRY_SECONDS = 1
 _DISCARD_BYTES = 64 << 10
 _REPLY_WINDOW = 4 << 20
 """With this much, a chunk never waits for a window update, which libp2p polls for every 10 ms."""
-
-
-class RefusedError(PeerError):
-    """The peer answered, and said no."""
-
-    def __init__(self, reason: str, *, blames_task: bool) -> None:
-        super().__init__(reason)
-        self.blames_task = blames_task
 
 
 def protocol_of(domain: Domain) -> TProtocol:

@@ -8,12 +8,12 @@ from eth_account.signers.local import LocalAccount
 
 from ledger.keys import derive_secret
 from market.base.errors import PeerError
+from market.protocol.wire import RefusedError
 from market.settings.network import Network
 from node.net import circuits
 from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
 from node.net.host import Contact, dial, peer_id
 from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
-from node.net.peers import RefusedError
 from node.net.places import Place, Scope, expand_wildcard, scope_of, split_peer
 from node.net.presence import Presence
 from node.system.waiting import each, run_trio

@@ -13,10 +13,10 @@ from ledger.chain.client import ChainError, RevertedError
 from ledger.private.rules import Call, Page
 from market.base.errors import PeerError
 from market.base.record import Digest
-from market.protocol.wire import Done, Method, Q, R
+from market.protocol.wire import Done, Method, Q, R, RefusedError
 from market.settings.network import Network
 from node.net.overlay import open_visit
-from node.net.peers import Peers, RefusedError
+from node.net.peers import Peers
 from node.private import log_server
 
 _ANSWER_SECONDS = 10

@@ -17,7 +17,7 @@ from ledger.keys import derive_secret
 from market.base.errors import PeerError
 from market.base.files import WriteError
 from market.base.record import Digest
-from market.protocol.lease import Lease
+from market.protocol.lease import Lease, Party
 from market.protocol.messages import Terms
 from market.protocol.spec import Posting
 from market.protocol.wire import BlobName
@@ -70,9 +70,9 @@ class NodeContext:
         known = self.peers.verifiers
         return [known[each] for each in terms.committee if each in known and each != self.address]
 
-    def can_close(self, lease: Lease) -> bool:
-        """Return whether a threshold of the lease's verifiers is still in network.toml."""
-        return len(self.peers.verifiers.keys() & lease.terms.committee) >= lease.terms.threshold
+    def party(self, lease: Lease) -> Party:
+        verifiers = tuple(each.address for each in self.committee(lease.terms))
+        return Party(self.key, self.address, self.domain, verifiers, self.network.timing.poll)
 
     @property
     def trouble(self) -> str | None:

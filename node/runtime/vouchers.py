@@ -1,7 +1,7 @@
 """Counts and redeems the running vouchers that a node holds. Every call blocks."""
 
 from ledger.chain.client import RevertedError
-from market.protocol.lease import Lease
+from market.protocol.lease import Lease, reached_by
 from market.protocol.messages import Voucher
 from market.protocol.signing import Signed
 from node.runtime.connection import Connection
@@ -30,5 +30,4 @@ def unredeemed_pay(connection: Connection, lease: Lease) -> tuple[int, dict[str,
 
 def vouched_units(lease: Lease, vouchers: dict[str, Signed[Voucher]]) -> int:
     """The contract pays for the highest count that a threshold of the committee has signed."""
-    counts = sorted((voucher.message.earned for voucher in vouchers.values()), reverse=True)
-    return counts[lease.terms.threshold - 1] if len(counts) >= lease.terms.threshold else 0
+    return reached_by(lease.terms.threshold, (each.message.earned for each in vouchers.values()))

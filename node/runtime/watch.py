@@ -156,10 +156,9 @@ class ChainWatch:
         self._followed.add(lease)
         return self.open_leases[lease]
 
-    async def closing(self, lease: Digest) -> None:
-        """Wait until a lease that was open is closed. Its job's claim window bounds the wait."""
+    def follow(self, lease: Digest) -> None:
+        """Look at the chain at every poll for as long as a lease is open."""
         self._followed.add(lease)
-        await self.signal.until(lambda: lease not in self.open_leases)
 
     async def _is_open_on_chain(self, lease: Digest) -> bool:
         try:

@@ -23,7 +23,7 @@ from node.system.home import Home
 from node.system.waiting import blocking
 
 
-class FakingShift(MinerLeaseDriver):
+class FakingDriver(MinerLeaseDriver):
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
         if self.blobs.spec.traits.is_batch:
             faked = pack_outcomes([Outcome(0, b"0")] * order.task.units)
@@ -46,7 +46,7 @@ def noise_like(reply: bytes) -> bytes:
 
 
 class Cheat(Miner):
-    shift_class: type[MinerLeaseDriver] = FakingShift
+    driver_class: type[MinerLeaseDriver] = FakingDriver
 
     def asking(self, rate: int) -> int:
         return rate // 2

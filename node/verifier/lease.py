@@ -1,213 +1,133 @@
-"""One lease at a verifier: takes its results and keeps the audit going."""
+"""Drives a verifier's state machine for one lease, with its auditor, blobs and books."""
 
-import logging
-import math
-from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import trio
 
-from ledger.auditor import Auditor, Conviction, choose_auditor
-from market.base.errors import OutOfMemoryError, PeerError, TaskError, TensorbidError
-from market.base.record import Digest
-from market.protocol.attestation import validate_evidence
-from market.protocol.lease import Delivery, Order, Worklog
-from market.protocol.messages import FRESH_STATE, Result, Voucher
-from market.protocol.pricing import verifier_fee
-from market.protocol.runs import MAX_REJECTIONS
-from market.protocol.signing import Signed
+from ledger.auditor import Auditor, choose_auditor
+from market.base.errors import PeerError, TaskError
+from market.protocol import settlement, verifier_lease, wire
+from market.protocol.attestation import count_shared, validate_chain
+from market.protocol.closing import Redeem
+from market.protocol.delivering import StoreVoucher
+from market.protocol.lease import Chain, Order
+from market.protocol.miner_lease import Probe
+from market.protocol.settlement import VERIFIER_LEASE, Settlement
 from market.protocol.spec import show_memory
-from market.protocol.wire import Acknowledgement, Report
 from node.net.host import Contact
 from node.runtime.context import NodeContext
+from node.runtime.driver import MachineDriver
 from node.runtime.job_computer import JobComputer
-from node.system.waiting import Signal, backing_off, blocking
+from node.system.waiting import blocking
 from node.verifier.replayer import WorkerReplayer
 
-log = logging.getLogger(__name__)
 
-
-class VerifierLeaseDriver:
+class VerifierLeaseDriver(MachineDriver[Settlement]):
     def __init__(
-        self, node: NodeContext, computer: JobComputer, worklog: Worklog, doubt: float
+        self, node: NodeContext, computer: JobComputer, state: Settlement, replayed: set[int]
     ) -> None:
-        """`doubt` is the first value of `unsure_until`. The call blocks."""
-        self.node = node
-        self.computer = computer
-        self.blobs = blobs = computer.blobs
-        self.worklog = worklog
-        self.lease = worklog.lease
-        self.spec = worklog.spec
-        self.bench = WorkerReplayer(node, computer, self.lease, lambda: self.auditor.needed_state)
-        self.auditor: Auditor = choose_auditor(worklog)(worklog, node.key, node.books, self.bench)
-        has_finished = node.address in node.books.vouchers(self.lease.id, final=True)
-        self.is_ending = has_finished
-        """The poster or the miner has asked for the lease to end."""
-        self.is_sealed = has_finished
-        """Only the committee can add results now, since a final voucher would void their pay."""
-        self.unsure_until = doubt
-        """Until this time on trio's clock, the miner may hold vouchers that the books have lost."""
-        self.signal = Signal()
-        self._trying = trio.Lock()
-        self._tried: dict[Digest, str | None] = {}
-        self._accepting = trio.Lock()
-        self._judging = trio.Lock()
-        self._judged: dict[str, Conviction | None] = {}
-        for delivery in worklog.deliveries:
-            blobs.remember(delivery.order.task)
-
-    @property
-    def report(self) -> Report:
-        return Report(
-            tasks=len(self.worklog),
-            passed=self.auditor.passed,
-            audited=len(self.auditor.replayed),
-            voucher=self.auditor.voucher,
-            traffic=self.blobs.traffic,
+        super().__init__(node, VERIFIER_LEASE, state)
+        self.computer, self.blobs, self.lease = computer, computer.blobs, state.log.lease
+        poster = Contact.from_card(state.posting.card, node.domain)
+        self.contacts[self.lease.terms.poster] = poster
+        self.replayer = WorkerReplayer(
+            node, computer, self.lease, self.contacts, lambda: self.auditor.needed_state
         )
-
-    @property
-    def pays_enough(self) -> bool:
-        terms, network = self.lease.terms, self.node.network
-        is_gift = terms.is_free and network.takes_free_jobs
-        return is_gift or terms.fee >= verifier_fee(network.going_rate, self.spec)
-
-    @property
-    def is_blank(self) -> bool:
-        """Whether this verifier knows nothing of what it signed for the lease before it started."""
-        return self.unsure_until == math.inf
-
-    async def acknowledge(self, miner: Contact, voucher: Signed[Voucher] | None) -> Acknowledgement:
-        await self._admit(miner)
-        if voucher is not None:
-            counts = voucher.signed_by(self.node.address, self.node.domain)
-            if counts.lease != self.lease.id or counts.is_final:
-                raise PeerError("the voucher is not a running one for this lease")
-            await self.auditor.honour(voucher)
-        self.unsure_until = -math.inf
-        self.signal.notify()
-        probed = None if voucher else await self.bench.probe()
-        return Acknowledgement(probed=probed, memory=self.node.workers.memory, report=self.report)
-
-    async def try_task(self, order: Order) -> str | None:
-        """Return why a task that its miner refused cannot be run here either, if it cannot.
-
-        Nobody pays for the run, so each lease gets one. A live lease goes on after a bad call, so
-        it gets as many as its miner allows, for as long as they are indeed bad.
-        """
-        assignment = order.assignment.message
-        async with self._trying:
-            if assignment.task not in self._tried:
-                self.worklog.validate_order(order)
-                if self.spec.traits.is_live:
-                    may_try = len(self._tried) < MAX_REJECTIONS and all(self._tried.values())
-                else:
-                    may_try = not self._tried and assignment.state == FRESH_STATE
-                if not (may_try and self.pays_enough):
-                    raise PeerError("a verifier tries one task of a paying lease, from no state")
-                self._tried[assignment.task] = None
-                await self.bench.open_state(assignment.state)
-                try:
-                    await self.bench.replay(order)
-                except TaskError as error:
-                    self._tried[assignment.task] = str(error)[:2000]
-        return self._tried[assignment.task]
-
-    async def deliver(self, miner: Contact, delivery: Delivery) -> None:
-        await self._admit(miner)
-        if delivery.number < len(self.worklog):
-            return
-        if self.is_sealed or self.auditor.has_failed:
-            raise PeerError("the lease takes no more results")
-        await self.accept(delivery, miner)
-
-    async def accept(self, delivery: Delivery, source: Contact) -> None:
-        """A result counts once its output is here, where the poster can get it."""
-        async with self._accepting:
-            self.worklog.validate_delivery(delivery)
-            # A cheat could name a blob that its audit needs, and drip it. A retry resumes.
-            with trio.move_on_after(seconds := self.spec.quiet_seconds // 2) as fetching:
-                await self.blobs.fetch(delivery.result.message.output, [source], "updates")
-            if fetching.cancelled_caught:
-                raise PeerError(f"the output took over {seconds} s to fetch")
-            with trio.CancelScope(shield=True):
-                await blocking(self.node.books.store_delivery, delivery)
-                self.worklog.append(delivery)
+        self.auditor: Auditor = choose_auditor(state.log)(
+            state.log, node.key, self.replayer, replayed
+        )
+        for delivery in state.log.deliveries:
             self.blobs.remember(delivery.order.task)
-            self.blobs.access.shared.add(delivery.result.message.output)
-        self.signal.notify()
 
-    async def collect(self, number: int, *, passed: bool) -> Signed[Result]:
-        def is_there() -> bool:
-            return number < (self.auditor.passed if passed else len(self.worklog))
+    async def run(self) -> None:
+        """Work until the lease is closed."""
+        try:
+            async with self.running():
+                await self.follow(self.lease)
+        finally:
+            self.replayer.close()
+            self.blobs.forget(self.state.log.deliveries)
+            self.computer.peer_sizes.forget(self.lease.id)
 
-        with trio.move_on_after(self.spec.task_seconds):
-            await self.signal.until(lambda: is_there() or self.auditor.has_failed)
-        if self.auditor.has_failed:
-            raise PeerError("the lease has failed its audit")
-        if not is_there():
-            raise PeerError("the result has not arrived")
-        return self.worklog.deliveries[number].result
+    def meet(self, caller: Contact) -> None:
+        """Note where the miner or the poster is. A miner may have shown an old poster's card."""
+        if caller.address in (self.lease.bid.miner, self.lease.terms.poster):
+            self.contacts[caller.address] = caller
 
-    async def judge(self, accuser: str, evidence: Sequence[Delivery]) -> Conviction | None:
-        """A look-back is dear, so each member of the committee may ask for one."""
-        async with self._judging:
-            if accuser not in self._judged:
-                chain = Worklog(self.lease, self.spec, self.node.domain)
+    async def answer(self, caller: Contact, method: wire.Method[Any, Any], request: object) -> Any:
+        if method in (wire.ACKNOWLEDGE, wire.DELIVER) and caller.address == self.lease.bid.miner:
+            await self._validate_capacity()
+        answer = await self.ask(request, caller.address, method)
+        if isinstance(answer, wire.Acknowledgement | wire.Collected):
+            return answer.model_copy(update={"report": self.report()})
+        return self.report() if isinstance(answer, wire.Report) else answer
+
+    def report(self) -> wire.Report:
+        counts = {"audited": len(self.auditor.replayed), "traffic": self.blobs.traffic}
+        return self.state.report.model_copy(update=counts)
+
+    async def carry_out(self, work: object) -> object:
+        node, lease = self.node, self.lease
+        match work:
+            case verifier_lease.KeepResult():
+                await self._keep(work)
+            case verifier_lease.Check():
+                return await self.auditor.check(work)
+            case StoreVoucher(signer, voucher):
+                await blocking(node.books.store_voucher, signer, voucher)
+            case Probe():
+                return await self.replayer.probe()
+            case verifier_lease.TryTask(order):
+                return await self._try(order)
+            case verifier_lease.Judge(evidence=evidence):
+                await blocking(validate_chain, self.state.log, (), evidence)
                 for delivery in evidence:
-                    await trio.lowlevel.checkpoint()
-                    validate_evidence(chain, delivery)
-                    chain.append(delivery)
                     self.blobs.remember(delivery.order.task)
-                self._judged[accuser] = await self.auditor.judge(evidence)
-                self.signal.notify()
-        return self._judged[accuser]
+                return await self.auditor.judge(evidence)
+            case settlement.FetchEvidence():
+                return await self._fetch_evidence(work)
+            case settlement.Hear(log, evidence):
+                return await self.auditor.hear(log, evidence)
+            case Redeem(finals):
+                await node.settle(lease, partial(node.account.redeem, lease, finals))
+            case settlement.Slash(result, verdicts):
+                await node.settle(lease, partial(node.account.slash, lease, result, verdicts))
+        return None
 
-    def end(self) -> None:
-        self.is_ending = True
-        self.signal.notify()
-
-    def close(self) -> None:
-        self.auditor.stop()
-        self.bench.close()
-        self.blobs.forget(self.worklog.deliveries)
-        self.computer.peer_sizes.forget(self.lease.id)
-        self.signal.notify()
-
-    async def audit(self) -> None:
-        """Runs until cancelled."""
-        while True:
-            await self.signal.until(lambda: self.auditor.is_behind)
-            await self._advance()
-            self.signal.notify()
-
-    async def _advance(self) -> None:
-        """Inputs that nobody serves are the miner's loss in the end. Our own faults never are."""
-        passed, since = -1, 0.0
-        for pause in backing_off(4 * self.node.network.timing.poll):
-            try:
-                await self.auditor.advance()
-                return
-            except TensorbidError as error:
-                if passed != self.auditor.passed:
-                    passed, since = self.auditor.passed, trio.current_time()
-                    log.warning("Cannot check lease %.10s yet: %s", self.lease.id, error)
-                    if isinstance(error, OutOfMemoryError):
-                        log.warning("Raise limits.memory, or its miner will go unpaid.")
-                is_overdue = trio.current_time() - since > self.spec.quiet_seconds
-                if is_overdue and isinstance(error, PeerError):
-                    self.auditor.stop()
-                    return
-            await trio.sleep(pause)
-
-    async def _admit(self, miner: Contact) -> None:
-        if miner.address != self.lease.bid.miner:
-            raise PeerError("the lease is another miner's")
-        if not self.pays_enough:
-            raise PeerError("the job's fee is below the network's")
-        if missing := self.spec.lacking(self.node.workers.kinds):
+    async def _validate_capacity(self) -> None:
+        spec, workers = self.state.log.spec, self.node.workers
+        if missing := spec.lacking(workers.kinds):
             raise PeerError(f"this verifier does not offer {' or '.join(missing)}")
-        if self.spec.replay_memory > self.node.workers.memory:
-            needed = show_memory(self.spec.replay_memory)
+        if spec.replay_memory > workers.memory:
+            needed = show_memory(spec.replay_memory)
             raise PeerError(f"its replays need {needed}, which is over this verifier's memory")
-        self.node.network.timing.validate_task(self.spec.task_seconds)
-        await self.bench.worker()
+        self.node.network.timing.validate_task(spec.task_seconds)
+        await self.replayer.worker()
+
+    async def _keep(self, work: verifier_lease.KeepResult) -> None:
+        output = work.delivery.result.message.output
+        with trio.move_on_after(work.seconds) as fetching:
+            await self.blobs.fetch(output, [self.contacts[work.source]], "updates")
+        if fetching.cancelled_caught:
+            raise PeerError(f"the output took over {work.seconds} s to fetch")
+        await blocking(self.node.books.store_delivery, work.delivery)
+        self.blobs.remember(work.delivery.order.task)
+        self.blobs.access.shared.add(output)
+
+    async def _try(self, order: Order) -> str | None:
+        await self.replayer.open_state(order.assignment.message.state)
+        try:
+            await self.replayer.replay(order)
+        except TaskError as error:
+            return str(error)[:2000]
+        return None
+
+    async def _fetch_evidence(self, work: settlement.FetchEvidence) -> Chain:
+        with trio.move_on_after(work.seconds):
+            earlier = work.log.deliveries[: work.shown[0].number]
+            chain = await blocking(validate_chain, work.log, earlier, work.shown)
+            for delivery in chain[count_shared(work.log, chain) :]:
+                await self.replayer.fetch_task(delivery.order.task)
+            return chain
+        return ()

@@ -1,7 +1,7 @@
 """Gives the auditor a worker, and the blobs that a replay needs."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from random import SystemRandom
 
 import trio
@@ -31,12 +31,11 @@ class WorkerReplayer:
         node: NodeContext,
         computer: JobComputer,
         lease: Lease,
+        contacts: Mapping[str, Contact],
         needed_state: Callable[[], Digest | None],
     ) -> None:
-        self.miner: Contact | None = None
-        """Known once the miner has called."""
-        self.poster = Contact.from_card(computer.blobs.posting.card, node.domain)
-        """Replaced when the poster calls, since a miner may have shown an old card."""
+        """`contacts` has the poster, and the miner once that has called."""
+        self._contacts = contacts
         self._node = node
         self._computer = computer
         self._blobs = computer.blobs
@@ -104,6 +103,9 @@ class WorkerReplayer:
         second, _ = await self._run(other, delivery.order)
         return distance <= tolerance(await computer.distance(second, replayed.output))
 
+    async def record(self, delivery: Delivery, replayed: Result) -> None:
+        await blocking(self._node.books.store_audit, delivery, replayed)
+
     def close(self) -> None:
         while self._states:
             self._blobs.let_go(self._states.pop())
@@ -120,11 +122,13 @@ class WorkerReplayer:
     @property
     def _sources(self) -> list[Contact]:
         """A poster that withholds inputs cannot stop a check, since the miner serves them too."""
-        return [self.poster, *self._miner_if_known, *self._node.committee(self._lease.terms)]
+        terms = self._lease.terms
+        return [self._contacts[terms.poster], *self._miner_if_known, *self._node.committee(terms)]
 
     @property
     def _miner_if_known(self) -> list[Contact]:
-        return [self.miner] if self.miner else []
+        miner = self._contacts.get(self._lease.bid.miner)
+        return [miner] if miner else []
 
     async def _run(self, worker: Worker, order: Order) -> tuple[Digest, Digest]:
         await self._blobs.fetch_inputs(self._sources)

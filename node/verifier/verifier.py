@@ -1,8 +1,9 @@
-"""Opens a case for each lease that names this verifier, and routes requests to it."""
+"""Takes up each lease that names this verifier, and routes requests to its state machine."""
 
 import logging
-import math
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -10,9 +11,10 @@ from market.base.errors import PeerError
 from market.base.record import Digest
 from market.protocol import wire
 from market.protocol.lease import Delivery, Lease, Worklog
-from market.protocol.messages import Verdict
-from market.protocol.signing import Signed
+from market.protocol.pricing import verifier_fee
+from market.protocol.settlement import VERIFIER_LEASE, Settlement
 from market.protocol.spec import Posting
+from market.protocol.verifier_lease import Recollection, validate_caller
 from node.net.host import Contact
 from node.operator.config import NodeConfig
 from node.private.log_server import serve_log
@@ -21,7 +23,6 @@ from node.system.disk import lack_of_room
 from node.system.waiting import Signal, blocking
 from node.verifier.lease import VerifierLeaseDriver
 from node.verifier.listings import ListingRegistry
-from node.verifier.settlement import Settlement
 from node.worker.offers import offered_classes
 
 log = logging.getLogger(__name__)
@@ -33,26 +34,17 @@ class Verifier:
     def __init__(self, node: NodeContext, config: NodeConfig, blobs: Path) -> None:
         self._node = node
         self._blobs = blobs
-        self._cases: dict[Digest, tuple[VerifierLeaseDriver, Settlement]] = {}
+        self._leases: dict[Digest, VerifierLeaseDriver] = {}
         self._introduced: set[Digest] = set()
-        self._first_block = math.inf
-        """The chain's last block at the start. Leases up to it began before this process did."""
-        self._held: set[Digest] = set()
-        """Open leases that have had a case. They get another only after an error."""
-        self._forgotten: set[Digest] = set()
-        """The jobs of either kind of lease that the books knew nothing of."""
+        self._recollection = Recollection()
         self._signal = Signal()
-        self._board = ListingRegistry(node)
+        self._listings = ListingRegistry(node)
         serve_log(node.peers, node.connection.view)
         node.peers.handle(wire.CLASSES, self._classes)
-        node.peers.handle(wire.ACKNOWLEDGE, self._acknowledge)
-        node.peers.handle(wire.DELIVER, self._deliver)
-        node.peers.handle(wire.COLLECT, self._collect)
-        node.peers.handle(wire.TRY, self._try)
         node.peers.handle(wire.REPORT, self._report)
-        node.peers.handle(wire.FINISH, self._finish)
-        node.peers.handle(wire.EXCHANGE, self._exchange)
-        node.peers.handle(wire.ACCUSE, self._accuse)
+        for method in VERIFIER_LEASE.requests:
+            assert isinstance(method, wire.Method)
+            node.peers.handle(method, partial(self._answer, method))
 
     def serves(self, lease: Lease) -> bool:
         return self._node.address in lease.terms.committee
@@ -65,54 +57,46 @@ class Verifier:
     async def _attend(self) -> None:
         node, watch = self._node, self._node.watch
         await watch.signal.until(lambda: watch.trouble is None)
-        self._first_block = watch.block
+        self._recollection.first_block = watch.block
         await node.attend(self.serves, self._hold)
-
-    def _may_be_forgotten(self, lease: Lease) -> bool:
-        """Return whether the books may have been lost or replaced since the lease was opened."""
-        return lease.block <= self._first_block or lease.id in self._held
-
-    def _doubt(self, lease: Lease, posting: Posting) -> float:
-        """Return until when the miner of a lease is waited for before the books are believed.
-
-        Nothing shows that books come from a backup, so after any start the miner gets time to say
-        so. With no books at all, only the miner can tell what was vouched for.
-        """
-        if not self._may_be_forgotten(lease):
-            return -math.inf
-        if lease.bid.job in self._forgotten:
-            return math.inf
-        return trio.current_time() + posting.spec.quiet_seconds
 
     async def _hold(self, lease: Lease) -> None:
         node = self._node
         posting = await self._wait_for_posting(lease)
         if posting is None:
             return
-        deliveries = await blocking(node.books.deliveries, lease.id)
-        worklog = Worklog(lease, posting.spec, node.domain, deliveries)
+        state = await self._restore(lease, posting)
+        replayed = {audit.number for audit in await blocking(node.books.audits, lease.id)}
         with node.join_job(posting, self._blobs / lease.bid.job) as computer:
-            case = await blocking(
-                VerifierLeaseDriver, node, computer, worklog, self._doubt(lease, posting)
-            )
-            settlement = Settlement(case)
-            self._cases[lease.id] = case, settlement
-            self._held.add(lease.id)
+            driver = self._leases[lease.id] = VerifierLeaseDriver(node, computer, state, replayed)
             self._signal.notify()
             try:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(case.audit)
-                    nursery.start_soon(settlement.run)
-                    await node.watch.closing(lease.id)
-                    nursery.cancel_scope.cancel()
+                await driver.run()
             finally:
-                del self._cases[lease.id]
-                case.close()
-        self._held.discard(lease.id)
-        log.info("Lease %.10s is closed after %d tasks.", lease.id, len(worklog))
+                del self._leases[lease.id]
+        self._recollection.held.discard(lease.id)
+        log.info("Lease %.10s is closed after %d tasks.", lease.id, len(driver.state.log))
+
+    async def _restore(self, lease: Lease, posting: Posting) -> Settlement:
+        node, books, terms = self._node, self._node.books, lease.terms
+        deliveries = await blocking(books.deliveries, lease.id)
+        running = await blocking(books.vouchers, lease.id, final=False)
+        finals = await blocking(books.vouchers, lease.id, final=True)
+        is_gift = terms.is_free and node.network.takes_free_jobs
+        return Settlement(
+            party=node.party(lease),
+            posting=posting,
+            log=await blocking(Worklog, lease, posting.spec, node.domain, deliveries),
+            pays_enough=is_gift or terms.fee >= verifier_fee(node.network.going_rate, posting.spec),
+            memory=node.workers.memory,
+            voucher=running.get(node.address),
+            takes_results=node.address not in finals,
+            unsure_until=self._recollection.take_up(lease, posting, trio.current_time()),
+            since=trio.current_time(),
+        )
 
     async def _wait_for_posting(self, lease: Lease) -> Posting | None:
-        """None if the lease closes first. One whose job nobody shows us is left to expire."""
+        """Return None if the lease closes first. One whose job nobody shows is left to expire."""
         node, job = self._node, lease.bid.job
         if not await blocking(node.books.posting, job):
             await node.watch.signal.until(
@@ -121,30 +105,27 @@ class Verifier:
         self._introduced.discard(lease.id)
         return await blocking(node.books.posting, job)
 
-    async def _case(
-        self, caller: Contact, name: wire.LeaseName
-    ) -> tuple[VerifierLeaseDriver, Settlement]:
+    async def _answer(self, method: wire.Method[Any, Any], caller: Contact, request: Any) -> Any:
+        is_result = isinstance(request, Delivery)
+        name = wire.LeaseName(lease=request.result.message.lease) if is_result else request
+        return await (await self._find(caller, name)).answer(caller, method, request)
+
+    async def _find(self, caller: Contact, name: wire.LeaseName) -> VerifierLeaseDriver:
         node = self._node
         lease = await node.watch.open_lease(name.lease)
-        _validate_caller(caller, lease.terms.poster, lease.bid.miner, *lease.terms.committee)
+        validate_caller(caller.address, lease.terms.poster, lease.bid.miner, *lease.terms.committee)
         if not self.serves(lease):
             raise PeerError("this verifier is not on the job's committee")
-        if lease.id not in self._cases and isinstance(name, wire.Introduction):
-            siblings = (e for e in node.watch.open_leases.values() if e.bid.job == lease.bid.job)
-            is_old = any(map(self._may_be_forgotten, siblings))
-            if is_old and not await blocking(node.books.posting, lease.bid.job):
-                self._forgotten.add(lease.bid.job)
+        if lease.id not in self._leases and isinstance(name, wire.Introduction):
+            if not await blocking(node.books.posting, lease.bid.job):
+                self._recollection.note_unknown_job(lease.bid.job, node.watch.open_leases.values())
             await node.store_posting(lease.bid.job, name.posting)
             self._introduced.add(lease.id)
             node.watch.signal.notify()
         with trio.move_on_after(_OPENING_SECONDS):
-            await self._signal.until(lambda: lease.id in self._cases)
-            bench = self._cases[lease.id][0].bench
-            if caller.address == lease.bid.miner:
-                bench.miner = caller
-            if caller.address == lease.terms.poster:
-                bench.poster = caller
-            return self._cases[lease.id]
+            await self._signal.until(lambda: lease.id in self._leases)
+            self._leases[lease.id].meet(caller)
+            return self._leases[lease.id]
         raise PeerError("this verifier has not been shown the job")
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
@@ -160,55 +141,10 @@ class Verifier:
             return "its disk is full"
         return "it cannot read the chain" if self._node.watch.trouble else None
 
-    async def _acknowledge(self, caller: Contact, request: wire.Greeting) -> wire.Acknowledgement:
-        case, _ = await self._case(caller, request)
-        return await case.acknowledge(caller, request.voucher)
-
-    async def _deliver(self, caller: Contact, delivery: Delivery) -> wire.Report:
-        case, _ = await self._case(caller, wire.LeaseName(lease=delivery.result.message.lease))
-        await case.deliver(caller, delivery)
-        return case.report
-
-    async def _collect(self, caller: Contact, name: wire.ResultName) -> wire.Collected:
-        case, _ = await self._case(caller, name)
-        result = await case.collect(name.number, passed=name.passed)
-        return wire.Collected(result=result, report=case.report)
-
-    async def _try(self, caller: Contact, refusal: wire.Refusal) -> wire.Trial:
-        case, _ = await self._case(caller, refusal)
-        _validate_caller(caller, case.lease.terms.poster)
-        return wire.Trial(reason=await case.try_task(refusal.order))
-
     async def _report(self, caller: Contact, name: wire.LeaseName) -> wire.Report:
-        if name.lease in self._cases:
-            return (await self._case(caller, name))[0].report
+        if name.lease in self._leases:
+            return (await self._find(caller, name)).report()
         books = self._node.books
         audited = {audit.number for audit in await blocking(books.audits, name.lease)}
         tasks = await blocking(books.count_deliveries, name.lease)
         return wire.Report(tasks=tasks, audited=len(audited))
-
-    async def _finish(self, caller: Contact, request: wire.Introduction) -> wire.Finishing:
-        case, settlement = await self._case(caller, request)
-        _validate_caller(caller, case.lease.terms.poster, case.lease.bid.miner)
-        case.end()
-        return wire.Finishing(final=settlement.final)
-
-    async def _exchange(self, caller: Contact, request: wire.Introduction) -> wire.Holdings:
-        case, settlement = await self._case(caller, request)
-        _validate_caller(caller, *case.lease.terms.committee)
-        if case.is_blank:
-            raise PeerError("this verifier has lost its books, and has not heard from the miner")
-        return settlement.holdings
-
-    async def _accuse(self, caller: Contact, accusation: wire.Accusation) -> Signed[Verdict]:
-        case, _ = await self._case(caller, accusation)
-        _validate_caller(caller, *case.lease.terms.committee)
-        conviction = await case.judge(caller.address, accusation.evidence)
-        if conviction is None:
-            raise PeerError("this verifier's replay agrees with the miner")
-        return conviction.verdict
-
-
-def _validate_caller(caller: Contact, *allowed: str) -> None:
-    if caller.address not in allowed:
-        raise PeerError(f"{caller.address} may not ask that about this lease")

@@ -12,7 +12,7 @@ import numpy as np
 from market.base.errors import PeerError, TaskError
 from market.compute.stages.calls import State
 from market.compute.stages.frames import read_frame, write_frame
-from node.miner import lease as shift
+from node.miner.lease import MinerLeaseDriver
 from node.miner.live_calls import LiveCallServer
 from node.operator.config import NodeFiles
 from node.operator.connecting import connect_node
@@ -26,7 +26,7 @@ from tests.scripted import TURN, ScriptedMiner, script_of
 SEALS_THE_TRUTH = ("seals_the_truth", "seals_the_truth_and_leaves", "leaves_first")
 
 
-class CheatingDesk(LiveCallServer):
+class CheatingServer(LiveCallServer):
     @property
     def script(self):
         is_time = len(self._worklog) >= TURN
@@ -44,7 +44,7 @@ class CheatingDesk(LiveCallServer):
         if self.script == "leaves_first":
             # It seals before its caller does, and shows the calls to nobody.
             self._blobs.access.hidden |= {order.task.inputs[0]}
-            self._shift.leave("it has cheated")
+            self._driver.leave("it has cheated")
 
     async def _save(self):
         if self.script in SEALS_THE_TRUTH:
@@ -61,18 +61,22 @@ class CheatingDesk(LiveCallServer):
         if self.script != "seals_the_truth_and_leaves":
             return await super().seal_for(name)
         # It has the lease closed, and keeps its caller waiting until that is done.
-        self._shift.leave("it has cheated")
-        watch = self._shift._node.watch
+        self._driver.leave("it has cheated")
+        watch = self._driver.node.watch
         await watch.signal.until(lambda: self._lease not in watch.open_leases)
         raise PeerError("it has left")
 
 
+class CheatingDriver(MinerLeaseDriver):
+    live_class = CheatingServer
+
+
 class StageCheat(ScriptedMiner):
-    shift_class = shift.MinerLeaseDriver
+    driver_class = CheatingDriver
 
 
 if __name__ == "__main__":
     start_loading()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    shift.Desk, files = CheatingDesk, NodeFiles.load(Path(sys.argv[1]))
+    files = NodeFiles.load(Path(sys.argv[1]))
     run_node(files, connect_node(Home.default(), files), StageCheat)

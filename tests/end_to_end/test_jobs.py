@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import trio
 
-from market.protocol.wire import CHUNK, ChunkName
+from market.protocol.wire import CHUNK, ChunkName, RefusedError
 from node.net.host import Contact, open_host
-from node.net.peers import Peers, RefusedError
+from node.net.peers import Peers
 from node.operator.config import LOOPBACK
 from node.operator.rewards import claim_rewards
 from node.operator.status import read_status

@@ -10,7 +10,6 @@ from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.hiring.pool import LeasePool
 from node.poster.output.verify import verify_output
 from node.poster.records.history import job_summary
-from node.poster.training.run import TrainingRun
 from node.runtime.context import NodeContext
 from tests.markets import write_job
 from tests.waiting import wait_for
@@ -20,7 +19,7 @@ ROUNDS = 6
 PHASES = {
     "before hiring": (Auctioneer, "hire", 0, []),
     "having hired and never assigned": (PosterLeaseDriver, "perform", 0, [0, 0]),
-    "in the middle": (TrainingRun, "_run_round", 3, [3, 3]),
+    "in the middle": (LeasePool, "perform", 3, [3, 3]),
     "with all the work": (LeasePool, "disband", 0, [ROUNDS, ROUNDS]),
 }
 """The call at which the poster vanishes, how many of them it makes first, and what is then owed."""

@@ -68,10 +68,10 @@ def test_a_paused_job_has_its_checkpoint_and_its_miner_its_results(stored):
     data = NodeFiles.load(TestnetFiles(home).config("verifier-1")).data
     books = open_books(data, record.network)
     logs = [Worklog(each, record.spec, record.network.domain) for each in books.open_leases()]
-    for log in logs:
+    for number, log in enumerate(logs):
         for delivery in books.deliveries(log.lease.id):
-            log.validate_delivery(delivery)
-            log.append(delivery)
+            logs[number].validate_delivery(delivery)
+            logs[number] = logs[number].extended(delivery)
     assert [len(log) > 0 for log in logs] == [True, True]
 
 

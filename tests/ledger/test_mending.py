@@ -59,7 +59,7 @@ def true_payments(chain, tmp_path):
 def store_results(books, deal, count):
     worklog = Worklog(deal.lease, make_spec(), deal.domain)
     for _ in range(count):
-        worklog.append(answer(next_order(worklog, 1), deal.miner.key, deal.domain))
+        worklog = worklog.extended(answer(next_order(worklog, 1), deal.miner.key, deal.domain))
         books.store_delivery(worklog.deliveries[-1])
     return list(worklog.deliveries)
 

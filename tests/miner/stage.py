@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
 from ledger.chain.contracts import Stake
-from market.protocol.lease import Lease
+from market.protocol.lease import Lease, Party
 from market.protocol.messages import Offer, new_salt
 from market.protocol.wire import BID, CLASSES, Classes
 from market.settings.reading import validate_settings
@@ -41,6 +41,8 @@ class Stage:
         node.watch.is_job_open = AsyncMock(side_effect=node.books.is_job_open)
         node.connection.view.stake_of = lambda _: Stake(stake, 0)
         node.committee = lambda terms: terms.committee
+        node.party = lambda _: Party(MINER, MINER.address, DOMAIN, (), poll=1)
+        node.peers.verifiers = {}
         node.store_posting, node.peers.call = AsyncMock(), self._call
         self.miner = Miner(node, NodeFiles(Path("node.toml"), configured(**values)))
 

@@ -124,14 +124,14 @@ async def test_leases_spread_over_the_devices_that_fit_their_job():
 
 def admit(stage):
     lease = make_lease(job=new_salt())
-    blobs = Mock(job=lease.bid.job)
+    computer = Mock(blobs=Mock(job=lease.bid.job))
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr("node.miner.lease.Contact", Mock())
-        patched.setattr(MinerLeaseDriver, "committee_class", Mock())
+        patched.setattr(stage.node, "committee", lambda _: [])
         worklog = Worklog(lease, make_spec(), DOMAIN)
-        shift = MinerLeaseDriver(stage.node, blobs, worklog, Mock(), Mock(), Mock())
-    stage.miner._admit(shift)
-    return shift
+        driver = MinerLeaseDriver(stage.node, computer, worklog, {}, Mock(), Mock(), Mock())
+    stage.miner._admit(driver)
+    return driver
 
 
 async def test_a_lease_on_a_bid_that_seemed_lost_is_left_if_there_is_no_room():
@@ -144,12 +144,12 @@ async def test_a_lease_that_outruns_its_estimate_is_left(settings, monkeypatch, 
     noon = time.time()
     monkeypatch.setattr(time, "time", lambda: noon + trio.current_time())
     async with staged(**settings) as stage, trio.open_nursery() as nursery:
-        shift = admit(stage)
+        driver = admit(stage)
         nursery.start_soon(stage.miner._keep_house)
         await trio.sleep(59)
-        assert not shift.is_leaving
+        assert not driver.is_leaving
         await trio.sleep(4)
-        assert shift.is_leaving
+        assert driver.is_leaving
         nursery.cancel_scope.cancel()
 
 

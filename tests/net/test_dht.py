@@ -6,6 +6,7 @@ from libp2p.crypto.ed25519 import create_new_key_pair
 from market.base.errors import PeerError
 from market.protocol.messages import Card
 from market.protocol.signing import Domain, sign
+from market.protocol.wire import RefusedError
 from node.net import kademlia
 from node.net.dht import PUBLISH, Claim, Dht
 from node.net.host import Contact, open_host, peer_id
@@ -19,7 +20,7 @@ from node.net.kademlia import (
     key_of,
 )
 from node.net.memory import Memory
-from node.net.peers import Peers, RefusedError
+from node.net.peers import Peers
 from node.net.places import LOOPBACK, Place
 from node.net.roster import Roster
 from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, named

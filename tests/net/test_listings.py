@@ -11,12 +11,12 @@ from ledger.chain.contracts import Stake
 from market.protocol.auction import Reputation
 from market.protocol.rigs import Pace
 from market.protocol.signing import sign
-from market.protocol.wire import LIST
+from market.protocol.wire import LIST, RefusedError
 from market.settings.network import Timing, Verifier
 from node.miner.lister import Lister
 from node.net import browse
 from node.net.host import dial, open_host
-from node.net.peers import Peers, RefusedError
+from node.net.peers import Peers
 from node.net.swarm import close_links
 from node.operator import survey
 from node.operator.config import LOOPBACK

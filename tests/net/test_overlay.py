@@ -11,10 +11,10 @@ from libp2p.relay.circuit_v2.protocol import CircuitV2Protocol
 from libp2p.tools.anyio_service import background_trio_service
 
 from market.base.errors import InputError, PeerError
+from market.protocol.wire import RefusedError
 from node.net import circuits, overlay
 from node.net.host import Contact, dial, open_host, peer_id
 from node.net.memory import Memory
-from node.net.peers import RefusedError
 from node.net.pipe import Pipe
 from node.net.places import LOOPBACK
 from node.net.presence import Presence

@@ -13,11 +13,11 @@ from multiaddr import Multiaddr
 
 from market.base.errors import PeerError
 from market.base.record import Record
-from market.protocol.wire import CHUNK, ChunkName, Method
+from market.protocol.wire import CHUNK, ChunkName, Method, RefusedError
 from node.net import quota
 from node.net.frames import Frames
 from node.net.host import Contact, open_host, open_links, open_stream
-from node.net.peers import MAX_MESSAGE_BYTES, Peers, RefusedError, protocol_of
+from node.net.peers import MAX_MESSAGE_BYTES, Peers, protocol_of
 from node.operator.config import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 

@@ -12,7 +12,7 @@ import trio
 
 from market.base.blobs import digest_of
 from market.protocol.attestation import attestation
-from market.protocol.lease import LeaseState
+from market.protocol.lease import LeaseState, Party
 from market.protocol.runs import reply_digest, transcript
 from market.protocol.signing import sign
 from market.protocol.wire import CALL, LiveReply
@@ -48,6 +48,8 @@ class Caller:
         posting = SimpleNamespace(spec=make_spec(kind="stage"), terms=terms)
         blobs = JobBlobs(named("job"), posting, self.store, *[None] * 3)
         node = Mock(key=POSTER, domain=DOMAIN, network=NETWORK, committee=lambda _: [])
+        node.party = lambda _: Party(POSTER, POSTER.address, DOMAIN, (), poll=1)
+        node.peers.verifiers = {}
         node.peers.call, self.replies = self._answer, []
         context = Mock(node=node, blobs=blobs, pool=AsyncMock())
         context.pool.wait_for_committee.return_value = False

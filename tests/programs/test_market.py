@@ -1,10 +1,10 @@
 """The market's rules for batch jobs."""
 
-from unittest.mock import AsyncMock, Mock
+import math
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 
-from ledger.auditor import choose_auditor
 from ledger.books import Books
 from market.base.errors import PeerError, TaskError
 from market.compute.batch.groups import (
@@ -21,10 +21,10 @@ from market.protocol.kinds import program_class
 from market.protocol.lease import Worklog
 from market.protocol.listings import Catalogue, Supply
 from market.protocol.messages import FRESH_STATE
-from market.protocol.wire import CLASSES, Classes, Traffic
+from market.protocol.wire import ACKNOWLEDGE, CLASSES, Classes, Greeting, Probed, Traffic
+from node.system.waiting import ungrouped
 from node.verifier.lease import VerifierLeaseDriver
 from node.verifier.replayer import WorkerReplayer
-from tests.ledger.test_auditor import FakeBench
 from tests.miner.stage import staged
 from tests.parties import (
     DOMAIN,
@@ -38,6 +38,7 @@ from tests.parties import (
     next_order,
 )
 from tests.rules.test_quote import NOW, listed
+from tests.verifier.audits import Audit, FakeReplayer, restore
 
 WORK = WasmWork(module=named("module"), output=8)
 WASM = program_class("wasm")
@@ -58,13 +59,12 @@ def test_the_largest_output_is_within_the_stated_size():
         assert len(pack_outcomes([largest] * units)) <= WORK.largest_output(units)
 
 
-async def test_a_verifier_screens_outputs_of_any_size_without_a_worker(store, monkeypatch):
-    monkeypatch.setattr("node.verifier.replayer.Contact", Mock())
+async def test_a_verifier_screens_outputs_of_any_size_without_a_worker(store):
     spec = make_spec(kind="wasm", work=store.write(WORK.encode()))
     blobs = Mock(spec=["spec", "store", "posting", "fetch_inputs"])
     blobs.spec, blobs.store, blobs.fetch_inputs = spec, store, AsyncMock()
-    bench = WorkerReplayer(
-        Mock(committee=lambda _: []), Mock(blobs=blobs), make_lease(), lambda: None
+    replayer = WorkerReplayer(
+        Mock(committee=lambda _: []), Mock(blobs=blobs), make_lease(), MagicMock(), lambda: None
     )
 
     def delivery(blob, units):
@@ -72,12 +72,12 @@ async def test_a_verifier_screens_outputs_of_any_size_without_a_worker(store, mo
         return answer(order, output=store.write(blob))
 
     sound = pack_outcomes(OUTCOMES)
-    assert not await bench.looks_odd(delivery(sound, 3))
-    assert not await bench.looks_odd(delivery(pack_outcomes([Outcome(0)]), 1))
+    assert not await replayer.looks_odd(delivery(sound, 3))
+    assert not await replayer.looks_odd(delivery(pack_outcomes([Outcome(0)]), 1))
     oversized = pack_outcomes([Outcome(0, bytes(9))])
     for blob, units in ((sound, 4), (sound + b"x", 3), (sound[:-1], 3), (b"", 1), (oversized, 1)):
         with pytest.raises(TaskError):
-            await bench.looks_odd(delivery(blob, units))
+            await replayer.looks_odd(delivery(blob, units))
 
 
 def test_containers_are_compared_by_stdout_and_exit_code():
@@ -91,8 +91,8 @@ async def test_a_false_container_output_ends_the_pay_at_the_first_and_never_conv
     worklog = Worklog(make_lease(), make_spec(kind="container", coverage=1), DOMAIN)
     for number in range(40):
         lies = {"output": named("far")} if number >= 30 else {}
-        worklog.append(answer(next_order(worklog, state=FRESH_STATE), **lies))
-    auditor = choose_auditor(worklog)(worklog, VERIFIER, Books(tmp_path / "b.sqlite"), FakeBench())
+        worklog = worklog.extended(answer(next_order(worklog, state=FRESH_STATE), **lies))
+    auditor = Audit(worklog, Books(tmp_path / "b.sqlite"), FakeReplayer())
     auditor.insist(39)
     await auditor.advance()
     final = (await auditor.final_voucher()).message
@@ -137,19 +137,22 @@ async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, c
 async def test_a_verifier_acknowledges_no_lease_that_it_cannot_see_through(
     tmp_path, monkeypatch, changes, complaint
 ):
-    bench = AsyncMock(**{"probe.return_value": None})
-    monkeypatch.setattr("node.verifier.lease.WorkerReplayer", lambda *_: bench)
-    network = NETWORK.model_copy(update={"rate": "0"})
-    node = Mock(key=VERIFIER, books=Books(tmp_path / "b.sqlite"), network=network)
+    replayer = AsyncMock(**{"probe.return_value": Probed(output=named(1), state=named(2))})
+    monkeypatch.setattr("node.verifier.lease.WorkerReplayer", lambda *_: replayer)
+    monkeypatch.setattr("node.verifier.lease.Contact", Mock())
+    node = Mock(key=VERIFIER, network=NETWORK, peers=Mock(verifiers={}))
     node.workers = Mock(kinds=("stage",), memory=GIB)
 
-    def case(**spec):
+    async def greet(**spec):
         worklog = Worklog(make_lease(), make_spec(kind="stage", **spec), DOMAIN)
-        return VerifierLeaseDriver(node, Mock(blobs=Mock(traffic=Traffic())), worklog, 0)
+        state = restore(Books(tmp_path / "b.sqlite"), worklog, posting=Mock(), since=math.inf)
+        driver = VerifierLeaseDriver(node, Mock(blobs=Mock(traffic=Traffic())), state, set())
+        async with driver.running():
+            return await driver.answer(MINER, ACKNOWLEDGE, Greeting.model_construct(voucher=None))
 
-    assert await case(replay_memory=GIB, task_seconds=7200).acknowledge(MINER, None)
-    with pytest.raises(PeerError, match=complaint):
-        await case(**changes).acknowledge(MINER, None)
+    assert await greet(replay_memory=GIB, task_seconds=7200)
+    with pytest.raises(PeerError, match=complaint), ungrouped():
+        await greet(**changes)
 
 
 @pytest.mark.parametrize(

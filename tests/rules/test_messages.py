@@ -59,7 +59,7 @@ def test_a_worklog_takes_tasks_in_order_up_to_the_reserve():
     for _ in range(2):
         delivery = answer(next_order(worklog))
         worklog.validate_delivery(delivery)
-        worklog.append(delivery)
+        worklog = worklog.extended(delivery)
     worklog.validate_order(next_order(worklog, units=5, state=FRESH_STATE))
     with pytest.raises(PeerError, match="past the lease's reserve"):
         worklog.validate_order(next_order(worklog, units=6))
@@ -93,8 +93,8 @@ def test_a_second_history_cannot_borrow_the_firsts_later_assignments():
     # Else a slash for a late fraud in one history would vouch for an early one in the other.
     merged, decoy = new_worklog(), new_worklog()
     first = next_order(merged)
-    merged.append(answer(first, output=named("poison")))
-    decoy.append(answer(first))
+    merged = merged.extended(answer(first, output=named("poison")))
+    decoy = decoy.extended(answer(first))
     with pytest.raises(PeerError, match="follows another result"):
         decoy.validate_order(next_order(merged))
 

@@ -11,11 +11,10 @@ import trio
 
 from ledger.books import Books
 from market.base.errors import PeerError
-from market.protocol.lease import Worklog
-from market.protocol.wire import Introduction
+from market.protocol.lease import Party, Worklog
+from market.protocol.wire import DELIVER, Introduction
 from node.system.waiting import Signal
 from node.verifier.verifier import Verifier
-from tests.ledger.test_auditor import audit, history
 from tests.parties import (
     DOMAIN,
     MINER,
@@ -28,6 +27,7 @@ from tests.parties import (
     named,
     next_order,
 )
+from tests.verifier.audits import audit, history
 
 POSTING = SimpleNamespace(spec=make_spec(), card=None)
 
@@ -48,12 +48,9 @@ async def started(books, leases, folder):
         for lease in leases:
             nursery.start_soon(hold, lease)
 
-    async def stay_open(_lease):
-        await trio.sleep_forever()
-
     async def introduce(lease, key):
         request = Introduction.model_construct(lease=lease.id, posting=POSTING)
-        return (await verifier._case(Mock(address=key.address), request))[0]
+        return await verifier._find(Mock(address=key.address), request)
 
     postings, open_leases = {}, {lease.id: lease for lease in leases}
     books.posting = postings.get
@@ -65,8 +62,9 @@ async def started(books, leases, folder):
     node.join_job = lambda *_: nullcontext(Mock(blobs=Mock(fetch=AsyncMock())))
     node.watch = Mock(open_leases=open_leases, signal=Signal(), trouble=None, block=10)
     node.watch.open_lease = AsyncMock(side_effect=open_leases.get)
-    node.watch.closing, node.watch.now = stay_open, lambda: 0
-    with patch("node.verifier.verifier.serve_log"), patch("node.verifier.replayer.Contact"):
+    node.watch.now, node.watch.block_seconds, node.peers.verifiers = lambda: 0, 0, {}
+    node.party = lambda _: Party(VERIFIER, VERIFIER.address, DOMAIN, (), poll=1)
+    with patch("node.verifier.verifier.serve_log"), patch("node.verifier.lease.Contact"):
         verifier = Verifier(node, None, folder)
         async with trio.open_nursery() as nursery:
             await verifier._attend()
@@ -77,8 +75,8 @@ async def started(books, leases, folder):
 async def test_a_newer_lease_does_not_hide_that_the_books_of_an_older_one_are_lost(books, tmp_path):
     old, new = replace(make_lease(), block=5), replace(make_lease(salt=named("new")), block=15)
     async with started(books, [old, new], tmp_path) as introduce:
-        assert (await introduce(new, MINER)).unsure_until == -math.inf
-        assert (await introduce(old, POSTER)).is_blank
+        assert (await introduce(new, MINER)).state.unsure_until == -math.inf
+        assert (await introduce(old, POSTER)).state.unsure_until == math.inf
 
 
 async def test_it_takes_no_result_that_its_final_voucher_from_before_would_void(books, tmp_path):
@@ -87,6 +85,6 @@ async def test_it_takes_no_result_that_its_final_voucher_from_before_would_void(
     await auditor.final_voucher()
     delivery = answer(next_order(Worklog(lease, POSTING.spec, DOMAIN)))
     async with started(books, [lease], tmp_path) as introduce:
-        case = await introduce(lease, MINER)
+        driver = await introduce(lease, MINER)
         with pytest.raises(PeerError, match="takes no more results"):
-            await case.deliver(Mock(address=MINER.address), delivery)
+            await driver.answer(Mock(address=MINER.address), DELIVER, delivery)

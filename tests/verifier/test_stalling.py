@@ -1,5 +1,6 @@
 """Neither party can hold up a verifier, by sending slowly, until their lease expires."""
 
+import math
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
@@ -12,6 +13,7 @@ from market.base.errors import PeerError
 from market.protocol.lease import Worklog
 from market.protocol.messages import FRESH_STATE
 from market.protocol.task import Recipe, Step, Task
+from market.protocol.wire import DELIVER
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.runtime.job_computer import JobComputer
@@ -27,6 +29,7 @@ from tests.parties import (
     named,
     next_order,
 )
+from tests.verifier.audits import restore
 
 SPEC = make_spec(task_seconds=120)
 BLOBS = {digest_of(data): data for data in (str(n).encode() for n in range(400))}
@@ -84,9 +87,14 @@ async def test_a_miner_cannot_drip_an_output_for_ever(tmp_path, autojump_clock):
     async def drip(*_):
         await trio.sleep_forever()
 
-    node = Mock(key=VERIFIER, address=VERIFIER.address, books=Books(tmp_path / "books.sqlite"))
+    node = Mock(
+        key=VERIFIER, peers=Mock(verifiers={}), workers=AsyncMock(kinds=[SPEC.kind], memory=1)
+    )
     worklog = Worklog(make_lease(), SPEC, DOMAIN)
-    with patch("node.verifier.replayer.Contact"):
-        case = VerifierLeaseDriver(node, Mock(blobs=Mock(fetch=drip)), worklog, 0)
-    with trio.fail_after(SPEC.quiet_seconds), pytest.raises(PeerError, match="to fetch"):
-        await case.accept(answer(next_order(worklog)), MINER)
+    state = restore(Books(tmp_path / "books.sqlite"), worklog, posting=Mock(), since=math.inf)
+    with patch("node.verifier.lease.Contact"):
+        driver = VerifierLeaseDriver(node, Mock(blobs=Mock(fetch=drip)), state, set())
+    driver.meet(miner := Mock(address=worklog.lease.bid.miner))
+    async with driver.running():
+        with trio.fail_after(SPEC.quiet_seconds), pytest.raises(PeerError, match="to fetch"):
+            await driver.answer(miner, DELIVER, answer(next_order(worklog)))

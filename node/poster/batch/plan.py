@@ -7,8 +7,8 @@ from urllib.parse import quote, unquote_to_bytes
 from pydantic import AfterValidator, PlainSerializer, ValidationInfo
 
 from market.base.record import Digest, Record
+from market.protocol.lease import Contribution
 from node.poster.batch.layout import is_safe
-from node.poster.records.folder import Contribution
 
 
 def _read_name(text: str, info: ValidationInfo) -> str:

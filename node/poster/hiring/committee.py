@@ -1,17 +1,14 @@
 """What a poster asks its verifiers before it blames a miner or its own job."""
 
 import logging
-from collections import Counter
 from functools import partial
 
 import trio
 
 from market.base.errors import TensorbidError
 from market.base.text import printable
-from market.protocol.lease import Order
-from market.protocol.messages import FRESH_STATE, Terms
-from market.protocol.spec import Posting
-from market.protocol.wire import CLASSES, TRY, Classes, Done, Refusal, Trial
+from market.protocol.messages import Terms
+from market.protocol.wire import CLASSES, Classes, Done
 from node.runtime.context import NodeContext
 from node.system.waiting import each
 
@@ -40,22 +37,6 @@ async def wait_for_committee(node: NodeContext, terms: Terms) -> bool:
         f"{trouble} Their operators must mend that, and their peers in network.toml must be right. "
         "On a testnet, `tensorbid testnet up` starts them."
     )
-
-
-async def confirm_refusal(node: NodeContext, posting: Posting, order: Order) -> str | None:
-    """Return why the task cannot be run, if a threshold of verifiers has tried and says so.
-
-    A task that starts from a carried state is not confirmed, since that may be forged. A live call
-    is the exception: it has no other start, and forging its state puts the bond at risk.
-    """
-    assignment, terms = order.assignment.message, posting.terms
-    if assignment.state != FRESH_STATE and not posting.spec.traits.is_live:
-        return None
-    refusal = Refusal(lease=assignment.lease, posting=posting, order=order)
-    ask = partial(node.peers.call, method=TRY, request=refusal, seconds=posting.spec.quiet_seconds)
-    answers = await each(partial(ask, member) for member in node.committee(terms))
-    reasons = Counter(each.reason for each in answers if isinstance(each, Trial) and each.reason)
-    return printable(reasons.most_common()[0][0]) if reasons.total() >= terms.threshold else None
 
 
 async def _trouble(node: NodeContext, terms: Terms) -> str | None:

@@ -10,17 +10,15 @@ import trio
 from ledger.chain.gas import Ceiling
 from market.base.errors import PeerError, TaskError, TensorbidError
 from market.base.record import Digest
-from market.protocol.lease import Lease, LeaseState
-from market.protocol.pacing import share_units
+from market.protocol.closing import End
+from market.protocol.lease import Contribution, Lease, LeaseState, reached_by
+from market.protocol.poster_lease import capped
 from market.protocol.task import Task
-from market.protocol.wire import REPORT, LeaseName, Report
-from node.net.peers import RefusedError
+from market.protocol.wire import REPORT, LeaseName, RefusedError, Report
 from node.poster.hiring.committee import wait_for_committee
-from node.poster.hiring.lease import capped
 from node.poster.hiring.recruiter import LeaseClosing, Recruiter, Vacancy
-from node.poster.records.folder import Contribution
 from node.poster.records.tracker import Tracker
-from node.runtime.closing import keep_finishing, outlast
+from node.runtime.closing import ClosingDriver
 from node.runtime.context import NodeContext
 from node.runtime.job_computer import JobComputer
 from node.system.waiting import blocking, each
@@ -81,16 +79,15 @@ class LeasePool:
                 self.recruiter.release(leases.pop(shard))
         await self.recruiter.hire(tasks.keys(), Vacancy(units_left, tasks_left))
 
-    def share(self, units: int, units_left: int) -> list[int]:
-        """Divide a round of `units` among the shards, according to the pace of their miners."""
+    def paces_and_reserves(self) -> tuple[list[tuple[float, ...]], list[int]]:
+        """Return, for each shard, its miner's latest paces and the units left in its lease."""
         shards = range(self._blobs.posting.terms.shards)
         drivers = [self.recruiter.leases.get(shard) for shard in shards]
         # A miner computes its shards in turn, so the last to finish shows the pace of them all.
         by_pace = sorted(filter(None, drivers), key=lambda driver: sum(driver.paces))
         slowest = {driver.lease.bid.miner: driver.paces for driver in by_pace}
         paces = [slowest[driver.lease.bid.miner] if driver else () for driver in drivers]
-        spare = [d.lease.bid.units - d.worklog.units - units_left if d else 0 for d in drivers]
-        return share_units(units, paces, spare)
+        return paces, [each.lease.bid.units - each.worklog.units if each else 0 for each in drivers]
 
     def start_fresh(self) -> None:
         """Make the next task of every lease drop the carried state."""
@@ -176,10 +173,10 @@ class LeasePool:
         )
 
     async def _see_closed(self, lease: Lease) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(keep_finishing, self._node, lease, self._blobs.posting)
-            await outlast(self._node, lease)
-            nursery.cancel_scope.cancel()
+        closing = ClosingDriver(self._node, lease)
+        closing.demand(End(self._blobs.posting))
+        async with closing.running():
+            await closing.follow(lease)
 
     async def _note_closing(self, lease: Lease) -> None:
         if lease.state is LeaseState.SLASHED:
@@ -199,7 +196,6 @@ class LeasePool:
         )
         answered = zip(committee, answers, strict=True)
         reports = {member.address: each for member, each in answered if isinstance(each, Report)}
-        counts = sorted((report.tasks for report in reports.values()), reverse=True)
-        tasks = counts[lease.terms.threshold - 1] if len(counts) >= lease.terms.threshold else 0
+        tasks = reached_by(lease.terms.threshold, (report.tasks for report in reports.values()))
         for verifier, report in reports.items():
             self._tracker.note_report(verifier, lease.id, capped(report, tasks))

@@ -2,13 +2,13 @@
 
 import fcntl
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain
 from pathlib import Path
-from typing import Literal, Self, TypeVar, cast
+from typing import Literal, Self, TypeVar
 
 from filelock import BaseFileLock, FileLock
 from pydantic import ConfigDict
@@ -17,10 +17,10 @@ from market.base.errors import InputError, PeerError, TensorbidError
 from market.base.files import WriteError, write_file, writing
 from market.base.record import Digest, Record
 from market.base.text import printable
-from market.protocol.lease import Delivery, Lease
+from market.protocol.lease import Contribution
 from market.protocol.messages import Terms
 from market.protocol.spec import Spec
-from market.protocol.task import Recipe
+from market.protocol.training_rounds import Round
 from market.protocol.wire import Traffic
 from market.settings.network import Network
 from node.poster.records.mirror import MirroredFile
@@ -76,37 +76,6 @@ class JobRecord(Record):
     def can_resume(self) -> bool:
         """Whether the kind has a driver. Any other job got its tasks from a caller's program."""
         return bool(self.spec.traits.driver)
-
-
-class Contribution(Record):
-    delivery: Delivery
-    units: int
-    """The lease's units up to and including this task."""
-
-    @property
-    def output(self) -> Digest:
-        return self.delivery.result.message.output
-
-    def is_false(self, closed: Mapping[Digest, Lease]) -> bool:
-        """Whether its lease is among the `closed`, and the committee did not stand behind it."""
-        lease = closed.get(self.delivery.result.message.lease)
-        return lease is not None and self.units > lease.sound
-
-
-class Round(Record):
-    """One line of a training job's journal: a merge, and the signed results that went into it."""
-
-    version: Literal[1] = 1
-    recipe: Recipe
-    contributions: tuple[Contribution, ...]
-    seconds: float
-    """Of training, from the job's first assignment to this merge."""
-
-    @property
-    def stops(self) -> list[int]:
-        """How many steps each shard has taken by now."""
-        tasks = (contribution.delivery.order.task for contribution in self.contributions)
-        return [cast(int, task.parameters["start"]) + task.units for task in tasks]
 
 
 class Score(Record):

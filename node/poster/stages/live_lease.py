@@ -12,6 +12,7 @@ from market.base.record import Digest
 from market.protocol.attestation import attestation
 from market.protocol.lease import MAX_LEASE_TASKS, Delivery, Order
 from market.protocol.messages import Result
+from market.protocol.poster_lease import GRACE_SECONDS
 from market.protocol.runs import (
     INLINE_BYTES,
     MAX_CALL_BYTES,
@@ -29,7 +30,7 @@ from market.protocol.spec import FULL_COVERAGE
 from market.protocol.wire import CALL, SEAL, SEAT, LiveCall, LiveReply, RunName, Seat
 from node.blobs.call_log import CallLog
 from node.poster.driver import JobContext
-from node.poster.hiring.lease import GRACE_SECONDS, PosterLeaseDriver
+from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.stages.history import Chapter, ShardHistory, Snapshot
 from node.poster.stages.interface import Plan, ShardCall
 from node.system.waiting import Signal, blocking

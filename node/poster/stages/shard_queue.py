@@ -13,9 +13,8 @@ from market.base.errors import PeerError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.protocol.lease import Delivery, Lease
 from market.protocol.runs import CALLS_IN_FLIGHT
-from market.protocol.wire import LiveReply
+from market.protocol.wire import LiveReply, RefusedError
 from node.net.meter import Bucket
-from node.net.peers import RefusedError
 from node.net.quota import REQUESTS_A_SECOND
 from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import ShortageError

@@ -9,9 +9,10 @@ from eth_account.signers.local import LocalAccount
 from market.base.blobs import ReadBlob, digest_of
 from market.base.files import write_file
 from market.base.record import Digest
+from market.protocol.training_rounds import Round
 from node.blobs.store import BlobStore, DamagedBlobError
 from node.poster.output.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
-from node.poster.records.folder import JobRecord, Round, Score
+from node.poster.records.folder import JobRecord, Score
 from node.poster.records.prepared import Prepared
 from node.poster.records.receipt import Receipt, receipt_table
 from node.poster.records.sealing import JobHistory, seal_history

@@ -13,17 +13,21 @@ from market.base.blobs import WriteBlob
 from market.base.errors import TaskError, WorkerError
 from market.base.record import Digest, Record
 from market.compute.training.plan import Training, merge_step, pooled_step
+from market.protocol import training_rounds as rules
 from market.protocol.kinds import TRAINING
 from market.protocol.pacing import most_units
+from market.protocol.task import Recipe
+from market.protocol.training_rounds import TRAINING_ROUNDS, Round, TrainingRounds
 from market.settings.jobfile import JobSettings
 from node.blobs.store import BlobStore
 from node.poster.driver import Draft, JobContext, Outline
 from node.poster.hiring.duration import Durations, measure_own_speed
-from node.poster.records.folder import JobState, Round, Score
+from node.poster.records.folder import JobState, Score
 from node.poster.records.prepared import Prepared
 from node.poster.records.verdict import needs_exact_start
 from node.poster.training.output import write_output
-from node.system.waiting import Signal, blocking
+from node.runtime.driver import MachineDriver
+from node.system.waiting import blocking, ungrouped
 from node.worker.calls import Evaluate
 from node.worker.client import Product
 
@@ -102,62 +106,62 @@ class TrainingDraft(Draft):
         return measure_own_speed()
 
 
-class TrainingRun:
+class TrainingRun(MachineDriver[TrainingRounds]):
     def __init__(self, context: JobContext) -> None:
-        folder, blobs, tracker = context.folder, context.blobs, context.tracker
-        stored = folder.plan(TrainingPlan)
-        self.prepared = stored.prepared
+        self._context, self._tracker, blobs = context, context.tracker, context.blobs
+        self._stored = context.folder.plan(TrainingPlan)
+        self.prepared = self._stored.prepared
         self.plan = Training.decode(blobs.store.read(self.prepared.work))
-        self.rounds = folder.rounds()
-        self._folder = folder
-        self._blobs = blobs
-        self._computer = context.computer
-        self._follows_pace = stored.follows_pace
-        self._key = context.node.key
-        self._pool = context.pool
-        self._tracker = tracker
-        self._examined: set[Digest] = set()
-        self._signal = Signal()
-        self._started: float | None = None
-        folder.write_journal(self.rounds)
-        blobs.learn(merged.recipe for merged in self.rounds)
+        rounds = tuple(context.folder.rounds())
+        super().__init__(context.node, TRAINING_ROUNDS, self._start_from(rounds, is_training=False))
+        context.folder.write_journal(rounds)
+        blobs.learn(merged.recipe for merged in rounds)
         blobs.access.hidden = set(self.prepared.private) - set(blobs.spec.inputs)
-        tracker.update(rounds_done=len(self.rounds))
+        self._tracker.update(rounds_done=len(rounds))
 
     @property
-    def checkpoint(self) -> Digest:
-        return self.rounds[-1].recipe.target if self.rounds else self.prepared.checkpoint
+    def rounds(self) -> tuple[Round, ...]:
+        return self.state.rounds
 
     @property
     def is_complete(self) -> bool:
         return len(self.rounds) == len(self.plan.rounds)
 
     async def work(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_scoring)
-            while await self.drop_false_work() or not self.is_complete:
-                await self._run_round()
-            nursery.cancel_scope.cancel()
+        await self._run_machine(is_training=True)
 
     async def drop_false_work(self) -> bool:
         """Go back to before the first round with work that a closed lease was not paid for."""
-        closed = await self._pool.closed_leases()
-        fresh = {name: lease for name, lease in closed.items() if name not in self._examined}
-        self._examined.update(fresh)
-        rounds = enumerate(self.rounds if fresh else ())
-        bad = (n for n, merged in rounds if any(c.is_false(fresh) for c in merged.contributions))
-        if (first := next(bad, None)) is None:
-            return False
-        log.warning("Going back to round %d, before the first bad update.", first + 1)
-        del self.rounds[first:]
-        curve = tuple(score for score in self._tracker.progress.curve if score.round <= first)
-        self._tracker.update(rounds_done=first, curve=curve)
-        self._pool.start_fresh()
-        await blocking(self._folder.write_journal, self.rounds)
-        return True
+        before = len(self.rounds)
+        await self._run_machine(is_training=False)
+        return len(self.rounds) < before
+
+    async def carry_out(self, work: object) -> object:
+        folder, pool, tracker = self._context.folder, self._context.pool, self._tracker
+        match work:
+            case rules.ReadLeases():
+                return rules.Leases(await pool.closed_leases(), *pool.paces_and_reserves())
+            case rules.Staff(assign):
+                await pool.staff(*assign)
+                tracker.update(state=JobState.RUNNING)
+            case rules.Assign():
+                return await pool.perform(*work)
+            case rules.Merge():
+                return await self._merge(work)
+            case rules.Append(merged):
+                await blocking(folder.append_to_journal, merged)
+                tracker.note_traffic("poster", self._context.blobs.traffic)
+                tracker.update(rounds_done=len(self.rounds) + 1, train_seconds=merged.seconds)
+            case rules.Rewind(rounds):
+                curve = tuple(each for each in tracker.progress.curve if each.round <= len(rounds))
+                tracker.update(rounds_done=len(rounds), curve=curve)
+                pool.start_fresh()
+                with trio.CancelScope(shield=True):
+                    await blocking(folder.write_journal, rounds)
+        return None
 
     async def score(self, action: Literal["glance", "score"] = "score") -> None:
-        done, checkpoint = len(self.rounds), self.checkpoint
+        done, checkpoint = len(self.rounds), self.state.checkpoint
         metrics = (await self._evaluate(action, checkpoint)).numbers
         is_current = done <= len(self.rounds) and (
             done == 0 or self.rounds[done - 1].recipe.target == checkpoint
@@ -175,51 +179,48 @@ class TrainingRun:
             await self._score_start()
         except TaskError as error:
             log.warning("Cannot score the model. %s", error)
-        files = (await self._evaluate("export", self.checkpoint)).blobs
+        files = (await self._evaluate("export", self.state.checkpoint)).blobs
         record, curve = self._tracker.record, self._tracker.progress.curve
-        store, key = self._blobs.store, self._key
+        store, key = self._context.blobs.store, self.node.key
         model = await blocking(
             write_output, record, self.prepared, self.rounds, curve, files, store, key
         )
         self._tracker.update(model=str(model))
         return Path(record.out)
 
-    async def _run_round(self) -> None:
-        plan, index, base = self.plan, len(self.rounds), self.checkpoint
-        recipe = self.rounds[-1].recipe if self.rounds else None
-        scheduled = plan.rounds[index]
-        units = [len(scheduled)] * plan.shards
-        if self._follows_pace:
-            units = self._pool.share(len(scheduled), plan.steps - scheduled.start)
-        starts = self.rounds[-1].stops if self.rounds else [0] * plan.shards
-        tasks = {
-            shard: plan.task(index, shard, base, recipe, range(start, start + count))
-            for shard, (start, count) in enumerate(zip(starts, units, strict=True))
-        }
-        units_left, tasks_left = plan.steps - scheduled.stop + max(units), len(plan.rounds) - index
-        if self._started is None:
-            await self._pool.staff(tasks, units_left, tasks_left)
-            self._started = trio.current_time() - self._tracker.progress.train_seconds
-            self._tracker.update(state=JobState.RUNNING)
-        done = await self._pool.perform(tasks, units_left, tasks_left)
-        contributions = tuple(done[shard] for shard in tasks)
-        updates = [each.output for each in contributions]
-        step = merge_step(index, updates, units)
-        if plan.merge.is_pooled:
-            step = pooled_step(index, await self._computer.pool(step))
-        recipe = await self._computer.extend(base, step)
-        seconds = trio.current_time() - self._started
-        merged = Round(recipe=recipe, contributions=contributions, seconds=round(seconds, 3))
-        with trio.CancelScope(shield=True):
-            await blocking(self._folder.append_to_journal, merged)
-            self.rounds.append(merged)
-        self._tracker.note_traffic("poster", self._blobs.traffic)
-        self._tracker.update(rounds_done=len(self.rounds), train_seconds=seconds)
-        self._signal.notify()
+    def _start_from(self, rounds: tuple[Round, ...], *, is_training: bool) -> TrainingRounds:
+        return TrainingRounds(
+            plan=self.plan,
+            first_checkpoint=self.prepared.checkpoint,
+            rounds=rounds,
+            follows_pace=self._stored.follows_pace,
+            is_training=is_training,
+            seconds=self._tracker.progress.train_seconds,
+        )
+
+    async def _run_machine(self, *, is_training: bool) -> None:
+        self.state = self._start_from(self.rounds, is_training=is_training)
+        with ungrouped():
+            async with self.running() as nursery:
+                if is_training:
+                    nursery.start_soon(self._keep_scoring)
+                await self.until(lambda state: state.phase is rules.DONE)
+
+    async def _merge(self, work: rules.Merge) -> Recipe:
+        computer, updates = self._context.computer, [each.output for each in work.contributions]
+        units = [each.delivery.order.task.units for each in work.contributions]
+        step = merge_step(work.number, updates, units)
+        if self.plan.merge.is_pooled:
+            step = pooled_step(work.number, await computer.pool(step))
+        return await computer.extend(work.base, step)
+
+    async def _until_next_merge(self) -> None:
+        rounds = self.rounds
+        await self.until(lambda state: state.rounds is not rounds)
 
     async def _keep_scoring(self) -> None:
         if self._tracker.progress.curve:
-            await self._signal.changed()
+            await self._until_next_merge()
         while True:
             start = trio.current_time()
             await self._try_scoring()
@@ -227,7 +228,7 @@ class TrainingRun:
             # Time spent waiting for the worker does not count.
             seconds = min(seconds, self.prepared.score_seconds)
             await trio.sleep(max(_LEAST_SCORING_PAUSE, seconds / _SCORING_SHARE))
-            await self._signal.changed()
+            await self._until_next_merge()
 
     async def _try_scoring(self) -> None:
         try:
@@ -249,9 +250,9 @@ class TrainingRun:
     ) -> Product:
         call = Evaluate(action=action, checkpoint=checkpoint, holdout=self.prepared.holdout)
         seconds = _BUSY_MACHINE * self.prepared.score_seconds
-        blobs = self._blobs
+        blobs = self._context.blobs
         try:
-            return await self._computer.evaluate(call, self.prepared.private, seconds)
+            return await self._context.computer.evaluate(call, self.prepared.private, seconds)
         except (TaskError, WorkerError):
             # If a blob is lost or damaged, that is the cause, and trying again cannot help.
             for blob in (*self.prepared.private, *blobs.spec.inputs):

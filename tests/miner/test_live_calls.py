@@ -21,7 +21,7 @@ from tests.parties import DOMAIN, MINER, answer, make_lease, make_spec, named, n
 CALL = b"call"
 
 
-class FakeShift:
+class FakeDriver:
     """Its worker answers any call, and has no state to save, so each task is run again."""
 
     is_leaving, sources, slot = False, (None,), SimpleNamespace(memory=1 << 30)
@@ -35,12 +35,10 @@ class FakeShift:
         self.blobs = JobBlobs(named("job"), posting, store, *[None] * 3)
         self.computer = JobComputer(self.blobs, self)
         self.worklog = Worklog(make_lease(), spec, DOMAIN)
-        self.computing, self.is_done, self.refusal = trio.Lock(), trio.Event(), None
+        self.is_done, self.refusal = trio.Event(), None
 
-    async def until_ready(self, *_):
+    async def admit(self, _order):
         pass
-
-    admit = until_ready
 
     async def worker(self):
         return self
@@ -57,7 +55,7 @@ class FakeShift:
         return named("output"), named("state")
 
     async def commit(self, order, *_):
-        self.worklog.append(answer(order))
+        self.worklog = self.worklog.extended(answer(order))
         self.is_done.set()
 
     def refuse_job(self, reason):
@@ -65,27 +63,31 @@ class FakeShift:
         self.is_done.set()
 
 
-async def seated(shift):
-    desk, lease = LiveCallServer(shift, MINER, run_seconds=0), shift.worklog.lease.id
-    await desk.take_seat(
+async def seated(driver):
+    server, lease = LiveCallServer(driver, MINER, run_seconds=0), driver.worklog.lease.id
+    await server.take_seat(
         Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
     )
-    return desk
+    return server
 
 
-async def make_call(desk, shift, before, data):
+async def make_call(server, driver, before, data):
     task = (tally := before.with_call(data, 3)).task(None, ())
-    order = next_order(shift.worklog, task=digest_of(task.encode()))
-    await desk.call(LiveCall(order=order.model_copy(update={"task": task}), after=None, data=data))
+    order = next_order(driver.worklog, task=digest_of(task.encode()))
+    await server.call(
+        LiveCall(order=order.model_copy(update={"task": task}), after=None, data=data)
+    )
     return tally
 
 
 async def test_calls_cannot_add_up_to_a_log_that_a_verifier_has_no_memory_for(tmp_path):
     """The miner holds one call at a time, and a replay holds them all."""
-    desk = await seated(shift := FakeShift(tmp_path, can_seal=True))
-    tally = await make_call(desk, shift, Tally.start(shift.worklog.lease.id, 0), bytes(16 << 20))
+    server = await seated(driver := FakeDriver(tmp_path, can_seal=True))
+    tally = await make_call(
+        server, driver, Tally.start(driver.worklog.lease.id, 0), bytes(16 << 20)
+    )
     with pytest.raises(PeerError, match="log would be too long"):
-        await make_call(desk, shift, tally, CALL)
+        await make_call(server, driver, tally, CALL)
 
 
 @pytest.mark.parametrize(
@@ -94,13 +96,13 @@ async def test_calls_cannot_add_up_to_a_log_that_a_verifier_has_no_memory_for(tm
 async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refused(
     tmp_path, can_seal, outcome
 ):
-    shift = FakeShift(tmp_path, can_seal)
-    desk = await seated(shift)
-    await make_call(desk, shift, Tally.start(shift.worklog.lease.id, 0), CALL)
+    driver = FakeDriver(tmp_path, can_seal)
+    server = await seated(driver)
+    await make_call(server, driver, Tally.start(driver.worklog.lease.id, 0), CALL)
     with trio.fail_after(60):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(desk.run)
-            await shift.is_done.wait()
+            nursery.start_soon(server.run)
+            await driver.is_done.wait()
             nursery.cancel_scope.cancel()
-    assert (shift.worklog.units, shift.refusal) == outcome
-    assert not desk.is_owed
+    assert (driver.worklog.units, driver.refusal) == outcome
+    assert not server.is_owed

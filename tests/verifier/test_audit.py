@@ -1,73 +1,19 @@
+"""What a verifier vouches for, and whom it convicts, given what its replays find."""
+
 from itertools import pairwise
 
 import pytest
 
-from ledger.auditor import Auditor, InexactAuditor
 from ledger.books import Books
-from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
-from market.protocol.lease import Worklog
-from market.protocol.messages import FRESH_STATE
+from market.base.errors import PeerError, WorkerError
+from market.protocol.arithmetic import INEXACT
 from tests.parties import (
     DOMAIN,
     VERIFIER,
-    answer,
-    make_lease,
-    make_spec,
     named,
-    next_order,
     true_result,
 )
-
-GARBAGE = named("garbage")
-HUGE = named("huge")
-"""A blob that no worker has the memory for."""
-
-
-def read(blob):
-    if blob == GARBAGE:
-        raise TaskError("not finite")
-    if blob == HUGE:
-        raise OutOfMemoryError
-
-
-class FakeBench:
-    """Like a worker, it can only start from a state that it was shown or has computed."""
-
-    def __init__(self):
-        self.states, self.replays = {FRESH_STATE}, []
-        self.odd, self.crashes = (), []
-        self.opens, self.has_inputs, self.glitches = True, True, False
-        self.reads_its_heap = False
-
-    async def looks_odd(self, delivery):
-        read(delivery.result.message.output)
-        return delivery.number in self.odd
-
-    async def is_near(self, delivery, _replayed):
-        read(delivery.result.message.output)
-        return delivery.result.message.output != named("far")
-
-    async def open_state(self, state):
-        if not self.opens and state not in self.states:
-            raise PeerError("the miner is silent")
-        self.states.add(state)
-
-    async def replay(self, order, *, afresh=False):
-        if not self.has_inputs:
-            raise PeerError("no peer has it")
-        assert order.assignment.message.state in self.states
-        read(order.assignment.message.state)
-        if self.crashes[:1] == [order.assignment.message.number]:
-            del self.crashes[0]
-            raise WorkerError("it died")
-        self.replays.append(order.assignment.message.number)
-        result = true_result(order)
-        self.states.add(result.state)
-        if self.glitches:
-            return result.model_copy(update={"output": named(len(self.replays))})
-        if self.reads_its_heap:
-            return result.model_copy(update={"output": named(("heap", afresh))})
-        return result
+from tests.verifier.audits import GARBAGE, HUGE, Audit, FakeReplayer, audit, history
 
 
 @pytest.fixture
@@ -75,25 +21,10 @@ def books(tmp_path):
     return Books(tmp_path / "books.sqlite")
 
 
-def history(tasks, lies=None, coverage=50_000):
-    worklog = Worklog(make_lease(), make_spec(coverage=coverage), DOMAIN)
-    for number in range(tasks):
-        worklog.append(answer(next_order(worklog), **(lies or {}).get(number, {})))
-    return worklog
-
-
-async def audit(books, worklog, **bench_state):
-    bench = FakeBench()
-    vars(bench).update(bench_state)
-    auditor = Auditor(worklog, VERIFIER, books, bench)
-    await auditor.advance()
-    return auditor, bench
-
-
 async def test_honest_work_is_sampled_and_vouched_for_in_full(books):
-    auditor, bench = await audit(books, history(60))
-    assert bench.replays[0] == 0
-    assert 2 <= len(bench.replays) <= 15
+    auditor, replayer = await audit(books, history(60))
+    assert replayer.replays[0] == 0
+    assert 2 <= len(replayer.replays) <= 15
     final = (await auditor.final_voucher()).signed_by(VERIFIER.address, DOMAIN)
     assert (final.earned, final.judged, final.is_final) == (600, 600, True)
 
@@ -102,12 +33,12 @@ async def test_a_look_back_convicts_the_first_bad_task_though_it_was_not_sampled
     _, honest = await audit(Books(tmp_path / "other.sqlite"), history(60))
     first_bad = next(number for number in range(60) if number not in honest.replays)
     lies = {number: {"output": named("fake")} for number in range(first_bad, 60)}
-    auditor, bench = await audit(books, history(60, lies))
+    auditor, replayer = await audit(books, history(60, lies))
     verdict = auditor.conviction.verdict.signed_by(VERIFIER.address, DOMAIN)
     assert auditor.conviction.bad.number == first_bad
     assert (verdict.earned, verdict.judged) == (10 * first_bad, 600)
     assert verdict.output == true_result(auditor.conviction.bad.order).output
-    assert bench.replays.count(first_bad) == 2
+    assert replayer.replays.count(first_bad) == 2
     assert await auditor.final_voucher() is None
 
 
@@ -132,7 +63,7 @@ async def sampled_after_a_gap(folder):
 async def test_a_state_that_overfills_the_worker_convicts_its_miner(books, tmp_path):
     _, sampled = await sampled_after_a_gap(tmp_path)
     worklog = history(sampled + 1, {sampled - 1: {"state": HUGE}})
-    auditor = Auditor(worklog, VERIFIER, books, FakeBench())
+    auditor = Audit(worklog, books, FakeReplayer())
     auditor.insist(sampled)
     await auditor.advance()
     assert auditor.conviction.bad.number == sampled - 1
@@ -140,22 +71,22 @@ async def test_a_state_that_overfills_the_worker_convicts_its_miner(books, tmp_p
 
 async def test_a_worker_that_fails_costs_an_honest_miner_nothing(books, tmp_path):
     before, sampled = await sampled_after_a_gap(tmp_path)
-    bench = FakeBench()
-    bench.crashes = [sampled] * 4
-    auditor = Auditor(history(60), VERIFIER, books, bench)
+    replayer = FakeReplayer()
+    replayer.crashes = [sampled] * 4
+    auditor = Audit(history(60), books, replayer)
     with pytest.raises(WorkerError):
         await auditor.advance()
     assert (auditor.passed, auditor.has_failed) == (sampled, False)
-    bench.replays.clear()
+    replayer.replays.clear()
     await auditor.advance()
-    assert bench.replays[0] == before + 1
+    assert replayer.replays[0] == before + 1
     assert (await auditor.final_voucher()).message.earned == 600
 
 
 async def test_a_silent_miner_is_paid_if_honest(books):
-    auditor, bench = await audit(books, history(60), opens=False)
+    auditor, replayer = await audit(books, history(60), opens=False)
     assert (await auditor.final_voucher()).message.earned == 600
-    assert bench.replays == list(range(len(bench.replays)))
+    assert replayer.replays == list(range(len(replayer.replays)))
 
 
 async def test_a_silent_miner_is_convicted_if_false(books):
@@ -177,14 +108,16 @@ async def test_replays_that_agree_only_within_one_process_never_convict(books):
 
 
 async def test_nothing_is_vouched_past_an_unfinished_check(books):
-    bench = FakeBench()
-    bench.has_inputs = False
-    auditor = Auditor(history(5), VERIFIER, books, bench)
+    replayer = FakeReplayer()
+    replayer.has_inputs = False
+    auditor = Audit(history(5), books, replayer)
     with pytest.raises(PeerError):
         await auditor.advance()
     assert auditor.voucher is None
-    assert await auditor.final_voucher() is None
-    bench.has_inputs = True
+    with pytest.raises(PeerError):
+        await auditor.final_voucher()
+    assert auditor.final is None
+    replayer.has_inputs = True
     await auditor.advance()
     assert auditor.voucher.message.earned == 50
 
@@ -194,7 +127,7 @@ async def test_a_restart_carries_on_with_the_same_sample(books, tmp_path):
     _, before = await audit(books, history(20))
     auditor, after = await audit(books, history(60))
     assert before.replays + after.replays == whole.replays
-    assert auditor.replayed == set(whole.replays)
+    assert auditor.auditor.replayed == set(whole.replays)
 
 
 async def test_a_member_judges_what_the_miner_signed_for_another(books):
@@ -212,9 +145,9 @@ async def test_an_odd_output_is_replayed_from_the_verifiers_own_state(books):
 
 async def test_a_screen_alone_never_convicts_and_false_alarms_are_limited(books, tmp_path):
     _, calm = await audit(Books(tmp_path / "other.sqlite"), history(60))
-    auditor, bench = await audit(books, history(60), odd=range(60))
+    auditor, replayer = await audit(books, history(60), odd=range(60))
     assert (await auditor.final_voucher()).message.earned == 600
-    assert set(bench.replays) == {0, 1, 2, *calm.replays}
+    assert set(replayer.replays) == {0, 1, 2, *calm.replays}
 
 
 @pytest.mark.parametrize(
@@ -222,8 +155,8 @@ async def test_a_screen_alone_never_convicts_and_false_alarms_are_limited(books,
     [*({3: {"output": each}} for each in (named("far"), GARBAGE, HUGE)), {2: {"state": HUGE}}],
 )
 async def test_an_inexact_miner_that_fails_loses_its_pay_but_not_its_bond(books, lie):
-    worklog = history(5, {1: {"output": named("near")}} | lie, coverage=1_000_000)
-    auditor = InexactAuditor(worklog, VERIFIER, books, FakeBench())
+    worklog = history(5, {1: {"output": named("near")}} | lie, 1_000_000, arithmetic=INEXACT)
+    auditor = Audit(worklog, books, FakeReplayer())
     await auditor.advance()
     final = (await auditor.final_voucher()).message
     assert (final.earned, final.judged) == (30, 50)
@@ -236,11 +169,10 @@ async def test_a_verifier_that_lost_its_books_stands_by_the_voucher_that_it_is_s
     before, _ = await audit(Books(tmp_path / "lost.sqlite"), history(40))
     auditor, _ = await audit(books, history(3))
     await auditor.honour(before.voucher)
-    final = (await auditor.final_voucher(30)).message
+    final = (await auditor.final_voucher()).message
     assert (final.earned, final.judged) == (400, 400)
-    restarted = Auditor(log := history(3), VERIFIER, books, bench := FakeBench())
+    restarted = Audit(history(3), books, replayer := FakeReplayer())
     for delivery in history(41).deliveries[3:]:
-        log.append(delivery)
-    await restarted.advance()
-    assert set(bench.replays) <= {40}
+        await restarted.deliver(delivery)
+    assert set(replayer.replays) <= {40}
     assert (restarted.passed, restarted.voucher.message.earned) == (41, 410)

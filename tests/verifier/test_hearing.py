@@ -7,8 +7,8 @@ from market.base.errors import PeerError
 from market.protocol.attestation import attestation, validate_evidence
 from market.protocol.lease import Delivery
 from market.protocol.signing import sign
-from tests.ledger.test_auditor import audit, history
 from tests.parties import DOMAIN, MINER, POSTER, answer, named, next_order, true_result
+from tests.verifier.audits import audit, history
 
 
 @pytest.fixture
@@ -58,10 +58,10 @@ async def test_no_true_attestation_costs_a_miner_anything(books, sealed, units, 
 
 
 async def test_evidence_that_agrees_with_the_log_is_not_replayed(books):
-    auditor, bench = await audit(books, history(30))
-    bench.replays.clear()
+    auditor, replayer = await audit(books, history(30))
+    replayer.replays.clear()
     await auditor.hear(shown(29))
-    assert not bench.replays
+    assert not replayer.replays
 
 
 @pytest.mark.parametrize("sealed", [0, 20, 30])

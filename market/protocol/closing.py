@@ -1,0 +1,127 @@
+"""How a poster or a miner gets a lease closed, and secures its pay if the committee does not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from market.base.errors import TensorbidError
+from market.protocol.lease import Lease, Party, agreeing_finals
+from market.protocol.machine import Asked, Machine, Send, State, Transition
+from market.protocol.messages import Voucher
+from market.protocol.signing import Signed
+from market.protocol.spec import Posting
+from market.protocol.wire import FINISH, Finishing, Introduction
+
+_POLLS_BETWEEN_ASKS = 5
+_ASKS_BEFORE_SUBMITTING = 12
+"""By then every member of a committee has had its turn to submit."""
+
+
+class ClosingPhase(Enum):
+    WAITING = auto()
+    ASKING = auto()
+    SUBMITTING = auto()
+    PAUSING = auto()
+
+
+WAITING, ASKING, SUBMITTING, PAUSING = ClosingPhase
+
+
+class End(NamedTuple):
+    """Request: have the committee end the lease."""
+
+    posting: Posting
+
+
+class Redeem(NamedTuple):
+    """Work: submit final vouchers that agree, which closes the lease."""
+
+    finals: Mapping[str, Signed[Voucher]]
+
+
+class Secure:
+    """Work: redeem this node's running vouchers, and expire the lease after its claim window."""
+
+
+@dataclass(kw_only=True)
+class Closing(State):
+    party: Party
+    lease: Lease
+    phase: ClosingPhase = WAITING
+    introduction: Introduction | None = None
+    finals: Mapping[str, Signed[Voucher]] = field(default_factory=dict)
+    agreements: int = 0
+    """How many rounds of asking have ended with a threshold of final vouchers."""
+
+    @property
+    def agreed(self) -> dict[str, Signed[Voucher]]:
+        return agreeing_finals(self.finals, self.lease.terms.threshold)
+
+    @property
+    def is_answered(self) -> bool:
+        return not any(map(self.is_running, self.party.verifiers))
+
+
+def _end(state: Closing, asked: Asked) -> bool:
+    state.introduction = Introduction(lease=state.lease.id, posting=asked.request.posting)
+    return True
+
+
+def _ask(state: Closing) -> None:
+    assert state.introduction is not None
+    for verifier in state.party.verifiers:
+        state.start(Send(verifier, FINISH, state.introduction), verifier)
+
+
+def _take_final(state: Closing, send: Send, answer: Finishing | TensorbidError) -> None:
+    final, domain = answer.final if isinstance(answer, Finishing) else None, state.party.domain
+    if final and final.message.lease == state.lease.id and final.is_from(send.to, domain):
+        state.finals = {**state.finals, send.to: final}
+    if state.is_answered and state.agreed:
+        state.agreements += 1
+
+
+def _is_own_turn(state: Closing) -> bool:
+    """No member submits where its fee would be nothing, or where it has run out of gas."""
+    if not (state.is_answered and (agreed := state.agreed)):
+        return False
+    is_empty = not any(final.message.judged for final in agreed.values())
+    return state.agreements % _ASKS_BEFORE_SUBMITTING == (1 if is_empty else 0)
+
+
+def _is_rested(state: Closing) -> bool:
+    # A member's turn lasts until its transaction can have been mined.
+    mining = 2 * state.chain.block_seconds if state.agreements else 0
+    return state.is_due(state.since + _POLLS_BETWEEN_ASKS * state.party.poll + mining)
+
+
+def _secure_if_due(state: Closing) -> None:
+    """Past the deadline, or with too few members in network.toml, nobody else will see to it."""
+    is_due = state.chain.is_past_deadline or not state.party.can_close(state.lease)
+    if is_due and state.is_free(Secure):
+        state.start(Secure(), Secure)
+
+
+def _secure_again_later(state: Closing, _work: Secure, _result: object) -> None:
+    state.pause(Secure, _POLLS_BETWEEN_ASKS * state.party.poll)
+
+
+CLOSING: Machine[Closing] = Machine(
+    [
+        Transition((WAITING,), ASKING, "it is to end", lambda s: s.introduction, _ask),
+        Transition(
+            (ASKING,),
+            SUBMITTING,
+            "a threshold agrees, and no member has submitted",
+            _is_own_turn,
+            lambda s: s.start(Redeem(s.agreed), Redeem),
+        ),
+        Transition((ASKING,), PAUSING, "all have answered or failed", lambda s: s.is_answered),
+        Transition((SUBMITTING,), PAUSING, "it has tried", lambda s: not s.is_running(Redeem)),
+        Transition((PAUSING,), ASKING, "the lease is still open", _is_rested, _ask),
+    ],
+    requests={End: _end},
+    outcomes={FINISH: _take_final, Secure: _secure_again_later},
+    duties=[_secure_if_due],
+)

@@ -1,0 +1,301 @@
+"""The rounds of a training job: what is assigned, what is merged, and what is taken back.
+
+The machine holds no key and reads no file. It starts from a job's plan and its journal, so any node
+that has those can run it.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
+
+from market.base.errors import TensorbidError
+from market.base.record import Digest, Record
+from market.protocol.lease import Contribution, Lease
+from market.protocol.machine import Machine, Note, State, Transition
+from market.protocol.pacing import share_units
+from market.protocol.task import Recipe, Task
+
+T = TypeVar("T")
+Contributions = tuple[Contribution, ...]
+_LEASES, _JOURNAL = "leases", "journal"
+
+
+class Round(Record):
+    """One line of a training job's journal: a merge, and the signed results that went into it."""
+
+    version: Literal[1] = 1
+    recipe: Recipe
+    contributions: Contributions
+    seconds: float
+    """The time from the job's first assignment to this merge."""
+
+    @property
+    def stops(self) -> list[int]:
+        """How many steps each shard has taken by now."""
+        return _stops(self.contributions)
+
+
+class Plan(Protocol):
+    """What the rounds need to know of a training job."""
+
+    @property
+    def shards(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def rounds(self) -> Sequence[range]: ...
+    def task(
+        self, index: int, shard: int, checkpoint: Digest, recipe: Recipe | None, steps: range, /
+    ) -> Task: ...
+
+
+class RoundsPhase(Enum):
+    REVIEWING = auto()
+    REWINDING = auto()
+    HIRING = auto()
+    ASSIGNED = auto()
+    MERGING = auto()
+    DONE = auto()
+
+
+REVIEWING, REWINDING, HIRING, ASSIGNED, MERGING, DONE = RoundsPhase
+
+
+class Leases(NamedTuple):
+    """The job's leases between two rounds."""
+
+    closed: Mapping[Digest, Lease]
+    paces: Sequence[Sequence[float]]
+    """For each shard, the seconds that a unit took in its miner's latest tasks."""
+    reserves: Sequence[int]
+    """For each shard, the units that its lease has left."""
+
+
+class ReadLeases:
+    """Work: look at the job's leases. Its value is `Leases`."""
+
+
+class Assign(NamedTuple):
+    """Work: have each shard's task done, on as many leases as it takes."""
+
+    tasks: Mapping[int, Task]
+    units_left: int
+    tasks_left: int
+
+
+class Staff(NamedTuple):
+    """Work: get a lease for each shard of an assignment."""
+
+    assign: Assign
+
+
+class Merge(NamedTuple):
+    """Work: merge a round's updates into the weights `base`. Its value is the `Recipe`."""
+
+    number: int
+    base: Digest
+    contributions: Contributions
+
+
+class Append(NamedTuple):
+    """Work: add a round to the journal."""
+
+    merged: Round
+
+
+class Rewind(NamedTuple):
+    """Work: cut the journal down to these rounds, and drop the shards' carried states."""
+
+    rounds: tuple[Round, ...]
+
+
+@dataclass(kw_only=True)
+class TrainingRounds(State):
+    plan: Plan
+    first_checkpoint: Digest
+    rounds: tuple[Round, ...]
+    """The journal."""
+    follows_pace: bool = False
+    is_training: bool = True
+    """If not, the machine only takes false work out of the journal."""
+    lead: int = 0
+    """How many rounds may still be unmerged when the next one's tasks go out."""
+    seconds: float = 0
+    """The time that earlier runs of the job have trained for."""
+    phase: RoundsPhase = REVIEWING
+    started: float | None = None
+    unmerged: tuple[Contributions, ...] = ()
+    leases: Leases | None = None
+    """They are read again before each round."""
+    closed: Mapping[Digest, Lease] = field(default_factory=dict)
+    sound_rounds: int = 0
+    """How many of the first rounds hold no work that a lease in `closed` went unpaid for."""
+
+    @property
+    def checkpoint(self) -> Digest:
+        return self.rounds[-1].recipe.target if self.rounds else self.first_checkpoint
+
+    @property
+    def delivered(self) -> int:
+        """How many rounds have all their results."""
+        return len(self.rounds) + len(self.unmerged)
+
+    def contributions(self, number: int) -> Contributions:
+        merged = len(self.rounds)
+        return (
+            self.rounds[number].contributions if number < merged else self.unmerged[number - merged]
+        )
+
+
+def _stops(contributions: Contributions) -> list[int]:
+    tasks = (contribution.delivery.order.task for contribution in contributions)
+    return [cast(int, task.parameters["start"]) + task.units for task in tasks]
+
+
+def _value(result: T | TensorbidError) -> T:
+    """Work that fails ends the machine. The job starts another from the journal if it goes on."""
+    if isinstance(result, TensorbidError):
+        raise result
+    return result
+
+
+def _take_leases(state: TrainingRounds, _work: ReadLeases, result: Leases | TensorbidError) -> None:
+    state.leases = leases = _value(result)
+    if len(leases.closed) != len(state.closed):
+        state.closed, state.sound_rounds = dict(leases.closed), 0
+    while state.sound_rounds < state.delivered and not any(
+        each.is_false(state.closed) for each in state.contributions(state.sound_rounds)
+    ):
+        state.sound_rounds += 1
+
+
+def _rewind(state: TrainingRounds) -> None:
+    text = f"Going back to round {state.sound_rounds + 1}, before the first bad update."
+    state.do(Note(text, logging.WARNING))
+    state.rounds = state.rounds[: state.sound_rounds]
+    state.start(Rewind(state.rounds), _JOURNAL)
+
+
+def _is_sound(state: TrainingRounds) -> bool:
+    return state.leases is not None and state.sound_rounds == state.delivered
+
+
+def _has_more(state: TrainingRounds) -> bool:
+    return state.is_training and state.delivered < len(state.plan.rounds)
+
+
+def _next_assignment(state: TrainingRounds) -> Assign:
+    assert state.leases is not None
+    plan, number = state.plan, state.delivered
+    scheduled = plan.rounds[number]
+    units = [len(scheduled)] * plan.shards
+    if state.follows_pace:
+        spare = [reserve - (plan.steps - scheduled.start) for reserve in state.leases.reserves]
+        units = share_units(len(scheduled), state.leases.paces, spare)
+    starts = _stops(state.contributions(number - 1)) if number else [0] * plan.shards
+    recipe = state.rounds[-1].recipe if state.rounds else None
+    tasks = {
+        shard: plan.task(number, shard, state.checkpoint, recipe, range(start, start + count))
+        for shard, (start, count) in enumerate(zip(starts, units, strict=True))
+    }
+    return Assign(tasks, plan.steps - scheduled.stop + max(units), len(plan.rounds) - number)
+
+
+def _assign(state: TrainingRounds) -> None:
+    """The clock starts with the first assignment, so that it does not count the auction."""
+    if state.started is None:
+        state.started = state.agenda.now - state.seconds
+    state.start(_next_assignment(state), _LEASES)
+
+
+def _take_results(
+    state: TrainingRounds, work: Assign, result: Mapping[int, Contribution] | TensorbidError
+) -> None:
+    state.unmerged += (tuple(_value(result)[shard] for shard in work.tasks),)
+
+
+def _take_merge(state: TrainingRounds, work: Merge, result: Recipe | TensorbidError) -> None:
+    seconds = round(state.agenda.now - (state.started or 0), 3)
+    merged = Round(recipe=_value(result), contributions=work.contributions, seconds=seconds)
+    state.start(Append(merged), _JOURNAL)
+
+
+def _take_appended(state: TrainingRounds, work: Append, result: Any) -> None:
+    _value(result)
+    state.rounds, state.unmerged = (*state.rounds, work.merged), state.unmerged[1:]
+
+
+def _read_and_merge(state: TrainingRounds) -> None:
+    if state.phase is REVIEWING and not state.leases and not state.is_running(_LEASES):
+        state.start(ReadLeases(), _LEASES)
+    if state.unmerged and not state.is_running(_JOURNAL):
+        state.start(Merge(len(state.rounds), state.checkpoint, state.unmerged[0]), _JOURNAL)
+
+
+def _review(state: TrainingRounds) -> None:
+    state.leases = None
+
+
+TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(
+    [
+        Transition(
+            (REVIEWING,),
+            REWINDING,
+            "a lease has closed with less sound work than was merged",
+            lambda s: s.leases and not _is_sound(s) and not s.unmerged,
+            _rewind,
+        ),
+        Transition(
+            (REVIEWING,),
+            HIRING,
+            "this run's first round is next",
+            lambda s: _is_sound(s) and _has_more(s) and s.started is None,
+            lambda s: s.start(Staff(_next_assignment(s)), _LEASES),
+        ),
+        Transition(
+            (REVIEWING,),
+            ASSIGNED,
+            "a later round is next",
+            lambda s: _is_sound(s) and _has_more(s),
+            _assign,
+        ),
+        Transition(
+            (REVIEWING,), DONE, "no round is left", lambda s: _is_sound(s) and not s.unmerged
+        ),
+        Transition(
+            (REWINDING,),
+            REVIEWING,
+            "the journal ends before the first bad update",
+            lambda s: not s.is_running(_JOURNAL),
+            _review,
+        ),
+        Transition(
+            (HIRING,),
+            ASSIGNED,
+            "every shard has a lease",
+            lambda s: not s.is_running(_LEASES),
+            _assign,
+        ),
+        Transition(
+            (ASSIGNED,), MERGING, "every shard has its result", lambda s: not s.is_running(_LEASES)
+        ),
+        Transition(
+            (MERGING,),
+            REVIEWING,
+            "all but `lead` rounds are merged and in the journal",
+            lambda s: len(s.unmerged) <= s.lead,
+            _review,
+        ),
+    ],
+    requests={},
+    outcomes={
+        ReadLeases: _take_leases,
+        Assign: _take_results,
+        Merge: _take_merge,
+        Append: _take_appended,
+        **dict.fromkeys((Staff, Rewind), lambda _state, _work, result: _value(result)),
+    },
+    duties=[_read_and_merge],
+)
