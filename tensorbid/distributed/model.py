@@ -15,10 +15,10 @@ from market.settings.request import rewording
 from node.operator.config import LOOPBACK
 from node.poster.stages.interface import Marketplace
 from node.poster.stages.model.alterations import validate_unaltered
-from node.poster.stages.model.client import LANGUAGE_NEEDS, FalseCalls, Split, StageClient
-from node.poster.stages.model.holdings import RemoteTensors
+from node.poster.stages.model.client import LANGUAGE_NEEDS, FalseCalls, ModelSplit, StageClient
 from node.poster.stages.model.mirror import Mirror
 from node.poster.stages.model.passes import Passes
+from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.saving import save, state_keys
 from node.poster.stages.model.sources import is_pretrained, open_source
 from node.poster.stages.model.traced import TracedModel
@@ -83,8 +83,8 @@ class DistributedModel(nn.Module):
                 marketplace = LiveMarketplace(settings, home, rpc_url, *wallet, listen)
             self._market = marketplace
             exits.callback(marketplace.close)
-            self._holdings = RemoteTensors(open_source(model, module, config), training)
-            self._mirror = Mirror(self._holdings)
+            self._remote = RemoteTensors(open_source(model, module, config), training)
+            self._mirror = Mirror(self._remote)
             self._adopt_layers()
             self._kind = self._choose_kind()
             self._follow_changes()
@@ -94,9 +94,9 @@ class DistributedModel(nn.Module):
             exits.pop_all()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        holdings, kind = self._holdings, self._kind
+        remote, kind = self._remote, self._kind
         # A trace under the caller's autocast would hold types that the stages do not compute in.
-        with holdings.lock, torch.autocast("cpu", enabled=False):
+        with remote.lock, torch.autocast("cpu", enabled=False):
             self._require_open()
             self._follow_changes()
             if not isinstance(kind, TracedModel):
@@ -105,7 +105,7 @@ class DistributedModel(nn.Module):
                 )
             batch = kind.prepare((args, kwargs), self._replicas * (self._micro_batches or 1))
             if self._passes is None:
-                trained = holdings.trained()
+                trained = remote.trained()
                 with rewording(WORDING):
                     offers = self._market.offered_memory()
                     self._hire(kind.split(batch, offers, self._stages, self._replicas, trained))
@@ -117,7 +117,7 @@ class DistributedModel(nn.Module):
         params: Iterable[Any] | None = None,
         **options: Any,
     ) -> DistributedOptimizer:
-        """As `kind(params, **options)`. By default `params` are all that are not frozen."""
+        """Act like `kind(params, **options)`. By default `params` are all that are not frozen."""
         return DistributedOptimizer(self, kind, params, **options)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, **options: Any) -> Any:
@@ -126,22 +126,22 @@ class DistributedModel(nn.Module):
         return generate(self.decoder(), inputs, generation_config, **options)
 
     def decoder(self) -> "StageDecoder":
-        """Runs sequences a few tokens at a time, with their KV caches on the stages."""
+        """Return a decoder that extends sequences, with their KV caches on the stages."""
         self._require_open()
         if self._decoder is None:
             raise InputError(
-                f"{self._holdings.source.name} cannot generate. That needs a causal language model "
+                f"{self._remote.source.name} cannot generate. That needs a causal language model "
                 "of a family that docs/distributed.md lists."
             )
         self._follow_changes()
         return self._decoder
 
     def launch_api(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> "Api":
-        """Serves the model over HTTP until either is closed. Returns at once."""
+        """Serve the model over HTTP until either is closed. This returns at once."""
         from node.web.inference.api import Api
 
         self._require_open()
-        source = self._holdings.source
+        source = self._remote.source
         api = Api.launch(
             name=source.name,
             forward=self,
@@ -160,37 +160,35 @@ class DistributedModel(nn.Module):
         """Return ordinary tensors under the model's own keys, once their audit has passed."""
         if keep_vars:
             return super().state_dict(destination=destination, prefix=prefix, keep_vars=True)
-        keys, state = (
-            state_keys(self._holdings),
-            OrderedDict() if destination is None else destination,
-        )
-        with self._holdings.lock:
-            arrays = self._holdings.values(dict.fromkeys(keys.values()))
+        keys = state_keys(self._remote)
+        state = OrderedDict() if destination is None else destination
+        with self._remote.lock:
+            arrays = self._remote.values(dict.fromkeys(keys.values()))
             tensors = {name: torch.from_numpy(array) for name, array in arrays}
-            self._holdings.require_audited()
+            self._remote.require_audited()
         state.update({prefix + key: tensors[name] for key, name in keys.items()})
         return state
 
     def save_pretrained(self, folder: AnyPath) -> None:
-        """A Hugging Face model's standard folder, or model.safetensors for any other module."""
-        with self._holdings.lock:
-            save(self._holdings, Path(folder).expanduser())
+        """Write a Hugging Face model's standard folder, or model.safetensors for any other."""
+        with self._remote.lock:
+            save(self._remote, Path(folder).expanduser())
 
     @property
     def job(self) -> str | None:
-        """Its id, once miners are hired."""
-        return self._passes.fleet.pipeline.job if self._passes else None
+        """The job's id, once miners are hired."""
+        return self._passes.client.pipeline.job if self._passes else None
 
     @property
     def placement(self) -> dict[str, int]:
         """The stage of each parameter and buffer, once miners are hired."""
-        places = self._passes.fleet.places if self._passes else {}
+        places = self._passes.client.places if self._passes else {}
         return {name: stage for name, (stage, _) in places.items()}
 
     @property
     def false_calls(self) -> list[FalseCalls]:
         """What the audits have found so far. It is complete once the model is closed."""
-        return self._passes.fleet.false_calls() if self._passes else []
+        return self._passes.client.false_calls() if self._passes else []
 
     @property
     def summary(self) -> "Summary | None":
@@ -199,27 +197,27 @@ class DistributedModel(nn.Module):
 
     @property
     def config(self) -> Any:
-        return self._holdings.source.module.config
+        return self._remote.source.module.config
 
     @property
     def generation_config(self) -> Any:
-        return self._holdings.source.module.generation_config
+        return self._remote.source.module.generation_config
 
     @property
     def device(self) -> torch.device:
-        """Where its results arrive."""
+        """The device on which the model's results arrive."""
         return torch.device("cpu")
 
     def close(self) -> None:
-        """Fetches the weights that have changed, so that they can still be saved, and settles."""
+        """Fetch the weights that have changed, so that they can still be saved, and settle."""
         if self._is_closed:
             return
         self._is_closed = True
         with ExitStack() as exits:
             exits.callback(self._market.close)
             if self._passes:
-                exits.callback(self._settle, self._passes.fleet)
-                exits.callback(self._holdings.detach)
+                exits.callback(self._settle, self._passes.client)
+                exits.callback(self._remote.detach)
             self._apis.close()
 
     def __enter__(self) -> Self:
@@ -244,7 +242,7 @@ class DistributedModel(nn.Module):
         raise InputError("A DistributedModel cannot be copied or pickled. Use its state_dict().")
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """So that a script's `model.to(device)` fetches nothing."""
+        """Do nothing, so that a script's `model.to(device)` fetches no weights."""
         if fn(torch.zeros(0)).dtype != torch.float32:
             raise InputError("A DistributedModel computes in float32. Leave its dtype as it is.")
         return self
@@ -256,8 +254,8 @@ class DistributedModel(nn.Module):
             self.__dict__[part] = twin.__dict__[part]
         # A module that is to be trained keeps the modes that its layers were given.
         self.training = twin.training
-        if self.training != self._holdings.is_training:
-            self.train(self._holdings.is_training)
+        if self.training != self._remote.is_training:
+            self.train(self._remote.is_training)
 
     def _follow_changes(self) -> None:
         """Raise if the caller has changed the model in a way that the stages would ignore."""
@@ -267,39 +265,40 @@ class DistributedModel(nn.Module):
             validate_unaltered(self._mirror.module, self._kind.skeleton.model)
 
     def _choose_kind(self) -> "LanguageModel | TracedModel":
-        source = self._holdings.source
+        source = self._remote.source
         if is_pretrained(source.module):
             from node.poster.stages.model.language import language_of
 
-            return language_of(source) or TracedModel(source, self._mirror)
+            if language := language_of(source):
+                return language
         return TracedModel(source, self._mirror)
 
-    def _hire(self, split: Split) -> None:
-        holdings = self._holdings
-        fleet = StageClient(
+    def _hire(self, split: ModelSplit) -> None:
+        remote = self._remote
+        client = StageClient(
             self._market,
-            holdings.source.name,
+            remote.source.name,
             split,
-            holdings.first_value,
-            training=holdings.is_training,
+            remote.first_value,
+            training=remote.is_training,
             replicas=self._replicas,
         )
-        self._passes = Passes(fleet, holdings)
-        holdings.attach(fleet)
+        self._passes = Passes(client, remote)
+        remote.attach(client)
         if not isinstance(self._kind, TracedModel):
             from node.poster.stages.model.language import StageDecoder
 
-            self._decoder = StageDecoder(self._kind, holdings)
+            self._decoder = StageDecoder(self._kind, remote)
 
     def _ready(self) -> Passes:
         assert self._passes
-        self._passes.fleet.raise_new_false_calls()
-        self._holdings.synchronise()
+        self._passes.client.raise_new_false_calls()
+        self._remote.synchronise()
         return self._passes
 
-    def _settle(self, fleet: StageClient) -> None:
-        self._summary = fleet.pipeline.close()
-        fleet.false_calls()
+    def _settle(self, client: StageClient) -> None:
+        self._summary = client.pipeline.close()
+        client.false_calls()  # This logs the findings that came last.
 
     def _require_open(self) -> None:
         if self._is_closed:

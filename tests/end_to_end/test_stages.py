@@ -71,7 +71,7 @@ def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(
         if seed == 5:
             monkeypatch.setattr(live_lease, "RUN_SECONDS", 3600)
             with pytest.raises(TaskError, match="of another format"):
-                model._passes.fleet.pipeline.call(0, b"junk", 1).result()
+                model._passes.client.pipeline.call(0, b"junk", 1).result()
         if restarts:
             market.start(restarts.pop())
     assert_same_weights(model, local, 1e-4)

@@ -79,7 +79,7 @@ def test_a_model_that_only_answers_has_no_buffer_to_forge_and_is_sampled(distrib
     model, twin = distribute(skip(norm=nn.BatchNorm1d), stages=1, training=False)
     model(rows()[0])
     assert draft_of(twin).spec(TARIFF).coverage == FULL_COVERAGE // 20
-    index = model._passes.fleet.places["norm.running_var"][1]
+    index = model._passes.client.places["norm.running_var"][1]
     forged = write_frame(State(stage=0), {f"value/{index}": torch.full((16,), 1e30).numpy()})
     with pytest.raises(TaskError, match="keeps fixed"):
         twin.reopen(0, forged)

@@ -153,7 +153,7 @@ def test_a_folder_is_read_in_any_of_its_forms_and_saved_in_shards(
     (tmp_path / "out" / "model.safetensors").write_text("an earlier save")
     for form in ("shards", "pickled"):
         model, _ = distribute(str(tmp_path / form), stages=2)
-        assert all(parameter.is_meta for parameter in model._holdings.source.module.parameters())
+        assert all(parameter.is_meta for parameter in model._remote.source.module.parameters())
         assert_same_weights(model, local.float(), 0)
     model(tokens(), labels=tokens()).loss.backward()
     model.create_optimizer().step()

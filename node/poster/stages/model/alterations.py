@@ -8,7 +8,7 @@ from torch import nn
 from market.base.errors import InputError
 
 _ROUNDING = 0.01
-"""A buffer may have been kept in 16 bits."""
+"""Buffers are compared with this tolerance, since one may have been kept in 16 bits."""
 
 
 def is_as_built(model: nn.Module, built: nn.Module) -> bool:
@@ -38,7 +38,7 @@ def validate_unaltered(model: nn.Module, built: nn.Module) -> None:
 
 
 def _own_layers(model: nn.Module, built: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield all but those that the caller hung on the model to apply them itself, as a new head."""
+    """Yield the layers, except those that the caller added to apply itself, such as a new head."""
     known = {"", *(name for name, _ in built.named_children())}
     return (each for each in model.named_modules() if each[0].partition(".")[0] in known)
 

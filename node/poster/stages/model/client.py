@@ -1,4 +1,4 @@
-"""A model's hired stages: calls to them, and what the audits say of their replies."""
+"""Makes calls to a model's hired stages, and reports what the audits say of their replies."""
 
 import itertools
 import logging
@@ -19,8 +19,7 @@ from market.compute.stages.runner import first_state
 from market.compute.stages.units import UNIT, units_of, upkeep_effort
 from market.compute.stages.work import Holding, Language, StageWork, write_weights
 from market.protocol.runs import MAX_CALL_BYTES
-from node.poster.stages import interface
-from node.poster.stages.interface import FalseWork, Marketplace, Pipeline, Plan, Stage
+from node.poster.stages.interface import FalseWork, Marketplace, Plan, ShardCall, Stage
 from node.poster.stages.probe import Probe
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class FalseCalls:
     miner: str
     reason: str
     calls: tuple[str, ...]
-    """Such as "forward 12", "backward 12", "step 3" and "request 5", each counted from 1."""
+    """These are labels such as "forward 12", "step 3" and "request 5", each counted from 1."""
 
     def __str__(self) -> str:
         shown = self.calls if len(self.calls) <= 6 else (*self.calls[:3], "...", *self.calls[-2:])
@@ -62,7 +61,7 @@ class FalseWorkError(TensorbidError):
 
 
 @dataclass(frozen=True)
-class Share:
+class StageShare:
     """What one stage is to hold."""
 
     parameters: tuple[TensorSpec, ...]
@@ -71,11 +70,11 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Split:
-    shares: tuple[Share, ...]
+class ModelSplit:
+    shares: tuple[StageShare, ...]
     worker_memory: int
     call_effort: int
-    """That of the largest pass that is foreseen."""
+    """The effort of the largest pass that is foreseen."""
     state_units: int
     """The most work that a stage's caches, or its passes that await a backward pass, can feed."""
     writes_buffers: bool = False
@@ -83,19 +82,19 @@ class Split:
 
 
 class StageClient:
-    """Any thread may use it. Shard `replica * stages + stage` is that replica of that stage."""
+    """Each shard is one replica of one stage. Any thread may use the client."""
 
     def __init__(
         self,
         market: Marketplace,
         name: str,
-        split: Split,
+        split: ModelSplit,
         read: Callable[[str], Array],
         *,
         training: bool,
         replicas: int,
     ) -> None:
-        """Escrows and hires. `read` gives a tensor's first value."""
+        """Escrow the budget and hire the miners. `read` returns a tensor's initial value."""
         self.store, self.replicas = market.store, replicas
         self.holdings = [self._write(share, split.language, read) for share in split.shares]
         self.stages = len(self.holdings)
@@ -105,7 +104,7 @@ class StageClient:
             for name, index in holding.indices().items()
         }
         self.numbers = itertools.count()
-        """For tickets and caches."""
+        """This counter numbers the tickets of forward passes, and the caches."""
         self.has_fixed_buffers = not (training or split.writes_buffers)
         """Whether no tensor can change, so that no state lasts and a sample of replays will do."""
         plan = self._plan(name, split, training)
@@ -115,7 +114,10 @@ class StageClient:
         self._answered = [0] * len(plan.stages)
         self._false_calls: list[FalseCalls] = []
         self._told = 0
-        self.pipeline: Pipeline = market.open(plan)
+        self.pipeline = market.open(plan)
+
+    def shard(self, stage: int, replica: int) -> int:
+        return replica * self.stages + stage
 
     def send(
         self,
@@ -126,7 +128,7 @@ class StageClient:
         effort: int | None = None,
         reply_bytes: int = 0,
     ) -> Future[bytes]:
-        """`effort` is for a call that runs the model."""
+        """Send a call without waiting. Give `effort` if the call runs the model."""
         stage = shard % self.stages
         data = write_frame(StageCall(stage=stage, action=action), arrays or {})
         if effort is None:
@@ -151,7 +153,7 @@ class StageClient:
         *,
         whole: bool = True,
     ) -> tuple[Reply, Arrays]:
-        """Waits for a reply that holds the `allowed` arrays, or if not `whole`, some of them."""
+        """Wait for a reply that holds the `allowed` arrays, or some of them if not `whole`."""
         stage = shard % self.stages
         try:
             data = future.result()
@@ -168,7 +170,7 @@ class StageClient:
         return reply, arrays
 
     def ask(self, actions: Iterable[tuple[int, Action, Arrays]], label: str) -> None:
-        """Sends calls that have no results, and waits for them all."""
+        """Send calls that have no results, and wait for them all."""
         sent = [
             (shard, self.send(shard, action, label, arrays)) for shard, action, arrays in actions
         ]
@@ -211,7 +213,7 @@ class StageClient:
         return FalseCalls(stage, replica, work.miner, work.reason, calls)
 
     def _write(
-        self, share: Share, language: Language | None, read: Callable[[str], Array]
+        self, share: StageShare, language: Language | None, read: Callable[[str], Array]
     ) -> Holding:
         specs = share.parameters + share.buffers
         total = sum(spec.bytes for spec in specs)
@@ -220,7 +222,7 @@ class StageClient:
             parameters=share.parameters, buffers=share.buffers, blobs=blobs, language=language
         )
 
-    def _plan(self, name: str, split: Split, training: bool) -> Plan:
+    def _plan(self, name: str, split: ModelSplit, training: bool) -> Plan:
         write, probe = self.store.write, Probe.of(split.language, self.store.write)
         holdings = (*self.holdings, probe.holding)
         work = StageWork(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
@@ -237,9 +239,7 @@ class StageClient:
             work=write(work.encode()),
             stages=stages * self.replicas,
             probe_stage=Stage(0, write(first_state(self.stages)), probe.holding.blobs),
-            probe_calls=tuple(
-                interface.ShardCall(*call) for call in probe.calls(work, self.store.read)
-            ),
+            probe_calls=tuple(ShardCall(*call) for call in probe.calls(work, self.store.read)),
             effort=UNIT,
             call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),
             max_blob_bytes=min(

@@ -1,4 +1,4 @@
-"""Holds a traced forward pass against its module, and refuses one that would compute otherwise.
+"""Compares a traced forward pass with its module, and refuses one that computes differently.
 
 Tracing silently drops custom backward passes, and freezes counters and Python's random numbers.
 """
@@ -18,7 +18,7 @@ from node.poster.usercode import user_errors
 
 
 def check_trace(flat: nn.Module, traced: Traced, examples: Mapping[str, Tensor]) -> None:
-    """`flat` takes the `examples` in order, and returns a list of tensors. Its buffers stay."""
+    """`flat` maps the `examples`, in order, to a list of tensors. Its buffers do not change."""
     leaves = [*flat.parameters(), *(each for each in examples.values() if each.requires_grad)]
 
     def copies() -> tuple[dict[str, Tensor], dict[str, Tensor]]:

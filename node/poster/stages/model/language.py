@@ -33,32 +33,30 @@ from market.compute.stages.work import Family, Holding
 from market.compute.training.columns import IGNORED_LABEL
 from node.poster.models.capture import spec_of
 from node.poster.stages.model.alterations import is_as_built
-from node.poster.stages.model.client import FalseWorkError, Share, Split, StageClient
-from node.poster.stages.model.holdings import RemoteTensors
+from node.poster.stages.model.client import FalseWorkError, ModelSplit, StageClient, StageShare
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
-from node.poster.stages.model.sources import Source
+from node.poster.stages.model.remote_tensors import RemoteTensors
+from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.splitting import TensorGroup, split, tensor_memory
 
 WORKER_MEMORY = 360 << 20
-"""torch and transformers, a blob on its way in, and one pass's intermediate results."""
+"""This covers torch, transformers, an arriving blob, and one pass's intermediate results."""
 PROMPT_TOKENS = 256
-"""The most of a prompt in one call."""
+"""One call carries at most this many tokens of a prompt."""
 _CACHED_TOKENS = 2048
 _MOST_CACHED_TOKENS = 16384
 _TRAINED_TOKENS = 512
 _KEPT_WIDTHS = 40
-"""A block keeps about so many vectors a token for its backward pass."""
+"""For each token, a block keeps about this many vectors for its backward pass."""
 _MICRO_BATCHES = 4
 _UNUSED = {"use_cache": (None, True, False), "return_dict": (None, True)}
 
 
-def language_of(source: Source) -> "LanguageModel | None":
-    """None for a model that must be traced, since miners cannot build it from its config."""
+def language_of(source: ModelSource) -> "LanguageModel | None":
+    """Return None if miners cannot build the model from its config, so that it must be traced."""
     model: Any = source.module
     config = model.config
-    if config.model_type not in get_args(Family):
-        return None
-    if type(model) is not model_class(config):
+    if config.model_type not in get_args(Family) or type(model) is not model_class(config):
         return None
     try:
         language = LanguageModel(source)
@@ -66,25 +64,24 @@ def language_of(source: Source) -> "LanguageModel | None":
         return None
     # A module may have been altered since it was built, by adapters for example.
     own = {name: source.specs[name] for name in source.parameters}
-    return (
-        language if language.specs == own and is_as_built(model, language.skeleton.model) else None
-    )
+    is_unaltered = language.specs == own and is_as_built(model, language.skeleton.model)
+    return language if is_unaltered else None
 
 
 class LanguageModel:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.language = describe(source.module.config)
         self.skeleton = Skeleton(self.language)
         self.specs = {name: spec for layer in self.skeleton.specs for name, spec in layer.items()}
         self._spans: list[tuple[int, int, int]] = []
-        """Each one's stage, start and stop."""
+        """The stage, the first layer and the end of each run of layers."""
         self._layers = cache(self._build_layers)
         self.room = min(_CACHED_TOKENS, 2 * self.skeleton.positions)
         """The tokens that a replica's KV caches may hold together."""
 
     def split(
         self, offers: Sequence[int], stages: int | None, replicas: int, training: bool
-    ) -> Split:
+    ) -> ModelSplit:
         """A head that is tied to the embedding stays with it, so each pass ends where it began.
 
         Weights that never change may be on two stages instead, which saves a pass one round trip.
@@ -95,11 +92,8 @@ class LanguageModel:
             layers_of.update(blocks)
             return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
 
-        skeleton, head, layers_of = (
-            self.skeleton,
-            self.skeleton.head,
-            dict[TensorGroup, list[int]](),
-        )
+        skeleton, head = self.skeleton, self.skeleton.head
+        layers_of: dict[TensorGroup, list[int]] = {}
         is_tied = bool(skeleton.specs[0].keys() & skeleton.specs[head].keys())
         apart = [[layer] for layer in range(head + 1)]
         groups = [[0, head], *apart[1:-1]] if is_tied else apart
@@ -112,13 +106,13 @@ class LanguageModel:
             while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * skeleton.positions):
                 runs = fit(groups, 2 * self.room, len(runs))
                 self.room *= 2
-        homes = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
+        stage_of = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
         self._spans = []
-        for stage, run in itertools.groupby(range(head + 1), homes.__getitem__):
+        for stage, run in itertools.groupby(range(head + 1), stage_of.__getitem__):
             layers = list(run)
             self._spans.append((stage, layers[0], layers[-1] + 1))
         shares = tuple(
-            Share(
+            StageShare(
                 tuple(self.specs[name] for block in run for name in block.names),
                 (),
                 sum(block.memory for block in run),
@@ -126,10 +120,12 @@ class LanguageModel:
             for run in runs
         )
         largest = max(sum(block.effort for block in run) for run in runs)
-        # So that one call can take the longest sequence that is likely, forward or backward.
+        # One call must be able to take the longest likely sequence, forward or backward.
         longest = min(skeleton.positions, _CACHED_TOKENS)
         effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
-        return Split(shares, WORKER_MEMORY, effort, self._cached_units(), language=self.language)
+        return ModelSplit(
+            shares, WORKER_MEMORY, effort, self._cached_units(), language=self.language
+        )
 
     def forward(
         self,
@@ -152,11 +148,8 @@ class LanguageModel:
             if not any(value is each for each in _UNUSED.get(name, (None, False))):
                 raise InputError(f"A distributed language model takes no {name}. Leave it out.")
         inputs = self._inputs(input_ids, inputs_embeds, attention_mask, position_ids, labels)
-        if (
-            not isinstance(logits_to_keep, int)
-            or logits_to_keep < 0
-            or (logits_to_keep and labels is not None)
-        ):
+        is_count = isinstance(logits_to_keep, int) and logits_to_keep >= 0
+        if not is_count or (logits_to_keep and labels is not None):
             raise InputError(
                 "logits_to_keep must be a count of positions, and goes without labels."
             )
@@ -164,8 +157,8 @@ class LanguageModel:
             return_logits = not (training and torch.is_grad_enabled())
         gives_logits = labels is None or return_logits
         wanted = [LOGITS] * gives_logits + [LOSS] * (labels is not None)
-        rows, fleet = len(next(iter(inputs.values()))), passes.fleet
-        count = fleet.replicas * (micro_batches or (_MICRO_BATCHES if fleet.stages > 1 else 1))
+        rows, client = len(next(iter(inputs.values()))), passes.client
+        count = client.replicas * (micro_batches or (_MICRO_BATCHES if client.stages > 1 else 1))
         columns = [tensor.tensor_split(min(count, rows)) for tensor in inputs.values()]
         parts = [dict(zip(inputs, part, strict=True)) for part in zip(*columns, strict=True)]
         batches = [
@@ -175,26 +168,22 @@ class LanguageModel:
         found = dict(zip(wanted, zip(*passes.run(batches, training), strict=True), strict=True))
         output: dict[str, Any] = {}
         if labels is not None:
-            items = (
-                (inputs[TARGETS] != IGNORED_LABEL).sum()
-                if num_items_in_batch is None
-                else num_items_in_batch
-            )
-            output[LOSS] = torch.stack(found[LOSS]).sum() / items
+            if num_items_in_batch is None:
+                num_items_in_batch = (inputs[TARGETS] != IGNORED_LABEL).sum()
+            output[LOSS] = torch.stack(found[LOSS]).sum() / num_items_in_batch
         if gives_logits:
             output[LOGITS] = torch.cat(found[LOGITS]) if len(parts) > 1 else found[LOGITS][0]
         return CausalLMOutput(**output)
 
     def route(self, last: int, gives_logits: bool = True) -> list[tuple[int, Layers]]:
+        """Return each stage that a pass visits, in order, with the layers that it runs."""
         head = self.skeleton.head
         options = {"last": last, "gives_logits": gives_logits}
-        return [
-            (
-                stage,
-                self._layers(LayerSpan(start=start, stop=stop, **(options if stop > head else {}))),
-            )
-            for stage, start, stop in self._spans
-        ]
+        route = []
+        for stage, start, stop in self._spans:
+            span = LayerSpan(start=start, stop=stop, **(options if stop > head else {}))
+            route.append((stage, self._layers(span)))
+        return route
 
     def check_tokens(self, tokens: Sequence[int], length: int) -> None:
         skeleton, least, most = self.skeleton, min(tokens), max(tokens)
@@ -230,7 +219,8 @@ class LanguageModel:
         specs = {name: spec for layer in layers for name, spec in skeleton.specs[layer].items()}
         memory = tensor_memory(sum(spec.bytes for spec in specs.values()), training)
         if 0 < layers[0] < skeleton.head:
-            memory += 2 * room * skeleton.cached_bytes  # And their copy in a saved state.
+            # The caches count twice, since a saved state holds a copy of them.
+            memory += 2 * room * skeleton.cached_bytes
             memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * skeleton.width
         elif layers[-1] == skeleton.head:
             memory += training * _TRAINED_TOKENS * 3 * 4 * skeleton.vocabulary
@@ -255,7 +245,7 @@ class LanguageModel:
         positions: Tensor | None,
         labels: Tensor | None,
     ) -> dict[str, Tensor]:
-        """Checked here, since a stage that refuses a call has to be rebuilt."""
+        """Check and convert the inputs here, since a stage that refuses a call has to be rebuilt."""
         first, width = ids if embedded is None else embedded, self.skeleton.width
         extra = () if embedded is None else (width,)
         if (ids is None) == (embedded is None) or not (
@@ -298,36 +288,36 @@ def _extremes(tokens: Tensor) -> list[int]:
 class StageDecoder:
     """Gives each request to the replica that has the fewest."""
 
-    def __init__(self, language: LanguageModel, holdings: RemoteTensors) -> None:
-        model: Any = holdings.source.module
+    def __init__(self, language: LanguageModel, remote: RemoteTensors) -> None:
+        model: Any = remote.source.module
         self.config, self.generation_config = model.config, model.generation_config
-        self._language, self._holdings = language, holdings
+        self._language, self._remote = language, remote
         self.room = language.room
-        self._requests: list[dict[int, int]] = [{} for _ in range(holdings.hired().replicas)]
+        self._requests: list[dict[int, int]] = [{} for _ in range(remote.hired().replicas)]
         """For each replica, the length of each open request."""
         self._numbers = itertools.count(1)
 
     def open(self) -> "StageRequest":
-        with self._holdings.lock:
-            self._holdings.synchronise()
+        with self._remote.lock:
+            self._remote.synchronise()
             replica = min(range(len(self._requests)), key=lambda n: len(self._requests[n]))
             number, others = next(self._numbers), self._requests[replica]
             others[number] = 0
-            return StageRequest(self._language, self._holdings.hired(), replica, number, others)
+            return StageRequest(self._language, self._remote.hired(), replica, number, others)
 
 
 class StageRequest:
     def __init__(
         self,
         language: LanguageModel,
-        fleet: StageClient,
+        client: StageClient,
         replica: int,
         number: int,
         requests: dict[int, int],
     ) -> None:
-        self._language, self._fleet = language, fleet
+        self._language, self._client = language, client
         self._number, self._label, self._requests = number, f"request {number}", requests
-        self._route = [(replica * fleet.stages + n, layers) for n, layers in language.route(last=1)]
+        self._route = [(client.shard(n, replica), layers) for n, layers in language.route(last=1)]
         self._past = 0
 
     def extend(self, tokens: Sequence[int]) -> Tensor:
@@ -342,7 +332,7 @@ class StageRequest:
             )
         for start in range(0, len(tokens), PROMPT_TOKENS):
             logits = self._pass(tokens[start : start + PROMPT_TOKENS])
-        if found := [each for each in self._fleet.false_calls() if self._label in each.calls]:
+        if found := [each for each in self._client.false_calls() if self._label in each.calls]:
             raise FalseWorkError(found)
         return logits
 
@@ -351,17 +341,16 @@ class StageRequest:
             del self._requests[self._number]
             for shard in (shard for shard, layers in self._route if layers.blocks):
                 with suppress(TensorbidError):
-                    self._fleet.send(shard, Release(caches=(self._number,)), self._label)
+                    self._client.send(shard, Release(caches=(self._number,)), self._label)
 
     def _pass(self, tokens: Sequence[int]) -> Tensor:
-        fleet, arrays = self._fleet, {IDS: np.array([tokens], np.int64)}
+        client, arrays = self._client, {IDS: np.array([tokens], np.int64)}
         given: tuple[TensorSpec, ...] = (TensorSpec.of(IDS, arrays[IDS]),)
         for shard, layers in self._route:
             action = Extend(span=layers.span, cache=self._number, past=self._past)
-            future = fleet.send(
-                shard, action, self._label, arrays, layers.effort(given, self._past)
-            )
+            effort = layers.effort(given, self._past)
+            future = client.send(shard, action, self._label, arrays, effort)
             given = layers.outputs(given)
-            arrays = fleet.receive(shard, future, given)[1]
+            arrays = client.receive(shard, future, given)[1]
         self._past += len(tokens)
         return torch.tensor(arrays[LOGITS][0, 0])

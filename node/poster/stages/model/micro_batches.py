@@ -1,6 +1,6 @@
 """Splits a traced model's batch by rows, where the parts' results add up to the whole batch's.
 
-They do not if rows meet in the model, as in BatchNorm, or if it returns a number that is not a
+They do not if rows interact in the model, as in BatchNorm, or if it returns a number that is not a
 plain mean. A mean over scored labels is joined by each part's count of them.
 """
 
@@ -21,7 +21,7 @@ from node.poster.models.fidelity import CPU
 _MEAN = 1
 _OVER_LABELS = ("cross_entropy_loss.default", "nll_loss_nd.default")
 _TOLERANCE = 1e-4
-_WOKEN_WEIGHT = 0.1
+_NOISE_SCALE = 0.1
 
 Rows = tuple[int, Sequence[Tensor]]
 """A number of rows, and a call's tensors for them."""
@@ -68,7 +68,7 @@ def split_rows(tensors: Sequence[Tensor], count: int) -> list[Rows]:
 
 
 def have_different_rows(parts: Sequence[Rows]) -> bool:
-    """Whether the parts could show that rows meet. A warm-up batch of zeros could not."""
+    """Whether the parts could show that rows interact. A warm-up batch of zeros could not."""
     pairs = zip(parts[0][1], parts[-1][1], strict=True)
     return any(
         first.ndim and not torch.equal(first[:1], last[-1:]) and first is not last
@@ -77,23 +77,20 @@ def have_different_rows(parts: Sequence[Rows]) -> bool:
 
 
 class Joiner:
-    """Knows, for one part's graph, what each of its results weighs in the whole batch's."""
+    """Computes how much each result of one part's graph weighs in the whole batch's result."""
 
     def __init__(self, traced: Traced, rows: int, held: Collection[str]) -> None:
-        """`held` names the tensors whose values are on the stages. Raises `UnsplittableError`."""
+        """`held` names the tensors that are on the stages. This may raise `UnsplittableError`."""
         part, self._rows = traced.part, rows
         if traced.written or any(map(_takes_batch_statistics, part.nodes)):
             raise UnsplittableError("it takes statistics of its batch, as BatchNorm does")
         sources, shapes = dict(numbered(part)), part.shapes()
         self._counters: list[Program | None] = []
         for result in part.results:
-            node = sources.get(result.value)
-            if shapes[result.value][:1] == (rows,) or (
-                shapes[result.value] == () and _is_mean(node)
-            ):
-                self._counters.append(_label_counter(part, result, node, held))
-            else:
+            node, shape = sources.get(result.value), shapes[result.value]
+            if not (shape[:1] == (rows,) or (shape == () and _is_mean(node))):
                 raise UnsplittableError("it returns something other than rows and plain means")
+            self._counters.append(_label_counter(part, result, node, held))
 
     def weights(self, piece: RowSlice) -> list[float]:
         """Return the number of rows or of scored labels behind each result."""
@@ -105,11 +102,8 @@ def join(parts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     if parts[0].ndim:
         return torch.cat(list(parts))
     # The mean of a part with no scored label is NaN, and must not reach the sum or its gradient.
-    terms = [
-        part * (weight / sum(weights))
-        for part, weight in zip(parts, weights, strict=True)
-        if weight
-    ]
+    pairs = zip(parts, weights, strict=True)
+    terms = [part * (weight / sum(weights)) for part, weight in pairs if weight]
     return torch.stack(terms or list(parts)).sum()
 
 
@@ -124,8 +118,8 @@ def compare_with_whole(
 
     `weights` has those of each piece. Unless the model `has_values`, only shapes are compared.
     """
-    woken = _woken(whole.traced.tensors) if has_values else None
-    expected, *found = (_results(each, woken) for each in (whole, *pieces))
+    noisy = _noise_for_zeros(whole.traced.tensors) if has_values else None
+    expected, *found = (_results(each, noisy) for each in (whole, *pieces))
     columns = zip(zip(*found, strict=True), zip(*weights, strict=True), strict=True)
     for theirs, (parts, shares) in zip(expected, columns, strict=True):
         is_alike = all(part.shape[1:] == theirs.shape[1:] for part in parts)
@@ -133,19 +127,19 @@ def compare_with_whole(
             raise UnsplittableError("its results for some rows depend on the rest of the batch")
 
 
-def _results(piece: RowSlice, woken: Mapping[str, Tensor] | None) -> list[Tensor]:
+def _results(piece: RowSlice, noisy: Mapping[str, Tensor] | None) -> list[Tensor]:
     part = piece.traced.part
-    if woken is None:
+    if noisy is None:
         return [torch.zeros(()).expand(part.shapes()[result.value]) for result in part.results]
     with torch.random.fork_rng(devices=[]):
-        return piece.run(Program(without_dropout(part), CPU), woken)
+        return piece.run(Program(without_dropout(part), CPU), noisy)
 
 
-def _woken(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return noise for each weight that starts at zero, and so hides what it will later let by."""
+def _noise_for_zeros(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return noise for each weight that starts at zero, which would hide that rows interact."""
     generator = torch.Generator().manual_seed(0)
     return {
-        name: _WOKEN_WEIGHT * torch.randn(tensor.shape, generator=generator)
+        name: _NOISE_SCALE * torch.randn(tensor.shape, generator=generator)
         for name, tensor in tensors.items()
         if isinstance(tensor, torch.nn.Parameter) and not tensor.any()
     }
@@ -171,7 +165,7 @@ def _is_mean(node: Node | None) -> bool:
 def _label_counter(
     part: Part, result: Value, node: Node | None, held: Collection[str]
 ) -> Program | None:
-    """Return a program that counts the labels of which `result` is the mean, if it is such."""
+    """If `result` is a mean over labels, return a program that counts those labels."""
     if node is None or node.operator not in _OVER_LABELS or node.shapes != ((),):
         return None
     scores, target = node.arguments["self"], node.arguments["target"]

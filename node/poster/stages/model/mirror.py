@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from market.base.errors import InputError
 from node.poster.models.capture import named_tensors
-from node.poster.stages.model.holdings import RemoteTensors
-from node.poster.stages.model.remote import RemoteParameter, RemoteTensor
+from node.poster.stages.model.proxies import RemoteParameter, RemoteTensor
+from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.sources import has_gradient_hook, is_pretrained
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -18,20 +18,20 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 class Mirror:
     """A copy of the model that has a remote tensor in place of each real one."""
 
-    def __init__(self, holdings: RemoteTensors) -> None:
-        original = holdings.source.module
+    def __init__(self, remote: RemoteTensors) -> None:
+        original = remote.source.module
         parameters, self._tensors = dict[str, Tensor](), dict[str, Tensor]()
         memo: dict[int, object] = {}
         for name, tensor in named_tensors(original).items():
             if isinstance(tensor, nn.Parameter):
-                parameters[name] = RemoteParameter(holdings, name)
-                parameters[name].requires_grad_(holdings.is_training and tensor.requires_grad)
-            remote = parameters[name] if name in parameters else RemoteTensor(holdings, name)
-            memo[id(tensor)] = self._tensors[name] = remote
+                parameters[name] = RemoteParameter(remote, name)
+                parameters[name].requires_grad_(remote.is_training and tensor.requires_grad)
+            proxy = parameters[name] if name in parameters else RemoteTensor(remote, name)
+            memo[id(tensor)] = self._tensors[name] = proxy
         if is_pretrained(original):
             memo[id(original.config)] = original.config
         self.module = copy.deepcopy(original, memo)
-        holdings.parameters = self._parameters = parameters
+        remote.parameters = self._parameters = parameters
         for layer in list(self.module.modules())[1:]:
             layer.register_state_dict_post_hook(_audit_own_state)  # type: ignore[no-untyped-call]
         self._hooks = {name: _hooks_of(layer) for name, layer in self.module.named_modules()}
@@ -41,15 +41,15 @@ class Mirror:
         return name in vars(self.module) and name != "training" and not name.startswith("_")
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> nn.Module:
-        """Return a copy of the model as it now is, with `tensors` in place of the remote ones."""
+        """Return a copy of the current model, with `tensors` in place of the remote ones."""
         memo: dict[int, object] = {id(t): tensors[name] for name, t in self._tensors.items()}
         return copy.deepcopy(self.module, memo)
 
     def validate(self) -> None:
         """Raise if the caller has changed the model in a way that the stages cannot follow."""
         tensors = named_tensors(self.module)
-        for name, remote in self._tensors.items():
-            if tensors.get(name) is not remote:
+        for name, proxy in self._tensors.items():
+            if tensors.get(name) is not proxy:
                 raise InputError(
                     f"{name} was replaced or removed after the model was distributed. "
                     "Change the module before that, or write to the tensor with copy_()."
@@ -70,7 +70,7 @@ def _hooks_of(layer: nn.Module) -> set[int]:
 
 
 def _audit_own_state(layer: nn.Module, _state: object, prefix: str, _metadata: object) -> None:
-    """Give a submodule's `state_dict` the model's own check, once and not for each layer in it."""
+    """Make a submodule's `state_dict` wait for the audit, once and not for each of its layers."""
     first = next(chain(layer.parameters(), layer.buffers()), None)
     if not prefix and isinstance(first, RemoteTensor):
-        first.holdings.require_audited()
+        first.owner.require_audited()

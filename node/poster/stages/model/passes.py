@@ -1,11 +1,12 @@
-"""One batch's way through the stages and back, as a node of the caller's autograd graph."""
+"""Sends a batch through the stages and back, as one node of the caller's autograd graph."""
 
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from market.compute.stages.calls import MAX_WAITING, Backward, Forward, LayerSpa
 from market.compute.stages.stage_tensors import to_array
 from market.compute.stages.units import backward_effort
 from node.poster.stages.model.client import StageClient
-from node.poster.stages.model.holdings import RemoteTensors
+from node.poster.stages.model.remote_tensors import RemoteTensors
 
 
 @dataclass(frozen=True)
@@ -42,41 +43,38 @@ class MicroBatch:
     outputs: Sequence[str]
 
 
-@dataclass
-class _Lane:
-    """A micro-batch under way."""
+@dataclass(eq=False)
+class _HopCall:
+    """One hop of one micro-batch."""
 
-    replica: int
-    hops: Sequence[Hop]
-    input_names: Sequence[str]
-    output_names: Sequence[str]
-    differentiable: set[str]
-    waiting: dict[int, Forward] = field(default_factory=dict)
-    """By hop, the calls whose backward pass is to come."""
-
-
-Key = tuple[int, int]
-"""A hop's number, and a lane's."""
+    hop: Hop
+    place: int
+    """The hop's number within its micro-batch."""
+    batch: int
+    shard: int
+    seed: int
+    forward: Forward | None = None
+    """The forward call, while its backward pass is still to come."""
 
 
 class Passes:
-    def __init__(self, fleet: StageClient, holdings: RemoteTensors) -> None:
-        self.fleet, self.holdings = fleet, holdings
-        # Not torch's own generator, whose numbers must stay those of a run on one machine.
+    def __init__(self, client: StageClient, remote: RemoteTensors) -> None:
+        self.client, self.remote = client, remote
+        # Torch's own generator is left alone, so that it draws as in a run on one machine.
         self.seeds = np.random.default_rng(torch.initial_seed())
         self.count = 0
         self.abandoned: deque[tuple[int, int]] = deque()
-        """Shards and tickets of forward passes that can no longer have a backward pass."""
+        """The shard and ticket of each forward pass whose backward pass will never come."""
 
     def run(self, batches: Sequence[MicroBatch], training: bool) -> list[list[Tensor]]:
-        """Each micro-batch's outputs."""
+        """Run the forward pass, and return each micro-batch's outputs."""
         self._release()
         self.count += 1
         inputs = [tensor for batch in batches for tensor in batch.inputs.values()]
-        trip = _Trip(self, batches, training)
-        # Stands for the parameters. It is no leaf, so autograd can say whether they are wanted.
-        anchor = torch.zeros((), requires_grad=bool(trip.trained)).clone()
-        outputs = iter(_Through.apply(trip, anchor, *inputs))  # type: ignore[no-untyped-call]
+        run = _BatchPass(self, batches, training)
+        # This stands for the parameters. It is no leaf, so autograd tells whether they are wanted.
+        anchor = torch.zeros((), requires_grad=bool(run.trained)).clone()
+        outputs = iter(_RemoteFunction.apply(run, anchor, *inputs))  # type: ignore[no-untyped-call]
         return [[next(outputs) for _ in batch.outputs] for batch in batches]
 
     def _release(self) -> None:
@@ -87,176 +85,172 @@ class Passes:
         for shard, each in tickets.items():
             for start in range(0, len(each), MAX_WAITING):
                 release = Release(tickets=tuple(each[start : start + MAX_WAITING]))
-                self.fleet.send(shard, release, f"forward {self.count}")
+                self.client.send(shard, release, f"forward {self.count}")
 
 
-class _Trip:
+class _BatchPass:
+    """One batch's forward pass, and the backward pass that may follow it."""
+
     def __init__(self, passes: Passes, batches: Sequence[MicroBatch], training: bool) -> None:
-        self._fleet, self._holdings = passes.fleet, passes.holdings
+        self._client, self._remote = passes.client, passes.remote
         self._training, self._number = training, passes.count
-        self._is_recorded = torch.is_grad_enabled()
-        self.trained = self._holdings.trained() if self._is_recorded else set()
-        self._version = self._holdings.version
-        self._lanes = [
-            _Lane(
-                number % self._fleet.replicas,
-                batch.hops,
-                list(batch.inputs),
-                batch.outputs,
-                {name for name, t in batch.inputs.items() if t.requires_grad and self._is_recorded},
-            )
-            for number, batch in enumerate(batches)
+        is_recorded = torch.is_grad_enabled()
+        self.trained = self._remote.trained() if is_recorded else set()
+        self._version = self._remote.version
+        self._input_names = [list(batch.inputs) for batch in batches]
+        self._output_names = [batch.outputs for batch in batches]
+        self._differentiable = [
+            {name for name, tensor in batch.inputs.items() if tensor.requires_grad and is_recorded}
+            for batch in batches
         ]
-        self._keys = sorted(
-            (hop, number)
-            for number, lane in enumerate(self._lanes)
-            for hop in range(len(lane.hops))
-        )
-        self._seeds = {key: int(passes.seeds.integers(2**63)) for key in self._keys}
-        weakref.finalize(self, _abandon, self._lanes, self._fleet.stages, passes.abandoned)
+        self._calls: list[_HopCall] = []
+        for place, hops in enumerate(zip_longest(*(batch.hops for batch in batches))):
+            for number, hop in enumerate(hops):
+                if hop is not None:
+                    shard = self._client.shard(hop.stage, number % self._client.replicas)
+                    seed = int(passes.seeds.integers(2**63))
+                    self._calls.append(_HopCall(hop, place, number, shard, seed))
+        weakref.finalize(self, _abandon, self._calls, passes.abandoned)
 
     def forward(self, inputs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and those among them that have no gradient."""
-        given = iter(inputs)
-        values = [
-            {name: to_array(next(given)) for name in lane.input_names} for lane in self._lanes
-        ]
+        """Return the outputs, and those among them that have no gradient."""
+        client, given = self._client, iter(inputs)
+        values = [{name: to_array(next(given)) for name in names} for names in self._input_names]
 
-        def send(hop: Hop, shard: int, key: Key) -> Future[bytes]:
-            lane, fleet = self._lanes[key[1]], self._fleet
-            trained = tuple(fleet.places[name][1] for name in hop.reads if name in self.trained)
-            wanted = tuple(spec.name for spec in hop.inputs if spec.name in lane.differentiable)
+        def send(call: _HopCall) -> Future[bytes]:
+            hop, differentiable = call.hop, self._differentiable[call.batch]
+            trained = tuple(client.places[name][1] for name in hop.reads if name in self.trained)
+            wanted = tuple(spec.name for spec in hop.inputs if spec.name in differentiable)
             action = Forward(
                 code=hop.code,
-                seed=self._seeds[key],
+                seed=call.seed,
                 training=self._training,
-                ticket=next(fleet.numbers) if trained or wanted else None,
+                ticket=next(client.numbers) if trained or wanted else None,
                 trained=trained,
                 wanted=wanted,
             )
-            arrays = {spec.name: values[key[1]][spec.name] for spec in hop.inputs}
-            size = sum(spec.bytes for spec in hop.outputs)
-            future = fleet.send(shard, action, f"forward {self._number}", arrays, hop.effort, size)
-            self._holdings.note_written(hop.writes)
+            arrays = {spec.name: values[call.batch][spec.name] for spec in hop.inputs}
+            label, size = f"forward {self._number}", sum(spec.bytes for spec in hop.outputs)
+            future = client.send(call.shard, action, label, arrays, hop.effort, size)
+            self._remote.note_written(hop.writes)
             if action.ticket is not None:
-                lane.waiting[key[0]] = action
+                call.forward = action
             return future
 
-        def take(hop: Hop, shard: int, key: Key, future: Future[bytes]) -> None:
-            reply, arrays = self._fleet.receive(shard, future, hop.outputs)
-            values[key[1]] |= arrays
-            self._lanes[key[1]].differentiable.update(reply.differentiable)
+        def take(call: _HopCall, future: Future[bytes]) -> None:
+            reply, arrays = client.receive(call.shard, future, call.hop.outputs)
+            values[call.batch] |= arrays
+            self._differentiable[call.batch].update(reply.differentiable)
             if not reply.differentiable:
-                self._lanes[key[1]].waiting.pop(key[0], None)
+                call.forward = None
 
-        self._drive(self._keys, -1, send, take)
+        _make_calls(self._calls, -1, send, take)
         outputs = [
-            (torch.tensor(found[name]), name in lane.differentiable)
-            for lane, found in zip(self._lanes, values, strict=True)
-            for name in lane.output_names
+            (torch.tensor(values[batch][name]), name in self._differentiable[batch])
+            for batch, names in enumerate(self._output_names)
+            for name in names
         ]
         return [each for each, _ in outputs], [each for each, has in outputs if not has]
 
     def backward(
         self, seeds: Iterable[Tensor | None], retains: bool, accumulates: bool
     ) -> list[Tensor | None]:
-        """The gradient of each input."""
-        with self._holdings.lock:
-            self._holdings.synchronise()
-            if self._holdings.version != self._version:
+        """Return the gradient of each input, given that of each output in `seeds`."""
+        with self._remote.lock:
+            self._remote.synchronise()
+            if self._remote.version != self._version:
                 raise InputError(
                     "The weights have changed since this forward pass. "
                     "Call backward() before optimizer.step()."
                 )
             given = iter(seeds)
-            terms: list[dict[str, list[Array]]] = [defaultdict(list) for _ in self._lanes]
-            for lane, found in zip(self._lanes, terms, strict=True):
-                for name in lane.output_names:
+            terms: list[dict[str, list[Array]]] = [defaultdict(list) for _ in self._output_names]
+            for names, found in zip(self._output_names, terms, strict=True):
+                for name in names:
                     if (seed := next(given)) is not None:
                         found[name].append(to_array(seed))
             self._walk_back(terms, retains, accumulates)
         return [
             torch.tensor(reduce(np.add, found[name])) if name in found else None
-            for lane, found in zip(self._lanes, terms, strict=True)
-            for name in lane.input_names
+            for names, found in zip(self._input_names, terms, strict=True)
+            for name in names
         ]
 
     def _walk_back(
         self, terms: list[dict[str, list[Array]]], retains: bool, accumulates: bool
     ) -> None:
-        fleet = self._fleet
+        """`terms` holds, for each micro-batch and value, the arrays that sum to its gradient."""
+        client = self._client
 
-        def send(hop: Hop, shard: int, key: Key) -> Future[bytes] | None:
-            forward, found = self._lanes[key[1]].waiting.get(key[0]), terms[key[1]]
+        def send(call: _HopCall) -> Future[bytes] | None:
+            hop, forward, found = call.hop, call.forward, terms[call.batch]
             names = [spec.name for spec in hop.outputs if spec.name in found]
             if forward is None or forward.ticket is None or not names:
                 return None
             arrays = {name: np.asarray(reduce(np.add, found.pop(name))) for name in names}
-            specs = fleet.holdings[hop.stage].specs
+            specs = client.holdings[hop.stage].specs
             effort = backward_effort(hop.effort, [specs[index] for index in forward.trained])
             action = Backward(ticket=forward.ticket, retains=retains, accumulates=accumulates)
-            return fleet.send(shard, action, f"backward {self._number}", arrays, effort)
+            return client.send(call.shard, action, f"backward {self._number}", arrays, effort)
 
-        def take(hop: Hop, shard: int, key: Key, future: Future[bytes]) -> None:
-            waiting = self._lanes[key[1]].waiting
-            forward = waiting[key[0]] if retains else waiting.pop(key[0])
-            wanted = [spec for spec in hop.inputs if spec.name in forward.wanted]
-            reply, arrays = fleet.receive(shard, future, wanted, whole=False)
-            self._holdings.note_gradients(shard, set(reply.reached).intersection(forward.trained))
+        def take(call: _HopCall, future: Future[bytes]) -> None:
+            forward = call.forward
+            assert forward is not None
+            call.forward = forward if retains else None
+            wanted = [spec for spec in call.hop.inputs if spec.name in forward.wanted]
+            reply, arrays = client.receive(call.shard, future, wanted, whole=False)
+            self._remote.note_gradients(call.shard, set(reply.reached) & set(forward.trained))
             for name, array in arrays.items():
-                terms[key[1]][name].append(array)
+                terms[call.batch][name].append(array)
 
-        self._drive(sorted(self._keys, key=lambda key: (-key[0], key[1])), 1, send, take)
-
-    def _drive(
-        self,
-        keys: Sequence[Key],
-        previous: int,
-        send: Callable[[Hop, int, Key], Future[bytes] | None],
-        take: Callable[[Hop, int, Key, Future[bytes]], None],
-    ) -> None:
-        """Makes each call once its lane's `previous` hop is answered, so lanes overlap.
-
-        Each shard gets its calls in the order of `keys`, however fast the others are. Otherwise
-        gradients would be summed in an order that differs from run to run.
-        """
-        hops = {key: self._lanes[key[1]].hops[key[0]] for key in keys}
-        queues: dict[int, deque[Key]] = defaultdict(deque)
-        for key, hop in hops.items():
-            queues[self._lanes[key[1]].replica * self._fleet.stages + hop.stage].append(key)
-        unanswered, flying = set(keys), dict[Future[bytes], tuple[int, Key]]()
-        while unanswered:
-            left = len(unanswered)
-            for shard, queue in queues.items():
-                while queue and (queue[0][0] + previous, queue[0][1]) not in unanswered:
-                    key = queue.popleft()
-                    if (future := send(hops[key], shard, key)) is None:
-                        unanswered.remove(key)
-                    else:
-                        flying[future] = shard, key
-            if len(unanswered) == left:
-                for future in wait(flying, return_when=FIRST_COMPLETED).done:
-                    shard, key = flying.pop(future)
-                    take(hops[key], shard, key, future)
-                    unanswered.remove(key)
+        _make_calls(sorted(self._calls, key=lambda call: -call.place), 1, send, take)
 
 
-def _abandon(lanes: Sequence[_Lane], stages: int, abandoned: deque[tuple[int, int]]) -> None:
-    """The collector may call this anywhere, so it only makes a note."""
-    for lane in lanes:
-        for hop, forward in lane.waiting.items():
-            assert forward.ticket is not None
-            abandoned.append((lane.replica * stages + lane.hops[hop].stage, forward.ticket))
+def _make_calls(
+    calls: Sequence[_HopCall],
+    offset: int,
+    send: Callable[[_HopCall], Future[bytes] | None],
+    take: Callable[[_HopCall, Future[bytes]], None],
+) -> None:
+    """Send each call once the hop at `offset` from it is answered, so micro-batches overlap.
+
+    Each shard gets its calls in the given order, however fast the others are. Otherwise gradients
+    would be summed in an order that differs from run to run.
+    """
+    queues: dict[int, deque[_HopCall]] = defaultdict(deque)
+    for call in calls:
+        queues[call.shard].append(call)
+    unanswered = {(call.batch, call.place) for call in calls}
+    sent: dict[Future[bytes], _HopCall] = {}
+    while unanswered:
+        left = len(unanswered)
+        for queue in queues.values():
+            while queue and (queue[0].batch, queue[0].place + offset) not in unanswered:
+                if (future := send(call := queue.popleft())) is None:
+                    unanswered.remove((call.batch, call.place))
+                else:
+                    sent[future] = call
+        if len(unanswered) == left:
+            for future in wait(sent, return_when=FIRST_COMPLETED).done:
+                take(call := sent.pop(future), future)
+                unanswered.remove((call.batch, call.place))
 
 
-class _Through(torch.autograd.Function):
+def _abandon(calls: Sequence[_HopCall], abandoned: deque[tuple[int, int]]) -> None:
+    """Only note the tickets to release, since the garbage collector may call this anywhere."""
+    for call in calls:
+        if call.forward and call.forward.ticket is not None:
+            abandoned.append((call.shard, call.forward.ticket))
+
+
+class _RemoteFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trip: _Trip, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, constant = trip.forward(inputs)
+    def forward(ctx: Any, run: _BatchPass, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, constant = run.forward(inputs)
         ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(anchor)
-        ctx.trip, ctx.devices = trip, [tensor.device for tensor in inputs]
+        ctx.run, ctx.devices = run, [tensor.device for tensor in inputs]
         return tuple(outputs)
 
     @staticmethod
@@ -266,8 +260,8 @@ class _Through(torch.autograd.Function):
         retains = torch._C._autograd._get_current_graph_task_keep_graph()
         parameters = ctx.next_functions[0][0]
         accumulates = parameters is not None and torch._C._will_engine_execute_node(parameters)
-        gradients = ctx.trip.backward(seeds, retains, accumulates)
+        gradients = ctx.run.backward(seeds, retains, accumulates)
         if not retains:
-            del ctx.trip
+            del ctx.run
         pairs = zip(gradients, ctx.devices, strict=True)
         return None, None, *(None if each is None else each.to(device) for each, device in pairs)

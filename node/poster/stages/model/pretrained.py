@@ -1,4 +1,4 @@
-"""A Hugging Face model's structure, and its weights one tensor at a time from its files."""
+"""Reads a Hugging Face model's structure, and then its weights one tensor at a time."""
 
 import json
 import logging
@@ -18,22 +18,23 @@ from market.compute.program.tensors import Array
 from market.compute.stages.language import fill_buffers
 from node.poster.models.capture import named_tensors
 from node.poster.models.hub import loading, quietly
-from node.poster.stages.model.sources import Source
 from node.poster.usercode import user_errors
 
 # isort: split
-# After `hub`, which says how to install it.
+# This import follows that of `hub`, whose error says how to install the library.
 import transformers
 
 log = logging.getLogger(__name__)
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 Stored = dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]
-"""Each key's shape, and a way to read it."""
+"""This maps each stored key to its shape and to a function that reads it."""
 
 
-def open_pretrained(name: str, changes: Mapping[str, Any]) -> Source:
-    """`changes` are to its config, as `from_pretrained` takes them."""
+def open_pretrained(
+    name: str, changes: Mapping[str, Any]
+) -> tuple[nn.Module, Callable[[str], Array]]:
+    """Return the model without weights, and a reader of them. `changes` apply to its config."""
     fix = "Check the name or folder. A model that needs its own code is not supported."
     with loading(name, fix):
         model = _build(name, changes)
@@ -47,21 +48,19 @@ def open_pretrained(name: str, changes: Mapping[str, Any]) -> Source:
             for name, tensor in names.items()
             if id(tensor) in keys and stored[keys[id(tensor)]][0] == tensor.shape
         }
-        fresh = _start_afresh(
-            model, name, [n for n, _ in model.named_parameters() if n not in readers]
-        )
+        missing = [key for key, _ in model.named_parameters() if key not in readers]
+        fresh = _start_afresh(model, name, missing)
 
     def read(key: str) -> Array:
         with user_errors(f"Reading {key} of {printable(name)}", "Download or save it again."):
             tensor = readers[key]() if key in readers else fresh.get(key, names[key])
             return tensor.detach().to(names[key].dtype, copy=True).numpy()
 
-    return Source(name, model, read, name)
+    return model, read
 
 
-def save_description(source: Source, folder: Path) -> None:
-    """All of a model's folder but its weights."""
-    model: Any = source.module
+def save_description(model: Any, origin: str | None, folder: Path) -> None:
+    """Write everything in a model's folder except its weights."""
     model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
     with quietly():
         model.config.save_pretrained(folder)
@@ -70,9 +69,9 @@ def save_description(source: Source, folder: Path) -> None:
                 model.generation_config.save_pretrained(folder)
         for file, kind in (("tokenizer", "AutoTokenizer"), ("preprocessor", "AutoProcessor")):
             with suppress(OSError, ValueError, ImportError):  # A model need not have come with one.
-                if source.origin and _find(source.origin, f"{file}_config.json"):
+                if origin and _find(origin, f"{file}_config.json"):
                     loaded = getattr(transformers, kind).from_pretrained
-                    loaded(source.origin, trust_remote_code=False).save_pretrained(folder)
+                    loaded(origin, trust_remote_code=False).save_pretrained(folder)
 
 
 def _build(name: str, changes: Mapping[str, Any]) -> Any:
@@ -136,7 +135,7 @@ def _contents(path: str) -> Stored:
 
 
 def _renamed(model: Any, stored: Stored) -> Stored:
-    """Under the model's own keys, by the library's rules for older files."""
+    """Rename the stored keys to the model's own, by the library's rules for older files."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
@@ -153,7 +152,7 @@ def _renamed(model: Any, stored: Stored) -> Stored:
 
 
 def _start_afresh(model: Any, name: str, missing: Iterable[str]) -> dict[str, Tensor]:
-    """Only a head may be new. In the body, a missing tensor means that the files do not fit."""
+    """Initialise a missing head. If a tensor of the body is missing, the files do not fit."""
     fresh: dict[str, Tensor] = {}
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
     for key in missing:

@@ -1,4 +1,4 @@
-"""`torch.optim`'s parameter groups and state, in the terms of the optimisers that miners run."""
+"""Translates `torch.optim`'s parameter groups and state for the optimisers that miners run."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -32,7 +32,7 @@ _ASSUMED = {
     "momentum_decay": NADAM_DECAY,
     "rho": ADADELTA_RHO,
 }
-"""Options that miners do not take, and the values that they compute with."""
+"""Miners do not take these options, and compute as if they had these values."""
 _TAKEN = ("momentum", "nesterov", "betas", "eps", "amsgrad", "weight_decay")
 _KEYS: dict[Moment, str] = {
     "mean": "exp_avg",
@@ -57,7 +57,7 @@ LISTED: dict[str, type[torch.optim.Optimizer]] = {
 
 
 def rule_of(kind: type[torch.optim.Optimizer], group: Mapping[str, Any]) -> Rule | None:
-    """None if the miners would not step as `kind` does with these options."""
+    """Return the update rule, or None if miners would not step as `kind` does with `group`."""
     name = kind.__name__.lower()
     if LISTED.get(name) is not kind or any(group.get(k, v) != v for k, v in _ASSUMED.items()):
         return None
@@ -81,7 +81,7 @@ def rule_of(kind: type[torch.optim.Optimizer], group: Mapping[str, Any]) -> Rule
 def to_state(
     optimizer: Optimizer, shape: torch.Size, number: int, moments: Mapping[Moment, Tensor]
 ) -> dict[str, Tensor]:
-    """As `torch.optim` keeps it for one parameter."""
+    """Return one parameter's state in the form that `torch.optim` keeps."""
     keys, state = _keys(optimizer), {"step": torch.tensor(float(number))}
     if optimizer.name == "nadam":
         state["mu_product"] = torch.tensor(nadam_product(optimizer.betas[0], number))

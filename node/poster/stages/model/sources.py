@@ -24,7 +24,7 @@ from node.poster.usercode import user_errors
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
-class Source:
+class ModelSource:
     def __init__(
         self,
         name: str,
@@ -54,12 +54,12 @@ class Source:
         self._folder: TemporaryDirectory[str] | None = None
 
     def read(self, name: str) -> Array:
-        """A new array."""
+        """Return the tensor's value as a new array."""
         array: Array = np.load(self._replaced[name]) if name in self._replaced else self._read(name)
         return np.require(array, requirements=["C", "W"])
 
     def replace(self, name: str, array: Array) -> None:
-        """On disk, since the caller may not have the memory for the whole model."""
+        """Keep a new value on disk, since the caller may lack the memory for the whole model."""
         self._folder = self._folder or TemporaryDirectory(prefix="tensorbid-weights-")
         path = self._replaced.get(name, Path(self._folder.name) / f"{len(self._replaced)}.npy")
         np.save(path, array, allow_pickle=False)
@@ -68,7 +68,7 @@ class Source:
 
 def open_source(
     model: object, module: nn.Module | None, config: Mapping[str, Any] | None
-) -> Source:
+) -> ModelSource:
     if isinstance(model, nn.Module) and module is None and config is None:
         return _from_module(model, None)
     if not isinstance(model, str | os.PathLike):
@@ -91,25 +91,24 @@ def open_source(
     is_path = isinstance(model, os.PathLike) or model.startswith((".", "/", "~"))
     if is_path and not path.is_dir():
         raise InputError(f"There is no folder {path}. Check the model's path.")
-    return open_pretrained(str(path) if path.is_dir() else str(model), config or {})
+    name = str(path if path.is_dir() else model)
+    return ModelSource(name, *open_pretrained(name, config or {}), origin=name)
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    """Without importing the library for a user who has not."""
+    """Whether it is a Hugging Face model. This never imports `transformers`."""
     library = sys.modules.get("transformers")
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def has_gradient_hook(parameter: Tensor, own: int = 0) -> bool:
     """Whether it has more hooks than the `own` that Tensorbid gave it."""
-    return (
-        len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
-        > own
-    )
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return sum(len(each or ()) for each in hooks) > own
 
 
-def _from_module(module: nn.Module, weights: Path | None) -> Source:
-    """Takes a copy, so the user's module is left as it is, and may go on changing."""
+def _from_module(module: nn.Module, weights: Path | None) -> ModelSource:
+    """Copy the module, so that the user's own is left as it is and may go on changing."""
     if hooked := [name for name, each in module.named_parameters() if has_gradient_hook(each)]:
         raise InputError(
             f"{hooked[0]} has a gradient hook, which would never run, since miners compute its "
@@ -122,4 +121,4 @@ def _from_module(module: nn.Module, weights: Path | None) -> Source:
         with rewording({"model.weights": "the file"}):
             load_weights(module, weights)
     origin = str(module.name_or_path) if is_pretrained(module) else None
-    return Source(origin or type(module).__name__, module, origin=origin or None)
+    return ModelSource(origin or type(module).__name__, module, origin=origin or None)

@@ -1,9 +1,10 @@
-"""Any other module. It is traced for each shape of input and each mode, and cut into segments."""
+"""Distributes any module, by tracing it for each input shape and mode and cutting the trace."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from node.poster.models.capture import Traced, named_tensors, trace
 from node.poster.models.fidelity import CPU
 from node.poster.models.python_state import Snapshot, take_snapshot
 from node.poster.stages.cutting import Cut, cut, group_tensors
-from node.poster.stages.model.client import Share, Split
+from node.poster.stages.model.client import ModelSplit, StageShare
 from node.poster.stages.model.fidelity import check_trace
 from node.poster.stages.model.micro_batches import (
     Joiner,
@@ -31,18 +32,18 @@ from node.poster.stages.model.micro_batches import (
 )
 from node.poster.stages.model.mirror import Mirror
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
-from node.poster.stages.model.sources import Source, is_pretrained
+from node.poster.stages.model.sources import ModelSource, is_pretrained
 from node.poster.stages.splitting import TensorGroup, split, tensor_memory
 from node.poster.usercode import user_errors
 
 log = logging.getLogger(__name__)
 
 WORKER_MEMORY = 256 << 20
-"""torch, and a blob on its way in."""
+"""This covers torch and an arriving blob."""
 _INNER = "module."
 _KEPT_TRACES = 256
 _LARGER_BATCH = 8
-"""How many times the first call's cost a later one may have."""
+"""A later call may cost this many times as much as the first."""
 _Plain = bool | int | float | str | None
 
 
@@ -52,14 +53,14 @@ class _Layout:
 
     tree: pytree.TreeSpec
     leaves: tuple[tuple[type, _Plain] | None, ...]
-    """None where a tensor goes. The type keeps True apart from 1."""
+    """A leaf is None where a tensor goes. The type keeps True apart from 1."""
 
     @classmethod
     def of(cls, nested: object, what: str) -> tuple["_Layout", list[Tensor]]:
         leaves, tree = pytree.tree_flatten(nested)
         if odd := [leaf for leaf in leaves if not isinstance(leaf, Tensor | _Plain)]:
             raise InputError(
-                f"The model's {what} include a {type(odd[0]).__name__}, which cannot travel. "
+                f"The model's {what} include a {type(odd[0]).__name__}, which cannot be sent. "
                 "Use tensors, numbers and strings, in tuples, lists or dicts."
             )
         plain = tuple(None if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves)
@@ -72,24 +73,19 @@ class _Layout:
 
 
 class _Flat(nn.Module):
-    """From tensors to tensors."""
+    """Wraps a module so that it takes and returns a flat list of tensors."""
 
     def __init__(self, module: nn.Module, arguments: _Layout) -> None:
         super().__init__()
         self.module = module
         self._arguments = arguments
-        self.results: Any = _Results()
+        # Export restores a module's own attributes, but does not look inside this one.
+        self.results = SimpleNamespace()
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self._arguments.fill(tensors)
         self.results.layout, outputs = _Layout.of(self.module(*args, **kwargs), "results")
         return outputs
-
-
-class _Results:
-    """Export puts a module's own attributes back as they were, but does not look in here."""
-
-    layout: _Layout
 
 
 @dataclass
@@ -108,7 +104,7 @@ class TracedBatch:
 
 
 class TracedModel:
-    def __init__(self, source: Source, mirror: Mirror) -> None:
+    def __init__(self, source: ModelSource, mirror: Mirror) -> None:
         self._source, self._mirror = source, mirror
         self._tensors = _real_tensors(source)
         self._held = {_INNER + name for name in source.specs}
@@ -119,7 +115,7 @@ class TracedModel:
         self._checked: set[object] = set()
         self._splits: dict[object, bool] = {}
         """This says, for each call and way to split it, whether the parts equal the whole."""
-        self._homes: dict[str, int] = {}
+        self._stage_of: dict[str, int] = {}
 
     def prepare(self, arguments: object, count: int) -> TracedBatch:
         """Cut the batch into `count` parts if that changes no result, and trace any new shape."""
@@ -142,7 +138,7 @@ class TracedModel:
         stages: int | None,
         replicas: int,
         trained: set[str],
-    ) -> Split:
+    ) -> ModelSplit:
         source, whole = self._source, batch.parts[0][0].traced.part
         groups = group_tensors(whole, [_INNER + name for name in source.specs])
         sizes = [4 * math.prod(shape) for node in whole.nodes for shape in node.shapes]
@@ -159,29 +155,31 @@ class TracedModel:
         shares = []
         for stage, run in enumerate(runs):
             specs = [source.specs[name] for block in run for name in block.names]
-            self._homes |= {_INNER + spec.name: stage for spec in specs}
+            self._stage_of |= {_INNER + spec.name: stage for spec in specs}
             parameters = tuple(spec for spec in specs if spec.name not in buffers)
             own = tuple(spec for spec in specs if spec.name in buffers)
-            shares.append(Share(parameters, own, working + sum(block.memory for block in run)))
+            shares.append(StageShare(parameters, own, working + sum(block.memory for block in run)))
         # Whatever is wrong with the cuts shows before any money moves.
         efforts = [part_effort(each.part) for each in self._cut(batch.parts[0][0])[0]]
         largest = _LARGER_BATCH * max(efforts)
         waiting = len(batch.parts) * len(efforts) * units_of(largest, 0) // len(shares)
         writes = bool(batch.parts[0][0].traced.written)
-        return Split(tuple(shares), WORKER_MEMORY, 2 * largest, waiting, writes)
+        return ModelSplit(tuple(shares), WORKER_MEMORY, 2 * largest, waiting, writes)
 
     def forward(self, passes: Passes, batch: TracedBatch, training: bool) -> Any:
         batches = []
         for each, piece in batch.parts:
-            each.route = each.route or self._route(each)
-            if each.traced.written and passes.fleet.has_fixed_buffers:
+            if each.route is None:
+                cuts, outputs = self._cut(each)
+                each.route = list(map(_hop_for, cuts)), outputs
+            if each.traced.written and passes.client.has_fixed_buffers:
                 raise InputError(
                     f"This call changes {min(each.traced.written).removeprefix(_INNER)}, and the "
                     "miners were hired for a model that stays as it is. Call model.eval(), or pass "
                     "training=True."
                 )
             constants = {
-                n: t.detach() for n, t in each.traced.tensors.items() if n not in self._homes
+                n: t.detach() for n, t in each.traced.tensors.items() if n not in self._stage_of
             }
             batches.append(MicroBatch(each.route[0], piece.named_inputs | constants, each.route[1]))
         found = passes.run(batches, training)
@@ -224,10 +222,8 @@ class TracedModel:
                 each.joiner = each.joiner or Joiner(each.traced, piece.rows, self._held)
                 weights.append(each.joiner.weights(piece))
             if not is_known:
-                pieces, has_values = [piece for _, piece in parts], self._source.has_values
-                compare_with_whole(
-                    self._piece(layout, *whole)[1], pieces, weights, has_values=has_values
-                )
+                pieces, unsplit = [piece for _, piece in parts], self._piece(layout, *whole)[1]
+                compare_with_whole(unsplit, pieces, weights, has_values=self._source.has_values)
         except (UnsplittableError, InputError, TaskError) as error:
             self._piece(layout, *whole)  # If the model is at fault, this says how.
             if all(self._splits.values()):
@@ -282,30 +278,22 @@ class TracedModel:
                 f"The forward pass changes {min(changed).removeprefix(_INNER)} in place. "
                 "Make it a buffer with register_buffer."
             )
-        return cut(each.traced.part, each.traced.dtypes, self._homes)
-
-    def _route(self, each: _Trace) -> tuple[list[Hop], list[str]]:
-        cuts, outputs = self._cut(each)
-        return list(_hops(cuts)), outputs
+        return cut(each.traced.part, each.traced.dtypes, self._stage_of)
 
 
-def _hops(cuts: Sequence[Cut]) -> Iterator[Hop]:
-    for each in cuts:
-        names = [spec.name.removeprefix(_INNER) for spec in each.part.tensors]
-        specs = (
-            s.model_copy(update={"name": n}) for s, n in zip(each.part.tensors, names, strict=True)
-        )
-        part = each.part.model_copy(update={"tensors": tuple(specs)})
-        written = written_bases(part)
-        writes = tuple(name for n, name in enumerate(names, len(part.batch)) if n in written)
-        code = part.model_dump_json(exclude_defaults=True)
-        yield Hop(
-            each.stage, code, part.batch, each.outputs, tuple(names), writes, part_effort(part)
-        )
+def _hop_for(segment: Cut) -> Hop:
+    held = segment.part.tensors
+    names = tuple(spec.name.removeprefix(_INNER) for spec in held)
+    specs = (spec.model_copy(update={"name": n}) for spec, n in zip(held, names, strict=True))
+    part = segment.part.model_copy(update={"tensors": tuple(specs)})
+    written = written_bases(part)
+    writes = tuple(name for n, name in enumerate(names, len(part.batch)) if n in written)
+    code = part.model_dump_json(exclude_defaults=True)
+    return Hop(segment.stage, code, part.batch, segment.outputs, names, writes, part_effort(part))
 
 
 def _marks(snapshot: Snapshot) -> dict[object, object]:
-    """Modes are left out, since each has traces of its own."""
+    """Return the snapshot's marks without the training flags, as each mode has its own traces."""
     return {key: place.mark for key, place in snapshot.items() if place.key != "training"}
 
 
@@ -314,7 +302,7 @@ def _example(tensor: Tensor) -> Tensor:
     return example.requires_grad_(example.is_floating_point())
 
 
-def _real_tensors(source: Source) -> dict[str, Tensor]:
+def _real_tensors(source: ModelSource) -> dict[str, Tensor]:
     """Export needs tensors on the inputs' device. Those that are never written take no memory."""
     tensors = {
         name: nn.Parameter(torch.empty(tensor.shape)) if tensor.is_meta else tensor

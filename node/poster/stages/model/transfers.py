@@ -20,47 +20,49 @@ _CALL_PIECES = 1024
 
 
 @dataclass(frozen=True)
-class Item:
-    shelf: Shelf
+class TensorRef:
+    role: Shelf
     spec: TensorSpec
-    """Under its parameter's or buffer's name."""
+    """The spec bears the name of its parameter or buffer."""
 
 
-def fetch(fleet: StageClient, items: Sequence[Item], replica: int = 0) -> list[Array]:
+def fetch(client: StageClient, items: Sequence[TensorRef], replica: int = 0) -> list[Array]:
     arrays = [np.empty(item.spec.size, item.spec.dtype) for item in items]
-    for stage, numbers, pieces in _calls(fleet, items):
-        shard = replica * fleet.stages + stage
+    for stage, numbers, pieces in _calls(client, items):
+        shard = client.shard(stage, replica)
         specs = [
             vector(str(place), piece.stop - piece.start, items[number].spec.dtype)
             for place, (number, piece) in enumerate(zip(numbers, pieces, strict=True))
         ]
-        found = fleet.receive(shard, fleet.send(shard, Get(pieces=pieces), "fetch"), specs)[1]
+        found = client.receive(shard, client.send(shard, Get(pieces=pieces), "fetch"), specs)[1]
         for number, piece, spec in zip(numbers, pieces, specs, strict=True):
             arrays[number][piece.start : piece.stop] = found[spec.name]
     return [array.reshape(item.spec.shape) for array, item in zip(arrays, items, strict=True)]
 
 
 def store(
-    fleet: StageClient,
-    items: Sequence[Item],
+    client: StageClient,
+    items: Sequence[TensorRef],
     arrays: Sequence[Array],
     replicas: Iterable[int] = (0,),
     *,
     adds: bool = False,
 ) -> None:
     flat, replicas = [array.reshape(-1) for array in arrays], list(replicas)
-    for stage, numbers, pieces in _calls(fleet, items):
+    for stage, numbers, pieces in _calls(client, items):
         parts = {
             str(place): flat[number][piece.start : piece.stop]
             for place, (number, piece) in enumerate(zip(numbers, pieces, strict=True))
         }
         action = Put(pieces=pieces, adds=adds)
-        fleet.ask(((r * fleet.stages + stage, action, parts) for r in replicas), "store")
+        client.ask(((client.shard(stage, r), action, parts) for r in replicas), "store")
 
 
-def in_batches(items: Iterable[Item], elements: int = CALL_ELEMENTS) -> Iterator[list[Item]]:
-    """Runs of about so many `elements`, so that the caller need not hold them all."""
-    batch, size = list[Item](), 0
+def in_batches(
+    items: Iterable[TensorRef], elements: int = CALL_ELEMENTS
+) -> Iterator[list[TensorRef]]:
+    """Yield batches of about `elements` numbers, so that the caller need not hold them all."""
+    batch, size = list[TensorRef](), 0
     for item in items:
         if batch and size + item.spec.size > elements:
             yield batch
@@ -71,22 +73,22 @@ def in_batches(items: Iterable[Item], elements: int = CALL_ELEMENTS) -> Iterator
         yield batch
 
 
-def fetch_or_recover(fleet: StageClient, items: Sequence[Item]) -> list[Array | None]:
-    """Once the job is over, reads the stages' last states. None for what they do not hold."""
+def fetch_or_recover(client: StageClient, items: Sequence[TensorRef]) -> list[Array | None]:
+    """Fetch the items, or read the last snapshots if the job is over. What they lack is None."""
     try:
-        return list(fetch(fleet, items))
+        return list(fetch(client, items))
     except PipelineClosedError as error:
         if not isinstance(error, BudgetSpentError):
             log.warning("%s Reading the last snapshots, which may lack the latest steps.", error)
     found: list[Array | None] = [None] * len(items)
-    places = [fleet.places[item.spec.name] for item in items]
+    places = [client.places[item.spec.name] for item in items]
     for stage in sorted({stage for stage, _ in places}):
-        if (state := fleet.pipeline.snapshot(stage)) is None:
+        if (state := client.pipeline.snapshot(stage)) is None:
             continue
         try:
             arrays = read_frame(State, state)[1]
             for number, (item, place) in enumerate(zip(items, places, strict=True)):
-                if place[0] == stage and (key := f"{item.shelf}/{place[1]}") in arrays:
+                if place[0] == stage and (key := f"{item.role}/{place[1]}") in arrays:
                     found[number] = arrays[key].astype(item.spec.dtype).reshape(item.spec.shape)
         except (TaskError, ValueError) as error:
             raise PeerError(f"The last state of stage {stage} is false: {error}.") from None
@@ -94,18 +96,18 @@ def fetch_or_recover(fleet: StageClient, items: Sequence[Item]) -> list[Array | 
 
 
 def _calls(
-    fleet: StageClient, items: Sequence[Item]
+    client: StageClient, items: Sequence[TensorRef]
 ) -> Iterator[tuple[int, list[int], tuple[TensorPiece, ...]]]:
-    """A stage, and the pieces of one call to it, each with its item's number."""
-    for stage in range(fleet.stages):
+    """Yield, for each call, its stage, the index in `items` of each piece, and the pieces."""
+    for stage in range(client.stages):
         numbers, pieces, room = list[int](), list[TensorPiece](), CALL_ELEMENTS
         for number, item in enumerate(items):
-            (home, index), size, start = fleet.places[item.spec.name], item.spec.size, 0
+            (home, index), size, start = client.places[item.spec.name], item.spec.size, 0
             while home == stage and start < size:
                 stop = min(size, start + room)
                 numbers.append(number)
                 pieces.append(
-                    TensorPiece(shelf=item.shelf, index=index, size=size, start=start, stop=stop)
+                    TensorPiece(shelf=item.role, index=index, size=size, start=start, stop=stop)
                 )
                 room, start = room - (stop - start), stop
                 if not room or len(pieces) == _CALL_PIECES:

@@ -12,27 +12,27 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from market.compute.stages.calls import Shelf
-from node.poster.stages.model.holdings import Order, RemoteTensors
+from node.poster.stages.model.remote_tensors import Order, RemoteTensors
 
 _ATEN = torch.ops.aten
 _CPU = torch.device("cpu")
 
 
 class RemoteTensor(Tensor):
-    holdings: RemoteTensors
+    owner: RemoteTensors
     key: str
-    shelf: Shelf = "value"
+    role: Shelf = "value"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, holdings: RemoteTensors, key: str) -> Self:
-        spec = holdings.source.specs[key]
+    def __new__(cls, owner: RemoteTensors, key: str) -> Self:
+        spec = owner.source.specs[key]
         dtype = getattr(torch, spec.dtype)
         tensor = Tensor._make_wrapper_subclass(cls, spec.shape, dtype=dtype, device=_CPU)
-        tensor.holdings, tensor.key = holdings, key
+        tensor.owner, tensor.key = owner, key
         return tensor
 
-    def __init__(self, holdings: RemoteTensors, key: str) -> None:
+    def __init__(self, owner: RemoteTensors, key: str) -> None:
         pass
 
     @classmethod
@@ -52,14 +52,14 @@ class RemoteTensor(Tensor):
         return first if result is local[0] else result
 
     def shortcut(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
-        """The result of an operation that needs no copy."""
+        """Return the result of an operation that needs no local copy, or None for any other."""
         if func is _ATEN.copy_.default and not isinstance(args[0], RemoteTensor):
-            self.holdings.assign(self.shelf, self.key, args[0])
+            self.owner.assign(self.role, self.key, args[0])
             return self
         return None
 
     def local(self) -> Tensor:
-        return self.holdings.copy(self.shelf, self.key)
+        return self.owner.copy(self.role, self.key)
 
     @property
     def data(self) -> Tensor:
@@ -68,7 +68,7 @@ class RemoteTensor(Tensor):
     @data.setter
     def data(self, tensor: Tensor) -> None:
         if tensor is not self:
-            self.holdings.assign(self.shelf, self.key, tensor)
+            self.owner.assign(self.role, self.key, tensor)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.local().numpy()
@@ -87,13 +87,13 @@ class RemoteTensor(Tensor):
 
 
 class RemoteGradient(RemoteTensor):
-    shelf = "gradient"
+    role = "gradient"
 
     def shortcut(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
         if func is _ATEN.linalg_vector_norm.default and len(args) <= 1:
             order = f"{args[0] if args else 2:g}"
             if order in get_args(Order):
-                return self.holdings.gradient_norm(self.key, cast(Order, order))
+                return self.owner.gradient_norm(self.key, cast(Order, order))
         elif func is _ATEN.zero_.default:
             return self._scaled(0)
         elif func in (_ATEN.mul_.Tensor, _ATEN.div_.Tensor) and _is_number(args[0]):
@@ -113,35 +113,35 @@ class RemoteGradient(RemoteTensor):
     @data.setter
     def data(self, tensor: Tensor) -> None:
         if tensor is not self:
-            self.holdings.assign(self.shelf, self.key, tensor)
+            self.owner.assign(self.role, self.key, tensor)
 
     def _scaled(self, factor: float) -> Self:
-        self.holdings.scale_gradient(self.key, factor)
+        self.owner.scale_gradient(self.key, factor)
         return self
 
 
 class RemoteParameter(RemoteTensor):
     _is_param = True
-    """Makes it an instance of `nn.Parameter`."""
+    """This flag makes it an instance of `nn.Parameter`."""
 
-    def __init__(self, holdings: RemoteTensors, key: str) -> None:
-        self._gradient = RemoteGradient(holdings, key)
+    def __init__(self, owner: RemoteTensors, key: str) -> None:
+        self._gradient = RemoteGradient(owner, key)
         self.requires_grad_()
         self.register_post_accumulate_grad_hook(RemoteParameter._add_own_gradient)  # type: ignore[no-untyped-call]
 
     @property
     def grad(self) -> Tensor | None:
-        return self._gradient if self.holdings.has_gradient(self.key) else None
+        return self._gradient if self.owner.has_gradient(self.key) else None
 
     @grad.setter
     def grad(self, tensor: Tensor | None) -> None:
         if tensor is None:
-            self.holdings.clear_gradient(self.key)
+            self.owner.clear_gradient(self.key)
         elif tensor is not self._gradient:
-            self.holdings.assign("gradient", self.key, tensor)
+            self.owner.assign("gradient", self.key, tensor)
 
     def _add_own_gradient(self) -> None:
-        """From a use of it on this machine, such as a penalty on the weights."""
+        """Add the gradient from a use on this machine, such as a penalty on the weights."""
         slot: Any = Tensor.grad
         own = slot.__get__(self)
         slot.__set__(self, None)

@@ -1,6 +1,6 @@
 """The caller's view of the tensors on the stages: which have changed, and which have gradients.
 
-Replica 0 has the truth. Other replicas' gradients are added to its own before anything reads
+Replica 0 is the master. Other replicas' gradients are added to its own before anything reads
 them, it alone steps or changes a buffer, and what it writes is copied to the others.
 """
 
@@ -19,8 +19,8 @@ from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, vector
 from market.compute.stages.calls import Action, Adjust, Measure, Rule, Shelf, Step
 from node.poster.stages.model.client import StageClient
-from node.poster.stages.model.sources import Source
-from node.poster.stages.model.transfers import Item, fetch, fetch_or_recover, in_batches, store
+from node.poster.stages.model.sources import ModelSource
+from node.poster.stages.model.transfers import TensorRef, fetch, fetch_or_recover, in_batches, store
 
 Order = Literal["1", "2", "inf"]
 _SAVED_ELEMENTS = 64 << 20
@@ -28,7 +28,7 @@ _SAVED_ELEMENTS = 64 << 20
 
 @dataclass
 class _Copy:
-    """Whoever has it may write to it, through any view. Its digest shows whether they did."""
+    """A local copy, which its user may write to through any view. Its digest shows if they did."""
 
     array: Array
     digest: bytes
@@ -40,21 +40,21 @@ class _Copy:
 
 
 class RemoteTensors:
-    def __init__(self, source: Source, is_training: bool) -> None:
+    def __init__(self, source: ModelSource, is_training: bool) -> None:
         self.source, self.is_training = source, is_training
         self.lock = threading.RLock()
-        self.fleet: StageClient | None = None
-        """None before the first pass is planned, and after closing."""
+        self.client: StageClient | None = None
+        """This is None before the first pass is planned, and after closing."""
         self._auditable: StageClient | None = None
-        """Kept after closing, for the findings that the caller has not been told of."""
+        """The client is kept here after closing, for findings that the caller has not yet seen."""
         self.parameters: Mapping[str, Tensor] = {}
         self.version = 0
-        """Grows whenever the stages drop the forward passes that await a backward pass."""
+        """This grows whenever the stages drop the forward passes that await a backward pass."""
         self.steppers: dict[str, object] = {}
         """For each parameter, the optimiser whose moments its stage holds."""
         self._changed: set[str] = set()
         self._unshared: set[str] = set()
-        """What replica 0 has written, and the others have not been sent."""
+        """The tensors that replica 0 has written and the other replicas have not been sent."""
         self._copies: dict[tuple[Shelf, str], _Copy] = {}
         self._holders: dict[str, set[int]] = {}
         """For each parameter that has a gradient, the replicas that hold a part of it."""
@@ -70,13 +70,13 @@ class RemoteTensors:
         copy = self._copies.get(("value", name))
         return self.source.read(name) if copy is None else copy.array
 
-    def attach(self, fleet: StageClient) -> None:
-        """`fleet` starts from each tensor's `first_value`."""
-        for (shelf, name), copy in self._copies.items():
-            if shelf == "value" and (digest := _digest(copy.array)) != copy.digest:
+    def attach(self, client: StageClient) -> None:
+        """Start to use `client`, whose stages hold each tensor's `first_value`."""
+        for (role, name), copy in self._copies.items():
+            if role == "value" and (digest := _digest(copy.array)) != copy.digest:
                 copy.digest = digest
                 self.source.replace(name, copy.array)
-        self.fleet = self._auditable = fleet
+        self.client = self._auditable = client
 
     def require_audited(self) -> None:
         """Wait for the audit of all that the weights rest on, and raise if any of it was false.
@@ -85,88 +85,82 @@ class RemoteTensors:
         """
         with self.lock:
             if self._auditable and not self._auditable.has_fixed_buffers:
-                if self.fleet:
-                    self.fleet.pipeline.wait_for_audits()
+                if self.client:
+                    self.client.pipeline.wait_for_audits()
                 self._auditable.raise_new_false_calls()
 
     def detach(self) -> None:
-        """Bring home what has changed, so that it can still be saved."""
+        """Fetch the tensors that have changed, so that they can still be saved."""
         with self.lock:
             try:
                 for name, array in self.values(sorted(self._changed)):
                     self.source.replace(name, array)
                     self._changed.discard(name)
             finally:
-                self.fleet = None
+                self.client = None
                 self._holders.clear()
 
-    def copy(self, shelf: Shelf, name: str, *, keep: bool = False) -> Tensor:
-        """What is written to it reaches the stage before its next pass or step.
+    def copy(self, role: Shelf, name: str, *, keep: bool = False) -> Tensor:
+        """Return a local copy. Writes to it reach the stage before the next pass or step.
 
-        Unless it is to `keep`, it then becomes an ordinary tensor.
+        Without `keep`, it then becomes an ordinary tensor.
         """
         with self.lock:
-            if (shelf, name) not in self._copies:
-                self.copy_all(shelf, [name])
-            self._copies[shelf, name].is_kept |= keep
-            return torch.from_numpy(self._copies[shelf, name].array)
+            self.copy_all(role, [name])
+            self._copies[role, name].is_kept |= keep
+            return torch.from_numpy(self._copies[role, name].array)
 
-    def copy_all(self, shelf: Shelf, names: Iterable[str]) -> None:
+    def copy_all(self, role: Shelf, names: Iterable[str]) -> None:
         with self.lock:
-            names = [name for name in names if (shelf, name) not in self._copies]
-            if shelf == "value":
+            names = [name for name in names if (role, name) not in self._copies]
+            if role == "value":
                 arrays = [array for _, array in self.values(names)]
             else:
                 if missing := [name for name in names if name not in self._holders]:
                     raise InputError(f"The gradient of {missing[0]} has been cleared since.")
-                arrays = fetch(self._gather(), self._items(shelf, names)) if names else []
-            self._copies |= {(shelf, n): _Copy.of(a) for n, a in zip(names, arrays, strict=True)}
+                arrays = fetch(self._gather(), self._items(role, names)) if names else []
+            self._copies |= {(role, n): _Copy.of(a) for n, a in zip(names, arrays, strict=True)}
 
     def values(self, names: Iterable[str]) -> Iterator[tuple[str, Array]]:
-        """New arrays, a few at a time. Those that never changed cost nothing."""
+        """Yield a new array for each name, a few at a time. Only changed tensors are fetched."""
         for batch in in_batches(self._items("value", names), _SAVED_ELEMENTS):
             with self.lock:
-                asked = [
-                    item
-                    for item in batch
-                    if item.spec.name in self._changed
-                    and ("value", item.spec.name) not in self._copies
-                ]
-                arrays = fetch_or_recover(self.hired(), asked) if asked else []
-                found = {
-                    i.spec.name: a for i, a in zip(asked, arrays, strict=True) if a is not None
-                }
-                for name in (item.spec.name for item in batch if item.spec.name not in found):
+                names = [item.spec.name for item in batch]
+                changed = (name for name in names if name in self._changed)
+                stale = [name for name in changed if ("value", name) not in self._copies]
+                items = self._items("value", stale)
+                arrays = fetch_or_recover(self.hired(), items) if items else []
+                found = {n: a for n, a in zip(stale, arrays, strict=True) if a is not None}
+                for name in (name for name in names if name not in found):
                     copy = self._copies.get(("value", name))
                     found[name] = copy.array.copy() if copy else self.source.read(name)
-            yield from ((item.spec.name, found.pop(item.spec.name)) for item in batch)
+            yield from ((name, found.pop(name)) for name in names)
 
-    def assign(self, shelf: Shelf, name: str, tensor: Tensor) -> None:
-        """As a write to its `copy`, but the old value is not fetched."""
+    def assign(self, role: Shelf, name: str, tensor: Tensor) -> None:
+        """Overwrite a tensor as a write to its `copy` would, without fetching the old value."""
         spec = self.source.specs[name]
         with self.lock:
             new = _Copy(np.empty(spec.shape, spec.dtype), b"")
-            torch.from_numpy(self._copies.setdefault((shelf, name), new).array).copy_(
-                tensor.detach()
-            )
-            if shelf == "gradient":
+            copy = self._copies.setdefault((role, name), new)
+            torch.from_numpy(copy.array).copy_(tensor.detach())
+            if role == "gradient":
                 self._drop_gradient(name)
                 self._holders[name] = set()
-                self._copies[shelf, name].digest = b""
+                copy.digest = b""
 
     def synchronise(self) -> None:
         """Send the stages what was done here since the last pass or step."""
         with self.lock:
-            fleet = self.hired()
+            client = self.hired()
             self._adjust()
-            for shelf in ("value", "gradient"):
-                self._send_copies(fleet, shelf)
+            for role in ("value", "gradient"):
+                self._send_copies(client, role)
             self._share_written()
 
     def hired(self) -> StageClient:
-        if self.fleet is None:
+        if self.client is None:
             raise InputError("The model has no miners: it is closed, or has not yet been called.")
-        return self.fleet
+        return self.client
 
     def note_written(self, names: Iterable[str]) -> None:
         for name in names:
@@ -209,68 +203,68 @@ class RemoteTensors:
             return torch.tensor(self._norms[order][name], dtype=torch.float32)
 
     def step(self, rules: Mapping[Rule, Sequence[str]], label: str) -> None:
-        """Applies each rule to its parameters."""
+        """Apply each update rule to its parameters."""
         with self.lock:
             self.synchronise()
-            fleet, stages = self._gather(), defaultdict(list)
+            client, stages = self._gather(), defaultdict(list)
             for rule, names in rules.items():
                 for stage, indices in self._by_stage(names).items():
                     stages[stage].append(rule.model_copy(update={"indices": tuple(indices)}))
             self.version += 1
             self.note_written(name for names in rules.values() for name in names)
-            fleet.ask(((s, Step(rules=tuple(each)), {}) for s, each in stages.items()), label)
+            client.ask(((s, Step(rules=tuple(each)), {}) for s, each in stages.items()), label)
             self._share_written()
 
     def _share_written(self) -> None:
-        fleet = self.hired()
-        if fleet.replicas > 1:
+        client = self.hired()
+        if client.replicas > 1:
             for batch in in_batches(self._items("value", sorted(self._unshared))):
-                store(fleet, batch, fetch(fleet, batch), range(1, fleet.replicas))
+                store(client, batch, fetch(client, batch), range(1, client.replicas))
         self._unshared.clear()
 
-    def _send_copies(self, fleet: StageClient, shelf: Shelf) -> None:
-        copies = {name: copy for (each, name), copy in self._copies.items() if each == shelf}
+    def _send_copies(self, client: StageClient, role: Shelf) -> None:
+        copies = {name: copy for (each, name), copy in self._copies.items() if each == role}
         digests = {name: _digest(copy.array) for name, copy in copies.items()}
         names = [name for name, copy in copies.items() if digests[name] != copy.digest]
-        if built := [name for name in names if name not in fleet.places]:
-            del self._copies[shelf, built[0]]
+        if built := [name for name in names if name not in client.places]:
+            del self._copies[role, built[0]]
             raise InputError(
                 f"{built[0]} was changed, and miners build it from the model's config. The change "
                 "is undone. Make it with config={...}, or before the model is distributed."
             )
-        free = () if fleet.has_fixed_buffers else self.source.buffers
+        free = () if client.has_fixed_buffers else self.source.buffers
         if not self.is_training and (fixed := set(names).difference(free)):
             for name in fixed:
-                del self._copies[shelf, name]
+                del self._copies[role, name]
             raise InputError(
                 f"{min(fixed)} was changed, and the miners were hired with training=False. "
                 "The change is undone. Pass training=True, or load the weights beforehand."
             )
-        if names and shelf == "value":
+        if names and role == "value":
             self.version += 1
             self._changed.update(names)
         elif names:
             self._holders |= {name: {0} for name in names}
             self._norms.clear()
-        replicas = range(fleet.replicas if shelf == "value" else 1)
-        store(fleet, self._items(shelf, names), [copies[name].array for name in names], replicas)
+        replicas = range(client.replicas if role == "value" else 1)
+        store(client, self._items(role, names), [copies[name].array for name in names], replicas)
         for name, copy in copies.items():
             copy.digest = digests[name]
             if not copy.is_kept:
-                del self._copies[shelf, name]
+                del self._copies[role, name]
 
     def _drop_gradient(self, name: str) -> None:
         self._factors.pop(name, None)
         for replica in self._holders.pop(name, ()):
             stage, index = self.hired().places[name]
-            self._dropped[replica * self.hired().stages + stage].add(index)
+            self._dropped[self.hired().shard(stage, replica)].add(index)
 
     def _adjust(self) -> None:
-        fleet, factors = self.hired(), defaultdict[int, dict[int, float]](dict)
+        client, factors = self.hired(), defaultdict[int, dict[int, float]](dict)
         for name, factor in self._factors.items():
-            stage, index = fleet.places[name]
+            stage, index = client.places[name]
             for replica in self._holders[name] if factor != 1 else ():
-                factors[replica * fleet.stages + stage][index] = factor
+                factors[client.shard(stage, replica)][index] = factor
         actions: list[tuple[int, Action, Arrays]] = [
             (
                 shard,
@@ -281,31 +275,31 @@ class RemoteTensors:
         ]
         self._factors.clear()
         self._dropped.clear()
-        fleet.ask(actions, "gradients")
+        client.ask(actions, "gradients")
 
     def _gather(self) -> StageClient:
-        fleet = self.hired()
+        client = self.hired()
         self._adjust()
-        for replica in range(1, fleet.replicas):
+        for replica in range(1, client.replicas):
             names = sorted(name for name, holders in self._holders.items() if replica in holders)
             for batch in in_batches(self._items("gradient", names)):
-                store(fleet, batch, fetch(fleet, batch, replica), adds=True)
+                store(client, batch, fetch(client, batch, replica), adds=True)
                 for name in (item.spec.name for item in batch):
                     self._holders[name] = self._holders[name] - {replica} | {0}
-                    stage, index = fleet.places[name]
-                    self._dropped[replica * fleet.stages + stage].add(index)
-        return fleet
+                    stage, index = client.places[name]
+                    self._dropped[client.shard(stage, replica)].add(index)
+        return client
 
     def _measure(self, order: Order) -> dict[str, float]:
-        fleet, norms = self._gather(), dict[str, float]()
+        client, norms = self._gather(), dict[str, float]()
         stages = self._by_stage(name for name, holders in self._holders.items() if holders)
         sent = {
-            stage: fleet.send(stage, Measure(indices=tuple(indices), order=order), "gradients")
+            stage: client.send(stage, Measure(indices=tuple(indices), order=order), "gradients")
             for stage, indices in stages.items()
         }
         for stage, future in sent.items():
-            found = fleet.receive(stage, future, [vector("norms", len(stages[stage]))])[1]["norms"]
-            specs = fleet.holdings[stage].specs
+            found = client.receive(stage, future, [vector("norms", len(stages[stage]))])[1]["norms"]
+            specs = client.holdings[stage].specs
             norms |= {specs[i].name: n for i, n in zip(stages[stage], found.tolist(), strict=True)}
         return norms
 
@@ -315,8 +309,8 @@ class RemoteTensors:
             stages[stage].append(index)
         return stages
 
-    def _items(self, shelf: Shelf, names: Iterable[str]) -> list[Item]:
-        return [Item(shelf, self.source.specs[name]) for name in names]
+    def _items(self, role: Shelf, names: Iterable[str]) -> list[TensorRef]:
+        return [TensorRef(role, self.source.specs[name]) for name in names]
 
 
 def _digest(array: Array) -> bytes:
