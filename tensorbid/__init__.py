@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Names load on first use, because web3, libp2p and torch take seconds."""
+        """Load a name on first use, because web3, libp2p and torch take seconds to import."""
         for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f"tensorbid.{module}"), name)

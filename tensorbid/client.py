@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from torch.utils.data import Dataset
 
 Inputs = AnyPath | Iterable[AnyPath] | Iterable[bytes] | Mapping[str, bytes | str]
-"""Files, folders or patterns; or contents, which are numbered unless they are given by name."""
+"""Inputs are files, folders or patterns, or else contents, which are numbered unless named."""
 Loss = str | Callable[[Any, Any], "Tensor"] | None
-"""A name, a function of a batch's output and labels, or None to choose from the model."""
+"""A loss is a name, a function of a batch's output and labels, or None to follow the model."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Quote:
 
 
 class Client:
-    """The defaults are the command line's: the network file and the wallet in the home."""
+    """Posts jobs. Like the command line, it defaults to the home's network file and wallet."""
 
     def __init__(
         self,
@@ -107,9 +107,7 @@ class Client:
             job = settings_from(budget, options)
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
-            return self._post(
-                job, drafting, name or type(module).__name__, absolute(out), Path.cwd()
-            )
+            return self._post(job, drafting, name or type(module).__name__, out, Path.cwd())
 
     def map(
         self,
@@ -131,7 +129,7 @@ class Client:
             job.pay.escrow(tariff)
             make = partial(BatchDraft.make, job, _inputs(inputs), tariff, self._home)
             drafting = partial(open_draft, self._home, make)
-            return self._post(job, drafting, name or job.task.name, absolute(out), Path.cwd())
+            return self._post(job, drafting, name or job.task.name, out, Path.cwd())
 
     def quote(
         self,
@@ -145,7 +143,7 @@ class Client:
         name: str | None = None,
         **options: Unpack[Options],
     ) -> Quote:
-        """What `train` would cost with the same arguments. It is free, and needs no wallet."""
+        """Price a call of `train` with the same arguments. It is free, and needs no wallet."""
         with self._home.in_errors(), rewording(WORDING):
             job, tariff = settings_from(budget, options), self._tariff()
             with self._draft(job, module, dataset, eval, loss) as draft:
@@ -173,16 +171,16 @@ class Client:
         request = Request.load(Path(file).expanduser())
         drafting = partial(draft_job, self._home, request.job, self._tariff())
         with self._home.in_errors(), rewording(FLAG_WORDING):
-            return self._post(request.job, drafting, request.name, absolute(out), request.folder)
+            return self._post(request.job, drafting, request.name, out, request.folder)
 
     def job(self, id: str) -> Job[Any]:
-        """`id` may be cut short."""
+        """Return the job with this id, or with an id that starts with it."""
         home, flags = self._home, self._background
         with home.in_errors():
             return Job(find_job(home, id, flags.keystore, flags.rpc_url), flags)
 
     def jobs(self) -> list[Job[Any]]:
-        """All that were posted from this home, the oldest first."""
+        """Return all the jobs that were posted from this home, the oldest first."""
         flags = self._background
         return [Job(each, flags) for each in all_jobs(self._home, flags.keystore, flags.rpc_url)]
 
@@ -215,10 +213,10 @@ class Client:
         job: MarketSettings,
         drafting: Callable[[], AbstractContextManager[Draft]],
         name: str,
-        out: Path | None,
+        out: AnyPath | None,
         parent: Path,
     ) -> Job[Any]:
-        home, background = self._home, self._background
+        home, background, out = self._home, self._background, absolute(out)
         background.validate()
         network = load_network(home, rpc_url=background.rpc_url)
         key = load_key(background.keystore or home.wallet, background.password_file)
@@ -234,9 +232,8 @@ class Client:
 def _inputs(inputs: Inputs) -> list[Input]:
     if isinstance(inputs, Mapping):
         if all(isinstance(k, str) and isinstance(v, str | bytes) for k, v in inputs.items()):
-            return given_inputs(
-                {k: v.encode() if isinstance(v, str) else v for k, v in inputs.items()}
-            )
+            contents = {k: v.encode() if isinstance(v, str) else v for k, v in inputs.items()}
+            return given_inputs(contents)
     else:
         is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
         items: list[Any] = list(cast(Iterable[Any], inputs)) if is_many else [inputs]

@@ -42,14 +42,14 @@ class JobError(TensorbidError):
 @dataclass(frozen=True)
 class Status:
     state: str
-    """open, running, paused, done, failed or cancelled."""
+    """The state is open, running, paused, done, failed or cancelled."""
     rounds_done: int
     rounds: int
     metrics: dict[str, float]
     """The latest held-out scores."""
     inputs_done: int
     inputs_failed: int
-    """Among those that are done."""
+    """Inputs that failed also count as done."""
     inputs: int
     spent: Decimal
     error: str | None
@@ -59,7 +59,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Costs:
-    """In tokens: budget + compensation = paid + fees + refunded."""
+    """All amounts are in tokens, and budget + compensation = paid + fees + refunded."""
 
     budget: Decimal
     compensation: Decimal
@@ -82,7 +82,7 @@ class Result:
         return self.model.parent
 
     def state_dict(self) -> dict[str, "Tensor"]:
-        """On the CPU, under the module's own keys. A LoRA job's holds only the adapters."""
+        """Return the weights on the CPU, under the module's keys. A LoRA job has only adapters."""
         from safetensors.torch import load
 
         return load(self.model.read_bytes())
@@ -90,7 +90,7 @@ class Result:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Outputs(Mapping[str, bytes]):
-    """Each input's output by its name, in the inputs' order. It reads the files in `folder`."""
+    """Maps each input's name to its output, in the inputs' order. It reads them from `folder`."""
 
     folder: Path
     failures: dict[str, Failure]
@@ -148,7 +148,7 @@ class Job(Generic[R]):
         )
 
     def wait(self, timeout: float | None = None) -> R:
-        """Returns once the output is written and the unspent money is back.
+        """Return the result once the output is written and the unspent money is back.
 
         Raises `JobError` if the job stops short, and `TimeoutError` after `timeout` seconds.
         A timeout or Ctrl-C ends the waiting alone: `cancel` ends the job.
@@ -161,11 +161,25 @@ class Job(Generic[R]):
         return self.result()
 
     def result(self) -> R:
-        """Of a job that is over. One that failed or was cancelled gives what it had done."""
-        return cast(R, self._result())
+        """Return an ended job's result. One that failed or was cancelled gives what it had done."""
+        summary = self._summary()
+        if summary.state is JobState.PAUSED:
+            raise self._stopped_short(self.status())
+        if not summary.state.is_over:
+            raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
+        amounts = summary.budget, summary.compensation, summary.paid, summary.fees, summary.refunded
+        costs = Costs(*(in_tokens(self._record.network, amount) for amount in amounts))
+        result: Result | Outputs
+        if summary.inputs_done:
+            result = self._outputs(Path(summary.out), costs)
+        elif summary.model is not None:
+            result = Result(Path(summary.model), summary.metrics, costs, self._warnings(summary))
+        else:
+            raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
+        return cast(R, result)
 
     def cancel(self, timeout: float | None = None, *, out: AnyPath | None = None) -> Status:
-        """End the job. Returns once its output so far is written and its money is back.
+        """End the job, and return once its output so far is written and its money is back.
 
         A paused job's output goes to `out`, if that is given.
         """
@@ -220,23 +234,6 @@ class Job(Generic[R]):
 
     def _reworded(self, message: str) -> str:
         return self._background.home.in_commands(reword(message, WORDING))
-
-    def _result(self) -> Result | Outputs:
-        summary: Summary = self._summary()
-        if summary.state is JobState.PAUSED:
-            raise self._stopped_short(self.status())
-        if not summary.state.is_over:
-            raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
-        amounts = (
-            *(summary.budget, summary.compensation),
-            *(summary.paid, summary.fees, summary.refunded),
-        )
-        costs = Costs(*(in_tokens(self._record.network, amount) for amount in amounts))
-        if summary.inputs_done:
-            return self._outputs(Path(summary.out), costs)
-        if summary.model is None:
-            raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
-        return Result(Path(summary.model), summary.metrics, costs, self._warnings(summary))
 
     def _outputs(self, out: Path, costs: Costs) -> Outputs:
         names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())

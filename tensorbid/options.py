@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Tokens = str | int | Decimal
-"""An amount such as "12.5". Never a float, which is not exact."""
+"""An amount of tokens is written like "12.5". It is never a float, which is not exact."""
 
 
 class MarketOptions(TypedDict, total=False):
@@ -48,7 +48,7 @@ class MapOptions(MarketOptions, total=False):
 
 
 class Options(MarketOptions, total=False):
-    """The keys of [train], then others that only training has. `JobSettings` checks them."""
+    """The keys of [train], and others that only training has. `JobSettings` checks them."""
 
     shards: int
     steps: int
@@ -93,7 +93,7 @@ KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
     "device": "miners.device",
     "memory": "miners.memory",
 }
-"""Each argument's key in a job.toml."""
+"""This maps each argument to its key in a job.toml."""
 FLAG_WORDING = {
     f"--{flag}": f"{flag.replace('-', '_')}="
     for flag in ("out", "keystore", "password-file", "rpc-url", "listen")
@@ -104,7 +104,7 @@ WORDING = {
     "task.inputs": "inputs",
     "model.loss": "loss",
 }
-"""What errors say in place of flags and keys."""
+"""Errors use these words in place of the command line's flags and a job.toml's keys."""
 
 
 def settings_from(budget: Tokens | None, options: Mapping[str, object]) -> JobSettings:

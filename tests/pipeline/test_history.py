@@ -107,7 +107,7 @@ def test_a_replay_exposes_replies_that_were_never_sealed(shard):
 
 @pytest.mark.parametrize(("replayed", "calls"), [(0, [range(2, 4)]), (3, [range(3, 4)]), (4, [])])
 def test_replies_that_nobody_checked_are_reported_at_the_end(shard, replayed, calls):
-    """Even if they were paid, since the verifiers may have been shown other ones."""
+    """This holds even if they were paid, since the verifiers may have been shown other ones."""
     shard.history.settle(shard.serve("gone", 2, saves=False, confirmed=1))
     for position in range(replayed):
         shard.history.compare(position, reply_digest(bytes([position])))

@@ -1,4 +1,4 @@
-"""How a batch job deals out its groups, with a stand-in for the crew and a mock clock."""
+"""How a batch job deals out its groups, with a stand-in for the lease pool and a mock clock."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -26,8 +26,8 @@ from tests.batches import outputs_in, write_batch
 CONTENTS = {f"{number:02}": b"%d" % number for number in range(60)}
 
 
-class Crew:
-    """Each shard takes its own seconds an input, or else finds no miner."""
+class FakePool:
+    """Each shard takes its own time for an input, or finds no miner if that time is None."""
 
     def __init__(self, store, seconds):
         self.store, self.seconds, self.done, self.closed = store, seconds, Counter(), {}
@@ -71,7 +71,7 @@ def batch(tmp_path, monkeypatch):
         folder = SimpleNamespace(plan=lambda _: draft.plan, journal=lambda _: [])
         folder.write_journal = folder.append_to_journal = lambda _: None
         blobs = SimpleNamespace(store=draft.store, traffic=Traffic())
-        pool = Crew(draft.store, [1, 1, 1])
+        pool = FakePool(draft.store, [1, 1, 1])
         context = SimpleNamespace(folder=folder, blobs=blobs, pool=pool, tracker=tracker)
         context.node = SimpleNamespace(watch=SimpleNamespace(signal=Signal()))
         yield SimpleNamespace(run=BatchRun(context), pool=pool, tracker=tracker, out=out)

@@ -9,7 +9,7 @@ from tests.stages.twin import Twin
 
 @pytest.fixture(scope="module", autouse=True)
 def one_thread():
-    """As in a worker. On tensors this small, a second thread only spins."""
+    """Use one thread, as a worker does. On tensors this small, a second thread only spins."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -18,7 +18,7 @@ def one_thread():
 
 @pytest.fixture
 def distribute():
-    """Returns the model and its twin."""
+    """Return a function that gives a distributed model and its in-process marketplace."""
     with ExitStack() as models:
 
         def open_model(source, *, replays=False, offers=(8 << 30,) * 6, **options):

@@ -68,7 +68,7 @@ def test_forging_caches_loses_money_though_it_makes_every_open_request_free(dist
     for _ in range(300):
         request.extend([1])
     cheap_units = math.ceil((10**9 - twin.units_left) * model.decoder().room / 300)
-    # As for a large model, whose caches feed far more work than its largest call.
+    # This imitates a large model, whose caches feed far more work than its largest call.
     draft = draft_of(twin, replace(twin.plan, call_units=cheap_units // 30))
     assert mean_gain(draft, cheap_units) < 0
     assert draft.spec(TARIFF).coverage == pytest.approx(FULL_COVERAGE / 2, rel=0.1)

@@ -40,7 +40,7 @@ def test_tied_embeddings_train_as_on_one_machine(distribute, tmp_path, stages):
     model, twin = distribute(tmp_path, stages=stages, micro_batches=2)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert set(model.placement.values()) == set(range(stages))
-    # An eps that the key's bias, whose true gradient is zero, cannot turn its rounding into steps.
+    # The key's bias has a true gradient of zero. A large eps keeps its rounding from making steps.
     ours = model.create_optimizer(torch.optim.AdamW, lr=1e-3, eps=1e-4)
     theirs = torch.optim.AdamW(local.parameters(), lr=1e-3, eps=1e-4)
     for step in range(20):

@@ -64,7 +64,7 @@ def other_shape(shape, choose):
 
 
 def mismatched(kind, frame, choose):
-    """The frame, still well formed, with an array of another shape or type, or left out."""
+    """Return the frame, still well formed, with one array reshaped, retyped or left out."""
     head, arrays = read_frame(kind, frame)
     if arrays:
         array = arrays[name := choose(list(arrays))]
@@ -79,7 +79,7 @@ def mismatched(kind, frame, choose):
 
 
 def answered_twice(job, state, each):
-    """The units, or None for a refusal. What was answered leaves a state that can be opened."""
+    """Return the units, or None for a refusal. An answer must leave a state that can be opened."""
     try:
         first, second = (outcome(job.open(state), each) for _ in range(2))
     except TaskError:
@@ -107,7 +107,7 @@ def test_a_state_with_a_mismatched_array_is_refused_or_answered_repeatably(run):
 
 
 def test_a_forged_state_changes_no_price_and_is_answered_repeatably(run):
-    """So a replay of the task that forged it is all that is needed to convict."""
+    """A replay of the task that forged the state is therefore enough to convict."""
     (job, steps, count), choose = run, random.Random(3).choice
     for state, each in (choose(steps[1:]) for _ in range(count // 3)):
         head, arrays = read_frame(State, state)

@@ -30,7 +30,7 @@ class Twin:
         self.pending = []
         """What the audits will find once they are waited for."""
         self.calls = []
-        """The shard and action of each that was answered."""
+        """The shard and action of each call that was answered."""
         self._lock = threading.Lock()
         # A thread of its own has none of the caller's autograd modes.
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))

@@ -38,10 +38,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Image:
     files: Digest
-    size: int
-    """Of that blob."""
     command: tuple[str, ...]
-    """What it runs if the job names nothing else."""
+    """The command that it runs if the job names no other."""
     environment: tuple[str, ...]
     directory: str | None
     machine: Literal["amd64", "arm64"]
@@ -60,7 +58,7 @@ class _Config(BaseModel):
     config: _Defaults | None = None
 
 
-class _Saved(BaseModel):
+class _SavedImage(BaseModel):
     config: str = Field(alias="Config")
     layers: list[str] = Field(alias="Layers")
 
@@ -89,15 +87,15 @@ class _File:
 
 
 _Folder = dict[str, "_Folder | _File | str"]
-"""A text is a symbolic link."""
+"""In a folder, a string stands for a symbolic link to that path."""
 
 
-class _FaultError(Exception):
-    """Its message follows the name of the file."""
+class _ArchiveError(Exception):
+    """The archive cannot be used. The message is to follow the name of the file."""
 
 
 def read_archive(path: Path, write_blob: WriteBlob) -> Image:
-    """In Docker's format or OCI's, compressed or not."""
+    """Read an image archive in Docker's format or OCI's, compressed or not."""
     tree = _Tree()
     try:
         with tarfile.open(path) as archive:
@@ -107,7 +105,7 @@ def read_archive(path: Path, write_blob: WriteBlob) -> Image:
             for layer in saved.layers:
                 tree.add_layer(_member(archive, layer))
         listed = list(tree.entries())
-    except _FaultError as error:
+    except _ArchiveError as error:
         raise InputError(f"{path} {error}.") from None
     except _DAMAGE as error:
         if reason := getattr(error, "strerror", None):
@@ -117,21 +115,21 @@ def read_archive(path: Path, write_blob: WriteBlob) -> Image:
     own = config.config or _Defaults.model_validate({})
     command = (*(own.entrypoint or ()), *(own.command or ()))
     directory = "/" + own.directory.lstrip("/") if own.directory else None
-    return Image(write_blob(blob), len(blob), command, own.environment or (), directory, machine)
+    return Image(write_blob(blob), command, own.environment or (), directory, machine)
 
 
-def _only_image(archive: tarfile.TarFile) -> _Saved:
-    if "manifest.json" in archive.getnames() or "./manifest.json" in archive.getnames():
-        return _only(_parse(archive, "manifest.json", list[_Saved]))
+def _only_image(archive: tarfile.TarFile) -> _SavedImage:
+    if {"manifest.json", "./manifest.json"} & set(archive.getnames()):
+        return _only(_parse(archive, "manifest.json", list[_SavedImage]))
     chosen = _only(_parse(archive, "index.json", _Index).manifests)
     manifest = _parse(archive, chosen.path, _Manifest)
     layers = [layer.path for layer in manifest.layers]
-    return _Saved.model_validate({"Config": manifest.config.path, "Layers": layers})
+    return _SavedImage.model_validate({"Config": manifest.config.path, "Layers": layers})
 
 
 def _only(images: list[T]) -> T:
     if len(images) != 1:
-        raise _FaultError(f"holds {len(images)} images, and a job runs one. {_ADVICE}")
+        raise _ArchiveError(f"holds {len(images)} images, and a job runs one. {_ADVICE}")
     return images[0]
 
 
@@ -142,7 +140,7 @@ def _machine_of(config: _Config) -> Literal["amd64", "arm64"]:
         case "linux", "arm64":
             return "arm64"
     made_for = f"{config.os}/{config.architecture}"
-    raise _FaultError(f"is for {made_for!r:.40}. Build it with --platform linux/amd64")
+    raise _ArchiveError(f"is for {made_for!r:.40}. Build it with --platform linux/amd64")
 
 
 def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:
@@ -152,14 +150,14 @@ def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:
                 return file
         except KeyError:
             continue
-    raise _FaultError(f"is not an image archive: it has no {name!r:.100}. {_ADVICE}")
+    raise _ArchiveError(f"is not an image archive: it has no {name!r:.100}. {_ADVICE}")
 
 
 def _parse(archive: tarfile.TarFile, name: str, model: type[T]) -> T:
     try:
         return TypeAdapter(model).validate_json(_member(archive, name).read(_MAX_JSON_BYTES))
     except ValidationError:
-        raise _FaultError(f"does not describe one image in {name!r:.100}. {_ADVICE}") from None
+        raise _ArchiveError(f"does not describe one image in {name!r:.100}. {_ADVICE}") from None
 
 
 class _Tree:
@@ -169,7 +167,7 @@ class _Tree:
 
     def add_layer(self, file: IO[bytes]) -> None:
         if file.read(len(_ZSTD)) == _ZSTD:
-            raise _FaultError(f"has layers in zstd. {_ADVICE}")
+            raise _ArchiveError(f"has layers in zstd. {_ADVICE}")
         file.seek(0)
         with tarfile.open(fileobj=file) as layer:
             members = [(self._admit(member), member) for member in layer]
@@ -184,12 +182,12 @@ class _Tree:
                     self._place(self._folder(parts[:-1]), parts[-1], member, layer)
 
     def entries(self) -> Iterator[tuple[ImageEntry, bytes]]:
-        """In one order, so that an image has one digest however it was saved."""
+        """Yield the files in sorted order, so that an image has one digest however it was saved."""
         first_names: dict[_File, str] = {}
         kept = {name: node for name, node in self._root.items() if name not in MOUNTED}
         for count, (path, node) in enumerate(_walk(kept, ""), start=1):
             if count > MAX_FILES:
-                raise _FaultError(f"has over {MAX_FILES:,} files. Make the image smaller")
+                raise _ArchiveError(f"has over {MAX_FILES:,} files. Make the image smaller")
             if isinstance(node, dict):
                 yield ImageEntry(path=path, kind="folder"), b""
             elif isinstance(node, str):
@@ -203,17 +201,17 @@ class _Tree:
         self._members, self._bytes = self._members + 1, self._bytes + max(0, member.size)
         if self._members > _MAX_MEMBERS or self._bytes > MAX_IMAGE_BYTES:
             limits = f"{MAX_IMAGE_BYTES >> 30} GiB or {MAX_FILES:,} files"
-            raise _FaultError(f"unpacks to over {limits}. Make the image smaller")
+            raise _ArchiveError(f"unpacks to over {limits}. Make the image smaller")
         _validate_path(member.linkname)
         parts = _parts(_validate_path(member.name))
         if ".." in parts:
-            raise _FaultError(f"has a file outside the image, {member.name!r:.80}. {_ADVICE}")
+            raise _ArchiveError(f"has a file outside the image, {member.name!r:.80}. {_ADVICE}")
         return parts
 
     def _place(
         self, folder: _Folder, name: str, member: tarfile.TarInfo, layer: tarfile.TarFile
     ) -> None:
-        """Devices and pipes are left out."""
+        """Put a layer's member into `folder`. Devices and pipes are left out."""
         if member.isdir():
             if not isinstance(folder.get(name), dict):
                 folder[name] = {}
@@ -222,13 +220,13 @@ class _Tree:
         elif member.islnk():
             *place, last = _parts(member.linkname) or [""]
             if not isinstance(other := self._folder(place).get(last), _File | str):
-                raise _FaultError(f"links to {member.linkname!r:.80}, which it lacks. {_ADVICE}")
+                raise _ArchiveError(f"links to {member.linkname!r:.80}, which it lacks. {_ADVICE}")
             folder[name] = other
         elif member.isreg() and (file := layer.extractfile(member)):
             folder[name] = _File(file.read(), "program" if member.mode & 0o111 else "file")
 
     def _folder(self, parts: list[str]) -> _Folder:
-        """Made if it is missing. Links are followed, and none leads out of the root."""
+        """Find or make a folder. Links are followed, and none leads out of the root."""
         trail, pending, links = [self._root], parts[::-1], 0
         while pending:
             if (name := pending.pop()) == "..":
@@ -239,7 +237,7 @@ class _Tree:
                 trail = trail[:1] if node.startswith("/") else trail
                 pending += _parts(node)[::-1]
             else:
-                raise _FaultError(f"uses {name!r:.80} as a folder, which it is not. {_ADVICE}")
+                raise _ArchiveError(f"uses {name!r:.80} as a folder, which it is not. {_ADVICE}")
         return trail[-1]
 
 
@@ -257,5 +255,5 @@ def _parts(path: str) -> list[str]:
 def _validate_path(path: str) -> str:
     is_text = path.encode(errors="replace").decode() == path and "\0" not in path
     if not is_text or len(path) > MAX_PATH or path.count("/") > _MAX_DEPTH:
-        raise _FaultError(f"has a path that is too long or is not UTF-8, {path!r:.80}. Rename it")
+        raise _ArchiveError(f"has a path that is too long or is not UTF-8, {path!r:.80}. Rename it")
     return path

@@ -22,7 +22,7 @@ from node.blobs.store import BlobStore
 from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
-from node.poster.batch.rehearsal import Rehearsal, rehearse
+from node.poster.batch.rehearsal import ProgramRehearsal, rehearse
 from node.poster.driver import SLOW_MINER, Draft, Outline, survey_supply
 from node.poster.hiring.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
 from node.system.home import Home
@@ -35,11 +35,11 @@ _MOST_DEFAULT_SHARDS = 16
 @dataclass(frozen=True)
 class BatchDraft(Draft):
     job: BatchSettings
-    rehearsal: Rehearsal
+    rehearsal: ProgramRehearsal
     grouped: BatchPlan
     shards: int
     data_digest: Digest
-    """Of the inputs' names and contents."""
+    """The digest of the inputs' names and contents."""
     supply: Supply | None
 
     @classmethod
@@ -61,9 +61,8 @@ class BatchDraft(Draft):
         for group in cut_groups([each.size for each in inputs], shards, most):
             contents = [inputs[index].read() for index in group]
             groups.append(Group(blob=store.write(pack_inputs(contents)), inputs=group))
-            hashes |= {
-                inputs[i].name: blake3(c).digest() for i, c in zip(group, contents, strict=True)
-            }
+            for index, content in zip(group, contents, strict=True):
+                hashes[inputs[index].name] = blake3(content).digest()
         plan = BatchPlan(names=tuple(each.name for each in inputs), groups=tuple(groups))
         return cls(job, store, rehearsal, plan, shards, _digest(hashes), supply)
 
@@ -138,7 +137,7 @@ def _validate_length(work: Work, tariff: Tariff) -> None:
 
 
 def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply | None) -> int:
-    """Those online that are likely to bid."""
+    """Return the default number of shards: one for each miner online that is likely to bid."""
     named, able = job.miners.only, 0
     most = math.inf if job.pay.max_price else MAX_PRICE_MULTIPLE * tariff.going_rate
     for resource in supply.resources if supply else ():

@@ -35,7 +35,7 @@ class Input:
 
 
 def find_inputs(patterns: Sequence[Path]) -> list[Input]:
-    """Each pattern is absolute. Names are relative to the deepest folder that all of them share."""
+    """Find the files of absolute `patterns`, named from the deepest folder that they all share."""
     roots, sizes = set(), dict[Path, int]()
     try:
         for pattern in patterns:
@@ -57,21 +57,25 @@ def given_inputs(contents: Mapping[str, bytes]) -> list[Input]:
 
 
 def _match(pattern: Path) -> tuple[Path, Iterator[Path]]:
-    """What exists is taken as it is written, so a folder's name may hold * or [."""
+    """Return the pattern's folder and files. A path that exists is literal, even with * or [."""
     root = next(path for path in (pattern, *pattern.parents) if os.path.lexists(path))
     if not root.is_dir():
         return root.parent, iter([root] if root == pattern else [])
     rest = pattern.relative_to(root)
     if any("**" in part and part != "**" for part in rest.parts):
         raise InputError(f'In {pattern}, ** must stand alone, as in "pages/**/*.txt".')
-    wants_hidden = any(part.startswith(".") for part in rest.parts)
+    wants_hidden, depth = _is_hidden(rest.parts), len(root.parts)
     matches = root.glob(str(rest)) if rest.parts else [root]
-    shown = (m for m in matches if wants_hidden or "/." not in f"/{'/'.join(_below(root, m))}")
+    shown = (each for each in matches if wants_hidden or not _is_hidden(each.parts[depth:]))
     return root, _files(root, shown)
 
 
+def _is_hidden(parts: Sequence[str]) -> bool:
+    return any(part.startswith(".") for part in parts)
+
+
 def _files(root: Path, matches: Iterable[Path]) -> Iterator[Path]:
-    """A folder stands for the files under it. An earlier job's output folder is passed over."""
+    """Replace each folder with the files under it, and skip earlier jobs' output folders."""
 
     @cache
     def is_output(folder: Path) -> bool:
@@ -85,12 +89,8 @@ def _files(root: Path, matches: Iterable[Path]) -> Iterator[Path]:
         yield from (file for file in found if not is_output(file.parent))
 
 
-def _below(root: Path, path: Path) -> tuple[str, ...]:
-    return path.parts[len(root.parts) :]
-
-
 def _tidy(path: Path) -> Path:
-    """Without `..`. A link keeps its own name unless `..` comes after it."""
+    """Remove `..` from a path. A link keeps its own name unless `..` comes after it."""
     if ".." not in path.parts:
         return path
     last = len(path.parts) - path.parts[::-1].index("..")

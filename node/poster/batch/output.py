@@ -23,7 +23,7 @@ from node.poster.records.folder import Failure, JobRecord
 from node.poster.records.sealing import JobHistory, Sealed, seal_history
 
 _LIMITS = {"fuel": "fuel", "time": "seconds", "memory": "memory", "output": "output"}
-"""The key of [task] that is behind each way of being stopped."""
+"""This maps each reason for stopping a program to the key of [task] that sets the limit."""
 
 
 class RecordedGroup(Finished):
@@ -59,7 +59,7 @@ class VerifiedBatch:
 
 
 class OutputFolder:
-    """Every method blocks."""
+    """Writes a job's outputs and its record. Every method blocks."""
 
     def __init__(self, path: Path, plan: BatchPlan, work: Work, store: BlobStore) -> None:
         self.own = path / OWN_FOLDER
@@ -69,7 +69,7 @@ class OutputFolder:
         self._store = store
 
     def write(self, line: Finished) -> list[Failure]:
-        """An input that failed gets no file, so that a part is never taken for the whole."""
+        """Write a group's outputs. A failed input gets no file, since its output may be partial."""
         if not self.own.exists():
             write_file(self._path / FAILURES, b"")
         failures = []
@@ -125,7 +125,7 @@ def read_failures(out: Path) -> list[Failure]:
 
 
 def validate_vacant(out: Path, names: Sequence[str]) -> None:
-    """Nothing is overwritten, and no link that is already there can lead an output elsewhere."""
+    """Raise if a name is taken, so that no file is overwritten and no existing link is followed."""
     for name in sorted({OWN_FOLDER, *(name.partition("/")[0] for name in names)}):
         if os.path.lexists(out / name):
             held = "a job's output" if name == OWN_FOLDER else repr(name)
@@ -133,7 +133,7 @@ def validate_vacant(out: Path, names: Sequence[str]) -> None:
 
 
 def verify_batch(out: Path) -> VerifiedBatch:
-    """Proves that each file is what a miner signed as its input's output. It replays no task."""
+    """Check that each file is what a miner signed as its input's output. No task is replayed."""
     history = Sealed[BatchHistory].decode((out / RECORD).read_bytes()).opened()
     plan, blob = history.plan, history.work.encode()
     listed = sorted(index for group in plan.groups for index in group.inputs)

@@ -23,19 +23,19 @@ Name = Annotated[
     AfterValidator(_read_name),
     PlainSerializer(lambda name: quote(os.fsencode(name)), when_used="json"),
 ]
-"""Percent-encoded in JSON, since a file's name need not be Unicode."""
+"""A name is percent-encoded in JSON, since a file's name need not be Unicode."""
 
 
 class Group(Record):
     blob: Digest
     inputs: tuple[int, ...]
-    """Indices of the job's names."""
+    """These are indices into the plan's `names`."""
 
 
 class BatchPlan(Record):
     version: Literal[1] = 1
     names: tuple[Name, ...]
-    """In the order in which the inputs were given."""
+    """The names are in the order in which the inputs were given."""
     groups: tuple[Group, ...]
 
     def names_in(self, group: int) -> list[str]:

@@ -32,29 +32,29 @@ _MOST_INPUTS = 256
 _MOST_STOPPED = 3
 _HEADROOM = 4
 _TRIAL = {"fuel": 2 * 10**10, "seconds": 20, "output": 64 << 20}
-"""What an input may use here, where the job does not say."""
+"""An input may use this much in a trial, where the job sets no limit."""
 _LEAST = {"fuel": 250_000_000, "seconds": 5, "output": 256 << 10}
-_CHATTY_BYTES = 1 << 20
-"""A guess at the length of a stderr of which only the end was kept."""
+_LONG_STDERR_BYTES = 1 << 20
+"""This is a guess at the length of a stderr of which only the end was kept."""
 _UNTRIED_SECONDS = 1.0
 _UNTRIED_LOADING_SECONDS = 10.0
 _UNTRIED = "so the program was not tried. Limits that the job leaves out are guesses."
 _NOT_PULLED = f"A named image is not fetched here, {_UNTRIED}"
 _NO_ENGINE = f"No container runs here ({{}}), {_UNTRIED}"
-_UNSTEADY = (
+_NOT_DETERMINISTIC = (
     "Two runs on {!r} gave different outputs. The job will fail at its first replay, and its fees "
     "will be spent. Keep times and random numbers out of stdout."
 )
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class ProgramRehearsal:
     work: Work
     seconds: float
-    """For one input, on average."""
+    """The average time for one input."""
     notes: tuple[str, ...] = ()
     loading: float = _UNTRIED_LOADING_SECONDS
-    """What compiling the module or making the image took."""
+    """The seconds that compiling the module or making the image took."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class _Trial:
 
     @property
     def used(self) -> dict[str, float]:
-        is_chatty = len(self.outcome.stderr) == STDERR_BYTES
-        written = max(len(self.outcome.stdout), _CHATTY_BYTES * is_chatty)
+        is_truncated = len(self.outcome.stderr) == STDERR_BYTES
+        written = max(len(self.outcome.stdout), _LONG_STDERR_BYTES * is_truncated)
         return {"fuel": self.outcome.fuel, "seconds": self.seconds, "output": written}
 
 
-def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
+def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> ProgramRehearsal:
     if task.wasm:
         return _rehearse_module(task, task.wasm, inputs, store)
     return _rehearse_image(task, inputs, store)
@@ -78,7 +78,7 @@ def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) ->
 
 def _rehearse_module(
     task: ProgramSection, path: Path, inputs: Sequence[Input], store: BlobStore
-) -> Rehearsal:
+) -> ProgramRehearsal:
     from market.compute.batch.wasm.program import Program
 
     module = _read_module(path)
@@ -92,23 +92,29 @@ def _rehearse_module(
     return replace(_conclude(trial, stated, trials), loading=loading)
 
 
-def _rehearse_image(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> Rehearsal:
+def _rehearse_image(
+    task: ProgramSection, inputs: Sequence[Input], store: BlobStore
+) -> ProgramRehearsal:
     stated = _stated(task, "command", "machine", "seconds", "memory", "output", "processes")
     if is_image_name(name := str(task.image)):
-        return Rehearsal(ContainerWork(image=name, **stated), _UNTRIED_SECONDS, (_NOT_PULLED,))
+        return ProgramRehearsal(
+            ContainerWork(image=name, **stated), _UNTRIED_SECONDS, (_NOT_PULLED,)
+        )
     stated = _with_image(stated, Path(name), store)
     trial = ContainerWork(**_for_trial(stated, "seconds"))
     try:
         with local_runner(trial, store.read) as runner:
             return _rehearse_with(runner, stated, inputs)
     except EngineError as error:
-        return Rehearsal(ContainerWork(**stated), _UNTRIED_SECONDS, (_NO_ENGINE.format(error),))
+        return ProgramRehearsal(
+            ContainerWork(**stated), _UNTRIED_SECONDS, (_NO_ENGINE.format(error),)
+        )
     except TaskError as error:
         raise InputError(f"Cannot run {name}: {error}. Check task.command.") from None
 
 
 def _with_image(stated: dict[str, Any], archive: Path, store: BlobStore) -> dict[str, Any]:
-    """The archive's files, and its own settings where the job has none."""
+    """Add the archive's files to the settings, and its own defaults where the job has none."""
     image = read_archive(archive, store.write)
     if not (command := stated.get("command") or image.command):
         raise InputError(f'{archive} has no command of its own. Give task.command, like ["tool"].')
@@ -127,7 +133,7 @@ def _with_image(stated: dict[str, Any], archive: Path, store: BlobStore) -> dict
 
 def _rehearse_with(
     runner: EngineRunner, stated: dict[str, Any], inputs: Sequence[Input]
-) -> Rehearsal:
+) -> ProgramRehearsal:
     _, loading = _timed(runner.run_all, [])
     trials = list(_try(lambda data: runner.run_all([data])[0], inputs))
     rehearsal = replace(_conclude(runner.work, stated, trials), loading=loading)
@@ -136,7 +142,9 @@ def _rehearse_with(
     again = first if first.stop else runner.run_all([quickest.input.read()])[0]
     if (again.exit_code, again.stdout) == (first.exit_code, first.stdout):
         return rehearsal
-    return replace(rehearsal, notes=(_UNSTEADY.format(quickest.input.name), *rehearsal.notes))
+    return replace(
+        rehearsal, notes=(_NOT_DETERMINISTIC.format(quickest.input.name), *rehearsal.notes)
+    )
 
 
 def _read_module(path: Path) -> bytes:
@@ -147,9 +155,8 @@ def _read_module(path: Path) -> bytes:
             return bytes(wat2wasm(read_text(path, MAX_MODULE_BYTES)))
         except WasmtimeError as error:
             reason = " ".join(str(error).splitlines()[:2]).replace("--> <anon>:", "at line ")
-            raise InputError(
-                f"{path} is not WebAssembly text: {' '.join(reason.split())}."
-            ) from None
+            reason = " ".join(reason.split())
+            raise InputError(f"{path} is not WebAssembly text: {reason}.") from None
     try:
         with path.open("rb") as file:
             module = file.read(MAX_MODULE_BYTES + 1)
@@ -167,13 +174,13 @@ def _stated(task: ProgramSection, *keys: str) -> dict[str, Any]:
 
 
 def _for_trial(stated: dict[str, Any], meter: str) -> dict[str, Any]:
-    """`meter` is the limit on computing. A trial is cut short, however much the job allows."""
+    """Return a trial's settings. `meter`, the limit on computing, is capped for any job."""
     most = min(_TRIAL[meter], stated.get(meter, _TRIAL[meter]))
     return {"output": _TRIAL["output"], **stated, meter: most}
 
 
 def _try(run: Callable[[bytes], Outcome], inputs: Sequence[Input]) -> Iterator[_Trial]:
-    """The largest input, then others for as long as that is quick or none has run to its end."""
+    """Run the largest input, then others for as long as that is quick or none has succeeded."""
     largest = max(inputs, key=lambda each: each.size)
     others = random.Random(0).sample(inputs, min(len(inputs), _MOST_INPUTS))
     spent, ended = 0.0, 0
@@ -190,7 +197,7 @@ def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, float]:
     return function(*arguments), time.perf_counter() - start
 
 
-def _conclude(trial: Work, stated: dict[str, Any], trials: list[_Trial]) -> Rehearsal:
+def _conclude(trial: Work, stated: dict[str, Any], trials: list[_Trial]) -> ProgramRehearsal:
     meter, ended = trial.meter, [each for each in trials if not each.outcome.stop]
     limits = {
         key: _with_headroom(key, max(t.used[key] for t in ended)) if ended else getattr(trial, key)
@@ -204,14 +211,13 @@ def _conclude(trial: Work, stated: dict[str, Any], trials: list[_Trial]) -> Rehe
     notes: tuple[str, ...] = ()
     if failed:
         failure = describe_failure(failed[0].input.name, failed[0].outcome, work)
-        notes = (
-            f"{len(failed)} of the {len(trials)} inputs that were tried here failed. {failure}",
-        )
-    return Rehearsal(work, fmean(seconds[1:] or seconds), notes)
+        share = f"{len(failed)} of the {len(trials)} inputs"
+        notes = (f"{share} that were tried here failed. {failure}",)
+    return ProgramRehearsal(work, fmean(seconds[1:] or seconds), notes)
 
 
 def _with_headroom(key: str, used: float) -> int:
-    """Rounded up to two digits, so that it reads well in a job.toml."""
+    """Return a limit well above `used`, rounded up to two digits to read well in a job.toml."""
     wanted = math.ceil(_HEADROOM * used)
     step = 10 ** max(0, len(str(wanted)) - 2)
     return max(_LEAST[key], int(-(-wanted // step) * step))

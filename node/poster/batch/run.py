@@ -46,7 +46,7 @@ class BatchRun:
         self._backlog = Backlog(self._sizes, ())
         self._shards: set[int] = set()
         self._started = 0.0
-        self._filing = trio.StrictFIFOLock()
+        self._recording = trio.StrictFIFOLock()
         self._signal = Signal()
         context.folder.write_journal(self._done.values())
         context.pool.check = self._check
@@ -78,7 +78,7 @@ class BatchRun:
         if self._is_restored and len(closed) == len(self._closed):
             return False
         with trio.CancelScope(shield=True):
-            async with self._filing:
+            async with self._recording:
                 self._closed = dict(closed)
                 await self._restore()
                 lines = self._done.values()
@@ -97,9 +97,11 @@ class BatchRun:
         return self._output.own
 
     async def _hire_all(self, first: int) -> None:
-        """In one auction. Fewer miners than were wanted will do."""
+        """Hire for all shards together. Fewer miners than were wanted will do."""
         try:
-            await self._pool.staff(dict.fromkeys(self._shards, self._task(first)), *self._need(0))
+            await self._pool.staff(
+                dict.fromkeys(self._shards, self._task(first)), *self._lease_size(0)
+            )
         except ShortageError:
             if not self._pool.open_leases():
                 raise
@@ -111,7 +113,10 @@ class BatchRun:
             self._validate_audits()
 
     def _validate_audits(self) -> None:
-        """Nobody is slashed for a program that is not deterministic, so its fees would run on."""
+        """Fail the job if many leases fail their audits with nobody slashed.
+
+        That is what a nondeterministic program does, and its fees would otherwise run on.
+        """
         counts, unpaid = self._tracker.progress.leases, 0
         for lease in self._closed.values():
             if lease.state is LeaseState.FINISHED and (count := counts.get(lease.id)):
@@ -129,7 +134,7 @@ class BatchRun:
             task = self._task(group, upcoming)
             self._pool.start_fresh()
             try:
-                done = await self._pool.perform({shard: task}, *self._need(task.units))
+                done = await self._pool.perform({shard: task}, *self._lease_size(task.units))
             except ShortageError:
                 self._shards.remove(shard)
                 if not self._shards:
@@ -137,32 +142,32 @@ class BatchRun:
                 self._backlog.put_back([group])
                 self._signal.notify()
                 return
-            nursery.start_soon(self._file, Finished(group=group, contribution=done[shard]))
+            nursery.start_soon(self._record, Finished(group=group, contribution=done[shard]))
 
     def _task(self, group: int, upcoming: int | None = None) -> Task:
         groups = self._plan.groups
         ahead = [] if upcoming is None else [groups[upcoming].blob]
         return group_task(groups[group].blob, self._sizes[group], ahead)
 
-    def _need(self, in_hand: int) -> tuple[int, int]:
-        """The inputs and the most tasks of a new lease.
+    def _lease_size(self, taken: int) -> tuple[int, int]:
+        """Return the number of inputs and the most tasks for a new lease.
 
         A miner that has used up a lease is faster than the rest, so it gets over an even share.
         """
-        left, shards = self._backlog.units + in_hand, self._tracker.record.terms.shards
-        ample = min(left, len(self._plan.names) // (2 * shards)) if in_hand else 0
-        units = max(math.ceil(left / len(self._shards)), ample, in_hand)
-        return units, min(2 * units, len(self._backlog) + bool(in_hand))
+        left, shards = self._backlog.units + taken, self._tracker.record.terms.shards
+        ample = min(left, len(self._plan.names) // (2 * shards)) if taken else 0
+        units = max(math.ceil(left / len(self._shards)), ample, taken)
+        return units, min(2 * units, len(self._backlog) + bool(taken))
 
     async def _check(self, task: Task, output: Digest) -> None:
-        """The signed record rebuilds an output from its files, so it must have just one form."""
+        """Require the canonical form, since the signed record rebuilds an output from its files."""
         blob = await blocking(self._store.read, output)
         if pack_outcomes(unpack_outcomes(blob, self._work, task.units)) != blob:
             raise TaskError("the output is not in its canonical form")
 
-    async def _file(self, line: Finished) -> None:
+    async def _record(self, line: Finished) -> None:
         with trio.CancelScope(shield=True):
-            async with self._filing:
+            async with self._recording:
                 if line.contribution.is_false(self._closed):
                     self._backlog.put_back([line.group])
                 else:
@@ -173,7 +178,7 @@ class BatchRun:
         self._signal.notify()
 
     async def _restore(self) -> None:
-        """The journal is written first, so a crash can leave it ahead of the files."""
+        """Write the journal's outputs once, since a crash can leave it ahead of the files."""
         if not self._is_restored:
             self._is_restored = True
             for line in list(self._done.values()):
@@ -186,7 +191,7 @@ class BatchRun:
         self._count(self._sizes[line.group], len(failures))
 
     async def _drop(self, groups: list[int]) -> None:
-        """The files go first, so that a crash cannot leave one that the journal has forgotten."""
+        """Remove the files first, so that a crash leaves no file that the journal has forgotten."""
         inputs = sum(self._sizes[group] for group in groups)
         log.warning("Discarding %d outputs that the verifiers did not stand behind.", inputs)
         for group in groups:

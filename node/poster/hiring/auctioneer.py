@@ -54,7 +54,7 @@ Pick = Callable[[Sequence[Bid], Supply | None], list[Bid]]
 class Need:
     leases: int
     units: int
-    """On each lease."""
+    """`units` and `tasks` are for each lease."""
     tasks: int
 
 
@@ -65,7 +65,7 @@ class Auctioneer:
         self._tracker = tracker
         self._timing = node.network.timing
         self._bids: Bids | None = None
-        """While an auction is open."""
+        """This is None unless an auction is open."""
         self._stakes: Mapping[str, int] = {}
         self._signal = Signal()
         node.peers.handle(BID, self._take_bid)
@@ -77,7 +77,7 @@ class Auctioneer:
         barred: Collection[str],
         pick: Pick | None = None,
     ) -> list[tuple[Contact, Lease | None]]:
-        """The winners. One has no lease if the contract skipped its bid."""
+        """Return the winners with their leases. A lease is None if the contract skipped the bid."""
         node, terms = self._node, self._posting.terms
         auction = await self._hold_auctions(need, barred)
         bids = dict(auction.taken)
@@ -96,14 +96,14 @@ class Auctioneer:
         ]
 
     async def funds(self) -> tuple[int, int]:
-        """What the job may still reserve, and the most that reserving one unit takes."""
+        """Return what the job may still reserve, and the most that reserving one unit takes."""
         terms, record = self._posting.terms, self._tracker.record
         escrow = await blocking(self._node.connection.view.escrow, record.id)
         spendable = max(0, escrow - (terms.budget - record.max_cost))
         return spendable, terms.max_price + terms.fee * len(terms.committee)
 
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
-        """Until one gets bids. The job waits its turn for a while if miners may just be busy."""
+        """Hold auctions until one gets bids. Keep trying for a while if miners may just be busy."""
         for earlier in range(_AUCTIONS_IN_A_QUEUE):
             busy = self._busy_miners()
             bids = await self._collect_bids(await self._make_offer(need), barred)
@@ -121,7 +121,7 @@ class Auctioneer:
         )
 
     def _busy_miners(self) -> set[str]:
-        """Anyone can hold a lease under a committee of their own, so those do not count."""
+        """Return the miners on other jobs. Anyone can make up a committee, so only ours counts."""
         job, committee = self._tracker.record.id, set(self._node.network.committee)
         return {
             lease.bid.miner
@@ -142,7 +142,7 @@ class Auctioneer:
     async def _reputations(
         self, miners: Collection[str], supply: Supply | None
     ) -> dict[str, Reputation]:
-        """Until the books hold the whole history, the verifiers' counts make up what they lack."""
+        """Return each miner's record. Verifiers' counts fill in while the books lack history."""
         node = self._node
         records = await blocking(node.books.reputations, list(miners))
         if await blocking(node.books.unread_blocks):
@@ -155,7 +155,7 @@ class Auctioneer:
         return records
 
     async def _choose(self, bids: Sequence[Bid], leases: int) -> list[Bid]:
-        """The first of the ranked bids whose stake is still free. Another job may have taken it."""
+        """Return the best bids whose stake is still free. Another job may have taken it."""
         ranked = iter(bids)
         winners: list[Bid] = []
         while best := list(islice(ranked, leases - len(winners))):
@@ -235,7 +235,7 @@ class Auctioneer:
         return Done()
 
     def _explain_cost(self) -> str:
-        """A larger budget helps only if the budget is what sets the job's `max_cost`."""
+        """Suggest a larger budget only if the budget is what sets the job's `max_cost`."""
         record, network = self._tracker.record, self._node.network
         spent = f"Redone work has brought the job to its max_cost, {network.show(record.max_cost)}."
         if record.max_cost >= record.terms.budget:

@@ -20,14 +20,14 @@ class Bids:
         self.barred = barred
         self.supply: Supply | None = None
         self.taken: dict[str, tuple[Signed[Bid], Contact]] = {}
-        """By miner."""
+        """The valid bids so far, by miner."""
         self.expected: set[str] = set()
         """The miners that could bid, by their listings."""
         self._spec = posting.spec
         self._terms = posting.terms
         self._unfit: set[str] = set()
         self._awaited = set(posting.spec.miners) - set(barred) or None
-        """Those that could still bid, if that is known."""
+        """The miners that could still bid, or None if that is not known."""
 
     @property
     def is_complete(self) -> bool:
@@ -56,13 +56,13 @@ class Bids:
             self._awaited.discard(signed.message.miner)
 
     def compare_with(self, supply: Supply) -> None:
-        """Listings say whom to wait for, and who has admitted to lacking the hardware."""
+        """Learn from the listings whom to wait for, and who admits to lacking the hardware."""
         self.supply, self._unfit = supply, supply.unfit(self._spec)
         for miner in self._unfit:
             self.taken.pop(miner, None)
         prospects = supply.prospects(self._spec, self.offer.bond, self._terms.threshold)
         expected = {each.miner for each in prospects if each.price <= self._terms.max_price}
         self.expected = expected.difference(self.barred)
-        # A verifier that has just started lists nobody, and a full one not everybody.
+        # A verifier that has just started lists nobody, and a full one leaves some miners out.
         if self.expected and len(supply.resources) < MAX_LISTINGS:
             self._awaited = self.expected - self.taken.keys()

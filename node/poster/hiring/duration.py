@@ -12,22 +12,22 @@ from market.protocol.listings import Prospect
 from node.poster.records.prepared import Prepared
 
 TASK_OVERHEAD_SECONDS = 0.15
-"""Signing, delivering and collecting a round's results, on fast links."""
-# A speed is the miner's own claim, from one small matrix product.
+"""Signing, delivering and collecting a round's results take this long on fast links."""
+# The slowdown is bounded, since a speed is the miner's own claim from one small matrix product.
 _LEAST_SLOWDOWN = 0.5
 _MOST_SLOWDOWN = 4.0
 
 
 @dataclass(frozen=True)
 class Durations:
-    """In seconds, on this machine."""
+    """How long the parts of a job take on this machine, in seconds."""
 
     shard: float
-    """All of one shard's computing, on one thread."""
+    """The time for all of one shard's computing, on one thread."""
     overhead: float
-    """What a faster miner does not shorten."""
+    """The time that a faster miner does not shorten."""
     local: float
-    """The same work here, with no market."""
+    """The time for the same work on this machine, with no market."""
 
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
@@ -43,12 +43,12 @@ class Durations:
 
     @property
     def on_equals(self) -> float:
-        """With a miner like this machine for each shard."""
+        """The job's time if each shard has a miner as fast as this machine."""
         return self.overhead + self.shard
 
-    def on_crew(self, pool: Sequence[Prospect], own_speed: int | None) -> float:
-        """Each round waits for the last miner, and a miner computes its shards one by one."""
-        loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(pool).items())
+    def on_miners(self, miners: Sequence[Prospect], own_speed: int | None) -> float:
+        """Return the job's time. Rounds wait for the last miner, which runs its shards in turn."""
+        loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(miners).items())
         return self.overhead + self.shard * max(loads)
 
 
@@ -57,7 +57,7 @@ def count_cores() -> int:
 
 
 def measure_own_speed() -> int:
-    """As a miner's worker measures its own."""
+    """Measure this machine's speed in the way that a miner's worker does."""
     from node.poster.models.rehearsal import one_thread
     from node.worker.arithmetic import measure_speed
 

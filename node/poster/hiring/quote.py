@@ -1,4 +1,4 @@
-"""What a poster is told before paying. Listings move the likely cost and the time, and no limit."""
+"""What a poster is told before paying. Listings affect the likely cost and time, but no limit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ class Quote:
     spec: Spec
     costs: Costs
     rounds: int
-    """The tasks on each shard."""
+    """The number of tasks on each shard."""
     durations: Durations
     own_speed: int | None
     supply: Supply | None
-    """None if there is no network, or it did not answer."""
+    """This is None if there is no network, or if it did not answer."""
     warnings: Sequence[str] = ()
 
     def max_cost(self, budget: int) -> int:
@@ -36,12 +36,13 @@ class Quote:
     @property
     def likely_cost(self) -> int:
         going = min(unit_price(self.tariff.going_rate, self.spec), self.costs.max_price)
-        return self.costs.at([miner.price for miner in self._pool] or [going] * self.costs.shards)
+        prices = [miner.price for miner in self._likely_winners]
+        return self.costs.at(prices or [going] * self.costs.shards)
 
     @property
     def train_seconds(self) -> float:
-        pool, durations = self._pool, self.durations
-        return durations.on_crew(pool, self.own_speed) if pool else durations.on_equals
+        winners, durations = self._likely_winners, self.durations
+        return durations.on_miners(winners, self.own_speed) if winners else durations.on_equals
 
     @property
     def local_seconds(self) -> float:
@@ -49,13 +50,13 @@ class Quote:
 
     @property
     def miners(self) -> int | None:
-        """How many that are online would bid, if that is known."""
+        """The number of miners online that would bid, if that is known."""
         if self.supply is None:
             return None
         return sum(prospect.price <= self.costs.max_price for prospect in self._prospects)
 
     def notes(self) -> list[str]:
-        """Whatever the figures alone do not say, as lines for a person."""
+        """Return what the figures alone do not say, as sentences for the user."""
         lines = [*self.warnings, *filter(None, [self._supply_note()])]
         if self.local_seconds < self.train_seconds:
             lines.append(
@@ -75,7 +76,7 @@ class Quote:
         return self.supply.prospects(self.spec, self._bond, self.tariff.threshold)
 
     @cached_property
-    def _pool(self) -> Sequence[Prospect]:
+    def _likely_winners(self) -> Sequence[Prospect]:
         return likely_crew(self._prospects, self.costs.shards, self.costs.max_price)
 
     def _supply_note(self) -> str | None:
@@ -88,10 +89,10 @@ class Quote:
             if not self.tariff.has_chain:
                 return "No verifier answers. Start the network's first with `tensorbid node run`."
             return "No verifier answers, so this quote uses the going rate and not live prices."
-        if not self._pool:
+        if not self._likely_winners:
             basis = " This quote uses the going rate." if self.costs.max_price else ""
             return self._why_nobody(self.supply) + basis
-        if (miners := len(set(self._pool))) < self.costs.shards:
+        if (miners := len(set(self._likely_winners))) < self.costs.shards:
             return (
                 f"Only {miners} of the miners online would take this job, and it has "
                 f"{self.costs.shards} shards. Shards that share a miner run one after the other."

@@ -25,7 +25,7 @@ class Cut:
 
 
 def group_tensors(whole: Part, names: Sequence[str]) -> list[tuple[list[str], int]]:
-    """All `names` in the groups that must stay together, in order of use, each with its effort.
+    """Return the groups of `names` that must stay together, in order of use, with their efforts.
 
     A group has a module's own tensors, and any that an operator reads with them.
     """
@@ -49,7 +49,7 @@ def group_tensors(whole: Part, names: Sequence[str]) -> list[tuple[list[str], in
     groups: dict[str, list[str]] = {owner: [] for owner in efforts}
     for name in names:
         groups.setdefault(leader(name), []).append(name)
-    # What this pass does not use stays beside its neighbour in the module.
+    # A tensor that this pass does not use stays beside its neighbour in the module.
     result = {owner: (group, efforts[owner]) for owner, group in groups.items() if owner in efforts}
     neighbour = next(iter(efforts))
     for name in names:
@@ -61,15 +61,15 @@ def group_tensors(whole: Part, names: Sequence[str]) -> list[tuple[list[str], in
 
 
 def cut(
-    whole: Part, dtypes: Sequence[str], homes: Mapping[str, int]
+    whole: Part, dtypes: Sequence[str], stage_of: Mapping[str, int]
 ) -> tuple[list[Cut], list[str]]:
-    """The segments in order, and the name of the value behind each of the whole's outputs.
+    """Return the segments in order, and the name of the value behind each output of `whole`.
 
-    `homes` has each held tensor's stage. Other tensors, like the batch, come with each call.
+    `stage_of` has each held tensor's stage. Other tensors, like the batch, come with each call.
     """
-    whole, dtypes = _with_own_results(whole, dtypes, homes)
+    whole, dtypes = _with_own_results(whole, dtypes, stage_of)
     inputs = (*whole.batch, *whole.tensors)
-    held = {number for number, spec in enumerate(inputs) if spec.name in homes}
+    held = {number for number, spec in enumerate(inputs) if spec.name in stage_of}
     shapes, bases, written = whole.shapes(), bases_of(whole), written_bases(whole)
     firsts = list(accumulate((len(node.shapes) for node in whole.nodes), initial=len(inputs)))
     last_reads = {number: n for n, node in enumerate(whole.nodes) for number in node.reads()}
@@ -81,7 +81,7 @@ def cut(
         return TensorSpec.model_validate(described)
 
     cuts: list[Cut] = []
-    for stage, start, stop in _runs(whole, homes):
+    for stage, start, stop in _runs(whole, stage_of):
         nodes, made = whole.nodes[start:stop], range(firsts[start], firsts[stop])
         read = sorted({number for node in nodes for number in node.reads() if number not in made})
         given, own = [n for n in read if n not in held], [n for n in read if n in held]
@@ -111,23 +111,23 @@ def cut(
 
 
 def _tensors_read(whole: Part, among: Collection[str]) -> list[list[str]]:
-    """For each node."""
+    """Return, for each node, the names of the tensors in `among` that it reads."""
     first = len(whole.batch)
     names = {n: spec.name for n, spec in enumerate(whole.tensors, first) if spec.name in among}
     return [[names[number] for number in node.reads() if number in names] for node in whole.nodes]
 
 
-def _runs(whole: Part, homes: Mapping[str, int]) -> Iterator[tuple[int, int, int]]:
-    """A stage, and a range of nodes that it runs. A node that reads no tensor stays where it is."""
-    reads = _tensors_read(whole, homes)
-    stage, stages = next((homes[read[0]] for read in reads if read), 0), []
+def _runs(whole: Part, stage_of: Mapping[str, int]) -> Iterator[tuple[int, int, int]]:
+    """Yield each stage with a range of its nodes. A node that reads no tensor does not move."""
+    reads = _tensors_read(whole, stage_of)
+    stage, stages = next((stage_of[read[0]] for read in reads if read), 0), []
     for read in reads:
-        if len({homes[name] for name in read}) > 1:
+        if len({stage_of[name] for name in read}) > 1:
             raise InputError(
                 f"This call uses {' and '.join(read[:2])} in one operation, and the first call put "
                 "them on different stages. Make this call the first, or use fewer stages."
             )
-        stage = homes[read[0]] if read else stage
+        stage = stage_of[read[0]] if read else stage
         stages.append(stage)
     start = 0
     for stage, run in groupby(stages):
@@ -137,13 +137,13 @@ def _runs(whole: Part, homes: Mapping[str, int]) -> Iterator[tuple[int, int, int
 
 
 def _with_own_results(
-    whole: Part, dtypes: Sequence[str], homes: Mapping[str, int]
+    whole: Part, dtypes: Sequence[str], stage_of: Mapping[str, int]
 ) -> tuple[Part, Sequence[str]]:
-    """A held tensor that is returned as it is gets a node, so that its stage sends it."""
+    """Add a copy node for each held tensor that is returned as it is, so that a stage sends it."""
     inputs, dtypes = (*whole.batch, *whole.tensors), list(dtypes)
     nodes, outputs = list(whole.nodes), dict(whole.outputs)
     for name, result in whole.outputs.items():
-        if result.value < len(inputs) and (spec := inputs[result.value]).name in homes:
+        if result.value < len(inputs) and (spec := inputs[result.value]).name in stage_of:
             arguments: dict[str, Argument] = {"self": result}
             nodes.append(Node(operator="clone.default", arguments=arguments, shapes=(spec.shape,)))
             outputs[name] = Value(value=len(dtypes))

@@ -1,4 +1,4 @@
-"""A pipeline's plan as a job: its spec, and terms that last until the budget is spent."""
+"""Turns a pipeline's plan into a job's spec, and terms that last until the budget is spent."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,11 +19,11 @@ from node.poster.stages.interface import Plan
 from node.poster.stages.recruiter import least_lease_units
 
 _SLOW_MINER = 25 * 10**9
-"""Operations a second."""
+"""A slow miner does this many operations a second."""
 _SLOW_LINK = 5_000_000
-"""Bytes a second. A miner has several task times to fetch its stage, so it may be slower still."""
+"""This is in bytes a second. A miner has several task times to fetch a stage, so less will do."""
 _WITH_STATE = 5
-"""Weights, and a snapshot of them with their gradients and moments."""
+"""A miner fetches this multiple of the weights if a snapshot adds their gradients and moments."""
 _LOG_MARGIN = 1024
 _MAX_UNITS = 2**32 - 1
 _BOND_GROWTH = 3
@@ -33,14 +33,14 @@ _BOND_GROWTH = 3
 class StoredPlan(Record):
     version: Literal[1] = 1
     memory: tuple[int, ...]
-    """Of each stage."""
+    """The memory that each stage needs, in bytes."""
 
 
 @dataclass(frozen=True)
 class PipelineDraft(Draft):
     pipeline: Plan
     task_units: int = 1
-    """The most that one false task can save its miner, which bonds are reckoned on."""
+    """The most work that one false task can save its miner. Bonds are based on it."""
     coverage: float = 1
 
     def within_budget(self, tariff: Tariff) -> Self:
@@ -98,9 +98,8 @@ class PipelineDraft(Draft):
             for stage in plan.stages
         )
         units = min(self.task_units, plan.call_units)
-        seconds = tariff.timing.task_seconds(
-            units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
-        )
+        slowest = units * plan.effort / _SLOW_MINER + fetched / _SLOW_LINK
+        seconds = tariff.timing.task_seconds(slowest)
         coverage = round(self.coverage * FULL_COVERAGE)
         return spec.model_copy(update={"task_seconds": seconds, "coverage": coverage})
 

@@ -1,4 +1,4 @@
-"""Runs a pipeline's lanes as one job, from its first auction until its caller is done."""
+"""Runs a pipeline's shards as one job, from its first auction until its caller is done."""
 
 import logging
 import threading
@@ -24,7 +24,7 @@ from node.poster.stages.interface import (
     ShardCall,
 )
 from node.poster.stages.recruiter import StageRecruiter
-from node.poster.stages.shard_queue import Acquaintance, ShardQueue
+from node.poster.stages.shard_queue import KnownMiner, ShardQueue
 from node.system.waiting import ungrouped
 
 log = logging.getLogger(__name__)
@@ -39,13 +39,13 @@ class PipelineRun:
         self.is_complete = False
         self.false_work: list[FalseWork] = []
         self.ended: PipelineClosedError | None = None
-        """Why it takes no more calls."""
+        """The reason that the pipeline takes no more calls."""
         self.token = trio.lowlevel.current_trio_token()
         self._context = context
         self._is_ready = is_ready
         self._recruiter = StageRecruiter(context, plan)
-        miners: dict[str, Acquaintance] = {}
-        self._lanes = [
+        miners: dict[str, KnownMiner] = {}
+        self._queues = [
             ShardQueue(shard, plan, context, self._recruiter, miners, self._report)
             for shard in range(len(plan.stages))
         ]
@@ -60,22 +60,22 @@ class PipelineRun:
         if self.ended:
             future.set_exception(type(self.ended)(self.ended))
             return
-        if self._lanes[shard].is_resting:
+        if self._queues[shard].is_idle:
             # The others will be called next, and can be hired in the same auction.
-            for lane in self._lanes:
-                lane.wake()
-        self._lanes[shard].submit(call, future)
+            for queue in self._queues:
+                queue.wake()
+        self._queues[shard].submit(call, future)
 
     def audit(self, shard: int, future: Future[None]) -> None:
         if self.ended:
             future.set_exception(type(self.ended)(self.ended))
         else:
-            self._lanes[shard].audit(future)
+            self._queues[shard].audit(future)
 
     def close(self) -> None:
         self._is_closing = True
-        for lane in self._lanes:
-            lane.stop(saves=False)
+        for queue in self._queues:
+            queue.stop(saves=False)
 
     async def work(self) -> None:
         try:
@@ -84,10 +84,10 @@ class PipelineRun:
                     nursery.start_soon(self._recruiter.run)
                     nursery.start_soon(self._keep_settling)
                     nursery.start_soon(self._announce_when_seated)
-                    async with trio.open_nursery() as lanes:
-                        for lane in self._lanes:
-                            lanes.start_soon(self._run_lane, lane)
-                            nursery.start_soon(lane.keep_reporting_audits)
+                    async with trio.open_nursery() as running:
+                        for queue in self._queues:
+                            running.start_soon(self._run_queue, queue)
+                            nursery.start_soon(queue.keep_reporting_audits)
                     nursery.cancel_scope.cancel()
         except TensorbidError as error:
             self._end(PipelineClosedError(error))
@@ -103,32 +103,32 @@ class PipelineRun:
         for name, lease in list((await self._context.pool.closed_leases()).items()):
             if name not in self._settled:
                 self._settled.add(name)
-                for lane in self._lanes:
-                    lane.settle(lease)
+                for queue in self._queues:
+                    queue.settle(lease)
         return False
 
     async def write_output(self) -> Path | None:
-        for lane in self._lanes:
-            lane.history.conclude()
+        for queue in self._queues:
+            queue.history.conclude()
         return None
 
-    async def _run_lane(self, lane: ShardQueue) -> None:
+    async def _run_queue(self, queue: ShardQueue) -> None:
         try:
-            await lane.run()
+            await queue.run()
         except ShortageError as error:
             self._shortage = self._shortage or error
-            for other in self._lanes:
+            for other in self._queues:
                 other.stop(saves=not self._is_closing)
 
     async def _show_evidence(self, caller: Contact, name: LeaseName) -> Evidence:
         if caller.address not in self._context.tracker.record.terms.committee:
             raise PeerError("only the job's committee may ask that")
-        shown = (lane.evidence(name.lease, caller.address) for lane in self._lanes)
+        shown = (queue.evidence(name.lease, caller.address) for queue in self._queues)
         return Evidence(deliveries=tuple(chain.from_iterable(shown)))
 
     async def _announce_when_seated(self) -> None:
-        for lane in self._lanes:
-            await lane.was_seated.wait()
+        for queue in self._queues:
+            await queue.was_seated.wait()
         self._recruiter.is_patient, self._started = True, trio.current_time()
         self._context.tracker.update(state=JobState.RUNNING)
         await self._context.tracker.publish()
@@ -138,7 +138,7 @@ class PipelineRun:
         while True:
             await self._context.node.watch.signal.changed()
             await self.drop_false_work()
-            if not all(lane.is_resting for lane in self._lanes):
+            if not all(queue.is_idle for queue in self._queues):
                 self._note_time()
 
     def _note_time(self) -> None:
@@ -167,18 +167,18 @@ class PipelineRun:
         return PipelineClosedError(f"Job {record.id[:10]} was cancelled.")
 
     def _end(self, error: PipelineClosedError) -> None:
-        """The states are set aside first, since a caller that sees the error may want them."""
+        """Fail all calls. Save the states first, since a caller may then want them."""
         if self.ended:
             return
         folder, store = self._context.folder, self._context.blobs.store
-        for shard, lane in enumerate(self._lanes):
-            if not self._is_closing and (state := lane.history.latest.state):
+        for shard, queue in enumerate(self._queues):
+            if not self._is_closing and (state := queue.history.latest.state):
                 with suppress(OSError):
                     state_path(folder, shard).parent.mkdir(exist_ok=True)
                     state_path(folder, shard).hardlink_to(store.path(state))
         self.ended = error
-        for lane in self._lanes:
-            lane.fail(error)
+        for queue in self._queues:
+            queue.fail(error)
 
 
 def state_path(folder: JobFolder, shard: int) -> Path:

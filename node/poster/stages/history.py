@@ -1,4 +1,4 @@
-"""What it takes to bring a shard back: snapshots of its state, and the calls since the oldest.
+"""Keeps what restores a shard: snapshots of its state, and the calls since the oldest.
 
 A call's position is its number among those that were answered. A snapshot is safe once every lease
 that it rests on is closed and the committee has opened it. Nothing before the newest safe one is
@@ -19,7 +19,7 @@ from node.poster.stages.interface import FalseWork, ShardCall
 
 Report = Callable[[FalseWork], None]
 _NOTE = struct.Struct(">I32s")
-"""A call's units, and the digest of the reply that its caller got."""
+"""A note holds a call's units, and the digest of the reply that its caller got."""
 
 
 class FalseStartError(PeerError):
@@ -31,9 +31,9 @@ class Snapshot:
     state: Digest | None
     position: int
     rests_on: Mapping[Digest, int]
-    """Open leases, each with the units that it must be found sound for."""
+    """The open leases that led to it, each with the units for which it must be found sound."""
     was_opened: bool = False
-    """By the verifiers, in a later lease's first task. Until then it may be any bytes at all."""
+    """Whether verifiers have opened it in a later lease's first task. If not, it may be junk."""
 
     @property
     def is_safe(self) -> bool:
@@ -44,7 +44,7 @@ class Snapshot:
 class Chapter:
     lease: Digest
     units: int
-    """The lease's, up to the chapter's end."""
+    """The lease's units up to and including this task."""
     positions: range
     log: Digest
 
@@ -57,7 +57,7 @@ class _Span:
     origin: Snapshot
     positions: range
     checked: int
-    """The committee holds those before this position, or a replay gave them too."""
+    """The committee holds the replies before this position, or a replay gave them too."""
     doubted_from: int | None = None
     is_closed: bool = False
 
@@ -87,7 +87,7 @@ class ShardHistory:
         return max(reversed(self._snapshots), key=lambda snapshot: snapshot.position)
 
     def begin(self, lease: Lease) -> Snapshot:
-        """What `lease` starts from."""
+        """Register a new lease, and return the snapshot that it starts from."""
         start = self.answered
         self._spans[lease.id] = _Span(lease, self.latest, range(start, start), start)
         return self.latest
@@ -97,20 +97,20 @@ class ShardHistory:
         return self._spans[lease].origin.rests_on
 
     def validate(self, lease: Digest) -> None:
-        """Raises if nothing more from `lease` can be used."""
+        """Raise if nothing more from `lease` can be used."""
         if (span := self._spans.get(lease)) is None or span.is_closed:
             raise PeerError("its lease is closed")
         if span.doubted_from is not None:
             raise FalseStartError("it started from a state that has failed its audit")
 
     def record(self, lease: Digest, units: int, reply: bytes) -> None:
-        """`reply` is a digest, here and in `compare`."""
+        """Note a reply that the caller is given. `reply` is a digest, here and in `compare`."""
         self._notes += _NOTE.pack(units, reply)
         self.answered += 1
         self._spans[lease].positions = range(self._spans[lease].positions.start, self.answered)
 
     def confirm(self, lease: Digest, position: int) -> None:
-        """The committee has passed the very replies that `lease` sent, up to `position`."""
+        """Note that the committee has passed the very replies that `lease` sent, to `position`."""
         if (span := self._spans.get(lease)) is None:
             return
         span.checked, self._passed = max(span.checked, position), max(self._passed, position)
@@ -128,7 +128,7 @@ class ShardHistory:
         return self._passed >= position and not any(r and r.start < position for r in unchecked)
 
     def compare(self, position: int, reply: bytes) -> None:
-        """Replaying a call checks its first reply for free.
+        """Check a call's first reply against the one that a replay has just given.
 
         A difference proves nothing if the calls since the snapshot met more than one arithmetic.
         """
@@ -147,7 +147,7 @@ class ShardHistory:
                 self._report(replace(found, is_certain=False))
 
     def distrust_latest(self) -> None:
-        """Miners cannot open it, so the one before it is used, if that is still kept."""
+        """Drop the latest snapshot, which miners cannot open, if an earlier one is still kept."""
         if self.latest is not self._snapshots[0]:
             self._drop([self.latest])
 
@@ -166,19 +166,19 @@ class ShardHistory:
         self._chapters.append(chapter)
 
     def end(self) -> None:
-        """A lease is over. Any call of its whose reply was held back is open to others again."""
+        """Note that a lease is over. Calls whose replies were held back go to the next lease."""
         if self._chapters and (last := self._chapters[-1]).positions.stop > self.answered:
             self._chapters[-1] = replace(last, positions=range(last.positions.start, self.answered))
 
     def calls_from(self, position: int) -> list[ShardCall]:
-        """Some of them, and at least one. Blocks."""
+        """Return at least one of the logged calls from `position` on. This blocks."""
         chapter = next(each for each in reversed(self._chapters) if position in each.positions)
         logged = read_log(self._blobs.store.read(chapter.log))
         calls = islice(logged, position - chapter.positions.start, len(chapter.positions))
         return [ShardCall(data, self._note(at)[0]) for at, data in enumerate(calls, position)]
 
     def save(self, snapshot: Snapshot) -> None:
-        """It replaces an earlier one that rests on the same leases."""
+        """Keep a snapshot, in place of an earlier one that rests on the same leases."""
         if snapshot.state:
             self._blobs.hold(snapshot.state)
         leases = snapshot.rests_on.keys()
@@ -186,7 +186,7 @@ class ShardHistory:
         self._snapshots.append(snapshot)
 
     def settle(self, lease: Lease) -> None:
-        """Take in that `lease` is closed. It may be another shard's, or known already."""
+        """Note that `lease` is closed. It may be another shard's, or known already."""
         if (span := self._spans.get(lease.id)) is None or span.is_closed:
             return
         span.is_closed = True

@@ -29,9 +29,9 @@ class Stage:
     memory: int = 0
     """The most bytes that its session takes, beyond `Plan.worker_memory`."""
     state: Digest | None = None
-    """What its first session is opened from."""
+    """The state from which its first session is opened."""
     blobs: tuple[Digest, ...] = ()
-    """Those that its sessions may read, such as its weights. No other stage's miner gets them."""
+    """The blobs that its sessions may read, such as its weights. Other stages do not get them."""
 
 
 @dataclass(frozen=True)
@@ -49,22 +49,22 @@ class Plan:
     """Every miner and verifier loads this one too, so it should be tiny."""
     probe_calls: tuple[ShardCall, ...]
     effort: int
-    """Operations in one unit."""
+    """The number of operations in one unit."""
     call_units: int
-    """The most in one call, and in one task. Bonds grow with it."""
+    """The most units in one call, and in one task. Bonds grow with it."""
     max_blob_bytes: int
-    """The largest carried state, call or reply."""
+    """The size of the largest carried state, call or reply."""
     state_units: int | None = 0
     """The most work on one stage that a carried state feeds. None if states last to the end.
 
     One forged state could make all of that work cheap, so bonds and audits follow from it.
     """
     worker_memory: int = 0
-    """What a miner needs once, however many stages it holds."""
+    """The memory that a miner needs once, however many stages it holds."""
     inputs: tuple[Digest, ...] = ()
-    """The runner's own `inputs`."""
+    """The blobs that the runner itself needs."""
     needs: tuple[str, ...] = ()
-    """As in `Spec`."""
+    """What miners must support, as in `Spec.needs`."""
     kind: str = STAGE
 
 
@@ -75,24 +75,24 @@ class FalseWork:
     shard: int
     miner: str
     calls: range
-    """Numbered from 0 for each shard, among the calls that got a reply."""
+    """Each shard numbers its answered calls from 0."""
     reason: str
     is_certain: bool = True
-    """False if nothing speaks against the replies, but no audit covers them either."""
+    """This is False if nothing speaks against the replies, but no audit covers them either."""
 
 
 class Pipeline(Protocol):
-    """Any thread may use it."""
+    """A job's hired stages. Any thread may use it."""
 
     @property
     def job(self) -> Digest: ...
 
     @property
     def false_work(self) -> Sequence[FalseWork]:
-        """All that has come to light, the oldest first. It is complete once `close` returns."""
+        """The findings so far, the oldest first. They are complete once `close` returns."""
 
     def call(self, shard: int, data: bytes, units: int) -> Future[bytes]:
-        """Returns at once. A shard answers its calls in the order that they were made.
+        """Send a call without waiting. A shard answers its calls in the order that they were made.
 
         The future raises `TaskError` if the stage rejects the call, which then has no effect and
         no cost, and `PipelineClosedError` if the job is over. It cannot be cancelled, and its
@@ -106,14 +106,14 @@ class Pipeline(Protocol):
         """
 
     def snapshot(self, shard: int) -> bytes | None:
-        """After `PipelineClosedError`, and until `close`: the shard's last state that was saved.
+        """Return the shard's last saved state, after `PipelineClosedError` and until `close`.
 
-        If the budget ran out, that follows all the calls that were answered. None if the shard has
-        only ever had a fresh one.
+        If the budget ran out, that follows all the calls that were answered. It is None if the
+        shard has only ever had a fresh state.
         """
 
     def close(self) -> "Summary":
-        """Settle. Calls that have no reply yet fail. It may be called again."""
+        """Settle the job, and fail the calls that have no reply yet. It may be called again."""
 
 
 class Marketplace(Protocol):
@@ -121,16 +121,16 @@ class Marketplace(Protocol):
 
     @property
     def store(self) -> BlobStore:
-        """For the plan's blobs."""
+        """The store into which the plan's blobs are written."""
 
     def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        """Of each miner online that a plan with these `needs` could hire, the largest first.
+        """Return the memory of each miner online that meets `needs`, the largest first.
 
-        None counts for more than the verifiers can replay.
+        Each is capped at what the verifiers can replay.
         """
 
     def open(self, plan: Plan) -> Pipeline:
-        """Escrow and hire. Returns once every stage has its blobs."""
+        """Escrow the budget and hire the miners. Return once every stage has its blobs."""
 
     def close(self) -> None:
         """Delete the blobs of a plan that was never opened."""

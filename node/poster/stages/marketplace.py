@@ -35,7 +35,7 @@ class LiveMarketplace:
         listen: str = LOOPBACK,
         ask: AskPassword | None = None,
     ) -> None:
-        """Raises at once if the wallet cannot pay the budget."""
+        """Raise at once if the wallet cannot pay the budget."""
         validate_listen(listen)
         self._settings = settings
         self._listen = listen
@@ -83,7 +83,7 @@ class LiveMarketplace:
         )
 
     def _validate_memory(self, plan: Plan) -> None:
-        """Before any gas is spent."""
+        """Raise, before any gas is spent, if the stages do not fit the miners online."""
         needs = [stage.memory for stage in plan.stages]
         rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]
         named = {str(number): room for number, room in enumerate(rooms)}

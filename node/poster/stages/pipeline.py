@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class LivePipeline:
     def __init__(self, plan: Plan, folder: JobFolder, connection: Connection, listen: str) -> None:
-        """Returns once every stage is ready. If it raises, the escrow is settled."""
+        """Return once every stage is ready. If this raises, the escrow is settled."""
         self.job: Digest = folder.path.name
         self._plan = plan
         self._folder = folder
@@ -42,7 +42,7 @@ class LivePipeline:
         self._process = os.getpid()
         self._watchdog = Watchdog(folder, connection.key, listen)
         atexit.register(self._close_at_exit)
-        # Python waits for any other thread before it runs what is registered for its exit.
+        # The thread is a daemon, or Python would wait for it before running the exit handlers.
         threading.Thread(target=self._main, name="tensorbid-pipeline", daemon=True).start()
         try:
             self._wait_until_ready()
@@ -101,7 +101,8 @@ class LivePipeline:
             self._summary = self._run_job(driver=self._make_driver)
         except BaseException as error:
             self._error = error
-            log.warning("Job %.10s has stopped: %s", self.job, error, exc_info=_is_bug(error))
+            is_bug = not isinstance(error, TensorbidError)
+            log.warning("Job %.10s has stopped: %s", self.job, error, exc_info=is_bug)
         finally:
             self._is_over.set()
             self._is_ready.set()
@@ -127,7 +128,7 @@ class LivePipeline:
         return TaskError(f"A call to a stage {excess}. Use smaller batches.")
 
     def _tell(self, function: Callable[..., None], *arguments: object) -> bool:
-        """False if the job's thread has ended."""
+        """Have the job's thread call `function`. Return False if that thread has ended."""
         assert self._run is not None
         try:
             self._run.token.run_sync_soon(function, *arguments)
@@ -140,7 +141,3 @@ class LivePipeline:
             # If this fails, the watchdog tries again.
             with suppress(TensorbidError, KeyboardInterrupt):
                 self.close()
-
-
-def _is_bug(error: BaseException) -> bool:
-    return not isinstance(error, TensorbidError)

@@ -1,4 +1,4 @@
-"""A tiny stage whose calls show whether two machines compute alike. Runs on the caller only."""
+"""Builds, on the caller, a tiny stage whose calls show whether two machines compute alike."""
 
 import json
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class Probe:
         return cls(Holding(parameters=tuple(specs), blobs=blobs, language=language), code, inputs)
 
     def calls(self, work: StageWork, read_blob: ReadBlob) -> list[tuple[bytes, int]]:
-        """Each with its units, which are found by answering it here."""
+        """Return each call with its units, which are found by answering it here."""
         stage = len(work.stages) - 1
         frames = [
             write_frame(StageCall(stage=stage, action=action), arrays)

@@ -44,7 +44,7 @@ class StageRecruiter:
         self._vacancies = self._recruiter.vacancies
         self._errors: dict[int, TensorbidError] = {}
         """Why each shard that has given up could get no lease."""
-        self._homes: dict[int, str] = {}
+        self._last_miners: dict[int, str] = {}
         """The miner that last held each shard, unless it failed. It has the shard's blobs."""
         self._signal = Signal()
 
@@ -78,7 +78,7 @@ class StageRecruiter:
             self._recruiter.release(driver)
         else:
             shard = self._recruiter.held[driver]
-            self._homes.pop(shard, None)
+            self._last_miners.pop(shard, None)
             self.withdraw(shard)
             self._recruiter.dismiss(driver, shard, failure)
 
@@ -99,7 +99,7 @@ class StageRecruiter:
                 units = await self._units(max(each.units for each in vacancies.values()))
                 size = Vacancy(units, MAX_LEASE_TASKS)
                 for shard in await self._recruiter.fill(list(vacancies), size, self._seat):
-                    self._homes[shard] = self._recruiter.leases[shard].miner.address
+                    self._last_miners[shard] = self._recruiter.leases[shard].miner.address
             except (ShortageError, ChainError, CommitteeError) as error:
                 await self._give_up_or_pause(vacancies, error)
             self._signal.notify()
@@ -138,8 +138,8 @@ class StageRecruiter:
         """
         plan, failures = self._plan, self._recruiter.failures
         held = {(driver.miner.address, shard) for driver, shard in self._recruiter.held.items()}
-        held |= {(miner, shard) for shard, miner in self._homes.items()}
-        seats = {s: self._homes[s] for s in shards if self._homes.get(s) in bidders}
+        held |= {(miner, shard) for shard, miner in self._last_miners.items()}
+        seats = {s: self._last_miners[s] for s in shards if self._last_miners.get(s) in bidders}
         listings = [each.listing.message for each in supply.resources] if supply else []
         offered = {each.miner: each.memory - plan.worker_memory for each in listings}
         rooms = {miner: offered[miner] for miner in bidders if miner in offered}

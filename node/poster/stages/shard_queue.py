@@ -29,18 +29,19 @@ log = logging.getLogger(__name__)
 
 IDLE_TASKS = 2.0
 """A shard gives up its lease after this many task times with no call."""
-_WORN = 0.75
+_RENEWAL_POINT = 0.75
+"""A successor is hired once this share of a lease is used."""
 _MAX_FAILURES = 6
-"""Of leases in a row that answered nothing new."""
+"""A shard gives up after this many leases in a row have failed and answered nothing new."""
 _CALLS_TO_A_MINER = 6
 
 
 @dataclass
-class Acquaintance:
-    """What the lanes share about one miner. Together they keep within its quota for a peer."""
+class KnownMiner:
+    """What the shards share about one miner. Together they keep within its quota for a peer."""
 
     is_proven: bool = False
-    """Whether the verifiers have replayed a task of its for this job."""
+    """Whether the verifiers have replayed one of its tasks for this job."""
     room: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(_CALLS_TO_A_MINER))
     pace: Bucket = field(default_factory=lambda: Bucket(REQUESTS_A_SECOND * 3 // 4))
 
@@ -52,11 +53,11 @@ class ShardQueue:
         plan: Plan,
         context: JobContext,
         recruiter: StageRecruiter,
-        miners: dict[str, Acquaintance],
+        miners: dict[str, KnownMiner],
         report: Report,
     ) -> None:
         self.history = ShardHistory(shard, context.blobs, plan.stages[shard].state, report)
-        self.is_resting = False
+        self.is_idle = False
         self.was_seated = trio.Event()
         self._shard = shard
         self._plan = plan
@@ -64,23 +65,23 @@ class ShardQueue:
         self._spec = context.blobs.spec
         self._recruiter = recruiter
         self._miners = miners
-        self._queue: deque[tuple[ShardCall, Future[bytes]]] = deque()
+        self._unanswered: deque[tuple[ShardCall, Future[bytes]]] = deque()
         """The calls that have no reply yet."""
         self._audits: deque[tuple[int, Future[None]]] = deque()
         """Callers that wait for the committee to judge the calls before a position."""
-        self._tenures: dict[Digest, LiveLease] = {}
-        """Those whose lease is still open."""
+        self._live_leases: dict[Digest, LiveLease] = {}
+        """The shard's leases that are still open on the chain."""
         self._replays: tuple[int, list[ShardCall]] = 0, []
-        self._flights: deque[PendingCall] = deque()
+        self._pending: deque[PendingCall] = deque()
         self._preparing = trio.CancelScope()
         self._failures = 0
         self._stops: bool | None = None
-        """Once it is told to stop, whether it saves its state first."""
+        """This is None until it is told to stop, and then says whether to save its state first."""
         self._signal = Signal()
         context.blobs.keep(plan.stages[shard].blobs)
 
     def submit(self, call: ShardCall, future: Future[bytes]) -> None:
-        self._queue.append((call, future))
+        self._unanswered.append((call, future))
         self._signal.notify()
 
     def audit(self, future: Future[None]) -> None:
@@ -100,11 +101,11 @@ class ShardQueue:
 
     def evidence(self, lease: Digest, verifier: str) -> tuple[Delivery, ...]:
         """Return what the miner of `lease` has signed, if that is a lease of this shard's."""
-        tenure = self._tenures.get(lease)
-        return tenure.show_evidence(verifier) if tenure else ()
+        live = self._live_leases.get(lease)
+        return live.show_evidence(verifier) if live else ()
 
     def wake(self) -> None:
-        self.is_resting = False
+        self.is_idle = False
         self._signal.notify()
 
     def stop(self, *, saves: bool) -> None:
@@ -113,28 +114,28 @@ class ShardQueue:
         self._signal.notify()
 
     def fail(self, error: TensorbidError) -> None:
-        while self._queue:
-            self._queue.popleft()[1].set_exception(error)
+        while self._unanswered:
+            self._unanswered.popleft()[1].set_exception(error)
         while self._audits:
             self._audits.popleft()[1].set_exception(error)
 
     def settle(self, lease: Lease) -> None:
-        if tenure := self._tenures.pop(lease.id, None):
-            tenure.drop_evidence()
+        if live := self._live_leases.pop(lease.id, None):
+            live.drop_evidence()
         self.history.settle(lease)
         self._signal.notify()
 
     async def run(self) -> None:
-        """Until it is told to stop. Raises `ShortageError` if no miner can be had."""
+        """Serve calls until told to stop. Raise `ShortageError` if no miner can be had."""
         while True:
-            hire = None
+            driver = None
             with self._unless_stopped():
-                await self._signal.until(lambda: not self.is_resting or self._audits)
-                self.is_resting = False
-                hire = await self._recruiter.hire(self._shard, await self._next_units())
-            if hire is None:
+                await self._signal.until(lambda: not self.is_idle or self._audits)
+                self.is_idle = False
+                driver = await self._recruiter.hire(self._shard, await self._next_units())
+            if driver is None:
                 return
-            await self._use(hire)
+            await self._use(driver)
 
     @contextmanager
     def _unless_stopped(self) -> Iterator[None]:
@@ -148,28 +149,28 @@ class ShardQueue:
         call = await self._call_at(self.history.latest.position)
         return call.units if call else 1
 
-    async def _use(self, hire: PosterLeaseDriver) -> None:
-        tenure = LiveLease(self._context, hire, self._plan, self._shard, self.history, self._signal)
-        self._tenures[tenure.lease] = tenure
+    async def _use(self, driver: PosterLeaseDriver) -> None:
+        live = LiveLease(self._context, driver, self._plan, self._shard, self.history, self._signal)
+        self._live_leases[live.lease] = live
         try:
-            await self._work(tenure)
+            await self._work(live)
         except FalseStartError:
-            self._recruiter.release(hire)
+            self._recruiter.release(driver)
         except PeerError as error:
-            await self._replace(hire, error)
+            await self._replace(driver, error)
         else:
             self._failures = 0
-            self._recruiter.release(hire)
-        if self.is_resting:
+            self._recruiter.release(driver)
+        if self.is_idle:
             log.info("Shard %d is idle, so its lease ends. The next call hires again.", self._shard)
             self._recruiter.withdraw(self._shard)
 
-    async def _replace(self, hire: PosterLeaseDriver, error: PeerError) -> None:
+    async def _replace(self, driver: PosterLeaseDriver, error: PeerError) -> None:
         if await self._context.pool.wait_for_committee():
-            self._recruiter.release(hire)  # The verifiers were at fault.
+            self._recruiter.release(driver)  # The verifiers were at fault.
             return
-        self._recruiter.release(hire, str(error))
-        self._miners.pop(hire.miner.address, None)
+        self._recruiter.release(driver, str(error))
+        self._miners.pop(driver.miner.address, None)
         self._failures += 1
         if self._failures >= _MAX_FAILURES:
             raise ShortageError(f"Miners keep failing.{self._context.pool.recruiter.last_failure}")
@@ -178,124 +179,126 @@ class ShardQueue:
         if isinstance(error, DisputedError):
             # Its snapshot may be false, and its closing will tell.
             with self._unless_stopped(), trio.move_on_after(self._spec.quiet_seconds):
-                await self._signal.until(lambda: hire.lease.id not in self.history.latest.rests_on)
+                await self._signal.until(
+                    lambda: driver.lease.id not in self.history.latest.rests_on
+                )
 
-    async def _work(self, tenure: LiveLease) -> None:
+    async def _work(self, live: LiveLease) -> None:
         with self._unless_stopped():
-            await tenure.sit()
+            await live.sit()
             self.was_seated.set()
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(tenure.keep_confirming)
-                    nursery.start_soon(tenure.keep_saving)
-                    await self._serve(tenure, nursery)
-                    await tenure.finish(saves=self._stops is not False)
+                    nursery.start_soon(live.keep_confirming)
+                    nursery.start_soon(live.keep_saving)
+                    await self._serve(live, nursery)
+                    await live.finish(saves=self._stops is not False)
                     nursery.cancel_scope.cancel()
         finally:
-            self._flights.clear()
+            self._pending.clear()
             self._replays = 0, []
-            tenure.abandon()
+            live.abandon()
             self._signal.notify()
 
-    async def _serve(self, tenure: LiveLease, nursery: trio.Nursery) -> None:
-        """Until the lease should end."""
-        miner = self._miners.setdefault(tenure.hire.miner.address, Acquaintance())
+    async def _serve(self, live: LiveLease, nursery: trio.Nursery) -> None:
+        """Send calls, take replies and seal tasks until the lease should end."""
+        miner = self._miners.setdefault(live.hire.miner.address, KnownMiner())
         while True:
-            self.history.validate(tenure.lease)
+            self.history.validate(live.lease)
             now = trio.current_time()
-            idle_at = tenure.last_used + IDLE_TASKS * self._spec.task_seconds
-            is_due = now >= tenure.seal_at or self._is_awaited(tenure)
+            idle_at = live.last_used + IDLE_TASKS * self._spec.task_seconds
+            is_due = now >= live.seal_at or self._is_awaited(live)
             is_over = self._stops is not None or self._recruiter.has_successor(self._shard)
-            is_open = not (is_due or is_over or tenure.is_full)
-            if self._flights and self._flights[0].outcome is not None:
-                await self._land(tenure, miner)
-            elif is_open and tenure.is_too_far_ahead:
+            is_open = not (is_due or is_over or live.is_full)
+            if self._pending and self._pending[0].outcome is not None:
+                await self._take_reply(live, miner)
+            elif is_open and live.is_too_far_ahead:
                 await self._signal.changed()
-            elif is_open and len(self._flights) < CALLS_IN_FLIGHT and self._has_more(tenure):
-                await self._send(tenure, miner, nursery)
-            elif self._flights:
+            elif is_open and len(self._pending) < CALLS_IN_FLIGHT and self._has_more(live):
+                await self._send(live, miner, nursery)
+            elif self._pending:
                 await self._signal.changed()
             elif is_due and not is_over:
-                await tenure.seal()
-            elif now >= idle_at and not self._has_more(tenure):
-                self.is_resting = True
+                await live.seal()
+            elif now >= idle_at and not self._has_more(live):
+                self.is_idle = True
                 return
             elif not is_open:
                 return
             else:
-                with trio.move_on_at(min(tenure.seal_at, idle_at)):
+                with trio.move_on_at(min(live.seal_at, idle_at)):
                     await self._signal.changed()
 
-    def _is_awaited(self, tenure: LiveLease) -> bool:
+    def _is_awaited(self, live: LiveLease) -> bool:
         """Whether a caller waits for the audit of calls that are in the open task."""
-        return any(tenure.sealed_position < end <= tenure.position for end, _ in self._audits)
+        return any(live.sealed_position < end <= live.position for end, _ in self._audits)
 
-    def _has_more(self, tenure: LiveLease) -> bool:
-        return tenure.position + len(self._flights) < self.history.answered + len(self._queue)
+    def _has_more(self, live: LiveLease) -> bool:
+        return live.position + len(self._pending) < self.history.answered + len(self._unanswered)
 
     async def _call_at(self, position: int) -> ShardCall | None:
         if (waiting := position - self.history.answered) >= 0:
-            return self._queue[waiting][0] if waiting < len(self._queue) else None
+            return self._unanswered[waiting][0] if waiting < len(self._unanswered) else None
         if not 0 <= position - self._replays[0] < len(self._replays[1]):
             self._replays = position, await blocking(self.history.calls_from, position)
         return self._replays[1][position - self._replays[0]]
 
-    async def _send(self, tenure: LiveLease, miner: Acquaintance, nursery: trio.Nursery) -> None:
-        async def fly(flight: PendingCall) -> None:
+    async def _send(self, live: LiveLease, miner: KnownMiner, nursery: trio.Nursery) -> None:
+        async def exchange(pending: PendingCall) -> None:
             try:
-                flight.outcome = await tenure.fly(flight)
+                pending.outcome = await live.fly(pending)
             except TensorbidError as error:
-                flight.outcome = error
+                pending.outcome = error
             finally:
                 miner.room.release()
             self._signal.notify()
 
-        call = await self._call_at(tenure.position + len(self._flights))
-        if call and (flight := tenure.order(call)):
+        call = await self._call_at(live.position + len(self._pending))
+        if call and (pending := live.order(call)):
             miner.pace.draw(1)
             await miner.pace.refill()
-            # Here and not in `fly`, so that a call never waits for room behind a later one.
+            # Room is taken here, so that a call never waits for it behind a later call.
             await miner.room.acquire()
-            self._flights.append(flight)
-            nursery.start_soon(fly, flight)
+            self._pending.append(pending)
+            nursery.start_soon(exchange, pending)
 
-    async def _land(self, tenure: LiveLease, miner: Acquaintance) -> None:
-        flight, position = self._flights[0], tenure.position
-        if not isinstance(flight.outcome, LiveReply):
-            assert flight.outcome is not None
-            await self._recover(tenure, flight.outcome)
+    async def _take_reply(self, live: LiveLease, miner: KnownMiner) -> None:
+        pending, position = self._pending[0], live.position
+        if not isinstance(pending.outcome, LiveReply):
+            assert pending.outcome is not None
+            await self._recover(live, pending.outcome)
             return
-        digest = await tenure.accept(flight, flight.outcome)
-        self._flights.popleft()
-        if not (miner.is_proven or tenure.hire.worklog):
+        digest = await live.accept(pending, pending.outcome)
+        self._pending.popleft()
+        if not (miner.is_proven or live.hire.worklog):
             # A first task is always replayed, and waiting for that keeps crude cheats out.
-            await tenure.finish(saves=False)
+            await live.finish(saves=False)
             miner.is_proven = True
-        self.history.validate(tenure.lease)
-        if tenure.is_heard:
+        self.history.validate(live.lease)
+        if live.is_heard:
             raise PeerError("the verifiers are closing its lease")
         if position < self.history.answered:
             self.history.compare(position, digest)
         else:
-            self.history.record(tenure.lease, flight.call.units, digest)
+            self.history.record(live.lease, pending.call.units, digest)
             self._failures = 0
-            self._queue.popleft()[1].set_result(flight.outcome.data)
-        if tenure.wear >= _WORN:
+            self._unanswered.popleft()[1].set_result(pending.outcome.data)
+        if live.wear >= _RENEWAL_POINT:
             self._recruiter.look_ahead(self._shard)
 
-    async def _recover(self, tenure: LiveLease, error: TensorbidError) -> None:
+    async def _recover(self, live: LiveLease, error: TensorbidError) -> None:
         """A miner that has sealed a task itself, or lost its session, can go on with the next."""
         if not isinstance(error, RefusedError):
             raise error
-        is_rejected = error.blames_task and tenure.position >= self.history.answered
-        if not (is_rejected or tenure.has_open_task):
+        is_rejected = error.blames_task and live.position >= self.history.answered
+        if not (is_rejected or live.has_open_task):
             raise error
-        await self._signal.until(lambda: all(each.outcome is not None for each in self._flights))
-        self._flights.clear()
-        tenure.rewind()
-        await tenure.seal()
+        await self._signal.until(lambda: all(each.outcome is not None for each in self._pending))
+        self._pending.clear()
+        live.rewind()
+        await live.seal()
         if is_rejected:
-            await tenure.finish(saves=False)
-            reason = await tenure.confirm_refusal(self._queue[0][0])
-            self._queue.popleft()[1].set_exception(TaskError(reason))
+            await live.finish(saves=False)
+            reason = await live.confirm_refusal(self._unanswered[0][0])
+            self._unanswered.popleft()[1].set_exception(TaskError(reason))

@@ -1,4 +1,4 @@
-"""Shares a model's layers among stages, by the memory that miners offer. Needs no torch."""
+"""Shares a model's layers among stages, by the memory that miners offer. It needs no torch."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from market.base.errors import InputError
 from market.compute.stages.work import MAX_STAGES
 
 _TRAINING_COPIES = 8
-"""A weight, its gradient and two moments, and all of them again while the state is written."""
+"""Training holds a weight, its gradient and two moments, and a copy of each while it saves."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def split(
     stages: int | None,
     replicas: int,
 ) -> list[list[TensorGroup]]:
-    """Runs of blocks that fit the largest `offers`, such that the slowest is as fast as can be.
+    """Split `blocks` into runs that fit the largest `offers`, with the slowest as fast as can be.
 
     Each stage needs `room` beside its blocks. With no `stages`, there are as few as fit.
     """
@@ -42,8 +42,8 @@ def split(
         raise InputError("No miner that can run this model is online. See `tensorbid resources`.")
     total = sum(block.effort for block in blocks)
     for count in [stages] if stages else range(1, min(len(offers), most) + 1):
-        # A stage's replicas take the next largest seats, and the last of those must do.
-        limits = _seats(offers, room, count * replicas)[replicas - 1 :: replicas]
+        # A stage's replicas take the next largest limits, so the stage must fit the last of them.
+        limits = _memory_limits(offers, room, count * replicas)[replicas - 1 :: replicas]
         if _fill(blocks, limits, total):
             least = bisect_left(range(total), True, key=lambda e: bool(_fill(blocks, limits, e)))
             return _fill(blocks, limits, least)
@@ -57,8 +57,8 @@ def split(
     )
 
 
-def _seats(offers: Sequence[int], room: int, count: int) -> list[int]:
-    """The memory of each, the largest first. Miners share out what seats they are too few for."""
+def _memory_limits(offers: Sequence[int], room: int, count: int) -> list[int]:
+    """Return the memory of `count` shards, the largest first. Too few miners each take several."""
     largest = sorted(offers, reverse=True)[:count]
     shares = [len(range(number, count, len(largest))) for number in range(len(largest))]
     pairs = zip(largest, shares, strict=True)
@@ -68,7 +68,7 @@ def _seats(offers: Sequence[int], room: int, count: int) -> list[int]:
 def _fill(
     blocks: Sequence[TensorGroup], limits: Sequence[int], most_effort: int
 ) -> list[list[TensorGroup]]:
-    """One run for each limit, or none if they do not fit."""
+    """Return one run for each limit, or no runs if the blocks do not fit."""
     runs, taken = [], 0
     for later, limit in zip(reversed(range(len(limits))), limits, strict=True):
         run, memory, effort = [], 0, 0

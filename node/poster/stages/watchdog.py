@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _PAUSES = (0, 2, 5, 15, 60, 300, 900, 3600)
-"""Before each try. The chain may be down, or a forked child of the caller may hold the job."""
+"""The seconds before each try. The chain may be down, or the caller's child may hold the job."""
 
 
 class Watchdog:

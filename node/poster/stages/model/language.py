@@ -245,7 +245,7 @@ class LanguageModel:
         positions: Tensor | None,
         labels: Tensor | None,
     ) -> dict[str, Tensor]:
-        """Check and convert the inputs here, since a stage that refuses a call has to be rebuilt."""
+        """Check the inputs here, since a stage that refuses a call has to be rebuilt."""
         first, width = ids if embedded is None else embedded, self.skeleton.width
         extra = () if embedded is None else (width,)
         if (ids is None) == (embedded is None) or not (

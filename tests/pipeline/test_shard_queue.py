@@ -21,7 +21,7 @@ from node.blobs.store import BlobStore
 from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.stages.interface import Plan, ShardCall, Stage
 from node.poster.stages.live_lease import LiveLease
-from node.poster.stages.shard_queue import Acquaintance, ShardQueue
+from node.poster.stages.shard_queue import KnownMiner, ShardQueue
 from tests.parties import (
     DOMAIN,
     MINER,
@@ -40,7 +40,7 @@ MEMBERS = ("first", "second", "third")
 
 
 class Caller:
-    """Has one lease before two of three verifiers, whose miner answers every call."""
+    """This caller has one lease, with a threshold of two verifiers. Its miner always answers."""
 
     def __init__(self, folder):
         terms = make_terms().model_copy(update={"committee": MEMBERS, "threshold": 2})
@@ -53,16 +53,18 @@ class Caller:
         node.peers.call, self.replies = self._answer, []
         context = Mock(node=node, blobs=blobs, pool=AsyncMock())
         context.pool.wait_for_committee.return_value = False
-        self.hire = PosterLeaseDriver(node, blobs, Mock(), self.lease, Mock(address=MINER.address))
-        self.hire.append(answer(next_order(self.hire.worklog)))
+        self.driver = PosterLeaseDriver(
+            node, blobs, Mock(), self.lease, Mock(address=MINER.address)
+        )
+        self.driver.append(answer(next_order(self.driver.worklog)))
         plan = Plan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
-        miners = {MINER.address: Acquaintance(is_proven=True)}
+        miners = {MINER.address: KnownMiner(is_proven=True)}
         self.recruiter = Mock(has_successor=lambda _: False)
-        self.lane = ShardQueue(0, plan, context, self.recruiter, miners, Mock())
+        self.queue = ShardQueue(0, plan, context, self.recruiter, miners, Mock())
 
     async def call(self):
         """Return the reply, or None if the caller was given none."""
-        self.lane.submit(ShardCall(b"call", 1), future := Future())
+        self.queue.submit(ShardCall(b"call", 1), future := Future())
         await trio.sleep(1)
         return future.result() if future.done() else None
 
@@ -81,7 +83,7 @@ def calling(tmp_path, monkeypatch):
     async def calling():
         caller = Caller(tmp_path)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(caller.lane._use, caller.hire)
+            nursery.start_soon(caller.queue._use, caller.driver)
             yield caller
             nursery.cancel_scope.cancel()
 
@@ -95,12 +97,12 @@ async def test_the_calls_of_an_open_task_are_served_with_its_attestation(calling
         logs = []
         for _ in range(2):
             await caller.call()
-            (attested,) = caller.lane.evidence(caller.lease.id, MEMBERS[0])
+            (attested,) = caller.queue.evidence(caller.lease.id, MEMBERS[0])
             logs.append(attested.order.task.inputs[0])
             assert caller.store.read(logs[-1])
         assert logs[0] not in caller.store
         await caller.call()
-        caller.lane.settle(replace(caller.lease, state=LeaseState.FINISHED))
+        caller.queue.settle(replace(caller.lease, state=LeaseState.FINISHED))
         await trio.sleep(1)
         assert logs[1] not in caller.store
 
@@ -109,8 +111,8 @@ async def test_no_reply_is_used_once_a_threshold_has_heard_the_evidence(calling,
     """They may close the lease now, so no bond stands behind a later attestation."""
     async with calling() as caller:
         for _ in range(2):
-            caller.lane.evidence(caller.lease.id, MEMBERS[0])
+            caller.queue.evidence(caller.lease.id, MEMBERS[0])
             assert await caller.call() == REPLY
-        caller.lane.evidence(caller.lease.id, MEMBERS[1])
+        caller.queue.evidence(caller.lease.id, MEMBERS[1])
         assert await caller.call() is None
         caller.recruiter.release.assert_called_once()
