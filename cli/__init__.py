@@ -1,1 +1,1 @@
-"""The command line: parse, call, render."""
+"""The command line parses flags, calls the other packages and shows their results."""

@@ -1,4 +1,4 @@
-"""`dashboard`."""
+"""The `dashboard` command serves a read-only view of the network."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from cli.opening import default_home, open_network
 from cli.options import Json, RpcUrl
 from cli.output import emit, warn
 from market.base.errors import InputError
 
 
 def dashboard(
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free one.")] = 8470,
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free port.")] = 8470,
     host: Annotated[str, typer.Option(help="The IP address to listen on.")] = "127.0.0.1",
     allow_host: Annotated[
         list[str] | None,
@@ -25,25 +26,24 @@ def dashboard(
     as_json: Json = False,
 ) -> None:
     """Serve a web page and a JSON API over the ledger, until Ctrl-C."""
-    from node.operator.config import NodeFiles, load_network
+    from node.operator.config import NodeFiles
     from node.operator.web_address import HttpAddress
-    from node.system.home import Home
 
     try:
         address = HttpAddress.of(host, port)
     except ValueError as error:
         raise InputError(f"--host: {error}.") from None
-    home, files = Home.default(), NodeFiles.load(config) if config else None
-    network = load_network(home, files.config.network if files else None, rpc_url)
+    home, files = default_home(), NodeFiles.load(config) if config else None
+    network = open_network(rpc_url, files.config.network if files else None)
 
     from node.web.dashboard.app import run_dashboard
     from node.web.dashboard.gate import load_key
     from node.web.dashboard.sources import Sources
 
-    def announce(place: HttpAddress) -> None:
-        url = f"http://{place}/"
+    def announce(bound: HttpAddress) -> None:
+        url = f"http://{bound}/"
         emit(as_json, {"url": url}, f"The dashboard is at {url} until you press Ctrl-C.")
-        if not place.is_loopback:
+        if not bound.is_loopback:
             warn(
                 f"From another machine, the password is the key in {home.dashboard_key}, with any "
                 "user name. There is no TLS, so it crosses the network in the clear."

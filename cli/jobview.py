@@ -1,6 +1,6 @@
-"""How a job looks on a terminal: live while it runs, and as a summary afterwards."""
+"""Shows a job on a terminal: live while it runs, and as a summary afterwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from node.poster.batch.layout import FAILURES
 from node.poster.records.receipt import TOTALS, Receipt
 from node.poster.records.summary import Summary
 
-ShowJob = Callable[[Tariff, Summary], None]
 _LINES_IN_A_LOG = 10
 _SHOWN_DECIMALS = 6
 _SHOWN_FAILURES = 5
@@ -24,10 +23,10 @@ _SHARES = ("accuracy", "majority")
 
 
 @contextmanager
-def live_view() -> Iterator[ShowJob]:
-    """Redraws on a terminal. Elsewhere, it writes a line for each tenth of the job."""
+def live_view() -> Iterator[Callable[[Tariff, Summary], None]]:
+    """Yield a function that redraws the job, or logs each tenth of it if there is no terminal."""
     if not console(stderr=True).is_terminal:
-        yield _Milestones().show
+        yield _ProgressLog().show
         return
     with Live(console=console(stderr=True), transient=True, auto_refresh=False) as live:
         yield lambda tariff, summary: live.update(_panel(tariff, summary), refresh=True)
@@ -74,7 +73,7 @@ def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
     leases = [
         (
             *(each.miner[:10], each.state, each.units, f"{each.audited}/{each.tasks}"),
-            *(rounded(tariff, amount) for amount in (each.pay, each.fees, each.slashed)),
+            *(_rounded(tariff, amount) for amount in (each.pay, each.fees, each.slashed)),
         )
         for each in receipt.leases
     ]
@@ -91,23 +90,31 @@ def emit_receipt(as_json: bool, tariff: Tariff, receipt: Receipt) -> None:
             console().print(table(headings, rows))
 
 
-def headline(tariff: Tariff, summary: Summary) -> str:
+def jobs_table(jobs: Iterable[tuple[Tariff, Summary]]) -> Table:
+    rows = [
+        (s.job[:10], s.name, s.state, f"{s.count} {s.count.noun}s", _rounded(tariff, s.spent))
+        for tariff, s in jobs
+    ]
+    return table(("job", "name", "state", "done", "spent"), rows)
+
+
+def _headline(tariff: Tariff, summary: Summary) -> str:
     parts = (
         f"{summary.count.noun} {summary.count}",
         f"{summary.inputs_failed} failed" if summary.inputs_failed else None,
         _metrics(summary),
-        f"spent {rounded(tariff, summary.spent)}" if summary.budget else None,
+        f"spent {_rounded(tariff, summary.spent)}" if summary.budget else None,
     )
     return ", ".join(part for part in parts if part)
 
 
-def rounded(tariff: Tariff, amount: int) -> str:
-    """Up, to a few decimals, for a table that must fit the screen."""
+def _rounded(tariff: Tariff, amount: int) -> str:
+    """Format an amount rounded up to a few decimals, so that a table fits the screen."""
     step = 10 ** max(0, tariff.decimals - _SHOWN_DECIMALS)
     return tariff.show(-(-amount // step) * step)
 
 
-class _Milestones:
+class _ProgressLog:
     def __init__(self) -> None:
         self._last = 0
 
@@ -116,13 +123,13 @@ class _Milestones:
         reached = _LINES_IN_A_LOG * done // total if total else done.bit_length()
         if reached != self._last:
             self._last = reached
-            note(headline(tariff, summary))
+            note(_headline(tariff, summary))
 
 
 def _panel(tariff: Tariff, summary: Summary) -> RenderableType:
     top = Table.grid(padding=(0, 2))
     bar = ProgressBar(total=summary.count.total, completed=summary.count.done, width=14)
-    top.add_row(bar, Text(headline(tariff, summary)))
+    top.add_row(bar, Text(_headline(tariff, summary)))
     return Group(top, _miners(tariff, summary)) if summary.miners else top
 
 
@@ -132,8 +139,8 @@ def _miners(tariff: Tariff, summary: Summary) -> Table:
             miner.address[:10],
             miner.tasks,
             miner.audited,
-            rounded(tariff, miner.earned) if miner.earned else "",
-            rounded(tariff, miner.slashed) if miner.slashed else "",
+            _rounded(tariff, miner.earned) if miner.earned else "",
+            _rounded(tariff, miner.slashed) if miner.slashed else "",
         )
         for miner in summary.miners
     ]

@@ -1,7 +1,7 @@
-"""The `tensorbid` command.
+"""This is the entry point of the `tensorbid` command.
 
 Commands import what they need when they run, because web3, libp2p and torch take seconds to load
-and `--help` must not.
+and `--help` must be quick.
 """
 
 import os
@@ -11,20 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cli import (
-    dashboard,
-    demo,
-    job,
-    network,
-    nodes,
-    resources,
-    rewards,
-    rig,
-    serve,
-    stake,
-    testnet,
-    wallet,
-)
+from cli import dashboard, funds, job, network, nodes, resources, rig, serve, testnet, wallet
 from cli.output import emit_json, set_up_logging, warn
 from market.base.errors import InputError, TensorbidError
 from node.system.heap import start_loading
@@ -35,13 +22,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
+app.command()(testnet.demo)
 app.command()(resources.resources)
 app.command()(serve.serve)
 app.command()(dashboard.dashboard)
 app.command(context_settings=rig.SETTINGS)(rig.rig)
-for module in (testnet, network, wallet, nodes, stake, rewards, job):
-    app.add_typer(module.app, no_args_is_help=True)
+_groups = testnet.app, network.app, wallet.app, nodes.app, funds.stake, funds.rewards, job.app
+for group in _groups:
+    app.add_typer(group, no_args_is_help=True)
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,7 +56,7 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        # A shell starts background commands with it ignored.
+        # A shell starts background commands with SIGINT ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         app(prog_name="tensorbid")

@@ -1,10 +1,13 @@
+"""The `network` commands start a network, either on a chain or as a private one with none."""
+
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli import private
-from cli.options import Json, Keystore, PasswordFile, parse_address, unlock
+from cli.opening import default_home, unlock
+from cli.options import Json, Keystore, PasswordFile, parse_address
 from cli.output import emit, note, warn
 from market.base.errors import InputError
 
@@ -12,9 +15,61 @@ if TYPE_CHECKING:
     from market.settings.network import Verifier
     from node.system.home import Home
 
-app = typer.Typer(name="network", help="A network of your own, on any EVM chain or on none.")
-app.command()(private.create)
-app.command()(private.join)
+app = typer.Typer(name="network", help="Start your own network, on an EVM chain or with no chain.")
+
+
+@app.command()
+def create(
+    host: Annotated[
+        str, typer.Option(help="This machine's IP address, as the others reach it.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65_535, help="The port to listen on.")] = 4801,
+    member: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS", help="Repeat for each that `network join` printed."),
+    ] = None,
+    verifier: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS=MULTIADDR", help="Repeat for each further verifier."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a private network with no chain and no money. This machine keeps its log."""
+    from node.operator.founding import found_network
+
+    home = default_home()
+    members = [parse_address(text) for text in member or ()]
+    others = [_parse_verifier(text) for text in verifier or ()]
+    network, files = found_network(home, host, port, members, others)
+    value = {
+        "network": str(home.network),
+        "config": str(files.path),
+        "peer": network.verifiers[0].peer,
+        "members": network.members,
+    }
+    emit(as_json, value, {**value, "members": ", ".join(network.members)})
+    note(
+        f"Run {_run_command(files.path, home.node_config)} here, and leave it running. Copy "
+        "network.toml into the home of every other machine, and start its miner."
+    )
+    if host.startswith("127.") or host == "::1":
+        note("Only this machine can reach the network. For others, create it with --host.")
+
+
+@app.command()
+def join(as_json: Json = False) -> None:
+    """Make this machine's keys for a private network, and print its addresses."""
+    from node.operator.founding import enrol_machine
+
+    home = default_home()
+    machine = enrol_machine(home)
+    value = {"miner": machine.miner, "poster": machine.poster, "config": str(machine.config)}
+    emit(as_json, value, f"--member {machine.miner} --member {machine.poster}")
+    note(
+        "Those are this machine's miner and poster. Give them to `tensorbid network create`, or "
+        f"add them to members in the network's file.\nThen copy that file to {home.network}, and "
+        f"run {_run_command(machine.config, home.node_config)}."
+    )
 
 
 @app.command()
@@ -26,36 +81,38 @@ def deploy(
     verifier: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="ADDRESS=MULTIADDR", help="Once for each.", show_default="this home's"
+            metavar="ADDRESS=MULTIADDR",
+            help="Repeat for each verifier.",
+            show_default="this home's",
         ),
     ] = None,
     bootstrap: Annotated[
         list[str] | None,
-        typer.Option(metavar="MULTIADDR", help="Once for each relay that nodes join through."),
+        typer.Option(metavar="MULTIADDR", help="Repeat for each relay that nodes join through."),
     ] = None,
     member: Annotated[
         list[str] | None,
-        typer.Option(metavar="ADDRESS", help="Once for each.", show_default="open to all"),
+        typer.Option(metavar="ADDRESS", help="Repeat for each member.", show_default="open to all"),
     ] = None,
     threshold: Annotated[
         int | None,
-        typer.Option(min=1, help="Verifiers that must agree.", show_default="a majority"),
+        typer.Option(min=1, help="How many verifiers must agree.", show_default="a majority"),
     ] = None,
     confirmations: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=10_000,
-            help="Later blocks that make a transaction count.",
+            help="How many later blocks confirm a transaction.",
             show_default="6; 0 on a development chain",
         ),
     ] = None,
     claim_window: Annotated[
-        int, typer.Option(min=1, max=365 * 86_400, help="Seconds to claim after a job's deadline.")
+        int, typer.Option(min=1, max=365 * 86_400, help="The seconds to claim after a deadline.")
     ] = 86_400,
     rate: Annotated[str, typer.Option(help="The going price of 10^12 operations.")] = "1",
     max_gas_price: Annotated[
-        float, typer.Option(help="Gwei above which transactions wait for cheaper gas.")
+        float, typer.Option(help="Above this many gwei, transactions wait for cheaper gas.")
     ] = 500,
     public_rpc_url: Annotated[
         str | None, typer.Option(help="The URL to write in the file.", show_default="--rpc-url")
@@ -69,22 +126,21 @@ def deploy(
 ) -> None:
     """Deploy the contracts, and write a network.toml to share."""
     from node.operator import deploy as deploying
-    from node.system.home import Home
 
-    home = Home.default()
+    home = default_home()
     path, shared_url = (out or home.network).absolute(), public_rpc_url or rpc_url
     for url in (rpc_url, shared_url):
         deploying.validate_rpc_url(url)
     deploying.validate_vacant(path)
     token = None if token is None else parse_address(token)
-    verifiers = [parse_verifier(text) for text in verifier or ()]
+    verifiers = [_parse_verifier(text) for text in verifier or ()]
     relays = [text.strip() for text in bootstrap or ()]
     for relay in relays:
         deploying.validate_dialable(relay)
     members = [parse_address(text) for text in member or ()]
     key = unlock(keystore or home.wallet, password_file)
     verifiers = verifiers or [_own_verifier(home, path)]
-    plan = deploying.Blueprint(
+    plan = deploying.DeploymentPlan(
         verifiers,
         token,
         threshold,
@@ -102,13 +158,13 @@ def deploy(
             f"The RPC URL in {path} may hold an API key. Before you share the file, set rpc_url "
             "in it to a public endpoint."
         )
-    untold = {"version", "rpc_url", "timing", "max_gas_price"}
-    value = {"network": str(path), **network.model_dump(exclude=untold)}
+    omitted = {"version", "rpc_url", "timing", "max_gas_price"}
+    value = {"network": str(path), **network.model_dump(exclude=omitted)}
     lists = {"verifiers": network.committee, "bootstrap": relays, "members": members}
     emit(as_json, value, {**value, **{key: ", ".join(each) or None for key, each in lists.items()}})
 
 
-def parse_verifier(text: str) -> "Verifier":
+def _parse_verifier(text: str) -> "Verifier":
     from node.operator.deploy import make_verifier
 
     address, equals, peer = text.partition("=")
@@ -141,3 +197,8 @@ def _own_verifier(home: "Home", network: Path) -> "Verifier":
     if listen.split("/")[2] in ("127.0.0.1", "::1", "0.0.0.0", "::"):
         warn(f"Only this machine can dial {listen}. To serve others, see --verifier.")
     return verifier
+
+
+def _run_command(config: Path, default: Path) -> str:
+    flag = "" if config == default else f" --config {shlex.quote(str(config))}"
+    return f"`tensorbid node run{flag}`"

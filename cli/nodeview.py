@@ -1,29 +1,25 @@
-"""How `node status` reads."""
-
-from typing import TYPE_CHECKING
+"""Prints the output of `node status`."""
 
 from cli.output import emit, say
 from market.base.amounts import format_amount
+from market.settings.network import Network
+from node.operator.config import NodeFiles
+from node.operator.report import NodeReport, WorkDone
 from node.operator.status import RigStatus, last_status
-
-if TYPE_CHECKING:
-    from market.settings.network import Network
-    from node.operator.config import NodeFiles
-    from node.operator.report import MorningReport, WorkDone
 
 _FACTS = ("activity", "peer", "arithmetic", "verifiers", "leases")
 _AMOUNTS = ("rate", "claimed", "claimable", "claims_at", "slashed", "stake", "bonded")
 _DIED = "The node ended without being stopped. Its log may say why. Run it again."
-_ALONE = "The node is connected to too few verifiers to get work. Run `tensorbid node doctor`."
+_ISOLATED = "The node is connected to too few verifiers to get work. Run `tensorbid node doctor`."
 
 
 def show_status(
-    as_json: bool, files: "NodeFiles", network: "Network", address: str, report: "MorningReport"
+    as_json: bool, files: NodeFiles, network: Network, address: str, report: NodeReport
 ) -> None:
     last, role = last_status(files.data), files.config.role
     live = last if last and last.process.find() else None
-    is_alone = live and role == "miner" and live.verifiers < network.threshold
-    own = (live.trouble, is_alone and _ALONE) if live else (last and _DIED,)
+    is_isolated = live and role == "miner" and live.verifiers < network.threshold
+    own = (live.trouble, is_isolated and _ISOLATED) if live else (last and _DIED,)
     troubles = list(dict.fromkeys(each for each in (*own, *report.troubles) if each))
     warnings = last.warnings if last else ()
     pid = live.process.pid if live else None
@@ -69,16 +65,17 @@ def _digits(amount: int | None) -> str | None:
 
 
 def _rig_line(rig: RigStatus) -> str:
-    ranks = f"{rig.ranks} rank{'s' * (rig.ranks != 1)}"
-    return f"{ranks}; {rig.shared_tasks} of {rig.tasks} tasks shared"
+    return f"{_counted(rig.ranks, 'rank')}; {rig.shared_tasks} of {rig.tasks} tasks shared"
 
 
-def _work_value(work: "WorkDone") -> dict[str, object]:
+def _work_value(work: WorkDone) -> dict[str, object]:
     return {"jobs": work.jobs, "tasks": work.tasks, "earned": str(work.earned)}
 
 
-def _work_line(work: "WorkDone", network: "Network") -> str:
-    jobs, tasks = (
-        f"{n} {what}{'s' * (n != 1)}" for n, what in ((work.jobs, "job"), (work.tasks, "task"))
-    )
-    return f"{jobs}, {tasks}" + f", {network.show(work.earned)} earned" * network.has_chain
+def _work_line(work: WorkDone, network: Network) -> str:
+    earned = f", {network.show(work.earned)} earned" if network.has_chain else ""
+    return f"{_counted(work.jobs, 'job')}, {_counted(work.tasks, 'task')}{earned}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -48,7 +48,7 @@ def emit_json(value: object) -> None:
 
 
 def emit(as_json: bool, value: Mapping[str, object], lines: Mapping[str, object] | str) -> None:
-    """One result, as JSON or for a person."""
+    """Print a command's one result: `value` as JSON, or else `lines` for a person."""
     if as_json:
         emit_json(value)
     elif isinstance(lines, str):
@@ -60,7 +60,7 @@ def emit(as_json: bool, value: Mapping[str, object], lines: Mapping[str, object]
 def emit_amounts(
     as_json: bool, tariff: "Tariff", fields: Mapping[str, object], amounts: Mapping[str, int]
 ) -> None:
-    """People read amounts as decimals, and programs as strings of base units."""
+    """Print a result with amounts, which are decimals for people and base units in JSON."""
     emit(
         as_json,
         {**fields, **{name: str(amount) for name, amount in amounts.items()}},
@@ -88,14 +88,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
 
 
 def set_up_logging(*, unattended: bool = False) -> None:
-    """An `unattended` process times its lines, and keeps repeats and libraries out of its log."""
-    handler = _Notes()
-    # systemd's journal times them itself.
+    """Log to stderr. An `unattended` log has timestamps, and no repeats or library messages."""
+    handler = _StderrHandler()
+    # The journal of systemd adds its own timestamps.
     is_timed = unattended and "JOURNAL_STREAM" not in os.environ
     handler.setFormatter(logging.Formatter("%(asctime)s " * is_timed + "%(message)s", "%F %T"))
     is_debugging = os.environ.get("TENSORBID_DEBUG") == "1"
     if unattended and not is_debugging:
-        handler.addFilter(_NoRepeats())
+        handler.addFilter(_RepeatFilter())
         # Libraries log what they recover from. Whatever matters reaches us as an exception.
         logging.captureWarnings(True)
         logging.getLogger().addHandler(logging.NullHandler())
@@ -105,14 +105,14 @@ def set_up_logging(*, unattended: bool = False) -> None:
         logger.setLevel(logging.DEBUG if is_debugging else logging.INFO)
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A node whose terminal has closed must still get to leave its leases.
         with suppress(OSError):
             note(self.format(record), "yellow" if record.levelno >= logging.WARNING else None)
 
 
-class _NoRepeats(logging.Filter):
+class _RepeatFilter(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
         self._said: dict[str, float] = {}

@@ -1,7 +1,8 @@
-"""`resources`."""
+"""The `resources` command lists the miners that are online."""
 
 from typing import TYPE_CHECKING
 
+from cli.opening import default_home, open_network
 from cli.options import Json
 from cli.output import console, emit_json, say, table
 
@@ -22,15 +23,11 @@ _HEADINGS = (
 
 def resources(as_json: Json = False) -> None:
     """List the miners that are online, cheapest first."""
-    from node.operator.config import load_network
-    from node.system.home import Home
-
-    home = Home.default()
-    network = load_network(home)
+    network = open_network()
 
     from node.operator.survey import require_supply
 
-    supply = require_supply(network, home)
+    supply = require_supply(network, default_home())
     if as_json:
         emit_json([_as_json(resource) for resource in supply.resources])
     elif supply.resources:

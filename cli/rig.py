@@ -1,4 +1,4 @@
-"""`rig`."""
+"""The `rig` command starts a data-parallel script on the user's own machines."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from cli.output import emit_json
 from market.base.errors import InputError
 
 SETTINGS = {"allow_interspersed_args": False}
-"""Whatever follows the script's name is the script's."""
+"""Flags that follow the script's name are passed to the script."""
 
 _MAX_RANKS = 4096
 
@@ -23,7 +23,7 @@ def rig(
         typer.Argument(metavar="SCRIPT ...", help="A .py file or any command, with its arguments."),
     ],
     ranks: Annotated[
-        int, typer.Option("-np", "--num-proc", min=1, max=_MAX_RANKS, help="Ranks in all.")
+        int, typer.Option("-np", "--num-proc", min=1, max=_MAX_RANKS, help="The number of ranks.")
     ],
     hosts: Annotated[
         str | None,
@@ -45,7 +45,7 @@ def rig(
         ),
     ] = None,
     start_timeout: Annotated[
-        int, typer.Option(min=1, max=86_400, help="Seconds for all hosts to start.")
+        int, typer.Option(min=1, max=86_400, help="How many seconds the hosts may take to start.")
     ] = 120,
     _gloo: Annotated[bool, typer.Option("--gloo", hidden=True)] = False,
     as_json: Json = False,

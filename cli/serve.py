@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command hosts a model on miners, behind an HTTP API."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.job.running import Listen
-from cli.options import Json, Keystore, PasswordFile, RpcUrl, password_asker
+from cli.opening import open_network, password_asker
+from cli.options import LOOPBACK, Json, Keystore, Listen, PasswordFile, RpcUrl
 from cli.output import emit, note, warn
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _WORDING = {
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a model folder.")],
     budget: Annotated[str, typer.Option(metavar="TOKENS", help="The most it can cost.")] = "100",
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The IP address to listen on.")] = "127.0.0.1",
     api_key_file: Annotated[
         Path | None,
@@ -37,21 +37,22 @@ def serve(
         str | None, typer.Option(help="What clients call the model.", show_default="MODEL")
     ] = None,
     stages: Annotated[
-        int | None, typer.Option(min=1, help="Slices of the model.", show_default="by memory")
+        int | None,
+        typer.Option(min=1, help="How many parts to split it into.", show_default="by memory"),
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, help="Copies of the model.")] = 1,
-    concurrency: Annotated[int, typer.Option(min=1, max=64, help="Answers at once.")] = 8,
+    replicas: Annotated[int, typer.Option(min=1, help="How many copies of it to run.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=64, help="Parallel answers.")] = 8,
     coverage: Annotated[
         float | None,
         typer.Option(help="The share of the work to audit.", show_default="by the model's size"),
     ] = None,
     max_price: Annotated[
-        str | None, typer.Option(metavar="TOKENS", help="The most for one unit of work.")
+        str | None, typer.Option(metavar="TOKENS", help="The most to pay for one unit of work.")
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="KIND", help="Hire only cpu miners, or only cuda.")
     ] = None,
-    listen: Listen = "/ip4/127.0.0.1/tcp/0",
+    listen: Listen = LOOPBACK,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
@@ -60,15 +61,13 @@ def serve(
     """Host a model on miners, behind an API like OpenAI's. Ctrl-C ends it and settles."""
     from market.settings.jobfile import MarketSettings
     from market.settings.request import job_from, rewording
-    from node.operator.config import load_network
-    from node.system.home import Home
     from node.web.inference.access import Access
     from node.web.server import validate_free
 
-    # Whatever can fail for nothing comes before the escrow.
+    # Run every check that costs nothing before the budget is escrowed.
     access = Access.of(host, port, api_key_file)
     validate_free(access.address)
-    network = load_network(Home.default(), rpc_url=rpc_url)
+    network = open_network(rpc_url)
 
     from node.poster.stages.marketplace import LiveMarketplace
     from node.web.inference.vocabulary import validate_has_tokenizer
@@ -103,7 +102,7 @@ def _announce(as_json: bool, api: "Api", job: str | None) -> None:
     if api.room:
         note(f"The miners' caches have room for {api.room:,} tokens at once.")
     else:
-        note("It cannot write text on miners. They are hired at its first request.")
+        note("It cannot write text on miners. They are hired at the first request.")
     if not api.address.is_loopback:
         warn("There is no TLS, so the key and the prompts cross the network in the clear.")
 
@@ -112,7 +111,7 @@ def _report(as_json: bool, tariff: "Tariff", summary: "Summary") -> None:
     from cli.jobview import emit_summary
 
     if as_json:
-        # The one value on stdout was the address.
+        # With --json, stdout holds one value, and that was the address.
         note(f"It cost {tariff.show(summary.spent)}. See `tensorbid job status {summary.job:.10}`.")
     else:
         emit_summary(False, tariff, summary)

@@ -1,14 +1,17 @@
+"""The `testnet` and `demo` commands run a whole network on this machine."""
+
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from cli.opening import default_home
 from cli.options import Json, parse_address
-from cli.output import console, emit, emit_amounts, emit_json, say_fields, table
+from cli.output import console, emit, emit_amounts, emit_json, note, say_fields, table
 
 if TYPE_CHECKING:
     from node.testnet.testnet import Testnet
 
-app = typer.Typer(name="testnet", help="A whole network on this machine.")
+app = typer.Typer(name="testnet", help="Run a whole network on this machine.")
 
 
 @app.command()
@@ -17,7 +20,7 @@ def up(
     verifiers: Annotated[int | None, typer.Option(min=1, max=9, show_default="1")] = None,
     cheaters: Annotated[
         int | None,
-        typer.Option(min=0, max=16, help="More miners, that underbid and fake their work."),
+        typer.Option(min=0, max=16, help="Extra miners that underbid and fake their work."),
     ] = None,
     containers: Annotated[
         Literal["podman", "docker"] | None,
@@ -28,7 +31,7 @@ def up(
     ] = None,
     confirmations: Annotated[
         int | None,
-        typer.Option(min=0, max=64, help="Later blocks that make one count.", show_default="0"),
+        typer.Option(min=0, max=64, help="How many later blocks confirm one.", show_default="0"),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -73,11 +76,22 @@ def faucet(address: str, as_json: Json = False) -> None:
     emit_amounts(as_json, testnet.network, {"address": recipient}, {"sent": amount})
 
 
+def demo(as_json: Json = False) -> None:
+    """Train on a throwaway testnet with one cheating miner, settle, claim and report."""
+    from cli.jobview import emit_summary, live_view
+    from node.testnet.demo import run_demo
+
+    with live_view() as show:
+        result = run_demo(default_home(), show)
+    emit_summary(as_json, result.network, result.summary)
+    for finding in result.findings:
+        note(f"Checked: {finding}", "green")
+
+
 def _testnet() -> "Testnet":
-    from node.system.home import Home
     from node.testnet.testnet import Testnet
 
-    return Testnet(Home.default())
+    return Testnet(default_home())
 
 
 def _describe(testnet: "Testnet", as_json: bool) -> None:

@@ -1,9 +1,12 @@
+"""The `wallet` commands make and import keys, and show and send their tokens."""
+
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.opening import default_home, open_network, open_poster, unlock
 from cli.options import (
     Json,
     Keystore,
@@ -12,9 +15,7 @@ from cli.options import (
     Yes,
     ask_secret,
     confirm,
-    open_poster,
     parse_address,
-    unlock,
 )
 from cli.output import emit, emit_amounts, note, warn
 from market.base.errors import InputError
@@ -22,7 +23,7 @@ from market.base.errors import InputError
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
-app = typer.Typer(name="wallet", help="Keys, in standard encrypted keystores.")
+app = typer.Typer(name="wallet", help="Manage keys, in standard encrypted keystores.")
 
 
 @app.command()
@@ -52,7 +53,7 @@ def import_key(
     elif key_file.exists():
         text = read_password(key_file)
     else:
-        # The argument is not repeated, since it may be the key itself.
+        # The error does not quote the argument, since it may be the key itself.
         raise InputError("--key-file names no file. Give a path there, never the key itself.")
     _save(parse_key(text), keystore, password_file, as_json)
 
@@ -69,16 +70,14 @@ def show(
     from ledger.chain.contracts import MarketView
     from ledger.keys import stated_address
     from market.base.amounts import format_amount
-    from node.operator.config import load_network
-    from node.system.home import Home
 
-    home = Home.default()
+    home = default_home()
     path = keystore or home.wallet
     address = stated_address(path) or unlock(path, password_file).address
     value: dict[str, object] = {"address": address, "keystore": str(path)}
     lines = dict(value)
     value |= {"balance": None, "gas": None}
-    network = load_network(home, rpc_url=rpc_url) if home.network.exists() else None
+    network = open_network(rpc_url) if home.network.exists() else None
     if network and network.has_chain:
         view = MarketView(network)
         try:
@@ -93,7 +92,7 @@ def show(
 
 @app.command()
 def send(
-    address: Annotated[str, typer.Argument(help="Who gets them.")],
+    address: Annotated[str, typer.Argument(help="The address that gets the tokens.")],
     amount: Annotated[str, typer.Argument(help="Tokens, such as 12.5.")],
     yes: Yes = False,
     keystore: Keystore = None,
@@ -102,10 +101,7 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Send the network's tokens to another address."""
-    from node.operator.config import load_network
-    from node.system.home import Home
-
-    recipient, network = parse_address(address), load_network(Home.default(), rpc_url=rpc_url)
+    recipient, network = parse_address(address), open_network(rpc_url)
     if recipient in (network.market, network.token):
         raise InputError("That is one of the network's contracts, where tokens would be lost.")
     connection = open_poster(network, keystore, password_file)
@@ -127,9 +123,8 @@ def _save(
     key: "LocalAccount", keystore: Path | None, password_file: Path | None, as_json: bool
 ) -> None:
     from ledger.keys import password_path, read_password, save_key, validate_vacant
-    from node.system.home import Home
 
-    path = (keystore or Home.default().wallet).absolute()
+    path = (keystore or default_home().wallet).absolute()
     validate_vacant(path)
     password = None
     if password_file is not None:

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -43,20 +43,20 @@ from node.worker.rig.client import Rig
 from node.worker.sandbox import sandbox_trouble
 
 if TYPE_CHECKING:
-    from node.web.metrics import Reading
+    from node.web.metrics import Sample
 
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 6
 
 
-class Role(Protocol):
+class NodeRole(Protocol):
     def serves(self, lease: Lease) -> bool: ...
 
     async def run(self) -> None: ...
 
 
-RoleFactory = Callable[[NodeContext, NodeFiles], Role]
+RoleFactory = Callable[[NodeContext, NodeFiles], NodeRole]
 _ROLES: dict[str, RoleFactory] = {
     "miner": Miner,
     "verifier": lambda node, files: Verifier(node, files.config, files.blobs),
@@ -64,7 +64,7 @@ _ROLES: dict[str, RoleFactory] = {
 
 
 def run_node(files: NodeFiles, connection: Connection, role: RoleFactory | None = None) -> None:
-    """Returns after SIGINT or SIGTERM. Leases that stay open are taken up at the next start."""
+    """Run a node until SIGINT or SIGTERM. Leases that stay open are resumed at the next start."""
     if not files.config.sandbox:
         log.warning("The sandbox is off. Strangers' jobs run with this user's rights.")
     elif trouble := sandbox_trouble():
@@ -77,7 +77,7 @@ def run_node(files: NodeFiles, connection: Connection, role: RoleFactory | None 
 
 
 def run_relay(files: NodeFiles, network: Network, key: LocalAccount) -> None:
-    """Returns after SIGINT or SIGTERM."""
+    """Run a relay until SIGINT or SIGTERM."""
     service = _Service(files)
     service.run(partial(service.relay, network, key))
 
@@ -89,8 +89,8 @@ class _Service:
         self._warnings = RecentWarnings()
         self._miner: Miner | None = None
         self._published: NodeStatus | None = None
-        # A thread that waits for the chain cannot be cancelled. Its journal makes leaving it safe.
-        self._last_resort = threading.Timer(_EXIT_SECONDS, self._exit)
+        # A thread that waits for the chain cannot be cancelled. Its journal makes exiting safe.
+        self._forced_exit = threading.Timer(_EXIT_SECONDS, self._exit)
 
     def run(self, serve: Callable[[], Awaitable[None]]) -> None:
         files = self._files
@@ -107,7 +107,7 @@ class _Service:
             try:
                 run_trio(partial(self._run_until_signal, serve))
             finally:
-                self._last_resort.cancel()
+                self._forced_exit.cancel()
             status_path(files.data).unlink(missing_ok=True)
 
     async def serve(self, connection: Connection, make_role: RoleFactory) -> None:
@@ -134,12 +134,12 @@ class _Service:
             role = make_role(node, files)
             self._miner = role if isinstance(role, Miner) else None
             if node.watch.trouble is None and not node.watch.is_searching:
-                _sweep(files.blobs, {lease.bid.job for lease in node.watch.open_leases.values()})
+                _remove_old_blobs(files.blobs, node.watch.open_leases.values())
             if config.metrics:
-                from node.web.readings import party_readings
+                from node.web.readings import node_readings
 
                 wallet, trouble = files.payout(node.address), partial(self._trouble, node)
-                read = partial(party_readings, node, config.role, wallet, trouble)
+                read = partial(node_readings, node, config.role, wallet, trouble)
                 await _expose_metrics(node.nursery, config.metrics, read)
             node.nursery.start_soon(role.run)
             arithmetic = (await workers.first.ready()).arithmetic
@@ -165,7 +165,7 @@ class _Service:
                 await _expose_metrics(nursery, files.config.metrics, read)
             log.info("The relay is running at %s.", overlay.peers.host.get_addrs()[0])
             while True:
-                await self._publish(self._presence(overlay.peers, overlay.trouble))
+                await self._publish(self._peer_status(overlay.peers, overlay.trouble))
                 await trio.sleep(network.timing.poll)
 
     async def _run_until_signal(self, serve: Callable[[], Awaitable[None]]) -> None:
@@ -176,11 +176,11 @@ class _Service:
                 log.info("Stopping.")
                 if self._miner:
                     await _drain(self._miner, self._files.config.limits.drain, signals)
-                self._last_resort.start()
+                self._forced_exit.start()
                 nursery.cancel_scope.cancel()
 
     def _exit(self) -> None:
-        """Workers and the idle script end by themselves when the node is gone."""
+        """Exit at once. Workers and the mining script end by themselves when the node is gone."""
         status_path(self._files.data).unlink(missing_ok=True)
         os._exit(0)
 
@@ -190,7 +190,7 @@ class _Service:
         troubles = (lack_of_room(self._files.data), node.trouble, unformed, *miners)
         return " ".join(filter(None, troubles)) or None
 
-    def _status(self, node: NodeContext, role: Role, arithmetic: str) -> NodeStatus:
+    def _status(self, node: NodeContext, role: NodeRole, arithmetic: str) -> NodeStatus:
         miner, rigs = self._miner, node.workers.rigs
         work = {
             "hears_offers": node.gossip.has_listeners,
@@ -200,9 +200,9 @@ class _Service:
             "rate": miner.bidder.rate() if miner else None,
             "rig": _rig_status(rigs) if rigs else None,
         }
-        return self._presence(node.peers, self._trouble(node)).model_copy(update=work)
+        return self._peer_status(node.peers, self._trouble(node)).model_copy(update=work)
 
-    def _presence(self, peers: Peers, trouble: str | None) -> NodeStatus:
+    def _peer_status(self, peers: Peers, trouble: str | None) -> NodeStatus:
         return NodeStatus(
             process=self._process,
             peer=self._published.peer if self._published else str(peers.host.get_addrs()[0]),
@@ -239,7 +239,7 @@ async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> N
 
 
 async def _expose_metrics(
-    nursery: trio.Nursery, address: str, read: Callable[[], Awaitable[list["Reading"]]]
+    nursery: trio.Nursery, address: str, read: Callable[[], Awaitable[list["Sample"]]]
 ) -> None:
     # A node with no metrics does not load the HTTP server.
     from node.web.metrics import serve_metrics
@@ -248,8 +248,9 @@ async def _expose_metrics(
     log.info("Metrics are at http://%s/metrics.", place)
 
 
-def _sweep(blobs: Path, live_jobs: set[str]) -> None:
+def _remove_old_blobs(blobs: Path, open_leases: Iterable[Lease]) -> None:
     """Remove the blobs of jobs that ended while the node was down."""
+    live_jobs = {lease.bid.job for lease in open_leases}
     for folder in blobs.glob("0x*"):
         if folder.name not in live_jobs:
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,15 +1,19 @@
-"""`job check`."""
+"""The `job check` command shows a poster what a job made of its data, and quotes the job."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cli.job.describing import description_fields, description_of
 from cli.job.drafting import drafted, takes_job
+from cli.opening import default_home, open_network
 from cli.options import Json
-from cli.output import emit_amounts, warn
+from cli.output import emit_amounts, note, warn
 
 if TYPE_CHECKING:
     from market.settings.request import Request
+    from node.poster.driver import Draft
+    from node.poster.records.prepared import Description
 
+_SHOWN_NAMES = 20
 _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 
 
@@ -18,28 +22,77 @@ def check(request: "Request", as_json: Json = False) -> None:
     """Validate a job, run a little of it here and quote its cost and time, for free."""
     from market.settings.network import Tariff
     from market.settings.request import reword
-    from node.operator.config import load_network
-    from node.system.home import Home
 
-    home, job = Home.default(), request.job
-    tariff = load_network(home) if home.network.exists() else Tariff()
+    home, job = default_home(), request.job
+    tariff = open_network() if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
     with drafted(job, tariff) as draft:
         quote = draft.quote(tariff, home)
-        description = description_of(draft)
+        description = _description_of(draft)
         facts = draft.facts | {
             "train_seconds": round(quote.train_seconds, 1),
             "local_seconds": round(quote.local_seconds, 1),
             "miners_online": quote.miners,
         }
     if as_json:
-        # So that one script can read the answer for any kind of job.
+        # Every kind of job gets the same keys, so that one script can read any answer.
         facts = {"examples": facts.get("inputs"), "parameters": 0} | facts
         facts |= description.model_dump() if description else _NOT_TRAINING
     else:
         facts = {name.replace("train_", "market_"): value for name, value in facts.items()}
-        facts = {**description_fields(description), **facts} if description else facts
+        facts = {**_description_fields(description), **facts} if description else facts
     most = quote.max_cost(budget)
     emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
     for line in quote.notes():
         warn(reword(line, request.wording))
+
+
+def _description_of(draft: "Draft") -> "Description | None":
+    """Return the description of a training job. A batch job has none."""
+    from node.poster.training.run import TrainingDraft
+
+    return draft.prepared.description if isinstance(draft, TrainingDraft) else None
+
+
+def note_description(draft: "Draft") -> None:
+    """Print a draft's description to stderr, as `job check` words it."""
+    if description := _description_of(draft):
+        fields = _description_fields(description)
+        width = max(map(len, fields))
+        for name, value in fields.items():
+            note(f"{name:<{width}}  {value}")
+
+
+def _description_fields(description: "Description") -> dict[str, str]:
+    """Format a description for a person. Text from the data is quoted, so it stays on one line."""
+    fields: dict[str, str] = {"task": description.task}
+    if description.classes:
+        fields["classes"] = _counted_names(description.classes)
+    if description.features:
+        fields["features"] = _counted_names(description.features)
+    if description.left_out:
+        fields["left out"] = _left_out(description.left_out)
+    fields["held out"] = f"{description.held_out:,} examples, for scoring"
+    if description.context:
+        fields["context"] = f"{description.context:,} tokens"
+        fields["truncated"] = f"{description.truncated:,} examples"
+    for part, text in description.example.items():
+        fields[f"example {part}"] = repr(text) if description.context else text
+    return fields
+
+
+def _counted_names(names: Sequence[str]) -> str:
+    return f"{len(names):,}: {_first_names(names)}"
+
+
+def _left_out(reasons: dict[str, str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        groups.setdefault(reason, []).append(name)
+    return ", ".join(f"{_first_names(names)} ({reason})" for reason, names in groups.items())
+
+
+def _first_names(names: Sequence[str]) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in names[:_SHOWN_NAMES])
+    more = len(names) - _SHOWN_NAMES
+    return f"{shown} and {more:,} more" if more > 0 else shown

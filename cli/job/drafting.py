@@ -1,9 +1,9 @@
-"""From a job's file or flags to a draft, for the commands that start from one."""
+"""Turns a job's file or flags into a draft, for `job check` and `job submit`."""
 
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import wraps
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from cli.opening import default_home
+from cli.options import Command, with_parameters
 from cli.output import note
 from market.base.errors import InputError
 
@@ -35,7 +37,7 @@ _FLAGS = {
     "--categories": ("data.categories", "A,B", "Columns that hold categories."),
     "--ignore": ("data.ignore", "A,B", "Columns that are not features."),
     "--include": ("data.include", "A,B", "Columns that are features, though they look like ids."),
-    "--encoding": ("data.encoding", "NAME", "Of text files, such as cp1252. By default, UTF-8."),
+    "--encoding": ("data.encoding", "NAME", "The text's encoding, such as cp1252, if not UTF-8."),
     "--header": ("data.header", "BOOL", "false, if a CSV has none: its columns are then 1, 2..."),
     "--quotes": ("data.quotes", "BOOL", "false, if the quotes in a CSV or TSV are just text."),
     "--context": ("data.context", "N", "The tokens in one example of text."),
@@ -46,7 +48,7 @@ _FLAGS = {
     "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
     "--steps": ("train.steps", "N", "Optimiser steps on each shard."),
     "--epochs": ("train.epochs", "N", "Passes over the data, in place of --steps."),
-    "--shards": ("train.shards", "N", "Miners working side by side."),
+    "--shards": ("train.shards", "N", "How many miners work in parallel."),
     "--batch-size": ("train.batch_size", "N", "Examples in a step, on each shard."),
     "--lr": ("train.lr", "RATE", "The learning rate."),
     "--wasm": ("task.wasm", "PATH", "In place of --model, a program to run on each input."),
@@ -56,7 +58,7 @@ _FLAGS = {
     "--fuel": ("task.fuel", "N", "The most instructions for one input of --wasm."),
     "--seconds": ("task.seconds", "N", "The most seconds for one input of --image."),
     "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
-    "--memory": ("miners.memory", "SIZE", "What a task needs, such as 8GiB."),
+    "--memory": ("miners.memory", "SIZE", "The memory that a task needs, such as 8GiB."),
     "--coverage": ("audit.coverage", "SHARE", "The share of the work that verifiers replay."),
     "--inexact": (
         "audit.inexact",
@@ -66,7 +68,7 @@ _FLAGS = {
     "--max-price": ("pay.max_price", "TOKENS", "The most that a miner may ask for one step."),
     "--budget": ("pay.budget", "TOKENS", "By default, the most that the job can cost."),
 }
-"""Each flag's key in job.toml, placeholder and help. `JobFile` parses and checks the values."""
+"""Each flag has a key in job.toml, a placeholder and help. `JobFile` parses the values."""
 _LISTS = ("--categories", "--ignore", "--include", "--inputs")
 """These may be given several times. The readers split a list of columns at its commas."""
 _SWITCH = "--inexact"
@@ -82,8 +84,8 @@ _WORDING = {
 }
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
-    """The command's first parameter is a `Request`. Its user gives FILE or flags instead."""
+def takes_job(command: Command) -> Command:
+    """Build the command's first argument, a `Request`, from the user's FILE or flags."""
 
     @wraps(command)
     def run(file: Path | None, **options: Any) -> None:
@@ -95,25 +97,21 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
             command(_from_file(file, flags) if file else _from_flags(flags), **options)
 
     own = list(inspect.signature(command).parameters.values())[1:]
-    parameters = [_parameter("file", JobPath), *own, *map(_flag_parameter, _FLAGS)]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return with_parameters(run, [_parameter("file", JobPath), *own, *map(_flag_parameter, _FLAGS)])
 
 
 @contextmanager
 def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
     from node.poster.submit.draft import draft_job
-    from node.system.home import Home
 
     note("Checking the job on this machine.")
     # The user's own code may print, and stdout is for the result alone.
-    with redirect_stdout(sys.stderr), draft_job(Home.default(), job, tariff) as draft:
+    with redirect_stdout(sys.stderr), draft_job(default_home(), job, tariff) as draft:
         yield draft
 
 
 def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
-    """For a job that states no budget: it escrows the most that it can cost."""
+    """Return the draft with a budget of the most that it can cost, for a job that states none."""
     from market.base.amounts import format_amount
 
     pay = draft.job.pay
@@ -127,8 +125,9 @@ def _parameter_name(flag: str) -> str:
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Parameter(name, kind, default=None, annotation=annotation)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
 def _flag_parameter(flag: str) -> inspect.Parameter:
@@ -141,7 +140,7 @@ def _flag_parameter(flag: str) -> inspect.Parameter:
 
 
 def _value(flag: str, given: list[str] | bool) -> object:
-    """Values are parsed as a list, since the parser would otherwise keep only a flag's last use."""
+    """Return a flag's value. Each is parsed as a list, or only its last use would be seen."""
     if isinstance(given, bool):
         return given
     if flag == "--inputs":

@@ -1,14 +1,16 @@
-"""The job commands that spend nothing and need no key."""
+"""These job commands spend nothing and need no key."""
 
 import time
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.opening import default_home
 from cli.options import Json
-from cli.output import console, emit, emit_json, note, say, table
+from cli.output import console, emit, emit_json, note, say
 from market.base.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,23 +20,21 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or the s
 _WATCH_SECONDS = 0.5
 
 
-def find_job(job: str) -> "JobFolder":
+def find_job(job: str, keystore: Path | None = None, rpc_url: str | None = None) -> "JobFolder":
     from node.poster.records import history
-    from node.system.home import Home
 
-    return history.find_job(Home.default(), job)
+    return history.find_job(default_home(), job, keystore, rpc_url)
 
 
 def follow(folder: "JobFolder") -> None:
-    """Show a job that another process runs, until that process lets go of it."""
+    """Show a job that another process runs, until that process stops running it."""
     from cli.jobview import live_view
     from node.poster.records.history import job_summary
-    from node.system.home import Home
 
     network = folder.record().network
     with live_view() as show:
         while folder.is_running():
-            show(network, job_summary(Home.default(), folder))
+            show(network, job_summary(default_home(), folder))
             time.sleep(_WATCH_SECONDS)
 
 
@@ -44,9 +44,8 @@ def show_status(folder: "JobFolder", as_json: bool) -> None:
     from node.poster.records.advice import next_steps, pause_reason
     from node.poster.records.history import job_summary
     from node.poster.submit.background import Background
-    from node.system.home import Home
 
-    home = Home.default()
+    home = default_home()
     emit_summary(as_json, folder.record().network, summary := job_summary(home, folder))
     if summary.state == "paused":
         steps = next_steps(folder, folder.stop(), partial(Background(home).spell, folder))
@@ -69,29 +68,18 @@ def watch(job: JobId, as_json: Json = False) -> None:
 
 def list_jobs(as_json: Json = False) -> None:
     """List the jobs posted from this home, and any others that hold its wallet's money."""
-    from cli.jobview import rounded
+    from cli.jobview import jobs_table
     from node.poster.records.advice import LOST_RECORD
     from node.poster.records.history import all_jobs, job_summary
-    from node.system.home import Home
 
-    home = Home.default()
+    home = default_home()
     jobs = [(folder.record(), job_summary(home, folder)) for folder in all_jobs(home)]
     if as_json:
         emit_json([summary.model_dump(mode="json") for _, summary in jobs])
     elif not jobs:
         say("No jobs yet. `tensorbid job new table my-job` writes one to start from.")
     else:
-        rows = [
-            (
-                s.job[:10],
-                s.name,
-                s.state,
-                f"{s.count} {s.count.noun}s",
-                rounded(r.network, s.spent),
-            )
-            for r, s in jobs
-        ]
-        console().print(table(("job", "name", "state", "done", "spent"), rows))
+        console().print(jobs_table((record.network, summary) for record, summary in jobs))
     for record, summary in jobs:
         if record.is_stand_in and not summary.state.is_over:
             job = summary.job[:10]
@@ -107,12 +95,11 @@ def receipt(
     from cli.jobview import emit_receipt
     from node.poster.records.history import job_receipt
     from node.poster.records.receipt import receipt_table
-    from node.system.home import Home
 
     if as_csv and as_json:
         raise InputError("A receipt has one format. Give either --csv or --json.")
     folder = find_job(job)
-    found = job_receipt(Home.default(), folder)
+    found = job_receipt(default_home(), folder)
     if as_csv:
         typer.echo(receipt_table(found), nl=False)
     else:
@@ -124,8 +111,6 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check, with no network, that a job's output follows from its signed record."""
-    from dataclasses import asdict
-
     from node.poster.output.verify import verify_any
 
     found = verify_any(folder)

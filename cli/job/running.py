@@ -1,4 +1,4 @@
-"""The job commands that move a job's money."""
+"""These job commands move a job's money."""
 
 import signal
 import threading
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.job.describing import note_description
+from cli.job.checking import note_description
 from cli.job.drafting import drafted, takes_job, with_quoted_budget
-from cli.job.reading import JobId, follow, show_status
-from cli.options import Json, Keystore, PasswordFile, RpcUrl, Yes, confirm, open_poster, unlock
+from cli.job.reading import JobId, find_job, follow, show_status
+from cli.opening import default_home, open_network, open_poster, unlock
+from cli.options import LOOPBACK, Json, Keystore, Listen, PasswordFile, RpcUrl, Yes, confirm
 from cli.output import note, warn
 from market.base.errors import InputError, TensorbidError
 
@@ -24,9 +25,7 @@ if TYPE_CHECKING:
     from node.poster.submit.background import Background
     from node.runtime.connection import Connection
 
-Listen = Annotated[str, typer.Option(help="The multiaddr at which miners reach this machine.")]
 NewOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the output here instead.")]
-_LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
 @takes_job
@@ -41,7 +40,7 @@ def submit(
         Path | None,
         typer.Option(help="Where the output goes.", show_default="out/ID, beside any FILE"),
     ] = None,
-    listen: Listen = _LOOPBACK,
+    listen: Listen = LOOPBACK,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
@@ -49,18 +48,17 @@ def submit(
 ) -> None:
     """Escrow a job's budget, run it on the market and get its output. Ctrl-C cancels it."""
     from market.settings.request import ANY_BUDGET, output_folder
-    from node.operator.config import load_network, validate_listen
+    from node.operator.config import validate_listen
     from node.poster.submit.background import Background
     from node.poster.submit.draft import file_job
     from node.poster.submit.submission import Submission, submitting
-    from node.system.home import Home
 
-    home, job = Home.default(), request.job
+    home, job = default_home(), request.job
     background = Background(home, listen, keystore, password_file, rpc_url)
     validate_listen(listen)
     if detach:
         background.validate()
-    network = load_network(home, rpc_url=rpc_url)
+    network = open_network(rpc_url)
     connection = open_poster(network, keystore, password_file)
     submission = Submission(request, out, connection)
     # An interrupted job's escrow may be where the wallet's tokens went.
@@ -69,10 +67,10 @@ def submit(
     with ExitStack() as stack:
         with drafted(job, network) as draft:
             note_description(draft)
-            twin = None if again else submission.twin(draft)
+            same = None if again else submission.twin(draft)
             for other in submission.interrupted():
-                _note_interrupted(other, other == twin, background)
-            if (folder := twin) is None:
+                _note_interrupted(other, other == same, background)
+            if (folder := same) is None:
                 agreed = _agree_to_pay(draft, connection, yes, request.wording)
                 place = partial(output_folder, out, request.folder)
                 folder = file_job(home, agreed, connection, request.name, place)
@@ -89,20 +87,18 @@ def submit(
 def resume(
     job: JobId,
     out: NewOut = None,
-    listen: Listen = _LOOPBACK,
+    listen: Listen = LOOPBACK,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Carry a paused job on from where it stopped."""
+    """Continue a paused job from where it stopped."""
     from node.operator.config import validate_listen
-    from node.poster.records.history import find_job
     from node.poster.submit.background import Background
-    from node.system.home import Home
 
-    background = Background(Home.default(), listen, keystore, password_file, rpc_url)
-    folder = find_job(background.home, job, keystore, rpc_url)
+    background = Background(default_home(), listen, keystore, password_file, rpc_url)
+    folder = find_job(job, keystore, rpc_url)
     validate_listen(listen)
     connection = _connect(folder, background, out)
     folder.withdraw_cancel()
@@ -120,13 +116,11 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """End a job, and get its output so far and its unspent money."""
-    from node.poster.records.history import find_job
     from node.poster.submit.background import Background
-    from node.system.home import Home
 
-    background = Background(Home.default(), _LOOPBACK, keystore, password_file, rpc_url)
+    background = Background(default_home(), LOOPBACK, keystore, password_file, rpc_url)
     with _refunding_on_a_full_disk(job, background):
-        folder = find_job(background.home, job, keystore, rpc_url)
+        folder = find_job(job, keystore, rpc_url)
         if folder.is_running() and not out:
             folder.cancel_flag.touch()
             follow(folder)
@@ -140,7 +134,7 @@ def cancel(
 
 @contextmanager
 def _refunding_on_a_full_disk(job: str, background: "Background") -> Iterator[None]:
-    """Take the job's money back even so, if the block fails while the home's disk is full."""
+    """Refund the job's unspent money if the block fails while the home's disk is full."""
     from node.poster.records.folder import JobFolder
     from node.poster.records.history import job_network
     from node.poster.refund import find_room, refund_from
@@ -167,7 +161,7 @@ def _refunding_on_a_full_disk(job: str, background: "Background") -> Iterator[No
 def _agree_to_pay(
     draft: "Draft", connection: "Connection", yes: bool, wording: Mapping[str, str]
 ) -> "Draft":
-    """Show the quote and ask. Returns the draft with the budget that will be escrowed."""
+    """Show the quote, ask for consent, and return the draft with the budget to escrow."""
     from market.settings.request import ANY_BUDGET, reword
 
     network = connection.network
@@ -187,9 +181,9 @@ def _agree_to_pay(
     return draft
 
 
-def _note_interrupted(folder: "JobFolder", is_twin: bool, background: "Background") -> None:
+def _note_interrupted(folder: "JobFolder", is_same: bool, background: "Background") -> None:
     job = folder.path.name[:10]
-    if is_twin:
+    if is_same:
         note(
             f"This is job {job}, whose command was interrupted. It carries on, and its budget is "
             "escrowed only once. To post a second job like it, add --again."
@@ -255,7 +249,7 @@ def _run(
 
 @contextmanager
 def _advising(folder: "JobFolder", background: "Background") -> Iterator[None]:
-    """Add what can be done about it to an error that leaves the job paused."""
+    """Add the user's next steps to any error that leaves the job paused."""
     from node.poster.records.advice import next_steps, stop_for
 
     try:
@@ -271,7 +265,7 @@ def _advising(folder: "JobFolder", background: "Background") -> Iterator[None]:
 
 @contextmanager
 def _ctrl_c_cancels(folder: "JobFolder") -> Iterator[threading.Event]:
-    """A second Ctrl-C, or `kill`, sets the event that pauses the job instead."""
+    """Cancel the job at Ctrl-C. A second Ctrl-C, or `kill`, sets the event that pauses it."""
 
     def interrupt(number: int, _frame: object) -> None:
         if number == signal.SIGINT and not folder.cancel_flag.exists():

@@ -1,4 +1,4 @@
-"""`job new`: a job to start from, with sample data so that it runs as it is."""
+"""The `job new` command writes a job from a template, with sample data so that it runs as it is."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ from market.base.errors import InputError
 from market.base.files import write_file
 
 _SAMPLE_IMAGES = 500
-_DIGIT_SIDE, _DIGIT_INK = 8, 16
+_DIGIT_SIDE, _MAX_PIXEL = 8, 16
 
 
 class Template(StrEnum):
@@ -49,19 +49,19 @@ def new(
         {"job": str(folder.absolute() / "job.toml"), "files": names},
         f"Wrote {', '.join(names)} in {folder}.\n"
         f"The sample data is in {sample}. To use your own, name it in job.toml. Then:\n"
-        f"{_building(folder) if template is Template.CONTAINER else ''}"
+        f"{_build_command(folder) if template is Template.CONTAINER else ''}"
         f"  tensorbid job check {job}    # a free trial and a quote\n"
         f"  tensorbid job submit {job}",
     )
 
 
-def _building(folder: Path) -> str:
+def _build_command(folder: Path) -> str:
     context, archive = shlex.quote(str(folder)), shlex.quote(str(folder / "image.tar"))
     return f"  podman build -t count {context} && podman save -o {archive} count\n"
 
 
 def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
-    """The path that the template's job.toml names, and the files there."""
+    """Return the data path that the template's job.toml names, and the files to put there."""
     match template:
         case Template.TABLE:
             return "data.csv", {"data.csv": _digits()}
@@ -85,7 +85,7 @@ def _digit_images() -> dict[str, bytes]:
     rows = list(csv.reader(_digits().decode().splitlines()))[1:]
     images = {}
     for number, (*pixels, digit) in enumerate(rows[:_SAMPLE_IMAGES]):
-        shades, file = bytes(int(pixel) * 255 // _DIGIT_INK for pixel in pixels), io.BytesIO()
+        shades, file = bytes(int(pixel) * 255 // _MAX_PIXEL for pixel in pixels), io.BytesIO()
         Image.frombytes("L", (_DIGIT_SIDE, _DIGIT_SIDE), shades).save(file, "PNG")
         images[f"images/{digit}/{number:03}.png"] = file.getvalue()
     return images

@@ -1,1 +1,1 @@
-"""What a node's operator configures, checks and collects."""
+"""An operator uses this package to configure and check a node, and to collect its pay."""

@@ -1,4 +1,4 @@
-"""A node's files: `node.toml`, the key and data beside it, and the network that it joins."""
+"""Reads and writes a node's `node.toml`, and finds its key, its data and its network."""
 
 import re
 from dataclasses import dataclass
@@ -54,10 +54,6 @@ def _duration(value: object) -> float:
     raise ValueError(f'{value!r:.40} is not a length of time. Write it like "90s", "45m" or "6h"')
 
 
-def _one_or_more(value: object) -> object:
-    return (value,) if isinstance(value, str) else value
-
-
 def _span_text(text: str) -> str:
     WeekSpan.parse(text)
     return text
@@ -68,78 +64,69 @@ def _per_second(value: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_duration)]
-"""In seconds."""
-Addresses = Annotated[tuple[TypedAddress, ...], BeforeValidator(_one_or_more)]
-Spans = Annotated[
-    tuple[Annotated[str, AfterValidator(_span_text)], ...],
-    Field(max_length=64),
-    BeforeValidator(_one_or_more),
-]
-Devices = Annotated[
-    tuple[Annotated[str, Field(pattern=DEVICE_NAME)], ...],
-    Field(min_length=1, max_length=64),
-    BeforeValidator(_one_or_more),
-]
+"""A duration is a number of seconds, written like "90s"."""
+Bandwidth = Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)]
+TcpAddress = Annotated[str, Field(pattern=TCP_ADDRESS)]
+SpanText = Annotated[str, AfterValidator(_span_text)]
+DeviceName = Annotated[str, Field(pattern=DEVICE_NAME)]
+_OneOrMore = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+Addresses = Annotated[tuple[TypedAddress, ...], _OneOrMore]
+Spans = Annotated[tuple[SpanText, ...], Field(max_length=64), _OneOrMore]
+Devices = Annotated[tuple[DeviceName, ...], Field(min_length=1, max_length=64), _OneOrMore]
 
 
 class Limits(Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many workers may compute on the CPU at once. Each has one thread."""
+    """This many workers may compute on the CPU at once. Each has one thread."""
     memory: Annotated[Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
-    """For all workers together, in equal shares."""
+    """The workers divide this memory among them in equal shares."""
     cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
-    """For inputs that are kept after their job, such as frozen weights."""
-    bandwidth: Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)] | None = (
-        None
-    )
-    """Bytes a second, in each direction."""
+    """This much disk holds inputs that outlast their job, such as frozen weights."""
+    bandwidth: Bandwidth | None = None
+    """The node moves at most this many bytes a second in each direction."""
     jobs: Annotated[int, Field(ge=1)] | None = None
-    """At once, counting those that the miner has bid on."""
+    """A miner takes this many jobs at once, counting those that it has bid on."""
     lease: Annotated[Duration, Field(gt=0)] | None = None
-    """The longest that the miner works on one."""
+    """A miner works on one lease for at most this long."""
     drain: Duration = 120
-    """How long a miner that is told to stop may take to leave its leases."""
+    """A miner that is told to stop may take this long to leave its leases."""
 
 
 class Claiming(Section):
     auto: bool = True
     coin_price: AmountText = "1000"
-    """The operator's word on how many tokens one coin of gas is worth. There is no price feed."""
+    """The operator states how many tokens one coin of gas is worth, as there is no price feed."""
     gas_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.01
-    """The most of a claim that its gas may cost."""
+    """A claim's gas may cost at most this share of the amount claimed."""
 
 
 class NodeConfig(SettingsFile):
     role: Literal["miner", "verifier", "relay"] = "miner"
     wallet: TypedAddress | None = None
     min_rate: AmountText | None = None
-    """The least that a miner asks for 10^12 operations. By default, the network's going rate."""
+    """A miner asks at least this for 10^12 operations. The default is the network's rate."""
     hours: Spans = ()
     trusted_verifiers: Addresses | None = None
-    """By default, the network's."""
+    """By default, a miner trusts the network's verifiers."""
     blocked_posters: Addresses = ()
     devices: Devices = ("cpu",)
     classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
-    """The arithmetic classes that the node offers."""
+    """The node offers these arithmetic classes."""
     inexact: bool = False
-    """Whether a miner takes work that is checked by distance, and may go unpaid though honest."""
+    """If true, a miner takes work that is checked by distance, and may go unpaid though honest."""
     sandbox: bool = True
-    listen: Annotated[str, Field(pattern=TCP_ADDRESS)] = LOOPBACK
-    announce: Annotated[
-        tuple[Annotated[str, Field(pattern=TCP_ADDRESS)], ...],
-        Field(max_length=4),
-        BeforeValidator(_one_or_more),
-    ] = ()
-    """Where others dial this node, if not at `listen`."""
+    listen: TcpAddress = LOOPBACK
+    announce: Annotated[tuple[TcpAddress, ...], Field(max_length=4), _OneOrMore] = ()
+    """Others dial this node at these addresses, if not at `listen`."""
     relay: bool | None = None
-    """Whether it carries others' connections and serves the DHT. By default, all but miners do."""
+    """If true, the node relays connections and serves the DHT. By default, all but miners do."""
     mdns: bool | None = None
     network: RelativePath | None = None
     keystore: RelativePath | None = None
     books: Annotated[str | None, Field(repr=False)] = None
-    """The URL of a PostgreSQL database. By default the books are a file in the data folder."""
+    """This is the URL of a PostgreSQL database. By default the books are in the data folder."""
     metrics: HttpAddressText | None = None
-    """Where Prometheus finds /metrics, such as "127.0.0.1:9464". By default, nowhere."""
+    """The node serves /metrics at this address, such as "127.0.0.1:9464", if one is given."""
     mining: bool = False
     mining_script: str | None = None
     limits: Limits = Limits()
@@ -175,7 +162,7 @@ class NodeConfig(SettingsFile):
 
 @dataclass(frozen=True)
 class NodeFiles:
-    """A config, and the paths that follow from where it lies."""
+    """This holds a node's config, and the paths that follow from the config's location."""
 
     path: Path
     config: NodeConfig
@@ -194,7 +181,7 @@ class NodeFiles:
         return self.config.keystore or self.path.with_suffix(".key.json")
 
     def payout(self, node: str) -> str:
-        """Where the node with this address is paid."""
+        """Return the address that receives the pay of the node with this address."""
         return self.config.wallet or node
 
     @property

@@ -12,10 +12,7 @@ from market.base.files import NoRoomError
 from market.settings.network import Network
 from node.operator.config import NodeFiles, load_network
 from node.operator.membership import member_key
-from node.runtime.connection import (
-    Connection,
-    link_to_keeper,
-)
+from node.runtime.connection import Connection, link_to_keeper
 from node.system.home import Home
 
 log = logging.getLogger(__name__)
@@ -23,14 +20,20 @@ log = logging.getLogger(__name__)
 _MOST_ROOM_POLL_SECONDS = 20
 
 
+def open_connection(
+    home: Home, network: Network, key: LocalAccount, files: NodeFiles
+) -> Connection:
+    return Connection.open(home, network, key, files.data, files.config.books)
+
+
 def connect_when_there_is_room(
     home: Home, network: Network, key: LocalAccount, files: NodeFiles
 ) -> Connection:
-    """A node that starts on a full disk waits for as long as that lasts, as a running one does."""
+    """Open a node's connection. Wait for as long as its disk is full, as a running node does."""
     pause = first_pause = min(network.timing.poll, 1)
     while True:
         try:
-            return Connection.open(home, network, key, files.data, files.config.books)
+            return open_connection(home, network, key, files)
         except NoRoomError as error:
             if pause == first_pause:
                 log.warning("%s The node starts once there is room.", error)
@@ -39,13 +42,13 @@ def connect_when_there_is_room(
 
 
 def open_view(home: Home, network: Network) -> MarketView:
-    """For a reader that has no key of its own."""
+    """Open a view of the market for a reader that has no key of its own."""
     if network.has_chain:
         return MarketView(network)
     return LogView(network, link_to_keeper(network, member_key(home, network)))
 
 
 def connect_node(home: Home, files: NodeFiles) -> Connection:
-    """For a node whose key needs no typed password."""
+    """Open the connection of a node whose key needs no typed password."""
     network = load_network(home, files.config.network)
-    return Connection.open(home, network, load_key(files.keystore), files.data, files.config.books)
+    return open_connection(home, network, load_key(files.keystore), files)

@@ -30,23 +30,22 @@ from node.system.home import Home
 log = logging.getLogger(__name__)
 
 SUPPLY = 10**9 * 10**18
-"""Of a new token. The deployer holds it all."""
-CLAIM_WINDOW = 86_400
+"""A new token has this supply, and its deployer holds all of it."""
 CONFIRMATIONS = 6
 _DEVELOPMENT_CHAINS = (1337, 31337)
 _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DeploymentPlan:
     verifiers: Sequence[Verifier]
     token: str | None = None
-    """By default, a new one."""
+    """By default, a new token is deployed."""
     threshold: int | None = None
-    """By default, the smallest majority."""
+    """By default, the threshold is the smallest majority."""
     confirmations: int | None = None
-    """By default `CONFIRMATIONS`, or none on a development chain, which may rest between calls."""
-    claim_window: int = CLAIM_WINDOW
+    """The default is `CONFIRMATIONS`, or 0 on a development chain, which may mine on demand."""
+    claim_window: int = 86_400
     rate: str = "1"
     timing: Timing = field(default_factory=Timing)
     bootstrap: Sequence[str] = ()
@@ -55,8 +54,8 @@ class Blueprint:
     """The price is in gwei."""
 
 
-def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint) -> Network:
-    """Everything that can be checked is checked before any gas is spent."""
+def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: DeploymentPlan) -> Network:
+    """Deploy the contracts. Everything that can be checked is checked before any gas is spent."""
     validate_rpc_url(rpc_url)
     chain = Chain(rpc_url)
     draft = _draft(chain, rpc_url, plan, stand_in=key.address)
@@ -65,7 +64,7 @@ def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint)
     with ExitStack() as deployed:
 
         def deploy(name: str, *arguments: object) -> TxReceipt:
-            """A run that was stopped before the market stood has its contracts taken over."""
+            """Deploy a contract, or reuse the one that an interrupted run already deployed."""
             call = creation(chain, name, *arguments)
             return deployed.enter_context(sender.once(call)) or sender.send(call)
 
@@ -80,24 +79,24 @@ def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Blueprint)
 
 
 def paced(timing: Timing, block_seconds: float, confirmations: int) -> Timing:
-    """Lengthens the waits that have to outlast a transaction's confirmation."""
+    """Return `timing` with the waits lengthened that must outlast a transaction's confirmation."""
     wait = block_seconds * (confirmations + 1)
     least = {"chain": 4 * wait, "bids": 2 * wait, "task": wait, "job": 40 * wait}
     return timing.model_copy(update={k: max(getattr(timing, k), v) for k, v in least.items()})
 
 
 def validate_rpc_url(url: str) -> None:
-    """The URL is not repeated, since it may hold an API key."""
+    """Refuse a malformed URL. The error does not quote it, since it may hold an API key."""
     try:
-        is_sound = bool(re.fullmatch(r"https?://\S+", url) and urlsplit(url).hostname)
+        is_valid = bool(re.fullmatch(r"https?://\S+", url) and urlsplit(url).hostname)
     except ValueError:
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise InputError("That is not an RPC URL. Give one that starts with http:// or https://.")
 
 
 def may_hold_secret(url: str) -> bool:
-    """Providers put API keys in the user part, the path, the query or a long host name."""
+    """Return whether the URL's user part, path, query or long host name may hold an API key."""
     parts = urlsplit(url)
     is_keyed_host = re.search(r"[0-9a-z]{20}", parts.hostname or "")
     return bool("@" in parts.netloc or parts.path.strip("/") or parts.query or is_keyed_host)
@@ -112,7 +111,7 @@ def validate_vacant(path: Path) -> None:
 
 
 def write_network(path: Path, network: Network) -> None:
-    """Never overwrites."""
+    """Write a new network file. An existing file is never overwritten."""
     mode = 0o600 if may_hold_secret(network.rpc_url) else 0o644
     try:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -125,7 +124,7 @@ def write_network(path: Path, network: Network) -> None:
 
 
 def make_verifier(address: str, peer: str) -> Verifier:
-    """`peer` is a multiaddr, or a peer id alone."""
+    """Return a verifier's entry for network.toml. `peer` is a multiaddr, or a peer id alone."""
     if "/" in peer:
         validate_dialable(peer)
     values = {"address": address, "peer": peer}
@@ -142,7 +141,7 @@ def validate_dialable(peer: str) -> None:
 
 
 def home_verifier(home: Home) -> tuple[NodeFiles, bool]:
-    """The home's verifier node, and whether it was made just now. A miner is left as it is."""
+    """Find or make the home's verifier node, and say if it is new. A miner is left as it is."""
     paths = (home.node_config, home.root / "verifier.toml")
     for files in (NodeFiles.load(path) for path in paths if path.exists()):
         if files.config.role == "verifier":
@@ -152,15 +151,13 @@ def home_verifier(home: Home) -> tuple[NodeFiles, bool]:
 
 
 def free_ports(count: int) -> list[int]:
-    """Held open together, so that they differ."""
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """Return unused ports. Their sockets are held open together, so that the ports differ."""
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
 
 
-def _draft(chain: Chain, rpc_url: str, plan: Blueprint, stand_in: str) -> Network:
+def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> Network:
     chain_id, confirmations, timing = chain.chain_id(), plan.confirmations, plan.timing
     if confirmations is None:
         confirmations = 0 if _is_for_development(chain, chain_id) else CONFIRMATIONS

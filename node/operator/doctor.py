@@ -17,16 +17,15 @@ from market.base.amounts import format_amount
 from market.base.errors import InputError, TensorbidError
 from market.base.text import printable
 from market.protocol.arithmetic import choose_class
-from market.protocol.listings import Supply
 from market.settings.network import Network
 from node.net.reachability import check_reachability
 from node.operator.config import NodeConfig, NodeFiles, load_network
+from node.operator.connecting import open_connection
 from node.operator.funds import gas_trouble, handles_money, stake_trouble
 from node.operator.mining_script import script_command
 from node.operator.slots import plan_slots
 from node.operator.status import read_status
 from node.operator.survey import ask_verifiers
-from node.runtime.connection import Connection
 from node.system.home import Home
 from node.system.waiting import run_trio
 from node.worker.calls import Ready
@@ -36,7 +35,7 @@ from node.worker.sandbox import sandbox_trouble
 
 T = TypeVar("T")
 State = Literal["ok", "warning", "failed", "skipped"]
-Verdict = tuple[State, str]
+CheckResult = tuple[State, str]
 
 _MOST_SKEW_SECONDS = 60
 _SLOWEST_BLOCK_SECONDS = 60
@@ -49,11 +48,11 @@ class Finding:
     check: str
     state: State
     detail: str
-    """With the fix, unless all is well."""
+    """Unless all is well, this includes the fix."""
 
 
 class _SkippedError(Exception):
-    """What the check needs is missing, and another check says why."""
+    """The check does not apply, or it needs something whose failure another check reports."""
 
 
 class Doctor:
@@ -75,7 +74,7 @@ class Doctor:
         self._view: MarketView | None = None
 
     def examine(self) -> Iterator[Finding]:
-        """Blocks. Safe beside the running node."""
+        """Run each check and yield its finding. This blocks, and is safe while the node runs."""
         checks = {
             "config": self._check_config,
             "key": self._check_key,
@@ -97,7 +96,7 @@ class Doctor:
             except OSError as error:
                 yield Finding(name, "failed", f"{error}. Check the path and its rights.")
 
-    def _check_config(self) -> Verdict:
+    def _check_config(self) -> CheckResult:
         try:
             files = self._files = NodeFiles.load(self._files.path)
         except InputError:
@@ -112,19 +111,19 @@ class Doctor:
         if config.mining:
             script_command(files)
         trusted = config.trusted_verifiers
-        if trusted is not None and (strangers := set(network.committee) - set(trusted)):
+        if trusted is not None and (untrusted := set(network.committee) - set(trusted)):
             return "warning", (
-                f"trusted_verifiers lacks the network's {min(strangers)}, so the miner bids on no "
+                f"trusted_verifiers lacks the network's {min(untrusted)}, so the miner bids on no "
                 "job that names it. Add it if you trust it."
             )
         return "ok", f"A {config.role}, from {files.path}."
 
-    def _check_key(self) -> Verdict:
+    def _check_key(self) -> CheckResult:
         files = self._files
         if not self._has_config and not files.keystore.exists():
-            raise _SkippedError("Mend the config first.")
-        address = (key := self._unlock(files)).address
-        self._key = key
+            raise _SkippedError("Fix the config first.")
+        self._key = self._unlock(files)
+        address = self._key.address
         if self._network and not self._network.admits(address):
             raise InputError(f"{address} is not a member. Add it to members in network.toml.")
         password = password_path(files.keystore)
@@ -132,7 +131,7 @@ class Doctor:
             return "warning", f"Other users can read {password}. Run `chmod 600` on it."
         return "ok", address
 
-    def _check_chain(self) -> Verdict:
+    def _check_chain(self) -> CheckResult:
         files, network = self._files, _needed(self._network, "config")
         if files.config.role == "relay":
             raise _SkippedError("A relay needs no chain.")
@@ -141,21 +140,21 @@ class Doctor:
             view.validate_deployment()
         else:
             key = _needed(self._key, "key")
-            view = Connection.open(self._home, network, key, files.data, files.config.books).view
+            view = open_connection(self._home, network, key, files).view
         height = view.chain.height()
         self._view = view
         if not network.has_chain:
             return "ok", "There is none, and the first verifier's log answers."
         return "ok", f"Chain {network.chain_id} at {view.chain.name} is at block {height}."
 
-    def _check_gas(self) -> Verdict:
-        config, view, address = self._purse()
+    def _check_gas(self) -> CheckResult:
+        config, view, address = self._money_inputs()
         if trouble := gas_trouble(config, view, address):
             return "failed", trouble
         return "ok", f"{format_amount(view.chain.gas_balance(address), 18)} of the chain's coin."
 
-    def _check_stake(self) -> Verdict:
-        config, view, address = self._purse()
+    def _check_stake(self) -> CheckResult:
+        config, view, address = self._money_inputs()
         if config.role != "miner":
             raise _SkippedError(f"A {config.role} needs none.")
         if trouble := stake_trouble(config, view, address):
@@ -163,15 +162,15 @@ class Doctor:
         stake, show = view.stake_of(address), view.network.show
         return "ok", f"{show(stake.free)} free, and {show(stake.bonded)} bonded."
 
-    def _purse(self) -> tuple[NodeConfig, MarketView, str]:
+    def _money_inputs(self) -> tuple[NodeConfig, MarketView, str]:
         config = self._files.config
         if not handles_money(config, _needed(self._network, "config")):
             raise _SkippedError("This node needs none.")
         return config, _needed(self._view, "chain"), _needed(self._key, "key").address
 
-    def _check_reachability(self) -> Verdict:
+    def _check_reachability(self) -> CheckResult:
         files, network = self._files, _needed(self._network, "config")
-        # Any key can learn what answers, if the node's own does not open.
+        # If the node's own key does not open, a new one can still test who answers.
         key, status = self._key or new_key(), read_status(files.data)
         running = status.peer if status else None
         found = check_reachability(network, key, files.config.listen, files.presence, running)
@@ -179,7 +178,7 @@ class Doctor:
             return _WHEN_RELAYED[files.config.role], found.summary
         return "ok" if found.kind == "direct" else "failed", found.summary
 
-    def _check_sandbox(self) -> Verdict:
+    def _check_sandbox(self) -> CheckResult:
         config = self._computing_config()
         if not config.sandbox:
             return "warning", "It is off, so strangers' jobs have this user's rights. Turn it on."
@@ -190,7 +189,7 @@ class Doctor:
             )
         return "ok", "Landlock and seccomp."
 
-    def _check_device(self) -> Verdict:
+    def _check_device(self) -> CheckResult:
         config = self._computing_config()
         devices, memory = plan_slots(config)
         with TemporaryDirectory() as folder:
@@ -202,7 +201,9 @@ class Doctor:
         )
         if isinstance(first := next(iter(readies.values())), Formed):
             found = _describe_rig(first)
-        supply = self._supply() if config.role == "miner" else None
+        supply = None
+        if config.role == "miner" and self._network:
+            supply = run_trio(partial(ask_verifiers, self._network, self._key))
         if supply and choose_class(own, supply.classes, len(supply.classes)) is None:
             theirs = printable("; ".join(sorted({n for names in supply.classes for n in names})))
             return "warning", (
@@ -212,22 +213,18 @@ class Doctor:
             )
         return "ok", f"Workers{each}: {found}."
 
-    def _supply(self) -> Supply | None:
-        network = self._network
-        return run_trio(partial(ask_verifiers, network, self._key)) if network else None
-
     def _computing_config(self) -> NodeConfig:
         config = self._files.config
         if config.role == "relay":
             raise _SkippedError("A relay computes nothing.")
         return config
 
-    def _check_clock(self) -> Verdict:
+    def _check_clock(self) -> CheckResult:
         view = _needed(self._view, "chain")
         ahead = time.time() - view.chain.block().time
         if ahead < -_MOST_SKEW_SECONDS:
             return "failed", f"It is {-ahead:.0f} s behind the chain's latest block. {_SET_CLOCK}"
-        # Only a chain that needs no confirmations may rest between transactions.
+        # Only a chain that needs no confirmations may make no blocks between transactions.
         if not view.network.confirmations:
             return "ok", "It is not behind the latest block. This chain cannot show if it is ahead."
         if ahead > _MOST_SKEW_SECONDS + _SLOWEST_BLOCK_SECONDS:
@@ -267,5 +264,5 @@ def _describe_rig(rig: Formed) -> str:
 
 def _needed(value: T | None, check: str) -> T:
     if value is None:
-        raise _SkippedError(f"Mend the {check} first.")
+        raise _SkippedError(f"Fix the {check} first.")
     return value

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-from ledger.keys import load_key, new_key, save_key, stated_address
+from ledger.keys import load_key
 from ledger.private.logbook import Logbook
 from market.base.errors import InputError
 from market.base.files import write_file
@@ -16,11 +16,12 @@ from market.settings.network import Network, Timing, Verifier
 from market.settings.reading import validate_settings
 from node.operator.config import NodeFiles, init_node
 from node.operator.deploy import make_verifier
+from node.operator.membership import ensure_wallet, key_address
 from node.runtime.context import node_peer
 from node.system.home import Home
 
 TIMING = Timing(poll=0.25, chain=120, auction=2, bids=60)
-"""The log answers at once, and a look at it costs next to nothing."""
+"""Waits are short, because the log answers at once and polling it costs almost nothing."""
 
 
 @dataclass(frozen=True)
@@ -32,28 +33,28 @@ class Machine:
 
 def enrol_machine(home: Home) -> Machine:
     """Give the home a key to post with and a miner. What it already has is kept."""
-    poster, path = _poster(home), _config_for(home, "miner")
+    poster, path = ensure_wallet(home), _config_for(home, "miner")
     # Nothing is ever paid, but a miner's bids must name a wallet.
     files = init_node(path, {} if path.exists() else {"wallet": poster})
-    return Machine(poster, _address(files.keystore), path)
+    return Machine(poster, key_address(files.keystore), path)
 
 
 def found_network(
     home: Home, host: str, port: int, members: Sequence[str], others: Sequence[Verifier]
 ) -> tuple[Network, NodeFiles]:
-    """This home's verifier keeps the log. Its poster, and its miner if it has one, are members."""
+    """Create a network whose log this home's verifier keeps. Its poster and miner are members."""
     if home.network.exists():
         raise InputError(
             f"{home.network} exists, and is never overwritten. To let a machine in, add its "
             "addresses to members in that file. For a new network, move the file away."
         )
-    place = _place(host, port)
-    files = init_node(_config_for(home, "verifier"), {"role": "verifier", "listen": place})
+    listen = _listen_address(host, port)
+    files = init_node(_config_for(home, "verifier"), {"role": "verifier", "listen": listen})
     key = load_key(files.keystore)
-    verifiers = [make_verifier(key.address, node_peer(key, place)), *others]
-    own = [_poster(home)]
+    verifiers = [make_verifier(key.address, node_peer(key, listen)), *others]
+    own = [ensure_wallet(home)]
     if (miner := _config_for(home, "miner")).exists():
-        own.append(_address(NodeFiles.load(miner).keystore))
+        own.append(key_address(NodeFiles.load(miner).keystore))
     values = {
         "version": 1,
         "market": "0x" + secrets.token_hex(20),
@@ -68,7 +69,7 @@ def found_network(
     return network, files
 
 
-def _place(host: str, port: int) -> str:
+def _listen_address(host: str, port: int) -> str:
     try:
         address = ipaddress.ip_address(host.strip())
     except ValueError:
@@ -82,17 +83,7 @@ def _place(host: str, port: int) -> str:
 
 
 def _config_for(home: Home, role: str) -> Path:
-    """`node.toml`, unless another role has it."""
+    """Return the path of the role's config, which is `node.toml` unless another role has that."""
     path = home.node_config
     is_taken = path.exists() and NodeFiles.load(path).config.role != role
     return home.root / f"{role}.toml" if is_taken else path
-
-
-def _poster(home: Home) -> str:
-    if not home.wallet.exists():
-        save_key(new_key(), home.wallet, password=None)
-    return _address(home.wallet)
-
-
-def _address(keystore: Path) -> str:
-    return stated_address(keystore) or load_key(keystore).address

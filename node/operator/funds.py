@@ -1,4 +1,4 @@
-"""Whether a node's key has the gas and the stake that its work needs. Every call blocks."""
+"""Checks that a node's key has the gas and the stake that its work needs. Every call blocks."""
 
 from ledger.chain.contracts import MarketView
 from market.base.amounts import format_amount
@@ -6,17 +6,13 @@ from market.settings.network import Network
 from node.operator.config import NodeConfig
 
 _RESERVE_GAS = 1_000_000
-"""Enough for a few claims, or to close a lease that the committee does not."""
+"""This is enough for a few claims, or to close a lease that the committee leaves open."""
 
 
 def handles_money(config: NodeConfig, network: Network) -> bool:
     if config.role == "miner":
         return network.parse(config.min_rate or network.rate) > 0
     return config.role == "verifier" and network.has_chain
-
-
-def gas_price(view: MarketView) -> int:
-    return view.chain.gas_price()
 
 
 def gas_trouble(config: NodeConfig, view: MarketView, address: str) -> str | None:

@@ -28,7 +28,7 @@ def script_command(files: NodeFiles) -> list[str]:
 
 
 def _interpreter(script: Path) -> list[str]:
-    """So that a script runs as it was downloaded, with no `chmod` or first line."""
+    """Return the script's interpreter, so that it needs neither `chmod` nor a `#!` line."""
     with script.open("rb") as file:
         first = file.readline(256)
     if first.startswith(b"#!"):

@@ -1,4 +1,4 @@
-"""The morning's report: what a node has done and earned, and what needs its operator."""
+"""Reports what a node has done and earned, and what needs its operator's attention."""
 
 import time
 from collections.abc import Sequence
@@ -19,26 +19,26 @@ class WorkDone:
     jobs: int
     tasks: int
     earned: int
-    """On leases that have closed."""
+    """Only leases that have closed count as earned."""
 
 
 @dataclass(frozen=True)
-class MorningReport:
-    """It is empty where the chain cannot be asked."""
+class NodeReport:
+    """The report has no figures if the chain cannot be reached."""
 
     amounts: dict[str, int] = field(default_factory=dict)
-    """In the token's base units."""
+    """The amounts are in the token's base units."""
     gas: int | None = None
     last_day: WorkDone | None = None
     total: WorkDone | None = None
     troubles: Sequence[str] = ()
 
 
-def make_report(files: NodeFiles, connection: Connection) -> MorningReport:
-    """Blocks."""
+def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
+    """Build the report from the chain and the books. This blocks."""
     config, view, address = files.config, connection.view, connection.key.address
     wallet, stake = files.payout(address), view.stake_of(address)
-    # This brings the books level with the chain.
+    # This also brings the books up to date with the chain.
     claimable = claimable_rewards(connection, wallet)
     amounts = {"claimed": connection.books.claimed(wallet), "claimable": claimable}
     last_day = total = None
@@ -59,7 +59,7 @@ def make_report(files: NodeFiles, connection: Connection) -> MorningReport:
             f"The totals leave out {unread:,} old blocks. A running node reads those in the "
             "background, faster with an RPC URL that serves wider ranges of logs."
         )
-    return MorningReport(amounts, gas, last_day, total, troubles)
+    return NodeReport(amounts, gas, last_day, total, troubles)
 
 
 def _work(connection: Connection, leases: list[Lease]) -> tuple[WorkDone, WorkDone]:

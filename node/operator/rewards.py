@@ -1,4 +1,4 @@
-"""What a node has earned, and getting it into its wallet. Every call blocks."""
+"""Works out what a node has earned, and claims it for its wallet. Every call blocks."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -9,16 +9,15 @@ from market.base.record import Digest
 from market.protocol.lease import Lease
 from market.protocol.load import worth_claiming
 from node.operator.config import Claiming
-from node.operator.funds import gas_price
 from node.runtime.connection import Connection
 from node.runtime.vouchers import secure_lease, unredeemed_pay, vouched_units
 
 CLAIM_GAS = 60_000
-"""About what a claim uses when it pays a wallet its first tokens. Later ones use less."""
+"""A claim uses about this much gas to pay a wallet its first tokens, and less afterwards."""
 
 
 def claimable_rewards(connection: Connection, wallet: str) -> int:
-    """The wallet's credit on chain, and what this node holds vouchers for on open leases."""
+    """Return the wallet's credit on chain, plus the pay in this node's vouchers on open leases."""
     vouchered = sum(unredeemed_pay(connection, lease)[0] for lease in _open_leases(connection))
     return connection.view.credit(wallet) + vouchered
 
@@ -41,7 +40,7 @@ def vouchered_pay(books: Books, wallet: str, others: Iterable[Books] = ()) -> in
 
 
 def wallet_holdings(connection: Connection, wallet: str) -> tuple[int, int]:
-    """Its tokens, and apart from them what claims have paid it that a reorg could still undo."""
+    """Return a wallet's confirmed balance, and the claimed tokens that a reorg could still undo."""
     view = connection.view
     balance, head = view.balance(wallet), view.chain.height()
     recent = view.events(max(0, head - view.network.confirmations + 1), head)
@@ -50,7 +49,7 @@ def wallet_holdings(connection: Connection, wallet: str) -> tuple[int, int]:
 
 
 def claim_rewards(connection: Connection, wallet: str) -> int:
-    """Returns what was paid to the wallet, once that is confirmed."""
+    """Redeem the node's vouchers and claim. Return the amount paid, once that is confirmed."""
     connection.account.flush()
     for lease in _open_leases(connection):
         secure_lease(connection, lease)
@@ -58,7 +57,10 @@ def claim_rewards(connection: Connection, wallet: str) -> int:
 
 
 def claim_if_worthwhile(connection: Connection, wallet: str, claiming: Claiming) -> int:
-    """Leaves open leases alone: closing them credits their pay at the committee's expense."""
+    """Claim the wallet's credit if it is worth the gas, and return the amount paid.
+
+    Open leases are left alone, since the committee pays the gas that credits them when they close.
+    """
     if not claiming.auto or not (credit := connection.view.credit(wallet)):
         return 0
     if credit < (least := claim_threshold(connection, claiming)):
@@ -68,9 +70,9 @@ def claim_if_worthwhile(connection: Connection, wallet: str, claiming: Claiming)
 
 
 def claim_threshold(connection: Connection, claiming: Claiming) -> int:
-    """The least credit that is worth claiming at the present price of gas."""
+    """Return the least credit that is worth claiming at the present price of gas."""
     coin_price = connection.network.parse(claiming.coin_price)
-    cost = CLAIM_GAS * gas_price(connection.view)
+    cost = CLAIM_GAS * connection.view.chain.gas_price()
     return worth_claiming(cost, coin_price, Fraction(str(claiming.gas_share)))
 
 

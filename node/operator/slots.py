@@ -14,7 +14,7 @@ _DEVICE_FILES = Path("/dev")
 
 
 def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
-    """Each slot's device, and the memory that each worker or rank may use. A rig is one slot."""
+    """Return each slot's device, and the memory for each worker or rank. A rig is one slot."""
     limits = config.limits
     memory = limits.memory or psutil.virtual_memory().total // 2
     devices = list(config.rig.ranks) if config.rig else _devices(config, memory)
@@ -30,17 +30,17 @@ def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
 
 
 def _devices(config: NodeConfig, memory: int) -> list[str]:
-    devices = list(dict.fromkeys(each for name in config.devices for each in _spelled_out(name)))
+    devices = list(dict.fromkeys(each for name in config.devices for each in _expand_device(name)))
     # The first slot is the one that the miner lists.
     devices.sort(key=lambda device: device == "cpu")
     if "cpu" in devices:
-        roomy = memory // _AMPLE_MEMORY - (len(devices) - 1) if config.role == "miner" else 1
-        devices += ["cpu"] * ((config.limits.threads or max(1, min(_cores(), roomy))) - 1)
+        by_memory = memory // _AMPLE_MEMORY - (len(devices) - 1) if config.role == "miner" else 1
+        devices += ["cpu"] * ((config.limits.threads or max(1, min(_cores(), by_memory))) - 1)
     return devices
 
 
-def _spelled_out(device: str) -> list[str]:
-    """A bare `cuda` is every GPU, and a CPU has no number."""
+def _expand_device(device: str) -> list[str]:
+    """Return the devices that a name means. A bare `cuda` is every GPU, and a CPU has no number."""
     if device != "cuda":
         return ["cpu" if device.startswith("cpu:") else device]
     count = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))

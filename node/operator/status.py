@@ -1,4 +1,4 @@
-"""What a running node says about itself, in a file that other commands can read."""
+"""A running node writes its status to a file, which other commands read."""
 
 import logging
 import time
@@ -19,9 +19,9 @@ _LOGGERS = ("ledger", "node")
 
 class RigStatus(Record):
     ranks: int
-    """Those that work. It is one if the rig could not form."""
+    """This counts the ranks that work. It is one if the rig could not form."""
     tasks: int
-    """Of training in this run, with probes."""
+    """This counts the training tasks and probes since the node started."""
     shared_tasks: int
 
 
@@ -30,7 +30,7 @@ class NodeStatus(Record):
     process: ProcessId
     peer: str
     verifiers: int
-    """How many of the network's other verifiers it is connected to."""
+    """The node is connected to this many of the network's other verifiers."""
     trouble: str | None
     hears_offers: bool = False
     arithmetic: str | None = None
@@ -39,7 +39,7 @@ class NodeStatus(Record):
     rate: int | None = None
     rig: RigStatus | None = None
     warnings: tuple[str, ...] = ()
-    """The latest of this run, each with its time, since a trouble may be over by morning."""
+    """These are the run's latest warnings, with their times, since a trouble may have passed."""
 
 
 class RecentWarnings(logging.Handler):
@@ -66,7 +66,7 @@ def status_path(data: Path) -> Path:
 
 
 def write_status(data: Path, status: NodeStatus) -> bool:
-    """Return False if the disk is full. The old file's own block may then still take the news."""
+    """Write the status. If the disk is full, try to overwrite the old file and return False."""
     try:
         write_file(status_path(data), status.encode())
     except NoRoomError:
@@ -78,7 +78,7 @@ def write_status(data: Path, status: NodeStatus) -> bool:
 
 
 def last_status(data: Path) -> NodeStatus | None:
-    """A node that is stopped removes its status. One that dies leaves it."""
+    """Return the status last written. A node that is stopped removes it; one that dies does not."""
     try:
         return NodeStatus.decode(status_path(data).read_bytes())
     except (FileNotFoundError, PeerError):
@@ -86,6 +86,6 @@ def last_status(data: Path) -> NodeStatus | None:
 
 
 def read_status(data: Path) -> NodeStatus | None:
-    """None unless the node is running."""
+    """Return the node's status, or None if it is not running."""
     status = last_status(data)
     return status if status and status.process.find() else None

@@ -17,7 +17,10 @@ from node.system.waiting import run_trio
 
 
 def survey(network: Network, home: Home) -> Supply | None:
-    """None if no verifier answers in time. Blocks. Where there are members, it needs one's key."""
+    """Return the miners that are online, or None if no verifier answers in time.
+
+    This blocks. On a network with members, the home must hold a member's key.
+    """
     key = member_key(home, network) if network.members else None
     return run_trio(partial(ask_verifiers, network, key, Presence(folder=home.poster_data)))
 

@@ -41,7 +41,7 @@ Environment=XDG_RUNTIME_DIR=/run/user/$uid DBUS_SESSION_BUS_ADDRESS=unix:path=/r
 
 
 def systemd_unit(home: Home, files: NodeFiles) -> str:
-    """For this user, this installation and this config."""
+    """Return a unit that runs this config as this user, from this installation."""
     command = (sys.executable, "-P", "-m", "cli", "node", "run", "--config", str(files.path))
     folders = dict.fromkeys((home.root, files.path.parent))
     containers, uid = files.config.containers, os.getuid()

@@ -1,4 +1,4 @@
-"""Where an HTTP server listens, as people write it."""
+"""Parses and prints the address at which an HTTP server listens."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _ADDRESS = re.compile(r"(?:(\[[^\]]+\]|[^:\[\]]+):)?([0-9]{1,5})")
 @dataclass(frozen=True)
 class HttpAddress:
     host: str
-    """An IP address."""
+    """The host is an IP address, and never a name."""
     port: int
 
     @classmethod
@@ -32,7 +32,7 @@ class HttpAddress:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """A port alone is on loopback."""
+        """Parse `HOST:PORT`. A port alone means that port on loopback."""
         match = _ADDRESS.fullmatch(text.strip())
         if match is None:
             raise ValueError(f'{text!r:.60} is not a host and port. Write it like "127.0.0.1:9464"')

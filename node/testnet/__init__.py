@@ -1,1 +1,1 @@
-"""A whole network on one machine: a real chain, the real contracts and real nodes, on loopback."""
+"""A testnet runs a real chain, the real contracts and real nodes on one machine, on loopback."""

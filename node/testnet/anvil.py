@@ -37,13 +37,13 @@ _BUILDS = {
         "JNeu3+A3f/npXLn8SR8EahVcqE7BpO9VQZMcPvSIy27/RNc1GsoEBvSLR99aSvt8sGKWAgNg/EzrtjAPq6mxcA==",
     ),
 }
-"""Each npm package's suffix and SHA-512."""
+"""Each platform maps to its npm package's suffix and SHA-512."""
 _FETCH_SECONDS = 600
 _OR_FOUNDRY = "or put Foundry's anvil on PATH."
 
 
 def find_anvil(tools: Path) -> Path:
-    """`tools` is where a fetched copy is kept."""
+    """Return the path of anvil. If none is installed, fetch a copy and keep it in `tools`."""
     # `make setup` leaves a copy in the virtual environment, which need not be activated.
     search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if found := shutil.which("anvil", path=search):
@@ -75,7 +75,7 @@ def fetch_anvil(target: Path) -> None:
 
 
 def _download(package: str, folder: Path) -> Path:
-    # With a cache of its own, since a service's user may have no home to write to.
+    # Give npm a cache of its own, since a service's user may have no home to write to.
     command = ["npm", "pack", "--loglevel=error", f"--cache={folder / 'cache'}", package]
     try:
         subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=_FETCH_SECONDS)
@@ -89,7 +89,7 @@ def _download(package: str, folder: Path) -> Path:
 
 
 if __name__ == "__main__":
-    # For `make setup`: fetch it to the given path, unless there is one on PATH.
+    # `make setup` runs this to fetch anvil to the given path, unless there is one on PATH.
     try:
         if not shutil.which("anvil") and not Path(sys.argv[1]).exists():
             fetch_anvil(Path(sys.argv[1]))

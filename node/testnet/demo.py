@@ -1,4 +1,4 @@
-"""The whole market in one run: train, catch a cheat, settle, claim, and check every unit."""
+"""Runs the whole market once: it trains, catches a cheat, settles, claims and checks the money."""
 
 import logging
 import tempfile
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 JOB_FILE = Path(__file__).parent / "digits" / "job.toml"
 _SIZE = Size(miners=3, verifiers=1, cheaters=1)
 _TIMING = TIMING.model_copy(update={"auction": 2, "task": 60, "bids": 60})
-"""Generous, so that on a slow machine too every miner gets its part."""
+"""The waits are long, so that every miner gets work even on a slow machine."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class DemoResult:
     network: Network
     summary: Summary
     findings: tuple[str, ...]
-    """What was checked afterwards, and held."""
+    """These statements were checked after the job, and are true."""
 
 
 def run_demo(home: Home, show: Callable[[Network, Summary], None]) -> DemoResult:
-    """The testnet is temporary, and leaves any in `home` alone. Only the model stays there."""
+    """Run the demo on a temporary testnet, apart from any in `home`, and save the model there."""
     with ExitStack() as stack:
         scratch = Home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorbid-"))))
         testnet = Testnet(scratch, tools=home)
@@ -62,13 +62,13 @@ def run_demo(home: Home, show: Callable[[Network, Summary], None]) -> DemoResult
         nodes = testnet.view().nodes
         for node in nodes:
             claim_rewards(connect_node(scratch, NodeFiles.load(Path(node.config))), node.wallet)
-        return DemoResult(network, summary, _examine(poster, summary, nodes, funds))
+        return DemoResult(network, summary, _check_outcome(poster, summary, nodes, funds))
 
 
-def _examine(
+def _check_outcome(
     poster: Connection, summary: Summary, nodes: tuple[NodeView, ...], funds: int
 ) -> tuple[str, ...]:
-    """Hold the summary against the token's balances, the books and the signed record."""
+    """Check the summary against the token's balances, the books and the signed record."""
     view, show = poster.view, poster.network.show
     poster.books.follow(view)
     payments = poster.books.payments()

@@ -6,13 +6,14 @@ from eth_account.signers.local import LocalAccount
 
 from ledger.chain.client import Chain
 from ledger.chain.contracts import MarketAccount, MarketView
-from ledger.keys import load_key, new_key, save_key, stated_address
+from ledger.keys import load_key, new_key, save_key
 from market.base.errors import InputError
 from market.settings.network import Network, Timing, Verifier
 from node.operator.config import init_node
-from node.operator.deploy import Blueprint, deploy_network, free_ports, paced, write_network
+from node.operator.deploy import DeploymentPlan, deploy_network, free_ports, paced, write_network
+from node.operator.membership import ensure_wallet
 from node.system.home import Home
-from node.testnet.layout import Member, TestnetFiles
+from node.testnet.layout import NodeEntry, TestnetFiles
 from node.worker.sandbox import sandbox_trouble
 
 TIMING = Timing(poll=0.2, chain=60, auction=1, bids=15, task=20, job=3600)
@@ -29,13 +30,13 @@ class Size:
     verifiers: int = 1
     cheaters: int = 0
     containers: str | None = None
-    """The engine with which every node opts in to container jobs."""
+    """Every node runs container jobs with this engine, if one is named."""
 
 
 @dataclass(frozen=True)
 class Pace:
     block_time: float = 0
-    """Seconds between blocks. At 0, each transaction is mined at once."""
+    """This is the number of seconds between blocks. At 0, each transaction is mined at once."""
     confirmations: int = 0
 
     def __post_init__(self) -> None:
@@ -47,19 +48,19 @@ class Pace:
 
 def create_network(
     home: Home, rpc_url: str, size: Size, timing: Timing, pace: Pace
-) -> tuple[Member, ...]:
-    """On a chain that mines at once, and that takes up `pace` only afterwards."""
-    # It loads libp2p, which the other testnet commands do without.
+) -> tuple[NodeEntry, ...]:
+    """Create the nodes and the contracts. The chain mines at once until `pace` is set later."""
+    # This import loads libp2p, which the other testnet commands do not need.
     from node.runtime.context import node_peer
 
     files = TestnetFiles(home)
     members, keys, verifiers = [], [], []
     table = {"engine": size.containers, "registries": ["localhost"]}
-    opted: dict[str, object] = {"containers": table} if size.containers else {}
+    containers: dict[str, object] = {"containers": table} if size.containers else {}
     for number, port in enumerate(free_ports(size.verifiers), start=1):
         listen = f"/ip4/127.0.0.1/tcp/{port}"
-        values = {"role": "verifier", "listen": listen, **opted}
-        member, key = _enrol(files, f"verifier-{number}", values)
+        values = {"role": "verifier", "listen": listen, **containers}
+        member, key = _create_node(files, f"verifier-{number}", values)
         verifiers.append(Verifier(address=key.address, peer=node_peer(key, listen)))
         members.append(member)
         keys.append(key)
@@ -67,7 +68,7 @@ def create_network(
     for name in names + [f"cheater-{n + 1}" for n in range(size.cheaters)]:
         wallet = new_key()
         save_key(wallet, files.config(name).with_name("wallet.json"), password=None)
-        member, key = _enrol(files, name, {"wallet": wallet.address, **opted})
+        member, key = _create_node(files, name, {"wallet": wallet.address, **containers})
         members.append(member.model_copy(update={"cheats": name not in names}))
         keys.append(key)
 
@@ -77,9 +78,7 @@ def create_network(
         faucet.pour(member.address)
         if member.role == "miner":
             faucet.account(key).stake(network.parse(STAKE_TOKENS))
-    if not home.wallet.exists():
-        save_key(new_key(), home.wallet, password=None)
-    faucet.pour(stated_address(home.wallet) or load_key(home.wallet).address)
+    faucet.pour(ensure_wallet(home))
     timing = paced(timing, pace.block_time, pace.confirmations)
     at_pace = {"confirmations": pace.confirmations, "timing": timing, "free_jobs": True}
     write_network(files.network, network.model_copy(update=at_pace))
@@ -96,7 +95,7 @@ class Faucet:
         return MarketAccount.of(self.view, key, self._home.locks)
 
     def pour(self, address: str) -> int:
-        """Give an address gas and tokens. Returns how many tokens."""
+        """Give an address gas and tokens, and return the number of tokens."""
         amount = self.view.network.parse(FAUCET_TOKENS)
         with self._holder.transferring(address, amount) as earlier:
             if earlier is None:
@@ -105,23 +104,25 @@ class Faucet:
         return amount
 
 
-def _enrol(
+def _create_node(
     files: TestnetFiles, name: str, values: dict[str, object]
-) -> tuple[Member, LocalAccount]:
+) -> tuple[NodeEntry, LocalAccount]:
     # A testnet listens on loopback and runs no stranger's job, so it can do without a sandbox.
     unconfined = {"sandbox": False} if sandbox_trouble() else {}
     # Its nodes share one machine's cores.
     shared = {"network": "../network.toml", "limits": {"threads": 1}}
     node = init_node(files.config(name), {**values, **unconfined, **shared})
     key, role = load_key(node.keystore), node.config.role
-    return Member(name=name, role=role, address=key.address, wallet=node.payout(key.address)), key
+    return NodeEntry(
+        name=name, role=role, address=key.address, wallet=node.payout(key.address)
+    ), key
 
 
 def _deploy(home: Home, rpc_url: str, verifiers: list[Verifier], timing: Timing) -> Network:
     chain, holder = Chain(rpc_url), new_key()
     save_key(holder, TestnetFiles(home).faucet_key, password=None)
     _give_gas(chain, holder.address)
-    plan = Blueprint(verifiers, confirmations=0, claim_window=CLAIM_WINDOW, timing=timing)
+    plan = DeploymentPlan(verifiers, confirmations=0, claim_window=CLAIM_WINDOW, timing=timing)
     return deploy_network(home, holder, rpc_url, plan)
 
 

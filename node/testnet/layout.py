@@ -1,4 +1,4 @@
-"""A testnet's files: who its members are, and which processes are running them."""
+"""Stores which nodes a testnet has, and which processes are running them."""
 
 from pathlib import Path
 from typing import Literal
@@ -10,7 +10,7 @@ from node.system.home import Home
 from node.system.processes import ProcessId
 
 
-class Member(Record):
+class NodeEntry(Record):
     name: str
     role: Literal["miner", "verifier"]
     address: str
@@ -23,7 +23,7 @@ class TestnetState(Record):
     version: Literal[1] = 1
     port: int
     chain: ProcessId | None = None
-    members: tuple[Member, ...] = ()
+    members: tuple[NodeEntry, ...] = ()
     is_deployed: bool = False
 
 
@@ -33,9 +33,10 @@ class TestnetFiles:
     def __init__(self, home: Home) -> None:
         self.root = home.testnet
         self.chain_state = self.root / "chain.json"
+        self.block_time = self.root / "clock.json"
         self.faucet_key = self.root / "faucet.json"
         self.network = self.root / "network.toml"
-        self._layout = self.root / "testnet.json"
+        self._state = self.root / "testnet.json"
 
     def config(self, name: str) -> Path:
         return self.root / name / "node.toml"
@@ -44,12 +45,12 @@ class TestnetFiles:
         return self.root / f"{name}.log"
 
     def exists(self) -> bool:
-        return self._layout.exists()
+        return self._state.exists()
 
     def read(self) -> TestnetState:
         if not self.exists():
             raise InputError("There is no testnet here. Start one with `tensorbid testnet up`.")
-        return TestnetState.decode(self._layout.read_bytes())
+        return TestnetState.decode(self._state.read_bytes())
 
-    def write(self, layout: TestnetState) -> None:
-        write_file(self._layout, layout.encode())
+    def write(self, state: TestnetState) -> None:
+        write_file(self._state, state.encode())

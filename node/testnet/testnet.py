@@ -30,7 +30,7 @@ from node.system.processes import (
 )
 from node.testnet.anvil import find_anvil
 from node.testnet.genesis import TIMING, Faucet, Pace, Size, create_network
-from node.testnet.layout import Member, TestnetFiles, TestnetState
+from node.testnet.layout import NodeEntry, TestnetFiles, TestnetState
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _SAVE_CHAIN_SECONDS = 5
 _RUN_NODE = ("-m", "cli", "node", "run", "--config")
 
 
-class _Clock(Record):
+class _BlockTime(Record):
     version: Literal[1] = 1
     block_time: float
 
@@ -76,7 +76,6 @@ class Testnet:
         self.home = home
         self.files = TestnetFiles(home)
         self._tools = (tools or home).tools
-        self._clock = self.files.root / "clock.json"
 
     @property
     def network(self) -> Network:
@@ -93,7 +92,7 @@ class Testnet:
     def starting(
         self, size: Size | None = None, timing: Timing = TIMING, pace: Pace | None = None
     ) -> Iterator[None]:
-        """Starts whatever is not running. The body runs while the nodes load.
+        """Start whatever is not running. The caller's block runs while the nodes load.
 
         If anything fails, Ctrl-C included, a testnet that was down goes down again.
         """
@@ -124,9 +123,9 @@ class Testnet:
         return Faucet(self.home, self.network).pour(address)
 
     def view(self) -> TestnetView:
-        layout, network = self.files.read(), self.network
+        state, network = self.files.read(), self.network
         return TestnetView(
-            running=_pid(layout.chain) is not None,
+            running=_pid(state.chain) is not None,
             rpc_url=network.rpc_url,
             chain_id=network.chain_id,
             block_time=self._block_time(),
@@ -143,27 +142,27 @@ class Testnet:
                     config=str(self.files.config(member.name)),
                     cheats=member.cheats,
                 )
-                for member in layout.members
+                for member in state.members
             ),
         )
 
     def start_chain(self, size: Size, timing: Timing, pace: Pace | None = None) -> None:
-        """Unless it is running. The first time, the arguments shape what is deployed."""
+        """Start the chain unless it is running. The first call deploys what the arguments say."""
         self._start_anvil()
         self._populate(size, timing, pace or Pace())
 
     @uninterrupted()
     def start_member(self, name: str, command: list[str] | None = None) -> None:
-        """Unless it is running. `command` replaces its usual arguments to Python."""
-        layout, config = self.files.read(), str(self.files.config(name))
-        member = next(member for member in layout.members if member.name == name)
+        """Start a node unless it is running. `command` replaces its usual arguments to Python."""
+        state, config = self.files.read(), str(self.files.config(name))
+        member = next(member for member in state.members if member.name == name)
         if _pid(member.process):
             return
         usual = ["-m", "node.testnet.cheat", config] if member.cheats else [*_RUN_NODE, config]
         process = self._start([sys.executable, "-P", *(command or usual)], name)
         started = member.model_copy(update={"process": process})
-        members = tuple(started if each is member else each for each in layout.members)
-        self.files.write(layout.model_copy(update={"members": members}))
+        members = tuple(started if each is member else each for each in state.members)
+        self.files.write(state.model_copy(update={"members": members}))
 
     def wait_until_ready(self) -> None:
         members = self.files.read().members
@@ -173,7 +172,7 @@ class Testnet:
             is_ready = partial(self._is_ready, member, verifiers - (member.role == "verifier"))
             self._wait_for(member.name, member.process, is_ready, seconds)
 
-    def _is_ready(self, member: Member, verifiers: int) -> bool:
+    def _is_ready(self, member: NodeEntry, verifiers: int) -> bool:
         status = read_status(NodeFiles.load(self.files.config(member.name)).data)
         if status is None or status.process.pid != _pid(member.process):
             return False
@@ -200,8 +199,8 @@ class Testnet:
             members = self.files.read().members
             cheaters = sum(member.cheats for member in members)
             verifiers = sum(member.role == "verifier" for member in members)
-            opted = NodeFiles.load(self.files.config(members[0].name)).config.containers
-            engine = opted.engine if opted else None
+            table = NodeFiles.load(self.files.config(members[0].name)).config.containers
+            engine = table.engine if table else None
             found = Size(len(members) - cheaters - verifiers, verifiers, cheaters, engine)
             if found != size:
                 containers = f"--containers {engine}" if engine else "no --containers"
@@ -222,7 +221,8 @@ class Testnet:
                 )
 
     def _block_time(self) -> float:
-        return _Clock.decode(self._clock.read_bytes()).block_time if self._clock.exists() else 0
+        path = self.files.block_time
+        return _BlockTime.decode(path.read_bytes()).block_time if path.exists() else 0
 
     def _owns_network_file(self) -> bool:
         if not self.home.network.exists():
@@ -231,10 +231,10 @@ class Testnet:
         return ours.exists() and load_network(self.home).domain == self.network.domain
 
     def _start_anvil(self) -> None:
-        layout = self.files.read() if self.files.exists() else TestnetState(port=free_ports(1)[0])
-        if _pid(layout.chain):
+        state = self.files.read() if self.files.exists() else TestnetState(port=free_ports(1)[0])
+        if _pid(state.chain):
             return
-        command = [str(find_anvil(self._tools)), "--host", "127.0.0.1", "--port", str(layout.port)]
+        command = [str(find_anvil(self._tools)), "--host", "127.0.0.1", "--port", str(state.port)]
         command += ["--quiet", "--no-cors", "--accounts", "0", "--prune-history", "64"]
         command += ["--state", str(self.files.chain_state)]
         command += ["--state-interval", str(_SAVE_CHAIN_SECONDS)]
@@ -242,18 +242,18 @@ class Testnet:
             command += ["--block-time", str(block_time)]
         with uninterrupted():
             process = self._start(command, "chain")
-            self.files.write(layout.model_copy(update={"chain": process}))
-        self._wait_for("chain", process, partial(_answers, _rpc_url(layout)), _START_SECONDS)
+            self.files.write(state.model_copy(update={"chain": process}))
+        self._wait_for("chain", process, partial(_answers, _rpc_url(state)), _START_SECONDS)
 
     def _populate(self, size: Size, timing: Timing, pace: Pace) -> None:
-        layout = self.files.read()
-        if not layout.is_deployed:
+        state = self.files.read()
+        if not state.is_deployed:
             log.info("Deploying the contracts and funding the nodes.")
-            members = create_network(self.home, _rpc_url(layout), size, timing, pace)
-            write_file(self._clock, _Clock(block_time=pace.block_time).encode())
-            self.files.write(layout.model_copy(update={"members": members, "is_deployed": True}))
+            members = create_network(self.home, _rpc_url(state), size, timing, pace)
+            write_file(self.files.block_time, _BlockTime(block_time=pace.block_time).encode())
+            self.files.write(state.model_copy(update={"members": members, "is_deployed": True}))
             if pace.block_time:
-                # Only its command line takes fractions of a second.
+                # Restart anvil, since only its command line takes fractions of a second.
                 self._stop()
                 self._start_anvil()
         if not self.home.network.exists():
@@ -264,12 +264,12 @@ class Testnet:
 
     @uninterrupted()
     def _stop(self) -> None:
-        """A testnet that was never fully deployed holds nothing worth keeping."""
+        """Stop every process, and delete a testnet that was never fully deployed."""
         if self.files.exists():
-            layout = self.files.read()
-            stop_processes(member.process for member in layout.members if member.process)
-            stop_processes([layout.chain] if layout.chain else [])
-            if not layout.is_deployed:
+            state = self.files.read()
+            stop_processes(member.process for member in state.members if member.process)
+            stop_processes([state.chain] if state.chain else [])
+            if not state.is_deployed:
                 shutil.rmtree(self.files.root)
 
     def _wait_for(
@@ -287,8 +287,8 @@ def _pid(process: ProcessId | None) -> int | None:
     return process.pid if process and process.find() else None
 
 
-def _rpc_url(layout: TestnetState) -> str:
-    return f"http://127.0.0.1:{layout.port}"
+def _rpc_url(state: TestnetState) -> str:
+    return f"http://127.0.0.1:{state.port}"
 
 
 def _answers(rpc_url: str) -> bool:

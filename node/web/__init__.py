@@ -1,1 +1,1 @@
-"""HTTP: the server, Prometheus metrics and the dashboard. Import its modules only when needed."""
+"""This package serves the dashboard, metrics and inference. Import its modules only when needed."""

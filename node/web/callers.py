@@ -17,14 +17,14 @@ from market.base.errors import InputError
 
 _KEY = re.compile("[!-~]{16,256}")
 _SOCKET_TABLES = Path("/proc/self/net/tcp"), Path("/proc/self/net/tcp6")
-_READINGS = 3
+_TABLE_READS = 3
 """The kernel may leave a socket out of a table that changes while it is read."""
 
 Endpoint = tuple[str, int]
 
 
 class Caller:
-    """The other end of one connection. Its user is looked up once, when first asked for."""
+    """A caller is the other end of one connection. Its user is looked up once, when needed."""
 
     def __init__(self) -> None:
         self._is_owner: bool | None = None
@@ -36,14 +36,14 @@ class Caller:
 
 
 async def is_from_owner(scope: Scope) -> bool:
-    """Whether a program of the user who runs this server, on this machine, sent the request."""
+    """Return whether a local program of the user who runs this server sent the request."""
     caller: Caller = scope["state"]["caller"]
     return bool(scope["client"]) and await caller.is_owner(scope["client"], scope["server"])
 
 
 def user_of(client: Endpoint, server: Endpoint) -> int | None:
     """Return the id of the local user whose socket connects `client` to `server`, if any."""
-    for table in _SOCKET_TABLES * _READINGS:
+    for table in _SOCKET_TABLES * _TABLE_READS:
         ends = [_as_listed(end, is_ipv6=table.name == "tcp6") for end in (client, server)]
         with suppress(FileNotFoundError), table.open() as rows:
             for row in rows:
@@ -56,7 +56,7 @@ def user_of(client: Endpoint, server: Endpoint) -> int | None:
 
 
 def shows_key(headers: Headers, key: str) -> bool:
-    """Whether a request has `key` as its bearer token, or as the password that a browser sends."""
+    """Return whether a request has `key` as its bearer token or its basic-auth password."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     shown = b""
     if scheme.lower() == "bearer":
@@ -77,7 +77,7 @@ def parse_key(text: str, source: object) -> str:
 
 
 def _as_listed(end: Endpoint, *, is_ipv6: bool) -> str:
-    """Spell an endpoint as the kernel's tables do: 32-bit words in this machine's byte order."""
+    """Format an endpoint as the kernel's tables do, in 32-bit words of the host's byte order."""
     address = ip_address(end[0])
     if is_ipv6 and isinstance(address, IPv4Address):
         address = IPv6Address(f"::ffff:{address}")

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are read when a scrape asks, so they cost nothing in between."""
+"""Serves Prometheus metrics. They are read for each scrape, so they cost nothing in between."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,42 +18,42 @@ PATH = "/metrics"
 
 
 @dataclass(frozen=True)
-class Reading:
+class Sample:
     name: str
-    """Without `tensorbid_`. One that ends in `_total` is a counter."""
+    """The name omits the prefix `tensorbid_`. One that ends in `_total` is a counter."""
     meaning: str
     value: float
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
-def metrics_response(readings: Iterable[Reading]) -> Response:
+def metrics_response(readings: Iterable[Sample]) -> Response:
     return Response(generate_latest(_Scrape(readings)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def serve_metrics(
     address: str,
-    read: Callable[[], Awaitable[Iterable[Reading]]],
+    read: Callable[[], Awaitable[Iterable[Sample]]],
     task_status: Any = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """A server with that one route."""
-    turn = trio.Lock()
+    """Run a server whose only route is /metrics."""
+    lock = trio.Lock()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         response: Response = error_response(HTTPStatus.NOT_FOUND, f"Only GET {PATH} is here.")
         if scope["path"] == PATH and scope["method"] in ("GET", "HEAD"):
             # Scrapes must not take all the threads that the node works with.
-            async with turn:
+            async with lock:
                 response = metrics_response(await read())
         await response(scope, receive, send)
 
     place = HttpAddress.parse(address)
-    # Prometheus asks another machine by whatever name it knows it by.
+    # A Prometheus on another machine may know this one by any name.
     names = () if place.is_loopback else (ANY_NAME,)
     await serve_http(app, place, names, task_status=task_status)
 
 
 class _Scrape:
-    def __init__(self, readings: Iterable[Reading]) -> None:
+    def __init__(self, readings: Iterable[Sample]) -> None:
         self._readings = readings
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""What a node tells Prometheus. Prometheus has only floats, so money is rounded."""
+"""Reads a node's metrics. Prometheus has only floats, so money is rounded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,19 +13,19 @@ from node.net.overlay import Overlay
 from node.operator.rewards import vouchered_pay
 from node.runtime.context import NodeContext
 from node.system.waiting import blocking
-from node.web.metrics import Reading
+from node.web.metrics import Sample
 
 _GAS_SECONDS = 2
 
 
-async def relay_readings(overlay: Overlay, address: str) -> list[Reading]:
+async def relay_readings(overlay: Overlay, address: str) -> list[Sample]:
     return [*_from_overlay(overlay, "relay", address, wallet=""), _trouble(overlay.trouble)]
 
 
-async def party_readings(
+async def node_readings(
     node: NodeContext, role: str, wallet: str, trouble: Callable[[], str | None]
-) -> list[Reading]:
-    """What cannot be read right now is left out, and the rest is still told."""
+) -> list[Sample]:
+    """Return a miner's or verifier's metrics, without any that cannot be read at the moment."""
     readings = list(_from_overlay(node.overlay, role, node.address, wallet))
     readings += [_trouble(trouble()), *_from_watch(node)]
     with suppress(BooksError):
@@ -34,49 +34,49 @@ async def party_readings(
         with suppress(ChainError), trio.move_on_after(_GAS_SECONDS):
             ask = node.connection.view.chain.gas_balance
             gas = await trio.to_thread.run_sync(ask, node.address, abandon_on_cancel=True)  # type: ignore[call-arg]
-            readings.append(Reading("gas_coins", "What the node's key has for gas.", gas / 10**18))
+            readings.append(Sample("gas_coins", "What the node's key has for gas.", gas / 10**18))
     return readings
 
 
-def _from_overlay(overlay: Overlay, role: str, address: str, wallet: str) -> Iterator[Reading]:
+def _from_overlay(overlay: Overlay, role: str, address: str, wallet: str) -> Iterator[Sample]:
     peers, meter = overlay.peers, overlay.peers.host.meter
     labels = {"role": role, "address": address, "wallet": wallet}
-    yield Reading("node_info", "Which node this is.", 1, labels)
-    yield Reading("peers_connected", "Peers of any kind.", peers.host.peer_count)
-    yield Reading("verifiers_connected", "Other verifiers in reach.", peers.connected_verifiers)
-    yield Reading("relays_held", "Relays that hold a slot for this node.", overlay.relay_count)
-    yield Reading("sent_bytes_total", "To peers.", meter.sent)
-    yield Reading("received_bytes_total", "From peers.", meter.received)
+    yield Sample("node_info", "Which node this is.", 1, labels)
+    yield Sample("peers_connected", "Peers of any kind.", peers.host.peer_count)
+    yield Sample("verifiers_connected", "Other verifiers in reach.", peers.connected_verifiers)
+    yield Sample("relays_held", "Relays that hold a slot for this node.", overlay.relay_count)
+    yield Sample("sent_bytes_total", "Bytes sent to peers.", meter.sent)
+    yield Sample("received_bytes_total", "Bytes received from peers.", meter.received)
 
 
-def _trouble(trouble: str | None) -> Reading:
-    return Reading("trouble", "1 if `node status` names something to mend.", trouble is not None)
+def _trouble(trouble: str | None) -> Sample:
+    return Sample("trouble", "1 if `node status` names something to fix.", trouble is not None)
 
 
-def _from_watch(node: NodeContext) -> Iterator[Reading]:
+def _from_watch(node: NodeContext) -> Iterator[Sample]:
     watch = node.watch
     leases = sum(
         node.address in (lease.bid.miner, *lease.terms.committee)
         for lease in watch.open_leases.values()
     )
-    yield Reading("chain_up", "1 if the chain answers.", watch.trouble is None)
-    yield Reading("chain_block", "The last block in the books.", watch.block)
-    yield Reading("leases_open", "Leases that the node works on or judges.", leases)
+    yield Sample("chain_up", "1 if the chain answers.", watch.trouble is None)
+    yield Sample("chain_block", "The last block in the books.", watch.block)
+    yield Sample("leases_open", "Leases that the node works on or judges.", leases)
 
 
-def _from_books(node: NodeContext, role: str, wallet: str) -> Iterator[Reading]:
+def _from_books(node: NodeContext, role: str, wallet: str) -> Iterator[Sample]:
     reports, unit = node.books.reports, 10**node.network.decimals
     paid = reports.totals(wallet)
-    yield Reading("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
+    yield Sample("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
     claimable = paid.credit + vouchered_pay(node.books, wallet)
-    yield Reading("claimable_tokens", "What `rewards claim` would pay.", claimable / unit)
+    yield Sample("claimable_tokens", "What `rewards claim` would pay.", claimable / unit)
     if role == "verifier":
         for outcome, count in reports.replays()._asdict().items():
-            yield Reading("replays_total", "Tasks replayed.", count, {"outcome": outcome})
+            yield Sample("replays_total", "Tasks replayed.", count, {"outcome": outcome})
         return
     staked = reports.totals(node.address)
     for state, amount in (("free", staked.stake), ("bonded", staked.bonded)):
-        yield Reading("stake_tokens", "The miner's stake.", amount / unit, {"state": state})
+        yield Sample("stake_tokens", "The miner's stake.", amount / unit, {"state": state})
     record = node.books.reputations([node.address]).get(node.address, Reputation())
     for ending, count in asdict(record).items():
-        yield Reading("leases_closed_total", "The miner's record.", count, {"ending": ending})
+        yield Sample("leases_closed_total", "The miner's record.", count, {"ending": ending})

@@ -60,27 +60,27 @@ async def serve_http(
     refuse: Refuse = error_response,
     task_status: Any = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Until cancelled. Starts with its address, since port 0 picks a free one.
+    """Serve until cancelled. The task starts with its address, since port 0 picks a free port.
 
     A request must name the server by an IP address, as localhost, or by one of `names`.
     """
     guarded, connections = _Guard(app, names, refuse), trio.CapacityLimiter(MAX_CONNECTIONS)
 
-    async def converse(stream: trio.SocketStream) -> None:
+    async def accept(stream: trio.SocketStream) -> None:
         if connections.available_tokens:
             connections.acquire_nowait()
             try:
-                await _Conversation(guarded).hold(stream)
+                await _HttpConnection(guarded).serve(stream)
             finally:
                 connections.release()
 
     listener = await _listen(address)
     task_status.started(HttpAddress(address.host, listener.socket.getsockname()[1]))
-    await trio.serve_listeners(converse, [listener])
+    await trio.serve_listeners(accept, [listener])
 
 
 def validate_free(address: HttpAddress) -> None:
-    """For a server whose start costs time or money."""
+    """Check that the address is free, before starting a server that costs time or money."""
 
     async def listen() -> None:
         await (await _listen(address)).aclose()
@@ -103,42 +103,48 @@ async def _listen(address: HttpAddress) -> trio.SocketListener:
     return listener
 
 
-class _Conversation:
-    """One connection. Hypercorn's own loop lets a connection's error end the whole program, and
-    keeps one open for ever after a bad upgrade."""
+class _HttpConnection:
+    """Serves one connection, in place of Hypercorn's own loop.
+
+    That loop lets a connection's error end the whole program, and keeps a connection open for ever
+    after a bad upgrade.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._requests = 0
-        self._patience = trio.move_on_after(_IDLE_SECONDS)
+        self._idle_timeout = trio.move_on_after(_IDLE_SECONDS)
 
-    async def hold(self, stream: trio.SocketStream) -> None:
+    async def serve(self, stream: trio.SocketStream) -> None:
         config, app = Config(), ASGIWrapper(cast(ASGIFramework, self._answer))
         config.errorlog, config.include_server_header = log, False
         state = ConnectionState({"caller": Caller()})
         server = TCPServer(app, config, WorkerContext(None), state, cast(Any, stream))
         try:
-            with self._patience:
+            with self._idle_timeout:
                 await server.run()
         except Exception:
             log.debug("Dropped a connection.", exc_info=True)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._requests += 1
-        self._patience.deadline = math.inf
-        turn = _Turn(receive, send)
+        self._idle_timeout.deadline = math.inf
+        cycle = _RequestCycle(receive, send)
         try:
-            await self._app(scope, turn.receive, turn.send)
+            await self._app(scope, cycle.receive, cycle.send)
         finally:
             self._requests -= 1
             if not self._requests:
-                self._patience.deadline = trio.current_time() + _IDLE_SECONDS
-        await turn.finish()
+                self._idle_timeout.deadline = trio.current_time() + _IDLE_SECONDS
+        await cycle.finish()
 
 
-class _Turn:
-    """Ends an answer only once the request is read. Hypercorn would else wait for ever on a body
-    that was refused unread, and a client that is still sending would lose the answer."""
+class _RequestCycle:
+    """Delays the end of a response until its request has been read.
+
+    Otherwise Hypercorn would wait for ever on a body that was refused unread, and a client that is
+    still sending would lose the response.
+    """
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive = receive
@@ -185,7 +191,7 @@ class _Guard:
             await self._refuse(HTTPStatus.MISDIRECTED_REQUEST, advice)(scope, receive, send_guarded)
 
     def _answers_to(self, host: str) -> bool:
-        """A stranger's page can point its own DNS name at this machine, but never an IP address."""
+        """Check the Host header. A web page can point its DNS name here, but no IP address."""
         match = _HOST.fullmatch(host)
         name = (match[1] or match[2]).lower() if match else ""
         try:

@@ -1,4 +1,4 @@
-"""Jobs that start from a template, or from flags alone."""
+"""These tests start jobs from a template, or from flags alone."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Commands that need no chain."""
+"""These tests run the commands that need no chain."""
 
 import json
 import subprocess

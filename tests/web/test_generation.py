@@ -1,4 +1,4 @@
-"""`generate` over a decoder, against `transformers` on the whole model."""
+"""These tests compare `generate` over a decoder with `transformers` on the whole model."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from market.base.errors import InputError, PeerError, TaskError
 from node.web.inference.generation import generate
-from node.web.inference.text import Speller, Stops
+from node.web.inference.text import Detokenizer, StopStrings
 from node.web.inference.vocabulary import Vocabulary
 from tests.decoders import CONTEXT, LocalDecoder
 
@@ -138,7 +138,7 @@ def test_scores_that_are_not_numbers_are_the_models_fault(decoder):
 
 
 def spell(decode, tokens, before=()):
-    speller = Speller(decode, before)
+    speller = Detokenizer(decode, before)
     return [*map(speller.add, tokens), speller.rest()]
 
 
@@ -171,5 +171,5 @@ def test_spaces_and_bytes_survive_a_tokenizer_that_strips_and_falls_back():
     ],
 )
 def test_no_part_of_a_stop_string_is_shown(strings, pieces, shown, is_met):
-    stops = Stops(strings)
+    stops = StopStrings(strings)
     assert ([*map(stops.add, pieces), stops.rest()], stops.is_met) == (shown, is_met)

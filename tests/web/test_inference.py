@@ -1,4 +1,4 @@
-"""The inference API, through the official client and as plain HTTP."""
+"""These tests call the inference API through the official client and as plain HTTP."""
 
 import json
 import socket
@@ -73,7 +73,7 @@ def parrot(launch, llama):
 
 
 def refusal(response):
-    """The status, and the error as the client's own type reads it."""
+    """Return the status, and the error as the client's own type reads it."""
     return response.status_code, ErrorObject.model_validate(response.json()["error"])
 
 

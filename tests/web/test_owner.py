@@ -68,7 +68,7 @@ def test_another_user_cannot_spend_the_budget_without_a_key(monkeypatch):
         assert (status, calls) == (403, [])
         assert json.loads(text)["error"]["code"] == "not_owner"
         assert ask(socket.socket(), port, "/infer", body, Authorization="Bearer unused")[0] == 200
-        # As Java's clients connect.
+        # Java's clients connect in this way.
         both = socket.socket(socket.AF_INET6)
         assert ask(both, port, "/infer", body, host="::ffff:127.0.0.1")[0] == 200
     monkeypatch.setenv(KEY_VARIABLE, KEY)
@@ -105,7 +105,7 @@ def test_the_dashboard_asks_another_user_for_its_key(tmp_path, monkeypatch):
             with another_users_socket() as client:
                 assert ask(client, port, "/api/v1/jobs", Authorization=shown)[0] == status
 
-    async def visit_and_stop(_lookout):
+    async def visit_and_stop(_poller):
         await trio.to_thread.run_sync(visit, urlsplit(announced[0]["url"]).port)
         raise KeyboardInterrupt
 

@@ -1,4 +1,4 @@
-"""The HTTP server that nodes and the dashboard share, with a node's metrics on it."""
+"""These tests cover the HTTP server that nodes and the dashboard share, and a node's metrics."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from market.base.errors import TensorbidError
 from node.operator.web_address import HttpAddress
-from node.web.metrics import Reading, serve_metrics
+from node.web.metrics import Sample, serve_metrics
 from node.web.server import MAX_CONNECTIONS
 
 AWKWARD = 'a"b\\c\nd'
@@ -16,9 +16,9 @@ AWKWARD = 'a"b\\c\nd'
 
 async def read():
     return [
-        Reading("tasks_total", "Tasks.", 3, {"name": AWKWARD}),
-        Reading("chain_up", "Up.", True),
-        Reading("tasks_total", "Tasks.", 4, {"name": "plain"}),
+        Sample("tasks_total", "Tasks.", 3, {"name": AWKWARD}),
+        Sample("chain_up", "Up.", True),
+        Sample("tasks_total", "Tasks.", 4, {"name": "plain"}),
     ]
 
 

@@ -1,1 +1,1 @@
-"""A read-only page and JSON API over the books, the listings and this home's jobs."""
+"""The dashboard is a read-only page and API over the books, the listings and the home's jobs."""

@@ -1,4 +1,4 @@
-"""What the API answers. These shapes are a promise: add to them, and change none."""
+"""Defines the API's responses. Clients rely on them, so add fields and change none."""
 
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -29,19 +29,19 @@ class Failure(Answer):
 class Page(Answer, Generic[T]):
     items: list[T]
     next: str | None
-    """The `cursor` of the next page, if there is one."""
+    """This is the `cursor` of the next page, if there is one."""
 
 
 class Source(Answer):
     state: Literal["starting", "up", "down"] = "starting"
     error: str | None = None
     answered: Time | None = None
-    """When it last did."""
+    """This is when the source last answered."""
 
 
 class Token(Answer):
     address: str | None
-    """Null on a network with no chain, where every amount is 0."""
+    """This is null on a network with no chain, where every amount is 0."""
     symbol: str
     decimals: int
 
@@ -60,17 +60,17 @@ class Network(Answer):
     threshold: int
     confirmations: int
     node: Node | None
-    """The one whose books these are, if the dashboard was started with its config."""
+    """The books are this node's, if the dashboard was started with its config."""
     chain: Source
     verifiers: Source
     block: int | None
-    """The last in the books."""
+    """This is the last block in the books."""
     head: int | None
-    """The chain's newest block, while the books are still catching up with it."""
+    """This is the chain's newest block, while the books are still catching up with it."""
     unread_blocks: int
-    """Older blocks that are not in the books yet. While there are any, totals are partial."""
+    """This many older blocks are not in the books yet. While there are any, totals are partial."""
     miners_online: int | None
-    """Null while no verifier answers."""
+    """This is null while no verifier answers."""
     jobs: int
     open_jobs: int
     leases: int
@@ -85,38 +85,38 @@ class Network(Answer):
 
 
 class Listing(Answer):
-    """The miner's own word."""
+    """The miner states these figures itself, and nobody checks them."""
 
     device: str
     memory: int
-    """In bytes."""
+    """The memory is in bytes."""
     speed: int
-    """In operations a second."""
+    """The speed is in operations a second."""
     price: Amount
-    """Of 10^12 operations, in base units."""
+    """This is the price of 10^12 operations, in base units."""
 
 
 class Miner(Answer):
     address: str
     stake: Amount
-    """Free and bonded together, in base units."""
+    """This is the free and bonded stake together, in base units."""
     finished: int
-    """Leases, of those that this network's verifiers judged."""
+    """The miner finished this many of the leases that this network's verifiers judged."""
     slashed: int
     listing: Listing | None
-    """Null unless it is known to be online."""
+    """This is null unless the miner is known to be online."""
 
 
 class Account(Answer):
     address: str
     claimable: Amount
-    """What `rewards claim` would pay it, as of the books' last block. In base units."""
+    """`rewards claim` would pay this many base units, as of the books' last block."""
     credited: Amount
-    """The part of `claimable` that the contract has credited already. In base units."""
+    """The contract has already credited this part of `claimable`, in base units."""
     vouchered: Amount
-    """The part for open leases, by the vouchers of this home's miners or of `--config`."""
+    """This part is owed on open leases, by the vouchers of this home's miners or `--config`."""
     unseen_leases: int
-    """Its open leases whose vouchers are on another node, and so are not counted."""
+    """This many open leases have their vouchers on another node, and so are not counted."""
     earned: Amount
     refunded: Amount
     claimed: Amount
@@ -136,27 +136,27 @@ class Score(Answer):
 
 
 class Progress(Answer):
-    """What only the job's poster knows."""
+    """Only the job's poster knows its progress."""
 
     name: str
     kind: str
     state: JobState
     error: str | None
     rounds: int
-    """0 unless it is a training job."""
+    """This is 0 unless it is a training job."""
     rounds_done: int
     inputs: int
-    """0 unless it is a batch job."""
+    """This is 0 unless it is a batch job."""
     inputs_done: int
     inputs_failed: int
-    """Among those that are done."""
+    """Failed inputs are also counted in `inputs_done`."""
     tasks: int
     train_seconds: float
-    """From the first assignment to the latest result, in a job of any kind."""
+    """This runs from the first assignment to the latest result, in a job of any kind."""
     warnings: list[str]
-    """Reasons to doubt the model of a job that is over."""
+    """These are reasons to doubt the model of a job that is over."""
     curve: list[Score]
-    """Held-out scores. A long curve is thinned evenly, and keeps its ends."""
+    """These are the held-out scores. A long curve is thinned evenly, and keeps its ends."""
 
 
 class Job(Answer):
@@ -164,21 +164,21 @@ class Job(Answer):
     poster: str
     opened: Time
     escrow: Literal["unseen", "open", "closed"]
-    """`unseen` until the books show a job that this home posted."""
+    """The escrow of a job that this home posted is `unseen` until the books show it."""
     deadline: Time
     shards: int
     budget: Amount
     max_cost: Amount | None
-    """The most that it spends of its budget. Null unless this home posted it. In base units."""
+    """The job spends at most this many base units. It is null unless this home posted the job."""
     spent: Amount
-    """Pay and fees. If this home posted it, with what open leases are owed. In base units."""
+    """This is pay and fees in base units. For this home's jobs, it includes what is still owed."""
     compensation: Amount
     paid: Amount
     fees: Amount
     refunded: Amount
     in_escrow: Amount
     progress: Progress | None
-    """Null unless this home posted it."""
+    """This is null unless this home posted the job."""
 
 
 class Lease(Answer):
@@ -190,26 +190,26 @@ class Lease(Answer):
     opened: Time
     state: LeaseState
     units: int
-    """The most units of work that it may do. In training, a unit is a step."""
+    """The miner may do at most this many units of work. In training, a unit is a step."""
     sound_units: int
-    """Once it is closed, how many of them the committee stands behind."""
+    """Once the lease is closed, this is how many of its units the committee accepted."""
     price: Amount
-    """Of one unit, in base units."""
+    """This is the price of one unit, in base units."""
     bond: Amount
     paid: Amount
     fees: Amount
     slashed: Amount
     tasks: int | None
-    """Null unless these books or this home's jobs tell. So are `replayed` and `differed`."""
+    """This, `replayed` and `differed` are null unless the books or this home's jobs record them."""
     replayed: int | None
     differed: int | None
 
 
 class Audits(Page[Lease]):
     source: Literal["verifier", "poster"]
-    """A verifier's books, or what verifiers told this home about its own jobs."""
+    """The counts come from a verifier's books, or from what verifiers told this home's jobs."""
     replayed: int
-    """Tasks, over all pages."""
+    """This counts the replayed tasks of all pages."""
     differed: int | None
 
 

@@ -15,12 +15,14 @@ from ledger.books import BooksError, PaymentKind
 from market.base.errors import InputError
 from node.operator.web_address import HttpAddress
 from node.system.waiting import run_trio
+from node.web.dashboard import parties, work
+from node.web.dashboard.answers import Failure
 from node.web.dashboard.gate import Gate
-from node.web.dashboard.routes import PREFIX, router
 from node.web.dashboard.sources import Sources
-from node.web.metrics import PATH, Reading, metrics_response
+from node.web.metrics import PATH, Sample, metrics_response
 from node.web.server import error_response, serve_http
 
+PREFIX = "/api/v1"
 _PAGE = Path(__file__).parent.parent / "static"
 
 
@@ -31,15 +33,15 @@ def run_dashboard(
     key: str,
     announce: Callable[[HttpAddress], None],
 ) -> None:
-    """Until Ctrl-C."""
+    """Serve the dashboard until Ctrl-C."""
 
     async def run() -> None:
         async with trio.open_nursery() as nursery:
             announce(await nursery.start(serve_http, Gate(app, key), address, names))
-            nursery.start_soon(sources.lookout.run)
+            nursery.start_soon(sources.poller.run)
 
     app = build_app(sources)
-    # Both are slow only the first time, which no request should have to wait for.
+    # These two calls are slow the first time, and no request should have to wait for that.
     app.openapi()
     sources.posted.read()
     run_trio(run)
@@ -51,12 +53,18 @@ def build_app(sources: Sources) -> FastAPI:
         version="1",
         description="Read-only. Amounts are strings of base units, and times are Unix seconds.",
         openapi_url=f"{PREFIX}/openapi.json",
-        # These pages would load scripts from other sites.
+        # These pages would load scripts from other websites.
         docs_url=None,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        responses={
+            "4XX": {"model": Failure, "description": "The request is wrong, or names nothing."},
+            "503": {"model": Failure, "description": "The books cannot be read."},
+        },
     )
     app.state.sources = sources
-    app.include_router(router)
+    app.include_router(parties.router, prefix=PREFIX)
+    app.include_router(work.router, prefix=PREFIX)
     app.add_route(PATH, partial(_metrics, sources), include_in_schema=False)
     for expected in (RequestValidationError, HTTPException, InputError, BooksError):
         app.add_exception_handler(expected, _explain)
@@ -81,19 +89,19 @@ def _metrics(sources: Sources, _request: Request) -> Response:
     return metrics_response(_readings(sources))
 
 
-def _readings(sources: Sources) -> Iterator[Reading]:
-    lookout, reports = sources.lookout, sources.books.reports
+def _readings(sources: Sources) -> Iterator[Sample]:
+    poller, reports = sources.poller, sources.books.reports
     counts, totals = reports.counts(), reports.totals()
-    yield Reading("chain_up", "1 if the chain answers.", lookout.chain.state == "up")
-    yield Reading("chain_block", "The last block in the books.", reports.last_block() or 0)
-    yield Reading("verifiers_up", "1 if a verifier answers.", lookout.verifiers.state == "up")
-    if lookout.verifiers.state == "up":
-        yield Reading("market_miners_online", "Miners that are listed.", len(lookout.online))
-    yield Reading("market_jobs_total", "Jobs opened.", counts.jobs)
-    yield Reading("market_jobs_open", "Jobs that can still hire.", counts.open_jobs)
-    yield Reading("market_leases_total", "Leases opened.", counts.leases)
-    yield Reading("market_leases_open", "Leases not yet closed.", counts.open_leases)
-    yield Reading("market_slashes_total", "Leases slashed.", counts.slashes)
+    yield Sample("chain_up", "1 if the chain answers.", poller.chain.state == "up")
+    yield Sample("chain_block", "The last block in the books.", reports.last_block() or 0)
+    yield Sample("verifiers_up", "1 if a verifier answers.", poller.verifiers.state == "up")
+    if poller.verifiers.state == "up":
+        yield Sample("market_miners_online", "Miners that are listed.", len(poller.online))
+    yield Sample("market_jobs_total", "Jobs opened.", counts.jobs)
+    yield Sample("market_jobs_open", "Jobs that can still hire.", counts.open_jobs)
+    yield Sample("market_leases_total", "Leases opened.", counts.leases)
+    yield Sample("market_leases_open", "Leases not yet closed.", counts.open_leases)
+    yield Sample("market_slashes_total", "Leases slashed.", counts.slashes)
     for kind in PaymentKind:
         tokens = totals.of(kind) / 10**sources.network.decimals
-        yield Reading("market_payments_tokens_total", "Tokens moved.", tokens, {"kind": kind.value})
+        yield Sample("market_payments_tokens_total", "Tokens moved.", tokens, {"kind": kind.value})

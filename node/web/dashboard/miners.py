@@ -1,4 +1,4 @@
-"""The books of the miners in a home. They hold the vouchers that `rewards claim` would redeem."""
+"""Opens the books of a home's miners, which hold the vouchers that `rewards claim` would redeem."""
 
 import threading
 from contextlib import suppress
@@ -30,14 +30,14 @@ class HomeMiners:
         self._home = home
         self._network = network
         self._opened: dict[Path, Books] = {}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def books_for(self, wallet: str) -> list[Books]:
-        """Return the books of the home's miner and its testnet's, if they pay `wallet`. Blocks."""
+        """Return the books of the home's and its testnet's miners that pay `wallet`. It blocks."""
         found = []
         for config in (self._home.node_config, *self._home.testnet.glob("*/node.toml")):
             # A home need not have a node, and one that cannot be read adds nothing.
-            with suppress(TensorbidError), self._turn:
+            with suppress(TensorbidError), self._lock:
                 files = NodeFiles.load(config)
                 if files.config.wallet == wallet and files.data.exists():
                     if config not in self._opened:

@@ -1,4 +1,4 @@
-"""Cursors. A page of the books goes on from a payment, so new rows never shift it."""
+"""Splits lists into pages. A cursor into the books names a payment, so new rows never shift it."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -31,7 +31,7 @@ class Paging:
         return shown, f"{shown[-1].time}-{shown[-1].id}" if len(rows) > self.limit else None
 
     def of_list(self, take: Callable[[int, int], Sequence[T]]) -> tuple[list[T], str | None]:
-        """`take(start, stop)` gives a slice."""
+        """Return a page and the next cursor of a list that `take(start, stop)` slices."""
         (start,) = self._numbers(r"([0-9]{1,9})") or (0,)
         stop = start + self.limit
         found = take(start, stop + 1)

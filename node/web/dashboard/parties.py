@@ -1,18 +1,29 @@
-"""Answers about the network, its miners and any account."""
+"""These routes describe the network, its miners and any account. Their docstrings go in OpenAPI."""
 
+import time
 from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 
 from ledger.books import Books, PaymentKind
 from market.protocol.auction import Reputation
 from market.protocol.listings import Resource
+from market.settings.network import TypedAddress
 from node.operator.rewards import vouchered_pay
 from node.web.dashboard import answers
-from node.web.dashboard.paging import Paging
-from node.web.dashboard.sources import Sources
+from node.web.dashboard.dependencies import Paged, Read
+
+MAX_PERIODS = 400
+_DAY = 86_400
+
+router = APIRouter()
 
 
-def describe_network(sources: Sources) -> answers.Network:
-    network, lookout, reports = sources.network, sources.lookout, sources.books.reports
+@router.get("/network")
+def get_network(sources: Read) -> answers.Network:
+    """Return the deployment, its totals, and whether the chain and the verifiers answer."""
+    network, poller, reports = sources.network, sources.poller, sources.books.reports
     totals = reports.totals()
     return answers.Network(
         chain_id=network.chain_id,
@@ -24,12 +35,12 @@ def describe_network(sources: Sources) -> answers.Network:
         threshold=network.threshold,
         confirmations=network.confirmations,
         node=sources.node,
-        chain=lookout.chain,
-        verifiers=lookout.verifiers,
+        chain=poller.chain,
+        verifiers=poller.verifiers,
         block=reports.last_block(),
-        head=lookout.head,
+        head=poller.head,
         unread_blocks=sources.books.unread_blocks(),
-        miners_online=len(lookout.online) if lookout.verifiers.state == "up" else None,
+        miners_online=len(poller.online) if poller.verifiers.state == "up" else None,
         **reports.counts()._asdict(),
         paid=totals.of(PaymentKind.PAY),
         fees=totals.of(PaymentKind.FEE),
@@ -40,8 +51,10 @@ def describe_network(sources: Sources) -> answers.Network:
     )
 
 
-def list_miners(sources: Sources, paging: Paging) -> answers.Page[answers.Miner]:
-    books, online = sources.books, sources.lookout.online
+@router.get("/miners")
+def list_miners(sources: Read, paging: Paged) -> answers.Page[answers.Miner]:
+    """List the miners online, cheapest first, and then the others by their finished leases."""
+    books, online = sources.books, sources.poller.online
 
     def take(start: int, stop: int) -> list[str]:
         listed = list(online)[start:stop]
@@ -54,22 +67,23 @@ def list_miners(sources: Sources, paging: Paging) -> answers.Page[answers.Miner]
     return answers.Page[answers.Miner](items=items, next=cursor)
 
 
-def describe_account(sources: Sources, address: str) -> answers.Account:
-    books, resource = sources.books, sources.lookout.online.get(address)
+@router.get("/accounts/{address}")
+def get_account(sources: Read, address: TypedAddress) -> answers.Account:
+    """Return what an address can claim, has earned and has staked."""
+    books, resource = sources.books, sources.poller.online.get(address)
     totals, record = books.reports.totals(address), books.reputations([address]).get(address)
     is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
-    credit, stake = sources.lookout.balances(address)
+    credit, stake = sources.poller.balances(address)
     miners = sources.miners.books_for(address)
     vouchered = vouchered_pay(books, address, miners)
-    is_at_hand = bool(miners) or (sources.node is not None and sources.node.wallet == address)
+    has_vouchers = bool(miners) or (sources.node is not None and sources.node.wallet == address)
+    unseen = [] if has_vouchers else books.open_leases()
     return answers.Account(
         address=address,
         claimable=credit + vouchered,
         credited=credit,
         vouchered=vouchered,
-        unseen_leases=0
-        if is_at_hand
-        else sum(each.bid.wallet == address for each in books.open_leases()),
+        unseen_leases=sum(each.bid.wallet == address for each in unseen),
         earned=totals.earned,
         refunded=totals.of(PaymentKind.REFUND),
         claimed=totals.of(PaymentKind.CLAIM),
@@ -83,14 +97,24 @@ def describe_account(sources: Sources, address: str) -> answers.Account:
     )
 
 
-def list_earnings(sources: Sources, account: str | None, edges: range) -> answers.Earnings:
+@router.get("/earnings")
+def list_earnings(
+    sources: Read,
+    account: TypedAddress | None = None,
+    step: Annotated[int, Query(ge=1, le=366 * _DAY, description="In seconds.")] = _DAY,
+    periods: Annotated[int, Query(ge=1, le=MAX_PERIODS)] = 30,
+    until: Annotated[int | None, Query(ge=0, lt=2**40, description="In Unix seconds.")] = None,
+) -> answers.Earnings:
+    """List what one account, or all, was credited in each period, by default up to the present."""
+    end = (int(time.time()) // step + 1) * step if until is None else until
+    edges = range(end - periods * step, end + 1, step)
     pay = sources.books.reports.series(PaymentKind.PAY, account, edges)
     fees = sources.books.reports.series(PaymentKind.FEE, account, edges)
-    periods = [
+    items = [
         answers.Period(start=start, pay=paid, fees=fee)
         for start, paid, fee in zip(edges[:-1], pay, fees, strict=True)
     ]
-    return answers.Earnings(step=edges.step, periods=periods)
+    return answers.Earnings(step=step, periods=items)
 
 
 def _miner(
@@ -98,9 +122,9 @@ def _miner(
 ) -> answers.Miner:
     record, listing = record or Reputation(), None
     if resource is not None:
-        told = resource.listing.message
+        stated = resource.listing.message
         listing = answers.Listing(
-            device=told.device, memory=told.memory, speed=told.speed, price=told.rate
+            device=stated.device, memory=stated.memory, speed=stated.speed, price=stated.rate
         )
     return answers.Miner(address=address, stake=stake, listing=listing, **asdict(record))
 

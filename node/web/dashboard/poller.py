@@ -24,7 +24,7 @@ T = TypeVar("T")
 _LEAST_POLL_SECONDS = 0.5
 _POLLS_BETWEEN_SURVEYS = 10
 _IDLE_SECONDS = 60
-"""After this long with no request, it looks only this often, since endpoints ration their calls."""
+"""After this long with no request, it polls only this often, since endpoints ration their calls."""
 _WAKING_SECONDS = 1
 
 
@@ -33,19 +33,19 @@ class NetworkPoller:
         self.chain = Source()
         self.verifiers = Source()
         self.head: int | None = None
-        """The block that the books are catching up with."""
+        """The books are catching up with this block."""
         self.online: dict[str, Resource] = {}
-        """Cheapest first. Empty while no verifier answers."""
+        """The miners are cheapest first. There are none while no verifier answers."""
         self._books = books
         self._view = view
         self._survey = survey
-        self._asked = 0.0
+        self._last_request = 0.0
         self._is_stale = False
         self._signal = Signal()
 
-    async def attend(self) -> None:
-        """Note a request. The first after an idle spell waits a moment for a fresh look."""
-        self._asked = trio.current_time()
+    async def note_request(self) -> None:
+        """Note a request. The first after an idle period waits a moment for a new poll."""
+        self._last_request = trio.current_time()
         self._signal.notify()
         if self._is_stale:
             with trio.move_on_after(_WAKING_SECONDS):
@@ -53,16 +53,16 @@ class NetworkPoller:
             self._is_stale = False
 
     async def run(self) -> None:
-        self._asked = trio.current_time()
+        self._last_request = trio.current_time()
         poll = max(self._view.network.timing.poll, _LEAST_POLL_SECONDS)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_chain, poll)
             nursery.start_soon(self._read_history)
-            nursery.start_soon(_repeat, self.ask_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+            nursery.start_soon(_repeat, self.poll_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
 
     async def _follow_chain(self, poll: float) -> None:
         while True:
-            await _in_thread(self.look_at_chain)
+            await _in_thread(self.poll_chain)
             self._is_stale = False
             self._signal.notify()
             await trio.sleep(poll)
@@ -71,7 +71,7 @@ class NetworkPoller:
                 await self._signal.until(self._is_watched)
 
     async def _read_history(self) -> None:
-        """The totals are partial until this has reached the network's first block."""
+        """Read old blocks into the books. Totals are partial until it reaches the first."""
         while True:
             await self._signal.until(lambda: self.chain.state == "up")
             try:
@@ -90,20 +90,20 @@ class NetworkPoller:
         return totals.credit, Stake(totals.stake, totals.bonded)
 
     def _is_watched(self) -> bool:
-        return trio.current_time() < self._asked + _IDLE_SECONDS
+        return trio.current_time() < self._last_request + _IDLE_SECONDS
 
-    def look_at_chain(self) -> None:
+    def poll_chain(self) -> None:
         self.chain = _attempt(self._catch_up, self.chain)
         self.head = None
 
-    def ask_verifiers(self) -> None:
+    def poll_verifiers(self) -> None:
         self.verifiers = _attempt(self._list_miners, self.verifiers)
         if self.verifiers.state == "down":
             self.online = {}
 
     def _catch_up(self) -> None:
         if self.chain.state != "up":
-            # The books are also a poster's or a node's, and another chain's blocks would undo them.
+            # A poster or a node shares these books, and another chain's blocks would corrupt them.
             self._view.validate_deployment()
             self.head = self._view.chain.height()
         self._books.catch_up(self._view)
@@ -112,20 +112,20 @@ class NetworkPoller:
         self.online = {each.listing.message.miner: each for each in self._survey().resources}
 
 
-async def _repeat(look: Callable[[], None], seconds: float) -> None:
+async def _repeat(call: Callable[[], None], seconds: float) -> None:
     while True:
-        await _in_thread(look)
+        await _in_thread(call)
         await trio.sleep(seconds)
 
 
-async def _in_thread(look: Callable[[], T]) -> T:
+async def _in_thread(call: Callable[[], T]) -> T:
     # Each write to the books is atomic, so Ctrl-C need not wait for a long catch-up.
-    return await trio.to_thread.run_sync(look, abandon_on_cancel=True)  # type: ignore[call-arg]
+    return await trio.to_thread.run_sync(call, abandon_on_cancel=True)  # type: ignore[call-arg]
 
 
-def _attempt(look: Callable[[], None], before: Source) -> Source:
+def _attempt(call: Callable[[], None], before: Source) -> Source:
     try:
-        look()
+        call()
     except TensorbidError as error:
         if before.state != "down":
             log.warning("%s", error)

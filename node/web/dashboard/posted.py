@@ -1,4 +1,4 @@
-"""The jobs that this home has posted on one network. Only their folders hold names and curves."""
+"""Reads the jobs that this home posted on one network. Only their folders hold names and curves."""
 
 import glob
 import logging
@@ -23,56 +23,53 @@ class Posted:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _CacheEntry:
     stamp: int
     posted: Posted | None
-    """None if the job is another network's, or cannot be read."""
+    """This is None if the job is another network's, or cannot be read."""
 
 
 class PostedJobs:
     def __init__(self, home: Home, domain: Domain) -> None:
         self._folder = home.jobs
         self._domain = domain
-        self._seen: dict[Digest, _Seen] = {}
-        self._turn = threading.Lock()
+        self._cache: dict[Digest, _CacheEntry] = {}
+        self._lock = threading.Lock()
 
     def read(self) -> dict[Digest, Posted]:
-        """Newest first. Blocks, but reads again only the folders that may have changed."""
-        with self._turn:
-            self._seen = {
-                job: self._look(job, stamp) for job, stamp in _stamps(self._folder).items()
-            }
-            found = [(job, seen.posted) for job, seen in self._seen.items() if seen.posted]
+        """Return the jobs, newest first. This blocks, but rereads only what may have changed."""
+        with self._lock:
+            stamps = _stamps(self._folder)
+            self._cache = {job: self._refresh(job, stamp) for job, stamp in stamps.items()}
+            found = [(job, entry.posted) for job, entry in self._cache.items() if entry.posted]
         return dict(sorted(found, key=lambda pair: (pair[1].record.created, pair[0]), reverse=True))
 
-    def _look(self, job: Digest, stamp: int) -> _Seen:
-        seen = self._seen.get(job)
-        if seen is not None and seen.stamp == stamp and not _may_change_unseen(seen.posted):
-            return seen
+    def _refresh(self, job: Digest, stamp: int) -> _CacheEntry:
+        entry = self._cache.get(job)
+        if entry is not None and entry.stamp == stamp and not _may_change_unseen(entry.posted):
+            return entry
         folder = JobFolder(self._folder / job)
         try:
-            return _Seen(stamp, self._load(folder))
+            record = folder.record()
+            is_ours = record.network.domain == self._domain
+            return _CacheEntry(
+                stamp, Posted(record, folder.current_progress()) if is_ours else None
+            )
         except (TensorbidError, OSError) as error:
             if not folder.has_started():
-                # It may be being filed.
-                return _Seen(-1, None)
+                # The job's folder may still be being written.
+                return _CacheEntry(-1, None)
             log.warning("%s", error)
-            return _Seen(stamp, None)
-
-    def _load(self, folder: JobFolder) -> Posted | None:
-        record = folder.record()
-        if record.network.domain != self._domain:
-            return None
-        return Posted(record, folder.current_progress())
+            return _CacheEntry(stamp, None)
 
 
 def _may_change_unseen(posted: Posted | None) -> bool:
-    """A process that is killed pauses its job, and writes nothing."""
+    """Return whether the job is active. Killing its process pauses it, but changes no file."""
     return posted is not None and posted.progress.state in (JobState.OPEN, JobState.RUNNING)
 
 
 def _stamps(jobs: Path) -> dict[Digest, int]:
-    """When each job last stored its progress."""
+    """Return when each job last stored its progress."""
     stamps = {}
     # Every request does this for every job, and pathlib would take most of the time.
     for job in glob.glob("0x*", root_dir=jobs):  # noqa: PTH207

@@ -1,4 +1,4 @@
-"""All that the dashboard reads."""
+"""Opens everything that the dashboard reads."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,27 +22,25 @@ from node.web.dashboard.posted import PostedJobs
 class Sources:
     network: Network
     books: Books
-    lookout: NetworkPoller
+    poller: NetworkPoller
     posted: PostedJobs
     miners: HomeMiners
     node: Node | None
 
     @classmethod
     def open(cls, home: Home, network: Network, files: NodeFiles | None = None) -> Self:
-        """With a node's books, or else the home's own. It waits for neither chain nor peer."""
-        node = None if files is None else _describe(files)
-        books = node_books(files, network) if files else open_books(home.poster_data, network)
-        lookout = NetworkPoller(
-            books, open_view(home, network), partial(require_supply, network, home)
-        )
+        """Open a node's books, or else the home's own, and wait for neither chain nor peer."""
+        if files is None:
+            node, books = None, open_books(home.poster_data, network)
+        else:
+            config, address = files.config, stated_address(files.keystore)
+            node = Node(role=config.role, address=address, wallet=config.wallet or address)
+            books = node_books(files, network)
+        survey = partial(require_supply, network, home)
+        poller = NetworkPoller(books, open_view(home, network), survey)
         posted, miners = PostedJobs(home, network.domain), HomeMiners(home, network)
-        return cls(network, books, lookout, posted, miners, node)
+        return cls(network, books, poller, posted, miners, node)
 
     @property
-    def is_verifiers(self) -> bool:
+    def has_verifier_books(self) -> bool:
         return self.node is not None and self.node.role == "verifier"
-
-
-def _describe(files: NodeFiles) -> Node:
-    address = stated_address(files.keystore)
-    return Node(role=files.config.role, address=address, wallet=files.config.wallet or address)

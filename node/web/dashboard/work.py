@@ -1,183 +1,220 @@
-"""Answers about jobs, leases and payments: the chain's facts, with what this home knows of them."""
+"""These routes describe jobs, leases and payments, from the books and this home's own jobs.
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
+Each route's handler runs in a thread, and its docstring goes into the OpenAPI document.
+"""
 
-from ledger.books import PaymentKind, PaymentRow
-from ledger.books.reports import OPEN_JOBS, Replays, Totals
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, HTTPException, Path, Query
+from pydantic import AfterValidator
+
+from ledger.books import Books, PaymentKind, PaymentRow
+from ledger.books.reports import OPEN_JOBS, Jobs, Replays, Totals
 from market.base.record import Digest
 from market.protocol.lease import LeaseState
 from market.protocol.messages import Bid, Terms
+from market.settings.network import TypedAddress
 from node.poster.records.summary import summarise
 from node.poster.records.verdict import training_warnings
 from node.web.dashboard import answers
+from node.web.dashboard.dependencies import Paged, Read
 from node.web.dashboard.paging import Paging
 from node.web.dashboard.posted import Posted
 from node.web.dashboard.sources import Sources
 
-Scope = Literal["all", "open", "posted"]
+_JOB_ID = r"^0x[0-9a-fA-F]{64}$"
 _CURVE_POINTS = 400
 _LISTED_CURVE_POINTS = 24
 
+Scope = Literal["all", "open", "posted"]
+JobId = Annotated[str, AfterValidator(str.lower)]
+OfJob = Annotated[JobId | None, Query(pattern=_JOB_ID)]
+OwnJobs = Mapping[Digest, Posted]
 
-class JobViews:
-    """For one request."""
+router = APIRouter()
 
-    def __init__(self, sources: Sources) -> None:
-        self._books = sources.books
-        self._reports = sources.books.reports
-        self._posted = sources.posted.read()
-        self._is_verifiers = sources.is_verifiers
 
-    def job(self, job: Digest) -> answers.Job | None:
-        return next(iter(self._jobs([job], _CURVE_POINTS)), None)
+@router.get("/jobs")
+def list_jobs(
+    sources: Read, paging: Paged, scope: Scope = "all", poster: TypedAddress | None = None
+) -> answers.Page[answers.Job]:
+    """List jobs, newest first. `open` jobs can still hire, and `posted` ones are this home's."""
+    own = sources.posted.read()
+    if scope == "posted":
+        chosen = [job for job, each in own.items() if poster in (None, each.record.terms.poster)]
+        jobs, cursor = paging.of_list(lambda start, stop: chosen[start:stop])
+    else:
+        reports, among = sources.books.reports, OPEN_JOBS if scope == "open" else None
+        escrows, cursor = paging.of_payments(reports, [PaymentKind.ESCROW], poster, among)
+        jobs = [str(escrow.job) for escrow in escrows]
+    items = _jobs(sources.books, own, jobs, _LISTED_CURVE_POINTS)
+    return answers.Page[answers.Job](items=items, next=cursor)
 
-    def jobs(self, paging: Paging, scope: Scope, poster: str | None) -> answers.Page[answers.Job]:
-        if scope == "posted":
-            own = [
-                job for job, p in self._posted.items() if poster in (None, p.record.terms.poster)
-            ]
-            jobs, cursor = paging.of_list(lambda start, stop: own[start:stop])
-        else:
-            among = OPEN_JOBS if scope == "open" else None
-            escrows, cursor = paging.of_payments(self._reports, [PaymentKind.ESCROW], poster, among)
-            jobs = [str(escrow.job) for escrow in escrows]
-        return answers.Page[answers.Job](items=self._jobs(jobs, _LISTED_CURVE_POINTS), next=cursor)
 
-    def leases(
-        self, paging: Paging, miner: str | None, jobs: Collection[Digest] | None
-    ) -> answers.Page[answers.Lease]:
-        bonds, cursor = paging.of_payments(self._reports, [PaymentKind.BOND], miner, jobs)
-        return answers.Page[answers.Lease](items=self._leases(bonds), next=cursor)
+@router.get("/jobs/{job}")
+def get_job(sources: Read, job: Annotated[JobId, Path(pattern=_JOB_ID)]) -> answers.Job:
+    """Return one job, with more points of its curve than the list gives."""
+    if found := _jobs(sources.books, sources.posted.read(), [job], _CURVE_POINTS):
+        return found[0]
+    raise HTTPException(HTTPStatus.NOT_FOUND, "The books show no such job. Check its id.")
 
-    def audits(self, paging: Paging) -> answers.Audits:
-        if self._is_verifiers:
-            page, (agreed, differed) = self.leases(paging, None, None), self._reports.replays()
-            return answers.Audits(
-                **dict(page), source="verifier", replayed=agreed + differed, differed=differed
-            )
-        counts = (each for job in self._posted.values() for each in job.progress.leases.values())
-        page, replayed = (
-            self.leases(paging, None, self._posted.keys()),
-            sum(c.audited for c in counts),
+
+@router.get("/leases")
+def list_leases(
+    sources: Read, paging: Paged, job: OfJob = None, miner: TypedAddress | None = None
+) -> answers.Page[answers.Lease]:
+    """List leases, newest first."""
+    return _leases(sources, sources.posted.read(), paging, miner, [job] if job else None)
+
+
+@router.get("/audits")
+def list_audits(sources: Read, paging: Paged) -> answers.Audits:
+    """List how many of each lease's tasks were replayed, newest lease first."""
+    own = sources.posted.read()
+    if sources.has_verifier_books:
+        page = _leases(sources, own, paging, None, None)
+        agreed, differed = sources.books.reports.replays()
+        replayed = agreed + differed
+        return answers.Audits(**dict(page), source="verifier", replayed=replayed, differed=differed)
+    page = _leases(sources, own, paging, None, own.keys())
+    replayed = sum(each.audited for job in own.values() for each in job.progress.leases.values())
+    return answers.Audits(**dict(page), source="poster", replayed=replayed, differed=None)
+
+
+@router.get("/slashes")
+def list_slashes(
+    sources: Read, paging: Paged, miner: TypedAddress | None = None
+) -> answers.Page[answers.Slash]:
+    """List slashes, newest first."""
+    own, reports = sources.posted.read(), sources.books.reports
+    burns, cursor = paging.of_payments(reports, [PaymentKind.BURN], miner)
+    totals = reports.lease_totals(_jobs_by_lease(burns))
+    items = [
+        answers.Slash(
+            **_origin(own, burn),
+            miner=burn.account,
+            compensation=totals[str(burn.lease)].of(PaymentKind.COMPENSATION),
+            burned=burn.amount,
         )
-        return answers.Audits(**dict(page), source="poster", replayed=replayed, differed=None)
+        for burn in burns
+    ]
+    return answers.Page[answers.Slash](items=items, next=cursor)
 
-    def slashes(self, paging: Paging, miner: str | None) -> answers.Page[answers.Slash]:
-        burns, cursor = paging.of_payments(self._reports, [PaymentKind.BURN], miner)
-        totals = self._reports.lease_totals(_jobs_by_lease(burns))
-        items = [
-            answers.Slash(
-                **self._whereabouts(burn),
-                miner=burn.account,
-                compensation=totals[str(burn.lease)].of(PaymentKind.COMPENSATION),
-                burned=burn.amount,
+
+@router.get("/payments")
+def list_payments(
+    sources: Read,
+    paging: Paged,
+    kind: Annotated[list[PaymentKind] | None, Query(max_length=len(PaymentKind))] = None,
+    account: TypedAddress | None = None,
+    job: OfJob = None,
+) -> answers.Page[answers.Payment]:
+    """List every movement of tokens, newest first. `kind` may be given several times."""
+    own, kinds = sources.posted.read(), sorted(set(kind or PaymentKind))
+    rows, cursor = paging.of_payments(sources.books.reports, kinds, account, [job] if job else None)
+    items = [
+        answers.Payment(**_origin(own, row), kind=row.kind, account=row.account, amount=row.amount)
+        for row in rows
+    ]
+    return answers.Page[answers.Payment](items=items, next=cursor)
+
+
+def _jobs(books: Books, own: OwnJobs, jobs: Sequence[Digest], points: int) -> list[answers.Job]:
+    """Describe those of `jobs` that the books or this home know."""
+    rows, sums = books.reports.jobs(jobs), books.reports.job_totals(jobs)
+    found = []
+    for job in jobs:
+        posted, totals = own.get(job), sums[job]
+        if job in rows:
+            row, opened = rows[job]
+            terms, escrow = Terms.decode(row.terms), "open" if row.is_open else "closed"
+        elif posted is not None:
+            terms, opened, escrow = posted.record.terms, posted.record.created, "unseen"
+        else:
+            continue
+        found.append(
+            answers.Job(
+                id=job,
+                poster=terms.poster,
+                opened=opened,
+                escrow=escrow,
+                deadline=terms.deadline,
+                shards=terms.shards,
+                budget=terms.budget,
+                max_cost=None if posted is None else posted.record.max_cost,
+                spent=_spent(books, posted, totals),
+                compensation=totals.of(PaymentKind.COMPENSATION),
+                paid=totals.of(PaymentKind.PAY),
+                fees=totals.of(PaymentKind.FEE),
+                refunded=totals.of(PaymentKind.REFUND),
+                in_escrow=totals.in_escrow,
+                progress=None if posted is None else _progress(posted, points),
             )
-            for burn in burns
-        ]
-        return answers.Page[answers.Slash](items=items, next=cursor)
+        )
+    return found
 
-    def payments(
-        self,
-        paging: Paging,
-        kinds: Collection[PaymentKind],
-        account: str | None,
-        jobs: Collection[Digest] | None,
-    ) -> answers.Page[answers.Payment]:
-        rows, cursor = paging.of_payments(self._reports, kinds, account, jobs)
-        items = [
-            answers.Payment(
-                **self._whereabouts(row), kind=row.kind, account=row.account, amount=row.amount
+
+def _spent(books: Books, posted: Posted | None, totals: Totals) -> int:
+    """Return the job's spending as `job status` does. With no escrow, nothing is owed."""
+    if posted is None or not totals.in_escrow:
+        return totals.earned
+    return summarise(posted.record, posted.progress, books).spent
+
+
+def _leases(
+    sources: Sources, own: OwnJobs, paging: Paging, miner: str | None, among: Jobs | None
+) -> answers.Page[answers.Lease]:
+    reports = sources.books.reports
+    bonds, cursor = paging.of_payments(reports, [PaymentKind.BOND], miner, among)
+    jobs = _jobs_by_lease(bonds)
+    rows, sums = reports.leases(jobs.keys()), reports.lease_totals(jobs)
+    delivered, replays = reports.deliveries_of(jobs.keys()), reports.replays_of(jobs.keys())
+    found = []
+    # A reorg may have taken a lease away since its bond was read.
+    for row, opened in ((rows[b.lease], b.time) for b in bonds if b.lease in rows):
+        bid, totals, tasks = Bid.decode(row.bid), sums[row.id], delivered.get(row.id)
+        found.append(
+            answers.Lease(
+                id=row.id,
+                job=row.job,
+                job_name=_name(own, row.job),
+                miner=row.miner,
+                wallet=bid.wallet,
+                opened=opened,
+                state=LeaseState(row.state),
+                units=bid.units,
+                sound_units=row.sound,
+                price=bid.price,
+                bond=bid.bond,
+                paid=totals.of(PaymentKind.PAY),
+                fees=totals.of(PaymentKind.FEE),
+                slashed=totals.slashed,
+                **_audit_counts(sources, own.get(row.job), row.id, tasks, replays.get(row.id)),
             )
-            for row in rows
-        ]
-        return answers.Page[answers.Payment](items=items, next=cursor)
+        )
+    return answers.Page[answers.Lease](items=found, next=cursor)
 
-    def _jobs(self, jobs: Sequence[Digest], points: int) -> list[answers.Job]:
-        """Those of them that the books or this home know."""
-        rows, sums = self._reports.jobs(jobs), self._reports.job_totals(jobs)
-        found = []
-        for job in jobs:
-            posted, totals = self._posted.get(job), sums[job]
-            if job in rows:
-                row, opened = rows[job]
-                terms, escrow = Terms.decode(row.terms), "open" if row.is_open else "closed"
-            elif posted is not None:
-                terms, opened, escrow = posted.record.terms, posted.record.created, "unseen"
-            else:
-                continue
-            found.append(
-                answers.Job(
-                    id=job,
-                    poster=terms.poster,
-                    opened=opened,
-                    escrow=escrow,
-                    deadline=terms.deadline,
-                    shards=terms.shards,
-                    budget=terms.budget,
-                    max_cost=None if posted is None else posted.record.max_cost,
-                    spent=self._spent(posted, totals),
-                    compensation=totals.of(PaymentKind.COMPENSATION),
-                    paid=totals.of(PaymentKind.PAY),
-                    fees=totals.of(PaymentKind.FEE),
-                    refunded=totals.of(PaymentKind.REFUND),
-                    in_escrow=totals.in_escrow,
-                    progress=None if posted is None else _progress(posted, points),
-                )
-            )
-        return found
 
-    def _spent(self, posted: Posted | None, totals: Totals) -> int:
-        """Return the job's spending as `job status` does. With no escrow, nothing is owed."""
-        if posted is None or not totals.in_escrow:
-            return totals.earned
-        return summarise(posted.record, posted.progress, self._books).spent
+def _audit_counts(
+    sources: Sources, job: Posted | None, lease: Digest, tasks: int | None, replays: Replays | None
+) -> Mapping[str, int | None]:
+    if sources.has_verifier_books and (tasks or replays):
+        agreed, differed = replays or Replays()
+        return {"tasks": tasks, "replayed": agreed + differed, "differed": differed}
+    if job and (counts := job.progress.leases.get(lease)):
+        return {"tasks": counts.tasks, "replayed": counts.audited, "differed": None}
+    return {"tasks": tasks, "replayed": None, "differed": None}
 
-    def _leases(self, bonds: Sequence[PaymentRow]) -> list[answers.Lease]:
-        jobs, reports = _jobs_by_lease(bonds), self._reports
-        rows, sums = reports.leases(jobs.keys()), reports.lease_totals(jobs)
-        delivered, replays = reports.deliveries_of(jobs.keys()), reports.replays_of(jobs.keys())
-        found = []
-        # A reorg may have taken a lease away since its bond was read.
-        for row, opened in ((rows[b.lease], b.time) for b in bonds if b.lease in rows):
-            bid, totals = Bid.decode(row.bid), sums[row.id]
-            found.append(
-                answers.Lease(
-                    id=row.id,
-                    job=row.job,
-                    job_name=self._name(row.job),
-                    miner=row.miner,
-                    wallet=bid.wallet,
-                    opened=opened,
-                    state=LeaseState(row.state),
-                    units=bid.units,
-                    sound_units=row.sound,
-                    price=bid.price,
-                    bond=bid.bond,
-                    paid=totals.of(PaymentKind.PAY),
-                    fees=totals.of(PaymentKind.FEE),
-                    slashed=totals.slashed,
-                    **self._checks(row.job, row.id, delivered.get(row.id), replays.get(row.id)),
-                )
-            )
-        return found
 
-    def _checks(
-        self, job: Digest, lease: Digest, tasks: int | None, replays: Replays | None
-    ) -> Mapping[str, int | None]:
-        if self._is_verifiers and (tasks or replays):
-            agreed, differed = replays or Replays()
-            return {"tasks": tasks, "replayed": agreed + differed, "differed": differed}
-        if job in self._posted and (told := self._posted[job].progress.leases.get(lease)):
-            return {"tasks": told.tasks, "replayed": told.audited, "differed": None}
-        return {"tasks": tasks, "replayed": None, "differed": None}
+def _origin(own: OwnJobs, row: PaymentRow) -> Mapping[str, object]:
+    place = {"time": row.time, "block": row.block, "transaction": row.transaction}
+    return {**place, "job": row.job, "job_name": _name(own, row.job), "lease": row.lease}
 
-    def _whereabouts(self, row: PaymentRow) -> Mapping[str, object]:
-        place = {"time": row.time, "block": row.block, "transaction": row.transaction}
-        return {**place, "job": row.job, "job_name": self._name(row.job), "lease": row.lease}
 
-    def _name(self, job: Digest | None) -> str | None:
-        return self._posted[job].record.name if job in self._posted else None
+def _name(own: OwnJobs, job: Digest | None) -> str | None:
+    return own[job].record.name if job and job in own else None
 
 
 def _jobs_by_lease(rows: Sequence[PaymentRow]) -> dict[Digest, Digest]:

@@ -1,1 +1,1 @@
-"""Generation, and the HTTP API over a model whose layers are elsewhere. It runs on the caller."""
+"""This package generates text and serves HTTP on the poster's machine, for a model on miners."""

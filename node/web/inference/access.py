@@ -1,4 +1,4 @@
-"""Who may spend the budget: whoever has the key, or with no key, its owner's own programs."""
+"""Decides who may spend the budget: whoever has the key, or with no key, the owner's programs."""
 
 import os
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from market.base.errors import InputError
 from market.base.text import read_text
 from node.operator.web_address import HttpAddress
 from node.web.callers import is_from_owner, parse_key, shows_key
-from node.web.inference.refusals import Refusal
+from node.web.inference.refusals import ApiError
 from node.web.server import ANY_NAME
 
 KEY_VARIABLE = "TENSORBID_API_KEY"
@@ -41,7 +41,7 @@ class Access:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """A page that points its own name at this machine still lacks the key."""
+        """Allow any host name if there is a key, since a page that rebinds its name lacks it."""
         return (ANY_NAME,) if self.key else ()
 
     async def validate(self, scope: Scope) -> None:
@@ -49,16 +49,16 @@ class Access:
         if self.key is not None:
             if not shows_key(headers, self.key):
                 advice = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-                raise Refusal(advice, HTTPStatus.UNAUTHORIZED, "invalid_api_key")
+                raise ApiError(advice, HTTPStatus.UNAUTHORIZED, "invalid_api_key")
         elif "origin" in headers:
             advice = "Web pages may not use this server. Call it from a program."
-            raise Refusal(advice, HTTPStatus.FORBIDDEN, "origin_not_allowed")
+            raise ApiError(advice, HTTPStatus.FORBIDDEN, "origin_not_allowed")
         elif not await is_from_owner(scope):
             advice = (
                 "Only the user who started this server may call it. To let others in, that user "
                 f"starts it with a key in {KEY_VARIABLE}, and they send that as their API key."
             )
-            raise Refusal(advice, HTTPStatus.FORBIDDEN, "not_owner")
+            raise ApiError(advice, HTTPStatus.FORBIDDEN, "not_owner")
 
 
 def _read_key(file: Path | None) -> str | None:

@@ -16,25 +16,25 @@ from node.system.waiting import ungrouped
 from node.web.inference.access import Access
 from node.web.inference.app import App
 from node.web.inference.decoder import Decoder
-from node.web.inference.refusals import Refusal
-from node.web.inference.served import Served
+from node.web.inference.refusals import ApiError
+from node.web.inference.served import ServedModel
 from node.web.inference.vocabulary import Vocabulary
 from node.web.server import serve_http
 
 MAX_CONCURRENCY = 64
-_FAREWELL_SECONDS = 2
+_CLOSE_SECONDS = 2
 
 
 class Api:
-    def __init__(self, served: Served, access: Access, concurrency: int) -> None:
+    def __init__(self, served: ServedModel, access: Access, concurrency: int) -> None:
         self.name = served.name
         self.room = served.writer.room if served.writer else None
-        """How many tokens all answers may hold at once. None if the model writes no text."""
+        """All answers may hold this many tokens at once. It is None if no text is written."""
         self._closing = trio.Event()
         self._started: Future[tuple[HttpAddress, trio.lowlevel.TrioToken]] = Future()
         self._ended: Future[None] = Future()
         app = App(served, access, concurrency)
-        # A script that forgets to close it must still end, and settle.
+        # The thread is a daemon, so a script that forgets to close it still ends and settles.
         threading.Thread(target=self._run, args=(app, access), name="api", daemon=True).start()
         self.address, self._token = self._started.result()
 
@@ -54,9 +54,9 @@ class Api:
         model_name: str | None = None,
         access: Access | None = None,
     ) -> Self:
-        """Returns once it listens. The tokenizer is by default that of `source`.
+        """Start a server, and return once it listens. The default tokenizer is that of `source`.
 
-        `access` stands for the port, host and key, if those have been read already.
+        `access` replaces the port, host and key, if those have been read already.
         """
         if not 1 <= concurrency <= MAX_CONCURRENCY:
             raise InputError(f"Choose a concurrency from 1 to {MAX_CONCURRENCY}.")
@@ -64,25 +64,26 @@ class Api:
         access = access or Access.of(host, port, key_file)
         vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         if vocabulary is None and source:
-            # A model that writes no text may well have none, and takes arrays.
+            # A model that writes no text may have no tokenizer, and then it takes arrays.
             with suppress(*(() if decoder else (InputError,))):
                 vocabulary = Vocabulary.load(source)
         writer = None
         if decoder:
-            # It loads `transformers`, which a model of tensors can do without.
-            from node.web.inference.writer import Writer
+            # This import loads `transformers`, which a model that takes tensors does not need.
+            from node.web.inference.writer import TextWriter
 
             if vocabulary is None:
                 raise InputError("A language model needs its tokenizer. Pass it as tokenizer=.")
-            writer = Writer(decoder, vocabulary, concurrency)
-        return cls(Served(model_name or name, forward, vocabulary, writer), access, concurrency)
+            writer = TextWriter(decoder, vocabulary, concurrency)
+        served = ServedModel(model_name or name, forward, vocabulary, writer)
+        return cls(served, access, concurrency)
 
     @property
     def url(self) -> str:
         return f"http://{self.address}"
 
     def wait(self) -> None:
-        """Returns once it is closed, or at Ctrl-C."""
+        """Wait until the server is closed, or until Ctrl-C."""
         with suppress(KeyboardInterrupt):
             self._ended.result()
 
@@ -114,10 +115,10 @@ class Api:
             address = await nursery.start(serve_http, app, access.address, access.names, _refuse)
             self._started.set_result((address, trio.lowlevel.current_trio_token()))
             await self._closing.wait()
-            with trio.move_on_after(_FAREWELL_SECONDS):
+            with trio.move_on_after(_CLOSE_SECONDS):
                 await app.close()
             nursery.cancel_scope.cancel()
 
 
 def _refuse(status: int, message: str) -> Any:
-    return Refusal(message, status).response()
+    return ApiError(message, status).response()

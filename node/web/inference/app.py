@@ -1,4 +1,4 @@
-"""The routes. A request's work ends as soon as its client leaves."""
+"""Routes and runs the API's requests. A request's work ends as soon as its client leaves."""
 
 import logging
 import math
@@ -14,17 +14,18 @@ from starlette.types import Receive, Scope, Send
 
 from node.system.waiting import Signal
 from node.web.inference.access import Access
-from node.web.inference.bodies import Asking, Body, Chat, Completion, Inference
-from node.web.inference.exchange import Exchange
-from node.web.inference.refusals import Refusal, refusal_for
-from node.web.inference.replies import Choice, Reply, TokenText
-from node.web.inference.room import Room
-from node.web.inference.served import Served
+from node.web.inference.bodies import Body, Chat, Completion, Inference, OpenAiBody
+from node.web.inference.exchange import HttpExchange
+from node.web.inference.refusals import ApiError, api_error_for
+from node.web.inference.replies import ApiReply, Choice, TokenText
+from node.web.inference.room import CacheRoom
+from node.web.inference.served import ServedModel
 
 log = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
+Handler = Callable[[HttpExchange, B], Awaitable[None]]
 
 MAX_WAITING = 32
 MAX_TEXT_BYTES = 1 << 20
@@ -33,43 +34,44 @@ _MODELS = "/v1/models"
 
 
 class App:
-    def __init__(self, served: Served, access: Access, concurrency: int) -> None:
+    def __init__(self, served: ServedModel, access: Access, concurrency: int) -> None:
         self._served = served
         self._access = access
         self._created = int(time.time())
         self._capacity = concurrency + MAX_WAITING
         self._admitted = 0
-        # A module need not be safe in threads.
+        # A user's module may not be thread-safe, so it runs one request at a time.
         self._running = trio.CapacityLimiter(concurrency if served.writer else 1)
-        self._room = Room(served.writer.room if served.writer else 0)
+        self._room = CacheRoom(served.writer.room if served.writer else 0)
         self._reading = trio.CapacityLimiter(1)
         self._answering: set[trio.CancelScope] = set()
         self._answered = Signal()
         self._is_closing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, answering = Exchange(scope, receive, send), trio.CancelScope()
+        exchange, answering = HttpExchange(scope, receive, send), trio.CancelScope()
         self._answering.add(answering)
         try:
             with answering:
                 if not self._is_closing:
                     await self._access.validate(scope)
                     return await self._route(exchange)
-            raise Refusal("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE, "closing")
+            message = "The server is shutting down."
+            raise ApiError(message, HTTPStatus.SERVICE_UNAVAILABLE, "closing")
         except Exception as error:  # noqa: BLE001 - whatever failed, the client gets an answer
-            await exchange.refuse(refusal_for(_first(error)))
+            await exchange.refuse(api_error_for(_first_error(error)))
         finally:
             self._answering.remove(answering)
             self._answered.notify()
 
     async def close(self) -> None:
-        """Stops all work, and tells its clients."""
+        """Stop all work, and tell its clients."""
         self._is_closing = True
         for answering in self._answering:
             answering.cancel()
         await self._answered.until(lambda: not self._answering)
 
-    async def _route(self, exchange: Exchange) -> None:
+    async def _route(self, exchange: HttpExchange) -> None:
         served, path = self._served, exchange.path
         if path == _MODELS or path.startswith(f"{_MODELS}/"):
             exchange.validate_method("GET")
@@ -84,7 +86,7 @@ class App:
             await self._post(exchange, Inference, self._compute)
         else:
             routes = f"/infer, {_MODELS}, /v1/completions and /v1/chat/completions"
-            raise Refusal(f"The routes here are {routes}.", HTTPStatus.NOT_FOUND, "unknown_url")
+            raise ApiError(f"The routes here are {routes}.", HTTPStatus.NOT_FOUND, "unknown_url")
 
     def _describe(self, name: str | None) -> dict[str, Any]:
         self._served.validate_name(name)
@@ -92,9 +94,7 @@ class App:
         model["owned_by"] = "tensorbid"
         return model if name else {"object": "list", "data": [model]}
 
-    async def _post(
-        self, exchange: Exchange, kind: type[B], handle: Callable[[Exchange, B], Awaitable[None]]
-    ) -> None:
+    async def _post(self, exchange: HttpExchange, kind: type[B], handle: Handler[B]) -> None:
         exchange.validate_method("POST")
         with self._admit(1):
             data = await exchange.read(MAX_TEXT_BYTES if self._served.writer else MAX_ARRAY_BYTES)
@@ -105,20 +105,20 @@ class App:
     def _admit(self, answers: int) -> Iterator[None]:
         if self._admitted + answers > self._capacity:
             message = f"The server has {self._admitted} answers to write. Try again shortly."
-            raise Refusal(message, HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_exceeded")
+            raise ApiError(message, HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_exceeded")
         self._admitted += answers
         try:
             yield
         finally:
             self._admitted -= answers
 
-    async def _compute(self, exchange: Exchange, asked: Inference) -> None:
-        await exchange.answer(await _in_thread(self._running, self._served.compute, asked))
+    async def _compute(self, exchange: HttpExchange, body: Inference) -> None:
+        await exchange.answer(await _in_thread(self._running, self._served.compute, body))
 
-    async def _write(self, plan: Callable[[B], Reply], exchange: Exchange, asked: B) -> None:
-        reply = await _in_thread(self._reading, plan, asked)
-        streaming = asked.stream_options if isinstance(asked, Asking) and asked.stream else None
-        # Writers never wait for a slow client. What they leave here is bounded by the context.
+    async def _write(self, plan: Callable[[B], ApiReply], exchange: HttpExchange, body: B) -> None:
+        reply = await _in_thread(self._reading, plan, body)
+        streaming = body.stream_options if isinstance(body, OpenAiBody) and body.stream else None
+        # Generation never waits for a slow client. The context length bounds what queues here.
         sender, pieces = trio.open_memory_channel[TokenText](math.inf)
         with self._admit(len(reply.choices) - 1), _logged(reply):
             async with trio.open_nursery() as nursery:
@@ -139,26 +139,26 @@ class App:
     async def _write_choice(
         self, choice: Choice, sender: trio.MemorySendChannel[TokenText]
     ) -> None:
-        def tell(piece: TokenText) -> None:
+        def on_token(piece: TokenText) -> None:
             trio.from_thread.check_cancelled()
             trio.from_thread.run_sync(sender.send_nowait, piece)
 
         def write() -> None:
             with self._room.taken(choice.size):
                 trio.from_thread.check_cancelled()
-                self._served.language_model().write(choice, tell)
+                self._served.language_model().write(choice, on_token)
 
         with sender:
             await _in_thread(self._running, write)
 
 
 async def _in_thread(limiter: trio.CapacityLimiter, function: Callable[..., T], *args: Any) -> T:
-    """A thread that waits for a miner must not hold up closing. It keeps its place till it ends."""
+    """Run a call in a thread that closing can abandon. It holds the limiter until it ends."""
     return await trio.to_thread.run_sync(function, *args, limiter=limiter, abandon_on_cancel=True)  # type: ignore[call-arg]
 
 
 @contextmanager
-def _logged(reply: Reply) -> Iterator[None]:
+def _logged(reply: ApiReply) -> Iterator[None]:
     began, ending = time.monotonic(), ", and was cut short"
     try:
         yield
@@ -168,5 +168,5 @@ def _logged(reply: Reply) -> Iterator[None]:
         log.info("%s read %d tokens and wrote %d in %.1f s%s.", reply.id, *counts, ending)
 
 
-def _first(error: Exception) -> Exception:
-    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+def _first_error(error: Exception) -> Exception:
+    return _first_error(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

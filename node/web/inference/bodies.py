@@ -1,4 +1,4 @@
-"""What clients may ask for. The names and ranges are OpenAI's."""
+"""Defines the bodies of requests. The names and ranges are OpenAI's."""
 
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from market.base.text import printable
-from node.web.inference.refusals import Refusal
+from node.web.inference.refusals import ApiError
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 2048
@@ -26,7 +26,7 @@ _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
-_ONLY_AS: dict[str, tuple[object, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "logprobs": (False,),
@@ -69,16 +69,16 @@ class Body(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
         if not first["loc"]:
-            raise Refusal(f"The body must be a JSON object. {first['msg']}.")
-        # A union names its members in the place too.
+            raise ApiError(f"The body must be a JSON object. {first['msg']}.")
+        # The location of an error in a union includes the member's type, which is left out.
         place = ".".join(str(each) for each in first["loc"] if each not in ("str", "[key]"))
         reason = first["msg"].replace("Input should", "it should")
-        raise Refusal(f"{printable(place, 80)}: {reason}.", param=str(first["loc"][0]))
+        raise ApiError(f"{printable(place, 80)}: {reason}.", param=str(first["loc"][0]))
 
     @model_validator(mode="before")
     @classmethod
     def _known(cls, data: object) -> object:
-        """Null means absent. An option that would change the answer is never ignored."""
+        """Drop null values, and refuse any unknown option that would change the answer."""
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
@@ -88,12 +88,12 @@ class Body(BaseModel):
                 near = get_close_matches(shown, cls.model_fields, 1, 0.8)
                 fix = f"Did you mean {near[0]}?" if near else "Remove it."
                 message = f"This server does not support {shown!r}. {fix}"
-                raise Refusal(message, code="unsupported_parameter", param=shown)
+                raise ApiError(message, code="unsupported_parameter", param=shown)
         return given
 
     @staticmethod
     def _is_harmless(name: str, value: object) -> bool:
-        usual = _ONLY_AS.get(name, ())
+        usual = _NEUTRAL_VALUES.get(name, ())
         return name in _IGNORED or any(
             type(each) is type(value) and each == value for each in usual
         )
@@ -117,7 +117,7 @@ class StreamOptions(Body):
     include_obfuscation: bool = False
 
 
-class Asking(Sampling):
+class OpenAiBody(Sampling):
     model: str | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
@@ -125,7 +125,7 @@ class Asking(Sampling):
     stream_options: StreamOptions = StreamOptions()
 
 
-class Completion(Asking):
+class Completion(OpenAiBody):
     prompt: Annotated[
         list[str | Tokens],
         Field(min_length=1, max_length=MAX_CHOICES),
@@ -134,14 +134,14 @@ class Completion(Asking):
     echo: bool = False
 
 
-class Part(BaseModel):
+class TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
     # Clients send an answer back as they got it.
     name: Any = None
     refusal: Any = None
@@ -152,7 +152,7 @@ class ChatMessage(Body):
         return {"role": role, "content": "\n".join(part.text for part in self.content)}
 
 
-class Chat(Asking):
+class Chat(OpenAiBody):
     messages: Annotated[
         list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     ]

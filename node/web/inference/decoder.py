@@ -1,4 +1,4 @@
-"""What generation needs of a language model, wherever its layers are."""
+"""Defines what generation needs from a language model, wherever its layers are."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig
 
 
-class Request(Protocol):
-    """One sequence, with no padding, and its KV cache. One thread uses it at a time."""
+class DecodingRequest(Protocol):
+    """A request is one unpadded sequence and its KV cache. One thread uses it at a time."""
 
     def extend(self, tokens: Sequence[int]) -> Tensor:
-        """Appends the tokens, and gives the last position's logits as a vector."""
+        """Append the tokens, and return the last position's logits as a vector."""
 
     def close(self) -> None:
-        """Frees the cache. It neither waits nor raises, even when the model has failed."""
+        """Free the cache. This neither waits nor raises, even when the model has failed."""
 
 
 class Decoder(Protocol):
@@ -30,6 +30,6 @@ class Decoder(Protocol):
 
     @property
     def room(self) -> int:
-        """How many tokens the stages have memory for, in all open requests together."""
+        """Return how many tokens the stages have memory for, over all open requests."""
 
-    def open(self) -> Request: ...
+    def open(self) -> DecodingRequest: ...

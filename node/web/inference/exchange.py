@@ -1,4 +1,4 @@
-"""One HTTP request, and its answer: JSON, or a stream of server-sent events."""
+"""Reads one HTTP request, and answers it with JSON or a stream of server-sent events."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from node.system.waiting import shielded
-from node.web.inference.refusals import Refusal
+from node.web.inference.refusals import ApiError
 
 _WAIT_SECONDS = 30
 _JSON = "application/json"
@@ -23,7 +23,7 @@ _encode = partial(to_json, inf_nan_mode="null")
 _encode_event = partial(to_json, ensure_ascii=True)
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._request = Request(scope, receive)
         self._send = send
@@ -34,13 +34,13 @@ class Exchange:
 
     def validate_method(self, method: str) -> None:
         if self._request.method != method:
-            raise Refusal(f"This route takes only {method}.", HTTPStatus.METHOD_NOT_ALLOWED)
+            raise ApiError(f"This route takes only {method}.", HTTPStatus.METHOD_NOT_ALLOWED)
 
     async def read(self, limit: int) -> bytes:
-        """A page on another site can send any type but JSON without asking first."""
+        """Read the body. It must be JSON, the one type that a web page cannot send unasked."""
         if self.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
             advice = f"Send the header `Content-Type: {_JSON}`."
-            raise Refusal(advice, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            raise ApiError(advice, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         body = bytearray()
         try:
             with trio.fail_after(_WAIT_SECONDS):
@@ -48,15 +48,15 @@ class Exchange:
                     body += data
                     if len(body) > limit:
                         advice = f"The body is over the limit of {limit:,} bytes. Send less."
-                        raise Refusal(advice, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+                        raise ApiError(advice, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         except (trio.TooSlowError, ClientDisconnect):
             advice = f"The body did not arrive within {_WAIT_SECONDS} seconds."
-            raise Refusal(advice, HTTPStatus.REQUEST_TIMEOUT) from None
+            raise ApiError(advice, HTTPStatus.REQUEST_TIMEOUT) from None
         return bytes(body).removeprefix(b"\xef\xbb\xbf")
 
     @asynccontextmanager
     async def while_connected(self) -> AsyncIterator[None]:
-        """For after `read`, when all that can come is the news that the client has left."""
+        """Cancel the block when the client leaves. Call this only after `read`."""
 
         async def watch() -> None:
             await self._request.receive()
@@ -71,9 +71,9 @@ class Exchange:
         await self._respond(Response(_encode(value), media_type=_JSON))
 
     async def stream(self, *events: object) -> None:
-        """The status goes out with the first event, so that an early failure gets its own."""
+        """Send events. The status goes with the first, so an early failure can set its own."""
         data = b"".join(b"data: %s\n\n" % _encode_event(event) for event in events)
-        # An error may follow, and must find the stream whole.
+        # An error event may follow, so a cancellation must not cut this write short.
         with shielded(_WAIT_SECONDS):
             if not self._is_streaming:
                 self._is_streaming = True
@@ -84,7 +84,7 @@ class Exchange:
         self._is_answered = True
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: ApiError) -> None:
         if self._is_answered:
             return
         if self._is_streaming:

@@ -1,13 +1,13 @@
-"""`generate` for a model whose layers are elsewhere.
+"""Implements `generate` for a model whose layers are elsewhere.
 
 `transformers` reads the arguments, and builds the logits processors and stopping criteria. The
 loop is ours, so that no padding and no finished row is computed, or paid for.
 """
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from copy import deepcopy
 from typing import Any, cast
 
@@ -23,9 +23,9 @@ from transformers import (
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from market.base.errors import InputError, TaskError
-from node.web.inference.decoder import Decoder, Request
+from node.web.inference.decoder import Decoder
 
-_ROWS_IN_FLIGHT = 16
+_CONCURRENT_ROWS = 16
 _ARGUMENTS = {
     "input_ids",
     "attention_mask",
@@ -33,7 +33,7 @@ _ARGUMENTS = {
     "stopping_criteria",
     "prefix_allowed_tokens_fn",
 }
-_ONLY_AS = {
+_NEUTRAL_VALUES = {
     "num_beams": 1,
     "guidance_scale": 1,
     "penalty_alpha": 0,
@@ -53,18 +53,18 @@ def generate(
     generator: torch.Generator | None = None,
     **options: Any,
 ) -> Any:
-    """Samples from `generator`, or else from torch's global one as `transformers` does."""
+    """Generate tokens, and sample from `generator` or else from torch's global generator."""
     try:
-        model: Any = _Weightless(decoder)
+        model: Any = _ModelStub(decoder)
         settings = _settings(model.generation_config, generation_config, options)
         _validate_settings(settings, options)
         _validate_inputs(options.get("input_ids") if inputs is None else inputs)
         if settings.get("stop_strings"):
             options |= _stopping_at(settings["stop_strings"], tokenizer, options)
-        loop = _Loop(decoder, streamer, generator)
+        loop = _GenerationLoop(decoder, streamer, generator)
         return model.generate(inputs, generation_config, custom_generate=loop, **options)
     finally:
-        # Also after a failure, or its reader would wait for ever.
+        # End the stream even after a failure, or its reader would wait for ever.
         if streamer is not None:
             streamer.end()
 
@@ -93,7 +93,7 @@ def _validate_settings(settings: Mapping[str, Any], options: Mapping[str, Any]) 
     for name, value in options.items():
         if name not in known and value is not None:
             raise InputError(f"generate takes no {name!r} on miners. Check its name, or remove it.")
-    for name, usual in _ONLY_AS.items():
+    for name, usual in _NEUTRAL_VALUES.items():
         if settings.get(name) and settings[name] != usual:
             raise InputError(
                 f"generate on miners does not support {name}={settings[name]!r:.40}. "
@@ -108,14 +108,14 @@ def _validate_inputs(ids: object) -> None:
 
 
 def _stopping_at(strings: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """`transformers` keeps the tokenizer from a loop that is not its own."""
+    """Turn stop strings into a criterion, as `transformers` gives a custom loop no tokenizer."""
     if tokenizer is None:
         raise InputError("stop_strings needs the model's tokenizer. Pass it as tokenizer=.")
     criteria = [*(options.get("stopping_criteria") or ()), StopStringCriteria(tokenizer, strings)]
     return {"stop_strings": None, "stopping_criteria": criteria}
 
 
-class _Weightless(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
+class _ModelStub(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     def __init__(self, decoder: Decoder) -> None:
         sizes: dict[str, Any] = {"vocab_size": decoder.config.vocab_size, "num_hidden_layers": 1}
         sizes["max_position_embeddings"] = context_length(decoder)
@@ -128,10 +128,10 @@ class _Weightless(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-
         return torch.device("cpu")
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> None:
-        """Never called. `generate` reads from this signature which inputs it may take."""
+        """This is never called. `generate` reads from its signature which inputs it takes."""
 
 
-class _Loop:
+class _GenerationLoop:
     def __init__(self, decoder: Decoder, streamer: Any, generator: torch.Generator | None) -> None:
         self._decoder = decoder
         self._streamer = streamer
@@ -154,7 +154,8 @@ class _Loop:
         all_logits: Any = () if is_detailed and config.output_logits else None
         unsent, is_done = dict(enumerate(prompts)), torch.zeros(len(prompts), dtype=torch.bool)
         self._stream(input_ids)
-        with _open_rows(self._decoder, len(prompts)) as rows:
+        with ExitStack() as stack:
+            rows = _Rows(self._decoder, len(prompts), stack)
             while unsent:
                 logits = rows.extend(unsent).to(input_ids.device)
                 scores = logits_processor(sequences, logits)
@@ -167,8 +168,8 @@ class _Loop:
                 is_done |= stopping_criteria(sequences, all_scores).cpu()
                 self._stream(tokens)
                 # With no end token there is no padding, and a row goes on until all are done.
-                resting = is_done if padding is not None else is_done.all().expand_as(is_done)
-                unsent = {n: [token] for n, token in enumerate(tokens.tolist()) if not resting[n]}
+                finished = is_done if padding is not None else is_done.all().expand_as(is_done)
+                unsent = {n: [token] for n, token in enumerate(tokens.tolist()) if not finished[n]}
                 if unsent and sequences.shape[1] - input_ids.shape[1] == room:
                     warnings.warn("Generation stopped at the model's last position.", stacklevel=2)
                     break
@@ -177,7 +178,7 @@ class _Loop:
         return GenerateDecoderOnlyOutput(cast(Any, sequences), all_scores, all_logits)
 
     def _room_after(self, prompts: Sequence[Sequence[int]]) -> int | None:
-        """How many tokens may follow. The last is never read, so it needs no position."""
+        """Return how many tokens may follow. The last is never read, so it needs no position."""
         for prompt in prompts:
             validate_tokens(self._decoder, prompt)
         length, context = max(map(len, prompts)), context_length(self._decoder)
@@ -190,10 +191,10 @@ class _Loop:
     def _choose(self, scores: Tensor, is_sampling: bool) -> Tensor:
         if not is_sampling:
             return scores.argmax(dim=-1)
-        chances = scores.softmax(dim=-1)
-        if chances.isnan().any():
+        probabilities = scores.softmax(dim=-1)
+        if probabilities.isnan().any():
             raise TaskError("The model's scores are not numbers, or no token is left to choose.")
-        return torch.multinomial(chances, 1, generator=self._generator)[:, 0]
+        return torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
 
     def _stream(self, tokens: Tensor) -> None:
         if self._streamer is not None:
@@ -220,23 +221,16 @@ def _padding(config: Any) -> int | None:
 
 
 class _Rows:
-    """A batch's requests. They run side by side, so that every stage has work."""
+    """Runs a batch's requests in parallel, so that every stage has work."""
 
-    def __init__(self, requests: Sequence[Request], pool: ThreadPoolExecutor) -> None:
-        self._requests = requests
-        self._pool = pool
+    def __init__(self, decoder: Decoder, count: int, stack: ExitStack) -> None:
+        self._requests = [stack.enter_context(closing(decoder.open())) for _ in range(count)]
+        self._pool = stack.enter_context(ThreadPoolExecutor(_CONCURRENT_ROWS))
         self._logits: dict[int, Tensor] = {}
 
     def extend(self, tokens: Mapping[int, Sequence[int]]) -> Tensor:
-        """Every row's latest logits."""
+        """Append tokens to the rows that are given, and return every row's latest logits."""
         spread = map if len(tokens) == 1 else self._pool.map
         answers = spread(lambda row: self._requests[row].extend(tokens[row]), tokens)
         self._logits.update(zip(tokens, answers, strict=True))
         return torch.stack(list(self._logits.values())).float()
-
-
-@contextmanager
-def _open_rows(decoder: Decoder, count: int) -> Iterator[_Rows]:
-    with ExitStack() as stack:
-        requests = [stack.enter_context(closing(decoder.open())) for _ in range(count)]
-        yield _Rows(requests, stack.enter_context(ThreadPoolExecutor(_ROWS_IN_FLIGHT)))

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Reports errors in the shape that OpenAI's API gives them."""
 
 import logging
 from http import HTTPStatus
@@ -21,7 +21,7 @@ _TYPES = {
 }
 
 
-class Refusal(TensorbidError):
+class ApiError(TensorbidError):
     def __init__(
         self,
         message: str,
@@ -44,21 +44,21 @@ class Refusal(TensorbidError):
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
 
 
-def refusal_for(error: Exception) -> Refusal:
+def api_error_for(error: Exception) -> ApiError:
     match error:
-        case Refusal():
+        case ApiError():
             return error
         case BudgetSpentError():
             log.warning("A request was refused: %s", error)
             message = "The server's budget is spent. Its owner must start it with a new one."
-            return Refusal(message, HTTPStatus.PAYMENT_REQUIRED, "insufficient_quota")
+            return ApiError(message, HTTPStatus.PAYMENT_REQUIRED, "insufficient_quota")
         case PipelineClosedError():
             log.warning("A request was refused: %s", error)
-            return Refusal(str(error), HTTPStatus.SERVICE_UNAVAILABLE, "model_closed")
+            return ApiError(str(error), HTTPStatus.SERVICE_UNAVAILABLE, "model_closed")
         case InputError():
-            return Refusal(str(error))
+            return ApiError(str(error))
         case TensorbidError():
             log.warning("A request failed: %s", error)
-            return Refusal(str(error), HTTPStatus.BAD_GATEWAY, "model_failed")
+            return ApiError(str(error), HTTPStatus.BAD_GATEWAY, "model_failed")
     log.error("A request failed.", exc_info=error)
-    return Refusal("The server failed. Its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR)
+    return ApiError("The server failed. Its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR)

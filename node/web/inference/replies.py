@@ -1,4 +1,4 @@
-"""The answers that a request wants, and the three shapes that they go out in."""
+"""Collects the answers to a request, and formats them for each of the three routes."""
 
 import secrets
 import time
@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Choice:
-    """One answer that a request wants."""
+    """A choice is one of the answers that a request asks for."""
 
     index: int
     prompt: Sequence[int]
@@ -29,15 +29,15 @@ class Choice:
 
 @dataclass(frozen=True)
 class TokenText:
-    """One token's text, which may be empty."""
+    """This is the text of one token, which may be empty."""
 
     index: int
     text: str
     ending: Literal["stop", "length"] | None
 
 
-class Reply:
-    """Gathers a request's pieces. As it is, it has the shape of /v1/completions."""
+class ApiReply:
+    """Collects a request's tokens. This base class formats them for /v1/completions."""
 
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
@@ -60,22 +60,22 @@ class Reply:
 
     def whole(self) -> Json:
         choices = [
-            _choice(index, self._said(self._text(index)), pieces[-1].ending)
+            _choice(index, self._message(self._text(index)), pieces[-1].ending)
             for index, pieces in enumerate(self._pieces)
         ]
         return {**self._head, "object": self._WHOLE, "choices": choices, "usage": self._usage()}
 
     def chunks(self, piece: TokenText) -> Iterator[Json]:
-        """For the piece that was added last."""
+        """Yield the events of a stream for the token that was added last."""
         if self.written_tokens == 1:
-            # OpenAI's client must first meet the choices in their order.
+            # OpenAI's client needs the choices to first appear in their order.
             for index in range(len(self.choices)):
                 if opening := self._opening(index):
                     yield self._chunk([_choice(index, opening)])
         if piece.text:
-            yield self._chunk([_choice(piece.index, self._more(piece.text))])
+            yield self._chunk([_choice(piece.index, self._delta(piece.text))])
         if piece.ending:
-            yield self._chunk([_choice(piece.index, self._more(""), piece.ending)])
+            yield self._chunk([_choice(piece.index, self._delta(""), piece.ending)])
 
     def usage_chunk(self) -> Json:
         return {**self._chunk([]), "usage": self._usage()}
@@ -93,30 +93,30 @@ class Reply:
             "total_tokens": self.prompt_tokens + self.written_tokens,
         }
 
-    def _said(self, text: str) -> Json:
+    def _message(self, text: str) -> Json:
         return {"text": text}
 
     def _opening(self, index: int) -> Json:
         return {"text": self._echoes[index]} if self._echoes[index] else {}
 
-    def _more(self, text: str) -> Json:
+    def _delta(self, text: str) -> Json:
         return {"text": text}
 
 
-class ChatReply(Reply):
+class ChatReply(ApiReply):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _said(self, text: str) -> Json:
+    def _message(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _more(self, text: str) -> Json:
+    def _delta(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
 
-class InferReply(Reply):
+class InferReply(ApiReply):
     _PREFIX = "infer"
 
     def whole(self) -> Json:

@@ -5,37 +5,37 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[Sequence[int]], str]
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_MAX_LEAD = 8
+_MAX_PREFIX = 8
 
 
-class Speller:
-    """A token may hold a part of a character, and its leading space depends on the one before."""
+class Detokenizer:
+    """A token may hold part of a character, and its leading space depends on the token before."""
 
     def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
         self._decode = decode
-        endings = (before[-count:] for count in range(1, _MAX_LEAD + 1))
+        endings = (before[-count:] for count in range(1, _MAX_PREFIX + 1))
         self._start_after(next((each for each in endings if _UNFINISHED not in decode(each)), ()))
 
     def add(self, token: int) -> str:
-        """The whole characters that this token completes."""
-        self._fresh.append(token)
-        text = self._decode([*self._lead, *self._fresh])
+        """Return the whole characters that this token completes."""
+        self._pending.append(token)
+        text = self._decode([*self._prefix, *self._pending])
         piece = text.rstrip(_UNFINISHED)[self._shown :]
         self._shown += len(piece)
         if piece and self._shown == len(text):
-            self._start_after(self._fresh)
+            self._start_after(self._pending)
         return piece
 
     def rest(self) -> str:
-        return self._decode([*self._lead, *self._fresh])[self._shown :]
+        return self._decode([*self._prefix, *self._pending])[self._shown :]
 
-    def _start_after(self, lead: Sequence[int]) -> None:
-        self._lead = lead
-        self._fresh: list[int] = []
-        self._shown = len(self._decode(lead))
+    def _start_after(self, prefix: Sequence[int]) -> None:
+        self._prefix = prefix
+        self._pending: list[int] = []
+        self._shown = len(self._decode(prefix))
 
 
-class Stops:
+class StopStrings:
     """Cuts text before the first stop string, and holds back whatever may begin one."""
 
     def __init__(self, strings: Sequence[str]) -> None:

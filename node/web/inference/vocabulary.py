@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, for many threads."""
+"""Lets many threads share a model's tokenizer and chat template."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,13 @@ from torch import Tensor
 from market.base.errors import InputError
 from market.base.text import printable
 from node.poster.usercode import user_errors
-from node.web.inference.refusals import Refusal
+from node.web.inference.refusals import ApiError
 
 _NO_TOKENIZER = "{} has no tokenizer. Save one there with save_pretrained."
 
 
 def validate_has_tokenizer(folder: Path) -> None:
-    """A model that reads tokens is easily saved without it. Any other name or folder passes."""
+    """Refuse the folder of a model that reads tokens and was saved without its tokenizer."""
     config = folder / "config.json"
     reads_tokens = config.is_file() and b'"vocab_size"' in config.read_bytes()
     if reads_tokens and not any([*folder.glob("tokenizer*"), *folder.glob("vocab*")]):
@@ -27,12 +27,12 @@ def validate_has_tokenizer(folder: Path) -> None:
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # A tokenizer keeps each call's options in itself.
-        self._turn = threading.Lock()
+        # A tokenizer stores each call's options, so it is not thread-safe.
+        self._lock = threading.Lock()
 
     @classmethod
     def load(cls, source: str) -> Self:
-        """From a Hugging Face name or folder."""
+        """Load the tokenizer of a Hugging Face name or folder."""
         from transformers import AutoTokenizer
 
         validate_has_tokenizer(Path(source))
@@ -54,24 +54,25 @@ class Vocabulary:
         return int(self._tokenizer.model_max_length)
 
     def encode(self, text: str) -> list[int]:
-        with self._turn:
+        with self._lock:
             return list(self._tokenizer.encode(text, verbose=False))
 
     def tensors(self, text: str) -> dict[str, Tensor]:
-        with self._turn:
+        with self._lock:
             return dict(self._tokenizer(text, return_tensors="pt", verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        with self._turn:
+        with self._lock:
             return str(self._tokenizer.decode(list(tokens), **options))
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The template runs in Jinja's sandbox, and a message cannot spell a control token."""
+        """Apply the chat template in Jinja's sandbox. Control tokens in messages stay text."""
         if not self._tokenizer.chat_template:
-            raise Refusal("This model has no chat template. Use /v1/completions.", param="messages")
+            message = "This model has no chat template. Use /v1/completions."
+            raise ApiError(message, param="messages")
         try:
-            with self._turn:
+            with self._lock:
                 encoded = self._tokenizer.apply_chat_template(
                     list(messages),
                     add_generation_prompt=True,
@@ -80,5 +81,5 @@ class Vocabulary:
                 )
         except TemplateError as error:
             reason = printable(str(error)).rstrip(".")
-            raise Refusal(f"The chat template refused: {reason}.", param="messages") from None
+            raise ApiError(f"The chat template refused: {reason}.", param="messages") from None
         return list(encoded["input_ids"])

@@ -1,4 +1,4 @@
-"""Writes one answer to a prompt, piece by piece."""
+"""Generates one answer to a prompt, token by token."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,13 +12,13 @@ from market.base.errors import InputError
 from node.web.inference.bodies import Sampling
 from node.web.inference.decoder import Decoder
 from node.web.inference.generation import context_length, generate, validate_tokens
-from node.web.inference.refusals import Refusal
+from node.web.inference.refusals import ApiError
 from node.web.inference.replies import Choice, TokenText
-from node.web.inference.text import Speller, Stops
+from node.web.inference.text import Detokenizer, StopStrings
 from node.web.inference.vocabulary import Vocabulary
 
-# Dividing by less would overflow.
-_COLDEST = 1e-5
+# Dividing the logits by a lower temperature would overflow.
+_LEAST_TEMPERATURE = 1e-5
 _LEAST_SHARE = 256
 _OVERRIDES: dict[str, Any] = {
     **dict.fromkeys(("max_length", "max_time", "stop_strings")),
@@ -26,7 +26,7 @@ _OVERRIDES: dict[str, Any] = {
 }
 
 
-class Writer:
+class TextWriter:
     def __init__(self, decoder: Decoder, vocabulary: Vocabulary, concurrency: int) -> None:
         self.decoder = decoder
         self.vocabulary = vocabulary
@@ -34,15 +34,15 @@ class Writer:
         self._context = min(context_length(decoder) or self.room, self.room)
         self._share = max(_LEAST_SHARE, self.room // concurrency)
 
-    def allowance(self, prompt: Sequence[int], wanted: int | None, usual: int, param: str) -> int:
-        """How many tokens may follow. It refuses a prompt that leaves too little room."""
+    def token_limit(self, prompt: Sequence[int], wanted: int | None, usual: int, param: str) -> int:
+        """Return how many tokens may follow, or refuse a prompt that leaves too little room."""
         try:
             validate_tokens(self.decoder, prompt)
         except InputError as error:
-            raise Refusal(str(error), param=param) from None
+            raise ApiError(str(error), param=param) from None
         left = self._context - len(prompt)
         if left < (wanted or 1):
-            raise Refusal(
+            raise ApiError(
                 f"This model's maximum context length is {self._context:,} tokens, but the prompt "
                 f"has {len(prompt):,} and the answer needs {wanted or 1:,}. Shorten either.",
                 code="context_length_exceeded",
@@ -53,24 +53,24 @@ class Writer:
     def validate_biases(self, sampling: Sampling) -> None:
         size = self.decoder.config.vocab_size
         if not all(0 <= token < size for token in sampling.logit_bias):
-            raise Refusal(f"The model's token ids are 0 to {size - 1}.", param="logit_bias")
+            raise ApiError(f"The model's token ids are 0 to {size - 1}.", param="logit_bias")
 
-    def write(self, choice: Choice, tell: Callable[[TokenText], None]) -> None:
-        """Calls `tell` after every token. If that raises, no more is spent."""
+    def write(self, choice: Choice, on_token: Callable[[TokenText], None]) -> None:
+        """Generate a choice, and call `on_token` after each token. If that raises, stop."""
         config, sampling = self.decoder.generation_config, choice.sampling
         turn_end = self.vocabulary.end if choice.is_chat else None
         ends = [*_listed(config.eos_token_id), *_listed(turn_end)]
-        speller = Speller(self.vocabulary.decode, () if choice.is_chat else choice.prompt)
-        stops = Stops([*sampling.stop, *_listed(config.stop_strings)])
+        detokenizer = Detokenizer(self.vocabulary.decode, () if choice.is_chat else choice.prompt)
+        stops = StopStrings([*sampling.stop, *_listed(config.stop_strings)])
 
         def is_done(sequences: Tensor, _scores: object) -> Tensor:
             token, count = int(sequences[0, -1]), sequences.shape[1] - len(choice.prompt)
-            text = "" if token in ends else stops.add(speller.add(token))
+            text = "" if token in ends else stops.add(detokenizer.add(token))
             is_last = token in ends or stops.is_met or count == choice.max_tokens
             if is_last:
-                text += stops.add(speller.rest()) + stops.rest()
+                text += stops.add(detokenizer.rest()) + stops.rest()
             ending: Any = "stop" if token in ends or stops.is_met else "length"
-            tell(TokenText(choice.index, text, ending if is_last else None))
+            on_token(TokenText(choice.index, text, ending if is_last else None))
             return torch.tensor([is_last])
 
         prompt = torch.tensor([choice.prompt])
@@ -88,16 +88,16 @@ class Writer:
         )
 
     def _options(self, choice: Choice) -> dict[str, Any]:
-        """What a request leaves out is as the model's generation config has it."""
+        """Return the options for `generate`. Those left out follow the model's config."""
         sampling = choice.sampling
         options = sampling.model_dump(include={"repetition_penalty"}, exclude_none=True)
-        is_cold = sampling.temperature is not None and sampling.temperature < _COLDEST
-        if is_cold or not choice.is_sampling:
+        is_greedy = sampling.temperature is not None and sampling.temperature < _LEAST_TEMPERATURE
+        if is_greedy or not choice.is_sampling:
             return {**options, "do_sample": False}
         shaping = sampling.model_dump(
             include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True
         )
-        # Left alone, `transformers` would keep the 50 likeliest tokens, and OpenAI keeps all.
+        # By default `transformers` keeps the 50 likeliest tokens, but OpenAI keeps all.
         top_k = self.decoder.generation_config.top_k or 0
         return {**options, "do_sample": True, "top_k": top_k, **shaping}
 
@@ -107,7 +107,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _generator(choice: Choice) -> torch.Generator:
-    """Its own, so that a seed gives one answer whatever else is being written."""
+    """Give a choice its own generator, so that a seed fixes it whatever else is running."""
     generator = torch.Generator()
     if choice.sampling.seed is None:
         generator.seed()

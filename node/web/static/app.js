@@ -1,4 +1,4 @@
-// Shows the view that the address bar names, and keeps it fresh.
+// Shows the view that the address bar names, and refreshes it.
 
 import { account } from "./accounts.js";
 import { Refusal, Unreachable, ask } from "./api.js";

@@ -5,7 +5,7 @@ import { count, figure, moment, percent, shortAmount, sum, token } from "./forma
 
 const at = (share) => `${(100 * share).toFixed(2)}%`;
 
-// `levels` and `marks` are [share, text], up and across.
+// `levels` (up the chart) and `marks` (across it) are lists of [share of the axis, text].
 function frame(label, levels, marks, drawing, spots) {
   const longest = Math.max(...levels.map(([, text]) => text.length));
   return html("div", { class: `chart ${longest > 9 ? "widest" : longest > 5 ? "wide" : ""}` },
@@ -25,7 +25,7 @@ function spot(from, to, text, marker) {
     svg("text", { x: "100%", y: -10 }, text));
 }
 
-// The same numbers, for whoever cannot see or point.
+// Shows the chart's numbers as a table, for readers who cannot see it or use a pointer.
 function numbers(headings, rows) {
   return html("details", null, html("summary", null, "Numbers"),
     html("div", { class: "numbers", tabindex: 0 }, html("table", null,
@@ -96,7 +96,7 @@ function roundAmounts(most) {
   return ticks;
 }
 
-// Something must have been earned. `range` says which times to mark, and how to write them.
+// Draws earnings, which must not all be zero. `range` says which times to mark, and how.
 export function earningsChart(periods, range) {
   const totals = periods.map((period) => sum([period.pay, period.fees]));
   const up = roundAmounts(totals.reduce((most, each) => (each > most ? each : most)));

@@ -14,7 +14,7 @@ const RANGES = {
   "1y": { step: 7 * DAY, periods: 52, mark: 13, about: "the last year", short: DATE, long: { dateStyle: "medium" } },
 };
 
-// How many whole steps lie before a moment, by the reader's own clock.
+// Returns how many whole steps lie before a moment, in the reader's own time zone.
 const offset = () => 60 * new Date().getTimezoneOffset();
 const stepsTo = (seconds, step) => Math.floor((seconds - offset()) / step);
 
@@ -23,7 +23,7 @@ function periodEnd(step) {
   return (stepsTo(Date.now() / 1000, unit) + 1) * unit + offset();
 }
 
-// By default, the shortest range that holds everything earned `since`, up to a month.
+// The card's default range is the shortest, up to a month, that holds all earnings `since`.
 export async function earningsCard(since, account) {
   if (!hasMoney()) return null;
   if (since === null) return card("Earnings", null, empty("Nothing has been earned yet."));

@@ -6,13 +6,13 @@ const SPANS = [["year", 31_536_000], ["day", 86_400], ["hour", 3600], ["minute",
 
 export const token = { symbol: "", decimals: 0, address: null };
 
-// As many digits as there are, so that it can be typed back.
+// Formats an amount with all of its digits, so that it can be typed into a command.
 export function exactAmount(units) {
   const [whole, fraction] = split(units);
   return join(String(whole), fraction);
 }
 
-// Four significant digits, or two decimals if that is more. Cut, so it never overstates.
+// Keeps four significant digits, or two decimals if that is more, and never rounds up.
 export function shortAmount(units) {
   const [whole, fraction] = split(units);
   const digits = whole ? Math.max(2, 4 - String(whole).length) : fraction.search(/[1-9]|$/) + 4;

@@ -1,4 +1,4 @@
-// The pieces that every view is made of.
+// Builds the elements that all views share.
 
 import { html } from "./dom.js";
 import { exactAmount, fromNow, moment, shortAmount, shortHex, token } from "./format.js";
@@ -66,7 +66,7 @@ export function facts(...rows) {
     html("div", null, html("dt", null, name), html("dd", null, value))));
 }
 
-// Links that set one option. Whatever `resets` names starts afresh.
+// Builds links that set one option, and clear the options that `resets` names.
 export function choices(label, option, chosen, names, resets = {}) {
   return html("nav", { class: "choices", "aria-label": label },
     Object.entries(names).map(([value, name]) => html("a", {
@@ -75,7 +75,7 @@ export function choices(label, option, chosen, names, resets = {}) {
     }, name)));
 }
 
-// A phone lays rows out as a grid, which takes away their implied roles. So they are stated.
+// A phone lays rows out as a grid, which removes their implied roles, so the roles are stated.
 export function table(label, columns, rows, ifEmpty) {
   if (!rows.length) return empty(ifEmpty);
   const shown = columns.filter((column) => column && (hasMoney() || !column.isMoney));

@@ -12,7 +12,7 @@ export function withQuery(path, options) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
-// A link to this view with some options changed.
+// Returns a link to this view with some options changed.
 export function changed(changes) {
   const { path, options } = here();
   return withQuery(`#/${path}`, { ...options, ...changes });

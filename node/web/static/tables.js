@@ -1,4 +1,4 @@
-// One table for each list that the API gives.
+// Builds one table for each list that the API gives.
 
 import { sparkline } from "./charts.js";
 import { html } from "./dom.js";
@@ -46,7 +46,7 @@ export function jobState({ progress, escrow }) {
   return escrow === "open" ? badge("Open", "busy") : badge("Closed");
 }
 
-// How far a job has come. A model's stages work for as long as they are called, so they have no end.
+// Shows a job's progress. A model's stages work for as long as they are called, so they have no end.
 export function advance({ rounds, rounds_done, inputs, inputs_done, inputs_failed, tasks }) {
   if (!rounds && !inputs) return { noun: "Tasks", figures: count(tasks), phrase: counted(tasks, "task") };
   const [noun, done, total] = rounds ? ["Rounds", rounds_done, rounds] : ["Inputs", inputs_done, inputs];

@@ -1,4 +1,4 @@
-// The network's views. Each gives a title and what to show under it.
+// Each view of the network returns a title and what to show under it.
 
 import { ask } from "./api.js";
 import { curveChart, showMetric } from "./charts.js";
@@ -21,7 +21,7 @@ function curve(progress, metric) {
   return curveChart(progress.curve, metric, ["open", "running"].includes(progress.state));
 }
 
-// The training job that this home is running, or else the last that it posted.
+// Picks the training job that this home is running, or else the last that it posted.
 async function featuredJob() {
   const { items } = await ask("jobs", { scope: "posted", limit: 5 });
   const trained = items.filter((each) => each.progress.rounds);
