@@ -1,1 +1,1 @@
-"""Wallets, contract bindings, transactions, the books and the auditor."""
+"""This package holds keys, contract bindings, transactions, the books and the auditor."""

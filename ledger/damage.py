@@ -1,4 +1,4 @@
-"""What happens to a stored file that can no longer be read."""
+"""Sets aside a stored file that cannot be read."""
 
 import time
 from itertools import count
@@ -8,7 +8,7 @@ from market.base.files import writing
 
 
 def set_aside(path: Path, *endings: str) -> Path:
-    """Rename a damaged file, and those named like it with these `endings`. Return its new path."""
+    """Rename a damaged file and its companions with these `endings`. Return the new path."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (path.with_name(f"{path.name}.damaged-{stamp}-{number}") for number in count(1))
     kept = next(name for name in names if not name.exists())

@@ -1,4 +1,4 @@
-"""Keys in standard encrypted keystores (Web3 Secret Storage, version 3), and what they derive."""
+"""Keeps keys in standard encrypted keystores (Web3 Secret Storage, version 3)."""
 
 import json
 import secrets
@@ -39,7 +39,7 @@ def parse_key(text: str) -> LocalAccount:
 
 
 def password_path(keystore: Path) -> Path:
-    """Where an unattended keystore's password lies."""
+    """Return the path of the file that lets a keystore be opened with nobody present."""
     return keystore.with_name(keystore.name.removesuffix(".json") + ".password")
 
 
@@ -53,11 +53,11 @@ def validate_vacant(keystore: Path) -> None:
 
 
 def save_key(key: LocalAccount, keystore: Path, password: str | None) -> None:
-    """Never overwrites. With no password, one is generated and stored beside the keystore."""
+    """Write a new keystore. If `password` is None, generate one and store it beside the file."""
     validate_vacant(keystore)
     rounds = None
     if password is None:
-        # It may unlock a keystore that was moved away, so it is never replaced.
+        # An existing password file may unlock a keystore that was moved, so it is never replaced.
         if password_path(keystore).exists():
             raise InputError(f"{password_path(keystore)} is in the way. Move it to its keystore.")
         password, rounds = secrets.token_hex(32), _GENERATED_PASSWORD_ROUNDS
@@ -89,13 +89,13 @@ def load_key(
 
 
 def stated_address(keystore: Path) -> str | None:
-    """The address that a keystore shows without its password. Not all of them show one."""
+    """Return the address that a keystore shows without its password, if it shows one."""
     address = _read_keystore(keystore).get("address")
     return to_checksum_address(str(address)) if is_hex_address(address) else None
 
 
 def derive_secret(key: LocalAccount, purpose: str) -> bytes:
-    """A secret that the keystore alone restores, and that reveals nothing about the key."""
+    """Return a secret that can be derived again from the key, and reveals nothing about it."""
     info = f"tensorbid/1/{purpose}".encode()
     return HKDF(SHA256(), length=32, salt=None, info=info).derive(bytes(key.key))
 

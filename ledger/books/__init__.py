@@ -1,8 +1,8 @@
-"""A node's books: what the chain has shown, and what the node has signed or been given."""
+"""A node's books hold what the chain has shown, and what the node has signed or been given."""
 
 from ledger.books.books import Books
 from ledger.books.database import BooksError, Schema
 from ledger.books.follower import Position
-from ledger.books.tables import ArchiveRow, PaymentKind, PaymentRow
+from ledger.books.tables import PaymentKind, PaymentRow
 
-__all__ = ["ArchiveRow", "Books", "BooksError", "PaymentKind", "PaymentRow", "Position", "Schema"]
+__all__ = ["Books", "BooksError", "PaymentKind", "PaymentRow", "Position", "Schema"]

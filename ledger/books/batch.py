@@ -15,7 +15,7 @@ from ledger.chain.contracts import Event, MarketView
 from market.base.record import Digest
 from market.protocol.messages import Bid, Terms
 
-_IDS_A_QUERY = 500
+_IDS_PER_QUERY = 500
 
 
 @dataclass
@@ -24,17 +24,17 @@ class EventBatch:
     """The events are in the chain's order, and each has its time."""
     terms: dict[Digest, Terms] = field(default_factory=dict)
     bids: dict[Digest, Bid] = field(default_factory=dict)
-    """These bids, like `terms`, are those that neither the books nor the events hold."""
+    """Neither the books nor the events hold these bids and `terms`."""
     closed: set[Digest] = field(default_factory=set)
-    """Jobs and leases that the events leave open, and that the contract has closed since."""
+    """The events leave these jobs and leases open, and the contract has closed them since."""
     orphans: set[Digest] = field(default_factory=set)
-    """Jobs with an event whose beginning the books lacked."""
+    """These jobs have an event whose job or lease the books never saw opened."""
 
 
 def prepare_batch(
     view: MarketView, database: Database | None, events: Sequence[Event], *, is_late: bool = False
 ) -> EventBatch:
-    """Pass no `database` for books that will be emptied first.
+    """Gather what the events need. Pass no `database` for books that will be emptied first.
 
     `is_late` says that the books have gone past these blocks. They may then hold some of the
     events already, and may lack later ones.
@@ -55,13 +55,13 @@ def prepare_batch(
             known.add(event.lease)
         if any(name and name not in known for name in (event.job, event.lease)):
             batch.orphans.add(event.job)
-            known |= _supply(batch, view, event)
+            known |= _add_arguments(batch, view, event)
     if is_late:
         batch.closed = _closed_since(view, events, known - held)
     return batch
 
 
-def _supply(batch: EventBatch, view: MarketView, event: Event) -> set[Digest]:
+def _add_arguments(batch: EventBatch, view: MarketView, event: Event) -> set[Digest]:
     """Add the terms and the bid that the event's transaction carries, and return their ids."""
     terms, bid = view.arguments_of(event.transaction)
     found = set()
@@ -85,7 +85,7 @@ def _closed_since(view: MarketView, events: Sequence[Event], new: set[Digest]) -
 
 
 def entered_transactions(session: Session, events: Sequence[Event]) -> set[str]:
-    """Return those in the events' blocks that the books hold. Each has left a payment there."""
+    """Return the transactions in the events' blocks that the books hold. Each left a payment."""
     if not events:
         return set()
     blocks = col(PaymentRow.block).between(events[0].block, events[-1].block)
@@ -96,8 +96,8 @@ def _held(database: Database, names: Collection[Digest]) -> set[Digest]:
     held: set[Digest] = set()
     wanted = list(names)
     with database.reading() as session:
-        for start in range(0, len(wanted), _IDS_A_QUERY):
+        for start in range(0, len(wanted), _IDS_PER_QUERY):
             for column in (col(JobRow.id), col(LeaseRow.id)):
-                some = wanted[start : start + _IDS_A_QUERY]
+                some = wanted[start : start + _IDS_PER_QUERY]
                 held.update(session.exec(select(column).where(column.in_(some))))
     return held

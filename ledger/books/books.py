@@ -4,11 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sqlalchemy import ColumnElement
-from sqlmodel import SQLModel, col, delete, func, select
+from sqlmodel import col, delete, func, select
 
+from ledger.books.comparison import NO_ENDING_READ, SEEMS_OPEN
 from ledger.books.database import Database, Schema
 from ledger.books.follower import Position
-from ledger.books.gaps import list_gaps
+from ledger.books.gaps import ALL_GAPS
 from ledger.books.reader import ChainReader
 from ledger.books.reports import Reports
 from ledger.books.tables import (
@@ -37,14 +38,14 @@ _SEARCH_SECONDS = 10
 
 class Books:
     def __init__(self, place: Path | Schema, owner: str | None = None) -> None:
-        """The jobs and leases of `owner` are found at once, however old they are."""
+        """Open the books. They find the jobs and leases of `owner` at once, however old."""
         self.database = Database(place)
         self.reports = Reports(self.database)
         self._owner = owner
         self._readers: dict[MarketView, ChainReader] = {}
 
     def reader(self, view: MarketView) -> ChainReader:
-        """Return what fills these books from that endpoint."""
+        """Return the reader that fills these books from the view's endpoint."""
         if view not in self._readers:
             self._readers.setdefault(view, ChainReader(view, self.database, self._owner))
         return self._readers[view]
@@ -61,9 +62,8 @@ class Books:
         return self.reader(view).read_history()
 
     def unread_blocks(self) -> int:
-        """While there are any, totals, stakes and reputations count only a part of the history."""
-        with self.database.reading() as session:
-            return sum(len(gap.blocks) for gap in list_gaps(session))
+        """Count the skipped blocks, which totals, stakes and reputations do not include yet."""
+        return sum(len(gap.blocks) for gap in self.database.all(ALL_GAPS))
 
     def unsettled_jobs(
         self, view: MarketView, poster: str, seconds: float = _SEARCH_SECONDS
@@ -72,10 +72,9 @@ class Books:
         return self.reader(view).unsettled_jobs(poster, seconds)
 
     def is_job_open(self, job: Digest) -> bool | None:
-        """None if the chain has not shown the job."""
-        with self.database.reading() as session:
-            row = session.get(JobRow, job)
-            return None if row is None else row.is_open
+        """Return whether the job is open, or None if the chain has not shown it."""
+        row = self.database.get(JobRow, job)
+        return None if row is None else row.is_open
 
     def lease(self, lease: Digest) -> Lease | None:
         return next(iter(self._leases(col(LeaseRow.id) == lease)), None)
@@ -87,144 +86,116 @@ class Books:
         return self._leases(col(LeaseRow.miner) == miner)
 
     def open_leases(self) -> list[Lease]:
-        """Its poster must learn how a lease ended, so for that owner it stays open until then."""
-        is_live = ~col(LeaseRow.has_ended) | (col(JobRow.poster) == self._owner)
-        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & is_live)
+        """Return the open leases, and those of the owner's jobs whose ending is still unread."""
+        is_own = col(JobRow.poster) == self._owner
+        return self._leases(NO_ENDING_READ & (~col(LeaseRow.has_ended) | is_own))
 
     def vouched_leases(self) -> list[Lease]:
-        """The open ones that this node holds a voucher for."""
+        """Return the open leases that this node holds a voucher for."""
         held = select(VoucherRow.lease).where(VoucherRow.lease == LeaseRow.id).exists()
-        is_live = ~col(LeaseRow.has_ended)
-        return self._leases((col(LeaseRow.state) == LeaseState.OPEN) & is_live & held)
+        return self._leases(SEEMS_OPEN & held)
 
     def payments(self, job: Digest | None = None) -> list[PaymentRow]:
-        """One job's payments, or the whole market's, in the chain's order."""
+        """Return one job's payments, or the whole market's, in the chain's order."""
         query = select(PaymentRow).order_by(col(PaymentRow.block), col(PaymentRow.id))
-        with self.database.reading() as session:
-            return list(session.exec(query if job is None else query.where(PaymentRow.job == job)))
+        return self.database.all(query if job is None else query.where(PaymentRow.job == job))
 
     def reputations(self, miners: Collection[str]) -> dict[str, Reputation]:
         columns = select(ReputationRow.miner, ReputationRow.finished, ReputationRow.slashed)
-        query = columns.where(col(ReputationRow.miner).in_(miners))
-        with self.database.reading() as session:
-            return {miner: Reputation(*counts) for miner, *counts in session.exec(query).all()}
+        rows = self.database.rows(columns.where(col(ReputationRow.miner).in_(miners)))
+        return {miner: Reputation(*counts) for miner, *counts in rows}
 
     def stakes(self) -> dict[str, int]:
-        """Free and bonded together, of every miner that has ever staked."""
-        with self.database.reading() as session:
-            rows = session.exec(select(StakeRow.miner, StakeRow.amount))
-            return {miner: max(0, amount) for miner, amount in rows}
+        """Return the free and bonded stake together of every miner that has ever staked."""
+        rows = self.database.rows(select(StakeRow.miner, StakeRow.amount))
+        return {miner: max(0, amount) for miner, amount in rows}
 
     def stake(self, miner: str) -> int:
-        with self.database.reading() as session:
-            row = session.get(StakeRow, miner)
-            return 0 if row is None else max(0, row.amount)
+        row = self.database.get(StakeRow, miner)
+        return 0 if row is None else max(0, row.amount)
 
     def claimed(self, wallet: str) -> int:
         return self.reports.totals(wallet).of(PaymentKind.CLAIM)
 
     def store_posting(self, job: Digest, posting: Posting) -> None:
-        self._store(PostingRow(job=job, posting=posting.model_dump_json()))
+        row = PostingRow(job=job, posting=posting.model_dump_json())
+        self.database.insert(row, replacing=True)
 
     def posting(self, job: Digest) -> Posting | None:
-        with self.database.reading() as session:
-            row = session.get(PostingRow, job)
-            return None if row is None else Posting.decode(row.posting)
+        row = self.database.get(PostingRow, job)
+        return None if row is None else Posting.decode(row.posting)
 
     def forget_postings(self) -> None:
-        """Those of closed jobs with no open lease. No bid on such a job can be taken up."""
+        """Delete the postings of closed jobs with no open lease. No bid on them can be hired."""
         job = col(PostingRow.job)
         closed = select(JobRow.id).where(col(JobRow.id) == job, ~col(JobRow.is_open))
-        busy = select(LeaseRow.job).where(LeaseRow.state == LeaseState.OPEN)
-        with self.database.writing() as session:
-            session.exec(delete(PostingRow).where(closed.exists(), job.not_in(busy)))
+        busy = select(LeaseRow.job).where(NO_ENDING_READ)
+        self.database.execute(delete(PostingRow).where(closed.exists(), job.not_in(busy)))
 
     def store_delivery(self, delivery: Delivery) -> None:
-        """Never replaces: a lease has one result for each number."""
+        """Add a delivery. None is ever replaced, since a lease has one result for each number."""
         lease, text = delivery.result.message.lease, delivery.model_dump_json()
         self.database.insert(ResultRow(lease=lease, number=delivery.number, delivery=text))
 
     def deliveries(self, lease: Digest) -> list[Delivery]:
-        """A lease's log has no holes, so results that follow a lost one are dropped."""
-        is_its = col(ResultRow.lease) == lease
-        with self.database.reading() as session:
-            rows = session.exec(select(ResultRow).where(is_its).order_by(col(ResultRow.number)))
-            found = [Delivery.decode(row.delivery) for row in rows]
-        whole = [each for number, each in enumerate(found) if each.number == number]
+        """Return a lease's deliveries. Delete any after a lost one, since its log has no holes."""
+        of_lease, number = col(ResultRow.lease) == lease, col(ResultRow.number)
+        rows = self.database.all(select(ResultRow.delivery).where(of_lease).order_by(number))
+        found = [Delivery.decode(row) for row in rows]
+        whole = [each for position, each in enumerate(found) if each.number == position]
         if len(whole) < len(found):
-            with self.database.writing() as session:
-                session.exec(delete(ResultRow).where(is_its, col(ResultRow.number) >= len(whole)))
+            self.database.execute(delete(ResultRow).where(of_lease, number >= len(whole)))
         return whole
 
     def count_deliveries(self, lease: Digest) -> int:
-        with self.database.reading() as session:
-            return session.exec(select(func.count()).where(col(ResultRow.lease) == lease)).one()
+        return self.database.all(select(func.count()).where(col(ResultRow.lease) == lease))[0]
 
     def archive_lease(self, lease: Digest, time: int) -> None:
         """Keep only the number of a closed lease's results, and none of its vouchers."""
         with self.database.writing() as session:
             row = session.get(ArchiveRow, lease) or ArchiveRow(lease=lease, time=time)
-            row.tasks += session.exec(
-                delete(ResultRow).where(col(ResultRow.lease) == lease)
-            ).rowcount
+            deleted = session.exec(delete(ResultRow).where(col(ResultRow.lease) == lease))
+            row.tasks += deleted.rowcount
             session.exec(delete(VoucherRow).where(col(VoucherRow.lease) == lease))
             session.add(row)
 
     def archives(self) -> dict[Digest, ArchiveRow]:
-        with self.database.reading() as session:
-            return {row.lease: row for row in session.exec(select(ArchiveRow))}
+        return {row.lease: row for row in self.database.all(select(ArchiveRow))}
 
     def unarchived_leases(self) -> list[Digest]:
-        with self.database.reading() as session:
-            return list(session.exec(select(ResultRow.lease).distinct()))
+        return self.database.all(select(ResultRow.lease).distinct())
 
     def store_audit(self, delivery: Delivery, replayed: Result) -> None:
-        self._store(
-            AuditRow(
-                lease=replayed.lease,
-                assignment=replayed.assignment,
-                number=delivery.number,
-                output=replayed.output,
-                state=replayed.state,
-                agrees=replayed == delivery.result.message,
-            )
+        row = AuditRow(
+            lease=replayed.lease,
+            assignment=replayed.assignment,
+            number=delivery.number,
+            output=replayed.output,
+            state=replayed.state,
+            agrees=replayed == delivery.result.message,
         )
-
-    def audits(self, lease: Digest) -> list[AuditRow]:
-        with self.database.reading() as session:
-            return list(session.exec(select(AuditRow).where(AuditRow.lease == lease)))
-
-    def store_voucher(self, verifier: str, voucher: Signed[Voucher]) -> None:
-        self._store(
-            VoucherRow(
-                lease=voucher.message.lease,
-                verifier=verifier,
-                is_final=voucher.message.is_final,
-                voucher=voucher.model_dump_json(),
-            )
-        )
-
-    def vouchers(self, lease: Digest, *, final: bool) -> dict[str, Signed[Voucher]]:
-        """By verifier."""
-        query = select(VoucherRow).where(VoucherRow.lease == lease, VoucherRow.is_final == final)
-        with self.database.reading() as session:
-            return {r.verifier: Signed[Voucher].decode(r.voucher) for r in session.exec(query)}
-
-    def _store(self, row: SQLModel) -> None:
         self.database.insert(row, replacing=True)
 
+    def audits(self, lease: Digest) -> list[AuditRow]:
+        return self.database.all(select(AuditRow).where(AuditRow.lease == lease))
+
+    def store_voucher(self, verifier: str, voucher: Signed[Voucher]) -> None:
+        lease, is_final = voucher.message.lease, voucher.message.is_final
+        text = voucher.model_dump_json()
+        row = VoucherRow(lease=lease, verifier=verifier, is_final=is_final, voucher=text)
+        self.database.insert(row, replacing=True)
+
+    def vouchers(self, lease: Digest, *, final: bool) -> dict[str, Signed[Voucher]]:
+        """Return a lease's final or running vouchers, by their verifier's address."""
+        query = select(VoucherRow).where(VoucherRow.lease == lease, VoucherRow.is_final == final)
+        return {r.verifier: Signed[Voucher].decode(r.voucher) for r in self.database.all(query)}
+
     def _leases(self, condition: ColumnElement[bool]) -> list[Lease]:
-        query = select(LeaseRow, JobRow).join(JobRow).where(condition)
+        query = select(LeaseRow, JobRow.terms).join(JobRow).where(condition)
         with self.database.reading() as session:
             rows = session.exec(query.order_by(col(LeaseRow.block), col(LeaseRow.id)))
-            return [
-                Lease(
-                    lease.id,
-                    Terms.decode(job.terms),
-                    Bid.decode(lease.bid),
-                    LeaseState(lease.state),
-                    lease.sound,
-                    lease.block,
-                )
-                for lease, job in rows
-            ]
+            return [_lease(row, Terms.decode(terms)) for row, terms in rows]
+
+
+def _lease(row: LeaseRow, terms: Terms) -> Lease:
+    return Lease(row.id, terms, Bid.decode(row.bid), LeaseState(row.state), row.sound, row.block)

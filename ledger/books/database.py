@@ -4,19 +4,20 @@ import logging
 import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, Executable, event, inspect, make_url
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
 from sqlalchemy.schema import CreateSchema
 from sqlmodel import Session, SQLModel, create_engine
+from sqlmodel.sql.expression import SelectOfScalar
 
 from ledger.books.salvage import salvage
 from ledger.damage import set_aside
@@ -26,17 +27,18 @@ from market.base.files import NoRoomError, writing
 from market.base.text import printable
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 REVISION = "2"
-"""Of the last migration."""
+"""This is the revision of the last migration."""
 _BUSY_SECONDS = 30
 _CONNECT_SECONDS = 10
 _LEAST_ROOM_BYTES = 1 << 20
 _CHECKED_BYTES = 32 << 20
 _CHECKED: dict[Path, tuple[int, int, int]] = {}
-"""The files that this process has read through, as they were then."""
+"""This maps each file that this process has checked to its inode, size and time back then."""
 _MIGRATING = threading.Lock()
-"""Alembic keeps the migration in hand in a global."""
+"""Alembic keeps the running migration in a global, so only one thread may migrate at a time."""
 
 
 class BooksError(TensorbidError):
@@ -47,20 +49,20 @@ class BooksFullError(BooksError, NoRoomError):
     """The books' disk is full."""
 
 
-class _DamagedError(Exception):
+class _DamagedFileError(Exception):
     """SQLite found that its file is not whole."""
 
 
 @dataclass(frozen=True)
 class Schema:
-    """One set of books on a PostgreSQL server."""
+    """A schema holds one set of books on a PostgreSQL server."""
 
     url: str = field(repr=False)
     name: str
 
 
 class Database:
-    """On either database, one writer runs at a time and readers do not wait.
+    """The books are in SQLite or PostgreSQL. One writer runs at a time, and readers do not wait.
 
     A damaged SQLite file is set aside and replaced. Every process that shares it then moves over.
     """
@@ -93,11 +95,29 @@ class Database:
         with self._using(), Session(self._writer) as session, session.begin():
             yield session
 
+    def all(self, query: SelectOfScalar[T]) -> list[T]:
+        """Return the results of a query for one table or one column."""
+        with self.reading() as session:
+            return list(session.exec(query))
+
+    def rows(self, query: Executable) -> Sequence[Any]:
+        """Return the results of a query as tuples of plain values."""
+        with self.reading() as session:
+            return session.connection().execute(query).all()
+
+    def get(self, kind: type[T], key: str) -> T | None:
+        with self.reading() as session:
+            return session.get(kind, key)
+
+    def execute(self, change: Executable) -> None:
+        with self.writing() as session:
+            session.connection().execute(change)
+
     def insert(self, row: SQLModel, *, replacing: bool = False) -> None:
-        """Every task stores a few rows, and a session would cost three times as much."""
+        """Store a row without a session, which would cost each task three times as much."""
         statement = _insertion(type(row), self.engine.name, replacing)
-        with self._using(), self._writer.begin() as link:
-            link.execute(statement, row.model_dump())
+        with self._using(), self._writer.begin() as connection:
+            connection.execute(statement, row.model_dump())
 
     @contextmanager
     def _using(self) -> Iterator[None]:
@@ -108,7 +128,7 @@ class Database:
         try:
             with self._explained(OperationalError):
                 yield
-        except _DamagedError:
+        except _DamagedFileError:
             assert isinstance(place, Path)
             self._open_file(place, damaged=inode)
             raise BooksError(
@@ -116,21 +136,21 @@ class Database:
             ) from None
 
     def _open_file(self, path: Path, damaged: int | None = None) -> None:
-        """`damaged` is the inode of a file that has failed, unless it is replaced by now."""
+        """Open the file. Replace it if it is damaged, or if its inode is still `damaged`."""
         with self._reopening, self._locking(path):
             self.engine.dispose()
             try:
                 if damaged is not None and damaged == _inode(path):
-                    raise _DamagedError
+                    raise _DamagedFileError
                 self._validate_file(path)
                 self._update_schema()
-            except _DamagedError:
+            except _DamagedFileError:
                 self._replace_file(path)
             self._inode = _inode(path)
 
     @contextmanager
     def _locking(self, path: Path) -> Iterator[None]:
-        """SQLite does not wait its turn when two processes switch a new file to WAL."""
+        """Lock the file, since SQLite does not wait when two processes switch a new one to WAL."""
         with ExitStack() as stack:
             with writing(path):
                 try:
@@ -140,14 +160,14 @@ class Database:
             yield
 
     def _validate_file(self, path: Path) -> None:
-        """Read a small file through. In a large one, damage is found when it is reached."""
+        """Check all of a small file. In a large one, damage is found when a query reaches it."""
         found = path.stat() if path.exists() else None
         if found is None or found.st_size > _CHECKED_BYTES:
             return
         if (mark := (found.st_ino, found.st_size, found.st_mtime_ns)) != _CHECKED.get(path):
-            with self._explained(DatabaseError), self.engine.connect() as link:
-                if link.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
-                    raise _DamagedError
+            with self._explained(DatabaseError), self.engine.connect() as connection:
+                if connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+                    raise _DamagedFileError
             _CHECKED[path] = mark
 
     def _replace_file(self, path: Path) -> None:
@@ -155,9 +175,9 @@ class Database:
         self.engine.dispose()
         self._update_schema()
         count = 0
-        with self._explained(OperationalError), self._writer.begin() as link:
+        with self._explained(OperationalError), self._writer.begin() as connection:
             for row in salvage(kept):
-                link.execute(_insertion(type(row), self.engine.name, True), row.model_dump())
+                connection.execute(_insertion(type(row), self.engine.name, True), row.model_dump())
                 count += 1
         log.warning(
             "The books at %s were damaged, and are being rebuilt from the chain. The old file is "
@@ -168,11 +188,11 @@ class Database:
         )
 
     def _update_schema(self) -> None:
-        with self._explained(DatabaseError), _MIGRATING, self._writer.begin() as link:
+        with self._explained(DatabaseError), _MIGRATING, self._writer.begin() as connection:
             if isinstance(self._place, Schema):
-                link.execute(CreateSchema(self._place.name, if_not_exists=True))
-            if _revision(link) != REVISION:
-                self._migrate(link)
+                connection.execute(CreateSchema(self._place.name, if_not_exists=True))
+            if _revision(connection) != REVISION:
+                self._migrate(connection)
 
     def _migrate(self, connection: Connection) -> None:
         # Alembic is slow to load, and most books are up to date.
@@ -195,7 +215,7 @@ class Database:
         except DBAPIError as error:
             code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise _DamagedError from None
+                raise _DamagedFileError from None
             if not isinstance(error, expected):
                 raise
             cause = printable(str(error.orig).partition("\n")[0].rstrip("."))
@@ -283,7 +303,7 @@ def _open_postgresql(schema: Schema) -> Engine:
 
 
 def _begin_postgresql(schema: str, connection: Connection) -> None:
-    # For this transaction only, so that a pooler may share the server's connection.
+    # These apply to this transaction only, so that a pooler may share the server's connection.
     connection.exec_driver_sql(
         "SELECT set_config('search_path', %s, true), set_config('statement_timeout', %s, true)",
         (schema, f"{_BUSY_SECONDS}s"),

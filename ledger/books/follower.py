@@ -1,4 +1,4 @@
-"""Copies the market's confirmed events into the books, and notices when the chain disowns them."""
+"""Copies the market's confirmed events into the books, and rebuilds them after a deep reorg."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from sqlmodel import Session, delete
 
 from ledger.books.batch import prepare_batch
 from ledger.books.database import Database
-from ledger.books.entry import enter
+from ledger.books.entry import enter_batch
 from ledger.books.gaps import add_gap
 from ledger.books.tables import CHAIN_TABLES, CursorRow
 from ledger.chain.client import BehindError, Block, RejectedError
@@ -27,21 +27,21 @@ PAGES_AT_ONCE = 30
 
 @dataclass(frozen=True)
 class Position:
-    """The last block in the books. It has no hash until they hold one."""
+    """A position names the last block in the books. It has no hash until they hold a block."""
 
     block: int
     hash: str | None = None
 
 
 @dataclass(frozen=True)
-class _Page:
+class _Segment:
     events: Sequence[Event]
     end: Position
     skipped: range = range(0)
 
 
 class _ForkedError(Exception):
-    """The chain no longer holds the block that a page was to follow."""
+    """The chain no longer holds the block that the next segment was to follow."""
 
 
 class Follower:
@@ -49,7 +49,7 @@ class Follower:
 
     def __init__(self, view: MarketView, database: Database, owner: str | None) -> None:
         self.orphans: set[Digest] = set()
-        """Jobs with an event whose beginning the books lacked."""
+        """These jobs have an event whose job or lease the books never saw opened."""
         self.refunded: set[Digest] = set()
         self.has_skipped = False
         self._view = view
@@ -64,86 +64,88 @@ class Follower:
         A thrifty pass leaves out the newest blocks, which take two requests each.
         """
         confirmed = head.number - self._network.confirmations
-        settled = min(confirmed, head.number - _FRESH_BLOCKS)
-        last = settled if is_thrifty else confirmed
+        stable = min(confirmed, head.number - _FRESH_BLOCKS)
+        last = stable if is_thrifty else confirmed
         with suppress(BehindError, _ForkedError):
-            while (position := self._advance(head, settled, last)) is None:
+            while (position := self._advance(head, stable, last)) is None:
                 log.debug("Another process wrote to the books first.")
             return position
         return read_position(self._database, self._network)
 
-    def _advance(self, head: Block, settled: int, last: int) -> Position | None:
+    def _advance(self, head: Block, stable: int, last: int) -> Position | None:
         position = read_position(self._database, self._network)
         try:
-            for page in self._pages(position, head, settled, last):
-                if not self._write(position, [page]):
+            for segment in self._segments(position, head, stable, last):
+                if not self._write(position, [segment]):
                     return None
-                position = page.end
+                position = segment.end
         except _ForkedError:
             log.warning(
                 "The chain reorganised past its %d confirmations. Rebuilding the books from its "
                 "events. Raise confirmations in network.toml.",
                 self._network.confirmations,
             )
-            # All in one write, so that no reader sees the books half rebuilt.
+            # This is one write, so that no reader sees the books half rebuilt.
             origin, confirmed = _origin(self._network), head.number - self._network.confirmations
-            pages = [_Page([], origin), *self._pages(origin, head, settled, confirmed)]
-            return pages[-1].end if self._write(position, pages, afresh=True) else None
+            segments = [_Segment([], origin), *self._segments(origin, head, stable, confirmed)]
+            return segments[-1].end if self._write(position, segments, afresh=True) else None
         return position
 
-    def _pages(self, position: Position, head: Block, settled: int, last: int) -> Iterator[_Page]:
+    def _segments(
+        self, position: Position, head: Block, stable: int, last: int
+    ) -> Iterator[_Segment]:
         if position.hash and last <= position.block <= head.number:
             _validate_link(position, self._block(position.block, head).hash)
-        if settled > position.block + 1:
-            end = self._chain.block(settled)
-            yield from self._settled_pages(position, end)
+        if stable > position.block + 1:
+            end = self._chain.block(stable)
+            yield from self._stable_segments(position, end)
             position = Position(end.number, end.hash)
         while position.block < last:
             block = self._block(position.block + 1, head)
             _validate_link(position, block.parent)
             position = Position(block.number, block.hash)
-            yield _Page(date_events(self._view.events_in(block), block, block), position)
+            yield _Segment(date_events(self._view.events_in(block), block, block), position)
 
-    def _settled_pages(self, position: Position, end: Block) -> Iterator[_Page]:
-        """`end` was fetched first, so the next pass notices a reorg that comes during this one."""
+    def _stable_segments(self, position: Position, end: Block) -> Iterator[_Segment]:
+        """Read up to `end`. It was fetched first, so the next pass notices a reorg in this one."""
         first, start = position.block + 1, None
         if position.hash:
             _validate_link(position, (start := self._chain.block(first)).parent)
         while first <= end.number:
             left = range(first, end.number + 1)
             if self._network.has_chain and self._view.pages_in(len(left)) > PAGES_AT_ONCE:
-                yield _Page([], Position(end.number, end.hash), skipped=left)
+                yield _Segment([], Position(end.number, end.hash), skipped=left)
                 return
             blocks, events = self._view.page(left)
             if events or blocks[-1] == end.number:
                 stop = self._block(blocks[-1], end)
                 if events:
                     events = date_events(events, start or self._chain.block(first), stop)
-                yield _Page(events, Position(stop.number, stop.hash))
+                yield _Segment(events, Position(stop.number, stop.hash))
                 start = stop
             first = blocks.stop
 
     def _block(self, number: int, known: Block) -> Block:
         return known if number == known.number else self._chain.block(number)
 
-    def _write(self, expected: Position, pages: list[_Page], *, afresh: bool = False) -> bool:
-        """Does nothing unless the books still stand at `expected`."""
-        events = [event for page in pages for event in page.events]
-        skipped = next((page.skipped for page in pages if page.skipped), range(0))
+    def _write(self, expected: Position, segments: list[_Segment], *, afresh: bool = False) -> bool:
+        """Enter the segments and return True, unless the books have moved from `expected`."""
+        events = [event for segment in segments for event in segment.events]
+        skipped = next((segment.skipped for segment in segments if segment.skipped), range(0))
         # What was read before a gap may have been closed in it.
         is_late = afresh and bool(skipped)
         source = None if afresh else self._database
         batch = prepare_batch(self._view, source, events, is_late=is_late)
-        absent = self._owner if skipped and self._has_never_sent(skipped[-1]) else None
+        searched_for = self._owner if skipped and self._has_never_sent(skipped[-1]) else None
         with self._database.writing() as session:
             if stored_position(session, self._network) != expected:
                 return False
             if afresh:
                 for table in CHAIN_TABLES:
                     session.exec(delete(table))
-            enter(session, batch, self._network)
-            add_gap(session, skipped, searched_for=absent)
-            end, market = pages[-1].end, self._network.market
+            enter_batch(session, batch, self._network)
+            add_gap(session, skipped, searched_for)
+            end, market = segments[-1].end, self._network.market
             session.merge(CursorRow(market=market, next_block=end.block + 1, last_hash=end.hash))
         self.orphans |= batch.orphans
         self.refunded |= {event.job for event in events if event.name == "Refunded"}
@@ -167,7 +169,7 @@ def stored_position(session: Session, network: Network) -> Position:
 
 
 def date_events(events: Sequence[Event], start: Block, end: Block) -> list[Event]:
-    """Asking for every block would slow a node down, so a missing time is estimated."""
+    """Estimate the times that the events lack, since asking for every block would be slow."""
     blocks, seconds = max(1, end.number - start.number), end.time - start.time
     return [
         replace(event, time=start.time + seconds * (event.block - start.number) // blocks)

@@ -1,13 +1,11 @@
-"""The ranges of blocks before the books' position whose events have yet to be read."""
+"""Keeps the ranges of blocks before the books' position whose events have yet to be read."""
 
 from sqlmodel import Session, col, select
 
 from ledger.books.tables import GapRow
 
-
-def list_gaps(session: Session) -> list[GapRow]:
-    """Return them oldest first. No two overlap."""
-    return list(session.exec(select(GapRow).order_by(col(GapRow.first))))
+ALL_GAPS = select(GapRow).order_by(col(GapRow.first))
+"""The oldest comes first. No two overlap."""
 
 
 def add_gap(session: Session, blocks: range, searched_for: str | None = None) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ledger.books.batch import prepare_batch
 from ledger.books.database import Database
-from ledger.books.entry import enter
+from ledger.books.entry import enter_batch
 from ledger.books.follower import date_events
-from ledger.books.gaps import add_gap, list_gaps, remove_gap
+from ledger.books.gaps import ALL_GAPS, add_gap, remove_gap
 from ledger.books.tables import GapRow
 from ledger.chain.client import BehindError, RejectedError
 from ledger.chain.contracts import Event, MarketView
@@ -17,10 +17,10 @@ from ledger.chain.search import changes
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = (10, 3600)
-"""When something waits for the history, and when nothing does."""
+"""The first applies while something waits for the history, and the second otherwise."""
 
 Probe = Callable[[int], object]
-"""Reads some of the chain's state as it was at a block."""
+"""A probe reads some of the chain's state as it was at a block."""
 
 
 class NoOldStateError(Exception):
@@ -28,7 +28,7 @@ class NoOldStateError(Exception):
 
 
 class HistoryReader:
-    """A method that reads returns whether the books gained anything."""
+    """Enters old blocks in the books. Each `read_` method says whether they gained anything."""
 
     def __init__(self, view: MarketView, database: Database) -> None:
         self._view = view
@@ -36,21 +36,20 @@ class HistoryReader:
         self._reported: float | None = None
 
     def gaps(self) -> list[GapRow]:
-        with self._database.reading() as session:
-            return list_gaps(session)
+        return self._database.all(ALL_GAPS)
 
     def pages_left(self) -> int:
         return sum(self._view.pages_in(len(gap.blocks)) for gap in self.gaps())
 
     def reopen(self, blocks: range, searched_for: str | None = None) -> None:
-        """Have these blocks read again."""
+        """Make these blocks a gap, so that they are read again."""
         with self._database.writing() as session:
             add_gap(session, blocks, searched_for)
 
     def note_searched(self, blocks: range, address: str) -> None:
         """Remember that the books hold all that `address` sent in these blocks."""
         with self._database.writing() as session:
-            for gap in list_gaps(session):
+            for gap in session.exec(ALL_GAPS).all():
                 if gap.first in blocks and gap.last in blocks:
                     gap.searched_for = address
 
@@ -82,7 +81,7 @@ class HistoryReader:
             yield number, self._enter(events, range(0))
 
     def report(self, sought: str | None) -> None:
-        """Say how much is left, now and then."""
+        """Log how much history is left, unless that was logged recently."""
         now, period = time.monotonic(), _SECONDS_BETWEEN_REPORTS[sought is None]
         if self._reported is None or now > self._reported + period:
             self._reported = now
@@ -98,7 +97,7 @@ class HistoryReader:
         if not batch.events and not read:
             return False
         with self._database.writing() as session:
-            has_gained = enter(session, batch, self._view.network)
+            has_gained = enter_batch(session, batch, self._view.network)
             if read:
                 remove_gap(session, read)
         return has_gained

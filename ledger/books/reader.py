@@ -1,4 +1,4 @@
-"""Keeps one set of books true to one endpoint: the newest blocks first, and history later."""
+"""Keeps one set of books up to date from one endpoint, reading the newest blocks first."""
 
 import logging
 import threading
@@ -8,11 +8,11 @@ from functools import partial
 
 from ledger.books.batch import EventBatch
 from ledger.books.checker import Checker, explain_missing
+from ledger.books.comparison import Comparison
 from ledger.books.database import Database
-from ledger.books.entry import enter
+from ledger.books.entry import enter_batch
 from ledger.books.follower import PAGES_AT_ONCE, Follower, Position
 from ledger.books.history import HistoryReader, NoOldStateError
-from ledger.books.standing import Standing
 from ledger.chain.client import BehindError, Block, ChainError, RejectedError
 from ledger.chain.contracts import MarketView
 from market.base.record import Digest
@@ -21,17 +21,17 @@ from market.protocol.messages import Terms
 
 log = logging.getLogger(__name__)
 
-_BRISK_PAGES = 2000
-_BRISK_SECONDS = 1.0
+_SHORT_HISTORY_PAGES = 2000
+_USUAL_SECONDS = 1.0
 _SLOW_SECONDS = 45.0
-"""Between pages of a history longer than `_BRISK_PAGES`, so that it fits a provider's free plan."""
-_HURRIED_SECONDS = 0.02
+"""A long history is read with this pause between pages, so that it fits a provider's free plan."""
+_URGENT_SECONDS = 0.02
 _NOTHING_LEFT_SECONDS = 5.0
 _PAGES_BETWEEN_CHECKS = 200
 
 
 class ChainReader:
-    """Every call blocks. Threads may share one."""
+    """Follows the chain, checks the books and reads history. Calls block, and are thread-safe."""
 
     def __init__(self, view: MarketView, database: Database, owner: str | None) -> None:
         self.is_check_due = True
@@ -39,9 +39,9 @@ class ChainReader:
         self._view = view
         self._database = database
         self._owner = owner
-        self._standing = Standing(view, database, owner)
+        self._comparison = Comparison(view, database, owner)
         self._history = HistoryReader(view, database)
-        self._checker = Checker(view, self._standing, self._history)
+        self._checker = Checker(view, self._comparison, self._history)
         self._checking = threading.Lock()
 
     @property
@@ -50,7 +50,7 @@ class ChainReader:
         return bool(self._checker.sought)
 
     def is_searching(self) -> bool:
-        """Whether some history is left in which that may be found."""
+        """Whether something urgent is missing, and unread history may still hold it."""
         return self.lacks_urgently and bool(self._history.gaps())
 
     def catch_up(self) -> Position:
@@ -75,14 +75,14 @@ class ChainReader:
         return position
 
     def check(self) -> None:
-        """Compare the books with the contract, and mend what a few requests can.
+        """Compare the books with the contract, and repair what a few requests can.
 
         Call it just after `advance`, while every endpoint still has the state of the books' block.
         """
-        checker = self._checker
+        checker, network = self._checker, self._view.network
         with self._checking:
             self.is_check_due = False
-            if self._view.network.has_chain and self._standing.block() >= self._first_block:
+            if network.has_chain and self._comparison.block() >= network.first_block:
                 try:
                     with suppress(BehindError):
                         checker.check()
@@ -90,7 +90,7 @@ class ChainReader:
                             checker.check()
                     return
                 except RejectedError as error:
-                    # Whole books stay of use with an endpoint that has only the newest state.
+                    # Books with no gaps can do with an endpoint that has only the newest state.
                     if self._history.gaps():
                         raise
                     log.debug("The books cannot be checked: %s", error)
@@ -110,8 +110,8 @@ class ChainReader:
         if not left or (sought and has_gained):
             self.is_check_due = True
         if sought:
-            return _HURRIED_SECONDS
-        return _BRISK_SECONDS if left <= _BRISK_PAGES else _SLOW_SECONDS
+            return _URGENT_SECONDS
+        return _USUAL_SECONDS if left <= _SHORT_HISTORY_PAGES else _SLOW_SECONDS
 
     def want_job(self, job: Digest) -> None:
         """Have the next checks find all of a job's events, until `lacks` says that they have."""
@@ -119,7 +119,7 @@ class ChainReader:
         self.is_check_due = True
 
     def want_lease(self, lease: Digest) -> None:
-        """The same for the opening of a lease."""
+        """Have the next checks find a lease's opening, until `lacks` says that they have."""
         self._checker.wanted_leases.add(lease)
         self.is_check_due = True
 
@@ -139,14 +139,14 @@ class ChainReader:
 
     def restore_lease(self, lease: Lease) -> None:
         """Put back a lease that the books have lost, if the contract has it open."""
-        view, block = self._view, self._standing.block()
+        view, block = self._view, self._comparison.block()
         if view.network.has_chain and view.is_lease_open(lease.id, block):
             job = lease.bid.job
             batch = EventBatch(terms={job: lease.terms}, bids={lease.id: lease.bid})
             if not view.job_state(job, block).is_open:
                 batch.closed.add(job)
             with self._database.writing() as session:
-                enter(session, batch, view.network)
+                enter_batch(session, batch, view.network)
 
     def unsettled_jobs(self, poster: str, seconds: float) -> dict[Digest, Terms]:
         """Find a poster's jobs that are open or have an open lease, searching for up to `seconds`.
@@ -162,15 +162,11 @@ class ChainReader:
                 self._view.chain.name,
             )
         self.advance(self._view.chain.block())
-        for job in self._standing.unsettled_jobs(poster, with_unbalanced=True):
+        for job in self._comparison.unsettled_jobs(poster, with_unbalanced=True):
             self.want_job(job)
         if self.is_check_due:
             self.check()
-        return self._standing.unsettled_jobs(poster)
-
-    @property
-    def _first_block(self) -> int:
-        return self._view.network.first_block
+        return self._comparison.unsettled_jobs(poster)
 
     def _read_short_history(self) -> bool:
         """Read all the gaps if that takes only a few requests. Return whether there were any."""

@@ -1,27 +1,16 @@
-"""Totals and pages of the books. Their cost does not grow with the number of payments."""
+"""Reads totals and pages of the books, at a cost that does not grow with their payments."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Executable,
-    Select,
-    and_,
-    cast,
-    literal,
-    true,
-    tuple_,
-    union_all,
-)
+from sqlalchemy import BigInteger, ColumnElement, Select, cast, literal, true, tuple_, union_all
 from sqlmodel import col, func, select
 
 from ledger.books.database import Database
-from ledger.books.payments import latest, of
+from ledger.books.payments import latest, payments_of
 from ledger.books.tables import (
     ArchiveRow,
     AuditRow,
@@ -36,7 +25,7 @@ from ledger.books.tables import (
 from market.base.record import Digest
 
 Mark = tuple[int, int]
-"""A payment's time and id. A page goes on from the mark of the last page's last payment."""
+"""A mark is a payment's time and id. A page starts after the previous page's last mark."""
 Jobs = Collection[Digest] | Select[Any]
 OPEN_JOBS = select(JobRow.id).where(col(JobRow.is_open) == literal(True))
 
@@ -45,7 +34,7 @@ _TIME, _ID, _KIND = col(PaymentRow.time), col(PaymentRow.id), col(PaymentRow.kin
 
 @dataclass(frozen=True)
 class Totals:
-    """The sums of some payments, and the balances that follow from them."""
+    """Holds the sums of some payments by kind, and derives balances from them."""
 
     sums: Mapping[str, int]
 
@@ -70,13 +59,13 @@ class Totals:
 
     @property
     def stake(self) -> int:
-        """What no lease has bonded."""
+        """This is the stake that no lease has bonded."""
         added = self.of(PaymentKind.STAKE, PaymentKind.UNBOND)
         return added - self.of(PaymentKind.UNSTAKE, PaymentKind.BOND)
 
     @property
     def in_escrow(self) -> int:
-        """Of a job, or of the whole market."""
+        """This has a meaning for a job's totals or the whole market's, but not an account's."""
         came_in = self.of(PaymentKind.ESCROW, PaymentKind.COMPENSATION)
         return came_in - self.earned - self.of(PaymentKind.REFUND)
 
@@ -95,38 +84,38 @@ class Replays(NamedTuple):
 
 
 class Reports:
-    """Each call blocks."""
+    """Answers the questions of the dashboard and of status commands. Each call blocks."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def last_block(self) -> int | None:
-        ((next_block,),) = self._rows(select(func.max(CursorRow.next_block)))
+        ((next_block,),) = self._database.rows(select(func.max(CursorRow.next_block)))
         return None if next_block is None else int(next_block) - 1
 
     def totals(self, account: str | None = None) -> Totals:
-        """Of one account, or of the whole market."""
+        """Return the totals of one account, or of the whole market."""
         sums = self._scalars(*(_total(kind, account) for kind in PaymentKind))
         return Totals(dict(zip(PaymentKind, sums, strict=True)))
 
     def counts(self) -> Counts:
         kinds = PaymentKind.ESCROW, PaymentKind.BOND, PaymentKind.UNBOND, PaymentKind.BURN
         jobs, leases, freed, slashes, open_jobs = self._scalars(
-            *(latest(of(kind, None), PaymentRow.ordinal) for kind in kinds),
+            *(latest(payments_of(kind, None), PaymentRow.ordinal) for kind in kinds),
             select(func.count()).select_from(OPEN_JOBS.subquery()),
         )
         return Counts(jobs, open_jobs, leases, max(0, leases - freed - slashes), slashes)
 
     def first_time(self, kind: PaymentKind, account: str | None = None) -> int | None:
-        return self._scalars(select(func.min(_TIME)).where(of(kind, account)))[0] or None
+        return self._scalars(select(func.min(_TIME)).where(payments_of(kind, account)))[0] or None
 
     def series(self, kind: PaymentKind, account: str | None, edges: range) -> list[int]:
-        """The sum from each edge up to the next."""
+        """Return the sum of the payments between each time in `edges` and the next."""
         first = select(cast(literal(edges.start, BigInteger), BigInteger).label("time"))
         edge = first.cte("edges", recursive=True)
         edge = edge.union_all(select(edge.c.time + edges.step).where(edge.c.time < edges[-1]))
         before = _total(kind, account).where(edge.c.time > _TIME).scalar_subquery()
-        rows = self._rows(select(edge.c.time, before).order_by(edge.c.time))
+        rows = self._database.rows(select(edge.c.time, before).order_by(edge.c.time))
         sums = [total or 0 for _, total in rows]
         return [later - earlier for earlier, later in pairwise(sums)]
 
@@ -138,7 +127,7 @@ class Reports:
         account: str | None = None,
         jobs: Jobs | None = None,
     ) -> list[PaymentRow]:
-        """Payments, newest first. A job is found by its escrow, and a lease by its bond."""
+        """Return payments, newest first. Escrows stand for jobs, and bonds for leases."""
         mark = tuple_(*(literal(number, BigInteger) for number in before or ()))
         older = [tuple_(_TIME, _ID) < mark] if before else []
         newest = _TIME.desc(), _ID.desc()
@@ -147,19 +136,18 @@ class Reports:
             for kind in kinds
         )
         found = union_all(*(query.subquery().select() for query in each_kind))
-        with self._database.reading() as session:
-            query = select(PaymentRow).where(_ID.in_(found)).order_by(*newest).limit(limit)
-            return list(session.exec(query))
+        query = select(PaymentRow).where(_ID.in_(found))
+        return self._database.all(query.order_by(*newest).limit(limit))
 
     def job_totals(self, jobs: Collection[Digest]) -> dict[Digest, Totals]:
         return self._totals_by(col(PaymentRow.job), jobs, jobs)
 
     def lease_totals(self, leases: Mapping[Digest, Digest]) -> dict[Digest, Totals]:
-        """`leases` gives each one's job."""
+        """Return each lease's totals. `leases` maps each lease to its job."""
         return self._totals_by(col(PaymentRow.lease), leases.keys(), set(leases.values()))
 
     def jobs(self, jobs: Collection[Digest]) -> dict[Digest, tuple[JobRow, int]]:
-        """Each with the time at which it was opened, or 0 if that is in unread history."""
+        """Return each job with the time when it was opened, or 0 if that is in unread history."""
         escrow = select(_TIME).where(
             PaymentRow.job == JobRow.id, PaymentRow.kind == PaymentKind.ESCROW
         )
@@ -169,18 +157,17 @@ class Reports:
 
     def leases(self, leases: Collection[Digest]) -> dict[Digest, LeaseRow]:
         query = select(LeaseRow).where(col(LeaseRow.id).in_(leases))
-        with self._database.reading() as session:
-            return {row.id: row for row in session.exec(query)}
+        return {row.id: row for row in self._database.all(query)}
 
     def miners(self, besides: Collection[str], skip: int, limit: int) -> list[str]:
-        """Those with a reputation, from the most leases finished."""
+        """Return miners that have a reputation, those with the most finished leases first."""
         miner = col(ReputationRow.miner)
         query = select(miner).where(miner.not_in(besides))
         query = query.order_by(col(ReputationRow.finished).desc(), miner)
-        return [found for (found,) in self._rows(query.offset(skip).limit(limit))]
+        return self._database.all(query.offset(skip).limit(limit))
 
     def replays(self) -> Replays:
-        """All that this node has made."""
+        """Count all the replays that this node has made."""
         count = select(func.count()).select_from(AuditRow)
         made, differed = self._scalars(count, count.where(col(AuditRow.agrees) == literal(False)))
         return Replays(made - differed, differed)
@@ -188,42 +175,39 @@ class Reports:
     def replays_of(self, leases: Collection[Digest]) -> dict[Digest, Replays]:
         agreed = func.count().filter(col(AuditRow.agrees))
         query = select(AuditRow.lease, agreed, func.count()).where(col(AuditRow.lease).in_(leases))
-        rows = self._rows(query.group_by(col(AuditRow.lease)))
+        rows = self._database.rows(query.group_by(col(AuditRow.lease)))
         return {lease: Replays(good, made - good) for lease, good, made in rows}
 
     def deliveries_of(self, leases: Collection[Digest]) -> dict[Digest, int]:
         query = select(ResultRow.lease, func.count()).where(col(ResultRow.lease).in_(leases))
         past = select(ArchiveRow.lease, ArchiveRow.tasks).where(col(ArchiveRow.lease).in_(leases))
-        return dict([*self._rows(query.group_by(col(ResultRow.lease))), *self._rows(past)])
+        counts = dict(self._database.rows(query.group_by(col(ResultRow.lease))))
+        return counts | dict(self._database.rows(past))
 
     def _totals_by(
         self, key: Any, wanted: Collection[Digest], jobs: Collection[Digest]
     ) -> dict[Digest, Totals]:
         sums: dict[Digest, dict[str, int]] = {name: defaultdict(int) for name in wanted}
         query = select(key, _KIND, col(PaymentRow.amount)).where(col(PaymentRow.job).in_(jobs))
-        for name, kind, amount in self._rows(query):
+        for name, kind, amount in self._database.rows(query):
             if name in sums:
                 sums[name][kind] += amount
         return {name: Totals(each) for name, each in sums.items()}
 
     def _scalars(self, *queries: Select[Any]) -> list[int]:
-        """In one statement, so that they agree with each other. One with no row gives zero."""
-        (row,) = self._rows(select(*(query.scalar_subquery() for query in queries)))
+        """Run queries as one statement, so that they are consistent. One with no row gives zero."""
+        (row,) = self._database.rows(select(*(query.scalar_subquery() for query in queries)))
         return [value or 0 for value in row]
-
-    def _rows(self, query: Executable) -> Sequence[Any]:
-        with self._database.reading() as session:
-            return session.connection().execute(query).all()
 
 
 def _among(kind: PaymentKind, account: str | None, jobs: Jobs | None) -> ColumnElement[bool]:
     if jobs is None:
-        return of(kind, account)
-    # Adding nothing hides the account's index. A verifier has far more payments than a job.
+        return payments_of(kind, account)
+    # Appending "" avoids the account's index, since a verifier has far more payments than a job.
     whose = true() if account is None else col(PaymentRow.account) + "" == account
-    return and_(col(PaymentRow.job).in_(jobs), col(PaymentRow.kind) == kind, whose)
+    return col(PaymentRow.job).in_(jobs) & (col(PaymentRow.kind) == kind) & whose
 
 
 def _total(kind: PaymentKind, account: str | None) -> Select[Any]:
     column = PaymentRow.market_total if account is None else PaymentRow.account_total
-    return latest(of(kind, account), column)
+    return latest(payments_of(kind, account), column)

@@ -22,11 +22,11 @@ _RECORDS: dict[type[SQLModel], Callable[[Any], object]] = {
     AuditRow: lambda row: None,
     ArchiveRow: lambda row: None,
 }
-"""Each table, and a call that raises if the signed message in one of its rows is torn."""
+"""This maps each table to a call that raises if the signed message in a row is damaged."""
 
 
 def salvage(path: Path) -> Iterator[SQLModel]:
-    """Yield the rows that are whole. A lease's results stop before the first that is not."""
+    """Yield the undamaged rows. A lease's results stop before its first damaged one."""
     address = f"{path.absolute().as_uri()}?mode=ro"
     with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(address, uri=True)) as database:
         database.row_factory = sqlite3.Row

@@ -1,4 +1,4 @@
-"""The books' tables. A change here needs a migration in `migrations/versions/`.
+"""Defines the books' tables. A change here needs a migration in `migrations/versions/`.
 
 Signed messages are kept as the JSON in which they travel.
 """
@@ -9,12 +9,12 @@ from sqlalchemy import BigInteger, Dialect, Index, String, TypeDecorator, false,
 from sqlmodel import Field, SQLModel
 
 ANY_ACCOUNT = text("ordinal > 0")
-"""True of every payment. A query must say so to use the whole market's index, which PostgreSQL
-would otherwise search from end to end for one account's or one job's payments."""
+"""This is true of every payment. A query must state it to use the whole market's index, which
+PostgreSQL would otherwise search from end to end for one account's or one job's payments."""
 
 
 class Amount(TypeDecorator[int]):
-    """Base units as decimal text, since they overflow every database's integers."""
+    """Stores base units as decimal text, since they overflow every database's integers."""
 
     impl = String
     cache_ok = True
@@ -40,7 +40,7 @@ class PaymentKind(StrEnum):
     CLAIM = "claim"
 
 
-# The chain's part. It follows from the market's events alone.
+# These tables are the chain's part of the books, and follow from the market's events alone.
 
 
 class CursorRow(SQLModel, table=True):
@@ -48,11 +48,11 @@ class CursorRow(SQLModel, table=True):
     market: str = Field(primary_key=True)
     next_block: int = Field(sa_type=BigInteger)
     last_hash: str | None = None
-    """Of the block before `next_block`. If the chain has another there, it has reorganised."""
+    """This is the hash of the block before `next_block`. Another hash there means a reorg."""
 
 
 class GapRow(SQLModel, table=True):
-    """Blocks before the cursor whose events the books may lack."""
+    """A gap is a range of blocks before the cursor whose events the books may lack."""
 
     __tablename__ = "gaps"
     first: int = Field(
@@ -60,7 +60,7 @@ class GapRow(SQLModel, table=True):
     )
     last: int = Field(sa_type=BigInteger)
     searched_for: str | None = None
-    """An account whose transactions in these blocks the books do hold."""
+    """The books do hold this account's transactions in these blocks."""
 
     @property
     def blocks(self) -> range:
@@ -68,15 +68,15 @@ class GapRow(SQLModel, table=True):
 
 
 class BalanceRow(SQLModel, table=True):
-    """The last block at which the market's tokens were what the books add up to."""
+    """Records the last block at which the market's token balance agreed with the books."""
 
     __tablename__ = "balances"
     market: str = Field(primary_key=True)
     block: int = Field(sa_type=BigInteger)
     surplus: int = Field(default=0, sa_type=Amount)
-    """Tokens that no event explains, such as those sent to the market directly."""
+    """No event explains these tokens, which may have been sent to the market directly."""
     searches: int = 0
-    """How often a later difference has been looked for in vain."""
+    """This counts the searches that failed to explain a later difference."""
 
 
 class JobRow(SQLModel, table=True):
@@ -123,13 +123,13 @@ class PaymentRow(SQLModel, table=True):
     job: str | None = None
     lease: str | None = None
     time: int = Field(sa_type=BigInteger, exclude=True)
-    """Its block's. An estimate, where the endpoint's logs do not tell it."""
+    """This is the block's time, or an estimate if the endpoint's logs leave it out."""
     ordinal: int = Field(sa_type=BigInteger, exclude=True)
-    """How many payments of its kind there have been, with this one."""
+    """This counts the payments of its kind, up to and including this one."""
     market_total: int = Field(sa_type=Amount, exclude=True)
-    """Their sum."""
+    """This is the sum of those payments."""
     account_total: int = Field(sa_type=Amount, exclude=True)
-    """The sum of those among them that are this account's."""
+    """This is the sum of those payments that are this account's."""
 
 
 class ReputationRow(SQLModel, table=True):
@@ -140,7 +140,7 @@ class ReputationRow(SQLModel, table=True):
 
 
 class StakeRow(SQLModel, table=True):
-    """Free and bonded together. An auction reads every miner's at once."""
+    """Holds a miner's free and bonded stake together. An auction reads every miner's at once."""
 
     __tablename__ = "stakes"
     miner: str = Field(primary_key=True)
@@ -157,10 +157,10 @@ CHAIN_TABLES = (
     BalanceRow,
     CursorRow,
 )
-"""In an order in which they can be emptied."""
+"""They can be emptied in this order without breaking a foreign key."""
 
 
-# This node's own part.
+# These tables hold the node's own records.
 
 
 class PostingRow(SQLModel, table=True):
@@ -177,7 +177,7 @@ class ResultRow(SQLModel, table=True):
 
 
 class ArchiveRow(SQLModel, table=True):
-    """All that a miner keeps of its results and vouchers once their lease is closed."""
+    """This is all that a miner keeps of its results and vouchers once their lease is closed."""
 
     __tablename__ = "archives"
     lease: str = Field(primary_key=True)
@@ -186,7 +186,7 @@ class ArchiveRow(SQLModel, table=True):
 
 
 class AuditRow(SQLModel, table=True):
-    """One replay of one task."""
+    """Records the outcome of one replay of a task."""
 
     __tablename__ = "audits"
     lease: str = Field(primary_key=True)
@@ -198,7 +198,7 @@ class AuditRow(SQLModel, table=True):
 
 
 class VoucherRow(SQLModel, table=True):
-    """A verifier's latest running voucher for a lease, or its latest final one."""
+    """Holds a verifier's latest running voucher for a lease, or its latest final one."""
 
     __tablename__ = "vouchers"
     lease: str = Field(primary_key=True)

@@ -1,1 +1,1 @@
-"""The connection to a chain, its contracts, and the sending of transactions."""
+"""This package connects to a chain, reads its contracts and sends transactions."""

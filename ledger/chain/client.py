@@ -1,4 +1,4 @@
-"""The connection to a chain. Every failure leaves here as a `ChainError` that says what to do."""
+"""Connects to a chain, and turns every failure into a `ChainError` that says what to do."""
 
 import json
 import time
@@ -81,7 +81,7 @@ class Block:
 
 @cache
 def artifact(name: str) -> dict[str, Any]:
-    """A contract's compiled ABI and bytecode."""
+    """Return a contract's compiled ABI and bytecode."""
     compiled: dict[str, Any] = json.loads(
         (files("ledger") / "artifacts" / f"{name}.json").read_text()
     )
@@ -103,7 +103,7 @@ class Chain:
 
     @property
     def credits_spent(self) -> int:
-        """What all requests so far would have cost on a metered plan."""
+        """All requests so far would have cost this many credits on a metered plan."""
         return self._endpoint.credits_spent
 
     @contextmanager
@@ -170,12 +170,12 @@ class Chain:
             return self.web3.eth.block_number
 
     def ask(self, method: str, *arguments: object) -> Any:
-        """One request, with its result as the endpoint gave it."""
+        """Make one request, and return its result as the endpoint gave it."""
         with self.explained():
             return self.web3.manager.request_blocking(RPCEndpoint(method), list(arguments))
 
     def block(self, number: int | None = None) -> Block:
-        """The latest, by default."""
+        """Return the block with this number, or the latest."""
         found = self.ask("eth_getBlockByNumber", "latest" if number is None else hex(number), False)
         if found is None:
             raise BehindError(self.name)
@@ -189,7 +189,7 @@ class Chain:
         )
 
     def now(self) -> int:
-        """The earliest time that the next block can have. An idle chain's last block is stale."""
+        """Return the earliest time for the next block. An idle chain's last block is stale."""
         return max(int(time.time()), self.block().time)
 
     def block_seconds(self, head: Block, may_rest: bool = False) -> float:
@@ -208,12 +208,12 @@ class Chain:
         return min(gaps) if is_steady else 0
 
     def nonce(self, address: str, block: int | None = None) -> int:
-        """How many transactions it has sent: by that block, or else with those that wait."""
+        """Count the transactions that an address had sent by `block`, or with those pending."""
         when = "pending" if block is None else hex(block)
         return int(self.ask("eth_getTransactionCount", address, when), 16)
 
     def fees(self) -> tuple[int | None, int]:
-        """The base fee and the going tip. Without EIP-1559 the tip is the whole price of gas."""
+        """Return the base fee and the suggested tip. Before EIP-1559 the tip is the whole price."""
         base = self.block().base_fee
         if base is not None:
             with suppress(RejectedError):
@@ -225,18 +225,17 @@ class Chain:
         base, tip = self.fees()
         return (base or 0) + tip
 
-    def transactions(self, block: int) -> list[dict[str, str]]:
-        """Return a block's transactions as the endpoint gives them."""
+    def find_transaction(self, block: int, sender: str, nonce: int) -> dict[str, str] | None:
+        """Return the sender's transaction with that nonce, if the block holds it."""
         if (found := self.ask("eth_getBlockByNumber", hex(block), True)) is None:
             raise BehindError(self.name)
-        return list(found["transactions"])
+        wanted, held = (sender.lower(), nonce), found["transactions"]
+        return next((t for t in held if (t["from"].lower(), int(t["nonce"], 16)) == wanted), None)
 
     def receipt(self, transaction: str) -> TxReceipt | None:
-        with self.explained():
-            try:
-                return self.web3.eth.get_transaction_receipt(HexStr(transaction))
-            except TransactionNotFound:
-                return None
+        with self.explained(), suppress(TransactionNotFound):
+            return self.web3.eth.get_transaction_receipt(HexStr(transaction))
+        return None
 
     def gas_balance(self, address: str) -> int:
         with self.explained():

@@ -1,4 +1,4 @@
-"""The token and the market contract, in the market's own types."""
+"""Reads and calls the token and the market contract, using the protocol's own types."""
 
 import math
 import time
@@ -24,16 +24,19 @@ from ledger.chain.paging import PageSize
 from ledger.chain.sender import Sender
 from market.base.errors import InputError
 from market.base.record import Digest
-from market.protocol.lease import Lease
+from market.protocol.lease import Lease, LeaseState
 from market.protocol.messages import Bid, Result, Terms, Verdict, Voucher
 from market.protocol.signing import Signed
 from market.settings.network import Network
 
+ENDINGS = (LeaseState.FINISHED, LeaseState.SLASHED, LeaseState.EXPIRED)
+"""These are in the order of the contract's `Ending`."""
 _IS_OPEN = (None, True, False)
 """This says, for each value of the contract's `Status`, whether the thing is open."""
 _TRIES_BEFORE_EXPIRY = 4
 
 Once = AbstractContextManager[TxReceipt | None]
+"""This guards a command's call, and yields the receipt of a stopped run. See `Sender.once`."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,11 @@ class Stake:
 
 
 @dataclass(frozen=True)
-class JobState:
+class JobOnChain:
     is_open: bool | None
-    """It is None if the job was never opened."""
+    """This is None if the job was never opened."""
     escrow: int
-    """What no lease has reserved."""
+    """This is the part of the job's money that no lease has reserved."""
 
 
 @dataclass(frozen=True)
@@ -55,19 +58,18 @@ class Event:
     name: str
     values: dict[str, Any]
     block: int
-    index: int
     transaction: str
     time: int | None = None
-    """Its block's, in Unix seconds. Older endpoints leave it out of their logs."""
+    """This is the block's time in Unix seconds. Older endpoints leave it out of their logs."""
 
     @property
     def job(self) -> Digest:
-        """The id of the job that it names, or nothing."""
+        """This is the id of the event's job, or empty if it names none."""
         return "0x" + self.values["job"].hex() if "job" in self.values else ""
 
     @property
     def lease(self) -> Digest:
-        """The id of the lease that it names, or nothing."""
+        """This is the id of the event's lease, or empty if it names none."""
         return "0x" + self.values["lease"].hex() if "lease" in self.values else ""
 
 
@@ -131,20 +133,19 @@ class MarketView:
     def stake_of(self, miner: str, block: int | None = None) -> Stake:
         return Stake(*self._read(self.market, "stakes", miner, block=block))
 
-    def job_state(self, job: Digest, block: int | None = None) -> JobState:
+    def job_state(self, job: Digest, block: int | None = None) -> JobOnChain:
         status, escrow = self._read(self.market, "jobs", job, block=block)
-        return JobState(_IS_OPEN[status], escrow)
+        return JobOnChain(_IS_OPEN[status], escrow)
 
     def is_job_open(self, job: Digest) -> bool | None:
-        """In the latest block, confirmed or not. None if the job was never opened."""
+        """Return whether the latest block has the job open, or None if it was never opened."""
         return self.job_state(job).is_open
 
     def escrow(self, job: Digest) -> int:
-        """What no lease has reserved."""
         return self.job_state(job).escrow
 
     def lease_state(self, lease: Digest, block: int | None = None) -> tuple[int, ...]:
-        """Return its status, and the units paid to its miner and to its committee."""
+        """Return a lease's status, and the units paid to its miner and to its committee."""
         return tuple(self._read(self.market, "leases", lease, block=block))
 
     def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:
@@ -158,7 +159,7 @@ class MarketView:
         return int(self._read(self.market, "CLAIM_WINDOW"))
 
     def events(self, first: int, last: int) -> list[Event]:
-        """In as many requests as the endpoint needs."""
+        """Return the events of these blocks, in as many requests as the endpoint needs."""
         events: list[Event] = []
         while first <= last:
             blocks, found = self.page(range(first, last + 1))
@@ -188,7 +189,7 @@ class MarketView:
                 return some, events
 
     def page_end(self, first: int, last: int) -> int:
-        """How far towards `last` one request is likely to get."""
+        """Return the last block, up to `last`, that one request from `first` is likely to reach."""
         return min(last, first + self._page_size.blocks - 1)
 
     def pages_in(self, blocks: int) -> int:
@@ -207,7 +208,7 @@ class MarketView:
             return None, None
 
     def events_in(self, block: Block) -> list[Event]:
-        """A server that lacks the block says so, whereas for a range it may answer with nothing."""
+        """Ask by hash, since a server that lacks the block may answer a range with nothing."""
         return self._logs({"blockHash": HexStr(block.hash)})  # type: ignore[typeddict-item]
 
     def events_of(self, receipt: TxReceipt) -> list[Event]:
@@ -215,24 +216,17 @@ class MarketView:
 
     def _logs(self, blocks: FilterParams) -> list[Event]:
         with self.chain.explained():
-            return self._decode(
-                self.chain.web3.eth.get_logs({**blocks, "address": self.market.address})
-            )
+            logs = self.chain.web3.eth.get_logs({**blocks, "address": self.market.address})
+            return self._decode(logs)
 
     def _decode(self, logs: Iterable[LogReceipt]) -> list[Event]:
-        known = [log for log in logs if bytes(log["topics"][0]) in self._events]
-        decoded = (self._events[bytes(log["topics"][0])].process_log(log) for log in known)
-        return [
-            Event(
-                entry["event"],
-                dict(entry["args"]),
-                entry["blockNumber"],
-                entry["logIndex"],
-                entry["transactionHash"].to_0x_hex(),
-                _time_of(log),
-            )
-            for entry, log in zip(decoded, known, strict=True)
-        ]
+        events = []
+        for log in logs:
+            if (kind := self._events.get(bytes(log["topics"][0]))) is not None:
+                values = dict(kind.process_log(log)["args"])
+                block, transaction = log["blockNumber"], log["transactionHash"].to_0x_hex()
+                events.append(Event(kind.name, values, block, transaction, _time_of(log)))
+        return events
 
     def _read(
         self, contract: Contract, function: str, *arguments: object, block: int | None = None
@@ -264,15 +258,12 @@ class MarketAccount:
         return cls(view, Sender(view.chain, key, locks, patience, confirmations, ceiling))
 
     def transferring(self, recipient: str, amount: int) -> Once:
-        """A block for a command's `transfer`. It gives the receipt of a stopped run, if any."""
         return self._sender.once(_encode(self._view.token, "transfer", recipient, amount))
 
     def staking(self, amount: int) -> Once:
-        """The same for `stake`."""
         return self._sender.once(_encode(self._view.market, "stake", amount))
 
     def unstaking(self, amount: int) -> Once:
-        """The same for `unstake`."""
         return self._sender.once(_encode(self._view.market, "unstake", amount))
 
     def transfer(self, recipient: str, amount: int) -> TxReceipt:
@@ -289,10 +280,11 @@ class MarketAccount:
 
     def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:
         structs, signatures = [bid.message.to_struct() for bid in bids], [b.signature for b in bids]
-        return self._call("hire", terms.to_struct(), structs, signatures, gas=self._patient(terms))
+        gas = self._until_deadline(terms)
+        return self._call("hire", terms.to_struct(), structs, signatures, gas=gas)
 
     def redeem(self, lease: Lease, vouchers: Mapping[str, Signed[Voucher]]) -> TxReceipt:
-        """`vouchers` are by verifier, and either all final or all not."""
+        """Redeem vouchers, given by their verifier's address. Either all are final or none is."""
         is_final = all(voucher.message.is_final for voucher in vouchers.values())
         tallies, gas = _tallies(lease, vouchers), self._before_expiry(lease)
         return self._call("redeem", *_structs(lease), tallies, is_final, gas=gas)
@@ -316,14 +308,14 @@ class MarketAccount:
         return self._call("expire", *_structs(lease))
 
     def close(self, terms: Terms) -> TxReceipt:
-        return self._call("close", terms.to_struct(), gas=self._patient(terms))
+        return self._call("close", terms.to_struct(), gas=self._until_deadline(terms))
 
     def claim(self, account: str, seconds: float = 0) -> TxReceipt:
-        """`seconds` lengthens the wait for cheaper gas, which may hold up the key."""
+        """Pay out a credit. Wait up to `seconds` for cheaper gas, which may hold up the key."""
         return self._call("claim", account, gas=replace(self._sender.ceiling, seconds=seconds))
 
     def flush(self) -> None:
-        """See through any transaction that an earlier run left in flight."""
+        """Finish any transaction that an earlier run left in flight."""
         with self._sender.turn():
             pass
 
@@ -336,7 +328,7 @@ class MarketAccount:
             )
 
     def _deposit(self, amount: int, function: str, *arguments: object) -> list[TxReceipt]:
-        """Approves exactly `amount`, under the lock so that no other approval replaces it."""
+        """Approve exactly `amount` and call. The lock keeps other approvals from replacing it."""
         token, market = self._view.token, self._view.network.market
         self._sender.wait_for_price()
         with self._sender.turn():
@@ -347,14 +339,15 @@ class MarketAccount:
             receipts = [self._sender.send(_encode(token, "approve", market, n)) for n in approvals]
             return [*receipts, self._call(function, *arguments)]
 
-    def _patient(self, terms: Terms) -> Ceiling:
-        """A job that holds an escrow waits for cheaper gas for as long as it may run."""
+    def _until_deadline(self, terms: Terms) -> Ceiling:
+        """Return a ceiling that waits for cheaper gas for as long as the job may run."""
         return replace(self._sender.ceiling, seconds=terms.deadline - time.time())
 
     def _before_expiry(self, lease: Lease) -> Ceiling:
-        """Once its claim window is over, anyone can expire a lease and so void its vouchers.
+        """Return a ceiling that is lifted shortly before the lease's claim window ends.
 
-        The ceiling is lifted shortly before that. The poster loses no pay by it, and waits on.
+        After that, anyone can expire the lease and so void its vouchers. The poster loses no pay
+        by this, and keeps waiting.
         """
         if self.address == lease.terms.poster or lease.terms.is_free:
             return self._sender.ceiling

@@ -1,4 +1,4 @@
-"""JSON-RPC over HTTP that outlasts an endpoint's passing troubles, and gives up on a dead one.
+"""Sends JSON-RPC over HTTP, retries after brief faults, and gives up on a dead endpoint.
 
 web3's own retries ignore `Retry-After` and errors in a JSON body, have no deadline, and treat a
 refused connection like a time-out.
@@ -19,8 +19,8 @@ from web3 import HTTPProvider
 from web3.exceptions import BadResponseFormat, TooManyRequests, Web3Exception
 from web3.types import RPCEndpoint, RPCResponse
 
-_HICCUPS = 2
-"""Retries after a gateway's error, a dropped connection or a lagging server, which may all last."""
+_TRANSIENT_RETRIES = 2
+"""A gateway's error, a dropped connection or a lagging server may last, so it gets few retries."""
 _RATE_LIMIT = re.compile(r"rate.?limit|rate exceeded|too many requests|request limit|per second")
 _LIMIT_EXCEEDED = -32005
 _UNKNOWN_BLOCK = re.compile(
@@ -43,7 +43,7 @@ class QuotaError(Web3Exception):
 
 @dataclass(frozen=True)
 class Retries:
-    """In seconds."""
+    """All of these times are in seconds."""
 
     connect: float = 5
     answer: float = 15
@@ -62,19 +62,19 @@ class Endpoint(HTTPProvider):
         self._retries = retries
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
-        """Anything but a read is repeated only where the endpoint says that it did nothing."""
+        """Retry a read. Retry anything else only if the endpoint says that it did nothing."""
         is_read = method.startswith("eth_") and not method.startswith("eth_send")
         deadline = time.monotonic() + self._retries.deadline
-        pause, hiccups = self._retries.first_pause, 0
+        pause, faults = self._retries.first_pause, 0
         while True:
             try:
                 return self._ask(method, params)
             except (TooManyRequests, UnknownBlockError, requests.RequestException) as error:
-                hiccups += _is_hiccup(error)
-                is_passing = isinstance(error, requests.ReadTimeout) or (
-                    _is_hiccup(error) and hiccups <= _HICCUPS
+                faults += _is_transient(error)
+                may_pass = isinstance(error, requests.ReadTimeout) or (
+                    _is_transient(error) and faults <= _TRANSIENT_RETRIES
                 )
-                if not isinstance(error, TooManyRequests) and not (is_read and is_passing):
+                if not isinstance(error, TooManyRequests) and not (is_read and may_pass):
                     raise
                 # Nodes that share an API key must not all come back at once.
                 wait = max(pause * random.uniform(0.5, 1), _asked_pause(error))
@@ -92,7 +92,7 @@ class Endpoint(HTTPProvider):
         fault = answer.get("error")
         if not isinstance(fault, dict) or fault.get("code") == 3 or "revert" in str(fault).lower():
             return cast(RPCResponse, answer)
-        message, fault["message"] = str(fault.get("message")).lower(), _words(fault)
+        message, fault["message"] = str(fault.get("message")).lower(), _error_text(fault)
         if fault.get("code") == HTTPStatus.PAYMENT_REQUIRED:
             raise QuotaError(fault["message"])
         # For logs, the standard code also means that the range is too wide.
@@ -107,7 +107,7 @@ class Endpoint(HTTPProvider):
 
 
 def _open_session(url: str) -> requests.Session:
-    """Reads proxies, certificates and .netrc once. That is a third of a request's cost."""
+    """Read proxies, certificates and .netrc once, which saves a third of each request's cost."""
     session = requests.Session()
     found = session.merge_environment_settings(url, {}, None, None, None)
     session.proxies, session.verify = found["proxies"], found["verify"]
@@ -126,19 +126,19 @@ def _parse(body: bytes) -> dict[str, Any]:
 
 
 def _refusal(error: requests.HTTPError) -> dict[str, Any]:
-    """Some endpoints give a JSON-RPC error an HTTP status too, and web3 then drops the body."""
+    """Return the JSON-RPC error in a response with an HTTP error status, whose body web3 drops."""
     response = error.response
-    if response is None or _is_hiccup(error):
+    if response is None or _is_transient(error):
         raise error
     try:
         fault = _parse(response.content).get("error")
     except BadResponseFormat:
         fault = None
-    words = _words(fault) if isinstance(fault, dict) else ""
+    text = _error_text(fault) if isinstance(fault, dict) else ""
     if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
-        raise TooManyRequests(words) from error
+        raise TooManyRequests(text) from error
     if response.status_code == HTTPStatus.PAYMENT_REQUIRED:
-        raise QuotaError(words)
+        raise QuotaError(text)
     if not isinstance(fault, dict):
         if response.status_code != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             raise error
@@ -146,13 +146,13 @@ def _refusal(error: requests.HTTPError) -> dict[str, Any]:
     return {"jsonrpc": "2.0", "id": None, "error": fault}
 
 
-def _words(fault: dict[str, Any]) -> str:
+def _error_text(fault: dict[str, Any]) -> str:
     """Return an error's message, and the `details` in which some providers give the cause."""
     parts = (fault.get(key) for key in ("message", "details"))
     return ": ".join(part for part in parts if isinstance(part, str) and part)
 
 
-def _is_hiccup(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return error.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR
     is_dropped = any(isinstance(cause, ProtocolError) for cause in error.args)

@@ -1,4 +1,4 @@
-"""The most that a key pays for gas, and the wait while gas costs more."""
+"""Limits what a key pays for gas, and waits while gas costs more."""
 
 import logging
 import time
@@ -19,23 +19,23 @@ class GasPriceError(ChainError):
 
 @dataclass(frozen=True)
 class Ceiling:
-    """What one transaction does while gas is dear."""
+    """A ceiling limits one transaction's gas price, and says how long it waits for that price."""
 
     price: int = MAX_GAS_PRICE * GWEI
-    """The most wei that it offers for a unit of gas."""
+    """The transaction offers at most this many wei for a unit of gas."""
     seconds: float = 0
-    """How long it waits for a lower price, if that is longer than its sender's patience."""
+    """It waits this long for a lower price, if that is longer than its sender's patience."""
     lifted_at: int | None = None
-    """The chain time from which it pays any price, because waiting on would forfeit pay."""
+    """From this chain time it pays any price, because waiting longer would forfeit pay."""
     sleep: Callable[[float], None] = time.sleep
-    """Passes the time between two looks at the price. It may raise to end the wait."""
+    """This is called between two readings of the price. It may raise to end the wait."""
 
     def is_lifted(self, chain: Chain) -> bool:
         return self.lifted_at is not None and chain.now() >= self.lifted_at
 
-    def explain(self, going: int) -> str:
+    def explain(self, current: int) -> str:
         return (
-            f"Gas costs {going / GWEI:,.6g} gwei, and max_gas_price in network.toml allows "
+            f"Gas costs {current / GWEI:,.6g} gwei, and max_gas_price in network.toml allows "
             f"{self.price / GWEI:,.6g}."
         )
 
@@ -43,20 +43,20 @@ class Ceiling:
         """Return once gas may be bought. Raise `GasPriceError` if the time runs out first."""
         seconds = max(patience, self.seconds)
         deadline, pause = time.monotonic() + seconds, _POLL_SECONDS[0]
-        has_said = False
-        while (going := chain.gas_price()) > self.price:
+        has_warned = False
+        while (current := chain.gas_price()) > self.price:
             if self.is_lifted(chain):
-                log.warning("%s Paying it, since a claim window is ending.", self.explain(going))
+                log.warning("%s Paying it, since a claim window is ending.", self.explain(current))
                 return
             if time.monotonic() > deadline:
                 raise GasPriceError(
-                    f"{self.explain(going)} It did not fall in {seconds:,.0f} s, so nothing was "
+                    f"{self.explain(current)} It did not fall in {seconds:,.0f} s, so nothing was "
                     "sent. Try again later, or raise max_gas_price."
                 )
-            if not has_said:
-                log.warning("%s Waiting for it to fall.", self.explain(going))
-                has_said = True
+            if not has_warned:
+                log.warning("%s Waiting for it to fall.", self.explain(current))
+                has_warned = True
             self.sleep(pause)
             pause = min(1.5 * pause, _POLL_SECONDS[1], patience / 8)
-        if has_said:
+        if has_warned:
             log.info("Gas is below the ceiling again.")

@@ -1,4 +1,4 @@
-"""The files in which a key's transactions are remembered until their outcome has been told."""
+"""Remembers a key's transactions in files, until the user has been told their outcome."""
 
 import logging
 import re
@@ -25,12 +25,12 @@ _LATER_VERSION = re.compile(rb'\{"version":([3-9]|[0-9]{2,}),')
 
 
 class Journal(Record):
-    """Stored before each offer, so that no crash or time-out loses sight of a transaction."""
+    """A journal is stored before each broadcast, so no crash or time-out loses a transaction."""
 
     version: Literal[1, 2] = 2
     fields: dict[str, str | int]
     since: int
-    """No earlier block can hold it."""
+    """No block before this one can hold the transaction."""
     tip: int = 0
     cap: int = 0
     hashes: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ def call_name(call: Mapping[str, object]) -> str:
 
 
 class Journals:
-    """One key's journals on one chain. A confirmed one that is still awaited is in `done/`."""
+    """Locates one key's journals on one chain. Those confirmed but still awaited are in `done/`."""
 
     def __init__(self, folder: Path, address: str, chain_id: int) -> None:
         self._folder = folder
@@ -80,7 +80,7 @@ def holding(path: Path, seconds: float) -> Iterator[Path]:
 
 
 def read_journal(path: Path) -> Journal | None:
-    """Return None if the file is damaged."""
+    """Return the journal at `path`, or None if the file is damaged."""
     data = path.read_bytes()
     try:
         return Journal.decode(data)
@@ -111,9 +111,8 @@ def rebuild_journal(chain: Chain, address: str, nonce: int, patience: float) -> 
         time.sleep(_POLL_SECONDS)
     with suppress(RejectedError, BehindError):
         for block in changes(lambda number: chain.nonce(address, number) > nonce, 0, head):
-            for found in chain.transactions(block):
-                if (found["from"].lower(), int(found["nonce"], 16)) == (address.lower(), nonce):
-                    return _describe(chain, found, address, block)
+            if found := chain.find_transaction(block, address, nonce):
+                return _describe(chain, found, address, block)
     log.warning("%s cannot show what transaction %d from %s did.", chain.name, nonce, address)
     return None
 

@@ -5,7 +5,7 @@ _PAGES_BEFORE_WIDENING = 200
 
 
 class PageSize:
-    """Closes in on the limit from both sides, and forgets it now and then in case it has risen."""
+    """Searches for the limit from both sides, and forgets it now and then in case it has risen."""
 
     def __init__(self) -> None:
         self.blocks = _MOST_BLOCKS
@@ -15,7 +15,7 @@ class PageSize:
 
     @property
     def likely(self) -> int:
-        """What an answer will probably hold. `blocks` is more while the limit is being sought."""
+        """An answer probably holds this many blocks. During the search, `blocks` asks for more."""
         return (
             self._widest_served if self._narrowest_refused and self._widest_served else self.blocks
         )

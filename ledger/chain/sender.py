@@ -1,4 +1,4 @@
-"""The only way to send a transaction. It owns a key's nonces."""
+"""Sends every transaction, and so is the only code that chooses a key's nonces."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from filelock import FileLock
 from web3.types import TxParams, TxReceipt
 
 from ledger.chain.client import Chain, ChainError
-from ledger.chain.gas import Ceiling, GasPriceError
+from ledger.chain.gas import Ceiling
 from ledger.chain.journals import (
     Journal,
     Journals,
@@ -23,18 +23,16 @@ from ledger.chain.journals import (
     rebuild_journal,
     set_journal_aside,
 )
-from ledger.chain.transaction import NoGasError, PendingTransaction
+from ledger.chain.transaction import PendingTransaction
 from market.base.errors import InputError
 from market.base.files import write_file, writing
-
-__all__ = ["GasPriceError", "NoGasError", "Sender"]
 
 log = logging.getLogger(__name__)
 
 _GAS_MARGIN = 100_000
-"""Added to an estimate: a slot that is emptied before inclusion costs more to write."""
+"""This is added to an estimate, since a slot that is emptied meanwhile costs more to write."""
 _REPEAT_SECONDS = 86_400
-"""After this long, the same command may as well be meant as a second payment."""
+"""After this long, a user who repeats a command may mean it as a second payment."""
 _RUN_AGAIN = "Nothing was sent now. To do it a second time, run the command again."
 
 
@@ -42,7 +40,7 @@ class Sender:
     """Sends for one key, also across processes that share `folder`.
 
     One transaction is mined at a time, and several may await their confirmations. Each has a
-    journal, which stays locked for as long as some process is seeing it through.
+    journal, which stays locked for as long as some process is waiting for its outcome.
     """
 
     def __init__(
@@ -64,11 +62,11 @@ class Sender:
         self._patience = patience
         self._confirmations = confirmations
         self._awaited: set[str] = set()
-        """The names of the calls whose `once` block is running."""
+        """This holds the names of the calls whose `once` block is running."""
 
     @contextmanager
     def turn(self, ceiling: Ceiling | None = None) -> Iterator[None]:
-        """Keeps other senders out, once any transaction that was left in flight has ended."""
+        """Keep other senders out, and first finish any transaction that was left in flight."""
         with ExitStack() as stack:
             with self._locking():
                 stack.enter_context(self._lock)
@@ -80,7 +78,7 @@ class Sender:
     def once(self, call: TxParams) -> Iterator[TxReceipt | None]:
         """Make a command that sends `call` safe to run again after it was stopped.
 
-        Gives the receipt of an earlier run that never reached the end of this block. If there is
+        Yield the receipt of an earlier run that never reached the end of this block. If there is
         none, the block sends `call`. Either way it should tell the user before it ends.
         """
         name = call_name(call)
@@ -93,11 +91,11 @@ class Sender:
             path.unlink(missing_ok=True)
 
     def wait_for_price(self, ceiling: Ceiling | None = None) -> None:
-        """Call it before a turn, so that the wait keeps no urgent transaction out."""
+        """Wait for cheap gas. Do so before `turn`, so that no urgent transaction is kept out."""
         (ceiling or self.ceiling).wait(self._chain, self._patience)
 
     def send(self, call: TxParams, ceiling: Ceiling | None = None) -> TxReceipt:
-        """Have `call` confirmed exactly once. Raises `RevertedError` if a contract refuses it."""
+        """Have `call` confirmed exactly once. Raise `RevertedError` if a contract refuses it."""
         call, ceiling = {**call, "from": self.address}, ceiling or self.ceiling
         self.wait_for_price(ceiling)
         deadline = time.monotonic() + self._patience
@@ -116,20 +114,20 @@ class Sender:
         return receipt
 
     def _attempt(self, call: TxParams, ceiling: Ceiling) -> TxReceipt | None:
-        """Returns None if another transaction took the nonce, so that ours can never be mined."""
+        """Send `call`. Return None if another transaction took the nonce, which voids ours."""
         with ExitStack() as stack:
             with self.turn(ceiling):
                 journal = self._draft(call)
                 path = self._journals.in_flight(journal.nonce)
                 with self._locking():
                     stack.enter_context(holding(path, self._patience))
-                flight = PendingTransaction(
+                pending = PendingTransaction(
                     self._chain, self._key, path, journal, self._patience, ceiling
                 )
-                receipt = flight.reach(0)
+                receipt = pending.reach(0)
             if self._confirmations:
-                receipt = flight.reach(self._confirmations)
-            self._file(path, journal, receipt)
+                receipt = pending.reach(self._confirmations)
+            self._retire_journal(path, journal, receipt)
             return receipt
 
     def _draft(self, call: TxParams) -> Journal:
@@ -144,7 +142,7 @@ class Sender:
         return Journal.model_validate({"fields": fields, "since": since, "is_awaited": is_awaited})
 
     def _adopt(self, nonce: int, ceiling: Ceiling) -> None:
-        """See a transaction through, unless the process that sent it is still doing so."""
+        """Finish a transaction in flight, unless the process that sent it is still doing so."""
         with suppress(TimeoutError), holding(self._journals.in_flight(nonce), seconds=0) as path:
             if not path.exists():
                 return
@@ -152,19 +150,19 @@ class Sender:
                 self._rebuild(nonce)
                 set_journal_aside(path)
             else:
-                self._file(path, journal, self._see_through(path, journal, ceiling))
+                self._retire_journal(path, journal, self._finish(path, journal, ceiling))
 
-    def _see_through(self, path: Path, journal: Journal, ceiling: Ceiling) -> TxReceipt | None:
+    def _finish(self, path: Path, journal: Journal, ceiling: Ceiling) -> TxReceipt | None:
         earlier = [other for other in self._journals.nonces() if other < journal.nonce]
-        # After a gap it can never be mined: it was for a test chain that has been reset.
+        # A nonce after a gap can never be mined. It was for a test chain that has been reset.
         is_after_gap = journal.nonce > self._next_nonce(earlier)
         if is_after_gap and not any(map(self._chain.receipt, journal.hashes)):
             return None
-        flight = PendingTransaction(self._chain, self._key, path, journal, self._patience, ceiling)
-        return flight.reach(self._confirmations)
+        pending = PendingTransaction(self._chain, self._key, path, journal, self._patience, ceiling)
+        return pending.reach(self._confirmations)
 
-    def _file(self, path: Path, journal: Journal, receipt: TxReceipt | None) -> None:
-        """Put away the journal of a transaction that has ended."""
+    def _retire_journal(self, path: Path, journal: Journal, receipt: TxReceipt | None) -> None:
+        """Delete an ended transaction's journal, or keep it in `done/` if a command awaits it."""
         with writing(path):
             if journal.is_awaited and receipt is not None and receipt["status"] == 1:
                 done = self._journals.done(journal.fields)
@@ -191,7 +189,7 @@ class Sender:
             if (journal := read_journal(path)) is None:
                 set_journal_aside(path)
                 raise InputError(f"An earlier run of this command went through. {_RUN_AGAIN}")
-            receipt = self._see_through(path, journal, self.ceiling)
+            receipt = self._finish(path, journal, self.ceiling)
         if receipt is None or receipt["status"] != 1:
             path.unlink()
             return None
@@ -219,7 +217,7 @@ class Sender:
                 ) from None
 
     def _next_nonce(self, in_flight: list[int]) -> int:
-        """A reorg, or a lagging endpoint, makes the chain's count too low."""
+        """Return the next free nonce. After a reorg or with lag, the chain's count is too low."""
         return max([self._chain.nonce(self.address), *(nonce + 1 for nonce in in_flight)])
 
     def _estimate(self, call: TxParams) -> int:

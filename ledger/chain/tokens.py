@@ -14,16 +14,16 @@ from market.base.errors import InputError
 _WORD = 32
 _MOST_DECIMALS = 18
 _FAILED_CALL = re.compile(r"opcode|jump|stack|out ?of ?gas|evm|execution", re.IGNORECASE)
-"""An error that comes from the contract's code, and not from the endpoint."""
+"""This matches an error that comes from the contract's code, and not from the endpoint."""
 
 
 @dataclass(frozen=True)
-class Token:
+class TokenInfo:
     symbol: str
     decimals: int
 
 
-def inspect_token(chain: Chain, address: str) -> Token:
+def inspect_token(chain: Chain, address: str) -> TokenInfo:
     contract = chain.contract("RewardToken", address)
 
     def read(function: str, *arguments: str) -> bytes:
@@ -54,11 +54,11 @@ def inspect_token(chain: Chain, address: str) -> Token:
             f"{address} has {decimals} decimals and {supply:.3g} base units, and the market takes "
             f"at most {_MOST_DECIMALS} and {MAX_AMOUNT:.3g}. Choose another token."
         )
-    return Token(_symbol(read("symbol")), decimals)
+    return TokenInfo(_symbol(read("symbol")), decimals)
 
 
 def _symbol(answer: bytes) -> str:
-    """It is optional, and early tokens give it as one padded word."""
+    """Decode a token's symbol. A token may have none, and early ones give one padded word."""
     text = answer if len(answer) == _WORD else b""
     with suppress(DecodingError, OverflowError):
         text = text or decode(["bytes"], answer)[0]

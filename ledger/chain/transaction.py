@@ -1,4 +1,4 @@
-"""One transaction, from its first offer until it is confirmed or can never be."""
+"""Follows one transaction from its first broadcast until it is confirmed or can never be."""
 
 import logging
 import time
@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = (0.02, 1.0)
 _PRICED_OUT_POLL_SECONDS = 15
 _REPLACE_AFTER = 1 / 8
-"""The share of its patience after which a flight offers a quarter more."""
-_MOST_OVER_GOING = 4
-"""A cap this many times the going one is not raised, since the fee is then not what is wrong."""
+"""After this share of the sender's patience, a transaction offers a quarter more for gas."""
+_MAX_CAP_FACTOR = 4
+"""A cap this many times the current one is not raised, since the fee is then not what is wrong."""
 _INDEX_LAG_BLOCKS = 128
 """An endpoint is taken to serve the receipts of blocks older than this."""
 _WORTH_WAITING = ("nonce", "underpriced", "already known", "already imported", "base fee")
@@ -65,14 +65,14 @@ class PendingTransaction:
         self._is_priced_out = False
         self._offer_at = 0.0
         self._taken_at: int | None = None
-        """The height at which the nonce was first seen used with no receipt of ours."""
+        """At this height the nonce was first seen used, with no receipt for our transaction."""
         self._receipt: TxReceipt | None = None
         self._trouble = "Check that the chain is making blocks before you try again."
 
     def reach(self, depth: int) -> TxReceipt | None:
         """Wait until `depth` blocks follow the one that used the nonce.
 
-        Returns None if another transaction used it.
+        Return our transaction's receipt, or None if another transaction used the nonce.
         """
         if not self._journal.hashes:
             self._offer()
@@ -82,7 +82,7 @@ class PendingTransaction:
                 if self._has_reached(depth):
                     return self._receipt
             except (ChainError, WriteError) as error:
-                # Once one offer may be out, no failure ends the wait for it.
+                # The transaction may have been broadcast, so no failure ends the wait for it.
                 self._trouble = str(error)
             if time.monotonic() > self._deadline:
                 raise self._unconfirmed()
@@ -117,10 +117,10 @@ class PendingTransaction:
             return head.number >= self._receipt["blockNumber"] + depth
         if self._taken_at is None:
             self._taken_at = head.number
-        return head.number >= self._taken_at + depth and self._is_anothers(head, self._taken_at)
+        return head.number >= self._taken_at + depth and self._was_displaced(head, self._taken_at)
 
     def _find_receipt(self, head: Block) -> TxReceipt | None:
-        """An endpoint may still serve the receipt from a block that was reorganised away."""
+        """Return our receipt, unless the endpoint serves it from a block that a reorg removed."""
         for receipt in filter(None, map(self._chain.receipt, reversed(self._journal.hashes))):
             number = receipt["blockNumber"]
             block = head if number == head.number else self._chain.block(number)
@@ -128,24 +128,23 @@ class PendingTransaction:
                 return receipt
         return None
 
-    def _is_anothers(self, head: Block, taken_at: int) -> bool:
+    def _was_displaced(self, head: Block, taken_at: int) -> bool:
         """Return whether the blocks show that another transaction used the nonce.
 
-        A missing receipt proves nothing, and sending again on its word could pay twice. Neither
-        does the count of nonces at the head, which can run ahead while the next block is made.
+        A missing receipt proves nothing, and sending again because of it could pay twice. Nor does
+        the count of nonces at the head, which can run ahead while the next block is made.
         """
         first = max(self._journal.since, head.number - _INDEX_LAG_BLOCKS)
         address, nonce = self._key.address, self._journal.nonce
         for number in range(head.number, first - 1, -1):
-            for found in self._chain.transactions(number):
-                if (found["from"].lower(), int(found["nonce"], 16)) == (address.lower(), nonce):
-                    return found["hash"] not in self._journal.hashes
+            if found := self._chain.find_transaction(number, address, nonce):
+                return found["hash"] not in self._journal.hashes
         return head.number > taken_at or self._chain.nonce(address, max(first - 1, 0)) > nonce
 
     def _offer(self) -> None:
         earlier = self._journal
-        base, going_tip = self._chain.fees()
-        tip, cap = self._choose_fees(base or 0, going_tip)
+        base, suggested_tip = self._chain.fees()
+        tip, cap = self._choose_fees(base or 0, suggested_tip)
         self._offer_at = time.monotonic() + self._patience * _REPLACE_AFTER
         try:
             self._broadcast(tip, cap, is_legacy=base is None)
@@ -174,8 +173,8 @@ class PendingTransaction:
 
     def _choose_fees(self, base: int, tip: int) -> tuple[int, int]:
         """Return the tip and the cap of the next offer."""
-        earlier, going, cap = self._journal, base + tip, 2 * base + tip
-        if earlier.cap >= _MOST_OVER_GOING * cap and earlier.tip >= tip:
+        earlier, current, cap = self._journal, base + tip, 2 * base + tip
+        if earlier.cap >= _MAX_CAP_FACTOR * cap and earlier.tip >= tip:
             tip, cap = earlier.tip, earlier.cap
         elif earlier.hashes:
             tip, cap = max(tip, earlier.tip * 5 // 4 + 1), max(cap, earlier.cap * 5 // 4 + 1)
@@ -183,16 +182,16 @@ class PendingTransaction:
         if cap <= most or self._ceiling.is_lifted(self._chain):
             self._is_priced_out = False
             return tip, cap
-        self._note_price(going)
+        self._note_price(current)
         # Raising an offer that cannot be mined would leave no room to replace it later.
         if self._is_priced_out and 0 < earlier.cap <= most:
             return earlier.tip, earlier.cap
         return min(tip, most), most
 
-    def _note_price(self, going: int) -> None:
-        was_priced_out, self._is_priced_out = self._is_priced_out, going > self._ceiling.price
+    def _note_price(self, current: int) -> None:
+        was_priced_out, self._is_priced_out = self._is_priced_out, current > self._ceiling.price
         if self._is_priced_out:
-            self._trouble = self._ceiling.explain(going)
+            self._trouble = self._ceiling.explain(current)
             if not was_priced_out:
                 log.warning("%s Waiting for it to fall.", self._trouble)
             if time.monotonic() < self._ceiling_deadline:

@@ -1,1 +1,1 @@
-"""The log that stands in for a chain on a private network."""
+"""This package holds the log that stands in for a chain on a private network."""

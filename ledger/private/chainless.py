@@ -1,4 +1,4 @@
-"""A keeper's log behind the chain's interfaces, so that nothing above them knows the difference.
+"""Gives a private network's log the chain's interfaces, so that callers see no difference.
 
 Pages stand for blocks, and every amount is zero. Whatever else needs web3 raises `NoChainError`.
 """
@@ -11,7 +11,8 @@ from web3.types import TxReceipt
 
 from ledger.chain.client import BehindError, Block, Chain
 from ledger.chain.contracts import Event, MarketAccount, MarketView, Stake
-from ledger.private.rules import Call, Close, Expire, Finish, Hire, Open, Page, Slash, claim_window
+from ledger.private import rules
+from ledger.private.rules import Call, Page
 from market.base.errors import InputError
 from market.base.record import Digest
 from market.protocol.lease import Lease
@@ -20,7 +21,7 @@ from market.protocol.signing import Signed
 from market.settings.network import Network
 
 MOST_PAGES = 128
-"""In one answer."""
+"""One answer holds at most this many pages."""
 
 
 class NoChainError(InputError):
@@ -29,7 +30,7 @@ class NoChainError(InputError):
 
 
 class Log(Protocol):
-    """The keeper's own file, or a link to the keeper. Failures are `ChainError`s."""
+    """A log is the log server's own file, or a link to that server. It raises `ChainError`."""
 
     name: str
 
@@ -102,7 +103,7 @@ class LogView(MarketView):
         return 0
 
     def claim_window(self) -> int:
-        return claim_window(self.network)
+        return rules.claim_window(self.network)
 
     def page(self, blocks: range, *, newest: bool = False) -> tuple[range, list[Event]]:
         some = blocks[-MOST_PAGES:] if newest else blocks[:MOST_PAGES]
@@ -128,24 +129,26 @@ class LogAccount(MarketAccount):
         raise NoChainError
 
     def open(self, terms: Terms) -> list[TxReceipt]:
-        return [self._write(Open(terms=terms))]
+        return [self._write(rules.OpenJob(terms=terms))]
 
     def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:
-        return self._write(Hire(job=terms.digest(self._view.network.domain), bids=tuple(bids)))
+        job = terms.digest(self._view.network.domain)
+        return self._write(rules.HireMiners(job=job, bids=tuple(bids)))
 
     def redeem(self, lease: Lease, vouchers: Mapping[str, Signed[Voucher]]) -> TxReceipt:
-        return self._write(Finish(lease=lease.id, vouchers=tuple(vouchers.values())))
+        return self._write(rules.FinishLease(lease=lease.id, vouchers=tuple(vouchers.values())))
 
     def slash(
         self, lease: Lease, result: Signed[Result], verdicts: Mapping[str, Signed[Verdict]]
     ) -> TxReceipt:
-        return self._write(Slash(lease=lease.id, result=result, verdicts=tuple(verdicts.values())))
+        call = rules.SlashLease(lease=lease.id, result=result, verdicts=tuple(verdicts.values()))
+        return self._write(call)
 
     def expire(self, lease: Lease) -> TxReceipt:
-        return self._write(Expire(lease=lease.id))
+        return self._write(rules.ExpireLease(lease=lease.id))
 
     def close(self, terms: Terms) -> TxReceipt:
-        return self._write(Close(job=terms.digest(self._view.network.domain)))
+        return self._write(rules.CloseJob(job=terms.digest(self._view.network.domain)))
 
     def flush(self) -> None:
         """Nothing is ever left in flight."""
@@ -158,8 +161,8 @@ class LogAccount(MarketAccount):
 
 def _events(page: Page) -> list[Event]:
     events = []
-    for index, fact in enumerate(page.facts):
+    for fact in page.facts:
         ids = {"job": fact.job, "lease": fact.lease}
         values = fact.values | {key: bytes.fromhex(id[2:]) for key, id in ids.items() if id}
-        events.append(Event(fact.name, values, page.number, index, page.call, page.time))
+        events.append(Event(fact.name, values, page.number, page.call, page.time))
     return events

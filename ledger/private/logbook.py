@@ -1,4 +1,4 @@
-"""The log of a network with no chain, on its keeper's disk. Each call blocks, and is atomic."""
+"""Stores a private network's log on the log server's disk. Each call blocks, and is atomic."""
 
 import sqlite3
 import time
@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from ledger.chain.client import ChainError, RevertedError
-from ledger.private.rules import ENDINGS, BrokenRuleError, Call, Fact, LoggedJob, Page, Rules
+from ledger.chain.client import ChainError
+from ledger.chain.contracts import ENDINGS
+from ledger.private.rules import Call, Fact, LoggedJob, Page, Rules
 from market.base.blobs import digest_of
 from market.base.record import Digest
 from market.protocol.lease import Lease, LeaseState
@@ -33,7 +34,7 @@ class Logbook:
 
     @classmethod
     def create(cls, data: Path, network: Network) -> Self:
-        """Only with the network. A log begun again would contradict every member's books."""
+        """Begin a new network's log. A log begun again would contradict every member's books."""
         logbook, origin = cls(data, network), digest_of(network.market.encode())
         data.mkdir(parents=True, exist_ok=True)
         first = Page(number=0, parent=origin, time=int(time.time()), call=origin, facts=())
@@ -55,20 +56,15 @@ class Logbook:
             return found.is_open if (found := tables.job(job)) else None
 
     def write(self, caller: str, call: Call) -> Page:
-        """A call that is repeated, as after a lost answer, gets the page that it wrote."""
+        """Append the call's page. A repeated call, as after a lost answer, gets the same page."""
         name = digest_of(caller.encode() + call.encode())
         with self._tables("BEGIN IMMEDIATE") as tables:
             if earlier := tables.pages("WHERE call = ?", name):
                 return earlier[0]
             head = tables.head()
-            now = max(head.time, int(time.time()))
-            try:
-                facts = tuple(Rules(self._network, tables, caller, now).process(call))
-            except BrokenRuleError as error:
-                raise RevertedError(str(error), {}) from None
-            page = Page(
-                number=head.number + 1, parent=head.digest, time=now, call=name, facts=facts
-            )
+            now, number = max(head.time, int(time.time())), head.number + 1
+            facts = tuple(Rules(self._network, tables, caller, now).process(call))
+            page = Page(number=number, parent=head.digest, time=now, call=name, facts=facts)
             tables.append(page)
         return page
 
@@ -89,7 +85,7 @@ class Logbook:
 
 
 class _Tables:
-    """The pages, and beside them how each job and lease stands."""
+    """Holds the pages, and the current state of each job and lease."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._run = database.execute
@@ -117,9 +113,9 @@ class _Tables:
         row = (page.number, page.call, page.model_dump_json())
         self._run("INSERT INTO pages VALUES (?, ?, ?)", row)
         for fact in page.facts:
-            self._note(fact)
+            self._apply(fact)
 
-    def _note(self, fact: Fact) -> None:
+    def _apply(self, fact: Fact) -> None:
         match fact.name:
             case "JobOpened":
                 terms = Terms.from_struct(fact.values["terms"]).model_dump_json()

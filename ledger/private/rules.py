@@ -1,7 +1,7 @@
-"""The market's rules where there is no chain: those of `Market.sol`, with every amount zero.
+"""Applies the rules of `Market.sol` on a network with no chain, where every amount is zero.
 
-What is left of the contract then is to put a few facts in order. One node keeps them, in pages
-that stand where blocks would.
+All that the contract then does is to put a few facts in order. The log server records them in
+pages, which take the place of blocks.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field
 
+from ledger.chain.client import RevertedError
+from ledger.chain.contracts import ENDINGS
 from market.base.blobs import digest_of
 from market.base.errors import PeerError
 from market.base.record import Digest, Record
@@ -18,50 +20,48 @@ from market.protocol.messages import MAX_COMMITTEE, Bid, Result, Terms, Verdict,
 from market.protocol.signing import Signed, Uint64
 from market.settings.network import Network
 
-ENDINGS = (LeaseState.FINISHED, LeaseState.SLASHED, LeaseState.EXPIRED)
-"""As the contract numbers them."""
-_MAX_HIRES = 256
+_MAX_BIDS = 256
 
 
-class Open(Record):
+class OpenJob(Record):
     kind: Literal["open"] = "open"
     terms: Terms
 
 
-class Hire(Record):
+class HireMiners(Record):
     kind: Literal["hire"] = "hire"
     job: Digest
-    bids: Annotated[tuple[Signed[Bid], ...], Field(max_length=_MAX_HIRES)]
+    bids: Annotated[tuple[Signed[Bid], ...], Field(max_length=_MAX_BIDS)]
 
 
-class Close(Record):
+class CloseJob(Record):
     kind: Literal["close"] = "close"
     job: Digest
 
 
-class Finish(Record):
+class FinishLease(Record):
     kind: Literal["finish"] = "finish"
     lease: Digest
     vouchers: Annotated[tuple[Signed[Voucher], ...], Field(max_length=MAX_COMMITTEE)]
 
 
-class Slash(Record):
+class SlashLease(Record):
     kind: Literal["slash"] = "slash"
     lease: Digest
     result: Signed[Result]
     verdicts: Annotated[tuple[Signed[Verdict], ...], Field(max_length=MAX_COMMITTEE)]
 
 
-class Expire(Record):
+class ExpireLease(Record):
     kind: Literal["expire"] = "expire"
     lease: Digest
 
 
-Call = Open | Hire | Close | Finish | Slash | Expire
+Call = OpenJob | HireMiners | CloseJob | FinishLease | SlashLease | ExpireLease
 
 
 class Fact(Record):
-    """One of the contract's events, by its name and with its values."""
+    """A fact stands for one of the contract's events, and has the same name and values."""
 
     name: Literal["JobOpened", "JobClosed", "LeaseOpened", "Slashed", "LeaseClosed"]
     job: Digest
@@ -70,7 +70,7 @@ class Fact(Record):
 
 
 class Page(Record):
-    """What one call did. The first page is empty, and names the network."""
+    """A page records what one call did. The first page is empty, and names the network."""
 
     version: Literal[1] = 1
     number: Uint64
@@ -90,16 +90,12 @@ class LoggedJob:
     is_open: bool
 
 
-class Standing(Protocol):
-    """What the pages so far add up to."""
+class LogState(Protocol):
+    """Looks up jobs and leases as the pages so far have left them."""
 
     def job(self, job: Digest) -> LoggedJob | None: ...
 
     def lease(self, lease: Digest) -> Lease | None: ...
-
-
-class BrokenRuleError(PeerError):
-    """Its text is the name of the contract's error, where the contract has that rule."""
 
 
 def claim_window(network: Network) -> int:
@@ -109,30 +105,31 @@ def claim_window(network: Network) -> int:
 @dataclass(frozen=True)
 class Rules:
     network: Network
-    standing: Standing
+    state: LogState
     caller: str
     now: int
 
     def process(self, call: Call) -> list[Fact]:
+        """Return the call's facts, or raise `RevertedError` with the name of the broken rule."""
         _require(self.network.admits(self.caller), "NotAMember")
         match call:
-            case Open():
+            case OpenJob():
                 return self._open(call.terms)
-            case Hire():
+            case HireMiners():
                 return self._hire(call.job, call.bids)
-            case Close():
+            case CloseJob():
                 return self._close(call.job)
-            case Finish():
+            case FinishLease():
                 return self._finish(self._open_lease(call.lease), call.vouchers)
-            case Slash():
+            case SlashLease():
                 return self._slash(self._open_lease(call.lease), call.result, call.verdicts)
-            case Expire():
+            case ExpireLease():
                 return self._expire(self._open_lease(call.lease))
 
     def _open(self, terms: Terms) -> list[Fact]:
         network, job = self.network, terms.digest(self.network.domain)
         _require(self.caller == terms.poster, "NotThePoster")
-        _require(self.standing.job(job) is None, "JobExists")
+        _require(self.state.job(job) is None, "JobExists")
         _require(self.now <= terms.deadline, "DeadlinePassed")
         is_ours = (terms.committee, terms.threshold) == (network.committee, network.threshold)
         _require(is_ours, "BadCommittee")
@@ -144,14 +141,14 @@ class Rules:
         _require(self.caller == terms.poster, "NotThePoster")
         _require(self.now <= terms.deadline, "DeadlinePassed")
         domain = self.network.domain
-        sound = {s.message.digest(domain): s.message for s in bids if self._is_sound(job, s)}
+        chosen = {s.message.digest(domain): s.message for s in bids if self._is_acceptable(job, s)}
         return [
             Fact(name="LeaseOpened", job=job, lease=lease, values={"bid": bid.to_struct()})
-            for lease, bid in sound.items()
-            if self.standing.lease(lease) is None
+            for lease, bid in chosen.items()
+            if self.state.lease(lease) is None
         ]
 
-    def _is_sound(self, job: Digest, signed: Signed[Bid]) -> bool:
+    def _is_acceptable(self, job: Digest, signed: Signed[Bid]) -> bool:
         bid = signed.message
         is_fresh = bid.job == job and self.now <= bid.expiry
         is_wanted = not bid.price and not bid.bond and self.network.admits(bid.miner)
@@ -188,7 +185,7 @@ class Rules:
     def _validate_tallies(
         self, lease: Lease, tallies: Sequence[Signed[Voucher]] | Sequence[Signed[Verdict]]
     ) -> None:
-        """A threshold of the committee has signed the same words about this lease."""
+        """Check that a threshold of the committee has signed one message about this lease."""
         _require(len(tallies) >= lease.terms.threshold, "TooFewTallies")
         counts = tallies[0].message
         _require(counts.earned <= counts.judged <= lease.bid.units, "BadCount")
@@ -198,13 +195,13 @@ class Rules:
         _require(all(tally.message == counts for tally in tallies), "CountsDiffer")
 
     def _open_job(self, job: Digest) -> Terms:
-        if (found := self.standing.job(job)) is None or not found.is_open:
-            raise BrokenRuleError("JobNotOpen")
+        if (found := self.state.job(job)) is None or not found.is_open:
+            raise RevertedError("JobNotOpen", {})
         return found.terms
 
     def _open_lease(self, lease: Digest) -> Lease:
-        if (found := self.standing.lease(lease)) is None or not found.is_open:
-            raise BrokenRuleError("LeaseNotOpen")
+        if (found := self.state.lease(lease)) is None or not found.is_open:
+            raise RevertedError("LeaseNotOpen", {})
         return found
 
     def _signer(self, signed: Signed[Any]) -> str | None:
@@ -221,4 +218,4 @@ def _closed(lease: Lease, state: LeaseState, sound: int) -> Fact:
 
 def _require(condition: bool, rule: str) -> None:
     if not condition:
-        raise BrokenRuleError(rule)
+        raise RevertedError(rule, {})

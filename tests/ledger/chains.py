@@ -1,4 +1,4 @@
-"""A real anvil, a faulty endpoint in front of it, and a lease on it."""
+"""Provides a real anvil, a faulty endpoint in front of it, and a lease on it."""
 
 import json
 import threading
@@ -20,7 +20,7 @@ from tests.waiting import wait_for
 
 
 class LocalChain:
-    """The contracts, and no nodes."""
+    """A local chain has the contracts deployed, and runs no nodes."""
 
     def __init__(self, home, network):
         self.home, self.network = home, network
@@ -30,7 +30,7 @@ class LocalChain:
         self._funded = set()
 
     def connect(self, key=None, funded=True, books=None, **changes):
-        """`changes` are to the network file that this one party has."""
+        """Open a party's connection. `changes` apply to that party's copy of the network file."""
         key = key or new_key()
         if funded and key.address not in self._funded:
             self._funded.add(key.address)
@@ -40,7 +40,7 @@ class LocalChain:
 
     @contextmanager
     def by_hand(self):
-        """Blocks are mined only when the test says so. Gives threads to wait for them in."""
+        """Mine blocks only when the test says so. Yield threads that can wait for them."""
         self.rpc("evm_setAutomine", False)
         with ThreadPoolExecutor(2) as pool:
             try:
@@ -53,15 +53,15 @@ class LocalChain:
             self.rpc("evm_mine")
 
     def age(self, blocks):
-        """Adds empty blocks, faster than `mine`."""
+        """Add empty blocks, faster than `mine` does."""
         self.rpc("anvil_mine", hex(blocks), "0x0")
 
     def reorganise(self, depth):
-        """Replaces the newest blocks with empty ones."""
+        """Replace the newest blocks with empty ones."""
         self.rpc("anvil_reorg", depth, [])
 
     def waiting(self):
-        """The transactions in the pool, once there is one."""
+        """Return the transactions in the pool, once there is one."""
 
         def pending():
             queues = self.rpc("txpool_content")["pending"].values()
@@ -90,17 +90,17 @@ class Proxy(ThreadingHTTPServer):
         return requests.post(self._upstream, json=request, timeout=30).json()
 
     def on(self, wanted, fault):
-        """Lets `fault(params)` answer one method."""
+        """Let `fault(params)` answer one method."""
         usual = self.answer
         self.answer = lambda name, params: fault(params) if name == wanted else usual(name, params)
 
     def fail(self, wanted, *answers):
-        """Gives these answers to one method, and then true ones."""
+        """Give these answers to one method, and then true ones."""
         left = list(answers)
         self.on(wanted, lambda params: left.pop(0) if left else self.forward(wanted, params))
 
     def limit_logs(self, blocks):
-        """Refuses a wider range of logs, in the words of Alchemy's free plan."""
+        """Refuse a wider range of logs, in the words of Alchemy's free plan."""
         usual = self.answer
         refusal = failure(-32600, f"eth_getLogs takes up to a {blocks} block range")
 
@@ -111,7 +111,7 @@ class Proxy(ThreadingHTTPServer):
         self.on("eth_getLogs", limited)
 
     def prune_state(self, depth):
-        """Keeps the state of only the newest blocks, as most full nodes do."""
+        """Keep the state of only the newest blocks, as most full nodes do."""
         usual = self.answer
 
         def pruned(method, params):
@@ -161,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Deal:
-    """An open job with one lease."""
+    """A deal is an open job with one lease."""
 
     def __init__(self, chain, miner=MINER, wallet=None, terms=None, **bid):
         self.domain, self.wallet = chain.network.domain, wallet or new_key().address
@@ -184,7 +184,7 @@ class Deal:
         self.poster.account.redeem(self.lease, {VERIFIER.address: self.voucher(units, final=True)})
 
     def close(self):
-        """Returns the job's totals by kind, once they are seen to balance."""
+        """Close the job, check that its totals balance, and return them by kind."""
         self.poster.account.close(self.terms)
         self.poster.books.follow(self.poster.view)
         assert not self.poster.books.reader(self.poster.view).lacks_urgently

@@ -1,4 +1,4 @@
-"""A PostgreSQL server of the tests' own, on loopback, that asks for a password."""
+"""Runs a PostgreSQL server for the tests. It listens on loopback and asks for a password."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ class Postgres:
         self._how = {"cwd": folder, "stdout": subprocess.DEVNULL}
         (folder / "password").write_text(PASSWORD)
         if os.geteuid() == 0:
-            # It refuses to run as root.
+            # PostgreSQL refuses to run as root.
             self._how |= {"user": "nobody", "extra_groups": []}
             for path in (folder, folder / "password"):
                 shutil.chown(path, "nobody")

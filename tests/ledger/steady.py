@@ -1,4 +1,4 @@
-"""A chain whose blocks come by a virtual clock, and what a node's watch of it costs."""
+"""Makes a chain's blocks by a virtual clock, and measures what a node spends on watching it."""
 
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -9,13 +9,13 @@ from trio.testing import MockClock
 from node.runtime.watch import ChainWatch
 
 FREE_CREDITS = 3_000_000
-"""What Infura's free plan allows in a day."""
+"""Infura's free plan allows this much in a day."""
 _DAY = 86_400
 _WARM_UP_SECONDS = 30
 
 
 class SteadyChain:
-    """A proxy's `answer` that follows the real chain's head with an empty block every so often."""
+    """Answers for a proxy, and adds an empty block after the real chain's head at a fixed pace."""
 
     def __init__(self, forward, block_seconds):
         self.seconds = self.requests = self.credits = 0
@@ -69,11 +69,11 @@ class Day:
     requests: float
     credits: float
     lag_seconds: float
-    """The furthest that the books fell behind what the chain had confirmed."""
+    """The books fell at most this far behind what the chain had confirmed."""
 
 
 def measure_idling(connection, chain, seconds):
-    """Runs the node's watch for so many virtual seconds, and scales its cost to a day."""
+    """Run the node's watch for so many virtual seconds, and scale its cost to a day."""
 
     async def at_once(function, *args, **kwargs):
         await trio.lowlevel.checkpoint()

@@ -1,4 +1,4 @@
-"""The books, on both databases."""
+"""The books behave the same on SQLite and on PostgreSQL."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -94,7 +94,7 @@ def refused(rule, act, *arguments, **options):
     assert caught.value.name == rule
 
 
-def test_only_its_poster_opens_staffs_and_closes_a_job(market):
+def test_only_its_poster_opens_hires_for_and_closes_a_job(market):
     job = FreeJob(market)
     refused("NotThePoster", job.stranger.open, job.terms)
     refused("NotThePoster", job.stranger.hire, job.terms, [job.bid()])

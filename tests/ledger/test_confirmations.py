@@ -1,4 +1,4 @@
-"""Block times, confirmation depth and reorgs."""
+"""Transactions and the books respect block times, confirmations and reorgs."""
 
 import pytest
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def wait_for_looks(proxy):
-    """Until a sender has seen the chain as it is now, and has gone on waiting."""
+    """Wait until a sender has seen the chain as it is now, and has gone on waiting."""
     proxy.methods.clear()
     wait_for(lambda: proxy.methods.count("eth_getTransactionCount") >= 2, 10)
 

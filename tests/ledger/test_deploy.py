@@ -1,4 +1,4 @@
-"""`network deploy`, run in this process so that each case does not load web3 again."""
+"""Tests `network deploy` in this process, so that each case does not load web3 again."""
 
 import json
 import subprocess
@@ -38,7 +38,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def deploy(chain, home):
-    """With the key that holds the chain's tokens."""
+    """Run the command with the key that holds the chain's tokens."""
 
     def run(*flags, url=chain.network.rpc_url):
         key = TestnetFiles(chain.home).faucet_key
@@ -55,7 +55,7 @@ def deploy(chain, home):
 
 @pytest.fixture(scope="module")
 def dollars(chain):
-    """Deploys a token with the given decimals and supply."""
+    """Deploy a token with the given decimals and supply."""
     source = (ROOT / "contracts/test/support/Dollar.sol").read_text()
     wanted = {"outputSelection": {"*": {"Dollar": ["evm.bytecode.object"]}}, "evmVersion": "cancun"}
     order = {"language": "Solidity", "sources": {"d": {"content": source}}, "settings": wanted}

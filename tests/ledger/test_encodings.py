@@ -22,13 +22,13 @@ COUNTS = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=2).map(sorted)
 
 @pytest.fixture(scope="module")
 def deal(chain):
-    """Free, so that the escrow covers any count."""
+    """The job is free, so that its escrow covers any count."""
     return Deal(chain, terms={"fee": 0}, price=0, units=2**64 - 1)
 
 
 @pytest.fixture(scope="module")
 def trial(chain):
-    """An account whose calls run in the contract and leave no trace."""
+    """This account's calls run in the contract and leave no trace."""
 
     def call(transaction, _ceiling):
         with chain.view.chain.explained():

@@ -1,4 +1,4 @@
-"""An RPC endpoint's faults, made by a proxy in front of a real chain."""
+"""Tests the faults of an RPC endpoint, which a proxy in front of a real chain makes."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The ceiling on the price of gas."""
+"""Transactions respect the ceiling on the price of gas."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

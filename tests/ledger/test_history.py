@@ -1,4 +1,4 @@
-"""A network whose history takes more requests than anyone should wait for."""
+"""Parties can join a network whose history takes more requests than anyone should wait for."""
 
 import shutil
 from contextlib import suppress
@@ -25,7 +25,7 @@ QUICK = Timing(poll=0.02, chain=20)
 
 
 class Past:
-    """Jobs from long ago, and a poster's books as they were before the first was settled."""
+    """Holds old jobs, and a poster's books as they were before the first was settled."""
 
     def __init__(self, chain, folder):
         self.settled, self.stale_books = Deal(chain, new_key()), folder
@@ -53,7 +53,7 @@ def past(chain, tmp_path_factory):
 
 @pytest.fixture
 def join(chain, proxy, tmp_path):
-    """Opens a key's books anew, behind an endpoint that serves ten blocks of logs a request."""
+    """Open a key's books anew, behind an endpoint that serves ten blocks of logs a request."""
     proxy.limit_logs(10)
     network = chain.network.model_copy(update={"rpc_url": proxy.url, "timing": QUICK})
     return lambda key: Connection.open(chain.home, network, key, tmp_path)

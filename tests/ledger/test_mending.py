@@ -1,4 +1,4 @@
-"""Books that lose logs, their file or their room."""
+"""The books recover from lost logs, a damaged file and a full disk."""
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ NOTHING = {"result": []}
 
 @contextmanager
 def losing_logs(proxy):
-    """The next page of logs that has any comes back empty."""
+    """Make the next page of logs that has any come back empty."""
     lost = []
 
     def lose_once(params):
@@ -42,7 +42,7 @@ def losing_logs(proxy):
 
 
 def leave_no_room(connection, _record):
-    """SQLite then answers as it does on a full disk."""
+    """Make SQLite answer as it does on a full disk."""
     connection.execute("PRAGMA max_page_count = 1")
 
 

@@ -1,4 +1,4 @@
-"""How often a node asks its endpoint, and how long it waits for the chain."""
+"""Tests how often a node asks its endpoint, and how long it waits for the chain."""
 
 from types import SimpleNamespace
 

@@ -21,7 +21,7 @@ PEER = "/ip4/127.0.0.1/tcp/4001/p2p/12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj
 
 
 class User:
-    """A home whose wallet is also its node's key."""
+    """This home's wallet is also its node's key."""
 
     def __init__(self, chain, root):
         self.chain, self.home, self.terminal = chain, Home(root), Terminal(root)
@@ -32,7 +32,7 @@ class User:
         self.account = chain.connect(self.key).account
 
     def kill_while_sending(self, *command, after=0):
-        """Kills the command with its transaction in the pool, once `after` others are mined."""
+        """Kill the command with its transaction in the pool, once `after` others are mined."""
         nonce = self.chain.view.chain.nonce(self.key.address)
         process = self.terminal.start(*command)
         try:

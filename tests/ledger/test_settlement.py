@@ -1,4 +1,4 @@
-"""The bindings and the books against the compiled contracts."""
+"""Tests the bindings and the books against the compiled contracts."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor

@@ -1,1 +1,1 @@
-"""Alembic migrations of the books."""
+"""This package holds the Alembic migrations of the books."""

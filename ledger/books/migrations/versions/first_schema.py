@@ -1,4 +1,4 @@
-"""The first schema."""
+"""Creates the books' first tables."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, String, text

@@ -1,4 +1,4 @@
-"""What the books say of jobs, leases and tokens, beside what the contract held at their block."""
+"""Compares the books' jobs, leases and tokens with what the contract held at the books' block."""
 
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -17,11 +17,11 @@ from market.protocol.messages import Bid, Terms
 T = TypeVar("T")
 
 _NEWEST_JOBS = 64
-_IS_OPEN = col(LeaseRow.state) == LeaseState.OPEN
-_SEEMS_OPEN = _IS_OPEN & ~col(LeaseRow.has_ended)
+NO_ENDING_READ = col(LeaseRow.state) == LeaseState.OPEN
+SEEMS_OPEN = NO_ENDING_READ & ~col(LeaseRow.has_ended)
 
 
-class Standing:
+class Comparison:
     def __init__(self, view: MarketView, database: Database, owner: str | None) -> None:
         self.owner = owner
         self._view = view
@@ -36,26 +36,23 @@ class Standing:
 
         `with_unbalanced` adds those whose ending the books lack, or whose money does not add up.
         """
-        leased = select(LeaseRow.job).where(_IS_OPEN if with_unbalanced else _SEEMS_OPEN)
+        leased = select(LeaseRow.job).where(NO_ENDING_READ if with_unbalanced else SEEMS_OPEN)
         is_wanted = col(JobRow.is_open) | col(JobRow.id).in_(leased)
         if with_unbalanced:
             escrows = self._reports.page([PaymentKind.ESCROW], _NEWEST_JOBS, account=poster)
             totals = self._reports.job_totals([str(escrow.job) for escrow in escrows])
             is_wanted |= col(JobRow.id).in_([job for job in totals if totals[job].in_escrow])
-        with self._database.reading() as session:
-            rows = session.exec(select(JobRow).where(JobRow.poster == poster, is_wanted))
-            return {row.id: Terms.decode(row.terms) for row in rows}
+        rows = self._database.all(select(JobRow).where(JobRow.poster == poster, is_wanted))
+        return {row.id: Terms.decode(row.terms) for row in rows}
 
     def open_jobs_after(self, job: Digest, limit: int) -> list[Digest]:
         query = select(JobRow.id).where(col(JobRow.is_open), JobRow.id > job)
-        with self._database.reading() as session:
-            return list(session.exec(query.order_by(col(JobRow.id)).limit(limit)))
+        return self._database.all(query.order_by(col(JobRow.id)).limit(limit))
 
     def open_leases_after(self, lease: Digest, limit: int) -> dict[Digest, Digest]:
-        """Return each one's job."""
-        query = select(LeaseRow.id, LeaseRow.job).where(_IS_OPEN, LeaseRow.id > lease)
-        with self._database.reading() as session:
-            return dict(session.exec(query.order_by(col(LeaseRow.id)).limit(limit)).all())
+        """Return the next open leases in the order of their ids, each with its job."""
+        query = select(LeaseRow.id, LeaseRow.job).where(NO_ENDING_READ, LeaseRow.id > lease)
+        return dict(self._database.rows(query.order_by(col(LeaseRow.id)).limit(limit)))
 
     def own_open_leases(self, jobs: Collection[Digest], with_judged: bool) -> dict[Digest, Digest]:
         """Return the job of each lease that the owner works on, or that is one of these jobs'.
@@ -65,30 +62,26 @@ class Standing:
         is_own = (col(LeaseRow.miner) == self.owner) | col(LeaseRow.job).in_(jobs)
         if with_judged and self.owner:
             is_own |= col(JobRow.terms).contains(self.owner)
-        query = select(LeaseRow.id, LeaseRow.job).join(JobRow).where(_SEEMS_OPEN, is_own)
-        with self._database.reading() as session:
-            return dict(session.exec(query).all())
+        query = select(LeaseRow.id, LeaseRow.job).join(JobRow).where(SEEMS_OPEN, is_own)
+        return dict(self._database.rows(query))
 
     def leases_in_doubt(self, job: Digest) -> list[Digest]:
         """Return a job's leases, beginning with those whose ending the books lack."""
         query = select(LeaseRow.id).where(LeaseRow.job == job)
-        with self._database.reading() as session:
-            return list(session.exec(query.order_by(col(LeaseRow.has_ended).desc())))
+        return self._database.all(query.order_by(col(LeaseRow.has_ended).desc()))
 
     def opening_block(self, job: Digest) -> int:
         """Return the block that opened a job, or the market's first if the books lack it."""
         is_escrow = col(PaymentRow.kind) == PaymentKind.ESCROW
-        with self._database.reading() as session:
-            found = session.exec(select(PaymentRow.block).where(PaymentRow.job == job, is_escrow))
-            return found.first() or self._view.network.first_block
+        found = self._database.all(select(PaymentRow.block).where(PaymentRow.job == job, is_escrow))
+        return next(iter(found), 0) or self._view.network.first_block
 
     def mark_lease(self, lease: Digest) -> bool:
         """Note and return whether the contract has closed a lease that the books have open."""
         if self._view.is_lease_open(lease, self.block()) is not False:
             return False
-        change = update(LeaseRow).where(col(LeaseRow.id) == lease, _IS_OPEN).values(has_ended=True)
-        with self._database.writing() as session:
-            session.exec(change)
+        change = update(LeaseRow).where(col(LeaseRow.id) == lease, NO_ENDING_READ)
+        self._database.execute(change.values(has_ended=True))
         return True
 
     def mark_job(self, job: Digest) -> None:
@@ -107,21 +100,15 @@ class Standing:
         return unreserved == state.escrow
 
     def lacks_lease(self, lease: Digest) -> bool:
-        """Whether the contract has a lease open of which the books know nothing."""
-        with self._database.reading() as session:
-            is_held = session.get(LeaseRow, lease) is not None
+        """Whether the contract has an open lease that the books know nothing of."""
+        is_held = self._database.get(LeaseRow, lease) is not None
         return not is_held and bool(self._view.is_lease_open(lease, self.block()))
 
     def holds_bonds(self, miner: str) -> bool:
         """Whether the miner's open leases in the books account for all its bonded stake."""
-
-        def read() -> int:
-            query = select(LeaseRow.bid).where(LeaseRow.miner == miner, _SEEMS_OPEN)
-            with self._database.reading() as session:
-                return sum(Bid.decode(bid).bond for bid in session.exec(query))
-
-        block, bonds = self._with_block(read)
-        return bonds >= self._view.stake_of(miner, block).bonded
+        query = select(LeaseRow.bid).where(LeaseRow.miner == miner, SEEMS_OPEN)
+        block, bids = self._with_block(lambda: self._database.all(query))
+        return sum(Bid.decode(bid).bond for bid in bids) >= self._view.stake_of(miner, block).bonded
 
     def surplus(self) -> tuple[int, int]:
         """Return the books' block, and the tokens that the market held then beyond their sum."""
@@ -131,9 +118,8 @@ class Standing:
 
     def last_balance(self) -> BalanceRow:
         network = self._view.network
-        with self._database.reading() as session:
-            found = session.get(BalanceRow, network.market)
-            return found or BalanceRow(market=network.market, block=network.first_block - 1)
+        found = self._database.get(BalanceRow, network.market)
+        return found or BalanceRow(market=network.market, block=network.first_block - 1)
 
     def store_balance(self, block: int, surplus: int, searches: int) -> None:
         market = self._view.network.market
@@ -162,8 +148,7 @@ class Standing:
         return row, totals.in_escrow - sum(reserved)
 
     def _close_job(self, job: Digest) -> None:
-        with self._database.writing() as session:
-            session.exec(update(JobRow).where(col(JobRow.id) == job).values(is_open=False))
+        self._database.execute(update(JobRow).where(col(JobRow.id) == job).values(is_open=False))
 
     def _with_block(self, read: Callable[[], T]) -> tuple[int, T]:
         """Return what `read` gives, and the block at which the books stood all the while."""
