@@ -29,7 +29,7 @@ contract Market is EIP712 {
         Expired
     }
 
-    /// @param escrow What no lease has reserved.
+    /// @param escrow The part of the job's money that no lease has reserved.
     struct Job {
         Status status;
         uint128 escrow;
@@ -58,7 +58,7 @@ contract Market is EIP712 {
     mapping(bytes32 job => Job) public jobs;
     mapping(bytes32 lease => Lease) public leases;
     mapping(address miner => Stake) public stakes;
-    /// @notice What `claim` would pay an account.
+    /// @notice `claim` would pay an account this much.
     mapping(address account => uint256) public credits;
 
     event Staked(address indexed miner, uint256 amount);
@@ -147,7 +147,7 @@ contract Market is EIP712 {
     }
 
     /// @notice Credits a lease with the threshold-th highest of the vouchers shown. Anyone may call.
-    /// @param tallies In committee order.
+    /// @param tallies The vouchers, in committee order.
     /// @param isFinal The vouchers are final. They must then agree, and they close the lease.
     function redeem(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies, bool isFinal)
         external
@@ -309,10 +309,10 @@ contract Market is EIP712 {
         if (burned > 0) TOKEN.safeTransfer(BURN, burned);
     }
 
-    /// @dev Into the escrow while the job can still hire, and to the poster afterwards.
+    /// @dev Money returns to the escrow while the job can still hire, and to the poster afterwards.
     function _giveBack(bytes32 job, address poster, uint256 amount) private {
         if (jobs[job].status == Status.Open) {
-            // A part of a reserve or of a bond, both of which fit.
+            // The amount is a part of a reserve or of a bond, and both of those fit.
             // forge-lint: disable-next-line(unsafe-typecast)
             jobs[job].escrow += uint128(amount);
         } else {
@@ -329,7 +329,8 @@ contract Market is EIP712 {
         return lease;
     }
 
-    /// @dev The highest counts that a threshold of distinct members reach. Signatures aside.
+    /// @dev Returns the highest counts that a threshold of distinct members reach. The caller
+    /// checks the signatures.
     function _count(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies)
         private
         pure
@@ -369,7 +370,7 @@ contract Market is EIP712 {
         }
     }
 
-    /// @dev What the whole committee earns for one unit.
+    /// @dev Returns what the whole committee earns for one unit.
     function _fees(Terms calldata terms) private pure returns (uint256) {
         return terms.fee * terms.committee.length;
     }
