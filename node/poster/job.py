@@ -12,7 +12,7 @@ import trio
 from filelock import Timeout
 
 from ledger.chain.client import RevertedError
-from ledger.chain.sender import NoGasError
+from ledger.chain.transaction import NoGasError
 from market.base.errors import InputError, PeerError, TaskError, TensorbidError
 from market.protocol.spec import Posting
 from node.blobs.store import DamagedBlobError
