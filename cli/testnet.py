@@ -36,7 +36,7 @@ def up(
     as_json: Json = False,
 ) -> None:
     """Start a chain, the contracts and nodes in the background, or resume them."""
-    from node.testnet.genesis import Pace, Size
+    from node.testnet.genesis import BlockTiming, Size
 
     given = {
         "miners": miners,
@@ -46,7 +46,7 @@ def up(
     }
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     is_paced = (block_time, confirmations) != (None, None)
-    pace = Pace(block_time or 0, confirmations or 0) if is_paced else None
+    pace = BlockTiming(block_time or 0, confirmations or 0) if is_paced else None
     testnet = _testnet()
     testnet.up(Size(**chosen) if chosen else None, pace=pace)
     _describe(testnet, as_json)

@@ -34,7 +34,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Pace:
+class BlockTiming:
     block_time: float = 0
     """This is the number of seconds between blocks. At 0, each transaction is mined at once."""
     confirmations: int = 0
@@ -47,7 +47,7 @@ class Pace:
 
 
 def create_network(
-    home: Home, rpc_url: str, size: Size, timing: Timing, pace: Pace
+    home: Home, rpc_url: str, size: Size, timing: Timing, pace: BlockTiming
 ) -> tuple[NodeEntry, ...]:
     """Create the nodes and the contracts. The chain mines at once until `pace` is set later."""
     # This import loads libp2p, which the other testnet commands do not need.

@@ -29,7 +29,7 @@ from node.system.processes import (
     uninterrupted,
 )
 from node.testnet.anvil import find_anvil
-from node.testnet.genesis import TIMING, Faucet, Pace, Size, create_network
+from node.testnet.genesis import TIMING, BlockTiming, Faucet, Size, create_network
 from node.testnet.layout import NodeEntry, TestnetFiles, TestnetState
 
 log = logging.getLogger(__name__)
@@ -83,14 +83,14 @@ class Testnet:
         return load_network(self.home, self.files.network)
 
     def up(
-        self, size: Size | None = None, timing: Timing = TIMING, pace: Pace | None = None
+        self, size: Size | None = None, timing: Timing = TIMING, pace: BlockTiming | None = None
     ) -> None:
         with self.starting(size, timing, pace):
             pass
 
     @contextmanager
     def starting(
-        self, size: Size | None = None, timing: Timing = TIMING, pace: Pace | None = None
+        self, size: Size | None = None, timing: Timing = TIMING, pace: BlockTiming | None = None
     ) -> Iterator[None]:
         """Start whatever is not running. The caller's block runs while the nodes load.
 
@@ -146,10 +146,10 @@ class Testnet:
             ),
         )
 
-    def start_chain(self, size: Size, timing: Timing, pace: Pace | None = None) -> None:
+    def start_chain(self, size: Size, timing: Timing, pace: BlockTiming | None = None) -> None:
         """Start the chain unless it is running. The first call deploys what the arguments say."""
         self._start_anvil()
-        self._populate(size, timing, pace or Pace())
+        self._populate(size, timing, pace or BlockTiming())
 
     @uninterrupted()
     def start_member(self, name: str, command: list[str] | None = None) -> None:
@@ -210,7 +210,7 @@ class Testnet:
                     "or delete it with `tensorbid testnet down --wipe`."
                 )
 
-    def _validate_pace(self, pace: Pace | None) -> None:
+    def _validate_pace(self, pace: BlockTiming | None) -> None:
         if pace is not None and self.files.exists():
             block_time, confirmations = self._block_time(), self.network.confirmations
             if (block_time, confirmations) != (pace.block_time, pace.confirmations):
@@ -245,7 +245,7 @@ class Testnet:
             self.files.write(state.model_copy(update={"chain": process}))
         self._wait_for("chain", process, partial(_answers, _rpc_url(state)), _START_SECONDS)
 
-    def _populate(self, size: Size, timing: Timing, pace: Pace) -> None:
+    def _populate(self, size: Size, timing: Timing, pace: BlockTiming) -> None:
         state = self.files.read()
         if not state.is_deployed:
             log.info("Deploying the contracts and funding the nodes.")

@@ -9,7 +9,7 @@ from market.base.errors import TensorbidError
 from market.protocol.lease import LeaseState
 from node.operator.config import NodeFiles
 from node.poster.output.verify import verify_any, verify_output
-from node.testnet.genesis import CLAIM_WINDOW, Pace, Size
+from node.testnet.genesis import CLAIM_WINDOW, BlockTiming, Size
 from tests.batches import outputs_in, write_batch
 from tests.markets import open_market, write_job
 from tests.programs.builds import build_example
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def market(tmp_path_factory):
     size = Size(miners=2, verifiers=3, cheaters=1, containers="podman")
-    with open_market(tmp_path_factory.mktemp("committee"), size, pace=Pace(0.5, 1)) as market:
+    with open_market(
+        tmp_path_factory.mktemp("committee"), size, pace=BlockTiming(0.5, 1)
+    ) as market:
         yield market
 
 

@@ -9,7 +9,7 @@ from market.settings.network import Timing
 from node.operator.rewards import claim_rewards, wallet_holdings
 from node.runtime.watch import ChainWatch
 from node.system.home import Home
-from node.testnet.genesis import Pace, Size
+from node.testnet.genesis import BlockTiming, Size
 from node.testnet.testnet import Testnet
 from tests.ledger.chains import Deal, LocalChain
 from tests.waiting import wait_for
@@ -111,14 +111,14 @@ async def test_a_node_takes_no_work_while_its_endpoint_shows_no_new_block(chain,
 def test_a_testnet_keeps_its_block_time_and_its_blocks_through_a_restart(tmp_path, caplog):
     testnet, size, timing = Testnet(Home(tmp_path)), Size(miners=0), Timing(chain=20)
     try:
-        testnet.start_chain(size, timing, Pace(block_time=0.05, confirmations=2))
+        testnet.start_chain(size, timing, BlockTiming(block_time=0.05, confirmations=2))
         chain = LocalChain(testnet.home, testnet.network)
         miner = chain.connect()
         block = miner.account.stake(5)[-1]["blockNumber"]
         assert miner.books.follow(chain.view) >= block
         testnet.down()
         with pytest.raises(InputError, match=r"--block-time 0\.05 --confirmations 2"):
-            testnet.up(pace=Pace())
+            testnet.up(pace=BlockTiming())
         testnet.start_chain(size, timing)
         block = miner.account.unstake(5)["blockNumber"]
         assert miner.books.follow(chain.view) >= block
@@ -130,4 +130,4 @@ def test_a_testnet_keeps_its_block_time_and_its_blocks_through_a_restart(tmp_pat
 
 def test_confirmations_need_a_block_time():
     with pytest.raises(InputError, match="Add --block-time"):
-        Pace(confirmations=1)
+        BlockTiming(confirmations=1)
