@@ -21,7 +21,7 @@ import psutil
 import wasmtime
 
 from market.base.blobs import digest_of
-from market.compute.batch.wasm.program import Program
+from market.compute.batch.wasm.program import WasmProgram
 from market.compute.batch.work import WasmWork
 from node.system.home import HOME_VARIABLE
 
@@ -30,9 +30,9 @@ TENSORBID = (sys.executable, "-m", "cli")
 
 
 @cache
-def metered(module: Path) -> Program:
+def metered(module: Path) -> WasmProgram:
     code = module.read_bytes()
-    return Program(WasmWork(module=digest_of(code), fuel=10**12), code)
+    return WasmProgram(WasmWork(module=digest_of(code), fuel=10**12), code)
 
 
 def run_metered(module: Path, file: Path, out: Path) -> None:

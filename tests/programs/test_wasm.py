@@ -7,7 +7,7 @@ from market.base.blobs import digest_of
 from market.base.errors import TaskError
 from market.compute.batch.groups import Outcome
 from market.compute.batch.wasm import program
-from market.compute.batch.wasm.program import Program
+from market.compute.batch.wasm.program import WasmProgram
 from market.compute.batch.work import STDERR_BYTES, WasmWork
 from node.worker.client import OutOfMemoryError, open_worker
 from tests.programs.builds import assemble
@@ -25,7 +25,7 @@ DEEPEST = (2**20 - 64) // 80 - 1
 
 
 def load(module, **limits):
-    return Program(WasmWork(module=digest_of(module), **limits), module)
+    return WasmProgram(WasmWork(module=digest_of(module), **limits), module)
 
 
 def run(body, more="", pages=1, **limits):

@@ -21,7 +21,7 @@ from market.compute.batch.work import ContainerWork, WasmWork
 from market.protocol.task import Task
 
 if TYPE_CHECKING:
-    from market.compute.batch.wasm.program import Program
+    from market.compute.batch.wasm.program import WasmProgram
 
 W = TypeVar("W", WasmWork, ContainerWork)
 
@@ -77,11 +77,11 @@ class WasmRunner(_Batch[WasmWork]):
         return [self._program.run(stdin) for stdin in group]
 
     @cached_property
-    def _program(self) -> "Program":
+    def _program(self) -> "WasmProgram":
         # The import is here so that a worker that only trains never loads wasmtime.
-        from market.compute.batch.wasm.program import Program
+        from market.compute.batch.wasm.program import WasmProgram
 
-        return Program(self.work, self._read(self.work.module))
+        return WasmProgram(self.work, self._read(self.work.module))
 
 
 class ContainerRunner(_Batch[ContainerWork]):

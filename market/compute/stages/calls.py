@@ -26,7 +26,7 @@ Count = Annotated[int, Field(ge=0, le=MAX_ELEMENTS)]
 Indices = Annotated[tuple[Index, ...], Field(max_length=MAX_TENSORS)]
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_CROSSING)]
 Moment = Literal["mean", "square", "peak", "change", "velocity"]
-Shelf = Literal["value", "gradient", Moment]
+TensorRole = Literal["value", "gradient", Moment]
 Graphed = Annotated[str, Field(max_length=MAX_GRAPH_BYTES // 4)]
 StageNumber = Annotated[int, Field(ge=0, le=MAX_STAGES)]
 
@@ -113,7 +113,7 @@ class Step(Record):
 class TensorPiece(Record):
     """This is a stretch of a flattened tensor that has `size` elements."""
 
-    shelf: Shelf
+    shelf: TensorRole
     index: Index
     size: Count
     start: Count

@@ -11,13 +11,13 @@ from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
 from market.compute.program.interpreter import to_tensor
 from market.compute.program.tensors import Array, Arrays, TensorSpec
-from market.compute.stages.calls import Adjust, Measure, Moment, Put, Rule, Shelf, TensorPiece
+from market.compute.stages.calls import Adjust, Measure, Moment, Put, Rule, TensorPiece, TensorRole
 from market.compute.stages.work import Holding, StageWork, read_weights
 from market.compute.training.descent import Descent, moments_of
 from market.compute.training.plan import WeightLayout
 
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
-_ROLES: tuple[Shelf, ...] = ("value", "gradient", *MOMENTS)
+_ROLES: tuple[TensorRole, ...] = ("value", "gradient", *MOMENTS)
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -43,7 +43,7 @@ class StageTensors:
         """Remove the stage's tensors from `saved`, and load the others from the first weights."""
         self.specs, self.parameters = holding.specs, len(holding.parameters)
         self._work, self._device = work, device
-        self._held: dict[Shelf, dict[int, Tensor]] = {role: {} for role in _ROLES}
+        self._held: dict[TensorRole, dict[int, Tensor]] = {role: {} for role in _ROLES}
         self.values, self.gradients = self._held["value"], self._held["gradient"]
         for role in _ROLES:
             for index in range(len(self.specs)):
@@ -52,7 +52,7 @@ class StageTensors:
         self.changed = set(self.values)
         self._load(holding, read_blob)
 
-    def restored(self, role: Shelf, index: int, array: Array) -> Tensor:
+    def restored(self, role: TensorRole, index: int, array: Array) -> Tensor:
         found = array.dtype.name, array.shape
         if found != (self.specs[index].dtype, self._shape(role, index, array.size)):
             raise TaskError("the carried state has a tensor of the wrong shape or type")
@@ -121,7 +121,7 @@ class StageTensors:
             if piece.shelf == "value":
                 self.changed.add(index)
 
-    def _shape(self, role: Shelf, index: int, size: int) -> tuple[int, ...]:
+    def _shape(self, role: TensorRole, index: int, size: int) -> tuple[int, ...]:
         """Return the shape of a tensor of `size` elements that may be written at this place."""
         spec = self.specs[index]
         if role != "value" or index < self.parameters:
@@ -136,7 +136,7 @@ class StageTensors:
             raise TaskError("a moment is larger than its parameter allows")
         return (size,)
 
-    def _find(self, role: Shelf, index: int) -> Tensor:
+    def _find(self, role: TensorRole, index: int) -> Tensor:
         if index not in self._held[role]:
             raise TaskError(f"the stage has no {role} for tensor {index}")
         return self._held[role][index]

@@ -79,13 +79,13 @@ def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) ->
 def _rehearse_module(
     task: ProgramSection, path: Path, inputs: Sequence[Input], store: BlobStore
 ) -> ProgramRehearsal:
-    from market.compute.batch.wasm.program import Program
+    from market.compute.batch.wasm.program import WasmProgram
 
     module = _read_module(path)
     stated = _stated(task, "arguments", "seed", "fuel", "memory", "output")
     trial = WasmWork(module=store.write(module), **_for_trial(stated, "fuel"))
     try:
-        program, loading = _timed(Program, trial, module)
+        program, loading = _timed(WasmProgram, trial, module)
         trials = list(_try(program.run, inputs))
     except TaskError as error:
         raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None

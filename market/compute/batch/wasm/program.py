@@ -48,7 +48,7 @@ _STOPS: dict[TrapCode | None, Stop] = {
 }
 
 
-class Program:
+class WasmProgram:
     """A process runs one input at a time. `MemoryError` is the machine's fault, not an outcome."""
 
     def __init__(self, work: WasmWork, module: bytes) -> None:

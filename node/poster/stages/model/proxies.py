@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from market.compute.stages.calls import Shelf
+from market.compute.stages.calls import TensorRole
 from node.poster.stages.model.remote_tensors import Order, RemoteTensors
 
 _ATEN = torch.ops.aten
@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 class RemoteTensor(Tensor):
     owner: RemoteTensors
     key: str
-    role: Shelf = "value"
+    role: TensorRole = "value"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, vector
-from market.compute.stages.calls import Action, Adjust, Measure, Rule, Shelf, Step
+from market.compute.stages.calls import Action, Adjust, Measure, Rule, Step, TensorRole
 from node.poster.stages.model.client import StageClient
 from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.model.transfers import TensorRef, fetch, fetch_or_recover, in_batches, store
@@ -55,7 +55,7 @@ class RemoteTensors:
         self._changed: set[str] = set()
         self._unshared: set[str] = set()
         """The tensors that replica 0 has written and the other replicas have not been sent."""
-        self._copies: dict[tuple[Shelf, str], _Copy] = {}
+        self._copies: dict[tuple[TensorRole, str], _Copy] = {}
         self._holders: dict[str, set[int]] = {}
         """For each parameter that has a gradient, the replicas that hold a part of it."""
         self._dropped: dict[int, set[int]] = defaultdict(set)
@@ -100,7 +100,7 @@ class RemoteTensors:
                 self.client = None
                 self._holders.clear()
 
-    def copy(self, role: Shelf, name: str, *, keep: bool = False) -> Tensor:
+    def copy(self, role: TensorRole, name: str, *, keep: bool = False) -> Tensor:
         """Return a local copy. Writes to it reach the stage before the next pass or step.
 
         Without `keep`, it then becomes an ordinary tensor.
@@ -110,7 +110,7 @@ class RemoteTensors:
             self._copies[role, name].is_kept |= keep
             return torch.from_numpy(self._copies[role, name].array)
 
-    def copy_all(self, role: Shelf, names: Iterable[str]) -> None:
+    def copy_all(self, role: TensorRole, names: Iterable[str]) -> None:
         with self.lock:
             names = [name for name in names if (role, name) not in self._copies]
             if role == "value":
@@ -136,7 +136,7 @@ class RemoteTensors:
                     found[name] = copy.array.copy() if copy else self.source.read(name)
             yield from ((name, found.pop(name)) for name in names)
 
-    def assign(self, role: Shelf, name: str, tensor: Tensor) -> None:
+    def assign(self, role: TensorRole, name: str, tensor: Tensor) -> None:
         """Overwrite a tensor as a write to its `copy` would, without fetching the old value."""
         spec = self.source.specs[name]
         with self.lock:
@@ -222,7 +222,7 @@ class RemoteTensors:
                 store(client, batch, fetch(client, batch), range(1, client.replicas))
         self._unshared.clear()
 
-    def _send_copies(self, client: StageClient, role: Shelf) -> None:
+    def _send_copies(self, client: StageClient, role: TensorRole) -> None:
         copies = {name: copy for (each, name), copy in self._copies.items() if each == role}
         digests = {name: _digest(copy.array) for name, copy in copies.items()}
         names = [name for name, copy in copies.items() if digests[name] != copy.digest]
@@ -309,7 +309,7 @@ class RemoteTensors:
             stages[stage].append(index)
         return stages
 
-    def _items(self, role: Shelf, names: Iterable[str]) -> list[TensorRef]:
+    def _items(self, role: TensorRole, names: Iterable[str]) -> list[TensorRef]:
         return [TensorRef(role, self.source.specs[name]) for name in names]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from market.base.errors import PeerError, TaskError
 from market.compute.program.tensors import Array, TensorSpec, vector
-from market.compute.stages.calls import Get, Put, Shelf, State, TensorPiece
+from market.compute.stages.calls import Get, Put, State, TensorPiece, TensorRole
 from market.compute.stages.frames import read_frame
 from node.poster.stages.interface import BudgetSpentError, PipelineClosedError
 from node.poster.stages.model.client import StageClient
@@ -21,7 +21,7 @@ _CALL_PIECES = 1024
 
 @dataclass(frozen=True)
 class TensorRef:
-    role: Shelf
+    role: TensorRole
     spec: TensorSpec
     """The spec bears the name of its parameter or buffer."""
 
