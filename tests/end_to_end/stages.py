@@ -10,9 +10,9 @@ def counted():
     """Gives the units that each lease has answered, replays included."""
     answered, accept = Counter(), LiveLease.accept
 
-    async def counting(tenure, flight, reply):
-        answered[tenure.lease] += flight.call.units
-        return await accept(tenure, flight, reply)
+    async def counting(live, pending, reply):
+        answered[live.lease] += pending.call.units
+        return await accept(live, pending, reply)
 
     with patch.object(LiveLease, "accept", counting):
         yield answered

@@ -57,11 +57,11 @@ def cheats_lease(market, model):
 def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committee(
     market, distribute, monkeypatch
 ):
-    async def keeping(tenure, flight, reply):
-        if tenure.has_open_task:
-            attested[tenure.lease], store = tenure._attested, tenure._context.blobs.store
-            store.write(log_path(store, tenure.lease).read_bytes())
-        return await accept(tenure, flight, reply)
+    async def keeping(live, pending, reply):
+        if live.has_open_task:
+            attested[live.lease], store = live._attested, live._context.blobs.store
+            store.write(log_path(store, live.lease).read_bytes())
+        return await accept(live, pending, reply)
 
     # It shows a true attestation for some calls of a task that was sealed with more.
     attested, accept = {}, LiveLease.accept
@@ -69,7 +69,7 @@ def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committe
     monkeypatch.setattr(live_lease, "_EARLY_TASKS", 1)
     monkeypatch.setattr(live_lease, "RUN_SECONDS", 60)
     monkeypatch.setattr(LiveLease, "accept", keeping)
-    monkeypatch.setattr(LiveLease, "evidence", property(lambda tenure: (attested[tenure.lease],)))
+    monkeypatch.setattr(LiveLease, "evidence", property(lambda live: (attested[live.lease],)))
     local = skip()
     with counted() as answered:
         model = distribute(copy.deepcopy(local), training=True, micro_batches=2)
@@ -116,8 +116,8 @@ def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
 def test_a_cheat_that_has_its_lease_closed_before_its_caller_seals_is_slashed(
     market, distribute, monkeypatch
 ):
-    def seal_at(tenure):
-        return math.inf if len(tenure.hire.worklog) == TURN else usual(tenure)
+    def seal_at(live):
+        return math.inf if len(live.driver.worklog) == TURN else usual(live)
 
     usual = LiveLease.seal_at.fget
     monkeypatch.setattr(LiveLease, "seal_at", property(seal_at))

@@ -10,7 +10,7 @@ from market.protocol.lease import LeaseState
 from market.protocol.runs import log_entry, log_header, reply_digest
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
-from node.poster.stages.history import Chapter, FalseStartError, ShardHistory, Snapshot
+from node.poster.stages.history import FalseStartError, LoggedTask, ShardHistory, StageSnapshot
 from tests.parties import make_lease, make_spec, named
 
 CALLS_A_TASK = 2
@@ -35,13 +35,13 @@ class Shard:
                     history.record(lease.id, 1, reply_digest(bytes([at])))
             entries = (log_entry(bytes([at])) for at in positions)
             log = self.store.write(log_header(lease.id, number) + b"".join(entries))
-            history.add(Chapter(lease.id, position - start, positions, log))
+            history.add(LoggedTask(lease.id, position - start, positions, log))
             if confirmed is None or number < confirmed:
                 history.confirm(lease.id, position)
             if saves:
                 state = self.store.write(f"{name} {position}".encode())
                 rests_on = {**history.rests_on(lease.id), lease.id: position - start}
-                history.save(Snapshot(state, position, rests_on))
+                history.save(StageSnapshot(state, position, rests_on))
         return replace(lease, state=LeaseState.FINISHED, sound=position - start)
 
     def replay(self):
@@ -77,7 +77,7 @@ def test_nothing_grows_with_the_number_of_leases(shard):
     shard.history.settle(closing)
     shard.history.confirm(shard.serve("last", 0).id, shard.history.answered)
     assert (shard.files, len(shard.history._spans)) == (1, 1)
-    assert not any((shard.history._notes, shard.history._chapters))
+    assert not any((shard.history._notes, shard.history._tasks))
 
 
 def test_a_slash_is_reported_from_its_first_bad_task_and_no_false_state_is_kept(shard):

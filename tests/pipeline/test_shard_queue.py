@@ -19,7 +19,7 @@ from market.protocol.wire import CALL, LiveReply
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.poster.hiring.lease import PosterLeaseDriver
-from node.poster.stages.interface import Plan, ShardCall, Stage
+from node.poster.stages.interface import PipelinePlan, ShardCall, Stage
 from node.poster.stages.live_lease import LiveLease
 from node.poster.stages.shard_queue import KnownMiner, ShardQueue
 from tests.parties import (
@@ -57,7 +57,7 @@ class Caller:
             node, blobs, Mock(), self.lease, Mock(address=MINER.address)
         )
         self.driver.append(answer(next_order(self.driver.worklog)))
-        plan = Plan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
+        plan = PipelinePlan("", named("work"), (Stage(),), Stage(), (), 1, 10, 1 << 20)
         miners = {MINER.address: KnownMiner(is_proven=True)}
         self.recruiter = Mock(has_successor=lambda _: False)
         self.queue = ShardQueue(0, plan, context, self.recruiter, miners, Mock())

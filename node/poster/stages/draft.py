@@ -15,7 +15,7 @@ from market.protocol.task import Task
 from market.settings.network import Network, Tariff
 from node.poster.driver import Draft, Outline
 from node.poster.hiring.duration import Durations
-from node.poster.stages.interface import Plan
+from node.poster.stages.interface import PipelinePlan
 from node.poster.stages.recruiter import least_lease_units
 
 _SLOW_MINER = 25 * 10**9
@@ -38,7 +38,7 @@ class StoredPlan(Record):
 
 @dataclass(frozen=True)
 class PipelineDraft(Draft):
-    pipeline: Plan
+    pipeline: PipelinePlan
     task_units: int = 1
     """The most work that one false task can save its miner. Bonds are based on it."""
     coverage: float = 1

@@ -20,7 +20,7 @@ from node.poster.stages.interface import (
     BudgetSpentError,
     FalseWork,
     PipelineClosedError,
-    Plan,
+    PipelinePlan,
     ShardCall,
 )
 from node.poster.stages.recruiter import StageRecruiter
@@ -35,7 +35,7 @@ _PUBLISH_SECONDS = 2
 class PipelineRun:
     """Only `false_work`, `ended` and `token` are for other threads."""
 
-    def __init__(self, plan: Plan, is_ready: threading.Event, context: JobContext) -> None:
+    def __init__(self, plan: PipelinePlan, is_ready: threading.Event, context: JobContext) -> None:
         self.is_complete = False
         self.false_work: list[FalseWork] = []
         self.ended: PipelineClosedError | None = None

@@ -27,7 +27,7 @@ class FalseStartError(PeerError):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StageSnapshot:
     state: Digest | None
     position: int
     rests_on: Mapping[Digest, int]
@@ -41,7 +41,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Chapter:
+class LoggedTask:
     lease: Digest
     units: int
     """The lease's units up to and including this task."""
@@ -54,7 +54,7 @@ class _Span:
     """The replies that one lease gave the caller."""
 
     lease: Lease
-    origin: Snapshot
+    origin: StageSnapshot
     positions: range
     checked: int
     """The committee holds the replies before this position, or a replay gave them too."""
@@ -75,18 +75,18 @@ class ShardHistory:
         self._report = report
         self._shard = shard
         self._blobs = blobs
-        self._snapshots: list[Snapshot] = []
-        self._chapters: list[Chapter] = []
+        self._snapshots: list[StageSnapshot] = []
+        self._tasks: list[LoggedTask] = []
         self._spans: dict[Digest, _Span] = {}
         self._notes = bytearray()
         self._unchecked: list[_Span] = []
-        self.save(Snapshot(state, 0, {}, was_opened=True))
+        self.save(StageSnapshot(state, 0, {}, was_opened=True))
 
     @property
-    def latest(self) -> Snapshot:
+    def latest(self) -> StageSnapshot:
         return max(reversed(self._snapshots), key=lambda snapshot: snapshot.position)
 
-    def begin(self, lease: Lease) -> Snapshot:
+    def begin(self, lease: Lease) -> StageSnapshot:
         """Register a new lease, and return the snapshot that it starts from."""
         start = self.answered
         self._spans[lease.id] = _Span(lease, self.latest, range(start, start), start)
@@ -161,23 +161,23 @@ class ShardHistory:
             culprit = miner or span.lease.bid.miner
             self._report(FalseWork(self._shard, culprit, range(start, stop), reason))
 
-    def add(self, chapter: Chapter) -> None:
-        self._blobs.hold(chapter.log)
-        self._chapters.append(chapter)
+    def add(self, task: LoggedTask) -> None:
+        self._blobs.hold(task.log)
+        self._tasks.append(task)
 
     def end(self) -> None:
         """Note that a lease is over. Calls whose replies were held back go to the next lease."""
-        if self._chapters and (last := self._chapters[-1]).positions.stop > self.answered:
-            self._chapters[-1] = replace(last, positions=range(last.positions.start, self.answered))
+        if self._tasks and (last := self._tasks[-1]).positions.stop > self.answered:
+            self._tasks[-1] = replace(last, positions=range(last.positions.start, self.answered))
 
     def calls_from(self, position: int) -> list[ShardCall]:
         """Return at least one of the logged calls from `position` on. This blocks."""
-        chapter = next(each for each in reversed(self._chapters) if position in each.positions)
-        logged = read_log(self._blobs.store.read(chapter.log))
-        calls = islice(logged, position - chapter.positions.start, len(chapter.positions))
+        task = next(each for each in reversed(self._tasks) if position in each.positions)
+        logged = read_log(self._blobs.store.read(task.log))
+        calls = islice(logged, position - task.positions.start, len(task.positions))
         return [ShardCall(data, self._note(at)[0]) for at, data in enumerate(calls, position)]
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: StageSnapshot) -> None:
         """Keep a snapshot, in place of an earlier one that rests on the same leases."""
         if snapshot.state:
             self._blobs.hold(snapshot.state)
@@ -200,7 +200,7 @@ class ShardHistory:
     def _doubt_unsound(self, lease: Lease) -> None:
         miner = lease.bid.miner
         if lease.state is LeaseState.SLASHED:
-            own = (each for each in self._chapters if each.lease == lease.id)
+            own = (each for each in self._tasks if each.lease == lease.id)
             sound = (each.positions.stop for each in own if each.units <= lease.sound)
             self.doubt(lease.id, max(sound, default=0), "the verifiers' replays caught its miner")
         for later in self._spans.values():
@@ -220,12 +220,12 @@ class ShardHistory:
                 del self._spans[name]
                 if span.unchecked:
                     self._unchecked.append(span)
-        for chapter in self._chapters:
-            if chapter.lease not in self._spans:
-                self._blobs.let_go(chapter.log)
-        self._chapters = [each for each in self._chapters if each.lease in self._spans]
+        for task in self._tasks:
+            if task.lease not in self._spans:
+                self._blobs.let_go(task.log)
+        self._tasks = [each for each in self._tasks if each.lease in self._spans]
 
-    def _drop(self, snapshots: list[Snapshot]) -> None:
+    def _drop(self, snapshots: list[StageSnapshot]) -> None:
         for snapshot in snapshots:
             self._snapshots.remove(snapshot)
             if snapshot.state:
@@ -235,10 +235,10 @@ class ShardHistory:
         return _NOTE.unpack_from(self._notes, (position - self._snapshots[0].position) * _NOTE.size)
 
 
-def _is_unsound(snapshot: Snapshot, lease: Lease) -> bool:
+def _is_unsound(snapshot: StageSnapshot, lease: Lease) -> bool:
     return snapshot.rests_on.get(lease.id, 0) > lease.sound
 
 
-def _without(snapshot: Snapshot, lease: Lease) -> Snapshot:
+def _without(snapshot: StageSnapshot, lease: Lease) -> StageSnapshot:
     rests_on = {name: units for name, units in snapshot.rests_on.items() if name != lease.id}
     return replace(snapshot, rests_on=rests_on)

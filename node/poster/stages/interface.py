@@ -27,7 +27,7 @@ class Stage:
     """What one shard's miner holds."""
 
     memory: int = 0
-    """The most bytes that its session takes, beyond `Plan.worker_memory`."""
+    """The most bytes that its session takes, beyond `PipelinePlan.worker_memory`."""
     state: Digest | None = None
     """The state from which its first session is opened."""
     blobs: tuple[Digest, ...] = ()
@@ -41,7 +41,7 @@ class ShardCall:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PipelinePlan:
     name: str
     work: Digest
     stages: tuple[Stage, ...]
@@ -129,7 +129,7 @@ class Marketplace(Protocol):
         Each is capped at what the verifiers can replay.
         """
 
-    def open(self, plan: Plan) -> Pipeline:
+    def open(self, plan: PipelinePlan) -> Pipeline:
         """Escrow the budget and hire the miners. Return once every stage has its blobs."""
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from node.blobs.store import BlobStore
 from node.operator.config import LOOPBACK, load_network, validate_listen
 from node.operator.survey import require_supply
 from node.poster.stages.draft import PipelineDraft
-from node.poster.stages.interface import Plan
+from node.poster.stages.interface import PipelinePlan
 from node.poster.stages.pipeline import LivePipeline
 from node.poster.stages.recruiter import lack_of_memory
 from node.poster.submit.draft import draft_folder, file_job
@@ -56,7 +56,7 @@ class LiveMarketplace:
         most = self._supply.replay_memory - RUN_BYTES
         return sorted((min(offer, most) for offer in offers), reverse=True)
 
-    def open(self, plan: Plan) -> LivePipeline:
+    def open(self, plan: PipelinePlan) -> LivePipeline:
         draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
         self._validate_memory(plan)
         folder = file_job(self._home, draft, self._connection, plan.name)
@@ -82,7 +82,7 @@ class LiveMarketplace:
             and (resource.stake > 0 or not listing.rate)
         )
 
-    def _validate_memory(self, plan: Plan) -> None:
+    def _validate_memory(self, plan: PipelinePlan) -> None:
         """Raise, before any gas is spent, if the stages do not fit the miners online."""
         needs = [stage.memory for stage in plan.stages]
         rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]

@@ -20,7 +20,7 @@ from node.poster.job import run_job
 from node.poster.records.folder import JobFolder
 from node.poster.records.summary import Summary
 from node.poster.stages.driver import PipelineRun, state_path
-from node.poster.stages.interface import FalseWork, PipelineClosedError, Plan, ShardCall
+from node.poster.stages.interface import FalseWork, PipelineClosedError, PipelinePlan, ShardCall
 from node.poster.stages.watchdog import Watchdog
 from node.runtime.connection import Connection
 
@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 
 
 class LivePipeline:
-    def __init__(self, plan: Plan, folder: JobFolder, connection: Connection, listen: str) -> None:
+    def __init__(
+        self, plan: PipelinePlan, folder: JobFolder, connection: Connection, listen: str
+    ) -> None:
         """Return once every stage is ready. If this raises, the escrow is settled."""
         self.job: Digest = folder.path.name
         self._plan = plan

@@ -18,7 +18,7 @@ from node.poster.hiring.auctioneer import NoMoneyError, ShortageError
 from node.poster.hiring.committee import CommitteeError
 from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.hiring.recruiter import Vacancy
-from node.poster.stages.interface import Plan
+from node.poster.stages.interface import PipelinePlan
 from node.system.waiting import Signal
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _PATIENCE_IN_AUCTIONS = 10
 class StageRecruiter:
     """Holds the auctions in the background, so that a shard can work while its successor is won."""
 
-    def __init__(self, context: JobContext, plan: Plan) -> None:
+    def __init__(self, context: JobContext, plan: PipelinePlan) -> None:
         self.is_patient = False
         """Whether a shard with no lease repeats a failed auction for a while."""
         self._context = context

@@ -20,7 +20,7 @@ from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.stages.history import FalseStartError, Report, ShardHistory
-from node.poster.stages.interface import Plan, ShardCall
+from node.poster.stages.interface import PipelinePlan, ShardCall
 from node.poster.stages.live_lease import DisputedError, LiveLease, PendingCall
 from node.poster.stages.recruiter import StageRecruiter
 from node.system.waiting import Signal, blocking, ungrouped
@@ -50,7 +50,7 @@ class ShardQueue:
     def __init__(
         self,
         shard: int,
-        plan: Plan,
+        plan: PipelinePlan,
         context: JobContext,
         recruiter: StageRecruiter,
         miners: dict[str, KnownMiner],
@@ -185,7 +185,7 @@ class ShardQueue:
 
     async def _work(self, live: LiveLease) -> None:
         with self._unless_stopped():
-            await live.sit()
+            await live.seat()
             self.was_seated.set()
         try:
             with ungrouped():
@@ -203,7 +203,7 @@ class ShardQueue:
 
     async def _serve(self, live: LiveLease, nursery: trio.Nursery) -> None:
         """Send calls, take replies and seal tasks until the lease should end."""
-        miner = self._miners.setdefault(live.hire.miner.address, KnownMiner())
+        miner = self._miners.setdefault(live.driver.miner.address, KnownMiner())
         while True:
             self.history.validate(live.lease)
             now = trio.current_time()
@@ -247,7 +247,7 @@ class ShardQueue:
     async def _send(self, live: LiveLease, miner: KnownMiner, nursery: trio.Nursery) -> None:
         async def exchange(pending: PendingCall) -> None:
             try:
-                pending.outcome = await live.fly(pending)
+                pending.outcome = await live.send(pending)
             except TensorbidError as error:
                 pending.outcome = error
             finally:
@@ -271,7 +271,7 @@ class ShardQueue:
             return
         digest = await live.accept(pending, pending.outcome)
         self._pending.popleft()
-        if not (miner.is_proven or live.hire.worklog):
+        if not (miner.is_proven or live.driver.worklog):
             # A first task is always replayed, and waiting for that keeps crude cheats out.
             await live.finish(saves=False)
             miner.is_proven = True
@@ -284,7 +284,7 @@ class ShardQueue:
             self.history.record(live.lease, pending.call.units, digest)
             self._failures = 0
             self._unanswered.popleft()[1].set_result(pending.outcome.data)
-        if live.wear >= _RENEWAL_POINT:
+        if live.used_share >= _RENEWAL_POINT:
             self._recruiter.look_ahead(self._shard)
 
     async def _recover(self, live: LiveLease, error: TensorbidError) -> None:

@@ -19,7 +19,7 @@ from market.compute.stages.runner import first_state
 from market.compute.stages.units import UNIT, units_of, upkeep_effort
 from market.compute.stages.work import Holding, Language, StageWork, write_weights
 from market.protocol.runs import MAX_CALL_BYTES
-from node.poster.stages.interface import FalseWork, Marketplace, Plan, ShardCall, Stage
+from node.poster.stages.interface import FalseWork, Marketplace, PipelinePlan, ShardCall, Stage
 from node.poster.stages.probe import Probe
 
 log = logging.getLogger(__name__)
@@ -222,7 +222,7 @@ class StageClient:
             parameters=share.parameters, buffers=share.buffers, blobs=blobs, language=language
         )
 
-    def _plan(self, name: str, split: ModelSplit, training: bool) -> Plan:
+    def _plan(self, name: str, split: ModelSplit, training: bool) -> PipelinePlan:
         write, probe = self.store.write, Probe.of(split.language, self.store.write)
         holdings = (*self.holdings, probe.holding)
         work = StageWork(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
@@ -234,7 +234,7 @@ class StageClient:
             sum(CALL + PARAMETER * spec.size for spec in holding.parameters)
             for holding in self.holdings
         )
-        return Plan(
+        return PipelinePlan(
             name=name,
             work=write(work.encode()),
             stages=stages * self.replicas,
