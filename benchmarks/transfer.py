@@ -28,7 +28,7 @@ from market.protocol.messages import Card
 from market.protocol.signing import Signed
 from market.protocol.wire import BlobName
 from market.settings.network import Network, Verifier
-from node.blobs.store import BlobStore, digest_of_file
+from node.blobs.store import BlobStore, manifest_of_file
 from node.blobs.transfer import fetch_blob, serve_blobs
 from node.net.host import Contact, open_host, peer_id
 from node.net.peers import Peers
@@ -119,7 +119,7 @@ class Node:
     def fetch(self, blob: str, sources: list["Node"]) -> dict:
         self.order(blob=blob, cards=[source.card for source in sources])
         figures = self.answer()
-        if figures["error"] or digest_of_file(self.store.path(blob)) != blob:
+        if figures["error"] or manifest_of_file(self.store.path(blob)).digest != blob:
             raise TensorbidError(f"The blob did not arrive whole: {figures['error']}")
         self.store.discard(blob)
         return figures

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from node.rig.horovod.batchnorm import SyncBatchNorm as SyncBatchNorm
+from node.rig.horovod.collectives import Compression as Compression
 from node.rig.horovod.collectives import allgather as allgather
 from node.rig.horovod.collectives import allreduce as allreduce
 from node.rig.horovod.collectives import allreduce_ as allreduce_
@@ -11,7 +12,6 @@ from node.rig.horovod.collectives import broadcast as broadcast
 from node.rig.horovod.collectives import broadcast_ as broadcast_
 from node.rig.horovod.collectives import grouped_allreduce as grouped_allreduce
 from node.rig.horovod.collectives import grouped_allreduce_ as grouped_allreduce_
-from node.rig.horovod.compression import Compression as Compression
 from node.rig.horovod.handles import Op
 from node.rig.horovod.handles import allgather_async as allgather_async
 from node.rig.horovod.handles import allreduce_async as allreduce_async

@@ -8,7 +8,6 @@ from sqlmodel import col, delete, func, select
 
 from ledger.books.comparison import NO_ENDING_READ, SEEMS_OPEN
 from ledger.books.database import Database, Schema
-from ledger.books.follower import Position
 from ledger.books.gaps import ALL_GAPS
 from ledger.books.reader import ChainReader
 from ledger.books.reports import Reports
@@ -33,8 +32,6 @@ from market.protocol.messages import Bid, Result, Terms, Voucher
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
 
-_SEARCH_SECONDS = 10
-
 
 class Books:
     def __init__(self, place: Path | Schema, owner: str | None = None) -> None:
@@ -52,24 +49,11 @@ class Books:
 
     def follow(self, view: MarketView) -> int:
         """Catch up with the chain, and return the last block in the books."""
-        return self.catch_up(view).block
-
-    def catch_up(self, view: MarketView) -> Position:
-        return self.reader(view).catch_up()
-
-    def read_history(self, view: MarketView) -> float:
-        """Read one page of history, if any is left. Return the seconds to pause before the next."""
-        return self.reader(view).read_history()
+        return self.reader(view).catch_up().block
 
     def unread_blocks(self) -> int:
         """Count the skipped blocks, which totals, stakes and reputations do not include yet."""
         return sum(len(gap.blocks) for gap in self.database.all(ALL_GAPS))
-
-    def unsettled_jobs(
-        self, view: MarketView, poster: str, seconds: float = _SEARCH_SECONDS
-    ) -> dict[Digest, Terms]:
-        """Find a poster's jobs that are open or have an open lease, also from empty books."""
-        return self.reader(view).unsettled_jobs(poster, seconds)
 
     def is_job_open(self, job: Digest) -> bool | None:
         """Return whether the job is open, or None if the chain has not shown it."""

@@ -1,20 +1,26 @@
-"""Enters the market's events in the books."""
+"""Enters the market's events in the books, whatever those have read before.
 
-from collections.abc import Iterator, Sequence
+An event names its job and its lease only by their ids. If the books never read how those began,
+the terms and the bid come from the transaction that made the event, which has to carry them.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 
-from sqlmodel import Session
+from sqlmodel import Session, col, select
 
-from ledger.books.batch import EventBatch, entered_transactions
+from ledger.books.database import Database
 from ledger.books.payments import Payment, append_payments
-from ledger.books.tables import JobRow, LeaseRow, PaymentKind, ReputationRow, StakeRow
-from ledger.chain.contracts import ENDINGS, Event
+from ledger.books.tables import JobRow, LeaseRow, PaymentKind, PaymentRow, ReputationRow, StakeRow
+from ledger.chain.contracts import ENDINGS, Event, MarketView
 from market.base.record import Digest
 from market.protocol.lease import LeaseState
 from market.protocol.messages import Bid, Terms
 from market.settings.network import Network
 
+_IDS_PER_QUERY = 500
 _ACCOUNT_EVENTS = {
     "Staked": (PaymentKind.STAKE, "miner"),
     "Unstaked": (PaymentKind.UNSTAKE, "miner"),
@@ -29,6 +35,91 @@ _STAKE_SIGNS = {
 }
 
 
+@dataclass
+class EventBatch:
+    events: Sequence[Event] = ()
+    """The events are in the chain's order, and each has its time."""
+    terms: dict[Digest, Terms] = field(default_factory=dict)
+    bids: dict[Digest, Bid] = field(default_factory=dict)
+    """Neither the books nor the events hold these bids and `terms`."""
+    closed: set[Digest] = field(default_factory=set)
+    """The events leave these jobs and leases open, and the contract has closed them since."""
+    orphans: set[Digest] = field(default_factory=set)
+    """These jobs have an event whose job or lease the books never saw opened."""
+
+
+def prepare_batch(
+    view: MarketView, database: Database | None, events: Sequence[Event], *, is_late: bool = False
+) -> EventBatch:
+    """Gather what the events need. Pass no `database` for books that will be emptied first.
+
+    `is_late` says that the books have gone past these blocks. They may then hold some of the
+    events already, and may lack later ones.
+    """
+    events = [event for event in events if event.name != "BidSkipped"]
+    if database is not None and is_late:
+        with database.reading() as session:
+            entered = _entered_transactions(session, events)
+        events = [event for event in events if event.transaction not in entered]
+    batch = EventBatch(events)
+    named = {name for event in events for name in (event.job, event.lease) if name}
+    held = _held(database, named) if database and named else set()
+    known = set(held)
+    for event in events:
+        if event.name == "JobOpened":
+            known.add(event.job)
+        elif event.name == "LeaseOpened":
+            known.add(event.lease)
+        if any(name and name not in known for name in (event.job, event.lease)):
+            batch.orphans.add(event.job)
+            known |= _add_arguments(batch, view, event)
+    if is_late:
+        batch.closed = _closed_since(view, events, known - held)
+    return batch
+
+
+def _add_arguments(batch: EventBatch, view: MarketView, event: Event) -> set[Digest]:
+    """Add the terms and the bid that the event's transaction carries, and return their ids."""
+    terms, bid = view.arguments_of(event.transaction)
+    found = set()
+    if terms is not None and terms.digest(view.network.domain) == event.job:
+        batch.terms[event.job] = terms
+        found.add(event.job)
+    if found and bid is not None and bid.digest(view.network.domain) == event.lease:
+        batch.bids[event.lease] = bid
+        found.add(event.lease)
+    return found
+
+
+def _closed_since(view: MarketView, events: Sequence[Event], new: set[Digest]) -> set[Digest]:
+    jobs = {event.job for event in events} - {e.job for e in events if e.name == "JobClosed"}
+    leases = {e.lease for e in events} - {e.lease for e in events if e.name == "LeaseClosed"}
+    if not new & (jobs | leases):
+        return set()
+    block = max(events[-1].block, view.chain.height() - view.network.confirmations)
+    closed = {job for job in jobs & new if view.job_state(job, block).is_open is False}
+    return closed | {each for each in leases & new if view.is_lease_open(each, block) is False}
+
+
+def _entered_transactions(session: Session, events: Sequence[Event]) -> set[str]:
+    """Return the transactions in the events' blocks that the books hold. Each left a payment."""
+    if not events:
+        return set()
+    blocks = col(PaymentRow.block).between(events[0].block, events[-1].block)
+    return set(session.exec(select(PaymentRow.transaction).where(blocks)))
+
+
+def _held(database: Database, names: Collection[Digest]) -> set[Digest]:
+    held: set[Digest] = set()
+    wanted = list(names)
+    with database.reading() as session:
+        for start in range(0, len(wanted), _IDS_PER_QUERY):
+            for column in (col(JobRow.id), col(LeaseRow.id)):
+                some = wanted[start : start + _IDS_PER_QUERY]
+                held.update(session.exec(select(column).where(column.in_(some))))
+    return held
+
+
 def enter_batch(session: Session, batch: EventBatch, network: Network) -> bool:
     """Enter each transaction that the books lack, and return whether there was any.
 
@@ -39,7 +130,7 @@ def enter_batch(session: Session, batch: EventBatch, network: Network) -> bool:
     for lease, bid in batch.bids.items():
         if session.get(JobRow, bid.job) is not None:
             _add_lease(session, lease, bid, block=0)
-    entered = entered_transactions(session, batch.events)
+    entered = _entered_transactions(session, batch.events)
     payments: list[Payment] = []
     for transaction, group in groupby(batch.events, key=attrgetter("transaction")):
         events = list(group)

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 from sqlmodel import Session, delete
 
-from ledger.books.batch import prepare_batch
 from ledger.books.database import Database
-from ledger.books.entry import enter_batch
+from ledger.books.entry import enter_batch, prepare_batch
 from ledger.books.gaps import add_gap
 from ledger.books.tables import CHAIN_TABLES, CursorRow
 from ledger.chain.client import BehindError, Block, RejectedError

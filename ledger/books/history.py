@@ -4,9 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ledger.books.batch import prepare_batch
 from ledger.books.database import Database
-from ledger.books.entry import enter_batch
+from ledger.books.entry import enter_batch, prepare_batch
 from ledger.books.follower import date_events
 from ledger.books.gaps import ALL_GAPS, add_gap, remove_gap
 from ledger.books.tables import GapRow

@@ -6,11 +6,10 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ledger.books.batch import EventBatch
 from ledger.books.checker import Checker, explain_missing
 from ledger.books.comparison import Comparison
 from ledger.books.database import Database
-from ledger.books.entry import enter_batch
+from ledger.books.entry import EventBatch, enter_batch
 from ledger.books.follower import PAGES_AT_ONCE, Follower, Position
 from ledger.books.history import HistoryReader, NoOldStateError
 from ledger.chain.client import BehindError, Block, ChainError, RejectedError
@@ -28,6 +27,7 @@ _SLOW_SECONDS = 45.0
 _URGENT_SECONDS = 0.02
 _NOTHING_LEFT_SECONDS = 5.0
 _PAGES_BETWEEN_CHECKS = 200
+_SEARCH_SECONDS = 10
 
 
 class ChainReader:
@@ -148,7 +148,7 @@ class ChainReader:
             with self._database.writing() as session:
                 enter_batch(session, batch, view.network)
 
-    def unsettled_jobs(self, poster: str, seconds: float) -> dict[Digest, Terms]:
+    def unsettled_jobs(self, poster: str, seconds: float = _SEARCH_SECONDS) -> dict[Digest, Terms]:
         """Find a poster's jobs that are open or have an open lease, searching for up to `seconds`.
 
         A search that runs out of time says so, and the next one goes on where it stopped.

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
@@ -17,13 +16,8 @@ _FAILED_CALL = re.compile(r"opcode|jump|stack|out ?of ?gas|evm|execution", re.IG
 """This matches an error that comes from the contract's code, and not from the endpoint."""
 
 
-@dataclass(frozen=True)
-class TokenInfo:
-    symbol: str
-    decimals: int
-
-
-def inspect_token(chain: Chain, address: str) -> TokenInfo:
+def inspect_token(chain: Chain, address: str) -> dict[str, str | int]:
+    """Check the token, and return its `symbol` and `decimals` as network.toml holds them."""
     contract = chain.contract("RewardToken", address)
 
     def read(function: str, *arguments: str) -> bytes:
@@ -54,7 +48,7 @@ def inspect_token(chain: Chain, address: str) -> TokenInfo:
             f"{address} has {decimals} decimals and {supply:.3g} base units, and the market takes "
             f"at most {_MOST_DECIMALS} and {MAX_AMOUNT:.3g}. Choose another token."
         )
-    return TokenInfo(_symbol(read("symbol")), decimals)
+    return {"symbol": _symbol(read("symbol")), "decimals": decimals}
 
 
 def _symbol(answer: bytes) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from market.base.files import make_private
 from market.base.record import Digest
-from node.blobs.store import BlobStore, digest_of_file
+from node.blobs.store import BlobStore, manifest_of_file
 from node.system.disk import lack_of_room
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class BlobCache:
         """Put `blob` in `store` if an undamaged copy is here, and return whether one was."""
         path = self._path(poster, blob)
         try:
-            if digest_of_file(path) == blob:
+            if manifest_of_file(path).digest == blob:
                 _mark_used(path)
                 store.path(blob).hardlink_to(path)
                 return True

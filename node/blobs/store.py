@@ -55,7 +55,7 @@ class BlobStore:
 
     def adopt(self, file: Path, manifest: Manifest | None = None) -> Digest:
         """Move a file in, hashing it unless its `manifest` is known. It is not flushed."""
-        manifest = manifest or _manifest(file)
+        manifest = manifest or manifest_of_file(file)
         blob = manifest.digest
         file.chmod(PRIVATE_FILE)
         file.replace(self.path(blob))
@@ -75,7 +75,7 @@ class BlobStore:
     def manifest(self, blob: Digest) -> Manifest:
         if (manifest := self._manifests.get(blob)) is None:
             with self._hashing:
-                manifest = self._manifests.get(blob) or _manifest(self.path(blob))
+                manifest = self._manifests.get(blob) or manifest_of_file(self.path(blob))
                 self._validate(blob, manifest.digest)
                 self._remember(blob, manifest)
         return manifest
@@ -132,11 +132,7 @@ class PartialBlob:
         return len(chunk) == length and hash_chunk(chunk) == self._manifest.chunks[index]
 
 
-def digest_of_file(path: Path) -> Digest:
-    return _manifest(path).digest
-
-
-def _manifest(path: Path) -> Manifest:
+def manifest_of_file(path: Path) -> Manifest:
     with path.open("rb") as file:
         return Manifest.of(iter(lambda: file.read(CHUNK_BYTES), b""))
 

@@ -24,7 +24,6 @@ from node.runtime.context import NodeContext
 from node.system.disk import lack_of_room
 from node.system.waiting import blocking, each
 from node.worker.client import WorkerError
-from node.worker.offers import offered_classes
 from node.worker.pool import Slot
 from node.worker.profiles import portable_arithmetic
 
@@ -192,7 +191,7 @@ class Bidder:
             needs = " and ".join((spec.kind, *spec.needs))
             raise PeerError(f"too few of its verifiers offer {needs}, so they could not replay it")
         theirs = [usable_classes(spec, member.kinds, member.names) for member in members]
-        offered = await offered_classes(node.workers, node.workers.fitting(spec))
+        offered = await node.workers.offered_classes(node.workers.fitting(spec))
         own = [
             name
             for name in usable_classes(spec, node.workers.kinds, offered)

@@ -12,10 +12,9 @@ from market.protocol.messages import Listing
 from market.protocol.signing import sign
 from market.protocol.wire import LIST
 from market.settings.hours import Hours
-from node.net.host import Contact, open_links
+from node.net.host import Contact
 from node.runtime.context import NodeContext
 from node.system.waiting import Signal, backing_off
-from node.worker.offers import offered_classes
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +42,11 @@ class Lister:
         """A verifier forgets a listing with its connection, so a new one is told at once."""
         host, signal = self._node.peers.host, self._node.watch.signal
         while True:
-            await signal.until(lambda: open_links(host, verifier))
-            links = open_links(host, verifier)
+            await signal.until(lambda: host.connections(verifier.peer))
+            links = host.connections(verifier.peer)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_renewing, verifier)
-                while open_links(host, verifier) == links:
+                while host.connections(verifier.peer) == links:
                     await signal.changed()
                 nursery.cancel_scope.cancel()
 
@@ -84,6 +83,6 @@ class Lister:
             ranks=pace.ranks,
             rate=self._rate,
             kinds=workers.kinds,
-            classes=await offered_classes(workers),
+            classes=await workers.offered_classes(),
             expiry=int(time.time() + seconds),
         )

@@ -242,12 +242,8 @@ async def _accept(host: Host, stream: trio.SocketStream) -> None:
         await host.accept(SocketLink(stream.socket, is_initiator=False))
 
 
-def open_links(host: Host, contact: Contact) -> list[INetConn]:
-    return host.connections(contact.peer)
-
-
 def is_connected(host: Host, contact: Contact) -> bool:
-    return bool(open_links(host, contact))
+    return bool(host.connections(contact.peer))
 
 
 class Race:

@@ -36,11 +36,3 @@ class Meter:
         self.outgoing = Bucket(rate)
         self.incoming = Bucket(rate)
         self.burst = math.inf if rate is None else rate * _BURST_SECONDS
-
-    @property
-    def sent(self) -> int:
-        return self.outgoing.count
-
-    @property
-    def received(self) -> int:
-        return self.incoming.count

@@ -19,7 +19,7 @@ from market.settings.network import Network
 from node.net import circuits
 from node.net.dht import Dht
 from node.net.dialback import DIAL_BACK, dial_back
-from node.net.host import Contact, Race, dial, open_host, open_links, peer_id
+from node.net.host import Contact, Race, dial, open_host, peer_id
 from node.net.kademlia import RECORD_SECONDS, key_of
 from node.net.links import Link
 from node.net.memory import Memory
@@ -162,7 +162,7 @@ class Overlay:
             return await circuits.connect(host, relay, peer)
 
         others = [relay for relay in relays if relay.peer not in (peer, host.get_id())]
-        for relay in sorted(others, key=lambda r: not open_links(host, r))[:_RELAYS_IN_CARD]:
+        for relay in sorted(others, key=lambda r: not host.connections(r.peer))[:_RELAYS_IN_CARD]:
             hub = replace(relay, is_hub=True)
             await race.enter(str(hub.peer), partial(connect, hub), _RELAY_HEAD_START_SECONDS)
 
@@ -194,9 +194,9 @@ class Overlay:
         """Hold a slot at the peer if it relays, and return when the link to it changes."""
         host = self._host
         await dial(host, peer)
-        links, hub = open_links(host, peer), replace(peer, is_hub=True)
+        links, hub = host.connections(peer.peer), replace(peer, is_hub=True)
         try:
-            while open_links(host, peer) == links:
+            while host.connections(peer.peer) == links:
                 serves = (await self.dht.meet(hub)).serves
                 self._note_trouble(None)
                 pause = circuits.SLOT_SECONDS / 2
@@ -209,7 +209,7 @@ class Overlay:
                     pause = _REFUSED_SECONDS
                 self._note_meeting()
                 with trio.move_on_after(pause):
-                    await host.changes.until(lambda: open_links(host, peer) != links)
+                    await host.changes.until(lambda: host.connections(peer.peer) != links)
         finally:
             if self._relays.pop(peer.peer, None):
                 self._note_meeting()

@@ -1,5 +1,6 @@
 """A pipe moves bytes on a libp2p stream, within the stream's window and the node's bandwidth."""
 
+import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar, cast
@@ -24,6 +25,7 @@ _WINDOW_SECONDS = 60
 _FIRST_POLL_SECONDS = 0.003
 _URGENT_BYTES = 4096
 """A message this small is counted, but does not queue behind blobs."""
+_HEADER = struct.Struct(">BI")
 
 
 class UnreachableError(PeerError):
@@ -164,3 +166,28 @@ async def _send(write: Callable[[T], Awaitable[None]], what: T) -> None:
             raise BrokenStreamError("the connection broke") from None
     if scope.cancelled_caught:
         raise BrokenStreamError("the peer stopped reading")
+
+
+class Frames(Pipe):
+    """Messages travel on this pipe as length-prefixed frames: a short tag, then a body."""
+
+    async def write(self, tag: str, body: bytes) -> None:
+        head = _HEADER.pack(len(tag), len(body)) + tag.encode("ascii")
+        room = WRITE_BYTES - len(head)
+        await self.send(head + body[:room])
+        await self.send(body[room:])
+
+    async def read(self, limit: int) -> tuple[str, bytes]:
+        tag, size = await self.read_head()
+        validate_size(size, limit)
+        return tag, await self.read_bytes(size)
+
+    async def read_head(self) -> tuple[str, int]:
+        """Return the next frame's tag, and the size of the body that follows."""
+        tag_size, body_size = _HEADER.unpack(await self.read_bytes(_HEADER.size))
+        return (await self.read_bytes(tag_size)).decode("ascii", "replace"), body_size
+
+
+def validate_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise PeerError(f"a message of {size:,} bytes is over the limit of {limit:,}")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import trio
 
 from market.base.errors import PeerError
-from node.net.frames import validate_size
+from node.net.pipe import validate_size
 
 REQUESTS_A_SECOND = 500
 BURST_REQUESTS = 2000

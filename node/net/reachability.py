@@ -16,7 +16,7 @@ from node.net.host import Contact, dial, peer_id
 from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
 from node.net.places import Place, Scope, expand_wildcard, scope_of, split_peer
 from node.net.presence import Presence
-from node.system.waiting import each, run_trio
+from node.system.waiting import each
 
 _OUTBOUND_ONLY = "It needs only outbound connections, so no port has to be opened."
 
@@ -28,16 +28,10 @@ class Reachability:
     tried: tuple[str, ...]
 
 
-def check_reachability(
-    network: Network, key: LocalAccount, listen: str, presence: Presence, running: str | None = None
-) -> Reachability:
-    """Run a blocking check. `running` is the multiaddr of a live node, which is not disturbed."""
-    return run_trio(partial(probe_reachability, network, key, listen, presence, running))
-
-
 async def probe_reachability(
     network: Network, key: LocalAccount, listen: str, presence: Presence, running: str | None = None
 ) -> Reachability:
+    """Test the node's links. `running` is the multiaddr of a live node, which is not disturbed."""
     visiting = replace(presence, relay=False)
     async with open_visit(key, network, visiting, None if running else listen) as overlay:
         host = overlay.peers.host

@@ -12,7 +12,7 @@ from market.base.files import NoRoomError
 from market.settings.network import Network
 from node.operator.config import NodeFiles, load_network
 from node.operator.membership import member_key
-from node.runtime.connection import Connection, link_to_keeper
+from node.runtime.connection import Connection, open_log_client
 from node.system.home import Home
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def open_view(home: Home, network: Network) -> MarketView:
     """Open a view of the market for a reader that has no key of its own."""
     if network.has_chain:
         return MarketView(network)
-    return LogView(network, link_to_keeper(network, member_key(home, network)))
+    return LogView(network, open_log_client(network, member_key(home, network)))
 
 
 def connect_node(home: Home, files: NodeFiles) -> Connection:

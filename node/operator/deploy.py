@@ -176,7 +176,7 @@ def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> N
         "rate": plan.rate,
         "max_gas_price": plan.max_gas_price,
         "timing": timing.model_dump(),
-        **(vars(inspect_token(chain, plan.token)) if plan.token else {}),
+        **(inspect_token(chain, plan.token) if plan.token else {}),
     }
     draft = validate_settings(values, Network, source="network deploy", folder=Path())
     draft.parse(plan.rate)

@@ -18,7 +18,7 @@ from market.base.errors import InputError, TensorbidError
 from market.base.text import printable
 from market.protocol.arithmetic import choose_class
 from market.settings.network import Network
-from node.net.reachability import check_reachability
+from node.net.reachability import probe_reachability
 from node.operator.config import NodeConfig, NodeFiles, load_network
 from node.operator.connecting import open_connection
 from node.operator.funds import gas_trouble, handles_money, stake_trouble
@@ -28,8 +28,7 @@ from node.operator.status import read_status
 from node.operator.survey import ask_verifiers
 from node.system.home import Home
 from node.system.waiting import run_trio
-from node.worker.calls import Ready
-from node.worker.launch import Formed
+from node.worker.calls import Formed, Ready
 from node.worker.pool import open_workers
 from node.worker.sandbox import sandbox_trouble
 
@@ -173,7 +172,8 @@ class Doctor:
         # If the node's own key does not open, a new one can still test who answers.
         key, status = self._key or new_key(), read_status(files.data)
         running = status.peer if status else None
-        found = check_reachability(network, key, files.config.listen, files.presence, running)
+        listen, presence = files.config.listen, files.presence
+        found = run_trio(partial(probe_reachability, network, key, listen, presence, running))
         if found.kind == "relayed":
             return _WHEN_RELAYED[files.config.role], found.summary
         return "ok" if found.kind == "direct" else "failed", found.summary

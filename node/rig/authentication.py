@@ -4,6 +4,7 @@ The ranks share a key. What they leave in the store is encrypted with it, so a s
 read nor plant an address. Each new connection must then carry a proof of the key before it is used.
 """
 
+import io
 import secrets
 from datetime import timedelta
 from typing import Any
@@ -43,6 +44,19 @@ class Key:
         hasher = blake3(blake3(purpose.encode()).digest(), key=self._signing)
         hasher.update(data)
         return hasher.digest(TAG_BYTES)
+
+    def sign(self, file: io.BytesIO) -> torch.Tensor:
+        """Return a pickle's bytes and their tag. Loading one runs code, so each is signed."""
+        file.write(self.tag("object", file.getvalue()))
+        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+
+    def verify(self, signed: torch.Tensor) -> io.BytesIO:
+        """Return the pickle that `sign` was given, or raise `StrangerError`."""
+        data = signed.numpy().data
+        body, tag = data[:-TAG_BYTES], bytes(data[-TAG_BYTES:])
+        if not secrets.compare_digest(self.tag("object", body), tag):
+            raise StrangerError("An object arrived that no rank had signed.")
+        return io.BytesIO(body)
 
     def encrypt(self, name: str, data: bytes) -> bytes:
         nonce = secrets.token_bytes(_NONCE_BYTES)

@@ -3,22 +3,14 @@
 import io
 import os
 import pickle
-import secrets
 from datetime import timedelta
 from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from node.rig.authentication import (
-    TAG_BYTES,
-    EncryptedStore,
-    Key,
-    StrangerError,
-    check_connections,
-)
+from node.rig.authentication import EncryptedStore, Key, StrangerError, check_connections
 from node.rig.secret import SECRET_ADVICE, load_secret
 
 PATIENCE = timedelta(minutes=30)
@@ -71,26 +63,11 @@ class RankPeers:
         file = io.BytesIO()
         pickle.dump(own, file)
         device = dist.distributed_c10d._get_object_coll_device(group)
-        data = sign(self.key, file).to(device)
+        data = self.key.sign(file).to(device)
         lengths = [torch.tensor([len(data)], device=device) for _ in range(group.size())]
         dist.all_gather(lengths, lengths[0].clone(), group)
         sizes = [int(length) for length in lengths]
         parts = [data.new_empty(max(sizes)) for _ in sizes]
         dist.all_gather(parts, torch.cat([data, data.new_zeros(max(sizes) - len(data))]), group)
         signed = (part[:size].cpu() for part, size in zip(parts, sizes, strict=True))
-        return [pickle.load(verify(self.key, each)) for each in signed]
-
-
-def sign(key: Key, file: io.BytesIO) -> Tensor:
-    """Return a pickle's bytes and their tag. Loading one runs code, so it is signed by itself."""
-    file.write(key.tag("object", file.getvalue()))
-    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-
-
-def verify(key: Key, signed: Tensor) -> io.BytesIO:
-    """Return the pickle that `sign` was given, or raise `StrangerError`."""
-    data = signed.numpy().data
-    body, tag = data[:-TAG_BYTES], bytes(data[-TAG_BYTES:])
-    if not secrets.compare_digest(key.tag("object", body), tag):
-        raise StrangerError("An object arrived that no rank had signed.")
-    return io.BytesIO(body)
+        return [pickle.load(self.key.verify(each)) for each in signed]

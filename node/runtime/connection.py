@@ -1,4 +1,4 @@
-"""A key's way to one network's money: the contracts and its own books. Every call blocks."""
+"""A connection gives one key a network's contracts and its own books. Every call blocks."""
 
 import time
 from contextlib import suppress
@@ -21,13 +21,13 @@ _CANCEL_POLL_SECONDS = 0.25
 
 
 def open_books(data: Path, network: Network, owner: str | None = None) -> Books:
-    """Each deployment has its own books, so one folder can serve several networks."""
+    """Open the books. Each deployment has its own, so one folder can serve several networks."""
     make_private(data)
     return Books(data / f"books-{network.chain_id}-{network.market.lower()}.sqlite", owner)
 
 
 def books_schema(url: str, network: Network, address: str) -> Schema:
-    """Each key has its own for each deployment, so one database can serve many nodes."""
+    """Return the schema for one key on one deployment, so that many nodes can share a database."""
     owner = digest_of(f"{network.market}{address}".encode())
     return Schema(url, f"tensorbid_{network.chain_id}_{owner[2:26]}")
 
@@ -45,7 +45,7 @@ class Connection:
     def open(
         cls, home: Home, network: Network, key: LocalAccount, data: Path, books: str | None = None
     ) -> Self:
-        """The books are in `data`, unless `books` is the URL of a PostgreSQL database."""
+        """Connect. The books are in `data`, unless `books` is the URL of a PostgreSQL database."""
         view: MarketView
         is_poster = data == home.poster_data
         if network.has_chain:
@@ -53,13 +53,12 @@ class Connection:
             account = MarketAccount.of(view, key, home.locks, _sleep_unless_cancelled)
             view.validate_deployment()
         else:
-            is_keeper = key.address == network.verifiers[0].address and not is_poster
-            view = LogView(
-                network, Logbook(data, network) if is_keeper else link_to_keeper(network, key)
-            )
+            is_log_server = key.address == network.verifiers[0].address and not is_poster
+            log = Logbook(data, network) if is_log_server else open_log_client(network, key)
+            view = LogView(network, log)
             account = LogAccount(view, key.address)
-            # Other nodes may start before the keeper does.
-            if is_keeper or is_poster:
+            # Other nodes may start before the log server does.
+            if is_log_server or is_poster:
                 view.validate_deployment()
         if books is None:
             opened = open_books(data, network, key.address)
@@ -74,19 +73,19 @@ class Connection:
 
 def _sleep_unless_cancelled(seconds: float) -> None:
     """Sleep, but raise as soon as the trio task that waits for this thread is cancelled."""
-    # Most commands do without it.
+    # Most commands do not need trio, so it is loaded only here.
     import trio
 
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
-        # It raises this in a thread that trio did not start.
+        # The check raises RuntimeError in a thread that trio did not start.
         with suppress(RuntimeError):
             trio.from_thread.check_cancelled()
         time.sleep(min(left, _CANCEL_POLL_SECONDS))
 
 
-def link_to_keeper(network: Network, key: LocalAccount) -> Log:
-    # It loads libp2p, which most commands do without.
-    from node.private.link import KeeperLink
+def open_log_client(network: Network, key: LocalAccount) -> Log:
+    # This import loads libp2p, which most commands do not need.
+    from node.private.log_client import LogClient
 
-    return KeeperLink(network, key)
+    return LogClient(network, key)

@@ -1,4 +1,4 @@
-"""Calls a node's workers on one job's blobs, having first fetched or derived what they read."""
+"""A job's computer calls the node's workers, after it fetches or derives the blobs they read."""
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -15,19 +15,7 @@ from market.protocol.wire import Probed
 from node.blobs.job_blobs import JobBlobs, Purpose
 from node.net.host import Contact
 from node.system.waiting import Signal, blocking
-from node.worker.calls import (
-    Action,
-    Compare,
-    Derive,
-    Evaluate,
-    Live,
-    Measure,
-    Pool,
-    Run,
-    Screen,
-    Trial,
-    WorkerCall,
-)
+from node.worker import calls
 from node.worker.client import Product, Worker
 
 _KEPT_DERIVED = 3
@@ -37,16 +25,16 @@ class JobComputer:
     """Blobs that a recipe made are a cache: only the latest are kept, and others are made again."""
 
     def __init__(self, blobs: JobBlobs, worker: Worker) -> None:
-        """`worker` takes the calls whose bits no arithmetic class decides, such as a merge."""
+        """`worker` takes the calls that give the same bits in any class, such as a merge."""
         self.blobs = blobs
         self.peer_sizes = PeerSizes()
         self.memory: int | None = None
-        """On a miner, the most bytes that a call may use, so that its committee can replay it."""
+        """A miner limits each call to this many bytes, so that its committee can replay it."""
         self._spec = blobs.spec
         self._store = blobs.store
         self._worker = worker
         self._derived: deque[Digest] = deque()
-        # Held from making a blob until it is used or pinned, so that it is not evicted in between.
+        # Hold this from making a blob until it is used or pinned, so that it is not evicted first.
         self._deriving = trio.StrictFIFOLock()
         self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
@@ -54,7 +42,11 @@ class JobComputer:
         self._signal = Signal()
 
     async def attend(
-        self, worker: Worker, action: Live, blobs: Iterable[Digest], message: bytes | None = None
+        self,
+        worker: Worker,
+        action: calls.Live,
+        blobs: Iterable[Digest],
+        message: bytes | None = None,
     ) -> Product:
         return await self._call(action, blobs, worker, message=message)
 
@@ -66,20 +58,21 @@ class JobComputer:
         sources: Sequence[Contact],
         purpose: Purpose,
     ) -> tuple[Digest, Digest]:
-        """Get a task's inputs and compute it. Returns its output and its carried state."""
+        """Fetch a task's inputs and compute it. Return its output and its carried state."""
         carried = None if state == FRESH_STATE else state
         async with self._holding_inputs(task, sources, purpose):
             if not self.blobs.are_in_limit(*task.inputs):
                 raise TaskError("an input of the task is over the job's limit for a blob")
             inputs = (*task.inputs, carried) if carried else task.inputs
+            run = calls.Run(task=task, state=carried)
             with self._minding_time(purpose) as extra:
-                product = await self._call(Run(task=task, state=carried), inputs, worker, extra)
+                product = await self._call(run, inputs, worker, extra)
         if not self.blobs.are_in_limit(product.blobs["output"]):
             raise TaskError("the task's output is over the job's limit for a blob")
         return product.blobs["output"], product.blobs["state"]
 
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
-        """Get the blobs that come after `task`, one at a time, once it has all of its own."""
+        """Fetch the blobs of upcoming tasks, one at a time, once `task` has all of its own."""
         fetched = [blob for blob in task.inputs if blob not in (r.target for r in task.recipes)]
         await self._signal.until(lambda: all(blob in self._store for blob in fetched))
         with suppress(TensorbidError):
@@ -87,34 +80,35 @@ class JobComputer:
                 await self.blobs.fetch(blob, sources, "data")
 
     async def probe(self, worker: Worker, sources: Sequence[Contact], purpose: Purpose) -> Probed:
-        """Get the job's inputs, check that the spec tells the truth about it, and run its probe."""
+        """Fetch the job's inputs, run its probe, and check the effort that its spec states."""
         await self.blobs.fetch_inputs(sources)
         if worker not in self._probed:
             probe = self._spec.probe
             output, state = await self.run(worker, probe, FRESH_STATE, sources, purpose)
-            effort = (await self._call(Measure(task=probe), ())).numbers["effort"]
+            effort = (await self._call(calls.Measure(task=probe), ())).numbers["effort"]
             if effort > self._spec.effort:
                 raise TaskError(f"a unit takes {effort} operations, not {self._spec.effort}")
             self._probed[worker] = Probed(output=output, state=state)
         return self._probed[worker]
 
     async def screen(self, output: Digest) -> tuple[float, ...]:
-        return tuple((await self._call(Screen(output=output), [output])).numbers.values())
+        return tuple((await self._call(calls.Screen(output=output), [output])).numbers.values())
 
     async def harm(self, task: Task, output: Digest, sources: Sequence[Contact]) -> float:
-        """Needs what the task started from and the probe's data, but not the task's own data."""
+        """Measure an output's harm on the probe's data. Only the task's first input is needed."""
         started_from = task.model_copy(update={"inputs": task.inputs[:1]})
         await self.blobs.fetch_all(self._spec.probe.inputs, sources, "audits")
         async with self._holding_inputs(started_from, sources, "audits"):
             inputs = (output, *started_from.inputs, *self._spec.probe.inputs)
-            return (await self._call(Trial(task=task, output=output), inputs)).numbers["harm"]
+            measure = calls.MeasureHarm(task=task, output=output)
+            return (await self._call(measure, inputs)).numbers["harm"]
 
     async def distance(self, output: Digest, reference: Digest) -> float:
-        compare = Compare(output=output, reference=reference)
+        compare = calls.Compare(output=output, reference=reference)
         return (await self._call(compare, (output, reference))).numbers["distance"]
 
     async def extend(self, base: Digest, step: Step) -> Recipe:
-        """Apply a step whose parts are at hand."""
+        """Apply a step whose parts are in the store, and return the result's recipe."""
         async with self._deriving:
             await self._restore(base)
             recipe = Recipe(target=await self._apply(base, (step,)), base=base, step=step)
@@ -124,29 +118,31 @@ class JobComputer:
         return recipe
 
     async def pool(self, step: Step) -> Digest:
-        """One part that stands for the step's, which are at hand. It is kept."""
-        part = (await self._call(Pool(step=step), step.parts)).blobs["part"]
+        """Combine a step's parts, which are in the store, into one that is flushed to disk."""
+        part = (await self._call(calls.Pool(step=step), step.parts)).blobs["part"]
         await blocking(self._store.flush, part)
         return part
 
     async def evaluate(
-        self, action: Evaluate, private: Iterable[Digest], seconds: float
+        self, action: calls.Evaluate, private: Iterable[Digest], seconds: float
     ) -> Product:
-        """It may take `seconds` longer than a task."""
+        """Score or export a checkpoint, which may take `seconds` longer than a task."""
         async with self._deriving:
             await self._restore(action.checkpoint)
             return await self._call(action, (action.checkpoint, *private), extra=seconds)
 
     async def restore(self, blob: Digest) -> None:
-        """Have `blob` in the store without asking any peer."""
+        """Make sure that `blob` is in the store, without asking any peer."""
         if blob not in self._store:
             async with self._deriving:
                 await self._restore(blob)
 
     @contextmanager
     def _minding_time(self, purpose: Purpose) -> Iterator[float]:
-        """Give the seconds that a task may run over. They double after a replay that used them up,
-        since a poster can state a task time that its miner meets and its verifiers do not."""
+        """Yield the extra seconds that a task may take. A replay that times out doubles the limit.
+
+        A poster can state a task time that its miner meets and its verifiers do not.
+        """
         extra, start = self._overtime if purpose == "audits" else 0, trio.current_time()
         try:
             yield extra
@@ -160,9 +156,8 @@ class JobComputer:
         self, task: Task, sources: Sequence[Contact], purpose: Purpose
     ) -> AsyncIterator[None]:
         self.blobs.remember(task)
-        await self.blobs.fetch_all(
-            (b for b in task.inputs if b not in self.blobs.recipes), sources, purpose
-        )
+        without_recipe = (blob for blob in task.inputs if blob not in self.blobs.recipes)
+        await self.blobs.fetch_all(without_recipe, sources, purpose)
         async with self._deriving:
             for blob in task.inputs:
                 if not await self._derive(blob, sources):
@@ -179,7 +174,7 @@ class JobComputer:
             raise PeerError(f"blob {blob[:10]} is not here")
 
     async def _derive(self, blob: Digest, sources: Sequence[Contact]) -> bool:
-        """Follow recipes from a blob that is held. False if that does not give `blob`."""
+        """Apply recipes to a blob that is in the store, and return whether that gives `blob`."""
         steps: list[Step] = []
         base = blob
         while base not in self._store:
@@ -192,9 +187,8 @@ class JobComputer:
         try:
             # Only the poster may have the parts, and it must not be able to stall an audit.
             with trio.fail_after(self._spec.quiet_seconds):
-                await self.blobs.fetch_all(
-                    (p for step in steps for p in step.parts), sources, "updates"
-                )
+                parts = (part for step in steps for part in step.parts)
+                await self.blobs.fetch_all(parts, sources, "updates")
             if await self._apply(base, tuple(reversed(steps))) != blob:
                 return False
         except (PeerError, TaskError, trio.TooSlowError):
@@ -204,10 +198,10 @@ class JobComputer:
 
     async def _apply(self, base: Digest, steps: tuple[Step, ...]) -> Digest:
         inputs = [base, *(part for step in steps for part in step.parts)]
-        return (await self._call(Derive(base=base, steps=steps), inputs)).blobs["target"]
+        return (await self._call(calls.Derive(base=base, steps=steps), inputs)).blobs["target"]
 
     def _cache(self, blob: Digest) -> None:
-        """Only for a blob that its own recipe has made, since no other could be made again."""
+        """Cache a blob that its own recipe has made. No other could be made again if evicted."""
         self._derived.append(blob)
         for old in list(self._derived)[:-_KEPT_DERIVED]:
             if old not in self._pinned:
@@ -216,14 +210,14 @@ class JobComputer:
 
     async def _call(
         self,
-        action: Action,
+        action: calls.Action,
         inputs: Iterable[Digest],
         worker: Worker | None = None,
         extra: float = 0,
         message: bytes | None = None,
     ) -> Product:
         spec, poster = self._spec, self.blobs.posting.terms.poster
-        call = WorkerCall(
+        call = calls.WorkerCall(
             kind=spec.kind, work=spec.work, action=action, poster=poster, memory=self.memory
         )
         blobs = (self._spec.work, *self._spec.inputs, *inputs)

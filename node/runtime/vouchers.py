@@ -1,4 +1,4 @@
-"""Counts and redeems the running vouchers that a node holds. Every call blocks."""
+"""These functions count and redeem the running vouchers that a node holds. Every call blocks."""
 
 from ledger.chain.client import RevertedError
 from market.protocol.lease import Lease, reached_by
@@ -29,5 +29,5 @@ def unredeemed_pay(connection: Connection, lease: Lease) -> tuple[int, dict[str,
 
 
 def vouched_units(lease: Lease, vouchers: dict[str, Signed[Voucher]]) -> int:
-    """The contract pays for the highest count that a threshold of the committee has signed."""
+    """Return the highest count that a threshold of the committee signed. The contract pays it."""
     return reached_by(lease.terms.threshold, (each.message.earned for each in vouchers.values()))

@@ -1,4 +1,4 @@
-"""Keeps a node's books level with the chain, and lets its tasks wait on what the chain shows."""
+"""A watch keeps a node's books up to date, and lets its tasks wait for what the chain shows."""
 
 import logging
 import math
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 _ALERT_SECONDS = 10
 _IDLE_POLL_SECONDS = (2, 60)
 _IDLE_CREDITS_A_SECOND = 15
-"""An idle node paces its looks to this. It is 1.3 million a day, and Infura's free plan has 3."""
+"""An idle node spends 1.3 million RPC credits a day at this rate. Infura gives 3 million free."""
 _POLLS_BETWEEN_CHECKS = 15
 _IDLE_CHECK_SECONDS = 600
 _HISTORY_RETRY_SECONDS = (15, 900)
-"""After a failure: the least pause, and a further one unless something waits for the history."""
+"""A failure causes the first pause, and the second too unless something waits for the history."""
 _BLOCK_TIME_LASTS_SECONDS = 3600
 _FAILURES = (ChainError, BooksError, WriteError)
 
@@ -33,14 +33,14 @@ class ChainWatch:
     def __init__(self, connection: Connection) -> None:
         self.block = -1
         self.revision = 0
-        """Rises whenever the books may have changed, which they can at the same block."""
+        """This rises whenever the books may have changed, which can happen with no new block."""
         self.block_seconds = 0.0
-        """The time between blocks, or 0 on a chain that mines each transaction at once."""
+        """This is the time between blocks, or 0 if the chain mines each transaction at once."""
         self.open_leases: dict[Digest, Lease] = {}
         self.trouble: str | None = None
-        """Why the chain cannot be read right now."""
+        """This says why the chain cannot be read at present."""
         self.signal = Signal()
-        """Notified after every look, and every few seconds between them."""
+        """This is notified after every look at the chain, and every few seconds in between."""
         self._connection = connection
         self._books = connection.books
         self._view = connection.view
@@ -50,28 +50,28 @@ class ChainWatch:
         self._lock = trio.Lock()
         self._position: Position | None = None
         self._head: str | None = None
-        """The hash of the chain's head at the last look."""
+        """This is the hash of the chain's head at the last look."""
         self._is_level = False
-        """Whether the books held all that the head confirms."""
+        """This is true if the books held every confirmed block at the last look."""
         self._looked = self._checked = self._timed = self._alert_until = -math.inf
         self._moved = 0.0
         self._idle_seconds = 0.0
         self._followed: set[Digest] = set()
-        """Leases that this node has asked about, and so has work on."""
+        """This node has asked about these leases, and so has work on them."""
 
     @property
     def confirmation_seconds(self) -> float:
-        """How long after it is sent a transaction is likely to be in the books."""
+        """Return how long a transaction is likely to take from being sent to being in the books."""
         blocks = self._connection.network.confirmations + 2
         return min(blocks * self.block_seconds, self._timing.chain)
 
     @property
     def is_searching(self) -> bool:
-        """Whether the books may yet turn out to hold another of this node's jobs or leases."""
+        """Return whether the books may still lack one of this node's jobs or leases."""
         return self._reader.lacks_urgently
 
     def now(self) -> int:
-        """Chain time."""
+        """Return the chain's time, which may be ahead of this machine's clock."""
         return int(time.time() + self._lead)
 
     async def run(self) -> None:
@@ -79,7 +79,7 @@ class ChainWatch:
             nursery.start_soon(self._read_history)
             while True:
                 await trio.sleep(self._timing.poll)
-                is_idle = self._is_idle()
+                is_idle = trio.current_time() > self._alert_until and not self._own_leases()
                 is_due = trio.current_time() >= self._looked + self._idle_seconds
                 if not is_idle or is_due or self._reader.is_check_due:
                     await self._poll(is_idle=is_idle)
@@ -87,12 +87,12 @@ class ChainWatch:
                     self.signal.notify()
 
     async def refresh(self) -> None:
-        """Look at the chain now, and closely for a while."""
+        """Look at the chain now, and then at every poll for a while."""
         self.stay_alert(_ALERT_SECONDS)
         await self._poll()
 
     def stay_alert(self, seconds: float) -> None:
-        """Look at every poll for so long, because something is expected."""
+        """Look at the chain at every poll for `seconds`, because an event is expected."""
         self._alert_until = max(self._alert_until, trio.current_time() + seconds)
 
     async def reach(self, block: int) -> None:
@@ -137,7 +137,7 @@ class ChainWatch:
         return bool(known)
 
     async def open_lease(self, lease: Digest) -> Lease:
-        """A lease that a peer names. The peer may have seen the chain a moment before we do."""
+        """Return an open lease that a peer names. Wait briefly, since the peer may be ahead."""
         if lease not in self.open_leases:
             await self.refresh()
         if lease not in self.open_leases and await blocking(self._books.lease, lease) is None:
@@ -166,9 +166,6 @@ class ChainWatch:
             return has_chain and bool(await blocking(self._view.is_lease_open, lease))
         except ChainError:
             return False
-
-    def _is_idle(self) -> bool:
-        return trio.current_time() > self._alert_until and not self._own_leases()
 
     def _own_leases(self) -> list[Lease]:
         address = self._connection.key.address

@@ -14,7 +14,6 @@ from market.protocol.wire import BROWSE, LIST, Done
 from node.net.host import Contact, is_connected
 from node.runtime.context import NodeContext
 from node.system.waiting import blocking
-from node.worker.offers import offered_classes
 
 _LOOK_UPS_AT_ONCE = 64
 _SECONDS_A_LOOK_UP = 20
@@ -72,7 +71,7 @@ class ListingRegistry:
                 Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
             )
         return Catalogue(
-            classes=await offered_classes(node.workers),
+            classes=await node.workers.offered_classes(),
             kinds=node.workers.kinds,
             memory=node.workers.memory,
             resources=tuple(resources),

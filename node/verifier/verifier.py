@@ -23,7 +23,6 @@ from node.system.disk import lack_of_room
 from node.system.waiting import Signal, blocking
 from node.verifier.lease import VerifierLeaseDriver
 from node.verifier.listings import ListingRegistry
-from node.worker.offers import offered_classes
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +129,7 @@ class Verifier:
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
         workers = self._node.workers
-        names = await offered_classes(workers)
+        names = await workers.offered_classes()
         return wire.Classes(
             names=names, kinds=workers.kinds, memory=workers.memory, trouble=self._trouble()
         )

@@ -45,8 +45,8 @@ def _from_overlay(overlay: Overlay, role: str, address: str, wallet: str) -> Ite
     yield Sample("peers_connected", "Peers of any kind.", peers.host.peer_count)
     yield Sample("verifiers_connected", "Other verifiers in reach.", peers.connected_verifiers)
     yield Sample("relays_held", "Relays that hold a slot for this node.", overlay.relay_count)
-    yield Sample("sent_bytes_total", "Bytes sent to peers.", meter.sent)
-    yield Sample("received_bytes_total", "Bytes received from peers.", meter.received)
+    yield Sample("sent_bytes_total", "Bytes sent to peers.", meter.outgoing.count)
+    yield Sample("received_bytes_total", "Bytes received from peers.", meter.incoming.count)
 
 
 def _trouble(trouble: str | None) -> Sample:

@@ -14,15 +14,25 @@ from market.base.errors import TensorbidError
 from market.base.record import Record
 from market.protocol.kinds import KINDS
 from node.system.heap import finish_loading, start_loading
-from node.worker.calls import WorkerCall
-from node.worker.dispatch import Dispatcher
-from node.worker.launch import Introductions, Launch
-from node.worker.libraries import hide_optional_libraries
-from node.worker.node_pipe import give_up, listen_to_node
+from node.worker.calls import Introductions, Launch, WorkerCall
+from node.worker.dispatch import Dispatcher, give_up, listen_to_node
 from node.worker.processor import keep_to_one_kind_of_core
 from node.worker.sandbox.confinement import confine_calls, confine_files, limit
 
+_OPTIONAL_LIBRARIES = """
+    accelerate anyio bitsandbytes cv2 deepspeed flash_attn h2 kernels librosa pandas peft PIL scipy
+    sklearn torchao torchaudio torchvision trio triton xielu
+"""
+"""Some start programs as they load, some swap in other kernels, and all take a miner's memory."""
 _M_PERTURB = -6
+
+
+def _hide_optional_libraries() -> None:
+    """Hide what `transformers` may import, so that it can neither change a result nor fail."""
+    for name in _OPTIONAL_LIBRARIES.split():
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # torch's compiler wants a folder as it loads. It never runs, so one that exists will do.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = sys.prefix
 
 
 def _fill_heap(byte: int) -> None:
@@ -75,7 +85,7 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for kind in KINDS.values():
         resolve_name(kind.runner)
-    hide_optional_libraries()
+    _hide_optional_libraries()
     try:
         dispatcher, next_line = _prepare(launch, pipe)
     except TensorbidError as error:

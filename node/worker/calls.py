@@ -9,10 +9,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from market.base.record import Digest, Record
+from market.protocol.rigs import Pace, Split
 from market.protocol.task import Step, Task
+from node.worker.profiles import Profile
 
 MESSAGE_FILE = "message"
 REPLY_FILE = "reply"
+RANKS_USED = "ranks"
+"""An answer's numbers have this key if a rig's ranks shared its task."""
 
 
 class Ready(Record):
@@ -38,7 +42,7 @@ class Screen(Record):
     output: Digest
 
 
-class Trial(Record):
+class MeasureHarm(Record):
     action: Literal["trial"] = "trial"
     task: Task
     output: Digest
@@ -94,7 +98,7 @@ class Drop(Record):
 
 
 Live = Open | Ask | Save | Drop
-Action = Run | Measure | Screen | Trial | Compare | Derive | Pool | Evaluate | Live
+Action = Run | Measure | Screen | MeasureHarm | Compare | Derive | Pool | Evaluate | Live
 
 
 class WorkerCall(Record):
@@ -115,3 +119,47 @@ class Answer(Record):
     is_out_of_memory: bool = False
     damaged: Digest | None = None
     """The local copy of this blob does not match its digest."""
+
+
+class RigPlace(Record):
+    rank: int
+    ranks: int
+    neighbours: int
+    """This many ranks compute on this host's CPU."""
+    address: str
+    """This is the IP address of the first rank's host."""
+    backend: Literal["gloo", "nccl"]
+    min_gain: float
+
+
+class Introductions(Record):
+    """Ranks exchange these through the node before they connect. The values are hexadecimal."""
+
+    entries: dict[str, str]
+
+
+class Formed(Ready):
+    """A rig's first rank sends this in place of `Ready`. `speed` is that of the one rank alone."""
+
+    pace: Pace
+
+    def gains(self, split: Split, least: float) -> bool:
+        return self.pace.speed_on(split) >= least * self.speed
+
+
+class Launch(Record):
+    """This says how a worker process is to run. The node passes it on the command line."""
+
+    folder: str
+    device: str
+    profile: Profile
+    sandbox: bool
+    memory: int | None
+    """This limit in bytes also bounds what a call writes, which was all in memory first."""
+    seat: RigPlace | None = None
+    heap_fill: int | None = None
+    """If this is set, the C library fills memory from this byte as it allocates and frees it."""
+
+    @property
+    def uses_cuda(self) -> bool:
+        return self.device.partition(":")[0] == "cuda"

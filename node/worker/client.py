@@ -18,8 +18,7 @@ from market.base.record import Digest
 from market.protocol.kinds import TRAINING
 from market.protocol.rigs import task_in_parts
 from node.blobs.store import BlobStore
-from node.worker.calls import Ready, Run, WorkerCall
-from node.worker.launch import Launch
+from node.worker.calls import Launch, Ready, Run, WorkerCall
 from node.worker.process import CallRequest, WorkerProcess
 from node.worker.process import Product as Product
 from node.worker.profiles import Profile, environment, portable_arithmetic

@@ -1,9 +1,14 @@
-"""Inside the worker, the dispatcher answers each call with the runner of its kind of task."""
+"""Inside the worker, this reads the node's calls and answers each with its kind's runner."""
 
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NoReturn
 
 from market.base.blobs import digest_of
 from market.base.errors import TaskError
@@ -15,7 +20,7 @@ from node.worker import calls
 from node.worker.calls import MESSAGE_FILE, REPLY_FILE, Answer, WorkerCall
 
 _OPTIONAL = {
-    calls.Trial: "harm",
+    calls.MeasureHarm: "harm",
     calls.Derive: "derive",
     calls.Pool: "pool",
     calls.Evaluate: "score",
@@ -60,7 +65,7 @@ class Dispatcher:
             case calls.Screen(output=output):
                 sizes = runner.screen(self._read(output))
                 return Answer(numbers={str(index): size for index, size in enumerate(sizes)})
-            case calls.Trial(task=task, output=output):
+            case calls.MeasureHarm(task=task, output=output):
                 return Answer(numbers={"harm": runner.harm(task, self._read(output))})
             case calls.Compare(output=output, reference=reference):
                 distance = runner.distance(self._read(output), self._read(reference))
@@ -115,3 +120,22 @@ class Dispatcher:
         for name, data in files.items():
             (self._folder / "out" / name).write_bytes(data)
         return Answer(files=tuple(files))
+
+
+def listen_to_node() -> Callable[[], bytes]:
+    """Read stdin on a new thread, and return a function that waits for the next line."""
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            lines.put(line)
+        # The node is gone, perhaps killed, and its worker must not compute on alone.
+        os._exit(0)
+
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=listen, daemon=True).start()
+    return lines.get
+
+
+def give_up(reason: str) -> NoReturn:
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(1)

@@ -14,11 +14,10 @@ from market.protocol.auction import class_speed
 from market.protocol.kinds import CONTAINER, KINDS, REGISTRY, WASM, program_class
 from market.protocol.rigs import Pace, in_parts
 from market.protocol.spec import Spec
-from node.worker.calls import Ready
+from node.worker.calls import Formed, Ready
 from node.worker.client import Worker, WorkerError, open_worker, plan_launch
 from node.worker.containers.client import ContainerWorker, open_container_worker
 from node.worker.containers.settings import Containers
-from node.worker.launch import Formed
 from node.worker.profiles import Profile, portable_arithmetic
 from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings
@@ -134,6 +133,10 @@ class Workers:
             for name, worker in (await slot.classes()).items():
                 found.setdefault(name, worker)
         return dict(sorted(found.items(), key=lambda each: each[0] == portable_arithmetic()))
+
+    async def offered_classes(self, slots: Sequence[Slot] = ()) -> tuple[str, ...]:
+        """Return the names of torch's classes, fastest first, and then those of batch jobs."""
+        return (*await self.classes(slots), *self.slots[0].programs)
 
     async def of_class(self, wanted: Digest, slots: Sequence[Slot] | None = None) -> Worker:
         classes = await self.classes(slots) | (slots or self.slots)[0].programs

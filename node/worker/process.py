@@ -14,9 +14,8 @@ from market.base.record import Digest
 from market.base.text import printable
 from node.blobs.store import BlobStore
 from node.system.waiting import blocking, shielded
-from node.worker.calls import Answer, Drop, Live, Open, Ready, WorkerCall
+from node.worker.calls import Answer, Drop, Launch, Live, Open, Ready, WorkerCall
 from node.worker.folder import WorkerFolder
-from node.worker.launch import Launch
 from node.worker.memory import lowered_limit, memory_of
 
 START_SECONDS = 180

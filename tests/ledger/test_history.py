@@ -90,7 +90,7 @@ async def test_joining_takes_a_few_requests_and_history_is_read_later(
     recent.finish(3)
     await watch.refresh()
     while newcomer.books.unread_blocks():
-        newcomer.books.read_history(newcomer.view)
+        newcomer.books.reader(newcomer.view).read_history()
         assert past.settled.lease not in newcomer.books.open_leases()
     assert "Reading the network's history in the background" in caplog.text
     whole = Books(tmp_path / "whole.sqlite")
@@ -145,12 +145,12 @@ def test_a_poster_with_nothing_but_its_key_takes_its_money_back(chain, past, joi
     key, terms = past.abandoned.pop()
     funds = chain.view.balance(key.address) + terms.budget
     poster = join(key)
-    found = poster.books.unsettled_jobs(poster.view, key.address, seconds=60)
+    found = poster.books.reader(poster.view).unsettled_jobs(key.address, seconds=60)
     assert found == {terms.digest(chain.network.domain): terms}
     poster.account.close(terms)
     poster.account.claim(key.address)
     assert chain.view.balance(key.address) == funds
-    assert poster.books.unsettled_jobs(poster.view, key.address) == {}
+    assert poster.books.reader(poster.view).unsettled_jobs(key.address) == {}
 
 
 @pytest.mark.usefixtures("either_endpoint")

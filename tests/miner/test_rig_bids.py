@@ -8,7 +8,7 @@ from market.base.errors import InputError
 from market.protocol.arithmetic import class_digest
 from market.protocol.rigs import Pace, Split, in_parts, listed_speed
 from node.operator.slots import plan_slots
-from node.worker.launch import Formed, Launch
+from node.worker.calls import Formed, Launch
 from node.worker.pool import Slot, Workers
 from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings

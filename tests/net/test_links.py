@@ -5,11 +5,10 @@ import trio
 from libp2p.io.exceptions import ConnectionClosedError
 
 from node.net import links
-from node.net.frames import Frames
 from node.net.host import is_connected, open_stream
 from node.net.links import Link
 from node.net.meter import Bucket
-from node.net.pipe import BrokenStreamError, Pipe
+from node.net.pipe import BrokenStreamError, Frames, Pipe
 from node.net.places import LOOPBACK
 from tests.net.overlays import open_world
 from tests.parties import MINER, POSTER
@@ -74,7 +73,7 @@ async def test_bandwidth_is_limited_and_counted_in_both_directions():
         assert await poster.ask(miner.contact, text) == text
         # A window and a burst pass for free. Either direction alone would take under 1.25 s.
         assert trio.current_time() - start > 1.8
-        for count in (miner.host.meter.sent, miner.host.meter.received):
+        for count in (miner.host.meter.outgoing.count, miner.host.meter.incoming.count):
             assert len(text) < count < 1.01 * len(text)
 
 

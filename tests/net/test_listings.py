@@ -30,10 +30,10 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 
 @asynccontextmanager
 async def node(key, network=NETWORK):
-    workers = Mock(classes=AsyncMock(return_value={"native": None}), kinds=("training",))
+    workers = Mock(offered_classes=AsyncMock(return_value=("native",)), kinds=("training",))
     workers.first, workers.memory = Mock(memory=1 << 30), 1 << 30
     workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
-    workers.slots = [Mock(device=name, programs={}) for name in ("cuda:1", "cpu", "cpu")]
+    workers.slots = [Mock(device=name) for name in ("cuda:1", "cpu", "cpu")]
     async with open_host(bytes(key.key), LOOPBACK) as host:
         made = Mock(key=key, address=key.address, network=network, domain=DOMAIN, workers=workers)
         made.peers, made.watch.signal = Peers(host, key, network), Signal()

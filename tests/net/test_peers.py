@@ -15,9 +15,9 @@ from market.base.errors import PeerError
 from market.base.record import Record
 from market.protocol.wire import CHUNK, ChunkName, Method, RefusedError
 from node.net import quota
-from node.net.frames import Frames
-from node.net.host import Contact, open_host, open_links, open_stream
+from node.net.host import Contact, open_host, open_stream
 from node.net.peers import MAX_MESSAGE_BYTES, Peers, protocol_of
+from node.net.pipe import Frames
 from node.operator.config import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
@@ -105,7 +105,7 @@ async def test_calls_cancelled_at_any_moment_leave_the_link_whole():
     async with node(POSTER) as poster, node(MINER) as miner:
         poster.handle(CHUNK, answer)
         await miner.call(contact(poster), CHUNK, NAME)
-        links = open_links(miner.host, contact(poster))
+        links = miner.host.connections(contact(poster).peer)
         for turns in range(0, 120, 5):
             async with trio.open_nursery() as nursery:
                 request = NAME.model_copy(update={"index": 100})
@@ -114,7 +114,7 @@ async def test_calls_cancelled_at_any_moment_leave_the_link_whole():
                     await trio.lowlevel.checkpoint()
                 nursery.cancel_scope.cancel()
         assert await miner.call(contact(poster), CHUNK, NAME) == b""
-        assert open_links(miner.host, contact(poster)) == links
+        assert miner.host.connections(contact(poster).peer) == links
 
 
 async def test_a_request_may_be_many_windows_long():

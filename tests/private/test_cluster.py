@@ -35,7 +35,7 @@ class Machine(Terminal):
 
 @pytest.fixture
 def machines(tmp_path):
-    made = [Machine(tmp_path / name) for name in ("keeper", "miner", "cheat")]
+    made = [Machine(tmp_path / name) for name in ("log_server", "miner", "cheat")]
     yield made
     stop_processes(machine.process for machine in made if machine.process)
     wait_for(lambda: not processes_under(tmp_path))
@@ -44,22 +44,22 @@ def machines(tmp_path):
 
 
 def test_a_job_outlasts_a_cheat_and_a_crash_of_the_log_server(machines, tmp_path):
-    keeper, miner, cheat = machines
+    log_server, miner, cheat = machines
     flags = [flag for m in (miner, cheat) for flag in m.run("network", "join").stdout.split()]
-    keeper.run("network", "create", "--port", free_ports(1)[0], *flags)
+    log_server.run("network", "create", "--port", free_ports(1)[0], *flags)
     for machine in (miner, cheat):
-        shutil.copy(keeper.home.network, machine.home.network)
+        shutil.copy(log_server.home.network, machine.home.network)
     miner.boot()
     cheat.boot("node.testnet.cheat", str(cheat.home.node_config))
-    keeper.boot()
-    wait_for(lambda: len(miner.json("resources")) == 2 if keeper_is_up(keeper) else None)
+    log_server.boot()
+    wait_for(lambda: len(miner.json("resources")) == 2 if log_server_is_up(log_server) else None)
 
     job = write_job(tmp_path / "job", steps=ROUNDS)
     job.write_text(job.read_text().partition("[pay]")[0])
     poster = miner.start("job", "submit", job, "--out", tmp_path / "out", "--json")
     wait_for(lambda: poster.poll() is not None or rounds_done(miner.home) >= 2)
-    keeper.crash()
-    keeper.boot()
+    log_server.crash()
+    log_server.boot()
     summary = json.loads(finish(poster).stdout)
 
     assert (summary["state"], summary["rounds_done"]) == ("done", ROUNDS)
@@ -69,11 +69,11 @@ def test_a_job_outlasts_a_cheat_and_a_crash_of_the_log_server(machines, tmp_path
     leases = {(row["miner"], row["state"]) for row in rows if row["item"] == "lease"}
     assert leases == {(flags[1], "finished"), (flags[5], "slashed")}
     assert "no chain" in miner.error("stake", "add", "1", code=2)
-    assert "never overwritten" in keeper.error("network", "create", code=2)
+    assert "never overwritten" in log_server.error("network", "create", code=2)
 
 
-def keeper_is_up(keeper):
-    return "is running" in keeper.log.read_text()
+def log_server_is_up(log_server):
+    return "is running" in log_server.log.read_text()
 
 
 def rounds_done(home):

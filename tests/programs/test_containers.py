@@ -14,8 +14,7 @@ from node.poster.batch.archives import read_archive
 from node.worker.client import OutOfMemoryError, WorkerError
 from node.worker.containers.client import open_container_worker
 from node.worker.containers.engine import Engine
-from node.worker.containers.local import local_runner
-from node.worker.containers.runner import Images
+from node.worker.containers.runner import Images, local_runner
 from tests.programs.calls import PODMAN, podman, run_group
 from tests.programs.test_images import unpacked
 

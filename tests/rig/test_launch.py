@@ -10,7 +10,7 @@ import pytest
 from market.base.errors import InputError
 from node.rig.launch.hosts import parse_hosts, place_ranks, read_hostfile
 from node.rig.launch.launcher import explain, resolve_command
-from node.rig.launch.reports import LaunchReport, report, sift
+from node.rig.launch.messages import LaunchReport, report, sift
 from tests.commands import ROOT, TrueTerminal, finish
 
 AWKWARD = ["$(touch made) `touch made`; touch made", "$$ ${local_rank}", "it's", "", "-np", "é\n"]

@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 from market.base.errors import InputError
 from node.rig.authentication import EncryptedStore, Key, StrangerError, check_connections
-from node.rig.peers import sign, verify
 from node.rig.secret import SECRET_VARIABLE, load_secret
 from tests.commands import ROOT
 
@@ -37,7 +36,7 @@ MINER = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 from node.worker.rig import group
-from node.worker.launch import Introductions, RigPlace
+from node.worker.calls import Introductions, RigPlace
 
 entries, barrier = {}, threading.Barrier(2, timeout=60)
 group._stop_listening = list  # It would close the other thread's socket too.
@@ -135,13 +134,13 @@ def test_the_store_shows_a_stranger_nothing_and_takes_nothing_from_one():
 def test_an_object_that_was_changed_or_is_from_another_run_is_not_loaded():
     key, earlier = (Key.agree(b"secret", dist.HashStore(), 0, 1) for _ in range(2))
     pickle.dump("hello", file := io.BytesIO())
-    signed = sign(key, file)
-    assert pickle.load(verify(key, signed)) == "hello"
+    signed = key.sign(file)
+    assert pickle.load(key.verify(signed)) == "hello"
     changed = signed.clone()
     changed[14] ^= 1
     for wrong in ((key, changed), (key, signed[:5]), (earlier, signed)):
         with pytest.raises(StrangerError, match="no rank had signed"):
-            verify(*wrong)
+            Key.verify(*wrong)
 
 
 def test_ranks_with_no_launcher_share_a_secret_that_only_their_user_can_read(tmp_path, monkeypatch):

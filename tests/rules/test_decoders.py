@@ -15,8 +15,8 @@ from market.protocol import wire
 from market.protocol.messages import Card, Offer
 from market.protocol.signing import Signed, sign
 from market.protocol.spec import Announcement, Posting
-from node.net.frames import Frames
 from node.net.host import Contact, peer_id
+from node.net.pipe import Frames
 from tests.parties import DOMAIN, POSTER, WALLET, make_spec, make_terms, named
 
 METHODS = [value for value in vars(wire).values() if isinstance(value, wire.Method)]

@@ -18,16 +18,16 @@ def test_an_idle_poller_asks_once_a_minute_and_a_request_gets_fresh_data(monkeyp
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
             await trio.sleep(100)
-            before = books.catch_up.call_count
+            before = books.follow.call_count
             await trio.sleep(3600)
-            idle = books.catch_up.call_count
+            idle = books.follow.call_count
             assert 50 <= idle - before <= 60
             await poller.note_request()
-            assert books.catch_up.call_count == idle + 1
+            assert books.follow.call_count == idle + 1
             nursery.cancel_scope.cancel()
 
     monkeypatch.setattr(module, "_in_thread", at_once)
-    books = Mock(read_history=lambda _: 5)
+    books = Mock(reader=lambda _: Mock(read_history=lambda: 5))
     poller = module.NetworkPoller(books, Mock(network=NETWORK), lambda: Mock(resources=()))
     trio.run(main, clock=MockClock(autojump_threshold=0))
 

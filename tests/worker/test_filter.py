@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from node.worker.sandbox.calls import allowed_calls
+from node.worker.sandbox.confinement import allowed_calls
 from node.worker.sandbox.seccomp import compile_filter
 from node.worker.sandbox.syscalls import MACHINES, NUMBERS, number_of
 

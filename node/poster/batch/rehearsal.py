@@ -22,8 +22,7 @@ from node.poster.batch.archives import read_archive
 from node.poster.batch.inputs import Input
 from node.poster.batch.output import describe_failure
 from node.worker.containers.engine import EngineError
-from node.worker.containers.local import local_runner
-from node.worker.containers.runner import EngineRunner
+from node.worker.containers.runner import EngineRunner, local_runner
 
 T = TypeVar("T")
 

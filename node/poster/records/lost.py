@@ -33,7 +33,7 @@ def lost_jobs(
     books, wanted = open_books(home.poster_data, network), set(damaged)
     if wallet:
         try:
-            wanted.update(books.unsettled_jobs(_checked_view(network), wallet))
+            wanted.update(books.reader(_checked_view(network)).unsettled_jobs(wallet))
         except TensorbidError as error:
             log.warning("Cannot ask the chain for jobs that this home has no record of. %s", error)
             wanted |= _open_in_books(books, wallet)
@@ -52,12 +52,12 @@ def restore_payments(home: Home, network: Network, folder: JobFolder) -> None:
     books, job = open_books(home.poster_data, network), folder.path.name
     if network.has_chain and books.is_job_open(job) is None:
         try:
-            view = _checked_view(network)
+            reader = books.reader(_checked_view(network))
             if folder.progress().state.is_over:
-                books.reader(view).find_job(job)
+                reader.find_job(job)
             else:
                 # This search has a time limit, and a refund may be waiting.
-                books.unsettled_jobs(view, folder.record().terms.poster)
+                reader.unsettled_jobs(folder.record().terms.poster)
         except TensorbidError as error:
             log.warning("The job's amounts are not in the books, and so show as 0. %s", error)
 

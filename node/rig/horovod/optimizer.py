@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from node.rig.exchange import Exchange
-from node.rig.horovod.compression import Compression, Compressor
+from node.rig.horovod.collectives import Compression, Compressor
 from node.rig.horovod.handles import Op, choose_op
 from node.rig.horovod.omissions import check_process_set, global_process_set, left_out
 from node.rig.horovod.state import allgather_object, statistics_beside

@@ -13,7 +13,6 @@ from node.rig.horovod.collectives import broadcast_
 from node.rig.horovod.handles import broadcast_async_, start_gather, synchronize
 from node.rig.horovod.omissions import check_process_set, global_process_set
 from node.rig.horovod.world import current, rank, size
-from node.rig.peers import sign, verify
 
 _STATISTICS = ("running_mean", "running_var")
 _statistics: WeakKeyDictionary[torch.UntypedStorage, list[Tensor]] = WeakKeyDictionary()
@@ -109,7 +108,7 @@ def _key() -> Key:
 def _pack(obj: object) -> Tensor:
     file = io.BytesIO()
     torch.save(obj, file)
-    return sign(_key(), file)
+    return _key().sign(file)
 
 
 def _unpack(data: Tensor) -> Any:
@@ -118,4 +117,4 @@ def _unpack(data: Tensor) -> Any:
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         return storage.cuda() if location.startswith("cuda") else None  # type: ignore[return-value]
 
-    return torch.load(verify(_key(), data), place, weights_only=False)  # type: ignore[arg-type]
+    return torch.load(_key().verify(data), place, weights_only=False)  # type: ignore[arg-type]

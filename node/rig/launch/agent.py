@@ -12,8 +12,7 @@ from typing import BinaryIO
 
 from market.base.errors import TensorbidError
 from node.rig.launch.hosts import interfaces
-from node.rig.launch.order import HostOrder, versions
-from node.rig.launch.reports import COMMAND_VARIABLE, report
+from node.rig.launch.messages import COMMAND_VARIABLE, HostOrder, report, versions
 from node.rig.secret import SECRET_VARIABLE
 from node.system.heap import start_loading
 

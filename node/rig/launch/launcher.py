@@ -19,8 +19,7 @@ from typing import IO, TextIO
 from market.base.errors import InputError, TensorbidError
 from market.base.text import printable
 from node.rig.launch.hosts import is_local
-from node.rig.launch.order import HostOrder, versions
-from node.rig.launch.reports import LaunchReport, sift
+from node.rig.launch.messages import HostOrder, LaunchReport, sift, versions
 from node.rig.secret import new_secret
 from node.system.processes import uninterrupted
 

@@ -11,7 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from node.rig.launch.reports import COMMAND_VARIABLE, report
+from node.rig.launch.messages import COMMAND_VARIABLE, report
 
 _PR_SET_PDEATHSIG = 1
 _LOST_PEER = re.compile(r"gloo/transport.*(closed|reset|pipe)|remote process exit", re.IGNORECASE)

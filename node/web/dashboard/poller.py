@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 import trio
@@ -75,7 +74,7 @@ class NetworkPoller:
         while True:
             await self._signal.until(lambda: self.chain.state == "up")
             try:
-                seconds = await _in_thread(partial(self._books.read_history, self._view))
+                seconds = await _in_thread(self._books.reader(self._view).read_history)
             except TensorbidError as error:
                 log.warning("Cannot read the network's history. %s", error)
                 seconds = _IDLE_SECONDS
@@ -106,7 +105,7 @@ class NetworkPoller:
             # A poster or a node shares these books, and another chain's blocks would corrupt them.
             self._view.validate_deployment()
             self.head = self._view.chain.height()
-        self._books.catch_up(self._view)
+        self._books.follow(self._view)
 
     def _list_miners(self) -> None:
         self.online = {each.listing.message.miner: each for each in self._survey().resources}

@@ -11,11 +11,10 @@ import psutil
 
 from market.base.errors import InputError
 from node.system.waiting import blocking, shielded
-from node.worker.calls import Live
+from node.worker.calls import Launch, Live
 from node.worker.client import Worker, plan_launch
 from node.worker.containers.engine import Engine, EngineError
 from node.worker.containers.settings import Containers
-from node.worker.launch import Launch
 from node.worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import Path
+
+import psutil
 
 from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
@@ -18,6 +21,7 @@ from market.compute.batch.images import write_tar
 from market.compute.batch.runners import ContainerRunner
 from market.compute.batch.work import START_SECONDS, STDERR_BYTES, ContainerWork, memory_needed
 from node.worker.containers.engine import Engine, EngineError
+from node.worker.containers.settings import Containers
 
 _KEPT_IMAGES = 2
 _PIECE_BYTES = 1 << 16
@@ -161,3 +165,28 @@ def _attached(command: list[str], stdin: bytes) -> Iterator["subprocess.Popen[by
                 yield client
             finally:
                 client.kill()
+
+
+@contextmanager
+def local_runner(work: ContainerWork, read_blob: ReadBlob) -> Iterator[EngineRunner]:
+    """Yield a runner for the poster's own machine. Raise `EngineError` if no engine there fits."""
+    engine = _find_engine(work)
+    try:
+        yield EngineRunner(work.encode(), read_blob, Images(engine), psutil.virtual_memory().total)
+    finally:
+        engine.sweep()
+
+
+def _find_engine(work: ContainerWork) -> Engine:
+    registries = (work.image.partition("/")[0],) if work.image else ()
+    reasons = []
+    for name in ("podman", "docker"):
+        settings = Containers.model_validate({"engine": name, "registries": registries})
+        engine = Engine(settings, Path(tempfile.gettempdir()))
+        try:
+            if (machine := engine.check()) == work.machine:
+                return engine
+            reasons.append(f"{name} runs on {machine}, and the image is for {work.machine}")
+        except EngineError as error:
+            reasons.append(str(error))
+    raise EngineError("; ".join(reasons))

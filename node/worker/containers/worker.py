@@ -13,13 +13,11 @@ from pathlib import Path
 from market.base.errors import TaskError
 from market.base.record import Digest
 from market.protocol.kinds import CONTAINER
-from node.worker.calls import Answer, Ready, WorkerCall
+from node.worker.calls import Answer, Launch, Ready, WorkerCall
 from node.worker.containers.engine import Engine, EngineError
 from node.worker.containers.runner import EngineRunner, Images
 from node.worker.containers.settings import Containers
-from node.worker.dispatch import Dispatcher
-from node.worker.launch import Launch
-from node.worker.node_pipe import give_up, listen_to_node
+from node.worker.dispatch import Dispatcher, give_up, listen_to_node
 
 _SWEEP_SECONDS = 0.5
 _PATIENCE_SECONDS = 30

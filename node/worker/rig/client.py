@@ -13,9 +13,8 @@ import trio
 from market.base.errors import PeerError
 from market.protocol.kinds import TRAINING
 from node.system.waiting import ungrouped
-from node.worker.calls import Ready, Run
+from node.worker.calls import RANKS_USED, Formed, Introductions, Launch, Ready, RigPlace, Run
 from node.worker.client import COMMAND, Product, Worker, WorkerError
-from node.worker.launch import RANKS_USED, Formed, Introductions, Launch, RigPlace
 from node.worker.process import START_SECONDS, CallRequest, WorkerProcess
 from node.worker.profiles import environment
 from node.worker.rig.settings import RigSettings

@@ -17,7 +17,7 @@ from torch import Tensor
 from market.base.errors import TensorbidError
 from market.compute.training.parts import Part
 from node.rig.authentication import Key, StrangerError, check_connections
-from node.worker.launch import Introductions, RigPlace
+from node.worker.calls import Introductions, RigPlace
 
 Introduce = Callable[[Introductions], Introductions]
 """Such a function tells the node this rank's entries, and returns those of all ranks."""

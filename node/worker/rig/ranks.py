@@ -19,9 +19,8 @@ from market.base.record import Digest, Record
 from market.compute.training.trainer import Trainer
 from market.protocol.kinds import TRAINING
 from market.protocol.rigs import Pace
-from node.worker.calls import Answer, Measure, Ready, Run, WorkerCall
+from node.worker.calls import RANKS_USED, Answer, Formed, Measure, Ready, RigPlace, Run, WorkerCall
 from node.worker.dispatch import Dispatcher
-from node.worker.launch import RANKS_USED, Formed, RigPlace
 from node.worker.rig.group import Introduce, LostRankError, RankGroup
 
 _KEPT_JOBS = 4

@@ -1,24 +1,60 @@
-"""A worker confines itself in two steps, both before it reads its first call."""
+"""A worker limits its files and then its system calls, both before it reads its first call."""
 
 import errno
+import fcntl
 import os
 import resource
+import site
+import sys
+import sysconfig
+import termios
+from collections.abc import Iterator
 from pathlib import Path
 
-from node.worker.launch import Launch
+from node.worker.calls import Launch
 from node.worker.sandbox import landlock, seccomp
-from node.worker.sandbox.calls import allowed_calls
-from node.worker.sandbox.files import allowed_files
+from node.worker.sandbox.landlock import CONTROL_DEVICE, CREATE, LIST, READ, TRUNCATE, WRITE
+from node.worker.sandbox.seccomp import Argument, Rule
 
 _OPEN_FILES = 64
 _OPEN_FILES_WITH_CUDA = 1024
+_OWN_PACKAGES = ("market", "node")
+_SYSTEM = """
+    /lib /lib64 /usr/lib /usr/lib64 /etc/ld.so.cache /proc/cpuinfo /proc/meminfo /proc/self/auxv
+    /proc/self/statm /sys/devices/system/cpu /sys/devices/system/node /dev/urandom
+"""
+_FOR_CUDA = """
+    /usr/local/cuda /proc/self /proc/driver/nvidia /proc/devices /proc/modules /proc/sys/vm
+    /sys/bus/pci /sys/devices /sys/module
+"""
+_FREE = """
+    futex read write mmap munmap mremap mprotect madvise brk close lseek readv writev pread64
+    fstat stat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64
+    getcwd rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group
+    clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday getrusage sched_yield
+    sched_getaffinity getcpu getpid gettid getuid geteuid getgid getegid getrandom uname sysinfo
+    rseq set_robust_list
+"""
+_FREE_WITH_CUDA = """
+    eventfd2 pipe2 poll ppoll epoll_create1 epoll_ctl epoll_wait epoll_pwait memfd_create
+    ftruncate mbind get_mempolicy set_mempolicy mlock munlock sched_get_priority_max
+    sched_get_priority_min
+"""
+_FREE_IN_A_RIG = "epoll_ctl epoll_wait epoll_pwait recvfrom shutdown"
+"""A rank needs these for its connections to the others. It can make and accept no more."""
+_DRIVER_REQUESTS = (0, ord("F"), ord("G"))
+"""These are the families of ioctl that nvidia-uvm, nvidia and WSL's dxg take."""
+_THREAD = 0x10000
+_NAME_THREAD = 15
+_FEATURE_REQUESTS = (0x1021, 0x1022, 0x1023)
+_ACCESS_MODE = 3
 
 
 def confine_files(launch: Launch) -> None:
     """Restrict files. Landlock binds only the calling thread and those that it starts later."""
     if len(list(Path("/proc/self/task").iterdir())) > 1:
         raise OSError(errno.EBUSY, "a library started a thread that Landlock would not bind")
-    landlock.restrict(allowed_files(Path(launch.folder), launch.uses_cuda, bool(launch.seat)))
+    landlock.restrict(_allowed_files(Path(launch.folder), launch.uses_cuda, bool(launch.seat)))
 
 
 def confine_calls(launch: Launch) -> None:
@@ -40,3 +76,80 @@ def limit(kind: int, most: int) -> None:
     if present != resource.RLIM_INFINITY:
         most = min(most, present)
     resource.setrlimit(kind, (most, most))
+
+
+def _allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tuple[Path, int]]:
+    yield folder / "in", READ | LIST
+    yield folder / "out", WRITE | CREATE | TRUNCATE
+    for path in (*_python_install(), *_SYSTEM.split()):
+        yield Path(path), READ | LIST
+    for name in _OWN_PACKAGES:
+        for package in map(Path, sys.modules[name].__path__):
+            # Grant file by file, since an operator may keep anything beside the source.
+            yield package, LIST
+            yield from ((file, READ) for file in package.rglob("*.py") if not file.is_symlink())
+    if is_rank:
+        yield from _gloo_files()
+    if uses_cuda:
+        yield from _cuda_files()
+
+
+def _python_install() -> Iterator[str]:
+    """Yield Python's library folders, and not `sys.prefix`, which may be a checkout or a home."""
+    yield sysconfig.get_path("stdlib")
+    yield from (entry for entry in sys.path if entry.endswith("lib-dynload"))
+    yield from site.getsitepackages()
+    for name in ("torch", "numpy"):
+        if name in sys.modules:
+            yield from sys.modules[name].__path__
+
+
+def _gloo_files() -> Iterator[tuple[Path, int]]:
+    """Yield the files in which gloo looks for its network card. It fails if they are refused."""
+    yield (devices := Path("/sys/bus/pci/devices")), LIST
+    yield from ((file, READ) for file in devices.glob("*/class"))
+    yield from ((folder, LIST) for folder in devices.glob("*/net"))
+
+
+def _cuda_files() -> Iterator[tuple[Path, int]]:
+    yield from ((Path(path), READ | LIST) for path in _FOR_CUDA.split())
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
+        yield from ((library, READ) for library in Path(folder).glob("*.so*"))
+    for device in (*Path("/dev").glob("nvidia*"), Path("/dev/dxg")):
+        yield device, READ | WRITE | CONTROL_DEVICE
+    # The driver names its threads.
+    yield Path("/proc/self/task"), WRITE | TRUNCATE
+
+
+def allowed_calls(process: int, uses_cuda: bool, is_rank: bool = False) -> Iterator[Rule]:
+    """Yield the system calls that a worker may make once it is ready. Any other fails."""
+    yield from map(Rule, _FREE.split())
+    # Before Linux 6.2, Landlock lets a file that is opened for reading be truncated.
+    yield Rule("openat", (Argument(2, 0, os.O_TRUNC),))
+    for mode in (os.O_WRONLY, os.O_RDWR):
+        yield Rule("openat", (Argument(2, mode, _ACCESS_MODE),))
+    # Other commands take locks, or have the kernel signal another process.
+    for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_DUPFD_CLOEXEC):
+        yield Rule("fcntl", (Argument(1, command),))
+    for request in (termios.TCGETS, termios.FIOCLEX):
+        yield Rule("ioctl", (Argument(1, request),))
+    # abort() needs this.
+    yield Rule("tgkill", (Argument(0, process),))
+    # It may read its own limits, which is this call with no new ones.
+    yield Rule("prlimit64", (Argument(0, 0), Argument(2, 0), Argument(2, 0, is_high=True)))
+    # The matrix libraries ask for Intel's AMX at first use, and a refusal would change the bits.
+    for request in _FEATURE_REQUESTS:
+        yield Rule("arch_prctl", (Argument(0, request),))
+    # A filter cannot see clone3's flags. This error makes the C library use clone.
+    yield Rule("clone3", error=errno.ENOSYS)
+    if is_rank:
+        yield from map(Rule, _FREE_IN_A_RIG.split())
+        # With an address, TCP's fast open would connect a closed socket anew.
+        yield Rule("sendto", (Argument(4, 0), Argument(4, 0, is_high=True)))
+    if uses_cuda:
+        yield from map(Rule, _FREE_WITH_CUDA.split())
+        for family in _DRIVER_REQUESTS:
+            yield Rule("ioctl", (Argument(1, family << 8, 0xFF00),))
+        yield Rule("clone", (Argument(0, _THREAD, _THREAD),))
+        yield Rule("prctl", (Argument(0, _NAME_THREAD),))
+        yield Rule("fcntl", (Argument(1, fcntl.F_SETFL), Argument(2, 0, os.O_ASYNC)))

@@ -1,4 +1,4 @@
-"""A member reaches the log's server with blocking calls, as it would a chain's endpoint."""
+"""A member reaches the log server with blocking calls, as it would a chain's endpoint."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ _RESTART_SECONDS = 60
 """A server that has answered before gets this long to come back."""
 
 
-class KeeperLink:
+class LogClient:
     def __init__(self, network: Network, key: LocalAccount) -> None:
         self._server = network.verifiers[0].address
         self.name = f"the network's first verifier, {self._server}"
@@ -37,9 +37,8 @@ class KeeperLink:
         return self._ask(log_server.LOG_HEAD, Done())
 
     def pages(self, first: int, last: int) -> list[Page]:
-        return list(
-            self._ask(log_server.LOG_PAGES, log_server.PageRange(first=first, last=last)).pages
-        )
+        span = log_server.PageRange(first=first, last=last)
+        return list(self._ask(log_server.LOG_PAGES, span).pages)
 
     def is_job_open(self, job: Digest) -> bool | None:
         return self._ask(log_server.LOG_JOB, log_server.JobName(job=job)).is_open

@@ -1,7 +1,7 @@
-"""Hosts and ranks send these reports to the launcher.
+"""The launcher sends each host an order, and hosts and ranks send reports back.
 
-Only stdout and stderr come back through ssh, and both are the script's. So a report is a line on
-stderr that starts with a mark which no other output has.
+An order is JSON on stdin, where no shell or `ps` sees it. Only stdout and stderr come back through
+ssh, and both are the script's. So a report is a line on stderr that starts with a unique mark.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from typing import Literal
 
 COMMAND_VARIABLE = "TENSORBID_RIG_COMMAND"
@@ -18,6 +19,32 @@ _MAX_CHARACTERS = 300
 _MAX_BYTES = 4096
 
 Kind = Literal["ready", "listening", "refused", "raised", "exited", "abandoned", "ended"]
+
+
+@dataclass(frozen=True)
+class HostOrder:
+    command: list[str]
+    folder: str
+    variables: dict[str, str]
+    number: int
+    hosts: int
+    ranks: int
+    """This many ranks run on this host."""
+    start_seconds: int
+    interface: str | None
+    towards: str | None
+    """This names a host on another machine. Without one, nothing listens beyond loopback."""
+    secret: str
+    """The secret is new for each launch. Only those who know it can take part."""
+    meeting: str | None = None
+    """The first host listens at this address, which it chooses itself."""
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+
+def versions() -> str:
+    return ", ".join(f"{name} {version(name).partition('+')[0]}" for name in ("tensorbid", "torch"))
 
 
 @dataclass(frozen=True)
