@@ -191,7 +191,9 @@ class Database:
         with self._explained(DatabaseError), _MIGRATING, self._writer.begin() as connection:
             if isinstance(self._place, Schema):
                 connection.execute(CreateSchema(self._place.name, if_not_exists=True))
-            if _revision(connection) != REVISION:
+            is_new = not inspect(connection).has_table("alembic_version")
+            query = "SELECT version_num FROM alembic_version"
+            if is_new or connection.exec_driver_sql(query).scalar() != REVISION:
                 self._migrate(connection)
 
     def _migrate(self, connection: Connection) -> None:
@@ -247,12 +249,6 @@ def _insertion(kind: type[SQLModel], dialect: str, replacing: bool) -> Executabl
     plain = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
     upsert = plain.on_conflict_do_update(index_elements=table.primary_key, set_=plain.excluded)
     return cast(Executable, upsert if replacing else plain)
-
-
-def _revision(connection: Connection) -> str | None:
-    if not inspect(connection).has_table("alembic_version"):
-        return None
-    return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
 
 
 def _open_sqlite(path: Path) -> Engine:

@@ -218,14 +218,10 @@ def _apply(
                 yield PaymentKind.UNBOND, lease.miner, Bid.decode(lease.bid).bond
             # Anyone can name a committee of their own, so only this network's verifiers count.
             if set(_committee(session, event.job)) <= set(network.committee):
-                _update_reputation(session, lease)
-
-
-def _update_reputation(session: Session, lease: LeaseRow) -> None:
-    record = session.get(ReputationRow, lease.miner) or ReputationRow(miner=lease.miner)
-    record.finished += lease.state == LeaseState.FINISHED and lease.sound > 0
-    record.slashed += lease.state == LeaseState.SLASHED
-    session.add(record)
+                record = session.get(ReputationRow, lease.miner) or ReputationRow(miner=lease.miner)
+                record.finished += lease.state == LeaseState.FINISHED and lease.sound > 0
+                record.slashed += lease.state == LeaseState.SLASHED
+                session.add(record)
 
 
 def _committee(session: Session, job: Digest) -> tuple[str, ...]:

@@ -82,10 +82,7 @@ class Block:
 @cache
 def artifact(name: str) -> dict[str, Any]:
     """Return a contract's compiled ABI and bytecode."""
-    compiled: dict[str, Any] = json.loads(
-        (files("ledger") / "artifacts" / f"{name}.json").read_text()
-    )
-    return compiled
+    return dict(json.loads((files("ledger") / "artifacts" / f"{name}.json").read_text()))
 
 
 class Chain:
@@ -254,9 +251,8 @@ def _quoted(error: Exception) -> str:
 def _decode_revert(error: ContractLogicError) -> RevertedError:
     text = error.data if isinstance(error.data, str) else ""
     for entry in artifact("Market")["abi"] + artifact("RewardToken")["abi"]:
-        if entry["type"] != "error":
-            continue
-        if text.startswith("0x" + function_abi_to_4byte_selector(entry).hex()):
+        is_error = entry["type"] == "error"
+        if is_error and text.startswith("0x" + function_abi_to_4byte_selector(entry).hex()):
             try:
                 values = decode(get_abi_input_types(entry), bytes.fromhex(text[10:]))
             except (DecodingError, ValueError):

@@ -16,9 +16,8 @@ class PageSize:
     @property
     def likely(self) -> int:
         """An answer probably holds this many blocks. During the search, `blocks` asks for more."""
-        return (
-            self._widest_served if self._narrowest_refused and self._widest_served else self.blocks
-        )
+        is_bracketed = self._narrowest_refused and self._widest_served
+        return self._widest_served if is_bracketed else self.blocks
 
     def note_refusal(self, blocks: int) -> None:
         if blocks <= self._widest_served:

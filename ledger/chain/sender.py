@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,7 @@ _REPEAT_SECONDS = 86_400
 _RUN_AGAIN = "Nothing was sent now. To do it a second time, run the command again."
 
 
+@dataclass(eq=False)
 class Sender:
     """Sends for one key, also across processes that share `folder`.
 
@@ -43,24 +45,17 @@ class Sender:
     journal, which stays locked for as long as some process is waiting for its outcome.
     """
 
-    def __init__(
-        self,
-        chain: Chain,
-        key: LocalAccount,
-        folder: Path,
-        patience: float,
-        confirmations: int = 0,
-        ceiling: Ceiling | None = None,
-    ) -> None:
-        self.address = key.address
-        self.ceiling = ceiling or Ceiling()
-        """This ceiling applies to a call that names none of its own."""
-        self._lock = FileLock(folder / f"{key.address}.lock", timeout=4 * patience)
-        self._folder = folder
-        self._chain = chain
-        self._key = key
-        self._patience = patience
-        self._confirmations = confirmations
+    chain: Chain
+    key: LocalAccount
+    folder: Path
+    patience: float
+    confirmations: int = 0
+    ceiling: Ceiling = field(default_factory=Ceiling)
+    """This ceiling applies to a call that names none of its own."""
+
+    def __post_init__(self) -> None:
+        self.address = self.key.address
+        self._lock = FileLock(self.folder / f"{self.address}.lock", timeout=4 * self.patience)
         self._awaited: set[str] = set()
         """This holds the names of the calls whose `once` block is running."""
 
@@ -84,7 +79,7 @@ class Sender:
         name = call_name(call)
         with ExitStack() as stack:
             with self._locking():
-                path = stack.enter_context(holding(self._journals.done(call), 4 * self._patience))
+                path = stack.enter_context(holding(self._journals.done(call), 4 * self.patience))
             self._awaited.add(name)
             stack.callback(self._awaited.discard, name)
             yield self._find_earlier(path)
@@ -92,13 +87,13 @@ class Sender:
 
     def wait_for_price(self, ceiling: Ceiling | None = None) -> None:
         """Wait for cheap gas. Do so before `turn`, so that no urgent transaction is kept out."""
-        (ceiling or self.ceiling).wait(self._chain, self._patience)
+        (ceiling or self.ceiling).wait(self.chain, self.patience)
 
     def send(self, call: TxParams, ceiling: Ceiling | None = None) -> TxReceipt:
         """Have `call` confirmed exactly once. Raise `RevertedError` if a contract refuses it."""
         call, ceiling = {**call, "from": self.address}, ceiling or self.ceiling
         self.wait_for_price(ceiling)
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self.patience
         while (receipt := self._attempt(call, ceiling)) is None:
             if time.monotonic() > deadline:
                 raise ChainError(
@@ -120,18 +115,18 @@ class Sender:
                 journal = self._draft(call)
                 path = self._journals.in_flight(journal.nonce)
                 with self._locking():
-                    stack.enter_context(holding(path, self._patience))
+                    stack.enter_context(holding(path, self.patience))
                 pending = PendingTransaction(
-                    self._chain, self._key, path, journal, self._patience, ceiling
+                    self.chain, self.key, path, journal, self.patience, ceiling
                 )
                 receipt = pending.reach(0)
-            if self._confirmations:
-                receipt = pending.reach(self._confirmations)
+            if self.confirmations:
+                receipt = pending.reach(self.confirmations)
             self._retire_journal(path, journal, receipt)
             return receipt
 
     def _draft(self, call: TxParams) -> Journal:
-        since = max(0, self._chain.height() - self._confirmations)
+        since = max(0, self.chain.height() - self.confirmations)
         fields = {
             **{name: str(value) for name, value in call.items()},
             "gas": self._estimate(call) + _GAS_MARGIN,
@@ -156,10 +151,10 @@ class Sender:
         earlier = [other for other in self._journals.nonces() if other < journal.nonce]
         # A nonce after a gap can never be mined. It was for a test chain that has been reset.
         is_after_gap = journal.nonce > self._next_nonce(earlier)
-        if is_after_gap and not any(map(self._chain.receipt, journal.hashes)):
+        if is_after_gap and not any(map(self.chain.receipt, journal.hashes)):
             return None
-        pending = PendingTransaction(self._chain, self._key, path, journal, self._patience, ceiling)
-        return pending.reach(self._confirmations)
+        pending = PendingTransaction(self.chain, self.key, path, journal, self.patience, ceiling)
+        return pending.reach(self.confirmations)
 
     def _retire_journal(self, path: Path, journal: Journal, receipt: TxReceipt | None) -> None:
         """Delete an ended transaction's journal, or keep it in `done/` if a command awaits it."""
@@ -173,15 +168,15 @@ class Sender:
 
     def _rebuild(self, nonce: int, only: Path | None = None) -> None:
         """Store what the chain shows of a transaction whose journal is lost, for `once` to find."""
-        if journal := rebuild_journal(self._chain, self.address, nonce, self._patience):
+        if journal := rebuild_journal(self.chain, self.address, nonce, self.patience):
             path = self._journals.done(journal.fields)
             if only in (None, path):
                 write_file(path, journal.encode())
 
     def _find_earlier(self, path: Path) -> TxReceipt | None:
         with self.turn():
-            mined = self._chain.nonce(self.address, self._chain.height())
-            for nonce in range(mined, self._chain.nonce(self.address)):
+            mined = self.chain.nonce(self.address, self.chain.height())
+            for nonce in range(mined, self.chain.nonce(self.address)):
                 if nonce not in self._journals.nonces():
                     self._rebuild(nonce, only=path)
             if not path.exists():
@@ -193,13 +188,13 @@ class Sender:
         if receipt is None or receipt["status"] != 1:
             path.unlink()
             return None
-        mined_at = self._chain.block(receipt["blockNumber"]).time
+        mined_at = self.chain.block(receipt["blockNumber"]).time
         name, when = receipt["transactionHash"].to_0x_hex(), datetime.fromtimestamp(mined_at, UTC)
         said = (
             f"An earlier run was stopped, but its transaction {name} went through at "
             f"{when:%Y-%m-%d %H:%M} UTC. {_RUN_AGAIN}"
         )
-        if self._chain.now() > mined_at + _REPEAT_SECONDS:
+        if self.chain.now() > mined_at + _REPEAT_SECONDS:
             path.unlink()
             raise InputError(said)
         log.warning("%s", said)
@@ -208,7 +203,7 @@ class Sender:
     @contextmanager
     def _locking(self) -> Iterator[None]:
         """Explain a failure to take one of the key's locks."""
-        with writing(self._folder):
+        with writing(self.folder):
             try:
                 yield
             except TimeoutError:
@@ -218,16 +213,16 @@ class Sender:
 
     def _next_nonce(self, in_flight: list[int]) -> int:
         """Return the next free nonce. After a reorg or with lag, the chain's count is too low."""
-        return max([self._chain.nonce(self.address), *(nonce + 1 for nonce in in_flight)])
+        return max([self.chain.nonce(self.address), *(nonce + 1 for nonce in in_flight)])
 
     def _estimate(self, call: TxParams) -> int:
-        with self._chain.explained():
-            return self._chain.web3.eth.estimate_gas(call)
+        with self.chain.explained():
+            return self.chain.web3.eth.estimate_gas(call)
 
     @cached_property
     def _journals(self) -> Journals:
-        return Journals(self._folder, self.address, self._chain_id)
+        return Journals(self.folder, self.address, self._chain_id)
 
     @cached_property
     def _chain_id(self) -> int:
-        return self._chain.chain_id()
+        return self.chain.chain_id()

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,24 +45,18 @@ class NoGasError(ChainError):
     """The key cannot pay for the transaction, which was not sent."""
 
 
+@dataclass(eq=False)
 class PendingTransaction:
-    def __init__(
-        self,
-        chain: Chain,
-        key: LocalAccount,
-        path: Path,
-        journal: Journal,
-        patience: float,
-        ceiling: Ceiling,
-    ) -> None:
-        self._chain = chain
-        self._key = key
-        self._path = path
-        self._journal = journal
-        self._patience = patience
-        self._deadline = time.monotonic() + patience
-        self._ceiling = ceiling
-        self._ceiling_deadline = time.monotonic() + ceiling.seconds
+    chain: Chain
+    key: LocalAccount
+    path: Path
+    journal: Journal
+    patience: float
+    ceiling: Ceiling
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + self.patience
+        self._ceiling_deadline = time.monotonic() + self.ceiling.seconds
         self._is_priced_out = False
         self._offer_at = 0.0
         self._taken_at: int | None = None
@@ -74,7 +69,7 @@ class PendingTransaction:
 
         Return our transaction's receipt, or None if another transaction used the nonce.
         """
-        if not self._journal.hashes:
+        if not self.journal.hashes:
             self._offer()
         pause = _POLL_SECONDS[0]
         while True:
@@ -87,21 +82,21 @@ class PendingTransaction:
             if time.monotonic() > self._deadline:
                 raise self._unconfirmed()
             if self._is_priced_out:
-                self._ceiling.sleep(min(_PRICED_OUT_POLL_SECONDS, self._patience * _REPLACE_AFTER))
+                self.ceiling.sleep(min(_PRICED_OUT_POLL_SECONDS, self.patience * _REPLACE_AFTER))
             else:
                 time.sleep(pause)
                 pause = min(1.5 * pause, _POLL_SECONDS[1])
 
     def _unconfirmed(self) -> ChainError:
-        again = " The same command will finish it, and not pay twice." * self._journal.is_awaited
+        again = " The same command will finish it, and not pay twice." * self.journal.is_awaited
         return ChainError(
-            f"A transaction from {self._key.address} was not confirmed in {self._patience:g} s and "
+            f"A transaction from {self.key.address} was not confirmed in {self.patience:g} s and "
             f"may still be. {self._trouble.rstrip('.')}.{again}"
         )
 
     def _has_reached(self, depth: int) -> bool:
-        head = self._chain.block()
-        if self._chain.nonce(self._key.address, head.number) <= self._journal.nonce:
+        head = self.chain.block()
+        if self.chain.nonce(self.key.address, head.number) <= self.journal.nonce:
             if self._receipt is not None:
                 log.warning("A transaction has left the chain. Sending it again.")
                 self._offer_at = 0
@@ -110,7 +105,7 @@ class PendingTransaction:
                 self._offer()
             return False
         if self._is_priced_out:
-            self._is_priced_out, self._deadline = False, time.monotonic() + self._patience
+            self._is_priced_out, self._deadline = False, time.monotonic() + self.patience
         self._receipt = self._find_receipt(head)
         if self._receipt is not None:
             self._taken_at = None
@@ -121,9 +116,9 @@ class PendingTransaction:
 
     def _find_receipt(self, head: Block) -> TxReceipt | None:
         """Return our receipt, unless the endpoint serves it from a block that a reorg removed."""
-        for receipt in filter(None, map(self._chain.receipt, reversed(self._journal.hashes))):
+        for receipt in filter(None, map(self.chain.receipt, reversed(self.journal.hashes))):
             number = receipt["blockNumber"]
-            block = head if number == head.number else self._chain.block(number)
+            block = head if number == head.number else self.chain.block(number)
             if block.hash == receipt["blockHash"].to_0x_hex():
                 return receipt
         return None
@@ -134,18 +129,18 @@ class PendingTransaction:
         A missing receipt proves nothing, and sending again because of it could pay twice. Nor does
         the count of nonces at the head, which can run ahead while the next block is made.
         """
-        first = max(self._journal.since, head.number - _INDEX_LAG_BLOCKS)
-        address, nonce = self._key.address, self._journal.nonce
+        first = max(self.journal.since, head.number - _INDEX_LAG_BLOCKS)
+        address, nonce = self.key.address, self.journal.nonce
         for number in range(head.number, first - 1, -1):
-            if found := self._chain.find_transaction(number, address, nonce):
-                return found["hash"] not in self._journal.hashes
-        return head.number > taken_at or self._chain.nonce(address, max(first - 1, 0)) > nonce
+            if found := self.chain.find_transaction(number, address, nonce):
+                return found["hash"] not in self.journal.hashes
+        return head.number > taken_at or self.chain.nonce(address, max(first - 1, 0)) > nonce
 
     def _offer(self) -> None:
-        earlier = self._journal
-        base, suggested_tip = self._chain.fees()
+        earlier = self.journal
+        base, suggested_tip = self.chain.fees()
         tip, cap = self._choose_fees(base or 0, suggested_tip)
-        self._offer_at = time.monotonic() + self._patience * _REPLACE_AFTER
+        self._offer_at = time.monotonic() + self.patience * _REPLACE_AFTER
         try:
             self._broadcast(tip, cap, is_legacy=base is None)
         except RejectedError as error:
@@ -157,7 +152,7 @@ class PendingTransaction:
                 return
             refusal = self._no_gas(cap) if _NO_GAS in reason else error
             if not earlier.hashes:
-                self._path.unlink(missing_ok=True)
+                self.path.unlink(missing_ok=True)
                 raise refusal from None
             # The last offer may have been dropped, and may be all that the key can afford.
             self._trouble = str(refusal)
@@ -173,13 +168,13 @@ class PendingTransaction:
 
     def _choose_fees(self, base: int, tip: int) -> tuple[int, int]:
         """Return the tip and the cap of the next offer."""
-        earlier, current, cap = self._journal, base + tip, 2 * base + tip
+        earlier, current, cap = self.journal, base + tip, 2 * base + tip
         if earlier.cap >= _MAX_CAP_FACTOR * cap and earlier.tip >= tip:
             tip, cap = earlier.tip, earlier.cap
         elif earlier.hashes:
             tip, cap = max(tip, earlier.tip * 5 // 4 + 1), max(cap, earlier.cap * 5 // 4 + 1)
-        most = self._ceiling.price
-        if cap <= most or self._ceiling.is_lifted(self._chain):
+        most = self.ceiling.price
+        if cap <= most or self.ceiling.is_lifted(self.chain):
             self._is_priced_out = False
             return tip, cap
         self._note_price(current)
@@ -189,31 +184,28 @@ class PendingTransaction:
         return min(tip, most), most
 
     def _note_price(self, current: int) -> None:
-        was_priced_out, self._is_priced_out = self._is_priced_out, current > self._ceiling.price
+        was_priced_out, self._is_priced_out = self._is_priced_out, current > self.ceiling.price
         if self._is_priced_out:
-            self._trouble = self._ceiling.explain(current)
+            self._trouble = self.ceiling.explain(current)
             if not was_priced_out:
                 log.warning("%s Waiting for it to fall.", self._trouble)
             if time.monotonic() < self._ceiling_deadline:
-                self._deadline = time.monotonic() + self._patience
+                self._deadline = time.monotonic() + self.patience
 
     def _broadcast(self, tip: int, cap: int, *, is_legacy: bool) -> None:
         fees = {"maxFeePerGas": cap, "maxPriorityFeePerGas": tip}
-        whole: dict[str, Any] = {
-            **self._journal.fields,
-            **({"gasPrice": cap} if is_legacy else fees),
-        }
-        signed = self._key.sign_transaction(whole)
-        hashes = tuple(dict.fromkeys((*self._journal.hashes, signed.hash.to_0x_hex())))
+        whole: dict[str, Any] = self.journal.fields | ({"gasPrice": cap} if is_legacy else fees)
+        signed = self.key.sign_transaction(whole)
+        hashes = tuple(dict.fromkeys((*self.journal.hashes, signed.hash.to_0x_hex())))
         changes = {"version": 2, "tip": tip, "cap": cap, "hashes": hashes}
-        journal = self._journal.model_copy(update=changes)
-        write_file(self._path, journal.encode())
-        self._journal = journal
-        with self._chain.explained():
-            self._chain.web3.eth.send_raw_transaction(signed.raw_transaction)
+        journal = self.journal.model_copy(update=changes)
+        write_file(self.path, journal.encode())
+        self.journal = journal
+        with self.chain.explained():
+            self.chain.web3.eth.send_raw_transaction(signed.raw_transaction)
 
     def _no_gas(self, cap: int) -> NoGasError:
-        address, needed = self._key.address, int(self._journal.fields["gas"]) * cap
+        address, needed = self.key.address, int(self.journal.fields["gas"]) * cap
         return NoGasError(
             f"{address} needs {needed / 1e18:.2g} of the chain's coin for gas. Send it some; on a "
             f"testnet, run `tensorbid testnet faucet {address}`."

@@ -1,10 +1,12 @@
 """This module decides which of a job's blobs a node fetches, keeps and lends, and for how long."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -18,7 +20,6 @@ from market.protocol.task import Recipe, Task
 from market.protocol.wire import BlobName, Traffic
 from node.blobs.access import BlobAccess
 from node.blobs.cache import BlobCache
-from node.blobs.source_order import SourceOrder
 from node.blobs.store import BlobStore
 from node.blobs.transfer import fetch_blob
 from node.net.host import Contact
@@ -29,47 +30,41 @@ Purpose = Literal["data", "updates", "audits"]
 _PARALLEL_FETCHES = 4
 
 
+@dataclass(eq=False)
 class JobBlobs:
-    def __init__(
-        self,
-        job: Digest,
-        posting: Posting,
-        store: BlobStore,
-        peers: Peers,
-        cache: BlobCache | None,
-        other_holders: Callable[[], Awaitable[list[Contact]]],
-    ) -> None:
-        """`other_holders` looks up who else has the job's blobs."""
-        self.job = job
-        self.posting = posting
-        self.spec = posting.spec
-        self.store = store
+    job: Digest
+    posting: Posting
+    store: BlobStore
+    peers: Peers
+    cache: BlobCache | None
+    other_holders: Callable[[], Awaitable[list[Contact]]]
+    """This looks up who else has the job's blobs."""
+
+    def __post_init__(self) -> None:
+        self.spec = self.posting.spec
         self.traffic = Traffic()
-        self.access = BlobAccess(posting)
+        self.access = BlobAccess(self.posting)
         self.recipes: dict[Digest, Recipe] = {}
         """Each recipe says how to make a blob from an earlier one, so it need not be fetched."""
-        self._other_holders = other_holders
-        self._peers = peers
-        self._input_cache = cache
-        self._fetching: dict[Digest, trio.Lock] = {}
+        self._fetching: WeakValueDictionary[Digest, trio.Lock] = WeakValueDictionary()
         self._fetchers = trio.Semaphore(_PARALLEL_FETCHES)
-        self._source_order = SourceOrder(self.spec.quiet_seconds)
+        self._waited: defaultdict[str, float] = defaultdict(float)
         self._inputs = {self.spec.work, *self.spec.inputs}
         self._lasting = set(self.spec.inputs)
         """These inputs are cached, since the poster's later jobs may well read them too."""
         self._logs: set[Digest] = set()
-        """These are the logs of the runs of calls that are remembered."""
+        """These are the logs of the runs of calls whose inputs are being held."""
         self._holders: Counter[Digest] = Counter()
 
     def learn(self, recipes: Iterable[Recipe]) -> None:
-        """Note the recipes. A blob's first one stands, so what was made once can be made again."""
+        """Store recipes. A blob keeps its first one, so what was made once can be made again."""
         for recipe in recipes:
             self.recipes.setdefault(recipe.target, recipe)
 
     def remember(self, task: Task) -> None:
         """Keep what a task reads until the job is over, even if that is also a carried state.
 
-        A live job may have no end of leases, so a run's own inputs are kept only until `forget`.
+        A live job may have any number of leases, so a run's own inputs stay only until `forget`.
         """
         self.learn(task.recipes)
         if not self.spec.traits.is_live or not task.inputs:
@@ -95,7 +90,7 @@ class JobBlobs:
         self._lasting.update(blobs)
 
     def hold(self, state: Digest) -> None:
-        """Hold a blob. Carried states are large, so each goes when its last holder lets go."""
+        """Keep a blob until each holder calls `let_go`. Carried states are too large to stay."""
         self._holders[state] += 1
 
     def let_go(self, state: Digest) -> None:
@@ -109,7 +104,7 @@ class JobBlobs:
     async def fetch(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
         """Ask only `sources`, since the digest of a result is a secret until it is paid for."""
         if blob not in self.store:
-            async with self._alone_with(blob):
+            async with self._fetching.setdefault(blob, trio.Lock()):
                 if blob not in self.store:
                     await self._obtain(blob, sources, purpose)
 
@@ -139,13 +134,13 @@ class JobBlobs:
         try:
             await self.fetch(blob, sources, purpose)
         except PeerError:
-            holders = await self._other_holders() if sources else []
+            holders = await self.other_holders() if sources else []
             if not (others := [holder for holder in holders if holder not in sources]):
                 raise
             await self.fetch(blob, others, purpose)
 
     async def lend(self, data: bytes) -> Digest:
-        """Serve `data` until it is let go."""
+        """Serve `data` to the job's miners until `let_go` is called with the returned digest."""
         self.hold(blob := digest_of(data))
         self.access.shared.add(blob)
         try:
@@ -160,40 +155,42 @@ class JobBlobs:
         """Keep a blob that `source` lends in the store until the block ends."""
         self.hold(blob)
         try:
-            async with self._alone_with(blob):
+            async with self._fetching.setdefault(blob, trio.Lock()):
                 if blob not in self.store:
                     name = BlobName(job=self.job, blob=blob)
-                    await fetch_blob(self._peers, self.store, name, [source], limit, durable=False)
+                    await fetch_blob(self.peers, self.store, name, [source], limit, durable=False)
             yield
         finally:
             self.let_go(blob)
 
     def are_in_limit(self, *blobs: Digest) -> bool:
-        """Return whether these and the inputs fit the job's limit, over which work goes unpaid."""
+        """Return whether these blobs and the inputs fit the job's limit. Work over it is unpaid."""
         held = (blob for blob in (self.spec.work, *self.spec.inputs, *blobs) if blob in self.store)
         return all(self.store.path(b).stat().st_size <= self.spec.max_blob_bytes for b in held)
 
-    @asynccontextmanager
-    async def _alone_with(self, blob: Digest) -> AsyncIterator[None]:
-        lock = self._fetching.setdefault(blob, trio.Lock())
+    @contextmanager
+    def _ordering(self, sources: Sequence[Contact]) -> Iterator[Sequence[Contact]]:
+        """Yield an audit's sources in order, and count the block's time against the first.
+
+        A source loses first place once it has used up `quiet_seconds`, so it cannot stall an audit.
+        """
+        start, seconds = trio.current_time(), self.spec.quiet_seconds
+        ordered = sorted(sources, key=lambda each: self._waited[each.address] // seconds)
         try:
-            async with lock:
-                yield
+            yield ordered
         finally:
-            if not lock.locked():
-                self._fetching.pop(blob, None)
+            if ordered:
+                self._waited[ordered[0].address] += trio.current_time() - start
 
     async def _obtain(self, blob: Digest, sources: Sequence[Contact], purpose: Purpose) -> None:
-        cache = self._input_cache if blob in self._lasting else None
+        cache = self.cache if blob in self._lasting else None
         poster = self.posting.terms.poster
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
         name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
-        order = (
-            self._source_order.ordering(sources) if purpose == "audits" else nullcontext(sources)
-        )
+        order = self._ordering(sources) if purpose == "audits" else nullcontext(sources)
         with order as ordered:
-            size = await fetch_blob(self._peers, self.store, name, ordered, limit)
+            size = await fetch_blob(self.peers, self.store, name, ordered, limit)
         self.traffic += Traffic(**{purpose: size})
         if cache is not None:
             await blocking(cache.keep, poster, blob, self.store)

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -95,41 +96,34 @@ async def _find(peers: Peers, name: BlobName, sources: deque[Contact]) -> bytes 
     while sources:
         try:
             reply = await peers.call(sources[0], BLOB, name, _OPENING_SECONDS)
-            return _recognise(reply, name, sources[0])
         except PeerError as error:
             failure = error
-            sources.popleft()
+        else:
+            if digest_of(reply) == name.blob:
+                return reply
+            with suppress(PeerError):
+                if (manifest := Manifest.decode(reply)).digest == name.blob:
+                    return manifest
+            failure = PeerError(f"{sources[0].address} sent something other than the blob")
+        sources.popleft()
     raise failure
 
 
-def _recognise(reply: bytes, name: BlobName, source: Contact) -> bytes | Manifest:
-    if digest_of(reply) == name.blob:
-        return reply
-    with suppress(PeerError):
-        if (manifest := Manifest.decode(reply)).digest == name.blob:
-            return manifest
-    raise PeerError(f"{source.address} sent something other than the blob")
-
-
+@dataclass(eq=False)
 class _Download:
     """Each source takes the next chunk when it is free, so the faster take more.
 
     Once none is left, a free source repeats another's request that is overdue by its own pace.
     """
 
-    def __init__(
-        self,
-        peers: Peers,
-        name: BlobName,
-        store: BlobStore,
-        manifest: Manifest,
-        sources: deque[Contact],
-    ) -> None:
-        self._peers = peers
-        self._name = name
-        self._folder = store.folder
-        self._part = PartialBlob(store, manifest)
-        self._untried = sources
+    peers: Peers
+    name: BlobName
+    store: BlobStore
+    manifest: Manifest
+    untried: deque[Contact]
+
+    def __post_init__(self) -> None:
+        self._part = PartialBlob(self.store, self.manifest)
         self._unasked: deque[int] = deque()
         self._asked: dict[int, tuple[float, Contact]] = {}
         """This says when each outstanding chunk was last asked for, and of whom."""
@@ -155,14 +149,14 @@ class _Download:
         await self._on_disk(partial(self._part.finish, durable))
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
-        with writing(self._folder):
+        with writing(self.store.folder):
             return await blocking(work)
 
     async def _use_sources(self) -> None:
-        while self._untried and not self._is_whole:
+        while self.untried and not self._is_whole:
             self._active += 1
             try:
-                await self._use(self._untried.popleft())
+                await self._use(self.untried.popleft())
             except PeerError as error:
                 self._failure = error
             self._active -= 1
@@ -202,9 +196,9 @@ class _Download:
     async def _pull(self, source: Contact, index: int) -> None:
         started = trio.current_time()
         self._asked[index] = started, source
-        request = ChunkName(job=self._name.job, blob=self._name.blob, index=index)
+        request = ChunkName(job=self.name.job, blob=self.name.blob, index=index)
         try:
-            chunk = await self._peers.call(source, CHUNK, request, _CHUNK_SECONDS)
+            chunk = await self.peers.call(source, CHUNK, request, _CHUNK_SECONDS)
             if not await self._on_disk(partial(self._part.add, index, chunk)):
                 raise PeerError(f"{source.address} sent a damaged chunk")
             self._paces[source] = trio.current_time() - started

@@ -246,36 +246,36 @@ def is_connected(host: Host, contact: Contact) -> bool:
     return bool(host.connections(contact.peer))
 
 
+@dataclass
 class Race:
     """A race tries routes to one peer. Each starts once the last has failed or had a head start."""
 
-    def __init__(self, host: Host, contact: Contact, nursery: trio.Nursery) -> None:
-        self.contact = contact
-        self.failures: dict[str, str] = {}
-        """This holds the reason for failure of each route that has been tried."""
-        self._host = host
-        self._nursery = nursery
+    host: Host
+    contact: Contact
+    nursery: trio.Nursery
+    failures: dict[str, str] = field(default_factory=dict)
+    """This holds the reason for failure of each route that has been tried."""
 
     async def enter(
         self, name: str, connect: Callable[[], Awaitable[Link]], head_start: float
     ) -> None:
         async def attempt() -> None:
             try:
-                await self._host.adopt(await connect(), self.contact.peer)
+                await self.host.adopt(await connect(), self.contact.peer)
             except PeerError as error:
                 self.failures[name] = str(error)
                 failed.set()
 
         if name not in self.failures:
             self.failures[name], failed = "no answer", trio.Event()
-            self._nursery.start_soon(attempt)
+            self.nursery.start_soon(attempt)
             with trio.move_on_after(head_start):
                 await failed.wait()
 
     async def enter_places(self, places: Iterable[str]) -> None:
         """Try those of the `places` that are direct and that the node may dial."""
         for place in list(filter(None, map(Place.parse, places)))[:MAX_DIRECT_PLACES]:
-            for ip in await self._host.roster.resolve(place):
+            for ip in await self.host.roster.resolve(place):
                 connect = partial(SocketLink.connect, ip, place.port)
                 await self.enter(str(Place.of_ip(ip, place.port)), connect, _HEAD_START_SECONDS)
 

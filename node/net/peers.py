@@ -165,7 +165,11 @@ class Peers:
         except (BrokenStreamError, trio.TooSlowError) as error:
             log.debug("A stream ended: %s", error)
         except PeerError as error:
-            await _refuse_stream(stream, str(error))
+            # Resetting the stream at once could discard the reason unread.
+            with trio.move_on_after(_PARTING_SECONDS), suppress(BrokenStreamError):
+                await stream.write("goodbye", str(error).encode())
+                while True:
+                    await stream.read_bytes(_DISCARD_BYTES)
         finally:
             await stream.abandon()
 
@@ -204,11 +208,3 @@ class Peers:
 
     def _limit(self, peer: Contact) -> int:
         return MAX_VERIFIER_MESSAGE_BYTES if peer.address in self.verifiers else MAX_MESSAGE_BYTES
-
-
-async def _refuse_stream(stream: Frames, reason: str) -> None:
-    """Say why the stream is ending. Resetting it at once could discard the reason unread."""
-    with trio.move_on_after(_PARTING_SECONDS), suppress(BrokenStreamError):
-        await stream.write("goodbye", reason.encode())
-        while True:
-            await stream.read_bytes(_DISCARD_BYTES)

@@ -5,6 +5,7 @@ Messages leave in one agreed order, each as soon as its gradients exist. The las
 branches, or made different numbers of passes, stay in step at no cost to those that did not.
 """
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from market.base.errors import TensorbidError
 from node.rig.peers import RankPeers
 from node.rig.planner import Link, spans
 from node.rig.reduction import PendingReduction, Reduction
-from node.rig.schedule import Planner, Schedule, Stopwatch, agree_on_schedule, cautious_plan
+from node.rig.schedule import Planner, Schedule, Stopwatch, cautious_plan
 from node.rig.slots import GradientBucket, GradientSlot, Marks
 
 _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
@@ -138,10 +139,8 @@ class Exchange:
             self._send_next()
 
     def _send_next(self) -> None:
-        buffers = self._messages[self._sent].buffers
-        self._pending += [
-            PendingReduction(buffer, self._reduction, self._group) for buffer in buffers
-        ]
+        for buffer in self._messages[self._sent].buffers:
+            self._pending.append(PendingReduction(buffer, self._reduction, self._group))
         self._sent += 1
 
     def _complete(self) -> None:
@@ -198,16 +197,26 @@ class Exchange:
         if self._stopwatch is None:
             self._stopwatch = Stopwatch(len(self._slots))
         elif self._stopwatch.end_step():
-            sizes = [
-                slot.view.numel() * self._reduction.dtype_of(slot.view).itemsize
-                for slot in self._slots
-            ]
             timed, self._stopwatch = self._stopwatch, None
-            self.schedule = agree_on_schedule(
-                sizes, timed, self._link, self._planner, self._peers, self._group
-            )
+            self.schedule = self._agree_on_schedule(timed)
             ordered = [self._slots[number] for number in self.schedule.order]
             self._lay_out([ordered[span.start : span.stop] for span in spans(self.schedule.plan)])
+
+    def _agree_on_schedule(self, timed: Stopwatch) -> Schedule:
+        """Plan by the slowest rank's time for each gradient. Those that may never come go last."""
+        slowest = torch.tensor(timed.ready(), dtype=torch.float64, device="cpu")
+        dist.all_reduce(slowest, dist.ReduceOp.MAX, self._group)
+        own = None
+        if self._group.rank() == 0:
+            times, order = (tuple(part.tolist()) for part in slowest.sort(stable=True))
+            end = max(filter(math.isfinite, times), default=0.0)
+            ready = tuple(min(each, end) for each in times)
+            views = (self._slots[number].view for number in order)
+            sizes = tuple(view.numel() * self._reduction.dtype_of(view).itemsize for view in views)
+            plan = self._planner(sizes, ready, self._link)
+            own = Schedule(self._group.size(), self._link, order, sizes, ready, plan, timed.packing)
+        chosen: Schedule = self._peers.gather(own, self._group)[0]
+        return chosen
 
     def _lay_out(self, groups: Sequence[Sequence[GradientSlot]]) -> None:
         spare = len(self._slots) * len(Marks._fields)

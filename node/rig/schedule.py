@@ -1,4 +1,4 @@
-"""This module times the backward pass, and turns the times into a plan that every rank shares."""
+"""This module times the backward pass, and turns the times into a plan of messages."""
 
 import math
 import time
@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 import torch
-import torch.distributed as dist
 
-from node.rig.peers import RankPeers
 from node.rig.planner import Link, Plan, best_plan, finish_time
 
 Planner = Callable[[Sequence[int], Sequence[float], Link], Plan]
@@ -91,26 +89,3 @@ def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()
-
-
-def agree_on_schedule(
-    sizes: Sequence[int],
-    timed: Stopwatch,
-    link: Link,
-    planner: Planner,
-    peers: RankPeers,
-    group: dist.ProcessGroup,
-) -> Schedule:
-    """Plan by the slowest rank's time for each gradient. Those that may never come go last."""
-    slowest = torch.tensor(timed.ready(), dtype=torch.float64, device="cpu")
-    dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
-    own = None
-    if group.rank() == 0:
-        times, order = (part.tolist() for part in slowest.sort(stable=True))
-        end = max(filter(math.isfinite, times), default=0.0)
-        ready = tuple(min(each, end) for each in times)
-        sizes = tuple(sizes[number] for number in order)
-        plan = planner(sizes, ready, link)
-        own = Schedule(group.size(), link, tuple(order), sizes, ready, plan, timed.packing)
-    chosen: Schedule = peers.gather(own, group)[0]
-    return chosen

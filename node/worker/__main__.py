@@ -35,12 +35,6 @@ def _hide_optional_libraries() -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = sys.prefix
 
 
-def _fill_heap(byte: int) -> None:
-    """Make stray memory differ from that of any other process, in more than its addresses."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_PERTURB, byte)
-
-
 def _say(pipe: BinaryIO, record: Record) -> None:
     pipe.write(record.encode() + b"\n")
     pipe.flush()
@@ -79,8 +73,9 @@ def main() -> None:
     launch = Launch.decode(sys.argv[1].encode())
     if launch.profile == "native" and not launch.uses_cuda:
         keep_to_one_kind_of_core()
-    if launch.heap_fill is not None:
-        _fill_heap(launch.heap_fill)
+    if launch.heap_fill is not None and platform.libc_ver()[0] == "glibc":
+        # Make stray memory differ from that of any other process, in more than its addresses.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, launch.heap_fill)
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for kind in KINDS.values():

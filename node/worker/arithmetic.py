@@ -38,16 +38,11 @@ def fix_arithmetic(device: str, profile: Profile) -> Ready:
         reason = str(error).splitlines()[0]
         raise TaskError(f"torch cannot use the device {device!r}: {reason}") from None
     if profile == "portable":
-        return Ready(arithmetic=_portable_name(), speed=speed)
+        has_kernels = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch._C.has_mkl
+        if (name := portable_arithmetic()) is None or not has_kernels:
+            raise TaskError("the portable class needs a build of torch with AVX2 and MKL")
+        return Ready(arithmetic=name, speed=speed)
     return Ready(arithmetic=f"torch {torch.__version__}, {RULES}, {_hardware(device)}", speed=speed)
-
-
-def _portable_name() -> str:
-    name = portable_arithmetic()
-    has_kernels = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch._C.has_mkl
-    if name is None or not has_kernels:
-        raise TaskError("the portable class needs a build of torch with AVX2 and MKL")
-    return name
 
 
 def _hardware(device: str) -> str:

@@ -138,7 +138,8 @@ class WorkerProcess:
         with _as_worker_error("store the worker's output"):
             if message is not None:
                 return Product({}, answer.numbers, await self._folder.reply())
-            return Product(await blocking(self._take, store, answer.files), answer.numbers)
+            taken = await blocking(lambda: {n: self._folder.take(store, n) for n in answer.files})
+            return Product(taken, answer.numbers)
 
     def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
         """Limit a call's memory. Other leases do not count, as a verifier replays each alone."""
@@ -199,9 +200,6 @@ class WorkerProcess:
             if most is not None and self._folder.holds_more_than(most):
                 raise WorkerError("the worker wrote too much")
         return line
-
-    def _take(self, store: BlobStore, names: tuple[str, ...]) -> dict[str, Digest]:
-        return {name: self._folder.take(store, name) for name in names}
 
 
 @contextmanager

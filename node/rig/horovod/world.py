@@ -68,7 +68,7 @@ class World:
 
     def link(self, device: torch.device) -> Link:
         if device.type not in self._links:
-            self._links[device.type] = fit_link(None, device)
+            self._links[device.type] = fit_link(device)
         return self._links[device.type]
 
 

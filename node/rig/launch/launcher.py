@@ -116,7 +116,11 @@ class _Launcher:
                     "Check that ssh logs in with no question, or raise --start-timeout."
                 ) from None
             if report.kind == "ready":
-                _check_versions(name, report.text)
+                if report.text != (ours := versions()):
+                    raise TensorbidError(
+                        f"{name} has {printable(report.text)}, and this host has {ours}. "
+                        "Install the same."
+                    )
                 starting.discard(name)
                 if not starting:
                     self._order(first, None)
@@ -230,13 +234,6 @@ def _show(stream: TextIO, data: bytes) -> None:
     with suppress(OSError):
         while data:
             data = data[os.write(stream.fileno(), data) :]
-
-
-def _check_versions(name: str, theirs: str) -> None:
-    if theirs != versions():
-        raise TensorbidError(
-            f"{name} has {printable(theirs)}, and this host has {versions()}. Install the same."
-        )
 
 
 def _is_failure(report: LaunchReport) -> bool:

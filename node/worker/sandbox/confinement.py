@@ -89,7 +89,10 @@ def _allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tup
             yield package, LIST
             yield from ((file, READ) for file in package.rglob("*.py") if not file.is_symlink())
     if is_rank:
-        yield from _gloo_files()
+        # gloo looks for its network card in these files, and fails if they are refused.
+        yield (devices := Path("/sys/bus/pci/devices")), LIST
+        yield from ((file, READ) for file in devices.glob("*/class"))
+        yield from ((net, LIST) for net in devices.glob("*/net"))
     if uses_cuda:
         yield from _cuda_files()
 
@@ -102,13 +105,6 @@ def _python_install() -> Iterator[str]:
     for name in ("torch", "numpy"):
         if name in sys.modules:
             yield from sys.modules[name].__path__
-
-
-def _gloo_files() -> Iterator[tuple[Path, int]]:
-    """Yield the files in which gloo looks for its network card. It fails if they are refused."""
-    yield (devices := Path("/sys/bus/pci/devices")), LIST
-    yield from ((file, READ) for file in devices.glob("*/class"))
-    yield from ((folder, LIST) for folder in devices.glob("*/net"))
 
 
 def _cuda_files() -> Iterator[tuple[Path, int]]:
