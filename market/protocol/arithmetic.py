@@ -1,4 +1,4 @@
-"""Arithmetic classes: what fixes the bits of a result.
+"""An arithmetic class is what fixes the bits of a result.
 
 A bid names its class, so no member of a committee can replay the lease in another. A job may also
 accept inexact miners, whose outputs are compared by distance. That can withhold pay, but is too
@@ -13,7 +13,7 @@ from market.protocol.kinds import KINDS
 from market.protocol.spec import Spec
 
 INEXACT = "0x" + "ff" * 32
-"""Stands in a bid for the arithmetic."""
+"""An inexact miner's bid names this in place of a class."""
 
 LEAST_TOLERANCE = 0.25
 _MOST_TOLERANCE = 0.5
@@ -21,12 +21,12 @@ _MARGIN = 2
 
 
 def class_digest(name: str) -> Digest:
-    """How a bid names a class."""
+    """Return the digest by which a bid names a class."""
     return digest_of(name.encode())
 
 
 def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -> list[str]:
-    """Those of a node's classes in which it can run the job. A batch kind's begin with its name."""
+    """Return the node's classes that can run the job. A batch kind's begin with the kind's name."""
     if spec.lacking(kinds):
         return []
     if spec.traits.is_batch:
@@ -38,7 +38,7 @@ def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -
 def choose_class(
     own: Sequence[str], members: Sequence[Collection[str]], threshold: int
 ) -> str | None:
-    """The fastest of `own` that every live member has; failing that, that a threshold has."""
+    """Return the fastest of `own` that every live member has, or else that a threshold has."""
     for needed in (max(threshold, len(members)), threshold):
         for name in own:
             if sum(name in classes for classes in members) >= needed:
@@ -47,5 +47,5 @@ def choose_class(
 
 
 def tolerance(spread: float) -> float:
-    """`spread` is the distance between a verifier's own replays of the task in two classes."""
+    """Return the tolerance for a task whose replays in two classes are `spread` apart."""
     return min(_MOST_TOLERANCE, max(LEAST_TOLERANCE, _MARGIN * spread))

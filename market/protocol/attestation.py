@@ -1,4 +1,4 @@
-"""A miner's signed word for the replies that it has sent in a task that is not sealed yet.
+"""A miner attests the replies that it has sent in a task that is not sealed yet.
 
 An attestation is a `Result`, so the contract can slash a false one. The miner has not saved its
 state at that point, so it names none. It also names the assignment by a digest of its own. It can

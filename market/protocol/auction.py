@@ -1,4 +1,4 @@
-"""Who wins a job's leases."""
+"""Decides who wins a job's leases."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Reputation:
 
 
 class Ranked(Protocol):
-    """What the auction reads of a bid."""
+    """The auction reads only these fields of a bid."""
 
     @property
     def miner(self) -> str: ...
@@ -41,7 +41,7 @@ B = TypeVar("B", bound=Ranked)
 
 
 def class_speed(speed: int, is_fastest: bool) -> int:
-    """What a miner bids as its speed, having measured `speed` in its fastest class."""
+    """Return the speed that a miner bids, having measured `speed` in its fastest class."""
     return speed if is_fastest else speed // _PORTABLE_SLOWDOWN
 
 
@@ -62,7 +62,7 @@ def pick_winners(
     reputations: Mapping[str, Reputation],
     burdens: Mapping[str, int],
 ) -> list[B]:
-    """The best `count` of one bid a miner.
+    """Return the best `count` of `bids`, which hold one bid for each miner.
 
     `burdens` counts the leases that a miner holds or has dropped in this job. Less burdened miners
     come first whatever their price, since shards on one machine would run one after the other.

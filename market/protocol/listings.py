@@ -1,4 +1,4 @@
-"""Who is online and at what rate, as verifiers tell it. None of it binds a miner or a poster."""
+"""Verifiers tell who is online and at what rate. None of it binds a miner or a poster."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,11 +22,11 @@ from market.protocol.spec import Spec, show_memory
 
 MAX_LISTINGS = 512
 LISTING_SECONDS = 600
-"""How long a listing lasts, by the wall clock, so that reading one needs no chain."""
+"""A listing lasts this long by the wall clock, so that reading one needs no chain."""
 
 
 class Resource(Record):
-    """A miner's listing, and a verifier's word on what the chain shows of that miner."""
+    """A verifier pairs a miner's listing with what the chain shows of that miner."""
 
     listing: Signed[Listing]
     stake: Uint128
@@ -35,12 +35,12 @@ class Resource(Record):
 
 
 class Catalogue(Record):
-    """One verifier's answer."""
+    """A verifier answers `browse` with what it can replay, and the miners that it lists."""
 
     classes: ClassNames
     kinds: Kinds = ("training",)
     memory: Uint64 = 0
-    """What it gives a replay."""
+    """The verifier gives a replay this many bytes."""
     resources: Annotated[tuple[Resource, ...], Field(max_length=MAX_LISTINGS)]
 
 
@@ -53,7 +53,7 @@ def validate_listing(signed: Signed[Listing], domain: Domain, now: float) -> Lis
 
 @dataclass(frozen=True)
 class Prospect:
-    """The bid that a listing leads one to expect."""
+    """A prospect is the bid that a listing leads one to expect."""
 
     miner: str
     price: int
@@ -65,17 +65,16 @@ class Prospect:
 @dataclass(frozen=True)
 class Supply:
     resources: tuple[Resource, ...]
-    """One for each miner, cheapest first. Those with no stake come last, since keys are free."""
+    """Each miner has one, cheapest first. Those with no stake come last, since keys are free."""
     classes: tuple[Sequence[str], ...]
-    """Those of each verifier that answered."""
+    """This and `kinds` have an entry for each verifier that answered."""
     kinds: tuple[Sequence[str], ...]
-    """Likewise."""
     replay_memory: int
-    """What most of them give a replay."""
+    """Most of those verifiers give a replay at least this many bytes."""
 
     @classmethod
     def of(cls, catalogues: Sequence[Catalogue], domain: Domain, now: float) -> Self:
-        """Each miner's latest listing that it did sign, and that has not expired."""
+        """Keep each miner's latest listing that it did sign, and that has not expired."""
         told = [resource for catalogue in catalogues for resource in catalogue.resources]
         latest: dict[str, Resource] = {}
         for resource in sorted(told, key=lambda each: -each.listing.message.expiry):
@@ -91,7 +90,7 @@ class Supply:
         return cls(tuple(latest[m] for m in miners), classes, kinds, memory)
 
     def unfit(self, spec: Spec) -> set[str]:
-        """The miners whose hardware or kinds, as they list them, are not what the job requires."""
+        """Return the miners whose listed hardware or kinds are not what the job requires."""
         listings = (resource.listing.message for resource in self.resources)
         return {
             each.miner
@@ -101,7 +100,7 @@ class Supply:
         }
 
     def lack(self, spec: Spec) -> str | None:
-        """What to tell a poster whose job no miner that it admits could run, or nobody replay."""
+        """Return what to tell a poster if no admitted miner could run its job, or none replay it."""
         listings = [each.listing.message for each in self.resources]
         admitted = [each for each in listings if spec.admits(each.miner)]
         if admitted and (missing := min((spec.lacking(e.kinds) for e in admitted), key=len)):
@@ -127,7 +126,7 @@ class Supply:
         return None
 
     def prospects(self, spec: Spec, bond: int, threshold: int) -> list[Prospect]:
-        """The miners that could take the job, whatever their price."""
+        """Return the miners that could take the job, whatever their price."""
         if spec.replay_memory > self.replay_memory:
             return []
         found, unfit = [], self.unfit(spec)
@@ -160,8 +159,8 @@ def _explain(need: str) -> str:
     return f"{need}. `tensorbid resources` lists what miners have."
 
 
-def likely_crew(prospects: Iterable[Prospect], shards: int, max_price: int) -> list[Prospect]:
-    """A miner for each shard, or none. With too few, later auctions hire the same ones again."""
+def likely_winners(prospects: Iterable[Prospect], shards: int, max_price: int) -> list[Prospect]:
+    """Return a miner for each shard, or none. With too few, later auctions hire the same again."""
     bids = [prospect for prospect in prospects if prospect.price <= max_price]
     winners = pick_winners(bids, shards, {bid.miner: bid.reputation for bid in bids}, {})
     return list(islice(cycle(winners), shards))

@@ -1,4 +1,4 @@
-"""Everything that is signed. Those that the contract reads mirror `contracts/src/Messages.sol`."""
+"""Defines every signed message. Those that the contract reads mirror its `Messages.sol`."""
 
 import secrets
 from typing import Annotated
@@ -21,7 +21,7 @@ from market.protocol.signing import (
 
 MAX_COMMITTEE = 9
 FRESH_STATE = "0x" + "00" * 32
-"""Stands in an assignment for "no carried state"."""
+"""An assignment names this when there is no carried state."""
 DEVICE_NAME = r"^[a-z]{1,16}(:[0-9]{1,3})?$"
 
 Device = Annotated[str, Field(pattern=DEVICE_NAME)]
@@ -48,12 +48,12 @@ class Listing(Message):
 
     miner: Address
     device: Annotated[Device, Solidity("string")]
-    """The one that `speed` and `classes` describe."""
+    """`speed` and `classes` describe this device."""
     other_devices: Annotated[tuple[Device, ...], Field(max_length=64), Solidity("string[]")] = ()
     memory: Uint64
     speed: Uint64
     ranks: Annotated[Uint8, Field(ge=1, le=MAX_RANKS)] = 1
-    """A rig's `speed` is that of all of them together."""
+    """A rig's `speed` is that of all its ranks together."""
     rate: Uint128
     kinds: Annotated[Kinds, Solidity("string[]")]
     classes: Annotated[ClassNames, Solidity("string[]")]

@@ -1,8 +1,11 @@
-"""Shares a round's work so that a slow miner does not hold up the rest."""
+"""Estimates how long work takes, and shares a round so that a slow miner does not hold it up."""
 
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
+from math import ceil
 from statistics import median
+
+from market.protocol.spec import Spec
 
 SAMPLES = 5
 """A miner's pace is the median of this many tasks, so one hiccup changes nothing."""
@@ -10,15 +13,24 @@ _LEAST_SAMPLES = 3
 _SLOW = 1.5
 """Below this ratio of paces every shard does the same, and a job's result follows from its seed."""
 _LEAST_SAVING_SECONDS = 0.1
+_EFFICIENCY = 0.25
+"""A speed comes from one matrix product, and training reaches only this share of it."""
+_TASK_OVERHEAD_SECONDS = 0.5
+
+
+def lease_seconds(spec: Spec, units: int, speed: int, sharers: int) -> float:
+    """Estimate how long a lease takes on a worker that takes turns between `sharers` leases."""
+    computing = units * spec.effort / (_EFFICIENCY * max(1, speed))
+    return sharers * computing + ceil(units / spec.task_units) * _TASK_OVERHEAD_SECONDS
 
 
 def most_units(units: int) -> int:
-    """The most that a fast miner is given, in a round of `units` a shard."""
+    """Return the most that a fast miner is given, in a round of `units` for each shard."""
     return units + -(-units // 4)
 
 
 def share_units(units: int, paces: Sequence[Sequence[float]], spare: Sequence[int]) -> list[int]:
-    """Each shard's part of `units` a shard, such that the last miner finishes soonest.
+    """Share a round of `units` for each shard so that the last miner finishes soonest.
 
     `paces` has each miner's latest seconds a unit. `spare` is how many units its lease holds beyond
     those that it will need. The total never changes, so neither does the number of samples.

@@ -1,4 +1,4 @@
-"""Prices, fees and bonds, in base units and always rounded up."""
+"""Works out prices, fees and bonds, in base units. What a poster pays is rounded up."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +15,19 @@ MAX_PRICE_MULTIPLE = 2
 _MAX_BOND_MULTIPLE = 100
 _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
+_PREMIUM_WHEN_FULL = Fraction(1, 2)
+_MOST_PREMIUM = Fraction(1)
+"""With this limit, a miner at the going rate never asks over a job's default maximum price."""
 
 
 def unit_price(rate: int, spec: Spec) -> int:
     return ceil(Fraction(rate * spec.effort, RATE_OPERATIONS))
+
+
+def loaded_rate(min_rate: int, leases: int, workers: int) -> int:
+    """Return a busy miner's rate. Only other jobs' `leases` count, so a job's shards cost alike."""
+    premium = min(_MOST_PREMIUM, _PREMIUM_WHEN_FULL * Fraction(leases, workers))
+    return min_rate + int(min_rate * premium)
 
 
 def default_max_price(going_rate: int, spec: Spec) -> int:
@@ -26,7 +35,7 @@ def default_max_price(going_rate: int, spec: Spec) -> int:
 
 
 def verifier_fee(going_rate: int, spec: Spec) -> int:
-    """One verifier's fee for a unit: its share of replays, and a little for storing and serving."""
+    """Return one verifier's fee for a unit: its share of replays, and a little for storage."""
     return ceil(unit_price(going_rate, spec) * (Fraction(spec.coverage, FULL_COVERAGE) + _HANDLING))
 
 
@@ -40,37 +49,45 @@ def required_bond(spec: Spec, max_price: int, tasks: int, units: int | None = No
 
 
 def largest_fair_bond(going_rate: int, spec: Spec, units: int) -> int:
-    """A miner refuses more, so that a trifle of work cannot lock up its whole stake."""
+    """Return the most bond that a miner accepts, so that little work cannot lock all its stake."""
     return _MAX_BOND_MULTIPLE * units * unit_price(going_rate, spec)
+
+
+def worth_claiming(gas_cost: int, coin_price: int, gas_share: Fraction) -> int:
+    """Return the least reward for which `gas_cost` wei are at most `gas_share` of it.
+
+    `coin_price` is what 10^18 wei are worth to the operator, in the token's base units.
+    """
+    return max(1, ceil(Fraction(gas_cost * coin_price, 10**18) / gas_share))
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Follows from the job and the network's file alone, so that no stranger can raise it."""
+    """Costs follow from the job and the network's file alone, so that no stranger can raise them."""
 
     shards: int
     units: int
-    """On each shard."""
+    """Each shard does this many units."""
     max_price: int
     fees: int
-    """The whole committee's, for one unit."""
+    """The whole committee is paid this for one unit."""
 
     def at(self, prices: Iterable[int]) -> int:
-        """The job's cost with one of `prices` on each shard, if no work is redone."""
+        """Return the job's cost with one of `prices` on each shard, if no work is redone."""
         return self.units * sum(price + self.fees for price in prices)
 
     @property
     def least_budget(self) -> int:
-        """Enough to finish whatever the miners bid, if no work is redone."""
+        """Return what is enough to finish whatever the miners bid, if no work is redone."""
         return self.at([self.max_price] * self.shards)
 
     def max_cost(self, budget: int) -> int:
-        """The poster reserves no more than this, however generous the budget."""
+        """Return the most that the poster reserves, however generous the budget."""
         return min(budget, self.shards * _with_spare(self.units) * (self.max_price + self.fees))
 
 
 def lease_units(needed: int, leases: int, spendable: int, unit_cost: int) -> int:
-    """How many units to reserve on each of `leases`: those needed, and some for redone work.
+    """Return the units to reserve on each of `leases`: those needed, and some for redone work.
 
     The answer is below `needed` if `spendable` cannot cover that much at `unit_cost`.
     """

@@ -1,4 +1,4 @@
-"""A run of live calls as an ordinary task.
+"""Treats a run of live calls as an ordinary task.
 
 Its first input is the log of its calls, and its output is a transcript of their replies' digests.
 Both name their lease and number, so no two tasks share either.
@@ -18,10 +18,10 @@ from market.protocol.task import LiveRunner, Task
 
 MAX_RUN_CALLS = 4096
 RUN_BYTES = 16 << 20
-"""The most in a task's log, unless it has only one call. A replay holds the log in memory."""
+"""A task's log is at most this long, unless it has one call. A replay holds it in memory."""
 MAX_STAGE_BLOBS = 512
 MAX_CALL_BYTES = 1 << 30
-"""Of a call or a reply, which a node holds in memory."""
+"""This limits a call or a reply, which a node holds in memory."""
 INLINE_BYTES = 1 << 20
 """A larger call or reply travels as a blob."""
 CALLS_IN_FLIGHT = 4
@@ -30,7 +30,7 @@ MAX_REJECTIONS = 16
 SEATING_TASKS = 3
 """A miner has this many task times to fetch and load its stage. A lease goes quiet in four."""
 UPKEEP_SHARE = 1 / 60
-"""Of a stage's time, what sealing may take, and the same for snapshots."""
+"""Sealing may take this share of a stage's time, and so may snapshots."""
 LEAST_BLOB_LIMIT = 1 << 20
 """A job's `max_blob_bytes` must hold the longest transcript."""
 
@@ -65,13 +65,13 @@ def reply_digest(reply: bytes) -> bytes:
 
 
 def transcript(log: Digest, replies: Iterable[bytes]) -> bytes:
-    """`replies` are digests."""
+    """Return the transcript of a log, given the digests of its `replies`."""
     return b"".join((_TRANSCRIPT, bytes.fromhex(log[2:]), *replies))
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Names a growing log without hashing it again."""
+    """A tally gives a growing log's digest without hashing all of it again."""
 
     calls: int = 0
     units: int = 0
@@ -92,7 +92,7 @@ class Tally:
         return Manifest(size=self.size, chunks=self._chunks + last)
 
     def task(self, snapshot: Digest | None, blobs: Sequence[Digest]) -> Task:
-        """A lease starts with no carried state, so its first task may name a `snapshot`."""
+        """Return the log's task. A lease starts with no state, so its first may name a snapshot."""
         log = self.manifest.digest
         if snapshot is None:
             return Task(units=self.units, inputs=(log, *blobs), parameters={})
@@ -111,7 +111,7 @@ class Tally:
 
 
 def own_inputs(task: Task) -> tuple[Digest, ...]:
-    """Its log and any snapshot. They are of no use once its lease is closed."""
+    """Return the task's log and any snapshot, which are of no use once its lease is closed."""
     return task.inputs[: 1 + ("snapshot" in task.parameters)]
 
 
@@ -120,7 +120,7 @@ def stage_blobs(task: Task) -> tuple[Digest, ...]:
 
 
 class RunOfCalls:
-    """The `Runner` of a live kind."""
+    """This is the `Runner` of a live kind."""
 
     def __init__(self, live: LiveRunner, read_blob: ReadBlob) -> None:
         self.inputs = live.inputs
@@ -150,5 +150,5 @@ class RunOfCalls:
         return ()
 
     def distance(self, output: bytes, reference: bytes) -> float:
-        """Digests are equal or wholly apart."""
+        """Return 0 or 1, since digests are either equal or wholly apart."""
         return float(output != reference)

@@ -1,4 +1,4 @@
-"""Which tasks a verifier replays."""
+"""Decides which tasks a verifier replays."""
 
 from blake3 import blake3
 
@@ -9,7 +9,7 @@ _DRAWS = 2**64
 
 
 class Sampler:
-    """Decides for one lease's tasks, in order. Nobody without the secret can predict it.
+    """A sampler decides for one lease's tasks, in order. Nobody without the secret can predict it.
 
     Each assignment draws a number by keyed hash, so a restart or a retry draws the same. A task is
     replayed if its draw is within the coverage, or is the lowest of the lease so far. Task k is

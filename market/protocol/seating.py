@@ -1,4 +1,4 @@
-"""Which miner holds which stage, so that none holds more than its memory."""
+"""Decides which miner holds which stage, so that none holds more than its memory."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ _MAX_TRIES = 20_000
 def seat_stages(
     needs: Mapping[int, int], rooms: Mapping[str, int], burdens: Mapping[str, int]
 ) -> dict[int, str] | None:
-    """A miner for each shard in `needs`, or None if no way is found.
+    """Return a miner for each shard in `needs`, or None if no way is found.
 
     `rooms` has each miner's free bytes, the best bidder first. Less burdened miners come before
     that, and a seat adds one to a burden, since stages on one machine take turns.
@@ -23,7 +23,7 @@ def seat_stages(
             return True
         need, tried = needs[shards[index]], set[int]()
         for miner in sorted(free, key=loads.__getitem__):
-            # One with the same room as a miner that did not work out would not either.
+            # A miner with the same room as one that did not work out would not work either.
             if free[miner] < need or free[miner] in tried or next(tries, None) is None:
                 continue
             tried.add(free[miner])

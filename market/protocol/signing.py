@@ -1,4 +1,4 @@
-"""EIP-712 typed data. A message's fields are its type, and a domain binds it to one market.
+"""Signs EIP-712 typed data. A message's fields are its type, and a domain binds it to one market.
 
 Every live call is signed and checked, and eth-account takes 3 ms over that. The tests compare
 these digests and signatures with its own, and with the contract's.
@@ -27,14 +27,14 @@ _REMEMBERED = 256
 
 @dataclass(frozen=True)
 class Solidity:
-    """Marks a field with its Solidity type."""
+    """This marks a field with its Solidity type."""
 
     name: str
 
 
 @lru_cache(maxsize=_REMEMBERED)
 def _checksummed(address: str) -> str:
-    """EIP-55. eth-utils takes ten times as long, which would be most of an auction's work."""
+    """Apply EIP-55. eth-utils takes ten times as long, which would be most of an auction's work."""
     digits = address[2:].lower().encode()
     marks = keccak_256(digits).hexdigest()[:40].encode().translate(_CASE_BIT_IF_HIGH)
     # Only a letter has the bit above the case bit.
@@ -68,7 +68,7 @@ class Message(Record):
         return "0x" + _typed(self, domain).hex()
 
     def to_struct(self) -> dict[str, Any]:
-        """The message as Solidity spells it."""
+        """Return the message as Solidity spells it."""
         return {to_camel(name): value for name, value in self.model_dump(mode="json").items()}
 
     @classmethod
@@ -104,7 +104,7 @@ def _hash_struct(message: Message) -> bytes:
 
 @cache
 def _layout(kind: type[Message]) -> tuple[bytes, dict[str, str]]:
-    """Its type's hash, and each field's Solidity type. No message holds another."""
+    """Return a message type's hash, and each field's Solidity type. No message holds another."""
     fields = {
         name: mark.name
         for name, field in kind.model_fields.items()
@@ -135,7 +135,7 @@ class Signed(Record, Generic[M]):
     signature: Signature
 
     def signer(self, domain: Domain) -> str:
-        """Who signed. Accepts exactly the signatures that the contract accepts."""
+        """Return who signed. This accepts exactly the signatures that the contract accepts."""
         return _recover(self.message.digest(domain), self.signature)
 
     def is_from(self, address: str, domain: Domain) -> bool:

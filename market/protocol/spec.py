@@ -1,4 +1,4 @@
-"""What miners and verifiers learn about a job before they fetch any of it."""
+"""Defines what miners and verifiers learn about a job before they fetch any of it."""
 
 from collections.abc import Collection
 from typing import Annotated, Literal
@@ -17,7 +17,7 @@ from market.protocol.task import Task
 FULL_COVERAGE = 1_000_000
 MAX_TASK_SECONDS = 86_400
 MAX_NAMED_MINERS = 256
-"""As many as fit in a gossiped offer."""
+"""This many addresses fit in a gossiped offer."""
 _QUIET_TASKS = 4
 
 DeviceKind = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
@@ -31,54 +31,54 @@ class Spec(Record):
     version: Literal[1] = 1
     kind: Kind
     needs: Annotated[tuple[Kind, ...], Field(max_length=4)] = ()
-    """What a node must have beside the kind's runner, such as "transformers"."""
+    """A node must have these beside the kind's runner, such as "transformers"."""
     work: Digest
-    """The blob in which the kind describes the job."""
+    """The kind describes the job in this blob."""
     inputs: Annotated[tuple[Digest, ...], Field(max_length=64)]
-    """Blobs that every task reads."""
+    """Every task reads these blobs."""
     probe: Task
-    """A short task that miners and verifiers must agree on before any bond is at risk."""
+    """Miners and verifiers must agree on this short task before any bond is at risk."""
     effort: Annotated[int, Field(ge=1, lt=2**63)]
-    """Operations in one unit of work. Prices follow from it."""
+    """One unit of work takes this many operations. Prices follow from it."""
     split: Split | None = None
-    """How a rig's ranks can share a unit. Bids reckon their speed by it."""
+    """This says how a rig's ranks can share a unit. Bids estimate their speed by it."""
     task_units: Annotated[int, Field(ge=1, lt=2**32)]
-    """The most units in one task."""
+    """One task has at most this many units."""
     task_seconds: Annotated[int, Field(ge=1, le=MAX_TASK_SECONDS)]
-    """How long a miner has to fetch, compute and deliver one task."""
+    """A miner has this long to fetch, compute and deliver one task."""
     max_blob_bytes: Annotated[int, Field(ge=1, le=MAX_BLOB_BYTES)]
     coverage: Annotated[int, Field(ge=1, le=FULL_COVERAGE)]
-    """The share of tasks that each verifier replays, in millionths."""
+    """Each verifier replays this share of the tasks, in millionths."""
     accepts_inexact: bool = False
-    """Whether miners may bid with arithmetic that the committee cannot reproduce."""
+    """If true, miners may bid with arithmetic that the committee cannot reproduce."""
     miners: Annotated[tuple[Address, ...], Field(max_length=MAX_NAMED_MINERS)] = ()
-    """The only ones that the poster will hire. If there are none, any."""
+    """The poster hires only these miners, or any if none is named."""
     device: DeviceKind | None = None
-    """What a miner must compute on. By default, anything."""
+    """A miner must compute on this kind of device, if one is named."""
     memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The least bytes that a miner must give a task."""
+    """A miner must give a task at least this many bytes."""
     replay_memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The least that a verifier must, since it replays any shard. 0 if the probe shows that."""
+    """A verifier needs this many bytes, since it replays any shard. It is 0 if the probe tests that."""
 
     @property
     def traits(self) -> TaskKind:
-        """What sets the job's kind of task apart from the others."""
+        """Return what sets the job's kind of task apart from the others."""
         return KINDS.get(self.kind, UNKNOWN)
 
     def admits(self, miner: str) -> bool:
         return not self.miners or miner in self.miners
 
     def lacking(self, kinds: Collection[str]) -> list[str]:
-        """What the job needs that is not among the `kinds` that a node advertises."""
+        """Return what the job needs that is not among the `kinds` that a node advertises."""
         return [each for each in (self.kind, *self.needs) if each not in kinds]
 
     def fits(self, device: str, memory: int) -> bool:
-        """`device` may have a number, as in "cuda:1"."""
+        """Return whether the hardware suits the job. `device` may be numbered, as in "cuda:1"."""
         return self.device in (None, device.partition(":")[0]) and memory >= self.memory
 
     @property
     def hardware(self) -> str:
-        """What the job requires, for a person."""
+        """Describe the hardware that the job requires, for a person."""
         memory = f"{show_memory(self.memory)} of memory" if self.memory else None
         return " with ".join(filter(None, (self.device and f"a {self.device} device", memory)))
 
@@ -88,12 +88,12 @@ class Spec(Record):
 
     @property
     def quiet_seconds(self) -> int:
-        """A lease with no new result for this long is ended. It outlasts a straggler's rehiring."""
+        """Return how long a lease may go with no new result. It outlasts replacing a straggler."""
         return _QUIET_TASKS * self.task_seconds
 
 
 class Posting(Record):
-    """A job as a stranger sees it: the escrow's terms, the work, and where its poster is."""
+    """A posting is a job as a stranger sees it: its terms, its work, and where its poster is."""
 
     terms: Terms
     spec: Spec
@@ -106,7 +106,7 @@ class Posting(Record):
 
 
 class Announcement(Record):
-    """What is gossiped."""
+    """A poster gossips this to hold an auction."""
 
     posting: Posting
     offer: Signed[Offer]

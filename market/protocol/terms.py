@@ -1,4 +1,4 @@
-"""The terms that a miner accepts. A slash pays the poster by them, so none may be inflated."""
+"""Decides which terms a miner accepts. A slash pays the poster by them, so none may be inflated."""
 
 from market.base.errors import PeerError
 from market.protocol.lease import MAX_LEASE_TASKS

@@ -1,4 +1,4 @@
-"""Every request that one node can make of another, and its reply."""
+"""Defines every request that one node can make of another, and its reply."""
 
 from dataclasses import dataclass
 from typing import Annotated, Generic, Self, TypeVar
@@ -46,7 +46,7 @@ class Done(Record):
 
 
 class Traffic(Record):
-    """Bytes of blobs that a node has received for one job, by purpose."""
+    """This counts the bytes of blobs that a node has received for one job, by purpose."""
 
     data: Count = 0
     updates: Count = 0
@@ -70,44 +70,44 @@ class LeaseName(Record):
 
 
 class Introduction(LeaseName):
-    """Carries the job, since this may be the first that a verifier hears of it."""
+    """This carries the job, since it may be the first that a verifier hears of it."""
 
     posting: Posting
 
 
 class Greeting(Introduction):
-    """A miner's first word to a verifier, which it repeats while it has nothing to deliver."""
+    """A miner sends this to a verifier first, and repeats it while it has nothing to deliver."""
 
     voucher: Signed[Voucher] | None
-    """The verifier's own highest running voucher, in case it has lost its books."""
+    """This is the verifier's own highest running voucher, in case it has lost its books."""
 
 
 class Release(LeaseName):
     tasks: Count
-    """How many of the lease's results the verifier holds."""
+    """The verifier holds this many of the lease's results."""
 
 
 class Refusal(Introduction):
-    """An order that starts from no carried state, and that its miner says cannot be run."""
+    """This shows an order that starts from no carried state, and that its miner cannot run."""
 
     order: Order
 
 
 class Trial(Record):
     reason: Annotated[str, Field(max_length=2000)] | None
-    """Why the verifier cannot run the task either, or None if it can."""
+    """This says why the verifier cannot run the task either, and is None if it can."""
 
 
 class Classes(Record):
-    """The arithmetic that a verifier can replay in."""
+    """A verifier can replay in these arithmetic classes."""
 
     names: ClassNames
     kinds: Kinds = ("training",)
-    """The kinds of task that it can replay, and what else jobs may need of it."""
+    """It can replay these kinds of task, and meet these other needs of jobs."""
     memory: Count = 0
-    """What it gives a replay."""
+    """It gives a replay this many bytes."""
     trouble: Annotated[str, Field(max_length=200)] | None = None
-    """Why it can take no results just now, if it cannot."""
+    """This says why it can take no results at present, if it cannot."""
 
 
 class Probed(Record):
@@ -116,7 +116,7 @@ class Probed(Record):
 
 
 class Report(Record):
-    """How far a verifier is with a lease."""
+    """A report says how far a verifier is with a lease."""
 
     tasks: Count = 0
     passed: Count = 0
@@ -129,7 +129,7 @@ class Acknowledgement(Record):
     probed: Probed | None
     """It is None if the greeting had a voucher, which shows that the probe was passed before."""
     memory: Count
-    """The bytes that the verifier gives a replay."""
+    """The verifier gives a replay this many bytes."""
     report: Report
 
 
@@ -149,12 +149,12 @@ class Finishing(Record):
 
 
 class Holdings(Finishing):
-    """What members of a committee show each other when a lease ends."""
+    """The members of a committee show each other this when a lease ends."""
 
     deliveries: Deliveries
     passed: Count
     takes_results: bool
-    """Whether the member still takes results from the miner."""
+    """This is true while the member still takes results from the miner."""
 
 
 class Accusation(Introduction):
@@ -162,18 +162,18 @@ class Accusation(Introduction):
 
 
 class Seat(LeaseName):
-    """What a lease needs before it can take live calls."""
+    """A seat is the stage that a lease must hold before it can take live calls."""
 
     shard: Count
     snapshot: Digest | None
     blobs: Annotated[tuple[Digest, ...], Field(max_length=MAX_STAGE_BLOBS)]
     memory: Count
     worker_memory: Count
-    """Needed once, however many seats share the worker."""
+    """This memory is needed once, however many seats share the worker."""
 
 
 class Parcel(Record):
-    """Bytes that follow the record's line of JSON as they are, or that a `blob` holds."""
+    """A parcel's bytes follow its line of JSON as they are, or else a `blob` holds them."""
 
     blob: Digest | None = None
     data: Annotated[bytes, Field(exclude=True)] = b""
@@ -189,18 +189,18 @@ class Parcel(Record):
 
 class LiveCall(Parcel):
     order: Order
-    """For this call and those before it in the task."""
+    """The order covers this call and those before it in the task."""
     after: Digest | None
-    """The task that the call before it ordered, if there is one."""
+    """The call before it ordered this task, if there was such a call."""
 
 
 class LiveReply(Parcel):
     signature: Signature
-    """The miner's, on its attestation of this reply and those before it in the task."""
+    """The miner signs its attestation of this reply and those before it in the task."""
 
 
 class Evidence(Record):
-    """What a miner has signed for its caller and the committee has not confirmed."""
+    """A miner has signed these for its caller, and the committee has not confirmed them."""
 
     deliveries: Deliveries
 
@@ -208,7 +208,7 @@ class Evidence(Record):
 class RunName(LeaseName):
     number: Count
     keeps_state: bool = False
-    """Keep the state that it leaves until another is asked for."""
+    """If true, the miner keeps the state that the task leaves until another is asked for."""
 
 
 class Sealed(Record):
@@ -216,25 +216,25 @@ class Sealed(Record):
     traffic: Traffic
 
 
-# Between all of a job's parties. `blob` gives a blob of one chunk, or a larger one's manifest.
+# All of a job's parties serve these. `blob` gives a blob of one chunk, or else its manifest.
 BLOB = Method("blob", BlobName, bytes)
 CHUNK = Method("chunk", ChunkName, bytes)
 
-# Of a poster.
+# A poster serves these.
 BID = Method("bid", Signed[Bid], Done)
 EVIDENCE = Method("evidence", LeaseName, Evidence)
 
-# Of a miner. `assign` is answered once a threshold of verifiers holds the result, and `release`
-# once the miner has delivered all that it ever will.
+# A miner serves these. `assign` is answered once a threshold of verifiers holds the result, and
+# `release` once the miner has delivered all that it ever will.
 ASSIGN = Method("assign", Order, Traffic)
 RELEASE = Method("release", Release, Done)
 
-# Of a miner, for a live kind. `seal` makes a task of the calls that were answered.
+# A miner serves these for a live kind. `seal` makes a task of the calls that were answered.
 SEAT = Method("seat", Seat, Done)
 CALL = Method("call", LiveCall, LiveReply)
 SEAL = Method("seal", RunName, Sealed)
 
-# Of a verifier.
+# A verifier serves these.
 LIST = Method("list", Signed[Listing], Done)
 BROWSE = Method("browse", Done, Catalogue)
 CLASSES = Method("classes", Done, Classes)

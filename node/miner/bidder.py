@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from market.base.errors import PeerError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
 from market.protocol.arithmetic import INEXACT, choose_class, class_digest, usable_classes
-from market.protocol.load import lease_seconds, loaded_rate
 from market.protocol.messages import Bid, new_salt
-from market.protocol.pricing import unit_price
+from market.protocol.pacing import lease_seconds
+from market.protocol.pricing import loaded_rate, unit_price
 from market.protocol.signing import sign
 from market.protocol.spec import Announcement
 from market.protocol.wire import BID, CLASSES, Classes, Done
@@ -34,45 +35,39 @@ _CLASSES_SECONDS = 3
 _REMEMBERED = 256
 
 
+@dataclass
 class Bidder:
-    def __init__(
-        self,
-        node: NodeContext,
-        wallet: str,
-        min_rate: int,
-        policy: Policy,
-        commitments: Commitments,
-        data: Path,
-    ) -> None:
+    node: NodeContext
+    wallet: str
+    min_rate: int
+    policy: Policy
+    commitments: Commitments
+    data_folder: Path
+
+    def __post_init__(self) -> None:
         self.unreproduced: deque[tuple[Digest, Digest]] = deque(maxlen=_REMEMBERED)
-        """Jobs, each with a class that failed its probe."""
+        """The probe of each of these jobs failed in the class that it is paired with."""
         self.too_large: deque[Digest] = deque(maxlen=_REMEMBERED)
-        """Jobs that ran a worker out of memory."""
-        self._node = node
-        self._wallet = wallet
-        self._min_rate = min_rate
-        self._policy = policy
-        self._commitments = commitments
-        self._data = data
+        """These jobs ran a worker out of memory."""
         self._answered: dict[tuple[Digest, int], int] = {}
-        """Auctions that have been dealt with, and when each offer expires."""
+        """This maps each auction that has been dealt with to the time its offer expires."""
         self._explained: deque[tuple[Digest, str]] = deque(maxlen=_REMEMBERED)
         self._bidding = trio.Semaphore(_PENDING_OFFERS)
 
     def rate(self, job: Digest | None = None) -> int:
-        """What it asks of `job`, or of a new one."""
-        others = sum(lease.bid.job != job for lease in self._commitments.leases)
-        return loaded_rate(self._min_rate, others, len(self._node.workers.slots))
+        """Return the rate that the miner asks of `job`, or of a new job."""
+        others = sum(lease.bid.job != job for lease in self.commitments.leases)
+        return loaded_rate(self.min_rate, others, len(self.node.workers.slots))
 
     async def run(self) -> None:
-        async for announcement in self._node.gossip.listen():
-            offer, now = announcement.offer.message, self._node.watch.now()
+        async for announcement in self.node.gossip.listen():
+            offer, now = announcement.offer.message, self.node.watch.now()
             self._answered = {k: expiry for k, expiry in self._answered.items() if expiry >= now}
             is_new = (offer.job, offer.auction) not in self._answered
             if is_new and offer.expiry >= now and self._bidding.value:
                 self._bidding.acquire_nowait()
                 self._answered[offer.job, offer.auction] = min(offer.expiry, now + 600)
-                self._node.nursery.start_soon(self._consider, announcement)
+                self.node.nursery.start_soon(self._consider, announcement)
 
     async def _consider(self, announcement: Announcement) -> None:
         offer = announcement.offer.message
@@ -89,24 +84,29 @@ class Bidder:
             self._bidding.release()
 
     async def _answer(self, announcement: Announcement) -> None:
-        node, offer = self._node, announcement.offer.message
+        node, offer = self.node, announcement.offer.message
         self._validate_announcement(announcement)
         await node.watch.refresh()
         if node.watch.trouble or not await node.watch.is_job_open(offer.job):
             # Our view of the chain may lag. The offer will be repeated.
             self._answered.pop((offer.job, offer.auction), None)
             return
-        await self._commitments.review()
-        self._commitments.validate_room(offer.job)
-        free = await self._free_stake(offer.bond)
+        await self.commitments.review()
+        self.commitments.validate_room(offer.job)
+        free = (await blocking(node.connection.view.stake_of, node.address)).free
+        if free < offer.bond:
+            raise PeerError(
+                f"it needs a bond of {node.network.show(offer.bond)} and this node has "
+                f"{node.network.show(free)} free. Add more with `tensorbid stake add`"
+            )
         bid, slot = await self._make_bid(announcement)
-        self._policy.validate_job(announcement.posting.terms)
-        self._commitments.pledge(bid, free)
+        self.policy.validate_job(announcement.posting.terms)
+        self.commitments.pledge(bid, free)
         try:
             poster = await node.store_posting(offer.job, announcement.posting)
             await node.peers.call(poster, BID, sign(bid, node.key, node.domain))
         except TensorbidError:
-            self._commitments.withdraw(bid)
+            self.commitments.withdraw(bid)
             raise
         log.info("Bid %s a unit on job %.10s.", node.network.show(bid.price), offer.job)
         try:
@@ -117,11 +117,11 @@ class Bidder:
             log.warning("Cannot start a worker: %s", error)
 
     def _validate_announcement(self, announcement: Announcement) -> None:
-        node, offer, posting = self._node, announcement.offer.message, announcement.posting
+        node, offer, posting = self.node, announcement.offer.message, announcement.posting
         terms, spec = posting.terms, posting.spec
         if not spec.admits(node.address):
             raise PeerError("it names other miners")
-        self._policy.validate_job(terms)
+        self.policy.validate_job(terms)
         node.network.validate_offer(offer, posting)
         if missing := spec.lacking(node.workers.kinds):
             raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
@@ -129,24 +129,14 @@ class Bidder:
             raise PeerError(f"it needs {spec.hardware}")
         if offer.job in self.too_large:
             raise PeerError("its tasks need more than this node's limits.memory, or its verifiers'")
-        if unit_price(self._min_rate, spec) > terms.max_price:
+        if unit_price(self.min_rate, spec) > terms.max_price:
             raise PeerError("it pays less than this node's min_rate")
-        if trouble := lack_of_room(self._data):
+        if trouble := lack_of_room(self.data_folder):
             raise NotNowError(trouble)
 
-    async def _free_stake(self, bond: int) -> int:
-        node = self._node
-        stake = await blocking(node.connection.view.stake_of, node.address)
-        if stake.free < bond:
-            raise PeerError(
-                f"it needs a bond of {node.network.show(bond)} and this node has "
-                f"{node.network.show(stake.free)} free. Add more with `tensorbid stake add`"
-            )
-        return stake.free
-
     async def _make_bid(self, announcement: Announcement) -> tuple[Bid, Slot]:
-        """With the slot that would take the lease now."""
-        node, offer = self._node, announcement.offer.message
+        """Return a bid, and the slot that would take its lease at present."""
+        node, offer = self.node, announcement.offer.message
         terms, spec = announcement.posting.terms, announcement.posting.spec
         if terms.deadline > node.watch.now() + node.network.timing.longest_job:
             raise PeerError("its deadline is too far away")
@@ -160,11 +150,11 @@ class Bidder:
         if parted and (offer.job, parted) not in self.unreproduced:
             arithmetic = parted
         speed = await slot.speed_on(spec, arithmetic)
-        self._policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
+        self.policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
         bid = Bid(
             job=offer.job,
             miner=node.address,
-            wallet=self._wallet,
+            wallet=self.wallet,
             price=price,
             units=offer.units,
             bond=offer.bond,
@@ -176,7 +166,7 @@ class Bidder:
         return bid, slot
 
     async def _choose_arithmetic(self, announcement: Announcement) -> Digest:
-        node, job = self._node, announcement.offer.message.job
+        node, job = self.node, announcement.offer.message.job
         terms, spec = announcement.posting.terms, announcement.posting.spec
         ask = partial(node.peers.call, method=CLASSES, request=Done(), seconds=_CLASSES_SECONDS)
         live = [m for m in node.committee(terms) if is_connected(node.peers.host, m)]
@@ -200,7 +190,7 @@ class Bidder:
         ]
         if (chosen := choose_class(own, theirs, terms.threshold)) is not None:
             return class_digest(chosen)
-        if spec.accepts_inexact and self._policy.takes_inexact:
+        if spec.accepts_inexact and self.policy.takes_inexact:
             return INEXACT
         others = printable("; ".join(sorted({name for names in theirs for name in names})))
         consent = ". With inexact = true in node.toml it would bid" if spec.accepts_inexact else ""

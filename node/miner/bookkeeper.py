@@ -1,4 +1,4 @@
-"""After each lease, and now and then: prunes a miner's books and claims what is worth the gas."""
+"""Prunes a miner's books and claims what is worth the gas, after each lease and periodically."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ from node.system.waiting import blocking
 
 log = logging.getLogger(__name__)
 
-_POLLS_BETWEEN_LOOKS = 300
+_POLLS_BETWEEN_CLAIMS = 300
 _POLLS_BEFORE_RETRY = 15
 
 
@@ -30,19 +30,20 @@ class Bookkeeper:
         self._nudged.set()
 
     async def run(self) -> None:
-        """Only the chain's credit decides, so a claim that is lost or undone is made again."""
+        """Keep claiming. The chain's credit decides, so a lost or undone claim is made again."""
         polls = 0
         while True:
             self._nudged = trio.Event()
             try:
-                await self._look()
-                self.trouble, polls = None, _POLLS_BETWEEN_LOOKS
+                await blocking(self._prune)
+                await self._claim_rewards()
+                self.trouble, polls = None, _POLLS_BETWEEN_CLAIMS
             except TensorbidError as error:
                 trouble = f"Cannot claim the rewards. {error}"
                 if self.trouble is None:
                     log.warning("%s", trouble)
                 # Each try takes a dozen requests, and a key may be out of gas for days.
-                longer = min(2 * polls, _POLLS_BETWEEN_LOOKS)
+                longer = min(2 * polls, _POLLS_BETWEEN_CLAIMS)
                 polls = longer if self.trouble else _POLLS_BEFORE_RETRY
                 self.trouble = trouble
             with trio.move_on_after(polls * self._connection.network.timing.poll):
@@ -55,8 +56,7 @@ class Bookkeeper:
                 books.archive_lease(lease.id, int(time.time()))
         books.forget_postings()
 
-    async def _look(self) -> None:
-        await blocking(self._prune)
+    async def _claim_rewards(self) -> None:
         # A claim can take minutes. If the node stops first, its journal lets the next run end it.
         claimed = await trio.to_thread.run_sync(self._claim, abandon_on_cancel=True)  # type: ignore[call-arg]
         if claimed:

@@ -1,6 +1,6 @@
-"""What a miner has promised: leases that it works on, and bids that may yet become leases."""
+"""Tracks what a miner has promised: its leases, and the bids that may yet become leases."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
@@ -12,15 +12,15 @@ from node.miner.policy import NotNowError
 from node.runtime.context import NodeContext
 from node.system.waiting import blocking
 
-_POLLS_FOR_A_HIRE = 30
+_POLLS_TO_OPEN_A_LEASE = 30
 _REMEMBERED_JOBS = 4096
 
 
 @dataclass(frozen=True)
-class _Outstanding:
+class _OutstandingBid:
     bid: Bid
     earlier: frozenset[Digest]
-    """The job's leases when the bid was made. One more shows that the auction is decided."""
+    """The job had these leases when the bid was made. One more shows that its auction is decided."""
     made: float
 
 
@@ -31,10 +31,9 @@ class Commitments:
         self.most_jobs = most_jobs
         self._node = node
         self._is_working = is_working
-        self._bids: dict[Digest, _Outstanding] = {}
-        """By job."""
+        self._bids: dict[Digest, _OutstandingBid] = {}
         self._first_bids: dict[tuple[Digest, frozenset[Digest]], float] = {}
-        """Offers are free to repeat, so a bid counts from the first since the job last hired."""
+        """Offers are free to repeat, so a bid is timed from the first since the job last hired."""
 
     @property
     def leases(self) -> list[Lease]:
@@ -42,14 +41,14 @@ class Commitments:
 
     @property
     def last_bid(self) -> float | None:
-        """When the newest bid that is still outstanding was made."""
+        """Return the time of the newest bid that is still outstanding."""
         return max((each.made for each in self._outstanding()), default=None)
 
     @property
-    def _patience(self) -> float:
-        """How long a bid counts: by our own clock, since the poster chooses when it expires."""
+    def _bid_seconds(self) -> float:
+        """Return how long a bid counts. Its expiry is not used, since the poster chooses that."""
         timing = self._node.network.timing
-        hiring = 2 * timing.auction + _POLLS_FOR_A_HIRE * timing.poll
+        hiring = 2 * timing.auction + _POLLS_TO_OPEN_A_LEASE * timing.poll
         return hiring + self._node.watch.confirmation_seconds
 
     def validate_room(self, job: Digest) -> None:
@@ -68,11 +67,11 @@ class Commitments:
         made = self._first_bids.setdefault((bid.job, earlier), trio.current_time())
         if len(self._first_bids) > _REMEMBERED_JOBS:
             del self._first_bids[next(iter(self._first_bids))]
-        self._bids[bid.job] = _Outstanding(bid, earlier, made)
-        self._node.watch.stay_alert(made + self._patience - trio.current_time())
+        self._bids[bid.job] = _OutstandingBid(bid, earlier, made)
+        self._node.watch.stay_alert(made + self._bid_seconds - trio.current_time())
 
     def note_lease(self, job: Digest) -> None:
-        """A job that has hired this miner holds real auctions."""
+        """Time a job's next bid afresh, since a job that hired this miner holds real auctions."""
         self._first_bids = {key: at for key, at in self._first_bids.items() if key[0] != job}
 
     def withdraw(self, bid: Bid) -> None:
@@ -85,8 +84,8 @@ class Commitments:
             if await blocking(self._node.books.is_job_open, each.bid.job) is False:
                 self.withdraw(each.bid)
 
-    def _outstanding(self) -> Iterable[_Outstanding]:
-        since = trio.current_time() - self._patience
+    def _outstanding(self) -> list[_OutstandingBid]:
+        since = trio.current_time() - self._bid_seconds
         self._bids = {
             job: each
             for job, each in self._bids.items()

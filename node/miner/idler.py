@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 600
-_SOUND_SECONDS = 60
-"""A run this long clears the script's record."""
+_HEALTHY_SECONDS = 60
+"""A run this long resets the count of the script's failures."""
 _MAX_LOG_BYTES = 1 << 20
 _LOG_CHECK_SECONDS = 5
 
@@ -45,7 +45,7 @@ class Idler:
             self._signal.notify()
 
     async def make_way(self) -> None:
-        """Returns once the script's processes have gone, and with them what they held."""
+        """Stop the script, and wait until its processes have ended and freed what they held."""
         self.want(False)
         await self._signal.until(lambda: not self.is_running)
 
@@ -55,7 +55,7 @@ class Idler:
             await trio.sleep(await self._run_once())
 
     async def _run_once(self) -> float:
-        """Returns the pause before the next run."""
+        """Run the script once, and return the pause before the next run."""
         self.is_running = True
         try:
             code = await self._supervise()
@@ -87,24 +87,24 @@ class Idler:
                 stdout=output,
                 stderr=output,
                 cwd=self._folder,
-                # So that the reaper outlives whatever ends the node's process group.
+                # The reaper must outlive whatever ends the node's process group.
                 start_new_session=True,
             )
         if not self._failures:
             log.info("Started mining_script.")
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._tend, nursery.cancel_scope)
+                nursery.start_soon(self._monitor, nursery.cancel_scope)
                 await process.wait()
                 nursery.cancel_scope.cancel()
         finally:
-            await _dismiss(process)
+            await _stop_reaper(process)
         return process.returncode
 
-    async def _tend(self, run: trio.CancelScope) -> None:
+    async def _monitor(self, run: trio.CancelScope) -> None:
         started = trio.current_time()
         while self._is_wanted:
-            if trio.current_time() - started > _SOUND_SECONDS:
+            if trio.current_time() - started > _HEALTHY_SECONDS:
                 self._failures, self.trouble = 0, None
             with suppress(OSError):
                 if self._log.stat().st_size > _MAX_LOG_BYTES:
@@ -114,7 +114,7 @@ class Idler:
         run.cancel()
 
 
-async def _dismiss(process: trio.Process) -> None:
+async def _stop_reaper(process: trio.Process) -> None:
     assert process.stdin is not None
     with shielded(5 * process_reaper.GRACE_SECONDS):
         await process.stdin.aclose()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass
 
 import psutil
 import trio
@@ -22,25 +23,25 @@ _RENEWAL_SECONDS = LISTING_SECONDS / 4
 _OFF_HOURS_SECONDS = 20
 _LONGEST_PAUSE_SECONDS = 10
 """A miner that was refused for having no stake is listed this soon after it gets some."""
-_ALWAYS = Hours()
 
 
+@dataclass
 class Lister:
-    def __init__(self, node: NodeContext, device: str, rate: int, hours: Hours = _ALWAYS) -> None:
-        self._node = node
-        self._device = device
-        self._rate = rate
-        self._hours = hours
+    node: NodeContext
+    rate: int
+    hours: Hours
+
+    def __post_init__(self) -> None:
         self._repriced = Signal()
 
     def ask(self, rate: int) -> None:
-        if rate != self._rate:
-            self._rate = rate
+        if rate != self.rate:
+            self.rate = rate
             self._repriced.notify()
 
     async def keep_listed(self, verifier: Contact) -> None:
-        """A verifier forgets a listing with its connection, so a new one is told at once."""
-        host, signal = self._node.peers.host, self._node.watch.signal
+        """List the miner anew on each connection, since a verifier forgets it with the last."""
+        host, signal = self.node.peers.host, self.node.watch.signal
         while True:
             await signal.until(lambda: host.connections(verifier.peer))
             links = host.connections(verifier.peer)
@@ -52,16 +53,16 @@ class Lister:
 
     async def _keep_renewing(self, verifier: Contact) -> None:
         while True:
-            rate = self._rate
+            rate = self.rate
             is_listed = await self._list(verifier)
             with trio.move_on_after(_RENEWAL_SECONDS if is_listed else _OFF_HOURS_SECONDS):
-                while self._rate == rate:
+                while self.rate == rate:
                     await self._repriced.changed()
 
     async def _list(self, verifier: Contact) -> bool:
-        """False outside the working hours."""
-        node, pauses = self._node, backing_off(self._node.network.timing.poll)
-        while seconds := min(self._hours.seconds_left(time.time()), LISTING_SECONDS):
+        """Send the listing until it is accepted. Return False outside the working hours."""
+        node, pauses = self.node, backing_off(self.node.network.timing.poll)
+        while seconds := min(self.hours.seconds_left(time.time()), LISTING_SECONDS):
             try:
                 signed = sign(await self._listing(seconds), node.key, node.domain)
                 await node.peers.call(verifier, LIST, signed)
@@ -72,16 +73,16 @@ class Lister:
         return False
 
     async def _listing(self, seconds: float) -> Listing:
-        workers = self._node.workers
-        pace = await workers.pace()
+        workers = self.node.workers
+        pace, device = await workers.pace(), workers.slots[0].device
         return Listing(
-            miner=self._node.address,
-            device=self._device,
-            other_devices=tuple(sorted({slot.device for slot in workers.slots} - {self._device})),
+            miner=self.node.address,
+            device=device,
+            other_devices=tuple(sorted({slot.device for slot in workers.slots} - {device})),
             memory=workers.first.memory or psutil.virtual_memory().total,
             speed=pace.ranks * pace.speed,
             ranks=pace.ranks,
-            rate=self._rate,
+            rate=self.rate,
             kinds=workers.kinds,
             classes=await workers.offered_classes(),
             expiry=int(time.time() + seconds),

@@ -13,22 +13,10 @@ from eth_account.signers.local import LocalAccount
 from market.base.blobs import digest_of
 from market.base.errors import PeerError, TaskError, TensorbidError
 from market.base.record import Digest, Record
+from market.protocol import runs
 from market.protocol.attestation import attestation
 from market.protocol.lease import Order, Worklog
 from market.protocol.messages import FRESH_STATE
-from market.protocol.runs import (
-    CALLS_IN_FLIGHT,
-    INLINE_BYTES,
-    LEAST_BLOB_LIMIT,
-    MAX_CALL_BYTES,
-    MAX_REJECTIONS,
-    MAX_RUN_CALLS,
-    RUN_BYTES,
-    SEATING_TASKS,
-    UPKEEP_SHARE,
-    Tally,
-    reply_digest,
-)
 from market.protocol.signing import sign
 from market.protocol.wire import LiveCall, LiveReply, RunName, Sealed, Seat
 from node.blobs.call_log import CallLog, log_path, write_at
@@ -41,13 +29,13 @@ from node.worker.pool import Slot
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING = 2 * CALLS_IN_FLIGHT
+_MAX_WAITING = 2 * runs.CALLS_IN_FLIGHT
 _SLOWER_CALLER = 4
-"""A caller reckons a seal's time with the network's, and should be the one to ask for the next."""
+"""A caller's time for a seal includes the network's, and it should be the one to ask to seal."""
 
 
 class _Owed(Record):
-    """The order for all that was answered, and how much of the log it covers."""
+    """This is the order for every call answered so far, and the size of the log that it covers."""
 
     version: Literal[1] = 1
     order: Order
@@ -55,7 +43,7 @@ class _Owed(Record):
 
 
 class LiveHost(Protocol):
-    """What the server needs of the driver of its lease, which documents these."""
+    """The server needs these of its lease's driver, which documents them."""
 
     computer: JobComputer
     slot: Slot
@@ -84,13 +72,13 @@ class LiveCallServer:
     def __init__(self, driver: LiveHost, key: LocalAccount, run_seconds: float) -> None:
         self._key = key
         self._run_seconds = run_seconds
-        self._sealing = 0.0
-        """How long the last seal took."""
+        self._seal_seconds = 0.0
+        """The last seal took this many seconds."""
         self.seat: Seat | None = None
-        """For as long as it takes up memory."""
+        """The seat is set for as long as its stage takes up memory."""
         self._driver = driver
         self._blobs = driver.computer.blobs
-        self._store = driver.computer.blobs.store
+        self._store = self._blobs.store
         self._computing = trio.Lock()
         self._lease = driver.worklog.lease.id
         self._spec = driver.worklog.spec
@@ -98,12 +86,12 @@ class LiveCallServer:
         self._journal = self._store.folder / f"{self._lease}.owed"
         self._owed = self._read_journal()
         self._is_seated = False
-        """Whether the seat's blobs are here, and the committee has the probe's bits."""
-        self._is_level = False
-        """Whether the worker's session has answered just what the log holds."""
-        self._since = 0.0
+        """This is true once the seat's blobs are here and the committee agrees on the probe."""
+        self._is_in_sync = False
+        """This is true while the worker's session has answered exactly what the log holds."""
+        self._run_started = 0.0
         self._replies: dict[Digest, LiveReply] = {}
-        """The latest, by task, for a caller that asks again."""
+        """The latest replies are kept by task, for a caller that asks again."""
         self._failed: deque[Digest] = deque(maxlen=_MAX_WAITING)
         self._held: list[Digest] = []
         self._kept: Digest | None = None
@@ -117,14 +105,14 @@ class LiveCallServer:
 
     @property
     def is_owed(self) -> bool:
-        """Whether it has answered calls that no result covers yet."""
+        """Return whether calls have been answered that no result covers yet."""
         return self._owed is not None
 
     async def run(self) -> None:
         """Seal what a caller leaves open, and make sealed logs outlast a power cut."""
         flushed = len(self._worklog)
         while True:
-            due = self._since + self._longest_run if self._owed else float("inf")
+            due = self._run_started + self._longest_run if self._owed else float("inf")
             if flushed < len(self._worklog):
                 with suppress(OSError, TensorbidError):
                     task = self._worklog.deliveries[flushed].order.task
@@ -138,7 +126,7 @@ class LiveCallServer:
                     await self._signal.changed()
 
     async def take_seat(self, seat: Seat) -> None:
-        if self._spec.max_blob_bytes < LEAST_BLOB_LIMIT:
+        if self._spec.max_blob_bytes < runs.LEAST_BLOB_LIMIT:
             raise PeerError("the job's limit on blobs is too small for a transcript")
         if self.seat not in (None, seat) or self._driver.is_leaving:
             raise PeerError("the lease has another seat, or the miner is leaving it")
@@ -146,18 +134,18 @@ class LiveCallServer:
             self.seat = seat
             if seat.snapshot:
                 self._hold(seat.snapshot)
-        with self._in_time(SEATING_TASKS):
+        with self._in_time(runs.SEATING_TASKS):
             await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self._driver.sources)
             await self._driver.admit(None)
             async with self._computing:
                 with self._driver.minding_memory():
-                    await self._level()
+                    await self._sync_session()
         self._is_seated = True
 
     async def call(self, call: LiveCall) -> LiveReply:
         task = call.order.assignment.message.task
         if self._waiting >= _MAX_WAITING:
-            raise PeerError(f"over the limit of {CALLS_IN_FLIGHT} calls at once")
+            raise PeerError(f"over the limit of {runs.CALLS_IN_FLIGHT} calls at once")
         self._waiting += 1
         try:
             with self._in_time():
@@ -198,7 +186,7 @@ class LiveCallServer:
 
     async def _vacate(self) -> None:
         """Give the worker its memory back."""
-        seat, self.seat, self._is_level = self.seat, None, False
+        seat, self.seat, self._is_in_sync = self.seat, None, False
         if seat is not None:
             with suppress(TensorbidError):
                 await self._attend(Drop(session=self._lease))
@@ -216,7 +204,10 @@ class LiveCallServer:
     async def _take_turn(self, call: LiveCall, task: Digest) -> LiveReply:
         if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
-        limit, poster = min(MAX_CALL_BYTES, self._driver.slot.memory // 2), self._driver.sources[0]
+        limit, poster = (
+            min(runs.MAX_CALL_BYTES, self._driver.slot.memory // 2),
+            self._driver.sources[0],
+        )
         lent = self._blobs.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
         async with lent:
             await self._signal.until(lambda: call.after in (None, *self._replies, *self._failed))
@@ -234,45 +225,47 @@ class LiveCallServer:
                 reply = await self._ask(data, tally.units - self._log.tally.units)
         except TaskError:
             self._rejections += 1
-            if self._rejections >= MAX_REJECTIONS:
+            if self._rejections >= runs.MAX_REJECTIONS:
                 self._driver.leave("its caller sends too many bad calls")
             raise
-        await self._log.add(data, tally, reply_digest(reply))
+        await self._log.add(data, tally, runs.reply_digest(reply))
         if self._owed is None:
-            self._since = trio.current_time()
-        self._owed, self._is_level = _Owed(order=order, size=tally.size), True
+            self._run_started = trio.current_time()
+        self._owed, self._is_in_sync = _Owed(order=order, size=tally.size), True
         write_at(self._journal, 0, self._owed.encode() + b"\n")
         return reply
 
-    def _count(self, order: Order, data: bytes) -> Tally:
-        """The log with this call in it, if the order pays for exactly that."""
+    def _count(self, order: Order, data: bytes) -> runs.Tally:
+        """Return the log's tally with this call added, if the order pays for exactly that."""
         before = self._log.tally
         tally = before.with_call(data, order.task.units - before.units)
-        snapshot = None if self._worklog else self._start
+        snapshot = None if self._worklog else self._start_state
         if tally.units <= before.units or order.task != tally.task(snapshot, self._seat_blobs):
             raise PeerError("the order is not for the task's calls so far")
         if order.assignment.message.state != self._worklog.state:
             raise PeerError("the order does not start from the lease's last state")
-        is_long = tally.calls > MAX_RUN_CALLS or (tally.calls > 1 and tally.size > RUN_BYTES)
+        is_long = tally.calls > runs.MAX_RUN_CALLS or (
+            tally.calls > 1 and tally.size > runs.RUN_BYTES
+        )
         if is_long or tally.size > self._spec.max_blob_bytes:
             raise PeerError("the task's log would be too long")
         return tally
 
     async def _ask(self, data: bytes, units: int) -> bytes:
-        if self._owed and not self._is_level:
+        if self._owed and not self._is_in_sync:
             raise PeerError("the task must be sealed first")
         # The second try is for a worker that was replaced between two tasks.
         for _ in range(1 if self._owed else 2):
-            await self._level()
-            self._is_level = False
+            await self._sync_session()
+            self._is_in_sync = False
             if (reply := await self._driver.answer(self._seat_blobs, data, units)) is not None:
                 return reply
         raise WorkerError("the worker has lost the session")
 
     @property
     def _longest_run(self) -> float:
-        """Only a state that is slow to save lengthens it, since an unsealed run may go unpaid."""
-        seconds = max(self._run_seconds, _SLOWER_CALLER * self._sealing / UPKEEP_SHARE)
+        """Return when to seal. An unsealed run may go unpaid, so only slow saves lengthen it."""
+        seconds = max(self._run_seconds, _SLOWER_CALLER * self._seal_seconds / runs.UPKEEP_SHARE)
         return min(seconds, self._spec.task_seconds)
 
     @property
@@ -280,34 +273,36 @@ class LiveCallServer:
         return self.seat.blobs if self.seat else ()
 
     @property
-    def _start(self) -> Digest | None:
-        """What the task in hand is run from."""
+    def _start_state(self) -> Digest | None:
+        """Return the state that the current task starts from."""
         if self._worklog.state != FRESH_STATE:
             return self._worklog.state
         return self.seat.snapshot if self.seat else None
 
-    async def _level(self) -> None:
+    async def _sync_session(self) -> None:
         if self.seat is None:
             raise PeerError("the miner has left the lease")
-        if not self._is_level and not self._owed:
-            await self._attend(Open(session=self._lease, state=self._start), self._start)
-            self._is_level = True
+        if not self._is_in_sync and not self._owed:
+            await self._attend(
+                Open(session=self._lease, state=self._start_state), self._start_state
+            )
+            self._is_in_sync = True
 
     async def _seal(self) -> None:
         if (owed := self._owed) is None:
             return
-        start, is_level, self._is_level = trio.current_time(), self._is_level, False
+        start, is_in_sync, self._is_in_sync = trio.current_time(), self._is_in_sync, False
         self._blobs.remember(owed.order.task)
         await self._store_log(owed)
-        state = await self._save() if is_level else None
+        state = await self._save() if is_in_sync else None
         if state is None:
             output, carried = await self._driver.compute(owed.order)
         else:
             output, carried = await blocking(self._store.write, self._log.transcript), state
         self._hold(output)
         await self._driver.commit(owed.order, output, carried)
-        self._owed, self._log, self._is_level = None, self._new_log(), state is not None
-        self._sealing = 0 if state is None else trio.current_time() - start
+        self._owed, self._log, self._is_in_sync = None, self._new_log(), state is not None
+        self._seal_seconds = 0 if state is None else trio.current_time() - start
         self._signal.notify()
 
     async def _store_log(self, owed: _Owed) -> None:
@@ -316,7 +311,7 @@ class LiveCallServer:
         if self._log.tally.size == owed.size:
             self._log.finish()
             return
-        # It is from before a restart, so it is hashed again.
+        # The log is from before a restart, so it is hashed again.
         with suppress(OSError):
             os.truncate(path, owed.size)
             await blocking(self._store.adopt, path)
@@ -336,12 +331,12 @@ class LiveCallServer:
         task, domain = order.assignment.message.task, self._worklog.domain
         claim = attestation(order, digest_of(self._log.transcript), domain)
         signature = sign(claim, self._key, domain).signature
-        if len(reply) <= INLINE_BYTES:
+        if len(reply) <= runs.INLINE_BYTES:
             self._replies[task] = LiveReply(data=reply, signature=signature)
         else:
             blob = await self._blobs.lend(reply)
             self._replies[task] = LiveReply(blob=blob, signature=signature)
-        if len(self._replies) > CALLS_IN_FLIGHT:
+        if len(self._replies) > runs.CALLS_IN_FLIGHT:
             oldest = self._replies.pop(next(iter(self._replies)))
             if oldest.blob:
                 self._blobs.let_go(oldest.blob)

@@ -8,25 +8,11 @@ import trio
 
 from market.base.errors import PeerError
 from market.base.record import Digest
+from market.protocol import wire
 from market.protocol.closing import End, Secure
 from market.protocol.lease import Lease, Order, Worklog
 from market.protocol.miner_lease import MinerPhase
 from market.protocol.spec import Posting
-from market.protocol.wire import (
-    ASSIGN,
-    CALL,
-    RELEASE,
-    SEAL,
-    SEAT,
-    Done,
-    LiveCall,
-    LiveReply,
-    Release,
-    RunName,
-    Sealed,
-    Seat,
-    Traffic,
-)
 from node.miner.bidder import Bidder
 from node.miner.bookkeeper import Bookkeeper
 from node.miner.commitments import Commitments
@@ -45,9 +31,9 @@ log = logging.getLogger(__name__)
 
 WARM_SECONDS = 60
 """A worker that has had nothing to do for this long is let go."""
-_JOBS_A_WORKER = 4
+_JOBS_PER_WORKER = 4
 _POLLS_BEFORE_IDLING = 5
-_POLLS_FOR_A_HIRE = 5
+_POLLS_TO_OPEN_A_LEASE = 5
 
 
 class Miner:
@@ -62,27 +48,27 @@ class Miner:
         self._blobs = files.blobs
         self._policy = Policy(config, network)
         self._commitments = Commitments(
-            node, config.limits.jobs or _JOBS_A_WORKER * len(slots), self._is_working
+            node, config.limits.jobs or _JOBS_PER_WORKER * len(slots), self._is_working
         )
         self.bidder = self.bidder_class(
             node, config.wallet, min_rate, self._policy, self._commitments, files.data
         )
-        self._lister = Lister(node, slots[0].device, min_rate, self._policy.hours)
+        self._lister = Lister(node, min_rate, self._policy.hours)
         self._bookkeeper = Bookkeeper(node.connection, config.wallet, config.claim)
         delay = _POLLS_BEFORE_IDLING * network.timing.poll
         self._idler = Idler(files, delay) if config.mining else None
         self._drivers: dict[Digest, MinerLeaseDriver] = {}
         self._over: set[Digest] = set()
-        """Leases that are still open, and will bring no more work."""
+        """These leases are still open, and will bring no more work."""
         self._changed = Signal()
-        node.peers.handle(ASSIGN, self._assign)
-        node.peers.handle(RELEASE, self._release)
-        node.peers.handle(SEAT, self._seat)
-        node.peers.handle(CALL, self._call)
-        node.peers.handle(SEAL, self._seal)
+        node.peers.handle(wire.ASSIGN, self._assign)
+        node.peers.handle(wire.RELEASE, self._release)
+        node.peers.handle(wire.SEAT, self._seat)
+        node.peers.handle(wire.CALL, self._call)
+        node.peers.handle(wire.SEAL, self._seal)
 
     def asking(self, rate: int) -> int:
-        """The least rate to list and to bid, given the configured one."""
+        """Return the least rate to list and to bid, given the configured one."""
         return rate
 
     def serves(self, lease: Lease) -> bool:
@@ -106,7 +92,7 @@ class Miner:
     async def run(self) -> None:
         nursery = self._node.nursery
         nursery.start_soon(self._node.attend, self.serves, self._hold)
-        nursery.start_soon(self._keep_house)
+        nursery.start_soon(self._keep_adjusting)
         nursery.start_soon(self._bookkeeper.run)
         if self._idler:
             nursery.start_soon(self._idler.run)
@@ -122,7 +108,7 @@ class Miner:
 
         def is_awaited() -> bool:
             made = self._commitments.last_bid
-            hiring = _POLLS_FOR_A_HIRE * timing.poll + node.watch.confirmation_seconds
+            hiring = _POLLS_TO_OPEN_A_LEASE * timing.poll + node.watch.confirmation_seconds
             patience = timing.auction + hiring
             may_win = made is not None and trio.current_time() < made + patience
             return may_win or bool(self._drivers or self._commitments.leases)
@@ -137,8 +123,8 @@ class Miner:
         is_dormant = lease.id in self._drivers and self._drivers[lease.id].is_dormant
         return self.serves(lease) and lease.id not in self._over and not is_dormant
 
-    async def _keep_house(self) -> None:
-        """Whatever follows from the load and the time of day."""
+    async def _keep_adjusting(self) -> None:
+        """Keep adjusting the leases, the rate and the idle work to the load and the time of day."""
         node = self._node
         while True:
             for driver in self._drivers.values():
@@ -157,7 +143,7 @@ class Miner:
             driver.leave(reason)
 
     async def _hold(self, lease: Lease) -> None:
-        """See a lease through, also one from before a restart."""
+        """See a lease through to its close, even one from before a restart."""
         node = self._node
         log.info("Holding lease %.10s of job %.10s.", lease.id, lease.bid.job)
         closing = ClosingDriver(node, lease)
@@ -236,7 +222,7 @@ class Miner:
             raise PeerError("this node has no record of the lease's job")
         return driver
 
-    async def _assign(self, _caller: Contact, order: Order) -> Traffic:
+    async def _assign(self, _caller: Contact, order: Order) -> wire.Traffic:
         driver = await self._driver(order.assignment.message.lease)
         if driver.is_dormant:
             self._leave_unless_room(driver)
@@ -252,7 +238,7 @@ class Miner:
             self._leave_unless_room(driver)
         return driver, driver.live
 
-    async def _seat(self, caller: Contact, seat: Seat) -> Done:
+    async def _seat(self, caller: Contact, seat: wire.Seat) -> wire.Done:
         driver, live = await self._live(caller, seat.lease)
         for other, held in self._seats(beside=driver):
             if (other.blobs.job, held.shard) == (driver.blobs.job, seat.shard):
@@ -264,20 +250,20 @@ class Miner:
             driver.leave("its stage does not fit in the memory that is left")
             raise PeerError("the stage does not fit in the memory that the miner has left")
         await live.take_seat(seat)
-        return Done()
+        return wire.Done()
 
-    def _seats(self, beside: MinerLeaseDriver) -> list[tuple[MinerLeaseDriver, Seat]]:
+    def _seats(self, beside: MinerLeaseDriver) -> list[tuple[MinerLeaseDriver, wire.Seat]]:
         others = (each for each in self._drivers.values() if each is not beside)
         return [(each, seat) for each in others if each.live and (seat := each.live.seat)]
 
-    async def _call(self, caller: Contact, call: LiveCall) -> LiveReply:
+    async def _call(self, caller: Contact, call: wire.LiveCall) -> wire.LiveReply:
         _, live = await self._live(caller, call.order.assignment.message.lease)
         return await live.call(call)
 
-    async def _seal(self, caller: Contact, name: RunName) -> Sealed:
+    async def _seal(self, caller: Contact, name: wire.RunName) -> wire.Sealed:
         _, live = await self._live(caller, name.lease)
         return await live.seal_for(name)
 
-    async def _release(self, caller: Contact, request: Release) -> Done:
-        await (await self._driver(request.lease)).ask(request, caller.address, RELEASE)
-        return Done()
+    async def _release(self, caller: Contact, request: wire.Release) -> wire.Done:
+        await (await self._driver(request.lease)).ask(request, caller.address, wire.RELEASE)
+        return wire.Done()

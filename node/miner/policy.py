@@ -1,4 +1,4 @@
-"""The operator's word on which work a miner takes, and for how long."""
+"""Applies the operator's rules on which work a miner takes, and for how long."""
 
 import time
 
@@ -6,8 +6,6 @@ from market.base.errors import PeerError
 from market.protocol.messages import Terms
 from market.settings.network import Network
 from node.operator.config import NodeConfig
-
-_OFF_HOURS = "it is outside this node's working hours"
 
 
 class NotNowError(PeerError):
@@ -36,17 +34,17 @@ class Policy:
         if self.is_stopping:
             raise PeerError("the node is stopping")
         if not self.is_on_duty:
-            raise NotNowError(_OFF_HOURS)
+            raise NotNowError("it is outside this node's working hours")
 
     def validate_length(self, seconds: float) -> None:
-        """`seconds` is how long the lease is expected to take."""
+        """Refuse a lease that is expected to take too many `seconds`."""
         if seconds > self._longest:
             raise PeerError("it would take longer than limits.lease")
         if seconds > self.hours.seconds_left(time.time()):
             raise PeerError("it would not end within this node's working hours")
 
     def reason_to_leave(self, terms: Terms, held: float) -> str | None:
-        """For a lease that has been `held` so many seconds. An estimate can be wrong."""
+        """Return why to leave a lease after `held` seconds, if at all. Estimates can be wrong."""
         try:
             self.validate_job(terms)
         except PeerError as error:

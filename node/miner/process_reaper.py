@@ -20,12 +20,8 @@ _SET_CHILD_SUBREAPER = 36
 _CANNOT_RUN = 127
 
 
-def _descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
-
-
 def _signal_all(number: int) -> None:
-    for process in _descendants():
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             process.send_signal(number)
 
@@ -34,14 +30,14 @@ def _end_all_when_told(told: int) -> None:
     select.select([sys.stdin, told], [], [])
     _signal_all(signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
-    # Until the main thread has reaped the last, since they may fork while they are killed.
+    # They may fork while they are killed, so go on until the main thread has reaped the last.
     while True:
         _signal_all(signal.SIGKILL)
         time.sleep(0.05)
 
 
 def _reap_all(script: int) -> int:
-    """A script that leaves its work in the background is running for as long as that is."""
+    """Return the script's exit code once every process has ended, background ones included."""
     code = 0
     with suppress(ChildProcessError):
         while True:

@@ -7,7 +7,7 @@ from ledger.books import Books, PaymentKind
 from ledger.chain.contracts import Event
 from market.base.record import Digest
 from market.protocol.lease import Lease
-from market.protocol.load import worth_claiming
+from market.protocol.pricing import worth_claiming
 from node.operator.config import Claiming
 from node.runtime.connection import Connection
 from node.runtime.vouchers import secure_lease, unredeemed_pay, vouched_units

@@ -1,4 +1,4 @@
-"""What posters, miners and verifiers all run on: the chain, the peers, a worker and their blobs."""
+"""Gives posters, miners and verifiers what they all run on: chain, peers, workers and blobs."""
 
 import logging
 from collections import Counter
@@ -76,12 +76,12 @@ class NodeContext:
 
     @property
     def trouble(self) -> str | None:
-        """What the operator has to mend, if anything."""
+        """Return what the operator has to fix, if anything."""
         stuck = (why for lease, why in self._unsettled.items() if lease in self.watch.open_leases)
         return self.watch.trouble or self.overlay.trouble or next(stuck, None)
 
     async def settle(self, lease: Lease, transact: Callable[[], object]) -> None:
-        """One try at a transaction on a lease, which another party may have closed first."""
+        """Try a transaction on a lease once. Another party may have closed the lease first."""
         try:
             await blocking(transact)
             self._unsettled.pop(lease.id, None)
@@ -115,7 +115,7 @@ class NodeContext:
             await self.watch.signal.changed()
 
     async def store_posting(self, job: Digest, posting: Posting) -> Contact:
-        """Returns its poster."""
+        """Validate and store a job's posting, and return its poster."""
         posting.validate_for(job, self.domain)
         if not self.peers.verifiers.keys() >= set(posting.terms.committee):
             raise PeerError("the job names a verifier that this node does not trust")
@@ -127,7 +127,7 @@ class NodeContext:
     def join_job(
         self, posting: Posting, folder: Path, worker: Worker | None = None
     ) -> Iterator[JobComputer]:
-        """A job's leases share its blobs, which go when the last is over but outlive a shutdown."""
+        """Share a job's blobs among its leases. They go with the last, but outlive a shutdown."""
         job = posting.terms.digest(self.domain)
         if job not in self._jobs:
             holders = partial(self._holders, job, posting.terms)
@@ -178,7 +178,7 @@ class NodeContext:
 
 
 def node_peer(key: LocalAccount, listen: str) -> str:
-    """The multiaddr at which the node with this key will be found."""
+    """Return the multiaddr at which the node with this key will be found."""
     return f"{listen}/p2p/{peer_id(derive_secret(key, NODE_IDENTITY))}"
 
 
@@ -191,7 +191,7 @@ async def open_context(
     cache: BlobCache | None = None,
     presence: Presence | None = None,
 ) -> AsyncIterator[NodeContext]:
-    """`identity` tells apart the peers that one key runs at the same time."""
+    """Open a node's context. `identity` tells apart the peers that one key runs at once."""
     watch = ChainWatch(connection)
     await watch.refresh()
     key, network = connection.key, connection.network

@@ -16,16 +16,16 @@ from node.runtime.context import NodeContext
 from node.system.waiting import blocking
 
 _LOOK_UPS_AT_ONCE = 64
-_SECONDS_A_LOOK_UP = 20
+_SECONDS_PER_LOOK_UP = 20
 
 
 class ListingRegistry:
     def __init__(self, node: NodeContext) -> None:
         self._node = node
-        self._pinned: dict[str, tuple[Contact, Signed[Listing], int]] = {}
-        """By miner, each with its stake."""
+        self._listed: dict[str, tuple[Contact, Signed[Listing], int]] = {}
+        """This maps each miner to its contact, its listing and its stake."""
         self._busy_until = -math.inf
-        """When the look-ups of stakes so far will have been made up for."""
+        """The look-ups of stakes so far have used up the rate limit until this time."""
         node.peers.handle(LIST, self._list)
         node.peers.handle(BROWSE, self._browse)
 
@@ -34,28 +34,28 @@ class ListingRegistry:
         if validate_listing(signed, node.domain, time.time()).miner != miner:
             raise PeerError("the listing is another miner's")
         stake = await self._stake_of(miner)
-        self._pinned.pop(miner, None)
+        self._listed.pop(miner, None)
         if signed.message.rate and not stake:
             raise PeerError("the miner has no stake, and does not work for free")
-        self._pinned[miner] = caller, signed, stake
+        self._listed[miner] = caller, signed, stake
         self._drop_stale()
-        if len(self._pinned) > MAX_LISTINGS:
+        if len(self._listed) > MAX_LISTINGS:
             # Keys cost nothing, so crowding others out must take stake. A tie spares the older.
-            del self._pinned[min(reversed(self._pinned), key=lambda m: self._pinned[m][2])]
-        if miner not in self._pinned:
+            del self._listed[min(reversed(self._listed), key=lambda m: self._listed[m][2])]
+        if miner not in self._listed:
             raise PeerError(f"only the {MAX_LISTINGS} miners with the most stake are listed")
         return Done()
 
     async def _stake_of(self, miner: str) -> int:
-        """Free and bonded together.
+        """Return the miner's free and bonded stake together.
 
         Listings are renewed day and night, so only a few are looked up on chain. The books answer
         for the rest, a minute late at most, once they hold the whole history.
         """
         node, now = self._node, trio.current_time()
         self._busy_until = max(self._busy_until, now)
-        if self._busy_until < now + _LOOK_UPS_AT_ONCE * _SECONDS_A_LOOK_UP:
-            self._busy_until += _SECONDS_A_LOOK_UP
+        if self._busy_until < now + _LOOK_UPS_AT_ONCE * _SECONDS_PER_LOOK_UP:
+            self._busy_until += _SECONDS_PER_LOOK_UP
         elif node.watch.trouble is None and not await blocking(node.books.unread_blocks):
             return await blocking(node.books.stake, miner)
         stake = await blocking(node.connection.view.stake_of, miner)
@@ -63,9 +63,9 @@ class ListingRegistry:
 
     async def _browse(self, _caller: Contact, _request: Done) -> Catalogue:
         self._drop_stale()
-        node, pinned, resources = self._node, dict(self._pinned), []
-        reputations = await blocking(node.books.reputations, list(pinned))
-        for miner, (_, signed, stake) in pinned.items():
+        node, listed, resources = self._node, dict(self._listed), []
+        reputations = await blocking(node.books.reputations, list(listed))
+        for miner, (_, signed, stake) in listed.items():
             past = reputations.get(miner, Reputation())
             resources.append(
                 Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
@@ -78,8 +78,8 @@ class ListingRegistry:
         )
 
     def _drop_stale(self) -> None:
-        """A miner that stops is gone at once, and one that loses power when its listing expires."""
+        """Drop a miner that stopped at once, and one that lost power when its listing expires."""
         now, host = time.time(), self._node.peers.host
-        for miner, (contact, signed, _) in list(self._pinned.items()):
+        for miner, (contact, signed, _) in list(self._listed.items()):
             if signed.message.expiry <= now or not is_connected(host, contact):
-                del self._pinned[miner]
+                del self._listed[miner]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from random import SystemRandom
 
 import trio
@@ -25,33 +26,28 @@ from node.worker.client import Worker
 _KEPT_STATES = 4
 
 
+@dataclass
 class WorkerReplayer:
-    def __init__(
-        self,
-        node: NodeContext,
-        computer: JobComputer,
-        lease: Lease,
-        contacts: Mapping[str, Contact],
-        needed_state: Callable[[], Digest | None],
-    ) -> None:
-        """`contacts` has the poster, and the miner once that has called."""
-        self._contacts = contacts
-        self._node = node
-        self._computer = computer
-        self._blobs = computer.blobs
-        self._lease = lease
-        self._needed_state = needed_state
+    node: NodeContext
+    computer: JobComputer
+    lease: Lease
+    contacts: Mapping[str, Contact]
+    """This has the poster, and the miner once that has called."""
+    needed_state: Callable[[], Digest | None]
+
+    def __post_init__(self) -> None:
+        self._blobs = self.computer.blobs
         self._states: deque[Digest] = deque()
-        self._is_batch = computer.blobs.spec.traits.is_batch
+        self._is_batch = self._blobs.spec.traits.is_batch
 
     async def worker(self) -> Worker:
-        return await self._node.workers.of_class(self._lease.bid.arithmetic)
+        return await self.node.workers.of_class(self.lease.bid.arithmetic)
 
     async def probe(self) -> Probed:
-        return await self._computer.probe(await self.worker(), self._sources, "audits")
+        return await self.computer.probe(await self.worker(), self._sources, "audits")
 
     async def looks_odd(self, delivery: Delivery) -> bool:
-        computer, task = self._computer, delivery.order.task
+        computer, task = self.computer, delivery.order.task
         output = delivery.result.message.output
         await self._blobs.fetch_inputs(self._sources)
         if self._is_batch:
@@ -60,7 +56,7 @@ class WorkerReplayer:
         if not (sizes := await computer.screen(output)):
             return False
         is_odd = computer.peer_sizes.is_unusual(task.units, sizes)
-        computer.peer_sizes.note(self._lease.id, task.units, sizes)
+        computer.peer_sizes.note(self.lease.id, task.units, sizes)
         if is_odd or SystemRandom().random() >= trial_chance(task.units):
             return is_odd
         try:
@@ -72,7 +68,7 @@ class WorkerReplayer:
         # A miner can name any blob as its state, so one that is already here is not ours to drop.
         if state == FRESH_STATE or state in self._blobs.store:
             return
-        # Or a cheat could drip its state until the lease expires.
+        # Without a deadline, a cheat could trickle its state until the lease expires.
         with trio.move_on_after(seconds := self._blobs.spec.quiet_seconds):
             await self._blobs.fetch(state, self._miner_if_known, "audits")
             self._keep(state)
@@ -86,17 +82,17 @@ class WorkerReplayer:
             await self._blobs.fetch(blob, self._sources, "audits")
 
     async def replay(self, order: Order, *, afresh: bool = False) -> Result:
-        workers, arithmetic = self._node.workers, self._lease.bid.arithmetic
+        workers, arithmetic = self.node.workers, self.lease.bid.arithmetic
         slot = await workers.choose(arithmetic, workers.slots)
         with slot.bound():
             worker = await workers.of_class(arithmetic, [slot])
             output, state = await self._run(worker.fresh if afresh else worker, order)
-        assignment = order.assignment.message.digest(self._node.domain)
-        return Result(lease=self._lease.id, assignment=assignment, output=output, state=state)
+        assignment = order.assignment.message.digest(self.node.domain)
+        return Result(lease=self.lease.id, assignment=assignment, output=output, state=state)
 
     async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
-        """Past the least tolerance, calibrate on this very task with a replay in another class."""
-        computer, other = self._computer, self._node.workers.other
+        """Compare by distance. Past the least tolerance, calibrate by a replay in another class."""
+        computer, other = self.computer, self.node.workers.other
         distance = await computer.distance(delivery.result.message.output, replayed.output)
         if distance <= LEAST_TOLERANCE or other is None or self._is_batch:
             return distance <= LEAST_TOLERANCE
@@ -104,14 +100,14 @@ class WorkerReplayer:
         return distance <= tolerance(await computer.distance(second, replayed.output))
 
     async def record(self, delivery: Delivery, replayed: Result) -> None:
-        await blocking(self._node.books.store_audit, delivery, replayed)
+        await blocking(self.node.books.store_audit, delivery, replayed)
 
     def close(self) -> None:
         while self._states:
             self._blobs.let_go(self._states.pop())
 
     def _validate_outcomes(self, output: Digest, units: int) -> None:
-        """It reads only a header, so it needs no worker and never waits behind a replay."""
+        """Check an output's header. This needs no worker, so it never waits behind a replay."""
         spec, store = self._blobs.spec, self._blobs.store
         try:
             work = read_work(spec.kind, store.chunk(spec.work, 0))
@@ -121,19 +117,19 @@ class WorkerReplayer:
 
     @property
     def _sources(self) -> list[Contact]:
-        """A poster that withholds inputs cannot stop a check, since the miner serves them too."""
-        terms = self._lease.terms
-        return [self._contacts[terms.poster], *self._miner_if_known, *self._node.committee(terms)]
+        """Return who serves inputs. The miner does too, so a poster cannot stop a check."""
+        terms = self.lease.terms
+        return [self.contacts[terms.poster], *self._miner_if_known, *self.node.committee(terms)]
 
     @property
     def _miner_if_known(self) -> list[Contact]:
-        miner = self._contacts.get(self._lease.bid.miner)
+        miner = self.contacts.get(self.lease.bid.miner)
         return [miner] if miner else []
 
     async def _run(self, worker: Worker, order: Order) -> tuple[Digest, Digest]:
         await self._blobs.fetch_inputs(self._sources)
         start = order.assignment.message.state
-        output, state = await self._computer.run(worker, order.task, start, self._sources, "audits")
+        output, state = await self.computer.run(worker, order.task, start, self._sources, "audits")
         self._keep(state)
         return output, state
 
@@ -144,6 +140,6 @@ class WorkerReplayer:
             self._blobs.hold(state)
         self._states.append(state)
         if len(self._states) > _KEPT_STATES:
-            oldest = next(s for s in self._states if s != self._needed_state())
+            oldest = next(s for s in self._states if s != self.needed_state())
             self._states.remove(oldest)
             self._blobs.let_go(oldest)

@@ -145,7 +145,7 @@ async def test_a_lease_that_outruns_its_estimate_is_left(settings, monkeypatch, 
     monkeypatch.setattr(time, "time", lambda: noon + trio.current_time())
     async with staged(**settings) as stage, trio.open_nursery() as nursery:
         driver = admit(stage)
-        nursery.start_soon(stage.miner._keep_house)
+        nursery.start_soon(stage.miner._keep_adjusting)
         await trio.sleep(59)
         assert not driver.is_leaving
         await trio.sleep(4)
@@ -161,7 +161,7 @@ async def test_its_listing_follows_its_load_and_ends_with_its_hours(monkeypatch,
     monkeypatch.setattr(time, "time", lambda: noon + trio.current_time())
     async with staged(hours="11:00-12:02") as stage, trio.open_nursery() as nursery:
         stage.node.peers.call = call
-        nursery.start_soon(stage.miner._keep_house)
+        nursery.start_soon(stage.miner._keep_adjusting)
         nursery.start_soon(stage.miner._lister._keep_renewing, VERIFIER)
         await trio.sleep(1)
         stage.hire(make_lease().bid)

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from market.base.errors import InputError
-from market.protocol.load import loaded_rate, worth_claiming
-from market.protocol.pricing import default_max_price, unit_price
+from market.protocol.pricing import default_max_price, loaded_rate, unit_price, worth_claiming
 from node.operator import slots
 from node.operator.slots import plan_slots
 from tests.miner.stage import configured

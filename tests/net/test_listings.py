@@ -12,6 +12,7 @@ from market.protocol.auction import Reputation
 from market.protocol.rigs import Pace
 from market.protocol.signing import sign
 from market.protocol.wire import LIST, RefusedError
+from market.settings.hours import Hours
 from market.settings.network import Timing, Verifier
 from node.miner.lister import Lister
 from node.net import browse
@@ -48,7 +49,7 @@ def network_of(verifier):
     return NETWORK.model_copy(update={"verifiers": verifiers, "timing": Timing(poll=0.02)})
 
 
-async def pin(caller, key=None, seconds=60, rate=1):
+async def send_listing(caller, key=None, seconds=60, rate=1):
     key = key or caller.key
     listing = make_listing(miner=key.address, rate=rate, expiry=int(time.time()) + seconds)
     await caller.peers.call(
@@ -56,21 +57,21 @@ async def pin(caller, key=None, seconds=60, rate=1):
     )
 
 
-async def shown(table):
-    return [each.listing.message.miner for each in (await table._browse(None, None)).resources]
+async def shown(registry):
+    return [each.listing.message.miner for each in (await registry._browse(None, None)).resources]
 
 
-async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypatch):
+async def test_the_registry_keeps_only_the_best_staked_miners_own_listings(monkeypatch):
     monkeypatch.setattr(listings, "MAX_LISTINGS", 1)
     async with node(VERIFIER) as verifier:
-        table, network = listings.ListingRegistry(verifier), network_of(verifier)
+        registry, network = listings.ListingRegistry(verifier), network_of(verifier)
         async with (
             node(MINER, network) as small,
             node(POSTER, network) as large,
             node(STRANGER, network) as stranger,
         ):
-            await pin(small)
-            await pin(large)
+            await send_listing(small)
+            await send_listing(large)
             for arguments, reason in (
                 ((small,), "most stake"),
                 ((stranger,), "no stake"),
@@ -79,35 +80,35 @@ async def test_the_board_keeps_only_the_best_staked_miners_own_listings(monkeypa
                 ((large, None, -1), "clock"),
             ):
                 with pytest.raises(RefusedError, match=reason):
-                    await pin(*arguments)
-            assert await shown(table) == [POSTER.address]
+                    await send_listing(*arguments)
+            assert await shown(registry) == [POSTER.address]
 
 
 async def test_a_flood_of_listings_is_answered_from_the_books():
     async with node(VERIFIER) as verifier:
-        table, network = listings.ListingRegistry(verifier), network_of(verifier)
+        registry, network = listings.ListingRegistry(verifier), network_of(verifier)
         on_chain = verifier.connection.view.stake_of = Mock(return_value=Stake(5, 0))
         verifier.watch.trouble, verifier.books.unread_blocks = None, lambda: 0
         verifier.books.stake = STAKES.get
         async with node(MINER, network) as miner:
             for _ in range(100):
-                await pin(miner)
-            assert await shown(table) == [MINER.address]
+                await send_listing(miner)
+            assert await shown(registry) == [MINER.address]
     assert on_chain.call_count < 80
 
 
 async def test_a_miner_is_listed_while_it_is_connected():
     async def until_shown(miners):
         with trio.fail_after(30):
-            while await shown(table) != miners:
+            while await shown(registry) != miners:
                 miner.watch.signal.notify()
                 await trio.sleep(0.02)
 
     async with node(VERIFIER) as verifier:
-        table, network = listings.ListingRegistry(verifier), network_of(verifier)
+        registry, network = listings.ListingRegistry(verifier), network_of(verifier)
         async with node(MINER, network) as miner, trio.open_nursery() as nursery:
             contact = miner.peers.verifiers[VERIFIER.address]
-            nursery.start_soon(Lister(miner, "cuda:1", 42).keep_listed, contact)
+            nursery.start_soon(Lister(miner, 42, Hours()).keep_listed, contact)
             await dial(miner.peers.host, contact)
             await until_shown([MINER.address])
             await close_links(miner.peers.host.get_network().get_connections())

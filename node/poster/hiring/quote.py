@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from market.protocol.listings import Prospect, Supply, likely_crew
+from market.protocol.listings import Prospect, Supply, likely_winners
 from market.protocol.pricing import Costs, required_bond, unit_price
 from market.protocol.spec import Spec
 from market.protocol.terms import DEAREST_MULTIPLE, dearest_price
@@ -77,7 +77,7 @@ class Quote:
 
     @cached_property
     def _likely_winners(self) -> Sequence[Prospect]:
-        return likely_crew(self._prospects, self.costs.shards, self.costs.max_price)
+        return likely_winners(self._prospects, self.costs.shards, self.costs.max_price)
 
     def _supply_note(self) -> str | None:
         if not isinstance(self.tariff, Network):
