@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from cli.opening import default_home, open_network
+from cli.opening import open_network
 from cli.options import Json, RpcUrl
 from cli.output import emit, warn
 from market.base.errors import InputError
+from node.system.home import Home
 
 
 def dashboard(
@@ -33,11 +34,10 @@ def dashboard(
         address = HttpAddress.of(host, port)
     except ValueError as error:
         raise InputError(f"--host: {error}.") from None
-    home, files = default_home(), NodeFiles.load(config) if config else None
+    home, files = Home.default(), NodeFiles.load(config) if config else None
     network = open_network(rpc_url, files.config.network if files else None)
 
-    from node.web.dashboard.app import run_dashboard
-    from node.web.dashboard.gate import load_key
+    from node.web.dashboard.app import load_key, run_dashboard
     from node.web.dashboard.sources import Sources
 
     def announce(bound: HttpAddress) -> None:

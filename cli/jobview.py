@@ -25,8 +25,18 @@ _SHARES = ("accuracy", "majority")
 @contextmanager
 def live_view() -> Iterator[Callable[[Tariff, Summary], None]]:
     """Yield a function that redraws the job, or logs each tenth of it if there is no terminal."""
+    logged = 0
+
+    def log_progress(tariff: Tariff, summary: Summary) -> None:
+        nonlocal logged
+        _, done, total = summary.count
+        reached = _LINES_IN_A_LOG * done // total if total else done.bit_length()
+        if reached != logged:
+            logged = reached
+            note(_headline(tariff, summary))
+
     if not console(stderr=True).is_terminal:
-        yield _ProgressLog().show
+        yield log_progress
         return
     with Live(console=console(stderr=True), transient=True, auto_refresh=False) as live:
         yield lambda tariff, summary: live.update(_panel(tariff, summary), refresh=True)
@@ -112,18 +122,6 @@ def _rounded(tariff: Tariff, amount: int) -> str:
     """Format an amount rounded up to a few decimals, so that a table fits the screen."""
     step = 10 ** max(0, tariff.decimals - _SHOWN_DECIMALS)
     return tariff.show(-(-amount // step) * step)
-
-
-class _ProgressLog:
-    def __init__(self) -> None:
-        self._last = 0
-
-    def show(self, tariff: Tariff, summary: Summary) -> None:
-        _, done, total = summary.count
-        reached = _LINES_IN_A_LOG * done // total if total else done.bit_length()
-        if reached != self._last:
-            self._last = reached
-            note(_headline(tariff, summary))
 
 
 def _panel(tariff: Tariff, summary: Summary) -> RenderableType:

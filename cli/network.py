@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.opening import default_home, unlock
+from cli.opening import unlock
 from cli.options import Json, Keystore, PasswordFile, parse_address
 from cli.output import emit, note, warn
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.network import Verifier
-    from node.system.home import Home
 
 app = typer.Typer(name="network", help="Start your own network, on an EVM chain or with no chain.")
 
@@ -37,7 +37,7 @@ def create(
     """Start a private network with no chain and no money. This machine keeps its log."""
     from node.operator.founding import found_network
 
-    home = default_home()
+    home = Home.default()
     members = [parse_address(text) for text in member or ()]
     others = [_parse_verifier(text) for text in verifier or ()]
     network, files = found_network(home, host, port, members, others)
@@ -61,14 +61,14 @@ def join(as_json: Json = False) -> None:
     """Make this machine's keys for a private network, and print its addresses."""
     from node.operator.founding import enrol_machine
 
-    home = default_home()
-    machine = enrol_machine(home)
-    value = {"miner": machine.miner, "poster": machine.poster, "config": str(machine.config)}
-    emit(as_json, value, f"--member {machine.miner} --member {machine.poster}")
+    home = Home.default()
+    poster, miner, config = enrol_machine(home)
+    value = {"miner": miner, "poster": poster, "config": str(config)}
+    emit(as_json, value, f"--member {miner} --member {poster}")
     note(
         "Those are this machine's miner and poster. Give them to `tensorbid network create`, or "
         f"add them to members in the network's file.\nThen copy that file to {home.network}, and "
-        f"run {_run_command(machine.config, home.node_config)}."
+        f"run {_run_command(config, home.node_config)}."
     )
 
 
@@ -127,7 +127,7 @@ def deploy(
     """Deploy the contracts, and write a network.toml to share."""
     from node.operator import deploy as deploying
 
-    home = default_home()
+    home = Home.default()
     path, shared_url = (out or home.network).absolute(), public_rpc_url or rpc_url
     for url in (rpc_url, shared_url):
         deploying.validate_rpc_url(url)
@@ -175,7 +175,7 @@ def _parse_verifier(text: str) -> "Verifier":
     return make_verifier(parse_address(address), peer.strip())
 
 
-def _own_verifier(home: "Home", network: Path) -> "Verifier":
+def _own_verifier(home: Home, network: Path) -> "Verifier":
     from node.operator.deploy import home_verifier, make_verifier
     from node.runtime.context import node_peer
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from cli.opening import NodeFlags, default_home, open_network, takes_node, unlock
+from cli.opening import NodeFlags, open_network, takes_node, unlock
 from cli.options import Config, Json, parse_address
 from cli.output import emit, emit_json, note, say, set_up_logging, warn
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from node.operator.config import NodeFiles
@@ -33,7 +34,7 @@ def init(
     from ledger.keys import stated_address
     from node.operator.config import init_node
 
-    path = config or default_home().node_config
+    path = config or Home.default().node_config
     if wallet is None and role in (None, "miner") and not path.exists():
         raise InputError("A miner needs an address for its rewards. Give it with --wallet.")
     given = {"wallet": wallet and parse_address(wallet), "role": role, "listen": listen}
@@ -94,7 +95,7 @@ def run(
     if files.config.role == "relay":
         run_relay(files, open_network(path=files.config.network), key)
     else:
-        connection = connect_when_there_is_room(default_home(), node.network, key, files)
+        connection = connect_when_there_is_room(Home.default(), node.network, key, files)
         for trouble in money_troubles(files.config, connection.view, key.address):
             warn(trouble)
         run_node(files, connection)
@@ -115,7 +116,7 @@ def status(node: NodeFlags, as_json: Json = False) -> None:
     key, report = node.unlock(files), NodeReport()
     try:
         if files.config.role != "relay":
-            report = make_report(files, open_connection(default_home(), network, key, files))
+            report = make_report(files, open_connection(Home.default(), network, key, files))
     except (ChainError, BooksError) as error:
         report = NodeReport(troubles=(str(error),))
     show_status(as_json, files, network, key.address, report)
@@ -128,7 +129,7 @@ def doctor(node: NodeFlags, as_json: Json = False) -> None:
     from node.operator.doctor import Doctor
 
     findings = []
-    for finding in Doctor(default_home(), node.path, node.rpc_url, node.unlock).examine():
+    for finding in Doctor(Home.default(), node.path, node.rpc_url, node.unlock).examine():
         findings.append(finding)
         (note if as_json else say)(f"{finding.check:<12}  {finding.state:<7}  {finding.detail}")
     is_well = all(finding.state != "failed" for finding in findings)
@@ -142,5 +143,5 @@ def unit(config: Config = None, as_json: Json = False) -> None:
     """Print a systemd unit that keeps the node running."""
     from node.operator.unit import systemd_unit
 
-    text = systemd_unit(default_home(), NodeFlags(config).files)
+    text = systemd_unit(Home.default(), NodeFlags(config).files)
     emit(as_json, {"unit": text}, text.rstrip())

@@ -1,5 +1,7 @@
 """Prints the output of `node status`."""
 
+from dataclasses import asdict
+
 from cli.output import emit, say
 from market.base.amounts import format_amount
 from market.settings.network import Network
@@ -34,7 +36,7 @@ def show_status(
         "pid": pid,
         **doing,
         "rig": rig and rig.model_dump(),
-        **{name: done and _work_value(done) for name, done in work.items()},
+        **{name: w and {**asdict(w), "earned": str(w.earned)} for name, w in work.items()},
         **{name: _digits(amount) for name, amount in amounts.items()},
         "gas": _digits(report.gas),
         "trouble": " ".join(troubles) or None,
@@ -66,10 +68,6 @@ def _digits(amount: int | None) -> str | None:
 
 def _rig_line(rig: RigStatus) -> str:
     return f"{_counted(rig.ranks, 'rank')}; {rig.shared_tasks} of {rig.tasks} tasks shared"
-
-
-def _work_value(work: WorkDone) -> dict[str, object]:
-    return {"jobs": work.jobs, "tasks": work.tasks, "earned": str(work.earned)}
 
 
 def _work_line(work: WorkDone, network: Network) -> str:

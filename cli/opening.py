@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cli.options import Command, Config, Keystore, PasswordFile, RpcUrl, ask_secret, with_parameters
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from market.settings.network import Network
     from node.operator.config import NodeFiles
     from node.runtime.connection import Connection
-    from node.system.home import Home
 
 
 def unlock(keystore: Path, password_file: Path | None) -> "LocalAccount":
@@ -30,17 +30,11 @@ def password_asker() -> "AskPassword | None":
     return (lambda path: ask_secret(f"Password for {path}")) if sys.stdin.isatty() else None
 
 
-def default_home() -> "Home":
-    from node.system.home import Home
-
-    return Home.default()
-
-
 def open_network(rpc_url: str | None = None, path: Path | None = None) -> "Network":
     """Load the network file at `path`, or else the home's."""
     from node.operator.config import load_network
 
-    return load_network(default_home(), path, rpc_url)
+    return load_network(Home.default(), path, rpc_url)
 
 
 def open_poster(
@@ -48,7 +42,7 @@ def open_poster(
 ) -> "Connection":
     from node.runtime.connection import Connection
 
-    home = default_home()
+    home = Home.default()
     key = unlock(keystore or home.wallet, password_file)
     return Connection.open(home, network, key, home.poster_data)
 
@@ -64,7 +58,7 @@ class NodeFlags:
 
     @property
     def path(self) -> Path:
-        return self.config or default_home().node_config
+        return self.config or Home.default().node_config
 
     @cached_property
     def files(self) -> "NodeFiles":
@@ -88,7 +82,7 @@ class NodeFlags:
         from node.operator.connecting import open_connection
 
         files = self.files
-        connection = open_connection(default_home(), self.network, self.unlock(files), files)
+        connection = open_connection(Home.default(), self.network, self.unlock(files), files)
         connection.require_chain()
         return connection
 

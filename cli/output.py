@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
@@ -68,14 +68,14 @@ def emit_amounts(
     )
 
 
-def say_fields(fields: Mapping[str, object]) -> None:
+def say_fields(fields: Mapping[str, object], show: Callable[[str], None] = say) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
         if value is not None:
-            say(f"{name.replace('_', ' '):<{width}}  {value}")
+            show(f"{name.replace('_', ' '):<{width}}  {value}")
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> "Table":
     from rich.table import Table
     from rich.text import Text
 

@@ -2,23 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from cli.opening import default_home, open_network
+from cli.opening import open_network
 from cli.options import Json
 from cli.output import console, emit_json, say, table
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.protocol.listings import Resource
     from market.settings.network import Tariff
-
-_HEADINGS = (
-    "miner",
-    "device",
-    "memory",
-    "speed",
-    "runs",
-    "price of 10^12 operations",
-    "reputation",
-)
 
 
 def resources(as_json: Json = False) -> None:
@@ -27,11 +18,12 @@ def resources(as_json: Json = False) -> None:
 
     from node.operator.survey import require_supply
 
-    supply = require_supply(network, default_home())
+    supply = require_supply(network, Home.default())
     if as_json:
         emit_json([_as_json(resource) for resource in supply.resources])
     elif supply.resources:
-        console().print(table(_HEADINGS, [_as_row(network, each) for each in supply.resources]))
+        rows = [_as_row(network, each) for each in supply.resources]
+        console().print(table(rows[0].keys(), (row.values() for row in rows)))
     else:
         say("No miner is online. Start one with `tensorbid node run`.")
 
@@ -48,14 +40,14 @@ def _as_json(resource: "Resource") -> dict[str, object]:
     }
 
 
-def _as_row(tariff: "Tariff", resource: "Resource") -> tuple[str, ...]:
+def _as_row(tariff: "Tariff", resource: "Resource") -> dict[str, str]:
     listing = resource.listing.message
-    return (
-        listing.miner,
-        ", ".join(listing.devices) + f" ({listing.ranks} ranks)" * (listing.ranks > 1),
-        f"{listing.memory / 2**30:,.1f} GiB",
-        f"{listing.speed / 1e9:,.0f} GFLOP/s",
-        ", ".join(listing.kinds),
-        tariff.show(listing.rate),
-        f"{resource.finished:,} finished, {resource.slashed:,} slashed",
-    )
+    return {
+        "miner": listing.miner,
+        "device": ", ".join(listing.devices) + f" ({listing.ranks} ranks)" * (listing.ranks > 1),
+        "memory": f"{listing.memory / 2**30:,.1f} GiB",
+        "speed": f"{listing.speed / 1e9:,.0f} GFLOP/s",
+        "runs": ", ".join(listing.kinds),
+        "price of 10^12 operations": tariff.show(listing.rate),
+        "reputation": f"{resource.finished:,} finished, {resource.slashed:,} slashed",
+    }

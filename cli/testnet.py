@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from cli.opening import default_home
 from cli.options import Json, parse_address
 from cli.output import console, emit, emit_amounts, emit_json, note, say_fields, table
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from node.testnet.testnet import Testnet
@@ -45,10 +45,10 @@ def up(
         "containers": containers,
     }
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    is_paced = (block_time, confirmations) != (None, None)
-    pace = BlockTiming(block_time or 0, confirmations or 0) if is_paced else None
+    is_timed = (block_time, confirmations) != (None, None)
+    blocks = BlockTiming(block_time or 0, confirmations or 0) if is_timed else None
     testnet = _testnet()
-    testnet.up(Size(**chosen) if chosen else None, pace=pace)
+    testnet.up(Size(**chosen) if chosen else None, blocks=blocks)
     _describe(testnet, as_json)
 
 
@@ -82,7 +82,7 @@ def demo(as_json: Json = False) -> None:
     from node.testnet.demo import run_demo
 
     with live_view() as show:
-        result = run_demo(default_home(), show)
+        result = run_demo(Home.default(), show)
     emit_summary(as_json, result.network, result.summary)
     for finding in result.findings:
         note(f"Checked: {finding}", "green")
@@ -91,7 +91,7 @@ def demo(as_json: Json = False) -> None:
 def _testnet() -> "Testnet":
     from node.testnet.testnet import Testnet
 
-    return Testnet(default_home())
+    return Testnet(Home.default())
 
 
 def _describe(testnet: "Testnet", as_json: bool) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.opening import default_home, open_network, open_poster, unlock
+from cli.opening import open_network, open_poster, unlock
 from cli.options import (
     Json,
     Keystore,
@@ -18,7 +18,9 @@ from cli.options import (
     parse_address,
 )
 from cli.output import emit, emit_amounts, note, warn
+from market.base.amounts import format_amount
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
@@ -69,9 +71,8 @@ def show(
     from ledger.chain.client import ChainError
     from ledger.chain.contracts import MarketView
     from ledger.keys import stated_address
-    from market.base.amounts import format_amount
 
-    home = default_home()
+    home = Home.default()
     path = keystore or home.wallet
     address = stated_address(path) or unlock(path, password_file).address
     value: dict[str, object] = {"address": address, "keystore": str(path)}
@@ -124,7 +125,7 @@ def _save(
 ) -> None:
     from ledger.keys import password_path, read_password, save_key, validate_vacant
 
-    path = (keystore or default_home().wallet).absolute()
+    path = (keystore or Home.default().wallet).absolute()
     validate_vacant(path)
     password = None
     if password_file is not None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import trio
 from eth_account.signers.local import LocalAccount
@@ -42,12 +42,10 @@ from node.worker.pool import open_workers
 from node.worker.rig.client import Rig
 from node.worker.sandbox import sandbox_trouble
 
-if TYPE_CHECKING:
-    from node.web.metrics import Sample
-
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 6
+_METRICS_AT = "Metrics are at http://%s/metrics."
 
 
 class NodeRole(Protocol):
@@ -136,11 +134,13 @@ class _Service:
             if node.watch.trouble is None and not node.watch.is_searching:
                 _remove_old_blobs(files.blobs, node.watch.open_leases.values())
             if config.metrics:
+                # A node with no metrics does not load the HTTP server.
+                from node.web.metrics import serve_metrics
                 from node.web.readings import node_readings
 
                 wallet, trouble = files.payout(node.address), partial(self._trouble, node)
                 read = partial(node_readings, node, config.role, wallet, trouble)
-                await _expose_metrics(node.nursery, config.metrics, read)
+                log.info(_METRICS_AT, await node.nursery.start(serve_metrics, config.metrics, read))
             node.nursery.start_soon(role.run)
             arithmetic = (await workers.first.ready()).arithmetic
             await workers.classes()
@@ -153,16 +153,17 @@ class _Service:
                     await node.watch.signal.changed()
 
     async def relay(self, network: Network, key: LocalAccount) -> None:
-        files = self._files
+        config = self._files.config
         async with (
-            open_overlay(key, network, files.config.listen, files.presence) as overlay,
+            open_overlay(key, network, config.listen, self._files.presence) as overlay,
             trio.open_nursery() as nursery,
         ):
-            if files.config.metrics:
+            if config.metrics:
+                from node.web.metrics import serve_metrics
                 from node.web.readings import relay_readings
 
                 read = partial(relay_readings, overlay, key.address)
-                await _expose_metrics(nursery, files.config.metrics, read)
+                log.info(_METRICS_AT, await nursery.start(serve_metrics, config.metrics, read))
             log.info("The relay is running at %s.", overlay.peers.host.get_addrs()[0])
             while True:
                 await self._publish(self._peer_status(overlay.peers, overlay.trouble))
@@ -236,16 +237,6 @@ async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> N
         nursery.start_soon(drain)
         await anext(signals)
         nursery.cancel_scope.cancel()
-
-
-async def _expose_metrics(
-    nursery: trio.Nursery, address: str, read: Callable[[], Awaitable[list["Sample"]]]
-) -> None:
-    # A node with no metrics does not load the HTTP server.
-    from node.web.metrics import serve_metrics
-
-    place = await nursery.start(serve_metrics, address, read)
-    log.info("Metrics are at http://%s/metrics.", place)
 
 
 def _remove_old_blobs(blobs: Path, open_leases: Iterable[Lease]) -> None:

@@ -173,10 +173,10 @@ class Market:
 
 
 @contextmanager
-def open_market(root, size, timing=QUICK, pace=None):
+def open_market(root, size, timing=QUICK, blocks=None):
     testnet, workers = Testnet(Home(Path(root))), KeptWorkers(Path(root) / "workers")
     try:
-        testnet.start_chain(size, timing, pace)
+        testnet.start_chain(size, timing, blocks)
         for member in testnet.files.read().members:
             start_member(testnet, member.name)
         testnet.wait_until_ready()

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cli.job.drafting import drafted, takes_job
-from cli.opening import default_home, open_network
+from cli.opening import open_network
 from cli.options import Json
-from cli.output import emit_amounts, note, warn
+from cli.output import emit_amounts, note, say_fields, warn
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
@@ -23,7 +24,7 @@ def check(request: "Request", as_json: Json = False) -> None:
     from market.settings.network import Tariff
     from market.settings.request import reword
 
-    home, job = default_home(), request.job
+    home, job = Home.default(), request.job
     tariff = open_network() if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
     with drafted(job, tariff) as draft:
@@ -57,19 +58,15 @@ def _description_of(draft: "Draft") -> "Description | None":
 def note_description(draft: "Draft") -> None:
     """Print a draft's description to stderr, as `job check` words it."""
     if description := _description_of(draft):
-        fields = _description_fields(description)
-        width = max(map(len, fields))
-        for name, value in fields.items():
-            note(f"{name:<{width}}  {value}")
+        say_fields(_description_fields(description), note)
 
 
 def _description_fields(description: "Description") -> dict[str, str]:
     """Format a description for a person. Text from the data is quoted, so it stays on one line."""
     fields: dict[str, str] = {"task": description.task}
-    if description.classes:
-        fields["classes"] = _counted_names(description.classes)
-    if description.features:
-        fields["features"] = _counted_names(description.features)
+    for field, names in (("classes", description.classes), ("features", description.features)):
+        if names:
+            fields[field] = f"{len(names):,}: {_first_names(names)}"
     if description.left_out:
         fields["left out"] = _left_out(description.left_out)
     fields["held out"] = f"{description.held_out:,} examples, for scoring"
@@ -79,10 +76,6 @@ def _description_fields(description: "Description") -> dict[str, str]:
     for part, text in description.example.items():
         fields[f"example {part}"] = repr(text) if description.context else text
     return fields
-
-
-def _counted_names(names: Sequence[str]) -> str:
-    return f"{len(names):,}: {_first_names(names)}"
 
 
 def _left_out(reasons: dict[str, str]) -> str:

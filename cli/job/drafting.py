@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
 from functools import wraps
 from glob import iglob
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from cli.opening import default_home
 from cli.options import Command, with_parameters
 from cli.output import note
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.jobfile import BatchFile, JobFile
@@ -106,18 +105,8 @@ def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
 
     note("Checking the job on this machine.")
     # The user's own code may print, and stdout is for the result alone.
-    with redirect_stdout(sys.stderr), draft_job(default_home(), job, tariff) as draft:
+    with redirect_stdout(sys.stderr), draft_job(Home.default(), job, tariff) as draft:
         yield draft
-
-
-def with_quoted_budget(draft: "Draft", tariff: "Tariff") -> "Draft":
-    """Return the draft with a budget of the most that it can cost, for a job that states none."""
-    from market.base.amounts import format_amount
-
-    pay = draft.job.pay
-    most = format_amount(draft.max_cost(tariff), tariff.decimals)
-    job = draft.job.model_copy(update={"pay": pay.model_copy(update={"budget": most})})
-    return replace(draft, job=job)
 
 
 def _parameter_name(flag: str) -> str:
@@ -170,7 +159,7 @@ def _from_file(file: Path, flags: Mapping[str, object]) -> "Request":
 
 
 def _from_flags(flags: Mapping[str, object]) -> "Request":
-    from market.settings.jobfile import BatchFile, JobFile
+    from market.settings.jobfile import BatchFile, Builtin, JobFile
     from market.settings.request import ANY_BUDGET, Request, job_from
 
     values: dict[str, Any] = {"pay.budget": ANY_BUDGET}
@@ -188,13 +177,7 @@ def _from_flags(flags: Mapping[str, object]) -> "Request":
             "`tensorbid job new` writes a job.toml."
         )
     model = values.pop("model.name")
-    job = job_from({_model_key(model): model, **values}, JobFile, "The flags")
+    is_factory = ":" in model or model.endswith(".py")
+    kind = "name" if model in get_args(Builtin) else "factory" if is_factory else "huggingface"
+    job = job_from({f"model.{kind}": model, **values}, JobFile, "The flags")
     return Request(job, job.data.path.stem, Path.cwd(), _WORDING)
-
-
-def _model_key(model: str) -> str:
-    from market.settings.jobfile import Builtin
-
-    if model in get_args(Builtin):
-        return "model.name"
-    return "model.factory" if ":" in model or model.endswith(".py") else "model.huggingface"

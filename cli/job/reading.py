@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.opening import default_home
 from cli.options import Json
 from cli.output import console, emit, emit_json, note, say
 from market.base.errors import InputError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from node.poster.records.folder import JobFolder
@@ -23,7 +23,7 @@ _WATCH_SECONDS = 0.5
 def find_job(job: str, keystore: Path | None = None, rpc_url: str | None = None) -> "JobFolder":
     from node.poster.records import history
 
-    return history.find_job(default_home(), job, keystore, rpc_url)
+    return history.find_job(Home.default(), job, keystore, rpc_url)
 
 
 def follow(folder: "JobFolder") -> None:
@@ -34,7 +34,7 @@ def follow(folder: "JobFolder") -> None:
     network = folder.record().network
     with live_view() as show:
         while folder.is_running():
-            show(network, job_summary(default_home(), folder))
+            show(network, job_summary(Home.default(), folder))
             time.sleep(_WATCH_SECONDS)
 
 
@@ -45,7 +45,7 @@ def show_status(folder: "JobFolder", as_json: bool) -> None:
     from node.poster.records.history import job_summary
     from node.poster.submit.background import Background
 
-    home = default_home()
+    home = Home.default()
     emit_summary(as_json, folder.record().network, summary := job_summary(home, folder))
     if summary.state == "paused":
         steps = next_steps(folder, folder.stop(), partial(Background(home).spell, folder))
@@ -72,7 +72,7 @@ def list_jobs(as_json: Json = False) -> None:
     from node.poster.records.advice import LOST_RECORD
     from node.poster.records.history import all_jobs, job_summary
 
-    home = default_home()
+    home = Home.default()
     jobs = [(folder.record(), job_summary(home, folder)) for folder in all_jobs(home)]
     if as_json:
         emit_json([summary.model_dump(mode="json") for _, summary in jobs])
@@ -99,7 +99,7 @@ def receipt(
     if as_csv and as_json:
         raise InputError("A receipt has one format. Give either --csv or --json.")
     folder = find_job(job)
-    found = job_receipt(default_home(), folder)
+    found = job_receipt(Home.default(), folder)
     if as_csv:
         typer.echo(receipt_table(found), nl=False)
     else:

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,12 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.job.checking import note_description
-from cli.job.drafting import drafted, takes_job, with_quoted_budget
+from cli.job.drafting import drafted, takes_job
 from cli.job.reading import JobId, find_job, follow, show_status
-from cli.opening import default_home, open_network, open_poster, unlock
+from cli.opening import open_network, open_poster, unlock
 from cli.options import LOOPBACK, Json, Keystore, Listen, PasswordFile, RpcUrl, Yes, confirm
 from cli.output import note, warn
+from market.base.amounts import format_amount
 from market.base.errors import InputError, TensorbidError
+from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
@@ -53,7 +56,7 @@ def submit(
     from node.poster.submit.draft import file_job
     from node.poster.submit.submission import Submission, submitting
 
-    home, job = default_home(), request.job
+    home, job = Home.default(), request.job
     background = Background(home, listen, keystore, password_file, rpc_url)
     validate_listen(listen)
     if detach:
@@ -97,7 +100,7 @@ def resume(
     from node.operator.config import validate_listen
     from node.poster.submit.background import Background
 
-    background = Background(default_home(), listen, keystore, password_file, rpc_url)
+    background = Background(Home.default(), listen, keystore, password_file, rpc_url)
     folder = find_job(job, keystore, rpc_url)
     validate_listen(listen)
     connection = _connect(folder, background, out)
@@ -118,7 +121,7 @@ def cancel(
     """End a job, and get its output so far and its unspent money."""
     from node.poster.submit.background import Background
 
-    background = Background(default_home(), LOOPBACK, keystore, password_file, rpc_url)
+    background = Background(Home.default(), LOOPBACK, keystore, password_file, rpc_url)
     with _refunding_on_a_full_disk(job, background):
         folder = find_job(job, keystore, rpc_url)
         if folder.is_running() and not out:
@@ -166,7 +169,10 @@ def _agree_to_pay(
 
     network = connection.network
     if draft.job.pay.budget == ANY_BUDGET:
-        draft = with_quoted_budget(draft, network)
+        # A job that states no budget escrows the most that it can cost.
+        most = format_amount(draft.max_cost(network), network.decimals)
+        pay = draft.job.pay.model_copy(update={"budget": most})
+        draft = replace(draft, job=draft.job.model_copy(update={"pay": pay}))
     connection.account.validate_balance(budget := draft.job.pay.escrow(network))
     quote = draft.quote(network, connection.home)
     if budget:

@@ -43,36 +43,33 @@ def new(
             raise InputError(f"{path} already exists. Choose another folder.")
     for name, content in contents.items():
         write_file(folder / name, content)
-    job = shlex.quote(str(folder / "job.toml"))
+    job, context, archive = (shlex.quote(str(folder / n)) for n in ("job.toml", "", "image.tar"))
+    build = f"  podman build -t count {context} && podman save -o {archive} count\n"
     emit(
         as_json,
         {"job": str(folder.absolute() / "job.toml"), "files": names},
         f"Wrote {', '.join(names)} in {folder}.\n"
         f"The sample data is in {sample}. To use your own, name it in job.toml. Then:\n"
-        f"{_build_command(folder) if template is Template.CONTAINER else ''}"
+        f"{build if template is Template.CONTAINER else ''}"
         f"  tensorbid job check {job}    # a free trial and a quote\n"
         f"  tensorbid job submit {job}",
     )
 
 
-def _build_command(folder: Path) -> str:
-    context, archive = shlex.quote(str(folder)), shlex.quote(str(folder / "image.tar"))
-    return f"  podman build -t count {context} && podman save -o {archive} count\n"
-
-
 def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
     """Return the data path that the template's job.toml names, and the files to put there."""
+    from pydoc_data.topics import topics
+
     match template:
         case Template.TABLE:
             return "data.csv", {"data.csv": _digits()}
         case Template.IMAGES:
             return "images", _digit_images()
-        case Template.TEXT:
-            return "data.txt", {"data.txt": _prose(200_000)}
-        case Template.LORA:
-            return "data.txt", {"data.txt": _prose(30_000)}
+        case Template.TEXT | Template.LORA:
+            characters = 200_000 if template is Template.TEXT else 30_000
+            return "data.txt", {"data.txt": "\n".join(topics.values())[:characters].encode()}
         case Template.WASM | Template.CONTAINER:
-            return "pages", _pages()
+            return "pages", {f"pages/{name}.txt": text.encode() for name, text in topics.items()}
 
 
 def _digits() -> bytes:
@@ -89,15 +86,3 @@ def _digit_images() -> dict[str, bytes]:
         Image.frombytes("L", (_DIGIT_SIDE, _DIGIT_SIDE), shades).save(file, "PNG")
         images[f"images/{digit}/{number:03}.png"] = file.getvalue()
     return images
-
-
-def _pages() -> dict[str, bytes]:
-    from pydoc_data.topics import topics
-
-    return {f"pages/{name}.txt": text.encode() for name, text in topics.items()}
-
-
-def _prose(characters: int) -> bytes:
-    from pydoc_data.topics import topics
-
-    return "\n".join(topics.values())[:characters].encode()

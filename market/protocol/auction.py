@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from market.base.errors import PeerError
 from market.protocol.messages import Bid, Offer, Terms
@@ -24,20 +24,18 @@ class Reputation:
     slashed: int = 0
 
 
-class Ranked(Protocol):
-    """The auction reads only these fields of a bid."""
+@dataclass(frozen=True)
+class Prospect:
+    """A prospect is the bid that a listing leads one to expect."""
 
-    @property
-    def miner(self) -> str: ...
-    @property
-    def price(self) -> int: ...
-    @property
-    def speed(self) -> int: ...
-    @property
-    def salt(self) -> str: ...
+    miner: str
+    price: int
+    speed: int
+    reputation: Reputation
+    salt: str = ""
 
 
-B = TypeVar("B", bound=Ranked)
+B = TypeVar("B", Bid, Prospect)
 
 
 def class_speed(speed: int, is_fastest: bool) -> int:

@@ -12,7 +12,7 @@ from pydantic import Field
 from market.base.errors import PeerError
 from market.base.record import Record
 from market.protocol.arithmetic import choose_class, usable_classes
-from market.protocol.auction import Reputation, class_speed, pick_winners
+from market.protocol.auction import Prospect, Reputation, class_speed, pick_winners
 from market.protocol.kinds import CONTAINER, REGISTRY
 from market.protocol.messages import ClassNames, Kinds, Listing
 from market.protocol.pricing import unit_price
@@ -49,17 +49,6 @@ def validate_listing(signed: Signed[Listing], domain: Domain, now: float) -> Lis
     if not now < signed.message.expiry <= now + 2 * LISTING_SECONDS:
         raise PeerError("the listing has expired or lasts too long. Check this machine's clock")
     return signed.signed_by(signed.message.miner, domain)
-
-
-@dataclass(frozen=True)
-class Prospect:
-    """A prospect is the bid that a listing leads one to expect."""
-
-    miner: str
-    price: int
-    speed: int
-    reputation: Reputation
-    salt: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,7 +89,7 @@ class Supply:
         }
 
     def lack(self, spec: Spec) -> str | None:
-        """Return what to tell a poster if no admitted miner could run its job, or none replay it."""
+        """Explain to a poster why no admitted miner can run its job, or nobody can replay it."""
         listings = [each.listing.message for each in self.resources]
         admitted = [each for each in listings if spec.admits(each.miner)]
         if admitted and (missing := min((spec.lacking(e.kinds) for e in admitted), key=len)):

@@ -49,7 +49,7 @@ def required_bond(spec: Spec, max_price: int, tasks: int, units: int | None = No
 
 
 def largest_fair_bond(going_rate: int, spec: Spec, units: int) -> int:
-    """Return the most bond that a miner accepts, so that little work cannot lock all its stake."""
+    """Return the most that a miner bonds, so that a trifle cannot lock up its whole stake."""
     return _MAX_BOND_MULTIPLE * units * unit_price(going_rate, spec)
 
 
@@ -63,7 +63,7 @@ def worth_claiming(gas_cost: int, coin_price: int, gas_share: Fraction) -> int:
 
 @dataclass(frozen=True)
 class Costs:
-    """Costs follow from the job and the network's file alone, so that no stranger can raise them."""
+    """Costs follow from the job and the network's file alone, so no stranger can raise them."""
 
     shards: int
     units: int

@@ -58,7 +58,7 @@ class Spec(Record):
     memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """A miner must give a task at least this many bytes."""
     replay_memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """A verifier needs this many bytes, since it replays any shard. It is 0 if the probe tests that."""
+    """A verifier needs this many bytes to replay any shard. It is 0 if the probe tests that."""
 
     @property
     def traits(self) -> TaskKind:

@@ -20,24 +20,24 @@ _REMEMBERED_JOBS = 4096
 class _OutstandingBid:
     bid: Bid
     earlier: frozenset[Digest]
-    """The job had these leases when the bid was made. One more shows that its auction is decided."""
+    """The job had these leases at the time of the bid. One more shows that the auction is over."""
     made: float
 
 
+@dataclass
 class Commitments:
-    def __init__(
-        self, node: NodeContext, most_jobs: int, is_working: Callable[[Lease], bool]
-    ) -> None:
-        self.most_jobs = most_jobs
-        self._node = node
-        self._is_working = is_working
+    node: NodeContext
+    most_jobs: int
+    is_working: Callable[[Lease], bool]
+
+    def __post_init__(self) -> None:
         self._bids: dict[Digest, _OutstandingBid] = {}
         self._first_bids: dict[tuple[Digest, frozenset[Digest]], float] = {}
         """Offers are free to repeat, so a bid is timed from the first since the job last hired."""
 
     @property
     def leases(self) -> list[Lease]:
-        return list(filter(self._is_working, self._node.watch.open_leases.values()))
+        return list(filter(self.is_working, self.node.watch.open_leases.values()))
 
     @property
     def last_bid(self) -> float | None:
@@ -47,9 +47,9 @@ class Commitments:
     @property
     def _bid_seconds(self) -> float:
         """Return how long a bid counts. Its expiry is not used, since the poster chooses that."""
-        timing = self._node.network.timing
+        timing = self.node.network.timing
         hiring = 2 * timing.auction + _POLLS_TO_OPEN_A_LEASE * timing.poll
-        return hiring + self._node.watch.confirmation_seconds
+        return hiring + self.node.watch.confirmation_seconds
 
     def validate_room(self, job: Digest) -> None:
         jobs = {each.bid.job for each in self._outstanding()}
@@ -68,7 +68,7 @@ class Commitments:
         if len(self._first_bids) > _REMEMBERED_JOBS:
             del self._first_bids[next(iter(self._first_bids))]
         self._bids[bid.job] = _OutstandingBid(bid, earlier, made)
-        self._node.watch.stay_alert(made + self._bid_seconds - trio.current_time())
+        self.node.watch.stay_alert(made + self._bid_seconds - trio.current_time())
 
     def note_lease(self, job: Digest) -> None:
         """Time a job's next bid afresh, since a job that hired this miner holds real auctions."""
@@ -81,7 +81,7 @@ class Commitments:
     async def review(self) -> None:
         """Forget the bids on jobs that have closed."""
         for each in self._outstanding():
-            if await blocking(self._node.books.is_job_open, each.bid.job) is False:
+            if await blocking(self.node.books.is_job_open, each.bid.job) is False:
                 self.withdraw(each.bid)
 
     def _outstanding(self) -> list[_OutstandingBid]:
@@ -94,5 +94,5 @@ class Commitments:
         return list(self._bids.values())
 
     def _leases_of(self, job: Digest) -> frozenset[Digest]:
-        leases = self._node.watch.open_leases.values()
+        leases = self.node.watch.open_leases.values()
         return frozenset(lease.id for lease in leases if lease.bid.job == job)

@@ -59,13 +59,10 @@ def _span_text(text: str) -> str:
     return text
 
 
-def _per_second(value: object) -> object:
-    return value.strip().removesuffix("/s") if isinstance(value, str) else value
-
-
 Duration = Annotated[float, BeforeValidator(_duration)]
 """A duration is a number of seconds, written like "90s"."""
-Bandwidth = Annotated[Size, Field(ge=LEAST_BANDWIDTH), BeforeValidator(_per_second)]
+_PerSecond = BeforeValidator(lambda v: v.strip().removesuffix("/s") if isinstance(v, str) else v)
+Bandwidth = Annotated[Size, Field(ge=LEAST_BANDWIDTH), _PerSecond]
 TcpAddress = Annotated[str, Field(pattern=TCP_ADDRESS)]
 SpanText = Annotated[str, AfterValidator(_span_text)]
 DeviceName = Annotated[str, Field(pattern=DEVICE_NAME)]

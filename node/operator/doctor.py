@@ -54,19 +54,16 @@ class _SkippedError(Exception):
     """The check does not apply, or it needs something whose failure another check reports."""
 
 
+@dataclass
 class Doctor:
-    def __init__(
-        self,
-        home: Home,
-        config: Path,
-        rpc_url: str | None,
-        unlock: Callable[[NodeFiles], LocalAccount],
-    ) -> None:
-        self._home = home
-        self._rpc_url = rpc_url
-        self._unlock = unlock
+    home: Home
+    config: Path
+    rpc_url: str | None
+    unlock: Callable[[NodeFiles], LocalAccount]
+
+    def __post_init__(self) -> None:
         self._has_config = True
-        self._files = NodeFiles(config.absolute(), NodeConfig.model_construct())
+        self._files = NodeFiles(self.config.absolute(), NodeConfig.model_construct())
         """The defaults stand in for a config that does not load."""
         self._key: LocalAccount | None = None
         self._network: Network | None = None
@@ -101,10 +98,10 @@ class Doctor:
         except InputError:
             self._has_config = False
             with suppress(InputError):
-                self._network = load_network(self._home, None, self._rpc_url)
+                self._network = load_network(self.home, None, self.rpc_url)
             raise
         config = files.config
-        network = self._network = load_network(self._home, config.network, self._rpc_url)
+        network = self._network = load_network(self.home, config.network, self.rpc_url)
         network.parse(config.min_rate or "0")
         network.parse(config.claim.coin_price)
         if config.mining:
@@ -121,7 +118,7 @@ class Doctor:
         files = self._files
         if not self._has_config and not files.keystore.exists():
             raise _SkippedError("Fix the config first.")
-        self._key = self._unlock(files)
+        self._key = self.unlock(files)
         address = self._key.address
         if self._network and not self._network.admits(address):
             raise InputError(f"{address} is not a member. Add it to members in network.toml.")
@@ -139,7 +136,7 @@ class Doctor:
             view.validate_deployment()
         else:
             key = _needed(self._key, "key")
-            view = open_connection(self._home, network, key, files).view
+            view = open_connection(self.home, network, key, files).view
         height = view.chain.height()
         self._view = view
         if not network.has_chain:
@@ -254,15 +251,15 @@ async def _try_devices(
         return readies, list(await workers.classes())
 
 
+def _needed(value: T | None, check: str) -> T:
+    if value is None:
+        raise _SkippedError(f"Fix the {check} first.")
+    return value
+
+
 def _describe_rig(rig: Formed) -> str:
     pace = rig.pace
     return (
         f"a rig of {pace.ranks} ranks, at {pace.speed / 1e9:.0f} GFLOP/s each, whose exchanges "
         f"take {pace.latency * 1e3:.1f} ms and {pace.byte_seconds * 1e9:.1f} ms a megabyte"
     )
-
-
-def _needed(value: T | None, check: str) -> T:
-    if value is None:
-        raise _SkippedError(f"Fix the {check} first.")
-    return value

@@ -3,7 +3,6 @@
 import ipaddress
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import tomli_w
@@ -24,19 +23,12 @@ TIMING = Timing(poll=0.25, chain=120, auction=2, bids=60)
 """Waits are short, because the log answers at once and polling it costs almost nothing."""
 
 
-@dataclass(frozen=True)
-class Machine:
-    poster: str
-    miner: str
-    config: Path
-
-
-def enrol_machine(home: Home) -> Machine:
-    """Give the home a key to post with and a miner. What it already has is kept."""
+def enrol_machine(home: Home) -> tuple[str, str, Path]:
+    """Return the home's poster, its miner and the miner's config. Make whichever are missing."""
     poster, path = ensure_wallet(home), _config_for(home, "miner")
     # Nothing is ever paid, but a miner's bids must name a wallet.
     files = init_node(path, {} if path.exists() else {"wallet": poster})
-    return Machine(poster, key_address(files.keystore), path)
+    return poster, key_address(files.keystore), path
 
 
 def found_network(

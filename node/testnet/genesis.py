@@ -47,14 +47,14 @@ class BlockTiming:
 
 
 def create_network(
-    home: Home, rpc_url: str, size: Size, timing: Timing, pace: BlockTiming
+    home: Home, rpc_url: str, size: Size, timing: Timing, blocks: BlockTiming
 ) -> tuple[NodeEntry, ...]:
-    """Create the nodes and the contracts. The chain mines at once until `pace` is set later."""
+    """Create the nodes and the contracts. The chain mines at once until `blocks` is set later."""
     # This import loads libp2p, which the other testnet commands do not need.
     from node.runtime.context import node_peer
 
     files = TestnetFiles(home)
-    members, keys, verifiers = [], [], []
+    nodes, verifiers = [], []
     table = {"engine": size.containers, "registries": ["localhost"]}
     containers: dict[str, object] = {"containers": table} if size.containers else {}
     for number, port in enumerate(free_ports(size.verifiers), start=1):
@@ -62,27 +62,29 @@ def create_network(
         values = {"role": "verifier", "listen": listen, **containers}
         member, key = _create_node(files, f"verifier-{number}", values)
         verifiers.append(Verifier(address=key.address, peer=node_peer(key, listen)))
-        members.append(member)
-        keys.append(key)
+        nodes.append((member, key))
     names = [f"miner-{n + 1}" for n in range(size.miners)]
     for name in names + [f"cheater-{n + 1}" for n in range(size.cheaters)]:
         wallet = new_key()
         save_key(wallet, files.config(name).with_name("wallet.json"), password=None)
         member, key = _create_node(files, name, {"wallet": wallet.address, **containers})
-        members.append(member.model_copy(update={"cheats": name not in names}))
-        keys.append(key)
+        nodes.append((member.model_copy(update={"cheats": name not in names}), key))
 
-    network = _deploy(home, rpc_url, verifiers, timing)
+    holder = new_key()
+    save_key(holder, files.faucet_key, password=None)
+    _give_gas(Chain(rpc_url), holder.address)
+    plan = DeploymentPlan(verifiers, confirmations=0, claim_window=CLAIM_WINDOW, timing=timing)
+    network = deploy_network(home, holder, rpc_url, plan)
     faucet = Faucet(home, network)
-    for member, key in zip(members, keys, strict=True):
+    for member, key in nodes:
         faucet.pour(member.address)
         if member.role == "miner":
             faucet.account(key).stake(network.parse(STAKE_TOKENS))
     faucet.pour(ensure_wallet(home))
-    timing = paced(timing, pace.block_time, pace.confirmations)
-    at_pace = {"confirmations": pace.confirmations, "timing": timing, "free_jobs": True}
-    write_network(files.network, network.model_copy(update=at_pace))
-    return tuple(members)
+    timing = paced(timing, blocks.block_time, blocks.confirmations)
+    changes = {"confirmations": blocks.confirmations, "timing": timing, "free_jobs": True}
+    write_network(files.network, network.model_copy(update=changes))
+    return tuple(member for member, _ in nodes)
 
 
 class Faucet:
@@ -113,17 +115,8 @@ def _create_node(
     shared = {"network": "../network.toml", "limits": {"threads": 1}}
     node = init_node(files.config(name), {**values, **unconfined, **shared})
     key, role = load_key(node.keystore), node.config.role
-    return NodeEntry(
-        name=name, role=role, address=key.address, wallet=node.payout(key.address)
-    ), key
-
-
-def _deploy(home: Home, rpc_url: str, verifiers: list[Verifier], timing: Timing) -> Network:
-    chain, holder = Chain(rpc_url), new_key()
-    save_key(holder, TestnetFiles(home).faucet_key, password=None)
-    _give_gas(chain, holder.address)
-    plan = DeploymentPlan(verifiers, confirmations=0, claim_window=CLAIM_WINDOW, timing=timing)
-    return deploy_network(home, holder, rpc_url, plan)
+    wallet = node.payout(key.address)
+    return NodeEntry(name=name, role=role, address=key.address, wallet=wallet), key
 
 
 def _give_gas(chain: Chain, address: str) -> None:

@@ -35,7 +35,7 @@ from node.testnet.layout import NodeEntry, TestnetFiles, TestnetState
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 60
-_SECONDS_A_NODE = 15
+_SECONDS_PER_NODE = 15
 _SAVE_CHAIN_SECONDS = 5
 _RUN_NODE = ("-m", "cli", "node", "run", "--config")
 
@@ -83,14 +83,14 @@ class Testnet:
         return load_network(self.home, self.files.network)
 
     def up(
-        self, size: Size | None = None, timing: Timing = TIMING, pace: BlockTiming | None = None
+        self, size: Size | None = None, timing: Timing = TIMING, blocks: BlockTiming | None = None
     ) -> None:
-        with self.starting(size, timing, pace):
+        with self.starting(size, timing, blocks):
             pass
 
     @contextmanager
     def starting(
-        self, size: Size | None = None, timing: Timing = TIMING, pace: BlockTiming | None = None
+        self, size: Size | None = None, timing: Timing = TIMING, blocks: BlockTiming | None = None
     ) -> Iterator[None]:
         """Start whatever is not running. The caller's block runs while the nodes load.
 
@@ -98,10 +98,10 @@ class Testnet:
         """
         with self._exclusively():
             self._validate(size)
-            self._validate_pace(pace)
+            self._validate_blocks(blocks)
             was_up = self.files.exists() and self.view().running
             try:
-                self.start_chain(size or Size(), timing, pace)
+                self.start_chain(size or Size(), timing, blocks)
                 for member in self.files.read().members:
                     self.start_member(member.name)
                 yield
@@ -135,21 +135,29 @@ class Testnet:
             poster=stated_address(self.home.wallet) if self.home.wallet.exists() else None,
             nodes=tuple(
                 NodeView(
-                    role=member.role,
-                    address=member.address,
-                    wallet=member.wallet,
+                    **member.model_dump(include={"role", "address", "wallet", "cheats"}),
                     pid=_pid(member.process),
                     config=str(self.files.config(member.name)),
-                    cheats=member.cheats,
                 )
                 for member in state.members
             ),
         )
 
-    def start_chain(self, size: Size, timing: Timing, pace: BlockTiming | None = None) -> None:
+    def start_chain(self, size: Size, timing: Timing, blocks: BlockTiming | None = None) -> None:
         """Start the chain unless it is running. The first call deploys what the arguments say."""
         self._start_anvil()
-        self._populate(size, timing, pace or BlockTiming())
+        state, blocks = self.files.read(), blocks or BlockTiming()
+        if not state.is_deployed:
+            log.info("Deploying the contracts and funding the nodes.")
+            members = create_network(self.home, _rpc_url(state), size, timing, blocks)
+            write_file(self.files.block_time, _BlockTime(block_time=blocks.block_time).encode())
+            self.files.write(state.model_copy(update={"members": members, "is_deployed": True}))
+            if blocks.block_time:
+                # Restart anvil, since only its command line takes fractions of a second.
+                self._stop()
+                self._start_anvil()
+        if not self.home.network.exists():
+            write_file(self.home.network, self.files.network.read_bytes())
 
     @uninterrupted()
     def start_member(self, name: str, command: list[str] | None = None) -> None:
@@ -166,7 +174,7 @@ class Testnet:
 
     def wait_until_ready(self) -> None:
         members = self.files.read().members
-        seconds = _START_SECONDS + _SECONDS_A_NODE * len(members)
+        seconds = _START_SECONDS + _SECONDS_PER_NODE * len(members)
         verifiers = sum(member.role == "verifier" for member in members)
         for member in members:
             is_ready = partial(self._is_ready, member, verifiers - (member.role == "verifier"))
@@ -210,10 +218,10 @@ class Testnet:
                     "or delete it with `tensorbid testnet down --wipe`."
                 )
 
-    def _validate_pace(self, pace: BlockTiming | None) -> None:
-        if pace is not None and self.files.exists():
+    def _validate_blocks(self, blocks: BlockTiming | None) -> None:
+        if blocks is not None and self.files.exists():
             block_time, confirmations = self._block_time(), self.network.confirmations
-            if (block_time, confirmations) != (pace.block_time, pace.confirmations):
+            if (block_time, confirmations) != (blocks.block_time, blocks.confirmations):
                 raise InputError(
                     f"This testnet has --block-time {block_time:g} --confirmations "
                     f"{confirmations}. Leave them out to resume it, or delete it with "
@@ -244,20 +252,6 @@ class Testnet:
             process = self._start(command, "chain")
             self.files.write(state.model_copy(update={"chain": process}))
         self._wait_for("chain", process, partial(_answers, _rpc_url(state)), _START_SECONDS)
-
-    def _populate(self, size: Size, timing: Timing, pace: BlockTiming) -> None:
-        state = self.files.read()
-        if not state.is_deployed:
-            log.info("Deploying the contracts and funding the nodes.")
-            members = create_network(self.home, _rpc_url(state), size, timing, pace)
-            write_file(self.files.block_time, _BlockTime(block_time=pace.block_time).encode())
-            self.files.write(state.model_copy(update={"members": members, "is_deployed": True}))
-            if pace.block_time:
-                # Restart anvil, since only its command line takes fractions of a second.
-                self._stop()
-                self._start_anvil()
-        if not self.home.network.exists():
-            write_file(self.home.network, self.files.network.read_bytes())
 
     def _start(self, command: list[str], name: str) -> ProcessId:
         return start_process(command, self.files.log(name), {HOME_VARIABLE: str(self.home.root)})

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
@@ -23,22 +24,20 @@ _TABLE_READS = 3
 Endpoint = tuple[str, int]
 
 
+@dataclass
 class Caller:
     """A caller is the other end of one connection. Its user is looked up once, when needed."""
 
-    def __init__(self) -> None:
-        self._is_owner: bool | None = None
-
-    async def is_owner(self, client: Endpoint, server: Endpoint) -> bool:
-        if self._is_owner is None:
-            self._is_owner = await trio.to_thread.run_sync(user_of, client, server) == os.geteuid()
-        return self._is_owner
+    is_owner: bool | None = None
 
 
 async def is_from_owner(scope: Scope) -> bool:
     """Return whether a local program of the user who runs this server sent the request."""
     caller: Caller = scope["state"]["caller"]
-    return bool(scope["client"]) and await caller.is_owner(scope["client"], scope["server"])
+    if caller.is_owner is None and scope["client"]:
+        user = await trio.to_thread.run_sync(user_of, scope["client"], scope["server"])
+        caller.is_owner = user == os.geteuid()
+    return bool(caller.is_owner)
 
 
 def user_of(client: Endpoint, server: Endpoint) -> int | None:

@@ -52,13 +52,13 @@ async def serve_metrics(
     await serve_http(app, place, names, task_status=task_status)
 
 
+@dataclass
 class _Scrape:
-    def __init__(self, readings: Iterable[Sample]) -> None:
-        self._readings = readings
+    readings: Iterable[Sample]
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for reading in self._readings:
+        for reading in self.readings:
             name = f"tensorbid_{reading.name}"
             if name not in families:
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from http import HTTPStatus
 from ipaddress import ip_address
 from typing import Any, cast
@@ -139,6 +140,7 @@ class _HttpConnection:
         await cycle.finish()
 
 
+@dataclass
 class _RequestCycle:
     """Delays the end of a response until its request has been read.
 
@@ -146,11 +148,10 @@ class _RequestCycle:
     still sending would lose the response.
     """
 
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive = receive
-        self._send = send
-        self._is_read = False
-        self._owes_end = False
+    _receive: Receive
+    _send: Send
+    _is_read: bool = False
+    _owes_end: bool = False
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -170,11 +171,11 @@ class _RequestCycle:
             await self._send({"type": "http.response.body"})
 
 
+@dataclass
 class _Guard:
-    def __init__(self, app: ASGIApp, names: Collection[str], refuse: Refuse) -> None:
-        self._app = app
-        self._refuse = refuse
-        self._names = {"localhost", *(name.lower() for name in names)}
+    app: ASGIApp
+    names: Collection[str]
+    refuse: Refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -185,10 +186,10 @@ class _Guard:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
         elif self._answers_to(Headers(scope=scope).get("host", "")):
-            await self._app(scope, receive, send_guarded)
+            await self.app(scope, receive, send_guarded)
         else:
             advice = "This server does not answer to that name. Use its IP address, or localhost."
-            await self._refuse(HTTPStatus.MISDIRECTED_REQUEST, advice)(scope, receive, send_guarded)
+            await self.refuse(HTTPStatus.MISDIRECTED_REQUEST, advice)(scope, receive, send_guarded)
 
     def _answers_to(self, host: str) -> bool:
         """Check the Host header. A web page can point its DNS name here, but no IP address."""
@@ -197,5 +198,5 @@ class _Guard:
         try:
             ip_address(name)
         except ValueError:
-            return name in self._names or ANY_NAME in self._names
+            return name in ("localhost", *map(str.lower, self.names)) or ANY_NAME in self.names
         return True

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 def market(tmp_path_factory):
     size = Size(miners=2, verifiers=3, cheaters=1, containers="podman")
     with open_market(
-        tmp_path_factory.mktemp("committee"), size, pace=BlockTiming(0.5, 1)
+        tmp_path_factory.mktemp("committee"), size, blocks=BlockTiming(0.5, 1)
     ) as market:
         yield market
 

@@ -118,7 +118,7 @@ def test_a_testnet_keeps_its_block_time_and_its_blocks_through_a_restart(tmp_pat
         assert miner.books.follow(chain.view) >= block
         testnet.down()
         with pytest.raises(InputError, match=r"--block-time 0\.05 --confirmations 2"):
-            testnet.up(pace=BlockTiming())
+            testnet.up(blocks=BlockTiming())
         testnet.start_chain(size, timing)
         block = miner.account.unstake(5)["blockNumber"]
         assert miner.books.follow(chain.view) >= block

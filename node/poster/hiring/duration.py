@@ -8,7 +8,7 @@ from typing import Self
 import psutil
 
 from market.compute.training.plan import Training
-from market.protocol.listings import Prospect
+from market.protocol.auction import Prospect
 from node.poster.records.prepared import Prepared
 
 TASK_OVERHEAD_SECONDS = 0.15

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from market.protocol.listings import Prospect, Supply, likely_winners
+from market.protocol.auction import Prospect
+from market.protocol.listings import Supply, likely_winners
 from market.protocol.pricing import Costs, required_bond, unit_price
 from market.protocol.spec import Spec
 from market.protocol.terms import DEAREST_MULTIPLE, dearest_price

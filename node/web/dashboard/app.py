@@ -1,7 +1,7 @@
-"""Puts the page, the API and the metrics on one server."""
+"""Serves the page, the API and the metrics to their owner, and to whoever has the key."""
 
+import secrets
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -9,21 +9,38 @@ import trio
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ledger.books import BooksError, PaymentKind
 from market.base.errors import InputError
+from market.base.files import PRIVATE_FILE, write_file
+from market.base.text import read_text
 from node.operator.web_address import HttpAddress
 from node.system.waiting import run_trio
+from node.web.callers import is_from_owner, parse_key, shows_key
 from node.web.dashboard import parties, work
 from node.web.dashboard.answers import Failure
-from node.web.dashboard.gate import Gate
 from node.web.dashboard.sources import Sources
 from node.web.metrics import PATH, Sample, metrics_response
 from node.web.server import error_response, serve_http
 
 PREFIX = "/api/v1"
 _PAGE = Path(__file__).parent.parent / "static"
+_MAX_KEY_BYTES = 4096
+_ADVICE = (
+    "Only the user who started this dashboard is let in without its key, which is in "
+    "dashboard.key in that user's Tensorbid home. Give the key as the password, with any user "
+    "name, or send `Authorization: Bearer KEY`."
+)
+
+
+def load_key(path: Path) -> str:
+    """Read the dashboard's key, and make one if there is none yet."""
+    if not path.exists() or not path.stat().st_size:
+        write_file(path, secrets.token_hex(32).encode() + b"\n", mode=PRIVATE_FILE)
+    return parse_key(read_text(path, _MAX_KEY_BYTES), path)
 
 
 def run_dashboard(
@@ -35,9 +52,17 @@ def run_dashboard(
 ) -> None:
     """Serve the dashboard until Ctrl-C."""
 
+    async def admit(scope: Scope, receive: Receive, send: Send) -> None:
+        if shows_key(Headers(scope=scope), key) or await is_from_owner(scope):
+            await app(scope, receive, send)
+        else:
+            refusal = error_response(HTTPStatus.UNAUTHORIZED, _ADVICE)
+            refusal.headers["WWW-Authenticate"] = 'Basic realm="Tensorbid dashboard"'
+            await refusal(scope, receive, send)
+
     async def run() -> None:
         async with trio.open_nursery() as nursery:
-            announce(await nursery.start(serve_http, Gate(app, key), address, names))
+            announce(await nursery.start(serve_http, admit, address, names))
             nursery.start_soon(sources.poller.run)
 
     app = build_app(sources)
@@ -65,7 +90,7 @@ def build_app(sources: Sources) -> FastAPI:
     app.state.sources = sources
     app.include_router(parties.router, prefix=PREFIX)
     app.include_router(work.router, prefix=PREFIX)
-    app.add_route(PATH, partial(_metrics, sources), include_in_schema=False)
+    app.add_route(PATH, lambda _: metrics_response(_readings(sources)), include_in_schema=False)
     for expected in (RequestValidationError, HTTPException, InputError, BooksError):
         app.add_exception_handler(expected, _explain)
     app.mount("/", StaticFiles(directory=_PAGE, html=True))
@@ -83,10 +108,6 @@ async def _explain(_request: Request, error: Exception) -> Response:
         case InputError():
             return error_response(HTTPStatus.BAD_REQUEST, str(error))
     return error_response(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
-
-
-def _metrics(sources: Sources, _request: Request) -> Response:
-    return metrics_response(_readings(sources))
 
 
 def _readings(sources: Sources) -> Iterator[Sample]:

@@ -3,19 +3,22 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Query
 
 from ledger.books import PaymentKind, PaymentRow
 from ledger.books.reports import Jobs, Reports
 from market.base.errors import InputError
 
 T = TypeVar("T")
+MAX_LIMIT = 100
 
 
 @dataclass(frozen=True)
 class Paging:
-    limit: int
-    cursor: str | None = None
+    limit: Annotated[int, Query(ge=1, le=MAX_LIMIT)] = 25
+    cursor: Annotated[str | None, Query(description="The `next` of the last page.")] = None
 
     def of_payments(
         self,
@@ -43,3 +46,6 @@ class Paging:
         if match := re.fullmatch(pattern, self.cursor):
             return [int(number) for number in match.groups()]
         raise InputError("cursor: it is not from this list. Give the `next` of its last page.")
+
+
+Paged = Annotated[Paging, Depends()]

@@ -12,7 +12,8 @@ from market.protocol.listings import Resource
 from market.settings.network import TypedAddress
 from node.operator.rewards import vouchered_pay
 from node.web.dashboard import answers
-from node.web.dashboard.dependencies import Paged, Read
+from node.web.dashboard.paging import Paged
+from node.web.dashboard.sources import Read
 
 MAX_PERIODS = 400
 _DAY = 86_400

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import trio
@@ -57,7 +58,7 @@ class NetworkPoller:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_chain, poll)
             nursery.start_soon(self._read_history)
-            nursery.start_soon(_repeat, self.poll_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+            nursery.start_soon(self._follow_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
 
     async def _follow_chain(self, poll: float) -> None:
         while True:
@@ -68,6 +69,13 @@ class NetworkPoller:
             self._is_stale = not self._is_watched()
             with trio.move_on_after(_IDLE_SECONDS):
                 await self._signal.until(self._is_watched)
+
+    async def _follow_verifiers(self, seconds: float) -> None:
+        while True:
+            self.verifiers = await _in_thread(partial(_attempt, self._list_miners, self.verifiers))
+            if self.verifiers.state == "down":
+                self.online = {}
+            await trio.sleep(seconds)
 
     async def _read_history(self) -> None:
         """Read old blocks into the books. Totals are partial until it reaches the first."""
@@ -95,11 +103,6 @@ class NetworkPoller:
         self.chain = _attempt(self._catch_up, self.chain)
         self.head = None
 
-    def poll_verifiers(self) -> None:
-        self.verifiers = _attempt(self._list_miners, self.verifiers)
-        if self.verifiers.state == "down":
-            self.online = {}
-
     def _catch_up(self) -> None:
         if self.chain.state != "up":
             # A poster or a node shares these books, and another chain's blocks would corrupt them.
@@ -109,12 +112,6 @@ class NetworkPoller:
 
     def _list_miners(self) -> None:
         self.online = {each.listing.message.miner: each for each in self._survey().resources}
-
-
-async def _repeat(call: Callable[[], None], seconds: float) -> None:
-    while True:
-        await _in_thread(call)
-        await trio.sleep(seconds)
 
 
 async def _in_thread(call: Callable[[], T]) -> T:

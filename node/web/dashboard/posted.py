@@ -15,6 +15,8 @@ from node.system.home import Home
 
 log = logging.getLogger(__name__)
 
+_ACTIVE = (JobState.OPEN, JobState.RUNNING)
+
 
 @dataclass(frozen=True)
 class Posted:
@@ -46,26 +48,22 @@ class PostedJobs:
 
     def _refresh(self, job: Digest, stamp: int) -> _CacheEntry:
         entry = self._cache.get(job)
-        if entry is not None and entry.stamp == stamp and not _may_change_unseen(entry.posted):
+        # An active job is always read again. Killing its process pauses it, but changes no file.
+        is_active = entry and entry.posted and entry.posted.progress.state in _ACTIVE
+        if entry and entry.stamp == stamp and not is_active:
             return entry
         folder = JobFolder(self._folder / job)
         try:
             record = folder.record()
             is_ours = record.network.domain == self._domain
-            return _CacheEntry(
-                stamp, Posted(record, folder.current_progress()) if is_ours else None
-            )
+            posted = Posted(record, folder.current_progress()) if is_ours else None
+            return _CacheEntry(stamp, posted)
         except (TensorbidError, OSError) as error:
             if not folder.has_started():
                 # The job's folder may still be being written.
                 return _CacheEntry(-1, None)
             log.warning("%s", error)
             return _CacheEntry(stamp, None)
-
-
-def _may_change_unseen(posted: Posted | None) -> bool:
-    """Return whether the job is active. Killing its process pauses it, but changes no file."""
-    return posted is not None and posted.progress.state in (JobState.OPEN, JobState.RUNNING)
 
 
 def _stamps(jobs: Path) -> dict[Digest, int]:

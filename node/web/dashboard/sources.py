@@ -1,21 +1,61 @@
 """Opens everything that the dashboard reads."""
 
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from pathlib import Path
+from typing import Annotated, Self
+
+from fastapi import Depends, Request
 
 from ledger.books import Books
 from ledger.keys import stated_address
+from market.base.errors import InputError, TensorbidError
 from market.settings.network import Network
 from node.operator.config import NodeFiles
 from node.operator.connecting import open_view
 from node.operator.survey import require_supply
-from node.runtime.connection import open_books
+from node.runtime.connection import books_schema, open_books
 from node.system.home import Home
 from node.web.dashboard.answers import Node
-from node.web.dashboard.miners import HomeMiners, node_books
 from node.web.dashboard.poller import NetworkPoller
 from node.web.dashboard.posted import PostedJobs
+
+
+def node_books(files: NodeFiles, network: Network) -> Books:
+    """Open a node's books without unlocking its key."""
+    if files.config.books is None:
+        return open_books(files.data, network)
+    if (address := stated_address(files.keystore)) is None:
+        raise InputError(
+            f"{files.keystore} does not state its address, by which the node's books are "
+            "found. Leave out --config."
+        )
+    return Books(books_schema(files.config.books, network, address))
+
+
+class HomeMiners:
+    """The books of a home's miners hold the vouchers that `rewards claim` would redeem."""
+
+    def __init__(self, home: Home, network: Network) -> None:
+        self._home = home
+        self._network = network
+        self._opened: dict[Path, Books] = {}
+        self._lock = threading.Lock()
+
+    def books_for(self, wallet: str) -> list[Books]:
+        """Return the books of the home's and its testnet's miners that pay `wallet`. It blocks."""
+        found = []
+        for config in (self._home.node_config, *self._home.testnet.glob("*/node.toml")):
+            # A home need not have a node, and one that cannot be read adds nothing.
+            with suppress(TensorbidError), self._lock:
+                files = NodeFiles.load(config)
+                if files.config.wallet == wallet and files.data.exists():
+                    if config not in self._opened:
+                        self._opened[config] = node_books(files, self._network)
+                    found.append(self._opened[config])
+        return found
 
 
 @dataclass(frozen=True)
@@ -44,3 +84,12 @@ class Sources:
     @property
     def has_verifier_books(self) -> bool:
         return self.node is not None and self.node.role == "verifier"
+
+
+async def _sources(request: Request) -> Sources:
+    sources: Sources = request.app.state.sources
+    await sources.poller.note_request()
+    return sources
+
+
+Read = Annotated[Sources, Depends(_sources)]

@@ -19,10 +19,9 @@ from market.settings.network import TypedAddress
 from node.poster.records.summary import summarise
 from node.poster.records.verdict import training_warnings
 from node.web.dashboard import answers
-from node.web.dashboard.dependencies import Paged, Read
-from node.web.dashboard.paging import Paging
+from node.web.dashboard.paging import Paged, Paging
 from node.web.dashboard.posted import Posted
-from node.web.dashboard.sources import Sources
+from node.web.dashboard.sources import Read, Sources
 
 _JOB_ID = r"^0x[0-9a-fA-F]{64}$"
 _CURVE_POINTS = 400
@@ -73,12 +72,11 @@ def list_leases(
 def list_audits(sources: Read, paging: Paged) -> answers.Audits:
     """List how many of each lease's tasks were replayed, newest lease first."""
     own = sources.posted.read()
+    page = _leases(sources, own, paging, None, None if sources.has_verifier_books else own.keys())
     if sources.has_verifier_books:
-        page = _leases(sources, own, paging, None, None)
         agreed, differed = sources.books.reports.replays()
         replayed = agreed + differed
         return answers.Audits(**dict(page), source="verifier", replayed=replayed, differed=differed)
-    page = _leases(sources, own, paging, None, own.keys())
     replayed = sum(each.audited for job in own.values() for each in job.progress.leases.values())
     return answers.Audits(**dict(page), source="poster", replayed=replayed, differed=None)
 

@@ -31,7 +31,8 @@ class Access:
             address = HttpAddress.of(host, port)
         except ValueError as error:
             raise InputError(f"{error}.") from None
-        key = _read_key(key_file)
+        text = read_text(key_file, _MAX_FILE_BYTES) if key_file else os.environ.get(KEY_VARIABLE)
+        key = None if text is None else parse_key(text, key_file or KEY_VARIABLE)
         if key is None and not address.is_loopback:
             raise InputError(
                 f"Whoever reaches {address.host} could spend your budget, so it needs an API key. "
@@ -59,8 +60,3 @@ class Access:
                 f"starts it with a key in {KEY_VARIABLE}, and they send that as their API key."
             )
             raise ApiError(advice, HTTPStatus.FORBIDDEN, "not_owner")
-
-
-def _read_key(file: Path | None) -> str | None:
-    text = read_text(file, _MAX_FILE_BYTES) if file else os.environ.get(KEY_VARIABLE)
-    return None if text is None else parse_key(text, file or KEY_VARIABLE)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,6 @@ from node.web.inference.bodies import Body, Chat, Completion, Inference, OpenAiB
 from node.web.inference.exchange import HttpExchange
 from node.web.inference.refusals import ApiError, api_error_for
 from node.web.inference.replies import ApiReply, Choice, TokenText
-from node.web.inference.room import CacheRoom
 from node.web.inference.served import ServedModel
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class App:
         self._admitted = 0
         # A user's module may not be thread-safe, so it runs one request at a time.
         self._running = trio.CapacityLimiter(concurrency if served.writer else 1)
-        self._room = CacheRoom(served.writer.room if served.writer else 0)
+        self._room = _CacheRoom(served.writer.room if served.writer else 0)
         self._reading = trio.CapacityLimiter(1)
         self._answering: set[trio.CancelScope] = set()
         self._answered = Signal()
@@ -59,7 +59,7 @@ class App:
             message = "The server is shutting down."
             raise ApiError(message, HTTPStatus.SERVICE_UNAVAILABLE, "closing")
         except Exception as error:  # noqa: BLE001 - whatever failed, the client gets an answer
-            await exchange.refuse(api_error_for(_first_error(error)))
+            await exchange.refuse(api_error_for(error))
         finally:
             self._answering.remove(answering)
             self._answered.notify()
@@ -152,6 +152,29 @@ class App:
             await _in_thread(self._running, write)
 
 
+class _CacheRoom:
+    """This shares out the stages' memory for KV caches, so that no request overfills a miner."""
+
+    def __init__(self, tokens: int) -> None:
+        self._free = tokens
+        self._freed = threading.Condition()
+        # This is held while waiting, so that small requests cannot keep passing a large one.
+        self._first_in_line = threading.Lock()
+
+    @contextmanager
+    def taken(self, tokens: int) -> Iterator[None]:
+        """Reserve room for tokens. This waits only for running answers, which always end."""
+        with self._first_in_line, self._freed:
+            self._freed.wait_for(lambda: self._free >= tokens)
+            self._free -= tokens
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += tokens
+                self._freed.notify()
+
+
 async def _in_thread(limiter: trio.CapacityLimiter, function: Callable[..., T], *args: Any) -> T:
     """Run a call in a thread that closing can abandon. It holds the limiter until it ends."""
     return await trio.to_thread.run_sync(function, *args, limiter=limiter, abandon_on_cancel=True)  # type: ignore[call-arg]
@@ -166,7 +189,3 @@ def _logged(reply: ApiReply) -> Iterator[None]:
     finally:
         counts = (reply.prompt_tokens, reply.written_tokens, time.monotonic() - began)
         log.info("%s read %d tokens and wrote %d in %.1f s%s.", reply.id, *counts, ending)
-
-
-def _first_error(error: Exception) -> Exception:
-    return _first_error(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

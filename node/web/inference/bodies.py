@@ -83,20 +83,15 @@ class Body(BaseModel):
             return data
         given = {name: value for name, value in data.items() if value is not None}
         for name, value in given.items():
-            if name not in cls.model_fields and not cls._is_harmless(name, value):
+            usual = _NEUTRAL_VALUES.get(name, ())
+            is_neutral = any(type(each) is type(value) and each == value for each in usual)
+            if not (name in cls.model_fields or name in _IGNORED or is_neutral):
                 shown = printable(name, 60)
                 near = get_close_matches(shown, cls.model_fields, 1, 0.8)
                 fix = f"Did you mean {near[0]}?" if near else "Remove it."
                 message = f"This server does not support {shown!r}. {fix}"
                 raise ApiError(message, code="unsupported_parameter", param=shown)
         return given
-
-    @staticmethod
-    def _is_harmless(name: str, value: object) -> bool:
-        usual = _NEUTRAL_VALUES.get(name, ())
-        return name in _IGNORED or any(
-            type(each) is type(value) and each == value for each in usual
-        )
 
 
 class Sampling(Body):

@@ -30,7 +30,6 @@ class HttpExchange:
         self._is_streaming = False
         self._is_answered = False
         self.path: str = scope["path"]
-        self.headers = self._request.headers
 
     def validate_method(self, method: str) -> None:
         if self._request.method != method:
@@ -38,7 +37,8 @@ class HttpExchange:
 
     async def read(self, limit: int) -> bytes:
         """Read the body. It must be JSON, the one type that a web page cannot send unasked."""
-        if self.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
+        kind = self._request.headers.get("content-type", "")
+        if kind.partition(";")[0].strip().lower() != _JSON:
             advice = f"Send the header `Content-Type: {_JSON}`."
             raise ApiError(advice, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         body = bytearray()

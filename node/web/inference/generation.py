@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -56,7 +57,9 @@ def generate(
     """Generate tokens, and sample from `generator` or else from torch's global generator."""
     try:
         model: Any = _ModelStub(decoder)
-        settings = _settings(model.generation_config, generation_config, options)
+        defaults = model.generation_config
+        chosen = {k: v for k, v in vars(generation_config or defaults).items() if v is not None}
+        settings = {**vars(defaults), **chosen, **options}
         _validate_settings(settings, options)
         _validate_inputs(options.get("input_ids") if inputs is None else inputs)
         if settings.get("stop_strings"):
@@ -79,13 +82,6 @@ def validate_tokens(decoder: Decoder, tokens: Sequence[int]) -> None:
         raise InputError("The prompt is empty. Give at least one token.")
     if min(tokens) < 0 or max(tokens) >= size:
         raise InputError(f"The model's token ids are 0 to {size - 1}. Use its own tokenizer.")
-
-
-def _settings(
-    defaults: GenerationConfig, given: GenerationConfig | None, options: Mapping[str, Any]
-) -> dict[str, Any]:
-    chosen = {k: v for k, v in vars(given or defaults).items() if v is not None}
-    return {**vars(defaults), **chosen, **options}
 
 
 def _validate_settings(settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -131,11 +127,11 @@ class _ModelStub(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-c
         """This is never called. `generate` reads from its signature which inputs it takes."""
 
 
+@dataclass(eq=False)
 class _GenerationLoop:
-    def __init__(self, decoder: Decoder, streamer: Any, generator: torch.Generator | None) -> None:
-        self._decoder = decoder
-        self._streamer = streamer
-        self._generator = generator
+    decoder: Decoder
+    streamer: Any
+    generator: torch.Generator | None
 
     def __call__(
         self,
@@ -155,7 +151,7 @@ class _GenerationLoop:
         unsent, is_done = dict(enumerate(prompts)), torch.zeros(len(prompts), dtype=torch.bool)
         self._stream(input_ids)
         with ExitStack() as stack:
-            rows = _Rows(self._decoder, len(prompts), stack)
+            rows = _Rows(self.decoder, len(prompts), stack)
             while unsent:
                 logits = rows.extend(unsent).to(input_ids.device)
                 scores = logits_processor(sequences, logits)
@@ -180,8 +176,8 @@ class _GenerationLoop:
     def _room_after(self, prompts: Sequence[Sequence[int]]) -> int | None:
         """Return how many tokens may follow. The last is never read, so it needs no position."""
         for prompt in prompts:
-            validate_tokens(self._decoder, prompt)
-        length, context = max(map(len, prompts)), context_length(self._decoder)
+            validate_tokens(self.decoder, prompt)
+        length, context = max(map(len, prompts)), context_length(self.decoder)
         if context is not None and length > context:
             raise InputError(
                 f"The prompt has {length:,} tokens, and the model reads {context:,}. Shorten it."
@@ -194,11 +190,11 @@ class _GenerationLoop:
         probabilities = scores.softmax(dim=-1)
         if probabilities.isnan().any():
             raise TaskError("The model's scores are not numbers, or no token is left to choose.")
-        return torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
+        return torch.multinomial(probabilities, 1, generator=self.generator)[:, 0]
 
     def _stream(self, tokens: Tensor) -> None:
-        if self._streamer is not None:
-            self._streamer.put(tokens.cpu())
+        if self.streamer is not None:
+            self.streamer.put(tokens.cpu())
 
 
 def _unpadded(input_ids: Tensor, mask: Tensor | None) -> list[list[int]]:

@@ -46,6 +46,8 @@ class ApiError(TensorbidError):
 
 def api_error_for(error: Exception) -> ApiError:
     match error:
+        case ExceptionGroup():
+            return api_error_for(error.exceptions[0])
         case ApiError():
             return error
         case BudgetSpentError():

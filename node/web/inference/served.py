@@ -101,10 +101,8 @@ class ServedModel:
         if not (length := tensors["input_ids"].numel()):
             raise ApiError("The text is empty. Give at least one token.", param="inputs")
         if length > longest:
-            message = (
-                f"The text has {length:,} tokens, and the model reads {longest:,}. Shorten it."
-            )
-            raise ApiError(message, code="context_length_exceeded", param="inputs")
+            advice = f"The text has {length:,} tokens, and the model reads {longest:,}. Shorten it."
+            raise ApiError(advice, code="context_length_exceeded", param="inputs")
         return tensors
 
 
