@@ -112,15 +112,11 @@ def rebuild_journal(chain: Chain, address: str, nonce: int, patience: float) -> 
     with suppress(RejectedError, BehindError):
         for block in changes(lambda number: chain.nonce(address, number) > nonce, 0, head):
             if found := chain.find_transaction(block, address, nonce):
-                return _describe(chain, found, address, block)
+                fields: dict[str, str | int] = {"from": address, "data": found["input"]}
+                fields |= {name: int(found[name], 16) for name in ("gas", "nonce", "value")}
+                fields["chainId"] = chain.chain_id()
+                if found.get("to"):
+                    fields["to"] = to_checksum_address(found["to"])
+                return Journal(fields=fields, since=block, hashes=(found["hash"],))
     log.warning("%s cannot show what transaction %d from %s did.", chain.name, nonce, address)
     return None
-
-
-def _describe(chain: Chain, transaction: Mapping[str, str], address: str, block: int) -> Journal:
-    fields: dict[str, str | int] = {"from": address, "data": transaction["input"]}
-    fields |= {name: int(transaction[name], 16) for name in ("gas", "nonce", "value")}
-    fields["chainId"] = chain.chain_id()
-    if transaction.get("to"):
-        fields["to"] = to_checksum_address(transaction["to"])
-    return Journal(fields=fields, since=block, hashes=(transaction["hash"],))

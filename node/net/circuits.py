@@ -28,8 +28,8 @@ from libp2p.utils.varint import encode_varint_prefixed
 
 from market.base.errors import PeerError
 from node.net.host import Contact, Host, open_stream
+from node.net.limits import Meter
 from node.net.links import CircuitLink
-from node.net.meter import Meter
 from node.net.pipe import BrokenStreamError, Pipe
 
 log = logging.getLogger(__name__)

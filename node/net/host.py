@@ -23,8 +23,8 @@ from market.base.errors import PeerError, TensorbidError
 from market.protocol.messages import Card
 from market.protocol.signing import Domain, Signed
 from market.settings.network import Verifier
+from node.net.limits import Meter
 from node.net.links import Link, SocketLink
-from node.net.meter import Meter
 from node.net.pipe import NETWORK_ERRORS, Muxer, UnreachableError, abandon
 from node.net.places import MAX_DIRECT_PLACES, Place, expand_wildcard, split_peer
 from node.net.roster import Roster

@@ -19,8 +19,8 @@ from market.protocol.signing import Domain, Signed, sign
 from market.protocol.wire import CALL_SECONDS, Method, Q, R, RefusedError
 from market.settings.network import Network
 from node.net.host import Contact, Host, is_connected, open_stream
+from node.net.limits import Quota
 from node.net.pipe import BrokenStreamError, Frames, UnreachableError
-from node.net.quota import Quota
 
 log = logging.getLogger(__name__)
 

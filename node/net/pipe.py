@@ -12,7 +12,7 @@ from libp2p.network.stream.net_stream import NetStream
 from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, Yamux, YamuxStream
 
 from market.base.errors import PeerError
-from node.net.meter import Meter
+from node.net.limits import Meter, validate_size
 from node.system.waiting import backing_off, shielded
 
 T = TypeVar("T")
@@ -186,8 +186,3 @@ class Frames(Pipe):
         """Return the next frame's tag, and the size of the body that follows."""
         tag_size, body_size = _HEADER.unpack(await self.read_bytes(_HEADER.size))
         return (await self.read_bytes(tag_size)).decode("ascii", "replace"), body_size
-
-
-def validate_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise PeerError(f"a message of {size:,} bytes is over the limit of {limit:,}")

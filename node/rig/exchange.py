@@ -9,6 +9,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
@@ -27,35 +28,29 @@ from node.rig.slots import GradientBucket, GradientSlot, Marks
 _owners: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 
 
+@dataclass(eq=False, repr=False)
 class Exchange:
-    """Every rank makes one exchange, with the same parameters in order, and finishes each step.
+    """Every rank makes one exchange, with the same parameters in order, and finishes each step."""
 
-    `statistics` are tensors to average at each step too, such as BatchNorm's running means.
-    """
+    parameters: Mapping[Tensor, str]
+    peers: RankPeers
+    link: Link
+    reduction: Reduction
+    passes: int = 1
+    statistics: Sequence[Tensor] = ()
+    """These tensors are averaged at each step too, such as BatchNorm's running means."""
+    planner: Planner = cautious_plan
 
-    def __init__(
-        self,
-        parameters: Mapping[Tensor, str],
-        peers: RankPeers,
-        link: Link,
-        reduction: Reduction,
-        *,
-        passes: int = 1,
-        statistics: Sequence[Tensor] = (),
-        planner: Planner = cautious_plan,
-    ) -> None:
-        self.passes = passes
+    def __post_init__(self) -> None:
         self.schedule: Schedule | None = None
-        self._link, self._reduction, self._planner = link, reduction, planner
-        self._peers, self._statistics = peers, statistics
         self._stopwatch: Stopwatch | None = None
         self._hooks: list[RemovableHandle] = []
         self._pending: list[PendingReduction] = []
         # It needs its own group, since its messages and others interleave differently on each rank.
-        self._group = peers.new_group()
+        self._group = self.peers.new_group()
         weakref.finalize(self, _destroy, self._group).atexit = False
         self._slots = [
-            GradientSlot(each, name, self._factor(each)) for each, name in parameters.items()
+            GradientSlot(each, name, self._factor(each)) for each, name in self.parameters.items()
         ]
         self._lay_out([self._slots])
 
@@ -83,7 +78,7 @@ class Exchange:
                 del _owners[id(slot.parameter)]
 
     def _factor(self, parameter: Tensor) -> Tensor:
-        factor = self._reduction.factors(parameter, self._group.size())[0]
+        factor = self.reduction.factors(parameter, self._group.size())[0]
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         return torch.tensor(factor, dtype=dtype, device="cpu")
 
@@ -140,7 +135,7 @@ class Exchange:
 
     def _send_next(self) -> None:
         for buffer in self._messages[self._sent].buffers:
-            self._pending.append(PendingReduction(buffer, self._reduction, self._group))
+            self._pending.append(PendingReduction(buffer, self.reduction, self._group))
         self._sent += 1
 
     def _complete(self) -> None:
@@ -160,13 +155,13 @@ class Exchange:
             slot.reopen(its_marks)
 
     def _merge_statistics(self) -> None:
-        if not self._statistics:
+        if not self.statistics:
             return
         # In float64, equal values have exactly that mean, so a frozen layer's do not drift.
-        sums = torch.cat(list(self._statistics)).double()
+        sums = torch.cat(list(self.statistics)).double()
         dist.all_reduce(sums, group=self._group)
-        parts = (sums / self._group.size()).split_with_sizes(list(map(len, self._statistics)))
-        torch._foreach_copy_(list(self._statistics), parts)
+        parts = (sums / self._group.size()).split_with_sizes(list(map(len, self.statistics)))
+        torch._foreach_copy_(list(self.statistics), parts)
 
     def _send_extras(self, marks: Sequence[Marks]) -> None:
         """Run a second all-reduce for the gradients that grew after they were sent."""
@@ -179,12 +174,12 @@ class Exchange:
             if its_marks.has_extra:
                 self._split(slot.view if its_marks.is_sent else slot.view.zero_())
                 slot.pack_extra()
-                self._pending.append(PendingReduction(slot.segment, self._reduction, self._group))
+                self._pending.append(PendingReduction(slot.segment, self.reduction, self._group))
         self._await_pending()
 
     def _split(self, reduced: Tensor) -> None:
         """Leave each rank with a share that reduces to the same value again."""
-        if not self._reduction.is_average:
+        if not self.reduction.is_average:
             reduced.div_(self._group.size())
 
     def _await_pending(self) -> None:
@@ -212,10 +207,10 @@ class Exchange:
             end = max(filter(math.isfinite, times), default=0.0)
             ready = tuple(min(each, end) for each in times)
             views = (self._slots[number].view for number in order)
-            sizes = tuple(view.numel() * self._reduction.dtype_of(view).itemsize for view in views)
-            plan = self._planner(sizes, ready, self._link)
-            own = Schedule(self._group.size(), self._link, order, sizes, ready, plan, timed.packing)
-        chosen: Schedule = self._peers.gather(own, self._group)[0]
+            sizes = tuple(view.numel() * self.reduction.dtype_of(view).itemsize for view in views)
+            plan = self.planner(sizes, ready, self.link)
+            own = Schedule(self._group.size(), self.link, order, sizes, ready, plan, timed.packing)
+        chosen: Schedule = self.peers.gather(own, self._group)[0]
         return chosen
 
     def _lay_out(self, groups: Sequence[Sequence[GradientSlot]]) -> None:

@@ -36,6 +36,8 @@ class Worker:
 
     most_idle = 16
     """This many other posters' processes are kept, if they fit in half of the worker's memory."""
+    process_type = WorkerProcess
+    """Such a process computes alone, even if this worker is a rig."""
 
     def __init__(self, launch: Launch) -> None:
         self.memory = launch.memory
@@ -117,11 +119,7 @@ class Worker:
             return product
 
     def _new_process(self, launch: Launch) -> WorkerProcess:
-        return self._plain_process(launch)
-
-    def _plain_process(self, launch: Launch) -> WorkerProcess:
-        """Return a process that computes alone, even if this worker is a rig."""
-        return WorkerProcess(launch, self.command)
+        return self.process_type(launch, self.command)
 
     def _all_processes(self) -> list[WorkerProcess]:
         return [*self._processes.values(), *filter(None, [self._spare])]
@@ -201,7 +199,7 @@ class _Fresh(_View):
     async def _perform(self, request: CallRequest) -> Product:
         worker, fill = self._worker, 1 + secrets.randbelow(254)
         changes = {"folder": f"{self._launch.folder}.fresh", "heap_fill": fill}
-        process = worker._plain_process(self._launch.model_copy(update=changes))
+        process = worker.process_type(self._launch.model_copy(update=changes), worker.command)
         async with worker._lock:
             await worker._make_room_for(process)
             try:

@@ -6,8 +6,8 @@ from libp2p.io.exceptions import ConnectionClosedError
 
 from node.net import links
 from node.net.host import is_connected, open_stream
+from node.net.limits import Bucket
 from node.net.links import Link
-from node.net.meter import Bucket
 from node.net.pipe import BrokenStreamError, Frames, Pipe
 from node.net.places import LOOPBACK
 from tests.net.overlays import open_world

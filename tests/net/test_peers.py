@@ -14,7 +14,7 @@ from multiaddr import Multiaddr
 from market.base.errors import PeerError
 from market.base.record import Record
 from market.protocol.wire import CHUNK, ChunkName, Method, RefusedError
-from node.net import quota
+from node.net import limits
 from node.net.host import Contact, open_host, open_stream
 from node.net.peers import MAX_MESSAGE_BYTES, Peers, protocol_of
 from node.net.pipe import Frames
@@ -128,8 +128,8 @@ async def test_a_request_may_be_many_windows_long():
 
 
 async def test_a_peer_over_its_rate_is_refused_and_others_are_not(monkeypatch):
-    monkeypatch.setattr(quota, "BURST_REQUESTS", 4)
-    monkeypatch.setattr(quota, "REQUESTS_A_SECOND", 0)
+    monkeypatch.setattr(limits, "BURST_REQUESTS", 4)
+    monkeypatch.setattr(limits, "REQUESTS_A_SECOND", 0)
     async with node(POSTER) as poster, node(STRANGER) as stranger, node(MINER) as miner:
         for _ in range(3):
             await stranger.call(contact(poster), CHUNK, NAME)
@@ -150,9 +150,9 @@ async def test_an_oversized_request_is_refused_from_its_header():
 
 
 async def test_a_peers_open_requests_are_bounded_in_bytes():
-    budget = quota.Quota()
+    budget = limits.Quota()
     with ExitStack() as held:
-        for _ in range(quota.OPEN_MESSAGES):
+        for _ in range(limits.OPEN_MESSAGES):
             held.enter_context(budget.admit(100, limit=100))
         with pytest.raises(PeerError, match="open requests"):
             held.enter_context(budget.admit(1, limit=100))

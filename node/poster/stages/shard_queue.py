@@ -14,8 +14,7 @@ from market.base.record import Digest
 from market.protocol.lease import Delivery, Lease
 from market.protocol.runs import CALLS_IN_FLIGHT
 from market.protocol.wire import LiveReply, RefusedError
-from node.net.meter import Bucket
-from node.net.quota import REQUESTS_A_SECOND
+from node.net.limits import REQUESTS_A_SECOND, Bucket
 from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.lease import PosterLeaseDriver

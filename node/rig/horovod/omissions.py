@@ -1,7 +1,6 @@
 """These parts of Horovod are left out. Each comes with advice on what to use in its place."""
 
 _ALL_RANKS = "Every call involves all ranks; for a subset, use torch.distributed.new_group."
-_TIMELINE = "Use torch.profiler."
 _HOSTS = "torchrun sets GROUP_RANK, GROUP_WORLD_SIZE and LOCAL_WORLD_SIZE."
 _SCATTER = "Use hvd.allreduce and keep this rank's rows."
 _GATHER = "Call hvd.allgather_async on each tensor."
@@ -13,7 +12,7 @@ ADVICE = {
     "run": "Start the script with `tensorbid rig`.",
     "sparse_allreduce_async": "Reduce tensor.to_dense().",
     **dict.fromkeys(("ProcessSet", "add_process_set", "remove_process_set"), _ALL_RANKS),
-    **dict.fromkeys(("start_timeline", "stop_timeline"), _TIMELINE),
+    **dict.fromkeys(("start_timeline", "stop_timeline"), "Use torch.profiler."),
     **dict.fromkeys(("cross_rank", "cross_size", "is_homogeneous"), _HOSTS),
     **dict.fromkeys(("reducescatter", "reducescatter_async"), _SCATTER),
     **dict.fromkeys(("grouped_reducescatter", "grouped_reducescatter_async"), _SCATTER),

@@ -38,6 +38,7 @@ class ContainerWorker(Worker):
 
     most_idle = 2
     """Each process keeps its poster's images on the disk."""
+    process_type = _EngineProcess
 
     def __init__(self, launch: Launch, settings: Containers, machine: str) -> None:
         super().__init__(launch)
@@ -48,9 +49,6 @@ class ContainerWorker(Worker):
         arguments = launch.encode().decode(), self.settings.model_dump_json(), self._launch.folder
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         return [sys.executable, "-P", "-m", "node.worker.containers.worker", *arguments], passed
-
-    def _plain_process(self, launch: Launch) -> WorkerProcess:
-        return _EngineProcess(launch, self.command)
 
 
 @asynccontextmanager

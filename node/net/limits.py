@@ -1,17 +1,49 @@
-"""A quota limits how much one peer may ask of a node."""
+"""A meter holds a node to its bandwidth, and a quota limits how much one peer may ask of it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
 
 from market.base.errors import PeerError
-from node.net.pipe import validate_size
 
+_BURST_SECONDS = 0.25
 REQUESTS_A_SECOND = 500
 BURST_REQUESTS = 2000
 OPEN_MESSAGES = 4
 """A peer's requests may take up as much memory at once as this many of the largest size."""
+
+
+class Bucket:
+    """This token bucket may be overdrawn, since bytes arrive before they can be counted."""
+
+    def __init__(self, rate: int | None) -> None:
+        self.count = 0
+        self._rate = rate
+        self._repaid_at = -math.inf
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return self._rate is not None and self._repaid_at > trio.current_time()
+
+    def draw(self, size: int) -> None:
+        self.count += size
+        if self._rate is not None:
+            full = trio.current_time() - _BURST_SECONDS
+            self._repaid_at = max(self._repaid_at, full) + size / self._rate
+
+    async def refill(self) -> None:
+        """Wait until the draws so far, and not later ones, are repaid. Callers thus take turns."""
+        if self.is_overdrawn:
+            await trio.sleep_until(self._repaid_at)
+
+
+class Meter:
+    def __init__(self, rate: int | None = None) -> None:
+        self.outgoing = Bucket(rate)
+        self.incoming = Bucket(rate)
+        self.burst = math.inf if rate is None else rate * _BURST_SECONDS
 
 
 class Quota:
@@ -45,3 +77,8 @@ class Quota:
         now = trio.current_time()
         self._tokens = min(BURST_REQUESTS, self._tokens + (now - self._filled) * REQUESTS_A_SECOND)
         self._filled = now
+
+
+def validate_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise PeerError(f"a message of {size:,} bytes is over the limit of {limit:,}")
