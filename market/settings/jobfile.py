@@ -14,17 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from market.base.errors import InputError
 from market.base.record import Digest
 from market.protocol.spec import MAX_NAMED_MINERS
-from market.settings.limits import (
-    LEAST_CONTAINER_MEMORY,
-    MAX_FUEL,
-    MAX_OUTPUT_BYTES,
-    MAX_PROCESSES,
-    MAX_SECONDS,
-    MAX_STEPS,
-    MAX_WASM_MEMORY,
-    Words,
-    is_image_name,
-)
+from market.settings import limits
 from market.settings.network import Tariff, TypedAddress
 from market.settings.reading import (
     AmountText,
@@ -93,7 +83,7 @@ def _name_or_folder(text: str, info: ValidationInfo) -> str:
 
 
 def _name_or_archive(text: str, info: ValidationInfo) -> str:
-    if is_image_name(text.strip()):
+    if limits.is_image_name(text.strip()):
         return text.strip()
     path = beside_file(Path(text), info)
     if not os.path.isfile(path):  # noqa: PTH113  - the name may be too long for a path
@@ -147,7 +137,8 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Pattern = Annotated[RelativePath, BeforeValidator(_not_blank)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,127}$")]
 Setting = Annotated[str, BeforeValidator(_as_text), Field(max_length=4096, pattern=r"^[^\x00]*$")]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Memory = Annotated[Size, AfterValidator(_has_unit)]
+Output = Annotated[Size, Field(ge=1, le=limits.MAX_OUTPUT_BYTES)]
 Decay = Annotated[float, Field(ge=0, le=0.999_999)]
 Epsilon = Annotated[float, Field(ge=1e-16, le=1)]
 Gamma = Annotated[float, Field(gt=0, le=1)]
@@ -157,7 +148,7 @@ class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=1024)] = 8
     alpha: Annotated[int, Field(ge=1)] | None = None
     """The default is twice the rank."""
-    dropout: Share = 0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     targets: Names = ()
     """These modules get adapters. By default, every linear layer but the last does."""
 
@@ -223,7 +214,7 @@ class DataSection(Section):
 
 class TrainSection(Section):
     shards: Annotated[int, Field(ge=1, le=256)] = 2
-    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
+    steps: Annotated[int, Field(ge=1, le=limits.MAX_STEPS)] | None = None
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -257,13 +248,9 @@ class TrainSection(Section):
     """Mirror half of the images."""
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _keys_fit(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give either steps or epochs")
-        return self
-
-    @model_validator(mode="after")
-    def _keys_fit(self) -> Self:
         for key, (kind, names) in _KEYS_OF_SOME.items():
             if getattr(self, key) is not None and (name := getattr(self, kind)) not in names:
                 raise ValueError(
@@ -279,10 +266,10 @@ class TrainSection(Section):
             return self.steps or DEFAULT_STEPS
         rows_a_step = self.shards * self.batch_size * self.accumulate
         steps = math.ceil(Fraction(str(self.epochs)) * rows / rows_a_step)
-        if steps > MAX_STEPS:
+        if steps > (most := limits.MAX_STEPS):
             raise InputError(
                 f"{self.epochs:,.10g} epochs are {steps:,} steps on each shard, over the limit of "
-                f"{MAX_STEPS:,}. Lower [train] epochs to {MAX_STEPS * rows_a_step // rows} or less."
+                f"{most:,}. Lower [train] epochs to {most * rows_a_step // rows} or less."
             )
         return steps
 
@@ -292,20 +279,18 @@ class ProgramSection(Section):
 
     wasm: RelativePath | None = None
     image: Annotated[str, Field(min_length=1), AfterValidator(_name_or_archive)] | None = None
-    arguments: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    arguments: Annotated[limits.Words, BeforeValidator(_as_words)] | None = None
     """These are passed to a WebAssembly module."""
-    command: Annotated[Words, BeforeValidator(_as_words)] | None = None
+    command: Annotated[limits.Words, BeforeValidator(_as_words)] | None = None
     """This is a container's program and its arguments. The default is the image's own."""
     environment: Annotated[dict[VariableName, Setting], Field(max_length=128)] = {}
     shards: Annotated[int, Field(ge=1, le=256)] | None = None
     """The default is one for each miner online that runs such jobs."""
-    fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] | None = None
-    seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] | None = None
-    memory: (
-        Annotated[Size, AfterValidator(_has_unit), Field(lt=2**48), AfterValidator(int)] | None
-    ) = None
-    output: Annotated[Size, Field(ge=1, le=MAX_OUTPUT_BYTES), AfterValidator(int)] | None = None
-    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] | None = None
+    fuel: Annotated[int, Field(ge=1, le=limits.MAX_FUEL)] | None = None
+    seconds: Annotated[int, Field(ge=1, le=limits.MAX_SECONDS)] | None = None
+    memory: Annotated[Memory, Field(lt=2**48), AfterValidator(int)] | None = None
+    output: Annotated[Output, AfterValidator(int)] | None = None
+    processes: Annotated[int, Field(ge=1, le=limits.MAX_PROCESSES)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     machine: Literal["amd64", "arm64"] | None = None
     """A named image was built for this processor."""
@@ -325,9 +310,9 @@ class ProgramSection(Section):
                 raise ValueError(f"{key} is for a job with {kind}. {fix}")
         if self.command and not self.command[0]:
             raise ValueError("the command's first word is empty. Name the program")
-        if self.wasm and (self.memory or 0) > MAX_WASM_MEMORY:
+        if self.wasm and (self.memory or 0) > limits.MAX_WASM_MEMORY:
             raise ValueError("a module can have at most 4 GiB. Lower memory")
-        if self.image and (self.memory or math.inf) < LEAST_CONTAINER_MEMORY:
+        if self.image and (self.memory or math.inf) < limits.LEAST_CONTAINER_MEMORY:
             raise ValueError("a container needs at least 16 MiB. Raise memory")
         return self
 
@@ -363,7 +348,7 @@ class MinersSection(Section):
     ] = ()
     """Only the nodes with these addresses may be hired. By default, any may."""
     device: Literal["cpu", "cuda"] | None = None
-    memory: Annotated[Size, AfterValidator(_has_unit), Field(lt=2**63)] | None = None
+    memory: Annotated[Memory, Field(lt=2**63)] | None = None
     """A miner must give a task at least this much."""
 
 

@@ -141,26 +141,18 @@ class Network(Tariff):
     """If there are any, only they and the verifiers take part."""
 
     @model_validator(mode="after")
-    def _strict_majority(self) -> Self:
+    def _is_workable(self) -> Self:
         size = len(set(self.committee))
         if size != len(self.verifiers):
             raise ValueError("a verifier is listed twice. Remove one")
         if not size < 2 * self.threshold <= 2 * size:
             raise ValueError(f"threshold must be a strict majority of the {size} verifiers")
-        return self
-
-    @model_validator(mode="after")
-    def _whole_chain_or_none(self) -> Self:
         if any((self.rpc_url, self.chain_id, self.token, self.first_block, self.confirmations)):
             for key in ("rpc_url", "chain_id", "token"):
                 if not getattr(self, key):
                     raise ValueError(f"{key!r} is missing, and a chain needs it. Add it")
         elif not self.members:
             raise ValueError("a network with no chain needs members. Add them, or its rpc_url")
-        return self
-
-    @model_validator(mode="after")
-    def _has_a_way_in(self) -> Self:
         if not (self.bootstrap or self.mdns or any("/" in each.peer for each in self.verifiers)):
             raise ValueError(
                 "no peer has an address, so no node could join. Add bootstrap peers, a "

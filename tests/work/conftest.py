@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from market.base.blobs import digest_of
-from market.compute.program.tensors import unpack
-from market.compute.training.batches import with_rows
+from market.compute.program.tensors import TensorSpec, unpack
+from market.compute.training.batches import count_rows, cut, with_rows
 from market.compute.training.checkpoint import merge
 from market.compute.training.plan import Training, merge_step
 from market.compute.training.trainer import Trainer
 from market.settings.jobfile import JobFile, TrainSection
 from market.settings.reading import validate_settings
-from node.poster.data.examples import Examples
+from node.poster.data.examples import Examples, rows_per_block
 from node.poster.models import prepare
 from node.poster.models.dataset import write_dataset
 from node.poster.models.model import Model
@@ -83,13 +83,18 @@ class LocalJob:
         return self.trainer.export(self.blobs[checkpoint], self.blobs[self.prepared.holdout])
 
 
+def examples_of(**arrays):
+    columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
+    return Examples(count_rows(arrays), columns, partial(cut, arrays, rows_per_block(columns)))
+
+
 def prepare_arrays(module, x, y, loss="cross_entropy", **train):
     """`x` may be a dict of inputs. The module itself is used, so lazy layers get their sizes."""
     settings = TrainSection(**{"steps": 20, "batch_size": 8, **train})
     inputs = {f"x.{name}": array for name, array in x.items()} if isinstance(x, dict) else {"x": x}
 
     def write_job(write, scratch):
-        dataset = write_dataset(Examples.of(**inputs, y=y), None, settings, write, scratch)
+        dataset = write_dataset(examples_of(**inputs, y=y), None, settings, write, scratch)
         return ship(Model(module, loss), dataset, settings, write)
 
     return LocalJob(write_job)

@@ -9,11 +9,11 @@ from peft import PeftModel
 from PIL import Image
 
 from market.base.errors import InputError
-from node.poster.data.examples import Examples
 from node.poster.models.heads import in_head_order
 from node.poster.models.huggingface import Pretrained
 from node.poster.models.processors import PretrainedImages
 from tests.pretrained import byte_tokenizer, save_pretrained
+from tests.work.conftest import examples_of
 
 pytestmark = pytest.mark.slow
 SENTENCES = [(f"{'yes ' * n}{w}", w) for n in range(10) for w in ("cat", "dog", "emu")]
@@ -180,7 +180,7 @@ def test_a_folder_of_adapters_is_no_base_for_a_job(prepared, tmp_path):
     ],
 )
 def test_classes_keep_the_outputs_that_a_head_has_for_them(outputs, order):
-    examples = replace(Examples.of(y=np.array([2, 0, 1])), classes=("cat", "dog", "emu"))
+    examples = replace(examples_of(y=np.array([2, 0, 1])), classes=("cat", "dog", "emu"))
     ordered = in_head_order(examples, transformers.BertConfig(id2label=dict(enumerate(outputs))))
     assert list(ordered.classes) == order
     assert [order[number] for number in next(ordered.blocks())["y"]] == ["emu", "cat", "dog"]

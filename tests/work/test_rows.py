@@ -13,16 +13,17 @@ from market.base.errors import InputError
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import joined, permutation
 from node.poster.data import examples
-from node.poster.models import shuffle
+from node.poster.models import dataset
+from tests.work.conftest import examples_of
 
 X = np.random.default_rng(0).standard_normal((37, 4), np.float32)
 Y = X[:, :3].argmax(1)
 
 
 def test_a_shuffle_through_files_equals_one_in_memory(tmp_path, monkeypatch):
-    for module in (examples, shuffle):
+    for module in (examples, dataset):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100)
-    blocks = list(shuffle.shuffled(examples.Examples.of(x=X, y=Y), 7, tmp_path))
+    blocks = list(dataset.shuffled(examples_of(x=X, y=Y), 7, tmp_path))
     order = permutation(len(X), 7, "split")
     np.testing.assert_equal(joined(blocks), {"x": X[order], "y": Y[order]})
     assert len(blocks) > 5

@@ -88,18 +88,13 @@ def _validate(entries: Sequence[ImageEntry]) -> None:
         is_placed = kinds.get(folder) == "folder" and not entry.path.startswith("/")
         is_new = entry.path not in kinds and entry.path not in MOUNTED
         is_short = len(name.encode()) <= _MAX_NAME_BYTES
-        if not (is_plain and is_placed and is_new and is_short and _is_whole(entry, kinds)):
+        is_whole = {
+            "file": not entry.target,
+            "program": not entry.target,
+            "link": not entry.size and entry.target,
+            "alias": not entry.size and kinds.get(entry.target) in ("file", "program"),
+            "folder": not entry.size and not entry.target,
+        }[entry.kind]
+        if not (is_plain and is_placed and is_new and is_short and is_whole):
             raise TaskError(f"the image may not hold {entry.path!r:.80}")
         kinds[entry.path] = entry.kind
-
-
-def _is_whole(entry: ImageEntry, earlier: dict[str, str]) -> bool:
-    match entry.kind:
-        case "file" | "program":
-            return not entry.target
-        case "link":
-            return not entry.size and bool(entry.target)
-        case "alias":
-            return not entry.size and earlier.get(entry.target) in ("file", "program")
-        case "folder":
-            return not entry.size and not entry.target

@@ -9,14 +9,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest
-from market.compute.batch.groups import (
-    PROBE,
-    Outcome,
-    count_outcomes,
-    pack_outcomes,
-    unpack_inputs,
-    unpack_outcomes,
-)
+from market.compute.batch import groups
+from market.compute.batch.groups import PROBE, Outcome
 from market.compute.batch.work import ContainerWork, WasmWork
 from market.protocol.task import Task
 
@@ -27,8 +21,10 @@ W = TypeVar("W", WasmWork, ContainerWork)
 
 
 class _Batch(ABC, Generic[W]):
-    def __init__(self, work: W, read_blob: ReadBlob) -> None:
-        self.work: W = work
+    _work_type: type[W]
+
+    def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
+        self.work: W = self._work_type.read(work)
         self._read = read_blob
 
     @property
@@ -40,11 +36,11 @@ class _Batch(ABC, Generic[W]):
 
     def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
         if task == PROBE:
-            return pack_outcomes([self._probe()]), b""
+            return groups.pack_outcomes([self._probe()]), b""
         if len(task.inputs) != 1:
             raise TaskError("a task of a batch job reads one group of inputs")
-        group = unpack_inputs(self._read(task.inputs[0]), task.units)
-        return pack_outcomes(self.run_all(group)), b""
+        group = groups.unpack_inputs(self._read(task.inputs[0]), task.units)
+        return groups.pack_outcomes(self.run_all(group)), b""
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         """Check the output's format. Its size is up to the program, so none counts as unusual."""
@@ -60,7 +56,7 @@ class _Batch(ABC, Generic[W]):
         return float(ours != theirs)
 
     def _outcomes(self, output: bytes) -> list[Outcome]:
-        return unpack_outcomes(output, self.work, count_outcomes(output))
+        return groups.unpack_outcomes(output, self.work, groups.count_outcomes(output))
 
     def _probe(self) -> Outcome:
         return self.run_all([b""])[0]
@@ -70,8 +66,7 @@ class _Batch(ABC, Generic[W]):
 
 
 class WasmRunner(_Batch[WasmWork]):
-    def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
-        super().__init__(WasmWork.read(work), read_blob)
+    _work_type = WasmWork
 
     def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
         return [self._program.run(stdin) for stdin in group]
@@ -87,8 +82,7 @@ class WasmRunner(_Batch[WasmWork]):
 class ContainerRunner(_Batch[ContainerWork]):
     """This only judges outputs. No sandbox can start an engine, so the node runs containers."""
 
-    def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
-        super().__init__(ContainerWork.read(work), read_blob)
+    _work_type = ContainerWork
 
     def run_all(self, group: Sequence[bytes]) -> list[Outcome]:
         raise TaskError("the lease's class is not one that runs containers")

@@ -11,16 +11,7 @@ from market.base.errors import TaskError
 from market.base.framing import decode_record
 from market.base.record import Digest, Record
 from market.protocol.kinds import CONTAINER, REGISTRY, WASM
-from market.settings.limits import (
-    IMAGE_NAME,
-    LEAST_CONTAINER_MEMORY,
-    MAX_FUEL,
-    MAX_OUTPUT_BYTES,
-    MAX_PROCESSES,
-    MAX_SECONDS,
-    MAX_WASM_MEMORY,
-    Words,
-)
+from market.settings import limits
 
 MAX_WORK_BYTES = 256 << 10
 MAX_MODULE_BYTES = 32 << 20
@@ -44,7 +35,7 @@ Variable = Annotated[str, Field(max_length=8192, pattern=r"^[A-Za-z_][A-Za-z0-9_
 
 class _Work(Record):
     version: Literal[1] = 1
-    output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = 1 << 20
+    output: Annotated[int, Field(ge=1, le=limits.MAX_OUTPUT_BYTES)] = 1 << 20
     """A program may write this many bytes to stdout, and as many to stderr."""
     environment: Annotated[tuple[Variable, ...], Field(max_length=256)] = ()
     """Each variable is written as NAME=value."""
@@ -66,10 +57,10 @@ class WasmWork(_Work):
     needs: ClassVar[tuple[str, ...]] = ()
 
     module: Digest
-    arguments: Words = ()
+    arguments: limits.Words = ()
     """These follow the program's name."""
-    memory: Annotated[int, Field(ge=1 << 16, le=MAX_WASM_MEMORY)] = 256 << 20
-    fuel: Annotated[int, Field(ge=1, le=MAX_FUEL)] = 10**10
+    memory: Annotated[int, Field(ge=1 << 16, le=limits.MAX_WASM_MEMORY)] = 256 << 20
+    fuel: Annotated[int, Field(ge=1, le=limits.MAX_FUEL)] = 10**10
     """An instruction uses about one unit of fuel."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
@@ -91,16 +82,16 @@ class ContainerWork(_Work):
     kind: ClassVar[str] = CONTAINER
     meter: ClassVar[str] = "seconds"
 
-    image: Annotated[str, Field(max_length=400, pattern=IMAGE_NAME)] | None = None
+    image: Annotated[str, Field(max_length=400, pattern=limits.IMAGE_NAME)] | None = None
     files: Digest | None = None
     """This replaces `image` with the blob that the poster made of an image archive."""
-    command: Words = ()
+    command: limits.Words = ()
     """This is the program and its arguments. If it is empty, a named image runs its own."""
     directory: Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00]*$")] | None = None
     machine: Literal["amd64", "arm64"] = "amd64"
-    memory: Annotated[int, Field(ge=LEAST_CONTAINER_MEMORY, lt=2**48)] = 256 << 20
-    seconds: Annotated[int, Field(ge=1, le=MAX_SECONDS)] = 10
-    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 64
+    memory: Annotated[int, Field(ge=limits.LEAST_CONTAINER_MEMORY, lt=2**48)] = 256 << 20
+    seconds: Annotated[int, Field(ge=1, le=limits.MAX_SECONDS)] = 10
+    processes: Annotated[int, Field(ge=1, le=limits.MAX_PROCESSES)] = 64
 
     @model_validator(mode="after")
     def _one_program(self) -> Self:

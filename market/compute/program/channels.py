@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from market.compute.program.graph import Node, Operations, Value
+from market.compute.program.graph import Operations, Value
 from market.compute.program.operators import RANDOM, VIEWS
 from market.compute.program.stand_ins import needs_channels_first
 
@@ -27,7 +27,7 @@ def suits_channels_last(graph: Operations) -> bool:
     """This gives, for each value, the first value that may share its memory."""
     reshaped: set[int] = set()
     for node in graph.nodes:
-        name, first = _name(node), node.arguments.get("self", node.arguments.get("input"))
+        name, first = node.name, node.arguments.get("self", node.arguments.get("input"))
         owner = owners[first.value] if isinstance(first, Value) else len(owners)
         is_write = name.endswith("_") and not name.startswith("_")
         draws_in_order = node.operator in RANDOM and name not in _SAME_DRAWS
@@ -37,7 +37,7 @@ def suits_channels_last(graph: Operations) -> bool:
             reshaped.add(owner)
         is_alias = is_write or node.operator in VIEWS or name in _RESHAPES + _MAY_NOT_COPY
         owners += [owner if is_alias else len(owners)] * len(node.shapes)
-    return any(_name(node) in _CONVOLUTIONS for node in graph.nodes)
+    return any(node.name in _CONVOLUTIONS for node in graph.nodes)
 
 
 def with_channels_last(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,7 +67,3 @@ def _with_channels_first(function: Callable[..., Any], key: str, /, **arguments:
     if isinstance(images, Tensor) and images.ndim > 2 and images.stride(1) == 1:
         arguments[key] = images.contiguous()
     return function(**arguments)
-
-
-def _name(node: Node) -> str:
-    return node.operator.partition(".")[0]

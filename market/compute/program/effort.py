@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from market.base.errors import TaskError
 from market.compute.program import operators
-from market.compute.program.graph import Argument, Node, Operations, Value
+from market.compute.program.graph import Argument, Node, Operations, Value, numbered
 
 STEP = 4_000_000
 CALL = 250_000
@@ -73,14 +73,13 @@ def _wanted_gradients(graph: Operations, trained: Collection[str]) -> Iterator[l
     """Yield, for each node, the values that it reads and that get a gradient through it."""
     tensors = enumerate(graph.tensors, len(graph.batch))
     learning = {number for number, spec in tensors if spec.name in trained}
-    bases, result = bases_of(graph), len(graph.batch) + len(graph.tensors)
-    for node in graph.nodes:
+    bases = bases_of(graph)
+    for result, node in numbered(graph):
         has_gradient = node.grad and node.operator not in operators.WITHOUT_GRADIENT
         wanted = [number for number in node.reads() if has_gradient and bases[number] in learning]
         if wanted:
             # A write through a view makes its base depend on what was written.
             learning.add(bases[result])
-        result += len(node.shapes)
         yield wanted
 
 

@@ -46,6 +46,14 @@ class Node(Record):
     grad: bool = True
     """This is false inside `torch.no_grad()`."""
 
+    @property
+    def name(self) -> str:
+        return self.operator.partition(".")[0]
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.name.endswith("_") and not self.name.endswith("__")
+
     def reads(self) -> Iterator[int]:
         for argument in self.arguments.values():
             for atom in argument if isinstance(argument, tuple) else (argument,):
@@ -79,6 +87,14 @@ class Operations(Record):
         """Return the shape of every value, by its number."""
         inputs = [spec.shape for spec in (*self.batch, *self.tensors)]
         return inputs + [shape for node in self.nodes for shape in node.shapes]
+
+
+def numbered(graph: Operations) -> Iterator[tuple[int, Node]]:
+    """Yield each node with the number of its first result."""
+    number = len(graph.batch) + len(graph.tensors)
+    for node in graph.nodes:
+        yield number, node
+        number += len(node.shapes)
 
 
 class Graph(Operations):

@@ -110,12 +110,9 @@ def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = 
         expected.pop(optional, None)
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):
-            raise TaskError(
-                printable(
-                    f"the {kind} has {found.get(name, 'nothing')} for {name!r:.80}, "
-                    f"where this job has {expected.get(name, 'nothing')}"
-                )
-            )
+            theirs, ours = found.get(name, "nothing"), expected.get(name, "nothing")
+            fault = f"the {kind} has {theirs} for {name!r:.80}, where this job has {ours}"
+            raise TaskError(printable(fault))
     return arrays
 
 

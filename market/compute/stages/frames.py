@@ -48,13 +48,10 @@ def read_frame(kind: type[F], data: bytes) -> tuple[F, Arrays]:
         end = start + spec.bytes
         if end > len(data):
             break
-        arrays[spec.name] = view_array(spec, data, start)
+        array: Array = np.frombuffer(data, spec.dtype, spec.size, start)
+        if spec.dtype == "bool":  # Kernels assume that a boolean's byte is 0 or 1.
+            array = array.view(np.uint8) != 0
+        arrays[spec.name] = array.reshape(spec.shape)
     if end != len(data) or len(arrays) != len(head.arrays):
         raise TaskError(f"the {kind.__name__} does not hold the arrays that it lists")
     return head, arrays
-
-
-def view_array(spec: TensorSpec, data: bytes, start: int) -> Array:
-    array: Array = np.frombuffer(data, spec.dtype, spec.size, start)
-    # Kernels assume that a boolean's byte is 0 or 1.
-    return (array.view(np.uint8) != 0 if spec.dtype == "bool" else array).reshape(spec.shape)

@@ -84,12 +84,8 @@ class _KeysAndValues(transformers.Cache):
 class Skeleton:
     def __init__(self, language: Language, device: torch.device | str = "cpu") -> None:
         if language.library != transformers.__version__:
-            raise TaskError(
-                printable(
-                    f"the job needs transformers {language.library}, "
-                    f"and this node has {transformers.__version__}"
-                )
-            )
+            needed = f"the job needs transformers {language.library}"
+            raise TaskError(printable(f"{needed}, and this node has {transformers.__version__}"))
         with _library_errors("building the model"):
             self.model = _build(language, device)
             config, body = self.model.config, self.model.base_model
@@ -131,9 +127,8 @@ class Skeleton:
     def layer_effort(self, layer: int, rows: int, length: int, past: int) -> int:
         tokens, weights = rows * length, self.products[layer]
         sides = self._sides[layer] if weights else 0
-        effort = (2 * tokens + _LOADED_WEIGHT) * weights + 4 * ELEMENT * tokens * (
-            sides + self.width
-        )
+        effort = (2 * tokens + _LOADED_WEIGHT) * weights
+        effort += 4 * ELEMENT * tokens * (sides + self.width)
         if not 0 < layer < self.head:
             return effort
         scores = tokens * (past + length) * self.heads * 4 * (self.head_width + ELEMENT)
@@ -179,7 +174,7 @@ class Skeleton:
 
 @dataclass
 class Layers:
-    """This is a span of a skeleton's layers, as a `Segment`."""
+    """This is a span of a skeleton's layers. A stage runs it as it does a `GraphSegment`."""
 
     skeleton: Skeleton
     span: LayerSpan
@@ -231,9 +226,6 @@ class Layers:
             for name in _cache_names(block):
                 yield TensorSpec(name=name, dtype="float32", shape=shape)
 
-    def run(self, inputs: Tensors, tensors: Tensors, training: bool) -> Tensors:
-        return self._run(inputs, tensors, training, None)
-
     def extend(
         self, inputs: Tensors, tensors: Tensors, cached: Tensors, past: int
     ) -> tuple[Tensors, int]:
@@ -242,7 +234,7 @@ class Layers:
         if others or len(first) != 1:
             raise TaskError("a cache is for one sequence, with no mask")
         with torch.inference_mode():
-            outputs = self._run(inputs, tensors, False, _KeysAndValues(cached, past))
+            outputs = self.run(inputs, tensors, False, _KeysAndValues(cached, past))
         length = past + first.shape[1]
         shape = (1, self.skeleton.cached_heads, length, self.skeleton.head_width)
         # A state that held keys of another shape could not be opened.
@@ -266,7 +258,7 @@ class Layers:
             raise TaskError(f"a sequence must have from 1 to {skeleton.positions} tokens")
         return size[0], size[1]
 
-    def _run(self, inputs: Tensors, tensors: Tensors, training: bool, cache: Any) -> Tensors:
+    def run(self, inputs: Tensors, tensors: Tensors, training: bool, cache: Any = None) -> Tensors:
         skeleton, span, model = self.skeleton, self.span, self.skeleton.model
         if model.training != training:
             model.train(training)

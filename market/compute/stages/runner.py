@@ -19,18 +19,9 @@ from market.base.record import Digest
 from market.compute.program.interpreter import seed_device, to_tensor, torch_errors
 from market.compute.program.tensors import Arrays
 from market.compute.stages import calls
-from market.compute.stages.calls import (
-    Backward,
-    Cached,
-    Extend,
-    Forward,
-    LayerSpan,
-    Reply,
-    StageCall,
-    State,
-)
+from market.compute.stages.calls import Cached, Forward, LayerSpan, Reply, StageCall, State
 from market.compute.stages.frames import MAX_ARRAYS, read_frame, write_frame
-from market.compute.stages.segments import GraphSegment, Segment, Tensors
+from market.compute.stages.segments import GraphSegment, Tensors
 from market.compute.stages.stage_tensors import StageTensors, to_array
 from market.compute.stages.units import UNIT, backward_effort, units_of, upkeep_effort
 from market.compute.stages.work import StageWork
@@ -101,7 +92,7 @@ class StageSession:
             raise TaskError("the carried state is of a stage that this job does not have")
         self._stage, self._holding = head.stage, work.stages[head.stage]
         self._device = device
-        self._segments: dict[LayerSpan | str, Segment] = {}
+        self._segments: dict[LayerSpan | str, GraphSegment | Layers] = {}
         if self._holding.language:
             _ = self._skeleton  # The library is imported before the weights fill the memory.
         self._held = StageTensors(self._holding, work, saved, read_blob, device)
@@ -124,9 +115,9 @@ class StageSession:
             match head.action:
                 case Forward() as action:
                     reply, results = self._forward(action, arrays, call)
-                case Backward() as action:
+                case calls.Backward() as action:
                     reply, results = self._backward(action, arrays)
-                case Extend() as action:
+                case calls.Extend() as action:
                     results = self._extend(action, arrays)
                 case action:
                     results = self._do_upkeep(action, arrays)
@@ -153,9 +144,9 @@ class StageSession:
         match head.action:
             case Forward(code=code):
                 return self._segment(code).effort(head.arrays)
-            case Extend(span=span, past=past):
+            case calls.Extend(span=span, past=past):
                 return self._layers(span).effort(head.arrays, past)
-            case Backward(ticket=ticket):
+            case calls.Backward(ticket=ticket):
                 if ticket not in self._waiting or not head.arrays:
                     raise TaskError("no forward pass awaits this backward pass, or it is empty")
                 first, forward, _ = _read_forward(self._waiting[ticket].call)
@@ -241,7 +232,7 @@ class StageSession:
             raise TaskError("the graph writes to a tensor through a hidden view")
         return _Pass(inputs, trained, outputs, written)
 
-    def _backward(self, action: Backward, arrays: Arrays) -> tuple[Reply, Arrays]:
+    def _backward(self, action: calls.Backward, arrays: Arrays) -> tuple[Reply, Arrays]:
         waiting = self._waiting.pop(action.ticket)
         _, forward, inputs = _read_forward(waiting.call)
         done = waiting.done or self._run(forward, inputs, waiting.buffers)
@@ -283,7 +274,7 @@ class StageSession:
             storages.add(storage.data_ptr())
         return tuple(index for index in trained if index in gradients)
 
-    def _extend(self, action: Extend, arrays: Arrays) -> Arrays:
+    def _extend(self, action: calls.Extend, arrays: Arrays) -> Arrays:
         span, layers = action.span, self._layers(action.span)
         inputs = {name: to_tensor(array, self._device) for name, array in arrays.items()}
         tensors = {name: self._held.values[index] for name, index in layers.reads.items()}
@@ -321,7 +312,7 @@ class StageSession:
     def _layers(self, span: LayerSpan) -> "Layers":
         return cast("Layers", self._segment(span))
 
-    def _segment(self, code: LayerSpan | str) -> Segment:
+    def _segment(self, code: LayerSpan | str) -> "GraphSegment | Layers":
         segment = self._segments.pop(code, None) or (
             self._skeleton.layers(code, self._holding)
             if isinstance(code, LayerSpan)

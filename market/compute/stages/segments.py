@@ -1,8 +1,7 @@
 """A forward call runs a segment: a stretch of a traced graph, or layers of a language model."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -20,21 +19,6 @@ Tensors = dict[str, Tensor]
 _STATISTICS = ("running_mean", "running_var")
 
 
-class Segment(Protocol):
-    @property
-    def reads(self) -> Mapping[str, int]:
-        """This maps the name of each stage tensor that the segment uses to its index."""
-
-    @property
-    def writes(self) -> Collection[int]:
-        """The segment may change the buffers with these indices."""
-
-    def effort(self, inputs: tuple[TensorSpec, ...]) -> int:
-        """Return the cost of a forward pass, or refuse inputs that do not fit."""
-
-    def run(self, inputs: Tensors, tensors: Tensors, training: bool) -> Tensors: ...
-
-
 class GraphSegment:
     def __init__(self, text: str, holding: Holding, device: torch.device) -> None:
         part = self._part = decode_record(Part, text.encode())
@@ -42,6 +26,7 @@ class GraphSegment:
             raise TaskError("the graph reads a tensor that the stage does not hold")
         indices, first = holding.indices(), len(part.batch)
         self.reads = {spec.name: indices[spec.name] for spec in part.tensors}
+        """This maps the name of each stage tensor that the segment uses to its index."""
         numbered = {first + n: indices[spec.name] for n, spec in enumerate(part.tensors)}
         buffers = {number for number, index in numbered.items() if index >= len(holding.parameters)}
         # Their kernels do not count the write, so nothing else would show where it landed.
@@ -51,11 +36,13 @@ class GraphSegment:
         if written & (numbered.keys() - buffers):
             raise TaskError("the graph writes to a parameter")
         self.writes = {numbered[number] for number in written & buffers}
+        """The segment may change the buffers with these indices."""
         self._overwritten = {part.batch[number].name for number in written if number < first}
         self._program = Program(part, device)
         self._effort = part_effort(part)
 
     def effort(self, inputs: tuple[TensorSpec, ...]) -> int:
+        """Return the cost of a forward pass, or refuse inputs that do not fit."""
         if inputs != self._part.batch:
             raise TaskError("the call's arrays are not those that the graph takes")
         return self._effort
@@ -75,8 +62,7 @@ def part_effort(part: Part) -> int:
 def writes_of(node: Node) -> Iterator[int]:
     """Yield the values that a node changes in place."""
     target = node.arguments.get("self", node.arguments.get("input"))
-    name = node.operator.partition(".")[0]
-    if name.endswith("_") and not name.startswith("_") and isinstance(target, Value):
+    if node.name.endswith("_") and not node.name.startswith("_") and isinstance(target, Value):
         yield target.value
     yield from _statistics(node)
 

@@ -50,7 +50,14 @@ class StageTensors:
                 if (array := saved.pop(f"{role}/{index}", None)) is not None:
                     self._held[role][index] = self.restored(role, index, array)
         self.changed = set(self.values)
-        self._load(holding, read_blob)
+        fresh = {
+            index: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+            for index, spec in enumerate(self.specs)
+            if index not in self.changed
+        }
+        targets = [fresh[n].numpy() if n in fresh else None for n in range(len(self.specs))]
+        read_weights(holding, targets, read_blob)
+        self.values |= {index: tensor.to(device) for index, tensor in fresh.items()}
 
     def restored(self, role: TensorRole, index: int, array: Array) -> Tensor:
         found = array.dtype.name, array.shape
@@ -150,16 +157,6 @@ class StageTensors:
             if name in sizes and index not in tensors:
                 tensors[index] = torch.zeros(sizes[name], device=self._device)
         return {name: self._held[name][index] for name in sizes}
-
-    def _load(self, holding: Holding, read_blob: ReadBlob) -> None:
-        fresh = {
-            index: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
-            for index, spec in enumerate(self.specs)
-            if index not in self.changed
-        }
-        targets = [fresh[n].numpy() if n in fresh else None for n in range(len(self.specs))]
-        read_weights(holding, targets, read_blob)
-        self.values |= {index: tensor.to(self._device) for index, tensor in fresh.items()}
 
 
 def _layout(spec: TensorSpec) -> WeightLayout:

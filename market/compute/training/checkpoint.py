@@ -44,21 +44,14 @@ class Checkpoint:
         size = layout.parameters
         specs = (vector(".weights", size), vector(".momentum", size), *layout.buffers)
         arrays = unpack("checkpoint", blob, specs, optional=".momentum")
-        checkpoint = cls(arrays.pop(".weights"), arrays.pop(".momentum", None), arrays)
-        if not checkpoint.is_usable():
+        limits = {".weights": MAX_WEIGHT, ".momentum": MAX_WEIGHT}
+        if not all(within(array, limits.get(name, MAX_BUFFER)) for name, array in arrays.items()):
             raise TaskError("the checkpoint has a value that is not finite, or is far too large")
-        return checkpoint
+        return cls(arrays.pop(".weights"), arrays.pop(".momentum", None), arrays)
 
     def encode(self) -> bytes:
         moving = {} if self.momentum is None else {".momentum": self.momentum}
         return pack("checkpoint", {".weights": self.weights, **moving, **self.buffers})
-
-    def is_usable(self) -> bool:
-        return (
-            within(self.weights, MAX_WEIGHT)
-            and (self.momentum is None or within(self.momentum, MAX_WEIGHT))
-            and all(within(buffer, MAX_BUFFER) for buffer in self.buffers.values())
-        )
 
     def tensors(self, layout: WeightLayout) -> Arrays:
         places = layout.places()

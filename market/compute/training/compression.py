@@ -11,7 +11,7 @@ import numpy as np
 
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.plan import Compression, WeightLayout
+from market.compute.training.plan import Compression, WeightLayout, end_to_end
 
 MAX_CHANGE = 1e9
 """No usable update comes near this, and merging updates below it cannot overflow."""
@@ -30,21 +30,18 @@ class Codec:
     def __init__(self, layout: WeightLayout, settings: Compression) -> None:
         self._layout = layout
         self._bits = settings.bits
-        self._exact: list[slice] = []
-        self._sparse: list[tuple[slice, int]] = []
-        for spec, place in layout.places():
-            if settings.is_exact(spec):
-                self._exact.append(place)
-            else:
-                self._sparse.append((place, math.ceil(spec.size * settings.density)))
-        kept = sum(count for _, count in self._sparse)
-        levels = (len(self._sparse), 1 << (self._bits - 1))
+        exact, sparse = settings.places(layout)
+        mask_bytes = [-(-length(place) // 8) for place in sparse]
+        counts = [math.ceil(length(place) * settings.density) for place in sparse]
+        # Each weight's place in the vector is paired with its places in the update's arrays.
+        self._exact = list(zip(exact, end_to_end(map(length, exact)), strict=True))
+        self._sparse = list(zip(sparse, end_to_end(mask_bytes), end_to_end(counts), strict=True))
         self._specs = (
             vector(".stamp", STAMP_BYTES, "uint8"),
-            vector(".exact", sum(_length(place) for place in self._exact)),
-            vector(".mask", sum(_mask_bytes(place) for place, _ in self._sparse), "uint8"),
-            vector(".codes", -(-kept * self._bits // 8), "uint8"),
-            TensorSpec(name=".levels", dtype="float32", shape=levels),
+            vector(".exact", sum(map(length, exact))),
+            vector(".mask", sum(mask_bytes), "uint8"),
+            vector(".codes", -(-sum(counts) * self._bits // 8), "uint8"),
+            TensorSpec(name=".levels", dtype="float32", shape=(len(sparse), 1 << (self._bits - 1))),
             *layout.buffers,
         )
 
@@ -52,22 +49,18 @@ class Codec:
         """Take what is sent out of `change`, which is left holding the residual."""
         arrays = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in self._specs}
         arrays |= {".stamp": np.frombuffer(stamp, np.uint8), **buffers}
-        start = 0
-        for place in self._exact:
-            arrays[".exact"][start : start + _length(place)] = change[place]
+        for place, in_exact in self._exact:
+            arrays[".exact"][in_exact] = change[place]
             change[place] = 0
-            start += _length(place)
         codes = np.zeros(len(arrays[".codes"]) * 8 // self._bits, np.uint8)
-        mask_start = code_start = 0
-        for (place, count), levels in zip(self._sparse, arrays[".levels"], strict=True):
+        for (place, in_mask, in_codes), levels in zip(self._sparse, arrays[".levels"], strict=True):
             values = change[place]
-            mask = _largest(values, count)
+            mask = _largest(values, length(in_codes))
             chosen = np.flatnonzero(mask)
             levels[:], found = _quantize(values[chosen], self._bits)
             values[chosen] -= _signed(levels).take(found)
-            arrays[".mask"][mask_start : mask_start + _mask_bytes(place)] = np.packbits(mask)
-            codes[code_start : code_start + len(found)] = found
-            mask_start, code_start = mask_start + _mask_bytes(place), code_start + count
+            arrays[".mask"][in_mask] = np.packbits(mask)
+            codes[in_codes][: len(found)] = found
         arrays[".codes"] = _pack_codes(codes, self._bits)
         return pack("update", arrays)
 
@@ -76,34 +69,24 @@ class Codec:
         buffers = {spec.name: arrays[spec.name] for spec in self._layout.buffers}
         if not (is_usable(arrays[".exact"], buffers) and within(arrays[".levels"], MAX_CHANGE)):
             raise TaskError("the update has a value that is not finite, or is far too large")
-        changes: list[tuple[slice, Array | slice, Array]] = []
-        start = 0
-        for place in self._exact:
-            changes.append((place, slice(None), arrays[".exact"][start : start + _length(place)]))
-            start += _length(place)
+        update = Update([(p, slice(None), arrays[".exact"][at]) for p, at in self._exact], buffers)
         codes = _unpack_codes(arrays[".codes"], self._bits)
-        mask_start = code_start = 0
-        for (place, count), levels in zip(self._sparse, arrays[".levels"], strict=True):
-            packed = arrays[".mask"][mask_start : mask_start + _mask_bytes(place)]
-            chosen = np.flatnonzero(np.unpackbits(packed, count=_length(place)).view(bool))
-            if len(chosen) > count:
+        for (place, in_mask, in_codes), levels in zip(self._sparse, arrays[".levels"], strict=True):
+            mask = np.unpackbits(arrays[".mask"][in_mask], count=length(place))
+            chosen = np.flatnonzero(mask.view(bool))
+            if len(chosen) > length(in_codes):
                 raise TaskError("the update changes more entries than this job's density allows")
-            values = _signed(levels).take(codes[code_start : code_start + len(chosen)])
-            changes.append((place, chosen, values))
-            mask_start, code_start = mask_start + _mask_bytes(place), code_start + count
-        return Update(changes, buffers)
+            values = _signed(levels).take(codes[in_codes][: len(chosen)])
+            update.changes.append((place, chosen, values))
+        return update
 
 
 def is_usable(change: Array, buffers: Arrays) -> bool:
     return within(change, MAX_CHANGE) and all(within(b, MAX_BUFFER) for b in buffers.values())
 
 
-def _length(place: slice) -> int:
+def length(place: slice) -> int:
     return int(place.stop - place.start)
-
-
-def _mask_bytes(place: slice) -> int:
-    return -(-_length(place) // 8)
 
 
 def _largest(values: Array, count: int) -> Array:

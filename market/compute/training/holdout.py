@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
-import numpy as np
 import torch
 
 from market.base.blobs import ReadBlob
@@ -74,7 +73,8 @@ def score(
         loss, rows = loss + mean.item() * count_rows(batch), rows + count_rows(batch)
         if counts:
             hits += counts[0].cpu()
-            answers.update(_count_labels(batch, holdout.ignored_label))
+            targets = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
+            answers.update(targets[targets != holdout.ignored_label].tolist())
         if most is not None and rows >= most:
             break
     if not math.isfinite(loss):
@@ -102,12 +102,6 @@ def _batches(
             specs = with_rows(holdout.columns, chunk.rows)
             rows = unpack("held-out chunk", read_blob(chunk.digest), specs)
             yield from ((program, batch) for batch in cut(rows, part.graph.batch[0].shape[0]))
-
-
-def _count_labels(batch: Arrays, ignored: int) -> dict[int, int]:
-    labels = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
-    values, counts = np.unique(labels[labels != ignored], return_counts=True)
-    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _fixed(holdout: Holdout, read_blob: ReadBlob) -> Arrays:

@@ -7,15 +7,8 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from market.base.record import Record
-from market.settings.jobfile import (
-    ADAM_FAMILY,
-    Decay,
-    Epsilon,
-    Gamma,
-    OptimizerName,
-    ScheduleName,
-    TrainSection,
-)
+from market.settings import jobfile
+from market.settings.jobfile import Decay, Epsilon, Gamma, OptimizerName, ScheduleName, TrainSection
 from market.settings.limits import MAX_STEPS
 
 _DEFAULTS: dict[OptimizerName, dict[str, float]] = {
@@ -63,7 +56,7 @@ class Optimizer(Record):
     def of(cls, train: TrainSection, default_lr: float | None = None) -> Self:
         """Use `default_lr` if the job states no rate and its optimiser is in the Adam family."""
         defaults = _DEFAULTS[train.optimizer]
-        if default_lr and train.optimizer in ADAM_FAMILY:
+        if default_lr and train.optimizer in jobfile.ADAM_FAMILY:
             defaults = defaults | {"lr": default_lr}
         given = train.model_dump(include=set(cls.model_fields), exclude_none=True)
         return cls.model_validate({"name": train.optimizer, **defaults, **given})

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from market.compute.program import operators
 from market.compute.program.effort import PARAMETER, STEP
-from market.compute.program.graph import Graph, Node, Value
+from market.compute.program.graph import Graph, Node, Value, numbered
 from market.compute.training.plan import WeightLayout
 
 Part = Callable[[int], Sequence[Tensor]]
@@ -82,17 +82,16 @@ def find_tallies(graph: Graph, layout: WeightLayout) -> Tallies | None:
     buffers = {number: spec.name for number, spec in tensors if spec.name in kinds}
     averages = {name: 1.0 for name, kind in kinds.items() if kind == "float32"}
     counters = tuple(name for name, kind in kinds.items() if kind == "int64")
-    count = len(graph.batch) + len(graph.tensors)
-    for node in graph.nodes:
+    for first, node in numbered(graph):
         read = [buffers[number] for number in node.reads() if number in buffers]
         momentum = _momentum(node, buffers, len(read))
+        is_count = node.operator == "add_.Tensor" and isinstance(node.arguments.get("other"), int)
         if momentum is not None and all(name in averages for name in read):
             averages |= {name: averages[name] * (1 - momentum) for name in read}
-        elif read and read[0] in counters and _is_count(node):
-            buffers[count] = read[0]
+        elif read and read[0] in counters and is_count:
+            buffers[first] = read[0]
         elif read:
             return None
-        count += len(node.shapes)
     if len(averages) + len(counters) < len(kinds) or graph.loss.value in buffers:
         return None
     return Tallies(averages, counters)
@@ -108,27 +107,19 @@ def _momentum(node: Node, buffers: dict[int, str], reads: int) -> float | None:
     return None
 
 
-def _is_count(node: Node) -> bool:
-    return node.operator == "add_.Tensor" and isinstance(node.arguments.get("other"), int)
-
-
 def _may_write_weights(graph: Graph, layout: WeightLayout) -> bool:
     """Whether even a frozen weight may change. A miss would set a rig against its verifiers."""
     buffers = {spec.name for spec in layout.buffers}
     tensors = enumerate(graph.tensors, len(graph.batch))
     shared = {number for number, spec in tensors if spec.name not in buffers}
-    count = len(graph.batch) + len(graph.tensors)
-    for node in graph.nodes:
-        name = node.operator.partition(".")[0]
-        is_in_place = name.endswith("_") and not name.endswith("__")
+    for first, node in numbered(graph):
         # An instance norm writes its statistics back even when it is not training.
-        updates = name != "batch_norm" or node.arguments.get("training") is not False
-        written = _values(node, *["self"] * is_in_place, *_RUNNING * updates)
+        updates = node.name != "batch_norm" or node.arguments.get("training") is not False
+        written = _values(node, *["self"] * node.is_in_place, *_RUNNING * updates)
         if shared.intersection(written):
             return True
-        if not is_in_place and node.operator not in _FRESH and shared.intersection(node.reads()):
-            shared.update(range(count, count + len(node.shapes)))
-        count += len(node.shapes)
+        if not (node.is_in_place or node.operator in _FRESH or shared.isdisjoint(node.reads())):
+            shared.update(range(first, first + len(node.shapes)))
     return False
 
 

@@ -1,6 +1,7 @@
 """Describe a training job as every party knows it, and derive its tasks, with no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,12 +9,7 @@ from pydantic import Field, model_validator
 from market.base.blobs import MAX_BLOB_BYTES
 from market.base.record import Digest, Record
 from market.compute.program.graph import MAX_COLUMNS, Part
-from market.compute.program.tensors import (
-    TensorSpec,
-    packed_bytes,
-    vector,
-    versions_up_to,
-)
+from market.compute.program.tensors import TensorSpec, packed_bytes, vector, versions_up_to
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
 from market.compute.training.frozen import Frozen
@@ -33,6 +29,11 @@ MODEL_PREFIX = "model."
 
 Specs = Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_TENSORS)]
 ShardChunks = Annotated[tuple[Chunk, ...], Field(min_length=1, max_length=MAX_CHUNKS)]
+
+
+def end_to_end(sizes: Iterable[int]) -> list[slice]:
+    """Return the places of pieces of these sizes in one vector."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 class WeightLayout(Record):
@@ -64,11 +65,7 @@ class WeightLayout(Record):
 
     def places(self) -> list[tuple[TensorSpec, slice]]:
         """Return where each weight lies in the vector."""
-        places, start = [], 0
-        for spec in self.weights:
-            places.append((spec, slice(start, start + spec.size)))
-            start += spec.size
-        return places
+        return list(zip(self.weights, end_to_end(s.size for s in self.weights), strict=True))
 
 
 class Compression(Record):
@@ -80,8 +77,10 @@ class Compression(Record):
     state_bits: Literal[16, 32] = 32
     """At 16, the carried state is rounded to bfloat16 after each task, which halves an audit."""
 
-    def is_exact(self, weight: TensorSpec) -> bool:
-        return self.density == 1 or weight.size <= self.exact_up_to
+    def places(self, layout: WeightLayout) -> tuple[list[slice], list[slice]]:
+        """Return the places of the weights that travel exactly, and those of the others."""
+        most, places = MAX_PARAMETERS if self.density == 1 else self.exact_up_to, layout.places()
+        return [p for s, p in places if s.size <= most], [p for s, p in places if s.size > most]
 
 
 class Merge(Record):
@@ -183,7 +182,7 @@ class Training(Record):
         return sum(phase.rounds * phase.steps for phase in self.phases)
 
     @property
-    def rounds(self) -> Sequence[range]:
+    def rounds(self) -> Rounds:
         return Rounds(self.phases)
 
     @property

@@ -5,15 +5,14 @@ Sent one by one, the updates would cost the poster the square of their number.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
 
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.compression import MAX_CHANGE, Codec, is_usable
-from market.compute.training.plan import Training
+from market.compute.training.compression import MAX_CHANGE, Codec, is_usable, length
+from market.compute.training.plan import Training, end_to_end
 
 _BLOCK = 256
 """This many entries share a scale."""
@@ -41,10 +40,11 @@ class Mean:
 
     def encode(self, training: Training) -> bytes:
         """Round each entry to eight bits, except in the tensors that updates carry exactly."""
-        exact, rounded = _places(training)
-        blocks = np.zeros((sum(map(_blocks, rounded)), _BLOCK), np.float32)
-        for place, start in _starts(rounded):
-            blocks.reshape(-1)[start : start + place.stop - place.start] = self.change[place]
+        exact, rounded = training.compression.places(training.layout)
+        counts = list(map(_blocks, rounded))
+        blocks = np.zeros((sum(counts), _BLOCK), np.float32)
+        for place, rows in zip(rounded, end_to_end(counts), strict=True):
+            blocks[rows].reshape(-1)[: length(place)] = self.change[place]
         scales = np.maximum(np.abs(blocks).max(1, keepdims=True) / _LARGEST_CODE, _SMALLEST_SCALE)
         arrays = {
             ".exact": np.concatenate([self.change[:0], *(self.change[place] for place in exact)]),
@@ -55,12 +55,12 @@ class Mean:
 
     @classmethod
     def decode(cls, training: Training, blob: bytes) -> Self:
-        exact, rounded = _places(training)
-        count = sum(map(_blocks, rounded))
+        exact, rounded = training.compression.places(training.layout)
+        counts = list(map(_blocks, rounded))
         specs = (
-            vector(".exact", sum(place.stop - place.start for place in exact)),
-            TensorSpec(name=".codes", dtype="int8", shape=(count, _BLOCK)),
-            TensorSpec(name=".scales", dtype="float32", shape=(count, 1)),
+            vector(".exact", sum(map(length, exact))),
+            TensorSpec(name=".codes", dtype="int8", shape=(sum(counts), _BLOCK)),
+            TensorSpec(name=".scales", dtype="float32", shape=(sum(counts), 1)),
             *training.layout.buffers,
         )
         buffers = unpack("mean", blob, specs)
@@ -69,27 +69,16 @@ class Mean:
         if not (is_usable(values / 2, buffers) and within(scales, MAX_CHANGE)):
             raise TaskError("the mean has a value that is not finite, or is far too large")
         change, blocks = np.empty(training.layout.parameters, np.float32), codes * scales
-        for place, start in _starts(rounded):
-            change[place] = blocks.reshape(-1)[start : start + place.stop - place.start]
+        for place, rows in zip(rounded, end_to_end(counts), strict=True):
+            change[place] = blocks[rows].reshape(-1)[: length(place)]
         for place in exact:
-            change[place], values = np.split(values, [place.stop - place.start])
+            change[place], values = np.split(values, [length(place)])
         return cls(change, buffers)
 
 
-def _places(training: Training) -> tuple[list[slice], list[slice]]:
-    """Return the places of the weights that travel exactly, and those of the others."""
-    places, is_exact = training.layout.places(), training.compression.is_exact
-    return [p for s, p in places if is_exact(s)], [p for s, p in places if not is_exact(s)]
-
-
 def _blocks(place: slice) -> int:
-    return int(-(-(place.stop - place.start) // _BLOCK))
-
-
-def _starts(places: Sequence[slice]) -> list[tuple[slice, int]]:
-    """Start a new block for each weight, since the weights' changes differ in size."""
-    starts = accumulate((_BLOCK * _blocks(place) for place in places), initial=0)
-    return list(zip(places, starts, strict=False))
+    """Count a weight's blocks. Weights share none, since their changes differ in size."""
+    return -(-length(place) // _BLOCK)
 
 
 def _mean_buffer(values: list[Array], shares: Sequence[int]) -> Array:

@@ -35,8 +35,7 @@ class Phase(Record):
     steps: Annotated[int, Field(ge=1, le=MAX_ROUND_STEPS)]
 
 
-def settling_steps(steps: int) -> float:
-    return min(SETTLING_SHARE * steps, _MOST_SETTLING_STEPS)
+Phases = tuple[Phase, ...]
 
 
 def first_round_steps(steps: int, parameters: int, effort: int) -> int:
@@ -48,25 +47,26 @@ def first_round_steps(steps: int, parameters: int, effort: int) -> int:
     return min(worthwhile, max(int(steps * share), 2))
 
 
-def even_phases(steps: int, length: int) -> tuple[Phase, ...]:
+def even_phases(steps: int, length: int) -> Phases:
     phases = ((steps // length, length), (1, steps % length))
     return tuple(Phase(rounds=count, steps=size) for count, size in phases if count and size)
 
 
-def growing_phases(steps: int, first: int) -> tuple[Phase, ...]:
+def growing_phases(steps: int, first: int) -> Phases:
     """A round that starts at step t has about `first` x (1 + (t / settling steps)^2) steps."""
     longest = min(_MOST_GROWTH * first, _LONGEST_ROUND)
+    settling = min(SETTLING_SHARE * steps, _MOST_SETTLING_STEPS)
     lengths, done, length = list[int](), 0, first
     while done < steps and length < longest:
         lengths.append(min(length, steps - done))
         done += lengths[-1]
-        wanted = min(int(first * (1 + (done / settling_steps(steps)) ** 2)), longest)
+        wanted = min(int(first * (1 + (done / settling) ** 2)), longest)
         length = wanted if wanted >= min(_COARSENESS * length, longest) else length
     early = (Phase(rounds=len(list(run)), steps=size) for size, run in groupby(lengths))
     return (*early, *even_phases(steps - done, longest))
 
 
-def momentum_ramp(phases: Sequence[Phase]) -> range:
+def momentum_ramp(phases: Phases) -> range:
     """Return the steps over which a merge's momentum rises.
 
     A long round damps its own oscillations, so momentum only speeds it along. Over rounds of a few
@@ -86,7 +86,7 @@ def momentum_ramp(phases: Sequence[Phase]) -> range:
 class Rounds(Sequence[range]):
     """This works out each round's steps on demand, since a job may have millions of rounds."""
 
-    def __init__(self, phases: tuple[Phase, ...]) -> None:
+    def __init__(self, phases: Phases) -> None:
         self._phases = phases
 
     def __len__(self) -> int:

@@ -21,6 +21,7 @@ from market.compute.program.graph import MAX_GRAPH_BYTES, Graph
 from market.compute.program.interpreter import Program, seed_device, to_tensor, torch_errors
 from market.compute.program.tensors import Array, Arrays, pack, unpack
 from market.compute.training import holdout as holdouts
+from market.compute.training import parts
 from market.compute.training.batches import Chunk, Stream, cut, with_rows
 from market.compute.training.checkpoint import Checkpoint, derive, pool
 from market.compute.training.compression import STAMP_BYTES, Codec, is_usable
@@ -28,15 +29,7 @@ from market.compute.training.frozen import read_frozen
 from market.compute.training.learning import power
 from market.compute.training.means import LabelCounter, totals_spec
 from market.compute.training.optimizers import DIVERGED, State, apply_gradient, learning_rate
-from market.compute.training.parts import (
-    Alone,
-    Tallies,
-    Team,
-    common_effort,
-    find_tallies,
-    is_affordable,
-    total_effort,
-)
+from market.compute.training.parts import Alone, Tallies, Team
 from market.compute.training.plan import PROBE_STEPS, Training
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
@@ -88,12 +81,12 @@ class Trainer:
         if count == 1 or tallies is None:
             return None
         layout = self.training.layout
-        common = common_effort(layout)
+        common = parts.common_effort(layout)
         return Split(
             parts=count,
             part_effort=trainer._effort - common,
             common_effort=common,
-            whole_effort=total_effort(self._effort, self.training.accumulate, layout),
+            whole_effort=parts.total_effort(self._effort, self.training.accumulate, layout),
             size=4 * layout.parameters,
             is_optional=trainer is not self,
         )
@@ -233,7 +226,7 @@ class Trainer:
     def _in_parts(self) -> "Trainer":
         trainer = Trainer(self.training.in_parts().encode(), self._read_blob, str(self._device))
         count, layout = trainer.training.accumulate, self.training.layout
-        if not is_affordable(self._effort, trainer._effort, count, layout):
+        if not parts.is_affordable(self._effort, trainer._effort, count, layout):
             raise TaskError("the job's parts take far more operations than its whole batch")
         return trainer
 
@@ -259,7 +252,7 @@ class Trainer:
 
     @cached_property
     def _tallies(self) -> Tallies | None:
-        return find_tallies(self._graph, self.training.layout)
+        return parts.find_tallies(self._graph, self.training.layout)
 
     @cached_property
     def _frozen(self) -> Arrays:
@@ -339,9 +332,9 @@ class Trainer:
 
 
 @lru_cache(maxsize=4096)
-def _remaining_weight(kept: float, parts: int) -> float:
-    """Return the weight that a term keeps in a running average after `parts` more updates."""
-    return power(kept, parts) if parts else 1
+def _remaining_weight(kept: float, updates: int) -> float:
+    """Return the weight that a term keeps in a running average after this many more `updates`."""
+    return power(kept, updates) if updates else 1
 
 
 def _norm(arrays: Iterable[Array]) -> float:

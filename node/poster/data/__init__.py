@@ -19,8 +19,6 @@ from node.poster.data.files import files_under, is_gzipped, suffix, text_pieces,
 from node.poster.data.items import read_items
 from node.poster.data.texts import language_model_rows
 
-__all__ = ["read_dataset", "read_examples"]
-
 _OTHER_FORMATS = {
     (b"\xd0\xcf\x11\xe0",): "This is an Excel workbook. Save the sheet as CSV.",
     (b"\x93NUMPY",): "This is a single array. Save two with numpy.savez(path, x=x, y=y).",
@@ -127,7 +125,7 @@ def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples |
             raise DataError('The labels of images are classes. Set [model] loss = "cross_entropy".')
         examples = read_images(folder, in_classes, reading, scratch, like)
         left_out = _unused_files(files, in_classes, "not an image in a class's folder")
-        return replace(examples, format="images", left_out=left_out)
+        return replace(examples, left_out=left_out)
     texts = [parts for parts in files if suffix(Path(parts[-1])) in _TEXT_SUFFIXES]
     # A note beside images or tables is not the data.
     if 2 * len(texts) <= len(files):
@@ -186,13 +184,9 @@ def _check_kind(like: Examples | None, *, has_features: bool) -> None:
         )
 
 
-def _are_texts(*both: Examples) -> bool:
-    """Tell whether all are labelled texts, whose widths `with_one_context` makes equal later."""
-    return all(any(column.name == MASK for column in each.columns) for each in both)
-
-
 def _check_alike(examples: Examples, like: Examples | None) -> Examples:
-    if like is not None and examples.columns != like.columns and not _are_texts(examples, like):
+    # `with_one_context` later gives labelled texts one width.
+    if like and examples.columns != like.columns and not (examples.has(MASK) and like.has(MASK)):
         found, wanted = (
             printable(", ".join(f"{c.name} {c.dtype}{list(c.shape)}" for c in one.columns))
             for one in (examples, like)

@@ -83,7 +83,7 @@ def read_arrays(
     if named:
         labels = _named_labels(y, scratch)
         classes = labels.number(".", like.classes if like else None)
-        return spooled({**spools, LABEL: labels.spool}, classes=classes)
+        return spooled({**spools, LABEL: labels.spool}, classes)
     _check_real(y)
     if categorical is None:
         categorical = _are_classes(y) if reading.chooses_task else y.dtype.kind != "f"

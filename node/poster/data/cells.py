@@ -110,8 +110,13 @@ class NumberReader:
         cells = column.flatten() if is_list(column) else column
         if cells.type != pa.string():
             return _floats(cells)
-        values = self._plain(pc.ascii_trim_whitespace(cells))
-        return self._spelled(cells) if values is None else values
+        if (plain := self._plain(pc.ascii_trim_whitespace(cells))) is not None:
+            return plain
+        encoded = as_text(cells).dictionary_encode()
+        mark = self.mark_for(encoded.dictionary)
+        values = [quantity(cell, mark) for cell in encoded.dictionary.to_pylist()]
+        chosen: Array = np.array(values, np.float64)[encoded.indices.to_numpy()]
+        return chosen
 
     def _plain(self, cells: pa.Array) -> Array | None:
         """Let Arrow read the cells if all are plain numbers, which is many times faster."""
@@ -125,13 +130,6 @@ class NumberReader:
             _floats(cells[:: len(cells) // 64 + 1])
             return _floats(cells)
         return None
-
-    def _spelled(self, cells: pa.Array) -> Array:
-        encoded = as_text(cells).dictionary_encode()
-        mark = self.mark_for(encoded.dictionary)
-        values = [quantity(cell, mark) for cell in encoded.dictionary.to_pylist()]
-        chosen: Array = np.array(values, np.float64)[encoded.indices.to_numpy()]
-        return chosen
 
     def mark_for(self, cells: pa.Array) -> Mark:
         """Return the decimal mark. If no cell has one, either serves, and no search is made."""
@@ -187,13 +185,11 @@ def list_lengths(column: pa.Array) -> Array:
     """Return the length of each cell's list, or -1 where the cell is not a list."""
     if not is_list(column):
         return np.full(len(column), -1)
-    lengths: Array = column.value_lengths().fill_null(-1).to_numpy()
-    return lengths
+    return np.asarray(column.value_lengths().fill_null(-1))
 
 
 def _floats(cells: pa.Array) -> Array:
-    values: Array = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return values
+    return np.asarray(cells.cast(pa.float64(), safe=False))
 
 
 def _matching(columns: list[pa.Array], pattern: str) -> Array:

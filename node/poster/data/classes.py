@@ -82,7 +82,7 @@ class Labels:
         for spelling, name in names.items():
             if name not in numbers:
                 raise DataError(f"{self._first_place(spelling)}: {unknown_class(name, classes)}")
-        self.spool.renumber(np.array([numbers[name] for name in names.values()], np.int64))
+        self.spool.numbers = np.array([numbers[name] for name in names.values()], np.int64)
         return classes
 
     def refuse_quantities_as_text(self, mark: Mark) -> None:

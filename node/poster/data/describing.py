@@ -32,7 +32,7 @@ def describe(source: Examples, held_out: Examples, loss: object, classes: int) -
 def _task(source: Examples, loss: object) -> TaskKind:
     if not isinstance(loss, str):
         return "custom"
-    if source.is_language:
+    if source.has(TOKENS):
         return "language-model"
     return "regression" if loss == "mse" else "classification"
 
@@ -42,7 +42,9 @@ def _first_example(source: Examples) -> dict[str, str]:
     label, example = row.pop(LABEL, None), {}
     if source.decode:
         tokens = row[TOKENS] if TOKENS in row else row[INPUT][row[MASK]]
-        example["input"] = _both_ends(source.decode(tokens.tolist()))
+        text, end = source.decode(tokens.tolist()), _SHOWN_CHARACTERS // 2
+        # A long text loses its middle, since its ends show the special tokens and any cut.
+        example["input"] = text if len(text) <= 2 * end else f"{text[:end]} ... {text[-end:]}"
     elif source.features:
         pairs = zip(source.features[:_SHOWN_VALUES], row[INPUT], strict=False)
         cells = [f"{name}: {_number(value)}" for name, value in pairs]
@@ -53,12 +55,6 @@ def _first_example(source: Examples) -> dict[str, str]:
         is_named = source.classes and not label.ndim
         example["label"] = (source.classes or ())[int(label)] if is_named else _array(label)
     return example
-
-
-def _both_ends(text: str) -> str:
-    """Shorten a text in its middle, since its ends show the special tokens and any cut."""
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 
 def _array(values: Array) -> str:

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Literal, Protocol, Self, cast
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 import numpy as np
 from blake3 import blake3
 
 from market.base.record import Digest
 from market.compute.program.tensors import Array, Arrays, TensorSpec
-from market.compute.training.batches import count_rows, cut
-from market.compute.training.columns import TOKENS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,20 +25,13 @@ def rows_per_block(columns: Sequence[TensorSpec]) -> int:
 
 
 class Tokenizer(Protocol):
-    @property
-    def size(self) -> int:
-        """Every token is below this."""
-
-    @property
-    def padding(self) -> int: ...
-
-    @property
-    def separator(self) -> Sequence[int]:
-        """These tokens follow each text when texts are joined."""
-
-    @property
-    def limit(self) -> int | None:
-        """The model reads at most this many tokens at once, if it states a limit."""
+    size: int
+    """Every token is below this."""
+    padding: int
+    separator: Sequence[int]
+    """These tokens follow each text when texts are joined."""
+    limit: int | None
+    """The model reads at most this many tokens at once, if it states a limit."""
 
     @property
     def start(self) -> Sequence[int]:
@@ -105,19 +95,12 @@ class Examples:
         return [name for name, reason in self.left_out.items() if reason == UNIQUE_ID]
 
     @property
-    def is_language(self) -> bool:
-        """Tell whether the examples are a language model's windows of text."""
-        return any(column.name == TOKENS for column in self.columns)
-
-    @property
     def context(self) -> int | None:
         """Return the number of tokens in one example, if the examples are text."""
         return cast(int | None, self.preprocessing.get("context"))
 
-    @classmethod
-    def of(cls, **arrays: Array) -> Self:
-        columns = tuple(TensorSpec.of(name, array[0]) for name, array in arrays.items())
-        return cls(count_rows(arrays), columns, partial(cut, arrays, rows_per_block(columns)))
+    def has(self, column: str) -> bool:
+        return any(spec.name == column for spec in self.columns)
 
     def digest(self) -> Digest:
         """Hash the values alone, whatever the format and the spelling of a table's names."""

@@ -94,22 +94,18 @@ def whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield rest + "\n"
 
 
-def files_under(folder: Path) -> list[tuple[str, ...]]:
+def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[tuple[str, ...]]:
     """List the relative paths that are not hidden, in an order that every system agrees on."""
-    return list(_walk(folder, (), frozenset()))
-
-
-def _walk(
-    folder: Path, parts: tuple[str, ...], above: frozenset[Path]
-) -> Iterator[tuple[str, ...]]:
     if (real := folder.resolve()) in above:  # A link leads back up.
-        return
+        return []
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    found = []
     for entry in entries:
         if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
             continue
         if entry.is_dir():
-            yield from _walk(folder / entry.name, (*parts, entry.name), above | {real})
+            found += [(entry.name, *parts) for parts in files_under(Path(entry), above | {real})]
         elif entry.is_file() or not Path(entry).exists():  # Reading a broken link will name it.
-            yield (*parts, entry.name)
+            found.append((entry.name,))
+    return found

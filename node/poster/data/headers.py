@@ -5,7 +5,7 @@ from itertools import islice
 
 from node.poster.data.faults import DataError
 from node.poster.data.names import fold, matches, names_classes
-from node.poster.data.numbers import is_number, quantity
+from node.poster.data.numbers import is_number, rough_value
 from node.poster.data.rows import Row, used_width
 
 _LEAST_WORDS_OF_A_TEXT = 3
@@ -72,13 +72,9 @@ def _recurs(name: str, column: Sequence[str]) -> bool:
 
 
 def _is_in_range(name: str, column: Sequence[str]) -> bool:
-    own, *others = (_value(cell) for cell in (name, *column) if is_number(cell))
+    own, *others = (rough_value(cell) for cell in (name, *column) if is_number(cell))
     spread = max(others) - min(others)
     return min(others) - spread <= own <= max(others) + spread
-
-
-def _value(cell: str) -> float:
-    return quantity(cell, ".") or quantity(cell, ",") or 0
 
 
 def _counts_columns(cells: list[str]) -> bool:

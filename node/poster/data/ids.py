@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from node.poster.data.cells import Table, as_text, is_list
-from node.poster.data.numbers import quantity
+from node.poster.data.numbers import rough_value
 
 SAMPLE_ROWS = 10_000
 _LEAST_DISTINCT = 0.9
@@ -42,7 +41,9 @@ def find_ids(table: Table, columns: Sequence[int], label: int) -> list[int]:
     """
     first = next(column for column, name in enumerate(table.names) if name)
     named = {column: share for column in columns if (share := _least_distinct(table.names[column]))}
-    may_count = first in columns and _may_count_rows(table.names[first])
+    # A name as short as x or t is that of a variable.
+    name = table.names[first]
+    may_count = first in columns and len(name) > 2 and not _MEASURE_NAME.search(name)
     suspects = sorted({*named, first} if may_count else named)
     if not suspects:
         return []
@@ -65,25 +66,17 @@ def _least_distinct(name: str) -> float | None:
     return 1 if _AMBIGUOUS_NAME.fullmatch(name) else None
 
 
-def _may_count_rows(name: str) -> bool:
-    """Tell whether the name is neither a measurement's nor a variable's, such as x or t."""
-    return len(name) > 2 and not _MEASURE_NAME.search(name)
-
-
 def _sample(table: Table, columns: list[int]) -> list[list[str]]:
     """Return each column's first cells. The label must be last, as the CSV reader expects."""
     samples: list[list[str]] = [[] for _ in columns]
     rows = 0
     for batch in table.batches(columns):
         for sample, cells in zip(samples, batch.columns, strict=True):
-            sample += _texts(cells[: SAMPLE_ROWS - rows])
+            if not is_list(cells):
+                sample += map(str.strip, as_text(cells[: SAMPLE_ROWS - rows]).to_pylist())
         if (rows := rows + len(batch.rows)) >= SAMPLE_ROWS:
             break
     return samples
-
-
-def _texts(cells: pa.Array) -> list[str]:
-    return [] if is_list(cells) else [cell.strip() for cell in as_text(cells).to_pylist()]
 
 
 def _is_unique(cells: list[str], share: float) -> bool:
@@ -105,7 +98,7 @@ def _predicts(cells: list[str], labels: list[str]) -> bool:
 
     Classes do not count, since a table is often sorted by class.
     """
-    values = [quantity(label, ".") or quantity(label, ",") or 0 for label in labels]
+    values = list(map(rough_value, labels))
     if len(set(values)) < _LEAST_RUN:
         return False
     ranks = [np.unique(each, return_inverse=True)[1] for each in (np.array(cells, float), values)]

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -69,7 +70,8 @@ def read_images(
             x.add(np.stack(block))
             block.clear()
     y.add(np.array([numbers[name] for name in names], np.int64))
-    return spooled({INPUT: x, LABEL: y}, classes=classes, preprocessing=preprocessing)
+    examples = spooled({INPUT: x, LABEL: y}, classes)
+    return replace(examples, preprocessing=preprocessing, format="images")
 
 
 def _classes(names: list[str], like: Examples | None) -> tuple[str, ...]:

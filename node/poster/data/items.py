@@ -95,8 +95,7 @@ def _read(dataset: Any, wanted: Array, scratch: Path, like: Examples | None) -> 
                 labels.add(spellings.tolist(), choices, indices)
             else:
                 spool.add(block)
-    classes = labels.number(".", like.classes if like else None) if labels else None
-    return spooled(spools, classes=classes)
+    return spooled(spools, labels.number(".", like.classes if like else None) if labels else None)
 
 
 def _length(dataset: Any) -> int:
@@ -213,16 +212,12 @@ def _check_alike(row: Arrays, first: Arrays, index: int, first_index: int) -> Ar
             f"{quote_all(list(first))}. Give every item the same parts."
         )
     for name, part in row.items():
-        if _form(part) != _form(first[name]):
+        if (found := _describe(part)) != (wanted := _describe(first[name])):
             raise DataError(
-                f"Item {index}: {name!r} is {_describe(part)}, but in item {first_index} it is "
-                f"{_describe(first[name])}. Pad, resize or convert all items alike."
+                f"Item {index}: {name!r} is {found}, but in item {first_index} it is {wanted}. "
+                "Pad, resize or convert all items alike."
             )
     return row
-
-
-def _form(part: Array) -> object:
-    return "text" if part.dtype.kind == "U" else (part.dtype, part.shape)
 
 
 def _describe(part: Array) -> str:

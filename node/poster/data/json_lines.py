@@ -29,7 +29,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_json(path: Path, reading: Reading) -> Table:
-    is_array = _ARRAY.match(next(text_pieces(path, reading.encoding))) is not None
+    is_array = _ARRAY.match(next(text_pieces(path, reading.encoding)))
     objects = partial(_array_items if is_array else _lines, path, reading.encoding)
     unit = "Item" if is_array else "Line"
     keys = _first_keys(next(objects(), []), reading)

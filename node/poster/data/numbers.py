@@ -44,6 +44,10 @@ def quantity(cell: str, mark: Mark) -> float | None:
     return None if text is None else float(text)
 
 
+def rough_value(cell: str) -> float:
+    return quantity(cell, ".") or quantity(cell, ",") or 0
+
+
 def find_decimal_mark(cells: Iterable[tuple[str, str]], *, semicolons: bool) -> Mark:
     """Return the mark of the first cell that has only one reading, such as 0,5 or 1,234.5.
 

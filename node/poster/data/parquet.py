@@ -40,20 +40,17 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 def _batches(path: Path, stored: list[str], wanted: list[int]) -> Iterator[RowBatch]:
     names, first = [stored[column] for column in wanted], 1
     with _opened(path) as file:
-        for group in range(file.num_row_groups):
-            size = _batch_rows(file.metadata.row_group(group))
-            for batch in file.iter_batches(size, [group], names, use_threads=False):
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            values = sum(group.column(i).num_values for i in range(group.num_columns))
+            group_bytes = max(group.total_byte_size, 2 * values, 1)
+            size = min(max(PIECE_BYTES * group.num_rows // group_bytes, 1), _MAX_BATCH_ROWS)
+            for batch in file.iter_batches(size, [number], names, use_threads=False):
                 batch.validate(full=True)
                 rows = np.arange(first, first + len(batch))
                 first += len(batch)
                 if len(batch):
                     yield RowBatch(rows, [_column(batch.column(name)) for name in names])
-
-
-def _batch_rows(group: pq.RowGroupMetaData) -> int:
-    values = sum(group.column(i).num_values for i in range(group.num_columns))
-    size = max(group.total_byte_size, 2 * values, 1)
-    return int(min(max(PIECE_BYTES * group.num_rows // size, 1), _MAX_BATCH_ROWS))
 
 
 def _column(column: pa.Array) -> pa.Array:

@@ -123,8 +123,10 @@ class RowParser:
         for stand_in, meaning in ((_QUOTED_DELIMITER, self._delimiter), (_QUOTED_LINE_END, "\n")):
             if stand_in in text:
                 cells = pc.replace_substring(cells, stand_in, meaning)
-        used_widths = pc.count_substring(trimmed, self._delimiter).to_numpy()[filled] + 1
-        return Rows(first + filled, cells, offsets[:-1], np.diff(offsets), used_widths)
+        widths = used_widths = np.diff(offsets)
+        if not trimmed.equals(rows):  # Counting is slow, and few files have blank ends of rows.
+            used_widths = pc.count_substring(trimmed, self._delimiter).to_numpy()[filled] + 1
+        return Rows(first + filled, cells, offsets[:-1], widths, used_widths)
 
 
 def _unclosed_quote(row: int) -> DataError:

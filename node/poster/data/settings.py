@@ -1,27 +1,19 @@
 """Passes a job's [data] settings to the readers, and checks that they fit what was read."""
 
 from market.base.errors import InputError
+from market.compute.training.columns import TOKENS
 from market.settings.jobfile import LOSSES, JobFile
 from node.poster.data.examples import Examples, Reading
 
 
 def reading_of(job: JobFile) -> Reading:
     """Gather what a job says about how its files are read."""
-    data, model = job.data, job.model
+    model = job.model
     by_loss = model.loss != "mse" if model.loss in LOSSES else None
     return Reading(
         categorical=model.labels == "classes" if model.labels else by_loss,
         chooses_task=model.loss is None,
-        encoding=data.encoding,
-        header=data.header,
-        quotes=data.quotes,
-        label=data.label,
-        text=data.text,
-        ignore=data.ignore,
-        include=data.include,
-        categories=data.categories,
-        context=data.context,
-        image_size=data.image_size,
+        **job.data.model_dump(exclude={"path", "eval", "normalize"}),
     )
 
 
@@ -44,7 +36,7 @@ def refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
 
 def check_windows(source: Examples, shards: int, *, holds_out: bool) -> None:
     """Refuse a language model's context that leaves a shard without an example."""
-    if source.is_language and source.context and source.count < shards + holds_out:
+    if source.has(TOKENS) and source.context and source.count < shards + holds_out:
         shorter = source.count * source.context // (2 * shards)
         raise InputError(
             f"At {source.context:,} tokens each, the text makes too few examples ({source.count}) "

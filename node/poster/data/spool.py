@@ -17,9 +17,10 @@ class Spool:
         descriptor, name = tempfile.mkstemp(dir=scratch, suffix=".rows")
         os.close(descriptor)
         self._path = Path(name)
-        self._no_rows: Array = np.zeros(0)
-        self._numbers: Array | None = None
+        self._row: Array = np.zeros(())
         self.count = 0
+        self.numbers: Array | None = None
+        """Once this is set, `read` gives `numbers[i]` for each stored value `i`."""
 
     def add(self, rows: Array) -> None:
         """Append rows. All must have one type and shape."""
@@ -31,36 +32,22 @@ class Spool:
                 f"Cannot keep the parsed data in {self._path.parent}: {error.strerror}. "
                 "Free some space there."
             ) from None
-        self._no_rows = rows[:0].copy()
+        self._row = np.empty(rows.shape[1:], rows.dtype)
         self.count += len(rows)
 
-    def renumber(self, numbers: Array) -> None:
-        """Make `read` give `numbers[i]` for each stored value `i`."""
-        self._numbers = numbers
-
     def spec(self, name: str) -> TensorSpec:
-        row = self._no_rows
-        return TensorSpec.model_validate(
-            {"name": name, "dtype": row.dtype.name, "shape": row.shape[1:]}
-        )
+        return TensorSpec.of(name, self._row)
 
     def read(self, start: int, count: int) -> Array:
-        shape = (min(count, self.count - start), *self._no_rows.shape[1:])
-        rows = np.empty(shape, self._no_rows.dtype)
+        rows = np.empty((min(count, self.count - start), *self._row.shape), self._row.dtype)
         with self._path.open("rb") as file:
             file.seek(start * rows[:1].nbytes)
             if file.readinto(rows.reshape(-1).view(np.uint8).data) != rows.nbytes:
                 raise InputError(f"{self._path} was cut short by another program. Try again.")
-        return rows if self._numbers is None else self._numbers[rows]
+        return rows if self.numbers is None else self.numbers[rows]
 
 
-def spooled(
-    spools: Mapping[str, Spool],
-    *,
-    features: tuple[str, ...] | None = None,
-    classes: tuple[str, ...] | None = None,
-    preprocessing: Mapping[str, object] | None = None,
-) -> Examples:
+def spooled(spools: Mapping[str, Spool], classes: tuple[str, ...] | None = None) -> Examples:
     columns = tuple(spool.spec(name) for name, spool in spools.items())
     (count,) = {spool.count for spool in spools.values()}
     size = rows_per_block(columns)
@@ -69,4 +56,4 @@ def spooled(
         for start in range(0, count, size):
             yield {name: spool.read(start, size) for name, spool in spools.items()}
 
-    return Examples(count, columns, blocks, features, classes, preprocessing or {})
+    return Examples(count, columns, blocks, classes=classes)

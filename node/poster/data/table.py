@@ -141,9 +141,9 @@ def _read_features(
         labels.add(batch)
     y, classes = labels.finish(like)
     names = features.names if features else None
-    examples = spooled({INPUT: x, LABEL: y}, features=names, classes=classes)
+    examples = spooled({INPUT: x, LABEL: y}, classes)
     preprocessing = {"categories": categories} if categories else {}
-    return replace(examples, preprocessing=preprocessing, left_out=left_out)
+    return replace(examples, features=names, preprocessing=preprocessing, left_out=left_out)
 
 
 def _left_out(table: Table, reading: Reading, like: Examples | None) -> dict[str, str]:

@@ -28,9 +28,9 @@ _SAFE_CUTS = [re.compile(rf".*\S(?={gap}\S)", re.DOTALL) for gap in (" ", "\n")]
 class Utf8Bytes:
     size = 256
     padding = 0
-    limit = None
+    limit: int | None = None
     start = b""
-    separator = b"\n"
+    separator: Sequence[int] = b"\n"
 
     def encode(self, texts: list[str], limit: int | None) -> list[bytes]:
         return [text[:limit].encode()[:limit] for text in texts]
@@ -115,7 +115,7 @@ def with_one_context(
     source: Examples, held_out: Examples | None, reading: Reading
 ) -> tuple[Examples, Examples | None]:
     """Pad the training and the eval texts to the wider of the two. Other data is left alone."""
-    if held_out is None or MASK not in (column.name for column in source.columns):
+    if held_out is None or not source.has(MASK):
         return source, held_out
     context = max(examples.columns[0].shape[0] for examples in (source, held_out))
     return _widened(source, context, reading), _widened(held_out, context, reading)
@@ -142,12 +142,14 @@ def language_model_rows(
             f"The text has {len(tokens):,} tokens, and one example takes {context + 1:,}. "
             "Add more text, or lower [data] context."
         )
-    examples = spooled({TOKENS: spool}, preprocessing=_preprocessing(reading, context))
+    examples, preprocessing = spooled({TOKENS: spool}), _preprocessing(reading, context)
     # With no start tokens, the rest begins with a token that the last row has predicted.
     dropped = len(tokens) - (not len(start))
     rest = "the last token" if dropped == 1 else f"the last {dropped:,} tokens"
     left_out = {rest: "less than a whole window"} if dropped else {}
-    return replace(examples, decode=tokenizer.decode, left_out=left_out)
+    return replace(
+        examples, preprocessing=preprocessing, decode=tokenizer.decode, left_out=left_out
+    )
 
 
 def _windows(tokens: Array, context: int, start: Array) -> tuple[Array, Array]:

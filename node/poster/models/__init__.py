@@ -119,7 +119,12 @@ def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles
         model = Model(module, loss, floats, files={"model.py": source.encode()})
         normalize = has_features if normalize is None else normalize
     else:
-        model = Model(_call_factory(user_files, str(settings.factory)), loss, ("uint8",))
+        factory = user_files.function(name := str(settings.factory))
+        with user_errors(f"Calling {name}", "It must take no arguments and return the model."):
+            module = factory()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{name} returned {type(module).__name__}. Return an nn.Module.")
+        model = Model(module, loss, ("uint8",))
     if settings.weights:
         load_weights(model.module, settings.weights)
     freeze(model.module, settings.freeze)
@@ -129,15 +134,6 @@ def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles
         raise InputError("[data] normalize is for one input of numbers or pixels. Remove it.")
     is_table = dataset.sample[INPUT].ndim == 2
     return replace(model, scaling=dataset.mean_and_std(INPUT, each=is_table))
-
-
-def _call_factory(user_files: UserFiles, reference: str) -> nn.Module:
-    factory = user_files.function(reference)
-    with user_errors(f"Calling {reference}", "It must take no arguments and return the model."):
-        module = factory()
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{reference} returned {type(module).__name__}. Return an nn.Module.")
-    return module
 
 
 @contextmanager

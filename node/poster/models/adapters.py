@@ -58,12 +58,15 @@ def add_adapters(module: Any, lora: Lora, task: str, whole: list[str]) -> Any:
     """Return the module inside a PEFT wrapper that trains adapters and the `whole` layers."""
     if any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in module.modules()):
         raise InputError("Adapters cannot hold BatchNorm's statistics. Use freeze, not lora.")
+    body = module.base_model.named_modules()
+    linear = [name for name, layer in body if isinstance(layer, nn.Linear | Conv1D)]
     config = peft.LoraConfig(
         task_type=_TASKS.get(task),
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=list(lora.targets) or _linear_layers(module),
+        # Adapter configs usually list layers by the last part of their names.
+        target_modules=list(lora.targets) or sorted({name.rpartition(".")[2] for name in linear}),
         modules_to_save=whole or None,
     )
     with user_errors("Adding adapters", "Check [model] lora.targets."), quietly():
@@ -86,11 +89,3 @@ def save_adapter_config(module: Any, folder: Path, base: str, revision: str | No
 def adapter_state(module: Any) -> dict[str, Tensor]:
     state = module.state_dict(keep_vars=True)
     return dict(peft.get_peft_model_state_dict(module, state, save_embedding_layers=False))
-
-
-def _linear_layers(module: Any) -> list[str]:
-    """Return the last names of the body's linear layers, as adapter configs usually list them."""
-    layers = module.base_model.named_modules()
-    return sorted(
-        {name.rpartition(".")[2] for name, each in layers if isinstance(each, nn.Linear | Conv1D)}
-    )

@@ -3,14 +3,14 @@
 `market.compute.training.means` says why, and `divisors.py` finds the means that need it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from market.compute.program import operators
 from market.compute.program.effort import node_efforts
-from market.compute.program.graph import Graph, Part, Value
+from market.compute.program.graph import Graph, Part, Value, numbered
 from market.compute.program.tensors import Array, TensorSpec
 from market.compute.training.batches import count_rows, cut
 from market.compute.training.means import LabelCounter, totals_input, totals_spec
@@ -18,7 +18,7 @@ from market.compute.training.plan import Means
 from node.poster.models.capture import Captured, capture, constant_name
 from node.poster.models.dataset import Dataset, RowQueue
 from node.poster.models.divisors import Mean, find_means
-from node.poster.models.editing import GraphEditor, numbered, pruned
+from node.poster.models.editing import GraphEditor, pruned
 from node.poster.models.objective import Objective
 
 _CPU = torch.device("cpu")
@@ -83,21 +83,17 @@ def _with_fixed_totals(captured: Captured, averaged: Averaged, totals: Array) ->
 def _averaged(captured: Captured, dataset: Dataset, objective: Objective) -> Averaged | None:
     graph = captured.graph
     trained = {name for name, weight in objective.named_parameters() if weight.requires_grad}
-    means = {
-        number: mean
-        for number, mean in find_means(graph, dataset.extremes).items()
-        if _follows_from_rows(_counter(graph, {number: mean}), trained | captured.written)
-    }
+    changing, means = trained | captured.written, {}
+    for number, mean in find_means(graph, dataset.extremes).items():
+        # The counts must be known before the step, and those of a random mask are not.
+        counter = _counter(graph, {number: mean})
+        is_drawn = any(node.operator in operators.RANDOM for node in counter.nodes)
+        if not is_drawn and changing.isdisjoint(spec.name for spec in counter.tensors):
+            means[number] = mean
     if not means:
         return None
     counter = _counter(graph, means)
     return Averaged(_dividing_by_totals(graph, means, totals_spec(counter)), counter)
-
-
-def _follows_from_rows(counter: Part, changing: Collection[str]) -> bool:
-    """Whether the counts can be known before the step, unlike those of a random mask."""
-    is_drawn = any(node.operator in operators.RANDOM for node in counter.nodes)
-    return not is_drawn and not any(spec.name in changing for spec in counter.tensors)
 
 
 def _counter(graph: Graph, means: dict[int, Mean]) -> Part:

@@ -80,7 +80,8 @@ def _sizes(name: Builtin, dataset: Dataset, loss: Loss) -> dict[str, object]:
     if sample.keys() != {INPUT, LABEL}:
         raise InputError(f"The built-in {name} takes one input, x. For several, write a factory.")
     shape, label_shape = sample[INPUT].shape[1:], sample[LABEL].shape[1:]
-    if not shape or (name != "mlp" and not _is_image(shape)):
+    is_square = len(shape) == 1 and math.isqrt(shape[0]) ** 2 == shape[0] >= SMALLEST_FLAT_IMAGE
+    if not shape or (name != "mlp" and not (is_square or len(shape) in (2, 3))):
         raise InputError(
             f"The built-in {name} cannot take examples of shape {shape}. A cnn takes images and "
             "an mlp takes rows of features; for anything else, write a factory."
@@ -93,9 +94,3 @@ def _sizes(name: Builtin, dataset: Dataset, loss: Loss) -> dict[str, object]:
         "outputs": dataset.classes if has_classes else math.prod(label_shape),
         "rescale": not dataset.is_categorical and loss != "bce",
     }
-
-
-def _is_image(shape: tuple[int, ...]) -> bool:
-    if len(shape) == 1:
-        return shape[0] >= SMALLEST_FLAT_IMAGE and math.isqrt(shape[0]) ** 2 == shape[0]
-    return len(shape) in (2, 3)

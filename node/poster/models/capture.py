@@ -68,14 +68,8 @@ def capture(objective: nn.Module, batch: Arrays) -> Captured:
     """Trace `objective(*columns)`, which returns the loss and perhaps the hits."""
     traced = trace(objective, {name: torch.tensor(array) for name, array in batch.items()})
     part = traced.part
-    loss, *hits = part.results
-    graph = Graph(
-        batch=part.batch,
-        tensors=part.tensors,
-        nodes=part.nodes,
-        loss=loss,
-        hits=hits[0] if hits else None,
-    )
+    results: dict[str, Any] = dict(zip(("loss", "hits"), part.results, strict=False))
+    graph = Graph(batch=part.batch, tensors=part.tensors, nodes=part.nodes, **results)
     arrays = {name: to_array(name, tensor) for name, tensor in traced.tensors.items()}
     return Captured(graph, arrays, traced.written)
 
@@ -150,9 +144,8 @@ def _lifted_tensors(
 ) -> dict[str, tuple[str, Tensor]]:
     """Return the name and value behind each placeholder that is used. Tied tensors share a name."""
     first_names = {id(tensor): name for name, tensor in named_tensors(module).items()}
-    owned = dict(module.named_parameters(remove_duplicate=False)) | dict(
-        module.named_buffers(remove_duplicate=False)
-    )
+    owned: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    owned |= module.named_buffers(remove_duplicate=False)
     used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     tensors = {}
     for spec in program.graph_signature.input_specs:

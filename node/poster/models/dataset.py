@@ -1,5 +1,6 @@
 """Turn a job's examples into each shard's shuffled chunks, and the rows that are held out."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,13 +11,21 @@ import numpy as np
 from market.base.blobs import WriteBlob
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack
-from market.compute.training.batches import MAX_CHUNK_ROWS, MAX_CHUNKS, Chunk, count_rows, joined
+from market.compute.training.batches import (
+    MAX_CHUNK_ROWS,
+    MAX_CHUNKS,
+    Chunk,
+    count_rows,
+    joined,
+    permutation,
+    random_words,
+)
 from market.compute.training.columns import LABEL, TOKENS
 from market.settings.jobfile import TrainSection
-from node.poster.data.examples import Examples
+from node.poster.data.examples import BLOCK_BYTES, Examples
 from node.poster.data.items import RandomExamples
-from node.poster.models.shuffle import shuffled, shuffled_order
 
+_KEY, _ORDER = ".key", "split"
 CHUNK_BYTES = 1_000_000
 HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
@@ -98,7 +107,11 @@ def write_dataset(
     scratch: Path,
 ) -> Dataset:
     """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
-    held = 0 if held_out else _count_held_out(source.count, train)
+    held = 0
+    if not held_out:
+        least, most = HELD_OUT_ROWS
+        seen = train.count_steps(source.count) * train.batch_size * train.accumulate
+        held = max(min(int(source.count * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
     if (trained_rows := source.count - held) < train.shards:
         raise InputError(
             f"The data has too few rows to train on ({trained_rows}, after any are held out) "
@@ -112,7 +125,7 @@ def write_dataset(
     else:
         unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
     if isinstance(source, RandomExamples) and draws > 1:
-        trained = shuffled_order(source.count, train.seed)[held:]
+        trained = permutation(source.count, train.seed, _ORDER)[held:]  # `shuffled` has this order.
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
     writer = _ChunkWriter(source.columns)
     shards = []
@@ -127,12 +140,6 @@ def write_dataset(
 
 def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
     return min(max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), MAX_CHUNK_ROWS)
-
-
-def _count_held_out(rows: int, train: TrainSection) -> int:
-    least, most = HELD_OUT_ROWS
-    seen = train.count_steps(rows) * train.batch_size * train.accumulate
-    return max(min(int(rows * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
 
 
 def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
@@ -201,3 +208,38 @@ class _ChunkWriter:
             flat = (rows[name].reshape(count_rows(rows), -1) for name in self._integers)
             chosen = sorted({int(n) for f in flat for n in (f.min(1).argmin(), f.max(1).argmax())})
             self.extremes = {name: array[chosen] for name, array in rows.items()}
+
+
+def shuffled(examples: Examples, seed: int, scratch: Path) -> Iterator[Arrays]:
+    """Shuffle more rows than fit in memory.
+
+    Each row gets a random key from the seed and its number, and the rows come out in the keys'
+    order. They are first dealt into files by the key's range, so only one file is sorted at a time.
+    """
+    row = np.dtype([(_KEY, "<u8"), *((c.name, c.dtype, c.shape) for c in examples.columns)])
+    buckets = -(-examples.count * row.itemsize // BLOCK_BYTES)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        files = [Path(folder, str(number)) for number in range(buckets)]
+        start = 0
+        for block in examples.blocks():
+            keys = random_words(count_rows(block), seed, _ORDER, start=start)
+            _deal(block | {_KEY: keys}, row, files)
+            start += len(keys)
+        for file in filter(Path.exists, files):
+            rows = np.fromfile(file, row)
+            file.unlink()
+            order = np.argsort(rows[_KEY], kind="stable")
+            yield {column.name: rows[column.name][order] for column in examples.columns}
+
+
+def _deal(block: Arrays, row: np.dtype, files: list[Path]) -> None:
+    places: Array = ((block[_KEY] >> 32) * len(files) >> 32).astype(np.int64)
+    order = np.argsort(places, kind="stable")
+    rows = np.empty(len(order), row)
+    for name, array in block.items():
+        rows[name] = array[order]
+    ends = np.cumsum(np.bincount(places, minlength=len(files)))
+    for file, part in zip(files, np.split(rows, ends[:-1]), strict=True):
+        if len(part):
+            with file.open("ab") as opened:
+                opened.write(part.view(np.uint8).data)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from market.compute.program import operators
 from market.compute.program.effort import bases_of
-from market.compute.program.graph import Argument, Graph, Node, Symbol, Value
+from market.compute.program.graph import Argument, Graph, Node, Symbol, Value, numbered
 from market.compute.program.tensors import Arrays
 from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
-from node.poster.models.editing import GraphEditor, is_in_place, numbered
+from node.poster.models.editing import GraphEditor
 
 _MEAN, _SUM = 1, 2
 _OVER_LABELS = ("cross_entropy_loss.default", "nll_loss_nd.default")
@@ -157,7 +157,7 @@ def _may_vary(mean: LabelMean, graph: Graph, sources: dict[int, Node], extremes:
         return True
     bases = bases_of(graph)
     is_written = any(
-        is_in_place(node) and bases[number] == bases[target.value]
+        node.is_in_place and bases[number] == bases[target.value]
         for number, node in sources.items()
     )
     labels = extremes.get(name)
@@ -171,7 +171,7 @@ def _quotient(node: Node, sources: dict[int, Node]) -> Quotient | None:
     counted, guards = _traced_back(divisor, sources, operators.ARITHMETIC | _CASTS)
     added, _ = _traced_back(dividend, sources, _CASTS | {"neg.default", *_PRODUCTS, *_QUOTIENTS})
     top, bottom = sources.get(added.value), sources.get(counted.value)
-    if top is None or bottom is None or any(map(is_in_place, guards)):
+    if top is None or bottom is None or any(guard.is_in_place for guard in guards):
         return None
     is_sum = top.operator in _SUMS or top.arguments.get("reduction") == _SUM
     is_count = bottom.operator in _SUMS and bottom.shapes == ((),)

@@ -1,26 +1,13 @@
 """Copy a traced graph with calls added, replaced or left out, and renumber its values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 from market.compute.program.effort import bases_of
-from market.compute.program.graph import Argument, Atom, Node, Operations, Part, Value
+from market.compute.program.graph import Argument, Atom, Node, Operations, Part, Value, numbered
 from market.compute.program.tensors import TensorSpec
 
 AnyGraph = TypeVar("AnyGraph", bound=Operations)
-
-
-def numbered(graph: Operations) -> Iterator[tuple[int, Node]]:
-    """Yield each node with the number of its first result."""
-    number = len(graph.batch) + len(graph.tensors)
-    for node in graph.nodes:
-        yield number, node
-        number += len(node.shapes)
-
-
-def is_in_place(node: Node) -> bool:
-    name = node.operator.partition(".")[0]
-    return name.endswith("_") and not name.endswith("__")
 
 
 class GraphEditor:
@@ -81,7 +68,7 @@ def pruned(part: Part) -> Part:
     needed_memory = {bases[number] for number in needed}
     for number, node in reversed(list(numbered(part))):
         is_read = not needed.isdisjoint(range(number, number + len(node.shapes)))
-        if is_read or (is_in_place(node) and bases[number] in needed_memory):
+        if is_read or (node.is_in_place and bases[number] in needed_memory):
             kept.append((number, node))
             needed.update(node.reads())
             needed_memory.update(bases[read] for read in node.reads())

@@ -221,12 +221,13 @@ def _check_equal(
     is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual <= TOLERANCE
     if is_close and moved is None:
         return
+    encoders = (each for each in objective.modules() if isinstance(each, nn.TransformerEncoder))
     if watcher.backward_code and not is_close and what != "the loss":
         fix = (
             f"Tracing drops the hook or autograd.Function{watcher.backward_code}. Write it with "
             "plain operators and detach(), or use the job's clip."
         )
-    elif not moved and any(map(_skips_padding, objective.modules())):
+    elif not moved and any(each.use_nested_tensor and not each.training for each in encoders):
         fix = (
             "A frozen nn.TransformerEncoder in eval() gives zeros for padding, and a job's does "
             "not. Build it with enable_nested_tensor=False."
@@ -238,11 +239,6 @@ def _check_equal(
             "torch in forward. If the module sets itself up in its first call, call it once first."
         )
     raise InputError(f"The exported model does not train like the module: {what} differs. {fix}")
-
-
-def _skips_padding(module: nn.Module) -> bool:
-    is_encoder = isinstance(module, nn.TransformerEncoder)
-    return is_encoder and bool(module.use_nested_tensor) and not module.training
 
 
 def _loss_scale(number: int) -> int:

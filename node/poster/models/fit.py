@@ -31,16 +31,17 @@ def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
 
     def predict(rows: Arrays) -> tuple[Any, Any]:
         with user_errors(doing, fix):
-            return objective.predict(*_tensors(dataset.batch(batch_size, rows)))
+            return objective.predict(*map(torch.tensor, dataset.batch(batch_size, rows).values()))
 
     with torch.no_grad():
         objective.eval()
-        before = _copies(objective)
+        named = named_tensors(objective)
+        before = {name: t.clone() for name, t in named.items() if not (is_lazy(t) or t.is_sparse)}
         output, y = predict(batch)
         if isinstance(objective.loss, str):
             _check_output(objective.loss, logits(output), y, dataset)
         losses = [_loss(objective, output, y)]
-        after_one = _copies(objective, unless_as=before)
+        after_one = {name: t.clone() for name, t in _changed(objective, before).items()}
         # An index that is outside an embedding would otherwise fail on a miner, mid-job.
         extremes = list(cut(dataset.extremes, batch_size)) if dataset.extremes else []
         losses += [_loss(objective, *predict(rows)) for rows in extremes]
@@ -53,8 +54,16 @@ def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
             )
         if after_one:
             _loss(objective, *predict(batch))
-            _undo_counting(objective, before, after_one)
+            # Restore the tensors that every call changes, but not those that the first call set up.
+            for name, tensor in _changed(objective, after_one).items():
+                if tensor.shape == before[name].shape:
+                    tensor.copy_(before[name])
     return objective.predicts_classes(output, y)
+
+
+def _changed(module: nn.Module, copies: dict[str, Tensor]) -> dict[str, Tensor]:
+    named = named_tensors(module)
+    return {name: named[name] for name in copies if not torch.equal(named[name], copies[name])}
 
 
 def _check_precision(objective: Objective) -> None:
@@ -79,28 +88,6 @@ def _fix_for(objective: Objective) -> str:
 
 def _dtype(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
-
-
-def _copies(module: nn.Module, unless_as: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """Copy the module's tensors, or only those that differ from the earlier copies."""
-    named = named_tensors(module)
-    if unless_as is None:
-        return {name: t.clone() for name, t in named.items() if not is_lazy(t) and not t.is_sparse}
-    return {n: named[n].clone() for n, t in unless_as.items() if not torch.equal(named[n], t)}
-
-
-def _undo_counting(
-    module: nn.Module, before: dict[str, Tensor], after_one: dict[str, Tensor]
-) -> None:
-    """Restore the tensors that every call changes, but not those that the first call set up."""
-    named = named_tensors(module)
-    for name, tensor in after_one.items():
-        if named[name].shape == before[name].shape and not torch.equal(named[name], tensor):
-            named[name].copy_(before[name])
-
-
-def _tensors(batch: Arrays) -> list[Tensor]:
-    return [torch.tensor(array) for array in batch.values()]
 
 
 def _loss(objective: Objective, output: object, y: object) -> float:

@@ -97,7 +97,9 @@ class Pretrained:
         fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         if settings.weights:
             fresh = load_weights(module, settings.weights)
-        self._report_gaps(module, fresh)
+        body = f"{module.base_model_prefix}."  # Only a head or a pooler is expected to be new.
+        if gaps := sorted(key for key in fresh if key.startswith(body) and ".pooler." not in key):
+            log.warning("%s has no weights for %s, which start afresh.", self._name, few(gaps))
         freeze(module, settings.freeze)
         if self._task == _TEXT:
             self._check_padding(module)
@@ -115,16 +117,8 @@ class Pretrained:
             model = self._with_adapters(model, settings.lora, fresh, folder)
         else:
             self._save_configs(module, folder)
-        files = {
-            file.name: file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()
-        }
-        return replace(model, files=files)
-
-    def _report_gaps(self, module: Any, fresh: set[str]) -> None:
-        """Warn if the model's body, and not just its head or pooler, starts from random weights."""
-        body = f"{module.base_model_prefix}."
-        if gaps := sorted(key for key in fresh if key.startswith(body) and ".pooler." not in key):
-            log.warning("%s has no weights for %s, which start afresh.", self._name, few(gaps))
+        files = filter(Path.is_file, sorted(folder.iterdir()))
+        return replace(model, files={file.name: file.read_bytes() for file in files})
 
     def _with_adapters(self, model: Model, lora: Lora, fresh: set[str], folder: Path) -> Model:
         from node.poster.models import adapters

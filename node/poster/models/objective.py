@@ -13,19 +13,11 @@ from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL, MASK, T
 from node.poster.models.model import Model
 
 
-def _cross_entropy(output: Tensor, y: Tensor) -> Tensor:
-    return functional.cross_entropy(output.reshape(-1, output.shape[-1]), y.reshape(-1))
-
-
-def _mse(output: Tensor, y: Tensor) -> Tensor:
-    return functional.mse_loss(output.reshape(y.shape), y.float())
-
-
-def _bce(output: Tensor, y: Tensor) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(output.reshape(y.shape), y.float())
-
-
-_LOSSES = {"cross_entropy": _cross_entropy, "mse": _mse, "bce": _bce}
+def _named_loss(name: str, output: Tensor, y: Tensor) -> Tensor:
+    if name == "cross_entropy":
+        return functional.cross_entropy(output.reshape(-1, output.shape[-1]), y.reshape(-1))
+    loss = functional.mse_loss if name == "mse" else functional.binary_cross_entropy_with_logits
+    return loss(output.reshape(y.shape), y.float())
 
 
 def logits(output: Any) -> Any:
@@ -109,7 +101,7 @@ class Objective(nn.Module):
         if self.loss is None:
             return output if isinstance(output, Tensor) else output["loss"]
         if isinstance(self.loss, str):
-            return _LOSSES[self.loss](logits(output), y)
+            return _named_loss(self.loss, logits(output), y)
         return self.loss(output, y)
 
     def predicts_classes(self, output: Any, y: Any) -> bool:
@@ -132,7 +124,10 @@ class Objective(nn.Module):
             name = next((n for n in ("attention_mask", MASK) if n in self._takes), None)
             return self._one(row[INPUT].long(), {name: row[MASK]} if name else {})
         if INPUT in row:
-            return self._one(self._features(row[INPUT]), {})
+            x = row[INPUT]
+            if self._scaling:
+                return self._one((x.float() - self._scaling[0]) / self._scaling[1], {})
+            return self._one(x.float() if x.dtype in self._floats else x, {})
         kinds = [parameter.kind for parameter in self._takes.values()]
         if all(name.startswith(f"{INPUT}.") for name in row):
             named = {name.partition(".")[2]: tensor for name, tensor in row.items()}
@@ -146,8 +141,3 @@ class Objective(nn.Module):
         if hasattr(self.model, "peft_config"):
             return [], {next(iter(self._takes)): x, **keywords}
         return [x], keywords
-
-    def _features(self, x: Tensor) -> Tensor:
-        if self._scaling:
-            return (x.float() - self._scaling[0]) / self._scaling[1]
-        return x.float() if x.dtype in self._floats else x

@@ -15,7 +15,7 @@ from market.compute.program.operators import RECURRENT
 from market.compute.program.tensors import Arrays
 from market.compute.training.batches import cut
 from market.compute.training.columns import IGNORED_LABEL, LABEL
-from market.compute.training.frozen import Frozen, write_frozen
+from market.compute.training.frozen import write_frozen
 from market.compute.training.parts import common_effort, is_affordable
 from market.compute.training.plan import Parted, Training, WeightLayout
 from market.compute.training.trainer import gradient_pieces
@@ -57,7 +57,11 @@ def write_parted(
         return None
     if not (found - expected).norm() < TOLERANCE * expected.norm():
         return None
-    frozen = _frozen(part, training, write)
+    # Reuse the job's frozen weights, and write the constants that follow the batch's shape.
+    frozen = tuple(each for each in training.frozen if part.arrays.keys() >= set(each.names))
+    known = layout.names.union(*(each.names for each in frozen))
+    if rest := {name: array for name, array in part.arrays.items() if name not in known}:
+        frozen += (write_frozen(rest, write),)
     return Parted(parts=count, graph=write(part.graph.encode()), frozen=frozen)
 
 
@@ -113,11 +117,3 @@ def _gradient(captured: Captured, layout: WeightLayout, batches: list[Arrays]) -
         with torch_errors("the backward pass"):
             total += torch.cat(gradient_pieces(program(batch, tensors)[0], weights))
     return total / len(batches)
-
-
-def _frozen(part: Captured, training: Training, write: WriteBlob) -> tuple[Frozen, ...]:
-    """Reuse the job's frozen weights, and write the constants that follow the batch's shape."""
-    shared = tuple(each for each in training.frozen if part.arrays.keys() >= set(each.names))
-    known = training.layout.names.union(*(each.names for each in shared))
-    rest = {name: array for name, array in part.arrays.items() if name not in known}
-    return (*shared, write_frozen(rest, write)) if rest else shared

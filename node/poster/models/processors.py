@@ -1,7 +1,6 @@
 """Adapt a Hugging Face model's tokenizer or image processor for the readers of data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -14,28 +13,17 @@ _WHITE = 255
 _PROBE_SIDE = 64
 
 
-@dataclass(frozen=True)
 class PretrainedTokenizer:
-    inner: Any
-    limit: int | None
-
-    @property
-    def size(self) -> int:
-        return len(self.inner)
-
-    @property
-    def padding(self) -> int:
-        return int(self.inner.pad_token_id or 0)
+    def __init__(self, inner: Any, limit: int | None) -> None:
+        self.inner, self.limit = inner, limit
+        self.size, self.padding = len(inner), int(inner.pad_token_id or 0)
+        self.separator: Sequence[int] = () if inner.eos_token_id is None else (inner.eos_token_id,)
 
     @property
     def start(self) -> Sequence[int]:
         encoded = self.inner("a", return_special_tokens_mask=True)
         added = list(takewhile(bool, encoded["special_tokens_mask"]))
         return tuple(encoded["input_ids"][: len(added)])
-
-    @property
-    def separator(self) -> Sequence[int]:
-        return () if self.inner.eos_token_id is None else (self.inner.eos_token_id,)
 
     def encode(self, texts: list[str], limit: int | None) -> Sequence[Sequence[int]]:
         is_whole = limit is not None

@@ -7,24 +7,19 @@ that is only written, like an attention map, or that only decides when to print,
 """
 
 import argparse
+import ast
 import dis
 import io
+import linecache
 import operator
 import random
 import sys
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import (
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,7 +28,6 @@ from torch import Tensor, nn
 
 from market.base.errors import InputError
 from market.base.text import printable
-from node.poster.models.progress_prints import only_decides_on_printing
 from node.poster.models.watching import is_own_code, model_line
 
 _MOST_SLOTS = 200_000
@@ -52,6 +46,7 @@ _PASSING_ON = (
 )
 _ACTING = ("int", "float", "index", "len", "iter", "contains", "hash", "array")
 _DECIDING = ("bool", "eq", "ne", "lt", "le", "gt", "ge")
+_LOG_METHODS = ("debug", "info", "warning", "warn")
 
 
 @dataclass
@@ -148,7 +143,7 @@ class _Tripwire:
         raise _Tripped
 
     def _decide(self, *_: object) -> bool:
-        if not only_decides_on_printing(sys._getframe(1)):
+        if not _only_decides_on_printing(sys._getframe(1)):
             self._trip()
         return False
 
@@ -204,7 +199,7 @@ def _fixed_parts(value: object) -> Iterable[object]:
     """Return the objects that `value` refers to and that cannot be replaced in it."""
     if isinstance(value, tuple):
         return value[:_MOST_ITEMS]
-    if isinstance(value, MethodType):
+    if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
@@ -229,7 +224,7 @@ def _slots(name: str, value: Any) -> Iterator[_Slot]:
     if isinstance(value, type):
         members = vars(value).items() if _is_own_class(value) else ()
         yield from (attribute(key, value, key, held) for key, held in members)
-    elif isinstance(value, FunctionType):
+    elif isinstance(value, types.FunctionType):
         for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 yield attribute(key, cell, "cell_contents", cell.cell_contents)
@@ -244,15 +239,15 @@ def _slots(name: str, value: Any) -> Iterator[_Slot]:
         keys = [key for key in attributes if key not in _IN_THE_GRAPH and key[:2] != "__"]
         yield from (item(key, attributes, key) for key in keys)
         for key, member in vars(type(value)).items():
-            if isinstance(member, MemberDescriptorType) and key[:2] != "__":
+            if isinstance(member, types.MemberDescriptorType) and key[:2] != "__":
                 yield attribute(key, value, key, getattr(value, key, None))
 
 
 def _is_looked_into(value: object) -> bool:
     """Whether to search an object. A logger or progress bar is skipped, as its state is its own."""
-    if isinstance(value, ModuleType):
+    if isinstance(value, types.ModuleType):
         return is_own_code(vars(value))
-    is_holder = isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)
+    is_holder = isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace)
     is_part = str(type(value).__module__).startswith(("torch.nn.modules", "transformers."))
     return is_holder or is_part or _is_own_class(type(value))
 
@@ -263,7 +258,31 @@ def _is_own_class(kind: type) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _globals_of(code: CodeType) -> tuple[str, ...]:
+def _globals_of(code: types.CodeType) -> tuple[str, ...]:
     own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
-    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return tuple(sorted({*own}.union(*inner)))
+
+
+def _only_decides_on_printing(frame: types.FrameType) -> bool:
+    """Whether a frame is in the condition of an `if` whose branches only print or log."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except SyntaxError:  # A notebook's cell need not be Python.
+        return False
+    return any(
+        node.test.lineno <= frame.f_lineno <= (node.test.end_lineno or 0)
+        and all(map(_prints, node.body + node.orelse))
+        and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.If)
+    )
+
+
+def _prints(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Name("print"))):
+            return True
+        case ast.Expr(ast.Call(ast.Attribute(attr=method))):
+            return method in _LOG_METHODS
+    return False

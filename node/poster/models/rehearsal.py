@@ -24,13 +24,15 @@ _WORTH_THREADS_SECONDS = 0.005
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """`Prepared` explains these fields."""
+
     effort: int
     split: Split | None
     update_bytes: int
     start_seconds: float
     step_seconds: float
     round_seconds: float
-    local_step_seconds: float
+    local_seconds: float
 
 
 def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Rehearsal:
@@ -67,7 +69,7 @@ def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Reh
         start_seconds=start_seconds,
         step_seconds=step_seconds,
         round_seconds=max(task_seconds - probe.units * step_seconds, 0) + merge_seconds,
-        local_step_seconds=local,
+        local_seconds=training.shards * training.steps * local,
     )
 
 

@@ -5,7 +5,7 @@ import math
 
 from market.base.blobs import WriteBlob
 from market.compute.program.graph import Graph
-from market.compute.program.tensors import VERSION, Arrays, TensorSpec, pack
+from market.compute.program.tensors import VERSION, TensorSpec, pack
 from market.compute.training.batches import Chunk
 from market.compute.training.holdout import Holdout, Portion
 from market.compute.training.plan import MODEL_PREFIX
@@ -25,7 +25,10 @@ def write_holdout(
 ) -> Holdout:
     """Write the held-out rows and their graphs. A scorer already has the tensors of `trained`."""
     known = {spec.name for spec in trained.tensors}
-    keys, fixed = _saved_names(objective, model, known)
+    names = {id(tensor): name for name, tensor in named_tensors(objective).items()}
+    saved = model.saved(model.module)
+    keys = {key: names.get(id(tensor), MODEL_PREFIX + key) for key, tensor in saved.items()}
+    fixed = {name: to_array(key, saved[key]) for key, name in keys.items() if name not in known}
     queue, parts = RowQueue(dataset.held_out.blocks()), []
     portions = _batches(dataset.held_out.count, trained)
     graphs = capture_for_scoring(objective, dataset, portions)
@@ -58,18 +61,6 @@ def _batches(rows: int, trained: Graph) -> list[tuple[int, int]]:
         if rows % size == 0:
             return [(rows, size)]
     return [part for part in ((rows - rows % most, most), (rows % most,) * 2) if part[0]]
-
-
-def _saved_names(
-    objective: Objective, model: Model, known: set[str]
-) -> tuple[dict[str, str], Arrays]:
-    names = {id(tensor): name for name, tensor in named_tensors(objective).items()}
-    keys, arrays = {}, {}
-    for key, tensor in model.saved(model.module).items():
-        keys[key] = names.get(id(tensor), MODEL_PREFIX + key)
-        if keys[key] not in known:
-            arrays[keys[key]] = to_array(key, tensor)
-    return keys, arrays
 
 
 def _preprocessing(model: Model, dataset: Dataset) -> bytes:

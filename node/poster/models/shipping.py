@@ -12,19 +12,14 @@ from market.base.errors import InputError, TaskError
 from market.base.record import Digest
 from market.compute.program.effort import step_effort
 from market.compute.program.graph import Graph
+from market.compute.training import rounds
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.columns import INPUT, LABEL
 from market.compute.training.frozen import Frozen, write_frozen
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.plan import Compression, Merge, Training, WeightLayout
-from market.compute.training.rounds import (
-    Phase,
-    even_phases,
-    first_round_steps,
-    growing_phases,
-    momentum_ramp,
-)
+from market.compute.training.rounds import Phases
 from market.settings.jobfile import TrainSection
 from node.poster.data.describing import describe
 from node.poster.models.architectures.layers import AsImage
@@ -90,21 +85,15 @@ def ship(
         checkpoint=checkpoint,
         holdout=holdout_digest,
         private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
-        effort=rehearsal.effort,
-        split=rehearsal.split,
-        step_seconds=rehearsal.step_seconds,
-        round_seconds=rehearsal.round_seconds,
-        start_seconds=rehearsal.start_seconds,
         score_seconds=scored_steps * rehearsal.step_seconds * _FORWARD_SHARE,
-        local_seconds=training.shards * training.steps * rehearsal.local_step_seconds,
         max_blob_bytes=training.max_blob_bytes,
-        update_bytes=rehearsal.update_bytes,
         examples=dataset.source.count,
         data_digest=dataset.source.digest(),
         model_digest=model.digest or digest_weights(whole_state(model.module)),
         model_file=model.file,
         parameters=training.layout.parameters,
         description=describe(dataset.source, dataset.held_out, model.loss, classes),
+        **vars(rehearsal),
     )
 
 
@@ -161,20 +150,18 @@ def _tell_of_changed_modes(objective: Objective) -> None:
             )
 
 
-def _phases(
-    train: TrainSection, steps: int, layout: WeightLayout, graph: Graph
-) -> tuple[Phase, ...]:
+def _phases(train: TrainSection, steps: int, layout: WeightLayout, graph: Graph) -> Phases:
     if train.round_steps:
-        return even_phases(steps, train.round_steps)
+        return rounds.even_phases(steps, train.round_steps)
     trained = {spec.name for spec in layout.weights}
     effort = train.shards * train.accumulate * step_effort(graph, trained)
-    return growing_phases(steps, first_round_steps(steps, layout.parameters, effort))
+    return rounds.growing_phases(steps, rounds.first_round_steps(steps, layout.parameters, effort))
 
 
-def _merge(shards: int, phases: tuple[Phase, ...]) -> Merge:
+def _merge(shards: int, phases: Phases) -> Merge:
     """Choose the merge. More shards average away more noise, so the checkpoint can move further."""
     momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
-    ramp = momentum_ramp(phases)
+    ramp = rounds.momentum_ramp(phases)
     return Merge(
         momentum=momentum,
         rises_from=ramp.start,

@@ -32,7 +32,9 @@ def load_weights(module: nn.Module, path: Path) -> set[str]:
         key for key in own if key in found and not is_lazy(own[key])
         if own[key].shape != found[key].shape
     ]  # fmt: skip
-    head = _last_layer(module)
+    names = [name for name, _ in module.named_parameters()]
+    last_layer = names[-1].rpartition(".")[0] if names else ""
+    head = {name for name in names if name.rpartition(".")[0] == last_layer}
     if wrong := [key for key in reshaped if key not in head or len(head) == len(own)]:
         raise InputError(
             f"{path} has {wrong[0]!r} with shape {tuple(found[wrong[0]].shape)}, and the model has "
@@ -92,12 +94,6 @@ def _unwrapped(found: object, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if not state.keys() & own.keys() and all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
     return state
-
-
-def _last_layer(module: nn.Module) -> set[str]:
-    names = [name for name, _ in module.named_parameters()]
-    owner = names[-1].rpartition(".")[0] if names else ""
-    return {name for name in names if name.rpartition(".")[0] == owner}
 
 
 def few(names: Sequence[str]) -> str:

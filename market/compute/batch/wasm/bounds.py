@@ -5,7 +5,7 @@ function that calls others moves behind a stub, which counts the frame in a glob
 limit. No instruction is decoded, since the stub takes the function's index. Tables stop growing.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from market.base.errors import TaskError
 
@@ -17,7 +17,7 @@ MAX_TABLE_ENTRIES = 1_000_000
 _MAX_PARAMETERS = 10 * MAX_FUNCTIONS
 _FRAME_BYTES, _VALUE_BYTES = 64, 8
 _PREAMBLE_BYTES = 8
-_TYPES, _IMPORTS, _FUNCTIONS, _TABLES, _GLOBALS, _EXPORTS, _CODE = 1, 2, 3, 4, 6, 7, 10
+_TYPES, _IMPORTS, _FUNCTIONS, _TABLES, _GLOBALS, _EXPORTS, _CODE = _NEEDED = 1, 2, 3, 4, 6, 7, 10
 _ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 10, 11)
 """The sections are written in this order. Custom sections are dropped."""
 _CALL, _CALL_INDIRECT, _LOCAL_GET = b"\x10", b"\x11", b"\x20"
@@ -53,16 +53,9 @@ class _Reader:
         return self._data[self._at :]
 
 
-@dataclass(frozen=True)
-class _Signature:
-    parameters: int
-    results: int
-
-
 def bounded(module: bytes) -> bytes:
     """Add the limits to `module`. It must be valid WebAssembly 2.0, or it could reach them."""
-    sections = dict.fromkeys((_TYPES, _IMPORTS, _FUNCTIONS, _TABLES, _GLOBALS, _EXPORTS), b"\0")
-    sections[_CODE] = b"\0"
+    sections = dict.fromkeys(_NEEDED, b"\0")
     reader = _Reader(module, _PREAMBLE_BYTES)
     while reader:
         kind = reader.take(1)[0]
@@ -79,19 +72,19 @@ def bounded(module: bytes) -> bytes:
 
 def _counting_frames(sections: dict[int, bytes], depth: bytes) -> tuple[bytes, bytes]:
     """Return the function and code sections, with each calling function behind a stub."""
-    signatures = _signatures(_Reader(sections[_TYPES]))
+    signatures = list(_signatures(_Reader(sections[_TYPES])))
     functions, code = _Reader(sections[_FUNCTIONS]), _Reader(sections[_CODE])
     count, _ = functions.number(), code.number()
     _validate_count(count, MAX_FUNCTIONS, "functions")
     types = [functions.number() for _ in range(count)]
-    _validate_count(sum(signatures[t].parameters for t in types), _MAX_PARAMETERS, "parameters")
+    _validate_count(sum(signatures[t][0] for t in types), _MAX_PARAMETERS, "parameters")
     first_moved = _count_imports(_Reader(sections[_IMPORTS])) + count
     bodies: list[bytes] = []
     moved: list[tuple[int, bytes]] = []
     for index in types:
         body = code.sized()
         if _CALL in body or _CALL_INDIRECT in body:
-            bodies.append(_stub(signatures[index], body, first_moved + len(moved), depth))
+            bodies.append(_stub(*signatures[index], body, first_moved + len(moved), depth))
             moved.append((index, body))
         else:
             bodies.append(body)
@@ -102,8 +95,8 @@ def _counting_frames(sections: dict[int, bytes], depth: bytes) -> tuple[bytes, b
     )
 
 
-def _stub(signature: _Signature, body: bytes, target: int, depth: bytes) -> bytes:
-    values = signature.parameters + signature.results + _count_locals(_Reader(body))
+def _stub(parameters: int, results: int, body: bytes, target: int, depth: bytes) -> bytes:
+    values = parameters + results + _count_locals(_Reader(body))
     frame = _constant(_FRAME_BYTES + _VALUE_BYTES * values)
     load, store = _GLOBAL_GET + depth, _GLOBAL_SET + depth
     return b"".join(
@@ -111,7 +104,7 @@ def _stub(signature: _Signature, body: bytes, target: int, depth: bytes) -> byte
             _number(0),
             load + frame + _ADD + store,
             load + _constant(STACK_BYTES) + _TRAP_IF_GREATER,
-            *(_LOCAL_GET + _number(index) for index in range(signature.parameters)),
+            *(_LOCAL_GET + _number(index) for index in range(parameters)),
             _CALL + _number(target),
             load + frame + _SUBTRACT + store,
             _END,
@@ -119,12 +112,11 @@ def _stub(signature: _Signature, body: bytes, target: int, depth: bytes) -> byte
     )
 
 
-def _signatures(reader: _Reader) -> list[_Signature]:
-    found = []
+def _signatures(reader: _Reader) -> Iterator[tuple[int, int]]:
+    """Yield each type's number of parameters and number of results."""
     for _ in range(reader.number()):
         reader.take(1)
-        found.append(_Signature(len(reader.sized()), len(reader.sized())))
-    return found
+        yield len(reader.sized()), len(reader.sized())
 
 
 def _count_imports(reader: _Reader) -> int:

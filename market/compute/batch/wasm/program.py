@@ -2,23 +2,8 @@
 
 from functools import partial
 
-from wasmtime import (
-    Config,
-    Engine,
-    Func,
-    FuncType,
-    Global,
-    Instance,
-    InstancePre,
-    Linker,
-    Module,
-    Store,
-    Trap,
-    TrapCode,
-    ValType,
-    WasmtimeError,
-    _bindings,
-)
+import wasmtime
+from wasmtime import FuncType, Store, TrapCode, ValType, _bindings
 
 from market.base.errors import TaskError
 from market.base.text import printable
@@ -60,12 +45,12 @@ class WasmProgram:
         self._work = work
         config = _configure()
         self._memory = LinearMemory(config, work.memory)
-        self._engine = Engine(config)
+        self._engine = wasmtime.Engine(config)
         self._process: Process | None = None
         try:
-            Module.validate(self._engine, module)
-            self._linked = self._link(Module(self._engine, bounded(module)))
-        except WasmtimeError as error:
+            wasmtime.Module.validate(self._engine, module)
+            self._linked = self._link(wasmtime.Module(self._engine, bounded(module)))
+        except wasmtime.WasmtimeError as error:
             reason = printable(str(error).strip().rpartition("\n")[2].strip())
             raise TaskError(f"the module cannot be loaded ({reason}). {_ADVICE}") from None
 
@@ -75,7 +60,7 @@ class WasmProgram:
             # What the run allocates beside those is small. It must not fail halfway, in a callback.
             reserve(_SPARE_BYTES).close()
             store.set_fuel(work.fuel)
-            process = self._process = Process(work, stdin, store, memory, pages, stdout)
+            process = self._process = Process(work, memoryview(stdin), store, memory, pages, stdout)
             try:
                 end = self._start(store)
             finally:
@@ -92,23 +77,23 @@ class WasmProgram:
         try:
             instance = self._linked.instantiate(store)
             start = instance.exports(store)["_start"]
-            assert isinstance(start, Func)
+            assert isinstance(start, wasmtime.Func)
             start(store)
         except Ended as ended:
             return ended.end
-        except Trap as trap:
+        except wasmtime.Trap as trap:
             return _stop_of(trap, store, instance)
-        except WasmtimeError:
+        except wasmtime.WasmtimeError:
             if instance is None and self._memory.was_refused and not self._memory.size:
                 return "memory"
             raise MemoryError from None
         return 0
 
-    def _link(self, module: Module) -> InstancePre:
+    def _link(self, module: wasmtime.Module) -> wasmtime.InstancePre:
         start = next((each.type for each in module.exports if each.name == "_start"), None)
         if not isinstance(start, FuncType) or start.params or start.results:
             raise TaskError(f"the module has no function _start. {_ADVICE}")
-        linker = Linker(self._engine)
+        linker = wasmtime.Linker(self._engine)
         for (place, name), wanted in {(i.module, i.name): i.type for i in module.imports}.items():
             if place != MODULE or name is None:
                 named = f"{place}.{name}"
@@ -122,8 +107,8 @@ class WasmProgram:
         return self._process.call(name, arguments)
 
 
-def _configure() -> Config:
-    config = Config()
+def _configure() -> wasmtime.Config:
+    config = wasmtime.Config()
     config.consume_fuel = True
     config.cranelift_nan_canonicalization = True
     config.wasm_relaxed_simd_deterministic = True
@@ -147,13 +132,13 @@ def _type_of(name: str, wanted: FuncType) -> FuncType:
     )
 
 
-def _stop_of(trap: Trap, store: Store, instance: Instance | None) -> Stop:
+def _stop_of(trap: wasmtime.Trap, store: Store, instance: wasmtime.Instance | None) -> Stop:
     if trap.trap_code is TrapCode.STACK_OVERFLOW:
         # Another machine might have gone deeper, so this must not be signed.
         raise TaskError("the module's frames are far larger than their locals")
     if trap.trap_code not in _STOPS:
         raise MemoryError
     depth = instance.exports(store)[DEPTH_EXPORT] if instance else None
-    if isinstance(depth, Global) and depth.value(store) > STACK_BYTES:
+    if isinstance(depth, wasmtime.Global) and depth.value(store) > STACK_BYTES:
         return "stack"
     return _STOPS[trap.trap_code]

@@ -6,6 +6,7 @@ wasmtime's own has the real clock and starts threads. Any change here needs a ne
 import mmap
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from blake3 import blake3
 from wasmtime import Store
@@ -59,31 +60,25 @@ class Ended(Exception):
         self.end = end
 
 
+@dataclass
 class Process:
     """This is one run as the module sees it. Each method in `SIGNATURES` returns a WASI errno."""
 
-    def __init__(
-        self,
-        work: WasmWork,
-        stdin: bytes,
-        store: Store,
-        memory: LinearMemory,
-        pages: mmap.mmap,
-        stdout: mmap.mmap,
-    ) -> None:
-        self.stderr = b""
-        self._work = work
-        self._stdin = memoryview(stdin)
-        self._store = store
-        self._memory = memory
-        self._pages = pages
-        self._stdout = stdout
+    work: WasmWork
+    stdin: memoryview
+    store: Store
+    memory: LinearMemory
+    pages: mmap.mmap
+    stdout: mmap.mmap
+    stderr: bytes = b""
+
+    def __post_init__(self) -> None:
         self._written = {_STDOUT: 0, _STDERR: 0}
         self._open = set(_STREAMS)
         self._now = START_NANOSECONDS
         # The seed covers the input and not its position, so that grouping changes nothing.
-        self._random = blake3(work.seed.to_bytes(8, "big"), derive_key_context="tensorbid wasi 1")
-        self._random.update(stdin)
+        seed = self.work.seed.to_bytes(8, "big")
+        self._random = blake3(seed, derive_key_context="tensorbid wasi 1").update(self.stdin)
         self._drawn = 0
 
     def call(self, name: str, arguments: Sequence[int]) -> int:
@@ -96,16 +91,16 @@ class Process:
         return int(getattr(self, name)(*unsigned))
 
     def args_get(self, pointers: int, buffer: int) -> int:
-        return self._put_strings(("program", *self._work.arguments), pointers, buffer)
+        return self._put_strings(("program", *self.work.arguments), pointers, buffer)
 
     def args_sizes_get(self, count: int, size: int) -> int:
-        return self._put_sizes(("program", *self._work.arguments), count, size)
+        return self._put_sizes(("program", *self.work.arguments), count, size)
 
     def environ_get(self, pointers: int, buffer: int) -> int:
-        return self._put_strings(self._work.environment, pointers, buffer)
+        return self._put_strings(self.work.environment, pointers, buffer)
 
     def environ_sizes_get(self, count: int, size: int) -> int:
-        return self._put_sizes(self._work.environment, count, size)
+        return self._put_sizes(self.work.environment, count, size)
 
     def clock_res_get(self, clock: int, result: int) -> int:
         return self._pack(result, "<Q", 1) if clock in _CLOCKS else _INVALID
@@ -132,9 +127,9 @@ class Process:
             return _BAD_FILE
         total = 0
         for address, size in self._items(struct.Struct("<II"), vectors, count):
-            part = self._stdin[: min(size, 0xFFFF_FFFF - total)]
-            self._pages[self._span(address, len(part))] = part
-            self._stdin, total = self._stdin[len(part) :], total + len(part)
+            part = self.stdin[: min(size, 0xFFFF_FFFF - total)]
+            self.pages[self._span(address, len(part))] = part
+            self.stdin, total = self.stdin[len(part) :], total + len(part)
         return self._pack(result, "<I", total)
 
     def fd_write(self, file: int, vectors: int, count: int, result: int) -> int:
@@ -143,14 +138,14 @@ class Process:
         before = self._written[file]
         for address, size in self._items(struct.Struct("<II"), vectors, count):
             self._written[file] += size
-            if self._written[file] > self._work.output:
+            if self._written[file] > self.work.output:
                 raise Ended("output")
             span = self._span(address, size)
             if file == _STDOUT:
-                with memoryview(self._pages) as view:
-                    self._stdout.write(view[span])
+                with memoryview(self.pages) as view:
+                    self.stdout.write(view[span])
             else:
-                tail = self._pages[max(span.start, span.stop - STDERR_BYTES) : span.stop]
+                tail = self.pages[max(span.start, span.stop - STDERR_BYTES) : span.stop]
                 self.stderr = (self.stderr + tail)[-STDERR_BYTES:]
         return self._pack(result, "<I", self._written[file] - before)
 
@@ -165,7 +160,7 @@ class Process:
         least = min(waits)[0]
         self._now = min(self._now + least, 2**63 - 1)
         due = [_EVENT.pack(tag, _OK, kind, 1, 0) for wait, tag, kind in waits if wait == least]
-        self._pages[self._span(events, len(due) * _EVENT.size)] = b"".join(due)
+        self.pages[self._span(events, len(due) * _EVENT.size)] = b"".join(due)
         return self._pack(result, "<I", len(due))
 
     def proc_exit(self, code: int) -> int:
@@ -175,7 +170,7 @@ class Process:
         span = self._span(buffer, size)
         for start in range(span.start, span.stop, _PIECE_BYTES):
             piece = self._random.digest(min(_PIECE_BYTES, span.stop - start), seek=self._drawn)
-            self._pages[start : start + len(piece)] = piece
+            self.pages[start : start + len(piece)] = piece
             self._drawn += len(piece)
         return _OK
 
@@ -189,7 +184,7 @@ class Process:
         """Read a list of structs. A call may do less than it is asked, so a long list is cut."""
         count = min(count, _MAX_ITEMS)
         self._charge(count * _ITEM_FUEL)
-        return layout.iter_unpack(self._pages[self._span(address, count * layout.size)])
+        return layout.iter_unpack(self.pages[self._span(address, count * layout.size)])
 
     def _put_sizes(self, strings: Sequence[str], count: int, size: int) -> int:
         total = sum(len(text.encode()) + 1 for text in strings)
@@ -201,23 +196,23 @@ class Process:
         self._charge(len(strings) * _ITEM_FUEL)
         for index, text in enumerate(strings):
             data = text.encode() + b"\0"
-            self._pages[self._span(buffer, len(data))] = data
+            self.pages[self._span(buffer, len(data))] = data
             self._pack(pointers + 4 * index, "<I", buffer)
             buffer += len(data)
         return _OK
 
     def _pack(self, address: int, layout: str, *values: int) -> int:
         data = struct.pack(layout, *values)
-        self._pages[self._span(address, len(data))] = data
+        self.pages[self._span(address, len(data))] = data
         return _OK
 
     def _span(self, address: int, size: int) -> slice:
-        if address + size > self._memory.size:
+        if address + size > self.memory.size:
             raise Ended("access")
         self._charge(size)
         return slice(address, address + size)
 
     def _charge(self, fuel: int) -> None:
-        if (left := self._store.get_fuel() - fuel) < 0:
+        if (left := self.store.get_fuel() - fuel) < 0:
             raise Ended("fuel")
-        self._store.set_fuel(left)
+        self.store.set_fuel(left)

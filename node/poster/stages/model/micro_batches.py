@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from market.compute.program import operators
-from market.compute.program.graph import Node, Part, Value
+from market.compute.program.graph import Node, Part, Value, numbered
 from market.compute.program.interpreter import Program
 from node.poster.models.capture import Traced
 from node.poster.models.divisors import LabelMean
-from node.poster.models.editing import GraphEditor, numbered, pruned, without_dropout
+from node.poster.models.editing import GraphEditor, pruned, without_dropout
 from node.poster.models.fidelity import CPU
 
 _MEAN = 1
