@@ -162,7 +162,12 @@ class _JobRun:
             state, error = JobState.DONE, None
         else:
             state = JobState.FAILED if error else JobState.CANCELLED
-        await self._end(state, error, out)
+        # The receipt comes before the final state, since a job that is over never runs again.
+        if out:
+            last = self._tracker.progress.model_copy(update={"state": state, "error": error})
+            receipt = await blocking(itemise, self._record, last, self._node.connection.books)
+            await blocking(write_receipt, out, receipt)
+        self._tracker.update(state=state, error=error)
 
     @contextmanager
     def _unless_lost(self) -> Iterator[None]:
@@ -254,11 +259,3 @@ class _JobRun:
     def _explain_wait(self, doing: str) -> None:
         if confirmations := self._node.network.confirmations:
             log.info("%s. Each transaction waits for %d blocks.", doing, confirmations + 1)
-
-    async def _end(self, state: JobState, error: str | None, out: Path | None) -> None:
-        """Write the receipt before the final state, since a job that is over never runs again."""
-        last = self._tracker.progress.model_copy(update={"state": state, "error": error})
-        if out:
-            receipt = await blocking(itemise, self._record, last, self._node.connection.books)
-            await blocking(write_receipt, out, receipt)
-        self._tracker.update(state=state, error=error)

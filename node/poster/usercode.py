@@ -68,7 +68,10 @@ class UserFiles(AbstractContextManager["UserFiles"]):
     def __exit__(self, *_: object) -> None:
         # Forget the siblings, so that another job's files of the same names are read afresh.
         for name in set(sys.modules) - self._imported_before:
-            if self._is_users(name):
+            top = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            own = (file == f / f"{top}.py" or file.is_relative_to(f / top) for f in self._folders)
+            if name.startswith("_tensorbid_job_file_") or any(own):
                 del sys.modules[name]
         for folder in self._folders:
             if str(folder) in sys.path:
@@ -99,11 +102,3 @@ class UserFiles(AbstractContextManager["UserFiles"]):
         with user_errors(f"Importing {path.name}", _advice(path.parent)):
             loader.exec_module(module)
         return module
-
-    def _is_users(self, name: str) -> bool:
-        module, top = sys.modules[name], name.partition(".")[0]
-        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        return name.startswith("_tensorbid_job_file_") or any(
-            file == folder / f"{top}.py" or file.is_relative_to(folder / top)
-            for folder in self._folders
-        )

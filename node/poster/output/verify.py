@@ -105,8 +105,7 @@ def _signers(
     starts = history.rounds[index - 1].stops if index else [0] * shards
     deliveries = [contribution.delivery for contribution in merged.contributions]
     units = [delivery.order.task.units for delivery in deliveries]
-    is_whole = (len(units), sum(units)) == (shards, shards * len(training.rounds[index]))
-    if not is_whole:
+    if (len(units), sum(units)) != (shards, shards * len(training.rounds[index])):
         raise PeerError(f"round {index + 1} has other steps than were planned")
     for shard, delivery in enumerate(deliveries):
         steps = range(starts[shard], starts[shard] + units[shard])

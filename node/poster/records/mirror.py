@@ -63,8 +63,10 @@ class MirroredFile:
     def _decode(self, kind: type[S], data: bytes) -> S | None:
         with suppress(PeerError):
             return kind.decode(data)
-        if _is_newer(kind, data):
-            raise TensorbidError(f"A newer Tensorbid wrote {self.path}. Upgrade this one.")
+        # What a newer Tensorbid wrote must never be rebuilt or replaced.
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            if json.loads(data)["version"] > kind.model_fields["version"].default:
+                raise TensorbidError(f"A newer Tensorbid wrote {self.path}. Upgrade this one.")
         return None
 
 
@@ -73,11 +75,3 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         return b""
-
-
-def _is_newer(kind: type[Record], data: bytes) -> bool:
-    """Whether a newer Tensorbid wrote the data, which must then never be rebuilt or replaced."""
-    try:
-        return bool(json.loads(data)["version"] > kind.model_fields["version"].default)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return False

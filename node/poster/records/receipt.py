@@ -2,8 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from ledger.books import Books
 from market.base.amounts import format_amount
@@ -63,26 +62,22 @@ def itemise(record: JobRecord, progress: Progress, books: Books) -> Receipt:
 
 def receipt_table(receipt: Receipt) -> str:
     """Return CSV with a row for each lease, payment and total. Amounts are in whole tokens."""
+
+    def write(item: str, fields: dict[str, Any], *amounts: str) -> None:
+        tokens = {name: format_amount(fields[name], receipt.decimals) for name in amounts}
+        writer.writerow({"item": item, **fields, **tokens, **shared})
+
+    shared = {"token": _as_text(receipt.symbol), "job": receipt.job, "name": _as_text(receipt.name)}
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
     writer.writeheader()
-    shared = {"token": _as_text(receipt.symbol), "job": receipt.job, "name": _as_text(receipt.name)}
-    writer.writerows(row | shared for row in _rows(receipt))
-    return text.getvalue()
-
-
-def _rows(receipt: Receipt) -> Iterator[dict[str, object]]:
-    def row(item: str, source: Record, *amounts: str) -> dict[str, object]:
-        tokens = {name: format_amount(getattr(source, name), receipt.decimals) for name in amounts}
-        return {"item": item, **dict(source), **tokens}
-
     for lease in receipt.leases:
-        yield row("lease", lease, "price", "pay", "fees", "slashed")
+        write("lease", dict(lease), "price", "pay", "fees", "slashed")
     for payment in receipt.payments:
-        yield row("payment", payment, "amount")
+        write("payment", dict(payment), "amount")
     for name in TOTALS:
-        amount = format_amount(getattr(receipt, name), receipt.decimals)
-        yield {"item": "total", "kind": name, "amount": amount}
+        write("total", {"kind": name, "amount": getattr(receipt, name)}, "amount")
+    return text.getvalue()
 
 
 def _as_text(text: str) -> str:

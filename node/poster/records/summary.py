@@ -97,6 +97,11 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     items = [itemise_lease(lease, progress, payments) for lease in leases]
     miners = dict.fromkeys((item.miner, item.wallet) for item in items)
     has_model = progress.state.is_over and progress.model is not None
+    spent = 0
+    for lease, item in zip(leases, items, strict=True):
+        units = progress.leases.get(lease.id, LeaseCounts()).units if lease.is_open else 0
+        unit_cost = lease.bid.price + lease.terms.fee * len(lease.terms.committee)
+        spent += max(item.pay + item.fees, units * unit_cost)
     return Summary(
         job=record.id,
         name=record.name,
@@ -118,7 +123,7 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         paid=total(payments, PaymentKind.PAY),
         fees=total(payments, PaymentKind.FEE),
         refunded=total(payments, PaymentKind.REFUND),
-        spent=sum(_spent(lease, item, progress) for lease, item in zip(leases, items, strict=True)),
+        spent=spent,
         gas_used=sum(progress.gas.values()),
         train_seconds=round(progress.train_seconds, 3),
         bytes=sum(progress.traffic.values(), Traffic()),
@@ -146,12 +151,6 @@ def itemise_lease(lease: Lease, progress: Progress, payments: Sequence[PaymentRo
         audited=counts.audited,
         slashed=total(own, PaymentKind.COMPENSATION, PaymentKind.BURN),
     )
-
-
-def _spent(lease: Lease, item: LeaseItem, progress: Progress) -> int:
-    unit_cost = lease.bid.price + lease.terms.fee * len(lease.terms.committee)
-    earned = progress.leases.get(lease.id, LeaseCounts()).units * unit_cost if lease.is_open else 0
-    return max(item.pay + item.fees, earned)
 
 
 def _miner(address: str, wallet: str, items: Sequence[LeaseItem]) -> MinerSummary:

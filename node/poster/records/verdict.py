@@ -24,7 +24,11 @@ def training_warnings(curve: Sequence[Score], rounds_done: int) -> tuple[str, ..
         return (f"The last model could not be scored, so it may be useless.{earlier}",)
     start, end = curve[0].metrics, curve[-1].metrics
     if curve[0].round == 0 and not _has_improved(start, end):
-        return (f"The model is {_comparison(start, end)}. {_ADVICE}",)
+        degree = "little or no" if end["loss"] < start["loss"] else "no"
+        changes = f"its held-out loss went from {start['loss']:.4g} to {end['loss']:.4g}"
+        if "accuracy" in end:
+            changes += f", and its accuracy from {start['accuracy']:.1%} to {end['accuracy']:.1%}"
+        return (f"The model is {degree} better than at the start: {changes}. {_ADVICE}",)
     if "majority" in end and not _beats_majority(end):
         return (
             "The model is no better than always giving the commonest answer: its held-out "
@@ -52,11 +56,3 @@ def _beats_majority(metrics: Metrics) -> bool:
 
 def _has_fallen(start: Metrics, end: Metrics, share: float) -> bool:
     return start["loss"] - end["loss"] > share * abs(start["loss"])
-
-
-def _comparison(start: Metrics, end: Metrics) -> str:
-    degree = "little or no" if end["loss"] < start["loss"] else "no"
-    changes = f"its held-out loss went from {start['loss']:.4g} to {end['loss']:.4g}"
-    if "accuracy" in end:
-        changes += f", and its accuracy from {start['accuracy']:.1%} to {end['accuracy']:.1%}"
-    return f"{degree} better than at the start: {changes}"

@@ -7,7 +7,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -56,8 +56,11 @@ def draft_folder(home: Home) -> "tempfile.TemporaryDirectory[str]":
     """Return a new folder, locked while it lives, and remove those that killed processes left."""
     home.jobs.mkdir(parents=True, exist_ok=True)
     for other in home.jobs.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            _remove_if_abandoned(other)
+        with suppress(OSError), ExitStack() as stack:
+            if any(other.iterdir()):  # An owner locks its folder before it writes to it.
+                stack.callback(os.close, lock := os.open(other, os.O_RDONLY))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
     folder = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=home.jobs)
     lock = os.open(folder.name, os.O_RDONLY)
     weakref.finalize(folder, os.close, lock)
@@ -65,17 +68,6 @@ def draft_folder(home: Home) -> "tempfile.TemporaryDirectory[str]":
     with suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_SH)
     return folder
-
-
-def _remove_if_abandoned(folder: Path) -> None:
-    """Remove a draft's folder if it has files and no lock. Its owner locks it before writing."""
-    if any(folder.iterdir()):
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
-        finally:
-            os.close(lock)
 
 
 def file_job(

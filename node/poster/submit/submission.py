@@ -40,7 +40,12 @@ class Submission:
         for folder in JobFolder.all(self._connection.home):
             # A job that cannot be read cannot be carried on either.
             with suppress(TensorbidError, OSError):
-                if _submitted(folder).command == self._command and _is_interrupted(folder):
+                if _submitted(folder).command != self._command:
+                    continue
+                with _lock(folder).acquire(blocking=False):
+                    state = folder.current_progress().state
+                is_aborted = state in (JobState.FAILED, JobState.CANCELLED)
+                if state is JobState.PAUSED or (_unanswered(folder).exists() and not is_aborted):
                     found.append(folder)
         return found
 
@@ -76,13 +81,6 @@ def submitting(folder: JobFolder, *, detached: bool) -> Iterator[None]:
             _unanswered(folder).touch()
         yield
         _unanswered(folder).unlink(missing_ok=True)
-
-
-def _is_interrupted(folder: JobFolder) -> bool:
-    with _lock(folder).acquire(blocking=False):
-        state = folder.current_progress().state
-    is_unseen = _unanswered(folder).exists() and state not in (JobState.FAILED, JobState.CANCELLED)
-    return is_unseen or state is JobState.PAUSED
 
 
 def _submitted(folder: JobFolder) -> _Submitted:

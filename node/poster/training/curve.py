@@ -4,8 +4,6 @@ import csv
 import io
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -48,22 +46,17 @@ def _percent(share: float) -> str:
     return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
-@dataclass(frozen=True)
 class _Axis:
-    ticks: Sequence[float]
-    start: float
-    length: float
-
-    @classmethod
-    def covering(cls, values: Sequence[float], finest: float, start: float, length: float) -> Self:
-        """Return an axis between two round numbers, with ticks at least `finest` apart."""
+    def __init__(self, values: Sequence[float], finest: float, start: float, length: float) -> None:
+        """Cover `values` between two round numbers, with ticks at least `finest` apart."""
         low, high = min(values), max(values)
         rough = max(finest, (high - low) / 6) or 1
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         first = math.floor(low / step)
         last = max(first + 1, math.ceil(high / step))
-        return cls([index * step for index in range(first, last + 1)], start, length)
+        self.ticks: list[float] = [index * step for index in range(first, last + 1)]
+        self.start, self.length = start, length
 
     def place(self, value: float) -> float:
         low, high = self.ticks[0], self.ticks[-1]
@@ -73,8 +66,8 @@ class _Axis:
 class _Canvas:
     def __init__(self) -> None:
         size = (_WIDTH * _OVERSAMPLING, _HEIGHT * _OVERSAMPLING)
-        self._image = Image.new("RGB", size, "white")
-        self._draw = ImageDraw.Draw(self._image)
+        self.image = Image.new("RGB", size, "white")
+        self._draw = ImageDraw.Draw(self.image)
 
     def line(self, points: Sequence[Point], colour: str, width: int = 1) -> None:
         scaled = [_scaled(point) for point in points]
@@ -87,9 +80,6 @@ class _Canvas:
         font = ImageFont.load_default(size * _OVERSAMPLING)
         self._draw.text(_scaled(at), text, colour, font, anchor)
 
-    def finish(self) -> Image.Image:
-        return self._image.reduce(_OVERSAMPLING)
-
 
 def _scaled(point: Point) -> Point:
     return point[0] * _OVERSAMPLING, point[1] * _OVERSAMPLING
@@ -100,8 +90,8 @@ def _panel(
 ) -> Image.Image:
     steps, values = zip(*points, strict=True)
     right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
-    across = _Axis.covering((0, *steps), 1, _LEFT, right - _LEFT)
-    up = _Axis.covering(values, abs(values[-1]) / 200, bottom, _TOP - bottom)
+    across = _Axis((0, *steps), 1, _LEFT, right - _LEFT)
+    up = _Axis(values, abs(values[-1]) / 200, bottom, _TOP - bottom)
     canvas = _Canvas()
     canvas.text((_LEFT, 44), title, "ls", 20, _INK)
     canvas.text((right, 44), f"from {show(values[0])} to {show(values[-1])}", "rs", 16, colour)
@@ -119,4 +109,4 @@ def _panel(
     canvas.line(placed, colour, 2)
     for point in placed if len(placed) <= _MOST_MARKED_POINTS else (placed[0], placed[-1]):
         canvas.dot(point, colour)
-    return canvas.finish()
+    return canvas.image.reduce(_OVERSAMPLING)
