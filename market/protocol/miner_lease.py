@@ -1,6 +1,7 @@
 """A miner's side of one lease: which tasks it computes, and how it leaves."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -91,6 +92,7 @@ class MinerLease(Delivering):
     """Whether nobody is waiting for the last result any more."""
     releases: Mapping[str, Asked | None]
     """The members that have asked it to stop, each with the last request whose count was noted."""
+    last_result_at: float = -math.inf
     left_at: float = 0
 
     @property
@@ -193,7 +195,7 @@ def _sign_result(state: MinerLease, order: Order, output: Digest, carried: Diges
 def _take_stored(state: MinerLease, work: StoreResult, result: object) -> None:
     """Only a result that is in the books is delivered, so no restart can sign another for it."""
     if not isinstance(result, TensorbidError):
-        state.log = state.log.extended(work.delivery)
+        state.log, state.last_result_at = state.log.extended(work.delivery), state.agenda.now
         return
     for asked in state.agenda.requests.copy():
         if asked.method is ASSIGN:
@@ -254,6 +256,16 @@ def _leave_unproven(state: MinerLease) -> None:
     _finish(state)
 
 
+def _is_forgotten(state: MinerLease) -> bool:
+    """The committee ended the lease long ago. If it is empty, only the miner may want it closed."""
+    return state.is_due(max(state.since, state.last_result_at) + 2 * state.log.spec.quiet_seconds)
+
+
+def _leave_forgotten(state: MinerLease) -> None:
+    _start_leaving(state, "it has brought no work for a long time", logging.INFO)
+    _finish(state)
+
+
 def _finish(state: MinerLease) -> None:
     state.left_at = state.agenda.now
     if state.log.spec.traits.is_live:
@@ -289,6 +301,13 @@ MINER_LEASE: Machine[MinerLease] = Machine(
             "too many members refuse, or none answers for four task times",
             _is_rejected,
             _leave_unproven,
+        ),
+        Transition(
+            (WORKING,),
+            FINISHING,
+            "no task comes for eight task times",
+            _is_forgotten,
+            _leave_forgotten,
         ),
         Transition(
             (FINISHING, HANDING_OVER, LINGERING),

@@ -48,7 +48,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         """The last two arguments keep the miner from bidding on the job as it did."""
         self.computer, self.blobs, self.slot = computer, computer.blobs, slot
         self.lease, self.spec = worklog.lease, worklog.spec
-        self.started = self._last_result_at = trio.current_time()
+        self.started = trio.current_time()
         party, posting = node.party(self.lease), self.blobs.posting
         state = miner_lease.take_up(party, posting, worklog, vouchers, self.started)
         super().__init__(node, MINER_LEASE, state)
@@ -83,7 +83,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         The job's own task time can be hours, so it is not used.
         """
         patience = _DORMANT_TASKS * self.node.network.timing.task
-        if trio.current_time() < self._last_result_at + patience:
+        if trio.current_time() < max(self.started, self.state.last_result_at) + patience:
             return False
         task, store = self._in_hand, self.blobs.store
         return task is None or not all(blob in store for blob in (self.spec.work, *task.inputs))
@@ -140,7 +140,6 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
                 finally:
                     self._in_hand = None
             case miner_lease.StoreResult(delivery):
-                self._last_result_at = trio.current_time()
                 self.blobs.hold(delivery.result.message.state)
                 await blocking(self.blobs.store.flush, delivery.result.message.output)
                 await blocking(self.node.books.store_delivery, delivery)
