@@ -1,0 +1,133 @@
+"""Bugs to plant in the rules, which show that the simulator can fail."""
+
+import inspect
+import textwrap
+from contextlib import contextmanager
+from types import CodeType
+from typing import NamedTuple
+
+from ledger.auditor import Auditor
+from market.protocol import (
+    attestation,
+    closing,
+    delivering,
+    lease,
+    miner_lease,
+    poster_lease,
+    sampling,
+    settlement,
+    terms,
+    training_rounds,
+    verifier_lease,
+)
+
+
+class Bug(NamedTuple):
+    """In the source of `function`, `right` is replaced by `wrong`."""
+
+    function: object
+    right: str
+    wrong: str
+    promise: str
+    """The start of the name of the promise that it breaks."""
+    seed: int = 0
+    """The search for it starts here."""
+
+
+BUGS = {
+    "a verifier believes the books that it starts with": Bug(
+        verifier_lease.Recollection.take_up, "if not is_old:", "if True:", "2.", 676
+    ),
+    "a verifier closes at its own count after it has lost its books": Bug(
+        delivering.keep_level,
+        "elif member.is_in_doubt or state.is_free(",
+        "elif member.tasks < 0 and (",
+        "2.",
+        676,
+    ),
+    "a poster may name its own threshold": Bug(
+        terms.validate_offer,
+        "(terms.committee, terms.threshold)",
+        "(terms.committee, threshold)",
+        "2.",
+        12,
+    ),
+    "a verifier's word counts in place of its voucher": Bug(
+        delivering.Delivering.is_vouching.fget,
+        "[each.vouched for",
+        "[each.passed * 4 for",
+        "2.",
+        23,
+    ),
+    "a miner redeems nothing once its verifiers have new keys": Bug(
+        closing._secure_if_due,
+        "or not state.party.can_close(state.lease)",
+        "and state.party.address != state.lease.bid.miner",
+        "2.",
+        69,
+    ),
+    "a miner works past the lease's reserve": Bug(
+        lease.Worklog.validate_order, "if not self.has_room(order.task):", "if False:", "2.", 149
+    ),
+    "a miner works for a committee that has not taken the lease on": Bug(
+        miner_lease._will_be_paid, "if not state.is_vouching:", "if False:", "2.", 23
+    ),
+    "a verifier takes no results from the other members": Bug(
+        settlement._take_holdings,
+        "send.to: answer}",
+        "send.to: answer.model_copy(update={'deliveries': ()})}",
+        "2.",
+        901,
+    ),
+    "a verifier takes results after its final voucher": Bug(
+        verifier_lease.answer_delivery, "not state.takes_results or ", "", "2.", 1374
+    ),
+    "the members meet at the lowest count": Bug(
+        lease.common_count,
+        "reached_by(terms.threshold, [own, *others])",
+        "min([own, *others])",
+        "2.",
+        186,
+    ),
+    "a caller's evidence needs no signature": Bug(
+        attestation.validate_evidence,
+        "delivery.result.signer(log.domain)",
+        "log.lease.bid.miner",
+        "a lease",
+        270,
+    ),
+    "a conviction is confirmed in the same process": Bug(
+        Auditor._confirm, "afresh=True", "afresh=False", "3.", 769
+    ),
+    "a lease's first task is not always replayed": Bug(
+        sampling.Sampler.selects, "max(self._covered, self._lowest)", "self._covered", "4.", 5
+    ),
+    "a slash pays for the false task": Bug(
+        verifier_lease.act_on, "evidence[: fault.number]", "evidence[: fault.number + 1]", "4.", 3
+    ),
+    "a live lease's caller is not heard": Bug(
+        settlement._ask_caller, "if log.spec.traits.is_live:", "if False:", "4.", 515
+    ),
+    "a poster takes one verifier's word for a result": Bug(
+        poster_lease._take_collected, ">= state.log.lease.terms.threshold", ">= 1", "4.", 249
+    ),
+    "unpaid updates stay in the model": Bug(
+        training_rounds._take_leases, "each.is_false(state.closed)", "False", "4.", 14
+    ),
+    "nobody but a verifier closes a lease": Bug(
+        closing._is_own_turn, "(1 if is_empty else 0)", "-1", "a lease", 0
+    ),
+}
+
+
+@contextmanager
+def planted(bug):
+    """Swap the function's code, so that the machines' tables run the bug too."""
+    source, original = textwrap.dedent(inspect.getsource(bug.function)), bug.function.__code__
+    assert source.count(bug.right) == 1, f"{bug.function.__name__} no longer has {bug.right!r}"
+    module = compile(source.replace(bug.right, bug.wrong), original.co_filename, "exec")
+    (bug.function.__code__,) = (each for each in module.co_consts if isinstance(each, CodeType))
+    try:
+        yield
+    finally:
+        bug.function.__code__ = original

@@ -1,0 +1,29 @@
+"""Signatures that cost no elliptic curve. Nobody here signs with another's key."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from market.protocol import signing
+
+
+@dataclass(frozen=True)
+class Key:
+    address: str
+
+    @property
+    def key(self):
+        return bytes.fromhex(self.address[2:]) + bytes(12)
+
+    def sign_recoverable(self, digest, hasher):
+        return digest + self.key + b"\0"
+
+
+def _recover(digest, signature):
+    return "0x" + signature[66:106] if signature.startswith(digest) else "nobody"
+
+
+@contextmanager
+def cheap_signatures():
+    with patch.multiple(signing, _signer=lambda key: key, _recover=_recover):
+        yield
