@@ -11,14 +11,14 @@ YIELDING := nice -n 3
 CHEATS := $(patsubst %,tests/end_to_end/test_%.py,committee misbehaving_miners misbehaving_posters)
 FAULTS := $(patsubst %,tests/end_to_end/test_%.py,owed_pay stage_committee costly_chain full_disk)
 README := $(patsubst %,tests/end_to_end/test_%.py,by_hand demo)
-TRAINING := tests/work tests/worker
+TRAINING := tests/compute/training tests/poster/data tests/poster/models tests/worker
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-faults test-readme
 .PHONY: test-training test-parts
 .PHONY: test-fast fast-training fast-parts test-portable test-containers test-network
 .PHONY: test-docs lint
-.PHONY: test-contracts test-contracts-deep contracts soak crowd bench lock release
+.PHONY: test-contracts test-contracts-deep contracts simulate soak crowd bench lock release
 
 setup: .venv/.installed
 
@@ -65,7 +65,7 @@ fast-parts:
 
 test-portable: .venv/.dev
 	@scripts/require.sh qemu-user
-	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/work/test_transformers.py
+	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/compute/training/test_transformers.py
 
 test-containers: .venv/.dev test-tools
 	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example
@@ -105,6 +105,9 @@ contracts: contracts/node_modules/.installed
 release:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm git
 	$(PYTHON) scripts/release.py
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulator $(if $(SEED),--seed $(SEED))
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak

@@ -20,8 +20,8 @@ from market.settings.request import ANY_BUDGET, Request, output_folder, reword, 
 from node.operator.config import LOOPBACK, load_network, validate_listen
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import Input, find_inputs, given_inputs
-from node.poster.driver import Draft
 from node.poster.records.history import all_jobs, find_job
+from node.poster.scheduler import Draft
 from node.poster.submit.background import Background
 from node.poster.submit.draft import draft_job, file_job, open_draft
 from node.poster.training.run import TrainingDraft

@@ -11,8 +11,8 @@ from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
-    from node.poster.driver import Draft
     from node.poster.records.prepared import Description
+    from node.poster.scheduler import Draft
 
 _SHOWN_NAMES = 20
 _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}

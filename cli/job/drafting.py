@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from market.settings.jobfile import BatchFile, JobFile
     from market.settings.network import Tariff
     from market.settings.request import Request
-    from node.poster.driver import Draft
+    from node.poster.scheduler import Draft
 
 JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
 

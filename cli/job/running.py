@@ -23,8 +23,8 @@ from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
-    from node.poster.driver import Draft
     from node.poster.records.folder import JobFolder
+    from node.poster.scheduler import Draft
     from node.poster.submit.background import Background
     from node.runtime.connection import Connection
 

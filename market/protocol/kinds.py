@@ -19,7 +19,7 @@ _WASM_RULES = 1
 class TaskKind:
     runner: str = ""
     """The class that computes such tasks in a worker: a `Runner`, or a `LiveRunner`."""
-    driver: str = ""
+    scheduler: str = ""
     """The class that hands out a job's tasks. With none, they come from the poster's program."""
     unit: str = "unit"
     """What a person calls the thing that a price is for."""
@@ -35,7 +35,7 @@ class TaskKind:
     """Whether the poster needs a worker of its own from the start."""
 
 
-_BATCH_DRIVER = "node.poster.batch.run:BatchRun"
+_BATCH_SCHEDULER = "node.poster.batch.run:BatchRun"
 KINDS = {
     TRAINING: TaskKind(
         "market.compute.training.trainer:Trainer",
@@ -47,14 +47,14 @@ KINDS = {
     # A module's false outputs are cheap to discard and cost a bond, so its miner is not held up.
     WASM: TaskKind(
         "market.compute.batch.runners:WasmRunner",
-        _BATCH_DRIVER,
+        _BATCH_SCHEDULER,
         unit="run",
         is_batch=True,
         awaits_first_audit=False,
     ),
     CONTAINER: TaskKind(
         "market.compute.batch.runners:ContainerRunner",
-        _BATCH_DRIVER,
+        _BATCH_SCHEDULER,
         unit="run",
         is_batch=True,
         repeats_itself=False,

@@ -17,7 +17,6 @@ from market.base.errors import InputError, PeerError, TaskError, TensorbidError
 from market.protocol.spec import Posting
 from node.blobs.store import DamagedBlobError
 from node.net.presence import Presence
-from node.poster.driver import JobContext, MakeDriver
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.pool import LeasePool, UnworkableError
 from node.poster.records.advice import LOST_RECORD, stop_for
@@ -25,6 +24,7 @@ from node.poster.records.folder import DamagedJobError, JobFolder, JobState
 from node.poster.records.receipt import itemise
 from node.poster.records.summary import Summary
 from node.poster.records.tracker import Tracker
+from node.poster.scheduler import JobContext, MakeScheduler
 from node.poster.training.output import write_receipt
 from node.runtime.connection import Connection
 from node.runtime.context import open_context
@@ -45,12 +45,12 @@ def run_job(
     listen: str,
     show: Callable[[Summary], None],
     pause: threading.Event | None = None,
-    driver: MakeDriver | None = None,
+    scheduler: MakeScheduler | None = None,
 ) -> Summary:
     """Return once the job is over and its money is back. Any exception leaves it paused.
 
     Any process can cancel the job with `folder.cancel_flag`. Setting `pause` makes this call raise.
-    Pass `driver` for a job whose tasks come from the calling program.
+    Pass `scheduler` for a job whose tasks come from the calling program.
     """
     if folder.record().is_stand_in and not folder.cancel_flag.exists():
         raise DamagedJobError(LOST_RECORD)
@@ -61,12 +61,12 @@ def run_job(
         raise InputError(f"The job is already running. {watch} shows it.") from None
     with lock:
         tracker = Tracker(folder, connection, show)
-        named = tracker.record.spec.traits.driver
-        driver = driver or (resolve_name(named) if named else Abandoned)
+        named = tracker.record.spec.traits.scheduler
+        scheduler = scheduler or (resolve_name(named) if named else Abandoned)
         pause = pause or threading.Event()
         folder.write_stop(None)
         try:
-            return run_trio(partial(_run, folder, connection, listen, tracker, pause, driver))
+            return run_trio(partial(_run, folder, connection, listen, tracker, pause, scheduler))
         except TensorbidError as error:
             folder.write_stop(stop_for(folder, error))
             raise
@@ -78,7 +78,7 @@ async def _run(
     listen: str,
     tracker: Tracker,
     pause: threading.Event,
-    driver: MakeDriver,
+    scheduler: MakeScheduler,
 ) -> Summary:
     record = tracker.record
     if tracker.progress.state.is_over:
@@ -95,7 +95,7 @@ async def _run(
         with node.join_job(posting, folder.blobs) as computer:
             pool = LeasePool(node, computer, tracker)
             context = JobContext(folder, node, computer.blobs, computer, pool, tracker)
-            await _JobRun(context, driver).run()
+            await _JobRun(context, scheduler).run()
             summary = await tracker.publish()
     return summary
 
@@ -108,7 +108,7 @@ async def _raise_when_set(pause: threading.Event) -> None:
 
 
 class Abandoned:
-    """This driver cancels a job whose calling program has ended, or whose files are lost."""
+    """This scheduler cancels a job whose calling program has ended, or whose files are lost."""
 
     is_complete = False
 
@@ -126,7 +126,7 @@ class Abandoned:
 
 
 class _JobRun:
-    def __init__(self, context: JobContext, driver: MakeDriver) -> None:
+    def __init__(self, context: JobContext, scheduler: MakeScheduler) -> None:
         self._node = context.node
         self._folder = context.folder
         self._tracker = context.tracker
@@ -135,8 +135,8 @@ class _JobRun:
         self._has_events = False
         made = None
         with self._unless_lost():
-            made = driver(context)
-        self._driver = made or Abandoned(context)
+            made = scheduler(context)
+        self._scheduler = made or Abandoned(context)
 
     async def run(self) -> None:
         error = await self._open()
@@ -147,7 +147,7 @@ class _JobRun:
             self._explain_wait("Closing the leases and taking the refund")
             await self._pool.disband()
             # A last check may fail, and a cheat's output may be what made the job fail.
-            if not await self._driver.drop_false_work():
+            if not await self._scheduler.drop_false_work():
                 break
             error = None
         await self._close(error)
@@ -156,8 +156,8 @@ class _JobRun:
         await self._refund()
         out, is_complete = None, False
         with self._unless_lost():
-            await self._driver.drop_false_work()
-            out, is_complete = await self._driver.write_output(), self._driver.is_complete
+            await self._scheduler.drop_false_work()
+            out, is_complete = await self._scheduler.write_output(), self._scheduler.is_complete
         if is_complete:
             state, error = JobState.DONE, None
         else:
@@ -204,18 +204,18 @@ class _JobRun:
         return None
 
     async def _work(self) -> str | None:
-        """Run the driver, and return why the work failed, or None. A chain error pauses the job."""
+        """Run the scheduler, and return why the work failed, if it did. A chain error pauses it."""
         node = self._node
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._stop_when_told, nursery.cancel_scope)
                     self._pool.retire_idle()
-                    await self._driver.work()
+                    await self._scheduler.work()
                     nursery.cancel_scope.cancel()
         except (ShortageError, UnworkableError, TaskError) as error:
             return str(error)
-        if not self._driver.is_complete and node.watch.now() > self._record.terms.deadline:
+        if not self._scheduler.is_complete and node.watch.now() > self._record.terms.deadline:
             return "The job's deadline passed. Submit it again."
         return None
 
@@ -231,7 +231,7 @@ class _JobRun:
     async def _close(self, error: str | None) -> None:
         """Take back what no lease has reserved, without waiting for anyone else."""
         node = self._node
-        if not self._driver.is_complete:
+        if not self._scheduler.is_complete:
             self._tracker.update(error=error)
             await self._tracker.publish()
         await blocking(self._folder.mark_closing)

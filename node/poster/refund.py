@@ -33,4 +33,4 @@ def refund_from(place: Path, folder: JobFolder, network: Network, key: LocalAcco
         copy = JobFolder(home.jobs / folder.path.name)
         copy.write_record(folder.record())
         connection = Connection.open(home, network, key, home.poster_data)
-        run_job(copy, connection, LOOPBACK, lambda _: None, driver=Abandoned)
+        run_job(copy, connection, LOOPBACK, lambda _: None, scheduler=Abandoned)

@@ -7,8 +7,8 @@ import torch
 
 from node.poster.stages import live_lease
 from tensorbid.distributed import DistributedModel
+from tests.compute.stages.models import rows, skip
 from tests.end_to_end.stages import counted
-from tests.stages.models import rows, skip
 
 if __name__ == "__main__":
     live_lease.RUN_SECONDS = 3600

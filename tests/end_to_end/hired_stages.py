@@ -12,7 +12,7 @@ from node.poster.stages import live_lease, marketplace
 from node.poster.submit.draft import file_job
 from node.system.waiting import Signal
 from tensorbid.distributed import DistributedModel
-from tests.stages.models import rows
+from tests.compute.stages.models import rows
 
 
 @contextmanager

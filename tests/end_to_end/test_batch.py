@@ -17,7 +17,7 @@ from node.poster.output.verify import verify_any
 from node.poster.records.history import job_summary
 from tensorbid import Client
 from tests.batches import ECHO, outputs_in, write_batch
-from tests.programs.builds import build_example
+from tests.compute.batch.builds import build_example
 from tests.scripted import TURN
 
 pytestmark = pytest.mark.slow

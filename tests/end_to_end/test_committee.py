@@ -11,8 +11,8 @@ from node.operator.config import NodeFiles
 from node.poster.output.verify import verify_any, verify_output
 from node.testnet.genesis import CLAIM_WINDOW, BlockTiming, Size
 from tests.batches import outputs_in, write_batch
+from tests.compute.batch.builds import build_example
 from tests.markets import open_market, write_job
-from tests.programs.builds import build_example
 from tests.scripted import TURN
 from tests.waiting import wait_for
 

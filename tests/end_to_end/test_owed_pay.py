@@ -10,8 +10,8 @@ import pytest
 from market.base.errors import TensorbidError
 from market.protocol.lease import LeaseState
 from node.operator.config import NodeFiles
-from node.poster.driver import Draft
 from node.poster.records.history import job_summary
+from node.poster.scheduler import Draft
 from node.runtime.context import NodeContext
 from node.testnet.genesis import Size
 from tests.batches import ECHO, write_batch

@@ -13,6 +13,7 @@ from node.poster.stages.live_lease import LiveLease
 from node.testnet.genesis import Size
 from tensorbid.distributed import FalseWorkError
 from tests import markets
+from tests.compute.stages.models import assert_close, assert_same_weights, rows, skip
 from tests.end_to_end.hired_stages import (
     assert_all_paid,
     distributing,
@@ -23,7 +24,6 @@ from tests.end_to_end.hired_stages import (
 )
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
-from tests.stages.models import assert_close, assert_same_weights, rows, skip
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow

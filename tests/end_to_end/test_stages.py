@@ -13,6 +13,13 @@ from node.poster.stages import live_lease, shard_queue
 from node.poster.stages.interface import BudgetSpentError
 from tensorbid.distributed import FalseWorkError
 from tests.commands import ROOT, processes_under
+from tests.compute.stages.models import (
+    assert_close,
+    assert_same_weights,
+    language_model,
+    rows,
+    skip,
+)
 from tests.end_to_end.hired_stages import (
     assert_all_paid,
     distributing,
@@ -23,7 +30,6 @@ from tests.end_to_end.hired_stages import (
 )
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
-from tests.stages.models import assert_close, assert_same_weights, language_model, rows, skip
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow

@@ -18,7 +18,7 @@ from node.worker.client import WorkerError, open_worker, plan_launch
 from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings
 from tests.commands import processes_under
-from tests.work.conftest import prepare_arrays
+from tests.compute.training.conftest import prepare_arrays
 
 pytestmark = pytest.mark.slow
 X = np.random.default_rng(0).standard_normal((120, 6), np.float32)

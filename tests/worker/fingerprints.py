@@ -23,7 +23,7 @@ from market.compute.training.plan import merge_step
 from market.compute.training.trainer import Trainer
 from market.settings.jobfile import ScheduleName
 from node.worker.arithmetic import fix_arithmetic
-from tests.work.optimizer_cases import OPTIMIZERS, small_training
+from tests.compute.training.optimizer_cases import OPTIMIZERS, small_training
 from tests.worker.operator_cases import CASES, Numbers
 
 CPU = torch.device("cpu")

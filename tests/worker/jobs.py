@@ -1,8 +1,8 @@
 import torch
 from torch import nn
 
-from tests.work.conftest import prepare_arrays
-from tests.work.test_architectures import ARCHITECTURES, TABLE, examples, head
+from tests.compute.training.conftest import prepare_arrays
+from tests.poster.models.test_architectures import ARCHITECTURES, TABLE, examples, head
 
 MODELS = ARCHITECTURES | {"wide": (TABLE, lambda: head(nn.Linear(6, 700), nn.GELU()))}
 """Only `wide` has weights large enough to be compressed."""

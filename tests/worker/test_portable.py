@@ -22,7 +22,7 @@ from market.compute.program.stand_ins import stand_in
 from market.compute.program.tensors import vector
 from node.worker.processor import cpu_fact
 from node.worker.profiles import environment, portable_arithmetic
-from tests.work.optimizer_cases import OPTIMIZERS
+from tests.compute.training.optimizer_cases import OPTIMIZERS
 from tests.worker.fingerprints import save_job
 from tests.worker.harness import ROOT
 from tests.worker.jobs import MODELS, architecture_job

@@ -23,8 +23,8 @@ from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import ProgramRehearsal, rehearse
-from node.poster.driver import SLOW_MINER, Draft, Outline, survey_supply
 from node.poster.hiring.duration import TASK_OVERHEAD_SECONDS, Durations, count_cores
+from node.poster.scheduler import SLOW_MINER, Draft, Outline, survey_supply
 from node.system.home import Home
 
 _LIMITS = {"fuel", "seconds", "memory", "output"}

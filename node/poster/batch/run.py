@@ -17,10 +17,10 @@ from market.protocol.task import Task
 from node.poster.batch.grouping import Backlog
 from node.poster.batch.output import OutputFolder
 from node.poster.batch.plan import BatchPlan, Finished
-from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.pool import UnworkableError
 from node.poster.records.folder import Failure, JobState
+from node.poster.scheduler import JobContext
 from node.system.waiting import Signal, blocking
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from market.base.errors import InputError
 from market.base.extras import require_extra
 from market.settings.jobfile import Lora
 from node.poster.models.hub import quietly
-from node.poster.output.adapter_folder import BASE_PREFIX, place_of
+from node.poster.records.adapter_folder import BASE_PREFIX, place_of
 from node.poster.usercode import user_errors
 
 require_extra("huggingface", "peft", "LoRA")

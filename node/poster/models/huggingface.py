@@ -23,7 +23,7 @@ from node.poster.models.hub import loading, resolve_commit
 from node.poster.models.model import Loss, Model, digest_weights
 from node.poster.models.processors import PretrainedImages, PretrainedTokenizer
 from node.poster.models.weights import few, freeze, load_weights
-from node.poster.output.adapter_folder import CONFIG_FILE, OWN_BASE
+from node.poster.records.adapter_folder import CONFIG_FILE, OWN_BASE
 from node.poster.usercode import user_errors
 
 # isort: split

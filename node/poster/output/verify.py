@@ -18,7 +18,7 @@ from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
 from market.protocol.training_rounds import Round
 from node.poster.batch.layout import RECORD
 from node.poster.batch.output import VerifiedBatch, verify_batch
-from node.poster.output.adapter_folder import place_of
+from node.poster.records.adapter_folder import place_of
 from node.poster.records.sealing import Sealed
 from node.poster.training.output import TrainingHistory
 

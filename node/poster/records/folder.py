@@ -51,7 +51,7 @@ class JobState(StrEnum):
 
 
 class JobRecord(Record):
-    """This is written before the escrow is opened. What only the driver needs is in the plan."""
+    """This is written before the escrow is opened. What only the scheduler needs is in the plan."""
 
     version: Literal[1] = 1
     id: Digest
@@ -74,8 +74,8 @@ class JobRecord(Record):
 
     @property
     def can_resume(self) -> bool:
-        """Whether the kind has a driver. Any other job got its tasks from a caller's program."""
-        return bool(self.spec.traits.driver)
+        """Whether the kind has a scheduler. Any other job got its tasks from a caller's program."""
+        return bool(self.spec.traits.scheduler)
 
 
 class Score(Record):

@@ -29,8 +29,8 @@ from market.protocol.signing import Signed
 from market.protocol.spec import FULL_COVERAGE
 from market.protocol.wire import CALL, SEAL, SEAT, LiveCall, LiveReply, RunName, Seat
 from node.blobs.call_log import CallLog
-from node.poster.driver import JobContext
 from node.poster.hiring.lease import PosterLeaseDriver
+from node.poster.scheduler import JobContext
 from node.poster.stages.history import LoggedTask, ShardHistory, StageSnapshot
 from node.poster.stages.interface import PipelinePlan, ShardCall
 from node.system.waiting import Signal, blocking

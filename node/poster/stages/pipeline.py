@@ -15,12 +15,12 @@ import trio
 from market.base.errors import TaskError, TensorbidError
 from market.base.record import Digest
 from market.protocol.runs import MAX_CALL_BYTES
-from node.poster.driver import JobContext
 from node.poster.job import run_job
 from node.poster.records.folder import JobFolder
 from node.poster.records.summary import Summary
-from node.poster.stages.driver import PipelineRun, state_path
+from node.poster.scheduler import JobContext
 from node.poster.stages.interface import FalseWork, PipelineClosedError, PipelinePlan, ShardCall
+from node.poster.stages.run import PipelineRun, state_path
 from node.poster.stages.watchdog import Watchdog
 from node.runtime.connection import Connection
 
@@ -100,7 +100,7 @@ class LivePipeline:
 
     def _main(self) -> None:
         try:
-            self._summary = self._run_job(driver=self._make_driver)
+            self._summary = self._run_job(scheduler=self._make_scheduler)
         except BaseException as error:
             self._error = error
             is_bug = not isinstance(error, TensorbidError)
@@ -109,7 +109,7 @@ class LivePipeline:
             self._is_over.set()
             self._is_ready.set()
 
-    def _make_driver(self, context: JobContext) -> PipelineRun:
+    def _make_scheduler(self, context: JobContext) -> PipelineRun:
         self._run = PipelineRun(self._plan, self._is_ready, context)
         return self._run
 

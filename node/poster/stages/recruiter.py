@@ -13,11 +13,11 @@ from market.protocol.listings import Supply
 from market.protocol.pricing import largest_fair_bond, required_bond
 from market.protocol.seating import seat_stages
 from market.protocol.spec import Spec
-from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import NoMoneyError, ShortageError
 from node.poster.hiring.committee import CommitteeError
 from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.hiring.recruiter import Vacancy
+from node.poster.scheduler import JobContext
 from node.poster.stages.interface import PipelinePlan
 from node.system.waiting import Signal
 

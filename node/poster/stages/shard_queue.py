@@ -15,9 +15,9 @@ from market.protocol.lease import Delivery, Lease
 from market.protocol.runs import CALLS_IN_FLIGHT
 from market.protocol.wire import LiveReply, RefusedError
 from node.net.limits import REQUESTS_A_SECOND, Bucket
-from node.poster.driver import JobContext
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.lease import PosterLeaseDriver
+from node.poster.scheduler import JobContext
 from node.poster.stages.history import FalseStartError, Report, ShardHistory
 from node.poster.stages.interface import PipelinePlan, ShardCall
 from node.poster.stages.live_lease import DisputedError, LiveLease, PendingCall

@@ -20,9 +20,9 @@ from node.blobs.store import BlobStore
 from node.operator.config import load_network
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import find_inputs
-from node.poster.driver import Draft
 from node.poster.output.destination import validate_out
 from node.poster.records.folder import JobFolder, JobRecord
+from node.poster.scheduler import Draft
 from node.poster.training.run import TrainingDraft
 from node.runtime.connection import Connection
 from node.system.home import Home

@@ -12,8 +12,8 @@ from market.base.errors import TensorbidError
 from market.base.files import write_file
 from market.base.record import Digest, Record
 from market.settings.request import Request
-from node.poster.driver import Draft
 from node.poster.records.folder import JobFolder, JobState
+from node.poster.scheduler import Draft
 from node.runtime.connection import Connection
 
 

@@ -11,7 +11,7 @@ from market.base.files import write_file
 from market.base.record import Digest
 from market.protocol.training_rounds import Round
 from node.blobs.store import BlobStore, DamagedBlobError
-from node.poster.output.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
+from node.poster.records.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
 from node.poster.records.folder import JobRecord, Score
 from node.poster.records.prepared import Prepared
 from node.poster.records.receipt import Receipt, receipt_table

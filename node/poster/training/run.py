@@ -20,11 +20,11 @@ from market.protocol.task import Recipe
 from market.protocol.training_rounds import TRAINING_ROUNDS, Round, TrainingRounds
 from market.settings.jobfile import JobSettings
 from node.blobs.store import BlobStore
-from node.poster.driver import Draft, JobContext, Outline
 from node.poster.hiring.duration import Durations, measure_own_speed
 from node.poster.records.folder import JobState, Score
 from node.poster.records.prepared import Prepared
 from node.poster.records.verdict import needs_exact_start
+from node.poster.scheduler import Draft, JobContext, Outline
 from node.poster.training.output import write_output
 from node.runtime.driver import MachineDriver
 from node.system.waiting import blocking, ungrouped

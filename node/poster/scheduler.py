@@ -1,0 +1,233 @@
+"""Each kind of work supplies a `Draft` before the escrow is opened, and a `Scheduler` after."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from market.base.blobs import digest_of
+from market.base.errors import InputError
+from market.base.record import Digest, Record
+from market.protocol.listings import Supply
+from market.protocol.messages import Terms, new_salt
+from market.protocol.pricing import Costs, default_max_price, verifier_fee
+from market.protocol.rigs import Split
+from market.protocol.spec import FULL_COVERAGE, Spec
+from market.protocol.task import Task
+from market.protocol.terms import dearest_price
+from market.settings.jobfile import MarketSettings
+from market.settings.network import Network, Tariff
+from node.blobs.job_blobs import JobBlobs
+from node.blobs.store import BlobStore
+from node.operator.survey import survey
+from node.poster.hiring.duration import Durations
+from node.poster.hiring.pool import LeasePool
+from node.poster.hiring.quote import Quote
+from node.poster.records.folder import JobFolder
+from node.poster.records.tracker import Tracker
+from node.runtime.context import NodeContext
+from node.runtime.job_computer import JobComputer
+from node.system.home import Home
+
+SLOW_MINER = 10
+"""A miner may be this many times slower than the poster's machine."""
+_SLOW_LINK_BYTES_PER_SECOND = 1_000_000
+
+
+@dataclass(frozen=True)
+class Outline:
+    """This describes a job's work in terms that every kind shares. `Spec` explains most fields."""
+
+    kind: str
+    work: Digest
+    inputs: tuple[Digest, ...]
+    probe: Task
+    effort: int
+    task_units: int
+    max_blob_bytes: int
+    longest_task: float
+    """The longest task computes for this many seconds on the poster's machine."""
+    shards: int
+    units: int
+    """Each shard has this many units."""
+    tasks: int
+    """Each shard has this many tasks."""
+    durations: Durations
+    smaller: str
+    """This tells the poster how to make the job cheaper, as in "lower train.steps"."""
+    needs: tuple[str, ...] = ()
+    memory: int = 0
+    replay_memory: int = 0
+    split: Split | None = None
+
+
+@dataclass(frozen=True)
+class Draft(ABC):
+    """A draft is a job that was checked and priced on the poster's machine, and not yet funded."""
+
+    job: MarketSettings
+    store: BlobStore
+
+    @property
+    @abstractmethod
+    def outline(self) -> Outline: ...
+
+    @property
+    @abstractmethod
+    def plan(self) -> Record:
+        """This is stored with the job, for its scheduler."""
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """This gives the job's `rounds` or its `inputs`, if its progress can be counted."""
+        return {}
+
+    @property
+    def facts(self) -> dict[str, object]:
+        """`job check` reports these beside the quote."""
+        return {}
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """The poster should read these findings of the check before paying."""
+        return ()
+
+    @property
+    def content(self) -> Digest:
+        """This digest is the same for two drafts of one model or program on the same data."""
+        outline = self.outline
+        parts = (outline.work, outline.inputs, outline.probe.inputs, self.facts.get("data_digest"))
+        return digest_of(repr(parts).encode())
+
+    def survey(self, tariff: Tariff, home: Home) -> Supply | None:
+        return survey_supply(tariff, home)
+
+    def own_speed(self) -> int | None:
+        """Return this machine's speed, if the speeds that miners list apply to this work."""
+        return None
+
+    def spec(self, tariff: Tariff) -> Spec:
+        outline, job = self.outline, self.job
+        size = max(self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs))
+        largest = max(size, outline.max_blob_bytes)
+        seconds = SLOW_MINER * outline.longest_task + largest / _SLOW_LINK_BYTES_PER_SECOND
+        return Spec(
+            kind=outline.kind,
+            needs=outline.needs,
+            work=outline.work,
+            inputs=outline.inputs,
+            probe=outline.probe,
+            effort=outline.effort,
+            split=outline.split,
+            task_units=outline.task_units,
+            task_seconds=tariff.timing.task_seconds(seconds),
+            max_blob_bytes=largest,
+            coverage=round(job.audit.coverage * FULL_COVERAGE),
+            accepts_inexact=job.audit.inexact,
+            miners=tuple(dict.fromkeys(job.miners.only)),
+            device=job.miners.device,
+            memory=max(job.miners.memory or 0, outline.memory),
+            replay_memory=outline.replay_memory,
+        )
+
+    def quote(self, tariff: Tariff, home: Home) -> Quote:
+        """Price the job, waiting a few seconds for a network's prices. Raise as `costs` does."""
+        return Quote(
+            tariff=tariff,
+            spec=self.spec(tariff),
+            costs=self.costs(tariff),
+            rounds=self.outline.tasks,
+            durations=self.outline.durations,
+            own_speed=self.own_speed(),
+            supply=self.survey(tariff, home),
+            warnings=self.notes,
+        )
+
+    def costs(self, tariff: Tariff) -> Costs:
+        """Return the job's costs, or raise `InputError` if the budget may not cover them."""
+        spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
+        rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
+        dearest = dearest_price(tariff.going_rate, spec)
+        stated = None if pay.max_price is None else min(tariff.parse(pay.max_price), dearest)
+        costs = Costs(
+            shards=self.outline.shards,
+            units=self.outline.units,
+            max_price=default_max_price(rate, spec) if stated is None else stated,
+            fees=verifier_fee(rate, spec) * tariff.committee_size,
+        )
+        if not budget and rate:
+            raise InputError(
+                f"A budget of nothing is too small, since this network takes no free jobs. The job "
+                f"can cost {tariff.show(costs.least_budget)}: raise pay.budget."
+            )
+        if budget < costs.least_budget:
+            raise InputError(
+                f"The budget of {tariff.show(budget)} is too small: the job can cost "
+                f"{tariff.show(costs.least_budget)}. Raise pay.budget, or {self.outline.smaller}."
+            )
+        return costs
+
+    def max_cost(self, tariff: Tariff) -> int:
+        return self.costs(tariff).max_cost(self.job.pay.escrow(tariff))
+
+    def terms(self, network: Network, poster: str, now: int) -> Terms:
+        spec, costs = self.spec(network), self.costs(network)
+        slowest = SLOW_MINER * self.outline.durations.on_equals
+        lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
+        return Terms(
+            poster=poster,
+            spec=spec.digest,
+            committee=network.committee,
+            threshold=network.threshold,
+            shards=costs.shards,
+            budget=self.job.pay.escrow(network),
+            max_price=costs.max_price,
+            fee=costs.fees // network.committee_size,
+            deadline=now
+            + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
+            salt=new_salt(),
+        )
+
+
+def survey_supply(tariff: Tariff, home: Home) -> Supply | None:
+    # On a private network the only member's key at hand may be locked.
+    with suppress(InputError):
+        return survey(tariff, home) if isinstance(tariff, Network) else None
+    return None
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """A scheduler reaches the job's folder, the node and the leases through this."""
+
+    folder: JobFolder
+    node: NodeContext
+    blobs: JobBlobs
+    computer: JobComputer
+    pool: LeasePool
+    tracker: Tracker
+
+
+class Scheduler(Protocol):
+    """A scheduler hands out one kind of job's tasks. `run_job` sees to the escrow and refund."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    async def work(self) -> None:
+        """Carry on from whatever is stored, until `is_complete`. It may be cancelled.
+
+        `ShortageError`, `UnworkableError` and `TaskError` fail the job. Other errors pause it.
+        """
+
+    async def drop_false_work(self) -> bool:
+        """Forget work that a closed lease was not paid for. Return whether to `work` again."""
+
+    async def write_output(self) -> Path | None:
+        """Write the output once every lease is closed, and return the folder for the receipt."""
+
+
+MakeScheduler = Callable[[JobContext], Scheduler]

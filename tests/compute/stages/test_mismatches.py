@@ -1,0 +1,135 @@
+"""Seeded lies about shapes in calls, states and works, and states that are forged but well formed.
+
+Each must be refused with a `TaskError`, or answered as a replay answers it and at the price that
+was stated. Any other error would be taken for the machine's fault.
+"""
+
+import random
+
+import numpy as np
+import pytest
+
+from market.base.errors import TaskError
+from market.compute.stages.calls import Backward, Extend, Forward, StageCall, State, Step
+from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.work import StageWork
+from tests.compute.stages.test_runner import IDS, WHOLE, Job, any_call, call, llama, outcome, rule
+
+pytestmark = pytest.mark.slow
+DTYPES = ("float32", "int64", "bool", "uint8")
+VALUES = (0, 1, -1, 1e30, 1e-40, np.inf, np.nan)
+
+
+def language_calls():
+    trained, gradient = tuple(range(12)), {"logits": np.ones((1, 2, 24), np.float32)}
+    inputs = IDS | {"attention_mask": np.ones((1, 2), bool), "position_ids": np.array([[0, 1]])}
+    return [
+        call(Extend(span=WHOLE, cache=0, past=0), IDS),
+        call(Forward(code=WHOLE, seed=0, ticket=0, trained=trained), inputs),
+        call(Extend(span=WHOLE, cache=0, past=2), IDS),
+        call(Backward(ticket=0), gradient),
+        call(Step(rules=(rule("adamw", 1, trained),))),
+        call(Forward(code=WHOLE, seed=0), inputs | {"targets": np.array([[2, -100]])}),
+        call(Extend(span=WHOLE, cache=0, past=4), IDS),
+    ]
+
+
+@pytest.fixture(scope="module", params=["graph", "language"])
+def run(request):
+    """A job, and the calls of an honest run, each with the state that it met."""
+    is_graph, choose = request.param == "graph", random.Random(0).choice
+    job, steps = Job(None if is_graph else llama()), []
+    state = job.open().state()
+    for each in [any_call(choose) for _ in range(60)] if is_graph else language_calls():
+        if answered := outcome(job.open(state), each):
+            steps.append((state, each))
+            state = answered[1]
+    assert len(steps) >= 7
+    return job, steps, 300 if is_graph else 60
+
+
+def other_shape(shape, choose):
+    shape = list(shape)
+    match choose(["resize", "resize", "reverse", "add", "drop"]) if shape else "add":
+        case "resize":
+            axis = choose(range(len(shape)))
+            shape[axis] = choose([0, 1, max(shape[axis] - 1, 0), shape[axis] + 1, 2 * shape[axis]])
+        case "reverse":
+            shape.reverse()
+        case "add":
+            shape.insert(choose(range(len(shape) + 1)), choose([1, 2]))
+        case "drop":
+            shape.pop()
+    return tuple(shape)
+
+
+def mismatched(kind, frame, choose):
+    """Return the frame, still well formed, with one array reshaped, retyped or left out."""
+    head, arrays = read_frame(kind, frame)
+    if arrays:
+        array = arrays[name := choose(list(arrays))]
+        match choose(["shape", "shape", "shape", "type", "absent"]):
+            case "shape":
+                arrays[name] = np.resize(array, other_shape(array.shape, choose))
+            case "type":
+                arrays[name] = np.ones(array.shape, choose(DTYPES))
+            case "absent":
+                del arrays[name]
+    return write_frame(head, arrays)
+
+
+def answered_twice(job, state, each):
+    """Return the units, or None for a refusal. An answer must leave a state that can be opened."""
+    try:
+        first, second = (outcome(job.open(state), each) for _ in range(2))
+    except TaskError:
+        return None
+    assert first == second
+    if first:
+        assert job.open(first[1]).state() == first[1]
+    return first and first[0][1]
+
+
+def test_a_call_with_mismatched_arrays_is_refused_or_answered_repeatably(run):
+    (job, steps, count), choose = run, random.Random(1).choice
+    found = []
+    for state, each in (choose(steps) for _ in range(count)):
+        found.append(answered_twice(job, state, mismatched(StageCall, each, choose)))
+    assert found.count(None) > count // 2
+
+
+def test_a_state_with_a_mismatched_array_is_refused_or_answered_repeatably(run):
+    (job, steps, count), choose = run, random.Random(2).choice
+    found = []
+    for state, each in (choose(steps[1:]) for _ in range(count)):
+        found.append(answered_twice(job, mismatched(State, state, choose), each))
+    assert found.count(None) > count // 2
+
+
+def test_a_forged_state_changes_no_price_and_is_answered_repeatably(run):
+    """A replay of the task that forged the state is therefore enough to convict."""
+    (job, steps, count), choose = run, random.Random(3).choice
+    for state, each in (choose(steps[1:]) for _ in range(count // 3)):
+        head, arrays = read_frame(State, state)
+        for name, array in arrays.items():
+            if array.dtype.kind == "f" and choose([True, False]):
+                arrays[name] = np.full_like(array, choose(VALUES))
+        units = job.open(state).answer(each)[1]
+        assert answered_twice(job, write_frame(head, arrays), each) == units
+
+
+def test_a_work_that_misstates_a_tensors_shape_is_refused_or_answered_repeatably(run):
+    (job, steps, count), choose = run, random.Random(4).choice
+    (true,), liar, found = job.work.stages, Job(), []
+    liar.blobs = job.blobs
+    for _ in range(count // 3):
+        specs = list(true.parameters)
+        place = choose(range(len(specs)))
+        specs[place] = specs[place].model_copy(
+            update={"shape": other_shape(specs[place].shape, choose)}
+        )
+        liar.work = StageWork(
+            training=True, stages=(true.model_copy(update={"parameters": tuple(specs)}),)
+        )
+        found.append(answered_twice(liar, *choose(steps)))
+    assert found.count(None) > len(found) // 2
