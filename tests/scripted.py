@@ -195,8 +195,8 @@ class ScriptedDriver(FakingDriver):
         blobs = (await (await self.worker()).call(call, self.store, inputs, 60)).blobs
         return blobs["output"], blobs["state"]
 
-    async def assign(self, order):
-        traffic = await super().assign(order)
+    async def assign(self, caller, order):
+        traffic = await super().assign(caller, order)
         if self.script == "power_cut" and order.assignment.message.number == TURN:
             os.kill(os.getpid(), signal.SIGKILL)
         return traffic

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 from market.base.errors import TensorbidError
 from market.protocol.lease import Lease, Party, agreeing_finals
-from market.protocol.machine import Asked, Machine, Send, State, Transition
+from market.protocol.machine import Asked, Machine, MachineState, Send, Transition
 from market.protocol.messages import Voucher
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
@@ -17,14 +17,7 @@ _POLLS_BETWEEN_ASKS = 5
 _ASKS_BEFORE_SUBMITTING = 12
 """By then every member of a committee has had its turn to submit."""
 
-
-class ClosingPhase(Enum):
-    WAITING = auto()
-    ASKING = auto()
-    SUBMITTING = auto()
-    PAUSING = auto()
-
-
+ClosingPhase = Enum("ClosingPhase", "WAITING ASKING SUBMITTING PAUSING")
 WAITING, ASKING, SUBMITTING, PAUSING = ClosingPhase
 
 
@@ -45,7 +38,7 @@ class Secure:
 
 
 @dataclass(kw_only=True)
-class Closing(State):
+class Closing(MachineState):
     party: Party
     lease: Lease
     phase: ClosingPhase = WAITING
@@ -107,20 +100,18 @@ def _secure_again_later(state: Closing, _work: Secure, _result: object) -> None:
     state.pause(Secure, _POLLS_BETWEEN_ASKS * state.party.poll)
 
 
+# fmt: off
+TRANSITIONS: list[Transition[Closing]] = [
+    Transition((WAITING,), ASKING, "it is to end", lambda s: s.introduction, _ask),
+    Transition((ASKING,), SUBMITTING, "a threshold agrees, and no member has submitted",
+               _is_own_turn, lambda s: s.start(Redeem(s.agreed), Redeem)),
+    Transition((ASKING,), PAUSING, "all have answered or failed", lambda s: s.is_answered),
+    Transition((SUBMITTING,), PAUSING, "it has tried", lambda s: not s.is_running(Redeem)),
+    Transition((PAUSING,), ASKING, "the lease is still open", _is_rested, _ask),
+]
+# fmt: on
 CLOSING: Machine[Closing] = Machine(
-    [
-        Transition((WAITING,), ASKING, "it is to end", lambda s: s.introduction, _ask),
-        Transition(
-            (ASKING,),
-            SUBMITTING,
-            "a threshold agrees, and no member has submitted",
-            _is_own_turn,
-            lambda s: s.start(Redeem(s.agreed), Redeem),
-        ),
-        Transition((ASKING,), PAUSING, "all have answered or failed", lambda s: s.is_answered),
-        Transition((SUBMITTING,), PAUSING, "it has tried", lambda s: not s.is_running(Redeem)),
-        Transition((PAUSING,), ASKING, "the lease is still open", _is_rested, _ask),
-    ],
+    TRANSITIONS,
     requests={End: _end},
     outcomes={FINISH: _take_final, Secure: _secure_again_later},
     duties=[_secure_if_due],

@@ -1,25 +1,19 @@
 """A miner's dealings with one lease's verifiers: results go out, and vouchers come back."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from market.base.errors import PeerError, TensorbidError
+from market.protocol import wire
 from market.protocol.arithmetic import INEXACT
 from market.protocol.lease import Delivery, Party, Worklog, reached_by, units_of
-from market.protocol.machine import Send, State
+from market.protocol.machine import MachineState, Note, Send
 from market.protocol.messages import Voucher
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
-from market.protocol.wire import (
-    ACKNOWLEDGE,
-    DELIVER,
-    Acknowledgement,
-    Greeting,
-    Probed,
-    RefusedError,
-    Report,
-)
+from market.protocol.wire import ACKNOWLEDGE, DELIVER, Acknowledgement, Greeting, Probed, Report
 
 MAX_UNVOUCHED_TASKS = 16
 OTHER_BITS = "a verifier computes other bits than this node"
@@ -66,7 +60,7 @@ class MemberView(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Delivering(State):
+class Delivering(MachineState):
     party: Party
     posting: Posting
     log: Worklog
@@ -135,7 +129,7 @@ def take_acknowledgement(
     # A member may refuse only because this node cannot serve the probe's inputs yet. And results
     # that are already signed must be delivered, whatever it takes.
     may_object = member.is_greeted_after_probe and member.tasks < 0 and not state.log
-    if isinstance(answer, RefusedError) and may_object:
+    if isinstance(answer, wire.RefusedError) and may_object:
         state.update(send.to, objection=f"a verifier refuses the lease: {answer}")
     elif isinstance(answer, TensorbidError):
         _note_failure(state, send.to, answer)
@@ -158,6 +152,7 @@ def take_delivery_report(state: Delivering, send: Send, answer: Report | Tensorb
 
 def take_stored_voucher(state: Delivering, work: StoreVoucher, result: object) -> None:
     if isinstance(result, TensorbidError):
+        state.do(Note(f"Cannot store a voucher: {result}", logging.WARNING))
         _note_failure(state, work.signer, result)
     else:
         state.update(work.signer, voucher=work.voucher)

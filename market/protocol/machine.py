@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from market.base.errors import TensorbidError
+from market.base.errors import PeerError, TensorbidError
 from market.base.record import Record
 from market.protocol.wire import CALL_SECONDS, Method
 
+MAX_WAITING = 32
+"""A peer may have this many requests waiting at one machine. Past that, its oldest is refused."""
 _LONGEST_BACKOFF = 30
 """A pause between tries grows by half each time, to this many times the first."""
 
@@ -103,7 +105,7 @@ class Agenda:
 
 
 @dataclass(kw_only=True)
-class State:
+class MachineState:
     phase: Enum
     since: float = 0
     """When the phase began."""
@@ -155,7 +157,7 @@ class State:
         self.agenda.pauses[key] = self.agenda.now + seconds, seconds
 
 
-S = TypeVar("S", bound=State)
+S = TypeVar("S", bound=MachineState)
 
 
 @dataclass(frozen=True)
@@ -169,29 +171,17 @@ class Transition(Generic[S]):
     then: Callable[[S], None] | None = None
 
 
+@dataclass(frozen=True, eq=False)
 class Machine(Generic[S]):
-    def __init__(
-        self,
-        transitions: Sequence[Transition[S]],
-        *,
-        requests: Mapping[object, Callable[[S, Asked], object]],
-        outcomes: Mapping[object, Callable[[S, Any, Any], None]],
-        duties: Sequence[Callable[[S], None]],
-    ) -> None:
-        """The first of the `transitions` that applies is taken.
-
-        `requests` has a rule for each method, or each type of the node's own requests. The rule is
-        tried after every event until it returns an answer or raises. `outcomes` has a rule for each
-        method that is sent and each other type of work. The `duties` start whatever work is due.
-        """
-        self.transitions = transitions
-        self.requests = requests
-        self.outcomes = outcomes
-        self.duties = duties
-        self._exits: dict[Enum, list[Transition[S]]] = {}
-        for transition in transitions:
-            for source in transition.sources:
-                self._exits.setdefault(source, []).append(transition)
+    transitions: Sequence[Transition[S]]
+    """The first of these that applies is taken."""
+    requests: Mapping[object, Callable[[S, Asked], object]]
+    """Each method, and each type of the node's own requests, has a rule. It is tried after every
+    event, until it returns an answer or raises."""
+    outcomes: Mapping[object, Callable[[S, Any, Any], None]]
+    """Each method that is sent, and each other type of work, may have a rule for its result."""
+    duties: Sequence[Callable[[S], None]]
+    """These start whatever work is due."""
 
     def step(self, state: S, event: object, now: float) -> tuple[S, list[Any]]:
         """Return the state after `event`, and the actions to take. `state` is left as it was."""
@@ -201,6 +191,9 @@ class Machine(Generic[S]):
         if isinstance(event, Outcome):
             self._conclude(new, *event)
         elif isinstance(event, Asked):
+            earlier = [each for each in old.requests if each.caller == event.caller]
+            if event.method and len(earlier) >= MAX_WAITING:
+                new.reply(earlier[0], PeerError("too many requests wait on this lease"))
             new.agenda.requests.append(event)
         elif isinstance(event, ChainView):
             new.chain = event
@@ -227,8 +220,8 @@ class Machine(Generic[S]):
                 result = error
             if result is not None:
                 state.reply(asked, result)
-        for transition in self._exits.get(state.phase, ()):
-            if transition.when(state):
+        for transition in self.transitions:
+            if state.phase in transition.sources and transition.when(state):
                 state.phase, state.since = transition.target, state.agenda.now
                 state.do(transition)
                 if transition.then:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 from market.base.errors import PeerError, TensorbidError
@@ -24,16 +24,7 @@ _POLLS_FOR_THE_POSTER = 5
 _TASK = "task"
 """The key of the work on the task in hand."""
 
-
-class MinerPhase(Enum):
-    PROBING = auto()
-    WORKING = auto()
-    FINISHING = auto()
-    HANDING_OVER = auto()
-    LINGERING = auto()
-    STOPPED = auto()
-
-
+MinerPhase = Enum("MinerPhase", "PROBING WORKING FINISHING HANDING_OVER LINGERING STOPPED")
 PROBING, WORKING, FINISHING, HANDING_OVER, LINGERING, STOPPED = MinerPhase
 
 
@@ -90,8 +81,8 @@ class MinerLease(Delivering):
     """Why the task in hand is the last."""
     skips_handover: bool = False
     """Whether nobody is waiting for the last result any more."""
-    releases: Mapping[str, Asked | None]
-    """The members that have asked it to stop, each with the last request whose count was noted."""
+    releases: Mapping[str, float]
+    """The members that have asked it to stop, each with the time of the last count that it gave."""
     last_result_at: float = -math.inf
     left_at: float = 0
 
@@ -123,7 +114,8 @@ def take_up(
 def _answer_assignment(state: MinerLease, asked: Asked) -> Done | None:
     """The answer names no digest, so a poster can get the work only from a verifier."""
     order: Order = asked.request
-    log, number = state.log, order.assignment.message.number
+    log = state.log
+    number = order.assignment.signed_by(log.lease.terms.poster, log.domain).number
     if log.spec.traits.is_live:
         raise PeerError(f"{log.spec.kind} tasks are made of live calls")
     is_done = number < len(log) and log.deliveries[number].order == order
@@ -208,12 +200,12 @@ def _answer_release(state: MinerLease, asked: Asked) -> Done | None:
     if address not in state.members:
         raise PeerError("only the committee ends a lease")
     if address not in state.releases:
-        state.releases = {**state.releases, address: None}
+        state.releases = {**state.releases, address: -math.inf}
     if len(state.releases) >= state.threshold:
         state.leaving, state.skips_handover = state.leaving or "the lease is ending", True
     if state.phase is STOPPED and not state.has_task_in_hand:
-        if state.releases[address] is not asked:
-            state.releases = {**state.releases, address: asked}
+        if state.releases[address] < asked.at:
+            state.releases = {**state.releases, address: asked.at}
             if tasks < state.members[address].tasks:
                 state.update(address, tasks=tasks, passed=0, is_in_doubt=True)
         if max(tasks, state.members[address].tasks) >= len(state.log):
@@ -285,52 +277,29 @@ def _probe_and_deliver(state: MinerLease) -> None:
         delivering.keep_level(state)
 
 
+# fmt: off
+TRANSITIONS: list[Transition[MinerLease]] = [
+    Transition((PROBING, WORKING), FINISHING,
+               "it is told to leave, its probe fails, or a threshold ends the lease",
+               lambda s: s.leaving, _finish),
+    Transition((PROBING,), WORKING, "a threshold has its probe's bits", lambda s: s.is_held(0)),
+    Transition((PROBING,), FINISHING,
+               "too many members refuse, or none answers for four task times",
+               _is_rejected, _leave_unproven),
+    Transition((WORKING,), FINISHING, "no task comes for eight task times",
+               _is_forgotten, _leave_forgotten),
+    Transition((FINISHING, HANDING_OVER, LINGERING), STOPPED,
+               "nobody waits for a result, or a task time has passed",
+               _needs_no_handover),
+    Transition((FINISHING,), HANDING_OVER, "no task is in hand", lambda s: not s.has_task_in_hand),
+    Transition((HANDING_OVER,), LINGERING, "a threshold holds every result",
+               lambda s: s.is_held(len(s.log))),
+    Transition((LINGERING,), STOPPED, "the poster has had time to collect",
+               lambda s: s.is_due(s.since + _POLLS_FOR_THE_POSTER * s.party.poll)),
+]
+# fmt: on
 MINER_LEASE: Machine[MinerLease] = Machine(
-    [
-        Transition(
-            (PROBING, WORKING),
-            FINISHING,
-            "it is told to leave, its probe fails, or a threshold ends the lease",
-            lambda s: s.leaving,
-            _finish,
-        ),
-        Transition((PROBING,), WORKING, "a threshold has its probe's bits", lambda s: s.is_held(0)),
-        Transition(
-            (PROBING,),
-            FINISHING,
-            "too many members refuse, or none answers for four task times",
-            _is_rejected,
-            _leave_unproven,
-        ),
-        Transition(
-            (WORKING,),
-            FINISHING,
-            "no task comes for eight task times",
-            _is_forgotten,
-            _leave_forgotten,
-        ),
-        Transition(
-            (FINISHING, HANDING_OVER, LINGERING),
-            STOPPED,
-            "nobody waits for a result, or a task time has passed",
-            _needs_no_handover,
-        ),
-        Transition(
-            (FINISHING,), HANDING_OVER, "no task is in hand", lambda s: not s.has_task_in_hand
-        ),
-        Transition(
-            (HANDING_OVER,),
-            LINGERING,
-            "a threshold holds every result",
-            lambda s: s.is_held(len(s.log)),
-        ),
-        Transition(
-            (LINGERING,),
-            STOPPED,
-            "the poster has had time to collect",
-            lambda s: s.is_due(s.since + _POLLS_FOR_THE_POSTER * s.party.poll),
-        ),
-    ],
+    TRANSITIONS,
     requests={
         ASSIGN: _answer_assignment,
         RELEASE: _answer_release,

@@ -3,47 +3,29 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple, cast
 
 from market.base.blobs import digest_of
 from market.base.errors import PeerError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
+from market.protocol import wire
 from market.protocol.lease import Contribution, Delivery, Order, Party, Worklog
-from market.protocol.machine import Asked, Machine, Send, State, Transition
+from market.protocol.machine import Asked, Machine, MachineState, Send, Transition
 from market.protocol.messages import FRESH_STATE, Assignment, Result
 from market.protocol.pacing import SAMPLES
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
 from market.protocol.task import Task
-from market.protocol.wire import (
-    ASSIGN,
-    COLLECT,
-    TRY,
-    Collected,
-    Refusal,
-    RefusedError,
-    Report,
-    ResultName,
-    Traffic,
-    Trial,
-)
+from market.protocol.wire import ASSIGN, COLLECT, TRY, Report, ResultName
 
 GRACE_SECONDS = 2
 """A poster waits this much longer than a peer, so that the peer's account of a time-out arrives."""
 _MOST_SHARDS_ASKING_EARLY = 8
 """Each request that waits at a verifier holds a stream, and only so many are kept open."""
 
-
-class PosterPhase(Enum):
-    IDLE = auto()
-    ASSIGNING = auto()
-    COLLECTING = auto()
-    FETCHING = auto()
-    FAILED = auto()
-
-
+PosterPhase = Enum("PosterPhase", "IDLE ASSIGNING COLLECTING FETCHING FAILED")
 IDLE, ASSIGNING, COLLECTING, FETCHING, FAILED = PosterPhase
 
 
@@ -95,11 +77,11 @@ class NoteReport(NamedTuple):
 class NoteTraffic(NamedTuple):
     """Action: show the poster how much the miner has downloaded."""
 
-    traffic: Traffic
+    traffic: wire.Traffic
 
 
 @dataclass(kw_only=True)
-class PosterLease(State):
+class PosterLease(MachineState):
     party: Party
     posting: Posting
     log: Worklog
@@ -149,8 +131,6 @@ class PosterLease(State):
 
 def capped(report: Report, tasks: int) -> Report:
     """Return one verifier's report with no count above `tasks`, which others have borne out."""
-    if max(report.tasks, report.audited) <= tasks:
-        return report
     counts = {"tasks": min(report.tasks, tasks), "audited": min(report.audited, tasks)}
     return report.model_copy(update=counts)
 
@@ -173,7 +153,7 @@ def _assign(state: PosterLease) -> None:
         state.is_early = True
 
 
-def _take_assigned(state: PosterLease, _send: Send, answer: Traffic | TensorbidError) -> None:
+def _take_assigned(state: PosterLease, _send: Send, answer: wire.Traffic | TensorbidError) -> None:
     if isinstance(answer, TensorbidError):
         state.error = answer
     else:
@@ -200,12 +180,14 @@ def _keep_collecting(state: PosterLease) -> None:
                 state.start(Send(verifier, COLLECT, state.collecting.name, state.seconds), verifier)
 
 
-def _take_collected(state: PosterLease, send: Send, answer: Collected | TensorbidError) -> None:
+def _take_collected(
+    state: PosterLease, send: Send, answer: wire.Collected | TensorbidError
+) -> None:
     """Only a result that a threshold holds is used, so what is used is what is audited."""
     assert state.collecting is not None
     if isinstance(answer, TensorbidError):
         is_late = state.agenda.now > state.collecting_since + state.seconds
-        if is_late or isinstance(answer, RefusedError):
+        if is_late or isinstance(answer, wire.RefusedError):
             state.answers = {**state.answers, send.to: answer}
         else:
             # A verifier that is restarting is not the miner's fault.
@@ -296,49 +278,37 @@ def _confirm_refusal(state: PosterLease, asked: Asked) -> str | None:
         return ""
     if state.asked is not asked:
         state.asked, state.answers = asked, {}
-        refusal = Refusal(lease=log.lease.id, posting=state.posting, order=order)
+        refusal = wire.Refusal(lease=log.lease.id, posting=state.posting, order=order)
         for verifier in state.party.verifiers:
             state.start(Send(verifier, TRY, refusal, log.spec.quiet_seconds), (TRY, verifier))
     if not state.is_answered:
         return None
-    trials = (each for each in state.answers.values() if isinstance(each, Trial))
+    trials = (each for each in state.answers.values() if isinstance(each, wire.Trial))
     reasons = Counter(trial.reason for trial in trials if trial.reason)
     is_confirmed = reasons.total() >= log.lease.terms.threshold
     return printable(reasons.most_common()[0][0]) if is_confirmed else ""
 
 
-def _take_trial(state: PosterLease, send: Send, answer: Trial | TensorbidError) -> None:
+def _take_trial(state: PosterLease, send: Send, answer: wire.Trial | TensorbidError) -> None:
     state.answers = {**state.answers, send.to: answer}
 
 
+# fmt: off
+TRANSITIONS: list[Transition[PosterLease]] = [
+    Transition((ASSIGNING, COLLECTING, FETCHING), FAILED,
+               "the miner refuses or is late, or no threshold gives one result and its output",
+               lambda s: s.error, _fail),
+    Transition((IDLE,), ASSIGNING, "it has a task",
+               lambda s: s.asked and isinstance(s.asked.request, Perform), _assign),
+    Transition((ASSIGNING,), COLLECTING, "the miner has delivered",
+               lambda s: not s.is_running(ASSIGN)),
+    Transition((COLLECTING,), FETCHING, "a threshold holds a result", lambda s: s.held, _fetch),
+    Transition((FETCHING,), IDLE, "the output is here",
+               lambda s: not s.is_running(FetchOutput), _contribute),
+]
+# fmt: on
 POSTER_LEASE: Machine[PosterLease] = Machine(
-    [
-        Transition(
-            (ASSIGNING, COLLECTING, FETCHING),
-            FAILED,
-            "the miner refuses or is late, or no threshold gives one result and its output",
-            lambda s: s.error,
-            _fail,
-        ),
-        Transition(
-            (IDLE,),
-            ASSIGNING,
-            "it has a task",
-            lambda s: s.asked and isinstance(s.asked.request, Perform),
-            _assign,
-        ),
-        Transition(
-            (ASSIGNING,), COLLECTING, "the miner has delivered", lambda s: not s.is_running(ASSIGN)
-        ),
-        Transition((COLLECTING,), FETCHING, "a threshold holds a result", lambda s: s.held, _fetch),
-        Transition(
-            (FETCHING,),
-            IDLE,
-            "the output is here",
-            lambda s: not s.is_running(FetchOutput),
-            _contribute,
-        ),
-    ],
+    TRANSITIONS,
     requests={
         Perform: _perform,
         Collect: _collect,

@@ -17,15 +17,7 @@ from market.protocol.machine import Asked, Machine, Note, Send, Transition
 from market.protocol.messages import Result, Verdict, Voucher
 from market.protocol.miner_lease import Probe
 from market.protocol.signing import Signed
-from market.protocol.verifier_lease import (
-    AUDIT,
-    Check,
-    Fault,
-    Judge,
-    KeepResult,
-    TryTask,
-    VerifierLease,
-)
+from market.protocol.verifier_lease import AUDIT, Check, Fault, Judge, KeepResult, VerifierLease
 from market.protocol.wire import ACCUSE, EVIDENCE, EXCHANGE, RELEASE, Holdings
 
 _POLLS_BETWEEN_SUBMITTERS = 5
@@ -402,76 +394,36 @@ def _slash(state: Settlement) -> Slash | None:
     return Slash(state.conviction.bad.result, verdicts)
 
 
+# fmt: off
+TRANSITIONS: list[Transition[Settlement]] = [
+    Transition((OPEN, RELEASING, *_EXCHANGING), ACCUSING, "a replay convicts the miner",
+               lambda s: s.conviction, _accuse),
+    Transition((OPEN,), RELEASING,
+               "a party asks, a check fails, no result comes for four task times, or time is up",
+               _is_over),
+    Transition((RELEASING,), EXCHANGING, "the miner is done, and all its results are here",
+               lambda s: s.is_released, _stop_taking_results),
+    Transition((RELEASING,), EXCHANGING,
+               "the miner is silent for a task time, and cannot hold a lost voucher",
+               _is_miner_given_up, _stop_taking_results),
+    Transition((RELEASING,), RELEASING, "results still come, or a voucher may be lost",
+               _has_waited_a_task, lambda s: s.cancel(RELEASE)),
+    Transition((EXCHANGING,), AWAITING_RESULTS, "enough members have shown logs",
+               _has_heard_enough),
+    Transition((AWAITING_RESULTS,), AWAITING_CHECKS, "no member can get more", _has_every_result),
+    Transition((AWAITING_CHECKS,), HEARING,
+               "the members' checks are over, or a task time has passed",
+               _are_checks_over, _ask_caller),
+    Transition((HEARING,), SIGNING, "any caller's evidence has been judged",
+               lambda s: not s.is_running(EVIDENCE) and not s.caller_evidence),
+    Transition((SIGNING,), REDEEMING, "a threshold's final vouchers agree with its own",
+               _can_redeem, lambda s: _take_turn(s, Redeem(_agreed(s)))),
+    Transition((ACCUSING,), SLASHING, "a threshold's verdicts agree",
+               _slash, lambda s: _take_turn(s, _slash(s))),
+]
+# fmt: on
 VERIFIER_LEASE: Machine[Settlement] = Machine(
-    [
-        Transition(
-            (OPEN, RELEASING, *_EXCHANGING),
-            ACCUSING,
-            "a replay convicts the miner",
-            lambda s: s.conviction,
-            _accuse,
-        ),
-        Transition(
-            (OPEN,),
-            RELEASING,
-            "a party asks, a check fails, no result comes for four task times, or time is up",
-            _is_over,
-        ),
-        Transition(
-            (RELEASING,),
-            EXCHANGING,
-            "the miner is done, and all its results are here",
-            lambda s: s.is_released,
-            _stop_taking_results,
-        ),
-        Transition(
-            (RELEASING,),
-            EXCHANGING,
-            "the miner is silent for a task time, and cannot hold a lost voucher",
-            _is_miner_given_up,
-            _stop_taking_results,
-        ),
-        Transition(
-            (RELEASING,),
-            RELEASING,
-            "results still come, or a voucher may be lost",
-            _has_waited_a_task,
-            lambda s: s.cancel(RELEASE),
-        ),
-        Transition(
-            (EXCHANGING,), AWAITING_RESULTS, "enough members have shown logs", _has_heard_enough
-        ),
-        Transition(
-            (AWAITING_RESULTS,), AWAITING_CHECKS, "no member can get more", _has_every_result
-        ),
-        Transition(
-            (AWAITING_CHECKS,),
-            HEARING,
-            "the members' checks are over, or a task time has passed",
-            _are_checks_over,
-            _ask_caller,
-        ),
-        Transition(
-            (HEARING,),
-            SIGNING,
-            "any caller's evidence has been judged",
-            lambda s: not s.is_running(EVIDENCE) and not s.caller_evidence,
-        ),
-        Transition(
-            (SIGNING,),
-            REDEEMING,
-            "a threshold's final vouchers agree with its own",
-            _can_redeem,
-            lambda s: _take_turn(s, Redeem(_agreed(s))),
-        ),
-        Transition(
-            (ACCUSING,),
-            SLASHING,
-            "a threshold's verdicts agree",
-            _slash,
-            lambda s: _take_turn(s, _slash(s)),
-        ),
-    ],
+    TRANSITIONS,
     requests={
         wire.ACKNOWLEDGE: rules.answer_greeting,
         wire.DELIVER: rules.answer_delivery,
@@ -483,7 +435,7 @@ VERIFIER_LEASE: Machine[Settlement] = Machine(
     },
     outcomes={
         Probe: rules.take_probe,
-        TryTask: rules.take_trial,
+        rules.TryTask: rules.take_trial,
         Check: rules.take_check,
         KeepResult: _take_kept,
         Judge: _take_judgement,

@@ -7,13 +7,13 @@ that has those can run it.
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
 from market.base.errors import TensorbidError
 from market.base.record import Digest, Record
 from market.protocol.lease import Contribution, Lease
-from market.protocol.machine import Machine, Note, State, Transition
+from market.protocol.machine import Machine, MachineState, Note, Transition
 from market.protocol.pacing import share_units
 from market.protocol.task import Recipe, Task
 
@@ -51,15 +51,7 @@ class Plan(Protocol):
     ) -> Task: ...
 
 
-class RoundsPhase(Enum):
-    REVIEWING = auto()
-    REWINDING = auto()
-    HIRING = auto()
-    ASSIGNED = auto()
-    MERGING = auto()
-    DONE = auto()
-
-
+RoundsPhase = Enum("RoundsPhase", "REVIEWING REWINDING HIRING ASSIGNED MERGING DONE")
 REVIEWING, REWINDING, HIRING, ASSIGNED, MERGING, DONE = RoundsPhase
 
 
@@ -112,7 +104,7 @@ class Rewind(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class TrainingRounds(State):
+class TrainingRounds(MachineState):
     plan: Plan
     first_checkpoint: Digest
     rounds: tuple[Round, ...]
@@ -238,57 +230,28 @@ def _review(state: TrainingRounds) -> None:
     state.leases = None
 
 
+# fmt: off
+TRANSITIONS: list[Transition[TrainingRounds]] = [
+    Transition((REVIEWING,), REWINDING, "a lease has closed with less sound work than was merged",
+               lambda s: s.leases and not _is_sound(s) and not s.unmerged, _rewind),
+    Transition((REVIEWING,), HIRING, "this run's first round is next",
+               lambda s: _is_sound(s) and _has_more(s) and s.started is None,
+               lambda s: s.start(Staff(_next_assignment(s)), _LEASES)),
+    Transition((REVIEWING,), ASSIGNED, "a later round is next",
+               lambda s: _is_sound(s) and _has_more(s), _assign),
+    Transition((REVIEWING,), DONE, "no round is left", lambda s: _is_sound(s) and not s.unmerged),
+    Transition((REWINDING,), REVIEWING, "the journal ends before the first bad update",
+               lambda s: not s.is_running(_JOURNAL), _review),
+    Transition((HIRING,), ASSIGNED, "every shard has a lease",
+               lambda s: not s.is_running(_LEASES), _assign),
+    Transition((ASSIGNED,), MERGING, "every shard has its result",
+               lambda s: not s.is_running(_LEASES)),
+    Transition((MERGING,), REVIEWING, "all but `lead` rounds are merged and in the journal",
+               lambda s: len(s.unmerged) <= s.lead, _review),
+]
+# fmt: on
 TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(
-    [
-        Transition(
-            (REVIEWING,),
-            REWINDING,
-            "a lease has closed with less sound work than was merged",
-            lambda s: s.leases and not _is_sound(s) and not s.unmerged,
-            _rewind,
-        ),
-        Transition(
-            (REVIEWING,),
-            HIRING,
-            "this run's first round is next",
-            lambda s: _is_sound(s) and _has_more(s) and s.started is None,
-            lambda s: s.start(Staff(_next_assignment(s)), _LEASES),
-        ),
-        Transition(
-            (REVIEWING,),
-            ASSIGNED,
-            "a later round is next",
-            lambda s: _is_sound(s) and _has_more(s),
-            _assign,
-        ),
-        Transition(
-            (REVIEWING,), DONE, "no round is left", lambda s: _is_sound(s) and not s.unmerged
-        ),
-        Transition(
-            (REWINDING,),
-            REVIEWING,
-            "the journal ends before the first bad update",
-            lambda s: not s.is_running(_JOURNAL),
-            _review,
-        ),
-        Transition(
-            (HIRING,),
-            ASSIGNED,
-            "every shard has a lease",
-            lambda s: not s.is_running(_LEASES),
-            _assign,
-        ),
-        Transition(
-            (ASSIGNED,), MERGING, "every shard has its result", lambda s: not s.is_running(_LEASES)
-        ),
-        Transition(
-            (MERGING,),
-            REVIEWING,
-            "all but `lead` rounds are merged and in the journal",
-            lambda s: len(s.unmerged) <= s.lead,
-            _review,
-        ),
-    ],
+    TRANSITIONS,
     requests={},
     outcomes={
         ReadLeases: _take_leases,

@@ -13,7 +13,7 @@ from market.base.errors import OutOfMemoryError, PeerError, TensorbidError
 from market.base.record import Digest
 from market.protocol.delivering import StoreVoucher
 from market.protocol.lease import Chain, Delivery, Lease, Order, Party, Worklog, units_of
-from market.protocol.machine import Asked, Note, State
+from market.protocol.machine import Asked, MachineState, Note
 from market.protocol.messages import FRESH_STATE, Result, Verdict, Voucher
 from market.protocol.miner_lease import Probe
 from market.protocol.runs import MAX_REJECTIONS
@@ -74,7 +74,7 @@ class TryTask(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class VerifierLease(State):
+class VerifierLease(MachineState):
     party: Party
     posting: Posting
     log: Worklog

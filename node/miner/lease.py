@@ -1,12 +1,13 @@
 """Drives a miner's state machine for one lease, with the node's worker, blobs and books."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import trio
 
 from market.base.errors import OutOfMemoryError, PeerError
+from market.base.files import writing
 from market.base.record import Digest
 from market.protocol import miner_lease
 from market.protocol.delivering import DropStates, StoreVoucher
@@ -17,7 +18,6 @@ from market.protocol.signing import Signed
 from market.protocol.spec import show_memory
 from market.protocol.task import Task
 from market.protocol.wire import ASSIGN, Traffic
-from node.miner.live_calls import LiveCallServer
 from node.net.host import Contact
 from node.runtime.context import NodeContext
 from node.runtime.driver import MachineDriver
@@ -33,8 +33,6 @@ _DORMANT_TASKS = 2
 
 
 class MinerLeaseDriver(MachineDriver[MinerLease]):
-    live_class: type[LiveCallServer] = LiveCallServer
-
     def __init__(
         self,
         node: NodeContext,
@@ -52,21 +50,17 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         party, posting = node.party(self.lease), self.blobs.posting
         state = miner_lease.take_up(party, posting, worklog, vouchers, self.started)
         super().__init__(node, MINER_LEASE, state)
-        self.sources = [
-            Contact.from_card(posting.card, node.domain),
-            *node.committee(posting.terms),
-        ]
+        poster = Contact.from_card(posting.card, node.domain)
+        self.sources = [poster, *node.committee(posting.terms)]
         self._avoid_class, self._avoid_job = avoid_class, avoid_job
+        self.seal_calls: Callable[[], Awaitable[None]] | None = None
+        """A live lease's server of calls sets this."""
         self._in_hand: Task | None = None
         self._upcoming: Task | None = None
         self._has_upcoming = Signal()
         for delivery in worklog.deliveries:
             self.blobs.remember(delivery.order.task)
             self.blobs.hold(delivery.result.message.state)
-        is_live = self.spec.traits.is_live
-        self.live = self.live_class(self, node.key, node.network.timing.task) if is_live else None
-        if self.live and (worklog or self.live.is_owed):
-            self.leave("its session was lost in a restart")
 
     @property
     def worklog(self) -> Worklog:
@@ -91,15 +85,9 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
     async def run(self) -> None:
         """Work until the lease is closed."""
         async with self.running() as nursery:
-            if not self.is_leaving:
-                nursery.start_soon(self.live.run if self.live else self._fetch_ahead)
+            nursery.start_soon(self._fetch_ahead)
             await self.follow(self.lease)
-
-    async def close(self) -> None:
-        """Give back all that a closed lease was holding."""
         self.act(DropStates(self.worklog.deliveries[self.state.dropped_states :]))
-        if self.live:
-            await self.live.close()
 
     def leave(self, reason: str) -> None:
         """Finish the task in hand, deliver it, and have the lease closed."""
@@ -111,9 +99,9 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         self._avoid_job()
         self.leave(reason)
 
-    async def assign(self, order: Order) -> Traffic:
+    async def assign(self, caller: str, order: Order) -> Traffic:
         await self._look_again()
-        await self.ask(order, method=ASSIGN)
+        await self.ask(order, caller, ASSIGN)
         return self.blobs.traffic
 
     async def admit(self, order: Order | None) -> None:
@@ -141,12 +129,13 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
                     self._in_hand = None
             case miner_lease.StoreResult(delivery):
                 self.blobs.hold(delivery.result.message.state)
-                await blocking(self.blobs.store.flush, delivery.result.message.output)
+                with writing(self.blobs.store.folder):
+                    await blocking(self.blobs.store.flush, delivery.result.message.output)
                 await blocking(self.node.books.store_delivery, delivery)
             case StoreVoucher(signer, voucher):
                 await blocking(self.node.books.store_voucher, signer, voucher)
-            case miner_lease.SealCalls() if self.live:
-                await self.live.finish()
+            case miner_lease.SealCalls() if self.seal_calls:
+                await self.seal_calls()
         return None
 
     def act(self, action: DropStates | miner_lease.AvoidClass) -> None:

@@ -3,12 +3,11 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Literal, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Literal
 
 import trio
-from eth_account.signers.local import LocalAccount
 
 from market.base.blobs import digest_of
 from market.base.errors import PeerError, TaskError, TensorbidError
@@ -20,12 +19,10 @@ from market.protocol.messages import FRESH_STATE
 from market.protocol.signing import sign
 from market.protocol.wire import LiveCall, LiveReply, RunName, Sealed, Seat
 from node.blobs.call_log import CallLog, log_path, write_at
-from node.net.host import Contact
-from node.runtime.job_computer import JobComputer
+from node.miner.lease import MinerLeaseDriver
 from node.system.waiting import Signal, blocking
 from node.worker.calls import Drop, Live, Open, Save
-from node.worker.client import Product, Worker, WorkerError
-from node.worker.pool import Slot
+from node.worker.client import Product, WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -42,41 +39,18 @@ class _Owed(Record):
     size: int
 
 
-class LiveHost(Protocol):
-    """The server needs these of its lease's driver, which documents them."""
-
-    computer: JobComputer
-    slot: Slot
-    sources: list[Contact]
-
-    @property
-    def worklog(self) -> Worklog: ...
-    @property
-    def is_leaving(self) -> bool: ...
-    def leave(self, reason: str) -> None: ...
-    def refuse_job(self, reason: str) -> None: ...
-    def minding_memory(self) -> AbstractContextManager[None]: ...
-    async def worker(self) -> Worker: ...
-    async def admit(self, order: Order | None) -> None: ...
-    async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None: ...
-    async def compute(self, order: Order) -> tuple[Digest, Digest]: ...
-    async def commit(self, order: Order, output: Digest, state: Digest) -> None: ...
-
-
 class LiveCallServer:
     """A result or an attestation is signed only for a session that has answered exactly the log.
 
     If there is any doubt of that, the task is run again from its state, as a verifier would.
     """
 
-    def __init__(self, driver: LiveHost, key: LocalAccount, run_seconds: float) -> None:
-        self._key = key
-        self._run_seconds = run_seconds
+    def __init__(self, driver: MinerLeaseDriver) -> None:
         self._seal_seconds = 0.0
         """The last seal took this many seconds."""
         self.seat: Seat | None = None
         """The seat is set for as long as its stage takes up memory."""
-        self._driver = driver
+        self.driver = driver
         self._blobs = driver.computer.blobs
         self._store = self._blobs.store
         self._computing = trio.Lock()
@@ -98,15 +72,13 @@ class LiveCallServer:
         self._rejections = 0
         self._waiting = 0
         self._signal = Signal()
+        driver.seal_calls = self.finish
+        if driver.worklog or self._owed:
+            driver.leave("its session was lost in a restart")
 
     @property
     def _worklog(self) -> Worklog:
-        return self._driver.worklog
-
-    @property
-    def is_owed(self) -> bool:
-        """Return whether calls have been answered that no result covers yet."""
-        return self._owed is not None
+        return self.driver.worklog
 
     async def run(self) -> None:
         """Seal what a caller leaves open, and make sealed logs outlast a power cut."""
@@ -128,17 +100,17 @@ class LiveCallServer:
     async def take_seat(self, seat: Seat) -> None:
         if self._spec.max_blob_bytes < runs.LEAST_BLOB_LIMIT:
             raise PeerError("the job's limit on blobs is too small for a transcript")
-        if self.seat not in (None, seat) or self._driver.is_leaving:
+        if self.seat not in (None, seat) or self.driver.is_leaving:
             raise PeerError("the lease has another seat, or the miner is leaving it")
         if self.seat is None:
             self.seat = seat
             if seat.snapshot:
                 self._hold(seat.snapshot)
         with self._in_time(runs.SEATING_TASKS):
-            await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self._driver.sources)
-            await self._driver.admit(None)
+            await self._blobs.fetch_stage(seat.blobs, seat.snapshot, self.driver.sources)
+            await self.driver.admit(None)
             async with self._computing:
-                with self._driver.minding_memory():
+                with self.driver.minding_memory():
                     await self._sync_session()
         self._is_seated = True
 
@@ -182,7 +154,7 @@ class LiveCallServer:
         except TensorbidError as error:
             log.warning("Cannot seal the last calls of lease %.10s: %s", self._lease, error)
             self._owed = None
-            self._driver.refuse_job(str(error))
+            self.driver.refuse_job(str(error))
 
     async def _vacate(self) -> None:
         """Give the worker its memory back."""
@@ -205,8 +177,8 @@ class LiveCallServer:
         if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
         limit, poster = (
-            min(runs.MAX_CALL_BYTES, self._driver.slot.memory // 2),
-            self._driver.sources[0],
+            min(runs.MAX_CALL_BYTES, self.driver.slot.memory // 2),
+            self.driver.sources[0],
         )
         lent = self._blobs.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
         async with lent:
@@ -218,15 +190,15 @@ class LiveCallServer:
                 return self._replies[task]
 
     async def _answer(self, order: Order, data: bytes) -> bytes:
-        await self._driver.admit(order)
+        await self.driver.admit(order)
         tally = self._count(order, data)
         try:
-            with self._driver.minding_memory():
+            with self.driver.minding_memory():
                 reply = await self._ask(data, tally.units - self._log.tally.units)
         except TaskError:
             self._rejections += 1
             if self._rejections >= runs.MAX_REJECTIONS:
-                self._driver.leave("its caller sends too many bad calls")
+                self.driver.leave("its caller sends too many bad calls")
             raise
         await self._log.add(data, tally, runs.reply_digest(reply))
         if self._owed is None:
@@ -258,14 +230,15 @@ class LiveCallServer:
         for _ in range(1 if self._owed else 2):
             await self._sync_session()
             self._is_in_sync = False
-            if (reply := await self._driver.answer(self._seat_blobs, data, units)) is not None:
+            if (reply := await self.driver.answer(self._seat_blobs, data, units)) is not None:
                 return reply
         raise WorkerError("the worker has lost the session")
 
     @property
     def _longest_run(self) -> float:
         """Return when to seal. An unsealed run may go unpaid, so only slow saves lengthen it."""
-        seconds = max(self._run_seconds, _SLOWER_CALLER * self._seal_seconds / runs.UPKEEP_SHARE)
+        usual = self.driver.node.network.timing.task
+        seconds = max(usual, _SLOWER_CALLER * self._seal_seconds / runs.UPKEEP_SHARE)
         return min(seconds, self._spec.task_seconds)
 
     @property
@@ -296,11 +269,11 @@ class LiveCallServer:
         await self._store_log(owed)
         state = await self._save() if is_in_sync else None
         if state is None:
-            output, carried = await self._driver.compute(owed.order)
+            output, carried = await self.driver.compute(owed.order)
         else:
             output, carried = await blocking(self._store.write, self._log.transcript), state
         self._hold(output)
-        await self._driver.commit(owed.order, output, carried)
+        await self.driver.commit(owed.order, output, carried)
         self._owed, self._log, self._is_in_sync = None, self._new_log(), state is not None
         self._seal_seconds = 0 if state is None else trio.current_time() - start
         self._signal.notify()
@@ -324,13 +297,13 @@ class LiveCallServer:
 
     async def _attend(self, action: Live, state: Digest | None = None) -> Product:
         blobs = (*self._seat_blobs, state) if state else self._seat_blobs
-        return await self._driver.computer.attend(await self._driver.worker(), action, blobs)
+        return await self.driver.computer.attend(await self.driver.worker(), action, blobs)
 
     async def _remember(self, order: Order, reply: bytes) -> None:
         """Attest the log's replies, of which `reply` is the last, and keep it for its caller."""
         task, domain = order.assignment.message.task, self._worklog.domain
         claim = attestation(order, digest_of(self._log.transcript), domain)
-        signature = sign(claim, self._key, domain).signature
+        signature = sign(claim, self.driver.node.key, domain).signature
         if len(reply) <= runs.INLINE_BYTES:
             self._replies[task] = LiveReply(data=reply, signature=signature)
         else:

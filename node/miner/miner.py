@@ -39,6 +39,7 @@ _POLLS_TO_OPEN_A_LEASE = 5
 class Miner:
     bidder_class: type[Bidder] = Bidder
     driver_class: type[MinerLeaseDriver] = MinerLeaseDriver
+    server_class: type[LiveCallServer] = LiveCallServer
 
     def __init__(self, node: NodeContext, files: NodeFiles) -> None:
         config, network, slots = files.config, node.network, node.workers.slots
@@ -58,6 +59,7 @@ class Miner:
         delay = _POLLS_BEFORE_IDLING * network.timing.poll
         self._idler = Idler(files, delay) if config.mining else None
         self._drivers: dict[Digest, MinerLeaseDriver] = {}
+        self._servers: dict[Digest, LiveCallServer] = {}
         self._over: set[Digest] = set()
         """These leases are still open, and will bring no more work."""
         self._changed = Signal()
@@ -151,16 +153,17 @@ class Miner:
             async with closing.running() as nursery:
                 # This comes first, so that no failure of the work keeps its pay from the chain.
                 await closing.until(lambda state: not state.is_running(Secure))
-                nursery.start_soon(closing.follow, lease)
                 posting = await blocking(node.books.posting, lease.bid.job)
                 if posting is None or not closing.state.party.can_close(lease):
                     self._over.add(lease.id)
                     await closing.follow(lease)
                 else:
+                    nursery.start_soon(closing.follow, lease)
                     await self._work(lease, posting, closing)
         finally:
             self._over.discard(lease.id)
             self._drivers.pop(lease.id, None)
+            self._servers.pop(lease.id, None)
             self._changed.notify()
         self._bookkeeper.nudge()
         if ended := await blocking(node.books.lease, lease.id):
@@ -190,14 +193,20 @@ class Miner:
             driver = self.driver_class(
                 node, computer, worklog, vouchers, slot, avoid_class, avoid_job
             )
+            server = self.server_class(driver) if posting.spec.traits.is_live else None
             self._admit(driver)
             async with trio.open_nursery() as nursery:
+                if server:
+                    self._servers[lease.id] = server
+                if server and not driver.is_leaving:
+                    nursery.start_soon(server.run)
                 nursery.start_soon(end_when_stopped)
                 if self._idler:
                     await self._idler.make_way()
                 await driver.run()
                 nursery.cancel_scope.cancel()
-            await driver.close()
+            if server:
+                await server.close()
 
     def _admit(self, driver: MinerLeaseDriver) -> None:
         """A poster can hire on a bid that seemed lost, so the limits are checked once more."""
@@ -222,47 +231,40 @@ class Miner:
             raise PeerError("this node has no record of the lease's job")
         return driver
 
-    async def _assign(self, _caller: Contact, order: Order) -> wire.Traffic:
+    async def _assign(self, caller: Contact, order: Order) -> wire.Traffic:
         driver = await self._driver(order.assignment.message.lease)
         if driver.is_dormant:
             self._leave_unless_room(driver)
-        return await driver.assign(order)
+        return await driver.assign(caller.address, order)
 
-    async def _live(
-        self, caller: Contact, lease: Digest
-    ) -> tuple[MinerLeaseDriver, LiveCallServer]:
+    async def _server(self, caller: Contact, lease: Digest) -> LiveCallServer:
         driver = await self._driver(lease)
-        if driver.live is None or caller.address != driver.lease.terms.poster:
+        if lease not in self._servers or caller.address != driver.lease.terms.poster:
             raise PeerError("only the poster of a live job makes calls")
         if driver.is_dormant:
             self._leave_unless_room(driver)
-        return driver, driver.live
+        return self._servers[lease]
 
     async def _seat(self, caller: Contact, seat: wire.Seat) -> wire.Done:
-        driver, live = await self._live(caller, seat.lease)
-        for other, held in self._seats(beside=driver):
-            if (other.blobs.job, held.shard) == (driver.blobs.job, seat.shard):
-                other.leave("another lease takes over its shard")
-                await other.until(lambda state: not state.has_task_in_hand)
-        seats = [seat, *(held for other, held in self._seats(driver) if other.slot is driver.slot)]
+        server = await self._server(caller, seat.lease)
+        driver, others = server.driver, [s for s in self._servers.values() if s is not server]
+        for other in (each for each in others if each.driver.blobs is driver.blobs):
+            if other.seat and other.seat.shard == seat.shard:
+                other.driver.leave("another lease takes over its shard")
+                await other.finish()
+        seats = [seat, *(s.seat for s in others if s.seat and s.driver.slot is driver.slot)]
         needed = sum(each.memory for each in seats) + max(each.worker_memory for each in seats)
         if needed > driver.slot.memory:
             driver.leave("its stage does not fit in the memory that is left")
             raise PeerError("the stage does not fit in the memory that the miner has left")
-        await live.take_seat(seat)
+        await server.take_seat(seat)
         return wire.Done()
 
-    def _seats(self, beside: MinerLeaseDriver) -> list[tuple[MinerLeaseDriver, wire.Seat]]:
-        others = (each for each in self._drivers.values() if each is not beside)
-        return [(each, seat) for each in others if each.live and (seat := each.live.seat)]
-
     async def _call(self, caller: Contact, call: wire.LiveCall) -> wire.LiveReply:
-        _, live = await self._live(caller, call.order.assignment.message.lease)
-        return await live.call(call)
+        return await (await self._server(caller, call.order.assignment.message.lease)).call(call)
 
     async def _seal(self, caller: Contact, name: wire.RunName) -> wire.Sealed:
-        _, live = await self._live(caller, name.lease)
-        return await live.seal_for(name)
+        return await (await self._server(caller, name.lease)).seal_for(name)
 
     async def _release(self, caller: Contact, request: wire.Release) -> wire.Done:
         await (await self._driver(request.lease)).ask(request, caller.address, wire.RELEASE)

@@ -17,6 +17,6 @@ class ClosingDriver(MachineDriver[Closing]):
     async def carry_out(self, work: Redeem | Secure) -> None:
         node, lease = self.node, self.state.lease
         if isinstance(work, Redeem):
-            await node.settle(lease, partial(node.account.redeem, lease, work.finals))
+            await node.settle(lease, node.account.redeem, work.finals)
         else:
-            await node.settle(lease, partial(secure_lease, node.connection, lease))
+            await node.settle(lease, partial(secure_lease, node.connection))

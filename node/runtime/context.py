@@ -80,10 +80,10 @@ class NodeContext:
         stuck = (why for lease, why in self._unsettled.items() if lease in self.watch.open_leases)
         return self.watch.trouble or self.overlay.trouble or next(stuck, None)
 
-    async def settle(self, lease: Lease, transact: Callable[[], object]) -> None:
+    async def settle(self, lease: Lease, transact: Callable[..., object], *proof: object) -> None:
         """Try a transaction on a lease once. Another party may have closed the lease first."""
         try:
-            await blocking(transact)
+            await blocking(transact, lease, *proof)
             self._unsettled.pop(lease.id, None)
         except (ChainError, BooksError, WriteError) as error:
             is_beaten = isinstance(error, RevertedError) and error.name == "LeaseNotOpen"

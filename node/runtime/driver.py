@@ -8,37 +8,28 @@ from typing import Any, Generic
 import trio
 
 from market.base.errors import PeerError, TensorbidError
+from market.protocol import machine
 from market.protocol.lease import Lease
-from market.protocol.machine import (
-    Asked,
-    Cancel,
-    ChainView,
-    Machine,
-    Note,
-    Outcome,
-    Reply,
-    S,
-    Send,
-    Start,
-    Tick,
-    Transition,
-)
-from market.protocol.wire import Method
+from market.protocol.machine import Asked, ChainView, Machine, Outcome, S, Send, Start, Tick
+from market.protocol.wire import ASSIGN, EVIDENCE, RELEASE, Method
+from node.net.host import Contact
 from node.runtime.context import NodeContext
 from node.system.waiting import Signal
 
 log = logging.getLogger(__name__)
 
+_ASKED_OF_PARTIES = (ASSIGN, EVIDENCE, RELEASE)
+
 
 class MachineDriver(Generic[S]):
     """A subclass does its machine's own work in `carry_out`, and takes its actions in `act`."""
 
-    def __init__(self, node: NodeContext, machine: Machine[S], state: S) -> None:
+    def __init__(self, node: NodeContext, rules: Machine[S], state: S) -> None:
         self.node = node
         self.state = state
-        self.contacts = dict(node.peers.verifiers)
-        """The peers that the machine can send to, by address."""
-        self._machine = machine
+        self.contacts: dict[str, Contact] = {}
+        """Where the lease's poster and miner are, by address. A verifier's key may be either."""
+        self._rules = rules
         self._nursery: trio.Nursery | None = None
         self._scopes: dict[Start, trio.CancelScope] = {}
         self._alarm = trio.CancelScope()
@@ -53,7 +44,7 @@ class MachineDriver(Generic[S]):
         raise NotImplementedError
 
     def tell(self, event: object) -> None:
-        self.state, actions = self._machine.step(self.state, event, trio.current_time())
+        self.state, actions = self._rules.step(self.state, event, trio.current_time())
         self._alarm.deadline = self.state.agenda.wake_at
         for action in actions:
             match action:
@@ -61,14 +52,14 @@ class MachineDriver(Generic[S]):
                     self._scopes[action] = trio.CancelScope()
                     if self._nursery:
                         self._nursery.start_soon(self._run, action)
-                case Cancel(start):
-                    self._scopes[start].cancel()
-                case Reply(asked, result):
+                case machine.Cancel(start):
+                    self._scopes.get(start, trio.CancelScope()).cancel()
+                case machine.Reply(asked, result):
                     if asked in self._replies:
                         self._replies[asked] = result
-                case Note(text, level):
+                case machine.Note(text, level):
                     log.log(level, "%s", text)
-                case Transition(target=phase, reason=reason):
+                case machine.Transition(target=phase, reason=reason):
                     log.debug("%s, since %s.", phase, reason)
                 case _:
                     self.act(action)
@@ -147,6 +138,7 @@ class MachineDriver(Generic[S]):
                     self._send(work) if isinstance(work, Send) else self.carry_out(work)
                 )
         except TensorbidError as error:
+            log.debug("The work under %s failed: %s", start.key, error)
             result = error
         except Exception:
             if start.asked is None or start.asked.method is None:
@@ -158,6 +150,7 @@ class MachineDriver(Generic[S]):
         self.tell(Outcome(start, result))
 
     async def _send(self, send: Send) -> object:
-        if (contact := self.contacts.get(send.to)) is None:
+        known = self.contacts if send.method in _ASKED_OF_PARTIES else self.node.peers.verifiers
+        if (contact := known.get(send.to)) is None:
             raise PeerError(f"{send.to} has not said where it is")
         return await self.node.peers.call(contact, send.method, send.request, send.seconds)

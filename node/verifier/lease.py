@@ -1,6 +1,5 @@
 """Drives a verifier's state machine for one lease, with its auditor, blobs and books."""
 
-from functools import partial
 from typing import Any
 
 import trio
@@ -56,7 +55,8 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
             self.contacts[caller.address] = caller
 
     async def answer(self, caller: Contact, method: wire.Method[Any, Any], request: object) -> Any:
-        if method in (wire.ACKNOWLEDGE, wire.DELIVER) and caller.address == self.lease.bid.miner:
+        is_paying_miner = caller.address == self.lease.bid.miner and self.state.pays_enough
+        if is_paying_miner and method in (wire.ACKNOWLEDGE, wire.DELIVER):
             await self._validate_capacity()
         answer = await self.ask(request, caller.address, method)
         if isinstance(answer, wire.Acknowledgement | wire.Collected):
@@ -90,9 +90,9 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
             case settlement.Hear(log, evidence):
                 return await self.auditor.hear(log, evidence)
             case Redeem(finals):
-                await node.settle(lease, partial(node.account.redeem, lease, finals))
+                await node.settle(lease, node.account.redeem, finals)
             case settlement.Slash(result, verdicts):
-                await node.settle(lease, partial(node.account.slash, lease, result, verdicts))
+                await node.settle(lease, node.account.slash, result, verdicts)
         return None
 
     async def _validate_capacity(self) -> None:
@@ -107,8 +107,9 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
 
     async def _keep(self, work: verifier_lease.KeepResult) -> None:
         output = work.delivery.result.message.output
+        known = self.contacts if work.source == self.lease.bid.miner else self.node.peers.verifiers
         with trio.move_on_after(work.seconds) as fetching:
-            await self.blobs.fetch(output, [self.contacts[work.source]], "updates")
+            await self.blobs.fetch(output, [known[work.source]], "updates")
         if fetching.cancelled_caught:
             raise PeerError(f"the output took over {work.seconds} s to fetch")
         await blocking(self.node.books.store_delivery, work.delivery)

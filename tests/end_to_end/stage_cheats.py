@@ -44,7 +44,7 @@ class CheatingServer(LiveCallServer):
         if self.script == "leaves_first":
             # It seals before its caller does, and shows the calls to nobody.
             self._blobs.access.hidden |= {order.task.inputs[0]}
-            self._driver.leave("it has cheated")
+            self.driver.leave("it has cheated")
 
     async def _save(self):
         if self.script in SEALS_THE_TRUTH:
@@ -61,18 +61,14 @@ class CheatingServer(LiveCallServer):
         if self.script != "seals_the_truth_and_leaves":
             return await super().seal_for(name)
         # It has the lease closed, and keeps its caller waiting until that is done.
-        self._driver.leave("it has cheated")
-        watch = self._driver.node.watch
+        self.driver.leave("it has cheated")
+        watch = self.driver.node.watch
         await watch.signal.until(lambda: self._lease not in watch.open_leases)
         raise PeerError("it has left")
 
 
-class CheatingDriver(MinerLeaseDriver):
-    live_class = CheatingServer
-
-
 class StageCheat(ScriptedMiner):
-    driver_class = CheatingDriver
+    driver_class, server_class = MinerLeaseDriver, CheatingServer
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class FakeDriver:
 
     is_leaving, sources, slot = False, (None,), SimpleNamespace(memory=1 << 30)
     minding_memory = nullcontext
+    node = SimpleNamespace(key=MINER, network=SimpleNamespace(timing=SimpleNamespace(task=0)))
 
     def __init__(self, folder, can_seal):
         store, self.can_seal = BlobStore(folder), can_seal
@@ -64,7 +65,7 @@ class FakeDriver:
 
 
 async def seated(driver):
-    server, lease = LiveCallServer(driver, MINER, run_seconds=0), driver.worklog.lease.id
+    server, lease = LiveCallServer(driver), driver.worklog.lease.id
     await server.take_seat(
         Seat(lease=lease, shard=0, snapshot=None, blobs=(), memory=0, worker_memory=0)
     )
@@ -105,4 +106,4 @@ async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refus
             await driver.is_done.wait()
             nursery.cancel_scope.cancel()
     assert (driver.worklog.units, driver.refusal) == outcome
-    assert not server.is_owed
+    assert server._owed is None

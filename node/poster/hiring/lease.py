@@ -71,7 +71,7 @@ class PosterLeaseDriver(MachineDriver[PosterLease]):
         return str(await self._complete(poster_lease.ConfirmRefusal(order)))
 
     async def carry_out(self, work: poster_lease.FetchOutput) -> None:
-        holders = [self.contacts[holder] for holder in work.holders]
+        holders = [self.node.peers.verifiers[holder] for holder in work.holders]
         await self._blobs.fetch(work.output, holders, "updates")
 
     def act(self, action: poster_lease.NoteReport | poster_lease.NoteTraffic) -> None:
