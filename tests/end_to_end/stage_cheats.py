@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from market.base.errors import PeerError, TaskError
-from market.compute.stages.calls import State
+from market.compute.stages.calls import StageState
 from market.compute.stages.frames import read_frame, write_frame
 from node.miner.lease import MinerLeaseDriver
 from node.miner.live_calls import LiveCallServer
@@ -51,7 +51,7 @@ class CheatingServer(LiveCallServer):
             return None  # So the task is run again, honestly.
         state = await super()._save()
         if self.script == "zeroes_its_weights" and len(self._worklog) == TURN:
-            head, arrays = read_frame(State, self._store.read(state))
+            head, arrays = read_frame(StageState, self._store.read(state))
             arrays |= {name: np.zeros_like(a) for name, a in arrays.items() if "value" in name}
             state = self._store.write(write_frame(head, arrays))
             await self._attend(Open(session=self._lease, state=state), state)

@@ -159,7 +159,7 @@ class Cached(Record):
     length: Count
 
 
-class State(Frame):
+class StageState(Frame):
     """The arrays are "ROLE/INDEX", "call/TICKET", "before/TICKET/INDEX" and "cache/NUMBER/..."."""
 
     stage: StageNumber

@@ -19,7 +19,7 @@ from market.base.record import Digest
 from market.compute.program.interpreter import seed_device, to_tensor, torch_errors
 from market.compute.program.tensors import Arrays
 from market.compute.stages import calls
-from market.compute.stages.calls import Cached, Forward, LayerSpan, Reply, StageCall, State
+from market.compute.stages.calls import Cached, Forward, LayerSpan, Reply, StageCall, StageState
 from market.compute.stages.frames import MAX_ARRAYS, read_frame, write_frame
 from market.compute.stages.segments import GraphSegment, Tensors
 from market.compute.stages.stage_tensors import StageTensors, to_array
@@ -54,7 +54,7 @@ class StageRunner:
 
 
 def first_state(stage: int) -> bytes:
-    return write_frame(State(stage=stage), {})
+    return write_frame(StageState(stage=stage), {})
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class StageSession:
     def __init__(
         self, work: StageWork, state: bytes, read_blob: ReadBlob, device: torch.device
     ) -> None:
-        head, saved = read_frame(State, state)
+        head, saved = read_frame(StageState, state)
         if head.stage >= len(work.stages):
             raise TaskError("the carried state is of a stage that this job does not have")
         self._stage, self._holding = head.stage, work.stages[head.stage]
@@ -137,7 +137,9 @@ class StageSession:
             for name, tensor in sorted(self._caches[number].tensors.items()):
                 arrays[f"cache/{number}/{name}"] = to_array(tensor)
         heads = tuple(self._caches[number].head for number in caches)
-        return write_frame(State(stage=self._stage, tickets=tuple(tickets), caches=heads), arrays)
+        return write_frame(
+            StageState(stage=self._stage, tickets=tuple(tickets), caches=heads), arrays
+        )
 
     def _effort(self, head: StageCall) -> int:
         specs = self._held.specs

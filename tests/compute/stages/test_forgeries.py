@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from market.base.errors import InputError, TaskError
-from market.compute.stages.calls import State
+from market.compute.stages.calls import StageState
 from market.compute.stages.frames import write_frame
 from market.protocol.lease import MAX_LEASE_TASKS
 from market.protocol.pricing import required_bond
@@ -80,7 +80,7 @@ def test_a_model_that_only_answers_has_no_buffer_to_forge_and_is_sampled(distrib
     model(rows()[0])
     assert draft_of(twin).spec(TARIFF).coverage == FULL_COVERAGE // 20
     index = model._passes.client.places["norm.running_var"][1]
-    forged = write_frame(State(stage=0), {f"value/{index}": torch.full((16,), 1e30).numpy()})
+    forged = write_frame(StageState(stage=0), {f"value/{index}": torch.full((16,), 1e30).numpy()})
     with pytest.raises(TaskError, match="keeps fixed"):
         twin.reopen(0, forged)
     with pytest.raises(InputError, match="pass training=True"):

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from market.base.errors import InputError
-from market.compute.stages.calls import State
+from market.compute.stages.calls import StageState
 from market.compute.stages.frames import read_frame
 from market.compute.stages.work import Family
 from node.poster.stages.interface import FalseWork
@@ -92,7 +92,7 @@ def test_a_reopened_stage_agrees_through_dropout_and_interleaved_requests(distri
     optimizer.step()
     other.extend([4])
     other.close()
-    states = [read_frame(State, session.state())[0] for session in twin.sessions]
+    states = [read_frame(StageState, session.state())[0] for session in twin.sessions]
     assert not any(state.caches or state.tickets for state in states)
 
 

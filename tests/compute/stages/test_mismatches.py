@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from market.base.errors import TaskError
-from market.compute.stages.calls import Backward, Extend, Forward, StageCall, State, Step
+from market.compute.stages.calls import Backward, Extend, Forward, StageCall, StageState, Step
 from market.compute.stages.frames import read_frame, write_frame
 from market.compute.stages.work import StageWork
 from tests.compute.stages.test_runner import IDS, WHOLE, Job, any_call, call, llama, outcome, rule
@@ -102,7 +102,7 @@ def test_a_state_with_a_mismatched_array_is_refused_or_answered_repeatably(run):
     (job, steps, count), choose = run, random.Random(2).choice
     found = []
     for state, each in (choose(steps[1:]) for _ in range(count)):
-        found.append(answered_twice(job, mismatched(State, state, choose), each))
+        found.append(answered_twice(job, mismatched(StageState, state, choose), each))
     assert found.count(None) > count // 2
 
 
@@ -110,7 +110,7 @@ def test_a_forged_state_changes_no_price_and_is_answered_repeatably(run):
     """A replay of the task that forged the state is therefore enough to convict."""
     (job, steps, count), choose = run, random.Random(3).choice
     for state, each in (choose(steps[1:]) for _ in range(count // 3)):
-        head, arrays = read_frame(State, state)
+        head, arrays = read_frame(StageState, state)
         for name, array in arrays.items():
             if array.dtype.kind == "f" and choose([True, False]):
                 arrays[name] = np.full_like(array, choose(VALUES))

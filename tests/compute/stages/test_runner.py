@@ -27,7 +27,7 @@ from market.compute.stages.calls import (
     Reply,
     Rule,
     StageCall,
-    State,
+    StageState,
     Step,
     TensorPiece,
 )
@@ -249,12 +249,12 @@ def test_the_call_that_makes_a_state_too_large_to_save_is_the_one_that_fails(mon
 
 
 def test_a_bad_state_is_refused():
-    waiting = State(stage=0, tickets=(0,))
+    waiting = StageState(stage=0, tickets=(0,))
     for head, arrays, complaint in [
-        (State(stage=1), {}, "a stage that this job does not have"),
-        (State(stage=0), {"value/1": X}, "wrong shape or type"),
-        (State(stage=0), {"gradient/1": np.zeros(3)}, "wrong shape or type"),
-        (State(stage=0), {"value/9": X}, "belong to nothing"),
+        (StageState(stage=1), {}, "a stage that this job does not have"),
+        (StageState(stage=0), {"value/1": X}, "wrong shape or type"),
+        (StageState(stage=0), {"gradient/1": np.zeros(3)}, "wrong shape or type"),
+        (StageState(stage=0), {"value/9": X}, "belong to nothing"),
         (waiting, {}, "cut short"),
         (waiting, {"call/0": np.frombuffer(call(Release()), np.uint8)}, "no forward pass"),
     ]:
@@ -264,7 +264,9 @@ def test_a_bad_state_is_refused():
 
 def test_without_training_no_state_can_swap_the_weights_for_ones_that_make_work_free():
     with pytest.raises(TaskError, match="does not train"):
-        Job(training=False).open(write_frame(State(stage=0), {"value/1": np.zeros(3, "float32")}))
+        Job(training=False).open(
+            write_frame(StageState(stage=0), {"value/1": np.zeros(3, "float32")})
+        )
 
 
 def test_weights_are_read_across_blobs_that_must_have_their_size(monkeypatch):
@@ -326,4 +328,4 @@ def test_a_language_stage_refuses_what_does_not_fit_its_model():
             job.open().answer(call(action, arrays))
     caches = (Cached(number=0, start=0, stop=3, length=1 << 30),)
     with pytest.raises(TaskError, match="cache of the wrong shape"):
-        job.open(write_frame(State(stage=0, caches=caches), {}))
+        job.open(write_frame(StageState(stage=0, caches=caches), {}))

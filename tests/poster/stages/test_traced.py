@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from market.base.errors import InputError
-from market.compute.stages.calls import State
+from market.compute.stages.calls import StageState
 from market.compute.stages.frames import read_frame
 from node.poster.stages.interface import FalseWork
 from node.poster.stages.model import transfers
@@ -180,7 +180,7 @@ def test_autograd_treats_it_like_any_module(distribute):
     gc.collect()
     with torch.inference_mode():
         model(x)
-    assert not any(read_frame(State, session.state())[0].tickets for session in twin.sessions)
+    assert not any(read_frame(StageState, session.state())[0].tickets for session in twin.sessions)
 
 
 def test_weights_are_read_and_written_like_local_ones(distribute, tmp_path):

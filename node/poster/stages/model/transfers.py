@@ -8,7 +8,7 @@ import numpy as np
 
 from market.base.errors import PeerError, TaskError
 from market.compute.program.tensors import Array, TensorSpec, vector
-from market.compute.stages.calls import Get, Put, State, TensorPiece, TensorRole
+from market.compute.stages.calls import Get, Put, StageState, TensorPiece, TensorRole
 from market.compute.stages.frames import read_frame
 from node.poster.stages.interface import BudgetSpentError, PipelineClosedError
 from node.poster.stages.model.client import StageClient
@@ -86,7 +86,7 @@ def fetch_or_recover(client: StageClient, items: Sequence[TensorRef]) -> list[Ar
         if (state := client.pipeline.snapshot(stage)) is None:
             continue
         try:
-            arrays = read_frame(State, state)[1]
+            arrays = read_frame(StageState, state)[1]
             for number, (item, place) in enumerate(zip(items, places, strict=True)):
                 if place[0] == stage and (key := f"{item.role}/{place[1]}") in arrays:
                     found[number] = arrays[key].astype(item.spec.dtype).reshape(item.spec.shape)
