@@ -171,7 +171,10 @@ class Job(Generic[R]):
         costs = Costs(*(in_tokens(self._record.network, amount) for amount in amounts))
         result: Result | Outputs
         if summary.inputs_done:
-            result = self._outputs(Path(summary.out), costs)
+            out = Path(summary.out)
+            names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())
+            failures = {failure.input: failure for failure in read_failures(out)}
+            result = Outputs(out, failures, costs, dict.fromkeys(names))
         elif summary.model is not None:
             result = Result(Path(summary.model), summary.metrics, costs, self._warnings(summary))
         else:
@@ -235,11 +238,6 @@ class Job(Generic[R]):
     def _reworded(self, message: str) -> str:
         return self._background.home.in_commands(reword(message, WORDING))
 
-    def _outputs(self, out: Path, costs: Costs) -> Outputs:
-        names = (name for name in self._folder.plan(BatchPlan).names if (out / name).is_file())
-        failures = {failure.input: failure for failure in read_failures(out)}
-        return Outputs(out, failures, costs, dict.fromkeys(names))
-
     def _summary(self) -> Summary:
         return job_summary(self._background.home, self._folder)
 
@@ -264,17 +262,14 @@ class Job(Generic[R]):
             if not status.inputs_done and not self._summary().model:
                 return self._error("was cancelled before it had any result.")
             return self._error("was cancelled. result() gives what it had done.")
-        steps = next_steps(self._folder, self._folder.stop(), _spell)
+        stop = self._folder.stop()
+        steps = next_steps(self._folder, stop, lambda verb, away: f"{verb}({'out=FOLDER' * away})")
         return self._error(f"is paused. {self._reworded(pause_reason(self._folder))}\n{steps}")
 
     def _error(self, problem: str) -> JobError:
         error = JobError(f"Job {self.id[:10]} {problem}")
         error.job = self
         return error
-
-
-def _spell(verb: Verb, elsewhere: bool) -> str:
-    return f"{verb}({'out=FOLDER' * elsewhere})"
 
 
 def in_tokens(tariff: Tariff, amount: int) -> Decimal:

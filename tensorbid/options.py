@@ -6,14 +6,8 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from market.base.errors import InputError
-from market.settings.jobfile import (
-    BatchSettings,
-    JobSettings,
-    OptimizerName,
-    ProgramSection,
-    ScheduleName,
-    TrainSection,
-)
+from market.settings import jobfile
+from market.settings.jobfile import BatchSettings, JobSettings, OptimizerName, ScheduleName
 from market.settings.request import job_from
 
 if TYPE_CHECKING:
@@ -86,8 +80,8 @@ _MARKET_KEYS = {
     "max_price": "pay.max_price",
     "miners": "miners.only",
 }
-MAP_KEYS = {name: f"task.{name}" for name in ProgramSection.model_fields} | _MARKET_KEYS
-KEYS = {name: f"train.{name}" for name in TrainSection.model_fields} | {
+MAP_KEYS = {name: f"task.{name}" for name in jobfile.ProgramSection.model_fields} | _MARKET_KEYS
+KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields} | {
     **_MARKET_KEYS,
     "inexact": "audit.inexact",
     "device": "miners.device",
@@ -134,17 +128,13 @@ def _plain(name: str, value: object) -> object:
     if isinstance(value, Decimal):
         return f"{value:f}"
     if name == "optimizer" and not isinstance(value, str | None):
-        return _optimizer_name(value)
+        import torch
+
+        kind = getattr(value, "__name__", "")
+        if value is not getattr(torch.optim, kind, None):
+            raise InputError(
+                "Miners build the optimiser, so it must be one of torch.optim's own. "
+                "Give its name or its class, such as optimizer=torch.optim.AdamW."
+            )
+        return kind.lower()
     return value
-
-
-def _optimizer_name(kind: object) -> str:
-    import torch
-
-    name = getattr(kind, "__name__", "")
-    if kind is not getattr(torch.optim, name, None):
-        raise InputError(
-            "Miners build the optimiser, so it must be one of torch.optim's own. "
-            "Give its name or its class, such as optimizer=torch.optim.AdamW."
-        )
-    return name.lower()

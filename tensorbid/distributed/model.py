@@ -14,9 +14,8 @@ from market.base.files import AnyPath
 from market.settings.request import rewording
 from node.operator.config import LOOPBACK
 from node.poster.stages.interface import Marketplace
-from node.poster.stages.model.alterations import validate_unaltered
 from node.poster.stages.model.client import LANGUAGE_NEEDS, FalseCalls, ModelSplit, StageClient
-from node.poster.stages.model.mirror import Mirror
+from node.poster.stages.model.mirror import Mirror, validate_unaltered
 from node.poster.stages.model.passes import Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.saving import save, state_keys
@@ -66,7 +65,10 @@ class DistributedModel(nn.Module):
         first call for a model that must be traced. `config` changes a Hugging Face config.
         """
         super().__init__()
-        _check_counts(stages=stages, replicas=replicas, micro_batches=micro_batches)
+        counts = {"stages": stages, "replicas": replicas, "micro_batches": micro_batches}
+        for name, count in counts.items():
+            if (count is not None or name == "replicas") and (type(count) is not int or count < 1):
+                raise InputError(f"{name} is {count!r:.40}. Give a whole number from 1.")
         self._stages, self._replicas, self._micro_batches = stages, replicas, micro_batches
         self._passes: Passes | None = None
         self._decoder: StageDecoder | None = None
@@ -94,9 +96,9 @@ class DistributedModel(nn.Module):
             exits.pop_all()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        remote, kind = self._remote, self._kind
+        kind = self._kind
         # A trace under the caller's autocast would hold types that the stages do not compute in.
-        with remote.lock, torch.autocast("cpu", enabled=False):
+        with self._remote.lock, torch.autocast("cpu", enabled=False):
             self._require_open()
             self._follow_changes()
             if not isinstance(kind, TracedModel):
@@ -105,10 +107,9 @@ class DistributedModel(nn.Module):
                 )
             batch = kind.prepare((args, kwargs), self._replicas * (self._micro_batches or 1))
             if self._passes is None:
-                trained = remote.trained()
                 with rewording(WORDING):
                     offers = self._market.offered_memory()
-                    self._hire(kind.split(batch, offers, self._stages, self._replicas, trained))
+                    self._hire(kind.split(batch, offers, self._stages, self._replicas))
             return kind.forward(self._ready(), batch, self.training)
 
     def create_optimizer(
@@ -271,24 +272,14 @@ class DistributedModel(nn.Module):
 
             if language := language_of(source):
                 return language
-        return TracedModel(source, self._mirror)
+        return TracedModel(self._remote, self._mirror)
 
     def _hire(self, split: ModelSplit) -> None:
-        remote = self._remote
-        client = StageClient(
-            self._market,
-            remote.source.name,
-            split,
-            remote.first_value,
-            training=remote.is_training,
-            replicas=self._replicas,
-        )
-        self._passes = Passes(client, remote)
-        remote.attach(client)
+        self._passes = Passes(self._remote.hire(self._market, split), self._remote)
         if not isinstance(self._kind, TracedModel):
             from node.poster.stages.model.language import StageDecoder
 
-            self._decoder = StageDecoder(self._kind, remote)
+            self._decoder = StageDecoder(self._kind, self._remote)
 
     def _ready(self) -> Passes:
         assert self._passes
@@ -303,9 +294,3 @@ class DistributedModel(nn.Module):
     def _require_open(self) -> None:
         if self._is_closed:
             raise InputError("The model is closed. Make a new DistributedModel to go on.")
-
-
-def _check_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if (count is not None or name == "replicas") and (type(count) is not int or count < 1):
-            raise InputError(f"{name} is {count!r:.40}. Give a whole number from 1.")

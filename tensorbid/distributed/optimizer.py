@@ -54,7 +54,7 @@ class DistributedOptimizer(Optimizer):
         if self._kind in LISTED.values():
             defaults = self._kind([nn.Parameter(torch.zeros(1))], **options).defaults
             groups = [defaults | group for group in self.param_groups]
-            if all(self._is_remote(group) and rule_of(self._kind, group) for group in groups):
+            if all(map(self._rule_of, groups)):
                 self.defaults, self.param_groups = defaults, groups
                 return
         log.info(
@@ -118,9 +118,8 @@ class DistributedOptimizer(Optimizer):
             return
         for name, rule in stepped:
             self._require_moments(name)
-            rules[rule.model_copy(update={"number": self._step_counts.get(name, 0) + 1})].append(
-                name
-            )
+            number = self._step_counts.get(name, 0) + 1
+            rules[rule.model_copy(update={"number": number})].append(name)
         for name, _ in stepped:
             moments = self._unsent.get(name, {})
             store(remote.hired(), list(moments), [to_array(each) for each in moments.values()])
@@ -132,7 +131,7 @@ class DistributedOptimizer(Optimizer):
 
     def _rules(self) -> Iterator[tuple[RemoteParameter, Rule]]:
         for group in self.param_groups:
-            if not (self._is_remote(group) and (rule := rule_of(self._kind, group))):
+            if not (rule := self._rule_of(group)):
                 raise InputError(
                     f"The miners cannot step {self._kind.__name__} with a group as it now is. Give "
                     "that group's options to create_optimizer, which then steps on this machine."
@@ -162,15 +161,11 @@ class DistributedOptimizer(Optimizer):
         found = {item: each for moments in self._unsent.values() for item, each in moments.items()}
         for item, array in zip(items, arrays, strict=True):
             found[item] = torch.zeros(item.spec.size) if array is None else torch.from_numpy(array)
-        return {
-            p: to_state(
-                rule.optimizer,
-                p.shape,
-                self._step_counts[p.key],
-                {cast(Any, item.role): found[item] for item in self._moment_items(p.key, rule)},
-            )
-            for p, rule in rules.items()
-        }
+        state: dict[Tensor, dict[str, Tensor]] = {}
+        for p, rule in rules.items():
+            own = {cast(Any, item.role): found[item] for item in self._moment_items(p.key, rule)}
+            state[p] = to_state(rule.optimizer, p.shape, self._step_counts[p.key], own)
+        return state
 
     def _load(self, name: str, rule: Rule, state: dict[str, Any]) -> None:
         given: dict[str, Tensor] = dict(from_state(rule.optimizer, state).items())
@@ -226,11 +221,9 @@ class DistributedOptimizer(Optimizer):
             dict, {p: states[s] for p, s in self._shadows.items() if s in states}
         )
 
-    def _is_remote(self, group: ParamGroup) -> bool:
-        return all(
-            isinstance(parameter, RemoteParameter) and parameter.owner is self._remote
-            for parameter in group["params"]
-        )
+    def _rule_of(self, group: ParamGroup) -> Rule | None:
+        owners = {p.owner if isinstance(p, RemoteParameter) else None for p in group["params"]}
+        return rule_of(self._kind, group) if owners <= {self._remote} else None
 
 
 def _copy_options(source: Optimizer, target: Optimizer) -> None:

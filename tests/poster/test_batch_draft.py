@@ -12,7 +12,7 @@ from market.base.errors import InputError, PeerError
 from market.settings.network import Tariff
 from market.settings.request import Request
 from node.poster.batch import rehearsal
-from node.poster.batch.grouping import cut_groups
+from node.poster.batch.draft import cut_groups
 from node.poster.batch.inputs import find_inputs, given_inputs
 from node.poster.batch.output import validate_vacant
 from node.poster.batch.plan import BatchPlan

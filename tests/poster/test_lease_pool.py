@@ -10,7 +10,7 @@ from market.protocol.pricing import Costs
 from market.protocol.wire import Report
 from market.settings.network import GWEI
 from node.poster.hiring.auctioneer import Auctioneer, Need, NoMoneyError
-from node.poster.hiring.pool import LeasePool
+from node.poster.hiring.closer import LeaseCloser
 from node.system.waiting import Signal
 from tests.parties import DOMAIN, NETWORK, make_lease, make_spec, make_terms
 
@@ -23,8 +23,8 @@ async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
     node, tracker = Mock(network=NETWORK, domain=DOMAIN), Mock()
     node.committee = lambda _: [Mock(address=name) for name in reports]
     node.peers.call = AsyncMock(side_effect=lambda member, *_: reports[member.address])
-    pool = LeasePool(node, Mock(posting=Mock(terms=terms)), tracker)
-    await pool._gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
+    closer = LeaseCloser(node, Mock(posting=Mock(terms=terms)), tracker)
+    await closer.gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
     noted = [call.args[2] for call in tracker.note_report.call_args_list]
     assert [(each.tasks, each.audited) for each in noted] == [(5, 2), (5, 0), (5, 0)]
 
@@ -38,9 +38,10 @@ async def test_leases_that_stay_open_while_gas_is_dear_are_put_down_to_that(
     node.connection.view = Mock(claim_window=lambda: 0, chain=Mock(gas_price=lambda: gwei * GWEI))
     posting = Mock(terms=make_terms(deadline=0))
     blobs = SimpleNamespace(job=lease.bid.job, posting=posting, spec=make_spec())
-    pool = LeasePool(node, Mock(blobs=blobs), Mock())
+    closer = LeaseCloser(node, blobs, Mock())
+    closer.retire(lease)
     with pytest.raises(TensorbidError, match="have not closed") as raised:
-        await pool._wait_for_idle_leases()
+        await closer.wait_for_retired()
     assert ("Gas costs 100,000 gwei" in str(raised.value)) == is_the_cause
 
 

@@ -137,9 +137,8 @@ class StageSession:
             for name, tensor in sorted(self._caches[number].tensors.items()):
                 arrays[f"cache/{number}/{name}"] = to_array(tensor)
         heads = tuple(self._caches[number].head for number in caches)
-        return write_frame(
-            StageState(stage=self._stage, tickets=tuple(tickets), caches=heads), arrays
-        )
+        head = StageState(stage=self._stage, tickets=tuple(tickets), caches=heads)
+        return write_frame(head, arrays)
 
     def _effort(self, head: StageCall) -> int:
         specs = self._held.specs

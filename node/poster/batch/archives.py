@@ -4,6 +4,7 @@ import lzma
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, TypeVar
@@ -13,23 +14,18 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from market.base.blobs import WriteBlob
 from market.base.errors import InputError
 from market.base.record import Digest
-from market.compute.batch.images import (
-    MAX_FILES,
-    MAX_IMAGE_BYTES,
-    MAX_PATH,
-    MOUNTED,
-    WHITEOUT,
-    ImageEntry,
-    pack_files,
-)
+from market.compute.batch import images
+from market.compute.batch.images import MAX_FILES, MAX_IMAGE_BYTES, WHITEOUT, ImageEntry
 
 _ADVICE = "Write it with `podman save -o FILE IMAGE`"
+_REBUILD = "Build it with --platform linux/amd64"
 _OPAQUE = ".wh..wh..opq"
 _MAX_JSON_BYTES = 4 << 20
 _MAX_LINKS = 40
 _MAX_DEPTH = 128
 _MAX_MEMBERS = 5 * MAX_FILES
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RecursionError, OSError)
+_MACHINES: dict[str, Literal["amd64", "arm64"]] = {"linux/amd64": "amd64", "linux/arm64": "arm64"}
 _ZSTD = b"\x28\xb5\x2f\xfd"
 
 T = TypeVar("T")
@@ -101,7 +97,9 @@ def read_archive(path: Path, write_blob: WriteBlob) -> Image:
         with tarfile.open(path) as archive:
             saved = _only_image(archive)
             config = _parse(archive, saved.config, _Config)
-            machine = _machine_of(config)
+            made_for = f"{config.os}/{config.architecture}"
+            if not (machine := _MACHINES.get(made_for)):
+                raise _ArchiveError(f"is for {made_for!r:.40}. {_REBUILD}")
             for layer in saved.layers:
                 tree.add_layer(_member(archive, layer))
         listed = list(tree.entries())
@@ -111,7 +109,7 @@ def read_archive(path: Path, write_blob: WriteBlob) -> Image:
         if reason := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {reason}. Check the path.") from None
         raise InputError(f"{path} is not an image archive, or is cut short. {_ADVICE}.") from None
-    blob = pack_files([entry for entry, _ in listed], [data for _, data in listed])
+    blob = images.pack_files([entry for entry, _ in listed], [data for _, data in listed])
     own = config.config or _Defaults.model_validate({})
     command = (*(own.entrypoint or ()), *(own.command or ()))
     directory = "/" + own.directory.lstrip("/") if own.directory else None
@@ -127,29 +125,17 @@ def _only_image(archive: tarfile.TarFile) -> _SavedImage:
     return _SavedImage.model_validate({"Config": manifest.config.path, "Layers": layers})
 
 
-def _only(images: list[T]) -> T:
-    if len(images) != 1:
-        raise _ArchiveError(f"holds {len(images)} images, and a job runs one. {_ADVICE}")
-    return images[0]
-
-
-def _machine_of(config: _Config) -> Literal["amd64", "arm64"]:
-    match config.os, config.architecture:
-        case "linux", "amd64":
-            return "amd64"
-        case "linux", "arm64":
-            return "arm64"
-    made_for = f"{config.os}/{config.architecture}"
-    raise _ArchiveError(f"is for {made_for!r:.40}. Build it with --platform linux/amd64")
+def _only(found: list[T]) -> T:
+    if len(found) != 1:
+        raise _ArchiveError(f"holds {len(found)} images, and a job runs one. {_ADVICE}")
+    return found[0]
 
 
 def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:
     for spelling in (name, f"./{name}"):
-        try:
+        with suppress(KeyError):
             if file := archive.extractfile(spelling):
                 return file
-        except KeyError:
-            continue
     raise _ArchiveError(f"is not an image archive: it has no {name!r:.100}. {_ADVICE}")
 
 
@@ -184,7 +170,7 @@ class _Tree:
     def entries(self) -> Iterator[tuple[ImageEntry, bytes]]:
         """Yield the files in sorted order, so that an image has one digest however it was saved."""
         first_names: dict[_File, str] = {}
-        kept = {name: node for name, node in self._root.items() if name not in MOUNTED}
+        kept = {name: node for name, node in self._root.items() if name not in images.MOUNTED}
         for count, (path, node) in enumerate(_walk(kept, ""), start=1):
             if count > MAX_FILES:
                 raise _ArchiveError(f"has over {MAX_FILES:,} files. Make the image smaller")
@@ -254,6 +240,6 @@ def _parts(path: str) -> list[str]:
 
 def _validate_path(path: str) -> str:
     is_text = path.encode(errors="replace").decode() == path and "\0" not in path
-    if not is_text or len(path) > MAX_PATH or path.count("/") > _MAX_DEPTH:
+    if not is_text or len(path) > images.MAX_PATH or path.count("/") > _MAX_DEPTH:
         raise _ArchiveError(f"has a path that is too long or is not UTF-8, {path!r:.80}. Rename it")
     return path

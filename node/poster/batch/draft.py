@@ -1,4 +1,4 @@
-"""Checks and prices a batch job on the poster's machine."""
+"""Checks a batch job, groups its inputs into tasks, and prices it, on the poster's machine."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,6 @@ from market.protocol.pricing import MAX_PRICE_MULTIPLE
 from market.settings.jobfile import BatchSettings
 from market.settings.network import Tariff
 from node.blobs.store import BlobStore
-from node.poster.batch.grouping import cut_groups, largest_group
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import ProgramRehearsal, rehearse
@@ -30,6 +29,9 @@ from node.system.home import Home
 _LIMITS = {"fuel", "seconds", "memory", "output"}
 _DEFAULT_SHARDS = 2
 _MOST_DEFAULT_SHARDS = 16
+_MOST_INPUTS = 128
+_MOST_INPUT_BYTES = 4 << 20
+_MOST_OUTPUT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,26 @@ class BatchDraft(Draft):
     ) -> Self:
         rehearsal, supply = rehearse(job.task, inputs, store), survey_supply(tariff, home)
         work = rehearsal.work
-        _validate_length(work, tariff)
+        if work.longest_seconds > (allowed := tariff.timing.task_seconds(math.inf)):
+            raise InputError(
+                f"One input could take a slow miner {work.longest_seconds:,.0f} s, and the network "
+                f"allows a task {allowed:,}. Lower task.{work.meter}."
+            )
         shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
         groups, hashes = [], dict[str, bytes]()
-        most = largest_group(work, tariff.timing.task)
+        # A slow machine must run a group in the usual time, if each input uses all that it may.
+        fitting = tariff.timing.task // work.longest_seconds, _MOST_OUTPUT_BYTES // work.output
+        most = max(1, int(min(_MOST_INPUTS, *fitting)))
         for group in cut_groups([each.size for each in inputs], shards, most):
             contents = [inputs[index].read() for index in group]
             groups.append(Group(blob=store.write(pack_inputs(contents)), inputs=group))
             for index, content in zip(group, contents, strict=True):
                 hashes[inputs[index].name] = blake3(content).digest()
         plan = BatchPlan(names=tuple(each.name for each in inputs), groups=tuple(groups))
-        return cls(job, store, rehearsal, plan, shards, _digest(hashes), supply)
+        hasher = blake3()
+        for name in sorted(hashes):
+            hasher.update(name.encode(errors="surrogateescape") + b"\0" + hashes[name])
+        return cls(job, store, rehearsal, plan, shards, "0x" + hasher.hexdigest(), supply)
 
     @property
     def plan(self) -> BatchPlan:
@@ -128,12 +139,20 @@ class BatchDraft(Draft):
         return max((self.store.path(blob).stat().st_size for blob in blobs), default=0)
 
 
-def _validate_length(work: Work, tariff: Tariff) -> None:
-    if work.longest_seconds > (most := tariff.timing.task_seconds(math.inf)):
-        raise InputError(
-            f"One input could take a slow miner {work.longest_seconds:,.0f} s, and the network "
-            f"allows a task {most:,}. Lower task.{work.meter}."
-        )
+def cut_groups(sizes: Sequence[int], shards: int, most: int) -> list[tuple[int, ...]]:
+    """Return groups of indices into `sizes`. The largest inputs go first, so that none ends last.
+
+    Groups start small, since a lease's early tasks are the likeliest to be replayed. They end
+    small, so that the miners finish together.
+    """
+    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    groups, start = [], 0
+    while start < len(order):
+        count = min(most, 1 + start // shards, (len(order) - start) // (3 * shards))
+        count = max(1, min(count, _MOST_INPUT_BYTES // max(1, sizes[order[start]])))
+        groups.append(tuple(order[start : start + count]))
+        start += count
+    return groups
 
 
 def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply | None) -> int:
@@ -146,10 +165,3 @@ def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply
         can_bond = bool(resource.stake) or not listing.rate
         able += is_wanted and can_bond and {work.kind, *work.needs} <= set(listing.kinds)
     return min(_MOST_DEFAULT_SHARDS, able or len(named) or _DEFAULT_SHARDS)
-
-
-def _digest(hashes: dict[str, bytes]) -> Digest:
-    hasher = blake3()
-    for name in sorted(hashes):
-        hasher.update(name.encode(errors="surrogateescape") + b"\0" + hashes[name])
-    return "0x" + hasher.hexdigest()

@@ -58,55 +58,52 @@ class VerifiedBatch:
         )
 
 
+@dataclass(frozen=True)
 class OutputFolder:
     """Writes a job's outputs and its record. Every method blocks."""
 
-    def __init__(self, path: Path, plan: BatchPlan, work: Work, store: BlobStore) -> None:
-        self.own = path / OWN_FOLDER
-        self._path = path
-        self._plan = plan
-        self._work = work
-        self._store = store
+    path: Path
+    plan: BatchPlan
+    work: Work
+    store: BlobStore
 
     def write(self, line: Finished) -> list[Failure]:
         """Write a group's outputs. A failed input gets no file, since its output may be partial."""
-        if not self.own.exists():
-            write_file(self._path / FAILURES, b"")
+        if not (self.path / OWN_FOLDER).exists():
+            write_file(self.path / FAILURES, b"")
         failures = []
-        for name, outcome in zip(self._plan.names_in(line.group), self._read(line), strict=True):
+        for name, outcome in zip(self.plan.names_in(line.group), self._read(line), strict=True):
             if outcome.failure:
-                failures.append(describe_failure(name, outcome, self._work))
-            elif not _holds(self._path / name, outcome.stdout):
-                write_file(self._path / name, outcome.stdout)
+                failures.append(describe_failure(name, outcome, self.work))
+            elif not _holds(self.path / name, outcome.stdout):
+                write_file(self.path / name, outcome.stdout)
         return failures
 
     def remove(self, group: int) -> None:
-        for name in self._plan.names_in(group):
-            (self._path / name).unlink(missing_ok=True)
+        for name in self.plan.names_in(group):
+            (self.path / name).unlink(missing_ok=True)
 
     def finish(
-        self,
-        record: JobRecord,
-        lines: Sequence[Finished],
-        failures: Sequence[Failure],
-        key: LocalAccount,
-    ) -> None:
+        self, record: JobRecord, lines: list[Finished], failures: list[Failure], key: LocalAccount
+    ) -> Path:
+        """Write the failures and the signed record, and return the folder that holds them."""
         by_name = sorted(failures, key=lambda failure: failure.input)
-        write_file(self._path / FAILURES, b"".join(each.encode() + b"\n" for each in by_name))
+        write_file(self.path / FAILURES, b"".join(each.encode() + b"\n" for each in by_name))
         entries = (
             RecordedGroup(**dict(line), rest=_without_files(self._read(line))) for line in lines
         )
         history = BatchHistory(
             **JobHistory.fields_of(record),
-            work=self._store.read(record.spec.work).decode(),
-            plan=self._plan,
+            work=self.store.read(record.spec.work).decode(),
+            plan=self.plan,
             entries=tuple(entries),
         )
-        write_file(self._path / RECORD, seal_history(history, key))
+        write_file(self.path / RECORD, seal_history(history, key))
+        return self.path / OWN_FOLDER
 
     def _read(self, line: Finished) -> list[Outcome]:
-        units = len(self._plan.groups[line.group].inputs)
-        return unpack_outcomes(self._store.read(line.contribution.output), self._work, units)
+        units = len(self.plan.groups[line.group].inputs)
+        return unpack_outcomes(self.store.read(line.contribution.output), self.work, units)
 
 
 def describe_failure(name: str, outcome: Outcome, work: Work) -> Failure:
@@ -147,7 +144,10 @@ def verify_batch(out: Path) -> VerifiedBatch:
         if delivery.order.task.inputs != (plan.groups[entry.group].blob,):
             raise PeerError(f"the output for {names[0]!r} is another input's")
         rest = unpack_outcomes(entry.rest, work, len(names))
-        outcomes = [_with_file(out / name, each) for name, each in zip(names, rest, strict=True)]
+        outcomes = [
+            each if each.failure else replace(each, stdout=(out / name).read_bytes())
+            for name, each in zip(names, rest, strict=True)
+        ]
         if digest_of(pack_outcomes(outcomes)) != entry.contribution.output:
             others = f" or one of the {len(names) - 1} in its group" if names[1:] else ""
             raise PeerError(f"{names[0]!r}{others} has been changed")
@@ -161,10 +161,6 @@ def verify_batch(out: Path) -> VerifiedBatch:
 
 def _without_files(outcomes: Sequence[Outcome]) -> bytes:
     return pack_outcomes([each if each.failure else replace(each, stdout=b"") for each in outcomes])
-
-
-def _with_file(path: Path, outcome: Outcome) -> Outcome:
-    return outcome if outcome.failure else replace(outcome, stdout=path.read_bytes())
 
 
 def _holds(path: Path, data: bytes) -> bool:

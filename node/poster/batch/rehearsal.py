@@ -35,8 +35,6 @@ _TRIAL = {"fuel": 2 * 10**10, "seconds": 20, "output": 64 << 20}
 _LEAST = {"fuel": 250_000_000, "seconds": 5, "output": 256 << 10}
 _LONG_STDERR_BYTES = 1 << 20
 """This is a guess at the length of a stderr of which only the end was kept."""
-_UNTRIED_SECONDS = 1.0
-_UNTRIED_LOADING_SECONDS = 10.0
 _UNTRIED = "so the program was not tried. Limits that the job leaves out are guesses."
 _NOT_PULLED = f"A named image is not fetched here, {_UNTRIED}"
 _NO_ENGINE = f"No container runs here ({{}}), {_UNTRIED}"
@@ -48,11 +46,13 @@ _NOT_DETERMINISTIC = (
 
 @dataclass(frozen=True)
 class ProgramRehearsal:
+    """The default times are guesses, for a program that could not be tried."""
+
     work: Work
-    seconds: float
+    notes: tuple[str, ...]
+    seconds: float = 1.0
     """The average time for one input."""
-    notes: tuple[str, ...] = ()
-    loading: float = _UNTRIED_LOADING_SECONDS
+    loading: float = 10.0
     """The seconds that compiling the module or making the image took."""
 
 
@@ -72,7 +72,18 @@ class _Trial:
 def rehearse(task: ProgramSection, inputs: Sequence[Input], store: BlobStore) -> ProgramRehearsal:
     if task.wasm:
         return _rehearse_module(task, task.wasm, inputs, store)
-    return _rehearse_image(task, inputs, store)
+    stated = _stated(task, "command", "machine", "seconds", "memory", "output", "processes")
+    if is_image_name(name := str(task.image)):
+        return ProgramRehearsal(ContainerWork(image=name, **stated), (_NOT_PULLED,))
+    stated = _with_image(stated, Path(name), store)
+    trial = ContainerWork(**_for_trial(stated, "seconds"))
+    try:
+        with local_runner(trial, store.read) as runner:
+            return _rehearse_with(runner, stated, inputs)
+    except EngineError as error:
+        return ProgramRehearsal(ContainerWork(**stated), (_NO_ENGINE.format(error),))
+    except TaskError as error:
+        raise InputError(f"Cannot run {name}: {error}. Check task.command.") from None
 
 
 def _rehearse_module(
@@ -89,27 +100,6 @@ def _rehearse_module(
     except TaskError as error:
         raise InputError(f"Cannot run {path}: {str(error).rstrip('.')}.") from None
     return replace(_conclude(trial, stated, trials), loading=loading)
-
-
-def _rehearse_image(
-    task: ProgramSection, inputs: Sequence[Input], store: BlobStore
-) -> ProgramRehearsal:
-    stated = _stated(task, "command", "machine", "seconds", "memory", "output", "processes")
-    if is_image_name(name := str(task.image)):
-        return ProgramRehearsal(
-            ContainerWork(image=name, **stated), _UNTRIED_SECONDS, (_NOT_PULLED,)
-        )
-    stated = _with_image(stated, Path(name), store)
-    trial = ContainerWork(**_for_trial(stated, "seconds"))
-    try:
-        with local_runner(trial, store.read) as runner:
-            return _rehearse_with(runner, stated, inputs)
-    except EngineError as error:
-        return ProgramRehearsal(
-            ContainerWork(**stated), _UNTRIED_SECONDS, (_NO_ENGINE.format(error),)
-        )
-    except TaskError as error:
-        raise InputError(f"Cannot run {name}: {error}. Check task.command.") from None
 
 
 def _with_image(stated: dict[str, Any], archive: Path, store: BlobStore) -> dict[str, Any]:
@@ -141,9 +131,8 @@ def _rehearse_with(
     again = first if first.stop else runner.run_all([quickest.input.read()])[0]
     if (again.exit_code, again.stdout) == (first.exit_code, first.stdout):
         return rehearsal
-    return replace(
-        rehearsal, notes=(_NOT_DETERMINISTIC.format(quickest.input.name), *rehearsal.notes)
-    )
+    note = _NOT_DETERMINISTIC.format(quickest.input.name)
+    return replace(rehearsal, notes=(note, *rehearsal.notes))
 
 
 def _read_module(path: Path) -> bytes:
@@ -212,7 +201,7 @@ def _conclude(trial: Work, stated: dict[str, Any], trials: list[_Trial]) -> Prog
         failure = describe_failure(failed[0].input.name, failed[0].outcome, work)
         share = f"{len(failed)} of the {len(trials)} inputs"
         notes = (f"{share} that were tried here failed. {failure}",)
-    return ProgramRehearsal(work, fmean(seconds[1:] or seconds), notes)
+    return ProgramRehearsal(work, notes, fmean(seconds[1:] or seconds))
 
 
 def _with_headroom(key: str, used: float) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from market.compute.batch.groups import group_task, pack_outcomes, unpack_outcom
 from market.compute.batch.work import read_work
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.task import Task
-from node.poster.batch.grouping import Backlog
 from node.poster.batch.output import OutputFolder
 from node.poster.batch.plan import BatchPlan, Finished
 from node.poster.hiring.auctioneer import ShortageError
@@ -27,6 +26,39 @@ log = logging.getLogger(__name__)
 
 _FAILURES_IN_A_SUMMARY = 20
 _SPARE_FAILED_AUDITS = 2
+
+
+class Backlog:
+    """The groups that nobody is working on. Each shard's next is reserved, to be fetched early."""
+
+    def __init__(self, units: Sequence[int], groups: Iterable[int]) -> None:
+        self.units = 0
+        self._sizes = units
+        self._open: list[int] = []
+        self._reserved: dict[int, int] = {}
+        self.put_back(groups)
+
+    def __len__(self) -> int:
+        return len(self._open) + len(self._reserved)
+
+    def put_back(self, groups: Iterable[int]) -> None:
+        """Return groups to the backlog, ahead of the others."""
+        returned = sorted(groups, reverse=True)
+        self._open += returned
+        self.units += sum(self._sizes[group] for group in returned)
+
+    def take(self, shard: int) -> tuple[int, int | None]:
+        """Return a group, and the shard's next one, which an idle shard may still take from it."""
+        if shard in self._reserved:
+            group = self._reserved.pop(shard)
+        elif self._open:
+            group = self._open.pop()
+        else:
+            group = self._reserved.pop(next(iter(self._reserved)))
+        self.units -= self._sizes[group]
+        if self._open:
+            self._reserved[shard] = self._open.pop()
+        return group, self._reserved.get(shard)
 
 
 class BatchRun:
@@ -63,7 +95,12 @@ class BatchRun:
         waiting = [group for group in range(len(self._sizes)) if group not in self._done]
         self._backlog = Backlog(self._sizes, waiting)
         self._shards = set(range(min(self._tracker.record.terms.shards, len(waiting))))
-        await self._hire_all(waiting[0])
+        firsts = dict.fromkeys(self._shards, self._task(waiting[0]))
+        try:
+            await self._pool.staff(firsts, *self._lease_size(0))
+        except ShortageError:
+            if not self._pool.open_leases():  # Fewer miners than were wanted will do.
+                raise
         self._started = trio.current_time() - self._tracker.progress.train_seconds
         self._tracker.update(state=JobState.RUNNING)
         async with trio.open_nursery() as nursery:
@@ -80,7 +117,11 @@ class BatchRun:
         with trio.CancelScope(shield=True):
             async with self._recording:
                 self._closed = dict(closed)
-                await self._restore()
+                if not self._is_restored:
+                    # A crash can leave the journal ahead of the files.
+                    self._is_restored = True
+                    for line in list(self._done.values()):
+                        await self._write(line)
                 lines = self._done.values()
                 false = [line.group for line in lines if line.contribution.is_false(self._closed)]
                 if false:
@@ -93,18 +134,7 @@ class BatchRun:
         lines = [self._done[group] for group in sorted(self._done)]
         failures = list(chain.from_iterable(self._failures.values()))
         record, key = self._tracker.record, self._context.node.key
-        await blocking(self._output.finish, record, lines, failures, key)
-        return self._output.own
-
-    async def _hire_all(self, first: int) -> None:
-        """Hire for all shards together. Fewer miners than were wanted will do."""
-        try:
-            await self._pool.staff(
-                dict.fromkeys(self._shards, self._task(first)), *self._lease_size(0)
-            )
-        except ShortageError:
-            if not self._pool.open_leases():
-                raise
+        return await blocking(self._output.finish, record, lines, failures, key)
 
     async def _keep_watching(self) -> None:
         while True:
@@ -176,13 +206,6 @@ class BatchRun:
                     self._tracker.update(train_seconds=trio.current_time() - self._started)
         self._tracker.note_traffic("poster", self._context.blobs.traffic)
         self._signal.notify()
-
-    async def _restore(self) -> None:
-        """Write the journal's outputs once, since a crash can leave it ahead of the files."""
-        if not self._is_restored:
-            self._is_restored = True
-            for line in list(self._done.values()):
-                await self._write(line)
 
     async def _write(self, line: Finished) -> None:
         if failures := await blocking(self._output.write, line):

@@ -167,17 +167,16 @@ class Auctioneer:
         return not bid.bond or (await blocking(stake_of, bid.miner)).free >= bid.bond
 
     async def _make_offer(self, need: Need) -> Offer:
-        node, terms, record = self._node, self._posting.terms, self._tracker.record
+        terms, timing = self._posting.terms, self._timing
         units = lease_units(need.units, need.leases, *await self.funds())
         if units < need.units:
             raise NoMoneyError(self._explain_cost())
-        timing = self._timing
         return Offer(
-            job=record.id,
+            job=self._tracker.record.id,
             auction=0,
             units=units,
             bond=required_bond(self._posting.spec, terms.max_price, need.tasks, units),
-            expiry=node.watch.now() + int(timing.bids + timing.auction + timing.chain),
+            expiry=self._node.watch.now() + int(timing.bids + timing.auction + timing.chain),
         )
 
     async def _collect_bids(self, offer: Offer, barred: Collection[str]) -> Bids:
@@ -248,24 +247,23 @@ class Auctioneer:
         )
 
     def _explain_silence(self, bids: Bids) -> str:
-        offer = bids.offer
-        bond, named = self._node.network.show(offer.bond), set(self._posting.spec.miners)
+        bond, named = self._node.network.show(bids.offer.bond), set(self._posting.spec.miners)
         if named and named <= set(bids.barred):
             return "Every miner in miners.only was caught cheating on this job. Name others."
         if lack := bids.supply and bids.supply.lack(self._posting.spec):
             return lack
+        waited = f"bid in {self._timing.bids:g} s."
         if not self._posting.terms.max_price:
             is_priced = self._node.network.going_rate
             fix = NOBODY_IS_FREE if is_priced else "Start one with `tensorbid node run`."
-            return f"No miner bid in {self._timing.bids:g} s. {fix}"
-        change = "Lower" if self._is_bond_unfair(offer) else "Raise"
+            return f"No miner {waited} {fix}"
+        change = "Lower" if self._is_bond_unfair(bids.offer) else "Raise"
         if named:
             return (
-                f"No miner in miners.only bid in {self._timing.bids:g} s. Name nodes that "
-                f"`tensorbid resources` lists, with {bond} of free stake, or {change.lower()} "
-                "pay.max_price."
+                f"No miner in miners.only {waited} Name nodes that `tensorbid resources` lists, "
+                f"with {bond} of free stake, or {change.lower()} pay.max_price."
             )
         return (
-            f"No miner bid in {self._timing.bids:g} s. {change} pay.max_price, or start a miner "
-            f"with {bond} of free stake (`tensorbid node run`)."
+            f"No miner {waited} {change} pay.max_price, or start a miner with {bond} of free "
+            "stake (`tensorbid node run`)."
         )

@@ -2,17 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import trio
 
-from market.base.record import Digest
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.listings import Supply
 from market.protocol.messages import Bid
 from node.blobs.job_blobs import JobBlobs
 from node.poster.hiring.auctioneer import Auctioneer, Need, Pick, ShortageError
+from node.poster.hiring.closer import LeaseCloser
 from node.poster.hiring.lease import PosterLeaseDriver
 from node.poster.records.tracker import Tracker
 from node.runtime.context import NodeContext
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _SPARE_AUCTIONS = 12
 """One task may take this many more auctions than the job has shards. Each costs the poster gas."""
+_KEEP_FAILING = "Miners keep failing. Submit the job again."
 
 Seating = Callable[[Sequence[int], Sequence[str], Supply | None], Mapping[str, int]]
 """Given the vacant shards and the ranked bidders, returns the shard that each winner gets."""
@@ -36,19 +37,9 @@ class Vacancy:
     """A failed auction is repeated until this time. It is None if one attempt is enough."""
 
 
-@dataclass(frozen=True)
-class LeaseClosing:
-    """The recruiter only opens leases. It has them closed through these methods of `LeasePool`."""
-
-    retire: Callable[[Lease], None]
-    retire_idle: Callable[[], list[Lease]]
-    wait_for_idle: Callable[[], Awaitable[None]]
-    closed_leases: Callable[[], Awaitable[Mapping[Digest, Lease]]]
-
-
 class Recruiter:
     def __init__(
-        self, node: NodeContext, blobs: JobBlobs, tracker: Tracker, closing: LeaseClosing
+        self, node: NodeContext, blobs: JobBlobs, tracker: Tracker, closer: LeaseCloser
     ) -> None:
         self.auctioneer = Auctioneer(node, blobs.posting, tracker)
         self.vacancies: dict[int, Vacancy] = {}
@@ -63,7 +54,7 @@ class Recruiter:
         self._node = node
         self._blobs = blobs
         self._tracker = tracker
-        self._closing = closing
+        self._closer = closer
         self._auction_lock = trio.StrictFIFOLock()
         self._auctions: Counter[int] = Counter()
         """How many auctions `hire` has held for each shard since the shard last finished a task."""
@@ -71,12 +62,15 @@ class Recruiter:
     async def hire(self, shards: Collection[int], vacancy: Vacancy) -> None:
         """Hold auctions until each of `shards` has a lease. Calls may run concurrently."""
         self.vacancies |= {shard: vacancy for shard in shards if shard not in self.leases}
+        most = self._blobs.posting.terms.shards + _SPARE_AUCTIONS
         try:
             while self.vacancies.keys() & shards:
                 async with self._auction_lock:
                     if self.vacancies.keys() & shards:
                         alike = [shard for shard, v in self.vacancies.items() if v == vacancy]
-                        self._count_auction(alike)
+                        self._auctions.update(alike)
+                        if any(self._auctions[shard] > most for shard in alike):
+                            raise ShortageError(f"{_KEEP_FAILING}{self.last_failure}")
                         await self.fill(alike, vacancy)
         finally:
             for shard in shards:
@@ -115,7 +109,7 @@ class Recruiter:
     def release(self, driver: PosterLeaseDriver) -> None:
         """End a lease without blaming its miner."""
         self.held.pop(driver, None)
-        self._closing.retire(driver.lease)
+        self._closer.retire(driver.lease)
 
     def dismiss(self, driver: PosterLeaseDriver, shard: int, reason: str) -> None:
         """End a lease whose miner failed. That miner ranks lower in the job's later auctions."""
@@ -125,37 +119,33 @@ class Recruiter:
         self.last_failure = f" The last miner dropped out: {reason}."
         log.warning("Replacing %.10s on shard %d: %s.", miner, shard, reason)
 
-    def forget_leases(self) -> None:
-        """Take every lease off its shard, which leaves them all idle."""
-        self.leases.clear()
-        self.held.clear()
-
-    def _count_auction(self, shards: Sequence[int]) -> None:
-        self._auctions.update(shards)
-        most = self._blobs.posting.terms.shards + _SPARE_AUCTIONS
-        if any(self._auctions[shard] > most for shard in shards):
-            raise ShortageError(f"Miners keep failing. Submit the job again.{self.last_failure}")
+    def retire_idle(self) -> list[Lease]:
+        """End and return the open leases that are on no shard, such as those before a restart."""
+        held = {driver.lease.id for driver in self.held}
+        idle = [lease for lease in self._closer.open_leases() if lease.id not in held]
+        for lease in idle:
+            self._closer.retire(lease)
+        return idle
 
     async def _open_leases(self, need: Need, pick: Pick | None) -> list[PosterLeaseDriver]:
         """If the auction fails while idle leases reserve money, wait for them and return none."""
-        could_free_money = bool(self._closing.retire_idle())
-        try:
-            return await self._hold_auction(need, pick)
-        except ShortageError as error:
-            if not could_free_money:
-                raise type(error)(f"{error}{self.last_failure}") from None
-        await self._closing.wait_for_idle()
-        return []
-
-    async def _hold_auction(self, need: Need, pick: Pick | None) -> list[PosterLeaseDriver]:
-        closed = (await self._closing.closed_leases()).values()
+        could_free_money = bool(self.retire_idle())
+        closed = (await self._closer.closed_leases()).values()
         barred = {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
         # A miner that has failed ranks below one that is already busy with every shard.
         shards = self._blobs.posting.terms.shards
         burdens = Counter(driver.lease.bid.miner for driver in self.held)
         burdens.update({miner: shards * count for miner, count in self.failures.items()})
+        try:
+            winners = await self.auctioneer.hire(need, burdens, barred, pick)
+        except ShortageError as error:
+            if not could_free_money:
+                raise type(error)(f"{error}{self.last_failure}") from None
+            self.retire_idle()
+            await self._closer.wait_for_retired()
+            return []
         won = []
-        for contact, lease in await self.auctioneer.hire(need, burdens, barred, pick):
+        for contact, lease in winners:
             if lease is None:
                 self.failures[contact.address] += 1
                 self.last_failure = " The last winning bid had gone stale."

@@ -66,7 +66,9 @@ class PipelineDraft(Draft):
     @cached_property
     def outline(self) -> Outline:
         plan = self.pipeline
-        largest = max(RUN_BYTES, plan.max_blob_bytes + _LOG_MARGIN, *self._sizes())
+        blobs = (b for each in (*plan.stages, plan.probe_stage) for b in (*each.blobs, each.state))
+        sizes = (self._size(blob) for blob in blobs if blob)
+        largest = max(RUN_BYTES, plan.max_blob_bytes + _LOG_MARGIN, *sizes)
         if largest > MAX_BLOB_BYTES:
             raise InputError(
                 f"A stage's state or weights may take {largest >> 30} GiB in one piece, and the "
@@ -143,10 +145,6 @@ class PipelineDraft(Draft):
         for call in plan.probe_calls:
             tally = tally.with_call(call.data, call.units)
         return tally.task(plan.probe_stage.state, plan.probe_stage.blobs)
-
-    def _sizes(self) -> list[int]:
-        stages = (*self.pipeline.stages, self.pipeline.probe_stage)
-        return [self._size(b) for stage in stages for b in (*stage.blobs, stage.state) if b]
 
     def _size(self, blob: str) -> int:
         return self.store.path(blob).stat().st_size

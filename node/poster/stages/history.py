@@ -39,6 +39,12 @@ class StageSnapshot:
     def is_safe(self) -> bool:
         return self.was_opened and not self.rests_on
 
+    def falls_with(self, closed: Lease) -> bool:
+        return self.rests_on.get(closed.id, 0) > closed.sound
+
+    def without(self, closed: Lease) -> "StageSnapshot":
+        return replace(self, rests_on={k: v for k, v in self.rests_on.items() if k != closed.id})
+
 
 @dataclass(frozen=True)
 class LoggedTask:
@@ -143,8 +149,8 @@ class ShardHistory:
         for span in (*self._unchecked, *self._spans.values()):
             if span.unchecked:
                 reason = "their lease ended before they could be checked"
-                found = FalseWork(self._shard, span.lease.bid.miner, span.unchecked, reason)
-                self._report(replace(found, is_certain=False))
+                miner, calls = span.lease.bid.miner, span.unchecked
+                self._report(FalseWork(self._shard, miner, calls, reason, is_certain=False))
 
     def distrust_latest(self) -> None:
         """Drop the latest snapshot, which miners cannot open, if an earlier one is still kept."""
@@ -190,22 +196,19 @@ class ShardHistory:
         if (span := self._spans.get(lease.id)) is None or span.is_closed:
             return
         span.is_closed = True
-        self._doubt_unsound(lease)
-        self._drop([each for each in self._snapshots if _is_unsound(each, lease)])
-        self._snapshots = [_without(each, lease) for each in self._snapshots]
-        for each in self._spans.values():
-            each.origin = _without(each.origin, lease)
-        self._trim()
-
-    def _doubt_unsound(self, lease: Lease) -> None:
         miner = lease.bid.miner
         if lease.state is LeaseState.SLASHED:
             own = (each for each in self._tasks if each.lease == lease.id)
             sound = (each.positions.stop for each in own if each.units <= lease.sound)
             self.doubt(lease.id, max(sound, default=0), "the verifiers' replays caught its miner")
         for later in self._spans.values():
-            if _is_unsound(later.origin, lease):
+            if later.origin.falls_with(lease):
                 self.doubt(later.lease.id, 0, "they came from a state that failed its audit", miner)
+        self._drop([each for each in self._snapshots if each.falls_with(lease)])
+        self._snapshots = [each.without(lease) for each in self._snapshots]
+        for each in self._spans.values():
+            each.origin = each.origin.without(lease)
+        self._trim()
 
     def _trim(self) -> None:
         start = self._snapshots[0].position
@@ -233,12 +236,3 @@ class ShardHistory:
 
     def _note(self, position: int) -> tuple[int, bytes]:
         return _NOTE.unpack_from(self._notes, (position - self._snapshots[0].position) * _NOTE.size)
-
-
-def _is_unsound(snapshot: StageSnapshot, lease: Lease) -> bool:
-    return snapshot.rests_on.get(lease.id, 0) > lease.sound
-
-
-def _without(snapshot: StageSnapshot, lease: Lease) -> StageSnapshot:
-    rests_on = {name: units for name, units in snapshot.rests_on.items() if name != lease.id}
-    return replace(snapshot, rests_on=rests_on)

@@ -9,22 +9,12 @@ import trio
 from market.base.blobs import digest_of
 from market.base.errors import PeerError, TensorbidError
 from market.base.record import Digest
+from market.protocol import runs
 from market.protocol.attestation import attestation
 from market.protocol.lease import MAX_LEASE_TASKS, Delivery, Order
 from market.protocol.messages import Result
 from market.protocol.poster_lease import GRACE_SECONDS
-from market.protocol.runs import (
-    INLINE_BYTES,
-    MAX_CALL_BYTES,
-    MAX_RUN_CALLS,
-    RUN_BYTES,
-    SEATING_TASKS,
-    UPKEEP_SHARE,
-    Tally,
-    log_entry,
-    log_header,
-    reply_digest,
-)
+from market.protocol.runs import MAX_RUN_CALLS, UPKEEP_SHARE, Tally
 from market.protocol.signing import Signed
 from market.protocol.spec import FULL_COVERAGE
 from market.protocol.wire import CALL, SEAL, SEAT, LiveCall, LiveReply, RunName, Seat
@@ -73,35 +63,30 @@ class _SealedTask:
     result: Result
 
 
+@dataclass(eq=False)
 class LiveLease:
     """After a `PeerError` from any method but `send`, the lease is of no more use."""
 
-    def __init__(
-        self,
-        context: JobContext,
-        driver: PosterLeaseDriver,
-        plan: PipelinePlan,
-        shard: int,
-        history: ShardHistory,
-        signal: Signal,
-    ) -> None:
-        self.driver = driver
-        self.lease = driver.lease.id
-        self._origin = history.begin(driver.lease)
+    _context: JobContext
+    driver: PosterLeaseDriver
+    _plan: PipelinePlan
+    _shard: int
+    _history: ShardHistory
+    _signal: Signal
+
+    def __post_init__(self) -> None:
+        self.lease = self.driver.lease.id
+        self._origin = self._history.begin(self.driver.lease)
         self.position = self._origin.position
         """The position of the next call that the lease will answer."""
         self.is_full = False
         """Whether the next call does not fit in the open task."""
         self.last_used = trio.current_time()
-        self._context = context
-        self._plan = plan
-        self._shard = shard
-        self._stage = plan.stages[shard]
-        self._history = history
-        self._signal = signal
-        self._spec = context.blobs.spec
+        self._node, self._blobs = self._context.node, self._context.blobs
+        self._stage = self._plan.stages[self._shard]
+        self._spec = self._blobs.spec
         self._seconds = self._spec.task_seconds + GRACE_SECONDS
-        self._log = CallLog(context.blobs.store, self.lease, 0)
+        self._log = CallLog(self._blobs.store, self.lease, 0)
         self._open_order: Order | None = None
         self._attested: Delivery | None = None
         """The miner's attestation of the replies that no sealed result covers."""
@@ -113,7 +98,6 @@ class LiveLease:
         self._opened = 0.0
         self._sealed: _SealedTask | None = None
         self._unconfirmed: deque[_SealedTask] = deque()
-        self._confirmed: _SealedTask | None = None
         self._to_save: _SealedTask | None = None
         self._saved = self._origin.position
         self._seal_seconds = self._save_seconds = 0.0
@@ -155,7 +139,7 @@ class LiveLease:
             return -math.inf
         # Both limits are half of what a miner allows.
         usual = max(RUN_SECONDS, len(worklog) / _TASKS_A_SECOND_MORE)
-        usual = min(usual, self._context.node.network.timing.task / 2)
+        usual = min(usual, self._node.network.timing.task / 2)
         # A verifier takes the shards' replays in turn, and each must come up within its time.
         replayed = max(1, len(self._plan.stages) * self._spec.coverage / FULL_COVERAGE / 4)
         longest = self._spec.task_seconds / 2 / replayed
@@ -179,8 +163,8 @@ class LiveLease:
             memory=self._stage.memory,
             worker_memory=self._plan.worker_memory,
         )
-        seconds = SEATING_TASKS * self._seconds
-        await self._context.node.peers.call(self.driver.miner, SEAT, request, seconds)
+        seconds = runs.SEATING_TASKS * self._seconds
+        await self._node.peers.call(self.driver.miner, SEAT, request, seconds)
         self.last_used = trio.current_time()
 
     def order(self, call: ShardCall) -> PendingCall | None:
@@ -191,7 +175,7 @@ class LiveLease:
         worklog, (before, earlier) = self.driver.worklog, self._ahead
         tally = before.with_call(call.data, call.units)
         task = tally.task(None if worklog else self._origin.state, self._stage.blobs)
-        is_long = not worklog or tally.calls > MAX_RUN_CALLS or tally.size > RUN_BYTES
+        is_long = not worklog or tally.calls > MAX_RUN_CALLS or tally.size > runs.RUN_BYTES
         self.is_full = (
             (earlier is not None and is_long)
             or task.units > min(self._plan.call_units, self._spec.task_units)
@@ -205,21 +189,19 @@ class LiveLease:
 
     async def send(self, pending: PendingCall) -> LiveReply:
         """Make the call, and return its reply with the data in it."""
-        blobs, data = self._context.blobs, pending.call.data
-        blob = await blobs.lend(data) if len(data) > INLINE_BYTES else None
+        blobs, data = self._blobs, pending.call.data
+        blob = await blobs.lend(data) if len(data) > runs.INLINE_BYTES else None
         call = LiveCall(
             order=pending.order, after=pending.after, blob=blob, data=b"" if blob else data
         )
         try:
-            reply = await self._context.node.peers.call(
-                self.driver.miner, CALL, call, self._seconds
-            )
+            reply = await self._node.peers.call(self.driver.miner, CALL, call, self._seconds)
         finally:
             if blob:
                 blobs.let_go(blob)
         if reply.blob is None:
             return reply
-        limit = min(self._spec.max_blob_bytes, MAX_CALL_BYTES)
+        limit = min(self._spec.max_blob_bytes, runs.MAX_CALL_BYTES)
         with trio.move_on_after(self._seconds):
             async with blobs.borrowing(reply.blob, self.driver.miner, limit):
                 data = await blocking(blobs.store.read, reply.blob)
@@ -231,7 +213,7 @@ class LiveLease:
 
         A reply is taken only if the miner has staked its bond on it.
         """
-        domain, digest = self._context.node.domain, reply_digest(reply.data)
+        domain, digest = self._node.domain, runs.reply_digest(reply.data)
         claim = attestation(pending.order, self._log.transcript_with(pending.tally, digest), domain)
         signed = Signed[Result](message=claim, signature=reply.signature)
         if signed.signer(domain) != self.driver.lease.bid.miner:
@@ -255,25 +237,25 @@ class LiveLease:
         if (order := self._open_order) is None:
             return
         start, number = trio.current_time(), len(self.driver.worklog)
-        saves = may_save and self._to_save is None and start >= self._save_at
+        save_seconds = self._save_seconds or _SEALS_A_SNAPSHOT * self._seal_seconds
+        save_at = self._saved_at + max(SNAPSHOT_SECONDS, save_seconds / UPKEEP_SHARE)
+        saves = may_save and self._to_save is None and start >= save_at
         name = RunName(lease=self.lease, number=number, keeps_state=saves)
         output, positions = digest_of(self._log.transcript), self._close_log()
-        sealed = await self._context.node.peers.call(self.driver.miner, SEAL, name, self._seconds)
-        delivery = Delivery(order=order, result=sealed.result)
+        sealed = await self._node.peers.call(self.driver.miner, SEAL, name, self._seconds)
+        delivery, result = Delivery(order=order, result=sealed.result), sealed.result.message
         self.driver.worklog.validate_delivery(delivery)
-        if sealed.result.message.output != output:
+        if result.output != output:
             self._history.doubt(self.lease, positions.start, "its miner signed other replies")
             raise PeerError("it signed other replies than it sent")
         self.driver.append(delivery)
         self._context.tracker.note_traffic(self.driver.miner.address, sealed.traffic)
-        self._sealed = _SealedTask(
-            number, self.driver.worklog.units, positions, sealed.result.message
-        )
+        self._sealed = _SealedTask(number, self.driver.worklog.units, positions, result)
         self._unconfirmed.append(self._sealed)
         self._attested = None
         self._to_save = self._sealed if saves else self._to_save
         self._seal_seconds = trio.current_time() - start
-        self._log = CallLog(self._context.blobs.store, self.lease, number + 1)
+        self._log = CallLog(self._blobs.store, self.lease, number + 1)
         self.rewind()
         self._signal.notify()
 
@@ -291,11 +273,11 @@ class LiveLease:
 
         All earlier calls must be sealed and confirmed. Raises `PeerError` if it can answer it.
         """
-        blobs, pending = self._context.blobs, self.order(call)
+        blobs, pending = self._blobs, self.order(call)
         self.rewind()
         if pending:
-            header = log_header(self.lease, len(self.driver.worklog))
-            log = await blobs.lend(header + log_entry(call.data))
+            header = runs.log_header(self.lease, len(self.driver.worklog))
+            log = await blobs.lend(header + runs.log_entry(call.data))
             try:
                 if reason := await self.driver.confirm_refusal(pending.order):
                     return reason
@@ -305,7 +287,7 @@ class LiveLease:
 
     def show_evidence(self, verifier: str) -> tuple[Delivery, ...]:
         """Return the evidence, and serve the calls that it covers, since a cheat will not."""
-        blobs, earlier = self._context.blobs, self._shown.get(verifier)
+        blobs, earlier = self._blobs, self._shown.get(verifier)
         self._shown[verifier] = log = self._log.copy() if self.has_open_task else None
         if log:
             blobs.hold(log)
@@ -316,7 +298,7 @@ class LiveLease:
     def drop_evidence(self) -> None:
         """Stop serving what was shown, once the lease is closed."""
         for log in filter(None, self._shown.values()):
-            self._context.blobs.let_go(log)
+            self._blobs.let_go(log)
 
     def abandon(self) -> None:
         if self._open_order is not None:
@@ -329,14 +311,14 @@ class LiveLease:
             await self._signal.until(lambda: self._unconfirmed)
             await self._confirm(task := self._unconfirmed[0])
             self._history.confirm(self.lease, task.positions.stop)
-            self._confirmed = self._unconfirmed.popleft()
+            self._unconfirmed.popleft()
             self._signal.notify()
 
     async def keep_saving(self) -> None:
         """Fetch each state that is due as a snapshot, once the committee has passed its task."""
-        blobs, spec = self._context.blobs, self._spec
+        blobs, spec = self._blobs, self._spec
         while True:
-            await self._signal.until(self._can_save)
+            await self._signal.until(lambda: self._to_save not in (None, *self._unconfirmed))
             task = self._to_save
             assert task is not None
             start, state = trio.current_time(), task.result.state
@@ -355,20 +337,11 @@ class LiveLease:
             self._to_save, self._save_seconds = None, self._saved_at - start
             self._signal.notify()
 
-    @property
-    def _save_at(self) -> float:
-        seconds = self._save_seconds or _SEALS_A_SNAPSHOT * self._seal_seconds
-        return self._saved_at + max(SNAPSHOT_SECONDS, seconds / UPKEEP_SHARE)
-
-    def _can_save(self) -> bool:
-        wanted, confirmed = self._to_save, self._confirmed
-        return wanted is not None and confirmed is not None and wanted.number <= confirmed.number
-
     def _close_log(self) -> range:
         """Give the history the open task's calls first, since the miner may never seal them."""
-        tally, self._open_order = self._log.tally, None
-        positions = range(self.position - tally.calls, self.position)
-        units = self.driver.worklog.units + tally.units
+        self._open_order = None
+        positions = range(self.sealed_position, self.position)
+        units = self.driver.worklog.units + self._log.tally.units
         self._history.add(LoggedTask(self.lease, units, positions, self._log.finish()))
         return positions
 
@@ -377,7 +350,7 @@ class LiveLease:
         with trio.move_on_after(self._spec.quiet_seconds):
             while not await self._is_held(task, passed=True):
                 await self._is_held(task, passed=False)
-                await trio.sleep(self._context.node.network.timing.poll)
+                await trio.sleep(self._node.network.timing.poll)
             return
         raise DisputedError("the verifiers have not passed its work")
 

@@ -58,7 +58,12 @@ class LiveMarketplace:
 
     def open(self, plan: PipelinePlan) -> LivePipeline:
         draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
-        self._validate_memory(plan)
+        # No gas is spent on stages that do not fit the miners online.
+        needs = [stage.memory for stage in plan.stages]
+        rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]
+        named = {str(number): room for number, room in enumerate(rooms)}
+        if seat_stages(dict(enumerate(needs)), named, {}) is None:
+            raise InputError(lack_of_memory(needs, rooms))
         folder = file_job(self._home, draft, self._connection, plan.name)
         self.store.folder = folder.blobs
         self.close()
@@ -81,11 +86,3 @@ class LiveMarketplace:
             and listing.memory >= (wanted.memory or 0)
             and (resource.stake > 0 or not listing.rate)
         )
-
-    def _validate_memory(self, plan: PipelinePlan) -> None:
-        """Raise, before any gas is spent, if the stages do not fit the miners online."""
-        needs = [stage.memory for stage in plan.stages]
-        rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]
-        named = {str(number): room for number, room in enumerate(rooms)}
-        if seat_stages(dict(enumerate(needs)), named, {}) is None:
-            raise InputError(lack_of_memory(needs, rooms))

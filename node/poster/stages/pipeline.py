@@ -47,7 +47,10 @@ class LivePipeline:
         # The thread is a daemon, or Python would wait for it before running the exit handlers.
         threading.Thread(target=self._main, name="tensorbid-pipeline", daemon=True).start()
         try:
-            self._wait_until_ready()
+            self._is_ready.wait()
+            if self._is_over.is_set():
+                ended = self._run and self._run.ended
+                raise self._error or ended or TensorbidError(self._summary and self._summary.error)
         except BaseException:
             folder.cancel_flag.touch()
             with suppress(TensorbidError):
@@ -112,12 +115,6 @@ class LivePipeline:
     def _make_scheduler(self, context: JobContext) -> PipelineRun:
         self._run = PipelineRun(self._plan, self._is_ready, context)
         return self._run
-
-    def _wait_until_ready(self) -> None:
-        self._is_ready.wait()
-        if self._is_over.is_set():
-            ended = self._run and self._run.ended
-            raise self._error or ended or TensorbidError(self._summary and self._summary.error)
 
     def _refusal(self, call: ShardCall) -> TaskError | None:
         most = min(MAX_CALL_BYTES, self._plan.max_blob_bytes)

@@ -11,16 +11,7 @@ from market.base.blobs import ReadBlob, WriteBlob
 from market.compute.program.graph import Node, Part, Value
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages import calls
-from market.compute.stages.calls import (
-    Action,
-    Backward,
-    Extend,
-    Forward,
-    LayerSpan,
-    Rule,
-    StageCall,
-    Step,
-)
+from market.compute.stages.calls import Action, Backward, Extend, Forward, LayerSpan
 from market.compute.stages.frames import write_frame
 from market.compute.stages.runner import StageSession, first_state
 from market.compute.stages.work import Holding, Language, StageWork, write_weights
@@ -62,7 +53,7 @@ class Probe:
         """Return each call with its units, which are found by answering it here."""
         stage = len(work.stages) - 1
         frames = [
-            write_frame(StageCall(stage=stage, action=action), arrays)
+            write_frame(calls.StageCall(stage=stage, action=action), arrays)
             for action, arrays in self._actions(work.training)
         ]
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
@@ -75,7 +66,8 @@ class Probe:
             yield Forward(code=code, seed=0, training=True, ticket=0, trained=trained), self.inputs
             shape = (_ROWS, _WIDTH) if isinstance(code, str) else (1, _ROWS, _ROWS)
             yield Backward(ticket=0), {calls.LOGITS: _noise(shape)}
-            yield Step(rules=(Rule(optimizer=_ADAMW, lr=0.01, number=1, indices=trained),)), {}
+            rule = calls.Rule(optimizer=_ADAMW, lr=0.01, number=1, indices=trained)
+            yield calls.Step(rules=(rule,)), {}
         yield Forward(code=code, seed=0), self.inputs
         if isinstance(code, LayerSpan):
             yield Extend(span=code, cache=0, past=0), self.inputs

@@ -16,13 +16,8 @@ from node.net.host import Contact
 from node.poster.hiring.auctioneer import NoMoneyError, ShortageError
 from node.poster.records.folder import JobFolder, JobState
 from node.poster.scheduler import JobContext
-from node.poster.stages.interface import (
-    BudgetSpentError,
-    FalseWork,
-    PipelineClosedError,
-    PipelinePlan,
-    ShardCall,
-)
+from node.poster.stages import interface
+from node.poster.stages.interface import BudgetSpentError, PipelineClosedError, PipelinePlan
 from node.poster.stages.recruiter import StageRecruiter
 from node.poster.stages.shard_queue import KnownMiner, ShardQueue
 from node.system.waiting import ungrouped
@@ -37,7 +32,7 @@ class PipelineRun:
 
     def __init__(self, plan: PipelinePlan, is_ready: threading.Event, context: JobContext) -> None:
         self.is_complete = False
-        self.false_work: list[FalseWork] = []
+        self.false_work: list[interface.FalseWork] = []
         self.ended: PipelineClosedError | None = None
         """The reason that the pipeline takes no more calls."""
         self.token = trio.lowlevel.current_trio_token()
@@ -56,7 +51,7 @@ class PipelineRun:
         context.tracker.period = _PUBLISH_SECONDS
         context.node.peers.handle(EVIDENCE, self._show_evidence)
 
-    def submit(self, shard: int, call: ShardCall, future: Future[bytes]) -> None:
+    def submit(self, shard: int, call: interface.ShardCall, future: Future[bytes]) -> None:
         if self.ended:
             future.set_exception(type(self.ended)(self.ended))
             return
@@ -145,7 +140,7 @@ class PipelineRun:
         if self._started is not None:
             self._context.tracker.update(train_seconds=trio.current_time() - self._started)
 
-    def _report(self, found: FalseWork) -> None:
+    def _report(self, found: interface.FalseWork) -> None:
         first, last = found.calls[0], found.calls[-1]
         what = f"Calls {first} to {last} of shard {found.shard} cannot be trusted"
         log.warning("%s: %s (%.10s).", what, found.reason, found.miner)

@@ -45,25 +45,21 @@ class KnownMiner:
     pace: Bucket = field(default_factory=lambda: Bucket(REQUESTS_A_SECOND * 3 // 4))
 
 
+@dataclass(eq=False)
 class ShardQueue:
-    def __init__(
-        self,
-        shard: int,
-        plan: PipelinePlan,
-        context: JobContext,
-        recruiter: StageRecruiter,
-        miners: dict[str, KnownMiner],
-        report: Report,
-    ) -> None:
-        self.history = ShardHistory(shard, context.blobs, plan.stages[shard].state, report)
+    _shard: int
+    _plan: PipelinePlan
+    _context: JobContext
+    _recruiter: StageRecruiter
+    _miners: dict[str, KnownMiner]
+    _report: Report
+
+    def __post_init__(self) -> None:
+        blobs, stage = self._context.blobs, self._plan.stages[self._shard]
+        self.history = ShardHistory(self._shard, blobs, stage.state, self._report)
         self.is_idle = False
         self.was_seated = trio.Event()
-        self._shard = shard
-        self._plan = plan
-        self._context = context
-        self._spec = context.blobs.spec
-        self._recruiter = recruiter
-        self._miners = miners
+        self._spec = blobs.spec
         self._unanswered: deque[tuple[ShardCall, Future[bytes]]] = deque()
         """The calls that have no reply yet."""
         self._audits: deque[tuple[int, Future[None]]] = deque()
@@ -77,7 +73,7 @@ class ShardQueue:
         self._stops: bool | None = None
         """This is None until it is told to stop, and then says whether to save its state first."""
         self._signal = Signal()
-        context.blobs.keep(plan.stages[shard].blobs)
+        blobs.keep(stage.blobs)
 
     def submit(self, call: ShardCall, future: Future[bytes]) -> None:
         self._unanswered.append((call, future))
@@ -113,10 +109,9 @@ class ShardQueue:
         self._signal.notify()
 
     def fail(self, error: TensorbidError) -> None:
-        while self._unanswered:
-            self._unanswered.popleft()[1].set_exception(error)
-        while self._audits:
-            self._audits.popleft()[1].set_exception(error)
+        for waiting in (self._unanswered, self._audits):
+            while waiting:
+                waiting.popleft()[1].set_exception(error)
 
     def settle(self, lease: Lease) -> None:
         if live := self._live_leases.pop(lease.id, None):
@@ -131,7 +126,9 @@ class ShardQueue:
             with self._unless_stopped():
                 await self._signal.until(lambda: not self.is_idle or self._audits)
                 self.is_idle = False
-                driver = await self._recruiter.hire(self._shard, await self._next_units())
+                await trio.lowlevel.checkpoint()
+                call = await self._call_at(self.history.latest.position)
+                driver = await self._recruiter.hire(self._shard, call.units if call else 1)
             if driver is None:
                 return
             await self._use(driver)
@@ -143,11 +140,6 @@ class ShardQueue:
                 self._preparing.cancel()
             yield
 
-    async def _next_units(self) -> int:
-        await trio.lowlevel.checkpoint()
-        call = await self._call_at(self.history.latest.position)
-        return call.units if call else 1
-
     async def _use(self, driver: PosterLeaseDriver) -> None:
         live = LiveLease(self._context, driver, self._plan, self._shard, self.history, self._signal)
         self._live_leases[live.lease] = live
@@ -156,7 +148,7 @@ class ShardQueue:
         except FalseStartError:
             self._recruiter.release(driver)
         except PeerError as error:
-            await self._replace(driver, error)
+            await self._replace(live, error)
         else:
             self._failures = 0
             self._recruiter.release(driver)
@@ -164,7 +156,8 @@ class ShardQueue:
             log.info("Shard %d is idle, so its lease ends. The next call hires again.", self._shard)
             self._recruiter.withdraw(self._shard)
 
-    async def _replace(self, driver: PosterLeaseDriver, error: PeerError) -> None:
+    async def _replace(self, live: LiveLease, error: PeerError) -> None:
+        driver = live.driver
         if await self._context.pool.wait_for_committee():
             self._recruiter.release(driver)  # The verifiers were at fault.
             return
@@ -178,9 +171,7 @@ class ShardQueue:
         if isinstance(error, DisputedError):
             # Its snapshot may be false, and its closing will tell.
             with self._unless_stopped(), trio.move_on_after(self._spec.quiet_seconds):
-                await self._signal.until(
-                    lambda: driver.lease.id not in self.history.latest.rests_on
-                )
+                await self._signal.until(lambda: live.lease not in self.history.latest.rests_on)
 
     async def _work(self, live: LiveLease) -> None:
         with self._unless_stopped():
@@ -207,7 +198,9 @@ class ShardQueue:
             self.history.validate(live.lease)
             now = trio.current_time()
             idle_at = live.last_used + IDLE_TASKS * self._spec.task_seconds
-            is_due = now >= live.seal_at or self._is_awaited(live)
+            # A caller may wait for the audit of calls that are in the open task.
+            is_awaited = any(live.sealed_position < end <= live.position for end, _ in self._audits)
+            is_due = now >= live.seal_at or is_awaited
             is_over = self._stops is not None or self._recruiter.has_successor(self._shard)
             is_open = not (is_due or is_over or live.is_full)
             if self._pending and self._pending[0].outcome is not None:
@@ -228,10 +221,6 @@ class ShardQueue:
             else:
                 with trio.move_on_at(min(live.seal_at, idle_at)):
                     await self._signal.changed()
-
-    def _is_awaited(self, live: LiveLease) -> bool:
-        """Whether a caller waits for the audit of calls that are in the open task."""
-        return any(live.sealed_position < end <= live.position for end, _ in self._audits)
 
     def _has_more(self, live: LiveLease) -> bool:
         return live.position + len(self._pending) < self.history.answered + len(self._unanswered)

@@ -20,17 +20,17 @@ class TensorGroup:
     effort: int
 
 
+Run = list[TensorGroup]
+"""A run is the consecutive groups that one stage holds."""
+
+
 def tensor_memory(size: int, is_trained: bool) -> int:
     return size * _TRAINING_COPIES if is_trained else size
 
 
 def split(
-    blocks: Sequence[TensorGroup],
-    offers: Sequence[int],
-    room: int,
-    stages: int | None,
-    replicas: int,
-) -> list[list[TensorGroup]]:
+    blocks: list[TensorGroup], offers: Sequence[int], room: int, stages: int | None, replicas: int
+) -> list[Run]:
     """Split `blocks` into runs that fit the largest `offers`, with the slowest as fast as can be.
 
     Each stage needs `room` beside its blocks. With no `stages`, there are as few as fit.
@@ -65,9 +65,7 @@ def _memory_limits(offers: Sequence[int], room: int, count: int) -> list[int]:
     return sorted(((offer - room) // n for offer, n in pairs for _ in range(n)), reverse=True)
 
 
-def _fill(
-    blocks: Sequence[TensorGroup], limits: Sequence[int], most_effort: int
-) -> list[list[TensorGroup]]:
+def _fill(blocks: Sequence[TensorGroup], limits: Sequence[int], most_effort: int) -> list[Run]:
     """Return one run for each limit, or no runs if the blocks do not fit."""
     runs, taken = [], 0
     for later, limit in zip(reversed(range(len(limits))), limits, strict=True):

@@ -77,10 +77,9 @@ def main() -> None:
             return
         try:
             _cancel(path, secret, listen)
+            return
         except TensorbidError as error:
             log.warning("Cannot settle the job yet: %s", error)
-        else:
-            return
     sys.exit(f"Error: The job is not settled. Run `tensorbid job cancel {path.name[:10]}`.")
 
 

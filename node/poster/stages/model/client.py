@@ -20,7 +20,9 @@ from market.compute.stages.units import UNIT, units_of, upkeep_effort
 from market.compute.stages.work import Holding, Language, StageWork, write_weights
 from market.protocol.runs import MAX_CALL_BYTES
 from node.poster.stages.interface import FalseWork, Marketplace, PipelinePlan, ShardCall, Stage
+from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.probe import Probe
+from node.poster.stages.splitting import Run
 
 log = logging.getLogger(__name__)
 
@@ -61,23 +63,18 @@ class FalseWorkError(TensorbidError):
 
 
 @dataclass(frozen=True)
-class StageShare:
-    """What one stage is to hold."""
-
-    parameters: tuple[TensorSpec, ...]
-    buffers: tuple[TensorSpec, ...]
-    memory: int
-
-
-@dataclass(frozen=True)
 class ModelSplit:
-    shares: tuple[StageShare, ...]
+    runs: Sequence[Run]
+    """The tensors that each stage is to hold."""
+    replicas: int
     worker_memory: int
     call_effort: int
     """The effort of the largest pass that is foreseen."""
     state_units: int
     """The most work that a stage's caches, or its passes that await a backward pass, can feed."""
     writes_buffers: bool = False
+    working_memory: int = 0
+    """The memory that each stage needs beside that of its tensors."""
     language: Language | None = None
 
 
@@ -87,16 +84,14 @@ class StageClient:
     def __init__(
         self,
         market: Marketplace,
-        name: str,
+        source: ModelSource,
         split: ModelSplit,
         read: Callable[[str], Array],
-        *,
         training: bool,
-        replicas: int,
     ) -> None:
         """Escrow the budget and hire the miners. `read` returns a tensor's initial value."""
-        self.store, self.replicas = market.store, replicas
-        self.holdings = [self._write(share, split.language, read) for share in split.shares]
+        self.store, self.replicas = market.store, split.replicas
+        self.holdings = [self._write(run, source, split.language, read) for run in split.runs]
         self.stages = len(self.holdings)
         self.places = {
             name: (stage, index)
@@ -107,7 +102,7 @@ class StageClient:
         """This counter numbers the tickets of forward passes, and the caches."""
         self.has_fixed_buffers = not (training or split.writes_buffers)
         """Whether no tensor can change, so that no state lasts and a sample of replays will do."""
-        plan = self._plan(name, split, training)
+        plan = self._plan(source.name, split, training)
         self.call_units = plan.call_units
         self._lock = threading.RLock()
         self._labels = [deque[str](maxlen=_REMEMBERED_CALLS) for _ in plan.stages]
@@ -213,22 +208,23 @@ class StageClient:
         return FalseCalls(stage, replica, work.miner, work.reason, calls)
 
     def _write(
-        self, share: StageShare, language: Language | None, read: Callable[[str], Array]
+        self, run: Run, source: ModelSource, language: Language | None, read: Callable[[str], Array]
     ) -> Holding:
-        specs = share.parameters + share.buffers
-        total = sum(spec.bytes for spec in specs)
-        blobs = write_weights((read(spec.name) for spec in specs), total, self.store.write)
-        return Holding(
-            parameters=share.parameters, buffers=share.buffers, blobs=blobs, language=language
-        )
+        specs = [source.specs[name] for group in run for name in group.names]
+        parameters = tuple(spec for spec in specs if spec.name not in source.buffers)
+        buffers = tuple(spec for spec in specs if spec.name in source.buffers)
+        arrays = (read(spec.name) for spec in parameters + buffers)
+        blobs = write_weights(arrays, sum(spec.bytes for spec in specs), self.store.write)
+        return Holding(parameters=parameters, buffers=buffers, blobs=blobs, language=language)
 
     def _plan(self, name: str, split: ModelSplit, training: bool) -> PipelinePlan:
         write, probe = self.store.write, Probe.of(split.language, self.store.write)
         holdings = (*self.holdings, probe.holding)
         work = StageWork(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
+        memories = [split.working_memory + sum(group.memory for group in run) for run in split.runs]
         stages = tuple(
-            Stage(share.memory, write(first_state(stage)), self.holdings[stage].blobs)
-            for stage, share in enumerate(split.shares)
+            Stage(memory, write(first_state(stage)), self.holdings[stage].blobs)
+            for stage, memory in enumerate(memories)
         )
         step = max(
             sum(CALL + PARAMETER * spec.size for spec in holding.parameters)
@@ -242,9 +238,7 @@ class StageClient:
             probe_calls=tuple(ShardCall(*call) for call in probe.calls(work, self.store.read)),
             effort=UNIT,
             call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),
-            max_blob_bytes=min(
-                MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(share.memory for share in split.shares)
-            ),
+            max_blob_bytes=min(MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(memories)),
             state_units=split.state_units if self.has_fixed_buffers else None,
             worker_memory=split.worker_memory,
             needs=LANGUAGE_NEEDS if split.language else (),

@@ -15,29 +15,19 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from market.base.errors import InputError, TaskError, TensorbidError
 from market.compute.program.tensors import TensorSpec
-from market.compute.stages.calls import (
-    EMBEDDED,
-    IDS,
-    LOGITS,
-    LOSS,
-    MASK,
-    POSITIONS,
-    TARGETS,
-    Extend,
-    LayerSpan,
-    Release,
-)
+from market.compute.stages import calls
+from market.compute.stages.calls import EMBEDDED, IDS, LOGITS, LOSS, MASK, POSITIONS, TARGETS
 from market.compute.stages.language import Layers, Skeleton, describe, model_class
 from market.compute.stages.units import units_of
 from market.compute.stages.work import Family, Holding
 from market.compute.training.columns import IGNORED_LABEL
 from node.poster.models.capture import spec_of
-from node.poster.stages.model.alterations import is_as_built
-from node.poster.stages.model.client import FalseWorkError, ModelSplit, StageClient, StageShare
+from node.poster.stages.model.client import FalseWorkError, ModelSplit, StageClient
+from node.poster.stages.model.mirror import is_as_built
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.sources import ModelSource
-from node.poster.stages.splitting import TensorGroup, split, tensor_memory
+from node.poster.stages.splitting import Run, TensorGroup, split, tensor_memory
 
 WORKER_MEMORY = 360 << 20
 """This covers torch, transformers, an arriving blob, and one pass's intermediate results."""
@@ -87,7 +77,7 @@ class LanguageModel:
         Weights that never change may be on two stages instead, which saves a pass one round trip.
         """
 
-        def fit(groups: list[list[int]], room: int, count: int | None) -> list[list[TensorGroup]]:
+        def fit(groups: list[list[int]], room: int, count: int | None) -> list[Run]:
             blocks = {self._block(group, training, room): group for group in groups}
             layers_of.update(blocks)
             return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
@@ -111,21 +101,12 @@ class LanguageModel:
         for stage, run in itertools.groupby(range(head + 1), stage_of.__getitem__):
             layers = list(run)
             self._spans.append((stage, layers[0], layers[-1] + 1))
-        shares = tuple(
-            StageShare(
-                tuple(self.specs[name] for block in run for name in block.names),
-                (),
-                sum(block.memory for block in run),
-            )
-            for run in runs
-        )
         largest = max(sum(block.effort for block in run) for run in runs)
         # One call must be able to take the longest likely sequence, forward or backward.
         longest = min(skeleton.positions, _CACHED_TOKENS)
         effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
-        return ModelSplit(
-            shares, WORKER_MEMORY, effort, self._cached_units(), language=self.language
-        )
+        cached = self._cached_units()
+        return ModelSplit(runs, replicas, WORKER_MEMORY, effort, cached, language=self.language)
 
     def forward(
         self,
@@ -181,7 +162,7 @@ class LanguageModel:
         options = {"last": last, "gives_logits": gives_logits}
         route = []
         for stage, start, stop in self._spans:
-            span = LayerSpan(start=start, stop=stop, **(options if stop > head else {}))
+            span = calls.LayerSpan(start=start, stop=stop, **(options if stop > head else {}))
             route.append((stage, self._layers(span)))
         return route
 
@@ -211,7 +192,7 @@ class LanguageModel:
             given = layers.outputs(given)
         return self.room * max(units.values())
 
-    def _build_layers(self, span: LayerSpan) -> Layers:
+    def _build_layers(self, span: calls.LayerSpan) -> Layers:
         return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
 
     def _block(self, layers: Sequence[int], training: bool, room: int) -> TensorGroup:
@@ -337,17 +318,16 @@ class StageRequest:
         return logits
 
     def close(self) -> None:
-        if self._number in self._requests:
-            del self._requests[self._number]
+        if self._requests.pop(self._number, None) is not None:
             for shard in (shard for shard, layers in self._route if layers.blocks):
                 with suppress(TensorbidError):
-                    self._client.send(shard, Release(caches=(self._number,)), self._label)
+                    self._client.send(shard, calls.Release(caches=(self._number,)), self._label)
 
     def _pass(self, tokens: Sequence[int]) -> Tensor:
         client, arrays = self._client, {IDS: np.array([tokens], np.int64)}
         given: tuple[TensorSpec, ...] = (TensorSpec.of(IDS, arrays[IDS]),)
         for shard, layers in self._route:
-            action = Extend(span=layers.span, cache=self._number, past=self._past)
+            action = calls.Extend(span=layers.span, cache=self._number, past=self._past)
             effort = layers.effort(given, self._past)
             future = client.send(shard, action, self._label, arrays, effort)
             given = layers.outputs(given)

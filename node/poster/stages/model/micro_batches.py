@@ -52,6 +52,10 @@ class RowSlice:
         with torch.no_grad():
             return program.run(inputs, {**self.traced.tensors, **(changed or {})})
 
+    def weights(self, counters: Sequence[Program | None]) -> list[float]:
+        """Return the number of rows or of scored labels behind each result."""
+        return [float(self.run(each)[0]) if each else self.rows for each in counters]
+
 
 def split_rows(tensors: Sequence[Tensor], count: int) -> list[Rows]:
     """Return the rows and the tensors of at most `count` parts. Other tensors go to each part."""
@@ -76,25 +80,19 @@ def have_different_rows(parts: Sequence[Rows]) -> bool:
     )
 
 
-class Joiner:
-    """Computes how much each result of one part's graph weighs in the whole batch's result."""
-
-    def __init__(self, traced: Traced, rows: int, held: Collection[str]) -> None:
-        """`held` names the tensors that are on the stages. This may raise `UnsplittableError`."""
-        part, self._rows = traced.part, rows
-        if traced.written or any(map(_takes_batch_statistics, part.nodes)):
-            raise UnsplittableError("it takes statistics of its batch, as BatchNorm does")
-        sources, shapes = dict(numbered(part)), part.shapes()
-        self._counters: list[Program | None] = []
-        for result in part.results:
-            node, shape = sources.get(result.value), shapes[result.value]
-            if not (shape[:1] == (rows,) or (shape == () and _is_mean(node))):
-                raise UnsplittableError("it returns something other than rows and plain means")
-            self._counters.append(_label_counter(part, result, node, held))
-
-    def weights(self, piece: RowSlice) -> list[float]:
-        """Return the number of rows or of scored labels behind each result."""
-        return [float(piece.run(each)[0]) if each else self._rows for each in self._counters]
+def label_counters(piece: RowSlice, held: Collection[str]) -> list[Program | None]:
+    """Return each result's counter, or raise `UnsplittableError`. `held` are on the stages."""
+    part = piece.traced.part
+    norms = (node for node in part.nodes if node.operator == "batch_norm.default")
+    if piece.traced.written or any(node.arguments.get("training") for node in norms):
+        raise UnsplittableError("it takes statistics of its batch, as BatchNorm does")
+    sources, shapes, counters = dict(numbered(part)), part.shapes(), []
+    for result in part.results:
+        node, shape = sources.get(result.value), shapes[result.value]
+        if not (shape[:1] == (piece.rows,) or (shape == () and _is_mean(node))):
+            raise UnsplittableError("it returns something other than rows and plain means")
+        counters.append(_label_counter(part, result, node, held))
+    return counters
 
 
 def join(parts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
@@ -108,11 +106,7 @@ def join(parts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
 
 
 def compare_with_whole(
-    whole: RowSlice,
-    pieces: Sequence[RowSlice],
-    weights: Sequence[Sequence[float]],
-    *,
-    has_values: bool,
+    whole: RowSlice, pieces: Sequence[RowSlice], weights: list[list[float]], has_values: bool
 ) -> None:
     """Raise `UnsplittableError` unless the pieces' results join into the whole batch's.
 
@@ -150,10 +144,6 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
         return False
     ours, theirs = (each.float().nan_to_num(0, 0, 0) for each in (found, expected))
     return bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
-
-
-def _takes_batch_statistics(node: Node) -> bool:
-    return node.operator == "batch_norm.default" and bool(node.arguments.get("training"))
 
 
 def _is_mean(node: Node | None) -> bool:

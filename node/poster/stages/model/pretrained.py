@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -126,8 +126,7 @@ def _contents(path: str) -> Stored:
 
     def read(key: str) -> Tensor:
         with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-            return tensor
+            return cast(Tensor, file.get_tensor(key))
 
     with safe_open(path, "pt") as file:
         keys = file.keys()

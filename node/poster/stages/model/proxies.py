@@ -32,9 +32,6 @@ class RemoteTensor(Tensor):
         tensor.owner, tensor.key = owner, key
         return tensor
 
-    def __init__(self, owner: RemoteTensors, key: str) -> None:
-        pass
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
@@ -63,7 +60,7 @@ class RemoteTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.local()
+        return self if self.role == "gradient" else self.local()
 
     @data.setter
     def data(self, tensor: Tensor) -> None:
@@ -96,24 +93,14 @@ class RemoteGradient(RemoteTensor):
                 return self.owner.gradient_norm(self.key, cast(Order, order))
         elif func is _ATEN.zero_.default:
             return self._scaled(0)
-        elif func in (_ATEN.mul_.Tensor, _ATEN.div_.Tensor) and _is_number(args[0]):
-            if func is _ATEN.mul_.Tensor:
-                return self._scaled(float(args[0]))
-            if args[0] != 0:
-                return self._scaled(1 / float(args[0]))
+        elif func is _ATEN.mul_.Tensor and _is_number(args[0]):
+            return self._scaled(float(args[0]))
+        elif func is _ATEN.div_.Tensor and _is_number(args[0]) and args[0] != 0:
+            return self._scaled(1 / float(args[0]))
         return super().shortcut(func, args)
 
     def detach(self) -> Tensor:
         return self
-
-    @property
-    def data(self) -> Tensor:
-        return self
-
-    @data.setter
-    def data(self, tensor: Tensor) -> None:
-        if tensor is not self:
-            self.owner.assign(self.role, self.key, tensor)
 
     def _scaled(self, factor: float) -> Self:
         self.owner.scale_gradient(self.key, factor)

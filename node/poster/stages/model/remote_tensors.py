@@ -17,8 +17,9 @@ from torch import Tensor
 
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, vector
-from market.compute.stages.calls import Action, Adjust, Measure, Rule, Step, TensorRole
-from node.poster.stages.model.client import StageClient
+from market.compute.stages.calls import Adjust, Measure, Rule, Step, TensorRole
+from node.poster.stages.interface import Marketplace
+from node.poster.stages.model.client import ModelSplit, StageClient
 from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.model.transfers import TensorRef, fetch, fetch_or_recover, in_batches, store
 
@@ -33,10 +34,6 @@ class _Copy:
     array: Array
     digest: bytes
     is_kept: bool = False
-
-    @classmethod
-    def of(cls, array: Array) -> "_Copy":
-        return cls(array, _digest(array))
 
 
 class RemoteTensors:
@@ -66,17 +63,20 @@ class RemoteTensors:
         names = (name for name, parameter in self.parameters.items() if parameter.requires_grad)
         return set(names) if self.is_training else set()
 
-    def first_value(self, name: str) -> Array:
-        copy = self._copies.get(("value", name))
-        return self.source.read(name) if copy is None else copy.array
+    def hire(self, market: Marketplace, split: ModelSplit) -> StageClient:
+        """Hire the stages, and give them each tensor with what the caller has written to it."""
 
-    def attach(self, client: StageClient) -> None:
-        """Start to use `client`, whose stages hold each tensor's `first_value`."""
+        def read(name: str) -> Array:
+            copy = self._copies.get(("value", name))
+            return self.source.read(name) if copy is None else copy.array
+
+        client = StageClient(market, self.source, split, read, self.is_training)
         for (role, name), copy in self._copies.items():
             if role == "value" and (digest := _digest(copy.array)) != copy.digest:
                 copy.digest = digest
                 self.source.replace(name, copy.array)
         self.client = self._auditable = client
+        return client
 
     def require_audited(self) -> None:
         """Wait for the audit of all that the weights rest on, and raise if any of it was false.
@@ -119,7 +119,8 @@ class RemoteTensors:
                 if missing := [name for name in names if name not in self._holders]:
                     raise InputError(f"The gradient of {missing[0]} has been cleared since.")
                 arrays = fetch(self._gather(), self._items(role, names)) if names else []
-            self._copies |= {(role, n): _Copy.of(a) for n, a in zip(names, arrays, strict=True)}
+            for name, array in zip(names, arrays, strict=True):
+                self._copies[role, name] = _Copy(array, _digest(array))
 
     def values(self, names: Iterable[str]) -> Iterator[tuple[str, Array]]:
         """Yield a new array for each name, a few at a time. Only changed tensors are fetched."""
@@ -265,14 +266,11 @@ class RemoteTensors:
             stage, index = client.places[name]
             for replica in self._holders[name] if factor != 1 else ():
                 factors[client.shard(stage, replica)][index] = factor
-        actions: list[tuple[int, Action, Arrays]] = [
-            (
-                shard,
-                Adjust(dropped=tuple(sorted(self._dropped[shard])), scaled=tuple(factors[shard])),
-                {"factors": np.array(list(factors[shard].values()), np.float32)},
-            )
-            for shard in sorted(factors.keys() | self._dropped.keys())
-        ]
+        actions = []
+        for shard in sorted(factors.keys() | self._dropped.keys()):
+            dropped, scaled = tuple(sorted(self._dropped[shard])), factors[shard]
+            arrays: Arrays = {"factors": np.array(list(scaled.values()), np.float32)}
+            actions.append((shard, Adjust(dropped=dropped, scaled=tuple(scaled)), arrays))
         self._factors.clear()
         self._dropped.clear()
         client.ask(actions, "gradients")

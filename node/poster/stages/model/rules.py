@@ -8,20 +8,13 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from market.compute.stages.calls import Moment, Rule
-from market.compute.training.descent import (
-    ADADELTA_RHO,
-    ADAFACTOR_DECAY,
-    ADAFACTOR_LEAST_SCALE,
-    NADAM_DECAY,
-    RMSPROP_ALPHA,
-    nadam_product,
-)
+from market.compute.training import descent
 from market.compute.training.learning import Optimizer
 from market.settings.jobfile import OptimizerName
 
 _ASSUMED = {
-    "alpha": RMSPROP_ALPHA,
-    "beta2_decay": ADAFACTOR_DECAY,
+    "alpha": descent.RMSPROP_ALPHA,
+    "beta2_decay": descent.ADAFACTOR_DECAY,
     "centered": False,
     "d": 1,
     "dampening": 0,
@@ -29,8 +22,8 @@ _ASSUMED = {
     "initial_accumulator_value": 0,
     "lr_decay": 0,
     "maximize": False,
-    "momentum_decay": NADAM_DECAY,
-    "rho": ADADELTA_RHO,
+    "momentum_decay": descent.NADAM_DECAY,
+    "rho": descent.ADADELTA_RHO,
 }
 """Miners do not take these options, and compute as if they had these values."""
 _TAKEN = ("momentum", "nesterov", "betas", "eps", "amsgrad", "weight_decay")
@@ -64,7 +57,7 @@ def rule_of(kind: type[torch.optim.Optimizer], group: Mapping[str, Any]) -> Rule
     options = {key: group[key] for key in _TAKEN if key in group}
     if name == "adafactor":
         least, scale = options["eps"]
-        if scale != ADAFACTOR_LEAST_SCALE:
+        if scale != descent.ADAFACTOR_LEAST_SCALE:
             return None
         options["eps"] = torch.finfo(torch.float32).eps if least is None else least
     if group.get("decoupled_weight_decay") and options["weight_decay"]:
@@ -84,7 +77,7 @@ def to_state(
     """Return one parameter's state in the form that `torch.optim` keeps."""
     keys, state = _keys(optimizer), {"step": torch.tensor(float(number))}
     if optimizer.name == "nadam":
-        state["mu_product"] = torch.tensor(nadam_product(optimizer.betas[0], number))
+        state["mu_product"] = torch.tensor(descent.nadam_product(optimizer.betas[0], number))
     if optimizer.name == "adafactor" and len(shape) > 1:
         rows, columns = torch.split(moments["square"].view(*shape[:-2], -1), list(shape[-2:]), -1)
         return state | {"row_var": rows[..., :, None], "col_var": columns[..., None, :]}

@@ -26,14 +26,10 @@ _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 class ModelSource:
     def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        read: Callable[[str], Array] | None = None,
-        origin: str | None = None,
+        self, module: nn.Module, origin: str | None, read: Callable[[str], Array] | None = None
     ) -> None:
         """With `read`, the module's parameters have shapes and no values."""
-        self.name, self.module = name, module
+        self.name, self.module = origin or type(module).__name__, module
         self.origin = origin
         """The name or folder of a Hugging Face model, where its tokenizer is."""
         self.has_values = read is None
@@ -92,7 +88,8 @@ def open_source(
     if is_path and not path.is_dir():
         raise InputError(f"There is no folder {path}. Check the model's path.")
     name = str(path if path.is_dir() else model)
-    return ModelSource(name, *open_pretrained(name, config or {}), origin=name)
+    module, read = open_pretrained(name, config or {})
+    return ModelSource(module, name, read)
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -121,4 +118,4 @@ def _from_module(module: nn.Module, weights: Path | None) -> ModelSource:
         with rewording({"model.weights": "the file"}):
             load_weights(module, weights)
     origin = str(module.name_or_path) if is_pretrained(module) else None
-    return ModelSource(origin or type(module).__name__, module, origin=origin or None)
+    return ModelSource(module, origin or None)

@@ -12,27 +12,21 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from market.base.errors import InputError, TaskError
+from market.compute.program.interpreter import Program
 from market.compute.stages.segments import part_effort, written_bases
 from market.compute.stages.units import units_of
 from node.poster.models.capture import Traced, named_tensors, trace
 from node.poster.models.fidelity import CPU
 from node.poster.models.python_state import Snapshot, take_snapshot
 from node.poster.stages.cutting import Cut, cut, group_tensors
-from node.poster.stages.model.client import ModelSplit, StageShare
+from node.poster.stages.model import micro_batches
+from node.poster.stages.model.client import ModelSplit
 from node.poster.stages.model.fidelity import check_trace
-from node.poster.stages.model.micro_batches import (
-    Joiner,
-    Rows,
-    RowSlice,
-    UnsplittableError,
-    compare_with_whole,
-    have_different_rows,
-    join,
-    split_rows,
-)
+from node.poster.stages.model.micro_batches import Rows, RowSlice, UnsplittableError
 from node.poster.stages.model.mirror import Mirror
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
-from node.poster.stages.model.sources import ModelSource, is_pretrained
+from node.poster.stages.model.remote_tensors import RemoteTensors
+from node.poster.stages.model.sources import is_pretrained
 from node.poster.stages.splitting import TensorGroup, split, tensor_memory
 from node.poster.usercode import user_errors
 
@@ -93,7 +87,7 @@ class _Trace:
     traced: Traced
     results: _Layout
     route: tuple[list[Hop], list[str]] | None = None
-    joiner: Joiner | None = None
+    counters: list[Program | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,9 +98,16 @@ class TracedBatch:
 
 
 class TracedModel:
-    def __init__(self, source: ModelSource, mirror: Mirror) -> None:
-        self._source, self._mirror = source, mirror
-        self._tensors = _real_tensors(source)
+    def __init__(self, remote: RemoteTensors, mirror: Mirror) -> None:
+        self._remote, self._mirror = remote, mirror
+        self._source = source = remote.source
+        self._tensors = {
+            name: nn.Parameter(torch.empty(tensor.shape)) if tensor.is_meta else tensor
+            for name, tensor in named_tensors(source.module).items()
+        }
+        """Export needs tensors on the inputs' device. Those never written take no memory."""
+        for name in source.parameters:
+            self._tensors[name].requires_grad_()
         self._held = {_INNER + name for name in source.specs}
         self._module: nn.Module | None = None
         """The mirror as it was at `_snapshot`, with real tensors."""
@@ -121,25 +122,21 @@ class TracedModel:
         """Cut the batch into `count` parts if that changes no result, and trace any new shape."""
         layout, tensors = _Layout.of(arguments, "arguments")
         self._follow_settings()
-        traces, rows = set(self._traces), split_rows(tensors, count)
+        traces, rows = set(self._traces), micro_batches.split_rows(tensors, count)
         whole = sum(size for size, _ in rows), tensors
         try:
             parts = self._split_batch(layout, rows, whole) if len(rows) > 1 else None
-            return parts or TracedBatch([self._piece(layout, *whole)], [])
+            return parts or TracedBatch([self._piece(layout, whole)], [])
         finally:
             if traces != self._traces.keys():
                 # Running the model may have written to values that the mirror reaches too.
                 self._snapshot = take_snapshot(self._mirror.module)
 
     def split(
-        self,
-        batch: TracedBatch,
-        offers: Sequence[int],
-        stages: int | None,
-        replicas: int,
-        trained: set[str],
+        self, batch: TracedBatch, offers: Sequence[int], stages: int | None, replicas: int
     ) -> ModelSplit:
-        source, whole = self._source, batch.parts[0][0].traced.part
+        source, trained, first = self._source, self._remote.trained(), batch.parts[0][0]
+        whole = first.traced.part
         groups = group_tensors(whole, [_INNER + name for name in source.specs])
         sizes = [4 * math.prod(shape) for node in whole.nodes for shape in node.shapes]
         # A backward pass keeps the results of the whole batch. They are shared out by effort.
@@ -150,21 +147,16 @@ class TracedModel:
             names = tuple(name.removeprefix(_INNER) for name in group)
             memory = sum(tensor_memory(source.specs[n].bytes, n in trained) for n in names)
             blocks.append(TensorGroup(names, memory + kept * effort // total, effort))
-        working, buffers = 4 * max(sizes), set(source.buffers)
+        working = 4 * max(sizes)
         runs = split(blocks, offers, WORKER_MEMORY + working, stages, replicas)
-        shares = []
         for stage, run in enumerate(runs):
-            specs = [source.specs[name] for block in run for name in block.names]
-            self._stage_of |= {_INNER + spec.name: stage for spec in specs}
-            parameters = tuple(spec for spec in specs if spec.name not in buffers)
-            own = tuple(spec for spec in specs if spec.name in buffers)
-            shares.append(StageShare(parameters, own, working + sum(block.memory for block in run)))
+            self._stage_of |= {_INNER + name: stage for block in run for name in block.names}
         # Whatever is wrong with the cuts shows before any money moves.
-        efforts = [part_effort(each.part) for each in self._cut(batch.parts[0][0])[0]]
+        efforts = [part_effort(each.part) for each in self._cut(first)[0]]
         largest = _LARGER_BATCH * max(efforts)
-        waiting = len(batch.parts) * len(efforts) * units_of(largest, 0) // len(shares)
-        writes = bool(batch.parts[0][0].traced.written)
-        return ModelSplit(tuple(shares), WORKER_MEMORY, 2 * largest, waiting, writes)
+        waiting = len(batch.parts) * len(efforts) * units_of(largest, 0) // len(runs)
+        writes = bool(first.traced.written)
+        return ModelSplit(runs, replicas, WORKER_MEMORY, 2 * largest, waiting, writes, working)
 
     def forward(self, passes: Passes, batch: TracedBatch, training: bool) -> Any:
         batches = []
@@ -184,7 +176,7 @@ class TracedModel:
             batches.append(MicroBatch(each.route[0], piece.named_inputs | constants, each.route[1]))
         found = passes.run(batches, training)
         columns = zip(zip(*found, strict=True), zip(*batch.weights, strict=True), strict=True)
-        results = [join(*column) for column in columns] if batch.weights else found[0]
+        results = [micro_batches.join(*column) for column in columns] if batch.weights else found[0]
         return batch.parts[0][0].results.fill(results)
 
     def _follow_settings(self) -> None:
@@ -213,19 +205,19 @@ class TracedModel:
         )
         key = layout, self._mode, whole[0], is_split
         is_known = key in self._splits
-        if not self._splits.get(key, True) or not (is_known or have_different_rows(rows)):
+        if not (self._splits[key] if is_known else micro_batches.have_different_rows(rows)):
             return None
         try:
-            parts = [self._piece(layout, *each) for each in rows]
+            parts = [self._piece(layout, each) for each in rows]
             weights = []
             for each, piece in parts:
-                each.joiner = each.joiner or Joiner(each.traced, piece.rows, self._held)
-                weights.append(each.joiner.weights(piece))
+                each.counters = each.counters or micro_batches.label_counters(piece, self._held)
+                weights.append(piece.weights(each.counters))
             if not is_known:
-                pieces, unsplit = [piece for _, piece in parts], self._piece(layout, *whole)[1]
-                compare_with_whole(unsplit, pieces, weights, has_values=self._source.has_values)
+                pieces, unsplit = [piece for _, piece in parts], self._piece(layout, whole)[1]
+                micro_batches.compare_with_whole(unsplit, pieces, weights, self._source.has_values)
         except (UnsplittableError, InputError, TaskError) as error:
-            self._piece(layout, *whole)  # If the model is at fault, this says how.
+            self._piece(layout, whole)  # If the model is at fault, this says how.
             if all(self._splits.values()):
                 reason = error if isinstance(error, UnsplittableError) else "a part cannot be run"
                 log.warning("The model's batches are not split into micro-batches: %s.", reason)
@@ -238,15 +230,9 @@ class TracedModel:
     def _mode(self) -> tuple[bool, ...]:
         return tuple(module.training for module in self._mirror.module.modules())
 
-    def _piece(
-        self, layout: _Layout, rows: int, tensors: Sequence[Tensor]
-    ) -> tuple[_Trace, RowSlice]:
-        each = self._trace(layout, tensors)
-        return each, RowSlice(each.traced, tensors, rows)
-
-    def _trace(self, layout: _Layout, tensors: Sequence[Tensor]) -> _Trace:
+    def _piece(self, layout: _Layout, part: Rows) -> tuple[_Trace, RowSlice]:
         assert self._module is not None
-        mode = self._mode
+        (rows, tensors), mode = part, self._mode
         key = layout, tuple((tensor.dtype, tensor.shape) for tensor in tensors), mode
         if key not in self._traces:
             if len(self._traces) >= _KEPT_TRACES:
@@ -270,7 +256,7 @@ class TracedModel:
                     check_trace(flat, traced, examples)
             self._checked.add((layout, mode))
             self._traces[key] = _Trace(traced, flat.results.layout)
-        return self._traces[key]
+        return self._traces[key], RowSlice(self._traces[key].traced, tensors, rows)
 
     def _cut(self, each: _Trace) -> tuple[list[Cut], list[str]]:
         if changed := each.traced.written - {_INNER + name for name in self._source.buffers}:
@@ -300,14 +286,3 @@ def _marks(snapshot: Snapshot) -> dict[object, object]:
 def _example(tensor: Tensor) -> Tensor:
     example = tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
     return example.requires_grad_(example.is_floating_point())
-
-
-def _real_tensors(source: ModelSource) -> dict[str, Tensor]:
-    """Export needs tensors on the inputs' device. Those that are never written take no memory."""
-    tensors = {
-        name: nn.Parameter(torch.empty(tensor.shape)) if tensor.is_meta else tensor
-        for name, tensor in named_tensors(source.module).items()
-    }
-    for name in source.parameters:
-        tensors[name].requires_grad_()
-    return tensors
