@@ -12,7 +12,7 @@ from rich.text import Text
 
 from cli.output import console, emit_json, note, say, say_fields, table, warn
 from market.settings.network import Tariff
-from node.poster.batch.layout import FAILURES
+from node.poster.batch.plan import FAILURES
 from node.poster.records.receipt import TOTALS, Receipt
 from node.poster.records.summary import Summary
 

@@ -6,17 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli import options
 from cli.opening import open_network, open_poster, unlock
-from cli.options import (
-    Json,
-    Keystore,
-    PasswordFile,
-    RpcUrl,
-    Yes,
-    ask_secret,
-    confirm,
-    parse_address,
-)
 from cli.output import emit, emit_amounts, note, warn
 from market.base.amounts import format_amount
 from market.base.errors import InputError
@@ -30,7 +21,9 @@ app = typer.Typer(name="wallet", help="Manage keys, in standard encrypted keysto
 
 @app.command()
 def new(
-    keystore: Keystore = None, password_file: PasswordFile = None, as_json: Json = False
+    keystore: options.Keystore = None,
+    password_file: options.PasswordFile = None,
+    as_json: options.Json = False,
 ) -> None:
     """Make a new key."""
     from ledger.keys import new_key
@@ -43,15 +36,15 @@ def import_key(
     key_file: Annotated[
         Path | None, typer.Option(help="A file with the key in hex.", show_default="ask, or stdin")
     ] = None,
-    keystore: Keystore = None,
-    password_file: PasswordFile = None,
-    as_json: Json = False,
+    keystore: options.Keystore = None,
+    password_file: options.PasswordFile = None,
+    as_json: options.Json = False,
 ) -> None:
     """Encrypt a private key that you already have."""
     from ledger.keys import parse_key, read_password
 
     if key_file is None:
-        text = ask_secret("Private key") if sys.stdin.isatty() else sys.stdin.read(1024)
+        text = options.ask_secret("Private key") if sys.stdin.isatty() else sys.stdin.read(1024)
     elif key_file.exists():
         text = read_password(key_file)
     else:
@@ -62,10 +55,10 @@ def import_key(
 
 @app.command()
 def show(
-    keystore: Keystore = None,
-    password_file: PasswordFile = None,
-    rpc_url: RpcUrl = None,
-    as_json: Json = False,
+    keystore: options.Keystore = None,
+    password_file: options.PasswordFile = None,
+    rpc_url: options.RpcUrl = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show a wallet's address and, where there is a network, what it holds."""
     from ledger.chain.client import ChainError
@@ -95,14 +88,14 @@ def show(
 def send(
     address: Annotated[str, typer.Argument(help="The address that gets the tokens.")],
     amount: Annotated[str, typer.Argument(help="Tokens, such as 12.5.")],
-    yes: Yes = False,
-    keystore: Keystore = None,
-    password_file: PasswordFile = None,
-    rpc_url: RpcUrl = None,
-    as_json: Json = False,
+    yes: options.Yes = False,
+    keystore: options.Keystore = None,
+    password_file: options.PasswordFile = None,
+    rpc_url: options.RpcUrl = None,
+    as_json: options.Json = False,
 ) -> None:
     """Send the network's tokens to another address."""
-    recipient, network = parse_address(address), open_network(rpc_url)
+    recipient, network = options.parse_address(address), open_network(rpc_url)
     if recipient in (network.market, network.token):
         raise InputError("That is one of the network's contracts, where tokens would be lost.")
     connection = open_poster(network, keystore, password_file)
@@ -114,7 +107,7 @@ def send(
         if earlier is None:
             account.validate_balance(units)
             if not yes:
-                confirm(f"Send {network.show(units)} to {recipient}?", "Nothing was sent.")
+                options.confirm(f"Send {network.show(units)} to {recipient}?", "Nothing was sent.")
             account.transfer(recipient, units)
         amounts = {"sent": units, "balance": connection.view.balance(account.address)}
         emit_amounts(as_json, network, {"address": account.address, "to": recipient}, amounts)
@@ -131,7 +124,7 @@ def _save(
     if password_file is not None:
         password = read_password(password_file)
     elif sys.stdin.isatty():
-        password = ask_secret("Choose a password", twice=True)
+        password = options.ask_secret("Choose a password", twice=True)
     save_key(key, path, password)
     if password is None:
         note(f"Its password is in {password_path(path)}. Back up both files.")

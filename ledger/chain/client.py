@@ -17,17 +17,8 @@ from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
 from eth_typing import HexStr
 from eth_utils.abi import function_abi_to_4byte_selector, get_abi_input_types
-from web3 import Web3
+from web3 import Web3, exceptions
 from web3.contract import Contract
-from web3.exceptions import (
-    BadFunctionCallOutput,
-    BadResponseFormat,
-    ContractLogicError,
-    TooManyRequests,
-    TransactionNotFound,
-    Web3Exception,
-    Web3RPCError,
-)
 from web3.types import RPCEndpoint, TxReceipt
 
 from ledger.chain.endpoint import Endpoint, QuotaError, Retries, UnknownBlockError
@@ -107,9 +98,9 @@ class Chain:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except ContractLogicError as error:
+        except exceptions.ContractLogicError as error:
             raise _decode_revert(error) from None
-        except Web3RPCError as error:
+        except exceptions.Web3RPCError as error:
             fault = (error.rpc_response or {}).get("error")
             message = fault["message"] if fault else error.message
             raise RejectedError(f"{self.name} answered: {printable(message)}") from None
@@ -120,12 +111,12 @@ class Chain:
                 f"{self.name} has no requests left on this plan{_quoted(error)}. Wait until its "
                 "quota is renewed, or use another RPC URL."
             ) from None
-        except TooManyRequests as error:
+        except exceptions.TooManyRequests as error:
             raise ChainError(
                 f"{self.name} is limiting the rate of requests{_quoted(error)}. Raise timing.poll "
                 "in network.toml, or use an RPC URL with a higher limit."
             ) from None
-        except BadFunctionCallOutput:
+        except exceptions.BadFunctionCallOutput:
             raise RejectedError(
                 f"{self.name} has no contract at an address in network.toml. Check the RPC URL, "
                 "or get the network's current network.toml."
@@ -134,7 +125,7 @@ class Chain:
             raise SlowError(
                 f"{self.name} does not answer in time. Try again, or use another RPC URL."
             ) from None
-        except (requests.RequestException, Web3Exception) as error:
+        except (requests.RequestException, exceptions.Web3Exception) as error:
             raise ChainError(self._explain_unreachable(error)) from None
 
     def _explain_unreachable(self, error: Exception) -> str:
@@ -145,7 +136,7 @@ class Chain:
             fix = "It refuses this client. Check the API key in the RPC URL."
         elif status is not None and status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             fix = "Its server is failing. Try again later, or use another RPC URL."
-        elif status is not None or isinstance(error, BadResponseFormat):
+        elif status is not None or isinstance(error, exceptions.BadResponseFormat):
             fix = "It does not answer as an RPC endpoint. Check rpc_url in network.toml."
         elif urlsplit(self.name).hostname in ("127.0.0.1", "localhost", "::1"):
             fix = (
@@ -230,7 +221,7 @@ class Chain:
         return next((t for t in held if (t["from"].lower(), int(t["nonce"], 16)) == wanted), None)
 
     def receipt(self, transaction: str) -> TxReceipt | None:
-        with self.explained(), suppress(TransactionNotFound):
+        with self.explained(), suppress(exceptions.TransactionNotFound):
             return self.web3.eth.get_transaction_receipt(HexStr(transaction))
         return None
 
@@ -248,7 +239,7 @@ def _quoted(error: Exception) -> str:
     return f" ({printable(str(error).rstrip('.'))})" if str(error) else ""
 
 
-def _decode_revert(error: ContractLogicError) -> RevertedError:
+def _decode_revert(error: exceptions.ContractLogicError) -> RevertedError:
     text = error.data if isinstance(error.data, str) else ""
     for entry in artifact("Market")["abi"] + artifact("RewardToken")["abi"]:
         is_error = entry["type"] == "error"

@@ -48,6 +48,10 @@ class Closing(MachineState):
     """How many rounds of asking have ended with a threshold of final vouchers."""
 
     @property
+    def interval(self) -> float:
+        return _POLLS_BETWEEN_ASKS * self.party.poll
+
+    @property
     def agreed(self) -> dict[str, Signed[Voucher]]:
         return agreeing_finals(self.finals, self.lease.terms.threshold)
 
@@ -86,7 +90,7 @@ def _is_own_turn(state: Closing) -> bool:
 def _is_rested(state: Closing) -> bool:
     # A member's turn lasts until its transaction can have been mined.
     mining = 2 * state.chain.block_seconds if state.agreements else 0
-    return state.is_due(state.since + _POLLS_BETWEEN_ASKS * state.party.poll + mining)
+    return state.is_due(state.since + state.interval + mining)
 
 
 def _secure_if_due(state: Closing) -> None:
@@ -94,10 +98,6 @@ def _secure_if_due(state: Closing) -> None:
     is_due = state.chain.is_past_deadline or not state.party.can_close(state.lease)
     if is_due and state.is_free(Secure):
         state.start(Secure(), Secure)
-
-
-def _secure_again_later(state: Closing, _work: Secure, _result: object) -> None:
-    state.pause(Secure, _POLLS_BETWEEN_ASKS * state.party.poll)
 
 
 # fmt: off
@@ -113,6 +113,6 @@ TRANSITIONS: list[Transition[Closing]] = [
 CLOSING: Machine[Closing] = Machine(
     TRANSITIONS,
     requests={End: _end},
-    outcomes={FINISH: _take_final, Secure: _secure_again_later},
+    outcomes={FINISH: _take_final, Secure: lambda s, *_: s.pause(Secure, s.interval)},
     duties=[_secure_if_due],
 )

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 from market.base.errors import PeerError, TensorbidError
@@ -23,23 +23,13 @@ from market.protocol.wire import ACCUSE, EVIDENCE, EXCHANGE, RELEASE, Holdings
 _POLLS_BETWEEN_SUBMITTERS = 5
 _SUBMIT = "submit"
 
-
-class VerifierPhase(Enum):
-    OPEN = auto()
-    RELEASING = auto()
-    EXCHANGING = auto()
-    AWAITING_RESULTS = auto()
-    AWAITING_CHECKS = auto()
-    HEARING = auto()
-    SIGNING = auto()
-    REDEEMING = auto()
-    ACCUSING = auto()
-    SLASHING = auto()
-
-
-OPEN, RELEASING, EXCHANGING, AWAITING_RESULTS, AWAITING_CHECKS, *_LATER = VerifierPhase
-HEARING, SIGNING, REDEEMING, ACCUSING, SLASHING = _LATER
-_EXCHANGING = (EXCHANGING, AWAITING_RESULTS, AWAITING_CHECKS, HEARING, SIGNING, REDEEMING)
+VerifierPhase = Enum(
+    "VerifierPhase",
+    "OPEN RELEASING EXCHANGING CATCHING_UP CHECKING HEARING SIGNING REDEEMING ACCUSING SLASHING",
+)
+OPEN, RELEASING, EXCHANGING, CATCHING_UP, CHECKING, HEARING, *_ = VerifierPhase
+*_, SIGNING, REDEEMING, ACCUSING, SLASHING = VerifierPhase
+_EXCHANGING = (EXCHANGING, CATCHING_UP, CHECKING, HEARING, SIGNING, REDEEMING)
 
 
 class FetchEvidence(NamedTuple):
@@ -352,10 +342,6 @@ def _keep_submitting(state: Settlement) -> None:
         state.start(state.transaction, _SUBMIT)
 
 
-def _submit_again_later(state: Settlement, _work: object, _result: object) -> None:
-    state.back_off(_SUBMIT, state.party.poll)
-
-
 # Slashing.
 
 
@@ -408,11 +394,9 @@ TRANSITIONS: list[Transition[Settlement]] = [
                _is_miner_given_up, _stop_taking_results),
     Transition((RELEASING,), RELEASING, "results still come, or a voucher may be lost",
                _has_waited_a_task, lambda s: s.cancel(RELEASE)),
-    Transition((EXCHANGING,), AWAITING_RESULTS, "enough members have shown logs",
-               _has_heard_enough),
-    Transition((AWAITING_RESULTS,), AWAITING_CHECKS, "no member can get more", _has_every_result),
-    Transition((AWAITING_CHECKS,), HEARING,
-               "the members' checks are over, or a task time has passed",
+    Transition((EXCHANGING,), CATCHING_UP, "enough members have shown logs", _has_heard_enough),
+    Transition((CATCHING_UP,), CHECKING, "no member can get more", _has_every_result),
+    Transition((CHECKING,), HEARING, "the members' checks are over, or a task time has passed",
                _are_checks_over, _ask_caller),
     Transition((HEARING,), SIGNING, "any caller's evidence has been judged",
                lambda s: not s.is_running(EVIDENCE) and not s.caller_evidence),
@@ -444,7 +428,7 @@ VERIFIER_LEASE: Machine[Settlement] = Machine(
         EXCHANGE: _take_holdings,
         ACCUSE: _take_verdict,
         **dict.fromkeys((EVIDENCE, FetchEvidence, Hear), _take_evidence),
-        **dict.fromkeys((Redeem, Slash), _submit_again_later),
+        **dict.fromkeys((Redeem, Slash), lambda s, *_: s.back_off(_SUBMIT, s.party.poll)),
     },
     duties=[
         _ask_for_release,

@@ -12,17 +12,9 @@ from ledger.keys import new_key, save_key
 from market.base.errors import InputError
 from market.base.files import write_file
 from market.protocol.messages import DEVICE_NAME
+from market.settings import reading
 from market.settings.hours import Hours, WeekSpan
 from market.settings.network import Network, TypedAddress
-from market.settings.reading import (
-    AmountText,
-    RelativePath,
-    Section,
-    SettingsFile,
-    Size,
-    load_settings,
-    validate_settings,
-)
 from node.net.places import LOOPBACK as LOOPBACK
 from node.net.places import TCP_ADDRESS
 from node.net.presence import LEAST_BANDWIDTH, Presence
@@ -62,7 +54,7 @@ def _span_text(text: str) -> str:
 Duration = Annotated[float, BeforeValidator(_duration)]
 """A duration is a number of seconds, written like "90s"."""
 _PerSecond = BeforeValidator(lambda v: v.strip().removesuffix("/s") if isinstance(v, str) else v)
-Bandwidth = Annotated[Size, Field(ge=LEAST_BANDWIDTH), _PerSecond]
+Bandwidth = Annotated[reading.Size, Field(ge=LEAST_BANDWIDTH), _PerSecond]
 TcpAddress = Annotated[str, Field(pattern=TCP_ADDRESS)]
 SpanText = Annotated[str, AfterValidator(_span_text)]
 DeviceName = Annotated[str, Field(pattern=DEVICE_NAME)]
@@ -72,12 +64,12 @@ Spans = Annotated[tuple[SpanText, ...], Field(max_length=64), _OneOrMore]
 Devices = Annotated[tuple[DeviceName, ...], Field(min_length=1, max_length=64), _OneOrMore]
 
 
-class Limits(Section):
+class Limits(reading.Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """This many workers may compute on the CPU at once. Each has one thread."""
-    memory: Annotated[Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
+    memory: Annotated[reading.Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
     """The workers divide this memory among them in equal shares."""
-    cache: Annotated[Size, Field(ge=0)] = ByteSize(10 << 30)
+    cache: Annotated[reading.Size, Field(ge=0)] = ByteSize(10 << 30)
     """This much disk holds inputs that outlast their job, such as frozen weights."""
     bandwidth: Bandwidth | None = None
     """The node moves at most this many bytes a second in each direction."""
@@ -89,18 +81,18 @@ class Limits(Section):
     """A miner that is told to stop may take this long to leave its leases."""
 
 
-class Claiming(Section):
+class Claiming(reading.Section):
     auto: bool = True
-    coin_price: AmountText = "1000"
+    coin_price: reading.AmountText = "1000"
     """The operator states how many tokens one coin of gas is worth, as there is no price feed."""
     gas_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.01
     """A claim's gas may cost at most this share of the amount claimed."""
 
 
-class NodeConfig(SettingsFile):
+class NodeConfig(reading.SettingsFile):
     role: Literal["miner", "verifier", "relay"] = "miner"
     wallet: TypedAddress | None = None
-    min_rate: AmountText | None = None
+    min_rate: reading.AmountText | None = None
     """A miner asks at least this for 10^12 operations. The default is the network's rate."""
     hours: Spans = ()
     trusted_verifiers: Addresses | None = None
@@ -118,8 +110,8 @@ class NodeConfig(SettingsFile):
     relay: bool | None = None
     """If true, the node relays connections and serves the DHT. By default, all but miners do."""
     mdns: bool | None = None
-    network: RelativePath | None = None
-    keystore: RelativePath | None = None
+    network: reading.RelativePath | None = None
+    keystore: reading.RelativePath | None = None
     books: Annotated[str | None, Field(repr=False)] = None
     """This is the URL of a PostgreSQL database. By default the books are in the data folder."""
     metrics: HttpAddressText | None = None
@@ -171,7 +163,7 @@ class NodeFiles:
                 f"There is no node config at {path}. Write one with "
                 "`tensorbid node init --wallet ADDRESS`, or name yours with --config."
             )
-        return cls(path.absolute(), load_settings(path, NodeConfig))
+        return cls(path.absolute(), reading.load_settings(path, NodeConfig))
 
     @property
     def keystore(self) -> Path:
@@ -211,7 +203,9 @@ def init_node(path: Path, values: dict[str, object], *, with_key: bool = True) -
     else:
         if path.suffix.lower() == ".json":
             raise InputError(f"{path} does not exist. New configs are TOML, so name it node.toml.")
-        config = validate_settings(values, NodeConfig, source="node init", folder=path.parent)
+        config = reading.validate_settings(
+            values, NodeConfig, source="node init", folder=path.parent
+        )
         written = config.model_dump(mode="json", include={"version", "role", *values})
         written |= {key: value for key, value in values.items() if isinstance(value, dict)}
         write_file(path, tomli_w.dumps(written).encode())
@@ -239,11 +233,11 @@ def load_network(home: Home, path: Path | None = None, rpc_url: str | None = Non
             f"There is no network file at {path}. Put your network's network.toml there, "
             "or start a local one with `tensorbid testnet up`."
         )
-    return with_rpc_url(load_settings(path, Network), rpc_url)
+    return with_rpc_url(reading.load_settings(path, Network), rpc_url)
 
 
 def with_rpc_url(network: Network, rpc_url: str | None) -> Network:
     if rpc_url is None:
         return network
     values = {**network.model_dump(), "rpc_url": rpc_url}
-    return validate_settings(values, Network, source="--rpc-url", folder=Path())
+    return reading.validate_settings(values, Network, source="--rpc-url", folder=Path())

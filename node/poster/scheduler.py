@@ -23,9 +23,8 @@ from market.settings.network import Network, Tariff
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.operator.survey import survey
-from node.poster.hiring.duration import Durations
 from node.poster.hiring.pool import LeasePool
-from node.poster.hiring.quote import Quote
+from node.poster.hiring.quote import Durations, Quote
 from node.poster.records.folder import JobFolder
 from node.poster.records.tracker import Tracker
 from node.runtime.context import NodeContext

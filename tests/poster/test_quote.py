@@ -7,8 +7,7 @@ from market.protocol.listings import LISTING_SECONDS, Catalogue, Resource, Suppl
 from market.protocol.pricing import Costs
 from market.protocol.signing import sign
 from market.settings.network import Tariff
-from node.poster.hiring.duration import Durations
-from node.poster.hiring.quote import Quote
+from node.poster.hiring.quote import Durations, Quote
 from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, make_listing, make_spec
 
 NOW = 1000

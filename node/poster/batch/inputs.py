@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from market.base.errors import InputError
-from node.poster.batch.layout import OWN_FOLDER, is_safe
+from node.poster.batch.plan import OWN_FOLDER, is_safe
 from node.poster.data.files import files_under
 
 MAX_INPUTS = 1_000_000

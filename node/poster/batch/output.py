@@ -17,8 +17,7 @@ from market.base.record import Digest
 from market.compute.batch.groups import Outcome, pack_outcomes, unpack_outcomes
 from market.compute.batch.work import Work, read_work
 from node.blobs.store import BlobStore
-from node.poster.batch.layout import FAILURES, OWN_FOLDER, RECORD
-from node.poster.batch.plan import BatchPlan, Finished
+from node.poster.batch.plan import FAILURES, OWN_FOLDER, RECORD, BatchPlan, Finished
 from node.poster.records.folder import Failure, JobRecord
 from node.poster.records.sealing import JobHistory, Sealed, seal_history
 

@@ -37,10 +37,6 @@ class PosterLeaseDriver(MachineDriver[PosterLease]):
     def worklog(self) -> Worklog:
         return self.state.log
 
-    @property
-    def paces(self) -> tuple[float, ...]:
-        return self.state.paces
-
     def order(self, task: Task) -> Order:
         """Sign an order for `task` to be the lease's next, and let the miner fetch its inputs."""
         parts = (part for recipe in task.recipes for part in recipe.step.parts)

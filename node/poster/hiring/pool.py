@@ -68,8 +68,8 @@ class LeasePool:
         """Return, for each shard, its miner's latest paces and the units left in its lease."""
         drivers = [self.recruiter.leases.get(shard) for shard in range(self._terms.shards)]
         # A miner computes its shards in turn, so the last to finish shows the pace of them all.
-        by_pace = sorted(filter(None, drivers), key=lambda driver: sum(driver.paces))
-        slowest = {driver.lease.bid.miner: driver.paces for driver in by_pace}
+        by_pace = sorted(filter(None, drivers), key=lambda driver: sum(driver.state.paces))
+        slowest = {driver.lease.bid.miner: driver.state.paces for driver in by_pace}
         paces = [slowest[driver.lease.bid.miner] if driver else () for driver in drivers]
         return paces, [each.lease.bid.units - each.worklog.units if each else 0 for each in drivers]
 

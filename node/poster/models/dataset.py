@@ -11,15 +11,7 @@ import numpy as np
 from market.base.blobs import WriteBlob
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack
-from market.compute.training.batches import (
-    MAX_CHUNK_ROWS,
-    MAX_CHUNKS,
-    Chunk,
-    count_rows,
-    joined,
-    permutation,
-    random_words,
-)
+from market.compute.training import batches
 from market.compute.training.columns import LABEL, TOKENS
 from market.settings.jobfile import TrainSection
 from node.poster.data.examples import BLOCK_BYTES, Examples
@@ -41,7 +33,7 @@ class Dataset:
     source: Examples
     held_out: Examples
     """These are shuffled too, so that the first rows are a fair sample."""
-    shards: tuple[tuple[Chunk, ...], ...]
+    shards: tuple[tuple[batches.Chunk, ...], ...]
     first_chunk: bytes
     sample: Arrays
     """These are the first of the shuffled rows that are trained on."""
@@ -91,12 +83,12 @@ class RowQueue:
     def take(self, count: int) -> Arrays:
         pieces = []
         while count:
-            if not self._rest or not count_rows(self._rest):
+            if not self._rest or not batches.count_rows(self._rest):
                 self._rest = next(self._blocks)
             pieces.append({name: array[:count] for name, array in self._rest.items()})
             self._rest = {name: array[count:] for name, array in self._rest.items()}
-            count -= count_rows(pieces[-1])
-        return joined(pieces)
+            count -= batches.count_rows(pieces[-1])
+        return batches.joined(pieces)
 
 
 def write_dataset(
@@ -125,21 +117,25 @@ def write_dataset(
     else:
         unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
     if isinstance(source, RandomExamples) and draws > 1:
-        trained = permutation(source.count, train.seed, _ORDER)[held:]  # `shuffled` has this order.
+        trained = batches.permutation(source.count, train.seed, _ORDER)[
+            held:
+        ]  # `shuffled` has this order.
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
     writer = _ChunkWriter(source.columns)
     shards = []
     for rows in _shares(trained_rows * draws, train.shards):
-        count = min(-(-rows // rows_in_a_chunk(source.columns)), MAX_CHUNKS)
+        count = min(-(-rows // rows_in_a_chunk(source.columns)), batches.MAX_CHUNKS)
         shards.append(tuple(writer.write(queue.take(n), write_blob) for n in _shares(rows, count)))
     for block in unshuffled.blocks():
         writer.note_extremes(block)
-    sample, extremes = joined(writer.sample), writer.extremes
+    sample, extremes = batches.joined(writer.sample), writer.extremes
     return Dataset(source, held_out, tuple(shards), writer.first_chunk, sample, extremes, draws)
 
 
 def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
-    return min(max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), MAX_CHUNK_ROWS)
+    return min(
+        max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), batches.MAX_CHUNK_ROWS
+    )
 
 
 def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
@@ -193,19 +189,19 @@ class _ChunkWriter:
         self._integers = [c.name for c in columns if c.dtype.startswith("int") or c.name == TOKENS]
         self._sampled = 0
 
-    def write(self, rows: Arrays, write_blob: WriteBlob) -> Chunk:
+    def write(self, rows: Arrays, write_blob: WriteBlob) -> batches.Chunk:
         blob = pack("chunk", rows)
         self.first_chunk = self.first_chunk or blob
         if self._sampled < SAMPLE_BYTES:
             self.sample.append(rows)
             self._sampled += len(blob)
         self.note_extremes(rows)
-        return Chunk(digest=write_blob(blob), rows=count_rows(rows))
+        return batches.Chunk(digest=write_blob(blob), rows=batches.count_rows(rows))
 
     def note_extremes(self, rows: Arrays) -> None:
         if self._integers:
-            rows = joined([self.extremes, rows]) if self.extremes else rows
-            flat = (rows[name].reshape(count_rows(rows), -1) for name in self._integers)
+            rows = batches.joined([self.extremes, rows]) if self.extremes else rows
+            flat = (rows[name].reshape(batches.count_rows(rows), -1) for name in self._integers)
             chosen = sorted({int(n) for f in flat for n in (f.min(1).argmin(), f.max(1).argmax())})
             self.extremes = {name: array[chosen] for name, array in rows.items()}
 
@@ -222,7 +218,7 @@ def shuffled(examples: Examples, seed: int, scratch: Path) -> Iterator[Arrays]:
         files = [Path(folder, str(number)) for number in range(buckets)]
         start = 0
         for block in examples.blocks():
-            keys = random_words(count_rows(block), seed, _ORDER, start=start)
+            keys = batches.random_words(batches.count_rows(block), seed, _ORDER, start=start)
             _deal(block | {_KEY: keys}, row, files)
             start += len(keys)
         for file in filter(Path.exists, files):

@@ -16,8 +16,8 @@ from market.base.text import printable
 from market.compute.training.checkpoint import Checkpoint, merge
 from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
 from market.protocol.training_rounds import Round
-from node.poster.batch.layout import RECORD
 from node.poster.batch.output import VerifiedBatch, verify_batch
+from node.poster.batch.plan import RECORD
 from node.poster.records.adapter_folder import place_of
 from node.poster.records.sealing import Sealed
 from node.poster.training.output import TrainingHistory

@@ -13,7 +13,7 @@ from market.protocol.runs import MAX_STAGE_BLOBS, RUN_BYTES, Tally, log_entry, l
 from market.protocol.spec import FULL_COVERAGE, Spec
 from market.protocol.task import Task
 from market.settings.network import Network, Tariff
-from node.poster.hiring.duration import Durations
+from node.poster.hiring.quote import Durations
 from node.poster.scheduler import Draft, Outline
 from node.poster.stages.interface import PipelinePlan
 from node.poster.stages.recruiter import least_lease_units

@@ -20,7 +20,7 @@ from market.protocol.task import Recipe
 from market.protocol.training_rounds import TRAINING_ROUNDS, Round, TrainingRounds
 from market.settings.jobfile import JobSettings
 from node.blobs.store import BlobStore
-from node.poster.hiring.duration import Durations, measure_own_speed
+from node.poster.hiring.quote import Durations, measure_own_speed
 from node.poster.records.folder import JobState, Score
 from node.poster.records.prepared import Prepared
 from node.poster.records.verdict import needs_exact_start
