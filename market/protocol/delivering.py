@@ -1,6 +1,7 @@
 """A miner's dealings with one lease's verifiers: results go out, and vouchers come back."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from market.base.errors import PeerError, TensorbidError
 from market.protocol import wire
 from market.protocol.arithmetic import INEXACT
-from market.protocol.lease import Delivery, Party, Worklog, reached_by, units_of
+from market.protocol.lease import Delivery, Party, Worklog, units_of
 from market.protocol.machine import MachineState, Note, Send
 from market.protocol.messages import Voucher
 from market.protocol.signing import Signed
@@ -46,6 +47,10 @@ class MemberView(NamedTuple):
     """The bytes that it gives a replay."""
     is_in_doubt: bool = True
     """Whether it must be greeted before the next delivery, since it may have lost its books."""
+    is_ending: bool = False
+    """Whether it has begun to end the lease. Its final voucher may then void any later work."""
+    released_at: float = -math.inf
+    """When it made the last request for release whose count of results was noted."""
     is_greeted_after_probe: bool = False
     acknowledgement: Acknowledgement | None = None
     """Its answer to a greeting, until this node's probe is there to compare with."""
@@ -77,8 +82,8 @@ class Delivering(MachineState):
     def is_vouching(self) -> bool:
         """Whether signed vouchers are near enough that little is lost if no more of them come."""
         wanted = self.log.units - units_of(self.log.deliveries[-MAX_UNVOUCHED_TASKS:])
-        vouched = [each.vouched for each in self.members.values() if each.tasks >= 0]
-        return len(vouched) >= self.threshold and reached_by(self.threshold, vouched) >= wanted
+        backers = (each for each in self.members.values() if each.tasks >= 0 and not each.is_ending)
+        return sum(each.vouched >= wanted for each in backers) >= self.threshold
 
     @property
     def is_unwilling(self) -> bool:
@@ -172,6 +177,7 @@ def _compare_probes(state: Delivering, address: str, answer: Acknowledgement) ->
 
 def _take_report(state: Delivering, address: str, report: Report, **changes: Any) -> None:
     log, signed = state.log, report.voucher
+    changes["is_ending"] = state.members[address].is_ending or not report.takes_results
     state.update(address, tasks=report.tasks, passed=report.passed, failure=None, **changes)
     state.back_off((ACKNOWLEDGE, address), state.party.poll, log.spec.task_seconds)
     if signed and signed.message.earned > state.members[address].vouched:

@@ -81,8 +81,6 @@ class MinerLease(Delivering):
     """Why the task in hand is the last."""
     skips_handover: bool = False
     """Whether nobody is waiting for the last result any more."""
-    releases: Mapping[str, float]
-    """The members that have asked it to stop, each with the time of the last count that it gave."""
     last_result_at: float = -math.inf
     left_at: float = 0
 
@@ -106,9 +104,7 @@ def take_up(
 ) -> MinerLease:
     """Return a lease's first state, given the results and running vouchers in the books."""
     members = {each: MemberView(vouchers.get(each)) for each in party.verifiers}
-    return MinerLease(
-        party=party, posting=posting, log=log, members=members, releases={}, since=now
-    )
+    return MinerLease(party=party, posting=posting, log=log, members=members, since=now)
 
 
 def _answer_assignment(state: MinerLease, asked: Asked) -> Done | None:
@@ -199,14 +195,14 @@ def _answer_release(state: MinerLease, asked: Asked) -> Done | None:
     address, tasks = asked.caller, asked.request.tasks
     if address not in state.members:
         raise PeerError("only the committee ends a lease")
-    if address not in state.releases:
-        state.releases = {**state.releases, address: -math.inf}
-    if len(state.releases) >= state.threshold:
+    if not state.members[address].is_ending:
+        state.update(address, is_ending=True)
+    if sum(each.is_ending for each in state.members.values()) >= state.threshold:
         state.leaving, state.skips_handover = state.leaving or "the lease is ending", True
     if state.phase is STOPPED and not state.has_task_in_hand:
-        if state.releases[address] < asked.at:
-            state.releases = {**state.releases, address: asked.at}
-            if tasks < state.members[address].tasks:
+        if (member := state.members[address]).released_at < asked.at:
+            state.update(address, released_at=asked.at)
+            if tasks < member.tasks:
                 state.update(address, tasks=tasks, passed=0, is_in_doubt=True)
         if max(tasks, state.members[address].tasks) >= len(state.log):
             return Done()

@@ -118,7 +118,8 @@ class VerifierLease(MachineState):
 
     @property
     def report(self) -> Report:
-        return Report(tasks=len(self.log), passed=self.passed, voucher=self.voucher)
+        tasks, is_open = len(self.log), self.takes_results
+        return Report(tasks=tasks, passed=self.passed, voucher=self.voucher, takes_results=is_open)
 
     def vouch(self, earned: int, judged: int, *, is_final: bool) -> None:
         """Sign a voucher. Nobody is shown it until it is in the books."""

@@ -123,6 +123,7 @@ class Report(Record):
     audited: Count = 0
     voucher: Signed[Voucher] | None = None
     traffic: Traffic = Traffic()
+    takes_results: bool = True
 
 
 class Acknowledgement(Record):

@@ -54,8 +54,8 @@ BUGS = {
     ),
     "a verifier's word counts in place of its voucher": Bug(
         delivering.Delivering.is_vouching.fget,
-        "[each.vouched for",
-        "[each.passed * 4 for",
+        "each.vouched >=",
+        "each.passed * 4 >=",
         "2.",
         23,
     ),
@@ -65,6 +65,9 @@ BUGS = {
         "and state.party.address != state.lease.bid.miner",
         "2.",
         69,
+    ),
+    "a miner works for a verifier that may have signed its final voucher": Bug(
+        delivering.Delivering.is_vouching.fget, " and not each.is_ending", "", "2.", 8642
     ),
     "a miner works past the lease's reserve": Bug(
         lease.Worklog.validate_order, "if not self.has_room(order.task):", "if False:", "2.", 149

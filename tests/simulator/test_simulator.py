@@ -37,6 +37,7 @@ def test_every_state_and_transition_is_reached(findings):
         assert phases <= {phase for taken in findings.reached for phase in taken[:2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
     bug = BUGS[name]
