@@ -122,7 +122,9 @@ def keep_level(state: Delivering) -> None:
             state.start(Send(address, DELIVER, delivery, log.spec.task_seconds), address)
         elif member.is_in_doubt or state.is_free((ACKNOWLEDGE, address)):
             greeting = Greeting(lease=log.lease.id, posting=state.posting, voucher=member.voucher)
-            state.start(Send(address, ACKNOWLEDGE, greeting, log.spec.quiet_seconds), address)
+            # Only a probe takes long. A restored member waits just four task times for its voucher.
+            seconds = log.spec.task_seconds if member.voucher else log.spec.quiet_seconds
+            state.start(Send(address, ACKNOWLEDGE, greeting, seconds), address)
             if state.probed and not member.is_greeted_after_probe:
                 state.update(address, is_greeted_after_probe=True)
 

@@ -109,8 +109,7 @@ def take_up(
 
 def _answer_assignment(state: MinerLease, asked: Asked) -> Done | None:
     """The answer names no digest, so a poster can get the work only from a verifier."""
-    order: Order = asked.request
-    log = state.log
+    order, log = asked.request, state.log
     number = order.assignment.signed_by(log.lease.terms.poster, log.domain).number
     if log.spec.traits.is_live:
         raise PeerError(f"{log.spec.kind} tasks are made of live calls")
@@ -195,8 +194,7 @@ def _answer_release(state: MinerLease, asked: Asked) -> Done | None:
     address, tasks = asked.caller, asked.request.tasks
     if address not in state.members:
         raise PeerError("only the committee ends a lease")
-    if not state.members[address].is_ending:
-        state.update(address, is_ending=True)
+    state.update(address, is_ending=True)
     if sum(each.is_ending for each in state.members.values()) >= state.threshold:
         state.leaving, state.skips_handover = state.leaving or "the lease is ending", True
     if state.phase is STOPPED and not state.has_task_in_hand:

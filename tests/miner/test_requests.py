@@ -4,7 +4,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 from market.protocol.delivering import MemberView
-from market.protocol.lease import Party
+from market.protocol.lease import Party, Worklog
 from market.protocol.machine import MAX_WAITING, Asked, Outcome, Reply, Tick
 from market.protocol.miner_lease import MINER_LEASE, take_up
 from market.protocol.wire import ASSIGN, DELIVER, RELEASE, Acknowledgement, Done, Release, Report
@@ -55,3 +55,27 @@ def test_only_the_posters_orders_wait_and_only_so_many():
     assert state.agenda.requests == orders[3:]
     assert "not signed by" in str(replies[forged])
     assert all("too many requests" in str(replies[order]) for order in orders[:3])
+
+
+def test_a_member_that_is_ending_the_lease_backs_no_new_task():
+    """With one member that the miner cannot hear, its final voucher would make a threshold."""
+    log = history(0)
+    lease = replace(log.lease, terms=log.lease.terms.model_copy(update={"threshold": 2}))
+    willing = MemberView(tasks=0, is_in_doubt=False)
+    members = {
+        VERIFIER.address: willing,
+        STRANGER.address: willing,
+        "third": MemberView(objection="no"),
+    }
+    state = replace(take_up(PARTY, None, Worklog(lease, log.spec, DOMAIN), {}, 0), members=members)
+    state.agenda.pauses.update(dict.fromkeys(members, (100, 0)))
+    assert state.is_vouching
+    state, _ = tell(state, [Asked(Release(lease=lease.id, tasks=0), 1, VERIFIER.address, RELEASE)])
+    assert (state.is_vouching, state.leaving) == (False, None)
+
+
+def test_a_greeting_that_is_lost_is_repeated_before_a_restored_verifier_gives_up(monkeypatch):
+    monkeypatch.setattr("market.protocol.delivering.Greeting", Mock())
+    log = history(1)
+    state, _ = tell(take_up(PARTY, None, log, {VERIFIER.address: Mock()}, 0), [Tick()])
+    assert state.agenda.running[VERIFIER.address].work.seconds <= log.spec.quiet_seconds / 4
