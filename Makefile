@@ -110,7 +110,7 @@ simulate: .venv/.dev
 	$(BIN)/python -m tests.simulator $(if $(SEED),--seed $(SEED))
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak $(if $(VERIFIERS),--verifiers $(VERIFIERS)) $(if $(KILLS),--kills $(KILLS))
 
 crowd: .venv/.dev
 	$(BIN)/python -m tests.crowd

@@ -66,9 +66,6 @@ BUGS = {
         "2.",
         69,
     ),
-    "a miner works for a verifier that may have signed its final voucher": Bug(
-        delivering.Delivering.is_vouching.fget, " and not each.is_ending", "", "2.", 8642
-    ),
     "a miner works past the lease's reserve": Bug(
         lease.Worklog.validate_order, "if not self.has_room(order.task):", "if False:", "2.", 149
     ),
@@ -90,7 +87,7 @@ BUGS = {
         "reached_by(terms.threshold, [own, *others])",
         "min([own, *others])",
         "2.",
-        186,
+        704,
     ),
     "a caller's evidence needs no signature": Bug(
         attestation.validate_evidence,

@@ -37,7 +37,7 @@ class Poster(Process):
         self._terms, self._job = self._posting.terms, self.world.job
         self._shards, self._fresh, self._retired, self._failures = {}, set(), set(), Counter()
         self._evidence, self._heard = {}, {}
-        self.later(0, self.spawn, self._run())
+        self.later(0, lambda: self.spawn(self._run()))
 
     def take_up(self, _lease):
         pass
@@ -210,7 +210,7 @@ class Poster(Process):
         if self.lie == "orders_twice":
             other = task.model_copy(update={"parameters": task.parameters | {"twin": 1}})
             order = self._order(driver, other, is_fresh=True)
-            self.later(0.05, self.spawn, self._send(lease.bid.miner, wire.ASSIGN, order))
+            self.later(0.05, lambda: self.spawn(self._send(lease.bid.miner, wire.ASSIGN, order)))
         if self.lie == "ends_leases_mid_task" and task.parameters["round"] == self._scenario.turn:
             self.later(self.random.uniform(0, 2), self._retire, lease)
 

@@ -1,11 +1,12 @@
 """What must hold in every run: the first four promises of `docs/security.md`, and an ending."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from market.protocol.delivering import MAX_UNVOUCHED_TASKS
 from market.protocol.lease import LeaseState, reached_by, units_of
 from market.protocol.spec import FULL_COVERAGE
-from tests.simulator.scenario import AMPLE_DEADLINE, CLAIM_WINDOW, TASK_SECONDS
+from tests.simulator.limits import Limits
+from tests.simulator.scenario import CLAIM_WINDOW
 
 
 class BrokenPromise(AssertionError):
@@ -19,9 +20,10 @@ def _require(condition, promise, detail=""):
 
 class Promises:
     def __init__(self, world):
-        self._world, self._scenario = world, world.scenario
+        self._world, self._scenario, self._limits = world, world.scenario, Limits(world)
         self._ordered, self._vouched, self._miners = {}, Counter(), {}
-        self._results, self._convicted, self._deceived, self._starved = {}, set(), set(), set()
+        self._signed_at, self._takers, self._finals_at = {}, defaultdict(set), defaultdict(dict)
+        self._results, self._convicted, self._deceived = {}, set(), set()
 
     def note_order(self, order):
         tasks = self._ordered.setdefault(order.assignment.message.lease, Counter())
@@ -37,15 +39,25 @@ class Promises:
         log = driver.state.log
         self._miners.setdefault(log.lease.id, {})[driver] = None
         self._results[log.lease.id] = (*log.deliveries, delivery)
+        self._signed_at[log.lease.id] = self._world.clock.now
         at_risk = units_of(log.deliveries[:-MAX_UNVOUCHED_TASKS]) - self._vouched[log.lease.id]
         _require(at_risk <= 0, "2. a miner stops when vouchers do", f"{host.name} has not")
+
+    def note_taken(self, verifier, lease, number):
+        """A verifier has taken a result from the miner, perhaps having lost its final voucher."""
+        has_signed = verifier.address in self._finals_at[lease.id]
+        if not has_signed or ("finals", lease.id) in verifier.disk.records:
+            self._takers[lease.id, number].add(verifier.address)
+
+    def note_final(self, verifier, lease):
+        self._finals_at[lease.id].setdefault(verifier, self._world.clock.now)
 
     def note_audit(self, state):
         """An honest verifier has changed its phase or started some work."""
         if state.conviction:
             self._convicted.add(state.log.lease.id)
         if state.is_stopped and state.stalled_since is not None:
-            self._starved.add(state.log.lease.id)
+            self._limits.starved.add(state.log.lease.id)
 
     def note_false_reply(self, lease):
         """The caller holds a signed reply that differs from what the committee is given."""
@@ -58,7 +70,7 @@ class Promises:
         reserved = 0
         for lease in after.leases.values():
             (earned, judged), bid = after.paid[lease.id], lease.bid
-            if self._is_trust_kept:
+            if self._limits.is_trust_kept:
                 ordered = self._ordered.get(lease.id, Counter()).total()
                 _require(judged <= ordered, "1. a poster pays only for what it ordered")
             if lease.is_open:
@@ -80,15 +92,7 @@ class Promises:
                 _require(world.work.is_true(each.delivery), "4. a fully replayed result is true")
         is_done = len(journal) == scenario.rounds
         world.tally["jobs done"] += is_done
-        has_excuse = (
-            world.poster.lie
-            or scenario.deadline < AMPLE_DEADLINE
-            or not self._is_trust_kept
-            or self._has("leave")
-            or self._has_lost_records("poster")
-            or any(lease.state is LeaseState.EXPIRED for lease in leases.values())
-        )
-        _require(is_done or has_excuse, "an honest job finishes", error)
+        _require(is_done or self._limits.may_job_fail, "an honest job finishes", error)
 
     def check_the_end(self):
         """Whatever the parties have left undone, anyone can do. Then the contract is empty."""
@@ -127,7 +131,7 @@ class Promises:
             self._check_pay(lease, paid, results)
         if lease.state is LeaseState.EXPIRED:
             self._excuse(
-                "expiry", self._limit_of_closing(lease, miner), "a lease ends before it expires"
+                "expiry", self._limits.of_closing(lease, miner), "a lease ends before it expires"
             )
 
     def _check_cheat(self, lease, miner, paid, results):
@@ -138,7 +142,9 @@ class Promises:
             _require(lease.sound <= true_units, "4. a slash pays for no false work")
         if self._scenario.coverage == FULL_COVERAGE or (false and not false[0].number):
             _require(lease.sound <= true_units, "4. replayed false work is not paid")
-        if self._is_undisturbed and (lease.id in self._convicted or lease.id in self._deceived):
+        if self._limits.is_undisturbed and (
+            lease.id in self._convicted or lease.id in self._deceived
+        ):
             _require(is_slashed, "4. a caught cheat loses its bond", miner.name)
         if false and world.posting.spec.traits.repeats_itself and not self._scenario.is_inexact:
             unearned = max(0, paid - units_of(results) + units_of(false))
@@ -151,80 +157,31 @@ class Promises:
         held = max((_held_by_threshold(driver.state) for driver in drivers), default=0)
         detail = f"{paid} units of lease {lease.id[2:6]} were paid"
         miner = self._world.hosts[lease.bid.miner].name
-        if paid < self._vouched[lease.id]:
+        is_short = paid < max(self._vouched[lease.id], units_of(results[:held]))
+        if is_short and paid >= units_of(results[:-1]) and self._was_late(lease, len(results) - 1):
+            self._world.tally["last tasks that reached too few members in time"] += 1
+        elif paid < self._vouched[lease.id]:
             self._excuse(
-                "short pay", self._limit_of_vouchers(miner), "2. vouchers are honoured", detail
+                "short pay", self._limits.of_vouchers(miner), "2. vouchers are honoured", detail
             )
         elif paid < units_of(results[:held]):
-            limit = self._limit_of_vouchers(miner) or self._limit_of_deliveries(lease, miner)
+            limit = self._limits.of_vouchers(miner) or self._limits.of_deliveries(lease, miner)
             self._excuse("short pay", limit, "2. delivered work is paid", detail)
+
+    def _was_late(self, lease, number):
+        """Return whether the miner did a task in good time, but could not deliver it in time.
+
+        The members may pass it among themselves and vouch for it after their final vouchers.
+        """
+        threshold, finals = lease.terms.threshold, sorted(self._finals_at[lease.id].values())
+        was_done = len(finals) >= threshold and self._signed_at[lease.id] < finals[threshold - 1]
+        is_hindered = self._scenario.noise or self._scenario.faults
+        return was_done and is_hindered and len(self._takers[lease.id, number]) < threshold
 
     def _excuse(self, harm, limit, promise, detail=""):
         """Harm may come only at a limit that `docs/security.md` states, and is then counted."""
         _require(limit, promise, detail)
         self._world.tally[f"{harm}, since {limit}"] += 1
-
-    def _limit_of_closing(self, lease, miner):
-        world = self._world
-        if not self._is_trust_kept:
-            return "no threshold of honest verifiers was left"
-        is_gone = miner.has_left or self._has_lost_records(miner.name)
-        if is_gone and world.restarted.intersection(world.committee):
-            return "a verifier started with no record of a lease whose miner had none or was gone"
-        if is_gone and world.poster.has_left:
-            return "the poster was gone, and so was the miner or its record of the job"
-        finals = (host.disk.records.get(("finals", lease.id), {}) for host in world.verifiers)
-        counts = {final.message.earned for signed in finals for final in signed.values()}
-        if len(counts) > 1 and any(host.lie or host.has_left for host in world.verifiers):
-            return "the members stopped at different tasks, and one gave no true count"
-        return None
-
-    def _limit_of_vouchers(self, miner):
-        scenario = self._scenario
-        is_compared_loosely = (
-            scenario.is_inexact or not self._world.posting.spec.traits.repeats_itself
-        )
-        if is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
-            return "a container or an inexact job did not repeat itself"
-        has_lost = self._has_lost_records("verifier")
-        if (has_lost or not self._is_trust_kept) and self._has_lost_records(miner):
-            return "the miner lost records, and a verifier did too or left"
-        if has_lost and self._seconds_away(miner) > 3 * TASK_SECONDS:
-            return "a verifier lost records while the miner was away"
-        return None
-
-    def _limit_of_deliveries(self, lease, miner):
-        if not self._is_trust_kept:
-            return "no threshold of honest verifiers was left"
-        if lease.id in self._starved and self._seconds_away(miner) > 3 * TASK_SECONDS:
-            return "an outage kept a task's inputs from a verifier for four task times"
-        return None
-
-    def _seconds_away(self, name):
-        """How long the faults kept a node from a verifier, at the most."""
-        faults = self._scenario.faults
-        is_cut = lambda f: f.what == "cut_off" and any(w.startswith("verifier") for w in f.who)  # noqa: E731
-        return sum(fault.seconds for fault in faults if name in fault.who or is_cut(fault))
-
-    def _has_lost_records(self, who):
-        return self._has("lost", who) or self._has("restored", who)
-
-    def _has(self, what, who=""):
-        faults = self._scenario.faults
-        return any(fault.what == what and fault.who[0].startswith(who) for fault in faults)
-
-    @property
-    def _is_trust_kept(self):
-        """Whether a threshold of the committee is honest and has not left."""
-        world = self._world
-        honest = sum(not (host.lie or host.has_left) for host in world.verifiers)
-        return honest >= self._scenario.threshold
-
-    @property
-    def _is_undisturbed(self):
-        scenario = self._scenario
-        is_calm = not (scenario.faults or scenario.noise or self._world.poster.lie)
-        return is_calm and scenario.deadline == AMPLE_DEADLINE and self._is_trust_kept
 
 
 def _held_by_threshold(state):

@@ -126,6 +126,8 @@ class _Audit:
         kind, process = type(work), self._process
         self.show(driver)
         if kind is StoreVoucher:
+            if work.voucher.message.is_final:
+                self._world.promises.note_final(process.address, self._lease)
             return self._disk.store_voucher(*work)
         if kind is verifier_lease.KeepResult:
             return self._keep(work)
@@ -190,6 +192,8 @@ class _Audit:
     async def _keep(self, work):
         await self._process.fetch(work.delivery.result.message.output, [work.source])
         self._disk.append(("deliveries", self._lease.id), work.delivery)
+        if work.source == self._lease.bid.miner:
+            self._world.promises.note_taken(self._process.host, self._lease, work.delivery.number)
 
     async def _probe(self):
         await self._process.fetch(self._spec.work, self._sources)

@@ -1,0 +1,92 @@
+"""The limits that `docs/security.md` sets to its promises, and whether a run has met one.
+
+Each `of_` method names the limit that excuses a harm, or returns None.
+"""
+
+from market.protocol.lease import LeaseState
+from tests.simulator.scenario import AMPLE_DEADLINE, TASK_SECONDS
+
+
+class Limits:
+    def __init__(self, world):
+        self._world, self._scenario = world, world.scenario
+        self.starved = set()
+        """The leases on which an honest verifier gave up waiting for a task's inputs."""
+
+    @property
+    def may_job_fail(self):
+        world = self._world
+        return (
+            world.poster.lie
+            or self._scenario.deadline < AMPLE_DEADLINE
+            or not self.is_trust_kept
+            or self._has("leave")
+            or self._has_lost_records("poster")
+            or any(e.state is LeaseState.EXPIRED for e in world.chain.confirmed.leases.values())
+        )
+
+    def of_closing(self, lease, miner):
+        world = self._world
+        if not self.is_trust_kept:
+            return "no threshold of honest verifiers was left"
+        is_gone = miner.has_left or self._has_lost_records(miner.name)
+        if is_gone and world.restarted.intersection(world.committee):
+            return "a verifier started with no record of a lease whose miner had none or was gone"
+        if is_gone and world.poster.has_left:
+            return "the poster was gone, and so was the miner or its record of the job"
+        finals = (host.disk.records.get(("finals", lease.id), {}) for host in world.verifiers)
+        counts = {final.message.earned for signed in finals for final in signed.values()}
+        if len(counts) > 1 and any(host.lie or host.has_left for host in world.verifiers):
+            return "the members stopped at different tasks, and one gave no true count"
+        if len(counts) > 1 and self._has_lost_records("verifier"):
+            return "the members stopped at different tasks, and one had lost records"
+        return None
+
+    def of_vouchers(self, miner):
+        scenario = self._scenario
+        is_compared_loosely = (
+            scenario.is_inexact or not self._world.posting.spec.traits.repeats_itself
+        )
+        if is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
+            return "a container or an inexact job did not repeat itself"
+        has_lost = self._has_lost_records("verifier")
+        if (has_lost or not self.is_trust_kept) and self._has_lost_records(miner):
+            return "the miner lost records, and a verifier did too or left"
+        if has_lost and self._seconds_away(miner) > 3 * TASK_SECONDS:
+            return "a verifier lost records while the miner was away"
+        return None
+
+    def of_deliveries(self, lease, miner):
+        if not self.is_trust_kept:
+            return "no threshold of honest verifiers was left"
+        if lease.id in self.starved and self._seconds_away(miner) > 3 * TASK_SECONDS:
+            return "an outage kept a task's inputs from a verifier for four task times"
+        return None
+
+    def _seconds_away(self, name):
+        """How long the faults kept a node from a verifier, at the most."""
+        return sum(
+            fault.seconds
+            for fault in self._scenario.faults
+            if name in fault.who or (fault.what == "cut_off" and "verifier" in "".join(fault.who))
+        )
+
+    def _has_lost_records(self, who):
+        return self._has("lost", who) or self._has("restored", who)
+
+    def _has(self, what, who=""):
+        faults = self._scenario.faults
+        return any(fault.what == what and fault.who[0].startswith(who) for fault in faults)
+
+    @property
+    def is_trust_kept(self):
+        """Whether a threshold of the committee is honest and has not left."""
+        world = self._world
+        honest = sum(not (host.lie or host.has_left) for host in world.verifiers)
+        return honest >= self._scenario.threshold
+
+    @property
+    def is_undisturbed(self):
+        scenario = self._scenario
+        is_calm = not (scenario.faults or scenario.noise or self._world.poster.lie)
+        return is_calm and scenario.deadline == AMPLE_DEADLINE and self.is_trust_kept
