@@ -16,9 +16,9 @@ from blake3 import blake3
 from torch import Tensor, fx, nn
 
 from market.base.errors import InputError
-from market.compute.program.graph import Graph, Node, Part, Symbol, Value
 from market.compute.program.operators import OPERATORS
 from market.compute.program.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
+from node.poster.models.graph import Graph, Node, Part, Symbol, Value
 from node.poster.models.rewrites import rewrite
 from node.poster.usercode import user_errors
 

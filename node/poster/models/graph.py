@@ -1,6 +1,7 @@
-"""A model and its loss travel as a list of operator calls, in JSON.
+"""A traced model is a list of operator calls, which stays on the poster's machine.
 
 Values are numbered in order: the batch's columns, the named tensors, then each node's results.
+No call changes a value. `written` says what the module would have changed in place.
 """
 
 from collections.abc import Iterator
@@ -9,8 +10,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from market.base.record import Record
-from market.compute.program.tensors import VERSION, DType, Name, Shape, TensorSpec, Version
+from market.compute.program.tensors import DType, Name, Shape, TensorSpec, versions_up_to
 
+VERSION = 2
+"""The calls of version 1 could write in place. `upgrading.py` makes them functional."""
 MAX_NODES = 100_000
 MAX_COLUMNS = 64
 MAX_CROSSING = 1024
@@ -42,17 +45,16 @@ class Node(Record):
     arguments: Annotated[dict[Word, Argument], Field(max_length=16)]
     """The keys are the names in the operator's schema."""
     shapes: Annotated[tuple[Shape, ...], Field(min_length=1, max_length=4096)]
-    """These are the shapes of its results. Work is priced by them, so every run checks them."""
+    """These are the shapes of its results.
+
+    A norm that updates running statistics has three: its output, the new mean and the new variance.
+    """
     grad: bool = True
     """This is false inside `torch.no_grad()`."""
 
     @property
     def name(self) -> str:
         return self.operator.partition(".")[0]
-
-    @property
-    def is_in_place(self) -> bool:
-        return self.name.endswith("_") and not self.name.endswith("__")
 
     def reads(self) -> Iterator[int]:
         for argument in self.arguments.values():
@@ -62,11 +64,13 @@ class Node(Record):
 
 
 class Operations(Record):
-    version: Version = VERSION
+    version: Annotated[int, versions_up_to(VERSION)] = VERSION
     batch: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_CROSSING)]
     tensors: Annotated[tuple[TensorSpec, ...], Field(max_length=MAX_NODES)]
     """The graph reads these weights, buffers and frozen tensors."""
     nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)]
+    written: dict[Name, Value] = Field(default_factory=dict)
+    """This gives the final value of each column or tensor that the module changes in place."""
 
     @model_validator(mode="after")
     def _reads_only_earlier_values(self) -> Self:
@@ -75,7 +79,7 @@ class Operations(Record):
             if any(number >= count for number in node.reads()):
                 raise ValueError("a node reads a value that does not exist yet")
             count += len(node.shapes)
-        if any(result.value >= count for result in self.results):
+        if any(result.value >= count for result in (*self.results, *self.written.values())):
             raise ValueError("the graph returns a value that does not exist")
         return self
 
