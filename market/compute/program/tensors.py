@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from market.base.errors import TaskError
 from market.base.record import Record
 from market.base.text import printable
+from market.compute.program.primitives import ProgramError
 
 VERSION = 1
 MAX_ELEMENTS = 1 << 40
@@ -95,8 +97,10 @@ def pack(kind: str, arrays: Mapping[str, Array]) -> bytes:
     return write_safetensors({FORMAT_KEY: label, **arrays})
 
 
-def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = "") -> Arrays:
-    """Read a stranger's blob. It must hold just the arrays in `specs`, but may lack `optional`."""
+def unpack(
+    kind: str, blob: bytes, specs: Iterable[TensorSpec] | None, optional: str = ""
+) -> Arrays:
+    """Read a stranger's blob. It must hold just the arrays in any `specs`, or lack `optional`."""
     try:
         arrays: Arrays = safetensors.numpy.load(blob)
     except (SafetensorError, KeyError, ValueError, TypeError):
@@ -105,7 +109,10 @@ def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = 
     if label != f"{kind} {VERSION}":
         raise TaskError(f"the blob's format is {label!r}, where '{kind} {VERSION}' was expected")
     found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
-    expected = {spec.name: (spec.dtype, spec.shape) for spec in specs}
+    if specs is None:
+        expected = {name: form for name, form in found.items() if form[0] in DTYPE_CODES}
+    else:
+        expected = {spec.name: (spec.dtype, spec.shape) for spec in specs}
     if optional not in found:
         expected.pop(optional, None)
     for name in sorted(found.keys() | expected.keys()):
@@ -114,6 +121,15 @@ def unpack(kind: str, blob: bytes, specs: Iterable[TensorSpec], optional: str = 
             fault = f"the {kind} has {theirs} for {name!r:.80}, where this job has {ours}"
             raise TaskError(printable(fault))
     return arrays
+
+
+@contextmanager
+def blaming_task() -> Iterator[None]:
+    """Turn a fault of a stranger's program, or of the arrays for it, into a `TaskError`."""
+    try:
+        yield
+    except ProgramError as error:
+        raise TaskError(printable(str(error))) from None
 
 
 def packed_bytes(specs: Iterable[TensorSpec]) -> int:

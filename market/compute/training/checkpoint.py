@@ -1,4 +1,4 @@
-"""Read checkpoints, and compute the merge that leads from one to the next, with no torch.
+"""Read checkpoints, and compute the merge that leads from one to the next.
 
 The merge uses separate float32 multiplies and adds in a fixed order. IEEE 754 fixes the result of
 each, so every party derives the same bytes.

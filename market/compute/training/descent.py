@@ -1,21 +1,24 @@
-"""One step of each optimiser, as in `torch.optim`, on the vector of all weights.
-
-`torch.optim` itself would add over a second of imports to every worker's start, and its square
-roots round differently on AMD and Intel. Those of the fused Adam kernels do not.
-"""
+"""Write one step of each optimiser, as in `torch.optim`, as a program over the vector of weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from itertools import accumulate
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from market.compute.program.building.builder import Builder
+from market.compute.program.building.functions import absolute, clamp, maximum, sqrt
+from market.compute.program.building.indexing import concatenate
+from market.compute.program.building.tensor import Tensor, finish, placeholder, where
+from market.compute.program.machines.interface import Buffer, Machine
+from market.compute.program.primitives import FLOAT, Shape
 from market.compute.training.learning import Optimizer, power
-from market.compute.training.plan import WeightLayout
 from market.settings.jobfile import OptimizerName
 
+PARAMETER = 300
+"""This is the cost of clipping one gradient entry and applying the optimiser to it."""
 RMSPROP_ALPHA = 0.99
 ADADELTA_RHO = 0.9
 NADAM_DECAY = 0.004
@@ -26,6 +29,9 @@ ADAFACTOR_LEAST_SCALE = 1e-3
 LARGE_WEIGHT = 100
 """Weight decay adds to the gradient. The moments' ranges leave room for weights of this size."""
 
+Shapes = tuple[Shape, ...]
+"""These are the shapes of the weights that lie end to end in one vector."""
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -35,11 +41,11 @@ class Moment:
 
 
 def moments_of(
-    optimizer: Optimizer, layout: WeightLayout, largest_gradient: float, steps: int
+    optimizer: Optimizer, shapes: Shapes, largest_gradient: float, steps: int
 ) -> dict[str, Moment]:
-    """What the optimiser keeps, and the range of each for so many steps, with room for rounding."""
+    """Return what the optimiser keeps, and the range of each after so many steps."""
     gradient = 2 * (largest_gradient + optimizer.added_decay * LARGE_WEIGHT)
-    size = layout.parameters
+    size = sum(map(math.prod, shapes))
     mean, square = Moment(size, -gradient, gradient), Moment(size, 0, gradient * gradient)
     push = gradient if optimizer.name == "sgd" else 2 / math.sqrt(1 - RMSPROP_ALPHA)
     speed = push / (1 - optimizer.momentum)
@@ -60,91 +66,118 @@ def moments_of(
         case "rmsprop":
             return {"square": square, **velocity}
         case "adafactor":
-            return {"square": Moment(sum(_factor_sizes(layout)), 0, square.high)}
+            return {"square": Moment(sum(_factor_sizes(shapes)), 0, square.high)}
 
 
-@dataclass(frozen=True)
 class Descent:
-    """One step. Taking it changes the three kinds of tensor in place."""
+    """This takes an optimiser's steps on a machine."""
 
-    optimizer: Optimizer
-    layout: WeightLayout
-    lr: float
-    number: int
-    """From 1."""
-    weights: Tensor
-    pieces: Sequence[Tensor]
-    """Of the gradient, in order and not yet clipped."""
-    excess: float
-    """What clipping divides the gradient by."""
-    moments: dict[str, Tensor]
+    def __init__(self, machine: Machine, optimizer: Optimizer, shapes: Shapes) -> None:
+        self._machine = machine
+        step = _Step(optimizer, shapes)
+        _RULES[optimizer.name](step)
+        self._formulas = step.formulas
+        self._step = machine.load(finish({"weights": step.weights, **step.moments}))
+        # Divided by their unit, the entries have squares below 4, whatever their size.
+        unit = step.unscaled.unit()
+        scaled = step.unscaled * (1 / unit)
+        self._norm = machine.load(finish({"": sqrt((scaled * scaled).sum(unit=2.0)) * unit}))
 
-    @cached_property
-    def gradient(self) -> Tensor:
-        whole = torch.cat(list(self.pieces)) if len(self.pieces) > 1 else self.pieces[0]
-        if self.excess > 1:
-            whole /= self.excess
-        decay = self.optimizer.added_decay
-        return whole.add_(self.weights, alpha=decay) if decay else whole
+    def norm(self, gradient: Buffer) -> float:
+        """Return the length of a gradient, which is NaN if an entry is not finite."""
+        return float(self._machine.get(self._norm({"gradient": gradient})[""])[0])
 
-    def take(self) -> None:
-        _RULES[self.optimizer.name](self)
+    def take(
+        self,
+        weights: Buffer,
+        gradient: Buffer,
+        moments: Mapping[str, Buffer],
+        lr: float,
+        number: int,
+        scale: float = 1,
+    ) -> None:
+        """Change the vectors of weights and moments, by step `number` along `scale * gradient`.
+
+        The first step has the number 1.
+        """
+        numbers = [scale, *(formula(lr, number) for formula in self._formulas)]
+        inputs = {str(place): np.array(each) for place, each in enumerate(numbers)}
+        changed = {"weights": weights, **moments}
+        self._step({"gradient": gradient, **changed, **inputs}, changed)
+
+
+class _Step:
+    """A rule replaces `weights` and `moments` with their new values."""
+
+    def __init__(self, optimizer: Optimizer, shapes: Shapes) -> None:
+        self.optimizer, self.shapes = optimizer, shapes
+        self.formulas: list[Callable[[float, int], float]] = []
+        self._builder, size = Builder(), sum(map(math.prod, shapes))
+        self.weights, self.unscaled = self._input("weights", size), self._input("gradient", size)
+        kept = moments_of(optimizer, shapes, 1, 1)
+        self.moments = {name: self._input(name, moment.size) for name, moment in kept.items()}
+        self.gradient = self.unscaled * self._input("0")
+        if optimizer.added_decay:
+            self.gradient += self.weights * optimizer.added_decay
+
+    def each_step(self, formula: Callable[[float, int], float]) -> Tensor:
+        """Return a number that follows from a step's learning rate and number."""
+        self.formulas.append(lambda lr, number: float(formula(lr, number)))
+        return self._input(str(len(self.formulas)))
+
+    def average(self, name: str, latest: Tensor, decay: float) -> Tensor:
+        self.moments[name] = self.moments[name] * decay + latest * (1 - decay)
+        return self.moments[name]
 
     def average_gradient(self) -> Tensor:
-        return self.moments["mean"].lerp_(self.gradient, 1 - self.optimizer.betas[0])
+        return self.average("mean", self.gradient, self.optimizer.betas[0])
 
     def average_square(self, decay: float) -> Tensor:
-        square = self.moments["square"].mul_(decay)
-        return square.addcmul_(self.gradient, self.gradient, value=1 - decay)
+        return self.average("square", self.gradient * self.gradient, decay)
 
-    def correction(self, beta: float) -> float:
-        """What an average that began at zero has reached of its true value."""
-        return 1 - power(beta, self.number)
+    def decay_weights(self) -> None:
+        if decay := self.optimizer.weight_decay - self.optimizer.added_decay:
+            self.weights *= self.each_step(lambda lr, _: 1 - lr * decay)
 
-    def move(self, direction: Tensor) -> None:
-        """Descend, with momentum if the optimiser has any."""
+    def descend(self, direction: Tensor, share: Callable[[int], float] = lambda _: 1) -> None:
+        """Move by the learning rate, or by a `share` of it that follows from the step's number."""
+        self.weights -= direction * self.each_step(lambda lr, number: lr * share(number))
+
+    def descend_with_momentum(self, direction: Tensor) -> None:
         if momentum := self.optimizer.momentum:
-            velocity = self.moments["velocity"].mul_(momentum).add_(direction)
-            is_ahead = self.optimizer.nesterov
-            direction = direction.add_(velocity, alpha=momentum) if is_ahead else velocity
-        self.weights.sub_(direction, alpha=self.lr)
+            velocity = self.moments["velocity"] = self.moments["velocity"] * momentum + direction
+            direction = direction + velocity * momentum if self.optimizer.nesterov else velocity
+        self.descend(direction)
+
+    def _input(self, name: str, *shape: int) -> Tensor:
+        return placeholder(self._builder, name, FLOAT, shape)
 
 
-def _root(tensor: Tensor) -> Tensor:
-    """Unlike `sqrt`, both are exact operations on every processor."""
-    return tensor.rsqrt().reciprocal_()
+@lru_cache(maxsize=64)
+def _reached(beta: float, steps: int) -> float:
+    """Return the share of its true value that an average which began at zero has reached."""
+    return 1 - power(beta, steps)
 
 
-def _adam(step: Descent) -> None:
-    """The kernel clips the pieces where they lie, which saves two passes over the gradient."""
-    optimizer, moments = step.optimizer, step.moments
-    pieces, excess = ([step.gradient], 1.0) if optimizer.added_decay else (step.pieces, step.excess)
-
-    def cut(vector: Tensor) -> tuple[Tensor, ...]:
-        return torch.split(vector, [len(piece) for piece in pieces])
-
-    torch._fused_adamw_(
-        cut(step.weights),
-        list(pieces),
-        cut(moments["mean"]),
-        cut(moments["square"]),
-        cut(moments["peak"]) if optimizer.amsgrad else [],
-        [step.weights.new_tensor(step.number)] * len(pieces),
-        lr=step.lr,
-        beta1=optimizer.betas[0],
-        beta2=optimizer.betas[1],
-        weight_decay=optimizer.weight_decay - optimizer.added_decay,
-        eps=optimizer.eps,
-        amsgrad=optimizer.amsgrad,
-        maximize=False,
-        grad_scale=step.weights.new_tensor(excess) if excess > 1 else None,
-    )
+def _corrected_root(step: _Step, square: Tensor) -> Tensor:
+    beta = step.optimizer.betas[1]
+    correction = step.each_step(lambda _, number: 1 / math.sqrt(_reached(beta, number)))
+    return sqrt(square) * correction + step.optimizer.eps
 
 
-def _adamax(step: Descent) -> None:
-    (beta1, beta2), peak = step.optimizer.betas, step.moments["peak"]
-    torch.maximum(peak.mul_(beta2), step.gradient.abs().add_(step.optimizer.eps), out=peak)
-    step.weights.addcdiv_(step.average_gradient(), peak, value=-step.lr / step.correction(beta1))
+def _adam(step: _Step) -> None:
+    beta1, beta2 = step.optimizer.betas
+    mean, square = step.average_gradient(), step.average_square(beta2)
+    if step.optimizer.amsgrad:
+        square = step.moments["peak"] = maximum(step.moments["peak"], square)
+    step.decay_weights()
+    step.descend(mean / _corrected_root(step, square), lambda n: 1 / _reached(beta1, n))
+
+
+def _adamax(step: _Step) -> None:
+    (beta1, beta2), size = step.optimizer.betas, absolute(step.gradient) + step.optimizer.eps
+    peak = step.moments["peak"] = maximum(step.moments["peak"] * beta2, size)
+    step.descend(step.average_gradient() / peak, lambda n: 1 / _reached(beta1, n))
 
 
 @lru_cache(maxsize=4 * NADAM_MEMORY)
@@ -156,86 +189,102 @@ def nadam_product(beta: float, steps: int) -> float:
     return math.prod(_nadam_momentum(beta, n) for n in range(1, min(steps, NADAM_MEMORY) + 1))
 
 
-def _nadam(step: Descent) -> None:
+def _nadam(step: _Step) -> None:
     beta1, beta2 = step.optimizer.betas
-    now, then = (_nadam_momentum(beta1, step.number + ahead) for ahead in (0, 1))
-    product = nadam_product(beta1, step.number)
-    scale = _root(step.average_square(beta2) / step.correction(beta2)).add_(step.optimizer.eps)
-    mean = step.average_gradient()
-    step.weights.addcdiv_(step.gradient, scale, value=-step.lr * (1 - now) / (1 - product))
-    step.weights.addcdiv_(mean, scale, value=-step.lr * then / (1 - product * then))
+
+    def of_gradient(number: int) -> float:
+        return (1 - _nadam_momentum(beta1, number)) / (1 - nadam_product(beta1, number))
+
+    def of_mean(number: int) -> float:
+        ahead = _nadam_momentum(beta1, number + 1)
+        return ahead / (1 - nadam_product(beta1, number) * ahead)
+
+    scale = _corrected_root(step, step.average_square(beta2))
+    step.descend(step.gradient / scale, of_gradient)
+    step.descend(step.average_gradient() / scale, of_mean)
 
 
-def _radam(step: Descent) -> None:
+def _radam(step: _Step) -> None:
     beta1, beta2 = step.optimizer.betas
-    mean, square = step.average_gradient(), step.average_square(beta2)
-    lr, reached = step.lr / step.correction(beta1), step.correction(beta2)
-    limit = 2 / (1 - beta2) - 1
-    length = limit - 2 * step.number * (1 - reached) / reached
-    if length <= 5:  # Too few gradients are in the average to trust its variance.
-        step.weights.sub_(mean, alpha=lr)
-        return
-    trust = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
-    scale = _root(square).add_(step.optimizer.eps)
-    step.weights.addcdiv_(mean, scale, value=-lr * math.sqrt(trust * reached))
+
+    def trust(_lr: float, number: int) -> float:
+        """Return zero while too few gradients are in the average to trust its variance."""
+        reached, limit = _reached(beta2, number), 2 / (1 - beta2) - 1
+        length = limit - 2 * number * (1 - reached) / reached
+        if length <= 5:
+            return 0
+        share = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        return math.sqrt(share * reached)
+
+    mean, trusted = step.average_gradient(), step.each_step(trust)
+    scale = sqrt(step.average_square(beta2)) + step.optimizer.eps
+    step.descend(where(trusted > 0, mean / scale * trusted, mean), lambda n: 1 / _reached(beta1, n))
 
 
-def _adagrad(step: Descent) -> None:
-    total = step.moments["square"].addcmul_(step.gradient, step.gradient)
-    step.weights.addcdiv_(step.gradient, _root(total).add_(step.optimizer.eps), value=-step.lr)
+def _adagrad(step: _Step) -> None:
+    total = step.moments["square"] = step.moments["square"] + step.gradient * step.gradient
+    step.descend(step.gradient / (sqrt(total) + step.optimizer.eps))
 
 
-def _adadelta(step: Descent) -> None:
-    eps, changes = step.optimizer.eps, step.moments["change"]
-    ratio = (step.average_square(ADADELTA_RHO) + eps).div_(changes + eps)
-    change = ratio.rsqrt_().mul_(step.gradient)
-    changes.mul_(ADADELTA_RHO).addcmul_(change, change, value=1 - ADADELTA_RHO)
-    step.weights.sub_(change, alpha=step.lr)
+def _adadelta(step: _Step) -> None:
+    eps = step.optimizer.eps
+    ratio = (step.moments["change"] + eps) / (step.average_square(ADADELTA_RHO) + eps)
+    change = sqrt(ratio) * step.gradient
+    step.average("change", change * change, ADADELTA_RHO)
+    step.descend(change)
 
 
-def _rmsprop(step: Descent) -> None:
-    scale = _root(step.average_square(RMSPROP_ALPHA)).add_(step.optimizer.eps)
-    step.move(step.gradient.div_(scale))
+def _rmsprop(step: _Step) -> None:
+    scale = sqrt(step.average_square(RMSPROP_ALPHA)) + step.optimizer.eps
+    step.descend_with_momentum(step.gradient / scale)
 
 
-def _factor_sizes(layout: WeightLayout) -> Iterator[int]:
+def _factor_sizes(shapes: Shapes) -> Iterator[int]:
     """A matrix keeps one square for each row and each column. A vector keeps them all."""
-    for spec in layout.weights:
-        is_factored = len(spec.shape) > 1 and spec.size
-        yield math.prod(spec.shape[:-2]) * sum(spec.shape[-2:]) if is_factored else spec.size
+    for shape in shapes:
+        is_factored = len(shape) > 1 and math.prod(shape)
+        yield math.prod(shape[:-2]) * sum(shape[-2:]) if is_factored else math.prod(shape)
 
 
-def _adafactor(step: Descent) -> None:
-    eps, share = step.optimizer.eps, power(step.number, ADAFACTOR_DECAY)
-    lr = min(step.lr, 1 / math.sqrt(step.number))
-    squares = torch.split(step.moments["square"], list(_factor_sizes(step.layout)))
-    for (spec, place), square in zip(step.layout.places(), squares, strict=True):
-        if not spec.size:
+def _adafactor(step: _Step) -> None:
+    eps, share = step.optimizer.eps, step.each_step(lambda _, n: power(n, ADAFACTOR_DECAY))
+    lr = step.each_step(lambda lr, number: min(lr, 1 / math.sqrt(number)))
+    starts = accumulate(map(math.prod, step.shapes), initial=0)
+    square_starts = accumulate(_factor_sizes(step.shapes), initial=0)
+    changes, squares = [], []
+    for shape, start, first in zip(step.shapes, starts, square_starts, strict=False):
+        if not (size := math.prod(shape)):
             continue
-        weights, gradient = (flat[place].view(spec.shape) for flat in (step.weights, step.gradient))
-        variance = _factored_variance(gradient * gradient, square, share, eps)
-        direction = variance.clamp(min=eps * eps).rsqrt_().mul_(gradient)
-        scale = max(_root_mean_square(weights), ADAFACTOR_LEAST_SCALE)
-        weights.mul_(1 - step.lr * step.optimizer.weight_decay)
-        weights.sub_(direction.mul_(lr * scale / max(_root_mean_square(direction), 1)))
+        weights, gradient = (x[start : start + size] for x in (step.weights, step.gradient))
+        earlier = step.moments["square"][first:][: next(_factor_sizes((shape,)))]
+        square, variance = _factored((gradient * gradient).reshape(shape), earlier, share, eps)
+        direction = gradient / sqrt(clamp(variance.reshape([size]), eps * eps))
+        scale = clamp(_root_mean_square(weights), ADAFACTOR_LEAST_SCALE)
+        changes.append(direction * (lr * scale / clamp(_root_mean_square(direction), 1.0)))
+        squares.append(square)
+    step.decay_weights()
+    step.weights -= concatenate(changes, 0)
+    step.moments["square"] = concatenate(squares, 0)
 
 
-def _factored_variance(latest: Tensor, square: Tensor, share: float, eps: float) -> Tensor:
-    if latest.dim() < 2:
-        return square.view_as(latest).lerp_(latest, share)
-    factors = square.view(*latest.shape[:-2], -1)
-    factors.lerp_(torch.cat([latest.mean(-1), latest.mean(-2)], -1), share)
-    rows, columns = torch.split(factors, list(latest.shape[-2:]), -1)
-    rows = rows / rows.mean(-1, keepdim=True).clamp_(min=eps)
-    return rows[..., :, None] * columns[..., None, :]
+def _factored(latest: Tensor, square: Tensor, share: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return one weight's new moment, and the variance of each entry that follows from it."""
+    if latest.ndim < 2:
+        square += (latest - square) * share
+        return square, square
+    means = concatenate([latest.mean(-1)[..., 0], latest.mean(-2)[..., 0, :]], -1)
+    square += (means.reshape([-1]) - square) * share
+    factors, height = square.reshape(means.shape), latest.shape[-2]
+    rows, columns = factors[..., :height], factors[..., height:]
+    return square, (rows / clamp(rows.mean(-1), eps))[..., :, None] * columns[..., None, :]
 
 
-def _root_mean_square(tensor: Tensor) -> float:
-    return math.sqrt(float((tensor * tensor).mean()))
+def _root_mean_square(x: Tensor) -> Tensor:
+    return sqrt((x * x).mean())
 
 
-_RULES: dict[OptimizerName, Callable[[Descent], None]] = {
-    "sgd": lambda step: step.move(step.gradient),
+_RULES: dict[OptimizerName, Callable[[_Step], None]] = {
+    "sgd": lambda step: step.descend_with_momentum(step.gradient),
     "adam": _adam,
     "adamw": _adam,
     "adamax": _adamax,

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
-import torch
+import numpy as np
 
 from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest, Record
-from market.compute.program.graph import Graph
-from market.compute.program.interpreter import Program, seed_device, to_tensor
+from market.compute.program.building.randomness import SEED
+from market.compute.program.machines.interface import Fixed, Loaded, Machine
 from market.compute.program.tensors import (
     Arrays,
     TensorSpec,
@@ -22,15 +22,17 @@ from market.compute.program.tensors import (
 from market.compute.training.batches import Chunk, count_rows, cut, with_rows
 from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
 from market.compute.training.optimizers import DIVERGED
+from market.compute.training.programs import HITS, LOSS, read_program
 
 HOLDOUT_VERSION = 2
-"""Version 1 has no `ignored_label`."""
+"""Version 1 holds graphs of ATen's operators, and the poster upgrades it before it is used."""
 
 
 class Portion(Record):
-    """This is a graph in evaluation mode, with chunks whose rows are a multiple of its batch."""
+    """This is a program in evaluation mode, with chunks whose rows are a multiple of its batch."""
 
-    graph: Graph
+    program: Digest
+    batch_size: int
     chunks: tuple[Chunk, ...]
 
 
@@ -52,38 +54,52 @@ class Holdout(Record):
     @property
     def blobs(self) -> tuple[Digest, ...]:
         chunks = (chunk.digest for part in self.parts for chunk in part.chunks)
-        return (self.fixed, *self.files.values(), *chunks)
+        return (self.fixed, *self.files.values(), *chunks, *(part.program for part in self.parts))
 
 
-def score(
-    holdout: Holdout, trained: Arrays, read_blob: ReadBlob, device: torch.device, most: int | None
-) -> dict[str, float]:
-    """Return the loss and, for a classifier, its accuracy and the commonest label's share.
+class Scorer:
+    """This keeps the programs of a holdout loaded, from one checkpoint to the next."""
 
-    It stops once it has seen `most` rows.
-    """
-    arrays = _fixed(holdout, read_blob) | trained
-    tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
-    seed_device(device, 0)
-    loss, hits, rows = 0.0, torch.zeros(2, dtype=torch.int64), 0
-    answers = Counter[int]()
-    for program, batch in _batches(holdout, read_blob, device):
-        with torch.no_grad():
-            mean, *counts = program(batch, tensors)
-        loss, rows = loss + mean.item() * count_rows(batch), rows + count_rows(batch)
-        if counts:
-            hits += counts[0].cpu()
-            targets = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
-            answers.update(targets[targets != holdout.ignored_label].tolist())
-        if most is not None and rows >= most:
-            break
-    if not math.isfinite(loss):
-        raise TaskError(DIVERGED.format("the held-out loss"))
-    right, labels = hits.tolist()
-    if not labels:
-        return {"loss": loss / rows}
-    majority = max(answers.values()) / labels
-    return {"loss": loss / rows, "accuracy": right / labels, "majority": majority}
+    def __init__(
+        self, holdout: Holdout, frozen: Arrays, read_blob: ReadBlob, machine: Machine
+    ) -> None:
+        self._holdout, self._read_blob, self._machine = holdout, read_blob, machine
+        fixed = Fixed(_fixed(holdout, read_blob) | frozen)
+        programs = (read_program(part.program, read_blob) for part in holdout.parts)
+        self._programs = [machine.load(program, fixed) for program in programs]
+
+    def score(self, trained: Arrays, most: int | None) -> dict[str, float]:
+        """Return the loss and, for a classifier, its accuracy and the commonest label's share.
+
+        It stops once it has seen `most` rows.
+        """
+        machine, ignored = self._machine, self._holdout.ignored_label
+        tensors = {name: machine.put(array) for name, array in trained.items()}
+        loss, hits, rows = 0.0, np.zeros(2, np.int64), 0
+        answers = Counter[int]()
+        for program, batch in self._batches():
+            found, count = program(tensors | batch | {SEED: np.array(rows)}), count_rows(batch)
+            loss, rows = loss + machine.get(found[LOSS]).item() * count, rows + count
+            if HITS in found:
+                hits += machine.get(found[HITS])
+                targets = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
+                answers.update(targets[targets != ignored].tolist())
+            if most is not None and rows >= most:
+                break
+        if not math.isfinite(loss):
+            raise TaskError(DIVERGED.format("the held-out loss"))
+        right, labels = hits.tolist()
+        if not labels:
+            return {"loss": loss / rows}
+        majority = max(answers.values()) / labels
+        return {"loss": loss / rows, "accuracy": right / labels, "majority": majority}
+
+    def _batches(self) -> Iterator[tuple[Loaded, Arrays]]:
+        for part, program in zip(self._holdout.parts, self._programs, strict=True):
+            for chunk in part.chunks:
+                specs = with_rows(self._holdout.columns, chunk.rows)
+                rows = unpack("held-out chunk", self._read_blob(chunk.digest), specs)
+                yield from ((program, batch) for batch in cut(rows, part.batch_size))
 
 
 def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, bytes]:
@@ -91,17 +107,6 @@ def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, 
     model = write_safetensors({k: arrays[name] for k, name in holdout.keys.items()}, format="pt")
     files = {name: read_blob(blob) for name, blob in holdout.files.items()}
     return {holdout.model_file: model, **files}
-
-
-def _batches(
-    holdout: Holdout, read_blob: ReadBlob, device: torch.device
-) -> Iterator[tuple[Program, Arrays]]:
-    for part in holdout.parts:
-        program = Program(part.graph, device)
-        for chunk in part.chunks:
-            specs = with_rows(holdout.columns, chunk.rows)
-            rows = unpack("held-out chunk", read_blob(chunk.digest), specs)
-            yield from ((program, batch) for batch in cut(rows, part.graph.batch[0].shape[0]))
 
 
 def _fixed(holdout: Holdout, read_blob: ReadBlob) -> Arrays:

@@ -24,6 +24,7 @@ _DEFAULTS: dict[OptimizerName, dict[str, float]] = {
     "adafactor": {"lr": 0.01, "eps": 2**-23},
 }
 _CYCLE_START, _CYCLE_END = 1 / 25, 1 / 250_000
+_COSINE_ORDER = 30
 _DIGITS = Context(prec=20)
 
 
@@ -106,5 +107,8 @@ class Schedule(Record):
 
 
 def _half_cosine(done: float) -> float:
-    """Fall from 1 to 0. The result is rounded, as a cosine's last bit depends on the C library."""
-    return round((1 + math.cos(math.pi * done)) / 2, 7)
+    """Fall from 1 to 0, by a series, as the last bit of `math.cos` depends on the C library."""
+    square, cosine = (math.pi * done) * (math.pi * done), 1.0
+    for order in range(_COSINE_ORDER, 0, -2):
+        cosine = 1 - cosine * square / (order * (order - 1))
+    return round((1 + cosine) / 2, 7) + 0

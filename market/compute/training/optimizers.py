@@ -1,39 +1,23 @@
 """The local optimiser, and the state that a shard carries from one task to the next."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from market.base.errors import TaskError
+from market.compute.program.machines.interface import Buffer, Machine
 from market.compute.program.tensors import Array, DType, pack, unpack, vector
 from market.compute.training.compression import MAX_CHANGE
 from market.compute.training.descent import Descent, moments_of
-from market.compute.training.learning import Optimizer
 from market.compute.training.plan import Training
 
 MAX_GRADIENT_NORM = 1e15
 _LARGEST_MOMENT = 1e38
 _RESIDUAL = "residual"
+_STORED: dict[int, DType] = {16: "int16", 32: "float32"}
 
 DIVERGED = "Training diverged: {} is not finite, or is far too large. Try a lower lr."
-
-
-class _Stored(NamedTuple):
-    dtype: torch.dtype
-    holder: torch.dtype
-    """Of the same width, and known to numpy."""
-    code: DType
-
-
-_STORED = {
-    16: _Stored(torch.bfloat16, torch.int16, "int16"),
-    32: _Stored(torch.float32, torch.float32, "float32"),
-}
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -46,14 +30,35 @@ def _most_steps(training: Training) -> int:
 
 
 def _ranges(training: Training) -> dict[str, tuple[int, float, float]]:
-    """The size and bounds of each moment, and of the residual."""
+    """Return the size and bounds of each moment, and of the residual."""
     optimizer = training.optimizer
     gradient = optimizer.clip or MAX_GRADIENT_NORM
-    moments = moments_of(optimizer, training.layout, gradient, _most_steps(training))
+    moments = moments_of(optimizer, training.layout.shapes, gradient, _most_steps(training))
     return {
         name: (moment.size, float(moment.low), float(min(moment.high, _LARGEST_MOMENT)))
         for name, moment in moments.items()
     } | {_RESIDUAL: (training.layout.parameters, -MAX_CHANGE, MAX_CHANGE)}
+
+
+def _stored(floats: Array, bits: int) -> Array:
+    """Return float32 as it is, or as the bits of the nearest bfloat16, with ties to even."""
+    if bits == 32:
+        return floats
+    words = floats.view(np.uint32)
+    rounded = words >> 16
+    rounded &= 1
+    rounded += words
+    rounded += 0x7FFF
+    rounded >>= 16
+    return rounded.astype(np.int16)
+
+
+def _restored(stored: Array) -> Array:
+    if stored.dtype == np.float32:
+        return stored.copy()
+    words = stored.astype(np.uint32)
+    words <<= 16
+    return words.view(np.float32)
 
 
 @dataclass
@@ -61,61 +66,56 @@ class State:
     """A miner states its own, so the moments and the count must lie in their honest ranges."""
 
     training: Training
+    machine: Machine
     steps: int
-    """Taken since the state was fresh."""
-    moments: dict[str, Tensor]
+    """This many steps were taken since the state was fresh."""
+    moments: dict[str, Buffer]
     residual: Array
-    """The change that compression has held back so far."""
+    """Compression has held back this change so far."""
     gradient_norms: list[float] = field(default_factory=list)
-    """One for each step of the current task. They go into its update's stamp, and no further."""
+    """Each step of the current task has one. They go into its update's stamp, and no further."""
 
     @classmethod
-    def fresh(cls, training: Training, device: torch.device) -> Self:
-        moments = {
-            name: torch.zeros(size, dtype=torch.float32, device=device)
-            for name, (size, _, _) in _ranges(training).items()
-        }
-        residual = moments.pop(_RESIDUAL).cpu().numpy()
-        return cls(training, 0, moments, residual)
+    def fresh(cls, training: Training, machine: Machine) -> Self:
+        zeros = {n: np.zeros(size, np.float32) for n, (size, _, _) in _ranges(training).items()}
+        residual = zeros.pop(_RESIDUAL)
+        return cls(training, machine, 0, {n: machine.put(a) for n, a in zeros.items()}, residual)
 
     @classmethod
-    def decode(cls, training: Training, blob: bytes, device: torch.device) -> Self:
-        ranges = _ranges(training)
-        kind = _STORED[training.compression.state_bits]
-        specs = [vector(name, size, kind.code) for name, (size, _, _) in ranges.items()]
+    def decode(cls, training: Training, blob: bytes, machine: Machine) -> Self:
+        ranges, bits = _ranges(training), training.compression.state_bits
+        specs = [vector(name, size, _STORED[bits]) for name, (size, _, _) in ranges.items()]
         arrays = unpack("state", blob, [vector("steps", 1, "int64"), *specs])
-        steps = int(arrays.pop("steps")[0])
-        stored = {name: torch.from_numpy(a).view(kind.dtype) for name, a in arrays.items()}
-        moments = {name: tensor.to(torch.float32, copy=True) for name, tensor in stored.items()}
+        steps, moments = int(arrays.pop("steps")[0]), {}
         for name, (_, *bounds) in ranges.items():
-            low, high = torch.tensor(bounds).to(kind.dtype).tolist()
-            least, most = moments[name].aminmax()
-            if not (low <= least and most <= high and 0 < steps <= _most_steps(training)):
+            low, high = _restored(_stored(np.array(bounds, np.float32), bits))
+            floats = _restored(arrays.pop(name))
+            is_within = low <= floats.min() and floats.max() <= high
+            if not (is_within and 0 < steps <= _most_steps(training)):
                 raise TaskError("the carried state is out of range")
-        residual = moments.pop(_RESIDUAL).numpy()
-        return cls(training, steps, {n: m.to(device) for n, m in moments.items()}, residual)
+            moments[name] = floats if name == _RESIDUAL else machine.put(floats)
+        residual = moments.pop(_RESIDUAL)
+        return cls(training, machine, steps, moments, residual)
 
     def encode(self) -> bytes:
-        """Clamps first, so that an honest state is in range whatever its weights were."""
-        kind = _STORED[self.training.compression.state_bits]
-        tensors = self.moments | {_RESIDUAL: torch.from_numpy(self.residual)}
-        arrays = {
-            name: tensors[name].clamp_(low, high).to("cpu", kind.dtype).view(kind.holder).numpy()
-            for name, (_, low, high) in _ranges(self.training).items()
-        }
-        steps = np.array([min(self.steps, _most_steps(self.training))], np.int64)
-        return pack("state", {"steps": steps, **arrays})
+        """Clamp first, so that an honest state is in range whatever its weights were."""
+        arrays = {"steps": np.array([min(self.steps, _most_steps(self.training))], np.int64)}
+        for name, (_, low, high) in _ranges(self.training).items():
+            floats = self.residual if name == _RESIDUAL else self.machine.get(self.moments[name])
+            np.clip(floats, np.float32(low), np.float32(high), out=floats)
+            floats += 0  # Which zero a clamp keeps depends on the processor.
+            arrays[name] = _stored(floats, self.training.compression.state_bits)
+        return pack("state", arrays)
 
 
 def apply_gradient(
-    optimizer: Optimizer, lr: float, weights: Tensor, pieces: Sequence[Tensor], state: State
+    descent: Descent, lr: float, weights: Buffer, total: Buffer, batches: int, state: State
 ) -> None:
-    """Clip the gradient and take one step, changing its `pieces`, `weights` and `state`."""
-    norm = math.sqrt(math.fsum(float(piece.dot(piece)) for piece in pieces))
+    """Clip the mean gradient of so many `batches`, and take one step of `weights` and `state`."""
+    norm, clip = descent.norm(total) / batches, state.training.optimizer.clip
     if not norm <= MAX_GRADIENT_NORM:
         raise TaskError(DIVERGED.format("the gradient"))
-    excess = norm / optimizer.clip if 0 < optimizer.clip < norm else 1
     state.steps += 1
     state.gradient_norms.append(norm)
-    layout = state.training.layout
-    Descent(optimizer, layout, lr, state.steps, weights, pieces, excess, state.moments).take()
+    scale = (clip / norm if 0 < clip < norm else 1) / batches
+    descent.take(weights, total, state.moments, lr, state.steps, float(scale))

@@ -1,61 +1,44 @@
 """A step's gradient is the sum over its parts, added in their order.
 
-Where no part can see what another did, any number of ranks may compute them side by side and get
-the bits of one process.
+Where no part's gradient depends on what another did, any number of ranks may compute them side by
+side and get the bits of one process.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
-from torch import Tensor
-
-from market.compute.program import operators
-from market.compute.program.effort import PARAMETER, STEP
-from market.compute.program.graph import Graph, Node, Value, numbered
+from market.compute.program.building.builder import pruned
+from market.compute.program.cost import unchanging
+from market.compute.program.machines.interface import Buffer
+from market.compute.program.primitives import FLOAT, Node, Program
+from market.compute.program.views import dense
+from market.compute.training.descent import PARAMETER
 from market.compute.training.plan import WeightLayout
+from market.compute.training.programs import gradient_name
 
-Part = Callable[[int], Sequence[Tensor]]
-"""This computes a part's result from its number, as the pieces of one float32 vector."""
+Part = Callable[[int], Buffer]
+"""This computes a part's result from its number, as a new float32 vector on the machine."""
 
+STEP = 40_000_000
+"""This is the cost of fetching a step's rows and starting its programs."""
 _MOST_EFFORT_IN_PARTS = 1.5
-_RUNNING = ("running_mean", "running_var")
-_FRESH = frozenset().union(
-    *(operators.PRODUCTS, operators.CONVOLUTIONS, operators.TRANSPOSED_CONVOLUTIONS),
-    *(operators.NORMS, operators.CONSTRUCTORS),
-    ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"),
-    ("clone.default", "embedding.default", "lift_fresh_copy.default"),
-)
-"""These never return memory of their arguments. Every other operator is assumed to."""
 
 
 class Team(Protocol):
-    def add_up(self, part: Part, count: int, size: int) -> Tensor:
-        """Return `(part(0) + part(1)) + ...` as a new vector. The first rank computes part 0."""
-
-
-class Alone:
-    def add_up(self, part: Part, count: int, size: int) -> Tensor:
-        total = torch.cat(list(part(0)))
-        for number in range(1, count):
-            pieces = part(number)
-            places = torch.split(total, list(map(len, pieces)))
-            for place, piece in zip(places, pieces, strict=True):
-                place.add_(piece)
-        return total
+    def add_up(self, part: Part, count: int, size: int) -> Buffer:
+        """Return `(part(0) + part(1)) + ...` on the machine. The first rank computes part 0."""
 
 
 @dataclass(frozen=True)
-class Tallies:
-    """A graph whose parts are independent writes these buffers and never reads them.
+class Separated:
+    """This is a step's program in two halves, of which only the second touches the buffers."""
 
-    Each part starts them at zero. So what it leaves is its own term of their new value.
-    """
-
-    averages: dict[str, float]
-    """These are BatchNorm's statistics, each with the share of its value that a part keeps."""
-    counters: tuple[str, ...]
+    gradients: Program
+    """This also gives what the buffers are updated with, such as a BatchNorm's batch statistics."""
+    buffers: Program
+    statistics: dict[str, int]
+    """These name the values that pass from the first half to the second, and give their sizes."""
 
 
 def common_effort(layout: WeightLayout) -> int:
@@ -73,56 +56,21 @@ def is_affordable(whole: int, part: int, parts: int, layout: WeightLayout) -> bo
     return total_effort(part, parts, layout) <= _MOST_EFFORT_IN_PARTS * whole
 
 
-def find_tallies(graph: Graph, layout: WeightLayout) -> Tallies | None:
-    """Return the buffers that the parts update, or None if a part may depend on earlier ones."""
-    if _may_write_weights(graph, layout):
+def separate(program: Program, layout: WeightLayout) -> Separated | None:
+    """Cut a step's program in two, or return None if a part may depend on earlier ones."""
+    nodes, names = list(program.nodes), {spec.name for spec in layout.buffers}
+    untouched = unchanging(nodes, program.inputs.keys() - names)
+    gradients = {(n := gradient_name(spec.name)): program.outputs[n] for spec in layout.weights}
+    if not untouched.issuperset(view.value for view in gradients.values()):
         return None
-    kinds = {spec.name: spec.dtype for spec in layout.buffers}
-    tensors = enumerate(graph.tensors, len(graph.batch))
-    buffers = {number: spec.name for number, spec in tensors if spec.name in kinds}
-    averages = {name: 1.0 for name, kind in kinds.items() if kind == "float32"}
-    counters = tuple(name for name, kind in kinds.items() if kind == "int64")
-    for first, node in numbered(graph):
-        read = [buffers[number] for number in node.reads() if number in buffers]
-        momentum = _momentum(node, buffers, len(read))
-        is_count = node.operator == "add_.Tensor" and isinstance(node.arguments.get("other"), int)
-        if momentum is not None and all(name in averages for name in read):
-            averages |= {name: averages[name] * (1 - momentum) for name in read}
-        elif read and read[0] in counters and is_count:
-            buffers[first] = read[0]
-        elif read:
+    buffers = {name: view for name, view in program.outputs.items() if name in names}
+    read = [view for n, node in enumerate(nodes) if n not in untouched for view in node.operands]
+    crossing = untouched.intersection(view.value for view in (*read, *buffers.values()))
+    statistics = {}
+    for number in sorted(crossing - unchanging(nodes, ())):
+        name, size = f".statistics/{number}", nodes[number].size
+        if nodes[number].type != FLOAT:
             return None
-    if len(averages) + len(counters) < len(kinds) or graph.loss.value in buffers:
-        return None
-    return Tallies(averages, counters)
-
-
-def _momentum(node: Node, buffers: dict[int, str], reads: int) -> float | None:
-    """Return the momentum of a training BatchNorm whose `reads` buffers are all its statistics."""
-    arguments, momentum = node.arguments, node.arguments.get("momentum")
-    statistics = [number for number in _values(node, *_RUNNING) if number in buffers]
-    is_training = node.operator == "batch_norm.default" and arguments.get("training") is True
-    if is_training and len(statistics) == reads and isinstance(momentum, int | float):
-        return momentum if 0 <= momentum <= 1 else None
-    return None
-
-
-def _may_write_weights(graph: Graph, layout: WeightLayout) -> bool:
-    """Whether even a frozen weight may change. A miss would set a rig against its verifiers."""
-    buffers = {spec.name for spec in layout.buffers}
-    tensors = enumerate(graph.tensors, len(graph.batch))
-    shared = {number for number, spec in tensors if spec.name not in buffers}
-    for first, node in numbered(graph):
-        # An instance norm writes its statistics back even when it is not training.
-        updates = node.name != "batch_norm" or node.arguments.get("training") is not False
-        written = _values(node, *["self"] * node.is_in_place, *_RUNNING * updates)
-        if shared.intersection(written):
-            return True
-        if not (node.is_in_place or node.operator in _FRESH or shared.isdisjoint(node.reads())):
-            shared.update(range(first, first + len(node.shapes)))
-    return False
-
-
-def _values(node: Node, *keys: str) -> list[int]:
-    arguments = (node.arguments.get(key) for key in keys)
-    return [argument.value for argument in arguments if isinstance(argument, Value)]
+        gradients[name], statistics[name] = dense(number, (size,)), size
+        nodes[number] = Node("input", FLOAT, size, numbers=(size,), name=name)
+    return Separated(pruned(program.nodes, gradients), pruned(nodes, buffers), statistics)

@@ -1,4 +1,4 @@
-"""Describe a training job as every party knows it, and derive its tasks, with no torch."""
+"""Describe a training job as every party knows it, and derive its tasks."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from market.base.blobs import MAX_BLOB_BYTES
 from market.base.record import Digest, Record
-from market.compute.program.graph import MAX_COLUMNS, Part
 from market.compute.program.tensors import TensorSpec, packed_bytes, vector, versions_up_to
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
@@ -21,9 +20,10 @@ from market.settings.limits import MAX_STEPS
 
 MAX_PARAMETERS = 1 << 30
 MAX_TENSORS = 10_000
+MAX_COLUMNS = 64
 PROBE_STEPS = range(2)
 TRAINING_VERSION = 2
-"""Version 1 has no `means`, and its updates' stamps do not cover the gradients."""
+"""Version 1 has a graph of ATen's operators in place of each program, and no `means`."""
 MODEL_PREFIX = "model."
 """A tensor's name is this prefix and then its key in the module's own `state_dict()`."""
 
@@ -58,6 +58,10 @@ class WeightLayout(Record):
     @property
     def parameters(self) -> int:
         return sum(spec.size for spec in self.weights)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(spec.shape for spec in self.weights)
 
     @property
     def names(self) -> set[str]:
@@ -107,22 +111,16 @@ class Parted(Record):
 class Means(Record):
     """This counts the divisors of the loss's means, which vary between batches. See `means.py`."""
 
-    counter: Part
-    """This graph computes one batch's counts. It reads no tensor that training changes."""
+    counter: Digest
+    """This program computes one batch's counts. It reads no tensor that training changes."""
     typical: tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...]
     """An average batch has these counts. They stand in for the batches of the other shards."""
-
-    @model_validator(mode="after")
-    def _one_number_each(self) -> Self:
-        shapes = self.counter.shapes()
-        if [shapes[count.value] for count in self.counter.results] != [()] * len(self.typical):
-            raise ValueError("each count must be one number, and have a typical value")
-        return self
 
 
 class Training(Record):
     version: Annotated[int, versions_up_to(TRAINING_VERSION)] = TRAINING_VERSION
     graph: Digest
+    """This program computes one batch's loss, gradients and new buffers. See `programs.py`."""
     frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
     layout: WeightLayout
     columns: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
@@ -158,8 +156,11 @@ class Training(Record):
             raise ValueError("the parts do not make up a step")
         if self.means and self.parted:
             raise ValueError("a job that counts its labels cannot cut its batches")
-        if self.means and self.means.counter.batch != with_rows(self.columns, self.batch_size):
-            raise ValueError("the counter was made for batches of another shape")
+        changing = {*names, *self.layout.names}
+        for frozen in (self.frozen, self.parted.frozen if self.parted else ()):
+            fixed = [name for each in frozen for name in each.names]
+            if len(changing.union(fixed)) < len(names) + len(self.layout.names) + len(fixed):
+                raise ValueError("two of the columns and tensors have one name")
         return self
 
     def in_parts(self) -> Self:
@@ -168,6 +169,10 @@ class Training(Record):
         parts, graph, frozen = self.parted.parts, self.parted.graph, self.parted.frozen
         sizes = {"batch_size": self.batch_size // parts, "accumulate": parts}
         return self.model_copy(update={"graph": graph, "frozen": frozen, "parted": None, **sizes})
+
+    @property
+    def frozen_names(self) -> set[str]:
+        return {name for each in self.frozen for name in each.names}
 
     @property
     def step_rows(self) -> int:
@@ -188,7 +193,8 @@ class Training(Record):
     @property
     def inputs(self) -> tuple[Digest, ...]:
         """Every task needs these blobs."""
-        own = (self.graph, *(each.digest for each in self.frozen))
+        counter = (self.means.counter,) if self.means else ()
+        own = (self.graph, *counter, *(each.digest for each in self.frozen))
         return tuple(dict.fromkeys(own + self.in_parts().inputs)) if self.parted else own
 
     @property

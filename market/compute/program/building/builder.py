@@ -1,6 +1,6 @@
 """Collect the nodes of a program, each once, and leave out those that no output needs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from market.compute.program.primitives import Node, Program, View
 
@@ -22,24 +22,20 @@ class Builder:
             self.nodes.append(node)
         return number
 
-    def finish(self, outputs: Mapping[str, View]) -> Program:
-        kept = sorted(needed_by(self.nodes, (view.value for view in outputs.values())))
-        numbers = {old: new for new, old in enumerate(kept)}
 
-        def moved(view: View) -> View:
-            return View(numbers[view.value], *view[1:])
-
-        nodes = (self.nodes[number] for number in kept)
-        return Program(
-            tuple(node._replace(operands=tuple(map(moved, node.operands))) for node in nodes),
-            {name: moved(view) for name, view in outputs.items()},
-        )
-
-
-def needed_by(nodes: list[Node], values: Iterable[int]) -> set[int]:
-    """Return `values` and all that they are computed from."""
-    needed = set(values)
+def pruned(nodes: Sequence[Node], outputs: Mapping[str, View]) -> Program:
+    """Return the program of these outputs, without the nodes that they do not need."""
+    needed = {view.value for view in outputs.values()}
     for number in range(max(needed, default=-1), -1, -1):
         if number in needed:
             needed.update(view.value for view in nodes[number].operands)
-    return needed
+    numbers = {old: new for new, old in enumerate(sorted(needed))}
+
+    def moved(view: View) -> View:
+        return View(numbers[view.value], *view[1:])
+
+    kept = (nodes[number] for number in numbers)
+    return Program(
+        tuple(Node(*node[:3], tuple(map(moved, node.operands)), *node[4:]) for node in kept),
+        {name: moved(view) for name, view in outputs.items()},
+    )

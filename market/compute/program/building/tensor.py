@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from market.compute.program import views
-from market.compute.program.building.builder import Builder
+from market.compute.program.building.builder import Builder, pruned
 from market.compute.program.primitives import (
     BOOL,
     ELEMENTWISE,
@@ -450,7 +450,7 @@ def assemble(
 def finish(outputs: Mapping[str, Tensor]) -> Program:
     """Return the program that computes these tensors. It takes only the inputs that they need."""
     builder = next(iter(outputs.values())).builder
-    return builder.finish({name: tensor.view for name, tensor in outputs.items()})
+    return pruned(builder.nodes, {name: tensor.view for name, tensor in outputs.items()})
 
 
 def _result(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from market.compute.program.primitives import Node, Program, ProgramError
 
 Buffer = Any
-"""A buffer is an array in a machine's own memory. It has a shape, and can be sliced and reshaped."""
+"""A buffer is an array in a machine's own memory, which can be sliced, reshaped and added to."""
 
 
 class DeviceError(Exception):

@@ -65,7 +65,7 @@ class Kernels:
         self._arena = weakref.ref(Arena())
 
     def start_threads(self, count: int) -> int:
-        """Grow the pool of threads to `count` if the system allows, and return how many may work."""
+        """Grow the pool to `count` threads if the system allows, and return how many may work."""
         with self._lock:
             return min(int(self._library.start_threads(count)), count)
 
