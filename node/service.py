@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from market.base.errors import InputError
 from market.base.files import make_private
+from market.protocol.arithmetic import EXACT
 from market.protocol.lease import Lease
 from market.settings.network import Network
 from node.blobs.cache import BlobCache
@@ -23,7 +24,7 @@ from node.miner.miner import Miner
 from node.net.overlay import open_overlay
 from node.net.peers import Peers
 from node.operator.config import NodeFiles
-from node.operator.slots import plan_slots
+from node.operator.slots import open_slots
 from node.operator.status import (
     NodeStatus,
     RecentWarnings,
@@ -38,7 +39,6 @@ from node.system.disk import lack_of_room, wait_for_room
 from node.system.processes import ProcessId
 from node.system.waiting import blocking, run_trio
 from node.verifier.verifier import Verifier
-from node.worker.pool import open_workers
 from node.worker.rig.client import Rig
 from node.worker.sandbox import sandbox_trouble
 
@@ -110,21 +110,13 @@ class _Service:
 
     async def serve(self, connection: Connection, make_role: RoleFactory) -> None:
         files, config = self._files, self._files.config
-        devices, memory = plan_slots(config)
+        opening = open_slots(config, files.data / "workers", sandbox=config.sandbox)
         cache = await blocking(BlobCache, files.data / "cache", config.limits.cache)
         await blocking(shutil.rmtree, files.data / "workers", ignore_errors=True)
         await blocking(cache.make_room)
         await wait_for_room(files.data)
         async with (
-            open_workers(
-                files.data / "workers",
-                sandbox=config.sandbox,
-                devices=devices,
-                memory=memory,
-                classes=config.classes,
-                containers=config.containers,
-                rig=config.rig,
-            ) as workers,
+            opening as workers,
             open_context(
                 connection, workers, config.listen, cache=cache, presence=files.presence
             ) as node,
@@ -142,13 +134,15 @@ class _Service:
                 read = partial(node_readings, node, config.role, wallet, trouble)
                 log.info(_METRICS_AT, await node.nursery.start(serve_metrics, config.metrics, read))
             node.nursery.start_soon(role.run)
-            arithmetic = (await workers.first.ready()).arithmetic
-            await workers.classes()
-            log.info("The %s %s is running: %s.", config.role, node.address, arithmetic)
+            await workers.working()
+            if workers.trouble and not workers.rig:
+                log.warning("%s", workers.trouble)
+            ready = await workers.first.ready()
+            log.info("The %s %s is running, with %s.", config.role, node.address, ready.kernels)
             while True:
                 if lack_of_room(files.data):
                     await blocking(cache.make_room)
-                await self._publish(self._status(node, role, arithmetic))
+                await self._publish(self._status(node, role))
                 with trio.move_on_after(node.network.timing.poll):
                     await node.watch.signal.changed()
 
@@ -186,20 +180,19 @@ class _Service:
         os._exit(0)
 
     def _trouble(self, node: NodeContext) -> str | None:
-        unformed = next((rig.trouble for rig in node.workers.rigs if rig.trouble), None)
         miners = self._miner.troubles if self._miner else ()
-        troubles = (lack_of_room(self._files.data), node.trouble, unformed, *miners)
+        troubles = (lack_of_room(self._files.data), node.trouble, node.workers.trouble, *miners)
         return " ".join(filter(None, troubles)) or None
 
-    def _status(self, node: NodeContext, role: NodeRole, arithmetic: str) -> NodeStatus:
-        miner, rigs = self._miner, node.workers.rigs
+    def _status(self, node: NodeContext, role: NodeRole) -> NodeStatus:
+        miner, rig = self._miner, node.workers.rig
         work = {
             "hears_offers": node.gossip.has_listeners,
-            "arithmetic": arithmetic,
+            "arithmetic": EXACT,
             "leases": sum(role.serves(lease) for lease in node.watch.open_leases.values()),
             "activity": miner.activity if miner else None,
             "rate": miner.bidder.rate() if miner else None,
-            "rig": _rig_status(rigs) if rigs else None,
+            "rig": _rig_status(rig) if rig else None,
         }
         return self._peer_status(node.peers, self._trouble(node)).model_copy(update=work)
 
@@ -217,12 +210,9 @@ class _Service:
             self._published = status
 
 
-def _rig_status(rigs: list[Rig]) -> RigStatus:
-    return RigStatus(
-        ranks=1 if rigs[0].trouble else len(rigs[0].settings.places),
-        tasks=sum(rig.tasks for rig in rigs),
-        shared_tasks=sum(rig.shared_tasks for rig in rigs),
-    )
+def _rig_status(rig: Rig) -> RigStatus:
+    ranks = 1 if rig.trouble else len(rig.settings.places)
+    return RigStatus(ranks=ranks, tasks=rig.tasks, shared_tasks=rig.shared_tasks)
 
 
 async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> None:

@@ -70,6 +70,7 @@ class Options(MarketOptions, total=False):
     flip: bool
 
     inexact: bool
+    arithmetic: Literal["exact"]
     device: Literal["cpu", "cuda"]
     memory: str | int
 
@@ -84,6 +85,7 @@ MAP_KEYS = {name: f"task.{name}" for name in jobfile.ProgramSection.model_fields
 KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields} | {
     **_MARKET_KEYS,
     "inexact": "audit.inexact",
+    "arithmetic": "audit.arithmetic",
     "device": "miners.device",
     "memory": "miners.memory",
 }

@@ -1,6 +1,6 @@
 """A running testnet, with a poster in the test's own process so that it can act mid-job."""
 
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -22,7 +22,6 @@ from node.system.waiting import Signal
 from node.testnet.demo import JOB_FILE
 from node.testnet.genesis import TIMING
 from node.testnet.testnet import Testnet
-from node.worker.client import open_worker
 from tests.commands import ROOT, Terminal, processes_under
 from tests.waiting import wait_for
 
@@ -52,30 +51,9 @@ def start_member(testnet, name):
     testnet.start_member(name, scripted if name.startswith(("verifier-1", "cheater")) else None)
 
 
-class KeptWorkers:
-    """Lends one job's workers to the next, since loading torch costs more than most of the jobs."""
-
-    def __init__(self, folder):
-        self._folder, self._workers = folder, {}
-
-    @asynccontextmanager
-    async def open(self, _folder, *arguments, profile, sandbox, eager):
-        if profile not in self._workers:
-            options = {"profile": profile, "sandbox": sandbox, "eager": False}
-            async with open_worker(self._folder / profile, *arguments, **options) as worker:
-                self._workers[profile] = worker
-            if eager:
-                await worker.spawn()
-        yield self._workers[profile]
-
-    async def stop(self):
-        for worker in self._workers.values():
-            await worker.stop()
-
-
 class Market:
-    def __init__(self, testnet, workers):
-        self.testnet, self.home, self.workers = testnet, testnet.home, workers
+    def __init__(self, testnet):
+        self.testnet, self.home = testnet, testnet.home
         self.terminal = Terminal(self.home.root)
         key = load_key(self.home.wallet)
         self.poster = Connection.open(self.home, testnet.network, key, self.home.poster_data)
@@ -148,10 +126,7 @@ class Market:
         awaited = {name if name.startswith("0x") else self.member(name).address for name in bidders}
         awaited |= scripted
         take_bid, arrived = Auctioneer._take_bid, Signal()
-        with (
-            patch.object(Auctioneer, "_take_bid", take_together),
-            patch("node.worker.pool.open_worker", self.workers.open),
-        ):
+        with patch.object(Auctioneer, "_take_bid", take_together):
             summary = run_job(folder, self.poster, LOOPBACK, show, pause)
         assert not acts, "the job ended before the test could act"
         self.assert_settled(summary)
@@ -174,15 +149,14 @@ class Market:
 
 @contextmanager
 def open_market(root, size, timing=QUICK, blocks=None):
-    testnet, workers = Testnet(Home(Path(root))), KeptWorkers(Path(root) / "workers")
+    testnet = Testnet(Home(Path(root)))
     try:
         testnet.start_chain(size, timing, blocks)
         for member in testnet.files.read().members:
             start_member(testnet, member.name)
         testnet.wait_until_ready()
-        yield Market(testnet, workers)
+        yield Market(testnet)
     finally:
-        trio.run(workers.stop)
         testnet.down()
     # A node's janitor removes its containers after the node has gone.
     wait_for(lambda: not processes_under(root))

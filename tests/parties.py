@@ -3,6 +3,7 @@
 from eth_account import Account
 
 from market.base.blobs import digest_of
+from market.protocol.arithmetic import EXACT, class_digest
 from market.protocol.lease import Delivery, Lease, Order
 from market.protocol.messages import Assignment, Bid, Listing, Result, Terms
 from market.protocol.signing import Domain, sign
@@ -72,7 +73,7 @@ def make_bid(terms=None, domain=DOMAIN, **changes):
         "units": 1000,
         "bond": 4000,
         "speed": 10**9,
-        "arithmetic": named("arithmetic"),
+        "arithmetic": class_digest(EXACT),
         "expiry": 2**40,
         "salt": named("bid"),
     }
@@ -87,7 +88,7 @@ def make_listing(**changes):
         "speed": 10**9,
         "rate": 10**18,
         "kinds": ("training",),
-        "classes": ("native", "portable"),
+        "classes": (EXACT,),
         "expiry": 2**40,
     }
     return Listing(**values | changes)

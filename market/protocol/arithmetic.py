@@ -1,8 +1,9 @@
 """An arithmetic class is what fixes the bits of a result.
 
-A bid names its class, so no member of a committee can replay the lease in another. A job may also
-accept inexact miners, whose outputs are compared by distance. That can withhold pay, but is too
-blunt to slash by.
+A bid names its class, so no member of a committee can replay the lease in another. Training and
+stages have one class on every machine. A job may also accept inexact miners, whose release has
+another. Their outputs are compared by distance, which can withhold pay, but is too blunt to slash
+by.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,19 +11,26 @@ from collections.abc import Collection, Sequence
 from market.base.blobs import digest_of
 from market.base.record import Digest
 from market.protocol.kinds import KINDS
+from market.protocol.rigs import in_parts
 from market.protocol.spec import Spec
 
+EXACT = "exact 1"
+"""Raise the number with any change to the bits that a task gives."""
 INEXACT = "0x" + "ff" * 32
 """An inexact miner's bid names this in place of a class."""
 
-LEAST_TOLERANCE = 0.25
-_MOST_TOLERANCE = 0.5
-_MARGIN = 2
+TOLERANCE = 0.25
+"""An inexact output may be this far from its replay, as a share of the replay's size."""
 
 
 def class_digest(name: str) -> Digest:
     """Return the digest by which a bid names a class."""
     return digest_of(name.encode())
+
+
+def is_exact(arithmetic: Digest) -> bool:
+    """Return whether a bid names the exact class, with whole batches or in parts."""
+    return arithmetic in (class_digest(EXACT), class_digest(in_parts(EXACT)))
 
 
 def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -> list[str]:
@@ -38,14 +46,9 @@ def usable_classes(spec: Spec, kinds: Collection[str], classes: Sequence[str]) -
 def choose_class(
     own: Sequence[str], members: Sequence[Collection[str]], threshold: int
 ) -> str | None:
-    """Return the fastest of `own` that every live member has, or else that a threshold has."""
+    """Return the first of `own` that every live member has, or else that a threshold has."""
     for needed in (max(threshold, len(members)), threshold):
         for name in own:
             if sum(name in classes for classes in members) >= needed:
                 return name
     return None
-
-
-def tolerance(spread: float) -> float:
-    """Return the tolerance for a task whose replays in two classes are `spread` apart."""
-    return min(_MOST_TOLERANCE, max(LEAST_TOLERANCE, _MARGIN * spread))

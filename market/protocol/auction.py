@@ -14,7 +14,6 @@ _SPEED_WEIGHT = 0.10
 _RECORD_WEIGHT = 0.10
 _SLASH_WEIGHT = 2.0
 _SEASONED_LEASES = 20
-_PORTABLE_SLOWDOWN = 2
 _ZERO_ADDRESS = "0x" + "00" * 20
 
 
@@ -36,11 +35,6 @@ class Prospect:
 
 
 B = TypeVar("B", Bid, Prospect)
-
-
-def class_speed(speed: int, is_fastest: bool) -> int:
-    """Return the speed that a miner bids, having measured `speed` in its fastest class."""
-    return speed if is_fastest else speed // _PORTABLE_SLOWDOWN
 
 
 def validate_bid(bid: Bid, offer: Offer, terms: Terms) -> None:

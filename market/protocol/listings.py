@@ -12,7 +12,7 @@ from pydantic import Field
 from market.base.errors import PeerError
 from market.base.record import Record
 from market.protocol.arithmetic import choose_class, usable_classes
-from market.protocol.auction import Prospect, Reputation, class_speed, pick_winners
+from market.protocol.auction import Prospect, Reputation, pick_winners
 from market.protocol.kinds import CONTAINER, REGISTRY
 from market.protocol.messages import ClassNames, Kinds, Listing
 from market.protocol.pricing import unit_price
@@ -128,10 +128,8 @@ class Supply:
             can_run = chosen is not None or spec.accepts_inexact
             is_wanted = spec.admits(listing.miner) and listing.miner not in unfit
             if can_run and is_wanted and resource.stake >= bond:
-                is_fastest = chosen is None or chosen == own[0]
                 price = unit_price(listing.rate, spec)
                 speed = listed_speed(listing.speed, listing.ranks, spec.split)
-                speed = class_speed(speed, is_fastest)
                 reputation = Reputation(resource.finished, resource.slashed)
                 found.append(Prospect(listing.miner, price, speed, reputation))
         return found

@@ -48,7 +48,7 @@ class Listing(Message):
 
     miner: Address
     device: Annotated[Device, Solidity("string")]
-    """`speed` and `classes` describe this device."""
+    """`memory` and `speed` describe this device."""
     other_devices: Annotated[tuple[Device, ...], Field(max_length=64), Solidity("string[]")] = ()
     memory: Uint64
     speed: Uint64

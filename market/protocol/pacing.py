@@ -14,14 +14,14 @@ _SLOW = 1.5
 """Below this ratio of paces every shard does the same, and a job's result follows from its seed."""
 _LEAST_SAVING_SECONDS = 0.1
 _EFFICIENCY = 0.25
-"""A speed comes from one matrix product, and training reaches only this share of it."""
+"""A speed comes from one wide layer, and training may reach only this share of it."""
 _TASK_OVERHEAD_SECONDS = 0.5
 
 
-def lease_seconds(spec: Spec, units: int, speed: int, sharers: int) -> float:
-    """Estimate how long a lease takes on a worker that takes turns between `sharers` leases."""
+def lease_seconds(spec: Spec, units: int, speed: int) -> float:
+    """Estimate how long a lease takes, at the speed that its miner can give it."""
     computing = units * spec.effort / (_EFFICIENCY * max(1, speed))
-    return sharers * computing + ceil(units / spec.task_units) * _TASK_OVERHEAD_SECONDS
+    return computing + ceil(units / spec.task_units) * _TASK_OVERHEAD_SECONDS
 
 
 def most_units(units: int) -> int:

@@ -326,6 +326,14 @@ class AuditSection(Section):
     coverage: Annotated[float, Field(ge=0.001, le=1)] = 0.05
     inexact: bool = False
     """Also hire miners whose results can be checked only by distance."""
+    arithmetic: Literal["exact"] | None = None
+    """Hire only miners of the exact class, as a job also does unless it sets `inexact`."""
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.arithmetic and self.inexact:
+            raise ValueError('arithmetic = "exact" rules out inexact miners. Remove one of the two')
+        return self
 
 
 class PaySection(Section):
@@ -387,6 +395,8 @@ class BatchSettings(MarketSettings):
     def _is_exact(self) -> Self:
         if self.audit.inexact:
             raise ValueError("audit.inexact is for training. Remove it")
+        if self.audit.arithmetic and self.task.image:
+            raise ValueError("nothing makes a container exact. Remove audit.arithmetic")
         return self
 
 

@@ -26,7 +26,6 @@ from node.system.disk import lack_of_room
 from node.system.waiting import blocking, each
 from node.worker.client import WorkerError
 from node.worker.pool import Slot
-from node.worker.profiles import portable_arithmetic
 
 log = logging.getLogger(__name__)
 
@@ -111,8 +110,7 @@ class Bidder:
         log.info("Bid %s a unit on job %.10s.", node.network.show(bid.price), offer.job)
         try:
             # A worker that was resting loads while the auction runs.
-            worker = await node.workers.of_class(bid.arithmetic, [slot])
-            await worker.wake(announcement.posting.terms.poster)
+            await slot.of_class(bid.arithmetic).wake(announcement.posting.terms.poster)
         except WorkerError as error:
             log.warning("Cannot start a worker: %s", error)
 
@@ -125,8 +123,6 @@ class Bidder:
         node.network.validate_offer(offer, posting)
         if missing := spec.lacking(node.workers.kinds):
             raise PeerError(f"it needs {' and '.join(missing)}, which this node does not offer")
-        if not node.workers.fitting(spec):
-            raise PeerError(f"it needs {spec.hardware}")
         if offer.job in self.too_large:
             raise PeerError("its tasks need more than this node's limits.memory, or its verifiers'")
         if unit_price(self.min_rate, spec) > terms.max_price:
@@ -144,13 +140,14 @@ class Bidder:
             raise NotNowError("it pays less than this node asks while it is busy")
         if offer.units * price > terms.budget:
             raise PeerError("its budget cannot pay for the work")
+        if (slot := await node.workers.choose(spec)) is None:
+            raise PeerError(f"it needs {spec.hardware}")
         arithmetic = await self._choose_arithmetic(announcement)
-        slot = await node.workers.choose(arithmetic, node.workers.fitting(spec))
         parted = await slot.class_in_parts(spec, arithmetic)
         if parted and (offer.job, parted) not in self.unreproduced:
             arithmetic = parted
-        speed = await slot.speed_on(spec, arithmetic)
-        self.policy.validate_length(lease_seconds(spec, offer.units, speed, slot.leases + 1))
+        speed = await node.workers.speed_on(slot, spec, arithmetic)
+        self.policy.validate_length(lease_seconds(spec, offer.units, speed))
         bid = Bid(
             job=offer.job,
             miner=node.address,
@@ -181,17 +178,17 @@ class Bidder:
             needs = " and ".join((spec.kind, *spec.needs))
             raise PeerError(f"too few of its verifiers offer {needs}, so they could not replay it")
         theirs = [usable_classes(spec, member.kinds, member.names) for member in members]
-        offered = await node.workers.offered_classes(node.workers.fitting(spec))
         own = [
             name
-            for name in usable_classes(spec, node.workers.kinds, offered)
+            for name in usable_classes(spec, node.workers.kinds, node.workers.classes)
             if (job, class_digest(name)) not in self.unreproduced
-            and (spec.device in (None, "cpu") or name != portable_arithmetic())
         ]
         if (chosen := choose_class(own, theirs, terms.threshold)) is not None:
             return class_digest(chosen)
         if spec.accepts_inexact and self.policy.takes_inexact:
             return INEXACT
+        if not own:
+            raise PeerError("its probe gave another result here than on its verifiers")
         others = printable("; ".join(sorted({name for names in theirs for name in names})))
         consent = ". With inexact = true in node.toml it would bid" if spec.accepts_inexact else ""
         raise PeerError(

@@ -146,7 +146,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
             self._avoid_class()
 
     async def worker(self) -> Worker:
-        return await self.node.workers.of_class(self.lease.bid.arithmetic, [self.slot])
+        return self.slot.of_class(self.lease.bid.arithmetic)
 
     async def compute(self, order: Order) -> tuple[Digest, Digest]:
         """Return a task's output and carried state, which are both in the store."""
@@ -170,7 +170,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
                 raise PeerError(reason) from None
             log.warning(
                 "A task of job %.10s needs more than a worker's %d MiB. To take such jobs, raise "
-                "limits.memory or lower limits.threads.",
+                "limits.memory and set limits.workers.",
                 self.lease.bid.job,
                 self.slot.memory >> 20,
             )

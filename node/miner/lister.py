@@ -4,7 +4,6 @@ import logging
 import time
 from dataclasses import dataclass
 
-import psutil
 import trio
 
 from market.base.errors import TensorbidError
@@ -74,16 +73,17 @@ class Lister:
 
     async def _listing(self, seconds: float) -> Listing:
         workers = self.node.workers
-        pace, device = await workers.pace(), workers.slots[0].device
+        devices = {slot.device for slot in await workers.working()}
+        pace, device = await workers.pace(), workers.first.device
         return Listing(
             miner=self.node.address,
             device=device,
-            other_devices=tuple(sorted({slot.device for slot in workers.slots} - {device})),
-            memory=workers.first.memory or psutil.virtual_memory().total,
+            other_devices=tuple(sorted(devices - {device})),
+            memory=workers.first.memory,
             speed=pace.ranks * pace.speed,
             ranks=pace.ranks,
             rate=self.rate,
             kinds=workers.kinds,
-            classes=await workers.offered_classes(),
+            classes=workers.classes,
             expiry=int(time.time() + seconds),
         )

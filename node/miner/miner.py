@@ -175,8 +175,8 @@ class Miner:
         deliveries = await blocking(node.books.deliveries, lease.id)
         vouchers = await blocking(node.books.vouchers, lease.id, final=False)
         worklog = Worklog(lease, posting.spec, node.domain, deliveries)
-        slot = await node.workers.choose(bid.arithmetic, node.workers.fitting(posting.spec))
-        worker = await slot.find(bid.arithmetic) or slot.first
+        slot = await node.workers.assign(posting.spec)
+        worker = slot.find(bid.arithmetic) or slot.worker
 
         async def end_when_stopped() -> None:
             await driver.until(lambda state: state.phase is MinerPhase.STOPPED)

@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 from ledger.keys import new_key, save_key
 from market.base.errors import InputError
 from market.base.files import write_file
-from market.protocol.messages import DEVICE_NAME
 from market.settings import reading
 from market.settings.hours import Hours, WeekSpan
 from market.settings.network import Network, TypedAddress
@@ -21,7 +20,7 @@ from node.net.presence import LEAST_BANDWIDTH, Presence
 from node.operator.web_address import HttpAddressText
 from node.system.home import Home
 from node.worker.containers.settings import Containers
-from node.worker.profiles import Profile
+from node.worker.devices import device_name, is_cpu
 from node.worker.rig.settings import RigSettings
 
 LEAST_WORKER_MEMORY = 512 << 20
@@ -35,6 +34,7 @@ _MINERS_KEYS = {
     "claim",
     "rig",
 }
+_RETIRED_CLASSES = ("native", "portable")
 _MINERS_LIMITS = {"jobs", "lease", "drain"}
 
 
@@ -57,7 +57,10 @@ _PerSecond = BeforeValidator(lambda v: v.strip().removesuffix("/s") if isinstanc
 Bandwidth = Annotated[reading.Size, Field(ge=LEAST_BANDWIDTH), _PerSecond]
 TcpAddress = Annotated[str, Field(pattern=TCP_ADDRESS)]
 SpanText = Annotated[str, AfterValidator(_span_text)]
-DeviceName = Annotated[str, Field(pattern=DEVICE_NAME)]
+DeviceName = Annotated[str, AfterValidator(device_name)]
+ClassName = Annotated[
+    Literal["exact"], BeforeValidator(lambda name: "exact" if name in _RETIRED_CLASSES else name)
+]
 _OneOrMore = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
 Addresses = Annotated[tuple[TypedAddress, ...], _OneOrMore]
 Spans = Annotated[tuple[SpanText, ...], Field(max_length=64), _OneOrMore]
@@ -66,7 +69,9 @@ Devices = Annotated[tuple[DeviceName, ...], Field(min_length=1, max_length=64), 
 
 class Limits(reading.Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """This many workers may compute on the CPU at once. Each has one thread."""
+    """The node may use this many cores. The calls that are under way share them."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """This many calls may compute on the CPU at once, each in a worker of its own."""
     memory: Annotated[reading.Size, Field(ge=LEAST_WORKER_MEMORY)] | None = None
     """The workers divide this memory among them in equal shares."""
     cache: Annotated[reading.Size, Field(ge=0)] = ByteSize(10 << 30)
@@ -99,8 +104,8 @@ class NodeConfig(reading.SettingsFile):
     """By default, a miner trusts the network's verifiers."""
     blocked_posters: Addresses = ()
     devices: Devices = ("cpu",)
-    classes: Annotated[tuple[Profile, ...], Field(min_length=1)] = ("native", "portable")
-    """The node offers these arithmetic classes."""
+    classes: Annotated[tuple[ClassName, ...], Field(min_length=1)] = ("exact",)
+    """Every node has the one class, which the names of earlier releases also stand for."""
     inexact: bool = False
     """If true, a miner takes work that is checked by distance, and may go unpaid though honest."""
     sandbox: bool = True
@@ -141,6 +146,10 @@ class NodeConfig(reading.SettingsFile):
             raise ValueError("mining is true, but no mining_script is named. Name one")
         if self.rig and ("devices" in self.model_fields_set or self.limits.threads):
             raise ValueError("rig.ranks names what computes. Remove devices and limits.threads")
+        if self.rig and self.limits.workers:
+            raise ValueError("a rig is one worker. Remove limits.workers")
+        if len(set(filter(is_cpu, self.devices))) > 1:
+            raise ValueError("devices names the CPU twice, with different kernels. Keep one")
         given = (
             self.model_fields_set & _MINERS_KEYS | self.limits.model_fields_set & _MINERS_LIMITS
         ) | ({"mining"} if self.mining else set())

@@ -16,20 +16,21 @@ from ledger.keys import new_key, password_path
 from market.base.amounts import format_amount
 from market.base.errors import InputError, TensorbidError
 from market.base.text import printable
-from market.protocol.arithmetic import choose_class
+from market.protocol.arithmetic import EXACT, choose_class
+from market.protocol.spec import show_memory
 from market.settings.network import Network
 from node.net.reachability import probe_reachability
 from node.operator.config import NodeConfig, NodeFiles, load_network
 from node.operator.connecting import open_connection
 from node.operator.funds import gas_trouble, handles_money, stake_trouble
 from node.operator.mining_script import script_command
-from node.operator.slots import plan_slots
+from node.operator.slots import open_slots
 from node.operator.status import read_status
 from node.operator.survey import ask_verifiers
 from node.system.home import Home
 from node.system.waiting import run_trio
 from node.worker.calls import Formed, Ready
-from node.worker.pool import open_workers
+from node.worker.pool import Slot
 from node.worker.sandbox import sandbox_trouble
 
 T = TypeVar("T")
@@ -188,27 +189,18 @@ class Doctor:
 
     def _check_device(self) -> CheckResult:
         config = self._computing_config()
-        devices, memory = plan_slots(config)
         with TemporaryDirectory() as folder:
-            readies, own = run_trio(partial(_try_devices, Path(folder), config, devices, memory))
-        each = f", each with {memory / 2**30:.1f} GiB" if memory else ""
-        found = "; ".join(
-            f"{devices.count(device)} on {device}, at {ready.speed / 1e9:.0f} GFLOP/s"
-            for device, ready in readies.items()
-        )
-        if isinstance(first := next(iter(readies.values())), Formed):
-            found = _describe_rig(first)
+            found = run_trio(partial(_try_devices, Path(folder), config))
         supply = None
         if config.role == "miner" and self._network:
             supply = run_trio(partial(ask_verifiers, self._network, self._key))
-        if supply and choose_class(own, supply.classes, len(supply.classes)) is None:
+        if supply and choose_class([EXACT], supply.classes, len(supply.classes)) is None:
             theirs = printable("; ".join(sorted({n for names in supply.classes for n in names})))
             return "warning", (
-                f"The verifiers compute with {theirs}, and this node with {'; '.join(own)}, so it "
-                "can take only jobs that accept inexact miners. Install their release, and offer "
-                "both classes."
+                f"The verifiers compute with {theirs}, and this node with {EXACT}, so it can take "
+                "only jobs that accept inexact miners. Install their release."
             )
-        return "ok", f"Workers{each}: {found}."
+        return "ok", found
 
     def _computing_config(self) -> NodeConfig:
         config = self._files.config
@@ -232,23 +224,16 @@ class Doctor:
         return "ok", f"It is within {abs(ahead):.0f} s of the chain's latest block."
 
 
-async def _try_devices(
-    folder: Path, config: NodeConfig, devices: list[str], memory: int | None
-) -> tuple[dict[str, Ready], list[str]]:
+async def _try_devices(folder: Path, config: NodeConfig) -> str:
+    """Describe each device's workers, or raise what is wrong with any of them."""
     sandbox = config.sandbox and sandbox_trouble() is None
-    async with open_workers(
-        folder,
-        sandbox=sandbox,
-        devices=devices,
-        memory=memory,
-        classes=config.classes,
-        containers=config.containers,
-        rig=config.rig,
-    ) as workers:
-        readies = {slot.device: await slot.ready() for slot in workers.slots}
-        if workers.rigs and (trouble := workers.rigs[0].trouble):
-            raise InputError(trouble)
-        return readies, list(await workers.classes())
+    async with open_slots(config, folder, sandbox=sandbox) as workers:
+        slots = await workers.working()
+        if workers.trouble:
+            raise InputError(workers.trouble)
+        devices = [slot.device for slot in slots]
+        found = [_describe(s, await s.ready(), devices.count(s.device)) for s in slots]
+        return " ".join(dict.fromkeys(found))
 
 
 def _needed(value: T | None, check: str) -> T:
@@ -257,9 +242,17 @@ def _needed(value: T | None, check: str) -> T:
     return value
 
 
-def _describe_rig(rig: Formed) -> str:
-    pace = rig.pace
+def _describe(slot: Slot, ready: Ready, workers: int) -> str:
+    memory, kernels = show_memory(slot.memory), printable(ready.kernels)
+    if isinstance(ready, Formed):
+        pace = ready.pace
+        return (
+            f"A rig of {pace.ranks} ranks, at {pace.speed / 1e9:.0f} GFLOP/s each, whose exchanges "
+            f"take {pace.latency * 1e3:.1f} ms and {pace.byte_seconds * 1e9:.1f} ms a megabyte. "
+            f"The first has {kernels} and {memory}."
+        )
+    threads = f" on {ready.threads} thread{'s' * (ready.threads > 1)}" * (slot.device == "cpu")
     return (
-        f"a rig of {pace.ranks} ranks, at {pace.speed / 1e9:.0f} GFLOP/s each, whose exchanges "
-        f"take {pace.latency * 1e3:.1f} ms and {pace.byte_seconds * 1e9:.1f} ms a megabyte"
+        f"{slot.device}: {kernels}{threads}, at {ready.speed / 1e9:.0f} GFLOP/s, for "
+        f"{workers} worker{'s' * (workers > 1)} of {memory}."
     )

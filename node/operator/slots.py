@@ -1,16 +1,34 @@
 """Shares the devices and the memory that an operator offers among a node's workers."""
 
-import os
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import psutil
 
 from market.base.errors import InputError
 from node.operator.config import LEAST_WORKER_MEMORY, NodeConfig
+from node.system.cores import count_cores
+from node.worker.devices import is_cpu
+from node.worker.gpus import count_gpus
+from node.worker.pool import Workers, open_workers
 
 _AMPLE_MEMORY = 4 << 30
-"""By default a miner has no more workers than can each have this much."""
-_DEVICE_FILES = Path("/dev")
+"""By default a node has no more workers than can each have this much."""
+
+
+def open_slots(
+    config: NodeConfig, folder: Path, *, sandbox: bool
+) -> AbstractAsyncContextManager[Workers]:
+    devices, memory = plan_slots(config)
+    return open_workers(
+        folder,
+        sandbox=sandbox,
+        devices=devices,
+        memory=memory,
+        threads=config.limits.threads,
+        containers=config.containers,
+        rig=config.rig,
+    )
 
 
 def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
@@ -20,10 +38,10 @@ def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
     devices = list(config.rig.ranks) if config.rig else _devices(config, memory)
     share = memory // len(devices)
     if len(devices) > 1 and share < LEAST_WORKER_MEMORY:
+        fewer = "rig.ranks" if config.rig else "limits.workers" if limits.workers else "devices"
         raise InputError(
             f"{len(devices)} workers would have {share >> 20} MiB each, and one needs "
-            f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or lower "
-            f"{'rig.ranks' if config.rig else 'limits.threads'}."
+            f"{LEAST_WORKER_MEMORY >> 20}. Raise limits.memory, or have fewer in {fewer}."
         )
     slots = devices[:1] if config.rig else devices
     return slots, share if config.sandbox or limits.memory else None
@@ -32,23 +50,16 @@ def plan_slots(config: NodeConfig) -> tuple[list[str], int | None]:
 def _devices(config: NodeConfig, memory: int) -> list[str]:
     devices = list(dict.fromkeys(each for name in config.devices for each in _expand_device(name)))
     # The first slot is the one that the miner lists.
-    devices.sort(key=lambda device: device == "cpu")
-    if "cpu" in devices:
-        by_memory = memory // _AMPLE_MEMORY - (len(devices) - 1) if config.role == "miner" else 1
-        devices += ["cpu"] * ((config.limits.threads or max(1, min(_cores(), by_memory))) - 1)
+    devices.sort(key=is_cpu)
+    if is_cpu(cpu := devices[-1]):
+        limits, by_memory = config.limits, memory // _AMPLE_MEMORY - (len(devices) - 1)
+        by_cores = limits.threads or (count_cores() if config.role == "miner" else 1)
+        devices += [cpu] * ((limits.workers or max(1, min(by_cores, by_memory))) - 1)
     return devices
 
 
 def _expand_device(device: str) -> list[str]:
-    """Return the devices that a name means. A bare `cuda` is every GPU, and a CPU has no number."""
+    """Return the devices that a name means. A bare `cuda` is every GPU."""
     if device != "cuda":
-        return ["cpu" if device.startswith("cpu:") else device]
-    count = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = min(count, len(visible.split(",")))
-    return [f"cuda:{number}" for number in range(max(1, count))]
-
-
-def _cores() -> int:
-    allowed = len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else 0
-    return min(filter(None, (allowed, psutil.cpu_count(logical=False))), default=1)
+        return [device]
+    return [f"cuda:{number}" for number in range(max(1, count_gpus()))]

@@ -132,7 +132,7 @@ class NodeContext:
         if job not in self._jobs:
             holders = partial(self._holders, job, posting.terms)
             blobs = JobBlobs(job, posting, BlobStore(folder), self.peers, self.cache, holders)
-            self._jobs[job] = JobComputer(blobs, worker or self.workers.first)
+            self._jobs[job] = JobComputer(blobs, worker or self.workers.first.worker)
             self._holding[job] = trio.CancelScope()
             self.nursery.start_soon(self._keep_holding, job, self._holding[job])
         computer = self._jobs[job]

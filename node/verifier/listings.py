@@ -71,7 +71,7 @@ class ListingRegistry:
                 Resource(listing=signed, stake=stake, finished=past.finished, slashed=past.slashed)
             )
         return Catalogue(
-            classes=await node.workers.offered_classes(),
+            classes=node.workers.classes,
             kinds=node.workers.kinds,
             memory=node.workers.memory,
             resources=tuple(resources),

@@ -11,7 +11,7 @@ from market.base.errors import PeerError, WorkerError
 from market.base.record import Digest
 from market.compute.batch.groups import validate_outcomes
 from market.compute.batch.work import read_work
-from market.protocol.arithmetic import LEAST_TOLERANCE, tolerance
+from market.protocol.arithmetic import TOLERANCE
 from market.protocol.lease import Delivery, Lease, Order
 from market.protocol.messages import FRESH_STATE, Result
 from market.protocol.screens import MAX_HARM, trial_chance
@@ -41,7 +41,7 @@ class WorkerReplayer:
         self._is_batch = self._blobs.spec.traits.is_batch
 
     async def worker(self) -> Worker:
-        return await self.node.workers.of_class(self.lease.bid.arithmetic)
+        return self.node.workers.first.of_class(self.lease.bid.arithmetic)
 
     async def probe(self) -> Probed:
         return await self.computer.probe(await self.worker(), self._sources, "audits")
@@ -82,22 +82,16 @@ class WorkerReplayer:
             await self._blobs.fetch(blob, self._sources, "audits")
 
     async def replay(self, order: Order, *, afresh: bool = False) -> Result:
-        workers, arithmetic = self.node.workers, self.lease.bid.arithmetic
-        slot = await workers.choose(arithmetic, workers.slots)
+        slot = self.node.workers.least_busy()
         with slot.bound():
-            worker = await workers.of_class(arithmetic, [slot])
+            worker = slot.of_class(self.lease.bid.arithmetic)
             output, state = await self._run(worker.fresh if afresh else worker, order)
         assignment = order.assignment.message.digest(self.node.domain)
         return Result(lease=self.lease.id, assignment=assignment, output=output, state=state)
 
     async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
-        """Compare by distance. Past the least tolerance, calibrate by a replay in another class."""
-        computer, other = self.computer, self.node.workers.other
-        distance = await computer.distance(delivery.result.message.output, replayed.output)
-        if distance <= LEAST_TOLERANCE or other is None or self._is_batch:
-            return distance <= LEAST_TOLERANCE
-        second, _ = await self._run(other, delivery.order)
-        return distance <= tolerance(await computer.distance(second, replayed.output))
+        output = delivery.result.message.output
+        return await self.computer.distance(output, replayed.output) <= TOLERANCE
 
     async def record(self, delivery: Delivery, replayed: Result) -> None:
         await blocking(self.node.books.store_audit, delivery, replayed)

@@ -129,9 +129,12 @@ class Verifier:
 
     async def _classes(self, _caller: Contact, _request: wire.Done) -> wire.Classes:
         workers = self._node.workers
-        names = await workers.offered_classes()
+        await workers.working()
         return wire.Classes(
-            names=names, kinds=workers.kinds, memory=workers.memory, trouble=self._trouble()
+            names=workers.classes,
+            kinds=workers.kinds,
+            memory=workers.memory,
+            trouble=self._trouble(),
         )
 
     def _trouble(self) -> str | None:

@@ -2,6 +2,7 @@
 
 Blobs do not cross the pipe. The node links a call's inputs into the worker's `in` folder, and takes
 what the worker leaves in `out`. A live call and its reply pass through those folders too.
+Before a call and during it, a line with only a number says how many threads it may use.
 """
 
 from typing import Annotated, Literal
@@ -11,7 +12,6 @@ from pydantic import Field
 from market.base.record import Digest, Record
 from market.protocol.rigs import Pace, Split
 from market.protocol.task import Step, Task
-from node.worker.profiles import Profile
 
 MESSAGE_FILE = "message"
 REPLY_FILE = "reply"
@@ -21,9 +21,13 @@ RANKS_USED = "ranks"
 
 class Ready(Record):
     arithmetic: str
-    """This names everything that determines the bits of the worker's results."""
     speed: int
-    """The speed is in operations a second."""
+    """The speed is in operations a second, with all the threads."""
+    kernels: Annotated[str, Field(max_length=200)] = ""
+    """This says what computes, for the operator. It changes no result."""
+    threads: Annotated[int, Field(ge=1)] = 1
+    gpu_memory: int | None = None
+    """This many bytes were free on the worker's GPU when it started."""
 
 
 class Run(Record):
@@ -152,7 +156,8 @@ class Launch(Record):
 
     folder: str
     device: str
-    profile: Profile
+    threads: int
+    """The worker starts this many, and each call uses as many as the node says."""
     sandbox: bool
     memory: int | None
     """This limit in bytes also bounds what a call writes, which was all in memory first."""

@@ -19,13 +19,25 @@ from market.protocol.kinds import TRAINING
 from market.protocol.rigs import task_in_parts
 from node.blobs.store import BlobStore
 from node.worker.calls import Launch, Ready, Run, WorkerCall
+from node.worker.cores import Cores
 from node.worker.process import CallRequest, WorkerProcess
 from node.worker.process import Product as Product
-from node.worker.profiles import Profile, environment, portable_arithmetic
 from node.worker.sandbox import sandbox_trouble
 
 COMMAND = (sys.executable, "-P", "-m", "node.worker")
-_PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_", "OPENBLAS_CORETYPE", "OPENBLAS_L2")
+ENVIRONMENT = {
+    # The kernels have threads of their own. A library's would start before the sandbox.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc keeps a step's memory for the next, and asks for huge pages for larger tensors.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # A CUDA build of torch would hand some operations to a compiler.
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+}
+_PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_")
 
 
 class Worker:
@@ -41,6 +53,8 @@ class Worker:
 
     def __init__(self, launch: Launch) -> None:
         self.memory = launch.memory
+        self.cores = Cores(launch.threads)
+        """The workers of one node may be given the same, and then share them."""
         self._launch = launch
         self._processes: dict[str | None, WorkerProcess] = {}
         """Each poster has its own process, under its address."""
@@ -74,8 +88,7 @@ class Worker:
         if (process := self._processes.get(poster)) and process.ready and process.is_running:
             process.last_used = trio.current_time()
             return process.ready
-        self._remembered = await self._ensure_spare().start()
-        return self._remembered
+        return await self._start(self._ensure_spare())
 
     async def spawn(self) -> None:
         """Let the first process load in the background."""
@@ -105,18 +118,28 @@ class Worker:
 
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         """Return the command line and the environment that start one of its processes."""
-        # Variables such as MKL_CBWR change the bits, and others hold the operator's secrets.
+        # Other variables may hold the operator's secrets.
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
-        return [*COMMAND, launch.encode().decode()], passed | environment(launch.profile)
+        return [*COMMAND, launch.encode().decode()], passed | ENVIRONMENT
 
     async def _perform(self, request: CallRequest) -> Product:
         async with self._lock:
             process = await self._process_for(request.call.poster)
             await self._make_room_for(process)
-            self._remembered = await process.start()
-            product = await process.call(request)
+            await self._start(process)
+            with self.cores.sharing() as share:
+                product = await process.call(request, share)
             await self._bound_sessions(process)
             return product
+
+    async def _start(self, process: WorkerProcess) -> Ready:
+        try:
+            self._remembered = await process.start()
+        except WorkerError:
+            # The device may have gone bad, so the node must not bid on what it once reported.
+            self._remembered = None
+            raise
+        return self._remembered
 
     def _new_process(self, launch: Launch) -> WorkerProcess:
         return self.process_type(launch, self.command)
@@ -204,22 +227,21 @@ class _Fresh(_View):
             await worker._make_room_for(process)
             try:
                 await process.start()
-                return await process.call(request)
+                with worker.cores.sharing() as share:
+                    return await process.call(request, share)
             finally:
                 await process.stop()
 
 
 def plan_launch(
-    folder: Path, device: str, memory: int | None, profile: Profile, sandbox: bool
+    folder: Path, device: str, memory: int | None, threads: int, sandbox: bool
 ) -> Launch:
     """Return a worker's settings. In a sandbox, `memory` defaults to half the machine's."""
     if sandbox and (trouble := sandbox_trouble()):
         raise WorkerError(f"The worker cannot run in a sandbox: {trouble}.")
-    if profile == "portable" and (device != "cpu" or portable_arithmetic() is None):
-        raise WorkerError("The portable class needs the device `cpu`, on x86-64 Linux with AVX2.")
     memory = memory or (psutil.virtual_memory().total // 2 if sandbox else None)
     return Launch(
-        folder=str(folder), device=device, profile=profile, sandbox=sandbox, memory=memory
+        folder=str(folder), device=device, threads=threads, sandbox=sandbox, memory=memory
     )
 
 
@@ -229,7 +251,7 @@ async def open_worker(
     device: str = "cpu",
     memory: int | None = None,
     *,
-    profile: Profile = "native",
+    threads: int = 1,
     sandbox: bool = True,
     eager: bool = True,
 ) -> AsyncIterator[Worker]:
@@ -237,7 +259,7 @@ async def open_worker(
 
     Unless `eager`, the process starts when it is first needed.
     """
-    worker = Worker(plan_launch(folder, device, memory, profile, sandbox))
+    worker = Worker(plan_launch(folder, device, memory, threads, sandbox))
     try:
         if eager:
             await worker.spawn()

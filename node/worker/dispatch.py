@@ -122,12 +122,15 @@ class Dispatcher:
         return Answer(files=tuple(files))
 
 
-def listen_to_node() -> Callable[[], bytes]:
-    """Read stdin on a new thread, and return a function that waits for the next line."""
+def listen_to_node(use_threads: Callable[[int], None] = lambda _: None) -> Callable[[], bytes]:
+    """Read stdin on a new thread, and return a function that waits for the next record."""
 
     def listen() -> None:
         for line in sys.stdin.buffer:
-            lines.put(line)
+            if line[:1].isdigit():
+                use_threads(int(line))
+            else:
+                lines.put(line)
         # The node is gone, perhaps killed, and its worker must not compute on alone.
         os._exit(0)
 

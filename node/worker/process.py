@@ -15,6 +15,7 @@ from market.base.text import printable
 from node.blobs.store import BlobStore
 from node.system.waiting import blocking, shielded
 from node.worker.calls import Answer, Drop, Launch, Live, Open, Ready, WorkerCall
+from node.worker.cores import Share
 from node.worker.folder import WorkerFolder
 from node.worker.memory import lowered_limit, memory_of
 
@@ -109,7 +110,7 @@ class WorkerProcess:
                     await pipe.aclose()
         self._folder.remove()
 
-    async def call(self, request: CallRequest) -> Product:
+    async def call(self, request: CallRequest, share: Share) -> Product:
         """Run a call on the started process. Raise the errors that `Worker.call` describes."""
         call, store, inputs, seconds, message = request
         with _as_worker_error("hand the worker a blob"):
@@ -118,7 +119,7 @@ class WorkerProcess:
         pid, live = self._child.pid, call.action if isinstance(call.action, Live) else None
         before = memory_of(pid).mapped if live else 0
         with self._limited_to(call.memory, live):
-            line = await self._exchange_line(call.encode() + b"\n", seconds)
+            line = await self._exchange_line(call.encode() + b"\n", seconds, share)
         try:
             answer = Answer.decode(line)
         except PeerError as error:
@@ -170,15 +171,13 @@ class WorkerProcess:
             "Check `devices` and `limits.memory` in the node's config."
         )
 
-    async def _exchange_line(self, request: bytes, seconds: float) -> bytes:
-        assert self._child is not None
-        assert self._child.stdin is not None
-        assert self._child.stdout is not None
-        line, pipe = b"", self._child.stdout
+    async def _exchange_line(
+        self, request: bytes, seconds: float, share: Share | None = None
+    ) -> bytes:
+        line = b""
         try:
             with trio.fail_after(seconds), _as_worker_error("watch the worker's folder"):
-                await self._child.stdin.send_all(request)
-                line = await self._receive_line(pipe)
+                line = await self._converse(request, share)
         except trio.TooSlowError:
             raise WorkerError(f"the worker took over {seconds:g} s") from None
         except trio.BrokenResourceError:
@@ -189,9 +188,19 @@ class WorkerProcess:
                 await self.stop()
         return line
 
-    async def _receive_line(self, pipe: trio.abc.ReceiveStream) -> bytes:
-        line, most = b"", self.launch.memory
+    async def _converse(self, request: bytes, share: Share | None) -> bytes:
+        """Send a request, and watch the worker's threads and files until it answers."""
+        assert self._child is not None
+        requests, pipe = self._child.stdin, self._child.stdout
+        assert requests is not None
+        assert pipe is not None
+        line, most, told = b"", self.launch.memory, 0
         while not line.endswith(b"\n"):
+            if share and (threads := share()) != told:
+                request, told = b"%d\n%b" % (threads, request), threads
+            if request:
+                await requests.send_all(request)
+                request = b""
             with trio.move_on_after(_WATCH_SECONDS):
                 part = await pipe.receive_some()
                 if not part or len(line) > _MAX_LINE_BYTES:

@@ -91,8 +91,8 @@ def kind_of(command):
     if sum(len(os.fsencode(part)) + 1 for part in command) >= LONGEST_COMMAND:
         return None
     match command:
-        case [sys.executable, "-P", "-m", "node.worker", *_]:
-            return "worker"
+        case [sys.executable, "-P", "-m", "node.worker", launch]:
+            return "rank" if json.loads(launch).get("seat") else "worker"
         case [sys.executable, "-P", "-m", _, *words]:
             pass
         case [sys.executable, "-P", script, *words] if Path(script).name in _NODE_SCRIPTS:
@@ -136,7 +136,8 @@ def fork_from(folder):
 
 def _reach_server(folder, kind, variables):
     """Libraries read some variables as they load, so each set of those has its own server."""
-    fixed = {k: v for k, v in variables.items() if kind == "worker" or k.startswith(_READ_AT_LOAD)}
+    is_worker = kind in ("worker", "rank")
+    fixed = {k: v for k, v in variables.items() if is_worker or k.startswith(_READ_AT_LOAD)}
     name = hashlib.sha256(repr(sorted(fixed.items())).encode()).hexdigest()[:8]
     address = folder / f"{kind}-{name}"
     with (folder / "log").open("a") as log:

@@ -25,7 +25,8 @@ _NODE = f"""
     platformdirs.unix sqlmodel trio typer web3
 """
 LIBRARIES = {
-    "worker": f"{_EVERYWHERE} torch",
+    "worker": _EVERYWHERE,
+    "rank": f"{_EVERYWHERE} torch",
     "node": _NODE,
     "poster": f"{_NODE} pyarrow.compute pyarrow.csv torch._dynamo torch.export._trace",
 }

@@ -3,17 +3,25 @@ import sys
 
 import psutil
 import pytest
+import trio
 
+from market.protocol.arithmetic import EXACT
 from node.blobs.store import BlobStore
 from node.worker import client
 from node.worker.calls import Run, WorkerCall
 from node.worker.client import WorkerError, open_worker
 from node.worker.folder import WorkerFolder
-from node.worker.profiles import portable_arithmetic
 from tests.worker.harness import ERRANDS, send_on_errand
 from tests.worker.jobs import architecture_job
 
 MEMORY = 1 << 30
+LOAD_EVERY_RUNNER = """
+import pkgutil, sys
+from market.protocol.kinds import KINDS
+for kind in KINDS.values():
+    pkgutil.resolve_name(kind.runner)
+said = sorted(sys.modules.keys() & {"torch", "transformers"})
+"""
 
 
 @pytest.fixture
@@ -48,24 +56,40 @@ async def test_going_past_a_limit_fails_that_call_alone(tmp_path, store, errands
 
 
 @pytest.mark.slow
-async def test_a_lazy_portable_worker_is_as_advertised(tmp_path, store, errands):
+async def test_a_lazy_worker_is_as_advertised_and_loads_no_torch(tmp_path, store, errands):
     children = psutil.Process().children
     before = set(children())
-    async with open_worker(tmp_path / "worker", profile="portable", eager=False) as worker:
+    async with open_worker(tmp_path / "worker", "cpu:plain", threads=3, eager=False) as worker:
         assert set(children()) <= before
-        assert (await worker.ready()).arithmetic == portable_arithmetic()
+        ready = await worker.ready()
+        assert (ready.arithmetic, ready.kernels, ready.threads) == (EXACT, "plain kernels", 3)
         limit = "said = resource.getrlimit(resource.RLIMIT_DATA)[1]"
         assert await send_on_errand(worker, store, limit) == str(psutil.virtual_memory().total // 2)
-        settings = "import torch; said = os.environ['MKL_CBWR'], torch.backends.mkldnn.enabled"
-        assert await send_on_errand(worker, store, settings) == "('COMPATIBLE', False)"
+        assert await send_on_errand(worker, store, LOAD_EVERY_RUNNER) == "[]"
+        (process,) = set(children()) - before
+        # The other two are the main thread and the one that listens to the node.
+        assert len(process.threads()) == 2 + 2
+        for thread in process.threads():
+            status = await trio.Path(f"/proc/{process.pid}/task/{thread.id}/status").read_text()
+            assert "Seccomp:\t2" in status
     assert set(children()) <= before
     assert not (tmp_path / "worker").exists()
 
 
 @pytest.mark.slow
-async def test_the_sandbox_changes_no_bit_and_nor_does_the_nodes_environment(
-    tmp_path, store, monkeypatch
+async def test_a_device_that_fails_costs_its_process_and_is_no_fault_of_the_task(
+    tmp_path, store, errands
 ):
+    fail = "from market.compute.program.machines.interface import DeviceError as E; raise E('hot')"
+    async with open_worker(tmp_path / "worker") as worker:
+        first = await send_on_errand(worker, store, "said = os.getpid()")
+        with pytest.raises(WorkerError, match=r"died \(cpu failed: hot\)"):
+            await send_on_errand(worker, store, fail)
+        assert await send_on_errand(worker, store, "said = os.getpid()") != first
+
+
+@pytest.mark.slow
+async def test_neither_the_sandbox_nor_threads_nor_kernels_change_a_bit(tmp_path, store):
     jobs = [architecture_job(name) for name in ("cnn", "lstm")]
 
     async def train(worker, job):
@@ -77,27 +101,20 @@ async def test_the_sandbox_changes_no_bit_and_nor_does_the_nodes_environment(
             blobs.append(state := found[-1]["state"])
         return found
 
-    async with open_worker(tmp_path / "inside") as inside:
-        monkeypatch.setenv("OMP_NUM_THREADS", "4")
-        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-        async with open_worker(tmp_path / "outside", sandbox=False) as outside:
-            for job in jobs:
-                first, second = await train(inside, job)
-                assert first != second
-                assert [first, second] == await train(outside, job)
-            assert (await inside.ready()).arithmetic == (await outside.ready()).arithmetic
+    async with (
+        open_worker(tmp_path / "inside", threads=3) as inside,
+        open_worker(tmp_path / "outside", "cpu:plain", sandbox=False) as outside,
+    ):
+        for job in jobs:
+            first, second = await train(inside, job)
+            assert first != second
+            assert [first, second] == await train(outside, job)
 
 
 async def test_a_machine_without_a_sandbox_says_why(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "riscv64")
     with pytest.raises(WorkerError, match=r"cannot run in a sandbox: .*x86_64 or aarch64"):
         async with open_worker(tmp_path / "worker"):
-            pass
-
-
-async def test_the_portable_class_is_for_processors_only(tmp_path):
-    with pytest.raises(WorkerError, match="portable class needs the device `cpu`"):
-        async with open_worker(tmp_path / "worker", "cuda", profile="portable"):
             pass
 
 

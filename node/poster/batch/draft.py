@@ -22,8 +22,9 @@ from node.blobs.store import BlobStore
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import ProgramRehearsal, rehearse
-from node.poster.hiring.quote import TASK_OVERHEAD_SECONDS, Durations, count_cores
+from node.poster.hiring.quote import TASK_OVERHEAD_SECONDS, Durations
 from node.poster.scheduler import SLOW_MINER, Draft, Outline, survey_supply
+from node.system.cores import count_cores
 from node.system.home import Home
 
 _LIMITS = {"fuel", "seconds", "memory", "output"}

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from market.base.errors import PeerError
-from market.protocol.arithmetic import INEXACT
+from market.protocol.arithmetic import INEXACT, is_exact
 from market.protocol.auction import validate_bid
 from market.protocol.listings import MAX_LISTINGS, Supply
 from market.protocol.messages import Bid, Offer
@@ -46,6 +46,8 @@ class Bids:
         validate_bid(bid, self.offer, self._terms)
         if bid.arithmetic == INEXACT and not spec.accepts_inexact:
             raise PeerError("the job does not accept inexact miners")
+        if not (is_exact(bid.arithmetic) or bid.arithmetic == INEXACT or spec.traits.is_batch):
+            raise PeerError("the bid names the arithmetic of another release than the poster's")
         if bid.miner in self._unfit:
             raise PeerError(f"the job needs {spec.hardware}, and this miner lists no such thing")
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import psutil
-
 from market.compute.training.plan import Training
 from market.protocol.auction import Prospect
 from market.protocol.listings import Supply, likely_winners
@@ -23,9 +21,11 @@ NOBODY_IS_FREE = (
 )
 TASK_OVERHEAD_SECONDS = 0.15
 """Signing, delivering and collecting a round's results take this long on fast links."""
-# The slowdown is bounded, since a speed is the miner's own claim from one small matrix product.
-_LEAST_SLOWDOWN = 0.5
+# The slowdown is bounded, since a speed is the miner's own claim from one small program.
+_LEAST_SLOWDOWN = 0.01
 _MOST_SLOWDOWN = 4.0
+_SERIAL_STEP_SECONDS = 0.001
+"""More cores or a GPU do not shorten this much of a step."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Durations:
     """The time that a faster miner does not shorten."""
     local: float
     """The time for the same work on this machine, with no market."""
+    serial: float = 0
+    """The part of `shard` that a faster miner does not shorten either."""
 
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
@@ -45,34 +47,42 @@ class Durations:
         first_task = len(training.rounds[0]) * prepared.step_seconds + prepared.round_seconds
         # The first round waits while a verifier replays its tasks, one after the other.
         first_audits = prepared.start_seconds + training.shards * first_task
+        between_steps = rounds * prepared.round_seconds
         return cls(
-            shard=training.steps * prepared.step_seconds + rounds * prepared.round_seconds,
+            shard=training.steps * prepared.step_seconds + between_steps,
             overhead=prepared.start_seconds + first_audits + rounds * TASK_OVERHEAD_SECONDS,
             local=prepared.local_seconds,
+            serial=training.steps * min(prepared.step_seconds, _SERIAL_STEP_SECONDS)
+            + between_steps,
         )
 
     @property
     def on_equals(self) -> float:
-        """The job's time if each shard has a miner as fast as this machine."""
+        """The job's time if each shard has a miner as fast as one core of this machine."""
         return self.overhead + self.shard
 
     def on_miners(self, miners: Sequence[Prospect], own_speed: int | None) -> float:
         """Return the job's time. Rounds wait for the last miner, which runs its shards in turn."""
-        loads = (shards * _slowdown(own_speed, m.speed) for m, shards in Counter(miners).items())
-        return self.overhead + self.shard * max(loads)
+        return self.overhead + max(
+            shards * self._shard_on(_slowdown(own_speed, miner.speed))
+            for miner, shards in Counter(miners).items()
+        )
 
-
-def count_cores() -> int:
-    return psutil.cpu_count(logical=False) or 1
+    def _shard_on(self, slowdown: float) -> float:
+        return self.serial * max(slowdown, 1) + (self.shard - self.serial) * slowdown
 
 
 def measure_own_speed() -> int:
-    """Measure this machine's speed in the way that a miner's worker does."""
-    from node.poster.models.rehearsal import one_thread
-    from node.worker.arithmetic import measure_speed
+    """Measure one core of this machine, in the way that a miner's worker measures all of its."""
+    from market.compute.program.devices import open_machine
+    from node.worker.speed import measure_speed
 
-    with one_thread():
-        return measure_speed("cpu")
+    machine = open_machine("cpu")
+    threads, machine.threads = machine.threads, 1
+    try:
+        return measure_speed(machine)
+    finally:
+        machine.threads = threads
 
 
 def _slowdown(own_speed: int | None, claimed: int) -> float:
@@ -183,8 +193,8 @@ class Quote:
         if any(self.spec.admits(each.listing.message.miner) for each in supply.resources):
             stake = f"{show(self._bond)} of stake and " if self._bond else ""
             return (
-                f"No miner online can take this job, which needs {stake}arithmetic that the "
-                "verifiers reproduce. A GPU's seldom is: see audit.inexact."
+                f"No miner online can take this job, which needs {stake}the verifiers' "
+                "release of Tensorbid."
             )
         if self.spec.miners:
             return "No miner in miners.only is online. `tensorbid resources` lists those that are."

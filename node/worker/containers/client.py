@@ -66,7 +66,7 @@ async def open_container_worker(
         ) from None
     await _sweep(engine)
     memory = memory or psutil.virtual_memory().total // 2
-    launch = plan_launch(folder, "cpu", memory, "native", sandbox=False)
+    launch = plan_launch(folder, "cpu", memory, 1, sandbox=False)
     worker = ContainerWorker(launch, settings, machine)
     try:
         yield worker

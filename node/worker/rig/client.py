@@ -14,9 +14,9 @@ from market.base.errors import PeerError
 from market.protocol.kinds import TRAINING
 from node.system.waiting import ungrouped
 from node.worker.calls import RANKS_USED, Formed, Introductions, Launch, Ready, RigPlace, Run
-from node.worker.client import COMMAND, Product, Worker, WorkerError
+from node.worker.client import COMMAND, ENVIRONMENT, Product, Worker, WorkerError
+from node.worker.devices import is_cpu
 from node.worker.process import START_SECONDS, CallRequest, WorkerProcess
-from node.worker.profiles import environment
 from node.worker.rig.settings import RigSettings
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _SSH = (
     *("-oConnectTimeout=10", "-oServerAliveInterval=5"),
 )
 _FOR_NCCL = {
-    # NCCL must connect before the sandbox closes, and cannot reach /dev/shm or the node's pipe.
+    # NCCL must connect before the sandbox closes, and cannot reach the node's pipe.
     "NCCL_RUNTIME_CONNECT": "0",
     "NCCL_SHM_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
@@ -70,7 +70,7 @@ class Rig(Worker):
         if host is None:
             return command, variables | more
         search = {key: variables[key] for key in ("PYTHONPATH",) if key in variables}
-        settings = search | environment(launch.profile) | more
+        settings = search | ENVIRONMENT | more
         words = [f"{key}={value}" for key, value in settings.items()]
         words += [self.settings.python, *COMMAND[1:], command[-1]]
         return [*_SSH, "--", host, f"exec env -i {shlex.join(words)}"], dict(os.environ)
@@ -195,7 +195,7 @@ def _launches(launch: Launch, settings: RigSettings) -> Iterable[Launch]:
         place = RigPlace(
             rank=number,
             ranks=len(places),
-            neighbours=places.count((host, "cpu")),
+            neighbours=sum(is_cpu(other) for there, other in places if there == host),
             address=str(settings.address) if settings.hosts else "127.0.0.1",
             backend=settings.backend,
             min_gain=settings.min_gain,

@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from ipaddress import ip_address
@@ -15,9 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from market.base.errors import TensorbidError
+from market.compute.program.machines.interface import Buffer
 from market.compute.training.parts import Part
 from node.rig.authentication import Key, StrangerError, check_connections
 from node.worker.calls import Introductions, RigPlace
+from node.worker.devices import is_cpu
 
 Introduce = Callable[[Introductions], Introductions]
 """Such a function tells the node this rank's entries, and returns those of all ranks."""
@@ -41,7 +43,7 @@ class LostRankError(TensorbidError):
 class RankGroup:
     def __init__(self, place: RigPlace, device: str, introduce: Introduce) -> None:
         self.rank, self.ranks = place.rank, place.ranks
-        self._device = torch.device(device)
+        self._device = torch.device("cpu" if is_cpu(device) else device)
         self._store = _Store(introduce)
         # The store is the node's own pipes, which no stranger reads, so it needs no other secret.
         key = Key.agree(b"", self._store, self.rank, self.ranks)
@@ -55,7 +57,6 @@ class RankGroup:
         self._gloo.set_timeout(_IDLING)
         self._for_sums, self._sums_on = self._gloo, torch.device("cpu")
         if place.backend == "nccl":
-            torch.cuda.set_device(self._device)
             self._for_sums = dist.ProcessGroupNCCL(self._store, self.rank, self.ranks)
             self._sums_on = self._device
         self._since = time.monotonic()
@@ -74,7 +75,7 @@ class RankGroup:
             self._finish(self._begin(self._gloo.broadcast, tensor, source), len(buffer))
         return data if self.rank == source else bytes(buffer)
 
-    def add_up(self, part: Part, count: int, size: int) -> Tensor:
+    def add_up(self, part: Part, count: int, size: int) -> Buffer:
         """Sum the parts. Ranks compute them in waves, and each adds its slice of all, in order.
 
         An addition is exact to the bit wherever it runs, so the cuts do not show in the sum.
@@ -86,17 +87,17 @@ class RankGroup:
         own, adding = slices[self.rank], None
         for first in range(0, count, self.ranks):
             senders = min(count - first, self.ranks)
-            pieces = part(first + self.rank) if self.rank < senders else ()
+            vector = torch.as_tensor(part(first + self.rank)) if self.rank < senders else None
             if adding:  # The last wave's exchange has run meanwhile.
                 adding()
-            adding = self._exchange(pieces, senders, lengths, own, is_first=first == 0)
+            adding = self._exchange(vector, senders, lengths, own, is_first=first == 0)
         assert adding is not None
         adding()
         # Broadcast in place, since gloo's all-gather copies everything twice more.
         works = [self._begin(self._for_sums.broadcast, slices[r], r) for r in ranks if lengths[r]]
         for work in works:
             self._finish(work, 4 * size)
-        return total.to(self._device)
+        return total.numpy() if self._device.type == "cpu" else total.to(self._device)
 
     def disband(self) -> None:
         """Shut the connections, so that every collective fails on every rank."""
@@ -106,17 +107,17 @@ class RankGroup:
 
     def _exchange(
         self,
-        pieces: Sequence[Tensor],
+        vector: Tensor | None,
         senders: int,
         lengths: list[int],
         own: Tensor,
         is_first: bool,
     ) -> Callable[[], None]:
         """Start a wave's all-to-all. Return a function that awaits it and adds it to `own`."""
-        sent = torch.cat(list(pieces)).to(own.device) if pieces else own.new_empty(0)
+        sent = own.new_empty(0) if vector is None else vector.to(own.device)
         received = own.new_empty(senders, len(own))
         coming = [len(own) * (rank < senders) for rank in range(self.ranks)]
-        going = [length * bool(pieces) for length in lengths]
+        going = [length * (vector is not None) for length in lengths]
         work = self._begin(self._for_sums.alltoall_base, received.view(-1), sent, coming, going)
 
         def add() -> None:

@@ -4,21 +4,22 @@ All run one `Trainer` in step. What it reads, the first rank reads and passes on
 need no files.
 """
 
-import os
+import sys
 import time
 from functools import lru_cache
-from importlib.resources import files
 from pathlib import Path
 from typing import NoReturn
 
-import torch
+import numpy as np
 from blake3 import blake3
 
 from market.base.blobs import ReadBlob
 from market.base.record import Digest, Record
+from market.compute.program.devices import open_machine
 from market.compute.training.trainer import Trainer
 from market.protocol.kinds import TRAINING
 from market.protocol.rigs import Pace
+from node.system.cores import count_cores
 from node.worker.calls import RANKS_USED, Answer, Formed, Measure, Ready, RigPlace, Run, WorkerCall
 from node.worker.dispatch import Dispatcher
 from node.worker.rig.group import Introduce, LostRankError, RankGroup
@@ -26,7 +27,6 @@ from node.worker.rig.group import Introduce, LostRankError, RankGroup
 _KEPT_JOBS = 4
 _TIMED_FLOATS = 1 << 20
 _TIMINGS = 4
-_SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
 class _SharedTask(Record):
@@ -35,7 +35,7 @@ class _SharedTask(Record):
 
 
 class _Build(Record):
-    """All ranks must have the same arithmetic and code. Their speeds may differ."""
+    """All ranks must have the same class and code. Their devices and speeds may differ."""
 
     arithmetic: str
     code: str
@@ -49,7 +49,7 @@ class Rank:
         self._place = place
         self._device = device
         self._group = RankGroup(place, device, introduce)
-        self.ready = Formed(arithmetic=own.arithmetic, speed=own.speed, pace=self._measure(own))
+        self.ready = Formed(**dict(own), pace=self._measure(own))
         self._is_whole = True
         self._read: ReadBlob = lambda _: b""
         self._trainer = lru_cache(_KEPT_JOBS)(self._build)
@@ -93,7 +93,7 @@ class Rank:
     def _measure(self, own: Ready) -> Pace:
         """Measure the pace. This also makes all connections and threads, before the sandbox."""
         place, group = self._place, self._group
-        crowding = max(place.neighbours / _cores(), 1)
+        crowding = max(place.neighbours / count_cores(), 1)
         build = _Build(arithmetic=own.arithmetic, code=_code(), speed=int(own.speed / crowding))
         builds = [_Build.decode(group.share(build.encode(), rank)) for rank in range(place.ranks)]
         latency, large = (self._time_exchange(size) for size in (place.ranks, _TIMED_FLOATS))
@@ -111,10 +111,11 @@ class Rank:
 
     def _time_exchange(self, size: int) -> float:
         """Return the seconds of one exchange, which is half of a sum with one wave."""
-        pieces, seconds = [torch.zeros(size, device=self._device)], []
+        machine = open_machine(self._device)
+        vector, seconds = machine.put(np.zeros(size, np.float32)), []
         for _ in range(_TIMINGS):
             start = time.perf_counter()
-            self._group.add_up(lambda _: pieces, self._place.ranks, size)[0].item()
+            machine.get(self._group.add_up(lambda _: vector, self._place.ranks, size)[:1])
             seconds.append(time.perf_counter() - start)
         return min(seconds) / 2
 
@@ -137,20 +138,10 @@ class Leader(Dispatcher):
         return Answer(files=files, numbers={RANKS_USED: self._rank.ready.pace.ranks})
 
 
-def _cores() -> int:
-    """Count the physical cores, since two threads of one core do little more than one."""
-    allowed = os.sched_getaffinity(0)
-    try:
-        return len({Path(_SIBLINGS.format(number)).read_text() for number in allowed})
-    except OSError:
-        return len(allowed)
-
-
 def _code() -> str:
-    """Hash the source of the computation, since a version's number may outlive a change."""
+    """Hash the code by which ranks keep in step, since a version's number may outlive a change."""
     hasher = blake3()
-    for package in ("market.compute.program", "market.compute.training", "node.worker.rig"):
-        for file in sorted(files(package).iterdir(), key=lambda each: each.name):
-            if file.name.endswith(".py"):
-                hasher.update(file.read_bytes())
+    for package in ("market.compute.training", "node.worker.rig"):
+        for file in sorted(Path(sys.modules[package].__path__[0]).glob("*.py")):
+            hasher.update(file.read_bytes())
     return hasher.hexdigest(8)

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from market.protocol.rigs import MAX_RANKS
 from market.settings.reading import Section
+from node.worker.devices import device_name, is_cpu
 
 _HOST = r"^[A-Za-z0-9_][A-Za-z0-9_.:@-]*$"
 
@@ -23,11 +24,10 @@ def _counted(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 
-def _device(text: str) -> str:
-    kind, _, number = text.partition(":")
-    if text != "cpu" and not (kind == "cuda" and number.isascii() and number.isdigit()):
-        raise ValueError(f'{text!r:.40} is not one device. Write "cpu", or a GPU like "cuda:0"')
-    return text
+def _one_device(text: str) -> str:
+    if text == "cuda":
+        raise ValueError('a rank has one GPU. Name it, like "cuda:0"')
+    return device_name(text)
 
 
 def _address(text: str) -> str:
@@ -41,7 +41,7 @@ def _address(text: str) -> str:
 
 
 Ranks = Annotated[
-    tuple[Annotated[str, AfterValidator(_device)], ...],
+    tuple[Annotated[str, AfterValidator(_one_device)], ...],
     Field(min_length=1),
     BeforeValidator(_counted),
 ]
@@ -70,15 +70,13 @@ class RigSettings(Section):
     @model_validator(mode="after")
     def _whole(self) -> Self:
         places = self.places
-        gpus = [place for place in places if place[1] != "cpu"]
+        gpus = [place for place in places if not is_cpu(place[1])]
         if not 2 <= len(places) <= MAX_RANKS:
             raise ValueError(f"it has {len(places)} ranks in all. Give it from 2 to {MAX_RANKS}")
-        if 0 < len(gpus) < len(places):
-            raise ValueError("a CPU and a GPU compute other bits. Give all ranks one kind")
         if len(set(gpus)) < len(gpus):
             raise ValueError("a GPU is named twice. Give each rank its own")
-        if self.backend == "nccl" and not gpus:
-            raise ValueError("NCCL is for GPUs. Remove backend")
+        if self.backend == "nccl" and len(gpus) < len(places):
+            raise ValueError("NCCL needs a GPU for every rank. Remove backend")
         if self.hosts and self.address is None:
             raise ValueError('hosts need address = "...", the IP at which they reach this machine')
         return self

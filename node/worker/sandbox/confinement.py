@@ -13,12 +13,13 @@ from pathlib import Path
 
 from node.worker.calls import Launch
 from node.worker.sandbox import landlock, seccomp
-from node.worker.sandbox.landlock import CONTROL_DEVICE, CREATE, LIST, READ, TRUNCATE, WRITE
+from node.worker.sandbox.landlock import CONTROL_DEVICE, CREATE, LIST, READ, REMOVE, TRUNCATE, WRITE
 from node.worker.sandbox.seccomp import Argument, Rule
 
 _OPEN_FILES = 64
 _OPEN_FILES_WITH_CUDA = 1024
 _OWN_PACKAGES = ("market", "node")
+_CODE = (".py", ".pyc", ".so")
 _SYSTEM = """
     /lib /lib64 /usr/lib /usr/lib64 /etc/ld.so.cache /proc/cpuinfo /proc/meminfo /proc/self/auxv
     /proc/self/statm /sys/devices/system/cpu /sys/devices/system/node /dev/urandom
@@ -54,7 +55,7 @@ def confine_files(launch: Launch) -> None:
     """Restrict files. Landlock binds only the calling thread and those that it starts later."""
     if len(list(Path("/proc/self/task").iterdir())) > 1:
         raise OSError(errno.EBUSY, "a library started a thread that Landlock would not bind")
-    landlock.restrict(_allowed_files(Path(launch.folder), launch.uses_cuda, bool(launch.seat)))
+    landlock.restrict(allowed_files(launch))
 
 
 def confine_calls(launch: Launch) -> None:
@@ -78,7 +79,8 @@ def limit(kind: int, most: int) -> None:
     resource.setrlimit(kind, (most, most))
 
 
-def _allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tuple[Path, int]]:
+def allowed_files(launch: Launch) -> Iterator[tuple[Path, int]]:
+    folder = Path(launch.folder)
     yield folder / "in", READ | LIST
     yield folder / "out", WRITE | CREATE | TRUNCATE
     for path in (*_python_install(), *_SYSTEM.split()):
@@ -87,13 +89,17 @@ def _allowed_files(folder: Path, uses_cuda: bool, is_rank: bool) -> Iterator[tup
         for package in map(Path, sys.modules[name].__path__):
             # Grant file by file, since an operator may keep anything beside the source.
             yield package, LIST
-            yield from ((file, READ) for file in package.rglob("*.py") if not file.is_symlink())
-    if is_rank:
+            code = (file for file in package.rglob("*") if file.suffix in _CODE)
+            yield from ((file, READ) for file in code if not file.is_symlink())
+    if launch.seat:
         # gloo looks for its network card in these files, and fails if they are refused.
         yield (devices := Path("/sys/bus/pci/devices")), LIST
         yield from ((file, READ) for file in devices.glob("*/class"))
         yield from ((net, LIST) for net in devices.glob("*/net"))
-    if uses_cuda:
+    if launch.seat and launch.seat.backend == "nccl":
+        # NCCL's proxy keeps its queue in a file there, even when its transports use none.
+        yield Path("/dev/shm"), READ | WRITE | CREATE | TRUNCATE | REMOVE
+    if launch.uses_cuda:
         yield from _cuda_files()
 
 
@@ -133,7 +139,7 @@ def allowed_calls(process: int, uses_cuda: bool, is_rank: bool = False) -> Itera
     yield Rule("tgkill", (Argument(0, process),))
     # It may read its own limits, which is this call with no new ones.
     yield Rule("prlimit64", (Argument(0, 0), Argument(2, 0), Argument(2, 0, is_high=True)))
-    # The matrix libraries ask for Intel's AMX at first use, and a refusal would change the bits.
+    # Kernels must ask for Intel's AMX before they first use it.
     for request in _FEATURE_REQUESTS:
         yield Rule("arch_prctl", (Argument(0, request),))
     # A filter cannot see clone3's flags. This error makes the C library use clone.

@@ -11,6 +11,7 @@ from node.worker.sandbox.syscalls import call, forgo_privileges
 WRITE = 1 << 1
 READ = 1 << 2
 LIST = 1 << 3
+REMOVE = 1 << 5
 CREATE = 1 << 8
 TRUNCATE = 1 << 14
 CONTROL_DEVICE = 1 << 15
