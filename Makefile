@@ -11,12 +11,13 @@ YIELDING := nice -n 3
 CHEATS := $(patsubst %,tests/end_to_end/test_%.py,committee misbehaving_miners misbehaving_posters)
 FAULTS := $(patsubst %,tests/end_to_end/test_%.py,owed_pay stage_committee costly_chain full_disk)
 README := $(patsubst %,tests/end_to_end/test_%.py,by_hand demo)
-TRAINING := tests/compute/training tests/poster/data tests/poster/models tests/worker
+TRAINING := $(addprefix tests/,compute/training poster/data poster/lowering poster/models worker)
+KERNELS := setup.py $(wildcard market/compute/program/machines/cpu/*.[ch])
 UV_VERSION := 0.13.15
 
 .PHONY: setup demo test test-tools test-market test-cheats test-faults test-readme
 .PHONY: test-training test-parts
-.PHONY: test-fast fast-training fast-parts test-portable test-containers test-network
+.PHONY: test-fast fast-training fast-parts test-gpu test-arithmetic test-containers test-network
 .PHONY: test-docs lint
 .PHONY: test-contracts test-contracts-deep contracts simulate soak crowd bench lock release
 
@@ -63,9 +64,15 @@ fast-training:
 fast-parts:
 	$(BIN)/pytest -q -m "not slow" $(addprefix --ignore=,tests/end_to_end $(TRAINING))
 
-test-portable: .venv/.dev
-	@scripts/require.sh qemu-user
-	PORTABLE=all $(BIN)/pytest -q tests/worker/test_portable.py tests/compute/training/test_transformers.py
+# It installs nothing, and uses whichever Python has torch and NumPy.
+test-gpu:
+	$(firstword $(wildcard $(BIN)/python) python3) -m tests.gpu
+
+# 200 steps on every kind of machine, an emulated ARM and another torch, and 100,000 mutations.
+test-arithmetic: .venv/.dev
+	@scripts/require.sh qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	$(BIN)/python -m tests.compute.program.mutations 0 100000
+	$(BIN)/python -m tests.everywhere
 
 test-containers: .venv/.dev test-tools
 	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example
@@ -153,7 +160,7 @@ define create_venv
 	$(PYTHON) -m venv .venv
 endef
 
-.venv/.installed: pyproject.toml requirements.lock
+.venv/.installed: pyproject.toml requirements.lock $(KERNELS)
 	$(create_venv)
 	$(INSTALL) --editable .
 	$(BIN)/python -m compileall -q cli ledger market node tensorbid
@@ -163,7 +170,7 @@ endef
 # uv unpacks the locked packages several times as fast as pip, and pip adds whatever it left out.
 # That includes torch, so that pip's settings choose the build. Most files are never imported, so
 # only those that are get compiled, and before many processes would each do so at once.
-.venv/.dev: pyproject.toml requirements.lock
+.venv/.dev: pyproject.toml requirements.lock $(KERNELS)
 	$(create_venv)
 	-$(INSTALL) --no-compile uv==$(UV_VERSION)
 	-grep -v ^torch= requirements.lock | $(BIN)/uv pip install --quiet --python .venv --no-deps -r -

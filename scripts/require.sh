@@ -16,6 +16,8 @@ has() {
     qemu-user) command -v qemu-x86_64 ;;
     iproute2) command -v ip && command -v tc ;;
     nftables) command -v nft ;;
+    gcc-aarch64-linux-gnu) command -v aarch64-linux-gnu-gcc ;;
+    libc6-dev-arm64-cross) test -f /usr/aarch64-linux-gnu/include/math.h ;;
     wasi-libc) test -d /usr/include/wasm32-wasi ;;
     libclang-rt-14-dev-wasm32) ls /usr/lib/llvm-14/lib/clang/*/lib/wasi/*builtins-wasm32.a ;;
     *) command -v "$1" ;;

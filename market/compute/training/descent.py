@@ -1,4 +1,4 @@
-"""Write one step of each optimiser, as in `torch.optim`, as a program over the vector of weights."""
+"""Write a step of each optimiser, as in `torch.optim`, as a program on the vector of weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

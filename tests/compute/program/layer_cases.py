@@ -13,6 +13,7 @@ from market.compute.program.building.convolutions import (
     max_pool,
 )
 from market.compute.program.building.tensor import where
+from tests.compute.program.running import with_gradients
 
 SPREAD = np.linspace(-9, 9, 57, dtype=np.float32)
 POSITIVE = np.geomspace(1e-6, 1e6, 41, dtype=np.float32)
@@ -188,3 +189,19 @@ PRODUCTS = {
         (4, 3, 3, 3),
     ),
 }
+CASES = FUNCTIONS | PRODUCTS
+
+
+def prepared(name, **options):
+    """Return a case's program, its inputs, and what torch makes of them in float64."""
+    ours, theirs, *given = CASES[name]
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=x).astype(np.float32) if isinstance(x, tuple) else x for x in given]
+    tensors = [torch.tensor(array) for array in arrays]
+    tensors = [x.double().requires_grad_() if x.is_floating_point() else x for x in tensors]
+    result = theirs(*tensors)
+    seed = rng.normal(size=result.shape).astype(np.float32)
+    result.backward(torch.tensor(seed).double())
+    expected = {str(n): x.grad.numpy() for n, x in enumerate(tensors) if x.grad is not None}
+    expected = {"result": result.detach().numpy()} | {n: g for n, g in expected.items() if g.size}
+    return *with_gradients(ours, arrays, seed, **options), expected

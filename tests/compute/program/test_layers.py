@@ -1,37 +1,18 @@
 import numpy as np
 import pytest
-import torch
 
 from market.compute.program.building import layers, products, randomness
 from market.compute.program.building.builder import Builder
 from market.compute.program.building.tensor import finish, placeholder
 from market.compute.program.conformance import EDGES
-from tests.compute.program.layer_cases import FUNCTIONS, PRODUCTS
+from tests.compute.program.layer_cases import CASES, FUNCTIONS, PRODUCTS, prepared
 from tests.compute.program.running import (
     differing,
     every_machine,
     on_machine,
     on_reference,
     run,
-    with_gradients,
 )
-
-CASES = FUNCTIONS | PRODUCTS
-
-
-def prepared(name, **options):
-    """Return a case's program, its inputs, and what torch makes of them in float64."""
-    ours, theirs, *given = CASES[name]
-    rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=x).astype(np.float32) if isinstance(x, tuple) else x for x in given]
-    tensors = [torch.tensor(array) for array in arrays]
-    tensors = [x.double().requires_grad_() if x.is_floating_point() else x for x in tensors]
-    result = theirs(*tensors)
-    seed = rng.normal(size=result.shape).astype(np.float32)
-    result.backward(torch.tensor(seed).double())
-    expected = {str(n): x.grad.numpy() for n, x in enumerate(tensors) if x.grad is not None}
-    expected = {"result": result.detach().numpy()} | {n: g for n, g in expected.items() if g.size}
-    return *with_gradients(ours, arrays, seed, **options), expected
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -14,6 +14,7 @@ import numpy as np
 from market.compute.program.building.indexing import concatenate
 from market.compute.program.building.tensor import Axes, Tensor, emit
 from market.compute.program.primitives import DIGIT, FLOAT
+from market.compute.program.views import inverse, memory_order
 
 _DIGIT_BITS = 13
 """A row's unit becomes 2 to this power, so its largest element stays below `LARGEST_DIGIT` + 1."""
@@ -46,7 +47,12 @@ def to_factor(
     """Turn `x` times `weights`, which are powers of two, into digits with a unit across `axes`."""
     unit = unit_of(x, axes, weights)
     scale = 2.0**_DIGIT_BITS / unit
-    scaled = x.detach() * (scale if weights is None else scale * weights)
+    if weights is not None:
+        # Laid out like `x`, the two scales are joined in the same pass, and never stored.
+        order = memory_order(x.view)
+        by_row, by_column = (each.expand(x.shape).permute(order) for each in (scale, weights))
+        scale = (by_row * by_column).permute(inverse(order))
+    scaled = x.detach() * scale
     first = scaled.to(DIGIT)
     if not (is_wide or x.builder.is_wide):
         return Factor((first,), unit)

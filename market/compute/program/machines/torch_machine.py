@@ -159,7 +159,7 @@ class LoadedProgram:
 def _device_errors() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
         reason = str(error).strip().partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(reason):
             raise MemoryError(reason) from None

@@ -23,10 +23,10 @@ INLINE float float_of(int32_t bits) {
 
 enum { EXPONENT_BITS = 0x7F800000, CANONICAL_NAN = 0x7FC00000, SMALLEST_UNIT = (127 - 80) << 23 };
 
+// The selections here work on bits, which keeps compilers from turning them into branches.
 INLINE float clamped(float x, float largest) {
-    x = x == x ? x : 0;
-    x = x < largest ? x : largest;
-    return x > -largest ? x : -largest;
+    int32_t bits = bits_of(x), size = bits & INT32_MAX;
+    return float_of(size > EXPONENT_BITS ? 0 : MIN(size, bits_of(largest)) | (bits ^ size));
 }
 
 INLINE int32_t rounded(float x, float largest) { return (int32_t)rintf(clamped(x, largest)); }
@@ -68,11 +68,12 @@ INLINE int64 floor_quotient(int64 a, int64 b) {
 }
 
 // As integers, these keys are in the order of their floats, with NaN last.
-INLINE int32_t flipped(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
-INLINE int32_t key_of(float x) { return x == x ? flipped(bits_of(x)) : INT32_MAX; }
+INLINE int32_t flipped(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+INLINE int32_t key_of(float x) { return flipped(bits_of(x) & (x == x ? -1 : INT32_MAX)); }
 
 // Each line has an instruction's name, the types of its result and of its operands a, b and c, and
-// its formula. An instruction with fewer operands repeats its last. Integers wrap around.
+// its formula. An instruction with fewer operands repeats its last. Integers wrap around. A
+// "scaled" one is a multiplication and the primitive that reads it, which still round apart.
 #define FORMULAS(F)                                                                               \
     F(copy_float32, float32, float32, float32, a)                                                 \
     F(copy_int64, int64, int64, int64, a)                                                         \
@@ -110,6 +111,9 @@ INLINE int32_t key_of(float x) { return x == x ? flipped(bits_of(x)) : INT32_MAX
     F(to_float_digit, float32, narrow, narrow, (float)a)                                          \
     F(to_integer_float32, int64, float32, float32, (int64)clamped(a, 0x1p62f))                    \
     F(to_integer_bool, int64, narrow, narrow, a)                                                  \
+    F(scaled_to_digit_float32, narrow, float32, float32, rounded(a * b, 16383))                   \
+    F(scaled_add_float32, float32, float32, float32, a * b + c)                                   \
+    F(scaled_multiply_float32, float32, float32, float32, a * b * c)                              \
     F(to_digit_float32, narrow, float32, float32, rounded(a, 16383))                              \
     F(random_int64, float32, int64, int64, uniform(a))
 

@@ -4,7 +4,7 @@
 // registers are arrays as long as a tile, and stay in the first-level cache.
 #include "elements.h"
 
-enum { LANES = 16, TILE = 1024, REGISTERS = 48, MOST_AXES = 33 };
+enum { LANES = 16, STRETCH = 4 * LANES, TILE = 1024, REGISTERS = 48, MOST_AXES = 33 };
 
 typedef struct {
     word tiles, tiles_a_task, most_threads;
@@ -27,7 +27,7 @@ typedef struct {
     Address running, result;
 } Total;
 
-// A register's elements may lie in an array itself. With a step of 0, its first lanes repeat.
+// A register's elements may lie in an array itself. With a step of 0, its first stretch repeats.
 typedef struct {
     const void *elements;
     word step;
@@ -52,54 +52,65 @@ EXPORTED const char *instruction_names(void) { return NAMES; }
     INLINE void name(Result *to, Register first, Register second, Register third, word count) {   \
         const First *as = first.elements;                                                         \
         const Other *bs = second.elements, *cs = third.elements;                                  \
-        for (const Result *end = to + count; to < end; to += LANES) {                             \
-            EACH_LANE {                                                                           \
-                First a = as[lane];                                                               \
-                __attribute__((unused)) Other b = bs[lane], c = cs[lane];                         \
-                to[lane] = formula;                                                               \
-            }                                                                                     \
-            as += first.step, bs += second.step, cs += third.step;                                \
+        const Result *end = to + count;                                                           \
+        for (; to + STRETCH <= end; to += STRETCH) APPLY(STRETCH, First, Other, formula)          \
+        for (; to < end; to += LANES) APPLY(LANES, First, Other, formula)                         \
+    }
+#define APPLY(width, First, Other, formula)                                                       \
+    {                                                                                             \
+        SIMD for (word lane = 0; lane < width; lane++) {                                          \
+            First a = as[lane];                                                                   \
+            __attribute__((unused)) Other b = bs[lane], c = cs[lane];                             \
+            to[lane] = formula;                                                                   \
         }                                                                                         \
+        as += first.step * width, bs += second.step * width, cs += third.step * width;            \
     }
 FORMULAS(DEFINE_FORMULA)
 
-#define EACH_RUN(in, count)                                                                       \
-    for (word done = 0, run = in->run, length; (length = MIN(run, count - done)) > 0;             \
-         done += run, starts++)
+// Most runs are as long as a number of channels. Those of one or four vectors get code of their own.
+#define WITH_RUN(in, count, ...)                                                                  \
+    if (in->run == LANES && count % LANES == 0) {                                                 \
+        const word run = LANES, is_even = 1;                                                      \
+        __VA_ARGS__                                                                               \
+    } else if (in->run == STRETCH && count % STRETCH == 0) {                                      \
+        const word run = STRETCH, is_even = 1;                                                    \
+        __VA_ARGS__                                                                               \
+    } else {                                                                                      \
+        const word run = in->run, is_even = 0;                                                    \
+        __VA_ARGS__                                                                               \
+    }
+#define EACH_RUN(in, count, ...)                                                                  \
+    WITH_RUN(in, count, for (word done = 0; done < count; done += run, starts++) {                \
+        const word length = is_even ? run : MIN(run, count - done);                               \
+        __VA_ARGS__                                                                               \
+    })
+#define EACH_IN_RUN(...)                                                                          \
+    SIMD for (word i = 0; i < length; i++) __VA_ARGS__;
 
 #define DEFINE_MOVES(name, Stored, Held, missing)                                                 \
     INLINE Register load_##name(Held *to, const Stored *from, const Instruction *in,              \
                                 const word *starts, word count) {                                 \
         if (in->run >= count && !in->step) {                                                      \
-            EACH_LANE to[lane] = from[0];                                                         \
+            for (word i = 0; i < STRETCH; i++) to[i] = from[0];                                   \
             return (Register){to, 0};                                                             \
         }                                                                                         \
         if (in->run >= count && count % LANES == 0 && sizeof(Held) == sizeof(Stored))             \
-            return (Register){from, LANES};                                                       \
+            return (Register){from, 1};                                                           \
         if (in->run == 1)                                                                         \
             for (word i = 0; i < count; i++) to[i] = from[starts[i]];                             \
         else if (in->step)                                                                        \
-            EACH_RUN(in, count) {                                                                 \
-                const Stored *source = from + *starts;                                            \
-                word i = 0;                                                                       \
-                for (; i + LANES <= length; i += LANES) EACH_LANE to[done + i + lane] = source[i + lane]; \
-                for (; i < length; i++) to[done + i] = source[i];                                 \
-            }                                                                                     \
+            EACH_RUN(in, count, const Stored *source = from + *starts;                            \
+                     EACH_IN_RUN(to[done + i] = source[i]))                                       \
         else                                                                                      \
-            EACH_RUN(in, count) {                                                                 \
-                Held element = from[*starts];                                                     \
-                for (word i = 0; i < length; i += LANES) EACH_LANE to[done + i + lane] = element; \
-            }                                                                                     \
-        return (Register){to, LANES};                                                             \
+            EACH_RUN(in, count, Held element = from[*starts];                                     \
+                     for (word i = 0; i < length; i += LANES)                                     \
+                         EACH_LANE to[done + i + lane] = element;)                                \
+        return (Register){to, 1};                                                                 \
     }                                                                                             \
     INLINE void store_##name(Stored *to, const Held *from, const Instruction *in,                 \
                              const word *starts, word count) {                                    \
-        EACH_RUN(in, count) {                                                                     \
-            Stored *target = to + *starts;                                                        \
-            word i = 0;                                                                           \
-            for (; i + LANES <= length; i += LANES) EACH_LANE target[i + lane] = from[done + i + lane]; \
-            for (; i < length; i++) target[i] = from[done + i];                                   \
-        }                                                                                         \
+        EACH_RUN(in, count, Stored *target = to + *starts;                                        \
+                 EACH_IN_RUN(target[i] = from[done + i]))                                         \
     }                                                                                             \
     INLINE void take_##name(Held *to, const Stored *table, const word *indices,                   \
                             const Instruction *in, word count) {                                  \
@@ -116,19 +127,20 @@ TYPES(DEFINE_MOVES)
     }                                                                                             \
     INLINE void name(Running *totals, const Element *from, const Instruction *in,                 \
                      const word *starts, word count) {                                            \
-        if (in->step)                                                                             \
-            EACH_RUN(in, count) {                                                                 \
-                Running *own = totals + *starts;                                                  \
-                word i = 0;                                                                       \
-                for (; i + LANES <= length; i += LANES)                                           \
-                    EACH_LANE own[i + lane] = name##_with(own[i + lane], from[done + i + lane]);  \
-                for (; i < length; i++) own[i] = name##_with(own[i], from[done + i]);             \
-            }                                                                                     \
-        else                                                                                      \
-            EACH_RUN(in, count) {                                                                 \
-                Running total = totals[*starts];                                                  \
-                for (word i = 0; i < length; i++) total = name##_with(total, from[done + i]);     \
-                totals[*starts] = total;                                                          \
+        if (!in->step)                                                                            \
+            EACH_RUN(in, count, Running total = totals[*starts];                                  \
+                     for (word i = 0; i < length; i++) total = name##_with(total, from[done + i]); \
+                     totals[*starts] = total;)                                                    \
+        else if (in->run % LANES || count % in->run || starts[count / in->run - 1])               \
+            EACH_RUN(in, count, Running *own = totals + *starts;                                  \
+                     EACH_IN_RUN(own[i] = name##_with(own[i], from[done + i])))                   \
+        else /* Every run adds to the same totals, which can then stay in registers. */           \
+            for (word i = 0, run = in->run; i < run; i += LANES) {                                \
+                Running own[LANES];                                                               \
+                EACH_LANE own[lane] = totals[i + lane];                                           \
+                for (word done = i; done < count; done += run)                                    \
+                    EACH_LANE own[lane] = name##_with(own[lane], from[done + lane]);              \
+                EACH_LANE totals[i + lane] = own[lane];                                           \
             }                                                                                     \
     }                                                                                             \
     INLINE void scatter_##name(Running *totals, const Element *from, const word *indices,         \
@@ -186,7 +198,7 @@ static void run_tile(const Run *run, const Loop *loop, Tile *tile, word thread) 
         Result *to = kept && count % LANES == 0 ? kept : own;                                     \
         name(to, registers[in->a], registers[in->b], registers[in->c], count);                    \
         if (kept && to != kept) memcpy(kept, to, count * sizeof(Result));                         \
-        registers[in->result] = (Register){to, LANES};                                            \
+        registers[in->result] = (Register){to, 1};                                            \
         break;                                                                                    \
     }
 #define RUN_MOVES(name, Stored, ...)                                                              \
@@ -198,7 +210,7 @@ static void run_tile(const Run *run, const Loop *loop, Tile *tile, word thread) 
         break;                                                                                    \
     case CODE_take_##name:                                                                        \
         take_##name(own, resolve(run, in->at, thread), ELEMENTS(a), in, count);                   \
-        registers[in->result] = (Register){own, LANES};                                           \
+        registers[in->result] = (Register){own, 1};                                           \
         break;
 #define RUN_REDUCTION(name, Element, Running, ...)                                                \
     case CODE_##name:                                                                             \

@@ -1,7 +1,8 @@
 """Write the step of a loop, in the form that `loop.c` runs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _WORK_A_TASK = 1 << 16
 _MOST_TASKS = 256
 _MOST_SCRATCH = 4 << 20
 """Larger running totals are kept once, and so by one thread."""
+_SCALED = ("add", "multiply", "to_digit")
 _NO_STREAM = (NOWHERE, 0, 0, 0, 0, 0)
 
 
@@ -73,6 +75,20 @@ def _walk(tiling: _Tiling, shape: Shape, strides: Shape) -> tuple[int, int, Shap
     return 1, 1, sizes, inner, outer
 
 
+def _with_scaled_formulas(nodes: dict[int, Node], kept: Collection[int]) -> dict[int, Node]:
+    """Join each multiplication of floats to the next node, if that alone reads it and can."""
+    reads = Counter(view.value for node in nodes.values() for view in node.operands)
+    joined = dict(nodes)
+    for first, second in pairwise(nodes):
+        product, reader = joined[first], joined[second]
+        others = tuple(view for view in reader.operands if view.value != first)
+        is_private = reads[first] == len(reader.operands) - len(others) == 1 and first not in kept
+        if is_private and product[:2] == ("multiply", FLOAT) and reader.primitive in _SCALED:
+            operands = joined.pop(first).operands + others
+            joined[second] = Node(f"scaled_{reader.primitive}", reader.type, reader.size, operands)
+    return joined
+
+
 class LoopWriter:
     def __init__(self, plan: Plan, codes: Mapping[str, int], cuts: set[int]) -> None:
         self._plan, self._codes = plan, codes
@@ -91,28 +107,25 @@ class LoopWriter:
         Outputs come last, since each may overwrite an input that the others read.
         """
         order = sorted(loop.nodes, key=lambda number: nodes[number].primitive == OUTPUT)
-        last_reader = {view.value: n for n in order for view in streams(nodes[n])}
+        own = _with_scaled_formulas({number: nodes[number] for number in order}, homes)
+        last_reader = {view.value: n for n, node in own.items() for view in streams(node)}
         held: dict[int, int] = {}
-        for number in order:
-            node, walked = nodes[number], streams(nodes[number])
-            is_formula = node.primitive in MAPS and node.primitive != "take"
+        for number, node in own.items():
+            walked, is_map = streams(node), nodes[number].primitive in MAPS
+            is_formula = is_map and node.primitive != "take"
             loaded = {
                 view: self._load(view, homes[view.value], nodes[view.value].type, is_formula)
                 for view in walked
                 if view.value not in held
             }
             operands = [loaded[view] if view in loaded else held[view.value] for view in walked]
-            if node.primitive in MAPS:
-                held[number] = self._map(
-                    node, nodes[walked[-1].value].type, operands, homes, number
-                )
+            if is_map:
+                kind = nodes[walked[-1].value].type
+                held[number] = self._map(node, kind, operands, homes, number)
             else:
                 self._reduce(node, operands, homes[number])
-            done = [
-                v
-                for v in {number, *(view.value for view in walked)}
-                if last_reader.get(v, number) == number
-            ]
+            touched = {number, *(view.value for view in walked)}
+            done = [value for value in touched if last_reader.get(value, number) == number]
             self._free += [*loaded.values(), *(held.pop(value) for value in done if value in held)]
         self._finish()
 
