@@ -17,7 +17,10 @@ _LARGEST_MOMENT = 1e38
 _RESIDUAL = "residual"
 _STORED: dict[int, DType] = {16: "int16", 32: "float32"}
 
-DIVERGED = "Training diverged: {} is not finite, or is far too large. Try a lower lr."
+DIVERGED = (
+    "Training diverged: {} is not finite, or is far too large. Try a lower lr, and check that no "
+    "label or index is out of range."
+)
 
 
 def learning_rate(training: Training, step: int) -> float:

@@ -61,7 +61,8 @@ def separate(program: Program, layout: WeightLayout) -> Separated | None:
     nodes, names = list(program.nodes), {spec.name for spec in layout.buffers}
     untouched = unchanging(nodes, program.inputs.keys() - names)
     gradients = {(n := gradient_name(spec.name)): program.outputs[n] for spec in layout.weights}
-    if not untouched.issuperset(view.value for view in gradients.values()):
+    writes_weights = any(spec.name in program.outputs for spec in layout.weights)
+    if writes_weights or not untouched.issuperset(view.value for view in gradients.values()):
         return None
     buffers = {name: view for name, view in program.outputs.items() if name in names}
     read = [view for n, node in enumerate(nodes) if n not in untouched for view in node.operands]

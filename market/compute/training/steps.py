@@ -79,7 +79,8 @@ class Stepper:
         tensors = {
             s.name: weights[place].reshape(s.shape) for s, place in layout.places()
         } | buffers
-        add_up = self._adding_with(team, buffers) if team else self._adding_alone(buffers)
+        written = {name: each for name, each in tensors.items() if name in self._program.outputs}
+        add_up = self._adding_with(team, buffers) if team else self._adding_alone(written)
         others = (training.shards - 1) * training.accumulate
         for rows, seed, lr in steps:
             batches = list(cut(rows, training.batch_size))
@@ -92,11 +93,11 @@ class Stepper:
             changed = {s.name: machine.get(buffers[s.name]).astype(s.dtype) for s in layout.buffers}
         return machine.get(weights), changed
 
-    def _adding_alone(self, buffers: Buffers) -> Callable[[list[Buffers]], Buffer]:
-        """Return a function that adds the gradients of a step's parts, and updates `buffers`."""
+    def _adding_alone(self, written: Buffers) -> Callable[[list[Buffers]], Buffer]:
+        """Return a function that adds the gradients of a step's parts, and updates `written`."""
         size, count = self.training.layout.parameters, min(self.training.accumulate, 2)
         total, *later = (self._machine.empty(size) for _ in range(count))
-        targets = [self._gradients_in(vector) | buffers for vector in (total, *later)]
+        targets = [self._gradients_in(vector) | written for vector in (total, *later)]
 
         def add_up(inputs: list[Buffers]) -> Buffer:
             self._step(inputs[0], targets[0])
@@ -192,6 +193,8 @@ def _check_outputs(program: Program, layout: WeightLayout) -> None:
     expected: dict[str, tuple[Type, Shape]] = {LOSS: (FLOAT, ())}
     expected |= {gradient_name(spec.name): (FLOAT, spec.shape) for spec in layout.weights}
     expected |= {spec.name: (type_of(spec.dtype), spec.shape) for spec in layout.buffers}
+    # A forward pass may also change a trained weight, as one that clamps it does.
+    expected |= {s.name: (FLOAT, s.shape) for s in layout.weights if s.name in program.outputs}
     found = {n: (program.nodes[view.value].type, view.shape) for n, view in program.outputs.items()}
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):

@@ -6,22 +6,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
-from market.compute.program import operators
-from market.compute.program.effort import node_efforts
-from market.compute.program.graph import Graph, Part, Value, numbered
-from market.compute.program.tensors import Array, TensorSpec
+from market.compute.program import cost
+from market.compute.program.devices import open_machine
+from market.compute.program.machines.interface import Fixed
+from market.compute.program.primitives import Program
+from market.compute.program.tensors import Array, Arrays, TensorSpec, vector
 from market.compute.training.batches import count_rows, cut
-from market.compute.training.means import LabelCounter, totals_input, totals_spec
-from market.compute.training.plan import Means
-from node.poster.models.capture import Captured, capture, constant_name
+from market.compute.training.means import LabelCounter, totals_input
+from market.compute.training.programs import TOTALS
+from node.poster.models.capture import Captured, capture
+from node.poster.models.compiling import counting_program
 from node.poster.models.dataset import Dataset, RowQueue
 from node.poster.models.divisors import Mean, find_means
 from node.poster.models.editing import GraphEditor, pruned
+from node.poster.models.graph import Graph, Part, Value, numbered
+from node.poster.models.lowering import RANDOM
 from node.poster.models.objective import Objective
 
-_CPU = torch.device("cpu")
 _SAMPLING_EFFORT = 2 * 10**9
 """At most this much effort is spent on estimating a batch's typical counts."""
 
@@ -31,69 +32,57 @@ class Averaged:
     """The last input of `graph` is `TOTALS`, which `counter` computes."""
 
     graph: Graph
-    counter: Part
+    counter: Program
 
+    def load_counter(self, arrays: Arrays) -> LabelCounter:
+        return LabelCounter(open_machine("cpu"), self.counter, Fixed(arrays))
 
-def average_over_steps(
-    captured: Captured, dataset: Dataset, objective: Objective
-) -> tuple[Captured, Means | None]:
-    """Return the graph to train with, and what its steps must count, if anything."""
-    averaged = _averaged(captured, dataset, objective)
-    if averaged is None:
-        return captured, None
-    size, counter = averaged.graph.batch[0].shape[0], averaged.counter
-    affordable = max(_SAMPLING_EFFORT // sum(node_efforts(counter, ())), 1)
-    count = min(max(count_rows(dataset.sample) // size, 1), affordable)
-    batches = cut(dataset.batch(count * size), size)
-    totals = LabelCounter(counter, captured.arrays, _CPU).count(batches)
-    means = Means(counter=counter, typical=tuple(total / count for total in totals))
-    return replace(captured, graph=averaged.graph), means
+    def typical(self, arrays: Arrays, dataset: Dataset) -> tuple[float, ...]:
+        """Return the counts of an average batch."""
+        size = self.graph.batch[0].shape[0]
+        affordable = max(_SAMPLING_EFFORT // cost.effort(self.counter), 1)
+        count = min(max(count_rows(dataset.sample) // size, 1), affordable)
+        totals = self.load_counter(arrays).count(cut(dataset.batch(count * size), size))
+        return tuple(total / count for total in totals)
 
 
 def capture_for_scoring(
     objective: Objective, dataset: Dataset, portions: Sequence[tuple[int, int]]
-) -> list[Captured]:
+) -> list[tuple[Captured, Array | None]]:
     """Trace a graph for each portion of the held-out rows, given as its rows and its batch size.
 
-    The mean of their losses, weighted by rows, is the loss of all held-out rows as one batch.
+    Each comes with its `TOTALS`, if it takes them. The mean of their losses, weighted by rows, is
+    the loss of all held-out rows as one batch.
     """
     plain = [capture(objective.eval(), dataset.batch(size)) for _, size in portions]
-    found = [each for captured in plain if (each := _averaged(captured, dataset, objective))]
+    found = [each for captured in plain if (each := averaged(captured.graph, dataset, objective))]
     if len(found) < len(plain) or len({len(each.counter.outputs) for each in found}) > 1:
-        return plain
+        return [(captured, None) for captured in plain]
     queue, counts = RowQueue(dataset.held_out.blocks()), []
-    for captured, averaged, (rows, size) in zip(plain, found, portions, strict=True):
+    for captured, each, (rows, size) in zip(plain, found, portions, strict=True):
         batches = (queue.take(size) for _ in range(rows // size))
-        counts.append(LabelCounter(averaged.counter, captured.arrays, _CPU).count(batches))
+        counts.append(each.load_counter(captured.arrays).count(batches))
     totals = [sum(column) for column in zip(*counts, strict=True)]
     return [
-        _with_fixed_totals(captured, averaged, totals_input(totals, dataset.held_out.count / size))
-        for captured, averaged, (_, size) in zip(plain, found, portions, strict=True)
+        (replace(captured, graph=each.graph), totals_input(totals, dataset.held_out.count / size))
+        for captured, each, (_, size) in zip(plain, found, portions, strict=True)
     ]
 
 
-def _with_fixed_totals(captured: Captured, averaged: Averaged, totals: Array) -> Captured:
-    """Make the totals a constant. As the first tensor, it leaves every value its number."""
-    graph, name = averaged.graph, constant_name(totals)
-    inputs = {"batch": graph.batch[:-1], "tensors": (TensorSpec.of(name, totals), *graph.tensors)}
-    arrays = captured.arrays | {name: totals}
-    return replace(captured, graph=graph.model_copy(update=inputs), arrays=arrays)
-
-
-def _averaged(captured: Captured, dataset: Dataset, objective: Objective) -> Averaged | None:
-    graph = captured.graph
+def averaged(graph: Graph, dataset: Dataset, objective: Objective) -> Averaged | None:
+    """Return the graph that divides by totals, or None if its loss has nothing to count."""
     trained = {name for name, weight in objective.named_parameters() if weight.requires_grad}
-    changing, means = trained | captured.written, {}
+    changing, means = trained | graph.written.keys(), {}
     for number, mean in find_means(graph, dataset.extremes).items():
         # The counts must be known before the step, and those of a random mask are not.
         counter = _counter(graph, {number: mean})
-        is_drawn = any(node.operator in operators.RANDOM for node in counter.nodes)
+        is_drawn = any(node.operator in RANDOM for node in counter.nodes)
         if not is_drawn and changing.isdisjoint(spec.name for spec in counter.tensors):
             means[number] = mean
     if not means:
         return None
-    counter = _counter(graph, means)
-    return Averaged(_dividing_by_totals(graph, means, totals_spec(counter)), counter)
+    divided = _dividing_by_totals(graph, means, vector(TOTALS, len(means) + 1))
+    return Averaged(divided, counting_program(_counter(graph, means)))
 
 
 def _counter(graph: Graph, means: dict[int, Mean]) -> Part:
@@ -130,4 +119,5 @@ def _dividing_by_totals(graph: Graph, means: dict[int, Mean], spec: TensorSpec) 
         nodes=tuple(editor.nodes),
         loss=editor.moved(graph.loss),
         hits=graph.hits and editor.moved(graph.hits),
+        written=editor.all_moved(graph.written),
     )

@@ -12,7 +12,7 @@ from market.base.blobs import WriteBlob
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack
 from market.compute.training import batches
-from market.compute.training.columns import LABEL, TOKENS
+from market.compute.training.columns import IGNORED_LABEL, LABEL, MASK, TOKENS
 from market.settings.jobfile import TrainSection
 from node.poster.data.examples import BLOCK_BYTES, Examples
 from node.poster.data.items import RandomExamples
@@ -23,6 +23,8 @@ HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
 """Within these limits, a quarter of one shard's rows are held out, which keeps scoring cheap."""
 SAMPLE_BYTES = 32 << 20
+_MOST_FIELDS = 32
+"""In a row of up to this many numbers, each may be an index into a table of its own."""
 MOST_DRAWN_BYTES = 2 << 30
 MOST_DRAWN_ROWS = 2_000_000
 """A random dataset is drawn in advance for every epoch, within these two limits."""
@@ -38,7 +40,7 @@ class Dataset:
     sample: Arrays
     """These are the first of the shuffled rows that are trained on."""
     extremes: Arrays
-    """These rows hold the least and the greatest value of each column of integers."""
+    """These rows hold the least and the greatest of each kind of number that may be an index."""
     draws: int
     """The shards hold each row this many times. Only a random dataset is drawn more than once."""
 
@@ -121,7 +123,7 @@ def write_dataset(
             held:
         ]  # `shuffled` has this order.
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
-    writer = _ChunkWriter(source.columns)
+    writer = _ChunkWriter()
     shards = []
     for rows in _shares(trained_rows * draws, train.shards):
         count = min(-(-rows // rows_in_a_chunk(source.columns)), batches.MAX_CHUNKS)
@@ -182,11 +184,10 @@ def _hold_out(
 class _ChunkWriter:
     """This writes chunks, and keeps the rows that a model is sized from and tried on."""
 
-    def __init__(self, columns: tuple[TensorSpec, ...]) -> None:
+    def __init__(self) -> None:
         self.first_chunk = b""
         self.sample: list[Arrays] = []
         self.extremes: Arrays = {}
-        self._integers = [c.name for c in columns if c.dtype.startswith("int") or c.name == TOKENS]
         self._sampled = 0
 
     def write(self, rows: Arrays, write_blob: WriteBlob) -> batches.Chunk:
@@ -199,11 +200,25 @@ class _ChunkWriter:
         return batches.Chunk(digest=write_blob(blob), rows=batches.count_rows(rows))
 
     def note_extremes(self, rows: Arrays) -> None:
-        if self._integers:
-            rows = batches.joined([self.extremes, rows]) if self.extremes else rows
-            flat = (rows[name].reshape(batches.count_rows(rows), -1) for name in self._integers)
-            chosen = sorted({int(n) for f in flat for n in (f.min(1).argmin(), f.max(1).argmax())})
+        if chosen := _extreme_rows(rows):
+            found = {name: array[chosen] for name, array in rows.items()}
+            rows = batches.joined([self.extremes, found]) if self.extremes else found
+            chosen = _extreme_rows(rows)
             self.extremes = {name: array[chosen] for name, array in rows.items()}
+
+
+def _extreme_rows(rows: Arrays) -> list[int]:
+    """Find the rows to try a model on, since a program gives NaN for an index that is outside."""
+    chosen, is_text = set[int](), TOKENS in rows or MASK in rows
+    for name, array in rows.items():
+        flat = array.reshape(len(array), -1)
+        if array.ndim == 2 and array.shape[1] <= _MOST_FIELDS and not is_text:
+            chosen.update(flat.argmin(0).tolist(), flat.argmax(0).tolist())
+        elif array.dtype.kind == "i" or name == TOKENS:
+            chosen.update((int(flat.min(1).argmin()), int(flat.max(1).argmax())))
+        if name == LABEL and array.dtype.kind == "i":
+            chosen.add(int(np.where(flat == IGNORED_LABEL, 0, flat).min(1).argmin()))
+    return sorted(chosen)
 
 
 def shuffled(examples: Examples, seed: int, scratch: Path) -> Iterator[Arrays]:

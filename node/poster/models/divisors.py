@@ -7,24 +7,19 @@ other loss do not add up to one larger batch, in a job or in PyTorch.
 
 from dataclasses import dataclass
 
-from market.compute.program import operators
-from market.compute.program.effort import bases_of
-from market.compute.program.graph import Argument, Graph, Node, Symbol, Value, numbered
 from market.compute.program.tensors import Arrays
 from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
 from node.poster.models.editing import GraphEditor
+from node.poster.models.graph import Argument, Graph, Node, Symbol, Value, numbered
+from node.poster.models.lowering import ARITHMETIC, VIEWS
 
 _MEAN, _SUM = 1, 2
-_OVER_LABELS = ("cross_entropy_loss.default", "nll_loss_nd.default")
-_SUMS = ("sum.default", "sum.dim_IntList")
-_CASTS = frozenset({"_to_copy.default", "to.device", "to.dtype", "to.dtype_layout"})
-_COPIES = operators.VIEWS | _CASTS | {"clone.default", "contiguous.default"}
-_PRODUCTS = ("mul.Tensor", "mul_.Tensor")
-_QUOTIENTS = ("div.Tensor", "div_.Tensor")
-_ADDITIVE = _COPIES.union(
-    ("add.Tensor", "add_.Tensor", "sub.Tensor", "sub_.Tensor", "rsub.Scalar", "neg.default"),
-    ("stack.default", "cat.default", "mean.default", "mean.dim", *_SUMS),
-)
+_OVER_LABELS = ("cross_entropy_loss", "nll_loss_nd")
+_CASTS = frozenset({"_to_copy", "to"})
+_COPIES = _CASTS.union(("clone", "contiguous"), (name.partition(".")[0] for name in VIEWS))
+_GUARDS = _CASTS.union(name.partition(".")[0] for name in ARITHMETIC)
+_PRODUCT, _QUOTIENT = "mul.Tensor", "div.Tensor"
+_ADDITIVE = _COPIES.union(("add", "sub", "rsub", "neg", "stack", "cat", "mean", "sum"))
 
 
 @dataclass(frozen=True)
@@ -83,13 +78,13 @@ def find_means(graph: Graph, extremes: Arrays) -> dict[int, Mean]:
     for number in sorted(_terms_of_loss(graph, from_rows) & sources.keys()):
         node = sources[number]
         target = node.arguments.get("target")
-        if node.operator in _OVER_LABELS and isinstance(target, Value):
+        if node.name in _OVER_LABELS and isinstance(target, Value):
             mean, scores = LabelMean(node, shapes[target.value]), _first(node)
             has_classes = scores is not None and shapes[scores.value] != mean.target_shape
             is_mean = node.arguments.get("reduction", _MEAN) == _MEAN
             if has_classes and is_mean and _may_vary(mean, graph, sources, extremes):
                 means[number] = mean
-        elif node.operator in _QUOTIENTS and node.shapes == ((),):
+        elif node.operator == _QUOTIENT and node.shapes == ((),):
             quotient = _quotient(node, sources)
             if quotient and quotient.counted.value in from_rows:
                 means[number] = quotient
@@ -98,7 +93,7 @@ def find_means(graph: Graph, extremes: Arrays) -> dict[int, Mean]:
 
 def ignored_label(graph: Graph) -> int:
     """Return the label that the loss skips, which accuracy must skip too."""
-    nodes = (node for node in graph.nodes if node.operator in _OVER_LABELS)
+    nodes = (node for node in graph.nodes if node.name in _OVER_LABELS)
     ignored = next((node.arguments.get("ignore_index") for node in nodes), None)
     return ignored if isinstance(ignored, int) else IGNORED_LABEL
 
@@ -109,12 +104,11 @@ def _first(node: Node) -> Value | None:
 
 
 def _values_from_rows(graph: Graph) -> set[int]:
-    """Return the values that depend on the batch, also by a write through a view."""
-    bases, memory = bases_of(graph), set(range(len(graph.batch)))
+    found = set(range(len(graph.batch)))
     for number, node in numbered(graph):
-        if any(bases[read] in memory for read in node.reads()):
-            memory.add(bases[number])
-    return {number for number, base in enumerate(bases) if base in memory}
+        if not found.isdisjoint(node.reads()):
+            found.update(range(number, number + len(node.shapes)))
+    return found
 
 
 def _terms_of_loss(graph: Graph, from_rows: set[int]) -> set[int]:
@@ -126,10 +120,10 @@ def _terms_of_loss(graph: Graph, from_rows: set[int]) -> set[int]:
             continue
         varying = [read for read in node.reads() if read in from_rows]
         is_scaling = len(varying) == 1 and (
-            node.operator in _PRODUCTS
-            or (node.operator in _QUOTIENTS and _first(node) == Value(value=varying[0]))
+            node.operator == _PRODUCT
+            or (node.operator == _QUOTIENT and _first(node) == Value(value=varying[0]))
         )
-        is_linear = otherwise.isdisjoint(results) and (is_scaling or node.operator in _ADDITIVE)
+        is_linear = otherwise.isdisjoint(results) and (is_scaling or node.name in _ADDITIVE)
         (linear if is_linear else otherwise).update(varying)
     return linear - otherwise
 
@@ -139,7 +133,7 @@ def _traced_back(
 ) -> tuple[Value, list[Node]]:
     """Follow `value` back through calls on one tensor. Return their input and the calls."""
     passed: list[Node] = []
-    while (node := sources.get(value.value)) and node.operator in through:
+    while (node := sources.get(value.value)) and node.name in through:
         first = _first(node)
         if first is None or len(list(node.reads())) > 1:
             break
@@ -155,24 +149,19 @@ def _may_vary(mean: LabelMean, graph: Graph, sources: dict[int, Node], extremes:
     name = graph.batch[origin].name if origin < len(graph.batch) else None
     if mean.node.arguments.get("weight") is not None or name not in (LABEL, TOKENS):
         return True
-    bases = bases_of(graph)
-    is_written = any(
-        node.is_in_place and bases[number] == bases[target.value]
-        for number, node in sources.items()
-    )
     labels = extremes.get(name)
-    return is_written or labels is None or bool(labels.min() <= mean.ignored <= labels.max())
+    return labels is None or bool(labels.min() <= mean.ignored <= labels.max())
 
 
 def _quotient(node: Node, sources: dict[int, Node]) -> Quotient | None:
     dividend, divisor = _first(node), node.arguments.get("other")
     if dividend is None or not isinstance(divisor, Value):
         return None
-    counted, guards = _traced_back(divisor, sources, operators.ARITHMETIC | _CASTS)
-    added, _ = _traced_back(dividend, sources, _CASTS | {"neg.default", *_PRODUCTS, *_QUOTIENTS})
+    counted, guards = _traced_back(divisor, sources, _GUARDS)
+    added, _ = _traced_back(dividend, sources, _CASTS | {"neg", "mul", "div"})
     top, bottom = sources.get(added.value), sources.get(counted.value)
-    if top is None or bottom is None or any(guard.is_in_place for guard in guards):
+    if top is None or bottom is None:
         return None
-    is_sum = top.operator in _SUMS or top.arguments.get("reduction") == _SUM
-    is_count = bottom.operator in _SUMS and bottom.shapes == ((),)
+    is_sum = top.name == "sum" or top.arguments.get("reduction") == _SUM
+    is_count = bottom.name == "sum" and bottom.shapes == ((),)
     return Quotient(dividend, counted, tuple(guards)) if is_sum and is_count else None

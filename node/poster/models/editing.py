@@ -1,11 +1,10 @@
 """Copy a traced graph with calls added, replaced or left out, and renumber its values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from market.compute.program.effort import bases_of
-from market.compute.program.graph import Argument, Atom, Node, Operations, Part, Value, numbered
 from market.compute.program.tensors import TensorSpec
+from node.poster.models.graph import Argument, Atom, Node, Operations, Part, Value, numbered
 
 AnyGraph = TypeVar("AnyGraph", bound=Operations)
 
@@ -21,6 +20,9 @@ class GraphEditor:
 
     def moved(self, old: Value) -> Value:
         return self._values[old.value]
+
+    def all_moved(self, old: Mapping[str, Value]) -> dict[str, Value]:
+        return {name: self.moved(value) for name, value in old.items()}
 
     def arguments(self, node: Node) -> dict[str, Argument]:
         """Return an old node's arguments, with the new numbers of the values among them."""
@@ -62,16 +64,12 @@ def without_dropout(graph: AnyGraph) -> AnyGraph:
 
 
 def pruned(part: Part) -> Part:
-    """Return `part` without the nodes and tensors that its outputs do not depend on."""
-    bases, kept = bases_of(part), []
-    needed = {value.value for value in part.results}
-    needed_memory = {bases[number] for number in needed}
+    """Return `part` without the nodes and tensors that its outputs and writes do not need."""
+    needed, kept = {value.value for value in (*part.results, *part.written.values())}, []
     for number, node in reversed(list(numbered(part))):
-        is_read = not needed.isdisjoint(range(number, number + len(node.shapes)))
-        if is_read or (node.is_in_place and bases[number] in needed_memory):
+        if not needed.isdisjoint(range(number, number + len(node.shapes))):
             kept.append((number, node))
             needed.update(node.reads())
-            needed_memory.update(bases[read] for read in node.reads())
     specs = enumerate(part.tensors, len(part.batch))
     tensors: dict[int, TensorSpec] = {number: spec for number, spec in specs if number in needed}
     editor = GraphEditor([*range(len(part.batch)), *tensors])
@@ -81,5 +79,6 @@ def pruned(part: Part) -> Part:
         batch=part.batch,
         tensors=tuple(tensors.values()),
         nodes=tuple(editor.nodes),
-        outputs={name: editor.moved(value) for name, value in part.outputs.items()},
+        outputs=editor.all_moved(part.outputs),
+        written=editor.all_moved(part.written),
     )

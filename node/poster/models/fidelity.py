@@ -1,28 +1,44 @@
-"""Compare a job's graph with its module in a plain training loop, and refuse one that differs.
+"""Compare a job's program with its module in a plain training loop, and refuse one that differs.
 
 Tracing silently drops or freezes what it cannot see: a custom backward pass, a gradient hook,
-Python's random numbers, a counter. Both sides take the same steps from the same weights, so that
-rounding cannot add up and hide a real difference.
+Python's random numbers, a counter. Both sides take the same steps from the same weights, with the
+same random draws, so that rounding cannot add up and hide a real difference. Where narrow products
+round too much to tell, the step is taken again with wide ones.
 """
 
 import math
-from collections.abc import Mapping
-from contextlib import nullcontext
+import time
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from statistics import median_low
+from functools import cached_property
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from market.base.errors import InputError
-from market.compute.program.effort import step_effort
-from market.compute.program.interpreter import Program, seed_device, to_tensor, torch_errors
-from market.compute.program.tensors import Arrays
+from market.compute.program.building.randomness import SEED
+from market.compute.program.devices import open_machine
+from market.compute.program.machines.interface import Fixed, Loaded
+from market.compute.program.tensors import Array, Arrays
 from market.compute.training.batches import cut
 from market.compute.training.means import LabelCounter
-from market.compute.training.plan import MODEL_PREFIX, Means
+from market.compute.training.plan import MODEL_PREFIX, WeightLayout
+from market.compute.training.steps import step_effort
 from node.poster.models.capture import Captured, named_tensors
+from node.poster.models.compiling import LoweredStep
 from node.poster.models.dataset import Dataset
+from node.poster.models.graph import Graph
+from node.poster.models.precision import (
+    Errors,
+    StepResult,
+    compare,
+    feature_counts,
+    needs_wide,
+    norm,
+    usual_error,
+)
 from node.poster.models.python_state import check_nothing_is_carried, take_snapshot
 from node.poster.models.watching import Watcher
 from node.poster.usercode import user_errors
@@ -31,8 +47,9 @@ TOLERANCE = 1e-3
 CPU = torch.device("cpu")
 _TOLERANCE_OF_ONE_STEP = 0.1
 """Rounding can now and then put a ReLU on its other side, which changes one step's gradient."""
-_SMALL_GRADIENT = 0.01
-"""A weight's gradient is compared as if it had at least this share of the whole one's norm."""
+_FLIPS_WHEN_WIDE, _MOST_FLIPS = 0.125, 0.01
+"""Among millions of ReLUs, some flip in every step, even with wide products. That may leave this
+share of the narrow program's error, up to a limit. A real difference would leave all of it."""
 _LEAST_STEPS, _MOST_STEPS = 2, 12
 _EFFORT = 3 * 10**9
 """A small model takes as many steps as cost each side this much effort."""
@@ -44,14 +61,13 @@ _WATCHED_STEP = 1
 
 
 @dataclass(frozen=True)
-class _StepResult:
-    loss: float
-    gradients: dict[str, Tensor]
-    """Only the weights that the loss reaches have a gradient here."""
+class Faithful:
+    """This is what a job that trains like its module ships."""
 
-    @property
-    def norm(self) -> float:
-        return math.hypot(*map(_norm, self.gradients.values()))
+    step: LoweredStep
+    layout: WeightLayout
+    plain_seconds: float
+    """The module's own forward and backward passes took this long."""
 
 
 class _PlainLoop:
@@ -60,141 +76,184 @@ class _PlainLoop:
     def __init__(self, objective: nn.Module) -> None:
         self._objective = objective
         self.weights = {n: w for n, w in objective.named_parameters() if w.requires_grad}
+        self.seconds = math.inf
 
-    def step(self, batch: Arrays, number: int, watcher: Watcher | None = None) -> _StepResult:
-        columns = [torch.tensor(array) for array in batch.values()]
+    def step(
+        self,
+        batch: Arrays,
+        number: int,
+        drawing: AbstractContextManager[object],
+        watcher: Watcher | None = None,
+    ) -> StepResult:
+        columns, scale = [torch.tensor(array) for array in batch.values()], _loss_scale(number)
         self._objective.zero_grad()
-        seed_device(CPU, number)
         with (
             user_errors("A training step", "Check that the model trains in plain PyTorch."),
             torch.enable_grad(),
+            drawing,
             watcher.watching() if watcher else nullcontext(),
         ):
+            start = time.thread_time()
             loss = self._objective(*columns)[0]
             if watcher:
                 watcher.is_in_backward = True
-            torch.autograd.backward(loss * _loss_scale(number), inputs=list(self.weights.values()))
-        gradients = {n: w.grad.to_dense() for n, w in self.weights.items() if w.grad is not None}
+            torch.autograd.backward(loss * scale, inputs=list(self.weights.values()))
+            self.seconds = min(self.seconds, time.thread_time() - start)
+        gradients = {
+            name: weight.grad.detach().to_dense().div_(scale).numpy()
+            for name, weight in self.weights.items()
+            if weight.grad is not None
+        }
         self._objective.zero_grad()
-        return _StepResult(loss.item(), gradients)
+        return StepResult(loss.item(), gradients, {})
 
 
 class _ShippedLoop:
-    """This runs the graph as miners do."""
+    """This runs the programs as miners do, and notes how far each step is from the module's."""
 
-    def __init__(self, captured: Captured, means: Means | None, trained: set[str]) -> None:
-        self.tensors = {name: to_tensor(array, CPU) for name, array in captured.arrays.items()}
-        self.weights = {n: t.requires_grad_() for n, t in self.tensors.items() if n in trained}
-        self._program = Program(captured.graph, CPU, as_traced=True)
-        self._counter = LabelCounter(means.counter, captured.arrays, CPU) if means else None
+    def __init__(self, objective: nn.Module, captured: Captured, trainable: set[str]) -> None:
+        self._objective, self._graph, self._trainable = objective, captured.graph, trainable
+        # This refuses an oversized model before it is lowered.
+        changing = layout_of(objective, self._graph, trainable).names
+        self.tensors = {name: captured.arrays[name].copy() for name in changing}
+        self._fixed = Fixed({n: a for n, a in captured.arrays.items() if n not in changing})
+        self.narrow = LoweredStep(self._graph, trainable)
+        self._layout = layout_of(objective, self._graph, self.narrow.learning or trainable)
+        program = self.narrow.program(self._layout)
+        self.effort = step_effort(program, self._fixed.arrays, self._layout)
+        self._narrow = open_machine("cpu").load(program, self._fixed)
+        self.narrow_errors: list[Errors] = []
+        self.errors: list[Errors] = []
+        """These are the errors of the wide program, in the steps that needed it."""
 
-    def step(self, batch: Arrays, number: int) -> _StepResult:
-        if self._counter:
-            (batch,) = self._counter.with_totals([batch])
-        seed_device(CPU, number)
-        with torch.enable_grad(), torch_errors("the backward pass"):
-            loss = self._program(batch, self.tensors)[0]
-            weights = list(self.weights.values())
-            found = torch.autograd.grad(loss * _loss_scale(number), weights, allow_unused=True)
-        pairs = zip(self.weights, found, strict=True)
-        return _StepResult(loss.item(), {n: g.to_dense() for n, g in pairs if g is not None})
+    @cached_property
+    def wide(self) -> LoweredStep:
+        return LoweredStep(self._graph, self._trainable, is_wide=True)
+
+    @cached_property
+    def _wide(self) -> Loaded:
+        return open_machine("cpu").load(self.wide.program(self._layout), self._fixed)
+
+    def drawing(self, batch: Arrays, number: int) -> AbstractContextManager[object]:
+        """Return a context in which the module gets this step's random numbers."""
+        torch.default_generator.manual_seed(number)
+        return self.narrow.drawing({**self._fixed.arrays, **self._inputs(batch, number)})
+
+    def _inputs(self, batch: Arrays, number: int) -> Arrays:
+        return self.tensors | batch | {SEED: np.array(number)}
+
+    def follow(self, batch: Arrays, number: int, expected: StepResult, features: set[int]) -> None:
+        """Take the step that the module has just taken."""
+        inputs = self._inputs(batch, number)
+        found = StepResult.of(self._narrow, self._layout, inputs)
+        if math.isfinite(expected.norm):
+            self.narrow_errors.append(errors := compare(found, expected, features))
+            if usual_error([errors]) > TOLERANCE or not self._has_close_writes(found):
+                found = StepResult.of(self._wide, self._layout, inputs)
+                errors = compare(found, expected)
+            self.errors.append(errors)
+        elif not math.isfinite(found.norm) and _loss_scale(number) == 1:
+            raise InputError(
+                f"The gradient is not finite at step {number + 1}, in plain PyTorch too. Look for "
+                "a division by zero, or a logarithm or square root of zero, in the model or loss."
+            )
+        with np.errstate(over="ignore"):
+            self.tensors |= {n: a.astype(self.tensors[n].dtype) for n, a in found.written.items()}
+
+    def _has_close_writes(self, found: StepResult) -> bool:
+        """Whether the buffers are close enough for the errors of later steps to fit in too."""
+        theirs = named_tensors(self._objective)
+        return all(
+            name in theirs and _is_close(ours, theirs[name].detach().numpy(), TOLERANCE / 2)
+            for name, ours in found.written.items()
+        )
+
+
+def layout_of(objective: nn.Module, graph: Graph, trained: Collection[str]) -> WeightLayout:
+    weights = tuple(spec for spec in graph.tensors if spec.name in trained)
+    if not weights:
+        raise InputError("The model uses no parameter with requires_grad. Unfreeze some.")
+    changed = (graph.written.keys() & named_tensors(objective).keys()).difference(trained)
+    return WeightLayout(
+        weights=weights, buffers=tuple(s for s in graph.tensors if s.name in changed)
+    )
 
 
 def check_fidelity(
     objective: nn.Module,
     captured: Captured,
-    means: Means | None,
+    counter: LabelCounter | None,
     dataset: Dataset,
     originals: Mapping[int, str],
-) -> set[str]:
-    """Return the weights that get a gradient. A module that passes keeps its tensors' values.
+) -> Faithful:
+    """Return what to ship. A module that passes keeps its tensors' values.
 
     `originals` names, by `id`, the tensors that stand for a weight and do not follow it.
     """
-    plain, watcher = _PlainLoop(objective), Watcher(originals)
-    shipped = _ShippedLoop(captured, means, set(plain.weights))
+    plain, watcher, graph = _PlainLoop(objective), Watcher(originals), captured.graph
+    shipped = _ShippedLoop(objective, captured, set(plain.weights))
     start = {
         name: torch.from_numpy(captured.arrays[name]) if name in captured.arrays else t.clone()
         for name, t in named_tensors(objective).items()
     }
-    size = captured.graph.batch[0].shape[0]
-    steps = min(
-        max(_EFFORT // step_effort(captured.graph, plain.weights), _LEAST_STEPS), _MOST_STEPS
-    )
+    size, features = graph.batch[0].shape[0], feature_counts(dataset.source.columns)
+    steps = min(max(_EFFORT // shipped.effort, _LEAST_STEPS), _MOST_STEPS)
     batches = list(cut(dataset.batch(steps * size), size))
-    snapshots, errors, learning = [], [], set[str]()
+    snapshots, learning = [], set[str]()
     for number, batch in enumerate(batches):
-        expected = plain.step(batch, number, watcher if number == _WATCHED_STEP else None)
+        (given,) = counter.with_totals([batch]) if counter else (batch,)
+        watching = watcher if number == _WATCHED_STEP else None
+        expected = plain.step(batch, number, shipped.drawing(given, number), watching)
         if number in (0, 1, steps - 1):
             snapshots.append(take_snapshot(objective))
         learning |= expected.gradients.keys()
-        errors += _take_both_steps(plain, expected, shipped, batch, number)
+        shipped.follow(given, number, expected, features)
+        _update_both(plain, shipped, expected)
     _check_watched(watcher)
-    moved = _differing_tensor(objective, shipped.tensors, start, captured.written)
-    check_nothing_is_carried(objective, snapshots, lambda: plain.step(batches[0], 0))
-    _check_equal(objective, errors, moved, watcher)
+    ours = start | {name: torch.from_numpy(np.asarray(a)) for name, a in shipped.tensors.items()}
+    moved = _differing_tensor(objective, ours, graph.written)
+    check_nothing_is_carried(objective, snapshots, lambda: plain.step(batches[0], 0, nullcontext()))
+    _check_equal(objective, shipped, moved, watcher)
     with torch.no_grad():
         for name, tensor in named_tensors(objective).items():
             tensor.copy_(start[name])
-    return learning
+    step = shipped.wide if needs_wide(shipped.narrow_errors) else shipped.narrow
+    # As in torch.optim, a weight that gets no gradient does not decay either.
+    return Faithful(step, layout_of(objective, graph, learning), plain.seconds)
 
 
-def _take_both_steps(
-    plain: _PlainLoop, expected: _StepResult, shipped: _ShippedLoop, batch: Arrays, number: int
-) -> list[tuple[float, str]]:
-    """Step the graph and update both sides. Return the largest error, if PyTorch's is finite."""
-    found = shipped.step(batch, number)
+def _update_both(plain: _PlainLoop, shipped: _ShippedLoop, expected: StepResult) -> None:
     if not math.isfinite(expected.norm):
-        if not math.isfinite(found.norm) and _loss_scale(number) == 1:
-            raise InputError(
-                f"The gradient is not finite at step {number + 1}, in plain PyTorch too. Look for "
-                "a division by zero, or a logarithm or square root of zero, in the model or loss."
-            )
-        return []
-    error = _largest_error(found, expected)
-    with torch.no_grad():
-        for name, gradient in expected.gradients.items():
-            change = gradient.sign().mul_(_STEP_SIZE)
-            for weights in (plain.weights, shipped.weights):
-                if name in weights:
-                    weights[name].sub_(change)
-    return [error]
-
-
-def _largest_error(found: _StepResult, expected: _StepResult) -> tuple[float, str]:
-    # PyTorch's mean over no labels is NaN, and a job's is zero. Neither has a gradient.
-    if math.isfinite(expected.loss) and not math.isclose(
-        found.loss, expected.loss, rel_tol=TOLERANCE, abs_tol=1e-5
-    ):
-        return math.inf, "the loss"
-    floor, none = max(_SMALL_GRADIENT * expected.norm, 1e-12), torch.zeros(())
-    errors = []
-    for name in found.gradients | expected.gradients:
-        ours, theirs = found.gradients.get(name, none), expected.gradients.get(name, none)
-        error = _norm(ours - theirs) / max(_norm(theirs), floor)
-        errors.append((math.inf if math.isnan(error) else error, f"the gradient of {_key(name)}"))
-    return max(errors, default=(0, ""))
+        return
+    for name, gradient in expected.gradients.items():
+        change = torch.from_numpy(gradient).sign().mul_(_STEP_SIZE)
+        plain.weights[name].detach().sub_(change)
+        if name in shipped.tensors:
+            shipped.tensors[name] -= change.numpy()
 
 
 def _differing_tensor(
-    objective: nn.Module,
-    shipped: dict[str, Tensor],
-    start: dict[str, Tensor],
-    written: frozenset[str],
+    objective: nn.Module, shipped: Mapping[str, torch.Tensor], written: Collection[str]
 ) -> str | None:
     """Return a weight or buffer that the steps left with another value in the module."""
     differing = []
     for name, tensor in named_tensors(objective).items():
-        theirs, ours = tensor.detach(), shipped.get(name, start.get(name))
+        theirs, ours = tensor.detach(), shipped.get(name)
         if ours is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return name
         if theirs.is_sparse or torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
             continue
-        is_rounded = name in written and theirs.is_floating_point()
-        if not (is_rounded and _norm(ours - theirs) <= TOLERANCE * _norm(theirs) + 1e-6):
+        if not (name in written and _is_close(ours.numpy(), theirs.numpy(), TOLERANCE)):
             differing.append(name)
     # One that the graph never writes is a cause, and the others may only follow from it.
     return min(differing, key=written.__contains__, default=None)
+
+
+def _is_close(ours: Array, theirs: Array, tolerance: float) -> bool:
+    if ours.shape != theirs.shape or theirs.dtype.kind != "f":
+        return np.array_equal(ours, theirs)
+    with np.errstate(all="ignore"):
+        return norm(ours - theirs) <= tolerance * norm(theirs) + 1e-6
 
 
 def _check_watched(watcher: Watcher) -> None:
@@ -214,11 +273,19 @@ def _check_watched(watcher: Watcher) -> None:
 
 
 def _check_equal(
-    objective: nn.Module, errors: list[tuple[float, str]], moved: str | None, watcher: Watcher
+    objective: nn.Module, shipped: _ShippedLoop, moved: str | None, watcher: Watcher
 ) -> None:
-    largest, what = max(errors, default=(0, ""))
-    usual = median_low([error for error, _ in errors] or [0])
-    is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual <= TOLERANCE
+    found = [
+        (math.inf, "the loss")
+        if each.loss > TOLERANCE
+        else (each.gradient, f"the gradient of {_key(each.weight)}")
+        for each in shipped.errors
+    ]
+    largest, what = max(found, default=(0, ""))
+    # Code that ran in the backward pass may change a gradient only a little.
+    flips = 0 if watcher.backward_code else _FLIPS_WHEN_WIDE * usual_error(shipped.narrow_errors)
+    allowed = max(TOLERANCE, min(flips, _MOST_FLIPS))
+    is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual_error(shipped.errors) <= allowed
     if is_close and moved is None:
         return
     encoders = (each for each in objective.modules() if isinstance(each, nn.TransformerEncoder))
@@ -243,10 +310,6 @@ def _check_equal(
 
 def _loss_scale(number: int) -> int:
     return _LOSS_SCALES[number % len(_LOSS_SCALES)]
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach()))
 
 
 def _key(name: str) -> str:

@@ -1,5 +1,6 @@
 """Join a model to its preprocessing and its loss, as the function that a graph is traced from."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from inspect import Parameter
@@ -77,6 +78,11 @@ class Objective(nn.Module):
         for part in self._in_eval:
             part.training = False
         return self
+
+    def copied_to(self, device: str) -> Self:
+        copied = copy.deepcopy(self).to(device)
+        copied._scaling = self._scaling and tuple(each.to(device) for each in self._scaling)
+        return copied
 
     def forward(self, *columns: Tensor) -> tuple[Tensor, ...]:
         output, y = self.predict(*columns)

@@ -3,23 +3,29 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import mean
 
 import torch
 
 from market.base.blobs import ReadBlob, digest_of
-from market.base.errors import TaskError
+from market.base.errors import InputError
 from market.base.record import Digest
-from market.compute.program.interpreter import torch_errors
-from market.compute.training.checkpoint import Checkpoint, derive
-from market.compute.training.optimizers import State
-from market.compute.training.plan import PROBE_STEPS, Training, merge_step
+from market.compute.program.devices import open_machine
+from market.compute.program.tensors import Arrays
+from market.compute.training.checkpoint import derive
+from market.compute.training.plan import Training, merge_step
 from market.compute.training.trainer import Trainer, TrainingTask
 from market.protocol.rigs import Split, task_in_parts
+from node.poster.models.dataset import Dataset
+from node.poster.models.objective import Objective
+from node.poster.usercode import user_errors
 
 _TIMED_SECONDS = 0.2
 _MOST_STEPS = 20
 _WORTH_THREADS_SECONDS = 0.005
+_TINY_RATE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -35,67 +41,103 @@ class Rehearsal:
     local_seconds: float
 
 
-def rehearse(training: Training, checkpoint: Digest, read_blob: ReadBlob) -> Rehearsal:
-    """Time the job on one thread, as miners run it. Thread time ignores this machine's load."""
-    trainer = Trainer(training.encode(), read_blob, "cpu")
+def rehearse(
+    training: Training, checkpoint: Digest, read_blob: ReadBlob, plain_seconds: float
+) -> Rehearsal:
+    """Time the job on one thread. Thread time ignores this machine's load.
+
+    The module's own passes over a batch took `plain_seconds`, also on one thread.
+    """
+    trainer = _TimedTrainer(training.encode(), read_blob, "cpu")
     probe, clock = training.probe(checkpoint), time.thread_time
-    with one_thread():
+    with machine_threads(1):
         start = clock()
-        update, state = trainer.run(probe, None)
+        update, _ = trainer.run(probe, None)
         task_seconds = start_seconds = clock() - start
-        count = max(min(int(_TIMED_SECONDS * probe.units / start_seconds), _MOST_STEPS), 1)
-        if count > 1:  # The first run of a small model is mostly warming up.
-            start = clock()
+        count = min(int(_TIMED_SECONDS / max(trainer.step_seconds, 1e-6)), _MOST_STEPS)
+        if count > probe.units:  # The first run of a small model is mostly warming up.
+            trainer.count, start = count, clock()
             trainer.run(probe, None)
             task_seconds = clock() - start
+        step_seconds, beside_steps = trainer.step_seconds, task_seconds - sum(trainer.seconds)
         start = clock()
         merge = merge_step(0, [digest_of(update)] * training.shards, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
-        effort, split = trainer.effort(probe), trainer.split(task_in_parts(probe))
-        del trainer, state
-        timer = _StepTimer(training, checkpoint, read_blob, "cpu")
-        step_seconds = local = timer.time(count, clock)
-    if step_seconds > _WORTH_THREADS_SECONDS and torch.get_num_threads() > 1:
-        local = min(local, timer.time(count, time.perf_counter))
-    if torch.cuda.is_available():
-        with suppress(MemoryError, TaskError):
-            timer = _StepTimer(training, checkpoint, read_blob, "cuda")
-            local = min(local, *(timer.time(n, time.perf_counter) for n in (1, _MOST_STEPS)))
+    local = min(step_seconds, training.accumulate * plain_seconds)
+    if local > _WORTH_THREADS_SECONDS and torch.get_num_threads() > 1:
+        # PyTorch is taken to gain as much from the other cores as the program does.
+        with machine_threads(torch.get_num_threads()):
+            trainer.clock = time.perf_counter
+            trainer.advance(probe, None, None)
+        local *= min(trainer.step_seconds / step_seconds, 1)
     return Rehearsal(
-        effort=effort,
-        split=split,
+        effort=trainer.effort(probe),
+        split=trainer.split(task_in_parts(probe)),
         update_bytes=len(update),
         start_seconds=start_seconds,
         step_seconds=step_seconds,
-        round_seconds=max(task_seconds - probe.units * step_seconds, 0) + merge_seconds,
+        round_seconds=beside_steps + merge_seconds,
         local_seconds=training.shards * training.steps * local,
     )
 
 
-class _StepTimer:
-    """The timed steps barely move the weights, so their number cannot make a job diverge."""
+def with_gpu(
+    rehearsal: Rehearsal, training: Training, objective: Objective, dataset: Dataset
+) -> Rehearsal:
+    """Lower the local time to that of plain PyTorch on this machine's GPU, if it runs the model."""
+    if torch.cuda.is_available():
+        with suppress(InputError):
+            seconds = time_plain_step(objective, dataset.batch(training.batch_size), "cuda")
+            local = training.shards * training.steps * training.accumulate * seconds
+            return replace(rehearsal, local_seconds=min(rehearsal.local_seconds, local))
+    return rehearsal
 
-    def __init__(self, training: Training, first: Digest, read_blob: ReadBlob, device: str) -> None:
-        optimizer = training.optimizer.model_copy(update={"lr": 1e-12})
-        self._training = training.model_copy(update={"optimizer": optimizer})
-        self._trainer = Trainer(self._training.encode(), read_blob, device)
-        self._checkpoint = Checkpoint.decode(training.layout, read_blob(first))
-        self._first, self._stream = first, training.probe_stream()
-        self._device = torch.device(device)
 
-    def time(self, count: int, clock: Callable[[], float]) -> float:
-        """Return the seconds of one step, without what a task spends before its first."""
-        self._run(0, clock)
-        return max(self._run(count, clock) - self._run(0, clock), 0) / count
+def time_plain_step(objective: Objective, batch: Arrays, device: str) -> float:
+    """Return the seconds of a forward and a backward pass through a copy of the module."""
+    seconds = [0.0]
+    with user_errors("Timing the model", ""), torch.enable_grad(), torch.random.fork_rng():
+        copied = objective.copied_to(device).train()
+        while len(seconds) < _MOST_STEPS and sum(seconds[2:]) < _TIMED_SECONDS:
+            start = time.perf_counter()
+            loss = copied(*(torch.tensor(array, device=device) for array in batch.values()))[0]
+            loss.backward()
+            loss.item()  # This waits for the device.
+            seconds.append(time.perf_counter() - start)
+    return min(seconds[1:])
 
-    def _run(self, count: int, clock: Callable[[], float]) -> float:
-        with torch_errors("training"):
-            state = State.fresh(self._training, self._device)
-            task = TrainingTask(self._first, self._stream, range(count), PROBE_STEPS)
-            start = clock()
-            self._trainer.train(self._checkpoint, state, task)
-        return clock() - start
+
+class _TimedTrainer(Trainer):
+    clock: Callable[[], float] = time.thread_time
+    count: int | None = None
+    """If set, a task takes this many steps, which barely move the weights and so cannot diverge."""
+    seconds: list[float]
+    """Each step of the last task took this long."""
+
+    @property
+    def step_seconds(self) -> float:
+        """The first step does not count, since it also loads the programs."""
+        return mean(self.seconds[1:])
+
+    def steps(self, asked: TrainingTask) -> Iterator[tuple[Arrays, int, float]]:
+        times = [self.clock()]
+        asked = replace(asked, steps=range(self.count)) if self.count else asked
+        for rows, seed, lr in super().steps(asked):
+            yield rows, seed, _TINY_RATE if self.count else lr
+            times.append(self.clock())
+        self.seconds = [stop - start for start, stop in pairwise(times)]
+
+
+@contextmanager
+def machine_threads(count: int) -> Iterator[None]:
+    """Let this process's programs use so many cores."""
+    machine = open_machine("cpu")
+    before, machine.threads = machine.threads, count
+    try:
+        yield
+    finally:
+        machine.threads = before
 
 
 @contextmanager

@@ -4,14 +4,16 @@ import json
 import math
 
 from market.base.blobs import WriteBlob
-from market.compute.program.graph import Graph
+from market.compute.program.encoding import encode_program
 from market.compute.program.tensors import VERSION, TensorSpec, pack
 from market.compute.training.batches import Chunk
 from market.compute.training.holdout import Holdout, Portion
 from market.compute.training.plan import MODEL_PREFIX
 from node.poster.models.averaging import capture_for_scoring
 from node.poster.models.capture import named_tensors, to_array
+from node.poster.models.compiling import LoweredStep, scoring_program
 from node.poster.models.dataset import Dataset, RowQueue, rows_in_a_chunk
+from node.poster.models.graph import Graph
 from node.poster.models.model import Model
 from node.poster.models.objective import Objective
 
@@ -21,25 +23,26 @@ LARGE_VALUE = 1 << 24
 
 
 def write_holdout(
-    objective: Objective, model: Model, dataset: Dataset, trained: Graph, write_blob: WriteBlob
+    objective: Objective, model: Model, dataset: Dataset, step: LoweredStep, write_blob: WriteBlob
 ) -> Holdout:
-    """Write the held-out rows and their graphs. A scorer already has the tensors of `trained`."""
-    known = {spec.name for spec in trained.tensors}
+    """Write the held-out rows and their programs. A scorer already has the tensors of `step`."""
+    known = {spec.name for spec in step.graph.tensors}
     names = {id(tensor): name for name, tensor in named_tensors(objective).items()}
     saved = model.saved(model.module)
     keys = {key: names.get(id(tensor), MODEL_PREFIX + key) for key, tensor in saved.items()}
     fixed = {name: to_array(key, saved[key]) for key, name in keys.items() if name not in known}
     queue, parts = RowQueue(dataset.held_out.blocks()), []
-    portions = _batches(dataset.held_out.count, trained)
+    portions = _batches(dataset.held_out.count, step.graph)
     graphs = capture_for_scoring(objective, dataset, portions)
-    for (rows, size), captured in zip(portions, graphs, strict=True):
+    for (rows, size), (captured, totals) in zip(portions, graphs, strict=True):
         fixed |= {name: array for name, array in captured.arrays.items() if name not in known}
         most = max(rows_in_a_chunk(dataset.source.columns) // size, 1) * size
         chunks = (
             Chunk(digest=write_blob(pack("held-out chunk", queue.take(count))), rows=count)
             for count in (min(most, rows - start) for start in range(0, rows, most))
         )
-        parts.append(Portion(graph=captured.graph, chunks=tuple(chunks)))
+        program = encode_program(scoring_program(captured.graph, totals, is_wide=step.is_wide))
+        parts.append(Portion(program=write_blob(program), batch_size=size, chunks=tuple(chunks)))
     files = {"preprocessing.json": _preprocessing(model, dataset), **model.files}
     return Holdout(
         columns=dataset.source.columns,

@@ -4,36 +4,37 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from pydantic import ValidationError
 
 from market.base.blobs import WriteBlob, digest_of
 from market.base.errors import InputError, TaskError
 from market.base.record import Digest
-from market.compute.program.effort import step_effort
-from market.compute.program.graph import Graph
+from market.compute.program.encoding import encode_program
 from market.compute.training import rounds
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.columns import INPUT, LABEL
 from market.compute.training.frozen import Frozen, write_frozen
 from market.compute.training.learning import Optimizer, Schedule
-from market.compute.training.plan import Compression, Merge, Training, WeightLayout
+from market.compute.training.plan import Compression, Means, Merge, Training, WeightLayout
 from market.compute.training.rounds import Phases
+from market.compute.training.steps import step_effort
 from market.settings.jobfile import TrainSection
 from node.poster.data.describing import describe
 from node.poster.models.architectures.layers import AsImage
-from node.poster.models.averaging import average_over_steps
-from node.poster.models.capture import Captured, capture, named_tensors
+from node.poster.models.averaging import averaged
+from node.poster.models.capture import Captured, capture
 from node.poster.models.copying import find_aliases
 from node.poster.models.dataset import Dataset
 from node.poster.models.divisors import ignored_label
-from node.poster.models.fidelity import check_fidelity
+from node.poster.models.fidelity import Faithful, check_fidelity
 from node.poster.models.fit import check_fit
 from node.poster.models.model import Model, digest_weights, whole_state
 from node.poster.models.objective import Objective
 from node.poster.models.parting import write_parted
-from node.poster.models.rehearsal import one_thread, rehearse
+from node.poster.models.rehearsal import one_thread, rehearse, with_gpu
 from node.poster.models.scoring import write_holdout
 from node.poster.records.prepared import Prepared
 from node.poster.usercode import TooLittleMemoryError
@@ -69,14 +70,16 @@ def ship(
     with _local_errors(dataset):
         with one_thread():
             has_accuracy = check_fit(objective, dataset, train.batch_size)
-            training, checkpoint = _write_training(
+            training, checkpoint, faithful = _write_training(
                 objective, model, dataset, train, write_and_keep, originals
             )
             objective.counts_hits = has_accuracy
-            graph = Graph.decode(kept[training.graph])
-            objective.ignored_label = ignored_label(graph)
-            holdout = write_holdout(objective, model, dataset, graph, write_blob)
-        rehearsal = rehearse(training, checkpoint, kept.__getitem__)
+            objective.ignored_label = ignored_label(faithful.step.graph)
+            holdout = write_holdout(objective, model, dataset, faithful.step, write_blob)
+        plain_seconds = faithful.plain_seconds
+        del faithful  # The rehearsal needs its memory.
+        rehearsal = rehearse(training, checkpoint, kept.__getitem__, plain_seconds)
+        rehearsal = with_gpu(rehearsal, training, objective, dataset)
     holdout_digest = write_blob(holdout.encode())
     scored_steps = dataset.held_out.count / training.step_rows
     classes = dataset.classes if dataset.is_categorical else 0
@@ -104,19 +107,24 @@ def _write_training(
     train: TrainSection,
     write: WriteBlob,
     originals: Mapping[int, str],
-) -> tuple[Training, Digest]:
+) -> tuple[Training, Digest, Faithful]:
     captured = capture(objective.train(), dataset.batch(train.batch_size))
     _tell_of_changed_modes(objective)
-    captured, means = average_over_steps(captured, dataset, objective)
-    trainable = {name for name, weight in objective.named_parameters() if weight.requires_grad}
-    _layout(objective, captured, trainable)  # This refuses an oversized model before it runs.
-    # As in torch.optim, a weight that gets no gradient does not decay either.
-    learning = check_fidelity(objective, captured, means, dataset, originals)
-    layout = _layout(objective, captured, learning)
-    steps = train.count_steps(dataset.rows)
-    phases = _phases(train, steps, layout, captured.graph)
+    counter = means = None
+    if found := averaged(captured.graph, dataset, objective):
+        captured, counter = (
+            replace(captured, graph=found.graph),
+            found.load_counter(captured.arrays),
+        )
+        typical = found.typical(captured.arrays, dataset)
+        means = Means(counter=write(encode_program(found.counter)), typical=typical)
+    faithful = check_fidelity(objective, captured, counter, dataset, originals)
+    layout, steps = faithful.layout, train.count_steps(dataset.rows)
+    program = faithful.step.program(layout)
+    effort = step_effort(program, captured.arrays.keys() - layout.names, layout)
+    phases = _phases(train, steps, layout, effort)
     training = Training(
-        graph=write(captured.graph.encode()),
+        graph=write(encode_program(program)),
         frozen=_write_frozen(objective, captured, layout, write),
         layout=layout,
         columns=dataset.source.columns,
@@ -133,9 +141,10 @@ def _write_training(
         merge=_merge(train.shards, phases),
     )
     # A step in parts draws other dropout masks, so the result depends on who is hired.
-    if train.balance and (parted := write_parted(objective, dataset, captured, training, write)):
+    if train.balance:
+        parted = write_parted(objective, dataset, faithful.step, captured.arrays, training, write)
         training = training.model_copy(update={"parted": parted})
-    return training, write(Checkpoint.first(layout, captured.arrays).encode())
+    return training, write(Checkpoint.first(layout, captured.arrays).encode()), faithful
 
 
 def _tell_of_changed_modes(objective: Objective) -> None:
@@ -150,11 +159,10 @@ def _tell_of_changed_modes(objective: Objective) -> None:
             )
 
 
-def _phases(train: TrainSection, steps: int, layout: WeightLayout, graph: Graph) -> Phases:
+def _phases(train: TrainSection, steps: int, layout: WeightLayout, effort: int) -> Phases:
     if train.round_steps:
         return rounds.even_phases(steps, train.round_steps)
-    trained = {spec.name for spec in layout.weights}
-    effort = train.shards * train.accumulate * step_effort(graph, trained)
+    effort *= train.shards * train.accumulate
     return rounds.growing_phases(steps, rounds.first_round_steps(steps, layout.parameters, effort))
 
 
@@ -178,15 +186,6 @@ def _compression(layout: WeightLayout, train: TrainSection) -> Compression:
         exact_up_to=EXACT_UP_TO,
         state_bits=16 if is_narrow else 32,
     )
-
-
-def _layout(objective: Objective, captured: Captured, trainable: set[str]) -> WeightLayout:
-    weights = tuple(spec for spec in captured.graph.tensors if spec.name in trainable)
-    changed = (captured.written & named_tensors(objective).keys()) - trainable
-    if not weights:
-        raise InputError("The model uses no parameter with requires_grad. Unfreeze some.")
-    buffers = tuple(spec for spec in captured.graph.tensors if spec.name in changed)
-    return WeightLayout(weights=weights, buffers=buffers)
 
 
 def _write_frozen(

@@ -1,6 +1,7 @@
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from market.base.blobs import digest_of
+from market.compute.program.building.randomness import SEED
 from market.compute.program.tensors import TensorSpec, unpack
 from market.compute.training.batches import count_rows, cut, with_rows
 from market.compute.training.checkpoint import merge
@@ -16,7 +18,7 @@ from market.compute.training.trainer import Trainer
 from market.settings.jobfile import JobFile, TrainSection
 from market.settings.reading import validate_settings
 from node.poster.data.examples import Examples, rows_per_block
-from node.poster.models import prepare
+from node.poster.models import prepare, shipping
 from node.poster.models.dataset import write_dataset
 from node.poster.models.model import Model
 from node.poster.models.shipping import ship
@@ -27,8 +29,10 @@ class LocalJob:
 
     def __init__(self, write_job):
         self.blobs, self.visible = {}, set()
-        with TemporaryDirectory() as scratch:
+        spy = mock.patch.object(shipping, "write_holdout", wraps=shipping.write_holdout)
+        with TemporaryDirectory() as scratch, spy as write_holdout:
             self.prepared = write_job(self.write, Path(scratch))
+        self.step = write_holdout.call_args.args[3] if write_holdout.called else None
         self.training = Training.decode(self.blobs[self.prepared.work])
         self.first = self.prepared.checkpoint
         self.trainer = self.new_trainer()
@@ -60,6 +64,10 @@ class LocalJob:
             )
 
         return list(zip(steps, training.stream(shard).batches(steps, load), strict=True))
+
+    def drawing(self, step, part=0):
+        """Have a module draw the random numbers that the first shard does in a step."""
+        return self.step.drawing({SEED: np.array(self.training.stream(0).seed(step) + part)})
 
     def merge(self, index, checkpoint, updates):
         step = merge_step(index, [self.write(update) for update in updates], [1] * len(updates))

@@ -14,6 +14,14 @@ from tests.compute.training.conftest import LocalJob
 EXACT = {"shards": 1, "density": 1, "optimizer": "sgd", "lr": 0.05, "clip": 0, "batch_size": 4}
 
 
+class Backwards:
+    """This stands for ranks, each of which computes its part without seeing the others."""
+
+    def add_up(self, part, count, size):
+        first, *later = reversed([part(number) for number in reversed(range(count))])
+        return sum(later, first)
+
+
 def job_of(module, items, loss=None, held_out=None, **train):
     settings = TrainSection(**{"steps": 4, **EXACT, **train})
     return LocalJob(partial(prepare_objects, module, items, held_out, loss, settings))
@@ -25,14 +33,14 @@ def trained_state(job):
 
 def train_plainly(module, loss, job):
     """Take the job's steps with torch.optim.SGD, each as one batch, in the module's own modes."""
-    training, stream = job.training, job.training.stream(0)
+    training = job.training
     decay = training.optimizer.weight_decay
     optimizer = torch.optim.SGD(module.parameters(), momentum=0.9, weight_decay=decay)
     for step, rows in job.batches():
-        torch.manual_seed(stream.seed(step))
         optimizer.param_groups[0]["lr"] = learning_rate(training, step)
         optimizer.zero_grad()
-        loss(module(torch.tensor(rows["x"])), torch.tensor(rows["y"])).backward()
+        with job.drawing(step):
+            loss(module(torch.tensor(rows["x"])), torch.tensor(rows["y"])).backward()
         optimizer.step()
 
 

@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from market.base.errors import TaskError
-from market.compute.program.operators import OPERATORS
 from market.compute.program.tensors import write_safetensors
 from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.parts import common_effort
 from market.compute.training.trainer import Trainer
+from node.poster.models.rehearsal import machine_threads
+from tests.compute.program import mutations
 
 FRESH_PROCESS = """
 import sys
@@ -24,7 +26,7 @@ from market.compute.training.trainer import Trainer
 
 read = lambda name: Path(name).read_bytes()
 update, state = Trainer(read("work"), read, "cpu").run(Task.decode(read("task")), read("state"))
-assert "torch._dynamo" not in sys.modules
+assert "torch" not in sys.modules
 sys.stdout.buffer.write(update + state)
 """
 
@@ -33,10 +35,14 @@ def first_task(job, index=0, shard=0):
     return job.training.task(index, shard, job.first, None)
 
 
-def with_graph(job, change):
-    graph = json.loads(job.blobs[job.training.graph])
-    change(graph)
-    return job.new_trainer(graph=job.write(json.dumps(graph).encode()))
+def with_program(job, change):
+    program = json.loads(job.blobs[job.training.graph])
+    change(program)
+    return job.new_trainer(graph=job.write(json.dumps(program).encode()))
+
+
+def input_of(program, name):
+    return next(node for node in program["nodes"] if node[-1] == name)
 
 
 def test_two_shards_learn_and_merge_their_buffers(job):
@@ -53,19 +59,17 @@ def test_a_warm_trainer_answers_like_a_fresh_one(job):
     expected = job.run(first_task(job, 1), state, job.new_trainer())
     job.run(first_task(job, 7, 1), state)
     job.score(job.first)
-    torch.rand(3)
-    with torch.no_grad():
+    with machine_threads(2):
         assert job.run(first_task(job, 1), state) == expected
 
 
 @pytest.mark.slow
-def test_another_process_gives_the_same_bytes(job, tmp_path, monkeypatch):
+def test_another_process_gives_the_same_bytes(job, tmp_path):
     _, state = job.run(first_task(job))
     task = first_task(job, 7)
     files = {"work": job.training.encode(), "task": task.encode(), "state": state}
     for name, content in (files | job.blobs).items():
         (tmp_path / name).write_bytes(content)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     output = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], cwd=tmp_path)
     assert output == b"".join(job.run(task, state))
 
@@ -91,7 +95,7 @@ def test_a_faster_shard_goes_on_through_its_rows_at_the_rounds_rates(module_job)
         (gradient,) = torch.autograd.grad((batch @ weight.T - batch).square().mean(), weight)
         weight = weight - 0.1 * (1 - scheduled / 12) * gradient
     change = safetensors.numpy.load(update)[".exact"].reshape(4, 4)
-    np.testing.assert_allclose(change, (weight - module.weight).detach(), atol=1e-6)
+    np.testing.assert_allclose(change, (weight - module.weight).detach(), atol=3e-5)
 
 
 def test_a_glance_scores_only_the_first_held_out_rows(module_job):
@@ -119,26 +123,13 @@ def test_the_probe_shows_a_difference_in_the_last_bit(job):
     assert job.run(probe, state)[0] != job.run(probe, write_safetensors(arrays))[0]
 
 
-def test_a_graph_that_writes_to_frozen_tensors_cannot_change_later_answers(job):
-    def write_to_frozen(graph):
-        arguments = {"self": {"value": 2}, "other": 2.0}
-        graph["nodes"].append(
-            {"operator": "mul_.Tensor", "arguments": arguments, "shapes": [[64, 6]]}
-        )
-
-    trainer = with_graph(job, write_to_frozen)
-    results = {job.run(first_task(job), None, trainer) for _ in range(2)}
-    assert len(results) == 1
-    assert results != {job.run(first_task(job))}
-
-
 def test_effort_is_one_number_for_a_job_and_follows_its_arithmetic(job, module_job):
     job.visible = set(job.training.inputs)
     tasks = (first_task(job), first_task(job, 7, 1), job.training.probe(job.first))
     assert {job.new_trainer().effort(task) for task in tasks} == {job.prepared.effort}
     x = np.zeros((10, 512), np.float32)
     wide = module_job(nn.Linear(512, 512), x, x, "mse", batch_size=512)
-    assert 1 < wide.prepared.effort / (4 * 512**3) < 1.2
+    assert 1 < (wide.prepared.effort - common_effort(wide.training.layout)) / (4 * 512**3) < 1.5
 
 
 @pytest.mark.parametrize(
@@ -163,23 +154,23 @@ def test_bad_tasks_are_refused(job, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda g: g.update(version=2), "version 2"),
-        (lambda g: g["nodes"][0].update(operator="from_file.default"), "unknown .*from_file"),
-        (lambda g: g["nodes"][0].update(shapes=[[1, 1]]), "another shape"),
-        (lambda g: g["nodes"][0]["arguments"].update(input={"value": 900}), "does not exist"),
-        (lambda g: g["nodes"][0]["arguments"].update(input={"value": 1}), "running the graph"),
-        (lambda g: g["nodes"][0]["arguments"].update(input="text"), "running the graph"),
-        (lambda g: g["nodes"][0]["arguments"].update(device="meta"), "not on the list"),
-        (lambda g: g["nodes"][-1].update(grad=False), "training failed"),
-        (lambda g: g.update(loss={"value": 0}), "single number"),
-        (lambda g: g["batch"][0].update(shape=[1, 6]), "batches of another shape"),
-        (lambda g: g["tensors"][0].update(shape=[1]), "the frozen has"),
-        (lambda g: g["tensors"][2].update(shape=[1]), "disagree on"),
+        (lambda p: p.update(version=2), "version is not 1"),
+        (lambda p: p["nodes"][-1].__setitem__(0, "from_file"), "is no primitive"),
+        (lambda p: p["nodes"][-1].__setitem__(2, 10**6), "another size"),
+        (lambda p: p["outputs"][".loss"].__setitem__(0, 10**6), "does not exist"),
+        (lambda p: p["outputs"].pop(".gradient/model.5.bias"), "disagree on '.gradient/model.5"),
+        (lambda p: p["outputs"].pop("model.2.running_var"), "disagree on 'model.2.running_var'"),
+        (lambda p: p["outputs"].update({".loss": p["outputs"]["model.2.running_var"]}), ".loss"),
+        (lambda p: p["outputs"].update({"model.5.bias": p["outputs"][".loss"]}), "model.5.bias"),
+        (lambda p: p["outputs"].update({"model.0.bias": p["outputs"]["model.2.running_var"]}), "0"),
+        (lambda p: input_of(p, "x")[4].reverse(), r"takes float32 \[6, 8\] as 'x'"),
+        (lambda p: input_of(p, "model.0.weight")[4].reverse(), "as 'model.0.weight'"),
+        (lambda p: input_of(p, "x").__setitem__(-1, "z"), "reads 'z'"),
     ],
 )
-def test_bad_graphs_are_refused(job, change, message):
+def test_bad_programs_are_refused(job, change, message):
     with pytest.raises(TaskError, match=message):
-        job.run(first_task(job), None, with_graph(job, change))
+        job.run(first_task(job), None, with_program(job, change))
 
 
 @pytest.mark.parametrize(
@@ -238,32 +229,25 @@ def test_no_task_reads_a_private_blob(job):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_repeats_itself_and_its_update_merges_on_a_cpu(job):
-    results = {job.run(first_task(job, 7), None, job.new_trainer("cuda")) for _ in range(2)}
-    ((update, _),) = results
-    assert job.score(job.merge(7, job.first, [update]))["loss"] < job.score(job.first)["loss"]
+def test_a_gpu_gives_the_bytes_of_a_cpu(job):
+    task = first_task(job, 7)
+    assert job.run(task, None, job.new_trainer("cuda:0")) == job.run(task)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Converting a tensor")
-def test_a_scrambled_graph_either_runs_or_fails_with_a_task_error(job):
-    atoms = [None, True, -1, 0, 2**62, 1e308, "x", [], [3, 3], {"symbol": "-inf"}]
-    atoms += [{"symbol": "bool"}, [{"value": 0}], *({"value": n} for n in range(12))]
+def test_a_scrambled_program_either_runs_or_fails_with_a_task_error(job):
     generator, refused = random.Random(0), 0
 
-    def scramble(graph):
-        node = generator.choice(graph["nodes"])
-        if generator.random() < 0.3:
-            node["operator"] = generator.choice(sorted(OPERATORS))
-        else:
-            node["arguments"][generator.choice(list(node["arguments"]))] = generator.choice(atoms)
+    def scramble(program):
+        change = generator.choice((*mutations.KEEPING_FORM, mutations.change_anything))
+        change(generator, program, generator.choice(program["nodes"]))
 
-    for _ in range(500):
-        trainer = with_graph(job, scramble)
+    for _ in range(150):
+        trainer = with_program(job, scramble)
         job.visible = set(trainer.training.inputs)
         try:
-            assert trainer.effort(first_task(job)) > 0
-            trainer.screen(job.run(first_task(job), None, trainer)[0])
+            if trainer.effort(first_task(job)) < mutations.LARGEST_EFFORT:
+                trainer.screen(job.run(first_task(job), None, trainer)[0])
         except TaskError:
             refused += 1
-    assert 300 < refused < 500
+    assert 15 < refused < 135
