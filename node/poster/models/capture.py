@@ -2,10 +2,9 @@
 
 import io
 import logging
-import math
 import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +15,13 @@ from blake3 import blake3
 from torch import Tensor, fx, nn
 
 from market.base.errors import InputError
-from market.compute.program.operators import OPERATORS
 from market.compute.program.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
-from node.poster.models.graph import Graph, Node, Part, Symbol, Value
+from node.poster.models.functional import FunctionalWriter, Variable, listed_name
+from node.poster.models.graph import Graph, Part, Value
 from node.poster.models.rewrites import rewrite
 from node.poster.usercode import user_errors
 
 _CHECKS = ("aten._assert_tensor_metadata.", "aten._assert_async.")
-_UPDATED_IN_PLACE = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,10 @@ class Captured:
     graph: Graph
     arrays: Arrays
     """This holds the value of each tensor that the graph reads."""
-    written: frozenset[str]
-    """The forward pass changes these tensors."""
+
+    @property
+    def written(self) -> dict[str, Value]:
+        return self.graph.written
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class Traced:
     dtypes: tuple[str, ...]
     """This gives the type of every value in the graph, by its number."""
     tensors: dict[str, Tensor]
-    written: frozenset[str]
+
+    @property
+    def written(self) -> dict[str, Value]:
+        return self.part.written
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -69,9 +72,11 @@ def capture(objective: nn.Module, batch: Arrays) -> Captured:
     traced = trace(objective, {name: torch.tensor(array) for name, array in batch.items()})
     part = traced.part
     results: dict[str, Any] = dict(zip(("loss", "hits"), part.results, strict=False))
-    graph = Graph(batch=part.batch, tensors=part.tensors, nodes=part.nodes, **results)
+    graph = Graph(
+        batch=part.batch, tensors=part.tensors, nodes=part.nodes, written=part.written, **results
+    )
     arrays = {name: to_array(name, tensor) for name, tensor in traced.tensors.items()}
-    return Captured(graph, arrays, traced.written)
+    return Captured(graph, arrays)
 
 
 def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
@@ -84,28 +89,30 @@ def trace(module: nn.Module, batch: Mapping[str, Tensor]) -> Traced:
         program = torch.export.export(module, tuple(batch.values()), strict=False)
     lifted = _lifted_tensors(module, program)
     tensors = dict(lifted.values())
-    numbers = {name: len(batch) + number for number, name in enumerate(tensors)}
-    values = {holder: Value(value=numbers[name]) for holder, (name, _) in lifted.items()}
-    values |= {str(n): Value(value=i) for i, n in enumerate(program.graph_signature.user_inputs)}
-    inputs = [values.get(spec.arg.name) for spec in program.graph_signature.input_specs]
     columns, read = ([spec_of(*item) for item in each.items()] for each in (batch, tensors))
-    writer = _NodeWriter([spec.dtype for spec in columns + read])
-    results = writer.write(program.graph_module, inputs, grad=True)
-    if writer.unsupported:
+    writer = FunctionalWriter(columns + read)
+    by_name = dict(zip(tensors, writer.inputs[len(batch) :], strict=True))
+    variables = {holder: by_name[name] for holder, (name, _) in lifted.items()}
+    variables |= zip(map(str, program.graph_signature.user_inputs), writer.inputs, strict=False)
+    inputs = [variables.get(spec.arg.name) for spec in program.graph_signature.input_specs]
+    walker = _Walker(writer)
+    results = walker.walk(program.graph_module, inputs, grad=True)
+    if walker.unsupported:
         raise InputError(
             f"The model uses operators that miners do not run: "
-            f"{', '.join(sorted(writer.unsupported))}. Replace them; docs/training.md has the list."
+            f"{', '.join(sorted(walker.unsupported))}. Replace them; docs/training.md has the list."
         )
+    outputs = {str(number): writer.read(result) for number, result in enumerate(results)}
     if not writer.nodes:
         raise InputError("The model computes nothing. Check its forward method.")
     part = Part(
         batch=tuple(columns),
         tensors=tuple(read),
         nodes=tuple(writer.nodes),
-        outputs={str(number): result for number, result in enumerate(results)},
+        written=writer.written,
+        outputs=outputs,
     )
-    written = frozenset(name for name in tensors if numbers[name] in writer.written)
-    return Traced(part, tuple(writer.dtypes), tensors, written)
+    return Traced(part, tuple(writer.dtypes), tensors)
 
 
 @contextmanager
@@ -168,18 +175,15 @@ def constant_name(array: Array) -> str:
     return f"constant.{content.update(array.tobytes()).hexdigest(length=16)}"
 
 
-class _NodeWriter:
-    """This turns FX nodes into ours, and notes changed inputs and unsupported operators."""
+class _Walker:
+    """This hands the calls of FX graphs to a writer, and notes unsupported operators."""
 
-    def __init__(self, dtypes: Sequence[str]) -> None:
-        self.dtypes = list(dtypes)
-        self.nodes: list[Node] = []
+    def __init__(self, writer: FunctionalWriter) -> None:
         self.unsupported: set[str] = set()
-        self.written: set[int] = set()
-        self._viewed: dict[int, int] = {}
+        self._writer = writer
         self._rewriting: list[object] = []
 
-    def write(self, module: fx.GraphModule, inputs: list[Any], *, grad: bool) -> list[Any]:
+    def walk(self, module: fx.GraphModule, inputs: list[Any], *, grad: bool) -> list[Any]:
         values: dict[fx.Node, Any] = dict(
             zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         )
@@ -198,74 +202,39 @@ class _NodeWriter:
         if node.target is operator.getitem:
             return args[0] and args[0][args[1]]
         if str(node.target) == "wrap_with_set_grad_enabled":
-            return self.write(args[1], list(args[2:]), grad=args[0])
+            return self.walk(args[1], list(args[2:]), grad=args[0])
         if str(node.target) == "wrap_with_autocast" and not args[2]:  # Autocast is off.
-            return self.write(args[4], list(args[5:]), grad=grad)
-        name = str(node.target).removeprefix("aten.")
-        if name not in OPERATORS:
+            return self.walk(args[4], list(args[5:]), grad=grad)
+        if listed_name(node.target) is None:
             return self._rewrite(node, [values[source] for source in node.all_input_nodes], grad)
         if self.unsupported:
             return None
-        schema = node.target._schema  # type: ignore[union-attr]
-        named = dict(zip((entry.name for entry in schema.arguments), args, strict=False)) | kwargs
-        if name == "embedding.default":
-            named.pop("sparse", None)  # The optimisers take the same gradient in its dense form.
         example = node.meta["val"]
-        examples = [example] if isinstance(example, Tensor) else example
-        shapes = tuple(tuple(tensor.shape) for tensor in examples)
-        if not all(isinstance(size, int) for shape in shapes for size in shape):
+        results = [example] if isinstance(example, Tensor) else example
+        if not all(isinstance(size, int) for result in results for size in result.shape):
             self.unsupported.add(f"{_describe(node)} with a shape that depends on values")
             return None
-        results = [Value(value=len(self.dtypes) + number) for number in range(len(examples))]
-        self.dtypes += [str(tensor.dtype).removeprefix("torch.") for tensor in examples]
-        self._note_aliases(schema, named, results)
-        arguments = {key: _argument(value, name) for key, value in named.items()}
-        self.nodes.append(Node(operator=name, arguments=arguments, shapes=shapes, grad=grad))
-        return results[0] if isinstance(example, Tensor) else results
+        schema = node.target._schema  # type: ignore[union-attr]
+        named = dict(zip((entry.name for entry in schema.arguments), args, strict=False)) | kwargs
+        examples: dict[Variable, Tensor] = {
+            values[source]: source.meta["val"] for source in node.all_input_nodes
+        }
+        made = self._writer.call(node.target, named, examples, results, grad=grad)
+        return made[0] if isinstance(example, Tensor) else made
 
     def _rewrite(self, node: fx.Node, inputs: list[Any], grad: bool) -> Any:
         known = set(self.unsupported)
         module = None if node.target in self._rewriting else rewrite(node)
         if module is not None:
             self._rewriting.append(node.target)
-            results = self.write(module, inputs, grad=grad)
+            results = self.walk(module, inputs, grad=grad)
             self._rewriting.pop()
             if self.unsupported == known:
                 return results[0] if isinstance(node.meta["val"], Tensor) else results
         self.unsupported = known | {_describe(node)}  # The user knows it by this name.
         return None
 
-    def _note_aliases(self, schema: Any, named: dict[str, Any], results: list[Value]) -> None:
-        updates_statistics = named.get("training") or named.get("use_input_stats")
-        for entry in schema.arguments:
-            argument = named.get(entry.name)
-            if not isinstance(argument, Value):
-                continue
-            source = self._viewed.get(argument.value, argument.value)
-            if entry.alias_info:
-                self._viewed |= {result.value: source for result in results}
-            if entry.is_write or (updates_statistics and entry.name in _UPDATED_IN_PLACE):
-                self.written.add(source)
-
 
 def _describe(node: fx.Node) -> str:
     is_operator = isinstance(node.target, torch._ops.OperatorBase)
     return str(node.target) if is_operator else getattr(node.target, "__name__", node.name)
-
-
-def _argument(value: Any, operator_name: str) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(_argument(item, operator_name) for item in value)
-    if isinstance(value, torch.device):
-        return Symbol(symbol="device")
-    if isinstance(value, Value | int | str | None) or (
-        isinstance(value, float) and math.isfinite(value)
-    ):
-        return value
-    try:
-        return Symbol.model_validate({"symbol": str(value).removeprefix("torch.")})
-    except ValueError:
-        raise InputError(
-            f"The model passes {value} to aten.{operator_name}, which miners do not support. "
-            "Use dense float32 tensors and real numbers."
-        ) from None

@@ -49,6 +49,8 @@ class Node(Record):
 
     A norm that updates running statistics has three: its output, the new mean and the new variance.
     """
+    dtype: DType | None = None
+    """This is the type of its first result. Without it, narrow integers do not wrap around."""
     grad: bool = True
     """This is false inside `torch.no_grad()`."""
 

@@ -1,11 +1,10 @@
-"""Rewrite an operator that miners do not run in terms of ones that they do.
+"""Rewrite an operator that has no lowering rule in terms of ones that do.
 
-Most of ATen is made of a few kernels. Taking such operators apart here keeps short the list that
-miners must trust, and their parts are priced and made portable like any other call.
+Most of ATen is made of a few kernels, so taking operators apart here keeps the list of rules short.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ _SUM, _MEAN, _MAX = range(3)
 
 def rewrite(node: fx.Node) -> fx.GraphModule | None:
     """Return a graph from `node.all_input_nodes` to its results, if its operator has a rule."""
-    rule = _rule(node.target) if isinstance(node.target, torch._ops.OpOverload) else None
+    rule = rule_for(node.target) if isinstance(node.target, torch._ops.OpOverload) else None
     examples = [source.meta.get("val") for source in node.all_input_nodes]
     if rule is None or not all(isinstance(example, Tensor) for example in examples):
         return None
@@ -38,20 +37,39 @@ def rewrite(node: fx.Node) -> fx.GraphModule | None:
     return None if any(part.op == "get_attr" for part in module.graph.nodes) else module
 
 
-def _rule(operator: Any) -> Callable[..., Any] | None:
-    name, _, overload = str(operator).removeprefix("aten.").partition(".")
+def rule_for(operator: Any) -> Callable[..., Any] | None:
+    """Return a function that computes the operator from others."""
+    name = str(operator).removeprefix("aten.").partition(".")[0]
     if name in _OWN_RULES:
         return _OWN_RULES[name]
     if operator._can_decompose():
         return partial(_decompose, operator)
-    pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
-    if not name.endswith("_") or pure is None:
+    pure = _without_underscore(operator)
+    if pure is None:
         return decomposition_table.get(operator)
     if torch.Tag.inplace_view in operator.tags:
         # Later calls read this one's result, so the first tensor may keep its shape.
         return lambda self, *args, **kwargs: pure(self, *args, **kwargs)
-    # The clone keeps the values that the backward pass needs.
-    return lambda self, *args, **kwargs: self.copy_(pure(self.clone(), *args, **kwargs))
+    return lambda self, *args, **kwargs: self.copy_(pure(self, *args, **kwargs))
+
+
+def pure_form(operator: Any) -> Any:
+    """Return the operator that computes what this one writes to its first argument, if it does."""
+    return None if torch.Tag.inplace_view in operator.tags else _without_underscore(operator)
+
+
+@cache
+def _without_underscore(operator: Any) -> Any:
+    def types(overload: Any) -> list[str]:
+        return [str(entry.type) for entry in overload._schema.arguments]
+
+    name = str(operator).removeprefix("aten.").partition(".")[0]
+    if not name.endswith("_"):
+        return None
+    packet = getattr(torch.ops.aten, "normal_functional" if name == "normal_" else name[:-1], None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    same = (each for each in overloads if types(each) == types(operator))
+    return next((each for each in same if not each._schema.is_mutable), None)
 
 
 def _decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,4 +135,4 @@ _OWN_RULES: dict[str, Callable[..., Any]] = {
     "div": torch.div,
     "rsub": lambda self, other, alpha=1: torch.sub(other, self, alpha=alpha),
 }
-"""These cover every overload that miners lack. ATen's own rules call arithmetic's `Scalar` ones."""
+"""These cover the overloads that lowering lacks. ATen's own rules call arithmetic's `Scalar` ones."""
