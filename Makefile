@@ -128,6 +128,9 @@ bench: setup examples/data/bible-train.txt
 	$(INSTALL) --editable '.[bench,huggingface]'
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
 	$(BIN)/python -m benchmarks.quality cnn lm lora
+	$(BIN)/python -m benchmarks.arithmetic steps
+	$(BIN)/python -m benchmarks.arithmetic gradients
+	$(BIN)/python -m benchmarks.arithmetic hired
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.split

@@ -21,6 +21,13 @@ from node.poster.models.objective import Objective
 
 WORKLOADS = Path(__file__).with_name("workloads")
 SCORED_ROWS = 50
+TUNED_TORCH = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+"""With these variables, torch has one thread and keeps a step's memory for the next."""
 
 
 def load_job(name: str, **train: object) -> JobFile:

@@ -21,12 +21,11 @@ import torch
 
 from benchmarks.cluster import Run, open_cluster, started
 from benchmarks.links import open_hosts
-from benchmarks.plain import Plain, load_job
+from benchmarks.plain import TUNED_TORCH, Plain, load_job
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.plan import Training
 from node.poster.output.verify import merge_round
 from node.poster.training.run import TrainingPlan
-from node.worker.profiles import environment
 
 MARGIN = 1.02
 PERIODS = {100: (20, 50, 200), 20: (50, 200), None: (10, 50)}
@@ -78,7 +77,7 @@ class Race:
             for rank, host in enumerate(hosts):
                 command = [sys.executable, "-m", "benchmarks.baselines", self.name, method]
                 command += [folder / f"{rank}.pt", "--address", host.address, *options]
-                variables = environment("native") | {"GLOO_SOCKET_IFNAME": host.interface}
+                variables = TUNED_TORCH | {"GLOO_SOCKET_IFNAME": host.interface}
                 variables |= {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
                 variables |= {"RANK": str(rank), "WORLD_SIZE": str(count)}
                 worker = started(host.command(command), folder / f"{rank}.log", **variables)

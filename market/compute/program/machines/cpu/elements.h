@@ -12,12 +12,18 @@ typedef int64_t int64;
 typedef int32_t narrow;
 
 INLINE int32_t bits_of(float x) {
-    union { float number; int32_t bits; } both = {.number = x};
+    union {
+        float number;
+        int32_t bits;
+    } both = {.number = x};
     return both.bits;
 }
 
 INLINE float float_of(int32_t bits) {
-    union { int32_t bits; float number; } both = {.bits = bits};
+    union {
+        int32_t bits;
+        float number;
+    } both = {.bits = bits};
     return both.number;
 }
 
@@ -74,64 +80,64 @@ INLINE int32_t key_of(float x) { return flipped(bits_of(x) & (x == x ? -1 : INT3
 // Each line has an instruction's name, the types of its result and of its operands a, b and c, and
 // its formula. An instruction with fewer operands repeats its last. Integers wrap around. A
 // "scaled" one is a multiplication and the primitive that reads it, which still round apart.
-#define FORMULAS(F)                                                                               \
-    F(copy_float32, float32, float32, float32, a)                                                 \
-    F(copy_int64, int64, int64, int64, a)                                                         \
-    F(copy_bool, narrow, narrow, narrow, a)                                                       \
-    F(copy_digit, narrow, narrow, narrow, a)                                                      \
-    F(output_float32, float32, float32, float32, a == a ? a : float_of(CANONICAL_NAN))            \
-    F(add_float32, float32, float32, float32, a + b)                                              \
-    F(add_int64, int64, int64, int64, a + b)                                                      \
-    F(subtract_float32, float32, float32, float32, a - b)                                         \
-    F(subtract_int64, int64, int64, int64, a - b)                                                 \
-    F(multiply_float32, float32, float32, float32, a * b)                                         \
-    F(multiply_int64, int64, int64, int64, a * b)                                                 \
-    F(divide_float32, float32, float32, float32, a / b)                                           \
-    F(divide_int64, int64, int64, int64, floor_quotient(a, b))                                    \
-    F(sqrt_float32, float32, float32, float32, sqrtf(a))                                          \
-    F(round_float32, float32, float32, float32, rintf(a))                                         \
-    F(floor_float32, float32, float32, float32, floorf(a))                                        \
-    F(exponent_float32, float32, float32, float32, (float)((bits_of(a) >> 23 & 255) - 127))       \
-    F(power_of_two_float32, float32, float32, float32, power_of_two(a))                           \
-    F(exp_float32, float32, float32, float32, exponential(a))                                     \
-    F(less_float32, narrow, float32, float32, a < b)                                              \
-    F(less_int64, narrow, int64, int64, a < b)                                                    \
-    F(equal_float32, narrow, float32, float32, a == b)                                            \
-    F(equal_int64, narrow, int64, int64, a == b)                                                  \
-    F(and_bool, narrow, narrow, narrow, a & b)                                                    \
-    F(and_int64, int64, int64, int64, a & b)                                                      \
-    F(or_bool, narrow, narrow, narrow, a | b)                                                     \
-    F(or_int64, int64, int64, int64, a | b)                                                       \
-    F(xor_bool, narrow, narrow, narrow, a ^ b)                                                    \
-    F(xor_int64, int64, int64, int64, a ^ b)                                                      \
-    F(select_float32, float32, narrow, float32, a ? b : c)                                        \
-    F(select_int64, int64, narrow, int64, a ? b : c)                                              \
-    F(to_float_int64, float32, int64, int64, (float)a)                                            \
-    F(to_float_bool, float32, narrow, narrow, (float)a)                                           \
-    F(to_float_digit, float32, narrow, narrow, (float)a)                                          \
-    F(to_integer_float32, int64, float32, float32, (int64)clamped(a, 0x1p62f))                    \
-    F(to_integer_bool, int64, narrow, narrow, a)                                                  \
-    F(scaled_to_digit_float32, narrow, float32, float32, rounded(a * b, 16383))                   \
-    F(scaled_add_float32, float32, float32, float32, a * b + c)                                   \
-    F(scaled_multiply_float32, float32, float32, float32, a * b * c)                              \
-    F(to_digit_float32, narrow, float32, float32, rounded(a, 16383))                              \
+#define FORMULAS(F)                                                                                \
+    F(copy_float32, float32, float32, float32, a)                                                  \
+    F(copy_int64, int64, int64, int64, a)                                                          \
+    F(copy_bool, narrow, narrow, narrow, a)                                                        \
+    F(copy_digit, narrow, narrow, narrow, a)                                                       \
+    F(output_float32, float32, float32, float32, a == a ? a : float_of(CANONICAL_NAN))             \
+    F(add_float32, float32, float32, float32, a + b)                                               \
+    F(add_int64, int64, int64, int64, a + b)                                                       \
+    F(subtract_float32, float32, float32, float32, a - b)                                          \
+    F(subtract_int64, int64, int64, int64, a - b)                                                  \
+    F(multiply_float32, float32, float32, float32, a *b)                                           \
+    F(multiply_int64, int64, int64, int64, a *b)                                                   \
+    F(divide_float32, float32, float32, float32, a / b)                                            \
+    F(divide_int64, int64, int64, int64, floor_quotient(a, b))                                     \
+    F(sqrt_float32, float32, float32, float32, sqrtf(a))                                           \
+    F(round_float32, float32, float32, float32, rintf(a))                                          \
+    F(floor_float32, float32, float32, float32, floorf(a))                                         \
+    F(exponent_float32, float32, float32, float32, (float)((bits_of(a) >> 23 & 255) - 127))        \
+    F(power_of_two_float32, float32, float32, float32, power_of_two(a))                            \
+    F(exp_float32, float32, float32, float32, exponential(a))                                      \
+    F(less_float32, narrow, float32, float32, a < b)                                               \
+    F(less_int64, narrow, int64, int64, a < b)                                                     \
+    F(equal_float32, narrow, float32, float32, a == b)                                             \
+    F(equal_int64, narrow, int64, int64, a == b)                                                   \
+    F(and_bool, narrow, narrow, narrow, a &b)                                                      \
+    F(and_int64, int64, int64, int64, a &b)                                                        \
+    F(or_bool, narrow, narrow, narrow, a | b)                                                      \
+    F(or_int64, int64, int64, int64, a | b)                                                        \
+    F(xor_bool, narrow, narrow, narrow, a ^ b)                                                     \
+    F(xor_int64, int64, int64, int64, a ^ b)                                                       \
+    F(select_float32, float32, narrow, float32, a ? b : c)                                         \
+    F(select_int64, int64, narrow, int64, a ? b : c)                                               \
+    F(to_float_int64, float32, int64, int64, (float)a)                                             \
+    F(to_float_bool, float32, narrow, narrow, (float)a)                                            \
+    F(to_float_digit, float32, narrow, narrow, (float)a)                                           \
+    F(to_integer_float32, int64, float32, float32, (int64)clamped(a, 0x1p62f))                     \
+    F(to_integer_bool, int64, narrow, narrow, a)                                                   \
+    F(scaled_to_digit_float32, narrow, float32, float32, rounded(a *b, 16383))                     \
+    F(scaled_add_float32, float32, float32, float32, a *b + c)                                     \
+    F(scaled_multiply_float32, float32, float32, float32, a * b * c)                               \
+    F(to_digit_float32, narrow, float32, float32, rounded(a, 16383))                               \
     F(random_int64, float32, int64, int64, uniform(a))
 
 // Each line has a reduction's name, the types of its elements and of its running total, the total
 // of nothing, the term for an element x, how two terms combine, and the result from a total t.
-#define REDUCTIONS(R)                                                                             \
-    R(sum_float32, float32, int64, 0, rounded(x, 0x1p30f), PLUS, (float)t)                        \
-    R(sum_int64, int64, int64, 0, x, PLUS, t)                                                     \
-    R(max_float32, float32, narrow, key_of(-INFINITY), key_of(x), MAX,                            \
-      float_of(t == -1 ? 0 : flipped(t)))                                                         \
-    R(max_int64, int64, int64, INT64_MIN, x, MAX, t)                                              \
+#define REDUCTIONS(R)                                                                              \
+    R(sum_float32, float32, int64, 0, rounded(x, 0x1p30f), PLUS, (float)t)                         \
+    R(sum_int64, int64, int64, 0, x, PLUS, t)                                                      \
+    R(max_float32, float32, narrow, key_of(-INFINITY), key_of(x), MAX,                             \
+      float_of(t == -1 ? 0 : flipped(t)))                                                          \
+    R(max_int64, int64, int64, INT64_MIN, x, MAX, t)                                               \
     R(unit_float32, float32, narrow, SMALLEST_UNIT, bits_of(x) & EXPONENT_BITS, MAX, float_of(t))
 
 #define PLUS(a, b) ((a) + (b))
 
 // Each line has a type's name, how memory and a register hold it, and what a bad index gives.
-#define TYPES(T)                                                                                  \
-    T(float32, float32, float32, NAN)                                                             \
-    T(int64, int64, int64, 0)                                                                     \
-    T(bool, uint8_t, narrow, 0)                                                                   \
+#define TYPES(T)                                                                                   \
+    T(float32, float32, float32, NAN)                                                              \
+    T(int64, int64, int64, 0)                                                                      \
+    T(bool, uint8_t, narrow, 0)                                                                    \
     T(digit, int16_t, narrow, 0)

@@ -48,122 +48,123 @@ EXPORTED const char *instruction_names(void) { return NAMES; }
 #define EACH_LANE SIMD for (word lane = 0; lane < LANES; lane++)
 
 // A formula may run past a tile's end, up to a whole number of lanes.
-#define DEFINE_FORMULA(name, Result, First, Other, formula)                                       \
-    INLINE void name(Result *to, Register first, Register second, Register third, word count) {   \
-        const First *as = first.elements;                                                         \
-        const Other *bs = second.elements, *cs = third.elements;                                  \
-        const Result *end = to + count;                                                           \
-        for (; to + STRETCH <= end; to += STRETCH) APPLY(STRETCH, First, Other, formula)          \
-        for (; to < end; to += LANES) APPLY(LANES, First, Other, formula)                         \
+#define DEFINE_FORMULA(name, Result, First, Other, formula)                                        \
+    INLINE void name(Result *to, Register first, Register second, Register third, word count) {    \
+        const First *as = first.elements;                                                          \
+        const Other *bs = second.elements, *cs = third.elements;                                   \
+        const Result *end = to + count;                                                            \
+        for (; to + STRETCH <= end; to += STRETCH) APPLY(STRETCH, First, Other, formula)           \
+        for (; to < end; to += LANES) APPLY(LANES, First, Other, formula)                          \
     }
-#define APPLY(width, First, Other, formula)                                                       \
-    {                                                                                             \
-        SIMD for (word lane = 0; lane < width; lane++) {                                          \
-            First a = as[lane];                                                                   \
-            __attribute__((unused)) Other b = bs[lane], c = cs[lane];                             \
-            to[lane] = formula;                                                                   \
-        }                                                                                         \
-        as += first.step * width, bs += second.step * width, cs += third.step * width;            \
+#define APPLY(width, First, Other, formula)                                                        \
+    {                                                                                              \
+        SIMD for (word lane = 0; lane < width; lane++) {                                           \
+            First a = as[lane];                                                                    \
+            __attribute__((unused)) Other b = bs[lane], c = cs[lane];                              \
+            to[lane] = formula;                                                                    \
+        }                                                                                          \
+        as += first.step * width, bs += second.step * width, cs += third.step * width;             \
     }
 FORMULAS(DEFINE_FORMULA)
 
-// Most runs are as long as a number of channels. Those of one or four vectors get code of their own.
-#define WITH_RUN(in, count, ...)                                                                  \
-    if (in->run == LANES && count % LANES == 0) {                                                 \
-        const word run = LANES, is_even = 1;                                                      \
-        __VA_ARGS__                                                                               \
-    } else if (in->run == STRETCH && count % STRETCH == 0) {                                      \
-        const word run = STRETCH, is_even = 1;                                                    \
-        __VA_ARGS__                                                                               \
-    } else {                                                                                      \
-        const word run = in->run, is_even = 0;                                                    \
-        __VA_ARGS__                                                                               \
+// Most runs are as long as a number of channels. Those of one or four vectors get code of their
+// own.
+#define WITH_RUN(in, count, ...)                                                                   \
+    if (in->run == LANES && count % LANES == 0) {                                                  \
+        const word run = LANES, is_even = 1;                                                       \
+        __VA_ARGS__                                                                                \
+    } else if (in->run == STRETCH && count % STRETCH == 0) {                                       \
+        const word run = STRETCH, is_even = 1;                                                     \
+        __VA_ARGS__                                                                                \
+    } else {                                                                                       \
+        const word run = in->run, is_even = 0;                                                     \
+        __VA_ARGS__                                                                                \
     }
-#define EACH_RUN(in, count, ...)                                                                  \
-    WITH_RUN(in, count, for (word done = 0; done < count; done += run, starts++) {                \
-        const word length = is_even ? run : MIN(run, count - done);                               \
-        __VA_ARGS__                                                                               \
-    })
-#define EACH_IN_RUN(...)                                                                          \
-    SIMD for (word i = 0; i < length; i++) __VA_ARGS__;
+#define EACH_RUN(in, count, ...)                                                                   \
+    WITH_RUN(                                                                                      \
+        in, count, for (word done = 0; done < count; done += run, starts++) {                      \
+            const word length = is_even ? run : MIN(run, count - done);                            \
+            __VA_ARGS__                                                                            \
+        })
+#define EACH_IN_RUN(...) SIMD for (word i = 0; i < length; i++) __VA_ARGS__;
 
-#define DEFINE_MOVES(name, Stored, Held, missing)                                                 \
-    INLINE Register load_##name(Held *to, const Stored *from, const Instruction *in,              \
-                                const word *starts, word count) {                                 \
-        if (in->run >= count && !in->step) {                                                      \
-            for (word i = 0; i < STRETCH; i++) to[i] = from[0];                                   \
-            return (Register){to, 0};                                                             \
-        }                                                                                         \
-        if (in->run >= count && count % LANES == 0 && sizeof(Held) == sizeof(Stored))             \
-            return (Register){from, 1};                                                           \
-        if (in->run == 1)                                                                         \
-            for (word i = 0; i < count; i++) to[i] = from[starts[i]];                             \
-        else if (in->step)                                                                        \
-            EACH_RUN(in, count, const Stored *source = from + *starts;                            \
-                     EACH_IN_RUN(to[done + i] = source[i]))                                       \
-        else                                                                                      \
-            EACH_RUN(in, count, Held element = from[*starts];                                     \
-                     for (word i = 0; i < length; i += LANES)                                     \
-                         EACH_LANE to[done + i + lane] = element;)                                \
-        return (Register){to, 1};                                                                 \
-    }                                                                                             \
-    INLINE void store_##name(Stored *to, const Held *from, const Instruction *in,                 \
-                             const word *starts, word count) {                                    \
-        EACH_RUN(in, count, Stored *target = to + *starts;                                        \
-                 EACH_IN_RUN(target[i] = from[done + i]))                                         \
-    }                                                                                             \
-    INLINE void take_##name(Held *to, const Stored *table, const word *indices,                   \
-                            const Instruction *in, word count) {                                  \
-        word size = in->run, stride = in->step;                                                   \
-        for (word i = 0; i < count; i++)                                                          \
-            to[i] = (uint64_t)indices[i] < (uint64_t)size ? table[indices[i] * stride] : missing; \
+#define DEFINE_MOVES(name, Stored, Held, missing)                                                  \
+    INLINE Register load_##name(Held *to, const Stored *from, const Instruction *in,               \
+                                const word *starts, word count) {                                  \
+        if (in->run >= count && !in->step) {                                                       \
+            for (word i = 0; i < STRETCH; i++) to[i] = from[0];                                    \
+            return (Register){to, 0};                                                              \
+        }                                                                                          \
+        if (in->run >= count && count % LANES == 0 && sizeof(Held) == sizeof(Stored))              \
+            return (Register){from, 1};                                                            \
+        if (in->run == 1)                                                                          \
+            for (word i = 0; i < count; i++) to[i] = from[starts[i]];                              \
+        else if (in->step)                                                                         \
+            EACH_RUN(in, count, const Stored *source = from + *starts;                             \
+                     EACH_IN_RUN(to[done + i] = source[i]))                                        \
+        else                                                                                       \
+            EACH_RUN(in, count, Held element = from[*starts];                                      \
+                     for (word i = 0; i < length; i += LANES) EACH_LANE to[done + i + lane] =      \
+                         element;)                                                                 \
+        return (Register){to, 1};                                                                  \
+    }                                                                                              \
+    INLINE void store_##name(Stored *to, const Held *from, const Instruction *in,                  \
+                             const word *starts, word count) {                                     \
+        EACH_RUN(in, count, Stored *target = to + *starts;                                         \
+                 EACH_IN_RUN(target[i] = from[done + i]))                                          \
+    }                                                                                              \
+    INLINE void take_##name(Held *to, const Stored *table, const word *indices,                    \
+                            const Instruction *in, word count) {                                   \
+        word size = in->run, stride = in->step;                                                    \
+        for (word i = 0; i < count; i++)                                                           \
+            to[i] = (uint64_t)indices[i] < (uint64_t)size ? table[indices[i] * stride] : missing;  \
     }
 TYPES(DEFINE_MOVES)
 
-#define DEFINE_REDUCTION(name, Element, Running, nothing, term, combine, formula)                 \
-    INLINE Running name##_with(Running total, Element x) {                                        \
-        Running addend = term;                                                                    \
-        return combine(total, addend);                                                            \
-    }                                                                                             \
-    INLINE void name(Running *totals, const Element *from, const Instruction *in,                 \
-                     const word *starts, word count) {                                            \
-        if (!in->step)                                                                            \
-            EACH_RUN(in, count, Running total = totals[*starts];                                  \
+#define DEFINE_REDUCTION(name, Element, Running, nothing, term, combine, formula)                  \
+    INLINE Running name##_with(Running total, Element x) {                                         \
+        Running addend = term;                                                                     \
+        return combine(total, addend);                                                             \
+    }                                                                                              \
+    INLINE void name(Running *totals, const Element *from, const Instruction *in,                  \
+                     const word *starts, word count) {                                             \
+        if (!in->step)                                                                             \
+            EACH_RUN(in, count, Running total = totals[*starts];                                   \
                      for (word i = 0; i < length; i++) total = name##_with(total, from[done + i]); \
-                     totals[*starts] = total;)                                                    \
-        else if (in->run % LANES || count % in->run || starts[count / in->run - 1])               \
-            EACH_RUN(in, count, Running *own = totals + *starts;                                  \
-                     EACH_IN_RUN(own[i] = name##_with(own[i], from[done + i])))                   \
-        else /* Every run adds to the same totals, which can then stay in registers. */           \
-            for (word i = 0, run = in->run; i < run; i += LANES) {                                \
-                Running own[LANES];                                                               \
-                EACH_LANE own[lane] = totals[i + lane];                                           \
-                for (word done = i; done < count; done += run)                                    \
-                    EACH_LANE own[lane] = name##_with(own[lane], from[done + lane]);              \
-                EACH_LANE totals[i + lane] = own[lane];                                           \
-            }                                                                                     \
-    }                                                                                             \
-    INLINE void scatter_##name(Running *totals, const Element *from, const word *indices,         \
-                               word size, word count) {                                           \
-        for (word i = 0; i < count; i++)                                                          \
-            if ((uint64_t)indices[i] < (uint64_t)size)                                            \
-                totals[indices[i]] = name##_with(totals[indices[i]], from[i]);                    \
-    }                                                                                             \
-    static void begin_##name(Running *totals, word size) {                                        \
-        for (word i = 0; i < size; i++) totals[i] = nothing;                                      \
-    }                                                                                             \
-    static void finish_##name(const Run *run, const Total *total, word threads) {                 \
-        Running *totals = resolve(run, total->running, 0);                                        \
-        Element *result = resolve(run, total->result, 0);                                         \
-        word size = total->size;                                                                  \
-        for (word thread = 1; thread < threads; thread++) {                                       \
-            const Running *others = resolve(run, total->running, thread);                         \
-            for (word i = 0; i < size; i++) totals[i] = combine(totals[i], others[i]);            \
-        }                                                                                         \
-        for (word i = 0; i < size; i++) {                                                         \
-            Running t = totals[i];                                                                \
-            result[i] = formula;                                                                  \
-        }                                                                                         \
+                     totals[*starts] = total;)                                                     \
+        else if (in->run % LANES || count % in->run || starts[count / in->run - 1])                \
+            EACH_RUN(in, count, Running *own = totals + *starts;                                   \
+                     EACH_IN_RUN(own[i] = name##_with(own[i], from[done + i])))                    \
+        else /* Every run adds to the same totals, which can then stay in registers. */            \
+            for (word i = 0, run = in->run; i < run; i += LANES) {                                 \
+                Running own[LANES];                                                                \
+                EACH_LANE own[lane] = totals[i + lane];                                            \
+                for (word done = i; done < count; done += run)                                     \
+                    EACH_LANE own[lane] = name##_with(own[lane], from[done + lane]);               \
+                EACH_LANE totals[i + lane] = own[lane];                                            \
+            }                                                                                      \
+    }                                                                                              \
+    INLINE void scatter_##name(Running *totals, const Element *from, const word *indices,          \
+                               word size, word count) {                                            \
+        for (word i = 0; i < count; i++)                                                           \
+            if ((uint64_t)indices[i] < (uint64_t)size)                                             \
+                totals[indices[i]] = name##_with(totals[indices[i]], from[i]);                     \
+    }                                                                                              \
+    static void begin_##name(Running *totals, word size) {                                         \
+        for (word i = 0; i < size; i++) totals[i] = nothing;                                       \
+    }                                                                                              \
+    static void finish_##name(const Run *run, const Total *total, word threads) {                  \
+        Running *totals = resolve(run, total->running, 0);                                         \
+        Element *result = resolve(run, total->result, 0);                                          \
+        word size = total->size;                                                                   \
+        for (word thread = 1; thread < threads; thread++) {                                        \
+            const Running *others = resolve(run, total->running, thread);                          \
+            for (word i = 0; i < size; i++) totals[i] = combine(totals[i], others[i]);             \
+        }                                                                                          \
+        for (word i = 0; i < size; i++) {                                                          \
+            Running t = totals[i];                                                                 \
+            result[i] = formula;                                                                   \
+        }                                                                                          \
     }
 REDUCTIONS(DEFINE_REDUCTION)
 
@@ -192,32 +193,28 @@ static void run_tile(const Run *run, const Loop *loop, Tile *tile, word thread) 
 #define STARTS (run->plan + in->starts)
 #define ELEMENTS(operand) registers[in->operand].elements
 // A formula whose result is kept writes it straight to memory, if that ends on a whole vector.
-#define RUN_FORMULA(name, Result, ...)                                                            \
-    case CODE_##name: {                                                                           \
-        Result *kept = in->at.base == NOWHERE ? NULL : MEMORY(Result);                            \
-        Result *to = kept && count % LANES == 0 ? kept : own;                                     \
-        name(to, registers[in->a], registers[in->b], registers[in->c], count);                    \
-        if (kept && to != kept) memcpy(kept, to, count * sizeof(Result));                         \
-        registers[in->result] = (Register){to, 1};                                            \
-        break;                                                                                    \
+#define RUN_FORMULA(name, Result, ...)                                                             \
+    case CODE_##name: {                                                                            \
+        Result *kept = in->at.base == NOWHERE ? NULL : MEMORY(Result);                             \
+        Result *to = kept && count % LANES == 0 ? kept : own;                                      \
+        name(to, registers[in->a], registers[in->b], registers[in->c], count);                     \
+        if (kept && to != kept) memcpy(kept, to, count * sizeof(Result));                          \
+        registers[in->result] = (Register){to, 1};                                                 \
+        break;                                                                                     \
     }
-#define RUN_MOVES(name, Stored, ...)                                                              \
-    case CODE_load_##name:                                                                        \
-        registers[in->result] = load_##name(own, MEMORY(Stored), in, STARTS, count);              \
-        break;                                                                                    \
-    case CODE_store_##name:                                                                       \
-        store_##name(MEMORY(Stored), ELEMENTS(a), in, STARTS, count);                             \
-        break;                                                                                    \
-    case CODE_take_##name:                                                                        \
-        take_##name(own, resolve(run, in->at, thread), ELEMENTS(a), in, count);                   \
-        registers[in->result] = (Register){own, 1};                                           \
+#define RUN_MOVES(name, Stored, ...)                                                               \
+    case CODE_load_##name:                                                                         \
+        registers[in->result] = load_##name(own, MEMORY(Stored), in, STARTS, count);               \
+        break;                                                                                     \
+    case CODE_store_##name: store_##name(MEMORY(Stored), ELEMENTS(a), in, STARTS, count); break;   \
+    case CODE_take_##name:                                                                         \
+        take_##name(own, resolve(run, in->at, thread), ELEMENTS(a), in, count);                    \
+        registers[in->result] = (Register){own, 1};                                                \
         break;
-#define RUN_REDUCTION(name, Element, Running, ...)                                                \
-    case CODE_##name:                                                                             \
-        name(MEMORY(Running), ELEMENTS(a), in, STARTS, count);                                    \
-        break;                                                                                    \
-    case CODE_scatter_##name:                                                                     \
-        scatter_##name(resolve(run, in->at, thread), ELEMENTS(a), ELEMENTS(b), in->run, count);   \
+#define RUN_REDUCTION(name, Element, Running, ...)                                                 \
+    case CODE_##name: name(MEMORY(Running), ELEMENTS(a), in, STARTS, count); break;                \
+    case CODE_scatter_##name:                                                                      \
+        scatter_##name(resolve(run, in->at, thread), ELEMENTS(a), ELEMENTS(b), in->run, count);    \
         break;
         switch (in->code) {
             FORMULAS(RUN_FORMULA)
@@ -247,13 +244,16 @@ void run_loop(const Run *run, const void *step) {
     const Loop *loop = step;
     const Total *first = (const Total *)(run->plan + loop->first_total);
     word threads = MIN(run->threads, loop->most_threads);
-#define BEGIN(name, ...)                                                                          \
+#define BEGIN(name, ...)                                                                           \
     case CODE_##name: begin_##name(resolve(run, total->running, thread), total->size); break;
-#define FINISH(name, ...)                                                                         \
+#define FINISH(name, ...)                                                                          \
     case CODE_##name: finish_##name(run, total, threads); break;
     for (const Total *total = first; total < first + loop->totals; total++)
-        for (word thread = 0; thread < threads; thread++) switch (total->code) { REDUCTIONS(BEGIN) }
+        for (word thread = 0; thread < threads; thread++) switch (total->code) {
+                REDUCTIONS(BEGIN)
+            }
     share_tasks(run, loop, run_tiles, (loop->tiles - 1) / loop->tiles_a_task + 1, threads);
-    for (const Total *total = first; total < first + loop->totals; total++)
-        switch (total->code) { REDUCTIONS(FINISH) }
+    for (const Total *total = first; total < first + loop->totals; total++) switch (total->code) {
+            REDUCTIONS(FINISH)
+        }
 }

@@ -5,11 +5,20 @@
 // that is due, so that ordinary numbers need few carries and the worst ones are still exact.
 #include "kernels.h"
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
-enum { ROWS = 8, PANEL = 16, GROUP = 3 * PANEL, QUAD = 4, LOW_BITS = 16, LOW = (1 << LOW_BITS) - 1 };
+enum {
+    ROWS = 8,
+    PANEL = 16,
+    GROUP = 3 * PANEL,
+    QUAD = 4,
+    LOW_BITS = 16,
+    LOW = (1 << LOW_BITS) - 1
+};
 // Between carries, the sizes of a column's digits may add up to this. A quad of pairs always fits.
 enum { ROOM = (INT32_MAX - LOW) / 16383 };
 
@@ -17,6 +26,8 @@ enum { ROOM = (INT32_MAX - LOW) / 16383 };
 enum { WIDTH = 16, HELD_ROWS = 8, HELD_VECTORS = 3 };
 #elif defined(__AVX2__)
 enum { WIDTH = 8, HELD_ROWS = 4, HELD_VECTORS = 2 };
+#elif defined(__aarch64__)
+enum { WIDTH = 4, HELD_ROWS = 4, HELD_VECTORS = 4 };
 #else
 enum { WIDTH = 4, HELD_ROWS = 2, HELD_VECTORS = 4 };
 #endif
@@ -31,6 +42,12 @@ INLINE Integers add_products(Integers total, Integers a, Integers b) {
     return total;
 #elif defined(__AVX2__)
     return total + (Integers)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__aarch64__)
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return total +
+           (Integers)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#elif defined(__SSE2__)
+    return total + (Integers)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
     return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -65,7 +82,9 @@ typedef struct {
     word row_count, is_packed, block_rows, block_columns, block_pairs, parts, most_threads;
 } Product;
 
-INLINE word rounded_up(word size, word multiple) { return (size + multiple - 1) / multiple * multiple; }
+INLINE word rounded_up(word size, word multiple) {
+    return (size + multiple - 1) / multiple * multiple;
+}
 INLINE word blocks_of(word size, word block) { return (size + block - 1) / block; }
 
 static void pack_panel(Pair *to, word width, const int16_t *from, const word *lines, word count,
@@ -83,7 +102,8 @@ static void pack_panel(Pair *to, word width, const int16_t *from, const word *li
         return;
     }
     if (count < PANEL || !are_terms_dense)
-        for (word pair = 0; pair < pairs; pair++) memset(to + pair * width, 0, PANEL * sizeof(Pair));
+        for (word pair = 0; pair < pairs; pair++)
+            memset(to + pair * width, 0, PANEL * sizeof(Pair));
     word given = MIN(left, 2 * pairs);
     for (word term = 1; term < given; term++) are_terms_dense &= terms[term] == terms[0] + term;
     for (word line = 0; line < count; line++) {
@@ -100,18 +120,20 @@ static void pack_panel(Pair *to, word width, const int16_t *from, const word *li
 }
 
 // Pack `count` lines from `first` on, for `pairs` pairs from `first_pair` on.
-static void pack_lines(const Run *run, const Factor *factor, const Sizes *sizes, Pair *to, word group,
-                       word batch, word first, word count, word first_pair, word pairs) {
+static void pack_lines(const Run *run, const Factor *factor, const Sizes *sizes, Pair *to,
+                       word group, word batch, word first, word count, word first_pair,
+                       word pairs) {
     enum { STRETCH = 16 };
-    const int16_t *from = (int16_t *)resolve(run, factor->at, 0) + run->plan[factor->batches + batch];
+    const int16_t *from =
+        (int16_t *)resolve(run, factor->at, 0) + run->plan[factor->batches + batch];
     const word *lines = run->plan + factor->lines + first;
     for (word pair = 0; pair < pairs; pair += STRETCH) {
         word term = 2 * (first_pair + pair);
         for (word start = 0; start < count; start += group) {
             word width = MIN(group, rounded_up(count - start, PANEL));
             for (word line = start; line < start + width; line += PANEL)
-                pack_panel(to + start * pairs + pair * width + line - start, width, from, lines + line,
-                           MIN(PANEL, count - line), run->plan + factor->terms + term,
+                pack_panel(to + start * pairs + pair * width + line - start, width, from,
+                           lines + line, MIN(PANEL, count - line), run->plan + factor->terms + term,
                            sizes->terms - term, MIN(STRETCH, pairs - pair));
         }
     }
@@ -132,7 +154,8 @@ INLINE void mark_carries_of(uint8_t *carries, const Pair *packed, word pairs, co
             excess |= ROOM - used[line] - size;
         }
         carries[quad] = excess < 0;
-        for (word line = 0; line < width; line++) used[line] = (used[line] & ~(excess >> 31)) + added[line];
+        for (word line = 0; line < width; line++)
+            used[line] = (used[line] & ~(excess >> 31)) + added[line];
     }
 }
 
@@ -144,10 +167,12 @@ static void mark_carries(uint8_t *carries, const Pair *packed, word pairs, word 
 }
 
 // Find a group in a packed factor, and its carries.
-static Pair *find_group(Pair *packed, const Sizes *sizes, word batch, word line, uint8_t **carries) {
+static Pair *find_group(Pair *packed, const Sizes *sizes, word batch, word line,
+                        uint8_t **carries) {
     word padded = rounded_up(sizes->lines, PANEL);
     word number = batch * blocks_of(sizes->lines, GROUP) + line / GROUP;
-    *carries = (uint8_t *)(packed + sizes->batches * padded * sizes->pairs) + number * sizes->pairs / QUAD;
+    *carries =
+        (uint8_t *)(packed + sizes->batches * padded * sizes->pairs) + number * sizes->pairs / QUAD;
     return packed + (batch * padded + line) * sizes->pairs;
 }
 
@@ -160,8 +185,8 @@ static void pack_task(const Run *run, const void *step, word task, word thread) 
     Pair *to = find_group(resolve(run, pack->result, thread), sizes, batch, first, &carries);
     pack_lines(run, &pack->source, sizes, to, pack->group, batch, first, count, 0, sizes->pairs);
     for (word line = 0; pack->group == GROUP && line < count; line += GROUP)
-        mark_carries(carries + line / GROUP * sizes->pairs / QUAD, to + line * sizes->pairs, sizes->pairs,
-                     MIN(GROUP, rounded_up(count - line, PANEL)));
+        mark_carries(carries + line / GROUP * sizes->pairs / QUAD, to + line * sizes->pairs,
+                     sizes->pairs, MIN(GROUP, rounded_up(count - line, PANEL)));
 }
 
 void run_pack(const Run *run, const void *step) {
@@ -183,7 +208,8 @@ typedef struct {
 } Tile;
 
 #define UNROLLED _Pragma("GCC unroll 8")
-#define EACH_HELD UNROLLED for (word r = 0; r < HELD_ROWS; r++) UNROLLED for (word v = 0; v < vectors; v++)
+#define EACH_HELD                                                                                  \
+    UNROLLED for (word r = 0; r < HELD_ROWS; r++) UNROLLED for (word v = 0; v < vectors; v++)
 #define HELD(array) (*(Integers *)&tile->array[row + r][column + v * WIDTH])
 
 INLINE void multiply_held(Tile *tile, word row, word column, const word vectors, const word width) {
@@ -196,9 +222,9 @@ INLINE void multiply_held(Tile *tile, word row, word column, const word vectors,
     EACH_HELD HELD(high) = sums[r][v] = (Integers){0};
     for (; carry < end; carry++) {
         if (*carry) EACH_HELD {
-            HELD(high) += sums[r][v] >> LOW_BITS;
-            sums[r][v] &= LOW;
-        }
+                HELD(high) += sums[r][v] >> LOW_BITS;
+                sums[r][v] &= LOW;
+            }
         UNROLLED for (word pair = 0; pair < QUAD; pair++, columns += width) {
             word offset = *offsets++;
             EACH_HELD {
@@ -211,12 +237,13 @@ INLINE void multiply_held(Tile *tile, word row, word column, const word vectors,
     word stride = tile->stride;
     if (!result) EACH_HELD HELD(low) = sums[r][v];
     else EACH_HELD {
-        // Each part has at most 24 bits, so only their sum rounds.
-        Integers high = HELD(high) + (sums[r][v] >> LOW_BITS);
-        Integers low = (high & 255) << LOW_BITS | (sums[r][v] & LOW);
-        *(Floats *)(result + (row + r) * stride + column + v * WIDTH) =
-            __builtin_convertvector(high >> 8, Floats) * 0x1p24f + __builtin_convertvector(low, Floats);
-    }
+            // Each part has at most 24 bits, so only their sum rounds.
+            Integers high = HELD(high) + (sums[r][v] >> LOW_BITS);
+            Integers low = (high & 255) << LOW_BITS | (sums[r][v] & LOW);
+            *(Floats *)(result + (row + r) * stride + column + v * WIDTH) =
+                __builtin_convertvector(high >> 8, Floats) * 0x1p24f +
+                __builtin_convertvector(low, Floats);
+        }
 }
 
 INLINE void multiply_tile_of(Tile *tile, const word width) {
@@ -237,10 +264,12 @@ typedef struct {
     word *partial;
 } Block;
 
-static void multiply_block(const Run *run, const Product *product, const Block *block, word thread) {
+static void multiply_block(const Run *run, const Product *product, const Block *block,
+                           word thread) {
     const Sizes *sizes = &product->sizes;
     const Factor *rows = &product->rows;
-    const int16_t *digits = (int16_t *)resolve(run, rows->at, 0) + run->plan[rows->batches + block->batch];
+    const int16_t *digits =
+        (int16_t *)resolve(run, rows->at, 0) + run->plan[rows->batches + block->batch];
     word pairs = block->pairs, stored_pairs = pairs, skipped = 0;
     uint8_t *carries;
     Pair *packed;
@@ -262,20 +291,25 @@ static void multiply_block(const Run *run, const Product *product, const Block *
     tile.offsets = run->plan + rows->terms + block->first_pair, tile.quads = pairs / QUAD;
     for (word row = block->first_row, end = row + block->rows; row < end; row += ROWS) {
         word height = MIN(ROWS, end - row);
-        for (word r = 0; r < ROWS; r++) tile.rows[r] = digits + run->plan[rows->lines + row + MIN(r, height - 1)];
+        for (word r = 0; r < ROWS; r++)
+            tile.rows[r] = digits + run->plan[rows->lines + row + MIN(r, height - 1)];
         for (word line = 0; line < block->columns; line += GROUP) {
             word count = MIN(GROUP, block->columns - line), width = rounded_up(count, PANEL);
-            word place = (block->batch * product->row_count + row) * sizes->lines + block->first_column + line;
+            word place = (block->batch * product->row_count + row) * sizes->lines +
+                         block->first_column + line;
             int is_full = height == ROWS && count == width;
             tile.columns = packed + line * stored_pairs + skipped * width;
             tile.carries = carries + (line / GROUP * stored_pairs + skipped) / QUAD;
             tile.result = block->partial ? NULL : is_full ? result + place : edge[0];
             tile.stride = is_full ? sizes->lines : GROUP;
             multiply_tile(&tile, width);
-            for (word r = 0; r < height && tile.result != result + place; r++, place += sizes->lines) {
+            for (word r = 0; r < height && tile.result != result + place;
+                 r++, place += sizes->lines) {
                 if (!block->partial) memcpy(result + place, edge[r], count * sizeof(float));
-                else for (word i = 0; i < count; i++)
-                    block->partial[place + i] += ((word)tile.high[r][i] << LOW_BITS) + tile.low[r][i];
+                else
+                    for (word i = 0; i < count; i++)
+                        block->partial[place + i] +=
+                            ((word)tile.high[r][i] << LOW_BITS) + tile.low[r][i];
             }
         }
     }
@@ -292,9 +326,11 @@ static void product_task(const Run *run, const void *step, word task, word threa
     block.columns = MIN(product->block_columns, sizes->lines - block.first_column);
     block.rows = MIN(product->block_rows, product->row_count - block.first_row);
     if (product->partial.base != NOWHERE)
-        block.partial = (word *)resolve(run, product->partial, 0) + part * sizes->batches * product->row_count * sizes->lines;
+        block.partial = (word *)resolve(run, product->partial, 0) +
+                        part * sizes->batches * product->row_count * sizes->lines;
     word blocks = blocks_of(sizes->pairs, product->block_pairs);
-    for (word number = blocks * part / product->parts; number < blocks * (part + 1) / product->parts; number++) {
+    for (word number = blocks * part / product->parts;
+         number < blocks * (part + 1) / product->parts; number++) {
         block.first_pair = number * product->block_pairs;
         block.pairs = MIN(product->block_pairs, sizes->pairs - block.first_pair);
         multiply_block(run, product, &block, thread);

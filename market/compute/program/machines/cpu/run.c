@@ -87,7 +87,8 @@ void share_tasks(const Run *run, const void *step, Task *task, word tasks, word 
     }
     take_tasks(0);
     atomic_store(&pool.open, 0);
-    for (word spin = 0; atomic_load(&pool.joined); spin++) spin < SPINS ? relax() : (void)sched_yield();
+    for (word spin = 0; atomic_load(&pool.joined); spin++)
+        spin < SPINS ? relax() : (void)sched_yield();
 }
 
 // Grow the pool to `threads`, counting the caller, as far as the system lets it. Return its size.

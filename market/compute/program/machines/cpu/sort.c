@@ -32,7 +32,8 @@ void run_sort(const Run *run, const void *step) {
     Entry *entries = resolve(run, sort->entries, 0);
     for (word start = 0; start < sort->rows * sort->length; start += sort->length) {
         for (word i = 0; i < sort->length; i++)
-            entries[i] = (Entry){sort->is_float ? float_key(floats[start + i]) : integers[start + i], i};
+            entries[i] =
+                (Entry){sort->is_float ? float_key(floats[start + i]) : integers[start + i], i};
         qsort(entries, sort->length, sizeof(Entry), compare);
         for (word i = 0; i < sort->length; i++) result[start + i] = entries[i].position;
     }
