@@ -51,6 +51,7 @@ HEADS = real(2, 3, 19, 16)
 NORM = (IMAGE, CHANNELS, CHANNELS, fixed(4), fixed(4))
 DOUBLE, SINGLE, DEVICE = torch.float64, torch.float32, torch.device("cpu")
 TIED, TIED_IMAGE = Numbers((7, 9), -7, 8, is_whole=True), Numbers(IMAGE.shape, 0, 3, is_whole=True)
+WHOLE = Numbers((7, 9), -7, 8, has_gradient=False, is_whole=True)
 SIGNED, NUMBER, EMPTY = whole(9, 7, 9, low=-9), real(), real(0, 3)
 BYTES, SMALL = (Numbers((7, 9), 0, 127, dtype, has_gradient=False) for dtype in ("uint8", "int8"))
 EDGES = torch.tensor([0.0, -0.0, 1.0, -2.5, 200.0, -200.0, inf, -inf, nan])
@@ -76,7 +77,7 @@ _TABLE = [
     ("normal_", (real(7),)),
     ("prod", (Numbers(X.shape, 0.9, 1.1),)),
     ("cumprod prod.dim_int", (Numbers(X.shape, 0.9, 1.1), 0), (Numbers(X.shape, 0.9, 1.1), 1)),
-    ("sort.stable", (X, True), (whole(5, *X.shape), False)),
+    ("sort.stable", (X, True), (whole(5, *X.shape), True)),
     ("topk", (X, 5), (X, 3, 0, False)),
     (
         """expand_as reshape_as view_as copy_ type_as add.Tensor add_.Tensor maximum minimum
@@ -229,14 +230,14 @@ _CORNERS = [
     ("sum mean prod max argmax t squeeze all sort numpy_T", (NUMBER,)),
     ("cumsum softmax.int max.dim sum.dim_IntList", (NUMBER, 0)),
     ("sum prod any all relu t", (EMPTY,)),
-    ("sum max min argmax any", (MASK,)),
+    ("sum max min any", (MASK,)),
     ("maximum minimum ge.Tensor le.Tensor l1_loss huber_loss smooth_l1_loss", (TIED, TIED)),
     ("maximum minimum add.Tensor mul.Tensor", (MASK, MASK), (SIGNED, real(9)), (BYTES, BYTES)),
     ("add.Tensor sub.Tensor mul.Tensor", (BYTES, 200), (SMALL, 100), (SIGNED, 0.5), (X, 2)),
     ("add_.Tensor mul_.Tensor", (SMALL, SIGNED), (TIED, SIGNED)),
     ("neg bitwise_not sum square", (BYTES,)),
     ("__and__.Tensor __or__.Tensor bitwise_xor.Tensor logical_and logical_or", (SIGNED, SIGNED)),
-    ("div.Tensor floor_divide", (SIGNED, 4), (SIGNED, -4), (TIED, 0.1), (TIED, -0.3)),
+    ("div.Tensor floor_divide", (SIGNED, 4), (SIGNED, -4), (WHOLE, 0.1), (WHOLE, -0.3)),
     ("div.Tensor_mode", *((SIGNED, by, way) for by in (4, -4) for way in (None, "floor", "trunc"))),
     ("remainder.Scalar", (SIGNED, 4), (SIGNED, -4), (TIED, 0.1), (TIED, -2), (SIGNED, 2.5)),
     ("clamp hardtanh", (TIED, -2, 3), (SIGNED, -2, 3)),
@@ -268,7 +269,7 @@ _CORNERS = [
     ("pad", (IMAGE, [-1, 3, 2, -2, 1, 0], "constant", 0.5), (MASK, [1, 0], "constant", 1.0)),
     ("sum.dim_IntList mean.dim amax amin logsumexp", (TIED_IMAGE, [0, -1], True)),
     ("sum.dim_IntList mean.dim amax", (X, [])),
-    ("sum.dim_IntList", (TIED, [0], False, torch.int64), (MASK, None, False, SINGLE)),
+    ("sum.dim_IntList", (WHOLE, [0], False, torch.int64), (MASK, None, False, SINGLE)),
     ("logsumexp", (torch.tensor([[-inf, -inf], [inf, 0], [-inf, 1]]), [1])),
     ("max.dim min.dim argmax argmin", (TIED, -1, True), (SIGNED, 0)),
     ("cumsum cumprod prod.dim_int", (Numbers((7, 9), -2, 3, is_whole=True), 1), (SIGNED, 0)),

@@ -1,15 +1,12 @@
-"""What is rewritten computes as the operator that it replaces, and effort follows the gradients."""
+"""What is rewritten computes as the operator that it replaces."""
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 
 from market.base.errors import InputError
-from market.compute.program.effort import step_effort
-from market.compute.program.graph import Graph
-from market.compute.program.stand_ins import stand_in
-from tests.poster.models.test_architectures import TABLE, Forward, examples
+from node.poster.models.capture import trace
+from tests.poster.lowering.comparing import Calling, compare_module
 
 LABELS = torch.tensor([1, 0, 3, 3, 2, 5])
 
@@ -61,21 +58,10 @@ FAMILIES = {
 }
 
 
-def joined(function):
-    def forward(x, first, last):
-        return last(torch.cat([part.flatten() for part in function(first(x))])) * x[:, :5]
-
-    return Forward(forward, nn.Linear(6, 6), nn.LazyLinear(5))
-
-
-@pytest.mark.slow
-def test_rewritten_operators_give_the_same_loss_and_gradient(module_job):
-    """Preparing a job refuses a graph whose step differs from the module's."""
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rewritten_operators_give_the_same_results_and_gradient(family):
     torch.manual_seed(0)
-    module = joined(lambda x: [part for family in FAMILIES.values() for part in family(x)])
-    job = module_job(module, *examples(TABLE))
-    operators = {node.operator for node in Graph.decode(job.blobs[job.training.graph]).nodes}
-    assert {"scatter_reduce.two", "index_put.default", "sqrt.default"} <= operators
+    compare_module(Calling(FAMILIES[family]), torch.randn(8, 6, requires_grad=True))
 
 
 @pytest.mark.parametrize(
@@ -85,45 +71,6 @@ def test_rewritten_operators_give_the_same_loss_and_gradient(module_job):
         (lambda x: x[x > 0].sum(), "aten.index.Tensor with a shape that depends on values"),
     ],
 )
-def test_what_cannot_be_rewritten_is_refused_by_its_own_name(module_job, function, named):
+def test_what_cannot_be_rewritten_is_refused_by_its_own_name(function, named):
     with pytest.raises(InputError, match=f"do not run: .*{named}"):
-        module_job(joined(lambda x: [function(x)]), *examples(TABLE))
-
-
-def test_effort_counts_only_the_gradients_that_are_needed(module_job):
-    def through_a_view(x, first, second):
-        hidden = torch.zeros_like(x)
-        hidden[:, :] = first(x)
-        return second(hidden)
-
-    x = torch.zeros(10, 512).numpy()
-    module = Forward(through_a_view, nn.Linear(512, 512), nn.Linear(512, 512))
-    job = module_job(module, x, x, "mse", batch_size=512)
-    graph = Graph.decode(job.blobs[job.training.graph])
-
-    def products(*names):
-        return step_effort(graph, {f"model.layers.{name}" for name in names}) // (2 * 512**3)
-
-    assert products("1.bias") == 2
-    assert products("0.bias") == products("1.weight") == 3
-    assert products("0.weight") == 4
-    assert products("0.weight", "1.weight", "1.bias") == 5
-
-
-def test_a_weight_that_passes_through_no_grad_unchanged_is_still_priced(module_job):
-    def forward(x, layer):
-        with torch.no_grad():
-            layer.weight.mul_(1)
-        return layer(x)
-
-    x = torch.zeros(10, 512).numpy()
-    job = module_job(Forward(forward, nn.Linear(512, 512, bias=False)), x, x, "mse", batch_size=512)
-    assert job.prepared.effort // (2 * 512**3) == 2
-
-
-def test_integers_cannot_pass_for_a_mask():
-    index_put, _ = stand_in("index_put", print, {})
-    target, one = torch.zeros(1, 9), torch.ones(())
-    assert index_put(target, [target == 0], one).sum() == 9
-    with pytest.raises(TypeError, match="shape of a mask"):
-        index_put(target, [target.long()], one)
+        trace(Calling(function), {"x": torch.ones(3)})

@@ -21,8 +21,9 @@ def through_slices(x):
 
 def through_every_view(x):
     y = x * 2
-    first, second = y.chunk(2, 1)
-    second.mul_(3)
+    first = y[:, :3]
+    y.narrow(1, 3, 3).mul_(3)
+    y.detach().chunk(2, 1)[1].add_(1)
     y.t()[1].add_(1)
     y.view(2, 12).unsqueeze(0).transpose(1, 2).add_(x.view(12, 2))
     y.diagonal(1).mul_(-2)
@@ -69,7 +70,7 @@ def with_casts_and_rewrites(x):
     is_on = x > 0
     is_on &= x < 1
     y = x.abs() + 1
-    y.add_(x.double()).abs_().sqrt_().addcmul_(x.detach(), x.detach(), value=2)
+    y.add_(x.double()).addcmul_(x.detach(), x.detach(), value=2).abs_().sqrt_()
     z = torch.zeros(6, 4)
     z.t_().add_(x)
     z[is_on] = 7

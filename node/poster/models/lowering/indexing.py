@@ -201,10 +201,11 @@ def _products(shape: Shape, axis: int, index: Tensor, values: Tensor) -> Tensor:
 
 def _sorted(x: Tensor, axis: int, is_falling: bool, count: int | None = None) -> list[Tensor]:
     x = with_axis(x)
-    keys = turned_over(x) if is_falling else x
-    if is_falling and x.type == FLOAT:
-        keys = where(is_nan(x), -math.inf, keys)
-    order = cut(argsort(keys, axis), axis, 0, count)
+    order = argsort(turned_over(x) if is_falling else x, axis)
+    if is_falling and x.type == FLOAT:  # NaN is the largest, so it moves from the end to the front.
+        ranks = cut(grid(x)[axis], 0, 0, count) - is_nan(x).sum(axis)
+        order = take_along(order, axis, where(ranks < 0, ranks + x.shape[axis], ranks))
+    order = cut(order, axis, 0, count)
     return [take_along(x, axis, order), order]
 
 

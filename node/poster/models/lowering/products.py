@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from market.compute.program.building import products
 from market.compute.program.building.convolutions import Window, convolve, convolve_transposed
 from market.compute.program.building.indexing import pad
 from market.compute.program.building.layers import attention, causal_mask
-from market.compute.program.building.products import linear, matmul
 from market.compute.program.building.tensor import Tensor, where
-from market.compute.program.primitives import BOOL, FLOAT
+from market.compute.program.primitives import BOOL, FLOAT, INTEGER
 from node.poster.models.lowering.arithmetic import scaled
 from node.poster.models.lowering.copies import repeat_each
 from node.poster.models.lowering.randomness import dropout
@@ -21,20 +21,27 @@ Sizes = Sequence[int]
 Labelled = tuple[Tensor, list[str]]
 """This is an operand of `einsum`, with a label for each axis."""
 
-rule.plain("bmm dot matmul mm mv", matmul)
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.size and b.size:
+        return products.matmul(a, b)
+    return products.matmul(a.to(INTEGER), b.to(INTEGER)).to(a.type)  # Digits cannot be empty.
+
+
+rule.plain("bmm dot matmul mm mv", _matmul)
 
 
 @rule("linear")
 def _linear(_: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.type == FLOAT and weight.ndim == 2:
-        return linear(x, weight, bias)
-    result = matmul(x, weight.transposed if weight.ndim == 2 else weight)
+    if x.type == FLOAT and weight.ndim == 2 and x.size and weight.size:
+        return products.linear(x, weight, bias)
+    result = _matmul(x, weight.transposed if weight.ndim == 2 else weight)
     return result if bias is None else result + bias
 
 
 @rule("addmm baddbmm")
 def _add_product(_: Call, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    result = scaled(matmul(a, b), alpha)
+    result = scaled(_matmul(a, b), alpha)
     return result + scaled(x, beta) if beta else result
 
 
@@ -95,7 +102,7 @@ def _contract(first: Labelled, second: Labelled, needed: set[str]) -> Labelled:
         ordered = x.permute([labels.index(label) for group in groups for label in group])
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
-    result = matmul(matrices(a, left, rows, inner), matrices(b, right, inner, columns))
+    result = _matmul(matrices(a, left, rows, inner), matrices(b, right, inner, columns))
     labels = batch + rows + columns
     return result.reshape([sizes[label] for label in labels]), labels
 

@@ -35,6 +35,8 @@ def _read(x: Tensor, axis: int, positions: Array) -> Tensor:
 @rule("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
 def _nearest(call: Call, x: Tensor, _size: object, factors: list[float] | None) -> Tensor:
     for axis, positions, step in _axes(call, x, factors):
+        if len(positions) in (x.shape[axis], 2 * x.shape[axis]):  # PyTorch then ignores the factor.
+            step = x.shape[axis] / len(positions)
         x = _read(x, axis, positions * np.float32(step))
     return x
 
