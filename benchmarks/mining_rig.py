@@ -64,18 +64,18 @@ async def compare(name: str, job: Job, rig: Workers, single: Workers, tasks: int
     usual = class_digest(ready.arithmetic)
     arithmetic = await slot.class_in_parts(spec, usual) or usual
     claimed = await slot.speed_on(spec, arithmetic) / ready.speed
-    miner, verifier = await rig.of_class(arithmetic), await single.of_class(arithmetic)
+    miner, verifier = slot.of_class(arithmetic), single.first.of_class(arithmetic)
     times, state, agreed = [], None, True
     for index in range(tasks + 1):
         run = Run(task=job.training.task(index, 0, job.prepared.checkpoint), state=state)
-        alone, replayed = await timed(job, single.first, run)
+        alone, replayed = await timed(job, single.first.worker, run)
         together, result = await timed(job, miner, run)
         if arithmetic != usual:
             _, replayed = await timed(job, verifier, run)
         agreed &= result == replayed
         state = result["state"]
         times.append((alone / run.task.units, together / run.task.units))
-    # The first task loads the graph.
+    # The first task loads the program.
     alone, together = (statistics.median(each) for each in zip(*times[1:], strict=True))
     parts = job.prepared.split.parts if job.prepared.split else 1
     print(
@@ -90,10 +90,10 @@ async def compare(name: str, job: Job, rig: Workers, single: Workers, tasks: int
 async def run(folder: Path, names: list[str], ranks: int, tasks: int) -> bool:
     jobs = {name: make_job(name, folder) for name in names}
     async with (
-        open_workers(folder / "single", sandbox=True) as single,
+        open_workers(folder / "single", sandbox=True, threads=1) as single,
         open_workers(folder / "rig", sandbox=True, rig=RigSettings(ranks=ranks)) as rig,
     ):
-        await single.first.wake()
+        await single.first.ready()
         print(await rig.pace())
         return all([await compare(name, job, rig, single, tasks) for name, job in jobs.items()])
 

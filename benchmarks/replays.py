@@ -2,12 +2,11 @@
 
     python -m benchmarks.replays
 
-Every task is a different one: jobs really train, with carried states and merges. Each class has a
-worker for each of the environments below, and the pairs take turns.
+Every task is a different one: jobs really train, with carried states and merges. There is a
+worker for each build of the kernels, each with another count of threads, and the pairs take turns.
 """
 
 import argparse
-import os
 import resource
 import sys
 import tempfile
@@ -16,29 +15,23 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import cycle, permutations
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import trio
 
 from benchmarks.plain import load_job
 from market.base.record import Digest
+from market.compute.program.machines.cpu.kernels import runnable_builds
 from market.compute.training.plan import Training, merge_step
 from node.blobs.store import BlobStore
 from node.poster.models import prepare
 from node.poster.records.prepared import Prepared
 from node.worker.calls import Action, Derive, Run, WorkerCall
 from node.worker.client import Worker, open_worker
-from node.worker.profiles import Profile
 from tests.worker.jobs import MODELS, architecture_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PROFILES: tuple[Profile, ...] = ("native", "portable")
-ENVIRONMENTS = (
-    {},
-    {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "ATEN_CPU_CAPABILITY": "default"},
-    {"OMP_NUM_THREADS": "16", "OPENBLAS_NUM_THREADS": "16", "MKL_CBWR": "AVX2"},
-)
+THREADS = (2, 3, 1)
 SHARDS = 4
 STEPS = 2
 ROUNDS = {
@@ -51,7 +44,6 @@ ROUNDS = {
     "hand-written attention": 175,
     "transformer": 25,
 }
-"""Of each model, in each class."""
 
 
 @dataclass(frozen=True)
@@ -104,19 +96,16 @@ async def replay_job(job: Job, pairs: Iterator[tuple[Worker, ...]], rounds: int)
 async def run(folder: Path, names: list[str], share: float) -> int:
     replays = mismatches = 0
     async with AsyncExitStack() as stack:
-        workers: dict[Profile, list[Worker]] = {profile: [] for profile in PROFILES}
-        for profile in PROFILES:
-            for number, environment in enumerate(ENVIRONMENTS):
-                with patch.dict(os.environ, environment):
-                    opening = open_worker(folder / f"{profile}-{number}", profile=profile)
-                    workers[profile].append(await stack.enter_async_context(opening))
+        workers: list[Worker] = []
+        for threads, build in zip(THREADS, cycle(runnable_builds())):
+            opening = open_worker(folder / f"worker-{threads}", f"cpu:{build}", threads=threads)
+            workers.append(await stack.enter_async_context(opening))
+        pairs = cycle(permutations(workers, 2))
         for name in names:
             job, rounds = make_job(name, BlobStore(folder / name)), ROUNDS[name]
-            for profile in PROFILES:
-                pairs = cycle(permutations(workers[profile], 2))
-                count, wrong = await replay_job(job, pairs, max(1, round(rounds * share)))
-                print(f"{name:>24} {profile:>9} {count:6} replays {wrong} mismatches", flush=True)
-                replays, mismatches = replays + count, mismatches + wrong
+            count, wrong = await replay_job(job, pairs, max(1, round(rounds * share)))
+            print(f"{name:>24} {count:6} replays {wrong} mismatches", flush=True)
+            replays, mismatches = replays + count, mismatches + wrong
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     seconds = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     print(f"{replays:,} replays, {mismatches} mismatches, {seconds:.0f} CPU s")

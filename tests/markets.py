@@ -9,6 +9,7 @@ import tomli_w
 import trio
 
 from ledger.keys import load_key
+from market.settings.reading import read_settings
 from market.settings.request import Request
 from node.operator.config import LOOPBACK, NodeFiles
 from node.operator.connecting import connect_node
@@ -148,10 +149,14 @@ class Market:
 
 
 @contextmanager
-def open_market(root, size, timing=QUICK, blocks=None):
+def open_market(root, size, timing=QUICK, blocks=None, settings=None):
+    """`settings` has changes to the configs of members, by their names."""
     testnet = Testnet(Home(Path(root)))
     try:
         testnet.start_chain(size, timing, blocks)
+        for name, changes in (settings or {}).items():
+            config = testnet.files.config(name)
+            config.write_text(tomli_w.dumps(read_settings(config) | changes))
         for member in testnet.files.read().members:
             start_member(testnet, member.name)
         testnet.wait_until_ready()

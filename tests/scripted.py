@@ -67,9 +67,8 @@ class ScriptedDriver(FakingDriver):
         return script_of(self.blobs.job, "miner")
 
     async def carry_out(self, work):
-        result, workers = await super().carry_out(work), self.node.workers
-        is_first = await workers.of_class(self.lease.bid.arithmetic) is workers.first
-        if isinstance(work, Probe) and self.script == "other_vendor" and is_first:
+        result = await super().carry_out(work)
+        if isinstance(work, Probe) and self.script == "other_probe":
             return result.model_copy(update={"output": INEXACT})
         return result
 
@@ -81,10 +80,6 @@ class ScriptedDriver(FakingDriver):
             false = self.state.party.sign(true.model_copy(update={"output": output}))
             send = send._replace(request=Delivery(order=send.request.order, result=false))
         return await super()._send(send)
-
-    async def worker(self):
-        is_inexact = self.lease.bid.arithmetic == INEXACT
-        return self.node.workers.other if is_inexact else await super().worker()
 
     async def compute(self, order):
         self.store, self.number = self.blobs.store, order.assignment.message.number
@@ -98,7 +93,7 @@ class ScriptedDriver(FakingDriver):
     async def honest(self, order):
         return await MinerLeaseDriver.compute(self, order)
 
-    power_cut = other_vendor = two_faced = honest
+    power_cut = other_probe = two_faced = honest
 
     async def fake(self, order):
         return await FakingDriver.compute(self, order)

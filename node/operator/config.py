@@ -146,7 +146,7 @@ class NodeConfig(reading.SettingsFile):
             raise ValueError("mining is true, but no mining_script is named. Name one")
         if self.rig and ("devices" in self.model_fields_set or self.limits.threads):
             raise ValueError("rig.ranks names what computes. Remove devices and limits.threads")
-        if self.rig and self.limits.workers:
+        if self.rig and (self.limits.workers or 1) > 1:
             raise ValueError("a rig is one worker. Remove limits.workers")
         if len(set(filter(is_cpu, self.devices))) > 1:
             raise ValueError("devices names the CPU twice, with different kernels. Keep one")

@@ -10,6 +10,7 @@ from string import Template
 
 from node.operator.config import NodeFiles
 from node.system.home import HOME_VARIABLE, Home
+from node.worker.devices import is_cpu
 
 _SPARE_STOP_SECONDS = 15
 _HARDENED = """\
@@ -26,7 +27,7 @@ RestrictAddressFamilies=AF_INET AF_INET6 AF_NETLINK AF_UNIX
 RestrictRealtime=yes
 RestrictSUIDSGID=yes
 # Left out: SystemCallFilter, which can refuse the calls with which a worker enters its own
-# sandbox; MemoryDenyWriteExecute, since torch compiles kernels; PrivateDevices, which hides GPUs.
+# sandbox; MemoryDenyWriteExecute, since wasmtime compiles modules; PrivateDevices, which hides GPUs.
 """
 _WITH_PODMAN = """\
 # podman needs namespaces, mounts, cgroups and set-id helpers, and systemd's hardening forbids them.
@@ -37,6 +38,11 @@ _WITHOUT_ROOT = """\
 # Without root, podman limits a container through its user's own systemd, which must outlast logins.
 ExecStartPre=+loginctl enable-linger $uid
 Environment=XDG_RUNTIME_DIR=/run/user/$uid DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/$uid/bus
+"""
+_WITH_GPUS = """\
+# The driver makes its device files at first use, with a set-id program that the node may not run.
+ExecStartPre=-+nvidia-smi -L
+ExecStartPre=-+nvidia-modprobe -u -c=0
 """
 
 
@@ -51,6 +57,8 @@ def systemd_unit(home: Home, files: NodeFiles) -> str:
         needs = f" user@{uid}.service" if uid else ""
     elif containers:
         needs = " docker.socket"
+    if not all(map(is_cpu, files.config.rig.ranks if files.config.rig else files.config.devices)):
+        confinement += _WITH_GPUS
     writable = " ".join(_quoted(f"-{folder}") for folder in folders)
     return Template((package_files("node") / "tensorbid.service").read_text()).substitute(
         role=files.config.role,

@@ -124,7 +124,7 @@ class Exchange:
                 slot.pack()
         else:
             slot.pack()
-            if self._messages[self._sent].slots[-1].is_packed:
+            if self.peers.may_overlap and self._messages[self._sent].slots[-1].is_packed:
                 self._send_ready()
 
     def _send_ready(self) -> None:

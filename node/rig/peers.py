@@ -28,6 +28,8 @@ class RankPeers:
         self.key = Key.agree(load_secret(), plain, rank, ranks)
         self.store = EncryptedStore(plain, self.key)
         self._groups = count()
+        self.may_overlap = True
+        """Whether gradients may be sent during the backward pass, beside another group's calls."""
         self.store.set(f"greeting {rank}", b"")
         for other in range(ranks):
             try:

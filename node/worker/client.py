@@ -127,8 +127,7 @@ class Worker:
             process = await self._process_for(request.call.poster)
             await self._make_room_for(process)
             await self._start(process)
-            with self.cores.sharing() as share:
-                product = await process.call(request, share)
+            product = await process.call(request, self.cores)
             await self._bound_sessions(process)
             return product
 
@@ -227,8 +226,7 @@ class _Fresh(_View):
             await worker._make_room_for(process)
             try:
                 await process.start()
-                with worker.cores.sharing() as share:
-                    return await process.call(request, share)
+                return await process.call(request, worker.cores)
             finally:
                 await process.stop()
 

@@ -12,12 +12,11 @@ from market.protocol.arithmetic import EXACT, INEXACT, class_digest
 from market.protocol.kinds import CONTAINER, KINDS, REGISTRY, WASM, program_class
 from market.protocol.rigs import Pace, in_parts
 from market.protocol.spec import Spec
-from node.system.cores import count_cores
 from node.worker.calls import Formed, Ready
 from node.worker.client import Worker, WorkerError, open_worker, plan_launch
 from node.worker.containers.client import ContainerWorker, open_container_worker
 from node.worker.containers.settings import Containers
-from node.worker.cores import Cores
+from node.worker.cores import Cores, SpareCores
 from node.worker.devices import is_cpu
 from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings
@@ -207,10 +206,9 @@ async def open_workers(
 ) -> AsyncIterator[Workers]:
     """Open a slot for each of `devices`, which may repeat. Each slot gets `memory` bytes.
 
-    The slots on the CPU share `threads` cores, which by default are all. A rig's rank has one.
+    The slots on the CPU share `threads` cores, or by default all that are free. A rank has one.
     """
-    threads = threads or count_cores()
-    cores, slots = Cores(threads), list[Slot]()
+    cores, slots = Cores(threads) if threads else SpareCores(), list[Slot]()
     async with AsyncExitStack() as stack:
         for number, device in enumerate(devices):
             place, first = folder / f"worker-{number}", devices.index(device)
@@ -218,7 +216,7 @@ async def open_workers(
                 worker: Worker = Rig(plan_launch(place, device, memory, 1, sandbox), rig)
                 stack.push_async_callback(worker.stop)
             else:
-                own, is_eager = threads if is_cpu(device) else 1, eager and first == number
+                own, is_eager = cores.count if is_cpu(device) else 1, eager and first == number
                 opening = open_worker(
                     place, device, memory, threads=own, sandbox=sandbox, eager=is_eager
                 )

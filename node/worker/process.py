@@ -15,12 +15,12 @@ from market.base.text import printable
 from node.blobs.store import BlobStore
 from node.system.waiting import blocking, shielded
 from node.worker.calls import Answer, Drop, Launch, Live, Open, Ready, WorkerCall
-from node.worker.cores import Share
+from node.worker.cores import Cores, Share
 from node.worker.folder import WorkerFolder
 from node.worker.memory import lowered_limit, memory_of
 
 START_SECONDS = 180
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 0.1
 _MAX_LINE_BYTES = 1 << 20
 
 Command = Callable[[Launch], tuple[list[str], dict[str, str]]]
@@ -110,7 +110,7 @@ class WorkerProcess:
                     await pipe.aclose()
         self._folder.remove()
 
-    async def call(self, request: CallRequest, share: Share) -> Product:
+    async def call(self, request: CallRequest, cores: Cores) -> Product:
         """Run a call on the started process. Raise the errors that `Worker.call` describes."""
         call, store, inputs, seconds, message = request
         with _as_worker_error("hand the worker a blob"):
@@ -118,7 +118,7 @@ class WorkerProcess:
         assert self._child is not None
         pid, live = self._child.pid, call.action if isinstance(call.action, Live) else None
         before = memory_of(pid).mapped if live else 0
-        with self._limited_to(call.memory, live):
+        with self._limited_to(call.memory, live), cores.sharing(pid) as share:
             line = await self._exchange_line(call.encode() + b"\n", seconds, share)
         try:
             answer = Answer.decode(line)

@@ -2,17 +2,14 @@
 
 import pytest
 
-from market.protocol.arithmetic import INEXACT, class_digest
+from market.protocol.arithmetic import INEXACT
 from market.protocol.lease import LeaseState
 from node.poster.output.verify import verify_output
-from node.worker.profiles import portable_arithmetic
 from tests.markets import write_job
 from tests.scripted import TURN
 
 pytestmark = pytest.mark.slow
 ROUNDS, STEPS = 8, 2
-CHEAP = "0.000005"
-"""A maximum price that only the scripted miner, which underbids, can meet."""
 
 
 def run(market, folder, script, verifier=None, **job):
@@ -72,14 +69,10 @@ def test_a_job_that_is_not_deterministic_cannot_trap_a_miner(market, tmp_path):
     assert (lease.state, lease.sound) == (LeaseState.FINISHED, ROUNDS * STEPS)
 
 
-def test_a_miner_whose_probe_differs_leaves_free_and_returns_in_the_portable_class(
-    market, tmp_path
-):
-    job = {"shards": 1, "coverage": 1, "max_price": CHEAP}
-    _, (left, worked), merged = run(market, tmp_path, "other_vendor", **job)
-    assert (left.state, left.sound) == (LeaseState.FINISHED, 0)
-    assert worked.bid.arithmetic == class_digest(portable_arithmetic())
-    assert (worked.state, merged) == (LeaseState.FINISHED, ROUNDS)
+def test_a_miner_whose_probe_differs_leaves_free_and_bids_no_more(market, tmp_path):
+    summary, (left,), merged = run(market, tmp_path, "other_probe", shards=1, coverage=1)
+    assert (left.state, left.sound, merged) == (LeaseState.FINISHED, 0, 0)
+    assert summary.compensation == 0
 
 
 @pytest.mark.parametrize(("script", "paid"), [("honest", ROUNDS), ("other_update", TURN)])

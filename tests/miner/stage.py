@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
 from ledger.chain.contracts import Stake
+from market.protocol.arithmetic import EXACT
 from market.protocol.lease import Lease, Party
 from market.protocol.messages import Offer, new_salt
 from market.protocol.wire import BID, CLASSES, Classes
@@ -25,14 +26,16 @@ def configured(**values):
 
 
 def fake_slot(device):
-    ready = Ready(arithmetic=device.partition(":")[0], speed=SPEED)
-    worker = AsyncMock(memory=1 << 30, ready=AsyncMock(return_value=ready), take_turns_with=Mock())
-    return Slot(device, {"native": worker}, ["native"], None)
+    ready = Ready(arithmetic=EXACT, speed=SPEED)
+    worker = AsyncMock(memory=1 << 30, ready=AsyncMock(return_value=ready))
+    return Slot(device, worker)
 
 
 class Stage:
     def __init__(self, devices, stake, network, values):
         self.bids, self.closed, self.now = [], set(), 1000
+        self.classes = (EXACT,)
+        """The verifiers have these."""
         node = self.node = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
         node.workers = Workers([fake_slot(device) for device in devices])
         node.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
@@ -67,7 +70,7 @@ class Stage:
     async def _call(self, _contact, method, request, seconds=None):
         if method is BID:
             self.bids.append(request.message)
-        return Classes(names=("cpu", "cuda")) if method is CLASSES else None
+        return Classes(names=self.classes) if method is CLASSES else None
 
 
 @asynccontextmanager

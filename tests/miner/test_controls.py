@@ -4,17 +4,21 @@ import logging
 import time
 from contextlib import aclosing
 from datetime import datetime
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
 import trio
 
-from market.protocol.arithmetic import class_digest
+from market.base.errors import WorkerError
+from market.protocol.arithmetic import EXACT, class_digest
 from market.protocol.lease import Worklog
 from market.protocol.messages import new_salt
 from node.miner.lease import MinerLeaseDriver
 from node.service import _drain
-from tests.miner.stage import staged
+from node.worker.calls import Ready
+from node.worker.pool import RETRY_SECONDS
+from tests.miner.stage import SPEED, staged
 from tests.parties import DOMAIN, POSTER, STRANGER, VERIFIER, make_lease, make_spec
 
 GOING_PRICE = 10**15
@@ -115,11 +119,47 @@ async def test_leases_spread_over_the_devices_that_fit_their_job():
     async with staged(devices=("cuda:0", "cuda:1", "cpu")) as stage:
         first, second, cpu = stage.node.workers.slots
         with first.bound():
-            assert (await stage.offer()).arithmetic == class_digest("cuda")
-        assert [slot.first.wake.call_count for slot in (first, second, cpu)] == [0, 1, 0]
-        assert (await stage.offer(spec={"device": "cpu"})).arithmetic == class_digest("cpu")
+            assert (await stage.offer()).arithmetic == class_digest(EXACT)
+        assert [slot.worker.wake.call_count for slot in (first, second, cpu)] == [0, 1, 0]
+        assert (await stage.offer(spec={"device": "cpu"})).arithmetic == class_digest(EXACT)
+        assert cpu.worker.wake.call_count == 1
         assert not await stage.offer(spec={"device": "tpu"})
         assert not await stage.offer(spec={"memory": 2 << 30})
+
+
+async def test_it_claims_the_speed_that_a_new_lease_would_get():
+    async with staged(devices=("cpu", "cpu", "cuda:0")) as stage:
+        first, _, gpu = stage.node.workers.slots
+        listing = partial(stage.miner._lister._listing, 60)
+        with gpu.bound():
+            assert (await stage.offer()).speed == (await listing()).speed == SPEED
+            with first.bound():
+                assert (await stage.offer()).speed == (await listing()).speed == SPEED // 2
+
+
+async def test_a_gpu_offers_no_more_memory_than_it_has():
+    async with staged(devices=("cuda:0",)) as stage:
+        ready = Ready(arithmetic=EXACT, speed=100 * SPEED, gpu_memory=1 << 29)
+        stage.node.workers.first.worker.ready.return_value = ready
+        listing = await stage.miner._lister._listing(60)
+        assert (listing.device, listing.memory, listing.speed) == ("cuda:0", 1 << 29, 100 * SPEED)
+        assert await stage.offer(spec={"memory": 1 << 29})
+        assert not await stage.offer(spec={"memory": 1 << 30})
+
+
+async def test_a_device_that_fails_the_vectors_never_bids_and_the_others_do(autojump_clock):
+    async with staged(devices=("cuda:0", "cpu")) as stage:
+        workers, (gpu, cpu) = stage.node.workers, stage.node.workers.slots
+        gpu.worker.ready.side_effect = WorkerError("its products are wrong")
+        assert not await stage.offer(spec={"device": "cuda"})
+        assert await stage.offer()
+        assert (await stage.miner._lister._listing(60)).devices == ("cpu",)
+        assert workers.trouble == "Nothing can run on cuda:0. its products are wrong"
+        assert (gpu.worker.ready.call_count, gpu.worker.wake.call_count) == (1, 0)
+        cpu.worker.ready.side_effect, gpu.worker.ready.side_effect = WorkerError("so"), None
+        assert not await stage.offer()
+        await trio.sleep(RETRY_SECONDS)
+        assert await stage.offer(spec={"device": "cuda"})
 
 
 def admit(stage):

@@ -27,10 +27,11 @@ while [ "$1" != -- ]; do shift; done
 [ -e "$0.$2" ] || { echo "ssh: Could not resolve hostname $2" >&2; exit 255; }
 exec sh -c "$3"
 """
+OTHER_RELEASE = "import node.worker.__main__ as worker; worker.EXACT = 'exact 0'; worker.main()"
 
 
 class Job:
-    """It has dropout, BatchNorm, a clipped gradient, and a weight that stays in its own piece."""
+    """It has dropout, BatchNorm, a clipped gradient and a frozen layer."""
 
     def __init__(self, folder, parts, **train):
         torch.manual_seed(0)
@@ -66,7 +67,7 @@ class Job:
 
 @asynccontextmanager
 async def rig_of(folder, **settings):
-    launch = plan_launch(folder / "rig", "cpu", 1 << 30, "native", sandbox=True)
+    launch = plan_launch(folder / "rig", "cpu", 1 << 30, 1, sandbox=True)
     rig = Rig(launch, RigSettings(**{"min_gain": 0} | settings))
     try:
         yield rig
@@ -84,7 +85,7 @@ def solved(tmp_path_factory):
     """Jobs by their count of parts, each with what one process gives."""
 
     async def solve():
-        async with open_worker(folder / "worker") as worker:
+        async with open_worker(folder / "worker", threads=2) as worker:
             jobs = {parts: Job(folder, 2).with_changes(accumulate=parts) for parts in (1, 2, 3, 7)}
             return {parts: (job, await job.run(worker)) for parts, job in jobs.items()}
 
@@ -93,7 +94,7 @@ def solved(tmp_path_factory):
 
 
 async def test_three_ranks_give_the_bits_of_one_process_and_reach_only_each_other(solved, tmp_path):
-    async with rig_of(tmp_path, ranks=3) as rig:
+    async with rig_of(tmp_path, ranks=["cpu", "cpu:plain", "cpu"]) as rig:
         for job, expected in [*solved.values(), solved[2]]:
             assert await job.run(rig) == expected
         assert (rig.tasks, rig.shared_tasks, rig.trouble) == (10, 8, None)
@@ -155,7 +156,7 @@ async def test_a_rig_works_alone_while_a_host_is_away_or_differs(solved, tmp_pat
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     python = tmp_path / "a python's link"
-    python.write_text(f'#!/bin/sh\nATEN_CPU_CAPABILITY=default exec {sys.executable} "$@"\n')
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -c "{OTHER_RELEASE}" "$4"\n')
     python.chmod(0o755)
     hosts = {"hosts": {"box": 1}, "address": "127.0.0.1", "python": str(python)}
     async with rig_of(tmp_path, ranks=1, **hosts) as rig:
@@ -165,7 +166,7 @@ async def test_a_rig_works_alone_while_a_host_is_away_or_differs(solved, tmp_pat
         (tmp_path / "ssh.box").touch()
         rig.retry_at = 0
         assert await job.run(rig, 1) == expected[:1]
-        assert "rank 1 computes with" in rig.trouble
+        assert "rank 1 computes with exact 0" in rig.trouble
         python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
         rig.retry_at = 0
         assert await job.run(rig) == expected

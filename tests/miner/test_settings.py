@@ -11,9 +11,11 @@ import pytest
 from market.base.errors import InputError
 from market.protocol.pricing import default_max_price, loaded_rate, unit_price, worth_claiming
 from node.operator import slots
+from node.operator.config import NodeFiles
 from node.operator.slots import plan_slots
+from node.system import cores
 from tests.miner.stage import configured
-from tests.parties import make_spec
+from tests.parties import WALLET, make_spec
 
 HOUR, GIB = 3600, 1 << 30
 
@@ -59,6 +61,9 @@ def test_hours_are_local_and_run_over_midnight(berlin, hours, when, left):
         ({"limits": {"lease": 6}}, 'like "90s"'),
         ({"limits": {"lease": "6 months"}}, "not a length of time"),
         ({"limits": {"threads": 0}}, "greater than or equal to 1"),
+        ({"classes": ["fast"]}, "should be 'exact'"),
+        ({"devices": "cpu:sse"}, "cpu:avx2"),
+        ({"devices": ["cpu", "cpu:plain"]}, "Keep one"),
         ({"blocked_posters": ["0x12"]}, "40 hex digits"),
         ({"mining": True}, "no mining_script"),
         ({"threads": 2}, r"Move it under \[limits\]"),
@@ -68,6 +73,26 @@ def test_hours_are_local_and_run_over_midnight(berlin, hours, when, left):
 def test_a_mistake_is_named_with_its_fix(values, message):
     with pytest.raises(InputError, match=message):
         configured(**values)
+
+
+@pytest.mark.parametrize("classes", [["native", "portable"], ["native"], ["portable"], ["exact"]])
+def test_a_config_that_names_the_classes_of_an_earlier_release_offers_exact(tmp_path, classes):
+    path = tmp_path / "node.toml"
+    path.write_text(f'version = 1\nwallet = "{WALLET}"\nclasses = {classes}\n')
+    assert set(NodeFiles.load(path).config.classes) == {"exact"}
+
+
+def test_a_quota_on_any_control_group_above_the_node_limits_its_cores(monkeypatch, tmp_path):
+    (tmp_path / "slice/node").mkdir(parents=True)
+    (tmp_path / "slice/node/cpu.max").write_text("max 100000\n")
+    (tmp_path / "own").write_text("1:cpu:/\n0::/slice/node\n")
+    monkeypatch.setattr(cores, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_OWN_GROUP", tmp_path / "own")
+    monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical: 8)
+    monkeypatch.setattr(cores.psutil.Process, "cpu_affinity", lambda _: range(16))
+    assert cores.count_cores() == 8
+    (tmp_path / "slice/cpu.max").write_text("250000 100000\n")
+    assert cores.count_cores() == 3
 
 
 def test_limits_are_read_as_people_write_them():
@@ -82,7 +107,10 @@ def test_limits_are_read_as_people_write_them():
         ({}, ["cpu"] * 6, 32 / 6),
         ({"limits": {"memory": "9GiB"}}, ["cpu"] * 2, 4.5),
         ({"limits": {"memory": "1GiB"}}, ["cpu"], 1),
-        ({"limits": {"memory": "6GiB", "threads": 3}}, ["cpu"] * 3, 2),
+        ({"limits": {"memory": "6GiB", "threads": 3}}, ["cpu"], 6),
+        ({"limits": {"memory": "6GiB", "workers": 3}}, ["cpu"] * 3, 2),
+        ({"limits": {"workers": 1}, "devices": "cpu:avx2"}, ["cpu:avx2"], 32),
+        ({"limits": {"threads": 2}, "devices": ["cpu:0", "cpu:1"]}, ["cpu"] * 2, 16),
         ({"devices": "cuda"}, ["cuda:0", "cuda:1"], 16),
         ({"devices": ["cuda:1", "cuda:1"], "limits": {"threads": 4}}, ["cuda:1"], 32),
         ({"devices": ["cpu", "cuda:0"], "limits": {"threads": 3}}, ["cuda:0", *["cpu"] * 3], 8),
@@ -90,19 +118,16 @@ def test_limits_are_read_as_people_write_them():
         ({"role": "verifier", "wallet": None, "limits": {"threads": 2}}, ["cpu"] * 2, 16),
     ],
 )
-def test_each_gpu_and_thread_gets_a_slot_and_a_share(monkeypatch, tmp_path, values, devices, gibs):
-    for name in ("nvidia0", "nvidia1", "nvidiactl"):
-        (tmp_path / name).touch()
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(slots, "_DEVICE_FILES", tmp_path)
-    monkeypatch.setattr(slots, "_cores", lambda: 6)
+def test_each_worker_gets_a_slot_and_a_share(monkeypatch, values, devices, gibs):
+    monkeypatch.setattr(slots, "count_gpus", lambda: 2)
+    monkeypatch.setattr(slots, "count_cores", lambda: 6)
     monkeypatch.setattr(slots.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     assert plan_slots(configured(**values)) == (devices, int(gibs * GIB))
 
 
-def test_more_threads_than_the_memory_holds_are_refused():
+def test_more_workers_than_the_memory_holds_are_refused():
     with pytest.raises(InputError, match="256 MiB each"):
-        plan_slots(configured(limits={"memory": "1GiB", "threads": 4}))
+        plan_slots(configured(limits={"memory": "1GiB", "workers": 4}))
 
 
 @pytest.mark.parametrize("rate", [0, 1, 999, 10**18 + 1])

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from market.protocol.arithmetic import INEXACT
+from market.protocol.arithmetic import EXACT, INEXACT, class_digest
 from tests.miner.stage import staged
 from tests.parties import MINER, NETWORK, POSTER, STRANGER, VERIFIER, WALLET
 
@@ -50,9 +50,12 @@ async def test_it_requires_the_networks_whole_committee_and_its_threshold(member
 async def test_it_takes_inexact_work_only_with_its_operators_consent(caplog):
     caplog.set_level(logging.INFO)
     job = {"accepts_inexact": True}
-    async with staged(devices=("tpu",)) as stage:
+    async with staged() as stage:
+        stage.classes = ("exact 0",)
         assert not await stage.offer(spec=job)
     assert "inexact = true" in caplog.text
-    async with staged(devices=("tpu",), inexact=True) as stage:
+    async with staged(inexact=True) as stage:
+        assert (await stage.offer(spec=job)).arithmetic == class_digest(EXACT)
+        stage.classes = ("exact 0",)
         assert (await stage.offer(spec=job)).arithmetic == INEXACT
         assert not await stage.offer()

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from ledger.chain.contracts import Stake
+from market.protocol.arithmetic import EXACT
 from market.protocol.auction import Reputation
 from market.protocol.rigs import Pace
 from market.protocol.signing import sign
@@ -31,10 +32,11 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 
 @asynccontextmanager
 async def node(key, network=NETWORK):
-    workers = Mock(offered_classes=AsyncMock(return_value=("native",)), kinds=("training",))
-    workers.first, workers.memory = Mock(memory=1 << 30), 1 << 30
+    workers = Mock(classes=(EXACT,), kinds=("training",))
+    workers.first, workers.memory = Mock(device="cuda:1", memory=1 << 30), 1 << 30
     workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
-    workers.slots = [Mock(device=name) for name in ("cuda:1", "cpu", "cpu")]
+    slots = [Mock(device=name) for name in ("cuda:1", "cpu", "cpu")]
+    workers.working = AsyncMock(return_value=slots)
     async with open_host(bytes(key.key), LOOPBACK) as host:
         made = Mock(key=key, address=key.address, network=network, domain=DOMAIN, workers=workers)
         made.peers, made.watch.signal = Peers(host, key, network), Signal()

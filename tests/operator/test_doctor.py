@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from market.base.errors import WorkerError
 from node.operator import doctor
 from node.operator.config import NodeFiles, init_node
 from node.operator.deploy import write_network
@@ -33,7 +34,7 @@ def test_one_failure_hides_no_check_that_can_run(tmp_path):
         **dict.fromkeys(("key", "sandbox", "device"), "ok"),
         **dict.fromkeys(("gas", "stake", "clock"), "skipped"),
     }
-    for fix in ("Did you mean 'wallet'?", "Check rpc_url", "firewall"):
+    for fix in ("Did you mean 'wallet'?", "Check rpc_url", "firewall", " kernels on "):
         assert any(fix in each["detail"] for each in found["checks"])
 
 
@@ -49,6 +50,19 @@ def test_the_clock_is_judged_by_the_latest_block(tmp_path, ahead, confirmations,
     assert (verdict, "timedatectl" in detail) == (state, state == "failed")
 
 
+@pytest.mark.slow
+def test_a_device_that_fails_the_vectors_is_explained(tmp_path, monkeypatch):
+    program = (
+        "from market.compute.program.conformance import DIGESTS; DIGESTS['products'] = ''\n"
+        "from node.worker.__main__ import main; main()"
+    )
+    monkeypatch.setattr("node.worker.client.COMMAND", (sys.executable, "-c", program))
+    examiner = Doctor(Home(tmp_path), tmp_path / "node.toml", None, Mock())
+    examiner._files = NodeFiles(tmp_path / "node.toml", configured(devices="cpu:plain"))
+    with pytest.raises(WorkerError, match="with plain kernels, its products are wrong"):
+        examiner._check_device()
+
+
 def test_a_missing_sandbox_is_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "sandbox_trouble", lambda: "the kernel offers no Landlock")
     state, detail = Doctor(Home(tmp_path), tmp_path / "node.toml", None, Mock())._check_sandbox()
@@ -62,6 +76,12 @@ def test_the_unit_leaves_time_to_drain_and_keeps_odd_paths_whole(tmp_path):
     unit = dict(line.split("=", 1) for line in lines if "=" in line)
     assert (unit["KillMode"], unit["TimeoutStopSec"]) == ("mixed", "315")
     assert shlex.split(unit["ExecStart"])[-1] == f'{tmp_path}/my "5%%" $$rig/node.toml'
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_unit_makes_a_gpus_device_files_before_it_gives_up_the_right_to(tmp_path, device):
+    unit = systemd_unit(Home(tmp_path), NodeFiles(tmp_path / "n.toml", configured(devices=device)))
+    assert ("ExecStartPre=-+nvidia-modprobe" in unit) == (device == "cuda")
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import pytest
 
 from ledger.chain.contracts import Stake
 from market.base.errors import PeerError
+from market.protocol.arithmetic import EXACT, INEXACT, class_digest
+from market.protocol.rigs import in_parts
 from market.protocol.signing import sign
 from node.poster.hiring import bids as module
 from node.poster.hiring.auctioneer import Auctioneer, ShortageError
@@ -60,6 +62,14 @@ def test_a_miner_that_cannot_bid_is_not_waited_for(other, job):
     bids.compare_with(supply([listed(MINER, 7), listed(STRANGER, **{"price": 7} | other)]))
     bid(bids, MINER)
     assert bids.is_complete
+
+
+def test_only_miners_of_the_exact_class_are_hired():
+    for name in (EXACT, in_parts(EXACT)):
+        auction().validate(make_bid(arithmetic=class_digest(name)))
+    for arithmetic in (INEXACT, class_digest("torch 2.13.0, rules 2, portable x86_64")):
+        with pytest.raises(PeerError, match=r"inexact|another release"):
+            auction().validate(make_bid(arithmetic=arithmetic))
 
 
 def test_named_miners_need_no_listing():

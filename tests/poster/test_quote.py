@@ -3,6 +3,7 @@
 import pytest
 from eth_account import Account
 
+from market.protocol.arithmetic import EXACT
 from market.protocol.listings import LISTING_SECONDS, Catalogue, Resource, Supply
 from market.protocol.pricing import Costs
 from market.protocol.signing import sign
@@ -23,7 +24,7 @@ def listed(key=MINER, price=GOING, stake=10**21, slashed=0, signer=None, **chang
 
 
 def supply(*answers):
-    catalogues = [Catalogue(classes=("native", "portable"), resources=a) for a in answers]
+    catalogues = [Catalogue(classes=(EXACT,), resources=a) for a in answers]
     return Supply.of(catalogues, DOMAIN, NOW)
 
 
@@ -33,7 +34,7 @@ def quote(*resources, tariff=NETWORK, answers=True, local=1000, **spec):
         spec=make_spec(**spec),
         costs=Costs(shards=2, units=STEPS, max_price=MOST, fees=FEES),
         rounds=10,
-        durations=Durations(shard=100, overhead=5, local=local),
+        durations=Durations(shard=100, overhead=5, local=local, serial=20),
         own_speed=make_listing().speed,
         supply=supply(resources) if answers else None,
     )
@@ -79,17 +80,11 @@ def test_only_named_miners_count():
 
 
 @pytest.mark.parametrize(
-    ("speed", "classes", "seconds"),
-    [
-        (10**9, ("native",), 105),
-        (10**9 // 3, ("native",), 305),
-        (10**9, ("other", "portable"), 205),
-        (0, ("native",), 405),
-        (2**63, ("native",), 55),
-    ],
+    ("speed", "seconds"),
+    [(10**9, 105), (10**9 // 3, 305), (0, 405), (4 * 10**9, 45), (2**63, 25.8)],
 )
-def test_the_slowest_winner_sets_the_time_within_bounds(speed, classes, seconds):
-    found = quote(listed(speed=speed, classes=classes), listed(STRANGER, speed=2**63))
+def test_the_slowest_winner_sets_the_time_within_bounds(speed, seconds):
+    found = quote(listed(speed=speed), listed(STRANGER, speed=2**63))
     assert found.train_seconds == pytest.approx(seconds)
 
 

@@ -100,15 +100,15 @@ def test_task_k_is_replayed_with_a_chance_of_coverage_or_one_in_k():
 @pytest.mark.parametrize(
     ("members", "chosen"),
     [
-        ([("fast", "portable")] * 3, "fast"),
-        ([("fast", "portable"), ("fast", "portable"), ("other", "portable")], "portable"),
-        ([("fast", "portable"), ("fast", "portable"), ()], "fast"),
-        ([("fast", "portable")], None),
+        ([("fast", "common")] * 3, "fast"),
+        ([("fast", "common"), ("fast", "common"), ("other", "common")], "common"),
+        ([("fast", "common"), ("fast", "common"), ()], "fast"),
+        ([("fast", "common")], None),
         ([("other",)] * 3, None),
     ],
 )
-def test_a_miner_bids_its_fastest_class_that_the_committee_has(members, chosen):
-    assert choose_class(["fast", "portable"], members, threshold=2) == chosen
+def test_a_miner_bids_its_first_class_that_the_committee_has(members, chosen):
+    assert choose_class(["fast", "common"], members, threshold=2) == chosen
 
 
 def test_an_outputs_size_is_held_against_its_peers_whatever_its_length():

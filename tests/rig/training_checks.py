@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tensorbid.hvd as hvd
-from node.rig.horovod.world import World
+from node.rig.exchange import Exchange
+from node.rig.horovod.world import World, current
 from node.rig.planner import Cost, Link
 from tensorbid import TensorbidError
 from tests.rig.collective_checks import same_everywhere
@@ -305,6 +306,24 @@ def check_sync_batchnorm_matches_one_process(rank, size):
         return nn.Sequential(*first, nn.Tanh(), norm(8, momentum=None, affine=False), mlp())
 
     compare(Side.train, lambda: build(hvd.SyncBatchNorm), lone=lambda: build(nn.BatchNorm1d))
+
+
+def check_on_nccl_no_gradient_is_sent_beside_sync_batchnorm(rank, size):
+    def build(norm):
+        return nn.Sequential(nn.Linear(8, 8, bias=False), norm(8), mlp())
+
+    def send_next(exchange):
+        assert torch._C._current_graph_task_id() == -1, "a gradient left in the backward pass"
+        usual(exchange)
+
+    usual = Exchange._send_next
+    with (
+        patch("node.rig.horovod.batchnorm._needs_one_order", return_value=True),
+        patch.object(Exchange, "_send_next", send_next),
+    ):
+        compare(Side.train, lambda: build(hvd.SyncBatchNorm), lone=lambda: build(nn.BatchNorm1d))
+    if peers := current().peers:
+        peers.may_overlap = True
 
 
 def check_sync_batchnorm_takes_uneven_and_empty_batches(rank, size):

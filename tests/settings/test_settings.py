@@ -48,6 +48,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("= 30", "=\u00a030", "no-break spaces"),
         ("[pay]", "[miners]\nmemory = 8\n[pay]", "miners.memory: 8 bytes .* Give a unit"),
         ("[pay]", '[miners]\ndevice = "gpu"\n[pay]', "miners.device .* 'cpu' or 'cuda'"),
+        ("[pay]", '[audit]\narithmetic = "native"\n[pay]', "audit.arithmetic .* be 'exact'"),
+        ("[pay]", '[audit]\narithmetic = "exact"\ninexact = true\n[pay]', "Remove one of the two"),
         ('name = "mlp"', "", "give one of factory"),
         ("[model]", "version = 2\n[model]", "version 2 .* Upgrade"),
         ("steps = 30", "steps 30", "not valid TOML.*line 6"),

@@ -106,20 +106,20 @@ async def test_a_session_outlives_other_posters_and_a_fresh_replay(worker, store
 
 
 async def test_posters_together_keep_to_the_workers_memory(worker, store, tmp_path):
-    hoard = "import os; os.hoard = b'x' * (450 << 20); said = os.getpid()"
+    hoard = "import os; os.hoard = b'x' * (550 << 20); said = os.getpid()"
     alice = await Caller(worker, store, "alice").open()
     own = int(await alice.ask(hoard))
     bob = await Caller(worker, store, "bob").open()
     with pytest.raises(OutOfMemoryError):
         await bob.ask(hoard)
-    assert await alice.ask("said = len(os.hoard) >> 20") == b"450"
+    assert await alice.ask("said = len(os.hoard) >> 20") == b"550"
     await alice.send(Drop(session=alice.session))
     await send_on_errand(worker, store, PROCESS, poster="bob")
     assert own not in [each.pid for each in processes_under(tmp_path / "worker")]
 
 
 async def test_a_call_keeps_to_a_lower_limit_that_other_leases_do_not_use_up(worker, store):
-    take, limit = "taken = bytes(500 << 20)", 600 << 20
+    take, limit = "taken = bytes(600 << 20)", 600 << 20
     with pytest.raises(OutOfMemoryError):
         await send_on_errand(worker, store, take, memory=limit)
     assert await send_on_errand(worker, store, take) == "done"
@@ -127,5 +127,5 @@ async def test_a_call_keeps_to_a_lower_limit_that_other_leases_do_not_use_up(wor
     first, second = [await Caller(worker, store, "alice", n, limit).open() for n in (1, 2)]
     assert await first.ask(keep) == await second.ask(keep) == b"done"
     with pytest.raises(OutOfMemoryError):
-        await second.ask("more = bytes(200 << 20)")
+        await second.ask("more = bytes(300 << 20)")
     assert await first.ask("said = len(kept) >> 20") == b"300"

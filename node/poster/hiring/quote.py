@@ -48,12 +48,12 @@ class Durations:
         # The first round waits while a verifier replays its tasks, one after the other.
         first_audits = prepared.start_seconds + training.shards * first_task
         between_steps = rounds * prepared.round_seconds
+        serial_step = min(prepared.step_seconds, _SERIAL_STEP_SECONDS)
         return cls(
             shard=training.steps * prepared.step_seconds + between_steps,
             overhead=prepared.start_seconds + first_audits + rounds * TASK_OVERHEAD_SECONDS,
             local=prepared.local_seconds,
-            serial=training.steps * min(prepared.step_seconds, _SERIAL_STEP_SECONDS)
-            + between_steps,
+            serial=training.steps * serial_step + between_steps,
         )
 
     @property

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from node.rig.horovod.collectives import allgather, allreduce_
 from node.rig.horovod.handles import Op
-from node.rig.horovod.world import size
+from node.rig.horovod.world import current, size
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -23,6 +23,8 @@ class SyncBatchNorm(_BatchNorm):
         if (not self.training and self.running_mean is not None) or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
+        if (peers := current().peers) and _needs_one_order(input):
+            peers.may_overlap = False
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _moments(wide.detach())
         if self.training and self.track_running_stats:
@@ -41,6 +43,11 @@ class SyncBatchNorm(_BatchNorm):
         for running, new in ((self.running_mean, mean), (self.running_var, variance)):
             assert running is not None
             running.lerp_(new.to(running.dtype), weight)
+
+
+def _needs_one_order(input: Tensor) -> bool:
+    """NCCL can hang unless all ranks order their calls alike, even those of different groups."""
+    return input.is_cuda
 
 
 def _moments(input: Tensor) -> tuple[int, Tensor, Tensor]:

@@ -16,7 +16,7 @@ from market.compute.batch.groups import (
 )
 from market.compute.batch.runners import ContainerRunner
 from market.compute.batch.work import ContainerWork, WasmWork
-from market.protocol.arithmetic import class_digest
+from market.protocol.arithmetic import EXACT, class_digest
 from market.protocol.kinds import program_class
 from market.protocol.lease import Worklog
 from market.protocol.listings import Catalogue, Supply
@@ -103,17 +103,17 @@ async def test_a_false_container_output_ends_the_pay_at_the_first_and_never_conv
 @pytest.mark.parametrize(
     ("spec", "kinds", "classes", "chosen"),
     [
-        ({"kind": "wasm"}, ("wasm",), ("another processor", WASM), WASM),
-        ({"kind": "wasm"}, ("wasm",), ("cpu", "wasm 1, wasmtime 1.0.0"), None),
-        ({"kind": "wasm"}, ("training",), ("cpu", WASM), None),
-        ({"kind": "container"}, ("container",), ("cpu", "container"), None),
+        ({"kind": "wasm"}, ("wasm",), ("exact 0", WASM), WASM),
+        ({"kind": "wasm"}, ("wasm",), (EXACT, "wasm 1, wasmtime 1.0.0"), None),
+        ({"kind": "wasm"}, ("training",), (EXACT, WASM), None),
+        ({"kind": "container"}, ("container",), (EXACT, "container"), None),
         ({"kind": "wasm", "replay_memory": GIB}, ("wasm",), (WASM,), WASM),
         ({"kind": "wasm", "replay_memory": GIB + 1}, ("wasm",), (WASM,), None),
         ({"kind": "wasm", "task_seconds": 7200}, ("wasm",), (WASM,), WASM),
         ({"kind": "wasm", "task_seconds": 7201}, ("wasm",), (WASM,), None),
-        ({}, ("training", "wasm"), ("another processor", WASM), None),
-        ({"needs": ("transformers",)}, ("training", "transformers"), ("cpu",), "cpu"),
-        ({"needs": ("transformers",), "accepts_inexact": True}, ("training",), ("cpu",), None),
+        ({}, ("training", "wasm"), ("exact 0", WASM), None),
+        ({}, ("training",), (EXACT,), EXACT),
+        ({"needs": ("other",)}, ("training", "other"), (EXACT,), None),
     ],
 )
 async def test_a_miner_bids_only_on_what_it_and_the_committee_run(spec, kinds, classes, chosen):
@@ -176,8 +176,8 @@ def test_a_poster_learns_who_lacks_its_memory(memory, replay_memory, advice):
 
 def test_a_poster_learns_who_lacks_its_kind():
     spec = make_spec(kind="container", needs=("amd64",))
-    plain = {"kinds": ("training",), "classes": ("native",)}
-    opted = {"kinds": ("container", "amd64"), "classes": ("native", "container")}
+    plain = {"kinds": ("training",), "classes": (EXACT,)}
+    opted = {"kinds": ("container", "amd64"), "classes": (EXACT, "container")}
 
     def supply(miner, verifier):
         return Supply.of([Catalogue(resources=(listed(**miner),), **verifier)], DOMAIN, NOW)

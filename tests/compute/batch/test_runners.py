@@ -58,14 +58,14 @@ async def natively(slot, store, out, deeds):
         source = IN_PYTHON[word].format(str(out / "flood") if word == "babble" else detail)
         try:
             seconds = 0.3 if word == "loop" else 60
-            said.append(await send_on_errand(slot.first, store, source, seconds=seconds))
+            said.append(await send_on_errand(slot.worker, store, source, seconds=seconds))
         except WorkerError as error:
             said.append(str(error))
     return said
 
 
 async def as_program(slot, store, work, deeds):
-    worker = await slot.find(class_digest(program_class(work.kind)))
+    worker = slot.find(class_digest(program_class(work.kind)))
     if work.kind == "container" and ("loop", "") in deeds:
         work = work.model_copy(update={"seconds": 2})
     outcomes = await run_group(worker, store, work, [" ".join(deed).encode() for deed in deeds])
@@ -94,7 +94,7 @@ async def test_a_misdeed_fails_alone_and_the_miner_carries_on(
             (slot,) = workers.slots
             wasm = WasmWork(module=store.write(module), fuel=10**8, memory=8 << 20)
             perform = {
-                "native": partial(natively, slot, store, tmp_path / "workers/native-0/out"),
+                "native": partial(natively, slot, store, tmp_path / "workers/worker-0/out"),
                 "wasm": partial(as_program, slot, store, wasm),
                 "container": partial(as_program, slot, store, contained),
             }[runner]
