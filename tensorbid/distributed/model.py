@@ -14,7 +14,7 @@ from market.base.files import AnyPath
 from market.settings.request import rewording
 from node.operator.config import LOOPBACK
 from node.poster.stages.interface import Marketplace
-from node.poster.stages.model.client import LANGUAGE_NEEDS, FalseCalls, ModelSplit, StageClient
+from node.poster.stages.model.client import FalseCalls, ModelSplit, StageClient
 from node.poster.stages.model.mirror import Mirror, validate_unaltered
 from node.poster.stages.model.passes import Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
@@ -91,7 +91,7 @@ class DistributedModel(nn.Module):
             self._kind = self._choose_kind()
             self._follow_changes()
             if not isinstance(self._kind, TracedModel):
-                offers = marketplace.offered_memory(LANGUAGE_NEEDS)
+                offers = marketplace.offered_memory()
                 self._hire(self._kind.split(offers, stages, replicas, training))
             exits.pop_all()
 
@@ -263,7 +263,7 @@ class DistributedModel(nn.Module):
         self._mirror.module.training = self.training
         self._mirror.validate()
         if not isinstance(self._kind, TracedModel):
-            validate_unaltered(self._mirror.module, self._kind.skeleton.model)
+            validate_unaltered(self._mirror.module, self._kind.built)
 
     def _choose_kind(self) -> "LanguageModel | TracedModel":
         source = self._remote.source

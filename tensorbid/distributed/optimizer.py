@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from market.base.errors import InputError
 from market.compute.program.tensors import vector
 from market.compute.stages.calls import Rule
-from market.compute.stages.stage_tensors import moment_sizes, to_array
+from market.compute.stages.stage_tensors import moment_sizes
+from node.poster.stages.model.parts import to_array
 from node.poster.stages.model.proxies import RemoteParameter
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.rules import LISTED, from_state, rule_of, to_state

@@ -1,13 +1,13 @@
-"""These are the calls that a stage takes and the replies that it gives. They need no torch."""
+"""These are the calls that a stage takes and the replies that it gives."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from market.base.record import Record
-from market.compute.program.graph import MAX_CROSSING, MAX_GRAPH_BYTES
 from market.compute.program.tensors import MAX_ELEMENTS, Name
 from market.compute.stages.frames import Frame
+from market.compute.stages.language.options import MAX_BLOCKS
 from market.compute.stages.work import MAX_STAGES, Index
 from market.compute.training.learning import Optimizer
 from market.compute.training.plan import MAX_TENSORS
@@ -15,7 +15,9 @@ from market.compute.training.plan import MAX_TENSORS
 MAX_WAITING = 1024
 """At most this many forward passes may await their backward pass on one stage."""
 MAX_CACHES = 1024
-MAX_BLOCKS = 256
+MAX_CROSSING = 1024
+"""At most this many arrays enter or leave a segment."""
+MAX_TEXT = 16 << 20
 
 IDS, MASK, POSITIONS, TARGETS = "input_ids", "attention_mask", "position_ids", "targets"
 EMBEDDED, HIDDEN, LOGITS, LOSS = "inputs_embeds", "hidden", "logits", "loss"
@@ -27,15 +29,18 @@ Indices = Annotated[tuple[Index, ...], Field(max_length=MAX_TENSORS)]
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_CROSSING)]
 Moment = Literal["mean", "square", "peak", "change", "velocity"]
 TensorRole = Literal["value", "gradient", Moment]
-Graphed = Annotated[str, Field(max_length=MAX_GRAPH_BYTES // 4)]
+ProgramText = Annotated[str, Field(max_length=MAX_TEXT)]
+Order = Literal["1", "2", "inf"]
+FirstLayer = Annotated[int, Field(ge=0, le=MAX_BLOCKS + 1)]
+LayerEnd = Annotated[int, Field(ge=1, le=MAX_BLOCKS + 2)]
 StageNumber = Annotated[int, Field(ge=0, le=MAX_STAGES)]
 
 
 class LayerSpan(Record):
     """A language model's layer 0 is its embedding. Then come its blocks, and last its head."""
 
-    start: Annotated[int, Field(ge=0, le=MAX_BLOCKS + 1)]
-    stop: Annotated[int, Field(ge=1, le=MAX_BLOCKS + 2)]
+    start: FirstLayer
+    stop: LayerEnd
     last: Count = 0
     """The head scores only this many of the last positions, or all of them if this is 0."""
     gives_logits: bool = True
@@ -44,8 +49,8 @@ class LayerSpan(Record):
 
 class Forward(Record):
     do: Literal["forward"] = "forward"
-    code: LayerSpan | Graphed
-    """A text is a graph's `Part`. Each new shape has another, so it comes with every call."""
+    code: LayerSpan | ProgramText
+    """A text is a `TwoWayProgram`. Each new shape has another, so it comes with every call."""
     seed: Number
     training: bool = False
     ticket: Number | None = None
@@ -93,7 +98,7 @@ class Measure(Record):
 
     do: Literal["measure"] = "measure"
     indices: Indices
-    order: Literal["1", "2", "inf"]
+    order: Order
 
 
 class Rule(Record):
@@ -154,8 +159,8 @@ class Reply(Frame):
 
 class Cached(Record):
     number: Number
-    start: Count
-    stop: Count
+    start: FirstLayer
+    stop: LayerEnd
     length: Count
 
 

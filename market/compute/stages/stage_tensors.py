@@ -1,36 +1,46 @@
-"""Hold a stage's tensors: their values, their gradients and their optimiser's moments."""
+"""Hold a stage's tensors on its machine: their values, gradients and optimiser's moments."""
 
-from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast, get_args
+from weakref import WeakValueDictionary
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
-from market.compute.program.interpreter import to_tensor
+from market.compute.program.machines.interface import Buffer, Fixed, Machine
+from market.compute.program.primitives import CANONICAL_NAN, FLOAT, Shape
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages.calls import Adjust, Measure, Moment, Put, Rule, TensorPiece, TensorRole
-from market.compute.stages.work import Holding, StageWork, read_weights
-from market.compute.training.descent import Descent, moments_of
-from market.compute.training.plan import WeightLayout
+from market.compute.stages.two_way import HELD
+from market.compute.stages.upkeep import Upkeep
+from market.compute.stages.work import FirstWeights, Holding, StageWork
+from market.compute.training.descent import moments_of
 
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
 _ROLES: tuple[TensorRole, ...] = ("value", "gradient", *MOMENTS)
+_LEAST_LENT = 1 << 16
+"""A smaller parameter is always held, since reading it again would read a whole blob."""
 
 
-def to_array(tensor: Tensor) -> Array:
-    return tensor.detach().cpu().numpy()
+def canonical(array: Array) -> Array:
+    """Return a stranger's array with the one NaN that programs give in place of any other."""
+    if array.dtype != FLOAT or not array.size or not np.isnan(array.min()):
+        return array
+    return np.where(np.isnan(array), np.uint32(CANONICAL_NAN), array.view(np.uint32)).view(FLOAT)
 
 
 def moment_sizes(rule: Rule, spec: TensorSpec) -> dict[Moment, int]:
-    moments = moments_of(rule.optimizer, _layout(spec), 1, 1)
+    moments = moments_of(rule.optimizer, (spec.shape,), 1, 1)
     return {cast(Moment, name): moment.size for name, moment in moments.items()}
 
 
 class StageTensors:
-    """Every tensor is contiguous and has memory of its own, whether it was loaded or computed."""
+    """Every tensor is dense and has memory of its own, whether it was loaded or computed.
+
+    A large parameter that cannot change is only lent to the programs that read it. Once they have
+    its digits, its memory goes, and it is read from its blobs again if that is ever needed.
+    """
 
     def __init__(
         self,
@@ -38,41 +48,57 @@ class StageTensors:
         work: StageWork,
         saved: Arrays,
         read_blob: ReadBlob,
-        device: torch.device,
+        machine: Machine,
     ) -> None:
         """Remove the stage's tensors from `saved`, and load the others from the first weights."""
         self.specs, self.parameters = holding.specs, len(holding.parameters)
-        self._work, self._device = work, device
-        self._held: dict[TensorRole, dict[int, Tensor]] = {role: {} for role in _ROLES}
-        self.values, self.gradients = self._held["value"], self._held["gradient"]
+        self.indices, self.machine = holding.indices(), machine
+        self.is_fixed = not work.training
+        """Whether no parameter can change."""
+        self._work, self._upkeep = work, Upkeep(machine)
+        self._held: dict[TensorRole, dict[int, Buffer]] = {role: {} for role in _ROLES}
+        self._values, self.gradients = self._held["value"], self._held["gradient"]
         for role in _ROLES:
             for index in range(len(self.specs)):
                 if (array := saved.pop(f"{role}/{index}", None)) is not None:
                     self._held[role][index] = self.restored(role, index, array)
-        self.changed = set(self.values)
-        fresh = {
-            index: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
-            for index, spec in enumerate(self.specs)
-            if index not in self.changed
-        }
-        targets = [fresh[n].numpy() if n in fresh else None for n in range(len(self.specs))]
-        read_weights(holding, targets, read_blob)
-        self.values |= {index: tensor.to(device) for index, tensor in fresh.items()}
+        self._changed = set(self._values)
+        self._first, self._lent = (
+            FirstWeights(holding, read_blob),
+            WeakValueDictionary[int, Buffer](),
+        )
+        for index, spec in enumerate(self.specs):
+            if self.is_fixed and index < self.parameters and spec.size >= _LEAST_LENT:
+                self._first.check(index)
+            elif index not in self._changed:
+                self._values[index] = self._read(index)
 
-    def restored(self, role: TensorRole, index: int, array: Array) -> Tensor:
+    def value(self, index: int) -> Buffer:
+        if index in self._values:
+            return self._values[index]
+        if (buffer := self._lent.get(index)) is None:
+            buffer = self._lent[index] = self._read(index)
+        return buffer
+
+    def fixed(self, indices: Mapping[str, int]) -> Fixed:
+        """Return these parameters as fixed inputs, which hold only until one of them changes."""
+        return Fixed(_Lender({HELD + name: index for name, index in indices.items()}, self.value))
+
+    def replace(self, index: int, buffer: Buffer) -> None:
+        self._values[index] = buffer
+        self._changed.add(index)
+
+    def restored(self, role: TensorRole, index: int, array: Array) -> Buffer:
         found = array.dtype.name, array.shape
         if found != (self.specs[index].dtype, self._shape(role, index, array.size)):
             raise TaskError("the carried state has a tensor of the wrong shape or type")
-        return to_tensor(array, self._device)
+        return self.machine.put(canonical(array))
 
-    def save(self) -> Iterator[tuple[str, Array]]:
+    def saved(self) -> Iterator[tuple[str, Buffer]]:
+        """Yield what a state holds, each with its name there."""
         for role, tensors in self._held.items():
-            for index in sorted(self.changed if role == "value" else tensors):
-                yield f"{role}/{index}", to_array(tensors[index])
-
-    def saved_tensors(self) -> list[Tensor]:
-        others = (self._held[role].values() for role in _ROLES if role != "value")
-        return [*(self.values[index] for index in self.changed), *chain(*others)]
+            for index in sorted(self._changed if role == "value" else tensors):
+                yield f"{role}/{index}", tensors[index]
 
     def require_trainable(self, indices: Sequence[int]) -> None:
         if indices and not (self._work.training and max(indices) < self.parameters):
@@ -82,53 +108,67 @@ class StageTensors:
         if buffers and self._work.fixed_buffers:
             raise TaskError("the call would change a buffer that this job keeps fixed")
 
+    def gradient_of(self, indices: Mapping[str, int], name: str) -> Buffer:
+        """Return the gradient of one of these parameters, to be added to. A new one is zeros."""
+        return self._gradient(indices[name])
+
+    def add_rows(self, index: int, rows: Sequence[int], terms: Buffer, skipped: int | None) -> None:
+        """Add the rows of `terms` to these rows of a table's gradient."""
+        gradient = self._gradient(index)
+        for slot, row in enumerate(rows):
+            if row != skipped:
+                self._upkeep.add(gradient[row], terms[slot])
+
     def adjust(self, action: Adjust, factors: Array) -> None:
         if (factors.dtype.name, factors.shape) != ("float32", (len(action.scaled),)):
             raise TaskError("the call does not have one factor for each gradient")
         for index in action.dropped:
             self.gradients.pop(index, None)
-        for index, factor in zip(action.scaled, factors.tolist(), strict=True):
-            gradient = self._find("gradient", index)
-            _ = gradient.mul_(factor) if factor else gradient.zero_()
+        for place, index in enumerate(action.scaled):
+            self._upkeep.scale(self._find("gradient", index), factors[place, ...])
 
     def measure(self, action: Measure) -> Array:
         gradients = (self._find("gradient", index) for index in action.indices)
-        norms = [torch.linalg.vector_norm(each, float(action.order)) for each in gradients]
-        return to_array(torch.stack(norms))
+        return np.array([self._upkeep.norm(each, action.order) for each in gradients], np.float32)
 
     def step(self, rule: Rule) -> None:
         self.require_trainable(rule.indices)
-        optimizer = rule.optimizer
-        # The others work in the gradient's memory, and `torch.optim` leaves it as it was.
-        only_reads = optimizer.name in ("adam", "adamw") and not optimizer.added_decay
         for index in rule.indices:
-            gradient, weights = self._find("gradient", index).view(-1), self.values[index].view(-1)
-            pieces = [gradient if only_reads else gradient.clone()]
-            layout, moments = _layout(self.specs[index]), self._moments(rule, index)
-            Descent(optimizer, layout, rule.lr, rule.number, weights, pieces, 1, moments).take()
-            self.changed.add(index)
+            gradient, moments = self._find("gradient", index), self._moments(rule, index)
+            self._upkeep.descend(rule, self._values[index], gradient, moments)
+            self._changed.add(index)
 
     def get(self, piece: TensorPiece) -> Array:
-        return to_array(_stretch(self._find(piece.shelf, piece.index), piece))
+        return self.machine.get(_stretch(self._find(piece.shelf, piece.index), piece))
 
     def put(self, action: Put, arrays: Arrays) -> None:
         if list(arrays) != [str(place) for place in range(len(action.pieces))]:
             raise TaskError("the call does not have one array for each piece")
         for piece, array in zip(action.pieces, arrays.values(), strict=True):
             tensors, index = self._held[piece.shelf], piece.index
-            shape = self._shape(piece.shelf, index, piece.size)
+            shape, dtype = self._shape(piece.shelf, index, piece.size), self.specs[index].dtype
             if index not in tensors or tensors[index].shape != shape:
                 if piece.start:
                     raise TaskError("a new tensor must begin with its first piece")
-                tensors[index] = torch.zeros(shape, device=self._device)
-            target, given = _stretch(tensors[index], piece), to_tensor(array, self._device)
-            if (given.dtype, given.shape) != (target.dtype, target.shape):
+                tensors[index] = self._upkeep.zeros(shape)
+            target = _stretch(tensors[index], piece)
+            if (array.dtype.name, array.shape) != (dtype, target.shape) or (
+                action.adds and dtype != FLOAT
+            ):
                 raise TaskError("the call has an array that does not fit its piece")
-            _ = target.add_(given) if action.adds else target.copy_(given)
+            (self._upkeep.add if action.adds else self._upkeep.copy)(target, array)
             if piece.shelf == "value":
-                self.changed.add(index)
+                self._changed.add(index)
 
-    def _shape(self, role: TensorRole, index: int, size: int) -> tuple[int, ...]:
+    def _read(self, index: int) -> Buffer:
+        return self.machine.put(canonical(self._first.read(index)))
+
+    def _gradient(self, index: int) -> Buffer:
+        if index not in self.gradients:
+            self.gradients[index] = self._upkeep.zeros(self.specs[index].shape)
+        return self.gradients[index]
+
+    def _shape(self, role: TensorRole, index: int, size: int) -> Shape:
         """Return the shape of a tensor of `size` elements that may be written at this place."""
         spec = self.specs[index]
         if role != "value" or index < self.parameters:
@@ -143,27 +183,45 @@ class StageTensors:
             raise TaskError("a moment is larger than its parameter allows")
         return (size,)
 
-    def _find(self, role: TensorRole, index: int) -> Tensor:
+    def _find(self, role: TensorRole, index: int) -> Buffer:
+        if role == "value":
+            return self.value(index)
         if index not in self._held[role]:
             raise TaskError(f"the stage has no {role} for tensor {index}")
         return self._held[role][index]
 
-    def _moments(self, rule: Rule, index: int) -> dict[str, Tensor]:
+    def _moments(self, rule: Rule, index: int) -> dict[str, Buffer]:
         sizes = moment_sizes(rule, self.specs[index])
         for name in MOMENTS:
             tensors = self._held[name]
             if index in tensors and (rule.number == 1 or len(tensors[index]) != sizes.get(name)):
                 del tensors[index]
             if name in sizes and index not in tensors:
-                tensors[index] = torch.zeros(sizes[name], device=self._device)
+                tensors[index] = self._upkeep.zeros((sizes[name],))
         return {name: self._held[name][index] for name in sizes}
 
 
-def _layout(spec: TensorSpec) -> WeightLayout:
-    return WeightLayout.model_construct(weights=(spec,), buffers=())
+class _Lender(Mapping[str, Buffer]):
+    """This loads a value only when a machine asks for it."""
+
+    def __init__(self, indices: Mapping[str, int], value: Callable[[int], Buffer]) -> None:
+        self._indices, self._value = indices, value
+
+    def __getitem__(self, name: str) -> Buffer:
+        return self._value(self._indices[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._indices
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
 
 
-def _stretch(tensor: Tensor, piece: TensorPiece) -> Tensor:
-    if not piece.start <= piece.stop <= piece.size == tensor.numel():
+def _stretch(tensor: Buffer, piece: TensorPiece) -> Buffer:
+    flat = tensor.reshape(-1)
+    if not piece.start <= piece.stop <= piece.size == len(flat):
         raise TaskError("the call names a piece that is not part of its tensor")
-    return tensor.view(-1)[piece.start : piece.stop]
+    return flat[piece.start : piece.stop]

@@ -1,41 +1,30 @@
-"""Describe a model's stages as every party knows them, and their first weights, with no torch."""
+"""Describe a model's stages as every party knows them, and their first weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from market.base.blobs import ReadBlob, WriteBlob
 from market.base.errors import TaskError
 from market.base.record import Digest, Record
-from market.compute.program.graph import Word
+from market.compute.program.primitives import BOOL, FLOAT, INTEGER
 from market.compute.program.tensors import Array, Name, TensorSpec, versions_up_to
+from market.compute.stages.language.options import Language
 from market.compute.training.plan import MAX_TENSORS, Specs
 
 WORK_VERSION = 2
-"""Version 1 has no `fixed_buffers`."""
+"""Version 1 has no `fixed_buffers`, and its language models, which were configs, are refused."""
 MAX_STAGES = 64
 MAX_BLOBS = 256
 LEAST_BLOB_BYTES = 16 << 20
 _LABEL = b"tensorbid weights 1\n"
 """No state or log has this label. One that doubled as weights would be missing in later tasks."""
 
-Family = Literal[
-    "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
-    "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2",
-]  # fmt: skip
-"""Miners can build a causal language model from a config with one of these `model_type`s."""
 Index = Annotated[int, Field(ge=0, lt=MAX_TENSORS)]
 """An index is a tensor's position in its stage's `Holding.specs`."""
-
-
-class Language(Record):
-    family: Family
-    library: Word
-    """This is the version of `transformers`. Another version may round differently."""
-    config: Annotated[str, StringConstraints(max_length=1 << 16)]
-    """The config is JSON."""
 
 
 class Holding(Record):
@@ -46,7 +35,7 @@ class Holding(Record):
     blobs: Annotated[tuple[Digest, ...], Field(max_length=MAX_BLOBS)]
     """These hold the first values end to end, cut so that loading them takes little memory."""
     language: Language | None = None
-    """The tensors belong to this model. Without one, each call brings a graph."""
+    """The tensors belong to this model. Without one, each call brings a program."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -56,6 +45,8 @@ class Holding(Record):
             raise ValueError(f"a stage may hold at most {MAX_TENSORS:,} tensors")
         if any(spec.dtype != "float32" for spec in self.parameters):
             raise ValueError("parameters must be float32")
+        if any(spec.dtype not in (FLOAT, INTEGER, BOOL) for spec in self.buffers):
+            raise ValueError("buffers must be float32, int64 or bool")
         return self
 
     @property
@@ -97,36 +88,43 @@ def write_weights(arrays: Iterable[Array], total: int, write_blob: WriteBlob) ->
     return (*blobs, write_blob(_LABEL + waiting)) if waiting else tuple(blobs)
 
 
-def read_weights(holding: Holding, targets: Sequence[Array | None], read_blob: ReadBlob) -> None:
-    """Fill the array of each of the holding's tensors. Blobs that no target needs are not read."""
-    size, total = blob_bytes(holding.bytes), holding.bytes
-    if len(holding.blobs) != -(-total // size):
-        raise TaskError("the stage lists another number of blobs than its tensors fill")
-    loaded, blob = -1, b""
-    for number, start, place in _stretches(holding.specs, targets, size):
-        if number != loaded:
-            loaded, blob = number, read_blob(holding.blobs[number])
-            length = len(_LABEL) + min(size, total - number * size)
-            if len(blob) != length or not blob.startswith(_LABEL):
-                raise TaskError("a blob of the stage's weights has the wrong size or format")
-        place[:] = memoryview(blob)[len(_LABEL) + start :][: len(place)]
-    for target in targets:
-        if target is not None and target.dtype == np.bool_:
-            np.not_equal(target.view(np.uint8), 0, out=target)
+class FirstWeights:
+    """This reads a holding's tensors from its blobs, and keeps the last blob for the next."""
 
+    def __init__(self, holding: Holding, read_blob: ReadBlob) -> None:
+        self._specs, self._blobs, self._read_blob = holding.specs, holding.blobs, read_blob
+        self._starts = list(accumulate((spec.bytes for spec in self._specs), initial=0))
+        self._size = blob_bytes(total := self._starts[-1])
+        if len(self._blobs) != -(-total // self._size):
+            raise TaskError("the stage lists another number of blobs than its tensors fill")
+        self._number, self._blob = -1, b""
 
-def _stretches(
-    specs: Sequence[TensorSpec], targets: Sequence[Array | None], size: int
-) -> Iterator[tuple[int, int, memoryview]]:
-    """Yield a blob's number, an offset in it, and the memory to fill from there."""
-    start = 0
-    for spec, target in zip(specs, targets, strict=True):
-        rest, at = memoryview(b"") if target is None else _as_bytes(target), start
-        while rest:
-            number, offset = divmod(at, size)
-            yield number, offset, rest[: size - offset]
-            rest, at = rest[size - offset :], at + size - offset
-        start += spec.bytes
+    def check(self, index: int) -> None:
+        """Raise unless a tensor can be read."""
+        for _ in self._stretches(index):
+            pass
+
+    def read(self, index: int) -> Array:
+        spec = self._specs[index]
+        array = np.empty(spec.shape, spec.dtype)
+        rest = _as_bytes(array)
+        for stretch in self._stretches(index):
+            rest[: len(stretch)], rest = stretch, rest[len(stretch) :]
+        return array
+
+    def _stretches(self, index: int) -> Iterator[memoryview]:
+        at, end = self._starts[index : index + 2]
+        while at < end:
+            number, offset = divmod(at, self._size)
+            if number != self._number:
+                blob = self._read_blob(self._blobs[number])
+                length = len(_LABEL) + min(self._size, self._starts[-1] - number * self._size)
+                if len(blob) != length or not blob.startswith(_LABEL):
+                    raise TaskError("a blob of the stage's weights has the wrong size or format")
+                self._number, self._blob = number, blob
+            stretch = memoryview(self._blob)[len(_LABEL) + offset :][: end - at]
+            yield stretch
+            at += len(stretch)
 
 
 def _as_bytes(array: Array) -> memoryview:

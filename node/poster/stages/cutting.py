@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from market.base.errors import InputError
-from market.compute.program.effort import bases_of, node_efforts
-from market.compute.program.graph import Argument, Node, Part, Value
+from market.compute.program.cost import node_effort
+from market.compute.program.primitives import Program
 from market.compute.program.tensors import TensorSpec
-from market.compute.stages.segments import writes_of, written_bases
-
-_RESHAPES = {"view.default": "reshape.default", "view_as.default": "reshape_as.default"}
+from market.compute.stages.two_way import HELD
+from node.poster.models.graph import Argument, Node, Part, Value, numbered
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,13 @@ class Cut:
     outputs: tuple[TensorSpec, ...]
 
 
-def group_tensors(whole: Part, names: Sequence[str]) -> list[tuple[list[str], int]]:
+def group_tensors(
+    whole: Part, lowered: Program, names: Sequence[str]
+) -> list[tuple[list[str], int]]:
     """Return the groups of `names` that must stay together, in order of use, with their efforts.
 
-    A group has a module's own tensors, and any that an operator reads with them.
+    A group has a module's own tensors, and any that an operator reads with them. Its effort is that
+    of the primitives that read them in the `lowered` pass, and of those up to the next such group.
     """
     leaders: dict[str, str] = {}
 
@@ -41,11 +43,12 @@ def group_tensors(whole: Part, names: Sequence[str]) -> list[tuple[list[str], in
     for first, *others in filter(None, reads):
         for other in others:
             leaders[leader(other)] = leader(first)
-    current = leader(next((read[0] for read in reads if read), names[0]))
-    efforts: dict[str, int] = {}
-    for read, effort in zip(reads, node_efforts(whole, ()), strict=True):
-        current = leader(read[0]) if read else current
-        efforts[current] = efforts.get(current, 0) + effort
+    efforts = {leader(read[0]): 0 for read in reads if read} or {leader(names[0]): 0}
+    current, held = next(iter(efforts)), {HELD + name: name for name in names}
+    for node in lowered.nodes:
+        inputs = (lowered.nodes[view.value].name for view in node.operands)
+        current = next((leader(held[name]) for name in inputs if name in held), current)
+        efforts[current] += node_effort(node)
     groups: dict[str, list[str]] = {owner: [] for owner in efforts}
     for name in names:
         groups.setdefault(leader(name), []).append(name)
@@ -67,10 +70,13 @@ def cut(
 
     `stage_of` has each held tensor's stage. Other tensors, like the batch, come with each call.
     """
-    whole, dtypes = _with_own_results(whole, dtypes, stage_of)
+    whole, dtypes = _with_copies(whole, dtypes, stage_of)
     inputs = (*whole.batch, *whole.tensors)
     held = {number for number, spec in enumerate(inputs) if spec.name in stage_of}
-    shapes, bases, written = whole.shapes(), bases_of(whole), written_bases(whole)
+    shapes, changed = (
+        whole.shapes(),
+        {n: v.value for n, v in whole.written.items() if n in stage_of},
+    )
     firsts = list(accumulate((len(node.shapes) for node in whole.nodes), initial=len(inputs)))
     last_reads = {number: n for n, node in enumerate(whole.nodes) for number in node.reads()}
     last_reads |= {result.value: len(whole.nodes) for result in whole.results}
@@ -85,28 +91,18 @@ def cut(
         nodes, made = whole.nodes[start:stop], range(firsts[start], firsts[stop])
         read = sorted({number for node in nodes for number in node.reads() if number not in made})
         given, own = [n for n in read if n not in held], [n for n in read if n in held]
-        changed = {bases[number] for node in nodes for number in writes_of(node)}
-        for base in (base for base in changed if base not in made):
-            live = [
-                n for n in range(made.start) if bases[n] == base and last_reads.get(n, -1) >= start
-            ]
-            if len(live) > 1 or (live and base in held and live != [base]):
-                raise InputError(
-                    "The model writes in place to a tensor that another stage also sees through a "
-                    "view. Write `x = x + y` for `x += y` there, or use another number of stages."
-                )
-        batch = tuple(map(spec, given))
         renumbered = {old: new for new, old in enumerate([*given, *own, *made])}
-        renewed = [number for number in given if bases[number] in changed]
-        sent = [number for number in (*renewed, *made) if last_reads.get(number, -1) >= stop]
+        sent = [number for number in made if last_reads.get(number, -1) >= stop]
         names |= {number: f"{len(cuts)}/{number}" for number in sent}
         part = Part(
-            batch=batch,
+            batch=tuple(map(spec, given)),
             tensors=tuple(map(spec, own)),
-            nodes=tuple(_moved(node, renumbered, bases, written) for node in nodes),
+            nodes=tuple(_moved(node, renumbered) for node in nodes),
             outputs={names[number]: Value(value=renumbered[number]) for number in sent},
+            written={n: Value(value=renumbered[old]) for n, old in changed.items() if old in made},
         )
-        cuts.append(Cut(stage, part, tuple(map(spec, sent))))
+        if part.outputs or part.written:
+            cuts.append(Cut(stage, part, tuple(map(spec, sent))))
     return cuts, [names[result.value] for result in whole.results]
 
 
@@ -117,8 +113,8 @@ def _tensors_read(whole: Part, among: Collection[str]) -> list[list[str]]:
     return [[names[number] for number in node.reads() if number in names] for node in whole.nodes]
 
 
-def _runs(whole: Part, stage_of: Mapping[str, int]) -> Iterator[tuple[int, int, int]]:
-    """Yield each stage with a range of its nodes. A node that reads no tensor does not move."""
+def _stages(whole: Part, stage_of: Mapping[str, int]) -> list[int]:
+    """Return the stage of each node. One that reads no tensor stays with the node before it."""
     reads = _tensors_read(whole, stage_of)
     stage, stages = next((stage_of[read[0]] for read in reads if read), 0), []
     for read in reads:
@@ -129,39 +125,55 @@ def _runs(whole: Part, stage_of: Mapping[str, int]) -> Iterator[tuple[int, int, 
             )
         stage = stage_of[read[0]] if read else stage
         stages.append(stage)
+    return stages
+
+
+def _runs(whole: Part, stage_of: Mapping[str, int]) -> Iterator[tuple[int, int, int]]:
+    """Yield each stage with a range of its nodes."""
     start = 0
-    for stage, run in groupby(stages):
+    for stage, run in groupby(_stages(whole, stage_of)):
         stop = start + len(list(run))
         yield stage, start, stop
         start = stop
 
 
-def _with_own_results(
+def _with_copies(
     whole: Part, dtypes: Sequence[str], stage_of: Mapping[str, int]
 ) -> tuple[Part, Sequence[str]]:
-    """Add a copy node for each held tensor that is returned as it is, so that a stage sends it."""
+    """Add a node on a tensor's stage if it is returned as it is, or is written elsewhere."""
     inputs, dtypes = (*whole.batch, *whole.tensors), list(dtypes)
-    nodes, outputs = list(whole.nodes), dict(whole.outputs)
+    nodes, outputs, written = list(whole.nodes), dict(whole.outputs), dict(whole.written)
+
+    def copied(number: int, source: Value) -> Value:
+        arguments: dict[str, Argument] = {"self": Value(value=number), "src": source}
+        shapes = (inputs[number].shape,)
+        nodes.append(Node(operator="copy.default", arguments=arguments, shapes=shapes))
+        dtypes.append(inputs[number].dtype)
+        return Value(value=len(dtypes) - 1)
+
     for name, result in whole.outputs.items():
-        if result.value < len(inputs) and (spec := inputs[result.value]).name in stage_of:
-            arguments: dict[str, Argument] = {"self": result}
-            nodes.append(Node(operator="clone.default", arguments=arguments, shapes=(spec.shape,)))
-            outputs[name] = Value(value=len(dtypes))
-            dtypes.append(spec.dtype)
-    return whole.model_copy(update={"nodes": tuple(nodes), "outputs": outputs}), dtypes
+        if result.value < len(inputs) and inputs[result.value].name in stage_of:
+            outputs[name] = copied(result.value, result)
+    makers = {
+        first + place: stage
+        for (first, node), stage in zip(numbered(whole), _stages(whole, stage_of), strict=True)
+        for place in range(len(node.shapes))
+    }
+    for number, name in enumerate(spec.name for spec in inputs):
+        if (
+            name in written
+            and name in stage_of
+            and makers.get(written[name].value) != stage_of[name]
+        ):
+            written[name] = copied(number, written[name])
+    changes = {"nodes": tuple(nodes), "outputs": outputs, "written": written}
+    return whole.model_copy(update=changes), dtypes
 
 
-def _moved(
-    node: Node, numbers: Mapping[int, int], bases: Sequence[int], written: Collection[int]
-) -> Node:
+def _moved(node: Node, numbers: Mapping[int, int]) -> Node:
     def moved(argument: Argument) -> Argument:
         if isinstance(argument, tuple):
             return tuple(moved(atom) for atom in argument)  # type: ignore[misc]
         return Value(value=numbers[argument.value]) if isinstance(argument, Value) else argument
 
-    operator, arguments = node.operator, {key: moved(a) for key, a in node.arguments.items()}
-    # A value arrives contiguous, and a view that its own layout allowed may then need a copy.
-    if operator in _RESHAPES and bases[next(node.reads())] not in written:
-        operator = _RESHAPES[operator]
-        arguments = {"shape" if key == "size" else key: a for key, a in arguments.items()}
-    return node.model_copy(update={"operator": operator, "arguments": arguments})
+    return node.model_copy(update={"arguments": {k: moved(a) for k, a in node.arguments.items()}})

@@ -88,7 +88,6 @@ class PipelineDraft(Draft):
             tasks=1,
             durations=Durations(shard=0, overhead=0, local=0),
             smaller="use fewer stages",
-            needs=plan.needs,
             memory=plan.worker_memory + min(stage.memory for stage in plan.stages),
             replay_memory=plan.worker_memory + max(s.memory for s in plan.stages) + RUN_BYTES,
         )

@@ -63,8 +63,6 @@ class PipelinePlan:
     """The memory that a miner needs once, however many stages it holds."""
     inputs: tuple[Digest, ...] = ()
     """The blobs that the runner itself needs."""
-    needs: tuple[str, ...] = ()
-    """What miners must support, as in `Spec.needs`."""
     kind: str = STAGE
 
 
@@ -123,8 +121,8 @@ class Marketplace(Protocol):
     def store(self) -> BlobStore:
         """The store into which the plan's blobs are written."""
 
-    def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        """Return the memory of each miner online that meets `needs`, the largest first.
+    def offered_memory(self) -> list[int]:
+        """Return the memory of each miner online that could be hired, the largest first.
 
         Each is capped at what the verifiers can replay.
         """

@@ -1,6 +1,5 @@
 """The market of a home's network, as a place to plan and hire one pipeline."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -49,9 +48,8 @@ class LiveMarketplace:
         self._scratch = draft_folder(place)
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
 
-    def offered_memory(self, needs: Sequence[str] = ()) -> list[int]:
-        listings = (r.listing.message for r in self._supply.resources if self._could_hire(r))
-        offers = (each.memory for each in listings if {*needs} <= {*each.kinds})
+    def offered_memory(self) -> list[int]:
+        offers = (r.listing.message.memory for r in self._supply.resources if self._could_hire(r))
         # A replay also holds its task's log.
         most = self._supply.replay_memory - RUN_BYTES
         return sorted((min(offer, most) for offer in offers), reverse=True)
@@ -60,7 +58,7 @@ class LiveMarketplace:
         draft = PipelineDraft(self._settings, self.store, plan).within_budget(self._network)
         # No gas is spent on stages that do not fit the miners online.
         needs = [stage.memory for stage in plan.stages]
-        rooms = [memory - plan.worker_memory for memory in self.offered_memory(plan.needs)]
+        rooms = [memory - plan.worker_memory for memory in self.offered_memory()]
         named = {str(number): room for number, room in enumerate(rooms)}
         if seat_stages(dict(enumerate(needs)), named, {}) is None:
             raise InputError(lack_of_memory(needs, rooms))

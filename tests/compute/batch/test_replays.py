@@ -66,9 +66,9 @@ def training_tasks(store):
 
 def stage_tasks(store):
     """Make two runs of passes and steps. The second starts from the first's state."""
-    probe, lease, chain = Probe.of(None, store.write), digest_of(b"lease"), []
+    probe, lease, chain = Probe.of(False, store.write), digest_of(b"lease"), []
     work = StageWork(training=True, stages=(probe.holding,))
-    calls = probe.calls(work, store.read)
+    calls = probe.calls(work)
     for number, snapshot in enumerate([store.write(first_state(0)), None]):
         tally = Tally.start(lease, number)
         for call, units in calls:

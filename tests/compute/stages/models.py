@@ -60,6 +60,24 @@ def assert_close(found, expected, tolerance=1e-5):
     torch.testing.assert_close(found, expected, rtol=10 * tolerance, atol=tolerance)
 
 
+def distance(found, expected):
+    """Return how far apart two tensors, or two dicts of them, are as a share of the second."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = (torch.cat([d[n].flatten() for n in expected]) for d in (found, expected))
+    assert found.shape == expected.shape
+    return float((found - expected).detach().norm() / expected.detach().norm())
+
+
+def decode(model, sequence, first):
+    """Return the logits after the `first` tokens, and after each later one."""
+    request = model.decoder().open()
+    pieces = [sequence[:first], *([token] for token in sequence[first:])]
+    logits = torch.stack([request.extend(piece) for piece in pieces])
+    request.close()
+    return logits
+
+
 def gradients(model):
     return {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
 

@@ -1,5 +1,4 @@
 import json
-from typing import get_args
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from safetensors.torch import load_file
 from market.base.errors import InputError
 from market.compute.stages.calls import StageState
 from market.compute.stages.frames import read_frame
-from market.compute.stages.work import Family
 from node.poster.stages.interface import FalseWork
 from node.poster.stages.model import saving
 from tensorbid.distributed import FalseWorkError
@@ -17,20 +15,13 @@ from tests.compute.stages.models import (
     assert_close,
     assert_same_gradients,
     assert_same_weights,
+    decode,
     language_model,
     tokens,
 )
 from tests.decoders import CONTEXT, tiny_llama
 
-pytestmark = pytest.mark.slow
-
-
-def decode(model, sequence, first):
-    request = model.decoder().open()
-    pieces = [sequence[:first], *([token] for token in sequence[first:])]
-    logits = torch.stack([request.extend(piece) for piece in pieces])
-    request.close()
-    return logits
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("wide")]
 
 
 @pytest.mark.parametrize("stages", [2, 3])
@@ -53,24 +44,6 @@ def test_tied_embeddings_train_as_on_one_machine(distribute, tmp_path, stages):
     assert_same_gradients(model, local)
     assert_same_weights(model, local)
     assert_close(model(ids).logits, local(ids).logits)
-
-
-@pytest.mark.parametrize("family", get_args(Family))
-def test_each_family_matches_its_own_forward_backward_and_cache(distribute, family):
-    window = {"sliding_window": 4} if family in ("gemma2", "gemma3_text", "mistral") else {}
-    local = language_model(family, **window)
-    if family == "gemma2":
-        local.set_attn_implementation("eager")
-    model, twin = distribute(local, stages=3, micro_batches=1)
-    assert twin.plan.needs == ("transformers",)
-    ids = tokens(2)
-    mask = (torch.arange(7) < torch.tensor([[7], [5]])).long()
-    given = {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-    found, expected = model(ids, **given, return_logits=True), local(ids, **given)
-    assert_close((found.loss, found.logits), (expected.loss, expected.logits))
-    (found.loss + expected.loss).backward()
-    assert_same_gradients(model, local)
-    assert_close(decode(model, ids[0].tolist(), 3), expected.logits[0, 2:])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -170,7 +143,7 @@ def test_any_other_architecture_is_traced_without_loading_it(distribute, tmp_pat
     config = transformers.DistilBertConfig(**sizes)
     transformers.DistilBertForMaskedLM(config).save_pretrained(tmp_path / "base")
     changes = {"architectures": ["DistilBertForSequenceClassification"], "num_labels": 3}
-    model, twin = distribute(tmp_path / "base", stages=2, micro_batches=2, config=changes)
+    model, _ = distribute(tmp_path / "base", stages=2, micro_batches=2, config=changes)
     model.save_pretrained(tmp_path / "out")
     assert load_file(tmp_path / "out" / "model.safetensors")["classifier.weight"].shape == (3, 16)
     local = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
@@ -183,7 +156,6 @@ def test_any_other_architecture_is_traced_without_loading_it(distribute, tmp_pat
     assert_close((found.loss, found.logits), (expected.loss, expected.logits))
     (found.loss + expected.loss).backward()
     assert_same_gradients(model, local)
-    assert twin.plan.needs == ()
     with pytest.raises(InputError, match="cannot generate"):
         model.decoder()
 

@@ -10,42 +10,28 @@ import numpy as np
 import pytest
 
 from market.base.errors import TaskError
-from market.compute.stages.calls import Backward, Extend, Forward, StageCall, StageState, Step
+from market.compute.stages.calls import StageCall, StageState
 from market.compute.stages.frames import read_frame, write_frame
 from market.compute.stages.work import StageWork
-from tests.compute.stages.test_runner import IDS, WHOLE, Job, any_call, call, llama, outcome, rule
+from tests.compute.stages.test_runner import Job, any_call, language_calls, outcome
 
 pytestmark = pytest.mark.slow
 DTYPES = ("float32", "int64", "bool", "uint8")
 VALUES = (0, 1, -1, 1e30, 1e-40, np.inf, np.nan)
 
 
-def language_calls():
-    trained, gradient = tuple(range(12)), {"logits": np.ones((1, 2, 24), np.float32)}
-    inputs = IDS | {"attention_mask": np.ones((1, 2), bool), "position_ids": np.array([[0, 1]])}
-    return [
-        call(Extend(span=WHOLE, cache=0, past=0), IDS),
-        call(Forward(code=WHOLE, seed=0, ticket=0, trained=trained), inputs),
-        call(Extend(span=WHOLE, cache=0, past=2), IDS),
-        call(Backward(ticket=0), gradient),
-        call(Step(rules=(rule("adamw", 1, trained),))),
-        call(Forward(code=WHOLE, seed=0), inputs | {"targets": np.array([[2, -100]])}),
-        call(Extend(span=WHOLE, cache=0, past=4), IDS),
-    ]
-
-
-@pytest.fixture(scope="module", params=["graph", "language"])
+@pytest.fixture(scope="module", params=["program", "language"])
 def run(request):
     """A job, and the calls of an honest run, each with the state that it met."""
-    is_graph, choose = request.param == "graph", random.Random(0).choice
-    job, steps = Job(None if is_graph else llama()), []
+    is_program, choose = request.param == "program", random.Random(0).choice
+    job, steps = Job(None if is_program else {}), []
     state = job.open().state()
-    for each in [any_call(choose) for _ in range(60)] if is_graph else language_calls():
+    for each in [any_call(choose) for _ in range(60)] if is_program else language_calls():
         if answered := outcome(job.open(state), each):
             steps.append((state, each))
             state = answered[1]
     assert len(steps) >= 7
-    return job, steps, 300 if is_graph else 60
+    return job, steps, 300 if is_program else 60
 
 
 def other_shape(shape, choose):

@@ -1,4 +1,4 @@
-from market.compute.program.effort import ELEMENT
+from market.compute.program.cost import ELEMENT
 from market.compute.program.tensors import vector
 from market.compute.stages.calls import Put, TensorPiece
 from market.compute.stages.units import upkeep_effort

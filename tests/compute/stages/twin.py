@@ -1,11 +1,9 @@
 """A marketplace whose stages are sessions in this process."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import torch
 
 from market.base.errors import TaskError
 from market.compute.stages.calls import StageCall
@@ -32,17 +30,15 @@ class Twin:
         self.calls = []
         """The shard and action of each call that was answered."""
         self._lock = threading.Lock()
-        # A thread of its own has none of the caller's autograd modes.
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
 
-    def offered_memory(self, needs=()):
+    def offered_memory(self):
         return self.offers
 
     def open(self, plan):
         self.plan = plan
         self.blobs = [set(stage.blobs) for stage in plan.stages]
         self.sessions = [
-            self._thread.submit(self.reopen, shard, self.store.read(stage.state)).result()
+            self.reopen(shard, self.store.read(stage.state))
             for shard, stage in enumerate(plan.stages)
         ]
         return self
@@ -59,7 +55,7 @@ class Twin:
         future = Future()
         with self._lock:
             try:
-                future.set_result(self._thread.submit(self._answer, shard, data, units).result())
+                future.set_result(self._answer(shard, data, units))
             except (TaskError, PipelineClosedError) as error:
                 future.set_exception(error)
         return future
@@ -74,7 +70,6 @@ class Twin:
     def close(self):
         self.wait_for_audits()
         self.is_closed = True
-        self._thread.shutdown()
         self._folder.cleanup()
         return "settled"
 
@@ -86,12 +81,11 @@ class Twin:
             self.units_left = 0
             raise BudgetSpentError("The budget is spent.")
         session = self.sessions[shard]
-        with torch.random.fork_rng(devices=[]):
-            verifier = self.replays and self.reopen(shard, session.state())
-            answer = session.answer(data, units)
-            if verifier:
-                assert verifier.answer(data) == answer
-                assert verifier.state() == session.state()
+        verifier = self.replays and self.reopen(shard, session.state())
+        answer = session.answer(data, units)
+        if verifier:
+            assert verifier.answer(data) == answer
+            assert verifier.state() == session.state()
         assert answer[1] == units <= self.plan.call_units
         self.units_left -= units
         self.calls.append((shard, read_frame(StageCall, data)[0].action))

@@ -1,3 +1,3 @@
 """These tests share the fixtures of the tests of a stage."""
 
-from tests.compute.stages.conftest import distribute, one_thread  # noqa: F401
+from tests.compute.stages.conftest import distribute, one_thread, wide  # noqa: F401

@@ -21,7 +21,7 @@ from tests.compute.stages.models import (
 )
 from tests.poster.stages.test_traced import layers, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("wide")]
 
 
 class Scored(nn.Module):

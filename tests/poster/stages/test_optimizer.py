@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from market.base.errors import InputError
 from tensorbid.distributed import DistributedModel
+from tests.compute.stages.conftest import wide_products
 from tests.compute.stages.models import (
     assert_close,
     assert_same_gradients,
@@ -23,7 +24,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def hired():
     twin = Twin()
-    with DistributedModel(skip(), training=True, stages=2, marketplace=twin) as model:
+    with (
+        wide_products(),
+        DistributedModel(skip(), training=True, stages=2, marketplace=twin) as model,
+    ):
         yield model, twin
 
 

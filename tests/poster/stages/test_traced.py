@@ -21,7 +21,7 @@ from tests.compute.stages.models import (
     skip,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("wide")]
 
 
 class Layers(nn.Module):
@@ -117,7 +117,16 @@ def turned(x, first, second):
     return second(x).view(-1) * across.t().view(-1)
 
 
-@pytest.mark.parametrize(("function", "count"), [(shared, 2), (in_place, 3), (turned, 2)])
+def through_a_view(x, first, second):
+    whole = first(x)
+    part = whole[:, :3]
+    part += second(x)[:, :3]
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("function", "count"), [(shared, 2), (in_place, 3), (turned, 2), (through_a_view, 2)]
+)
 def test_values_cross_the_cuts_however_they_are_used(distribute, function, count):
     local = layers(function, count)
     model, _ = distribute(local, stages=count, replays=True)
@@ -131,23 +140,59 @@ def test_values_cross_the_cuts_however_they_are_used(distribute, function, count
     assert_same_gradients(model, local)
 
 
+def test_a_result_that_gets_no_gradient_reaches_no_weight_and_spoils_none(distribute):
+    def two(x, first, second):
+        hidden = first(x)
+        return hidden, (second(hidden) * 0).sqrt()
+
+    local = layers(two)
+    model, _ = distribute(local, stages=1, replays=True)
+    for each in (model, local):
+        each(rows()[0])[0].square().sum().backward()
+    assert model.layers[1].weight.grad is None
+    assert_same_gradients(model, local)
+
+
+class Counting(nn.Module):
+    """Its first layer's buffers have narrow types, and one is written after its second layer."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.first.register_buffer("total", torch.zeros(6))
+        self.first.register_buffer("calls", torch.tensor(254, dtype=torch.uint8))
+
+    def forward(self, x, gain):
+        self.first.calls.add_(1)
+        self.first.total.mul_(0.5)
+        y = self.second(self.first(x)) * gain.float()
+        self.first.total.add_(y.detach().mean(0))
+        return y.double(), (y > 0).int()
+
+
+def test_buffers_are_written_from_any_stage_and_every_type_comes_back(distribute):
+    local, gain = Counting(), torch.tensor(2, dtype=torch.int16)
+    model, _ = distribute(local, stages=2, replays=True)
+    for seed in range(3):
+        assert_close(model(rows(seed=seed)[0], gain), local(rows(seed=seed)[0], gain))
+    assert (model.placement["first.total"], model.placement["second.weight"]) == (0, 1)
+    assert_same_weights(model, local)
+    for each in (model, local):
+        each.first.calls.fill_(7)
+        each(rows()[0], gain)
+    assert_same_weights(model, local)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, gradient: -gradient)
-
-
-def through_a_view(x, first, second):
-    whole = first(x)
-    part = whole[:, :3]
-    part += second(x)[:, :3]
-    return whole
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x, first, second: second(Reversed.apply(first(x))), "custom autograd.Function"),
-        (through_a_view, "writes in place to a tensor that another stage also sees"),
         (lambda x, first, second: {first(x)}, "results include a set"),
     ],
 )

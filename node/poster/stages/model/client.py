@@ -11,15 +11,18 @@ from functools import partial
 
 from market.base.blobs import MAX_BLOB_BYTES
 from market.base.errors import InputError, PeerError, TaskError, TensorbidError
-from market.compute.program.effort import CALL, PARAMETER
+from market.compute.program.machines.interface import widened
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages.calls import Action, Reply, StageCall
 from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.language.options import Language
 from market.compute.stages.runner import first_state
-from market.compute.stages.units import UNIT, units_of, upkeep_effort
-from market.compute.stages.work import Holding, Language, StageWork, write_weights
+from market.compute.stages.units import CALL, UNIT, units_of, upkeep_effort
+from market.compute.stages.work import Holding, StageWork, write_weights
+from market.compute.training.descent import PARAMETER
 from market.protocol.runs import MAX_CALL_BYTES
 from node.poster.stages.interface import FalseWork, Marketplace, PipelinePlan, ShardCall, Stage
+from node.poster.stages.model.parts import widened_spec
 from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.probe import Probe
 from node.poster.stages.splitting import Run
@@ -28,7 +31,6 @@ log = logging.getLogger(__name__)
 
 CALL_EFFORT = 2 * 10**12
 """The most that one call may cost, unless the model is too large for that. Bonds grow with it."""
-LANGUAGE_NEEDS = ("transformers",)
 _LEAST_BLOB_LIMIT = 2 << 30
 _LARGEST_MESSAGE = MAX_CALL_BYTES - (1 << 20)
 _REMEMBERED_CALLS = 100_000
@@ -210,15 +212,15 @@ class StageClient:
     def _write(
         self, run: Run, source: ModelSource, language: Language | None, read: Callable[[str], Array]
     ) -> Holding:
-        specs = [source.specs[name] for group in run for name in group.names]
+        specs = [widened_spec(source.specs[name]) for group in run for name in group.names]
         parameters = tuple(spec for spec in specs if spec.name not in source.buffers)
         buffers = tuple(spec for spec in specs if spec.name in source.buffers)
-        arrays = (read(spec.name) for spec in parameters + buffers)
+        arrays = (widened(read(spec.name)) for spec in parameters + buffers)
         blobs = write_weights(arrays, sum(spec.bytes for spec in specs), self.store.write)
         return Holding(parameters=parameters, buffers=buffers, blobs=blobs, language=language)
 
     def _plan(self, name: str, split: ModelSplit, training: bool) -> PipelinePlan:
-        write, probe = self.store.write, Probe.of(split.language, self.store.write)
+        write, probe = self.store.write, Probe.of(split.language is not None, self.store.write)
         holdings = (*self.holdings, probe.holding)
         work = StageWork(training=training, fixed_buffers=self.has_fixed_buffers, stages=holdings)
         memories = [split.working_memory + sum(group.memory for group in run) for run in split.runs]
@@ -235,11 +237,10 @@ class StageClient:
             work=write(work.encode()),
             stages=stages * self.replicas,
             probe_stage=Stage(0, write(first_state(self.stages)), probe.holding.blobs),
-            probe_calls=tuple(ShardCall(*call) for call in probe.calls(work, self.store.read)),
+            probe_calls=tuple(ShardCall(*call) for call in probe.calls(work)),
             effort=UNIT,
             call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),
             max_blob_bytes=min(MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(memories)),
             state_units=split.state_units if self.has_fixed_buffers else None,
             worker_memory=split.worker_memory,
-            needs=LANGUAGE_NEEDS if split.language else (),
         )

@@ -1,11 +1,12 @@
-"""A causal language model that the miners build from its config, and run on any length."""
+"""A causal language model that the miners build from its options, and run on any length."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from typing import Any, get_args
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,24 +14,34 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import CausalLMOutput
 
-from market.base.errors import InputError, TaskError, TensorbidError
+from market.base.errors import InputError, TensorbidError
 from market.compute.program.tensors import TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import EMBEDDED, IDS, LOGITS, LOSS, MASK, POSITIONS, TARGETS
-from market.compute.stages.language import Layers, Skeleton, describe, model_class
-from market.compute.stages.units import units_of
-from market.compute.stages.work import Family, Holding
+from market.compute.stages.language.spans import Layers, Skeleton
+from market.compute.stages.units import Efforts, backward_effort, units_of
+from market.compute.stages.work import Holding
 from market.compute.training.columns import IGNORED_LABEL
 from node.poster.models.capture import spec_of
 from node.poster.stages.model.client import FalseWorkError, ModelSplit, StageClient
+from node.poster.stages.model.families import (
+    FAMILIES,
+    UndescribedError,
+    build_empty,
+    describe,
+    model_class,
+)
 from node.poster.stages.model.mirror import is_as_built
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.splitting import Run, TensorGroup, split, tensor_memory
+from node.poster.usercode import user_errors
 
-WORKER_MEMORY = 360 << 20
-"""This covers torch, transformers, an arriving blob, and one pass's intermediate results."""
+log = logging.getLogger(__name__)
+
+WORKER_MEMORY = 256 << 20
+"""This covers the worker itself, an arriving blob, and one pass's intermediate results."""
 PROMPT_TOKENS = 256
 """One call carries at most this many tokens of a prompt."""
 _CACHED_TOKENS = 2048
@@ -46,27 +57,29 @@ def language_of(source: ModelSource) -> "LanguageModel | None":
     """Return None if miners cannot build the model from its config, so that it must be traced."""
     model: Any = source.module
     config = model.config
-    if config.model_type not in get_args(Family) or type(model) is not model_class(config):
+    if config.model_type not in FAMILIES or type(model) is not model_class(config):
         return None
     try:
         language = LanguageModel(source)
-    except TaskError:
+    except (UndescribedError, InputError) as error:
+        log.warning("The model is traced, and cannot generate: %s.", str(error).rstrip("."))
         return None
     # A module may have been altered since it was built, by adapters for example.
     own = {name: source.specs[name] for name in source.parameters}
-    is_unaltered = language.specs == own and is_as_built(model, language.skeleton.model)
-    return language if is_unaltered else None
+    return language if language.specs == own and is_as_built(model, language.built) else None
 
 
 class LanguageModel:
     def __init__(self, source: ModelSource) -> None:
-        self.language = describe(source.module.config)
+        with user_errors("Building the model from its config", "Check the config."):
+            self.built = build_empty(source.module.config)
+        self.language = describe(self.built)
         self.skeleton = Skeleton(self.language)
-        self.specs = {name: spec for layer in self.skeleton.specs for name, spec in layer.items()}
+        self.specs = {spec.name: spec for layer in self.skeleton.specs for spec in layer.values()}
         self._spans: list[tuple[int, int, int]] = []
         """The stage, the first layer and the end of each run of layers."""
         self._layers = cache(self._build_layers)
-        self.room = min(_CACHED_TOKENS, 2 * self.skeleton.positions)
+        self.room = min(_CACHED_TOKENS, 2 * self.language.positions)
         """The tokens that a replica's KV caches may hold together."""
 
     def split(
@@ -82,9 +95,9 @@ class LanguageModel:
             layers_of.update(blocks)
             return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
 
-        skeleton, head = self.skeleton, self.skeleton.head
+        head, positions = self.skeleton.head, self.language.positions
         layers_of: dict[TensorGroup, list[int]] = {}
-        is_tied = bool(skeleton.specs[0].keys() & skeleton.specs[head].keys())
+        is_tied = self.language.is_tied
         apart = [[layer] for layer in range(head + 1)]
         groups = [[0, head], *apart[1:-1]] if is_tied else apart
         runs = fit(groups, self.room, stages)
@@ -93,7 +106,7 @@ class LanguageModel:
                 runs, groups = fit(apart, self.room, len(runs)), apart
         # The caches get what memory these stages have to spare.
         with suppress(InputError):
-            while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * skeleton.positions):
+            while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * positions):
                 runs = fit(groups, 2 * self.room, len(runs))
                 self.room *= 2
         stage_of = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
@@ -103,7 +116,7 @@ class LanguageModel:
             self._spans.append((stage, layers[0], layers[-1] + 1))
         largest = max(sum(block.effort for block in run) for run in runs)
         # One call must be able to take the longest likely sequence, forward or backward.
-        longest = min(skeleton.positions, _CACHED_TOKENS)
+        longest = min(positions, _CACHED_TOKENS)
         effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
         cached = self._cached_units()
         return ModelSplit(runs, replicas, WORKER_MEMORY, effort, cached, language=self.language)
@@ -167,15 +180,15 @@ class LanguageModel:
         return route
 
     def check_tokens(self, tokens: Sequence[int], length: int) -> None:
-        skeleton, least, most = self.skeleton, min(tokens), max(tokens)
-        if not 0 <= least <= most < skeleton.vocabulary:
+        language, least, most = self.language, min(tokens), max(tokens)
+        if not 0 <= least <= most < language.vocabulary:
             raise InputError(
-                f"The model knows tokens 0 to {skeleton.vocabulary - 1}, and was given "
+                f"The model knows tokens 0 to {language.vocabulary - 1}, and was given "
                 f"{least if least < 0 else most}. Use its own tokenizer."
             )
-        if length > skeleton.positions:
+        if length > language.positions:
             raise InputError(
-                f"The model reads at most {skeleton.positions} tokens, and was given {length}. "
+                f"The model reads at most {language.positions} tokens, and was given {length}. "
                 "Shorten the text."
             )
 
@@ -184,7 +197,7 @@ class LanguageModel:
 
         They have `room` tokens at most, which on average follow half of the longest context.
         """
-        past = min(self.room, self.skeleton.positions) // 2
+        past = min(self.room, self.language.positions) // 2
         given: tuple[TensorSpec, ...] = (TensorSpec(name=IDS, dtype="int64", shape=(1, 1)),)
         units = Counter[int]()
         for stage, layers in self.route(last=1):
@@ -196,16 +209,20 @@ class LanguageModel:
         return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
 
     def _block(self, layers: Sequence[int], training: bool, room: int) -> TensorGroup:
-        skeleton = self.skeleton
-        specs = {name: spec for layer in layers for name, spec in skeleton.specs[layer].items()}
-        memory = tensor_memory(sum(spec.bytes for spec in specs.values()), training)
+        """A fixed weight is held as digits, and a trained one also has them while it generates."""
+        skeleton, language = self.skeleton, self.language
+        specs = {spec.name: spec for layer in layers for spec in skeleton.specs[layer].values()}
+        size = sum(spec.bytes for spec in specs.values())
+        memory = tensor_memory(size, training) + training * size // 2
+        if not 0 < layers[0] < skeleton.head:
+            memory += size  # The vocabulary's matrix is held twice while it is loaded.
         if 0 < layers[0] < skeleton.head:
-            # The caches count twice, since a saved state holds a copy of them.
-            memory += 2 * room * skeleton.cached_bytes
-            memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * skeleton.width
+            # A cache has up to a quarter to spare, and a saved state holds a copy of it.
+            memory += 9 * room * skeleton.cached_bytes // 4
+            memory += training * _TRAINED_TOKENS * _KEPT_WIDTHS * 4 * language.width
         elif layers[-1] == skeleton.head:
-            memory += training * _TRAINED_TOKENS * 3 * 4 * skeleton.vocabulary
-        effort = sum(skeleton.layer_effort(layer, 1, _TRAINED_TOKENS, 0) for layer in layers)
+            memory += training * _TRAINED_TOKENS * 3 * 4 * language.vocabulary
+        effort = sum(skeleton.layer_effort(layer, 1, _TRAINED_TOKENS) for layer in layers)
         return TensorGroup(tuple(specs), memory, effort)
 
     def _hops(self, inputs: Mapping[str, Tensor], last: int, gives_logits: bool) -> list[Hop]:
@@ -213,10 +230,16 @@ class LanguageModel:
         hops = []
         for stage, layers in self.route(last, gives_logits):
             given = (first, *(spec for spec in others if spec.name != TARGETS or layers.has_head))
-            outputs, effort = layers.outputs(given), layers.effort(given)
-            hops.append(Hop(stage, layers.span, given, outputs, tuple(layers.reads), (), effort))
+            outputs, prepare = layers.outputs(given), partial(self._prepare, layers, given)
+            hops.append(Hop(stage, given, outputs, layers.reads, (), prepare))
             first = outputs[0]
         return hops
+
+    def _prepare(
+        self, layers: Layers, given: tuple[TensorSpec, ...], trained: frozenset[str], _: object
+    ) -> tuple[calls.LayerSpan, Efforts]:
+        effort, specs = layers.effort(given), [self.specs[name] for name in trained]
+        return layers.span, Efforts(effort, backward_effort(effort, specs))
 
     def _inputs(
         self,
@@ -227,7 +250,7 @@ class LanguageModel:
         labels: Tensor | None,
     ) -> dict[str, Tensor]:
         """Check the inputs here, since a stage that refuses a call has to be rebuilt."""
-        first, width = ids if embedded is None else embedded, self.skeleton.width
+        first, width = ids if embedded is None else embedded, self.language.width
         extra = () if embedded is None else (width,)
         if (ids is None) == (embedded is None) or not (
             isinstance(first, Tensor)
@@ -253,8 +276,8 @@ class LanguageModel:
         if mask is not None:
             inputs[MASK] = mask.bool()
         if positions is not None:
-            if not 0 <= positions.min() <= positions.max() < self.skeleton.positions:
-                raise InputError(f"position_ids must be from 0 to {self.skeleton.positions - 1}.")
+            if not 0 <= positions.min() <= positions.max() < self.language.positions:
+                raise InputError(f"position_ids must be from 0 to {self.language.positions - 1}.")
             inputs[POSITIONS] = positions.long()
         if labels is not None:
             self.check_tokens(_extremes(labels.masked_fill(labels == IGNORED_LABEL, 0)), 0)

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from market.compute.program import operators
-from market.compute.program.graph import Node, Part, Value, numbered
-from market.compute.program.interpreter import Program
 from node.poster.models.capture import Traced
 from node.poster.models.divisors import LabelMean
 from node.poster.models.editing import GraphEditor, pruned, without_dropout
-from node.poster.models.fidelity import CPU
+from node.poster.models.graph import Node, Part, Value, numbered
+from node.poster.models.lowering import LOSSES, RANDOM
+from node.poster.stages.model.parts import LoweredPart, to_arrays
 
 _MEAN = 1
 _OVER_LABELS = ("cross_entropy_loss.default", "nll_loss_nd.default")
@@ -44,15 +43,13 @@ class RowSlice:
         names = (spec.name for spec in self.traced.part.batch)
         return dict(zip(names, self.inputs, strict=True))
 
-    def run(self, program: Program, changed: Mapping[str, Tensor] | None = None) -> list[Tensor]:
-        """Run `program` here on copies of the inputs, with some of the model's tensors changed."""
-        inputs = {
-            name: each.detach().to(CPU, copy=True) for name, each in self.named_inputs.items()
-        }
-        with torch.no_grad():
-            return program.run(inputs, {**self.traced.tensors, **(changed or {})})
+    def run(self, part: LoweredPart, changed: Mapping[str, Tensor] | None = None) -> list[Tensor]:
+        """Run `part` here on the inputs, with some of the model's tensors changed."""
+        held = to_arrays({**self.traced.tensors, **(changed or {})})
+        results = part.run(to_arrays(self.named_inputs), held).results
+        return list(map(torch.from_numpy, results.values()))
 
-    def weights(self, counters: Sequence[Program | None]) -> list[float]:
+    def weights(self, counters: Sequence[LoweredPart | None]) -> list[float]:
         """Return the number of rows or of scored labels behind each result."""
         return [float(self.run(each)[0]) if each else self.rows for each in counters]
 
@@ -80,11 +77,12 @@ def have_different_rows(parts: Sequence[Rows]) -> bool:
     )
 
 
-def label_counters(piece: RowSlice, held: Collection[str]) -> list[Program | None]:
+def label_counters(piece: RowSlice, held: Collection[str]) -> list[LoweredPart | None]:
     """Return each result's counter, or raise `UnsplittableError`. `held` are on the stages."""
     part = piece.traced.part
     norms = (node for node in part.nodes if node.operator == "batch_norm.default")
-    if piece.traced.written or any(node.arguments.get("training") for node in norms):
+    is_written = not piece.traced.written.keys().isdisjoint(piece.traced.tensors)
+    if is_written or any(node.arguments.get("training") for node in norms):
         raise UnsplittableError("it takes statistics of its batch, as BatchNorm does")
     sources, shapes, counters = dict(numbered(part)), part.shapes(), []
     for result in part.results:
@@ -125,8 +123,8 @@ def _results(piece: RowSlice, noisy: Mapping[str, Tensor] | None) -> list[Tensor
     part = piece.traced.part
     if noisy is None:
         return [torch.zeros(()).expand(part.shapes()[result.value]) for result in part.results]
-    with torch.random.fork_rng(devices=[]):
-        return piece.run(Program(without_dropout(part), CPU), noisy)
+    # Each slice has the same seed, so random numbers other than dropout's set the results apart.
+    return piece.run(LoweredPart(without_dropout(part), is_wide=True), noisy)
 
 
 def _noise_for_zeros(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -147,14 +145,14 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 
 
 def _is_mean(node: Node | None) -> bool:
-    if node is None or node.operator not in operators.LOSSES:
+    if node is None or node.operator not in LOSSES:
         return node is not None and node.operator == "mean.default"
     return node.arguments.get("reduction", _MEAN) == _MEAN
 
 
 def _label_counter(
     part: Part, result: Value, node: Node | None, held: Collection[str]
-) -> Program | None:
+) -> LoweredPart | None:
     """If `result` is a mean over labels, return a program that counts those labels."""
     if node is None or node.operator not in _OVER_LABELS or node.shapes != ((),):
         return None
@@ -169,8 +167,9 @@ def _label_counter(
         if number < result.value:
             editor.keep(number, earlier)
     outputs = {"count": LabelMean(node, shapes[target.value]).count(editor)}
-    counter = pruned(part.model_copy(update={"nodes": tuple(editor.nodes), "outputs": outputs}))
-    is_drawn = any(each.operator in operators.RANDOM for each in counter.nodes)
+    changes = {"nodes": tuple(editor.nodes), "outputs": outputs, "written": {}}
+    counter = pruned(part.model_copy(update=changes))
+    is_drawn = any(each.operator in RANDOM for each in counter.nodes)
     if is_drawn or any(spec.name in held for spec in counter.tensors):
         raise UnsplittableError("the labels that its loss counts depend on its own tensors")
-    return Program(counter, CPU)
+    return LoweredPart(counter, is_wide=True)

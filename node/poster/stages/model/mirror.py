@@ -69,7 +69,7 @@ class Mirror:
 
 
 def is_as_built(model: nn.Module, built: nn.Module) -> bool:
-    """Whether `model` has the layers, settings and buffers of the one that miners build."""
+    """Whether `model` has the layers, settings and buffers of the one built from its config."""
     theirs = dict(built.named_buffers())
     return _altered_layer(model, built) is None and all(
         name in theirs

@@ -17,9 +17,9 @@ from torch.autograd.function import once_differentiable
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, TensorSpec
 from market.compute.stages.calls import MAX_WAITING, Backward, Forward, LayerSpan, Release
-from market.compute.stages.stage_tensors import to_array
-from market.compute.stages.units import backward_effort
+from market.compute.stages.units import Efforts
 from node.poster.stages.model.client import StageClient
+from node.poster.stages.model.parts import to_array
 from node.poster.stages.model.remote_tensors import RemoteTensors
 
 
@@ -28,12 +28,12 @@ class Hop:
     """One call of a forward pass."""
 
     stage: int
-    code: LayerSpan | str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    effort: int
+    prepare: Callable[[frozenset[str], frozenset[str]], tuple[LayerSpan | str, Efforts]]
+    """Given the tensors and the inputs that need a gradient, this returns the code and its cost."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class _HopCall:
     seed: int
     forward: Forward | None = None
     """The forward call, while its backward pass is still to come."""
+    backward_effort: int = 0
 
 
 class Passes:
@@ -119,19 +120,22 @@ class _BatchPass:
 
         def send(call: _HopCall) -> Future[bytes]:
             hop, differentiable = call.hop, self._differentiable[call.batch]
-            trained = tuple(client.places[name][1] for name in hop.reads if name in self.trained)
+            trained = [name for name in hop.reads if name in self.trained]
             wanted = tuple(spec.name for spec in hop.inputs if spec.name in differentiable)
+            code, (effort, call.backward_effort) = hop.prepare(
+                frozenset(trained), frozenset(wanted)
+            )
             action = Forward(
-                code=hop.code,
+                code=code,
                 seed=call.seed,
                 training=self._training,
                 ticket=next(client.numbers) if trained or wanted else None,
-                trained=trained,
+                trained=tuple(client.places[name][1] for name in trained),
                 wanted=wanted,
             )
             arrays = {spec.name: values[call.batch][spec.name] for spec in hop.inputs}
             label, size = f"forward {self._number}", sum(spec.bytes for spec in hop.outputs)
-            future = client.send(call.shard, action, label, arrays, hop.effort, size)
+            future = client.send(call.shard, action, label, arrays, effort, size)
             self._remote.note_written(hop.writes)
             if action.ticket is not None:
                 call.forward = action
@@ -188,10 +192,9 @@ class _BatchPass:
             if forward is None or forward.ticket is None or not names:
                 return None
             arrays = {name: np.asarray(reduce(np.add, found.pop(name))) for name in names}
-            specs = client.holdings[hop.stage].specs
-            effort = backward_effort(hop.effort, [specs[index] for index in forward.trained])
             action = Backward(ticket=forward.ticket, retains=retains, accumulates=accumulates)
-            return client.send(call.shard, action, f"backward {self._number}", arrays, effort)
+            label = f"backward {self._number}"
+            return client.send(call.shard, action, label, arrays, call.backward_effort)
 
         def take(call: _HopCall, future: Future[bytes]) -> None:
             forward = call.forward

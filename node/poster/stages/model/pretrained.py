@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from market.base.errors import InputError
 from market.base.text import printable
 from market.compute.program.tensors import Array
-from market.compute.stages.language import fill_buffers
 from node.poster.models.capture import named_tensors
 from node.poster.models.hub import loading, quietly
 from node.poster.usercode import user_errors
@@ -23,6 +22,8 @@ from node.poster.usercode import user_errors
 # isort: split
 # This import follows that of `hub`, whose error says how to install the library.
 import transformers
+
+from node.poster.stages.model.families import fill_buffers
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
@@ -17,13 +16,12 @@ from torch import Tensor
 
 from market.base.errors import InputError
 from market.compute.program.tensors import Array, Arrays, vector
-from market.compute.stages.calls import Adjust, Measure, Rule, Step, TensorRole
+from market.compute.stages.calls import Adjust, Measure, Order, Rule, Step, TensorRole
 from node.poster.stages.interface import Marketplace
 from node.poster.stages.model.client import ModelSplit, StageClient
 from node.poster.stages.model.sources import ModelSource
 from node.poster.stages.model.transfers import TensorRef, fetch, fetch_or_recover, in_batches, store
 
-Order = Literal["1", "2", "inf"]
 _SAVED_ELEMENTS = 64 << 20
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from market.base.errors import InputError, TaskError
-from market.compute.program.interpreter import Program
-from market.compute.stages.segments import part_effort, written_bases
-from market.compute.stages.units import units_of
-from node.poster.models.capture import Traced, named_tensors, trace
+from market.base.errors import InputError
+from market.compute.program.building.tensor import type_of
+from market.compute.stages.calls import MAX_TEXT
+from market.compute.stages.segments import efforts_of, to_text
+from market.compute.stages.units import Efforts, units_of
+from node.poster.models.capture import Traced, named_tensors, spec_of, trace
 from node.poster.models.fidelity import CPU
 from node.poster.models.python_state import Snapshot, take_snapshot
 from node.poster.stages.cutting import Cut, cut, group_tensors
@@ -24,6 +26,7 @@ from node.poster.stages.model.client import ModelSplit
 from node.poster.stages.model.fidelity import check_trace
 from node.poster.stages.model.micro_batches import Rows, RowSlice, UnsplittableError
 from node.poster.stages.model.mirror import Mirror
+from node.poster.stages.model.parts import LoweredPart, widened_spec
 from node.poster.stages.model.passes import Hop, MicroBatch, Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.sources import is_pretrained
@@ -32,8 +35,8 @@ from node.poster.usercode import user_errors
 
 log = logging.getLogger(__name__)
 
-WORKER_MEMORY = 256 << 20
-"""This covers torch and an arriving blob."""
+WORKER_MEMORY = 192 << 20
+"""This covers the worker itself, its loaded programs and an arriving blob."""
 _INNER = "module."
 _KEPT_TRACES = 256
 _LARGER_BATCH = 8
@@ -86,8 +89,9 @@ class _Flat(nn.Module):
 class _Trace:
     traced: Traced
     results: _Layout
+    is_wide: bool
     route: tuple[list[Hop], list[str]] | None = None
-    counters: list[Program | None] | None = None
+    counters: list[LoweredPart | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,8 @@ class TracedModel:
         """The mirror as it was at `_snapshot`, with real tensors."""
         self._snapshot: Snapshot = {}
         self._traces: dict[object, _Trace] = {}
-        self._checked: set[object] = set()
+        self._is_wide: dict[object, bool] = {}
+        """This says, for each kind of call that was checked, whether it needs wide products."""
         self._splits: dict[object, bool] = {}
         """This says, for each call and way to split it, whether the parts equal the whole."""
         self._stage_of: dict[str, int] = {}
@@ -137,44 +142,51 @@ class TracedModel:
     ) -> ModelSplit:
         source, trained, first = self._source, self._remote.trained(), batch.parts[0][0]
         whole = first.traced.part
-        groups = group_tensors(whole, [_INNER + name for name in source.specs])
+        lowered = LoweredPart(whole, is_wide=first.is_wide).whole
+        groups = group_tensors(whole, lowered, [_INNER + name for name in source.specs])
         sizes = [4 * math.prod(shape) for node in whole.nodes for shape in node.shapes]
         # A backward pass keeps the results of the whole batch. They are shared out by effort.
         kept = sum(sizes) * len(batch.parts) // replicas if trained else 0
-        total = sum(effort for _, effort in groups)
+        total = sum(effort for _, effort in groups) or 1
         blocks = []
         for group, effort in groups:
             names = tuple(name.removeprefix(_INNER) for name in group)
-            memory = sum(tensor_memory(source.specs[n].bytes, n in trained) for n in names)
+            memory = sum(_memory(source.specs[n].bytes, n in trained) for n in names)
             blocks.append(TensorGroup(names, memory + kept * effort // total, effort))
         working = 4 * max(sizes)
         runs = split(blocks, offers, WORKER_MEMORY + working, stages, replicas)
         for stage, run in enumerate(runs):
             self._stage_of |= {_INNER + name: stage for block in run for name in block.names}
         # Whatever is wrong with the cuts shows before any money moves.
-        efforts = [part_effort(each.part) for each in self._cut(first)[0]]
-        largest = _LARGER_BATCH * max(efforts)
+        efforts = [_likely_effort(hop, trained) for hop in self._route(first)[0]]
+        largest = _LARGER_BATCH * max(efforts, default=0)
         waiting = len(batch.parts) * len(efforts) * units_of(largest, 0) // len(runs)
-        writes = bool(first.traced.written)
+        writes = not self._held.isdisjoint(first.traced.written)
         return ModelSplit(runs, replicas, WORKER_MEMORY, 2 * largest, waiting, writes, working)
 
     def forward(self, passes: Passes, batch: TracedBatch, training: bool) -> Any:
         batches = []
         for each, piece in batch.parts:
-            if each.route is None:
-                cuts, outputs = self._cut(each)
-                each.route = list(map(_hop_for, cuts)), outputs
-            if each.traced.written and passes.client.has_fixed_buffers:
+            hops, outputs = self._route(each)
+            if (
+                written := self._held & each.traced.written.keys()
+            ) and passes.client.has_fixed_buffers:
                 raise InputError(
-                    f"This call changes {min(each.traced.written).removeprefix(_INNER)}, and the "
+                    f"This call changes {min(written).removeprefix(_INNER)}, and the "
                     "miners were hired for a model that stays as it is. Call model.eval(), or pass "
                     "training=True."
                 )
             constants = {
                 n: t.detach() for n, t in each.traced.tensors.items() if n not in self._stage_of
             }
-            batches.append(MicroBatch(each.route[0], piece.named_inputs | constants, each.route[1]))
-        found = passes.run(batches, training)
+            inputs = {n: _widened(n, t) for n, t in (piece.named_inputs | constants).items()}
+            batches.append(MicroBatch(hops, inputs, outputs))
+        traced = batch.parts[0][0].traced
+        dtypes = [getattr(torch, traced.dtypes[result.value]) for result in traced.part.results]
+        found = [
+            [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            for results in passes.run(batches, training)
+        ]
         columns = zip(zip(*found, strict=True), zip(*batch.weights, strict=True), strict=True)
         results = [micro_batches.join(*column) for column in columns] if batch.weights else found[0]
         return batch.parts[0][0].results.fill(results)
@@ -183,8 +195,8 @@ class TracedModel:
         """Start the traces anew if a Python value that the model can read has changed."""
         earlier, self._snapshot = self._snapshot, take_snapshot(self._mirror.module)
         if self._module is None or _marks(earlier) != _marks(self._snapshot):
-            for cache in (self._traces, self._checked, self._splits):
-                cache.clear()
+            for known in (self._traces, self._is_wide, self._splits):
+                known.clear()
             self._module = None
             with (
                 user_errors("Copying the model", "It must work with copy.deepcopy."),
@@ -216,7 +228,7 @@ class TracedModel:
             if not is_known:
                 pieces, unsplit = [piece for _, piece in parts], self._piece(layout, whole)[1]
                 micro_batches.compare_with_whole(unsplit, pieces, weights, self._source.has_values)
-        except (UnsplittableError, InputError, TaskError) as error:
+        except (UnsplittableError, InputError) as error:
             self._piece(layout, whole)  # If the model is at fault, this says how.
             if all(self._splits.values()):
                 reason = error if isinstance(error, UnsplittableError) else "a part cannot be run"
@@ -252,30 +264,58 @@ class TracedModel:
                         f"The model uses {min(added).removeprefix(_INNER)}, which was added after "
                         "it was distributed. Add it before that, or apply it to the results."
                     )
-                if self._source.has_values and (layout, mode) not in self._checked:
-                    check_trace(flat, traced, examples)
-            self._checked.add((layout, mode))
-            self._traces[key] = _Trace(traced, flat.results.layout)
+                if self._source.has_values and (layout, mode) not in self._is_wide:
+                    self._is_wide[layout, mode] = check_trace(flat, traced, examples)
+            is_wide = self._is_wide.get((layout, mode), False)
+            self._traces[key] = _Trace(traced, flat.results.layout, is_wide)
         return self._traces[key], RowSlice(self._traces[key].traced, tensors, rows)
 
-    def _cut(self, each: _Trace) -> tuple[list[Cut], list[str]]:
-        if changed := each.traced.written - {_INNER + name for name in self._source.buffers}:
+    def _route(self, each: _Trace) -> tuple[list[Hop], list[str]]:
+        """Return the calls of a pass, and the name of the array behind each of its results."""
+        traced, buffers = each.traced, {_INNER + name for name in self._source.buffers}
+        if changed := (traced.written.keys() & traced.tensors.keys()) - buffers:
             raise InputError(
                 f"The forward pass changes {min(changed).removeprefix(_INNER)} in place. "
                 "Make it a buffer with register_buffer."
             )
-        return cut(each.traced.part, each.traced.dtypes, self._stage_of)
+        if each.route is None:
+            cuts, outputs = cut(traced.part, traced.dtypes, self._stage_of)
+            fixed = set() if self._remote.is_training else set(self._source.parameters)
+            each.route = [_hop_for(one, fixed, is_wide=each.is_wide) for one in cuts], outputs
+        return each.route
 
 
-def _hop_for(segment: Cut) -> Hop:
-    held = segment.part.tensors
-    names = tuple(spec.name.removeprefix(_INNER) for spec in held)
-    specs = (spec.model_copy(update={"name": n}) for spec, n in zip(held, names, strict=True))
-    part = segment.part.model_copy(update={"tensors": tuple(specs)})
-    written = written_bases(part)
-    writes = tuple(name for n, name in enumerate(names, len(part.batch)) if n in written)
-    code = part.model_dump_json(exclude_defaults=True)
-    return Hop(segment.stage, code, part.batch, segment.outputs, names, writes, part_effort(part))
+def _hop_for(segment: Cut, fixed: Collection[str], *, is_wide: bool) -> Hop:
+    part, names = segment.part, [spec.name.removeprefix(_INNER) for spec in segment.part.tensors]
+
+    @cache
+    def prepare(trained: frozenset[str], wanted: frozenset[str]) -> tuple[str, Efforts]:
+        learning = {_INNER + name for name in trained}
+        lowered = LoweredPart(part, learning | wanted, is_wide=is_wide, outer=_INNER)
+        if len(text := to_text(lowered.whole)) > MAX_TEXT:
+            raise InputError("A stage's program is too large to send. Use more stages.")
+        return text, efforts_of(lowered.program, [name for name in names if name in fixed])
+
+    inputs, outputs = (tuple(map(widened_spec, each)) for each in (part.batch, segment.outputs))
+    writes = tuple(name.removeprefix(_INNER) for name in part.written)
+    return Hop(segment.stage, inputs, outputs, tuple(names), writes, prepare)
+
+
+def _likely_effort(hop: Hop, trained: Collection[str]) -> int:
+    """Return the effort of a forward pass, or half that of its backward pass if that is more."""
+    crossing = (spec.name for spec in hop.inputs if "/" in spec.name and spec.dtype == "float32")
+    wanted = frozenset(crossing if trained else ())
+    efforts = hop.prepare(frozenset(hop.reads).intersection(trained), wanted)[1]
+    return max(efforts.forward, efforts.backward // 2)
+
+
+def _memory(size: int, is_trained: bool) -> int:
+    """A weight that is not trained still needs room for its digits, which take half as much."""
+    return tensor_memory(size, is_trained) + (0 if is_trained else size // 2)
+
+
+def _widened(name: str, tensor: Tensor) -> Tensor:
+    return tensor.to(getattr(torch, type_of(spec_of(name, tensor).dtype)))
 
 
 def _marks(snapshot: Snapshot) -> dict[object, object]:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from market.base.errors import PeerError, TaskError
+from market.compute.program.machines.interface import widened
 from market.compute.program.tensors import Array, TensorSpec, vector
 from market.compute.stages.calls import Get, Put, StageState, TensorPiece, TensorRole
 from market.compute.stages.frames import read_frame
 from node.poster.stages.interface import BudgetSpentError, PipelineClosedError
 from node.poster.stages.model.client import StageClient
+from node.poster.stages.model.parts import widened_spec
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ def fetch(client: StageClient, items: Sequence[TensorRef], replica: int = 0) -> 
     for stage, numbers, pieces in _calls(client, items):
         shard = client.shard(stage, replica)
         specs = [
-            vector(str(place), piece.stop - piece.start, items[number].spec.dtype)
+            widened_spec(vector(str(place), piece.stop - piece.start, items[number].spec.dtype))
             for place, (number, piece) in enumerate(zip(numbers, pieces, strict=True))
         ]
         found = client.receive(shard, client.send(shard, Get(pieces=pieces), "fetch"), specs)[1]
@@ -48,7 +50,7 @@ def store(
     *,
     adds: bool = False,
 ) -> None:
-    flat, replicas = [array.reshape(-1) for array in arrays], list(replicas)
+    flat, replicas = [widened(array).reshape(-1) for array in arrays], list(replicas)
     for stage, numbers, pieces in _calls(client, items):
         parts = {
             str(place): flat[number][piece.start : piece.stop]

@@ -1,0 +1,1 @@
+"""Causal language models, which a stage builds from a record of plain options."""
