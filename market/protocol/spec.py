@@ -31,7 +31,7 @@ class Spec(Record):
     version: Literal[1] = 1
     kind: Kind
     needs: Annotated[tuple[Kind, ...], Field(max_length=4)] = ()
-    """A node must have these beside the kind's runner, such as "transformers"."""
+    """A node must have these beside the kind's runner, such as "registry"."""
     work: Digest
     """The kind describes the job in this blob."""
     inputs: Annotated[tuple[Digest, ...], Field(max_length=64)]

@@ -27,7 +27,7 @@ RestrictAddressFamilies=AF_INET AF_INET6 AF_NETLINK AF_UNIX
 RestrictRealtime=yes
 RestrictSUIDSGID=yes
 # Left out: SystemCallFilter, which can refuse the calls with which a worker enters its own
-# sandbox; MemoryDenyWriteExecute, since wasmtime compiles modules; PrivateDevices, which hides GPUs.
+# sandbox; MemoryDenyWriteExecute, since wasmtime compiles code; PrivateDevices, which hides GPUs.
 """
 _WITH_PODMAN = """\
 # podman needs namespaces, mounts, cgroups and set-id helpers, and systemd's hardening forbids them.

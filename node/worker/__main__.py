@@ -53,12 +53,12 @@ def _open_device(launch: Launch) -> Ready:
 
 
 def _gpu_memory(device: str) -> int:
-    """Return the bytes that are free on a GPU, and make it the one that torch uses by default."""
+    """Return a GPU's memory in bytes, and make it the one that torch uses by default."""
     import torch
 
     try:
         torch.cuda.set_device(device)
-        return torch.cuda.mem_get_info(device)[0]
+        return torch.cuda.mem_get_info(device)[1]
     except (RuntimeError, AssertionError, AttributeError) as error:
         reason = str(error).strip().partition("\n")[0]
         reason = reason if torch.version.cuda else "this build of torch has no CUDA"

@@ -27,7 +27,7 @@ class Ready(Record):
     """This says what computes, for the operator. It changes no result."""
     threads: Annotated[int, Field(ge=1)] = 1
     gpu_memory: int | None = None
-    """This many bytes were free on the worker's GPU when it started."""
+    """The worker's GPU has this many bytes."""
 
 
 class Run(Record):

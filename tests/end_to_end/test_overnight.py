@@ -150,7 +150,7 @@ def test_sigterm_delivers_the_task_in_hand_and_leaves_cleanly(market, owner, mon
     owner.start(min_rate="0.25")
     owner.fund()
     (worker,) = processes_under(owner.files.data / "workers")
-    inputs, laid_out = owner.files.data / "workers/native-0/in", set()
+    inputs, laid_out = owner.files.data / "workers/worker-0/in", set()
     around_task(monkeypatch, 1, freeze, stop)
     job = owner.job("job", others=["miner-1"], steps=4)
     summary = market.run(job, bidders=["miner-1", owner.address])

@@ -58,7 +58,7 @@ async def started(books, leases, folder):
     node = Mock(key=VERIFIER, address=VERIFIER.address, domain=DOMAIN, network=network)
     node.books, node.store_posting, node.attend = books, store_posting, attend
     node.committee, node.peers.call = lambda _: [], AsyncMock(side_effect=PeerError)
-    node.workers = AsyncMock(kinds=("training",), memory=1 << 30)
+    node.workers = Mock(kinds=("training",), memory=1 << 30)
     node.join_job = lambda *_: nullcontext(Mock(blobs=Mock(fetch=AsyncMock())))
     node.watch = Mock(open_leases=open_leases, signal=Signal(), trouble=None, block=10)
     node.watch.open_lease = AsyncMock(side_effect=open_leases.get)

@@ -87,9 +87,7 @@ async def test_a_miner_cannot_drip_an_output_for_ever(tmp_path, autojump_clock):
     async def drip(*_):
         await trio.sleep_forever()
 
-    node = Mock(
-        key=VERIFIER, peers=Mock(verifiers={}), workers=AsyncMock(kinds=[SPEC.kind], memory=1)
-    )
+    node = Mock(key=VERIFIER, peers=Mock(verifiers={}), workers=Mock(kinds=[SPEC.kind], memory=1))
     worklog = Worklog(make_lease(), SPEC, DOMAIN)
     state = restore(Books(tmp_path / "books.sqlite"), worklog, posting=Mock(), since=math.inf)
     with patch("node.verifier.lease.Contact"):
