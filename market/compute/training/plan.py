@@ -1,6 +1,7 @@
 """Describe a training job as every party knows it, and derive its tasks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal, Self
 
@@ -24,6 +25,11 @@ MAX_COLUMNS = 64
 PROBE_STEPS = range(2)
 TRAINING_VERSION = 2
 """Version 1 has a graph of ATen's operators in place of each program, and no `means`."""
+UPGRADE = "upgrade"
+"""This parameter says how many of a task's last inputs are the pieces of its program.
+
+Only a job of version 1 has it. Its signed spec cannot name a program, nor allow a larger blob.
+"""
 MODEL_PREFIX = "model."
 """A tensor's name is this prefix and then its key in the module's own `state_dict()`."""
 
@@ -253,6 +259,39 @@ class Training(Record):
             inputs=(checkpoint, *self.probe_stream().digests(PROBE_STEPS)),
             parameters={"checkpoint": checkpoint, "probe": 1},
         )
+
+
+@dataclass(frozen=True)
+class UpgradedPlan:
+    """This gives out the tasks of a job of version 1, each with the `pieces` of its program."""
+
+    training: Training
+    pieces: tuple[Digest, ...]
+
+    @property
+    def shards(self) -> int:
+        return self.training.shards
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps
+
+    @property
+    def rounds(self) -> Rounds:
+        return self.training.rounds
+
+    def task(
+        self, index: int, shard: int, checkpoint: Digest, recipe: Recipe | None, steps: range
+    ) -> Task:
+        task = self.training.task(index, shard, checkpoint, recipe, steps)
+        parameters = task.parameters | {UPGRADE: len(self.pieces)}
+        return Task(**dict(task) | {"inputs": task.inputs + self.pieces, "parameters": parameters})
+
+
+def program_pieces(task: Task) -> tuple[Digest, ...]:
+    """Return the pieces of the program that a task brings, if it brings one."""
+    count = task.parameters.get(UPGRADE)
+    return task.inputs[-count:] if isinstance(count, int) and count > 0 else ()
 
 
 def shard_stream(seed: int, shard: int, chunks: tuple[Chunk, ...], step_rows: int) -> Stream:

@@ -8,11 +8,12 @@ from functools import cached_property, lru_cache
 import numpy as np
 from blake3 import blake3
 
-from market.base.blobs import ReadBlob
+from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import TaskError
 from market.base.framing import decode_record
 from market.base.record import Digest
 from market.compute.program.devices import open_machine
+from market.compute.program.encoding import MAX_PROGRAM_BYTES
 from market.compute.program.tensors import Array, Arrays, blaming_task, pack, unpack
 from market.compute.training import holdout as holdouts
 from market.compute.training import parts
@@ -22,7 +23,13 @@ from market.compute.training.compression import STAMP_BYTES, Codec, is_usable
 from market.compute.training.frozen import read_frozen
 from market.compute.training.optimizers import DIVERGED, State, learning_rate
 from market.compute.training.parts import Team
-from market.compute.training.plan import PROBE_STEPS, Training
+from market.compute.training.plan import (
+    PROBE_STEPS,
+    TRAINING_VERSION,
+    UPGRADE,
+    Training,
+    program_pieces,
+)
 from market.compute.training.steps import Stepper
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
@@ -56,6 +63,7 @@ class Trainer:
         self._machine = open_machine(device)
         self._whole = Stepper(self.training, read_blob, self._machine)
         self._scorer = lru_cache(maxsize=1)(self._load_scorer)
+        self._upgraded = lru_cache(maxsize=1)(self._load_upgrade)
         self._codec = Codec(self.training.layout, self.training.compression)
 
     @property
@@ -64,12 +72,16 @@ class Trainer:
 
     def effort(self, task: Task) -> int:
         self._read_task(task)
-        return self._whole.effort * self.training.accumulate
+        if self._lacks_program(task):
+            return 1
+        return self._paid_for(task).effort * self.training.accumulate
 
     def split(self, task: Task) -> Split | None:
         """Return how ranks can share each of the task's steps, or None if they cannot."""
         self._read_task(task)
-        stepper, layout = self._chosen(task), self.training.layout
+        if self._lacks_program(task):
+            return None
+        stepper, whole, layout = self._chosen(task), self._paid_for(task), self.training.layout
         count = stepper.training.accumulate
         if count == 1 or stepper.separated is None:
             return None
@@ -78,9 +90,9 @@ class Trainer:
             parts=count,
             part_effort=stepper.effort - common,
             common_effort=common,
-            whole_effort=parts.total_effort(self._whole.effort, self.training.accumulate, layout),
+            whole_effort=parts.total_effort(whole.effort, self.training.accumulate, layout),
             size=4 * (layout.parameters + count * sum(stepper.separated.statistics.values())),
-            is_optional=stepper is not self._whole,
+            is_optional=stepper is not whole,
         )
 
     def advance(self, task: Task, state: bytes | None, team: Team | None) -> tuple[State, Arrays]:
@@ -112,6 +124,8 @@ class Trainer:
 
     def run(self, task: Task, state: bytes | None, team: Team | None = None) -> tuple[bytes, bytes]:
         asked = self._read_task(task)
+        if self._lacks_program(task):
+            return b"version 1", b"version 1"
         carried, buffers = self.advance(task, state, team)
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
@@ -133,6 +147,8 @@ class Trainer:
 
     def harm(self, task: Task, output: bytes) -> float:
         checkpoint = self._checkpoint(self._read_task(task))
+        if self.training.version == 1:
+            return _NOT_FINITE  # This call does not bring the program, so a replay must decide.
         changed = replace(checkpoint, weights=checkpoint.weights + self._dense(output))
         with blaming_task():
             before, after = self._probe_loss(checkpoint), self._probe_loss(changed)
@@ -190,7 +206,8 @@ class Trainer:
 
     def _read_task(self, task: Task) -> TrainingTask:
         training = self.training
-        match {key: value for key, value in task.parameters.items() if key != IN_PARTS}:
+        marks = (IN_PARTS, UPGRADE) if training.version == 1 else (IN_PARTS,)
+        match {key: value for key, value in task.parameters.items() if key not in marks}:
             case {"checkpoint": str(checkpoint), "probe": 1, **rest} if not rest:
                 asked = TrainingTask(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)
             case {
@@ -219,7 +236,31 @@ class Trainer:
     def _chosen(self, task: Task) -> Stepper:
         """Return the stepper whose program the task's steps run."""
         is_in_parts = IN_PARTS in task.parameters and self.training.parted
-        return self._in_parts if is_in_parts else self._whole
+        return self._in_parts if is_in_parts and not program_pieces(task) else self._paid_for(task)
+
+    def _paid_for(self, task: Task) -> Stepper:
+        pieces = program_pieces(task)
+        return self._upgraded(pieces) if pieces else self._whole
+
+    def _lacks_program(self, task: Task) -> bool:
+        """Whether this is the probe in a signed spec of version 1, which has nothing to run."""
+        is_probe = "probe" in task.parameters and not program_pieces(task)
+        return is_probe and self.training.version == 1
+
+    def _load_upgrade(self, pieces: tuple[Digest, ...]) -> Stepper:
+        """Return the stepper of the job's own description, with only its program replaced."""
+        joined = bytearray()
+        for piece in pieces:
+            joined += self._read_blob(piece)
+            if len(joined) > MAX_PROGRAM_BYTES:
+                raise TaskError(f"the program is over the limit of {MAX_PROGRAM_BYTES:,} bytes")
+        digest = digest_of(program := bytes(joined))
+
+        def read_blob(blob: Digest) -> bytes:
+            return program if blob == digest else self._read_blob(blob)
+
+        changes = {"version": TRAINING_VERSION, "graph": digest, "parted": None}
+        return Stepper(self.training.model_copy(update=changes), read_blob, self._machine)
 
     @cached_property
     def _in_parts(self) -> Stepper:

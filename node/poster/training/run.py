@@ -12,7 +12,7 @@ import trio
 from market.base.blobs import WriteBlob
 from market.base.errors import TaskError, WorkerError
 from market.base.record import Digest, Record
-from market.compute.training.plan import Training, merge_step, pooled_step
+from market.compute.training.plan import Training, UpgradedPlan, merge_step, pooled_step
 from market.protocol import training_rounds as rules
 from market.protocol.kinds import TRAINING
 from market.protocol.pacing import most_units
@@ -112,6 +112,7 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         self._stored = context.folder.plan(TrainingPlan)
         self.prepared = self._stored.prepared
         self.plan = Training.decode(blobs.store.read(self.prepared.work))
+        self._upgraded: UpgradedPlan | None = None
         rounds = tuple(context.folder.rounds())
         super().__init__(context.node, TRAINING_ROUNDS, self._start_from(rounds, is_training=False))
         context.folder.write_journal(rounds)
@@ -128,6 +129,7 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         return len(self.rounds) == len(self.plan.rounds)
 
     async def work(self) -> None:
+        await self._upgrade()
         await self._run_machine(is_training=True)
 
     async def drop_false_work(self) -> bool:
@@ -174,6 +176,7 @@ class TrainingRun(MachineDriver[TrainingRounds]):
     async def write_output(self) -> Path | None:
         if not self.rounds:
             return None
+        await self._upgrade()
         try:
             await self.score()
             await self._score_start()
@@ -188,9 +191,25 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         self._tracker.update(model=str(model))
         return Path(record.out)
 
+    async def _upgrade(self) -> None:
+        """Give a job of the first release its programs. They come out the same at every resume."""
+        if self.plan.version > 1 or self._upgraded:
+            return
+        blobs = self._context.blobs
+
+        def upgrade() -> None:
+            from node.poster.models.released import upgrade_job  # This loads torch.
+
+            largest, store = blobs.spec.max_blob_bytes, blobs.store
+            found = upgrade_job(self.prepared, largest, store.read, store.write)
+            self.prepared, self._upgraded = found.prepared, UpgradedPlan(self.plan, found.pieces)
+
+        await blocking(upgrade)
+        blobs.access.hidden |= set(self.prepared.private) - set(blobs.spec.inputs)
+
     def _start_from(self, rounds: tuple[Round, ...], *, is_training: bool) -> TrainingRounds:
         return TrainingRounds(
-            plan=self.plan,
+            plan=self._upgraded or self.plan,
             first_checkpoint=self.prepared.checkpoint,
             rounds=rounds,
             follows_pace=self._stored.follows_pace,
