@@ -14,10 +14,12 @@ from market.base.errors import InputError
 from node.system.home import Home
 
 if TYPE_CHECKING:
+    from node.poster.output.replay import Replayed
     from node.poster.records.folder import JobFolder
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or the start of it.")]
 _WATCH_SECONDS = 0.5
+_PROGRESS_SECONDS = 10
 
 
 def find_job(job: str, keystore: Path | None = None, rpc_url: str | None = None) -> "JobFolder":
@@ -108,10 +110,32 @@ def receipt(
 
 def verify(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A job's output folder.")],
+    replay: Annotated[
+        Path | None,
+        typer.Option(metavar="JOB_FILE", help="Also replay the job's tasks here, from its data."),
+    ] = None,
+    sample: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Replay only this share of the tasks.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check, with no network, that a job's output follows from its signed record."""
     from node.poster.output.verify import verify_any
 
-    found = verify_any(folder)
+    if replay is None and sample is not None:
+        raise InputError("--sample chooses which tasks to replay. Add --replay JOB_FILE.")
+    found = verify_any(folder) if replay is None else _replay(folder, replay, sample)
     emit(as_json, asdict(found), str(found))
+
+
+def _replay(folder: Path, job_file: Path, sample: float | None) -> "Replayed":
+    from node.poster.output.replay import replay_output
+
+    def show(done: int, count: int) -> None:
+        nonlocal shown
+        if time.monotonic() > shown + _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            note(f"Replayed {done} of {count} tasks.")
+
+    shown = time.monotonic()
+    return replay_output(folder, job_file, 1 if sample is None else sample, show)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,7 +15,7 @@ from market.base.errors import InputError, PeerError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
 from market.compute.training.checkpoint import Checkpoint, merge
-from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
+from market.compute.training.plan import MODEL_PREFIX, UPGRADE, Training, merge_step
 from market.protocol.training_rounds import Round
 from node.poster.batch.output import VerifiedBatch, verify_batch
 from node.poster.batch.plan import RECORD
@@ -47,11 +48,22 @@ def verify_any(folder: Path) -> Verified | VerifiedBatch:
 
 def verify_output(folder: Path) -> Verified:
     """Prove that the model is the merge of the signed updates. No task is replayed."""
+    history = open_history(folder)
+    with _explained(folder):
+        return _verify(folder, history)
+
+
+def open_history(folder: Path) -> TrainingHistory:
     path = folder / "record" / "record.json"
     if not path.is_file():
         raise InputError(f"{folder} holds no signed record. Give a job's output folder.")
     with _explained(folder):
-        return _verify(folder, Sealed[TrainingHistory].decode(path.read_bytes()).opened())
+        return Sealed[TrainingHistory].decode(path.read_bytes()).opened()
+
+
+def read_recorded(folder: Path, blob: Digest) -> bytes:
+    with _explained(folder):
+        return _read_checked(folder / "record" / "blobs" / blob, blob)
 
 
 @contextmanager
@@ -64,9 +76,7 @@ def _explained(folder: Path) -> Iterator[None]:
 
 
 def _verify(folder: Path, history: TrainingHistory) -> Verified:
-    def read(blob: Digest) -> bytes:
-        return _read_checked(folder / "record" / "blobs" / blob, blob)
-
+    read = partial(read_recorded, folder)
     if history.first_checkpoint not in history.spec.probe.inputs:
         raise PeerError("the first weights are another job's")
     training = Training.decode(read(history.spec.work))
@@ -110,7 +120,8 @@ def _signers(
     for shard, delivery in enumerate(deliveries):
         steps = range(starts[shard], starts[shard] + units[shard])
         planned = training.task(index, shard, base, steps=steps)
-        if delivery.order.task.parameters != planned.parameters:
+        asked = {k: v for k, v in delivery.order.task.parameters.items() if k != UPGRADE}
+        if asked != planned.parameters:
             raise PeerError(f"an update in round {index + 1} is for another task")
     return [history.signer_of(delivery) for delivery in deliveries]
 

@@ -9,6 +9,8 @@ from eth_account.signers.local import LocalAccount
 from market.base.blobs import ReadBlob, digest_of
 from market.base.files import write_file
 from market.base.record import Digest
+from market.compute.training.plan import MODEL_PREFIX, Training, program_pieces
+from market.protocol.arithmetic import EXACT
 from market.protocol.training_rounds import Round
 from node.blobs.store import BlobStore, DamagedBlobError
 from node.poster.records.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
@@ -19,6 +21,11 @@ from node.poster.records.sealing import JobHistory, seal_history
 from node.poster.training.curve import curve_picture, curve_table
 
 log = logging.getLogger(__name__)
+
+ARITHMETIC_FILE = "record/arithmetic.txt"
+"""This names the class of the job's results, so that a release with another calls none false."""
+_LARGEST_COPIED = 16 << 20
+"""A replay takes larger blobs of the model's frozen weights from the job file."""
 
 
 class TrainingHistory(JobHistory):
@@ -45,12 +52,12 @@ def write_output(
     write_file(out / "curve.csv", curve_table(curve))
     if curve:
         write_file(out / "curve.png", curve_picture(curve))
-    updates = (each.output for merged in rounds for each in merged.contributions)
-    for blob in (prepared.work, prepared.checkpoint, *updates):
+    for blob in _recorded_blobs(prepared, rounds, store):
         try:
             write_file(out / "record" / "blobs" / blob, store.read(blob))
         except DamagedBlobError as error:
             log.warning("The model is whole, but `job verify` will refuse its record: %s.", error)
+    write_file(out / ARITHMETIC_FILE, f"{EXACT}\n".encode())
     history = TrainingHistory(
         **JobHistory.fields_of(record),
         first_checkpoint=prepared.checkpoint,
@@ -60,6 +67,21 @@ def write_output(
     )
     write_file(out / "record" / "record.json", seal_history(history, key))
     return out / prepared.model_file
+
+
+def _recorded_blobs(prepared: Prepared, rounds: Sequence[Round], store: BlobStore) -> set[Digest]:
+    """Return what `job verify` reads, and what a replay could not make again on any machine."""
+    blobs = {prepared.work, prepared.checkpoint}
+    for each in (each for merged in rounds for each in merged.contributions):
+        blobs.update((each.output, *program_pieces(each.delivery.order.task)))
+    training = Training.decode(store.read(prepared.work))
+    large = {
+        frozen.digest
+        for frozen in training.frozen
+        if all(name.startswith(MODEL_PREFIX) for name in frozen.names)
+        and store.path(frozen.digest).stat().st_size > _LARGEST_COPIED
+    }
+    return blobs.union(training.inputs) - large
 
 
 def write_model(out: Path, files: Mapping[str, Digest], read_blob: ReadBlob) -> dict[str, Digest]:
