@@ -113,11 +113,4 @@ def _dividing_by_totals(graph: Graph, means: dict[int, Mean], spec: TensorSpec) 
         )
         share = means[number].divide(editor, total)
         editor.replace(number, editor.add("mul.Tensor", (), self=share, other=batches))
-    return Graph(
-        batch=(*graph.batch, spec),
-        tensors=graph.tensors,
-        nodes=tuple(editor.nodes),
-        loss=editor.moved(graph.loss),
-        hits=graph.hits and editor.moved(graph.hits),
-        written=editor.all_moved(graph.written),
-    )
+    return editor.graph_like(graph, (*graph.batch, spec))

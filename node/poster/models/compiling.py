@@ -15,6 +15,7 @@ from market.compute.program.primitives import Program, ProgramError
 from market.compute.program.tensors import Array, Arrays
 from market.compute.training.plan import WeightLayout
 from market.compute.training.programs import HITS, LOSS, TOTALS, gradient_name
+from node.poster.models.editing import with_balanced_features
 from node.poster.models.graph import Graph, Operations, Part
 from node.poster.models.lowering import lower
 from node.poster.models.lowering.draws import same_draws
@@ -26,6 +27,7 @@ class LoweredStep:
     def __init__(self, graph: Graph, trainable: Collection[str], *, is_wide: bool = False) -> None:
         self.graph, self.is_wide = graph, is_wide
         builder = Builder(is_wide=is_wide)
+        graph = with_balanced_features(graph) if is_wide else graph
         inputs = _inputs(graph, builder)
         self._weights = {name: x.learning() for name, x in inputs.items() if name in trainable}
         self._lowered = lower(graph, builder, inputs | self._weights)
@@ -66,6 +68,7 @@ class LoweredStep:
 def scoring_program(graph: Graph, totals: Array | None = None, *, is_wide: bool) -> Program:
     """Return the loss and any hits. A graph that divides by totals gets them as a constant."""
     builder = Builder(is_wide=is_wide)
+    graph = with_balanced_features(graph) if is_wide else graph
     fixed = {} if totals is None else {TOTALS: constant(builder, totals)}
     results = lower(graph, builder, _inputs(graph, builder) | fixed).results
     return _checked(dict(zip((LOSS, HITS), results, strict=False)))

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from market.compute.program.tensors import TensorSpec
-from node.poster.models.graph import Argument, Atom, Node, Operations, Part, Value, numbered
+from market.compute.training.plan import MODEL_PREFIX
+from node.poster.models.graph import Argument, Atom, Graph, Node, Operations, Part, Value, numbered
 
 AnyGraph = TypeVar("AnyGraph", bound=Operations)
+_LEAST_SCALE = 1e-30
 
 
 class GraphEditor:
@@ -36,10 +38,10 @@ class GraphEditor:
         }
 
     def add(self, operator: str, shape: tuple[int, ...], /, **arguments: Argument) -> Value:
-        return self._append(Node(operator=operator, arguments=arguments, shapes=(shape,)))
+        return self.append(Node(operator=operator, arguments=arguments, shapes=(shape,)))
 
     def keep(self, number: int, node: Node) -> None:
-        first = self._append(node.model_copy(update={"arguments": self.arguments(node)}))
+        first = self.append(node.model_copy(update={"arguments": self.arguments(node)}))
         for offset in range(len(node.shapes)):
             self._values[number + offset] = Value(value=first.value + offset)
 
@@ -47,7 +49,18 @@ class GraphEditor:
         """Have later nodes read `value` in place of the old graph's value `number`."""
         self._values[number] = value
 
-    def _append(self, node: Node) -> Value:
+    def graph_like(self, old: Graph, batch: tuple[TensorSpec, ...]) -> Graph:
+        """Return the new graph, which gives and writes what `old` does."""
+        return Graph(
+            batch=batch,
+            tensors=old.tensors,
+            nodes=tuple(self.nodes),
+            loss=self.moved(old.loss),
+            hits=old.hits and self.moved(old.hits),
+            written=self.all_moved(old.written),
+        )
+
+    def append(self, node: Node) -> Value:
         first = Value(value=self._count)
         self.nodes.append(node)
         self._count += len(node.shapes)
@@ -61,6 +74,38 @@ def without_dropout(graph: AnyGraph) -> AnyGraph:
         return node.model_copy(update={"arguments": node.arguments | rates})
 
     return graph.model_copy(update={"nodes": tuple(map(changed, graph.nodes))})
+
+
+def with_balanced_features(graph: Graph) -> Graph:
+    """Move each feature's size onto the weights, in the linear layers that read the data itself.
+
+    A product then keeps as many bits of a small feature as of a large one beside it.
+    """
+    tensors, shapes = enumerate(graph.tensors, len(graph.batch)), graph.shapes()
+    of_model = {number for number, spec in tensors if spec.name.startswith(MODEL_PREFIX)}
+    editor = GraphEditor(range(len(graph.batch) + len(graph.tensors)))
+    for number, node in numbered(graph):
+        if not of_model.isdisjoint(node.reads()):
+            of_model.update(range(number, number + len(node.shapes)))
+        x, weight = node.arguments.get("input"), node.arguments.get("weight")
+        if not (
+            node.name == "linear"
+            and isinstance(x, Value)
+            and isinstance(weight, Value)
+            and x.value not in of_model
+            and len(shape := shapes[x.value]) > 1
+        ):
+            editor.keep(number, node)
+            continue
+        given, rows = editor.arguments(node), tuple(range(len(shape) - 1))
+        sizes = editor.add("abs.default", shape, self=given["input"])
+        sizes = editor.add("amax.default", shape[-1:], self=sizes, dim=rows)
+        sizes = editor.add("clamp_min.default", shape[-1:], self=sizes, min=_LEAST_SCALE)
+        given["input"] = editor.add("div.Tensor", shape, self=given["input"], other=sizes)
+        matrix = shapes[weight.value]
+        given["weight"] = editor.add("mul.Tensor", matrix, self=given["weight"], other=sizes)
+        editor.replace(number, editor.append(node.model_copy(update={"arguments": given})))
+    return editor.graph_like(graph, graph.batch)
 
 
 def pruned(part: Part) -> Part:

@@ -284,8 +284,8 @@ def _check_equal(
     largest, what = max(found, default=(0, ""))
     # Code that ran in the backward pass may change a gradient only a little.
     flips = 0 if watcher.backward_code else _FLIPS_WHEN_WIDE * usual_error(shipped.narrow_errors)
-    allowed = max(TOLERANCE, min(flips, _MOST_FLIPS))
-    is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual_error(shipped.errors) <= allowed
+    usual, allowed = usual_error(shipped.errors), max(TOLERANCE, min(flips, _MOST_FLIPS))
+    is_close = largest <= _TOLERANCE_OF_ONE_STEP and usual <= allowed
     if is_close and moved is None:
         return
     encoders = (each for each in objective.modules() if isinstance(each, nn.TransformerEncoder))
@@ -293,6 +293,11 @@ def _check_equal(
         fix = (
             f"Tracing drops the hook or autograd.Function{watcher.backward_code}. Write it with "
             "plain operators and detach(), or use the job's clip."
+        )
+    elif usual < flips and not moved:
+        fix = (
+            "Its values differ too much in size for a job's arithmetic. Bring its features to like "
+            "sizes, as [data] normalize = true does."
         )
     elif not moved and any(each.use_nested_tensor and not each.training for each in encoders):
         fix = (

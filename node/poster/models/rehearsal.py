@@ -52,8 +52,9 @@ def rehearse(
     probe, clock = training.probe(checkpoint), time.thread_time
     with machine_threads(1):
         start = clock()
+        effort, checked = trainer.effort(probe), clock()
         update, _ = trainer.run(probe, None)
-        task_seconds = start_seconds = clock() - start
+        task_seconds, start_seconds = clock() - checked, clock() - start
         count = min(int(_TIMED_SECONDS / max(trainer.step_seconds, 1e-6)), _MOST_STEPS)
         if count > probe.units:  # The first run of a small model is mostly warming up.
             trainer.count, start = count, clock()
@@ -72,7 +73,7 @@ def rehearse(
             trainer.advance(probe, None, None)
         local *= min(trainer.step_seconds / step_seconds, 1)
     return Rehearsal(
-        effort=trainer.effort(probe),
+        effort=effort,
         split=trainer.split(task_in_parts(probe)),
         update_bytes=len(update),
         start_seconds=start_seconds,

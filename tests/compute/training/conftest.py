@@ -18,7 +18,7 @@ from market.compute.training.trainer import Trainer
 from market.settings.jobfile import JobFile, TrainSection
 from market.settings.reading import validate_settings
 from node.poster.data.examples import Examples, rows_per_block
-from node.poster.models import prepare, shipping
+from node.poster.models import fidelity, prepare, shipping
 from node.poster.models.dataset import write_dataset
 from node.poster.models.model import Model
 from node.poster.models.shipping import ship
@@ -111,6 +111,12 @@ def prepare_arrays(module, x, y, loss="cross_entropy", **train):
 @pytest.fixture(scope="session", autouse=True)
 def _one_torch_thread():
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def wide_products(monkeypatch):
+    """Jobs are as fine as float32, so that a test can hold the rest of them to its rounding."""
+    monkeypatch.setattr(fidelity, "needs_wide", lambda _: True)
 
 
 @pytest.fixture(scope="session")

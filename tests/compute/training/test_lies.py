@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from blake3 import blake3
 from torch import nn
 
 from market.base.errors import PeerError, TaskError
+from market.compute.program.building.builder import Builder
+from market.compute.program.building.randomness import uniform
+from market.compute.program.building.tensor import finish, placeholder
+from market.compute.program.devices import open_machine
+from market.compute.program.encoding import encode_program
 from market.compute.program.tensors import FORMAT_KEY, write_safetensors
 from market.compute.training.checkpoint import derive
 from market.compute.training.learning import Optimizer
@@ -45,7 +49,6 @@ def outcome(act):
             results.append(act())
         except (TaskError, PeerError) as error:
             results.append(type(error))
-        torch.rand(1)
     assert results[0] == results[1]
     return not isinstance(results[0], type)
 
@@ -62,7 +65,7 @@ def reshaped(blob, generator):
             {name: array[None]},
             {name: flat[:-1] if len(flat) else np.zeros(1, array.dtype)},
             {name: np.concatenate([flat, flat, np.zeros(1, array.dtype)])},
-            {name: array.astype(np.float16)},
+            {name: array.astype(np.int8 if array.dtype.kind == "f" else np.float16)},
         ]
     )
     return write_safetensors(arrays | changed)
@@ -149,7 +152,7 @@ def test_every_optimisers_forged_state_is_refused_or_repeats(job, name):
             if outcome(partial(job.run, task, forged, trainer)):
                 update, state = job.run(task, forged, trainer)
                 trainer.screen(update)
-                State.decode(trainer.training, state, torch.device("cpu"))
+                State.decode(trainer.training, state, open_machine("cpu"))
 
 
 def numbers_in(tree):
@@ -196,17 +199,20 @@ def test_a_column_cannot_take_the_place_of_another_input(rich_job, name):
         Training.decode(json.dumps(work))
 
 
-def test_a_counter_that_draws_and_writes_still_repeats(rich_job):
-    work = json.loads(rich_job.training.encode())
-    counter = work["means"]["counter"]
-    weights, noise = {"value": 2}, {"value": 3}
-    counter["nodes"] = [
-        {"operator": "uniform_.default", "arguments": {"self": weights}, "shapes": [[3]]},
-        {"operator": "sum.default", "arguments": {"self": noise}, "shapes": [[]]},
-    ]
-    counter["outputs"] = {"0": {"value": 4}}
-    trainer = Trainer(json.dumps(work).encode(), rich_job.blobs.__getitem__, "cpu")
-    assert outcome(partial(trainer.run, rich_job.training.task(0, 0, rich_job.first), None))
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [
+        (lambda builder: uniform(builder, ()), "reads '.seed'"),
+        (lambda builder: placeholder(builder, "model.3.bias", "float32", (3,))[0], "model.3.bias"),
+        (lambda builder: placeholder(builder, "y", "int64", (2, 4)), "must be one number"),
+    ],
+)
+def test_a_counter_gives_one_number_from_the_rows_and_frozen_tensors(rich_job, count, message):
+    counter = rich_job.write(encode_program(finish({"0": count(Builder())})))
+    means = rich_job.training.means.model_copy(update={"counter": counter})
+    task = rich_job.training.task(0, 0, rich_job.first)
+    with pytest.raises(TaskError, match=message):
+        rich_job.run(task, trainer=rich_job.new_trainer(means=means))
 
 
 def test_no_forged_state_makes_a_task_independent_of_its_rows(module_job):
@@ -222,8 +228,3 @@ def test_no_forged_state_makes_a_task_independent_of_its_rows(module_job):
         assert job.trainer.screen(update)[0] == 0
         results.add((update, after))
     assert len(results) == 2
-
-
-def test_the_first_version_of_a_plan_keeps_its_stamps(job):
-    update, _ = job.run(job.training.task(0, 1, job.first), trainer=job.new_trainer(version=1))
-    assert safetensors.numpy.load(update)[".stamp"].tobytes() == blake3(b"0/shard/1/0").digest()

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 from torch.optim import lr_scheduler
 
 from market.base.errors import InputError, TaskError
+from market.compute.program.devices import open_machine
 from market.compute.program.tensors import pack
+from market.compute.training.descent import Descent
 from market.compute.training.learning import Optimizer
 from market.compute.training.optimizers import State, apply_gradient, learning_rate
 from market.settings.jobfile import TrainSection
@@ -16,7 +19,7 @@ from market.settings.reading import validate_settings
 from tests.compute.training.optimizer_cases import OPTIMIZERS, small_training
 from tests.poster.models.test_architectures import TABLE, examples, head
 
-CPU = torch.device("cpu")
+CPU = open_machine("cpu")
 
 
 def reference(keys, parameters, lr):
@@ -37,7 +40,8 @@ def test_steps_equal_torch_optim_through_carried_states(name):
     optimizer, places = training.optimizer, training.layout.places()
     torch.manual_seed(0)
     start = torch.randn(training.layout.parameters)
-    weights, expected, state = start.clone(), start.clone(), State.fresh(training, CPU)
+    weights, expected, state = CPU.put(start.numpy()), start.clone(), State.fresh(training, CPU)
+    descent = Descent(CPU, optimizer, training.layout.shapes)
     parameters = [expected[place].view(spec.shape) for spec, place in places]
     theirs = reference(OPTIMIZERS[name], parameters, optimizer.lr)
     for step in range(training.steps):
@@ -47,19 +51,20 @@ def test_steps_equal_torch_optim_through_carried_states(name):
             parameter.grad = gradient[place].view(spec.shape).clone()
         torch.nn.utils.clip_grad_norm_(parameters, optimizer.clip, foreach=False)
         theirs.step()
-        apply_gradient(optimizer, optimizer.lr, weights, gradient.split(7), state)
+        apply_gradient(descent, optimizer.lr, weights, CPU.put(3 * gradient.numpy()), 3, state)
         if step % 10 == 0:
             state = State.decode(training, state.encode(), CPU)
-    assert (weights - expected).norm() < 1e-5 * (expected - start).norm()
+    assert (torch.tensor(weights) - expected).norm() < 1e-5 * (expected - start).norm()
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_honest_state_is_in_range_and_an_inflated_one_is_not(name):
     training = small_training(2, **OPTIMIZERS[name])
     state = State.fresh(training, CPU)
-    weights = torch.full((training.layout.parameters,), 1e6)
+    weights = CPU.put(np.full(training.layout.parameters, 1e6))
+    descent = Descent(CPU, training.optimizer, training.layout.shapes)
     for _ in range(3):
-        apply_gradient(training.optimizer, 1e-3, weights, [torch.ones_like(weights)], state)
+        apply_gradient(descent, 1e-3, weights, np.ones_like(weights), 1, state)
     blob = state.encode()
     assert State.decode(training, blob, CPU).steps == 2
     for key in ("steps", *state.moments):

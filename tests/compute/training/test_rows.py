@@ -60,6 +60,7 @@ def test_labels_that_are_images_too_are_not_left_behind(module_job):
         module_job(nn.Linear(2, 2), images, images, "mse", flip=True)
 
 
+@pytest.mark.usefixtures("wide_products")
 def test_accumulation_across_an_epochs_end_equals_one_process(module_job):
     """30 rows are trained on, 12 a step, so the third step takes 6 from each of two epochs."""
     module = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 3))
@@ -74,9 +75,9 @@ def test_accumulation_across_an_epochs_end_equals_one_process(module_job):
     for step, batch in job.batches():
         optimizer.zero_grad()
         parts = zip(*(torch.tensor(batch[name]).split(4) for name in "xy"), strict=True)
-        for seed, (x, y) in enumerate(parts, job.training.stream(0).seed(step)):
-            torch.manual_seed(seed)
-            (F.cross_entropy(module(x), y) / 3).backward()
+        for part, (x, y) in enumerate(parts):
+            with job.drawing(step, part):
+                (F.cross_entropy(module(x), y) / 3).backward()
         optimizer.step()
     state = safetensors.torch.load(job.export(job.train())["model.safetensors"])
     torch.testing.assert_close(state, dict(module.state_dict()))

@@ -3,7 +3,7 @@ import pytest
 from safetensors.numpy import load
 
 from market.compute.program.tensors import pack
-from market.protocol.arithmetic import LEAST_TOLERANCE, tolerance
+from market.protocol.arithmetic import TOLERANCE
 from market.protocol.screens import MAX_HARM
 
 
@@ -37,5 +37,5 @@ def test_rounding_is_near_and_other_work_is_far(job, honest):
     rounded = changed(update, ".exact", lambda a: a.astype(np.float16))
     assert 0 == job.trainer.distance(update, update) < job.trainer.distance(rounded, update) < 0.01
     other, _ = job.run(job.training.task(8, 1, job.first))
-    assert job.trainer.distance(other, update) > LEAST_TOLERANCE == tolerance(0)
-    assert job.trainer.distance(changed(update, ".levels", np.negative), update) > tolerance(9)
+    assert job.trainer.distance(other, update) > TOLERANCE
+    assert job.trainer.distance(changed(update, ".levels", np.negative), update) > 2 * TOLERANCE

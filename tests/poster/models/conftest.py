@@ -7,4 +7,5 @@ from tests.compute.training.conftest import (  # noqa: F401
     local_job,
     module_job,
     settings_job,
+    wide_products,
 )

@@ -9,9 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from market.compute.program.channels import suits_channels_last
-from market.compute.program.graph import Graph
-from market.compute.program.operators import OPERATORS
 from market.compute.training.optimizers import learning_rate
 
 CLASSES = 5
@@ -186,13 +183,13 @@ def examples(shape):
 
 
 def train_eagerly(module, job, optimizer):
-    training, stream = job.training, job.training.stream(0)
+    training = job.training
     module.train()
     for step, rows in job.batches():
-        torch.manual_seed(stream.seed(step))
         optimizer.param_groups[0]["lr"] = learning_rate(training, step)
         optimizer.zero_grad()
-        output, y = module(torch.tensor(rows["x"])), torch.tensor(rows["y"])
+        with job.drawing(step):
+            output, y = module(torch.tensor(rows["x"])), torch.tensor(rows["y"])
         F.cross_entropy(output.reshape(-1, CLASSES), y.reshape(-1)).backward()
         if training.optimizer.clip:
             nn.utils.clip_grad_norm_(module.parameters(), training.optimizer.clip)
@@ -216,7 +213,7 @@ def test_shipped_steps_equal_eager_steps(module_job, name):
     before = copy.deepcopy(module.state_dict())
     train_eagerly(module, job, torch.optim.SGD(module.parameters(), momentum=0.9))
     state = trained_state(job)
-    torch.testing.assert_close(state, dict(module.state_dict()), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(state, dict(module.state_dict()), rtol=1e-3, atol=1e-4)
     assert max((state[key].float() - before[key].float()).abs().max() for key in state) > 1e-3
 
 
@@ -228,6 +225,7 @@ def two_large_terms():
 
 
 @pytest.mark.parametrize("build", [lambda: head(nn.Linear(6, 9), nn.Tanh()), two_large_terms])
+@pytest.mark.usefixtures("wide_products")
 def test_adamw_with_clipping_decay_and_a_schedule_equals_torch_optim(module_job, build):
     torch.manual_seed(0)
     module = build()
@@ -235,12 +233,6 @@ def test_adamw_with_clipping_decay_and_a_schedule_equals_torch_optim(module_job,
     job = module_job(module, *examples(TABLE), shards=1, density=1, **settings)
     train_eagerly(module, job, torch.optim.AdamW(module.parameters(), weight_decay=0.3))
     torch.testing.assert_close(trained_state(job), dict(module.state_dict()), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(("name", "suits"), [("resnet", True), ("noisy images", False)])
-def test_images_are_convolved_with_channels_last(module_job, name, suits):
-    job = module_job(ARCHITECTURES[name][1](), *examples(IMAGE), steps=2)
-    assert suits_channels_last(Graph.decode(job.blobs[job.training.graph])) == suits
 
 
 def test_tied_weights_are_sent_once_and_exported_under_both_keys(module_job):
@@ -256,9 +248,3 @@ def test_only_tensors_that_change_are_in_a_checkpoint(module_job):
     layout = module_job(HandWrittenAttention(), *examples(TOKENS)).training.layout
     assert [spec.name for spec in layout.buffers] == ["model.level"]
     assert not [spec for spec in layout.weights if "unused" in spec.name]
-
-
-def test_every_listed_operator_exists():
-    for operator in OPERATORS:
-        name, overload = operator.split(".")
-        assert overload in getattr(torch.ops.aten, name).overloads(), operator

@@ -6,8 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from market.base.errors import InputError
-from market.compute.training.parts import Alone
-from tests.compute.training.plain import assert_trains_plainly, job_of, trained_state
+from tests.compute.training.plain import Backwards, assert_trains_plainly, job_of, trained_state
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(61, 5, 4, generator=GENERATOR)
@@ -88,14 +87,6 @@ def test_accumulated_batches_train_and_score_as_one_batch(name):
     whole = loss(module(X), torch.stack([y for _, y in items]))
     assert job.score(job.first)["loss"] == pytest.approx(whole.item(), rel=1e-5)
     assert_trains_plainly(module, items, loss, **sizes)
-
-
-class Backwards:
-    """This stands for ranks, each of which computes its part without seeing the others."""
-
-    def add_up(self, part, count, size):
-        pieces = {number: part(number) for number in reversed(range(count))}
-        return Alone().add_up(pieces.get, count, size)
 
 
 def test_a_rigs_ranks_weigh_their_parts_as_one_process_does():
