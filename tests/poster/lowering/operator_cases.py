@@ -324,6 +324,8 @@ _CORNERS = [
     ("group_norm", (real(5, 6), 2)),
     ("max_pool2d", (TIED_IMAGE, [2]), (TIED_IMAGE, [3], [2], [1]), (LINE, [2], [1], [0], [2])),
     ("max_pool2d", (TIED_IMAGE, [2], [], [0], [1], True), (IMAGE, [2], [3], [1], [1], True)),
+    ("max_pool3d", (real(1, 2, 6, 6, 5), [3], [], [1], [1, 2, 1], True)),
+    ("gather", (X, 0, whole(1, 0))),
     ("max_pool1d", (LINE, [37]), (LINE, [4], [3], [2], [2], True)),
     (
         "avg_pool2d",

@@ -115,7 +115,7 @@ class LoopWriter:
             is_formula = is_map and node.primitive != "take"
             loaded = {
                 view: self._load(view, homes[view.value], nodes[view.value].type, is_formula)
-                for view in walked
+                for view in dict.fromkeys(walked)
                 if view.value not in held
             }
             operands = [loaded[view] if view in loaded else held[view.value] for view in walked]
