@@ -111,7 +111,9 @@ def _embedding_bag(
     starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
     bags = starts.cumsum(0)[:-1] - 1
     if padding is not None:
-        bags = bags.masked_fill(indices == padding, count)  # Padding goes to a spare bag.
+        bags = bags.masked_fill(
+            indices == padding % len(weight), count
+        )  # Padding goes to a spare bag.
     rows = functional.embedding(indices, weight, scale_grad_by_freq=scale_by_frequency)
     rows = rows if scales is None else rows * scales[:, None]
     reduction = {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode]

@@ -29,7 +29,7 @@ def bags(x):
     offsets = torch.tensor([0, 2, 2, 6])
     return [
         F.embedding_bag(LABELS.view(2, 3), x),
-        F.embedding_bag(LABELS, x, offsets, mode="max", padding_idx=3),
+        F.embedding_bag(LABELS, x, offsets, mode="max", padding_idx=-5),
         F.embedding_bag(LABELS, x, offsets, mode="mean", include_last_offset=True, padding_idx=5),
         F.embedding_bag(LABELS, x, offsets, mode="sum", per_sample_weights=x[0]),
     ]
@@ -51,6 +51,7 @@ FAMILIES = {
     "distances": lambda x: [F.cosine_similarity(x, x.flip(0)), torch.cdist(x, x[:3] + 1)],
     "layers": lambda x: [F.bilinear(x[:, :2], x, x.view(4, 2, 6), x[0, :4]), *bags(x)],
     "losses": losses,
+    "powers": lambda x: [(10.0 ** torch.arange(6)).long(), x.abs().pow_(1.5)],
     "random": lambda x: [
         torch.distributions.Normal(x, x.exp(), validate_args=False).rsample(),
         F.gumbel_softmax(x, hard=True),

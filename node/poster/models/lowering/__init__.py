@@ -49,8 +49,7 @@ RULES: dict[str, Rule] = {
     **pools.rule,
     **upsampling.rule,
     **products.rule,
-    **recurrent.layer,
-    **recurrent.cell,
+    **recurrent.rule,
     **losses.rule,
 }
 OPERATORS = frozenset(RULES)
@@ -58,7 +57,6 @@ VIEWS = frozenset(views.rule)
 ARITHMETIC = frozenset(arithmetic.rule)
 RANDOM = frozenset(randomness.rule)
 LOSSES = frozenset(losses.rule)
-RECURRENT = frozenset(recurrent.layer)
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -110,9 +110,12 @@ def _exponential(_: Call, base: float, x: Tensor) -> Tensor:
     doublings = clamp(plain * math.log2(abs(base)), -200.0, 200.0)
     whole = floor(doublings)  # Powers of two then come out exactly.
     result = functions.exp((doublings - whole) * math.log(2)) * apply("power_of_two", whole)
+    is_whole = floor(plain).equals(plain)
+    if float(base).is_integer():  # Cast to an integer, 10.0 ** 2 must not give 99.
+        result = where(is_whole & (plain > 0), nearest(result), result)
     if base < 0:
         signed = where(floor(plain * 0.5).equals(plain * 0.5), result, -result)
-        result = where(floor(plain).equals(plain), signed, math.nan)
+        result = where(is_whole, signed, math.nan)
     slope = math.log(base) if base > 0 else math.nan
     return result.with_gradient([x], lambda g: [g * result * slope])
 

@@ -134,9 +134,6 @@ def _pixel_shuffle(call: Call, x: Tensor, factor: int) -> Tensor:
     return blocks.permute([0, 3, 1, 4, 2])
 
 
-rule("constant_pad_nd")(lambda call, x, widths, fill: _pad(call, x, widths, "constant", fill))
-
-
 @rule("pad")
 def _pad(_: Call, x: Tensor, widths: list[int], mode: str, fill: float | None) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2)
@@ -150,6 +147,9 @@ def _pad(_: Call, x: Tensor, widths: list[int], mode: str, fill: float | None) -
             first, last = _borders(x, axis, max(before, 0), max(after, 0), mode)
             x = concatenate([first, x, last], axis)
     return x if mode == "circular" else pad(x, removed)
+
+
+rule("constant_pad_nd")(lambda call, x, widths, fill: _pad(call, x, widths, "constant", fill))
 
 
 def _borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> list[Tensor]:

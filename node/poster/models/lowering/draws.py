@@ -38,7 +38,7 @@ def same_draws(arrays: Iterable[Array]) -> Iterator[None]:
     if not draws:
         yield
         return
-    with _SameDraws(draws):  # type: ignore[no-untyped-call]
+    with _SameDraws(draws):
         yield
 
 

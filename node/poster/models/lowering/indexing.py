@@ -25,8 +25,12 @@ from node.poster.models.lowering.rules import Call, Rules, along, cut, with_axis
 rule = Rules()
 Indices = Sequence[Tensor | None]
 
-rule.plain("gather", lambda x, axis, index, _: take_along(with_axis(x), axis, with_axis(index)))
 rule.plain("index_select", lambda x, axis, index: select_rows(with_axis(x), axis, with_axis(index)))
+
+
+@rule("gather")
+def _gather(_: Call, x: Tensor, axis: int, index: Tensor, _sparse: bool) -> Tensor:
+    return take_along(with_axis(x), axis, with_axis(index)) if index.size else index.to(x.type)
 
 
 @rule("embedding")

@@ -51,7 +51,7 @@ def _feature_dropout(call: Call, x: Tensor, rate: float, is_on: bool) -> Tensor:
 def _alpha_dropout(call: Call, x: Tensor, rate: float, is_on: bool) -> Tensor:
     if not is_on or rate in (0, 1) or not x.size:
         return _dropout(call, x, rate, is_on)
-    scale = ((_SELU_FLOOR**2 * rate + 1) * (1 - rate)) ** -0.5
+    scale = 1 / math.sqrt((_SELU_FLOOR**2 * rate + 1) * (1 - rate))
     return (where(_uniform(call, x.shape) < rate, -_SELU_FLOOR, x) + _SELU_FLOOR * rate) * scale
 
 

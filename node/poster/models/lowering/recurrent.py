@@ -12,8 +12,7 @@ from node.poster.models.lowering.copies import stack
 from node.poster.models.lowering.randomness import dropout
 from node.poster.models.lowering.rules import Call, Rules, cut
 
-layer = Rules()
-cell = Rules()
+rule = Rules()
 
 
 class _Weights(NamedTuple):
@@ -114,9 +113,9 @@ def _layers(
     return [x.move_axis(1, 0) if is_batch_first else x, *states]
 
 
-layer("lstm.input")(partial(_layers, _lstm))
-layer("gru.input")(partial(_layers, _gru))
-layer("rnn_tanh.input")(partial(_layers, partial(_simple, tanh)))
-layer("rnn_relu.input")(partial(_layers, partial(_simple, relu)))
-cell("lstm_cell")(partial(_cell, _lstm))
-cell("gru_cell")(partial(_cell, _gru))
+rule("lstm.input")(partial(_layers, _lstm))
+rule("gru.input")(partial(_layers, _gru))
+rule("rnn_tanh.input")(partial(_layers, partial(_simple, tanh)))
+rule("rnn_relu.input")(partial(_layers, partial(_simple, relu)))
+rule("lstm_cell")(partial(_cell, _lstm))
+rule("gru_cell")(partial(_cell, _gru))

@@ -43,7 +43,8 @@ def _nearest(call: Call, x: Tensor, _size: object, factors: list[float] | None) 
 
 def _cubic_weight(distance: Array) -> Array:
     near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
-    return np.where(distance <= 1, near, _CUBIC * (((distance - 5) * distance + 8) * distance - 4))
+    far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
+    return np.asarray(np.where(distance <= 1, near, far))
 
 
 def _interpolate(
