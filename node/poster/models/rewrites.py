@@ -137,4 +137,4 @@ _OWN_RULES: dict[str, Callable[..., Any]] = {
     "div": torch.div,
     "rsub": lambda self, other, alpha=1: torch.sub(other, self, alpha=alpha),
 }
-"""These cover the overloads that lowering lacks. ATen's own rules call arithmetic's `Scalar` ones."""
+"""These cover the overloads with no lowering. ATen's own rules call arithmetic's `Scalar` ones."""
