@@ -72,7 +72,7 @@ test-gpu:
 test-arithmetic: .venv/.dev
 	@scripts/require.sh qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	$(BIN)/python -m tests.compute.program.mutations 0 100000
-	$(BIN)/python -m tests.everywhere
+	$(BIN)/python -m tests.everywhere $(if $(TORCH),--torch $(TORCH))
 
 test-containers: .venv/.dev test-tools
 	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example

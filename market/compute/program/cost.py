@@ -1,7 +1,7 @@
 """Count what a program costs from its sizes alone, so that every machine agrees.
 
-The unit is one operation in a large matrix product. Other work is given the number of those that
-take as long on one core.
+The unit, an operation, is one term of a large matrix product. Other work is given the number of
+those that take as long on one core.
 """
 
 import math
@@ -45,7 +45,7 @@ def node_effort(node: Node) -> int:
     if node.primitive == "product":
         batch, *sides = map(math.prod, product_shapes(node))
         rows, columns, inner = (-(-side // n) * n for side, n in zip(sides, _TILE, strict=True))
-        return NODE + batch * (2 * rows * columns * inner + ELEMENT * (rows + inner) * columns)
+        return NODE + batch * (rows * columns * inner + ELEMENT * (rows + inner) * columns)
     if node.primitive == "argsort":
         return NODE + _COMPARISON * node.size * node.operands[0].shape[-1].bit_length()
     read = sum(view.size for view in node.operands) if node.places else node.operands[-1].size

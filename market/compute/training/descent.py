@@ -242,8 +242,8 @@ def _rmsprop(step: _Step) -> None:
 def _factor_sizes(shapes: Shapes) -> Iterator[int]:
     """A matrix keeps one square for each row and each column. A vector keeps them all."""
     for shape in shapes:
-        is_factored = len(shape) > 1 and math.prod(shape)
-        yield math.prod(shape[:-2]) * sum(shape[-2:]) if is_factored else math.prod(shape)
+        size = math.prod(shape)
+        yield math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 and size else size
 
 
 def _adafactor(step: _Step) -> None:

@@ -168,7 +168,8 @@ class Stepper:
 
     @cached_property
     def _counter(self) -> LabelCounter | None:
-        return self._counting and LabelCounter(self._machine, self._counting, self._fixed())
+        counting = self._counting
+        return LabelCounter(self._machine, counting, self._fixed()) if counting else None
 
     @cached_property
     def _step(self) -> Loaded:

@@ -166,6 +166,7 @@ PRODUCTS = {
     "linear": (products.linear, nn.linear, (2, 3, 11), (5, 11), (5,)),
     "linear of many rows": (products.linear, nn.linear, (300, 6), (2, 6)),
     "batched": (products.matmul, torch.matmul, (2, 1, 3, 7), (3, 7, 5)),
+    "no terms": (products.matmul, torch.matmul, (2, 0), (0, 3)),
     "vectors": (products.matmul, torch.matmul, (9,), (9,)),
     "recurrence": (
         recurrence(products.linear, f.tanh, indexing.concatenate),

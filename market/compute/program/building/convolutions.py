@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from market.compute.program import views
-from market.compute.program.building.functions import is_nan
 from market.compute.program.building.indexing import concatenate, pad, taps, windows
 from market.compute.program.building.products import Factor, multiply, scale_of, to_factor, unit_of
 from market.compute.program.building.tensor import Tensor, assemble, constant, full, where
@@ -90,8 +89,8 @@ def max_pool(x: Tensor, window: Window) -> Tensor:
     largest, *others = window.taps(x, -math.inf)
     chosen = full(x.builder, largest.shape, 0)
     for number, tap in enumerate(others, 1):
-        is_larger = (tap > largest) | is_nan(tap)
-        largest, chosen = where(is_larger, tap, largest), where(is_larger, float(number), chosen)
+        stays = tap.equals(tap) ^ (tap > largest)  # A larger element takes over, and so does NaN.
+        largest, chosen = where(stays, largest, tap), where(stays, chosen, float(number))
     if window.kernel == window.stride == window.reach and not any(map(any, window.padding)):
         return largest.with_gradient([x], lambda g: [_unpool(g, chosen, x.shape, window.kernel)])
     return largest

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from market.compute.program.building.tensor import Operand, Tensor, alike, apply, where
 from market.compute.program.primitives import FLOAT
 
+_SMALLEST = 2.0**-149
 _SMALLEST_NORMAL = 2.0**-126
 _LN_2 = 0.6931471805599453
 _HALF_PI = (1.5703125, 4.825592041015625e-4, 1.2665987014770508e-6, 9.920936294705029e-10)
@@ -184,8 +185,7 @@ def cos(x: Tensor) -> Tensor:
 
 
 def relu(x: Tensor) -> Tensor:
-    is_off = x <= 0
-    return where(is_off, 0, x)
+    return where(x < (_SMALLEST if x.type == FLOAT else 1), 0, x)
 
 
 def silu(x: Tensor) -> Tensor:

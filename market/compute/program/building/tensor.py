@@ -17,6 +17,7 @@ from market.compute.program import views
 from market.compute.program.building.builder import Builder, pruned
 from market.compute.program.primitives import (
     BOOL,
+    DIGIT,
     ELEMENTWISE,
     FLOAT,
     INTEGER,
@@ -361,7 +362,8 @@ def constant(builder: Builder, elements: Any, kind: Type | None = None) -> Tenso
 
 
 def full(builder: Builder, shape: Sequence[int], number: float, kind: Type = FLOAT) -> Tensor:
-    value = constant(builder, number, kind).view.value
+    one = constant(builder, float(number)).to(DIGIT) if kind == DIGIT else None
+    value = (one or constant(builder, number, kind)).view.value
     return Tensor(builder, View(value, tuple(shape), (0,) * len(shape)), kind)
 
 
