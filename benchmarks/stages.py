@@ -1,8 +1,8 @@
 """Two stages on loopback, with 5% audited, against one process: `python -m benchmarks.stages`.
 
-Each miner computes on one thread, and so does the process that they are compared with. The two
-take turns, so that the machine's drift falls on both. The testnet's workers are suspended in that
-process's turns, so every replay runs in the stages' time.
+The process that they are compared with computes in float32, on one thread. The two take turns, so
+that the machine's drift falls on both. The testnet's workers are suspended in that process's
+turns, so every replay runs in the stages' time.
 """
 
 import argparse
@@ -124,16 +124,19 @@ def compare(
 def measure_generation(name: str, turns: int) -> None:
     def make(model: Any) -> Work:
         lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        return lambda: outputs.add(
+        return lambda: outputs[model is local].add(
             tuple(model.generate(prompt, do_sample=False, **lengths)[0].tolist())
         )
 
-    outputs: set[tuple[int, ...]] = set()
+    outputs: dict[bool, set[tuple[int, ...]]] = {True: set(), False: set()}
     prompt = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
     local = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     print(f"generating {turns} x {TOKENS} tokens with {name}")
     compare(local, name, make, turns, 1)
-    assert len(outputs) == 1, "the stages gave other tokens"
+    assert len(outputs[False]) == 1, "the stages gave other tokens from one turn to the next"
+    print(
+        f"  their tokens were {'like' if outputs[False] == outputs[True] else 'UNLIKE'} float32's"
+    )
 
 
 def measure_training(name: str | None, turns: int) -> None:

@@ -13,6 +13,7 @@ from node.poster.submit.draft import file_job
 from node.system.waiting import Signal
 from tensorbid.distributed import DistributedModel
 from tests.compute.stages.models import rows
+from tests.compute.stages.twin import Twin
 
 
 @contextmanager
@@ -42,6 +43,11 @@ def distributing(market, monkeypatch, honest):
     finally:
         for model in models:
             model.close()
+
+
+def unhired(module, **options):
+    """Return the model on stages in this process. Hired ones must give the same bits."""
+    return DistributedModel(module, marketplace=Twin(), **{"stages": 2} | options)
 
 
 def await_bid(monkeypatch, address):
@@ -74,10 +80,7 @@ def assert_all_paid(closed, answered, summary):
 
 
 def trainer(model):
-    create = getattr(
-        model, "create_optimizer", lambda kind, **given: kind(model.parameters(), **given)
-    )
-    optimizer = create(torch.optim.AdamW, lr=0.01)
+    optimizer = model.create_optimizer(torch.optim.AdamW, lr=0.01)
 
     def step(seed, between=lambda: None, count=8):
         x, y = rows(count, seed)

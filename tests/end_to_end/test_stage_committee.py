@@ -1,6 +1,5 @@
 """Several stages before two of three verifiers, with miners and callers that cheat."""
 
-import copy
 import math
 
 import pytest
@@ -13,7 +12,7 @@ from node.poster.stages.live_lease import LiveLease
 from node.testnet.genesis import Size
 from tensorbid.distributed import FalseWorkError
 from tests import markets
-from tests.compute.stages.models import assert_close, assert_same_weights, rows, skip
+from tests.compute.stages.models import assert_same_weights, rows, skip
 from tests.end_to_end.hired_stages import (
     assert_all_paid,
     distributing,
@@ -21,6 +20,7 @@ from tests.end_to_end.hired_stages import (
     settle,
     train_both,
     trainer,
+    unhired,
 )
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
@@ -70,11 +70,11 @@ def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committe
     monkeypatch.setattr(live_lease, "RUN_SECONDS", 60)
     monkeypatch.setattr(LiveLease, "accept", keeping)
     monkeypatch.setattr(LiveLease, "evidence", property(lambda live: (attested[live.lease],)))
-    local = skip()
+    local = unhired(skip(), training=True, micro_batches=2)
     with counted() as answered:
-        model = distribute(copy.deepcopy(local), training=True, micro_batches=2)
+        model = distribute(skip(), training=True, micro_batches=2)
         train_both(model, local, range(2))
-        assert_same_weights(model, local, 1e-4)
+        assert_same_weights(model, local, 0)
         assert_all_paid(settle(market, model), answered, model.summary)
     assert not model.false_calls
     for lease in leases(market, model.job):
@@ -104,9 +104,9 @@ def test_a_stage_that_zeroes_its_weights_once_is_slashed_and_they_are_never_save
 def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
     market, distribute, script
 ):
-    local, (x, _) = skip().eval(), rows()
-    model = distribute(local, script=script)
-    is_true = [torch.allclose(model(x), local(x), atol=1e-5) for _ in range(TURN + 1)]
+    local, (x, _) = unhired(skip()), rows()
+    model = distribute(skip(), script=script)
+    is_true = [torch.equal(model(x), local(x)) for _ in range(TURN + 1)]
     assert is_true == [True] * TURN + [False]
     lease = cheats_lease(market, model)
     assert (lease.state, lease.sound > 0) == (LeaseState.SLASHED, True)
@@ -132,9 +132,9 @@ def test_a_cheat_that_has_its_lease_closed_before_its_caller_seals_is_slashed(
 def test_a_reply_or_a_refusal_on_a_miners_word_alone_never_reaches_the_caller(
     market, distribute, script
 ):
-    local, (x, _) = skip().eval(), rows()
-    model = distribute(local, script=script)
+    local, (x, _) = unhired(skip()), rows()
+    model = distribute(skip(), script=script)
     for _ in range(TURN + 1):
-        assert_close(model(x), local(x))
+        assert torch.equal(model(x), local(x))
     assert len(settle(market, model)) == 3
     assert not model.false_calls

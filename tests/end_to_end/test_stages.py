@@ -1,6 +1,5 @@
 """A model's stages on real miners: what they are paid, and what their faults change."""
 
-import copy
 import subprocess
 import sys
 
@@ -14,7 +13,6 @@ from node.poster.stages.interface import BudgetSpentError
 from tensorbid.distributed import FalseWorkError
 from tests.commands import ROOT, processes_under
 from tests.compute.stages.models import (
-    assert_close,
     assert_same_weights,
     language_model,
     rows,
@@ -27,6 +25,7 @@ from tests.end_to_end.hired_stages import (
     settle,
     train_both,
     trainer,
+    unhired,
 )
 from tests.end_to_end.stages import counted
 from tests.scripted import TURN
@@ -65,8 +64,8 @@ def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(
         market.kill(victim := working(market, model)[0])
         restarts.append(victim)
 
-    local, restarts = skip(), []
-    model = distribute(copy.deepcopy(local), training=True, micro_batches=2, budget="1")
+    local, restarts = unhired(skip(), training=True, micro_batches=2), []
+    model = distribute(skip(), training=True, micro_batches=2, budget="1")
     ours, theirs = trainer(model), trainer(local)
     monkeypatch.setattr(live_lease, "SNAPSHOT_SECONDS", 0)
     for seed in range(12):
@@ -80,7 +79,7 @@ def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(
                 model._passes.client.pipeline.call(0, b"junk", 1).result()
         if restarts:
             market.start(restarts.pop())
-    assert_same_weights(model, local, 1e-4)
+    assert_same_weights(model, local, 0)
     closed = settle(market, model)
     assert (len(closed), model.false_calls, model.summary.state) == (3, [], "done")
     assert_all_paid(closed, answered, model.summary)
@@ -104,9 +103,8 @@ def test_generation_outlives_a_miner_and_goes_on_with_both_stages_on_the_other(m
 
 
 def test_a_stage_that_only_returns_noise_is_slashed_before_anyone_sees_it(market, distribute):
-    local, (x, _) = skip().eval(), rows()
-    model = distribute(local, script="noise")
-    assert_close(model(x), local(x))
+    model, (x, _) = distribute(skip(), script="noise"), rows()
+    assert torch.equal(model(x), unhired(skip())(x))
     settle(market, model)
     assert [each.state for each in leases(market, model.job, "cheater-1")] == [LeaseState.SLASHED]
     assert not model.false_calls
@@ -117,19 +115,19 @@ def test_later_noise_is_slashed_and_the_caller_is_told_which_calls_had_it(
 ):
     def call():
         try:
-            is_true.append(torch.allclose(model(x), expected, atol=1e-5))
+            is_true.append(torch.equal(model(x), expected))
         except FalseWorkError as error:
             return error.found
 
     monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 1)
     monkeypatch.setattr(live_lease, "SNAPSHOT_SECONDS", 0)
-    local, (x, _), is_true = skip().eval(), rows(), []
-    model, expected = distribute(local, script="late", coverage=1), local(x)
+    (x, _), is_true = rows(), []
+    model, expected = distribute(skip(), script="late", coverage=1), unhired(skip())(x)
     (found,) = wait_for(call)
     assert found.miner == market.member("cheater-1").address
     false = tuple(f"forward {number}" for number, each in enumerate(is_true, 1) if not each)
     assert (found.calls, false[0]) == (false, f"forward {TURN + 1}")
-    assert_close(model(x), expected)
+    assert torch.equal(model(x), expected)
     settle(market, model)
     (lease,) = leases(market, model.job, "cheater-1")
     assert (lease.state, lease.sound > 0) == (LeaseState.SLASHED, True)
@@ -143,8 +141,8 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
 
     monkeypatch.setattr(live_lease, "LEASE_BYTES", 8 * 4096)
     monkeypatch.setattr(live_lease, "MAX_RUN_CALLS", 1)
-    local = skip()
-    model = distribute(copy.deepcopy(local), miners=MINERS[:2], training=True)
+    local = unhired(skip(), training=True)
+    model = distribute(skip(), miners=MINERS[:2], training=True)
     ours, theirs = trainer(model), trainer(local)
     for seed in range(12):
         ours(seed)
@@ -159,7 +157,7 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
     ours(13)
     for seed in range(14):
         theirs(seed)
-    assert_same_weights(model, local, 1e-4)
+    assert_same_weights(model, local, 0)
     assert_all_paid(settle(market, model), answered, model.summary)
 
 
@@ -168,8 +166,8 @@ def test_a_spent_budget_is_a_named_error_and_the_trained_weights_are_kept(
 ):
     model = distribute(skip(), stages=1, training=True, budget="0.002")
     with pytest.raises(BudgetSpentError, match=r"budget of 0\.002 TBID"):
-        train_both(model, local := skip(), range(1000))
-    assert_same_weights(model, local, 1e-4)
+        train_both(model, local := unhired(skip(), stages=1, training=True), range(1000))
+    assert_same_weights(model, local, 0)
     assert_all_paid(settle(market, model), answered, model.summary)
     assert model.summary.spent > model.summary.budget / 2
 

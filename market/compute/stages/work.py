@@ -13,6 +13,7 @@ from market.base.record import Digest, Record
 from market.compute.program.primitives import BOOL, FLOAT, INTEGER
 from market.compute.program.tensors import Array, Name, TensorSpec, versions_up_to
 from market.compute.stages.language.options import Language
+from market.compute.stages.recent import Recent
 from market.compute.training.plan import MAX_TENSORS, Specs
 
 WORK_VERSION = 2
@@ -20,6 +21,7 @@ WORK_VERSION = 2
 MAX_STAGES = 64
 MAX_BLOBS = 256
 LEAST_BLOB_BYTES = 16 << 20
+_KEPT_BLOBS = 2
 _LABEL = b"tensorbid weights 1\n"
 """No state or log has this label. One that doubled as weights would be missing in later tasks."""
 
@@ -89,7 +91,7 @@ def write_weights(arrays: Iterable[Array], total: int, write_blob: WriteBlob) ->
 
 
 class FirstWeights:
-    """This reads a holding's tensors from its blobs, and keeps the last blob for the next."""
+    """This reads a holding's tensors from its blobs, in about the order in which they lie."""
 
     def __init__(self, holding: Holding, read_blob: ReadBlob) -> None:
         self._specs, self._blobs, self._read_blob = holding.specs, holding.blobs, read_blob
@@ -97,7 +99,7 @@ class FirstWeights:
         self._size = blob_bytes(total := self._starts[-1])
         if len(self._blobs) != -(-total // self._size):
             raise TaskError("the stage lists another number of blobs than its tensors fill")
-        self._number, self._blob = -1, b""
+        self._loaded = Recent[int, bytes](_KEPT_BLOBS)
 
     def check(self, index: int) -> None:
         """Raise unless a tensor can be read."""
@@ -116,15 +118,17 @@ class FirstWeights:
         at, end = self._starts[index : index + 2]
         while at < end:
             number, offset = divmod(at, self._size)
-            if number != self._number:
-                blob = self._read_blob(self._blobs[number])
-                length = len(_LABEL) + min(self._size, self._starts[-1] - number * self._size)
-                if len(blob) != length or not blob.startswith(_LABEL):
-                    raise TaskError("a blob of the stage's weights has the wrong size or format")
-                self._number, self._blob = number, blob
-            stretch = memoryview(self._blob)[len(_LABEL) + offset :][: end - at]
+            blob = memoryview(self._loaded.get(number, self._load))
+            stretch = blob[len(_LABEL) + offset :][: end - at]
             yield stretch
             at += len(stretch)
+
+    def _load(self, number: int) -> bytes:
+        blob = self._read_blob(self._blobs[number])
+        length = len(_LABEL) + min(self._size, self._starts[-1] - number * self._size)
+        if len(blob) != length or not blob.startswith(_LABEL):
+            raise TaskError("a blob of the stage's weights has the wrong size or format")
+        return blob
 
 
 def _as_bytes(array: Array) -> memoryview:

@@ -168,7 +168,7 @@ def test_a_step_changes_the_weights_that_a_sequence_is_extended_with(distribute)
         ("llama", {"rope_parameters": SHORT | {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ("llama", {"hidden_act": "mish"}, "activation is 'mish'"),
         ("llama", {"is_causal": False}, "sets is_causal"),
-        ("llama", {"per_layer_config": {1: {"initializer_range": 0.5}}}, "sets per_layer_config"),
+        ("llama", {"per_layer_config": {1: {"pretraining_tp": 2}}}, "sets per_layer_config"),
         ("llama", {"num_hidden_layers": 0}, "no blocks"),
         ("llama", {"vocab_size": 1 << 22}, "its vocabulary is not one that miners take"),
         ("gemma", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),

@@ -19,7 +19,6 @@ from market.compute.stages.two_way import HELD, named
 from node.poster.models.capture import Traced, without_shortcuts
 from node.poster.models.fidelity import TOLERANCE
 from node.poster.models.precision import (
-    MOST_NARROW_ERROR,
     StepResult,
     compare,
     feature_counts,
@@ -31,6 +30,8 @@ from node.poster.models.watching import Watcher
 from node.poster.stages.model.parts import LoweredPart, to_array, to_arrays
 from node.poster.usercode import user_errors
 
+_MOST_NARROW_ERROR = 0.01
+"""A result that is wrong by more than this share calls for wide products."""
 _FLIPS_WHEN_WIDE, _MOST_FLIPS = 0.125, 0.01
 """Rounding puts a few of many ReLUs on their other side, even with wide products. That may leave
 this share of the narrow gradient's error, up to a limit. A real difference would leave it all."""
@@ -103,11 +104,12 @@ def check_trace(flat: nn.Module, traced: Traced, examples: Mapping[str, Tensor])
         if wide[0] > TOLERANCE or wide[1] > max(TOLERANCE, flips):
             raise InputError(
                 "The exported model does not compute like the module. Remove any custom "
-                "autograd.Function or backward hook, and change buffers only in place."
+                "autograd.Function or backward hook, change buffers only in place, and scale "
+                "features that differ in size by over 100,000 times."
             )
     steps = (StepResult(0, _finite_arrays(each.gradients), {}) for each in (rounded, eager))
     by_weight = compare(next(steps), next(steps), feature_counts(traced.part.batch))
-    return errors[0] > MOST_NARROW_ERROR or needs_wide([by_weight])
+    return errors[0] > _MOST_NARROW_ERROR or needs_wide([by_weight])
 
 
 def _eager_gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor]) -> Arrays:
