@@ -129,4 +129,6 @@ class _Scheduler:
         for value in loop.read:
             if self._reading.get(value) is loop:
                 del self._reading[value]
+        # Outputs come last, since each may overwrite an input that the others read.
+        loop.nodes.sort(key=lambda number: self._nodes[number].primitive == OUTPUT)
         self._ready.append(loop)

@@ -102,12 +102,8 @@ class LoopWriter:
         self._borrowed: list[Address] = []
 
     def write_nodes(self, loop: Loop, nodes: Sequence[Node], homes: Mapping[int, Address]) -> None:
-        """Compute the nodes, and keep in memory those that have a home.
-
-        Outputs come last, since each may overwrite an input that the others read.
-        """
-        order = sorted(loop.nodes, key=lambda number: nodes[number].primitive == OUTPUT)
-        own = _with_scaled_formulas({number: nodes[number] for number in order}, homes)
+        """Compute the nodes, and keep in memory those that have a home."""
+        own = _with_scaled_formulas({number: nodes[number] for number in loop.nodes}, homes)
         last_reader = {view.value: n for n, node in own.items() for view in streams(node)}
         held: dict[int, int] = {}
         for number, node in own.items():

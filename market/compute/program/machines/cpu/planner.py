@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from market.compute.program.machines.cpu.fusion import MAPS, OUTPUT, Loop, schedule
 from market.compute.program.machines.cpu.loop_steps import LoopWriter, write_move
-from market.compute.program.machines.cpu.plan import ARENA, ELEMENT_BYTES, Address, Plan, StepKind
+from market.compute.program.machines.cpu.plan import ELEMENT_BYTES, Address, Plan, StepKind
 from market.compute.program.machines.cpu.product_steps import (
     PACK,
     packed_bytes,
@@ -32,6 +32,7 @@ class Planner:
     ) -> None:
         self._nodes, self._homes = nodes, dict(homes)
         self._codes, self._threads = codes, threads
+        self._inputs = {node.name: n for n, node in enumerate(nodes) if node.primitive == "input"}
         self._plan = Plan()
 
     def plan(self, wanted: Sequence[int]) -> Plan:
@@ -44,32 +45,67 @@ class Planner:
         }
         delayed = {number: homes.pop(number) for number in self._early_outputs(members, last_step)}
         last_step |= dict.fromkeys(delayed, len(steps))
-        ending = defaultdict[int, list[int]](list)
+        heirs = self._heirs(steps, last_step)
+        ending = defaultdict[int, list[Address]](list)
         for at, (step, own) in enumerate(zip(steps, members, strict=True)):
             for number in own:
-                last = last_step.get(number, at)
-                if number not in homes and (last > at or nodes[number].primitive not in MAPS):
-                    homes[number] = plan.allocate(bytes_of(nodes[number]))
-                    ending[last].append(number)
+                is_kept = last_step.get(number, at) > at or nodes[number].primitive not in MAPS
+                if is_kept and number not in homes:
+                    line = [number]
+                    while line[-1] in heirs:
+                        line.append(heirs[line[-1]])
+                    if (home := homes.get(line[-1])) is None:
+                        home = plan.allocate(bytes_of(nodes[number]))
+                        ending[last_step.get(line[-1], at)].append(home)
+                    homes |= dict.fromkeys(line, home)
             if isinstance(step, Loop):
                 LoopWriter(plan, self._codes, step.cuts).write_nodes(step, nodes, homes)
             else:
                 self._write(step)
-            for number in ending.pop(at, ()):
-                assert homes[number].base == ARENA
-                plan.release(homes[number])
+            for home in ending.pop(at, ()):
+                plan.release(home)
         for number, home in delayed.items():
             whole = dense(number, (nodes[number].size,))
             write_move(plan, self._codes, nodes[number].type, (homes[number], whole), (home, whole))
         return plan
 
+    def _heirs(self, steps: list[Loop | int], last_step: dict[int, int]) -> dict[int, int]:
+        """Pair values that a loop reads for the last time with results that can overwrite them.
+
+        That memory is in the cache already. An output's buffer can so serve before it is due.
+        """
+        nodes, homes, heirs = self._nodes, self._homes, {}
+        for at, step in enumerate(steps):
+            own = step.nodes if isinstance(step, Loop) else []
+            readers = {view.value: number for number in own for view in nodes[number].operands}
+            ending = {v for v in readers.keys() - {*own} if last_step[v] == at and v not in homes}
+            for node in (nodes[number] for number in own):
+                is_table = node.primitive == "take"
+                others = (
+                    v for v in node.operands if is_table or not is_whole(v, nodes[v.value].size)
+                )
+                ending.difference_update(view.value for view in others)
+            free: list[int] = []
+            for number in own if ending else ():
+                node = nodes[number]
+                free += sorted(value for value in ending if readers[value] == number)
+                is_wanted = (
+                    node.name not in self._inputs
+                    if number in homes
+                    else last_step.get(number, at) > at
+                )
+                alike = [value for value in free if nodes[value].type == node.type]
+                if node.primitive in MAPS and is_wanted and alike:
+                    heirs[alike[-1]] = number
+                    free.remove(alike[-1])
+        return heirs
+
     def _early_outputs(self, members: list[list[int]], last_step: dict[int, int]) -> list[int]:
         """Return the outputs that would overwrite the input of their name before its last use."""
         nodes, early = self._nodes, []
-        inputs = {node.name: n for n, node in enumerate(nodes) if node.primitive == "input"}
         for at, own in enumerate(members):
             for number in own:
-                source = inputs.get(nodes[number].name, -1)
+                source = self._inputs.get(nodes[number].name, -1)
                 if nodes[number].primitive != OUTPUT or last_step.get(source, -1) < at:
                     continue
                 readers = [

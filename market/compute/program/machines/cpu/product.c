@@ -87,35 +87,50 @@ INLINE word rounded_up(word size, word multiple) {
 }
 INLINE word blocks_of(word size, word block) { return (size + block - 1) / block; }
 
+// Return how many of a panel's lines lie side by side before the rest do, as where a row of an
+// image ends, or 0 if they lie otherwise.
+static word first_run(const word *lines, word count) {
+    word split = 1;
+    if (count < PANEL || lines[PANEL - 1] - lines[0] < PANEL - 1) return 0;
+    while (split < PANEL && lines[split] == lines[0] + split) split++;
+    for (word line = split; line < PANEL; line++)
+        if (lines[line] != lines[split] + line - split) return 0;
+    return split;
+}
+
+INLINE void pack_runs(Pair *to, word width, const uint16_t *head, const uint16_t *tail, int split,
+                      const word *terms, word given) {
+    for (word term = 0; term < given; term += 2, to += width) {
+        word even = terms[term], odd = terms[MIN(term + 1, given - 1)];
+        uint32_t mask = term + 1 < given ? UINT32_MAX : UINT16_MAX;
+#pragma omp simd
+        for (int line = 0; line < PANEL; line++) {
+            uint32_t first = head[even + line] | (uint32_t)head[odd + line] << 16;
+            uint32_t second = tail[even + line] | (uint32_t)tail[odd + line] << 16;
+            to[line] = (line < split ? first : second) & mask;
+        }
+    }
+}
+
 static void pack_panel(Pair *to, word width, const int16_t *from, const word *lines, word count,
                        const word *terms, word left, word pairs) {
-    int are_lines_dense = count == PANEL, are_terms_dense = left >= 2 * pairs;
-    for (word line = 1; line < count; line++) are_lines_dense &= lines[line] == lines[0] + line;
-    if (are_lines_dense && are_terms_dense) {
-        for (word pair = 0; pair < pairs; pair++) {
-            const uint16_t *even = (const uint16_t *)from + lines[0] + terms[2 * pair];
-            const uint16_t *odd = (const uint16_t *)from + lines[0] + terms[2 * pair + 1];
-#pragma omp simd
-            for (word line = 0; line < PANEL; line++)
-                to[pair * width + line] = even[line] | (uint32_t)odd[line] << 16;
-        }
-        return;
-    }
-    if (count < PANEL || !are_terms_dense)
-        for (word pair = 0; pair < pairs; pair++)
-            memset(to + pair * width, 0, PANEL * sizeof(Pair));
-    word given = MIN(left, 2 * pairs);
-    for (word term = 1; term < given; term++) are_terms_dense &= terms[term] == terms[0] + term;
+    const uint16_t *digits = (const uint16_t *)from;
+    word given = MAX(MIN(left, 2 * pairs), 0), split = first_run(lines, count), whole = given / 2;
+    for (word pair = count < PANEL ? 0 : whole; pair < pairs; pair++)
+        memset(to + pair * width, 0, PANEL * sizeof(Pair));
+    const uint16_t *head = digits + lines[0], *tail = digits + lines[count - 1] - (count - 1);
+    if (split == PANEL) return pack_runs(to, width, head, head, PANEL, terms, given);
+    if (split) return pack_runs(to, width, head, tail, split, terms, given);
+    for (word pair = 0; pair < whole; pair++)
+        if (terms[2 * pair + 1] != terms[2 * pair] + 1) whole = 0;
     for (word line = 0; line < count; line++) {
-        const uint16_t *own = (const uint16_t *)from + lines[line];
-        if (are_terms_dense)
-            for (word pair = 0; pair < pairs; pair++)
-                to[pair * width + line] = ((const Pair *)(own + terms[0]))[pair];
-        else
-            for (word term = 0; term < given; term += 2) {
-                uint32_t odd = term + 1 < given ? own[terms[term + 1]] : 0;
-                to[term / 2 * width + line] = own[terms[term]] | odd << 16;
-            }
+        const uint16_t *own = digits + lines[line];
+        for (word pair = 0; pair < whole; pair++)
+            to[pair * width + line] = *(const Pair *)(own + terms[2 * pair]);
+        for (word term = 2 * whole; term < given; term += 2) {
+            uint32_t odd = term + 1 < given ? own[terms[term + 1]] : 0;
+            to[term / 2 * width + line] = own[terms[term]] | odd << 16;
+        }
     }
 }
 
