@@ -142,7 +142,7 @@ class Workers:
 
     @property
     def trouble(self) -> str | None:
-        troubles = [slot.trouble for slot in self.slots] + [self.rig and self.rig.trouble]
+        troubles = [slot.trouble for slot in self.slots] + [self.rig.trouble if self.rig else None]
         return " ".join(dict.fromkeys(filter(None, troubles))) or None
 
     async def working(self) -> list[Slot]:

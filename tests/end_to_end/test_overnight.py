@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 HUNGRY = """import torch
 class Hungry(torch.nn.Linear):
     def forward(self, x):
-        return torch.nn.functional.pad(super().forward(x), (0, 50_000_000 * self.training))[:, :10]
+        return torch.nn.functional.pad(super().forward(x), (0, 75_000_000 * self.training))[:, :10]
 build = lambda: Hungry(64, 10)
 """
 
