@@ -3,7 +3,7 @@
 Tracing silently drops or freezes what it cannot see: a custom backward pass, a gradient hook,
 Python's random numbers, a counter. Both sides take the same steps from the same weights, with the
 same random draws, so that rounding cannot add up and hide a real difference. Where narrow products
-round too much to tell, the step is taken again with wide ones.
+round too much to tell, a step is taken again with wide ones.
 """
 
 import math
@@ -120,11 +120,12 @@ class _ShippedLoop:
         self.narrow = LoweredStep(self._graph, trainable)
         self._layout = layout_of(objective, self._graph, self.narrow.learning or trainable)
         program = self.narrow.program(self._layout)
-        self.effort = step_effort(program, self._fixed.arrays, self._layout)
+        effort = step_effort(program, self._fixed.arrays, self._layout)
+        self.steps = min(max(_EFFORT // effort, _LEAST_STEPS), _MOST_STEPS)
         self._narrow = open_machine("cpu").load(program, self._fixed)
         self.narrow_errors: list[Errors] = []
         self.errors: list[Errors] = []
-        """These are the errors of the wide program, in the steps that needed it."""
+        """These are the same, but for the steps that were taken again with wide products."""
 
     @cached_property
     def wide(self) -> LoweredStep:
@@ -148,7 +149,7 @@ class _ShippedLoop:
         found = StepResult.of(self._narrow, self._layout, inputs)
         if math.isfinite(expected.norm):
             self.narrow_errors.append(errors := compare(found, expected, features))
-            if usual_error([errors]) > TOLERANCE or not self._has_close_writes(found):
+            if self._may_decide(errors, number) or not self._has_close_writes(found, number):
                 found = StepResult.of(self._wide, self._layout, inputs)
                 errors = compare(found, expected)
             self.errors.append(errors)
@@ -160,11 +161,19 @@ class _ShippedLoop:
         with np.errstate(over="ignore"):
             self.tensors |= {n: a.astype(self.tensors[n].dtype) for n, a in found.written.items()}
 
-    def _has_close_writes(self, found: StepResult) -> bool:
-        """Whether the buffers are close enough for the errors of later steps to fit in too."""
+    def _may_decide(self, errors: Errors, number: int) -> bool:
+        """Whether a step's errors could get the model refused. Half of the steps must be close."""
+        if errors.loss > TOLERANCE or errors.gradient > _TOLERANCE_OF_ONE_STEP:
+            return True
+        lacking = (self.steps + 1) // 2 - sum(each.gradient <= TOLERANCE for each in self.errors)
+        return errors.gradient > TOLERANCE and lacking > 0 and lacking >= self.steps - 1 - number
+
+    def _has_close_writes(self, found: StepResult, number: int) -> bool:
+        """Whether the buffers are close enough for the errors of any later steps to fit in too."""
         theirs = named_tensors(self._objective)
+        tolerance = TOLERANCE if number == self.steps - 1 else TOLERANCE / 2
         return all(
-            name in theirs and _is_close(ours, theirs[name].detach().numpy(), TOLERANCE / 2)
+            name in theirs and _is_close(ours, theirs[name].detach().numpy(), tolerance)
             for name, ours in found.written.items()
         )
 
@@ -197,14 +206,13 @@ def check_fidelity(
         for name, t in named_tensors(objective).items()
     }
     size, features = graph.batch[0].shape[0], feature_counts(dataset.source.columns)
-    steps = min(max(_EFFORT // shipped.effort, _LEAST_STEPS), _MOST_STEPS)
-    batches = list(cut(dataset.batch(steps * size), size))
+    batches = list(cut(dataset.batch(shipped.steps * size), size))
     snapshots, learning = [], set[str]()
     for number, batch in enumerate(batches):
         (given,) = counter.with_totals([batch]) if counter else (batch,)
         watching = watcher if number == _WATCHED_STEP else None
         expected = plain.step(batch, number, shipped.drawing(given, number), watching)
-        if number in (0, 1, steps - 1):
+        if number in (0, 1, shipped.steps - 1):
             snapshots.append(take_snapshot(objective))
         learning |= expected.gradients.keys()
         shipped.follow(given, number, expected, features)

@@ -1,6 +1,6 @@
 """Tiny `transformers` models, as shipped, train and score as they do in eager PyTorch.
 
-`make test-portable` sets PORTABLE=all, for every architecture.
+Set FAMILIES=all to test every architecture.
 """
 
 import os
@@ -57,7 +57,7 @@ THE_REST = {
     TEXT: "distilbert+lora bert roberta albert electra deberta-v2 modernbert llama",
     IMAGE: "vit deit dinov2 swin convnext mobilenet_v2",
 }
-GROUPS = (ALWAYS, THE_REST) if os.environ.get("PORTABLE") == "all" else (ALWAYS,)
+GROUPS = (ALWAYS, THE_REST) if os.environ.get("FAMILIES") == "all" else (ALWAYS,)
 CASES = [(task, name) for group in GROUPS for task in group for name in group[task].split()]
 
 

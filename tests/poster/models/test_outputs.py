@@ -161,7 +161,7 @@ def test_a_text_classifier(train, out, base, how):
 
 
 def test_adapters_keep_the_class_order_of_a_head_and_need_no_copy_of_it(train, folder, out):
-    scores = train({"huggingface": "distilbert-with-head", "lora": {}}, TICKETS, steps=80)
+    scores = train({"huggingface": "distilbert-with-head", "lora": {}}, TICKETS, steps=80, lr=0.01)
     assert scores["accuracy"] == 1
     classify = transformers.pipeline("text-classification", str(out))
     assert [answer["label"] for answer in classify(TEXTS)] == KINDS
@@ -187,7 +187,9 @@ def test_a_regression_gives_its_labels_own_values(train, out, model):
     wanted = torch.tensor([float(STARS[kind]) for kind in KINDS])
     found = torch.tensor([each["stars"] for each in piped("text-classification", out, TEXTS)])
     assert found.round().tolist() == wanted.tolist()
-    assert F.mse_loss(found, wanted).item() == pytest.approx(scores["loss"], rel=1e-2)
+    # The job's outputs are rounded by about 0.0001, however small their errors have become.
+    error = F.mse_loss(found, wanted).sqrt().item()
+    assert error == pytest.approx(math.sqrt(scores["loss"]), rel=5e-3, abs=1e-4)
     for each in loaded("SequenceClassification", out):
         torch.testing.assert_close(each(**tokenized(out)).logits[:, 0], found, rtol=0, atol=1e-4)
 
