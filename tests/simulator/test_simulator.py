@@ -12,7 +12,7 @@ from tests.simulator.runs import MACHINES, TRANSITIONS, simulate
 from tests.simulator.trace import Trace
 
 SLICE = range(1000)
-RARE = (1119, 6823)
+RARE = (1041, 1119, 6823)
 """These seeds take the transitions that the slice misses."""
 LONGEST_SEARCH = 3000
 
