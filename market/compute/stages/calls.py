@@ -7,7 +7,7 @@ from pydantic import Field
 from market.base.record import Record
 from market.compute.program.tensors import MAX_ELEMENTS, Name
 from market.compute.stages.frames import Frame
-from market.compute.stages.language.options import MAX_BLOCKS
+from market.compute.stages.language_options import MAX_BLOCKS
 from market.compute.stages.work import MAX_STAGES, Index
 from market.compute.training.learning import Optimizer
 from market.compute.training.plan import MAX_TENSORS

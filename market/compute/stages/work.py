@@ -12,7 +12,7 @@ from market.base.errors import TaskError
 from market.base.record import Digest, Record
 from market.compute.program.primitives import BOOL, FLOAT, INTEGER
 from market.compute.program.tensors import Array, Name, TensorSpec, versions_up_to
-from market.compute.stages.language.options import Language
+from market.compute.stages.language_options import Language
 from market.compute.stages.recent import Recent
 from market.compute.training.plan import MAX_TENSORS, Specs
 

@@ -16,8 +16,8 @@ from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import Action, Backward, Extend, Forward, LayerSpan
 from market.compute.stages.frames import write_frame
-from market.compute.stages.language.options import Block, Dropout, Language, Module, Role, Rotation
 from market.compute.stages.language.spans import Layers, Skeleton
+from market.compute.stages.language_options import Block, Dropout, Language, Module, Role, Rotation
 from market.compute.stages.segments import efforts_of, to_text
 from market.compute.stages.two_way import GIVEN, HELD, TwoWayProgram, with_gradients
 from market.compute.stages.units import Efforts, backward_effort, units_of, upkeep_effort

@@ -4,16 +4,30 @@ Each must be refused with a `TaskError`, or answered as a replay answers it and 
 was stated. Any other error would be taken for the machine's fault.
 """
 
+import base64
 import random
+import zlib
 
 import numpy as np
 import pytest
 
 from market.base.errors import TaskError
-from market.compute.stages.calls import StageCall, StageState
+from market.compute.program.encoding import decode_program
+from market.compute.program.primitives import Program
+from market.compute.stages.calls import Backward, StageCall, StageState
 from market.compute.stages.frames import read_frame, write_frame
+from market.compute.stages.segments import to_text
 from market.compute.stages.work import StageWork
-from tests.compute.stages.test_runner import Job, any_call, language_calls, outcome
+from tests.compute.stages.test_runner import (
+    Job,
+    X,
+    any_call,
+    call,
+    forward,
+    language_calls,
+    layers,
+    outcome,
+)
 
 pytestmark = pytest.mark.slow
 DTYPES = ("float32", "int64", "bool", "uint8")
@@ -82,6 +96,39 @@ def test_a_call_with_mismatched_arrays_is_refused_or_answered_repeatably(run):
     for state, each in (choose(steps) for _ in range(count)):
         found.append(answered_twice(job, state, mismatched(StageCall, each, choose)))
     assert found.count(None) > count // 2
+
+
+def rewired(program, choose):
+    """Return a program with a few operands or outputs read from other values, or outputs gone."""
+    nodes, outputs = list(program.nodes), dict(program.outputs)
+
+    def moved(view, before):
+        alike = [n for n in range(before) if nodes[n][1:3] == nodes[view.value][1:3]]
+        return view._replace(value=choose(alike))
+
+    for _ in range(3):
+        number, name = choose(range(len(nodes))), choose(list(outputs))
+        operands = tuple(moved(view, number) for view in nodes[number].operands)
+        nodes[number] = nodes[number]._replace(operands=operands)
+        if choose([True, False]):
+            outputs[name] = moved(outputs[name], len(nodes))
+        elif choose([True, False]):
+            del outputs[name]
+    return Program(tuple(nodes), outputs)
+
+
+def test_a_rewired_program_is_refused_or_its_backward_pass_is_answered_repeatably():
+    job, choose, answered = Job(), random.Random(5).choice, 0
+    learning = {"trained": (0, 1, 2), "wanted": ("x",)}
+    program = decode_program(zlib.decompress(base64.b64decode(layers(True, **learning))))
+    for _ in range(40):
+        miner, code = job.open(), to_text(rewired(program, choose))
+        if first := outcome(miner, forward(code, ticket=0, **learning)):
+            backward = call(Backward(ticket=0, accumulates=choose([True, False])), {"y": X})
+            second = outcome(miner, backward)
+            assert outcome(job.open(first[1]), backward) == second
+            answered += second is not None
+    assert 10 < answered < 40
 
 
 def test_a_state_with_a_mismatched_array_is_refused_or_answered_repeatably(run):

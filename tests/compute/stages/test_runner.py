@@ -221,6 +221,13 @@ def test_a_backward_pass_reads_what_its_forward_pass_saved(monkeypatch):
         assert read_frame(Reply, reply)[0].reached == (0,)
 
 
+def test_a_backward_pass_may_have_nothing_to_compute():
+    session = Job().open()
+    session.answer(forward(layers(False, (0,)), ticket=0, trained=(0,)))
+    reply = session.answer(call(Backward(ticket=0, accumulates=False), {"y": X}))[0]
+    assert read_frame(Reply, reply) == (Reply(), {})
+
+
 def test_every_nan_that_leaves_a_stage_is_the_canonical_one(monkeypatch):
     odd = np.uint32([0xFFC00001, 0x7F800001, 0x7FFFFFFF]).view(np.float32)
     monkeypatch.setitem(TENSORS, "left", odd)

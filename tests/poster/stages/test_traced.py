@@ -184,6 +184,19 @@ def test_buffers_are_written_from_any_stage_and_every_type_comes_back(distribute
     assert_same_weights(model, local)
 
 
+def test_single_numbers_and_empty_tensors_train_too(distribute):
+    def scaled(x, first, second):
+        return second(torch.cat([first(x) * first.gain, first.nothing.expand(8, 0)], 1))[:, :3]
+
+    local = layers(scaled)
+    local.layers[0].gain = nn.Parameter(torch.tensor(0.5))
+    local.layers[0].nothing = nn.Parameter(torch.zeros(0))
+    model, _ = distribute(local, stages=2, replays=True)
+    train(local, torch.optim.AdamW(local.parameters(), lr=0.01), range(2))
+    train(model, model.create_optimizer(torch.optim.AdamW, lr=0.01), range(2))
+    assert_same_weights(model, local)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, gradient: -gradient)

@@ -29,10 +29,10 @@ class Cache:
 
     def restore(self, saved: Arrays, prefix: str) -> None:
         """Remove this cache's arrays from those of a state."""
-        form = np.float32, (self.length, *self._shape)
+        form = "float32", (self.length, *self._shape)
         for name in self.names:
             array = saved.pop(prefix + name, None)
-            if array is None or (array.dtype, array.shape) != form:
+            if array is None or (array.dtype.name, array.shape) != form:
                 raise TaskError("the carried state has a cache of the wrong shape or type")
             self.buffers[name] = self._machine.put(canonical(array))
 

@@ -149,7 +149,8 @@ class LayerSegment:
         decoder, layers, span = self.decoder, self.layers, self.layers.span
         (name, first), *_ = arrays.items()
         rows, length = first.shape[:2]
-        given, hidden = self._shared_inputs(arrays, rows, length), first
+        given = self._shared_inputs(arrays, rows, length)
+        hidden: Buffer = first
         own = decoder.block_inputs(layers.blocks, given["positions"])
         trained = set(action.trained) if action.ticket is not None else set()
         learns, tapes = action.ticket is not None and name in action.wanted, {}

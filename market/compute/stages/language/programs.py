@@ -17,7 +17,7 @@ from market.compute.program.building.randomness import dropout
 from market.compute.program.building.tensor import Tensor, full, iota, placeholder, where
 from market.compute.program.checker import check
 from market.compute.program.primitives import FLOAT, INTEGER, Shape
-from market.compute.stages.language.options import Activation, Dropout, Kind, Language, Role
+from market.compute.stages.language_options import Activation, Dropout, Kind, Language, Role
 from market.compute.stages.two_way import GIVEN, HELD, TwoWayProgram, with_gradients
 from market.compute.training.columns import IGNORED_LABEL
 

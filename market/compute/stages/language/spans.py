@@ -8,7 +8,7 @@ from market.compute.program.primitives import Shape
 from market.compute.program.tensors import TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import EMBEDDED, HIDDEN, IDS, LOGITS, LOSS, TARGETS, LayerSpan
-from market.compute.stages.language.options import Language
+from market.compute.stages.language_options import Language
 from market.compute.stages.units import BYTE, CALL
 from market.compute.stages.work import Holding
 

@@ -15,7 +15,7 @@ from market.compute.program.machines.interface import widened
 from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages.calls import Action, Reply, StageCall
 from market.compute.stages.frames import read_frame, write_frame
-from market.compute.stages.language.options import Language
+from market.compute.stages.language_options import Language
 from market.compute.stages.runner import first_state
 from market.compute.stages.units import CALL, UNIT, units_of, upkeep_effort
 from market.compute.stages.work import Holding, StageWork, write_weights

@@ -10,7 +10,7 @@ import torch
 import transformers
 from pydantic import ValidationError
 
-from market.compute.stages.language.options import MAX_POSITIONS, Activation, Language, Role
+from market.compute.stages.language_options import MAX_POSITIONS, Activation, Language, Role
 
 
 class UndescribedError(Exception):
@@ -63,25 +63,42 @@ FAMILIES: dict[str, _Family] = {
     "gemma2": _GEMMA_2,
     "gemma3_text": _GEMMA_2,
     "gpt2": _Family(
-        {"tokens": "transformer.wte", "positions": "transformer.wpe"}
-        | {"before_head": "transformer.ln_f", "before_attention": "ln_1", "before_mlp": "ln_2"}
-        | {"query_key_value": "attn.c_attn", "output": "attn.c_proj"}
-        | {"up": "mlp.c_fc", "down": "mlp.c_proj"},
+        {
+            "tokens": "transformer.wte",
+            "positions": "transformer.wpe",
+            "before_head": "transformer.ln_f",
+            "before_attention": "ln_1",
+            "before_mlp": "ln_2",
+            "query_key_value": "attn.c_attn",
+            "output": "attn.c_proj",
+            "up": "mlp.c_fc",
+            "down": "mlp.c_proj",
+        },
         {"prefix": "transformer.h", "norm": "layer", "is_transposed": True},
         _residual("resid_pdrop", embedding="embd_pdrop", weights="attn_pdrop"),
     ),
     "gpt_neox": _Family(
-        {"tokens": "gpt_neox.embed_in", "before_head": "gpt_neox.final_layer_norm"}
-        | {"query_key_value": "attention.query_key_value", "output": "attention.dense"}
-        | {"up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"},
+        {
+            "tokens": "gpt_neox.embed_in",
+            "before_head": "gpt_neox.final_layer_norm",
+            "query_key_value": "attention.query_key_value",
+            "output": "attention.dense",
+            "up": "mlp.dense_h_to_4h",
+            "down": "mlp.dense_4h_to_h",
+        },
         {"prefix": "gpt_neox.layers", "norm": "layer", "is_interleaved": True},
         _residual("hidden_dropout", embedding="hidden_dropout"),
     ),
     "olmo2": _Family(_LATE_NORMS, {"head_norms": "joint"}),
     "phi": _Family(
-        {"before_head": "model.final_layernorm", "output": "self_attn.dense"}
-        | {"query_norm": "self_attn.q_layernorm", "key_norm": "self_attn.k_layernorm"}
-        | {"up": "mlp.fc1", "down": "mlp.fc2"},
+        {
+            "before_head": "model.final_layernorm",
+            "output": "self_attn.dense",
+            "query_norm": "self_attn.q_layernorm",
+            "key_norm": "self_attn.k_layernorm",
+            "up": "mlp.fc1",
+            "down": "mlp.fc2",
+        },
         {"norm": "layer", "is_parallel": True},
         _residual("resid_pdrop", embedding="embd_pdrop"),
     ),

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from market.compute.stages.calls import TensorRole
-from node.poster.stages.model.remote_tensors import Order, RemoteTensors
+from market.compute.stages.calls import Order, TensorRole
+from node.poster.stages.model.remote_tensors import RemoteTensors
 
 _ATEN = torch.ops.aten
 _CPU = torch.device("cpu")
