@@ -131,11 +131,12 @@ def verify(
 def _replay(folder: Path, job_file: Path, sample: float | None) -> "Replayed":
     from node.poster.output.replay import replay_output
 
+    shown = time.monotonic()
+
     def show(done: int, count: int) -> None:
         nonlocal shown
         if time.monotonic() > shown + _PROGRESS_SECONDS:
             shown = time.monotonic()
             note(f"Replayed {done} of {count} tasks.")
 
-    shown = time.monotonic()
     return replay_output(folder, job_file, 1 if sample is None else sample, show)

@@ -15,6 +15,7 @@ from market.settings.request import Request
 from node.blobs.store import BlobStore
 from node.net.memory import Memory
 from node.operator.config import NodeFiles, load_network
+from node.poster.output.replay import replay_output
 from node.poster.output.verify import verify_any
 from node.poster.records.folder import JobFolder
 from node.poster.records.history import job_summary
@@ -55,6 +56,11 @@ def test_jobs_report_as_they_did(stored):
 @pytest.mark.parametrize("job", ["training", "batch", "free"])
 def test_signed_records_verify(stored, job):
     assert verify_any(stored / job / "out").job in (stored / "jobs.json").read_text()
+
+
+def test_exact_work_from_an_earlier_day_replays(tmp_path):
+    shutil.unpack_archive(STORED / "2.tar.xz", tmp_path)
+    assert replay_output(tmp_path / "training" / "out", tmp_path / "training").replayed == 4
 
 
 def test_a_paused_job_has_its_checkpoint_and_its_miner_its_results(stored):

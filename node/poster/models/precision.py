@@ -74,7 +74,8 @@ def compare(found: StepResult, expected: StepResult, features: Collection[int] =
             if theirs.ndim == 2 and theirs.shape[1] in features and size >= floor:
                 sizes = np.abs(theirs).max(0)
                 columns[name] = np.where(sizes > 0, np.abs(wrong).max(0) / sizes, 0)
-    return Errors(loss, *max(errors, default=(0, "")), columns)
+    largest, weight = max(errors, default=(0, ""))
+    return Errors(loss, largest, weight, columns)
 
 
 def usual_error(steps: Iterable[Errors]) -> float:

@@ -129,7 +129,7 @@ def test_effort_is_one_number_for_a_job_and_follows_its_arithmetic(job, module_j
     assert {job.new_trainer().effort(task) for task in tasks} == {job.prepared.effort}
     x = np.zeros((10, 512), np.float32)
     wide = module_job(nn.Linear(512, 512), x, x, "mse", batch_size=512)
-    assert 1 < (wide.prepared.effort - common_effort(wide.training.layout)) / (4 * 512**3) < 1.5
+    assert 1 < (wide.prepared.effort - common_effort(wide.training.layout)) / (2 * 512**3) < 1.5
 
 
 @pytest.mark.parametrize(

@@ -218,10 +218,10 @@ def test_shipped_steps_equal_eager_steps(module_job, name):
 
 
 def two_large_terms():
-    """Autograd gives both weights the same tensor as their gradient."""
+    """Both weights have the same value of the program as their gradient."""
     terms = (nn.Linear(6, 11_000, bias=False) for _ in range(2))
     added = Forward(lambda x, a, b: F.linear(x, a.weight + b.weight), *terms)
-    return head(added, nn.AvgPool1d(1000))
+    return head(added, Forward(lambda x: x.unflatten(1, (-1, 1000)).mean(-1)))
 
 
 @pytest.mark.parametrize("build", [lambda: head(nn.Linear(6, 9), nn.Tanh()), two_large_terms])
