@@ -72,6 +72,7 @@ test-gpu:
 test-arithmetic: .venv/.dev
 	@scripts/require.sh qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	$(BIN)/python -m tests.compute.program.mutations 0 100000
+	FAMILIES=all $(BIN)/pytest -q tests/compute/training/test_transformers.py
 	$(BIN)/python -m tests.everywhere $(if $(TORCH),--torch $(TORCH))
 
 test-containers: .venv/.dev test-tools

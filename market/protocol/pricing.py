@@ -97,3 +97,11 @@ def lease_units(needed: int, leases: int, spendable: int, unit_cost: int) -> int
 
 def _with_spare(units: int) -> int:
     return units + ceil(units * _SPARE_UNITS)
+
+
+def most_upgraded_effort(spec: Spec) -> int:
+    """Return how much a unit may take if its task brings a program that no probe has measured.
+
+    The first release counted an honest job's effort in another way, with less for each step.
+    """
+    return 4 * spec.effort + 10**8

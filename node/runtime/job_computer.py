@@ -9,8 +9,9 @@ import trio
 from market.base.errors import PeerError, TaskError, TensorbidError, WorkerError
 from market.base.record import Digest
 from market.protocol.messages import FRESH_STATE
+from market.protocol.pricing import most_upgraded_effort
 from market.protocol.screens import PeerSizes
-from market.protocol.task import Recipe, Step, Task
+from market.protocol.task import UPGRADE, Recipe, Step, Task
 from market.protocol.wire import Probed
 from node.blobs.job_blobs import JobBlobs, Purpose
 from node.net.host import Contact
@@ -64,6 +65,8 @@ class JobComputer:
             if not self.blobs.are_in_limit(*task.inputs):
                 raise TaskError("an input of the task is over the job's limit for a blob")
             inputs = (*task.inputs, carried) if carried else task.inputs
+            if UPGRADE in task.parameters:
+                await self._check_effort(worker, task, most_upgraded_effort(self._spec))
             run = calls.Run(task=task, state=carried)
             with self._minding_time(purpose) as extra:
                 product = await self._call(run, inputs, worker, extra)
@@ -85,9 +88,7 @@ class JobComputer:
         if worker not in self._probed:
             probe = self._spec.probe
             output, state = await self.run(worker, probe, FRESH_STATE, sources, purpose)
-            effort = (await self._call(calls.Measure(task=probe), ())).numbers["effort"]
-            if effort > self._spec.effort:
-                raise TaskError(f"a unit takes {effort} operations, not {self._spec.effort}")
+            await self._check_effort(self._worker, probe, self._spec.effort)
             self._probed[worker] = Probed(output=output, state=state)
         return self._probed[worker]
 
@@ -136,6 +137,12 @@ class JobComputer:
         if blob not in self._store:
             async with self._deriving:
                 await self._restore(blob)
+
+    async def _check_effort(self, worker: Worker, task: Task, most: int) -> None:
+        inputs = task.inputs if UPGRADE in task.parameters else ()
+        effort = (await self._call(calls.Measure(task=task), inputs, worker)).numbers["effort"]
+        if effort > most:
+            raise TaskError(f"a unit takes {effort} operations, not {self._spec.effort}")
 
     @contextmanager
     def _minding_time(self, purpose: Purpose) -> Iterator[float]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -9,19 +10,28 @@ import torch
 from torch.nn import functional as F
 
 from market.base.errors import InputError, PeerError, TaskError
+from market.compute.program.encoding import decode_program, encode_program
+from market.compute.program.primitives import Node, Program, View
 from market.compute.program.tensors import unpack
 from market.compute.training.checkpoint import merge
 from market.compute.training.holdout import Holdout
-from market.compute.training.plan import UPGRADE, Training, UpgradedPlan, merge_step
+from market.compute.training.plan import Training, UpgradedPlan, merge_step
+from market.compute.training.programs import LOSS
 from market.compute.training.trainer import Trainer
+from market.protocol.messages import FRESH_STATE
 from market.protocol.screens import MAX_HARM
+from market.protocol.task import UPGRADE
+from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.poster.models.released import upgrade_job
 from node.poster.output.replay import replay_output
 from node.poster.records.folder import JobFolder
 from node.poster.training.run import TrainingPlan
+from node.runtime.job_computer import JobComputer
 from node.system.home import Home
+from node.worker.client import open_worker
 from tests.frozen.record import STORED
+from tests.parties import named
 
 
 class Paused:
@@ -80,6 +90,26 @@ def test_it_goes_on_within_its_signed_limits_and_then_scores_and_exports(paused)
         -100,
         set(),
     )
+
+
+async def test_a_program_that_costs_far_more_than_the_signed_effort_is_refused(paused):
+    posting = SimpleNamespace(spec=paused.spec, terms=SimpleNamespace(poster="poster"))
+    task = paused.task(0, 0, paused.released.checkpoint)
+    async with open_worker(paused.place / "worker") as worker:
+        blobs = JobBlobs(named("job"), posting, paused.store, None, None, None)
+        computer = JobComputer(blobs, worker)
+        output, _ = await computer.run(worker, task, FRESH_STATE, (), "data")
+        assert paused.store.read(output) == paused.trainer.run(task, None)[0]
+        program = decode_program(b"".join(map(paused.store.read, paused.upgrade.pieces)))
+        weight = View(program.nodes.index(program.inputs["model.weight"]), (10**9,), (0,))
+        nodes = (*program.nodes, Node("max", "float32", 1, (weight,), (0,)))
+        costly = Program(nodes, program.outputs | {LOSS: View(len(program.nodes), (), ())})
+        blob, size = encode_program(costly), paused.spec.max_blob_bytes
+        pieces = [paused.store.write(blob[at : at + size]) for at in range(0, len(blob), size)]
+        plan = UpgradedPlan(paused.training, tuple(pieces))
+        task = plan.task(0, 0, paused.released.checkpoint, None, plan.rounds[0])
+        with pytest.raises(TaskError, match=f"operations, not {paused.spec.effort}"):
+            await computer.run(worker, task, FRESH_STATE, (), "data")
 
 
 def test_every_resume_gives_the_same_programs(paused):

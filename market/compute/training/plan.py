@@ -16,7 +16,7 @@ from market.compute.training.frozen import Frozen
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.rounds import Phase, Rounds
 from market.protocol.rigs import MAX_PARTS
-from market.protocol.task import MAX_UPCOMING, Recipe, Step, Task
+from market.protocol.task import MAX_UPCOMING, UPGRADE, Recipe, Step, Task
 from market.settings.limits import MAX_STEPS
 
 MAX_PARAMETERS = 1 << 30
@@ -25,11 +25,6 @@ MAX_COLUMNS = 64
 PROBE_STEPS = range(2)
 TRAINING_VERSION = 2
 """Version 1 has a graph of ATen's operators in place of each program, and no `means`."""
-UPGRADE = "upgrade"
-"""This parameter says how many of a task's last inputs are the pieces of its program.
-
-Only a job of version 1 has it. Its signed spec cannot name a program, nor allow a larger blob.
-"""
 MODEL_PREFIX = "model."
 """A tensor's name is this prefix and then its key in the module's own `state_dict()`."""
 

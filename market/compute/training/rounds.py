@@ -14,7 +14,7 @@ SETTLING_SHARE = 0.3
 _MOST_SETTLING_STEPS = 600
 """Shards drift apart fastest at the start of a job: in this share of it, up to these steps."""
 
-_OPERATIONS_A_PARAMETER = 60_000
+_OPERATIONS_A_PARAMETER = 90_000
 """All shards together compute this much in the first round, for each parameter that they merge."""
 _FIRST_ROUND_STEPS = (4, 32)
 _FIRST_ROUND_SHARES = (1 / 50, 1 / 8)

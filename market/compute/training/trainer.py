@@ -26,14 +26,13 @@ from market.compute.training.parts import Team
 from market.compute.training.plan import (
     PROBE_STEPS,
     TRAINING_VERSION,
-    UPGRADE,
     Training,
     program_pieces,
 )
 from market.compute.training.steps import Stepper
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
-from market.protocol.task import Step, Task
+from market.protocol.task import UPGRADE, Step, Task
 
 CACHED_CHUNKS = 8
 GLANCE_STEPS = 16

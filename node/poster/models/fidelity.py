@@ -44,7 +44,6 @@ from node.poster.models.watching import Watcher
 from node.poster.usercode import user_errors
 
 TOLERANCE = 1e-3
-CPU = torch.device("cpu")
 _TOLERANCE_OF_ONE_STEP = 0.1
 """Rounding can now and then put a ReLU on its other side, which changes one step's gradient."""
 _FLIPS_WHEN_WIDE, _MOST_FLIPS = 0.125, 0.01

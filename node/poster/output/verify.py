@@ -15,7 +15,8 @@ from market.base.errors import InputError, PeerError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
 from market.compute.training.checkpoint import Checkpoint, merge
-from market.compute.training.plan import MODEL_PREFIX, UPGRADE, Training, merge_step
+from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
+from market.protocol.task import UPGRADE
 from market.protocol.training_rounds import Round
 from node.poster.batch.output import VerifiedBatch, verify_batch
 from node.poster.batch.plan import RECORD

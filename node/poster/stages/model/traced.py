@@ -18,7 +18,6 @@ from market.compute.stages.calls import MAX_TEXT
 from market.compute.stages.segments import efforts_of, to_text
 from market.compute.stages.units import Efforts, units_of
 from node.poster.models.capture import Traced, named_tensors, spec_of, trace
-from node.poster.models.fidelity import CPU
 from node.poster.models.python_state import Snapshot, take_snapshot
 from node.poster.stages.cutting import Cut, cut, group_tensors
 from node.poster.stages.model import micro_batches
@@ -324,5 +323,5 @@ def _marks(snapshot: Snapshot) -> dict[object, object]:
 
 
 def _example(tensor: Tensor) -> Tensor:
-    example = tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
+    example = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return example.requires_grad_(example.is_floating_point())
