@@ -91,6 +91,14 @@ def test_an_output_may_replace_the_input_of_its_name(machine, function):
     assert not differing({name: machine.get(each) for name, each in buffers.items()}, expected)
 
 
+def test_a_chain_may_have_more_outputs_than_a_loop_has_registers(machine):
+    def counting(x):
+        return {str(number): (x := x + 1) for number in range(1, 100)}
+
+    found = on_machine(machine, program_of(counting, x=(2,)), {"x": np.zeros(2)})
+    assert [each.tolist() for each in found.values()] == [[n, n] for n in range(1, 100)]
+
+
 def test_arrays_that_do_not_fit_are_refused(machine):
     loaded, x = machine.load(program_of(lambda x: {"y": x + 1}, x=(4,))), np.zeros(4)
     for inputs in ({}, {"x": x[:3]}, {"x": x.reshape(2, 2)}, {"x": x.astype(int)}):

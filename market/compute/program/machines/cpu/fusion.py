@@ -1,6 +1,6 @@
 """Put a program's nodes in the order in which they run, with as many as possible in each loop."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from operator import mul
@@ -113,11 +113,11 @@ class _Scheduler:
         loop.read |= other.read
         return True
 
-    def _most_live(self, numbers: Collection[int]) -> int:
+    def _most_live(self, numbers: list[int]) -> int:
         if len(numbers) <= MOST_LIVE:
             return len(numbers)
         members, live, most = set(numbers), set[int](), 0
-        for number in sorted(numbers, reverse=True):
+        for number in reversed(self._in_running_order(numbers)):
             live.update(v.value for v in self._nodes[number].operands if v.value in members)
             most = max(most, len(live))
             live.discard(number)
@@ -129,6 +129,9 @@ class _Scheduler:
         for value in loop.read:
             if self._reading.get(value) is loop:
                 del self._reading[value]
-        # Outputs come last, since each may overwrite an input that the others read.
-        loop.nodes.sort(key=lambda number: self._nodes[number].primitive == OUTPUT)
+        loop.nodes = self._in_running_order(loop.nodes)
         self._ready.append(loop)
+
+    def _in_running_order(self, numbers: list[int]) -> list[int]:
+        """Put outputs last, since each may overwrite an input that the others read."""
+        return sorted(numbers, key=lambda number: self._nodes[number].primitive == OUTPUT)
