@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from market.compute.program.primitives import SOURCES, Node, Program, product_shapes
 
 NODE = 10_000
-"""This is the cost of starting one primitive."""
+"""This is the cost of starting one primitive, or one piece of an `assemble`."""
 ELEMENT = 8
 """This is the cost of one element of a simple primitive."""
 _ELEMENTS = {"exp": 4, "random": 6, "sqrt": 3, "divide": 2, "take": 20}
@@ -19,6 +19,8 @@ _ELEMENTS |= {"scatter_sum": 40, "scatter_max": 40, "assemble": 3, "sum": 3, "ma
 _COMPARISON = 60 * ELEMENT
 _TILE = (8, 16, 8)
 """A product's rows, columns and terms cost as if each were a multiple of these."""
+_MOST_UNPAID = 4
+"""A run costs at least the work that is done only once, divided by this."""
 
 
 def unchanging(nodes: Sequence[Node], fixed: Collection[str]) -> set[int]:
@@ -32,16 +34,20 @@ def unchanging(nodes: Sequence[Node], fixed: Collection[str]) -> set[int]:
 
 
 def effort(program: Program, fixed: Collection[str] = ()) -> int:
-    """Return the cost of one run. What follows from `fixed` inputs is computed once, and free."""
+    """Return the cost of one run. What follows from `fixed` inputs is computed once.
+
+    That is free up to a limit, since every worker that loads the program must still compute it.
+    """
     once = unchanging(program.nodes, fixed)
-    nodes = (node for number, node in enumerate(program.nodes) if number not in once)
+    efforts = list(map(node_effort, program.nodes))
+    loading = sum(efforts[number] for number in once)
     returned = sum(NODE + ELEMENT * view.size for view in program.outputs.values())
-    return returned + sum(map(node_effort, nodes))
+    return max(returned + sum(efforts) - loading, loading // _MOST_UNPAID)
 
 
 def node_effort(node: Node) -> int:
     if node.primitive in SOURCES:
-        return 0
+        return ELEMENT * node.size if node.primitive == "iota" else 0
     if node.primitive == "product":
         batch, *sides = map(math.prod, product_shapes(node))
         rows, columns, inner = (-(-side // n) * n for side, n in zip(sides, _TILE, strict=True))
@@ -49,4 +55,5 @@ def node_effort(node: Node) -> int:
     if node.primitive == "argsort":
         return NODE + _COMPARISON * node.size * node.operands[0].shape[-1].bit_length()
     read = sum(view.size for view in node.operands) if node.places else node.operands[-1].size
-    return NODE + ELEMENT * _ELEMENTS.get(node.primitive, 1) * max(node.size, read)
+    starts = NODE * max(len(node.places), 1)
+    return starts + ELEMENT * _ELEMENTS.get(node.primitive, 1) * max(node.size, read)

@@ -20,9 +20,9 @@ def decode_program(blob: bytes) -> Program:
     if len(blob) > MAX_PROGRAM_BYTES:
         raise ProgramError(f"the program is over the limit of {MAX_PROGRAM_BYTES:,} bytes")
     try:
-        fields = json.loads(blob)
+        fields = json.loads(blob, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
-        raise ProgramError("the program is not JSON") from None
+        raise ProgramError("the program is not JSON, or repeats a key") from None
     match fields:
         case {"version": int(version)} if version != PROGRAM_VERSION:
             raise ProgramError(
@@ -34,6 +34,13 @@ def decode_program(blob: bytes) -> Program:
             check(program)
             return program
     raise ProgramError("the program is not a version, nodes and outputs")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key could hide a value that one Python can read, and another cannot."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return fields
 
 
 def _node(fields: Any) -> Node:

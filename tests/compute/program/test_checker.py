@@ -53,7 +53,8 @@ def test_a_program_survives_its_encoding_and_other_text_is_refused():
     blob = encode_program(program)
     assert decode_program(blob) == program
     newer = json.dumps(json.loads(blob) | {"version": 2}).encode()
-    for other in (b"", b"\xff", b"[" * 100_000, b"1" * 5000, blob[:-1], b"{}", newer):
+    hiding = b'{"nodes":' + b"[" * 500 + b"]" * 500 + b"," + blob[1:]
+    for other in (b"", b"\xff", b"[" * 100_000, b"1" * 5000, blob[:-1], b"{}", newer, hiding):
         with pytest.raises(ProgramError):
             decode_program(other)
 
