@@ -15,7 +15,7 @@ from market.compute.program.primitives import FLOAT, Node, Program
 from market.compute.program.views import dense
 from market.compute.training.descent import PARAMETER
 from market.compute.training.plan import WeightLayout
-from market.compute.training.programs import gradient_name
+from market.compute.training.programs import LOSS, gradient_name
 
 Part = Callable[[int], Buffer]
 """This computes a part's result from its number, as a new float32 vector on the machine."""
@@ -57,7 +57,13 @@ def is_affordable(whole: int, part: int, parts: int, layout: WeightLayout) -> bo
 
 
 def separate(program: Program, layout: WeightLayout) -> Separated | None:
-    """Cut a step's program in two, or return None if a part may depend on earlier ones."""
+    """Cut a step's program in two, or return None if a part may depend on earlier ones.
+
+    The halves must read every input that the whole does, so that ranks refuse what one process
+    would. So the first keeps the loss, and a program with unused nodes is not cut.
+    """
+    if len(pruned(program.nodes, program.outputs).nodes) < len(program.nodes):
+        return None
     nodes, names = list(program.nodes), {spec.name for spec in layout.buffers}
     untouched = unchanging(nodes, program.inputs.keys() - names)
     gradients = {(n := gradient_name(spec.name)): program.outputs[n] for spec in layout.weights}
@@ -67,7 +73,7 @@ def separate(program: Program, layout: WeightLayout) -> Separated | None:
     buffers = {name: view for name, view in program.outputs.items() if name in names}
     read = [view for n, node in enumerate(nodes) if n not in untouched for view in node.operands]
     crossing = untouched.intersection(view.value for view in (*read, *buffers.values()))
-    statistics = {}
+    gradients[LOSS], statistics = program.outputs[LOSS], {}
     for number in sorted(crossing - unchanging(nodes, ())):
         name, size = f".statistics/{number}", nodes[number].size
         if nodes[number].type != FLOAT:
