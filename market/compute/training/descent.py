@@ -94,7 +94,7 @@ class Descent:
         moments: Mapping[str, Buffer],
         lr: float,
         number: int,
-        scale: float = 1,
+        scale: float = 1.0,
     ) -> None:
         """Change the vectors of weights and moments, by step `number` along `scale * gradient`.
 

@@ -4,7 +4,7 @@ import math
 from decimal import Context, Decimal
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from market.base.record import Record
 from market.settings import jobfile
@@ -26,6 +26,8 @@ _DEFAULTS: dict[OptimizerName, dict[str, float]] = {
 _CYCLE_START, _CYCLE_END = 1 / 25, 1 / 250_000
 _COSINE_ORDER = 30
 _DIGITS = Context(prec=20)
+_Beta = Annotated[Decay, AfterValidator(lambda beta: beta + 0.0)]
+"""Minus zero would give other bits than zero, though a cache takes the two for one key."""
 
 
 def power(base: float, exponent: float) -> float:
@@ -44,7 +46,7 @@ class Optimizer(Record):
     """A step's gradient is clipped to this norm. Zero turns clipping off."""
     momentum: Decay = 0
     nesterov: bool = False
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     eps: Epsilon = 1e-8
     amsgrad: bool = False
 
