@@ -14,7 +14,7 @@ MAX_UPCOMING = 64
 UPGRADE = "upgrade"
 """This parameter says how many of a task's last inputs are the pieces of its program.
 
-Only a training job of version 1 has it. Its signed spec cannot name a program, nor allow a larger blob.
+Only a training job of version 1 has it. Its signed spec can name no program, nor a larger blob.
 """
 Parameters = Annotated[dict[str, int | Digest | tuple[int, ...]], Field(max_length=16)]
 

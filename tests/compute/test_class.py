@@ -90,3 +90,7 @@ def test_the_optimisers_and_schedules_give_the_bits_of_this_class():
 
 def test_the_decoder_gives_the_bits_of_this_class():
     assert decoder_digest() == DIGESTS[EXACT]["decoder"]
+
+
+def test_options_that_are_equal_have_equal_bits():
+    assert Block.decode(b'{"scale": -0.0}').encode() == Block(scale=0).encode()

@@ -5,7 +5,7 @@ The poster works out every number here, so that no miner's mathematics library d
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from market.base.record import Record
 from market.compute.program.primitives import Shape
@@ -24,8 +24,10 @@ Role = Literal[
 Kind = Literal["embedding", "block", "head"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Word = Annotated[str, StringConstraints(min_length=1, max_length=100)]
-Rate = Annotated[float, Field(ge=0, le=1)]
-Factor = Annotated[float, Field(ge=0, le=1e9)]
+_ONE_ZERO = AfterValidator(lambda number: number + 0.0)
+"""Equal options share a program, so minus zero, which gives other bits, is read as zero."""
+Rate = Annotated[float, Field(ge=0, le=1), _ONE_ZERO]
+Factor = Annotated[float, Field(ge=0, le=1e9), _ONE_ZERO]
 
 _OUTER: dict[Role, Kind] = {
     "tokens": "embedding",

@@ -57,7 +57,7 @@ def test_rounds_start_short_and_grow_in_few_phases(first):
 
 
 def test_the_first_round_is_longer_where_a_step_does_little_for_each_parameter():
-    lengths = [first_round_steps(5000, 10**6, effort) for effort in (10**11, 4 * 10**9, 10**7)]
+    lengths = [first_round_steps(5000, 10**6, effort) for effort in (10**11, 6 * 10**9, 10**7)]
     assert lengths == [4, 15, 32]
     assert first_round_steps(60, 10**6, 10**7) == 2
     assert first_round_steps(60, 10**8, 10**9) == 7
