@@ -116,9 +116,9 @@ def _is_quiet(state: Settlement) -> bool:
 
 def _ask_for_release(state: Settlement) -> None:
     if state.phase is RELEASING and not state.has_failed and state.is_free(RELEASE):
-        log = state.log
-        request = wire.Release(lease=log.lease.id, tasks=len(log))
-        state.start(Send(log.lease.bid.miner, RELEASE, request, log.spec.task_seconds), RELEASE)
+        request = wire.Release(lease=state.log.lease.id, tasks=len(state.log))
+        seconds = state.log.spec.task_seconds / 3  # A lost request is repeated within the wait.
+        state.start(Send(state.log.lease.bid.miner, RELEASE, request, seconds), RELEASE)
 
 
 def _take_release(state: Settlement, _send: Send, answer: object) -> None:

@@ -14,12 +14,14 @@ from tests.simulator.trace import Trace
 SLICE = range(1000)
 RARE = (1119, 6823)
 """These seeds take the transitions that the slice misses."""
+ONCE_BROKEN = (49532,)
+"""Here a member's request to stop is lost, and must be repeated for a live task to be paid."""
 LONGEST_SEARCH = 3000
 
 
 @pytest.fixture(scope="module")
 def findings():
-    return simulate([*SLICE, *RARE])
+    return simulate([*SLICE, *RARE, *ONCE_BROKEN])
 
 
 @pytest.mark.slow
