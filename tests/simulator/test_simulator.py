@@ -12,7 +12,7 @@ from tests.simulator.runs import MACHINES, TRANSITIONS, simulate
 from tests.simulator.trace import Trace
 
 SLICE = range(1000)
-RARE = (1119, 6823)
+RARE = (1041, 1119, 1924)
 """These seeds take the transitions that the slice misses."""
 ONCE_BROKEN = (49532,)
 """Here a member's request to stop is lost, and must be repeated for a live task to be paid."""
