@@ -31,7 +31,7 @@ class ProcessId(Record):
         try:
             process = psutil.Process(self.pid)
             is_ours = abs(_start(process) - self.started) < 1.5
-            return process if is_ours and process.status() != psutil.STATUS_ZOMBIE else None
+            return process if is_ours and _is_alive(process) else None
         except (psutil.NoSuchProcess, psutil.AccessDenied):
             return None
 
@@ -102,7 +102,9 @@ def _outlasting(
 
 
 def _is_alive(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread ends, while others still hold its ports."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE
+        return process.is_running() and (not is_zombie or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
