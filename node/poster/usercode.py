@@ -100,5 +100,6 @@ class UserFiles(AbstractContextManager["UserFiles"]):
         spec.has_location = True
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         with user_errors(f"Importing {path.name}", _advice(path.parent)):
-            loader.exec_module(module)
+            # Cached bytecode would hide an edit of the same length within the same second.
+            exec(loader.source_to_code(path.read_bytes(), path), vars(module))
         return module
