@@ -25,7 +25,7 @@ def commands(group, path=()):
     ("module", "needed"),
     [
         ("cli.main", set()),
-        pytest.param("market.compute.training.trainer", {"torch", "numpy"}, marks=pytest.mark.slow),
+        ("market.compute.training.trainer", {"numpy"}),
     ],
 )
 def test_help_and_workers_load_only_what_they_need(module, needed):
