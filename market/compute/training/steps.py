@@ -36,7 +36,7 @@ def step_effort(program: Program, frozen: Iterable[str], layout: WeightLayout) -
 
 
 class Stepper:
-    """This keeps a job's loaded programs between tasks, and nothing that a task changes."""
+    """This keeps a job's loaded programs between tasks, and nothing that one task can tell the next."""
 
     def __init__(self, training: Training, read_blob: ReadBlob, machine: Machine) -> None:
         self.training = training
@@ -95,8 +95,7 @@ class Stepper:
 
     def _adding_alone(self, written: Buffers) -> Callable[[list[Buffers]], Buffer]:
         """Return a function that adds the gradients of a step's parts, and updates `written`."""
-        size, count = self.training.layout.parameters, min(self.training.accumulate, 2)
-        total, *later = (self._machine.empty(size) for _ in range(count))
+        total, *later = self._vectors
         targets = [self._gradients_in(vector) | written for vector in (total, *later)]
 
         def add_up(inputs: list[Buffers]) -> Buffer:
@@ -183,6 +182,12 @@ class Stepper:
     def _halves(self) -> tuple[Loaded, Loaded]:
         assert self.separated is not None
         return self._load(self.separated.gradients), self._machine.load(self.separated.buffers)
+
+    @cached_property
+    def _vectors(self) -> list[Buffer]:
+        """These take a step's gradient and each later part's. Fresh pages would slow each task."""
+        count = min(self.training.accumulate, 2)
+        return [self._machine.empty(self.training.layout.parameters) for _ in range(count)]
 
     @cached_property
     def _descent(self) -> Descent:
