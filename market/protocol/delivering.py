@@ -187,8 +187,8 @@ def _take_report(state: Delivering, address: str, report: Report, **changes: Any
             _note_failure(state, address, PeerError(f"the Voucher is not signed by {address}"))
         elif _would_be_paid(signed.message, log):
             state.start(StoreVoucher(address, signed), address)
-    members = (each for each in state.members.values() if each.tasks >= max(0, len(log) - _MAX_LAG))
-    needed = min(report.passed, len(log), *(each.passed for each in members)) - 1
+    near = (each for each in state.members.values() if max(each.tasks, 0) >= len(log) - _MAX_LAG)
+    needed = min(report.passed, len(log), *(each.passed for each in near if not each.objection)) - 1
     if needed > state.dropped_states:
         state.do(DropStates(log.deliveries[state.dropped_states : needed]))
         state.dropped_states = needed
