@@ -179,7 +179,7 @@ def test_a_miner_signs_no_task_that_its_verifier_lacks_the_memory_to_replay(
     with_spec(monkeypatch, replay_memory=0)
     config, job = market.testnet.files.config(VERIFIER), tmp_path / "job.toml"
     # The probe needs the module's memory, and the task needs room for its input too.
-    write_batch(tmp_path, {"a": bytes(120 << 20)}, shards=1, memory="200MiB")
+    write_batch(tmp_path, {"a": bytes(120 << 20)}, shards=1, memory="340MiB")
     with edited(market, VERIFIER, config, "workers = 1", 'workers = 1\nmemory = "512MiB"'):
         market.testnet.wait_until_ready()
         folder = market.file(only(market, job, "miner-1"), waits=True)

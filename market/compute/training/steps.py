@@ -36,7 +36,7 @@ def step_effort(program: Program, frozen: Iterable[str], layout: WeightLayout) -
 
 
 class Stepper:
-    """This keeps a job's loaded programs between tasks, and nothing that one task can tell the next."""
+    """This keeps a job's loaded programs between tasks. No task can change a later one."""
 
     def __init__(self, training: Training, read_blob: ReadBlob, machine: Machine) -> None:
         self.training = training
