@@ -12,6 +12,7 @@ WRITTEN_BY_CAPTURE = {"as_strided_scatter.default", "set_data.default"}
 """No module calls these. `test_writes.py` has their cases."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "arguments"), CASES, ids=[name for name, _ in CASES])
 def test_a_rule_equals_its_operator(name, arguments):
     compare(*one_call(name, arguments))
