@@ -42,12 +42,20 @@ class Limits:
             return "the members stopped at different tasks, and one had lost records"
         return None
 
+    @property
+    def _is_compared_loosely(self):
+        return self._scenario.is_inexact or not self._world.posting.spec.traits.repeats_itself
+
+    def of_results(self, lease):
+        world = self._world
+        is_helped = lease.state is LeaseState.EXPIRED and any(v.lie for v in world.verifiers)
+        is_two_faced = world.hosts[lease.bid.miner].lie == "is_two_faced"
+        if self._is_compared_loosely and is_two_faced and is_helped:
+            return "a miner that cannot be slashed signed two results, and a member helped it"
+        return None
+
     def of_vouchers(self, miner):
-        scenario = self._scenario
-        is_compared_loosely = (
-            scenario.is_inexact or not self._world.posting.spec.traits.repeats_itself
-        )
-        if is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
+        if self._is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
             return "a container or an inexact job did not repeat itself"
         has_lost = self._has_lost_records("verifier")
         if (has_lost or not self.is_trust_kept) and self._has_lost_records(miner):

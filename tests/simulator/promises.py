@@ -86,10 +86,11 @@ class Promises:
         world, scenario = self._world, self._scenario
         leases = world.chain.confirmed.leases
         for each in (each for merged in journal for each in merged.contributions):
-            is_sound = each.units <= leases[each.delivery.result.message.lease].sound
-            _require(is_sound, "4. unpaid work leaves the result")
-            if scenario.coverage == FULL_COVERAGE:
-                _require(world.work.is_true(each.delivery), "4. a fully replayed result is true")
+            lease = leases[each.delivery.result.message.lease]
+            _require(each.units <= lease.sound, "4. unpaid work leaves the result")
+            if scenario.coverage == FULL_COVERAGE and not world.work.is_true(each.delivery):
+                limit = self._limits.of_results(lease)
+                self._excuse("a false result", limit, "4. a fully replayed result is true")
         is_done = len(journal) == scenario.rounds
         world.tally["jobs done"] += is_done
         _require(is_done or self._limits.may_job_fail, "an honest job finishes", error)
