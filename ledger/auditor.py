@@ -15,7 +15,9 @@ from market.protocol.arithmetic import INEXACT
 from market.protocol.attestation import count_shared, restated
 from market.protocol.lease import Chain, Delivery, Order, Worklog
 from market.protocol.messages import FRESH_STATE, Result
+from market.protocol.proofs import is_owed, make_result
 from market.protocol.sampling import Sampler
+from market.protocol.task import Computed
 from market.protocol.verifier_lease import Check, Fault
 
 _MAX_FALSE_ALARMS = 3
@@ -35,7 +37,7 @@ class Replayer(Protocol):
     async def open_state(self, state: Digest) -> None:
         """Get a carried state that the miner committed to."""
 
-    async def replay(self, order: Order, *, afresh: bool = False) -> Result:
+    async def replay(self, order: Order, *, afresh: bool = False) -> Computed:
         """Run a task whose carried state is at hand. Raise `TaskError` if it cannot be run.
 
         With `afresh`, it runs in a new process that shares no memory with any earlier replay.
@@ -44,16 +46,18 @@ class Replayer(Protocol):
     async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
         """Return whether other arithmetic could explain the distance between the two outputs."""
 
-    async def record(self, delivery: Delivery, replayed: Result) -> None:
+    async def record(self, delivery: Delivery, replayed: Result, secret: Digest) -> None:
         """Put a replay in the books."""
 
 
 class Auditor:
     def __init__(
-        self, log: Worklog, key: LocalAccount, replayer: Replayer, replayed: set[int]
+        self, log: Worklog, key: LocalAccount, replayer: Replayer, secrets: dict[Digest, Digest]
     ) -> None:
-        """`replayed` has the numbers of the tasks whose replays are in the books."""
-        self.replayed = replayed
+        """`secrets` has what each replay in the books yielded, by its assignment."""
+        self.secrets = secrets
+        self.replayed = {d.number for d in log.deliveries if d.result.message.assignment in secrets}
+        self._coverage = log.spec.coverage
         self.needed_state: Digest | None = None
         """The one carried state that is worth keeping between checks."""
         self._replayer = replayer
@@ -68,8 +72,9 @@ class Auditor:
         """Screen a task, and replay it if it is odd or sampled. After an error, ask again."""
         chain = work.log.deliveries[: work.number + 1]
         if work.is_insisted:
-            is_done = work.number in self.replayed
-            return None if is_done else await self._check_last(chain, trusts_state=True)
+            trusts_state = not (work.is_suspect and _has_state(chain[-1]))
+            is_done = work.number in self.replayed and trusts_state
+            return None if is_done else await self._check_last(chain, trusts_state=trusts_state)
         is_suspect, fault = await self._is_suspect(chain[-1]), None
         if is_suspect or self._selects(chain):
             # A forged state could make an odd output replay true.
@@ -108,7 +113,8 @@ class Auditor:
     def _selects(self, chain: Chain) -> bool:
         for delivery in chain[len(self._selected) :]:
             self._selected.append(self._sampler.selects(delivery.result.message.assignment))
-        return self._selected[len(chain) - 1]
+        number = len(chain) - 1
+        return self._selected[number] or is_owed(self.replayed, number, self._coverage)
 
     async def _check_last(self, chain: Chain, *, trusts_state: bool) -> Fault | None:
         fault = await self._find_fault(chain, len(chain) - 1, trusts_state=trusts_state)
@@ -152,12 +158,14 @@ class Auditor:
 
     async def _replay_one(self, delivery: Delivery, *, afresh: bool = False) -> Result | None:
         try:
-            replayed = await self._replayer.replay(delivery.order, afresh=afresh)
+            computed = await self._replayer.replay(delivery.order, afresh=afresh)
         except TaskError:
             return None
-        replayed = restated(replayed, delivery.order, delivery, self._domain)
-        await self._replayer.record(delivery, replayed)
+        result = make_result(delivery.order, computed, self._domain)
+        replayed = restated(result, delivery.order, delivery, self._domain)
+        await self._replayer.record(delivery, replayed, computed.secret)
         self.replayed.add(delivery.number)
+        self.secrets[result.assignment] = computed.secret
         return replayed
 
     async def _confirm(self, chain: Chain, fault: Fault | None) -> Fault | None:

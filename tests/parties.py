@@ -5,10 +5,11 @@ from eth_account import Account
 from market.base.blobs import digest_of
 from market.protocol.arithmetic import EXACT, class_digest
 from market.protocol.lease import Delivery, Lease, Order
-from market.protocol.messages import Assignment, Bid, Listing, Result, Terms
+from market.protocol.messages import Assignment, Bid, Listing, Terms
+from market.protocol.proofs import make_result
 from market.protocol.signing import Domain, sign
 from market.protocol.spec import Spec
-from market.protocol.task import Task
+from market.protocol.task import Computed, Task
 from market.settings.network import Network, Verifier
 
 DOMAIN = Domain(31337, "0x" + "11" * 20)
@@ -16,6 +17,7 @@ POSTER, MINER, VERIFIER, STRANGER = (Account.from_key(bytes([n]) * 32) for n in 
 WALLET = "0x5aAeb6053F3E94C9b9A09f33669435E7Ef1BeAed"
 _PEER = "12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
 NETWORK = Network(
+    version=DOMAIN.version,
     rpc_url="http://127.0.0.1:1",
     chain_id=DOMAIN.chain_id,
     token=DOMAIN.market,
@@ -111,15 +113,16 @@ def next_order(worklog, units=10, key=POSTER, **changes):
     return Order(assignment=sign(Assignment(**values | changes), key, worklog.domain), task=task)
 
 
-def true_result(order, domain=DOMAIN):
+def computed(order):
     """What a pure function of the task and its carried state gives."""
     assignment = order.assignment.message
-    return Result(
-        lease=assignment.lease,
-        assignment=assignment.digest(domain),
-        output=named(("output", assignment.task, assignment.state)),
-        state=named(("state", assignment.task, assignment.state)),
+    return Computed(
+        *(named((part, assignment.task, assignment.state)) for part in Computed._fields)
     )
+
+
+def true_result(order, domain=DOMAIN):
+    return make_result(order, computed(order), domain)
 
 
 def answer(order, key=MINER, domain=DOMAIN, **lies):

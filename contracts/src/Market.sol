@@ -3,18 +3,21 @@ pragma solidity 0.8.39;
 
 import {IERC20} from "@openzeppelin/contracts/token/ERC20/IERC20.sol";
 import {SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
-import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
+import {ReentrancyGuardTransient} from "@openzeppelin/contracts/utils/ReentrancyGuardTransient.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
-import {Bid, Fraud, Messages, Tally, Terms} from "./Messages.sol";
+import {Bid, Fraud, HandOff, Messages, Tally, Terms} from "./Messages.sol";
+import {Verifiers} from "./Verifiers.sol";
 
 /// @title Escrow, stakes and settlement for Tensorbid jobs
 /// @notice No owner, no upgrade, no pause. A job's terms and a lease's bid are not stored: callers
 /// pass them, and their digests are the ids. Both are in the events.
-/// @dev Assumes that the token moves exactly the amount asked, does not rebase, does not call back,
-/// allows transfers to `BURN` and has a supply below 2^128, and that the chain keeps its id.
-contract Market is EIP712 {
+/// @dev Assumes that the token does not rebase and has a supply below 2^128, and that the chain
+/// keeps its id. Tokens leave only for the account that they belong to, or to be burned.
+contract Market is Verifiers, ReentrancyGuardTransient {
+    using SafeCast for uint256;
     using SafeERC20 for IERC20;
 
     enum Status {
@@ -29,18 +32,30 @@ contract Market is EIP712 {
         Expired
     }
 
+    /// @param planned Units of the poster's plan that are not paid yet. Later ones are redone work.
     /// @param escrow The part of the job's money that no lease has reserved.
+    /// @param reserved What the open leases have reserved.
+    /// @param advanced What slashed bonds have added to the escrow, so that work can be redone.
+    /// @param damage What redone and false work has cost. The poster keeps this much of `advanced`.
     struct Job {
         Status status;
+        bool hasPlan;
+        bool isCoordinated;
+        uint64 planned;
         uint128 escrow;
+        uint128 reserved;
+        uint256 advanced;
+        uint256 damage;
     }
 
-    /// @param earned Units paid to the miner so far.
-    /// @param judged Units paid to the committee so far.
+    /// @param isCoordinated The job's coordinator hired it, and earns a fee on it.
+    /// @param vouched The highest count of units that has been redeemed.
     struct Lease {
         Status status;
-        uint64 earned;
-        uint64 judged;
+        bool isCoordinated;
+        uint40 opened;
+        uint64 vouched;
+        uint128 reserve;
     }
 
     struct Stake {
@@ -48,94 +63,170 @@ contract Market is EIP712 {
         uint128 bonded;
     }
 
-    uint256 public constant MAX_COMMITTEE = 9;
+    /// @dev How a lease ends. Bit i of `members` says that the committee's member i is paid.
+    struct Outcome {
+        Ending ending;
+        uint64 earned;
+        uint64 judged;
+        uint256 members;
+    }
+
+    uint256 public constant VERSION = 2;
     address public constant BURN = 0x000000000000000000000000000000000000dEaD;
+    /// @notice A lease's rent is its bond once in this time, and a closing fee for each hour.
+    uint256 public constant BOND_RENT_PERIOD = 1000 days;
 
     IERC20 public immutable TOKEN;
     /// @notice Seconds after a job's deadline in which vouchers are still sure to be honoured.
     uint64 public immutable CLAIM_WINDOW;
+    /// @notice Each lease of a job that is not free pays this to whoever closes it.
+    uint128 public immutable CLOSING_FEE;
 
-    mapping(bytes32 job => Job) public jobs;
-    mapping(bytes32 lease => Lease) public leases;
+    mapping(bytes32 job => Job) private _jobs;
+    mapping(bytes32 lease => Lease) private _leases;
+    mapping(address miner => address) private _owners;
+    mapping(bytes32 job => HandOff) public handOffs;
     mapping(address miner => Stake) public stakes;
     /// @notice `claim` would pay an account this much.
     mapping(address account => uint256) public credits;
 
     event Staked(address indexed miner, uint256 amount);
     event Unstaked(address indexed miner, uint256 amount);
+    event OwnerChanged(address indexed miner, address indexed owner);
     event JobOpened(bytes32 indexed job, Terms terms);
+    event HandedOff(bytes32 indexed job, address indexed sponsor, address coordinator, uint128 fee);
+    event Dismissed(bytes32 indexed job);
     event JobClosed(bytes32 indexed job);
     event LeaseOpened(bytes32 indexed job, bytes32 indexed lease, Bid bid);
     event BidSkipped(bytes32 indexed job, bytes32 indexed lease);
+    event Vouched(bytes32 indexed job, bytes32 indexed lease, uint64 earned);
     /// @param pay Credited to the lease's wallet.
-    /// @param fee Credited to each member of the committee.
+    /// @param fee The sum of the lease's `FeePaid` events.
     event Paid(bytes32 indexed job, bytes32 indexed lease, uint256 pay, uint256 fee);
+    /// @param account A verifier, the coordinator, or whoever closed the lease.
+    event FeePaid(bytes32 indexed job, bytes32 indexed lease, address account, uint256 amount);
+    /// @param compensation Advanced to the job. What it does not need is burned when it is over.
     event Slashed(bytes32 indexed job, bytes32 indexed lease, uint256 compensation, uint256 burned);
     /// @param sound How many of the lease's first units the committee stands behind.
     event LeaseClosed(bytes32 indexed job, bytes32 indexed lease, Ending ending, uint64 sound);
+    event AdvanceBurned(bytes32 indexed job, uint256 amount);
     event Refunded(bytes32 indexed job, address indexed poster, uint256 amount);
     event Claimed(address indexed account, uint256 amount);
 
     error NotAToken(address token);
+    error ShortDeposit(uint256 asked, uint256 delivered);
+    error BadAccount(address account);
+    error NotTheOwner(address caller, address owner);
     error NotThePoster(address caller, address poster);
     error InsufficientStake(address miner, uint256 free, uint256 needed);
-    error BadCommittee(uint256 size, uint256 threshold);
+    error NotTheCommittee(bytes32 job);
     error DeadlinePassed(uint256 deadline);
     error ClaimWindowOpen(uint256 until);
     error JobExists(bytes32 job);
     error JobNotOpen(bytes32 job);
     error LeaseNotOpen(bytes32 lease);
     error WrongJob(bytes32 job, bytes32 named);
-    error LengthMismatch(uint256 bids, uint256 signatures);
-    error TooFewTallies(uint256 shown, uint256 threshold);
-    error BadMember(uint256 member);
-    error BadSignature(address signer);
     error BadCount(uint256 earned, uint256 judged, uint256 units);
     error CountsDiffer(bytes32 lease);
     error ReplayAgrees(bytes32 lease);
 
-    constructor(IERC20 token, uint64 claimWindow) EIP712("Tensorbid", "1") {
+    constructor(
+        IERC20 token,
+        uint64 claimWindow,
+        uint128 closingFee,
+        address[] memory members,
+        uint8 threshold,
+        string[] memory peers
+    ) EIP712("Tensorbid", "1") Verifiers(members, threshold, peers) {
         if (address(token).code.length == 0) revert NotAToken(address(token));
-        TOKEN = token;
-        CLAIM_WINDOW = claimWindow;
+        (TOKEN, CLAIM_WINDOW, CLOSING_FEE) = (token, claimWindow, closingFee);
     }
 
-    /// @notice Adds to the caller's stake, from which bonds are locked.
+    // Stakes.
+
+    /// @notice Adds to the caller's own stake, from which bonds are locked.
     function stake(uint128 amount) external {
-        stakes[msg.sender].free += amount;
-        emit Staked(msg.sender, amount);
-        TOKEN.safeTransferFrom(msg.sender, address(this), amount);
+        stakeFor(msg.sender, amount);
     }
 
-    /// @notice Withdraws stake that no lease has bonded.
+    /// @notice Withdraws the caller's own stake, as far as no lease has bonded it.
     function unstake(uint128 amount) external {
-        uint128 free = stakes[msg.sender].free;
-        if (amount > free) revert InsufficientStake(msg.sender, free, amount);
+        unstakeFor(msg.sender, amount);
+    }
 
-        stakes[msg.sender].free = free - amount;
-        emit Unstaked(msg.sender, amount);
+    /// @notice Adds to a miner's stake. Only its owner may call.
+    function stakeFor(address miner, uint128 amount) public nonReentrant {
+        _requireOwner(miner);
+
+        stakes[miner].free += amount;
+        emit Staked(miner, amount);
+        _deposit(amount);
+    }
+
+    /// @notice Pays a miner's free stake to its owner, who alone may call.
+    function unstakeFor(address miner, uint128 amount) public nonReentrant {
+        _requireOwner(miner);
+        uint128 free = stakes[miner].free;
+        if (amount > free) revert InsufficientStake(miner, free, amount);
+
+        stakes[miner].free = free - amount;
+        emit Unstaked(miner, amount);
         TOKEN.safeTransfer(msg.sender, amount);
     }
 
-    /// @notice Escrows a job's budget.
-    function open(Terms calldata terms) external {
-        bytes32 job = jobId(terms);
-        if (msg.sender != terms.poster) revert NotThePoster(msg.sender, terms.poster);
-        if (jobs[job].status != Status.Unknown) revert JobExists(job);
-        if (block.timestamp > terms.deadline) revert DeadlinePassed(terms.deadline);
-        _validateCommittee(terms.committee, terms.threshold);
+    /// @notice Gives a miner's stake, now and in future, to another owner. Only its owner may call.
+    function changeOwner(address miner, address owner) external {
+        _requireOwner(miner);
+        if (!_canBePaid(owner)) revert BadAccount(owner);
 
-        jobs[job] = Job({status: Status.Open, escrow: terms.budget});
-        emit JobOpened(job, terms);
-        TOKEN.safeTransferFrom(msg.sender, address(this), terms.budget);
+        _owners[miner] = owner;
+        emit OwnerChanged(miner, owner);
     }
 
-    /// @notice Turns bids into leases: reserves pay and fees, and locks each bond. A bid that
-    /// cannot be honoured is skipped, so that one miner cannot sink the batch.
+    // Jobs.
+
+    /// @notice Escrows a job's budget.
+    /// @param plan The units that the job takes if nothing is redone, or 0 if that is not known.
+    function open(Terms calldata terms, uint64 plan) external nonReentrant {
+        if (msg.sender != terms.poster) revert NotThePoster(msg.sender, terms.poster);
+        _open(jobId(terms), terms, plan);
+    }
+
+    /// @notice Escrows the budget of a job that a coordinator will run. Only the sponsor may call.
+    /// @param signature By `terms.poster`, over the `HandOff`.
+    function openHandedOff(
+        Terms calldata terms,
+        uint64 plan,
+        HandOff calldata handOff,
+        bytes calldata signature
+    ) external nonReentrant {
+        bytes32 job = jobId(terms);
+        if (msg.sender != handOff.sponsor) revert NotThePoster(msg.sender, handOff.sponsor);
+        if (!_canBePaid(handOff.coordinator)) revert BadAccount(handOff.coordinator);
+        _requireSigned(terms.poster, Messages.hashHandOff(job, handOff), signature);
+
+        handOffs[job] = handOff;
+        _jobs[job].isCoordinated = true;
+        emit HandedOff(job, handOff.sponsor, handOff.coordinator, handOff.fee);
+        _open(job, terms, plan);
+    }
+
+    /// @notice Stops the coordinator from hiring and closing. Its open leases go on.
+    function dismiss(Terms calldata terms) external {
+        bytes32 job = jobId(terms);
+        address payer = _payer(job, terms);
+        if (msg.sender != payer) revert NotThePoster(msg.sender, payer);
+
+        _jobs[job].isCoordinated = false;
+        emit Dismissed(job);
+    }
+
+    /// @notice Turns bids into leases: reserves the most that each can cost, and locks its bond. A
+    /// bid that cannot be honoured is skipped, so that one miner cannot sink the batch.
     function hire(Terms calldata terms, Bid[] calldata bids, bytes[] calldata signatures) external {
         bytes32 job = jobId(terms);
-        if (msg.sender != terms.poster) revert NotThePoster(msg.sender, terms.poster);
-        if (jobs[job].status != Status.Open) revert JobNotOpen(job);
+        _requireInCharge(job, terms);
+        if (_jobs[job].status != Status.Open) revert JobNotOpen(job);
         if (block.timestamp > terms.deadline) revert DeadlinePassed(terms.deadline);
         if (bids.length != signatures.length) {
             revert LengthMismatch(bids.length, signatures.length);
@@ -146,86 +237,133 @@ contract Market is EIP712 {
         }
     }
 
-    /// @notice Credits a lease with the threshold-th highest of the vouchers shown. Anyone may call.
+    /// @notice Ends hiring and refunds what is not reserved. Open leases go on, and what they leave
+    /// is refunded as they close. Whoever may hire may call; after the deadline, anyone.
+    function close(Terms calldata terms) external nonReentrant {
+        bytes32 job = jobId(terms);
+        if (_jobs[job].status != Status.Open) revert JobNotOpen(job);
+        if (block.timestamp <= terms.deadline) _requireInCharge(job, terms);
+
+        _jobs[job].status = Status.Closed;
+        emit JobClosed(job);
+        _burn(_refund(job, terms));
+    }
+
+    // Leases. Anyone may call these, and nothing is paid until a lease closes.
+
+    /// @notice Records the threshold-th highest of the vouchers shown. The lease then pays at least
+    /// that, even if it expires, unless the committee finds fault with it.
     /// @param tallies The vouchers, in committee order.
-    /// @param isFinal The vouchers are final. They must then agree, and they close the lease.
+    /// @param isFinal The vouchers are final, as for `finish`, and name no proved member.
     function redeem(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies, bool isFinal)
         external
     {
+        if (isFinal) return finish(terms, bid, tallies, 0);
         bytes32 lease = _openLease(terms, bid);
-        (uint64 earned, uint64 judged) = _count(terms, bid, tallies);
+        _validateTallies(terms, bid, tallies);
+
+        uint64 earned = _leases[lease].vouched;
         for (uint256 i = 0; i < tallies.length; ++i) {
-            Tally calldata tally = tallies[i];
-            bytes32 voucher = Messages.hashVoucher(lease, tally, isFinal);
-            _requireSigned(terms.committee[tally.member], voucher, tally.signature);
-            if (isFinal) _requireCounts(lease, tally, earned, judged);
+            _requireTally(terms, tallies[i], Messages.hashVoucher(lease, tallies[i], false, 0));
+            if (tallies[i].earned > earned && _backers(tallies, i) >= terms.threshold) {
+                earned = tallies[i].earned;
+            }
+        }
+        _leases[lease].vouched = earned;
+        emit Vouched(bid.job, lease, earned);
+    }
+
+    /// @notice Closes a lease with a threshold of equal final vouchers, in committee order.
+    /// @param proved Bit i says that member i has signed for this lease and proved its replays.
+    function finish(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies, uint16 proved)
+        public
+        nonReentrant
+    {
+        bytes32 lease = _openLease(terms, bid);
+        _validateTallies(terms, bid, tallies);
+        Outcome memory end = Outcome(Ending.Finished, tallies[0].earned, tallies[0].judged, proved);
+        for (uint256 i = 0; i < tallies.length; ++i) {
+            _requireTally(terms, tallies[i], Messages.hashVoucher(lease, tallies[i], true, proved));
+            _requireCounts(lease, tallies[i], end);
         }
 
-        _pay(lease, terms, bid, earned, judged);
-        if (isFinal) _closeLease(lease, terms, bid, Ending.Finished, earned);
+        // Members that found no fault may have lost their books, and their word from before stands.
+        uint64 vouched = _leases[lease].vouched;
+        if (end.earned == end.judged && end.earned < vouched) end.earned = vouched;
+        _closeLease(lease, terms, bid, end);
     }
 
     /// @notice Takes the bond of a miner whose signed result differs from a threshold of replays.
-    /// The work before the fraud is paid, the bond pays for redoing the rest, and what is left of
-    /// it is burned. Anyone may call.
+    /// Only the work before the fraud is paid, whatever has been redeemed.
     /// @param tallies Verdicts on the same replayed digests and the same counts, in committee order.
     function slash(
         Terms calldata terms,
         Bid calldata bid,
         Tally[] calldata tallies,
         Fraud calldata fraud
-    ) external {
+    ) external nonReentrant {
         bytes32 lease = _openLease(terms, bid);
         if (fraud.output == fraud.replayedOutput && fraud.state == fraud.replayedState) {
             revert ReplayAgrees(lease);
         }
         _requireSigned(bid.miner, Messages.hashResult(lease, fraud), fraud.signature);
-        (uint64 earned, uint64 judged) = _count(terms, bid, tallies);
+        _validateTallies(terms, bid, tallies);
+        Outcome memory end = Outcome(Ending.Slashed, tallies[0].earned, tallies[0].judged, 0);
         for (uint256 i = 0; i < tallies.length; ++i) {
-            Tally calldata tally = tallies[i];
-            bytes32 verdict = Messages.hashVerdict(lease, tally, fraud);
-            _requireSigned(terms.committee[tally.member], verdict, tally.signature);
-            _requireCounts(lease, tally, earned, judged);
+            _requireTally(terms, tallies[i], Messages.hashVerdict(lease, tallies[i], fraud));
+            _requireCounts(lease, tallies[i], end);
+            end.members += 2 ** tallies[i].member;
         }
 
-        _pay(lease, terms, bid, earned, judged);
-        _closeLease(lease, terms, bid, Ending.Slashed, earned);
-        _forfeit(lease, terms, bid, judged - earned);
+        _closeLease(lease, terms, bid, end);
     }
 
-    /// @notice Once the claim window has passed, frees a lease's bond and its unspent reserve.
-    /// Anyone may call.
-    function expire(Terms calldata terms, Bid calldata bid) external {
+    /// @notice Once the claim window has passed, closes a lease at what has been redeemed.
+    function expire(Terms calldata terms, Bid calldata bid) external nonReentrant {
         bytes32 lease = _openLease(terms, bid);
         uint256 until = uint256(terms.deadline) + CLAIM_WINDOW;
         if (block.timestamp <= until) revert ClaimWindowOpen(until);
 
-        _closeLease(lease, terms, bid, Ending.Expired, leases[lease].earned);
-    }
-
-    /// @notice Ends hiring and credits the poster with what is not reserved. Open leases go on, and
-    /// what they leave is credited as they close. The poster may call; after the deadline, anyone.
-    function close(Terms calldata terms) external {
-        bytes32 job = jobId(terms);
-        if (jobs[job].status != Status.Open) revert JobNotOpen(job);
-        if (msg.sender != terms.poster && block.timestamp <= terms.deadline) {
-            revert NotThePoster(msg.sender, terms.poster);
-        }
-
-        uint256 escrow = jobs[job].escrow;
-        jobs[job] = Job({status: Status.Closed, escrow: 0});
-        emit JobClosed(job);
-        _giveBack(job, terms.poster, escrow);
+        _closeLease(lease, terms, bid, Outcome(Ending.Expired, _leases[lease].vouched, 0, 0));
     }
 
     /// @notice Pays an account its credit. Anyone may call; only that account is paid.
-    function claim(address account) external {
+    function claim(address account) external nonReentrant {
         uint256 amount = credits[account];
         if (amount == 0) return;
 
         credits[account] = 0;
         emit Claimed(account, amount);
         TOKEN.safeTransfer(account, amount);
+    }
+
+    // Views.
+
+    function jobs(bytes32 job) external view returns (Status status, uint128 escrow) {
+        return (_jobs[job].status, _jobs[job].escrow);
+    }
+
+    /// @notice Returns what a job's open leases have reserved.
+    function reserved(bytes32 job) external view returns (uint128) {
+        return _jobs[job].reserved;
+    }
+
+    /// @notice Returns whether a job was handed off, and its coordinator has not been dismissed.
+    function isCoordinated(bytes32 job) external view returns (bool) {
+        return _jobs[job].isCoordinated;
+    }
+
+    function leases(bytes32 lease)
+        external
+        view
+        returns (Status status, uint64 vouched, uint64 opened)
+    {
+        return (_leases[lease].status, _leases[lease].vouched, _leases[lease].opened);
+    }
+
+    /// @notice Returns who may add to a miner's stake and withdraw it. At first it is the miner.
+    function ownerOf(address miner) public view returns (address) {
+        return _owners[miner] == address(0) ? miner : _owners[miner];
     }
 
     function jobId(Terms calldata terms) public view returns (bytes32) {
@@ -236,105 +374,234 @@ contract Market is EIP712 {
         return _hashTypedDataV4(Messages.hashBid(bid));
     }
 
+    // How money moves.
+
+    function _open(bytes32 id, Terms calldata terms, uint64 plan) private {
+        Job storage job = _jobs[id];
+        if (job.status != Status.Unknown) revert JobExists(id);
+        if (block.timestamp > terms.deadline) revert DeadlinePassed(terms.deadline);
+        if (!_isCommittee(terms.committee, terms.threshold)) revert NotTheCommittee(id);
+
+        (job.status, job.escrow) = (Status.Open, terms.budget);
+        (job.hasPlan, job.planned) = (plan != 0, plan);
+        emit JobOpened(id, terms);
+        _deposit(terms.budget);
+    }
+
     function _hire(bytes32 job, Terms calldata terms, Bid calldata bid, bytes calldata signature)
         private
     {
         bytes32 lease = leaseId(bid);
-        uint256 reserve = bid.units * (bid.price + _fees(terms));
-        Stake storage held = stakes[bid.miner];
-        bool acceptable = bid.job == job && bid.price <= terms.maxPrice && bid.wallet != address(0)
-            && bid.wallet != address(this) && _isSigned(bid.miner, lease, signature);
-        bool fresh = leases[lease].status == Status.Unknown && block.timestamp <= bid.expiry;
-        if (!acceptable || !fresh || bid.bond > held.free || reserve > jobs[job].escrow) {
+        bool coordinated = msg.sender != _payer(job, terms);
+        uint256 reserve = _pay(terms, bid, bid.units, terms.deadline - block.timestamp);
+        reserve += bid.units * _unitFees(job, terms, coordinated) + _closingFee(terms);
+        bool hirable = bid.job == job && bid.price <= terms.maxPrice && _canBePaid(bid.wallet)
+            && _isSigned(bid.miner, lease, signature) && block.timestamp <= bid.expiry
+            && _leases[lease].status == Status.Unknown;
+        if (!hirable || bid.bond > stakes[bid.miner].free || reserve > _jobs[job].escrow) {
             emit BidSkipped(job, lease);
             return;
         }
 
-        // forge-lint: disable-next-line(unsafe-typecast)
-        jobs[job].escrow -= uint128(reserve);
-        held.free -= bid.bond;
-        held.bonded += bid.bond;
-        leases[lease].status = Status.Open;
+        _jobs[job].escrow -= reserve.toUint128();
+        _jobs[job].reserved += reserve.toUint128();
+        stakes[bid.miner].free -= bid.bond;
+        stakes[bid.miner].bonded += bid.bond;
+        _leases[lease] =
+            Lease(Status.Open, coordinated, block.timestamp.toUint40(), 0, reserve.toUint128());
         emit LeaseOpened(job, lease, bid);
     }
 
-    /// @dev Counts are cumulative, so only what is new is paid and an old voucher does nothing.
-    function _pay(
-        bytes32 lease,
-        Terms calldata terms,
-        Bid calldata bid,
-        uint64 earned,
-        uint64 judged
-    ) private {
-        Lease storage paid = leases[lease];
-        uint256 pay = Math.saturatingSub(earned, paid.earned) * bid.price;
-        uint256 fee = Math.saturatingSub(judged, paid.judged) * terms.fee;
-        if (earned > paid.earned) paid.earned = earned;
-        if (judged > paid.judged) paid.judged = judged;
-
-        credits[bid.wallet] += pay;
-        for (uint256 i = 0; i < terms.committee.length; ++i) {
-            credits[terms.committee[i]] += fee;
-        }
-        emit Paid(bid.job, lease, pay, fee);
-    }
-
-    function _closeLease(
-        bytes32 lease,
-        Terms calldata terms,
-        Bid calldata bid,
-        Ending ending,
-        uint64 sound
-    ) private {
-        Lease storage paid = leases[lease];
-        paid.status = Status.Closed;
-        stakes[bid.miner].bonded -= bid.bond;
-        if (ending != Ending.Slashed) stakes[bid.miner].free += bid.bond;
-        emit LeaseClosed(bid.job, lease, ending, sound);
-
-        uint256 unspent = uint256(bid.units - paid.earned) * bid.price;
-        unspent += (bid.units - paid.judged) * _fees(terms);
-        _giveBack(bid.job, terms.poster, unspent);
-    }
-
-    /// @dev Every shard redoes the `spoiled` units. They are valued at the most that they can cost.
-    function _forfeit(bytes32 lease, Terms calldata terms, Bid calldata bid, uint256 spoiled)
+    /// @dev Every lease ends here: it pays out, and gives the job what is left of its reserve.
+    function _closeLease(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
         private
     {
-        uint256 damage = spoiled * terms.shards * (terms.maxPrice + _fees(terms));
-        uint256 compensation = Math.min(damage, bid.bond);
-        uint256 burned = bid.bond - compensation;
-        emit Slashed(bid.job, lease, compensation, burned);
-        _giveBack(bid.job, terms.poster, compensation);
-        if (burned > 0) TOKEN.safeTransfer(BURN, burned);
+        Job storage job = _jobs[bid.job];
+        uint128 reserve = _leases[id].reserve;
+        uint256 cost = _payOut(id, terms, bid, end);
+        (_leases[id].status, _leases[id].vouched) = (Status.Closed, end.earned);
+        job.reserved -= reserve;
+        job.escrow += reserve - cost.toUint128();
+        stakes[bid.miner].bonded -= bid.bond;
+        emit LeaseClosed(bid.job, id, end.ending, end.earned);
+
+        _countDamage(id, terms, bid, end);
+        uint256 burned = 0;
+        if (end.ending == Ending.Slashed) burned = _forfeit(id, terms, bid, end);
+        else stakes[bid.miner].free += bid.bond;
+        _burn(burned + _refund(bid.job, terms));
     }
 
-    /// @dev Money returns to the escrow while the job can still hire, and to the poster afterwards.
-    function _giveBack(bytes32 job, address poster, uint256 amount) private {
-        if (jobs[job].status == Status.Open) {
-            // The amount is a part of a reserve or of a bond, and both of those fit.
-            // forge-lint: disable-next-line(unsafe-typecast)
-            jobs[job].escrow += uint128(amount);
-        } else {
-            credits[poster] += amount;
-            emit Refunded(job, poster, amount);
+    /// @dev Credits everyone whom a lease pays, and returns the sum. A cheat gets no rent.
+    function _payOut(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
+        private
+        returns (uint256)
+    {
+        uint256 held = Math.min(block.timestamp, terms.deadline) - _leases[id].opened;
+        uint256 pay = _pay(terms, bid, end.earned, end.ending == Ending.Slashed ? 0 : held);
+        credits[bid.wallet] += pay;
+
+        uint256 fees = _payFee(bid.job, id, msg.sender, _closingFee(terms));
+        for (uint256 i = 0; i < terms.committee.length; ++i) {
+            if (end.members >> i & 1 == 0) continue;
+            fees += _payFee(bid.job, id, terms.committee[i], uint256(end.judged) * terms.fee);
         }
+        if (_leases[id].isCoordinated) {
+            HandOff storage handOff = handOffs[bid.job];
+            fees += _payFee(bid.job, id, handOff.coordinator, uint256(end.earned) * handOff.fee);
+        }
+        emit Paid(bid.job, id, pay, fees);
+        return pay + fees;
+    }
+
+    function _payFee(bytes32 job, bytes32 lease, address account, uint256 amount)
+        private
+        returns (uint256)
+    {
+        if (amount > 0) {
+            credits[account] += amount;
+            emit FeePaid(job, lease, account, amount);
+        }
+        return amount;
+    }
+
+    /// @dev Adds what the lease has cost beyond the job's plan: units that were paid a second time,
+    /// and for a cheat, the judging of its false units and the closing of a lease too many.
+    function _countDamage(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
+        private
+    {
+        Job storage job = _jobs[bid.job];
+        uint256 redone = job.hasPlan ? Math.saturatingSub(end.earned, job.planned) : 0;
+        job.planned = Math.saturatingSub(job.planned, end.earned).toUint64();
+        uint256 unitCost = bid.price + _verifierFees(terms, end.members);
+        if (_leases[id].isCoordinated) unitCost += handOffs[bid.job].fee;
+        job.damage += redone * unitCost + _waste(terms, end);
+    }
+
+    /// @dev Advances the job as much of the bond as redoing could cost, and returns the rest. The
+    /// other shards may have built on the first false task until the lease's very last unit. That
+    /// bound needs no log, so neither a slow cheat nor a lying member can lower it.
+    function _forfeit(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
+        private
+        returns (uint256 burned)
+    {
+        Job storage job = _jobs[bid.job];
+        uint256 most = job.hasPlan ? Math.saturatingSub(terms.shards, 1) : 0;
+        most *= bid.units - end.earned;
+        most *= terms.maxPrice + _unitFees(bid.job, terms, true);
+        uint256 advance = Math.min(most + _waste(terms, end), bid.bond);
+        job.escrow += advance.toUint128();
+        job.advanced += advance;
+        burned = bid.bond - advance;
+        emit Slashed(bid.job, id, advance, burned);
+    }
+
+    /// @dev Refunds a closed job's escrow, but for what was advanced and has not been needed. Once
+    /// no lease is left that could need it, that is returned for burning.
+    function _refund(bytes32 id, Terms calldata terms) private returns (uint256 burned) {
+        Job storage job = _jobs[id];
+        if (job.status == Status.Open) return 0;
+
+        uint256 unneeded = Math.min(Math.saturatingSub(job.advanced, job.damage), job.escrow);
+        uint256 refund = job.escrow - unneeded;
+        address payer = _payer(id, terms);
+        credits[payer] += refund;
+        emit Refunded(id, payer, refund);
+        if (job.reserved == 0 && unneeded > 0) {
+            burned = unneeded;
+            job.advanced -= burned;
+            emit AdvanceBurned(id, burned);
+        }
+        job.escrow = (unneeded - burned).toUint128();
+    }
+
+    function _deposit(uint256 amount) private {
+        uint256 before = TOKEN.balanceOf(address(this));
+        TOKEN.safeTransferFrom(msg.sender, address(this), amount);
+        uint256 delivered = Math.saturatingSub(TOKEN.balanceOf(address(this)), before);
+        if (delivered < amount) revert ShortDeposit(amount, delivered);
+    }
+
+    /// @dev If the token refuses, the amount stays here for good, which burns it just as well.
+    function _burn(uint256 amount) private {
+        // slither-disable-next-line unused-return
+        if (amount > 0) TOKEN.trySafeTransfer(BURN, amount);
+    }
+
+    // Prices.
+
+    /// @dev Returns a miner's pay: the price of its units, or the rent of its time if that is more.
+    function _pay(Terms calldata terms, Bid calldata bid, uint256 units, uint256 time)
+        private
+        view
+        returns (uint256)
+    {
+        uint256 rent = time * bid.bond / BOND_RENT_PERIOD + time * _closingFee(terms) / 1 hours;
+        return Math.max(units * bid.price, rent);
+    }
+
+    function _closingFee(Terms calldata terms) private view returns (uint256) {
+        return terms.maxPrice == 0 && terms.fee == 0 ? 0 : CLOSING_FEE;
+    }
+
+    /// @dev Returns the most that one unit costs in fees.
+    function _unitFees(bytes32 job, Terms calldata terms, bool coordinated)
+        private
+        view
+        returns (uint256)
+    {
+        return terms.fee * terms.committee.length + (coordinated ? handOffs[job].fee : 0);
+    }
+
+    /// @dev Returns what these members earn for one unit.
+    function _verifierFees(Terms calldata terms, uint256 members)
+        private
+        pure
+        returns (uint256 fees)
+    {
+        for (uint256 i = 0; i < terms.committee.length; ++i) {
+            fees += (members >> i & 1) * terms.fee;
+        }
+    }
+
+    function _waste(Terms calldata terms, Outcome memory end) private view returns (uint256) {
+        if (end.ending != Ending.Slashed) return 0;
+        return (end.judged - end.earned) * _verifierFees(terms, end.members) + _closingFee(terms);
+    }
+
+    // Checks.
+
+    function _payer(bytes32 job, Terms calldata terms) private view returns (address) {
+        address sponsor = handOffs[job].sponsor;
+        return sponsor == address(0) ? terms.poster : sponsor;
+    }
+
+    function _requireInCharge(bytes32 job, Terms calldata terms) private view {
+        if (_jobs[job].isCoordinated && msg.sender == handOffs[job].coordinator) return;
+        address payer = _payer(job, terms);
+        if (msg.sender != payer) revert NotThePoster(msg.sender, payer);
+    }
+
+    function _requireOwner(address miner) private view {
+        if (msg.sender != ownerOf(miner)) revert NotTheOwner(msg.sender, ownerOf(miner));
+    }
+
+    function _canBePaid(address account) private view returns (bool) {
+        return account != address(0) && account != address(this);
     }
 
     function _openLease(Terms calldata terms, Bid calldata bid) private view returns (bytes32) {
         bytes32 job = jobId(terms);
         bytes32 lease = leaseId(bid);
         if (bid.job != job) revert WrongJob(job, bid.job);
-        if (leases[lease].status != Status.Open) revert LeaseNotOpen(lease);
+        if (_leases[lease].status != Status.Open) revert LeaseNotOpen(lease);
         return lease;
     }
 
-    /// @dev Returns the highest counts that a threshold of distinct members reach. The caller
-    /// checks the signatures.
-    function _count(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies)
+    /// @dev Checks for a threshold of distinct members with possible counts, but no signature.
+    function _validateTallies(Terms calldata terms, Bid calldata bid, Tally[] calldata tallies)
         private
         pure
-        returns (uint64 earned, uint64 judged)
     {
         if (tallies.length < terms.threshold) {
             revert TooFewTallies(tallies.length, terms.threshold);
@@ -348,59 +615,25 @@ contract Market is EIP712 {
             if (tally.earned > tally.judged || tally.judged > bid.units) {
                 revert BadCount(tally.earned, tally.judged, bid.units);
             }
-            (uint256 backEarned, uint256 backJudged) = (0, 0);
-            for (uint256 j = 0; j < tallies.length; ++j) {
-                if (tallies[j].earned >= tally.earned) ++backEarned;
-                if (tallies[j].judged >= tally.judged) ++backJudged;
-            }
-            if (backEarned >= terms.threshold && tally.earned > earned) earned = tally.earned;
-            if (backJudged >= terms.threshold && tally.judged > judged) judged = tally.judged;
         }
     }
 
-    function _validateCommittee(address[] calldata committee, uint256 threshold) private view {
-        uint256 size = committee.length;
-        if (size > MAX_COMMITTEE || threshold > size || 2 * threshold <= size) {
-            revert BadCommittee(size, threshold);
-        }
-        address previous = address(0);
-        for (uint256 i = 0; i < size; ++i) {
-            if (committee[i] <= previous || committee[i] == address(this)) revert BadMember(i);
-            previous = committee[i];
+    /// @dev Counts the tallies that reach the one at `index`.
+    function _backers(Tally[] calldata tallies, uint256 index) private pure returns (uint256 n) {
+        for (uint256 i = 0; i < tallies.length; ++i) {
+            if (tallies[i].earned >= tallies[index].earned) ++n;
         }
     }
 
-    /// @dev Returns what the whole committee earns for one unit.
-    function _fees(Terms calldata terms) private pure returns (uint256) {
-        return terms.fee * terms.committee.length;
-    }
-
-    /// @dev Closing cannot be undone, so one member's low count must not be able to decide it.
-    function _requireCounts(bytes32 lease, Tally calldata tally, uint64 earned, uint64 judged)
-        private
-        pure
-    {
-        if (tally.earned != earned || tally.judged != judged) revert CountsDiffer(lease);
-    }
-
-    function _requireSigned(address signer, bytes32 message, bytes calldata signature)
+    function _requireTally(Terms calldata terms, Tally calldata tally, bytes32 message)
         private
         view
     {
-        if (!_isSigned(signer, _hashTypedDataV4(message), signature)) {
-            revert BadSignature(signer);
-        }
+        _requireSigned(terms.committee[tally.member], message, tally.signature);
     }
 
-    function _isSigned(address signer, bytes32 digest, bytes calldata signature)
-        private
-        pure
-        returns (bool)
-    {
-        // The third value only details a failure.
-        // slither-disable-next-line unused-return
-        (address recovered, ECDSA.RecoverError failure,) =
-            ECDSA.tryRecoverCalldata(digest, signature);
-        return failure == ECDSA.RecoverError.NoError && recovered == signer;
+    /// @dev Closing cannot be undone, so one member's low count must not be able to decide it.
+    function _requireCounts(bytes32 lease, Tally calldata tally, Outcome memory end) private pure {
+        if (tally.earned != end.earned || tally.judged != end.judged) revert CountsDiffer(lease);
     }
 }

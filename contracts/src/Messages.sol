@@ -3,11 +3,11 @@ pragma solidity 0.8.39;
 
 /// @notice What a poster commits to. Its EIP-712 digest is the job's id.
 /// @param spec Digest of the job's description, which travels off chain.
-/// @param committee The verifiers, in ascending order.
-/// @param threshold How many of them must agree: a strict majority.
-/// @param shards How many leases work side by side, and so redo their work after a fraud.
+/// @param committee The network's verifiers when the job opens. All its leases settle under them.
+/// @param threshold How many of them must agree.
+/// @param shards How many leases work side by side, and so may redo their work after a fraud.
 /// @param maxPrice The most that a bid may ask for one unit of work.
-/// @param fee What each verifier earns for one unit that the committee has judged.
+/// @param fee What a verifier earns for one unit that the committee has judged, if it did its share.
 /// @param deadline Hiring ends at this time, and the claim window begins.
 /// @param salt Tells otherwise equal jobs apart.
 struct Terms {
@@ -55,6 +55,16 @@ struct Tally {
     bytes signature;
 }
 
+/// @notice Who runs a job whose poster has handed it off. `Terms.poster` is then a key that was
+/// made for the job. It signs assignments, and has no power here.
+/// @param sponsor Pays the budget, and gets every refund.
+/// @param fee What the coordinator earns for one unit that a miner whom it hired has earned.
+struct HandOff {
+    address sponsor;
+    address coordinator;
+    uint128 fee;
+}
+
 /// @notice A result that a miner signed, beside what the committee's replay gave.
 struct Fraud {
     bytes32 assignment;
@@ -79,6 +89,12 @@ library Messages {
         keccak256("Result(bytes32 lease,bytes32 assignment,bytes32 output,bytes32 state)");
     bytes32 private constant VOUCHER =
         keccak256("Voucher(bytes32 lease,uint64 earned,uint64 judged,bool isFinal)");
+    bytes32 private constant PROVED_VOUCHER =
+        keccak256("Voucher(bytes32 lease,uint64 earned,uint64 judged,bool isFinal,uint16 proved)");
+    bytes32 private constant HAND_OFF =
+        keccak256("HandOff(bytes32 job,address sponsor,address coordinator,uint128 fee)");
+    bytes32 private constant COMMITTEE =
+        keccak256("Committee(uint64 epoch,address[] members,uint8 threshold,string[] peers)");
     bytes32 private constant VERDICT = keccak256(
         "Verdict(bytes32 lease,bytes32 assignment,bytes32 output,bytes32 state,uint64 earned,"
         "uint64 judged)"
@@ -110,12 +126,40 @@ library Messages {
         return keccak256(abi.encode(RESULT, lease, fraud.assignment, fraud.output, fraud.state));
     }
 
-    function hashVoucher(bytes32 lease, Tally calldata tally, bool isFinal)
+    /// @dev A voucher that names no proved members has no such field.
+    function hashVoucher(bytes32 lease, Tally calldata tally, bool isFinal, uint16 proved)
         internal
         pure
         returns (bytes32)
     {
-        return keccak256(abi.encode(VOUCHER, lease, tally.earned, tally.judged, isFinal));
+        bytes memory counts = abi.encode(lease, tally.earned, tally.judged, isFinal);
+        if (proved == 0) return keccak256(bytes.concat(VOUCHER, counts));
+        return keccak256(bytes.concat(PROVED_VOUCHER, counts, abi.encode(proved)));
+    }
+
+    function hashHandOff(bytes32 job, HandOff calldata handOff) internal pure returns (bytes32) {
+        return keccak256(abi.encode(HAND_OFF, job, handOff));
+    }
+
+    function hashCommittee(
+        uint64 epoch,
+        address[] memory members,
+        uint8 threshold,
+        string[] memory peers
+    ) internal pure returns (bytes32) {
+        bytes32[] memory hashed = new bytes32[](peers.length);
+        for (uint256 i = 0; i < peers.length; ++i) {
+            hashed[i] = keccak256(bytes(peers[i]));
+        }
+        return keccak256(
+            abi.encode(
+                COMMITTEE,
+                epoch,
+                keccak256(abi.encodePacked(members)),
+                threshold,
+                keccak256(abi.encodePacked(hashed))
+            )
+        );
     }
 
     function hashVerdict(bytes32 lease, Tally calldata tally, Fraud calldata fraud)

@@ -149,7 +149,7 @@ class Books:
     def unarchived_leases(self) -> list[Digest]:
         return self.database.all(select(ResultRow.lease).distinct())
 
-    def store_audit(self, delivery: Delivery, replayed: Result) -> None:
+    def store_audit(self, delivery: Delivery, replayed: Result, secret: Digest) -> None:
         row = AuditRow(
             lease=replayed.lease,
             assignment=replayed.assignment,
@@ -157,11 +157,16 @@ class Books:
             output=replayed.output,
             state=replayed.state,
             agrees=replayed == delivery.result.message,
+            secret=secret,
         )
         self.database.insert(row, replacing=True)
 
     def audits(self, lease: Digest) -> list[AuditRow]:
         return self.database.all(select(AuditRow).where(AuditRow.lease == lease))
+
+    def replay_secrets(self, lease: Digest) -> dict[Digest, Digest]:
+        """Return what each replay yielded, by its assignment. The first release kept no secrets."""
+        return {row.assignment: row.secret or row.output for row in self.audits(lease)}
 
     def store_voucher(self, verifier: str, voucher: Signed[Voucher]) -> None:
         lease, is_final = voucher.message.lease, voucher.message.is_final

@@ -91,13 +91,14 @@ class Comparison:
 
     def job_agrees(self, job: Digest) -> bool:
         """Whether the books hold the job's opening, and all that has moved its money since."""
-        block, (row, unreserved) = self._with_block(lambda: self._read_job(job))
+        block, (row, money) = self._with_block(lambda: self._read_job(job))
         state = self._view.job_state(job, block)
         if row is None or state.is_open is None:
             return state.is_open is None
         if row.is_open and not state.is_open:
             self._close_job(job)
-        return unreserved == state.escrow
+        is_counted = self._view.network.has_first_contract or money is None
+        return money == state.escrow + (0 if is_counted else self._view.reserved(job, block))
 
     def lacks_lease(self, lease: Digest) -> bool:
         """Whether the contract has an open lease that the books know nothing of."""
@@ -127,7 +128,10 @@ class Comparison:
         self._database.insert(row, replacing=True)
 
     def _read_job(self, job: Digest) -> tuple[JobRow | None, int | None]:
-        """Return a job's row and unreserved money, which is None if the books lack events."""
+        """Return a job's row and its money, which is None if the books lack events.
+
+        The first contract does not say what the open leases have reserved, so that is left out.
+        """
         with self._database.reading() as session:
             row = session.get(JobRow, job)
             leases = list(session.exec(select(LeaseRow).where(LeaseRow.job == job)))
@@ -142,6 +146,8 @@ class Comparison:
             or any(lease.has_ended for lease in still_open)
         ):
             return row, None
+        if not self._view.network.has_first_contract:
+            return row, totals.in_escrow
         paid = self._reports.lease_totals({lease.id: job for lease in still_open})
         fees = terms.fee * len(terms.committee)
         reserved = (bids[n].units * (bids[n].price + fees) - paid[n].earned for n in paid)

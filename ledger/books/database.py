@@ -29,7 +29,7 @@ from market.base.text import printable
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-REVISION = "2"
+REVISION = "3"
 """This is the revision of the last migration."""
 _BUSY_SECONDS = 30
 _CONNECT_SECONDS = 10

@@ -25,6 +25,7 @@ _ACCOUNT_EVENTS = {
     "Staked": (PaymentKind.STAKE, "miner"),
     "Unstaked": (PaymentKind.UNSTAKE, "miner"),
     "Refunded": (PaymentKind.REFUND, "poster"),
+    "FeePaid": (PaymentKind.FEE, "account"),
     "Claimed": (PaymentKind.CLAIM, "account"),
 }
 _STAKE_SIGNS = {
@@ -205,19 +206,23 @@ def _apply(
         case "Paid":
             bid = Bid.decode(session.get_one(LeaseRow, event.lease).bid)
             yield PaymentKind.PAY, bid.wallet, values["pay"]
-            for member in _committee(session, event.job):
+            # The first contract pays every member, and has no event for each.
+            for member in _committee(session, event.job) if network.has_first_contract else ():
                 yield PaymentKind.FEE, member, values["fee"]
         case "Slashed":
             miner = session.get_one(LeaseRow, event.lease).miner
             yield PaymentKind.COMPENSATION, miner, values["compensation"]
             yield PaymentKind.BURN, miner, values["burned"]
+        case "AdvanceBurned":
+            yield PaymentKind.SURPLUS, session.get_one(JobRow, event.job).poster, values["amount"]
         case "LeaseClosed":
             lease = session.get_one(LeaseRow, event.lease)
             lease.state, lease.sound = ENDINGS[values["ending"]], values["sound"]
             if lease.state != LeaseState.SLASHED:
                 yield PaymentKind.UNBOND, lease.miner, Bid.decode(lease.bid).bond
-            # Anyone can name a committee of their own, so only this network's verifiers count.
-            if set(_committee(session, event.job)) <= set(network.committee):
+            # On the first contract anyone can name a committee of their own, which does not count.
+            is_ours = set(_committee(session, event.job)) <= set(network.committee)
+            if is_ours or not network.has_first_contract:
                 record = session.get(ReputationRow, lease.miner) or ReputationRow(miner=lease.miner)
                 record.finished += lease.state == LeaseState.FINISHED and lease.sound > 0
                 record.slashed += lease.state == LeaseState.SLASHED

@@ -50,6 +50,11 @@ class Totals:
         return self.of(PaymentKind.COMPENSATION, PaymentKind.BURN)
 
     @property
+    def compensation(self) -> int:
+        """A job keeps this much of its cheats' bonds, or has it as an advance until it is over."""
+        return self.of(PaymentKind.COMPENSATION) - self.of(PaymentKind.SURPLUS)
+
+    @property
     def credit(self) -> int:
         return self.earned + self.of(PaymentKind.REFUND) - self.of(PaymentKind.CLAIM)
 
@@ -66,7 +71,7 @@ class Totals:
     @property
     def in_escrow(self) -> int:
         """This has a meaning for a job's totals or the whole market's, but not an account's."""
-        came_in = self.of(PaymentKind.ESCROW, PaymentKind.COMPENSATION)
+        came_in = self.of(PaymentKind.ESCROW) + self.compensation
         return came_in - self.earned - self.of(PaymentKind.REFUND)
 
 

@@ -35,6 +35,8 @@ class PaymentKind(StrEnum):
     FEE = "fee"
     COMPENSATION = "compensation"
     BURN = "burn"
+    SURPLUS = "surplus"
+    """The part of a job's compensation that it did not need, which is burned when it is over."""
     UNBOND = "unbond"
     REFUND = "refund"
     CLAIM = "claim"
@@ -195,6 +197,7 @@ class AuditRow(SQLModel, table=True):
     output: str
     state: str
     agrees: bool = Field(index=True)
+    secret: str | None = None
 
 
 class VoucherRow(SQLModel, table=True):

@@ -18,14 +18,22 @@ from web3.contract import Contract
 from web3.contract.contract import ContractEvent
 from web3.types import FilterParams, LogReceipt, TxParams, TxReceipt
 
-from ledger.chain.client import Block, Chain, ChainError, RejectedError, SlowError, artifact
+from ledger.chain.client import (
+    Block,
+    Chain,
+    ChainError,
+    RejectedError,
+    RevertedError,
+    SlowError,
+    artifact,
+)
 from ledger.chain.gas import Ceiling
 from ledger.chain.paging import PageSize
 from ledger.chain.sender import Sender
 from market.base.errors import InputError
 from market.base.record import Digest
 from market.protocol.lease import Lease, LeaseState
-from market.protocol.messages import Bid, Result, Terms, Verdict, Voucher
+from market.protocol.messages import Bid, Committee, HandOff, Result, Terms, Verdict, Voucher
 from market.protocol.signing import Signed
 from market.settings.network import Network
 
@@ -120,6 +128,44 @@ class MarketView:
                 f"{self.chain.name} has no market for this token at {self.network.market}. "
                 "Get the network's current network.toml."
             )
+        if self._version_and_fee() != (self.network.version, self.network.closing_cost):
+            raise ChainError(
+                f"The market at {self.network.market} has another version or closing_fee than "
+                "network.toml says. Get the network's current network.toml."
+            )
+
+    def _version_and_fee(self) -> tuple[int, int]:
+        try:
+            return self._read(self.market, "VERSION"), self._read(self.market, "CLOSING_FEE")
+        except RevertedError:
+            return 1, 0
+
+    def committee(self, block: int | None = None) -> Committee:
+        """Return the verifiers of the jobs that open now."""
+        epoch, members, threshold = self._read(self.market, "committee", block=block)
+        peers = tuple(self.peer_of(member, block) for member in members)
+        return Committee(epoch=epoch, members=tuple(members), threshold=threshold, peers=peers)
+
+    def peer_of(self, verifier: str, block: int | None = None) -> str:
+        """Return where a present or former verifier is, or "" for any other address."""
+        return str(self._read(self.market, "peerOf", verifier, block=block))
+
+    def stake_owner(self, miner: str) -> str:
+        is_own = self.network.has_first_contract
+        return miner if is_own else str(self._read(self.market, "ownerOf", miner))
+
+    def hand_off(self, job: Digest) -> HandOff | None:
+        """Return who pays for a job and who runs it, if it was handed off."""
+        sponsor, coordinator, fee = self._read(self.market, "handOffs", job)
+        found = HandOff(job=job, sponsor=sponsor, coordinator=coordinator, fee=fee)
+        return found if int(sponsor, 16) else None
+
+    def is_coordinated(self, job: Digest) -> bool:
+        return bool(self._read(self.market, "isCoordinated", job))
+
+    def reserved(self, job: Digest, block: int | None = None) -> int:
+        """Return what a job's open leases have reserved. The first contract does not say."""
+        return int(self._read(self.market, "reserved", job, block=block))
 
     def balance(self, account: str, block: int | None = None) -> int:
         return int(self._read(self.token, "balanceOf", account, block=block))
@@ -145,7 +191,7 @@ class MarketView:
         return self.job_state(job).escrow
 
     def lease_state(self, lease: Digest, block: int | None = None) -> tuple[int, ...]:
-        """Return a lease's status, and the units paid to its miner and to its committee."""
+        """Return a lease's status, the units that have been redeemed, and when it opened."""
         return tuple(self._read(self.market, "leases", lease, block=block))
 
     def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:
@@ -275,8 +321,32 @@ class MarketAccount:
     def unstake(self, amount: int) -> TxReceipt:
         return self._call("unstake", amount)
 
-    def open(self, terms: Terms) -> list[TxReceipt]:
-        return self._deposit(terms.budget, "open", terms.to_struct())
+    def stake_for(self, miner: str, amount: int) -> list[TxReceipt]:
+        return self._deposit(amount, "stakeFor", miner, amount)
+
+    def unstake_for(self, miner: str, amount: int) -> TxReceipt:
+        return self._call("unstakeFor", miner, amount)
+
+    def change_owner(self, miner: str, owner: str) -> TxReceipt:
+        return self._call("changeOwner", miner, owner)
+
+    def change_committee(self, change: Committee, signatures: Sequence[str]) -> TxReceipt:
+        """`signatures` has one for each present member, which is "0x" if that has not signed."""
+        seats = change.members, change.threshold, change.peers
+        return self._call("changeCommittee", *seats, signatures)
+
+    def open(
+        self, terms: Terms, plan: int = 0, hand_off: Signed[HandOff] | None = None
+    ) -> list[TxReceipt]:
+        """Escrow a job. `plan` has its units if nothing is redone, or 0 if those are not known."""
+        if hand_off is None:
+            return self._deposit(terms.budget, "open", terms.to_struct(), plan)
+        parties = hand_off.message.sponsor, hand_off.message.coordinator, hand_off.message.fee
+        arguments = terms.to_struct(), plan, parties, hand_off.signature
+        return self._deposit(terms.budget, "openHandedOff", *arguments)
+
+    def dismiss(self, terms: Terms) -> TxReceipt:
+        return self._call("dismiss", terms.to_struct())
 
     def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:
         structs, signatures = [bid.message.to_struct() for bid in bids], [b.signature for b in bids]
@@ -287,6 +357,8 @@ class MarketAccount:
         """Redeem vouchers, given by their verifier's address. Either all are final or none is."""
         is_final = all(voucher.message.is_final for voucher in vouchers.values())
         tallies, gas = _tallies(lease, vouchers), self._before_expiry(lease)
+        if proved := max((voucher.message.proved for voucher in vouchers.values()), default=0):
+            return self._call("finish", *_structs(lease), tallies, proved, gas=gas)
         return self._call("redeem", *_structs(lease), tallies, is_final, gas=gas)
 
     def slash(
@@ -296,10 +368,10 @@ class MarketAccount:
         fraud = {
             "assignment": result.message.assignment,
             "output": result.message.output,
-            "state": result.message.state,
+            "state": result.message.signed_state,
             "signature": result.signature,
             "replayedOutput": replayed.output,
-            "replayedState": replayed.state,
+            "replayedState": replayed.signed_state,
         }
         tallies, gas = _tallies(lease, verdicts), self._before_expiry(lease)
         return self._call("slash", *_structs(lease), tallies, fraud, gas=gas)

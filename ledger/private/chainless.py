@@ -16,7 +16,7 @@ from ledger.private.rules import Call, Page
 from market.base.errors import InputError
 from market.base.record import Digest
 from market.protocol.lease import Lease
-from market.protocol.messages import Bid, Result, Terms, Verdict, Voucher
+from market.protocol.messages import Bid, HandOff, Result, Terms, Verdict, Voucher
 from market.protocol.signing import Signed
 from market.settings.network import Network
 
@@ -128,7 +128,11 @@ class LogAccount(MarketAccount):
     def _sender(self) -> NoReturn:  # type: ignore[override]
         raise NoChainError
 
-    def open(self, terms: Terms) -> list[TxReceipt]:
+    def open(
+        self, terms: Terms, plan: int = 0, hand_off: Signed[HandOff] | None = None
+    ) -> list[TxReceipt]:
+        if hand_off:
+            raise NoChainError
         return [self._write(rules.OpenJob(terms=terms))]
 
     def hire(self, terms: Terms, bids: Sequence[Signed[Bid]]) -> TxReceipt:

@@ -169,7 +169,8 @@ class Rules:
     ) -> list[Fact]:
         self._validate_tallies(lease, verdicts)
         result, verdict = signed.message, verdicts[0].message
-        _require((result.output, result.state) != (verdict.output, verdict.state), "ReplayAgrees")
+        differs = (result.output, result.signed_state) != (verdict.output, verdict.signed_state)
+        _require(differs, "ReplayAgrees")
         is_judged = (result.lease, result.assignment) == (lease.id, verdict.assignment)
         _require(is_judged and self._signer(signed) == lease.bid.miner, "BadSignature")
         nothing = {"compensation": 0, "burned": 0}

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from market.base.errors import TensorbidError
 from market.protocol.lease import Lease, Party, agreeing_finals
 from market.protocol.machine import Asked, Machine, MachineState, Send, Transition
-from market.protocol.messages import Voucher
+from market.protocol.messages import Result, Verdict, Voucher
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
-from market.protocol.wire import FINISH, Finishing, Introduction
+from market.protocol.wire import FINISH, Finishing, Fraud, Introduction
 
 _POLLS_BETWEEN_ASKS = 5
 _ASKS_BEFORE_SUBMITTING = 12
@@ -33,6 +33,13 @@ class Redeem(NamedTuple):
     finals: Mapping[str, Signed[Voucher]]
 
 
+class Slash(NamedTuple):
+    """Work: submit a false result with a threshold of verdicts, which closes the lease."""
+
+    result: Signed[Result]
+    verdicts: Mapping[str, Signed[Verdict]]
+
+
 class Secure:
     """Work: redeem this node's running vouchers, and expire the lease after its claim window."""
 
@@ -44,8 +51,10 @@ class Closing(MachineState):
     phase: ClosingPhase = WAITING
     introduction: Introduction | None = None
     finals: Mapping[str, Signed[Voucher]] = field(default_factory=dict)
+    slash: Slash | None = None
+    """A slash that a member has shown, and may lack the gas to submit."""
     agreements: int = 0
-    """How many rounds of asking have ended with a threshold of final vouchers."""
+    """How many rounds of asking have ended with the means to close the lease."""
 
     @property
     def interval(self) -> float:
@@ -75,16 +84,35 @@ def _take_final(state: Closing, send: Send, answer: Finishing | TensorbidError) 
     final, domain = answer.final if isinstance(answer, Finishing) else None, state.party.domain
     if final and final.message.lease == state.lease.id and final.is_from(send.to, domain):
         state.finals = {**state.finals, send.to: final}
-    if state.is_answered and state.agreed:
+    if isinstance(answer, Finishing) and answer.fraud and _convicts(state, answer.fraud):
+        state.slash = Slash(answer.fraud.result, answer.fraud.verdicts)
+    if state.is_answered and (state.slash or state.agreed):
         state.agreements += 1
 
 
-def _is_own_turn(state: Closing) -> bool:
-    """No member submits where its fee would be nothing, or where it has run out of gas."""
-    if not (state.is_answered and (agreed := state.agreed)):
+def _convicts(state: Closing, fraud: Fraud) -> bool:
+    """Return whether the contract would take this for a slash."""
+    lease, domain, result = state.lease, state.party.domain, fraud.result.message
+    said = {each.message for each in fraud.verdicts.values()}
+    if len(said) != 1 or len(fraud.verdicts) < lease.terms.threshold:
         return False
-    is_empty = not any(final.message.judged for final in agreed.values())
-    return state.agreements % _ASKS_BEFORE_SUBMITTING == (1 if is_empty else 0)
+    (verdict,) = said
+    return (
+        (lease.id, lease.id, verdict.assignment) == (result.lease, verdict.lease, result.assignment)
+        and (verdict.output, verdict.signed_state) != (result.output, result.signed_state)
+        and fraud.result.is_from(lease.bid.miner, domain)
+        and fraud.verdicts.keys() <= set(lease.terms.committee)
+        and all(each.is_from(member, domain) for member, each in fraud.verdicts.items())
+    )
+
+
+def _is_own_turn(state: Closing) -> bool:
+    """No member submits where it would earn nothing, or where it has run out of gas."""
+    if not (state.is_answered and (state.slash or state.agreed)):
+        return False
+    has_work = state.slash or any(final.message.judged for final in state.agreed.values())
+    is_unpaid = not (has_work or state.party.earns_by_closing(state.lease))
+    return state.agreements % _ASKS_BEFORE_SUBMITTING == (1 if is_unpaid else 0)
 
 
 def _is_rested(state: Closing) -> bool:
@@ -94,7 +122,7 @@ def _is_rested(state: Closing) -> bool:
 
 
 def _secure_if_due(state: Closing) -> None:
-    """Past the deadline, or with too few members in network.toml, nobody else will see to it."""
+    """Past the deadline, or with too few members in reach, nobody else will see to it."""
     is_due = state.chain.is_past_deadline or not state.party.can_close(state.lease)
     if is_due and state.is_free(Secure):
         state.start(Secure(), Secure)
@@ -104,7 +132,7 @@ def _secure_if_due(state: Closing) -> None:
 TRANSITIONS: list[Transition[Closing]] = [
     Transition((WAITING,), ASKING, "it is to end", lambda s: s.introduction, _ask),
     Transition((ASKING,), SUBMITTING, "a threshold agrees, and no member has submitted",
-               _is_own_turn, lambda s: s.start(Redeem(s.agreed), Redeem)),
+               _is_own_turn, lambda s: s.start(s.slash or Redeem(s.agreed), Redeem)),
     Transition((ASKING,), PAUSING, "all have answered or failed", lambda s: s.is_answered),
     Transition((SUBMITTING,), PAUSING, "it has tried", lambda s: not s.is_running(Redeem)),
     Transition((PAUSING,), ASKING, "the lease is still open", _is_rested, _ask),

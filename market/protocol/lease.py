@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Self
 from market.base.blobs import digest_of
 from market.base.errors import PeerError
 from market.base.record import Digest, Record
-from market.protocol.messages import FRESH_STATE, Assignment, Bid, Result, Terms, Voucher
+from market.protocol.messages import (
+    FRESH_STATE,
+    MAX_LEASE_TASKS,
+    Assignment,
+    Bid,
+    Result,
+    Terms,
+    Voucher,
+)
 from market.protocol.signing import Domain, M, Signed, sign
 from market.protocol.spec import Spec
 from market.protocol.task import Task
@@ -16,7 +24,6 @@ from market.protocol.task import Task
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
-MAX_LEASE_TASKS = 4096
 MAX_LEASE_BYTES = 16 << 20
 """This bounds the encoded tasks. Within both limits, a lease's log fits in one message."""
 
@@ -93,12 +100,16 @@ class Party:
     address: str
     domain: Domain
     verifiers: tuple[str, ...]
-    """The lease's verifiers that are still in its network.toml, but for itself."""
+    """The lease's verifiers that it knows how to reach, but for itself."""
     poll: float
     """The network's `timing.poll`, by which it paces its requests."""
 
     def sign(self, message: M) -> Signed[M]:
         return sign(message, self.key, self.domain)
+
+    def earns_by_closing(self, lease: Lease) -> bool:
+        """Return whether the lease pays a fee to whoever closes it."""
+        return self.domain.version > 1 and not lease.terms.is_free
 
     def can_close(self, lease: Lease) -> bool:
         """Return whether enough of the lease's verifiers can be reached to close it."""
@@ -190,6 +201,9 @@ class Worklog:
         assignment = delivery.order.assignment.message.digest(self.domain)
         if result.lease != self.lease.id or result.assignment != assignment:
             raise PeerError("the result answers another assignment")
+        # The signature covers the state and the witness as one word, so the form must be fixed.
+        if (result.witness is not None) != self.domain.has_proofs:
+            raise PeerError("the result is for another version of the market")
 
     def extended(self, delivery: Delivery) -> Self:
         """Return the log with one more delivery, which `validate_delivery` has accepted."""

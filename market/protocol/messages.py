@@ -1,9 +1,10 @@
 """Defines every signed message. Those that the contract reads mirror its `Messages.sol`."""
 
 import secrets
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
+from sha3 import keccak_256
 
 from market.base.record import Digest
 from market.protocol.rigs import MAX_RANKS
@@ -20,6 +21,7 @@ from market.protocol.signing import (
 )
 
 MAX_COMMITTEE = 9
+MAX_LEASE_TASKS = 4096
 FRESH_STATE = "0x" + "00" * 32
 """An assignment names this when there is no carried state."""
 DEVICE_NAME = r"^[a-z]{1,16}(:[0-9]{1,3})?$"
@@ -85,6 +87,30 @@ class Terms(Message):
         return not self.max_price and not self.fee
 
 
+class HandOff(Message):
+    """A key that was made for one job says who pays for the job, and who runs it."""
+
+    job: Bytes32
+    sponsor: Address
+    coordinator: Address
+    fee: Uint128
+    """The coordinator earns this for each unit that its miners earn."""
+
+
+class Committee(Message):
+    """A verifier agrees to these verifiers for the jobs that open once a threshold has."""
+
+    epoch: Uint64
+    """How often the committee will then have been changed."""
+    members: Annotated[tuple[Address, ...], Field(max_length=MAX_COMMITTEE), Solidity("address[]")]
+    threshold: Uint8
+    peers: Annotated[
+        tuple[Annotated[str, Field(max_length=256)], ...],
+        Field(max_length=MAX_COMMITTEE),
+        Solidity("string[]"),
+    ]
+
+
 class Offer(Message):
     """A poster asks for bids. A job holds a new auction whenever a shard lacks a lease."""
 
@@ -124,13 +150,27 @@ class Assignment(Message):
     state: Bytes32
 
 
-class Result(Message):
-    """A miner stakes its bond on what an assignment gives."""
-
+class _TaskOutcome(Message):
     lease: Bytes32
     assignment: Bytes32
     output: Bytes32
     state: Bytes32
+    witness: Digest | None = Field(default=None, exclude_if=lambda witness: witness is None)
+    """The public key of the task's secret. `proofs.py` says what it is for."""
+
+    @property
+    def signed_state(self) -> Digest:
+        """The state and the witness as one word, which is all that the contract needs."""
+        if self.witness is None:
+            return self.state
+        return f"0x{keccak_256(bytes.fromhex(self.state[2:] + self.witness[2:])).hexdigest()}"
+
+    def signed_values(self) -> dict[str, Any]:
+        return super().signed_values() | {"state": self.signed_state}
+
+
+class Result(_TaskOutcome):
+    """A miner stakes its bond on what an assignment gives."""
 
 
 class Voucher(Message):
@@ -140,6 +180,19 @@ class Voucher(Message):
     earned: Uint64
     judged: Uint64
     is_final: Bool
+    proved: Uint16 = Field(default=0, exclude_if=lambda members: not members)
+    """Bit i says that the committee's member i has proved its replays, and so earns the fee."""
+
+    def signed_values(self) -> dict[str, Any]:
+        return {k: v for k, v in super().signed_values().items() if k != "proved" or v}
+
+
+class Audit(Message):
+    """A verifier names the tasks of a lease that it has replayed."""
+
+    lease: Bytes32
+    member: Address
+    tasks: Annotated[tuple[Uint64, ...], Field(max_length=MAX_LEASE_TASKS), Solidity("uint64[]")]
 
 
 class Seal(Message):
@@ -149,12 +202,8 @@ class Seal(Message):
     record: Bytes32
 
 
-class Verdict(Message):
+class Verdict(_TaskOutcome):
     """A verifier states what its replays of an assignment gave, and counts as in a voucher."""
 
-    lease: Bytes32
-    assignment: Bytes32
-    output: Bytes32
-    state: Bytes32
     earned: Uint64
     judged: Uint64

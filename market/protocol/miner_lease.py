@@ -8,14 +8,15 @@ from enum import Enum
 from typing import NamedTuple
 
 from market.base.errors import PeerError, TensorbidError
-from market.base.record import Digest
 from market.protocol import delivering
 from market.protocol.delivering import OTHER_BITS, Delivering, MemberView, StoreVoucher
 from market.protocol.lease import Delivery, Order, Party, Worklog, reached_by
 from market.protocol.machine import Asked, Machine, Note, Transition
-from market.protocol.messages import Result, Voucher
+from market.protocol.messages import Voucher
+from market.protocol.proofs import make_result
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
+from market.protocol.task import Computed
 from market.protocol.wire import ACKNOWLEDGE, ASSIGN, DELIVER, RELEASE, Done, Probed
 
 MEMORY_MARGIN = 15 / 16
@@ -45,8 +46,7 @@ class Commit(NamedTuple):
     """Request: stake the bond on the result of a run of live calls, and deliver it."""
 
     order: Order
-    output: Digest
-    state: Digest
+    computed: Computed
 
 
 class Probe:
@@ -54,7 +54,7 @@ class Probe:
 
 
 class Compute(NamedTuple):
-    """Work: compute a task within `memory` bytes. Its value is the output and the carried state."""
+    """Work: compute a task within `memory` bytes. Its value is a `Computed`."""
 
     order: Order
     memory: int
@@ -161,21 +161,20 @@ def _admit_call(state: MinerLease, asked: Asked) -> int | None:
 
 
 def _commit_calls(state: MinerLease, asked: Asked) -> Done | None:
-    order, output, carried = asked.request
+    order, computed = asked.request
     if order.assignment.message.number < len(state.log):
         return Done()
     if not state.is_running(_TASK):
-        state.start(_sign_result(state, order, output, carried), _TASK, asked)
+        state.start(_sign_result(state, order, computed), _TASK, asked)
     return None
 
 
-def _take_computed(state: MinerLease, work: Compute, blobs: tuple[Digest, Digest]) -> None:
-    state.start(_sign_result(state, work.order, *blobs), _TASK)
+def _take_computed(state: MinerLease, work: Compute, computed: Computed) -> None:
+    state.start(_sign_result(state, work.order, computed), _TASK)
 
 
-def _sign_result(state: MinerLease, order: Order, output: Digest, carried: Digest) -> StoreResult:
-    assignment = order.assignment.message.digest(state.log.domain)
-    result = Result(lease=state.log.lease.id, assignment=assignment, output=output, state=carried)
+def _sign_result(state: MinerLease, order: Order, computed: Computed) -> StoreResult:
+    result = make_result(order, computed, state.log.domain)
     return StoreResult(Delivery(order=order, result=state.party.sign(result)))
 
 

@@ -1,11 +1,12 @@
 """Works out prices, fees and bonds, in base units. What a poster pays is rounded up."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from math import ceil
 
-from market.protocol.lease import MAX_LEASE_TASKS
+from market.protocol.messages import MAX_LEASE_TASKS
 from market.protocol.spec import FULL_COVERAGE, Spec
 
 RATE_OPERATIONS = 10**12
@@ -15,6 +16,10 @@ MAX_PRICE_MULTIPLE = 2
 _MAX_BOND_MULTIPLE = 100
 _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
+_SPARE_LEASES = 4
+"""A job can pay for closing a second lease on each shard, and this many more."""
+_BOND_RENT_SECONDS = 1000 * 86_400
+_SLOT_RENT_SECONDS = 3600
 _PREMIUM_WHEN_FULL = Fraction(1, 2)
 _MOST_PREMIUM = Fraction(1)
 """With this limit, a miner at the going rate never asks over a job's default maximum price."""
@@ -61,38 +66,59 @@ def worth_claiming(gas_cost: int, coin_price: int, gas_share: Fraction) -> int:
     return max(1, ceil(Fraction(gas_cost * coin_price, 10**18) / gas_share))
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Costs follow from the job and the network's file alone, so no stranger can raise them."""
+def rent(bond: int, closing_fee: int, seconds: int) -> int:
+    """Return the least that the contract makes a lease pay for a miner's bond and slot."""
+    return seconds * bond // _BOND_RENT_SECONDS + seconds * closing_fee // _SLOT_RENT_SECONDS
 
-    shards: int
-    units: int
-    """Each shard does this many units."""
+
+@dataclass(frozen=True)
+class LeaseCost:
+    """The most that one lease of a job can cost, which is also the most that it reserves."""
+
     max_price: int
     fees: int
-    """The whole committee is paid this for one unit."""
+    """The whole committee and any coordinator are paid this for one unit."""
+    closing_fee: int = 0
+    rent: int = 0
+    """This is the rent until the job's deadline."""
+
+    def of(self, units: int) -> int:
+        return max(units * self.max_price, self.rent) + units * self.fees + self.closing_fee
+
+    def units_within(self, amount: int, wanted: int) -> int:
+        """Return the most units, up to `wanted`, that a lease can have for `amount`."""
+        return bisect_right(range(1, wanted + 1), amount, key=self.of)
+
+
+@dataclass(frozen=True)
+class Costs(LeaseCost):
+    """Costs follow from the job and the network's file alone, so no stranger can raise them."""
+
+    shards: int = field(kw_only=True)
+    units: int = field(kw_only=True)
+    """Each shard does this many units."""
 
     def at(self, prices: Iterable[int]) -> int:
         """Return the job's cost with one of `prices` on each shard, if no work is redone."""
-        return self.units * sum(price + self.fees for price in prices)
+        return sum(self.units * (price + self.fees) + self.closing_fee for price in prices)
 
     @property
     def least_budget(self) -> int:
         """Return what is enough to finish whatever the miners bid, if no work is redone."""
-        return self.at([self.max_price] * self.shards)
+        return self.shards * self.of(self.units)
 
     def max_cost(self, budget: int) -> int:
         """Return the most that the poster reserves, however generous the budget."""
-        return min(budget, self.shards * _with_spare(self.units) * (self.max_price + self.fees))
+        replacements = (self.shards + _SPARE_LEASES) * self.closing_fee
+        return min(budget, self.shards * self.of(_with_spare(self.units)) + replacements)
 
 
-def lease_units(needed: int, leases: int, spendable: int, unit_cost: int) -> int:
+def lease_units(needed: int, leases: int, spendable: int, cost: LeaseCost) -> int:
     """Return the units to reserve on each of `leases`: those needed, and some for redone work.
 
-    The answer is below `needed` if `spendable` cannot cover that much at `unit_cost`.
+    The answer is below `needed` if `spendable` cannot cover that much.
     """
-    wanted = _with_spare(needed)
-    return min(wanted, spendable // (leases * unit_cost)) if unit_cost else wanted
+    return cost.units_within(spendable // leases, _with_spare(needed))
 
 
 def _with_spare(units: int) -> int:

@@ -5,17 +5,19 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import accumulate
 from typing import NamedTuple
 
 from market.base.errors import PeerError, TensorbidError
 from market.protocol import verifier_lease as rules
 from market.protocol import wire
-from market.protocol.closing import Redeem
+from market.protocol.closing import Redeem, Slash
 from market.protocol.delivering import StoreVoucher
 from market.protocol.lease import Chain, Worklog, agreeing_finals, common_count
 from market.protocol.machine import Asked, Machine, Note, Send, Transition
-from market.protocol.messages import Result, Verdict, Voucher
+from market.protocol.messages import Verdict, Voucher
 from market.protocol.miner_lease import Probe
+from market.protocol.proofs import AuditProof, is_full_share, is_valid
 from market.protocol.signing import Signed
 from market.protocol.verifier_lease import AUDIT, Check, Fault, Judge, KeepResult, VerifierLease
 from market.protocol.wire import ACCUSE, EVIDENCE, EXCHANGE, RELEASE, Holdings
@@ -47,11 +49,10 @@ class Hear(NamedTuple):
     evidence: Chain
 
 
-class Slash(NamedTuple):
-    """Work: submit a false result with a threshold of verdicts, which closes the lease."""
+class Prove(NamedTuple):
+    """Work: prove this verifier's replays so far. Its value is the `AuditProof`."""
 
-    result: Signed[Result]
-    verdicts: Mapping[str, Signed[Verdict]]
+    passed: int
 
 
 @dataclass(kw_only=True)
@@ -66,11 +67,21 @@ class Settlement(VerifierLease):
     """Each member's latest answer, or None if it gave none."""
     finals: Mapping[str, Signed[Voucher]] = field(default_factory=dict)
     """Each member's latest final voucher, this one's included."""
+    proofs: Mapping[str, AuditProof] = field(default_factory=dict)
+    """The valid proof with the most replays of each member, this one included."""
+    proved_at: int | None = None
+    """How many tasks had passed when this verifier made its own proof."""
     seconded: frozenset[str] = frozenset()
     caller_evidence: Chain = ()
     verdicts: Mapping[str, Signed[Verdict] | None] = field(default_factory=dict)
     """Each member's answer to the accusation, or None if it is another verdict than ours."""
+    unanswered: frozenset[str] = frozenset()
+    """The members that have not yet answered the accusation, nor failed to."""
     transaction: Redeem | Slash | None = None
+
+    @property
+    def is_proving(self) -> bool:
+        return self.log.domain.has_proofs and self.proved_at != self.passed
 
     @property
     def answers(self) -> list[Holdings]:
@@ -87,7 +98,9 @@ class Settlement(VerifierLease):
 def _answer_finish(state: Settlement, asked: Asked) -> wire.Finishing:
     rules.validate_caller(asked.caller, state.log.lease.terms.poster, state.log.lease.bid.miner)
     state.is_asked_to_end = True
-    return wire.Finishing(final=state.final)
+    slash = _slash(state)
+    fraud = slash and wire.Fraud(result=slash.result, verdicts=dict(slash.verdicts))
+    return wire.Finishing(final=state.final, fraud=fraud)
 
 
 def _answer_exchange(state: Settlement, asked: Asked) -> Holdings:
@@ -99,6 +112,8 @@ def _answer_exchange(state: Settlement, asked: Asked) -> Holdings:
         passed=state.passed,
         takes_results=state.takes_results,
         final=state.final,
+        proofs=tuple(state.proofs.values()),
+        is_proving=state.is_proving,
     )
 
 
@@ -193,6 +208,8 @@ def _end_exchange(state: Settlement, member: str, holdings: Holdings | None) -> 
             state.finals = {**state.finals, member: holdings.final}
         else:
             holdings = None
+    for proof in holdings.proofs if holdings else ():
+        _take_proof(state, proof)
     state.absorbing = {other: each for other, each in state.absorbing.items() if other != member}
     state.shown = {**state.shown, member: holdings or state.shown.get(member)}
     state.back_off((EXCHANGE, member), state.party.poll)
@@ -226,8 +243,49 @@ def _has_every_result(state: Settlement) -> bool:
 
 
 def _are_checks_over(state: Settlement) -> bool:
-    is_checking = any(h.passed < len(h.deliveries) and not h.final for h in state.answers)
+    """A member that has not checked every result, or has yet to prove that, would lose its fee."""
+    tasks = len(state.log)
+    is_checking = any((h.passed < tasks or h.is_proving) and not h.final for h in state.answers)
     return not is_checking or _has_waited_a_task(state)
+
+
+# Proving the replays. Only members whose proofs a threshold holds are paid.
+
+
+def _keep_proving(state: Settlement) -> None:
+    is_due = state.is_proving and not state.takes_results and not state.is_behind
+    if is_due and not state.is_running(Prove):
+        state.start(Prove(state.passed), Prove)
+
+
+def _take_own_proof(state: Settlement, work: Prove, proof: AuditProof) -> None:
+    state.proved_at = work.passed
+    _take_proof(state, proof)
+
+
+def _take_proof(state: Settlement, proof: AuditProof) -> None:
+    """Keep the better of two proofs by an order that every member shares."""
+    log, member, tasks = state.log, proof.audit.message.member, proof.tasks
+    held = state.proofs.get(member)
+    if held and (len(held.tasks), held.tasks) >= (len(tasks), tasks):
+        return
+    results = [log.deliveries[number].result.message for number in tasks if number < len(log)]
+    if is_valid(proof, results, log.lease, log.spec, log.domain):
+        state.proofs = {**state.proofs, member: proof}
+
+
+def _proved_members(state: Settlement, earned: int) -> int:
+    """Return a bit for each member that has replayed its share of the tasks that are paid."""
+    log = state.log
+    if not (log and log.lease.terms.fee):
+        return 0
+    sums = accumulate(each.order.task.units for each in log.deliveries)
+    tasks, coverage = sum(units <= earned for units in sums), log.spec.coverage
+    return sum(
+        1 << place
+        for place, member in enumerate(log.lease.terms.committee)
+        if member in state.proofs and is_full_share(state.proofs[member].tasks, tasks, coverage)
+    )
 
 
 # Hearing a live lease's caller. Replies go straight to the caller, so only it can show that they
@@ -271,13 +329,15 @@ def _sign_final(state: Settlement) -> None:
     if state.phase is not SIGNING:
         return
     _second_stalled_checks(state)
-    if state.is_behind or state.is_running(AUDIT) or not state.is_free(Check):
+    if state.is_behind or state.is_proving or state.is_running(AUDIT) or not state.is_free(Check):
         return
     if (keeping := state.agenda.running.get(KeepResult)) and keeping.asked:
         return  # The miner was not refused this result, so it must be counted.
-    counts, final = final_counts(state), state.final
-    if not final or (final.message.earned, final.message.judged) != counts:
-        state.vouch(*counts, is_final=True)
+    earned, judged = final_counts(state)
+    lease, proved = state.log.lease.id, _proved_members(state, earned)
+    counts = Voucher(lease=lease, earned=earned, judged=judged, is_final=True, proved=proved)
+    if not state.final or state.final.message != counts:
+        state.vouch(counts)
 
 
 def final_counts(state: Settlement) -> tuple[int, int]:
@@ -317,7 +377,10 @@ def _take_stored_voucher(state: Settlement, work: StoreVoucher, result: object) 
 
 def _can_redeem(state: Settlement) -> bool:
     """Only for a fee, or a stranger could spend the committee's gas on empty leases."""
-    if not (state.final and state.final.message.judged and state.pays_enough):
+    if not state.final:
+        return False
+    has_fee = state.final.message.judged and state.pays_enough
+    if not (has_fee or state.party.earns_by_closing(state.log.lease)):
         return False
     is_checked = not state.is_behind and not state.is_running(AUDIT)
     return is_checked and state.party.address in _agreed(state)
@@ -328,10 +391,14 @@ def _agreed(state: Settlement) -> dict[str, Signed[Voucher]]:
 
 
 def _take_turn(state: Settlement, transaction: Redeem | Slash | None) -> None:
-    """Members take turns to submit, so that only one of them pays the gas."""
+    """Members take turns to submit, so that only one pays the gas. Those with no fee come last."""
     lease, party = state.log.lease, state.party
     committee = lease.terms.committee
-    turn = (committee.index(party.address) + int(lease.id, 16)) % len(committee)
+    place = committee.index(party.address)
+    turn = (place + int(lease.id, 16)) % len(committee)
+    proved = state.final.message.proved if state.final and isinstance(transaction, Redeem) else 0
+    if proved and not proved >> place & 1:
+        turn += len(committee)
     seconds = _POLLS_BETWEEN_SUBMITTERS * party.poll + 2 * state.chain.block_seconds
     state.transaction = transaction
     state.pause(_SUBMIT, turn * seconds)
@@ -351,6 +418,7 @@ def _accuse(state: Settlement) -> None:
     text = f"Task {number} of lease {lease.id:.10} by {lease.bid.miner} is false."
     state.do(Note(text, logging.WARNING))
     state.verdicts, state.transaction = {state.party.address: state.conviction.verdict}, None
+    state.unanswered = frozenset(state.party.verifiers)
     state.cancel(RELEASE, EVIDENCE, *((EXCHANGE, member) for member in state.party.verifiers))
 
 
@@ -366,6 +434,7 @@ def _keep_accusing(state: Settlement) -> None:
 
 def _take_verdict(state: Settlement, send: Send, answer: Signed[Verdict] | TensorbidError) -> None:
     assert state.conviction is not None
+    state.unanswered -= {send.to}
     if isinstance(answer, TensorbidError) or not answer.is_from(send.to, state.log.domain):
         state.back_off((ACCUSE, send.to), state.party.poll)
     else:
@@ -378,6 +447,11 @@ def _slash(state: Settlement) -> Slash | None:
     if not state.conviction or len(verdicts) < state.log.lease.terms.threshold:
         return None
     return Slash(state.conviction.bad.result, verdicts)
+
+
+def _can_slash(state: Settlement) -> bool:
+    """Only the members whose verdicts are shown are paid, so each gets a task time to give one."""
+    return bool(_slash(state)) and (not state.unanswered or _has_waited_a_task(state))
 
 
 # fmt: off
@@ -402,8 +476,8 @@ TRANSITIONS: list[Transition[Settlement]] = [
                lambda s: not s.is_running(EVIDENCE) and not s.caller_evidence),
     Transition((SIGNING,), REDEEMING, "a threshold's final vouchers agree with its own",
                _can_redeem, lambda s: _take_turn(s, Redeem(_agreed(s)))),
-    Transition((ACCUSING,), SLASHING, "a threshold's verdicts agree",
-               _slash, lambda s: _take_turn(s, _slash(s))),
+    Transition((ACCUSING,), SLASHING, "a threshold's verdicts agree, and the rest have had time",
+               _can_slash, lambda s: _take_turn(s, _slash(s))),
 ]
 # fmt: on
 VERIFIER_LEASE: Machine[Settlement] = Machine(
@@ -412,6 +486,7 @@ VERIFIER_LEASE: Machine[Settlement] = Machine(
         wire.ACKNOWLEDGE: rules.answer_greeting,
         wire.DELIVER: rules.answer_delivery,
         wire.COLLECT: rules.answer_collect,
+        wire.REPLAY: rules.answer_replay,
         wire.TRY: rules.answer_try,
         wire.FINISH: _answer_finish,
         EXCHANGE: _answer_exchange,
@@ -421,6 +496,7 @@ VERIFIER_LEASE: Machine[Settlement] = Machine(
         Probe: rules.take_probe,
         rules.TryTask: rules.take_trial,
         Check: rules.take_check,
+        Prove: _take_own_proof,
         KeepResult: _take_kept,
         Judge: _take_judgement,
         StoreVoucher: _take_stored_voucher,
@@ -434,6 +510,7 @@ VERIFIER_LEASE: Machine[Settlement] = Machine(
         _ask_for_release,
         _keep_exchanging,
         _hear_caller,
+        _keep_proving,
         _sign_final,
         rules.keep_auditing,
         _keep_accusing,

@@ -4,7 +4,7 @@ Every live call is signed and checked, and eth-account takes 3 ms over that. The
 these digests and signatures with its own, and with the contract's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
@@ -19,7 +19,8 @@ from market.base.record import Digest, Record
 if TYPE_CHECKING:
     from eth_account.signers.local import LocalAccount
 
-_CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
+MARKET_VERSION = 2
+CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 _CASE_BIT_IF_HIGH = bytes.maketrans(b"0123456789abcdef", bytes(8) + b"\x20" * 8)
 _REMEMBERED = 256
 """A node meets the same few addresses all the time, and each message several times in a row."""
@@ -61,11 +62,22 @@ Signature = Annotated[str, StringConstraints(pattern=r"^0x[0-9a-f]{130}$")]
 class Domain:
     chain_id: int
     market: str
+    version: int = field(default=MARKET_VERSION, compare=False, repr=False)
+    """The version of the market's rules. The address fixes it, so it is not signed."""
+
+    @property
+    def has_proofs(self) -> bool:
+        """Whether results carry witnesses, and verifiers prove their replays."""
+        return self.version > 1
 
 
 class Message(Record):
     def digest(self, domain: Domain) -> Digest:
         return "0x" + _typed(self, domain).hex()
+
+    def signed_values(self) -> dict[str, Any]:
+        """Return the fields that the digest covers, with their values."""
+        return {name: getattr(self, name) for name in _types(type(self))}
 
     def to_struct(self) -> dict[str, Any]:
         """Return the message as Solidity spells it."""
@@ -97,22 +109,26 @@ def _separator(domain: Domain) -> bytes:
 
 
 def _hash_struct(message: Message) -> bytes:
-    type_hash, fields = _layout(type(message))
-    words = (_word(kind, getattr(message, name)) for name, kind in fields.items())
-    return _keccak(type_hash + b"".join(words))
+    values, types = message.signed_values(), _types(type(message))
+    words = (_word(types[name], value) for name, value in values.items())
+    return _keccak(_type_hash(type(message), tuple(values)) + b"".join(words))
 
 
 @cache
-def _layout(kind: type[Message]) -> tuple[bytes, dict[str, str]]:
-    """Return a message type's hash, and each field's Solidity type. No message holds another."""
-    fields = {
+def _types(kind: type[Message]) -> dict[str, str]:
+    """Return each field's Solidity type. No message holds another."""
+    return {
         name: mark.name
-        for name, field in kind.model_fields.items()
-        for mark in field.metadata
+        for name, info in kind.model_fields.items()
+        for mark in info.metadata
         if isinstance(mark, Solidity)
     }
-    members = ",".join(f"{each} {to_camel(name)}" for name, each in fields.items())
-    return _keccak(f"{kind.__name__.lstrip('_')}({members})".encode()), fields
+
+
+@cache
+def _type_hash(kind: type[Message], names: tuple[str, ...]) -> bytes:
+    members = ",".join(f"{_types(kind)[name]} {to_camel(name)}" for name in names)
+    return _keccak(f"{kind.__name__.lstrip('_')}({members})".encode())
 
 
 def _word(kind: str, value: Any) -> bytes:
@@ -154,7 +170,7 @@ class Signed(Record, Generic[M]):
 def _recover(digest: Digest, signature: str) -> str:
     raw = bytes.fromhex(signature[2:])
     v, r, s = raw[64] - 27, int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
-    if v not in (0, 1) or not 0 < r < _CURVE_ORDER or not 0 < s <= _CURVE_ORDER // 2:
+    if v not in (0, 1) or not 0 < r < CURVE_ORDER or not 0 < s <= CURVE_ORDER // 2:
         raise PeerError("the signature is not in canonical form")
     try:
         signed = bytes.fromhex(digest[2:])

@@ -4,7 +4,7 @@ The auction, escrow, audit and transfer know only what is in this file. A kind o
 implementing `Runner`.
 """
 
-from typing import Annotated, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field
 
@@ -46,6 +46,15 @@ class Task(Record):
     upcoming: Annotated[tuple[Digest, ...], Field(max_length=MAX_UPCOMING)] = ()
     """The lease's next task will likely read these blobs, so they are fetched in advance."""
     parameters: Parameters
+
+
+class Computed(NamedTuple):
+    """What a task gives."""
+
+    output: Digest
+    state: Digest
+    secret: Digest
+    """A digest of by-products of the work, which only those who have done it know."""
 
 
 class Runner(Protocol):

@@ -25,7 +25,7 @@ _LEASES, _JOURNAL = "leases", "journal"
 class Round(Record):
     """One line of a training job's journal: a merge, and the signed results that went into it."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     recipe: Recipe
     contributions: Contributions
     seconds: float

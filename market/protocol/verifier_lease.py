@@ -19,10 +19,15 @@ from market.protocol.miner_lease import Probe
 from market.protocol.runs import MAX_REJECTIONS
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
-from market.protocol.wire import Acknowledgement, Collected, Probed, Report, Trial
+from market.protocol.wire import Acknowledgement, Collected, Done, Probed, Report, Trial
 
 AUDIT = "audit"
 """The key of the auditor's work, and of storing the vouchers that follow from it."""
+
+
+_FREE_REPLAYS = 3
+_TASKS_FOR_A_FREE_REPLAY = 20
+"""A poster may ask for a few replays, and one more for so many tasks. The fee allows for that."""
 
 
 class Fault(NamedTuple):
@@ -57,6 +62,8 @@ class Check(NamedTuple):
     number: int
     is_insisted: bool = False
     """Whether to replay it whatever the sample, unless that has been done."""
+    is_suspect: bool = False
+    """Whether its output looks odd to the poster, so that its miner's state is not believed."""
 
 
 class Judge(NamedTuple):
@@ -96,6 +103,8 @@ class VerifierLease(MachineState):
     """The units of those tasks."""
     insisted: tuple[int, ...] = ()
     """Tasks to replay although the sample did not choose them."""
+    requested: frozenset[int] = frozenset()
+    """The tasks that the poster has asked it to replay."""
     stalled_since: float | None = None
     is_stopped: bool = False
     """Whether a task could be neither passed nor convicted, so that nothing from it on is paid."""
@@ -121,9 +130,8 @@ class VerifierLease(MachineState):
         tasks, is_open = len(self.log), self.takes_results
         return Report(tasks=tasks, passed=self.passed, voucher=self.voucher, takes_results=is_open)
 
-    def vouch(self, earned: int, judged: int, *, is_final: bool) -> None:
+    def vouch(self, counts: Voucher) -> None:
         """Sign a voucher. Nobody is shown it until it is in the books."""
-        counts = Voucher(lease=self.log.lease.id, earned=earned, judged=judged, is_final=is_final)
         self.start(StoreVoucher(self.party.address, self.party.sign(counts)), AUDIT)
 
 
@@ -216,6 +224,25 @@ def answer_collect(state: VerifierLease, asked: Asked) -> Collected | None:
     return None
 
 
+def answer_replay(state: VerifierLease, asked: Asked) -> Done | None:
+    """Replay a task that the poster doubts, and answer once it has passed."""
+    validate_caller(asked.caller, state.log.lease.terms.poster)
+    number, tasks = asked.request.number, len(state.log)
+    if state.has_failed:
+        raise PeerError("the lease has failed its audit")
+    if number < tasks and number not in state.requested:
+        allowed = _FREE_REPLAYS + tasks // _TASKS_FOR_A_FREE_REPLAY
+        if len(state.requested) >= allowed or not (state.takes_results and state.pays_enough):
+            raise PeerError("this verifier makes no more replays on request for this lease")
+        state.requested |= {number}
+        state.insisted += (number,)
+    if number < state.passed and number not in state.insisted:
+        return Done()
+    if state.is_due(asked.at + state.log.spec.quiet_seconds):
+        raise PeerError("the task has not been replayed yet")
+    return None
+
+
 def answer_try(state: VerifierLease, asked: Asked) -> Trial | None:
     """Say why a task that its miner refused cannot be run here either, if it cannot.
 
@@ -272,8 +299,9 @@ def keep_auditing(state: VerifierLease) -> None:
     log = state.log
     if not state.is_behind or state.is_running(AUDIT) or not state.is_free(Check):
         return
-    if state.passed == len(log):
-        state.start(Check(log, state.insisted[0], is_insisted=True), AUDIT)
+    if state.insisted and (number := state.insisted[0]) < state.passed:
+        is_suspect = number in state.requested
+        state.start(Check(log, number, is_insisted=True, is_suspect=is_suspect), AUDIT)
     elif not pass_vouched_tasks(state):
         state.start(Check(log, state.passed), AUDIT)
 
@@ -301,7 +329,8 @@ def take_check(state: VerifierLease, work: Check, result: Fault | TensorbidError
     else:
         earned = state.earned + state.log.deliveries[work.number].order.task.units
         if earned > state.vouched and not state.has_failed:
-            state.vouch(earned, earned, is_final=False)
+            lease = state.log.lease.id
+            state.vouch(Voucher(lease=lease, earned=earned, judged=earned, is_final=False))
 
 
 def stall(state: VerifierLease, error: TensorbidError) -> None:

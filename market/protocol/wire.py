@@ -8,9 +8,20 @@ from pydantic import Field
 from market.base.blobs import CHUNK_BYTES, MAX_BLOB_BYTES
 from market.base.errors import PeerError
 from market.base.record import Digest, Record
-from market.protocol.lease import MAX_LEASE_TASKS, Delivery, Order
+from market.protocol.lease import Delivery, Order
 from market.protocol.listings import Catalogue
-from market.protocol.messages import Bid, ClassNames, Kinds, Listing, Result, Verdict, Voucher
+from market.protocol.messages import (
+    MAX_COMMITTEE,
+    MAX_LEASE_TASKS,
+    Bid,
+    ClassNames,
+    Kinds,
+    Listing,
+    Result,
+    Verdict,
+    Voucher,
+)
+from market.protocol.proofs import AuditProof
 from market.protocol.runs import MAX_STAGE_BLOBS
 from market.protocol.signing import Signature, Signed
 from market.protocol.spec import Posting
@@ -126,6 +137,15 @@ class Report(Record):
     takes_results: bool = True
 
 
+class Account(Record):
+    """A verifier's account of a lease, open or closed, with the proof of its replays."""
+
+    report: Report
+    proof: AuditProof
+    results: Annotated[tuple[Signed[Result], ...], Field(max_length=MAX_LEASE_TASKS)]
+    """The miner's results for the tasks that the proof names."""
+
+
 class Acknowledgement(Record):
     probed: Probed | None
     """It is None if the greeting had a voucher, which shows that the probe was passed before."""
@@ -134,8 +154,11 @@ class Acknowledgement(Record):
     report: Report
 
 
-class ResultName(LeaseName):
+class TaskName(LeaseName):
     number: Count
+
+
+class ResultName(TaskName):
     passed: bool
     """Answer only once the task has passed its audit."""
 
@@ -145,8 +168,16 @@ class Collected(Record):
     report: Report
 
 
+class Fraud(Record):
+    """A miner's false result, and enough verdicts on it for anyone to slash the miner."""
+
+    result: Signed[Result]
+    verdicts: Annotated[dict[str, Signed[Verdict]], Field(max_length=MAX_COMMITTEE)]
+
+
 class Finishing(Record):
     final: Signed[Voucher] | None
+    fraud: Fraud | None = None
 
 
 class Holdings(Finishing):
@@ -156,6 +187,10 @@ class Holdings(Finishing):
     passed: Count
     takes_results: bool
     """This is true while the member still takes results from the miner."""
+    proofs: Annotated[tuple[AuditProof, ...], Field(max_length=MAX_COMMITTEE)] = ()
+    """The best proof that it has of each member's replays, so that all come to hold the same."""
+    is_proving: bool = False
+    """This is true while its own proof is out of date."""
 
 
 class Accusation(Introduction):
@@ -243,7 +278,8 @@ ACKNOWLEDGE = Method("acknowledge", Greeting, Acknowledgement)
 DELIVER = Method("deliver", Delivery, Report)
 COLLECT = Method("collect", ResultName, Collected)
 TRY = Method("try", Refusal, Trial)
-REPORT = Method("report", LeaseName, Report)
+REPLAY = Method("replay", TaskName, Done)
+REPORT = Method("report", LeaseName, Account)
 FINISH = Method("finish", Introduction, Finishing)
 EXCHANGE = Method("exchange", Introduction, Holdings)
 ACCUSE = Method("accuse", Accusation, Signed[Verdict])

@@ -2,21 +2,22 @@
 
 import math
 import re
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from eth_utils.address import is_checksum_address, to_checksum_address
 from pydantic import AfterValidator, Field, model_validator
 
 from market.base.amounts import format_amount, parse_amount
-from market.base.errors import PeerError
+from market.base.errors import InputError, PeerError
 from market.protocol.messages import MAX_COMMITTEE, Offer
-from market.protocol.signing import Domain
+from market.protocol.signing import MARKET_VERSION, Domain
 from market.protocol.spec import MAX_TASK_SECONDS, Posting
-from market.protocol.terms import validate_offer
+from market.protocol.terms import validate_committee, validate_offer
 from market.settings.reading import AmountText, Section, SettingsFile
 
 MAX_BOOTSTRAP_PEERS = 8
 MAX_MEMBERS = 4096
+CLOSING_FEE = "0.001"
 GWEI = 10**9
 MAX_GAS_PRICE = 500
 """This is the default ceiling, in gwei."""
@@ -98,6 +99,8 @@ class Tariff(SettingsFile):
     decimals: Annotated[int, Field(ge=0, le=18)] = 18
     rate: AmountText = "1"
     """This is the going price of 10^12 operations, in tokens."""
+    closing_fee: AmountText = CLOSING_FEE
+    """The contract pays this many tokens to whoever closes a lease."""
     free_jobs: bool = False
     """If true, the verifiers audit jobs that pay nobody. At a rate of zero they always do."""
     timing: Timing = Timing()
@@ -114,6 +117,10 @@ class Tariff(SettingsFile):
     def going_rate(self) -> int:
         return self.parse(self.rate)
 
+    @property
+    def closing_cost(self) -> int:
+        return self.parse(self.closing_fee)
+
     def parse(self, tokens: str) -> int:
         return parse_amount(tokens, self.decimals)
 
@@ -122,6 +129,9 @@ class Tariff(SettingsFile):
 
 
 class Network(Tariff):
+    """The file's `version` is also that of the market's contract and rules."""
+
+    latest_version: ClassVar[int] = MARKET_VERSION
     rpc_url: Annotated[str, Field(pattern=r"^(https?://\S+)?$")] = ""
     chain_id: Annotated[int, Field(ge=0)] = 0
     token: TypedAddress | None = None
@@ -163,7 +173,26 @@ class Network(Tariff):
     def validate_offer(self, offer: Offer, posting: Posting) -> None:
         """Raise `PeerError` unless a miner on this network would accept the job's terms."""
         self.timing.validate_task(posting.spec.task_seconds)
-        validate_offer(offer, posting, self.going_rate, self.committee, self.threshold)
+        terms, is_on_chain = posting.terms, self.has_chain and not self.has_first_contract
+        validate_committee(terms, self.committee, self.threshold, is_on_chain=is_on_chain)
+        validate_offer(offer, posting, self.going_rate)
+
+    def validate_current(self) -> None:
+        """Raise `InputError` unless the network takes new jobs."""
+        if self.has_first_contract:
+            raise InputError(
+                "This network runs the first market contract, which takes no new jobs. Its "
+                f"operator must run `tensorbid network deploy --token {self.token}` again, and "
+                "share the new network.toml. On a testnet, run `tensorbid testnet up`."
+            )
+
+    @property
+    def has_first_contract(self) -> bool:
+        return self.has_chain and self.version == 1
+
+    @property
+    def closing_cost(self) -> int:
+        return 0 if self.has_first_contract else super().closing_cost
 
     def admits(self, address: str) -> bool:
         return not self.members or address in self.members or address in self.committee
@@ -184,7 +213,7 @@ class Network(Tariff):
 
     @property
     def domain(self) -> Domain:
-        return Domain(self.chain_id, self.market)
+        return Domain(self.chain_id, self.market, self.version)
 
     @property
     def committee(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -26,7 +26,6 @@ from market.base.text import printable, read_text, unique_keys
 
 MAX_SETTINGS_BYTES = 1 << 20
 MAX_KEY_PARTS = 16
-FORMAT_VERSION = 1
 
 _HINTS = (
     ("[\u201c\u201d\u2018\u2019]", 'Use straight quotes ("), not curly ones.'),
@@ -63,16 +62,17 @@ class Section(BaseModel):
 
 
 class SettingsFile(Section):
-    version: int = FORMAT_VERSION
+    latest_version: ClassVar[int] = 1
+    version: int = 1
 
     @model_validator(mode="before")
     @classmethod
     def _known_version(cls, values: Any) -> Any:
-        found = values.get("version", FORMAT_VERSION) if isinstance(values, dict) else None
-        if found is not None and str(found) != str(FORMAT_VERSION):
+        found = values.get("version", 1) if isinstance(values, dict) else None
+        if found is not None and str(found) not in map(str, range(1, cls.latest_version + 1)):
             raise ValueError(
-                f"it has version {found!r:.20} and this Tensorbid reads version {FORMAT_VERSION}. "
-                "Upgrade Tensorbid"
+                f"it has version {found!r:.20} and this Tensorbid reads version "
+                f"{cls.latest_version}. Upgrade Tensorbid"
             )
         return values
 

@@ -20,8 +20,10 @@ from ledger.chain.contracts import creation
 from ledger.chain.gas import Ceiling
 from ledger.chain.sender import Sender
 from ledger.chain.tokens import inspect_token
+from market.base.amounts import format_amount, parse_amount
 from market.base.errors import InputError, TensorbidError
-from market.settings.network import GWEI, MAX_GAS_PRICE, Network, Timing, Verifier
+from market.protocol.signing import MARKET_VERSION
+from market.settings.network import CLOSING_FEE, GWEI, MAX_GAS_PRICE, Network, Timing, Verifier
 from market.settings.reading import validate_settings
 from node.net.places import Place
 from node.operator.config import NodeFiles, init_node
@@ -47,6 +49,8 @@ class DeploymentPlan:
     """The default is `CONFIRMATIONS`, or 0 on a development chain, which may mine on demand."""
     claim_window: int = 86_400
     rate: str = "1"
+    closing_fee: str | None = None
+    """The default is `CLOSING_FEE`, or one base unit of a token that has too few decimals."""
     timing: Timing = field(default_factory=Timing)
     bootstrap: Sequence[str] = ()
     members: Sequence[str] = ()
@@ -72,7 +76,16 @@ def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Deployment
         if token is None:
             token = str(deploy("RewardToken", key.address, SUPPLY)["contractAddress"])
             log.info("Deployed the token at %s.", token)
-        receipt = deploy("Market", token, plan.claim_window)
+        peers = {verifier.address: verifier.peer for verifier in draft.verifiers}
+        receipt = deploy(
+            "Market",
+            token,
+            plan.claim_window,
+            draft.closing_cost,
+            draft.committee,
+            draft.threshold,
+            [peers[member] for member in draft.committee],
+        )
         market, block = str(receipt["contractAddress"]), receipt["blockNumber"]
         log.info("Deployed the market at %s, in block %d.", market, block)
     return draft.model_copy(update={"token": token, "market": market, "first_block": block})
@@ -164,6 +177,7 @@ def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> N
     if confirmations:
         timing = paced(timing, chain.block_seconds(chain.block()), confirmations)
     values = {
+        "version": MARKET_VERSION,
         "rpc_url": rpc_url,
         "chain_id": chain_id,
         "token": stand_in,
@@ -180,6 +194,11 @@ def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> N
     }
     draft = validate_settings(values, Network, source="network deploy", folder=Path())
     draft.parse(plan.rate)
+    least = format_amount(
+        max(1, parse_amount(CLOSING_FEE, 18) // 10 ** (18 - draft.decimals)), draft.decimals
+    )
+    draft = draft.model_copy(update={"closing_fee": (plan.closing_fee or least).strip()})
+    draft.parse(draft.closing_fee)
     if (going := chain.gas_price()) > draft.gas_ceiling:
         raise InputError(
             f"Gas costs {going / GWEI:,.6g} gwei, which is above --max-gas-price. Try again later, "

@@ -11,6 +11,7 @@ from ledger.keys import load_key
 from ledger.private.logbook import Logbook
 from market.base.errors import InputError
 from market.base.files import write_file
+from market.protocol.signing import MARKET_VERSION
 from market.settings.network import Network, Timing, Verifier
 from market.settings.reading import validate_settings
 from node.operator.config import NodeFiles, init_node
@@ -48,7 +49,7 @@ def found_network(
     if (miner := _config_for(home, "miner")).exists():
         own.append(key_address(NodeFiles.load(miner).keystore))
     values = {
-        "version": 1,
+        "version": MARKET_VERSION,
         "market": "0x" + secrets.token_hex(20),
         "members": list(dict.fromkeys([*own, *members])),
         "threshold": len(verifiers) // 2 + 1,

@@ -188,7 +188,7 @@ class _JobRun:
         if is_open is None and not (self._folder.cancel_flag.exists() or self._folder.is_closing):
             self._explain_wait("Escrowing the budget")
             try:
-                receipts = await blocking(node.account.open, terms)
+                receipts = await blocking(node.account.open, terms, self._record.units)
             except (InputError, NoGasError, RevertedError) as error:
                 # After any other error the transaction may yet be mined, so the job pauses.
                 return f"{error} Nothing was escrowed."

@@ -11,9 +11,10 @@ from typing import Protocol
 from market.base.blobs import digest_of
 from market.base.errors import InputError
 from market.base.record import Digest, Record
+from market.protocol.kinds import KINDS
 from market.protocol.listings import Supply
 from market.protocol.messages import Terms, new_salt
-from market.protocol.pricing import Costs, default_max_price, verifier_fee
+from market.protocol.pricing import Costs, default_max_price, rent, required_bond, verifier_fee
 from market.protocol.rigs import Split
 from market.protocol.spec import FULL_COVERAGE, Spec
 from market.protocol.task import Task
@@ -85,6 +86,12 @@ class Draft(ABC):
         return {}
 
     @property
+    def planned_units(self) -> int:
+        """The contract counts units past these as redone. A job of live calls has no plan."""
+        outline = self.outline
+        return 0 if KINDS[outline.kind].is_live else outline.shards * outline.units
+
+    @property
     def facts(self) -> dict[str, object]:
         """`job check` reports these beside the quote."""
         return {}
@@ -151,11 +158,16 @@ class Draft(ABC):
         rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
         dearest = dearest_price(tariff.going_rate, spec)
         stated = None if pay.max_price is None else min(tariff.parse(pay.max_price), dearest)
+        max_price = default_max_price(rate, spec) if stated is None else stated
+        closing_fee = tariff.closing_cost if max_price or rate else 0
+        bond = required_bond(spec, max_price, self.outline.tasks)
         costs = Costs(
             shards=self.outline.shards,
             units=self.outline.units,
-            max_price=default_max_price(rate, spec) if stated is None else stated,
+            max_price=max_price,
             fees=verifier_fee(rate, spec) * tariff.committee_size,
+            closing_fee=closing_fee,
+            rent=rent(bond, closing_fee, self._lasting(tariff, spec)),
         )
         if not budget and rate:
             raise InputError(
@@ -174,8 +186,6 @@ class Draft(ABC):
 
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         spec, costs = self.spec(network), self.costs(network)
-        slowest = SLOW_MINER * self.outline.durations.on_equals
-        lasting = max(network.timing.job, 2 * slowest + 4 * spec.quiet_seconds)
         return Terms(
             poster=poster,
             spec=spec.digest,
@@ -185,10 +195,15 @@ class Draft(ABC):
             budget=self.job.pay.escrow(network),
             max_price=costs.max_price,
             fee=costs.fees // network.committee_size,
-            deadline=now
-            + math.ceil(min(lasting, network.timing.longest_job - network.timing.chain)),
+            deadline=now + self._lasting(network, spec),
             salt=new_salt(),
         )
+
+    def _lasting(self, tariff: Tariff, spec: Spec) -> int:
+        """Return the seconds from the job's opening to its deadline."""
+        slowest, timing = SLOW_MINER * self.outline.durations.on_equals, tariff.timing
+        wanted = max(timing.job, 2 * slowest + 4 * spec.quiet_seconds)
+        return math.ceil(min(wanted, timing.longest_job - timing.chain))
 
 
 def survey_supply(tariff: Tariff, home: Home) -> Supply | None:

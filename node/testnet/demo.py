@@ -73,7 +73,9 @@ def _check_outcome(
     poster.books.follow(view)
     payments = poster.books.payments()
     came_in = total(payments, PaymentKind.STAKE, PaymentKind.ESCROW)
-    went_out = total(payments, PaymentKind.UNSTAKE, PaymentKind.CLAIM, PaymentKind.BURN)
+    went_out = total(
+        payments, PaymentKind.UNSTAKE, PaymentKind.CLAIM, PaymentKind.BURN, PaymentKind.SURPLUS
+    )
     stakes = sum(view.stake_of(node.address).free for node in nodes)
     cheats = {node.address for node in nodes if node.cheats}
     slashed = {miner.address for miner in summary.miners if miner.slashed}

@@ -6,12 +6,14 @@ import trio
 
 from ledger.auditor import Auditor, choose_auditor
 from market.base.errors import PeerError, TaskError
+from market.base.record import Digest
 from market.protocol import settlement, verifier_lease, wire
 from market.protocol.attestation import count_shared, validate_chain
-from market.protocol.closing import Redeem
+from market.protocol.closing import Redeem, Slash
 from market.protocol.delivering import StoreVoucher
 from market.protocol.lease import Chain, Order
 from market.protocol.miner_lease import Probe
+from market.protocol.proofs import make_proof
 from market.protocol.settlement import VERIFIER_LEASE, Settlement
 from market.protocol.spec import show_memory
 from node.net.host import Contact
@@ -24,7 +26,11 @@ from node.verifier.replayer import WorkerReplayer
 
 class VerifierLeaseDriver(MachineDriver[Settlement]):
     def __init__(
-        self, node: NodeContext, computer: JobComputer, state: Settlement, replayed: set[int]
+        self,
+        node: NodeContext,
+        computer: JobComputer,
+        state: Settlement,
+        secrets: dict[Digest, Digest],
     ) -> None:
         super().__init__(node, VERIFIER_LEASE, state)
         self.computer, self.blobs, self.lease = computer, computer.blobs, state.log.lease
@@ -34,7 +40,7 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
             node, computer, self.lease, self.contacts, lambda: self.auditor.needed_state
         )
         self.auditor: Auditor = choose_auditor(state.log)(
-            state.log, node.key, self.replayer, replayed
+            state.log, node.key, self.replayer, secrets
         )
         for delivery in state.log.deliveries:
             self.blobs.remember(delivery.order.task)
@@ -89,9 +95,12 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
                 return await self._fetch_evidence(work)
             case settlement.Hear(log, evidence):
                 return await self.auditor.hear(log, evidence)
+            case settlement.Prove():
+                secrets = dict(self.auditor.secrets)
+                return await blocking(make_proof, self.state.party, self.state.log, secrets)
             case Redeem(finals):
                 await node.settle(lease, node.account.redeem, finals)
-            case settlement.Slash(result, verdicts):
+            case Slash(result, verdicts):
                 await node.settle(lease, node.account.slash, result, verdicts)
         return None
 

@@ -15,7 +15,7 @@ from market.protocol.arithmetic import TOLERANCE
 from market.protocol.lease import Delivery, Lease, Order
 from market.protocol.messages import FRESH_STATE, Result
 from market.protocol.screens import MAX_HARM, trial_chance
-from market.protocol.task import Task
+from market.protocol.task import Computed, Task
 from market.protocol.wire import Probed
 from node.net.host import Contact
 from node.runtime.context import NodeContext
@@ -81,20 +81,18 @@ class WorkerReplayer:
         for blob in task.inputs:
             await self._blobs.fetch(blob, self._sources, "audits")
 
-    async def replay(self, order: Order, *, afresh: bool = False) -> Result:
+    async def replay(self, order: Order, *, afresh: bool = False) -> Computed:
         slot = self.node.workers.least_busy()
         with slot.bound():
             worker = slot.of_class(self.lease.bid.arithmetic)
-            output, state = await self._run(worker.fresh if afresh else worker, order)
-        assignment = order.assignment.message.digest(self.node.domain)
-        return Result(lease=self.lease.id, assignment=assignment, output=output, state=state)
+            return await self._run(worker.fresh if afresh else worker, order)
 
     async def is_near(self, delivery: Delivery, replayed: Result) -> bool:
         output = delivery.result.message.output
         return await self.computer.distance(output, replayed.output) <= TOLERANCE
 
-    async def record(self, delivery: Delivery, replayed: Result) -> None:
-        await blocking(self.node.books.store_audit, delivery, replayed)
+    async def record(self, delivery: Delivery, replayed: Result, secret: Digest) -> None:
+        await blocking(self.node.books.store_audit, delivery, replayed, secret)
 
     def close(self) -> None:
         while self._states:
@@ -120,12 +118,12 @@ class WorkerReplayer:
         miner = self.contacts.get(self.lease.bid.miner)
         return [miner] if miner else []
 
-    async def _run(self, worker: Worker, order: Order) -> tuple[Digest, Digest]:
+    async def _run(self, worker: Worker, order: Order) -> Computed:
         await self._blobs.fetch_inputs(self._sources)
         start = order.assignment.message.state
-        output, state = await self.computer.run(worker, order.task, start, self._sources, "audits")
-        self._keep(state)
-        return output, state
+        computed = await self.computer.run(worker, order.task, start, self._sources, "audits")
+        self._keep(computed.state)
+        return computed
 
     def _keep(self, state: Digest) -> None:
         if state in self._states:

@@ -12,6 +12,7 @@ from market.base.record import Digest
 from market.protocol import wire
 from market.protocol.lease import Delivery, Lease, Worklog
 from market.protocol.pricing import verifier_fee
+from market.protocol.proofs import make_proof
 from market.protocol.settlement import VERIFIER_LEASE, Settlement
 from market.protocol.spec import Posting
 from market.protocol.verifier_lease import Recollection, validate_caller
@@ -65,9 +66,9 @@ class Verifier:
         if posting is None:
             return
         state = await self._restore(lease, posting)
-        replayed = {audit.number for audit in await blocking(node.books.audits, lease.id)}
+        secrets = await blocking(node.books.replay_secrets, lease.id)
         with node.join_job(posting, self._blobs / lease.bid.job) as computer:
-            driver = self._leases[lease.id] = VerifierLeaseDriver(node, computer, state, replayed)
+            driver = self._leases[lease.id] = VerifierLeaseDriver(node, computer, state, secrets)
             self._signal.notify()
             try:
                 await driver.run()
@@ -143,10 +144,19 @@ class Verifier:
             return "its disk is full"
         return "it cannot read the chain" if self._node.watch.trouble else None
 
-    async def _report(self, caller: Contact, name: wire.LeaseName) -> wire.Report:
-        if name.lease in self._leases:
-            return (await self._find(caller, name)).report()
-        books = self._node.books
-        audited = {audit.number for audit in await blocking(books.audits, name.lease)}
-        tasks = await blocking(books.count_deliveries, name.lease)
-        return wire.Report(tasks=tasks, audited=len(audited))
+    async def _report(self, caller: Contact, name: wire.LeaseName) -> wire.Account:
+        """Account for a lease from the books, since its poster also asks once it is closed."""
+        node, books = self._node, self._node.books
+        lease = await blocking(books.lease, name.lease)
+        posting = lease and await blocking(books.posting, lease.bid.job)
+        if lease is None or posting is None:
+            raise PeerError("this verifier has not been shown the job")
+        validate_caller(caller.address, lease.terms.poster, lease.bid.miner, *lease.terms.committee)
+        deliveries = await blocking(books.deliveries, lease.id)
+        worklog = await blocking(Worklog, lease, posting.spec, node.domain, deliveries)
+        secrets = await blocking(books.replay_secrets, lease.id)
+        proof = await blocking(make_proof, node.party(lease), worklog, secrets)
+        driver = self._leases.get(lease.id)
+        report = driver.report() if driver else wire.Report(tasks=len(worklog))
+        results = tuple(deliveries[number].result for number in proof.tasks)
+        return wire.Account(report=report, proof=proof, results=results)

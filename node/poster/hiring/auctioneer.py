@@ -15,7 +15,7 @@ from market.protocol.auction import Reputation, pick_winners
 from market.protocol.lease import Lease
 from market.protocol.listings import Supply
 from market.protocol.messages import Bid, Offer
-from market.protocol.pricing import largest_fair_bond, lease_units, required_bond
+from market.protocol.pricing import LeaseCost, largest_fair_bond, lease_units, rent, required_bond
 from market.protocol.signing import Signed, sign
 from market.protocol.spec import Announcement, Posting
 from market.protocol.terms import dearest_price
@@ -95,12 +95,16 @@ class Auctioneer:
             for bid in winners
         ]
 
-    async def funds(self) -> tuple[int, int]:
-        """Return what the job may still reserve, and the most that reserving one unit takes."""
-        terms, record = self._posting.terms, self._tracker.record
-        escrow = await blocking(self._node.connection.view.escrow, record.id)
-        spendable = max(0, escrow - (terms.budget - record.max_cost))
-        return spendable, terms.max_price + terms.fee * len(terms.committee)
+    async def funds(self, tasks: int) -> tuple[int, LeaseCost]:
+        """Return what the job may still reserve, and what a lease of so many tasks would."""
+        node, terms, record = self._node, self._posting.terms, self._tracker.record
+        escrow = await blocking(node.connection.view.escrow, record.id)
+        closing_fee = 0 if terms.is_free else node.network.closing_cost
+        bond = required_bond(self._posting.spec, terms.max_price, tasks)
+        seconds = max(0, terms.deadline - node.watch.now())
+        fees = terms.fee * len(terms.committee)
+        cost = LeaseCost(terms.max_price, fees, closing_fee, rent(bond, closing_fee, seconds))
+        return max(0, escrow - (terms.budget - record.max_cost)), cost
 
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
         """Hold auctions until one gets bids. Keep trying for a while if miners may just be busy."""
@@ -168,7 +172,7 @@ class Auctioneer:
 
     async def _make_offer(self, need: Need) -> Offer:
         terms, timing = self._posting.terms, self._timing
-        units = lease_units(need.units, need.leases, *await self.funds())
+        units = lease_units(need.units, need.leases, *await self.funds(need.tasks))
         if units < need.units:
             raise NoMoneyError(self._explain_cost())
         return Offer(

@@ -13,7 +13,8 @@ from market.base.record import Digest
 from market.protocol.closing import End
 from market.protocol.lease import Lease, LeaseState, reached_by
 from market.protocol.poster_lease import capped
-from market.protocol.wire import REPORT, LeaseName, Report
+from market.protocol.proofs import is_valid
+from market.protocol.wire import REPORT, Account, LeaseName
 from node.blobs.job_blobs import JobBlobs
 from node.poster.records.tracker import Tracker
 from node.runtime.closing import ClosingDriver
@@ -93,7 +94,22 @@ class LeaseCloser:
             partial(node.peers.call, member, REPORT, name, _REPORT_SECONDS) for member in committee
         )
         answered = zip(committee, answers, strict=True)
-        reports = {member.address: each for member, each in answered if isinstance(each, Report)}
-        tasks = reached_by(lease.terms.threshold, (report.tasks for report in reports.values()))
-        for verifier, report in reports.items():
-            self._tracker.note_report(verifier, lease.id, capped(report, tasks))
+        accounts = {member.address: each for member, each in answered if isinstance(each, Account)}
+        tasks = reached_by(lease.terms.threshold, (each.report.tasks for each in accounts.values()))
+        # A slash proves one replay, whose false result may have a false witness too.
+        proved = int(lease.state is LeaseState.SLASHED)
+        for verifier, account in accounts.items():
+            self._tracker.note_report(verifier, lease.id, capped(account.report, tasks))
+            proved = max(proved, await blocking(self._count_proved, lease, account))
+        self._tracker.note_proved(lease.id, proved)
+
+    def _count_proved(self, lease: Lease, account: Account) -> int:
+        """Return how many replays of the miner's own results a verifier proves."""
+        domain, results = self._node.domain, [each.message for each in account.results]
+        is_signed = all(
+            each.message.lease == lease.id and each.is_from(lease.bid.miner, domain)
+            for each in account.results
+        )
+        return len(results) * (
+            is_signed and is_valid(account.proof, results, lease, self._blobs.spec, domain)
+        )

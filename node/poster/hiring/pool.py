@@ -6,8 +6,9 @@ from functools import partial
 from market.base.errors import PeerError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.protocol.lease import Contribution
+from market.protocol.poster_lease import GRACE_SECONDS
 from market.protocol.task import Task
-from market.protocol.wire import RefusedError
+from market.protocol.wire import REPLAY, Done, RefusedError, TaskName
 from node.poster.hiring.closer import LeaseCloser
 from node.poster.hiring.committee import wait_for_committee
 from node.poster.hiring.recruiter import Recruiter, Vacancy
@@ -33,6 +34,7 @@ class LeasePool:
         self.check: Check = lambda _task, output: computer.screen(output)
         self._node = node
         self._terms = computer.blobs.posting.terms
+        self._replay_seconds = computer.blobs.spec.quiet_seconds + GRACE_SECONDS
 
     async def perform(
         self, tasks: Mapping[int, Task], units_left: int, tasks_left: int
@@ -63,6 +65,16 @@ class LeasePool:
             if driver and (driver.lease.id in closed or not driver.worklog.has_room(task)):
                 self.recruiter.release(leases.pop(shard))
         await self.recruiter.hire(tasks.keys(), Vacancy(units_left, tasks_left))
+
+    async def ask_for_replay(self, contribution: Contribution) -> bool:
+        """Ask the committee to replay a doubted task, and return whether a threshold passed it."""
+        node, delivery = self._node, contribution.delivery
+        name = TaskName(lease=delivery.result.message.lease, number=delivery.number)
+        if name.lease not in node.watch.open_leases:
+            return False
+        ask = partial(node.peers.call, method=REPLAY, request=name, seconds=self._replay_seconds)
+        answers = await each(partial(ask, member) for member in node.committee(self._terms))
+        return sum(isinstance(answer, Done) for answer in answers) >= self._terms.threshold
 
     def paces_and_reserves(self) -> tuple[list[tuple[float, ...]], list[int]]:
         """Return, for each shard, its miner's latest paces and the units left in its lease."""

@@ -53,7 +53,7 @@ class JobState(StrEnum):
 class JobRecord(Record):
     """This is written before the escrow is opened. What only the scheduler needs is in the plan."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     id: Digest
     name: str
     created: int
@@ -62,6 +62,8 @@ class JobRecord(Record):
     spec: Spec
     max_cost: int
     out: str
+    units: int = 0
+    """All shards together take this many if nothing is redone. It is 0 if that is not known."""
     rounds: int = 0
     """Only a training job has rounds."""
     inputs: int = 0
@@ -87,7 +89,10 @@ class Score(Record):
 class LeaseCounts(Record):
     tasks: int = 0
     audited: int = 0
+    """A verifier has said that it made this many replays."""
     units: int = 0
+    proved: int | None = None
+    """A verifier has proved this many. It is None until they are asked, as the lease ends."""
 
 
 class Failure(Record):
@@ -106,7 +111,7 @@ class Failure(Record):
 
 
 class Progress(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     state: JobState = JobState.OPEN
     error: str | None = None
     train_seconds: float = 0

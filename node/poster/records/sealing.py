@@ -17,7 +17,7 @@ from node.poster.records.folder import JobRecord
 class JobHistory(Record):
     """Each kind of job adds its results in a subclass."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     chain_id: int
     market: Address
     terms: Terms

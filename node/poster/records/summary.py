@@ -119,7 +119,8 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         failures=progress.failures,
         out=record.out,
         budget=total(payments, PaymentKind.ESCROW),
-        compensation=total(payments, PaymentKind.COMPENSATION),
+        compensation=total(payments, PaymentKind.COMPENSATION)
+        - total(payments, PaymentKind.SURPLUS),
         paid=total(payments, PaymentKind.PAY),
         fees=total(payments, PaymentKind.FEE),
         refunded=total(payments, PaymentKind.REFUND),
@@ -148,7 +149,7 @@ def itemise_lease(lease: Lease, progress: Progress, payments: Sequence[PaymentRo
         pay=total(own, PaymentKind.PAY),
         fees=total(own, PaymentKind.FEE),
         tasks=counts.tasks,
-        audited=counts.audited,
+        audited=counts.audited if lease.is_open or counts.proved is None else counts.proved,
         slashed=total(own, PaymentKind.COMPENSATION, PaymentKind.BURN),
     )
 

@@ -44,9 +44,15 @@ class Tracker:
             tasks=max(known.tasks, report.tasks),
             audited=max(known.audited, report.audited),
             units=max(known.units, units),
+            proved=known.proved,
         )
         self.update(leases={**self.progress.leases, lease: counts})
         self.note_traffic(verifier, report.traffic)
+
+    def note_proved(self, lease: Digest, replays: int) -> None:
+        known = self.progress.leases.get(lease, LeaseCounts())
+        counts = known.model_copy(update={"proved": max(known.proved or 0, replays)})
+        self.update(leases={**self.progress.leases, lease: counts})
 
     def note_gas(self, *receipts: TxReceipt) -> None:
         used = {receipt["transactionHash"].to_0x_hex(): receipt["gasUsed"] for receipt in receipts}

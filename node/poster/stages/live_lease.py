@@ -11,8 +11,8 @@ from market.base.errors import PeerError, TensorbidError
 from market.base.record import Digest
 from market.protocol import runs
 from market.protocol.attestation import attestation
-from market.protocol.lease import MAX_LEASE_TASKS, Delivery, Order
-from market.protocol.messages import Result
+from market.protocol.lease import Delivery, Order
+from market.protocol.messages import MAX_LEASE_TASKS, Result
 from market.protocol.poster_lease import GRACE_SECONDS
 from market.protocol.runs import MAX_RUN_CALLS, UPKEEP_SHARE, Tally
 from market.protocol.signing import Signed

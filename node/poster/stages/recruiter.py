@@ -8,8 +8,8 @@ import trio
 
 from ledger.chain.client import ChainError
 from market.base.errors import TensorbidError
-from market.protocol.lease import MAX_LEASE_TASKS
 from market.protocol.listings import Supply
+from market.protocol.messages import MAX_LEASE_TASKS
 from market.protocol.pricing import largest_fair_bond, required_bond
 from market.protocol.seating import seat_stages
 from market.protocol.spec import Spec
@@ -120,12 +120,12 @@ class StageRecruiter:
     async def _units(self, least: int) -> int:
         """Return the size of the next leases, which is large enough to justify the job's bond."""
         spec, node = self._context.blobs.spec, self._context.node
-        spendable, unit_cost = await self._recruiter.auctioneer.funds()
+        spendable, cost = await self._recruiter.auctioneer.funds(MAX_LEASE_TASKS)
         units = _LARGEST_TASKS_A_LEASE * spec.task_units
-        if unit_cost:
+        if cost.of(1):
             least_part = min(spendable, self._context.tracker.record.max_cost // _LEAST_SHARE)
             reserved = max(spendable // _RESERVED_SHARE, least_part)
-            units = min(units, reserved // (len(self._plan.stages) * unit_cost))
+            units = cost.units_within(reserved // len(self._plan.stages), units)
         max_price = self._context.tracker.record.terms.max_price
         return max(least, units, least_lease_units(spec, max_price, node.network.going_rate))
 

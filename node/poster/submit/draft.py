@@ -82,6 +82,7 @@ def file_job(
     `out` gives the output folder for the job's id. By default it is inside the job's own.
     """
     network = connection.network
+    network.validate_current()
     terms = draft.terms(network, connection.key.address, connection.view.chain.now())
     job = terms.digest(network.domain)
     folder = JobFolder(home.jobs / job)
@@ -96,6 +97,7 @@ def file_job(
         spec=draft.spec(network),
         max_cost=draft.max_cost(network),
         out=str(place),
+        units=draft.planned_units,
         **draft.totals,
     )
     folder.path.mkdir()

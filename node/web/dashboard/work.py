@@ -143,7 +143,7 @@ def _jobs(books: Books, own: OwnJobs, jobs: Sequence[Digest], points: int) -> li
                 budget=terms.budget,
                 max_cost=None if posted is None else posted.record.max_cost,
                 spent=_spent(books, posted, totals),
-                compensation=totals.of(PaymentKind.COMPENSATION),
+                compensation=totals.compensation,
                 paid=totals.of(PaymentKind.PAY),
                 fees=totals.of(PaymentKind.FEE),
                 refunded=totals.of(PaymentKind.REFUND),

@@ -10,7 +10,7 @@ from torch import nn
 from market.base.errors import InputError, TaskError
 from market.compute.stages.calls import StageState
 from market.compute.stages.frames import write_frame
-from market.protocol.lease import MAX_LEASE_TASKS
+from market.protocol.messages import MAX_LEASE_TASKS
 from market.protocol.pricing import required_bond
 from market.protocol.spec import FULL_COVERAGE
 from market.settings.jobfile import MarketSettings
