@@ -17,9 +17,9 @@ import torch
 import trio
 
 from benchmarks.replays import Job
-from market.base.record import Digest
 from market.compute.training.plan import Training
 from market.protocol.arithmetic import class_digest
+from market.protocol.task import Computed
 from market.settings.jobfile import JobFile
 from market.settings.reading import validate_settings
 from node.blobs.store import BlobStore
@@ -52,10 +52,10 @@ def make_job(name: str, folder: Path) -> Job:
     return Job(store, prepared, Training.decode(store.read(prepared.work)))
 
 
-async def timed(job: Job, worker: Worker, run: Run) -> tuple[float, dict[str, Digest]]:
+async def timed(job: Job, worker: Worker, run: Run) -> tuple[float, Computed]:
     start = time.perf_counter()
-    blobs = await job.call(worker, run, *run.task.inputs, *filter(None, [run.state]))
-    return time.perf_counter() - start, blobs
+    product = await job.call(worker, run, *run.task.inputs, *filter(None, [run.state]))
+    return time.perf_counter() - start, product.computed
 
 
 async def compare(name: str, job: Job, rig: Workers, single: Workers, tasks: int) -> bool:
@@ -73,7 +73,7 @@ async def compare(name: str, job: Job, rig: Workers, single: Workers, tasks: int
         if arithmetic != usual:
             _, replayed = await timed(job, verifier, run)
         agreed &= result == replayed
-        state = result["state"]
+        state = result.state
         times.append((alone / run.task.units, together / run.task.units))
     # The first task loads the program.
     alone, together = (statistics.median(each) for each in zip(*times[1:], strict=True))

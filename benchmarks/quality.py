@@ -35,7 +35,7 @@ def on_the_market(job: JobFile) -> float:
     for index in range(len(training.rounds)):
         updates = []
         for shard, state in enumerate(states):
-            update, states[shard] = trainer.run(training.task(index, shard, checkpoint), state)
+            update, states[shard], _ = trainer.run(training.task(index, shard, checkpoint), state)
             updates.append(blobs.write(update))
         step = merge_step(index, updates, [1] * len(updates))
         checkpoint = blobs.write(merge(training, blobs.pop(checkpoint), step, blobs.__getitem__)[1])

@@ -27,7 +27,7 @@ from node.blobs.store import BlobStore
 from node.poster.models import prepare
 from node.poster.records.prepared import Prepared
 from node.worker.calls import Action, Derive, Run, WorkerCall
-from node.worker.client import Worker, open_worker
+from node.worker.client import Product, Worker, open_worker
 from tests.worker.jobs import MODELS, architecture_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -52,10 +52,10 @@ class Job:
     prepared: Prepared
     training: Training
 
-    async def call(self, worker: Worker, action: Action, *inputs: Digest) -> dict[str, Digest]:
+    async def call(self, worker: Worker, action: Action, *inputs: Digest) -> Product:
         call = WorkerCall(kind="training", work=self.prepared.work, action=action)
         blobs = (call.work, *self.training.inputs, *inputs)
-        return (await worker.call(call, self.store, blobs, 60)).blobs
+        return await worker.call(call, self.store, blobs, 60)
 
 
 def make_job(name: str, store: BlobStore) -> Job:
@@ -81,12 +81,12 @@ async def replay_job(job: Job, pairs: Iterator[tuple[Worker, ...]], rounds: int)
             task = job.training.task(index, shard, checkpoint, None)
             action, inputs = Run(task=task, state=state), (*task.inputs, *filter(None, [state]))
             miner, verifier = next(pairs)
-            result = await job.call(miner, action, *inputs)
-            mismatches += result != await job.call(verifier, action, *inputs)
-            updates.append(result["output"])
-            states[shard] = result["state"]
+            result = (await job.call(miner, action, *inputs)).computed
+            mismatches += result != (await job.call(verifier, action, *inputs)).computed
+            updates.append(result.output)
+            states[shard] = result.state
         merge = Derive(base=checkpoint, steps=(merge_step(index, updates, [STEPS] * SHARDS),))
-        checkpoint = (await job.call(miner, merge, checkpoint, *updates))["target"]
+        checkpoint = (await job.call(miner, merge, checkpoint, *updates)).blobs["target"]
         outputs.update(updates)
         for blob in {*spent, *updates} - {checkpoint, *states}:
             job.store.discard(blob)

@@ -22,7 +22,9 @@ from market.compute.program.tensors import pack
 from market.compute.training.plan import Training
 from market.protocol.arithmetic import INEXACT
 from market.protocol.lease import Delivery
+from market.protocol.messages import new_salt
 from market.protocol.miner_lease import Probe
+from market.protocol.task import Computed
 from market.protocol.wire import DELIVER
 from node.miner.bidder import Bidder
 from node.miner.lease import MinerLeaseDriver
@@ -144,38 +146,40 @@ class ScriptedDriver(FakingDriver):
         )
 
     async def copy(self, order):
-        output, state = await self.honest(order)
+        true = await self.honest(order)
         if self.number < TURN:
-            return output, state
-        return order.task.recipes[0].step.parts[1 - order.task.parameters["shard"]], state
+            return true
+        parts = order.task.recipes[0].step.parts
+        return true._replace(output=parts[1 - order.task.parameters["shard"]])
 
     async def other_update(self, order, change=np.negative):
-        output, state = await self.honest(order)
+        true = await self.honest(order)
         if self.number < TURN:
-            return output, state
-        return rewritten(self.store, output, "update", exact=change), state
+            return true
+        return true._replace(output=rewritten(self.store, true.output, "update", exact=change))
 
     async def nan(self, order):
         return await self.other_update(order, lambda values: values * np.nan)
 
     async def silent(self, order):
-        output, state = await self.other_update(order)
-        self.blobs.access.hidden |= {state}
-        return output, state
+        computed = await self.other_update(order)
+        self.blobs.access.hidden |= {computed.state}
+        return computed
 
     async def forged_state(self, order):
         """Huge second moments make every later update zero, with nothing to compute."""
         if self.number > TURN:
             last = self.worklog.deliveries[-1].result.message
-            return rewritten(self.store, last.output, "update", exact=np.zeros_like), last.state
-        output, state = await self.honest(order)
+            output = rewritten(self.store, last.output, "update", exact=np.zeros_like)
+            return Computed(output, last.state, new_salt())
+        output, state, secret = await self.honest(order)
         if self.number == TURN:
             state = rewritten(self.store, state, "state", square=lambda values: values + 1e30)
-        return output, state
+        return Computed(output, state, secret)
 
     async def not_deterministic(self, order):
-        output, state = await self.honest(order)
-        return restamped(self.store, output), state
+        true = await self.honest(order)
+        return true._replace(output=restamped(self.store, true.output))
 
     @property
     def training(self):
@@ -187,8 +191,7 @@ class ScriptedDriver(FakingDriver):
         task = order.task.model_copy(update=task_changes)
         call = WorkerCall(kind="training", work=work, action=Run(task=task, state=None))
         inputs = (work, *self.spec.inputs, *task.inputs)
-        blobs = (await (await self.worker()).call(call, self.store, inputs, 60)).blobs
-        return blobs["output"], blobs["state"]
+        return (await (await self.worker()).call(call, self.store, inputs, 60)).computed
 
     async def assign(self, caller, order):
         traffic = await super().assign(caller, order)

@@ -14,7 +14,7 @@ from blake3 import blake3
 from market.base.blobs import CHUNK_BYTES, Manifest, ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest
-from market.protocol.task import LiveRunner, Task
+from market.protocol.task import Finished, LiveRunner, Task
 
 MAX_RUN_CALLS = 4096
 RUN_BYTES = 16 << 20
@@ -67,6 +67,19 @@ def reply_digest(reply: bytes) -> bytes:
 def transcript(log: Digest, replies: Iterable[bytes]) -> bytes:
     """Return the transcript of a log, given the digests of its `replies`."""
     return b"".join((_TRANSCRIPT, bytes.fromhex(log[2:]), *replies))
+
+
+class RunSecret:
+    """A run's secret hashes its replies' own bytes, of which a transcript has only the digests."""
+
+    def __init__(self) -> None:
+        self._hasher = blake3(derive_key_context="tensorbid stage secret 1")
+
+    def add(self, reply: bytes) -> None:
+        self._hasher.update(len(reply).to_bytes(8)).update(reply)
+
+    def digest(self) -> bytes:
+        return self._hasher.digest()
 
 
 @dataclass(frozen=True)
@@ -128,7 +141,7 @@ class RunOfCalls:
         self.open = live.open
         self._read = read_blob
 
-    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+    def run(self, task: Task, state: bytes | None) -> Finished:
         if not task.inputs:
             raise TaskError("the task has no log of calls")
         log, *snapshot = own_inputs(task)
@@ -136,13 +149,14 @@ class RunOfCalls:
         calls = deque(read_log(self._read(log)))
         session = self.open(self._read(snapshot[0]) if snapshot and state is None else state)
         del state
-        replies, left = [], task.units
+        replies, secret, left = [], RunSecret(), task.units
         while calls:
             reply, worth = session.answer(calls.popleft(), left)
             replies.append(reply_digest(reply))
+            secret.add(reply)
             left -= worth
             del reply
-        return transcript(log, replies), session.state()
+        return Finished(transcript(log, replies), session.state(), secret.digest())
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         if not output.startswith(_TRANSCRIPT):

@@ -48,13 +48,23 @@ class Task(Record):
     parameters: Parameters
 
 
+class Finished(NamedTuple):
+    output: bytes
+    state: bytes
+    secret: bytes
+    """These 32 bytes hash by-products of the work, which its inputs, output and states hide.
+
+    Knowing them shows that one did the work, so they are never stored, served or logged. They must
+    repeat bit for bit, as the output does.
+    """
+
+
 class Computed(NamedTuple):
-    """What a task gives."""
+    """This is a `Finished` task, once its output and its carried state are in the store."""
 
     output: Digest
     state: Digest
     secret: Digest
-    """A digest of by-products of the work, which only those who have done it know."""
 
 
 class Runner(Protocol):
@@ -73,8 +83,8 @@ class Runner(Protocol):
     def effort(self, task: Task) -> int:
         """Return the floating-point operations in one unit of `task`, the same on any machine."""
 
-    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
-        """Do exactly `task.units` of work, and return the output and the next carried state."""
+    def run(self, task: Task, state: bytes | None) -> Finished:
+        """Do exactly `task.units` of work, from the carried `state`."""
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         """Cheaply reject an output that no honest run could have given.

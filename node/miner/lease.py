@@ -16,7 +16,7 @@ from market.protocol.messages import Voucher
 from market.protocol.miner_lease import MEMORY_MARGIN, MINER_LEASE, MinerLease
 from market.protocol.signing import Signed
 from market.protocol.spec import show_memory
-from market.protocol.task import Task
+from market.protocol.task import Computed, Task
 from market.protocol.wire import ASSIGN, Traffic
 from node.net.host import Contact
 from node.runtime.context import NodeContext
@@ -109,9 +109,9 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         await self._look_again()
         self.computer.memory = await self.ask(miner_lease.Admit(order))
 
-    async def commit(self, order: Order, output: Digest, state: Digest) -> None:
+    async def commit(self, order: Order, computed: Computed) -> None:
         with trio.CancelScope(shield=True):
-            await self.ask(miner_lease.Commit(order, output, state))
+            await self.ask(miner_lease.Commit(order, computed))
 
     async def carry_out(self, work: object) -> object:
         match work:
@@ -148,8 +148,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
     async def worker(self) -> Worker:
         return self.slot.of_class(self.lease.bid.arithmetic)
 
-    async def compute(self, order: Order) -> tuple[Digest, Digest]:
-        """Return a task's output and carried state, which are both in the store."""
+    async def compute(self, order: Order) -> Computed:
         state = order.assignment.message.state
         return await self.computer.run(await self.worker(), order.task, state, self.sources, "data")
 

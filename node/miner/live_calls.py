@@ -17,6 +17,7 @@ from market.protocol.attestation import attestation
 from market.protocol.lease import Order, Worklog
 from market.protocol.messages import FRESH_STATE
 from market.protocol.signing import sign
+from market.protocol.task import Computed
 from market.protocol.wire import LiveCall, LiveReply, RunName, Sealed, Seat
 from node.blobs.call_log import CallLog, log_path, write_at
 from node.miner.lease import MinerLeaseDriver
@@ -57,6 +58,8 @@ class LiveCallServer:
         self._lease = driver.worklog.lease.id
         self._spec = driver.worklog.spec
         self._log = self._new_log()
+        self._secret = runs.RunSecret()
+        """This covers the log's replies. It is never stored: after a restart they are replayed."""
         self._journal = self._store.folder / f"{self._lease}.owed"
         self._owed = self._read_journal()
         self._is_seated = False
@@ -201,6 +204,7 @@ class LiveCallServer:
                 self.driver.leave("its caller sends too many bad calls")
             raise
         await self._log.add(data, tally, runs.reply_digest(reply))
+        self._secret.add(reply)
         if self._owed is None:
             self._run_started = trio.current_time()
         self._owed, self._is_in_sync = _Owed(order=order, size=tally.size), True
@@ -269,12 +273,14 @@ class LiveCallServer:
         await self._store_log(owed)
         state = await self._save() if is_in_sync else None
         if state is None:
-            output, carried = await self.driver.compute(owed.order)
+            computed = await self.driver.compute(owed.order)
         else:
-            output, carried = await blocking(self._store.write, self._log.transcript), state
-        self._hold(output)
-        await self.driver.commit(owed.order, output, carried)
+            output = await blocking(self._store.write, self._log.transcript)
+            computed = Computed(output, state, "0x" + self._secret.digest().hex())
+        self._hold(computed.output)
+        await self.driver.commit(owed.order, computed)
         self._owed, self._log, self._is_in_sync = None, self._new_log(), state is not None
+        self._secret = runs.RunSecret()
         self._seal_seconds = 0 if state is None else trio.current_time() - start
         self._signal.notify()
 

@@ -11,7 +11,7 @@ from market.base.record import Digest
 from market.protocol.messages import FRESH_STATE
 from market.protocol.pricing import most_upgraded_effort
 from market.protocol.screens import PeerSizes
-from market.protocol.task import UPGRADE, Recipe, Step, Task
+from market.protocol.task import UPGRADE, Computed, Recipe, Step, Task
 from market.protocol.wire import Probed
 from node.blobs.job_blobs import JobBlobs, Purpose
 from node.net.host import Contact
@@ -58,8 +58,8 @@ class JobComputer:
         state: Digest,
         sources: Sequence[Contact],
         purpose: Purpose,
-    ) -> tuple[Digest, Digest]:
-        """Fetch a task's inputs and compute it. Return its output and its carried state."""
+    ) -> Computed:
+        """Fetch a task's inputs and compute it."""
         carried = None if state == FRESH_STATE else state
         async with self._holding_inputs(task, sources, purpose):
             if not self.blobs.are_in_limit(*task.inputs):
@@ -69,10 +69,10 @@ class JobComputer:
                 await self._check_effort(worker, task, most_upgraded_effort(self._spec))
             run = calls.Run(task=task, state=carried)
             with self._minding_time(purpose) as extra:
-                product = await self._call(run, inputs, worker, extra)
-        if not self.blobs.are_in_limit(product.blobs["output"]):
+                computed = (await self._call(run, inputs, worker, extra)).computed
+        if not self.blobs.are_in_limit(computed.output):
             raise TaskError("the task's output is over the job's limit for a blob")
-        return product.blobs["output"], product.blobs["state"]
+        return computed
 
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
         """Fetch the blobs of upcoming tasks, one at a time, once `task` has all of its own."""
@@ -87,7 +87,7 @@ class JobComputer:
         await self.blobs.fetch_inputs(sources)
         if worker not in self._probed:
             probe = self._spec.probe
-            output, state = await self.run(worker, probe, FRESH_STATE, sources, purpose)
+            output, state, _ = await self.run(worker, probe, FRESH_STATE, sources, purpose)
             await self._check_effort(self._worker, probe, self._spec.effort)
             self._probed[worker] = Probed(output=output, state=state)
         return self._probed[worker]

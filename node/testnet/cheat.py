@@ -13,6 +13,7 @@ from market.compute.stages.calls import Reply
 from market.compute.stages.frames import read_frame, write_frame
 from market.protocol.lease import Order
 from market.protocol.messages import new_salt
+from market.protocol.task import Computed
 from node.miner.lease import MinerLeaseDriver
 from node.miner.miner import Miner
 from node.operator.config import NodeFiles
@@ -24,12 +25,14 @@ from node.system.waiting import blocking
 
 
 class FakingDriver(MinerLeaseDriver):
-    async def compute(self, order: Order) -> tuple[Digest, Digest]:
+    async def compute(self, order: Order) -> Computed:
         if self.blobs.spec.traits.is_batch:
             faked = pack_outcomes([Outcome(0, b"0")] * order.task.units)
-            return await blocking(self.blobs.store.write, faked), new_salt()
-        # The probe's update is well formed and costs nothing more. Only a replay can tell.
-        return (await self.computer.probe(await self.worker(), (), "data")).output, new_salt()
+            output = await blocking(self.blobs.store.write, faked)
+        else:
+            # The probe's update is well formed and costs nothing more. Only a replay can tell.
+            output = (await self.computer.probe(await self.worker(), (), "data")).output
+        return Computed(output, state=new_salt(), secret=new_salt())
 
     async def answer(self, blobs: Sequence[Digest], call: bytes, units: int) -> bytes | None:
         reply = await super().answer(blobs, call, units)

@@ -118,6 +118,8 @@ class WorkerCall(Record):
 class Answer(Record):
     files: tuple[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], ...] = ()
     numbers: dict[str, int | float] = {}
+    secret: Annotated[Digest | None, Field(repr=False)] = None
+    """A task's secret crosses the pipe, since every file becomes a blob."""
     rejected: str | None = None
     """This gives the reason if the inputs are at fault."""
     is_out_of_memory: bool = False

@@ -15,7 +15,7 @@ from market.base.errors import TaskError
 from market.base.record import Digest
 from market.protocol.kinds import KINDS
 from market.protocol.runs import RunOfCalls
-from market.protocol.task import Session
+from market.protocol.task import Finished, Session
 from node.worker import calls
 from node.worker.calls import MESSAGE_FILE, REPLY_FILE, Answer, WorkerCall
 
@@ -58,8 +58,7 @@ class Dispatcher:
             raise TaskError(f"{call.kind} tasks have no `{call.action.action}`")
         match call.action:
             case calls.Run(task=task, state=state):
-                output, carried = runner.run(task, self._read(state) if state else None)
-                return self._write({"output": output, "state": carried})
+                return self._hand_over(runner.run(task, self._read(state) if state else None))
             case calls.Measure(task=task):
                 return Answer(numbers={"effort": runner.effort(task)})
             case calls.Screen(output=output):
@@ -115,6 +114,10 @@ class Dispatcher:
         if digest_of(data) != blob:
             raise _DamagedError(blob)
         return data
+
+    def _hand_over(self, finished: Finished, **numbers: int) -> Answer:
+        files = self._write({"output": finished.output, "state": finished.state}).files
+        return Answer(files=files, numbers={**numbers}, secret="0x" + finished.secret.hex())
 
     def _write(self, files: dict[str, bytes]) -> Answer:
         for name, data in files.items():

@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import trio
 from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
 from market.base.record import Digest
 from market.base.text import printable
+from market.protocol.task import Computed
 from node.blobs.store import BlobStore
 from node.system.waiting import blocking, shielded
 from node.worker.calls import Answer, Drop, Launch, Live, Open, Ready, WorkerCall
@@ -41,6 +42,14 @@ class Product:
     numbers: dict[str, int | float]
     reply: bytes | None = None
     """This is the reply to a live call's `message`."""
+    secret: Digest | None = field(default=None, repr=False)
+
+    @property
+    def computed(self) -> Computed:
+        """Return what a `Run` gave."""
+        if self.secret is None or not self.blobs.keys() >= {"output", "state"}:
+            raise WorkerError("the worker left out a task's output, state or secret")
+        return Computed(self.blobs["output"], self.blobs["state"], self.secret)
 
 
 class WorkerProcess:
@@ -140,7 +149,7 @@ class WorkerProcess:
             if message is not None:
                 return Product({}, answer.numbers, await self._folder.reply())
             taken = await blocking(lambda: {n: self._folder.take(store, n) for n in answer.files})
-            return Product(taken, answer.numbers)
+            return Product(taken, answer.numbers, secret=answer.secret)
 
     def _limited_to(self, memory: int | None, live: Live | None) -> AbstractContextManager[None]:
         """Limit a call's memory. Other leases do not count, as a verifier replays each alone."""

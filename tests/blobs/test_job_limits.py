@@ -21,7 +21,8 @@ class SlowWorker:
         await trio.sleep(min(seconds, 70))
         if seconds < 70:
             raise WorkerError(f"the worker took over {seconds:g} s")
-        return Product({"output": store.write(b"output"), "state": store.write(b"")}, {})
+        blobs = {"output": store.write(b"output"), "state": store.write(b"")}
+        return Product(blobs, {}, secret=named("secret"))
 
 
 def computer_in(folder, **spec):
@@ -34,7 +35,7 @@ async def test_a_task_time_that_is_too_short_cannot_stop_a_replay(tmp_path, auto
     for seconds in (20, 40):
         with pytest.raises(WorkerError, match=f"over {seconds} s"):
             await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
-    output, _ = await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
+    output, *_ = await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "audits")
     assert computer.blobs.store.read(output) == b"output"
     with pytest.raises(WorkerError, match="over 20 s"):
         await computer.run(SlowWorker(), make_task(), FRESH_STATE, (), "data")

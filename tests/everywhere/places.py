@@ -35,8 +35,8 @@ async def digests_on_a_rig(folder, steps):
         inputs = [store.write(blob) for blob in [*blobs.values(), *filter(None, [state])]]
         action = Run(task=task, state=state and inputs[-1])
         call = WorkerCall(kind="training", work=work, action=action)
-        made = trio.from_thread.run(rig.call, call, store, inputs, 600).blobs
-        return store.read(made["output"]), store.read(made["state"])
+        made = trio.from_thread.run(rig.call, call, store, inputs, 600).computed
+        return store.read(made.output), store.read(made.state), bytes.fromhex(made.secret[2:])
 
     try:
         found = await trio.to_thread.run_sync(digests, folder, steps, partial(partial, run))

@@ -30,12 +30,12 @@ def digests(folder, steps, runner_for):
         training, run, state = trainers.Training.decode(blobs[work]), runner_for(work, blobs), None
         for index, scheduled in enumerate(training.rounds):
             if taken := scheduled[: max(steps - scheduled.start, 0)]:
-                update, state = run(training.task(index, 0, checkpoint, steps=taken), state)
+                update, state, secret = run(training.task(index, 0, checkpoint, steps=taken), state)
                 blobs[digest_of(update)] = update
                 step = merge_step(index, [digest_of(update)], [len(taken)])
                 merged = merge(training, blobs[checkpoint], step, blobs.__getitem__)[1]
                 blobs[checkpoint := digest_of(merged)] = merged
-        found[name] = digest_of(blobs[checkpoint] + update + state)[2:14]
+        found[name] = digest_of(blobs[checkpoint] + update + state + secret)[2:14]
     return found
 
 

@@ -61,7 +61,7 @@ def paused(tmp_path_factory):
 
 def test_its_program_computes_what_its_graph_did(paused):
     for shard, contribution in enumerate(paused.rounds[0].contributions):
-        update, _ = paused.trainer.run(paused.task(0, shard, paused.released.checkpoint), None)
+        update, *_ = paused.trainer.run(paused.task(0, shard, paused.released.checkpoint), None)
         assert paused.trainer.distance(update, paused.store.read(contribution.output)) < 1e-3
 
 
@@ -70,7 +70,7 @@ def test_it_goes_on_within_its_signed_limits_and_then_scores_and_exports(paused)
     checkpoint = paused_at = paused.rounds[-1].recipe.target
     for index in range(len(paused.rounds), len(paused.rounds) + 40):
         tasks = [paused.task(index, shard, checkpoint) for shard in (0, 1)]
-        updates, states = zip(*map(trainer.run, tasks, states), strict=True)
+        updates, states, _ = zip(*map(trainer.run, tasks, states), strict=True)
         blobs = (*map(store.read, tasks[0].inputs), *updates, *states)
         assert max(map(len, blobs)) <= paused.spec.max_blob_bytes
         step = merge_step(index, list(map(store.write, updates)), [1, 1])
@@ -98,7 +98,7 @@ async def test_a_program_that_costs_far_more_than_the_signed_effort_is_refused(p
     async with open_worker(paused.place / "worker") as worker:
         blobs = JobBlobs(named("job"), posting, paused.store, None, None, None)
         computer = JobComputer(blobs, worker)
-        output, _ = await computer.run(worker, task, FRESH_STATE, (), "data")
+        output, *_ = await computer.run(worker, task, FRESH_STATE, (), "data")
         assert paused.store.read(output) == paused.trainer.run(task, None)[0]
         program = decode_program(b"".join(map(paused.store.read, paused.upgrade.pieces)))
         weight = View(program.nodes.index(program.inputs["model.weight"]), (10**9,), (0,))

@@ -9,14 +9,17 @@ import trio
 from market.base.blobs import digest_of
 from market.base.errors import PeerError, TaskError
 from market.protocol.lease import Worklog
-from market.protocol.runs import Tally
-from market.protocol.wire import LiveCall, Seat
+from market.protocol.runs import RunOfCalls, Tally
+from market.protocol.task import Computed
+from market.protocol.wire import LiveCall, RunName, Seat
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.miner.live_calls import LiveCallServer
 from node.runtime.job_computer import JobComputer
+from node.worker.calls import Open
 from node.worker.client import Product
 from tests.parties import DOMAIN, MINER, answer, make_lease, make_spec, named, next_order
+from tests.protocol.test_runs import Adder
 
 CALL = b"call"
 
@@ -53,7 +56,7 @@ class FakeDriver:
     async def compute(self, order):
         if not self.can_seal:
             raise TaskError("the state cannot be saved")
-        return named("output"), named("state")
+        return Computed(named("output"), named("state"), named("secret"))
 
     async def commit(self, order, *_):
         self.worklog = self.worklog.extended(answer(order))
@@ -62,6 +65,39 @@ class FakeDriver:
     def refuse_job(self, reason):
         self.refusal = reason
         self.is_done.set()
+
+
+class AddingDriver(FakeDriver):
+    """Its worker has a true session, and it replays a task as a verifier would."""
+
+    def __init__(self, folder):
+        super().__init__(folder, can_seal=True)
+        self.store, self.sealed, self.replays = self.blobs.store, [], 0
+        self.runner = RunOfCalls(Adder(), self.store.read)
+
+    async def call(self, call, *_):
+        if isinstance(action := call.action, Open):
+            self.session = self.runner.open(action.state and self.store.read(action.state))
+        return Product({"state": self.store.write(self.session.state())}, {})
+
+    async def answer(self, _blobs, call, units):
+        return self.session.answer(call, units)[0]
+
+    async def compute(self, order):
+        self.replays += 1
+        start = order.assignment.message.state
+        *blobs, secret = self.runner.run(
+            order.task, self.store.read(start) if self.sealed else None
+        )
+        return Computed(*map(self.store.write, blobs), "0x" + secret.hex())
+
+    async def commit(self, order, computed):
+        assert computed == await self.compute(order)
+        self.sealed.append(computed)
+        self.worklog = self.worklog.extended(answer(order, state=computed.state))
+
+    def leave(self, _reason):
+        pass
 
 
 async def seated(driver):
@@ -107,3 +143,21 @@ async def test_an_open_run_is_sealed_by_the_miners_own_clock_or_the_job_is_refus
             nursery.cancel_scope.cancel()
     assert (driver.worklog.units, driver.refusal) == outcome
     assert server._owed is None
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+async def test_a_live_session_has_the_secrets_of_its_replays_and_stores_none(tmp_path, restarts):
+    server = await seated(driver := AddingDriver(tmp_path))
+    lease = driver.worklog.lease.id
+    for number in range(2):
+        tally = Tally.start(lease, number)
+        for data in (b"a", b"bc"):
+            tally = await make_call(server, driver, tally, data)
+        if number and restarts:
+            await LiveCallServer(driver).finish()
+        else:
+            await server.seal_for(RunName(lease=lease, number=number))
+    secrets = {each.secret[2:] for each in driver.sealed}
+    assert (len(secrets), driver.replays) == (2, 2 + restarts)
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert not any(bytes.fromhex(each) in stored or each.encode() in stored for each in secrets)

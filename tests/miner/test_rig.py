@@ -60,8 +60,8 @@ class Job:
             task = training.task(index, 0, self.local.first)
             call = WorkerCall(kind="training", work=work, action=Run(task=task, state=state))
             inputs = work, *training.inputs, *task.inputs, *filter(None, [state])
-            results.append((await worker.call(call, self.store, inputs, 60)).blobs)
-            state = results[-1]["state"]
+            results.append((await worker.call(call, self.store, inputs, 60)).computed)
+            state = results[-1].state
         return results
 
 

@@ -7,7 +7,15 @@ import pytest
 from market.base.blobs import CHUNK_BYTES, digest_of
 from market.base.errors import TaskError
 from market.protocol.kinds import KINDS, TaskKind
-from market.protocol.runs import RunOfCalls, Tally, log_entry, log_header, read_log, reply_digest
+from market.protocol.runs import (
+    RunOfCalls,
+    RunSecret,
+    Tally,
+    log_entry,
+    log_header,
+    read_log,
+    reply_digest,
+)
 from market.protocol.seating import seat_stages
 from market.protocol.task import Step
 from market.protocol.wire import Parcel
@@ -71,9 +79,20 @@ async def test_a_replay_gives_the_transcript_and_state_of_the_live_calls(tmp_pat
         await log.add(call, log.tally.with_call(call, units), reply_digest(reply))
     task, runner = log.tally.task(store.write(b"7"), ()), RunOfCalls(Adder(), store.read)
     assert log.finish() == task.inputs[0]
-    assert runner.run(task, None) == (log.transcript, b"11")
+    assert runner.run(task, None)[:2] == (log.transcript, b"11")
     with pytest.raises(TaskError, match="worth 3 units, and 2 were ordered"):
         runner.run(task.model_copy(update={"units": 3}), None)
+
+
+def test_a_runs_secret_follows_from_each_reply_and_where_it_ends():
+    def secret_of(*replies):
+        secret = RunSecret()
+        for reply in replies:
+            secret.add(reply)
+        return secret.digest()
+
+    runs = [(b"a", b"b"), (b"b", b"a"), (b"a", b"c"), (b"ab",), (b"ab", b"")]
+    assert len({reply_digest(b"ab"), *(secret_of(*replies) for replies in runs)}) == 6
 
 
 def test_a_worker_keeps_a_session_only_while_its_calls_succeed(tmp_path, monkeypatch):

@@ -63,7 +63,8 @@ def replay(tmp_path, monkeypatch):
     monkeypatch.setattr("node.blobs.transfer.blocking", at_once)
     store, posting = BlobStore(tmp_path), SimpleNamespace(spec=SPEC, terms=make_terms())
     computer = JobComputer(JobBlobs(named("job"), posting, store, Peers(), None, AsyncMock()), None)
-    product = Product({"output": store.write(b"base"), "state": store.write(b"")}, {})
+    blobs = {"output": store.write(b"base"), "state": store.write(b"")}
+    product = Product(blobs, {}, secret=named("secret"))
     worker = Mock(call=AsyncMock(return_value=product))
     return replay
 

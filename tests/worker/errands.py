@@ -3,6 +3,7 @@
 import errno
 
 from market.protocol.kinds import KINDS, TaskKind
+from market.protocol.task import Finished
 from node.worker.__main__ import main
 
 
@@ -19,8 +20,8 @@ class Errand:
             exec("import ctypes, fcntl, mmap, os, resource, signal, socket, subprocess", names)
             exec(self.source, names)
         except OSError as error:
-            return errno.errorcode[error.errno].encode(), b""
-        return str(names["said"]).encode(), b""
+            names["said"] = errno.errorcode[error.errno]
+        return Finished(str(names["said"]).encode(), b"", bytes(32))
 
     def open(self, state):
         return Session()

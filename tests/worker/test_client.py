@@ -97,8 +97,8 @@ async def test_neither_the_sandbox_nor_threads_nor_kernels_change_a_bit(tmp_path
         for index in range(2):
             action = Run(task=job.training.task(index, 0, job.first, None), state=state)
             call = WorkerCall(kind="training", work=job.prepared.work, action=action)
-            found.append((await worker.call(call, store, blobs, 60)).blobs)
-            blobs.append(state := found[-1]["state"])
+            found.append((await worker.call(call, store, blobs, 60)).computed)
+            blobs.append(state := found[-1].state)
         return found
 
     async with (

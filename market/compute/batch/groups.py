@@ -4,7 +4,7 @@ Both blobs are `framed`, with a header of sizes. Names stay with the poster. No 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
@@ -50,6 +50,8 @@ class Outcome:
     stop: Stop | None = None
     fuel: int = 0
     """A WebAssembly program that exited used this much fuel."""
+    secret: bytes = field(default=b"", compare=False, repr=False)
+    """This hashes the memory that such a program left. It is no part of the task's output."""
 
     @property
     def failure(self) -> str | None:

@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from blake3 import blake3
+
 from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest
 from market.compute.batch import groups
 from market.compute.batch.groups import PROBE, Outcome
 from market.compute.batch.work import ContainerWork, WasmWork
-from market.protocol.task import Task
+from market.protocol.task import Finished, Task
 
 if TYPE_CHECKING:
     from market.compute.batch.wasm.program import WasmProgram
@@ -34,13 +36,13 @@ class _Batch(ABC, Generic[W]):
     def effort(self, task: Task) -> int:
         return self.work.effort
 
-    def run(self, task: Task, state: bytes | None) -> tuple[bytes, bytes]:
+    def run(self, task: Task, state: bytes | None) -> Finished:
         if task == PROBE:
-            return groups.pack_outcomes([self._probe()]), b""
+            return _finished([self._probe()])
         if len(task.inputs) != 1:
             raise TaskError("a task of a batch job reads one group of inputs")
         group = groups.unpack_inputs(self._read(task.inputs[0]), task.units)
-        return groups.pack_outcomes(self.run_all(group)), b""
+        return _finished(self.run_all(group))
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         """Check the output's format. Its size is up to the program, so none counts as unusual."""
@@ -63,6 +65,13 @@ class _Batch(ABC, Generic[W]):
 
     @abstractmethod
     def run_all(self, group: Sequence[bytes]) -> list[Outcome]: ...
+
+
+def _finished(outcomes: Sequence[Outcome]) -> Finished:
+    """A container leaves nothing to hash, so all such tasks have one secret."""
+    secrets = b"".join(each.secret for each in outcomes)
+    secret = blake3(secrets, derive_key_context="tensorbid batch secret 1").digest()
+    return Finished(groups.pack_outcomes(outcomes), b"", secret)
 
 
 class WasmRunner(_Batch[WasmWork]):

@@ -76,7 +76,9 @@ class State:
     residual: Array
     """Compression has held back this change so far."""
     gradient_norms: list[float] = field(default_factory=list)
-    """Each step of the current task has one. They go into its update's stamp, and no further."""
+    """Each step of the current task has one. They go only into its stamp and its secret."""
+    last_gradient: Buffer | None = None
+    """This goes only into the task's secret."""
 
     @classmethod
     def fresh(cls, training: Training, machine: Machine) -> Self:
@@ -120,5 +122,6 @@ def apply_gradient(
         raise TaskError(DIVERGED.format("the gradient"))
     state.steps += 1
     state.gradient_norms.append(norm)
+    state.last_gradient = total
     scale = (clip / norm if 0 < clip < norm else 1) / batches
     descent.take(weights, total, state.moments, lr, state.steps, float(scale))

@@ -32,7 +32,7 @@ from market.compute.training.plan import (
 from market.compute.training.steps import Stepper
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
-from market.protocol.task import UPGRADE, Step, Task
+from market.protocol.task import UPGRADE, Finished, Step, Task
 
 CACHED_CHUNKS = 8
 GLANCE_STEPS = 16
@@ -41,6 +41,7 @@ _RESIDUAL_SEEN = np.float32(0.5)
 _LEAST_LOSS = 0.1
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
+_HASHED_FLOATS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -121,23 +122,24 @@ class Trainer:
             place = (step - steps.start) * len(asked.scheduled) // len(steps)
             yield rows, seed, learning_rate(training, asked.scheduled[place])
 
-    def run(self, task: Task, state: bytes | None, team: Team | None = None) -> tuple[bytes, bytes]:
+    def run(self, task: Task, state: bytes | None, team: Team | None = None) -> Finished:
         asked = self._read_task(task)
         if self._lacks_program(task):
-            return b"version 1", b"version 1"
+            return Finished(b"version 1", b"version 1", bytes(32))
         carried, buffers = self.advance(task, state, team)
         if not is_usable(carried.residual, buffers):
             raise TaskError(DIVERGED.format("a weight or a buffer"))
         stamp = blake3(f"{asked.stream.key}/{asked.steps.start}".encode())
         # A forged state can swallow every gradient, and must not make the next tasks free.
         stamp.update(np.array(carried.gradient_norms, "<f8").tobytes())
+        secret = self._secret(carried)
         if "probe" in task.parameters:
             # Compression would hide a difference in the last bits, which a probe must show.
             moments = {name: self._machine.get(each) for name, each in carried.moments.items()}
             for arrays in ({"residual": carried.residual}, moments, buffers):
                 stamp.update(pack("probe", arrays))
         update = self._codec.encode(carried.residual, buffers, stamp.digest(length=STAMP_BYTES))
-        return update, carried.encode()
+        return Finished(update, carried.encode(), secret)
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         update = self._codec.decode(output)
@@ -177,6 +179,17 @@ class Trainer:
         """Return the files of the output folder, by name."""
         kept = decode_record(holdouts.Holdout, holdout)
         return holdouts.export(kept, self._frozen() | self._trained(checkpoint), self._read_blob)
+
+    def _secret(self, carried: State) -> bytes:
+        """Hash each step's gradient norm, and the last gradient, since one norm can be guessed."""
+        norms = np.array(carried.gradient_norms, "<f8").tobytes()
+        secret = blake3(norms, derive_key_context="tensorbid training secret 1")
+        assert carried.last_gradient is not None
+        gradient, carried.last_gradient = self._machine.get(carried.last_gradient), None
+        for start in range(0, len(gradient), _HASHED_FLOATS):
+            # Adding zero drops the sign of a zero, on which no result depends.
+            secret.update((gradient[start : start + _HASHED_FLOATS] + 0).tobytes())
+        return secret.digest()
 
     def _load_scorer(self, holdout: bytes) -> holdouts.Scorer:
         kept = decode_record(holdouts.Holdout, holdout)

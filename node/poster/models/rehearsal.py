@@ -53,7 +53,7 @@ def rehearse(
     with machine_threads(1):
         start = clock()
         effort, checked = trainer.effort(probe), clock()
-        update, _ = trainer.run(probe, None)
+        update = trainer.run(probe, None).output
         task_seconds, start_seconds = clock() - checked, clock() - start
         count = min(int(_TIMED_SECONDS / max(trainer.step_seconds, 1e-6)), _MOST_STEPS)
         if count > probe.units:  # The first run of a small model is mostly warming up.

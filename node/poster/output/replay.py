@@ -214,7 +214,7 @@ def _state_after(trainer: Trainer, delivery: Delivery, state: bytes | None) -> b
     task, result = delivery.order.task, delivery.result.message
     for each in (task, task_in_parts(task)) if trainer.training.parted else (task,):
         try:
-            output, after = trainer.run(each, state)
+            output, after, _ = trainer.run(each, state)
         except TaskError as error:
             raise TensorbidError(
                 f"A task cannot be replayed here: {str(error).rstrip('.')}. If another release of "

@@ -19,6 +19,7 @@ from market.compute.program.devices import open_machine
 from market.compute.training.trainer import Trainer
 from market.protocol.kinds import TRAINING
 from market.protocol.rigs import Pace
+from market.protocol.task import Finished
 from node.system.cores import count_cores
 from node.worker.calls import RANKS_USED, Answer, Formed, Measure, Ready, RigPlace, Run, WorkerCall
 from node.worker.dispatch import Dispatcher
@@ -60,10 +61,8 @@ class Rank:
             task = _SharedTask.decode(self._group.share(b""))
             self._trainer(task.work).advance(task.run.task, self._state(task.run), self._group)
 
-    def lead(
-        self, trainer: Trainer, work: Digest, read: ReadBlob, run: Run
-    ) -> tuple[bytes, bytes] | None:
-        """Return the task's output and state, or None if the first rank is to compute it alone."""
+    def lead(self, trainer: Trainer, work: Digest, read: ReadBlob, run: Run) -> Finished | None:
+        """Return the finished task, or None if the first rank is to compute it alone."""
         split = trainer.split(run.task) if self._is_whole else None
         if split is None or not self.ready.gains(split, self._place.min_gain):
             return None
@@ -134,8 +133,7 @@ class Leader(Dispatcher):
         result = self._rank.lead(trainer, call.work, self._read, action)
         if result is None:
             return super()._perform(call)
-        files = self._write({"output": result[0], "state": result[1]}).files
-        return Answer(files=files, numbers={RANKS_USED: self._rank.ready.pace.ranks})
+        return self._hand_over(result, **{RANKS_USED: self._rank.ready.pace.ranks})
 
 
 def _code() -> str:

@@ -124,7 +124,7 @@ async def test_a_named_image_runs_only_from_an_allowed_registry(tmp_path, store,
 
 def test_the_probe_shows_only_whether_the_command_starts(store, contained):
     with local_runner(contained, store.read) as runner:
-        assert runner.run(PROBE, None) == (pack_outcomes([Outcome(0)]), b"")
+        assert runner.run(PROBE, None)[:2] == (pack_outcomes([Outcome(0)]), b"")
         runner.work = contained.model_copy(update={"command": ("/missing",)})
         with pytest.raises(TaskError, match=r"cannot be run.*/missing"):
             runner.run(PROBE, None)

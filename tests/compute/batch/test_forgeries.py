@@ -69,7 +69,7 @@ class Job:
         return digest_of(blob)
 
     def run(self, group, units, state=None):
-        """Return the output and state, or None if the task is refused."""
+        """Return the finished task, or None if the task is refused."""
         try:
             return self.runner.run(group_task(self.write(group), units), state)
         except TaskError:
@@ -111,7 +111,7 @@ def test_a_task_runs_only_if_its_counts_and_sizes_are_true(job):
     for seed in range(200):
         inputs = some_inputs(draw := Random(seed))
         true, units = pack_inputs(inputs), len(inputs)
-        output, _ = job.run(true, units)
+        output, *_ = job.run(true, units)
         assert [each.stdout for each in unpack_outcomes(output, job.work, units)] == inputs
         assert job.run(true, draw.choice([units + 1, max(units - 1, 1) + (units == 1)])) is None
         forged = reframed(true, draw)
@@ -121,10 +121,10 @@ def test_a_task_runs_only_if_its_counts_and_sizes_are_true(job):
 def test_a_forged_state_changes_no_result_and_is_not_passed_on(job):
     for seed in range(20):
         inputs = some_inputs(draw := Random(seed))
-        output, state = job.run(pack_inputs(inputs), len(inputs))
+        output, state, secret = job.run(pack_inputs(inputs), len(inputs))
         assert state == b""
         for forged in (output, draw.randbytes(99)):
-            assert job.run(pack_inputs(inputs), len(inputs), forged) == (output, b"")
+            assert job.run(pack_inputs(inputs), len(inputs), forged) == (output, b"", secret)
 
 
 def forged_outcomes(outcomes, draw):

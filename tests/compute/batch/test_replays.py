@@ -34,7 +34,7 @@ def with_hash_seed(seed, command, launch):
 
 
 async def replay(folder, opener, store, tasks):
-    """Run each chain of tasks in two workers, and return each task's blobs, which both gave."""
+    """Run each chain of tasks in two workers, and return each task's result, which both gave."""
     found = []
     async with AsyncExitStack() as stack:
         stack.enter_context(not_forking())
@@ -47,8 +47,8 @@ async def replay(folder, opener, store, tasks):
                 for task in chain:
                     call = WorkerCall(kind=kind, work=blob, action=Run(task=task, state=state))
                     blobs = blob, *inputs, *task.inputs, *filter(None, [state])
-                    own.append((await worker.call(call, store, blobs, 120)).blobs)
-                    state = own[-1]["state"]
+                    own.append((await worker.call(call, store, blobs, 120)).computed)
+                    state = own[-1].state
             (process,) = set(processes_under(folder / seed)) & set(psutil.Process().children())
             assert (process.ppid(), process.environ()["PYTHONHASHSEED"]) == (os.getpid(), seed)
     assert found[0] == found[1]
@@ -89,8 +89,10 @@ async def test_training_stages_and_wasm(tmp_path, store, module):
     deeds = [b"look", b"draw", b"sleep 5", b"exit 3", b"loop"]
     tasks = [*training_tasks(store), stage_tasks(store), batch_tasks(store, work, deeds)]
     results = await replay(tmp_path, partial(open_worker, eager=False), store, tasks)
-    assert len({each["output"] for each in results}) == len(results) == 9
-    outcomes = unpack_outcomes(store.read(results[-1]["output"]), work, len(deeds))
+    assert len({each.output for each in results}) == len(results) == 9
+    assert len({each.secret for each in results}) == 9
+    assert not any(each.secret in store for each in results)
+    outcomes = unpack_outcomes(store.read(results[-1].output), work, len(deeds))
     assert [each.stop or each.exit_code for each in outcomes] == [0, 0, 0, 3, "fuel"]
 
 
@@ -98,5 +100,5 @@ async def test_a_container_that_repeats_itself(tmp_path, store, contained):
     tasks = [batch_tasks(store, contained, [b"echo same", b"exit 3"])]
     opener = partial(open_container_worker, settings=PODMAN)
     (result,) = await replay(tmp_path, opener, store, tasks)
-    outcomes = unpack_outcomes(store.read(result["output"]), contained, 2)
+    outcomes = unpack_outcomes(store.read(result.output), contained, 2)
     assert [(each.exit_code, each.stdout) for each in outcomes] == [(0, b"same"), (3, b"")]

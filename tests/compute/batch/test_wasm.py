@@ -5,7 +5,8 @@ import wasmtime
 
 from market.base.blobs import digest_of
 from market.base.errors import TaskError
-from market.compute.batch.groups import Outcome
+from market.compute.batch.groups import Outcome, group_task, pack_inputs
+from market.compute.batch.runners import WasmRunner
 from market.compute.batch.wasm import program
 from market.compute.batch.wasm.program import WasmProgram
 from market.compute.batch.work import STDERR_BYTES, WasmWork
@@ -184,10 +185,37 @@ async def test_a_machine_short_of_memory_gives_no_outcome(tmp_path, store):
     assert int.from_bytes(outcome.stdout, "little") == 1 + 15 * 64
 
 
+def test_the_secret_shows_memory_that_the_output_does_not():
+    def finish(number):
+        module = assemble(f"(i32.store (i32.const 99) (i32.const {number}))")
+        group, work = pack_inputs([b""]), WasmWork(module=digest_of(module))
+        blobs = {digest_of(blob): blob for blob in (module, group)}
+        runner = WasmRunner(work.encode(), blobs.__getitem__, "cpu")
+        return runner.run(group_task(digest_of(group), 1), None)
+
+    assert finish(1) == finish(1)
+    assert finish(1).output == finish(2).output
+    assert finish(1).secret != finish(2).secret
+
+
+@pytest.mark.parametrize(("turns", "is_hashed"), [(1, False), (10**7, True)])
+def test_only_as_much_memory_is_hashed_as_the_fuel_pays_for(turns, is_hashed):
+    body = f"""(i32.store (i32.const {2 << 20}) (i32.const {{}}))
+        (loop (i32.store (i32.const 0) (i32.add (i32.load (i32.const 0)) (i32.const 1)))
+            (br_if 0 (i32.lt_u (i32.load (i32.const 0)) (i32.const {turns}))))"""
+    one, other = (run(body.format(number), pages=64).secret for number in (1, 2))
+    assert (len(one), one != other) == (32, is_hashed)
+
+
+def test_a_program_that_is_stopped_adds_nothing_to_the_secret():
+    assert run("(i32.store (i32.const 0) (i32.const 1)) unreachable").secret == b""
+
+
 def test_another_machine_gives_the_same_bits_and_fuel(module, request):
     def outcomes():
         loaded = load(module, memory=1 << 22, fuel=10**7)
-        return [loaded.run(each) for each in (b"draw", b"hoard", b"exit 3", b"sleep 9", b"loop")]
+        found = map(loaded.run, (b"draw", b"hoard", b"exit 3", b"sleep 9", b"loop"))
+        return [(each, each.secret) for each in found]
 
     here = outcomes()
     request.getfixturevalue("interpreted")

@@ -50,6 +50,10 @@ class LocalJob:
         return Trainer(training.encode(), self.read, device)
 
     def run(self, task, state=None, trainer=None):
+        """Give the update and the state."""
+        return self.finish(task, state, trainer)[:2]
+
+    def finish(self, task, state=None, trainer=None):
         trainer = trainer or self.trainer
         self.visible = {*trainer.training.inputs, *task.inputs}
         return trainer.run(task, state)

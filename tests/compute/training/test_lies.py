@@ -174,11 +174,11 @@ def test_a_plan_with_a_false_number_is_refused_or_repeats(rich_job):
         effort, split = trainer.effort(task), trainer.split(task)
         if effort > 100 * rich_job.prepared.effort:
             return effort  # It is priced, and so it may be slow.
-        update, state = trainer.run(task, None)
+        update, state, secret = trainer.run(task, None)
         read = {rich_job.first: update}.get
         step = merge_step(1, [rich_job.first], [1])
         merged = derive(Training.decode(work), rich_job.blobs[rich_job.first], [step], read)
-        return split, update, state, merged, trainer.harm(task, update)
+        return split, update, state, secret, merged, trainer.harm(task, update)
 
     for _ in range(400):
         work = json.loads(rich_job.training.encode())

@@ -42,7 +42,7 @@ def test_ranks_that_share_statistics_and_counts_get_the_bits_of_one_process(modu
     job = module_job(module, X, Y, accumulate=3)
     task = job.training.task(0, 0, job.first)
     assert job.prepared.split.parts == 3
-    assert job.run(task) == job.trainer.run(task, None, Backwards())
+    assert job.finish(task) == job.trainer.run(task, None, Backwards())
 
 
 class Clamped(nn.Linear):

@@ -25,9 +25,9 @@ from market.protocol.task import Task
 from market.compute.training.trainer import Trainer
 
 read = lambda name: Path(name).read_bytes()
-update, state = Trainer(read("work"), read, "cpu").run(Task.decode(read("task")), read("state"))
+finished = Trainer(read("work"), read, "cpu").run(Task.decode(read("task")), read("state"))
 assert "torch" not in sys.modules
-sys.stdout.buffer.write(update + state)
+sys.stdout.buffer.write(b"".join(finished))
 """
 
 
@@ -56,11 +56,11 @@ def test_two_shards_learn_and_merge_their_buffers(job):
 
 def test_a_warm_trainer_answers_like_a_fresh_one(job):
     _, state = job.run(first_task(job))
-    expected = job.run(first_task(job, 1), state, job.new_trainer())
+    expected = job.finish(first_task(job, 1), state, job.new_trainer())
     job.run(first_task(job, 7, 1), state)
     job.score(job.first)
     with machine_threads(2):
-        assert job.run(first_task(job, 1), state) == expected
+        assert job.finish(first_task(job, 1), state) == expected
 
 
 @pytest.mark.slow
@@ -71,16 +71,31 @@ def test_another_process_gives_the_same_bytes(job, tmp_path):
     for name, content in (files | job.blobs).items():
         (tmp_path / name).write_bytes(content)
     output = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], cwd=tmp_path)
-    assert output == b"".join(job.run(task, state))
+    assert output == b"".join(job.finish(task, state))
 
 
 def test_every_task_has_its_own_output_within_the_stated_size(job):
     tasks = [first_task(job, index, shard) for index in (0, 1) for shard in (0, 1)]
-    results = [job.run(task) for task in [*tasks, job.training.probe(job.first)]]
-    assert len({update for update, _ in results}) == 5
-    for update, state in results:
+    results = [job.finish(task) for task in [*tasks, job.training.probe(job.first)]]
+    assert len({each.output for each in results}) == len({each.secret for each in results}) == 5
+    for update, state, secret in results:
+        assert len(secret) == 32
+        assert secret not in update + state
         job.trainer.screen(update)
         assert len(update) == job.prepared.update_bytes < len(state) <= job.prepared.max_blob_bytes
+
+
+def test_one_step_has_more_to_its_secret_than_the_norm_that_its_stamp_hashes(module_job):
+    def stamp_and_secret(sign):
+        module = nn.Linear(4, 4, bias=False)
+        nn.init.zeros_(module.weight)
+        job = module_job(module, x, sign * x, "mse")
+        update, _, secret = job.finish(job.training.task(0, 0, job.first, steps=range(1)))
+        return safetensors.numpy.load(update)[".stamp"].tobytes(), secret
+
+    x = np.random.default_rng(0).standard_normal((50, 4), np.float32)
+    stamps, secrets = zip(stamp_and_secret(1), stamp_and_secret(-1), strict=True)
+    assert (len(set(stamps)), len(set(secrets))) == (1, 2)
 
 
 def test_a_faster_shard_goes_on_through_its_rows_at_the_rounds_rates(module_job):
@@ -231,7 +246,7 @@ def test_no_task_reads_a_private_blob(job):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_gives_the_bytes_of_a_cpu(job):
     task = first_task(job, 7)
-    assert job.run(task, None, job.new_trainer("cuda:0")) == job.run(task)
+    assert job.finish(task, None, job.new_trainer("cuda:0")) == job.finish(task)
 
 
 @pytest.mark.slow

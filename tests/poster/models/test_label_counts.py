@@ -92,7 +92,7 @@ def test_accumulated_batches_train_and_score_as_one_batch(name):
 def test_a_rigs_ranks_weigh_their_parts_as_one_process_does():
     job = job_of(nn.Linear(4, 3), RAGGED, entropy, accumulate=4, shards=2)
     task = job.training.task(0, 0, job.first)
-    assert job.run(task) == job.trainer.run(task, None, Backwards())
+    assert job.finish(task) == job.trainer.run(task, None, Backwards())
     assert job.trainer.split(task).parts == 4
 
 

@@ -1,8 +1,10 @@
 """Compile a module, and run it on one input at a time."""
 
+import mmap
 from functools import partial
 
 import wasmtime
+from blake3 import blake3
 from wasmtime import FuncType, Store, TrapCode, ValType, _bindings
 
 from market.base.errors import TaskError
@@ -15,6 +17,8 @@ from market.compute.batch.work import MAX_MODULE_BYTES, WasmWork
 
 _NATIVE_STACK_BYTES = 6 * STACK_BYTES
 _SPARE_BYTES = 16 << 20
+_HASHED_BYTES = 1 << 20
+_FUEL_PER_HASHED_BYTE = 16
 _ADVICE = "Build it as a command for wasm32-wasip1"
 _LATER_FEATURES = """
     threads tail_call multi_memory memory64 exceptions gc function_references wide_arithmetic
@@ -69,7 +73,8 @@ class WasmProgram:
                 end = "memory"
             if isinstance(end, int):
                 used = work.fuel - store.get_fuel()
-                return Outcome(end, stdout[: stdout.tell()], process.stderr, fuel=used)
+                secret = _hash_memory(pages, memory.size, used)
+                return Outcome(end, stdout[: stdout.tell()], process.stderr, None, used, secret)
             return Outcome(None, stderr=process.stderr, stop=end)
 
     def _start(self, store: Store) -> int | Stop:
@@ -105,6 +110,17 @@ class WasmProgram:
     def _call(self, name: str, *arguments: int) -> int:
         assert self._process is not None
         return self._process.call(name, arguments)
+
+
+def _hash_memory(pages: mmap.mmap, size: int, fuel: int) -> bytes:
+    """Hash what a program left as it exited. It could have printed that, so it repeats as well.
+
+    The same is not sure of memory at a trap. Growing memory takes almost no fuel, so only as much
+    is hashed as the fuel has paid for.
+    """
+    hashed = min(size, _HASHED_BYTES + fuel // _FUEL_PER_HASHED_BYTE)
+    with memoryview(pages) as view:
+        return blake3(fuel.to_bytes(8)).update(view[:hashed]).digest()
 
 
 def _configure() -> wasmtime.Config:
