@@ -47,7 +47,7 @@ def make_result(order: Order, computed: Computed, domain: Domain) -> Result:
         assignment=name,
         output=computed.output,
         state=computed.state,
-        witness=_witness(_key(name, computed.secret)) if domain.has_proofs else None,
+        witness=_key(name, computed.secret)[1] if domain.has_proofs else None,
     )
 
 
@@ -57,9 +57,9 @@ def make_proof(party: Party, log: Worklog, secrets: Mapping[Digest, Digest]) -> 
     for delivery in log.deliveries:
         result = delivery.result.message
         if result.assignment in secrets:
-            key = _key(result.assignment, secrets[result.assignment])
-            if not needs_witness or _witness(key) == result.witness:
-                keys[delivery.number] = key.to_int()
+            key, witness = _key(result.assignment, secrets[result.assignment])
+            if not needs_witness or witness == result.witness:
+                keys[delivery.number] = key
     audit, joint = Audit(lease=log.lease.id, member=party.address, tasks=tuple(keys)), None
     if total := sum(keys.values()) % CURVE_ORDER:
         digest = bytes.fromhex(audit.digest(party.domain)[2:])
@@ -118,13 +118,9 @@ def _longest_gap(coverage: int) -> int:
     return _LONGEST_GAP * FULL_COVERAGE // coverage
 
 
-def _key(assignment: Digest, secret: Digest) -> PrivateKey:
-    """Return a task's private key. Its public key has an even y, so that x alone names it."""
+def _key(assignment: Digest, secret: Digest) -> tuple[int, Digest]:
+    """Return a task's private key and its witness. The public key has an even y, so x names it."""
     seed = blake3(bytes.fromhex(assignment[2:] + secret[2:]), derive_key_context=_CONTEXT).digest()
-    key = PrivateKey.from_int(int.from_bytes(seed) % (CURVE_ORDER - 1) + 1)
-    is_even = key.public_key.format().startswith(_EVEN)
-    return key if is_even else PrivateKey.from_int(CURVE_ORDER - key.to_int())
-
-
-def _witness(key: PrivateKey) -> Digest:
-    return "0x" + key.public_key.format()[1:].hex()
+    key = int.from_bytes(seed) % (CURVE_ORDER - 1) + 1
+    public = PublicKey.from_valid_secret(key.to_bytes(32)).format()
+    return key if public.startswith(_EVEN) else CURVE_ORDER - key, "0x" + public[1:].hex()

@@ -100,6 +100,14 @@ async def test_a_flood_of_listings_is_answered_from_the_books():
 
 
 async def test_a_miner_is_listed_while_it_is_connected():
+    accepted = trio.Event()
+
+    class Watched(Lister):
+        async def _list(self, verifier):
+            is_listed = await super()._list(verifier)
+            accepted.set()
+            return is_listed
+
     async def until_shown(miners):
         with trio.fail_after(30):
             while await shown(registry) != miners:
@@ -110,9 +118,12 @@ async def test_a_miner_is_listed_while_it_is_connected():
         registry, network = listings.ListingRegistry(verifier), network_of(verifier)
         async with node(MINER, network) as miner, trio.open_nursery() as nursery:
             contact = miner.peers.verifiers[VERIFIER.address]
-            nursery.start_soon(Lister(miner, 42, Hours()).keep_listed, contact)
+            nursery.start_soon(Watched(miner, 42, Hours()).keep_listed, contact)
             await dial(miner.peers.host, contact)
             await until_shown([MINER.address])
+            # A miner that is cut off before the verifier's answer dials again at once.
+            with trio.fail_after(30):
+                await accepted.wait()
             await close_links(miner.peers.host.get_network().get_connections())
             await until_shown([])
             await dial(miner.peers.host, contact)

@@ -14,12 +14,12 @@ from market.protocol import (
     lease,
     miner_lease,
     poster_lease,
-    sampling,
+    proofs,
     settlement,
-    terms,
     training_rounds,
     verifier_lease,
 )
+from tests.simulator.contract import Contract
 
 
 class Bug(NamedTuple):
@@ -46,9 +46,9 @@ BUGS = {
         676,
     ),
     "a poster may name its own threshold": Bug(
-        terms.validate_offer,
+        Contract.open,
         "(terms.committee, terms.threshold)",
-        "(terms.committee, threshold)",
+        "(terms.committee, self.threshold)",
         "2.",
         12,
     ),
@@ -100,7 +100,30 @@ BUGS = {
         Auditor._confirm, "afresh=True", "afresh=False", "3.", 769
     ),
     "a lease's first task is not always replayed": Bug(
-        sampling.Sampler.selects, "max(self._covered, self._lowest)", "self._covered", "4.", 5
+        Auditor._selects, "return self._selected[number] or", "return number and", "4.", 5
+    ),
+    "a verifier's claim needs no proof": Bug(
+        proofs.is_valid, "if not (results and", "if not (False and", "a verifier earns", 0
+    ),
+    "any replay is a full share": Bug(
+        settlement._proved_members,
+        ".tasks, tasks, coverage)",
+        ".tasks, 1, coverage)",
+        "a verifier",
+        0,
+    ),
+    "a verifier does not top its sample up": Bug(
+        proofs.is_owed, "is_far or len(earlier) <", "False and 0 <", "an honest verifier", 0
+    ),
+    "the members do not wait for each other's proofs": Bug(
+        settlement._are_checks_over, "(h.passed < tasks or h.is_proving)", "False", "an honest v", 0
+    ),
+    "only a verifier submits a slash": Bug(closing._convicts, "len(said) != 1", "True", "4.", 0),
+    "a poster keeps the whole advance": Bug(
+        Contract._refund, "job.advanced - job.damage", "0", "3. nobody gains", 0
+    ),
+    "a doubted task is not replayed": Bug(
+        verifier_lease.answer_replay, "state.insisted += (number,)", "pass", "4. a doubted", 0
     ),
     "a slash pays for the false task": Bug(
         verifier_lease.act_on, "evidence[: fault.number]", "evidence[: fault.number + 1]", "4.", 3
@@ -115,7 +138,7 @@ BUGS = {
         training_rounds._take_leases, "each.is_false(state.closed)", "False", "4.", 14
     ),
     "nobody but a verifier closes a lease": Bug(
-        closing._is_own_turn, "(1 if is_empty else 0)", "-1", "a lease", 0
+        closing._is_own_turn, "(1 if is_unpaid else 0)", "-1", "a lease", 0
     ),
 }
 

@@ -2,12 +2,13 @@
 
 from market.base.errors import PeerError
 from tests.simulator.contract import Contract, Reverted
-from tests.simulator.scenario import BLOCK_SECONDS, CLAIM_WINDOW
+from tests.simulator.scenario import BLOCK_SECONDS, CLAIM_WINDOW, CLOSING_FEE
 
 
 class Chain:
     def __init__(self, world):
-        self.confirmed = self.head = Contract(world.domain, CLAIM_WINDOW)
+        seats = world.committee, world.scenario.threshold
+        self.confirmed = self.head = Contract(world.domain, CLAIM_WINDOW, CLOSING_FEE, *seats)
         self.height = 0
         """The number of the last confirmed block."""
         self.opened_in = {}

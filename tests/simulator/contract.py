@@ -8,10 +8,48 @@ compares this model with the compiled contract.
 from collections import Counter
 from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 from market.base.errors import PeerError
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.messages import MAX_COMMITTEE
+from market.protocol.pricing import rent
+
+
+class Job(NamedTuple):
+    """The fields of the contract's `Job` and `HandOff`."""
+
+    is_open: bool
+    escrow: int
+    has_plan: bool
+    planned: int
+    payer: str
+    coordinator: str | None = None
+    coordinator_fee: int = 0
+    is_coordinated: bool = False
+    reserved: int = 0
+    advanced: int = 0
+    damage: int = 0
+
+
+class Hold(NamedTuple):
+    """The fields of the contract's `Lease`."""
+
+    opened: int
+    reserve: int
+    is_coordinated: bool
+    vouched: int = 0
+
+
+class Payout(NamedTuple):
+    """What a lease paid when it closed."""
+
+    pay: int
+    judged: int
+    members: tuple[str, ...]
+    """The verifiers that got their fee."""
+    fees: int
+    """The sum that they, the coordinator and whoever closed the lease got."""
 
 
 class Reverted(Exception):
@@ -25,20 +63,16 @@ class Reverted(Exception):
 class Contract:
     """The market's state and calls. The caller sets `now` to the time of the block."""
 
-    def __init__(self, domain, claim_window):
+    def __init__(self, domain, claim_window, closing_fee, committee, threshold):
         self.domain = domain
-        self.claim_window = claim_window
+        self.claim_window, self.closing_fee = claim_window, closing_fee
+        self.epoch, self.committee, self.threshold = 0, committee, threshold
         self.now = 0
-        self.open_jobs = frozenset()
-        self.escrows = {}
-        """Every job that was ever opened is here, with what no lease has reserved."""
-        self.leases = {}
-        self.paid = {}
-        """Each lease has the units paid to its miner and to its committee: (earned, judged)."""
-        self.compensation = {}
-        """Each slashed lease has the part of its bond that went to the job."""
-        self.stakes = {}
-        """Each miner that has staked or been hired has (free, bonded)."""
+        self.jobs, self.leases, self.holds, self.payouts = {}, {}, {}, {}
+        self.compensation = Counter()
+        """Each job has what slashed bonds have advanced to it, less what was burned of that."""
+        self.stakes, self.owners = {}, {}
+        """Each miner that has staked or been hired has (free, bonded), and may have an owner."""
         self.credits = Counter()
         self.tokens = Counter()
         """Each account has the tokens that it received, less those that it deposited."""
@@ -54,134 +88,207 @@ class Contract:
         return self.stakes.get(miner, (0, 0))
 
     def stake(self, sender, amount):
-        self._change_stake(sender, free=amount)
-        self._transfer(sender, -amount)
+        self.stake_for(sender, sender, amount)
 
     def unstake(self, sender, amount):
-        _require(amount <= self.stake_of(sender)[0], "InsufficientStake")
-        self._change_stake(sender, free=-amount)
+        self.unstake_for(sender, sender, amount)
+
+    def stake_for(self, sender, miner, amount):
+        _require(sender == self.owners.get(miner, miner), "NotTheOwner")
+        self._change_stake(miner, free=amount)
+        self._transfer(sender, -amount)
+
+    def unstake_for(self, sender, miner, amount):
+        _require(sender == self.owners.get(miner, miner), "NotTheOwner")
+        _require(amount <= self.stake_of(miner)[0], "InsufficientStake")
+        self._change_stake(miner, free=-amount)
         self._transfer(sender, amount)
 
-    def open(self, sender, terms):
-        job, size = terms.digest(self.domain), len(terms.committee)
-        _require(sender == terms.poster, "NotThePoster")
-        _require(job not in self.escrows, "JobExists")
-        _require(self.now <= terms.deadline, "DeadlinePassed")
-        is_majority = terms.threshold <= size < 2 * terms.threshold
-        _require(size <= MAX_COMMITTEE and is_majority, "BadCommittee")
-        previous = 0
-        for member in (int(address, 16) for address in terms.committee):
-            _require(member > previous and member != int(self.domain.market, 16), "BadMember")
-            previous = member
+    def change_owner(self, sender, miner, owner):
+        _require(sender == self.owners.get(miner, miner), "NotTheOwner")
+        _require(self._can_be_paid(owner), "BadAccount")
+        self.owners[miner] = owner
 
-        self.open_jobs |= {job}
-        self.escrows[job] = terms.budget
+    def change_committee(self, _sender, change, signed):
+        """`signed` has each present member's signed `change`, or None."""
+        _require(len(signed) == len(self.committee), "LengthMismatch")
+        for member, each in zip(self.committee, signed, strict=True):
+            fields = dict(change) | {"epoch": self.epoch + 1}
+            _require(each is None or self._is_signed(member, each, **fields), "BadSignature")
+        _require(len(signed) - signed.count(None) >= self.threshold, "TooFewTallies")
+        size, previous = len(change.members), 0
+        is_majority = change.threshold <= size < 2 * change.threshold
+        _require(size <= MAX_COMMITTEE and is_majority, "BadCommittee")
+        _require(len(change.peers) == size, "LengthMismatch")
+        for member in change.members:
+            _require(int(member, 16) > previous and self._can_be_paid(member), "BadMember")
+            previous = int(member, 16)
+        self.epoch, self.committee, self.threshold = (
+            self.epoch + 1,
+            change.members,
+            change.threshold,
+        )
+
+    def open(self, sender, terms, plan, hand_off=None):
+        name, job = terms.digest(self.domain), Job(True, terms.budget, plan > 0, plan, terms.poster)
+        if hand_off:
+            _, sponsor, coordinator, fee = dict(hand_off.message).values()
+            _require(sender == sponsor, "NotThePoster")
+            _require(self._can_be_paid(coordinator), "BadAccount")
+            _require(self._is_signed(terms.poster, hand_off, job=name), "BadSignature")
+            job = Job(*job[:4], sponsor, coordinator, fee, is_coordinated=True)
+        _require(sender == job.payer, "NotThePoster")
+        _require(name not in self.jobs, "JobExists")
+        _require(self.now <= terms.deadline, "DeadlinePassed")
+        is_ours = (terms.committee, terms.threshold) == (self.committee, self.threshold)
+        _require(is_ours, "NotTheCommittee")
+
+        self.jobs[name] = job
         self._transfer(sender, -terms.budget)
+
+    def dismiss(self, sender, terms):
+        job = self._job(terms)
+        _require(sender == job.payer, "NotThePoster")
+        if job.is_coordinated:
+            self._update(terms.digest(self.domain), is_coordinated=False)
 
     def hire(self, sender, terms, signed_bids):
         """Open a lease for each bid that can be honoured, and skip the others."""
-        job = terms.digest(self.domain)
-        _require(sender == terms.poster, "NotThePoster")
-        _require(job in self.open_jobs, "JobNotOpen")
+        job = self._job(terms)
+        _require(_is_in_charge(sender, job), "NotThePoster")
+        _require(job.is_open, "JobNotOpen")
         _require(self.now <= terms.deadline, "DeadlinePassed")
         for signed in signed_bids:
-            self._hire(job, terms, signed)
+            self._hire(terms, signed, is_coordinated=sender != job.payer)
 
-    def redeem(self, lease, vouchers):
-        is_final = all(voucher.message.is_final for voucher in vouchers.values())
+    def close(self, sender, terms):
+        job = self._job(terms)
+        _require(job.is_open, "JobNotOpen")
+        _require(self.now > terms.deadline or _is_in_charge(sender, job), "NotThePoster")
+        self._update(name := terms.digest(self.domain), is_open=False)
+        self._refund(name)
+
+    def redeem(self, sender, lease, vouchers):
+        proved = max((voucher.message.proved for voucher in vouchers.values()), default=0)
+        is_final = bool(proved) or all(voucher.message.is_final for voucher in vouchers.values())
         lease = self._open_lease(lease)
-        tallies = _tallies(lease, vouchers)
-        counts = _count(lease, tallies)
+        tallies, hold = _tallies(lease, vouchers), self.holds[lease.id]
+        earned, judged = _counts_of(tallies[0][1])
         for member, voucher in tallies:
-            is_signed = self._is_signed(member, voucher, lease=lease.id, is_final=is_final)
-            _require(is_signed, "BadSignature")
-            _require(not is_final or _counts_of(voucher) == counts, "CountsDiffer")
+            fields = {"lease": lease.id, "is_final": is_final, "proved": proved}
+            _require(self._is_signed(member, voucher, **fields), "BadSignature")
+            _require(not is_final or _counts_of(voucher) == (earned, judged), "CountsDiffer")
 
-        self._pay(lease, *counts)
         if is_final:
-            self._close_lease(lease, LeaseState.FINISHED, counts[0])
+            members = [each for at, each in enumerate(lease.terms.committee) if proved >> at & 1]
+            earned = max(earned, hold.vouched) if earned == judged else earned
+            self._close_lease(sender, lease, LeaseState.FINISHED, earned, judged, members)
+        else:
+            reached = sorted(each.message.earned for _, each in tallies)[-lease.terms.threshold]
+            self.holds[lease.id] = hold._replace(vouched=max(hold.vouched, reached))
 
-    def slash(self, lease, result, verdicts):
+    def slash(self, sender, lease, result, verdicts):
         claimed, replayed = result.message, next(iter(verdicts.values())).message
         lease = self._open_lease(lease)
-        differs = (claimed.output, claimed.state) != (replayed.output, replayed.state)
+        differs = (claimed.output, claimed.signed_state) != (replayed.output, replayed.signed_state)
         _require(differs, "ReplayAgrees")
         _require(self._is_signed(lease.bid.miner, result, lease=lease.id), "BadSignature")
         tallies = _tallies(lease, verdicts)
-        earned, judged = _count(lease, tallies)
-        fraud = {"assignment": claimed.assignment, "output": replayed.output}
+        counts = _counts_of(tallies[0][1])
+        fraud = {name: getattr(replayed, name) for name in ("output", "state", "witness")}
+        fraud |= {"lease": lease.id, "assignment": claimed.assignment}
         for member, verdict in tallies:
-            is_signed = self._is_signed(
-                member, verdict, lease=lease.id, state=replayed.state, **fraud
-            )
-            _require(is_signed, "BadSignature")
-            _require(_counts_of(verdict) == (earned, judged), "CountsDiffer")
+            _require(self._is_signed(member, verdict, **fraud), "BadSignature")
+            _require(_counts_of(verdict) == counts, "CountsDiffer")
 
-        self._pay(lease, earned, judged)
-        self._close_lease(lease, LeaseState.SLASHED, earned)
-        self._forfeit(lease, judged - earned)
+        self._close_lease(sender, lease, LeaseState.SLASHED, *counts, [each for each, _ in tallies])
 
-    def expire(self, lease):
+    def expire(self, sender, lease):
         lease = self._open_lease(lease)
         _require(self.now > lease.terms.deadline + self.claim_window, "ClaimWindowOpen")
-        self._close_lease(lease, LeaseState.EXPIRED, self.paid[lease.id][0])
+        self._close_lease(sender, lease, LeaseState.EXPIRED, self.holds[lease.id].vouched, 0, ())
 
-    def close(self, sender, terms):
-        job = terms.digest(self.domain)
-        _require(job in self.open_jobs, "JobNotOpen")
-        _require(sender == terms.poster or self.now > terms.deadline, "NotThePoster")
-
-        self.open_jobs -= {job}
-        self.credits[terms.poster] += self.escrows[job]
-        self.escrows[job] = 0
-
-    def claim(self, account):
+    def claim(self, _sender, account):
         if amount := self.credits.pop(account, 0):
             self._transfer(account, amount)
 
-    def _hire(self, job, terms, signed):
-        bid = signed.message
-        lease, reserve = bid.digest(self.domain), bid.units * (bid.price + _fees(terms))
-        has_wallet = int(bid.wallet, 16) not in (0, int(self.domain.market, 16))
-        is_acceptable = bid.job == job and bid.price <= terms.max_price and has_wallet
+    def _hire(self, terms, signed, *, is_coordinated):
+        name, bid = terms.digest(self.domain), signed.message
+        lease, job = bid.digest(self.domain), self.jobs[name]
+        fees = terms.fee * len(terms.committee) + job.coordinator_fee * is_coordinated
+        reserve = self._pay(terms, bid, bid.units, terms.deadline - self.now)
+        reserve += bid.units * fees + self._closing_fee(terms)
+        is_fair = bid.job == name and bid.price <= terms.max_price and self._can_be_paid(bid.wallet)
         is_fresh = lease not in self.leases and self.now <= bid.expiry
-        is_covered = bid.bond <= self.stake_of(bid.miner)[0] and reserve <= self.escrows[job]
-        if is_acceptable and is_fresh and is_covered and self._is_signed(bid.miner, signed):
-            self.escrows[job] -= reserve
+        is_covered = bid.bond <= self.stake_of(bid.miner)[0] and reserve <= job.escrow
+        if is_fair and is_fresh and is_covered and self._is_signed(bid.miner, signed):
+            self._update(name, escrow=job.escrow - reserve, reserved=job.reserved + reserve)
             self._change_stake(bid.miner, free=-bid.bond, bonded=bid.bond)
             self.leases[lease] = Lease(lease, terms, bid)
-            self.paid[lease] = (0, 0)
+            self.holds[lease] = Hold(self.now, reserve, is_coordinated)
 
-    def _pay(self, lease, earned, judged):
-        """Pay for the units that are new. Counts are cumulative, so an old voucher does nothing."""
-        old_earned, old_judged = self.paid[lease.id]
-        earned, judged = max(earned, old_earned), max(judged, old_judged)
-        self.paid[lease.id] = (earned, judged)
-        self.credits[lease.bid.wallet] += (earned - old_earned) * lease.bid.price
-        for member in lease.terms.committee:
-            self.credits[member] += (judged - old_judged) * lease.terms.fee
+    def _close_lease(self, sender, lease, state, earned, judged, members):
+        terms, bid, hold = lease.terms, lease.bid, self.holds[lease.id]
+        job, is_slashed = self.jobs[bid.job], state is LeaseState.SLASHED
+        seconds = 0 if is_slashed else min(self.now, terms.deadline) - hold.opened
+        pay, closing_fee = self._pay(terms, bid, earned, seconds), self._closing_fee(terms)
+        judging, coordination = terms.fee * len(members), job.coordinator_fee * hold.is_coordinated
+        fees = closing_fee + judged * judging + earned * coordination
+        self.credits[bid.wallet] += pay
+        self.credits[sender] += closing_fee
+        self.credits.update(dict.fromkeys(members, judged * terms.fee))
+        if coordination:
+            self.credits[job.coordinator] += earned * coordination
+        self.leases[lease.id] = replace(lease, state=state, sound=earned)
+        self.holds[lease.id] = hold._replace(vouched=earned)
+        self.payouts[lease.id] = Payout(pay, judged, tuple(members), fees)
+        self._change_stake(bid.miner, free=0 if is_slashed else bid.bond, bonded=-bid.bond)
 
-    def _close_lease(self, lease, state, sound):
-        bid, (earned, judged) = lease.bid, self.paid[lease.id]
-        self.leases[lease.id] = replace(lease, state=state, sound=sound)
-        returned = 0 if state is LeaseState.SLASHED else bid.bond
-        self._change_stake(bid.miner, free=returned, bonded=-bid.bond)
-        unspent = (bid.units - earned) * bid.price + (bid.units - judged) * _fees(lease.terms)
-        self._give_back(lease, unspent)
+        redone, advance = max(0, earned - job.planned) * job.has_plan, 0
+        waste = ((judged - earned) * judging + closing_fee) * is_slashed
+        if is_slashed:
+            dearest = terms.max_price + terms.fee * len(terms.committee) + job.coordinator_fee
+            most = job.has_plan * max(0, terms.shards - 1) * (bid.units - earned) * dearest
+            advance = min(bid.bond, most + waste)
+            self.compensation[bid.job] += advance
+            self._burn(bid.bond - advance)
+        self._update(
+            bid.job,
+            escrow=job.escrow + hold.reserve - pay - fees + advance,
+            reserved=job.reserved - hold.reserve,
+            planned=max(0, job.planned - earned),
+            advanced=job.advanced + advance,
+            damage=job.damage + redone * (bid.price + judging + coordination) + waste,
+        )
+        self._refund(bid.job)
 
-    def _forfeit(self, lease, spoiled):
-        terms, bond = lease.terms, lease.bid.bond
-        compensation = min(bond, spoiled * terms.shards * (terms.max_price + _fees(terms)))
-        self.compensation[lease.id] = compensation
-        self._give_back(lease, compensation)
-        self.burned += bond - compensation
-        self.held -= bond - compensation
+    def _refund(self, name):
+        if not (job := self.jobs[name]).is_open:
+            unneeded = min(max(0, job.advanced - job.damage), job.escrow)
+            burned = 0 if job.reserved else unneeded
+            self.credits[job.payer] += job.escrow - unneeded
+            self.compensation[name] -= burned
+            self._burn(burned)
+            self._update(name, escrow=unneeded - burned, advanced=job.advanced - burned)
 
-    def _give_back(self, lease, amount):
-        if lease.bid.job in self.open_jobs:
-            self.escrows[lease.bid.job] += amount
-        else:
-            self.credits[lease.terms.poster] += amount
+    def _burn(self, amount):
+        self.burned += amount
+        self.held -= amount
+
+    def _pay(self, terms, bid, units, seconds):
+        return max(units * bid.price, rent(bid.bond, self._closing_fee(terms), seconds))
+
+    def _closing_fee(self, terms):
+        return 0 if terms.is_free else self.closing_fee
+
+    def _job(self, terms):
+        return self.jobs.get(terms.digest(self.domain)) or Job(False, 0, False, 0, terms.poster)
+
+    def _update(self, job, **changes):
+        self.jobs[job] = self.jobs[job]._replace(**changes)
+
+    def _can_be_paid(self, account):
+        return int(account, 16) not in (0, int(self.domain.market, 16))
 
     def _change_stake(self, miner, free, bonded=0):
         old_free, old_bonded = self.stake_of(miner)
@@ -209,26 +316,21 @@ class Contract:
             return False
 
 
+def _is_in_charge(sender, job):
+    return sender == job.payer or (job.is_coordinated and sender == job.coordinator)
+
+
 def _tallies(lease, counts):
     """Return what the members signed, in committee order. Strangers are left out."""
-    return [(member, counts[member]) for member in lease.terms.committee if member in counts]
-
-
-def _count(lease, tallies):
-    """Return the highest earned and judged counts that a threshold of members reach."""
-    threshold, counts = lease.terms.threshold, [_counts_of(signed) for _, signed in tallies]
-    _require(len(counts) >= threshold, "TooFewTallies")
-    _require(all(earned <= judged <= lease.bid.units for earned, judged in counts), "BadCount")
-    return tuple(sorted(column)[-threshold] for column in zip(*counts, strict=True))
+    tallies = [(member, counts[member]) for member in lease.terms.committee if member in counts]
+    _require(len(tallies) >= lease.terms.threshold, "TooFewTallies")
+    for earned, judged in (_counts_of(signed) for _, signed in tallies):
+        _require(earned <= judged <= lease.bid.units, "BadCount")
+    return tallies
 
 
 def _counts_of(signed):
     return signed.message.earned, signed.message.judged
-
-
-def _fees(terms):
-    """Return what the whole committee earns for one unit."""
-    return terms.fee * len(terms.committee)
 
 
 def _require(condition, error):

@@ -7,7 +7,7 @@ from functools import partial
 from types import CoroutineType
 
 from market.base.errors import PeerError, TensorbidError
-from market.protocol.closing import CLOSING, Closing, Redeem
+from market.protocol.closing import CLOSING, Closing, Redeem, Slash
 from market.protocol.lease import Party, Worklog, reached_by
 from market.protocol.machine import (
     Asked,
@@ -54,6 +54,8 @@ class Host:
     def __init__(self, world, name, address, role):
         self.world, self.name, self.address, self.role = world, name, address, role
         self.key, self.lie = Key(address), world.scenario.lies.get(name)
+        self.account = address
+        """The address that sends its transactions."""
         self.disk, self.process = Disk(), None
         self.side, self.is_blind, self.has_left = 0, False, False
 
@@ -109,9 +111,11 @@ class Process:
         return Wait(partial(Request, self, to, method, body, seconds))
 
     async def transact(self, call, *arguments):
-        if self.host.is_blind:
+        """Make a call from the host's account."""
+        if self.host.is_blind or self.host.name in self.world.scenario.without_gas:
             await self.sleep(POLL)
-            raise PeerError("the chain cannot be reached")
+            raise PeerError("the chain cannot be reached, or the key has no gas")
+        arguments = self.host.account, *arguments
         try:
             await Wait(partial(self.world.chain.submit, self.host.name, call, arguments))
         finally:
@@ -190,6 +194,9 @@ class Process:
         if isinstance(work, Redeem):
             await self.transact("redeem", lease, work.finals)
             return
+        if isinstance(work, Slash):
+            await self.transact("slash", lease, *work)
+            return
         await self.redeem_running(lease)
         if self.clock.now > lease.terms.deadline + CLAIM_WINDOW:
             await self.transact("expire", lease)
@@ -197,7 +204,7 @@ class Process:
     async def redeem_running(self, lease):
         vouchers = self.disk.records.get(("vouchers", lease.id), {})
         vouched = reached_by(lease.terms.threshold, (v.message.earned for v in vouchers.values()))
-        if vouched > self.world.chain.head.paid[lease.id][0]:
+        if vouched > self.world.chain.head.holds[lease.id].vouched:
             await self.transact("redeem", lease, vouchers)
 
 

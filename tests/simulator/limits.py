@@ -21,6 +21,7 @@ class Limits:
             or self._scenario.deadline < AMPLE_DEADLINE
             or not self.is_trust_kept
             or self._has("leave")
+            or self._has_lost_its_seats
             or self._has_lost_records("poster")
             or any(e.state is LeaseState.EXPIRED for e in world.chain.confirmed.leases.values())
         )
@@ -54,6 +55,11 @@ class Limits:
             return "a miner that cannot be slashed signed two results, and a member helped it"
         return None
 
+    def of_fees(self, _lease):
+        if self._is_compared_loosely:
+            return "a container's or an inexact replay cannot be proved"
+        return None
+
     def of_vouchers(self, miner):
         if self._is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
             return "a container or an inexact job did not repeat itself"
@@ -70,6 +76,13 @@ class Limits:
         if lease.id in self.starved and self._seconds_away(miner) > 3 * TASK_SECONDS:
             return "an outage kept a task's inputs from a verifier for four task times"
         return None
+
+    @property
+    def _has_lost_its_seats(self):
+        """Whether so many of the job's verifiers were replaced that it can hire no more."""
+        world, chain = self._world, self._world.chain.confirmed
+        staying = set(world.committee).intersection(chain.committee)
+        return len(staying) < self._scenario.threshold or (chain.epoch and not chain.jobs)
 
     def _seconds_away(self, name):
         """How long the faults kept a node from a verifier, at the most."""
@@ -96,5 +109,6 @@ class Limits:
     @property
     def is_undisturbed(self):
         scenario = self._scenario
-        is_calm = not (scenario.faults or scenario.noise or self._world.poster.lie)
+        is_calm = all(fault.what == "replace" for fault in scenario.faults)
+        is_calm &= not (scenario.noise or "poster" in scenario.lies)
         return is_calm and scenario.deadline == AMPLE_DEADLINE and self.is_trust_kept

@@ -10,7 +10,8 @@ from market.protocol.lease import Delivery
 from market.protocol.machine import Transition
 from market.protocol.messages import FRESH_STATE, Bid
 from market.protocol.miner_lease import MINER_LEASE, MinerPhase
-from market.protocol.terms import validate_offer
+from market.protocol.task import Computed
+from market.protocol.terms import validate_committee, validate_offer
 from tests.simulator.host import TICK, Process
 from tests.simulator.scenario import TASK_SECONDS
 from tests.simulator.work import FALSE_REPLY, PROBED, blob
@@ -34,7 +35,9 @@ class Miner(Process):
         if self._is_draining or self.host.is_blind or self.world.rekeyed:
             return None
         try:
-            validate_offer(offer, posting, world.rate, world.committee, world.scenario.threshold)
+            chain = world.chain.confirmed
+            validate_committee(posting.terms, chain.committee, chain.threshold, is_on_chain=True)
+            validate_offer(offer, posting, world.rate)
         except PeerError:
             return None
         self.disk.posting = posting
@@ -151,15 +154,17 @@ class Miner(Process):
         is_lost = assignment.state != FRESH_STATE and assignment.state not in self.disk.blobs
         if is_lost or world.is_unlucky(0.3):
             raise WorkerError("the worker died")
-        output, state = world.work.run(order, self.heap)
+        output, state, secret = world.work.run(order, self.heap)
         is_turn = assignment.number == world.scenario.turn
         if lie in _FAKERS or (lie == "fakes_once" and is_turn):
             output = blob("fake", output)
         elif lie == "forges_a_state" and is_turn:
             state = blob("forged", state)
+        elif lie == "forges_a_witness":
+            secret = blob("forged", secret)
         elif world.scenario.is_inexact:
             world.work.near[blob("near", output)] = output
-            output = blob("near", output)
+            output, secret = blob("near", output), blob("near", secret)
         if lie == "sends_garbage":
             world.work.garbage.add(output)
         if self.lie == "hides_its_states":
@@ -168,7 +173,7 @@ class Miner(Process):
             self._hidden.add(output)
         self._outputs.add(output)
         self.disk.blobs |= {output, state}
-        return output, state
+        return Computed(output, state, secret)
 
     # A live task has one call here. The real server's sessions, logs and retries are left out.
 
@@ -181,12 +186,11 @@ class Miner(Process):
         if self._owed(driver):
             raise PeerError("the task must be sealed first")
         await driver.ask(miner_lease.Admit(order))
-        output, state = await self._compute(order)
+        computed = await self._compute(order)
         # The real server holds a lock meanwhile, for which the sealing of a lease waits.
         await driver.ask(miner_lease.Admit(order))
-        self.disk.records["owed", driver.state.log.lease.id] = miner_lease.Commit(
-            order, output, state
-        )
+        self.disk.records["owed", driver.state.log.lease.id] = miner_lease.Commit(order, computed)
+        output = computed.output
         is_turn = order.assignment.message.number >= self.world.scenario.turn
         if is_turn and self.lie in ("attests_falsely", "attests_falsely_and_leaves"):
             output = FALSE_REPLY

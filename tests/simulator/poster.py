@@ -16,11 +16,11 @@ from market.protocol.lease import Contribution, Delivery, LeaseState, Worklog
 from market.protocol.machine import Transition
 from market.protocol.messages import Offer
 from market.protocol.poster_lease import POSTER_LEASE, PosterLease
-from market.protocol.pricing import lease_units, required_bond
+from market.protocol.pricing import LeaseCost, lease_units, rent, required_bond
 from market.protocol.training_rounds import TRAINING_ROUNDS, TrainingRounds
 from tests.simulator.clock import Wait
 from tests.simulator.host import TICK, Driver, Process
-from tests.simulator.scenario import POLL, TASK_SECONDS
+from tests.simulator.scenario import CLOSING_FEE, POLL, TASK_SECONDS
 from tests.simulator.work import FALSE_REPLY, FIRST_CHECKPOINT, blob
 
 _MOST_AUCTIONS = 12
@@ -60,9 +60,9 @@ class Poster(Process):
     async def _run(self):
         """Take the job from its escrow to its refund, or carry on after a crash."""
         world, error = self.world, None if self.disk.posting else "its folder is lost"
-        if self._job not in world.chain.confirmed.escrows:
+        if self._job not in world.chain.confirmed.jobs:
             with suppress(PeerError):
-                await self._insist("open", self.address, self._terms)
+                await world.open_job()
         while not error:
             self._retire_idle()
             error = await self._run_rounds(is_training=True)
@@ -73,7 +73,7 @@ class Poster(Process):
                 break
             error = None
         with suppress(PeerError):
-            await self._insist("close", self.address, self._terms)
+            await self._insist("close", self._terms)
         await self._disband()
         await self._run_rounds(is_training=False)
         world.end_job(self._journal, error)
@@ -146,7 +146,7 @@ class Poster(Process):
 
     async def _perform(self, tasks, units_left, tasks_left):
         if self.lie == "vanishes" and tasks[0].parameters["round"] == self._scenario.turn:
-            self.clock.after(self.random.uniform(0, 4), self.host.leave)
+            self.clock.after(self.random.uniform(0, 4), self.world.lose_poster)
         done, auctions = {}, 0
         while auctions < _MOST_AUCTIONS:
             auctions += self.clock.now > self._scenario.calm_at
@@ -188,6 +188,8 @@ class Poster(Process):
             contribution = await driver.ask(poster_lease.Perform(order))
             if contribution.output in self.world.work.garbage:
                 raise TaskError("the update is not finite")
+            if self.lie == "doubts_every_result" or self.random.random() < 0.05:
+                self._doubt(contribution.delivery)
         except (PeerError, TaskError) as error:
             is_blamed = isinstance(error, wire.RefusedError) and error.blames_task
             with suppress(PeerError):
@@ -198,6 +200,17 @@ class Poster(Process):
                 self._retire(self._shards.pop(shard).state.log.lease)
             return None
         return contribution
+
+    def _doubt(self, delivery):
+        name = wire.TaskName(lease=delivery.result.message.lease, number=delivery.number)
+        for member in self.party().verifiers:
+            self.spawn(
+                self._send(member, wire.REPLAY, name), partial(self._note_passed, member, delivery)
+            )
+
+    def _note_passed(self, member, delivery, error):
+        if error is None:
+            self.world.promises.check_replayed(self.world.hosts[member], delivery)
 
     def _order(self, driver, task, *, is_fresh):
         self.disk.blobs.update(task.inputs)
@@ -268,10 +281,12 @@ class Poster(Process):
         working = (host.process and world.can_reach(self.host, host) for host in world.verifiers)
         if sum(map(bool, working)) < terms.threshold:
             return []
-        unit_cost = terms.max_price + terms.fee * len(terms.committee)
-        units = lease_units(
-            needed, leases, world.chain.confirmed.escrows.get(self._job, 0), unit_cost
-        )
+        if (job := world.chain.confirmed.jobs.get(self._job)) is None:
+            return []
+        fees = terms.fee * len(terms.committee) + job.coordinator_fee
+        most_rent = rent(required_bond(spec, terms.max_price, tasks), CLOSING_FEE, terms.deadline)
+        cost = LeaseCost(terms.max_price, fees, CLOSING_FEE, most_rent)
+        units = lease_units(needed, leases, job.escrow, cost)
         bond = required_bond(spec, terms.max_price, tasks, units)
         offer = Offer(job=self._job, auction=0, units=units, bond=bond, expiry=terms.deadline)
         slashed = (each for each in self.leases.values() if each.state is LeaseState.SLASHED)
@@ -284,10 +299,11 @@ class Poster(Process):
         }
         burdens = Counter(driver.state.log.lease.bid.miner for driver in self._shards.values())
         burdens.update({miner: terms.shards * count for miner, count in self._failures.items()})
+        leases += self.lie == "hires_for_nothing"
         if not (winners := pick_winners(list(bids), leases, {}, burdens)):
             return []
         with suppress(PeerError):
-            await self._insist("hire", self.address, terms, [bids[bid] for bid in winners])
+            await self._insist("hire", terms, [bids[bid] for bid in winners])
         self.look_at_chain()
         names = (bid.digest(world.domain) for bid in winners)
         return [self.leases[n] for n in names if n in self.leases and self.leases[n].is_open]

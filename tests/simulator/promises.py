@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 
 from market.protocol.delivering import MAX_UNVOUCHED_TASKS
 from market.protocol.lease import LeaseState, reached_by, units_of
+from market.protocol.pricing import rent
 from market.protocol.spec import FULL_COVERAGE
 from tests.simulator.limits import Limits
-from tests.simulator.scenario import CLAIM_WINDOW
+from tests.simulator.scenario import CLAIM_WINDOW, CLOSING_FEE
 
 
 class BrokenPromise(AssertionError):
@@ -24,6 +25,18 @@ class Promises:
         self._ordered, self._vouched, self._miners = {}, Counter(), {}
         self._signed_at, self._takers, self._finals_at = {}, defaultdict(set), defaultdict(dict)
         self._results, self._convicted, self._deceived = {}, set(), set()
+
+        self._replays = defaultdict(set)
+
+    def note_replay(self, verifier, order):
+        assignment = order.assignment.message
+        self._replays[assignment.lease, verifier].add(assignment.number)
+
+    def check_replayed(self, verifier, delivery):
+        """A verifier has told the poster that a doubted task has passed."""
+        if not verifier.lie:
+            replayed = self._replays[delivery.result.message.lease, verifier.address]
+            _require(delivery.number in replayed, "4. a doubted task is replayed", verifier.name)
 
     def note_order(self, order):
         tasks = self._ordered.setdefault(order.assignment.message.lease, Counter())
@@ -65,20 +78,16 @@ class Promises:
 
     def check_block(self, before, after):
         world = self._world
-        terms, spent = world.posting.terms, -after.tokens[world.poster.address]
+        terms, spent = world.posting.terms, -after.tokens[world.payer]
         _require(spent <= terms.budget, "1. a poster pays no more than its budget")
-        reserved = 0
         for lease in after.leases.values():
-            (earned, judged), bid = after.paid[lease.id], lease.bid
-            if self._limits.is_trust_kept:
-                ordered = self._ordered.get(lease.id, Counter()).total()
-                _require(judged <= ordered, "1. a poster pays only for what it ordered")
-            if lease.is_open:
-                reserved += (bid.units - earned) * bid.price
-                reserved += (bid.units - judged) * terms.fee * len(terms.committee)
-            elif lease.id not in before.leases or before.leases[lease.id].is_open:
+            was_open = lease.id not in before.leases or before.leases[lease.id].is_open
+            if was_open and not lease.is_open:
                 self._check_closed(lease, after)
-        owed = after.credits.total() + sum(after.escrows.values()) + reserved
+        reserved = sum(
+            after.holds[each.id].reserve for each in after.leases.values() if each.is_open
+        )
+        owed = after.credits.total() + sum(job.escrow for job in after.jobs.values()) + reserved
         owed += sum(free + bonded for free, bonded in after.stakes.values())
         _require(after.held == owed, "1. the contract holds what it owes")
 
@@ -88,7 +97,9 @@ class Promises:
         for each in (each for merged in journal for each in merged.contributions):
             lease = leases[each.delivery.result.message.lease]
             _require(each.units <= lease.sound, "4. unpaid work leaves the result")
-            if scenario.coverage == FULL_COVERAGE and not world.work.is_true(each.delivery):
+            if scenario.coverage == FULL_COVERAGE and not world.work.is_true(
+                each.delivery, world.domain
+            ):
                 limit = self._limits.of_results(lease)
                 self._excuse("a false result", limit, "4. a fully replayed result is true")
         is_done = len(journal) == scenario.rounds
@@ -104,27 +115,84 @@ class Promises:
         for lease in [lease for lease in contract.leases.values() if lease.is_open]:
             miner = world.hosts[lease.bid.miner]
             _require(miner.has_left and world.poster.has_left, "every lease is closed")
-            contract.expire(lease)
-        if world.job in contract.open_jobs:
+            contract.expire(miner.address, lease)
+        if world.job in contract.jobs and contract.jobs[world.job].is_open:
             contract.close("anyone", terms)
-        for address in world.hosts:
-            contract.claim(address)
+        for address in {*world.hosts, world.payer}:
+            contract.claim(address, address)
             contract.unstake(address, contract.stake_of(address)[0])
         _require(contract.held == 0, "the contract drains", f"{contract.held} is left")
-        fees = terms.fee * len(terms.committee)
-        costs = sum(
-            earned * contract.leases[lease].bid.price + judged * fees
-            for lease, (earned, judged) in contract.paid.items()
+        self._check_refund(contract)
+
+    def _check_refund(self, contract):
+        """The payer gets back all that the leases did not cost, and only real damage beyond that."""
+        world, terms = self._world, self._world.posting.terms
+        costs = sum(payout.pay + payout.fees for payout in contract.payouts.values())
+        compensation, leases = contract.compensation[world.job], contract.leases.values()
+        # The payer gets the closing fee of any lease that it closes itself.
+        closed_itself = contract.tokens[world.payer] - (compensation - costs)
+        _require(0 <= closed_itself <= CLOSING_FEE * len(leases), "1. a poster gets the rest back")
+        if self._scenario.is_handed_off:
+            _require(not contract.tokens[terms.poster], "1. refunds go only to the sponsor")
+
+        fee = contract.jobs[world.job].coordinator_fee if leases else 0
+        fees, damage = terms.fee * len(terms.committee) + fee, 0
+        slashed = [lease for lease in leases if lease.state is LeaseState.SLASHED]
+        if world.plan and (redone := sum(lease.sound for lease in leases) - world.plan) > 0:
+            damage = redone * (max(lease.bid.price for lease in leases) + fees)
+            if (
+                len(slashed) == 1
+                and self._limits.is_undisturbed
+                and not self._is_any_miner_but(slashed[0])
+            ):
+                cheapest = min(lease.bid.price for lease in leases)
+                least = min(slashed[0].bid.bond, redone * cheapest)
+                _require(compensation >= least, "4. redone work is compensated", f"{compensation}")
+        for lease in slashed:
+            damage += (contract.payouts[lease.id].judged - lease.sound) * fees + CLOSING_FEE
+        _require(compensation <= damage * bool(slashed), "3. nobody gains from a slash")
+
+    def _is_any_miner_but(self, slashed):
+        """Return whether another miner lies than that of `slashed`, and may have spoiled work."""
+        return any(host.lie and host.address != slashed.bid.miner for host in self._world.miners)
+
+    def _check_fees(self, lease, contract, results):
+        """Only replays earn a fee, and honest ones do. A miner gets no more than its work or time."""
+        world, payout, coverage = self._world, contract.payouts[lease.id], self._scenario.coverage
+        seconds = min(contract.now, lease.terms.deadline) - contract.holds[lease.id].opened
+        owed = (
+            0 if lease.state is LeaseState.SLASHED else rent(lease.bid.bond, CLOSING_FEE, seconds)
         )
-        back = sum(contract.compensation.values()) - costs
-        _require(contract.tokens[terms.poster] == back, "1. a poster gets the rest back")
+        _require(payout.pay == max(lease.sound * lease.bid.price, owed), "2. pay is work or rent")
+        if not self._limits.is_trust_kept:
+            return
+        ordered = self._ordered.get(lease.id, Counter()).total()
+        _require(max(payout.judged, lease.sound) <= ordered, "1. a poster pays only for its orders")
+        if lease.state is not LeaseState.FINISHED or not (lease.sound and lease.terms.fee):
+            return
+        tasks = sum(units_of(results[: n + 1]) <= payout.judged for n in range(len(results)))
+        paid_tasks = sum(units_of(results[: n + 1]) <= lease.sound for n in range(tasks))
+        for host in world.verifiers:
+            replays = len(self._replays[lease.id, host.address])
+            if host.address in payout.members:
+                is_lazy = replays < max(min(1, paid_tasks), paid_tasks * coverage // FULL_COVERAGE)
+                limit = self._limits.of_fees(lease)
+                if is_lazy:
+                    self._excuse(
+                        "an unearned fee", limit, "a verifier earns only by replays", host.name
+                    )
+            elif host.lie:
+                world.tally["fees that lying verifiers lost"] += 1
+            elif self._limits.is_undisturbed and not world.hosts[lease.bid.miner].lie:
+                _require(False, "an honest verifier is paid", host.name)
 
     def _check_closed(self, lease, contract):
         world, miner = self._world, self._world.hosts[lease.bid.miner]
-        paid, results = contract.paid[lease.id][0], self._results.get(lease.id, ())
+        paid, results = lease.sound, self._results.get(lease.id, ())
         world.tell("chain", f"closes lease {lease.id[2:6]} of {miner.name}: {lease.state}, {paid}")
         world.tally[f"leases {lease.state}"] += 1
         is_slashed = lease.state is LeaseState.SLASHED
+        self._check_fees(lease, contract, results)
         if miner.lie:
             self._check_cheat(lease, miner, paid, results)
         else:
@@ -137,7 +205,7 @@ class Promises:
 
     def _check_cheat(self, lease, miner, paid, results):
         world, is_slashed = self._world, lease.state is LeaseState.SLASHED
-        false = [each for each in results if not world.work.is_true(each)]
+        false = [each for each in results if not world.work.is_true(each, world.domain)]
         true_units = units_of(results[: false[0].number] if false else results)
         if is_slashed:
             _require(lease.sound <= true_units, "4. a slash pays for no false work")

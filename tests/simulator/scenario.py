@@ -10,6 +10,7 @@ TASK_SECONDS = 8
 BLOCK_SECONDS = 2
 AMPLE_DEADLINE = 500
 CLAIM_WINDOW = 240
+CLOSING_FEE = 700
 LONGEST_FAULT = 100
 
 MINER_LIES = (
@@ -17,6 +18,7 @@ MINER_LIES = (
     "fakes_once",
     "sends_garbage",  # The output fails the screens.
     "forges_a_state",
+    "forges_a_witness",  # The work is true, and no verifier could prove its replay.
     "hides_its_states",  # It fakes, and opens no state.
     "stalls_one_member",  # It fakes, and serves one verifier nothing but outputs.
     "is_two_faced",  # One verifier gets a false result, and the others the true one.
@@ -41,9 +43,14 @@ POSTER_LIES = (
     "reads_stray_memory",  # Its tasks give other bits in every process.
     "diverges",  # One of its tasks cannot be run.
     "forges_evidence",
+    "doubts_every_result",  # It asks for a replay of each.
+    "hires_for_nothing",  # It takes more leases than it has work for, and lets them idle.
 )
 VERIFIER_LIES = (
     "passes_everything",
+    "replays_only_the_first",
+    "copies_a_proof",  # It replays nothing, and claims another member's replays.
+    "claims_all_the_fees",  # It passes on no other member's proof, and names only itself.
     "accuses_everyone",
     "hides_its_vouchers",
     "inflates_its_counts",
@@ -57,7 +64,7 @@ VERIFIER_LIES = (
 
 class Fault(NamedTuple):
     """`what` is a crash with the disk "kept", "lost" or "restored", or "cut_off", "blind",
-    "drain" or "leave"."""
+    "drain", "leave" or "replace"."""
 
     at: float
     seconds: float
@@ -78,6 +85,9 @@ class Scenario:
     lead: int
     confirmations: int
     deadline: int
+    is_handed_off: bool
+    """If true, a coordinator runs the job. It has the poster's name, lies and faults."""
+    without_gas: tuple[str, ...]
     lies: dict[str, str]
     """The lie of each party that has one, by its name."""
     turn: int
@@ -132,6 +142,8 @@ def draw(random):
         lead=int(kind == TRAINING and random.random() < 0.3),
         confirmations=random.choice((0, 1, 2)),
         deadline=random.randint(10, span) if random.random() < 0.04 else AMPLE_DEADLINE,
+        is_handed_off=kind != STAGE and random.random() < 0.25,
+        without_gas=tuple(members[: random.randint(1, verifiers)]) * (random.random() < 0.1),
         lies=lies,
         turn=random.randrange(min(rounds, 4)),
         faults=sorted(faults),
@@ -142,11 +154,12 @@ def draw(random):
 
 def _draw_fault(random, others, members, span):
     what = random.choices(
-        ("kept", "lost", "restored", "cut_off", "blind", "drain", "leave"), (5, 3, 3, 5, 1, 1, 1)
+        ("kept", "lost", "restored", "cut_off", "blind", "drain", "leave", "replace"),
+        (5, 3, 3, 5, 1, 1, 1, 2),
     )[0]
     if what == "cut_off":
         who = random.sample(others + members, random.choice((1, 1, 2)))
-    elif what == "leave":
+    elif what in ("leave", "replace"):
         who = random.sample(members, random.randint(1, len(members)))
     elif what == "drain":
         who = [random.choice(others[1:])]

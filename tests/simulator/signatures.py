@@ -2,9 +2,10 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from unittest.mock import patch
 
-from market.protocol import signing
+from market.protocol import proofs, signing
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,9 @@ def _recover(digest, signature):
 
 @contextmanager
 def cheap_signatures():
-    with patch.multiple(signing, _signer=lambda key: key, _recover=_recover):
+    """The proofs of replays stay real, and only remember their keys."""
+    with (
+        patch.multiple(signing, _signer=lambda key: key, _recover=_recover),
+        patch.object(proofs, "_key", lru_cache(256)(proofs._key)),
+    ):
         yield

@@ -57,7 +57,7 @@ class Trace:
             case TensorbidError():
                 return f"an error: {value}"
             case Signed(message=Voucher() as voucher):
-                return f"({'final ' * voucher.is_final}{voucher.earned} of {voucher.judged})"
+                return f"({'final ' * voucher.is_final}{voucher.earned} of {voucher.judged}, {voucher.proved:b})"
             case Delivery():
                 return f"task {value.number}"
             case Order():

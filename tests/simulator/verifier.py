@@ -4,11 +4,12 @@ from ledger.auditor import choose_auditor
 from market.base.errors import PeerError, TaskError, TensorbidError, WorkerError
 from market.protocol import settlement, verifier_lease, wire
 from market.protocol.attestation import count_shared, validate_chain
-from market.protocol.closing import Redeem
+from market.protocol.closing import Redeem, Slash
 from market.protocol.delivering import StoreVoucher
 from market.protocol.messages import FRESH_STATE, Voucher
 from market.protocol.miner_lease import Probe
 from market.protocol.pricing import verifier_fee
+from market.protocol.proofs import make_proof
 from market.protocol.settlement import VERIFIER_LEASE, Settlement
 from market.protocol.verifier_lease import Recollection, validate_caller
 from tests.simulator.host import TICK, Process
@@ -89,9 +90,18 @@ class Verifier(Process):
             changes["final"] = self._false_voucher(lease, answer.final, is_final=True)
         if isinstance(answer, wire.Holdings) and self.lie == "shows_an_empty_log":
             changes |= {"deliveries": (), "passed": 0, "takes_results": False}
+        if isinstance(answer, wire.Holdings) and self.lie == "claims_all_the_fees":
+            own = (each for each in answer.proofs if each.audit.message.member == self.address)
+            changes["proofs"] = tuple(own)
+        if isinstance(answer, wire.Holdings) and self.lie == "copies_a_proof":
+            changes["proofs"] = tuple(map(self._claim, answer.proofs))
         if isinstance(answer, wire.Trial) and self.lie == "accuses_everyone":
             changes["reason"] = "the loss diverged"
         return answer.model_copy(update=changes)
+
+    def _claim(self, proof):
+        audit = proof.audit.message.model_copy(update={"member": self.address})
+        return proof.model_copy(update={"audit": self.party().sign(audit)})
 
     def _false_voucher(self, lease, true, *, is_final):
         def signed(earned, judged):
@@ -104,6 +114,9 @@ class Verifier(Process):
             return signed(lease.bid.units, lease.bid.units)
         if self.lie == "signs_for_nothing" and is_final:
             return signed(0, true.message.judged if true else 0)
+        if self.lie in ("claims_all_the_fees", "copies_a_proof") and true and is_final:
+            proved = 1 << lease.terms.committee.index(self.address)
+            return self.party().sign(true.message.model_copy(update={"proved": proved}))
         if self.lie == "forges_signatures" and true:
             return true.model_copy(update={"signature": "0x" + "11" * 65})
         return true
@@ -115,8 +128,8 @@ class _Audit:
     def __init__(self, process, log):
         self._process, self._world, self._disk = process, process.world, process.disk
         self._lease, self._spec = log.lease, log.spec
-        replayed = set(self._disk.records.get(("audits", log.lease.id), ()))
-        self._auditor = choose_auditor(log)(log, process.host.key, self, replayed)
+        secrets = dict(self._disk.records.get(("audits", log.lease.id), ()))
+        self._auditor = choose_auditor(log)(log, process.host.key, self, secrets)
 
     def show(self, driver, _transition=None):
         if not self._process.lie:
@@ -137,13 +150,17 @@ class _Audit:
             return None
         if kind is Redeem:
             return process.transact("redeem", self._lease, work.finals)
-        if kind is settlement.Slash:
+        if kind is Slash:
             return process.transact("slash", self._lease, *work)
         if kind is verifier_lease.TryTask:
             return self._try(work.order)
         if kind is settlement.FetchEvidence:
             return self._fetch_evidence(work)
-        if process.lie == "passes_everything":
+        if kind is settlement.Prove:
+            return make_proof(driver.state.party, driver.state.log, self._auditor.secrets)
+        if process.lie in ("passes_everything", "copies_a_proof"):
+            return None
+        if process.lie == "replays_only_the_first" and kind is verifier_lease.Check and work.number:
             return None
         if kind is verifier_lease.Check:
             return self._auditor.check(work)
@@ -168,17 +185,19 @@ class _Audit:
         if world.is_unlucky() or (state != FRESH_STATE and state not in self._disk.blobs):
             raise WorkerError("the worker died")
         heap = world.random.random() if afresh else process.heap
-        result = world.work.result(order, world.domain, heap)
-        self._disk.blobs.add(result.state)
+        computed = world.work.run(order, heap)
+        self._disk.blobs.add(computed.state)
+        world.promises.note_replay(process.address, order)
         is_accusing = process.lie == "accuses_everyone"
-        return result.model_copy(update={"output": blob("accused")}) if is_accusing else result
+        return computed._replace(output=blob("accused")) if is_accusing else computed
 
     async def is_near(self, delivery, replayed):
         output = delivery.result.message.output
         return self._world.work.near.get(output, output) == replayed.output
 
-    async def record(self, delivery, _replayed):
-        self._disk.append(("audits", self._lease.id), delivery.number)
+    async def record(self, delivery, _replayed, secret):
+        assignment = delivery.order.assignment.message.digest(self._world.domain)
+        self._disk.append(("audits", self._lease.id), (assignment, secret))
 
     @property
     def _miner(self):

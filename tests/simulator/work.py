@@ -4,8 +4,8 @@ from blake3 import blake3
 
 from market.base.errors import TaskError
 from market.protocol.kinds import CONTAINER, TRAINING
-from market.protocol.messages import Result
-from market.protocol.task import Recipe, Step, Task
+from market.protocol.proofs import make_result
+from market.protocol.task import Computed, Recipe, Step, Task
 from market.protocol.wire import Probed
 
 STEPS = 4
@@ -43,25 +43,19 @@ class Work:
         return Recipe(target=blob(base, parts), base=base, step=Step(parts=parts, parameters={}))
 
     def run(self, order, heap=None):
-        """Return a task's output and carried state, as a process with this `heap` computes them."""
+        """Return what a task gives in a process with this `heap`."""
         assignment = order.assignment.message
         if self._lie == "diverges" and order.task.parameters["round"] == self._scenario.turn:
             raise TaskError("the loss diverged")
         stray = heap if self._lie == "reads_stray_memory" else None
         start = assignment.task, assignment.state
-        return blob("output", start, stray), blob("state", start)
+        return Computed(blob("output", start, stray), blob("state", start), blob("secret", start))
 
-    def result(self, order, domain, heap):
-        output, state = self.run(order, heap)
-        assignment = order.assignment.message
-        name = assignment.digest(domain)
-        return Result(lease=assignment.lease, assignment=name, output=output, state=state)
-
-    def is_true(self, delivery):
+    def is_true(self, delivery, domain):
         result = delivery.result.message
         if self._lie in ("reads_stray_memory", "diverges") or result.output in self.near:
             return True
-        output, state = self.run(delivery.order)
-        # Only exact work has its state compared.
+        true = make_result(delivery.order, self.run(delivery.order), domain)
+        # Only exact work has its state and its witness compared.
         is_exact = self._scenario.kind != CONTAINER and not self._scenario.is_inexact
-        return result.output == output and (result.state == state or not is_exact)
+        return result == true if is_exact else result.output == true.output

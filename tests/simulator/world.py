@@ -1,24 +1,37 @@
 """One run: the parties, the chain and the faults of a seed, until every lease is closed."""
 
 from collections import Counter
+from functools import partial
 from random import Random
 
-from market.protocol.messages import Card, Terms
+from market.protocol.kinds import STAGE
+from market.protocol.messages import Card, Committee, HandOff, Terms
 from market.protocol.pricing import default_max_price, unit_price, verifier_fee
 from market.protocol.signing import Domain, sign
 from market.protocol.spec import Posting, Spec
 from market.protocol.task import Task
 from tests.simulator.chain import Chain
-from tests.simulator.clock import Clock
+from tests.simulator.clock import Clock, Wait
 from tests.simulator.host import Disk, Host
 from tests.simulator.miner import Miner
 from tests.simulator.poster import Poster
 from tests.simulator.promises import Promises
-from tests.simulator.scenario import CLAIM_WINDOW, LONGEST_FAULT, POLL, TASK_SECONDS, draw
+from tests.simulator.scenario import (
+    CLAIM_WINDOW,
+    CLOSING_FEE,
+    LONGEST_FAULT,
+    POLL,
+    TASK_SECONDS,
+    draw,
+)
+from tests.simulator.signatures import Key
 from tests.simulator.verifier import Verifier
 from tests.simulator.work import STEPS, Work, blob
 
 STAKE = 10**9
+SPONSOR = "0x40" + "0" * 38
+"""This wallet pays for a job that is handed off."""
+COORDINATOR_FEE = 30
 
 
 class World:
@@ -28,7 +41,7 @@ class World:
     def __init__(self, seed, trace=None):
         self.random, self.clock, self.trace = Random(seed), Clock(), trace
         self.scenario = scenario = draw(self.random)
-        self.work, self.chain, self.promises = Work(scenario), Chain(self), Promises(self)
+        self.work, self.promises = Work(scenario), Promises(self)
         self.reached, self.steps, self.tally = set(), 0, Counter()
         self.restarted = set()
         self.rekeyed = set()
@@ -38,6 +51,11 @@ class World:
         self.miners = self._add("miner", 2, Miner, scenario.miners)
         self.verifiers = self._add("verifier", 3, Verifier, scenario.verifiers)
         self.committee = tuple(host.address for host in self.verifiers)
+        self.chain = Chain(self)
+        self.payer = SPONSOR if scenario.is_handed_off else self.poster.address
+        self.plan = 0 if scenario.kind == STAGE else scenario.shards * self.work.steps
+        if scenario.is_handed_off:
+            self.poster.account = self.committee[0]
         self.posting = self._post(seed)
         self.job = self.posting.terms.digest(self.domain)
         self._is_settled = False
@@ -60,6 +78,32 @@ class World:
         clock.at(scenario.deadline + 0.5, self._show_chain)
         clock.run(scenario.deadline + CLAIM_WINDOW + 2 * LONGEST_FAULT, lambda: self._is_settled)
         self.promises.check_the_end()
+
+    def open_job(self):
+        arguments = self.payer, self.posting.terms, self.plan
+        if self.scenario.is_handed_off:
+            parties = {"sponsor": SPONSOR, "coordinator": self.committee[0], "fee": COORDINATOR_FEE}
+            arguments += (sign(HandOff(job=self.job, **parties), self.poster.key, self.domain),)
+        return Wait(partial(self.chain.submit, "the payer", "open", arguments))
+
+    def lose_poster(self):
+        """The poster goes for good. If it was a coordinator, its sponsor may take the job over."""
+        host = self.poster
+        if host.account in (host.address, SPONSOR) or self.random.random() < 0.3:
+            host.leave()
+            return
+
+        def resume(_outcome):
+            self.tell("the sponsor", "resumes from its own copy of the journal")
+            host.crash()
+            journal = host.disk.records.get("journal", ())
+            host.disk.records["journal"] = journal[: self.random.randint(0, len(journal))]
+            host.account, host.lie = SPONSOR, None
+            host.boot()
+
+        host.crash()
+        dismissal = "the sponsor", "dismiss", (SPONSOR, self.posting.terms), resume
+        self.clock.after(self.random.uniform(1, 40), self.chain.submit, *dismissal)
 
     def is_unlucky(self, weight=1):
         scenario = self.scenario
@@ -118,14 +162,14 @@ class World:
         self.going_price = unit_price(self.rate, spec)
         max_price = default_max_price(self.rate, spec) * (50 if lie == "inflates_its_terms" else 1)
         fee = 0 if lie == "pays_no_fee" else verifier_fee(self.rate, spec)
-        unit_cost = max_price + fee * scenario.verifiers
+        unit_cost = max_price + fee * scenario.verifiers + COORDINATOR_FEE
         terms = Terms(
             poster=self.poster.address,
             spec=spec.digest,
             committee=self.committee,
             threshold=scenario.verifiers if lie == "needs_every_member" else scenario.threshold,
             shards=scenario.shards,
-            budget=8 * scenario.shards * self.work.steps * unit_cost,
+            budget=8 * scenario.shards * (self.work.steps * unit_cost + 2 * CLOSING_FEE),
             max_price=max_price,
             fee=fee,
             deadline=scenario.deadline,
@@ -145,6 +189,9 @@ class World:
         hosts = self._named(fault)
         if fault.what == "leave":
             self._change_keys(hosts)
+            return
+        if fault.what == "replace":
+            self._replace(hosts)
             return
         for host in hosts:
             if fault.what == "cut_off":
@@ -169,6 +216,20 @@ class World:
             elif fault.what != "drain":
                 host.boot()
         self._show_chain()
+
+    def _replace(self, hosts):
+        """The committee gives these verifiers' seats to others. They go on serving the job."""
+        chain, leaving = self.chain.head, {host.address for host in hosts}
+        seats = [f"0x5{m[3:]}" if m in leaving else m for m in chain.committee]
+        change = Committee(
+            epoch=chain.epoch + 1,
+            members=tuple(sorted(seats)),
+            threshold=chain.threshold,
+            peers=("",) * len(seats),
+        )
+        signed = [sign(change, Key(member), self.domain) for member in chain.committee]
+        arguments = SPONSOR, change, signed
+        self.chain.submit("a verifier", "change_committee", arguments, lambda _: None)
 
     def _change_keys(self, hosts):
         """The verifiers go for good, and every other node restarts with a new network.toml."""
