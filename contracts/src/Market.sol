@@ -478,15 +478,15 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         job.damage += redone * unitCost + _waste(terms, end);
     }
 
-    /// @dev Advances the job as much of the bond as redoing could cost, and returns the rest. The
-    /// other shards may have built on the first false task until the lease's very last unit. That
+    /// @dev Advances the job as much of the bond as redoing could cost, and returns the rest. Every
+    /// shard may have built on the first false task until the lease's very last unit. That
     /// bound needs no log, so neither a slow cheat nor a lying member can lower it.
     function _forfeit(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
         private
         returns (uint256 burned)
     {
         Job storage job = _jobs[bid.job];
-        uint256 most = job.hasPlan ? Math.saturatingSub(terms.shards, 1) : 0;
+        uint256 most = job.hasPlan ? terms.shards : 0;
         most *= bid.units - end.earned;
         most *= terms.maxPrice + _unitFees(bid.job, terms, true);
         uint256 advance = Math.min(most + _waste(terms, end), bid.bond);

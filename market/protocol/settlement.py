@@ -253,7 +253,8 @@ def _are_checks_over(state: Settlement) -> bool:
 
 
 def _keep_proving(state: Settlement) -> None:
-    is_due = state.is_proving and not state.takes_results and not state.is_behind
+    is_checked = state.passed == len(state.log) or state.has_failed
+    is_due = state.is_proving and is_checked and not state.takes_results
     if is_due and not state.is_running(Prove):
         state.start(Prove(state.passed), Prove)
 

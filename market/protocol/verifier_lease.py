@@ -27,7 +27,10 @@ AUDIT = "audit"
 
 _FREE_REPLAYS = 3
 _TASKS_FOR_A_FREE_REPLAY = 20
-"""A poster may ask for a few replays, and one more for so many tasks. The fee allows for that."""
+"""A poster may ask for a few replays, and for one more in so many tasks that carry no state.
+
+Any other replay goes back to a state that the verifier computed, so the fee cannot pay for many.
+"""
 
 
 class Fault(NamedTuple):
@@ -231,7 +234,8 @@ def answer_replay(state: VerifierLease, asked: Asked) -> Done | None:
     if state.has_failed:
         raise PeerError("the lease has failed its audit")
     if number < tasks and number not in state.requested:
-        allowed = _FREE_REPLAYS + tasks // _TASKS_FOR_A_FREE_REPLAY
+        is_cheap = state.log.deliveries[number].order.assignment.message.state == FRESH_STATE
+        allowed = _FREE_REPLAYS + is_cheap * tasks // _TASKS_FOR_A_FREE_REPLAY
         if len(state.requested) >= allowed or not (state.takes_results and state.pays_enough):
             raise PeerError("this verifier makes no more replays on request for this lease")
         state.requested |= {number}

@@ -248,7 +248,7 @@ class Contract:
         waste = ((judged - earned) * judging + closing_fee) * is_slashed
         if is_slashed:
             dearest = terms.max_price + terms.fee * len(terms.committee) + job.coordinator_fee
-            most = job.has_plan * max(0, terms.shards - 1) * (bid.units - earned) * dearest
+            most = job.has_plan * terms.shards * (bid.units - earned) * dearest
             advance = min(bid.bond, most + waste)
             self.compensation[bid.job] += advance
             self._burn(bid.bond - advance)
