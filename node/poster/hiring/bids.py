@@ -39,7 +39,7 @@ class Bids:
         spec = self._spec
         if len(self.taken) >= MAX_BIDS:
             raise PeerError("the auction is full")
-        if bid.miner in self.barred:
+        if bid.miner in self.barred or bid.wallet in self.barred:
             raise PeerError("this miner may not bid on the job")
         if not spec.admits(bid.miner):
             raise PeerError("the job names other miners")

@@ -37,15 +37,19 @@ class LeasePool:
         self._replay_seconds = computer.blobs.spec.quiet_seconds + GRACE_SECONDS
 
     async def perform(
-        self, tasks: Mapping[int, Task], units_left: int, tasks_left: int
+        self,
+        tasks: Mapping[int, Task],
+        units_left: int,
+        tasks_left: int,
+        barred: frozenset[str] = frozenset(),
     ) -> dict[int, Contribution]:
-        """Have each shard's task done, on as many leases as it takes.
+        """Have each shard's task done, on as many leases as it takes, by nobody who is `barred`.
 
         Calls for different shards may run concurrently.
         """
         done: dict[int, Contribution] = {}
         while pending := {shard: task for shard, task in tasks.items() if shard not in done}:
-            await self.staff(pending, units_left, tasks_left)
+            await self.staff(pending, units_left, tasks_left, barred)
             calls = [partial(self._perform, shard, task) for shard, task in pending.items()]
             for shard, outcome in zip(pending, await each(calls), strict=True):
                 if isinstance(outcome, Contribution):
@@ -57,14 +61,22 @@ class LeasePool:
                     raise outcome
         return done
 
-    async def staff(self, tasks: Mapping[int, Task], units_left: int, tasks_left: int) -> None:
+    async def staff(
+        self,
+        tasks: Mapping[int, Task],
+        units_left: int,
+        tasks_left: int,
+        barred: frozenset[str] = frozenset(),
+    ) -> None:
         """Make sure that each shard has an open lease with room for its task."""
         closed, leases = await self.closed_leases(), self.recruiter.leases
         for shard, task in tasks.items():
-            driver = leases.get(shard)
-            if driver and (driver.lease.id in closed or not driver.worklog.has_room(task)):
+            if (driver := leases.get(shard)) is None:
+                continue
+            is_barred = barred & {driver.lease.bid.miner, driver.lease.bid.wallet}
+            if is_barred or driver.lease.id in closed or not driver.worklog.has_room(task):
                 self.recruiter.release(leases.pop(shard))
-        await self.recruiter.hire(tasks.keys(), Vacancy(units_left, tasks_left))
+        await self.recruiter.hire(tasks.keys(), Vacancy(units_left, tasks_left, barred=barred))
 
     async def ask_for_replay(self, contribution: Contribution) -> bool:
         """Ask the committee to replay a doubted task, and return whether a threshold passed it."""

@@ -35,6 +35,8 @@ class Vacancy:
     tasks: int
     give_up: float | None = None
     """A failed auction is repeated until this time. It is None if one attempt is enough."""
+    barred: frozenset[str] = frozenset()
+    """The lease's miner and its wallet may have none of these addresses."""
 
 
 class Recruiter:
@@ -91,7 +93,8 @@ class Recruiter:
             return [bid for bid in bids if bid.miner in seats]
 
         need, filled = Need(len(shards), size.units, size.tasks), []
-        for rank, driver in enumerate(await self._open_leases(need, pick if seating else None)):
+        won = await self._open_leases(need, pick if seating else None, size.barred)
+        for rank, driver in enumerate(won):
             shard = self.held[driver] = seats[driver.miner.address] if seating else shards[rank]
             if self.vacancies.pop(shard, None) is None:
                 self.release(driver)
@@ -127,11 +130,13 @@ class Recruiter:
             self._closer.retire(lease)
         return idle
 
-    async def _open_leases(self, need: Need, pick: Pick | None) -> list[PosterLeaseDriver]:
+    async def _open_leases(
+        self, need: Need, pick: Pick | None, barred: frozenset[str]
+    ) -> list[PosterLeaseDriver]:
         """If the auction fails while idle leases reserve money, wait for them and return none."""
         could_free_money = bool(self.retire_idle())
         closed = (await self._closer.closed_leases()).values()
-        barred = {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
+        barred |= {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
         # A miner that has failed ranks below one that is already busy with every shard.
         shards = self._blobs.posting.terms.shards
         burdens = Counter(driver.lease.bid.miner for driver in self.held)
