@@ -123,7 +123,9 @@ class VerifierLeaseDriver(MachineDriver[Settlement]):
             raise PeerError(f"the output took over {work.seconds} s to fetch")
         await blocking(self.node.books.store_delivery, work.delivery)
         self.blobs.remember(work.delivery.order.task)
-        self.blobs.access.shared.add(output)
+        # A miner that could read a batch job's outputs could confirm one without computing it.
+        if not self.blobs.spec.traits.is_batch:
+            self.blobs.access.shared.add(output)
 
     async def _try(self, order: Order) -> str | None:
         await self.replayer.open_state(order.assignment.message.state)
