@@ -37,6 +37,13 @@ def open_network(rpc_url: str | None = None, path: Path | None = None) -> "Netwo
     return load_network(Home.default(), path, rpc_url)
 
 
+def open_current_network() -> "Network":
+    """Load the home's network with its present verifiers, for a command that connects no key."""
+    from ledger.chain.committee import current_network
+
+    return current_network(open_network())
+
+
 def open_poster(
     network: "Network", keystore: Path | None, password_file: Path | None
 ) -> "Connection":

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cli.opening import open_network
+from cli.opening import open_current_network
 from cli.options import Json
 from cli.output import console, emit_json, say, table
 from node.system.home import Home
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def resources(as_json: Json = False) -> None:
     """List the miners that are online, cheapest first."""
-    network = open_network()
+    network = open_current_network()
 
     from node.operator.survey import require_supply
 

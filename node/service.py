@@ -35,6 +35,7 @@ from node.operator.status import (
 )
 from node.runtime.connection import Connection
 from node.runtime.context import NodeContext, open_context
+from node.runtime.relaying import follow_verifiers
 from node.system.disk import lack_of_room, wait_for_room
 from node.system.processes import ProcessId
 from node.system.waiting import blocking, run_trio
@@ -158,6 +159,7 @@ class _Service:
 
                 read = partial(relay_readings, overlay, key.address)
                 log.info(_METRICS_AT, await nursery.start(serve_metrics, config.metrics, read))
+            nursery.start_soon(follow_verifiers, overlay)
             log.info("The relay is running at %s.", overlay.peers.host.get_addrs()[0])
             while True:
                 await self._publish(self._peer_status(overlay.peers, overlay.trouble))

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
+from ledger.chain.committee import current_network
 from ledger.keys import load_key
 from market.base.errors import InputError
 from market.base.files import AnyPath, absolute
@@ -193,7 +194,7 @@ class Client:
     def _tariff(self) -> Tariff:
         if not self._home.network.exists():
             return Tariff()
-        return load_network(self._home, rpc_url=self._background.rpc_url)
+        return current_network(load_network(self._home, rpc_url=self._background.rpc_url))
 
     def _draft(
         self,
@@ -219,6 +220,7 @@ class Client:
         home, background, out = self._home, self._background, absolute(out)
         background.validate()
         network = load_network(home, rpc_url=background.rpc_url)
+        network.validate_current()
         key = load_key(background.keystore or home.wallet, background.password_file)
         connection = Connection.open(home, network, key, home.poster_data)
         connection.account.validate_balance(job.pay.escrow(network))

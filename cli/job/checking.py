@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cli.job.drafting import drafted, takes_job
-from cli.opening import open_network
+from cli.opening import open_current_network
 from cli.options import Json
 from cli.output import emit_amounts, note, say_fields, warn
 from node.system.home import Home
@@ -25,7 +25,7 @@ def check(request: "Request", as_json: Json = False) -> None:
     from market.settings.request import reword
 
     home, job = Home.default(), request.job
-    tariff = open_network() if home.network.exists() else Tariff()
+    tariff = open_current_network() if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
     with drafted(job, tariff) as draft:
         quote = draft.quote(tariff, home)

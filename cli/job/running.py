@@ -61,8 +61,9 @@ def submit(
     validate_listen(listen)
     if detach:
         background.validate()
-    network = open_network(rpc_url)
+    (network := open_network(rpc_url)).validate_current()
     connection = open_poster(network, keystore, password_file)
+    network = connection.network
     submission = Submission(request, out, connection)
     # An interrupted job's escrow may be where the wallet's tokens went.
     if job.pay.budget != ANY_BUDGET and (again or not submission.interrupted()):

@@ -94,6 +94,8 @@ class MarketView:
     def __init__(self, network: Network, chain: Chain | None = None) -> None:
         self.network = network
         self.chain = chain or Chain(network.rpc_url)
+        self.newest_epoch = 0
+        """The committee had been changed this often by the newest event that this view has read."""
         self._page_size = PageSize()
 
     @cached_property
@@ -142,9 +144,14 @@ class MarketView:
 
     def committee(self, block: int | None = None) -> Committee:
         """Return the verifiers of the jobs that open now."""
-        epoch, members, threshold = self._read(self.market, "committee", block=block)
+        epoch, members, threshold = self.seats(block)
         peers = tuple(self.peer_of(member, block) for member in members)
-        return Committee(epoch=epoch, members=tuple(members), threshold=threshold, peers=peers)
+        return Committee(epoch=epoch, members=members, threshold=threshold, peers=peers)
+
+    def seats(self, block: int | None = None) -> tuple[int, tuple[str, ...], int]:
+        """Return the committee's epoch, members and threshold, in one request."""
+        epoch, members, threshold = self._read(self.market, "committee", block=block)
+        return epoch, tuple(members), threshold
 
     def peer_of(self, verifier: str, block: int | None = None) -> str:
         """Return where a present or former verifier is, or "" for any other address."""
@@ -272,6 +279,8 @@ class MarketView:
                 values = dict(kind.process_log(log)["args"])
                 block, transaction = log["blockNumber"], log["transactionHash"].to_0x_hex()
                 events.append(Event(kind.name, values, block, transaction, _time_of(log)))
+                if kind.name == "CommitteeChanged":
+                    self.newest_epoch = max(self.newest_epoch, values["epoch"])
         return events
 
     def _read(

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from market.base.amounts import format_amount, parse_amount
 from market.base.errors import InputError, PeerError
-from market.protocol.messages import MAX_COMMITTEE, Offer
+from market.protocol.messages import MAX_COMMITTEE, Offer, Terms
 from market.protocol.signing import MARKET_VERSION, Domain
 from market.protocol.spec import MAX_TASK_SECONDS, Posting
 from market.protocol.terms import validate_committee, validate_offer
@@ -144,6 +144,7 @@ class Network(Tariff):
     """Transactions wait while a unit of gas costs more than this many gwei."""
     threshold: Annotated[int, Field(ge=1)]
     verifiers: Annotated[list[Verifier], Field(min_length=1, max_length=MAX_COMMITTEE)]
+    """Where the contract holds the verifiers, the file has those that the network began with."""
     bootstrap: Annotated[list[DialablePeer], Field(max_length=MAX_BOOTSTRAP_PEERS)] = []
     """Nodes join through these relays, and through any verifier that has an address."""
     mdns: bool = False
@@ -173,9 +174,13 @@ class Network(Tariff):
     def validate_offer(self, offer: Offer, posting: Posting) -> None:
         """Raise `PeerError` unless a miner on this network would accept the job's terms."""
         self.timing.validate_task(posting.spec.task_seconds)
-        terms, is_on_chain = posting.terms, self.has_chain and not self.has_first_contract
-        validate_committee(terms, self.committee, self.threshold, is_on_chain=is_on_chain)
+        self.validate_committee(posting.terms)
         validate_offer(offer, posting, self.going_rate)
+
+    def validate_committee(self, terms: Terms) -> None:
+        """Raise `PeerError` unless a miner on this network would accept the job's verifiers."""
+        is_on_chain = self.has_committee_on_chain
+        validate_committee(terms, self.committee, self.threshold, is_on_chain=is_on_chain)
 
     def validate_current(self) -> None:
         """Raise `InputError` unless the network takes new jobs."""
@@ -189,6 +194,10 @@ class Network(Tariff):
     @property
     def has_first_contract(self) -> bool:
         return self.has_chain and self.version == 1
+
+    @property
+    def has_committee_on_chain(self) -> bool:
+        return self.has_chain and not self.has_first_contract
 
     @property
     def closing_cost(self) -> int:

@@ -12,7 +12,7 @@ from market.base.errors import PeerError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
 from market.protocol.arithmetic import INEXACT, choose_class, class_digest, usable_classes
-from market.protocol.messages import Bid, new_salt
+from market.protocol.messages import Bid, Terms, new_salt
 from market.protocol.pacing import lease_seconds
 from market.protocol.pricing import loaded_rate, unit_price
 from market.protocol.signing import sign
@@ -84,12 +84,15 @@ class Bidder:
 
     async def _answer(self, announcement: Announcement) -> None:
         node, offer = self.node, announcement.offer.message
+        terms = announcement.posting.terms
+        await self._validate_committee(terms)
         self._validate_announcement(announcement)
         await node.watch.refresh()
         if node.watch.trouble or not await node.watch.is_job_open(offer.job):
             # Our view of the chain may lag. The offer will be repeated.
             self._answered.pop((offer.job, offer.auction), None)
             return
+        await node.watch.find_verifiers(terms)
         await self.commitments.review()
         self.commitments.validate_room(offer.job)
         free = (await blocking(node.connection.view.stake_of, node.address)).free
@@ -99,7 +102,7 @@ class Bidder:
                 f"{node.network.show(free)} free. Add more with `tensorbid stake add`"
             )
         bid, slot = await self._make_bid(announcement)
-        self.policy.validate_job(announcement.posting.terms)
+        self.policy.validate_job(terms)
         self.commitments.pledge(bid, free)
         try:
             poster = await node.store_posting(offer.job, announcement.posting)
@@ -110,9 +113,19 @@ class Bidder:
         log.info("Bid %s a unit on job %.10s.", node.network.show(bid.price), offer.job)
         try:
             # A worker that was resting loads while the auction runs.
-            await slot.of_class(bid.arithmetic).wake(announcement.posting.terms.poster)
+            await slot.of_class(bid.arithmetic).wake(terms.poster)
         except WorkerError as error:
             log.warning("Cannot start a worker: %s", error)
+
+    async def _validate_committee(self, terms: Terms) -> None:
+        try:
+            self.node.network.validate_committee(terms)
+        except PeerError as error:
+            if not self.node.network.has_committee_on_chain:
+                raise
+            # The job may have opened under a committee that this node has not read yet.
+            await self.node.watch.refresh()
+            raise NotNowError(str(error)) from None
 
     def _validate_announcement(self, announcement: Announcement) -> None:
         node, offer, posting = self.node, announcement.offer.message, announcement.posting

@@ -38,6 +38,10 @@ class Lister:
             self.rate = rate
             self._repriced.notify()
 
+    async def run(self) -> None:
+        """Stay listed with each of the network's verifiers, whoever they come to be."""
+        await self.node.overlay.run_for_each(lambda: self.node.peers.committee, self.keep_listed)
+
     async def keep_listed(self, verifier: Contact) -> None:
         """List the miner anew on each connection, since a verifier forgets it with the last."""
         host, signal = self.node.peers.host, self.node.watch.signal

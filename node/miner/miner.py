@@ -98,8 +98,7 @@ class Miner:
         nursery.start_soon(self._bookkeeper.run)
         if self._idler:
             nursery.start_soon(self._idler.run)
-        for verifier in self._node.peers.verifiers.values():
-            nursery.start_soon(self._lister.keep_listed, verifier)
+        nursery.start_soon(self._lister.run)
         await self.bidder.run()
 
     async def drain(self) -> None:

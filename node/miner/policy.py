@@ -18,7 +18,9 @@ class Policy:
         self.takes_inexact = config.inexact
         self.is_stopping = False
         trusted = config.trusted_verifiers
-        self._trusted = set(network.committee if trusted is None else trusted)
+        # A contract that holds the verifiers opens no job with others, but they change.
+        follows_chain = trusted is None and network.has_committee_on_chain
+        self._trusted = None if follows_chain else network.committee if trusted is None else trusted
         self._blocked = set(config.blocked_posters)
         self._longest = config.limits.lease or float("inf")
 
@@ -29,7 +31,7 @@ class Policy:
     def validate_job(self, terms: Terms) -> None:
         if terms.poster in self._blocked:
             raise PeerError("its poster is in blocked_posters")
-        if strangers := set(terms.committee) - self._trusted:
+        if self._trusted is not None and (strangers := set(terms.committee) - set(self._trusted)):
             raise PeerError(f"its verifier {min(strangers)} is not in trusted_verifiers")
         if self.is_stopping:
             raise PeerError("the node is stopping")

@@ -30,7 +30,7 @@ async def browse(peers: Peers, network: Network) -> Supply | None:
             nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:
-        for verifier in peers.verifiers.values():
+        for verifier in peers.committee:
             nursery.start_soon(ask, verifier)
     if not catalogues:
         return None

@@ -63,7 +63,8 @@ PUBLISH = Method("publish", Claim, Done)
 class Dht:
     def __init__(self, peers: Peers, seeds: Iterable[Contact], *, serves: bool) -> None:
         """The `seeds` are asked when no server in the routing table answers."""
-        self.seeds = {seed.peer: replace(seed, is_hub=True) for seed in seeds if seed.places}
+        self.seeds: dict[ID, Contact] = {}
+        self.add_seeds(seeds)
         self.table = RoutingTable(peers.host.get_id())
         self.asked: set[ID] = set()
         """These servers were dialled in order to query them."""
@@ -76,6 +77,9 @@ class Dht:
         peers.handle(FIND, self._find)
         if serves:
             peers.handle(PUBLISH, self._keep)
+
+    def add_seeds(self, seeds: Iterable[Contact]) -> None:
+        self.seeds |= {seed.peer: replace(seed, is_hub=True) for seed in seeds if seed.places}
 
     @property
     def entry(self) -> PeerEntry:

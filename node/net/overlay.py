@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from ledger.keys import derive_secret
 from market.base.errors import InputError, PeerError
 from market.base.record import Digest
 from market.protocol.wire import RefusedError
-from market.settings.network import Network
+from market.settings.network import Network, Verifier
 from node.net import circuits
 from node.net.dht import Dht
 from node.net.dialback import DIAL_BACK, dial_back
@@ -49,13 +49,9 @@ class Overlay:
         host, network = peers.host, peers.network
         self.peers = peers
         self.trouble: str | None = None
-        hubs = {hub.peer: hub for hub in map(Contact.from_hub, network.bootstrap)}
-        verifiers = {v.peer: v for v in peers.verifiers.values() if v.peer not in hubs}
-        # Bootstrap peers relay first, to spare the verifiers, but a card always has room for both.
-        first = dict(list(hubs.items())[:LEAST_RELAYS])
-        self.named_peers = first | verifiers | hubs
-        """These are the bootstrap peers and verifiers that the network's file names."""
-        self.named_peers.pop(host.get_id(), None)
+        self.named_peers = _named_peers(peers)
+        """These are the bootstrap peers, the verifiers, and the former ones that have work left."""
+        self._renamed = Signal()
         self.dht = Dht(peers, self.named_peers.values(), serves=presence.relay)
         self._host = host
         self._presence = presence
@@ -85,10 +81,43 @@ class Overlay:
     def places(self) -> tuple[str, ...]:
         return (self._presence.announce or self._host.listening)[:MAX_DIRECT_PLACES]
 
-    async def run(self) -> None:
+    def follow(self, network: Network, former: Sequence[Verifier] = ()) -> None:
+        """Link to the network's verifiers and to these former ones, and to no others."""
+        self.peers.follow(network, former)
+        gone, self.named_peers = self.named_peers, _named_peers(self.peers, former)
+        for peer in gone.keys() - self.named_peers.keys():
+            self.dht.seeds.pop(peer, None)
+        self.dht.add_seeds(self.named_peers.values())
+        self._update_card()
+        self._host.changes.notify()
+        self._renamed.notify()
+
+    async def run_for_each(
+        self, contacts: Callable[[], Iterable[Contact]], run: Callable[[Contact], Awaitable[None]]
+    ) -> None:
+        """Keep one task for each of the contacts, which may change whenever the named peers do."""
+        scopes: dict[tuple[Contact, tuple[str, ...]], trio.CancelScope] = {}
+
+        async def run_in(scope: trio.CancelScope, contact: Contact) -> None:
+            with scope:
+                await run(contact)
+
         async with trio.open_nursery() as nursery:
-            for contact in self.named_peers.values():
-                nursery.start_soon(self._keep_linked, contact)
+            while True:
+                wanted = [(contact, contact.places) for contact in contacts()]
+                for gone in scopes.keys() - wanted:
+                    scopes.pop(gone).cancel()
+                for new in (each for each in wanted if each not in scopes):
+                    scopes[new] = trio.CancelScope()
+                    nursery.start_soon(run_in, scopes[new], new[0])
+                await self._renamed.changed()
+
+    async def run(self) -> None:
+        def named() -> Iterable[Contact]:
+            return self.named_peers.values()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.run_for_each, named, self._keep_linked)
             nursery.start_soon(self.search_lan)
             nursery.start_soon(self._keep_published)
             while True:
@@ -180,9 +209,7 @@ class Overlay:
             except PeerError as error:
                 if not is_missed and trio.current_time() > last_seen + _MISSED_SECONDS:
                     is_missed = True
-                    log.warning(
-                        "A peer in network.toml is down, and will be tried again: %s.", error
-                    )
+                    log.warning("A verifier or relay is down, and will be tried again: %s.", error)
             await trio.sleep(poll * (5 if is_missed else 1))
 
     async def _use_spare_relay(self, spare: Contact) -> None:
@@ -254,6 +281,16 @@ class Overlay:
         await close_links(link for peer in idle for link in self._host.connections(peer))
 
 
+def _named_peers(peers: Peers, former: Sequence[Verifier] = ()) -> dict[ID, Contact]:
+    hubs = {hub.peer: hub for hub in map(Contact.from_hub, peers.network.bootstrap)}
+    contacts = (*peers.committee, *map(Contact.from_verifier, former))
+    verifiers = {each.peer: each for each in contacts if each.peer not in hubs}
+    # Bootstrap peers relay first, to spare the verifiers, but a card always has room for both.
+    named = dict(list(hubs.items())[:LEAST_RELAYS]) | verifiers | hubs
+    named.pop(peers.host.get_id(), None)
+    return named
+
+
 @asynccontextmanager
 async def open_overlay(
     key: LocalAccount,
@@ -261,10 +298,12 @@ async def open_overlay(
     listen: str | None,
     presence: Presence,
     identity: str = NODE_IDENTITY,
+    former: Sequence[Verifier] = (),
 ) -> AsyncIterator[Overlay]:
     """Join the network, and wait for no peer. `identity` tells apart one key's several peers."""
     secret = derive_secret(key, identity)
-    is_named = str(peer_id(secret)) in (split_peer(peer)[1] for peer in network.bootstrap)
+    named = (*network.bootstrap, *(verifier.peer for verifier in former))
+    is_named = str(peer_id(secret)) in (split_peer(peer)[1] for peer in named)
     if not network.admits(key.address) and not is_named:
         raise InputError(f"{not_a_member(key.address)}.")
     async with (
@@ -272,6 +311,7 @@ async def open_overlay(
         trio.open_nursery() as nursery,
     ):
         overlay = Overlay(Peers(host, key, network), presence)
+        overlay.follow(network, former)
         nursery.start_soon(overlay.run)
         yield overlay
         nursery.cancel_scope.cancel()

@@ -1,7 +1,7 @@
 """Peers that have proved their addresses exchange requests and replies on direct streams."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from market.base.text import printable
 from market.protocol.messages import Card
 from market.protocol.signing import Domain, Signed, sign
 from market.protocol.wire import CALL_SECONDS, Method, Q, R, RefusedError
-from market.settings.network import Network
+from market.settings.network import Network, Verifier
 from node.net.host import Contact, Host, is_connected, open_stream
 from node.net.limits import Quota
 from node.net.pipe import BrokenStreamError, Frames, UnreachableError
@@ -50,7 +50,8 @@ class Peers:
     def __init__(self, host: Host, key: LocalAccount, network: Network) -> None:
         self.host = host
         self.network = network
-        self.verifiers = {v.address: Contact.from_verifier(v) for v in network.verifiers}
+        self.verifiers: dict[str, Contact] = {}
+        """These are the present verifiers, and the former ones that this node knows of."""
         self._key = key
         self._places = host.listening
         self._card: Signed[Card] | None = None
@@ -58,8 +59,19 @@ class Peers:
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[..., Awaitable[Any]]]] = {}
         self._idle: dict[ID, list[tuple[float, Frames]]] = {}
         self._quotas: dict[ID, Quota] = {}
-        host.roster.follow(network)
+        self.follow(network)
         host.set_stream_handler(self._protocol, self._serve)
+
+    def follow(self, network: Network, former: Sequence[Verifier] = ()) -> None:
+        self.network = network
+        for verifier in (*former, *network.verifiers):
+            self.verifiers[verifier.address] = Contact.from_verifier(verifier)
+        self.host.roster.follow(network, former)
+
+    @property
+    def committee(self) -> list[Contact]:
+        """Return the network's present verifiers."""
+        return [each for each in self.verifiers.values() if each.address in self.network.committee]
 
     @property
     def card(self) -> Signed[Card]:
@@ -80,7 +92,7 @@ class Peers:
 
     @property
     def connected_verifiers(self) -> int:
-        return sum(is_connected(self.host, contact) for contact in self.verifiers.values())
+        return sum(is_connected(self.host, contact) for contact in self.committee)
 
     def handle(self, method: Method[Q, R], handler: Callable[[Contact, Q], Awaitable[R]]) -> None:
         """Answer `method` with `handler`. Its `TensorbidError` reaches the caller as a refusal."""

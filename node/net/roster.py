@@ -1,11 +1,12 @@
 """The roster says which peers a node deals with, and which addresses it will dial."""
 
 import socket
+from collections.abc import Iterable
 
 import trio
 from libp2p.peer.id import ID
 
-from market.settings.network import MAX_MEMBERS, Network
+from market.settings.network import MAX_MEMBERS, Network, Verifier
 from node.net.places import Place, Scope, scope_of, split_peer
 
 _MAX_IPS = 2
@@ -24,8 +25,8 @@ class Roster:
         self._named_peers: set[str] = set()
         self._members: dict[ID, None] = {}
 
-    def follow(self, network: Network) -> None:
-        for peer in (*network.bootstrap, *(verifier.peer for verifier in network.verifiers)):
+    def follow(self, network: Network, former: Iterable[Verifier] = ()) -> None:
+        for peer in (*network.bootstrap, *(each.peer for each in (*network.verifiers, *former))):
             places, name = split_peer(peer)
             self._named_peers.add(name)
             self._named.update(map(Place.parse, places))
@@ -63,7 +64,7 @@ class Roster:
         return not self._is_private or peer in self._members or self.names(peer)
 
     def names(self, peer: ID) -> bool:
-        """Return whether the network's file lists the peer as a verifier or a bootstrap peer."""
+        """Return whether the network names the peer as a verifier or a bootstrap peer."""
         return str(peer) in self._named_peers
 
     def enrol(self, peer: ID) -> None:

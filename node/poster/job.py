@@ -246,6 +246,7 @@ class _JobRun:
         """Find the job's events once. Lost books need a long search, so a refund comes first."""
         if not self._has_events:
             await self._node.watch.find_job(self._record.id)
+            await self._node.watch.find_verifiers(self._record.terms)
             self._has_events = True
 
     async def _refund(self) -> None:

@@ -9,6 +9,7 @@ from typing import Self
 from eth_account.signers.local import LocalAccount
 
 from ledger.books import Books, Schema
+from ledger.chain.committee import CommitteeReader
 from ledger.chain.contracts import MarketAccount, MarketView
 from ledger.private.chainless import Log, LogAccount, LogView, NoChainError
 from ledger.private.logbook import Logbook
@@ -35,6 +36,7 @@ def books_schema(url: str, network: Network, address: str) -> Schema:
 @dataclass(frozen=True)
 class Connection:
     network: Network
+    """This has the verifiers of the moment of connecting. A `ChainWatch` follows their changes."""
     key: LocalAccount
     view: MarketView
     account: MarketAccount
@@ -52,6 +54,7 @@ class Connection:
             view = MarketView(network)
             account = MarketAccount.of(view, key, home.locks, _sleep_unless_cancelled)
             view.validate_deployment()
+            network = CommitteeReader(view).read()
         else:
             is_log_server = key.address == network.verifiers[0].address and not is_poster
             log = Logbook(data, network) if is_log_server else open_log_client(network, key)

@@ -21,6 +21,7 @@ from market.protocol.lease import Lease, Party
 from market.protocol.messages import Terms
 from market.protocol.spec import Posting
 from market.protocol.wire import BlobName
+from market.settings.network import Network
 from node.blobs.cache import BlobCache
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
@@ -60,13 +61,17 @@ class NodeContext:
         self.key = self.connection.key
         self.books = self.connection.books
         self.account = self.connection.account
-        self.network = self.connection.network
-        self.domain = self.network.domain
+        self.domain = self.connection.network.domain
         self.peers = self.overlay.peers
         serve_blobs(self.peers, self._store_for)
 
+    @property
+    def network(self) -> Network:
+        """Return the network with its present verifiers. Ask again after any wait."""
+        return self.peers.network
+
     def committee(self, terms: Terms) -> list[Contact]:
-        """Return the job's other verifiers that are in network.toml, which may have changed."""
+        """Return those of the job's other verifiers that this node knows how to reach."""
         known = self.peers.verifiers
         return [known[each] for each in terms.committee if each in known and each != self.address]
 
@@ -194,12 +199,13 @@ async def open_context(
     """Open a node's context. `identity` tells apart the peers that one key runs at once."""
     watch = ChainWatch(connection)
     await watch.refresh()
-    key, network = connection.key, connection.network
+    key, (network, former) = connection.key, watch.verifiers
     async with (
-        open_overlay(key, network, listen, presence or Presence(), identity) as overlay,
+        open_overlay(key, network, listen, presence or Presence(), identity, former) as overlay,
         open_gossip(overlay.peers.host, network) as gossip,
         trio.open_nursery() as nursery,
     ):
+        watch.on_verifiers = overlay.follow
         nursery.start_soon(watch.run)
         yield NodeContext(connection, watch, overlay, gossip, workers, nursery, cache)
         nursery.cancel_scope.cancel()

@@ -3,15 +3,19 @@
 import logging
 import math
 import time
+from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
 from ledger.books import BooksError, Position
 from ledger.chain.client import Block, ChainError
+from ledger.chain.committee import CommitteeReader
 from market.base.errors import PeerError
 from market.base.files import WriteError
 from market.base.record import Digest
 from market.protocol.lease import Lease
+from market.protocol.messages import Terms
+from market.settings.network import Network, Verifier
 from node.runtime.connection import Connection
 from node.system.waiting import Signal, blocking
 
@@ -41,6 +45,13 @@ class ChainWatch:
         """This says why the chain cannot be read at present."""
         self.signal = Signal()
         """This is notified after every look at the chain, and every few seconds in between."""
+        self.on_verifiers: Callable[[Network, Sequence[Verifier]], None] = lambda *_: None
+        """This is called with the new `verifiers`, before any task can see what changed them."""
+        self._committee = CommitteeReader(connection.view, connection.network)
+        self.verifiers: tuple[Network, list[Verifier]] = connection.network, []
+        """These are the network with its present verifiers, and the former ones with work left."""
+        self._needed_until: dict[str, int] = {}
+        """The jobs that this node deals with name these verifiers, and end by these times."""
         self._connection = connection
         self._books = connection.books
         self._view = connection.view
@@ -127,6 +138,13 @@ class ChainWatch:
             await self.signal.changed()
         # The look that found it may not have ended yet.
         await self.refresh()
+
+    async def find_verifiers(self, terms: Terms) -> None:
+        """Learn where an opened job's verifiers are, since some may have left the committee."""
+        for member in terms.committee:
+            self._needed_until[member] = max(terms.deadline, self._needed_until.get(member, 0))
+        async with self._lock:
+            await self._find_former(self.open_leases.values())
 
     async def is_job_open(self, job: Digest) -> bool:
         """Return whether the job is open at the books' block. If they lack it, ask the chain."""
@@ -222,7 +240,9 @@ class ChainWatch:
         if is_checking := bool(is_check_due or reader.is_check_due):
             await blocking(reader.check)
             self._checked = now
-        if position != self._position or is_checking:
+        if is_reseating := is_checking or self._committee.is_stale:
+            await blocking(self._committee.read)
+        if position != self._position or is_reseating:
             await self._load_leases()
         if position != self._position or (is_idle and not is_resting):
             self._lead = max(0, head.time - time.time())
@@ -245,8 +265,21 @@ class ChainWatch:
                 if await blocking(self._books.lease, lease.id) is None:
                     await blocking(self._reader.restore_lease, lease)
             leases = {lease.id: lease for lease in await blocking(self._books.open_leases)}
+        await self._find_former(leases.values())
         self.open_leases, self.revision = leases, self.revision + 1
         self._followed &= leases.keys()
+
+    async def _find_former(self, leases: Iterable[Lease]) -> None:
+        committee, now = self._committee, self.now()
+        needed = {member for lease in leases for member in lease.terms.committee}
+        needed |= {member for member, until in self._needed_until.items() if until >= now}
+        # A private network still lets a verifier in once it is removed, so that it can finish.
+        needed |= {self._connection.key.address} if committee.epoch else set()
+        if committee.unknown(needed):
+            await blocking(committee.look_up, needed)
+        if (verifiers := (committee.network, committee.former(needed))) != self.verifiers:
+            self.verifiers = verifiers
+            self.on_verifiers(*verifiers)
 
     async def _time_blocks(self, head: Block) -> None:
         network, now = self._connection.network, trio.current_time()

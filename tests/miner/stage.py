@@ -39,7 +39,7 @@ class Stage:
         node = self.node = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
         node.workers = Workers([fake_slot(device) for device in devices])
         node.watch = Mock(open_leases={}, trouble=None, refresh=AsyncMock(), now=lambda: self.now)
-        node.watch.confirmation_seconds = 0
+        node.watch.confirmation_seconds, node.watch.find_verifiers = 0, AsyncMock()
         node.books.is_job_open = lambda job: job not in self.closed
         node.watch.is_job_open = AsyncMock(side_effect=node.books.is_job_open)
         node.connection.view.stake_of = lambda _: Stake(stake, 0)

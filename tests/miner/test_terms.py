@@ -12,6 +12,12 @@ GOING = 10**15
 UNITS = 1000
 BOND = 2 * 10 * 2 * GOING * 20
 """Twice a task of ten units at twice the going price, over a coverage of 5%."""
+FIVE = [WALLET, *(key.address for key in (VERIFIER, POSTER, MINER, STRANGER))]
+
+
+def network_of(addresses, threshold):
+    verifiers = [NETWORK.verifiers[0].model_copy(update={"address": each}) for each in addresses]
+    return NETWORK.model_copy(update={"verifiers": verifiers, "threshold": threshold})
 
 
 @pytest.mark.parametrize(
@@ -37,14 +43,31 @@ async def test_it_refuses_terms_that_would_pay_the_poster_more_for_a_slash(
 
 
 @pytest.mark.parametrize(("members", "threshold"), [(3, 3), (4, 3), (5, 4), (5, 5)])
-async def test_it_requires_the_networks_whole_committee_and_its_threshold(members, threshold):
-    (first,) = NETWORK.verifiers
-    addresses = [WALLET, *(key.address for key in (VERIFIER, POSTER, MINER, STRANGER))]
-    verifiers = [first.model_copy(update={"address": each}) for each in addresses]
-    network = NETWORK.model_copy(update={"verifiers": verifiers, "threshold": 3})
+async def test_where_anyone_can_name_a_committee_it_requires_the_networks_own(members, threshold):
+    network = network_of(FIVE, 3).model_copy(update={"version": 1})
     async with staged(network=network) as stage:
         assert await stage.offer(committee=network.committee, threshold=3)
         assert not await stage.offer(committee=network.committee[:members], threshold=threshold)
+
+
+async def test_it_bids_while_a_threshold_of_a_jobs_verifiers_are_members(caplog):
+    caplog.set_level(logging.INFO)
+    job = {"committee": network_of(FIVE[:3], 2).committee, "threshold": 2}
+    async with staged(network=network_of(FIVE[1:4], 2)) as stage:
+        assert await stage.offer(**job)
+        stage.node.network = network_of(FIVE[2:], 2)
+        assert not await stage.offer(**job)
+        assert await stage.offer(committee=stage.node.network.committee, threshold=2)
+    assert "have left the network's committee" in caplog.text
+
+
+async def test_the_operators_own_list_binds_whomever_the_chain_adds(caplog):
+    caplog.set_level(logging.INFO)
+    async with staged(network=network_of(FIVE[:3], 2), trusted_verifiers=FIVE[:3]) as stage:
+        assert await stage.offer(committee=stage.node.network.committee, threshold=2)
+        stage.node.network = network_of(FIVE[1:4], 2)
+        assert not await stage.offer(committee=stage.node.network.committee, threshold=2)
+    assert f"{FIVE[3]} is not in trusted_verifiers" in caplog.text
 
 
 async def test_it_takes_inexact_work_only_with_its_operators_consent(caplog):

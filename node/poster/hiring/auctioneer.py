@@ -125,12 +125,13 @@ class Auctioneer:
         )
 
     def _busy_miners(self) -> set[str]:
-        """Return the miners on other jobs. Anyone can make up a committee, so only ours counts."""
-        job, committee = self._tracker.record.id, set(self._node.network.committee)
+        """Return the miners on other jobs. A committee that anyone made up does not count."""
+        job, network = self._tracker.record.id, self._node.network
         return {
             lease.bid.miner
             for lease in self._node.watch.open_leases.values()
-            if lease.bid.job != job and set(lease.terms.committee) <= committee
+            if lease.bid.job != job
+            and (network.has_committee_on_chain or lease.terms.committee == network.committee)
         }
 
     def _is_bond_unfair(self, offer: Offer) -> bool:

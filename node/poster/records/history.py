@@ -75,7 +75,8 @@ def job_network(home: Home, folder: JobFolder, rpc_url: str | None = None) -> Ne
     with suppress(InputError):
         if (current := load_network(home)).domain == network.domain:
             url = current.rpc_url if folder.follows_network.exists() else network.rpc_url
-            has_committee = set(record.terms.committee) <= set(current.committee)
+            is_named = set(record.terms.committee) <= set(current.committee)
+            has_committee = is_named or current.has_committee_on_chain
             network = (current if has_committee else network).model_copy(update={"rpc_url": url})
     return with_rpc_url(network, rpc_url)
 

@@ -40,10 +40,11 @@ class LiveMarketplace:
         self._listen = listen
         self._home = place = Home(root) if (root := absolute(home)) else Home.default()
         with place.in_errors():
-            self._network = load_network(place, rpc_url=rpc_url)
-            budget = settings.pay.escrow(self._network)
+            (network := load_network(place, rpc_url=rpc_url)).validate_current()
+            budget = settings.pay.escrow(network)
             key = load_key(absolute(keystore) or place.wallet, absolute(password_file), ask)
-            self._connection = Connection.open(place, self._network, key, place.poster_data)
+            self._connection = Connection.open(place, network, key, place.poster_data)
+            self._network = self._connection.network
             self._connection.account.validate_balance(budget)
         self._scratch = draft_folder(place)
         self.store = BlobStore(Path(self._scratch.name) / "blobs")
