@@ -228,9 +228,9 @@ def script_the_verifier():
         result, store = await replay(replayer, order, **options), replayer._blobs.store
         match script_of(replayer._blobs.job, "verifier"):
             case "accuses_everyone":
-                return result.model_copy(update={"output": INEXACT})
+                return result._replace(output=INEXACT)
             case "not_deterministic":
-                return result.model_copy(update={"output": restamped(store, result.output)})
+                return result._replace(output=restamped(store, result.output))
         return result
 
     async def scripted_check(auditor, chain, *, trusts_state):
