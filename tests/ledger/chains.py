@@ -18,6 +18,8 @@ from node.testnet.genesis import Faucet
 from tests.parties import MINER, POSTER, VERIFIER, make_bid, make_terms
 from tests.waiting import wait_for
 
+CLOSING_FEE = 20
+
 
 class LocalChain:
     """A local chain has the contracts deployed, and runs no nodes."""
@@ -177,7 +179,9 @@ class Deal:
         self.lease = self.poster.books.lease(bid.digest(self.domain))
 
     def voucher(self, units, final=False):
-        counts = Voucher(lease=self.lease.id, earned=units, judged=units, is_final=final)
+        counts = Voucher(
+            lease=self.lease.id, earned=units, judged=units, is_final=final, proved=int(final)
+        )
         return sign(counts, VERIFIER, self.domain)
 
     def finish(self, units):
@@ -191,7 +195,7 @@ class Deal:
         payments = self.poster.books.payments(self.lease.bid.job)
         totals = {kind.value: total(payments, kind) for kind in PaymentKind}
         assert totals["escrow"] + totals["compensation"] == (
-            totals["pay"] + totals["fee"] + totals["refund"]
+            totals["pay"] + totals["fee"] + totals["refund"] + totals["surplus"]
         )
         assert totals["bond"] == totals["unbond"] + totals["compensation"] + totals["burn"]
         return totals

@@ -147,14 +147,14 @@ class Contract:
         self._transfer(sender, -terms.budget)
 
     def dismiss(self, sender, terms):
-        job = self._job(terms)
+        job = self.job(terms)
         _require(sender == job.payer, "NotThePoster")
         if job.is_coordinated:
             self._update(terms.digest(self.domain), is_coordinated=False)
 
     def hire(self, sender, terms, signed_bids):
         """Open a lease for each bid that can be honoured, and skip the others."""
-        job = self._job(terms)
+        job = self.job(terms)
         _require(_is_in_charge(sender, job), "NotThePoster")
         _require(job.is_open, "JobNotOpen")
         _require(self.now <= terms.deadline, "DeadlinePassed")
@@ -162,7 +162,7 @@ class Contract:
             self._hire(terms, signed, is_coordinated=sender != job.payer)
 
     def close(self, sender, terms):
-        job = self._job(terms)
+        job = self.job(terms)
         _require(job.is_open, "JobNotOpen")
         _require(self.now > terms.deadline or _is_in_charge(sender, job), "NotThePoster")
         self._update(name := terms.digest(self.domain), is_open=False)
@@ -281,7 +281,7 @@ class Contract:
     def _closing_fee(self, terms):
         return 0 if terms.is_free else self.closing_fee
 
-    def _job(self, terms):
+    def job(self, terms):
         return self.jobs.get(terms.digest(self.domain)) or Job(False, 0, False, 0, terms.poster)
 
     def _update(self, job, **changes):

@@ -8,19 +8,18 @@ from random import Random
 import pytest
 from eth_account import Account
 
-from ledger.books import PaymentKind
 from ledger.chain.client import RevertedError, artifact
 from ledger.chain.contracts import MarketAccount
 from ledger.chain.gas import Ceiling
 from market.protocol.lease import Lease, LeaseState
-from market.protocol.messages import Result, Verdict, Voucher
+from market.protocol.messages import Committee, HandOff, Result, Verdict, Voucher
 from market.protocol.signing import sign
 from tests.ledger.conftest import chain  # noqa: F401
-from tests.parties import MINER, POSTER, STRANGER, WALLET, make_bid, make_terms, named
+from tests.parties import MINER, POSTER, STRANGER, VERIFIER, WALLET, make_bid, make_terms, named
 from tests.simulator.contract import Contract, Reverted
 
 pytestmark = pytest.mark.slow
-ROUNDS, CALLS_A_ROUND = 5, 100
+ROUNDS, CALLS_A_ROUND = 6, 100
 BURN = "0x000000000000000000000000000000000000dEaD"
 ZERO = "0x" + "00" * 20
 MINERS = (MINER, STRANGER)
@@ -28,21 +27,26 @@ SENDERS = (POSTER, *MINERS)
 MEMBERS = sorted(
     (Account.from_key(bytes([n]) * 32) for n in range(5, 8)), key=lambda key: key.address.lower()
 )
-ACCOUNTS = (WALLET, *(key.address for key in (*SENDERS, *MEMBERS)))
+KEYS = {key.address: key for key in (*SENDERS, *MEMBERS, VERIFIER)}
+ACCOUNTS = (WALLET, *KEYS)
 WEIGHTS = {
     "stake": 1,
     "unstake": 1,
-    "open": 2,
-    "hire": 5,
-    "redeem": 6,
-    "slash": 4,
+    "stake_for": 1,
+    "unstake_for": 1,
+    "change_owner": 1,
+    "change_committee": 1,
+    "open": 3,
+    "dismiss": 1,
+    "hire": 8,
+    "redeem": 8,
+    "slash": 6,
     "expire": 1,
     "close": 1,
     "claim": 1,
 }
-HAVE_A_SENDER = {"stake", "unstake", "open", "hire", "close"}
-# One error is the constructor's, and `MarketAccount` cannot cause the other.
-UNREACHABLE = {"NotAToken", "LengthMismatch"}
+# One error is the constructor's, and the testnet's token causes none.
+UNREACHABLE = {"NotAToken", "ShortDeposit", "ReentrancyGuardReentrantCall"}
 
 
 class Impersonator:
@@ -78,56 +82,92 @@ class Player:
         free = self.model.stake_of(miner)[0]
         return miner, self.random.choice([free // 4, free // 4, free, free + 1])
 
+    def stake_for(self):
+        miner, amount = self.stake()
+        return self._owner(miner), miner, amount
+
+    def unstake_for(self):
+        miner, amount = self.unstake()
+        return self._owner(miner), miner, amount
+
+    def change_owner(self):
+        miner = self.random.choice(MINERS).address
+        return self._owner(miner), miner, self.random.choice([miner, POSTER.address, ZERO])
+
+    def change_committee(self):
+        members = tuple(key.address for key in MEMBERS[: self.random.choice([1, 2, 3, 3, 3])])
+        size, model = len(members), self.model
+        values = {"members": members, "threshold": size // 2 + 1, "peers": ("peer",) * size}
+        flaws = [
+            {"threshold": size // 2},
+            {"threshold": size + 1},
+            {"members": (model.domain.market, *members[1:])},
+            {"peers": ()},
+            {"epoch": model.epoch},
+        ]
+        change = Committee(**{"epoch": model.epoch + 1} | values | self._flaw(flaws, 0.5))
+        signed = [self._sign(change, KEYS[member]) for member in model.committee]
+        return self._anyone(), change, [None if self._sometimes() else each for each in signed]
+
     def open(self):
-        pick = self.random.choice
-        committee = tuple(key.address for key in MEMBERS[: pick([1, 2, 3, 3, 3])])
+        pick, model = self.random.choice, self.model
         values = {
-            "committee": committee,
-            "threshold": len(committee) // 2 + 1,
+            "committee": model.committee,
+            "threshold": model.threshold,
             "budget": pick([3000, 10**5, 10**5]),
+            "max_price": pick([0, 10, 10, 10]),
             "fee": pick([0, 1, 3]),
-            "deadline": self.model.now + pick([0, 100, 100]),
+            "deadline": model.now + pick([0, 100, 100]),
             "salt": self._salt(),
         }
         flaws = [
-            {"threshold": len(committee) // 2},
-            {"threshold": len(committee) + 1},
-            {"committee": committee[::-1]},
-            {"committee": (self.model.domain.market, *committee[1:])},
-            {"deadline": self.model.now - 1},
+            {"threshold": model.threshold + 1},
+            {"committee": (POSTER.address,)},
+            {"deadline": model.now - 1},
         ]
         is_repeat = self.jobs and self._sometimes()
-        terms = pick(self.jobs) if is_repeat else make_terms(**values | self._flaw(flaws, 0.4))
+        terms = pick(self.jobs) if is_repeat else make_terms(**values | self._flaw(flaws, 0.2))
         self.jobs.append(terms)
-        return self._poster(), terms
+        plan = pick([0, 1, 50, 500])
+        if self.random.random() < 0.6:
+            return self._in_charge(terms), terms, plan
+        parties = {"sponsor": MINER.address, "coordinator": STRANGER.address, "fee": 2}
+        flaws = [{"coordinator": ZERO}, {"job": named("another job")}, {"sponsor": WALLET}]
+        hand_off = HandOff(**{"job": terms.digest(model.domain)} | parties | self._flaw(flaws, 0.2))
+        return MINER.address, terms, plan, self._sign(hand_off, POSTER)
+
+    def dismiss(self):
+        terms = self._job()
+        return self._in_charge(terms), terms
 
     def hire(self):
         terms = self._job()
-        return self._poster(), terms, [self._bid(terms) for _ in range(self.random.randint(1, 3))]
+        bids = [self._bid(terms) for _ in range(self.random.randint(1, 3))]
+        return self._in_charge(terms), terms, bids
 
     def redeem(self):
-        lease, is_final = self._lease(), self.random.random() < 0.4
-        flaws = [{"is_final": not is_final}]
-        return lease, self._tallies(lease, Voucher, is_final, flaws, is_final=is_final)
+        lease, is_final = self._lease(), self.random.random() < 0.5
+        fields = {"is_final": is_final, "proved": self.random.randrange(16) * is_final}
+        flaws = [{"is_final": not is_final}, {"proved": 3}]
+        return self._anyone(), lease, self._tallies(lease, Voucher, is_final, flaws, **fields)
 
     def slash(self):
         lease = self._lease()
-        replayed = {"assignment": named("order"), "output": named(1), "state": named(2)}
-        lie = self.random.choice([{"output": named(3)}, {"state": named(3)}] * 4 + [{}])
+        replayed = {name: named(name) for name in ("assignment", "output", "state", "witness")}
+        lie = self.random.choice([{name: named(3)} for name in list(replayed)[1:]] * 3 + [{}])
         result = Result(**{"lease": lease.id} | replayed | lie | self._flaw([{"lease": named(4)}]))
-        miner = next(key for key in MINERS if key.address == lease.bid.miner)
         flaws = [{name: named(5)} for name in replayed]
         verdicts = self._tallies(lease, Verdict, True, flaws, **replayed)
-        return lease, self._sign(result, miner), verdicts
+        return self._anyone(), lease, self._sign(result, KEYS[lease.bid.miner]), verdicts
 
     def expire(self):
-        return (self._lease(),)
+        return self._anyone(), self._lease()
 
     def close(self):
-        return self.random.choice(SENDERS).address, self._job()
+        return self._anyone(), self._job()
 
     def claim(self):
-        return (self.random.choice(ACCOUNTS),)
+        return self._anyone(), self.random.choice(ACCOUNTS)
 
     def _bid(self, terms):
         if self.bids and self._sometimes():
@@ -157,7 +197,7 @@ class Player:
     def _tallies(self, lease, kind, must_agree, flaws, **fields):
         flaws = [*flaws, {"lease": named(6)}, {"judged": lease.bid.units + 1}, {"earned": 10**6}]
         agreed, tallies = self._counts(lease), {}
-        for key in self.random.sample(MEMBERS, self.random.choice([1, 2, 3, 3, 3])):
+        for key in self.random.sample([*MEMBERS, VERIFIER], self.random.choice([1, 3, 4, 4, 4])):
             counts = agreed if must_agree and not self._sometimes() else self._counts(lease)
             message = kind(**{"lease": lease.id} | fields | counts | self._flaw(flaws))
             tallies[key.address] = self._sign(message, key)
@@ -165,10 +205,10 @@ class Player:
 
     def _counts(self, lease):
         earned, judged = sorted(self.random.randint(0, lease.bid.units) for _ in range(2))
-        return {"earned": earned, "judged": judged}
+        return {"earned": self.random.choice([earned, judged]), "judged": judged}
 
     def _job(self):
-        opened = [job for job in self.jobs if job.digest(self.model.domain) in self.model.open_jobs]
+        opened = [terms for terms in self.jobs if self.model.job(terms).is_open]
         usual = opened[-2:] if opened and not self._sometimes() else self.jobs
         return self.random.choice(usual or [make_terms()])
 
@@ -181,8 +221,16 @@ class Player:
         lease = self.random.choice(opened if opened and not self._sometimes() else leases)
         return replace(lease, **self._flaw([{"terms": make_terms()}]))
 
-    def _poster(self):
-        return (STRANGER if self._sometimes() else POSTER).address
+    def _anyone(self):
+        return self.random.choice(SENDERS).address
+
+    def _in_charge(self, terms):
+        job = self.model.job(terms)
+        usual = self.random.choice([job.payer, job.coordinator or job.payer])
+        return self._anyone() if self._sometimes() else usual
+
+    def _owner(self, miner):
+        return self._anyone() if self._sometimes() else self.model.owners.get(miner, miner)
 
     def _sign(self, message, key):
         signed = sign(message, POSTER if self.random.random() < 0.03 else key, self.model.domain)
@@ -203,7 +251,10 @@ class Comparison:
 
     def __init__(self, local):
         self.local, self.view = local, local.view
-        self.model = Contract(local.network.domain, self.view.claim_window())
+        network = local.network
+        rules = network.domain, self.view.claim_window(), network.closing_cost
+        self.model = Contract(*rules, network.committee, network.threshold)
+        self.empty = self.model.copy()
         self.reached = Counter()
         for key in SENDERS:
             local.faucet.pour(key.address)
@@ -222,7 +273,9 @@ class Comparison:
         self.local.mine()
 
     def call(self, function, *arguments):
-        sender, *rest = arguments if function in HAVE_A_SENDER else (STRANGER.address, *arguments)
+        sender, *rest = arguments
+        if function == "change_committee":
+            rest[1] = [each.signature if each else "0x" for each in rest[1]]
         before = self.model.copy()
         expected = refusal(getattr(self.accounts[sender], function), rest)
         assert refusal(getattr(self.model, function), arguments) == expected, (function, arguments)
@@ -235,10 +288,12 @@ class Comparison:
     def compare_changes(self, before):
         """Compare what differs from `before`. An empty model thus has everything compared."""
         model, view = self.model, self.view
-        for job, escrow in model.escrows.items() - before.escrows.items():
-            assert astuple(view.job_state(job)) == (job in model.open_jobs, escrow)
-        for lease, paid in model.paid.items() - before.paid.items():
-            assert view.lease_state(lease) == (1 if model.leases[lease].is_open else 2, *paid)
+        for name, job in model.jobs.items() - before.jobs.items():
+            assert astuple(view.job_state(name)) == (job.is_open, job.escrow)
+            assert view.reserved(name) == job.reserved
+        for lease, hold in model.holds.items() - before.holds.items():
+            status = 1 if model.leases[lease].is_open else 2
+            assert view.lease_state(lease) == (status, hold.vouched, hold.opened)
         for miner, stake in model.stakes.items() - before.stakes.items():
             assert astuple(view.stake_of(miner)) == stake
         for account, credit in model.credits.items() - before.credits.items():
@@ -255,11 +310,11 @@ class Comparison:
         books = self.local.connect(funded=False).books
         books.follow(self.view)
         assert {lease: books.lease(lease) for lease in self.model.leases} == self.model.leases
-        compensation = Counter()
-        for payment in (each for job in self.model.escrows for each in books.payments(job)):
-            if payment.kind == PaymentKind.COMPENSATION:
-                compensation[payment.lease] += payment.amount
-        assert compensation == Counter(self.model.compensation)
+        for name, totals in books.reports.job_totals(self.model.jobs).items():
+            job = self.model.jobs[name]
+            assert totals.compensation == self.model.compensation[name]
+            assert totals.in_escrow == job.escrow + job.reserved
+        assert books.reports.totals().credit == self.model.credits.total()
 
 
 def refusal(call, arguments):
@@ -279,7 +334,9 @@ def test_the_model_agrees_with_the_compiled_contract(chain):  # noqa: F811
         # The clock stops at the last second of each period, and at the first one after it.
         times = {65: start + 100, 72: start + 101, 82: last_claim, 90: last_claim + 1}
         for miner in MINERS:
-            both.call("stake", miner.address, 20_000)
+            both.call(
+                "stake_for", model.owners.get(miner.address, miner.address), miner.address, 20_000
+            )
         for number in range(CALLS_A_ROUND):
             if number in times:
                 both.set_time(times[number])
@@ -288,12 +345,15 @@ def test_the_model_agrees_with_the_compiled_contract(chain):  # noqa: F811
             function = "open" if number < 3 else function
             both.call(function, *getattr(player, function)())
         both.compare_balances()
-    both.compare_changes(Contract(model.domain, model.claim_window))
+    both.compare_changes(both.empty)
     both.compare_books()
 
     errors = {entry["name"] for entry in artifact("Market")["abi"] if entry["type"] == "error"}
     libraries = {"InvalidShortString", "StringTooLong", "SafeERC20FailedOperation"}
+    libraries.add("SafeCastOverflowedUintDowncast")
     assert set(both.reached) == set(WEIGHTS) | errors - libraries - UNREACHABLE
     assert {lease.state for lease in model.leases.values()} == set(LeaseState)
     assert model.burned
+    assert model.epoch
+    assert any(hold.is_coordinated for hold in model.holds.values())
     assert any(model.compensation.values())

@@ -9,7 +9,8 @@ from market.protocol.delivering import StoreVoucher
 from market.protocol.lease import Party, Worklog
 from market.protocol.machine import Asked, Outcome, Start, Tick
 from market.protocol.messages import FRESH_STATE
-from market.protocol.settlement import VERIFIER_LEASE, Hear, Settlement, VerifierPhase
+from market.protocol.proofs import make_proof
+from market.protocol.settlement import VERIFIER_LEASE, Hear, Prove, Settlement, VerifierPhase
 from market.protocol.verifier_lease import Check, Judge, KeepResult
 from market.protocol.wire import ACCUSE, ACKNOWLEDGE, DELIVER, Accusation, Greeting
 from tests.parties import (
@@ -17,11 +18,11 @@ from tests.parties import (
     MINER,
     VERIFIER,
     answer,
+    computed,
     make_lease,
     make_spec,
     named,
     next_order,
-    true_result,
 )
 
 GARBAGE = named("garbage")
@@ -67,16 +68,16 @@ class FakeReplayer:
             del self.crashes[0]
             raise WorkerError("it died")
         self.replays.append(order.assignment.message.number)
-        result = true_result(order)
+        result = computed(order)
         self.states.add(result.state)
         if self.glitches:
-            return result.model_copy(update={"output": named(len(self.replays))})
+            return result._replace(output=named(len(self.replays)))
         if self.reads_its_heap:
-            return result.model_copy(update={"output": named(("heap", afresh))})
+            return result._replace(output=named(("heap", afresh)))
         return result
 
-    async def record(self, delivery, replayed):
-        self.books.store_audit(delivery, replayed)
+    async def record(self, delivery, replayed, secret):
+        self.books.store_audit(delivery, replayed, secret)
 
 
 def restore(books, log, **changes):
@@ -99,8 +100,8 @@ class Audit:
 
     def __init__(self, log, books, replayer):
         replayer.books, self.books, self.replayer = books, books, replayer
-        replayed = {audit.number for audit in books.audits(log.lease.id)}
-        self.auditor = choose_auditor(log)(log, VERIFIER, replayer, replayed)
+        secrets = books.replay_secrets(log.lease.id)
+        self.auditor = choose_auditor(log)(log, VERIFIER, replayer, secrets)
         self.state = restore(books, log)
 
     def __getattr__(self, name):
@@ -133,7 +134,7 @@ class Audit:
 
     async def final_voucher(self):
         if not self.state.conviction:
-            self.state = replace(self.state, phase=VerifierPhase.SIGNING)
+            self.state = replace(self.state, phase=VerifierPhase.SIGNING, takes_results=False)
         await self.advance()
         return self.state.final
 
@@ -157,6 +158,8 @@ class Audit:
                 return await self.auditor.judge(evidence)
             case Hear(log, evidence):
                 return await self.auditor.hear(log, evidence)
+            case Prove():
+                return make_proof(self.state.party, self.state.log, self.auditor.secrets)
             case StoreVoucher(signer, voucher):
                 self.books.store_voucher(signer, voucher)
             case KeepResult(delivery):
