@@ -32,18 +32,21 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         Expired
     }
 
-    /// @param planned Units of the poster's plan that are not paid yet. Later ones are redone work.
+    /// @param planned Units of the `plan` that are not paid yet. Later ones are redone work.
     /// @param escrow The part of the job's money that no lease has reserved.
     /// @param reserved What the open leases have reserved.
+    /// @param spare The budget, less the plan at the maximum price and the most rent and closing fee
+    /// of every lease so far. While some is left, only redone or false work can use up `advanced`.
     /// @param advanced What slashed bonds have added to the escrow, so that work can be redone.
     /// @param damage What redone and false work has cost. The poster keeps this much of `advanced`.
     struct Job {
         Status status;
-        bool hasPlan;
         bool isCoordinated;
-        uint64 planned;
+        uint56 plan;
+        uint56 planned;
         uint128 escrow;
         uint128 reserved;
+        uint128 spare;
         uint256 advanced;
         uint256 damage;
     }
@@ -348,6 +351,13 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         return _jobs[job].reserved;
     }
 
+    /// @return plan As the poster stated it. One that is too short makes first work look redone.
+    /// @return spare A bid can reserve `idle` only if its most rent and closing fee are below this.
+    /// @return idle What was advanced to the job, and no damage has needed so far.
+    function plans(bytes32 job) external view returns (uint64 plan, uint128 spare, uint256 idle) {
+        return (_jobs[job].plan, _jobs[job].spare, _idle(_jobs[job]));
+    }
+
     /// @notice Returns whether a job was handed off, and its coordinator has not been dismissed.
     function isCoordinated(bytes32 job) external view returns (bool) {
         return _jobs[job].isCoordinated;
@@ -383,33 +393,46 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         if (!_isCommittee(terms.committee, terms.threshold)) revert NotTheCommittee(id);
 
         (job.status, job.escrow) = (Status.Open, terms.budget);
-        (job.hasPlan, job.planned) = (plan != 0, plan);
+        job.plan = job.planned = uint256(plan).toUint56();
+        uint256 planCost = plan * (terms.maxPrice + _unitFees(id, terms, true));
+        job.spare = Math.saturatingSub(terms.budget, planCost).toUint128();
         emit JobOpened(id, terms);
         _deposit(terms.budget);
     }
 
-    function _hire(bytes32 job, Terms calldata terms, Bid calldata bid, bytes calldata signature)
+    function _hire(bytes32 id, Terms calldata terms, Bid calldata bid, bytes calldata signature)
         private
     {
         bytes32 lease = leaseId(bid);
-        bool coordinated = msg.sender != _payer(job, terms);
-        uint256 reserve = _pay(terms, bid, bid.units, terms.deadline - block.timestamp);
-        reserve += bid.units * _unitFees(job, terms, coordinated) + _closingFee(terms);
-        bool hirable = bid.job == job && bid.price <= terms.maxPrice && _canBePaid(bid.wallet)
+        bool isValid = bid.job == id && bid.price <= terms.maxPrice && _canBePaid(bid.wallet)
             && _isSigned(bid.miner, lease, signature) && block.timestamp <= bid.expiry
-            && _leases[lease].status == Status.Unknown;
-        if (!hirable || bid.bond > stakes[bid.miner].free || reserve > _jobs[job].escrow) {
-            emit BidSkipped(job, lease);
-            return;
-        }
+            && _leases[lease].status == Status.Unknown && bid.bond <= stakes[bid.miner].free;
+        if (isValid && _tryToOpen(lease, terms, bid)) emit LeaseOpened(id, lease, bid);
+        else emit BidSkipped(id, lease);
+    }
 
-        _jobs[job].escrow -= reserve.toUint128();
-        _jobs[job].reserved += reserve.toUint128();
+    /// @dev Opens a lease if the job can afford it. An advance counts only where it cannot end up
+    /// paying for planned work, rent or closing fees, which would be the poster's gain.
+    function _tryToOpen(bytes32 lease, Terms calldata terms, Bid calldata bid)
+        private
+        returns (bool)
+    {
+        Job storage job = _jobs[bid.job];
+        bool coordinated = msg.sender != _payer(bid.job, terms);
+        uint256 rent = _rent(terms, bid, terms.deadline - block.timestamp);
+        uint256 reserve = Math.max(uint256(bid.units) * bid.price, rent) + _closingFee(terms);
+        reserve += bid.units * _unitFees(bid.job, terms, coordinated);
+        uint256 spare = Math.saturatingSub(job.spare, rent + _closingFee(terms));
+        if (reserve > Math.saturatingSub(job.escrow, spare > 0 ? 0 : _idle(job))) return false;
+
+        job.escrow -= reserve.toUint128();
+        job.reserved += reserve.toUint128();
+        job.spare = spare.toUint128();
         stakes[bid.miner].free -= bid.bond;
         stakes[bid.miner].bonded += bid.bond;
         _leases[lease] =
             Lease(Status.Open, coordinated, block.timestamp.toUint40(), 0, reserve.toUint128());
-        emit LeaseOpened(job, lease, bid);
+        return true;
     }
 
     /// @dev Every lease ends here: it pays out, and gives the job what is left of its reserve.
@@ -432,13 +455,15 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         _burn(burned + _refund(bid.job, terms));
     }
 
-    /// @dev Credits everyone whom a lease pays, and returns the sum. A cheat gets no rent.
+    /// @dev Credits everyone whom a lease pays, and returns the sum. The miner gets the price of
+    /// its units, or the rent of its time if that is more. A cheat gets no rent.
     function _payOut(bytes32 id, Terms calldata terms, Bid calldata bid, Outcome memory end)
         private
         returns (uint256)
     {
         uint256 held = Math.min(block.timestamp, terms.deadline) - _leases[id].opened;
-        uint256 pay = _pay(terms, bid, end.earned, end.ending == Ending.Slashed ? 0 : held);
+        uint256 pay = uint256(end.earned) * bid.price;
+        if (end.ending != Ending.Slashed) pay = Math.max(pay, _rent(terms, bid, held));
         credits[bid.wallet] += pay;
 
         uint256 fees = _payFee(bid.job, id, msg.sender, _closingFee(terms));
@@ -471,8 +496,8 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         private
     {
         Job storage job = _jobs[bid.job];
-        uint256 redone = job.hasPlan ? Math.saturatingSub(end.earned, job.planned) : 0;
-        job.planned = Math.saturatingSub(job.planned, end.earned).toUint64();
+        uint256 redone = job.plan > 0 ? Math.saturatingSub(end.earned, job.planned) : 0;
+        job.planned = Math.saturatingSub(job.planned, end.earned).toUint56();
         uint256 unitCost = bid.price + _verifierFees(terms, end.members);
         if (_leases[id].isCoordinated) unitCost += handOffs[bid.job].fee;
         job.damage += redone * unitCost + _waste(terms, end);
@@ -486,7 +511,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         returns (uint256 burned)
     {
         Job storage job = _jobs[bid.job];
-        uint256 most = job.hasPlan ? terms.shards : 0;
+        uint256 most = job.plan > 0 ? terms.shards : 0;
         most *= bid.units - end.earned;
         most *= terms.maxPrice + _unitFees(bid.job, terms, true);
         uint256 advance = Math.min(most + _waste(terms, end), bid.bond);
@@ -502,7 +527,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         Job storage job = _jobs[id];
         if (job.status == Status.Open) return 0;
 
-        uint256 unneeded = Math.min(Math.saturatingSub(job.advanced, job.damage), job.escrow);
+        uint256 unneeded = Math.min(_idle(job), job.escrow);
         uint256 refund = job.escrow - unneeded;
         address payer = _payer(id, terms);
         credits[payer] += refund;
@@ -530,14 +555,12 @@ contract Market is Verifiers, ReentrancyGuardTransient {
 
     // Prices.
 
-    /// @dev Returns a miner's pay: the price of its units, or the rent of its time if that is more.
-    function _pay(Terms calldata terms, Bid calldata bid, uint256 units, uint256 time)
+    function _rent(Terms calldata terms, Bid calldata bid, uint256 time)
         private
         view
         returns (uint256)
     {
-        uint256 rent = time * bid.bond / BOND_RENT_PERIOD + time * _closingFee(terms) / 1 hours;
-        return Math.max(units * bid.price, rent);
+        return time * bid.bond / BOND_RENT_PERIOD + time * _closingFee(terms) / 1 hours;
     }
 
     function _closingFee(Terms calldata terms) private view returns (uint256) {
@@ -567,6 +590,10 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     function _waste(Terms calldata terms, Outcome memory end) private view returns (uint256) {
         if (end.ending != Ending.Slashed) return 0;
         return (end.judged - end.earned) * _verifierFees(terms, end.members) + _closingFee(terms);
+    }
+
+    function _idle(Job storage job) private view returns (uint256) {
+        return Math.saturatingSub(job.advanced, job.damage);
     }
 
     // Checks.
