@@ -51,7 +51,8 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         uint256 damage;
     }
 
-    /// @param isCoordinated The job's coordinator hired it, and earns a fee on it.
+    /// @param isCoordinated The job's coordinator hired it, and earns a fee on it. It pays no rent,
+    /// by which a coordinator could take the budget for no work.
     /// @param vouched The highest count of units that has been redeemed.
     struct Lease {
         Status status;
@@ -195,7 +196,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         _open(jobId(terms), terms, plan);
     }
 
-    /// @notice Escrows the budget of a job that a coordinator will run. Only the sponsor may call.
+    /// @notice Escrows the budget of a job that one of its verifiers will run. The sponsor calls.
     /// @param signature By `terms.poster`, over the `HandOff`.
     function openHandedOff(
         Terms calldata terms,
@@ -205,7 +206,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     ) external nonReentrant {
         bytes32 job = jobId(terms);
         if (msg.sender != handOff.sponsor) revert NotThePoster(msg.sender, handOff.sponsor);
-        if (!_canBePaid(handOff.coordinator)) revert BadAccount(handOff.coordinator);
+        if (!_isMember(terms, handOff.coordinator)) revert BadAccount(handOff.coordinator);
         _requireSigned(terms.poster, Messages.hashHandOff(job, handOff), signature);
 
         handOffs[job] = handOff;
@@ -419,7 +420,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     {
         Job storage job = _jobs[bid.job];
         bool coordinated = msg.sender != _payer(bid.job, terms);
-        uint256 rent = _rent(terms, bid, terms.deadline - block.timestamp);
+        uint256 rent = coordinated ? 0 : _rent(terms, bid, terms.deadline - block.timestamp);
         uint256 reserve = Math.max(uint256(bid.units) * bid.price, rent) + _closingFee(terms);
         reserve += bid.units * _unitFees(bid.job, terms, coordinated);
         uint256 spare = Math.saturatingSub(job.spare, rent + _closingFee(terms));
@@ -463,7 +464,9 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     {
         uint256 held = Math.min(block.timestamp, terms.deadline) - _leases[id].opened;
         uint256 pay = uint256(end.earned) * bid.price;
-        if (end.ending != Ending.Slashed) pay = Math.max(pay, _rent(terms, bid, held));
+        if (end.ending != Ending.Slashed && !_leases[id].isCoordinated) {
+            pay = Math.max(pay, _rent(terms, bid, held));
+        }
         credits[bid.wallet] += pay;
 
         uint256 fees = _payFee(bid.job, id, msg.sender, _closingFee(terms));
@@ -611,6 +614,13 @@ contract Market is Verifiers, ReentrancyGuardTransient {
 
     function _requireOwner(address miner) private view {
         if (msg.sender != ownerOf(miner)) revert NotTheOwner(msg.sender, ownerOf(miner));
+    }
+
+    function _isMember(Terms calldata terms, address account) private pure returns (bool) {
+        for (uint256 i = 0; i < terms.committee.length; ++i) {
+            if (terms.committee[i] == account) return true;
+        }
+        return false;
     }
 
     function _canBePaid(address account) private view returns (bool) {
