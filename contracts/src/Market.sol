@@ -501,9 +501,10 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         Job storage job = _jobs[bid.job];
         uint256 redone = job.plan > 0 ? Math.saturatingSub(end.earned, job.planned) : 0;
         job.planned = Math.saturatingSub(job.planned, end.earned).toUint56();
-        uint256 unitCost = bid.price + _verifierFees(terms, end.members);
+        uint256 unitCost = bid.price;
         if (_leases[id].isCoordinated) unitCost += handOffs[bid.job].fee;
         job.damage += redone * unitCost + _waste(terms, end);
+        job.damage += Math.min(redone, end.judged) * _verifierFees(terms, end.members);
     }
 
     /// @dev Advances the job as much of the bond as redoing could cost, and returns the rest. Every
