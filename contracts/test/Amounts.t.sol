@@ -8,37 +8,33 @@ import {Tally} from "../src/Messages.sol";
 import {Example} from "./support/Example.sol";
 
 contract AmountsTest is Example {
-    function testFuzz_paysTheThresholdthHighestVoucher(uint256 seed) public {
+    function testFuzz_recordsTheThresholdthHighestVoucher(uint256 seed) public {
         uint8 size = uint8(between(draw(seed, 0), 1, 9));
-        terms.committee = committeeOf(size);
-        terms.threshold = uint8(between(draw(seed, 1), size / 2 + 1, size));
+        useCommittee(committeeOf(size), uint8(between(draw(seed, 1), size / 2 + 1, size)));
         bid.units = between(draw(seed, 2), 1, 20);
         startLease();
 
         Tally[] memory tallies = someVouchers(seed, between(draw(seed, 3), terms.threshold, size));
         uint256[] memory earned = new uint256[](tallies.length);
-        uint256[] memory judged = new uint256[](tallies.length);
         for (uint256 i = 0; i < tallies.length; ++i) {
-            (earned[i], judged[i]) = (tallies[i].earned, tallies[i].judged);
+            earned[i] = tallies[i].earned;
         }
         market.redeem(terms, bid, tallies, false);
 
-        uint256 rank = tallies.length - terms.threshold;
-        assertCredited(Arrays.sort(earned)[rank] * 7, Arrays.sort(judged)[rank] * 2);
+        assertVouched(Arrays.sort(earned)[tallies.length - terms.threshold]);
     }
 
-    function testFuzz_vouchersInAnyOrderPayTheHighest(uint8[2][6] memory counts) public {
+    function testFuzz_vouchersInAnyOrderPayTheHighest(uint8[4] memory counts) public {
         startLease();
-        (uint256 mostEarned, uint256 mostJudged) = (0, 0);
+        uint256 most = 0;
         for (uint256 i = 0; i < counts.length; ++i) {
-            uint64 judged = between(counts[i][0], 0, 100);
-            uint64 earned = between(counts[i][1], 0, judged);
-            redeem(earned, judged, false);
-            (mostEarned, mostJudged) = (Math.max(mostEarned, earned), Math.max(mostJudged, judged));
-            assertCredited(mostEarned * 7, mostJudged * 2);
+            uint64 earned = between(counts[i], 0, 100);
+            redeem(earned, 100);
+            most = Math.max(most, earned);
+            assertVouched(most);
         }
-        redeem(0, 0, true);
-        vm.assertEq(escrowOf(job), 10_000 - mostEarned * 7 - mostJudged * 6, "escrow");
+        finish(0, 0);
+        vm.assertEq(escrowOf(job), 10_000 - most * 7 - 40, "escrow");
     }
 
     function testFuzz_slashConservesEveryToken(
@@ -48,30 +44,30 @@ contract AmountsTest is Example {
         uint120 bond,
         uint256 seed
     ) public {
-        (terms.maxPrice, terms.fee) = (price + uint128(between(draw(seed, 0), 0, 1e18)), fee);
-        terms.shards = uint16(between(draw(seed, 1), 1, 256));
-        terms.budget = (price + 3 * terms.fee) * units;
-        (bid.price, bid.units, bid.bond) = (price, units, bond);
+        (terms.maxPrice, terms.fee) = (price + uint128(between(draw(seed, 0), 1, 1e18)), fee);
+        terms.shards = uint16(between(draw(seed, 1), 0, type(uint16).max));
+        terms.budget = (price + 3 * terms.fee) * units + bond / 1000 + 80;
+        (bid.price, bid.units, bid.bond, plan) = (price, units, bond, units);
         startLease();
         uint64 redeemed = between(draw(seed, 2), 0, units);
         uint64 judged = between(draw(seed, 3), 0, units);
         uint64 earned = between(draw(seed, 4), 0, judged);
-        redeem(redeemed, redeemed, false);
+        redeem(redeemed, redeemed);
         slash(earned, judged);
+        closeJob();
 
-        assertCredited(
-            Math.max(redeemed, earned) * bid.price, Math.max(redeemed, judged) * terms.fee
-        );
-        assertBondSplit(judged - earned);
+        vm.assertEq(market.credits(WALLET), earned * bid.price, "pay");
+        assertFees(judged * terms.fee, judged * terms.fee, 0);
+        assertBondSplit(2 * (judged - earned) * terms.fee + 40);
     }
 
-    function assertBondSplit(uint256 spoiled) private view {
-        uint256 spent = market.credits(WALLET) + 3 * market.credits(verifiers[0]);
-        uint256 compensation = escrowOf(job) + spent - terms.budget;
-        uint256 redoing = spoiled * terms.shards * (terms.maxPrice + 3 * terms.fee);
-        vm.assertEq(compensation, Math.min(redoing, bid.bond), "compensation");
+    function assertBondSplit(uint256 falseWork) private view {
+        uint256 spent = market.credits(WALLET) + 2 * market.credits(verifiers[0]) + 40;
+        uint256 refund = market.credits(POSTER);
+        uint256 compensation = refund + spent - terms.budget;
+        vm.assertEq(compensation, Math.min(falseWork, bid.bond), "compensation");
         vm.assertEq(compensation + token.balanceOf(BURN), bid.bond, "bond");
-        vm.assertEq(token.balanceOf(address(market)), escrowOf(job) + spent + 100, "held");
+        vm.assertEq(token.balanceOf(address(market)), refund + spent + 100, "held");
         assertStake(100, 0);
     }
 

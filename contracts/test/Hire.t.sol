@@ -3,6 +3,7 @@ pragma solidity 0.8.39;
 
 import {Market} from "../src/Market.sol";
 import {Bid} from "../src/Messages.sol";
+import {Verifiers} from "../src/Verifiers.sol";
 import {Example} from "./support/Example.sol";
 import {TypedData} from "./support/TypedData.sol";
 
@@ -21,17 +22,24 @@ contract HireTest is Example {
         hire(terms, bid);
 
         vm.assertTrue(leaseStatus(lease) == Market.Status.Open, "open");
-        vm.assertEq(escrowOf(job), 8700, "escrow");
+        vm.assertEq(escrowOf(job), 8660, "escrow");
+        vm.assertEq(market.reserved(job), 1340, "reserved");
         assertStake(100, 500);
     }
 
     function test_everyLimitIsInclusive() public {
-        (bid.price, bid.units, bid.bond, bid.expiry) = (10, 625, 600, DEADLINE);
+        (bid.price, bid.units, bid.bond, bid.expiry) = (9, 664, 600, DEADLINE);
         vm.warp(DEADLINE);
         hire(terms, bid);
 
         vm.assertEq(escrowOf(job), 0, "escrow");
         assertStake(0, 600);
+    }
+
+    function test_theMaximumPriceMayBeAsked() public {
+        bid.price = 10;
+        hire(terms, bid);
+        vm.assertEq(market.reserved(job), 1640, "reserved");
     }
 
     function test_onlyThePosterHires() public {
@@ -56,12 +64,12 @@ contract HireTest is Example {
     }
 
     function test_eachBidNeedsASignature() public {
-        assertReverts(abi.encodeWithSelector(Market.LengthMismatch.selector, 2, 0), 2);
+        assertReverts(abi.encodeWithSelector(Verifiers.LengthMismatch.selector, 2, 0), 2);
     }
 
     function test_skipsABidForAnotherJob() public {
         terms.salt = 0;
-        job = openJob(terms);
+        job = openJob(terms, plan);
         assertSkipped();
     }
 
@@ -88,12 +96,16 @@ contract HireTest is Example {
     }
 
     function test_skipsAReserveOverTheEscrow() public {
-        bid.units = 770;
+        bid.units = 767;
         assertSkipped();
     }
 
     function test_skipsTheLargestNumbersWithoutOverflow() public {
         (bid.price, bid.units) = (type(uint128).max, type(uint64).max);
+        assertSkipped();
+        (terms.maxPrice, terms.fee) = (type(uint128).max, type(uint128).max);
+        terms.deadline = type(uint64).max;
+        offer();
         assertSkipped();
     }
 
@@ -101,7 +113,7 @@ contract HireTest is Example {
         addStake(miner, 1000);
         hire(terms, bid);
         assertSkipped();
-        redeem(0, 0, true);
+        finish(0, 0);
         assertSkipped();
     }
 
@@ -138,7 +150,7 @@ contract HireTest is Example {
         market.hire(terms, bids, signatures);
 
         vm.assertTrue(leaseStatus(idOf(bids[1])) == Market.Status.Unknown, "skipped");
-        vm.assertEq(escrowOf(job), 7400, "two reserves");
+        vm.assertEq(escrowOf(job), 7320, "two reserves");
         assertStake(0, 600);
     }
 
@@ -158,7 +170,7 @@ contract HireTest is Example {
         (uint256 escrow, Market.Status status) = (escrowOf(job), leaseStatus(lease));
         vm.expectEmit(address(market));
         emit Market.BidSkipped(job, lease);
-        hire(terms, bid, signature);
+        hireAs(POSTER, terms, bid, signature);
 
         vm.assertTrue(leaseStatus(lease) == status, "status");
         vm.assertEq(escrowOf(job), escrow, "escrow");

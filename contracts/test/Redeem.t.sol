@@ -3,6 +3,7 @@ pragma solidity 0.8.39;
 
 import {Market} from "../src/Market.sol";
 import {Tally} from "../src/Messages.sol";
+import {Verifiers} from "../src/Verifiers.sol";
 import {Example} from "./support/Example.sol";
 
 contract RedeemTest is Example {
@@ -11,62 +12,89 @@ contract RedeemTest is Example {
         startLease();
     }
 
-    function test_redeemCreditsTheWalletAndEveryMember() public {
+    function test_redeemRecordsTheCountAndPaysNothingYet() public {
         vm.expectEmit(address(market));
-        emit Market.Paid(job, lease, 70, 24);
-        redeem(10, 12, false);
+        emit Market.Vouched(job, lease, 10);
+        redeem(10, 12);
 
-        assertCredited(70, 24);
+        assertLease(Market.Status.Open);
+        assertVouched(10);
+        assertCredited(0, 0);
         assertStake(100, 500);
-        (Market.Status status, uint64 earned, uint64 judged) = market.leases(lease);
-        vm.assertTrue(status == Market.Status.Open && earned == 10 && judged == 12, "lease");
     }
 
-    function test_onlyWhatIsNewIsPaid() public {
-        redeem(10, 12, false);
-        vm.expectEmit(address(market));
-        emit Market.Paid(job, lease, 35, 6);
-        redeem(15, 15, false);
-        redeem(15, 15, false);
-        redeem(10, 12, false);
-        assertCredited(105, 30);
-    }
-
-    function test_oneMemberNeitherRaisesNorHoldsBackThePay() public {
+    function test_oneMemberNeitherRaisesNorHoldsBackTheCount() public {
         Tally[] memory tallies = vouchers(lease, 3, 10, 10, false);
         tallies[0] = voucher(lease, 0, 100, 100, false);
         market.redeem(terms, bid, tallies, false);
-        assertCredited(70, 20);
+        assertVouched(10);
 
         tallies = vouchers(lease, 3, 20, 20, false);
         tallies[0] = voucher(lease, 0, 0, 0, false);
         market.redeem(terms, bid, tallies, false);
-        assertCredited(140, 40);
+        assertVouched(20);
     }
 
     function test_finalVouchersCloseTheLease() public {
-        redeem(10, 10, false);
+        redeem(10, 10);
+        vm.expectEmit(address(market));
+        emit Market.Paid(job, lease, 280, 340);
         vm.expectEmit(address(market));
         emit Market.LeaseClosed(job, lease, Market.Ending.Finished, 40);
-        redeem(40, 50, true);
+        finish(40, 50);
 
-        vm.assertTrue(leaseStatus(lease) == Market.Status.Closed, "closed");
-        vm.assertEq(escrowOf(job), 10_000 - 280 - 300, "escrow");
+        assertLease(Market.Status.Closed);
+        vm.assertEq(escrowOf(job), 10_000 - 280 - 340, "escrow");
+        vm.assertEq(market.reserved(job), 0, "reserved");
         assertCredited(280, 100);
         assertStake(600, 0);
     }
 
-    function test_aLowerFinalVoucherTakesNothingBack() public {
-        redeem(100, 100, false);
-        redeem(5, 5, true);
-        assertCredited(700, 200);
-        vm.assertEq(escrowOf(job), 8700, "escrow");
+    function test_membersThatLostTheirBooksTakeNothingBack() public {
+        redeem(100, 100);
+        finish(5, 5);
+        assertCredited(700, 10);
+    }
+
+    function test_membersThatFoundFaultOverruleWhatWasRedeemed() public {
+        redeem(100, 100);
+        finish(5, 6);
+        assertCredited(35, 12);
+        assertStake(600, 0);
     }
 
     function test_aMinerLeavesAtNoCost() public {
-        redeem(0, 0, true);
+        finish(0, 0);
         assertStake(600, 0);
-        vm.assertEq(escrowOf(job), 10_000, "escrow");
+        vm.assertEq(escrowOf(job), 10_000 - 40, "escrow");
+    }
+
+    function test_onlyProvedMembersEarnTheFee() public {
+        vm.expectEmit(address(market));
+        emit Market.FeePaid(job, lease, verifiers[2], 24);
+        finish(10, 12, 1 + 4);
+        assertFees(24, 0, 24);
+        vm.assertEq(escrowOf(job), 10_000 - 70 - 48 - 40, "escrow");
+    }
+
+    function test_finalVouchersThatNameNoMemberPayNone() public {
+        market.redeem(terms, bid, vouchers(lease, 3, 10, 12, true), true);
+        assertLease(Market.Status.Closed);
+        assertCredited(70, 0);
+    }
+
+    function testFuzz_theSubmitterCannotChooseWhoIsProved(uint16 signed, uint16 claimed) public {
+        vm.assume(signed != claimed);
+        Tally[] memory tallies = finals(10, 12, signed);
+        expectBadSignature(verifiers[0]);
+        market.finish(terms, bid, tallies, claimed);
+    }
+
+    function test_oneMemberCannotNameItselfProved() public {
+        Tally[] memory tallies = finals(10, 12, 1 + 2);
+        tallies[1] = finals(10, 12, 1)[1];
+        expectBadSignature(verifiers[1]);
+        market.finish(terms, bid, tallies, 1 + 2);
     }
 
     function test_finalVouchersMustAgree() public {
@@ -79,19 +107,20 @@ contract RedeemTest is Example {
     }
 
     function test_needsAThreshold() public {
-        bytes memory reason = abi.encodeWithSelector(Market.TooFewTallies.selector, 1, 2);
+        bytes memory reason = abi.encodeWithSelector(Verifiers.TooFewTallies.selector, 1, 2);
         assertRefused(vouchers(lease, 1, 10, 10, false), false, reason);
+        assertRefused(vouchers(lease, 1, 10, 10, true), true, reason);
     }
 
     function test_eachMemberCountsOnceAndInOrder() public {
         Tally[] memory tallies = vouchers(lease, 2, 10, 10, false);
         Tally memory first = tallies[0];
         tallies[0] = tallies[1];
-        assertRefused(tallies, false, abi.encodeWithSelector(Market.BadMember.selector, 1));
+        assertRefused(tallies, false, abi.encodeWithSelector(Verifiers.BadMember.selector, 1));
         tallies[1] = first;
-        assertRefused(tallies, false, abi.encodeWithSelector(Market.BadMember.selector, 0));
-        tallies[1] = voucher(lease, 3, 10, 10, false);
-        assertRefused(tallies, false, abi.encodeWithSelector(Market.BadMember.selector, 3));
+        assertRefused(tallies, false, abi.encodeWithSelector(Verifiers.BadMember.selector, 0));
+        tallies[1].member = 3;
+        assertRefused(tallies, false, abi.encodeWithSelector(Verifiers.BadMember.selector, 3));
     }
 
     function test_countsStayWithinTheLease() public {
@@ -109,8 +138,8 @@ contract RedeemTest is Example {
     }
 
     function test_aCommitteeOfAnotherJobHasNoSay() public {
-        (terms.committee, terms.threshold) = (committeeOf(1), 1);
-        bytes32 other = openJob(terms);
+        useCommittee(committeeOf(1), 1);
+        bytes32 other = openJob(terms, plan);
         bytes memory reason = abi.encodeWithSelector(Market.WrongJob.selector, other, job);
         assertRefused(vouchers(lease, 1, 10, 10, false), false, reason);
     }
@@ -122,7 +151,7 @@ contract RedeemTest is Example {
     }
 
     function test_aClosedLeasePaysNoMore() public {
-        redeem(10, 10, true);
+        finish(10, 10);
         bytes memory reason = abi.encodeWithSelector(Market.LeaseNotOpen.selector, lease);
         assertRefused(vouchers(lease, 2, 20, 20, false), false, reason);
         assertRefused(vouchers(lease, 2, 10, 10, true), true, reason);

@@ -11,12 +11,12 @@ contract SettleTest is Example {
         vm.expectEmit(address(market));
         emit Market.JobClosed(job);
         vm.expectEmit(address(market));
-        emit Market.Refunded(job, POSTER, 8700);
+        emit Market.Refunded(job, POSTER, 8660);
         closeJob();
 
         vm.assertTrue(jobStatus(job) == Market.Status.Closed, "closed");
         vm.assertEq(escrowOf(job), 0, "escrow");
-        vm.assertEq(market.credits(POSTER), 8700, "refund");
+        vm.assertEq(market.credits(POSTER), 8660, "refund");
     }
 
     function test_aJobClosesOnlyOnce() public {
@@ -43,10 +43,10 @@ contract SettleTest is Example {
         vm.warp(DEADLINE + WINDOW);
         vm.expectEmit(address(market));
         emit Market.Refunded(job, POSTER, 130);
-        redeem(90, 90, true);
+        finish(90, 90);
 
         assertCredited(630, 180);
-        vm.assertEq(market.credits(POSTER), 8830, "refund");
+        vm.assertEq(market.credits(POSTER), 8790, "refund");
     }
 
     function test_expireWaitsForTheClaimWindow() public {
@@ -58,7 +58,7 @@ contract SettleTest is Example {
     }
 
     function test_theLatestDeadlineDoesNotOverflow() public {
-        terms.deadline = type(uint64).max;
+        (terms.deadline, terms.budget) = (type(uint64).max, 1e20);
         startLease();
         uint256 until = uint256(type(uint64).max) + WINDOW;
         vm.expectRevert(abi.encodeWithSelector(Market.ClaimWindowOpen.selector, until));
@@ -67,15 +67,14 @@ contract SettleTest is Example {
 
     function test_expireFreesTheBondAndTheUnspentReserve() public {
         startLease();
-        redeem(10, 12, false);
-        vm.warp(DEADLINE + WINDOW + 1);
+        redeem(10, 12);
         vm.expectEmit(address(market));
         emit Market.LeaseClosed(job, lease, Market.Ending.Expired, 10);
-        market.expire(terms, bid);
+        expire();
 
         assertStake(600, 0);
-        assertCredited(70, 24);
-        vm.assertEq(escrowOf(job), 10_000 - 70 - 72, "escrow");
+        assertCredited(70, 0);
+        vm.assertEq(escrowOf(job), 10_000 - 70 - 40, "escrow");
         vm.expectRevert(abi.encodeWithSelector(Market.LeaseNotOpen.selector, lease));
         market.expire(terms, bid);
     }
@@ -83,22 +82,46 @@ contract SettleTest is Example {
     function test_lateVouchersCountUntilTheLeaseIsExpired() public {
         startLease();
         vm.warp(DEADLINE + 2 * WINDOW);
-        redeem(10, 10, false);
-        assertCredited(70, 20);
+        redeem(10, 10);
+        market.expire(terms, bid);
+        assertCredited(70, 0);
     }
 
-    function test_thePosterGetsEverythingBackIfAllOthersVanish() public {
+    function test_thePosterGetsAllButTheRentBackIfAllOthersVanish() public {
         startLease();
         vm.warp(DEADLINE + WINDOW + 1);
         closeJob();
+        vm.prank(POSTER);
         market.expire(terms, bid);
         market.claim(POSTER);
-        vm.assertEq(token.balanceOf(POSTER), 10_000, "refund");
+        vm.assertEq(token.balanceOf(POSTER), 10_000 - 40, "refund");
+    }
+
+    function test_whoeverClosesALeaseEarnsTheClosingFee() public {
+        startLease();
+        vm.expectEmit(address(market));
+        emit Market.FeePaid(job, lease, CLOSER, 40);
+        slash(0, 0);
+        nextBid(1);
+        hire(terms, bid);
+        finish(0, 0);
+        vm.assertEq(market.credits(CLOSER), 80, "after a slash and a finish");
+        nextBid(0);
+        hire(terms, bid);
+        expire();
+        vm.assertEq(market.credits(CLOSER), 120, "after an expiry");
+    }
+
+    function test_aJobThatPaysOnlyFeesStillPaysForClosing() public {
+        (terms.maxPrice, bid.price) = (0, 0);
+        startLease();
+        finish(0, 0);
+        vm.assertEq(market.credits(CLOSER), 40, "closing fee");
     }
 
     function test_claimPaysTheAccountOnceWhoeverCalls() public {
         startLease();
-        redeem(10, 10, false);
+        finish(10, 10);
         vm.expectEmit(address(market));
         emit Market.Claimed(WALLET, 70);
         vm.prank(POSTER);
@@ -111,27 +134,28 @@ contract SettleTest is Example {
     }
 
     function test_oneAccountInEveryRoleGetsEveryShare() public {
-        (terms.committee, terms.threshold) = (committeeOf(1), 1);
+        useCommittee(committeeOf(1), 1);
         miner = verifiers[0];
         (terms.poster, bid.miner, bid.wallet) = (miner, miner, miner);
         startLease();
-        redeem(30, 40, true);
+        finish(30, 40);
         vm.prank(miner);
         market.close(terms);
-        vm.assertEq(market.credits(miner), 10_000, "credit");
+        vm.assertEq(market.credits(miner), 10_000 - 40, "credit");
     }
 
     function test_aFreeJobMovesNoTokens() public {
         (terms.budget, terms.maxPrice, terms.fee, bid.price, bid.bond) = (0, 0, 0, 0, 0);
         startLease();
-        redeem(100, 100, true);
+        finish(100, 100);
         closeJob();
         assertCredited(0, 0);
+        vm.assertEq(market.credits(CLOSER), 0, "closing fee");
         vm.assertEq(token.balanceOf(address(market)), 100, "only the stake");
     }
 
     function test_gasDoesNotGrowWithTheWork() public {
-        (terms.budget, bid.units) = (1e15, 1e12);
+        (terms.budget, bid.units, plan) = (1e15, 1e12, 1e12);
         startLease();
         uint256 snapshot = vm.snapshotState();
         uint256 little = gasToFinish(10);
@@ -140,9 +164,9 @@ contract SettleTest is Example {
     }
 
     function gasToFinish(uint64 units) private returns (uint256) {
-        Tally[] memory tallies = vouchers(lease, 2, units, units, true);
+        Tally[] memory tallies = finals(units, units, 7);
         uint256 before = gasleft();
-        market.redeem(terms, bid, tallies, true);
+        market.finish(terms, bid, tallies, 7);
         return before - gasleft();
     }
 }

@@ -15,21 +15,31 @@ contract SignaturesTest is Example {
         fraud = fraudBy(miner, lease);
     }
 
-    function test_theTestsHashAsAWalletDoes() public view {
-        string memory json = string.concat(
-            '{"primaryType":"Voucher","types":{"EIP712Domain":[{"name":"name","type":"string"},'
-            '{"name":"version","type":"string"},{"name":"chainId","type":"uint256"},'
-            '{"name":"verifyingContract","type":"address"}],'
-            '"Voucher":[{"name":"lease","type":"bytes32"},{"name":"earned","type":"uint64"},'
-            '{"name":"judged","type":"uint64"},{"name":"isFinal","type":"bool"}]},'
-            '"message":{"earned":3,"judged":4,"isFinal":true,'
-            '"lease":"0x0000000000000000000000000000000000000000000000000000000000000005"},'
-            '"domain":{"name":"Tensorbid","version":"1","chainId":31337,"verifyingContract":"',
-            vm.toString(address(market)),
-            '"}}'
+    function test_theTestsHashAVoucherAsAWalletDoes() public view {
+        bytes32 digest = hashAsAWallet(
+            "Voucher",
+            '{"name":"lease","type":"bytes32"},{"name":"earned","type":"uint64"},'
+            '{"name":"judged","type":"uint64"},{"name":"isFinal","type":"bool"}',
+            '"earned":3,"judged":4,"isFinal":true,'
+            '"lease":"0x0000000000000000000000000000000000000000000000000000000000000005"'
         );
-        bytes32 digest = TypedData.voucher(domain, bytes32(uint256(5)), 3, 4, true);
-        vm.assertEq(digest, vm.eip712HashTypedData(json), "digest");
+        vm.assertEq(TypedData.voucher(domain, bytes32(uint256(5)), 3, 4, true), digest, "digest");
+    }
+
+    function test_theTestsHashACommitteeAsAWalletDoes() public view {
+        string[] memory peers = new string[](1);
+        peers[0] = "/peer";
+        bytes32 digest = hashAsAWallet(
+            "Committee",
+            '{"name":"epoch","type":"uint64"},{"name":"members","type":"address[]"},'
+            '{"name":"threshold","type":"uint8"},{"name":"peers","type":"string[]"}',
+            string.concat(
+                '"epoch":3,"threshold":1,"peers":["/peer"],"members":["',
+                vm.toString(verifiers[0]),
+                '"]'
+            )
+        );
+        vm.assertEq(TypedData.committee(domain, 3, committeeOf(1), 1, peers), digest, "digest");
     }
 
     function testFuzz_idsAreTypedDataDigests(Terms memory anyTerms, Bid memory anyBid) public view {
@@ -52,7 +62,7 @@ contract SignaturesTest is Example {
         bytes32 earlier = lease;
         terms.salt = salt;
         offer();
-        hire(terms, bid, sign(miner, earlier));
+        hireAs(POSTER, terms, bid, sign(miner, earlier));
         vm.assertTrue(leaseStatus(lease) == Market.Status.Unknown, "skipped");
         hire(terms, bid);
         assertUseless(domain, earlier);
@@ -107,10 +117,34 @@ contract SignaturesTest is Example {
         market.slash(terms, bid, tallies, fraud);
     }
 
+    function hashAsAWallet(string memory kind, string memory fields, string memory values)
+        private
+        view
+        returns (bytes32)
+    {
+        string memory types = string.concat(
+            '"EIP712Domain":[{"name":"name","type":"string"},{"name":"version","type":"string"},'
+            '{"name":"chainId","type":"uint256"},{"name":"verifyingContract","type":"address"}],"',
+            kind,
+            '":[',
+            fields
+        );
+        string memory rest = string.concat(
+            values,
+            '},"domain":{"name":"Tensorbid","version":"1","chainId":31337,"verifyingContract":"',
+            vm.toString(address(market))
+        );
+        return vm.eip712HashTypedData(
+            string.concat(
+                '{"primaryType":"', kind, '","types":{', types, ']},"message":{', rest, '"}}'
+            )
+        );
+    }
+
     function assertForeign(bytes32 foreign) private {
         Bid memory other = bid;
         other.bond = 100;
-        hire(terms, other, sign(miner, TypedData.bid(foreign, other)));
+        hireAs(POSTER, terms, other, sign(miner, TypedData.bid(foreign, other)));
         vm.assertTrue(leaseStatus(idOf(other)) == Market.Status.Unknown, "skipped");
         assertUseless(foreign, lease);
     }

@@ -3,10 +3,10 @@ pragma solidity 0.8.39;
 
 import {Market} from "../src/Market.sol";
 import {Bid, Fraud, Tally} from "../src/Messages.sol";
+import {Verifiers} from "../src/Verifiers.sol";
 import {Example} from "./support/Example.sol";
 import {TypedData} from "./support/TypedData.sol";
 
-/// @dev A spoiled unit costs 64 to redo: four shards, at the maximum price of 10 and fees of 6.
 contract SlashTest is Example {
     Fraud private fraud;
 
@@ -16,19 +16,23 @@ contract SlashTest is Example {
         fraud = fraudBy(miner, lease);
     }
 
-    function test_slashPaysSoundWorkCompensatesAndBurnsTheRest() public {
+    function test_slashPaysSoundWorkAndTheMembersThatSigned() public {
         vm.expectEmit(address(market));
-        emit Market.Paid(job, lease, 70, 24);
+        emit Market.Paid(job, lease, 70, 88);
         vm.expectEmit(address(market));
         emit Market.LeaseClosed(job, lease, Market.Ending.Slashed, 10);
-        vm.expectEmit(address(market));
-        emit Market.Slashed(job, lease, 128, 372);
         slash(10, 12);
 
-        assertCredited(70, 24);
+        vm.assertEq(market.credits(WALLET), 70, "pay");
+        assertFees(24, 24, 0);
         assertStake(100, 0);
-        vm.assertEq(escrowOf(job), 10_000 - 70 - 72 + 128, "escrow");
-        vm.assertEq(token.balanceOf(BURN), 372, "burned");
+    }
+
+    function test_aMemberEarnsByItsVerdictWhateverItsPosition() public {
+        Tally[] memory tallies = verdicts(lease, 2, fraud, 10, 12);
+        tallies[1] = verdicts(lease, 3, fraud, 10, 12)[2];
+        market.slash(terms, bid, tallies, fraud);
+        assertFees(24, 0, 24);
     }
 
     function test_oneMembersLowCountCannotDecideASlash() public {
@@ -38,25 +42,12 @@ contract SlashTest is Example {
         market.slash(terms, bid, tallies, fraud);
     }
 
-    function test_compensationStopsAtTheBond() public {
-        slash(0, 8);
-        assertStake(100, 0);
-        vm.assertEq(escrowOf(job), 10_000 - 48 + 500, "escrow");
-        vm.assertEq(token.balanceOf(BURN), 0, "burned");
-    }
-
-    function test_redeemingFirstDoesNotLowerTheCompensation() public {
-        redeem(12, 12, false);
-        slash(10, 12);
-        assertCredited(84, 24);
-        vm.assertEq(escrowOf(job), 10_000 - 84 - 72 + 128, "escrow");
-    }
-
-    function test_afterTheJobClosesThePosterIsCompensatedDirectly() public {
-        closeJob();
-        slash(10, 12);
-        vm.assertEq(escrowOf(job), 0, "escrow");
-        vm.assertEq(market.credits(POSTER), 10_000 - 70 - 72 + 128, "refund");
+    function test_aCheatKeepsNothingThatItRedeemedForFalseWork() public {
+        redeem(100, 100);
+        market.claim(WALLET);
+        slash(10, 10);
+        vm.assertEq(wealth(WALLET), 70, "pay");
+        assertVouched(10);
     }
 
     function test_theMinersOtherLeasesAreUntouched() public {
@@ -93,7 +84,7 @@ contract SlashTest is Example {
     }
 
     function test_needsAThreshold() public {
-        vm.expectRevert(abi.encodeWithSelector(Market.TooFewTallies.selector, 1, 2));
+        vm.expectRevert(abi.encodeWithSelector(Verifiers.TooFewTallies.selector, 1, 2));
         market.slash(terms, bid, verdicts(lease, 1, fraud, 0, 1), fraud);
     }
 
@@ -113,7 +104,7 @@ contract SlashTest is Example {
     }
 
     function test_aFinishedLeaseCannotBeSlashed() public {
-        redeem(5, 5, true);
+        finish(5, 5);
         vm.expectRevert(abi.encodeWithSelector(Market.LeaseNotOpen.selector, lease));
         slash(0, 1);
     }

@@ -16,16 +16,14 @@ contract InvariantsTest is Cheats {
         handler = new Handler();
     }
 
-    /// @dev One function for all four, because forge plays a campaign for each invariant.
+    /// @dev One function for every promise, because forge plays a campaign for each invariant.
     function invariant_theBooksHold() public view {
-        handler.assertBalanceEqualsObligations();
-        handler.assertLeasesStayWithinTheirReserves();
-        handler.assertPostersPayAtMostBudgetAndCompensation();
-        handler.assertStakesBackTheOpenLeases();
+        handler.assertTheBooksHold();
     }
 
     /// @dev Forge calls this at the end of each history.
     function afterInvariant() public {
+        handler.assertEveryLeaseCanBeClosed();
         handler.drain();
         invariant_theBooksHold();
         handler.assertEmpty();
@@ -35,7 +33,7 @@ contract InvariantsTest is Cheats {
     function test_aFewHistoriesReachEveryOutcome() public {
         uint256[] memory seen = new uint256[](uint256(Outcome.Count));
         uint256 start = vm.snapshotState();
-        for (uint256 history = 0; history < 8; ++history) {
+        for (uint256 history = 0; history < 12; ++history) {
             for (uint256 step = 0; step < 100; ++step) {
                 handler.act(draw(history, step));
             }
