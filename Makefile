@@ -4,7 +4,8 @@ export PYTHON
 # The tests leave it to Python to compile each library as it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
-FORGE := cd contracts && node_modules/.bin/forge
+# npm's launcher exits with 0 whatever forge returns, so this is the program itself.
+FORGE := cd contracts && node_modules/@foundry-rs/forge-*/bin/forge
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest -q --durations=5
 YIELDING := nice -n 3
@@ -102,7 +103,7 @@ test-contracts: contracts/node_modules/.installed
 	$(PYTHON) scripts/artifacts.py --check
 
 test-contracts-deep: contracts/node_modules/.installed
-	cd contracts && FOUNDRY_PROFILE=deep node_modules/.bin/forge test
+	export FOUNDRY_PROFILE=deep && $(FORGE) test
 
 # Refreshes the ABI and bytecode that the package ships.
 contracts: contracts/node_modules/.installed
