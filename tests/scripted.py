@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from safetensors.numpy import load
 
 from ledger.auditor import Auditor
 from market.base.errors import PeerError, TaskError
+from market.compute.batch.groups import pack_outcomes, unpack_outcomes
+from market.compute.batch.work import read_work
 from market.compute.program.tensors import pack
 from market.compute.training.plan import Training
 from market.protocol.arithmetic import INEXACT
@@ -41,6 +44,8 @@ from node.worker.calls import Run, WorkerCall
 
 TURN = 4
 """The task at which a script that starts honestly changes its ways."""
+FIRST_FAKE = 20
+"""A miner that fakes one output in a thousand starts with this one of its lease."""
 FULL_DISK = "full-disk"
 """While the home has a file of this name, the scripted verifier finds its disk full."""
 
@@ -121,6 +126,15 @@ class ScriptedDriver(FakingDriver):
 
     async def late(self, order):
         return await (self.honest if self.number < TURN else self.fake)(order)
+
+    async def one_in_a_thousand(self, order):
+        true, units = await self.honest(order), order.task.units
+        if (index := (FIRST_FAKE - self.worklog.units) % 1000) >= units:
+            return true
+        work = read_work(self.spec.kind, self.store.read(self.spec.work))
+        outcomes = unpack_outcomes(self.store.read(true.output), work, units)
+        outcomes[index] = replace(outcomes[index], stdout=b"a fake")
+        return true._replace(output=self.store.write(pack_outcomes(outcomes)))
 
     async def last_round(self, order):
         is_last = order.task.parameters["round"] == len(self.training.rounds) - 1

@@ -59,6 +59,7 @@ _FLAGS = {
     "--device": ("miners.device", "KIND", "Hire only miners that compute on cpu, or on cuda."),
     "--memory": ("miners.memory", "SIZE", "The memory that a task needs, such as 8GiB."),
     "--coverage": ("audit.coverage", "SHARE", "The share of the work that verifiers replay."),
+    "--confirm": ("audit.confirm", "HOW", "What confirms each output: miner, replay or sample."),
     "--inexact": (
         "audit.inexact",
         "",
