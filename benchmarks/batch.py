@@ -3,6 +3,7 @@
 Each input is a slice of the Bible, in which a WebAssembly program takes about a second to find the
 repeated passages. The job is timed from the start of `tensorbid job submit` to its exit, so it
 includes the trial, the auction, the audits and the refund. All parties share this machine.
+By default nothing confirms the outputs, so that the job and the pools do the same work.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
+from typing import get_args
 
 import psutil
 import wasmtime
@@ -23,6 +25,7 @@ import wasmtime
 from market.base.blobs import digest_of
 from market.compute.batch.wasm.program import WasmProgram
 from market.compute.batch.work import WasmWork
+from market.protocol.confirming import Confirm
 from node.system.home import HOME_VARIABLE
 
 SOURCE = Path(__file__).parent / "workloads" / "repeats.c"
@@ -79,14 +82,14 @@ def tensorbid(*arguments: object) -> dict:  # type: ignore[type-arg]
     return dict(json.loads(done.stdout))
 
 
-def time_job(folder: Path, workers: int) -> float:
+def time_job(folder: Path, workers: int, confirm: str) -> float:
     os.environ[HOME_VARIABLE] = str(folder / "home")
     try:
         nodes = tensorbid("testnet", "up", "--miners", workers)["nodes"]
         before, start = processor_seconds(nodes), time.perf_counter()
         job = tensorbid(
             *("job", "submit", "--wasm", folder / "repeats.wasm", "--inputs", folder / "in"),
-            *("--shards", workers, "--out", folder / "out", "--yes"),
+            *("--shards", workers, "--confirm", confirm, "--out", folder / "out", "--yes"),
         )
         seconds, after = time.perf_counter() - start, processor_seconds(nodes)
     finally:
@@ -127,13 +130,14 @@ def main() -> None:
     parser.add_argument("--inputs", type=int, default=120)
     parser.add_argument("--bytes", type=int, default=29_000, help="of each input")
     parser.add_argument("--workers", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--confirm", choices=get_args(Confirm), default="sample")
     parser.add_argument("--skip", choices=("bare", "pools"))
     options = parser.parse_args()
     runs = {None: (run_metered, run_bare), "bare": (run_metered,), "pools": ()}[options.skip]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_workload(folder, options.inputs, options.bytes)
-        job = time_job(folder, options.workers)
+        job = time_job(folder, options.workers, options.confirm)
         for run in runs:
             pool = time_pool(run, folder, options.workers)
             assert contents(folder / run.__name__) == contents(folder / "out") != {}

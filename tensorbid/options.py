@@ -26,8 +26,9 @@ class MarketOptions(TypedDict, total=False):
 
 
 class MapOptions(MarketOptions, total=False):
-    """The keys of [task]. The limits are for one input."""
+    """The keys of [task], and `audit.confirm`. The limits are for one input."""
 
+    confirm: Literal["miner", "replay", "sample"]
     arguments: Sequence[str]
     command: Sequence[str]
     environment: Mapping[str, str]
@@ -81,7 +82,10 @@ _MARKET_KEYS = {
     "max_price": "pay.max_price",
     "miners": "miners.only",
 }
-MAP_KEYS = {name: f"task.{name}" for name in jobfile.ProgramSection.model_fields} | _MARKET_KEYS
+MAP_KEYS = {name: f"task.{name}" for name in jobfile.ProgramSection.model_fields} | {
+    **_MARKET_KEYS,
+    "confirm": "audit.confirm",
+}
 KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields} | {
     **_MARKET_KEYS,
     "inexact": "audit.inexact",

@@ -1,6 +1,12 @@
 """A small program for batch jobs, and a job that runs it."""
 
+from types import SimpleNamespace
+
 import tomli_w
+from eth_utils import to_checksum_address
+
+from market.protocol.lease import Contribution, LeaseState
+from tests.parties import named
 
 ECHO = """
 ;; Copies its input. One that starts with ! goes to stderr, with exit code 3. With @ it never ends.
@@ -21,6 +27,20 @@ ECHO = """
 """
 
 
+def address(name):
+    return to_checksum_address(named(name)[:42])
+
+
+def contribution(lease, output, units):
+    """A result with only what the rules of confirming read, and no signatures."""
+    result = SimpleNamespace(message=SimpleNamespace(lease=lease, output=output))
+    return Contribution.model_construct(delivery=SimpleNamespace(result=result), units=units)
+
+
+def closed_lease(name, sound=0, state=LeaseState.FINISHED):
+    return SimpleNamespace(id=name, state=state, sound=sound)
+
+
 def write_files(folder, contents):
     for name, content in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -32,12 +52,13 @@ def outputs_in(out):
     return {str(f): (out / f).read_bytes() for f in files if f.parts[0] != ".tensorbid"}
 
 
-def write_batch(folder, contents, coverage=0.05, **task):
+def write_batch(folder, contents, coverage=None, confirm=None, **task):
     write_files(folder / "in", contents)
     (folder / "echo.wat").write_text(ECHO)
+    audit = {"coverage": coverage, "confirm": confirm}
     job = {
         "task": {"wasm": "echo.wat", "inputs": "in", "fuel": 1_000_000} | task,
-        "audit": {"coverage": coverage},
+        "audit": {key: value for key, value in audit.items() if value},
         "pay": {"budget": "100"},
     }
     (folder / "job.toml").write_text(tomli_w.dumps(job))

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from market.base.errors import InputError
 from market.base.record import Digest
+from market.protocol.confirming import Confirm
 from market.protocol.spec import MAX_NAMED_MINERS
 from market.settings import limits
 from market.settings.network import Tariff, TypedAddress
@@ -336,6 +337,17 @@ class AuditSection(Section):
         return self
 
 
+class BatchAuditSection(AuditSection):
+    confirm: Confirm | None = None
+    """By default a second miner confirms each output, or a replay if fewer than three can work."""
+
+    @model_validator(mode="after")
+    def _coverage_fits(self) -> Self:
+        if self.confirm == "replay" and "coverage" in self.model_fields_set and self.coverage < 1:
+            raise ValueError('confirm = "replay" replays every task. Remove coverage')
+        return self
+
+
 class PaySection(Section):
     budget: AmountText | None = None
     """At "0" the job is free. Only a network with no prices needs no budget."""
@@ -390,6 +402,7 @@ class JobFile(JobSettings):
 
 class BatchSettings(MarketSettings):
     task: ProgramSection
+    audit: BatchAuditSection = BatchAuditSection()
 
     @model_validator(mode="after")
     def _is_exact(self) -> Self:
@@ -397,6 +410,16 @@ class BatchSettings(MarketSettings):
             raise ValueError("audit.inexact is for training. Remove it")
         if self.audit.arithmetic and self.task.image:
             raise ValueError("nothing makes a container exact. Remove audit.arithmetic")
+        return self
+
+    @model_validator(mode="after")
+    def _has_room_for_a_second_miner(self) -> Self:
+        if self.audit.confirm == "miner":
+            fix = 'or set audit.confirm = "replay"'
+            if self.task.shards == 1:
+                raise ValueError(f"a second miner needs a second shard. Raise task.shards, {fix}")
+            if len(set(self.miners.only)) == 1:
+                raise ValueError(f"miners.only leaves no second miner. Name another, {fix}")
         return self
 
 

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 
 from cli.job.starting import Template, new
 from market.base.errors import InputError, PeerError
+from market.protocol.spec import FULL_COVERAGE
 from market.settings.network import Tariff
 from market.settings.request import Request
+from node.poster.batch import draft as drafting
 from node.poster.batch import rehearsal
 from node.poster.batch.draft import cut_groups
 from node.poster.batch.inputs import find_inputs, given_inputs
@@ -20,8 +23,10 @@ from node.poster.submit.draft import draft_job, open_draft
 from node.system.home import Home
 from tensorbid import Client
 from tests.batches import ECHO, write_batch, write_files
+from tests.parties import MINER
 
 TREE = ("a/1.txt", "a/2.md", "a/deep/1.txt", "a/.hidden.txt", "a/.git/1.txt", "b/1.txt", "c[1]/*")
+CONFIRM = '[task]\nwasm = "a.wasm"\ninputs = "a"\n[audit]\nconfirm = '
 
 
 def drafted(path):
@@ -118,6 +123,10 @@ def test_every_input_is_in_one_group_and_the_first_and_last_are_alone(sizes, sha
         ('[task]\nwasm = "a.wasm"\ninputs = "a"\nseconds = 1', "with image. Use fuel"),
         ('[task]\nwasm = "a.wasm"\ninputs = "a"\nmemory = "5GiB"', "at most 4 GiB"),
         ('[task]\nwasm = "a.wasm"\ninputs = "a"\n[train]\nshards = 2', r"no \[train\]"),
+        (CONFIRM + '"twice"', "'miner', 'replay' or 'sample'"),
+        (CONFIRM + '"replay"\ncoverage = 0.5', "replays every task. Remove coverage"),
+        (CONFIRM.replace("[audit]", "shards = 1\n[audit]") + '"miner"', r"Raise task\.shards"),
+        (CONFIRM + f'"miner"\n[miners]\nonly = "{MINER.address}"', "Name another"),
         ('[task]\nimage = "python:3.12"\ninputs = "a"', "registry and digest"),
     ],
 )
@@ -131,11 +140,60 @@ def test_the_price_follows_from_the_fuel_and_the_digest_from_the_inputs(tmp_path
     found = []
     for fuel, content in ((10**9, b"a"), (10**10, b"a"), (10**9, b"b")):
         with drafted(write_batch(tmp_path, {"x": content}, fuel=fuel)) as draft:
-            found.append((draft.max_cost(Tariff()), draft.data_digest))
+            found.append((draft.max_cost(Tariff(closing_fee="0")), draft.data_digest))
     (cost, digest), (dearer, same), (equal, other) = found
     assert dearer == pytest.approx(10 * cost, rel=0.01)
     assert (same, equal) == (digest, cost)
     assert other != digest
+
+
+@pytest.fixture
+def with_miners(tmp_path, monkeypatch):
+    """Draft a job of 24 inputs while so many miners are online."""
+
+    def draft(online, **settings):
+        listing = SimpleNamespace(message=SimpleNamespace(rate=0, kinds=["wasm"]))
+        supply = SimpleNamespace(resources=[SimpleNamespace(listing=listing, stake=1)] * online)
+        monkeypatch.setattr(drafting, "survey_supply", lambda *_: supply)
+        contents = {str(number): b"" for number in range(24)}
+        return drafted(write_batch(tmp_path, contents, fuel=10**10, **settings))
+
+    return draft
+
+
+@pytest.mark.parametrize(
+    ("online", "settings", "confirm"),
+    [
+        (3, {}, "miner"),
+        (3, {"coverage": 0.2}, "miner"),
+        (2, {}, "replay"),
+        (1, {"shards": 8}, "replay"),
+        (8, {"shards": 2}, "replay"),
+        (8, {"coverage": 1}, "replay"),
+        (8, {"confirm": "replay"}, "replay"),
+        (1, {"confirm": "miner"}, "miner"),
+        (1, {"confirm": "sample"}, "sample"),
+    ],
+)
+def test_the_miners_at_hand_choose_how_outputs_are_confirmed(
+    with_miners, online, settings, confirm
+):
+    with with_miners(online, **settings) as draft:
+        assert draft.facts["confirm"] == confirm
+        assert (draft.spec(Tariff()).coverage == FULL_COVERAGE) == (confirm == "replay")
+        assert draft.planned_units == (48 if confirm == "miner" else 24)
+        assert ("Only one miner" in "".join(draft.notes)) == ((online, confirm) == (1, "miner"))
+
+
+@pytest.mark.parametrize("members", [1, 3, 9])
+def test_no_listing_moves_the_most_that_a_job_can_cost(with_miners, monkeypatch, members):
+    monkeypatch.setattr(Tariff, "committee_size", members)
+    most = {}
+    for case in ((1, None), (4, None), (4, "miner"), (4, "replay"), (4, "sample")):
+        with with_miners(case[0], shards=4, confirm=case[1]) as draft:
+            most[case] = draft.max_cost(Tariff())
+    assert most[1, None] == most[4, None] == max(most.values())
+    assert most[4, "sample"] < min(most[4, "miner"], most[4, "replay"])
 
 
 def test_limits_come_from_the_inputs_that_end_and_the_rest_are_reported(tmp_path, monkeypatch):
@@ -169,6 +227,7 @@ def test_the_template_runs_as_it_is(tmp_path):
     [
         ("echo.wat", [b"a"], {"feul": 1}, "Did you mean 'fuel'"),
         ("echo.wat", [b"a"], {"shards": 0}, ": shards is 0, but"),
+        ("echo.wat", [b"a"], {"shards": 1, "confirm": "miner"}, 'shards, or set confirm="replay"'),
         ("echo.wat", [b"a", "b"], {}, "Give inputs as"),
         ("echo.wat", [], {}, "from 1 to"),
         ("echo.wat", "*.txt", {}, "Check inputs"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -14,10 +14,13 @@ from market.base.errors import InputError
 from market.base.record import Digest
 from market.compute.batch.groups import PROBE, pack_inputs
 from market.compute.batch.work import Work, memory_needed
+from market.protocol.confirming import Confirm, choose_confirm, count_runs
 from market.protocol.listings import Supply
-from market.protocol.pricing import MAX_PRICE_MULTIPLE
+from market.protocol.pricing import MAX_PRICE_MULTIPLE, Costs
+from market.protocol.spec import FULL_COVERAGE, Spec
 from market.settings.jobfile import BatchSettings
 from market.settings.network import Tariff
+from market.settings.request import ANY_BUDGET
 from node.blobs.store import BlobStore
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
@@ -33,6 +36,20 @@ _MOST_DEFAULT_SHARDS = 16
 _MOST_INPUTS = 128
 _MOST_INPUT_BYTES = 4 << 20
 _MOST_OUTPUT_BYTES = 16 << 20
+_ONE_MINER = (
+    "Only one miner online can take this job, which will fail unless a second comes to confirm "
+    'its outputs. audit.confirm = "replay" needs only one.'
+)
+
+
+@dataclass(frozen=True)
+class _CostsEitherWay(Costs):
+    """The listings choose how outputs are confirmed, so the limit is that of the dearer way."""
+
+    other: Costs = field(kw_only=True)
+
+    def max_cost(self, budget: int) -> int:
+        return max(super().max_cost(budget), self.other.max_cost(budget))
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,8 @@ class BatchDraft(Draft):
     data_digest: Digest
     """The digest of the inputs' names and contents."""
     supply: Supply | None
+    miners: int
+    """This many of the listed miners are likely to bid."""
 
     @classmethod
     def make(
@@ -62,7 +81,11 @@ class BatchDraft(Draft):
                 f"One input could take a slow miner {work.longest_seconds:,.0f} s, and the network "
                 f"allows a task {allowed:,}. Lower task.{work.meter}."
             )
-        shards = min(len(inputs), job.task.shards or _count_miners(job, work, tariff, supply))
+        able = _count_miners(job, work, tariff, supply)
+        usual = min(_MOST_DEFAULT_SHARDS, able or len(job.miners.only) or _DEFAULT_SHARDS)
+        shards = min(len(inputs), job.task.shards or usual)
+        confirm = _confirm_for(job, len(inputs), able if supply else shards)
+        shards = max(shards, count_runs(confirm))
         groups, hashes = [], dict[str, bytes]()
         # A slow machine must run a group in the usual time, if each input uses all that it may.
         fitting = tariff.timing.task // work.longest_seconds, _MOST_OUTPUT_BYTES // work.output
@@ -72,11 +95,12 @@ class BatchDraft(Draft):
             groups.append(Group(blob=store.write(pack_inputs(contents)), inputs=group))
             for index, content in zip(group, contents, strict=True):
                 hashes[inputs[index].name] = blake3(content).digest()
-        plan = BatchPlan(names=tuple(each.name for each in inputs), groups=tuple(groups))
+        names = tuple(each.name for each in inputs)
+        plan = BatchPlan(names=names, groups=tuple(groups), confirm=confirm)
         hasher = blake3()
         for name in sorted(hashes):
             hasher.update(name.encode(errors="surrogateescape") + b"\0" + hashes[name])
-        return cls(job, store, rehearsal, plan, shards, "0x" + hasher.hexdigest(), supply)
+        return cls(job, store, rehearsal, plan, shards, "0x" + hasher.hexdigest(), supply, able)
 
     @property
     def plan(self) -> BatchPlan:
@@ -87,8 +111,8 @@ class BatchDraft(Draft):
         work, groups = self.rehearsal.work, self.plan.groups
         most = max(len(group.inputs) for group in groups)
         largest, program = self._size(*{group.blob for group in groups}), self._size(*work.inputs)
-        inputs, tasks = len(self.plan.names), math.ceil(len(groups) / self.shards)
-        seconds = inputs * self.rehearsal.seconds
+        inputs, runs = len(self.plan.names), count_runs(self.plan.confirm)
+        tasks = math.ceil(runs * len(groups) / self.shards)
         memory = memory_needed(work, most, largest + 2 * program)
         return Outline(
             kind=work.kind,
@@ -103,13 +127,9 @@ class BatchDraft(Draft):
             replay_memory=memory,
             longest_task=self.rehearsal.loading + most * work.longest_seconds / SLOW_MINER,
             shards=self.shards,
-            units=math.ceil(inputs / self.shards),
+            units=math.ceil(runs * inputs / self.shards),
             tasks=tasks,
-            durations=Durations(
-                shard=seconds / self.shards,
-                overhead=self.rehearsal.loading + tasks * TASK_OVERHEAD_SECONDS,
-                local=seconds / min(inputs, count_cores()),
-            ),
+            durations=self._durations(tasks),
             smaller=f"lower task.{work.meter}",
         )
 
@@ -121,10 +141,13 @@ class BatchDraft(Draft):
     def facts(self) -> dict[str, object]:
         limits = self.rehearsal.work.model_dump(include=_LIMITS)
         counts = {"inputs": len(self.plan.names), "tasks": len(self.plan.groups)}
-        return {**counts, "data_digest": self.data_digest, "shards": self.shards, **limits}
+        layout = {"shards": self.shards, "confirm": self.plan.confirm}
+        return {**counts, "data_digest": self.data_digest, **layout, **limits}
 
     @property
     def notes(self) -> Sequence[str]:
+        if self.plan.confirm == "miner" and self.supply and self.miners == 1:
+            return (*self.rehearsal.notes, _ONE_MINER)
         return self.rehearsal.notes
 
     @property
@@ -135,6 +158,34 @@ class BatchDraft(Draft):
 
     def survey(self, tariff: Tariff, home: Home) -> Supply | None:
         return self.supply
+
+    def spec(self, tariff: Tariff) -> Spec:
+        spec = super().spec(tariff)
+        is_replayed = self.plan.confirm == "replay"
+        return spec.model_copy(update={"coverage": FULL_COVERAGE}) if is_replayed else spec
+
+    def costs(self, tariff: Tariff) -> Costs:
+        costs, inputs = super().costs(tariff), len(self.plan.names)
+        ways = {_confirm_for(self.job, inputs, miners) for miners in (0, inputs)}
+        if not (others := ways - {self.plan.confirm}):
+            return costs
+        pay = self.job.pay.model_copy(update={"budget": ANY_BUDGET})
+        other = replace(
+            self,
+            job=self.job.model_copy(update={"pay": pay}),
+            grouped=self.plan.model_copy(update={"confirm": others.pop()}),
+        )
+        return _CostsEitherWay(**vars(costs), other=Draft.costs(other, tariff))
+
+    def _durations(self, tasks: int) -> Durations:
+        """A verifier is taken to be as fast as this machine, with a core for each lease at most."""
+        inputs, one, confirm = len(self.plan.names), self.rehearsal.seconds, self.plan.confirm
+        seconds, cores = inputs * one, count_cores()
+        shard = count_runs(confirm) * seconds / self.shards
+        overhead = self.rehearsal.loading + tasks * TASK_OVERHEAD_SECONDS
+        if confirm == "replay":
+            overhead += one + seconds / min(self.shards, cores) - shard
+        return Durations(shard=shard, overhead=overhead, local=seconds / min(inputs, cores))
 
     def _size(self, *blobs: Digest) -> int:
         return max((self.store.path(blob).stat().st_size for blob in blobs), default=0)
@@ -156,8 +207,15 @@ def cut_groups(sizes: Sequence[int], shards: int, most: int) -> list[tuple[int, 
     return groups
 
 
+def _confirm_for(job: BatchSettings, inputs: int, online: int) -> Confirm:
+    if job.audit.confirm or job.audit.coverage == 1:
+        return job.audit.confirm or "replay"
+    limits = inputs, job.task.shards or inputs, len(set(job.miners.only)) or inputs
+    return choose_confirm(min(online, *limits))
+
+
 def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply | None) -> int:
-    """Return the default number of shards: one for each miner online that is likely to bid."""
+    """Return how many of the miners online are likely to bid."""
     named, able = job.miners.only, 0
     most = math.inf if job.pay.max_price else MAX_PRICE_MULTIPLE * tariff.going_rate
     for resource in supply.resources if supply else ():
@@ -165,4 +223,4 @@ def _count_miners(job: BatchSettings, work: Work, tariff: Tariff, supply: Supply
         is_wanted = listing.rate <= most and (not named or listing.miner in named)
         can_bond = bool(resource.stake) or not listing.rate
         able += is_wanted and can_bond and {work.kind, *work.needs} <= set(listing.kinds)
-    return min(_MOST_DEFAULT_SHARDS, able or len(named) or _DEFAULT_SHARDS)
+    return able

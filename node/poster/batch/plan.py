@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import quote, unquote_to_bytes
 
-from pydantic import AfterValidator, PlainSerializer, ValidationInfo
+from pydantic import AfterValidator, Field, PlainSerializer, ValidationInfo
 
 from market.base.record import Digest, Record
-from market.protocol.lease import Contribution
+from market.protocol.confirming import Claim, Claims, Confirm
 
 OWN_FOLDER = ".tensorbid"
 """It holds everything but the outputs, so that `out/*` is the outputs alone."""
@@ -55,18 +55,29 @@ class Group(Record):
 
 
 class BatchPlan(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     names: tuple[Name, ...]
     """The names are in the order in which the inputs were given."""
     groups: tuple[Group, ...]
+    confirm: Confirm = Field(default="sample", exclude_if=lambda confirm: confirm == "sample")
+    """A plan of version 1 has none, and its sealed record must encode as it did."""
 
     def names_in(self, group: int) -> list[str]:
         return [self.names[index] for index in self.groups[group].inputs]
 
 
-class Finished(Record):
-    """One line of a batch job's journal."""
+class Finished(Claim):
+    """One line of a batch job's journal. It holds a group's claims, and replaces earlier lines."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     group: int
-    contribution: Contribution
+    second: Claim | None = None
+
+    @classmethod
+    def of(cls, group: int, claims: Claims) -> Self:
+        return cls(**dict(claims[0]), group=group, second=claims[1] if claims[1:] else None)
+
+    @property
+    def claims(self) -> Claims:
+        first = Claim(**{name: getattr(self, name) for name in Claim.model_fields})
+        return (first, self.second) if self.second else (first,)

@@ -1,9 +1,10 @@
-"""Drives a batch job. Each shard takes the next group when it is free, and waits for no other."""
+"""Drives a batch job. Each shard takes the next run when it is free, and waits for no other."""
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -12,53 +13,33 @@ from market.base.errors import TaskError
 from market.base.record import Digest
 from market.compute.batch.groups import group_task, pack_outcomes, unpack_outcomes
 from market.compute.batch.work import read_work
-from market.protocol.lease import Lease, LeaseState
+from market.protocol import confirming
+from market.protocol.confirming import AwaitReplay, Claim, Claims, Dispute, Run
+from market.protocol.lease import Contribution, Lease, LeaseState
 from market.protocol.task import Task
-from node.poster.batch.output import OutputFolder
-from node.poster.batch.plan import BatchPlan, Finished
-from node.poster.hiring.auctioneer import ShortageError
+from node.poster.batch.backlog import Addresses, Backlog
+from node.poster.batch.output import answer_in
+from node.poster.batch.plan import BatchPlan
+from node.poster.batch.replays import ReplayWatcher
+from node.poster.batch.results import Results
+from node.poster.hiring.auctioneer import NoMoneyError, ShortageError
 from node.poster.hiring.pool import UnworkableError
-from node.poster.records.folder import Failure, JobState
+from node.poster.records.folder import JobState
 from node.poster.scheduler import JobContext
-from node.system.waiting import Signal, blocking
+from node.system.waiting import Signal, blocking, every
 
 log = logging.getLogger(__name__)
 
-_FAILURES_IN_A_SUMMARY = 20
 _SPARE_FAILED_AUDITS = 2
-
-
-class Backlog:
-    """The groups that nobody is working on. Each shard's next is reserved, to be fetched early."""
-
-    def __init__(self, units: Sequence[int], groups: Iterable[int]) -> None:
-        self.units = 0
-        self._sizes = units
-        self._open: list[int] = []
-        self._reserved: dict[int, int] = {}
-        self.put_back(groups)
-
-    def __len__(self) -> int:
-        return len(self._open) + len(self._reserved)
-
-    def put_back(self, groups: Iterable[int]) -> None:
-        """Return groups to the backlog, ahead of the others."""
-        returned = sorted(groups, reverse=True)
-        self._open += returned
-        self.units += sum(self._sizes[group] for group in returned)
-
-    def take(self, shard: int) -> tuple[int, int | None]:
-        """Return a group, and the shard's next one, which an idle shard may still take from it."""
-        if shard in self._reserved:
-            group = self._reserved.pop(shard)
-        elif self._open:
-            group = self._open.pop()
-        else:
-            group = self._reserved.pop(next(iter(self._reserved)))
-        self.units -= self._sizes[group]
-        if self._open:
-            self._reserved[shard] = self._open.pop()
-        return group, self._reserved.get(shard)
+_MOST_UNSETTLED_DISPUTES = 3
+_MUST_REPEAT = (
+    "Check that the program gives the same stdout and exit code each time, and is well within "
+    "its limits."
+)
+_NO_SECOND_MINER = (
+    "No second miner bid to confirm the job's outputs. It must have another key and another wallet "
+    'than the first. Submit the job again with audit.confirm = "replay", which needs only one.'
+)
 
 
 class BatchRun:
@@ -68,79 +49,171 @@ class BatchRun:
         record = context.tracker.record
         self._plan = context.folder.plan(BatchPlan)
         self._work = read_work(record.spec.kind, self._store.read(record.spec.work))
-        self._output = OutputFolder(Path(record.out), self._plan, self._work, self._store)
         self._sizes = [len(group.inputs) for group in self._plan.groups]
-        self._done = {line.group: line for line in context.folder.journal(Finished)}
-        self._failures: dict[int, list[Failure]] = {}
-        self._inputs_done = self._inputs_failed = 0
-        self._is_restored = False
-        self._closed: Mapping[Digest, Lease] = {}
-        self._backlog = Backlog(self._sizes, ())
-        self._shards: set[int] = set()
+        self._runs, self._shards = confirming.count_runs(self._plan.confirm), record.terms.shards
+        self._results = Results(context, self._plan, self._work)
+        self._replays = ReplayWatcher(context.node, context.blobs.posting)
+        self._closed: Mapping[Digest, Lease] | None = None
+        self._backlog = Backlog(self._sizes, self._runs, self._shards)
+        self._busy: set[int] = set()
+        """These groups are in the backlog, with a miner or before the verifiers."""
+        self._unsettled: Counter[int] = Counter()
         self._started = 0.0
         self._recording = trio.StrictFIFOLock()
         self._signal = Signal()
-        context.folder.write_journal(self._done.values())
         context.pool.check = self._check
 
     @property
     def is_complete(self) -> bool:
-        return len(self._done) == len(self._plan.groups)
+        return self._results.is_complete
 
     async def work(self) -> None:
+        """Return once no group needs a miner. The last replays may be known only at closing."""
         await self.drop_false_work()
-        if self.is_complete:
-            return
-        self._validate_audits()
-        waiting = [group for group in range(len(self._sizes)) if group not in self._done]
-        self._backlog = Backlog(self._sizes, waiting)
-        self._shards = set(range(min(self._tracker.record.terms.shards, len(waiting))))
-        firsts = dict.fromkeys(self._shards, self._task(waiting[0]))
-        try:
-            await self._pool.staff(firsts, *self._lease_size(0))
-        except ShortageError:
-            if not self._pool.open_leases():  # Fewer miners than were wanted will do.
-                raise
-        self._started = trio.current_time() - self._tracker.progress.train_seconds
-        self._tracker.update(state=JobState.RUNNING)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_watching)
-            for shard in self._shards:
-                nursery.start_soon(self._keep_busy, shard, nursery)
-            await self._signal.until(lambda: self.is_complete)
-            nursery.cancel_scope.cancel()
+        while not self.is_complete:
+            self._validate_audits()
+            await self._work_until_idle()
+            if not any(isinstance(self._results.needs(g), Run) for g in range(len(self._sizes))):
+                return
 
     async def drop_false_work(self) -> bool:
+        return bool(await self._follow_closings())
+
+    async def write_output(self) -> Path | None:
+        return await self._results.finish()
+
+    async def _work_until_idle(self) -> None:
+        self._backlog, self._busy = Backlog(self._sizes, self._runs, self._shards), set()
+        async with trio.open_nursery() as nursery:
+            for group in reversed(range(len(self._sizes))):
+                self._advance(group, nursery)
+            shards = range(min(self._shards, math.ceil(self._backlog.tasks / self._runs)))
+            await self._staff(shards)
+            self._started = trio.current_time() - self._tracker.progress.train_seconds
+            self._tracker.update(state=JobState.RUNNING)
+            nursery.start_soon(self._keep_watching, nursery)
+            for shard in shards or range(1):
+                self._start_shard(shard, nursery)
+            await self._signal.until(lambda: not self._busy)
+            nursery.cancel_scope.cancel()
+
+    async def _staff(self, shards: range) -> None:
+        if not shards:
+            return
+        firsts, barred = dict.fromkeys(shards, self._task(0)), self._backlog.barred_from_all
+        try:
+            await self._pool.staff(firsts, *self._lease_size(0, len(shards)), barred)
+        except ShortageError as error:
+            if not self._pool.open_leases():  # Fewer miners than were wanted will do.
+                raise _explained(error, barred) from None
+
+    def _start_shard(self, shard: int, nursery: trio.Nursery) -> None:
+        self._backlog.owners[shard] = frozenset(self._owners(shard))
+        nursery.start_soon(self._keep_busy, shard, nursery)
+
+    def _advance(self, group: int, nursery: trio.Nursery) -> None:
+        """Start the next step of a group that has none under way."""
+        self._busy.add(group)
+        match self._results.needs(group):
+            case Run(barred):
+                self._backlog.put(group, barred)
+            case AwaitReplay(claim):
+                nursery.start_soon(self._await_replay, group, claim, nursery)
+            case Dispute(claims):
+                nursery.start_soon(self._settle, group, claims, nursery)
+            case None:
+                self._busy.remove(group)
+        self._signal.notify()
+
+    async def _keep_busy(self, shard: int, nursery: trio.Nursery) -> None:
+        backlog = self._backlog
+        while True:
+            await self._signal.until(lambda: backlog.has_work_for(shard))
+            owners = backlog.owners[shard]
+            group, barred, upcoming = backlog.take(shard)
+            is_stranded, task = bool(barred & owners), self._task(group, upcoming)
+            size = self._lease_size(task.units, len(backlog.owners))
+            self._pool.start_fresh()
+            try:
+                done = await self._pool.perform({shard: task}, *size, barred)
+            except ShortageError as error:
+                backlog.leave(shard)
+                if is_stranded or not backlog.owners:
+                    raise _explained(error, barred) from None
+                backlog.put(group, barred)
+                self._signal.notify()
+                return
+            signers = self._owners(shard)
+            backlog.owners[shard] = frozenset(signers)
+            nursery.start_soon(self._take_result, group, done[shard], signers, nursery)
+            # A shard that worked alone would have to change its miner for every second run.
+            if is_stranded and len(backlog.owners) == 1:
+                self._start_shard((shard + 1) % self._shards, nursery)
+
+    async def _take_result(
+        self, group: int, result: Contribution, owners: tuple[str, ...], nursery: trio.Nursery
+    ) -> None:
+        with trio.CancelScope(shield=True):
+            answer = await blocking(self._answer, result.output, group)
+            claim = Claim(contribution=result, owners=owners, answer=answer)
+            await self._record(group, partial(confirming.with_claim, claim=claim))
+        self._tracker.update(train_seconds=trio.current_time() - self._started)
+        self._tracker.note_traffic("poster", self._context.blobs.traffic)
+        self._advance(group, nursery)
+
+    async def _await_replay(self, group: int, claim: Claim, nursery: trio.Nursery) -> None:
+        if await self._replays.has_passed(claim.contribution):
+            await self._record(group, partial(confirming.after_replays, passed=[claim]))
+        if isinstance(self._results.needs(group), AwaitReplay):
+            self._busy.remove(group)
+            self._signal.notify()
+        else:
+            self._advance(group, nursery)
+
+    async def _settle(self, group: int, claims: Claims, nursery: trio.Nursery) -> None:
+        """Have both claims replayed: one to be used, and the other to be caught."""
+        name = self._plan.names_in(group)[0]
+        log.warning("Two miners disagree on the group of %r. The verifiers will replay it.", name)
+        ask = self._pool.ask_for_replay
+        verdicts = await every(partial(ask, claim.contribution) for claim in claims)
+        passed = [claim for claim, is_true in zip(claims, verdicts, strict=True) if is_true]
+        await self._record(group, partial(confirming.after_replays, passed=passed))
+        self._unsettled[group] += not passed
+        if self._unsettled[group] > _MOST_UNSETTLED_DISPUTES:
+            raise UnworkableError(
+                f"Miners keep disagreeing on the group of {name!r}, and no replay agrees with "
+                f"any of them. {_MUST_REPEAT}"
+            )
+        self._advance(group, nursery)
+
+    async def _record(self, group: int, change: Callable[[Claims], Claims]) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._recording:
+                before = self._results.claims(group)
+                after = confirming.after_closings(
+                    self._plan.confirm, change(before), self._closed or {}
+                )
+                if after != before:
+                    await self._results.update({group: after})
+
+    async def _keep_watching(self, nursery: trio.Nursery) -> None:
+        while True:
+            for group in await self._follow_closings():
+                if group not in self._busy:
+                    self._advance(group, nursery)
+            self._validate_audits()
+            await self._context.node.watch.signal.changed()
+
+    async def _follow_closings(self) -> list[int]:
+        """Return the groups that have lost a claim to a lease that closed since the last call."""
         closed = await self._pool.closed_leases()
-        if self._is_restored and len(closed) == len(self._closed):
-            return False
+        if self._closed is not None and len(closed) == len(self._closed):
+            return []
         with trio.CancelScope(shield=True):
             async with self._recording:
                 self._closed = dict(closed)
-                if not self._is_restored:
-                    # A crash can leave the journal ahead of the files.
-                    self._is_restored = True
-                    for line in list(self._done.values()):
-                        await self._write(line)
-                lines = self._done.values()
-                false = [line.group for line in lines if line.contribution.is_false(self._closed)]
-                if false:
-                    await self._drop(false)
-        return bool(false)
-
-    async def write_output(self) -> Path | None:
-        if not self._done:
-            return None
-        lines = [self._done[group] for group in sorted(self._done)]
-        failures = list(chain.from_iterable(self._failures.values()))
-        record, key = self._tracker.record, self._context.node.key
-        return await blocking(self._output.finish, record, lines, failures, key)
-
-    async def _keep_watching(self) -> None:
-        while True:
-            await self._context.node.watch.signal.changed()
-            await self.drop_false_work()
-            self._validate_audits()
+                lost = await self._results.follow(self._closed)
+        return lost
 
     def _validate_audits(self) -> None:
         """Fail the job if many leases fail their audits with nobody slashed.
@@ -148,46 +221,35 @@ class BatchRun:
         That is what a nondeterministic program does, and its fees would otherwise run on.
         """
         counts, unpaid = self._tracker.progress.leases, 0
-        for lease in self._closed.values():
+        for lease in (self._closed or {}).values():
             if lease.state is LeaseState.FINISHED and (count := counts.get(lease.id)):
                 unpaid += lease.sound < max(count.units, count.tasks)
-        if unpaid > self._tracker.record.terms.shards + _SPARE_FAILED_AUDITS:
+        if unpaid > self._shards + _SPARE_FAILED_AUDITS:
             raise UnworkableError(
-                f"Replays disagreed with the miners of {unpaid} leases. Check that the program "
-                "gives the same stdout and exit code each time, and is well within its limits."
+                f"Replays disagreed with the miners of {unpaid} leases. {_MUST_REPEAT}"
             )
 
-    async def _keep_busy(self, shard: int, nursery: trio.Nursery) -> None:
-        while True:
-            await self._signal.until(lambda: self._backlog)
-            group, upcoming = self._backlog.take(shard)
-            task = self._task(group, upcoming)
-            self._pool.start_fresh()
-            try:
-                done = await self._pool.perform({shard: task}, *self._lease_size(task.units))
-            except ShortageError:
-                self._shards.remove(shard)
-                if not self._shards:
-                    raise
-                self._backlog.put_back([group])
-                self._signal.notify()
-                return
-            nursery.start_soon(self._record, Finished(group=group, contribution=done[shard]))
+    def _owners(self, shard: int) -> tuple[str, ...]:
+        driver = self._pool.recruiter.leases.get(shard)
+        return (driver.lease.bid.miner, driver.lease.bid.wallet) if driver else ()
 
     def _task(self, group: int, upcoming: int | None = None) -> Task:
         groups = self._plan.groups
         ahead = [] if upcoming is None else [groups[upcoming].blob]
         return group_task(groups[group].blob, self._sizes[group], ahead)
 
-    def _lease_size(self, taken: int) -> tuple[int, int]:
-        """Return the number of inputs and the most tasks for a new lease.
+    def _lease_size(self, taken: int, shards: int) -> tuple[int, int]:
+        """Return the number of runs and the most tasks for a new lease.
 
         A miner that has used up a lease is faster than the rest, so it gets over an even share.
         """
-        left, shards = self._backlog.units + taken, self._tracker.record.terms.shards
-        ample = min(left, len(self._plan.names) // (2 * shards)) if taken else 0
-        units = max(math.ceil(left / len(self._shards)), ample, taken)
-        return units, min(2 * units, len(self._backlog) + bool(taken))
+        left, planned = self._backlog.units + taken, self._runs * len(self._plan.names)
+        ample = min(left, planned // (2 * self._shards)) if taken else 0
+        units = max(math.ceil(left / shards), ample, taken)
+        return units, min(2 * units, self._backlog.tasks + bool(taken))
+
+    def _answer(self, output: Digest, group: int) -> Digest:
+        return answer_in(self._store.read(output), self._work, self._sizes[group])
 
     async def _check(self, task: Task, output: Digest) -> None:
         """Require the canonical form, since the signed record rebuilds an output from its files."""
@@ -195,40 +257,7 @@ class BatchRun:
         if pack_outcomes(unpack_outcomes(blob, self._work, task.units)) != blob:
             raise TaskError("the output is not in its canonical form")
 
-    async def _record(self, line: Finished) -> None:
-        with trio.CancelScope(shield=True):
-            async with self._recording:
-                if line.contribution.is_false(self._closed):
-                    self._backlog.put_back([line.group])
-                else:
-                    await blocking(self._context.folder.append_to_journal, line)
-                    await self._write(line)
-                    self._tracker.update(train_seconds=trio.current_time() - self._started)
-        self._tracker.note_traffic("poster", self._context.blobs.traffic)
-        self._signal.notify()
 
-    async def _write(self, line: Finished) -> None:
-        if failures := await blocking(self._output.write, line):
-            self._failures[line.group] = failures
-        self._done[line.group] = line
-        self._count(self._sizes[line.group], len(failures))
-
-    async def _drop(self, groups: list[int]) -> None:
-        """Remove the files first, so that a crash leaves no file that the journal has forgotten."""
-        inputs = sum(self._sizes[group] for group in groups)
-        log.warning("Discarding %d outputs that the verifiers did not stand behind.", inputs)
-        for group in groups:
-            await blocking(self._output.remove, group)
-            del self._done[group]
-            self._count(-self._sizes[group], -len(self._failures.pop(group, ())))
-        await blocking(self._context.folder.write_journal, self._done.values())
-        self._backlog.put_back(groups)
-        self._signal.notify()
-
-    def _count(self, done: int, failed: int) -> None:
-        self._inputs_done += done
-        self._inputs_failed += failed
-        first = islice(chain.from_iterable(self._failures.values()), _FAILURES_IN_A_SUMMARY)
-        self._tracker.update(
-            inputs_done=self._inputs_done, inputs_failed=self._inputs_failed, failures=tuple(first)
-        )
+def _explained(error: ShortageError, barred: Addresses) -> ShortageError:
+    is_second = barred and not isinstance(error, NoMoneyError)
+    return ShortageError(_NO_SECOND_MINER) if is_second else error
