@@ -132,7 +132,7 @@ class Rules:
         _require(self.state.job(job) is None, "JobExists")
         _require(self.now <= terms.deadline, "DeadlinePassed")
         is_ours = (terms.committee, terms.threshold) == (network.committee, network.threshold)
-        _require(is_ours, "BadCommittee")
+        _require(is_ours, "NotTheCommittee")
         _require(terms.is_free and not terms.budget, "NotFree")
         return [Fact(name="JobOpened", job=job, values={"terms": terms.to_struct()})]
 

@@ -26,7 +26,7 @@ RECORDS = sorted(
     key=lambda kind: kind.__name__,
 )
 CARD = sign(Card(peer=str(peer_id(bytes(32))), addresses=("/ip4/127.0.0.1/tcp/1",)), POSTER, DOMAIN)
-TEXTS = (named("any"), WALLET, CARD.signature, "word")
+TEXTS = (named("any"), WALLET, CARD.signature, "word", "ab" * 64)
 """One of them fits each pattern in the protocol."""
 ODDITIES = (
     *(b"null", b"true", b"-1", b"0", b"1.5", b"1e999", b"NaN", b"[]", b"{}", b"[null]", b'""'),

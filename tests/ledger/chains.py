@@ -187,6 +187,12 @@ class Deal:
     def finish(self, units):
         self.poster.account.redeem(self.lease, {VERIFIER.address: self.voucher(units, final=True)})
 
+    def outlive(self, chain):
+        """Let the lease's claim window end."""
+        end = self.terms.deadline + chain.view.claim_window()
+        chain.rpc("evm_setNextBlockTimestamp", max(end, chain.view.chain.now()) + 1)
+        chain.mine()
+
     def close(self):
         """Close the job, check that its totals balance, and return them by kind."""
         self.poster.account.close(self.terms)

@@ -3,7 +3,7 @@ import pytest
 from ledger.keys import load_key
 from market.base.amounts import format_amount
 from market.settings.network import Timing
-from node.operator.deploy import DeploymentPlan, deploy_network
+from node.operator.deploy import DeploymentPlan, deploy_network, write_network
 from node.system.home import Home
 from node.testnet.genesis import CLAIM_WINDOW, Size
 from node.testnet.testnet import Testnet
@@ -27,7 +27,10 @@ def chain(tmp_path_factory):
             timing=first.timing,
         )
         holder = load_key(testnet.files.faucet_key)
-        yield LocalChain(home, deploy_network(home, holder, first.rpc_url, plan))
+        network = deploy_network(home, holder, first.rpc_url, plan)
+        home.network.unlink()
+        write_network(home.network, network)
+        yield LocalChain(home, network)
     finally:
         testnet.down()
 

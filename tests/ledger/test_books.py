@@ -71,7 +71,9 @@ def test_what_a_node_stores_is_there_after_a_restart(place, deal):
     books.store_delivery(delivery)
     with pytest.raises(IntegrityError):
         books.store_delivery(delivery)
-    books.store_audit(delivery, true_result(delivery.order, deal.domain))
+    books.store_audit(
+        delivery, true_result(delivery.order, deal.domain), delivery.result.message.state
+    )
     for voucher in (deal.voucher(1), deal.voucher(2**64 - 1), deal.voucher(3, final=True)):
         books.store_voucher(VERIFIER.address, voucher)
 
@@ -199,16 +201,18 @@ def test_running_totals_equal_the_contracts_balances_also_after_a_reorg(place, c
     reports, miner = books.reports, deal.miner.key.address
     assert_level()
     deal.poster.account.redeem(deal.lease, {VERIFIER.address: deal.voucher(3)})
-    deal.poster.account.claim(deal.wallet)
     deal.finish(10)
+    deal.poster.account.claim(deal.wallet)
     assert_level()
-    assert reports.totals(deal.wallet).credit == 7 * price
-    assert books.claimed(deal.wallet) == 3 * price
+    assert (reports.totals(deal.wallet).credit, books.claimed(deal.wallet)) == (0, 10 * price)
+    chain.reorganise(1)
+    assert_level()
+    assert (reports.totals(deal.wallet).credit, books.claimed(deal.wallet)) == (10 * price, 0)
     chain.reorganise(2)
     assert_level()
-    assert reports.totals(deal.wallet).credit == 3 * price
+    assert reports.totals(deal.wallet).credit == 0
     books.store_voucher(VERIFIER.address, deal.voucher(5))
-    assert [vouchered_pay(books, wallet) for wallet in (deal.wallet, miner)] == [2 * price, 0]
+    assert [vouchered_pay(books, wallet) for wallet in (deal.wallet, miner)] == [5 * price, 0]
 
 
 def test_pages_and_series_agree_with_the_payments_themselves(place):

@@ -100,7 +100,7 @@ def test_only_its_poster_opens_hires_for_and_closes_a_job(market):
     refused("NotThePoster", job.stranger.hire, job.terms, [job.bid()])
     refused("NotThePoster", job.stranger.close, job.terms)
     refused("DeadlinePassed", FreeJob, market, deadline=1)
-    refused("BadCommittee", FreeJob, market, threshold=2)
+    refused("NotTheCommittee", FreeJob, market, threshold=2)
     assert (job.poster.view.is_job_open(job.id), job.poster.view.is_job_open(named(0))) == (
         True,
         None,

@@ -101,4 +101,4 @@ def test_the_ceiling_gives_way_only_to_pay_that_is_about_to_expire(chain):
         with pytest.raises(ChainError, match="nothing was sent"):
             poster.account.redeem(deal.lease, vouchers)
         miner.account.redeem(deal.lease, vouchers)
-    assert chain.view.credit(deal.wallet) == 70
+    assert chain.view.paid_units(deal.lease.id) == 10

@@ -13,10 +13,10 @@ from market.base.errors import PeerError
 from market.protocol.lease import LeaseState
 from market.protocol.signing import sign
 from market.settings.network import Timing
-from node.operator.rewards import claim_rewards
 from node.runtime.connection import Connection, open_books
+from node.runtime.vouchers import secure_lease
 from node.runtime.watch import ChainWatch
-from tests.ledger.chains import Deal
+from tests.ledger.chains import CLOSING_FEE, Deal
 from tests.parties import POSTER, VERIFIER, make_bid, make_terms
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ class Past:
         books = open_books(folder, chain.network)
         books.follow(chain.view)
         books.database.engine.dispose()
-        # Running vouchers may have paid more than the committee stands behind in the end.
+        # A final voucher that finds no fault cannot take back a running one.
         running = {VERIFIER.address: self.settled.voucher(9)}
         self.settled.poster.account.redeem(self.settled.lease, running)
         self.settled.finish(4)
@@ -119,7 +119,12 @@ def test_a_miner_with_new_books_redeems_its_old_lease(chain, past, join):
     miner = join(past.open.miner.key)
     earned = chain.view.paid_units(past.open.lease.id) + 10
     miner.books.store_voucher(VERIFIER.address, past.open.voucher(earned))
-    assert claim_rewards(miner, past.open.wallet) == 70
+    miner.books.follow(miner.view)
+    (lease,) = (
+        each for each in miner.books.vouched_leases() if each.bid.wallet == past.open.wallet
+    )
+    secure_lease(miner, lease)
+    assert chain.view.paid_units(past.open.lease.id) == earned
 
 
 @pytest.mark.usefixtures("either_endpoint")
@@ -167,10 +172,13 @@ async def test_a_poster_that_was_away_learns_how_its_lease_ended(past, join, tmp
     lease = poster.books.lease(deal.lease.id)
     assert (lease.state, lease.sound, lease.id in watch.open_leases) == (
         LeaseState.FINISHED,
-        4,
+        9,
         False,
     )
-    assert poster.books.reports.job_totals([lease.bid.job])[lease.bid.job].earned == 9 * (7 + 1)
+    assert (
+        poster.books.reports.job_totals([lease.bid.job])[lease.bid.job].earned
+        == 9 * 7 + 4 + CLOSING_FEE
+    )
 
 
 async def test_a_verifier_that_was_away_takes_up_no_lease_that_has_closed(past, join, tmp_path):

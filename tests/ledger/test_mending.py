@@ -136,8 +136,10 @@ def test_a_miners_books_cut_in_half_are_set_aside_and_its_pay_is_claimed(chain):
     assert [kept.read_bytes() for kept in path.parent.glob("*.damaged-*[0-9]")] == [half]
     kept = miner.books.deliveries(deal.lease.id)
     assert kept == results[: len(kept)]
-    assert claim_rewards(miner, deal.wallet) == 70
+    miner.books.follow(miner.view)
     assert deal.lease in miner.books.open_leases()
+    deal.outlive(chain)
+    assert claim_rewards(miner, deal.wallet) == 70
 
 
 async def test_books_damaged_under_a_running_node_are_replaced_for_every_process(chain):

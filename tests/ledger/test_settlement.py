@@ -16,8 +16,7 @@ from node.operator.connecting import connect_node
 from node.operator.rewards import claim_rewards, claimable_rewards
 from node.runtime.context import node_peer
 from node.system.home import Home
-from node.testnet.genesis import CLAIM_WINDOW
-from tests.ledger.chains import Deal
+from tests.ledger.chains import CLOSING_FEE, Deal
 from tests.parties import VERIFIER, answer, make_spec, named, next_order, true_result
 
 pytestmark = pytest.mark.slow
@@ -27,7 +26,7 @@ def test_a_final_voucher_pays_and_frees_the_bond(chain):
     deal = Deal(chain)
     deal.finish(100)
     totals = deal.close()
-    assert (totals["pay"], totals["fee"], totals["unbond"]) == (700, 100, 4000)
+    assert (totals["pay"], totals["fee"], totals["unbond"]) == (700, 100 + CLOSING_FEE, 4000)
     assert claim_rewards(deal.miner, deal.wallet) == chain.view.balance(deal.wallet) == 700
     assert claim_rewards(deal.miner, deal.wallet) == 0
 
@@ -40,18 +39,17 @@ def test_a_verdict_slashes(chain):
     verdicts = {VERIFIER.address: sign(verdict, VERIFIER, deal.domain)}
     deal.poster.account.slash(deal.lease, fake.result, verdicts)
     totals = deal.close()
-    assert (totals["pay"], totals["compensation"], totals["burn"]) == (0, 220, 3780)
+    assert (totals["pay"], totals["refund"]) == (0, deal.terms.budget)
+    assert (totals["compensation"], totals["burn"]) == (10 + CLOSING_FEE, 3990 - CLOSING_FEE)
     assert deal.poster.books.lease(deal.lease.id).state is LeaseState.SLASHED
 
 
 def test_a_miner_is_paid_and_freed_when_everyone_else_vanishes(chain):
     deal = Deal(chain)
     deal.miner.books.store_voucher(VERIFIER.address, deal.voucher(30))
-    assert claimable_rewards(deal.miner, deal.wallet) == 210
-    chain.rpc("evm_increaseTime", 101 + CLAIM_WINDOW)
-    chain.rpc("evm_mine")
+    deal.outlive(chain)
     assert claim_rewards(deal.miner, deal.wallet) == chain.view.balance(deal.wallet) == 210
-    assert deal.close()["refund"] == 10**6 - 210 - 30
+    assert deal.close()["refund"] == 10**6 - 210 - CLOSING_FEE
     assert deal.poster.books.lease(deal.lease.id).state is LeaseState.EXPIRED
 
 

@@ -74,8 +74,20 @@ def test_a_generous_budget_does_not_raise_the_most_a_job_costs():
     costs = Costs(shards=2, units=100, max_price=10, fees=1)
     assert (costs.at([4, 6]), costs.least_budget) == (1200, 2200)
     assert (costs.max_cost(2300), costs.max_cost(10**9)) == (2300, 2750)
-    assert lease_units(100, leases=2, spendable=2750, unit_cost=11) == 125
-    assert lease_units(100, leases=2, spendable=2199, unit_cost=11) == 99
+    assert lease_units(100, leases=2, spendable=2750, cost=costs) == 125
+    assert lease_units(100, leases=2, spendable=2199, cost=costs) == 99
+
+
+def test_a_lease_reserves_its_closing_and_the_greater_of_its_work_and_its_rent():
+    costs = Costs(shards=2, units=100, max_price=10, fees=1, closing_fee=30, rent=400)
+    assert (costs.of(100), costs.of(10), costs.at([4, 6])) == (1130, 440, 1260)
+    assert (costs.least_budget, costs.max_cost(10**9)) == (2260, 2 * 1405 + 6 * 30)
+    assert [costs.units_within(amount, 500) for amount in (430, 440, 1129, 1130)] == [
+        0,
+        10,
+        99,
+        100,
+    ]
 
 
 def sample(secret, tasks, coverage=50_000):

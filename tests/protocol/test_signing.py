@@ -4,7 +4,7 @@ import pytest
 from eth_account.messages import encode_typed_data
 
 from market.base.errors import PeerError
-from market.protocol.messages import Card, Voucher
+from market.protocol.messages import Audit, Card, Committee, Voucher
 from market.protocol.signing import Solidity, sign
 from tests.parties import DOMAIN, MINER, make_bid, make_listing, make_terms, named
 
@@ -14,18 +14,21 @@ MESSAGES = [
     make_listing(),
     Card(peer="n\u00e9", addresses=()),
     Voucher(lease=named("lease"), earned=0, judged=2**64 - 1, is_final=True),
+    Voucher(lease=named("lease"), earned=1, judged=2, is_final=True, proved=5),
+    Committee(epoch=1, members=(MINER.address,), threshold=1, peers=("n\u00e9",)),
+    Audit(lease=named("lease"), member=MINER.address, tasks=(0, 7)),
 ]
 
 
 @pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
 def test_a_message_is_hashed_and_signed_as_a_wallet_would(message):
+    struct = message.to_struct()
     kinds = [
         m.name
-        for f in type(message).model_fields.values()
+        for f in list(type(message).model_fields.values())[: len(struct)]
         for m in f.metadata
         if isinstance(m, Solidity)
     ]
-    struct = message.to_struct()
     fields = [{"name": name, "type": kind} for name, kind in zip(struct, kinds, strict=True)]
     domain = {"name": "Tensorbid", "version": "1"}
     domain |= {"chainId": DOMAIN.chain_id, "verifyingContract": DOMAIN.market}
