@@ -6,16 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.opening import unlock
-from cli.options import Json, Keystore, PasswordFile, parse_address
+from cli import committee
+from cli.opening import open_network, unlock
+from cli.options import Json, Keystore, PasswordFile, RpcUrl, parse_address, parse_verifier
 from cli.output import emit, note, warn
 from market.base.errors import InputError
 from node.system.home import Home
 
 if TYPE_CHECKING:
-    from market.settings.network import Verifier
+    from market.settings.network import Network, Verifier
 
-app = typer.Typer(name="network", help="Start your own network, on an EVM chain or with no chain.")
+app = typer.Typer(name="network", help="Start your own network, and change its verifiers.")
+
+ClosingFee = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TOKENS", help="Each lease pays this to whoever closes it.", show_default="0.001"
+    ),
+]
 
 
 @app.command()
@@ -39,7 +47,7 @@ def create(
 
     home = Home.default()
     members = [parse_address(text) for text in member or ()]
-    others = [_parse_verifier(text) for text in verifier or ()]
+    others = [parse_verifier(text) for text in verifier or ()]
     network, files = found_network(home, host, port, members, others)
     value = {
         "network": str(home.network),
@@ -111,6 +119,7 @@ def deploy(
         int, typer.Option(min=1, max=365 * 86_400, help="The seconds to claim after a deadline.")
     ] = 86_400,
     rate: Annotated[str, typer.Option(help="The going price of 10^12 operations.")] = "1",
+    closing_fee: ClosingFee = None,
     max_gas_price: Annotated[
         float, typer.Option(help="Above this many gwei, transactions wait for cheaper gas.")
     ] = 500,
@@ -133,11 +142,13 @@ def deploy(
         deploying.validate_rpc_url(url)
     deploying.validate_vacant(path)
     token = None if token is None else parse_address(token)
-    verifiers = [_parse_verifier(text) for text in verifier or ()]
+    verifiers = [parse_verifier(text) for text in verifier or ()]
     relays = [text.strip() for text in bootstrap or ()]
     for relay in relays:
         deploying.validate_dialable(relay)
     members = [parse_address(text) for text in member or ()]
+    if not verifiers:
+        deploying.validate_enough(rpc_url, 0)
     key = unlock(keystore or home.wallet, password_file)
     verifiers = verifiers or [_own_verifier(home, path)]
     plan = deploying.DeploymentPlan(
@@ -147,32 +158,74 @@ def deploy(
         confirmations,
         claim_window,
         rate,
+        closing_fee,
         bootstrap=relays,
         members=members,
         max_gas_price=max_gas_price,
     )
     network = deploying.deploy_network(home, key, rpc_url, plan)
     deploying.write_network(path, network.model_copy(update={"rpc_url": shared_url}))
-    if deploying.may_hold_secret(shared_url):
+    _report_deployment(path, network, shared_url, as_json)
+
+
+@app.command()
+def upgrade(
+    verifier: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS=MULTIADDR", help="Repeat for each further verifier."),
+    ] = None,
+    threshold: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many must agree.", show_default="as now, or a majority"),
+    ] = None,
+    closing_fee: ClosingFee = None,
+    rpc_url: RpcUrl = None,
+    keystore: Keystore = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Deploy the new market for a network on the first contract, and update network.toml."""
+    from node.operator import deploy as deploying
+    from node.testnet.layout import TestnetFiles
+
+    home, own, old = Home.default(), open_network(), open_network(rpc_url)
+    if not old.has_first_contract:
+        raise InputError("This network does not run the first contract, so it needs no upgrade.")
+    testnets = TestnetFiles(home).network
+    if testnets.exists() and open_network(path=testnets).market == old.market:
+        raise InputError("This home is a testnet's, which moves at `tensorbid testnet up`.")
+    added = [parse_verifier(text) for text in verifier or ()]
+    key = unlock(keystore or home.wallet, password_file)
+    new = deploying.deploy_successor(home, key, old, added, threshold, closing_fee)
+    deploying.replace_network(home.network, deploying.with_market(own, new))
+    _report_deployment(home.network, new, own.rpc_url, as_json)
+    note(
+        "Share that file. A node should change to it once its leases have closed. `tensorbid "
+        "rewards claim --previous` and `tensorbid stake withdraw --previous` then take a node's "
+        "money out of the old market, and `tensorbid job cancel` a poster's."
+    )
+
+
+for _command in (committee.committee, committee.propose, committee.sign, committee.submit):
+    app.command()(_command)
+
+
+def _report_deployment(path: Path, network: "Network", shared_url: str, as_json: bool) -> None:
+    from node.operator.deploy import may_hold_secret
+
+    if may_hold_secret(shared_url):
         warn(
             f"The RPC URL in {path} may hold an API key. Before you share the file, set rpc_url "
             "in it to a public endpoint."
         )
-    omitted = {"version", "rpc_url", "timing", "max_gas_price"}
+    omitted = {"version", "rpc_url", "timing", "max_gas_price", "previous"}
     value = {"network": str(path), **network.model_dump(exclude=omitted)}
-    lists = {"verifiers": network.committee, "bootstrap": relays, "members": members}
+    lists = {
+        "verifiers": network.committee,
+        "bootstrap": network.bootstrap,
+        "members": network.members,
+    }
     emit(as_json, value, {**value, **{key: ", ".join(each) or None for key, each in lists.items()}})
-
-
-def _parse_verifier(text: str) -> "Verifier":
-    from node.operator.deploy import make_verifier
-
-    address, equals, peer = text.partition("=")
-    if not equals:
-        raise InputError(
-            "--verifier takes ADDRESS=MULTIADDR. `tensorbid node init --role verifier` prints both."
-        )
-    return make_verifier(parse_address(address), peer.strip())
 
 
 def _own_verifier(home: Home, network: Path) -> "Verifier":

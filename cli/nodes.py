@@ -116,7 +116,8 @@ def status(node: NodeFlags, as_json: Json = False) -> None:
     key, report = node.unlock(files), NodeReport()
     try:
         if files.config.role != "relay":
-            report = make_report(files, open_connection(Home.default(), network, key, files))
+            connection = open_connection(Home.default(), network, key, files)
+            network, report = connection.network, make_report(files, connection)
     except (ChainError, BooksError) as error:
         report = NodeReport(troubles=(str(error),))
     show_status(as_json, files, network, key.address, report)

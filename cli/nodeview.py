@@ -10,7 +10,7 @@ from node.operator.report import NodeReport, WorkDone
 from node.operator.status import RigStatus, last_status
 
 _FACTS = ("activity", "peer", "arithmetic", "verifiers", "leases")
-_AMOUNTS = ("rate", "claimed", "claimable", "claims_at", "slashed", "stake", "bonded")
+_AMOUNTS = ("rate", "claimed", "claimable", "pending", "claims_at", "slashed", "stake", "bonded")
 _DIED = "The node ended without being stopped. Its log may say why. Run it again."
 _ISOLATED = "The node is connected to too few verifiers to get work. Run `tensorbid node doctor`."
 
@@ -35,6 +35,8 @@ def show_status(
         "running": live is not None,
         "pid": pid,
         **doing,
+        "standing": report.standing and report.standing.text,
+        "may_stop": report.standing and report.standing.may_stop,
         "rig": rig and rig.model_dump(),
         **{name: w and {**asdict(w), "earned": str(w.earned)} for name, w in work.items()},
         **{name: _digits(amount) for name, amount in amounts.items()},
@@ -43,14 +45,16 @@ def show_status(
         "warnings": warnings,
     }
     money = {name: network.show(amount) for name, amount in amounts.items() if amount is not None}
-    if not amounts["slashed"]:
-        money.pop("slashed", None)
+    for name in ("pending", "slashed"):
+        if not amounts[name]:
+            money.pop(name, None)
     if report.gas is not None:
         money["gas"] = format_amount(report.gas, 18)
     lines = {
         **who,
         "running": f"yes, as process {pid}" if live else "no",
         **doing,
+        "standing": report.standing and report.standing.text,
         "rig": rig and _rig_line(rig),
         **{name: done and _work_line(done, network) for name, done in work.items()},
         **(money if network.has_chain else {}),

@@ -85,11 +85,11 @@ class NodeFlags:
             )
         return unlock(self.keystore or files.keystore, self.password_file)
 
-    def connect_to_chain(self) -> "Connection":
+    def connect_to_chain(self, previous: bool = False) -> "Connection":
         from node.operator.connecting import open_connection
 
-        files = self.files
-        connection = open_connection(Home.default(), self.network, self.unlock(files), files)
+        files, network = self.files, self.network.previous_network if previous else self.network
+        connection = open_connection(Home.default(), network, self.unlock(files), files)
         connection.require_chain()
         return connection
 

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from market.base.errors import InputError, TensorbidError
 
+if TYPE_CHECKING:
+    from market.settings.network import Verifier
+
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")]
+Agreed = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Config = Annotated[
     Path | None, typer.Option(help="The node's config.", show_default="node.toml in the home")
 ]
@@ -37,6 +41,17 @@ def parse_address(text: str) -> str:
         return check_address(text)
     except ValueError as error:
         raise InputError(f"{error}.") from None
+
+
+def parse_verifier(text: str, flag: str = "--verifier") -> "Verifier":
+    from node.operator.deploy import make_verifier
+
+    address, equals, peer = text.partition("=")
+    if not equals:
+        raise InputError(
+            f"{flag} takes ADDRESS=MULTIADDR. `tensorbid node init --role verifier` prints both."
+        )
+    return make_verifier(parse_address(address), peer.strip())
 
 
 def confirm(question: str, otherwise: str) -> None:

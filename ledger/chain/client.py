@@ -28,6 +28,24 @@ from market.base.text import printable
 _BLOCKS_TO_TIME = 100
 _GAPS_TO_COMPARE = 4
 _SLOWEST_BLOCK_SECONDS = 60
+_MEANINGS = {
+    "ShortDeposit": (
+        "The token delivered less than was sent, as one that takes a fee on transfers does. The "
+        "market cannot hold such a token, so tell the network's operator."
+    ),
+    "NotTheCommittee": (
+        "The network's verifiers changed after the job was quoted. Submit it again, for a quote "
+        "with the new ones."
+    ),
+    "NotTheOwner": (
+        "The stake belongs to another wallet. `tensorbid stake show` names it, and it acts with "
+        "`--miner ADDRESS`."
+    ),
+    "BadAccount": "That address could never be paid. Give a wallet's.",
+    "InsufficientStake": "Less of the stake is free. Ask for less, or wait for leases to close.",
+    "NotAToken": "No contract is at the token's address. Check --token and the RPC URL.",
+}
+"""A user can meet these errors of the market's."""
 
 
 class ChainError(TensorbidError):
@@ -57,7 +75,8 @@ class RevertedError(ChainError):
             f"{key} {'0x' + value.hex() if isinstance(value, bytes) else value}"
             for key, value in values.items()
         )
-        super().__init__(f"The contract refused: {name}" + (f" ({shown})." if shown else "."))
+        refusal = f"The contract refused: {name}" + (f" ({shown})." if shown else ".")
+        super().__init__(f"{refusal} {_MEANINGS[name]}" if name in _MEANINGS else refusal)
         self.name = name
 
 
@@ -224,6 +243,10 @@ class Chain:
         with self.explained(), suppress(exceptions.TransactionNotFound):
             return self.web3.eth.get_transaction_receipt(HexStr(transaction))
         return None
+
+    def has_code(self, address: str) -> bool:
+        with self.explained():
+            return bool(self.web3.eth.get_code(Web3.to_checksum_address(address)))
 
     def gas_balance(self, address: str) -> int:
         with self.explained():

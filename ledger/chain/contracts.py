@@ -117,8 +117,7 @@ class MarketView:
                 f"{self.chain.name} serves chain {found}, but network.toml is for chain "
                 f"{self.network.chain_id}. Correct the RPC URL."
             )
-        with self.chain.explained():
-            deployed = self.chain.web3.eth.get_code(self.market.address)
+        deployed = self.chain.has_code(self.network.market)
         if not deployed and (height := self.chain.height()) < self.network.first_block:
             raise ChainError(
                 f"{self.chain.name} is at block {height:,}, and so has no market yet. If it is "
@@ -315,26 +314,21 @@ class MarketAccount:
     def transferring(self, recipient: str, amount: int) -> Once:
         return self._sender.once(_encode(self._view.token, "transfer", recipient, amount))
 
-    def staking(self, amount: int) -> Once:
-        return self._sender.once(_encode(self._view.market, "stake", amount))
+    def staking(self, amount: int, miner: str | None = None) -> Once:
+        return self._sender.once(_encode(self._view.market, *self._on("stake", miner, amount)))
 
-    def unstaking(self, amount: int) -> Once:
-        return self._sender.once(_encode(self._view.market, "unstake", amount))
+    def unstaking(self, amount: int, miner: str | None = None) -> Once:
+        return self._sender.once(_encode(self._view.market, *self._on("unstake", miner, amount)))
 
     def transfer(self, recipient: str, amount: int) -> TxReceipt:
         return self._sender.send(_encode(self._view.token, "transfer", recipient, amount))
 
-    def stake(self, amount: int) -> list[TxReceipt]:
-        return self._deposit(amount, "stake", amount)
+    def stake(self, amount: int, miner: str | None = None) -> list[TxReceipt]:
+        """Add to this key's own stake, or to that of a `miner` whose stake it owns."""
+        return self._deposit(amount, *self._on("stake", miner, amount))
 
-    def unstake(self, amount: int) -> TxReceipt:
-        return self._call("unstake", amount)
-
-    def stake_for(self, miner: str, amount: int) -> list[TxReceipt]:
-        return self._deposit(amount, "stakeFor", miner, amount)
-
-    def unstake_for(self, miner: str, amount: int) -> TxReceipt:
-        return self._call("unstakeFor", miner, amount)
+    def unstake(self, amount: int, miner: str | None = None) -> TxReceipt:
+        return self._call(*self._on("unstake", miner, amount))
 
     def change_owner(self, miner: str, owner: str) -> TxReceipt:
         return self._call("changeOwner", miner, owner)
@@ -348,6 +342,10 @@ class MarketAccount:
         self, terms: Terms, plan: int = 0, hand_off: Signed[HandOff] | None = None
     ) -> list[TxReceipt]:
         """Escrow a job. `plan` has its units if nothing is redone, or 0 if those are not known."""
+        self._view.network.validate_current()
+        # The contract would refuse only after the approval had cost gas.
+        if self._view.seats()[1:] != (terms.committee, terms.threshold):
+            raise RevertedError("NotTheCommittee", {})
         if hand_off is None:
             return self._deposit(terms.budget, "open", terms.to_struct(), plan)
         parties = hand_off.message.sponsor, hand_off.message.coordinator, hand_off.message.fee
@@ -407,6 +405,11 @@ class MarketAccount:
                 f"{self.address} holds {show(held)}, and this needs {show(amount)}. Ask for less "
                 f"or send it tokens; on a testnet, run `tensorbid testnet faucet {self.address}`."
             )
+
+    def _on(self, function: str, miner: str | None, amount: int) -> tuple[Any, ...]:
+        """Return the call on a stake. Both contracts have the one for the key's own."""
+        is_own = miner in (None, self.address)
+        return (function, amount) if is_own else (f"{function}For", miner, amount)
 
     def _deposit(self, amount: int, function: str, *arguments: object) -> list[TxReceipt]:
         """Approve exactly `amount` and call. The lock keeps other approvals from replacing it."""

@@ -65,6 +65,11 @@ class Verifier(Section):
     """This is its multiaddr, or its peer id alone, which the DHT then finds."""
 
 
+class PreviousMarket(Section):
+    market: TypedAddress
+    first_block: Annotated[int, Field(ge=0)] = 0
+
+
 class Timing(Section):
     poll: Seconds = 2
     """A node waits this long between two polls of the chain."""
@@ -150,6 +155,8 @@ class Network(Tariff):
     mdns: bool = False
     members: Annotated[list[TypedAddress], Field(max_length=MAX_MEMBERS)] = []
     """If there are any, only they and the verifiers take part."""
+    previous: PreviousMarket | None = None
+    """This is the first contract, which the network has left. Money can still be taken out."""
 
     @model_validator(mode="after")
     def _is_workable(self) -> Self:
@@ -187,9 +194,16 @@ class Network(Tariff):
         if self.has_first_contract:
             raise InputError(
                 "This network runs the first market contract, which takes no new jobs. Its "
-                f"operator must run `tensorbid network deploy --token {self.token}` again, and "
-                "share the new network.toml. On a testnet, run `tensorbid testnet up`."
+                "operator must run `tensorbid network upgrade` and share the new network.toml, "
+                "which replaces yours. On a testnet, run `tensorbid testnet up`."
             )
+
+    @property
+    def previous_network(self) -> Self:
+        """Return the network as it was on its previous market, or raise `InputError`."""
+        if self.previous is None:
+            raise InputError("network.toml names no previous market. Leave out --previous.")
+        return self.model_copy(update={"version": 1, "previous": None, **dict(self.previous)})
 
     @property
     def has_first_contract(self) -> bool:

@@ -16,14 +16,23 @@ from eth_account.signers.local import LocalAccount
 from web3.types import TxReceipt
 
 from ledger.chain.client import Chain, ChainError
-from ledger.chain.contracts import creation
+from ledger.chain.contracts import MarketView, creation
 from ledger.chain.gas import Ceiling
 from ledger.chain.sender import Sender
 from ledger.chain.tokens import inspect_token
 from market.base.amounts import format_amount, parse_amount
 from market.base.errors import InputError, TensorbidError
+from market.base.files import write_file
 from market.protocol.signing import MARKET_VERSION
-from market.settings.network import CLOSING_FEE, GWEI, MAX_GAS_PRICE, Network, Timing, Verifier
+from market.settings.network import (
+    CLOSING_FEE,
+    GWEI,
+    MAX_GAS_PRICE,
+    Network,
+    PreviousMarket,
+    Timing,
+    Verifier,
+)
 from market.settings.reading import validate_settings
 from node.net.places import Place
 from node.operator.config import NodeFiles, init_node
@@ -34,6 +43,8 @@ log = logging.getLogger(__name__)
 SUPPLY = 10**9 * 10**18
 """A new token has this supply, and its deployer holds all of it."""
 CONFIRMATIONS = 6
+LEAST_VERIFIERS = 3
+"""With fewer, a threshold is all of them, so one lost key could never be replaced."""
 _DEVELOPMENT_CHAINS = (1337, 31337)
 _DEVELOPMENT_CLIENTS = ("anvil", "hardhat")
 
@@ -56,11 +67,13 @@ class DeploymentPlan:
     members: Sequence[str] = ()
     max_gas_price: float = MAX_GAS_PRICE
     """The price is in gwei."""
+    mdns: bool = False
 
 
 def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: DeploymentPlan) -> Network:
     """Deploy the contracts. Everything that can be checked is checked before any gas is spent."""
     validate_rpc_url(rpc_url)
+    validate_enough(rpc_url, len(plan.verifiers))
     chain = Chain(rpc_url)
     draft = _draft(chain, rpc_url, plan, stand_in=key.address)
     ceiling = Ceiling(draft.gas_ceiling)
@@ -89,6 +102,54 @@ def deploy_network(home: Home, key: LocalAccount, rpc_url: str, plan: Deployment
         market, block = str(receipt["contractAddress"]), receipt["blockNumber"]
         log.info("Deployed the market at %s, in block %d.", market, block)
     return draft.model_copy(update={"token": token, "market": market, "first_block": block})
+
+
+def deploy_successor(
+    home: Home,
+    key: LocalAccount,
+    old: Network,
+    added: Sequence[Verifier] = (),
+    threshold: int | None = None,
+    closing_fee: str | None = None,
+) -> Network:
+    """Deploy the present contract for a network on the first, with its token and its settings."""
+    view = MarketView(old)
+    view.validate_deployment()
+    verifiers = {each.address: each for each in (*old.verifiers, *added)}
+    is_same_size = len(verifiers) == len(old.verifiers)
+    plan = DeploymentPlan(
+        list(verifiers.values()),
+        old.token,
+        threshold or (old.threshold if is_same_size else None),
+        old.confirmations,
+        max(view.claim_window(), math.ceil(old.timing.chain)),
+        old.rate,
+        closing_fee,
+        old.timing,
+        old.bootstrap,
+        old.members,
+        old.max_gas_price,
+        old.mdns,
+    )
+    new = deploy_network(home, key, old.rpc_url, plan)
+    previous = PreviousMarket(market=old.market, first_block=old.first_block)
+    return with_market(old, new.model_copy(update={"previous": previous}))
+
+
+def with_market(own: Network, new: Network) -> Network:
+    """Return a copy of a network's file on the new market, with its other settings as they are."""
+    keys = "version", "market", "first_block", "closing_fee", "verifiers", "threshold", "previous"
+    return own.model_copy(update={key: getattr(new, key) for key in keys})
+
+
+def validate_enough(rpc_url: str, verifiers: int) -> None:
+    chain = Chain(rpc_url)
+    if verifiers < LEAST_VERIFIERS and not _is_for_development(chain, chain.chain_id()):
+        raise InputError(
+            f"A network needs {LEAST_VERIFIERS} verifiers, so that the others can replace one "
+            f"whose key is lost or stolen. Name {LEAST_VERIFIERS - verifiers} more with --verifier "
+            "ADDRESS=MULTIADDR. `tensorbid node init --role verifier` prints both."
+        )
 
 
 def paced(timing: Timing, block_seconds: float, confirmations: int) -> Timing:
@@ -125,10 +186,10 @@ def validate_vacant(path: Path) -> None:
 
 def write_network(path: Path, network: Network) -> None:
     """Write a new network file. An existing file is never overwritten."""
-    mode = 0o600 if may_hold_secret(network.rpc_url) else 0o644
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            tomli_w.dump(network.model_dump(mode="json", exclude_none=True), file)
+        with os.fdopen(os.open(path, flags, _mode_of(network)), "wb") as file:
+            file.write(_as_toml(network))
     except OSError as error:
         raise TensorbidError(
             f"The market is at {network.market}, but {path} cannot be written: {error.strerror}. "
@@ -136,12 +197,24 @@ def write_network(path: Path, network: Network) -> None:
         ) from None
 
 
+def replace_network(path: Path, network: Network) -> None:
+    write_file(path, _as_toml(network), mode=_mode_of(network))
+
+
+def _as_toml(network: Network) -> bytes:
+    return tomli_w.dumps(network.model_dump(mode="json", exclude_none=True)).encode()
+
+
+def _mode_of(network: Network) -> int:
+    return 0o600 if may_hold_secret(network.rpc_url) else 0o644
+
+
 def make_verifier(address: str, peer: str) -> Verifier:
     """Return a verifier's entry for network.toml. `peer` is a multiaddr, or a peer id alone."""
     if "/" in peer:
         validate_dialable(peer)
     values = {"address": address, "peer": peer}
-    return validate_settings(values, Verifier, source="--verifier", folder=Path())
+    return validate_settings(values, Verifier, source=f"The verifier {address}", folder=Path())
 
 
 def validate_dialable(peer: str) -> None:
@@ -187,6 +260,7 @@ def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> N
         "verifiers": [verifier.model_dump() for verifier in plan.verifiers],
         "bootstrap": list(plan.bootstrap),
         "members": list(plan.members),
+        "mdns": plan.mdns,
         "rate": plan.rate,
         "max_gas_price": plan.max_gas_price,
         "timing": timing.model_dump(),
@@ -197,7 +271,9 @@ def _draft(chain: Chain, rpc_url: str, plan: DeploymentPlan, stand_in: str) -> N
     least = format_amount(
         max(1, parse_amount(CLOSING_FEE, 18) // 10 ** (18 - draft.decimals)), draft.decimals
     )
-    draft = draft.model_copy(update={"closing_fee": (plan.closing_fee or least).strip()})
+    draft = draft.model_copy(
+        update={"closing_fee": (least if plan.closing_fee is None else plan.closing_fee).strip()}
+    )
     draft.parse(draft.closing_fee)
     if (going := chain.gas_price()) > draft.gas_ceiling:
         raise InputError(

@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 
 from eth_account.signers.local import LocalAccount
 
+from ledger.chain.committee import current_network
 from ledger.chain.contracts import MarketView
 from ledger.keys import new_key, password_path
 from market.base.amounts import format_amount
@@ -22,7 +23,7 @@ from market.settings.network import Network
 from node.net.reachability import probe_reachability
 from node.operator.config import NodeConfig, NodeFiles, load_network
 from node.operator.connecting import open_connection
-from node.operator.funds import gas_trouble, handles_money, stake_trouble
+from node.operator.funds import gas_trouble, handles_money, market_trouble, stake_trouble
 from node.operator.mining_script import script_command
 from node.operator.slots import open_slots
 from node.operator.status import read_status
@@ -102,7 +103,8 @@ class Doctor:
                 self._network = load_network(self.home, None, self.rpc_url)
             raise
         config = files.config
-        network = self._network = load_network(self.home, config.network, self.rpc_url)
+        network = load_network(self.home, config.network, self.rpc_url)
+        network = self._network = current_network(network)
         network.parse(config.min_rate or "0")
         network.parse(config.claim.coin_price)
         if config.mining:
@@ -142,6 +144,8 @@ class Doctor:
         self._view = view
         if not network.has_chain:
             return "ok", "There is none, and the first verifier's log answers."
+        if self._key and (trouble := market_trouble(files.config, view, self._key.address)):
+            return "warning", trouble
         return "ok", f"Chain {network.chain_id} at {view.chain.name} is at block {height}."
 
     def _check_gas(self) -> CheckResult:

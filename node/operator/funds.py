@@ -33,10 +33,35 @@ def stake_trouble(config: NodeConfig, view: MarketView, address: str) -> str | N
     stake = view.stake_of(address)
     if stake.free + stake.bonded:
         return None
+    if (owner := view.stake_owner(address)) != address:
+        return (
+            f"This miner has no stake, so it cannot bid. With the stake's owner, {owner}, run "
+            f"`tensorbid stake add AMOUNT --miner {address}`."
+        )
     first = "Run" if view.balance(address) else f"Send {address} tokens, then run"
     return f"This miner has no stake, so it cannot bid. {first} `tensorbid stake add AMOUNT`."
 
 
+def market_trouble(config: NodeConfig, view: MarketView, address: str) -> str | None:
+    """Say so if the network must be upgraded, or if the node left money in its previous market."""
+    network = view.network
+    if network.has_first_contract:
+        return (
+            "This network runs the first market contract, so no new jobs come. Get the "
+            "network.toml that its operator makes with `tensorbid network upgrade`."
+        )
+    if network.previous is None:
+        return None
+    old = MarketView(network.previous_network, view.chain)
+    stake = old.stake_of(address)
+    if not (left := stake.free + stake.bonded + old.credit(config.wallet or address)):
+        return None
+    return (
+        f"{network.show(left)} is still in the network's previous market. Run `tensorbid rewards "
+        "claim --previous`, and then `tensorbid stake withdraw --previous`."
+    )
+
+
 def money_troubles(config: NodeConfig, view: MarketView, address: str) -> list[str]:
-    found = (check(config, view, address) for check in (gas_trouble, stake_trouble))
+    found = (check(config, view, address) for check in (gas_trouble, market_trouble, stake_trouble))
     return list(filter(None, found))

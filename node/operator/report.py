@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from market.protocol.lease import Lease, LeaseState
 from node.operator.config import NodeFiles
 from node.operator.funds import handles_money, money_troubles
-from node.operator.rewards import claim_threshold, claimable_rewards
+from node.operator.rewards import claim_threshold, rewards_of
 from node.runtime.connection import Connection
+from node.runtime.standing import Standing, standing_of
 from node.system.disk import lack_of_room
 
 _DAY_SECONDS = 86_400
@@ -32,6 +33,8 @@ class NodeReport:
     last_day: WorkDone | None = None
     total: WorkDone | None = None
     troubles: Sequence[str] = ()
+    standing: Standing | None = None
+    """Only a verifier has one, and only where the contract holds the committee."""
 
 
 def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
@@ -39,8 +42,8 @@ def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
     config, view, address = files.config, connection.view, connection.key.address
     wallet, stake = files.payout(address), view.stake_of(address)
     # This also brings the books up to date with the chain.
-    claimable = claimable_rewards(connection, wallet)
-    amounts = {"claimed": connection.books.claimed(wallet), "claimable": claimable}
+    rewards = rewards_of(connection, wallet)
+    amounts = {"claimed": connection.books.claimed(wallet), **rewards._asdict()}
     last_day = total = None
     if config.role == "miner":
         leases = connection.books.leases_of_miner(address)
@@ -59,7 +62,12 @@ def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
             f"The totals leave out {unread:,} old blocks. A running node reads those in the "
             "background, faster with an RPC URL that serves wider ranges of logs."
         )
-    return NodeReport(amounts, gas, last_day, total, troubles)
+    standing = None
+    if config.role == "verifier" and connection.network.has_committee_on_chain:
+        standing = standing_of(
+            connection, connection.books.reports.last_block() or 0, view.chain.now()
+        )
+    return NodeReport(amounts, gas, last_day, total, troubles, standing)
 
 
 def _work(connection: Connection, leases: list[Lease]) -> tuple[WorkDone, WorkDone]:

@@ -1,29 +1,56 @@
 """Works out what a node has earned, and claims it for its wallet. Every call blocks."""
 
+import logging
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import NamedTuple, Self
 
 from ledger.books import Books, PaymentKind
 from ledger.chain.contracts import Event
 from market.base.record import Digest
 from market.protocol.lease import Lease
 from market.protocol.pricing import worth_claiming
+from market.settings.network import Network
 from node.operator.config import Claiming
 from node.runtime.connection import Connection
 from node.runtime.vouchers import secure_lease, unredeemed_pay, vouched_units
+
+log = logging.getLogger(__name__)
 
 CLAIM_GAS = 60_000
 """A claim uses about this much gas to pay a wallet its first tokens, and less afterwards."""
 
 
+class Rewards(NamedTuple):
+    claimable: int
+    pending: int
+    """This much is vouched for on open leases, and is paid when they close."""
+
+    @classmethod
+    def of(cls, network: Network, credit: int, vouchered: int) -> Self:
+        """Only the first contract pays for a voucher while its lease is open."""
+        return cls(credit + vouchered, 0) if network.has_first_contract else cls(credit, vouchered)
+
+
+def rewards_of(connection: Connection, wallet: str) -> Rewards:
+    """Return the rewards in the wallet's credit and in this node's vouchers on open leases."""
+    owed = sum(_uncredited_pay(connection, lease) for lease in _open_leases(connection))
+    return Rewards.of(connection.network, connection.view.credit(wallet), owed)
+
+
 def claimable_rewards(connection: Connection, wallet: str) -> int:
-    """Return the wallet's credit on chain, plus the pay in this node's vouchers on open leases."""
-    vouchered = sum(unredeemed_pay(connection, lease)[0] for lease in _open_leases(connection))
-    return connection.view.credit(wallet) + vouchered
+    return rewards_of(connection, wallet).claimable
+
+
+def _uncredited_pay(connection: Connection, lease: Lease) -> int:
+    unredeemed, _ = unredeemed_pay(connection, lease)
+    if connection.network.has_first_contract or not lease.bid.price:
+        return unredeemed
+    return unredeemed + connection.view.paid_units(lease.id) * lease.bid.price
 
 
 def vouchered_pay(books: Books, wallet: str, others: Iterable[Books] = ()) -> int:
-    """Return what redeeming vouchers would add to a wallet's credit, as far as `books` have read.
+    """Return what open leases' vouchers will add to a wallet's credit, as far as `books` know.
 
     The vouchers are those in `books` and in `others`.
     """
@@ -49,10 +76,15 @@ def wallet_holdings(connection: Connection, wallet: str) -> tuple[int, int]:
 
 
 def claim_rewards(connection: Connection, wallet: str) -> int:
-    """Redeem the node's vouchers and claim. Return the amount paid, once that is confirmed."""
+    """Redeem the vouchers that need it, and claim. Return the amount paid, once confirmed."""
     connection.account.flush()
+    network, own = connection.network, connection.key.address
     for lease in _open_leases(connection):
-        secure_lease(connection, lease)
+        # Redeeming pays nothing yet. It only keeps the pay if the lease comes to expire.
+        if network.has_first_contract or connection.view.chain.now() > lease.terms.deadline:
+            secure_lease(connection, lease)
+    if own != wallet and (fees := _claim_credit(connection, own, least=1)):
+        log.info("The node's own key got %s in fees.", network.show(fees))
     return _claim_credit(connection, wallet, least=1)
 
 

@@ -28,8 +28,8 @@ def survey(network: Network, home: Home) -> Supply | None:
 def require_supply(network: Network, home: Home) -> Supply:
     if (supply := survey(network, home)) is None:
         raise TensorbidError(
-            "No verifier answers. Check that they run, and their peers in network.toml. On a "
-            "testnet, run `tensorbid testnet up`."
+            "No verifier answers. Check that they run, and their peers in `tensorbid network "
+            "committee`. On a testnet, run `tensorbid testnet up`."
         )
     return supply
 

@@ -32,6 +32,7 @@ from node.net.overlay import NODE_IDENTITY, Overlay, open_overlay
 from node.net.presence import Presence
 from node.runtime.connection import Connection
 from node.runtime.job_computer import JobComputer
+from node.runtime.standing import announce_standing
 from node.runtime.watch import ChainWatch
 from node.system.waiting import blocking
 from node.worker.client import Worker
@@ -207,5 +208,7 @@ async def open_context(
     ):
         watch.on_verifiers = overlay.follow
         nursery.start_soon(watch.run)
+        if identity == NODE_IDENTITY:
+            nursery.start_soon(announce_standing, connection, watch)
         yield NodeContext(connection, watch, overlay, gossip, workers, nursery, cache)
         nursery.cancel_scope.cancel()

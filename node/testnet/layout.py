@@ -36,6 +36,7 @@ class TestnetFiles:
         self.block_time = self.root / "clock.json"
         self.faucet_key = self.root / "faucet.json"
         self.network = self.root / "network.toml"
+        self.move = self.root / "move.json"
         self._state = self.root / "testnet.json"
 
     def config(self, name: str) -> Path:

@@ -12,13 +12,14 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from ledger.chain.client import Chain, ChainError
+from ledger.chain.committee import current_network
 from ledger.keys import stated_address
 from market.base.errors import InputError, TensorbidError
 from market.base.files import write_file
 from market.base.record import Record
 from market.settings.network import Network, Timing
 from node.operator.config import NodeFiles, load_network
-from node.operator.deploy import free_ports
+from node.operator.deploy import free_ports, replace_network, with_market
 from node.operator.status import read_status
 from node.system.home import HOME_VARIABLE, Home
 from node.system.processes import (
@@ -156,8 +157,27 @@ class Testnet:
                 # Restart anvil, since only its command line takes fractions of a second.
                 self._stop()
                 self._start_anvil()
+        if self.network.has_first_contract:
+            self._move()
+        self.files.move.unlink(missing_ok=True)
         if not self.home.network.exists():
             write_file(self.home.network, self.files.network.read_bytes())
+        elif self.network.previous and (own := load_network(self.home)).has_first_contract:
+            replace_network(self.home.network, with_market(own, self.network))
+
+    def _move(self) -> None:
+        # This import loads libp2p, which the other testnet commands do not need.
+        from node.testnet.move import move_market, validate_no_job_runs
+
+        validate_no_job_runs(self.home)
+        log.info("Moving the testnet to the new market contract.")
+        stop_processes(member.process for member in self.files.read().members if member.process)
+        network = move_market(self.home, self.network)
+        # Anvil saves its state as it stops, so the file never names a market that could be lost.
+        self._stop()
+        self._start_anvil()
+        replace_network(self.files.network, network)
+        log.info("Moved. `tensorbid job cancel` returns what a paused job has in the old market.")
 
     @uninterrupted()
     def start_member(self, name: str, command: list[str] | None = None) -> None:
@@ -175,16 +195,18 @@ class Testnet:
     def wait_until_ready(self) -> None:
         members = self.files.read().members
         seconds = _START_SECONDS + _SECONDS_PER_NODE * len(members)
-        verifiers = sum(member.role == "verifier" for member in members)
+        # Its users may have changed the verifiers, and the testnet starts only its own.
+        own = {member.address for member in members}
+        verifiers = own & set(current_network(self.network).committee)
         for member in members:
-            is_ready = partial(self._is_ready, member, verifiers - (member.role == "verifier"))
+            is_ready = partial(self._is_ready, member, len(verifiers - {member.address}))
             self._wait_for(member.name, member.process, is_ready, seconds)
 
     def _is_ready(self, member: NodeEntry, verifiers: int) -> bool:
         status = read_status(NodeFiles.load(self.files.config(member.name)).data)
         if status is None or status.process.pid != _pid(member.process):
             return False
-        return status.verifiers == verifiers and (status.hears_offers or not verifiers)
+        return status.verifiers >= verifiers and (status.hears_offers or not verifiers)
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
@@ -235,8 +257,11 @@ class Testnet:
     def _owns_network_file(self) -> bool:
         if not self.home.network.exists():
             return True
-        ours = self.files.network
-        return ours.exists() and load_network(self.home).domain == self.network.domain
+        if not self.files.network.exists():
+            return False
+        ours = self.network
+        before = ours.previous_network if ours.previous else ours
+        return load_network(self.home).domain in (ours.domain, before.domain)
 
     def _start_anvil(self) -> None:
         state = self.files.read() if self.files.exists() else TestnetState(port=free_ports(1)[0])

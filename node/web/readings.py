@@ -10,7 +10,7 @@ from ledger.books import BooksError
 from ledger.chain.client import ChainError
 from market.protocol.auction import Reputation
 from node.net.overlay import Overlay
-from node.operator.rewards import vouchered_pay
+from node.operator.rewards import Rewards, vouchered_pay
 from node.runtime.context import NodeContext
 from node.system.waiting import blocking
 from node.web.metrics import Sample
@@ -68,8 +68,9 @@ def _from_books(node: NodeContext, role: str, wallet: str) -> Iterator[Sample]:
     reports, unit = node.books.reports, 10**node.network.decimals
     paid = reports.totals(wallet)
     yield Sample("earned_tokens_total", "Pay and fees credited to the wallet.", paid.earned / unit)
-    claimable = paid.credit + vouchered_pay(node.books, wallet)
+    claimable, pending = Rewards.of(node.network, paid.credit, vouchered_pay(node.books, wallet))
     yield Sample("claimable_tokens", "What `rewards claim` would pay.", claimable / unit)
+    yield Sample("pending_tokens", "Vouched pay that comes as leases close.", pending / unit)
     if role == "verifier":
         for outcome, count in reports.replays()._asdict().items():
             yield Sample("replays_total", "Tasks replayed.", count, {"outcome": outcome})

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from market.base.amounts import format_amount
 from node.operator.deploy import free_ports
-from node.operator.rewards import claimable_rewards
+from node.operator.rewards import rewards_of
 from tests.browser import open_browser
 from tests.commands import finish
 from tests.markets import write_job
@@ -213,9 +213,11 @@ def test_while_a_lease_is_open_the_page_says_what_the_commands_say(
         members = market.testnet.files.read().members
         miner = market.node(next(m.name for m in members if m.address == lease.bid.miner))
         wallet, show = lease.bid.wallet, market.poster.network.show
-        wait_for(lambda: claimable_rewards(miner, wallet) > market.view.credit(wallet))
+        wait_for(lambda: rewards_of(miner, wallet).pending)
         browser.visit(f"{shown.url}#/accounts/{wallet}", "Wallet")
-        wait_for(lambda: browser.texts(".claim .value") == [show(claimable_rewards(miner, wallet))])
+        amounts = ".claim .value, .claim .pending > *"
+        wait_for(lambda: browser.texts(amounts) == list(map(show, rewards_of(miner, wallet))))
+        assert rewards_of(miner, wallet).claimable == market.view.credit(wallet)
         assert market.leases(folder)[0].is_open, "the page agreed only once the lease was closed"
 
         status = market.terminal.json("job", "status", job)

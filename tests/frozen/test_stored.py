@@ -25,7 +25,7 @@ from node.testnet.layout import TestnetFiles
 from tests.frozen.record import STORED
 
 
-@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(STORED.glob("*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path):
     shutil.unpack_archive(request.param, tmp_path)
     return tmp_path

@@ -104,19 +104,27 @@ def test_the_homes_verifier_is_used_and_no_file_is_overwritten(deploy, home):
 def test_a_token_with_six_decimals_goes_through_escrow_hire_redeem_and_claim(
     chain, deploy, home, dollars
 ):
-    others = [f"--verifier={key.address}={node_peer(key, LISTEN)}" for key in (MINER, new_key())]
-    deploy("--token", dollars(), *NAMED, *others, "--rate", "0.25", "--claim-window", 900)
+    prices = "--rate", "0.25", "--closing-fee", "0.00005"
+    deploy("--token", dollars(), *NAMED, *prices, "--claim-window", 900)
     network = load_network(home)
-    assert (network.decimals, network.going_rate, network.threshold) == (6, 250_000, 2)
+    assert (network.decimals, network.going_rate, network.closing_cost) == (6, 250_000, 50)
     market = LocalChain(chain.home, network)
     assert market.view.claim_window() == 900
     deal = Deal(market)
     deal.finish(100)
-    assert network.show(deal.close()["refund"]) == "0.9992 USD"
+    assert network.show(deal.close()["refund"]) == "0.99915 USD"
     assert claim_rewards(deal.miner, deal.wallet) == market.view.balance(deal.wallet) == 700
     with pytest.raises(RevertedError, match="JobExists"):
         deal.poster.account.open(deal.terms)
     deal.poster.account.stake(1)
+
+
+def test_the_contract_holds_the_verifiers_and_a_majority_is_their_threshold(chain, deploy, home):
+    keys = sorted((VERIFIER, MINER, new_key()), key=lambda key: key.address.lower())
+    deploy(*(f"--verifier={key.address}={node_peer(key, LISTEN)}" for key in reversed(keys)))
+    held = LocalChain(chain.home, load_network(home)).view.committee()
+    assert (held.members, held.threshold) == (tuple(key.address for key in keys), 2)
+    assert held.peers == tuple(node_peer(key, LISTEN) for key in keys)
 
 
 def test_what_is_not_a_fit_token_is_refused(chain, deploy, dollars):
@@ -140,6 +148,7 @@ def test_what_is_not_a_fit_token_is_refused(chain, deploy, dollars):
         ((*NAMED, *NAMED), "listed twice"),
         ((*NAMED, "--threshold", 2), "strict majority"),
         ((*NAMED, "--rate", "cheap"), "not an amount"),
+        ((*NAMED, "--closing-fee", "free"), "not an amount"),
         ((*NAMED, "--claim-window", 5), "claim window"),
         ((*NAMED, "--public-rpc-url", "localhost"), "not an RPC URL"),
     ],
@@ -150,6 +159,16 @@ def test_a_mistake_costs_no_gas(chain, deploy, home, flags, message):
         deploy(*flags)
     assert chain.view.chain.height() == height
     assert not home.network.exists()
+
+
+def test_off_a_development_chain_three_verifiers_are_needed(chain, deploy, home, proxy):
+    proxy.on("eth_chainId", lambda _: {"result": "0x2105"})
+    proxy.on("web3_clientVersion", lambda _: {"result": "Geth/v1.16"})
+    height, second = chain.view.chain.height(), f"{MINER.address}={node_peer(MINER, LISTEN)}"
+    for flags, more in (((), 3), (NAMED, 2), ((*NAMED, "--verifier", second), 1)):
+        with pytest.raises(InputError, match=f"Name {more} more with --verifier"):
+            deploy(*flags, url=proxy.url)
+    assert (chain.view.chain.height(), list(home.root.glob("*.toml"))) == (height, [])
 
 
 def test_an_api_key_is_shared_only_with_a_warning(deploy, home, proxy, monkeypatch):

@@ -10,6 +10,10 @@ from node.web.dashboard import poller as module
 from tests.parties import NETWORK, WALLET
 
 
+def view_of(**methods):
+    return Mock(network=NETWORK, seats=lambda: (0, NETWORK.committee, 1), **methods)
+
+
 def test_an_idle_poller_asks_once_a_minute_and_a_request_gets_fresh_data(monkeypatch):
     async def at_once(call):
         return call()
@@ -28,12 +32,13 @@ def test_an_idle_poller_asks_once_a_minute_and_a_request_gets_fresh_data(monkeyp
 
     monkeypatch.setattr(module, "_in_thread", at_once)
     books = Mock(reader=lambda _: Mock(read_history=lambda: 5))
-    poller = module.NetworkPoller(books, Mock(network=NETWORK), lambda: Mock(resources=()))
+    monkeypatch.setattr(module, "current_network", lambda network: network)
+    poller = module.NetworkPoller(books, view_of(), lambda _: Mock(resources=()))
     trio.run(main, clock=MockClock(autojump_threshold=0))
 
 
 def test_while_history_is_unread_an_accounts_balances_come_from_the_contract():
-    view = Mock(credit=lambda _: 21, stake_of=lambda _: Stake(5, 2))
+    view = view_of(credit=lambda _: 21, stake_of=lambda _: Stake(5, 2))
     poller = module.NetworkPoller(Mock(unread_blocks=lambda: 9), view, Mock())
     poller.poll_chain()
     assert poller.balances(WALLET) == (21, Stake(5, 2))

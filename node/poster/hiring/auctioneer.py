@@ -23,7 +23,7 @@ from market.protocol.wire import BID, Done
 from node.net.browse import browse
 from node.net.host import Contact
 from node.poster.hiring.bids import Bids
-from node.poster.hiring.committee import wait_for_committee
+from node.poster.hiring.committee import wait_for_committee, why_unhirable
 from node.poster.hiring.quote import NOBODY_IS_FREE
 from node.poster.records.tracker import Tracker
 from node.runtime.context import NodeContext
@@ -109,11 +109,15 @@ class Auctioneer:
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:
         """Hold auctions until one gets bids. Keep trying for a while if miners may just be busy."""
         for earlier in range(_AUCTIONS_IN_A_QUEUE):
+            if why := why_unhirable(self._node, self._posting.terms):
+                raise ShortageError(why)
             busy = self._busy_miners()
             bids = await self._collect_bids(await self._make_offer(need), barred)
             if bids.taken:
                 return bids
-            if await wait_for_committee(self._node, self._posting.terms):
+            if why_unhirable(self._node, self._posting.terms) or await wait_for_committee(
+                self._node, self._posting.terms
+            ):
                 continue
             if self._is_bond_unfair(bids.offer) or not bids.expected & (busy | self._busy_miners()):
                 raise ShortageError(self._explain_silence(bids))

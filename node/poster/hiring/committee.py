@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from market.base.errors import TensorbidError
+from market.base.errors import PeerError, TensorbidError
 from market.base.text import printable
 from market.protocol.messages import Terms
 from market.protocol.wire import CLASSES, Classes, Done
@@ -22,6 +22,21 @@ class CommitteeError(TensorbidError):
     """Too few of the job's verifiers work. The job pauses, and no miner is at fault."""
 
 
+def why_unhirable(node: NodeContext, terms: Terms) -> str | None:
+    """Return a sentence if so many of the job's verifiers have left that no miner bids on it."""
+    network = node.network
+    try:
+        if network.has_committee_on_chain:
+            network.validate_committee(terms)
+    except PeerError:
+        left = sum(member not in network.committee for member in terms.committee)
+        return (
+            f"The network has replaced {left} of the job's {len(terms.committee)} verifiers, so "
+            "miners take no more work from it. Submit it again, and it gets the new ones."
+        )
+    return None
+
+
 async def wait_for_committee(node: NodeContext, terms: Terms) -> bool:
     """Return whether too few verifiers were working. Raise if that lasts for `timing.bids`."""
     timing = node.network.timing
@@ -34,8 +49,8 @@ async def wait_for_committee(node: NodeContext, terms: Terms) -> bool:
         if (trouble := await _trouble(node, terms)) is None:
             return True
     raise CommitteeError(
-        f"{trouble} Their operators must mend that, and their peers in network.toml must be right. "
-        "On a testnet, `tensorbid testnet up` starts them."
+        f"{trouble} Their operators must mend that, and their peers must be right: see `tensorbid "
+        "network committee`. On a testnet, `tensorbid testnet up` starts them."
     )
 
 
@@ -44,7 +59,7 @@ async def _trouble(node: NodeContext, terms: Terms) -> str | None:
     members = node.committee(terms)
     ask = partial(node.peers.call, method=CLASSES, request=Done(), seconds=_ANSWER_SECONDS)
     answers = await each(partial(ask, member) for member in members)
-    faults = dict.fromkeys(set(terms.committee) - {node.address}, "is not in network.toml")
+    faults = dict.fromkeys(set(terms.committee) - {node.address}, "has no known peer")
     for member, answer in zip(members, answers, strict=True):
         if not isinstance(answer, Classes):
             faults[member.address] = "does not answer"

@@ -114,7 +114,9 @@ class Account(Answer):
     credited: Amount
     """The contract has already credited this part of `claimable`, in base units."""
     vouchered: Amount
-    """This part is owed on open leases, by the vouchers of this home's miners or `--config`."""
+    """This part is owed on open leases. Only the first contract pays that before they close."""
+    pending: Amount
+    """Open leases pay this as they close, by the vouchers of this home's miners or `--config`."""
     unseen_leases: int
     """This many open leases have their vouchers on another node, and so are not counted."""
     earned: Amount

@@ -10,7 +10,7 @@ from ledger.books import Books, PaymentKind
 from market.protocol.auction import Reputation
 from market.protocol.listings import Resource
 from market.settings.network import TypedAddress
-from node.operator.rewards import vouchered_pay
+from node.operator.rewards import Rewards, vouchered_pay
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paged
 from node.web.dashboard.sources import Read
@@ -76,14 +76,15 @@ def get_account(sources: Read, address: TypedAddress) -> answers.Account:
     is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
     credit, stake = sources.poller.balances(address)
     miners = sources.miners.books_for(address)
-    vouchered = vouchered_pay(books, address, miners)
+    rewards = Rewards.of(sources.network, credit, vouchered_pay(books, address, miners))
     has_vouchers = bool(miners) or (sources.node is not None and sources.node.wallet == address)
     unseen = [] if has_vouchers else books.open_leases()
     return answers.Account(
         address=address,
-        claimable=credit + vouchered,
+        claimable=rewards.claimable,
         credited=credit,
-        vouchered=vouchered,
+        vouchered=rewards.claimable - credit,
+        pending=rewards.pending,
         unseen_leases=sum(each.bid.wallet == address for each in unseen),
         earned=totals.earned,
         refunded=totals.of(PaymentKind.REFUND),

@@ -11,9 +11,11 @@ import trio
 
 from ledger.books import Books
 from ledger.chain.client import ChainError
+from ledger.chain.committee import CommitteeReader, current_network
 from ledger.chain.contracts import MarketView, Stake
 from market.base.errors import TensorbidError
 from market.protocol.listings import Resource, Supply
+from market.settings.network import Network
 from node.system.waiting import Signal
 from node.web.dashboard.answers import Source
 
@@ -29,13 +31,14 @@ _WAKING_SECONDS = 1
 
 
 class NetworkPoller:
-    def __init__(self, books: Books, view: MarketView, survey: Callable[[], Supply]) -> None:
+    def __init__(self, books: Books, view: MarketView, survey: Callable[[Network], Supply]) -> None:
         self.chain = Source()
         self.verifiers = Source()
         self.head: int | None = None
         """The books are catching up with this block."""
         self.online: dict[str, Resource] = {}
         """The miners are cheapest first. There are none while no verifier answers."""
+        self.committee = CommitteeReader(view)
         self._books = books
         self._view = view
         self._survey = survey
@@ -108,10 +111,15 @@ class NetworkPoller:
             # A poster or a node shares these books, and another chain's blocks would corrupt them.
             self._view.validate_deployment()
             self.head = self._view.chain.height()
+        # A node that shares these books may be the one to read the event of a change.
+        self.committee.read()
         self._books.follow(self._view)
 
     def _list_miners(self) -> None:
-        self.online = {each.listing.message.miner: each for each in self._survey().resources}
+        network = self.committee.network
+        # The first survey does not wait for the books to catch up.
+        supply = self._survey(network if self.verifiers.answered else current_network(network))
+        self.online = {each.listing.message.miner: each for each in supply.resources}
 
 
 async def _in_thread(call: Callable[[], T]) -> T:

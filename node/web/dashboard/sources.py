@@ -36,7 +36,7 @@ def node_books(files: NodeFiles, network: Network) -> Books:
 
 
 class HomeMiners:
-    """The books of a home's miners hold the vouchers that `rewards claim` would redeem."""
+    """The books of a home's miners hold the vouchers for their open leases."""
 
     def __init__(self, home: Home, network: Network) -> None:
         self._home = home
@@ -60,7 +60,6 @@ class HomeMiners:
 
 @dataclass(frozen=True)
 class Sources:
-    network: Network
     books: Books
     poller: NetworkPoller
     posted: PostedJobs
@@ -76,10 +75,14 @@ class Sources:
             config, address = files.config, stated_address(files.keystore)
             node = Node(role=config.role, address=address, wallet=config.wallet or address)
             books = node_books(files, network)
-        survey = partial(require_supply, network, home)
+        survey = partial(require_supply, home=home)
         poller = NetworkPoller(books, open_view(home, network), survey)
         posted, miners = PostedJobs(home, network.domain), HomeMiners(home, network)
-        return cls(network, books, poller, posted, miners, node)
+        return cls(books, poller, posted, miners, node)
+
+    @property
+    def network(self) -> Network:
+        return self.poller.committee.network
 
     @property
     def has_verifier_books(self) -> bool:

@@ -34,6 +34,8 @@ function claimCard(found) {
     html("p", { class: "value" }, amount(found.claimable, exactAmount)),
     BigInt(found.vouchered) > 0n && html("p", null,
       amount(found.vouchered), " of it is vouched for on open leases."),
+    BigInt(found.pending) > 0n && html("p", { class: "pending" },
+      amount(found.pending, exactAmount), " more is pending, and is paid when its leases close."),
     found.unseen_leases > 0 && html("p", null,
       `Only its node knows what ${counted(found.unseen_leases, "open lease")} will add. `,
       code("tensorbid rewards show"), " there counts that too."),
@@ -72,7 +74,7 @@ export async function account(network, { name, options }) {
   ]);
   const role = miner ? "Miner" : found.is_verifier ? "Verifier" : "Wallet";
   const holds = (...keys) => hasMoney() && sum(keys.map((key) => found[key])) > 0n;
-  const paysElsewhere = miner && !holds("earned", "refunded", "vouchered");
+  const paysElsewhere = miner && !holds("earned", "refunded", "vouchered", "pending");
   return [`${role} ${shortHex(address)}`, [
     html("div", { class: "split" },
       heading(role, html("span", { class: "hex whole" }, address),
