@@ -367,9 +367,9 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     function leases(bytes32 lease)
         external
         view
-        returns (Status status, uint64 vouched, uint64 opened)
+        returns (Status status, uint64 vouched, uint128 reserve)
     {
-        return (_leases[lease].status, _leases[lease].vouched, _leases[lease].opened);
+        return (_leases[lease].status, _leases[lease].vouched, _leases[lease].reserve);
     }
 
     /// @notice Returns who may add to a miner's stake and withdraw it. At first it is the miner.
@@ -559,12 +559,16 @@ contract Market is Verifiers, ReentrancyGuardTransient {
 
     // Prices.
 
+    /// @dev So that a long job need not reserve weeks of it, rent stops at the price of the lease's
+    /// units, or at eight hours' worth if that is more. The miner then leaves.
     function _rent(Terms calldata terms, Bid calldata bid, uint256 time)
         private
         view
         returns (uint256)
     {
-        return time * bid.bond / BOND_RENT_PERIOD + time * _closingFee(terms) / 1 hours;
+        uint256 rate = bid.bond + _closingFee(terms) * (BOND_RENT_PERIOD / 1 hours);
+        uint256 most = Math.max(uint256(bid.units) * bid.price, 8 hours * rate / BOND_RENT_PERIOD);
+        return Math.min(time * rate / BOND_RENT_PERIOD, most);
     }
 
     function _closingFee(Terms calldata terms) private view returns (uint256) {

@@ -149,18 +149,16 @@ contract CompensationTest is Example {
         (terms.deadline, bid.wallet) = (START + 100 hours, POSTER);
         startLease();
         slash(0, 0);
-        for (uint256 i = 0; i < 2; ++i) {
+        // Each lease reserves eight hours' rent and a closing fee.
+        for (uint256 i = 0; i < terms.budget / 360; ++i) {
             nextBid(0);
             hire(terms, bid);
             assertLease(Market.Status.Open);
         }
-        // Two leases have reserved 8,080, and 1,920 of the poster's own money is left.
-        vm.warp(START + 50 hours);
-        bid.expiry = terms.deadline;
         nextBid(0);
         hire(terms, bid);
         assertLease(Market.Status.Unknown);
-        vm.assertLe(50 * 40 + 40, escrowOf(job), "the escrow would have covered it");
+        vm.assertLe(360, escrowOf(job), "the escrow would have covered it");
     }
 
     /// @dev An honest miner is hired for so many units, and does them.

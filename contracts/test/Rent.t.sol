@@ -4,34 +4,34 @@ pragma solidity 0.8.39;
 import {Market} from "../src/Market.sol";
 import {Example} from "./support/Example.sol";
 
-/// @dev The job lasts 100 hours. An hour's rent is 100 for the bond, and 40 for the slot.
+/// @dev The job lasts 8 hours. An hour's rent is 100 for the bond, and 40 for the slot.
 contract RentTest is Example {
     function setUp() public override {
         super.setUp();
-        (terms.deadline, terms.budget) = (START + 100 hours, 20_000);
+        (terms.deadline, terms.budget) = (START + 8 hours, 20_000);
         (bid.bond, bid.expiry) = (2_400_000, terms.deadline);
     }
 
     function test_aLeaseReservesItsRentUntilTheDeadline() public {
-        vm.warp(START + 30 hours);
+        vm.warp(START + 2 hours);
         startLease();
-        vm.assertEq(market.reserved(job), 70 * 140 + 600 + 40, "reserved");
-        (,, uint64 opened) = market.leases(lease);
-        vm.assertEq(opened, START + 30 hours, "opened");
+        vm.assertEq(market.reserved(job), 6 * 140 + 600 + 40, "reserved");
+        (,, uint128 reserve) = market.leases(lease);
+        vm.assertEq(reserve, market.reserved(job), "reserve");
     }
 
     function test_aBidWhoseRentTheJobCannotPayIsSkipped() public {
-        terms.budget = 100 * 140 + 600 + 40 - 1;
+        terms.budget = 8 * 140 + 600 + 40 - 1;
         offer();
         hire(terms, bid);
         assertLease(Market.Status.Unknown);
     }
 
     function testFuzz_anIdleLeaseCostsInProportionToItsTime(uint8 seed) public {
-        uint64 held = between(seed, 0, 90);
-        vm.warp(START + 10 hours);
+        uint64 held = between(seed, 0, 7);
+        vm.warp(START + 1 hours);
         startLease();
-        vm.warp(START + (10 + held) * 1 hours);
+        vm.warp(START + (1 + held) * 1 hours);
         finish(0, 0);
         assertCredited(held * 140, 0);
     }
@@ -62,12 +62,28 @@ contract RentTest is Example {
     function test_rentEndsAtTheDeadline() public {
         startLease();
         expire();
-        assertCredited(100 * 140, 0);
+        assertCredited(8 * 140, 0);
+    }
+
+    function test_rentStopsAtEightHoursWorth() public {
+        terms.deadline = START + 100 hours;
+        startLease();
+        vm.warp(START + 90 hours);
+        finish(0, 0);
+        assertCredited(8 * 140, 0);
+    }
+
+    function test_aLargerLeasePaysRentUpToThePriceOfItsUnits() public {
+        (terms.deadline, bid.units) = (START + 100 hours, 1000);
+        startLease();
+        vm.warp(START + 90 hours);
+        finish(0, 0);
+        assertCredited(1000 * 7, 0);
     }
 
     function test_aCheatGetsNoRent() public {
         startLease();
-        vm.warp(START + 50 hours);
+        vm.warp(START + 5 hours);
         slash(1, 2);
         vm.assertEq(market.credits(WALLET), 7, "pay");
     }

@@ -91,14 +91,14 @@ class Comparison:
 
     def job_agrees(self, job: Digest) -> bool:
         """Whether the books hold the job's opening, and all that has moved its money since."""
-        block, (row, money) = self._with_block(lambda: self._read_job(job))
+        block, (row, money, unknown) = self._with_block(lambda: self._read_job(job))
         state = self._view.job_state(job, block)
         if row is None or state.is_open is None:
             return state.is_open is None
         if row.is_open and not state.is_open:
             self._close_job(job)
-        is_counted = self._view.network.has_first_contract or money is None
-        return money == state.escrow + (0 if is_counted else self._view.reserved(job, block))
+        reserved = sum(self._view.lease_state(lease, block)[2] for lease in unknown)
+        return money == state.escrow + reserved
 
     def lacks_lease(self, lease: Digest) -> bool:
         """Whether the contract has an open lease that the books know nothing of."""
@@ -127,16 +127,17 @@ class Comparison:
         row = BalanceRow(market=market, block=block, surplus=surplus, searches=searches)
         self._database.insert(row, replacing=True)
 
-    def _read_job(self, job: Digest) -> tuple[JobRow | None, int | None]:
-        """Return a job's row and its money, which is None if the books lack events.
+    def _read_job(self, job: Digest) -> tuple[JobRow | None, int | None, list[Digest]]:
+        """Return a job's row and money, and the open leases whose reserves that still includes.
 
-        The first contract does not say what the open leases have reserved, so that is left out.
+        The money is None if the books lack events. Only the first contract's reserves follow from
+        its events, and the second is asked for them.
         """
         with self._database.reading() as session:
             row = session.get(JobRow, job)
             leases = list(session.exec(select(LeaseRow).where(LeaseRow.job == job)))
         if row is None:
-            return None, None
+            return None, None, []
         terms, totals = Terms.decode(row.terms), self._reports.job_totals([job])[job]
         bids = {lease.id: Bid.decode(lease.bid) for lease in leases}
         still_open = [lease for lease in leases if lease.state == LeaseState.OPEN]
@@ -145,13 +146,13 @@ class Comparison:
             or totals.of(PaymentKind.BOND) != sum(bid.bond for bid in bids.values())
             or any(lease.has_ended for lease in still_open)
         ):
-            return row, None
+            return row, None, []
         if not self._view.network.has_first_contract:
-            return row, totals.in_escrow
+            return row, totals.in_escrow, [lease.id for lease in still_open]
         paid = self._reports.lease_totals({lease.id: job for lease in still_open})
         fees = terms.fee * len(terms.committee)
         reserved = (bids[n].units * (bids[n].price + fees) - paid[n].earned for n in paid)
-        return row, totals.in_escrow - sum(reserved)
+        return row, totals.in_escrow - sum(reserved), []
 
     def _close_job(self, job: Digest) -> None:
         self._database.execute(update(JobRow).where(col(JobRow.id) == job).values(is_open=False))

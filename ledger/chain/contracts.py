@@ -169,9 +169,12 @@ class MarketView:
     def is_coordinated(self, job: Digest) -> bool:
         return bool(self._read(self.market, "isCoordinated", job))
 
-    def reserved(self, job: Digest, block: int | None = None) -> int:
-        """Return what a job's open leases have reserved. The first contract does not say."""
-        return int(self._read(self.market, "reserved", job, block=block))
+    def unusable_advance(self, job: Digest, overhead: int) -> int:
+        """Return the part of an escrow that is closed to leases with this rent and closing fee."""
+        if self.network.has_first_contract or not self.network.has_chain:
+            return 0
+        _, spare, idle = self._read(self.market, "plans", job)
+        return 0 if spare > overhead else int(idle)
 
     def balance(self, account: str, block: int | None = None) -> int:
         return int(self._read(self.token, "balanceOf", account, block=block))
@@ -197,7 +200,7 @@ class MarketView:
         return self.job_state(job).escrow
 
     def lease_state(self, lease: Digest, block: int | None = None) -> tuple[int, ...]:
-        """Return a lease's status, the units that have been redeemed, and when it opened."""
+        """Return a lease's status, the units that have been redeemed, and its reserve."""
         return tuple(self._read(self.market, "leases", lease, block=block))
 
     def is_lease_open(self, lease: Digest, block: int | None = None) -> bool | None:

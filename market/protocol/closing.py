@@ -111,7 +111,7 @@ def _is_own_turn(state: Closing) -> bool:
     if not (state.is_answered and (state.slash or state.agreed)):
         return False
     has_work = state.slash or any(final.message.judged for final in state.agreed.values())
-    is_unpaid = not (has_work or state.party.earns_by_closing(state.lease))
+    is_unpaid = not (has_work or state.party.closing_fee)
     return state.agreements % _ASKS_BEFORE_SUBMITTING == (1 if is_unpaid else 0)
 
 

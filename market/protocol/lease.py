@@ -103,13 +103,11 @@ class Party:
     """The lease's verifiers that it knows how to reach, but for itself."""
     poll: float
     """The network's `timing.poll`, by which it paces its requests."""
+    closing_fee: int = 0
+    """What the contract pays for closing the lease."""
 
     def sign(self, message: M) -> Signed[M]:
         return sign(message, self.key, self.domain)
-
-    def earns_by_closing(self, lease: Lease) -> bool:
-        """Return whether the lease pays a fee to whoever closes it."""
-        return self.domain.version > 1 and not lease.terms.is_free
 
     def can_close(self, lease: Lease) -> bool:
         """Return whether enough of the lease's verifiers can be reached to close it."""

@@ -13,6 +13,7 @@ from market.protocol.delivering import OTHER_BITS, Delivering, MemberView, Store
 from market.protocol.lease import Delivery, Order, Party, Worklog, reached_by
 from market.protocol.machine import Asked, Machine, Note, Transition
 from market.protocol.messages import Voucher
+from market.protocol.pricing import rented_seconds
 from market.protocol.proofs import make_result
 from market.protocol.signing import Signed
 from market.protocol.spec import Posting
@@ -242,12 +243,17 @@ def _leave_unproven(state: MinerLease) -> None:
 
 
 def _is_forgotten(state: MinerLease) -> bool:
-    """The committee ended the lease long ago. If it is empty, only the miner may want it closed."""
+    """Return whether the lease has brought no work for long, or has outlasted its rent.
+
+    The committee ends a quiet lease sooner, but only the miner may want an empty one closed.
+    """
+    if state.is_due(state.since + rented_seconds(state.log.lease.bid, state.party.closing_fee)):
+        return True
     return state.is_due(max(state.since, state.last_result_at) + 2 * state.log.spec.quiet_seconds)
 
 
 def _leave_forgotten(state: MinerLease) -> None:
-    _start_leaving(state, "it has brought no work for a long time", logging.INFO)
+    _start_leaving(state, "it has brought too little work for too long", logging.INFO)
     _finish(state)
 
 
@@ -279,7 +285,7 @@ TRANSITIONS: list[Transition[MinerLease]] = [
     Transition((PROBING,), FINISHING,
                "too many members refuse, or none answers for four task times",
                _is_rejected, _leave_unproven),
-    Transition((WORKING,), FINISHING, "no task comes for eight task times",
+    Transition((WORKING,), FINISHING, "no task comes for eight task times, or its rent has stopped",
                _is_forgotten, _leave_forgotten),
     Transition((FINISHING, HANDING_OVER, LINGERING), STOPPED,
                "nobody waits for a result, or a task time has passed",

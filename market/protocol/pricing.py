@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
-from math import ceil
+from math import ceil, inf
 
-from market.protocol.messages import MAX_LEASE_TASKS
+from market.protocol.messages import MAX_LEASE_TASKS, Bid
 from market.protocol.spec import FULL_COVERAGE, Spec
 
 RATE_OPERATIONS = 10**12
@@ -18,8 +18,8 @@ _HANDLING = Fraction(5, 100)
 _SPARE_UNITS = Fraction(1, 4)
 _SPARE_LEASES = 4
 """A job can pay for closing a second lease on each shard, and this many more."""
-_BOND_RENT_SECONDS = 1000 * 86_400
-_SLOT_RENT_SECONDS = 3600
+_RENT_PERIOD = 1000 * 86_400
+_SURE_RENT_SECONDS = 8 * 3600
 _PREMIUM_WHEN_FULL = Fraction(1, 2)
 _MOST_PREMIUM = Fraction(1)
 """With this limit, a miner at the going rate never asks over a job's default maximum price."""
@@ -66,9 +66,25 @@ def worth_claiming(gas_cost: int, coin_price: int, gas_share: Fraction) -> int:
     return max(1, ceil(Fraction(gas_cost * coin_price, 10**18) / gas_share))
 
 
-def rent(bond: int, closing_fee: int, seconds: int) -> int:
-    """Return the least that the contract makes a lease pay for a miner's bond and slot."""
-    return seconds * bond // _BOND_RENT_SECONDS + seconds * closing_fee // _SLOT_RENT_SECONDS
+def rent(bond: int, closing_fee: int, seconds: float, work: int = 0) -> int:
+    """Return the least that the contract makes a lease pay for a miner's bond and slot.
+
+    It stops at `work`, the price of all the lease's units, or at eight hours' worth if that is more.
+    """
+    rate = _rent_rate(bond, closing_fee)
+    most = max(work, _SURE_RENT_SECONDS * rate // _RENT_PERIOD)
+    return min(int(seconds) * rate // _RENT_PERIOD, most)
+
+
+def rented_seconds(bid: Bid, closing_fee: int) -> float:
+    """Return how long a lease can last before its rent stops."""
+    rate = _rent_rate(bid.bond, closing_fee)
+    return max(_SURE_RENT_SECONDS, bid.units * bid.price * _RENT_PERIOD // rate) if rate else inf
+
+
+def _rent_rate(bond: int, closing_fee: int) -> int:
+    """Return the rent of one period: the bond once, and a closing fee for each hour."""
+    return bond + closing_fee * (_RENT_PERIOD // 3600)
 
 
 @dataclass(frozen=True)
@@ -80,7 +96,7 @@ class LeaseCost:
     """The whole committee and any coordinator are paid this for one unit."""
     closing_fee: int = 0
     rent: int = 0
-    """This is the rent until the job's deadline."""
+    """This is the most rent that a lease with little work can come to."""
 
     def of(self, units: int) -> int:
         return max(units * self.max_price, self.rent) + units * self.fees + self.closing_fee

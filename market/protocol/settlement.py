@@ -381,7 +381,7 @@ def _can_redeem(state: Settlement) -> bool:
     if not state.final:
         return False
     has_fee = state.final.message.judged and state.pays_enough
-    if not (has_fee or state.party.earns_by_closing(state.log.lease)):
+    if not (has_fee or state.party.closing_fee):
         return False
     is_checked = not state.is_behind and not state.is_running(AUDIT)
     return is_checked and state.party.address in _agreed(state)

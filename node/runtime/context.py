@@ -78,7 +78,11 @@ class NodeContext:
 
     def party(self, lease: Lease) -> Party:
         verifiers = tuple(each.address for each in self.committee(lease.terms))
-        return Party(self.key, self.address, self.domain, verifiers, self.network.timing.poll)
+        poll, fee = (
+            self.network.timing.poll,
+            0 if lease.terms.is_free else self.network.closing_cost,
+        )
+        return Party(self.key, self.address, self.domain, verifiers, poll, fee)
 
     @property
     def trouble(self) -> str | None:

@@ -148,8 +148,7 @@ class Verifier:
         """Account for a lease from the books, since its poster also asks once it is closed."""
         node, books = self._node, self._node.books
         lease = await blocking(books.lease, name.lease)
-        posting = lease and await blocking(books.posting, lease.bid.job)
-        if lease is None or posting is None:
+        if lease is None or (posting := await blocking(books.posting, lease.bid.job)) is None:
             raise PeerError("this verifier has not been shown the job")
         validate_caller(caller.address, lease.terms.poster, lease.bid.miner, *lease.terms.committee)
         deliveries = await blocking(books.deliveries, lease.id)

@@ -120,7 +120,7 @@ BUGS = {
     ),
     "only a verifier submits a slash": Bug(closing._convicts, "len(said) != 1", "True", "4.", 0),
     "a poster keeps the whole advance": Bug(
-        Contract._refund, "job.advanced - job.damage", "0", "3. nobody gains", 0
+        Contract._refund, "job.idle", "0", "3. nobody gains", 0
     ),
     "a doubted task is not replayed": Bug(
         verifier_lease.answer_replay, "state.insisted += (number,)", "pass", "4. a doubted", 0

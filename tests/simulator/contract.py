@@ -28,8 +28,13 @@ class Job(NamedTuple):
     coordinator_fee: int = 0
     is_coordinated: bool = False
     reserved: int = 0
+    spare: int = 0
     advanced: int = 0
     damage: int = 0
+
+    @property
+    def idle(self):
+        return max(0, self.advanced - self.damage)
 
 
 class Hold(NamedTuple):
@@ -134,7 +139,7 @@ class Contract:
         if hand_off:
             _, sponsor, coordinator, fee = dict(hand_off.message).values()
             _require(sender == sponsor, "NotThePoster")
-            _require(self._can_be_paid(coordinator), "BadAccount")
+            _require(coordinator in terms.committee, "BadAccount")
             _require(self._is_signed(terms.poster, hand_off, job=name), "BadSignature")
             job = Job(*job[:4], sponsor, coordinator, fee, is_coordinated=True)
         _require(sender == job.payer, "NotThePoster")
@@ -143,7 +148,8 @@ class Contract:
         is_ours = (terms.committee, terms.threshold) == (self.committee, self.threshold)
         _require(is_ours, "NotTheCommittee")
 
-        self.jobs[name] = job
+        dearest = terms.max_price + terms.fee * len(terms.committee) + job.coordinator_fee
+        self.jobs[name] = job._replace(spare=max(0, terms.budget - plan * dearest))
         self._transfer(sender, -terms.budget)
 
     def dismiss(self, sender, terms):
@@ -216,13 +222,19 @@ class Contract:
         name, bid = terms.digest(self.domain), signed.message
         lease, job = bid.digest(self.domain), self.jobs[name]
         fees = terms.fee * len(terms.committee) + job.coordinator_fee * is_coordinated
-        reserve = self._pay(terms, bid, bid.units, terms.deadline - self.now)
-        reserve += bid.units * fees + self._closing_fee(terms)
+        most_rent = 0 if is_coordinated else self._rent(terms, bid, terms.deadline - self.now)
+        reserve = (
+            max(bid.units * bid.price, most_rent) + bid.units * fees + self._closing_fee(terms)
+        )
+        spare = max(0, job.spare - most_rent - self._closing_fee(terms))
+        usable = max(0, job.escrow - (0 if spare else job.idle))
         is_fair = bid.job == name and bid.price <= terms.max_price and self._can_be_paid(bid.wallet)
         is_fresh = lease not in self.leases and self.now <= bid.expiry
-        is_covered = bid.bond <= self.stake_of(bid.miner)[0] and reserve <= job.escrow
+        is_covered = bid.bond <= self.stake_of(bid.miner)[0] and reserve <= usable
         if is_fair and is_fresh and is_covered and self._is_signed(bid.miner, signed):
-            self._update(name, escrow=job.escrow - reserve, reserved=job.reserved + reserve)
+            self._update(
+                name, escrow=job.escrow - reserve, reserved=job.reserved + reserve, spare=spare
+            )
             self._change_stake(bid.miner, free=-bid.bond, bonded=bid.bond)
             self.leases[lease] = Lease(lease, terms, bid)
             self.holds[lease] = Hold(self.now, reserve, is_coordinated)
@@ -230,8 +242,9 @@ class Contract:
     def _close_lease(self, sender, lease, state, earned, judged, members):
         terms, bid, hold = lease.terms, lease.bid, self.holds[lease.id]
         job, is_slashed = self.jobs[bid.job], state is LeaseState.SLASHED
-        seconds = 0 if is_slashed else min(self.now, terms.deadline) - hold.opened
-        pay, closing_fee = self._pay(terms, bid, earned, seconds), self._closing_fee(terms)
+        pay, closing_fee = earned * bid.price, self._closing_fee(terms)
+        if not (is_slashed or hold.is_coordinated):
+            pay = max(pay, self._rent(terms, bid, min(self.now, terms.deadline) - hold.opened))
         judging, coordination = terms.fee * len(members), job.coordinator_fee * hold.is_coordinated
         fees = closing_fee + judged * judging + earned * coordination
         self.credits[bid.wallet] += pay
@@ -258,13 +271,16 @@ class Contract:
             reserved=job.reserved - hold.reserve,
             planned=max(0, job.planned - earned),
             advanced=job.advanced + advance,
-            damage=job.damage + redone * (bid.price + judging + coordination) + waste,
+            damage=job.damage
+            + waste
+            + redone * (bid.price + coordination)
+            + min(redone, judged) * judging,
         )
         self._refund(bid.job)
 
     def _refund(self, name):
         if not (job := self.jobs[name]).is_open:
-            unneeded = min(max(0, job.advanced - job.damage), job.escrow)
+            unneeded = min(job.idle, job.escrow)
             burned = 0 if job.reserved else unneeded
             self.credits[job.payer] += job.escrow - unneeded
             self.compensation[name] -= burned
@@ -275,8 +291,8 @@ class Contract:
         self.burned += amount
         self.held -= amount
 
-    def _pay(self, terms, bid, units, seconds):
-        return max(units * bid.price, rent(bid.bond, self._closing_fee(terms), seconds))
+    def _rent(self, terms, bid, seconds):
+        return rent(bid.bond, self._closing_fee(terms), seconds, bid.units * bid.price)
 
     def _closing_fee(self, terms):
         return 0 if terms.is_free else self.closing_fee

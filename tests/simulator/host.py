@@ -23,7 +23,7 @@ from market.protocol.machine import (
 )
 from tests.simulator.clock import Task, Wait
 from tests.simulator.network import Request
-from tests.simulator.scenario import BLOCK_SECONDS, CLAIM_WINDOW, POLL
+from tests.simulator.scenario import BLOCK_SECONDS, CLAIM_WINDOW, CLOSING_FEE, POLL
 from tests.simulator.signatures import Key
 
 TICK = Tick()
@@ -92,7 +92,7 @@ class Process:
 
     def party(self):
         verifiers = tuple(each for each in self._trusted if each != self.address)
-        return Party(self.host.key, self.address, self.world.domain, verifiers, POLL)
+        return Party(self.host.key, self.address, self.world.domain, verifiers, POLL, CLOSING_FEE)
 
     def worklog(self, lease):
         deliveries = self.disk.records.get(("deliveries", lease.id), ())

@@ -159,10 +159,10 @@ class Promises:
     def _check_fees(self, lease, contract, results):
         """Only replays earn a fee, and honest ones do. A miner gets no more than its work or time."""
         world, payout, coverage = self._world, contract.payouts[lease.id], self._scenario.coverage
-        seconds = min(contract.now, lease.terms.deadline) - contract.holds[lease.id].opened
-        owed = (
-            0 if lease.state is LeaseState.SLASHED else rent(lease.bid.bond, CLOSING_FEE, seconds)
-        )
+        hold = contract.holds[lease.id]
+        seconds = min(contract.now, lease.terms.deadline) - hold.opened
+        has_rent = lease.state is not LeaseState.SLASHED and not hold.is_coordinated
+        owed = has_rent * rent(lease.bid.bond, CLOSING_FEE, seconds)
         _require(payout.pay == max(lease.sound * lease.bid.price, owed), "2. pay is work or rent")
         if not self._limits.is_trust_kept:
             return

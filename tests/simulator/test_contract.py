@@ -131,8 +131,8 @@ class Player:
         plan = pick([0, 1, 50, 500])
         if self.random.random() < 0.6:
             return self._in_charge(terms), terms, plan
-        parties = {"sponsor": MINER.address, "coordinator": STRANGER.address, "fee": 2}
-        flaws = [{"coordinator": ZERO}, {"job": named("another job")}, {"sponsor": WALLET}]
+        parties = {"sponsor": MINER.address, "coordinator": terms.committee[0], "fee": 2}
+        flaws = [{"coordinator": WALLET}, {"job": named("another job")}, {"sponsor": WALLET}]
         hand_off = HandOff(**{"job": terms.digest(model.domain)} | parties | self._flaw(flaws, 0.2))
         return MINER.address, terms, plan, self._sign(hand_off, POSTER)
 
@@ -256,11 +256,11 @@ class Comparison:
         self.model = Contract(*rules, network.committee, network.threshold)
         self.empty = self.model.copy()
         self.reached = Counter()
-        for key in SENDERS:
+        for key in KEYS.values():
             local.faucet.pour(key.address)
         self.accounts = {
             key.address: MarketAccount(self.view, Impersonator(self.view.chain, key.address))
-            for key in SENDERS
+            for key in KEYS.values()
         }
         self.balances = {account: self.view.balance(account) for account in ACCOUNTS}
         local.rpc("evm_setAutomine", False)
@@ -290,10 +290,10 @@ class Comparison:
         model, view = self.model, self.view
         for name, job in model.jobs.items() - before.jobs.items():
             assert astuple(view.job_state(name)) == (job.is_open, job.escrow)
-            assert view.reserved(name) == job.reserved
+            assert view.unusable_advance(name, job.spare) == job.idle
         for lease, hold in model.holds.items() - before.holds.items():
             status = 1 if model.leases[lease].is_open else 2
-            assert view.lease_state(lease) == (status, hold.vouched, hold.opened)
+            assert view.lease_state(lease) == (status, hold.vouched, hold.reserve)
         for miner, stake in model.stakes.items() - before.stakes.items():
             assert astuple(view.stake_of(miner)) == stake
         for account, credit in model.credits.items() - before.credits.items():

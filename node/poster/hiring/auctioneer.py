@@ -104,6 +104,8 @@ class Auctioneer:
         seconds = max(0, terms.deadline - node.watch.now())
         fees = terms.fee * len(terms.committee)
         cost = LeaseCost(terms.max_price, fees, closing_fee, rent(bond, closing_fee, seconds))
+        overhead = terms.shards * (cost.rent + closing_fee)
+        escrow -= await blocking(node.connection.view.unusable_advance, record.id, overhead)
         return max(0, escrow - (terms.budget - record.max_cost)), cost
 
     async def _hold_auctions(self, need: Need, barred: Collection[str]) -> Bids:

@@ -133,9 +133,8 @@ class PipelineDraft(Draft):
         plan, draft = self.pipeline, replace(self, task_units=1, coverage=coverage)
         fed = _MAX_UNITS if plan.state_units is None else plan.state_units
         most = min(plan.call_units + (fed if coverage < 1 else 0), _MAX_UNITS)
-        cost = draft.costs(tariff).least_budget
-        affordable = self.job.pay.escrow(tariff) // cost if cost else most
-        return replace(draft, task_units=min(most, affordable))
+        costs, budget = draft.costs(tariff), self.job.pay.escrow(tariff)
+        return replace(draft, task_units=costs.units_within(budget // costs.shards, most))
 
     def _probe(self) -> Task:
         plan, tally = self.pipeline, Tally.start(FRESH_STATE, 0)
