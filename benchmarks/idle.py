@@ -11,13 +11,16 @@ from pathlib import Path
 
 import trio
 
+from ledger.keys import load_key
 from market.settings.network import Timing
+from node.operator.deploy import DeploymentPlan, deploy_network
 from node.runtime.watch import ChainWatch
 from node.system.home import Home
 from node.testnet.genesis import Size
 from node.testnet.testnet import Testnet
 from tests.ledger.chains import Deal, LocalChain, open_proxy
 from tests.ledger.steady import SteadyChain, measure_idling
+from tests.parties import NETWORK
 
 DAY = 86_400
 PACES = [(0.25, 6), (2, 6), (2, 0), (12, 6), (12, 0), (60, 1)]
@@ -53,7 +56,11 @@ def main() -> None:
         testnet = Testnet(Home(Path(folder)))
         try:
             testnet.start_chain(Size(miners=0), Timing())
-            chain = LocalChain(testnet.home, testnet.network)
+            # A deal's job names the tests' own verifier, so the market must hold that one.
+            home, first = testnet.home, testnet.network
+            holder = load_key(testnet.files.faucet_key)
+            plan = DeploymentPlan(NETWORK.verifiers, first.token, closing_fee="0")
+            chain = LocalChain(home, deploy_network(home, holder, first.rpc_url, plan))
             Deal(chain)
             for pace in PACES:
                 idle(chain, *pace)

@@ -38,10 +38,6 @@ def rewards_of(connection: Connection, wallet: str) -> Rewards:
     return Rewards.of(connection.network, connection.view.credit(wallet), owed)
 
 
-def claimable_rewards(connection: Connection, wallet: str) -> int:
-    return rewards_of(connection, wallet).claimable
-
-
 def _uncredited_pay(connection: Connection, lease: Lease) -> int:
     unredeemed, _ = unredeemed_pay(connection, lease)
     if connection.network.has_first_contract or not lease.bid.price:

@@ -18,7 +18,6 @@ from tests.batches import ECHO, write_batch
 from tests.markets import SHORT_TASK_SECONDS, open_market, write_job
 from tests.parties import STRANGER
 from tests.scripted import FULL_DISK
-from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 VERIFIER = "verifier-1"
@@ -121,17 +120,15 @@ def test_a_verifier_with_no_books_waits_for_the_miner_before_it_closes_a_lease(m
     assert summary.paid >= owed * lease.bid.price > 0
 
 
-def test_vouchers_are_redeemed_when_a_verifiers_key_changes(market, tmp_path):
+def test_a_miner_whose_file_names_another_verifier_finds_its_own_and_is_paid(market, tmp_path):
     folder = market.file(only(market, write_job(tmp_path, shards=1, steps=2000), "miner-1"))
     lease = pause_at(market, folder, 20)
-    market.kill(VERIFIER)
     owed, network = vouched(market, lease), market.testnet.files.network
     with edited(market, "miner-1", network, market.member(VERIFIER).address, STRANGER.address):
-        assert wait_for(lambda: market.view.paid_units(lease.id)) >= owed > 0
-    market.start(VERIFIER)
-    market.start("miner-1")
-    folder.cancel_flag.touch()
-    assert market.run(folder).state == "cancelled"
+        market.testnet.wait_until_ready()
+        folder.cancel_flag.touch()
+        assert market.run(folder).state == "cancelled"
+    assert market.view.paid_units(lease.id) >= owed > 0
 
 
 def test_a_miner_stops_for_a_verifier_that_says_passed_and_shows_no_voucher(market, tmp_path):

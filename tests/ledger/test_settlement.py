@@ -13,7 +13,7 @@ from market.protocol.messages import Verdict
 from market.protocol.signing import sign
 from node.operator.config import LOOPBACK, init_node
 from node.operator.connecting import connect_node
-from node.operator.rewards import claim_rewards, claimable_rewards
+from node.operator.rewards import claim_rewards, rewards_of
 from node.runtime.context import node_peer
 from node.system.home import Home
 from tests.ledger.chains import CLOSING_FEE, Deal
@@ -59,7 +59,7 @@ def test_two_miners_with_one_wallet_both_stake_and_are_credited(chain):
     for deal, units in ((first, 10), (second, 20)):
         assert chain.view.stake_of(deal.miner.key.address).bonded >= deal.lease.bid.bond
         deal.finish(units)
-    assert claimable_rewards(first.miner, first.wallet) == 210
+    assert rewards_of(first.miner, first.wallet).claimable == 210
     assert (first.close()["pay"], second.close()["pay"]) == (70, 140)
     with ThreadPoolExecutor(2) as pool:
         claimed = pool.map(lambda deal: claim_rewards(deal.miner, deal.wallet), (first, second))

@@ -12,6 +12,7 @@ from libp2p.tools.anyio_service import background_trio_service
 
 from market.base.errors import InputError, PeerError
 from market.protocol.wire import RefusedError
+from market.settings.network import Verifier
 from node.net import circuits, overlay
 from node.net.host import Contact, dial, open_host, peer_id
 from node.net.memory import Memory
@@ -20,7 +21,8 @@ from node.net.places import LOOPBACK
 from node.net.presence import Presence
 from node.net.reachability import probe_reachability
 from node.operator.survey import ask_verifiers
-from node.runtime.context import NodeContext
+from node.runtime.context import NodeContext, node_peer
+from node.runtime.relaying import follow_verifiers
 from tests.net.overlays import ECHO, open_world, until
 from tests.net.test_gossip import announcement, repeat_until_heard
 from tests.parties import DOMAIN, MINER, POSTER, STRANGER, VERIFIER, make_lease
@@ -151,6 +153,29 @@ async def test_a_relay_that_only_the_dht_knows_stands_in(monkeypatch):
         await until(lambda: miner.overlay.relay_count == 2)
         await relay.stop()
         assert await poster.ask(miner.contact) == "hello"
+
+
+async def test_a_private_network_takes_a_new_verifier_in_and_lets_the_old_one_finish(monkeypatch):
+    async with open_world(members=[MINER.address]) as world, trio.open_nursery() as nursery:
+        relay, miner = await world.bootstrap(), await world.start(MINER)
+        old, (former,) = await world.start(VERIFIER), world.network.verifiers
+        await until(lambda: miner.peers.connected_verifiers)
+        entry = Verifier(address=STRANGER.address, peer=node_peer(STRANGER, "").rpartition("/")[2])
+        changed = world.network.model_copy(update={"verifiers": [entry]})
+        monkeypatch.setattr("node.runtime.relaying.current_network", lambda _: changed)
+        nursery.start_soon(follow_verifiers, relay.overlay)
+        miner.overlay.follow(changed, [former])
+        assert not miner.peers.connected_verifiers
+        await until(lambda: relay.peers.network is changed)
+
+        new = await world.start(STRANGER, network=changed)
+        await until(lambda: miner.peers.connected_verifiers)
+        assert await new.ask(miner.contact) == await old.ask(miner.contact) == "hello"
+        assert await miner.ask(miner.peers.verifiers[VERIFIER.address]) == "hello"
+        assert old.host.get_id() in miner.overlay.named_peers
+        miner.overlay.follow(changed)
+        assert old.host.get_id() not in miner.overlay.named_peers
+        nursery.cancel_scope.cancel()
 
 
 async def test_only_members_get_requests_relays_records_and_offers():

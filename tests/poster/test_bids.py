@@ -147,6 +147,14 @@ async def test_a_job_waits_a_while_for_busy_miners(busy_for, rate, auctions, rea
     assert len(held) == auctions
 
 
+async def test_a_job_whose_verifiers_were_replaced_holds_no_auction():
+    (auctioneer, node), (former,) = auctioneer_of(), NETWORK.verifiers
+    verifiers = [former.model_copy(update={"address": MINER.address})]
+    node.network = NETWORK.model_copy(update={"verifiers": verifiers})
+    with pytest.raises(ShortageError, match="replaced 1 of the job's 1 verifiers"):
+        await auctioneer._hold_auctions(None, ())
+
+
 def test_the_poster_is_told_which_hardware_nobody_has():
     (auctioneer, _), bids = auctioneer_of(device="cuda"), auction(device="cuda")
     bids.compare_with(supply([listed(MINER, 7)]))

@@ -12,6 +12,7 @@ from pydantic import AfterValidator
 
 from ledger.books import Books, PaymentKind, PaymentRow
 from ledger.books.reports import OPEN_JOBS, Jobs, Replays, Totals
+from ledger.books.tables import LeaseRow
 from market.base.record import Digest
 from market.protocol.lease import LeaseState
 from market.protocol.messages import Bid, Terms
@@ -77,7 +78,8 @@ def list_audits(sources: Read, paging: Paged) -> answers.Audits:
         agreed, differed = sources.books.reports.replays()
         replayed = agreed + differed
         return answers.Audits(**dict(page), source="verifier", replayed=replayed, differed=differed)
-    replayed = sum(each.audited for job in own.values() for each in job.progress.leases.values())
+    counts = (each for job in own.values() for each in job.progress.leases.values())
+    replayed = sum(each.audited if each.proved is None else each.proved for each in counts)
     return answers.Audits(**dict(page), source="poster", replayed=replayed, differed=None)
 
 
@@ -189,20 +191,26 @@ def _leases(
                 paid=totals.of(PaymentKind.PAY),
                 fees=totals.of(PaymentKind.FEE),
                 slashed=totals.slashed,
-                **_audit_counts(sources, own.get(row.job), row.id, tasks, replays.get(row.id)),
+                **_audit_counts(sources, own.get(row.job), row, tasks, replays.get(row.id)),
             )
         )
     return answers.Page[answers.Lease](items=found, next=cursor)
 
 
 def _audit_counts(
-    sources: Sources, job: Posted | None, lease: Digest, tasks: int | None, replays: Replays | None
+    sources: Sources,
+    job: Posted | None,
+    lease: LeaseRow,
+    tasks: int | None,
+    replays: Replays | None,
 ) -> Mapping[str, int | None]:
     if sources.has_verifier_books and (tasks or replays):
         agreed, differed = replays or Replays()
         return {"tasks": tasks, "replayed": agreed + differed, "differed": differed}
-    if job and (counts := job.progress.leases.get(lease)):
-        return {"tasks": counts.tasks, "replayed": counts.audited, "differed": None}
+    if job and (counts := job.progress.leases.get(lease.id)):
+        is_claimed = lease.state == LeaseState.OPEN or counts.proved is None
+        replayed = counts.audited if is_claimed else counts.proved
+        return {"tasks": counts.tasks, "replayed": replayed, "differed": None}
     return {"tasks": tasks, "replayed": None, "differed": None}
 
 
