@@ -70,7 +70,7 @@ contract Handler is Books {
         seed = draw(seed, entropy);
         uint256 roll = pick(0, 31);
         if (roll < 1 || jobs.length == 0) open();
-        else if (roll < 12) bid();
+        else if (roll < 10) bid();
         else if (roll < 22) settle();
         else if (roll < 23) close(anyJob());
         else if (roll < 24) dismiss(anyJob());
@@ -202,8 +202,9 @@ contract Handler is Books {
         note(scale == 0 ? Outcome.FreeJob : Outcome.HugeJob, scale != 1);
         (terms.maxPrice, terms.fee) = (pick(0, 50) * scale, pick(0, 5) * scale);
         job.plan = oneIn(6) ? 0 : pick(1, oneIn(2) ? 100 : 400);
-        // Budgets are near the plan's cost, so that an advance is often all that a job has left.
-        terms.budget = job.plan * (terms.maxPrice + 2 * terms.fee) + pick(0, 3000) * scale;
+        // Budgets are near the plan's cost or far below, so an advance is often all that is left.
+        terms.budget = pick(0, 3000) * scale;
+        if (!oneIn(3)) terms.budget += job.plan * (terms.maxPrice + 2 * terms.fee);
 
         job.handOff.sponsor = newAccount();
         job.isCoordinated = oneIn(3);
@@ -241,7 +242,7 @@ contract Handler is Books {
     function bid() private {
         JobEntry storage job = jobs[jobs.length - 1];
         if (!isHiring(job)) {
-            if (oneIn(2)) close(job);
+            if (!oneIn(4)) close(job);
             return open();
         }
         Bid memory offer;
@@ -320,13 +321,15 @@ contract Handler is Books {
 
     function closeByCommittee(LeaseEntry storage lease, Closing memory closing) private {
         (uint64 earned, uint64 judged) = anyCounts(lease);
+        bool isFlawless = closing.ending == Market.Ending.Finished && oneIn(2);
+        if (isFlawless) earned = judged;
         (closing.earned, closing.judged) = (earned, judged);
         bool isLower = earned < lease.redeemed;
         if (closing.ending == Market.Ending.Slashed) {
             closing.paid = slash(lease, earned, judged);
             note(isLower ? Outcome.SlashedBelowWhatWasRedeemed : Outcome.Slashed, true);
         } else {
-            closing.paid = oneIn(8) ? 0 : uint16(pick(0, type(uint16).max));
+            closing.paid = isFlawless ? 511 : oneIn(4) ? 0 : uint16(pick(0, type(uint16).max));
             finish(lease, earned, judged, closing.paid);
             if (isLower && earned == judged) closing.earned = lease.redeemed;
             note(isLower ? Outcome.FinishedBelowWhatWasRedeemed : Outcome.Finished, true);

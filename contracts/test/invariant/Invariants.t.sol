@@ -33,7 +33,7 @@ contract InvariantsTest is Cheats {
     function test_aFewHistoriesReachEveryOutcome() public {
         uint256[] memory seen = new uint256[](uint256(Outcome.Count));
         uint256 start = vm.snapshotState();
-        for (uint256 history = 0; history < 12; ++history) {
+        for (uint256 history = 0; history < 20; ++history) {
             for (uint256 step = 0; step < 100; ++step) {
                 handler.act(draw(history, step));
             }
