@@ -17,6 +17,7 @@ from market.compute.training.compression import MAX_BUFFER
 from market.compute.training.plan import Training, WeightLayout, pooled_step
 from market.compute.training.pooling import Mean
 from market.compute.training.rounds import MAX_ROUND_STEPS
+from market.protocol.bound import Bound
 from market.protocol.pacing import most_units
 from market.protocol.task import Step
 
@@ -75,26 +76,33 @@ def merge(training: Training, base: bytes, step: Step, read_blob: ReadBlob) -> t
     if training.merge.is_pooled:
         index, mean = _read_step(training, step, read_blob)
         part = mean.encode(training)
-        step, read_blob = pooled_step(index, digest_of(part)), lambda _: part
+        step = pooled_step(index, digest_of(part), bound_of(training, step))
+        return step, derive(training, base, (step,), lambda _: part)
     return step, derive(training, base, (step,), read_blob)
 
 
+def bound_of(training: Training, step: Step) -> Bound:
+    shards = len(step.parts) if "weights" in step.parameters else training.shards
+    return Bound.of(step.parameters, shards, len(training.layout.weights))
+
+
 def _advance(training: Training, base: Checkpoint, index: int, mean: Mean) -> Checkpoint:
-    decay = np.float32(training.momentum(index))
+    decay, buffers = np.float32(training.momentum(index)), mean.buffers or base.buffers
     if not decay:
-        return Checkpoint(mean.change + base.weights, None, mean.buffers)
+        return Checkpoint(mean.change + base.weights, None, buffers)
     momentum = np.zeros_like(mean.change) if base.momentum is None else base.momentum * decay
     momentum += mean.change
     momentum *= np.abs(momentum) >= SMALLEST_MOMENTUM
     weights = momentum * decay
     weights += mean.change
     weights += base.weights
-    return Checkpoint(weights, momentum, mean.buffers)
+    return Checkpoint(weights, momentum, buffers)
 
 
 def _read_step(training: Training, step: Step, read_blob: ReadBlob) -> tuple[int, Mean]:
     """Return the step's round, and the mean of that round's updates."""
-    match step.parameters:
+    bound = bound_of(training, step)
+    match {key: value for key, value in step.parameters.items() if key not in bound.parameters}:
         case {"round": int(index), **rest} if 0 <= index < len(training.rounds):
             if not rest and len(step.parts) == 1:
                 return index, Mean.decode(training, read_blob(step.parts[0]))
@@ -105,5 +113,5 @@ def _read_step(training: Training, step: Step, read_blob: ReadBlob) -> tuple[int
                 and 0 < len(shares) == len(step.parts)
                 and all(1 <= share <= MAX_SHARE for share in shares)
             ):
-                return index, Mean.of(training, map(read_blob, step.parts), shares)
+                return index, Mean.of(training, map(read_blob, step.parts), shares, bound)
     raise TaskError(f"a merge needs a round, and updates with weights from 1 to {MAX_SHARE}")

@@ -17,6 +17,8 @@ MAX_CHANGE = 1e9
 """No usable update comes near this, and merging updates below it cannot overflow."""
 MAX_BUFFER = 1e30
 STAMP_BYTES = 32
+_SMALLEST_CHANGE = 1e-20
+"""Clipping makes a smaller change zero, and not a subnormal, which some processes flush."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,22 @@ class Update:
     changes: list[tuple[slice, Array | slice, Array]]
     """Each weight has its place in the vector, the entries that change, and their changes."""
     buffers: Arrays
+
+    def dense(self, size: int) -> Array:
+        change = np.zeros(size, np.float32)
+        for place, entries, values in self.changes:
+            change[place][entries] = values
+        return change
+
+    def clipped(self, layout: WeightLayout, limits: Array) -> "Update":
+        """Scale down each weight's change whose norm is over its limit, and keep no buffers."""
+        places = ((place.start, place.stop) for _, place in layout.places())
+        limit_of = dict(zip(places, limits.tolist(), strict=True))
+        changes = [
+            (place, entries, _clipped(values, limit_of[place.start, place.stop]))
+            for place, entries, values in self.changes
+        ]
+        return Update(changes, {})
 
 
 class Codec:
@@ -87,6 +105,24 @@ def is_usable(change: Array, buffers: Arrays) -> bool:
 
 def length(place: slice) -> int:
     return int(place.stop - place.start)
+
+
+def exact_dot(first: Array, second: Array) -> float:
+    """Add the products one after another, where the order of `dot` depends on the processor."""
+    products = np.multiply(first, second, dtype=np.float64).reshape(-1)
+    return float(np.cumsum(products, out=products)[-1]) if products.size else 0.0
+
+
+def exact_norm(values: Array) -> float:
+    return math.sqrt(exact_dot(values, values))
+
+
+def _clipped(values: Array, limit: float) -> Array:
+    limit = max(limit, _SMALLEST_CHANGE)
+    if (norm := exact_norm(values)) <= limit:
+        return values
+    scaled = values.astype(np.float64) * (limit / norm)
+    return np.where(np.abs(scaled) < _SMALLEST_CHANGE, 0, scaled).astype(np.float32)
 
 
 def _largest(values: Array, count: int) -> Array:

@@ -15,6 +15,7 @@ from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
 from market.compute.training.frozen import Frozen
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.rounds import Phase, Rounds
+from market.protocol.bound import UNBOUNDED, Bound
 from market.protocol.rigs import MAX_PARTS
 from market.protocol.task import MAX_UPCOMING, UPGRADE, Recipe, Step, Task
 from market.settings.limits import MAX_STEPS
@@ -213,10 +214,11 @@ class Training(Record):
         """Return the momentum. It falls as rounds move less, or it would undo the rate's decay."""
         merge, steps = self.merge, self.rounds[round_index]
         risen = min(max(steps.start - merge.rises_from, 0) / merge.rises_for, 1)
-        now, before = (self._reach(self.rounds[max(round_index - back, 0)]) for back in (0, 1))
+        now, before = (self.reach(self.rounds[max(round_index - back, 0)]) for back in (0, 1))
         return merge.momentum * risen * (now / before if now < before else 1)
 
-    def _reach(self, steps: range) -> float:
+    def reach(self, steps: range) -> float:
+        """Return about how far a round moves, in steps at the peak learning rate."""
         return len(steps) * self.schedule.share(steps[len(steps) // 2], self.steps)
 
     def stream(self, shard: int) -> Stream:
@@ -293,10 +295,14 @@ def shard_stream(seed: int, shard: int, chunks: tuple[Chunk, ...], step_rows: in
     return Stream(f"{seed}/shard/{shard}", chunks, step_rows)
 
 
-def merge_step(round_index: int, updates: Sequence[Digest], units: Sequence[int]) -> Step:
+def merge_step(
+    round_index: int, updates: Sequence[Digest], units: Sequence[int], bound: Bound = UNBOUNDED
+) -> Step:
     """Return the step that merges `updates`, each weighted by the steps that it took."""
-    return Step(parts=tuple(updates), parameters={"round": round_index, "weights": tuple(units)})
+    parameters = {"round": round_index, "weights": tuple(units), **bound.parameters}
+    return Step(parts=tuple(updates), parameters=parameters)
 
 
-def pooled_step(round_index: int, mean: Digest) -> Step:
-    return Step(parts=(mean,), parameters={"round": round_index})
+def pooled_step(round_index: int, mean: Digest, bound: Bound = UNBOUNDED) -> Step:
+    """The mean is already bounded. The step says how, so that `job verify` can pool it again."""
+    return Step(parts=(mean,), parameters={"round": round_index, **bound.parameters})

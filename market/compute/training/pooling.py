@@ -13,6 +13,7 @@ from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
 from market.compute.training.compression import MAX_CHANGE, Codec, is_usable, length
 from market.compute.training.plan import Training, end_to_end
+from market.protocol.bound import UNBOUNDED, Bound
 
 _BLOCK = 256
 """This many entries share a scale."""
@@ -25,18 +26,35 @@ _SMALLEST_SCALE = np.float32(1e-30)
 class Mean:
     change: Array
     buffers: Arrays
+    """There are none if the bound leaves out those of every update."""
 
     @classmethod
-    def of(cls, training: Training, updates: Iterable[bytes], shares: Sequence[int]) -> Self:
+    def of(
+        cls,
+        training: Training,
+        updates: Iterable[bytes],
+        shares: Sequence[int],
+        bound: Bound = UNBOUNDED,
+    ) -> Self:
         codec = Codec(training.layout, training.compression)
         change = np.zeros(training.layout.parameters, np.float32)
+        limits = np.array(bound.limits, np.int32).view(np.float32)
+        total = sum(shares) - sum(shares[shard] for shard in bound.dropped)
         buffers = []
-        for blob, share in zip(updates, shares, strict=True):
+        for shard, (blob, share) in enumerate(zip(updates, shares, strict=True)):
             update = codec.decode(blob)
-            for place, entries, values in update.changes:
-                change[place][entries] += values * np.float32(share / sum(shares))
             buffers.append(update.buffers)
-        return cls(change, {n: _mean_buffer([b[n] for b in buffers], shares) for n in buffers[0]})
+            if shard in bound.clipped:
+                update = update.clipped(training.layout, limits)
+            for place, entries, values in () if shard in bound.dropped else update.changes:
+                change[place][entries] += values * np.float32(share / total)
+        kept = sorted({*range(len(shares))} - {*bound.shards})
+        if not kept and training.merge.is_pooled:
+            kept = list(range(len(shares)))  # A pooled mean cannot say "as they were".
+        names, kept_shares = buffers[0] if kept else (), [shares[shard] for shard in kept]
+        return cls(
+            change, {n: _mean_buffer([buffers[s][n] for s in kept], kept_shares) for n in names}
+        )
 
     def encode(self, training: Training) -> bytes:
         """Round each entry to eight bits, except in the tensors that updates carry exactly."""

@@ -1,7 +1,7 @@
 """Run training tasks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -29,7 +29,9 @@ from market.compute.training.plan import (
     Training,
     program_pieces,
 )
+from market.compute.training.review import LEAST_LOSS, Review
 from market.compute.training.steps import Stepper
+from market.protocol.bound import Findings, Sizes
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
 from market.protocol.task import UPGRADE, Finished, Step, Task
@@ -38,7 +40,6 @@ CACHED_CHUNKS = 8
 GLANCE_STEPS = 16
 _RESIDUAL_SEEN = np.float32(0.5)
 """A shard starts with this much of what it has not sent yet, or it would learn that twice."""
-_LEAST_LOSS = 0.1
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
 _HASHED_FLOATS = 1 << 16
@@ -153,8 +154,7 @@ class Trainer:
         changed = replace(checkpoint, weights=checkpoint.weights + self._dense(output))
         with blaming_task():
             before, after = self._probe_loss(checkpoint), self._probe_loss(changed)
-        # The floor keeps a loss that is already near zero from looking harmed by noise.
-        factor = 1 + (after - before) / max(abs(before), _LEAST_LOSS)
+        factor = 1 + (after - before) / max(abs(before), LEAST_LOSS)
         return factor if math.isfinite(factor) else _NOT_FINITE
 
     def distance(self, output: bytes, reference: bytes) -> float:
@@ -168,6 +168,18 @@ class Trainer:
 
     def pool(self, step: Step) -> bytes:
         return pool(self.training, step, self._read_blob)
+
+    def review(
+        self,
+        tasks: Sequence[Task],
+        updates: Sequence[Digest],
+        earlier: Sizes | None,
+        *,
+        is_strict: bool = True,
+    ) -> Findings:
+        """Return what stands out among a round's updates. `earlier` is from the round before."""
+        review = Review(self.training, self._read_blob, self._losses, tasks, updates)
+        return review.findings(earlier, is_strict=is_strict)
 
     def score(self, checkpoint: bytes, holdout: bytes, *, glance: bool = False) -> dict[str, float]:
         """Return the held-out metrics. A `glance` scores only the first rows."""
@@ -199,10 +211,16 @@ class Trainer:
         return Checkpoint.decode(self.training.layout, self._read_blob(asked.checkpoint))
 
     def _dense(self, output: bytes) -> Array:
-        change = np.zeros(self.training.layout.parameters, np.float32)
-        for place, entries, values in self._codec.decode(output).changes:
-            change[place][entries] = values
-        return change
+        return self._codec.decode(output).dense(self.training.layout.parameters)
+
+    def _losses(self, task: Task, change: Array) -> Iterator[tuple[float, float]]:
+        asked, stepper = self._read_task(task), self._paid_for(task)
+        checkpoint = self._checkpoint(asked)
+        changed = replace(checkpoint, weights=checkpoint.weights + change)
+        for rows, seed, _ in self.steps(asked):
+            with blaming_task():
+                losses = stepper.loss(checkpoint, rows, seed), stepper.loss(changed, rows, seed)
+            yield losses
 
     def _probe_loss(self, checkpoint: Checkpoint) -> float:
         stream = self.training.probe_stream()

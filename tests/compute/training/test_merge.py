@@ -7,7 +7,8 @@ from market.base.blobs import digest_of
 from market.base.errors import TaskError
 from market.compute.program.tensors import TensorSpec, vector, write_safetensors
 from market.compute.training.batches import Chunk, random_words
-from market.compute.training.checkpoint import Checkpoint, derive, pool
+from market.compute.training.checkpoint import Checkpoint, bound_of, derive, pool
+from market.compute.training.checkpoint import merge as publish
 from market.compute.training.compression import Codec
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.plan import (
@@ -20,6 +21,7 @@ from market.compute.training.plan import (
 )
 from market.compute.training.pooling import Mean
 from market.compute.training.rounds import Phase
+from market.protocol.bound import Bound
 from market.protocol.task import Step
 
 LAYOUT = WeightLayout(
@@ -212,3 +214,68 @@ def test_an_unusable_mean_is_refused(name):
     arrays[name][:] = np.nan
     with pytest.raises(TaskError, match="the mean"):
         merge_pooled(training(), write_safetensors(arrays))
+
+
+LIMITS = tuple(np.array([2, 100, 0.5], np.float32).view(np.int32).tolist())
+THREE = [codec().encode(noise(n), buffers(n + 1.0, n), STAMP) for n in range(3)]
+
+
+def bounded(work, updates, shares, bound):
+    blobs = {digest_of(update): update for update in updates}
+    return publish(work, BASE, merge_step(4, list(blobs), shares, bound), blobs.__getitem__)
+
+
+def test_a_clipped_update_keeps_its_direction_within_each_limit_and_loses_its_buffers():
+    sent = dense(codec().decode(THREE[0]))
+    mean = Mean.of(training(), THREE[:2], (1, 3), Bound(limits=LIMITS, clipped=(0,)))
+    clipped = 4 * mean.change - 3 * dense(codec().decode(THREE[1]))
+    for (_, place), limit in zip(LAYOUT.places(), (2, 100, 0.5), strict=True):
+        expected = sent[place] * min(1, limit / np.linalg.norm(sent[place]))
+        np.testing.assert_allclose(clipped[place], expected, atol=1e-5)
+    assert mean.buffers["mean"][0] == 2
+
+
+def test_a_dropped_update_is_as_if_it_had_not_come():
+    _, merged = bounded(training(), THREE, (2, 3, 5), Bound(dropped=(1,)))
+    assert merged == merge(training(), BASE, (THREE[::2], (2, 5)))
+
+
+def test_a_job_whose_only_update_is_dropped_keeps_its_weights_and_buffers():
+    work = training().model_copy(update={"merge": Merge(momentum=0)})
+    merged = Checkpoint.decode(LAYOUT, bounded(work, THREE[:1], (1,), Bound(dropped=(0,)))[1])
+    assert np.array_equal(merged.weights, noise("weights"))
+    assert merged.buffers["mean"].tolist() == buffers()["mean"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("is_pooled", "pinned"), [(False, "f0cc702a5798edd3"), (True, "70be36693f258b91")]
+)
+def test_a_bounded_merge_is_pinned_and_its_published_step_holds_the_bound(is_pooled, pinned):
+    work = training()
+    changes = {"chunks": work.chunks * 3, "merge": Merge(momentum=0.8, is_pooled=is_pooled)}
+    work, bound = work.model_copy(update=changes), Bound(limits=LIMITS, clipped=(2,), dropped=(0,))
+    step, merged = bounded(work, THREE, (2, 3, 5), bound)
+    assert bound_of(work, Step.decode(step.encode())) == bound
+    assert len(step.parts) == (1 if is_pooled else 3)
+    assert blake3(merged).hexdigest(length=8) == pinned
+
+
+@pytest.mark.parametrize(
+    "bound",
+    [
+        {"dropped": (1,)},
+        {"dropped": (-1,)},
+        {"dropped": (0, 0)},
+        {"dropped": 0},
+        {"clipped": (0,)},
+        {"limits": LIMITS},
+        {"clipped": (0,), "limits": LIMITS[:2]},
+        {"clipped": (0,), "limits": (0, 0, 0x7FC00000)},
+        {"clipped": (0,), "limits": (0, 0, -1)},
+        {"clipped": (0,), "dropped": (0,), "limits": LIMITS},
+    ],
+)
+def test_a_bad_bound_is_refused(bound):
+    step = Step(parts=(digest_of(THREE[0]),), parameters={"round": 4, "weights": (1,), **bound})
+    with pytest.raises(TaskError, match="a merge's bound"):
+        derive(training(), BASE, [step], lambda _: THREE[0])
