@@ -8,6 +8,7 @@ import trio
 
 from market.base.errors import PeerError, TaskError, TensorbidError, WorkerError
 from market.base.record import Digest
+from market.protocol.bound import Findings
 from market.protocol.messages import FRESH_STATE
 from market.protocol.pricing import most_upgraded_effort
 from market.protocol.screens import PeerSizes
@@ -123,6 +124,16 @@ class JobComputer:
         part = (await self._call(calls.Pool(step=step), step.parts)).blobs["part"]
         await blocking(self._store.flush, part)
         return part
+
+    async def review(self, action: calls.Review, seconds: float) -> Findings:
+        """Review a round's updates, which may take `seconds` longer than a task."""
+        inputs = {*action.updates, *(blob for task in action.tasks for blob in task.inputs)}
+        async with self._deriving:
+            await self._restore(action.tasks[0].inputs[0])
+            findings = (await self._call(action, inputs, extra=seconds)).findings
+        if findings is None:
+            raise WorkerError("the worker left out a review's findings")
+        return findings
 
     async def evaluate(
         self, action: calls.Evaluate, private: Iterable[Digest], seconds: float

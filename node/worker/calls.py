@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from market.base.record import Digest, Record
+from market.protocol.bound import Findings, Sizes
 from market.protocol.rigs import Pace, Split
 from market.protocol.task import Step, Task
 
@@ -69,6 +70,16 @@ class Pool(Record):
     step: Step
 
 
+class Review(Record):
+    """A poster looks for updates that stand out in a round."""
+
+    action: Literal["review"] = "review"
+    tasks: tuple[Task, ...]
+    updates: tuple[Digest, ...]
+    earlier: Sizes | None
+    is_strict: bool
+
+
 class Evaluate(Record):
     """A poster scores or exports a checkpoint on its own worker."""
 
@@ -102,7 +113,7 @@ class Drop(Record):
 
 
 Live = Open | Ask | Save | Drop
-Action = Run | Measure | Screen | MeasureHarm | Compare | Derive | Pool | Evaluate | Live
+Action = Run | Measure | Screen | MeasureHarm | Compare | Derive | Pool | Review | Evaluate | Live
 
 
 class WorkerCall(Record):
@@ -120,6 +131,7 @@ class Answer(Record):
     numbers: dict[str, int | float] = {}
     secret: Annotated[Digest | None, Field(repr=False)] = None
     """A task's secret crosses the pipe, since every file becomes a blob."""
+    findings: Findings | None = None
     rejected: str | None = None
     """This gives the reason if the inputs are at fault."""
     is_out_of_memory: bool = False

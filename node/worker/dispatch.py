@@ -23,6 +23,7 @@ _OPTIONAL = {
     calls.MeasureHarm: "harm",
     calls.Derive: "derive",
     calls.Pool: "pool",
+    calls.Review: "review",
     calls.Evaluate: "score",
     calls.Open: "open",
 }
@@ -73,6 +74,8 @@ class Dispatcher:
                 return self._write({"target": runner.derive(self._read(base), steps)})
             case calls.Pool(step=step):
                 return self._write({"part": runner.pool(step)})
+            case calls.Review(tasks=tasks, updates=updates, earlier=earlier, is_strict=is_strict):
+                return Answer(findings=runner.review(tasks, updates, earlier, is_strict=is_strict))
             case calls.Evaluate(action=action, checkpoint=checkpoint, holdout=holdout):
                 blobs = self._read(checkpoint), self._read(holdout)
                 if action == "export":

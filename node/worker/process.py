@@ -12,6 +12,7 @@ import trio
 from market.base.errors import OutOfMemoryError, PeerError, TaskError, WorkerError
 from market.base.record import Digest
 from market.base.text import printable
+from market.protocol.bound import Findings
 from market.protocol.task import Computed
 from node.blobs.store import BlobStore
 from node.system.waiting import blocking, shielded
@@ -43,6 +44,7 @@ class Product:
     reply: bytes | None = None
     """This is the reply to a live call's `message`."""
     secret: Digest | None = field(default=None, repr=False)
+    findings: Findings | None = None
 
     @property
     def computed(self) -> Computed:
@@ -144,7 +146,7 @@ class WorkerProcess:
         if answer.rejected is not None:
             raise TaskError(printable(answer.rejected))
         if not answer.files:
-            return Product({}, answer.numbers)
+            return Product({}, answer.numbers, findings=answer.findings)
         with _as_worker_error("store the worker's output"):
             if message is not None:
                 return Product({}, answer.numbers, await self._folder.reply())
