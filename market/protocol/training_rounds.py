@@ -5,13 +5,14 @@ that has those can run it.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
 from market.base.errors import TensorbidError
 from market.base.record import Digest, Record
+from market.protocol.bound import UNBOUNDED, Bound, Findings, Sizes
 from market.protocol.lease import Contribution, Lease
 from market.protocol.machine import Machine, MachineState, Note, Transition
 from market.protocol.pacing import share_units
@@ -20,6 +21,8 @@ from market.protocol.task import Recipe, Task
 T = TypeVar("T")
 Contributions = tuple[Contribution, ...]
 _LEASES, _JOURNAL = "leases", "journal"
+_ALARMS, _ROUNDS_AN_ALARM = 3, 200
+"""Past so many alarms, and one more for so many rounds, a job's honest updates look odd."""
 
 
 class Round(Record):
@@ -83,12 +86,28 @@ class Staff(NamedTuple):
     assign: Assign
 
 
+class Review(NamedTuple):
+    """Work: look for updates that stand out. Its value is `Findings`, or None if none can."""
+
+    contributions: Contributions
+    earlier: Sizes | None
+    is_strict: bool
+
+
+class AskForReplays(NamedTuple):
+    """Work: have the committee replay these shards' tasks. Its value is the shards that passed."""
+
+    doubted: Mapping[int, Contribution]
+    bound: Bound
+
+
 class Merge(NamedTuple):
     """Work: merge a round's updates into the weights `base`. Its value is the `Recipe`."""
 
     number: int
     base: Digest
     contributions: Contributions
+    bound: Bound = UNBOUNDED
 
 
 class Append(NamedTuple):
@@ -124,6 +143,10 @@ class TrainingRounds(MachineState):
     closed: Mapping[Digest, Lease] = field(default_factory=dict)
     sound_rounds: int = 0
     """How many of the first rounds hold no work that a lease in `closed` went unpaid for."""
+    usual: Sizes | None = None
+    """The latest review found these sizes."""
+    alarms: tuple[int, ...] = ()
+    """Something stood out in these rounds, and they have not been taken back."""
 
     @property
     def checkpoint(self) -> Digest:
@@ -167,6 +190,8 @@ def _rewind(state: TrainingRounds) -> None:
     text = f"Going back to round {state.sound_rounds + 1}, before the first bad update."
     state.do(Note(text, logging.WARNING))
     state.rounds = state.rounds[: state.sound_rounds]
+    state.alarms = tuple(number for number in state.alarms if number < state.sound_rounds)
+    state.usual = None
     state.start(Rewind(state.rounds), _JOURNAL)
 
 
@@ -208,6 +233,40 @@ def _take_results(
     state.unmerged += (tuple(_value(result)[shard] for shard in work.tasks),)
 
 
+def _take_findings(
+    state: TrainingRounds, work: Review, result: Findings | TensorbidError | None
+) -> None:
+    findings = _value(result)
+    state.usual = findings.usual if findings else None
+    if not findings or not (shards := findings.bound.shards):
+        _merge(state, UNBOUNDED)
+        return
+    state.alarms += (len(state.rounds),)
+    doubted = {shard: work.contributions[shard] for shard in shards}
+    state.do(Note(f"{_name(state, shards)} stands out. Asking the verifiers for a replay."))
+    state.start(AskForReplays(doubted, findings.bound), _JOURNAL)
+
+
+def _take_replays(
+    state: TrainingRounds, work: AskForReplays, result: Collection[int] | TensorbidError
+) -> None:
+    """An update that a threshold has replayed is true, so it is merged whole."""
+    bound = work.bound.without(_value(result))
+    if bound.shards:
+        text = f"{_name(state, bound.shards)} passed no replay, so it is clipped or left out."
+        state.do(Note(text, logging.WARNING))
+    _merge(state, bound)
+
+
+def _name(state: TrainingRounds, shards: Sequence[int]) -> str:
+    numbers = " and ".join(str(shard + 1) for shard in shards)
+    return f"The work of shard {numbers} in round {len(state.rounds) + 1}"
+
+
+def _merge(state: TrainingRounds, bound: Bound) -> None:
+    state.start(Merge(len(state.rounds), state.checkpoint, state.unmerged[0], bound), _JOURNAL)
+
+
 def _take_merge(state: TrainingRounds, work: Merge, result: Recipe | TensorbidError) -> None:
     seconds = round(state.agenda.now - (state.started or 0), 3)
     merged = Round(recipe=_value(result), contributions=work.contributions, seconds=seconds)
@@ -219,11 +278,17 @@ def _take_appended(state: TrainingRounds, work: Append, result: Any) -> None:
     state.rounds, state.unmerged = (*state.rounds, work.merged), state.unmerged[1:]
 
 
+def is_review_strict(alarms: int, rounds: int) -> bool:
+    """Each alarm holds a job up for a replay, and the committee grants only so many."""
+    return alarms < _ALARMS + rounds // _ROUNDS_AN_ALARM
+
+
 def _read_and_merge(state: TrainingRounds) -> None:
     if state.phase is REVIEWING and not state.leases and not state.is_running(_LEASES):
         state.start(ReadLeases(), _LEASES)
     if state.unmerged and not state.is_running(_JOURNAL):
-        state.start(Merge(len(state.rounds), state.checkpoint, state.unmerged[0]), _JOURNAL)
+        is_strict = is_review_strict(len(state.alarms), len(state.rounds))
+        state.start(Review(state.unmerged[0], state.usual, is_strict), _JOURNAL)
 
 
 def _review(state: TrainingRounds) -> None:
@@ -256,6 +321,8 @@ TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(
     outcomes={
         ReadLeases: _take_leases,
         Assign: _take_results,
+        Review: _take_findings,
+        AskForReplays: _take_replays,
         Merge: _take_merge,
         Append: _take_appended,
         **dict.fromkeys((Staff, Rewind), lambda _state, _work, result: _value(result)),

@@ -14,7 +14,7 @@ from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import InputError, PeerError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
-from market.compute.training.checkpoint import Checkpoint, merge
+from market.compute.training.checkpoint import Checkpoint, bound_of, merge
 from market.compute.training.plan import MODEL_PREFIX, Training, merge_step
 from market.protocol.task import UPGRADE
 from market.protocol.training_rounds import Round
@@ -32,11 +32,14 @@ class Verified:
     rounds: int
     updates: dict[str, int]
     """This counts how many of the model's updates each miner signed."""
+    bounded: int
+    """So many of them stood out, passed no replay, and were clipped or left out."""
 
     def __str__(self) -> str:
+        bounded = f" The merge clipped or left out {self.bounded} of those updates."
         return (
             f"The model follows from {self.rounds} rounds of updates that {len(self.updates)} "
-            f"miners signed for job {self.job[:10]} of {self.poster}."
+            f"miners signed for job {self.job[:10]} of {self.poster}.{bounded * bool(self.bounded)}"
         )
 
 
@@ -94,7 +97,8 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
         for name, blob in history.files.items()
     }
     _validate_model(files[history.model], training, checkpoint)
-    return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates))
+    bounded = sum(len(bound_of(training, each.recipe.step).shards) for each in history.rounds)
+    return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates), bounded)
 
 
 def merge_round(
@@ -102,7 +106,8 @@ def merge_round(
 ) -> bytes:
     """Return the checkpoint that follows from a round's signed updates."""
     units = [each.delivery.order.task.units for each in merged.contributions]
-    step = merge_step(index, [each.output for each in merged.contributions], units)
+    bound = bound_of(training, merged.recipe.step)
+    step = merge_step(index, [each.output for each in merged.contributions], units, bound)
     step, checkpoint = merge(training, base, step, read)
     if merged.recipe.step != step:
         raise PeerError(f"round {index + 1} merges other updates than were signed")

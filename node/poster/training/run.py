@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Literal, Self
 
 import trio
 
 from market.base.blobs import WriteBlob
-from market.base.errors import TaskError, WorkerError
+from market.base.errors import OutOfMemoryError, TaskError, WorkerError
 from market.base.record import Digest, Record
 from market.compute.training.plan import Training, UpgradedPlan, merge_step, pooled_step
+from market.compute.training.review import MOST_BATCHES
 from market.protocol import training_rounds as rules
+from market.protocol.bound import Findings
 from market.protocol.kinds import TRAINING
 from market.protocol.pacing import most_units
 from market.protocol.task import Recipe
@@ -27,8 +30,8 @@ from node.poster.records.verdict import needs_exact_start
 from node.poster.scheduler import Draft, JobContext, Outline
 from node.poster.training.output import write_output
 from node.runtime.driver import MachineDriver
-from node.system.waiting import blocking, ungrouped
-from node.worker.calls import Evaluate
+from node.system.waiting import blocking, every, ungrouped
+from node.worker.calls import Evaluate, Review
 from node.worker.client import Product
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ _SCORING_SHARE = 1 / 40
 """Scoring holds up the next merge, so it gets at most this share of the time."""
 _LEAST_SCORING_PAUSE = 0.5
 _BUSY_MACHINE = 10
-"""Scoring may take this many times as long as the rehearsal suggests."""
+"""Scoring or a review may take this many times as long as the rehearsal suggests."""
 
 
 class TrainingPlan(Record):
@@ -113,6 +116,7 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         self.prepared = self._stored.prepared
         self.plan = Training.decode(blobs.store.read(self.prepared.work))
         self._upgraded: UpgradedPlan | None = None
+        self._has_room_for_trials = True
         rounds = tuple(context.folder.rounds())
         super().__init__(context.node, TRAINING_ROUNDS, self._start_from(rounds, is_training=False))
         context.folder.write_journal(rounds)
@@ -148,6 +152,11 @@ class TrainingRun(MachineDriver[TrainingRounds]):
                 tracker.update(state=JobState.RUNNING)
             case rules.Assign():
                 return await pool.perform(*work)
+            case rules.Review():
+                return await self._review(work)
+            case rules.AskForReplays(doubted, _):
+                passed = await every(partial(pool.ask_for_replay, c) for c in doubted.values())
+                return list(compress(doubted, passed))
             case rules.Merge():
                 return await self._merge(work)
             case rules.Append(merged):
@@ -225,12 +234,27 @@ class TrainingRun(MachineDriver[TrainingRounds]):
                     nursery.start_soon(self._keep_scoring)
                 await self.until(lambda state: state.phase is rules.DONE)
 
+    async def _review(self, work: rules.Review) -> Findings:
+        tasks = tuple(each.delivery.order.task for each in work.contributions)
+        updates = tuple(each.output for each in work.contributions)
+        is_strict = work.is_strict and self._has_room_for_trials
+        call = Review(tasks=tasks, updates=updates, earlier=work.earlier, is_strict=is_strict)
+        seconds = _BUSY_MACHINE * MOST_BATCHES * len(tasks) * self.prepared.step_seconds
+        try:
+            return await self._context.computer.review(call, seconds)
+        except OutOfMemoryError:
+            if not is_strict:
+                raise
+        log.warning("There is too little memory to try updates here. Only their sizes are checked.")
+        self._has_room_for_trials = False
+        return await self._review(work)
+
     async def _merge(self, work: rules.Merge) -> Recipe:
         computer, updates = self._context.computer, [each.output for each in work.contributions]
         units = [each.delivery.order.task.units for each in work.contributions]
-        step = merge_step(work.number, updates, units)
+        step = merge_step(work.number, updates, units, work.bound)
         if self.plan.merge.is_pooled:
-            step = pooled_step(work.number, await computer.pool(step))
+            step = pooled_step(work.number, await computer.pool(step), work.bound)
         return await computer.extend(work.base, step)
 
     async def _until_next_merge(self) -> None:
