@@ -5,7 +5,7 @@ the terms and the bid come from the transaction that made the event, which has t
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 
@@ -57,7 +57,7 @@ def prepare_batch(
     `is_late` says that the books have gone past these blocks. They may then hold some of the
     events already, and may lack later ones.
     """
-    events = [event for event in events if event.name != "BidSkipped"]
+    events = _with_sponsors([event for event in events if event.name != "BidSkipped"])
     if database is not None and is_late:
         with database.reading() as session:
             entered = _entered_transactions(session, events)
@@ -77,6 +77,18 @@ def prepare_batch(
     if is_late:
         batch.closed = _closed_since(view, events, known - held)
     return batch
+
+
+def _with_sponsors(events: Sequence[Event]) -> list[Event]:
+    """Put each `HandedOff` into the `JobOpened` that follows it in the same transaction."""
+    sponsors = {e.job: e.values["sponsor"] for e in events if e.name == "HandedOff"}
+    return [
+        replace(event, values={**event.values, "sponsor": sponsors[event.job]})
+        if event.name == "JobOpened" and event.job in sponsors
+        else event
+        for event in events
+        if event.name != "HandedOff"
+    ]
 
 
 def _add_arguments(batch: EventBatch, view: MarketView, event: Event) -> set[Digest]:
@@ -197,7 +209,10 @@ def _apply(
             yield kind, values[account], values["amount"]
         case "JobOpened":
             _add_job(session, event.job, terms := Terms.from_struct(values["terms"]))
-            yield PaymentKind.ESCROW, terms.poster, terms.budget
+            # A handed-off job is the wallet's that paid for it, not its own key's.
+            job = session.get_one(JobRow, event.job)
+            job.poster = values.get("sponsor", terms.poster)
+            yield PaymentKind.ESCROW, job.poster, terms.budget
         case "JobClosed":
             session.get_one(JobRow, event.job).is_open = False
         case "LeaseOpened":

@@ -93,6 +93,7 @@ class Bidder:
             self._answered.pop((offer.job, offer.auction), None)
             return
         await node.watch.find_verifiers(terms)
+        await blocking(self.policy.validate_sponsor, node.connection.view, offer.job)
         await self.commitments.review()
         self.commitments.validate_room(offer.job)
         free = (await blocking(node.connection.view.stake_of, node.address)).free

@@ -2,7 +2,9 @@
 
 import time
 
+from ledger.chain.contracts import MarketView
 from market.base.errors import PeerError
+from market.base.record import Digest
 from market.protocol.messages import Terms
 from market.settings.network import Network
 from node.operator.config import NodeConfig
@@ -37,6 +39,12 @@ class Policy:
             raise PeerError("the node is stopping")
         if not self.is_on_duty:
             raise NotNowError("it is outside this node's working hours")
+
+    def validate_sponsor(self, view: MarketView, job: Digest) -> None:
+        """Refuse a job that a blocked poster has handed off under a new key. This blocks."""
+        may_be = self._blocked and view.network.has_chain and not view.network.has_first_contract
+        if may_be and (hand_off := view.hand_off(job)) and hand_off.sponsor in self._blocked:
+            raise PeerError("its poster is in blocked_posters")
 
     def validate_length(self, seconds: float) -> None:
         """Refuse a lease that is expected to take too many `seconds`."""

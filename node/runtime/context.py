@@ -52,6 +52,10 @@ class NodeContext:
     workers: Workers
     nursery: trio.Nursery
     cache: BlobCache | None
+    other_stores: dict[Digest, Callable[[Contact, BlobName], BlobStore]] = field(
+        default_factory=dict
+    )
+    """Each of these gives the blobs that are asked for under a name that is no job's id."""
     _jobs: dict[Digest, JobComputer] = field(default_factory=dict)
     _unsettled: dict[Digest, str] = field(default_factory=dict)
     _holding: dict[Digest, trio.CancelScope] = field(default_factory=dict)
@@ -167,6 +171,8 @@ class NodeContext:
         return [holder for holder in holders if self._takes_part(holder, job, terms)]
 
     async def _store_for(self, caller: Contact, name: BlobName) -> BlobStore:
+        if other := self.other_stores.get(name.job):
+            return other(caller, name)
         computer = self._jobs.get(name.job)
         if computer is None or name.blob in computer.blobs.access.hidden:
             raise PeerError("the blob is not here")

@@ -88,7 +88,7 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
         raise PeerError("the record does not fit the job")
     checkpoint, updates = read(history.first_checkpoint), Counter[str]()
     for index, merged in enumerate(history.rounds):
-        updates.update(_signers(history, training, index, digest_of(checkpoint), merged))
+        updates.update(round_signers(history, training, index, digest_of(checkpoint), merged))
         checkpoint = merge_round(training, index, checkpoint, merged, read)
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
@@ -114,7 +114,7 @@ def merge_round(
     return checkpoint
 
 
-def _signers(
+def round_signers(
     history: TrainingHistory, training: Training, index: int, base: Digest, merged: Round
 ) -> list[str]:
     shards = training.shards

@@ -35,7 +35,7 @@ def curve_picture(curve: Sequence[Score]) -> bytes:
     names = [name for name in styles if name in curve[-1].metrics]
     picture = Image.new("RGB", (_WIDTH * len(names), _HEIGHT))
     for index, name in enumerate(names):
-        points = [(score.step, score.metrics[name]) for score in curve]
+        points = [(score.step, score.metrics[name]) for score in curve if name in score.metrics]
         picture.paste(_panel(f"Held-out {name}", points, *styles[name]), (index * _WIDTH, 0))
     file = io.BytesIO()
     picture.save(file, "PNG")
