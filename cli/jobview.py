@@ -54,6 +54,7 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
             "job": summary.job,
             "state": summary.state,
             "error": summary.error,
+            "coordinator": summary.coordinator,
             f"{noun}s": f"{done}{f' of {total}' if total else ''}, {summary.train_seconds:.1f} s",
             "failed": summary.inputs_failed or None,
             "held out": _metrics(summary) or None,

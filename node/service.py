@@ -20,6 +20,7 @@ from market.protocol.arithmetic import EXACT
 from market.protocol.lease import Lease
 from market.settings.network import Network
 from node.blobs.cache import BlobCache
+from node.coordinator.results import serve_results
 from node.miner.miner import Miner
 from node.net.overlay import open_overlay
 from node.net.peers import Peers
@@ -134,6 +135,13 @@ class _Service:
                 wallet, trouble = files.payout(node.address), partial(self._trouble, node)
                 read = partial(node_readings, node, config.role, wallet, trouble)
                 log.info(_METRICS_AT, await node.nursery.start(serve_metrics, config.metrics, read))
+            if config.role == "verifier":
+                serve_results(node)
+            if config.coordinator:
+                # Other nodes do not load the poster's records.
+                from node.coordinator.coordinator import Coordinator
+
+                await Coordinator(node, files, config.coordinator).start()
             node.nursery.start_soon(role.run)
             await workers.working()
             if workers.trouble and not workers.rig:

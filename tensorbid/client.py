@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
 from os import PathLike
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from ledger.chain.committee import current_network
 from ledger.keys import load_key
-from market.base.errors import InputError
+from market.base.errors import InputError, TensorbidError
 from market.base.files import AnyPath, absolute
 from market.settings.jobfile import JobSettings, MarketSettings
 from market.settings.network import Tariff
@@ -21,6 +21,8 @@ from market.settings.request import ANY_BUDGET, Request, output_folder, reword, 
 from node.operator.config import LOOPBACK, load_network, validate_listen
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import Input, find_inputs, given_inputs
+from node.poster.handoff.following import ask_coordinator
+from node.poster.handoff.giving import choose_coordinator, hand_over, validate_network
 from node.poster.records.history import all_jobs, find_job
 from node.poster.scheduler import Draft
 from node.poster.submit.background import Background
@@ -28,7 +30,7 @@ from node.poster.submit.draft import draft_job, file_job, open_draft
 from node.poster.training.run import TrainingDraft
 from node.runtime.connection import Connection
 from node.system.home import Home
-from tensorbid.job import Job, Outputs, Result, in_tokens
+from tensorbid.job import Job, JobError, Outputs, Result, in_tokens
 from tensorbid.options import (
     FLAG_WORDING,
     WORDING,
@@ -67,6 +69,8 @@ class Quote:
     """These are the classes in order, or None unless the job classifies."""
     example: Mapping[str, str]
     """One example, as the job will see it."""
+    coordinator_fee: Decimal = Decimal(0)
+    """With `hand_off`, the costs include this."""
 
 
 class Client:
@@ -97,18 +101,21 @@ class Client:
         eval: "Dataset[Any] | None" = None,
         out: AnyPath | None = None,
         name: str | None = None,
+        hand_off: bool = False,
         **options: Unpack[Options],
     ) -> Job[Result]:
         """Check the job here, and start it. It escrows `budget` tokens without asking.
 
         `module` is left as it is: load the result's `state_dict()` into it. `eval` stays on this
         machine, and is by default a split of `dataset`. The output goes to `out`, or ./out/ID.
+        With `hand_off`, a verifier gets all of the data and runs the job, for a fee.
         """
         with self._home.in_errors(), rewording(WORDING):
             job = settings_from(budget, options)
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss)
-            return self._post(job, drafting, name or type(module).__name__, out, Path.cwd())
+            name = name or type(module).__name__
+            return self._post(job, drafting, name, out, Path.cwd(), hand_off)
 
     def map(
         self,
@@ -118,6 +125,7 @@ class Client:
         budget: Tokens | None = None,
         out: AnyPath | None = None,
         name: str | None = None,
+        hand_off: bool = False,
         **options: Unpack[MapOptions],
     ) -> Job[Outputs]:
         """Run `program` once on each input. It escrows `budget` tokens without asking.
@@ -130,7 +138,7 @@ class Client:
             job.pay.escrow(tariff)
             make = partial(BatchDraft.make, job, _inputs(inputs), tariff, self._home)
             drafting = partial(open_draft, self._home, make)
-            return self._post(job, drafting, name or job.task.name, out, Path.cwd())
+            return self._post(job, drafting, name or job.task.name, out, Path.cwd(), hand_off)
 
     def quote(
         self,
@@ -142,13 +150,14 @@ class Client:
         eval: "Dataset[Any] | None" = None,
         out: AnyPath | None = None,
         name: str | None = None,
+        hand_off: bool = False,
         **options: Unpack[Options],
     ) -> Quote:
         """Price a call of `train` with the same arguments. It is free, and needs no wallet."""
         with self._home.in_errors(), rewording(WORDING):
             job, tariff = settings_from(budget, options), self._tariff()
             with self._draft(job, module, dataset, eval, loss) as draft:
-                quote = draft.quote(tariff, self._home)
+                quote = replace(draft, hands_off=hand_off).quote(tariff, self._home)
                 description = draft.prepared.description
                 assert description is not None
                 return Quote(
@@ -165,14 +174,17 @@ class Client:
                     task=description.task,
                     classes=description.classes,
                     example=description.example,
+                    coordinator_fee=in_tokens(tariff, quote.coordinator_fee if hand_off else 0),
                 )
 
-    def submit(self, file: AnyPath, *, out: AnyPath | None = None) -> Job[Any]:
+    def submit(
+        self, file: AnyPath, *, out: AnyPath | None = None, hand_off: bool = False
+    ) -> Job[Any]:
         """Start the job in a job.toml, as `tensorbid job submit --yes --detach` does."""
         request = Request.load(Path(file).expanduser())
         drafting = partial(draft_job, self._home, request.job, self._tariff())
         with self._home.in_errors(), rewording(FLAG_WORDING):
-            return self._post(request.job, drafting, request.name, out, request.folder)
+            return self._post(request.job, drafting, request.name, out, request.folder, hand_off)
 
     def job(self, id: str) -> Job[Any]:
         """Return the job with this id, or with an id that starts with it."""
@@ -216,6 +228,7 @@ class Client:
         name: str,
         out: AnyPath | None,
         parent: Path,
+        hand_off: bool,
     ) -> Job[Any]:
         home, background, out = self._home, self._background, absolute(out)
         background.validate()
@@ -223,12 +236,34 @@ class Client:
         network.validate_current()
         key = load_key(background.keystore or home.wallet, background.password_file)
         connection = Connection.open(home, network, key, home.poster_data)
-        connection.account.validate_balance(job.pay.escrow(network))
+        if hand_off:
+            validate_network(network)
+        else:
+            connection.account.validate_balance(job.pay.escrow(network))
         with drafting() as draft:
             for note in draft.notes:
                 warnings.warn(self._reworded(note), stacklevel=3)
-            folder = file_job(home, draft, connection, name, partial(output_folder, out, parent))
-        return Job(folder, background).resume()
+            agreed, coordinator = replace(draft, hands_off=hand_off), None
+            if hand_off:
+                connection.account.validate_balance(agreed.escrow(network))
+                coordinator = choose_coordinator(home, network, agreed).coordinator
+            place = partial(output_folder, out, parent)
+            folder = file_job(home, agreed, connection, name, place, coordinator)
+        posted: Job[Any] = Job(folder, background)
+        if not hand_off:
+            return posted.resume()
+        try:
+            hand_over(folder, connection)
+        except TensorbidError as error:
+            is_paused = folder.is_held
+            steps = (
+                "\nresume() runs it on this machine, and cancel() returns its money." * is_paused
+            )
+            failure = JobError(f"Job {posted.id[:10]} was not handed off. {error}{steps}")
+            failure.job = posted
+            raise failure from None
+        ask_coordinator(home, folder, background.rpc_url)
+        return posted
 
 
 def _inputs(inputs: Inputs) -> list[Input]:

@@ -16,11 +16,13 @@ from market.settings.network import Tariff
 from market.settings.request import reword, rewording
 from node.poster.batch.output import read_failures
 from node.poster.batch.plan import BatchPlan
+from node.poster.handoff.following import ask_coordinator, follow_coordinator
+from node.poster.handoff.taking_back import Purpose, take_back
 from node.poster.output.destination import redirect_output
 from node.poster.records.advice import Verb, next_steps, pause_reason
 from node.poster.records.folder import Failure as Failure
 from node.poster.records.folder import JobFolder, JobState
-from node.poster.records.history import job_summary
+from node.poster.records.history import job_network, job_summary
 from node.poster.records.summary import Summary
 from node.poster.submit.background import Background
 from tensorbid.options import WORDING
@@ -133,6 +135,12 @@ class Job(Generic[R]):
         return self._record.name
 
     def status(self) -> Status:
+        """Return how the job stands. A handed-off job's coordinator is asked."""
+        with self._background.home.in_errors():
+            ask_coordinator(self._background.home, self._folder, self._background.rpc_url)
+        return self._status()
+
+    def _status(self) -> Status:
         summary = self._summary()
         return Status(
             state=summary.state.value,
@@ -151,10 +159,13 @@ class Job(Generic[R]):
         """Return the result once the output is written and the unspent money is back.
 
         Raises `JobError` if the job stops short, and `TimeoutError` after `timeout` seconds.
-        A timeout or Ctrl-C ends the waiting alone: `cancel` ends the job.
+        A timeout or Ctrl-C ends the waiting alone: `cancel` ends the job. A handed-off job is
+        fetched and verified once it is over.
         """
+        deadline = None if timeout is None else time.monotonic() + timeout
         self._wait_until_stopped(timeout)
-        if (status := self.status()).state != JobState.DONE:
+        self._fetch(None if deadline is None else max(0, deadline - time.monotonic()))
+        if (status := self._status()).state != JobState.DONE:
             raise self._stopped_short(status)
         for warning in status.warnings:
             log.warning("%s", warning)
@@ -162,9 +173,12 @@ class Job(Generic[R]):
 
     def result(self) -> R:
         """Return an ended job's result. One that failed or was cancelled gives what it had done."""
+        if self._folder.is_held:
+            self.status()
+            self._fetch(None)
         summary = self._summary()
         if summary.state is JobState.PAUSED:
-            raise self._stopped_short(self.status())
+            raise self._stopped_short(self._status())
         if not summary.state.is_over:
             raise self._error(f"is {summary.state}, so it has no result yet. Call wait().")
         amounts = summary.budget, summary.compensation, summary.paid, summary.fees, summary.refunded
@@ -190,26 +204,29 @@ class Job(Generic[R]):
         if self._folder.is_running():
             self._folder.request_cancel()
             self._wait_until_stopped(timeout)
-        if self._folder.current_progress().state is JobState.PAUSED:
+        if self._folder.is_held or self._folder.current_progress().state is JobState.PAUSED:
             self._folder.request_cancel()
             self._start("cancel")
             self._wait_until_stopped(timeout)
-        if (status := self.status()).state == JobState.PAUSED:
+        if (status := self._status()).state == JobState.PAUSED:
             raise self._stopped_short(status)
         return status
 
-    def resume(self, *, out: AnyPath | None = None) -> Self:
+    def resume(self, *, out: AnyPath | None = None, take_over: bool = False) -> Self:
         """Carry a paused job on from where it stopped. One that runs or is done is left alone.
 
-        All of its output goes to `out`, if that is given.
+        All of its output goes to `out`, if that is given. A handed-off job moves to this machine if
+        its coordinator has stopped or does not answer, or with `take_over`.
         """
         self._redirect(out)
+        if self._folder.is_held and (take_over or self.status().state == JobState.PAUSED):
+            self._take_back("take over")
         state = self._folder.current_progress().state
         if state in (JobState.FAILED, JobState.CANCELLED):
             raise InputError(f"Job {self.id[:10]} is over ({state}). Start a new one.")
         if state is JobState.PAUSED:
             if self._record.is_stand_in:
-                raise self._stopped_short(self.status())
+                raise self._stopped_short(self._status())
             self._start("resume")
         return self
 
@@ -226,6 +243,24 @@ class Job(Generic[R]):
         with self._background.home.in_errors(), rewording(WORDING):
             self._background.validate()
             self._background.start(self._folder, verb)
+
+    def _fetch(self, timeout: float | None) -> None:
+        if self._folder.is_held and self._folder.current_progress().state.is_over:
+            self._take_back("fetch")
+            self._start("fetch")
+            self._wait_until_stopped(timeout)
+
+    def _take_back(self, purpose: Purpose) -> None:
+        home, folder = self._background.home, self._folder
+        with home.in_errors(), rewording(WORDING):
+            self._background.validate()
+            try:
+                take_back(
+                    home, job_network(home, folder, self._background.rpc_url), folder, purpose
+                )
+            except TensorbidError as error:
+                steps = next_steps(folder, None, _in_python)
+                raise self._error(f"cannot be taken back. {error}\n{steps}") from None
 
     def _redirect(self, out: AnyPath | None) -> None:
         if place := absolute(out):
@@ -245,8 +280,10 @@ class Job(Generic[R]):
         """With no timeout, the job's own deadline ends the wait."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         still = f"Job {self.id[:10]} is still running"
+        home, folder, rpc_url = self._background.home, self._folder, self._background.rpc_url
         try:
-            while self._folder.is_running():
+            follow_coordinator(home, folder, lambda: None, deadline - time.monotonic(), rpc_url)
+            while folder.is_running() or self._is_with_coordinator(deadline):
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"{still} after {timeout:g} s. Wait again, or cancel it.")
                 time.sleep(_POLL_SECONDS)
@@ -254,6 +291,12 @@ class Job(Generic[R]):
             command = self._background.spell(self._folder, "cancel")
             interrupt.add_note(f"{still}. cancel() or {command} ends it.")
             raise
+
+    def _is_with_coordinator(self, deadline: float) -> bool:
+        """Whether the wait for a coordinator has ended only because its time is up."""
+        state = self._folder.current_progress().state
+        is_running = state in (JobState.OPEN, JobState.RUNNING)
+        return self._folder.is_held and is_running and time.monotonic() >= deadline
 
     def _stopped_short(self, status: Status) -> JobError:
         if status.state == JobState.FAILED:
@@ -263,13 +306,17 @@ class Job(Generic[R]):
                 return self._error("was cancelled before it had any result.")
             return self._error("was cancelled. result() gives what it had done.")
         stop = self._folder.stop()
-        steps = next_steps(self._folder, stop, lambda verb, away: f"{verb}({'out=FOLDER' * away})")
+        steps = next_steps(self._folder, stop, _in_python)
         return self._error(f"is paused. {self._reworded(pause_reason(self._folder))}\n{steps}")
 
     def _error(self, problem: str) -> JobError:
         error = JobError(f"Job {self.id[:10]} {problem}")
         error.job = self
         return error
+
+
+def _in_python(verb: Verb, elsewhere: bool) -> str:
+    return "wait()" if verb == "fetch" else f"{verb}({'out=FOLDER' * elsewhere})"
 
 
 def in_tokens(tariff: Tariff, amount: int) -> Decimal:

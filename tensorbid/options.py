@@ -97,7 +97,7 @@ KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields} | {
 FLAG_WORDING = {
     f"--{flag}": f"{flag.replace('-', '_')}="
     for flag in ("out", "keystore", "password-file", "rpc-url", "listen")
-}
+} | {"--hand-off": "hand_off=True", "--take-over": "take_over=True"}
 WORDING = {
     **FLAG_WORDING,
     **{key: name for name, key in [*KEYS.items(), *MAP_KEYS.items()]},
@@ -124,7 +124,7 @@ def _by_key(
     given: Mapping[str, object], keys: Mapping[str, str], *others: str
 ) -> dict[str, object]:
     for name in given.keys() - keys.keys():
-        close = difflib.get_close_matches(name, [*keys, *others, "name", "out"], n=1)
+        close = difflib.get_close_matches(name, [*keys, *others, "name", "out", "hand_off"], n=1)
         fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(keys)}."
         raise InputError(f"There is no option {name!r}. {fix}")
     return {keys[name]: _plain(name, value) for name, value in given.items()}

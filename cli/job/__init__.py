@@ -6,6 +6,7 @@ app = typer.Typer(name="job", help="Train a model, or run a program on many file
 app.command()(starting.new)
 app.command()(checking.check)
 app.command()(running.submit)
+app.command()(running.fetch)
 app.command()(running.resume)
 app.command()(running.cancel)
 app.command("list")(reading.list_jobs)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cli.job.drafting import drafted, takes_job
+from cli.job.drafting import HandOff, drafted, takes_job
 from cli.opening import open_current_network
 from cli.options import Json
 from cli.output import emit_amounts, note, say_fields, warn
@@ -19,7 +19,7 @@ _NOT_TRAINING = {"task": "custom", "classes": None, "truncated": 0}
 
 
 @takes_job
-def check(request: "Request", as_json: Json = False) -> None:
+def check(request: "Request", hand_off: HandOff = False, as_json: Json = False) -> None:
     """Validate a job, run a little of it here and quote its cost and time, for free."""
     from market.settings.network import Tariff
     from market.settings.request import reword
@@ -27,7 +27,7 @@ def check(request: "Request", as_json: Json = False) -> None:
     home, job = Home.default(), request.job
     tariff = open_current_network() if home.network.exists() else Tariff()
     budget = job.pay.escrow(tariff)
-    with drafted(job, tariff) as draft:
+    with drafted(job, tariff, hand_off) as draft:
         quote = draft.quote(tariff, home)
         description = _description_of(draft)
         facts = draft.facts | {
@@ -42,8 +42,9 @@ def check(request: "Request", as_json: Json = False) -> None:
     else:
         facts = {name.replace("train_", "market_"): value for name, value in facts.items()}
         facts = {**_description_fields(description), **facts} if description else facts
-    most = quote.max_cost(budget)
-    emit_amounts(as_json, tariff, facts, {"likely_cost": quote.likely_cost, "max_cost": most})
+    amounts = {"likely_cost": quote.likely_cost, "max_cost": quote.max_cost(budget)}
+    fee = {"coordinator_fee": quote.coordinator_fee} if hand_off else {}
+    emit_amounts(as_json, tariff, facts, amounts | fee)
     for line in quote.notes():
         warn(reword(line, request.wording))
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from functools import wraps
 from glob import iglob
 from pathlib import Path
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from node.poster.scheduler import Draft
 
 JobPath = Annotated[Path | None, typer.Argument(metavar="FILE", help="A job.toml, or its folder.")]
+HandOff = Annotated[
+    bool, typer.Option("--hand-off", help="Have a verifier run the job, for a fee.")
+]
 
 _FLAGS = {
     "--model": (
@@ -101,13 +105,18 @@ def takes_job(command: Command) -> Command:
 
 
 @contextmanager
-def drafted(job: "JobFile | BatchFile", tariff: "Tariff") -> Iterator["Draft"]:
+def drafted(
+    job: "JobFile | BatchFile", tariff: "Tariff", hand_off: bool = False
+) -> Iterator["Draft"]:
+    from node.poster.handoff.giving import validate_network
     from node.poster.submit.draft import draft_job
 
+    if hand_off:
+        validate_network(tariff)
     note("Checking the job on this machine.")
     # The user's own code may print, and stdout is for the result alone.
     with redirect_stdout(sys.stderr), draft_job(Home.default(), job, tariff) as draft:
-        yield draft
+        yield replace(draft, hands_off=True) if hand_off else draft
 
 
 def _parameter_name(flag: str) -> str:

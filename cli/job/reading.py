@@ -28,22 +28,29 @@ def find_job(job: str, keystore: Path | None = None, rpc_url: str | None = None)
     return history.find_job(Home.default(), job, keystore, rpc_url)
 
 
-def follow(folder: "JobFolder") -> None:
+def follow(folder: "JobFolder", with_coordinator: bool = False) -> None:
     """Show a job that another process runs, until that process stops running it."""
     from cli.jobview import live_view
     from node.poster.records.history import job_summary
 
+    def show_now() -> None:
+        show(network, job_summary(Home.default(), folder))
+
     network = folder.record().network
     with live_view() as show:
+        if with_coordinator and folder.is_held:
+            from node.poster.handoff.following import follow_coordinator
+
+            follow_coordinator(Home.default(), folder, show_now)
         while folder.is_running():
-            show(network, job_summary(Home.default(), folder))
+            show_now()
             time.sleep(_WATCH_SECONDS)
 
 
 def show_status(folder: "JobFolder", as_json: bool) -> None:
     """Print a job's summary. If it is paused, also say why, and what can be done."""
     from cli.jobview import emit_summary
-    from node.poster.records.advice import next_steps, pause_reason
+    from node.poster.records.advice import how_to_fetch, next_steps, pause_reason
     from node.poster.records.history import job_summary
     from node.poster.submit.background import Background
 
@@ -52,19 +59,25 @@ def show_status(folder: "JobFolder", as_json: bool) -> None:
     if summary.state == "paused":
         steps = next_steps(folder, folder.stop(), partial(Background(home).spell, folder))
         note(f"{pause_reason(folder)}\n{steps}")
+    elif folder.is_held and summary.state.is_over:
+        note(how_to_fetch(folder, partial(Background(home).spell, folder)))
 
 
 def status(job: JobId, as_json: Json = False) -> None:
     """Show a job's progress and money."""
-    show_status(find_job(job), as_json)
+    if (folder := find_job(job)).is_held:
+        from node.poster.handoff.following import ask_coordinator
+
+        ask_coordinator(Home.default(), folder)
+    show_status(folder, as_json)
 
 
 def watch(job: JobId, as_json: Json = False) -> None:
     """Follow a running job until it stops. Ctrl-C leaves it running."""
     folder = find_job(job)
-    follow(folder)
+    follow(folder, with_coordinator=True)
     show_status(folder, as_json)
-    if folder.progress().state != "done":
+    if folder.current_progress().state != "done":
         raise typer.Exit(1)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.job.checking import note_description
-from cli.job.drafting import drafted, takes_job
+from cli.job.drafting import HandOff, drafted, takes_job
 from cli.job.reading import JobId, find_job, follow, show_status
 from cli.opening import open_network, open_poster, unlock
 from cli.options import LOOPBACK, Json, Keystore, Listen, PasswordFile, RpcUrl, Yes, confirm
@@ -23,6 +23,7 @@ from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
+    from node.poster.handoff.taking_back import Purpose
     from node.poster.records.folder import JobFolder
     from node.poster.scheduler import Draft
     from node.poster.submit.background import Background
@@ -36,6 +37,7 @@ def submit(
     request: "Request",
     yes: Yes = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run it in the background.")] = False,
+    hand_off: HandOff = False,
     again: Annotated[
         bool, typer.Option("--again", help="Post a new job, even if the same one was interrupted.")
     ] = False,
@@ -59,45 +61,78 @@ def submit(
     home, job = Home.default(), request.job
     background = Background(home, listen, keystore, password_file, rpc_url)
     validate_listen(listen)
-    if detach:
+    if detach and not hand_off:
         background.validate()
     (network := open_network(rpc_url)).validate_current()
     connection = open_poster(network, keystore, password_file)
     network = connection.network
-    submission = Submission(request, out, connection)
+    submission = Submission(request, out, connection, hand_off)
     # An interrupted job's escrow may be where the wallet's tokens went.
-    if job.pay.budget != ANY_BUDGET and (again or not submission.interrupted()):
+    if job.pay.budget != ANY_BUDGET and not hand_off and (again or not submission.interrupted()):
         connection.account.validate_balance(job.pay.escrow(network))
     with ExitStack() as stack:
-        with drafted(job, network) as draft:
+        with drafted(job, network, hand_off) as draft:
             note_description(draft)
             same = None if again else submission.twin(draft)
             for other in submission.interrupted():
                 _note_interrupted(other, other == same, background)
             if (folder := same) is None:
+                coordinator = _choose_coordinator(draft, connection) if hand_off else None
                 agreed = _agree_to_pay(draft, connection, yes, request.wording)
                 place = partial(output_folder, out, request.folder)
-                folder = file_job(home, agreed, connection, request.name, place)
-            stack.enter_context(submitting(folder, detached=detach))
+                folder = file_job(home, agreed, connection, request.name, place, coordinator)
+            stack.enter_context(submitting(folder, detached=detach or folder.is_held))
             submission.note(folder, draft)
         folder.withdraw_cancel()
-        if detach:
+        if folder.is_held:
+            _hand_off(folder, connection, background, as_json)
+        elif detach:
             _detach(folder, background, as_json)
         else:
             follow(folder)
             _run(folder, connection, background, as_json, wording=request.wording)
 
 
+def fetch(
+    job: JobId,
+    out: NewOut = None,
+    rpc_url: RpcUrl = None,
+    keystore: Keystore = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Collect and verify a handed-off job's output, and take its unspent money."""
+    from node.poster.submit.background import Background
+
+    background = Background(Home.default(), LOOPBACK, keystore, password_file, rpc_url)
+    folder = find_job(job, keystore, rpc_url)
+    if not folder.record().hand_off:
+        status = f"`tensorbid job status {folder.path.name[:10]}`"
+        raise InputError(f"The job was not handed off, and writes its own output. See {status}.")
+    connection = _connect(folder, background, out)
+    is_here = not (folder.is_held or folder.record().is_stand_in)
+    if is_here and connection.view.is_job_open(folder.path.name):
+        raise InputError(
+            "The job was taken back from its coordinator, and runs on this machine. "
+            f"{background.spell(folder, 'resume')} carries on if it is paused."
+        )
+    _take_back(folder, connection, background, "fetch")
+    _run(folder, connection, background, as_json)
+
+
 def resume(
     job: JobId,
     out: NewOut = None,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Run it here even though its coordinator runs it.")
+    ] = False,
     listen: Listen = LOOPBACK,
     rpc_url: RpcUrl = None,
     keystore: Keystore = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a paused job from where it stopped."""
+    """Continue a paused job from where it stopped, or one whose coordinator is gone."""
     from node.operator.config import validate_listen
     from node.poster.submit.background import Background
 
@@ -108,6 +143,8 @@ def resume(
     folder.withdraw_cancel()
     if folder.cancel_flag.exists() and folder.current_progress().state == "paused":
         warn("The job's cancellation had begun and cannot be undone, so this finishes it.")
+    purpose: Purpose = "take over" if take_over else "resume"
+    _take_back(folder, connection, background, "cancel" if folder.cancel_flag.exists() else purpose)
     _run(folder, connection, background, as_json)
 
 
@@ -133,6 +170,7 @@ def cancel(
             return
         connection = _connect(folder, background, out)
         folder.request_cancel()
+        _take_back(folder, connection, background, "cancel")
         _run(folder, connection, background, as_json, wanted="cancelled")
 
 
@@ -174,18 +212,59 @@ def _agree_to_pay(
         most = format_amount(draft.max_cost(network), network.decimals)
         pay = draft.job.pay.model_copy(update={"budget": most})
         draft = replace(draft, job=draft.job.model_copy(update={"pay": pay}))
-    connection.account.validate_balance(budget := draft.job.pay.escrow(network))
+    connection.account.validate_balance(budget := draft.escrow(network))
     quote = draft.quote(network, connection.home)
     if budget:
         note(
             f"The job costs at most {network.show(quote.max_cost(budget))}, and likely "
             f"{network.show(quote.likely_cost)}. The rest of its budget comes back."
         )
+    if budget and draft.hands_off:
+        note(f"That includes the coordinator's fee of {network.show(quote.coordinator_fee)}.")
     for line in quote.notes():
         warn(reword(line, wording))
     if budget and not yes:
         confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
     return draft
+
+
+def _choose_coordinator(draft: "Draft", connection: "Connection") -> str:
+    from node.poster.handoff.giving import choose_coordinator
+    from node.poster.hiring.quote import show_seconds
+
+    coordinator, seconds = choose_coordinator(connection.home, connection.network, draft)
+    note(
+        f"The verifier {coordinator} will run the job. It gets all of the data, held-out rows "
+        f"included, and keeps the output for {show_seconds(seconds)} after the job ends."
+    )
+    return coordinator
+
+
+def _hand_off(
+    folder: "JobFolder", connection: "Connection", background: "Background", as_json: bool
+) -> None:
+    from node.poster.handoff.following import ask_coordinator
+    from node.poster.handoff.giving import hand_over
+
+    with _advising(folder, background):
+        hand_over(folder, connection)
+    ask_coordinator(background.home, folder, background.rpc_url)
+    note(
+        "The coordinator holds the job, so this machine may stop. "
+        f"`tensorbid job watch {folder.path.name[:10]}` follows the job, and "
+        f"{background.spell(folder, 'fetch')} collects it."
+    )
+    show_status(folder, as_json)
+
+
+def _take_back(
+    folder: "JobFolder", connection: "Connection", background: "Background", purpose: "Purpose"
+) -> None:
+    if folder.is_held:
+        from node.poster.refund import take_back_with_wallet
+
+        with _advising(folder, background):
+            take_back_with_wallet(folder, connection, purpose)
 
 
 def _note_interrupted(folder: "JobFolder", is_same: bool, background: "Background") -> None:
@@ -216,7 +295,7 @@ def _connect(folder: "JobFolder", background: "Background", out: Path | None) ->
 
 
 def _validate_poster(folder: "JobFolder", address: str) -> None:
-    if address != (poster := folder.record().terms.poster):
+    if address != (poster := folder.record().payer):
         raise InputError(f"The job belongs to {poster}. Give that wallet with --keystore.")
 
 

@@ -42,7 +42,7 @@ class Policy:
 
     def validate_sponsor(self, view: MarketView, job: Digest) -> None:
         """Refuse a job that a blocked poster has handed off under a new key. This blocks."""
-        may_be = self._blocked and view.network.has_chain and not view.network.has_first_contract
+        may_be = self._blocked and view.network.has_committee_on_chain
         if may_be and (hand_off := view.hand_off(job)) and hand_off.sponsor in self._blocked:
             raise PeerError("its poster is in blocked_posters")
 

@@ -94,6 +94,17 @@ class Claiming(reading.Section):
     """A claim's gas may cost at most this share of the amount claimed."""
 
 
+class Coordinating(reading.Section):
+    jobs: Annotated[int, Field(ge=1, le=1024)] = 4
+    """The verifier runs this many handed-off jobs at once."""
+    disk: Annotated[reading.Size, Field(ge=1)] = ByteSize(20 << 30)
+    """Their data and outputs may take this much disk together."""
+    memory: Annotated[reading.Size, Field(ge=LEAST_WORKER_MEMORY)] = ByteSize(4 << 30)
+    """Each job's process may take this much memory, and so may its worker."""
+    keep: Annotated[Duration, Field(gt=0, le=3650 * 86_400)] = 7 * 86_400
+    """An output that is not fetched is kept for this long after its job has ended."""
+
+
 class NodeConfig(reading.SettingsFile):
     role: Literal["miner", "verifier", "relay"] = "miner"
     wallet: TypedAddress | None = None
@@ -129,6 +140,8 @@ class NodeConfig(reading.SettingsFile):
     """With this table, a miner runs container jobs and a verifier replays them."""
     rig: RigSettings | None = None
     """With this table, a miner has one worker, whose ranks share each training step."""
+    coordinator: Coordinating | None = None
+    """With this table, a verifier runs the jobs that posters hand off to it."""
 
     @property
     def working_hours(self) -> Hours:
@@ -142,6 +155,8 @@ class NodeConfig(reading.SettingsFile):
             raise ValueError("a verifier's fees go to its own key. Remove wallet")
         if self.role == "relay" and self.wallet is not None:
             raise ValueError("a relay earns nothing. Remove wallet")
+        if self.coordinator and self.role != "verifier":
+            raise ValueError("only a verifier can be a coordinator. Remove [coordinator]")
         if self.mining and not (self.mining_script or "").strip():
             raise ValueError("mining is true, but no mining_script is named. Name one")
         if self.rig and ("devices" in self.model_fields_set or self.limits.threads):

@@ -4,23 +4,28 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
 import trio
 from filelock import Timeout
+from web3.types import TxReceipt
 
-from ledger.chain.client import RevertedError
+from ledger.chain.client import ChainError, RevertedError
 from ledger.chain.transaction import NoGasError
 from market.base.errors import InputError, PeerError, TaskError, TensorbidError
+from market.protocol.signing import sign
 from market.protocol.spec import Posting
 from node.blobs.store import DamagedBlobError
 from node.net.presence import Presence
 from node.poster.hiring.auctioneer import ShortageError
 from node.poster.hiring.pool import LeasePool, UnworkableError
+from node.poster.output.verify import verify_any
 from node.poster.records.advice import LOST_RECORD, stop_for
-from node.poster.records.folder import DamagedJobError, JobFolder, JobState
+from node.poster.records.custody import job_key
+from node.poster.records.folder import DamagedJobError, JobFolder, JobRecord, JobState
 from node.poster.records.receipt import itemise
 from node.poster.records.summary import Summary
 from node.poster.records.tracker import Tracker
@@ -39,6 +44,14 @@ _REFUND_WAIT_SECONDS = 3600
 """A refund waits this long for cheaper gas."""
 
 
+@dataclass(frozen=True)
+class WorkerLimits:
+    """The worker that merges and scores gets this much. By default it takes what is free."""
+
+    memory: int | None = None
+    threads: int | None = None
+
+
 def run_job(
     folder: JobFolder,
     connection: Connection,
@@ -46,12 +59,18 @@ def run_job(
     show: Callable[[Summary], None],
     pause: threading.Event | None = None,
     scheduler: MakeScheduler | None = None,
+    limits: WorkerLimits | None = None,
 ) -> Summary:
     """Return once the job is over and its money is back. Any exception leaves it paused.
 
     Any process can cancel the job with `folder.cancel_flag`. Setting `pause` makes this call raise.
-    Pass `scheduler` for a job whose tasks come from the calling program.
+    Pass `scheduler` for a job whose tasks come from the calling program. The connection is the
+    wallet's, or else a coordinator's with the job's key in place of its own.
     """
+    if folder.is_held:
+        raise InputError("The job is with its coordinator, and must be taken back first.")
+    if folder.record().hand_off and connection.key.address == folder.record().payer:
+        connection = replace(connection, key=job_key(connection.key, folder.record().terms.salt))
     if folder.record().is_stand_in and not folder.cancel_flag.exists():
         raise DamagedJobError(LOST_RECORD)
     try:
@@ -66,7 +85,8 @@ def run_job(
         pause = pause or threading.Event()
         folder.write_stop(None)
         try:
-            return run_trio(partial(_run, folder, connection, listen, tracker, pause, scheduler))
+            run = partial(_run, folder, connection, listen, tracker, pause, scheduler)
+            return run_trio(partial(run, limits or WorkerLimits()))
         except TensorbidError as error:
             folder.write_stop(stop_for(folder, error))
             raise
@@ -79,14 +99,18 @@ async def _run(
     tracker: Tracker,
     pause: threading.Event,
     scheduler: MakeScheduler,
+    limits: WorkerLimits,
 ) -> Summary:
     record = tracker.record
     if tracker.progress.state.is_over:
         return await tracker.publish()
     presence = Presence(folder=connection.home.poster_data)
     sandbox, eager = sandbox_trouble() is None, record.spec.traits.poster_computes
+    place, memory, threads = folder.path / "workers", limits.memory, limits.threads
     async with (
-        open_workers(folder.path / "workers", sandbox=sandbox, eager=eager) as workers,
+        open_workers(
+            place, sandbox=sandbox, eager=eager, memory=memory, threads=threads
+        ) as workers,
         open_context(connection, workers, listen, f"libp2p/{record.id}", presence=presence) as node,
     ):
         node.nursery.start_soon(_raise_when_set, pause)
@@ -98,6 +122,13 @@ async def _run(
             await _JobRun(context, scheduler).run()
             summary = await tracker.publish()
     return summary
+
+
+def escrow(record: JobRecord, connection: Connection) -> list[TxReceipt]:
+    """Open a job on chain from its payer's account. A handed-off job needs its own key too."""
+    key, domain = connection.key, connection.network.domain
+    hand_off = sign(record.hand_off, key, domain) if record.hand_off else None
+    return connection.account.open(record.terms, record.units, hand_off)
 
 
 async def _raise_when_set(pause: threading.Event) -> None:
@@ -133,6 +164,8 @@ class _JobRun:
         self._record = context.tracker.record
         self._pool = context.pool
         self._has_events = False
+        self._is_payer = self._node.account.address == self._record.payer
+        """If not, this node is the job's coordinator, which only hires and closes."""
         made = None
         with self._unless_lost():
             made = scheduler(context)
@@ -158,6 +191,8 @@ class _JobRun:
         with self._unless_lost():
             await self._scheduler.drop_false_work()
             out, is_complete = await self._scheduler.write_output(), self._scheduler.is_complete
+        if out and self._record.hand_off and not self._folder.cancel_flag.exists():
+            await blocking(verify_any, Path(self._record.out))
         if is_complete:
             state, error = JobState.DONE, None
         else:
@@ -185,15 +220,21 @@ class _JobRun:
         node, terms = self._node, self._record.terms
         await blocking(node.account.flush)
         is_open = await blocking(node.connection.view.is_job_open, self._record.id)
-        if is_open is None and not (self._folder.cancel_flag.exists() or self._folder.is_closing):
+        is_ending = self._folder.cancel_flag.exists() or self._folder.is_closing
+        if is_open is None and not self._is_payer:
+            raise ChainError("The chain does not show the job's escrow.")
+        if is_open is None and not is_ending:
             self._explain_wait("Escrowing the budget")
             try:
-                receipts = await blocking(node.account.open, terms, self._record.units)
+                receipts = await blocking(escrow, self._record, node.connection)
             except (InputError, NoGasError, RevertedError) as error:
                 # After any other error the transaction may yet be mined, so the job pauses.
                 return f"{error} Nothing was escrowed."
             self._tracker.note_gas(*receipts)
             log.info("Escrowed %s for job %.10s.", node.network.show(terms.budget), self._record.id)
+        may_hire = is_open is not False and not is_ending
+        if may_hire and self._is_payer and self._record.hand_off:
+            await self._dismiss_coordinator()
         await node.watch.reach(await blocking(node.connection.view.chain.height))
         if self._folder.cancel_flag.exists():
             return None
@@ -202,6 +243,11 @@ class _JobRun:
             closed = "The job was closed on chain before it finished. Submit it again."
             return self._tracker.progress.error or closed
         return None
+
+    async def _dismiss_coordinator(self) -> None:
+        node = self._node
+        if await blocking(node.connection.view.is_coordinated, self._record.id):
+            self._tracker.note_gas(await blocking(node.account.dismiss, self._record.terms))
 
     async def _work(self) -> str | None:
         """Run the scheduler, and return why the work failed, if it did. A chain error pauses it."""
@@ -250,9 +296,10 @@ class _JobRun:
             self._has_events = True
 
     async def _refund(self) -> None:
-        node = self._node
-        if await blocking(node.connection.view.credit, node.address):
-            receipt = await blocking(node.account.claim, node.address, _REFUND_WAIT_SECONDS)
+        node, payer = self._node, self._record.payer
+        credit = await blocking(node.connection.view.credit, payer)
+        if credit and self._is_payer:
+            receipt = await blocking(node.account.claim, payer, _REFUND_WAIT_SECONDS)
             self._tracker.note_gas(receipt)
             await node.watch.reach(receipt["blockNumber"])
         await self._tracker.count_others_gas()

@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from market.base.blobs import digest_of
 from market.base.errors import InputError
 from market.base.record import Digest, Record
+from market.protocol.hand_off import coordinator_fee
 from market.protocol.kinds import KINDS
 from market.protocol.listings import Supply
 from market.protocol.messages import Terms, new_salt
@@ -70,6 +71,8 @@ class Draft(ABC):
 
     job: MarketSettings
     store: BlobStore
+    hands_off: bool = field(default=False, kw_only=True)
+    """If true, a coordinator will run the job, and the costs include its fee."""
 
     @property
     @abstractmethod
@@ -150,12 +153,14 @@ class Draft(ABC):
             own_speed=self.own_speed(),
             supply=self.survey(tariff, home),
             warnings=self.notes,
+            coordinator_fee=self.planned_units * self.coordinator_fee(tariff),
+            hands_off=self.hands_off,
         )
 
     def costs(self, tariff: Tariff) -> Costs:
         """Return the job's costs, or raise `InputError` if the budget may not cover them."""
         spec, pay, budget = self.spec(tariff), self.job.pay, self.job.pay.escrow(tariff)
-        rate = tariff.going_rate if budget or not tariff.takes_free_jobs else 0
+        rate = self._rate(tariff)
         dearest = dearest_price(tariff.going_rate, spec)
         stated = None if pay.max_price is None else min(tariff.parse(pay.max_price), dearest)
         max_price = default_max_price(rate, spec) if stated is None else stated
@@ -165,7 +170,7 @@ class Draft(ABC):
             shards=self.outline.shards,
             units=self.outline.units,
             max_price=max_price,
-            fees=verifier_fee(rate, spec) * tariff.committee_size,
+            fees=verifier_fee(rate, spec) * tariff.committee_size + self._extra_fee(tariff),
             closing_fee=closing_fee,
             rent=rent(bond, closing_fee, self._lasting(tariff, spec)),
         )
@@ -184,6 +189,16 @@ class Draft(ABC):
     def max_cost(self, tariff: Tariff) -> int:
         return self.costs(tariff).max_cost(self.job.pay.escrow(tariff))
 
+    def escrow(self, tariff: Tariff) -> int:
+        """Return what is escrowed. A coordinator gets no more to spend than `max_cost`."""
+        return self.max_cost(tariff) if self.hands_off else self.job.pay.escrow(tariff)
+
+    def coordinator_fee(self, tariff: Tariff) -> int:
+        """Return what a coordinator would earn for each unit."""
+        rate, spec, shards = self._rate(tariff), self.spec(tariff), self.outline.shards
+        closing_fee = tariff.closing_cost if rate else 0
+        return coordinator_fee(rate, closing_fee, spec, shards, self.planned_units)
+
     def terms(self, network: Network, poster: str, now: int) -> Terms:
         spec, costs = self.spec(network), self.costs(network)
         return Terms(
@@ -192,12 +207,19 @@ class Draft(ABC):
             committee=network.committee,
             threshold=network.threshold,
             shards=costs.shards,
-            budget=self.job.pay.escrow(network),
+            budget=self.escrow(network),
             max_price=costs.max_price,
-            fee=costs.fees // network.committee_size,
+            fee=(costs.fees - self._extra_fee(network)) // network.committee_size,
             deadline=now + self._lasting(network, spec),
             salt=new_salt(),
         )
+
+    def _rate(self, tariff: Tariff) -> int:
+        is_free = tariff.takes_free_jobs and not self.job.pay.escrow(tariff)
+        return 0 if is_free else tariff.going_rate
+
+    def _extra_fee(self, tariff: Tariff) -> int:
+        return self.coordinator_fee(tariff) if self.hands_off else 0
 
     def _lasting(self, tariff: Tariff, spec: Spec) -> int:
         """Return the seconds from the job's opening to its deadline."""

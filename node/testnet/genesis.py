@@ -59,7 +59,7 @@ def create_network(
     containers: dict[str, object] = {"containers": table} if size.containers else {}
     for number, port in enumerate(free_ports(size.verifiers), start=1):
         listen = f"/ip4/127.0.0.1/tcp/{port}"
-        values = {"role": "verifier", "listen": listen, **containers}
+        values = {"role": "verifier", "listen": listen, "coordinator": {}, **containers}
         member, key = _create_node(files, f"verifier-{number}", values)
         verifiers.append(Verifier(address=key.address, peer=node_peer(key, listen)))
         nodes.append((member, key))

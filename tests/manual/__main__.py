@@ -17,7 +17,7 @@ from tests.waiting import wait_for
 
 
 def name_of(page):
-    return "examples" if page.parent == ROOT / "examples" else page.stem.lower()
+    return "examples" if page.parent == ROOT / "examples" else page.stem.lower().replace("-", "_")
 
 
 def follow(page, reader):

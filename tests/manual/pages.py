@@ -73,6 +73,15 @@ def distributed(reader):
     _testnet(reader)
 
 
+def hand_off(reader):
+    _testnet(reader)
+    return {
+        "tensorbid job submit": lambda said: reader.words.update(
+            ID=re.search(r"job watch (\w+)", said)[1]
+        )
+    }
+
+
 def mining(reader):
     _copy_examples(reader)
     reader.words["WALLET"] = WALLET

@@ -34,6 +34,7 @@ def fake_slot(device):
 class Stage:
     def __init__(self, devices, stake, network, values):
         self.bids, self.closed, self.now = [], set(), 1000
+        self.hand_offs = {}
         self.classes = (EXACT,)
         """The verifiers have these."""
         node = self.node = Mock(key=MINER, address=MINER.address, network=network, domain=DOMAIN)
@@ -43,6 +44,7 @@ class Stage:
         node.books.is_job_open = lambda job: job not in self.closed
         node.watch.is_job_open = AsyncMock(side_effect=node.books.is_job_open)
         node.connection.view.stake_of = lambda _: Stake(stake, 0)
+        node.connection.view.hand_off = self.hand_offs.get
         node.committee = lambda terms: terms.committee
         node.party = lambda _: Party(MINER, MINER.address, DOMAIN, (), poll=1)
         node.peers.verifiers = {}

@@ -63,7 +63,7 @@ def test_two_who_ask_whether_a_job_runs_do_not_take_each_other_for_it(home):
 def test_what_a_newer_release_wrote_is_not_taken_for_damage(home):
     folder = paused_job(home)
     folder.write_progress(folder.progress())
-    (folder.path / "progress.json").write_text('{"version": 2}')
+    (folder.path / "progress.json").write_text('{"version": 3}')
     with pytest.raises(TensorbidError, match="newer Tensorbid"):
         folder.progress()
 

@@ -103,6 +103,9 @@ class Auctioneer:
         bond = required_bond(self._posting.spec, terms.max_price, tasks)
         seconds = max(0, terms.deadline - node.watch.now())
         fees = terms.fee * len(terms.committee)
+        if record.hand_off and node.account.address != record.payer:
+            # A coordinator's leases pay its fee, and no rent.
+            fees, seconds = fees + record.hand_off.fee, 0
         cost = LeaseCost(terms.max_price, fees, closing_fee, rent(bond, closing_fee, seconds))
         overhead = terms.shards * (cost.rent + closing_fee)
         escrow -= await blocking(node.connection.view.unusable_advance, record.id, overhead)

@@ -26,6 +26,7 @@ _LEAST_SLOWDOWN = 0.01
 _MOST_SLOWDOWN = 4.0
 _SERIAL_STEP_SECONDS = 0.001
 """More cores or a GPU do not shorten this much of a step."""
+_LONG_JOB_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class Quote:
     supply: Supply | None
     """This is None if there is no network, or if it did not answer."""
     warnings: Sequence[str] = ()
+    coordinator_fee: int = 0
+    """A coordinator would earn this for the whole job. `costs` include it if `hands_off`."""
+    hands_off: bool = False
 
     def max_cost(self, budget: int) -> int:
         return self.costs.max_cost(budget)
@@ -136,6 +140,13 @@ class Quote:
             lines.append(
                 f"This machine alone would be faster: about {show_seconds(self.local_seconds)}, "
                 f"against {show_seconds(self.train_seconds)} on the market."
+            )
+        can_hand_off = not (self.hands_off or why_no_hand_off(self.tariff))
+        if can_hand_off and self.train_seconds > _LONG_JOB_SECONDS:
+            lines.append(
+                f"The job takes about {show_seconds(self.train_seconds)}, and pauses if this "
+                "machine stops. With --hand-off a verifier runs it, for a fee of "
+                f"{self.tariff.show(self.coordinator_fee)}."
             )
         return lines
 
@@ -199,6 +210,16 @@ class Quote:
         if self.spec.miners:
             return "No miner in miners.only is online. `tensorbid resources` lists those that are."
         return "No miner is online."
+
+
+def why_no_hand_off(tariff: Tariff) -> str | None:
+    """Return why no job can be handed off on this network, if none can."""
+    if isinstance(tariff, Network) and tariff.members:
+        return (
+            "A network with members takes no hand-off, since a job's own key is not one of them. "
+            "Leave out --hand-off."
+        )
+    return None
 
 
 def show_seconds(seconds: float) -> str:

@@ -26,7 +26,7 @@ def redirect_output(folder: JobFolder, out: Path) -> None:
     record, out = folder.record(), out.absolute()
     if out.resolve() == Path(record.out).resolve():
         return
-    if (state := folder.current_progress().state).is_over:
+    if (state := folder.progress().state).is_over:
         raise InputError(
             f"The job is {state}, and any output is in {record.out}. Move that folder instead."
         )

@@ -1,6 +1,7 @@
 """Tell the owner of a paused job what to do next, from what the job's folder shows."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ from market.base.files import WriteError
 from node.blobs.store import DamagedBlobError
 from node.poster.records.folder import DamagedJobError, JobFolder, Stop
 
-Verb = Literal["resume", "cancel"]
+Verb = Literal["resume", "cancel", "fetch"]
 Spell = Callable[[Verb, bool], str]
 """This writes a command as its user would type it. Given True, it also asks for a new --out."""
 
@@ -31,12 +32,16 @@ def stop_for(folder: JobFolder, error: TensorbidError) -> Stop:
 def pause_reason(folder: JobFolder) -> str:
     if folder.record().is_stand_in:
         return LOST_RECORD
+    if folder.is_held:
+        return folder.heard().trouble or "Its coordinator has stopped."
     return stop.reason if (stop := folder.stop()) else "Its process has stopped."
 
 
 def next_steps(folder: JobFolder, stop: Stop | None, spell: Spell) -> str:
     """Name only the commands that will work, given why the job stopped and how far it got."""
     resume, cancel = spell("resume", False), spell("cancel", False)
+    if folder.is_held and folder.record().can_resume:
+        return _steps_if_held(folder, spell)
     cause = stop and stop.cause
     is_cancelled = folder.is_closing and folder.cancel_flag.exists()
     if cause == "output":
@@ -55,3 +60,22 @@ def next_steps(folder: JobFolder, stop: Stop | None, spell: Spell) -> str:
     if folder.is_closing:
         return f"Its work has ended. {resume} writes its output and returns the unspent money."
     return f"{resume} carries on, and {cancel} returns the unspent money."
+
+
+def how_to_fetch(folder: JobFolder, spell: Spell) -> str:
+    """Say how to collect a job that has ended at its coordinator."""
+    fetch = f"{spell('fetch', False)} collects the output and the unspent money."
+    if (until := folder.heard().kept_until) is None:
+        return fetch
+    when = datetime.fromtimestamp(until, UTC)
+    return f"{fetch} The coordinator keeps the output until {when:%Y-%m-%d %H:%M} UTC."
+
+
+def _steps_if_held(folder: JobFolder, spell: Spell) -> str:
+    heard, cancel = folder.heard(), spell("cancel", False)
+    ending = f"{cancel} writes what sound work is here and returns the unspent money."
+    if heard.is_refused or folder.is_closing:
+        return ending
+    if heard.progress.state.is_over:
+        return f"{spell('fetch', False)} tries again, and {ending}"
+    return f"{spell('resume', False)} runs the rest on this machine, and {ending}"

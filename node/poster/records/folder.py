@@ -18,11 +18,12 @@ from market.base.files import WriteError, write_file, writing
 from market.base.record import Digest, Record
 from market.base.text import printable
 from market.protocol.lease import Contribution
-from market.protocol.messages import Terms
+from market.protocol.messages import HandOff, Terms
 from market.protocol.spec import Spec
 from market.protocol.training_rounds import Round
 from market.protocol.wire import Traffic
 from market.settings.network import Network
+from node.poster.records.custody import Custody
 from node.poster.records.mirror import MirroredFile
 from node.system.home import Home
 
@@ -68,6 +69,12 @@ class JobRecord(Record):
     """Only a training job has rounds."""
     inputs: int = 0
     """Only a batch job has inputs."""
+    hand_off: HandOff | None = None
+
+    @property
+    def payer(self) -> str:
+        """The wallet that escrows the budget and gets the refunds."""
+        return self.hand_off.sponsor if self.hand_off else self.terms.poster
 
     @property
     def is_stand_in(self) -> bool:
@@ -141,6 +148,26 @@ class Stop(Record):
     cause: Literal["output", "damage", "other"]
 
 
+class Heard(Record):
+    """A poster last heard this from its job's coordinator. None of it has been checked."""
+
+    version: Literal[1] = 1
+    progress: Progress = Progress()
+    trouble: str | None = "The coordinator has not confirmed that it holds the job."
+    """This says why the job is not known to be running or over."""
+    is_silent: bool = False
+    kept_until: int | None = None
+    is_copied: bool = False
+    """Whether the poster's copy of the journal was whole when this was heard."""
+    is_refused: bool = False
+    """Whether the finished job's journal has been found false."""
+
+    @property
+    def state(self) -> JobState:
+        is_paused = self.trouble or self.progress.state is JobState.PAUSED
+        return JobState.PAUSED if is_paused else self.progress.state
+
+
 class _JournalLine(Record):
     """These are the fields from which progress is counted, in the journal of any kind of job."""
 
@@ -178,6 +205,23 @@ class JobFolder:
     @property
     def blobs(self) -> Path:
         return self.path / "blobs"
+
+    @property
+    def custody(self) -> Custody:
+        return Custody(self.path / "coordinator")
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the job was handed off, and its poster has not taken it back."""
+        return self.custody.path.is_dir()
+
+    def write_heard(self, heard: Heard) -> None:
+        write_file(self.custody.status, heard.encode(), durable=False)
+
+    def heard(self) -> Heard:
+        with suppress(OSError, PeerError):
+            return Heard.decode(self.custody.status.read_bytes())
+        return Heard()
 
     @property
     def cancel_flag(self) -> Path:
@@ -244,6 +288,8 @@ class JobFolder:
 
     def current_progress(self) -> Progress:
         """Return the progress, in which a job that is neither over nor running is paused."""
+        if self.is_held:
+            return (heard := self.heard()).progress.model_copy(update={"state": heard.state})
         # The lock comes first: a job that ends in between has by then stored its last state.
         is_running, progress = self.is_running(), self.progress()
         if is_running or progress.state.is_over:
@@ -272,6 +318,12 @@ class JobFolder:
     def journal(self, kind: type[S]) -> list[S]:
         """Return the journal's lines, up to the first that is cut short or damaged."""
         return self._file(_JOURNAL).read_lines(kind)
+
+    def journal_text(self) -> bytes:
+        return self._file(_JOURNAL).read_bytes()
+
+    def progress_text(self) -> bytes:
+        return self._file(_PROGRESS).read_bytes()
 
     def rounds(self) -> list[Round]:
         return self.journal(Round)

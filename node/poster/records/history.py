@@ -11,7 +11,7 @@ from ledger.chain.contracts import MarketView
 from ledger.keys import stated_address
 from market.base.errors import InputError, TensorbidError
 from market.base.record import Digest
-from market.protocol.messages import FRESH_STATE, Terms
+from market.protocol.messages import FRESH_STATE, HandOff, Terms
 from market.protocol.spec import FULL_COVERAGE, Spec
 from market.protocol.task import Task
 from market.settings.network import Network
@@ -117,14 +117,14 @@ def _lost(
     # The folders are listed last, since a job's folder is written before its escrow is opened.
     wanted -= {folder.path.name for folder in JobFolder.all(home)} - damaged
     return [
-        _stand_in(home.jobs / job, network, Terms.decode(row.terms), opened)
+        _stand_in(home.jobs / job, network, Terms.decode(row.terms), row.poster, opened)
         for job, (row, opened) in books.reports.jobs(wanted).items()
     ]
 
 
 def _with_money(books: Books, network: Network, poster: str) -> set[Digest]:
     try:
-        jobs = set(books.reader(_checked_view(network)).unsettled_jobs(poster))
+        jobs = set(books.reader(checked_view(network)).unsettled_jobs(poster))
     except TensorbidError as error:
         log.warning("Cannot ask the chain for jobs that this home has no record of. %s", error)
         escrows = books.reports.page([PaymentKind.ESCROW], _MOST_JOBS, None, poster, OPEN_JOBS)
@@ -139,24 +139,24 @@ def _restore_payments(home: Home, network: Network, folder: JobFolder) -> None:
     books, job = open_books(home.poster_data, network), folder.path.name
     if network.has_chain and books.is_job_open(job) is None:
         try:
-            reader = books.reader(_checked_view(network))
+            reader = books.reader(checked_view(network))
             if folder.progress().state.is_over:
                 reader.find_job(job)
             else:
                 # This search has a time limit, and a refund may be waiting.
-                reader.unsettled_jobs(folder.record().terms.poster)
+                reader.unsettled_jobs(folder.record().payer)
         except TensorbidError as error:
             log.warning("The job's amounts are not in the books, and so show as 0. %s", error)
 
 
-def _checked_view(network: Network) -> MarketView:
+def checked_view(network: Network) -> MarketView:
     """Return a view of the job's own market. Another chain's blocks would corrupt the books."""
     view = MarketView(network)
     view.validate_deployment()
     return view
 
 
-def _stand_in(path: Path, network: Network, terms: Terms, opened: int) -> JobFolder:
+def _stand_in(path: Path, network: Network, terms: Terms, payer: str, opened: int) -> JobFolder:
     """Make a record from the chain's terms, which are all that a refund needs."""
     spec = Spec(
         kind=UNKNOWN_KIND,
@@ -169,6 +169,8 @@ def _stand_in(path: Path, network: Network, terms: Terms, opened: int) -> JobFol
         max_blob_bytes=1,
         coverage=FULL_COVERAGE,
     )
+    # Of a hand-off, a refund needs only to know who paid.
+    hand_off = HandOff(job=path.name, sponsor=payer, coordinator=payer, fee=0)
     record = JobRecord(
         id=path.name,
         name="(no record)",
@@ -178,5 +180,6 @@ def _stand_in(path: Path, network: Network, terms: Terms, opened: int) -> JobFol
         spec=spec,
         max_cost=terms.budget,
         out=str(path / "out"),
+        hand_off=None if payer == terms.poster else hand_off,
     )
     return JobFolder(path, record)

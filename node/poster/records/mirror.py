@@ -43,6 +43,10 @@ class MirroredFile:
                     file.flush()
                     os.fsync(file.fileno())
 
+    def read_bytes(self) -> bytes:
+        """Return the main copy as it is, or nothing if there is none."""
+        return _read(self.path)
+
     def read(self, kind: type[S]) -> S | None:
         """Return the first copy that is whole, if either is."""
         return self._decode(kind, _read(self.path)) or self._decode(kind, _read(self._spare))

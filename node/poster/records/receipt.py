@@ -51,7 +51,7 @@ def itemise(record: JobRecord, progress: Progress, books: Books) -> Receipt:
         **dict(summary),
         chain_id=network.chain_id,
         market=network.market,
-        poster=record.terms.poster,
+        poster=record.payer,
         symbol=network.symbol,
         decimals=network.decimals,
         in_escrow=summary.budget + summary.compensation - went_out,

@@ -82,6 +82,8 @@ class Summary(Record):
     train_seconds: float
     bytes: Traffic
     miners: tuple[MinerSummary, ...]
+    coordinator: str | None = None
+    """The job was handed off to this verifier."""
 
     @property
     def count(self) -> Count:
@@ -97,10 +99,12 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     items = [itemise_lease(lease, progress, payments) for lease in leases]
     miners = dict.fromkeys((item.miner, item.wallet) for item in items)
     has_model = progress.state.is_over and progress.model is not None
+    hand_off = None if record.is_stand_in else record.hand_off
     spent = 0
     for lease, item in zip(leases, items, strict=True):
         units = progress.leases.get(lease.id, LeaseCounts()).units if lease.is_open else 0
         unit_cost = lease.bid.price + lease.terms.fee * len(lease.terms.committee)
+        unit_cost += hand_off.fee if hand_off else 0
         spent += max(item.pay + item.fees, units * unit_cost)
     return Summary(
         job=record.id,
@@ -129,6 +133,7 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         train_seconds=round(progress.train_seconds, 3),
         bytes=sum(progress.traffic.values(), Traffic()),
         miners=tuple(_miner(*miner, items) for miner in miners),
+        coordinator=hand_off.coordinator if hand_off else None,
     )
 
 

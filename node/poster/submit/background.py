@@ -49,6 +49,9 @@ class Background:
         while True:
             # The process is checked first: if it ends in between, it has stored the last state.
             may_start = process.find() and time.monotonic() < deadline
+            if folder.is_held:
+                # Taking a job back may be a long download, which has deadlines of its own.
+                deadline = time.monotonic() + _START_SECONDS
             is_running = folder.is_running()
             if (is_running and folder.has_started()) or folder.progress().state.is_over:
                 return
@@ -66,7 +69,7 @@ class Background:
         if may_hold_secret(flags.get("--rpc-url", "")):
             del flags["--rpc-url"]
             missing.append("the same --rpc-url")
-        if not self.keystore and not self._is_home_wallet(poster := folder.record().terms.poster):
+        if not self.keystore and not self._is_home_wallet(poster := folder.record().payer):
             missing.append(f"the --keystore of {poster}")
         aside = f" with {' and '.join(missing)}" if missing else ""
         words = ["job", verb, folder.path.name[:10], *(word for f in flags.items() for word in f)]

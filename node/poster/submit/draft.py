@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from market.base.errors import InputError
 from market.base.record import Digest
+from market.protocol.messages import HandOff
 from market.settings.jobfile import BatchFile, JobFile
 from market.settings.network import Tariff
 from node.blobs.store import BlobStore
@@ -21,6 +22,7 @@ from node.operator.config import load_network
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import find_inputs
 from node.poster.output.destination import validate_out
+from node.poster.records.custody import job_key
 from node.poster.records.folder import JobFolder, JobRecord
 from node.poster.scheduler import Draft
 from node.poster.training.run import TrainingDraft
@@ -76,15 +78,23 @@ def file_job(
     connection: Connection,
     name: str,
     out: Callable[[Digest], Path] | None = None,
+    coordinator: str | None = None,
 ) -> JobFolder:
     """Store the job before its escrow is opened, so that the money can always be found again.
 
-    `out` gives the output folder for the job's id. By default it is inside the job's own.
+    `out` gives the output folder for the job's id. By default it is inside the job's own. A draft
+    that `hands_off` needs a `coordinator`.
     """
     network = connection.network
     network.validate_current()
-    terms = draft.terms(network, connection.key.address, connection.view.chain.now())
-    job = terms.digest(network.domain)
+    wallet = connection.key
+    terms = draft.terms(network, wallet.address, connection.view.chain.now())
+    key = job_key(wallet, terms.salt) if coordinator else wallet
+    terms = terms.model_copy(update={"poster": key.address})
+    job, hand_off = terms.digest(network.domain), None
+    if coordinator:
+        fee = draft.coordinator_fee(network)
+        hand_off = HandOff(job=job, sponsor=wallet.address, coordinator=coordinator, fee=fee)
     folder = JobFolder(home.jobs / job)
     place = (out(job) if out else folder.path / "out").absolute()
     validate_out(place, draft.plan)
@@ -98,6 +108,7 @@ def file_job(
         max_cost=draft.max_cost(network),
         out=str(place),
         units=draft.planned_units,
+        hand_off=hand_off,
         **draft.totals,
     )
     folder.path.mkdir()
@@ -106,5 +117,7 @@ def file_job(
     with suppress(InputError):
         if load_network(home).rpc_url == network.rpc_url:
             folder.follows_network.touch()
+    if hand_off:
+        folder.custody.write_key(key)
     folder.write_record(record)
     return folder

@@ -28,11 +28,13 @@ class _Submitted(Record):
 class Submission:
     """This matches one `job submit` with earlier ones like it that never answered their user."""
 
-    def __init__(self, request: Request, out: Path | None, connection: Connection) -> None:
+    def __init__(
+        self, request: Request, out: Path | None, connection: Connection, hand_off: bool = False
+    ) -> None:
         self._connection = connection
         place = out.resolve() if out else request.folder.resolve()
         stated = (connection.network.domain, connection.key.address, place, request.job)
-        self._command = digest_of(ascii(stated).encode())
+        self._command = digest_of((ascii(stated) + "hand-off" * hand_off).encode())
 
     def interrupted(self) -> list[JobFolder]:
         """Return the jobs of the same command that are paused, or whose ids were never shown."""

@@ -1,0 +1,1 @@
+"""A verifier that opts in runs the jobs that posters hand off to it."""

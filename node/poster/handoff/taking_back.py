@@ -1,0 +1,151 @@
+"""Takes a job back from its coordinator, as a paused job that `run_job` carries on or ends.
+
+Fetching, resuming and cancelling all go this way, and differ in what they can do without.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+
+from market.base.errors import InputError, PeerError, TensorbidError
+from market.base.record import Digest
+from market.protocol import coordinator_wire as wire
+from market.protocol.lease import Lease
+from market.protocol.wire import LeaseName, RefusedError
+from market.settings.network import Network
+from node.blobs.store import DamagedBlobError
+from node.poster.handoff.checking import Checked, JournalChecker
+from node.poster.handoff.contents import read_journal
+from node.poster.handoff.link import Link, asking, open_link
+from node.poster.records.folder import DamagedJobError, Heard, JobFolder, JobState, Progress
+from node.poster.records.history import checked_view
+from node.runtime.connection import open_books
+from node.system.home import Home
+from node.system.waiting import blocking, each, run_trio
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["fetch", "resume", "take over", "cancel"]
+_TURN_SECONDS = 60
+_ANSWER_SECONDS = 15
+
+
+class FalseRecordError(TensorbidError):
+    """A coordinator calls a job done, and its journal does not bear that out."""
+
+
+def take_back(home: Home, network: Network, folder: JobFolder, purpose: Purpose) -> None:
+    """Copy and check the coordinator's work, and make it the job's own. It needs no wallet.
+
+    After an error the job is still held, and nothing that was copied is lost.
+    """
+    if not folder.is_held:
+        return
+    with asking(folder, _TURN_SECONDS):
+        if folder.is_held and not folder.record().is_stand_in:
+            try:
+                run_trio(partial(_take_back, home, network, folder, purpose))
+            except (DamagedJobError, DamagedBlobError) as error:
+                if purpose != "cancel":
+                    raise
+                log.warning("A file of the job is lost, so none of its work is kept: %s", error)
+        folder.custody.remove()
+
+
+async def _take_back(home: Home, network: Network, folder: JobFolder, purpose: Purpose) -> None:
+    view, job = await blocking(checked_view, network), folder.path.name
+    async with open_link(home, network, folder) as link:
+        heard = await link.hear(wire.JOB_STATUS)
+        is_open = await blocking(view.is_job_open, job)
+        _validate_purpose(purpose, heard, is_open, job)
+        # A closed job can hire nobody, so work that is left behind now is lost for good.
+        needs_all = is_open is False and purpose != "cancel"
+        if not heard.is_silent and not heard.state.is_over and not needs_all:
+            heard = await link.hear(wire.STOP)
+        if (missing := await _copy_rest(link, heard)) and needs_all:
+            raise TensorbidError(missing)
+        if missing and is_open is not None:
+            log.warning("%s The job keeps what was last copied here.", missing)
+        books = await blocking(open_books, home.poster_data, network)
+        if is_open is not None:
+            await blocking(books.reader(view).find_job, job)
+        checked = await _check(link, await blocking(books.leases_of_job, job))
+        await blocking(_adopt, folder, checked, needs_all)
+        if not missing:
+            with suppress(PeerError):
+                await link.call(wire.FORGET, link.name, _ANSWER_SECONDS)
+
+
+def _validate_purpose(purpose: Purpose, heard: Heard, is_open: bool | None, job: Digest) -> None:
+    is_running = not heard.trouble and not heard.state.is_over
+    watch = f"`tensorbid job watch {job[:10]}` follows it"
+    if is_running and (purpose == "fetch" or (is_open is False and purpose != "cancel")):
+        raise TensorbidError(f"The job is still running at its coordinator. {watch}.")
+    if is_running and purpose == "resume":
+        raise InputError(
+            f"The job is running at its coordinator, and {watch}. To run the rest on this machine "
+            "all the same, add --take-over."
+        )
+    if purpose == "fetch" and is_open is not False:
+        unfinished = "The coordinator calls the job over, but the chain shows it still open."
+        raise TensorbidError(heard.trouble or unfinished)
+
+
+async def _copy_rest(link: Link, heard: Heard) -> str | None:
+    """Return why the copy of the journal may not be whole, if it may not."""
+    if heard.is_copied and heard.progress.state.is_over:
+        return None
+    if heard.is_silent:
+        return heard.trouble
+    try:
+        await link.copy_journal()
+    except PeerError as error:
+        return (await link.note_failure(error)).trouble
+    return None
+
+
+async def _check(link: Link, leases: Sequence[Lease]) -> Checked:
+    folder, terms, known = link.folder, link.record.terms, link.peers.verifiers
+    lines = await blocking(read_journal, link.record.spec, await blocking(folder.custody.journal))
+    members = [member for member in terms.committee if member != link.address]
+    silent = set[str]()
+
+    async def ask(member: str, lease: Digest) -> wire.HeldResults | None:
+        if member in silent:
+            return None
+        name = LeaseName(lease=lease)
+        try:
+            return await link.peers.call(known[member], wire.RESULTS, name, _ANSWER_SECONDS)
+        except PeerError as error:
+            if not isinstance(error, RefusedError):
+                silent.add(member)
+            return None
+
+    others = {}
+    for lease in leases if lines else ():
+        answers = await each(partial(ask, member, lease.id) for member in members)
+        others[lease.id] = [a if isinstance(a, wire.HeldResults) else None for a in answers]
+    checker = JournalChecker(folder, {lease.id: lease for lease in leases}, others)
+    return await blocking(checker.check, lines)
+
+
+def _adopt(folder: JobFolder, checked: Checked, needs_all: bool) -> None:
+    heard, record = folder.heard(), folder.record()
+    told, fault = heard.progress, checked.fault
+    total, noun = (record.rounds, "rounds") if record.rounds else (record.inputs, "inputs")
+    if not fault and checked.done < total and told.state is JobState.DONE:
+        fault = f"its journal bears out only {checked.done} of the {total} {noun}"
+    if fault and needs_all and told.state is JobState.DONE:
+        trouble = f"The coordinator's record is false: {fault}. No output was written."
+        folder.write_heard(heard.model_copy(update={"trouble": trouble, "is_refused": True}))
+        raise FalseRecordError(trouble)
+    if fault:
+        log.warning("Some of the coordinator's work is left out: %s.", fault)
+    # The first and the last score judge the model, so the poster computes those itself.
+    curve = tuple(score for score in told.curve if 0 < score.round <= checked.done)
+    kept = {"error": told.error, "train_seconds": told.train_seconds, "traffic": told.traffic}
+    folder.write_journal(checked.lines)
+    done = checked.done if record.rounds else 0
+    folder.write_progress(Progress(curve=curve, rounds_done=done).model_copy(update=kept))
