@@ -69,7 +69,7 @@ def worth_claiming(gas_cost: int, coin_price: int, gas_share: Fraction) -> int:
 def rent(bond: int, closing_fee: int, seconds: float, work: int = 0) -> int:
     """Return the least that the contract makes a lease pay for a miner's bond and slot.
 
-    It stops at `work`, the price of all the lease's units, or at eight hours' worth if that is more.
+    It stops at `work`, the price of all its units, or at eight hours' worth if that is more.
     """
     rate = _rent_rate(bond, closing_fee)
     most = max(work, _SURE_RENT_SECONDS * rate // _RENT_PERIOD)

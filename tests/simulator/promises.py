@@ -125,7 +125,7 @@ class Promises:
         self._check_refund(contract)
 
     def _check_refund(self, contract):
-        """The payer gets back all that the leases did not cost, and only real damage beyond that."""
+        """The payer gets back what the leases did not cost, and only real damage beyond that."""
         world, terms = self._world, self._world.posting.terms
         costs = sum(payout.pay + payout.fees for payout in contract.payouts.values())
         compensation, leases = contract.compensation[world.job], contract.leases.values()
@@ -157,7 +157,7 @@ class Promises:
         return any(host.lie and host.address != slashed.bid.miner for host in self._world.miners)
 
     def _check_fees(self, lease, contract, results):
-        """Only replays earn a fee, and honest ones do. A miner gets no more than its work or time."""
+        """Only replays earn a fee, and honest ones do. A miner is paid for its work or time."""
         world, payout, coverage = self._world, contract.payouts[lease.id], self._scenario.coverage
         hold = contract.holds[lease.id]
         seconds = min(contract.now, lease.terms.deadline) - hold.opened

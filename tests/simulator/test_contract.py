@@ -198,7 +198,7 @@ class Player:
         flaws = [*flaws, {"lease": named(6)}, {"judged": lease.bid.units + 1}, {"earned": 10**6}]
         agreed, tallies = self._counts(lease), {}
         for key in self.random.sample([*MEMBERS, VERIFIER], self.random.choice([1, 3, 4, 4, 4])):
-            counts = agreed if must_agree and not self._sometimes() else self._counts(lease)
+            counts = agreed if must_agree and self.random.random() < 0.8 else self._counts(lease)
             message = kind(**{"lease": lease.id} | fields | counts | self._flaw(flaws))
             tallies[key.address] = self._sign(message, key)
         return tallies

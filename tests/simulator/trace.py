@@ -57,7 +57,8 @@ class Trace:
             case TensorbidError():
                 return f"an error: {value}"
             case Signed(message=Voucher() as voucher):
-                return f"({'final ' * voucher.is_final}{voucher.earned} of {voucher.judged}, {voucher.proved:b})"
+                final = f"final, proved by {voucher.proved:b}: " * voucher.is_final
+                return f"({final}{voucher.earned} of {voucher.judged})"
             case Delivery():
                 return f"task {value.number}"
             case Order():
