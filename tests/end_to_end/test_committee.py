@@ -57,7 +57,8 @@ def test_each_kind_of_job_runs_on_two_miners_and_a_threshold_replays_all_of_it(
     assert (summary.state, len({lease.bid.miner for lease in leases})) == ("done", 2)
     assert {lease.state for lease in leases} == {LeaseState.FINISHED}
     assert sum(lease.sound for lease in leases) == units
-    assert summary.fees == 3 * units * leases[0].terms.fee
+    closing = len(leases) * market.poster.network.closing_cost
+    assert summary.fees == 3 * units * leases[0].terms.fee + closing
     verifiers = [market.node(f"verifier-{number}").books for number in (1, 2, 3)]
     for lease in leases:
         tasks = max(books.count_deliveries(lease.id) for books in verifiers)
@@ -84,6 +85,19 @@ def test_a_cheat_is_slashed_and_its_bad_updates_leave_the_model(
     (lease,) = market.leases(folder, "cheater-1")
     assert (lease.state, lease.sound) == (LeaseState.SLASHED, TURN)
     assert verify_output(tmp_path / "out").updates[lease.bid.miner] == TURN
+
+
+def test_a_verifier_that_replays_nothing_earns_nothing(market, tmp_path):
+    members = [market.member(f"verifier-{number}").address for number in (1, 2, 3)]
+    before = [market.view.credit(member) for member in members]
+    folder = market.file(write_job(tmp_path, shards=1, steps=20), None, "passes_everything")
+    summary = market.run(folder)
+    (lease,) = market.leases(folder)
+    lazy, *honest = (market.view.credit(m) - had for m, had in zip(members, before, strict=True))
+    fee, closing = 20 * lease.terms.fee, market.poster.network.closing_cost
+    assert (lease.sound, lazy, sorted(honest)) == (20, 0, [fee, fee + closing])
+    replays = (market.node(f"verifier-{number}").books.audits(lease.id) for number in (2, 3))
+    assert summary.miners[0].audited == max(map(len, replays))
 
 
 def test_a_verifier_that_accuses_everyone_harms_nobody(market, tmp_path):
