@@ -413,7 +413,8 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     }
 
     /// @dev Opens a lease if the job can afford it. An advance counts only where it cannot end up
-    /// paying for planned work, rent or closing fees, which would be the poster's gain.
+    /// paying for planned work, rent or closing fees, which would be the poster's gain. And a
+    /// coordinator cannot spend what the plan needs on the closing fees of empty leases.
     function _tryToOpen(bytes32 lease, Terms calldata terms, Bid calldata bid)
         private
         returns (bool)
@@ -423,6 +424,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         uint256 rent = coordinated ? 0 : _rent(terms, bid, terms.deadline - block.timestamp);
         uint256 reserve = Math.max(uint256(bid.units) * bid.price, rent) + _closingFee(terms);
         reserve += bid.units * _unitFees(bid.job, terms, coordinated);
+        if (coordinated && job.spare < _closingFee(terms)) return false;
         uint256 spare = Math.saturatingSub(job.spare, rent + _closingFee(terms));
         if (reserve > Math.saturatingSub(job.escrow, spare > 0 ? 0 : _idle(job))) return false;
 
@@ -515,8 +517,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         returns (uint256 burned)
     {
         Job storage job = _jobs[bid.job];
-        uint256 most = job.plan > 0 ? terms.shards : 0;
-        most *= bid.units - end.earned;
+        uint256 most = Math.min(uint256(bid.units - end.earned) * terms.shards, job.plan);
         most *= terms.maxPrice + _unitFees(bid.job, terms, true);
         uint256 advance = Math.min(most + _waste(terms, end), bid.bond);
         job.escrow += advance.toUint128();

@@ -24,6 +24,14 @@ contract CompensationTest is Example {
         vm.assertEq(idle, 2 * 90 * 16, "idle");
     }
 
+    function test_aPlanThatIsUnderstatedIsAdvancedAsLittle() public {
+        plan = 1;
+        startLease();
+        slash(10, 12);
+        work(100);
+        assertCompensated(48 + 16);
+    }
+
     function test_plannedWorkIsNotCompensated() public {
         startLease();
         slash(10, 12);

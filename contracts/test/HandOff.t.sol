@@ -93,6 +93,15 @@ contract HandOffTest is Example {
         assertCredited(0, 0);
     }
 
+    function test_theCoordinatorCannotSpendWhatThePlanNeedsOnClosingFees() public {
+        // At 17 a unit, this plan leaves 55 of the budget: one closing fee.
+        plan = 585;
+        start(coordinator);
+        nextBid(0);
+        hireAs(coordinator, terms, bid, sign(miner, lease));
+        assertLease(Market.Status.Unknown);
+    }
+
     function test_theSponsorIsCompensatedForTheCoordinatorsFeeOnRedoneWork() public {
         plan = 100;
         start(coordinator);

@@ -68,9 +68,11 @@ class Settlement(VerifierLease):
     finals: Mapping[str, Signed[Voucher]] = field(default_factory=dict)
     """Each member's latest final voucher, this one's included."""
     proofs: Mapping[str, AuditProof] = field(default_factory=dict)
-    """The valid proof with the most replays of each member, this one included."""
+    """The best valid proof of each member, this one included."""
     proved_at: int | None = None
     """How many tasks had passed when this verifier made its own proof."""
+    progress_at: float = -math.inf
+    """When a member last showed that it had passed more tasks."""
     seconded: frozenset[str] = frozenset()
     caller_evidence: Chain = ()
     verdicts: Mapping[str, Signed[Verdict] | None] = field(default_factory=dict)
@@ -98,7 +100,7 @@ class Settlement(VerifierLease):
 def _answer_finish(state: Settlement, asked: Asked) -> wire.Finishing:
     rules.validate_caller(asked.caller, state.log.lease.terms.poster, state.log.lease.bid.miner)
     state.is_asked_to_end = True
-    slash = _slash(state)
+    slash = _slash(state) if state.phase is SLASHING else None
     fraud = slash and wire.Fraud(result=slash.result, verdicts=dict(slash.verdicts))
     return wire.Finishing(final=state.final, fraud=fraud)
 
@@ -208,6 +210,8 @@ def _end_exchange(state: Settlement, member: str, holdings: Holdings | None) -> 
             state.finals = {**state.finals, member: holdings.final}
         else:
             holdings = None
+    if holdings and (before := state.shown.get(member)) and holdings.passed > before.passed:
+        state.progress_at = state.agenda.now
     for proof in holdings.proofs if holdings else ():
         _take_proof(state, proof)
     state.absorbing = {other: each for other, each in state.absorbing.items() if other != member}
@@ -246,7 +250,9 @@ def _are_checks_over(state: Settlement) -> bool:
     """A member that has not checked every result, or has yet to prove that, would lose its fee."""
     tasks = len(state.log)
     is_checking = any((h.passed < tasks or h.is_proving) and not h.final for h in state.answers)
-    return not is_checking or _has_waited_a_task(state)
+    spec, last = state.log.spec, max(state.since, state.progress_at)
+    give_up = min(last + spec.task_seconds, state.since + spec.quiet_seconds)
+    return not is_checking or state.is_due(give_up)
 
 
 # Proving the replays. Only members whose proofs a threshold holds are paid.
@@ -267,8 +273,12 @@ def _take_own_proof(state: Settlement, work: Prove, proof: AuditProof) -> None:
 def _take_proof(state: Settlement, proof: AuditProof) -> None:
     """Keep the better of two proofs by an order that every member shares."""
     log, member, tasks = state.log, proof.audit.message.member, proof.tasks
+
+    def rank(tasks: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...]]:
+        return is_full_share(tasks, state.passed, log.spec.coverage), len(tasks), tasks
+
     held = state.proofs.get(member)
-    if held and (len(held.tasks), held.tasks) >= (len(tasks), tasks):
+    if held and (held.tasks == tasks or rank(held.tasks) > rank(tasks)):
         return
     results = [log.deliveries[number].result.message for number in tasks if number < len(log)]
     if is_valid(proof, results, log.lease, log.spec, log.domain):
@@ -471,7 +481,7 @@ TRANSITIONS: list[Transition[Settlement]] = [
                _has_waited_a_task, lambda s: s.cancel(RELEASE)),
     Transition((EXCHANGING,), CATCHING_UP, "enough members have shown logs", _has_heard_enough),
     Transition((CATCHING_UP,), CHECKING, "no member can get more", _has_every_result),
-    Transition((CHECKING,), HEARING, "the members' checks are over, or a task time has passed",
+    Transition((CHECKING,), HEARING, "the members' checks are over, or have stalled",
                _are_checks_over, _ask_caller),
     Transition((HEARING,), SIGNING, "any caller's evidence has been judged",
                lambda s: not s.is_running(EVIDENCE) and not s.caller_evidence),

@@ -97,7 +97,7 @@ def test_a_verifier_that_replays_nothing_earns_nothing(market, tmp_path):
     fee, closing = 20 * lease.terms.fee, market.poster.network.closing_cost
     assert (lease.sound, lazy, sorted(honest)) == (20, 0, [fee, fee + closing])
     replays = (market.node(f"verifier-{number}").books.audits(lease.id) for number in (2, 3))
-    assert summary.miners[0].audited == max(map(len, replays))
+    assert summary.miners[0].audited == min(map(len, replays))
 
 
 def test_a_verifier_that_accuses_everyone_harms_nobody(market, tmp_path):

@@ -21,7 +21,7 @@ class Job(NamedTuple):
 
     is_open: bool
     escrow: int
-    has_plan: bool
+    plan: int
     planned: int
     payer: str
     coordinator: str | None = None
@@ -135,7 +135,7 @@ class Contract:
         )
 
     def open(self, sender, terms, plan, hand_off=None):
-        name, job = terms.digest(self.domain), Job(True, terms.budget, plan > 0, plan, terms.poster)
+        name, job = terms.digest(self.domain), Job(True, terms.budget, plan, plan, terms.poster)
         if hand_off:
             _, sponsor, coordinator, fee = dict(hand_off.message).values()
             _require(sender == sponsor, "NotThePoster")
@@ -228,6 +228,8 @@ class Contract:
         )
         spare = max(0, job.spare - most_rent - self._closing_fee(terms))
         usable = max(0, job.escrow - (0 if spare else job.idle))
+        if is_coordinated and job.spare < self._closing_fee(terms):
+            return
         is_fair = bid.job == name and bid.price <= terms.max_price and self._can_be_paid(bid.wallet)
         is_fresh = lease not in self.leases and self.now <= bid.expiry
         is_covered = bid.bond <= self.stake_of(bid.miner)[0] and reserve <= usable
@@ -257,11 +259,11 @@ class Contract:
         self.payouts[lease.id] = Payout(pay, judged, tuple(members), fees)
         self._change_stake(bid.miner, free=0 if is_slashed else bid.bond, bonded=-bid.bond)
 
-        redone, advance = max(0, earned - job.planned) * job.has_plan, 0
+        redone, advance = max(0, earned - job.planned) * (job.plan > 0), 0
         waste = ((judged - earned) * judging + closing_fee) * is_slashed
         if is_slashed:
             dearest = terms.max_price + terms.fee * len(terms.committee) + job.coordinator_fee
-            most = job.has_plan * terms.shards * (bid.units - earned) * dearest
+            most = min(terms.shards * (bid.units - earned), job.plan) * dearest
             advance = min(bid.bond, most + waste)
             self.compensation[bid.job] += advance
             self._burn(bid.bond - advance)
@@ -298,7 +300,7 @@ class Contract:
         return 0 if terms.is_free else self.closing_fee
 
     def job(self, terms):
-        return self.jobs.get(terms.digest(self.domain)) or Job(False, 0, False, 0, terms.poster)
+        return self.jobs.get(terms.digest(self.domain)) or Job(False, 0, 0, 0, terms.poster)
 
     def _update(self, job, **changes):
         self.jobs[job] = self.jobs[job]._replace(**changes)

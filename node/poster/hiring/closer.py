@@ -96,12 +96,14 @@ class LeaseCloser:
         answered = zip(committee, answers, strict=True)
         accounts = {member.address: each for member, each in answered if isinstance(each, Account)}
         tasks = reached_by(lease.terms.threshold, (each.report.tasks for each in accounts.values()))
-        # A slash proves one replay, whose false result may have a false witness too.
-        proved = int(lease.state is LeaseState.SLASHED)
+        counts = []
         for verifier, account in accounts.items():
             self._tracker.note_report(verifier, lease.id, capped(account.report, tasks))
-            proved = max(proved, await blocking(self._count_proved, lease, account))
-        self._tracker.note_proved(lease.id, proved)
+            counts.append(await blocking(self._count_proved, lease, account))
+        # A miner can tell a dishonest member its secrets, so an honest one must reach the count.
+        proved = reached_by(len(lease.terms.committee) - lease.terms.threshold + 1, counts)
+        # A slash proves one replay, whose false result may have a false witness too.
+        self._tracker.note_proved(lease.id, max(proved, int(lease.state is LeaseState.SLASHED)))
 
     def _count_proved(self, lease: Lease, account: Account) -> int:
         """Return how many replays of the miner's own results a verifier proves."""
