@@ -162,7 +162,8 @@ def test_a_poster_learns_nothing_of_an_output_that_is_over_its_own_limit(
 
     summary = market.run(folder, watch=stop_if_learnt)
     assert not learnt
-    assert (summary.state, summary.paid) == ("failed", 0)
+    # Its miners get the rent of their time, and no unit's price.
+    assert (summary.state, {lease.sound for lease in market.leases(folder)}) == ("failed", {0})
     assert "output is over the job's limit" in summary.error
 
 

@@ -48,6 +48,11 @@ async def wait_for_committee(node: NodeContext, terms: Terms) -> bool:
         await trio.sleep(_POLLS_BETWEEN_ASKS * timing.poll)
         if (trouble := await _trouble(node, terms)) is None:
             return True
+    if node.network.has_first_contract:
+        raise CommitteeError(
+            f"{trouble} The job is on the first market contract. If the network has left that, "
+            "nobody serves the job any more, so cancel it."
+        )
     raise CommitteeError(
         f"{trouble} Their operators must mend that, and their peers must be right: see `tensorbid "
         "network committee`. On a testnet, `tensorbid testnet up` starts them."
