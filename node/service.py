@@ -20,6 +20,7 @@ from market.protocol.arithmetic import EXACT
 from market.protocol.lease import Lease
 from market.settings.network import Network
 from node.blobs.cache import BlobCache
+from node.coordinator.backup import Backup
 from node.coordinator.results import serve_results
 from node.miner.miner import Miner
 from node.net.overlay import open_overlay
@@ -125,8 +126,12 @@ class _Service:
         ):
             role = make_role(node, files)
             self._miner = role if isinstance(role, Miner) else None
+            backup = Backup(node, files.blobs)
+            if config.role == "verifier":
+                serve_results(node)
+                await backup.start()
             if node.watch.trouble is None and not node.watch.is_searching:
-                _remove_old_blobs(files.blobs, node.watch.open_leases.values())
+                _remove_old_blobs(files.blobs, node.watch.open_leases.values(), backup.kept)
             if config.metrics:
                 # A node with no metrics does not load the HTTP server.
                 from node.web.metrics import serve_metrics
@@ -135,8 +140,6 @@ class _Service:
                 wallet, trouble = files.payout(node.address), partial(self._trouble, node)
                 read = partial(node_readings, node, config.role, wallet, trouble)
                 log.info(_METRICS_AT, await node.nursery.start(serve_metrics, config.metrics, read))
-            if config.role == "verifier":
-                serve_results(node)
             if config.coordinator:
                 # Other nodes do not load the poster's records.
                 from node.coordinator.coordinator import Coordinator
@@ -239,9 +242,9 @@ async def _drain(miner: Miner, seconds: float, signals: AsyncIterator[int]) -> N
         nursery.cancel_scope.cancel()
 
 
-def _remove_old_blobs(blobs: Path, open_leases: Iterable[Lease]) -> None:
+def _remove_old_blobs(blobs: Path, open_leases: Iterable[Lease], kept: set[str]) -> None:
     """Remove the blobs of jobs that ended while the node was down."""
-    live_jobs = {lease.bid.job for lease in open_leases}
+    live_jobs = kept | {lease.bid.job for lease in open_leases}
     for folder in blobs.glob("0x*"):
         if folder.name not in live_jobs:
             shutil.rmtree(folder, ignore_errors=True)

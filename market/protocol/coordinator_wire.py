@@ -8,7 +8,7 @@ from market.base.blobs import digest_of
 from market.base.record import Digest, Record
 from market.protocol.messages import MAX_LEASE_TASKS, Terms
 from market.protocol.spec import Spec
-from market.protocol.wire import Count, Done, LeaseName, Method
+from market.protocol.wire import Count, Deliveries, Done, LeaseName, Method
 
 MAX_LISTING_BYTES = 64 << 20
 """A job's plan and its list of blobs each have at most this many bytes."""
@@ -90,6 +90,10 @@ class HeldResults(Record):
     """It has replayed the tasks of these. One that failed its replay is not paid as sound."""
 
 
+class LeaseLog(Record):
+    deliveries: Deliveries
+
+
 # A coordinator serves these, all but the first only to the job's own key. `hand over` is answered
 # once it holds every blob, and `stop` once it hands out no more tasks.
 CAPACITY = Method("capacity", Done, Capacity)
@@ -99,5 +103,6 @@ JOURNAL = Method("journal", JournalPlace, JournalPage)
 STOP = Method("stop", JobName, JobStatus)
 FORGET = Method("forget", JobName, Done)
 
-# Every verifier serves this, so that a poster need not take its coordinator's word.
+# Every verifier serves these, so that a poster can check its coordinator or do without it.
 RESULTS = Method("results", LeaseName, HeldResults)
+DELIVERIES = Method("deliveries", LeaseName, LeaseLog)

@@ -212,14 +212,19 @@ class Coordinator:
         except (WriteError, OSError) as error:
             log.warning("Cannot run job %.10s. %s", name, error)
             trouble = "it cannot store the job, or start its process"
+        except Exception:
+            # One stranger's job must not take down a node that holds other people's work.
+            log.exception("Running job %.10s failed.", name)
+            trouble = "it hit an internal error"
         log.info("Job %.10s %s.", name, f"is given up: {trouble}" if trouble else "is over")
         ending = {"trouble": trouble, "kept_until": int(time.time() + self._settings.keep)}
         job.taken = job.taken.model_copy(update=ending)
-        await blocking(job.held.tidy)
         # If this is not stored, the next start finds the job over or dismissed.
-        with suppress(WriteError):
+        with suppress(WriteError, OSError):
+            await blocking(job.held.tidy)
             await blocking(job.held.write_taken, job.taken)
-        job.used, job.is_running = await blocking(job.held.disk_used), False
+            job.used = await blocking(job.held.disk_used)
+        job.is_running = False
         self._signal.notify()
 
     async def _keep_running(self, job: _Job) -> str | None:

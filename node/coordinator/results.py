@@ -3,8 +3,7 @@
 from itertools import accumulate
 
 from market.base.errors import PeerError
-from market.base.record import Digest
-from market.protocol.coordinator_wire import RESULTS, HeldResults
+from market.protocol.coordinator_wire import DELIVERIES, RESULTS, HeldResults, LeaseLog
 from market.protocol.verifier_lease import validate_caller
 from market.protocol.wire import LeaseName
 from node.net.host import Contact
@@ -13,20 +12,21 @@ from node.system.waiting import blocking
 
 
 def serve_results(node: NodeContext) -> None:
-    def read(caller: str, name: Digest) -> HeldResults:
-        if (lease := node.books.lease(name)) is None:
+    def read_log(caller: Contact, name: LeaseName) -> LeaseLog:
+        if (lease := node.books.lease(name.lease)) is None:
             raise PeerError("this verifier has not seen the lease")
-        validate_caller(caller, lease.terms.poster)
-        deliveries = node.books.deliveries(name)
-        results = {each.result.message.digest(node.domain): each for each in deliveries}
-        units = accumulate(each.order.task.units for each in deliveries)
-        audited = {row.assignment for row in node.books.audits(name)}
-        replayed = frozenset(
-            r for r, d in results.items() if d.result.message.assignment in audited
+        validate_caller(caller.address, lease.terms.poster)
+        return LeaseLog(deliveries=tuple(node.books.deliveries(lease.id)))
+
+    def read_results(caller: Contact, name: LeaseName) -> HeldResults:
+        log = read_log(caller, name).deliveries
+        results = {each.result.message.digest(node.domain): each.result.message for each in log}
+        units = accumulate(each.order.task.units for each in log)
+        audited = {row.assignment for row in node.books.audits(name.lease)}
+        return HeldResults(
+            units=dict(zip(results, units, strict=True)),
+            replayed=frozenset(key for key, each in results.items() if each.assignment in audited),
         )
-        return HeldResults(units=dict(zip(results, units, strict=True)), replayed=replayed)
 
-    async def answer(caller: Contact, name: LeaseName) -> HeldResults:
-        return await blocking(read, caller.address, name.lease)
-
-    node.peers.handle(RESULTS, answer)
+    node.peers.handle(DELIVERIES, lambda caller, name: blocking(read_log, caller, name))
+    node.peers.handle(RESULTS, lambda caller, name: blocking(read_results, caller, name))

@@ -243,22 +243,28 @@ def test_a_batch_job_keeps_its_names_and_a_false_output_is_refused(market, tmp_p
     assert_settled(market, funds, market.terminal.json("job", "status", job.id))
 
 
-def test_a_job_resumes_from_its_last_copy_when_its_coordinator_vanishes(market, tmp_path):
+def test_a_job_resumes_from_its_last_checkpoint_when_its_coordinator_vanishes(market, tmp_path):
     funds, tensorbid, steps = market.funds, market.terminal, 20
     folder, held = hand_off(market, write_job(tmp_path, shards=1, steps=steps))
     job = Client(home=market.home.root).job(folder.path.name)
-    with stopped_after(held, 3):
+    with stopped_after(held, 2):
         assert job.status().state in ("open", "running")
-        market.kill(COORDINATOR)
     copied = folder.custody.journal().count(b"\n")
-    assert 3 <= copied < steps
+    with stopped_after(held, copied + 3):
+        market.kill(COORDINATOR)
+    wait_for(lambda: not held.folder.is_running())
+    done = held.folder.rounds()
+    assert 2 <= copied < len(done) - 2 < steps - 2
 
     status = tensorbid.run("job", "status", job.id, "--json")
     assert json.loads(status.stdout)["state"] == "paused"
     assert "does not answer" in status.stderr
     summary = tensorbid.json("job", "resume", job.id)
     assert (summary["state"], verify_any(tmp_path / "out").rounds) == ("done", steps)
-    assert folder.rounds()[:copied] == held.folder.rounds()[:copied]
+    # The other verifiers had what was not copied. Only the round in hand and the last are redone.
+    kept = [merged.contributions for merged in done[:-1]]
+    assert [merged.contributions for merged in folder.rounds()[: len(kept)]] == kept
+    assert sum(lease.sound for lease in market.leases(folder)) <= steps + 2
     assert not market.view.is_coordinated(job.id)
     assert_settled(market, funds, summary)
 

@@ -9,7 +9,8 @@ from market.base.errors import PeerError, TaskError
 from market.base.record import Digest
 from market.compute.batch.groups import group_task, unpack_outcomes
 from market.compute.batch.work import read_work
-from market.compute.training.plan import Training
+from market.compute.training.checkpoint import bound_of, pool
+from market.compute.training.plan import Training, merge_step
 from market.protocol.confirming import next_step
 from market.protocol.coordinator_wire import HeldResults
 from market.protocol.hand_off import UnconfirmedError, validate_claims, validate_contribution
@@ -36,6 +37,8 @@ class Checked(NamedTuple):
     """The lines hold this many rounds, or confirm this many inputs."""
     fault: str | None
     """This says what is wrong with the first line that was left out."""
+    bounded: int = 0
+    """The merges clipped or left out this many updates, which nobody can tell was right."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class JournalChecker:
         sound, fault = self._sift(enumerate(rounds, start=1), merging.add)
         # The job would otherwise merge every round again.
         store.write(merging.checkpoint)
-        return Checked(sound, len(sound), fault)
+        return Checked(sound, len(sound), fault, merging.bounded)
 
     def _check_batch(self, lines: list[Finished], history: JobHistory, store: BlobStore) -> Checked:
         plan = self.folder.plan(BatchPlan)
@@ -113,6 +116,7 @@ class _Merging:
         self, first: Digest, rounds: tuple[Round, ...], history: JobHistory, store: BlobStore
     ) -> None:
         self.checkpoint = store.read(first)
+        self.bounded = 0
         self._history = TrainingHistory(
             **dict(history), first_checkpoint=first, rounds=rounds, files={}, model=""
         )
@@ -136,5 +140,12 @@ class _Merging:
         checkpoint = merge_round(training, index, self.checkpoint, merged, self._store.read)
         if (merged.recipe.base, merged.recipe.target) != (base, digest_of(checkpoint)):
             raise PeerError("merging the updates gives other weights")
+        bound = bound_of(training, merged.recipe.step)
+        if training.merge.is_pooled and merged.recipe.step.parts[0] not in self._store:
+            # Only the coordinator had the mean, and going back to an earlier round needs it.
+            units = [delivery.order.task.units for delivery in deliveries]
+            step = merge_step(index, [each.output for each in merged.contributions], units, bound)
+            self._store.write(pool(training, step, self._store.read))
+        self.bounded += len(bound.shards)
         self.checkpoint, self._index = checkpoint, index + 1
         self._states = [delivery.result.message.state for delivery in deliveries]

@@ -4,7 +4,6 @@ Fetching, resuming and cancelling all go this way, and differ in what they can d
 """
 
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -12,18 +11,17 @@ from typing import Literal
 from market.base.errors import InputError, PeerError, TensorbidError
 from market.base.record import Digest
 from market.protocol import coordinator_wire as wire
-from market.protocol.lease import Lease
-from market.protocol.wire import LeaseName, RefusedError
 from market.settings.network import Network
 from node.blobs.store import DamagedBlobError
-from node.poster.handoff.checking import Checked, JournalChecker
+from node.poster.handoff.checking import Checked
 from node.poster.handoff.contents import read_journal
 from node.poster.handoff.link import Link, asking, open_link
+from node.poster.handoff.other_verifiers import OtherVerifiers
 from node.poster.records.folder import DamagedJobError, Heard, JobFolder, JobState, Progress
 from node.poster.records.history import checked_view
 from node.runtime.connection import open_books
 from node.system.home import Home
-from node.system.waiting import blocking, each, run_trio
+from node.system.waiting import blocking, run_trio
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +64,17 @@ async def _take_back(home: Home, network: Network, folder: JobFolder, purpose: P
             heard = await link.hear(wire.STOP)
         if (missing := await _copy_rest(link, heard)) and needs_all:
             raise TensorbidError(missing)
-        if missing and is_open is not None:
-            log.warning("%s The job keeps what was last copied here.", missing)
         books = await blocking(open_books, home.poster_data, network)
         if is_open is not None:
             await blocking(books.reader(view).find_job, job)
-        checked = await _check(link, await blocking(books.leases_of_job, job))
+        others = OtherVerifiers(link, await blocking(books.leases_of_job, job))
+        copy = await blocking(folder.custody.journal)
+        checked = await others.check(await blocking(read_journal, link.record.spec, copy))
+        if (missing or checked.fault) and is_open is not None and not needs_all:
+            checked = await others.extend(checked)
+            noun = "rounds" if link.record.rounds else "inputs"
+            kept = f"This machine and the other verifiers have {checked.done} of the job's {noun}."
+            log.warning("%s", f"{missing} {kept}" if missing else kept)
         await blocking(_adopt, folder, checked, needs_all)
         if not missing:
             with suppress(PeerError):
@@ -106,31 +109,6 @@ async def _copy_rest(link: Link, heard: Heard) -> str | None:
     return None
 
 
-async def _check(link: Link, leases: Sequence[Lease]) -> Checked:
-    folder, terms, known = link.folder, link.record.terms, link.peers.verifiers
-    lines = await blocking(read_journal, link.record.spec, await blocking(folder.custody.journal))
-    members = [member for member in terms.committee if member != link.address]
-    silent = set[str]()
-
-    async def ask(member: str, lease: Digest) -> wire.HeldResults | None:
-        if member in silent:
-            return None
-        name = LeaseName(lease=lease)
-        try:
-            return await link.peers.call(known[member], wire.RESULTS, name, _ANSWER_SECONDS)
-        except PeerError as error:
-            if not isinstance(error, RefusedError):
-                silent.add(member)
-            return None
-
-    others = {}
-    for lease in leases if lines else ():
-        answers = await each(partial(ask, member, lease.id) for member in members)
-        others[lease.id] = [a if isinstance(a, wire.HeldResults) else None for a in answers]
-    checker = JournalChecker(folder, {lease.id: lease for lease in leases}, others)
-    return await blocking(checker.check, lines)
-
-
 def _adopt(folder: JobFolder, checked: Checked, needs_all: bool) -> None:
     heard, record = folder.heard(), folder.record()
     told, fault = heard.progress, checked.fault
@@ -143,6 +121,8 @@ def _adopt(folder: JobFolder, checked: Checked, needs_all: bool) -> None:
         raise FalseRecordError(trouble)
     if fault:
         log.warning("Some of the coordinator's work is left out: %s.", fault)
+    if checked.bounded:
+        log.warning("The coordinator clipped or left out %d of the updates.", checked.bounded)
     # The first and the last score judge the model, so the poster computes those itself.
     curve = tuple(score for score in told.curve if 0 < score.round <= checked.done)
     kept = {"error": told.error, "train_seconds": told.train_seconds, "traffic": told.traffic}
