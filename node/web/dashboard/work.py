@@ -43,7 +43,7 @@ def list_jobs(
     """List jobs, newest first. `open` jobs can still hire, and `posted` ones are this home's."""
     own = sources.posted.read()
     if scope == "posted":
-        chosen = [job for job, each in own.items() if poster in (None, each.record.terms.poster)]
+        chosen = [job for job, each in own.items() if poster in (None, each.record.payer)]
         jobs, cursor = paging.of_list(lambda start, stop: chosen[start:stop])
     else:
         reports, among = sources.books.reports, OPEN_JOBS if scope == "open" else None
@@ -130,14 +130,16 @@ def _jobs(books: Books, own: OwnJobs, jobs: Sequence[Digest], points: int) -> li
         if job in rows:
             row, opened = rows[job]
             terms, escrow = Terms.decode(row.terms), "open" if row.is_open else "closed"
+            payer = row.poster
         elif posted is not None:
             terms, opened, escrow = posted.record.terms, posted.record.created, "unseen"
+            payer = posted.record.payer
         else:
             continue
         found.append(
             answers.Job(
                 id=job,
-                poster=terms.poster,
+                poster=payer,
                 opened=opened,
                 escrow=escrow,
                 deadline=terms.deadline,
