@@ -117,7 +117,7 @@ class Review:
         floors = [_LEAST_WEIGHT_SHARE * average * math.sqrt(spec.size) for spec in weights]
         for spec in self._layout.buffers:
             floors.append(_LEAST_BUFFER_SHARE * exact_norm(self._base.buffers[spec.name]))
-        return np.maximum(norms, floors)
+        return cast(Array, np.maximum(norms, floors))
 
     def _expected(self, earlier: Sizes, reach: float) -> Sizes:
         """Weights' changes shrink far more slowly than the reach, as the residual is still sent."""
@@ -166,7 +166,7 @@ class Review:
 def _grown(sizes: Sizes, reach: float) -> Array:
     """Return the norms, with allowance for more steps or a higher learning rate."""
     growth = reach / sizes.reach if 0 < sizes.reach < reach else 1
-    return np.minimum(np.array(sizes.norms) * growth, np.finfo(np.float32).max)
+    return cast(Array, np.minimum(np.array(sizes.norms) * growth, np.finfo(np.float32).max))
 
 
 def _median(sizes: list[Sizes]) -> Sizes:
