@@ -65,7 +65,8 @@ class JobStatus(Record):
     """This is the job's `progress.json`, or empty before the job has started."""
     trouble: Reason | None = None
     """This says why the coordinator has given the job up, if it has."""
-    kept_until: Seconds | None = None
+    kept_until: Seconds
+    """It keeps the job's output at least until this time."""
 
 
 class JournalPlace(JobName):

@@ -295,8 +295,8 @@ class Coordinator:
     async def _status(self, caller: Contact, name: wire.JobName) -> wire.JobStatus:
         job = self._find(caller, name)
         progress = (await blocking(job.held.folder.progress_text)).decode(errors="replace")
-        taken = job.taken
-        return wire.JobStatus(progress=progress, trouble=taken.trouble, kept_until=taken.kept_until)
+        until = job.taken.kept_until or int(time.time() + self._settings.keep)
+        return wire.JobStatus(progress=progress, trouble=job.taken.trouble, kept_until=until)
 
     async def _journal(self, caller: Contact, place: wire.JournalPlace) -> wire.JournalPage:
         journal = await blocking(self._find(caller, place).held.folder.journal_text)

@@ -5,6 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+import tomli_w
 
 from ledger.keys import load_key, new_key
 from market.base.errors import PeerError
@@ -12,6 +13,7 @@ from market.protocol.coordinator_wire import HAND_OVER, STOP, Handover, HeldResu
 from market.protocol.lease import Contribution, Delivery, LeaseState
 from market.protocol.signing import sign
 from market.protocol.training_rounds import Round
+from market.settings.reading import read_settings
 from node.blobs.store import BlobStore
 from node.coordinator.held_job import HeldJob
 from node.net.overlay import open_visit
@@ -309,4 +311,11 @@ def test_the_wallet_alone_takes_the_money_back_from_a_coordinator_that_is_gone(m
     path = write_batch(tmp_path / "batch", {"a": b"a"})
     refusal = tensorbid.error("job", "submit", path, "--yes", "--hand-off", code=1)
     assert (refusal.count("of disk"), refusal.count("does not answer")) == (2, 1)
+
+    config = market.testnet.files.config(COORDINATOR)
+    config.write_text(tomli_w.dumps(read_settings(config) | {"coordinator": {"keep": "1s"}}))
+    market.start(COORDINATOR)
+    wait_for(lambda: not held.path.exists())
+    market.kill(COORDINATOR)
+    config.write_text(tomli_w.dumps(read_settings(config) | {"coordinator": {}}))
     assert_settled(market, funds, summary)

@@ -20,7 +20,7 @@ def test_importing_the_package_loads_nothing_heavy():
 
 
 def test_running_or_verifying_a_job_does_not_load_torch():
-    script = "import sys, node.poster.job, node.poster.output.verify; print(*sys.modules)"
+    script = "import sys, node.coordinator.runner, node.poster.output.verify; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 

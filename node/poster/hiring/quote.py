@@ -225,4 +225,6 @@ def why_no_hand_off(tariff: Tariff) -> str | None:
 def show_seconds(seconds: float) -> str:
     if seconds < 120:
         return f"{max(0.1, seconds):.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    if seconds >= 2 * 86_400:
+        return f"{seconds / 86_400:.3g} days"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
