@@ -92,18 +92,14 @@ class Contract:
     def stake_of(self, miner):
         return self.stakes.get(miner, (0, 0))
 
-    def stake(self, sender, amount):
-        self.stake_for(sender, sender, amount)
-
-    def unstake(self, sender, amount):
-        self.unstake_for(sender, sender, amount)
-
-    def stake_for(self, sender, miner, amount):
+    def stake(self, sender, amount, miner=None):
+        miner = miner or sender
         _require(sender == self.owners.get(miner, miner), "NotTheOwner")
         self._change_stake(miner, free=amount)
         self._transfer(sender, -amount)
 
-    def unstake_for(self, sender, miner, amount):
+    def unstake(self, sender, amount, miner=None):
+        miner = miner or sender
         _require(sender == self.owners.get(miner, miner), "NotTheOwner")
         _require(amount <= self.stake_of(miner)[0], "InsufficientStake")
         self._change_stake(miner, free=-amount)

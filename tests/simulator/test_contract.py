@@ -30,10 +30,8 @@ MEMBERS = sorted(
 KEYS = {key.address: key for key in (*SENDERS, *MEMBERS, VERIFIER)}
 ACCOUNTS = (WALLET, *KEYS)
 WEIGHTS = {
-    "stake": 1,
-    "unstake": 1,
-    "stake_for": 1,
-    "unstake_for": 1,
+    "stake": 2,
+    "unstake": 2,
     "change_owner": 1,
     "change_committee": 1,
     "open": 3,
@@ -75,20 +73,13 @@ class Player:
         self.jobs, self.bids = [], []
 
     def stake(self):
-        return self.random.choice(MINERS).address, self.random.randrange(20_000)
+        miner = self.random.choice(MINERS).address
+        return self._owner(miner), self.random.randrange(20_000), miner
 
     def unstake(self):
         miner = self.random.choice(MINERS).address
         free = self.model.stake_of(miner)[0]
-        return miner, self.random.choice([free // 4, free // 4, free, free + 1])
-
-    def stake_for(self):
-        miner, amount = self.stake()
-        return self._owner(miner), miner, amount
-
-    def unstake_for(self):
-        miner, amount = self.unstake()
-        return self._owner(miner), miner, amount
+        return self._owner(miner), self.random.choice([free // 4, free // 4, free, free + 1]), miner
 
     def change_owner(self):
         miner = self.random.choice(MINERS).address
@@ -276,6 +267,9 @@ class Comparison:
         sender, *rest = arguments
         if function == "change_committee":
             rest[1] = [each.signature if each else "0x" for each in rest[1]]
+        if function == "open":
+            # The account would refuse another committee itself, before the contract is asked.
+            self.view.seats = lambda: (0, rest[0].committee, rest[0].threshold)
         before = self.model.copy()
         expected = refusal(getattr(self.accounts[sender], function), rest)
         assert refusal(getattr(self.model, function), arguments) == expected, (function, arguments)
@@ -334,9 +328,8 @@ def test_the_model_agrees_with_the_compiled_contract(chain):  # noqa: F811
         # The clock stops at the last second of each period, and at the first one after it.
         times = {65: start + 100, 72: start + 101, 82: last_claim, 90: last_claim + 1}
         for miner in MINERS:
-            both.call(
-                "stake_for", model.owners.get(miner.address, miner.address), miner.address, 20_000
-            )
+            owner = model.owners.get(miner.address, miner.address)
+            both.call("stake", owner, 20_000, miner.address)
         for number in range(CALLS_A_ROUND):
             if number in times:
                 both.set_time(times[number])
