@@ -5,7 +5,7 @@ order and losses are exact, so that a job's result follows from its seed on any 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -48,7 +48,10 @@ _LONE_SHARE, _LONE_STEPS = 1 / 256, 8
 _LEAST_BATCHES, MOST_BATCHES = 4, 24
 _EARLY_ERRORS, _FINAL_ERRORS = 2.5, 1.5
 """A gain must be so many standard errors to end a trial early, and to pass it at the end."""
-_HARMLESS_RISE = 0.005
+_HARMLESS_RISE = 0.12
+"""A trial's batches may together rise by this share of one's loss, so few are given more slack."""
+_LEARNT_LOSS = 0.05
+"""Rows with a lower loss have no gain left to show."""
 LEAST_LOSS = 0.1
 """This floor keeps a loss that is already near zero from looking harmed by noise."""
 
@@ -183,27 +186,29 @@ def _is_opposed(direction: Array, total: Array) -> bool:
 
 def _helps(losses: Iterator[tuple[float, float]]) -> bool:
     """Return whether the loss falls by more than chance explains, as it does not for noise."""
-    gains, mean, error = [], 0.0, 0.0
+    pairs, mean, error = [], 0.0, 0.0
     for before, after in losses:
         if not math.isfinite(before - after):
             return False
-        gains.append(before - after)
-        if len(gains) >= _LEAST_BATCHES:
+        pairs.append((before, after))
+        if len(pairs) >= _LEAST_BATCHES:
+            gains = [without - with_it for without, with_it in pairs]
             mean = fmean(gains)
             error = math.sqrt(fmean((g - mean) * (g - mean) for g in gains) / (len(gains) - 1))
             if mean > _EARLY_ERRORS * error:
                 return True
-    return mean > _FINAL_ERRORS * error
+    is_learnt = fmean(abs(before) for before, _ in pairs) < _LEARNT_LOSS
+    return mean > _FINAL_ERRORS * error or (is_learnt and _is_harmless(pairs))
 
 
-def _is_harmless(losses: Iterator[tuple[float, float]]) -> bool:
+def _is_harmless(losses: Iterable[tuple[float, float]]) -> bool:
     """Stop as soon as the batches so far show a gain, which for an honest update is at once."""
-    rise = allowed = 0.0
+    rise, sizes = 0.0, []
     for before, after in losses:
         if not math.isfinite(after - before):
             return False
         rise += after - before
-        allowed += _HARMLESS_RISE * max(abs(before), LEAST_LOSS)
+        sizes.append(max(abs(before), LEAST_LOSS))
         if rise <= 0:
             break
-    return rise <= allowed
+    return rise <= _HARMLESS_RISE * fmean(sizes)
