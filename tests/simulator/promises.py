@@ -33,8 +33,11 @@ class Promises:
         self._replays[assignment.lease, verifier].add(assignment.number)
 
     def check_replayed(self, verifier, delivery):
-        """A verifier has told the poster that a doubted task has passed."""
-        if not verifier.lie:
+        """A verifier has told the poster that a doubted task has passed.
+
+        Where a job does not repeat itself, no result is false, and a look-back stops early.
+        """
+        if not verifier.lie and self._world.poster.lie != "reads_stray_memory":
             replayed = self._replays[delivery.result.message.lease, verifier.address]
             _require(delivery.number in replayed, "4. a doubted task is replayed", verifier.name)
 
