@@ -259,9 +259,10 @@ def _are_checks_over(state: Settlement) -> bool:
 
 
 def _keep_proving(state: Settlement) -> None:
+    """Prove at once, since a long replay may outlast the others' wait, and again when done."""
     is_checked = state.passed == len(state.log) or state.has_failed
-    is_due = state.is_proving and is_checked and not state.takes_results
-    if is_due and not state.is_running(Prove):
+    is_due = state.is_proving and (is_checked or state.proved_at is None)
+    if is_due and not state.takes_results and not state.is_running(Prove):
         state.start(Prove(state.passed), Prove)
 
 
@@ -336,10 +337,14 @@ def _hear_caller(state: Settlement) -> None:
 
 
 def _sign_final(state: Settlement) -> None:
-    """Sign whenever the counts change. Any threshold on one count may close the lease."""
-    if state.phase is not SIGNING:
+    """Sign whenever the counts change. Any threshold on one count may close the lease.
+
+    A member that is submitting signs too. It may have no gas, and the rest may need its voucher.
+    """
+    if state.phase is SIGNING:
+        _second_stalled_checks(state)
+    elif state.phase is not REDEEMING:
         return
-    _second_stalled_checks(state)
     if state.is_behind or state.is_proving or state.is_running(AUDIT) or not state.is_free(Check):
         return
     if (keeping := state.agenda.running.get(KeepResult)) and keeping.asked:

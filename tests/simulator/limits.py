@@ -12,6 +12,8 @@ class Limits:
         self._world, self._scenario = world, world.scenario
         self.starved = set()
         """The leases on which an honest verifier gave up waiting for a task's inputs."""
+        self.obliged = set()
+        """Each lease and verifier that still owed the poster a replay as the lease ended."""
 
     @property
     def may_job_fail(self):
@@ -58,6 +60,11 @@ class Limits:
     def of_fees(self, _lease):
         if self._is_compared_loosely:
             return "a container's or an inexact replay cannot be proved"
+        return None
+
+    def of_lost_fee(self, lease, verifier):
+        if (lease.id, verifier.address) in self.obliged:
+            return "a replay that the poster asked for outlasted the other members' wait"
         return None
 
     def of_vouchers(self, miner):

@@ -74,6 +74,8 @@ class Promises:
             self._convicted.add(state.log.lease.id)
         if state.is_stopped and state.stalled_since is not None:
             self._limits.starved.add(state.log.lease.id)
+        if state.requested.intersection(state.insisted) and not state.takes_results:
+            self._limits.obliged.add((state.log.lease.id, state.party.address))
 
     def note_false_reply(self, lease):
         """The caller holds a signed reply that differs from what the committee is given."""
@@ -187,7 +189,8 @@ class Promises:
             elif host.lie:
                 world.tally["fees that lying verifiers lost"] += 1
             elif self._limits.is_undisturbed and not world.hosts[lease.bid.miner].lie:
-                _require(False, "an honest verifier is paid", host.name)
+                limit = self._limits.of_lost_fee(lease, host)
+                self._excuse("a lost fee", limit, "an honest verifier is paid", host.name)
 
     def _check_closed(self, lease, contract):
         world, miner = self._world, self._world.hosts[lease.bid.miner]

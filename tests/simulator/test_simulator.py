@@ -14,8 +14,8 @@ from tests.simulator.trace import Trace
 SLICE = range(1000)
 RARE = (1041, 1119, 1924)
 """These seeds take the transitions that the slice misses."""
-ONCE_BROKEN = (32390, 49532)
-"""A member that answers late needs the first carried states, and a lost request to stop repeats."""
+ONCE_BROKEN = (2801, 3510)
+"""Members with no gas must keep signing, and one that looks back must prove what it has."""
 LONGEST_SEARCH = 3000
 
 
