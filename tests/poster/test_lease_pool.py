@@ -1,5 +1,6 @@
 """What a poster believes of its verifiers, and what it advises when the money runs out."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -7,26 +8,41 @@ import pytest
 
 from market.base.errors import TensorbidError
 from market.protocol.pricing import Costs
-from market.protocol.wire import Report
+from market.protocol.wire import Account, Report
 from market.settings.network import GWEI
 from node.poster.hiring.auctioneer import Auctioneer, Need, NoMoneyError
 from node.poster.hiring.closer import LeaseCloser
 from node.system.waiting import Signal
-from tests.parties import DOMAIN, NETWORK, make_lease, make_spec, make_terms
+from tests.parties import (
+    DOMAIN,
+    MINER,
+    NETWORK,
+    POSTER,
+    VERIFIER,
+    make_lease,
+    make_spec,
+    make_terms,
+)
 
 GOING, BUDGET, STEPS = 10**15, 10**20, 100
 
 
 async def test_one_verifier_cannot_inflate_a_leases_count_of_tasks():
     reports = {"a": Report(tasks=5, audited=2), "b": Report(tasks=5), "c": Report(tasks=9999)}
-    terms = make_terms(threshold=2)
+    terms = make_terms(
+        committee=tuple(key.address for key in (POSTER, MINER, VERIFIER)), threshold=2
+    )
     node, tracker = Mock(network=NETWORK, domain=DOMAIN), Mock()
     node.committee = lambda _: [Mock(address=name) for name in reports]
-    node.peers.call = AsyncMock(side_effect=lambda member, *_: reports[member.address])
+    node.peers.call = AsyncMock(
+        side_effect=lambda member, *_: Account.model_construct(report=reports[member.address])
+    )
     closer = LeaseCloser(node, Mock(posting=Mock(terms=terms)), tracker)
-    await closer.gather_reports([SimpleNamespace(id=make_lease().id, terms=terms)])
+    closer._count_proved = lambda _, account: account.report.tasks
+    await closer.gather_reports([replace(make_lease(), terms=terms)])
     noted = [call.args[2] for call in tracker.note_report.call_args_list]
     assert [(each.tasks, each.audited) for each in noted] == [(5, 2), (5, 0), (5, 0)]
+    assert tracker.note_proved.call_args.args[1] == 5
 
 
 @pytest.mark.parametrize(("gwei", "is_the_cause"), [(100_000, True), (1, False)])
@@ -49,10 +65,13 @@ async def offer_after_redone_work(budget, max_price):
     """Asks for every step again, when 90 have been paid at the going price."""
     terms, spec = make_terms(shards=1, budget=budget, max_price=max_price, fee=0), make_spec()
     max_cost = Costs(shards=1, units=STEPS, max_price=max_price, fees=0).max_cost(budget)
-    record = SimpleNamespace(id=terms.digest(DOMAIN), terms=terms, spec=spec, max_cost=max_cost)
+    record = SimpleNamespace(
+        id=terms.digest(DOMAIN), terms=terms, spec=spec, max_cost=max_cost, hand_off=None
+    )
     node = Mock(network=NETWORK, domain=DOMAIN)
     node.watch.now = lambda: 0
     node.connection.view.escrow = lambda _: budget - 90 * GOING
+    node.connection.view.unusable_advance = lambda *_: 0
     auctioneer = Auctioneer(node, SimpleNamespace(terms=terms, spec=spec), Mock(record=record))
     return await auctioneer._make_offer(Need(1, STEPS, STEPS))
 

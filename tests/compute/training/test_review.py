@@ -93,7 +93,7 @@ def test_one_small_tensor_or_a_buffer_is_enough(rounds):
 
 
 def test_in_a_short_round_the_peers_direction_has_an_update_tried():
-    assert train(3, steps=2)[2].review(np.negative).bound.dropped == (0,)
+    assert train(3, steps=6)[2].review(np.negative).bound.dropped == (0,)
 
 
 def test_a_lenient_review_drops_nothing_and_still_clips(rounds):
