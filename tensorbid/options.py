@@ -69,6 +69,8 @@ class Options(MarketOptions, total=False):
     density: float
     crop: int
     flip: bool
+    keep: Literal["best", "last"]
+    patience: int
 
     inexact: bool
     arithmetic: Literal["exact"]

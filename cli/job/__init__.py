@@ -1,6 +1,6 @@
 import typer
 
-from cli.job import checking, reading, running, starting
+from cli.job import checking, exporting, predicting, reading, running, starting
 
 app = typer.Typer(name="job", help="Train a model, or run a program on many files.")
 app.command()(starting.new)
@@ -14,3 +14,5 @@ app.command()(reading.status)
 app.command()(reading.watch)
 app.command()(reading.receipt)
 app.command()(reading.verify)
+app.command()(predicting.predict)
+app.command()(exporting.export)

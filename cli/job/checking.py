@@ -69,7 +69,9 @@ def _description_fields(description: "Description") -> dict[str, str]:
         if names:
             fields[field] = f"{len(names):,}: {_first_names(names)}"
     if description.left_out:
-        fields["left out"] = _left_out(description.left_out)
+        fields["left out"] = _by_reason(description.left_out)
+    if description.decisions:
+        fields["decisions"] = _by_reason(description.decisions)
     fields["held out"] = f"{description.held_out:,} examples, for scoring"
     if description.context:
         fields["context"] = f"{description.context:,} tokens"
@@ -79,7 +81,7 @@ def _description_fields(description: "Description") -> dict[str, str]:
     return fields
 
 
-def _left_out(reasons: dict[str, str]) -> str:
+def _by_reason(reasons: dict[str, str]) -> str:
     groups: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         groups.setdefault(reason, []).append(name)

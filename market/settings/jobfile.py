@@ -197,6 +197,10 @@ class DataSection(Section):
     """This says whether a CSV or TSV file names its columns. If not, they are 1, 2 and so on."""
     quotes: bool | None = None
     """This says whether a quote at the start of a cell opens a quoted cell, or is just text."""
+    sheet: Name | None = None
+    """This sheet of a workbook holds the table."""
+    date_order: Literal["dmy", "mdy"] | None = None
+    """This says how to read a date such as 01/02/2024, where the column does not show it."""
     label: Name | None = None
     text: Name | None = None
     """This column holds each example's text."""
@@ -247,6 +251,10 @@ class TrainSection(Section):
     """Pad each image by this many pixels, and crop it back at a random place."""
     flip: bool = False
     """Mirror half of the images."""
+    keep: Literal["best", "last"] = "best"
+    """The output is the checkpoint with the best held-out loss, or the last one."""
+    patience: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """The job stops early once so many scores in a row have not improved the held-out loss."""
 
     @model_validator(mode="after")
     def _keys_fit(self) -> Self:

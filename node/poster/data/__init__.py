@@ -4,9 +4,11 @@ Arrow and Pillow take long to import, so each is imported when its format is rea
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from market.base.errors import InputError
 from market.base.text import printable
@@ -18,6 +20,9 @@ from node.poster.data.faults import DataError
 from node.poster.data.files import files_under, is_gzipped, suffix, text_pieces, unpacked
 from node.poster.data.items import read_items
 from node.poster.data.texts import language_model_rows
+
+if TYPE_CHECKING:
+    from node.poster.data.cells import Table
 
 _OTHER_FORMATS = {
     (b"\xd0\xcf\x11\xe0",): "This is an Excel workbook. Save the sheet as CSV.",
@@ -52,9 +57,16 @@ def read_examples(
     if like is not None:
         labels = [column.dtype for column in like.columns if column.name == LABEL]
         reading = replace(reading, categorical=labels == ["int64"], chooses_task=False)
-    try:
+    with blaming(path):
         read = _read_folder if path.is_dir() else _read_file
         return _check_alike(read(path, reading, scratch, like), like)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turn a reader's errors into ones that name the file."""
+    try:
+        yield
     except DataError as error:
         raise InputError(f"{printable(str(path))}: {error}") from None
     except OSError as error:
@@ -74,8 +86,7 @@ def read_dataset(dataset: Any, scratch: Path, like: Examples | None = None) -> E
 
 def _read_file(path: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     start = _first_bytes(path)
-    is_parquet = start.startswith(_PARQUET) and not start[4:5].isalnum()
-    if (is_parquet or start.startswith(npz.MAGIC)) and is_gzipped(path):
+    if (_is_parquet(start) or start.startswith(npz.MAGIC)) and is_gzipped(path):
         raise DataError("Parquet and NPZ cannot be read while they are gzipped. Unpack the file.")
     if start.startswith(npz.MAGIC + idx.MAGIC):
         is_npz = start.startswith(npz.MAGIC)
@@ -85,9 +96,11 @@ def _read_file(path: Path, reading: Reading, scratch: Path, like: Examples | Non
         examples = read_arrays(inputs, y, reading, scratch, like)
         return replace(examples, left_out=dict.fromkeys(others, "neither x nor y"))
     names_columns = reading.label is not None or reading.text is not None
-    if is_parquet or names_columns or suffix(path) in _TABLE_SUFFIXES:
+    if names_columns or is_table(path):
+        from node.poster.data.table import read_table
+
         _check_kind(like, has_features=reading.text is None)
-        return _read_table(path, is_parquet, reading, scratch, like)
+        return read_table(open_table(path, reading), reading, scratch, like)
     _refuse_columns(reading, "With no [data] label or [data] text, this file is plain text")
     return _read_plain([path], reading, scratch)
 
@@ -97,20 +110,28 @@ def _read_plain(paths: list[Path], reading: Reading, scratch: Path) -> Examples:
     return replace(language_model_rows(documents, reading, scratch), format="plain text")
 
 
-def _read_table(
-    path: Path, is_parquet: bool, reading: Reading, scratch: Path, like: Examples | None
-) -> Examples:
-    from node.poster.data import delimited, json_lines, table
+def open_table(path: Path, reading: Reading) -> "Table":
+    """Open a file of any table's format. This raises `DataError`."""
+    from node.poster.data import delimited, json_lines
 
-    if is_parquet:
+    if _is_parquet(_first_bytes(path)):
         from node.poster.data.parquet import open_parquet
 
-        opened = open_parquet(path)
-    elif suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path, reading.encoding))):
-        opened = json_lines.open_json(path, reading)
-    else:
-        opened = delimited.open_delimited(path, reading)
-    return table.read_table(opened, reading, scratch, like)
+        return open_parquet(path)
+    if suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path, reading.encoding))):
+        return json_lines.open_json(path, reading)
+    return delimited.open_delimited(path, reading)
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file's name or its content says that it has columns. This raises `DataError`."""
+    return not path.is_dir() and (
+        _is_parquet(_first_bytes(path)) or suffix(path) in _TABLE_SUFFIXES
+    )
+
+
+def _is_parquet(start: bytes) -> bool:
+    return start.startswith(_PARQUET) and not start[4:5].isalnum()
 
 
 def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:

@@ -22,6 +22,7 @@ def describe(source: Examples, held_out: Examples, loss: object, classes: int) -
         classes=names,
         features=source.features,
         left_out=dict(source.left_out),
+        decisions=dict(source.decisions),
         held_out=held_out.count,
         context=source.context,
         truncated=source.truncated + held_out.truncated,

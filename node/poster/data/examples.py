@@ -17,7 +17,7 @@ BLOCK_BYTES = 32 << 20
 UNIQUE_ID = "a unique id"
 """This is the reason given for a column that is left out although its user did not ask."""
 
-Format = Literal["CSV or TSV", "JSON", "Parquet", "plain text", "images", "arrays"]
+Format = Literal["CSV or TSV", "JSON", "Parquet", "Excel", "plain text", "images", "arrays"]
 
 
 def rows_per_block(columns: Sequence[TensorSpec]) -> int:
@@ -55,6 +55,8 @@ class Reading:
     encoding: str | None = None
     header: bool | None = None
     quotes: bool | None = None
+    sheet: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
     label: str | None = None
     text: str | None = None
     ignore: tuple[str, ...] = ()
@@ -84,6 +86,8 @@ class Examples:
     format: Format = "arrays"
     left_out: Mapping[str, str] = field(default_factory=dict)
     """This maps each column, array or file that is not used to the reason."""
+    decisions: Mapping[str, str] = field(default_factory=dict)
+    """This says what was made of each column that is not used as it stands."""
     truncated: int = 0
     """This many examples lost tokens."""
     decode: Callable[[list[int]], str] | None = None

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -28,10 +28,15 @@ _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def open_objects(path: Path, encoding: str | None) -> tuple[str, Callable[[], Iterator[Objects]]]:
+    """Return the word for a place in the file, and a function that yields its numbered objects."""
+    if _ARRAY.match(next(text_pieces(path, encoding))):
+        return "Item", partial(_array_items, path, encoding)
+    return "Line", partial(_lines, path, encoding)
+
+
 def open_json(path: Path, reading: Reading) -> Table:
-    is_array = _ARRAY.match(next(text_pieces(path, reading.encoding)))
-    objects = partial(_array_items if is_array else _lines, path, reading.encoding)
-    unit = "Item" if is_array else "Line"
+    unit, objects = open_objects(path, reading.encoding)
     keys = _first_keys(next(objects(), []), reading)
     if not keys:
         raise DataError(f"There are no examples. {_ADVICE}")

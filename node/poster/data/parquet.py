@@ -16,6 +16,7 @@ from node.poster.data.files import PIECE_BYTES
 from node.poster.data.names import check_width, column_name
 
 _MAX_BATCH_ROWS = 16_384
+_OBJECTS_AT_ONCE = 256
 _BUFFER_BYTES = 1 << 16
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -25,6 +26,14 @@ def open_parquet(path: Path) -> Table:
         stored = file.schema_arrow.names
     check_width(len(stored))
     return Table(tuple(map(column_name, stored)), partial(_batches, path, stored), "Parquet")
+
+
+def read_objects(path: Path) -> Iterator[dict[str, object]]:
+    """Yield each row as a dict, with any nested values whole."""
+    with _opened(path) as file:
+        for batch in file.iter_batches(_OBJECTS_AT_ONCE, use_threads=False):
+            batch.validate(full=True)
+            yield from batch.to_pylist()
 
 
 @contextmanager

@@ -24,6 +24,8 @@ def refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
         "encoding": ("text files", formats & {"CSV or TSV", "JSON", "plain text"}),
         "header": ("CSV and TSV files", "CSV or TSV" in formats),
         "quotes": ("CSV and TSV files", "CSV or TSV" in formats),
+        "sheet": ("Excel workbooks", "Excel" in formats),
+        "date_order": ("a table of features", source.features),
         "context": ("a job on text", source.context),
         "image_size": ("a folder of images", "images" in formats),
     }

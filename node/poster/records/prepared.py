@@ -21,6 +21,8 @@ class Description(Record):
     """These are a table's features, in the order of the model's inputs."""
     left_out: dict[str, str]
     """This gives the reason for each column, array or file that the job does not use."""
+    decisions: dict[str, str]
+    """This says what was made of each column that is not used as it stands."""
     held_out: int
     """This many examples are scored and not trained on."""
     context: int | None

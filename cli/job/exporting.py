@@ -1,0 +1,3 @@
+def export() -> None:
+    """Write a plain Hugging Face folder."""
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Use a training job's output folder on this machine."""
