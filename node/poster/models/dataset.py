@@ -99,13 +99,14 @@ def write_dataset(
     train: TrainSection,
     write_blob: WriteBlob,
     scratch: Path,
+    *,
+    held: int | None = None,
 ) -> Dataset:
-    """Shuffle the rows, since files often come sorted, and hold some out if none are given."""
-    held = 0
-    if not held_out:
-        least, most = HELD_OUT_ROWS
-        seen = train.count_steps(source.count) * train.batch_size * train.accumulate
-        held = max(min(int(source.count * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
+    """Shuffle the rows, since files often come sorted, and hold some out if none are given.
+
+    `held` fixes how many, so that a job which goes on for more steps holds out the same rows.
+    """
+    held = 0 if held_out else held or _count_held(source, train)
     if (trained_rows := source.count - held) < train.shards:
         raise InputError(
             f"The data has too few rows to train on ({trained_rows}, after any are held out) "
@@ -138,6 +139,12 @@ def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
     return min(
         max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), batches.MAX_CHUNK_ROWS
     )
+
+
+def _count_held(source: Examples, train: TrainSection) -> int:
+    least, most = HELD_OUT_ROWS
+    seen = train.count_steps(source.count) * train.batch_size * train.accumulate
+    return max(min(int(source.count * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
 
 
 def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:
