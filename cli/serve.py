@@ -25,7 +25,9 @@ _WORDING = {
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a model folder.")],
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name, or a folder of a model or of adapters.")
+    ],
     budget: Annotated[str, typer.Option(metavar="TOKENS", help="The most it can cost.")] = "100",
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 picks a free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The IP address to listen on.")] = "127.0.0.1",

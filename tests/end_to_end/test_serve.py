@@ -17,9 +17,12 @@ KEY = "a-key-of-twenty-bytes"
 def test_eight_clients_get_what_transformers_writes_and_ctrl_c_settles(market, tmp_path):
     import openai
 
+    from tests.adapters import with_adapters
     from tests.decoders import tiny_llama
 
     model, tokenizer = tiny_llama()
+    model.save_pretrained(tmp_path / "first")
+    model = with_adapters(type(model).from_pretrained(tmp_path / "first"), task_type="CAUSAL_LM")
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
     chats = [[{"role": "user", "content": f"Say {number}."}] for number in range(8)]

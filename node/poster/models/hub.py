@@ -18,6 +18,11 @@ import transformers  # noqa: E402
 from huggingface_hub import constants, errors  # noqa: E402
 
 _SIGN_IN = "run `hf auth login`, or set HF_TOKEN to a token of that account"
+_PROCESSORS = {
+    "tokenizer_config.json": "AutoTokenizer",
+    "preprocessor_config.json": "AutoProcessor",
+    "processor_config.json": "AutoProcessor",
+}
 
 
 @contextmanager
@@ -54,6 +59,27 @@ def resolve_commit(name: str, revision: str | None) -> str | None:
     config = transformers.utils.hub.cached_file(name, "config.json", revision=revision)
     commit = Path(config or "").parent.name
     return commit if re.fullmatch("[0-9a-f]{40}", commit) else revision
+
+
+def find_file(name: str, file: str) -> str | None:
+    """Return the path of one of a model's files, or None if the model has no such file."""
+    found: str | None = transformers.utils.hub.cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False
+    )
+    return found
+
+
+def has_processor(name: str) -> bool:
+    """Whether the model comes with a tokenizer or a processor."""
+    return any(find_file(name, file) for file in _PROCESSORS)
+
+
+def save_processors(name: str, folder: Path) -> None:
+    """Write the tokenizer and the processor that the model comes with, if any."""
+    for file, kind in _PROCESSORS.items():
+        if find_file(name, file):
+            loaded = getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
+            loaded.save_pretrained(folder)
 
 
 def _hub_fault(name: str, error: BaseException | None) -> str | None:

@@ -16,7 +16,7 @@ from market.base.errors import InputError
 from market.base.text import printable
 from market.compute.program.tensors import Array
 from node.poster.models.capture import named_tensors
-from node.poster.models.hub import loading, quietly
+from node.poster.models.hub import find_file, loading, quietly, save_processors
 from node.poster.usercode import user_errors
 
 # isort: split
@@ -65,14 +65,12 @@ def save_description(model: Any, origin: str | None, folder: Path) -> None:
     model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
     with quietly():
         model.config.save_pretrained(folder)
-        with suppress(ValueError):  # The library refuses to write some that it reads.
-            if model.can_generate():
-                model.generation_config.save_pretrained(folder)
-        for file, kind in (("tokenizer", "AutoTokenizer"), ("preprocessor", "AutoProcessor")):
-            with suppress(OSError, ValueError, ImportError):  # A model need not have come with one.
-                if origin and _find(origin, f"{file}_config.json"):
-                    loaded = getattr(transformers, kind).from_pretrained
-                    loaded(origin, trust_remote_code=False).save_pretrained(folder)
+        if model.can_generate():
+            # `save_pretrained` refuses some configs that the library reads without complaint.
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        with suppress(OSError, ValueError, ImportError):  # The origin may be out of reach by now.
+            if origin:
+                save_processors(origin, folder)
 
 
 def _build(name: str, changes: Mapping[str, Any]) -> Any:
@@ -93,26 +91,19 @@ def _build(name: str, changes: Mapping[str, Any]) -> Any:
     with torch.device("meta"):
         model = kind._from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     fill_buffers(model)
-    if model.can_generate() and _find(name, "generation_config.json"):
+    if model.can_generate() and find_file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model.eval()
 
 
-def _find(name: str, file: str) -> str | None:
-    found: str | None = transformers.utils.hub.cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False
-    )
-    return found
-
-
 def _stored(name: str) -> Stored:
     for file in _FILES:
-        if whole := _find(name, file):
+        if whole := find_file(name, file):
             return _contents(whole)
-        if index := _find(name, f"{file}.index.json"):
+        if index := find_file(name, f"{file}.index.json"):
             stored: Stored = {}
             for part in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
-                if Path(part).name != part or not (path := _find(name, part)):
+                if Path(part).name != part or not (path := find_file(name, part)):
                     raise InputError(f"{name} lacks {printable(part)}. Download or save it again.")
                 stored |= _contents(path)
             return stored

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from market.settings.request import rewording
 from node.poster.models.capture import named_tensors, spec_of, to_array
 from node.poster.models.copying import check_no_shared_memory
 from node.poster.models.weights import load_weights
+from node.poster.records.adapter_folder import CONFIG_FILE
 from node.poster.usercode import user_errors
 
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -87,6 +89,8 @@ def open_source(
     is_path = isinstance(model, os.PathLike) or model.startswith((".", "/", "~"))
     if is_path and not path.is_dir():
         raise InputError(f"There is no folder {path}. Check the model's path.")
+    if (path / CONFIG_FILE).is_file():
+        return _from_adapters(path, config)
     name = str(path if path.is_dir() else model)
     module, read = open_pretrained(name, config or {})
     return ModelSource(module, name, read)
@@ -102,6 +106,19 @@ def has_gradient_hook(parameter: Tensor, own: int = 0) -> bool:
     """Whether it has more hooks than the `own` that Tensorbid gave it."""
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     return sum(len(each or ()) for each in hooks) > own
+
+
+def _from_adapters(folder: Path, config: Mapping[str, Any] | None) -> ModelSource:
+    from node.poster.models.merging import open_merged
+
+    if config:
+        raise InputError(
+            f"{folder} holds adapters, which take no `config`. Use the folder that "
+            f"`tensorbid job export {shlex.quote(str(folder))} --merged merged` writes."
+        )
+    source = ModelSource(*open_merged(folder))
+    source.name = str(folder)
+    return source
 
 
 def _from_module(module: nn.Module, weights: Path | None) -> ModelSource:
