@@ -47,7 +47,10 @@ if TYPE_CHECKING:
 
 Inputs = AnyPath | Iterable[AnyPath] | Iterable[bytes] | Mapping[str, bytes | str]
 """Inputs are files, folders or patterns, or else contents, which are numbered unless named."""
-Loss = str | Callable[[Any, Any], "Tensor"] | None
+Collate = Callable[[list[Any]], Any]
+Metrics = Mapping[str, Callable[[Any, Any], "Tensor"]]
+"""Each is a function of a batch's output and labels, under the name that it is reported by."""
+Loss = str | Callable[[Any, Any], "Tensor"] | Callable[[Any], "Tensor"] | None
 """A loss is a name, a function of a batch's output and labels, or None to follow the model."""
 
 
@@ -99,6 +102,8 @@ class Client:
         budget: Tokens | None = None,
         loss: Loss = None,
         eval: "Dataset[Any] | None" = None,
+        collate_fn: Collate | None = None,
+        metrics: Metrics | None = None,
         out: AnyPath | None = None,
         name: str | None = None,
         hand_off: bool = False,
@@ -111,9 +116,9 @@ class Client:
         With `hand_off`, a verifier gets all of the data and runs the job, for a fee.
         """
         with self._home.in_errors(), rewording(WORDING):
-            job = settings_from(budget, options)
+            job = settings_from(budget, options, module)
             job.pay.escrow(self._tariff())
-            drafting = partial(self._draft, job, module, dataset, eval, loss)
+            drafting = partial(self._draft, job, module, dataset, eval, loss, collate_fn, metrics)
             name = name or type(module).__name__
             return self._post(job, drafting, name, out, Path.cwd(), hand_off)
 
@@ -148,6 +153,8 @@ class Client:
         budget: Tokens = ANY_BUDGET,
         loss: Loss = None,
         eval: "Dataset[Any] | None" = None,
+        collate_fn: Collate | None = None,
+        metrics: Metrics | None = None,
         out: AnyPath | None = None,
         name: str | None = None,
         hand_off: bool = False,
@@ -155,8 +162,8 @@ class Client:
     ) -> Quote:
         """Price a call of `train` with the same arguments. It is free, and needs no wallet."""
         with self._home.in_errors(), rewording(WORDING):
-            job, tariff = settings_from(budget, options), self._tariff()
-            with self._draft(job, module, dataset, eval, loss) as draft:
+            job, tariff = settings_from(budget, options, module), self._tariff()
+            with self._draft(job, module, dataset, eval, loss, collate_fn, metrics) as draft:
                 quote = replace(draft, hands_off=hand_off).quote(tariff, self._home)
                 description = draft.prepared.description
                 assert description is not None
@@ -215,10 +222,13 @@ class Client:
         dataset: "Dataset[Any]",
         held_out: "Dataset[Any] | None",
         loss: Loss,
+        collate: Collate | None,
+        metrics: Metrics | None,
     ) -> AbstractContextManager[TrainingDraft]:
         from node.poster.models import prepare_objects
 
         prepare = partial(prepare_objects, module, dataset, held_out, loss, job.train)
+        prepare = partial(prepare, collate=collate, metrics=metrics)
         return open_draft(self._home, partial(TrainingDraft.make, job, prepare))
 
     def _post(

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from market.base.errors import InputError
 from market.settings import jobfile
@@ -11,6 +11,7 @@ from market.settings.jobfile import BatchSettings, JobSettings, OptimizerName, S
 from market.settings.request import job_from
 
 if TYPE_CHECKING:
+    from torch import nn
     from torch.optim import Optimizer
 
 Tokens = str | int | Decimal
@@ -54,7 +55,8 @@ class Options(MarketOptions, total=False):
     seed: int
     round_steps: int
     balance: bool
-    optimizer: "OptimizerName | type[Optimizer]"
+    optimizer: "OptimizerName | type[Optimizer] | Optimizer"
+    groups: Sequence[Mapping[str, Any]]
     momentum: float
     nesterov: bool
     betas: tuple[float, float]
@@ -88,7 +90,7 @@ MAP_KEYS = {name: f"task.{name}" for name in jobfile.ProgramSection.model_fields
     **_MARKET_KEYS,
     "confirm": "audit.confirm",
 }
-KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields} | {
+KEYS = {name: f"train.{name}" for name in jobfile.TrainSection.model_fields if name != "beta"} | {
     **_MARKET_KEYS,
     "inexact": "audit.inexact",
     "arithmetic": "audit.arithmetic",
@@ -109,8 +111,13 @@ WORDING = {
 """Errors use these words in place of the command line's flags and a job.toml's keys."""
 
 
-def settings_from(budget: Tokens | None, options: Mapping[str, object]) -> JobSettings:
-    values = _by_key({**options, "budget": budget}, KEYS, "eval", "loss")
+def settings_from(
+    budget: Tokens | None, options: Mapping[str, object], module: "nn.Module | None" = None
+) -> JobSettings:
+    from node.poster.models.groups import named_options
+
+    given = named_options(options, module) | {"budget": budget}
+    values = _by_key(given, KEYS, "eval", "loss", "collate_fn", "metrics")
     return job_from(values, JobSettings, "The arguments")
 
 
@@ -129,20 +136,4 @@ def _by_key(
         close = difflib.get_close_matches(name, [*keys, *others, "name", "out", "hand_off"], n=1)
         fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(keys)}."
         raise InputError(f"There is no option {name!r}. {fix}")
-    return {keys[name]: _plain(name, value) for name, value in given.items()}
-
-
-def _plain(name: str, value: object) -> object:
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    if name == "optimizer" and not isinstance(value, str | None):
-        import torch
-
-        kind = getattr(value, "__name__", "")
-        if value is not getattr(torch.optim, kind, None):
-            raise InputError(
-                "Miners build the optimiser, so it must be one of torch.optim's own. "
-                "Give its name or its class, such as optimizer=torch.optim.AdamW."
-            )
-        return kind.lower()
-    return value
+    return {keys[name]: f"{v:f}" if isinstance(v, Decimal) else v for name, v in given.items()}

@@ -5,7 +5,28 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 END, START = "<end>", "<start>"
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_LAYER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
 CONFIGS = {
+    "openai-gpt": ("CausalLM", {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}),
+    "t5": (
+        "Seq2SeqLM",
+        {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+        | {"decoder_start_token_id": 0},
+    ),
+    "gemma3": (
+        "ImageTextToText",
+        {
+            "text_config": _LAYER
+            | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+            | {"sliding_window": 12, "vocab_size": 300, "initializer_range": 0.2},
+            "vision_config": _LAYER | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
+            "mm_tokens_per_image": 4,
+        },
+    ),
     "gpt2": ("CausalLM", {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}),
     "distilbert": ("MaskedLM", {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
     "roberta": (
@@ -26,7 +47,7 @@ CONFIGS = {
 }
 
 
-def save_pretrained(kind, folder, classes=None, **changes):
+def save_pretrained(kind, folder, classes=None, chat_template=None, **changes):
     """With `classes`, the model has a head for them. `changes` are to its config."""
     task, sizes = CONFIGS[kind]
     if classes:
@@ -37,6 +58,9 @@ def save_pretrained(kind, folder, classes=None, **changes):
     else:
         padding = None if kind == "gpt2" else END
         tokenizer = llama_tokenizer() if kind == "llama" else byte_tokenizer(pad_token=padding)
+        if chat_template:
+            tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+            tokenizer.chat_template = chat_template
         tokenizer.save_pretrained(folder)
         sizes = sizes | {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
     torch.manual_seed(0)

@@ -76,6 +76,8 @@ def _description_fields(description: "Description") -> dict[str, str]:
     if description.context:
         fields["context"] = f"{description.context:,} tokens"
         fields["truncated"] = f"{description.truncated:,} examples"
+    if description.real_tokens is not None:
+        fields["real tokens"] = f"{description.real_tokens:.0%} of those that are paid for"
     for part, text in description.example.items():
         fields[f"example {part}"] = repr(text) if description.context else text
     return fields

@@ -51,6 +51,11 @@ _FLAGS = {
     "--eval": ("data.eval", "PATH", "Examples to score on. By default, a held-out split."),
     "--loss": ("model.loss", "NAME", "cross_entropy, mse, bce or file.py:function."),
     "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
+    "--task": ("model.task", "NAME", "chat, preference, seq2seq or token-classification."),
+    "--chat-template": ("model.chat_template", "PATH", "A Jinja file in place of the model's own."),
+    "--class-weights": ("model.class_weights", "balanced", "Make each class count equally."),
+    "--from": ("model.weights", "PATH", "Go on from a job's output folder, or a file of weights."),
+    "--beta": ("train.beta", "N", "How close preference pairs keep the model to its start."),
     "--steps": ("train.steps", "N", "Optimiser steps on each shard."),
     "--epochs": ("train.epochs", "N", "Passes over the data, in place of --steps."),
     "--shards": ("train.shards", "N", "How many miners work in parallel."),
@@ -79,6 +84,8 @@ _FLAGS = {
 """Each flag has a key in job.toml, a placeholder and help. `JobFile` parses the values."""
 _LISTS = ("--categories", "--ignore", "--include", "--inputs")
 """These may be given several times. The readers split a list of columns at its commas."""
+_BESIDE_A_FILE = ("--from", "--steps", "--epochs", "--lr")
+"""With these, a job in a file goes on from its output."""
 _SWITCH = "--inexact"
 _WORDING = {
     "audit.inexact = true": _SWITCH,
@@ -124,7 +131,7 @@ def drafted(
 
 
 def _parameter_name(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
+    return "start" if flag == "--from" else flag.removeprefix("--").replace("-", "_")
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
@@ -165,11 +172,11 @@ def _patterns(text: str) -> list[str]:
 def _from_file(file: Path, flags: Mapping[str, object]) -> "Request":
     from market.settings.request import Request
 
-    if flags:
-        flag = next(iter(flags))
+    for flag in (flag for flag in flags if flag not in _BESIDE_A_FILE or "--from" not in flags):
         table, _, key = _FLAGS[flag][0].partition(".")
         raise InputError(f"{flag} is for a job with no file. Set [{table}] {key} in the file.")
-    return Request.load(file)
+    request = Request.load(file)
+    return request.changed({_FLAGS[flag][0]: text for flag, text in flags.items()})
 
 
 def _from_flags(flags: Mapping[str, object]) -> "Request":

@@ -32,6 +32,7 @@ MAX_GPT_CONTEXT = 16_384
 """The time of a step grows with the square of the context."""
 
 Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
+TaskName = Literal["chat", "preference", "seq2seq", "token-classification"]
 _Adam = Literal["adamw", "adam", "adamax", "nadam", "radam"]
 _Adaptive = Literal[_Adam, "adagrad", "adadelta", "rmsprop", "adafactor"]
 OptimizerName = Literal[_Adaptive, "sgd"]
@@ -135,6 +136,7 @@ def _pair(value: object) -> object:
 
 Name = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+CodeReference = Annotated[str, AfterValidator(_code_reference)]
 Pattern = Annotated[RelativePath, BeforeValidator(_not_blank)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,127}$")]
 Setting = Annotated[str, BeforeValidator(_as_text), Field(max_length=4096, pattern=r"^[^\x00]*$")]
@@ -155,7 +157,7 @@ class Lora(Section):
 
 
 class ModelSection(Section):
-    factory: Annotated[str, AfterValidator(_code_reference)] | None = None
+    factory: CodeReference | None = None
     name: Builtin | None = None
     huggingface: Annotated[str, Field(min_length=1), AfterValidator(_name_or_folder)] | None = None
     revision: str | None = None
@@ -163,13 +165,24 @@ class ModelSection(Section):
     digest: Digest | None = None
     """This is what `job check` printed as `model_digest`. Other starting weights are refused."""
     weights: RelativePath | None = None
+    """This is a file of starting weights, or the output folder of a job to go on from."""
+    task: TaskName | None = None
+    """This says what a Hugging Face model learns. By default the data shows it."""
     lora: Lora | None = None
     freeze: Names = ()
     """Parameters that match these patterns, such as "encoder.*", are not trained."""
+    chat_template: RelativePath | None = None
+    """This file's Jinja template takes the place of the model's own."""
     loss: Annotated[str, AfterValidator(_loss)] | None = None
     """The default is mse if the labels are quantities, and otherwise cross_entropy."""
     labels: Literal["classes", "numbers"] | None = None
     """This says what the loss receives. By default the data decides."""
+    class_weights: Literal["balanced"] | dict[str, Annotated[float, Field(gt=0, le=1e6)]] | None = (
+        None
+    )
+    """The loss weighs each class so. A class that is not named has the weight 1."""
+    metrics: Annotated[tuple[CodeReference, ...], BeforeValidator(_as_list)] = ()
+    """These functions of the output and the labels are also scored."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -182,7 +195,7 @@ class ModelSection(Section):
                 'labels is for bce or a loss of your own. Remove it: loss = "cross_entropy" takes '
                 'classes, and loss = "mse" takes numbers'
             )
-        for key in ("revision", "lora"):
+        for key in ("revision", "lora", "task", "chat_template"):
             if getattr(self, key) and not self.huggingface:
                 raise ValueError(f"{key} is for a huggingface model. Remove it")
         return self
@@ -217,6 +230,15 @@ class DataSection(Section):
     """Standardise the features. By default, only built-in models do."""
 
 
+class Group(Section):
+    """These parameters have another learning rate or weight decay than the job's."""
+
+    params: Annotated[Names, Field(min_length=1)]
+    """Each is a name or a pattern, as for `freeze`."""
+    lr: Annotated[float, Field(ge=0, le=100)] | None = None
+    weight_decay: Annotated[float, Field(ge=0, le=10)] | None = None
+
+
 class TrainSection(Section):
     shards: Annotated[int, Field(ge=1, le=256)] = 2
     steps: Annotated[int, Field(ge=1, le=limits.MAX_STEPS)] | None = None
@@ -238,6 +260,8 @@ class TrainSection(Section):
     eps: Epsilon | None = None
     amsgrad: bool | None = None
     weight_decay: Annotated[float, Field(ge=0, le=10)] = 0
+    groups: tuple[Group, ...] = ()
+    """A parameter is in the first group that names it."""
     clip: Annotated[float, Field(ge=0, le=1e6)] = 1
     """A step's gradient is clipped to this norm. Zero turns clipping off."""
     schedule: ScheduleName = "linear"
@@ -251,6 +275,8 @@ class TrainSection(Section):
     """Pad each image by this many pixels, and crop it back at a random place."""
     flip: bool = False
     """Mirror half of the images."""
+    beta: Annotated[float, Field(gt=0, le=100)] | None = None
+    """On preference pairs, a higher value keeps the model closer to its start."""
     keep: Literal["best", "last"] = "best"
     """The output is the checkpoint with the best held-out loss, or the last one."""
     patience: Annotated[int, Field(ge=1, le=10_000)] | None = None

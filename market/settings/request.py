@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -38,6 +38,25 @@ class Request:
         values = read_settings(path)
         job = validate_settings(values, _model_of(values, path), source=str(path), folder=folder)
         return cls(job, name, folder)
+
+    def changed(self, changes: Mapping[str, object]) -> Self:
+        """Return a training job with some dotted keys replaced. Paths start at this folder."""
+        if not changes:
+            return self
+        if not isinstance(self.job, JobFile):
+            raise InputError("Only a training job can go on from an output. Remove --from.")
+        tables = self.job.model_dump(mode="json", exclude_unset=True)
+        own = {
+            f"{table}.{key}": value
+            for table, values in tables.items()
+            if isinstance(values, dict)
+            for key, value in values.items()
+        }
+        if changes.keys() & {"train.steps", "train.epochs"}:
+            own |= {"train.steps": None, "train.epochs": None}
+        # The digest was that of the first job's starting weights.
+        values = own | {"model.digest": None} | dict(changes)
+        return replace(self, job=job_from(values, JobFile, "The flags"))
 
 
 def _model_of(values: object, path: Path) -> type[JobFile | BatchFile]:

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
+from market.base.errors import TaskError
 from market.compute.program.building.builder import Builder
 from market.compute.program.building.functions import absolute, clamp, maximum, sqrt
 from market.compute.program.building.indexing import concatenate
 from market.compute.program.building.tensor import Tensor, finish, placeholder, where
-from market.compute.program.machines.interface import Buffer, Machine
+from market.compute.program.machines.interface import Buffer, Fixed, Machine
 from market.compute.program.primitives import FLOAT, Shape
+from market.compute.program.tensors import Arrays
 from market.compute.training.learning import Optimizer, power
 from market.settings.jobfile import OptimizerName
 
@@ -73,11 +76,14 @@ class Descent:
     """This takes an optimiser's steps on a machine."""
 
     def __init__(self, machine: Machine, optimizer: Optimizer, shapes: Shapes) -> None:
+        if {len(optimizer.rates), len(optimizer.decays)} - {0, len(shapes)}:
+            raise TaskError("the optimiser's groups do not match the weights")
         self._machine = machine
         step = _Step(optimizer, shapes)
         _RULES[optimizer.name](step)
         self._formulas = step.formulas
-        self._step = machine.load(finish({"weights": step.weights, **step.moments}))
+        program = finish({"weights": step.weights, **step.moments})
+        self._step = machine.load(program, Fixed(step.fixed))
         # Divided by their unit, the entries have squares below 4, whatever their size.
         unit = step.unscaled.unit()
         scaled = step.unscaled * (1 / unit)
@@ -112,13 +118,14 @@ class _Step:
     def __init__(self, optimizer: Optimizer, shapes: Shapes) -> None:
         self.optimizer, self.shapes = optimizer, shapes
         self.formulas: list[Callable[[float, int], float]] = []
+        self.fixed: Arrays = {}
         self._builder, size = Builder(), sum(map(math.prod, shapes))
         self.weights, self.unscaled = self._input("weights", size), self._input("gradient", size)
         kept = moments_of(optimizer, shapes, 1, 1)
         self.moments = {name: self._input(name, moment.size) for name, moment in kept.items()}
         self.gradient = self.unscaled * self._input("0")
         if optimizer.added_decay:
-            self.gradient += self.weights * optimizer.added_decay
+            self.gradient += self._in_groups(self.weights * optimizer.added_decay, "decays")
 
     def each_step(self, formula: Callable[[float, int], float]) -> Tensor:
         """Return a number that follows from a step's learning rate and number."""
@@ -136,18 +143,31 @@ class _Step:
         return self.average("square", self.gradient * self.gradient, decay)
 
     def decay_weights(self) -> None:
-        if decay := self.optimizer.weight_decay - self.optimizer.added_decay:
+        decay = self.optimizer.weight_decay - self.optimizer.added_decay
+        if decay and (self.optimizer.rates or self.optimizer.decays):
+            lost = self.weights * self.each_step(lambda lr, _: lr * decay)
+            self.weights -= self._in_groups(self._in_groups(lost, "rates"), "decays")
+        elif decay:
             self.weights *= self.each_step(lambda lr, _: 1 - lr * decay)
 
     def descend(self, direction: Tensor, share: Callable[[int], float] = lambda _: 1) -> None:
         """Move by the learning rate, or by a `share` of it that follows from the step's number."""
-        self.weights -= direction * self.each_step(lambda lr, number: lr * share(number))
+        change = direction * self.each_step(lambda lr, number: lr * share(number))
+        self.weights -= self._in_groups(change, "rates")
 
     def descend_with_momentum(self, direction: Tensor) -> None:
         if momentum := self.optimizer.momentum:
             velocity = self.moments["velocity"] = self.moments["velocity"] * momentum + direction
             direction = direction + velocity * momentum if self.optimizer.nesterov else velocity
         self.descend(direction)
+
+    def _in_groups(self, vector: Tensor, kind: Literal["rates", "decays"]) -> Tensor:
+        """Scale each weight's part of a vector by its share, if the optimiser has groups."""
+        if not (shares := getattr(self.optimizer, kind)):
+            return vector
+        sizes = [math.prod(shape) for shape in self.shapes]
+        self.fixed[kind] = np.repeat(np.array(shares, np.float32), sizes)
+        return vector * self._input(kind, sum(sizes))
 
     def _input(self, name: str, *shape: int) -> Tensor:
         return placeholder(self._builder, name, FLOAT, shape)
@@ -248,11 +268,16 @@ def _factor_sizes(shapes: Shapes) -> Iterator[int]:
 
 def _adafactor(step: _Step) -> None:
     eps, share = step.optimizer.eps, step.each_step(lambda _, n: power(n, ADAFACTOR_DECAY))
-    lr = step.each_step(lambda lr, number: min(lr, 1 / math.sqrt(number)))
+    rates = step.optimizer.rates or (1,) * len(step.shapes)
+
+    @cache
+    def rate_of(share: float) -> Tensor:
+        return step.each_step(lambda lr, number: min(lr * share, 1 / math.sqrt(number)))
+
     starts = accumulate(map(math.prod, step.shapes), initial=0)
     square_starts = accumulate(_factor_sizes(step.shapes), initial=0)
     changes, squares = [], []
-    for shape, start, first in zip(step.shapes, starts, square_starts, strict=False):
+    for shape, start, first, rate in zip(step.shapes, starts, square_starts, rates, strict=False):
         if not (size := math.prod(shape)):
             continue
         weights, gradient = (x[start : start + size] for x in (step.weights, step.gradient))
@@ -260,7 +285,8 @@ def _adafactor(step: _Step) -> None:
         square, variance = _factored((gradient * gradient).reshape(shape), earlier, share, eps)
         direction = gradient / sqrt(clamp(variance.reshape([size]), eps * eps))
         scale = clamp(_root_mean_square(weights), ADAFACTOR_LEAST_SCALE)
-        changes.append(direction * (lr * scale / clamp(_root_mean_square(direction), 1.0)))
+        length = rate_of(rate) * scale / clamp(_root_mean_square(direction), 1.0)
+        changes.append(direction * length)
         squares.append(square)
     step.decay_weights()
     step.weights -= concatenate(changes, 0)

@@ -1,7 +1,6 @@
 """Score a checkpoint on the held-out rows, and export it. Only the poster's worker does this."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -21,8 +20,9 @@ from market.compute.program.tensors import (
 )
 from market.compute.training.batches import Chunk, count_rows, cut, with_rows
 from market.compute.training.columns import IGNORED_LABEL, LABEL, TOKENS
+from market.compute.training.metrics import Labels, Tally
 from market.compute.training.optimizers import DIVERGED
-from market.compute.training.programs import HITS, LOSS, read_program
+from market.compute.training.programs import read_program
 
 HOLDOUT_VERSION = 2
 """Version 1 holds graphs of ATen's operators, and the poster upgrades it before it is used."""
@@ -50,6 +50,10 @@ class Holdout(Record):
     """These files also go into the output folder."""
     ignored_label: int = IGNORED_LABEL
     """The loss and the accuracy skip this label."""
+    labels: Labels | None = None
+    """This decides which metrics there are beside the loss and the accuracy."""
+    tags: tuple[str, ...] = ()
+    """These name the classes of a job that labels tokens."""
 
     @property
     def blobs(self) -> tuple[Digest, ...]:
@@ -69,30 +73,20 @@ class Scorer:
         self._programs = [machine.load(program, fixed) for program in programs]
 
     def score(self, trained: Arrays, most: int | None) -> dict[str, float]:
-        """Return the loss and, for a classifier, its accuracy and the commonest label's share.
-
-        It stops once it has seen `most` rows.
-        """
-        machine, ignored = self._machine, self._holdout.ignored_label
+        """Return the metrics. It stops once it has seen `most` rows."""
+        machine, holdout = self._machine, self._holdout
         tensors = {name: machine.put(array) for name, array in trained.items()}
-        loss, hits, rows = 0.0, np.zeros(2, np.int64), 0
-        answers = Counter[int]()
+        tally = Tally(holdout.labels, holdout.tags, holdout.ignored_label)
         for program, batch in self._batches():
-            found, count = program(tensors | batch | {SEED: np.array(rows)}), count_rows(batch)
-            loss, rows = loss + machine.get(found[LOSS]).item() * count, rows + count
-            if HITS in found:
-                hits += machine.get(found[HITS])
-                targets = batch[TOKENS][:, 1:] if TOKENS in batch else batch[LABEL]
-                answers.update(targets[targets != ignored].tolist())
-            if most is not None and rows >= most:
+            found = program(tensors | batch | {SEED: np.array(tally.rows)})
+            targets = batch[TOKENS][:, 1:] if TOKENS in batch else batch.get(LABEL)
+            arrays = {name: machine.get(each) for name, each in found.items()}
+            tally.add(arrays, targets, count_rows(batch))
+            if most is not None and tally.rows >= most:
                 break
-        if not math.isfinite(loss):
+        if not math.isfinite(tally.loss):
             raise TaskError(DIVERGED.format("the held-out loss"))
-        right, labels = hits.tolist()
-        if not labels:
-            return {"loss": loss / rows}
-        majority = max(answers.values()) / labels
-        return {"loss": loss / rows, "accuracy": right / labels, "majority": majority}
+        return tally.metrics()
 
     def _batches(self) -> Iterator[tuple[Loaded, Arrays]]:
         for part, program in zip(self._holdout.parts, self._programs, strict=True):

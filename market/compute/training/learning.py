@@ -28,6 +28,8 @@ _COSINE_ORDER = 30
 _DIGITS = Context(prec=20)
 _Beta = Annotated[Decay, AfterValidator(lambda beta: beta + 0.0)]
 """Minus zero would give other bits than zero, though a cache takes the two for one key."""
+_Share = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: share + 0.0)]
+_Shares = Annotated[tuple[_Share, ...], Field(max_length=10_000)]
 
 
 def power(base: float, exponent: float) -> float:
@@ -49,6 +51,10 @@ class Optimizer(Record):
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     eps: Epsilon = 1e-8
     amsgrad: bool = False
+    rates: _Shares = ()
+    """With parameter groups, each weight has this share of `lr`."""
+    decays: _Shares = ()
+    """With parameter groups, each weight has this share of `weight_decay`."""
 
     @property
     def added_decay(self) -> float:

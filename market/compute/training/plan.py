@@ -156,6 +156,9 @@ class Training(Record):
             raise ValueError("crop and flip do not fit the rows")
         if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):
             raise ValueError("the parts do not make up a step")
+        groups = self.optimizer.rates, self.optimizer.decays
+        if any(shares and len(shares) != len(self.layout.weights) for shares in groups):
+            raise ValueError("the optimiser's groups do not match the weights")
         if self.means and self.parted:
             raise ValueError("a job that counts its labels cannot cut its batches")
         changing = {*names, *self.layout.names}

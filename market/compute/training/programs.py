@@ -9,6 +9,12 @@ from market.compute.program.tensors import blaming_task
 LOSS = ".loss"
 HITS = ".hits"
 """If accuracy is scored, this output counts the right answers and the scored labels."""
+PREDICTED = ".predicted"
+"""Where a metric needs it, this output has the model's answer for each label."""
+SCORES = ".scores"
+"""For an AUC, this output ranks the rows for each class."""
+OWN_METRIC = ".metric/"
+"""This starts the name of an output that holds a batch's mean of one of the poster's metrics."""
 TOTALS = ".totals"
 """This input holds the total of each count in `Means`, and then the number of batches."""
 

@@ -1,5 +1,7 @@
 """Turns examples back into words, so that a poster sees what the readers made of the data."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from market.compute.program.tensors import Array
@@ -11,26 +13,42 @@ _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 240
 
 
-def describe(source: Examples, held_out: Examples, loss: object, classes: int) -> Description:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Described(Examples):
+    """These rows come with their description, since one of them may hold several examples."""
+
+    examples: int
+    example: dict[str, str]
+    real_share: float
+
+
+def count_examples(rows: Examples) -> int:
+    return rows.examples if isinstance(rows, Described) else rows.count
+
+
+def describe(source: Examples, held_out: Examples, task: TaskKind, classes: int) -> Description:
     """Describe a job. `classes` counts its classes, and is 0 if the labels are quantities."""
-    task = _task(source, loss)
     names = None if task == "regression" else source.classes
     if task == "classification" and classes and not names:
         names = tuple(map(str, range(classes)))
+    given = source if isinstance(source, Described) else None
     return Description(
         task=task,
         classes=names,
         features=source.features,
         left_out=dict(source.left_out),
         decisions=dict(source.decisions),
-        held_out=held_out.count,
+        held_out=count_examples(held_out),
         context=source.context,
         truncated=source.truncated + held_out.truncated,
-        example=_first_example(source),
+        real_tokens=given and round(given.real_share, 3),
+        example={k: _shortened(v) for k, v in given.example.items()}
+        if given
+        else _first_example(source),
     )
 
 
-def _task(source: Examples, loss: object) -> TaskKind:
+def task_of(source: Examples, loss: object) -> TaskKind:
     if not isinstance(loss, str):
         return "custom"
     if source.has(TOKENS):
@@ -38,14 +56,18 @@ def _task(source: Examples, loss: object) -> TaskKind:
     return "regression" if loss == "mse" else "classification"
 
 
+def _shortened(text: str) -> str:
+    """A long text loses its middle, since its ends show the special tokens and any cut."""
+    end = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= 2 * end else f"{text[:end]} ... {text[-end:]}"
+
+
 def _first_example(source: Examples) -> dict[str, str]:
     row = {name: np.asarray(rows[0]) for name, rows in next(source.blocks()).items()}
     label, example = row.pop(LABEL, None), {}
     if source.decode:
         tokens = row[TOKENS] if TOKENS in row else row[INPUT][row[MASK]]
-        text, end = source.decode(tokens.tolist()), _SHOWN_CHARACTERS // 2
-        # A long text loses its middle, since its ends show the special tokens and any cut.
-        example["input"] = text if len(text) <= 2 * end else f"{text[:end]} ... {text[-end:]}"
+        example["input"] = _shortened(source.decode(tokens.tolist()))
     elif source.features:
         pairs = zip(source.features[:_SHOWN_VALUES], row[INPUT], strict=False)
         cells = [f"{name}: {_number(value)}" for name, value in pairs]

@@ -36,9 +36,9 @@ class RandomExamples(Examples):
 
 def read_items(dataset: Any, scratch: Path, like: Examples | None) -> Examples:
     """Read a dataset. Held-out data is drawn once, so that every score is of the same rows."""
-    generators = _generator_states()
-    examples = _read(dataset, np.arange(_length(dataset)), scratch, like)
-    if like is not None or not _is_random(dataset, examples, generators != _generator_states()):
+    generators = generator_states()
+    examples = _read(dataset, np.arange(length_of(dataset)), scratch, like)
+    if like is not None or not _is_random(dataset, examples, generators != generator_states()):
         return examples
 
     def redraw(indices: Array) -> Examples:
@@ -53,10 +53,18 @@ def read_items(dataset: Any, scratch: Path, like: Examples | None) -> Examples:
     return RandomExamples(**vars(examples), redraw=redraw)
 
 
-def _generator_states() -> bytes:
+def generator_states() -> bytes:
     torch = sys.modules.get("torch")
     of_torch = torch.get_rng_state().numpy() if torch else None
     return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
+
+
+def set_generator_states(states: bytes) -> None:
+    of_python, of_numpy, of_torch = pickle.loads(states)
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    if torch := sys.modules.get("torch"):
+        torch.set_rng_state(torch.from_numpy(of_torch))
 
 
 def _is_random(dataset: Any, examples: Examples, has_drawn: bool) -> bool:
@@ -98,7 +106,7 @@ def _read(dataset: Any, wanted: Array, scratch: Path, like: Examples | None) -> 
     return spooled(spools, labels.number(".", like.classes if like else None) if labels else None)
 
 
-def _length(dataset: Any) -> int:
+def length_of(dataset: Any) -> int:
     ancestors = {kind.__name__ for kind in type(dataset).__mro__}
     if "DataLoader" in ancestors:
         raise DataError("This is a DataLoader. Pass its dataset: loader.dataset.")
@@ -120,6 +128,10 @@ def _length(dataset: Any) -> int:
 def _row(dataset: Any, index: int) -> Arrays:
     with user_errors(f"Reading item {index} of the dataset", "Mend its __getitem__."):
         item = dataset[index]
+    return row_of(item, index)
+
+
+def row_of(item: object, index: int) -> Arrays:
     try:
         row = {name: _array(name, value) for name, value in _parts(item).items()}
         if sum(part.nbytes for part in row.values()) > MAX_EXAMPLE_BYTES:
@@ -136,8 +148,10 @@ def _parts(item: object) -> dict[str, object]:
             raise DataError(f"{quote_all(keys)} could each be the label. Remove or rename one.")
         inputs = _inputs({key: value for key, value in item.items() if key not in keys})
         return inputs | {LABEL: item[keys[0]]} if keys else inputs
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise DataError(f"it is a {type(item).__name__} with no label. Return (x, y) or a dict.")
+    if not isinstance(item, tuple | list):
+        return {INPUT: item}
+    if len(item) < 2:
+        return {INPUT: item[0] if item else item}
     *given, label = item
     return (_inputs(given[0]) if len(given) == 1 else _numbered(given)) | {LABEL: label}
 
@@ -215,7 +229,7 @@ def _check_alike(row: Arrays, first: Arrays, index: int, first_index: int) -> Ar
         if (found := _describe(part)) != (wanted := _describe(first[name])):
             raise DataError(
                 f"Item {index}: {name!r} is {found}, but in item {first_index} it is {wanted}. "
-                "Pad, resize or convert all items alike."
+                "Pad, resize or convert all items alike, or pass a collate_fn that pads them."
             )
     return row
 

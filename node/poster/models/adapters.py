@@ -1,7 +1,9 @@
 """Add LoRA adapters to a Hugging Face model, and write the files that load them again."""
 
 import json
+import logging
 import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +17,24 @@ from market.base.errors import InputError
 from market.base.extras import require_extra
 from market.settings.jobfile import Lora
 from node.poster.models.hub import quietly
-from node.poster.records.adapter_folder import BASE_PREFIX, place_of
+from node.poster.models.model import Model
+from node.poster.models.weights import few, read_weights
+from node.poster.records.adapter_folder import BASE_PREFIX, CONFIG_FILE, place_of
 from node.poster.usercode import user_errors
 
 require_extra("huggingface", "peft", "LoRA")
 import peft  # noqa: E402
 from transformers.pytorch_utils import Conv1D  # noqa: E402
 
-_TASKS = {"CausalLM": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS"}
+log = logging.getLogger(__name__)
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
 
 
 def whole_layers(module: Any, fresh: set[str], *, has_classes: bool) -> list[str]:
@@ -54,23 +66,81 @@ def save_base(module: Any, state: dict[str, Tensor], folder: Path, *, has_classe
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def add_adapters(module: Any, lora: Lora, task: str, whole: list[str]) -> Any:
-    """Return the module inside a PEFT wrapper that trains adapters and the `whole` layers."""
-    if any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in module.modules()):
+def add_adapters(module: Any, lora: Any, head: str, whole: list[str]) -> Any:
+    """Return the module inside a PEFT wrapper that trains adapters and the `whole` layers.
+
+    `lora` is the job's `Lora`, or the PEFT config of adapters that it goes on from.
+    """
+    if _has_batch_norm(module):
         raise InputError("Adapters cannot hold BatchNorm's statistics. Use freeze, not lora.")
-    body = module.base_model.named_modules()
-    linear = [name for name, layer in body if isinstance(layer, nn.Linear | Conv1D)]
-    config = peft.LoraConfig(
-        task_type=_TASKS.get(task),
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
-        # Adapter configs usually list layers by the last part of their names.
-        target_modules=list(lora.targets) or sorted({name.rpartition(".")[2] for name in linear}),
-        modules_to_save=whole or None,
-    )
+    config = lora
+    if isinstance(lora, Lora):
+        config = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha or 2 * lora.rank,
+            lora_dropout=lora.dropout,
+            target_modules=list(lora.targets) or _linear_layers(module, head),
+        )
+    kept = sorted({*whole, *(config.modules_to_save or ())}) or None
+    config = replace(config, task_type=_TASKS.get(head), modules_to_save=kept, inference_mode=False)
     with user_errors("Adding adapters", "Check [model] lora.targets."), quietly():
         return peft.get_peft_model(module, config)
+
+
+def _linear_layers(module: Any, head: str) -> list[str] | str:
+    """Name the layers of the body by their last part, as adapter configs usually do."""
+    body = module.get_decoder() if head == "ImageTextToText" else module.base_model
+    linear = (name for name, layer in body.named_modules() if isinstance(layer, nn.Linear | Conv1D))
+    names = sorted({name.rpartition(".")[2] for name in linear} - {"lm_head"})
+    if head != "ImageTextToText":
+        return names
+    prefix = next(name for name, each in module.named_modules() if each is body)
+    return rf"{re.escape(prefix)}\..*\.({'|'.join(names)})"
+
+
+def load_adapters(module: Any, folder: Path) -> dict[str, Tensor]:
+    """Give the adapters the weights in an output folder, and return those that were taken."""
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise InputError(
+            f"{folder} is no folder of adapters, and adapters must name their base. Save those "
+            "weights as a model folder, and name that as the model."
+        )
+    found, own = read_weights(folder / WEIGHTS_FILE), adapter_state(module)
+    assert isinstance(found, dict)
+    taken = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
+    if odd := sorted(key for key in own.keys() ^ taken.keys() | found.keys() - own.keys()):
+        if any(".lora_" in key for key in odd):
+            raise InputError(
+                f"The adapters in {folder} differ from this job's, at {few(odd)}. Name that "
+                "folder as the model, with no [model] lora, to go on with them as they are."
+            )
+        log.warning("%s has another head, so %s start afresh.", folder, few(odd))
+    with torch.no_grad():
+        for key, tensor in taken.items():
+            own[key].copy_(tensor)
+    return taken
+
+
+def as_adapter_folder(model: Model, folder: Path) -> Model:
+    """Have a user's own PEFT model saved as adapters, if those hold all that training changes."""
+    module: Any = model.module
+    with quietly():
+        saved = set(map(id, adapter_state(module).values()))
+    trained = {id(weight) for weight in module.parameters() if weight.requires_grad}
+    if saved != trained or _has_batch_norm(module) or len(module.peft_config) > 1:
+        return model
+    config = module.active_peft_config
+    save_adapter_config(module, folder, config.base_model_name_or_path, config.revision)
+    return replace(
+        model,
+        file=WEIGHTS_FILE,
+        saved=adapter_state,
+        files={CONFIG_FILE: (folder / CONFIG_FILE).read_bytes()},
+    )
+
+
+def _has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in module.modules())
 
 
 def save_adapter_config(module: Any, folder: Path, base: str, revision: str | None) -> None:
@@ -88,4 +158,5 @@ def save_adapter_config(module: Any, folder: Path, base: str, revision: str | No
 
 def adapter_state(module: Any) -> dict[str, Tensor]:
     state = module.state_dict(keep_vars=True)
-    return dict(peft.get_peft_model_state_dict(module, state, save_embedding_layers=False))
+    options = {"adapter_name": module.active_adapter, "save_embedding_layers": False}
+    return dict(peft.get_peft_model_state_dict(module, state, **options))

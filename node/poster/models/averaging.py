@@ -54,7 +54,8 @@ def capture_for_scoring(
     Each comes with its `TOTALS`, if it takes them. The mean of their losses, weighted by rows, is
     the loss of all held-out rows as one batch.
     """
-    plain = [capture(objective.eval(), dataset.batch(size)) for _, size in portions]
+    measures = objective.measures.functions
+    plain = [capture(objective.eval(), dataset.batch(size), measures) for _, size in portions]
     found = [each for captured in plain if (each := averaged(captured.graph, dataset, objective))]
     if len(found) < len(plain) or len({len(each.counter.outputs) for each in found}) > 1:
         return [(captured, None) for captured in plain]

@@ -4,7 +4,7 @@ import io
 import logging
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
@@ -67,13 +67,17 @@ def to_array(name: str, tensor: Tensor) -> Array:
     return tensor.detach().cpu().numpy().copy()
 
 
-def capture(objective: nn.Module, batch: Arrays) -> Captured:
-    """Trace `objective(*columns)`, which returns the loss and perhaps the hits."""
+def capture(objective: nn.Module, batch: Arrays, measures: Iterable[str] = ()) -> Captured:
+    """Trace `objective(*columns)`, which returns the loss and then each of `measures`."""
     traced = trace(objective, {name: torch.tensor(array) for name, array in batch.items()})
     part = traced.part
-    results: dict[str, Any] = dict(zip(("loss", "hits"), part.results, strict=False))
     graph = Graph(
-        batch=part.batch, tensors=part.tensors, nodes=part.nodes, written=part.written, **results
+        batch=part.batch,
+        tensors=part.tensors,
+        nodes=part.nodes,
+        written=part.written,
+        loss=part.results[0],
+        measures=dict(zip(measures, part.results[1:], strict=True)),
     )
     arrays = {name: to_array(name, tensor) for name, tensor in traced.tensors.items()}
     return Captured(graph, arrays)

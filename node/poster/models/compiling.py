@@ -66,12 +66,13 @@ class LoweredStep:
 
 
 def scoring_program(graph: Graph, totals: Array | None = None, *, is_wide: bool) -> Program:
-    """Return the loss and any hits. A graph that divides by totals gets them as a constant."""
+    """Return the loss and any measures. A graph that divides by totals gets them as a constant."""
     builder = Builder(is_wide=is_wide)
     graph = with_balanced_features(graph) if is_wide else graph
     fixed = {} if totals is None else {TOTALS: constant(builder, totals)}
     results = lower(graph, builder, _inputs(graph, builder) | fixed).results
-    return _checked(dict(zip((LOSS, HITS), results, strict=False)))
+    names = (LOSS, *([HITS] if graph.hits else []), *graph.measures)
+    return _checked(dict(zip(names, results, strict=True)))
 
 
 def counting_program(counter: Part) -> Program:

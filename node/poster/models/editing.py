@@ -57,6 +57,7 @@ class GraphEditor:
             nodes=tuple(self.nodes),
             loss=self.moved(old.loss),
             hits=old.hits and self.moved(old.hits),
+            measures=self.all_moved(old.measures),
             written=self.all_moved(old.written),
         )
 

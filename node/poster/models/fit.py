@@ -1,6 +1,8 @@
 """Try a model on its data, so that a mismatch gets a plain error before any money moves."""
 
 import math
+import re
+from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -12,17 +14,20 @@ from market.base.errors import InputError
 from market.compute.program.tensors import Arrays
 from market.compute.training.batches import cut
 from market.compute.training.columns import LABEL
+from market.compute.training.metrics import BASELINE, USUAL_METRICS
 from market.compute.training.plan import MODEL_PREFIX
 from node.poster.models.capture import named_tensors
 from node.poster.models.dataset import Dataset
-from node.poster.models.objective import Objective, logits
+from node.poster.models.measuring import logits
+from node.poster.models.model import Metric
+from node.poster.models.objective import Objective
 from node.poster.usercode import user_errors
 
 _MOST_TRIED_BATCHES = 8
 
 
-def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
-    """Refuse a model that does not fit its data. Return whether it has an accuracy to score."""
+def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> tuple[Any, Any]:
+    """Refuse a model that does not fit its data. Return its output and labels for one batch."""
     _check_precision(objective)
     batch = dataset.batch(batch_size)
     spare = islice(cut(dataset.sample, batch_size), 1, _MOST_TRIED_BATCHES)
@@ -58,7 +63,23 @@ def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> bool:
             for name, tensor in _changed(objective, after_one).items():
                 if tensor.shape == before[name].shape:
                     tensor.copy_(before[name])
-    return objective.predicts_classes(output, y)
+    return output, y
+
+
+def check_metrics(metrics: Mapping[str, Metric], output: Any, y: Any) -> None:
+    for name, metric in metrics.items():
+        if not re.fullmatch(r"\w{1,40}", name) or name.removeprefix(BASELINE) in USUAL_METRICS:
+            raise InputError(
+                f"A metric cannot be named {name!r:.50}. Use up to 40 letters, digits and "
+                f"underscores, and none of the job's own names: {', '.join(USUAL_METRICS)}."
+            )
+        with user_errors(f"Computing the metric {name}", "It is called as f(output, labels)."):
+            value = metric(output, y)
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"The metric {name} returns a {type(value).__name__}. It is traced like the loss, "
+                "so compute it with torch, and return a tensor with no .item() or .numpy()."
+            )
 
 
 def _changed(module: nn.Module, copies: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -99,7 +120,8 @@ def _loss(objective: Objective, output: object, y: object) -> float:
 
 
 def _check_output(loss: str, output: object, y: Tensor | None, dataset: Dataset) -> None:
-    if y is None:
+    has_labels = LABEL in dataset.sample
+    if y is None or (loss == "cross_entropy" and not dataset.is_categorical and not has_labels):
         raise InputError(f"The examples have no labels, which {loss} needs. Add them.")
     if not isinstance(output, Tensor):
         raise InputError(

@@ -109,7 +109,9 @@ class Graph(Operations):
     batch: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
     loss: Value
     hits: Value | None = None
-    """If accuracy is scored, this value counts the right answers and the scored labels."""
+    """In a graph of version 1, this value counts the right answers and the scored labels."""
+    measures: dict[Name, Value] = Field(default_factory=dict)
+    """A graph that scores also gives these, each under the name of its program's output."""
 
     @model_validator(mode="after")
     def _gives_one_number(self) -> Self:
@@ -119,7 +121,7 @@ class Graph(Operations):
 
     @property
     def results(self) -> tuple[Value, ...]:
-        return (self.loss, self.hits) if self.hits else (self.loss,)
+        return (self.loss, *filter(None, [self.hits]), *self.measures.values())
 
 
 class Part(Operations):

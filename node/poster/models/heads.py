@@ -19,7 +19,7 @@ def in_head_order(examples: Examples, config: Any) -> Examples:
         return examples
     outputs = [str(name) for _, name in sorted(config.id2label.items())]
     # A single output scores the second of two classes.
-    order = _class_order(examples.classes, ["", *outputs] if len(outputs) == 1 else outputs)
+    order = class_order(examples.classes, ["", *outputs] if len(outputs) == 1 else outputs)
     if order == examples.classes:
         return examples
     numbers = np.array([order.index(name) for name in examples.classes], np.int64)
@@ -48,7 +48,7 @@ def reading_of_outputs(config: Any) -> tuple[object, ...]:
     return dict(config.id2label), config.problem_type or f"{usual}_classification"
 
 
-def _class_order(classes: tuple[str, ...], outputs: Sequence[str]) -> tuple[str, ...]:
+def class_order(classes: tuple[str, ...], outputs: Sequence[str]) -> tuple[str, ...]:
     """Put each class where `outputs` names it, in any letter case, and the rest in the gaps."""
     if len(classes) != len(outputs):
         return classes

@@ -9,11 +9,15 @@ from torch import Tensor, nn
 from market.base.errors import InputError
 from market.base.record import Digest
 from market.compute.program.tensors import Array
+from market.compute.training.metrics import Labels
+from market.settings.jobfile import TaskName
 from node.poster.models.capture import to_array
 
 Loss = str | Callable[..., Tensor] | None
 """A loss is a name from the job file's list, or a function of the output and the labels. None
 stands for the loss that the module itself returns when it is given `labels`."""
+Metric = Callable[..., Tensor]
+"""A metric is a function of a batch's output and labels. Its values are averaged."""
 
 
 def whole_state(module: nn.Module) -> dict[str, Tensor]:
@@ -42,6 +46,11 @@ class Model:
     digest: Digest | None = None
     """If given, this digest of the starting weights leaves out the layers that are new."""
     default_lr: float | None = None
+    labels: Labels | None = None
+    """A task states what its labels are, where their shape does not show it."""
+    task: TaskName | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    class_weights: Array | None = None
 
 
 def digest_weights(state: Mapping[str, Tensor]) -> Digest:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any, Self
 
@@ -10,20 +10,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL, MASK, TOKENS
+from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
+from node.poster.models.measuring import Measures, logits
 from node.poster.models.model import Model
 
 
-def _named_loss(name: str, output: Tensor, y: Tensor) -> Tensor:
+def _named_loss(name: str, output: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
     if name == "cross_entropy":
-        return functional.cross_entropy(output.reshape(-1, output.shape[-1]), y.reshape(-1))
-    loss = functional.mse_loss if name == "mse" else functional.binary_cross_entropy_with_logits
-    return loss(output.reshape(y.shape), y.float())
+        scores = output.reshape(-1, output.shape[-1])
+        return functional.cross_entropy(scores, y.reshape(-1), weights)
+    if name == "mse":
+        return functional.mse_loss(output.reshape(y.shape), y.float())
+    positive = None if weights is None else weights[1] / weights[0]
+    return functional.binary_cross_entropy_with_logits(
+        output.reshape(y.shape), y.float(), pos_weight=positive
+    )
 
 
-def logits(output: Any) -> Any:
-    """Unwrap the logits of a Hugging Face model. Any other output is returned as it is."""
-    return getattr(output, "logits", output)
+def _takes_labels(loss: Callable[..., Tensor]) -> bool:
+    """Whether a loss needs a second argument."""
+    try:
+        inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).bind(None)
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def parameters_of(module: nn.Module) -> dict[str, Parameter]:
@@ -62,8 +72,8 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model.module
         self.loss = model.loss
-        self.counts_hits = False
-        self.ignored_label = IGNORED_LABEL
+        self.measures = Measures(None, {})
+        """`forward` gives these after the loss. They are set once the training step is traced."""
         self._in_eval = [
             part for whole in self.children() if whole.training for part in _kept_in_eval(whole)
         ]
@@ -72,6 +82,9 @@ class Objective(nn.Module):
         self._floats = {getattr(torch, name) for name in model.floats}
         self._scaling = model.scaling and tuple(torch.tensor(array) for array in model.scaling)
         self._takes = parameters_of(model.module)
+        weights, has_labels = model.class_weights, not {LABEL, TOKENS}.isdisjoint(columns)
+        self._class_weights = None if weights is None else torch.tensor(weights)
+        self._gives_labels = has_labels or not callable(self.loss) or _takes_labels(self.loss)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -82,22 +95,26 @@ class Objective(nn.Module):
     def copied_to(self, device: str) -> Self:
         copied = copy.deepcopy(self).to(device)
         copied._scaling = self._scaling and tuple(each.to(device) for each in self._scaling)
+        if self._class_weights is not None:
+            copied._class_weights = self._class_weights.to(device)
         return copied
 
     def forward(self, *columns: Tensor) -> tuple[Tensor, ...]:
         output, y = self.predict(*columns)
-        loss = self.compute_loss(output, y)
-        return (loss, self._hits(logits(output), y)) if self.counts_hits else (loss,)
+        measured = (measure(output, y) for measure in self.measures.functions.values())
+        return self.compute_loss(output, y), *measured
 
     def predict(self, *columns: Tensor) -> tuple[Any, Any]:
-        """Return the model's output, and the labels if the rows have any."""
+        """Return the model's output and the labels. A lone input with no label is its own."""
         row = dict(zip(self._columns, columns, strict=True))
         if TOKENS in row:
             tokens = row.pop(TOKENS).long()
             row = {INPUT: tokens[:, :-1], LABEL: tokens[:, 1:]}
         y = row.pop(LABEL, None)
         arguments, keywords = self._arrange(row)
-        if self.loss is None:
+        if y is None and row.keys() == {INPUT}:
+            y = arguments[0] if arguments else next(iter(keywords.values()))
+        if self.loss is None and "labels" in self._takes:
             keywords["labels"] = y
         if "use_cache" in self._takes:
             keywords["use_cache"] = False
@@ -107,22 +124,8 @@ class Objective(nn.Module):
         if self.loss is None:
             return output if isinstance(output, Tensor) else output["loss"]
         if isinstance(self.loss, str):
-            return _named_loss(self.loss, logits(output), y)
-        return self.loss(output, y)
-
-    def predicts_classes(self, output: Any, y: Any) -> bool:
-        scores = logits(output)
-        if not (isinstance(scores, Tensor) and isinstance(y, Tensor) and y.dtype == torch.int64):
-            return False
-        # A model that computes its own loss over a sequence may shift the labels first.
-        is_aligned = self.loss is not None or y.ndim == 1
-        is_one_of_many = scores.shape[:-1] == y.shape and scores.shape[-1:] > (1,)
-        return self.loss == "bce" or (is_aligned and is_one_of_many and self.loss != "mse")
-
-    def _hits(self, scores: Tensor, y: Tensor) -> Tensor:
-        found = (scores > 0).reshape(y.shape) if self.loss == "bce" else scores.argmax(-1)
-        is_scored = y != self.ignored_label
-        return torch.stack([((found == y) & is_scored).sum(), is_scored.sum()])
+            return _named_loss(self.loss, logits(output), y, self._class_weights)
+        return self.loss(output, y) if self._gives_labels else self.loss(output)
 
     def _arrange(self, row: dict[str, Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """Spread the inputs over the parameters of `forward`, unless it takes them as one."""

@@ -13,6 +13,7 @@ from node.poster.models.averaging import capture_for_scoring
 from node.poster.models.capture import named_tensors, to_array
 from node.poster.models.compiling import LoweredStep, scoring_program
 from node.poster.models.dataset import Dataset, RowQueue, rows_in_a_chunk
+from node.poster.models.divisors import ignored_label
 from node.poster.models.graph import Graph
 from node.poster.models.model import Model
 from node.poster.models.objective import Objective
@@ -51,7 +52,9 @@ def write_holdout(
         fixed_specs=tuple(TensorSpec.of(name, array) for name, array in fixed.items()),
         model_file=model.file,
         keys=keys,
-        ignored_label=objective.ignored_label,
+        ignored_label=ignored_label(step.graph),
+        labels=objective.measures.labels,
+        tags=(dataset.source.classes or ()) if model.labels == "tags" else (),
         files={name: write_blob(content) for name, content in files.items()},
     )
 

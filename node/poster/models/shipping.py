@@ -22,7 +22,7 @@ from market.compute.training.plan import Compression, Means, Merge, Training, We
 from market.compute.training.rounds import Phases
 from market.compute.training.steps import step_effort
 from market.settings.jobfile import TrainSection
-from node.poster.data.describing import describe
+from node.poster.data.describing import count_examples, describe, task_of
 from node.poster.models.architectures.layers import AsImage
 from node.poster.models.averaging import averaged
 from node.poster.models.capture import Captured, capture
@@ -30,7 +30,9 @@ from node.poster.models.copying import find_aliases
 from node.poster.models.dataset import Dataset
 from node.poster.models.divisors import ignored_label
 from node.poster.models.fidelity import Faithful, check_fidelity
-from node.poster.models.fit import check_fit
+from node.poster.models.fit import check_fit, check_metrics
+from node.poster.models.groups import with_groups
+from node.poster.models.measuring import choose_measures
 from node.poster.models.model import Model, digest_weights, whole_state
 from node.poster.models.objective import Objective
 from node.poster.models.parting import write_parted
@@ -65,16 +67,20 @@ def ship(
         kept[digest := write_blob(blob)] = blob
         return digest
 
+    task = model.task or task_of(dataset.source, model.loss)
+    model = replace(model, origin={"task": task, **model.origin})
     originals = {**(originals or {}), **find_aliases(model.module)}
     objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
     with _local_errors(dataset):
         with one_thread():
-            has_accuracy = check_fit(objective, dataset, train.batch_size)
+            tried = check_fit(objective, dataset, train.batch_size)
+            check_metrics(model.metrics, *tried)
             training, checkpoint, faithful = _write_training(
                 objective, model, dataset, train, write_and_keep, originals
             )
-            objective.counts_hits = has_accuracy
-            objective.ignored_label = ignored_label(faithful.step.graph)
+            ignored = ignored_label(faithful.step.graph)
+            objective.measures = choose_measures(model, dataset, *tried, ignored)
+            del tried
             holdout = write_holdout(objective, model, dataset, faithful.step, write_blob)
         plain_seconds = faithful.plain_seconds
         del faithful  # The rehearsal needs its memory.
@@ -90,12 +96,12 @@ def ship(
         private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
         score_seconds=scored_steps * rehearsal.step_seconds * _FORWARD_SHARE,
         max_blob_bytes=training.max_blob_bytes,
-        examples=dataset.source.count,
+        examples=count_examples(dataset.source),
         data_digest=dataset.source.digest(),
         model_digest=model.digest or digest_weights(whole_state(model.module)),
         model_file=model.file,
         parameters=training.layout.parameters,
-        description=describe(dataset.source, dataset.held_out, model.loss, classes),
+        description=describe(dataset.source, dataset.held_out, task, classes),
         **vars(rehearsal),
     )
 
@@ -135,7 +141,7 @@ def _write_training(
         augmentation=_augmentation(dataset, train),
         seed=train.seed,
         phases=phases,
-        optimizer=Optimizer.of(train, model.default_lr),
+        optimizer=with_groups(Optimizer.of(train, model.default_lr), train, model.module, layout),
         schedule=Schedule.of(train, steps),
         compression=_compression(layout, train),
         merge=_merge(train.shards, phases),

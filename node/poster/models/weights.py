@@ -3,7 +3,7 @@
 import logging
 import pickle
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,9 +15,11 @@ from torch.nn.parameter import is_lazy
 
 from market.base.errors import InputError
 from market.base.text import printable
+from node.poster.records.adapter_folder import CONFIG_FILE
 
 log = logging.getLogger(__name__)
 
+_OUTPUT_FILE = "model.safetensors"
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
 """DataParallel, torch.compile and Lightning put these before each key."""
@@ -26,8 +28,10 @@ _UNREADABLE = (RuntimeError, EOFError, ValueError, LookupError, struct.error, Sa
 
 def load_weights(module: nn.Module, path: Path) -> set[str]:
     """Load the weights, and return the keys left as they were: a last layer of another shape."""
-    own = module.state_dict(keep_vars=True)
-    found = _unwrapped(_read(path), own)
+    if (path / CONFIG_FILE).is_file():
+        raise InputError(f"{path} holds adapters. Name it as the model, or set [model] lora.")
+    own, path = module.state_dict(keep_vars=True), path / _OUTPUT_FILE if path.is_dir() else path
+    found = _unwrapped(read_weights(path), own)
     reshaped = [
         key for key in own if key in found and not is_lazy(own[key])
         if own[key].shape != found[key].shape
@@ -56,19 +60,23 @@ def load_weights(module: nn.Module, path: Path) -> set[str]:
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     """Freeze each parameter whose name, or the name of a module that holds it, fits a pattern."""
+    for parameter in matching(module, patterns, "[model] freeze"):
+        parameter.requires_grad_(False)
+
+
+def matching(module: nn.Module, patterns: Sequence[str], setting: str) -> Iterator[nn.Parameter]:
     named = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         names = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not names:
             raise InputError(
-                f"[model] freeze has {pattern!r:.80}, which matches no parameter. "
+                f"{setting} has {pattern!r:.80}, which matches no parameter. "
                 f"The model has {few(list(named))}."
             )
-        for name in names:
-            named[name].requires_grad_(False)
+        yield from map(named.__getitem__, names)
 
 
-def _read(path: Path) -> object:
+def read_weights(path: Path) -> object:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"

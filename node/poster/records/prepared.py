@@ -7,8 +7,9 @@ from pydantic import Field
 from market.base.record import Digest, Record
 from market.compute.program.tensors import VERSION, Version
 from market.protocol.rigs import Split
+from market.settings.jobfile import TaskName
 
-TaskKind = Literal["classification", "regression", "language-model", "custom"]
+TaskKind = Literal["classification", "regression", "language-model", "custom"] | TaskName
 
 
 class Description(Record):
@@ -29,6 +30,8 @@ class Description(Record):
     """One example of text has this many tokens."""
     truncated: int
     """This many examples lost tokens, those of an eval file included."""
+    real_tokens: float | None = None
+    """Where examples vary in length, this share of the tokens that are paid for is not padding."""
     example: dict[str, str]
     """This is the first example, decoded from the numbers that the model will receive."""
 
