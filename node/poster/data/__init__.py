@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from node.poster.data.cells import Table
 
 _OTHER_FORMATS = {
-    (b"\xd0\xcf\x11\xe0",): "This is an Excel workbook. Save the sheet as CSV.",
+    (b"\xd0\xcf\x11\xe0",): "This is an old or locked Excel workbook. Save it as .xlsx or CSV.",
     (b"\x93NUMPY",): "This is a single array. Save two with numpy.savez(path, x=x, y=y).",
     (b"ARROW1",): "This is an Arrow file. Export it as Parquet.",
     (b"%PDF-", b"{\\rtf"): "This is a formatted document. Save it as plain text.",
@@ -87,8 +87,10 @@ def read_dataset(dataset: Any, scratch: Path, like: Examples | None = None) -> E
 def _read_file(path: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     start = _first_bytes(path)
     if (_is_parquet(start) or start.startswith(npz.MAGIC)) and is_gzipped(path):
-        raise DataError("Parquet and NPZ cannot be read while they are gzipped. Unpack the file.")
-    if start.startswith(npz.MAGIC + idx.MAGIC):
+        raise DataError(
+            "Parquet, NPZ and Excel cannot be read while they are gzipped. Unpack the file."
+        )
+    if start.startswith(npz.MAGIC + idx.MAGIC) and not npz.is_workbook(path):
         is_npz = start.startswith(npz.MAGIC)
         inputs, y, others = npz.open_npz(path, scratch) if is_npz else (*idx.open_idx(path), [])
         _refuse_columns(reading, "This file holds arrays")
@@ -118,6 +120,10 @@ def open_table(path: Path, reading: Reading) -> "Table":
         from node.poster.data.parquet import open_parquet
 
         return open_parquet(path)
+    if npz.is_workbook(path):
+        from node.poster.data.excel import open_excel
+
+        return open_excel(path, reading)
     if suffix(path) in _JSON_SUFFIXES or _JSON.match(next(text_pieces(path, reading.encoding))):
         return json_lines.open_json(path, reading)
     return delimited.open_delimited(path, reading)
@@ -126,7 +132,7 @@ def open_table(path: Path, reading: Reading) -> "Table":
 def is_table(path: Path) -> bool:
     """Whether a file's name or its content says that it has columns. This raises `DataError`."""
     return not path.is_dir() and (
-        _is_parquet(_first_bytes(path)) or suffix(path) in _TABLE_SUFFIXES
+        _is_parquet(_first_bytes(path)) or suffix(path) in _TABLE_SUFFIXES or npz.is_workbook(path)
     )
 
 

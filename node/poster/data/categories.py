@@ -1,75 +1,40 @@
-"""Turns a table's column of categories into a column of ones and zeros for each."""
+"""Numbers the values of a column of categories, whatever their letter case or spacing."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
-
-from market.compute.program.tensors import Array
-from node.poster.data.cells import RowBatch, Table, distinct_texts
 from node.poster.data.classes import shortest_decimal
-from node.poster.data.faults import DataError, quote
+from node.poster.data.gaps import NO_NAME, is_gap
 from node.poster.data.names import tidy
 from node.poster.data.numbers import plain_number
+from node.poster.data.recipe import OTHER
 
 MAX_CATEGORIES = 256
-_BATCH_CELLS = 1 << 21
+"""A column that the job names as categories has at most this many."""
+KEPT_BYTES = 64 << 20
+"""The values of all columns take about this much memory at most. Later ones count as rare."""
+_ENTRY_BYTES = 150
 
 
-def find_categories(table: Table, columns: Sequence[int], label: int) -> list[list[str]]:
-    """Return the sorted categories of each of the columns."""
-    found: dict[int, set[str]] = {column: set() for column in columns}
-    # The CSV reader takes the last column for the label, to tell a row of totals.
-    for batch in table.batches([*columns, label]):
-        for column, cells in zip(columns, batch.columns[:-1], strict=True):
-            found[column].update(filter(None, _read(table, column, batch, cells)[0]))
-            if len(found[column]) > MAX_CATEGORIES:
-                raise DataError(
-                    f"{quote(table.names[column])} has over {MAX_CATEGORIES} categories. Group "
-                    "them, or move it from [data] categories to [data] ignore."
-                )
-    return [sorted(found[column]) for column in columns]
+class Categories:
+    def __init__(self, known: Sequence[str] = (), room: int = 0, *, is_named: bool = False) -> None:
+        """New values may take `room` bytes. If the job names the column, `NA` is a value too."""
+        self.numbers = {name: number for number, name in enumerate(known)}
+        self.is_named, self._room = is_named, room
 
-
-def one_hot(table: Table, categories: Mapping[int, tuple[str, Sequence[str]]]) -> Table:
-    """Give each category a column. A value that is not among `categories` gives only zeros."""
-    sources: list[tuple[int, str | None]] = []
-    for column in range(len(table.names)):
-        values = categories[column][1] if column in categories else [None]
-        sources += [(column, value) for value in values]
-
-    def batches(wanted: list[int]) -> Iterator[RowBatch]:
-        chosen = [sources[index] for index in wanted]
-        columns = list(dict.fromkeys(column for column, _ in chosen))
-        for batch in _in_slices(table.batches(columns), max(_BATCH_CELLS // len(wanted), 1)):
-            cells = dict(zip(columns, batch.columns, strict=True))
-            read = {c: _read(table, c, batch, cells[c]) for c in columns if c in categories}
-            yield RowBatch(
-                batch.rows, [cells[c] if v is None else _ones(*read[c], v) for c, v in chosen]
-            )
-
-    names = (table.names[c] if v is None else f"{categories[c][0]}={v}" for c, v in sources)
-    return replace(table, names=tuple(names), batches=batches)
-
-
-def _read(table: Table, column: int, batch: RowBatch, cells: pa.Array) -> tuple[list[str], Array]:
-    """Return the category of each spelling, and the spelling of each cell."""
-    spellings, choices = distinct_texts(table, table.names[column], batch, cells)
-    return list(map(_category, spellings)), choices
+    def number(self, spelling: str) -> float:
+        """Return the number of a cell's category, `OTHER` if it gets none, or NaN for a gap."""
+        name = _category(spelling)
+        if name in self.numbers:
+            return self.numbers[name]
+        if not name or (is_gap(spelling, NO_NAME) and not self.is_named):
+            return math.nan
+        if not (len(self.numbers) <= MAX_CATEGORIES if self.is_named else self._room > 0):
+            return OTHER
+        self._room -= _ENTRY_BYTES + len(name)
+        return self.numbers.setdefault(name, len(self.numbers))
 
 
 def _category(spelling: str) -> str:
     number = plain_number(spelling, ".") or plain_number(spelling, ",")
     return shortest_decimal(number) if number else tidy(spelling).casefold().rstrip(".,;")
-
-
-def _ones(found: list[str], choices: Array, wanted: str) -> pa.Array:
-    return pa.array(np.array([each == wanted for each in found], np.int8)[choices])
-
-
-def _in_slices(batches: Iterator[RowBatch], rows: int) -> Iterator[RowBatch]:
-    for batch in batches:
-        for start in range(0, len(batch.rows), rows):
-            columns = [column.slice(start, rows) for column in batch.columns]
-            yield RowBatch(batch.rows[start : start + rows], columns)

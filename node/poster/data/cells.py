@@ -12,6 +12,7 @@ from market.compute.program.tensors import Array
 from node.poster.data.examples import Format
 from node.poster.data.faults import DataError, quote
 from node.poster.data.numbers import Mark, find_decimal_mark, is_number, quantity
+from node.poster.data.problems import SHOWN_PLACES, Problems
 
 NESTED = "\0nested"
 """This stands for a cell that holds an object, or anything else but a number or a text."""
@@ -60,16 +61,18 @@ def as_text(column: pa.Array) -> pa.Array:
 class NumberReader:
     """A reader of numbers. It looks for the decimal mark only once a cell needs it."""
 
-    def __init__(self, table: Table, columns: list[int]) -> None:
-        self._table, self._columns = table, columns
+    def __init__(self, table: Table, columns: list[int], problems: Problems) -> None:
+        self._table, self._columns, self.problems = table, columns, problems
         self._mark: Mark | None = None
 
     @property
     def mark(self) -> Mark:
         if self._mark is None:
-            self._mark = find_decimal_mark(
-                self._cells_with_marks(), semicolons=self._table.semicolons
-            )
+            self._mark = "."
+            with self.problems.collecting(self):
+                self._mark = find_decimal_mark(
+                    self._cells_with_marks(), semicolons=self._table.semicolons
+                )
         return self._mark
 
     def read(self, columns: Sequence[pa.Array]) -> Array:
@@ -89,9 +92,7 @@ class NumberReader:
 
     def fault(self, cell: object, remedy: str) -> str:
         """Explain why `read` gave no finite number for this cell."""
-        text = "" if cell is None else str(cell).strip()
-        if not text:
-            return f"the cell is empty. Fill it in or {remedy}."
+        text = str(cell).strip()
         if text == NESTED:
             return f"{NESTED_FAULT}, or {remedy}."
         if not is_number(text):
@@ -139,7 +140,7 @@ class NumberReader:
 
     def _cells_with_marks(self) -> Iterator[tuple[str, str]]:
         """Yield the cells that may show the mark. Of those like 1.234, the first is enough."""
-        for batch in self._table.batches(self._columns):
+        for batch in looking_ahead(self._table, self._columns):
             columns = [column for column in batch.columns if column.type == pa.string()]
             if not columns:
                 continue
@@ -150,6 +151,32 @@ class NumberReader:
             for index in np.flatnonzero(has_mark):
                 row, column = divmod(int(index), len(columns))
                 yield f"{self._table.unit} {batch.rows[row]}", columns[column][row].as_py()
+
+
+def looking_ahead(table: Table, columns: list[int]) -> Iterator[RowBatch]:
+    """Yield the batches that can be read. Any fault is left to the pass that reads every row."""
+    with suppress(DataError):
+        yield from table.batches(columns)
+
+
+def note_cells(
+    problems: Problems,
+    table: Table,
+    name: str,
+    rows: Array,
+    cells: pa.Array,
+    wrong: Array,
+    explain: Callable[[object], str],
+) -> None:
+    """Add the `wrong` cells of a column to `problems`. `explain` says what is wrong with one."""
+    if first := np.flatnonzero(wrong)[:SHOWN_PLACES].tolist():
+        fault = f"{table.place(rows[first[0]], name)}: {explain(cells[first[0]].as_py())}"
+        texts = as_text(cells.take(first)).to_pylist()
+        places = [
+            f"{table.unit.lower()} {row}" + (f" ({quote(text)})" if text != NESTED else "")
+            for row, text in zip(rows[first], texts, strict=True)
+        ]
+        problems.add(name, fault, places, int(wrong.sum()))
 
 
 def check_lists(

@@ -13,6 +13,7 @@ from market.compute.program.tensors import Array
 from node.poster.data.faults import MAX_CLASSES, DataError, quote, quote_all
 from node.poster.data.names import tidy
 from node.poster.data.numbers import Mark, plain_number
+from node.poster.data.problems import SHOWN_PLACES, Problems
 from node.poster.data.spool import Spool
 
 _MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "<na>", "inf", "-inf"}
@@ -79,40 +80,44 @@ class Labels:
             self._refuse_stray_word(mark)
             _check_classes(classes, numeric, int(self._counts.sum()))
         numbers = {name: number for number, name in enumerate(classes)}
-        for spelling, name in names.items():
-            if name not in numbers:
-                raise DataError(f"{self._first_place(spelling)}: {unknown_class(name, classes)}")
+        if unknown := [spelling for spelling, name in names.items() if name not in numbers]:
+            self._refuse(unknown, unknown_class(names[unknown[0]], classes))
         self.spool.numbers = np.array([numbers[name] for name in names.values()], np.int64)
         return classes
 
     def refuse_quantities_as_text(self, mark: Mark) -> None:
         """Refuse labels that are text only for their unit, or for a few words among them."""
         self._refuse_missing()
-        amounts = [found for text in self.spellings if (found := _AMOUNT.fullmatch(tidy(text)))]
-        units = Counter((found["before"].strip("- "), found["after"]) for found in amounts)
         words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
-        if words and max(units.values(), default=0) > max(_MANY_CLASSES, len(self.spellings) / 2):
-            raise DataError(
-                f"{self._first_place(words[0])}: {quote(words[0])} is not a plain number, but the "
-                "labels look like quantities.\nWrite plain numbers, with no unit. If they are "
-                'classes, set [model] loss = "cross_entropy".'
+        if words and count_units(self.spellings) > max(_MANY_CLASSES, len(self.spellings) / 2):
+            self._refuse(
+                words,
+                f"{quote(words[0])} is not a plain number, but the labels look like quantities.\n"
+                "Write plain numbers, with no unit. If they are classes, set "
+                '[model] loss = "cross_entropy".',
             )
 
     def _refuse_missing(self) -> None:
-        for spelling in self.spellings:
-            if fault := _fault(spelling):
-                raise DataError(f"{self._first_place(spelling)}: {fault}")
+        if faulty := list(filter(_fault, self.spellings)):
+            self._refuse(faulty, str(_fault(faulty[0])))
 
-    def _first_place(self, spelling: str) -> str:
-        return self._place(self._first_positions[self.spellings[spelling]])
+    def _refuse(self, spellings: list[str], fault: str) -> None:
+        """Raise `fault`, which is that of the first spelling, and say where the others are."""
+        shown = spellings[:SHOWN_PLACES]
+        places = [self._place(self._first_positions[self.spellings[text]]) for text in shown]
+        quoted = [f"{quote(text)} ({place})" for text, place in zip(shown, places, strict=True)]
+        problems = Problems()
+        problems.add(self, f"{places[0]}: {fault}", quoted, len(spellings))
+        problems.refuse()
 
     def _refuse_stray_word(self, mark: Mark) -> None:
         """Refuse a rare word among numbers. It is a typo, and would reorder every class."""
         words = [spelling for spelling in self.spellings if plain_number(spelling, mark) is None]
         if words and self.count(words) <= max(1, self._counts.sum() // 100):
-            raise DataError(
-                f"{self._first_place(words[0])}: {quote(words[0])} is text, but nearly all other "
-                "labels are numbers. Correct it, or give this class a number too."
+            self._refuse(
+                words,
+                f"{quote(words[0])} is text, but nearly all other labels are numbers. Correct it, "
+                "or give this class a number too.",
             )
 
 
@@ -136,6 +141,13 @@ def are_quantities(counts: Mapping[float, int], *, named_as_classes: bool = Fals
         f"The labels are {values:,} whole numbers from {min(counts):.0f} to {max(counts):.0f}, "
         f"which could be quantities or the codes of classes.\n{STATE_THE_LOSS}"
     )
+
+
+def count_units(texts: Iterable[str]) -> int:
+    """Count the texts that are numbers with the commonest unit or currency sign, or with none."""
+    amounts = (found for text in texts if (found := _AMOUNT.fullmatch(tidy(text))))
+    units = Counter((found["before"].strip("- "), found["after"]) for found in amounts)
+    return max(units.values(), default=0)
 
 
 def has_one_row_per_class(classes: int, rows: int) -> bool:
@@ -188,7 +200,8 @@ def shortest_decimal(number: str) -> str:
 def _check_classes(classes: tuple[str, ...], numeric: bool, examples: int) -> None:
     if len(classes) == 1:
         raise DataError(
-            f"Every example has the label {quote(classes[0])}. Give at least two classes."
+            f"Every example has the label {quote(classes[0])}. Give at least two classes; an empty "
+            "label is no class."
         )
     if has_one_row_per_class(len(classes), examples):
         found = f"The {examples:,} examples have {len(classes):,} different labels"
@@ -201,11 +214,13 @@ def _check_classes(classes: tuple[str, ...], numeric: bool, examples: int) -> No
             "or a plain number: a job cannot learn to write one.\nChoose another label. Or, for "
             "a language model, join each prompt and its answer in one text, and give no label."
         )
-    seen: dict[str, str] = {}
+    seen, problems = dict[str, str](), Problems()
     for name in classes:
         other = seen.setdefault(name.casefold().rstrip(".,;"), name)
         if other != name and len(name) > 1:
-            raise DataError(
+            fault = (
                 f"The labels {quote(other)} and {quote(name)} differ only in letter case or "
                 "punctuation. Spell them alike, or rename one if they are two classes."
             )
+            problems.add(classes, fault, [f"{quote(other)} with {quote(name)}"])
+    problems.refuse()

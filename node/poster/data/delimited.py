@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from node.poster.data.files import whole_lines
 from node.poster.data.headers import check_header, may_be_data
 from node.poster.data.names import check_width, column_name, fold, names_a_total
 from node.poster.data.numbers import is_number, plain_number
+from node.poster.data.problems import Problems
 from node.poster.data.rows import Row, RowParser, Rows, used_width
 
 _DELIMITERS = ",;\t|"
@@ -37,6 +38,11 @@ def open_delimited(path: Path, reading: Reading) -> Table:
         yield next(text, "")[skipped:]
         yield from text
 
+    return open_pieces(pieces, delimiters, reading)
+
+
+def open_pieces(pieces: Callable[[], Iterator[str]], delimiters: str, reading: Reading) -> Table:
+    """Open a text, which `pieces` yields in whole lines, whose delimiter is among `delimiters`."""
     layout = _find_layout(list(islice(pieces(), 2)), delimiters, reading)
     header_row = layout.header[0]
     return Table(
@@ -68,12 +74,17 @@ class _TableLayout:
         return reasons
 
     def batches(self, pieces: Iterator[str], wanted: list[int]) -> Iterator[RowBatch]:
-        """Yield the rows that hold data, and refuse any that does not fit."""
-        last_row = None
-        for rows in RowParser(self.delimiter, self.quotes, self._check_lines).parse(pieces):
+        """Yield the rows that hold data. At the end, refuse all that do not fit."""
+        last_row, problems = None, Problems()
+        parser = RowParser(self.delimiter, self.quotes, self._check_lines)
+        for rows in problems.until_broken(parser.parse(pieces)):
             is_example = rows.numbers > self.header[0]
             for index in np.flatnonzero(is_example & self._are_doubtful(rows)).tolist():
-                is_example[index] = self._is_example(*rows.row(index))
+                try:
+                    is_example[index] = self._is_example(*rows.row(index))
+                except DataError as error:
+                    is_example[index] = False
+                    problems.add_broken_row(error, f"row {rows.numbers[index]}")
             examples = np.flatnonzero(is_example)
             if count := len(examples):
                 last_row = rows.row(examples[-1])[1]
@@ -81,7 +92,9 @@ class _TableLayout:
                 columns = [cells.slice(start, count) for start in range(0, len(cells), count)]
                 yield RowBatch(rows.numbers[examples], columns)
         if last_row:
-            self._check_last_row(last_row, wanted[-1])
+            with problems.collecting("totals"):
+                self._check_last_row(last_row, wanted[-1])
+        problems.refuse()
 
     def _sampled(self, column: int) -> list[str]:
         rows = (cells for row, cells in self.sample if row > self.header[0])
@@ -174,8 +187,8 @@ def _find_layout(start: list[str], delimiters: str, reading: Reading) -> _TableL
     label, text, quotes = reading.label, reading.text, reading.quotes
     samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
-    named = [name for name in (label, text) if name is not None]
-    least_width = 1 if label is None and text is not None else 2
+    named = [name for name in (label, text, *reading.wanted) if name is not None]
+    least_width = 1 if len(reading.wanted) == 1 or (label is None and text is not None) else 2
     if reading.header is False and max(widths.values()):
         delimiter = max(delimiters, key=lambda each: (widths[each] > 1, _evenness(samples[each])))
         names = [str(column + 1) for column in range(widths[delimiter])]
@@ -191,7 +204,8 @@ def _find_layout(start: list[str], delimiters: str, reading: Reading) -> _TableL
             "example, with commas, semicolons or tabs between cells."
         )
     _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
-    if reading.header is None:
+    # Where the columns are known, a row that lacks their names is refused for that.
+    if reading.header is None and not reading.wanted:
         check_header(header, samples[delimiter], label, text)
     return _TableLayout(delimiter, quotes, header, _names(header[1]), samples[delimiter])
 

@@ -62,6 +62,10 @@ class Reading:
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+    wanted: tuple[str, ...] = ()
+    """A table to predict from has these columns, and its others do not matter."""
+    own_module: bool = False
+    """The model is the user's own, so nothing adds features that the user would not count."""
     context: int | None = None
     tokenizer: Tokenizer | None = None
     """By default, a text's tokens are its UTF-8 bytes."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from node.poster.data.cells import Table, as_text, is_list
+from node.poster.data.cells import Table, as_text, is_list, looking_ahead
 from node.poster.data.numbers import rough_value
 
 SAMPLE_ROWS = 10_000
@@ -70,7 +70,7 @@ def _sample(table: Table, columns: list[int]) -> list[list[str]]:
     """Return each column's first cells. The label must be last, as the CSV reader expects."""
     samples: list[list[str]] = [[] for _ in columns]
     rows = 0
-    for batch in table.batches(columns):
+    for batch in looking_ahead(table, columns):
         for sample, cells in zip(samples, batch.columns, strict=True):
             if not is_list(cells):
                 sample += map(str.strip, as_text(cells[: SAMPLE_ROWS - rows]).to_pylist())

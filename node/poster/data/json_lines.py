@@ -19,12 +19,14 @@ from node.poster.data.examples import Reading
 from node.poster.data.faults import MAX_COLUMNS, MAX_ROW_CHARACTERS, DataError, quote
 from node.poster.data.files import text_pieces, whole_lines
 from node.poster.data.names import check_width, column_name, fold, matches, split_names
+from node.poster.data.problems import Problems
 
 Objects = list[tuple[int, dict[str, Any]]]
 
 _ADVICE = 'Write one object a line, like {"width": 1.5, "kind": "rose"}.'
 _ARRAY = re.compile(r"\s*\[\s*[{\]]")
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
+_LEAST_SHARE = 0.05
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,63 +45,80 @@ def open_json(path: Path, reading: Reading) -> Table:
     late: set[str] = set()
 
     def batches(wanted: list[int]) -> Iterator[RowBatch]:
-        expected = set(keys)
-        for some in objects():
+        expected, problems = set(keys), Problems()
+        for some in problems.until_broken(objects()):
             rows = [
                 found
                 if found.keys() <= expected
-                else _respelled(found, keys, reading, late, f"{unit} {number}")
+                else _respelled(found, keys, reading, late, f"{unit} {number}", problems)
                 for number, found in some
             ]
             columns = [_column([row.get(keys[i]) for row in rows]) for i in wanted]
             yield RowBatch(np.array([number for number, _ in some]), columns)
+        problems.refuse()
 
     return Table(tuple(map(column_name, keys)), batches, "JSON", unit=unit, late_names=late)
 
 
 def _first_keys(objects: Objects, reading: Reading) -> list[str]:
-    """Return the first object's keys, and any others that the job names or most objects have."""
+    """Return the first object's keys, and any others that the job names or several objects have.
+
+    A key that hardly any object has is more likely a slip than a column of gaps.
+    """
     keys = list(objects[0][1]) if objects else []
     check_width(len(keys))
     counts = Counter(key for _, found in objects for key in found)
-    named = {fold(name) for name in (reading.label, reading.text) if name}
+    lists = (*split_names((*reading.include, *reading.categories), list(counts)), *reading.wanted)
+    named = {fold(name) for name in (reading.label, reading.text, *lists) if name}
+    least = max(_LEAST_SHARE * len(objects), 2)
     known = set(map(fold, keys))
     for key, count in counts.items():
-        if fold(key) not in known and (fold(key) in named or 2 * count > len(objects)):
+        if fold(key) not in known and (fold(key) in named or count >= least):
             keys.append(key)
             known.add(fold(key))
     return keys
 
 
 def _respelled(
-    found: dict[str, Any], keys: list[str], reading: Reading, late: set[str], place: str
+    found: dict[str, Any],
+    keys: list[str],
+    reading: Reading,
+    late: set[str],
+    place: str,
+    problems: Problems,
 ) -> dict[str, Any]:
     row, absent = dict(found), [key for key in keys if key not in found]
+    uses_all = reading.text is None and not reading.wanted
     for key in sorted(found.keys() - keys):
         if spelled := matches(key, absent):
             row[absent[spelled[0]]] = found[key]
-        elif reading.text is None and not matches(key, split_names(reading.ignore, [key])):
-            raise DataError(
-                f"{place} has {quote(key)}, which the first example lacks. "
-                "Remove it, or name it with [data] ignore."
+        elif uses_all and not matches(key, split_names(reading.ignore, [key])):
+            fault = (
+                f"{place} has {quote(key)}, which the first example lacks. Remove it, name it "
+                "with [data] ignore, or give it to the first example as null."
             )
+            problems.add(key, fault, [place.lower()])
         elif len(late) < MAX_COLUMNS:
             late.add(key)
     return row
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[Objects]:
-    first = 1
+    """Yield the objects. At the end, refuse all lines that hold none."""
+    first, problems = 1, Problems()
     for piece in whole_lines(path, encoding):
         lines = [line.lstrip("\ufeff").strip() for line in piece.split("\n")[:-1]]
-        objects = [
-            (number, _object(_parse(line, number), "Line", number))
-            for number, line in enumerate(lines, first)
-            if line
-        ]
+        objects = []
+        for number, line in enumerate(lines, first):
+            try:
+                if line:
+                    objects.append((number, _object(_parse(line, number), "Line", number)))
+            except DataError as error:
+                problems.add_broken_row(error, f"line {number}")
         first += len(lines)
         if objects:
             yield objects
+    problems.refuse()
 
 
 def _array_items(path: Path, encoding: str | None) -> Iterator[Objects]:

@@ -58,24 +58,22 @@ def split_names(given: Sequence[str], names: Sequence[str]) -> list[str]:
     return [name.strip() for part in parts for name in part if name.strip()]
 
 
-def in_order(names: Sequence[str], features: Sequence[str]) -> list[int]:
-    """Return the position of each of the training file's features in an eval file."""
-    columns = {name: i for i, name in enumerate(names)}
-    wanted = set(features)
-    respelled = {fold(name): i for name, i in columns.items() if name not in wanted}
+def positions_of(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Return the position among another file's `names` of each of the training file's columns."""
+    columns, exact = {name: i for i, name in enumerate(names)}, set(wanted)
+    respelled: dict[str, list[int]] = {}
+    for name, column in columns.items():
+        if name not in exact:
+            respelled.setdefault(fold(name), []).append(column)
     found = {
-        name: columns[name] if name in columns else respelled.pop(fold(name), None)
-        for name in features
+        name: [columns[name]] if name in columns else respelled.pop(fold(name), [])
+        for name in wanted
     }
-    if missing := [name for name, column in found.items() if column is None]:
+    if missing := [name for name, places in found.items() if not places]:
         raise DataError(
             f"The training file has {quote_all(missing)} and this one does not. "
             "Give both the same columns."
         )
-    used = set(found.values())
-    if extra := [name for name, column in columns.items() if column not in used]:
-        raise DataError(
-            f"This file has {quote_all(extra)} and the training file does not. "
-            "Give both the same columns."
-        )
-    return [column for column in found.values() if column is not None]
+    if unclear := [name for name, places in found.items() if len(places) > 1]:
+        raise DataError(f"Several columns are named like {quote_all(unclear)}. Rename the others.")
+    return [found[name][0] for name in wanted]

@@ -21,6 +21,7 @@ from market.compute.program.tensors import Array
 from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import StoredArray, block_rows, stream_blocks
 from node.poster.data.faults import DataError, quote_all
+from node.poster.data.files import suffix
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -41,6 +42,17 @@ def open_npz(path: Path, scratch: Path) -> tuple[dict[str, StoredArray], StoredA
         return {column: stored(name) for column, name in inputs.items()}, stored(y), others
 
 
+def is_workbook(path: Path) -> bool:
+    """Tell whether a file is an .xlsx workbook, which is a ZIP archive as NPZ is."""
+    with path.open("rb") as file:
+        if not file.read(4).startswith(MAGIC):
+            return False
+    if suffix(path) == ".xlsx" and not zipfile.is_zipfile(path):
+        raise DataError("The workbook is damaged or cut short. Save or download it again.")
+    with _opened(path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
@@ -51,8 +63,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _choose(members: list[str]) -> tuple[dict[str, str], str]:
-    if {"xl/workbook.xml", "xl/workbook.bin", "content.xml"} & set(members):
-        raise DataError("This is a spreadsheet workbook. Save the sheet as CSV.")
+    if {"xl/workbook.bin", "content.xml"} & set(members):
+        raise DataError("This is a spreadsheet workbook. Save it as .xlsx or CSV.")
     if "word/document.xml" in members:
         raise DataError("This is a formatted document. Save it as plain text.")
     if any(name.endswith("/data.pkl") for name in members):

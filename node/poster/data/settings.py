@@ -13,6 +13,7 @@ def reading_of(job: JobFile) -> Reading:
     return Reading(
         categorical=model.labels == "classes" if model.labels else by_loss,
         chooses_task=model.loss is None,
+        own_module=model.factory is not None,
         **job.data.model_dump(exclude={"path", "eval", "normalize"}),
     )
 
@@ -22,7 +23,7 @@ def refuse_unused(job: JobFile, source: Examples, held_out: Examples) -> None:
     formats = {source.format, held_out.format}
     uses = {
         "encoding": ("text files", formats & {"CSV or TSV", "JSON", "plain text"}),
-        "header": ("CSV and TSV files", "CSV or TSV" in formats),
+        "header": ("CSV, TSV and Excel files", formats & {"CSV or TSV", "Excel"}),
         "quotes": ("CSV and TSV files", "CSV or TSV" in formats),
         "sheet": ("Excel workbooks", "Excel" in formats),
         "date_order": ("a table of features", source.features),

@@ -1,17 +1,14 @@
-"""Reads a table's examples, each of which has numeric features or a text, and a label."""
+"""Reads a table's examples, each of which has features or a text, and a label."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-import pyarrow as pa
 
-from market.compute.program.tensors import Array
 from market.compute.training.columns import INPUT, LABEL
-from node.poster.data.categories import find_categories, one_hot
 from node.poster.data.cells import (
     NESTED,
     NESTED_FAULT,
@@ -19,29 +16,23 @@ from node.poster.data.cells import (
     RowBatch,
     Table,
     as_text,
-    check_lists,
-    distinct_texts,
     is_list,
-    list_lengths,
+    note_cells,
 )
-from node.poster.data.classes import Labels
 from node.poster.data.examples import UNIQUE_ID, Examples, Reading
-from node.poster.data.faults import MAX_CLASSES, DataError, quote, quote_all
+from node.poster.data.faults import DataError, quote, quote_all
+from node.poster.data.features import FeatureReader, Source, find_sources
+from node.poster.data.fitting import RECIPE, ParsedTable, TableExamples
+from node.poster.data.gaps import LabelledRows
 from node.poster.data.ids import find_ids
-from node.poster.data.names import (
-    check_width,
-    in_order,
-    matches,
-    names_a_total,
-    names_classes,
-    split_names,
-)
-from node.poster.data.numbers import Mark
+from node.poster.data.kinds import find_kinds
+from node.poster.data.label_column import LabelColumn
+from node.poster.data.names import fold, matches, split_names
+from node.poster.data.problems import Problems
+from node.poster.data.recipe import Ingredient
 from node.poster.data.spool import Spool, spooled
 from node.poster.data.texts import LONGEST_DEFAULT_CONTEXT, PaddedTexts, language_model_rows
 
-_SURELY_QUANTITIES = 10_000
-"""Labels with so many different numbers, not all of which could number a class, are quantities."""
 _IGNORED = "ignored"
 _UNUSED = "neither the text nor the label"
 
@@ -56,12 +47,25 @@ def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | N
     if like is None and table.late_names is None:
         _find_ignored(table, reading.ignore)
     read = _read_features if reading.text is None else _read_texts
-    examples = read(table, reading, scratch, like)
+    label = None if reading.label is None else _find(table, "label", reading.label)
+    labelled = None if label is None else LabelledRows(table, label)
+    examples = read(labelled.table if labelled else table, reading, scratch, like)
     if like is None and table.late_names is not None:
         _find_ignored(replace(table, names=(*table.names, *table.late_names)), reading.ignore)
     late = dict.fromkeys(sorted(table.late_names or ()), _UNUSED if reading.text else _IGNORED)
     left_out = {**table.left_out, **examples.left_out, **late}
-    return replace(examples, format=table.format, left_out=left_out)
+    preprocessing = dict(examples.preprocessing)
+    if labelled:
+        left_out |= labelled.left_out
+        preprocessing["table"] = _describe(table, reading)
+    return replace(examples, format=table.format, left_out=left_out, preprocessing=preprocessing)
+
+
+def _describe(table: Table, reading: Reading) -> dict[str, object]:
+    """Return what a prediction needs in order to find the label and the text in another file."""
+    names = {"label": reading.label, "text": reading.text}
+    width = {"numbered_columns": len(table.names)} if reading.header is False else {}
+    return {key: name for key, name in names.items() if name is not None} | width
 
 
 def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
@@ -78,9 +82,7 @@ def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | 
         name = quote(table.names[min(both)])
         raise DataError(f"{name} is the text or the label. Remove it from [data] ignore.")
     if label is None:
-        batches = _batches(table, [text])
-        documents = ([cell] for batch in batches for cell in _texts(table, text, batch))
-        examples = language_model_rows(documents, reading, scratch)
+        examples = language_model_rows(_documents(table, text), reading, scratch)
     else:
         examples = _read_labelled_texts(table, text, label, reading, scratch, like)
     unused = (name for i, name in enumerate(table.names) if name and i not in (text, label))
@@ -90,10 +92,11 @@ def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | 
 def _read_labelled_texts(
     table: Table, text: int, label: int, reading: Reading, scratch: Path, like: Examples | None
 ) -> Examples:
-    labels = _LabelColumn(table, label, NumberReader(table, [label]), reading, scratch)
+    problems = Problems()
+    labels = LabelColumn(table, label, NumberReader(table, [label], problems), reading, scratch)
     texts = PaddedTexts(reading, scratch)
-    for batch in _batches(table, [text, label]):
-        texts.add(_texts(table, text, batch))
+    for batch in problems.until_broken(checked_batches(table, [text, label])):
+        texts.add(read_texts(table, text, batch, problems))
         labels.add(batch)
     y, classes = labels.finish(like)
     if like is None and (reading.context or 0) > max(LONGEST_DEFAULT_CONTEXT, 8 * texts.longest):
@@ -104,46 +107,70 @@ def _read_labelled_texts(
     return texts.examples(y, classes)
 
 
-def _with_categories(
-    table: Table, reading: Reading, like: Examples | None
-) -> tuple[Table, dict[str, list[str]]]:
-    """Give each category its own column. Eval data gets the training data's categories."""
-    columns = {_find(table, "categories", name): name for name in reading.categories}
-    if not columns:
-        return table, {}
-    label = _find(table, "label", reading.label)
-    if both := columns.keys() & {label, *_ignored(table, reading)}:
-        name = quote(columns[min(both)])
-        raise DataError(f"{name} is not a feature. Remove it from [data] categories.")
-    if like is None:
-        found = dict(zip(columns.values(), find_categories(table, [*columns], label), strict=True))
-    else:
-        found = cast(dict[str, list[str]], like.preprocessing["categories"])
-    return one_hot(table, {column: (name, found[name]) for column, name in columns.items()}), found
-
-
 def _read_features(
     table: Table, reading: Reading, scratch: Path, like: Examples | None
 ) -> Examples:
+    label, problems = _find(table, "label", reading.label), Problems()
+    named = {} if like else _named_categories(table, reading, label)
     left_out = _left_out(table, reading, like)
-    table, categories = _with_categories(table, reading, like)
-    left_out |= {name: "empty" for name, values in categories.items() if not values}
-    label = _find(table, "label", reading.label)
-    named = (i for i, name in enumerate(table.names) if name and name not in left_out)
-    if not (columns := [column for column in named if column != label]):
+    kept = (i for i, name in enumerate(table.names) if name and name not in left_out)
+    if not (columns := [column for column in kept if column != label]):
         raise DataError("The label is the only named column. Add a column for each feature.")
-    numbers = NumberReader(table, [*columns, label])
-    labels = _LabelColumn(table, label, numbers, reading, scratch)
-    x, features = Spool(scratch), None
-    for batch in _batches(table, [*columns, label]):
-        features = features or _Features(table, columns, batch, like)
-        x.add(features.read(batch, numbers))
+    sources = find_sources(table, columns, next(checked_batches(table, [*columns, label])))
+    if like is None:
+        kinds = find_kinds(table, [column for column in columns if column not in named], label)
+        recipe = {
+            source: Ingredient(
+                name=named.get(source.column, source.name),
+                kind=kinds.get(source.column, "category"),
+            )
+            for source in sources
+        }
+        reader = FeatureReader.learning(table, recipe, named, problems, reading.date_order, label)
+    else:
+        reader = _reader_like(table, sources, like, problems, reading, label)
+    labels, cells = LabelColumn(table, label, reader.numbers, reading, scratch), Spool(scratch)
+    for batch in problems.until_broken(checked_batches(table, [*reader.columns, label])):
+        values = reader.read(batch)
+        if not problems.count:
+            cells.add(values)
         labels.add(batch)
+    reader.finish()
     y, classes = labels.finish(like)
-    names = features.names if features else None
-    examples = spooled({INPUT: x, LABEL: y}, classes)
-    preprocessing = {"categories": categories} if categories else {}
-    return replace(examples, features=names, preprocessing=preprocessing, left_out=left_out)
+    places = {place for place, source in enumerate(reader.sources) if source.column in named}
+    parsed = ParsedTable(cells, y, reader.recipe, reader.categories, places, reading.own_module)
+    examples = replace(spooled({INPUT: cells, LABEL: y}, classes), left_out=left_out)
+    if like is not None:
+        return parsed.encoded(examples, dict(enumerate(reader.recipe)))
+    return parsed.fitted(TableExamples(**vars(examples), parsed=parsed), np.zeros(0, np.int64))
+
+
+def _named_categories(table: Table, reading: Reading, label: int) -> dict[int, str]:
+    columns = {_find(table, "categories", name): name for name in reading.categories}
+    if both := columns.keys() & {label, *_ignored(table, reading)}:
+        name = quote(columns[min(both)])
+        raise DataError(f"{name} is not a feature. Remove it from [data] categories.")
+    return columns
+
+
+def _reader_like(
+    table: Table,
+    sources: list[Source],
+    like: Examples,
+    problems: Problems,
+    reading: Reading,
+    label: int,
+) -> FeatureReader:
+    """Return a reader of eval data, which must have no column that the training data lacks."""
+    recipe = [Ingredient(**each) for each in cast(list[dict[str, Any]], like.preprocessing[RECIPE])]
+    reader = FeatureReader.following(table, sources, recipe, problems, reading.date_order, label)
+    used, unused = set(reader.sources), set(map(fold, like.left_out))
+    if extra := [s.name for s in sources if s not in used and fold(s.name) not in unused]:
+        raise DataError(
+            f"This file has {quote_all(extra)} and the training file does not. "
+            "Give both the same columns."
+        )
+    return reader
 
 
 def _left_out(table: Table, reading: Reading, like: Examples | None) -> dict[str, str]:
@@ -178,7 +205,8 @@ def _find_ignored(table: Table, ignore: Sequence[str]) -> None:
             _find(table, "ignore", name)
 
 
-def _batches(table: Table, columns: list[int]) -> Iterator[RowBatch]:
+def checked_batches(table: Table, columns: list[int]) -> Iterator[RowBatch]:
+    """Yield the batches of columns that have names of their own. There is at least one."""
     counts = Counter(table.names)
     if repeated := sorted({table.names[i] for i in columns if counts[table.names[i]] > 1}):
         raise DataError(
@@ -206,7 +234,7 @@ def _find(table: Table, key: str, name: str | None) -> int:
     return found[0]
 
 
-def _texts(table: Table, column: int, batch: RowBatch) -> list[str]:
+def read_texts(table: Table, column: int, batch: RowBatch, problems: Problems) -> list[str]:
     """Return the batch's first column as trimmed texts whose lines end in line feeds."""
     name, cells = table.names[column], batch.columns[0]
     if is_list(cells):
@@ -218,128 +246,18 @@ def _texts(table: Table, column: int, batch: RowBatch) -> list[str]:
         text.strip().replace("\r\n", "\n").replace("\r", "\n")
         for text in as_text(cells).to_pylist()
     ]
-    for wrong, fault in (("", "the text is empty. Fill it in"), (NESTED, NESTED_FAULT + ",")):
-        if wrong in texts:
-            place = table.place(batch.rows[texts.index(wrong)], name)
-            raise DataError(f"{place}: {fault} or remove the row.")
+
+    def explain(cell: object) -> str:
+        fault = f"{NESTED_FAULT}," if cell == NESTED else "the text is empty. Fill it in"
+        return f"{fault} or remove the row."
+
+    wrong = np.array([text in ("", NESTED) for text in texts])
+    note_cells(problems, table, name, batch.rows, cells, wrong, explain)
     return texts
 
 
-class _Features:
-    """A reader of all of a batch's columns but the last. Each value in a list is one feature."""
-
-    def __init__(
-        self, table: Table, columns: list[int], first: RowBatch, like: Examples | None
-    ) -> None:
-        self._table = table
-        self._columns = [table.names[column] for column in columns]
-        self._widths = [
-            max(int(list_lengths(cells)[0]), 1) if is_list(cells) else None
-            for cells in first.columns[:-1]
-        ]
-        check_width(sum(width or 1 for width in self._widths))
-        self._sources = [
-            (column, part)
-            for column, width in enumerate(self._widths)
-            for part in (range(width) if width else [None])
-        ]
-        self._own_names = tuple(
-            self._columns[column] + ("" if part is None else f"[{part}]")
-            for column, part in self._sources
-        )
-        self.names = like.features if like and like.features else self._own_names
-        same = self.names == self._own_names
-        self._order = slice(None) if same else in_order(self._own_names, self.names)
-
-    def read(self, batch: RowBatch, numbers: NumberReader) -> Array:
-        columns = batch.columns[:-1]
-        for name, cells, width in zip(self._columns, columns, self._widths, strict=True):
-            if width or is_list(cells):
-                check_lists(self._table, name, batch, cells, width)
-        values = numbers.read(columns)
-        if (wrong := _first_not_finite(values)) is not None:
-            row, feature = wrong
-            column, part = self._sources[feature]
-            cell = columns[column][row].as_py()
-            remedy = (
-                "remove the row.\nIf the column holds categories or is not a feature, name it with "
-                "[data] categories or [data] ignore"
-            )
-            fault = numbers.fault(cell if part is None else cell[part], remedy)
-            place = self._table.place(batch.rows[row], self._own_names[feature])
-            raise DataError(f"{place}: {fault}")
-        return values[:, self._order]
-
-
-class _LabelColumn:
-    """A batch's last column, kept both as classes and as quantities while either may be meant."""
-
-    def __init__(
-        self, table: Table, column: int, numbers: NumberReader, reading: Reading, scratch: Path
-    ) -> None:
-        self._table, self._name, self._numbers = table, table.names[column], numbers
-        self._labels = None if reading.categorical is False else Labels(scratch, self._place)
-        self._quantities = None if reading.categorical else Spool(scratch)
-        self._class_numbers: set[float] | None = set()
-        """These are the quantities so far, as long as all of them could number classes."""
-        self._chooses_task = reading.chooses_task
-        self._last = (0, "")
-
-    def add(self, batch: RowBatch) -> None:
-        cells = batch.columns[-1]
-        check_lists(self._table, self._name, batch, cells, None)
-        if self._quantities:
-            self._add_quantities(self._quantities, batch)
-        if self._labels:
-            spellings, choices = distinct_texts(self._table, self._name, batch, cells)
-            self._labels.add(spellings, choices, batch.rows)
-            self._last = (batch.rows[-1], spellings[choices[-1]])
-            many = len(self._labels.spellings) > _SURELY_QUANTITIES
-            if many and self._quantities and self._class_numbers is None:
-                self._labels = None
-
-    def finish(self, like: Examples | None) -> tuple[Spool, tuple[str, ...] | None]:
-        if self._labels:
-            row, last = self._last
-            if names_a_total(last) and self._labels.count([last]) == 1:
-                raise DataError(
-                    f"{self._table.unit} {row} holds totals, not an example. Remove it."
-                )
-            mark = self._numbers.mark_for(pa.array(list(self._labels.spellings), pa.string()))
-            if self._are_classes(self._labels, mark):
-                return self._labels.spool, self._labels.number(mark, like.classes if like else None)
-        assert self._quantities is not None
-        return self._quantities, None
-
-    def _are_classes(self, labels: Labels, mark: Mark) -> bool:
-        if not self._quantities:
-            if self._chooses_task:
-                labels.refuse_quantities_as_text(mark)
-            return True
-        if self._chooses_task:
-            return not labels.are_quantities(mark, named_as_classes=names_classes(self._name))
-        found = self._class_numbers
-        return bool(found and len(found) == max(found) + 1)
-
-    def _add_quantities(self, spool: Spool, batch: RowBatch) -> None:
-        values = self._numbers.read(batch.columns[-1:])
-        if (wrong := _first_not_finite(values)) is None:
-            spool.add(values[:, 0])
-            whole = (values == np.floor(values)) & (values >= 0) & (values < MAX_CLASSES)
-            if self._labels and self._class_numbers is not None and whole.all():
-                self._class_numbers.update(np.unique(values).tolist())
-            else:
-                self._class_numbers = None
-        elif self._labels:
-            self._quantities = None
-        else:
-            fault = self._numbers.fault(batch.columns[-1][wrong[0]].as_py(), "remove the row")
-            raise DataError(f"{self._place(batch.rows[wrong[0]])}: {fault}")
-
-    def _place(self, row: int) -> str:
-        return self._table.place(row, self._name)
-
-
-def _first_not_finite(values: Array) -> tuple[int, int] | None:
-    finite = np.isfinite(values)
-    return None if finite.all() else divmod(int(finite.argmin()), values.shape[1])
+def _documents(table: Table, text: int) -> Iterator[list[str]]:
+    problems = Problems()
+    for batch in problems.until_broken(checked_batches(table, [text])):
+        yield from ([cell] for cell in read_texts(table, text, batch, problems))
+    problems.refuse()

@@ -15,9 +15,11 @@ from market.compute.training import batches
 from market.compute.training.columns import IGNORED_LABEL, LABEL, MASK, TOKENS
 from market.settings.jobfile import TrainSection
 from node.poster.data.examples import BLOCK_BYTES, Examples
+from node.poster.data.fitting import TableExamples
 from node.poster.data.items import RandomExamples
 
 _KEY, _ORDER = ".key", "split"
+_KEYS_AT_ONCE = 1 << 20
 CHUNK_BYTES = 1_000_000
 HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
@@ -104,6 +106,7 @@ def write_dataset(
 ) -> Dataset:
     """Shuffle the rows, since files often come sorted, and hold some out if none are given.
 
+    A table's recipe is then learnt again, from the rows that are trained on.
     `held` fixes how many, so that a job which goes on for more steps holds out the same rows.
     """
     held = 0 if held_out else held or _count_held(source, train)
@@ -112,6 +115,8 @@ def write_dataset(
             f"The data has too few rows to train on ({trained_rows}, after any are held out) "
             f"to give each of {train.shards} shards one. Lower [train] shards, or add rows."
         )
+    if isinstance(source, TableExamples) and held:
+        source = source.fitted_without(held_out_rows(source.count, held, train.seed))
     draws = _count_draws(source, trained_rows, train)
     queue = RowQueue(shuffled(source, train.seed, scratch))
     if held_out:
@@ -133,6 +138,18 @@ def write_dataset(
         writer.note_extremes(block)
     sample, extremes = batches.joined(writer.sample), writer.extremes
     return Dataset(source, held_out, tuple(shards), writer.first_chunk, sample, extremes, draws)
+
+
+def held_out_rows(count: int, held: int, seed: int) -> Array:
+    """Return the numbers of the first `held` rows that `shuffled` yields, in that order."""
+    rows, keys = np.zeros(0, np.int64), np.zeros(0, np.uint64)
+    for start in range(0, count, _KEYS_AT_ONCE):
+        size = min(_KEYS_AT_ONCE, count - start)
+        rows = np.concatenate([rows, np.arange(start, start + size)])
+        keys = np.concatenate([keys, batches.random_words(size, seed, _ORDER, start=start)])
+        first = np.argsort(keys, kind="stable")[:held]
+        rows, keys = rows[first], keys[first]
+    return rows
 
 
 def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from market.base.errors import InputError
-from node.poster.data import categories, delimited, files, names
+from node.poster.data import delimited, files, names
 from node.poster.data.rows import RowParser
 
 ROWS = [
@@ -184,9 +184,8 @@ def test_eval_file_that_does_not_fit(read, content, message):
 
 
 FAULTS = {
-    "Row 3, column 'sepal length': the cell is empty": CLEAN.replace("4.9", ""),
-    "Row 5, column 'sepal length': 'nan' is not a finite": "Title\n\n"
-    + CLEAN.replace("4.9", "nan"),
+    "Row 5, column 'sepal length': 'inf' is not a finite": "Title\n\n"
+    + CLEAN.replace("4.9", "inf"),
     "Row 3, column 'größe': '1e39' is too large": CLEAN.replace("1234.5", "1e39"),
     "'2024_01' is not a finite number": CLEAN.replace("4.9", "2024_01"),
     "'4.9 cm' is not a finite number": CLEAN.replace("4.9", "4.9 cm"),
@@ -196,8 +195,8 @@ FAULTS = {
     "Row 3: '1,234' may have decimals or a thousands": 'a,species\n5,x\n"1,234",y\n',
     "has 3 cells, but row 3 has 4": CLEAN.replace("4.9", "4,9"),
     "has 3 cells, but row 4 has 2": CLEAN.replace("6.3,", ""),
-    "Row 3, column 'species': the label is empty": CLEAN.replace("crème", ""),
-    "'#N/A' stands for a missing label": CLEAN.replace("crème", "#N/A"),
+    "an empty label is no class": CLEAN.replace("crème", ""),
+    "'#REF!' stands for a missing label": CLEAN.replace("crème", "#REF!"),
     "spans lines": CLEAN.replace("crème", '"cr\nème"'),
     "Row 3 has a quote that is never closed": CLEAN.replace("crème", '"crème'),
     "Row 2 has a quote that is never closed": CLEAN.replace(",setosa", ',"setosa'),
@@ -270,7 +269,7 @@ def test_ignored_columns(read):
     assert training.digest == read(CLEAN).digest
     assert read(CLEAN, ignore=("note",), like=training).digest == training.digest
     with pytest.raises(InputError, match=r"Row 2, column 'Note'.*\n.*categories or .data. ignore"):
-        read(written([*rows[:2], [*ROWS[2], "x"]]))
+        read(written([*rows[:2], [*ROWS[2], "7"]]))
     with pytest.raises(InputError, match="no column 'note'"):
         read(CLEAN, ignore=("note",))
 
@@ -303,13 +302,12 @@ def test_categories_become_ones_and_zeros_in_their_place(read):
     training = read(text, categories=("plan",))
     assert training.features == ("a", "plan=basic", "plan=pro", "b")
     assert training.x.tolist() == [[1, 0, 1, 2], [3, 1, 0, 4], [5, 0, 0, 6], [7, 0, 1, 8]]
-    assert training.examples.preprocessing == {"categories": {"plan": ["basic", "pro"]}}
+    assert training.examples.preprocessing["categories"] == {"plan": ["basic", "pro"]}
     held_out = read("PLAN,b,a,species\nnew,2,1,x\nPRO,4,3,y\n", categories=("plan",), like=training)
     assert held_out.x.tolist() == [[1, 0, 0, 2], [3, 0, 1, 4]]
 
 
-def test_numbered_categories_agree_in_every_format(load, monkeypatch):
-    monkeypatch.setattr(categories, "_BATCH_CELLS", 6)
+def test_numbered_categories_agree_in_every_format(load):
     columns = {"zone": [2.0, 10.0, None, 2.0, 10.0], "species": list("xyxyx")}
     lines = "\n".join(map(json.dumps, pa.table(columns).to_pylist()))
     files = {"a.csv": "zone,species\n2,x\n10.0,y\n,x\n02,y\n10,x\n", "a.jsonl": lines}
@@ -371,10 +369,7 @@ def test_formats_of_one_table_agree(load, name):
 
 
 OTHER_FAULTS = {
-    "Line 2, column 'sepal length': the cell is empty": LINES.replace("4.9", "null"),
-    "Line 1, column 'größe': the cell is empty": LINES.replace('"größe": -0.25,', ""),
-    "Line 3, column 'species': the label is empty": "\n" + LINES.replace('"crème"', "null"),
-    "Line 2, column 'sepal length': 'nan' is not": LINES.replace("4.9", "NaN"),
+    "Line 3, column 'sepal length': 'inf' is not": "\n" + LINES.replace("4.9", "Infinity"),
     "Line 2, column 'größe': '10+...' is too large": LINES.replace("1234.5", str(10**50)),
     "Line 2 has 'id'": LINES.replace("4.9", '4.9, "id": 1'),
     "Line 2: the key 'größe' is given twice": LINES.replace("4.9", '4.9, "größe": 1'),
@@ -386,8 +381,7 @@ OTHER_FAULTS = {
     "Line 2, column 'x': the cell holds a list of 1, where a list of 2": (
         FORMATS["lists.jsonl"].replace("4.9, ", "")
     ),
-    r"Line 2, column 'x\[1\]': the cell is empty": FORMATS["lists.jsonl"].replace("1234.5", "null"),
-    "Row 3, column 'a': the cell is empty": parquet(ARROW.append_column("a", [[1, 2, None]])),
+    r"Line 2, column 'x\[1\]': 'x' is not": FORMATS["lists.jsonl"].replace("1234.5", '"x"'),
     "Row 1, column 'a': the cell holds a nested": parquet(
         ARROW.append_column("a", [[{"b": 1}] * 3])
     ),
