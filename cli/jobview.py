@@ -13,13 +13,13 @@ from rich.text import Text
 from cli.output import console, emit_json, note, say, say_fields, table, warn
 from market.settings.network import Tariff
 from node.poster.batch.plan import FAILURES
+from node.poster.records.metrics import show_metrics, show_number
 from node.poster.records.receipt import TOTALS, Receipt
 from node.poster.records.summary import Summary
 
 _LINES_IN_A_LOG = 10
 _SHOWN_DECIMALS = 6
 _SHOWN_FAILURES = 5
-_SHARES = ("accuracy", "majority")
 
 
 @contextmanager
@@ -33,7 +33,8 @@ def live_view() -> Iterator[Callable[[Tariff, Summary], None]]:
         reached = _LINES_IN_A_LOG * done // total if total else done.bit_length()
         if reached != logged:
             logged = reached
-            note(_headline(tariff, summary))
+            scores = (f"{name}: {text}" for name, text in _scores(summary).items() if text)
+            note("; ".join((_headline(tariff, summary), *scores)))
 
     if not console(stderr=True).is_terminal:
         yield log_progress
@@ -48,6 +49,8 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
         return
     sent = ", ".join(f"{size / 1e6:.1f} MB {kind}" for kind, size in summary.bytes)
     noun, done, total = summary.count
+    early = ", stopped early" if summary.state == "done" and done < summary.rounds else ""
+    counted = f"{done}{f' of {total}' if total else ''}{early}, {summary.train_seconds:.1f} s"
     money = ("budget", "compensation", "paid", "fees", "refunded")
     say_fields(
         {
@@ -55,9 +58,9 @@ def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
             "state": summary.state,
             "error": summary.error,
             "coordinator": summary.coordinator,
-            f"{noun}s": f"{done}{f' of {total}' if total else ''}, {summary.train_seconds:.1f} s",
+            f"{noun}s": counted,
             "failed": summary.inputs_failed or None,
-            "held out": _metrics(summary) or None,
+            **_scores(summary),
             "model": summary.model,
             "output": summary.out if summary.inputs_done else None,
             **{name: tariff.show(getattr(summary, name)) for name in money if summary.budget},
@@ -113,7 +116,6 @@ def _headline(tariff: Tariff, summary: Summary) -> str:
     parts = (
         f"{summary.count.noun} {summary.count}",
         f"{summary.inputs_failed} failed" if summary.inputs_failed else None,
-        _metrics(summary),
         f"spent {_rounded(tariff, summary.spent)}" if summary.budget else None,
     )
     return ", ".join(part for part in parts if part)
@@ -129,6 +131,9 @@ def _panel(tariff: Tariff, summary: Summary) -> RenderableType:
     top = Table.grid(padding=(0, 2))
     bar = ProgressBar(total=summary.count.total, completed=summary.count.done, width=14)
     top.add_row(bar, Text(_headline(tariff, summary)))
+    for name, text in _scores(summary).items():
+        if text:
+            top.add_row(name, Text(text))
     return Group(top, _miners(tariff, summary)) if summary.miners else top
 
 
@@ -147,8 +152,15 @@ def _miners(tariff: Tariff, summary: Summary) -> Table:
     return table(headings, (row[: len(headings)] for row in rows))
 
 
-def _metrics(summary: Summary) -> str:
-    return ", ".join(
-        f"{name} {value:.1%}" if name in _SHARES else f"{name} {value:.4f}"
-        for name, value in summary.metrics.items()
+def _scores(summary: Summary) -> dict[str, str | None]:
+    loss, lr, kept = summary.train_loss, summary.lr, summary.kept_round
+    training = (
+        None if loss is None else f"loss {show_number(loss)}",
+        None if lr is None else f"lr {lr:.3g}",
     )
+    is_earlier = kept is not None and kept < summary.rounds_done
+    return {
+        "training": ", ".join(filter(None, training)) or None,
+        "kept": f"round {kept}, which has the best held-out loss" if is_earlier else None,
+        "held out": show_metrics(summary.metrics) or None,
+    }

@@ -23,6 +23,7 @@ from node.poster.records.advice import Verb, next_steps, pause_reason
 from node.poster.records.folder import Failure as Failure
 from node.poster.records.folder import JobFolder, JobState
 from node.poster.records.history import job_network, job_summary
+from node.poster.records.metrics import paired
 from node.poster.records.summary import Summary
 from node.poster.submit.background import Background
 from tensorbid.options import WORDING
@@ -48,7 +49,7 @@ class Status:
     rounds_done: int
     rounds: int
     metrics: dict[str, float]
-    """The latest held-out scores."""
+    """The latest held-out scores, and those of the output once the job is over."""
     inputs_done: int
     inputs_failed: int
     """Inputs that failed also count as done."""
@@ -57,6 +58,11 @@ class Status:
     error: str | None
     warnings: tuple[str, ...] = ()
     """Reasons to doubt the model, such as that it is no better than at the start."""
+    train_loss: float | None = None
+    lr: float | None = None
+    """This and `train_loss` are those of the latest round."""
+    kept_round: int | None = None
+    """The output holds the weights after this round."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class Result:
     costs: Costs
     warnings: tuple[str, ...] = ()
     """Reasons to doubt the model, such as that it is no better than at the start."""
+    kept_round: int | None = None
+    """The weights and `metrics` are those after this round."""
 
     @property
     def folder(self) -> Path:
@@ -153,6 +161,9 @@ class Job(Generic[R]):
             spent=in_tokens(self._record.network, summary.spent),
             error=summary.error and self._reworded(summary.error),
             warnings=self._warnings(summary),
+            train_loss=summary.train_loss,
+            lr=summary.lr,
+            kept_round=summary.kept_round,
         )
 
     def wait(self, timeout: float | None = None) -> R:
@@ -190,7 +201,8 @@ class Job(Generic[R]):
             failures = {failure.input: failure for failure in read_failures(out)}
             result = Outputs(out, failures, costs, dict.fromkeys(names))
         elif summary.model is not None:
-            result = Result(Path(summary.model), summary.metrics, costs, self._warnings(summary))
+            model, warnings = Path(summary.model), self._warnings(summary)
+            result = Result(model, summary.metrics, costs, warnings, summary.kept_round)
         else:
             raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
         return cast(R, result)
@@ -232,7 +244,7 @@ class Job(Generic[R]):
 
     def __repr__(self) -> str:
         summary, network = self._summary(), self._record.network
-        scores = "".join(f"{name} {value:.4g}, " for name, value in summary.metrics.items())
+        scores = "".join(f"{metric}, " for metric in paired(summary.metrics))
         return (
             f"<Job {self.id[:10]} {self.name!r}: {summary.state}, {summary.count.noun} "
             f"{summary.count}, {scores}spent {in_tokens(network, summary.spent):.6g} "

@@ -1,10 +1,12 @@
-"""The rounds of a training job: what is assigned, what is merged, and what is taken back.
+"""The rounds of a training job: what is assigned, merged, scored and taken back, and when to stop.
 
 The machine holds no key and reads no file. It starts from a job's plan and its journal, so any node
 that has those can run it.
 """
 
 import logging
+import math
+from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -116,6 +118,12 @@ class Append(NamedTuple):
     merged: Round
 
 
+class ScoreRound(NamedTuple):
+    """Work: score the weights after so many rounds. Its value is their loss, or infinity."""
+
+    number: int
+
+
 class Rewind(NamedTuple):
     """Work: cut the journal down to these rounds, and drop the shards' carried states."""
 
@@ -131,6 +139,12 @@ class TrainingRounds(MachineState):
     follows_pace: bool = False
     is_training: bool = True
     """If not, the machine only takes false work out of the journal."""
+    scored: Sequence[int] = ()
+    """The weights are scored after each of these numbers of rounds. With `patience`, 0 is one."""
+    losses: tuple[float, ...] = ()
+    """These are the held-out losses of the first of `scored`."""
+    patience: int | None = None
+    """Training ends once so many scores have followed the best."""
     lead: int = 0
     """How many rounds may still be unmerged when the next one's tasks go out."""
     seconds: float = 0
@@ -157,11 +171,24 @@ class TrainingRounds(MachineState):
         """How many rounds have all their results."""
         return len(self.rounds) + len(self.unmerged)
 
+    @property
+    def unscored(self) -> Sequence[int]:
+        """These rounds are merged, and their scores are due."""
+        return self.scored[len(self.losses) : bisect_right(self.scored, len(self.rounds))]
+
     def contributions(self, number: int) -> Contributions:
         merged = len(self.rounds)
         return (
             self.rounds[number].contributions if number < merged else self.unmerged[number - merged]
         )
+
+
+def is_out_of_patience(losses: Sequence[float], patience: int | None) -> bool:
+    """The first loss is that of the starting weights, which no job gives as its output."""
+    trained = losses[1:]
+    if patience is None or not trained:
+        return False
+    return len(trained) - 1 - trained.index(min(trained)) >= patience
 
 
 def _stops(contributions: Contributions) -> list[int]:
@@ -191,6 +218,7 @@ def _rewind(state: TrainingRounds) -> None:
     state.do(Note(text, logging.WARNING))
     state.rounds = state.rounds[: state.sound_rounds]
     state.alarms = tuple(number for number in state.alarms if number < state.sound_rounds)
+    state.losses = state.losses[: bisect_right(state.scored, state.sound_rounds)]
     state.usual = None
     state.start(Rewind(state.rounds), _JOURNAL)
 
@@ -200,7 +228,20 @@ def _is_sound(state: TrainingRounds) -> bool:
 
 
 def _has_more(state: TrainingRounds) -> bool:
-    return state.is_training and state.delivered < len(state.plan.rounds)
+    is_planned = state.is_training and state.delivered < len(state.plan.rounds)
+    return is_planned and not is_out_of_patience(state.losses, state.patience)
+
+
+def _may_go_on(state: TrainingRounds) -> bool:
+    """A round goes out while the one before it is scored, unless that score could end the job."""
+    if not _is_sound(state) or not _has_more(state):
+        return False
+    due = len(state.unscored)
+    return due <= 1 and not is_out_of_patience((*state.losses, *[math.inf] * due), state.patience)
+
+
+def _is_settled(state: TrainingRounds) -> bool:
+    return not state.unmerged and not state.is_running(_JOURNAL)
 
 
 def _next_assignment(state: TrainingRounds) -> Assign:
@@ -278,15 +319,23 @@ def _take_appended(state: TrainingRounds, work: Append, result: Any) -> None:
     state.rounds, state.unmerged = (*state.rounds, work.merged), state.unmerged[1:]
 
 
+def _take_score(state: TrainingRounds, _work: ScoreRound, result: float | TensorbidError) -> None:
+    state.losses += (_value(result),)
+
+
 def is_review_strict(alarms: int, rounds: int) -> bool:
     """Each alarm holds a job up for a replay, and the committee grants only so many."""
     return alarms < _ALARMS + rounds // _ROUNDS_AN_ALARM
 
 
-def _read_and_merge(state: TrainingRounds) -> None:
+def _read_score_and_merge(state: TrainingRounds) -> None:
     if state.phase is REVIEWING and not state.leases and not state.is_running(_LEASES):
         state.start(ReadLeases(), _LEASES)
-    if state.unmerged and not state.is_running(_JOURNAL):
+    if state.is_running(_JOURNAL) or state.phase is DONE:
+        return
+    if state.is_training and state.unscored:
+        state.start(ScoreRound(state.unscored[0]), _JOURNAL)
+    elif state.unmerged:
         is_strict = is_review_strict(len(state.alarms), len(state.rounds))
         state.start(Review(state.unmerged[0], state.usual, is_strict), _JOURNAL)
 
@@ -298,13 +347,13 @@ def _review(state: TrainingRounds) -> None:
 # fmt: off
 TRANSITIONS: list[Transition[TrainingRounds]] = [
     Transition((REVIEWING,), REWINDING, "a lease has closed with less sound work than was merged",
-               lambda s: s.leases and not _is_sound(s) and not s.unmerged, _rewind),
+               lambda s: s.leases and not _is_sound(s) and _is_settled(s), _rewind),
     Transition((REVIEWING,), HIRING, "this run's first round is next",
-               lambda s: _is_sound(s) and _has_more(s) and s.started is None,
+               lambda s: _may_go_on(s) and s.started is None,
                lambda s: s.start(Staff(_next_assignment(s)), _LEASES)),
-    Transition((REVIEWING,), ASSIGNED, "a later round is next",
-               lambda s: _is_sound(s) and _has_more(s), _assign),
-    Transition((REVIEWING,), DONE, "no round is left", lambda s: _is_sound(s) and not s.unmerged),
+    Transition((REVIEWING,), ASSIGNED, "a later round is next", _may_go_on, _assign),
+    Transition((REVIEWING,), DONE, "no round is left, or `patience` scores have followed the best",
+               lambda s: _is_sound(s) and _is_settled(s) and not _has_more(s)),
     Transition((REWINDING,), REVIEWING, "the journal ends before the first bad update",
                lambda s: not s.is_running(_JOURNAL), _review),
     Transition((HIRING,), ASSIGNED, "every shard has a lease",
@@ -325,7 +374,8 @@ TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(
         AskForReplays: _take_replays,
         Merge: _take_merge,
         Append: _take_appended,
+        ScoreRound: _take_score,
         **dict.fromkeys((Staff, Rewind), lambda _state, _work, result: _value(result)),
     },
-    duties=[_read_and_merge],
+    duties=[_read_score_and_merge],
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from ledger.keys import parse_key
-from market.base.errors import PeerError, TaskError, TensorbidError
+from market.base.errors import PeerError, TensorbidError
 from market.base.files import make_private
 from market.compute.training.plan import TRAINING_VERSION, Training
 from market.protocol.confirming import count_runs
@@ -54,8 +54,7 @@ class _Coordinated:
     async def write_output(self) -> None:
         await blocking(self._keep_outputs)
         if isinstance(self._inner, TrainingRun) and self._inner.rounds:
-            with suppress(TaskError):
-                await self._inner.score()
+            await self._inner.score_last()
 
     def _keep_outputs(self) -> None:
         folder, outputs = self._job.folder, self._job.outputs

@@ -19,7 +19,7 @@ from tests.compute.training.optimizer_cases import OPTIMIZERS, small_training
 from tests.gpu.models import noise
 
 DIGESTS = {
-    "exact 1": {
+    "exact 2": {
         "optimisers": "6bc855bdb989d021312d4fdaef479a14",
         "decoder": "09846cf074a75f83104c9e0762986763",
     }

@@ -27,6 +27,7 @@ from node.testnet.genesis import Size
 from tensorbid import Client
 from tests.batches import ECHO, outputs_in, write_batch
 from tests.commands import processes_under
+from tests.end_to_end.overfitting import write_overfitting
 from tests.markets import QUICK, SHORT_TASK_SECONDS, open_market, write_job
 from tests.waiting import wait_for
 
@@ -207,6 +208,36 @@ def test_a_false_record_is_refused_and_the_money_comes_back(market, tmp_path):
     assert "no earlier round left" in check_poisoned(market, folder, held.folder.rounds()[0]).fault
     assert_settled(market, funds, status)
     assert tensorbid.json("job", "fetch", folder.path.name)["state"] == "done"
+
+
+def test_a_job_stops_early_and_its_poster_chooses_the_checkpoint_by_its_own_scores(
+    market, tmp_path
+):
+    funds, tensorbid = market.funds, market.terminal
+    folder, held = hand_off(market, write_overfitting(tmp_path, shards=1, patience=2))
+    wait_for(lambda: held.taken().kept_until)
+    told = held.folder.progress()
+    best = min(told.curve[1:], key=lambda score: score.glance.loss)
+    flattered = told.curve[-1].model_copy(update={"metrics": {"loss": 0}, "is_kept": True})
+    held.folder.write_progress(told.model_copy(update={"curve": (*told.curve[:-1], flattered)}))
+    assert tensorbid.json("job", "status", folder.path.name)["train_loss"] == told.trained.loss
+
+    summary = tensorbid.json("job", "fetch", folder.path.name)
+    assert (summary["state"], summary["error"]) == ("done", None)
+    assert best.round == summary["kept_round"] < summary["rounds_done"] < summary["rounds"]
+    assert summary["metrics"]["loss"] == best.glance.loss
+    assert verify_any(tmp_path / "out").kept_round == best.round
+    assert_settled(market, funds, summary)
+
+
+def test_a_coordinator_cannot_call_a_job_done_by_stopping_for_no_reason(market, tmp_path):
+    folder, held = hand_off(market, write_job(tmp_path, shards=1, steps=3, patience=2))
+    wait_for(lambda: held.taken().kept_until)
+    held.folder.write_journal(held.folder.rounds()[:2])
+    held.folder.write_progress(held.folder.progress().model_copy(update={"rounds_done": 2}))
+    fetched = market.terminal.run("job", "fetch", folder.path.name, "--json", code=1)
+    summary = json.loads(fetched.stdout)
+    assert (summary["state"], "have not borne out" in summary["error"]) == ("failed", True)
 
 
 def test_a_batch_job_keeps_its_names_and_a_false_output_is_refused(market, tmp_path):

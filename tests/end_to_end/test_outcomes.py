@@ -1,6 +1,7 @@
 """What a poster is told about a paid job's model, and what the output folder then gives."""
 
 import csv
+from contextlib import chdir
 
 import peft
 import pytest
@@ -30,9 +31,8 @@ def test_a_model_that_learnt_nothing_is_called_so_by_the_command_and_in_python(m
 
     shown = market.terminal.run("job", "status", summary.job)
     assert "no better than at the start" in " ".join(shown.stderr.split())
-    assert (
-        "accuracy {accuracy:.1%}, majority {majority:.1%}".format(**summary.metrics) in shown.stdout
-    )
+    beside = "accuracy {accuracy:.1%} (baseline {majority:.1%})".format(**summary.metrics)
+    assert beside in shown.stdout
     (warning,) = Client(home=market.home.root).job(summary.job).result().warnings
     assert "no better than at the start" in warning
     with (tmp_path / "out" / "curve.csv").open() as file:
@@ -53,6 +53,12 @@ def test_adapters_with_a_base_of_their_own_load_and_match_their_record(market, t
     adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(out)
     classify = transformers.pipeline("text-classification", adapted, tokenizer=str(out))
     assert [(text, classify(text)[0]["label"]) for text, _ in rows] == rows
+    card = (out / "README.md").read_text()
+    assert (str(tmp_path) in card, "billing" in card) == (False, False)
+    with chdir(out):
+        exec(card.split("```")[1].removeprefix("python"), loaded := {})
+    assert type(loaded["model"]) is type(adapted)
+    (out / "README.md").write_text("Mine.")
     assert verify_output(out).job == summary.job
     (out / "base" / "config.json").write_text("{}")
     with pytest.raises(TensorbidError, match=r"config\.json has been changed"):

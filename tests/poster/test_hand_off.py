@@ -18,7 +18,7 @@ from node.poster.handoff.claims import believable
 from node.poster.handoff.giving import validate_network
 from node.poster.hiring.quote import Durations
 from node.poster.records.custody import job_key
-from node.poster.records.folder import Failure, JobState, Progress, Score
+from node.poster.records.folder import Failure, Glance, JobState, Progress, Score, Trained
 from node.poster.submit.draft import draft_job, file_job
 from node.system.home import Home
 from tests.batches import write_batch
@@ -76,18 +76,20 @@ def test_a_coordinators_progress_brings_no_path_and_no_control_character(filed):
         Failure(input=i, exit_code=1, reason="\x1b[2J", stderr="") for i in ("1", "7", "..")
     )
     scores = ({"loss": 1.0}, {"loss": 1e300}, {"\x1b": 1.0, "loss": 1.0}, {})
+    own = {"glance": Glance(checkpoint=new_salt(), loss=0), "is_kept": True}
     told = Progress(
+        trained=Trained(step=1, loss=1e300, lr=1, seconds=1),
         error="\x1b[2J",
         model="/elsewhere",
         inputs_done=99,
         gas={"any": 1},
         failures=tuple(failures),
-        curve=tuple(Score(round=0, step=0, metrics=metrics) for metrics in scores),
+        curve=tuple(Score(round=0, step=0, metrics=metrics, **own) for metrics in scores),
     )
     kept = believable(told.encode().decode(), filed.folder)
     assert (kept.error, kept.model, kept.inputs_done, kept.gas) == (" [2J", None, 3, {})
     assert [(each.input, each.reason) for each in kept.failures] == [("b", " [2J")]
-    assert [score.metrics for score in kept.curve] == [{"loss": 1.0}]
+    assert (kept.curve, kept.trained) == ((Score(round=0, step=0, metrics={"loss": 1.0}),), None)
     assert believable("{", filed.folder) == Progress()
 
 

@@ -57,6 +57,12 @@ def test_an_earlier_score_is_not_passed_off_as_the_last_models():
     assert "after round 1" in found
 
 
+def test_the_verdict_is_on_the_checkpoint_that_was_kept():
+    start, best, last = curve((2.3,), (0.4,), (9.0,))
+    assert training_warnings([start, best, last], 2)
+    assert training_warnings([start, best.model_copy(update={"is_kept": True}), last], 2) == ()
+
+
 def test_the_start_is_scored_in_full_only_where_that_could_change_the_verdict():
     assert needs_exact_start(curve((3.9,), (3.8,)))
     assert needs_exact_start(curve((3.9,), (0.1,))[1:])

@@ -5,13 +5,17 @@ processor or on numpy's version. What is left out stays in a residual and is sen
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.plan import Compression, WeightLayout, end_to_end
+from market.compute.training.plan import Compression, Training, WeightLayout, end_to_end
 
 MAX_CHANGE = 1e9
 """No usable update comes near this, and merging updates below it cannot overflow."""
@@ -19,6 +23,8 @@ MAX_BUFFER = 1e30
 STAMP_BYTES = 32
 _SMALLEST_CHANGE = 1e-20
 """Clipping makes a smaller change zero, and not a subnormal, which some processes flush."""
+_LOSS = vector(".loss", 1, "float64")
+_SMALLEST_LOSS, _LARGEST_LOSS = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,9 @@ class Update:
 
 
 class Codec:
-    def __init__(self, layout: WeightLayout, settings: Compression) -> None:
+    def __init__(self, layout: WeightLayout, settings: Compression, is_old: bool = False) -> None:
+        """A job that `is_old` may have updates of the first release, which state no loss."""
+        self._optional = _LOSS.name if is_old else ""
         self._layout = layout
         self._bits = settings.bits
         exact, sparse = settings.places(layout)
@@ -56,6 +64,7 @@ class Codec:
         self._sparse = list(zip(sparse, end_to_end(mask_bytes), end_to_end(counts), strict=True))
         self._specs = (
             vector(".stamp", STAMP_BYTES, "uint8"),
+            _LOSS,
             vector(".exact", sum(map(length, exact))),
             vector(".mask", sum(mask_bytes), "uint8"),
             vector(".codes", -(-sum(counts) * self._bits // 8), "uint8"),
@@ -63,10 +72,20 @@ class Codec:
             *layout.buffers,
         )
 
-    def encode(self, change: Array, buffers: Arrays, stamp: bytes) -> bytes:
-        """Take what is sent out of `change`, which is left holding the residual."""
+    @classmethod
+    def of(cls, training: Training) -> Self:
+        return cls(training.layout, training.compression, is_old=training.version == 1)
+
+    def encode(
+        self, change: Array, buffers: Arrays, stamp: bytes, losses: Sequence[float] = ()
+    ) -> bytes:
+        """Take what is sent out of `change`, which is left holding the residual.
+
+        The update also carries the mean of `losses`, which are those of the task's batches.
+        """
         arrays = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in self._specs}
         arrays |= {".stamp": np.frombuffer(stamp, np.uint8), **buffers}
+        arrays[_LOSS.name][0] = _mean_loss(losses)
         for place, in_exact in self._exact:
             arrays[".exact"][in_exact] = change[place]
             change[place] = 0
@@ -83,7 +102,7 @@ class Codec:
         return pack("update", arrays)
 
     def decode(self, blob: bytes) -> Update:
-        arrays = unpack("update", blob, self._specs)
+        arrays = unpack("update", blob, self._specs, optional=self._optional)
         buffers = {spec.name: arrays[spec.name] for spec in self._layout.buffers}
         if not (is_usable(arrays[".exact"], buffers) and within(arrays[".levels"], MAX_CHANGE)):
             raise TaskError("the update has a value that is not finite, or is far too large")
@@ -97,6 +116,19 @@ class Codec:
             values = _signed(levels).take(codes[in_codes][: len(chosen)])
             update.changes.append((place, chosen, values))
         return update
+
+
+def stated_loss(update: Path) -> float | None:
+    """Return the training loss that an update states, unless it is lost or cannot be shown.
+
+    It is the miner's word, so it decides nothing. The rest of the file is not read.
+    """
+    try:
+        with safe_open(update, "numpy") as file:
+            (loss,) = file.get_tensor(_LOSS.name).tolist()
+    except (OSError, SafetensorError):
+        return None
+    return float(loss) if abs(loss) < _LARGEST_LOSS else None
 
 
 def is_usable(change: Array, buffers: Arrays) -> bool:
@@ -115,6 +147,13 @@ def exact_dot(first: Array, second: Array) -> float:
 
 def exact_norm(values: Array) -> float:
     return math.sqrt(exact_dot(values, values))
+
+
+def _mean_loss(losses: Sequence[float]) -> float:
+    """Give the same bits everywhere: infinity for any NaN, and zero for any subnormal."""
+    if not losses or not all(map(math.isfinite, losses)):
+        return math.inf
+    return math.fsum(loss for loss in losses if abs(loss) >= _SMALLEST_LOSS) / len(losses)
 
 
 def _clipped(values: Array, limit: float) -> Array:

@@ -79,6 +79,8 @@ class State:
     """Each step of the current task has one. They go only into its stamp and its secret."""
     last_gradient: Buffer | None = None
     """This goes only into the task's secret."""
+    losses: list[float] = field(default_factory=list)
+    """Each batch of the current task has one. They go only into its update."""
 
     @classmethod
     def fresh(cls, training: Training, machine: Machine) -> Self:

@@ -36,7 +36,7 @@ class Mean:
         shares: Sequence[int],
         bound: Bound = UNBOUNDED,
     ) -> Self:
-        codec = Codec(training.layout, training.compression)
+        codec = Codec.of(training)
         change = np.zeros(training.layout.parameters, np.float32)
         limits = np.array(bound.limits, np.int32).view(np.float32)
         total = sum(shares) - sum(shares[shard] for shard in bound.dropped)

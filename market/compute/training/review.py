@@ -75,7 +75,7 @@ class Review:
 
     def __post_init__(self) -> None:
         self._layout = self.training.layout
-        self._codec = Codec(self._layout, self.training.compression)
+        self._codec = Codec.of(self.training)
         self._round = cast(int, self.tasks[0].parameters["round"])
         self._is_last = self._round == len(self.training.rounds) - 1
 

@@ -28,6 +28,8 @@ from market.compute.training.plan import Training, WeightLayout, end_to_end
 from market.compute.training.programs import LOSS, gradient_name, read_program
 
 Buffers = dict[str, Buffer]
+AddUp = Callable[[list[Buffers]], tuple[Buffer, list[Buffer]]]
+"""This takes the inputs of a step's parts, and gives their summed gradient and each one's loss."""
 
 
 def step_effort(program: Program, frozen: Iterable[str], layout: WeightLayout) -> int:
@@ -87,34 +89,35 @@ class Stepper:
             if self._counter and training.means:
                 batches = self._counter.with_totals(batches, others, training.means.typical)
             seeds = np.array([seed]) + np.arange(len(batches))
-            total = add_up([tensors | b | {SEED: seeds[n]} for n, b in enumerate(batches)])
+            total, losses = add_up([tensors | b | {SEED: seeds[n]} for n, b in enumerate(batches)])
             apply_gradient(self._descent, lr, weights, total, len(batches), state)
+            state.losses += (machine.get(loss).item() for loss in losses)
         with np.errstate(over="ignore"):
             changed = {s.name: machine.get(buffers[s.name]).astype(s.dtype) for s in layout.buffers}
         return machine.get(weights), changed
 
-    def _adding_alone(self, written: Buffers) -> Callable[[list[Buffers]], Buffer]:
+    def _adding_alone(self, written: Buffers) -> AddUp:
         """Return a function that adds the gradients of a step's parts, and updates `written`."""
         total, *later = self._vectors
         targets = [self._gradients_in(vector) | written for vector in (total, *later)]
 
-        def add_up(inputs: list[Buffers]) -> Buffer:
-            self._step(inputs[0], targets[0])
+        def add_up(inputs: list[Buffers]) -> tuple[Buffer, list[Buffer]]:
+            losses = [self._step(inputs[0], targets[0])[LOSS]]
             for own in inputs[1:]:
-                self._step(own, targets[1])
+                losses.append(self._step(own, targets[1])[LOSS])
                 with np.errstate(all="ignore"):
                     total[:] += later[0]
-            return total
+            return total, losses
 
         return add_up
 
-    def _adding_with(self, team: Team, buffers: Buffers) -> Callable[[list[Buffers]], Buffer]:
-        """The same, where each part's statistics ride behind the gradient, in a place of their own.
+    def _adding_with(self, team: Team, buffers: Buffers) -> AddUp:
+        """The same, where each part's statistics and loss have a place behind the gradient.
 
         The other parts have minus zero there, which changes no number that it is added to.
         """
         assert self.separated is not None
-        sizes, count = self.separated.statistics, self.training.accumulate
+        sizes, count = self.separated.statistics | {LOSS: 1}, self.training.accumulate
         size, width = self.training.layout.parameters, sum(sizes.values())
         places = dict(zip(sizes, end_to_end(sizes.values()), strict=True))
         first_half, second_half = self._halves
@@ -122,7 +125,7 @@ class Stepper:
         def statistics_in(vector: Buffer, number: int) -> Buffers:
             return {name: vector[size + number * width :][place] for name, place in places.items()}
 
-        def add_up(inputs: list[Buffers]) -> Buffer:
+        def add_up(inputs: list[Buffers]) -> tuple[Buffer, list[Buffer]]:
             def part(number: int) -> Buffer:
                 vector = self._machine.empty(size + count * width)
                 vector[size:] = -0.0
@@ -134,7 +137,7 @@ class Stepper:
             total = team.add_up(part, count, size + count * width)
             for number in range(count if buffers else 0):
                 second_half(buffers | statistics_in(total, number), buffers)
-            return total[:size]
+            return total[:size], [statistics_in(total, number)[LOSS] for number in range(count)]
 
         return add_up
 

@@ -65,7 +65,7 @@ class Trainer:
         self._whole = Stepper(self.training, read_blob, self._machine)
         self._scorer = lru_cache(maxsize=1)(self._load_scorer)
         self._upgraded = lru_cache(maxsize=1)(self._load_upgrade)
-        self._codec = Codec(self.training.layout, self.training.compression)
+        self._codec = Codec.of(self.training)
 
     @property
     def inputs(self) -> tuple[Digest, ...]:
@@ -139,7 +139,8 @@ class Trainer:
             moments = {name: self._machine.get(each) for name, each in carried.moments.items()}
             for arrays in ({"residual": carried.residual}, moments, buffers):
                 stamp.update(pack("probe", arrays))
-        update = self._codec.encode(carried.residual, buffers, stamp.digest(length=STAMP_BYTES))
+        stamped = stamp.digest(length=STAMP_BYTES)
+        update = self._codec.encode(carried.residual, buffers, stamped, carried.losses)
         return Finished(update, carried.encode(), secret)
 
     def screen(self, output: bytes) -> tuple[float, ...]:

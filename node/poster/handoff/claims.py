@@ -5,11 +5,13 @@ import re
 from market.base.errors import PeerError
 from market.base.text import printable
 from node.poster.batch.plan import BatchPlan
-from node.poster.records.folder import Failure, JobFolder, Progress, Score
+from node.poster.records.folder import Failure, JobFolder, Progress, Score, Trained
+from node.poster.records.metrics import LONGEST_NAME
 
 _LARGEST = 1e30
 _DECIMALS = 12
 _SHOWN_FAILURES = 20
+_MOST_METRICS = 256
 
 
 def believable(text: str, folder: JobFolder) -> Progress:
@@ -29,15 +31,20 @@ def believable(text: str, folder: JobFolder) -> Progress:
         traffic=told.traffic,
         rounds_done=min(max(told.rounds_done, 0), record.rounds),
         curve=tuple(_rounded(scores[number]) for number in sorted(scores)),
+        trained=told.trained if told.trained and _is_plain(told.trained) else None,
         inputs_done=min(max(told.inputs_done, 0), record.inputs),
         inputs_failed=min(max(told.inputs_failed, 0), record.inputs),
         failures=tuple(filter(None, failures)),
     )
 
 
+def _is_plain(trained: Trained) -> bool:
+    return all(abs(number) < _LARGEST for number in (trained.step, trained.loss or 0, trained.lr))
+
+
 def _is_drawable(score: Score, rounds: int) -> bool:
-    is_plain = all(
-        re.fullmatch(r"[a-z_0-9]{1,32}", name) and abs(value) < _LARGEST
+    is_plain = len(score.metrics) <= _MOST_METRICS and all(
+        name == printable(name, LONGEST_NAME) and abs(value) < _LARGEST
         for name, value in score.metrics.items()
     )
     is_placed = 0 <= score.round <= rounds and 0 <= score.step < _LARGEST
@@ -45,8 +52,9 @@ def _is_drawable(score: Score, rounds: int) -> bool:
 
 
 def _rounded(score: Score) -> Score:
+    """Leave out what only the poster's own scores may have, which decides the output."""
     metrics = {name: round(value, _DECIMALS) for name, value in score.metrics.items()}
-    return score.model_copy(update={"metrics": metrics})
+    return Score(round=score.round, step=score.step, metrics=metrics)
 
 
 def _named(failure: Failure, names: tuple[str, ...]) -> Failure | None:

@@ -19,6 +19,7 @@ from node.poster.handoff.link import Link, asking, open_link
 from node.poster.handoff.other_verifiers import OtherVerifiers
 from node.poster.records.folder import DamagedJobError, Heard, JobFolder, JobState, Progress
 from node.poster.records.history import checked_view
+from node.poster.training.run import TrainingPlan
 from node.runtime.connection import open_books
 from node.system.home import Home
 from node.system.waiting import blocking, run_trio
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 Purpose = Literal["fetch", "resume", "take over", "cancel"]
 _TURN_SECONDS = 60
 _ANSWER_SECONDS = 15
+_UNPROVED_STOP = "The coordinator stopped early, which the scores computed here have not borne out."
 
 
 class FalseRecordError(TensorbidError):
@@ -113,7 +115,11 @@ def _adopt(folder: JobFolder, checked: Checked, needs_all: bool) -> None:
     heard, record = folder.heard(), folder.record()
     told, fault = heard.progress, checked.fault
     total, noun = (record.rounds, "rounds") if record.rounds else (record.inputs, "inputs")
-    if not fault and checked.done < total and told.state is JobState.DONE:
+    plan = folder.plan(TrainingPlan) if record.rounds else None
+    is_short = not fault and checked.done < total and told.state is JobState.DONE
+    # The poster's own scores will tell whether it was right to stop.
+    has_stopped = is_short and plan and plan.patience and 0 < checked.done == told.rounds_done
+    if is_short and not has_stopped:
         fault = f"its journal bears out only {checked.done} of the {total} {noun}"
     if fault and needs_all and told.state is JobState.DONE:
         trouble = f"The coordinator's record is false: {fault}. No output was written."
@@ -123,9 +129,11 @@ def _adopt(folder: JobFolder, checked: Checked, needs_all: bool) -> None:
         log.warning("Some of the coordinator's work is left out: %s.", fault)
     if checked.bounded:
         log.warning("The coordinator clipped or left out %d of the updates.", checked.bounded)
-    # The first and the last score judge the model, so the poster computes those itself.
-    curve = tuple(score for score in told.curve if 0 < score.round <= checked.done)
-    kept = {"error": told.error, "train_seconds": told.train_seconds, "traffic": told.traffic}
+    # The poster computes each score that judges the model, chooses it or ends the job.
+    shown = () if plan and plan.needs_scores else told.curve
+    curve = tuple(score for score in shown if 0 < score.round <= checked.done)
+    error = _UNPROVED_STOP if has_stopped and needs_all else told.error
+    kept = {"error": error, "train_seconds": told.train_seconds, "traffic": told.traffic}
     folder.write_journal(checked.lines)
     done = checked.done if record.rounds else 0
     folder.write_progress(Progress(curve=curve, rounds_done=done).model_copy(update=kept))

@@ -30,16 +30,20 @@ class Verified:
     job: Digest
     poster: str
     rounds: int
+    kept_round: int
+    """The model is the checkpoint after this round. Any later rounds were paid for and checked."""
     updates: dict[str, int]
-    """This counts how many of the model's updates each miner signed."""
+    """This counts how many of the record's updates each miner signed."""
     bounded: int
     """So many of them stood out, passed no replay, and were clipped or left out."""
 
     def __str__(self) -> str:
         bounded = f" The merge clipped or left out {self.bounded} of those updates."
+        first = f"the first {self.kept_round} of " * (self.kept_round < self.rounds)
         return (
-            f"The model follows from {self.rounds} rounds of updates that {len(self.updates)} "
-            f"miners signed for job {self.job[:10]} of {self.poster}.{bounded * bool(self.bounded)}"
+            f"The model follows from {first}{self.rounds} rounds of updates that "
+            f"{len(self.updates)} miners signed for job {self.job[:10]} of {self.poster}."
+            f"{bounded * bool(self.bounded)}"
         )
 
 
@@ -84,7 +88,9 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
     if history.first_checkpoint not in history.spec.probe.inputs:
         raise PeerError("the first weights are another job's")
     training = Training.decode(read(history.spec.work))
-    if len(history.rounds) > len(training.rounds) or history.model not in history.files:
+    rounds = len(history.rounds)
+    kept = rounds if history.kept is None else history.kept
+    if not 1 <= kept <= rounds <= len(training.rounds) or history.model not in history.files:
         raise PeerError("the record does not fit the job")
     checkpoint, updates = read(history.first_checkpoint), Counter[str]()
     for index, merged in enumerate(history.rounds):
@@ -92,13 +98,15 @@ def _verify(folder: Path, history: TrainingHistory) -> Verified:
         checkpoint = merge_round(training, index, checkpoint, merged, read)
         if digest_of(checkpoint) != merged.recipe.target:
             raise PeerError(f"merging round {index + 1} gives other weights")
+        if index < kept:
+            weights = checkpoint
     files = {
         name: _read_checked(folder / place_of(Path(name).name), blob)
         for name, blob in history.files.items()
     }
-    _validate_model(files[history.model], training, checkpoint)
+    _validate_model(files[history.model], training, weights)
     bounded = sum(len(bound_of(training, each.recipe.step).shards) for each in history.rounds)
-    return Verified(history.job, history.terms.poster, len(history.rounds), dict(updates), bounded)
+    return Verified(history.job, history.terms.poster, rounds, kept, dict(updates), bounded)
 
 
 def merge_round(

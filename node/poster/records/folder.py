@@ -87,10 +87,34 @@ class JobRecord(Record):
         return bool(self.spec.traits.scheduler)
 
 
+class Glance(Record):
+    """This is a checkpoint's loss on the first held-out rows, by which checkpoints are compared."""
+
+    checkpoint: Digest
+    loss: float
+
+
 class Score(Record):
     round: int
     step: int
     metrics: dict[str, float]
+    """These are on the first held-out rows, until the job's end scores a few rounds on all."""
+    glance: Glance | None = None
+    """Only a score that this machine computed has one."""
+    is_kept: bool = False
+    """Whether the job's output is this round's checkpoint."""
+
+
+class Trained(Record):
+    """This tells how a round's training went."""
+
+    step: int
+    loss: float | None
+    """This is the median of the losses that the round's updates state, if any does."""
+    lr: float
+    """The round's last step had this learning rate."""
+    seconds: float
+    """The job had trained for this long."""
 
 
 class LeaseCounts(Record):
@@ -132,6 +156,8 @@ class Progress(Record):
     model: str | None = None
     rounds_done: int = 0
     curve: tuple[Score, ...] = ()
+    trained: Trained | None = None
+    """This tells of the latest round."""
 
     inputs_done: int = 0
     inputs_failed: int = 0

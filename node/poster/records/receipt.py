@@ -67,7 +67,7 @@ def receipt_table(receipt: Receipt) -> str:
         tokens = {name: format_amount(fields[name], receipt.decimals) for name in amounts}
         writer.writerow({"item": item, **fields, **tokens, **shared})
 
-    shared = {"token": _as_text(receipt.symbol), "job": receipt.job, "name": _as_text(receipt.name)}
+    shared = {"token": as_text(receipt.symbol), "job": receipt.job, "name": as_text(receipt.name)}
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
     writer.writeheader()
@@ -80,7 +80,7 @@ def receipt_table(receipt: Receipt) -> str:
     return text.getvalue()
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Keep a spreadsheet from reading text as a formula or number, or splitting it at a `;`."""
     plain = printable(text).replace(";", " ")
     return plain if plain[:1].isalpha() else "'" + plain

@@ -10,7 +10,7 @@ from market.base.record import Digest, Record
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.wire import Traffic
 from node.poster.records.folder import Failure, JobRecord, JobState, LeaseCounts, Progress
-from node.poster.records.verdict import training_warnings
+from node.poster.records.verdict import training_warnings, up_to_kept
 
 Amount = Annotated[int, PlainSerializer(str, when_used="json")]
 
@@ -62,6 +62,12 @@ class Summary(Record):
     rounds: int
     rounds_done: int
     metrics: dict[str, float]
+    """These are the held-out scores of the output, and the latest ones until there is an output."""
+    kept_round: int | None = None
+    """The output holds the weights after this round."""
+    train_loss: float | None = None
+    lr: float | None = None
+    """This and `train_loss` are those of the latest round."""
     warnings: tuple[str, ...] = ()
     """Each is a sentence that gives a reason to doubt the model of a job that is over."""
     model: str | None
@@ -100,6 +106,8 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
     miners = dict.fromkeys((item.miner, item.wallet) for item in items)
     has_model = progress.state.is_over and progress.model is not None
     hand_off = None if record.is_stand_in else record.hand_off
+    curve, trained = up_to_kept(progress.curve), progress.trained
+    kept = next((score.round for score in curve if score.is_kept), progress.rounds_done)
     spent = 0
     for lease, item in zip(leases, items, strict=True):
         units = progress.leases.get(lease.id, LeaseCounts()).units if lease.is_open else 0
@@ -114,7 +122,10 @@ def summarise(record: JobRecord, progress: Progress, books: Books) -> Summary:
         error=progress.error,
         rounds=record.rounds,
         rounds_done=progress.rounds_done,
-        metrics=progress.curve[-1].metrics if progress.curve else {},
+        metrics=curve[-1].metrics if curve else {},
+        kept_round=kept if has_model and curve else None,
+        train_loss=trained.loss if trained else None,
+        lr=trained.lr if trained else None,
         warnings=training_warnings(progress.curve, progress.rounds_done) if has_model else (),
         model=progress.model,
         inputs=record.inputs,

@@ -17,9 +17,15 @@ _ADVICE = "Try another lr (most often a lower one) or more steps, and check the 
 Metrics = Mapping[str, float]
 
 
+def up_to_kept(curve: Sequence[Score]) -> Sequence[Score]:
+    """Return the scores as far as the output's. Until a job has chosen that, all are returned."""
+    return next((curve[: n + 1] for n, score in enumerate(curve) if score.is_kept), curve)
+
+
 def training_warnings(curve: Sequence[Score], rounds_done: int) -> tuple[str, ...]:
     """Return what the owner of a finished job should know before using its model."""
-    if not curve or curve[-1].round != rounds_done:
+    curve = up_to_kept(curve)
+    if not curve or not (curve[-1].is_kept or curve[-1].round == rounds_done):
         earlier = f" The scores shown are those after round {curve[-1].round}." if curve else ""
         return (f"The last model could not be scored, so it may be useless.{earlier}",)
     start, end = curve[0].metrics, curve[-1].metrics

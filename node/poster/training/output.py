@@ -1,10 +1,11 @@
-"""Write a training job's output folder: the model, its curve, its receipt and its record."""
+"""Write a training job's output folder: the model, with its card, curve, receipt and record."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eth_account.signers.local import LocalAccount
+from pydantic import Field
 
 from market.base.blobs import ReadBlob, digest_of
 from market.base.files import write_file
@@ -14,10 +15,11 @@ from market.protocol.arithmetic import EXACT
 from market.protocol.training_rounds import Round
 from node.blobs.store import BlobStore, DamagedBlobError
 from node.poster.records.adapter_folder import CONFIG_FILE, place_of, with_absolute_base
-from node.poster.records.folder import JobRecord, Score
+from node.poster.records.folder import JobRecord, Trained
 from node.poster.records.prepared import Prepared
 from node.poster.records.receipt import Receipt, receipt_table
 from node.poster.records.sealing import JobHistory, seal_history
+from node.poster.training.card import CARD_FILE, Outcome, model_card
 from node.poster.training.curve import curve_picture, curve_table
 
 log = logging.getLogger(__name__)
@@ -35,23 +37,28 @@ class TrainingHistory(JobHistory):
     """Each file's digest is under the name from which `place_of` gives its path."""
     model: str
     """This names the file that holds the weights."""
+    kept: int | None = Field(default=None, exclude_if=lambda kept: kept is None)
+    """Those are the weights after this round. The first release always kept the last."""
 
 
 def write_output(
     record: JobRecord,
     prepared: Prepared,
     rounds: Sequence[Round],
-    curve: Sequence[Score],
+    outcome: Outcome,
+    trained: Sequence[Trained],
     files: Mapping[str, Digest],
     store: BlobStore,
     key: LocalAccount,
 ) -> Path:
     """Write everything but the receipt, and return the model's path."""
-    out = Path(record.out)
+    out, curve = Path(record.out), outcome.curve
     written = write_model(out, files, store.read)
-    write_file(out / "curve.csv", curve_table(curve))
+    if card := model_card(out, files, outcome):
+        _write_card(out / CARD_FILE, card)
+    write_file(out / "curve.csv", curve_table(curve, trained))
     if curve:
-        write_file(out / "curve.png", curve_picture(curve))
+        write_file(out / "curve.png", curve_picture(curve, trained))
     for blob in _recorded_blobs(prepared, rounds, store):
         try:
             write_file(out / "record" / "blobs" / blob, store.read(blob))
@@ -64,9 +71,18 @@ def write_output(
         rounds=tuple(rounds),
         files=written,
         model=prepared.model_file,
+        kept=outcome.kept,
     )
     write_file(out / "record" / "record.json", seal_history(history, key))
     return out / prepared.model_file
+
+
+def _write_card(path: Path, card: bytes) -> None:
+    """The record leaves the card out, so that its owner may edit it."""
+    if not path.exists():
+        write_file(path, card)
+    elif not path.is_file() or path.read_bytes() != card:
+        log.warning("%s is there already, so the model gets no card.", path)
 
 
 def _recorded_blobs(prepared: Prepared, rounds: Sequence[Round], store: BlobStore) -> set[Digest]:

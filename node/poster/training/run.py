@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import trio
+from pydantic import Field
 
 from market.base.blobs import WriteBlob
 from market.base.errors import OutOfMemoryError, TaskError, WorkerError
+from market.base.files import WriteError
 from market.base.record import Digest, Record
 from market.compute.training.plan import Training, UpgradedPlan, merge_step, pooled_step
 from market.compute.training.review import MOST_BATCHES
+from market.compute.training.trainer import GLANCE_STEPS
 from market.protocol import training_rounds as rules
 from market.protocol.bound import Findings
 from market.protocol.kinds import TRAINING
@@ -24,11 +28,14 @@ from market.protocol.training_rounds import TRAINING_ROUNDS, Round, TrainingRoun
 from market.settings.jobfile import JobSettings
 from node.blobs.store import BlobStore
 from node.poster.hiring.quote import Durations, measure_own_speed
-from node.poster.records.folder import JobState, Score
+from node.poster.records.folder import JobState, Score, Trained
 from node.poster.records.prepared import Prepared
-from node.poster.records.verdict import needs_exact_start
 from node.poster.scheduler import Draft, JobContext, Outline
+from node.poster.training.card import Outcome
+from node.poster.training.events import EventLog
+from node.poster.training.losses import read_trained
 from node.poster.training.output import write_output
+from node.poster.training.scoring import Scores, least_gap, scored_rounds
 from node.runtime.driver import MachineDriver
 from node.system.waiting import blocking, every, ungrouped
 from node.worker.calls import Evaluate, Review
@@ -36,17 +43,24 @@ from node.worker.client import Product
 
 log = logging.getLogger(__name__)
 
-_SCORING_SHARE = 1 / 40
-"""Scoring holds up the next merge, so it gets at most this share of the time."""
-_LEAST_SCORING_PAUSE = 0.5
+_LOGGING_SECONDS = 1
 _BUSY_MACHINE = 10
 """Scoring or a review may take this many times as long as the rehearsal suggests."""
 
 
 class TrainingPlan(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     prepared: Prepared
     follows_pace: bool
+    keep: Literal["best", "last"] = "last"
+    patience: Annotated[int, Field(ge=1)] | None = None
+    score_gap: Annotated[int, Field(ge=1)] | None = None
+    """At least this many steps lie between two scores. Version 1 does not say."""
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether the scores in mid-run decide anything, and are not only shown."""
+        return self.keep == "best" or self.patience is not None
 
 
 @dataclass(frozen=True)
@@ -91,7 +105,15 @@ class TrainingDraft(Draft):
 
     @property
     def plan(self) -> TrainingPlan:
-        return TrainingPlan(prepared=self.prepared, follows_pace=self.job.train.balance)
+        train, training, found = self.job.train, self.training, self.prepared.description
+        held_out = found.held_out / training.step_rows if found else GLANCE_STEPS
+        return TrainingPlan(
+            prepared=self.prepared,
+            follows_pace=train.balance,
+            keep=train.keep,
+            patience=train.patience,
+            score_gap=least_gap(training, min(held_out, GLANCE_STEPS)),
+        )
 
     @property
     def totals(self) -> dict[str, int]:
@@ -117,7 +139,13 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         self.plan = Training.decode(blobs.store.read(self.prepared.work))
         self._upgraded: UpgradedPlan | None = None
         self._has_room_for_trials = True
+        self._trained: tuple[Trained, ...] = ()
+        gap = self._stored.score_gap or least_gap(self.plan, GLANCE_STEPS)
+        self._scored = scored_rounds(self.plan.rounds, gap)
+        first = self.prepared.checkpoint
+        self._scores = Scores(self.plan, first, blobs.store, self._tracker, self._metrics)
         rounds = tuple(context.folder.rounds())
+        self._scores.keep_only(rounds)
         super().__init__(context.node, TRAINING_ROUNDS, self._start_from(rounds, is_training=False))
         context.folder.write_journal(rounds)
         blobs.learn(merged.recipe for merged in rounds)
@@ -130,10 +158,13 @@ class TrainingRun(MachineDriver[TrainingRounds]):
 
     @property
     def is_complete(self) -> bool:
-        return len(self.rounds) == len(self.plan.rounds)
+        losses = self._scores.losses(self.rounds, self._scored)
+        has_stopped = rules.is_out_of_patience(losses, self._stored.patience)
+        return has_stopped or len(self.rounds) == len(self.plan.rounds)
 
     async def work(self) -> None:
         await self._upgrade()
+        await self._read_trained()
         await self._run_machine(is_training=True)
 
     async def drop_false_work(self) -> bool:
@@ -160,45 +191,49 @@ class TrainingRun(MachineDriver[TrainingRounds]):
             case rules.Merge():
                 return await self._merge(work)
             case rules.Append(merged):
-                await blocking(folder.append_to_journal, merged)
+                self._note_trained(self._trained + await blocking(self._append, merged))
                 tracker.note_traffic("poster", self._context.blobs.traffic)
                 tracker.update(rounds_done=len(self.rounds) + 1, train_seconds=merged.seconds)
+            case rules.ScoreRound(number):
+                # Cancelling a call would cost the worker, which the last score needs.
+                with trio.CancelScope(shield=True):
+                    return await self._scores.glance(self.rounds, number)
             case rules.Rewind(rounds):
-                curve = tuple(each for each in tracker.progress.curve if each.round <= len(rounds))
-                tracker.update(rounds_done=len(rounds), curve=curve)
+                self._scores.keep_only(rounds)
+                self._note_trained(self._trained[: len(rounds)])
+                tracker.update(rounds_done=len(rounds))
                 pool.start_fresh()
                 with trio.CancelScope(shield=True):
                     await blocking(folder.write_journal, rounds)
         return None
 
-    async def score(self, action: Literal["glance", "score"] = "score") -> None:
-        done, checkpoint = len(self.rounds), self.state.checkpoint
-        metrics = (await self._evaluate(action, checkpoint)).numbers
-        is_current = done <= len(self.rounds) and (
-            done == 0 or self.rounds[done - 1].recipe.target == checkpoint
-        )
-        if is_current:
-            step = self.plan.rounds[done - 1].stop if done else 0
-            earlier = [score for score in self._tracker.progress.curve if score.round < done]
-            self._tracker.update(curve=(*earlier, Score(round=done, step=step, metrics=metrics)))
+    async def score_last(self) -> None:
+        await self._scores.score(self.rounds, len(self.rounds))
 
     async def write_output(self) -> Path | None:
-        if not self.rounds:
+        if not (rounds := self.rounds):
             return None
         await self._upgrade()
-        try:
-            await self.score()
-            await self._score_start()
-        except TaskError as error:
-            log.warning("Cannot score the model. %s", error)
-        files = (await self._evaluate("export", self.state.checkpoint)).blobs
-        record, curve = self._tracker.record, self._tracker.progress.curve
-        store, key = self._context.blobs.store, self.node.key
+        await self._read_trained()
+        # A job that comes back from its coordinator has none of its own scores yet.
+        due = [n for n in self._scored if n <= len(rounds)] if self._stored.needs_scores else []
+        for number in due:
+            await self._scores.glance(rounds, number)
+        kept = await self._scores.choose(rounds, due if self._stored.keep == "best" else ())
+        files = (await self._evaluate("export", self._scores.checkpoint(rounds, kept))).blobs
+        record, store, key = self._tracker.record, self._context.blobs.store, self.node.key
+        outcome = Outcome(record.id, self.plan, len(rounds), kept, self._curve)
         model = await blocking(
-            write_output, record, self.prepared, self.rounds, curve, files, store, key
+            write_output, record, self.prepared, rounds, outcome, self._trained, files, store, key
         )
+        with closing(self._event_log()) as events:
+            await blocking(events.write, self._trained, self._curve)
         self._tracker.update(model=str(model))
         return Path(record.out)
+
+    @property
+    def _curve(self) -> tuple[Score, ...]:
+        return self._tracker.progress.curve
 
     async def _upgrade(self) -> None:
         """Give a job of the first release its programs. They come out the same at every resume."""
@@ -217,12 +252,17 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         blobs.access.hidden |= set(self.prepared.private) - set(blobs.spec.inputs)
 
     def _start_from(self, rounds: tuple[Round, ...], *, is_training: bool) -> TrainingRounds:
+        # Scores that decide nothing are not made up for, if an earlier process has not left them.
+        scored = [n for n in self._scored if self._stored.needs_scores or n >= len(rounds)]
         return TrainingRounds(
             plan=self._upgraded or self.plan,
             first_checkpoint=self.prepared.checkpoint,
             rounds=rounds,
             follows_pace=self._stored.follows_pace,
             is_training=is_training,
+            scored=scored,
+            losses=self._scores.losses(rounds, scored),
+            patience=self._stored.patience,
             seconds=self._tracker.progress.train_seconds,
         )
 
@@ -230,8 +270,9 @@ class TrainingRun(MachineDriver[TrainingRounds]):
         self.state = self._start_from(self.rounds, is_training=is_training)
         with ungrouped():
             async with self.running() as nursery:
-                if is_training:
-                    nursery.start_soon(self._keep_scoring)
+                # A coordinator writes no output.
+                if is_training and self.node.account.address == self._tracker.record.payer:
+                    nursery.start_soon(self._keep_logging)
                 await self.until(lambda state: state.phase is rules.DONE)
 
     async def _review(self, work: rules.Review) -> Findings:
@@ -257,36 +298,37 @@ class TrainingRun(MachineDriver[TrainingRounds]):
             step = pooled_step(work.number, await computer.pool(step), work.bound)
         return await computer.extend(work.base, step)
 
-    async def _until_next_merge(self) -> None:
-        rounds = self.rounds
-        await self.until(lambda state: state.rounds is not rounds)
+    def _append(self, merged: Round) -> tuple[Trained, ...]:
+        self._context.folder.append_to_journal(merged)
+        return read_trained(self.plan, [merged], len(self.rounds), self._context.blobs.store)
 
-    async def _keep_scoring(self) -> None:
-        if self._tracker.progress.curve:
-            await self._until_next_merge()
-        while True:
-            start = trio.current_time()
-            await self._try_scoring()
-            seconds = trio.current_time() - start
-            # Time spent waiting for the worker does not count.
-            seconds = min(seconds, self.prepared.score_seconds)
-            await trio.sleep(max(_LEAST_SCORING_PAUSE, seconds / _SCORING_SHARE))
-            await self._until_next_merge()
+    async def _read_trained(self) -> None:
+        """Read the training losses of the rounds that an earlier process merged."""
+        known, store = len(self._trained), self._context.blobs.store
+        earlier = await blocking(read_trained, self.plan, self.rounds[known:], known, store)
+        self._note_trained(self._trained + earlier)
 
-    async def _try_scoring(self) -> None:
-        try:
-            # Cancelling a call would cost the worker, which the last score needs.
-            with trio.CancelScope(shield=True):
-                await self.score("glance")
-        except TaskError as error:
-            log.warning("Cannot score this checkpoint. %s", error)
+    def _note_trained(self, trained: tuple[Trained, ...]) -> None:
+        self._trained = trained
+        self._tracker.update(trained=trained[-1] if trained else None)
 
-    async def _score_start(self) -> None:
-        """Score the starting weights on the same rows as the last ones, if the two are close."""
-        if needs_exact_start(curve := self._tracker.progress.curve):
-            metrics = (await self._evaluate("score", self.prepared.checkpoint)).numbers
-            later = (score for score in curve if score.round)
-            self._tracker.update(curve=(Score(round=0, step=0, metrics=metrics), *later))
+    async def _keep_logging(self) -> None:
+        """Trouble with the output folder does not stop the training. The job's end reports it."""
+        await self.until(lambda state: state.rounds)
+        events = self._event_log()
+        with suppress(WriteError), closing(events):
+            while True:
+                await blocking(events.write, self._trained, self._curve)
+                await trio.sleep(_LOGGING_SECONDS)
+
+    def _event_log(self) -> EventLog:
+        record = self._tracker.record
+        return EventLog(Path(record.out), record.id, record.created)
+
+    async def _metrics(
+        self, action: Literal["glance", "score"], checkpoint: Digest
+    ) -> dict[str, float]:
+        return (await self._evaluate(action, checkpoint)).numbers
 
     async def _evaluate(
         self, action: Literal["glance", "score", "export"], checkpoint: Digest

@@ -1,0 +1,24 @@
+"""Read each round's training loss from its updates, and its learning rate from the plan."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from market.compute.training.compression import stated_loss
+from market.compute.training.optimizers import learning_rate
+from market.compute.training.plan import Training
+from market.protocol.training_rounds import Round
+from node.blobs.store import BlobStore
+from node.poster.records.folder import Trained
+
+
+def read_trained(
+    training: Training, rounds: Sequence[Round], start: int, store: BlobStore
+) -> tuple[Trained, ...]:
+    """Tell of `rounds`, which follow the job's first `start`. The median resists a miner's lie."""
+    trained = []
+    for index, merged in enumerate(rounds, start):
+        stated = (stated_loss(store.path(each.output)) for each in merged.contributions)
+        losses, stop = [loss for loss in stated if loss is not None], training.rounds[index].stop
+        loss, lr = median(losses) if losses else None, learning_rate(training, stop - 1)
+        trained.append(Trained(step=stop, loss=loss, lr=lr, seconds=merged.seconds))
+    return tuple(trained)
