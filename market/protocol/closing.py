@@ -14,7 +14,7 @@ from market.protocol.spec import Posting
 from market.protocol.wire import FINISH, Finishing, Fraud, Introduction
 
 _POLLS_BETWEEN_ASKS = 5
-_ASKS_BEFORE_SUBMITTING = 12
+_TURNS_BEFORE_SUBMITTING = 12
 """By then every member of a committee has had its turn to submit."""
 
 ClosingPhase = Enum("ClosingPhase", "WAITING ASKING SUBMITTING PAUSING")
@@ -53,12 +53,17 @@ class Closing(MachineState):
     finals: Mapping[str, Signed[Voucher]] = field(default_factory=dict)
     slash: Slash | None = None
     """A slash that a member has shown, and may lack the gas to submit."""
-    agreements: int = 0
-    """How many rounds of asking have ended with the means to close the lease."""
+    submit_at: float | None = None
+    """Once this node has the means to close the lease, its own turn comes at this time."""
 
     @property
     def interval(self) -> float:
         return _POLLS_BETWEEN_ASKS * self.party.poll
+
+    @property
+    def turn(self) -> float:
+        """A member's turn lasts until its transaction can have been mined."""
+        return self.interval + 2 * self.chain.block_seconds
 
     @property
     def agreed(self) -> dict[str, Signed[Voucher]]:
@@ -86,8 +91,11 @@ def _take_final(state: Closing, send: Send, answer: Finishing | TensorbidError) 
         state.finals = {**state.finals, send.to: final}
     if isinstance(answer, Finishing) and answer.fraud and _convicts(state, answer.fraud):
         state.slash = Slash(answer.fraud.result, answer.fraud.verdicts)
-    if state.is_answered and (state.slash or state.agreed):
-        state.agreements += 1
+    if state.submit_at is None and (state.slash or state.agreed):
+        # No member submits where it would earn nothing.
+        has_work = state.slash or any(final.message.judged for final in state.agreed.values())
+        turns = _TURNS_BEFORE_SUBMITTING if has_work or state.party.closing_fee else 0
+        state.submit_at = state.agenda.now + turns * state.turn
 
 
 def _convicts(state: Closing, fraud: Fraud) -> bool:
@@ -107,18 +115,18 @@ def _convicts(state: Closing, fraud: Fraud) -> bool:
 
 
 def _is_own_turn(state: Closing) -> bool:
-    """No member submits where it would earn nothing, or where it has run out of gas."""
-    if not (state.is_answered and (state.slash or state.agreed)):
-        return False
-    has_work = state.slash or any(final.message.judged for final in state.agreed.values())
-    is_unpaid = not (has_work or state.party.closing_fee)
-    return state.agreements % _ASKS_BEFORE_SUBMITTING == (1 if is_unpaid else 0)
+    """Go by the clock, since one silent member makes each round of asking long."""
+    is_due = state.submit_at is not None and state.agenda.now >= state.submit_at
+    return is_due and state.is_answered and bool(state.slash or state.agreed)
+
+
+def _submit(state: Closing) -> None:
+    state.submit_at = state.agenda.now + _TURNS_BEFORE_SUBMITTING * state.turn
+    state.start(state.slash or Redeem(state.agreed), Redeem)
 
 
 def _is_rested(state: Closing) -> bool:
-    # A member's turn lasts until its transaction can have been mined.
-    mining = 2 * state.chain.block_seconds if state.agreements else 0
-    return state.is_due(state.since + state.interval + mining)
+    return state.is_due(state.since + (state.interval if state.submit_at is None else state.turn))
 
 
 def _secure_if_due(state: Closing) -> None:
@@ -132,7 +140,7 @@ def _secure_if_due(state: Closing) -> None:
 TRANSITIONS: list[Transition[Closing]] = [
     Transition((WAITING,), ASKING, "it is to end", lambda s: s.introduction, _ask),
     Transition((ASKING,), SUBMITTING, "a threshold agrees, and no member has submitted",
-               _is_own_turn, lambda s: s.start(s.slash or Redeem(s.agreed), Redeem)),
+               _is_own_turn, _submit),
     Transition((ASKING,), PAUSING, "all have answered or failed", lambda s: s.is_answered),
     Transition((SUBMITTING,), PAUSING, "it has tried", lambda s: not s.is_running(Redeem)),
     Transition((PAUSING,), ASKING, "the lease is still open", _is_rested, _ask),

@@ -36,14 +36,14 @@ class Bug(NamedTuple):
 
 BUGS = {
     "a verifier believes the books that it starts with": Bug(
-        verifier_lease.Recollection.take_up, "if not is_old:", "if True:", "2.", 676
+        verifier_lease.Recollection.take_up, "if not is_old:", "if True:", "2.", 3041
     ),
     "a verifier closes at its own count after it has lost its books": Bug(
         delivering.keep_level,
         "elif member.is_in_doubt or state.is_free(",
         "elif member.tasks < 0 and (",
         "2.",
-        676,
+        1424,
     ),
     "a poster may name its own threshold": Bug(
         Contract.open,
@@ -64,10 +64,10 @@ BUGS = {
         "or not state.party.can_close(state.lease)",
         "and state.party.address != state.lease.bid.miner",
         "2.",
-        69,
+        535,
     ),
     "a miner works past the lease's reserve": Bug(
-        lease.Worklog.validate_order, "if not self.has_room(order.task):", "if False:", "2.", 149
+        lease.Worklog.validate_order, "if not self.has_room(order.task):", "if False:", "2.", 457
     ),
     "a miner works for a committee that has not taken the lease on": Bug(
         miner_lease._will_be_paid, "if not state.is_vouching:", "if False:", "2.", 23
@@ -77,17 +77,17 @@ BUGS = {
         "send.to: answer}",
         "send.to: answer.model_copy(update={'deliveries': ()})}",
         "2.",
-        901,
+        1652,
     ),
     "a verifier takes results after its final voucher": Bug(
-        verifier_lease.answer_delivery, "not state.takes_results or ", "", "2.", 1374
+        verifier_lease.answer_delivery, "not state.takes_results or ", "", "2.", 2881
     ),
     "the members meet at the lowest count": Bug(
         lease.common_count,
         "reached_by(terms.threshold, [own, *others])",
         "min([own, *others])",
         "2.",
-        704,
+        1102,
     ),
     "a caller's evidence needs no signature": Bug(
         attestation.validate_evidence,
@@ -100,45 +100,49 @@ BUGS = {
         Auditor._confirm, "afresh=True", "afresh=False", "3.", 769
     ),
     "a lease's first task is not always replayed": Bug(
-        Auditor._selects, "return self._selected[number] or", "return number and", "4.", 5
+        Auditor._selects, "return self._selected[number] or", "return number and", "4.", 83
     ),
     "a verifier's claim needs no proof": Bug(
-        proofs.is_valid, "if not (results and", "if not (False and", "a verifier earns", 0
+        proofs.is_valid, "if not (results and", "if not (False and", "a verifier earns", 11
     ),
     "any replay is a full share": Bug(
         settlement._proved_members,
         ".tasks, tasks, coverage)",
         ".tasks, 1, coverage)",
         "a verifier",
-        0,
+        234,
     ),
     "a verifier does not top its sample up": Bug(
-        proofs.is_owed, "is_far or len(earlier) <", "False and 0 <", "an honest verifier", 0
+        proofs.is_owed, "is_far or len(earlier) <", "False and 0 <", "an honest verifier", 45306
     ),
     "the members do not wait for each other's proofs": Bug(
-        settlement._are_checks_over, "(h.passed < tasks or h.is_proving)", "False", "an honest v", 0
+        settlement._are_checks_over,
+        "(h.passed < tasks or h.is_proving)",
+        "False",
+        "an honest v",
+        368,
     ),
-    "only a verifier submits a slash": Bug(closing._convicts, "len(said) != 1", "True", "4.", 0),
+    "only a verifier submits a slash": Bug(closing._convicts, "len(said) != 1", "True", "4.", 2524),
     "a poster keeps the whole advance": Bug(
-        Contract._refund, "job.idle", "0", "3. nobody gains", 0
+        Contract._refund, "job.idle", "0", "3. nobody gains", 2
     ),
     "a doubted task is not replayed": Bug(
-        verifier_lease.answer_replay, "state.insisted += (number,)", "pass", "4. a doubted", 0
+        verifier_lease.answer_replay, "state.insisted += (number,)", "pass", "4. a doubted", 19
     ),
     "a slash pays for the false task": Bug(
         verifier_lease.act_on, "evidence[: fault.number]", "evidence[: fault.number + 1]", "4.", 3
     ),
     "a live lease's caller is not heard": Bug(
-        settlement._ask_caller, "if log.spec.traits.is_live:", "if False:", "4.", 515
+        settlement._ask_caller, "if log.spec.traits.is_live:", "if False:", "4.", 806
     ),
     "a poster takes one verifier's word for a result": Bug(
-        poster_lease._take_collected, ">= state.log.lease.terms.threshold", ">= 1", "4.", 249
+        poster_lease._take_collected, ">= state.log.lease.terms.threshold", ">= 1", "4.", 33006
     ),
     "unpaid updates stay in the model": Bug(
-        training_rounds._take_leases, "each.is_false(state.closed)", "False", "4.", 14
+        training_rounds._take_leases, "each.is_false(state.closed)", "False", "4.", 23
     ),
     "nobody but a verifier closes a lease": Bug(
-        closing._is_own_turn, "(1 if is_unpaid else 0)", "-1", "a lease", 0
+        closing._is_own_turn, "return is_due and", "return False and", "a lease", 10
     ),
 }
 

@@ -23,7 +23,7 @@ from market.protocol.machine import (
 )
 from tests.simulator.clock import Task, Wait
 from tests.simulator.network import Request
-from tests.simulator.scenario import BLOCK_SECONDS, CLAIM_WINDOW, CLOSING_FEE, POLL
+from tests.simulator.scenario import AMPLE_DEADLINE, BLOCK_SECONDS, CLAIM_WINDOW, CLOSING_FEE, POLL
 from tests.simulator.signatures import Key
 
 TICK = Tick()
@@ -112,7 +112,11 @@ class Process:
 
     async def transact(self, call, *arguments):
         """Make a call from the host's account."""
-        if self.host.is_blind or self.host.name in self.world.scenario.without_gas:
+        scenario = self.world.scenario
+        # Where the members lack gas, a miner's key sometimes does too for a while.
+        is_dry = scenario.without_gas and scenario.turn == 2 and self.host in self.world.miners
+        is_dry = is_dry and self.clock.now < AMPLE_DEADLINE / 2
+        if self.host.is_blind or self.host.name in scenario.without_gas or is_dry:
             await self.sleep(POLL)
             raise PeerError("the chain cannot be reached, or the key has no gas")
         arguments = self.host.account, *arguments

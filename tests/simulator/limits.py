@@ -6,6 +6,9 @@ Each `of_` method names the limit that excuses a harm, or returns None.
 from market.protocol.lease import LeaseState
 from tests.simulator.scenario import AMPLE_DEADLINE, TASK_SECONDS
 
+_MOST_FAILURES = 12
+"""A poster gives up once its miners have failed about this often."""
+
 
 class Limits:
     def __init__(self, world):
@@ -24,6 +27,7 @@ class Limits:
             or not self.is_trust_kept
             or self._has("leave")
             or self._has_lost_its_seats
+            or self._count_empty_leases_of_liars() >= _MOST_FAILURES
             or self._has_lost_records("poster")
             or any(e.state is LeaseState.EXPIRED for e in world.chain.confirmed.leases.values())
         )
@@ -71,6 +75,8 @@ class Limits:
         if self._is_compared_loosely and self._world.poster.lie == "reads_stray_memory":
             return "a container or an inexact job did not repeat itself"
         has_lost = self._has_lost_records("verifier")
+        if self._has_lost_records(miner) and self._is_nobody_left_with_gas:
+            return "the miner lost records, the poster was gone and no honest verifier had gas"
         if (has_lost or not self.is_trust_kept) and self._has_lost_records(miner):
             return "the miner lost records, and a verifier did too or left"
         if has_lost and self._seconds_away(miner) > 3 * TASK_SECONDS:
@@ -80,6 +86,11 @@ class Limits:
     def of_deliveries(self, lease, miner):
         if not self.is_trust_kept:
             return "no threshold of honest verifiers was left"
+        is_unknown = self._has_lost_records(miner) and self._world.restarted & {
+            *self._world.committee
+        }
+        if is_unknown and lease.state is LeaseState.EXPIRED:
+            return "a verifier started with no record of a lease whose miner had none"
         if lease.id in self.starved and self._seconds_away(miner) > 3 * TASK_SECONDS:
             return "an outage kept a task's inputs from a verifier for four task times"
         return None
@@ -90,6 +101,15 @@ class Limits:
         world, chain = self._world, self._world.chain.confirmed
         staying = set(world.committee).intersection(chain.committee)
         return len(staying) < self._scenario.threshold or (chain.epoch and not chain.jobs)
+
+    @property
+    def _is_nobody_left_with_gas(self):
+        honest = {host.name for host in self._world.verifiers if not (host.lie or host.has_left)}
+        return self._world.poster.has_left and honest <= set(self._scenario.without_gas)
+
+    def _count_empty_leases_of_liars(self):
+        leases, hosts = self._world.chain.confirmed.leases.values(), self._world.hosts
+        return sum(bool(hosts[each.bid.miner].lie) and not each.sound for each in leases)
 
     def _seconds_away(self, name):
         """How long the faults kept a node from a verifier, at the most."""

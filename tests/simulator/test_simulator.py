@@ -12,10 +12,11 @@ from tests.simulator.runs import MACHINES, TRANSITIONS, simulate
 from tests.simulator.trace import Trace
 
 SLICE = range(1000)
-RARE = (1041, 1119, 1924)
+RARE = (30855,)
 """These seeds take the transitions that the slice misses."""
-ONCE_BROKEN = (2801, 3510)
-"""Members with no gas must keep signing, and one that looks back must prove what it has."""
+ONCE_BROKEN = (2801, 3510, 21614, 55475, 65270)
+"""Members with no gas must keep signing, and one that looks back must prove what it has. A silent
+member must not delay a poster that submits in their place."""
 LONGEST_SEARCH = 3000
 
 
