@@ -29,7 +29,8 @@ from tests.waiting import wait_for
 
 _SIGNS = {
     **dict.fromkeys((PaymentKind.STAKE, PaymentKind.ESCROW), 1),
-    **dict.fromkeys((PaymentKind.UNSTAKE, PaymentKind.CLAIM, PaymentKind.BURN), -1),
+    **dict.fromkeys((PaymentKind.UNSTAKE, PaymentKind.CLAIM), -1),
+    **dict.fromkeys((PaymentKind.BURN, PaymentKind.SURPLUS), -1),
 }
 """Which way a payment moves tokens across the contract's edge."""
 

@@ -58,7 +58,11 @@ def test_a_poster_that_vanishes_in_any_phase_pays_what_it_owes_and_can_come_back
         if not any(PHASES[phase][-1]):
             folder.cancel_flag.touch()
             summary = market.run(folder)
-            assert (summary.state, summary.refunded) == ("cancelled", summary.budget)
+            assert summary.state == "cancelled"
+            # A lease that got no task costs only its closing fee and the rent of its time.
+            assert summary.fees == len(leases) * market.poster.network.closing_cost
+            assert summary.paid <= sum(each.bid.price for each in leases)
+            assert summary.refunded == summary.budget - summary.fees - summary.paid
         else:
             assert market.run(folder).state == "done"
             assert verify_output(tmp_path / phase / "out").rounds == ROUNDS

@@ -164,8 +164,8 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
 def test_a_spent_budget_is_a_named_error_and_the_trained_weights_are_kept(
     market, distribute, answered
 ):
-    model = distribute(skip(), stages=1, training=True, budget="0.002")
-    with pytest.raises(BudgetSpentError, match=r"budget of 0\.002 TBID"):
+    model = distribute(skip(), stages=1, training=True, budget="0.004")
+    with pytest.raises(BudgetSpentError, match=r"budget of 0\.004 TBID"):
         train_both(model, local := unhired(skip(), stages=1, training=True), range(1000))
     assert_same_weights(model, local, 0)
     assert_all_paid(settle(market, model), answered, model.summary)
