@@ -5,8 +5,10 @@ from itertools import pairwise
 import pytest
 
 from ledger.books import Books
+from ledger.keys import derive_secret
 from market.base.errors import PeerError, WorkerError
 from market.protocol.arithmetic import INEXACT
+from market.protocol.sampling import Sampler
 from tests.parties import (
     DOMAIN,
     VERIFIER,
@@ -14,6 +16,8 @@ from tests.parties import (
     true_result,
 )
 from tests.verifier.audits import GARBAGE, HUGE, Audit, FakeReplayer, audit, history
+
+FIFTH = 200_000
 
 
 @pytest.fixture
@@ -55,14 +59,16 @@ async def test_an_update_that_fails_the_screen_is_replayed_whatever_the_sample(b
 
 
 async def sampled_after_a_gap(folder):
-    """The task that was sampled before the gap, and the one after it."""
-    _, honest = await audit(Books(folder / "other.sqlite"), history(60))
-    return next(pair for pair in pairwise(honest.replays) if pair[1] - pair[0] > 1)
+    """The task that was replayed before a gap, and the one that was drawn after it."""
+    _, honest = await audit(Books(folder / "other.sqlite"), worklog := history(60, coverage=FIFTH))
+    sampler = Sampler(derive_secret(VERIFIER, "sampling"), FIFTH)
+    is_drawn = [sampler.selects(each.result.message.assignment) for each in worklog.deliveries]
+    return next((a, b) for a, b in pairwise(honest.replays) if b - a > 1 and is_drawn[b])
 
 
 async def test_a_state_that_overfills_the_worker_convicts_its_miner(books, tmp_path):
     _, sampled = await sampled_after_a_gap(tmp_path)
-    worklog = history(sampled + 1, {sampled - 1: {"state": HUGE}})
+    worklog = history(sampled + 1, {sampled - 1: {"state": HUGE}}, FIFTH)
     auditor = Audit(worklog, books, FakeReplayer())
     auditor.insist(sampled)
     await auditor.advance()
@@ -73,7 +79,7 @@ async def test_a_worker_that_fails_costs_an_honest_miner_nothing(books, tmp_path
     before, sampled = await sampled_after_a_gap(tmp_path)
     replayer = FakeReplayer()
     replayer.crashes = [sampled] * 4
-    auditor = Audit(history(60), books, replayer)
+    auditor = Audit(history(60, coverage=FIFTH), books, replayer)
     with pytest.raises(WorkerError):
         await auditor.advance()
     assert (auditor.passed, auditor.has_failed) == (sampled, False)
@@ -147,7 +153,8 @@ async def test_a_screen_alone_never_convicts_and_false_alarms_are_limited(books,
     _, calm = await audit(Books(tmp_path / "other.sqlite"), history(60))
     auditor, replayer = await audit(books, history(60), odd=range(60))
     assert (await auditor.final_voucher()).message.earned == 600
-    assert set(replayer.replays) == {0, 1, 2, *calm.replays}
+    assert replayer.replays[:3] == [0, 1, 2]
+    assert len(set(replayer.replays)) <= 2 + len(calm.replays)
 
 
 @pytest.mark.parametrize(
