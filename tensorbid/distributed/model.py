@@ -15,12 +15,19 @@ from market.settings.request import rewording
 from node.operator.config import LOOPBACK
 from node.poster.stages.interface import Marketplace
 from node.poster.stages.model.client import FalseCalls, ModelSplit, StageClient
-from node.poster.stages.model.mirror import Mirror, validate_unaltered
+from node.poster.stages.model.mirror import Mirror
 from node.poster.stages.model.passes import Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
-from node.poster.stages.model.saving import save, state_keys
-from node.poster.stages.model.sources import is_pretrained, open_source
+from node.poster.stages.model.saving import save, state_of
+from node.poster.stages.model.sources import ModelSource, open_source, pretrained_in
 from node.poster.stages.model.traced import TracedModel
+from tensorbid.distributed.fused import take_fused_steps
+from tensorbid.distributed.interop import (
+    frozen_matrices,
+    suits_trainer,
+    warn_if_untrainable,
+    with_signature,
+)
 from tensorbid.distributed.optimizer import DistributedOptimizer
 from tensorbid.options import WORDING, Tokens, settings_from
 
@@ -61,8 +68,8 @@ class DistributedModel(nn.Module):
     ) -> None:
         """`model` is a Hugging Face name or folder, a module, or the path of `module`'s weights.
 
-        It escrows `budget` tokens without asking: here for a causal language model, and at its
-        first call for a model that must be traced. `config` changes a Hugging Face config.
+        It escrows `budget` tokens without asking: here for a causal language model that only
+        answers, and otherwise at its first call. `config` changes a Hugging Face config.
         """
         super().__init__()
         counts = {"stages": stages, "replicas": replicas, "micro_batches": micro_batches}
@@ -73,7 +80,7 @@ class DistributedModel(nn.Module):
         self._passes: Passes | None = None
         self._decoder: StageDecoder | None = None
         self._summary: Summary | None = None
-        self._apis = ExitStack()
+        self._at_close = ExitStack()
         self._is_closed = False
         with ExitStack() as exits, rewording(WORDING), torch.inference_mode(False):
             if marketplace is None:
@@ -85,15 +92,14 @@ class DistributedModel(nn.Module):
                 marketplace = LiveMarketplace(settings, home, rpc_url, *wallet, listen)
             self._market = marketplace
             exits.callback(marketplace.close)
-            self._remote = RemoteTensors(open_source(model, module, config), training)
-            self._mirror = Mirror(self._remote)
-            self._adopt_layers()
-            self._kind = self._choose_kind()
-            self._follow_changes()
-            if not isinstance(self._kind, TracedModel):
-                offers = marketplace.offered_memory()
-                self._hire(self._kind.split(offers, stages, replicas, training))
+            self._stand_for(open_source(model, module, config), training)
+            # A model that is to be trained waits, since it may still be given adapters.
+            if not training:
+                self._hire_language()
             exits.pop_all()
+        self.__dict__["forward"] = with_signature(self.forward, self._mirror.module.forward)
+        if training:
+            self._at_close.callback(take_fused_steps(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kind = self._kind
@@ -101,7 +107,10 @@ class DistributedModel(nn.Module):
         with self._remote.lock, torch.autocast("cpu", enabled=False):
             self._require_open()
             self._follow_changes()
+            if self.training and not self._remote.is_training:
+                warn_if_untrainable(kwargs)
             if not isinstance(kind, TracedModel):
+                self._hire_language()
                 return kind.forward(
                     self._ready(), self._micro_batches, self.training, *args, **kwargs
                 )
@@ -121,6 +130,11 @@ class DistributedModel(nn.Module):
         """Act like `kind(params, **options)`. By default `params` are all that are not frozen."""
         return DistributedOptimizer(self, kind, params, **options)
 
+    def activation_checkpointing_enable(self, *_: object, **__: object) -> None:
+        """Do nothing. It changes no result, and the stages decide what they keep."""
+
+    gradient_checkpointing_enable = activation_checkpointing_enable
+
     def generate(self, inputs: Any = None, generation_config: Any = None, **options: Any) -> Any:
         from node.web.inference.generation import generate
 
@@ -129,6 +143,7 @@ class DistributedModel(nn.Module):
     def decoder(self) -> "StageDecoder":
         """Return a decoder that extends sequences, with their KV caches on the stages."""
         self._require_open()
+        self._hire_language()
         if self._decoder is None:
             raise InputError(
                 f"{self._remote.source.name} cannot generate. That needs a causal language model "
@@ -142,6 +157,7 @@ class DistributedModel(nn.Module):
         from node.web.inference.api import Api
 
         self._require_open()
+        self._hire_language()
         source = self._remote.source
         api = Api.launch(
             name=source.name,
@@ -152,7 +168,7 @@ class DistributedModel(nn.Module):
             host=host,
             **options,
         )
-        self._apis.callback(api.close)
+        self._at_close.callback(api.close)
         return api
 
     def state_dict(
@@ -161,28 +177,39 @@ class DistributedModel(nn.Module):
         """Return ordinary tensors under the model's own keys, once their audit has passed."""
         if keep_vars:
             return super().state_dict(destination=destination, prefix=prefix, keep_vars=True)
-        keys = state_keys(self._remote)
+        keys = self._mirror.state_keys()
         state = OrderedDict() if destination is None else destination
+        # A `PeftModel` asks for everything to save its adapters, and the base may not fit here.
+        left = frozen_matrices(self._mirror) if prefix else {}
         with self._remote.lock:
-            arrays = self._remote.values(dict.fromkeys(keys.values()))
-            tensors = {name: torch.from_numpy(array) for name, array in arrays}
+            tensors = state_of(self._remote, {k: n for k, n in keys.items() if k not in left})
             self._remote.require_audited()
-        state.update({prefix + key: tensors[name] for key, name in keys.items()})
+        state.update({prefix + key: (left if key in left else tensors)[key] for key in keys})
         return state
 
-    def save_pretrained(self, folder: AnyPath) -> None:
-        """Write a Hugging Face model's standard folder, or model.safetensors for any other."""
-        with self._remote.lock:
-            save(self._remote, Path(folder).expanduser())
+    def save_pretrained(
+        self, folder: AnyPath, *, state_dict: None = None, is_main_process: bool = True
+    ) -> None:
+        """Write a Hugging Face or PEFT model's standard folder, or model.safetensors for any other.
+
+        `transformers.Trainer` passes the other arguments.
+        """
+        if state_dict is not None:
+            raise InputError("A DistributedModel saves its own weights. Leave out state_dict.")
+        if is_main_process:
+            with self._remote.lock:
+                save(self._remote, self._mirror, Path(folder).expanduser())
 
     @property
     def job(self) -> str | None:
-        """The job's id, once miners are hired."""
+        """The job's id, once miners are hired. Asking for it hires those of a language model."""
+        self._hire_language()
         return self._passes.client.pipeline.job if self._passes else None
 
     @property
     def placement(self) -> dict[str, int]:
-        """The stage of each parameter and buffer, once miners are hired."""
+        """The stage of each parameter and buffer, once miners are hired, as for `job`."""
+        self._hire_language()
         places = self._passes.client.places if self._passes else {}
         return {name: stage for name, (stage, _) in places.items()}
 
@@ -209,6 +236,12 @@ class DistributedModel(nn.Module):
         """The device on which the model's results arrive."""
         return torch.device("cpu")
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Trainer` and `peft` tell from a model's class what its labels are and how to save it."""
+        mirror = self.__dict__.get("_mirror")
+        return type(mirror.module if mirror and suits_trainer(mirror.module) else self)
+
     def close(self) -> None:
         """Fetch the weights that have changed, so that they can still be saved, and settle."""
         if self._is_closed:
@@ -219,7 +252,7 @@ class DistributedModel(nn.Module):
             if self._passes:
                 exits.callback(self._settle, self._passes.client)
                 exits.callback(self._remote.detach)
-            self._apis.close()
+            self._at_close.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,14 +263,27 @@ class DistributedModel(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if (mirror := self.__dict__.get("_mirror")) and mirror.has_setting(name):
             return getattr(mirror.module, name)
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not mirror or name.startswith("__") or pretrained_in(mirror.module) is None:
+                raise
+        return getattr(mirror.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Pass a new value for one of the model's own attributes on to the model."""
         if (mirror := self.__dict__.get("_mirror")) and mirror.has_setting(name):
             setattr(mirror.module, name, value)
+        elif name == "peft_config":  # `peft` sets this once it has put adapters into the layers.
+            self._adopt_adapters(value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._mirror.has_setting(name):
+            delattr(self._mirror.module, name)
+        else:
+            super().__delattr__(name)
 
     def __getstate__(self) -> Any:
         raise InputError("A DistributedModel cannot be copied or pickled. Use its state_dict().")
@@ -247,6 +293,25 @@ class DistributedModel(nn.Module):
         if fn(torch.zeros(0)).dtype != torch.float32:
             raise InputError("A DistributedModel computes in float32. Leave its dtype as it is.")
         return self
+
+    def _stand_for(self, source: ModelSource, training: bool) -> None:
+        self._remote = RemoteTensors(source, training)
+        self._mirror = Mirror(self._remote)
+        self._adopt_layers()
+        self._kind = self._choose_kind()
+        self._follow_changes()
+        if (pretrained := pretrained_in(source.module)) is not None:
+            self.__dict__["name_or_path"] = pretrained.name_or_path  # `peft` looks only here.
+
+    def _adopt_adapters(self, configs: Any) -> None:
+        if self._passes or self._is_closed:
+            raise InputError(
+                "The miners were hired for a model without these adapters. Make a new "
+                "DistributedModel with training=True, and add them before it is first used."
+            )
+        self._mirror.module.peft_config = configs
+        self._stand_for(self._mirror.as_source(), self._remote.is_training)
+        self._mirror.module.peft_config = configs  # The wrapper goes on changing this very one.
 
     def _adopt_layers(self) -> None:
         """Take on the mirror's tree of modules, so that they have the model's own names."""
@@ -263,16 +328,26 @@ class DistributedModel(nn.Module):
         self._mirror.module.training = self.training
         self._mirror.validate()
         if not isinstance(self._kind, TracedModel):
-            validate_unaltered(self._mirror.module, self._kind.built)
+            self._kind.validate()
 
     def _choose_kind(self) -> "LanguageModel | TracedModel":
         source = self._remote.source
-        if is_pretrained(source.module):
+        if pretrained_in(source.module) is not None:
             from node.poster.stages.model.language import language_of
 
-            if language := language_of(source):
+            if language := language_of(source, self._mirror):
                 return language
         return TracedModel(self._remote, self._mirror)
+
+    def _hire_language(self) -> None:
+        """Hire a language model's miners, unless that is done. A traced model needs a call."""
+        kind = self._kind
+        if self._passes or self._is_closed or isinstance(kind, TracedModel):
+            return
+        with self._remote.lock, rewording(WORDING):
+            if self._passes is None:
+                offers = self._market.offered_memory()
+                self._hire(kind.split(offers, self._stages, self._replicas, self._remote))
 
     def _hire(self, split: ModelSplit) -> None:
         self._passes = Passes(self._remote.hire(self._market, split), self._remote)

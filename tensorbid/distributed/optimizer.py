@@ -37,7 +37,7 @@ class DistributedOptimizer(Optimizer):
         params: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
-        """`model` is a `DistributedModel`."""
+        """`model` is a `DistributedModel`, or a `PeftModel` around one."""
         self._remote, self._kind = cast(RemoteTensors, model._remote), _resolve(kind)
         if not self._remote.is_training:
             raise InputError("The model was made with training=False. Pass training=True to train.")

@@ -45,6 +45,7 @@ class LayerSpan(Record):
     """The head scores only this many of the last positions, or all of them if this is 0."""
     gives_logits: bool = True
     """If the call has targets, the head gives the sum of their losses whatever this says."""
+    skips_adapters: bool = False
 
 
 class Forward(Record):

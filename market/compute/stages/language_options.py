@@ -14,6 +14,7 @@ MAX_BLOCKS = 256
 MAX_POSITIONS = 1 << 24
 """Float32 holds every position up to this one exactly."""
 MAX_HEAD_WIDTH = 1024
+MAX_RANK = 1024
 
 Role = Literal[
     "tokens", "positions", "before_head", "head",
@@ -36,10 +37,21 @@ _OUTER: dict[Role, Kind] = {
     "head": "head",
 }
 _NEEDED = {"tokens", "head", "output", "down"}
+_ADAPTABLE = {"query", "key", "value", "query_key_value", "output", "gate", "up", "gate_up", "down"}
+ADAPTER_TENSORS = ("lora_A", "lora_B")
 _CHOICES = (
     [{"query", "key", "value"}, {"query_key_value"}],
     [{"up"}, {"gate", "up"}, {"gate_up"}],
 )
+
+
+class Adapter(Record):
+    """LoRA adds `scale * B(A(dropout(x)))` to a linear layer. `peft` names the tensors."""
+
+    name: Word
+    rank: Annotated[int, Field(ge=1, le=MAX_RANK)]
+    scale: Factor
+    dropout: Rate = 0
 
 
 class Module(Record):
@@ -47,6 +59,15 @@ class Module(Record):
     name: Word
     """A block's module is named from within its block."""
     has_bias: bool = False
+    adapter: Adapter | None = None
+
+    def name_of(self, tensor: str) -> str:
+        """Return the name of a tensor such as "weight" or "lora_A"."""
+        if self.adapter is None:
+            return f"{self.name}.{tensor}"
+        if tensor in ADAPTER_TENSORS:
+            return f"{self.name}.{tensor}.{self.adapter.name}.weight"
+        return f"{self.name}.base_layer.{tensor}"
 
 
 class Rotation(Record):
@@ -121,6 +142,8 @@ class Language(Record):
         is_chosen = all(roles & set().union(*sets) in sets for sets in _CHOICES)
         if len(roles) != len(self.modules) or not (roles >= _NEEDED and is_chosen):
             raise ValueError("the modules do not make a model")
+        if not self.adapters.keys() <= _ADAPTABLE:
+            raise ValueError("only the linear layers of a block can have adapters")
         groups, rest = divmod(self.heads, self.cached_heads)
         if rest or (self.is_interleaved and groups > 1):
             raise ValueError("the heads do not fall into equal groups")
@@ -138,6 +161,15 @@ class Language(Record):
     @property
     def rotated_width(self) -> int:
         return 2 * len(self.rotations[0].frequencies) if self.rotations else 0
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        return {module.role: module.adapter for module in self.modules if module.adapter}
+
+    @property
+    def drops_out(self) -> bool:
+        rates = (adapter.dropout for adapter in self.adapters.values())
+        return self.dropout != Dropout() or any(rates)
 
     def kind_of(self, layer: int) -> Kind:
         """Layer 0 is the embedding. Then come the blocks, and last the head."""
@@ -159,17 +191,20 @@ class Language(Record):
                 ]
                 if module.has_bias and kind != "embedding":
                     found[f"{owner}.bias"] = shape[:1]
+            if adapter := module.adapter:
+                found[f"{module.role}.lora_A"] = (adapter.rank, shape[1])
+                found[f"{module.role}.lora_B"] = (shape[0], adapter.rank)
         return found
 
     def names(self, layer: int) -> dict[str, str]:
         """Return the model's own name for each key of a layer's `shapes`."""
         kind = self.kind_of(layer)
-        modules: dict[str, str] = {module.role: module.name for module in self.modules}
+        modules: dict[str, Module] = {module.role: module for module in self.modules}
         start = f"{self.prefix}.{layer - 1}." if kind == "block" else ""
         parts = (key.partition(".") for key in self.shapes(kind))
-        names = {f"{role}.{rest}": f"{start}{modules[role]}.{rest}" for role, _, rest in parts}
+        names = {f"{role}.{end}": start + modules[role].name_of(end) for role, _, end in parts}
         if kind == "head" and self.is_tied:
-            names["head.weight"] = f"{modules['tokens']}.weight"
+            names["head.weight"] = modules["tokens"].name_of("weight")
         return names
 
     def _weight_shape(self, role: Role) -> Shape:

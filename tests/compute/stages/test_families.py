@@ -81,8 +81,8 @@ def test_every_family_has_a_case():
 def test_each_family_matches_its_own_forward_backward_and_cache(distribute, wide, family, options):
     local, ids = shaken(family, **options), tokens(2)
     ids[0, 1] = 0  # Some families give the padding token's row no gradient.
-    model, twin = distribute(local, stages=2, micro_batches=1)
-    assert twin.plan, "only a language model hires before its first call"
+    model, _ = distribute(local, stages=2, micro_batches=1)
+    assert model.job, "only a language model hires before its first call"
     mask = (torch.arange(7) < torch.tensor([[7], [5]])).long()
     given = {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     found, expected = model(ids, **given, return_logits=True), local(ids, **given)
@@ -183,7 +183,7 @@ def test_a_setting_that_miners_would_get_wrong_is_named(family, options, reason)
 
 def test_a_model_that_miners_cannot_build_is_traced_and_the_log_says_why(distribute, wide, caplog):
     local, ids = language_model("llama", num_hidden_layers=1, is_causal=False), tokens()
-    model, twin = distribute(local, stages=1)
-    assert twin.plan is None
+    model, _ = distribute(local, stages=1)
+    assert model.job is None
     assert "cannot generate: it sets is_causal" in caplog.text
     assert_close(model(ids).logits, local(ids).logits)

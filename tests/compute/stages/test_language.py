@@ -195,7 +195,7 @@ def test_the_caches_get_the_spare_memory_and_no_more(distribute):
 def test_a_tied_head_costs_a_round_trip_only_while_it_is_trained(distribute, training, stops):
     local, prompt = language_model("llama", tie_word_embeddings=True).eval(), tokens(1)
     model, _ = distribute(local, stages=2, training=training, replays=True)
-    assert [stage for stage, _ in model._kind.route(last=1)] == stops
     assert_close(model.eval()(prompt).logits, local(prompt).logits)
+    assert [stage for stage, _ in model._kind.route(last=1)] == stops
     found = model.generate(prompt, max_new_tokens=4)
     assert found.tolist() == local.generate(prompt, max_new_tokens=4).tolist()

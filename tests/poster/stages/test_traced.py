@@ -86,16 +86,18 @@ def test_batch_norm_follows_train_and_eval_at_any_batch_size(distribute):
     assert model.norm.num_batches_tracked.item() == 2
 
 
-def test_dropout_follows_the_seed_and_leaves_the_callers_numbers_alone(distribute):
-    outputs = []
-    for _ in range(2):
-        model, _ = distribute(skip(dropout=0.5), stages=2, replays=True)
-        before = torch.get_rng_state()
-        outputs.append([model(rows()[0]) for _ in range(2)])
+def test_dropout_follows_the_seed_and_only_it_takes_from_the_callers_numbers(distribute):
+    x, outputs = rows()[0], []
+    one, other = (distribute(skip(dropout=0.5), stages=2, replays=True)[0] for _ in range(2))
+    for model in (one, other, one):
+        torch.manual_seed(3)
+        outputs.append([model(x) for _ in range(2)])
         outputs[-1][0].sum().backward()
-        assert torch.equal(before, torch.get_rng_state())
-    assert not torch.equal(*outputs[0])
-    assert_close(*outputs, 0)
+        assert not torch.equal(*outputs[-1])
+        assert_close(outputs[-1], outputs[0], 0)
+    before = torch.get_rng_state()
+    one.eval()(x)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def shared(x, first, second):

@@ -19,7 +19,7 @@ from market.compute.stages.recent import Recent
 from market.compute.stages.segments import Pass
 from market.compute.stages.stage_tensors import StageTensors
 from market.compute.stages.two_way import GIVEN, HELD, Buffers, LoadedTwoWay, Tape
-from market.compute.stages.units import Efforts, backward_effort
+from market.compute.stages.units import Efforts
 from market.compute.training.columns import IGNORED_LABEL
 
 _SHARED_PROGRAMS = 64
@@ -82,7 +82,7 @@ class Decoder:
         if layers.blocks:
             start, pieces = cache.length, []
             while (done := cache.length - start) < length:
-                pieces.append(self._extend_blocks(layers.blocks, hidden[:, done:], cache))
+                pieces.append(self._extend_blocks(layers, hidden[:, done:], cache))
             hidden = np.concatenate(pieces, 1)
         if not layers.has_head:
             return {f"{HIDDEN}.{layers.span.stop}": hidden}
@@ -97,15 +97,16 @@ class Decoder:
         _require_below(first, self._language.vocabulary, IDS)
         return "tokens", {"tokens": first, "positions": positions}
 
-    def _extend_blocks(self, blocks: range, waiting: Array, cache: Cache) -> Array:
+    def _extend_blocks(self, layers: Layers, waiting: Array, cache: Cache) -> Array:
         """Take one piece from the start of `waiting` through the blocks."""
-        left, past = waiting.shape[1], cache.length
+        blocks, left, past = layers.blocks, waiting.shape[1], cache.length
         size = 1 if left == 1 else _SHORT_PIECE if left <= 2 * _SHORT_PIECE else _LONG_PIECE
         count, extent = min(size, left), extent_for(past + size)
         hidden: Buffer = np.zeros((1, size, waiting.shape[2]), np.float32)
         hidden[:, :count] = waiting[:, :count]
         cache.reserve(extent)
-        project, finish = Recipe("project", 1, size), Recipe("finish", 1, size)
+        project = Recipe("project", 1, size, skips_adapters=layers.span.skips_adapters)
+        finish = project._replace(part="finish")
         attend = self._without_weights(Recipe("attend", 1, size, keys=extent))
         shared = {"past": np.array(past), "count": np.array(count)}
         settings = self.block_inputs(blocks, np.arange(past, past + size)[None])
@@ -142,8 +143,7 @@ class LayerSegment:
     buffers: tuple[int, ...] = ()
 
     def efforts(self, action: Forward, inputs: tuple[TensorSpec, ...]) -> Efforts:
-        forward, specs = self.layers.effort(inputs), self.decoder.held.specs
-        return Efforts(forward, backward_effort(forward, [specs[n] for n in action.trained]))
+        return self.layers.efforts(inputs, [self.decoder.held.specs[n] for n in action.trained])
 
     def forward(self, action: Forward, arrays: Arrays, buffers: Mapping[int, Buffer]) -> Pass:
         decoder, layers, span = self.decoder, self.layers, self.layers.span
@@ -160,6 +160,7 @@ class LayerSegment:
             recipe = recipe._replace(learning=frozenset(learning + ["hidden"] * learns))
             inputs = {"hidden": hidden}
             if layer in layers.blocks:
+                recipe = recipe._replace(skips_adapters=span.skips_adapters)
                 inputs |= own[layer - layers.blocks.start]
             elif layer:
                 results = (LOGITS,) * span.gives_logits + (LOSS,) * (TARGETS in arrays)

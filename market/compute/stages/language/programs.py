@@ -49,6 +49,7 @@ class Recipe(NamedTuple):
     results: tuple[str, ...] = ()
     """The head gives "logits", "loss" or both."""
     is_training: bool = False
+    skips_adapters: bool = False
     learning: frozenset[str] = frozenset()
     """These tensors get a gradient, and so does the input if "hidden" is among them."""
 
@@ -73,6 +74,7 @@ class _Writer:
         self._shapes = language.shapes(_KINDS.get(recipe.part, "block"))
         self._roles = {module.role for module in language.modules}
         self._rates = language.dropout if recipe.is_training else Dropout()
+        self._adapters = {} if recipe.skips_adapters else language.adapters
 
     def tokens(self) -> dict[str, Tensor]:
         return self._embed(self._look_up("tokens") * self._language.token_scale)
@@ -210,7 +212,12 @@ class _Writer:
     def _linear(self, role: str, x: Tensor) -> Tensor:
         weight, bias = self._held(f"{role}.weight"), self._bias(role)
         y = matmul(x, weight) if self._language.is_transposed else linear(x, weight)
-        return y if bias is None else y + bias
+        y = y if bias is None else y + bias
+        if not (adapter := self._adapters.get(role)):
+            return y
+        kept = dropout(x, adapter.dropout if self._recipe.is_training else 0)
+        narrow = linear(kept, self._held(f"{role}.lora_A"))
+        return y + linear(narrow, self._held(f"{role}.lora_B")) * adapter.scale
 
     def _norm_heads(self, role: Role, x: Tensor) -> Tensor:
         if role not in self._roles or self._language.head_norms == "shared":

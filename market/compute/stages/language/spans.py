@@ -1,6 +1,7 @@
 """Work out what a span of a language model's layers reads, takes, gives and costs."""
 
 import math
+from collections.abc import Sequence
 
 from market.base.errors import TaskError
 from market.compute.program.cost import ELEMENT
@@ -8,8 +9,8 @@ from market.compute.program.primitives import Shape
 from market.compute.program.tensors import TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import EMBEDDED, HIDDEN, IDS, LOGITS, LOSS, TARGETS, LayerSpan
-from market.compute.stages.language_options import Language
-from market.compute.stages.units import BYTE, CALL
+from market.compute.stages.language_options import ADAPTER_TENSORS, Language
+from market.compute.stages.units import BYTE, CALL, Efforts, backward_effort
 from market.compute.stages.work import Holding
 
 _LAYER_CALLS = 20
@@ -32,6 +33,12 @@ class Skeleton:
         for layer in range(self.head + 1):
             shapes, names = language.shapes(language.kind_of(layer)), language.names(layer)
             self.specs.append({key: _floats(names[key], shape) for key, shape in shapes.items()})
+        self.adapters = {
+            spec
+            for specs in self.specs
+            for key, spec in specs.items()
+            if key.endswith(ADAPTER_TENSORS)
+        }
         matrices = [[s for s in specs.values() if len(s.shape) > 1] for specs in self.specs[1:]]
         self._weights = [0, *(sum(spec.size for spec in each) for each in matrices)]
         self._sides = [0, *(sum(sum(spec.shape) for spec in each) for each in matrices)]
@@ -87,6 +94,16 @@ class Layers:
             tokens = self.scored(length) if layer == skeleton.head else length
             effort += skeleton.layer_effort(layer, rows, tokens, past)
         return effort
+
+    def efforts(self, inputs: tuple[TensorSpec, ...], trained: Sequence[TensorSpec]) -> Efforts:
+        """Return the cost of each pass. Adapters that learn alone repeat only their products."""
+        forward = self.effort(inputs)
+        if not self.skeleton.adapters.issuperset(trained):
+            return Efforts(forward, backward_effort(forward, trained))
+        tokens = math.prod(inputs[0].shape[:2])
+        own = sum((2 * tokens + 3 * ELEMENT) * spec.size for spec in trained)
+        own += 6 * ELEMENT * tokens * sum(sum(spec.shape) for spec in trained)
+        return Efforts(forward, backward_effort(forward, ()) + own)
 
     def outputs(self, inputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
         return tuple(_floats(*item) for item in self._output_shapes(inputs).items())

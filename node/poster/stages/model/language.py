@@ -19,10 +19,11 @@ from market.compute.program.tensors import TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import EMBEDDED, IDS, LOGITS, LOSS, MASK, POSITIONS, TARGETS
 from market.compute.stages.language.spans import Layers, Skeleton
-from market.compute.stages.units import Efforts, backward_effort, units_of
+from market.compute.stages.units import units_of
 from market.compute.stages.work import Holding
 from market.compute.training.columns import IGNORED_LABEL
 from node.poster.models.capture import spec_of
+from node.poster.stages.model.adapters import are_adapters_off, with_adapters
 from node.poster.stages.model.client import FalseWorkError, ModelSplit, StageClient
 from node.poster.stages.model.families import (
     FAMILIES,
@@ -31,10 +32,10 @@ from node.poster.stages.model.families import (
     describe,
     model_class,
 )
-from node.poster.stages.model.mirror import is_as_built
-from node.poster.stages.model.passes import Hop, MicroBatch, Passes
+from node.poster.stages.model.mirror import Mirror, is_as_built, validate_unaltered
+from node.poster.stages.model.passes import Hop, HopCode, MicroBatch, Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
-from node.poster.stages.model.sources import ModelSource
+from node.poster.stages.model.sources import ModelSource, pretrained_in
 from node.poster.stages.splitting import Run, TensorGroup, split, tensor_memory
 from node.poster.usercode import user_errors
 
@@ -51,29 +52,35 @@ _KEPT_WIDTHS = 40
 """For each token, a block keeps about this many vectors for its backward pass."""
 _MICRO_BATCHES = 4
 _UNUSED = {"use_cache": (None, True, False), "return_dict": (None, True)}
+_Route = list[tuple[int, Layers]]
 
 
-def language_of(source: ModelSource) -> "LanguageModel | None":
+def language_of(source: ModelSource, mirror: Mirror) -> "LanguageModel | None":
     """Return None if miners cannot build the model from its config, so that it must be traced."""
-    model: Any = source.module
+    model = pretrained_in(source.module)
     config = model.config
     if config.model_type not in FAMILIES or type(model) is not model_class(config):
         return None
     try:
-        language = LanguageModel(source)
+        language = LanguageModel(mirror)
     except (UndescribedError, InputError) as error:
         log.warning("The model is traced, and cannot generate: %s.", str(error).rstrip("."))
         return None
-    # A module may have been altered since it was built, by adapters for example.
+    # A module may have been altered since it was built.
     own = {name: source.specs[name] for name in source.parameters}
     return language if language.specs == own and is_as_built(model, language.built) else None
 
 
 class LanguageModel:
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, mirror: Mirror) -> None:
+        self._model = model = pretrained_in(mirror.module)
+        """This is the model as the caller sees and changes it."""
+        name = next(name for name, each in mirror.module.named_modules() if each is model)
+        self._outer = name and f"{name}."
         with user_errors("Building the model from its config", "Check the config."):
-            self.built = build_empty(source.module.config)
-        self.language = describe(self.built)
+            self.built = build_empty(model.config)
+        self._plain = describe(self.built)
+        self.language = with_adapters(self._plain, model, self._outer)
         self.skeleton = Skeleton(self.language)
         self.specs = {spec.name: spec for layer in self.skeleton.specs for spec in layer.values()}
         self._spans: list[tuple[int, int, int]] = []
@@ -82,8 +89,19 @@ class LanguageModel:
         self.room = min(_CACHED_TOKENS, 2 * self.language.positions)
         """The tokens that a replica's KV caches may hold together."""
 
+    def validate(self) -> None:
+        """Raise if the caller has changed the model in a way that the stages would ignore."""
+        validate_unaltered(self._model, self.built)
+        with suppress(UndescribedError):
+            if with_adapters(self._plain, self._model, self._outer) == self.language:
+                return
+        raise InputError(
+            "An adapter was added, removed or changed, and miners keep those that the model had "
+            "at first. Undo that, and make the change before the model is distributed."
+        )
+
     def split(
-        self, offers: Sequence[int], stages: int | None, replicas: int, training: bool
+        self, offers: Sequence[int], stages: int | None, replicas: int, remote: RemoteTensors
     ) -> ModelSplit:
         """A head that is tied to the embedding stays with it, so each pass ends where it began.
 
@@ -91,10 +109,14 @@ class LanguageModel:
         """
 
         def fit(groups: list[list[int]], room: int, count: int | None) -> list[Run]:
-            blocks = {self._block(group, training, room): group for group in groups}
+            blocks = {self._block(group, trained, room): group for group in groups}
             layers_of.update(blocks)
             return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
 
+        # Without adapters, there is room to train a frozen weight later.
+        training, trained = remote.is_training, None
+        if training:
+            trained = remote.trained() if self.language.adapters else set(self.specs)
         head, positions = self.skeleton.head, self.language.positions
         layers_of: dict[TensorGroup, list[int]] = {}
         is_tied = self.language.is_tied
@@ -155,10 +177,11 @@ class LanguageModel:
         count = client.replicas * (micro_batches or (_MICRO_BATCHES if client.stages > 1 else 1))
         columns = [tensor.tensor_split(min(count, rows)) for tensor in inputs.values()]
         parts = [dict(zip(inputs, part, strict=True)) for part in zip(*columns, strict=True)]
-        batches = [
-            MicroBatch(self._hops(part, logits_to_keep, gives_logits), part, wanted)
-            for part in parts
-        ]
+        route, draws = (
+            self.route(logits_to_keep, gives_logits),
+            training and self.language.drops_out,
+        )
+        batches = [MicroBatch(self._hops(part, route, draws), part, wanted) for part in parts]
         found = dict(zip(wanted, zip(*passes.run(batches, training), strict=True), strict=True))
         output: dict[str, Any] = {}
         if labels is not None:
@@ -169,13 +192,14 @@ class LanguageModel:
             output[LOGITS] = torch.cat(found[LOGITS]) if len(parts) > 1 else found[LOGITS][0]
         return CausalLMOutput(**output)
 
-    def route(self, last: int, gives_logits: bool = True) -> list[tuple[int, Layers]]:
+    def route(self, last: int, gives_logits: bool = True) -> _Route:
         """Return each stage that a pass visits, in order, with the layers that it runs."""
         head = self.skeleton.head
         options = {"last": last, "gives_logits": gives_logits}
-        route = []
+        route, skips = [], are_adapters_off(self._model)
         for stage, start, stop in self._spans:
-            span = calls.LayerSpan(start=start, stop=stop, **(options if stop > head else {}))
+            own = options if stop > head else {}
+            span = calls.LayerSpan(start=start, stop=stop, skips_adapters=skips, **own)
             route.append((stage, self._layers(span)))
         return route
 
@@ -208,12 +232,16 @@ class LanguageModel:
     def _build_layers(self, span: calls.LayerSpan) -> Layers:
         return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
 
-    def _block(self, layers: Sequence[int], training: bool, room: int) -> TensorGroup:
-        """A fixed weight is held as digits, and a trained one also has them while it generates."""
-        skeleton, language = self.skeleton, self.language
+    def _block(self, layers: Sequence[int], trained: set[str] | None, room: int) -> TensorGroup:
+        """`trained` is None if no weight can change, and each is then held only as digits.
+
+        Any other weight also has digits while it generates.
+        """
+        skeleton, language, training = self.skeleton, self.language, trained is not None
         specs = {spec.name: spec for layer in layers for spec in skeleton.specs[layer].values()}
         size = sum(spec.bytes for spec in specs.values())
-        memory = tensor_memory(size, training) + training * size // 2
+        memory = sum(tensor_memory(s.bytes, name in (trained or ())) for name, s in specs.items())
+        memory += training * size // 2
         if not 0 < layers[0] < skeleton.head:
             memory += size  # The vocabulary's matrix is held twice while it is loaded.
         if 0 < layers[0] < skeleton.head:
@@ -225,21 +253,25 @@ class LanguageModel:
         effort = sum(skeleton.layer_effort(layer, 1, _TRAINED_TOKENS) for layer in layers)
         return TensorGroup(tuple(specs), memory, effort)
 
-    def _hops(self, inputs: Mapping[str, Tensor], last: int, gives_logits: bool) -> list[Hop]:
+    def _hops(self, inputs: Mapping[str, Tensor], route: _Route, draws: bool) -> list[Hop]:
         first, *others = (spec_of(name, tensor) for name, tensor in inputs.items())
         hops = []
-        for stage, layers in self.route(last, gives_logits):
+        for stage, layers in route:
             given = (first, *(spec for spec in others if spec.name != TARGETS or layers.has_head))
-            outputs, prepare = layers.outputs(given), partial(self._prepare, layers, given)
+            outputs, prepare = layers.outputs(given), partial(self._prepare, layers, given, draws)
             hops.append(Hop(stage, given, outputs, layers.reads, (), prepare))
             first = outputs[0]
         return hops
 
     def _prepare(
-        self, layers: Layers, given: tuple[TensorSpec, ...], trained: frozenset[str], _: object
-    ) -> tuple[calls.LayerSpan, Efforts]:
-        effort, specs = layers.effort(given), [self.specs[name] for name in trained]
-        return layers.span, Efforts(effort, backward_effort(effort, specs))
+        self,
+        layers: Layers,
+        given: tuple[TensorSpec, ...],
+        draws: bool,
+        trained: frozenset[str],
+        _: object,
+    ) -> HopCode:
+        return HopCode(layers.span, layers.efforts(given, [self.specs[n] for n in trained]), draws)
 
     def _inputs(
         self,
@@ -293,7 +325,7 @@ class StageDecoder:
     """Gives each request to the replica that has the fewest."""
 
     def __init__(self, language: LanguageModel, remote: RemoteTensors) -> None:
-        model: Any = remote.source.module
+        model = pretrained_in(remote.source.module)
         self.config, self.generation_config = model.config, model.generation_config
         self._language, self._remote = language, remote
         self.room = language.room

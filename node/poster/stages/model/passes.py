@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,13 @@ from node.poster.stages.model.parts import to_array
 from node.poster.stages.model.remote_tensors import RemoteTensors
 
 
+class HopCode(NamedTuple):
+    code: LayerSpan | str
+    efforts: Efforts
+    draws: bool
+    """Whether it draws random numbers."""
+
+
 @dataclass(frozen=True)
 class Hop:
     """One call of a forward pass."""
@@ -32,7 +39,7 @@ class Hop:
     outputs: tuple[TensorSpec, ...]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    prepare: Callable[[frozenset[str], frozenset[str]], tuple[LayerSpan | str, Efforts]]
+    prepare: Callable[[frozenset[str], frozenset[str]], HopCode]
     """Given the tensors and the inputs that need a gradient, this returns the code and its cost."""
 
 
@@ -52,7 +59,6 @@ class _HopCall:
     """The hop's number within its micro-batch."""
     batch: int
     shard: int
-    seed: int
     forward: Forward | None = None
     """The forward call, while its backward pass is still to come."""
     backward_effort: int = 0
@@ -61,8 +67,6 @@ class _HopCall:
 class Passes:
     def __init__(self, client: StageClient, remote: RemoteTensors) -> None:
         self.client, self.remote = client, remote
-        # Torch's own generator is left alone, so that it draws as in a run on one machine.
-        self.seeds = np.random.default_rng(torch.initial_seed())
         self.count = 0
         self.abandoned: deque[tuple[int, int]] = deque()
         """The shard and ticket of each forward pass whose backward pass will never come."""
@@ -109,8 +113,7 @@ class _BatchPass:
             for number, hop in enumerate(hops):
                 if hop is not None:
                     shard = self._client.shard(hop.stage, number % self._client.replicas)
-                    seed = int(passes.seeds.integers(2**63))
-                    self._calls.append(_HopCall(hop, place, number, shard, seed))
+                    self._calls.append(_HopCall(hop, place, number, shard))
         weakref.finalize(self, _abandon, self._calls, passes.abandoned)
 
     def forward(self, inputs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -122,12 +125,12 @@ class _BatchPass:
             hop, differentiable = call.hop, self._differentiable[call.batch]
             trained = [name for name in hop.reads if name in self.trained]
             wanted = tuple(spec.name for spec in hop.inputs if spec.name in differentiable)
-            code, (effort, call.backward_effort) = hop.prepare(
+            code, (effort, call.backward_effort), draws = hop.prepare(
                 frozenset(trained), frozenset(wanted)
             )
             action = Forward(
                 code=code,
-                seed=call.seed,
+                seed=self._seed_of(call) if draws else 0,
                 training=self._training,
                 ticket=next(client.numbers) if trained or wanted else None,
                 trained=tuple(client.places[name][1] for name in trained),
@@ -179,6 +182,14 @@ class _BatchPass:
             for names, found in zip(self._input_names, terms, strict=True)
             for name in names
         ]
+
+    @cached_property
+    def _seed(self) -> int:
+        """As on one machine, only a pass that draws takes a number from torch's generator."""
+        return int(torch.randint(2**62, (), device="cpu"))
+
+    def _seed_of(self, call: _HopCall) -> int:
+        return int(np.random.default_rng([self._seed, call.batch, call.place]).integers(2**63))
 
     def _walk_back(
         self, terms: list[dict[str, list[Array]]], retains: bool, accumulates: bool

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, cast, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from market.compute.stages.calls import Order, TensorRole
@@ -126,6 +126,9 @@ class RemoteParameter(RemoteTensor):
             self.owner.clear_gradient(self.key)
         elif tensor is not self._gradient:
             self.owner.assign("gradient", self.key, tensor)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return nn.Parameter(self.local().detach().clone(), self.requires_grad)
 
     def _add_own_gradient(self) -> None:
         """Add the gradient from a use on this machine, such as a penalty on the weights."""

@@ -102,6 +102,18 @@ def is_pretrained(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
+def is_peft(module: nn.Module) -> bool:
+    """Whether it is a `PeftModel`. This never imports `peft`."""
+    library = sys.modules.get("peft")
+    return library is not None and isinstance(module, library.PeftModel)
+
+
+def pretrained_in(module: Any) -> Any:
+    """Return the Hugging Face model that it is, or that it wraps as a `PeftModel`, or None."""
+    inner = module.get_base_model() if is_peft(module) else module
+    return inner if is_pretrained(inner) else None
+
+
 def has_gradient_hook(parameter: Tensor, own: int = 0) -> bool:
     """Whether it has more hooks than the `own` that Tensorbid gave it."""
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
@@ -116,8 +128,9 @@ def _from_adapters(folder: Path, config: Mapping[str, Any] | None) -> ModelSourc
             f"{folder} holds adapters, which take no `config`. Use the folder that "
             f"`tensorbid job export {shlex.quote(str(folder))} --merged merged` writes."
         )
-    source = ModelSource(*open_merged(folder))
-    source.name = str(folder)
+    model, origin = open_merged(folder)
+    source = ModelSource(model, origin)
+    source.name = model.name_or_path = str(folder)
     return source
 
 
@@ -134,5 +147,4 @@ def _from_module(module: nn.Module, weights: Path | None) -> ModelSource:
     if weights:
         with rewording({"model.weights": "the file"}):
             load_weights(module, weights)
-    origin = str(module.name_or_path) if is_pretrained(module) else None
-    return ModelSource(module, origin or None)
+    return ModelSource(module, str(getattr(pretrained_in(module), "name_or_path", "")) or None)

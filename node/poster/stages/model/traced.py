@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from market.base.errors import InputError
+from market.compute.program.building.randomness import SEED
 from market.compute.program.building.tensor import type_of
 from market.compute.stages.calls import MAX_TEXT
 from market.compute.stages.segments import efforts_of, to_text
-from market.compute.stages.units import Efforts, units_of
+from market.compute.stages.units import units_of
 from node.poster.models.capture import Traced, named_tensors, spec_of, trace
 from node.poster.models.python_state import Snapshot, take_snapshot
 from node.poster.stages.cutting import Cut, cut, group_tensors
@@ -26,7 +27,7 @@ from node.poster.stages.model.fidelity import check_trace
 from node.poster.stages.model.micro_batches import Rows, RowSlice, UnsplittableError
 from node.poster.stages.model.mirror import Mirror
 from node.poster.stages.model.parts import LoweredPart, widened_spec
-from node.poster.stages.model.passes import Hop, MicroBatch, Passes
+from node.poster.stages.model.passes import Hop, HopCode, MicroBatch, Passes
 from node.poster.stages.model.remote_tensors import RemoteTensors
 from node.poster.stages.model.sources import is_pretrained
 from node.poster.stages.splitting import TensorGroup, split, tensor_memory
@@ -202,8 +203,8 @@ class TracedModel:
                 torch.inference_mode(False),
             ):
                 module = self._mirror.with_tensors(self._tensors)
-            if is_pretrained(module):
-                module.config.use_cache = False  # type: ignore[union-attr]
+            for part in filter(is_pretrained, module.modules()):
+                part.config.use_cache = False  # type: ignore[union-attr]
             self._module = module
 
     def _split_batch(
@@ -288,12 +289,13 @@ def _hop_for(segment: Cut, fixed: Collection[str], *, is_wide: bool) -> Hop:
     part, names = segment.part, [spec.name.removeprefix(_INNER) for spec in segment.part.tensors]
 
     @cache
-    def prepare(trained: frozenset[str], wanted: frozenset[str]) -> tuple[str, Efforts]:
+    def prepare(trained: frozenset[str], wanted: frozenset[str]) -> HopCode:
         learning = {_INNER + name for name in trained}
         lowered = LoweredPart(part, learning | wanted, is_wide=is_wide, outer=_INNER)
         if len(text := to_text(lowered.whole)) > MAX_TEXT:
             raise InputError("A stage's program is too large to send. Use more stages.")
-        return text, efforts_of(lowered.program, [name for name in names if name in fixed])
+        efforts = efforts_of(lowered.program, [name for name in names if name in fixed])
+        return HopCode(text, efforts, SEED in lowered.whole.inputs)
 
     inputs, outputs = (tuple(map(widened_spec, each)) for each in (part.batch, segment.outputs))
     writes = tuple(name.removeprefix(_INNER) for name in part.written)
@@ -304,7 +306,7 @@ def _likely_effort(hop: Hop, trained: Collection[str]) -> int:
     """Return the effort of a forward pass, or half that of its backward pass if that is more."""
     crossing = (spec.name for spec in hop.inputs if "/" in spec.name and spec.dtype == "float32")
     wanted = frozenset(crossing if trained else ())
-    efforts = hop.prepare(frozenset(hop.reads).intersection(trained), wanted)[1]
+    efforts = hop.prepare(frozenset(hop.reads).intersection(trained), wanted).efforts
     return max(efforts.forward, efforts.backward // 2)
 
 
