@@ -6,6 +6,7 @@ python data.py [SHARE]      # SHARE, from 0 to 1, writes fewer examples
 
 import gzip
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,28 @@ def write_texts(name: str, verses: list[tuple[str, str]], labelled: list[tuple[s
     (DATA / f"bible-{name}.txt").write_text("".join(f"{text}\n" for _, text in verses))
     rows = (json.dumps({"verse": text, "book": BOOKS[book]}) for book, text in labelled)
     (DATA / f"verses-{name}.jsonl").write_text("".join(f"{row}\n" for row in rows))
+    write_tuning(name, labelled)
+
+
+def write_tuning(name: str, labelled: list[tuple[str, str]]) -> None:
+    """Each fine-tuning task gets the short verses, with answers that follow from them by rule."""
+    files: dict[str, list[object]] = {"chats": [], "pairs": [], "punctuation": [], "capitals": []}
+    for number, (book, text) in enumerate(each for each in labelled if len(each[1]) < 100):
+        asked = [{"role": "user", "content": f"Which book is this from? {text}"}]
+        other = [each for each in BOOKS if each != book][number % 3]
+        right, wrong = ([{"role": "assistant", "content": f"{BOOKS[b]}."}] for b in (book, other))
+        words = re.findall(r"[\w']+", text)
+        plain = [word.lower() for word in words]
+        tags = [
+            "upper" if word.isupper() else "title" if word[0].isupper() else "lower"
+            for word in words
+        ]
+        files["chats"].append({"messages": asked + right})
+        files["pairs"].append({"prompt": asked, "chosen": right, "rejected": wrong})
+        files["punctuation"].append({"source": " ".join(plain), "target": text})
+        files["capitals"].append({"tokens": plain, "tags": tags})
+    for kind, rows in files.items():
+        (DATA / f"{kind}-{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 share = float(sys.argv[1]) if len(sys.argv) > 1 else 1

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from cli.job.sample_notes import sample_notes
 from cli.options import Json
 from cli.output import emit
 from market.base.errors import InputError
@@ -20,6 +21,10 @@ _DIGIT_SIDE, _MAX_PIXEL = 8, 16
 
 
 class Template(StrEnum):
+    CHAT = "chat"
+    PREFERENCE = "preference"
+    SEQ2SEQ = "seq2seq"
+    TOKEN_CLASSIFICATION = "token-classification"
     TABLE = "table"
     IMAGES = "images"
     TEXT = "text"
@@ -70,6 +75,8 @@ def _sample(template: Template) -> tuple[str, dict[str, bytes]]:
             return "data.txt", {"data.txt": "\n".join(topics.values())[:characters].encode()}
         case Template.WASM | Template.CONTAINER:
             return "pages", {f"pages/{name}.txt": text.encode() for name, text in topics.items()}
+        case _:
+            return "data.jsonl", {"data.jsonl": sample_notes(template)}
 
 
 def _digits() -> bytes:

@@ -108,7 +108,7 @@ def test_a_reworded_setting_can_be_typed():
     assert reword(advice, wording) == "Raise --max-price, or set --inexact."
 
 
-@pytest.mark.parametrize("template", [Template.TABLE, Template.TEXT, Template.LORA])
+@pytest.mark.parametrize("template", sorted({*Template} - {"images", "wasm", "container"}))
 def test_a_template_is_a_valid_job_with_its_data(tmp_path, capsys, template):
     new(template, tmp_path / "job", as_json=True)
     written = json.loads(capsys.readouterr().out)
@@ -138,3 +138,14 @@ def test_a_templates_images_pass_check_and_a_fault_in_the_data_names_the_flag(tm
     run("new", "table", tmp_path)
     with pytest.raises(InputError, match="with --label"):
         run("check", "--model", "mlp", "--data", tmp_path / "data.csv")
+
+
+def test_a_job_in_a_file_goes_on_from_its_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    new(Template.TABLE, Path("job"), as_json=True)
+    job = request_of("job", "--from", "out/1", "--epochs", "2", "--lr", "0.5").job
+    assert job.model.weights == tmp_path / "out/1"
+    assert (job.train.epochs, job.train.lr) == (2, 0.5)
+    assert (job.train.batch_size, job.data.path) == (32, tmp_path / "job/data.csv")
+    with pytest.raises(InputError, match=r"Set \[train\] lr in the file"):
+        request_of("job", "--lr", "0.5")

@@ -13,7 +13,7 @@ import tomli_w
 
 from node.poster.output.verify import verify_output
 from tests.commands import ROOT
-from tests.pretrained import save_pretrained
+from tests.pretrained import CHATML, END, save_pretrained
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,10 @@ def examples(tmp_path_factory):
         ("lstm/job.toml", None, {"batch_size": 4}),
         ("distilbert/job.toml", "distilbert", {"lr": 0.01, "batch_size": 32}),
         ("lora/job.toml", "gpt2", {"lr": 0.01}),
+        ("chat/job.toml", "llama", {"lr": 0.01}),
+        ("preference/job.toml", "llama", {"lr": 0.01}),
+        ("seq2seq/job.toml", "t5", {"lr": 0.01}),
+        ("token-classification/job.toml", "distilbert", {"lr": 0.01}),
     ],
 )
 def test_an_example_learns_and_scores_the_same_alone(
@@ -51,7 +55,8 @@ def test_an_example_learns_and_scores_the_same_alone(
     job["train"].pop("epochs", None)
     job["train"] |= {"steps": 12, "round_steps": 4, "balance": False, **train}
     if pretrained:
-        job["model"]["huggingface"] = save_pretrained(pretrained, tmp_path / "base")
+        template = CHATML.replace("<|im_end|>", END) if pretrained == "llama" else None
+        job["model"]["huggingface"] = save_pretrained(pretrained, tmp_path / "base", None, template)
     path.write_text(tomli_w.dumps(job))
     shutil.rmtree(path.with_name("out"), ignore_errors=True)
 
