@@ -120,7 +120,10 @@ class Client:
             job.pay.escrow(self._tariff())
             drafting = partial(self._draft, job, module, dataset, eval, loss, collate_fn, metrics)
             name = name or type(module).__name__
-            return self._post(job, drafting, name, out, Path.cwd(), hand_off)
+            posted = self._post(job, drafting, name, out, Path.cwd(), hand_off)
+        if hasattr(module, "peft_config"):
+            posted._frozen = module.state_dict()
+        return posted
 
     def map(
         self,

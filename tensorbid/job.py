@@ -1,10 +1,11 @@
 """A handle on a job, and what the job gives."""
 
+import json
 import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
@@ -19,11 +20,13 @@ from node.poster.batch.plan import BatchPlan
 from node.poster.handoff.following import ask_coordinator, follow_coordinator
 from node.poster.handoff.taking_back import Purpose, take_back
 from node.poster.output.destination import redirect_output
+from node.poster.records.adapter_folder import ADAPTERS_FILE
 from node.poster.records.advice import Verb, next_steps, pause_reason
 from node.poster.records.folder import Failure as Failure
 from node.poster.records.folder import JobFolder, JobState
 from node.poster.records.history import job_network, job_summary
 from node.poster.records.metrics import paired
+from node.poster.records.model_folder import DESCRIPTION_FILE, MODULE_KEYS
 from node.poster.records.summary import Summary
 from node.poster.submit.background import Background
 from tensorbid.options import WORDING
@@ -86,16 +89,26 @@ class Result:
     """Reasons to doubt the model, such as that it is no better than at the start."""
     kept_round: int | None = None
     """The weights and `metrics` are those after this round."""
+    _frozen: Mapping[str, "Tensor"] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def folder(self) -> Path:
         return self.model.parent
 
     def state_dict(self) -> dict[str, "Tensor"]:
-        """Return the weights on the CPU, under the module's keys. A LoRA job has only adapters."""
+        """Return the weights on the CPU, under the module's keys.
+
+        A LoRA job has only adapters, unless this is the result of the `train` call that was given
+        the `PeftModel`. That module then supplies its base.
+        """
         from safetensors.torch import load
 
-        return load(self.model.read_bytes())
+        weights = load(self.model.read_bytes())
+        if self.model.name != ADAPTERS_FILE:
+            return weights
+        keys = json.loads((self.folder / DESCRIPTION_FILE).read_bytes()).get(MODULE_KEYS, {})
+        base = {key: tensor.cpu() for key, tensor in self._frozen.items()}
+        return base | {keys.get(key, key): tensor for key, tensor in weights.items()}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -133,6 +146,7 @@ class Job(Generic[R]):
         self._folder = folder
         self._background = background
         self._record = folder.record()
+        self._frozen: Mapping[str, Tensor] = {}
 
     @property
     def id(self) -> str:
@@ -202,7 +216,9 @@ class Job(Generic[R]):
             result = Outputs(out, failures, costs, dict.fromkeys(names))
         elif summary.model is not None:
             model, warnings = Path(summary.model), self._warnings(summary)
-            result = Result(model, summary.metrics, costs, warnings, summary.kept_round)
+            result = Result(
+                model, summary.metrics, costs, warnings, summary.kept_round, self._frozen
+            )
         else:
             raise self._error(f"ended before its first {summary.count.noun}, so it has no result.")
         return cast(R, result)

@@ -27,6 +27,7 @@ def test_running_or_verifying_a_job_does_not_load_torch():
 def test_every_key_of_a_job_is_a_typed_option():
     assert {*Options.__annotations__, "budget"} == KEYS.keys()
     tables = settings_from(1, {}).model_dump(exclude={"version"})
+    del tables["train"]["beta"]  # Only a job in a file reads preference pairs.
     assert set(KEYS.values()) == {f"{table}.{key}" for table in tables for key in tables[table]}
 
 

@@ -4,7 +4,7 @@ Arrow and Pillow take long to import, so each is imported when its format is rea
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from market.base.errors import InputError
 from market.base.text import printable
-from market.compute.training.columns import LABEL, MASK
+from market.compute.program.tensors import TensorSpec
+from market.compute.training.columns import INPUT, LABEL, MASK
 from node.poster.data import idx, npz
-from node.poster.data.arrays import read_arrays
+from node.poster.data.arrays import StoredArray, read_arrays
 from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import DataError
 from node.poster.data.files import files_under, is_gzipped, suffix, text_pieces, unpacked
@@ -129,6 +130,20 @@ def open_table(path: Path, reading: Reading) -> "Table":
     return delimited.open_delimited(path, reading)
 
 
+def open_arrays(
+    path: Path, inputs: Sequence[TensorSpec], scratch: Path
+) -> dict[str, StoredArray] | None:
+    """Open a job's `inputs` and any labels, if the file holds arrays. This raises `DataError`."""
+    start, names = _first_bytes(path), [spec.name for spec in inputs]
+    if start.startswith(npz.MAGIC):
+        return npz.open_columns(path, names, scratch)
+    return idx.open_columns(path) if start.startswith(idx.MAGIC) and names == [INPUT] else None
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_IMAGE.search(name))
+
+
 def is_table(path: Path) -> bool:
     """Whether a file's name or its content says that it has columns. This raises `DataError`."""
     return not path.is_dir() and (
@@ -143,7 +158,7 @@ def _is_parquet(start: bytes) -> bool:
 def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     files = files_under(folder)
     _refuse_splits({parts[0] for parts in files if len(parts) > 1})
-    images = [parts for parts in files if _IMAGE.search(parts[-1])]
+    images = [parts for parts in files if is_image_name(parts[-1])]
     if in_classes := [parts for parts in images if len(parts) > 1]:
         from node.poster.data.images import read_images
 

@@ -4,16 +4,23 @@ import io
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from market.compute.program.tensors import Array
+from market.compute.program.tensors import Array, TensorSpec
 from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL
-from node.poster.data.classes import STATE_THE_LOSS, Labels, are_quantities, has_one_row_per_class
+from node.poster.data.classes import (
+    STATE_THE_LOSS,
+    Labels,
+    are_quantities,
+    class_numbers,
+    has_one_row_per_class,
+)
 from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import MAX_CLASSES, MAX_EXAMPLE_BYTES, DataError
 from node.poster.data.spool import Spool, spooled
@@ -90,6 +97,49 @@ def read_arrays(
     known = _known_classes(like, y) if like and categorical else None
     convert = (lambda block: _class_numbers(block, known)) if categorical else _finite_floats
     return spooled({**spools, LABEL: _spool(y, scratch, convert)})
+
+
+def spool_like(
+    stored: Mapping[str, StoredArray],
+    columns: Sequence[TensorSpec],
+    classes: tuple[str, ...] | None,
+    scratch: Path,
+) -> Examples:
+    """Bring arrays to a job's `columns`. Labels become floats, with NaN for an unknown class."""
+    spools, first = {}, next(iter(stored.values()))
+    for spec in (spec for spec in columns if spec.name in stored):
+        array, is_label = stored[spec.name], spec.name == LABEL
+        _check_shapes(first, array)
+        size = math.prod(array.shape[1:])
+        if array.shape[1:] != spec.shape and not (is_label and size == spec.size):
+            raise DataError(
+                f"An example of {array.name} has shape {array.shape[1:]}, but in the training "
+                f"data it has {spec.shape}. Prepare both in the same way."
+            )
+        _check_sizes([array], scratch)
+        if is_label and classes and array.dtype.kind in "US":
+            convert = partial(_numbers_of_names, classes=classes)
+        else:
+            _check_real(array)
+            convert = partial(_converted, dtype="float64" if is_label else spec.dtype)
+        spools[spec.name] = _spool(array, scratch, convert)
+    return spooled(spools)
+
+
+def _numbers_of_names(block: _Block, classes: tuple[str, ...]) -> Array:
+    names = _decoded(block.values.reshape(-1))
+    return class_numbers(names, ".", classes).reshape(block.values.shape)
+
+
+def _converted(block: _Block, dtype: str) -> Array:
+    if dtype == "float32":
+        return _finite_floats(block)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = block.values.astype(dtype)
+    if values.dtype.kind != "f":
+        advice = f"does not fit the training data's type, {dtype}. Prepare both in the same way."
+        block.refuse(values != block.values, advice)
+    return values
 
 
 def check_label_kind(named: bool, like: Examples | None) -> None:
@@ -218,13 +268,16 @@ def _named_labels(y: StoredArray, scratch: Path) -> Labels:
     labels, start = Labels(scratch, lambda index: _place(y, index)), 0
     for values in y.blocks():
         spellings, choices = np.unique(values, return_inverse=True)
-        texts = [
-            text if isinstance(text, str) else text.decode(errors="backslashreplace")
-            for text in spellings.tolist()
-        ]
+        texts = _decoded(spellings)
         labels.add(texts, choices.reshape(values.shape), np.arange(start, start + values.size))
         start += values.size
     return labels
+
+
+def _decoded(texts: Array) -> list[str]:
+    return [
+        t if isinstance(t, str) else t.decode(errors="backslashreplace") for t in texts.tolist()
+    ]
 
 
 def _place(stored: StoredArray, index: int) -> str:

@@ -155,6 +155,17 @@ def has_one_row_per_class(classes: int, rows: int) -> bool:
     return classes > max(_MANY_CLASSES, rows / 2) or classes >= max(_SOME_CLASSES, 0.9 * rows)
 
 
+def class_numbers(spellings: Sequence[str], mark: Mark, classes: tuple[str, ...]) -> Array:
+    """Return each label's number among `classes`, in any letter case, or NaN if it has none."""
+    names, _ = _class_names(list(dict.fromkeys(spellings)), mark, classes)
+    numbers = {tidy(name): number for number, name in enumerate(classes)}
+    folded = {name.casefold(): number for name, number in numbers.items() if len(name) > 1}
+    found = (names[spelling] for spelling in spellings)
+    return np.array(
+        [numbers.get(name, folded.get(name.casefold(), np.nan)) for name in found], float
+    )
+
+
 def unknown_class(name: str, classes: Sequence[str]) -> str:
     return (
         f"the class {quote(name)} is not in the training data, which has {quote_all(classes)}.\n"

@@ -16,6 +16,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question", "source", "input")
 _ANSWERS = ("completion", "output", "response", "answer", "target")
 _BESIDE = ("system", "history", "tools", "input", "context")
+_CONTENTS = ("content", "value")
 _PAIR = ("chosen", "rejected")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -24,6 +25,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 _MOST_MESSAGES = 1000
+_NO_ANSWER = "?"
 FORMATS = '"messages", "conversations", "prompt" and "completion", or "instruction" and "output"'
 
 
@@ -71,6 +73,33 @@ def read_answered(fields: Fields) -> Answered:
             f"its answer is missing. Give each example {FORMATS}, or remove it."
         )
     return _answered(fields, fields[key], is_plain=key == "completion")
+
+
+def read_question(fields: Fields, *, is_plain: bool) -> tuple[Answered, str | None]:
+    """Return an example whose last answer is to be written, and the one that the file gives.
+
+    An example with no answer gets a stand-in. With `is_plain`, a lone prompt is no chat.
+    """
+    if has_pair(fields):
+        example = read_pair(fields)[0]
+    elif key := _first(fields, _CHATS):
+        messages = _messages(fields[key], "user")
+        if is_open := messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": _NO_ANSWER})
+        example = _dialogue(fields, messages[:-1], [messages[-1] | {"weight": 1}])
+        return example, None if is_open else messages[-1]["content"]
+    elif _first(fields, _QUESTIONS):
+        if not (key := _first(fields, _ANSWERS)):
+            return _answered(fields, _NO_ANSWER, is_plain=is_plain), None
+        example = _answered(fields, fields[key], is_plain=is_plain or key == "completion")
+    else:
+        raise DataError(
+            f"This example has only {quote_all(sorted(fields)) or 'empty values'}. Give each a "
+            '"prompt" or "messages", or name the prompts\' column with [data] text.'
+        )
+    if isinstance(example, Completion):
+        return example, example.completion
+    return example, example.messages[example.scored[-1]]["content"]
 
 
 def read_pair(fields: Fields) -> tuple[Answered, Answered]:
@@ -146,15 +175,17 @@ def _message(given: object) -> Message:
         raise DataError(
             f"The role {quote(speaker)} is unknown. Use system, user, assistant or tool."
         )
-    content = next((fields[k] for k in ("content", "value") if fields.get(k) is not None), "")
+    content = next((fields[k] for k in _CONTENTS if fields.get(k) is not None), "")
     calls = _list(fields.get("tool calls") or [], "tool_calls")
     if speaker == "function_call":
         content, calls = "", [_json(content, "A function call")]
     others = fields.keys() - {"role", "from", "content", "value", "tool calls"}
     message = {key.replace(" ", "_"): fields[key] for key in others if fields[key] is not None}
     message |= {"role": _ROLES[speaker], "content": _content(content)}
-    if message["role"] == "assistant" and not (message["content"].strip() or calls):
-        raise DataError("One of the assistant's messages is empty. Fill it in, or remove it.")
+    # A tool may reply nothing, and an empty system message switches a template's own one off.
+    may_be_empty = message["role"] not in ("user", "assistant") and fields.keys() & _CONTENTS
+    if not (message["content"].strip() or calls or may_be_empty):
+        raise DataError(f'A message of the {message["role"]} has no "content". Add that.')
     return message | {"tool_calls": list(map(_call, calls))} if calls else message
 
 

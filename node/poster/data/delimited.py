@@ -187,7 +187,7 @@ def _find_layout(start: list[str], delimiters: str, reading: Reading) -> _TableL
     label, text, quotes = reading.label, reading.text, reading.quotes
     samples = {delimiter: _sample(start, delimiter, quotes) for delimiter in delimiters}
     widths = {delimiter: _usual_width(sample) for delimiter, sample in samples.items()}
-    named = [name for name in (label, text, *reading.wanted) if name is not None]
+    named = [name for name in (label, text, *reading.wanted[:_SAMPLE_ROWS]) if name is not None]
     least_width = 1 if len(reading.wanted) == 1 or (label is None and text is not None) else 2
     if reading.header is False and max(widths.values()):
         delimiter = max(delimiters, key=lambda each: (widths[each] > 1, _evenness(samples[each])))

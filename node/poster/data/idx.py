@@ -29,6 +29,16 @@ def open_idx(images: Path) -> tuple[dict[str, StoredArray], StoredArray]:
     return {INPUT: _stored(INPUT, images)}, _stored(LABEL, _labels_beside(images))
 
 
+def open_columns(images: Path) -> dict[str, StoredArray]:
+    """Return the images, and the labels if they are beside them."""
+    columns = {INPUT: _stored(INPUT, images)}
+    try:
+        labels = _labels_beside(images)
+    except DataError:
+        return columns
+    return columns | {LABEL: _stored(LABEL, labels)}
+
+
 def _labels_beside(images: Path) -> Path:
     before, found, after = images.name.removesuffix(".gz").rpartition("images")
     if not found:

@@ -4,7 +4,7 @@ import struct
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -48,7 +48,7 @@ def read_images(
     resize = reading.resize
     if resize is None:
         size = _size(folder, files, reading, like)
-        resize = partial(_square, size=size)
+        resize = partial(square, size=size)
         preprocessing |= {
             "crop": "first, to the central square: left = (width - side) // 2, and top likewise",
             "size": size,
@@ -57,9 +57,7 @@ def read_images(
     x, y, block = Spool(scratch), Spool(scratch), list[Array]()
     shape = None
     for index, parts in enumerate(files, 1):
-        with _opened(folder, parts) as image:
-            colours = _rgb(image)
-        pixels = np.asarray(resize(colours), np.uint8)
+        pixels = load_image(folder, parts, resize)
         if pixels.shape != (shape := shape or pixels.shape):
             raise DataError(
                 f"{_name(parts)} is resized to {pixels.shape}, and the first image to {shape}. "
@@ -72,6 +70,14 @@ def read_images(
     y.add(np.array([numbers[name] for name in names], np.int64))
     examples = spooled({INPUT: x, LABEL: y}, classes)
     return replace(examples, preprocessing=preprocessing, format="images")
+
+
+def load_image(
+    folder: Path, parts: tuple[str, ...], resize: Callable[[Image.Image], Array]
+) -> Array:
+    with _opened(folder, parts) as image:
+        colours = _rgb(image)
+    return np.asarray(resize(colours), np.uint8)
 
 
 def _classes(names: list[str], like: Examples | None) -> tuple[str, ...]:
@@ -138,7 +144,7 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _square(image: Image.Image, size: int) -> Array:
+def square(image: Image.Image, size: int) -> Array:
     side = min(image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     square = image.crop((left, top, left + side, top + side))

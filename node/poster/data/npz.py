@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import StoredArray, block_rows, stream_blocks
 from node.poster.data.faults import DataError, quote_all
 from node.poster.data.files import suffix
+from node.poster.data.names import matches
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -40,6 +41,20 @@ def open_npz(path: Path, scratch: Path) -> tuple[dict[str, StoredArray], StoredA
         names = {name.removesuffix(".npy") for name in archive.namelist()}
         others = sorted(names - {*inputs.values(), y})
         return {column: stored(name) for column, name in inputs.items()}, stored(y), others
+
+
+def open_columns(path: Path, inputs: Sequence[str], scratch: Path) -> dict[str, StoredArray]:
+    """Return the arrays for a job's columns `inputs`, and any labels."""
+    with _opened(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        wanted = {column: column.removeprefix(f"{INPUT}.") for column in (*inputs, LABEL)}
+        found = {column: matches(name, names) for column, name in wanted.items()}
+        if missing := [wanted[column] for column in inputs if not found[column]]:
+            raise DataError(
+                f"The model takes the arrays {quote_all(missing)}, and the archive holds "
+                f"{quote_all(names) or 'none'}. Name them so in numpy.savez."
+            )
+        return {c: _stored(archive, path, scratch, names[at[0]]) for c, at in found.items() if at}
 
 
 def is_workbook(path: Path) -> bool:

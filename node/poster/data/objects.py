@@ -1,6 +1,7 @@
 """Reads a file's examples one at a time, as dicts whose values may be nested."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,10 @@ Fields = dict[str, Any]
 
 MOST_SHOWN_FAULTS = 10
 _MOST_COUNTED_FAULTS = 1000
+_USUAL_KEYS = ("messages", "instruction", "question", "source", "answer", "chosen", "tokens")
+"""These tell a CSV file's header and delimiter, where its texts are full of commas."""
+_CONTINUATIONS = {"completion", "chosen"}
+"""Beside one of these columns, a space at the end of a cell may be part of the text."""
 _CONLL_SUFFIXES = {".conll", ".iob", ".iob2", ".bio"}
 
 
@@ -33,7 +38,7 @@ def open_objects(path: Path, reading: Reading) -> tuple[Format, Iterator[tuple[s
 
     if suffix(path) in _CONLL_SUFFIXES:
         return "plain text", _sentences(path, reading.encoding)
-    table = open_table(path, reading)
+    table = open_table(path, replace(reading, text=reading.text or "prompt", wanted=_USUAL_KEYS))
     found: Iterator[tuple[int, dict[str, Any]]]
     if table.format == "JSON":
         batches = json_lines.open_objects(path, reading.encoding)[1]()
@@ -43,8 +48,9 @@ def open_objects(path: Path, reading: Reading) -> tuple[Format, Iterator[tuple[s
     else:
         named = [column for column, name in enumerate(table.names) if name]
         names = [table.names[column] for column in named]
+        tidied = str.strip if _CONTINUATIONS.isdisjoint(map(fold, names)) else str
         found = (
-            (number, dict(zip(names, cells, strict=True)))
+            (number, {n: tidied(c) for n, c in zip(names, cells, strict=True) if c is not None})
             for batch in table.batches(named)
             for number, *cells in zip(
                 batch.rows.tolist(), *(each.to_pylist() for each in batch.columns), strict=True
@@ -54,6 +60,20 @@ def open_objects(path: Path, reading: Reading) -> tuple[Format, Iterator[tuple[s
         (f"{table.unit} {number}", {fold(k): v for k, v in row.items() if v not in (None, "")})
         for number, row in found
     )
+
+
+def renamed(
+    objects: Iterator[tuple[str, Fields]],
+    names: Sequence[str | None],
+    keys: Sequence[str],
+    ignore: Sequence[str],
+) -> Iterator[tuple[str, Fields]]:
+    """Give the columns that a user `names` the `keys` of a format, or else drop ignored ones."""
+    named = {key: fold(name) for key, name in zip(keys, names, strict=True) if name}
+    ignored = {fold(name) for text in ignore for name in (text, *text.split(","))}
+    for place, fields in objects:
+        chosen = {key: fields[name] for key, name in named.items() if name in fields}
+        yield place, chosen or {key: value for key, value in fields.items() if key not in ignored}
 
 
 def convert_all(

@@ -63,9 +63,9 @@ def read_table(table: Table, reading: Reading, scratch: Path, like: Examples | N
 
 def _describe(table: Table, reading: Reading) -> dict[str, object]:
     """Return what a prediction needs in order to find the label and the text in another file."""
-    names = {"label": reading.label, "text": reading.text}
-    width = {"numbered_columns": len(table.names)} if reading.header is False else {}
-    return {key: name for key, name in names.items() if name is not None} | width
+    width = len(table.names) if reading.header is False else None
+    facts = {"label": reading.label, "text": reading.text, "numbered_columns": width}
+    return {key: fact for key, fact in facts.items() if fact is not None}
 
 
 def _read_texts(table: Table, reading: Reading, scratch: Path, like: Examples | None) -> Examples:

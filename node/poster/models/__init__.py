@@ -24,13 +24,14 @@ from node.poster.data.texts import with_one_context
 from node.poster.models.builtin import build_builtin
 from node.poster.models.class_weights import class_weights
 from node.poster.models.collating import Collate, check_padding_is_unread, collated
-from node.poster.models.continuing import SPLIT_KEY, HeldOutSplit, earlier_split, held_before
+from node.poster.models.continuing import earlier_split, held_before
 from node.poster.models.copying import copy_module
 from node.poster.models.dataset import Dataset, write_dataset
 from node.poster.models.model import Loss, Metric, Model
 from node.poster.models.objective import parameters_of
 from node.poster.models.shipping import ship
 from node.poster.models.weights import freeze, load_weights
+from node.poster.records.model_folder import SPLIT_KEY, HeldOutSplit
 from node.poster.records.prepared import Prepared
 from node.poster.usercode import UserFiles, user_errors
 
@@ -73,8 +74,9 @@ def open_job(
         reading = pretrained.reading(reading)
         if "batch_size" not in train.model_fields_set:
             train = train.model_copy(update={"batch_size": PRETRAINED_BATCH_SIZE})
-    _refuse_unused_by(job, pretrained and pretrained.task)
+    _refuse_unused_by(job, pretrained.task if pretrained else None)
     held = partial(held_before, earlier, seed=train.seed)
+    source: Examples
     held_out: Examples | None
     if pretrained and pretrained.task:
         with _seeded(train.seed):

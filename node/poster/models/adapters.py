@@ -19,7 +19,8 @@ from market.settings.jobfile import Lora
 from node.poster.models.hub import quietly
 from node.poster.models.model import Model
 from node.poster.models.weights import few, read_weights
-from node.poster.records.adapter_folder import BASE_PREFIX, CONFIG_FILE, place_of
+from node.poster.records.adapter_folder import ADAPTERS_FILE, BASE_PREFIX, CONFIG_FILE, place_of
+from node.poster.records.model_folder import MODEL_FILE, MODULE_KEYS
 from node.poster.usercode import user_errors
 
 require_extra("huggingface", "peft", "LoRA")
@@ -28,7 +29,6 @@ from transformers.pytorch_utils import Conv1D  # noqa: E402
 
 log = logging.getLogger(__name__)
 
-WEIGHTS_FILE = "adapter_model.safetensors"
 _TASKS = {
     "CausalLM": "CAUSAL_LM",
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
@@ -58,7 +58,7 @@ def save_base(module: Any, state: dict[str, Tensor], folder: Path, *, has_classe
         # that file without a word, and must then give no scores in place of wrong ones.
         heads = [key for key in state if not key.startswith(f"{module.base_model_prefix}.")]
         state = state | {key: torch.full_like(state[key], math.nan) for key in heads}
-    weights = f"{BASE_PREFIX}model.safetensors"
+    weights = f"{BASE_PREFIX}{MODEL_FILE}"
     tensors = {key: tensor.contiguous() for key, tensor in state.items()}
     safetensors.torch.save_file(tensors, folder / weights, {"format": "pt"})
     config = json.loads((folder / "config.json").read_bytes())
@@ -100,12 +100,12 @@ def _linear_layers(module: Any, head: str) -> list[str] | str:
 
 def load_adapters(module: Any, folder: Path) -> dict[str, Tensor]:
     """Give the adapters the weights in an output folder, and return those that were taken."""
-    if not (folder / WEIGHTS_FILE).is_file():
+    if not (folder / ADAPTERS_FILE).is_file():
         raise InputError(
             f"{folder} is no folder of adapters, and adapters must name their base. Save those "
             "weights as a model folder, and name that as the model."
         )
-    found, own = read_weights(folder / WEIGHTS_FILE), adapter_state(module)
+    found, own = read_weights(folder / ADAPTERS_FILE), adapter_state(module)
     assert isinstance(found, dict)
     taken = {k: v for k, v in found.items() if k in own and own[k].shape == v.shape}
     if odd := sorted(key for key in own.keys() ^ taken.keys() | found.keys() - own.keys()):
@@ -125,16 +125,19 @@ def as_adapter_folder(model: Model, folder: Path) -> Model:
     """Have a user's own PEFT model saved as adapters, if those hold all that training changes."""
     module: Any = model.module
     with quietly():
-        saved = set(map(id, adapter_state(module).values()))
+        saved = adapter_state(module)
     trained = {id(weight) for weight in module.parameters() if weight.requires_grad}
-    if saved != trained or _has_batch_norm(module) or len(module.peft_config) > 1:
+    is_whole = set(map(id, saved.values())) == trained and not _has_batch_norm(module)
+    if not is_whole or len(module.peft_config) > 1:
         return model
+    names = {id(tensor): key for key, tensor in module.state_dict(keep_vars=True).items()}
     config = module.active_peft_config
     save_adapter_config(module, folder, config.base_model_name_or_path, config.revision)
     return replace(
         model,
-        file=WEIGHTS_FILE,
+        file=ADAPTERS_FILE,
         saved=adapter_state,
+        origin={MODULE_KEYS: {key: names[id(tensor)] for key, tensor in saved.items()}},
         files={CONFIG_FILE: (folder / CONFIG_FILE).read_bytes()},
     )
 

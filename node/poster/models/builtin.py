@@ -1,5 +1,6 @@
 """Size a built-in model from the data, and write the source that rebuilds it."""
 
+import ast
 import inspect
 import math
 from collections.abc import Callable
@@ -59,6 +60,31 @@ def build_builtin(name: Builtin, dataset: Dataset, loss: Loss) -> tuple[nn.Modul
         name=name,
         arguments=", ".join(f"{key}={value}" for key, value in sizes.items()),
     )
+
+
+def rebuild_builtin(source: str) -> nn.Module | None:
+    """Return the module of a `model.py` that was written here, without running it, or else None.
+
+    The module has no weights yet, so the sizes that a stranger states take no memory.
+    """
+    if not source.startswith(_SOURCE.partition("\n")[0]):
+        return None
+    try:
+        last = source.rstrip().rpartition("\n")[2].strip().removeprefix("return ")
+        call: Any = ast.parse(last, mode="eval").body
+        sizes = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        with torch.device("meta"):
+            return _BUILDERS[call.func.id][0](**sizes)
+    except (
+        SyntaxError,
+        ValueError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        MemoryError,
+    ):
+        return None
 
 
 def _text_sizes(dataset: Dataset) -> dict[str, object]:

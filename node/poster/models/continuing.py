@@ -3,23 +3,11 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from market.base.record import Record
 from market.settings.jobfile import JobFile
-
-SPLIT_KEY = "split"
-"""An output's `preprocessing.json` holds its `HeldOutSplit` under this key."""
-
-
-class HeldOutSplit(Record):
-    examples: int
-    held_out: Annotated[int, Field(ge=0)]
-    """So many of the examples were held out. It is 0 if the job had an eval file."""
-    seed: int
-    earlier_jobs: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+from node.poster.records.model_folder import DESCRIPTION_FILE, SPLIT_KEY, HeldOutSplit
 
 
 def earlier_split(job: JobFile) -> HeldOutSplit | None:
@@ -27,7 +15,7 @@ def earlier_split(job: JobFile) -> HeldOutSplit | None:
     folder = job.model.weights or job.model.huggingface
     if folder:
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError, ValidationError):
-            described = json.loads(Path(folder, "preprocessing.json").read_bytes())
+            described = json.loads(Path(folder, DESCRIPTION_FILE).read_bytes())
             return HeldOutSplit.model_validate(described[SPLIT_KEY])
     return None
 

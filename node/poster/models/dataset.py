@@ -109,7 +109,7 @@ def write_dataset(
     A table's recipe is then learnt again, from the rows that are trained on.
     `held` fixes how many, so that a job which goes on for more steps holds out the same rows.
     """
-    held = 0 if held_out else held or _count_held(source, train)
+    held = 0 if held_out else held or count_held(source.count, train)
     if (trained_rows := source.count - held) < train.shards:
         raise InputError(
             f"The data has too few rows to train on ({trained_rows}, after any are held out) "
@@ -158,10 +158,10 @@ def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
     )
 
 
-def _count_held(source: Examples, train: TrainSection) -> int:
+def count_held(rows: int, train: TrainSection) -> int:
     least, most = HELD_OUT_ROWS
-    seen = train.count_steps(source.count) * train.batch_size * train.accumulate
-    return max(min(int(source.count * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
+    seen = train.count_steps(rows) * train.batch_size * train.accumulate
+    return max(min(int(rows * HELD_OUT_SHARE), max(seen // 4, least), most), 1)
 
 
 def _count_draws(source: Examples, rows: int, train: TrainSection) -> int:

@@ -115,6 +115,8 @@ def _loss(objective: Objective, output: object, y: object) -> float:
     with user_errors("Computing the loss", "It is called as loss(output, labels)."):
         value = objective.compute_loss(output, y)
     if not isinstance(value, Tensor) or value.shape != () or not value.is_floating_point():
+        if y is None and objective.loss is None:
+            raise InputError("The examples have no labels. Add them, or give a loss(output).")
         raise InputError("The loss must return one number, as a tensor. End it with .mean().")
     return float(value)
 

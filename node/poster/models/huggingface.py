@@ -28,7 +28,7 @@ from node.poster.models.tuning import Held, Tuning, read_tuning, recognise
 from node.poster.models.tuning.preferences import for_preferences
 from node.poster.models.tuning.tasks import TASKS, Chat, Task
 from node.poster.models.weights import few, freeze, load_weights
-from node.poster.records.adapter_folder import CONFIG_FILE, OWN_BASE
+from node.poster.records.adapter_folder import ADAPTERS_FILE, CONFIG_FILE, OWN_BASE
 from node.poster.usercode import user_errors
 
 # isort: split
@@ -135,13 +135,14 @@ class Pretrained:
         freeze(module, settings.freeze)
         if self._head in (_TEXT, _TAGS):
             self._check_padding(module)
+        limit = {"token_limit": self._token_limit} if module.can_generate() else {}
         model = Model(
             module,
             loss,
             floats=("uint8",),
             scaling=self._images.scaling if self._images else None,
             saved=_without_ties,
-            origin={"huggingface": self._name, "revision": self.revision},
+            origin={"huggingface": self._name, "revision": self.revision} | limit,
             digest=digest_weights({k: v for k, v in module.state_dict().items() if k not in fresh}),
             default_lr=FULL_LR,
             labels=self._tuning[0].labels if self._tuning else None,
@@ -190,7 +191,7 @@ class Pretrained:
         return replace(
             model,
             module=module,
-            file=adapters.WEIGHTS_FILE,
+            file=ADAPTERS_FILE,
             saved=adapters.adapter_state,
             digest=digest,
             default_lr=LORA_LR,
@@ -198,8 +199,7 @@ class Pretrained:
 
     def _go_on_from_adapters(self, folder: Path) -> str | None:
         """Take the adapters' base for the model, and return its revision."""
-        from node.poster.models.merging import _find_base as find_base
-        from node.poster.models.merging import _read_config as read_config
+        from node.poster.models.merging import find_base, read_config
 
         if self._weights or self._job.model.revision:
             raise InputError(

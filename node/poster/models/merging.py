@@ -16,13 +16,13 @@ from market.base.extras import require_extra
 from market.base.text import printable
 from node.poster.models.hub import has_processor, loading
 from node.poster.models.weights import few
-from node.poster.records.adapter_folder import BASE_FOLDER, CONFIG_FILE
+from node.poster.records.adapter_folder import ADAPTERS_FILE, BASE_FOLDER, CONFIG_FILE
+from node.poster.records.model_folder import DESCRIPTION_FILE
 
 require_extra("huggingface", "peft", "LoRA")
 import peft  # noqa: E402
 import transformers  # noqa: E402
 
-_WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = "base_model.model."
 _TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -39,8 +39,8 @@ def open_merged(folder: Path) -> tuple[Any, str]:
     """Return the float32 model, and the name or folder that has its tokenizer or processor."""
     fix = "Check the folder. A model that needs its own code is not supported."
     with loading(str(folder), fix):
-        adapters, shapes = _read_config(folder), _read_shapes(folder)
-        base, options = _find_base(folder, adapters)
+        adapters, shapes = read_config(folder), _read_shapes(folder)
+        base, options = find_base(folder, adapters)
     with loading(base, fix), torch.random.fork_rng(devices=[]):
         config = transformers.AutoConfig.from_pretrained(base, **options)
         if getattr(config, "quantization_config", None):
@@ -73,7 +73,7 @@ def open_merged(folder: Path) -> tuple[Any, str]:
     return model.requires_grad_().eval(), str(folder) if has_processor(str(folder)) else base
 
 
-def _read_config(folder: Path) -> Any:
+def read_config(folder: Path) -> Any:
     values = json.loads((folder / CONFIG_FILE).read_bytes())
     # With `megatron_config`, PEFT imports whichever module the file names.
     if values.get("peft_type") != "LORA" or values.get("megatron_config"):
@@ -86,14 +86,16 @@ def _read_config(folder: Path) -> Any:
 
 def _read_shapes(folder: Path) -> dict[str, list[int]]:
     """Return the shape of each stored tensor, under the name that it has in a plain model."""
-    if not (folder / _WEIGHTS).is_file():
-        raise InputError(f"{folder} has {CONFIG_FILE} and no {_WEIGHTS}. Copy the whole folder.")
-    with safe_open(folder / _WEIGHTS, "pt") as file:
+    if not (folder / ADAPTERS_FILE).is_file():
+        raise InputError(
+            f"{folder} has {CONFIG_FILE} and no {ADAPTERS_FILE}. Copy the whole folder."
+        )
+    with safe_open(folder / ADAPTERS_FILE, "pt") as file:
         keys = file.keys()
         return {key.removeprefix(_WRAPPED): file.get_slice(key).get_shape() for key in keys}
 
 
-def _find_base(folder: Path, adapters: Any) -> tuple[str, dict[str, Any]]:
+def find_base(folder: Path, adapters: Any) -> tuple[str, dict[str, Any]]:
     """Return the base and the options that load it. The folder's own is found after a move too."""
     base, revision = str(adapters.base_model_name_or_path or ""), adapters.revision
     if (folder / BASE_FOLDER / "config.json").is_file():
@@ -127,7 +129,7 @@ def _fit_head(config: Any, shapes: Mapping[str, list[int]], folder: Path) -> Non
     if not counts or (folder / "config.json").is_file():
         return
     config.num_labels = count = counts[-1]
-    described = folder / "preprocessing.json"
+    described = folder / DESCRIPTION_FILE
     classes = json.loads(described.read_bytes()).get("classes") if described.is_file() else None
     if classes and count in (1, len(classes)):  # A single output scores the second class.
         config.id2label = dict(enumerate(classes[-count:]))

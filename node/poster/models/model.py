@@ -12,6 +12,7 @@ from market.compute.program.tensors import Array
 from market.compute.training.metrics import Labels
 from market.settings.jobfile import TaskName
 from node.poster.models.capture import to_array
+from node.poster.records.model_folder import MODEL_FILE
 
 Loss = str | Callable[..., Tensor] | None
 """A loss is a name from the job file's list, or a function of the output and the labels. None
@@ -36,7 +37,7 @@ class Model:
     """An input `x` of one of these types becomes float32."""
     scaling: tuple[Array, Array] | None = None
     """This mean and standard deviation standardise `x`."""
-    file: str = "model.safetensors"
+    file: str = MODEL_FILE
     saved: Callable[[nn.Module], dict[str, Tensor]] = whole_state
     """This returns, by key, the module's own tensors that go into `file`."""
     files: Mapping[str, bytes] = field(default_factory=dict)

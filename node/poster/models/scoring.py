@@ -17,6 +17,8 @@ from node.poster.models.divisors import ignored_label
 from node.poster.models.graph import Graph
 from node.poster.models.model import Model
 from node.poster.models.objective import Objective
+from node.poster.models.predicting import predictor_files
+from node.poster.records.model_folder import DESCRIPTION_FILE
 
 EVAL_BATCHES = 4
 """Scoring keeps no activations, so its batch holds up to this many training batches."""
@@ -44,7 +46,8 @@ def write_holdout(
         )
         program = encode_program(scoring_program(captured.graph, totals, is_wide=step.is_wide))
         parts.append(Portion(program=write_blob(program), batch_size=size, chunks=tuple(chunks)))
-    files = {"preprocessing.json": _preprocessing(model, dataset), **model.files}
+    files = {DESCRIPTION_FILE: _preprocessing(model, dataset), **model.files}
+    files |= predictor_files(objective, model, dataset, step)
     return Holdout(
         columns=dataset.source.columns,
         parts=tuple(parts),
@@ -77,6 +80,7 @@ def _preprocessing(model: Model, dataset: Dataset) -> bytes:
         "features": source.features,
         "classes": source.classes,
         "normalization": scaling and {"mean": scaling[0].tolist(), "std": scaling[1].tolist()},
+        **({} if model.class_weights is None else {"class_weights": model.class_weights.tolist()}),
         **source.preprocessing,
         **model.origin,
     }

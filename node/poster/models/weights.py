@@ -16,10 +16,10 @@ from torch.nn.parameter import is_lazy
 from market.base.errors import InputError
 from market.base.text import printable
 from node.poster.records.adapter_folder import CONFIG_FILE
+from node.poster.records.model_folder import MODEL_FILE
 
 log = logging.getLogger(__name__)
 
-_OUTPUT_FILE = "model.safetensors"
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
 """DataParallel, torch.compile and Lightning put these before each key."""
@@ -30,7 +30,7 @@ def load_weights(module: nn.Module, path: Path) -> set[str]:
     """Load the weights, and return the keys left as they were: a last layer of another shape."""
     if (path / CONFIG_FILE).is_file():
         raise InputError(f"{path} holds adapters. Name it as the model, or set [model] lora.")
-    own, path = module.state_dict(keep_vars=True), path / _OUTPUT_FILE if path.is_dir() else path
+    own, path = module.state_dict(keep_vars=True), path / MODEL_FILE if path.is_dir() else path
     found = _unwrapped(read_weights(path), own)
     reshaped = [
         key for key in own if key in found and not is_lazy(own[key])

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 CONFIG_FILE = "adapter_config.json"
+ADAPTERS_FILE = "adapter_model.safetensors"
 BASE_FOLDER = "base"
 BASE_PREFIX = f"{BASE_FOLDER}."
 """A worker returns no folders, so the base's files travel under names that start with this."""

@@ -13,6 +13,7 @@ from market.compute.training.plan import Training
 from node.poster.records.adapter_folder import CONFIG_FILE
 from node.poster.records.folder import Score
 from node.poster.records.metrics import paired
+from node.poster.records.model_folder import DESCRIPTION_FILE
 
 CARD_FILE = "README.md"
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
@@ -46,7 +47,7 @@ class Outcome:
 def model_card(out: Path, files: Iterable[str], outcome: Outcome) -> bytes | None:
     """Return the card for these files in `out`, or None if they hold no Hugging Face model."""
     names = set(files)
-    settings = _read(out, "preprocessing.json", names)
+    settings = _read(out, DESCRIPTION_FILE, names)
     if "huggingface" not in settings:
         return None
     adapters, task, base = _read(out, CONFIG_FILE, names), _task(settings), _base(settings)

@@ -1,6 +1,7 @@
 """Turn the model card of LoRA adapters into that of the model that they were merged into."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard
 
@@ -16,11 +17,11 @@ _NOTE = (
 
 def plain_card(path: Path) -> str:
     with user_errors(f"Reading {path}", "Correct its front matter, or remove it."), quietly():
-        card = ModelCard(path.read_text(encoding="utf-8-sig"))
+        card: Any = ModelCard(path.read_text(encoding="utf-8-sig"))
         card.data.library_name = "transformers"
         tags = [tag for tag in card.data.tags or () if not tag.lower().startswith(_ADAPTER_TAGS)]
         card.data.tags = tags or None
         if card.data.get("base_model_relation") == "adapter":
             card.data["base_model_relation"] = "finetune"
         card.text = f"\n{_NOTE}\n\n{card.text.lstrip()}"
-        return card.content
+        return str(card.content)

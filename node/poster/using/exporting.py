@@ -9,10 +9,11 @@ from tempfile import TemporaryDirectory
 from market.base.errors import InputError
 from market.base.files import writing
 from node.poster.records.adapter_folder import CONFIG_FILE
+from node.poster.records.model_folder import DESCRIPTION_FILE
 
 _CARD = "README.md"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_DESCRIPTIONS = ("generation_config.json", "preprocessing.json", "curve.png")
+_DESCRIPTIONS = ("generation_config.json", DESCRIPTION_FILE, "curve.png")
 """These are copied as they are. A model card may show the curve."""
 
 

@@ -22,6 +22,7 @@ from node.poster.models import fidelity, prepare, shipping
 from node.poster.models.dataset import write_dataset
 from node.poster.models.model import Model
 from node.poster.models.shipping import ship
+from node.poster.training.output import write_model
 
 
 class LocalJob:
@@ -93,6 +94,13 @@ class LocalJob:
     def export(self, checkpoint):
         self.visible = {*self.training.inputs, *self.prepared.private}
         return self.trainer.export(self.blobs[checkpoint], self.blobs[self.prepared.holdout])
+
+    def write_output(self, out):
+        """Train, write the output folder and give the held-out scores."""
+        checkpoint = self.train()
+        files = {name: self.write(content) for name, content in self.export(checkpoint).items()}
+        write_model(out, files, self.blobs.__getitem__)
+        return self.score(checkpoint)
 
 
 def examples_of(**arrays):

@@ -69,7 +69,6 @@ def test_items_are_copied(load_dataset):
         ([{"text": "hello", "label": 0}], "Item 0: 'x.text' is text"),
         ([([[1], [1, 2]], 0)], "not a dense array"),
         ([(X, None)], "'y' is of type NoneType"),
-        ([X], "Tensor with no label"),
         ([], "empty"),
         (ChainDataset([]), "cannot be read by index"),
         (DataLoader([(X, 0)]), "loader.dataset"),

@@ -9,6 +9,7 @@ from peft import PeftModel
 from PIL import Image
 
 from market.base.errors import InputError
+from node.poster.data.examples import Reading
 from node.poster.models.heads import in_head_order
 from node.poster.models.huggingface import Pretrained
 from node.poster.models.processors import PretrainedImages
@@ -164,10 +165,10 @@ def test_layers_that_a_checkpoint_lacks_are_named(prepared, tmp_path, caplog):
     assert "no weights for 'distilbert.transformer.layer.1." in caplog.text
 
 
-def test_a_folder_of_adapters_is_no_base_for_a_job(prepared, tmp_path):
-    trained(prepared({"huggingface": "distilbert", "lora": {}}, LABELLED), tmp_path)
-    with pytest.raises(InputError, match="holds adapters"):
-        prepared({"huggingface": str(tmp_path)}, LABELLED)
+def test_a_classifier_goes_on_from_its_adapters_and_their_own_base(prepared, tmp_path):
+    scores = prepared({"huggingface": "distilbert", "lora": {}}, LABELLED).write_output(tmp_path)
+    second = prepared({"huggingface": str(tmp_path)}, LABELLED)
+    assert second.score(second.first) == pytest.approx(scores)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,7 @@ def test_classes_keep_the_outputs_that_a_head_has_for_them(outputs, order):
 
 def test_a_name_is_pinned_to_a_commit(folder, job_file):
     job = job_file(folder, model={"huggingface": "distilbert/distilgpt2"}, data={"path": "x.txt"})
-    assert Pretrained(job).revision == "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+    assert Pretrained(job, Reading()).revision == "2290a62682d06624634c1f46a6ad5be0f47f38aa"
 
 
 @pytest.mark.parametrize(

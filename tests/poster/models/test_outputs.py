@@ -281,8 +281,9 @@ def test_a_builtin_regression(train, out):
     scores = train({"name": "mlp", "loss": "mse"}, TABLE | {"label": "stars", "ignore": ["kind"]})
     module, described = rebuilt(out)
     wanted = torch.tensor([[float(STARS[kind])] for kind in KINDS])
-    loss = F.mse_loss(module(standardised(FEATURES, described)), wanted).item()
-    assert scores == pytest.approx({"loss": loss}, rel=1e-4)
+    errors = module(standardised(FEATURES, described)) - wanted
+    expected = errors.square().mean().item(), errors.abs().mean().item()
+    assert (scores["loss"], scores["mae"]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_builtin_language_model(train, out):
@@ -291,9 +292,12 @@ def test_the_builtin_language_model(train, out):
     context = described["context"]
     rows = torch.tensor([*f"{STORY}\n".encode()]).unfold(0, context + 1, context)
     logits, wanted = module(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()
+    shares = wanted.bincount()[wanted] / len(wanted)
     assert scores == pytest.approx(
         {
             "loss": F.cross_entropy(logits, wanted).item(),
+            "perplexity": F.cross_entropy(logits, wanted).exp().item(),
+            "baseline_perplexity": (-shares.log().mean()).exp().item(),
             "accuracy": (logits.argmax(1) == wanted).float().mean().item(),
             "majority": wanted.bincount().max().item() / len(wanted),
         },

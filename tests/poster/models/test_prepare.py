@@ -97,7 +97,7 @@ def test_a_builtin_learns_labels_of_any_size(file_job, tmp_path):
     prices = 1e6 + 1000 * X[:, 0]
     job = file_job({"name": "mlp", "loss": "mse"}, y=prices, steps=200)
     checkpoint = job.train()
-    assert job.score(checkpoint).keys() == {"loss"}
+    assert job.score(checkpoint).keys() == {"loss", "mae", "baseline_mae"}
     error = plain_output(job.export(checkpoint), tmp_path, X)[:, 0].numpy() - prices
     assert np.abs(error).mean() < 0.1 * prices.std()
 

@@ -1,6 +1,7 @@
 """A job from Python takes what a training loop has: groups, a collate_fn, metrics, adapters."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from market.base.errors import InputError
 from node.poster.models import prepare_objects
-from node.poster.training.output import write_model
+from tensorbid.job import Result
 from tensorbid.options import settings_from
 from tests.pretrained import save_pretrained
 
@@ -100,7 +101,7 @@ class Bag(nn.Module):
         self.words, self.reads_padding = nn.Embedding(9, 3), reads_padding
 
     def forward(self, tokens):
-        is_read = (tokens > 0) | self.reads_padding
+        is_read = tokens > (-1 if self.reads_padding else 0)
         return (self.words(tokens) * is_read[..., None]).sum(1)
 
 
@@ -218,12 +219,15 @@ def test_a_peft_model_gives_a_folder_of_adapters(job_of, tmp_path):
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
     items = [{"input_ids": text.tolist(), "labels": text.tolist()} for text, _ in TEXTS]
     job = job_of(module, items, collate=collate, lr=0.02)
-    checkpoint = job.train()
-    files = {name: job.write(content) for name, content in job.export(checkpoint).items()}
-    write_model(out, files, job.blobs.__getitem__)
+    scores = job.write_output(out)
     assert all(
         ".lora_" in key for key in safetensors.torch.load_file(out / "adapter_model.safetensors")
     )
     loss = peft.AutoPeftModelForCausalLM.from_pretrained(out)(**collate(items)).loss.item()
-    assert loss == pytest.approx(job.score(checkpoint)["loss"], rel=1e-3)
+    assert loss == pytest.approx(scores["loss"], rel=1e-3)
     assert loss < job.score(job.first)["loss"]
+
+    alone = Result(out / "adapter_model.safetensors", scores, None)
+    assert alone.state_dict().keys() < module.state_dict().keys()
+    module.load_state_dict(replace(alone, _frozen=module.state_dict()).state_dict())
+    assert module(**collate(items)).loss.item() == pytest.approx(loss)

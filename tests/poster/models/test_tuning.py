@@ -17,7 +17,7 @@ from market.base.blobs import digest_of
 from market.base.errors import InputError
 from market.compute.training.metrics import entities
 from node.poster.models import open_job
-from node.poster.training.output import write_model
+from tests.predicting import predict
 from tests.pretrained import CHATML, save_pretrained
 
 pytestmark = pytest.mark.slow
@@ -68,11 +68,7 @@ def prepared(folder, settings_job):
 
 
 def finish(job, out):
-    """Train a job, write its output folder and return its held-out scores."""
-    checkpoint = job.train()
-    files = {name: job.write(content) for name, content in job.export(checkpoint).items()}
-    write_model(out, files, job.blobs.__getitem__)
-    scores = job.score(checkpoint)
+    scores = job.write_output(out)
     assert scores["loss"] < job.score(job.first)["loss"]
     return scores
 
@@ -121,6 +117,20 @@ def test_a_chat_job_scores_each_answer_as_if_it_were_alone(
         losses = torch.cat([surprise(loaded, tokenizer, *pair) for pair in PAIRS])
         assert losses.mean().item() == pytest.approx(scores["loss"], rel=1e-3)
 
+    options = {"add_generation_prompt": True, "return_tensors": "pt"}
+    prompt = tokenizer.apply_chat_template(chat("Why?"), **options)
+    written = loaded.generate(**prompt, max_new_tokens=5)[0, prompt.input_ids.shape[1] :]
+    answer = tokenizer.decode(written).removesuffix(end).strip()
+    asked = [
+        {"messages": chat("Why?", answer or ".")},
+        {"messages": chat("Why?")},
+        {"Prompt": "Why?"},
+    ]
+    write_lines(tmp_path / "asked.jsonl", [*asked, {"question": "Why?", "answer": "Other."}])
+    rows, done = predict(tmp_path, tmp_path / "asked.jsonl", "p.jsonl", max_tokens=5)
+    assert rows == [{"prediction": answer}] * 4
+    assert (done.scored, done.metrics) == (2, {"exact_match": 0.5 if answer else 0})
+
 
 @pytest.mark.parametrize(("kind", "model"), [("llama", {"lora": {}}), ("openai-gpt", {})])
 def test_a_preference_job_gives_the_loss_of_dpo(prepared, folder, tmp_path, kind, model):
@@ -152,10 +162,14 @@ def test_a_seq2seq_job(prepared, tmp_path, model):
     batch["labels"] = batch["labels"].where(is_real, -100)
     for loaded in opened("Seq2SeqLM", tmp_path):
         assert loaded(**batch).loss.item() == pytest.approx(scores["loss"], rel=1e-3)
+    written = loaded.generate(**tokenizer("Why?", return_tensors="pt"), max_new_tokens=5)[0]
+    (tmp_path / "asked.txt").write_text("\nWhy?\r\n")
+    rows, _ = predict(tmp_path, tmp_path / "asked.txt", "p.jsonl", max_tokens=5)
+    assert rows == [{"prediction": tokenizer.decode(written, skip_special_tokens=True).strip()}]
 
 
 @pytest.mark.parametrize("model", [FULL, LORA])
-def test_a_job_that_labels_tokens(prepared, tmp_path, model):
+def test_a_job_that_labels_tokens(prepared, folder, tmp_path, model):
     job = prepared("distilbert", "tags.jsonl", model, steps=12)
     scores, described = finish(job, tmp_path), job.prepared.description
     assert (described.task, described.classes) == ("token-classification", ("B-PER", "I-PER", "O"))
@@ -174,6 +188,9 @@ def test_a_job_that_labels_tokens(prepared, tmp_path, model):
         f1 = 2 * len(wanted & found) / (len(wanted) + len(found))
         assert (np.mean(losses), f1) == pytest.approx((scores["loss"], scores["f1"]), rel=2e-3)
     assert transformers.pipeline("token-classification", str(tmp_path))("Ann met Bo")
+    rows, done = predict(tmp_path, folder / "tags.jsonl")
+    assert rows[-1] == {"words": " ".join(words), "prediction": " ".join(named)}
+    assert done.metrics == pytest.approx(scores, rel=2e-3)
 
 
 def test_every_way_to_save_the_same_chats_gives_the_same_job(folder, job_file, tmp_path):
@@ -187,6 +204,7 @@ def test_every_way_to_save_the_same_chats_gives_the_same_job(folder, job_file, t
     write_lines(tmp_path / "halves", halves)
     pq.write_table(pa.table({"messages": [chat(*p) for p in PAIRS]}), tmp_path / "chat.parquet")
     (tmp_path / "qa.csv").write_text("Question;Answer\n" + "\n".join(map(";".join, PAIRS)))
+    (tmp_path / "spaced.csv").write_text("question, answer\n" + "\n".join(map(", ".join, PAIRS)))
     (tmp_path / "named.tsv").write_text("ask\treply\n" + "\n".join(map("\t".join, PAIRS)))
 
     def digest(path, **data):
@@ -194,7 +212,7 @@ def test_every_way_to_save_the_same_chats_gives_the_same_job(folder, job_file, t
         with open_job(job_file(folder, model=model, data=data), digest_of, tmp_path) as opened:
             return opened[1].source.digest()
 
-    names = ("share.jsonl", "alpaca.json", "halves", "chat.parquet", "qa.csv")
+    names = ("share.jsonl", "alpaca.json", "halves", "chat.parquet", "qa.csv", "spaced.csv")
     digests = {digest(tmp_path / name) for name in names}
     digests.add(digest(tmp_path / "named.tsv", text="ask", label="reply"))
     assert digests == {digest(folder / "chat.jsonl")}
@@ -209,16 +227,18 @@ def test_every_faulty_example_is_reported_in_one_run(prepared, tmp_path):
         {"messages": chat("c")},
         {"text": "a"},
         {"messages": [*chat("a"), call]},
+        {"messages": [{"role": "user", "text": "a"}, *chat("a", "b")]},
     ]
     write_lines(tmp_path / "bad.jsonl", lines)
     with pytest.raises(InputError) as raised:
         prepared("llama", tmp_path / "bad.jsonl")
     faults = str(raised.value).splitlines()
-    assert len(faults) == 4
+    assert len(faults) == 5
     assert "Line 2 and 1 more: No message is the assistant's" in faults[0]
     assert faults[1].startswith("Line 3: The role 'narrator' is unknown")
     assert faults[2].startswith("Line 5: This example has only 'text'")
     assert faults[3].startswith("Line 6: The chat template leaves out tool calls")
+    assert faults[4].startswith('Line 7: A message of the user has no "content"')
 
 
 def test_cut_examples_are_counted_and_those_with_no_answer_left_are_left_out(prepared):

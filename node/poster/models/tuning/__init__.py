@@ -1,7 +1,7 @@
 """Read the examples of a fine-tuning task: chats, preferences, pairs of texts or tagged words."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -14,14 +14,14 @@ from market.compute.training.batches import permutation
 from market.settings.jobfile import JobFile, TaskName, TrainSection
 from node.poster.data import blaming, conversations
 from node.poster.data.describing import Described
-from node.poster.data.examples import Examples, Format, Reading
+from node.poster.data.examples import Format, Reading
 from node.poster.data.faults import DataError, quote, quote_all
 from node.poster.data.names import fold
-from node.poster.data.objects import Fields, convert_all, holds_objects, open_objects
-from node.poster.models.dataset import _count_held
+from node.poster.data.objects import Fields, convert_all, holds_objects, open_objects, renamed
+from node.poster.models.dataset import count_held
 from node.poster.models.heads import class_order
 from node.poster.models.tuning.sequences import Parts, Sequences, choose_width
-from node.poster.models.tuning.tasks import Tagging, Task, tagged_keys
+from node.poster.models.tuning.tasks import Chat, Tagging, Task, tagged_keys
 
 USUAL_EPOCHS = 3
 LEAST_STEPS = 30
@@ -84,7 +84,7 @@ def read_tuning(
         scored = _read_file(job.data.eval, reading, task, scratch)
         held_out = list(range(len(scored.sequences)))
     else:
-        count = held(len(order)) or _count_held(Examples(len(order), (), list), train)
+        count = held(len(order)) or count_held(len(order), train)
         held_out, order = order[:count], order[count:]
     if len(order) < train.shards:
         raise InputError(
@@ -102,6 +102,10 @@ def read_tuning(
     if len(layout.group(trained.sequences, order[:_PEEKED])) < min(train.shards, _PEEKED):
         layout = replace(layout, is_packed=False)
     groups = layout.group(trained.sequences, order), layout.group(scored.sequences, held_out)
+    columns = {"text": reading.text, "label": reading.label}
+    preprocessing: dict[str, object] = {"context": task.limit}
+    preprocessing |= {"table": columns} if reading.text else {}
+    preprocessing |= {"plain_prompts": not task.encoder.has_chats} if isinstance(task, Chat) else {}
 
     def described(
         file: _File, rows: Sequence[Sequence[int]], count: int, truncated: int
@@ -110,7 +114,7 @@ def read_tuning(
         examples = replace(
             layout.examples(file.sequences, rows),
             classes=classes,
-            preprocessing={"context": task.limit},
+            preprocessing=preprocessing,
             format=file.format,
             left_out=file.left_out,
             truncated=truncated,
@@ -150,7 +154,9 @@ def _read_file(path: Path, reading: Reading, task: Task, scratch: Path) -> _File
         if not holds_objects(path, reading):
             raise DataError("This is no file of examples. Give JSON Lines, Parquet or a table.")
         kind, objects = open_objects(path, reading)
-        for parts in convert_all(_renamed(objects, reading, task), encode):
+        keys = ("tokens", "tags") if isinstance(task, Tagging) else ("instruction", "output")
+        objects = renamed(objects, (reading.text, reading.label), keys, reading.ignore)
+        for parts in convert_all(objects, encode):
             emptied += parts is None
             if parts is not None:
                 sequences.add(parts)
@@ -163,20 +169,6 @@ def _read_file(path: Path, reading: Reading, task: Task, scratch: Path) -> _File
     if emptied:
         left_out[f"{emptied:,} examples"] = f"nothing to learn in {task.limit:,} tokens"
     return _File(sequences, kind, left_out)
-
-
-def _renamed(
-    objects: Iterator[tuple[str, Fields]], reading: Reading, task: Task
-) -> Iterator[tuple[str, Fields]]:
-    """Give the columns that the job names the keys of a format, and drop those that it ignores."""
-    keys = ("tokens", "tags") if isinstance(task, Tagging) else ("instruction", "output")
-    names = [fold(name) for name in (reading.text, reading.label) if name]
-    ignored = {fold(name) for text in reading.ignore for name in (text, *text.split(","))}
-    for place, fields in objects:
-        if names:
-            yield place, {k: fields[n] for k, n in zip(keys, names, strict=False) if n in fields}
-        else:
-            yield place, {key: value for key, value in fields.items() if key not in ignored}
 
 
 def _with_usual_steps(train: TrainSection, examples: int) -> TrainSection:

@@ -68,7 +68,8 @@ class Task(ABC):
 
 
 class Chat(Task):
-    head, labels = "CausalLM", "tokens"
+    head = "CausalLM"
+    labels: ClassVar[Labels] = "tokens"
 
     @cached_property
     def encoder(self) -> ChatEncoder:
@@ -281,6 +282,17 @@ def words_and_tags(fields: Fields) -> tuple[list[str], list[str]]:
     if len(words) != len(tags):
         raise DataError("The words and the tags differ in number. Give each word one tag.")
     return words, [tag.strip() for tag in tags]
+
+
+def read_words(fields: Fields) -> tuple[list[str], list[str] | None]:
+    """Return a sentence to tag, and its tags if it has them."""
+    if tagged_keys(fields):
+        return words_and_tags(fields)
+    if not (key := next((key for key in (*_WORDS, "text") if key in fields), None)):
+        raise DataError('Give each example a list of "tokens", or name theirs with [data] text.')
+    if not (words := read_list(fields[key])):
+        raise DataError("This example has no words. Remove it.")
+    return words, None
 
 
 def read_list(value: object) -> list[str]:

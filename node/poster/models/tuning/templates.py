@@ -66,6 +66,17 @@ class ChatEncoder:
             is_scored |= (ends > start) & ((starts < end) | (ends <= end))
         return Scored(np.array(encoded["input_ids"], np.int32), is_scored)
 
+    def prompt(self, example: Answered) -> list[int]:
+        """Return the tokens from which the model writes the example's last answer."""
+        if isinstance(example, Completion):
+            tokens = self._tokenizer.encode(example.prompt, verbose=False)
+            return list(tokens[:-1] if tokens[-1] == self._tokenizer.eos_token_id else tokens)
+        if not (asked := list(example.messages[: example.scored[-1]])):
+            raise DataError("The chat has no message to answer. Add the user's.")
+        self._tokenizer.chat_template = self._tokenizer.chat_template or PLAIN_TEMPLATE
+        text = self._render(example, asked, True)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def _completion(self, example: Completion) -> Scored:
         """The completion starts at the first token that the prompt alone does not have."""
         end = self._end_of_text()
