@@ -79,7 +79,7 @@ test-arithmetic: .venv/.dev
 test-containers: .venv/.dev test-tools
 	CONTAINERS=all $(BIN)/pytest -q --timeout=1200 tests/end_to_end/test_batch.py -k container_example
 
-# Types the docs' commands and scripts. It downloads two Hugging Face models.
+# Types the docs' commands and scripts. It downloads three Hugging Face models.
 test-docs: .venv/.dev test-tools
 	@scripts/require.sh curl
 	$(BIN)/python -m tests.manual
@@ -145,7 +145,12 @@ bench: setup examples/data/bible-train.txt
 	$(BIN)/python -m benchmarks.replays
 	$(BIN)/python -m benchmarks.mining_rig
 	$(BIN)/python -m benchmarks.cheating
+	$(BIN)/python -m benchmarks.poisoning cnn lm
 	$(BIN)/python -m benchmarks.examples
+	$(BIN)/python -m benchmarks.chat_tokens
+	$(BIN)/python -m benchmarks.tuning --shards 1
+	$(BIN)/python -m benchmarks.tuning
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.preparation
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.dashboard

@@ -50,7 +50,7 @@ DRAWS = 4_000_000
 MOST_LEASES = 20_000
 ERRORS = 3
 _FAKES_A_BOND = 50
-PLAYED_LENGTHS, PLAYED_LEASES = (20, 100), 1200
+PLAYED_LENGTHS, PLAYED_LEASES = (20, 100), 3000
 
 DOMAIN = Domain(1, "0x" + "11" * 20)
 SPEC = Spec.model_construct(coverage=FULL_COVERAGE * 5 // 100)
@@ -268,7 +268,7 @@ def main() -> None:
         show(SPEC.coverage, tasks, trio.run(played_cells, tasks))
     doubtful = sum(cell.gain + ERRORS * cell.error >= 0 for cell in cells)
     print(f"{len(cells) - doubtful} of {len(cells)} rows lose by over {ERRORS} standard errors.")
-    sys.exit(doubtful > 0)
+    sys.exit(int(doubtful > 0))
 
 
 if __name__ == "__main__":

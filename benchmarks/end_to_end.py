@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,18 @@ def tensorbid(*arguments: object) -> Any:
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)
+
+
+@contextmanager
+def two_miners() -> Iterator[Path]:
+    """Run a testnet in a new home, and yield a folder that goes with it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TENSORBID_HOME"] = f"{scratch}/home"
+        try:
+            tensorbid("testnet", "up", "--miners", 2)
+            yield Path(scratch)
+        finally:
+            tensorbid("testnet", "down")
 
 
 def seconds(*command: object) -> float:

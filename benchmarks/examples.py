@@ -5,16 +5,17 @@ python -m benchmarks.examples [penguins/mass.toml lora ...]
 
 import csv
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.end_to_end import ROOT, tensorbid
+from benchmarks.end_to_end import ROOT, tensorbid, two_miners
 
-EXAMPLES = "penguins/species.toml penguins/mass.toml fashion-mnist resnet lstm distilbert lora"
+EXAMPLES = (
+    "penguins/species.toml penguins/mass.toml fashion-mnist resnet lstm distilbert lora "
+    "chat preference seq2seq token-classification"
+)
 
 
 def measure(name: str, out: Path) -> None:
@@ -45,14 +46,9 @@ def measure(name: str, out: Path) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TENSORBID_HOME"] = f"{scratch}/home"
-        try:
-            tensorbid("testnet", "up", "--miners", 2)
-            for number, name in enumerate(sys.argv[1:] or EXAMPLES.split()):
-                measure(name, Path(scratch, str(number)))
-        finally:
-            tensorbid("testnet", "down")
+    with two_miners() as folder:
+        for number, name in enumerate(sys.argv[1:] or EXAMPLES.split()):
+            measure(name, folder / str(number))
 
 
 if __name__ == "__main__":
