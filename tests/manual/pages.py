@@ -39,6 +39,7 @@ def readme(reader):
     return {
         "tensorbid node init": lambda said: _learn_node(reader, "NODE_ADDRESS", said),
         "tensorbid rewards claim": lambda _: reader.interrupt(),
+        "tensorbid serve": lambda _: reader.interrupt(),
         "tensorbid testnet down": lambda _: reader.sh("tensorbid testnet up"),
     }
 
@@ -73,6 +74,11 @@ def distributed(reader):
     _testnet(reader)
 
 
+def fine_tuning(reader):
+    _own_data(reader)
+    _testnet(reader)
+
+
 def hand_off(reader):
     _testnet(reader)
     return {
@@ -102,6 +108,11 @@ def network(reader):
 
 def posting(reader):
     _own_data(reader)
+    _testnet(reader)
+
+
+def predicting(reader):
+    _write_penguins(reader.folder / "table.csv", island=True)
     _testnet(reader)
 
 
@@ -185,6 +196,7 @@ def _own_data(reader):
     reader.sh(f"python {_copy_examples(reader) / 'data.py'} 0.01")
     (reader.folder / "examples/data/clothes-train").rename(reader.folder / "photos")
     (reader.folder / "examples/data/bible-train.txt").rename(reader.folder / "notes.txt")
+    (reader.folder / "examples/data/chats-train.jsonl").rename(reader.folder / "chats.jsonl")
     _write_penguins(reader.folder / "table.csv", island=True)
 
 
