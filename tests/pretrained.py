@@ -27,6 +27,15 @@ CONFIGS = {
             "mm_tokens_per_image": 4,
         },
     ),
+    "llava": (
+        "ImageTextToText",
+        {
+            "text_config": _LAYER
+            | {"num_attention_heads": 2, "vocab_size": 300, "initializer_range": 0.2},
+            "vision_config": _LAYER | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
+            "image_token_index": 299,
+        },
+    ),
     "gpt2": ("CausalLM", {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}),
     "distilbert": ("MaskedLM", {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
     "roberta": (

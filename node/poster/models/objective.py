@@ -82,6 +82,8 @@ class Objective(nn.Module):
         self._floats = {getattr(torch, name) for name in model.floats}
         self._scaling = model.scaling and tuple(torch.tensor(array) for array in model.scaling)
         self._takes = parameters_of(model.module)
+        # With a cache, packed chats would attend to each other. Some models take it in **kwargs.
+        self._drops_cache = "use_cache" in self._takes or model.task == "chat"
         weights, has_labels = model.class_weights, not {LABEL, TOKENS}.isdisjoint(columns)
         self._class_weights = None if weights is None else torch.tensor(weights)
         self._gives_labels = has_labels or not callable(self.loss) or _takes_labels(self.loss)
@@ -116,7 +118,7 @@ class Objective(nn.Module):
             y = arguments[0] if arguments else next(iter(keywords.values()))
         if self.loss is None and "labels" in self._takes:
             keywords["labels"] = y
-        if "use_cache" in self._takes:
+        if self._drops_cache:
             keywords["use_cache"] = False
         return self.model(*arguments, **keywords), y
 

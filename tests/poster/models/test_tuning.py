@@ -42,7 +42,7 @@ def write_lines(path, objects):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuning")
-    for kind in ("llama", "openai-gpt", "gemma3"):
+    for kind in ("llama", "openai-gpt", "gemma3", "llava"):
         save_pretrained(kind, folder / kind, chat_template=CHATML, dtype="bfloat16")
     for kind in ("gpt2", "t5", "distilbert"):
         save_pretrained(kind, folder / kind)
@@ -97,6 +97,7 @@ def surprise(model, tokenizer, question, answer):
         ("gpt2", "CausalLM", {}, True),
         ("openai-gpt", "CausalLM", {}, False),
         ("gemma3", "ImageTextToText", {"lora": {}}, True),
+        ("llava", "ImageTextToText", {}, True),
     ],
 )
 def test_a_chat_job_scores_each_answer_as_if_it_were_alone(
