@@ -79,6 +79,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
     address public constant BURN = 0x000000000000000000000000000000000000dEaD;
     /// @notice A lease's rent is its bond once in this time, and a closing fee for each hour.
     uint256 public constant BOND_RENT_PERIOD = 1000 days;
+    uint256 private constant RENT_PERIOD_HOURS = BOND_RENT_PERIOD / 1 hours;
 
     IERC20 public immutable TOKEN;
     /// @notice Seconds after a job's deadline in which vouchers are still sure to be honoured.
@@ -567,7 +568,7 @@ contract Market is Verifiers, ReentrancyGuardTransient {
         view
         returns (uint256)
     {
-        uint256 rate = bid.bond + _closingFee(terms) * (BOND_RENT_PERIOD / 1 hours);
+        uint256 rate = bid.bond + _closingFee(terms) * RENT_PERIOD_HOURS;
         uint256 most = Math.max(uint256(bid.units) * bid.price, 8 hours * rate / BOND_RENT_PERIOD);
         return Math.min(time * rate / BOND_RENT_PERIOD, most);
     }
