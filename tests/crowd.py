@@ -95,7 +95,9 @@ class Crowd:
         assert (summary["state"], self.view.escrow(summary["job"])) == ("done", 0)
         assert budget + compensation == paid + fees + refunded
         assert {lease.state for lease in leases} == {LeaseState.FINISHED}
-        assert 0 < paid == sum(self.view.paid_units(each.id) * each.bid.price for each in leases)
+        assert [self.view.paid_units(each.id) for each in leases] == [each.sound for each in leases]
+        assert paid
+        self.market.assert_paid(paid, leases)
         assert verify_output(Path(summary["model"]).parent).rounds == summary["rounds"]
 
     def _holds_what_it_owes(self, books):

@@ -9,6 +9,7 @@ import tomli_w
 import trio
 
 from ledger.keys import load_key
+from market.protocol.pricing import rent
 from market.settings.reading import read_settings
 from market.settings.request import Request
 from node.operator.config import LOOPBACK, NodeFiles
@@ -92,6 +93,12 @@ class Market:
         self.poster.books.follow(self.view)
         leases = self.poster.books.leases_of_job(folder.path.name)
         return [each for each in leases if not name or each.bid.miner == self.member(name).address]
+
+    def assert_paid(self, paid, leases, seconds=240):
+        """Each lease is paid for its work, or the rent of up to `seconds` if that is more."""
+        fee, work = self.poster.network.closing_cost, [x.sound * x.bid.price for x in leases]
+        rents = (rent(each.bid.bond, fee, seconds) for each in leases)
+        assert sum(work) <= paid <= sum(map(max, work, rents))
 
     def start(self, name):
         start_member(self.testnet, name)

@@ -106,7 +106,7 @@ class Soak:
             )
             assert lease.state is LeaseState.FINISHED
             assert held[0] >= lease.sound >= held[lease.terms.threshold - 1]
-        assert summary.paid == sum(lease.sound * lease.bid.price for lease in market.leases(job))
+        market.assert_paid(summary.paid, market.leases(job), seconds=3600)
         if summary.model:
             assert verify_output(Path(summary.model).parent).rounds == summary.rounds_done
         return summary

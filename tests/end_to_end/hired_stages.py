@@ -73,10 +73,10 @@ def settle(market, model):
     return {lease.id: lease for lease in leases(market, model.job)}
 
 
-def assert_all_paid(closed, answered, summary):
+def assert_all_paid(market, closed, answered, summary):
     assert {lease.state for lease in closed.values()} == {LeaseState.FINISHED}
     assert {name: lease.sound for name, lease in closed.items() if lease.sound} == answered
-    assert summary.paid == sum(lease.sound * lease.bid.price for lease in closed.values())
+    market.assert_paid(summary.paid, closed.values())
 
 
 def trainer(model):

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import tomli_w
+import torch
 
 from node.poster.output.verify import verify_output
 from tests.commands import ROOT
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def run_script(path, *arguments):
     assert "tensorbid" not in path.read_text().lower()
-    with patch.object(sys, "argv", [str(path), *map(str, arguments)]):
+    with patch.object(sys, "argv", [str(path), *map(str, arguments)]), torch.enable_grad():
         runpy.run_path(str(path), run_name="__main__")
 
 

@@ -60,7 +60,7 @@ def test_a_slow_miner_gets_fewer_steps_and_is_paid_for_those(market, tmp_path):
     assert lease.sound < 84
     leases = market.poster.books.leases_of_job(summary.job)
     assert sum(each.sound for each in leases) == 2 * 84
-    assert summary.paid == sum(each.sound * each.bid.price for each in leases)
+    market.assert_paid(summary.paid, leases)
 
 
 def test_a_job_that_is_not_deterministic_cannot_trap_a_miner(market, tmp_path):

@@ -172,7 +172,7 @@ def test_a_task_over_the_memory_limit_fails_alone_and_nothing_grows(market, owne
     owner.fund()
     hungry = owner.job("hungry", model=HUNGRY, steps=1, batch_size=2)
     refusal = f"No bid on job {hungry.path.name[:10]}: its tasks need more"
-    market.run(
+    refused = market.run(
         hungry, watch=lambda _: refusal in owner.log.read_text() and hungry.cancel_flag.touch()
     )
     assert [(each.state, each.sound) for each in market.leases(hungry)] == [("finished", 0)]
@@ -182,7 +182,8 @@ def test_a_task_over_the_memory_limit_fails_alone_and_nothing_grows(market, owne
         now = owner.holdings()
         return {name: now[name] - first[name] for name in now if now[name] >= first[name] + 3}
 
-    jobs, paid, first = [owner.job(f"job-{number}", steps=1) for number in range(4)], 0, None
+    jobs, first = [owner.job(f"job-{number}", steps=1) for number in range(4)], None
+    paid = refused.paid  # This is the rent of its lease.
     for job in jobs:
         paid += market.run(job).paid
         wait_for(lambda paid=paid: market.view.balance(owner.wallet) == paid)

@@ -77,6 +77,7 @@ def test_a_verifier_that_loses_its_books_in_mid_job_catches_up(
     market, tmp_path, caplog, has_backup
 ):
     data, backup, steps, done = data_of(market, VERIFIER), tmp_path / "backup", 300, []
+    begun = set()
 
     def meddle(summary):
         if has_backup and summary.rounds_done >= 1 and not backup.exists():
@@ -85,6 +86,8 @@ def test_a_verifier_that_loses_its_books_in_mid_job_catches_up(
             market.start(VERIFIER)
         elif summary.rounds_done >= 120 and not done:
             done.append(summary.rounds_done)
+            # On a busy machine, the stop for the backup may already have ended a lease.
+            begun.update(each.id for each in market.poster.books.leases_of_job(summary.job))
             market.kill(VERIFIER)
             shutil.rmtree(data)
             if has_backup:
@@ -93,11 +96,11 @@ def test_a_verifier_that_loses_its_books_in_mid_job_catches_up(
 
     folder = market.file(write_job(tmp_path, shards=1, steps=steps))
     summary = market.run(folder, watch=meddle)
-    first, *others = market.leases(folder)
+    leases = market.leases(folder)
     assert (summary.state, 120 <= done[0] < steps) == ("done", True)
-    assert first.sound >= done[0]
-    assert sum(lease.sound for lease in (first, *others)) >= steps
-    assert summary.paid == sum(lease.sound * lease.bid.price for lease in (first, *others))
+    assert sum(lease.sound for lease in leases if lease.id in begun) >= done[0]
+    assert sum(lease.sound for lease in leases) >= steps
+    market.assert_paid(summary.paid, leases)
     assert "Going back" not in caplog.text
 
 

@@ -75,7 +75,7 @@ def test_honest_stages_are_paid_in_full_whatever_their_caller_shows_the_committe
         model = distribute(skip(), training=True, micro_batches=2)
         train_both(model, local, range(2))
         assert_same_weights(model, local, 0)
-        assert_all_paid(settle(market, model), answered, model.summary)
+        assert_all_paid(market, settle(market, model), answered, model.summary)
     assert not model.false_calls
     for lease in leases(market, model.job):
         audits = [market.node(f"verifier-{n}").books.audits(lease.id) for n in (1, 2, 3)]

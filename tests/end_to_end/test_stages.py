@@ -82,7 +82,7 @@ def test_training_outlives_a_worker_and_a_miner_and_pays_for_every_call(
     assert_same_weights(model, local, 0)
     closed = settle(market, model)
     assert (len(closed), model.false_calls, model.summary.state) == (3, [], "done")
-    assert_all_paid(closed, answered, model.summary)
+    assert_all_paid(market, closed, answered, model.summary)
 
 
 def test_generation_outlives_a_miner_and_goes_on_with_both_stages_on_the_other(market, distribute):
@@ -158,7 +158,7 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
     for seed in range(14):
         theirs(seed)
     assert_same_weights(model, local, 0)
-    assert_all_paid(settle(market, model), answered, model.summary)
+    assert_all_paid(market, settle(market, model), answered, model.summary)
 
 
 def test_a_spent_budget_is_a_named_error_and_the_trained_weights_are_kept(
@@ -168,7 +168,7 @@ def test_a_spent_budget_is_a_named_error_and_the_trained_weights_are_kept(
     with pytest.raises(BudgetSpentError, match=r"budget of 0\.004 TBID"):
         train_both(model, local := unhired(skip(), stages=1, training=True), range(1000))
     assert_same_weights(model, local, 0)
-    assert_all_paid(settle(market, model), answered, model.summary)
+    assert_all_paid(market, settle(market, model), answered, model.summary)
     assert model.summary.spent > model.summary.budget / 2
 
 
