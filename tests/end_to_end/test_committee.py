@@ -141,11 +141,13 @@ def test_money_comes_back_to_everyone_when_the_committee_is_gone(market, tmp_pat
     with pytest.raises(TensorbidError, match="Stopped"):
         market.run(folder, at_round=20, act=vanish, pause=pause)
     (lease,) = market.leases(folder)
+    lasting = lease.terms.deadline - market.view.chain.now() + 240
     warp(lease.terms.deadline - market.view.chain.now() + 1)
     paid = wait_for(lambda: market.view.paid_units(lease.id))
     warp(CLAIM_WINDOW)
     folder.cancel_flag.touch()
     summary = market.run(folder)
-    assert (summary.state, summary.paid) == ("cancelled", paid * lease.bid.price)
-    assert [each.state for each in market.leases(folder)] == [LeaseState.EXPIRED]
+    (closed,) = market.leases(folder)
+    assert (summary.state, closed.state, closed.sound) == ("cancelled", LeaseState.EXPIRED, paid)
+    market.assert_paid(summary.paid, [closed], seconds=lasting)
     assert 0 < summary.rounds_done <= paid

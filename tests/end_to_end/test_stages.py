@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from market.base.errors import TaskError
+from market.base.errors import InputError, TaskError
 from market.protocol.lease import LeaseState
 from node.poster.stages import live_lease, shard_queue
 from node.poster.stages.interface import BudgetSpentError
@@ -164,12 +164,16 @@ def test_leases_are_renewed_unseen_and_end_while_the_caller_is_idle(
 def test_a_spent_budget_is_a_named_error_and_the_trained_weights_are_kept(
     market, distribute, answered
 ):
-    model = distribute(skip(), stages=1, training=True, budget="0.004")
-    with pytest.raises(BudgetSpentError, match=r"budget of 0\.004 TBID"):
+    poor = distribute(skip(), stages=1, training=True, budget="0.004")
+    with pytest.raises(InputError, match="too small"):  # It could not reserve a lease's rent.
+        train_both(poor, unhired(skip(), stages=1, training=True), [0])
+    model = distribute(skip(), stages=1, training=True, budget="0.012")
+    with pytest.raises(BudgetSpentError, match=r"budget of 0\.012 TBID"):
         train_both(model, local := unhired(skip(), stages=1, training=True), range(1000))
     assert_same_weights(model, local, 0)
     assert_all_paid(market, settle(market, model), answered, model.summary)
-    assert model.summary.spent > model.summary.budget / 2
+    # Another lease would reserve its closing fee and eight hours' rent, of as much each.
+    assert model.summary.refunded < 10 * market.poster.network.closing_cost
 
 
 @pytest.mark.parametrize(("ending", "state"), [("exit", "done"), ("hang", "cancelled")])

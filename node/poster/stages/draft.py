@@ -8,11 +8,11 @@ from typing import Literal, Self
 from market.base.blobs import MAX_BLOB_BYTES
 from market.base.errors import InputError
 from market.base.record import Record
-from market.protocol.messages import FRESH_STATE, Terms
+from market.protocol.messages import FRESH_STATE
 from market.protocol.runs import MAX_STAGE_BLOBS, RUN_BYTES, Tally, log_entry, log_header
 from market.protocol.spec import FULL_COVERAGE, Spec
 from market.protocol.task import Task
-from market.settings.network import Network, Tariff
+from market.settings.network import Tariff
 from node.poster.hiring.quote import Durations
 from node.poster.scheduler import Draft, Outline
 from node.poster.stages.interface import PipelinePlan
@@ -107,9 +107,8 @@ class PipelineDraft(Draft):
     def max_cost(self, tariff: Tariff) -> int:
         return self.job.pay.escrow(tariff)
 
-    def terms(self, network: Network, poster: str, now: int) -> Terms:
-        lasting = math.ceil(network.timing.longest_job - network.timing.chain)
-        return super().terms(network, poster, now).model_copy(update={"deadline": now + lasting})
+    def _lasting(self, tariff: Tariff, spec: Spec) -> int:
+        return math.ceil(tariff.timing.longest_job - tariff.timing.chain)
 
     def _choose_coverage(self, tariff: Tariff) -> float:
         """Return the share of tasks to replay: the caller's choice, or what the states call for.
