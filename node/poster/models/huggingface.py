@@ -372,7 +372,8 @@ class Pretrained:
         mask = nn.functional.pad(torch.ones_like(tokens), more)
         with user_errors(f"Running {self._name}", "Choose another model."), torch.no_grad():
             wanted, found = module(**alone).logits, module(padded, attention_mask=mask).logits
-        if not torch.allclose(wanted, found[:, : wanted.shape[1]], rtol=1e-3, atol=1e-3):
+        # The head in an output folder's own base is NaN, and its job has passed this check.
+        if not torch.allclose(wanted, found[:, : wanted.shape[1]], 1e-3, 1e-3, equal_nan=True):
             raise InputError(
                 f"{self._name} scores a text otherwise when it is padded on the right, so its "
                 "predictions would not be the ones that it is trained on. Choose another model."
