@@ -22,5 +22,6 @@ def earlier_split(job: JobFile) -> HeldOutSplit | None:
 
 def held_before(earlier: HeldOutSplit | None, examples: int, seed: int) -> int | None:
     """Return how many rows an earlier job on as many examples held out."""
-    is_same = earlier and (earlier.examples, earlier.seed) == (examples, seed)
-    return earlier.held_out or None if earlier and is_same else None
+    if earlier is None or (earlier.examples, earlier.seed) != (examples, seed):
+        return None
+    return earlier.held_out or None

@@ -17,8 +17,9 @@ from market.settings.jobfile import TrainSection
 from node.poster.data.examples import BLOCK_BYTES, Examples
 from node.poster.data.fitting import TableExamples
 from node.poster.data.items import RandomExamples
+from node.poster.records.model_folder import SPLIT_ORDER
 
-_KEY, _ORDER = ".key", "split"
+_KEY = ".key"
 _KEYS_AT_ONCE = 1 << 20
 CHUNK_BYTES = 1_000_000
 HELD_OUT_SHARE = 0.2
@@ -125,7 +126,7 @@ def write_dataset(
     else:
         unshuffled = held_out = _hold_out(queue, held, source.columns, scratch)
     if isinstance(source, RandomExamples) and draws > 1:
-        trained = batches.permutation(source.count, train.seed, _ORDER)[
+        trained = batches.permutation(source.count, train.seed, SPLIT_ORDER)[
             held:
         ]  # `shuffled` has this order.
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
@@ -146,7 +147,7 @@ def held_out_rows(count: int, held: int, seed: int) -> Array:
     for start in range(0, count, _KEYS_AT_ONCE):
         size = min(_KEYS_AT_ONCE, count - start)
         rows = np.concatenate([rows, np.arange(start, start + size)])
-        keys = np.concatenate([keys, batches.random_words(size, seed, _ORDER, start=start)])
+        keys = np.concatenate([keys, batches.random_words(size, seed, SPLIT_ORDER, start=start)])
         first = np.argsort(keys, kind="stable")[:held]
         rows, keys = rows[first], keys[first]
     return rows
@@ -257,7 +258,7 @@ def shuffled(examples: Examples, seed: int, scratch: Path) -> Iterator[Arrays]:
         files = [Path(folder, str(number)) for number in range(buckets)]
         start = 0
         for block in examples.blocks():
-            keys = batches.random_words(batches.count_rows(block), seed, _ORDER, start=start)
+            keys = batches.random_words(batches.count_rows(block), seed, SPLIT_ORDER, start=start)
             _deal(block | {_KEY: keys}, row, files)
             start += len(keys)
         for file in filter(Path.exists, files):

@@ -10,6 +10,8 @@ MODEL_FILE = "model.safetensors"
 DESCRIPTION_FILE = "preprocessing.json"
 SPLIT_KEY = "split"
 """The description holds the job's `HeldOutSplit` under this key."""
+SPLIT_ORDER = "split"
+"""With the seed, this names the random order whose first examples are held out."""
 MODULE_KEYS = "module_keys"
 """For a module's adapters, the description maps each key of their file to the module's own."""
 

@@ -26,6 +26,7 @@ from node.poster.data.problems import Problems
 from node.poster.data.recipe import Encoder
 from node.poster.data.table import checked_batches, read_texts
 from node.poster.data.texts import Utf8Bytes
+from node.poster.records.model_folder import SPLIT_ORDER
 from node.poster.using.predict_folder import Preprocessing
 from node.poster.using.predict_program import Trained
 from node.poster.using.predict_request import Cell, Request
@@ -123,7 +124,7 @@ def _batches(request: Request, table: Table, columns: list[int]) -> Iterator[Row
             f"The job had {split.examples:,} rows with a label, and this file has {count:,}. "
             "Give the file that was trained on, or remove --held-out."
         )
-    held, start = permutation(count, split.seed, "split")[: split.held_out], 0
+    held, start = permutation(count, split.seed, SPLIT_ORDER)[: split.held_out], 0
     for batch in checked_batches(labelled, columns):
         is_held = np.isin(np.arange(start, start := start + len(batch.rows)), held)
         if is_held.any():

@@ -22,6 +22,7 @@ from node.poster.models.dataset import count_held
 from node.poster.models.heads import class_order
 from node.poster.models.tuning.sequences import Parts, Sequences, choose_width
 from node.poster.models.tuning.tasks import Chat, Tagging, Task, tagged_keys
+from node.poster.records.model_folder import SPLIT_ORDER
 
 USUAL_EPOCHS = 3
 LEAST_STEPS = 30
@@ -78,7 +79,7 @@ def read_tuning(
     """Tokenize the examples, hold some out unless the job has its own, and lay them out in rows."""
     trained = scored = _read_file(job.data.path, reading, task, scratch)
     truncated, known_tags = task.truncated, set(getattr(task, "tags", ()))
-    order = permutation(len(trained.sequences), train.seed, "split").tolist()
+    order = permutation(len(trained.sequences), train.seed, SPLIT_ORDER).tolist()
     train = _with_usual_steps(train, len(order))
     if job.data.eval:
         scored = _read_file(job.data.eval, reading, task, scratch)
