@@ -31,8 +31,10 @@ demo: setup
 # first, and those that only compute give way to the rest.
 test:
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev npm
-	@$(MAKE) --jobs=3 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
-		test-market test-parts test-faults test-cheats test-training test-readme lint
+	@export FAILURES=$$(mktemp); \
+	$(MAKE) --jobs=3 --output-sync --no-print-directory .venv/.dev test-tools test-contracts \
+		test-market test-parts test-faults test-cheats test-training test-readme lint; \
+	status=$$?; cat $$FAILURES; rm $$FAILURES; exit $$status
 
 test-tools:
 	@scripts/require.sh dataset-fashion-mnist bible-kjv postgresql qemu-user chromium \

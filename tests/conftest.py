@@ -23,6 +23,13 @@ def pytest_configure():
             os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
 
 
+def pytest_runtest_logreport(report):
+    """`make test` runs several suites at once, and repeats their failures at its end."""
+    if report.failed and (path := os.environ.get("FAILURES")):
+        with Path(path).open("a") as file:
+            print(f"{report.longreprtext[-1500:]}\nFAILED {report.nodeid}\n", file=file)
+
+
 def pytest_collection_finish():
     finish_loading()
 

@@ -1,6 +1,7 @@
 """Compile a module, and run it on one input at a time."""
 
 import mmap
+import weakref
 from functools import partial
 
 import wasmtime
@@ -104,7 +105,9 @@ class WasmProgram:
                 named = f"{place}.{name}"
                 raise TaskError(f"the module imports {named!r:.80}, which is not WASI's. {_ADVICE}")
             assert isinstance(wanted, FuncType)
-            linker.define_func(place, name, _type_of(name, wanted), partial(self._call, name))
+            # wasmtime holds its callbacks in a global table, which must not keep the program alive.
+            call = partial(WasmProgram._call, weakref.proxy(self), name)
+            linker.define_func(place, name, _type_of(name, wanted), call)
         return linker.instantiate_pre(module)
 
     def _call(self, name: str, *arguments: int) -> int:
