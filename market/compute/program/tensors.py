@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, StringConstraints
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize
 
 from market.base.errors import TaskError
 from market.base.record import Record
 from market.base.text import printable
+from market.compute.program.machines.interface import BFLOAT16
 from market.compute.program.primitives import ProgramError
 
 VERSION = 1
@@ -33,6 +33,8 @@ DTYPE_CODES = {
     "uint8": "U8",
     "bool": "BOOL",
 }
+_STORED_TYPES = {code: np.dtype(name) for name, code in DTYPE_CODES.items()} | {"BF16": BFLOAT16}
+_STORED_CODES = {dtype: code for code, dtype in _STORED_TYPES.items()}
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -80,7 +82,7 @@ def write_safetensors(arrays: Mapping[str, Array], **metadata: str) -> bytes:
     for name in names:
         array = arrays[name]
         entries[name] = {
-            "dtype": DTYPE_CODES[array.dtype.name],
+            "dtype": _STORED_CODES[array.dtype],
             "shape": array.shape,
             "data_offsets": (offset, offset + array.nbytes),
         }
@@ -88,31 +90,51 @@ def write_safetensors(arrays: Mapping[str, Array], **metadata: str) -> bytes:
     described: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     header = json.dumps(described | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    contents = (np.ascontiguousarray(arrays[name]).reshape(-1).data for name in names)
+    contents = (
+        np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data for name in names
+    )
     return b"".join([len(header).to_bytes(8, "little"), header, *contents])
 
 
-def pack(kind: str, arrays: Mapping[str, Array]) -> bytes:
-    label = np.frombuffer(f"{kind} {VERSION}".encode(), np.uint8)
+def read_safetensors(kind: str, blob: bytes) -> Arrays:
+    """Read a stranger's file. Each array has memory of its own."""
+    try:
+        return {
+            name: np.frombuffer(each["data"], _STORED_TYPES[each["dtype"]]).reshape(each["shape"])
+            for name, each in deserialize(blob)  # type: ignore[no-untyped-call]
+        }
+    except (SafetensorError, KeyError, ValueError, TypeError):
+        raise TaskError(f"the {kind} is not a readable safetensors file") from None
+
+
+def pack(kind: str, arrays: Mapping[str, Array], version: int = VERSION) -> bytes:
+    label = np.frombuffer(f"{kind} {version}".encode(), np.uint8)
     return write_safetensors({FORMAT_KEY: label, **arrays})
 
 
 def unpack(
-    kind: str, blob: bytes, specs: Iterable[TensorSpec] | None, optional: str = ""
+    kind: str,
+    blob: bytes,
+    specs: Iterable[TensorSpec] | None,
+    optional: str = "",
+    *,
+    version: int = VERSION,
+    of_any_length: str = "",
 ) -> Arrays:
-    """Read a stranger's blob. It must hold just the arrays in any `specs`, or lack `optional`."""
-    try:
-        arrays: Arrays = safetensors.numpy.load(blob)
-    except (SafetensorError, KeyError, ValueError, TypeError):
-        raise TaskError(f"the {kind} is not a readable safetensors file") from None
+    """Read a stranger's blob. It must hold just the arrays in any `specs`, or lack `optional`.
+
+    It must also hold the bytes that `of_any_length` names, if that names any.
+    """
+    arrays = read_safetensors(kind, blob)
     label = arrays.pop(FORMAT_KEY, np.zeros(0)).tobytes()[:40].decode(errors="replace")
-    if label != f"{kind} {VERSION}":
-        raise TaskError(f"the blob's format is {label!r}, where '{kind} {VERSION}' was expected")
-    found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+    if label != f"{kind} {version}":
+        raise TaskError(f"the blob's format is {label!r}, where '{kind} {version}' was expected")
     if specs is None:
-        expected = {name: form for name, form in found.items() if form[0] in DTYPE_CODES}
-    else:
-        expected = {spec.name: (spec.dtype, spec.shape) for spec in specs}
+        return arrays
+    found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+    expected = {spec.name: (spec.dtype, spec.shape) for spec in specs}
+    if of_any_length:
+        expected[of_any_length] = "uint8", (np.size(arrays.get(of_any_length, ())),)
     if optional not in found:
         expected.pop(optional, None)
     for name in sorted(found.keys() | expected.keys()):

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from market.compute.program.primitives import Node, Program, ProgramError
 
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""NumPy lacks this type, so an array of it holds the upper halves of float32 numbers."""
+
 Buffer = Any
 """A buffer is an array in a machine's own memory, which can be sliced, reshaped and added to."""
 
@@ -28,6 +31,8 @@ class Fixed:
 
     arrays: Mapping[str, Buffer] = field(default_factory=dict)
     derived: WeakValueDictionary[bytes, Buffer] = field(default_factory=WeakValueDictionary)
+    is_lazy: bool = False
+    """If true, looking at one of the `arrays` makes it, and none is narrow."""
 
 
 class Loaded(Protocol):
@@ -63,6 +68,10 @@ class Machine(Protocol):
 def widened(array: NDArray[Any], *, copy: bool = False) -> NDArray[Any]:
     """Return an array in the type that programs use for it, dense and aligned."""
     array = np.asarray(array)
+    if array.dtype == BFLOAT16:
+        words = array.view(np.uint16).astype(np.uint32, order="C")
+        words <<= 16
+        return words.view(np.float32)
     if array.dtype.kind == "b":
         return np.asarray(array.view(np.uint8) != 0, order="C")
     dtype = np.float32 if array.dtype.kind == "f" else np.int64
@@ -70,6 +79,19 @@ def widened(array: NDArray[Any], *, copy: bool = False) -> NDArray[Any]:
         return array
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, order="C")
+
+
+def narrow_type(node: Node, array: Buffer) -> str | None:
+    """Name the type in which a machine can keep this array for an input, if that is narrower."""
+    if not isinstance(array, np.ndarray) or array.shape != node.numbers:
+        return None
+    if array.dtype == BFLOAT16 and node.type == "float32":
+        return "bfloat16"
+    return "int8" if array.dtype == np.int8 and node.type == "int64" else None
+
+
+def is_narrow(node: Node) -> bool:
+    return str(node.type) in ("bfloat16", "int8")
 
 
 def check_input(node: Node, dtype: str, shape: tuple[int, ...]) -> None:

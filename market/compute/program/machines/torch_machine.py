@@ -17,6 +17,7 @@ from torch import Tensor
 
 from market.compute.program import composites
 from market.compute.program.cost import unchanging
+from market.compute.program.machines.economy import economical
 from market.compute.program.machines.interface import (
     Buffer,
     DeviceError,
@@ -24,6 +25,7 @@ from market.compute.program.machines.interface import (
     check_input,
     constant_array,
     given,
+    is_narrow,
     keys_of,
     widened,
 )
@@ -90,6 +92,7 @@ class TorchMachine:
 
 class LoadedProgram:
     def __init__(self, machine: TorchMachine, program: Program, fixed: Fixed) -> None:
+        program = economical(program, fixed)
         self._machine, self._program = machine, program
         nodes, once = program.nodes, unchanging(program.nodes, fixed.arrays)
         self._wanted = [number for number in range(len(nodes)) if number not in once]
@@ -141,6 +144,11 @@ class LoadedProgram:
     def _value(self, node: Node, operands: list[Tensor], inputs: Mapping[str, Buffer]) -> Tensor:
         machine = self._machine
         match node.primitive:
+            case "input" if is_narrow(node):
+                stored = torch.from_numpy(inputs[node.name].reshape(-1).view("uint8").copy())
+                return stored.view(getattr(torch, node.type)).to(machine.device)
+            case "copy":
+                return operands[0].to(_DTYPES[node.type], copy=True)
             case "input":
                 found = given(inputs, node)
                 tensor: Tensor = found if isinstance(found, Tensor) else machine.put(found)
@@ -285,7 +293,7 @@ def _scatter_max(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 def _take(node: Node, table: Tensor, indices: Tensor) -> Tensor:
     is_outside = (indices < 0) | (indices >= len(table))
     found = table.index_select(0, indices.masked_fill(is_outside, 0).reshape(-1))
-    return found.masked_fill_(is_outside.reshape(-1), math.nan if node.type == FLOAT else 0)
+    return found.masked_fill_(is_outside.reshape(-1), math.nan if found.is_floating_point() else 0)
 
 
 def _assemble(node: Node, *pieces: Tensor) -> Tensor:

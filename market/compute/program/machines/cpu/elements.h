@@ -85,6 +85,8 @@ INLINE int32_t key_of(float x) { return flipped(bits_of(x) & (x == x ? -1 : INT3
     F(copy_int64, int64, int64, int64, a)                                                          \
     F(copy_bool, narrow, narrow, narrow, a)                                                        \
     F(copy_digit, narrow, narrow, narrow, a)                                                       \
+    F(copy_bfloat16, float32, narrow, narrow, float_of((uint32_t)a << 16))                         \
+    F(copy_int8, int64, narrow, narrow, a)                                                         \
     F(output_float32, float32, float32, float32, a == a ? a : float_of(CANONICAL_NAN))             \
     F(add_float32, float32, float32, float32, a + b)                                               \
     F(add_int64, int64, int64, int64, a + b)                                                       \
@@ -140,4 +142,6 @@ INLINE int32_t key_of(float x) { return flipped(bits_of(x) & (x == x ? -1 : INT3
     T(float32, float32, float32, NAN)                                                              \
     T(int64, int64, int64, 0)                                                                      \
     T(bool, uint8_t, narrow, 0)                                                                    \
+    T(bfloat16, uint16_t, narrow, CANONICAL_NAN >> 16)                                             \
+    T(int8, int8_t, narrow, 0)                                                                     \
     T(digit, int16_t, narrow, 0)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from market.compute.program.machines.cpu.fusion import MAPS, OUTPUT, Loop, cuts_of, streams
 from market.compute.program.machines.cpu.plan import (
     ALIGNMENT,
-    ELEMENT_BYTES,
     NOWHERE,
     Address,
     Plan,
     StepKind,
     rounded_up,
 )
+from market.compute.program.machines.economy import ELEMENT_BYTES
 from market.compute.program.primitives import FLOAT, INTEGER, SCATTERS, Node, Shape, Type, View
 from market.compute.program.views import merged, reduced_strides
 

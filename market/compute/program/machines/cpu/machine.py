@@ -12,12 +12,14 @@ from market.compute.program.machines.cpu.kernels import address_of, aligned_byte
 from market.compute.program.machines.cpu.plan import ABSOLUTE, FIRST_BUFFER, Address, Plan
 from market.compute.program.machines.cpu.planner import Planner, bytes_of
 from market.compute.program.machines.cpu.product_steps import PACK
+from market.compute.program.machines.economy import economical
 from market.compute.program.machines.interface import (
     Buffer,
     Fixed,
     check_input,
     constant_array,
     given,
+    is_narrow,
     keys_of,
     widened,
 )
@@ -58,6 +60,7 @@ class CpuMachine:
 class LoadedProgram:
     def __init__(self, machine: CpuMachine, program: Program, fixed: Fixed) -> None:
         self._machine, self._arena = machine, machine.kernels.arena()
+        program = economical(program, fixed)
         self._nodes = nodes = _with_planned_nodes(program, unchanging(program.nodes, fixed.arrays))
         self._outputs = {
             n: (program.nodes[v.value].type, v.shape) for n, v in program.outputs.items()
@@ -150,6 +153,8 @@ def _with_planned_nodes(program: Program, once: set[int]) -> list[Node]:
 
 
 def _adopted(node: Node, arrays: Mapping[str, Buffer]) -> Buffer:
+    if is_narrow(node):
+        return np.require(arrays[node.name], requirements=["C", "A"])
     array = widened(given(arrays, node))
     if array.dtype != node.type or array.shape != node.numbers:
         check_input(node, array.dtype.name, array.shape)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from market.compute.program.machines.economy import ELEMENT_BYTES
 from market.compute.program.primitives import Shape, Type
 
 NOWHERE, ABSOLUTE, ARENA, SCRATCH, FIRST_BUFFER = range(-1, 4)
 """These are the bases of addresses. The caller's buffers have one each, from the last on."""
 ALIGNMENT = 64
-ELEMENT_BYTES: dict[Type, int] = {"float32": 4, "int64": 8, "bool": 1, "digit": 2}
 
 
 class StepKind(IntEnum):

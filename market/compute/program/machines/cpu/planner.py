@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from market.compute.program.machines.cpu.fusion import MAPS, OUTPUT, Loop, schedule
 from market.compute.program.machines.cpu.loop_steps import LoopWriter, write_move
-from market.compute.program.machines.cpu.plan import ELEMENT_BYTES, Address, Plan, StepKind
+from market.compute.program.machines.cpu.plan import Address, Plan, StepKind
 from market.compute.program.machines.cpu.product_steps import (
     PACK,
     packed_bytes,
     write_pack,
     write_product,
 )
+from market.compute.program.machines.economy import ELEMENT_BYTES
 from market.compute.program.primitives import FLOAT, Node, View
 from market.compute.program.views import dense, is_whole
 
