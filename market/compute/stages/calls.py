@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from market.base.record import Record
 from market.compute.program.tensors import MAX_ELEMENTS, Name
@@ -102,8 +102,14 @@ class Measure(Record):
     order: Order
 
 
+def _without_matrices(optimizer: Optimizer) -> Optimizer:
+    if optimizer.name == "muon":
+        raise ValueError("a stage does not run Muon")
+    return optimizer
+
+
 class Rule(Record):
-    optimizer: Optimizer
+    optimizer: Annotated[Optimizer, AfterValidator(_without_matrices)]
     lr: Annotated[float, Field(ge=0, le=1e6)]
     """This learning rate replaces the optimiser's own."""
     number: Annotated[int, Field(ge=1, lt=2**53)]

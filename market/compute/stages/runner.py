@@ -4,6 +4,7 @@ A session that goes on must answer as one that is opened from its state does, wh
 sends. So all that a call can change is in the state, and the rest is rebuilt from it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from market.compute.stages.calls import Cached, Forward, LayerSpan, Reply, Stage
 from market.compute.stages.frames import MAX_ARRAYS, read_frame, write_frame
 from market.compute.stages.language.caches import Cache
 from market.compute.stages.language.decoder import Decoder, LayerSegment
+from market.compute.stages.language.foresight import Foresight
 from market.compute.stages.language.spans import Layers, Skeleton
 from market.compute.stages.recent import Recent
 from market.compute.stages.segments import Pass, ProgramSegment
@@ -83,8 +85,12 @@ class StageSession:
         self._fixed = held.fixed(parameters) if held.is_fixed else None
         self._waiting = {ticket: self._restore_waiting(ticket, saved) for ticket in head.tickets}
         self._caches = {each.number: self._restore_cache(each, saved) for each in head.caches}
+        self._foresight = Foresight()
         if saved:
             raise TaskError("the carried state has arrays that belong to nothing")
+
+    def foresee(self, calls: Sequence[bytes]) -> None:
+        self._foresight.calls = calls
 
     def answer(self, call: bytes, most_units: int | None = None) -> tuple[bytes, int]:
         head, arrays = read_frame(StageCall, call)
@@ -226,7 +232,7 @@ class StageSession:
         known, cache = self._caches.pop(action.cache, None) or (None, Cache(self._machine, layers))
         if (known != head if known else action.past) or len(self._caches) >= calls.MAX_CACHES:
             raise TaskError("the call does not go on from its cache, or there are too many caches")
-        outputs = decoder.extend(layers, first, cache)
+        outputs = self._foresight.extend(action, segment, first, cache, len(self._caches) + 1)
         self._caches[action.cache] = head.model_copy(update={"length": cache.length}), cache
         return outputs
 

@@ -82,7 +82,8 @@ class StageTensors:
 
     def fixed(self, indices: Mapping[str, int]) -> Fixed:
         """Return these parameters as fixed inputs, which hold only until one of them changes."""
-        return Fixed(_Lender({HELD + name: index for name, index in indices.items()}, self.value))
+        lender = _Lender({HELD + name: index for name, index in indices.items()}, self.value)
+        return Fixed(lender, is_lazy=True)
 
     def replace(self, index: int, buffer: Buffer) -> None:
         self._values[index] = buffer

@@ -26,8 +26,6 @@ _WITH_STATE = 5
 """A miner fetches this multiple of the weights if a snapshot adds their gradients and moments."""
 _LOG_MARGIN = 1024
 _MAX_UNITS = 2**32 - 1
-_BOND_GROWTH = 3
-"""By default, states raise the bond by up to this factor. Past that they raise the coverage."""
 
 
 class StoredPlan(Record):
@@ -49,7 +47,7 @@ class PipelineDraft(Draft):
             raise InputError("Stages are checked bit for bit, so audit.inexact cannot be used.")
         if any(len(stage.blobs) > MAX_STAGE_BLOBS for stage in self.pipeline.stages):
             raise InputError(f"A stage has over {MAX_STAGE_BLOBS} blobs. Use more stages.")
-        draft = self._sized(tariff, self._choose_coverage(tariff))
+        draft = self._sized(tariff, self._choose_coverage())
         costs = draft.costs(tariff)
         least = least_lease_units(draft.spec(tariff), costs.max_price, tariff.going_rate)
         if replace(costs, units=least).least_budget > self.job.pay.escrow(tariff):
@@ -110,22 +108,15 @@ class PipelineDraft(Draft):
     def _lasting(self, tariff: Tariff, spec: Spec) -> int:
         return math.ceil(tariff.timing.longest_job - tariff.timing.chain)
 
-    def _choose_coverage(self, tariff: Tariff) -> float:
+    def _choose_coverage(self) -> float:
         """Return the share of tasks to replay: the caller's choice, or what the states call for.
 
         A sample would most likely miss the one task that forges a state. So a state that lasts to
-        the end, and that the caller may then save, is checked after every task.
+        the end, and that the caller may then save, is checked after every task. So is an answer.
         """
         plan, audit = self.pipeline, self.job.audit
-        if "coverage" in audit.model_fields_set:
-            return audit.coverage
-        if plan.state_units is None:
-            return 1
-        sampled = self._sized(tariff, audit.coverage)
-        if not sampled.costs(tariff).max_price:
-            return audit.coverage  # A free job has no bond to keep down.
-        excess = sampled.task_units / (_BOND_GROWTH * plan.call_units)
-        return min(1, audit.coverage * max(1, excess))
+        is_whole = plan.state_units is None or plan.replays_cheaply
+        return 1 if is_whole and "coverage" not in audit.model_fields_set else audit.coverage
 
     def _sized(self, tariff: Tariff, coverage: float) -> Self:
         """Count in a task the work that its state feeds, unless every task is replayed."""

@@ -59,6 +59,8 @@ class PipelinePlan:
 
     One forged state could make all of that work cheap, so bonds and audits follow from it.
     """
+    replays_cheaply: bool = False
+    """Whether a replay takes far less than the calls did, as that of a generated answer does."""
     worker_memory: int = 0
     """The memory that a miner needs once, however many stages it holds."""
     inputs: tuple[Digest, ...] = ()

@@ -69,10 +69,9 @@ def test_forging_caches_loses_money_though_it_makes_every_open_request_free(dist
         request.extend([1])
     cheap_units = math.ceil((10**9 - twin.units_left) * model.decoder().room / 300)
     # This imitates a large model, whose caches feed far more work than its largest call.
-    draft = draft_of(twin, replace(twin.plan, call_units=cheap_units // 30))
-    assert mean_gain(draft, cheap_units) < 0
-    assert draft.spec(TARIFF).coverage == pytest.approx(FULL_COVERAGE / 2, rel=0.1)
-    assert draft_of(twin).spec(TARIFF).coverage == FULL_COVERAGE // 20
+    plan = replace(twin.plan, call_units=cheap_units // 30)
+    assert draft_of(twin, plan).spec(TARIFF).coverage == FULL_COVERAGE
+    assert mean_gain(draft_of(twin, plan, **{"audit.coverage": 0.5}), cheap_units) < 0
 
 
 def test_a_model_that_only_answers_has_no_buffer_to_forge_and_is_sampled(distribute):

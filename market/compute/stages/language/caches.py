@@ -43,6 +43,14 @@ class Cache:
     def save(self, prefix: str) -> Arrays:
         return {prefix + n: self._machine.get(self.buffers[n][: self.length]) for n in self.names}
 
+    def is_finite(self, positions: slice) -> bool:
+        stretches = (self._machine.get(each[positions]) for each in self.buffers.values())
+        return all(np.isfinite(each).all() for each in stretches)
+
+    def clear_from(self, position: int) -> None:
+        for buffer in self.buffers.values():
+            buffer[position:] = 0
+
     def reserve(self, extent: int) -> None:
         if extent <= self._capacity:
             return

@@ -26,6 +26,7 @@ _SHARED_PROGRAMS = 64
 _PROGRAMS_A_LAYER = 12
 _SHORT_PIECE, _LONG_PIECE = 16, 64
 """A prompt is cut and padded to these lengths, since each length is planned anew for each block."""
+MOST_JOINED = _LONG_PIECE
 
 
 class Decoder:
@@ -71,7 +72,9 @@ class Decoder:
         pairs = zip(layers, rotations, strict=True)
         return [self._settings[layer - 1] | turned.get(number, {}) for layer, number in pairs]
 
-    def extend(self, layers: Layers, first: Array, cache: Cache) -> Arrays:
+    def extend(
+        self, layers: Layers, first: Array, cache: Cache, *, skips_head: bool = False
+    ) -> Arrays:
         """Add the next tokens of a sequence to its cache, and return the span's output for them."""
         machine, length, hidden = self.held.machine, first.shape[1], first
         if not layers.span.start:
@@ -84,12 +87,33 @@ class Decoder:
             while (done := cache.length - start) < length:
                 pieces.append(self._extend_blocks(layers, hidden[:, done:], cache))
             hidden = np.concatenate(pieces, 1)
-        if not layers.has_head:
+        if skips_head or not layers.has_head:
             return {f"{HIDDEN}.{layers.span.stop}": hidden}
         scored = layers.scored(length)
         recipe = Recipe("head", 1, scored, scored=scored, results=(LOGITS,))
         head = self._with_weights(self.skeleton.head, recipe)
         return {LOGITS: machine.get(head.forward({"hidden": hidden[:, -scored:]}).results[LOGITS])}
+
+    def extend_each(self, layers: Layers, first: Array, cache: Cache) -> list[Arrays]:
+        """Return what `extend` gives for each of these tokens in turn, from one pass over them all.
+
+        The cache's length stays, and what follows it is filled in. The list is empty if a number is
+        not finite, since that one could have changed those before it.
+        """
+        past, count, machine = cache.length, first.shape[1], self.held.machine
+        (name, found), *_ = self.extend(layers, first, cache, skips_head=True).items()
+        if layers.has_head:
+            size = _SHORT_PIECE if count <= _SHORT_PIECE else _LONG_PIECE
+            padded = np.zeros((1, size, found.shape[2]), np.float32)
+            padded[:, :count] = found
+            recipe = Recipe("head", 1, size, scored=size, results=(LOGITS,))
+            head = self._with_weights(self.skeleton.head, recipe).forward({"hidden": padded})
+            name, found = LOGITS, machine.get(head.results[LOGITS])[:, :count]
+        cache.length = past
+        if np.isfinite(found).all() and cache.is_finite(slice(past, past + count)):
+            return [{name: found[:, place, None]} for place in range(count)]
+        cache.clear_from(past)
+        return []
 
     def embedding_inputs(self, first: Array, positions: Array) -> tuple[Part, Buffers]:
         if first.ndim > 2:

@@ -242,5 +242,6 @@ class StageClient:
             call_units=units_of(max(CALL_EFFORT, split.call_effort, 2 * step * training), 0),
             max_blob_bytes=min(MAX_BLOB_BYTES, _LEAST_BLOB_LIMIT + max(memories)),
             state_units=split.state_units if self.has_fixed_buffers else None,
+            replays_cheaply=split.language is not None,
             worker_memory=split.worker_memory,
         )

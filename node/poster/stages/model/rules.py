@@ -45,7 +45,7 @@ _OTHER_KEYS: dict[OptimizerName, dict[Moment, str]] = {
 LISTED: dict[str, type[torch.optim.Optimizer]] = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and name.lower() in get_args(OptimizerName)
+    if isinstance(kind, type) and name.lower() in {*get_args(OptimizerName)} - {"muon"}
 }
 
 
