@@ -21,7 +21,8 @@ from ledger.auditor import Auditor
 from market.base.errors import PeerError, TaskError
 from market.compute.batch.groups import pack_outcomes, unpack_outcomes
 from market.compute.batch.work import read_work
-from market.compute.program.tensors import pack
+from market.compute.program.tensors import write_safetensors
+from market.compute.training.compression import codec_of
 from market.compute.training.plan import Training
 from market.protocol.arithmetic import INEXACT
 from market.protocol.lease import Delivery
@@ -55,17 +56,17 @@ def script_of(job, role):
     return path.read_text() if path.exists() else None
 
 
-def rewritten(store, blob, kind, **changes):
+def rewritten(store, blob, **changes):
     """A blob with some of its arrays changed."""
-    arrays = {name: array for name, array in load(store.read(blob)).items() if name != ".format"}
+    arrays = load(store.read(blob))
     for name, change in changes.items():
         key = name if name in arrays else "." + name
         arrays[key] = change(arrays[key]).astype(arrays[key].dtype)
-    return store.write(pack(kind, arrays))
+    return store.write(write_safetensors(arrays))
 
 
 def restamped(store, output):
-    return rewritten(store, output, "update", stamp=lambda _: np.frombuffer(os.urandom(32), "u1"))
+    return rewritten(store, output, stamp=lambda _: np.frombuffer(os.urandom(32), "u1"))
 
 
 class ScriptedDriver(FakingDriver):
@@ -83,7 +84,7 @@ class ScriptedDriver(FakingDriver):
         is_turn = send.method is DELIVER and send.request.number == TURN
         if self.script == "two_faced" and is_turn and send.to == self.state.party.verifiers[0]:
             true = send.request.result.message
-            output = rewritten(self.blobs.store, true.output, "update", exact=np.negative)
+            output = rewritten(self.blobs.store, true.output, exact=np.negative)
             false = self.state.party.sign(true.model_copy(update={"output": output}))
             send = send._replace(request=Delivery(order=send.request.order, result=false))
         return await super()._send(send)
@@ -146,14 +147,16 @@ class ScriptedDriver(FakingDriver):
         return await self.run_as(order, {"phases": phases}, {"units": order.task.units // 2})
 
     async def wrong_data(self, order):
-        return await self.run_as(order, {"seed": self.training.seed + 1}, {})
+        held = tuple(
+            c for each in self.training.chunks for c in each if c.digest in order.task.inputs
+        )
+        changes = {"seed": self.training.seed + 1, "chunks": (held,) * self.training.shards}
+        return await self.run_as(order, changes, {})
 
     async def low_precision(self, order):
         await self.honest(order)
         task = order.task
-        rounded = rewritten(
-            self.store, task.inputs[0], "checkpoint", weights=lambda w: w.astype(np.float16)
-        )
+        rounded = rewritten(self.store, task.inputs[0], weights=lambda w: w.astype(np.float16))
         parameters = task.parameters | {"checkpoint": rounded}
         return await self.run_as(
             order, {}, {"inputs": (rounded, *task.inputs), "parameters": parameters}
@@ -166,14 +169,23 @@ class ScriptedDriver(FakingDriver):
         parts = order.task.recipes[0].step.parts
         return true._replace(output=parts[1 - order.task.parameters["shard"]])
 
-    async def other_update(self, order, change=np.negative):
+    async def other_update(self, order):
         true = await self.honest(order)
         if self.number < TURN:
             return true
-        return true._replace(output=rewritten(self.store, true.output, "update", exact=change))
+        return true._replace(output=self.scaled(true.output, -1))
+
+    def scaled(self, output, factor):
+        codec, blob = codec_of(self.training), self.store.read(output)
+        update, stamp = codec.decode(blob), load(blob)[".stamp"].tobytes()
+        change = factor * update.dense(self.training.layout.parameters)
+        return self.store.write(codec.encode(change, update.buffers, stamp))
 
     async def nan(self, order):
-        return await self.other_update(order, lambda values: values * np.nan)
+        true = await self.honest(order)
+        if self.number < TURN:
+            return true
+        return true._replace(output=rewritten(self.store, true.output, exact=lambda a: a * np.nan))
 
     async def silent(self, order):
         computed = await self.other_update(order)
@@ -184,11 +196,10 @@ class ScriptedDriver(FakingDriver):
         """Huge second moments make every later update zero, with nothing to compute."""
         if self.number > TURN:
             last = self.worklog.deliveries[-1].result.message
-            output = rewritten(self.store, last.output, "update", exact=np.zeros_like)
-            return Computed(output, last.state, new_salt())
+            return Computed(self.scaled(last.output, 0), last.state, new_salt())
         output, state, secret = await self.honest(order)
         if self.number == TURN:
-            state = rewritten(self.store, state, "state", square=lambda values: values + 1e30)
+            state = rewritten(self.store, state, square=lambda values: values + 1e30)
         return Computed(output, state, secret)
 
     async def not_deterministic(self, order):
@@ -243,6 +254,8 @@ def script_the_verifier():
         match script_of(replayer._blobs.job, "verifier"):
             case "accuses_everyone":
                 return result._replace(output=INEXACT)
+            case "dawdles":
+                await trio.sleep(0.25)
             case "not_deterministic":
                 return result._replace(output=restamped(store, result.output))
         return result

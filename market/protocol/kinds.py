@@ -41,6 +41,7 @@ KINDS = {
         "market.compute.training.trainer:Trainer",
         "node.poster.training.run:TrainingRun",
         unit="step",
+        awaits_first_audit=False,
         poster_computes=True,
     ),
     STAGE: TaskKind("market.compute.stages.runner:StageRunner", is_live=True),

@@ -5,7 +5,7 @@ Both name their lease and number, so no two tasks share either.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -14,7 +14,7 @@ from blake3 import blake3
 from market.base.blobs import CHUNK_BYTES, Manifest, ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest
-from market.protocol.task import Finished, LiveRunner, Task
+from market.protocol.task import Finished, Foreseeing, LiveRunner, Session, Task
 
 MAX_RUN_CALLS = 4096
 RUN_BYTES = 16 << 20
@@ -38,6 +38,7 @@ _LOG = b"tensorbid calls 1\n"
 _TRANSCRIPT = b"tensorbid replies 1\n"
 _HEADER_BYTES = len(_LOG) + 32 + 8
 _LENGTH_BYTES = 4
+_MOST_KEPT_SESSIONS = 64
 
 
 def log_header(lease: Digest, number: int) -> bytes:
@@ -132,23 +133,54 @@ def stage_blobs(task: Task) -> tuple[Digest, ...]:
     return task.inputs[len(own_inputs(task)) :]
 
 
+class KeptSessions:
+    """This keeps the session of each stage's last run, since opening one loads all its weights."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[Hashable, tuple[bytes, Session]] = {}
+        self._room, self._has_kept = _MOST_KEPT_SESSIONS, False
+
+    def take(self, stage: Hashable, state: bytes | None) -> Session | None:
+        """Return the stage's session if it is in this state, and in any case forget it."""
+        left, session = self._sessions.pop(stage, (None, None))
+        return session if state is not None and left == blake3(state).digest() else None
+
+    def keep(self, stage: Hashable, state: bytes, session: Session) -> None:
+        self._sessions[stage] = blake3(state).digest(), session
+        self._has_kept = self._room > 0
+        while len(self._sessions) > self._room:
+            del self._sessions[next(iter(self._sessions))]
+
+    def give_up(self) -> bool:
+        """Keep none from now on, as memory is short. Return whether any was kept until now."""
+        had_any = self._has_kept
+        self._room, self._has_kept = 0, False
+        self._sessions.clear()
+        return had_any
+
+
 class RunOfCalls:
     """This is the `Runner` of a live kind."""
 
-    def __init__(self, live: LiveRunner, read_blob: ReadBlob) -> None:
+    def __init__(
+        self, live: LiveRunner, read_blob: ReadBlob, kept: KeptSessions | None = None
+    ) -> None:
         self.inputs = live.inputs
         self.effort = live.effort
         self.open = live.open
-        self._read = read_blob
+        self._read, self._kept = read_blob, kept or KeptSessions()
 
-    def run(self, task: Task, state: bytes | None) -> Finished:
+    def run(self, task: Task, state: bytes | None, *, takes_shortcuts: bool = True) -> Finished:
         if not task.inputs:
             raise TaskError("the task has no log of calls")
         log, *snapshot = own_inputs(task)
         # Each blob is freed once it is used, so that what fitted in a live session fits here too.
-        calls = deque(read_log(self._read(log)))
-        session = self.open(self._read(snapshot[0]) if snapshot and state is None else state)
+        calls, stage = deque(read_log(self._read(log))), (self, stage_blobs(task))
+        state = self._read(snapshot[0]) if snapshot and state is None else state
+        session = self._kept.take(stage, state) or self.open(state)
         del state
+        if takes_shortcuts and isinstance(session, Foreseeing):
+            session.foresee(calls)
         replies, secret, left = [], RunSecret(), task.units
         while calls:
             reply, worth = session.answer(calls.popleft(), left)
@@ -156,7 +188,8 @@ class RunOfCalls:
             secret.add(reply)
             left -= worth
             del reply
-        return Finished(transcript(log, replies), session.state(), secret.digest())
+        self._kept.keep(stage, state := session.state(), session)
+        return Finished(transcript(log, replies), state, secret.digest())
 
     def screen(self, output: bytes) -> tuple[float, ...]:
         if not output.startswith(_TRANSCRIPT):

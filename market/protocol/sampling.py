@@ -27,3 +27,10 @@ class Sampler:
         selected = draw < max(self._covered, self._lowest)
         self._lowest = min(self._lowest, draw)
         return selected
+
+
+def replayed_share(coverage: int, tasks: int) -> float:
+    """Return the expected share of a lease's tasks that one verifier replays."""
+    least = coverage / FULL_COVERAGE
+    early = min(tasks, FULL_COVERAGE // coverage)
+    return (sum(1 / k for k in range(1, early + 1)) + least * (tasks - early)) / max(tasks, 1)

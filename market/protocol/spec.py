@@ -59,6 +59,8 @@ class Spec(Record):
     """A miner must give a task at least this many bytes."""
     replay_memory: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """A verifier needs this many bytes to replay any shard. It is 0 if the probe tests that."""
+    published: Annotated[Digest | None, Field(exclude_if=lambda blob: blob is None)] = None
+    """This input is a `Published`, which says where a hub has some of the others."""
 
     @property
     def traits(self) -> TaskKind:

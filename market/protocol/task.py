@@ -4,7 +4,8 @@ The auction, escrow, audit and transfer know only what is in this file. A kind o
 implementing `Runner`.
 """
 
-from typing import Annotated, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -16,6 +17,8 @@ UPGRADE = "upgrade"
 
 Only a training job of version 1 has it. Its signed spec can name no program, nor a larger blob.
 """
+ANTICIPATES = "anticipates"
+"""After a task with this parameter, the runner can begin the next one before that is assigned."""
 Parameters = Annotated[dict[str, int | Digest | tuple[int, ...]], Field(max_length=16)]
 
 
@@ -73,7 +76,8 @@ class Runner(Protocol):
     `work` is the kind's own description of the job. It and all arguments come from strangers:
     whatever is wrong with them raises `TaskError`. A runner may cache, but each answer depends on
     the arguments alone. A kind whose outputs change a base that later tasks read also has `harm`,
-    `derive` and `pool`, of which the last two give the same bytes on any hardware.
+    `derive` and `pool`, of which the last two give the same bytes on any hardware. It may have
+    `anticipate`, which only fills a cache.
     """
 
     @property
@@ -112,6 +116,14 @@ class Session(Protocol):
         """
 
     def state(self) -> bytes: ...
+
+
+@runtime_checkable
+class Foreseeing(Protocol):
+    """Such a session answers faster if it knows what will be asked, as it does in a replay."""
+
+    def foresee(self, calls: Sequence[bytes]) -> None:
+        """Note the calls that follow the one in hand. Each is taken out before it is asked."""
 
 
 class LiveRunner(Protocol):

@@ -198,8 +198,8 @@ class Coordinator:
             nonlocal left
             for blob in (blob for blob in blobs if blob not in store):
                 name, limit = BlobName(job=wire.channel_of(job), blob=blob), min(most, left)
-                size = await fetch_blob(self._node.peers, store, name, [poster], limit)
-                left -= max(size, wire.LEAST_BLOB_BYTES)
+                await fetch_blob(self._node.peers, store, name, [poster], limit)
+                left -= max(store.path(blob).stat().st_size, wire.LEAST_BLOB_BYTES)
 
         await fetch((request.plan, request.blobs), wire.MAX_LISTING_BYTES)
         listing = await blocking(wire.BlobList.decode, await blocking(store.read, request.blobs))

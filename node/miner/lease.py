@@ -16,7 +16,7 @@ from market.protocol.messages import Voucher
 from market.protocol.miner_lease import MEMORY_MARGIN, MINER_LEASE, MinerLease
 from market.protocol.signing import Signed
 from market.protocol.spec import show_memory
-from market.protocol.task import Computed, Task
+from market.protocol.task import ANTICIPATES, Computed, Task
 from market.protocol.wire import ASSIGN, Traffic
 from node.net.host import Contact
 from node.runtime.context import NodeContext
@@ -82,6 +82,12 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
         task, store = self._in_hand, self.blobs.store
         return task is None or not all(blob in store for blob in (self.spec.work, *task.inputs))
 
+    @property
+    def _is_only_lease(self) -> bool:
+        """Whether the worker would otherwise rest while an update travels."""
+        leases = self.node.watch.open_leases.values()
+        return sum(lease.bid.miner == self.node.address for lease in leases) == 1
+
     async def run(self) -> None:
         """Work until the lease is closed."""
         async with self.running() as nursery:
@@ -124,9 +130,13 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
                 self._has_upcoming.notify()
                 try:
                     with self.minding_memory():
-                        return await self.compute(order)
+                        computed = await self.compute(order)
                 finally:
                     self._in_hand = None
+                if ANTICIPATES in order.task.parameters and self._is_only_lease:
+                    ahead = await self.worker(), order.task, computed.state
+                    self.node.nursery.start_soon(self.computer.anticipate, *ahead)
+                return computed
             case miner_lease.StoreResult(delivery):
                 self.blobs.hold(delivery.result.message.state)
                 with writing(self.blobs.store.folder):

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Protocol
 
-from market.base.blobs import digest_of
+from market.base.blobs import CHUNK_BYTES, digest_of
 from market.base.errors import InputError
 from market.base.record import Digest, Record
 from market.protocol.hand_off import coordinator_fee
@@ -24,9 +25,10 @@ from market.settings.jobfile import MarketSettings
 from market.settings.network import Network, Tariff
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
+from node.blobs.transfer import compressed
 from node.operator.survey import survey
 from node.poster.hiring.pool import LeasePool
-from node.poster.hiring.quote import Durations, Quote
+from node.poster.hiring.quote import Durations, Quote, Transfers
 from node.poster.records.folder import JobFolder
 from node.poster.records.tracker import Tracker
 from node.runtime.context import NodeContext
@@ -36,6 +38,7 @@ from node.system.home import Home
 SLOW_MINER = 10
 """A miner may be this many times slower than the poster's machine."""
 _SLOW_LINK_BYTES_PER_SECOND = 1_000_000
+_SAMPLED_BLOBS = 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Outline:
     memory: int = 0
     replay_memory: int = 0
     split: Split | None = None
+    published: Digest | None = None
 
 
 @dataclass(frozen=True)
@@ -118,11 +122,31 @@ class Draft(ABC):
         """Return this machine's speed, if the speeds that miners list apply to this work."""
         return None
 
+    def transfers(self) -> Transfers:
+        outline = self.outline
+        return Transfers(shared=self.on_the_wire({outline.work, *outline.inputs}))
+
+    def on_the_wire(self, blobs: Collection[Digest]) -> int:
+        """Estimate the blobs' size as they travel, from how well a few chunks compress."""
+        sizes = {blob: self.store.path(blob).stat().st_size for blob in blobs}
+        tried = sorted(sizes, key=sizes.__getitem__)[-_SAMPLED_BLOBS:]
+        shares = {}
+        for blob in tried:
+            chunk = self.store.chunk(blob, sizes[blob] // CHUNK_BYTES // 2)
+            shares[blob] = len(compressed(chunk)) / max(len(chunk), 1)
+        usual = fmean(shares.values() or [1])
+        return round(sum(size * shares.get(blob, usual) for blob, size in sizes.items()))
+
     def spec(self, tariff: Tariff) -> Spec:
         outline, job = self.outline, self.job
-        size = max(self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs))
-        largest = max(size, outline.max_blob_bytes)
-        seconds = SLOW_MINER * outline.longest_task + largest / _SLOW_LINK_BYTES_PER_SECOND
+        sizes = [self.store.path(b).stat().st_size for b in (outline.work, *outline.inputs)]
+        largest, fetched = (
+            max(*sizes, outline.max_blob_bytes),
+            max(sum(sizes), outline.max_blob_bytes),
+        )
+        # A miner that is far ahead of its audits waits while a verifier serves each shard in turn.
+        turns = max(outline.shards * job.audit.coverage, 1)
+        seconds = SLOW_MINER * outline.longest_task * turns + fetched / _SLOW_LINK_BYTES_PER_SECOND
         return Spec(
             kind=outline.kind,
             needs=outline.needs,
@@ -140,6 +164,7 @@ class Draft(ABC):
             device=job.miners.device,
             memory=max(job.miners.memory or 0, outline.memory),
             replay_memory=outline.replay_memory,
+            published=outline.published,
         )
 
     def quote(self, tariff: Tariff, home: Home) -> Quote:
@@ -155,6 +180,7 @@ class Draft(ABC):
             warnings=self.notes,
             coordinator_fee=self.planned_units * self.coordinator_fee(tariff),
             hands_off=self.hands_off,
+            transfers=self.transfers(),
         )
 
     def costs(self, tariff: Tariff) -> Costs:
@@ -231,7 +257,7 @@ class Draft(ABC):
 def survey_supply(tariff: Tariff, home: Home) -> Supply | None:
     # On a private network the only member's key at hand may be locked.
     with suppress(InputError):
-        return survey(tariff, home) if isinstance(tariff, Network) else None
+        return survey(tariff, home, times_link=True) if isinstance(tariff, Network) else None
     return None
 
 

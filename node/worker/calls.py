@@ -35,6 +35,16 @@ class Run(Record):
     action: Literal["run"] = "run"
     task: Task
     state: Digest | None
+    takes_shortcuts: bool = True
+    """If false, a run of calls is answered one by one, as its miner did."""
+
+
+class Anticipate(Record):
+    """Begin the task that will follow `task`, which left `state`."""
+
+    action: Literal["anticipate"] = "anticipate"
+    task: Task
+    state: Digest
 
 
 class Measure(Record):
@@ -113,7 +123,19 @@ class Drop(Record):
 
 
 Live = Open | Ask | Save | Drop
-Action = Run | Measure | Screen | MeasureHarm | Compare | Derive | Pool | Review | Evaluate | Live
+Action = (
+    Run
+    | Anticipate
+    | Measure
+    | Screen
+    | MeasureHarm
+    | Compare
+    | Derive
+    | Pool
+    | Review
+    | Evaluate
+    | Live
+)
 
 
 class WorkerCall(Record):

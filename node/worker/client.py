@@ -76,6 +76,11 @@ class Worker:
         """
         return _Fresh(self)
 
+    @property
+    def known_speed(self) -> int:
+        """Return the speed that its last process stated, or 0 if none has started."""
+        return self._remembered.speed if self._remembered else 0
+
     def take_turns_with(self, other: "Worker") -> None:
         self._lock = other._lock
 
@@ -222,6 +227,9 @@ class _Fresh(_View):
         worker, fill = self._worker, 1 + secrets.randbelow(254)
         changes = {"folder": f"{self._launch.folder}.fresh", "heap_fill": fill}
         process = worker.process_type(self._launch.model_copy(update=changes), worker.command)
+        if isinstance(action := request.call.action, Run):
+            plain = {"action": action.model_copy(update={"takes_shortcuts": False})}
+            request = request._replace(call=request.call.model_copy(update=plain))
         async with worker._lock:
             await worker._make_room_for(process)
             try:

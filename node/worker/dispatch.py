@@ -14,12 +14,13 @@ from market.base.blobs import digest_of
 from market.base.errors import TaskError
 from market.base.record import Digest
 from market.protocol.kinds import KINDS
-from market.protocol.runs import RunOfCalls
+from market.protocol.runs import KeptSessions, RunOfCalls
 from market.protocol.task import Finished, Session
 from node.worker import calls
 from node.worker.calls import MESSAGE_FILE, REPLY_FILE, Answer, WorkerCall
 
 _OPTIONAL = {
+    calls.Anticipate: "anticipate",
     calls.MeasureHarm: "harm",
     calls.Derive: "derive",
     calls.Pool: "pool",
@@ -40,16 +41,19 @@ class Dispatcher:
         self._device = device
         self._runner = lru_cache(maxsize=4)(self._build)
         self._sessions: dict[Digest, Session] = {}
+        self._replayed = KeptSessions()
 
     def answer(self, call: WorkerCall) -> Answer:
         try:
             return self._perform(call)
         except TaskError as error:
             return Answer(rejected=str(error))
-        except MemoryError:
-            return Answer(is_out_of_memory=True)
         except _DamagedError as error:
             return Answer(damaged=str(error))
+        except MemoryError:
+            if not self._replayed.give_up():
+                return Answer(is_out_of_memory=True)
+        return self.answer(call)
 
     def _perform(self, call: WorkerCall) -> Answer:
         runner = self._runner(call.kind, call.work)
@@ -57,7 +61,14 @@ class Dispatcher:
             raise TaskError("the job's spec does not list all the blobs that its tasks need")
         if (method := _OPTIONAL.get(type(call.action))) and not hasattr(runner, method):
             raise TaskError(f"{call.kind} tasks have no `{call.action.action}`")
+        is_live = KINDS[call.kind].is_live
         match call.action:
+            case calls.Run(task=task, state=state, takes_shortcuts=False) if is_live:
+                carried = self._read(state) if state else None
+                return self._hand_over(runner.run(task, carried, takes_shortcuts=False))
+            case calls.Anticipate(task=task, state=left):
+                runner.anticipate(task, self._read(left))
+                return Answer()
             case calls.Run(task=task, state=state):
                 return self._hand_over(runner.run(task, self._read(state) if state else None))
             case calls.Measure(task=task):
@@ -107,7 +118,7 @@ class Dispatcher:
         if kind not in KINDS:
             raise TaskError(f"this node does not run {kind} tasks")
         runner = resolve_name(KINDS[kind].runner)(self._read(work), self._read, self._device)
-        return RunOfCalls(runner, self._read) if KINDS[kind].is_live else runner
+        return RunOfCalls(runner, self._read, self._replayed) if KINDS[kind].is_live else runner
 
     def _read(self, blob: Digest) -> bytes:
         try:

@@ -19,8 +19,8 @@ from tests.compute.training.optimizer_cases import OPTIMIZERS, small_training
 from tests.gpu.models import noise
 
 DIGESTS = {
-    "exact 2": {
-        "optimisers": "6bc855bdb989d021312d4fdaef479a14",
+    "exact 3": {
+        "optimisers": "d057d9377053be6db73d0aef65a4f4ec",
         "decoder": "09846cf074a75f83104c9e0762986763",
     }
 }

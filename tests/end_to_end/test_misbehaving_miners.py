@@ -63,6 +63,17 @@ def test_a_slow_miner_gets_fewer_steps_and_is_paid_for_those(market, tmp_path):
     market.assert_paid(summary.paid, leases)
 
 
+def test_a_miner_that_outruns_its_verifier_waits_and_every_task_is_checked(market, tmp_path):
+    job = {"shards": 1, "steps": 30, "round_steps": 1, "coverage": 1}
+    summary, (lease,), merged = run(market, tmp_path, "honest", verifier="dawdles", **job)
+    assert (lease.state, lease.sound, merged, summary.miners[0].audited) == (
+        LeaseState.FINISHED,
+        30,
+        30,
+        30,
+    )
+
+
 def test_a_job_that_is_not_deterministic_cannot_trap_a_miner(market, tmp_path):
     script = "not_deterministic"
     _, (lease,), _ = run(market, tmp_path, script, verifier=script, shards=1, coverage=1)

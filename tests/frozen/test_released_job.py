@@ -15,7 +15,7 @@ from market.compute.program.primitives import Node, Program, View
 from market.compute.program.tensors import unpack
 from market.compute.training.checkpoint import merge
 from market.compute.training.holdout import Holdout
-from market.compute.training.plan import Training, UpgradedPlan, merge_step
+from market.compute.training.plan import Coding, Training, UpgradedPlan, merge_step
 from market.compute.training.programs import LOSS
 from market.compute.training.trainer import Trainer
 from market.protocol.messages import FRESH_STATE
@@ -136,7 +136,7 @@ def test_a_task_that_does_not_bring_a_program_is_refused(paused, count, message)
 
 
 def test_a_newer_job_cannot_swap_its_program(paused):
-    work = paused.training.model_copy(update={"version": 2}).encode()
+    work = paused.training.model_copy(update={"version": 2, "compression": Coding()}).encode()
     task = paused.task(0, 0, paused.released.checkpoint)
     with pytest.raises(TaskError, match="does not name"):
         Trainer(work, paused.store.read, "cpu").run(task, None)

@@ -129,7 +129,7 @@ def test_an_update_states_the_mean_loss_of_its_batches(job, store, rounds):
 def test_a_false_loss_changes_neither_the_merge_nor_the_others_loss(job, store, rounds, lie):
     true, *others = rounds[0].contributions
     arrays = {k: v for k, v in load(store.read(true.output)).items() if k != ".format"}
-    false = pack("update", arrays | {".loss": np.array([lie])})
+    false = pack("update", arrays | {".loss": np.array([lie])}, 2)
     merged = job.merge(0, job.first, [false, *(store.read(each.output) for each in others)])
     assert merged == rounds[0].recipe.target
     lying = Fields(contributions=[Fields(output=store.write(false)), *others], seconds=0)

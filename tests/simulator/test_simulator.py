@@ -12,7 +12,7 @@ from tests.simulator.runs import MACHINES, TRANSITIONS, simulate
 from tests.simulator.trace import Trace
 
 SLICE = range(1000)
-RARE = (30855,)
+RARE = (58725,)
 """These seeds take the transitions that the slice misses."""
 ONCE_BROKEN = (2801, 3510, 21614, 55475, 65270)
 """Members with no gas must keep signing, and one that looks back must prove what it has. A silent

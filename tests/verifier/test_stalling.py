@@ -16,6 +16,7 @@ from market.protocol.task import Recipe, Step, Task
 from market.protocol.wire import DELIVER
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
+from node.blobs.transfer import compressed
 from node.runtime.job_computer import JobComputer
 from node.verifier.lease import VerifierLeaseDriver
 from node.worker.client import Product
@@ -43,7 +44,7 @@ class Peers:
         await trio.sleep(seconds - 1 if source is POSTER else 0)
         if name.blob not in BLOBS:
             raise PeerError("the blob is not here")
-        return BLOBS[name.blob]
+        return compressed(BLOBS[name.blob])
 
 
 async def at_once(function, *arguments, **options):

@@ -13,10 +13,10 @@ import numpy as np
 from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, pack, unpack, vector, within
-from market.compute.training.compression import MAX_BUFFER
 from market.compute.training.plan import Training, WeightLayout, pooled_step
 from market.compute.training.pooling import Mean
 from market.compute.training.rounds import MAX_ROUND_STEPS
+from market.compute.training.updates import MAX_BUFFER
 from market.protocol.bound import Bound
 from market.protocol.pacing import most_units
 from market.protocol.task import Step

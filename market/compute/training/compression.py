@@ -1,206 +1,172 @@
-"""An update is a task's weight change, cut down to its largest entries at a few bits each.
+"""Cut a task's weight change down to a low-rank part of each large matrix and its largest entries.
 
-Only comparisons, selection and sums in a fixed order are used, so the bytes do not depend on the
-processor or on numpy's version. What is left out stays in a residual and is sent later.
+Only single IEEE operations, exact products and sums in a fixed order are used, so the bytes depend
+neither on the processor nor on NumPy's version.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.plan import Compression, Training, WeightLayout, end_to_end
+from market.compute.training import rice
+from market.compute.training.batches import random_words
+from market.compute.training.low_rank import LARGEST_ENTRY, LARGEST_WEIGHT, Factors, factorise
+from market.compute.training.masked import MaskCodec
+from market.compute.training.plan import Coding, Compression, Training, WeightLayout, end_to_end
+from market.compute.training.updates import (
+    MAX_CHANGE,
+    SMALLEST_CHANGE,
+    STAMP,
+    STATED_LOSS,
+    Codec,
+    Update,
+    exact_norm,
+    is_usable,
+    largest,
+    length,
+    mean_loss,
+)
 
-MAX_CHANGE = 1e9
-"""No usable update comes near this, and merging updates below it cannot overflow."""
-MAX_BUFFER = 1e30
-STAMP_BYTES = 32
-_SMALLEST_CHANGE = 1e-20
-"""Clipping makes a smaller change zero, and not a subnormal, which some processes flush."""
-_LOSS = vector(".loss", 1, "float64")
-_SMALLEST_LOSS, _LARGEST_LOSS = 1e-30, 1e30
-
-
-@dataclass(frozen=True)
-class Update:
-    changes: list[tuple[slice, Array | slice, Array]]
-    """Each weight has its place in the vector, the entries that change, and their changes."""
-    buffers: Arrays
-
-    def dense(self, size: int) -> Array:
-        change = np.zeros(size, np.float32)
-        for place, entries, values in self.changes:
-            change[place][entries] = values
-        return change
-
-    def clipped(self, layout: WeightLayout, limits: Array) -> "Update":
-        """Scale down each weight's change whose norm is over its limit, and keep no buffers."""
-        places = ((place.start, place.stop) for _, place in layout.places())
-        limit_of = dict(zip(places, limits.tolist(), strict=True))
-        changes = [
-            (place, entries, _clipped(values, limit_of[place.start, place.stop]))
-            for place, entries, values in self.changes
-        ]
-        return Update(changes, {})
+_VERSION = 2
+_CODES = ".codes"
+_MOST_STEPS = 1024
+"""A tensor's largest change is at most this many steps of its quantiser."""
 
 
-class Codec:
-    def __init__(self, layout: WeightLayout, settings: Compression, is_old: bool = False) -> None:
-        """A job that `is_old` may have updates of the first release, which state no loss."""
-        self._optional = _LOSS.name if is_old else ""
-        self._layout = layout
-        self._bits = settings.bits
-        exact, sparse = settings.places(layout)
-        mask_bytes = [-(-length(place) // 8) for place in sparse]
-        counts = [math.ceil(length(place) * settings.density) for place in sparse]
-        # Each weight's place in the vector is paired with its places in the update's arrays.
+class _Coded(NamedTuple):
+    place: slice
+    rows: int
+    columns: int
+    rank: int
+    most: int
+    """At most this many single entries are sent."""
+
+
+def codec_of(training: Training) -> Codec:
+    layout, settings = training.layout, training.compression
+    if isinstance(settings, Compression):
+        return MaskCodec(layout, settings)
+    return SparseCodec(layout, settings)
+
+
+class SparseCodec:
+    """Each coded tensor has a count of entries, three scales and four sequences of Rice codes."""
+
+    def __init__(self, layout: WeightLayout, coding: Coding, limit: float = MAX_CHANGE) -> None:
+        self._layout, self._limit, self._least_step = layout, limit, coding.least_step
+        exact = [place for spec, place in layout.places() if coding.is_exact(spec)]
         self._exact = list(zip(exact, end_to_end(map(length, exact)), strict=True))
-        self._sparse = list(zip(sparse, end_to_end(mask_bytes), end_to_end(counts), strict=True))
+        self._coded = [
+            _Coded(place, spec.shape[0], spec.size // spec.shape[0], *coding.rank_and_entries(spec))
+            for spec, place in layout.places()
+            if not coding.is_exact(spec)
+        ]
         self._specs = (
-            vector(".stamp", STAMP_BYTES, "uint8"),
-            _LOSS,
+            STAMP,
+            STATED_LOSS,
             vector(".exact", sum(map(length, exact))),
-            vector(".mask", sum(mask_bytes), "uint8"),
-            vector(".codes", -(-sum(counts) * self._bits // 8), "uint8"),
-            TensorSpec(name=".levels", dtype="float32", shape=(len(sparse), 1 << (self._bits - 1))),
+            vector(".counts", len(self._coded), "int32"),
+            TensorSpec(name=".scales", dtype="float32", shape=(len(self._coded), 3)),
             *layout.buffers,
         )
-
-    @classmethod
-    def of(cls, training: Training) -> Self:
-        return cls(training.layout, training.compression, is_old=training.version == 1)
 
     def encode(
         self, change: Array, buffers: Arrays, stamp: bytes, losses: Sequence[float] = ()
     ) -> bytes:
-        """Take what is sent out of `change`, which is left holding the residual.
-
-        The update also carries the mean of `losses`, which are those of the task's batches.
-        """
         arrays = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in self._specs}
-        arrays |= {".stamp": np.frombuffer(stamp, np.uint8), **buffers}
-        arrays[_LOSS.name][0] = _mean_loss(losses)
+        arrays |= {STAMP.name: np.frombuffer(stamp, np.uint8), **buffers}
+        arrays[STATED_LOSS.name][0] = mean_loss(losses)
         for place, in_exact in self._exact:
             arrays[".exact"][in_exact] = change[place]
             change[place] = 0
-        codes = np.zeros(len(arrays[".codes"]) * 8 // self._bits, np.uint8)
-        for (place, in_mask, in_codes), levels in zip(self._sparse, arrays[".levels"], strict=True):
-            values = change[place]
-            mask = _largest(values, length(in_codes))
-            chosen = np.flatnonzero(mask)
-            levels[:], found = _quantize(values[chosen], self._bits)
-            values[chosen] -= _signed(levels).take(found)
-            arrays[".mask"][in_mask] = np.packbits(mask)
-            codes[in_codes][: len(found)] = found
-        arrays[".codes"] = _pack_codes(codes, self._bits)
-        return pack("update", arrays)
+        sequences: list[Array] = []
+        for number, (coded, scales) in enumerate(zip(self._coded, arrays[".scales"], strict=True)):
+            values = change[coded.place]
+            if coded.rank:
+                words = random_words(-(-coded.rank * coded.columns // 64), stamp.hex(), number)
+                signs = np.unpackbits(words.view(np.uint8), count=coded.rank * coded.columns)
+                matrix = values.reshape(coded.rows, coded.columns)
+                factors = factorise(matrix, signs.reshape(coded.rank, -1) * 2.0 - 1)
+                matrix -= factors.product()
+                sides = np.concatenate([factors.left, factors.right], 1).reshape(-1)
+                sequences += factors.weights, 2 * np.abs(sides) - (sides > 0)
+                scales[2] = factors.unit
+            chosen, codes, scales[0], scales[1] = _quantize(values, coded.most, self._least_step)
+            values[chosen] -= _values(codes, scales[0], scales[1])
+            sequences += np.diff(chosen, prepend=-1) - 1, codes
+            arrays[".counts"][number] = len(chosen)
+        return pack("update", arrays | {_CODES: rice.encode(sequences)}, _VERSION)
 
     def decode(self, blob: bytes) -> Update:
-        arrays = unpack("update", blob, self._specs, optional=self._optional)
+        arrays = unpack("update", blob, self._specs, version=_VERSION, of_any_length=_CODES)
         buffers = {spec.name: arrays[spec.name] for spec in self._layout.buffers}
-        if not (is_usable(arrays[".exact"], buffers) and within(arrays[".levels"], MAX_CHANGE)):
-            raise TaskError("the update has a value that is not finite, or is far too large")
+        counts, lengths = arrays[".counts"].tolist(), list[int]()
+        for coded, count in zip(self._coded, counts, strict=True):
+            if not 0 <= count <= coded.most:
+                raise TaskError("the update changes more entries than this job allows")
+            sides = (coded.rank, coded.rank * (coded.rows + coded.columns)) if coded.rank else ()
+            lengths += *sides, count, count
+        sequences = iter(rice.decode(arrays[_CODES], lengths))
         update = Update([(p, slice(None), arrays[".exact"][at]) for p, at in self._exact], buffers)
-        codes = _unpack_codes(arrays[".codes"], self._bits)
-        for (place, in_mask, in_codes), levels in zip(self._sparse, arrays[".levels"], strict=True):
-            mask = np.unpackbits(arrays[".mask"][in_mask], count=length(place))
-            chosen = np.flatnonzero(mask.view(bool))
-            if len(chosen) > length(in_codes):
-                raise TaskError("the update changes more entries than this job's density allows")
-            values = _signed(levels).take(codes[in_codes][: len(chosen)])
-            update.changes.append((place, chosen, values))
+        with np.errstate(all="ignore"):
+            for coded, scales in zip(self._coded, arrays[".scales"], strict=True):
+                update.changes.append((coded.place, *_read_tensor(coded, scales, sequences)))
+        is_within = all(within(values, self._limit) for _, _, values in update.changes)
+        if not (is_within and is_usable(np.zeros(0), buffers)):
+            raise TaskError("the update has a value that is not finite, or is far too large")
         return update
 
 
-def stated_loss(update: Path) -> float | None:
-    """Return the training loss that an update states, unless it is lost or cannot be shown.
+def _quantize(
+    values: Array, most: int, least_step: float
+) -> tuple[Array, Array, np.float32, np.float32]:
+    """Return the places and codes of the largest entries, their step and their mean remainder.
 
-    It is the miner's word, so it decides nothing. The rest of the file is not read.
+    The smallest of them is one step. A code is twice the further steps, plus one if it is negative.
     """
-    try:
-        with safe_open(update, "numpy") as file:
-            (loss,) = file.get_tensor(_LOSS.name).tolist()
-    except (OSError, SafetensorError):
-        return None
-    return float(loss) if abs(loss) < _LARGEST_LOSS else None
+    chosen = np.flatnonzero(largest(values, most))
+    sizes = np.abs(values[chosen]).astype(np.float64)
+    least = max(sizes.min(), sizes.max() / _MOST_STEPS) if len(sizes) else 0
+    floor = least_step and least_step * exact_norm(values) / math.sqrt(len(values))
+    step = np.float32(max(least, floor, SMALLEST_CHANGE))
+    chosen, steps = chosen[sizes >= step], sizes[sizes >= step] / np.float64(step)
+    whole = np.floor(steps)
+    rest = np.cumsum(steps - whole)[-1] / len(steps) if len(steps) else 0
+    return chosen, 2 * (whole.astype(np.int64) - 1) + (values[chosen] < 0), step, np.float32(rest)
 
 
-def is_usable(change: Array, buffers: Arrays) -> bool:
-    return within(change, MAX_CHANGE) and all(within(b, MAX_BUFFER) for b in buffers.values())
+def _values(codes: Array, step: np.float32, rest: np.float32) -> Array:
+    sizes: Array = (((codes >> 1) + 1).astype(np.float32) + rest) * step
+    return np.where(codes & 1, -sizes, sizes)
 
 
-def length(place: slice) -> int:
-    return int(place.stop - place.start)
+def _read_tensor(
+    coded: _Coded, scales: Array, sequences: Iterator[Array]
+) -> tuple[Array | slice, Array]:
+    """Return the entries of one tensor that change, and their changes."""
+    step, rest, unit = scales
+    # A smaller scale could give subnormals, which some processes flush.
+    least = SMALLEST_CHANGE / 2
+    if not (step >= least and 0 <= rest <= 1 and (unit >= least or not coded.rank)):
+        raise TaskError("the update has a scale that is out of range")
+    dense = _read_factors(coded, unit, sequences).product().reshape(-1) if coded.rank else None
+    gaps, values = next(sequences), _values(next(sequences), step, rest)
+    chosen = np.cumsum(np.minimum(gaps, length(coded.place)) + 1) - 1
+    if len(chosen) and chosen[-1] >= length(coded.place):
+        raise TaskError("the update changes an entry that its tensor does not have")
+    if dense is None:
+        return chosen, values
+    dense[chosen] += values
+    return slice(None), dense
 
 
-def exact_dot(first: Array, second: Array) -> float:
-    """Add the products one after another, where the order of `dot` depends on the processor."""
-    products = np.multiply(first, second, dtype=np.float64).reshape(-1)
-    return float(np.cumsum(products, out=products)[-1]) if products.size else 0.0
-
-
-def exact_norm(values: Array) -> float:
-    return math.sqrt(exact_dot(values, values))
-
-
-def _mean_loss(losses: Sequence[float]) -> float:
-    """Give the same bits everywhere: infinity for any NaN, and zero for any subnormal."""
-    if not losses or not all(map(math.isfinite, losses)):
-        return math.inf
-    return math.fsum(loss for loss in losses if abs(loss) >= _SMALLEST_LOSS) / len(losses)
-
-
-def _clipped(values: Array, limit: float) -> Array:
-    limit = max(limit, _SMALLEST_CHANGE)
-    if (norm := exact_norm(values)) <= limit:
-        return values
-    scaled = values.astype(np.float64) * (limit / norm)
-    return np.where(np.abs(scaled) < _SMALLEST_CHANGE, 0, scaled).astype(np.float32)
-
-
-def _largest(values: Array, count: int) -> Array:
-    """Mark the `count` largest magnitudes, but no zeros. Among equals, the first win."""
-    magnitudes = np.abs(values)
-    threshold = np.partition(magnitudes, -count)[-count]
-    mask: Array = magnitudes > threshold
-    if threshold > 0:
-        ties = np.flatnonzero(magnitudes == threshold)
-        mask[ties[: count - np.count_nonzero(mask)]] = True
-    return mask
-
-
-def _quantize(values: Array, bits: int) -> tuple[Array, Array]:
-    """Return levels and codes. One bit is the sign. Each other splits every group at its mean."""
-    magnitudes = np.abs(values).astype(np.float64)
-    groups = np.zeros(len(values), np.intp)
-    for bit in range(bits - 1):
-        groups = 2 * groups + (magnitudes > _means(magnitudes, groups, 1 << bit).take(groups))
-    count = 1 << (bits - 1)
-    return _means(magnitudes, groups, count), groups + count * (values < 0)
-
-
-def _means(values: Array, groups: Array, count: int) -> Array:
-    # bincount adds one value after another, where the order of `sum` depends on the build.
-    totals = np.bincount(groups, values, minlength=count)
-    return totals / np.maximum(np.bincount(groups, minlength=count), 1)
-
-
-def _signed(levels: Array) -> Array:
-    return np.concatenate([levels, -levels])
-
-
-def _pack_codes(codes: Array, bits: int) -> Array:
-    packed = np.zeros(len(codes) * bits // 8, np.uint8)
-    for number, plane in enumerate(codes.reshape(8 // bits, len(packed))):
-        packed |= plane << (number * bits)
-    return packed
-
-
-def _unpack_codes(packed: Array, bits: int) -> Array:
-    return np.concatenate([(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)])
+def _read_factors(coded: _Coded, unit: np.float32, sequences: Iterator[Array]) -> Factors:
+    weights, codes = next(sequences), next(sequences).reshape(coded.rank, -1)
+    if weights.max() > LARGEST_WEIGHT or codes.max() > 2 * LARGEST_ENTRY:
+        raise TaskError("the update has a factor that is out of range")
+    sides = np.where(codes & 1, (codes + 1) >> 1, -(codes >> 1))
+    return Factors(sides[:, : coded.rows], sides[:, coded.rows :], weights, unit)

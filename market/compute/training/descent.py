@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from itertools import accumulate
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, compress
 from typing import Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from market.base.errors import TaskError
 from market.compute.program.building.builder import Builder
 from market.compute.program.building.functions import absolute, clamp, maximum, sqrt
 from market.compute.program.building.indexing import concatenate
+from market.compute.program.building.products import dot_rows, mix_rows
 from market.compute.program.building.tensor import Tensor, finish, placeholder, where
 from market.compute.program.machines.interface import Buffer, Fixed, Machine
 from market.compute.program.primitives import FLOAT, Shape
@@ -29,6 +30,9 @@ NADAM_MEMORY = 64
 """Early momenta are about a half, so a product of more than these is zero beside 1."""
 ADAFACTOR_DECAY = -0.8
 ADAFACTOR_LEAST_SCALE = 1e-3
+MUON_COEFFICIENTS, MUON_ITERATIONS = (3.4445, -4.775, 2.0315), 5
+MUON_SIZE = 0.2
+"""Muon's steps are scaled to this root mean square, like AdamW's, so one rate suits both."""
 LARGE_WEIGHT = 100
 """Weight decay adds to the gradient. The moments' ranges leave room for weights of this size."""
 
@@ -58,7 +62,7 @@ def moments_of(
             return velocity
         case "adam" | "adamw" if optimizer.amsgrad:
             return {"mean": mean, "square": square, "peak": square}
-        case "adam" | "adamw" | "nadam" | "radam":
+        case "adam" | "adamw" | "nadam" | "radam" | "muon":
             return {"mean": mean, "square": square}
         case "adamax":
             return {"mean": mean, "peak": Moment(size, 0, gradient + optimizer.eps)}
@@ -76,7 +80,7 @@ class Descent:
     """This takes an optimiser's steps on a machine."""
 
     def __init__(self, machine: Machine, optimizer: Optimizer, shapes: Shapes) -> None:
-        if {len(optimizer.rates), len(optimizer.decays)} - {0, len(shapes)}:
+        if {*map(len, (optimizer.rates, optimizer.decays, optimizer.matrices))} - {0, len(shapes)}:
             raise TaskError("the optimiser's groups do not match the weights")
         self._machine = machine
         step = _Step(optimizer, shapes)
@@ -132,6 +136,11 @@ class _Step:
         self.formulas.append(lambda lr, number: float(formula(lr, number)))
         return self._input(str(len(self.formulas)))
 
+    @cached_property
+    def square_correction(self) -> Tensor:
+        beta = self.optimizer.betas[1]
+        return self.each_step(lambda _, number: 1 / math.sqrt(_reached(beta, number)))
+
     def average(self, name: str, latest: Tensor, decay: float) -> Tensor:
         self.moments[name] = self.moments[name] * decay + latest * (1 - decay)
         return self.moments[name]
@@ -180,9 +189,7 @@ def _reached(beta: float, steps: int) -> float:
 
 
 def _corrected_root(step: _Step, square: Tensor) -> Tensor:
-    beta = step.optimizer.betas[1]
-    correction = step.each_step(lambda _, number: 1 / math.sqrt(_reached(beta, number)))
-    return sqrt(square) * correction + step.optimizer.eps
+    return sqrt(square) * step.square_correction + step.optimizer.eps
 
 
 def _adam(step: _Step) -> None:
@@ -309,6 +316,54 @@ def _root_mean_square(x: Tensor) -> Tensor:
     return sqrt((x * x).mean())
 
 
+def _muon(step: _Step) -> None:
+    (beta1, beta2), momentum = step.optimizer.betas, step.optimizer.momentum
+    correction = step.each_step(lambda _, number: 1 / _reached(beta1, number))
+    starts = accumulate(map(math.prod, step.shapes), initial=0)
+    matrices = step.optimizer.matrices or (False,) * len(step.shapes)
+    means, squares, directions = [], [], []
+    for shape, start, is_matrix in zip(step.shapes, starts, matrices, strict=False):
+        if not (size := math.prod(shape)):
+            continue
+        vectors = step.gradient, step.moments["mean"], step.moments["square"]
+        gradient, mean, square = (each[start : start + size] for each in vectors)
+        if is_matrix and len(shape) > 1:
+            mean = mean * momentum + gradient * (1 - momentum)
+            ahead = (mean * momentum + gradient * (1 - momentum)).reshape([shape[0], -1])
+            direction = _orthogonalised(ahead) * (MUON_SIZE * math.sqrt(max(ahead.shape)))
+        else:
+            mean = mean * beta1 + gradient * (1 - beta1)
+            square = square * beta2 + gradient * gradient * (1 - beta2)
+            direction = mean / _corrected_root(step, square) * correction
+        means.append(mean)
+        squares.append(square)
+        directions.append(direction.reshape([size]))
+    step.moments = {"mean": concatenate(means, 0), "square": concatenate(squares, 0)}
+    step.decay_weights()
+    step.descend(concatenate(directions, 0))
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """Bring a matrix's singular values near to one, by Newton and Schulz's iteration."""
+    is_tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], MUON_COEFFICIENTS
+    x = matrix.transposed if is_tall else matrix
+    x = x / clamp(sqrt((x * x).sum()), 1e-7)
+    for _ in range(MUON_ITERATIONS):
+        gram = dot_rows(x, x)
+        x = x * a + mix_rows(gram * b + dot_rows(gram, gram) * c, x)
+    return x.transposed if is_tall else x
+
+
+def orthogonalising_effort(optimizer: Optimizer, shapes: Shapes) -> int:
+    """Return what Muon adds to the cost of a step."""
+    effort = 0
+    for shape in compress(shapes, optimizer.matrices if optimizer.name == "muon" else ()):
+        if size := math.prod(shape) * (len(shape) > 1):
+            short = min(shape[0], size // shape[0])
+            effort += MUON_ITERATIONS * (2 * short * size + short**3 + PARAMETER * size)
+    return effort
+
+
 _RULES: dict[OptimizerName, Callable[[_Step], None]] = {
     "sgd": lambda step: step.descend_with_momentum(step.gradient),
     "adam": _adam,
@@ -320,4 +375,5 @@ _RULES: dict[OptimizerName, Callable[[_Step], None]] = {
     "adadelta": _adadelta,
     "rmsprop": _rmsprop,
     "adafactor": _adafactor,
+    "muon": _muon,
 }

@@ -10,7 +10,7 @@ from market.base.blobs import ReadBlob
 from market.base.errors import TaskError
 from market.base.record import Digest, Record
 from market.compute.program.building.randomness import SEED
-from market.compute.program.machines.interface import Fixed, Loaded, Machine
+from market.compute.program.machines.interface import BFLOAT16, Fixed, Loaded, Machine, widened
 from market.compute.program.tensors import (
     Arrays,
     TensorSpec,
@@ -65,10 +65,10 @@ class Scorer:
     """This keeps the programs of a holdout loaded, from one checkpoint to the next."""
 
     def __init__(
-        self, holdout: Holdout, frozen: Arrays, read_blob: ReadBlob, machine: Machine
+        self, holdout: Holdout, frozen: Fixed, read_blob: ReadBlob, machine: Machine
     ) -> None:
         self._holdout, self._read_blob, self._machine = holdout, read_blob, machine
-        fixed = Fixed(_fixed(holdout, read_blob) | frozen)
+        fixed = Fixed({**_fixed(holdout, read_blob), **frozen.arrays}, frozen.derived)
         programs = (read_program(part.program, read_blob) for part in holdout.parts)
         self._programs = [machine.load(program, fixed) for program in programs]
 
@@ -98,7 +98,9 @@ class Scorer:
 
 def export(holdout: Holdout, trained: Arrays, read_blob: ReadBlob) -> dict[str, bytes]:
     arrays = _fixed(holdout, read_blob) | trained
-    model = write_safetensors({k: arrays[name] for k, name in holdout.keys.items()}, format="pt")
+    saved = {key: arrays[name] for key, name in holdout.keys.items()}
+    saved |= {key: widened(array) for key, array in saved.items() if array.dtype == BFLOAT16}
+    model = write_safetensors(saved, format="pt")
     files = {name: read_blob(blob) for name, blob in holdout.files.items()}
     return {holdout.model_file: model, **files}
 

@@ -22,6 +22,7 @@ _DEFAULTS: dict[OptimizerName, dict[str, float]] = {
     "adadelta": {"lr": 1, "eps": 1e-6},
     "rmsprop": {"lr": 0.001},
     "adafactor": {"lr": 0.01, "eps": 2**-23},
+    "muon": {"lr": 0.002, "momentum": 0.95},
 }
 _CYCLE_START, _CYCLE_END = 1 / 25, 1 / 250_000
 _COSINE_ORDER = 30
@@ -55,17 +56,21 @@ class Optimizer(Record):
     """With parameter groups, each weight has this share of `lr`."""
     decays: _Shares = ()
     """With parameter groups, each weight has this share of `weight_decay`."""
+    matrices: Annotated[
+        tuple[bool, ...], Field(max_length=10_000, exclude_if=lambda of: not of)
+    ] = ()
+    """Muon orthogonalises the steps of the weights marked here, and the others take AdamW's."""
 
     @property
     def added_decay(self) -> float:
         """This weight decay is added to the gradient, and not applied to the weights."""
-        return 0 if self.name in ("adamw", "adafactor") else self.weight_decay
+        return 0 if self.name in ("adamw", "adafactor", "muon") else self.weight_decay
 
     @classmethod
     def of(cls, train: TrainSection, default_lr: float | None = None) -> Self:
-        """Use `default_lr` if the job states no rate and its optimiser is in the Adam family."""
+        """Use `default_lr` if the job states no rate and its optimiser takes rates like Adam's."""
         defaults = _DEFAULTS[train.optimizer]
-        if default_lr and train.optimizer in jobfile.ADAM_FAMILY:
+        if default_lr and train.optimizer in (*jobfile.ADAM_FAMILY, "muon"):
             defaults = defaults | {"lr": default_lr}
         given = train.model_dump(include=set(cls.model_fields), exclude_none=True)
         return cls.model_validate({"name": train.optimizer, **defaults, **given})

@@ -1,5 +1,6 @@
 """The local optimiser, and the state that a shard carries from one task to the next."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -7,14 +8,21 @@ import numpy as np
 
 from market.base.errors import TaskError
 from market.compute.program.machines.interface import Buffer, Machine
-from market.compute.program.tensors import Array, DType, pack, unpack, vector
-from market.compute.training.compression import MAX_CHANGE
+from market.compute.program.tensors import Array, Arrays, DType, TensorSpec, pack, unpack, vector
 from market.compute.training.descent import Descent, moments_of
-from market.compute.training.plan import Training
+from market.compute.training.plan import Coding, Training
+from market.compute.training.rounding import (
+    MOST_GROWTH,
+    restore_moment,
+    restore_residual,
+    round_moment,
+    round_residual,
+)
+from market.compute.training.updates import MAX_CHANGE
 
 MAX_GRADIENT_NORM = 1e15
 _LARGEST_MOMENT = 1e38
-_RESIDUAL = "residual"
+_RESIDUAL, _SENT, _SCALE = "residual", "sent", ".scale"
 _STORED: dict[int, DType] = {16: "int16", 32: "float32"}
 
 DIVERGED = (
@@ -75,6 +83,8 @@ class State:
     moments: dict[str, Buffer]
     residual: Array
     """Compression has held back this change so far."""
+    sent: bytes = b""
+    """This is the last task's update, from which the next one's first steps go on."""
     gradient_norms: list[float] = field(default_factory=list)
     """Each step of the current task has one. They go only into its stamp and its secret."""
     last_gradient: Buffer | None = None
@@ -90,29 +100,84 @@ class State:
 
     @classmethod
     def decode(cls, training: Training, blob: bytes, machine: Machine) -> Self:
-        ranges, bits = _ranges(training), training.compression.state_bits
-        specs = [vector(name, size, _STORED[bits]) for name, (size, _, _) in ranges.items()]
-        arrays = unpack("state", blob, [vector("steps", 1, "int64"), *specs])
-        steps, moments = int(arrays.pop("steps")[0]), {}
+        ranges, is_rounded = _ranges(training), _is_rounded(training)
+        specs = [vector("steps", 1, "int64"), *_stored_specs(training)]
+        arrays = unpack(
+            "state",
+            blob,
+            specs,
+            version=_version(training),
+            of_any_length=_SENT * training.merge.overlaps,
+        )
+        steps, floats = int(arrays["steps"][0]), {}
         for name, (_, *bounds) in ranges.items():
-            low, high = _restored(_stored(np.array(bounds, np.float32), bits))
-            floats = _restored(arrays.pop(name))
-            is_within = low <= floats.min() and floats.max() <= high
+            if not is_rounded:
+                low, high = _restored(_stored(np.array(bounds, np.float32), _bits(training)))
+                floats[name] = _restored(arrays.pop(name))
+            else:
+                low, high = np.array(bounds) * MOST_GROWTH
+                floats[name] = _restore_rounded(training, name, arrays, is_signed=low < 0)
+            is_within = low <= floats[name].min() and floats[name].max() <= high
             if not (is_within and 0 < steps <= _most_steps(training)):
                 raise TaskError("the carried state is out of range")
-            moments[name] = floats if name == _RESIDUAL else machine.put(floats)
-        residual = moments.pop(_RESIDUAL)
-        return cls(training, machine, steps, moments, residual)
+        residual, sent = floats.pop(_RESIDUAL), arrays.get(_SENT, np.zeros(0)).tobytes()
+        moments = {name: machine.put(floats.pop(name)) for name in list(floats)}
+        return cls(training, machine, steps, moments, residual, sent)
 
     def encode(self) -> bytes:
         """Clamp first, so that an honest state is in range whatever its weights were."""
-        arrays = {"steps": np.array([min(self.steps, _most_steps(self.training))], np.int64)}
-        for name, (_, low, high) in _ranges(self.training).items():
+        training = self.training
+        arrays = {"steps": np.array([steps := min(self.steps, _most_steps(training))], np.int64)}
+        for name, (_, low, high) in _ranges(training).items():
             floats = self.residual if name == _RESIDUAL else self.machine.get(self.moments[name])
             np.clip(floats, np.float32(low), np.float32(high), out=floats)
             floats += 0  # Which zero a clamp keeps depends on the processor.
-            arrays[name] = _stored(floats, self.training.compression.state_bits)
-        return pack("state", arrays)
+            if not _is_rounded(training):
+                arrays[name] = _stored(floats, _bits(training))
+            elif name == _RESIDUAL:
+                arrays[name], arrays[name + _SCALE] = round_residual(floats, _places(training))
+            else:
+                arrays[name], top = round_moment(floats, low < 0, steps)
+                arrays[name + _SCALE] = np.array([top], np.int64)
+        if training.merge.overlaps:
+            arrays[_SENT] = np.frombuffer(self.sent, np.uint8)
+        return pack("state", arrays, _version(training))
+
+
+def _version(training: Training) -> int:
+    return 2 if isinstance(training.compression, Coding) else 1
+
+
+def _is_rounded(training: Training) -> bool:
+    return isinstance(training.compression, Coding) and training.compression.rounds_state
+
+
+def _bits(training: Training) -> int:
+    return 32 if isinstance(training.compression, Coding) else training.compression.state_bits
+
+
+def _places(training: Training) -> list[slice]:
+    return [place for _, place in training.layout.places()]
+
+
+def _stored_specs(training: Training) -> Iterator[TensorSpec]:
+    for name, (size, _, _) in _ranges(training).items():
+        if not _is_rounded(training):
+            yield vector(name, size, _STORED[_bits(training)])
+        elif name == _RESIDUAL:
+            yield from (
+                vector(name, size, "int8"),
+                vector(name + _SCALE, len(training.layout.weights)),
+            )
+        else:
+            yield from (vector(name, size, "uint8"), vector(name + _SCALE, 1, "int64"))
+
+
+def _restore_rounded(training: Training, name: str, arrays: Arrays, *, is_signed: bool) -> Array:
+    codes, scale = arrays.pop(name), arrays[name + _SCALE]
+    if name == _RESIDUAL:
+        return restore_residual(codes, scale, _places(training))
+    return restore_moment(codes, is_signed, int(scale[0]))
 
 
 def apply_gradient(

@@ -1,5 +1,6 @@
 """Describe a training job as every party knows it, and derive its tasks."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -12,12 +13,13 @@ from market.base.record import Digest, Record
 from market.compute.program.tensors import TensorSpec, packed_bytes, vector, versions_up_to
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.batches import MAX_CHUNKS, Chunk, Stream, with_rows
-from market.compute.training.frozen import Frozen
+from market.compute.training.frozen import FrozenBlobs
 from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.low_rank import MOST_RANK
 from market.compute.training.rounds import Phase, Rounds
 from market.protocol.bound import UNBOUNDED, Bound
 from market.protocol.rigs import MAX_PARTS
-from market.protocol.task import MAX_UPCOMING, UPGRADE, Recipe, Step, Task
+from market.protocol.task import ANTICIPATES, MAX_UPCOMING, UPGRADE, Recipe, Step, Task
 from market.settings.limits import MAX_STEPS
 
 MAX_PARAMETERS = 1 << 30
@@ -26,6 +28,8 @@ MAX_COLUMNS = 64
 PROBE_STEPS = range(2)
 TRAINING_VERSION = 2
 """Version 1 has a graph of ATen's operators in place of each program, and no `means`."""
+_DENSEST, _MEANS_STEP = 0.75, 0.5
+_LEAST_OVERLAPPED_ROUND, _HEAD_START_SHARE = 16, 8
 MODEL_PREFIX = "model."
 """A tensor's name is this prefix and then its key in the module's own `state_dict()`."""
 
@@ -74,7 +78,52 @@ class WeightLayout(Record):
         return list(zip(self.weights, end_to_end(s.size for s in self.weights), strict=True))
 
 
+class Coding(Record):
+    """This says how much of each tensor's change an update carries."""
+
+    density: Annotated[float, Field(ge=0.001, le=1)] | None = None
+    """If given, this share of the entries is sent, and no low-rank part. At 1, all are exact."""
+    rank: Annotated[int, Field(ge=0, le=MOST_RANK)] = 32
+    """A matrix whose shorter side is at least four times this has a part of this rank."""
+    entries: Annotated[int, Field(ge=1, le=1024)] = 32
+    """A tensor sends this times the root of its size in entries, or a quarter beside that part."""
+    least_step: Annotated[float, Field(ge=0, le=1)] = 0
+    """No entry below this share of its tensor's root mean square is sent."""
+    exact_up_to: Annotated[int, Field(ge=1, le=MAX_PARAMETERS)] = 256
+    rounds_state: bool = True
+    """Whether the carried state is rounded to a byte for each number."""
+
+    @property
+    def for_means(self) -> Self:
+        density = max(self.density or 0, _DENSEST)
+        return self.model_copy(update={"density": density, "least_step": _MEANS_STEP})
+
+    def is_exact(self, spec: TensorSpec) -> bool:
+        return self.density == 1 or spec.size <= self.exact_up_to
+
+    def rank_and_entries(self, spec: TensorSpec) -> tuple[int, int]:
+        if self.density:
+            return 0, math.ceil(spec.size * self.density)
+        is_large = 0 < 4 * self.rank <= min(spec.shape[0], spec.size // spec.shape[0])
+        entries = self.entries * math.isqrt(spec.size) // (4 if is_large else 1)
+        return self.rank * is_large, min(entries, math.ceil(spec.size * _DENSEST))
+
+    def usual_bytes(self, layout: WeightLayout) -> int:
+        """Estimate the size of an update's weights from counts alone."""
+        bits = 0
+        for spec in layout.weights:
+            if self.is_exact(spec):
+                bits += 32 * spec.size
+            else:
+                rank, entries = self.rank_and_entries(spec)
+                bits += 3 * rank * (spec.shape[0] + spec.size // spec.shape[0])
+                bits += entries * (3 + (spec.size // entries).bit_length())
+        return bits // 8
+
+
 class Compression(Record):
+    """A job of version 1 has this in place of `Coding`."""
+
     density: Annotated[float, Field(ge=0.001, le=1)]
     """This share of each tensor's changes is sent. At 1, all are sent exactly."""
     bits: Literal[2, 4]
@@ -100,6 +149,8 @@ class Merge(Record):
     rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
     is_pooled: bool = False
     """Whether miners get the mean, rounded, in place of every update."""
+    overlaps: bool = False
+    """Whether a shard takes a round's first steps while the updates of the last one travel."""
 
 
 class Parted(Record):
@@ -107,7 +158,7 @@ class Parted(Record):
 
     parts: Annotated[int, Field(ge=2, le=MAX_PARTS)]
     graph: Digest
-    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
+    frozen: FrozenBlobs
 
 
 class Means(Record):
@@ -123,7 +174,7 @@ class Training(Record):
     version: Annotated[int, versions_up_to(TRAINING_VERSION)] = TRAINING_VERSION
     graph: Digest
     """This program computes one batch's loss, gradients and new buffers. See `programs.py`."""
-    frozen: Annotated[tuple[Frozen, ...], Field(max_length=8)]
+    frozen: FrozenBlobs
     layout: WeightLayout
     columns: Annotated[tuple[TensorSpec, ...], Field(min_length=1, max_length=MAX_COLUMNS)]
     """These describe the parts of one row."""
@@ -139,7 +190,7 @@ class Training(Record):
     phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
     optimizer: Optimizer
     schedule: Schedule
-    compression: Compression
+    compression: Coding | Compression
     merge: Merge
 
     @model_validator(mode="after")
@@ -156,9 +207,13 @@ class Training(Record):
             raise ValueError("crop and flip do not fit the rows")
         if self.parted and (self.accumulate > 1 or self.batch_size % self.parted.parts):
             raise ValueError("the parts do not make up a step")
-        groups = self.optimizer.rates, self.optimizer.decays
+        groups = self.optimizer.rates, self.optimizer.decays, self.optimizer.matrices
         if any(shares and len(shares) != len(self.layout.weights) for shares in groups):
             raise ValueError("the optimiser's groups do not match the weights")
+        if self.merge.overlaps and self.layout.buffers:
+            raise ValueError("a model with buffers cannot start a round early")
+        if isinstance(self.compression, Compression) != (self.version == 1):
+            raise ValueError("the compression is that of another version")
         if self.means and self.parted:
             raise ValueError("a job that counts its labels cannot cut its batches")
         changing = {*names, *self.layout.names}
@@ -208,6 +263,8 @@ class Training(Record):
         vectors = [vector("largest", self.layout.parameters)] * (3 + self.optimizer.amsgrad)
         rows = max(chunk.rows for chunks in self.chunks for chunk in chunks)
         small_arrays = 1024 + 320 * len(self.layout.weights)
+        if isinstance(self.compression, Coding):
+            small_arrays += 2048 + 3 * self.compression.usual_bytes(self.layout)
         return max(
             packed_bytes([*vectors, *self.layout.buffers]) + small_arrays,
             packed_bytes(with_rows(self.columns, rows)),
@@ -223,6 +280,15 @@ class Training(Record):
     def reach(self, steps: range) -> float:
         """Return about how far a round moves, in steps at the peak learning rate."""
         return len(steps) * self.schedule.share(steps[len(steps) // 2], self.steps)
+
+    def head_start(self, round_index: int) -> int:
+        """Return how many of a round's steps a shard takes before it needs the round's weights."""
+        is_later = 0 < round_index < len(self.rounds)
+        return self.early_steps(len(self.rounds[round_index])) if is_later else 0
+
+    def early_steps(self, round_steps: int) -> int:
+        is_long = self.merge.overlaps and round_steps >= _LEAST_OVERLAPPED_ROUND
+        return round_steps // _HEAD_START_SHARE if is_long else 0
 
     def stream(self, shard: int) -> Stream:
         return shard_stream(self.seed, shard, self.chunks[shard], self.step_rows)
@@ -240,13 +306,16 @@ class Training(Record):
     ) -> Task:
         """Return a shard's task. Its `steps` differ from the round's once miners' paces do."""
         steps = steps or self.rounds[round_index]
-        place: dict[str, int] = {"round": round_index, "shard": shard, "start": steps.start}
+        place: dict[str, int | str] = {"round": round_index, "shard": shard, "start": steps.start}
+        before = (recipe.base,) if recipe and self.head_start(round_index) else ()
+        place |= {"before": before[0]} if before else {}
+        place |= {ANTICIPATES: 1} if self.head_start(round_index + 1) else {}
         stream, is_last = self.stream(shard), round_index == len(self.rounds) - 1
         chunks, ahead = stream.digests(steps), 0 if is_last else len(self.rounds[round_index + 1])
         later = stream.digests(range(steps.stop, steps.stop + ahead)) if ahead else ()
         return Task(
             units=len(steps),
-            inputs=(checkpoint, *chunks),
+            inputs=(checkpoint, *chunks, *before),
             upcoming=tuple(sorted({*later} - {*chunks}))[:MAX_UPCOMING],
             recipes=(recipe,) if recipe else (),
             parameters={"checkpoint": checkpoint, **place},

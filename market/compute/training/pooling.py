@@ -9,17 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from market.base.errors import TaskError
-from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.compression import MAX_CHANGE, Codec, is_usable, length
-from market.compute.training.plan import Training, end_to_end
+from market.compute.program.tensors import Array, Arrays
+from market.compute.training.compression import SparseCodec, codec_of
+from market.compute.training.masked import decode_mean, encode_mean
+from market.compute.training.plan import Compression, Training
+from market.compute.training.updates import MAX_CHANGE, STAMP_BYTES
 from market.protocol.bound import UNBOUNDED, Bound
-
-_BLOCK = 256
-"""This many entries share a scale."""
-_LARGEST_CODE = np.float32(127)
-_SMALLEST_SCALE = np.float32(1e-30)
-"""This floor keeps every product clear of subnormals, which some processes flush."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Mean:
         shares: Sequence[int],
         bound: Bound = UNBOUNDED,
     ) -> Self:
-        codec = Codec.of(training)
+        codec = codec_of(training)
         change = np.zeros(training.layout.parameters, np.float32)
         limits = np.array(bound.limits, np.int32).view(np.float32)
         total = sum(shares) - sum(shares[shard] for shard in bound.dropped)
@@ -57,46 +52,21 @@ class Mean:
         )
 
     def encode(self, training: Training) -> bytes:
-        """Round each entry to eight bits, except in the tensors that updates carry exactly."""
-        exact, rounded = training.compression.places(training.layout)
-        counts = list(map(_blocks, rounded))
-        blocks = np.zeros((sum(counts), _BLOCK), np.float32)
-        for place, rows in zip(rounded, end_to_end(counts), strict=True):
-            blocks[rows].reshape(-1)[: length(place)] = self.change[place]
-        scales = np.maximum(np.abs(blocks).max(1, keepdims=True) / _LARGEST_CODE, _SMALLEST_SCALE)
-        arrays = {
-            ".exact": np.concatenate([self.change[:0], *(self.change[place] for place in exact)]),
-            ".codes": np.rint(blocks / scales).astype(np.int8),
-            ".scales": scales,
-        }
-        return pack("mean", arrays | self.buffers)
+        """Round the mean finely. No party keeps what that leaves out."""
+        layout, settings = training.layout, training.compression
+        if isinstance(settings, Compression):
+            return encode_mean(layout, settings, self.change, self.buffers)
+        codec = SparseCodec(layout, settings.for_means)
+        return codec.encode(self.change.copy(), self.buffers, bytes(STAMP_BYTES))
 
     @classmethod
     def decode(cls, training: Training, blob: bytes) -> Self:
-        exact, rounded = training.compression.places(training.layout)
-        counts = list(map(_blocks, rounded))
-        specs = (
-            vector(".exact", sum(map(length, exact))),
-            TensorSpec(name=".codes", dtype="int8", shape=(sum(counts), _BLOCK)),
-            TensorSpec(name=".scales", dtype="float32", shape=(sum(counts), 1)),
-            *training.layout.buffers,
-        )
-        buffers = unpack("mean", blob, specs)
-        values, codes, scales = (buffers.pop(name) for name in (".exact", ".codes", ".scales"))
+        layout, settings = training.layout, training.compression
+        if isinstance(settings, Compression):
+            return cls(*decode_mean(layout, settings, blob))
         # Rounding can leave a mean a little over the limit on its updates.
-        if not (is_usable(values / 2, buffers) and within(scales, MAX_CHANGE)):
-            raise TaskError("the mean has a value that is not finite, or is far too large")
-        change, blocks = np.empty(training.layout.parameters, np.float32), codes * scales
-        for place, rows in zip(rounded, end_to_end(counts), strict=True):
-            change[place] = blocks[rows].reshape(-1)[: length(place)]
-        for place in exact:
-            change[place], values = np.split(values, [length(place)])
-        return cls(change, buffers)
-
-
-def _blocks(place: slice) -> int:
-    """Count a weight's blocks. Weights share none, since their changes differ in size."""
-    return -(-length(place) // _BLOCK)
+        mean = SparseCodec(layout, settings.for_means, 2 * MAX_CHANGE).decode(blob)
+        return cls(mean.dense(layout.parameters), mean.buffers)
 
 
 def _mean_buffer(values: list[Array], shares: Sequence[int]) -> Array:

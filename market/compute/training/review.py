@@ -18,8 +18,9 @@ from market.base.blobs import ReadBlob
 from market.base.record import Digest
 from market.compute.program.tensors import Array
 from market.compute.training.checkpoint import Checkpoint
-from market.compute.training.compression import Codec, Update, exact_dot, exact_norm
+from market.compute.training.compression import codec_of
 from market.compute.training.plan import Training
+from market.compute.training.updates import Update, exact_dot, exact_norm
 from market.protocol.bound import Bound, Findings, Sizes
 from market.protocol.task import Task
 
@@ -34,6 +35,7 @@ _LEAST_WEIGHT_SHARE = 0.25
 """A weight that usually rests, like a rare expert, may move this much of what the average does."""
 _LEAST_BUFFER_SHARE = 0.05
 """A buffer may count a change of this share of itself as usual."""
+_USUAL_DENSITY = 0.25
 _ENOUGH_PEERS = 3
 _SAMPLED_ENTRIES = 1 << 16
 _OPPOSED = -0.01
@@ -75,7 +77,7 @@ class Review:
 
     def __post_init__(self) -> None:
         self._layout = self.training.layout
-        self._codec = Codec.of(self.training)
+        self._codec = codec_of(self.training)
         self._round = cast(int, self.tasks[0].parameters["round"])
         self._is_last = self._round == len(self.training.rounds) - 1
 
@@ -124,7 +126,10 @@ class Review:
 
     def _expected(self, earlier: Sizes, reach: float) -> Sizes:
         """Weights' changes shrink far more slowly than the reach, as the residual is still sent."""
-        norms, unsent = _grown(earlier, reach), 1 - self.training.compression.density
+        norms, unsent = (
+            _grown(earlier, reach),
+            1 - (self.training.compression.density or _USUAL_DENSITY),
+        )
         if reach < earlier.reach:
             shrunk = math.sqrt(math.sqrt(reach / earlier.reach))
             norms[: len(self._layout.weights)] *= max(shrunk, unsent * unsent)

@@ -26,6 +26,8 @@ _COARSENESS = 1.2
 _RAMP_START, _RAMP_STOP = (5, 50, 200), (10, 150, 800)
 """Each end of the ramp waits for a length of round, within an earliest and a latest step."""
 _LEAST_RAMP = 100
+_RAMP_SHARES = 1 / 6, 2 / 5
+"""In a short job the ends come no later than these shares of it."""
 
 
 class Phase(Record):
@@ -79,8 +81,10 @@ def momentum_ramp(phases: Phases) -> range:
             return latest
         return min(max(sum(phase.rounds * phase.steps for phase in shorter), earliest), latest)
 
-    start = reached(*_RAMP_START)
-    return range(start, max(reached(*_RAMP_STOP), start + _LEAST_RAMP))
+    start, steps = reached(*_RAMP_START), sum(phase.rounds * phase.steps for phase in phases)
+    ends = start, max(reached(*_RAMP_STOP), start + _LEAST_RAMP)
+    start, stop = (min(end, int(steps * s)) for end, s in zip(ends, _RAMP_SHARES, strict=True))
+    return range(start, max(stop, start + 1))
 
 
 class Rounds(Sequence[range]):

@@ -20,7 +20,7 @@ from market.compute.training import parts
 from market.compute.training.batches import cut
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.descent import Descent
-from market.compute.training.frozen import read_frozen
+from market.compute.training.frozen import Held, read_frozen
 from market.compute.training.means import LabelCounter
 from market.compute.training.optimizers import State, apply_gradient
 from market.compute.training.parts import Separated, Team
@@ -44,6 +44,7 @@ class Stepper:
         self.training = training
         self._read_blob, self._machine = read_blob, machine
         self._derived: WeakValueDictionary[bytes, Buffer] = WeakValueDictionary()
+        self.held: Held = WeakValueDictionary()
 
     @cached_property
     def effort(self) -> int:
@@ -55,6 +56,10 @@ class Stepper:
     @cached_property
     def separated(self) -> Separated | None:
         return parts.separate(self._program, self.training.layout)
+
+    def fixed(self) -> Fixed:
+        """Read the frozen tensors that no loaded program keeps as they are stored."""
+        return Fixed(read_frozen(self.training.frozen, self._read_blob, self.held), self._derived)
 
     def loss(self, checkpoint: Checkpoint, rows: Arrays, seed: int) -> float:
         """Return the loss of the first batch of `rows`."""
@@ -145,11 +150,7 @@ class Stepper:
         return {gradient_name(s.name): vector[place] for s, place in self.training.layout.places()}
 
     def _load(self, program: Program) -> Loaded:
-        return self._machine.load(program, self._fixed())
-
-    def _fixed(self) -> Fixed:
-        """Read the frozen tensors anew, since a loaded program keeps most only as digits."""
-        return Fixed(read_frozen(self.training.frozen, self._read_blob), self._derived)
+        return self._machine.load(program, self.fixed())
 
     @cached_property
     def _program(self) -> Program:
@@ -171,7 +172,7 @@ class Stepper:
     @cached_property
     def _counter(self) -> LabelCounter | None:
         counting = self._counting
-        return LabelCounter(self._machine, counting, self._fixed()) if counting else None
+        return LabelCounter(self._machine, counting, self.fixed()) if counting else None
 
     @cached_property
     def _step(self) -> Loaded:

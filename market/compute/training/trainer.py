@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 from blake3 import blake3
@@ -19,7 +20,8 @@ from market.compute.training import holdout as holdouts
 from market.compute.training import parts
 from market.compute.training.batches import Chunk, Stream, with_rows
 from market.compute.training.checkpoint import Checkpoint, derive, pool
-from market.compute.training.compression import STAMP_BYTES, Codec, is_usable
+from market.compute.training.compression import codec_of
+from market.compute.training.descent import orthogonalising_effort
 from market.compute.training.frozen import read_frozen
 from market.compute.training.optimizers import DIVERGED, State, learning_rate
 from market.compute.training.parts import Team
@@ -31,10 +33,11 @@ from market.compute.training.plan import (
 )
 from market.compute.training.review import LEAST_LOSS, Review
 from market.compute.training.steps import Stepper
+from market.compute.training.updates import STAMP_BYTES, is_usable
 from market.protocol.bound import Findings, Sizes
 from market.protocol.pacing import most_units
 from market.protocol.rigs import IN_PARTS, Split
-from market.protocol.task import UPGRADE, Finished, Step, Task
+from market.protocol.task import ANTICIPATES, UPGRADE, Finished, Step, Task
 
 CACHED_CHUNKS = 8
 GLANCE_STEPS = 16
@@ -54,9 +57,12 @@ class TrainingTask:
     scheduled: range
     """These are the round's steps. Their learning rates are spread over the shard's."""
 
+    def cut(self, part: slice, checkpoint: Digest) -> "TrainingTask":
+        return TrainingTask(checkpoint, self.stream, self.steps[part], self.scheduled[part])
+
 
 class Trainer:
-    """A trainer keeps only loaded programs between calls, so no call can change a later one."""
+    """A trainer keeps only what it could compute again, so no call can change a later one."""
 
     def __init__(self, work: bytes, read_blob: ReadBlob, device: str) -> None:
         self.training = decode_record(Training, work)
@@ -65,7 +71,8 @@ class Trainer:
         self._whole = Stepper(self.training, read_blob, self._machine)
         self._scorer = lru_cache(maxsize=1)(self._load_scorer)
         self._upgraded = lru_cache(maxsize=1)(self._load_upgrade)
-        self._codec = Codec.of(self.training)
+        self._codec = codec_of(self.training)
+        self._anticipated: dict[tuple[TrainingTask, Digest, Stepper], tuple[State, Array]] = {}
 
     @property
     def inputs(self) -> tuple[Digest, ...]:
@@ -75,7 +82,9 @@ class Trainer:
         self._read_task(task)
         if self._lacks_program(task):
             return 1
-        return self._paid_for(task).effort * self.training.accumulate
+        training = self.training
+        orthogonalising = orthogonalising_effort(training.optimizer, training.layout.shapes)
+        return self._paid_for(task).effort * training.accumulate + orthogonalising
 
     def split(self, task: Task) -> Split | None:
         """Return how ranks can share each of the task's steps, or None if they cannot."""
@@ -100,17 +109,60 @@ class Trainer:
         """Take the steps, add their change to the residual, and return the state and buffers."""
         asked, stepper = self._read_task(task), self._chosen(task)
         checkpoint = self._checkpoint(asked)
+        anticipated, self._anticipated, progress = self._anticipated, {}, None
         if state is None:
             carried = State.fresh(self.training, self._machine)
+        elif early := self._early_steps(task, asked):
+            known = anticipated.pop((early, digest_of(state), stepper), None)
+            anticipated.clear()
+            carried, progress = known or self._start_early(early, state, stepper, team)
+            asked = asked.cut(slice(len(early.steps), None), asked.checkpoint)
         else:
             carried = State.decode(self.training, state, self._machine)
-        begun = replace(checkpoint, weights=checkpoint.weights + carried.residual * _RESIDUAL_SEEN)
-        with blaming_task():
+        del anticipated
+        start = checkpoint.weights + carried.residual * _RESIDUAL_SEEN
+        with blaming_task(), np.errstate(all="ignore"):
+            begun = replace(checkpoint, weights=start if progress is None else start + progress)
             weights, buffers = stepper.train(begun, carried, self.steps(asked), team)
-        with np.errstate(all="ignore"):
-            weights -= begun.weights
+            weights -= start
             carried.residual += weights
         return carried, buffers
+
+    def anticipate(self, task: Task, state: bytes) -> None:
+        """Take and keep the first steps of the task that follows `task`, which left `state`."""
+        asked, stepper, self._anticipated = self._read_task(task), self._chosen(task), {}
+        index = cast(int, task.parameters.get("round", -1)) + 1
+        # Nobody has ordered these steps yet, so they may not outnumber those that were paid for.
+        if 0 < (count := self.training.head_start(index)) <= task.units:
+            steps = range(asked.steps.stop, asked.steps.stop + count)
+            early = replace(asked, steps=steps, scheduled=self.training.rounds[index][:count])
+            begun = self._start_early(early, state, stepper, None)
+            self._anticipated[early, digest_of(state), stepper] = begun
+
+    def _early_steps(self, task: Task, asked: TrainingTask) -> TrainingTask | None:
+        """Return the first steps of a task, if they go on from the round before."""
+        match task.parameters:
+            case {"before": str(before), "round": int(index)} if before in task.inputs:
+                if 0 < (count := self.training.head_start(index)) < len(asked.steps):
+                    return asked.cut(slice(count), before)
+        return None
+
+    def _start_early(
+        self, early: TrainingTask, state: bytes, stepper: Stepper, team: Team | None
+    ) -> tuple[State, Array]:
+        """Take steps from where the shard's last task ended. Return the state and their change."""
+        carried, earlier = (
+            State.decode(self.training, state, self._machine),
+            self._checkpoint(early),
+        )
+        start = self._dense(carried.sent)
+        start += earlier.weights
+        start += carried.residual * _RESIDUAL_SEEN
+        with blaming_task(), np.errstate(all="ignore"):
+            weights, _ = stepper.train(
+                replace(earlier, weights=start), carried, self.steps(early), team
+            )
+            return carried, weights - start
 
     def steps(self, asked: TrainingTask) -> Iterator[tuple[Arrays, int, float]]:
         """Yield the rows, the seed and the learning rate of each step."""
@@ -141,6 +193,7 @@ class Trainer:
                 stamp.update(pack("probe", arrays))
         stamped = stamp.digest(length=STAMP_BYTES)
         update = self._codec.encode(carried.residual, buffers, stamped, carried.losses)
+        carried.sent = update
         return Finished(update, carried.encode(), secret)
 
     def screen(self, output: bytes) -> tuple[float, ...]:
@@ -191,7 +244,10 @@ class Trainer:
     def export(self, checkpoint: bytes, holdout: bytes) -> dict[str, bytes]:
         """Return the files of the output folder, by name."""
         kept = decode_record(holdouts.Holdout, holdout)
-        return holdouts.export(kept, self._frozen() | self._trained(checkpoint), self._read_blob)
+        saved = set(kept.keys.values())
+        needed = [each for each in self.training.frozen if not saved.isdisjoint(each.names)]
+        tensors = read_frozen(needed, self._read_blob) | self._trained(checkpoint)
+        return holdouts.export(kept, tensors, self._read_blob)
 
     def _secret(self, carried: State) -> bytes:
         """Hash each step's gradient norm, and the last gradient, since one norm can be guessed."""
@@ -206,7 +262,7 @@ class Trainer:
 
     def _load_scorer(self, holdout: bytes) -> holdouts.Scorer:
         kept = decode_record(holdouts.Holdout, holdout)
-        return holdouts.Scorer(kept, self._frozen(), self._read_blob, self._machine)
+        return holdouts.Scorer(kept, self._whole.fixed(), self._read_blob, self._machine)
 
     def _checkpoint(self, asked: TrainingTask) -> Checkpoint:
         return Checkpoint.decode(self.training.layout, self._read_blob(asked.checkpoint))
@@ -232,12 +288,9 @@ class Trainer:
         layout = self.training.layout
         return Checkpoint.decode(layout, checkpoint).tensors(layout)
 
-    def _frozen(self) -> Arrays:
-        return read_frozen(self.training.frozen, self._read_blob)
-
     def _read_task(self, task: Task) -> TrainingTask:
         training = self.training
-        marks = (IN_PARTS, UPGRADE) if training.version == 1 else (IN_PARTS,)
+        marks = (IN_PARTS, UPGRADE) if training.version == 1 else (IN_PARTS, ANTICIPATES, "before")
         match {key: value for key, value in task.parameters.items() if key not in marks}:
             case {"checkpoint": str(checkpoint), "probe": 1, **rest} if not rest:
                 asked = TrainingTask(checkpoint, training.probe_stream(), PROBE_STEPS, PROBE_STEPS)

@@ -17,7 +17,7 @@ from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import InputError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
-from market.compute.training.frozen import write_frozen
+from market.compute.training.frozen import write_frozen_piece
 from market.compute.training.plan import MODEL_PREFIX, Training, program_pieces
 from market.compute.training.trainer import Trainer
 from market.protocol.arithmetic import EXACT
@@ -30,7 +30,7 @@ from node.blobs.store import BlobStore
 from node.poster.batch.plan import RECORD
 from node.poster.models import open_job
 from node.poster.models.capture import named_tensors, to_array
-from node.poster.models.dataset import Dataset
+from node.poster.models.dataset import CHUNK_BYTES, Dataset
 from node.poster.models.fit import check_fit
 from node.poster.models.objective import Objective
 from node.poster.models.rehearsal import machine_threads
@@ -141,7 +141,8 @@ def _write_inputs(
     job: JobFile, training: Training, folder: Path, store: BlobStore, scratch: Path
 ) -> None:
     """Write the job's rows, and the frozen weights that the output folder lacks."""
-    with open_job(job, store.write, scratch) as (model, dataset, train):
+    chunk_bytes = CHUNK_BYTES if training.version == 1 else None
+    with open_job(job, store.write, scratch, chunk_bytes) as (model, dataset, train):
         _check_data(training, dataset, train)
         objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
         check_fit(objective, dataset, train.batch_size)  # This gives lazy layers their sizes.
@@ -157,7 +158,12 @@ def _write_inputs(
         if (folder / "record" / "blobs" / frozen.digest).exists() or frozen.digest in store:
             continue
         arrays = {name: to_array(name, tensors[name]) for name in frozen.names if name in tensors}
-        if write_frozen(arrays, store.write) != frozen:
+        if frozen.keys:
+            for path in model.published.values():
+                store.write(path.read_bytes())
+        elif arrays:
+            write_frozen_piece(arrays, store.write, narrows=training.version > 1)
+        if frozen.digest not in store:
             raise InputError(
                 "The model's frozen weights are not the ones that the job had. Get the earlier "
                 "ones, and name them in the job file."
@@ -187,9 +193,9 @@ def _replay(
     read: ReadBlob,
     show: Callable[[int, int], None],
 ) -> None:
-    checkpoint, done = read(history.first_checkpoint), 0
-    base = history.first_checkpoint
-    trainer = Trainer(training.encode(), lambda b: checkpoint if b == base else read(b), "cpu")
+    base, done = history.first_checkpoint, 0
+    latest = {base: read(base)}
+    trainer = Trainer(training.encode(), lambda blob: latest.get(blob) or read(blob), "cpu")
     states: dict[Digest, bytes] = {}
     for index, merged in enumerate(history.rounds[: max(chosen)[0] + 1]):
         for shard, each in enumerate(merged.contributions):
@@ -202,7 +208,8 @@ def _replay(
                 show(done, len(chosen))
         leases = {each.delivery.order.assignment.message.lease for each in merged.contributions}
         states = {lease: state for lease, state in states.items() if lease in leases}
-        checkpoint = merge_round(training, index, checkpoint, merged, read)
+        checkpoint = merge_round(training, index, latest[base], merged, read)
+        latest = {base: latest[base], merged.recipe.target: checkpoint}
         base = merged.recipe.target
 
 

@@ -127,13 +127,14 @@ def round_signers(
 ) -> list[str]:
     shards = training.shards
     starts = history.rounds[index - 1].stops if index else [0] * shards
+    recipe = history.rounds[index - 1].recipe if index else None
     deliveries = [contribution.delivery for contribution in merged.contributions]
     units = [delivery.order.task.units for delivery in deliveries]
     if (len(units), sum(units)) != (shards, shards * len(training.rounds[index])):
         raise PeerError(f"round {index + 1} has other steps than were planned")
     for shard, delivery in enumerate(deliveries):
         steps = range(starts[shard], starts[shard] + units[shard])
-        planned = training.task(index, shard, base, steps=steps)
+        planned = training.task(index, shard, base, recipe, steps)
         asked = {k: v for k, v in delivery.order.task.parameters.items() if k != UPGRADE}
         if asked != planned.parameters:
             raise PeerError(f"an update in round {index + 1} is for another task")

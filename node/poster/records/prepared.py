@@ -47,6 +47,8 @@ class Prepared(Record):
     holdout: Digest
     private: tuple[Digest, ...]
     """Scoring and export read these blobs. No task reads one, and no peer is served one."""
+    published: Digest | None = None
+    """This blob names the frozen weights that a hub has."""
     effort: int
     split: Split | None = None
     step_seconds: float

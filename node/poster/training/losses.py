@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import median
 
-from market.compute.training.compression import stated_loss
 from market.compute.training.optimizers import learning_rate
 from market.compute.training.plan import Training
+from market.compute.training.updates import stated_loss
 from market.protocol.training_rounds import Round
 from node.blobs.store import BlobStore
 from node.poster.records.folder import Trained

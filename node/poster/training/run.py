@@ -1,5 +1,6 @@
 """Drafts a training job, drives it round by round, and takes it back to before any false work."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -16,7 +17,7 @@ from market.base.blobs import WriteBlob
 from market.base.errors import OutOfMemoryError, TaskError, WorkerError
 from market.base.files import WriteError
 from market.base.record import Digest, Record
-from market.compute.training.plan import Training, UpgradedPlan, merge_step, pooled_step
+from market.compute.training.plan import Coding, Training, UpgradedPlan, merge_step, pooled_step
 from market.compute.training.review import MOST_BATCHES
 from market.compute.training.trainer import GLANCE_STEPS
 from market.protocol import training_rounds as rules
@@ -27,7 +28,7 @@ from market.protocol.task import Recipe
 from market.protocol.training_rounds import TRAINING_ROUNDS, Round, TrainingRounds
 from market.settings.jobfile import JobSettings
 from node.blobs.store import BlobStore
-from node.poster.hiring.quote import Durations, measure_own_speed
+from node.poster.hiring.quote import Durations, Transfers, measure_own_speed
 from node.poster.records.folder import JobState, Score, Trained
 from node.poster.records.prepared import Prepared
 from node.poster.scheduler import Draft, JobContext, Outline
@@ -44,6 +45,7 @@ from node.worker.client import Product
 log = logging.getLogger(__name__)
 
 _LOGGING_SECONDS = 1
+_LARGE_STEP = 10**10
 _BUSY_MACHINE = 10
 """Scoring or a review may take this many times as long as the rehearsal suggests."""
 
@@ -78,6 +80,8 @@ class TrainingDraft(Draft):
         scratch: Path,
     ) -> Self:
         prepared = prepare(store.write, scratch)
+        if prepared.effort > _LARGE_STEP:
+            gc.collect()  # Tracing leaves cycles that hold the whole model.
         return cls(job, store, prepared, Training.decode(store.read(prepared.work)))
 
     @cached_property
@@ -89,7 +93,8 @@ class TrainingDraft(Draft):
         return Outline(
             kind=TRAINING,
             work=prepared.work,
-            inputs=training.inputs,
+            inputs=(*training.inputs, *filter(None, [prepared.published])),
+            published=prepared.published,
             probe=training.probe(prepared.checkpoint),
             effort=prepared.effort,
             split=prepared.split,
@@ -126,6 +131,24 @@ class TrainingDraft(Draft):
             "steps": self.training.steps,
             **self.totals,
         }
+
+    def transfers(self) -> Transfers:
+        training, prepared = self.training, self.prepared
+        published = {each.digest for each in training.frozen if each.keys}
+        shared = {prepared.work, prepared.checkpoint, *training.inputs} - published
+        streams = (training.stream(shard) for shard in range(training.shards))
+        chunks = {chunk for each in streams for chunk in each.digests(range(training.steps))}
+        tasks, update = training.shards * len(training.rounds), prepared.update_bytes
+        returned = (training.shards - 1) * update
+        if training.merge.is_pooled and isinstance(training.compression, Coding):
+            returned = training.compression.for_means.usual_bytes(training.layout)
+        return Transfers(
+            shared=self.on_the_wire(shared),
+            published=sum(self.store.path(blob).stat().st_size for blob in published),
+            data=self.on_the_wire(chunks),
+            results=tasks * update,
+            merges=tasks * returned,
+        )
 
     def own_speed(self) -> int:
         return measure_own_speed()

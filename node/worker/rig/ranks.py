@@ -21,7 +21,17 @@ from market.protocol.kinds import TRAINING
 from market.protocol.rigs import Pace
 from market.protocol.task import Finished
 from node.system.cores import count_cores
-from node.worker.calls import RANKS_USED, Answer, Formed, Measure, Ready, RigPlace, Run, WorkerCall
+from node.worker.calls import (
+    RANKS_USED,
+    Answer,
+    Anticipate,
+    Formed,
+    Measure,
+    Ready,
+    RigPlace,
+    Run,
+    WorkerCall,
+)
 from node.worker.dispatch import Dispatcher
 from node.worker.rig.group import Introduce, LostRankError, RankGroup
 
@@ -125,6 +135,8 @@ class Leader(Dispatcher):
         self._rank = rank
 
     def _perform(self, call: WorkerCall) -> Answer:
+        if isinstance(call.action, Anticipate):
+            return Answer()  # The other ranks would not have those steps.
         if call.kind != TRAINING or not isinstance(action := call.action, Run):
             return super()._perform(call)
         # Whatever one process would refuse at once is refused before the others hear of it.

@@ -4,7 +4,7 @@ from typing import get_args
 
 from market.compute.program.tensors import TensorSpec
 from market.compute.training.learning import Optimizer, Schedule
-from market.compute.training.plan import Compression, Training, WeightLayout
+from market.compute.training.plan import Coding, Merge, Training, WeightLayout
 from market.compute.training.rounds import Phase
 from market.settings.jobfile import OptimizerName, TrainSection
 
@@ -25,11 +25,15 @@ def small_training(steps, **keys):
         TensorSpec(name=f"weight{number}", dtype="float32", shape=shape)
         for number, shape in enumerate(SHAPES)
     ]
+    optimizer = Optimizer.of(train)
+    if optimizer.name == "muon":
+        optimizer = optimizer.model_copy(update={"matrices": tuple(len(s) > 1 for s in SHAPES)})
     return Training.model_construct(
         layout=WeightLayout(weights=weights, buffers=()),
         chunks=((),),
-        compression=Compression(density=1, bits=2, exact_up_to=0),
+        compression=Coding(density=1, rounds_state=False),
+        merge=Merge(momentum=0),
         phases=(Phase(rounds=1, steps=steps),),
-        optimizer=Optimizer.decode(Optimizer.of(train).encode()),
+        optimizer=Optimizer.decode(optimizer.encode()),
         schedule=Schedule.decode(Schedule.of(train, steps).encode()),
     )

@@ -1,3 +1,5 @@
+"""The merge, with the updates of version 1. Its pinned bytes keep old records readable."""
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -9,8 +11,8 @@ from market.compute.program.tensors import TensorSpec, vector, write_safetensors
 from market.compute.training.batches import Chunk, random_words
 from market.compute.training.checkpoint import Checkpoint, bound_of, derive, pool
 from market.compute.training.checkpoint import merge as publish
-from market.compute.training.compression import Codec
 from market.compute.training.learning import Optimizer, Schedule
+from market.compute.training.masked import MaskCodec
 from market.compute.training.plan import (
     Compression,
     Merge,
@@ -33,12 +35,13 @@ STAMP = bytes(32)
 
 
 def codec(density=0.125, bits=2):
-    return Codec(LAYOUT, Compression(density=density, bits=bits, exact_up_to=10))
+    return MaskCodec(LAYOUT, Compression(density=density, bits=bits, exact_up_to=10))
 
 
 def training(density=0.125):
     nothing = digest_of(b"")
     return Training(
+        version=1,
         graph=nothing,
         frozen=(),
         layout=LAYOUT,

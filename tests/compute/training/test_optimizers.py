@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from torch import nn
 from torch.optim import lr_scheduler
 
 from market.base.errors import InputError, TaskError
@@ -34,7 +35,7 @@ def reference(keys, parameters, lr):
     return getattr(torch.optim, kind)(parameters, **options)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"muon"}))
 def test_steps_equal_torch_optim_through_carried_states(name):
     training = small_training(70, **OPTIMIZERS[name], clip=20)
     optimizer, places = training.optimizer, training.layout.places()
@@ -72,7 +73,52 @@ def test_an_honest_state_is_in_range_and_an_inflated_one_is_not(name):
         del arrays[".format"]
         arrays[key][-1] = 10_000
         with pytest.raises(TaskError, match="out of range"):
-            State.decode(training, pack("state", arrays), CPU)
+            State.decode(training, pack("state", arrays, 2), CPU)
+
+
+def test_muon_steps_matrices_as_torchs_does_and_the_rest_as_adamw():
+    training = small_training(30, optimizer="muon", clip=0)
+    optimizer, places = training.optimizer, training.layout.places()
+    torch.manual_seed(0)
+    start = torch.randn(training.layout.parameters)
+    weights, expected, state = CPU.put(start.numpy()), start.clone(), State.fresh(training, CPU)
+    descent = Descent(CPU, optimizer, training.layout.shapes)
+    matrix, *rest = parameters = [expected[place].view(spec.shape) for spec, place in places]
+    kernel, options = rest.pop().view(3, 10), {"lr": optimizer.lr, "weight_decay": 0.1}
+    parameters[-1] = kernel
+    muon = torch.optim.Muon([matrix, kernel], adjust_lr_fn="match_rms_adamw", **options)
+    adamw = torch.optim.AdamW(rest, **options)
+    for _ in range(training.steps):
+        gradient = torch.randn_like(start)
+        for parameter, (_, place) in zip(parameters, places, strict=True):
+            parameter.grad = gradient[place].view(parameter.shape).clone()
+        muon.step()
+        adamw.step()
+        apply_gradient(descent, optimizer.lr, weights, CPU.put(gradient.numpy()), 1, state)
+    # torch orthogonalises in bfloat16.
+    for (_, place), error in zip(places, (0.02, 1e-4, 1e-4, 0.02), strict=True):
+        moved = (expected - start)[place].norm()
+        assert (torch.tensor(weights) - expected)[place].norm() < error * moved
+
+
+def test_muon_leaves_embeddings_and_the_last_layer_to_adamw_and_is_paid_for(module_job):
+    def job_with(optimizer):
+        layers = [
+            nn.Embedding(9, 64),
+            nn.Flatten(),
+            nn.Linear(128, 64),
+            nn.ReLU(),
+            nn.Linear(64, 9),
+        ]
+        torch.manual_seed(0)
+        return module_job(nn.Sequential(*layers), x, x[:, 0], optimizer=optimizer, steps=60)
+
+    x = np.random.default_rng(0).integers(9, size=(400, 2))
+    muon, adamw = job_with("muon"), job_with("adamw")
+    marked = zip(muon.training.layout.weights, muon.training.optimizer.matrices, strict=True)
+    assert [spec.name for spec, is_matrix in marked if is_matrix] == ["model.2.weight"]
+    assert muon.prepared.effort > adamw.prepared.effort + 10 * 64 * 64 * 128
+    assert muon.score(muon.train())["accuracy"] > 0.9
 
 
 def test_adafactor_keeps_rows_and_columns():
@@ -82,7 +128,7 @@ def test_adafactor_keeps_rows_and_columns():
 
 def test_the_largest_state_fits_the_jobs_bound(module_job):
     module = head(torch.nn.Linear(6, 5000))
-    job = module_job(module, *examples(TABLE), steps=1, amsgrad=True)
+    job = module_job(module, *examples(TABLE), steps=1, amsgrad=True, density=1)
     _, state = job.run(job.training.task(0, 0, job.first))
     assert 16 * job.prepared.parameters < len(state) <= job.training.max_blob_bytes
 

@@ -126,6 +126,7 @@ def test_heavy_imports_are_avoided(module, unwanted):
         (growing_phases(1000, 4), range(152, 373)),
         (growing_phases(100_000, 4), range(200, 741)),
         (even_phases(5000, 2), range(200, 800)),
+        (growing_phases(120, 2), range(20, 48)),
     ],
 )
 def test_momentum_waits_for_rounds_that_are_long_enough(phases, ramp):

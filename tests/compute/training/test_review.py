@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from market.compute.training.compression import STAMP_BYTES, Codec
+from market.compute.training.compression import codec_of
+from market.compute.training.updates import STAMP_BYTES
 from market.protocol.bound import UNBOUNDED, Sizes
 from tests.compute.training.conftest import LocalJob, prepare_arrays
 
@@ -25,7 +26,7 @@ class Round:
     def review(self, change=lambda dense: dense, buffers=lambda each: each, **options):
         """Review the round, with the first shard's update changed."""
         job, training = self.job, self.job.training
-        codec = Codec(training.layout, training.compression)
+        codec = codec_of(training)
         true = codec.decode(self.updates[0])
         dense = change(true.dense(training.layout.parameters)).astype(np.float32)
         sent = {n: buffers(b) if b.dtype.kind == "f" else b for n, b in true.buffers.items()}

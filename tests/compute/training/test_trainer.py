@@ -11,10 +11,13 @@ import torch
 from torch import nn
 
 from market.base.errors import TaskError
+from market.compute.program.devices import open_machine
 from market.compute.program.tensors import write_safetensors
 from market.compute.training.checkpoint import Checkpoint
+from market.compute.training.optimizers import State
 from market.compute.training.parts import common_effort
 from market.compute.training.trainer import Trainer
+from node.blobs.transfer import compressed
 from node.poster.models.rehearsal import machine_threads
 from tests.compute.program import mutations
 
@@ -82,7 +85,8 @@ def test_every_task_has_its_own_output_within_the_stated_size(job):
         assert len(secret) == 32
         assert secret not in update + state
         job.trainer.screen(update)
-        assert len(update) == job.prepared.update_bytes < len(state) <= job.prepared.max_blob_bytes
+        assert len(update) == pytest.approx(job.prepared.update_bytes, rel=0.1)
+        assert len(update) < len(state) <= job.prepared.max_blob_bytes
 
 
 def test_one_step_has_more_to_its_secret_than_the_norm_that_its_stamp_hashes(module_job):
@@ -199,18 +203,25 @@ def test_a_state_out_of_range_is_refused(job, name, value):
         job.run(first_task(job, 1), write_safetensors(arrays))
 
 
-def test_a_large_models_state_has_half_the_bytes_and_the_same_range(module_job):
+def test_a_large_models_state_travels_in_a_sixth_of_the_bytes_and_keeps_its_range(module_job):
     x = np.random.default_rng(0).standard_normal((50, 300), np.float32)
     job = module_job(nn.Linear(300, 300), x, x, "mse")
-    wide = job.training.compression.model_copy(update={"state_bits": 32})
+    wide = job.training.compression.model_copy(update={"rounds_state": False})
     trainers = job.trainer, job.new_trainer(compression=wide)
     states = [job.run(first_task(job), None, trainer)[1] for trainer in trainers]
-    assert len(states[0]) == pytest.approx(len(states[1]) / 2, rel=0.01)
-    updates = [job.run(first_task(job, 1), *each)[0] for each in zip(states, trainers, strict=True)]
-    assert 0 < job.trainer.distance(*updates) < 0.1
-    arrays = safetensors.numpy.load(states[0])
-    for bits in (0x7FC0, 0x7000, -0x4000):  # NaN, 1.6e29 and -2
-        arrays["square"][0] = bits
+    assert len(compressed(states[0])) < len(states[1]) / 6
+    rounded, exact = (
+        State.decode(trainer.training, state, open_machine())
+        for state, trainer in zip(states, trainers, strict=True)
+    )
+    np.testing.assert_allclose(rounded.moments["mean"], exact.moments["mean"], rtol=1 / 3 + 1e-6)
+    np.testing.assert_allclose(rounded.moments["square"], exact.moments["square"], rtol=0.5)
+    ratios = rounded.moments["square"] / exact.moments["square"]
+    assert ratios.mean() == pytest.approx(1, abs=0.005)
+    assert np.abs(rounded.residual - exact.residual).max() <= np.abs(exact.residual).max() / 29
+    for name, scale in (("square", 300), ("square", 2**40), ("mean", 130), ("residual", np.nan)):
+        arrays = safetensors.numpy.load(states[0])
+        arrays[f"{name}.scale"][0] = scale
         with pytest.raises(TaskError, match="out of range"):
             job.run(first_task(job, 1), write_safetensors(arrays))
 
@@ -219,13 +230,13 @@ def test_a_blob_of_the_wrong_kind_is_refused(job):
     update, state = job.run(first_task(job))
     with pytest.raises(TaskError, match="malformed Training"):
         Trainer(update, job.read, "cpu")
-    with pytest.raises(TaskError, match="'update 1', where 'state 1'"):
+    with pytest.raises(TaskError, match="'update 2', where 'state 2'"):
         job.run(first_task(job), update)
     with pytest.raises(TaskError, match="not a readable"):
         job.run(first_task(job), b"")
-    with pytest.raises(TaskError, match="'state 1', where 'update 1'"):
+    with pytest.raises(TaskError, match="'state 2', where 'update 2'"):
         job.trainer.screen(state)
-    with pytest.raises(TaskError, match="'update 1', where 'checkpoint 1'"):
+    with pytest.raises(TaskError, match="'update 2', where 'checkpoint 1'"):
         job.run(job.training.probe(job.write(update)))
 
 
