@@ -253,6 +253,7 @@ class Sealed(Record):
 
 
 # All of a job's parties serve these. `blob` gives a blob of one chunk, or else its manifest.
+# Each reply is one frame of Zstandard.
 BLOB = Method("blob", BlobName, bytes)
 CHUNK = Method("chunk", ChunkName, bytes)
 
@@ -273,6 +274,8 @@ SEAL = Method("seal", RunName, Sealed)
 # A verifier serves these.
 LIST = Method("list", Signed[Listing], Done)
 BROWSE = Method("browse", Done, Catalogue)
+DISCARD = Method("discard", Parcel, Done)
+"""A poster times this to learn the speed of its link."""
 CLASSES = Method("classes", Done, Classes)
 ACKNOWLEDGE = Method("acknowledge", Greeting, Acknowledgement)
 DELIVER = Method("deliver", Delivery, Report)

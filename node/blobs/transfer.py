@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 import trio
+import zstandard
 
 from market.base.blobs import CHUNK_BYTES, Manifest, digest_of
 from market.base.errors import PeerError
@@ -16,12 +17,18 @@ from market.base.files import writing
 from market.protocol.wire import BLOB, CHUNK, BlobName, ChunkName
 from node.blobs.store import BlobStore, PartialBlob
 from node.net.host import Contact
-from node.net.peers import Peers
+from node.net.peers import MAX_MESSAGE_BYTES, Peers
 from node.system.waiting import Signal, blocking, ungrouped
 
 T = TypeVar("T")
 
+Helpers = Callable[[], Awaitable[Sequence[Contact]]]
+
 _SOURCES_AT_ONCE = 4
+_CHUNKS_WORTH_HELP = 8
+_LOOK_UP_SECONDS = 2
+_QUICK_BYTES = 1 << 16
+"""Compressing this much takes less time than a thread would."""
 _OPENING_SECONDS = 60
 _CHUNK_SECONDS = 120
 _FIRST_PATIENCE_SECONDS = 5
@@ -37,18 +44,32 @@ def serve_blobs(
     async def blob(caller: Contact, name: BlobName) -> bytes:
         store = await store_for(caller, name)
         with _unless_gone():
-            if store.path(name.blob).stat().st_size <= CHUNK_BYTES:
-                # This takes less time than a thread would.
-                return store.read(name.blob)
-            return (await blocking(store.manifest, name.blob)).encode()
+            if (size := store.path(name.blob).stat().st_size) <= _QUICK_BYTES:
+                return compressed(store.read(name.blob))
+            if size <= CHUNK_BYTES:
+                return await blocking(lambda: compressed(store.read(name.blob)))
+            return await blocking(lambda: compressed(store.manifest(name.blob).encode()))
 
     async def chunk(caller: Contact, name: ChunkName) -> bytes:
         store = await store_for(caller, name)
         with _unless_gone():
-            return await blocking(store.chunk, name.blob, name.index)
+            return await blocking(lambda: compressed(store.chunk(name.blob, name.index)))
 
     peers.handle(BLOB, blob)
     peers.handle(CHUNK, chunk)
+
+
+def compressed(data: bytes) -> bytes:
+    """Digests are of the plain bytes, so nothing depends on how this library packs them."""
+    return zstandard.compress(data, level=1)
+
+
+def _expanded(reply: bytes, most: int) -> bytes:
+    """Decompress a stranger's reply. It states its size, which is checked before any is made."""
+    with suppress(zstandard.ZstdError):
+        if 0 <= zstandard.frame_content_size(reply) <= most:
+            return zstandard.decompress(reply)
+    raise PeerError("the reply is not compressed as it should be, or is too large")
 
 
 @contextmanager
@@ -65,45 +86,52 @@ async def fetch_blob(
     name: BlobName,
     sources: Sequence[Contact],
     limit: int,
+    helpers: Helpers | None = None,
     *,
     durable: bool = True,
 ) -> int:
-    """Fetch a blob and return its size. Unless `durable`, a power cut may lose the copy.
+    """Fetch a blob and return the bytes that came. Unless `durable`, a power cut may lose the copy.
 
     `sources` are asked in turn, so a blob of one chunk troubles only the first that has it. A
-    larger one is then shared out among that source and those after it.
+    larger one is then shared out among that source, those after it and any `helpers`.
     """
     untried = deque(dict.fromkeys(sources))
     try:
-        found = await _find(peers, name, untried)
+        found, received = await _find(peers, name, untried)
         size = len(found) if isinstance(found, bytes) else found.size
         if size > limit:
             raise PeerError(f"it has {size:,} bytes, over the job's limit of {limit:,}")
         if isinstance(found, Manifest):
-            await _Download(peers, name, store, found, untried).run(durable)
+            if helpers and len(found.chunks) >= _CHUNKS_WORTH_HELP:
+                with trio.move_on_after(_LOOK_UP_SECONDS):
+                    untried.extend([each for each in await helpers() if each not in sources])
+            received += await _Download(peers, name, store, found, untried).run(durable)
         elif durable:
             await blocking(store.put, name.blob, found)
         else:
             store.put(name.blob, found, durable=False)
     except PeerError as error:
         raise PeerError(f"cannot fetch blob {name.blob[:10]}: {error}") from None
-    return size
+    return received
 
 
-async def _find(peers: Peers, name: BlobName, sources: deque[Contact]) -> bytes | Manifest:
-    """Return the blob or its manifest, and remove the sources that give neither."""
+async def _find(
+    peers: Peers, name: BlobName, sources: deque[Contact]
+) -> tuple[bytes | Manifest, int]:
+    """Return the blob or its manifest, and the reply's size. Remove sources that give neither."""
     failure = PeerError("no peer has it")
     while sources:
         try:
-            reply = await peers.call(sources[0], BLOB, name, _OPENING_SECONDS)
+            packed = await peers.call(sources[0], BLOB, name, _OPENING_SECONDS)
+            reply = _expanded(packed, MAX_MESSAGE_BYTES)
         except PeerError as error:
             failure = error
         else:
             if digest_of(reply) == name.blob:
-                return reply
+                return reply, len(packed)
             with suppress(PeerError):
                 if (manifest := Manifest.decode(reply)).digest == name.blob:
-                    return manifest
+                    return manifest, len(packed)
             failure = PeerError(f"{sources[0].address} sent something other than the blob")
         sources.popleft()
     raise failure
@@ -129,7 +157,7 @@ class _Download:
         """This says when each outstanding chunk was last asked for, and of whom."""
         self._paces: dict[Contact, float] = {}
         """These are the seconds that each source took over its last chunk."""
-        self._active = 0
+        self._active = self._received = 0
         self._failure = PeerError("no peer has it")
         self._signal = Signal()
         self._pulling = trio.CancelScope()
@@ -138,7 +166,7 @@ class _Download:
     def _is_whole(self) -> bool:
         return not self._unasked and not self._asked
 
-    async def run(self, durable: bool) -> None:
+    async def run(self, durable: bool) -> int:
         self._unasked.extend(await self._on_disk(self._part.missing))
         with ungrouped(), self._pulling:
             async with trio.open_nursery() as nursery:
@@ -147,6 +175,7 @@ class _Download:
         if not self._is_whole:
             raise self._failure
         await self._on_disk(partial(self._part.finish, durable))
+        return self._received
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
         with writing(self.store.folder):
@@ -199,7 +228,10 @@ class _Download:
         request = ChunkName(job=self.name.job, blob=self.name.blob, index=index)
         try:
             chunk = await self.peers.call(source, CHUNK, request, _CHUNK_SECONDS)
-            if not await self._on_disk(partial(self._part.add, index, chunk)):
+            self._received += len(chunk)
+            if not await self._on_disk(
+                lambda: self._part.add(index, _expanded(chunk, CHUNK_BYTES))
+            ):
                 raise PeerError(f"{source.address} sent a damaged chunk")
             self._paces[source] = trio.current_time() - started
             self._asked.pop(index, None)

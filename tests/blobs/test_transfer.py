@@ -5,12 +5,13 @@ import random
 
 import pytest
 import trio
+import zstandard
 
 from market.base.blobs import CHUNK_BYTES, Manifest, hash_chunk
 from market.base.errors import PeerError, TensorbidError
 from market.protocol.wire import BLOB, CHUNK, BlobName
 from node.blobs.store import BlobStore, DamagedBlobError, PartialBlob
-from node.blobs.transfer import fetch_blob, serve_blobs
+from node.blobs.transfer import compressed, fetch_blob, serve_blobs
 from tests.net.test_peers import contact, node
 from tests.parties import MINER, POSTER, STRANGER, named
 
@@ -91,7 +92,7 @@ async def fetch(target, name, sources, limit=None, durable=False):
 async def test_one_chunk_takes_one_request_of_one_source(stores, size):
     held, target = stores
     name, first, second = put(held, DATA[:size]), Source(held), Source(held)
-    assert await fetch(target, name, [first, second]) == size
+    assert await fetch(target, name, [first, second]) == len(compressed(DATA[:size]))
     assert (first.asked, second.asked) == ([BLOB], [])
     assert target.read(name.blob) == DATA[:size]
 
@@ -201,3 +202,34 @@ async def test_a_blob_comes_from_two_real_peers(tmp_path):
         serve(second, held)
         await fetch_blob(miner, target, name, [contact(first), contact(second)], len(DATA))
     assert target.read(name.blob) == DATA
+
+
+@pytest.mark.parametrize("size", [CHUNK_BYTES, 3 * CHUNK_BYTES])
+async def test_plain_data_travels_compressed(stores, autojump_clock, size):
+    held, target = stores
+    name = put(held, data := b"0123" * (size // 4))
+    assert await fetch(target, name, [Source(held)], size) < size / 100
+    assert target.read(name.blob) == data
+
+
+@pytest.mark.parametrize("states_size", [True, False])
+async def test_a_reply_that_would_swell_is_refused_unopened(stores, states_size):
+    async def swell(_caller, _name):
+        return zstandard.ZstdCompressor(write_content_size=states_size).compress(bytes(64 << 20))
+
+    held, target = stores
+    name, source = put(held, b"small"), Source(held)
+    source.handle(BLOB, swell)
+    with pytest.raises(PeerError, match="is too large"):
+        await fetch(target, name, [source])
+
+
+async def test_other_holders_help_with_a_large_blob(stores, autojump_clock):
+    async def helpers():
+        return [poster, miner]
+
+    held, target = stores
+    name, poster, miner = put(held, data := DATA * 4), Source(held), Source(held)
+    await fetch_blob(Direct(), target, name, [poster], len(data), helpers)
+    assert target.read(name.blob) == data
+    assert len(miner.sent) >= len(poster.sent) - 2 > 0
