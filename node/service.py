@@ -20,6 +20,7 @@ from market.protocol.arithmetic import EXACT
 from market.protocol.lease import Lease
 from market.settings.network import Network
 from node.blobs.cache import BlobCache
+from node.blobs.hub import Hub
 from node.coordinator.backup import Backup
 from node.coordinator.results import serve_results
 from node.miner.miner import Miner
@@ -118,10 +119,11 @@ class _Service:
         await blocking(shutil.rmtree, files.data / "workers", ignore_errors=True)
         await blocking(cache.make_room)
         await wait_for_room(files.data)
+        hub = Hub(config.hub) if isinstance(config.hub, str) else None
         async with (
             opening as workers,
             open_context(
-                connection, workers, config.listen, cache=cache, presence=files.presence
+                connection, workers, config.listen, cache=cache, presence=files.presence, hub=hub
             ) as node,
         ):
             role = make_role(node, files)

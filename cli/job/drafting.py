@@ -51,6 +51,7 @@ _FLAGS = {
     "--eval": ("data.eval", "PATH", "Examples to score on. By default, a held-out split."),
     "--loss": ("model.loss", "NAME", "cross_entropy, mse, bce or file.py:function."),
     "--lora": ("model.lora.rank", "RANK", "Train only LoRA adapters of this rank."),
+    "--base-bits": ("model.base_bits", "8", "Round the adapters' frozen base to eight bits."),
     "--task": ("model.task", "NAME", "chat, preference, seq2seq or token-classification."),
     "--chat-template": ("model.chat_template", "PATH", "A Jinja file in place of the model's own."),
     "--class-weights": ("model.class_weights", "balanced", "Make each class count equally."),

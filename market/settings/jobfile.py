@@ -34,7 +34,7 @@ MAX_GPT_CONTEXT = 16_384
 Builtin = Literal["mlp", "cnn", "resnet20", "resnet50", "gpt"]
 TaskName = Literal["chat", "preference", "seq2seq", "token-classification"]
 _Adam = Literal["adamw", "adam", "adamax", "nadam", "radam"]
-_Adaptive = Literal[_Adam, "adagrad", "adadelta", "rmsprop", "adafactor"]
+_Adaptive = Literal[_Adam, "adagrad", "adadelta", "rmsprop", "adafactor", "muon"]
 OptimizerName = Literal[_Adaptive, "sgd"]
 ScheduleName = Literal[
     "linear", "cosine", "constant", "step", "exponential", "inverse_sqrt", "one_cycle"
@@ -42,9 +42,9 @@ ScheduleName = Literal[
 ADAM_FAMILY = get_args(_Adam)
 
 _KEYS_OF_SOME = {
-    "momentum": ("optimizer", ("sgd", "rmsprop")),
+    "momentum": ("optimizer", ("sgd", "rmsprop", "muon")),
     "nesterov": ("optimizer", ("sgd",)),
-    "betas": ("optimizer", ADAM_FAMILY),
+    "betas": ("optimizer", (*ADAM_FAMILY, "muon")),
     "eps": ("optimizer", get_args(_Adaptive)),
     "amsgrad": ("optimizer", ("adamw", "adam")),
     "gamma": ("schedule", ("step", "exponential")),
@@ -169,6 +169,8 @@ class ModelSection(Section):
     task: TaskName | None = None
     """This says what a Hugging Face model learns. By default the data shows it."""
     lora: Lora | None = None
+    base_bits: Annotated[int, Field(ge=8, le=8)] | None = None
+    """Round the linear layers under the adapters to so many bits. Otherwise they stay as stored."""
     freeze: Names = ()
     """Parameters that match these patterns, such as "encoder.*", are not trained."""
     chat_template: RelativePath | None = None
@@ -195,7 +197,7 @@ class ModelSection(Section):
                 'labels is for bce or a loss of your own. Remove it: loss = "cross_entropy" takes '
                 'classes, and loss = "mse" takes numbers'
             )
-        for key in ("revision", "lora", "task", "chat_template"):
+        for key in ("revision", "lora", "base_bits", "task", "chat_template"):
             if getattr(self, key) and not self.huggingface:
                 raise ValueError(f"{key} is for a huggingface model. Remove it")
         return self
@@ -269,8 +271,8 @@ class TrainSection(Section):
     step_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
     warmup_steps: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
     """The default is a twentieth of the steps, or three tenths in `one_cycle`."""
-    density: Annotated[float, Field(ge=0.001, le=1)] = 0.25
-    """An update carries this share of a weight's changes. 1 turns compression off."""
+    density: Annotated[float, Field(ge=0.001, le=1)] | None = None
+    """An update carries this share of a weight's changes. By default, a weight's size decides."""
     crop: Annotated[int, Field(ge=0, le=1024)] = 0
     """Pad each image by this many pixels, and crop it back at a random place."""
     flip: bool = False

@@ -14,12 +14,14 @@ from market.base.blobs import digest_of
 from market.base.errors import PeerError
 from market.base.record import Digest
 from market.protocol.lease import Delivery
+from market.protocol.published import Published
 from market.protocol.runs import own_inputs, stage_blobs
 from market.protocol.spec import Posting
 from market.protocol.task import Recipe, Task
 from market.protocol.wire import BlobName, Traffic
 from node.blobs.access import BlobAccess
 from node.blobs.cache import BlobCache
+from node.blobs.hub import Hub
 from node.blobs.store import BlobStore
 from node.blobs.transfer import fetch_blob
 from node.net.host import Contact
@@ -39,6 +41,7 @@ class JobBlobs:
     cache: BlobCache | None
     other_holders: Callable[[], Awaitable[list[Contact]]]
     """This looks up who else has the job's blobs."""
+    hub: Hub | None = None
 
     def __post_init__(self) -> None:
         self.spec = self.posting.spec
@@ -109,6 +112,7 @@ class JobBlobs:
                     await self._obtain(blob, sources, purpose)
 
     async def fetch_inputs(self, sources: Sequence[Contact]) -> None:
+        await self.fetch_all(filter(None, [self.spec.published]), sources, "data")
         await self.fetch_all((self.spec.work, *self.spec.inputs), sources, "data")
 
     async def fetch_stage(
@@ -187,10 +191,24 @@ class JobBlobs:
         poster = self.posting.terms.poster
         if cache is not None and await blocking(cache.lend, poster, blob, self.store):
             return
-        name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
-        order = self._ordering(sources) if purpose == "audits" else nullcontext(sources)
-        with order as ordered:
-            size = await fetch_blob(self.peers, self.store, name, ordered, limit)
-        self.traffic += Traffic(**{purpose: size})
+        if not await self._fetch_published(blob):
+            name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
+            order = self._ordering(sources) if purpose == "audits" else nullcontext(sources)
+            with order as ordered:
+                # Weights that all tasks read may be gigabytes, and the poster has one uplink.
+                helpers = self.other_holders if blob in self._lasting else None
+                size = await fetch_blob(self.peers, self.store, name, ordered, limit, helpers)
+            self.traffic += Traffic(**{purpose: size})
         if cache is not None:
             await blocking(cache.keep, poster, blob, self.store)
+
+    async def _fetch_published(self, blob: Digest) -> bool:
+        """Return whether the hub has given one of the job's inputs. It has two task times."""
+        spec, store = self.spec, self.store
+        if not (self.hub and spec.published and spec.published in store and blob in spec.inputs):
+            return False
+        try:
+            file = Published.decode(await blocking(store.chunk, spec.published, 0)).files[blob]
+        except (PeerError, KeyError):
+            return False
+        return await self.hub.fetch(file, blob, store, spec.max_blob_bytes, spec.quiet_seconds / 2)

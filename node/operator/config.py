@@ -24,6 +24,7 @@ from node.worker.devices import device_name, is_cpu
 from node.worker.rig.settings import RigSettings
 
 LEAST_WORKER_MEMORY = 512 << 20
+PUBLIC_HUB = "https://huggingface.co"
 _UNIT_SECONDS = {"seconds": 1, "secs": 1, "minutes": 60, "mins": 60, "hours": 3600, "days": 86_400}
 _MINERS_KEYS = {
     "min_rate",
@@ -44,6 +45,14 @@ def _duration(value: object) -> float:
         if match and unit.startswith(match[2]):
             return float(match[1]) * seconds
     raise ValueError(f'{value!r:.40} is not a length of time. Write it like "90s", "45m" or "6h"')
+
+
+def _hub_address(value: object) -> object:
+    if isinstance(value, bool):
+        return value and PUBLIC_HUB
+    if not re.fullmatch(r"https?://[^\s?#]+", str(value)):
+        raise ValueError(f'give an address like "{PUBLIC_HUB}", or false')
+    return value
 
 
 def _span_text(text: str) -> str:
@@ -126,6 +135,8 @@ class NodeConfig(reading.SettingsFile):
     relay: bool | None = None
     """If true, the node relays connections and serves the DHT. By default, all but miners do."""
     mdns: bool | None = None
+    hub: Annotated[str | bool, BeforeValidator(_hub_address)] = PUBLIC_HUB
+    """The node fetches jobs' public weights from this hub. If it is false, only peers give them."""
     network: reading.RelativePath | None = None
     keystore: reading.RelativePath | None = None
     books: Annotated[str | None, Field(repr=False)] = None

@@ -23,6 +23,7 @@ from market.protocol.spec import Posting
 from market.protocol.wire import BlobName
 from market.settings.network import Network
 from node.blobs.cache import BlobCache
+from node.blobs.hub import Hub
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.blobs.transfer import serve_blobs
@@ -52,6 +53,7 @@ class NodeContext:
     workers: Workers
     nursery: trio.Nursery
     cache: BlobCache | None
+    hub: Hub | None = None
     other_stores: dict[Digest, Callable[[Contact, BlobName], BlobStore]] = field(
         default_factory=dict
     )
@@ -145,7 +147,8 @@ class NodeContext:
         job = posting.terms.digest(self.domain)
         if job not in self._jobs:
             holders = partial(self._holders, job, posting.terms)
-            blobs = JobBlobs(job, posting, BlobStore(folder), self.peers, self.cache, holders)
+            store = BlobStore(folder)
+            blobs = JobBlobs(job, posting, store, self.peers, self.cache, holders, self.hub)
             self._jobs[job] = JobComputer(blobs, worker or self.workers.first.worker)
             self._holding[job] = trio.CancelScope()
             self.nursery.start_soon(self._keep_holding, job, self._holding[job])
@@ -206,6 +209,7 @@ async def open_context(
     identity: str = NODE_IDENTITY,
     cache: BlobCache | None = None,
     presence: Presence | None = None,
+    hub: Hub | None = None,
 ) -> AsyncIterator[NodeContext]:
     """Open a node's context. `identity` tells apart the peers that one key runs at once."""
     watch = ChainWatch(connection)
@@ -220,5 +224,5 @@ async def open_context(
         nursery.start_soon(watch.run)
         if identity == NODE_IDENTITY:
             nursery.start_soon(announce_standing, connection, watch)
-        yield NodeContext(connection, watch, overlay, gossip, workers, nursery, cache)
+        yield NodeContext(connection, watch, overlay, gossip, workers, nursery, cache, hub)
         nursery.cancel_scope.cancel()

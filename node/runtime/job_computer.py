@@ -75,13 +75,18 @@ class JobComputer:
             raise TaskError("the task's output is over the job's limit for a blob")
         return computed
 
+    async def anticipate(self, worker: Worker, task: Task, state: Digest) -> None:
+        """Have the worker begin the task after `task`. If that fails, the task itself will tell."""
+        held = [blob for blob in (*task.inputs, *task.upcoming, state) if blob in self._store]
+        with suppress(TensorbidError):
+            await self._call(calls.Anticipate(task=task, state=state), held, worker)
+
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
-        """Fetch the blobs of upcoming tasks, one at a time, once `task` has all of its own."""
+        """Fetch the blobs of upcoming tasks, once `task` has all of its own."""
         fetched = [blob for blob in task.inputs if blob not in (r.target for r in task.recipes)]
         await self._signal.until(lambda: all(blob in self._store for blob in fetched))
         with suppress(TensorbidError):
-            for blob in task.upcoming:
-                await self.blobs.fetch(blob, sources, "data")
+            await self.blobs.fetch_all(task.upcoming, sources, "data")
 
     async def probe(self, worker: Worker, sources: Sequence[Contact], purpose: Purpose) -> Probed:
         """Fetch the job's inputs, run its probe, and check the effort that its spec states."""
@@ -129,7 +134,8 @@ class JobComputer:
         """Review a round's updates, which may take `seconds` longer than a task."""
         inputs = {*action.updates, *(blob for task in action.tasks for blob in task.inputs)}
         async with self._deriving:
-            await self._restore(action.tasks[0].inputs[0])
+            for blob in reversed(action.tasks[0].inputs):
+                await self._restore(blob)
             findings = (await self._call(action, inputs, extra=seconds)).findings
         if findings is None:
             raise WorkerError("the worker left out a review's findings")
@@ -177,7 +183,7 @@ class JobComputer:
         without_recipe = (blob for blob in task.inputs if blob not in self.blobs.recipes)
         await self.blobs.fetch_all(without_recipe, sources, purpose)
         async with self._deriving:
-            for blob in task.inputs:
+            for blob in reversed(task.inputs):  # The first may follow from a later one.
                 if not await self._derive(blob, sources):
                     await self.blobs.fetch_input(blob, sources, purpose)
             self._signal.notify()

@@ -111,8 +111,8 @@ def _create_node(
 ) -> tuple[NodeEntry, LocalAccount]:
     # A testnet listens on loopback and runs no stranger's job, so it can do without a sandbox.
     unconfined = {"sandbox": False} if sandbox_trouble() else {}
-    # Its nodes share one machine's memory.
-    shared = {"network": "../network.toml", "limits": {"workers": 1}}
+    # Its nodes share one machine's memory, and the poster there has all that a hub would give.
+    shared = {"network": "../network.toml", "limits": {"workers": 1}, "hub": False}
     node = init_node(files.config(name), {**values, **unconfined, **shared})
     key, role = load_key(node.keystore), node.config.role
     wallet = node.payout(key.address)

@@ -20,7 +20,7 @@ WORK, A, B, C = b"work", b"a" * 100, b"b" * 100, b"c" * 100
 def fetched(tmp_path, monkeypatch):
     """Return the bytes of inputs that a new job has to fetch, and then end that job."""
 
-    async def transfer(_peers, store, name, sources, _limit):
+    async def transfer(_peers, store, name, sources, _limit, _helpers):
         for data in sources:
             if digest_of(data) == name.blob:
                 store.write(data)

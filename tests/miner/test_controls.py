@@ -106,13 +106,14 @@ async def test_a_full_miner_takes_more_shards_of_its_job_at_the_same_price():
         assert (await stage.offer(first.job)).price == first.price == GOING_PRICE
 
 
-async def test_its_price_follows_its_load():
+async def test_its_price_follows_the_load_of_other_posters():
     async with staged() as stage:
-        lease = stage.hire(await stage.offer())
-        assert (await stage.offer()).price == 1.5 * GOING_PRICE
-        assert not await stage.offer(max_price=GOING_PRICE)
+        lease, other = stage.hire(await stage.offer()), {"poster": STRANGER.address}
+        assert (await stage.offer()).price == GOING_PRICE
+        assert (await stage.offer(**other)).price == 1.5 * GOING_PRICE
+        assert not await stage.offer(max_price=GOING_PRICE, **other)
         del stage.node.watch.open_leases[lease.id]
-        assert await stage.offer(max_price=GOING_PRICE)
+        assert await stage.offer(max_price=GOING_PRICE, **other)
 
 
 async def test_leases_spread_over_the_devices_that_fit_their_job():

@@ -62,7 +62,7 @@ def prepare(job: JobFile, write_blob: WriteBlob, scratch: Path) -> Prepared:
 
 @contextmanager
 def open_job(
-    job: JobFile, write_blob: WriteBlob, scratch: Path
+    job: JobFile, write_blob: WriteBlob, scratch: Path, chunk_bytes: int | None = None
 ) -> Iterator[tuple[Model, Dataset, TrainSection]]:
     """Read the data and build the model. The user's files stay importable until the block ends."""
     train, reading, earlier = job.train, reading_of(job), earlier_split(job)
@@ -86,7 +86,15 @@ def open_job(
         source, held_out = _read_rows(job, reading, pretrained, scratch)
     refuse_unused(job, source, held_out or source)
     check_windows(source, train.shards, holds_out=held_out is None)
-    dataset = write_dataset(source, held_out, train, write_blob, scratch, held=held(source.count))
+    dataset = write_dataset(
+        source,
+        held_out,
+        train,
+        write_blob,
+        scratch,
+        held=held(source.count),
+        chunk_bytes=chunk_bytes,
+    )
     split = HeldOutSplit(
         examples=count_examples(source),
         held_out=0 if job.data.eval else count_examples(dataset.held_out),

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
 
 from market.base.errors import InputError
 from market.compute.program.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
@@ -21,6 +23,7 @@ from node.poster.models.graph import Graph, Part, Value
 from node.poster.models.rewrites import rewrite
 from node.poster.usercode import user_errors
 
+_LEAST_SHARED = 1 << 20
 _CHECKS = ("aten._assert_tensor_metadata.", "aten._assert_async.")
 
 
@@ -63,8 +66,20 @@ def spec_of(name: str, tensor: Tensor) -> TensorSpec:
 
 
 def to_array(name: str, tensor: Tensor) -> Array:
+    """Return a copy of a tensor, or its own memory if it is large and frozen."""
     spec_of(name, tensor)
-    return tensor.detach().cpu().numpy().copy()
+    array = tensor.detach().cpu().numpy()
+    return array if is_shared(tensor) else array.copy()
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether this is a large frozen weight, of which there may be no room for a second copy."""
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return is_frozen and not is_lazy(tensor) and tensor.numel() >= _LEAST_SHARED
+
+
+def bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def capture(objective: nn.Module, batch: Arrays, measures: Iterable[str] = ()) -> Captured:

@@ -22,6 +22,8 @@ from node.poster.records.model_folder import SPLIT_ORDER
 _KEY = ".key"
 _KEYS_AT_ONCE = 1 << 20
 CHUNK_BYTES = 1_000_000
+_LEAST_CHUNK_BYTES, _STEPS_IN_A_CHUNK = 64_000, 4
+"""A replay fetches each chunk that its task touches, so a shard's chunks hold only a few steps."""
 HELD_OUT_SHARE = 0.2
 HELD_OUT_ROWS = (100, 10_000)
 """Within these limits, a quarter of one shard's rows are held out, which keeps scoring cheap."""
@@ -104,6 +106,7 @@ def write_dataset(
     scratch: Path,
     *,
     held: int | None = None,
+    chunk_bytes: int | None = None,
 ) -> Dataset:
     """Shuffle the rows, since files often come sorted, and hold some out if none are given.
 
@@ -131,9 +134,10 @@ def write_dataset(
         ]  # `shuffled` has this order.
         queue = RowQueue(shuffled(source.redraw(np.tile(trained, draws)), train.seed, scratch))
     writer = _ChunkWriter()
-    shards = []
+    shards, step = [], train.batch_size * train.accumulate * sum(c.bytes for c in source.columns)
+    size = chunk_bytes or min(max(_STEPS_IN_A_CHUNK * step, _LEAST_CHUNK_BYTES), CHUNK_BYTES)
     for rows in _shares(trained_rows * draws, train.shards):
-        count = min(-(-rows // rows_in_a_chunk(source.columns)), batches.MAX_CHUNKS)
+        count = min(-(-rows // rows_in_a_chunk(source.columns, size)), batches.MAX_CHUNKS)
         shards.append(tuple(writer.write(queue.take(n), write_blob) for n in _shares(rows, count)))
     for block in unshuffled.blocks():
         writer.note_extremes(block)
@@ -153,10 +157,8 @@ def held_out_rows(count: int, held: int, seed: int) -> Array:
     return rows
 
 
-def rows_in_a_chunk(columns: tuple[TensorSpec, ...]) -> int:
-    return min(
-        max(CHUNK_BYTES // sum(column.bytes for column in columns), 1), batches.MAX_CHUNK_ROWS
-    )
+def rows_in_a_chunk(columns: tuple[TensorSpec, ...], size: int = CHUNK_BYTES) -> int:
+    return min(max(size // sum(column.bytes for column in columns), 1), batches.MAX_CHUNK_ROWS)
 
 
 def count_held(rows: int, train: TrainSection) -> int:

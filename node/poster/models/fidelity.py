@@ -15,6 +15,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import nn
 
 from market.base.errors import InputError
@@ -26,7 +27,7 @@ from market.compute.training.batches import cut
 from market.compute.training.means import LabelCounter
 from market.compute.training.plan import MODEL_PREFIX, WeightLayout
 from market.compute.training.steps import step_effort
-from node.poster.models.capture import Captured, named_tensors
+from node.poster.models.capture import Captured, bytes_of, is_shared, named_tensors, to_array
 from node.poster.models.compiling import LoweredStep
 from node.poster.models.dataset import Dataset
 from node.poster.models.graph import Graph
@@ -40,6 +41,7 @@ from node.poster.models.precision import (
     usual_error,
 )
 from node.poster.models.python_state import check_nothing_is_carried, take_snapshot
+from node.poster.models.rehearsal import torch_threads
 from node.poster.models.watching import Watcher
 from node.poster.usercode import user_errors
 
@@ -55,6 +57,7 @@ _EFFORT = 3 * 10**9
 _LOSS_SCALES = (1, 2**16)
 """Steps alternate between these scales. Large gradients expose a hook that only clips."""
 _STEP_SIZE = 1e-3
+_WORTH_THREADS_SECONDS = 0.1
 _WATCHED_STEP = 1
 """The first step may still import libraries and fill caches."""
 
@@ -66,16 +69,18 @@ class Faithful:
     step: LoweredStep
     layout: WeightLayout
     plain_seconds: float
-    """The module's own forward and backward passes took this long."""
+    """The module's own forward and backward passes took this long, on the best of its threads."""
 
 
 class _PlainLoop:
     """This runs the module itself, in eager PyTorch."""
 
-    def __init__(self, objective: nn.Module) -> None:
-        self._objective = objective
+    def __init__(self, objective: nn.Module, threads: int) -> None:
+        self._objective, self._threads = objective, threads
         self.weights = {n: w for n, w in objective.named_parameters() if w.requires_grad}
         self.seconds = math.inf
+        self._is_large = False
+        """Threads would only slow a small model down, so the first step has one."""
 
     def step(
         self,
@@ -89,15 +94,18 @@ class _PlainLoop:
         with (
             user_errors("A training step", "Check that the model trains in plain PyTorch."),
             torch.enable_grad(),
+            torch_threads(self._threads if self._is_large else 1),
             drawing,
             watcher.watching() if watcher else nullcontext(),
         ):
-            start = time.thread_time()
+            clock = time.perf_counter if self._is_large else time.thread_time
+            start = clock()
             loss = self._objective(*columns)[0]
             if watcher:
                 watcher.is_in_backward = True
             torch.autograd.backward(loss * scale, inputs=list(self.weights.values()))
-            self.seconds = min(self.seconds, time.thread_time() - start)
+            self.seconds = min(self.seconds, clock() - start)
+        self._is_large |= self.seconds > _WORTH_THREADS_SECONDS
         gradients = {
             name: weight.grad.detach().to_dense().div_(scale).numpy()
             for name, weight in self.weights.items()
@@ -193,17 +201,19 @@ def check_fidelity(
     counter: LabelCounter | None,
     dataset: Dataset,
     originals: Mapping[int, str],
+    threads: int = 1,
 ) -> Faithful:
     """Return what to ship. A module that passes keeps its tensors' values.
 
     `originals` names, by `id`, the tensors that stand for a weight and do not follow it.
     """
-    plain, watcher, graph = _PlainLoop(objective), Watcher(originals), captured.graph
+    plain, watcher, graph = _PlainLoop(objective, threads), Watcher(originals), captured.graph
     shipped = _ShippedLoop(objective, captured, set(plain.weights))
     start = {
-        name: torch.from_numpy(captured.arrays[name]) if name in captured.arrays else t.clone()
+        name: torch.from_numpy(captured.arrays[name]) if name in captured.arrays else _copy(t)
         for name, t in named_tensors(objective).items()
     }
+    shared = _digests_of_shared(objective)
     size, features = graph.batch[0].shape[0], feature_counts(dataset.source.columns)
     batches = list(cut(dataset.batch(shipped.steps * size), size))
     snapshots, learning = [], set[str]()
@@ -218,15 +228,25 @@ def check_fidelity(
         _update_both(plain, shipped, expected)
     _check_watched(watcher)
     ours = start | {name: torch.from_numpy(np.asarray(a)) for name, a in shipped.tensors.items()}
-    moved = _differing_tensor(objective, ours, graph.written)
+    changed = (
+        name for name, now in _digests_of_shared(objective).items() if now != shared.get(name)
+    )
+    moved = next(changed, None) or _differing_tensor(objective, ours, graph.written)
     check_nothing_is_carried(objective, snapshots, lambda: plain.step(batches[0], 0, nullcontext()))
     _check_equal(objective, shipped, moved, watcher)
     with torch.no_grad():
         for name, tensor in named_tensors(objective).items():
-            tensor.copy_(start[name])
+            if name not in shared:
+                tensor.copy_(start[name])
     step = shipped.wide if needs_wide(shipped.narrow_errors) else shipped.narrow
     # As in torch.optim, a weight that gets no gradient does not decay either.
     return Faithful(step, layout_of(objective, graph, learning), plain.seconds)
+
+
+def _digests_of_shared(objective: nn.Module) -> dict[str, bytes]:
+    """Hash the weights that have no copy, to show whether a step changes them."""
+    shared = {name: each for name, each in objective.named_parameters() if is_shared(each)}
+    return {name: blake3(bytes_of(to_array(name, each))).digest() for name, each in shared.items()}
 
 
 def _update_both(plain: _PlainLoop, shipped: _ShippedLoop, expected: StepResult) -> None:
@@ -248,7 +268,9 @@ def _differing_tensor(
         theirs, ours = tensor.detach(), shipped.get(name)
         if ours is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return name
-        if theirs.is_sparse or torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+        if theirs.is_sparse or is_shared(tensor):
+            continue
+        if torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
             continue
         if not (name in written and _is_close(ours.numpy(), theirs.numpy(), TOLERANCE)):
             differing.append(name)
@@ -318,6 +340,10 @@ def _check_equal(
             "torch in forward. If the module sets itself up in its first call, call it once first."
         )
     raise InputError(f"The exported model does not train like the module: {what} differs. {fix}")
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if is_shared(tensor) else tensor.clone()
 
 
 def _loss_scale(number: int) -> int:

@@ -16,7 +16,7 @@ from market.compute.training.batches import cut
 from market.compute.training.columns import LABEL
 from market.compute.training.metrics import BASELINE, USUAL_METRICS
 from market.compute.training.plan import MODEL_PREFIX
-from node.poster.models.capture import named_tensors
+from node.poster.models.capture import is_shared, named_tensors
 from node.poster.models.dataset import Dataset
 from node.poster.models.measuring import logits
 from node.poster.models.model import Metric
@@ -41,7 +41,8 @@ def check_fit(objective: Objective, dataset: Dataset, batch_size: int) -> tuple[
     with torch.no_grad():
         objective.eval()
         named = named_tensors(objective)
-        before = {name: t.clone() for name, t in named.items() if not (is_lazy(t) or t.is_sparse)}
+        plain = {name: t for name, t in named.items() if not (is_lazy(t) or t.is_sparse)}
+        before = {name: t.clone() for name, t in plain.items() if not is_shared(t)}
         output, y = predict(batch)
         if isinstance(objective.loss, str):
             _check_output(objective.loss, logits(output), y, dataset)

@@ -29,6 +29,10 @@ def named_options(options: Mapping[str, Any], module: object) -> dict[str, Any]:
                 "Give its name or its class, such as optimizer=torch.optim.AdamW."
             )
         named["optimizer"] = kind.__name__.lower()
+        if kind is not optimizer and named["optimizer"] == "muon":
+            raise InputError(
+                'A job\'s Muon also trains the other weights, with AdamW. Give optimizer="muon".'
+            )
         if kind is not optimizer:
             found = _settings_of(optimizer, module)
             for key in found.keys() & options.keys():
@@ -82,6 +86,24 @@ def _with_names(group: object, module: nn.Module) -> object:
     if None in params:
         raise InputError("A group has a parameter that is not the module's. Remove it.")
     return {**group, "params": params} if params else None
+
+
+def with_matrices(optimizer: Optimizer, module: nn.Module, layout: WeightLayout) -> Optimizer:
+    """Mark the weights that Muon takes: all matrices but embeddings and the last layer's."""
+    if optimizer.name != "muon":
+        return optimizer
+    layers = list(module.modules())
+    others: list[nn.Module] = [
+        each for each in layers if isinstance(each, nn.Embedding | nn.EmbeddingBag)
+    ]
+    others += [each for each in layers if isinstance(each, nn.Linear)][-1:]
+    left_out = {id(weight) for each in others for weight in each.parameters()}
+    names = {MODEL_PREFIX + n for n, p in module.named_parameters() if id(p) not in left_out}
+    matrices = tuple(
+        spec.name in names and len(spec.shape) > 1 and 1 < spec.shape[0] < spec.size
+        for spec in layout.weights
+    )
+    return optimizer.model_copy(update={"matrices": matrices})
 
 
 def with_groups(

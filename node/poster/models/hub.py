@@ -4,13 +4,16 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from market.base.errors import InputError
 from market.base.extras import require_extra
 from market.base.text import printable
+from market.protocol.published import PublishedFile
 from node.poster.usercode import user_errors
 
 require_extra("huggingface", "transformers", "A Hugging Face model")
@@ -67,6 +70,20 @@ def find_file(name: str, file: str) -> str | None:
         name, file, _raise_exceptions_for_missing_entries=False
     )
     return found
+
+
+def published_files(name: str, commit: str | None) -> dict[PublishedFile, Path]:
+    """Return the files of weights that were downloaded from the hub for a model, if any."""
+    if commit is None:
+        return {}
+    folder, files = (
+        Path(transformers.utils.hub.cached_file(name, "config.json", revision=commit) or "").parent,
+        {},
+    )
+    for path in sorted(folder.glob("model*.safetensors")):
+        with suppress(ValidationError):
+            files[PublishedFile(repository=name, commit=commit, name=path.name)] = path
+    return files
 
 
 def has_processor(name: str) -> bool:

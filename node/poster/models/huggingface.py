@@ -20,8 +20,9 @@ from market.settings.jobfile import Builtin, JobFile, TaskName, TrainSection
 from node.poster.data.examples import Examples, Reading
 from node.poster.data.texts import LONGEST_DEFAULT_CONTEXT
 from node.poster.models.dataset import Dataset
+from node.poster.models.eight_bits import round_to_eight_bits
 from node.poster.models.heads import describe_outputs, in_head_order, reading_of_outputs
-from node.poster.models.hub import has_processor, loading, quietly, resolve_commit
+from node.poster.models.hub import has_processor, loading, published_files, quietly, resolve_commit
 from node.poster.models.model import Loss, Model, digest_weights
 from node.poster.models.processors import PretrainedImages, PretrainedTokenizer
 from node.poster.models.tuning import Held, Tuning, read_tuning, recognise
@@ -69,6 +70,9 @@ class Pretrained:
             self.revision = self._options["revision"] = self._resolve(revision)
             self._stored = transformers.AutoConfig.from_pretrained(self._name, **self._options)
         self._config = copy.deepcopy(self._stored)
+        self._is_rounded = job.model.base_bits == 8
+        if self._is_rounded and not (self._lora or self._adapters):
+            raise InputError("[model] base_bits is for the frozen base of adapters. Add lora.")
         self.task = job.model.task or self._recognise(reading)
         """This names the task of a job that fine-tunes on examples of varying length."""
         self._head = self._choose_head()
@@ -126,6 +130,7 @@ class Pretrained:
         module, fresh = self._loaded
         with self._loading():
             self._processor.save_pretrained(folder)
+            published = {} if self._is_rounded else published_files(self._name, self.revision)
         has_adapters = bool(self._lora or self._adapters)
         if self._weights and not has_adapters:
             fresh = load_weights(module, self._weights)
@@ -144,6 +149,7 @@ class Pretrained:
             saved=_without_ties,
             origin={"huggingface": self._name, "revision": self.revision} | limit,
             digest=digest_weights({k: v for k, v in module.state_dict().items() if k not in fresh}),
+            published=published,
             default_lr=FULL_LR,
             labels=self._tuning[0].labels if self._tuning else None,
             task=self.task,
@@ -161,11 +167,20 @@ class Pretrained:
     @cached_property
     def _loaded(self) -> tuple[Any, set[str]]:
         """This is the model, with the keys of the weights that its checkpoint lacks."""
+        if not self._is_rounded:
+            return self._load(torch.float32)
+        module, fresh = self._load("auto")
+        new = {id(tensor) for key, tensor in module.named_parameters() if key in fresh}
+        round_to_eight_bits(module.base_model, new)
+        module.config.dtype = torch.float32
+        return module.float(), fresh
+
+    def _load(self, dtype: torch.dtype | str) -> tuple[Any, set[str]]:
         with self._loading():
             module, report = getattr(transformers, f"AutoModelFor{self._head}").from_pretrained(
                 self._name,
                 config=self._config,
-                dtype=torch.float32,
+                dtype=dtype,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 **self._options,
@@ -179,7 +194,8 @@ class Pretrained:
         has_classes, base = self._head in (_TEXT, _IMAGE, _TAGS), (self._name, self.revision)
         if not self._loads_by_name(module):
             self._save_config(module, folder)
-            adapters.save_base(module, _without_ties(module), folder, has_classes=has_classes)
+            state = _without_ties(self._load(torch.float32)[0] if self._is_rounded else module)
+            adapters.save_base(module, state, folder, has_classes=has_classes)
             base = (OWN_BASE, None)
         whole = adapters.whole_layers(module, fresh, has_classes=has_classes)
         module = adapters.add_adapters(module, self._adapters or self._lora, self._head, whole)

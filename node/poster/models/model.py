@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from blake3 import blake3
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from market.base.errors import InputError
 from market.base.record import Digest
 from market.compute.program.tensors import Array
 from market.compute.training.metrics import Labels
+from market.protocol.published import PublishedFile
 from market.settings.jobfile import TaskName
-from node.poster.models.capture import to_array
+from node.poster.models.capture import bytes_of, to_array
 from node.poster.records.model_folder import MODEL_FILE
 
 Loss = str | Callable[..., Tensor] | None
@@ -46,6 +48,8 @@ class Model:
     """This JSON says where the starting weights came from."""
     digest: Digest | None = None
     """If given, this digest of the starting weights leaves out the layers that are new."""
+    published: Mapping[PublishedFile, Path] = field(default_factory=dict)
+    """A hub has these files of the starting weights, and this machine has them at these paths."""
     default_lr: float | None = None
     labels: Labels | None = None
     """A task states what its labels are, where their shape does not show it."""
@@ -58,5 +62,5 @@ def digest_weights(state: Mapping[str, Tensor]) -> Digest:
     hasher = blake3(derive_key_context="tensorbid weights 1")
     for key in sorted(state):
         array = to_array(key, state[key])
-        hasher.update(f"{key}{array.dtype}{array.shape}".encode()).update(array.tobytes())
+        hasher.update(f"{key}{array.dtype}{array.shape}".encode()).update(bytes_of(array))
     return "0x" + hasher.hexdigest()

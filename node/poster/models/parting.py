@@ -81,7 +81,7 @@ def write_parted(
     frozen = tuple(each for each in training.frozen if part.arrays.keys() >= set(each.names))
     known = layout.names.union(*(each.names for each in frozen))
     if rest := {name: array for name, array in part.arrays.items() if name not in known}:
-        frozen += (write_frozen(rest, write),)
+        frozen += write_frozen(rest, write)
     return Parted(parts=count, graph=write(encode_program(program)), frozen=frozen)
 
 

@@ -1,7 +1,7 @@
 """Run a little of a job as a miner would, to prove that it runs and to time it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -15,6 +15,7 @@ from market.base.record import Digest
 from market.compute.program.devices import open_machine
 from market.compute.program.tensors import Arrays
 from market.compute.training.checkpoint import derive
+from market.compute.training.descent import PARAMETER
 from market.compute.training.plan import Training, merge_step
 from market.compute.training.trainer import Trainer, TrainingTask
 from market.protocol.rigs import Split, task_in_parts
@@ -24,7 +25,6 @@ from node.poster.usercode import user_errors
 
 _TIMED_SECONDS = 0.2
 _MOST_STEPS = 20
-_WORTH_THREADS_SECONDS = 0.005
 _TINY_RATE = 1e-12
 
 
@@ -42,13 +42,19 @@ class Rehearsal:
 
 
 def rehearse(
-    training: Training, checkpoint: Digest, read_blob: ReadBlob, plain_seconds: float
+    training: Training,
+    checkpoint: Digest,
+    read_blob: ReadBlob,
+    plain_seconds: float,
+    frozen: Arrays,
 ) -> Rehearsal:
     """Time the job on one thread. Thread time ignores this machine's load.
 
-    The module's own passes over a batch took `plain_seconds`, also on one thread.
+    The module's own passes over a batch took `plain_seconds`, with as many threads as help.
+    The `frozen` tensors are not read from their blobs, since there may be no room for a copy.
     """
     trainer = _TimedTrainer(training.encode(), read_blob, "cpu")
+    trainer.hold(frozen)
     probe, clock = training.probe(checkpoint), time.thread_time
     with machine_threads(1):
         start = clock()
@@ -65,13 +71,9 @@ def rehearse(
         merge = merge_step(0, [digest_of(update)] * training.shards, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
-    local = min(step_seconds, training.accumulate * plain_seconds)
-    if local > _WORTH_THREADS_SECONDS and torch.get_num_threads() > 1:
-        # PyTorch is taken to gain as much from the other cores as the program does.
-        with machine_threads(torch.get_num_threads()):
-            trainer.clock = time.perf_counter
-            trainer.advance(probe, None, None)
-        local *= min(trainer.step_seconds / step_seconds, 1)
+    # The optimiser is taken to cost PyTorch what it costs the program.
+    descent = step_seconds * min(PARAMETER * training.layout.parameters / effort, 1)
+    local = training.accumulate * plain_seconds + descent
     return Rehearsal(
         effort=effort,
         split=trainer.split(task_in_parts(probe)),
@@ -110,7 +112,6 @@ def time_plain_step(objective: Objective, batch: Arrays, device: str) -> float:
 
 
 class _TimedTrainer(Trainer):
-    clock: Callable[[], float] = time.thread_time
     count: int | None = None
     """If set, a task takes this many steps, which barely move the weights and so cannot diverge."""
     seconds: list[float]
@@ -121,12 +122,16 @@ class _TimedTrainer(Trainer):
         """The first step does not count, since it also loads the programs."""
         return mean(self.seconds[1:])
 
+    def hold(self, frozen: Arrays) -> None:
+        for each in self.training.frozen:
+            self._whole.held.update({place: frozen[name] for name, place in each.places.items()})
+
     def steps(self, asked: TrainingTask) -> Iterator[tuple[Arrays, int, float]]:
-        times = [self.clock()]
+        times = [time.thread_time()]
         asked = replace(asked, steps=range(self.count)) if self.count else asked
         for rows, seed, lr in super().steps(asked):
             yield rows, seed, _TINY_RATE if self.count else lr
-            times.append(self.clock())
+            times.append(time.thread_time())
         self.seconds = [stop - start for start, stop in pairwise(times)]
 
 
@@ -142,9 +147,9 @@ def machine_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
+def torch_threads(count: int) -> Iterator[None]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:

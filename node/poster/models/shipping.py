@@ -1,24 +1,25 @@
 """Turn a model and its dataset into a job's blobs."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+import torch
 from pydantic import ValidationError
 
 from market.base.blobs import WriteBlob, digest_of
 from market.base.errors import InputError, TaskError
 from market.base.record import Digest
 from market.compute.program.encoding import encode_program
+from market.compute.program.tensors import Arrays
 from market.compute.training import rounds
 from market.compute.training.augmentation import Augmentation
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.columns import INPUT, LABEL
 from market.compute.training.frozen import Frozen, write_frozen
 from market.compute.training.learning import Optimizer, Schedule
-from market.compute.training.plan import Compression, Means, Merge, Training, WeightLayout
+from market.compute.training.plan import Coding, Means, Merge, Training, WeightLayout
 from market.compute.training.rounds import Phases
 from market.compute.training.steps import step_effort
 from market.settings.jobfile import TrainSection
@@ -31,26 +32,51 @@ from node.poster.models.dataset import Dataset
 from node.poster.models.divisors import ignored_label
 from node.poster.models.fidelity import Faithful, check_fidelity
 from node.poster.models.fit import check_fit, check_metrics
-from node.poster.models.groups import with_groups
+from node.poster.models.groups import with_groups, with_matrices
 from node.poster.models.measuring import choose_measures
 from node.poster.models.model import Model, digest_weights, whole_state
 from node.poster.models.objective import Objective
 from node.poster.models.parting import write_parted
-from node.poster.models.rehearsal import one_thread, rehearse, with_gpu
+from node.poster.models.publishing import write_parameters
+from node.poster.models.rehearsal import machine_threads, rehearse, torch_threads, with_gpu
 from node.poster.models.scoring import write_holdout
 from node.poster.records.prepared import Prepared
 from node.poster.usercode import TooLittleMemoryError
 
 log = logging.getLogger(__name__)
 
-BITS = 2
-EXACT_UP_TO = 2048
-EXACT_STATE_UP_TO = 1 << 16
-MOST_MOMENTUM = 0.65
+EXACT_STATE_UP_TO = 1 << 14
+MOST_MOMENTUM = 0.85
 MOST_UNPOOLED_SHARDS = 6
-"""Up to this many shards, the other shards' updates together are smaller than their mean."""
+"""Past this many shards, miners get the updates' mean if that is smaller than they are."""
 _FORWARD_SHARE = 0.5
 """A forward pass takes at most this share of a step."""
+
+
+@dataclass
+class _Writer:
+    """This writes a job's blobs, and keeps what the rehearsal reads."""
+
+    write_blob: WriteBlob
+    kept: dict[Digest, bytes]
+    frozen: Arrays = field(default_factory=dict)
+    published: Digest | None = None
+
+    def __call__(self, blob: bytes) -> Digest:
+        self.kept[digest := self.write_blob(blob)] = blob
+        return digest
+
+    def write_frozen(
+        self, objective: Objective, model: Model, captured: Captured, layout: WeightLayout
+    ) -> tuple[Frozen, ...]:
+        """Write frozen parameters apart from constants, which change with the batch's shape."""
+        changing = layout.names
+        self.frozen = {name: each for name, each in captured.arrays.items() if name not in changing}
+        rest = dict(self.frozen)
+        parameters = {n: rest.pop(n) for n, _ in objective.named_parameters() if n in rest}
+        frozen, published = write_parameters(parameters, model.published, self.write_blob)
+        self.published = self.write_blob(published.encode()) if published.files else None
+        return frozen + write_frozen(rest, self.write_blob)
 
 
 def ship(
@@ -61,22 +87,19 @@ def ship(
     originals: Mapping[int, str] | None = None,
 ) -> Prepared:
     """Write the job's blobs and try them. A module that is a copy comes with its `originals`."""
-    kept = {digest_of(dataset.first_chunk): dataset.first_chunk}
-
-    def write_and_keep(blob: bytes) -> Digest:
-        kept[digest := write_blob(blob)] = blob
-        return digest
+    writer = _Writer(write_blob, {digest_of(dataset.first_chunk): dataset.first_chunk})
 
     task = model.task or task_of(dataset.source, model.loss)
     model = replace(model, origin={"task": task, **model.origin})
     originals = {**(originals or {}), **find_aliases(model.module)}
     objective = Objective(model, [column.name for column in dataset.source.columns]).cpu()
+    threads = torch.get_num_threads()
     with _local_errors(dataset):
-        with one_thread():
+        with torch_threads(1), machine_threads(threads):
             tried = check_fit(objective, dataset, train.batch_size)
             check_metrics(model.metrics, *tried)
             training, checkpoint, faithful = _write_training(
-                objective, model, dataset, train, write_and_keep, originals
+                objective, model, dataset, train, writer, originals, threads
             )
             ignored = ignored_label(faithful.step.graph)
             objective.measures = choose_measures(model, dataset, *tried, ignored)
@@ -84,7 +107,9 @@ def ship(
             holdout = write_holdout(objective, model, dataset, faithful.step, write_blob)
         plain_seconds = faithful.plain_seconds
         del faithful  # The rehearsal needs its memory.
-        rehearsal = rehearse(training, checkpoint, kept.__getitem__, plain_seconds)
+        rehearsal = rehearse(
+            training, checkpoint, writer.kept.__getitem__, plain_seconds, writer.frozen
+        )
         rehearsal = with_gpu(rehearsal, training, objective, dataset)
     holdout_digest = write_blob(holdout.encode())
     scored_steps = dataset.held_out.count / training.step_rows
@@ -94,6 +119,7 @@ def ship(
         checkpoint=checkpoint,
         holdout=holdout_digest,
         private=tuple(dict.fromkeys((holdout_digest, *holdout.blobs))),
+        published=writer.published,
         score_seconds=scored_steps * rehearsal.step_seconds * _FORWARD_SHARE,
         max_blob_bytes=training.max_blob_bytes,
         examples=count_examples(dataset.source),
@@ -111,8 +137,9 @@ def _write_training(
     model: Model,
     dataset: Dataset,
     train: TrainSection,
-    write: WriteBlob,
+    write: _Writer,
     originals: Mapping[int, str],
+    threads: int,
 ) -> tuple[Training, Digest, Faithful]:
     captured = capture(objective.train(), dataset.batch(train.batch_size))
     _tell_of_changed_modes(objective)
@@ -124,14 +151,16 @@ def _write_training(
         )
         typical = found.typical(captured.arrays, dataset)
         means = Means(counter=write(encode_program(found.counter)), typical=typical)
-    faithful = check_fidelity(objective, captured, counter, dataset, originals)
+    faithful = check_fidelity(objective, captured, counter, dataset, originals, threads)
     layout, steps = faithful.layout, train.count_steps(dataset.rows)
     program = faithful.step.program(layout)
     effort = step_effort(program, captured.arrays.keys() - layout.names, layout)
     phases = _phases(train, steps, layout, effort)
+    coding, optimizer = _coding(layout, train), Optimizer.of(train, model.default_lr)
+    optimizer = with_groups(optimizer, train, model.module, layout)
     training = Training(
         graph=write(encode_program(program)),
-        frozen=_write_frozen(objective, captured, layout, write),
+        frozen=write.write_frozen(objective, model, captured, layout),
         layout=layout,
         columns=dataset.source.columns,
         chunks=dataset.shards,
@@ -141,10 +170,10 @@ def _write_training(
         augmentation=_augmentation(dataset, train),
         seed=train.seed,
         phases=phases,
-        optimizer=with_groups(Optimizer.of(train, model.default_lr), train, model.module, layout),
+        optimizer=with_matrices(optimizer, model.module, layout),
         schedule=Schedule.of(train, steps),
-        compression=_compression(layout, train),
-        merge=_merge(train.shards, phases),
+        compression=coding,
+        merge=_merge(train.shards, phases, layout, coding),
     )
     # A step in parts draws other dropout masks, so the result depends on who is hired.
     if train.balance:
@@ -172,36 +201,22 @@ def _phases(train: TrainSection, steps: int, layout: WeightLayout, effort: int) 
     return rounds.growing_phases(steps, rounds.first_round_steps(steps, layout.parameters, effort))
 
 
-def _merge(shards: int, phases: Phases) -> Merge:
+def _merge(shards: int, phases: Phases, layout: WeightLayout, coding: Coding) -> Merge:
     """Choose the merge. More shards average away more noise, so the checkpoint can move further."""
-    momentum = min(round(1 - 0.7 / math.sqrt(shards), 2), MOST_MOMENTUM) if shards > 1 else 0
-    ramp = rounds.momentum_ramp(phases)
+    momentum = min(round(1 - 0.8 / shards ** (2 / 3), 2), MOST_MOMENTUM) if shards > 1 else 0
+    ramp, others = rounds.momentum_ramp(phases), (shards - 1) * coding.usual_bytes(layout)
     return Merge(
         momentum=momentum,
         rises_from=ramp.start,
         rises_for=len(ramp),
-        is_pooled=shards > MOST_UNPOOLED_SHARDS,
+        is_pooled=shards > MOST_UNPOOLED_SHARDS and others > coding.for_means.usual_bytes(layout),
+        overlaps=coding.density != 1 and not layout.buffers,
     )
 
 
-def _compression(layout: WeightLayout, train: TrainSection) -> Compression:
-    is_narrow = train.density < 1 and layout.parameters > EXACT_STATE_UP_TO
-    return Compression(
-        density=train.density,
-        bits=BITS,
-        exact_up_to=EXACT_UP_TO,
-        state_bits=16 if is_narrow else 32,
-    )
-
-
-def _write_frozen(
-    objective: Objective, captured: Captured, layout: WeightLayout, write: WriteBlob
-) -> tuple[Frozen, ...]:
-    """Write frozen parameters apart from constants, which change with the batch's shape."""
-    changing = layout.names
-    rest = {name: array for name, array in captured.arrays.items() if name not in changing}
-    parameters = {name: rest.pop(name) for name, _ in objective.named_parameters() if name in rest}
-    return tuple(write_frozen(arrays, write) for arrays in (parameters, rest) if arrays)
+def _coding(layout: WeightLayout, train: TrainSection) -> Coding:
+    is_rounded = train.density != 1 and layout.parameters > EXACT_STATE_UP_TO
+    return Coding(density=train.density, rounds_state=is_rounded)
 
 
 def _augmentation(dataset: Dataset, train: TrainSection) -> Augmentation | None:

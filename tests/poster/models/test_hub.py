@@ -1,61 +1,19 @@
 """Load models from a small server on loopback that answers as the Hugging Face hub does."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
-
 import pytest
 import torch
 import transformers
 from huggingface_hub import constants
 
+from market.base.blobs import digest_of
 from market.base.errors import InputError
+from market.compute.training.frozen import read_frozen
+from market.protocol.published import Published
 from node.poster.training.output import write_model
+from tests.hubs import NEW, OLD, TOKEN, open_hub
 from tests.pretrained import save_pretrained
 
 pytestmark = pytest.mark.slow
-TOKEN = "hf_accepted"
-NEW, OLD = "a" * 40, "b" * 40
-COMMITS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """This hub has `acme/open`, and `acme/gated` for whoever sends `TOKEN`."""
-
-    def do_GET(self):
-        parts = urlsplit(self.path).path.removeprefix("/api/models").split("/")[1:]
-        name, (verb, revision, *file) = "/".join(parts[:2]), parts[2:] or ("revision", "main")
-        commit, is_known = COMMITS.get(revision), self.headers["Authorization"] == f"Bearer {TOKEN}"
-        if name not in ("acme/open", "acme/gated"):
-            return self.answer(401, error="RepoNotFound")
-        if commit is None:
-            return self.answer(404, error="RevisionNotFound")
-        if verb == "revision":
-            return self.answer(200, json.dumps({"id": name, "sha": commit}).encode())
-        if verb == "tree":
-            return self.answer(404, error="EntryNotFound") if file else self.answer(200, b"[]")
-        if name == "acme/gated" and not is_known:
-            return self.answer(403 if self.headers["Authorization"] else 401, error="GatedRepo")
-        if not (path := self.server.folder.joinpath(commit, *file)).is_file():
-            return self.answer(404, error="EntryNotFound", commit=commit)
-        return self.answer(200, path.read_bytes(), commit=commit)
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", error=None, commit=None):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
-        for name, value in (headers | {"X-Error-Code": error, "X-Repo-Commit": commit}).items():
-            if value is not None:
-                self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -63,8 +21,8 @@ def hub(tmp_path, monkeypatch):
     save_pretrained("llama", tmp_path / NEW)
     save_pretrained("llama", tmp_path / OLD, initializer_range=0.4)
     (tmp_path / "story.txt").write_text("to be or not to be, " * 4)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, url = tmp_path, f"http://127.0.0.1:{server.server_port}"
+    with open_hub(tmp_path) as server:
+        url = server.url
         # The library reads its environment once, when it is imported.
         for name, value in {
             "ENDPOINT": url,
@@ -77,9 +35,7 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(transformers.utils.hub, "_hf_api", None)
         monkeypatch.setenv("HF_TOKEN", "")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield url
-        server.shutdown()
 
 
 @pytest.fixture
@@ -134,3 +90,49 @@ def test_a_pipeline_puts_adapters_on_the_revision_that_they_were_trained_on(
     loss = writer.model(row, labels=row).loss.item()
     assert loss == pytest.approx(job.score(job.first)["loss"], rel=1e-4)
     assert (out / "base").exists() == has_base
+
+
+def stored_as_bfloat16(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return (folder / "model.safetensors").read_bytes()
+
+
+def test_a_published_base_is_the_hubs_own_file_and_trains_as_a_local_one(prepared, tmp_path):
+    file = stored_as_bfloat16(tmp_path / NEW)
+    public, local = (prepared(huggingface=name, lora={}) for name in ("acme/open", NEW))
+    files = Published.decode(public.blobs[public.prepared.published]).files
+    assert {blob: each.path for blob, each in files.items()} == {
+        digest_of(file): f"acme/open/resolve/{NEW}/model.safetensors"
+    }
+    own = [public.blobs[each.digest] for each in public.training.frozen if not each.keys]
+    assert sum(map(len, own)) < len(file) / 10
+    assert local.prepared.published is None
+    assert len(local.blobs[local.training.frozen[0].digest]) < 1.05 * len(file)
+    assert public.train() == local.train()
+
+
+def test_a_model_that_trains_whole_takes_nothing_from_the_hub(prepared):
+    assert prepared(huggingface="acme/open").prepared.published is None
+
+
+def test_a_base_of_eight_bits_is_smaller_and_its_adapters_fit_the_stored_one(prepared, tmp_path):
+    stored_as_bfloat16(tmp_path / NEW)
+    stored, rounded = (prepared(huggingface="acme/open", lora={}, base_bits=n) for n in (None, 8))
+    assert rounded.training.layout == stored.training.layout
+    frozen = read_frozen(rounded.training.frozen, rounded.blobs.get)
+    assert {each.dtype.itemsize for name, each in frozen.items() if name.endswith("codes")} == {1}
+    assert not [name for name in frozen if name.endswith("base_layer.weight")]
+    checkpoint = stored.write(rounded.blobs[rounded.train()])
+    losses = [
+        job.score(each)["loss"] for job in (stored, rounded) for each in (job.first, checkpoint)
+    ]
+    assert losses[2:] == pytest.approx(losses[:2], rel=1e-3)
+    assert losses[1] < 0.995 * losses[0]
+    for name in ("adapter_model.safetensors", "generation_config.json"):
+        assert rounded.export(checkpoint)[name] == stored.export(checkpoint)[name]
+
+
+def test_eight_bits_are_only_for_a_frozen_base(prepared):
+    with pytest.raises(InputError, match="Add lora"):
+        prepared(huggingface="acme/open", base_bits=8)

@@ -109,11 +109,11 @@ def test_a_negative_label_beside_ignored_ones_is_found_before_training(module_jo
         module_job(nn.Linear(1, CLASSES), np.zeros((2000, 1), np.float32), y)
 
 
-def test_the_local_time_is_never_more_than_plain_pytorch_takes(monkeypatch):
+def test_the_local_time_is_what_plain_pytorch_takes(monkeypatch):
     real = shipping.rehearse
-    monkeypatch.setattr(shipping, "rehearse", lambda *given: real(*given[:3], 1e-9))
+    monkeypatch.setattr(shipping, "rehearse", lambda *given: real(*given[:3], 100, given[4]))
     job = job_of(nn.Linear(6, CLASSES), list(zip(X, Y, strict=True)), shards=2, accumulate=3)
-    assert job.prepared.local_seconds == pytest.approx(2 * 4 * 3 * 1e-9)
+    assert job.prepared.local_seconds == pytest.approx(2 * 4 * 3 * 100, rel=1e-3)
 
 
 def test_timing_on_a_device_leaves_the_module_as_it_was():
