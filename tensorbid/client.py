@@ -56,13 +56,16 @@ Loss = str | Callable[[Any, Any], "Tensor"] | Callable[[Any], "Tensor"] | None
 
 @dataclass(frozen=True)
 class Quote:
+    """A batch job's `examples` are its inputs. It has no parameters, steps or rounds."""
+
     examples: int
     parameters: int
     steps: int
     rounds: int
     train_seconds: float
+    """The time on the market, which includes the upload at `link_bytes_a_second`."""
     local_seconds: float
-    """What the same training would take on this machine alone."""
+    """What the same work would take on this machine alone, with all its cores or its GPU."""
     miners_online: int | None
     likely_cost: Decimal
     max_cost: Decimal
@@ -74,6 +77,12 @@ class Quote:
     """One example, as the job will see it."""
     coordinator_fee: Decimal = Decimal(0)
     """With `hand_off`, the costs include this."""
+    upload_bytes: int = 0
+    download_bytes: int = 0
+    link_bytes_a_second: float | None = None
+    """This machine sent a verifier so much just now, if one answered."""
+    gas: int = 0
+    """The poster's own transactions take about this much."""
 
 
 class Client:
@@ -167,25 +176,25 @@ class Client:
         with self._home.in_errors(), rewording(WORDING):
             job, tariff = settings_from(budget, options, module), self._tariff()
             with self._draft(job, module, dataset, eval, loss, collate_fn, metrics) as draft:
-                quote = replace(draft, hands_off=hand_off).quote(tariff, self._home)
-                description = draft.prepared.description
-                assert description is not None
-                return Quote(
-                    examples=draft.prepared.examples,
-                    parameters=draft.prepared.parameters,
-                    steps=draft.training.steps,
-                    rounds=len(draft.training.rounds),
-                    train_seconds=quote.train_seconds,
-                    local_seconds=quote.local_seconds,
-                    miners_online=quote.miners,
-                    likely_cost=in_tokens(tariff, quote.likely_cost),
-                    max_cost=in_tokens(tariff, quote.max_cost(job.pay.escrow(tariff))),
-                    notes=tuple(map(self._reworded, quote.notes())),
-                    task=description.task,
-                    classes=description.classes,
-                    example=description.example,
-                    coordinator_fee=in_tokens(tariff, quote.coordinator_fee if hand_off else 0),
-                )
+                return self._quote(replace(draft, hands_off=hand_off), tariff)
+
+    def quote_map(
+        self,
+        program: AnyPath,
+        inputs: Inputs,
+        *,
+        budget: Tokens = ANY_BUDGET,
+        out: AnyPath | None = None,
+        name: str | None = None,
+        hand_off: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> Quote:
+        """Price a call of `map` with the same arguments. It is free, and needs no wallet."""
+        with self._home.in_errors(), rewording(WORDING):
+            job, tariff = map_settings_from(os.fspath(program), budget, options), self._tariff()
+            make = partial(BatchDraft.make, job, _inputs(inputs), tariff, self._home)
+            with open_draft(self._home, make) as draft:
+                return self._quote(replace(draft, hands_off=hand_off), tariff)
 
     def submit(
         self, file: AnyPath, *, out: AnyPath | None = None, hand_off: bool = False
@@ -209,6 +218,30 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client(home={str(self._home.root)!r})"
+
+    def _quote(self, draft: Draft, tariff: Tariff) -> Quote:
+        quote, facts = draft.quote(tariff, self._home), cast(dict[str, int], draft.facts)
+        found = draft.prepared.description if isinstance(draft, TrainingDraft) else None
+        return Quote(
+            examples=facts.get("inputs") or facts["examples"],
+            parameters=facts.get("parameters", 0),
+            steps=facts.get("steps", 0),
+            rounds=facts.get("rounds", 0),
+            train_seconds=quote.train_seconds,
+            local_seconds=quote.local_seconds,
+            miners_online=quote.miners,
+            likely_cost=in_tokens(tariff, quote.likely_cost),
+            max_cost=in_tokens(tariff, quote.max_cost(draft.job.pay.escrow(tariff))),
+            notes=tuple(map(self._reworded, quote.notes())),
+            task=found.task if found else "custom",
+            classes=found.classes if found else None,
+            example=found.example if found else {},
+            coordinator_fee=in_tokens(tariff, quote.coordinator_fee if draft.hands_off else 0),
+            upload_bytes=quote.upload_bytes,
+            download_bytes=quote.download_bytes,
+            link_bytes_a_second=quote.link_speed,
+            gas=quote.gas,
+        )
 
     def _reworded(self, note: str) -> str:
         return self._home.in_commands(reword(note, WORDING))

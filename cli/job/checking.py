@@ -34,6 +34,10 @@ def check(request: "Request", hand_off: HandOff = False, as_json: Json = False) 
             "train_seconds": round(quote.train_seconds, 1),
             "local_seconds": round(quote.local_seconds, 1),
             "miners_online": quote.miners,
+            "upload_bytes": quote.upload_bytes,
+            "download_bytes": quote.download_bytes,
+            "link_bytes_a_second": quote.link_speed and round(quote.link_speed),
+            "gas": quote.gas,
         }
     if as_json:
         # Every kind of job gets the same keys, so that one script can read any answer.

@@ -204,7 +204,10 @@ def _agree_to_pay(
     draft: "Draft", connection: "Connection", yes: bool, wording: Mapping[str, str]
 ) -> "Draft":
     """Show the quote, ask for consent, and return the draft with the budget to escrow."""
+    from rich.filesize import decimal
+
     from market.settings.request import ANY_BUDGET, reword
+    from node.poster.hiring.quote import show_seconds
 
     network = connection.network
     if draft.job.pay.budget == ANY_BUDGET:
@@ -221,6 +224,10 @@ def _agree_to_pay(
         )
     if budget and draft.hands_off:
         note(f"That includes the coordinator's fee of {network.show(quote.coordinator_fee)}.")
+    note(
+        f"It runs for about {show_seconds(quote.train_seconds)}, and this machine uploads about "
+        f"{decimal(quote.upload_bytes)}."
+    )
     for line in quote.notes():
         warn(reword(line, wording))
     if budget and not yes:

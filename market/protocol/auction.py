@@ -37,12 +37,13 @@ class Prospect:
 B = TypeVar("B", Bid, Prospect)
 
 
-def validate_bid(bid: Bid, offer: Offer, terms: Terms) -> None:
+def validate_bid(bid: Bid, offer: Offer, terms: Terms, lateness: int = 0) -> None:
+    """A bid may answer a like offer from up to `lateness` seconds before this one."""
     if (bid.job, bid.units, bid.bond) != (offer.job, offer.units, offer.bond):
         raise PeerError("the bid does not answer the current offer")
     if bid.price > terms.max_price:
         raise PeerError("the bid is over the job's maximum price")
-    if bid.expiry < offer.expiry:
+    if bid.expiry < offer.expiry - lateness:
         raise PeerError("the bid expires before the offer does")
     if bid.wallet == _ZERO_ADDRESS:
         raise PeerError("the bid names no wallet")

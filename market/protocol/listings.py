@@ -41,6 +41,9 @@ class Catalogue(Record):
     kinds: Kinds = ("training",)
     memory: Uint64 = 0
     """The verifier gives a replay this many bytes."""
+    speed: Uint64 = 0
+    """A replay does this many operations a second, or 0 if that is not known."""
+    uses_hub: bool = True
     resources: Annotated[tuple[Resource, ...], Field(max_length=MAX_LISTINGS)]
 
 
@@ -60,6 +63,11 @@ class Supply:
     kinds: tuple[Sequence[str], ...]
     replay_memory: int
     """Most of those verifiers give a replay at least this many bytes."""
+    replay_speed: int = 0
+    uses_hub: bool = True
+    """Whether they all fetch public weights from a hub."""
+    link_speed: float | None = None
+    """The asker has sent one of them this many bytes a second, if it has tried."""
 
     @classmethod
     def of(cls, catalogues: Sequence[Catalogue], domain: Domain, now: float) -> Self:
@@ -76,7 +84,9 @@ class Supply:
         classes = tuple(each.classes for each in catalogues)
         kinds = tuple(each.kinds for each in catalogues)
         memory = median_low([each.memory for each in catalogues] or [0])
-        return cls(tuple(latest[m] for m in miners), classes, kinds, memory)
+        speed = median_low([each.speed for each in catalogues] or [0])
+        uses_hub = all(each.uses_hub for each in catalogues)
+        return cls(tuple(latest[m] for m in miners), classes, kinds, memory, speed, uses_hub)
 
     def unfit(self, spec: Spec) -> set[str]:
         """Return the miners whose listed hardware or kinds are not what the job requires."""

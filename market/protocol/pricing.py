@@ -30,7 +30,7 @@ def unit_price(rate: int, spec: Spec) -> int:
 
 
 def loaded_rate(min_rate: int, leases: int, workers: int) -> int:
-    """Return a busy miner's rate. Only other jobs' `leases` count, so a job's shards cost alike."""
+    """Return a busy miner's rate. Only other posters' `leases` count: nobody outbids itself."""
     premium = min(_MOST_PREMIUM, _PREMIUM_WHEN_FULL * Fraction(leases, workers))
     return min_rate + int(min_rate * premium)
 

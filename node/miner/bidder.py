@@ -53,9 +53,9 @@ class Bidder:
         self._explained: deque[tuple[Digest, str]] = deque(maxlen=_REMEMBERED)
         self._bidding = trio.Semaphore(_PENDING_OFFERS)
 
-    def rate(self, job: Digest | None = None) -> int:
-        """Return the rate that the miner asks of `job`, or of a new job."""
-        others = sum(lease.bid.job != job for lease in self.commitments.leases)
+    def rate(self, poster: str | None = None) -> int:
+        """Return the rate that the miner asks of `poster`, or of a newcomer."""
+        others = sum(lease.terms.poster != poster for lease in self.commitments.leases)
         return loaded_rate(self.min_rate, others, len(self.node.workers.slots))
 
     async def run(self) -> None:
@@ -150,7 +150,7 @@ class Bidder:
         terms, spec = announcement.posting.terms, announcement.posting.spec
         if terms.deadline > node.watch.now() + node.network.timing.longest_job:
             raise PeerError("its deadline is too far away")
-        if (price := unit_price(self.rate(offer.job), spec)) > terms.max_price:
+        if (price := unit_price(self.rate(terms.poster), spec)) > terms.max_price:
             raise NotNowError("it pays less than this node asks while it is busy")
         if offer.units * price > terms.budget:
             raise PeerError("its budget cannot pay for the work")

@@ -10,13 +10,17 @@ from market.protocol.auction import Reputation
 from market.protocol.listings import MAX_LISTINGS, Catalogue, Resource, validate_listing
 from market.protocol.messages import Listing
 from market.protocol.signing import Signed
-from market.protocol.wire import BROWSE, LIST, Done
+from market.protocol.wire import BROWSE, DISCARD, LIST, Done, Parcel
 from node.net.host import Contact, is_connected
 from node.runtime.context import NodeContext
 from node.system.waiting import blocking
 
 _LOOK_UPS_AT_ONCE = 64
 _SECONDS_PER_LOOK_UP = 20
+
+
+async def _discard(_caller: Contact, _parcel: Parcel) -> Done:
+    return Done()
 
 
 class ListingRegistry:
@@ -28,6 +32,7 @@ class ListingRegistry:
         """The look-ups of stakes so far have used up the rate limit until this time."""
         node.peers.handle(LIST, self._list)
         node.peers.handle(BROWSE, self._browse)
+        node.peers.handle(DISCARD, _discard)
 
     async def _list(self, caller: Contact, signed: Signed[Listing]) -> Done:
         node, miner = self._node, caller.address
@@ -74,6 +79,8 @@ class ListingRegistry:
             classes=node.workers.classes,
             kinds=node.workers.kinds,
             memory=node.workers.memory,
+            speed=node.workers.first.worker.known_speed,
+            uses_hub=node.hub is not None,
             resources=tuple(resources),
         )
 

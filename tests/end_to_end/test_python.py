@@ -69,6 +69,7 @@ def test_a_notebook_trains_a_module_of_two_inputs_with_its_own_loss(market, tmp_
     spent = result.costs.paid + result.costs.fees
     assert 0 < spent == Decimal(funds - market.funds).scaleb(-18) <= quote.max_cost
     assert quote.miners_online
+    assert quote.link_bytes_a_second > 0 < quote.download_bytes < quote.upload_bytes
     status = job.status()
     assert (status.train_loss < untrained, 0 <= status.lr < 0.03) == (True, True)
     assert 0 < result.kept_round == status.kept_round <= status.rounds

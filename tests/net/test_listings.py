@@ -34,6 +34,7 @@ STAKES = {MINER.address: 5, POSTER.address: 9}
 async def node(key, network=NETWORK):
     workers = Mock(classes=(EXACT,), kinds=("training",))
     workers.first, workers.memory = Mock(device="cuda:1", memory=1 << 30), 1 << 30
+    workers.first.worker.known_speed = 7
     workers.pace = AsyncMock(return_value=Pace(ranks=1, speed=7))
     slots = [Mock(device=name) for name in ("cuda:1", "cpu", "cpu")]
     workers.working = AsyncMock(return_value=slots)

@@ -251,3 +251,11 @@ def test_a_file_that_is_no_program_is_refused(tmp_path, name, message):
         drafted(write_batch(tmp_path, {"x": b""}, wasm=name)),
     ):
         pass
+
+
+def test_a_batch_job_is_quoted_from_python_with_no_wallet(tmp_path):
+    (program := tmp_path / "echo.wat").write_text(ECHO)
+    quote = Client(home=tmp_path).quote_map(program, [os.urandom(30_000), b"b"], confirm="sample")
+    assert (quote.examples, quote.steps, quote.miners_online) == (2, 0, None)
+    assert 0 < quote.likely_cost < quote.max_cost
+    assert 30_000 < quote.upload_bytes < 100_000

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
+import trio
 
 from ledger.chain.contracts import Stake
 from market.base.errors import PeerError
@@ -162,3 +163,36 @@ def test_the_poster_is_told_which_hardware_nobody_has():
         "No miner online has a cuda device. `tensorbid resources` lists what they have: change "
         "miners.device."
     )
+
+
+async def test_a_bid_that_comes_after_its_offer_has_closed_wins_the_next(
+    autojump_clock, monkeypatch
+):
+    async def bid_late():
+        await trio.sleep(1)
+        first = auctioneer._bids.offer
+        await trio.sleep(NETWORK.timing.bids + 1)
+        assert auctioneer._bids.offer.expiry > first.expiry
+        await auctioneer._take_bid(MINER, sign(make_bid(expiry=first.expiry), MINER, DOMAIN))
+
+    async def make_offer(_need):
+        return OFFER.model_copy(update={"expiry": 100 + int(trio.current_time())})
+
+    posting = SimpleNamespace(terms=make_terms(), spec=make_spec())
+    auctioneer = Auctioneer(Mock(network=NETWORK, domain=DOMAIN), posting, Mock())
+    auctioneer._make_offer, auctioneer._announce, auctioneer._busy_miners = (
+        make_offer,
+        AsyncMock(),
+        set,
+    )
+    auctioneer._free_stakes = AsyncMock(return_value={MINER.address: OFFER.bond})
+    auctioneer._is_bond_unfair = lambda _: False
+    for name, stand_in in {
+        "browse": AsyncMock(return_value=supply([listed(MINER, 7)])),
+        "why_unhirable": lambda *_: None,
+        "wait_for_committee": AsyncMock(return_value=False),
+    }.items():
+        monkeypatch.setattr(f"node.poster.hiring.auctioneer.{name}", stand_in)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(bid_late)
+        assert list((await auctioneer._hold_auctions(None, ())).taken) == [MINER.address]

@@ -1,5 +1,7 @@
 """Listings, and the quote that follows from them."""
 
+from dataclasses import replace
+
 import pytest
 from eth_account import Account
 
@@ -7,8 +9,9 @@ from market.protocol.arithmetic import EXACT
 from market.protocol.listings import LISTING_SECONDS, Catalogue, Resource, Supply
 from market.protocol.pricing import Costs
 from market.protocol.signing import sign
+from market.protocol.spec import FULL_COVERAGE
 from market.settings.network import Tariff
-from node.poster.hiring.quote import Durations, Quote
+from node.poster.hiring.quote import Durations, Quote, Transfers
 from tests.parties import DOMAIN, MINER, NETWORK, STRANGER, make_listing, make_spec
 
 NOW = 1000
@@ -24,7 +27,7 @@ def listed(key=MINER, price=GOING, stake=10**21, slashed=0, signer=None, **chang
 
 
 def supply(*answers):
-    catalogues = [Catalogue(classes=(EXACT,), resources=a) for a in answers]
+    catalogues = [Catalogue(classes=(EXACT,), speed=2**63, resources=a) for a in answers]
     return Supply.of(catalogues, DOMAIN, NOW)
 
 
@@ -86,6 +89,36 @@ def test_only_named_miners_count():
 def test_the_slowest_winner_sets_the_time_within_bounds(speed, seconds):
     found = quote(listed(speed=speed), listed(STRANGER, speed=2**63))
     assert found.train_seconds == pytest.approx(seconds)
+
+
+def test_public_weights_count_as_an_upload_where_nodes_use_no_hub():
+    found = replace(quote(listed(), listed(STRANGER)), transfers=Transfers(published=50))
+    without = replace(found, supply=replace(found.supply, uses_hub=False))
+    assert (found.upload_bytes, without.upload_bytes) == (0, 3 * 50)
+
+
+def test_slow_verifiers_set_the_time_and_the_quote_says_so():
+    fast = quote(listed(speed=2**63), listed(STRANGER, speed=2**63), coverage=FULL_COVERAGE)
+    slow = replace(fast, supply=replace(fast.supply, replay_speed=fast.own_speed))
+    assert slow.train_seconds == 5 + 2 * 100
+    assert "The verifiers will set the pace" in slow.notes()[0]
+    assert not quote(listed(), listed(STRANGER)).notes()
+
+
+@pytest.mark.parametrize(
+    ("moved", "seconds", "uploaded"),
+    [
+        ({"shared": 10}, 105 + 30, 30),
+        ({"shared": 10, "published": 50}, 105 + 50, 30),
+        ({"data": 50}, 105, 50 + 15),
+        ({"data": 500}, 5 + 646, 500 + 146),
+        ({"results": 20, "merges": 10}, 105 + 40, 10),
+    ],
+)
+def test_transfers_take_their_time_at_the_measured_speed(moved, seconds, uploaded):
+    found = quote(listed(), listed(STRANGER))
+    found = replace(found, transfers=Transfers(**moved), supply=replace(found.supply, link_speed=1))
+    assert (found.train_seconds, found.upload_bytes) == (pytest.approx(seconds), uploaded)
 
 
 @pytest.mark.parametrize(

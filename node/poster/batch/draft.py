@@ -25,7 +25,7 @@ from node.blobs.store import BlobStore
 from node.poster.batch.inputs import Input
 from node.poster.batch.plan import BatchPlan, Group
 from node.poster.batch.rehearsal import ProgramRehearsal, rehearse
-from node.poster.hiring.quote import TASK_OVERHEAD_SECONDS, Durations
+from node.poster.hiring.quote import TASK_OVERHEAD_SECONDS, Durations, Transfers
 from node.poster.scheduler import SLOW_MINER, Draft, Outline, survey_supply
 from node.system.cores import count_cores
 from node.system.home import Home
@@ -159,6 +159,11 @@ class BatchDraft(Draft):
     def survey(self, tariff: Tariff, home: Home) -> Supply | None:
         return self.supply
 
+    def transfers(self) -> Transfers:
+        """The outputs' size is not known in advance, so it is left out."""
+        inputs = self.on_the_wire({group.blob for group in self.plan.groups})
+        return replace(super().transfers(), data=count_runs(self.plan.confirm) * inputs)
+
     def spec(self, tariff: Tariff) -> Spec:
         spec = super().spec(tariff)
         is_replayed = self.plan.confirm == "replay"
@@ -178,13 +183,11 @@ class BatchDraft(Draft):
         return _CostsEitherWay(**vars(costs), other=Draft.costs(other, tariff))
 
     def _durations(self, tasks: int) -> Durations:
-        """A verifier is taken to be as fast as this machine, with a core for each lease at most."""
         inputs, one, confirm = len(self.plan.names), self.rehearsal.seconds, self.plan.confirm
         seconds, cores = inputs * one, count_cores()
         shard = count_runs(confirm) * seconds / self.shards
         overhead = self.rehearsal.loading + tasks * TASK_OVERHEAD_SECONDS
-        if confirm == "replay":
-            overhead += one + seconds / min(self.shards, cores) - shard
+        overhead += one * (confirm == "replay")
         return Durations(shard=shard, overhead=overhead, local=seconds / min(inputs, cores))
 
     def _size(self, *blobs: Digest) -> int:

@@ -1,6 +1,7 @@
 """Holds a job's auctions, and turns the winning bids into leases."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -36,6 +37,8 @@ _REPEATS = 4
 _REPEATS_AN_AUCTION = 16
 """A miner answers an auction once, so a long wait for bids opens new ones."""
 _AUCTIONS_IN_A_QUEUE = 10
+_LATE_OFFERS = 2
+"""A bid stays valid for so many more offers."""
 
 
 class ShortageError(TensorbidError):
@@ -64,8 +67,9 @@ class Auctioneer:
         self._posting = posting
         self._tracker = tracker
         self._timing = node.network.timing
+        self._lateness = math.ceil(_LATE_OFFERS * (self._timing.bids + self._timing.auction))
         self._bids: Bids | None = None
-        """This is None unless an auction is open."""
+        """This is None unless the job is hiring."""
         self._stakes: Mapping[str, int] = {}
         self._signal = Signal()
         node.peers.handle(BID, self._take_bid)
@@ -79,7 +83,10 @@ class Auctioneer:
     ) -> list[tuple[Contact, Lease | None]]:
         """Return the winners with their leases. A lease is None if the contract skipped the bid."""
         node, terms = self._node, self._posting.terms
-        auction = await self._hold_auctions(need, barred)
+        try:
+            auction = await self._hold_auctions(need, barred)
+        finally:
+            self._bids = None
         bids = dict(auction.taken)
         messages = [signed.message for signed, _ in bids.values()]
         records = await self._reputations(bids.keys(), auction.supply)
@@ -124,9 +131,12 @@ class Auctioneer:
                 self._node, self._posting.terms
             ):
                 continue
-            if self._is_bond_unfair(bids.offer) or not bids.expected & (busy | self._busy_miners()):
+            is_queued = bids.expected & (busy | self._busy_miners())
+            # On a busy machine or a slow link, a listed miner's bid may still be on its way.
+            may_be_late = not earlier and (bids.expected or bids.supply is None)
+            if self._is_bond_unfair(bids.offer) or not (is_queued or may_be_late):
                 raise ShortageError(self._explain_silence(bids))
-            if not earlier:
+            if is_queued and not earlier:
                 log.info("The miners that could take the job are busy. Waiting for one.")
         raise ShortageError(
             f"No miner bid in {_AUCTIONS_IN_A_QUEUE * self._timing.bids:g} s. Those that could "
@@ -190,20 +200,22 @@ class Auctioneer:
             auction=0,
             units=units,
             bond=required_bond(self._posting.spec, terms.max_price, need.tasks, units),
-            expiry=self._node.watch.now() + int(timing.bids + timing.auction + timing.chain),
+            expiry=self._node.watch.now()
+            + int(timing.bids + timing.auction + timing.chain)
+            + self._lateness,
         )
 
     async def _collect_bids(self, offer: Offer, barred: Collection[str]) -> Bids:
         self._stakes = await self._free_stakes()
-        bids = self._bids = Bids(self._posting, offer, barred)
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._announce, offer)
-                nursery.start_soon(self._browse, bids)
-                await self._wait_for_bids(bids)
-                nursery.cancel_scope.cancel()
-        finally:
-            self._bids = None
+        bids = Bids(self._posting, offer, barred, self._lateness)
+        if self._bids:
+            bids.take_over(self._bids)
+        self._bids = bids
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._announce, offer)
+            nursery.start_soon(self._browse, bids)
+            await self._wait_for_bids(bids)
+            nursery.cancel_scope.cancel()
         return bids
 
     async def _wait_for_bids(self, bids: Bids) -> None:
@@ -231,21 +243,24 @@ class Auctioneer:
                 await trio.sleep(self._timing.auction / _REPEATS)
 
     async def _take_bid(self, caller: Contact, signed: Signed[Bid]) -> Done:
-        if (bids := self._bids) is None:
-            raise PeerError("the auction is closed")
         bid = signed.signed_by(caller.address, self._node.domain)
         if bid.miner != caller.address:
             raise PeerError("the bid is another miner's")
-        bids.validate(bid)
+        self._open_bids().validate(bid)
         # The contract would skip such a bid, but only after it had beaten the honest ones.
         if bid.wallet == self._node.network.market:
             raise PeerError("the bid names the market as its wallet")
         # The books may lag, so the chain has the last word.
         if self._stakes.get(bid.miner, 0) < bid.bond and not await self._can_bond(bid):
             raise PeerError("the miner's free stake does not cover the bond")
-        bids.take(signed, caller)
+        self._open_bids().take(signed, caller)
         self._signal.notify()
         return Done()
+
+    def _open_bids(self) -> Bids:
+        if self._bids is None:
+            raise PeerError("the auction is closed")
+        return self._bids
 
     def _explain_cost(self) -> str:
         """Suggest a larger budget only if the budget is what sets the job's `max_cost`."""

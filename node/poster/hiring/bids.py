@@ -1,6 +1,7 @@
 """The bids that answer one offer."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from market.base.errors import PeerError
 from market.protocol.arithmetic import INEXACT, is_exact
@@ -15,8 +16,10 @@ MAX_BIDS = 10_000
 
 
 class Bids:
-    def __init__(self, posting: Posting, offer: Offer, barred: Collection[str]) -> None:
-        self.offer = offer
+    def __init__(
+        self, posting: Posting, offer: Offer, barred: Collection[str], lateness: int = 0
+    ) -> None:
+        self.offer, self._lateness = offer, lateness
         self.barred = barred
         self.supply: Supply | None = None
         self.taken: dict[str, tuple[Signed[Bid], Contact]] = {}
@@ -43,7 +46,7 @@ class Bids:
             raise PeerError("this miner may not bid on the job")
         if not spec.admits(bid.miner):
             raise PeerError("the job names other miners")
-        validate_bid(bid, self.offer, self._terms)
+        validate_bid(bid, self.offer, self._terms, self._lateness)
         if bid.arithmetic == INEXACT and not spec.accepts_inexact:
             raise PeerError("the job does not accept inexact miners")
         if not (is_exact(bid.arithmetic) or bid.arithmetic == INEXACT or spec.traits.is_batch):
@@ -56,6 +59,12 @@ class Bids:
         self.taken[signed.message.miner] = signed, bidder
         if self._awaited:
             self._awaited.discard(signed.message.miner)
+
+    def take_over(self, earlier: "Bids") -> None:
+        """Take the bids that came too late for an earlier offer, and that answer this one too."""
+        for signed, bidder in earlier.taken.values():
+            with suppress(PeerError):
+                self.take(signed, bidder)
 
     def compare_with(self, supply: Supply) -> None:
         """Learn from the listings whom to wait for, and who admits to lacking the hardware."""

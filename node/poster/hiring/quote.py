@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +10,7 @@ from market.compute.training.plan import Training
 from market.protocol.auction import Prospect
 from market.protocol.listings import Supply, likely_winners
 from market.protocol.pricing import Costs, required_bond, unit_price
+from market.protocol.sampling import replayed_share
 from market.protocol.spec import Spec
 from market.protocol.terms import DEAREST_MULTIPLE, dearest_price
 from market.settings.network import Network, Tariff
@@ -19,7 +20,7 @@ NOBODY_IS_FREE = (
     'No miner online works for free. Start one with min_rate = "0" in its node.toml, or pay: '
     "raise pay.budget, and pay.max_price if it is set."
 )
-TASK_OVERHEAD_SECONDS = 0.15
+TASK_OVERHEAD_SECONDS = 0.06
 """Signing, delivering and collecting a round's results take this long on fast links."""
 # The slowdown is bounded, since a speed is the miner's own claim from one small program.
 _LEAST_SLOWDOWN = 0.01
@@ -27,6 +28,29 @@ _MOST_SLOWDOWN = 4.0
 _SERIAL_STEP_SECONDS = 0.001
 """More cores or a GPU do not shorten this much of a step."""
 _LONG_JOB_SECONDS = 600
+_JOB_GAS, _LEASE_GAS = 440_000, 90_000
+"""Opening, closing and the refund take the first, and each hire the second."""
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """These are the bytes that a job moves, as they travel, which is compressed."""
+
+    shared: int = 0
+    """The poster sends these to each miner and verifier, which need them before they start."""
+    published: int = 0
+    """Each of those fetches these from a hub in place of the poster."""
+    data: int = 0
+    """The poster sends these once, while the miners compute."""
+    results: int = 0
+    """The miners send these to each verifier, and one passes them on to the poster."""
+    merges: int = 0
+    """The poster sends these back to the miners."""
+
+    def uploaded(self, miners: int, verifiers: int, replayed: float) -> int:
+        """Return what the poster sends, if each verifier replays this share of the work."""
+        audited = round(self.data * verifiers * replayed)
+        return self.shared * (miners + verifiers) + self.data + audited + self.merges
 
 
 @dataclass(frozen=True)
@@ -44,17 +68,18 @@ class Durations:
 
     @classmethod
     def of(cls, prepared: Prepared, training: Training) -> Self:
-        rounds = len(training.rounds)
-        first_task = len(training.rounds[0]) * prepared.step_seconds + prepared.round_seconds
-        # The first round waits while a verifier replays its tasks, one after the other.
-        first_audits = prepared.start_seconds + training.shards * first_task
+        rounds, step = len(training.rounds), prepared.step_seconds
         between_steps = rounds * prepared.round_seconds
-        serial_step = min(prepared.step_seconds, _SERIAL_STEP_SECONDS)
+        # A shard's first steps of a round hide that much of the wait for the round's weights.
+        waits = (
+            phase.rounds * max(TASK_OVERHEAD_SECONDS - training.early_steps(phase.steps) * step, 0)
+            for phase in training.phases
+        )
         return cls(
-            shard=training.steps * prepared.step_seconds + between_steps,
-            overhead=prepared.start_seconds + first_audits + rounds * TASK_OVERHEAD_SECONDS,
+            shard=training.steps * step + between_steps,
+            overhead=prepared.start_seconds + sum(waits),
             local=prepared.local_seconds,
-            serial=training.steps * serial_step + between_steps,
+            serial=training.steps * min(step, _SERIAL_STEP_SECONDS) + between_steps,
         )
 
     @property
@@ -62,14 +87,13 @@ class Durations:
         """The job's time if each shard has a miner as fast as one core of this machine."""
         return self.overhead + self.shard
 
-    def on_miners(self, miners: Sequence[Prospect], own_speed: int | None) -> float:
-        """Return the job's time. Rounds wait for the last miner, which runs its shards in turn."""
-        return self.overhead + max(
-            shards * self._shard_on(_slowdown(own_speed, miner.speed))
-            for miner, shards in Counter(miners).items()
-        )
+    def computing_on(self, miners: Sequence[Prospect], own_speed: int | None) -> float:
+        """Return the time of the last miner, which runs its shards in turn. Rounds wait for it."""
+        counts = Counter(miners).items()
+        times = (n * self.shard_on(_slowdown(own_speed, miner.speed)) for miner, n in counts)
+        return max(times, default=self.shard)
 
-    def _shard_on(self, slowdown: float) -> float:
+    def shard_on(self, slowdown: float) -> float:
         return self.serial * max(slowdown, 1) + (self.shard - self.serial) * slowdown
 
 
@@ -107,6 +131,7 @@ class Quote:
     coordinator_fee: int = 0
     """A coordinator would earn this for the whole job. `costs` include it if `hands_off`."""
     hands_off: bool = False
+    transfers: Transfers = field(default_factory=Transfers)
 
     def max_cost(self, budget: int) -> int:
         return self.costs.max_cost(budget)
@@ -119,8 +144,35 @@ class Quote:
 
     @property
     def train_seconds(self) -> float:
-        winners, durations = self._likely_winners, self.durations
-        return durations.on_miners(winners, self.own_speed) if winners else durations.on_equals
+        """Miners, verifiers and the data's upload go side by side, at the pace of the slowest."""
+        moved, parties = self._moved, self._hired + self.tariff.committee_size
+        first = max(moved.shared * parties, moved.published)
+        rounds = moved.merges + moved.results * (1 + 1 / self.costs.shards)
+        streamed = self.upload_bytes - moved.shared * parties
+        working = max(self._computing_seconds, self._audit_seconds) + self._on_link(rounds)
+        return (
+            self.durations.overhead + self._on_link(first) + max(working, self._on_link(streamed))
+        )
+
+    @property
+    def upload_bytes(self) -> int:
+        return self._moved.uploaded(self._hired, self.tariff.committee_size, self._replayed)
+
+    @property
+    def download_bytes(self) -> int:
+        return self.transfers.results
+
+    @property
+    def link_speed(self) -> float | None:
+        """This machine sent a verifier so many bytes a second, if one answered."""
+        return self.supply.link_speed if self.supply else None
+
+    @property
+    def gas(self) -> int:
+        """The poster's own transactions take about this much gas."""
+        if isinstance(self.tariff, Network) and not self.tariff.has_chain:
+            return 0
+        return _JOB_GAS + _LEASE_GAS * self.costs.shards
 
     @property
     def local_seconds(self) -> float:
@@ -141,6 +193,10 @@ class Quote:
                 f"This machine alone would be faster: about {show_seconds(self.local_seconds)}, "
                 f"against {show_seconds(self.train_seconds)} on the market."
             )
+        if self._audit_seconds > self._computing_seconds:
+            lines.append(
+                "The verifiers will set the pace, since miners wait once their audits fall behind."
+            )
         can_hand_off = not (self.hands_off or why_no_hand_off(self.tariff))
         if can_hand_off and self.train_seconds > _LONG_JOB_SECONDS:
             lines.append(
@@ -149,6 +205,36 @@ class Quote:
                 f"{self.tariff.show(self.coordinator_fee)}."
             )
         return lines
+
+    @property
+    def _moved(self) -> Transfers:
+        """Where the verifiers have turned the hub off, the miners are taken to have done so too."""
+        moved = self.transfers
+        if self.supply is None or self.supply.uses_hub:
+            return moved
+        return replace(moved, shared=moved.shared + moved.published, published=0)
+
+    def _on_link(self, size: float) -> float:
+        return size / self.link_speed if self.link_speed else 0
+
+    @property
+    def _hired(self) -> int:
+        return len(set(self._likely_winners)) or self.costs.shards
+
+    @property
+    def _replayed(self) -> float:
+        return replayed_share(self.spec.coverage, self.rounds)
+
+    @property
+    def _computing_seconds(self) -> float:
+        return self.durations.computing_on(self._likely_winners, self.own_speed)
+
+    @property
+    def _audit_seconds(self) -> float:
+        """Each verifier replays its share of every shard, at the speed that most of them state."""
+        stated = self.supply.replay_speed if self.supply else 0
+        slowdown = _slowdown(self.own_speed, stated) if stated else 1
+        return self._replayed * self.costs.shards * self.durations.shard_on(slowdown)
 
     @property
     def _bond(self) -> int:
