@@ -8,6 +8,7 @@ BIN := .venv/bin
 FORGE := cd contracts && node_modules/@foundry-rs/forge-*/bin/forge
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest -q --durations=5
+QUALITY := $(BIN)/python -m benchmarks.quality --methods market ddp --seeds=0
 YIELDING := nice -n 3
 CHEATS := $(patsubst %,tests/end_to_end/test_%.py,committee misbehaving_miners misbehaving_posters)
 FAULTS := $(patsubst %,tests/end_to_end/test_%.py,owed_pay stage_committee costly_chain full_disk)
@@ -126,12 +127,20 @@ soak: .venv/.dev
 crowd: .venv/.dev
 	$(BIN)/python -m tests.crowd
 
-# Well over an hour. Each of its lines also runs alone.
+# Several hours. Each of its lines also runs alone.
 bench: setup examples/data/bible-train.txt
 	@scripts/require.sh iproute2
 	$(INSTALL) --editable '.[bench,huggingface]'
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
-	$(BIN)/python -m benchmarks.quality cnn lm lora
+	$(BIN)/python -m benchmarks.race --alone --job small --rates 0
+	$(QUALITY) cnn lm lora --set shards=2
+	$(foreach shards,4 8 16,$(QUALITY) lm lora --set shards=$(shards) &&) true
+	$(QUALITY) cnn --set shards=4 steps=1000
+	$(foreach shards,8 16,$(QUALITY) cnn --set shards=$(shards) steps=500 &&) true
+	$(BIN)/python -m benchmarks.sooner
+	$(BIN)/python -m benchmarks.large market
+	$(BIN)/python -m benchmarks.large task
+	$(BIN)/python -m benchmarks.quotes
 	$(BIN)/python -m benchmarks.arithmetic steps
 	$(BIN)/python -m benchmarks.arithmetic gradients
 	$(BIN)/python -m benchmarks.arithmetic hired

@@ -3,12 +3,16 @@
 import argparse
 import os
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from urllib.request import urlopen
 
 import torch
 import torch.distributed as dist
+import zstandard
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
@@ -17,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.memory import memory
 from benchmarks.plain import Plain, load_job
+from market.base.blobs import ReadBlob
+from market.base.record import Digest
 
 SNAPSHOT_STEPS = 50
 _AVERAGING_SECONDS = 120
@@ -85,6 +91,18 @@ def arrange(plain: Plain, method: str, period: int, address: str):
     return module, optimizer
 
 
+def fetching(url: str, chunks: Iterable[Digest]) -> ReadBlob:
+    """Fetch compressed chunks in the background, and wait only for the one needed."""
+
+    def fetch(chunk: Digest) -> bytes:
+        with urlopen(f"{url}/{chunk}", timeout=_AVERAGING_SECONDS) as response:
+            return zstandard.decompress(response.read())
+
+    pool = ThreadPoolExecutor(1)
+    futures = {chunk: pool.submit(fetch, chunk) for chunk in chunks}
+    return lambda chunk: futures[chunk].result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job")
@@ -94,16 +112,18 @@ def main() -> None:
     parser.add_argument("--period", type=int, default=1, help="steps between averages")
     parser.add_argument("--steps", type=int, help="stop early, to time a step")
     parser.add_argument("--longer", type=int, help="train this many steps, in place of the job's")
+    parser.add_argument("--data", help="fetch the rows from this URL while training")
     arguments = parser.parse_args()
     plain = Plain(
         load_job(arguments.job, **{"steps": arguments.longer} if arguments.longer else {})
     )
     dist.init_process_group("gloo", timeout=timedelta(minutes=10))
     module, optimizer = arrange(plain, arguments.method, arguments.period, arguments.address)
-    batches = islice(plain.batches([dist.get_rank()]), arguments.steps)
-    snapshots = []
+    snapshots, wanted = [], plain.chunks(dist.get_rank())
     dist.barrier()
     start = time.perf_counter()
+    read = fetching(arguments.data, wanted) if arguments.data else None
+    batches = islice(plain.batches([dist.get_rank()], read), arguments.steps)
     for number, rows in enumerate(batches):
         plain.step(module, optimizer, number, rows)
         if (number + 1) % SNAPSHOT_STEPS == 0 or number + 1 == arguments.steps:

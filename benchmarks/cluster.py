@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -33,6 +34,7 @@ _LOOK_SECONDS = 0.05
 _SAMPLE_SECONDS = 1
 _START_SECONDS = 600
 _JOB_SECONDS = 7200
+_HUB_PORT = 8000
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Run:
     folder: JobFolder | None = None
     seconds_to_start: float = 0
     """From the command until a miner's worker is handed its first task, the probe aside."""
+    seconds: float = 0
+    """From the command to its exit."""
+    uploaded: int = 0
+    """By the poster, as its interface counts it."""
     sent: int = 0
     """By every party, as their interfaces count it."""
     samples: list[tuple[int, dict[str, Usage]]] = field(default_factory=list)
@@ -106,16 +112,24 @@ class Cluster:
     def __init__(self, home: Home, hosts: dict[str, Host], nodes: dict[str, psutil.Popen]) -> None:
         self.home, self.hosts, self.nodes = home, hosts, nodes
 
+        self.variables = {HOME_VARIABLE: str(home.root)}
+        """The poster's commands have these."""
+
+    def check(self, job: JobFile) -> dict[str, Any]:
+        command = self.hosts["poster"].command(
+            [*TENSORBID, "job", "check", self._write(job), "--json"]
+        )
+        environment = os.environ | self.variables
+        printed = subprocess.check_output(command, env=environment, timeout=_START_SECONDS)
+        return json.loads(printed.splitlines()[-1])
+
     def submit(self, job: JobFile, *, weigh_disk: bool = False) -> Run:
-        folder = Path(tempfile.mkdtemp(dir=self.home.root))
-        stated = job.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        (folder / "job.toml").write_text(tomli_w.dumps(stated))
-        poster, run = self.hosts["poster"], Run()
+        folder, poster, run = self._write(job), self.hosts["poster"], Run()
         command = [*TENSORBID, "job", "submit", folder, "--yes", "--json", "--out", folder / "out"]
         command += ["--listen", f"/ip4/{poster.address}/tcp/0"]
         before, sent, start = set(JobFolder.all(self.home)), self._sent(), time.monotonic()
-        variables, record = {HOME_VARIABLE: str(self.home.root)}, None
-        with started(poster.command(command), folder / "log", **variables) as process:
+        uploaded, record = poster.sent(), None
+        with started(poster.command(command), folder / "log", **self.variables) as process:
             while process.poll() is None and time.monotonic() < start + _JOB_SECONDS:
                 run.folder = run.folder or next(iter(set(JobFolder.all(self.home)) - before), None)
                 if run.folder:
@@ -133,7 +147,14 @@ class Cluster:
         if process.returncode:
             sys.exit("\n".join(lines[-20:]))
         run.summary, run.sent = json.loads(lines[-1]), self._sent() - sent
+        run.seconds, run.uploaded = time.monotonic() - start, poster.sent() - uploaded
         return run
+
+    def _write(self, job: JobFile) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self.home.root))
+        stated = job.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        (folder / "job.toml").write_text(tomli_w.dumps(stated))
+        return folder
 
     def _has_begun(self, spec: Spec) -> bool:
         probed = {spec.work, *spec.inputs, *spec.probe.inputs}
@@ -169,8 +190,13 @@ def _measure(process: psutil.Process, folder: Path | None) -> Usage:
 
 
 @contextmanager
-def open_cluster(miners: int, rate: float | None) -> Iterator[Cluster]:
-    """A testnet is deployed on loopback, stopped, and started again across the hosts."""
+def open_cluster(
+    miners: int, rate: float | None, hub: Path | None = None, **limits: object
+) -> Iterator[Cluster]:
+    """A testnet is deployed on loopback, stopped, and started again across the hosts.
+
+    The chain's host also stands in for a model hub, if `hub` is its folder. Nodes have `limits`.
+    """
     with ExitStack() as stack:
         testnet = Testnet(Home(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         try:
@@ -183,7 +209,11 @@ def open_cluster(miners: int, rate: float | None) -> Iterator[Cluster]:
         hosts = dict(
             zip(names, stack.enter_context(open_hosts(len(names), rates, rates)), strict=True)
         )
-        _move(testnet, hosts)
+        hub_url = f"http://{hosts['chain'].address}:{_HUB_PORT}"
+        _move(testnet, hosts, hub is not None and hub_url, limits)
+        if hub:
+            serving = [sys.executable, "-m", "tests.hubs", hub, hosts["chain"].address, _HUB_PORT]
+            stack.enter_context(started(hosts["chain"].command(serving), testnet.files.log("hub")))
         anvil = [find_anvil(testnet.home.tools), "--host", hosts["chain"].address, "--quiet"]
         anvil += ["--load-state", testnet.files.chain_state, "--accounts", "0"]
         stack.enter_context(started(hosts["chain"].command(anvil), testnet.files.log("chain")))
@@ -193,10 +223,12 @@ def open_cluster(miners: int, rate: float | None) -> Iterator[Cluster]:
             node = started(hosts[name].command(command), testnet.files.log(name), **variables)
             nodes[name] = stack.enter_context(node)
         _wait_for_miners(testnet, nodes)
-        yield Cluster(testnet.home, hosts, nodes)
+        cluster = Cluster(testnet.home, hosts, nodes)
+        cluster.variables |= {"HF_ENDPOINT": hub_url} if hub else {"HF_HUB_OFFLINE": "1"}
+        yield cluster
 
 
-def _move(testnet: Testnet, hosts: dict[str, Host]) -> None:
+def _move(testnet: Testnet, hosts: dict[str, Host], hub: str | bool, limits: dict) -> None:
     network = tomllib.loads(testnet.files.network.read_text())
     network["rpc_url"] = f"http://{hosts['chain'].address}:8545"
     (verifier,) = network["verifiers"]
@@ -207,6 +239,7 @@ def _move(testnet: Testnet, hosts: dict[str, Host]) -> None:
         config = tomllib.loads((path := testnet.files.config(member.name)).read_text())
         listen = config.get("listen", "/ip4/127.0.0.1/tcp/0")
         config["listen"] = listen.replace("127.0.0.1", hosts[member.name].address)
+        config |= {"hub": hub, "limits": config["limits"] | limits}
         path.write_text(tomli_w.dumps(config))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from market.base.blobs import digest_of
+from market.base.blobs import ReadBlob, digest_of
 from market.base.record import Digest
 from market.compute.program.tensors import Arrays, unpack
 from market.compute.training.batches import Chunk, count_rows, cut, joined, with_rows
@@ -50,7 +50,8 @@ def _channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 class Plain:
-    def __init__(self, job: JobFile) -> None:
+    def __init__(self, job: JobFile, steps: int | None = None) -> None:
+        """With `steps` in place of the job's, it still holds out the same rows."""
         self._blobs = Blobs()
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -62,7 +63,7 @@ class Plain:
             if isinstance(layer, nn.Conv2d):
                 layer.register_forward_pre_hook(_channels_last)
         self.weights = [weight for weight in self.objective.parameters() if weight.requires_grad]
-        self.steps = self.train.count_steps(self._dataset.rows)
+        self.steps = steps or self.train.count_steps(self._dataset.rows)
         self._settings = Optimizer.of(self.train, model.default_lr)
         self._schedule = Schedule.of(self.train, self.steps)
 
@@ -70,13 +71,22 @@ class Plain:
         assert self._settings.name == "adamw"
         return torch.optim.AdamW(self.weights, weight_decay=self._settings.weight_decay, fused=True)
 
-    def batches(self, shards: Sequence[int]) -> Iterator[Arrays]:
+    def chunks(self, shard: int) -> dict[Digest, bytes]:
+        """A shard's chunks, in the order in which it first reads them."""
+        train = self.train
+        stream = shard_stream(train.seed, shard, self._dataset.shards[shard], train.batch_size)
+        read = (
+            each for step in range(self.steps) for each in stream.digests(range(step, step + 1))
+        )
+        return {digest: self._blobs[digest] for digest in read}
+
+    def batches(self, shards: Sequence[int], read: ReadBlob | None = None) -> Iterator[Arrays]:
         """Each step's rows on these shards together: the very ones that their miners get."""
 
         @lru_cache(8 * len(shards))
         def load(chunk: Chunk) -> Arrays:
             specs = with_rows(self._dataset.source.columns, chunk.rows)
-            arrays = unpack("chunk", self._blobs[chunk.digest], specs)
+            arrays = unpack("chunk", (read or self._blobs.get)(chunk.digest), specs)
             return {spec.name: arrays[spec.name] for spec in specs}
 
         train, chunks = self.train, self._dataset.shards

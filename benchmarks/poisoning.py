@@ -24,9 +24,10 @@ from benchmarks.plain import Blobs, load_job
 from market.base.record import Digest
 from market.compute.program.tensors import Array
 from market.compute.training.checkpoint import merge
-from market.compute.training.compression import STAMP_BYTES, Codec
+from market.compute.training.compression import codec_of
 from market.compute.training.plan import merge_step
 from market.compute.training.trainer import Trainer
+from market.compute.training.updates import STAMP_BYTES
 from market.protocol.bound import UNBOUNDED, Bound, Findings, Sizes
 from market.protocol.training_rounds import is_review_strict
 from market.settings.jobfile import JobFile
@@ -102,7 +103,7 @@ class Job:
     def forged(self, now: Round, change: Callable[[Array], Array]) -> Round:
         """Return the round with each tensor of the first shard's update changed."""
         layout = self.training.layout
-        codec = Codec(layout, self.training.compression)
+        codec = codec_of(self.training)
         update = codec.decode(now.updates[0])
         dense = update.dense(layout.parameters)
         false = np.concatenate([change(dense[place]) for _, place in layout.places()])

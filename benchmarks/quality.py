@@ -21,6 +21,7 @@ from benchmarks.plain import Blobs, Plain, load_job
 from market.compute.training.checkpoint import merge
 from market.compute.training.plan import merge_step
 from market.compute.training.trainer import Trainer
+from market.protocol.task import Recipe
 from market.settings.jobfile import JobFile
 from node.poster.models import prepare
 
@@ -32,15 +33,19 @@ def on_the_market(job: JobFile) -> float:
     trainer = Trainer(blobs[prepared.work], blobs.__getitem__, "cpu")
     training, checkpoint = trainer.training, prepared.checkpoint
     states: list[bytes | None] = [None] * training.shards
+    recipe = None
     for index in range(len(training.rounds)):
         updates = []
         for shard, state in enumerate(states):
-            update, states[shard], _ = trainer.run(training.task(index, shard, checkpoint), state)
+            task = training.task(index, shard, checkpoint, recipe)
+            update, states[shard], _ = trainer.run(task, state)
             updates.append(blobs.write(update))
         step = merge_step(index, updates, [1] * len(updates))
-        checkpoint = blobs.write(merge(training, blobs.pop(checkpoint), step, blobs.__getitem__)[1])
-        for digest in updates:
+        step, merged = merge(training, blobs[checkpoint], step, blobs.__getitem__)
+        for digest in (*updates, *([recipe.base] if recipe else [])):
             del blobs[digest]
+        recipe = Recipe(target=blobs.write(merged), base=checkpoint, step=step)
+        checkpoint = recipe.target
     return trainer.score(blobs[checkpoint], blobs[prepared.holdout])["loss"]
 
 

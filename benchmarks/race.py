@@ -4,7 +4,8 @@
 
 Every worker and party is a real process on a host of its own. A rate of 0 is an unshaped link.
 DDP's arithmetic does not depend on the link, so it trains once unshaped and its steps are timed on
-each link. Other methods' workers are averaged before they are scored, off the clock.
+the first link. The other peers fetch the same data as miners do, but get their first weights
+for free. Their workers are averaged before they are scored, off the clock.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,17 +21,19 @@ from pathlib import Path
 import torch
 
 from benchmarks.cluster import Run, open_cluster, started
-from benchmarks.links import open_hosts
+from benchmarks.links import Host, open_hosts
 from benchmarks.plain import TUNED_TORCH, Plain, load_job
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.plan import Training
+from node.blobs.transfer import compressed
 from node.poster.output.verify import merge_round
 from node.poster.training.run import TrainingPlan
 
 MARGIN = 1.02
-PERIODS = {100: (20, 50, 200), 20: (50, 200), None: (10, 50)}
+PERIODS = {100: (50, 200), 20: (100, 200), None: (10, 50)}
 """The steps between the peers' averages, by the link's rate. Slower links call for more."""
-MORE_STEPS = 1.25
+PEERS = ("post-local", "hivemind")
+MORE_STEPS = (1.125, 1.25, 1.375, 1.5, 1.75, 2)
 REPEATS = 3
 """At the first rate. Tensorbid takes turns with no communication, since speeds drift."""
 TIMED_STEPS = 15
@@ -68,12 +71,21 @@ class Race:
     def __init__(self, name: str) -> None:
         self.name, self.job = name, load_job(name)
         self.plain = Plain(self.job)
+        self._enough: dict[tuple[str, int], int] = {}
+        """A peer needed so many steps on a faster link."""
+
+    @property
+    def ddp_bytes(self) -> int:
+        """A ring sends each float32 gradient around twice. Headers would add to that."""
+        return 2 * (self.job.train.shards - 1) * self.plain.vector().nbytes * self.plain.steps
 
     def baseline(self, method: str, rate: float | None, *options: object) -> Result:
         count = self.job.train.shards
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            hosts, workers = stack.enter_context(open_hosts(count, rate, rate)), []
+            (*hosts, owner), workers = stack.enter_context(open_hosts(count + 1, rate, rate)), []
+            if method in PEERS:
+                options += ("--data", stack.enter_context(self._serving_data(owner, folder)))
             for rank, host in enumerate(hosts):
                 command = [sys.executable, "-m", "benchmarks.baselines", self.name, method]
                 command += [folder / f"{rank}.pt", "--address", host.address, *options]
@@ -86,12 +98,22 @@ class Race:
                 if process.wait(_RUN_SECONDS):
                     sys.exit((folder / f"{rank}.log").read_text())
             saved = [torch.load(folder / f"{rank}.pt") for rank in range(count)]
-            sent = sum(host.sent() for host in hosts)
+            sent = sum(host.sent() for host in (*hosts, owner))
         points = []
         for together in zip(*(each["snapshots"] for each in saved), strict=True):
             steps, seconds, vectors = zip(*together, strict=True)
             points.append(Point(steps[0], max(seconds), self._scorer(sum(vectors) / count)))
         return Result(method, points, sent, max(each["peak"] for each in saved))
+
+    @contextmanager
+    def _serving_data(self, owner: Host, folder: Path) -> Iterator[str]:
+        """The data's owner has a link like a poster's, and sends the chunks as small as it does."""
+        for shard in range(self.job.train.shards):
+            for digest, chunk in self.plain.chunks(shard).items():
+                (folder / digest).write_bytes(compressed(chunk))
+        command = [sys.executable, "-m", "http.server", "-b", owner.address, "-d", folder, 8000]
+        with started(owner.command(command), folder / "data.log"):
+            yield f"http://{owner.address}:8000"
 
     def ddp_on(self, method: str, rate: float | None, whole: Result) -> Result:
         """`whole` at the pace of a short run, less a shorter one for what is done only once."""
@@ -102,16 +124,17 @@ class Race:
         return Result(method, points, sent, long.peak_memory)
 
     def tuned(
-        self, method: str, rate: float | None, periods: Sequence[int], *, is_patient: bool
+        self, method: str, rate: float | None, periods: Sequence[int], target: float
     ) -> Iterator[Result]:
-        """A run for each period. If `is_patient`, the last is run again with more steps."""
+        """For each period, runs of ever more steps until one reaches the target."""
         for period in periods:
-            result = self.baseline(method, rate, "--period", period)
-            yield replace(result, method=f"{method}, every {period}")
-        if is_patient and periods:
-            steps = round(MORE_STEPS * self.plain.steps)
-            result = self.baseline(method, rate, "--period", periods[-1], "--longer", steps)
-            yield replace(result, method=f"{method}, every {periods[-1]}, {steps} steps")
+            counts = (round(more * self.plain.steps) for more in (1, *MORE_STEPS))
+            for steps in (n for n in counts if n >= self._enough.get((method, period), 0)):
+                result = self.baseline(method, rate, "--period", period, "--longer", steps)
+                yield replace(result, method=f"{method}, every {period}, {steps} steps")
+                if result.seconds_to(target):
+                    self._enough[method, period] = steps
+                    break
 
     def tensorbid(self, rate: float | None) -> Result:
         with open_cluster(self.job.train.shards, rate) as cluster:
@@ -119,7 +142,8 @@ class Race:
             more = {
                 "rounds": run.summary["rounds"],
                 "replays": sum(miner["audited"] for miner in run.summary["miners"]),
-                "blobs": run.summary["bytes"],
+                "blobs": (blobs := run.summary["bytes"]),
+                "fewer_than_ddp": round(self.ddp_bytes / (blobs["updates"] + blobs["audits"])),
                 "seconds_to_start": round(run.seconds_to_start, 1),
                 "core_seconds": run.breakdown(),
             }
@@ -183,26 +207,32 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="+", default=[100, 20, 0], help="in Mbit/s")
     parser.add_argument("--periods", type=int, nargs="*", help="for the peers, at every rate")
     parser.add_argument("--plot", type=Path, help="a picture of the first rate's curves")
+    parser.add_argument("--repeats", type=int, default=REPEATS)
+    parser.add_argument("--alone", action="store_true", help="only Tensorbid, for its bytes")
     arguments = parser.parse_args()
     race = Race(arguments.job)
+    if arguments.alone:
+        for rate in arguments.rates:
+            report(race.tensorbid(rate or None), rate, 0)
+        return
     whole = race.baseline("ddp", None)
     target = MARGIN * whole.points[-1].loss()
     for number, rate in enumerate(rate or None for rate in arguments.rates):
         pairs = []
-        for _ in range(1 if number else REPEATS):
+        for _ in range(1 if number else arguments.repeats):
             silent = replace(race.baseline("silent", None), method="no communication")
             report(silent, None, target)
             report(ours := race.tensorbid(rate), rate, target)
             pairs.append((silent, ours))
         results = list(sorted(pairs, key=lambda pair: pair[1].points[-1].seconds)[len(pairs) // 2])
-        for method in ("ddp", "ddp-fp16"):
+        for method in () if number else ("ddp", "ddp-fp16"):
             report(result := race.ddp_on(method, rate, whole), rate, target)
             results.append(result)
         periods = PERIODS.get(rate, (50, 200)) if arguments.periods is None else arguments.periods
-        for method in ("post-local", "hivemind"):
-            for result in race.tuned(method, rate, periods, is_patient=number == 0):
+        for method in PEERS:
+            for result in race.tuned(method, rate, periods, target):
                 report(result, rate, target)
-                results.append(result)
+                results += [result] * bool(result.seconds_to(target))
         if arguments.plot and number == 0:
             title = f"{arguments.job} at {rate:g} Mbit/s" if rate else arguments.job
             plot(results, target, title, arguments.plot)

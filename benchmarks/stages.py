@@ -1,4 +1,4 @@
-"""Two stages on loopback, with 5% audited, against one process: `python -m benchmarks.stages`.
+"""Two stages on loopback, with their audits, against one process: `python -m benchmarks.stages`.
 
 The process that they are compared with computes in float32, on one thread. The two take turns, so
 that the machine's drift falls on both. The testnet's workers are suspended in that process's
@@ -89,21 +89,25 @@ def compare(
 ) -> None:
     """In each turn the stages do `rounds` rounds, and one process does one.
 
-    A lease's first tasks are replayed far more often than 5%, so its start is shown apart.
+    A lease's first tasks load the weights and plan the programs, so its start is shown apart.
     """
     alone, staged, used, early = list[float](), list[float](), Counter[str](), turns // 3
     (work_alone := make(local))()
     with open_testnet() as testnet:
-        options |= {"home": testnet.home.root, "coverage": COVERAGE}
+        options |= {"home": testnet.home.root}
         with DistributedModel(source, stages=2, budget="1000", **options) as model:
             work = make(model)
             for turn in range(turns):
                 before = processor_seconds(testnet)
                 staged.append(mean(timed(work) for _ in range(rounds)))
+                if turn == early:
+                    start = before
                 if turn >= early:
                     used += processor_seconds(testnet) - before
                 with workers_suspended(testnet):
                     alone.append(timed(work_alone))
+        # The last tasks are replayed only as the job ends.
+        to_the_end = processor_seconds(testnet) - start
     assert model.summary is not None
     assert not model.false_calls
     print(
@@ -118,6 +122,8 @@ def compare(
         )
     seconds, miners = rounds * sum(staged[early:]), model.summary.miners
     print("  cores in use in those:", ", ".join(f"{n} {s / seconds:.2f}" for n, s in used.items()))
+    share = to_the_end["verifier workers"] / to_the_end["miner workers"]
+    print(f"  from then to the job's end, the verifier's worker took {share:.2f} of the miners'")
     print(f"  {sum(m.audited for m in miners)} of {sum(m.tasks for m in miners)} tasks replayed")
 
 
@@ -162,7 +168,7 @@ def measure_training(name: str | None, turns: int) -> None:
     local = models.from_pretrained(name) if name else models.from_config(config)
     what = name or f"a byte-level GPT-2 of {local.num_parameters() / 1e6:.1f}M parameters"
     print(f"training {what}: {turns * STEPS_A_TURN} steps of {ROWS} x {LENGTH} tokens")
-    options = {"training": True, "micro_batches": MICRO_BATCHES}
+    options = {"training": True, "micro_batches": MICRO_BATCHES, "coverage": COVERAGE}
     compare(local, name or copy.deepcopy(local), make, turns, STEPS_A_TURN, **options)
 
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 class Network(nn.Sequential):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 768) -> None:
         super().__init__(
             nn.Conv2d(1, 16, 3, padding=1),
             nn.MaxPool2d(2),
@@ -13,9 +13,9 @@ class Network(nn.Sequential):
             nn.MaxPool2d(2),
             nn.ReLU(),
             nn.Flatten(),
-            nn.Linear(32 * 7 * 7, 768),
+            nn.Linear(32 * 7 * 7, width),
             nn.ReLU(),
-            nn.Linear(768, 10),
+            nn.Linear(width, 10),
         )
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -24,3 +24,8 @@ class Network(nn.Sequential):
 
 def build() -> nn.Module:
     return Network()
+
+
+def small() -> nn.Module:
+    """This one has 60,000 parameters."""
+    return Network(35)

@@ -1,0 +1,87 @@
+"""LoRA on SmolLM2 on two miners of one core each, against plain PyTorch on one such core.
+
+    python -m benchmarks.sooner [--steps 100]
+
+The job is timed from `job submit` to its exit, on links of 100 Mbit/s, with nodes that have yet to
+fetch the model from a stand-in for the hub. PyTorch then gets twice that time, with its learning
+rate scheduled for as many steps as fit. Its start-up and scoring are free.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.cluster import open_cluster
+from benchmarks.plain import Plain, load_job
+from tests.hubs import NEW
+
+RATE, LEAD, TIMED_STEPS = 100, 2, 4
+DOWNLOAD = "import transformers; transformers.AutoModel.from_pretrained('acme/open')"
+
+
+def on_the_market(steps: int) -> dict[str, float]:
+    job = load_job("smol", shards=2, steps=steps)
+    stored = Path(transformers.utils.hub.cached_file(job.model.huggingface, "model.safetensors"))
+    transformers.AutoTokenizer.from_pretrained(job.model.huggingface)
+    job = job.model_copy(
+        update={"model": job.model.model_copy(update={"huggingface": "acme/open"})}
+    )
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, NEW).symlink_to(stored.parent)
+        with open_cluster(2, RATE, Path(name), threads=1) as cluster:
+            cluster.variables["HF_HUB_CACHE"] = str(Path(name, "cache"))
+            download = cluster.hosts["poster"].command([sys.executable, "-c", DOWNLOAD])
+            subprocess.run(
+                download, env=os.environ | cluster.variables, check=True, capture_output=True
+            )
+            run = cluster.submit(job)
+    return {
+        "seconds": round(run.seconds),
+        "train_seconds": round(run.summary["train_seconds"]),
+        "loss": round(run.summary["metrics"]["loss"], 4),
+        "uploaded_mb": round(run.uploaded / 1e6),
+        **run.breakdown(),
+    }
+
+
+def train(plain: Plain, steps: int) -> list[float]:
+    """Return each step's time on the processor, which other load on the machine leaves alone."""
+    optimizer, seconds = plain.optimizer(), []
+    for number, rows in enumerate(islice(plain.batches([0]), steps)):
+        start = time.thread_time()
+        plain.step(plain.objective.train(), optimizer, number, rows)
+        seconds.append(time.thread_time() - start)
+    return seconds
+
+
+def in_plain_pytorch(seconds: float, market_steps: int) -> dict[str, float]:
+    torch.set_num_threads(1)
+    job = load_job("smol", shards=2, steps=market_steps)
+    steps = math.ceil(seconds / min(train(Plain(job), TIMED_STEPS)))
+    plain = Plain(job, steps)
+    taken = sum(train(plain, steps))
+    return {"steps": steps, "seconds": round(taken), "loss": round(plain.loss(), 4)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=100)
+    steps = parser.parse_args().steps
+    print(json.dumps(ours := on_the_market(steps)), flush=True)
+    print(json.dumps(in_plain_pytorch(LEAD * ours["seconds"], steps)))
+
+
+if __name__ == "__main__":
+    main()
