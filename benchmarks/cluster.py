@@ -55,9 +55,9 @@ class Run:
     seconds_to_start: float = 0
     """From the command until a miner's worker is handed its first task, the probe aside."""
     seconds: float = 0
-    """From the command to its exit."""
+    """This is the time from the command to its exit."""
     uploaded: int = 0
-    """By the poster, as its interface counts it."""
+    """The poster sent so many bytes, as its interface counts them."""
     sent: int = 0
     """By every party, as their interfaces count it."""
     samples: list[tuple[int, dict[str, Usage]]] = field(default_factory=list)

@@ -126,7 +126,7 @@ class Race:
     def tuned(
         self, method: str, rate: float | None, periods: Sequence[int], target: float
     ) -> Iterator[Result]:
-        """For each period, runs of ever more steps until one reaches the target."""
+        """Yield runs of ever more steps for each period, until one reaches the target."""
         for period in periods:
             counts = (round(more * self.plain.steps) for more in (1, *MORE_STEPS))
             for steps in (n for n in counts if n >= self._enough.get((method, period), 0)):
