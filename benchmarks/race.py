@@ -25,7 +25,7 @@ from benchmarks.links import Host, open_hosts
 from benchmarks.plain import TUNED_TORCH, Plain, load_job
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.plan import Training
-from node.blobs.transfer import compressed
+from node.blobs.packing import compressed
 from node.poster.output.verify import merge_round
 from node.poster.training.run import TrainingPlan
 

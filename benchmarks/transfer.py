@@ -1,4 +1,4 @@
-"""Blobs between real nodes: one large blob on loopback, and a checkpoint from slow uplinks.
+"""Blobs between real nodes: one large blob on loopback, and a checkpoint over slow uplinks.
 
     python -m benchmarks.transfer [--blob-mb 500] [--checkpoint-mb 20] [--json FILE]
 
@@ -59,7 +59,7 @@ class CountingPeers(Peers):
 
     async def call(self, *args):
         reply = await super().call(*args)
-        self.received += len(reply)
+        self.received += len(reply) if isinstance(reply, bytes) else 0
         return reply
 
 
@@ -68,6 +68,9 @@ async def run_node(folder: Path, address: str) -> None:
 
     async def store_for(_caller: Contact, _name: BlobName) -> BlobStore:
         return store
+
+    async def no_others() -> list[Contact]:
+        return []
 
     key, network, store = Account.create(), unused_network(), BlobStore(folder)
     async with open_host(bytes(key.key), f"/ip4/{address}/tcp/0") as host:
@@ -83,9 +86,10 @@ async def run_node(folder: Path, address: str) -> None:
                 cards = [Signed[Card].decode(card.encode()) for card in order["cards"]]
                 sources = [Contact.from_card(card, network.domain) for card in cards]
                 name = BlobName(job=JOB, blob=order["blob"])
+                helpers = no_others if order.get("trades") else None
                 try:
                     with trio.fail_after(FETCH_SECONDS):
-                        await fetch_blob(peers, store, name, sources, MAX_BLOB_BYTES)
+                        await fetch_blob(peers, store, name, sources, MAX_BLOB_BYTES, helpers)
                 except PeerError as failure:
                     error = str(failure)
             figures = {
@@ -213,6 +217,27 @@ def measure_uplinks(folder: Path, size: int, count: int, rate: float) -> dict:
     }
 
 
+def measure_trading(folder: Path, size: int, count: int, rate: float) -> dict:
+    """Several peers fetch one blob at once, from its owner alone and then from each other too."""
+    blob, figures = random_blob(folder / "held", size), {}
+    with open_hosts(count + 1, rate, rate) as (first, *hosts), ExitStack() as stack:
+        owner = stack.enter_context(start_node(folder / "held", first))
+        peers = [stack.enter_context(start_node(folder / h.address, h)) for h in hosts]
+        for way, trades in (("apart", False), ("trading", True)):
+            before = first.sent()
+            for peer in peers:
+                others = [each.card for each in peers if trades and each is not peer]
+                peer.order(blob=blob, cards=[owner.card, *others], trades=trades)
+            answers = [peer.answer() for peer in peers]
+            if errors := [each["error"] for each in answers if each["error"]]:
+                raise TensorbidError(errors[0])
+            figures[f"seconds_{way}"] = max(each["seconds"] for each in answers)
+            figures[f"owners_copies_{way}"] = (first.sent() - before) / size
+            for peer in peers:
+                peer.store.discard(blob)
+    return figures
+
+
 TARGETS = {
     "mib_per_second": "at least 60",
     "fetcher_extra_mb": "under 200",
@@ -240,6 +265,7 @@ def main() -> None:
             figures |= measure_loopback(Path(folder, "loopback"), size)
         if size := int(options.checkpoint_mb * MB):
             figures |= measure_uplinks(Path(folder, "links"), size, options.peers, options.uplink)
+            figures |= measure_trading(Path(folder, "trade"), size, options.peers, options.uplink)
     print(json.dumps(figures))
     if options.json:
         options.json.write_text(json.dumps(figures, indent=2) + "\n")

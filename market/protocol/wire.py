@@ -67,6 +67,11 @@ class Traffic(Record):
         return type(self)(**{k: min(v + getattr(other, k), 2**62) for k, v in self})
 
 
+ChunkSet = Annotated[
+    str, Field(pattern="^[0-9a-f]+$", max_length=MAX_BLOB_BYTES // CHUNK_BYTES // 4)
+]
+
+
 class BlobName(Record):
     job: Digest
     blob: Digest
@@ -74,6 +79,13 @@ class BlobName(Record):
 
 class ChunkName(BlobName):
     index: Annotated[int, Field(ge=0, lt=MAX_BLOB_BYTES // CHUNK_BYTES)]
+
+
+class Holding(Record):
+    """A peer holds some of a blob's chunks, and has asked for others. Bit `i` is chunk `i`."""
+
+    held: ChunkSet
+    coming: ChunkSet
 
 
 class LeaseName(Record):
@@ -253,9 +265,10 @@ class Sealed(Record):
 
 
 # All of a job's parties serve these. `blob` gives a blob of one chunk, or else its manifest.
-# Each reply is one frame of Zstandard.
+# That reply, and a chunk, is one frame of Zstandard.
 BLOB = Method("blob", BlobName, bytes)
 CHUNK = Method("chunk", ChunkName, bytes)
+HOLDING = Method("holding", BlobName, Holding)
 
 # A poster serves these.
 BID = Method("bid", Signed[Bid], Done)

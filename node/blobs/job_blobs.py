@@ -195,8 +195,9 @@ class JobBlobs:
             name, limit = BlobName(job=self.job, blob=blob), self.spec.max_blob_bytes
             order = self._ordering(sources) if purpose == "audits" else nullcontext(sources)
             with order as ordered:
-                # Weights that all tasks read may be gigabytes, and the poster has one uplink.
-                helpers = self.other_holders if blob in self._lasting else None
+                # Every party needs the first weights at once, and the poster has one uplink.
+                is_common = blob in self._lasting or blob in self.spec.probe.inputs
+                helpers = self.other_holders if is_common else None
                 size = await fetch_blob(self.peers, self.store, name, ordered, limit, helpers)
             self.traffic += Traffic(**{purpose: size})
         if cache is not None:

@@ -3,6 +3,8 @@
 import os
 import shutil
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from market.base.blobs import CHUNK_BYTES, Manifest, digest_of, hash_chunk
@@ -28,6 +30,8 @@ class BlobStore:
         self._manifests: dict[Digest, Manifest] = {}
         """These are the manifests of the blobs of several chunks that this process has hashed."""
         self._hashing = threading.Lock()
+        self.arriving: dict[Digest, PartialBlob] = {}
+        """These blobs are being fetched."""
         make_private(folder)
 
     def __contains__(self, blob: Digest) -> bool:
@@ -69,8 +73,22 @@ class BlobStore:
 
     def chunk(self, blob: Digest, index: int) -> bytes:
         self.manifest(blob)
-        with self.path(blob).open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), CHUNK_BYTES, index * CHUNK_BYTES)
+        return _read_chunk(self.path(blob), index)
+
+    def shared_chunk(self, blob: Digest, index: int) -> bytes:
+        """Return a chunk for a peer, which may ask for those of a blob that is still arriving."""
+        if (part := self.arriving.get(blob)) and part.held >> index & 1:
+            with suppress(FileNotFoundError):  # The download has just ended.
+                return _read_chunk(part.path, index)
+        return self.chunk(blob, index)
+
+    @contextmanager
+    def receiving(self, part: "PartialBlob") -> Iterator[None]:
+        self.arriving[part.blob] = part
+        try:
+            yield
+        finally:
+            self.arriving.pop(part.blob, None)
 
     def manifest(self, blob: Digest) -> Manifest:
         if (manifest := self._manifests.get(blob)) is None:
@@ -103,12 +121,15 @@ class PartialBlob:
     def __init__(self, store: BlobStore, manifest: Manifest) -> None:
         self._store = store
         self._manifest = manifest
-        self._path = store.path(manifest.digest).with_suffix(".part")
+        self.blob = manifest.digest
+        self.path = store.path(self.blob).with_suffix(".part")
+        self.held = self.coming = 0
+        """The download sets bit `i` of these once it has stored, or asked for, chunk `i`."""
 
     def missing(self) -> list[int]:
-        self._path.touch(PRIVATE_FILE)
-        validate_room(self._path, max(0, self._manifest.size - self._path.stat().st_size))
-        with self._path.open("rb") as file:
+        self.path.touch(PRIVATE_FILE)
+        validate_room(self.path, max(0, self._manifest.size - 512 * self.path.stat().st_blocks))
+        with self.path.open("rb") as file:
             indices = range(len(self._manifest.chunks))
             return [index for index in indices if not self._fits(index, file.read(CHUNK_BYTES))]
 
@@ -116,15 +137,15 @@ class PartialBlob:
         """Store the chunk, or return False if it does not match the manifest."""
         if not self._fits(index, chunk):
             return False
-        with self._path.open("r+b") as file:
+        with self.path.open("r+b") as file:
             file.seek(index * CHUNK_BYTES)
             file.write(chunk)
         return True
 
     def finish(self, durable: bool) -> None:
         if durable:
-            _flush(self._path)
-        self._store.adopt(self._path, self._manifest)
+            _flush(self.path)
+        self._store.adopt(self.path, self._manifest)
 
     def _fits(self, index: int, chunk: bytes) -> bool:
         # A manifest could hash chunks of other lengths, which would not make up its blob.
@@ -135,6 +156,11 @@ class PartialBlob:
 def manifest_of_file(path: Path) -> Manifest:
     with path.open("rb") as file:
         return Manifest.of(iter(lambda: file.read(CHUNK_BYTES), b""))
+
+
+def _read_chunk(path: Path, index: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), CHUNK_BYTES, index * CHUNK_BYTES)
 
 
 def _flush(path: Path) -> None:

@@ -24,8 +24,8 @@ from market.protocol.terms import dearest_price
 from market.settings.jobfile import MarketSettings
 from market.settings.network import Network, Tariff
 from node.blobs.job_blobs import JobBlobs
+from node.blobs.packing import compressed
 from node.blobs.store import BlobStore
-from node.blobs.transfer import compressed
 from node.operator.survey import survey
 from node.poster.hiring.pool import LeasePool
 from node.poster.hiring.quote import Durations, Quote, Transfers

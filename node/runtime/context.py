@@ -186,7 +186,8 @@ class NodeContext:
             raise PeerError("only a job's poster, hired miners and committee may read its blobs")
         if not blobs.access.allows(self.address, caller.address, name.blob):
             raise PeerError("the blob is not here, or none of your tasks reads it")
-        await computer.restore(name.blob)
+        if name.blob not in blobs.store.arriving:
+            await computer.restore(name.blob)
         return blobs.store
 
     def _takes_part(self, caller: Contact, job: Digest, terms: Terms) -> bool:

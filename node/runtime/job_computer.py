@@ -83,8 +83,7 @@ class JobComputer:
 
     async def prefetch(self, task: Task, sources: Sequence[Contact]) -> None:
         """Fetch the blobs of upcoming tasks, once `task` has all of its own."""
-        fetched = [blob for blob in task.inputs if blob not in (r.target for r in task.recipes)]
-        await self._signal.until(lambda: all(blob in self._store for blob in fetched))
+        await self._signal.until(lambda: all(blob in self._store for blob in task.inputs))
         with suppress(TensorbidError):
             await self.blobs.fetch_all(task.upcoming, sources, "data")
 

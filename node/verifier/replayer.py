@@ -109,9 +109,9 @@ class WorkerReplayer:
 
     @property
     def _sources(self) -> list[Contact]:
-        """Return who serves inputs. The miner does too, so a poster cannot stop a check."""
+        """Return who serves inputs. The miner is first, to spare the poster's uplink."""
         terms = self.lease.terms
-        return [self.contacts[terms.poster], *self._miner_if_known, *self.node.committee(terms)]
+        return [*self._miner_if_known, self.contacts[terms.poster], *self.node.committee(terms)]
 
     @property
     def _miner_if_known(self) -> list[Contact]:

@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import pytest
 import trio
@@ -9,9 +10,11 @@ import zstandard
 
 from market.base.blobs import CHUNK_BYTES, Manifest, hash_chunk
 from market.base.errors import PeerError, TensorbidError
-from market.protocol.wire import BLOB, CHUNK, BlobName
+from market.protocol.wire import BLOB, CHUNK, HOLDING, BlobName, Holding
+from node.blobs.packing import compressed
 from node.blobs.store import BlobStore, DamagedBlobError, PartialBlob
-from node.blobs.transfer import compressed, fetch_blob, serve_blobs
+from node.blobs.transfer import fetch_blob, serve_blobs
+from node.system.waiting import every
 from tests.net.test_peers import contact, node
 from tests.parties import MINER, POSTER, STRANGER, named
 
@@ -81,6 +84,7 @@ def stores(tmp_path, monkeypatch):
         return function(*args)
 
     monkeypatch.setattr("node.blobs.transfer.blocking", without_thread)
+    monkeypatch.setattr("node.blobs.download.blocking", without_thread)
     return BlobStore(tmp_path / "held"), BlobStore(tmp_path / "target")
 
 
@@ -113,7 +117,7 @@ async def test_a_copy_is_flushed_unless_the_caller_says_otherwise(
 
 async def test_faster_sources_send_more_and_no_chunk_travels_twice(stores, autojump_clock):
     held, target = stores
-    name, slow, fast = put(held, DATA), Source(held, seconds=2.5), Source(held)
+    name, slow, fast = put(held, DATA), Source(held, seconds=2.4), Source(held)
     await fetch(target, name, [slow, fast])
     assert sorted(slow.sent + fast.sent) == list(range(8))
     assert 0 < len(slow.sent) < len(fast.sent)
@@ -233,3 +237,65 @@ async def test_other_holders_help_with_a_large_blob(stores, autojump_clock):
     await fetch_blob(Direct(), target, name, [poster], len(data), helpers)
     assert target.read(name.blob) == data
     assert len(miner.sent) >= len(poster.sent) - 2 > 0
+
+
+class Uplink(Source):
+    """This sends one chunk a second, however many are asked for at once."""
+
+    def __init__(self, store):
+        super().__init__(store)
+        self.store, self._busy = store, trio.Lock()
+
+    async def answer(self, method, request):
+        if method != CHUNK:
+            return await super().answer(method, request)
+        async with self._busy:
+            return await super().answer(method, request)
+
+
+async def fetch_together(name, size, owner, peers):
+    async def fetch_for(peer):
+        async def helpers():
+            return [other for other in peers if other is not peer]
+
+        await fetch_blob(Direct(), peer.store, name, [owner], size, helpers, durable=False)
+
+    random.seed(0)
+    await every(partial(fetch_for, peer) for peer in peers)
+
+
+async def test_peers_that_start_together_trade_chunks(stores, tmp_path, autojump_clock):
+    name, owner = put(stores[0], data := DATA * 6), Uplink(stores[0])
+    peers = [Uplink(BlobStore(tmp_path / str(number))) for number in range(4)]
+    await fetch_together(name, len(data), owner, peers)
+    assert all(peer.store.read(name.blob) == data for peer in peers)
+    assert max(len(owner.sent), trio.current_time()) < 1.7 * 43  # Four copies would take 172.
+
+
+async def test_peers_give_up_soon_once_the_only_whole_copy_is_gone(
+    stores, tmp_path, autojump_clock
+):
+    name, owner = put(stores[0], DATA), Source(stores[0], good=5, fault=die)
+    peers = [Uplink(BlobStore(tmp_path / str(number))) for number in range(3)]
+    with pytest.raises(PeerError, match="cannot fetch"):
+        await fetch_together(name, len(DATA), owner, peers)
+    assert trio.current_time() < 30
+    assert not any(peer.store.arriving for peer in peers)
+
+
+@pytest.mark.parametrize("claim", [("7f", "0"), ("0", "ff"), ("f" * 4096, "f" * 4096)])
+async def test_a_helper_that_claims_chunks_and_sends_none_delays_little(
+    stores, autojump_clock, claim
+):
+    async def helpers():
+        return [liar]
+
+    async def boast(_caller, _name):
+        return Holding(held=claim[0], coming=claim[1])
+
+    held, target = stores
+    name, liar = put(held, DATA), Source(held, good=0, fault=stall)
+    liar.handle(HOLDING, boast)
+    await fetch_blob(Direct(), target, name, [Uplink(held)], len(DATA), helpers)
+    assert target.read(name.blob) == DATA
+    assert trio.current_time() < 8 + 4

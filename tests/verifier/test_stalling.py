@@ -15,8 +15,8 @@ from market.protocol.messages import FRESH_STATE
 from market.protocol.task import Recipe, Step, Task
 from market.protocol.wire import DELIVER
 from node.blobs.job_blobs import JobBlobs
+from node.blobs.packing import compressed
 from node.blobs.store import BlobStore
-from node.blobs.transfer import compressed
 from node.runtime.job_computer import JobComputer
 from node.verifier.lease import VerifierLeaseDriver
 from node.worker.client import Product

@@ -17,7 +17,7 @@ from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.optimizers import State
 from market.compute.training.parts import common_effort
 from market.compute.training.trainer import Trainer
-from node.blobs.transfer import compressed
+from node.blobs.packing import compressed
 from node.poster.models.rehearsal import machine_threads
 from tests.compute.program import mutations
 
