@@ -5,28 +5,23 @@ anyone can reserve in another's name, and it has no place for a list of members.
 """
 
 import logging
-import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 import trio
 from google.protobuf.message import DecodeError
 from libp2p.abc import INetStream
 from libp2p.peer.id import ID
-from libp2p.relay.circuit_v2.pb.circuit_pb2 import (
-    HopMessage,
-    PeerId,
-    Reservation,
-    Status,
-    StopMessage,
-)
+from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, PeerId, Status, StopMessage
 from libp2p.relay.circuit_v2.protocol import PROTOCOL_ID as HOP
 from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
 from libp2p.utils.varint import encode_varint_prefixed
 
 from market.base.errors import PeerError
+from node.net import reservations
 from node.net.host import Contact, Host, open_stream
 from node.net.limits import Meter
 from node.net.links import CircuitLink
@@ -35,7 +30,6 @@ from node.net.pipe import BrokenStreamError, Pipe
 log = logging.getLogger(__name__)
 M = TypeVar("M", HopMessage, StopMessage)
 
-SLOT_SECONDS = 3600
 MAX_CIRCUITS = 256
 MAX_CIRCUITS_A_CALLER = 16
 _WINDOW = 1 << 20
@@ -51,15 +45,32 @@ class RelayRefusalError(PeerError):
         self.status = status
 
 
-async def reserve(host: Host, relay: Contact) -> None:
-    """Reserve a slot, which lasts for `SLOT_SECONDS` or until the link to the relay ends."""
-    pipe = await _ask(host, relay, HopMessage(type=HopMessage.RESERVE))
+@dataclass(frozen=True)
+class Slot:
+    relay: Contact
+    seconds: float
+    """The slot lasts for this long, or until the link to the relay ends."""
+    is_limited: bool
+    """The relay limits each circuit's time or bytes."""
+
+
+async def reserve(host: Host, relay: Contact) -> Slot:
+    pipe, reply = await _ask(host, relay, HopMessage(type=HopMessage.RESERVE))
     await pipe.abandon()
+    seconds = reservations.seconds_granted(reply.reservation, relay.peer, host.get_id())
+    reservations.validate_limit(reply.limit)
+    return Slot(relay, seconds, is_limited=bool(reply.limit.duration or reply.limit.data))
 
 
 async def connect(host: Host, relay: Contact, peer: ID) -> CircuitLink:
     request = HopMessage(type=HopMessage.CONNECT, peer=PeerId(id=peer.to_bytes()))
-    return CircuitLink(await _ask(host, relay, request), is_initiator=True)
+    pipe, reply = await _ask(host, relay, request)
+    try:
+        reservations.validate_limit(reply.limit)
+    except reservations.UnusableRelayError:
+        await pipe.abandon()
+        raise
+    return CircuitLink(pipe, reply.limit, is_initiator=True)
 
 
 def accept_circuits(host: Host) -> None:
@@ -67,23 +78,25 @@ def accept_circuits(host: Host) -> None:
 
     async def stop(stream: INetStream) -> None:
         async with _serving(Pipe(stream, _WINDOW)) as pipe:
-            await _read(pipe, StopMessage())
+            # A limit that is too low is left for the caller to refuse, as it can report why.
+            limit = (await _read(pipe, StopMessage())).limit
             status = Status.OK if host.roster.admits(pipe.peer) else Status.PERMISSION_DENIED
             await _write(pipe, StopMessage(type=StopMessage.STATUS, status=status))
             if status == Status.OK:
-                await host.accept(CircuitLink(pipe, is_initiator=False))
+                await host.accept(CircuitLink(pipe, limit, is_initiator=False))
 
     host.set_stream_handler(STOP, stop)
 
 
 class Relay:
-    """A relay sets no limit on a circuit's time or bytes, since jobs are long and large.
+    """A relay neither sets nor states a limit on a circuit, since jobs are long and large.
 
     The node's bandwidth bounds them all together, and its links bound the slots.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, places: tuple[str, ...]) -> None:
         self._host = host
+        self._places = places
         self._slots: dict[ID, float] = {}
         self._circuits: Counter[ID] = Counter()
         host.set_stream_handler(HOP, self._serve)
@@ -108,9 +121,11 @@ class Relay:
     async def _reserve(self, caller: Pipe) -> None:
         host = self._host
         self._slots = {peer: at for peer, at in self._slots.items() if host.connections(peer)}
-        self._slots[caller.peer] = trio.current_time() + SLOT_SECONDS
+        self._slots[caller.peer] = trio.current_time() + reservations.SLOT_SECONDS
         host.changes.notify()
-        slot = Reservation(expire=int(time.time()) + SLOT_SECONDS)
+        # rust-libp2p rejects a reservation with no address, so a local one is better than none.
+        places = list(filter(host.roster.may_dial, self._places)) or self._places
+        slot = reservations.issue_reservation(host.get_private_key(), places, caller.peer)
         await _write(caller, HopMessage(type=HopMessage.STATUS, status=Status.OK, reservation=slot))
 
     async def _connect(self, caller: Pipe, peer: ID) -> None:
@@ -134,9 +149,10 @@ class Relay:
             raise RelayRefusalError(Status.NO_RESERVATION)
         knock = StopMessage(type=StopMessage.CONNECT, peer=PeerId(id=caller.to_bytes()))
         try:
-            return await _ask(host, Contact(str(peer), peer, (), is_hub=True), knock, host.meter)
+            pipe, _ = await _ask(host, Contact(str(peer), peer, (), is_hub=True), knock, host.meter)
         except PeerError:
             raise RelayRefusalError(Status.CONNECTION_FAILED) from None
+        return pipe
 
     async def _splice(self, *ends: Pipe) -> None:
         """Copy bytes both ways. Then close the ends, or reset them if a lost peer may return."""
@@ -166,18 +182,18 @@ async def _serving(pipe: Pipe) -> AsyncIterator[Pipe]:
         await pipe.abandon()
 
 
-async def _ask(host: Host, peer: Contact, request: M, meter: Meter | None = None) -> Pipe:
-    """Open a relay stream. A circuit's two ends pass no `meter`, as they count its frames."""
+async def _ask(host: Host, peer: Contact, request: M, meter: Meter | None = None) -> tuple[Pipe, M]:
+    """Return a relay stream and the reply. A circuit's ends pass no `meter`: they count frames."""
     protocol = HOP if isinstance(request, HopMessage) else STOP
     pipe = Pipe(await open_stream(host, peer, protocol), _WINDOW, meter)
     try:
         await _write(pipe, request)
-        if (status := (await _read(pipe, type(request)())).status) != Status.OK:
-            raise RelayRefusalError(status)
+        if (reply := await _read(pipe, type(request)())).status != Status.OK:
+            raise RelayRefusalError(reply.status)
     except BaseException:
         await pipe.abandon()
         raise
-    return pipe
+    return pipe, reply
 
 
 async def _write(pipe: Pipe, message: HopMessage | StopMessage) -> None:

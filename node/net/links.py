@@ -1,6 +1,7 @@
 """Noise runs over a link: a TCP socket or a circuit through a relay. Both notice a silent peer."""
 
 import errno
+import math
 import os
 import socket
 from abc import abstractmethod
@@ -12,6 +13,7 @@ import trio
 from libp2p.abc import IRawConnection
 from libp2p.connection_types import ConnectionType
 from libp2p.io.exceptions import ConnectionClosedError
+from libp2p.relay.circuit_v2.pb.circuit_pb2 import Limit
 from multiaddr import Multiaddr
 
 from node.net.pipe import WRITE_BYTES, BrokenStreamError, Pipe, UnreachableError
@@ -23,6 +25,8 @@ _KERNEL_TIMERS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 20
 """The kernel gives up on a dead path in 20 s, and keeps a NAT's mapping alive, at no cost to us."""
 _READ_BYTES = 256 << 10
 _HUNG_UP = (errno.ECONNRESET, errno.EPIPE)
+_USABLE_SHARE = 0.9
+"""The rest of a relay's limit is left for the bytes that are on their way."""
 
 
 class Link(IRawConnection):
@@ -134,18 +138,41 @@ class SocketLink(Link):
 
 
 class CircuitLink(Link):
-    def __init__(self, pipe: Pipe, *, is_initiator: bool) -> None:
+    """This link ends itself as cut just before the relay's limit, so requests move to a new one.
+
+    Both directions count together, as they do at most relays.
+    """
+
+    def __init__(self, pipe: Pipe, limit: Limit, *, is_initiator: bool) -> None:
         super().__init__(is_initiator=is_initiator)
         self._pipe = pipe
+        self._opened = trio.current_time()
+        self._carried = 0
+        self._most_seconds = _USABLE_SHARE * (limit.duration or math.inf)
+        self._most_bytes = _USABLE_SHARE * (limit.data or math.inf)
 
     async def _receive(self) -> bytes:
-        return await self._pipe.receive()
+        with trio.move_on_at(self._opened + self._most_seconds):
+            data = await self._pipe.receive()
+            self._count(len(data))
+            return data
+        raise BrokenStreamError("the circuit has used the time that its relay allows")
 
     async def _send_some(self, data: bytearray) -> int:
-        return await self._pipe.send_some(bytes(data[:WRITE_BYTES]))
+        sent = await self._pipe.send_some(bytes(data[:WRITE_BYTES]))
+        self._count(sent)
+        return sent
 
     async def _release(self) -> None:
         await self._pipe.abandon()
 
     def _was_cut(self, error: Exception) -> bool:
-        return not self._pipe.is_finished
+        """Count a clean end as a cut late in a limited circuit, since some relays end one so."""
+        age = trio.current_time() - self._opened
+        is_late = 2 * age > self._most_seconds or 2 * self._carried > self._most_bytes
+        return is_late or not self._pipe.is_finished
+
+    def _count(self, size: int) -> None:
+        self._carried += size
+        if self._carried > self._most_bytes:
+            raise BrokenStreamError("the circuit has used the bytes that its relay allows")

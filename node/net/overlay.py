@@ -20,12 +20,14 @@ from node.net import circuits
 from node.net.dht import Dht
 from node.net.dialback import DIAL_BACK, dial_back
 from node.net.host import Contact, Race, dial, open_host, peer_id
-from node.net.kademlia import RECORD_SECONDS, key_of
+from node.net.kademlia import RECORD_SECONDS, PeerEntry, key_of
 from node.net.links import Link
 from node.net.memory import Memory
 from node.net.peers import Peers, not_a_member
+from node.net.pipe import UnreachableError
 from node.net.places import MAX_DIRECT_PLACES, Scope, relay_of, split_peer
 from node.net.presence import Presence
+from node.net.reservations import SLOT_SECONDS, UnusableRelayError
 from node.net.swarm import close_links
 from node.system.waiting import Signal
 
@@ -57,15 +59,15 @@ class Overlay:
         self._presence = presence
         self._uses_mdns = network.mdns if presence.mdns is None else presence.mdns
         self._memory = Memory(presence.folder, network.domain) if presence.folder else None
-        self._relays: dict[ID, Contact] = {}
-        """These relays hold a slot for this node."""
+        self._slots: dict[ID, circuits.Slot] = {}
+        """These are the slots that relays hold for this node."""
         self._spares: set[ID] = set()
         self._met = Signal()
         self._meetings = 0
         if self._uses_mdns:
             host.roster.widen(Scope.LAN)
         if presence.relay:
-            circuits.Relay(host)
+            circuits.Relay(host, self.places)
             peers.handle(DIAL_BACK, partial(dial_back, host))
         circuits.accept_circuits(host)
         host.detour = self._detour
@@ -75,7 +77,7 @@ class Overlay:
 
     @property
     def relay_count(self) -> int:
-        return len(self._relays)
+        return len(self._slots)
 
     @property
     def places(self) -> tuple[str, ...]:
@@ -147,11 +149,26 @@ class Overlay:
             await self.dht.publish(job)
             await trio.sleep(RECORD_SECONDS / 3)
 
+    async def meet(self, peer: Contact) -> PeerEntry | None:
+        """Return the peer's entry, or None for a bootstrap peer that is a plain libp2p host."""
+        await dial(self._host, peer)
+        links, named = self._host.connections(peer.peer), self.named_peers.get(peer.peer)
+        try:
+            return await self.dht.meet(replace(peer, is_hub=True))
+        except UnreachableError:
+            if named and named.is_hub and self._host.connections(peer.peer) == links:
+                return None
+            raise
+
+    def _held_relays(self) -> list[Contact]:
+        """Return the relays that hold a slot: unlimited ones first, and then the network's own."""
+        peers = [peer for peer in self.named_peers | self._slots if peer in self._slots]
+        slots = sorted((self._slots[peer] for peer in peers), key=lambda slot: slot.is_limited)
+        return [slot.relay for slot in slots]
+
     def _update_card(self) -> None:
         """List the relays that hold a slot or, until one does, those that are about to be asked."""
-        held = [contact for peer, contact in self.named_peers.items() if peer in self._relays]
-        held += [relay for peer, relay in self._relays.items() if peer not in self.named_peers]
-        relays = (held or list(self.named_peers.values()))[:_RELAYS_IN_CARD]
+        relays = (self._held_relays() or list(self.named_peers.values()))[:_RELAYS_IN_CARD]
         roster = self._host.roster
         circuit = "{}/p2p/{}/p2p-circuit".format
         relayed = (circuit(next(filter(roster.may_dial, r.places), ""), r.peer) for r in relays)
@@ -171,7 +188,7 @@ class Overlay:
         if seed := self.dht.seeds.get(peer):
             await race.enter_places(seed.places)
         if not self._host.roster.names(peer):
-            await self._enter_circuits(race, self._relays.values())
+            await self._enter_circuits(race, self._held_relays())
 
     def _relays_in(self, places: Iterable[str]) -> list[Contact]:
         relays = []
@@ -186,8 +203,8 @@ class Overlay:
         host, peer = self._host, race.contact.peer
 
         async def connect(relay: Contact) -> Link:
-            if self.peers.network.members and relay.peer not in self._relays:
-                await self.dht.meet(relay)
+            if self.peers.network.members and relay.peer not in self._slots:
+                await self.meet(relay)
             return await circuits.connect(host, relay, peer)
 
         others = [relay for relay in relays if relay.peer not in (peer, host.get_id())]
@@ -224,22 +241,35 @@ class Overlay:
         links, hub = host.connections(peer.peer), replace(peer, is_hub=True)
         try:
             while host.connections(peer.peer) == links:
-                serves = (await self.dht.meet(hub)).serves
-                self._note_trouble(None)
-                pause = circuits.SLOT_SECONDS / 2
-                try:
-                    if serves and host.seen_at(peer.peer):
-                        await circuits.reserve(host, hub)
-                        self._relays[peer.peer] = hub
-                except PeerError:
-                    self._relays.pop(peer.peer, None)
-                    pause = _REFUSED_SECONDS
+                if entry := await self.meet(hub):
+                    self._note_trouble(None)
+                elif peer.peer not in self._slots:
+                    log.warning(
+                        "%s is not a node of this network, and can only relay.", hub.address
+                    )
+                pause = SLOT_SECONDS / 2
+                if (entry is None or entry.serves) and host.seen_at(peer.peer):
+                    pause = await self._renew_slot(hub)
                 self._note_meeting()
                 with trio.move_on_after(pause):
                     await host.changes.until(lambda: host.connections(peer.peer) != links)
         finally:
-            if self._relays.pop(peer.peer, None):
+            if self._slots.pop(peer.peer, None):
                 self._note_meeting()
+
+    async def _renew_slot(self, relay: Contact) -> float:
+        """Ask for a slot, and return the seconds after which to ask again."""
+        try:
+            self._slots[relay.peer] = slot = await circuits.reserve(self._host, relay)
+        except UnusableRelayError as error:
+            log.warning("%s is not used as a relay: %s.", relay.address, error)
+            pause = SLOT_SECONDS / 2
+        except PeerError:
+            pause = _REFUSED_SECONDS
+        else:
+            return slot.seconds / 2
+        self._slots.pop(relay.peer, None)
+        return pause
 
     def _note_meeting(self) -> None:
         self._update_card()
@@ -253,7 +283,7 @@ class Overlay:
 
     def _choose_spares(self) -> list[Contact]:
         """Return further relays from the DHT, if the network's own are too few."""
-        wanted = LEAST_RELAYS - len(self._relays.keys() | self._spares)
+        wanted = LEAST_RELAYS - len(self._slots.keys() | self._spares)
         taken = self.named_peers.keys() | self._spares
         servers = self.dht.table.closest(key_of(self._host.get_id()))
         return [server for server in servers if server.peer not in taken][: max(wanted, 0)]

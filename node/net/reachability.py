@@ -12,7 +12,7 @@ from market.protocol.wire import RefusedError
 from market.settings.network import Network
 from node.net import circuits
 from node.net.dialback import DIAL_BACK, KNOCK_SECONDS, Knock
-from node.net.host import Contact, dial, peer_id
+from node.net.host import Contact, peer_id
 from node.net.overlay import NODE_IDENTITY, Overlay, open_visit
 from node.net.places import Place, Scope, expand_wildcard, scope_of, split_peer
 from node.net.presence import Presence
@@ -62,19 +62,22 @@ class _PeerProbe:
     async def try_peer(self, contact: Contact) -> None:
         host, hub = self._overlay.peers.host, replace(contact, is_hub=True)
         try:
-            await dial(host, contact)
-            serves = (await self._overlay.dht.meet(hub)).serves
+            entry = await self._overlay.meet(contact)
         except PeerError as error:
             self._refusal = str(error) if isinstance(error, RefusedError) else self._refusal
             self._tried.append(f"{contact.address}: {str(error).replace(contact.address, 'it')}")
             return
-        self._answers += 1
-        findings = ["answers" if serves else "answers, but does not relay"]
+        if entry:
+            self._answers += 1
+            findings = ["answers" if entry.serves else "answers, but does not relay"]
+        else:
+            findings = ["is not a node of this network"]
         try:
-            if serves:
-                await circuits.reserve(host, hub)
+            if entry is None or entry.serves:
+                slot = await circuits.reserve(host, hub)
                 self._slots += 1
-                findings.append("relays for this node")
+                findings.append(f"relays for this node{', with limits' if slot.is_limited else ''}")
+            if entry and entry.serves:
                 for port in sorted({place.port for place in self._places}):
                     findings.append(await self._knock(hub, port))
         except PeerError as error:
@@ -86,7 +89,7 @@ class _PeerProbe:
         names = (place.is_name or place.host == found.host for place in self._places if found)
         if found and any(names):
             return Reachability("direct", f"Peers can dial this node at {found}.", tried)
-        if self._slots:
+        if self._slots and self._answers:
             how = f"Peers reach this node through {self._slots} of the network's relays."
             return Reachability("relayed", f"{how} {_OUTBOUND_ONLY} {self._advise()}", tried)
         if is_alone and any(place.is_name or scope_of(place.host) for place in self._places):
