@@ -145,13 +145,12 @@ class TrainingRounds(MachineState):
     """These are the held-out losses of the first of `scored`."""
     patience: int | None = None
     """Training ends once so many scores have followed the best."""
-    lead: int = 0
-    """How many rounds may still be unmerged when the next one's tasks go out."""
     seconds: float = 0
     """The time that earlier runs of the job have trained for."""
     phase: RoundsPhase = REVIEWING
     started: float | None = None
-    unmerged: tuple[Contributions, ...] = ()
+    unmerged: Contributions = ()
+    """These are the results of the round that is being reviewed and merged."""
     leases: Leases | None = None
     """They are read again before each round."""
     closed: Mapping[Digest, Lease] = field(default_factory=dict)
@@ -167,20 +166,9 @@ class TrainingRounds(MachineState):
         return self.rounds[-1].recipe.target if self.rounds else self.first_checkpoint
 
     @property
-    def delivered(self) -> int:
-        """How many rounds have all their results."""
-        return len(self.rounds) + len(self.unmerged)
-
-    @property
     def unscored(self) -> Sequence[int]:
         """These rounds are merged, and their scores are due."""
         return self.scored[len(self.losses) : bisect_right(self.scored, len(self.rounds))]
-
-    def contributions(self, number: int) -> Contributions:
-        merged = len(self.rounds)
-        return (
-            self.rounds[number].contributions if number < merged else self.unmerged[number - merged]
-        )
 
 
 def is_out_of_patience(losses: Sequence[float], patience: int | None) -> bool:
@@ -207,8 +195,8 @@ def _take_leases(state: TrainingRounds, _work: ReadLeases, result: Leases | Tens
     state.leases = leases = _value(result)
     if len(leases.closed) != len(state.closed):
         state.closed, state.sound_rounds = dict(leases.closed), 0
-    while state.sound_rounds < state.delivered and not any(
-        each.is_false(state.closed) for each in state.contributions(state.sound_rounds)
+    while state.sound_rounds < len(state.rounds) and not any(
+        each.is_false(state.closed) for each in state.rounds[state.sound_rounds].contributions
     ):
         state.sound_rounds += 1
 
@@ -224,11 +212,11 @@ def _rewind(state: TrainingRounds) -> None:
 
 
 def _is_sound(state: TrainingRounds) -> bool:
-    return state.leases is not None and state.sound_rounds == state.delivered
+    return state.leases is not None and state.sound_rounds == len(state.rounds)
 
 
 def _has_more(state: TrainingRounds) -> bool:
-    is_planned = state.is_training and state.delivered < len(state.plan.rounds)
+    is_planned = state.is_training and len(state.rounds) < len(state.plan.rounds)
     return is_planned and not is_out_of_patience(state.losses, state.patience)
 
 
@@ -241,18 +229,18 @@ def _may_go_on(state: TrainingRounds) -> bool:
 
 
 def _is_settled(state: TrainingRounds) -> bool:
-    return not state.unmerged and not state.is_running(_JOURNAL)
+    return not state.is_running(_JOURNAL)
 
 
 def _next_assignment(state: TrainingRounds) -> Assign:
     assert state.leases is not None
-    plan, number = state.plan, state.delivered
+    plan, number = state.plan, len(state.rounds)
     scheduled = plan.rounds[number]
     units = [len(scheduled)] * plan.shards
     if state.follows_pace:
         spare = [reserve - (plan.steps - scheduled.start) for reserve in state.leases.reserves]
         units = share_units(len(scheduled), state.leases.paces, spare)
-    starts = _stops(state.contributions(number - 1)) if number else [0] * plan.shards
+    starts = _stops(state.rounds[-1].contributions) if number else [0] * plan.shards
     recipe = state.rounds[-1].recipe if state.rounds else None
     tasks = {
         shard: plan.task(number, shard, state.checkpoint, recipe, range(start, start + count))
@@ -271,7 +259,7 @@ def _assign(state: TrainingRounds) -> None:
 def _take_results(
     state: TrainingRounds, work: Assign, result: Mapping[int, Contribution] | TensorbidError
 ) -> None:
-    state.unmerged += (tuple(_value(result)[shard] for shard in work.tasks),)
+    state.unmerged = tuple(_value(result)[shard] for shard in work.tasks)
 
 
 def _take_findings(
@@ -305,7 +293,7 @@ def _name(state: TrainingRounds, shards: Sequence[int]) -> str:
 
 
 def _merge(state: TrainingRounds, bound: Bound) -> None:
-    state.start(Merge(len(state.rounds), state.checkpoint, state.unmerged[0], bound), _JOURNAL)
+    state.start(Merge(len(state.rounds), state.checkpoint, state.unmerged, bound), _JOURNAL)
 
 
 def _take_merge(state: TrainingRounds, work: Merge, result: Recipe | TensorbidError) -> None:
@@ -316,7 +304,7 @@ def _take_merge(state: TrainingRounds, work: Merge, result: Recipe | TensorbidEr
 
 def _take_appended(state: TrainingRounds, work: Append, result: Any) -> None:
     _value(result)
-    state.rounds, state.unmerged = (*state.rounds, work.merged), state.unmerged[1:]
+    state.rounds, state.unmerged = (*state.rounds, work.merged), ()
 
 
 def _take_score(state: TrainingRounds, _work: ScoreRound, result: float | TensorbidError) -> None:
@@ -337,7 +325,7 @@ def _read_score_and_merge(state: TrainingRounds) -> None:
         state.start(ScoreRound(state.unscored[0]), _JOURNAL)
     elif state.unmerged:
         is_strict = is_review_strict(len(state.alarms), len(state.rounds))
-        state.start(Review(state.unmerged[0], state.usual, is_strict), _JOURNAL)
+        state.start(Review(state.unmerged, state.usual, is_strict), _JOURNAL)
 
 
 def _review(state: TrainingRounds) -> None:
@@ -360,8 +348,8 @@ TRANSITIONS: list[Transition[TrainingRounds]] = [
                lambda s: not s.is_running(_LEASES), _assign),
     Transition((ASSIGNED,), MERGING, "every shard has its result",
                lambda s: not s.is_running(_LEASES)),
-    Transition((MERGING,), REVIEWING, "all but `lead` rounds are merged and in the journal",
-               lambda s: len(s.unmerged) <= s.lead, _review),
+    Transition((MERGING,), REVIEWING, "the round is merged and in the journal",
+               lambda s: not s.unmerged, _review),
 ]
 # fmt: on
 TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(

@@ -23,7 +23,7 @@ def step(state, event):
 
 
 def reviewing(**changes):
-    state = TrainingRounds(plan=Fields(), first_checkpoint=named(0), rounds=(), unmerged=(RESULTS,))
+    state = TrainingRounds(plan=Fields(), first_checkpoint=named(0), rounds=(), unmerged=RESULTS)
     return step(replace(state, phase=rules.MERGING, **changes), Tick())
 
 

@@ -117,7 +117,6 @@ class Poster(Process):
             rounds=self._journal,
             follows_pace=True,
             is_training=is_training,
-            lead=self._scenario.lead,
         )
         return await Wait(begin)
 

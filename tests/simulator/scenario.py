@@ -82,7 +82,6 @@ class Scenario:
     rounds: int
     coverage: int
     is_inexact: bool
-    lead: int
     confirmations: int
     deadline: int
     is_handed_off: bool
@@ -138,8 +137,7 @@ def draw(random):
         shards=shards,
         rounds=rounds,
         coverage=random.choice((50_000, 300_000, 1_000_000)),
-        is_inexact=kind == TRAINING and random.random() < 0.1,
-        lead=int(kind == TRAINING and random.random() < 0.3),
+        is_inexact=kind == TRAINING and _draw_inexact(random),
         confirmations=random.choice((0, 1, 2)),
         deadline=random.randint(10, span) if random.random() < 0.04 else AMPLE_DEADLINE,
         is_handed_off=kind != STAGE and random.random() < 0.25,
@@ -150,6 +148,12 @@ def draw(random):
         noise=noise,
         calm_at=max([span * bool(noise), *(fault.at + fault.seconds for fault in faults)]),
     )
+
+
+def _draw_inexact(random):
+    """The second number is unused. Tests name seeds, whose later draws must stay as they are."""
+    chance, _ = random.random(), random.random()
+    return chance < 0.1
 
 
 def _draw_fault(random, others, members, span):
