@@ -1,9 +1,9 @@
 """Defines what miners and verifiers learn about a job before they fetch any of it."""
 
 from collections.abc import Collection
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from market.base.blobs import MAX_BLOB_BYTES, digest_of
 from market.base.errors import PeerError
@@ -61,6 +61,13 @@ class Spec(Record):
     """A verifier needs this many bytes to replay any shard. It is 0 if the probe tests that."""
     published: Annotated[Digest | None, Field(exclude_if=lambda blob: blob is None)] = None
     """This input is a `Published`, which says where a hub has some of the others."""
+
+    @model_validator(mode="after")
+    def _publishes_an_input(self) -> Self:
+        """Every replay needs that blob, and only inputs are sure to be kept."""
+        if self.published not in (None, *self.inputs):
+            raise ValueError("the list of published files must be one of the inputs")
+        return self
 
     @property
     def traits(self) -> TaskKind:

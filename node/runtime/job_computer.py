@@ -41,6 +41,7 @@ class JobComputer:
         self._pinned: Counter[Digest] = Counter()
         self._probed: dict[Worker, Probed] = {}
         self._overtime = 0.0
+        self._takes_shortcuts = True
         self._signal = Signal()
 
     async def attend(
@@ -68,8 +69,8 @@ class JobComputer:
             inputs = (*task.inputs, carried) if carried else task.inputs
             if UPGRADE in task.parameters:
                 await self._check_effort(worker, task, most_upgraded_effort(self._spec))
-            run = calls.Run(task=task, state=carried)
-            with self._minding_time(purpose) as extra:
+            run = calls.Run(task=task, state=carried, takes_shortcuts=self._takes_shortcuts)
+            with self._learning_from_failure(purpose) as extra:
                 computed = (await self._call(run, inputs, worker, extra)).computed
         if not self.blobs.are_in_limit(computed.output):
             raise TaskError("the task's output is over the job's limit for a blob")
@@ -132,10 +133,11 @@ class JobComputer:
     async def review(self, action: calls.Review, seconds: float) -> Findings:
         """Review a round's updates, which may take `seconds` longer than a task."""
         inputs = {*action.updates, *(blob for task in action.tasks for blob in task.inputs)}
-        async with self._deriving:
-            for blob in reversed(action.tasks[0].inputs):
-                await self._restore(blob)
-            findings = (await self._call(action, inputs, extra=seconds)).findings
+        with self._pinning(inputs):
+            async with self._deriving:
+                for blob in reversed(action.tasks[0].inputs):
+                    await self._restore(blob)
+                findings = (await self._call(action, inputs, extra=seconds)).findings
         if findings is None:
             raise WorkerError("the worker left out a review's findings")
         return findings
@@ -161,10 +163,11 @@ class JobComputer:
             raise TaskError(f"a unit takes {effort} operations, not {self._spec.effort}")
 
     @contextmanager
-    def _minding_time(self, purpose: Purpose) -> Iterator[float]:
+    def _learning_from_failure(self, purpose: Purpose) -> Iterator[float]:
         """Yield the extra seconds that a task may take. A replay that times out doubles the limit.
 
-        A poster can state a task time that its miner meets and its verifiers do not.
+        A poster can state a task time that its miner meets and its verifiers do not. After any
+        other failure, calls are replayed one by one, which takes no more memory than the miner had.
         """
         extra, start = self._overtime if purpose == "audits" else 0, trio.current_time()
         try:
@@ -172,6 +175,8 @@ class JobComputer:
         except WorkerError:
             if trio.current_time() - start >= (allowed := self._spec.quiet_seconds + extra):
                 self._overtime = extra + allowed
+            else:
+                self._takes_shortcuts = False
             raise
 
     @asynccontextmanager
@@ -181,16 +186,22 @@ class JobComputer:
         self.blobs.remember(task)
         without_recipe = (blob for blob in task.inputs if blob not in self.blobs.recipes)
         await self.blobs.fetch_all(without_recipe, sources, purpose)
-        async with self._deriving:
-            for blob in reversed(task.inputs):  # The first may follow from a later one.
-                if not await self._derive(blob, sources):
-                    await self.blobs.fetch_input(blob, sources, purpose)
+        with self._pinning(task.inputs):
+            async with self._deriving:
+                for blob in reversed(task.inputs):  # The first may follow from a later one.
+                    if not await self._derive(blob, sources):
+                        await self.blobs.fetch_input(blob, sources, purpose)
             self._signal.notify()
-            self._pinned += Counter(task.inputs)
+            yield
+
+    @contextmanager
+    def _pinning(self, blobs: Iterable[Digest]) -> Iterator[None]:
+        """Keep these blobs from eviction, also by each other while they are being made."""
+        self._pinned += (pins := Counter(blobs))
         try:
             yield
         finally:
-            self._pinned -= Counter(task.inputs)
+            self._pinned -= pins
 
     async def _restore(self, blob: Digest) -> None:
         if not await self._derive(blob, ()):
