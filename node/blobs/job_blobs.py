@@ -1,5 +1,6 @@
 """This module decides which of a job's blobs a node fetches, keeps and lends, and for how long."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
@@ -58,6 +59,7 @@ class JobBlobs:
         self._logs: set[Digest] = set()
         """These are the logs of the runs of calls whose inputs are being held."""
         self._holders: Counter[Digest] = Counter()
+        self._hub_deadline = math.inf
 
     def learn(self, recipes: Iterable[Recipe]) -> None:
         """Store recipes. A blob keeps its first one, so what was made once can be made again."""
@@ -204,7 +206,10 @@ class JobBlobs:
             await blocking(cache.keep, poster, blob, self.store)
 
     async def _fetch_published(self, blob: Digest) -> bool:
-        """Return whether the hub has given one of the job's inputs. It has two task times."""
+        """Return whether the hub has given one of the job's inputs.
+
+        It has half a task time for them all, so that peers can still supply the rest in time.
+        """
         spec, store = self.spec, self.store
         if not (self.hub and spec.published and spec.published in store and blob in spec.inputs):
             return False
@@ -212,4 +217,6 @@ class JobBlobs:
             file = Published.decode(await blocking(store.chunk, spec.published, 0)).files[blob]
         except (PeerError, KeyError):
             return False
-        return await self.hub.fetch(file, blob, store, spec.max_blob_bytes, spec.quiet_seconds / 2)
+        self._hub_deadline = min(self._hub_deadline, trio.current_time() + spec.task_seconds / 2)
+        seconds = self._hub_deadline - trio.current_time()
+        return seconds > 0 and await self.hub.fetch(file, blob, store, spec.max_blob_bytes, seconds)

@@ -40,6 +40,10 @@ class BlobStore:
     def path(self, blob: Digest) -> Path:
         return self.folder / blob
 
+    def part_path(self, blob: Digest) -> Path:
+        """Return where a download keeps the chunks that have come."""
+        return self.path(blob).with_suffix(".part")
+
     def write(self, data: bytes) -> Digest:
         self.put(blob := digest_of(data), data)
         return blob
@@ -122,7 +126,7 @@ class PartialBlob:
         self._store = store
         self._manifest = manifest
         self.blob = manifest.digest
-        self.path = store.path(self.blob).with_suffix(".part")
+        self.path = store.part_path(self.blob)
         self.held = self.coming = 0
         """The download sets bit `i` of these once it has stored, or asked for, chunk `i`."""
 
@@ -143,6 +147,7 @@ class PartialBlob:
         return True
 
     def finish(self, durable: bool) -> None:
+        os.truncate(self.path, self._manifest.size)  # A hub may have left a longer file.
         if durable:
             _flush(self.path)
         self._store.adopt(self.path, self._manifest)

@@ -2,13 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 from pydantic import ValidationError
+from urllib3 import HTTPResponse
 
-from market.base.blobs import digest_of
+from market.base.blobs import CHUNK_BYTES, digest_of
 from market.protocol.published import Published, PublishedFile
 from node.blobs import job_blobs
 from node.blobs.hub import Hub
 from node.blobs.job_blobs import JobBlobs
-from node.blobs.store import BlobStore
+from node.blobs.store import BlobStore, PartialBlob, manifest_of_file
 from tests.hubs import NEW, open_hub
 from tests.parties import make_spec, make_terms, named
 
@@ -81,3 +82,21 @@ async def test_a_list_that_names_another_place_is_ignored(hub, from_peers):
 def test_a_poster_can_name_nothing_but_a_models_file(repository):
     with pytest.raises(ValidationError):
         PublishedFile(repository=repository, commit=NEW, name=FILE.name)
+
+
+def test_the_list_of_published_files_must_be_an_input():
+    with pytest.raises(ValidationError, match="one of the inputs"):
+        make_spec(inputs=(named("weights"),), published=named("the first task's state"))
+
+
+async def test_what_a_slow_hub_has_sent_is_left_for_peers_to_finish(hub, tmp_path, monkeypatch):
+    def read_then_wait(response, *arguments, **options):
+        clock.now += response.tell() > CHUNK_BYTES
+        return read(response, *arguments, **options)
+
+    clock, read = SimpleNamespace(now=0, monotonic=lambda: clock.now), HTTPResponse.read1
+    monkeypatch.setattr("node.blobs.hub.time", clock)
+    monkeypatch.setattr(HTTPResponse, "read1", read_then_wait)
+    store, manifest = BlobStore(tmp_path / "job"), manifest_of_file(tmp_path / NEW / FILE.name)
+    assert not await Hub(hub.url).fetch(FILE, manifest.digest, store, len(WEIGHTS), 0.5)
+    assert PartialBlob(store, manifest).missing() == [1, 2]
