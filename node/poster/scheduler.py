@@ -145,7 +145,8 @@ class Draft(ABC):
             max(sum(sizes), outline.max_blob_bytes),
         )
         # A miner that is far ahead of its audits waits while a verifier serves each shard in turn.
-        turns = max(outline.shards * job.audit.coverage, 1)
+        # A lease's first task is always replayed, so every shard may be waiting at once.
+        turns = max(outline.shards * max(job.audit.coverage, 1 / SLOW_MINER), 1)
         seconds = SLOW_MINER * outline.longest_task * turns + fetched / _SLOW_LINK_BYTES_PER_SECOND
         return Spec(
             kind=outline.kind,
