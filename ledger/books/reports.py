@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Select, cast, literal, true, tuple_, union_all
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Select,
+    String,
+    cast,
+    literal,
+    true,
+    tuple_,
+    union_all,
+)
 from sqlmodel import col, func, select
 
 from ledger.books.database import Database
@@ -21,6 +31,7 @@ from ledger.books.tables import (
     PaymentRow,
     ReputationRow,
     ResultRow,
+    StakeRow,
 )
 from market.base.record import Digest
 
@@ -29,6 +40,7 @@ Mark = tuple[int, int]
 Jobs = Collection[Digest] | Select[Any]
 OPEN_JOBS = select(JobRow.id).where(col(JobRow.is_open) == literal(True))
 
+_DIGEST_LENGTH = 66
 _TIME, _ID, _KIND = col(PaymentRow.time), col(PaymentRow.id), col(PaymentRow.kind)
 
 
@@ -160,16 +172,54 @@ class Reports:
         with self._database.reading() as session:
             return {row.id: (row, time or 0) for row, time in session.exec(query)}
 
+    def escrowed(self, jobs: Collection[Digest]) -> set[Digest]:
+        """Return those of `jobs` whose escrow is in the books."""
+        query = select(PaymentRow.job).where(_among(PaymentKind.ESCROW, None, jobs))
+        return {job for (job,) in self._database.rows(query)}
+
+    def jobs_starting(self, start: str, limit: int) -> list[Digest]:
+        """Return jobs whose ids start with `start`, which is 0x and lower-case digits."""
+        lowest, highest = (start.ljust(_DIGEST_LENGTH, digit) for digit in "0f")
+        query = select(JobRow.id).where(col(JobRow.id).between(lowest, highest))
+        return self._database.all(query.limit(limit))
+
+    def accounts_starting(self, start: str, limit: int) -> list[str]:
+        """Return accounts with a payment whose addresses start with `start`, which is lower case.
+
+        Addresses are stored in mixed case, so this steps through the index one account at a time.
+        """
+        account = col(PaymentRow.account)
+        each = select(func.min(account).label("account")).cte("accounts", recursive=True)
+        following = select(func.min(account)).where(account > each.c.account).scalar_subquery()
+        each = each.union_all(select(following).where(each.c.account.is_not(None)))
+        query = select(each.c.account).where(func.lower(each.c.account).startswith(start))
+        return [found for (found,) in self._database.rows(query.limit(limit))]
+
     def leases(self, leases: Collection[Digest]) -> dict[Digest, LeaseRow]:
         query = select(LeaseRow).where(col(LeaseRow.id).in_(leases))
         return {row.id: row for row in self._database.all(query)}
 
     def miners(self, besides: Collection[str], skip: int, limit: int) -> list[str]:
-        """Return miners that have a reputation, those with the most finished leases first."""
-        miner = col(ReputationRow.miner)
-        query = select(miner).where(miner.not_in(besides))
-        query = query.order_by(col(ReputationRow.finished).desc(), miner)
-        return self._database.all(query.offset(skip).limit(limit))
+        """Return miners that have a record or a stake, those with most finished leases first."""
+        staked = select(StakeRow.miner, literal(0)).where(col(StakeRow.amount) != 0)
+        known = union_all(select(ReputationRow.miner, ReputationRow.finished), staked).subquery()
+        query = select(known.c.miner).where(known.c.miner.not_in(besides)).group_by(known.c.miner)
+        query = query.order_by(func.max(known.c.finished).desc(), known.c.miner)
+        return [miner for (miner,) in self._database.rows(query.offset(skip).limit(limit))]
+
+    def pay_of_miner(self, miner: str, leases: int) -> int:
+        """Return what a miner's newest `leases` have paid, to whichever wallets they named."""
+        bonds = latest(payments_of(PaymentKind.BOND, miner), PaymentRow.job, PaymentRow.lease)
+        own = bonds.limit(leases).subquery()
+        # A subquery for each lease keeps the database from scanning the whole market's pay.
+        is_own = (col(PaymentRow.job) == own.c.job) & (col(PaymentRow.lease) == own.c.lease)
+        paid = select(func.aggregate_strings(cast(PaymentRow.amount, String), " "))
+        paid = paid.where(is_own, _KIND == PaymentKind.PAY)
+        rows = self._database.rows(select(paid.scalar_subquery()).select_from(own))
+        return sum(int(amount) for (amounts,) in rows for amount in (amounts or "").split())
+
+    def count_leases(self, miner: str) -> int:
+        return self._scalars(select(func.count()).where(col(LeaseRow.miner) == miner))[0]
 
     def replays(self) -> Replays:
         """Count all the replays that this node has made."""

@@ -15,6 +15,7 @@ from sqlmodel import SQLModel
 from ledger.books import Books, BooksError, PaymentKind, Schema
 from ledger.books.database import REVISION
 from ledger.books.payments import Payment, append_payments
+from ledger.books.tables import JobRow, ReputationRow, StakeRow
 from ledger.chain.contracts import MarketView
 from ledger.keys import new_key
 from market.base.errors import InputError
@@ -241,6 +242,31 @@ def test_pages_and_series_agree_with_the_payments_themselves(place):
             sum(r.amount for r in own if t <= r.time < t + 20) for t in range(1010, 1110, 20)
         ]
         assert reports.totals(account).of(PaymentKind.PAY) == sum(r.amount for r in own)
+
+
+def test_a_miners_pay_and_short_ids_are_found_and_a_stake_alone_lists_a_miner(place):
+    books, (first, second) = Books(place), ("0xab" + digit * 62 for digit in "0f")
+    reports, wallet = books.reports, "0xAbCd"
+    leases = (("0xAbc1", first, "a", 2**127), ("0xabC2", first, "b", 5), ("0xAbc1", second, "c", 7))
+    payments = [Payment(1, 1, "", PaymentKind.ESCROW, "0x12", 9, first, None)]
+    for miner, job, lease, pay in leases:
+        payments.append(Payment(1, 1, "", PaymentKind.BOND, miner, 1, job, lease))
+        payments += [Payment(1, 1, "", PaymentKind.PAY, wallet, pay, job, lease)] * 2
+    with books.database.writing() as session:
+        append_payments(session, payments)
+        session.add_all(JobRow(id=job, poster="0x12", terms="") for job in (first, second))
+        session.add_all(StakeRow(miner=m, amount=n) for m, n in (("a", 1), ("b", 0), ("c", 1)))
+        session.add_all(ReputationRow(miner=miner, finished=1) for miner in "cd")
+
+    assert [reports.pay_of_miner("0xAbc1", leases) for leases in (1, 9)] == [14, 2**128 + 14]
+    assert reports.pay_of_miner(wallet, 9) == 0
+    assert reports.escrowed([first, second]) == {first}
+    assert sorted(reports.jobs_starting("0xab", 9)) == [first, second]
+    assert reports.jobs_starting("0xabf", 9) == [second]
+    assert set(reports.accounts_starting("0xabc", 9)) == {"0xAbc1", "0xabC2", wallet}
+    assert reports.accounts_starting("0xabcd", 9) == [wallet]
+    assert reports.miners([], 0, 9) == ["c", "d", "a"]
+    assert reports.miners(["c"], 1, 9) == ["a"]
 
 
 def test_times_that_logs_leave_out_are_estimated_with_no_further_requests(
