@@ -1,4 +1,4 @@
-"""How long each of the dashboard's routes takes over a million payments.
+"""Measure how long each of the dashboard's routes takes over a million payments.
 
     python -m benchmarks.dashboard [--books POSTGRESQL_URL] [--home FOLDER]
 
@@ -23,7 +23,7 @@ from sqlmodel import SQLModel
 
 from ledger.books import Books, PaymentKind
 from ledger.books.payments import Payment, append_payments
-from ledger.books.tables import AuditRow, JobRow, LeaseRow, ReputationRow, ResultRow
+from ledger.books.tables import AuditRow, JobRow, LeaseRow, ReputationRow, ResultRow, StakeRow
 from market.settings.jobfile import JobFile
 from market.settings.reading import load_settings
 from node.operator.config import NodeFiles
@@ -72,6 +72,7 @@ class History:
         with books.database.writing() as session:
             for miner in self.miners:
                 session.add(ReputationRow(miner=miner, finished=self._draw.randrange(100)))
+                session.add(StakeRow(miner=miner, amount=10**21))
 
     def _add_job(self, number: int, job: str, now: int, terms: str, bid: str) -> None:
         def pay(kind: PaymentKind, account: str, amount: int, lease: str | None = None) -> None:
@@ -118,7 +119,7 @@ class History:
 
 
 def post_jobs(home: Home, connection: Connection, history: History) -> None:
-    """Gives the home a folder for each of the oldest jobs, which are the furthest to find."""
+    """Give the home a folder for each of the oldest jobs, which are the furthest to find."""
     with draft_job(home, load_settings(JOB_FILE, JobFile)) as draft:
         record = file_job(home, draft, connection, "digits", lambda _: home.root / "out").record()
     curve = tuple(
@@ -145,12 +146,14 @@ def routes(history: History) -> dict[str, str]:
         "jobs, open, of a poster": f"jobs?{most}&scope=open&poster={poster}",
         "jobs, posted here": f"jobs?{most}&scope=posted",
         "one job": f"jobs/{job}",
+        "one job, by a short id": f"jobs/{history.jobs[-1][:10]}",
         "leases": f"leases?{most}",
         "leases of a miner": f"leases?{most}&miner={miner}&{middle}",
         "leases of a job": f"leases?job={job}",
         "leases of a miner in a job": f"leases?job={job}&miner={miner}",
         "audits": f"audits?{most}",
         "slashes": f"slashes?{most}",
+        "slashes of a job": f"slashes?job={job}",
         "payments": f"payments?{most}",
         "payments, half a year back": f"payments?{most}&{middle}",
         "payments of a verifier": f"payments?{most}&account={verifier}&{middle}",
@@ -159,6 +162,7 @@ def routes(history: History) -> dict[str, str]:
         "earnings": "earnings?periods=400",
         "earnings of a wallet": f"earnings?periods=400&account={wallet}",
         "account of a miner": f"accounts/{miner}",
+        "account, by a short address": f"accounts/{wallet[:10]}",
         "account of a verifier": f"accounts/{verifier}",
         "OpenAPI": "openapi.json",
     }
@@ -170,7 +174,7 @@ def routes(history: History) -> dict[str, str]:
 
 
 def measure(url: str, paths: dict[str, str]) -> float:
-    """Returns the slowest answer of all, in milliseconds. First answers count too."""
+    """Return the slowest answer of all, in milliseconds. First answers count too."""
     slowest = 0.0
     print(f"{'route':<34}{'median ms':>10}{'slowest':>10}{'items':>8}")
     with requests.Session() as session:

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from cli.opening import open_network
 from cli.options import Json, RpcUrl
 from cli.output import emit, warn
 from market.base.errors import InputError
@@ -27,18 +26,16 @@ def dashboard(
     as_json: Json = False,
 ) -> None:
     """Serve a web page and a JSON API over the ledger, until Ctrl-C."""
-    from node.operator.config import NodeFiles
     from node.operator.web_address import HttpAddress
 
     try:
         address = HttpAddress.of(host, port)
     except ValueError as error:
         raise InputError(f"--host: {error}.") from None
-    home, files = Home.default(), NodeFiles.load(config) if config else None
-    network = open_network(rpc_url, files.config.network if files else None)
+    home = Home.default()
 
     from node.web.dashboard.app import load_key, run_dashboard
-    from node.web.dashboard.sources import Sources
+    from node.web.dashboard.sources import CurrentSources
 
     def announce(bound: HttpAddress) -> None:
         url = f"http://{bound}/"
@@ -50,5 +47,5 @@ def dashboard(
             )
 
     with suppress(KeyboardInterrupt):
-        sources, key = Sources.open(home, network, files), load_key(home.dashboard_key)
+        sources, key = CurrentSources(home, config, rpc_url), load_key(home.dashboard_key)
         run_dashboard(sources, address, allow_host or (), key, announce)

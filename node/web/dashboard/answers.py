@@ -84,10 +84,24 @@ class Network(Answer):
     earning_since: Time | None
 
 
+class ArithmeticClass(Answer):
+    name: str
+    is_replayable: bool
+    """Enough of the verifiers that answered have this class too, to replay its work bit for bit."""
+
+
 class Listing(Answer):
     """The miner states these figures itself, and nobody checks them."""
 
     device: str
+    devices: list[str]
+    """These are all of its devices. `memory` and `speed` describe the first, which is `device`."""
+    ranks: int
+    """A rig has several ranks, and its `speed` is that of all of them together."""
+    kinds: list[str]
+    """It runs these kinds of task, and meets these other needs of jobs."""
+    classes: list[ArithmeticClass]
+    """The first is the one in which it trains, and each batch kind has its own."""
     memory: int
     """The memory is in bytes."""
     speed: int
@@ -105,6 +119,18 @@ class Miner(Answer):
     slashed: int
     listing: Listing | None
     """This is null unless the miner is known to be online."""
+
+
+class MinerPay(Answer):
+    """A miner's pay is credited to a wallet, which other miners may share."""
+
+    earned: Amount
+    leases: int
+    """`earned` is the settled pay of this many leases."""
+    is_partial: bool
+    """The miner has more leases than are added up, so only the newest count."""
+    wallet: str
+    """Its newest lease pays this wallet."""
 
 
 class Account(Answer):
@@ -128,6 +154,8 @@ class Account(Answer):
     slashed: Amount
     earning_since: Time | None
     miner: Miner | None
+    miner_pay: MinerPay | None
+    """This is null unless the address has been hired as a miner."""
     is_verifier: bool
 
 
@@ -144,6 +172,10 @@ class Progress(Answer):
     kind: str
     state: JobState
     error: str | None
+    pause_reason: str | None
+    """This is null unless the job is paused."""
+    next_steps: str | None
+    """If the job waits for its poster, this names the commands to type, between backticks."""
     rounds: int
     """This is 0 unless it is a training job."""
     rounds_done: int
@@ -159,6 +191,17 @@ class Progress(Answer):
     """These are reasons to doubt the model of a job that is over."""
     curve: list[Score]
     """These are the held-out scores. A long curve is thinned evenly, and keeps its ends."""
+
+
+class HandOff(Answer):
+    coordinator: str | None
+    """For another home's job, this is null until a poll of the chain after `jobs/ID` was asked."""
+    is_held: bool | None
+    """A coordinator holds this home's job until it is fetched, resumed here or cancelled, and its
+    `progress` is unchecked until then. It holds another home's until that is closed or the
+    coordinator is dismissed, which is null until that same poll."""
+    asked: Time | None
+    """This home last asked the coordinator about a job that it holds at this time."""
 
 
 class Job(Answer):
@@ -181,6 +224,30 @@ class Job(Answer):
     in_escrow: Amount
     progress: Progress | None
     """This is null unless this home posted the job."""
+    hand_off: HandOff | None
+    """This is null unless the job was handed off."""
+
+
+class Member(Answer):
+    address: str
+    fees: Amount
+    """The job has paid this verifier this much for judging, closing leases and coordinating."""
+
+
+class Checks(Answer):
+    tasks: int
+    proved: int
+    """Verifiers have proved with the tasks' witness keys that they replayed this many."""
+    unproved: int
+    """They report this many more, on leases for which this home has checked no proof."""
+
+
+class JobDetails(Job):
+    committee: list[Member]
+    """These verifiers judge the job, even if the network's have changed since it was opened."""
+    threshold: int
+    checks: Checks | None
+    """This is null unless this home posted the job and has counts of its leases' tasks."""
 
 
 class Lease(Answer):
@@ -205,6 +272,10 @@ class Lease(Answer):
     """This, `replayed` and `differed` are null unless the books or this home's jobs record them."""
     replayed: int | None
     differed: int | None
+    proved: int | None
+    """This home has checked proofs of this many replays. It asks for them as the lease ends."""
+    is_inexact: bool
+    """The miner lacks the committee's class, so replays compare by distance and cannot slash."""
 
 
 class Audits(Page[Lease]):
@@ -212,6 +283,8 @@ class Audits(Page[Lease]):
     """The counts come from a verifier's books, or from what verifiers told this home's jobs."""
     replayed: int
     """This counts the replayed tasks of all pages."""
+    proved: int | None
+    """This many of them have been proved to this home. It is null for a verifier's books."""
     differed: int | None
 
 

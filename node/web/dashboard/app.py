@@ -20,9 +20,9 @@ from market.base.text import read_text
 from node.operator.web_address import HttpAddress
 from node.system.waiting import run_trio
 from node.web.callers import is_from_owner, parse_key, shows_key
-from node.web.dashboard import parties, work
+from node.web.dashboard import jobs, parties, work
 from node.web.dashboard.answers import Failure
-from node.web.dashboard.sources import Sources
+from node.web.dashboard.sources import CurrentSources, NoNetworkError, Sources
 from node.web.metrics import PATH, Sample, metrics_response
 from node.web.server import error_response, serve_http
 
@@ -44,7 +44,7 @@ def load_key(path: Path) -> str:
 
 
 def run_dashboard(
-    sources: Sources,
+    sources: CurrentSources,
     address: HttpAddress,
     names: Collection[str],
     key: str,
@@ -63,16 +63,15 @@ def run_dashboard(
     async def run() -> None:
         async with trio.open_nursery() as nursery:
             announce(await nursery.start(serve_http, admit, address, names))
-            nursery.start_soon(sources.poller.run)
+            nursery.start_soon(sources.run)
 
     app = build_app(sources)
-    # These two calls are slow the first time, and no request should have to wait for that.
+    # This call is slow the first time, and no request should have to wait for that.
     app.openapi()
-    sources.posted.read()
     run_trio(run)
 
 
-def build_app(sources: Sources) -> FastAPI:
+def build_app(sources: CurrentSources) -> FastAPI:
     app = FastAPI(
         title="Tensorbid dashboard",
         version="1",
@@ -84,14 +83,17 @@ def build_app(sources: Sources) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         responses={
             "4XX": {"model": Failure, "description": "The request is wrong, or names nothing."},
-            "503": {"model": Failure, "description": "The books cannot be read."},
+            "503": {"model": Failure, "description": "The network or its books cannot be read."},
         },
     )
     app.state.sources = sources
     app.include_router(parties.router, prefix=PREFIX)
+    app.include_router(jobs.router, prefix=PREFIX)
     app.include_router(work.router, prefix=PREFIX)
-    app.add_route(PATH, lambda _: metrics_response(_readings(sources)), include_in_schema=False)
-    for expected in (RequestValidationError, HTTPException, InputError, BooksError):
+    app.add_route(
+        PATH, lambda _: metrics_response(_readings(sources.get())), include_in_schema=False
+    )
+    for expected in (RequestValidationError, HTTPException, InputError, BooksError, NoNetworkError):
         app.add_exception_handler(expected, _explain)
     app.mount("/", StaticFiles(directory=_PAGE, html=True))
     return app

@@ -8,14 +8,17 @@ from fastapi import APIRouter, Query
 
 from ledger.books import Books, PaymentKind
 from market.protocol.auction import Reputation
-from market.protocol.listings import Resource
-from market.settings.network import TypedAddress
+from market.protocol.messages import Listing
 from node.operator.rewards import Rewards, vouchered_pay
 from node.web.dashboard import answers
 from node.web.dashboard.paging import Paged
+from node.web.dashboard.poller import NetworkPoller
+from node.web.dashboard.short_ids import AddressStart, find_account
 from node.web.dashboard.sources import Read
 
 MAX_PERIODS = 400
+SUMMED_LEASES = 5000
+"""The books keep running totals for wallets, so a miner's own pay is added up on request."""
 _DAY = 86_400
 
 router = APIRouter()
@@ -54,7 +57,7 @@ def get_network(sources: Read) -> answers.Network:
 
 @router.get("/miners")
 def list_miners(sources: Read, paging: Paged) -> answers.Page[answers.Miner]:
-    """List the miners online, cheapest first, and then the others by their finished leases."""
+    """List the miners online, cheapest first, and then those with a record or a stake."""
     books, online = sources.books, sources.poller.online
 
     def take(start: int, stop: int) -> list[str]:
@@ -64,17 +67,18 @@ def list_miners(sources: Read, paging: Paged) -> answers.Page[answers.Miner]:
 
     miners, cursor = paging.of_list(take)
     records, stakes = books.reputations(miners), books.stakes()
-    items = [_miner(m, stakes.get(m, 0), records.get(m), online.get(m)) for m in miners]
+    items = [_miner(sources.poller, m, stakes.get(m, 0), records.get(m)) for m in miners]
     return answers.Page[answers.Miner](items=items, next=cursor)
 
 
 @router.get("/accounts/{address}")
-def get_account(sources: Read, address: TypedAddress) -> answers.Account:
+def get_account(sources: Read, address: AddressStart) -> answers.Account:
     """Return what an address can claim, has earned and has staked."""
-    books, resource = sources.books, sources.poller.online.get(address)
+    books, poller, address = sources.books, sources.poller, find_account(sources, address)
     totals, record = books.reports.totals(address), books.reputations([address]).get(address)
-    is_miner = record or resource or books.reports.first_time(PaymentKind.BOND, address)
-    credit, stake = sources.poller.balances(address)
+    (credit, stake), pay = poller.balances(address), _miner_pay(books, address)
+    staked = stake.free + stake.bonded
+    is_miner = record or staked > 0 or pay or address in poller.online
     miners = sources.miners.books_for(address)
     rewards = Rewards.of(sources.network, credit, vouchered_pay(books, address, miners))
     has_vouchers = bool(miners) or (sources.node is not None and sources.node.wallet == address)
@@ -94,7 +98,8 @@ def get_account(sources: Read, address: TypedAddress) -> answers.Account:
         bonded=stake.bonded,
         slashed=totals.slashed,
         earning_since=_earning_since(books, address),
-        miner=_miner(address, stake.free + stake.bonded, record, resource) if is_miner else None,
+        miner=_miner(poller, address, staked, record) if is_miner else None,
+        miner_pay=pay,
         is_verifier=address in sources.network.committee,
     )
 
@@ -102,12 +107,13 @@ def get_account(sources: Read, address: TypedAddress) -> answers.Account:
 @router.get("/earnings")
 def list_earnings(
     sources: Read,
-    account: TypedAddress | None = None,
+    account: AddressStart | None = None,
     step: Annotated[int, Query(ge=1, le=366 * _DAY, description="In seconds.")] = _DAY,
     periods: Annotated[int, Query(ge=1, le=MAX_PERIODS)] = 30,
     until: Annotated[int | None, Query(ge=0, lt=2**40, description="In Unix seconds.")] = None,
 ) -> answers.Earnings:
     """List what one account, or all, was credited in each period, by default up to the present."""
+    account = account and find_account(sources, account)
     end = (int(time.time()) // step + 1) * step if until is None else until
     edges = range(end - periods * step, end + 1, step)
     pay = sources.books.reports.series(PaymentKind.PAY, account, edges)
@@ -120,15 +126,40 @@ def list_earnings(
 
 
 def _miner(
-    address: str, stake: int, record: Reputation | None, resource: Resource | None
+    poller: NetworkPoller, address: str, stake: int, record: Reputation | None
 ) -> answers.Miner:
-    record, listing = record or Reputation(), None
-    if resource is not None:
-        stated = resource.listing.message
-        listing = answers.Listing(
-            device=stated.device, memory=stated.memory, speed=stated.speed, price=stated.rate
-        )
-    return answers.Miner(address=address, stake=stake, listing=listing, **asdict(record))
+    resource, counts = poller.online.get(address), asdict(record or Reputation())
+    listing = None if resource is None else _listing(poller, resource.listing.message)
+    return answers.Miner(address=address, stake=stake, listing=listing, **counts)
+
+
+def _listing(poller: NetworkPoller, stated: Listing) -> answers.Listing:
+    return answers.Listing(
+        device=stated.device,
+        devices=list(stated.devices),
+        ranks=stated.ranks,
+        kinds=list(stated.kinds),
+        classes=[
+            answers.ArithmeticClass(name=name, is_replayable=poller.is_replayable(name))
+            for name in stated.classes
+        ],
+        memory=stated.memory,
+        speed=stated.speed,
+        price=stated.rate,
+    )
+
+
+def _miner_pay(books: Books, miner: str) -> answers.MinerPay | None:
+    bonds = books.reports.page([PaymentKind.BOND], 1, account=miner)
+    if not bonds or (newest := books.lease(str(bonds[0].lease))) is None:
+        return None
+    leases = books.reports.count_leases(miner)
+    return answers.MinerPay(
+        earned=books.reports.pay_of_miner(miner, SUMMED_LEASES),
+        leases=min(leases, SUMMED_LEASES),
+        is_partial=leases > SUMMED_LEASES,
+        wallet=newest.bid.wallet,
+    )
 
 
 def _earning_since(books: Books, account: str | None) -> int | None:

@@ -1,8 +1,8 @@
-"""Asks the chain and the verifiers in the background, so that no request waits for either."""
+"""Asks the chain, verifiers and coordinators in the background, so that no request waits."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -14,10 +14,12 @@ from ledger.chain.client import ChainError
 from ledger.chain.committee import CommitteeReader, current_network
 from ledger.chain.contracts import MarketView, Stake
 from market.base.errors import TensorbidError
+from market.protocol.arithmetic import choose_class
 from market.protocol.listings import Resource, Supply
 from market.settings.network import Network
 from node.system.waiting import Signal
 from node.web.dashboard.answers import Source
+from node.web.dashboard.coordinators import Coordinators
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,13 @@ _WAKING_SECONDS = 1
 
 
 class NetworkPoller:
-    def __init__(self, books: Books, view: MarketView, survey: Callable[[Network], Supply]) -> None:
+    def __init__(
+        self,
+        books: Books,
+        view: MarketView,
+        survey: Callable[[Network], Supply],
+        coordinators: Coordinators,
+    ) -> None:
         self.chain = Source()
         self.verifiers = Source()
         self.head: int | None = None
@@ -39,6 +47,8 @@ class NetworkPoller:
         self.online: dict[str, Resource] = {}
         """The miners are cheapest first. There are none while no verifier answers."""
         self.committee = CommitteeReader(view)
+        self.coordinators = coordinators
+        self._verifiers_classes: tuple[Sequence[str], ...] = ()
         self._books = books
         self._view = view
         self._survey = survey
@@ -62,6 +72,7 @@ class NetworkPoller:
             nursery.start_soon(self._follow_chain, poll)
             nursery.start_soon(self._read_history)
             nursery.start_soon(self._follow_verifiers, _POLLS_BETWEEN_SURVEYS * poll)
+            nursery.start_soon(self._follow_coordinators, _POLLS_BETWEEN_SURVEYS * poll)
 
     async def _follow_chain(self, poll: float) -> None:
         while True:
@@ -78,6 +89,15 @@ class NetworkPoller:
             self.verifiers = await _in_thread(partial(_attempt, self._list_miners, self.verifiers))
             if self.verifiers.state == "down":
                 self.online = {}
+            await trio.sleep(seconds)
+
+    async def _follow_coordinators(self, seconds: float) -> None:
+        while True:
+            await self._signal.until(lambda: self._is_watched() and self.chain.state != "starting")
+            try:
+                await _in_thread(self.coordinators.ask)
+            except TensorbidError as error:
+                log.debug("Cannot ask the coordinators. %s", error)
             await trio.sleep(seconds)
 
     async def _read_history(self) -> None:
@@ -99,6 +119,12 @@ class NetworkPoller:
         totals = self._books.reports.totals(account)
         return totals.credit, Stake(totals.stake, totals.bonded)
 
+    def is_replayable(self, name: str) -> bool:
+        """Whether enough verifiers have an arithmetic class, by the rule that a quote uses."""
+        theirs = self._verifiers_classes
+        threshold = min(self.committee.network.threshold, len(theirs))
+        return choose_class([name], theirs, threshold) is not None
+
     def _is_watched(self) -> bool:
         return trio.current_time() < self._last_request + _IDLE_SECONDS
 
@@ -114,11 +140,13 @@ class NetworkPoller:
         # A node that shares these books may be the one to read the event of a change.
         self.committee.read()
         self._books.follow(self._view)
+        self.coordinators.read_contract()
 
     def _list_miners(self) -> None:
         network = self.committee.network
         # The first survey does not wait for the books to catch up.
         supply = self._survey(network if self.verifiers.answered else current_network(network))
+        self._verifiers_classes = supply.classes
         self.online = {each.listing.message.miner: each for each in supply.resources}
 
 
