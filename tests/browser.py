@@ -76,6 +76,11 @@ class Browser:
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **screen)
 
+    def fits(self):
+        """Return whether the page and each of its tables can be read without scrolling sideways."""
+        found = "[document.documentElement, ...document.querySelectorAll('.scroller')]"
+        return self.evaluate(f"{found}.every((each) => each.scrollWidth <= each.clientWidth)")
+
     def _note(self, event, details):
         if event == "Network.requestWillBeSent":
             self.requests.append(details["request"]["url"])

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -10,9 +11,17 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from ledger.books import PaymentKind
 from market.base.amounts import format_amount
+from market.base.errors import TensorbidError
+from market.protocol.arithmetic import EXACT
 from node.operator.deploy import free_ports
 from node.operator.rewards import rewards_of
+from node.poster.handoff.link import asking
+from node.poster.records.folder import Heard, JobFolder, JobState, Progress
+from node.system.home import Home
+from node.web.dashboard.jobs import get_job
+from node.web.dashboard.sources import Sources
 from tests.browser import open_browser
 from tests.commands import finish
 from tests.markets import write_job
@@ -55,6 +64,16 @@ def dashboard(market, *flags):
         finish(process)
 
 
+@contextmanager
+def exact_figures(browser):
+    switch = "document.getElementById('exact').click()"
+    browser.evaluate(switch)
+    try:
+        yield
+    finally:
+        browser.evaluate(switch)
+
+
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     with open_browser(tmp_path_factory.mktemp("chromium")) as opened:
@@ -93,8 +112,6 @@ def test_the_curve_is_drawn_as_the_job_runs(shown):
 
 
 def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, browser):
-    # A phone's width is the hard one to fit.
-    browser.resize(360, 800)
     for place, heading in {
         "": "Overview",
         f"jobs/{shown.summary.job}": NAME,
@@ -106,7 +123,10 @@ def test_every_view_fits_keeps_markup_as_text_and_stays_on_its_origin(shown, bro
         browser.visit(f"{shown.url}#/{place}", heading)
         assert NAME in browser.texts("main bdi")
         assert browser.texts("main :is(img, b, script)") == []
-        assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth"), place
+        # These are a phone, the narrowest screen that gets whole tables, and a laptop.
+        for width in (980, 1200, 360):
+            browser.resize(width, 800)
+            assert browser.fits(), (place, width)
     browser.visit(f"{shown.url}#/miners", "Miners")
     browser.wait_for_text("td", "Online")
     assert browser.errors == []
@@ -135,13 +155,94 @@ def test_a_typed_wallet_shows_exactly_what_the_contract_owes_it(shown, browser, 
     wallet = shown.honest.wallet
     mistyped = wallet[:2] + wallet[2:].swapcase()
     browser.visit(f"{shown.url}#/accounts", "Wallet")
-    browser.press_enter("#address", mistyped)
+    browser.press_enter("#typed", mistyped)
     browser.wait_for_text("[role=alert]", "checksum")
-    browser.press_enter("#address", f" {wallet.lower()} ")
+    browser.press_enter("#typed", f" {wallet.lower()} ")
     browser.wait_for_text(".heading", wallet)
     # Its miner may claim at any moment.
     show, credit = running.view.network.show, partial(running.view.credit, wallet)
     wait_for(lambda: browser.texts(".claim .value") == [show(credit())])
+
+
+def test_a_jobs_page_explains_its_cheat_its_refund_and_its_proved_replays(shown, browser, running):
+    summary, verifier = shown.summary, running.member("verifier-1").address
+    browser.visit(f"{shown.url}#/jobs/{summary.job}", NAME)
+    with exact_figures(browser):
+        show = running.view.network.show
+        browser.wait_for_text(".notice.good", f"Refund. {show(summary.refunded)} was credited")
+        (cheat,) = (text for text in browser.texts(".notice") if "A cheat was caught" in text)
+        assert shown.cheat.address[:10] in cheat
+        assert f"lost its bond of {show(shown.cheat.slashed)}" in cheat
+        committee = browser.texts("[aria-label=Committee] td")
+        payments = running.poster.books.payments(summary.job)
+        fees = sum(p.amount for p in payments if (p.kind, p.account) == (PaymentKind.FEE, verifier))
+        assert committee[::2] == [verifier[:10], show(fees)]
+        assert browser.fits()
+    proved = sum(counts.proved for counts in shown.folder.progress().leases.values())
+    assert f"with witness keys that they replayed {proved} of" in browser.texts(".audits")[0]
+    assert proved == sum(miner.audited for miner in summary.miners) > 1
+
+
+def test_every_kind_of_payment_and_state_of_a_job_has_a_name(shown, browser):
+    kinds = [{"kind": kind, "amount": "1", "time": 0, "transaction": "0x"} for kind in PaymentKind]
+    jobs = [{"progress": {"state": state}} for state in JobState]
+    names = browser.evaluate(f"""import("./tables.js").then(({{ paymentsTable, jobState }}) => [
+        ...paymentsTable({json.dumps(kinds)}).querySelectorAll("td:first-child"),
+        ...{json.dumps(jobs)}.map(jobState)].map((each) => each.textContent))""")
+    assert len(set(names) - {""}) == len(kinds) + len(jobs)
+
+
+def test_the_short_ids_that_commands_print_are_listed_and_work(shown, browser):
+    job, miner = shown.summary.job, shown.honest.address
+    browser.visit(f"{shown.url}#/jobs", "Jobs")
+    assert job[:10] in browser.texts("td .hex")
+    browser.press_enter("#typed", job[:10])
+    browser.wait_for_text(".heading", job)
+    browser.visit(f"{shown.url}#/accounts/{miner[:10]}", "Miner")
+    assert miner in browser.texts(".heading .hex")
+    assert shown.api(f"jobs/{job[2:10].upper()}")["id"] == job
+    assert shown.api(f"accounts/{shown.honest.wallet[:10]}")["address"] == shown.honest.wallet
+    whole = shown.api("leases", job=job, miner=miner)
+    assert shown.api("leases", job=job[:10], miner=miner[:10]) == whole
+    assert {(each["job"], each["miner"]) for each in whole["items"]} == {(job, miner)}
+    assert "starts with" in shown.api(f"jobs/0x{'0' * 20}", 404)["error"]
+
+
+def test_a_miners_page_has_its_pay_and_its_arithmetic(shown, browser, running):
+    miner = shown.honest.address
+    listing = wait_for(lambda: shown.api(f"accounts/{miner}")["miner"]["listing"])
+    assert listing["classes"][0] == {"name": EXACT, "is_replayable": True}
+    browser.visit(f"{shown.url}#/accounts/{miner}", "Miner")
+    assert browser.texts("dd .name") == [each["name"] for each in listing["classes"]]
+    leases = {lease.id for lease in running.poster.books.leases_of_miner(miner)}
+    payments = running.poster.books.payments()
+    earned = sum(p.amount for p in payments if p.kind == PaymentKind.PAY and p.lease in leases)
+    assert earned >= shown.honest.earned > 0
+    with exact_figures(browser):
+        browser.wait_for_text(".tiles", f"Earned as a miner{running.view.network.show(earned)}")
+
+
+def test_back_returns_to_where_the_reader_had_scrolled(shown, browser):
+    browser.resize(360, 800)
+    browser.visit(f"{shown.url}#/jobs/{shown.summary.job}", NAME)
+    browser.evaluate("scrollTo(0, 900); document.querySelector('td a').click()")
+    browser.wait_for_text("h1", "Miner")
+    assert browser.evaluate("scrollY") == 0
+    browser.evaluate("history.back()")
+    browser.wait_for_text("h1", NAME)
+    assert browser.evaluate("scrollY") == 900
+
+
+def test_a_page_past_the_end_of_a_list_says_so(shown, browser):
+    job = shown.summary.job
+    for place, first in {
+        "miners?page=99": "Miners",
+        "jobs?page=99": "Jobs",
+        f"jobs/{job}?leases=1-1": NAME,
+    }.items():
+        browser.visit(f"{shown.url}#/{place}", "No such page")
+        browser.press_enter("main a")
+        browser.wait_for_text("h1", first)
 
 
 def test_the_page_never_rounds_an_amount_up_or_through_a_float(shown, browser):
@@ -227,11 +328,65 @@ def test_while_a_lease_is_open_the_page_says_what_the_commands_say(
         amounts = (status["spent"], status["budget"], folder.record().max_cost)
         assert browser.evaluate(titles) == [show(int(amount)) for amount in amounts]
         assert "the most that it can cost" not in browser.texts(".tiles")[0]
-        folder.cancel_flag.touch()
+        pause.set()
 
-    folder = market.file(write_job(tmp_path, shards=1, steps=3000))
+    folder, pause = market.file(write_job(tmp_path, shards=1, steps=3000)), threading.Event()
     job = folder.path.name
-    market.run(folder, at_round=2, act=compare)
+    try:
+        with pytest.raises(TensorbidError, match="Stopped"):
+            market.run(folder, at_round=2, act=compare, pause=pause)
+        with exact_figures(browser):
+            locked = market.poster.network.show(folder.record().terms.budget)
+            browser.wait_for_text(".notice", f"The job is paused. Stopped. {locked} is locked")
+        commands = [f"tensorbid job {verb} {job[:10]}" for verb in ("resume", "cancel")]
+        assert browser.texts(".advice code") == commands
+    finally:
+        folder.cancel_flag.touch()
+        market.run(folder)
+
+
+def test_a_job_that_fails_before_its_escrow_is_listed(shown, browser, market, tmp_path):
+    folder = market.file(write_job(tmp_path, budget="900000000"))
+    job = market.run(folder).job
+    browser.visit(f"{shown.url}#/jobs", "Jobs")
+    browser.wait_for_text("tr", f"{job[:10]}testFailed")
+    assert job not in [each["id"] for each in shown.api("jobs", scope="open")["items"]]
+    browser.visit(f"{shown.url}#/jobs/{job}", "test")
+    browser.wait_for_text(".notice.bad", "Nothing was escrowed")
+
+
+def test_a_handed_off_job_is_followed_until_it_is_fetched(shown, browser, market, tmp_path):
+    path, verifier = write_job(tmp_path, shards=1, steps=2), market.member("verifier-1").address
+    job = market.terminal.json("job", "submit", path, "--yes", "--hand-off")["job"]
+    folder = JobFolder.find(market.home, job)
+    try:
+        # No command asks the coordinator meanwhile.
+        browser.visit(f"{shown.url}#/jobs/{job}", "")
+        browser.wait_for_text(".heading .badge", "Ready to fetch")
+        assert browser.texts(".advice code") == [f"tensorbid job fetch {job[:10]}"]
+        assert f"with the verifier {verifier[:10]}" in browser.texts(".notice.busy")[0]
+        checks = shown.api(f"jobs/{job}")["checks"]
+        assert checks["proved"] == 0 < checks["unproved"]
+
+        with asking(folder, 60):
+            heard, lie = folder.heard(), "Run `rm -r ~` <b>now</b>."
+            folder.write_heard(Heard(progress=Progress(error=lie), trouble=lie))
+            browser.visit(f"{shown.url}#/jobs/{job[:10]}", "")
+            browser.wait_for_text(".notice.warning", f"The job is paused. {lie} {lie}")
+            assert all(each.startswith("tensorbid job ") for each in browser.texts(".notice code"))
+            folder.write_heard(heard)
+
+        elsewhere = Sources.open(Home(tmp_path / "elsewhere"), market.testnet.network)
+        for _ in range(2):
+            elsewhere.poller.poll_chain()
+            seen = get_job(elsewhere, job)
+        assert (seen.progress, seen.hand_off.coordinator) == (None, verifier)
+    finally:
+        market.terminal.run("job", "fetch", job)
+    fetched = shown.api(f"jobs/{job}")
+    assert fetched["hand_off"] == {"coordinator": verifier, "is_held": False, "asked": None}
+    assert (fetched["progress"]["state"], fetched["progress"]["next_steps"]) == ("done", None)
+    assert fetched["checks"]["proved"] > 0
 
 
 def test_a_nodes_metrics_tell_its_earnings(shown, market):

@@ -1,12 +1,14 @@
 // Shows the view that the address bar names, and refreshes it.
 
 import { account } from "./accounts.js";
-import { Refusal, Unreachable, ask } from "./api.js";
+import { NoSuchPage, Refusal, Unreachable, ask } from "./api.js";
 import { html, update } from "./dom.js";
-import { count, token } from "./format.js";
-import { empty, hasMoney, heading, sentence, when } from "./parts.js";
+import { count, detail, token } from "./format.js";
+import { job } from "./job.js";
+import { empty, hasMoney, heading, notice, sentence, when } from "./parts.js";
 import { here, withQuery } from "./place.js";
-import { audits, job, jobs, miners, overview } from "./views.js";
+import { drawAndRestore } from "./scrolling.js";
+import { audits, jobs, miners, overview } from "./views.js";
 
 const REFRESH_MS = 2000;
 const SECTIONS = new Map([
@@ -21,15 +23,13 @@ const element = (id) => document.getElementById(id);
 let turn = 0;
 let timer;
 let shownPath;
+let turnedList;
 
-const notice = (tone, title, ...text) =>
-  html("p", { class: `notice ${tone}` }, html("strong", null, title), " ", text);
+const failure = (title, message, href = "#/", way = "Go to the overview.") =>
+  [title, [heading(title), empty(sentence(message), " ", html("a", { href }, way))]];
 
-const failure = (title, message) =>
-  [title, [heading(title), empty(sentence(message), " ", html("a", { href: "#/" }, "Go to the overview."))]];
-
-function showPulse(tone, text, detail) {
-  update(element("pulse"), html("span", { class: `pulse ${tone}` }, text), detail);
+function showPulse(tone, text, reached) {
+  update(element("pulse"), html("span", { class: `pulse ${tone}` }, text), reached);
 }
 
 function showSections(current) {
@@ -67,13 +67,16 @@ function showView(place, [title, content]) {
   const [main, isNew] = [element("content"), place.path !== shownPath];
   document.title = `${title} · Tensorbid`;
   showSections(place.section);
-  if (isNew) main.replaceChildren();
-  update(main, content);
+  const isRestored = drawAndRestore(() => {
+    if (isNew) main.replaceChildren();
+    update(main, content);
+  });
   if (isNew && shownPath !== undefined) {
-    scrollTo(0, 0);
+    if (!isRestored) scrollTo(0, 0);
     main.querySelector("h1").focus({ preventScroll: true });
   }
-  shownPath = place.path;
+  if (turnedList?.getBoundingClientRect().top < 0) turnedList.scrollIntoView();
+  [shownPath, turnedList] = [place.path, null];
 }
 
 async function load(place, isCurrent) {
@@ -84,10 +87,17 @@ async function load(place, isCurrent) {
     const view = SECTIONS.get(place.section)?.[place.name ? "one" : "list"];
     return view ? await view(network, place) : failure("Not found", "There is no such page.");
   } catch (error) {
+    if (error instanceof NoSuchPage) {
+      const first = withQuery(`#/${place.path}`, { scope: place.options.scope });
+      return failure("No such page", "This list does not have that page.", first, "Go to its first page.");
+    }
     if (!(error instanceof Refusal)) throw error;
-    if (error.status < 500) return failure("Not found", error.message);
-    showPulse("bad", "Failing");
-    return failure("Cannot read the books", error.message);
+    if (error.status < 500) return failure("Not found", error.reason);
+    if (isCurrent()) {
+      showPulse("bad", "Failing");
+      for (const id of ["notices", "deployment"]) update(element(id));
+    }
+    return failure("Nothing can be shown", error.message);
   }
 }
 
@@ -95,6 +105,7 @@ async function refresh() {
   const [place, mine] = [here(), ++turn];
   const isCurrent = () => mine === turn;
   clearTimeout(timer);
+  detail.isExact = element("exact").checked;
   try {
     const view = await load(place, isCurrent);
     if (isCurrent()) showView(place, view);
@@ -108,18 +119,18 @@ async function refresh() {
 
 function lookUp(event) {
   event.preventDefault();
-  const address = element("address").value.trim();
-  location.hash = /^\w+$/.test(address) ? `#/accounts/${address}` : withQuery("#/accounts", { address });
+  const [typed, path] = [element("typed").value.trim(), `#/${event.target.dataset.section}`];
+  location.hash = /^\w+$/.test(typed) ? `${path}/${typed}` : withQuery(path, { typed });
 }
 
-function showTopOfList(event) {
-  const card = event.target.closest(".pager a")?.closest(".card");
-  if (card?.getBoundingClientRect().top < 0) card.scrollIntoView();
+function noteTurnedList(event) {
+  turnedList = event.target.closest(".pager a[href]")?.closest(".card");
 }
 
-addEventListener("click", showTopOfList);
+addEventListener("click", noteTurnedList);
 addEventListener("hashchange", refresh);
 addEventListener("submit", lookUp);
 document.addEventListener("visibilitychange", refresh);
+element("exact").addEventListener("change", refresh);
 element("skip").addEventListener("click", () => element("content").focus());
 refresh();

@@ -1,7 +1,7 @@
 // Charts are placed in percent, so they fit any width and their text keeps its size.
 
 import { html, svg } from "./dom.js";
-import { count, figure, moment, percent, shortAmount, sum, token } from "./format.js";
+import { count, figure, moment, percent, shortAmount, shownAmount, sum, token } from "./format.js";
 
 const at = (share) => `${(100 * share).toFixed(2)}%`;
 
@@ -108,7 +108,7 @@ export function earningsChart(periods, range) {
   });
   const start = (period) => moment(period.start, range.long);
   const total = (name, kind, key) => html("span", { class: `key ${kind}` },
-    `${name} ${shortAmount(sum(periods.map((period) => period[key])))}`);
+    `${name} ${shownAmount(sum(periods.map((period) => period[key])))}`);
   return html("figure", null,
     frame(
       `${shortAmount(sum(totals))} ${token.symbol} earned in ${range.about}`,
@@ -121,5 +121,5 @@ export function earningsChart(periods, range) {
     html("figcaption", null, total("Miners' pay", "first", "pay"), total("Fees", "second", "fees")),
     numbers(["From", `Pay, ${token.symbol}`, `Fees, ${token.symbol}`],
       periods.filter((_, index) => totals[index]).map((period) =>
-        [start(period), shortAmount(period.pay), shortAmount(period.fees)])));
+        [start(period), shownAmount(period.pay), shownAmount(period.fees)])));
 }

@@ -24,9 +24,9 @@ function periodEnd(step) {
 }
 
 // The card's default range is the shortest, up to a month, that holds all earnings `since`.
-export async function earningsCard(since, account) {
+export async function earningsCard(since, account, title = "Earnings") {
   if (!hasMoney()) return null;
-  if (since === null) return card("Earnings", null, empty("Nothing has been earned yet."));
+  if (since === null) return card(title, null, empty("Nothing has been earned yet."));
   const holdsAll = ({ step, periods }) => periodEnd(step) - step * periods <= since;
   const names = Object.keys(RANGES);
   const chosen = names.find((name) => name === here().options.range)
@@ -34,7 +34,7 @@ export async function earningsCard(since, account) {
   const { step, periods, mark, about } = RANGES[chosen];
   const isMarked = (start) => stepsTo(start, step) % mark === 0;
   const earned = await ask("earnings", { account, step, periods, until: periodEnd(step) });
-  return card("Earnings",
+  return card(title,
     choices("Range of time", "range", chosen, Object.fromEntries(names.map((name) => [name, name]))),
     earned.periods.some(({ pay, fees }) => BigInt(pay) || BigInt(fees))
       ? earningsChart(earned.periods, { ...RANGES[chosen], isMarked })

@@ -6,6 +6,9 @@ const SPANS = [["year", 31_536_000], ["day", 86_400], ["hour", 3600], ["minute",
 
 export const token = { symbol: "", decimals: 0, address: null };
 
+// The reader can ask for all digits and whole dates, which otherwise only a pointer reveals.
+export const detail = { isExact: false };
+
 // Formats an amount with all of its digits, so that it can be typed into a command.
 export function exactAmount(units) {
   const [whole, fraction] = split(units);
@@ -18,6 +21,8 @@ export function shortAmount(units) {
   const digits = whole ? Math.max(2, 4 - String(whole).length) : fraction.search(/[1-9]|$/) + 4;
   return join(whole.toLocaleString(LOCALE), fraction.slice(0, digits));
 }
+
+export const shownAmount = (units) => (detail.isExact ? exactAmount : shortAmount)(units);
 
 function split(units) {
   const one = 10n ** BigInt(token.decimals);
@@ -45,7 +50,8 @@ export function figure(number) {
 export const percent = (share) =>
   share.toLocaleString(LOCALE, { style: "percent", maximumFractionDigits: 1 });
 
-export const shortHex = (hex) => `${hex.slice(0, 6)}…${hex.slice(-4)}`;
+// Commands print this much of an id or an address, and accept it back.
+export const shortHex = (hex) => hex.slice(0, 10);
 
 export function duration(seconds) {
   if (seconds < 59.5) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;

@@ -1,7 +1,7 @@
 // Builds the elements that all views share.
 
 import { html } from "./dom.js";
-import { exactAmount, fromNow, moment, shortAmount, shortHex, token } from "./format.js";
+import { detail, exactAmount, fromNow, moment, shortHex, shownAmount, token } from "./format.js";
 import { changed, here } from "./place.js";
 
 export const hasMoney = () => token.address !== null;
@@ -19,7 +19,13 @@ export const code = (text) => html("code", null, text);
 // Messages mark commands with backticks.
 export const sentence = (text) => text.split("`").map((part, at) => (at % 2 ? code(part) : part));
 
-export function amount(units, show = shortAmount) {
+// Shows text that a peer or a user wrote. It cannot mark a command, or reorder what follows it.
+export const verbatim = (text) => html("bdi", null, text);
+
+export const notice = (tone, title, ...text) =>
+  html("p", { class: `notice ${tone}` }, html("strong", null, title), " ", text);
+
+export function amount(units, show = shownAmount) {
   const attributes = { class: BigInt(units) ? "amount" : "amount zero", value: units };
   return html("data", { ...attributes, title: `${exactAmount(units)} ${token.symbol}` },
     show(units), " ", html("small", null, token.symbol));
@@ -29,15 +35,17 @@ export function when(seconds) {
   const stamp = new Date(seconds * 1000).toJSON();
   // A stranger's deadline may lie beyond the last date that there is.
   if (stamp === null) return "never";
-  return html("time", { datetime: stamp, title: moment(seconds) }, fromNow(seconds));
+  return html("time", { datetime: stamp, title: moment(seconds) },
+    (detail.isExact ? moment : fromNow)(seconds));
 }
 
 export const accountLink = (address) =>
   html("a", { class: "hex", href: `#/accounts/${address}`, title: address }, shortHex(address));
 
 export function jobLink(job, name) {
-  const attributes = { class: name ? "name" : "hex", href: `#/jobs/${job}`, title: name || job };
-  return html("a", attributes, html("bdi", null, name || shortHex(job)));
+  return html("a", { class: "job", href: `#/jobs/${job}`, title: name || job },
+    html("span", { class: name ? "hex quiet" : "hex" }, shortHex(job)),
+    name && html("bdi", { class: "name" }, name));
 }
 
 export function heading(title, about, ...beside) {
@@ -55,15 +63,28 @@ export const pair = (...cards) => html("div", { class: "pair" }, cards);
 
 export const more = (href, text) => html("a", { class: "more", href }, text);
 
-export const tile = (name, value, detail) =>
+export const tile = (name, value, about) =>
   html("div", null, html("dt", null, name), html("dd", { class: "value" }, value),
-    html("dd", { class: "detail" }, detail));
+    html("dd", { class: "detail" }, about));
 
 export const tiles = (...items) => html("dl", { class: "tiles" }, items);
 
 export function facts(...rows) {
   return html("dl", { class: "facts" }, rows.filter(Boolean).map(([name, value]) =>
     html("div", null, html("dt", null, name), html("dd", null, value))));
+}
+
+// Builds a form that opens what is typed, as a name within `section`.
+export function lookUpForm(section, label, typed, fault) {
+  return html("form", { class: "lookup", role: "search", "data-section": section },
+    html("label", { for: "typed" }, label),
+    html("input", {
+      id: "typed", value: typed, placeholder: "0x…", required: true, maxlength: 100,
+      autocomplete: "off", autocapitalize: "off", spellcheck: "false",
+      "aria-invalid": fault && "true", "aria-describedby": fault && "fault",
+    }),
+    html("button", null, "Look up"),
+    fault && html("p", { id: "fault", class: "bad", role: "alert" }, fault));
 }
 
 // Builds links that set one option, and clear the options that `resets` names.

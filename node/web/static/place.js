@@ -2,8 +2,10 @@
 
 export function here() {
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
-  const [section, name] = path.split("/");
-  return { path, section, name, options: Object.fromEntries(new URLSearchParams(query)) };
+  const [section, named] = path.split("/");
+  const options = Object.fromEntries(new URLSearchParams(query));
+  // What was typed into a form is an option, unless it can stand in a path.
+  return { path, section, name: options.typed ?? named, options };
 }
 
 export function withQuery(path, options) {

@@ -2,8 +2,10 @@
 
 import { sparkline } from "./charts.js";
 import { html } from "./dom.js";
-import { count, counted, figure } from "./format.js";
-import { accountLink, amount, badge, code, jobLink, quiet, table, unknown, when } from "./parts.js";
+import { count, counted, detail, figure, shortHex } from "./format.js";
+import {
+  accountLink, amount, badge, code, jobLink, quiet, table, unknown, when,
+} from "./parts.js";
 
 const JOB_STATES = {
   open: ["Hiring", "busy"],
@@ -28,6 +30,7 @@ const PAYMENT_KINDS = {
   fee: "Verifier's fee",
   compensation: "Slashed, to the job",
   burn: "Slashed, burned",
+  surplus: "Unused advance, burned",
   unbond: "Bond freed",
   refund: "Refund",
   claim: "Claimed",
@@ -39,11 +42,14 @@ const money = (name, read) => ({ name, show: (row) => amount(read(row)), isMoney
 const ofJob = text("Job", (row) => (row.job ? jobLink(row.job, row.job_name) : quiet("–")));
 const ofMiner = text("Miner", (row) => accountLink(row.miner));
 const transaction = text("Transaction", (row) =>
-  html("span", { class: "hex quiet whole clipped", title: row.transaction }, row.transaction));
+  html("span", { class: "hex quiet whole", title: row.transaction },
+    detail.isExact ? row.transaction : shortHex(row.transaction)));
 
-export function jobState({ progress, escrow }) {
-  if (progress) return badge(...(JOB_STATES[progress.state] ?? [progress.state]));
-  return escrow === "open" ? badge("Open", "busy") : badge("Closed");
+export function jobState({ progress, escrow, hand_off: handOff }) {
+  if (progress?.state === "done" && handOff?.is_held) return badge("Ready to fetch", "warning");
+  const onChain = escrow === "open" ? ["Open", "busy"] : ["Closed"];
+  return html("span", { class: "badges" },
+    badge(...(progress ? JOB_STATES[progress.state] : onChain)), handOff && badge("Handed off"));
 }
 
 // Shows a job's progress. A model's stages work for as long as they are called, so they have no end.
@@ -97,6 +103,13 @@ export const record = ({ finished, slashed }) =>
 export const memory = (listing) => `${(listing.memory / 2 ** 30).toFixed(1)} GiB`;
 export const speed = (listing) => `${count(Math.round(listing.speed / 1e9))} GFLOP/s`;
 
+export const devices = ({ devices: names, ranks }) =>
+  names.join(", ") + (ranks > 1 ? ` (${ranks} ranks)` : "");
+
+export const arithmeticClass = ({ name, is_replayable: isReplayable }) =>
+  html("span", { class: "badges" }, html("bdi", { class: "name" }, name),
+    !isReplayable && badge("Verifiers lack it", "warning"));
+
 export function minersTable(miners, network) {
   const listed = (show) => (miner) => (miner.listing ? show(miner.listing) : unknown());
   const price = listed((listing) => amount(listing.price));
@@ -104,7 +117,8 @@ export function minersTable(miners, network) {
     text("Miner", (miner) => accountLink(miner.address)),
     text("State", (miner) => presence(miner, network)),
     text("Record", record),
-    text("Device", listed((listing) => listing.device)),
+    text("Device", listed((listing) => html("span", { class: "name" }, devices(listing)))),
+    text("Arithmetic", listed(({ classes: [first] }) => (first ? arithmeticClass(first) : "None"))),
     number("Memory", listed(memory)),
     number("Speed", listed(speed)),
     { name: "Price of 10¹² ops", show: price, isMoney: true },
@@ -114,9 +128,10 @@ export function minersTable(miners, network) {
     : ["No miner is online. Start one with ", code("tensorbid node run"), "."]);
 }
 
-function replayed({ tasks, replayed: made, differed }) {
+function replayed({ tasks, replayed: made, differed, proved }) {
   if (made === null) return unknown();
   return html("span", null, tasks === null ? count(made) : `${count(made)} of ${count(tasks)}`,
+    made > 0 && differed === null && quiet(proved >= made ? ", proved" : ", reported"),
     differed > 0 && [", ", html("strong", { class: "bad" }, `${count(differed)} differed`)]);
 }
 
@@ -125,7 +140,8 @@ export function leasesTable(leases, within, ifEmpty) {
   return table("Leases", [
     within !== "miner" && ofMiner,
     within === "miner" && ofJob,
-    text("State", (lease) => badge(...LEASE_STATES[lease.state])),
+    text("State", (lease) => html("span", { class: "badges" },
+      badge(...LEASE_STATES[lease.state]), lease.is_inexact && badge("Inexact"))),
     !within && ofJob,
     text("Tasks replayed", replayed),
     number("Units accepted", (lease) => (lease.state === "open" ? unknown() : count(lease.sound_units))),
@@ -140,7 +156,7 @@ export function slashesTable(slashes) {
     ofMiner,
     ofJob,
     transaction,
-    money("To the job", (slash) => slash.compensation),
+    money("Advanced to the job", (slash) => slash.compensation),
     money("Burned", (slash) => slash.burned),
     number("When", (slash) => when(slash.time)),
   ], slashes, "No miner has been slashed.");

@@ -1,30 +1,23 @@
 // Each view of the network returns a title and what to show under it.
 
 import { ask } from "./api.js";
-import { curveChart, showMetric } from "./charts.js";
 import { html } from "./dom.js";
 import { earningsCard } from "./earnings.js";
-import { count, counted, duration, shortHex } from "./format.js";
+import { count, counted } from "./format.js";
+import { curve } from "./job.js";
 import {
-  accountLink, amount, card, choices, code, empty, facts, hasMoney, heading, jobLink, more, pager,
-  pair, quiet, sentence, tile, tiles, unknown, when,
+  accountLink, amount, card, choices, code, hasMoney, heading, jobLink, lookUpForm, more, pager, pair,
+  quiet, tile, tiles, unknown,
 } from "./parts.js";
-import {
-  advance, jobState, jobsTable, leasesTable, minersTable, paymentsTable, slashesTable,
-} from "./tables.js";
+import { jobState, jobsTable, leasesTable, minersTable, slashesTable } from "./tables.js";
 
 const SCOPES = { all: "All", open: "Open", posted: "Posted here" };
 const noJobs = (which) => [`There is no ${which}. Post one with `, code("tensorbid job submit"), "."];
 
-function curve(progress, metric) {
-  if (!progress.curve.some((score) => metric in score.metrics)) return empty("No score yet.");
-  return curveChart(progress.curve, metric, ["open", "running"].includes(progress.state));
-}
-
 // Picks the training job that this home is running, or else the last that it posted.
 async function featuredJob() {
   const { items } = await ask("jobs", { scope: "posted", limit: 5 });
-  const trained = items.filter((each) => each.progress.rounds);
+  const trained = items.filter((each) => each.progress.curve.length);
   const found = trained.find((each) => each.progress.state === "running") ?? trained[0];
   if (!found) return null;
   const job = await ask(`jobs/${found.id}`);
@@ -43,7 +36,7 @@ export async function overview(network) {
       tile("Miners online", online === null ? unknown() : count(online),
         hasMoney() && [amount(network.staked), " staked"]),
       tile("Open jobs", count(network.open_jobs),
-        `${count(network.jobs)} in all, ${counted(network.open_leases, "open lease")}`),
+        `${count(network.jobs)} opened so far, ${counted(network.open_leases, "open lease")}`),
       hasMoney() && tile("Paid to miners", amount(network.paid), [amount(network.fees), " in fees"]),
       tile("Slashes", count(network.slashes),
         hasMoney() ? [amount(network.slashed), " forfeited"] : `of ${counted(network.leases, "lease")}`)),
@@ -58,66 +51,11 @@ export async function jobs(_network, { options }) {
   const page = await ask("jobs", { scope, cursor: options.page });
   const which = { all: "job yet", open: "open job", posted: "job from this machine" }[scope];
   return ["Jobs", [
-    heading("Jobs", "Only a job's poster knows its name and its progress, so only jobs posted here show them."),
+    html("div", { class: "split" },
+      heading("Jobs", "Only jobs posted here show a name and progress, which only a poster knows."),
+      lookUpForm("jobs", "A job's id, or the start of it")),
     card("Newest first", choices("Which jobs", "scope", scope, SCOPES, { page: null }),
       jobsTable(page.items, noJobs(which)), pager("page", page)),
-  ]];
-}
-
-function curves(progress) {
-  const last = progress.curve.at(-1)?.metrics ?? {};
-  const metrics = ["loss", ...("accuracy" in last ? ["accuracy"] : [])];
-  return pair(metrics.map((metric) => card(`Held-out ${metric}`,
-    metric in last && html("strong", { class: "latest" }, showMetric(metric)(last[metric])),
-    curve(progress, metric))));
-}
-
-function advanceTile(progress) {
-  const { noun, figures, bar, failures } = advance(progress);
-  return tile(noun, figures, bar && [bar, failures]);
-}
-
-function jobFacts(found) {
-  const money = hasMoney() && found.escrow !== "unseen";
-  return facts(
-    ["Poster", accountLink(found.poster)],
-    ["Opened", when(found.opened)],
-    found.escrow !== "closed" && ["Deadline", when(found.deadline)],
-    found.progress && ["Kind", found.progress.kind],
-    ["Shards", count(found.shards)],
-    money && ["Paid to miners", amount(found.paid)],
-    money && ["Verifiers' fees", amount(found.fees)],
-    money && ["Compensation", amount(found.compensation)],
-    money && ["Refunded", amount(found.refunded)],
-    money && ["In escrow", amount(found.in_escrow)]);
-}
-
-export async function job(_network, { name, options }) {
-  const found = await ask(`jobs/${encodeURIComponent(name)}`);
-  const [leases, payments] = await Promise.all([
-    ask("leases", { job: found.id, cursor: options.leases }),
-    hasMoney() && ask("payments", { job: found.id, cursor: options.payments, limit: 10 }),
-  ]);
-  const { progress } = found;
-  const title = progress?.name || `Job ${shortHex(found.id)}`;
-  return [title, [
-    heading(html("bdi", null, title), html("span", { class: "hex whole" }, found.id), jobState(found)),
-    progress?.error && html("p", { class: "notice bad" }, sentence(progress.error)),
-    progress?.warnings.map((warning) => html("p", { class: "notice warning" }, sentence(warning))),
-    tiles(
-      progress && advanceTile(progress),
-      progress && tile(progress.rounds ? "Training time" : "Running time", duration(progress.train_seconds),
-        `on ${counted(found.shards, "shard")}`),
-      hasMoney() && tile("Spent", amount(found.spent),
-        progress ? "pay and fees earned so far" : "as settled on the chain"),
-      hasMoney() && tile("Budget", amount(found.budget), found.max_cost === null
-        ? "what is not spent goes back" : ["it costs at most ", amount(found.max_cost)])),
-    progress?.rounds > 0 && curves(progress),
-    !progress && card("Progress", null,
-      empty("This job was posted elsewhere. Its name and its progress stay with its poster.")),
-    card("Leases", null, leasesTable(leases.items, "job", "No miner has been hired."), pager("leases", leases)),
-    card("Details", null, jobFacts(found)),
-    payments && card("Payments", null, paymentsTable(payments.items, "job"), pager("payments", payments)),
   ]];
 }
 
@@ -125,7 +63,7 @@ export async function miners(network, { options }) {
   const page = await ask("miners", { cursor: options.page });
   const { committee, threshold } = network;
   return ["Miners", [
-    heading("Miners", "Hardware and price are each miner's own word. Its record comes from the ledger."),
+    heading("Miners", "Hardware, arithmetic and price are each miner's own word. Its record comes from the ledger."),
     card("Online first, cheapest first", null, minersTable(page.items, network), pager("page", page)),
     card("Verifiers", quiet(`${threshold} of ${committee.length} must agree`),
       html("ul", { class: "list" }, committee.map((address) => html("li", null, accountLink(address))))),
@@ -141,6 +79,7 @@ export async function audits(network, { options }) {
     heading("Audits", "Verifiers replay a secret sample of tasks. A miner whose result differs is slashed."),
     tiles(
       tile("Tasks replayed", count(checks.replayed), source),
+      checks.proved !== null && tile("Replays proved", count(checks.proved), "with the tasks' witness keys"),
       checks.differed !== null && tile("Replays that differed", count(checks.differed), source),
       tile("Slashes", count(network.slashes), `of ${counted(network.leases, "lease")} on the network`),
       hasMoney() && tile("Bonds forfeited", amount(network.slashed), "paid to jobs, or burned")),
