@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
+import psutil
 import trio
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -42,6 +43,8 @@ async def is_from_owner(scope: Scope) -> bool:
 
 def user_of(client: Endpoint, server: Endpoint) -> int | None:
     """Return the id of the local user whose socket connects `client` to `server`, if any."""
+    if not psutil.LINUX:
+        return _own_user_of(client, server)
     for table in _SOCKET_TABLES * _TABLE_READS:
         ends = [_as_listed(end, is_ipv6=table.name == "tcp6") for end in (client, server)]
         with suppress(FileNotFoundError), table.open() as rows:
@@ -51,6 +54,17 @@ def user_of(client: Endpoint, server: Endpoint) -> int | None:
                     # The kernel lists a socket that its program has closed as root's.
                     if int(inode):
                         return int(user)
+    return None
+
+
+def _own_user_of(client: Endpoint, server: Endpoint) -> int | None:
+    """Other systems have no table of sockets, but show a user those of its own processes."""
+    ends = tuple(client), tuple(server)
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_own = process.uids().effective == os.geteuid()
+            if is_own and any((c.laddr, c.raddr) == ends for c in process.net_connections("tcp")):
+                return os.geteuid()
     return None
 
 

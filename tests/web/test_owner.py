@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+import pytest
 import tomli_w
 import trio
 
@@ -76,7 +77,9 @@ def test_another_user_cannot_spend_the_budget_without_a_key(monkeypatch):
         assert ask(client, port, "/infer", body, Authorization=f"Bearer {KEY}")[0] == 200
 
 
-def test_a_socket_that_was_closed_after_its_request_is_nobodys():
+@pytest.mark.parametrize("is_linux", [True, False])
+def test_a_socket_that_was_closed_after_its_request_is_nobodys(is_linux, monkeypatch):
+    monkeypatch.setattr("psutil.LINUX", is_linux)
     with socket.create_server(("127.0.0.1", 0)) as server:
         client = socket.create_connection(server.getsockname())
         accepted, peer = server.accept()

@@ -9,6 +9,7 @@ import io
 import json
 import resource
 import sys
+from contextlib import suppress
 from functools import partial
 
 MAX_CELLS = 20_000_000
@@ -22,7 +23,8 @@ def main(memory: int, most_bytes: int, wanted: str | None) -> int:
 
     for limit, most in ((resource.RLIMIT_DATA, memory), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (most if hard < 0 else min(most, hard), hard))
+        with suppress(ValueError):  # macOS takes no limit on a process's data.
+            resource.setrlimit(limit, (most if hard < 0 else min(most, hard), hard))
     try:
         book = CalamineWorkbook.from_filelike(sys.stdin.buffer)
         open_sheet = partial(book.get_sheet_by_name, load_merged_cells=False)

@@ -1,6 +1,5 @@
 """Run an output folder's predictor, which needs neither torch nor the code of the model."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from node.poster.data.examples import Tokenizer
 from node.poster.records.model_folder import MODEL_FILE
 from node.poster.records.predictor import OUTPUT, PREDICTOR_FILE, LossName, Predictor
 from node.poster.using.predict_folder import damaged
+from node.system.cores import count_cores
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -78,7 +78,7 @@ def open_program(folder: Path, predictor: Predictor) -> Iterator[Trained]:
 
     with blaming_folder():
         loaded = machine.load(predictor.program, Fixed(predictor.constants | stored))
-    before, machine.threads = machine.threads, len(os.sched_getaffinity(0))
+    before, machine.threads = machine.threads, count_cores()
     try:
         yield Trained(run, size, predictor.header.loss)
     finally:

@@ -14,6 +14,7 @@ from market.base.errors import TensorbidError
 from node.rig.launch.hosts import interfaces
 from node.rig.launch.messages import COMMAND_VARIABLE, HostOrder, report, versions
 from node.rig.secret import SECRET_VARIABLE
+from node.system.cores import count_cores
 from node.system.heap import start_loading
 
 _GRACE_SECONDS = 5
@@ -114,7 +115,7 @@ def _prepare(order: HostOrder, interface: str) -> None:
         raise TensorbidError(
             f"Cannot enter {order.folder}: {error.strerror}. Every host needs that folder."
         ) from None
-    threads = max(len(os.sched_getaffinity(0)) // order.ranks, 1)
+    threads = max(count_cores() // order.ranks, 1)
     defaults = {"OMP_NUM_THREADS": str(threads), "NCCL_SOCKET_IFNAME": interface}
     fixed = {"GLOO_SOCKET_IFNAME": interface, COMMAND_VARIABLE: json.dumps(order.command)}
     fixed[SECRET_VARIABLE] = order.secret

@@ -34,8 +34,9 @@ def run(command: list[str]) -> None:
 
 
 def main() -> None:
-    # Even if torchrun is killed, no rank is left behind.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":
+        # Even if torchrun is killed, no rank is left behind.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         # Write whole lines, so that those of different ranks do not mix.
