@@ -179,6 +179,7 @@ lock: .venv/.dev
 define create_venv
 	@scripts/require.sh python3-venv python3-dev gcc libgmp-dev $$(command -v anvil >/dev/null || echo npm)
 	$(PYTHON) -m venv .venv
+	@scripts/torch.sh $(BIN)/python
 endef
 
 .venv/.installed: pyproject.toml requirements.lock $(KERNELS)
@@ -189,8 +190,8 @@ endef
 	@touch $@
 
 # uv unpacks the locked packages several times as fast as pip, and pip adds whatever it left out.
-# That includes torch, so that pip's settings choose the build. Most files are never imported, so
-# only those that are get compiled, and before many processes would each do so at once.
+# Most files are never imported, so only those that are get compiled, and before many processes
+# would each do so at once.
 .venv/.dev: pyproject.toml requirements.lock $(KERNELS)
 	$(create_venv)
 	-$(INSTALL) --no-compile uv==$(UV_VERSION)

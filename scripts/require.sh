@@ -24,11 +24,7 @@ has() {
   esac >/dev/null 2>&1
 }
 
-if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-  echo "Tensorbid needs Python 3.11 or later. Install it (sudo apt-get install python3)," >&2
-  echo "or name yours: make PYTHON=python3.11" >&2
-  exit 1
-fi
+"$python" "$(dirname "$0")/supported.py"
 
 missing=
 for package in "$@"; do
