@@ -141,6 +141,11 @@ def python(reader):
     _testnet(reader)
 
 
+def released(reader):
+    _own_data(reader)
+    _testnet(reader)
+
+
 def rigs(reader):
     step = "loss_fn(model(x), dataset.tensors[1]).backward()\noptimizer.step()\n"
     reader.before = _A_MODULE

@@ -11,6 +11,7 @@ from tests.commands import ROOT, Terminal
 from tests.waiting import wait_for
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES.append(Path(__file__).with_name("released.md"))
 SECONDS = 900
 _STAYS = re.compile(r"^tensorbid (node run|dashboard|serve)|until Ctrl-C")
 _IS_UP = re.compile(r"is running|http://")
