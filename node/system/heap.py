@@ -6,6 +6,7 @@ load and once more at exit, is a fifth of what a short command costs.
 
 import atexit
 import gc
+import sys
 
 _USUAL = gc.get_threshold()
 _WHILE_LOADING = (200_000, *_USUAL[1:])
@@ -14,7 +15,12 @@ _WHILE_LOADING = (200_000, *_USUAL[1:])
 def start_loading() -> None:
     """Make collections rare. Call this on a program's first line, and never from a library."""
     gc.set_threshold(*_WHILE_LOADING)
-    atexit.register(gc.freeze)
+    atexit.register(_prepare_to_exit)
+
+
+def _prepare_to_exit() -> None:
+    # A CUDA build of torch loads Triton, which prints a page of leaks unless it is collected.
+    (gc.unfreeze if sys.modules.get("triton") else gc.freeze)()
 
 
 def finish_loading() -> None:
