@@ -7,8 +7,7 @@ branches, or made different numbers of passes, stay in step at no cost to those 
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from market.base.errors import TensorbidError
-from node.rig.peers import RankPeers
+from node.rig.peers import RankPeers, destroy_group
 from node.rig.planner import Link, spans
 from node.rig.reduction import PendingReduction, Reduction
 from node.rig.schedule import Planner, Schedule, Stopwatch, cautious_plan
@@ -48,7 +47,7 @@ class Exchange:
         self._pending: list[PendingReduction] = []
         # It needs its own group, since its messages and others interleave differently on each rank.
         self._group = self.peers.new_group()
-        weakref.finalize(self, _destroy, self._group).atexit = False
+        weakref.finalize(self, destroy_group, self._group).atexit = False
         self._slots = [
             GradientSlot(each, name, self._factor(each)) for each, name in self.parameters.items()
         ]
@@ -61,6 +60,10 @@ class Exchange:
         self._complete()
         if self.schedule is None:
             self._measure_and_plan()
+
+    def is_sending(self) -> bool:
+        """Return whether a backward pass has handed over gradients since the last `finish`."""
+        return any(slot.is_packed for slot in self._slots)
 
     def discard(self) -> None:
         """Call this before zeroing gradients, some of which may be in transit."""
@@ -84,9 +87,7 @@ class Exchange:
 
     def _take_over(self) -> None:
         """Hook the parameters. Each feeds only the last exchange that finished a step with it."""
-        for slot in self._slots:
-            if (rival := _owners.get(id(slot.parameter))) is not None:
-                rival._hand_over()
+        release(self.parameters)
         for number, slot in enumerate(self._slots):
             parameter, is_trained = slot.parameter, slot.parameter.requires_grad
             _owners[id(parameter)] = self
@@ -219,12 +220,14 @@ class Exchange:
         self._sent = 0
 
 
-def unhook_all() -> None:
+def release(parameters: Iterable[Tensor]) -> None:
+    """Make any exchange that has hooked these parameters finish its messages, and let them go."""
+    for parameter in parameters:
+        if (owner := _owners.get(id(parameter))) is not None:
+            owner._hand_over()
+
+
+def unhook_all(peers: RankPeers) -> None:
     for exchange in set(_owners.values()):
-        exchange.unhook()
-
-
-def _destroy(group: dist.ProcessGroup) -> None:
-    # torch has forgotten the group if the whole world has been destroyed.
-    with suppress(ValueError):
-        dist.destroy_process_group(group)
+        if exchange.peers is peers:
+            exchange.unhook()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from market.base.errors import TensorbidError
 from node.rig.peers import PATIENCE, RankPeers
 
 DEADLOCK_SECONDS = 60.0
+JOIN = "join"
+"""While a rank has an open call of this name, the other ranks go on without it."""
 _PAUSE_SECONDS = 0.005
 
 
@@ -24,10 +27,21 @@ class CollectiveError(TensorbidError, RuntimeError):
     """The ranks disagree about a call, or one of them has gone."""
 
 
+class WhenJoined(Enum):
+    """This says what becomes of a call that some ranks have not made, because they have joined."""
+
+    FAIL = auto()
+    STAND_IN = auto()
+    """It runs, and each joined rank takes part through its join's `stand_in`."""
+    WAIT = auto()
+    """It waits, since the joined ranks will make it too."""
+
+
 class Note(NamedTuple):
     common: Mapping[str, object]
     """These values must be the same on all ranks."""
     own: Any = None
+    when_joined: WhenJoined = WhenJoined.FAIL
 
 
 @dataclass
@@ -35,7 +49,9 @@ class CollectiveCall:
     name: str
     note: Note
     run: Callable[[list[Any]], Any]
-    """This is called with every rank's `Note.own`."""
+    """This is called with the `Note.own` of every rank that made the call."""
+    stand_in: Callable[[Any], None] | None = None
+    """A join has this. It is called with the first `Note.own` of a call that other ranks made."""
     result: Future[Any] = field(default_factory=Future)
     made_at: float = field(default_factory=time.monotonic)
     awaited_at: float | None = None
@@ -101,17 +117,37 @@ class Matcher:
             new, any(map(CollectiveCall.is_overdue, calls)), waited > PATIENCE.total_seconds()
         )
         reports: list[_RankReport] = self._peers.gather(own, self.group)
-        for rank, report in enumerate(reports):
+        for rank, report in zip(self._peers.ranks, reports, strict=True):
             for name, note in report.notes.items():
                 self._notes.setdefault(name, {})[rank] = note
-        matched = [name for name, notes in self._notes.items() if len(notes) == len(reports)]
-        for name in matched:
-            notes = self._notes.pop(name)
-            _run(self._calls.pop(name), [notes[rank] for rank in range(len(reports))])
+        matched = [name for name in self._notes if self._is_matched(name)]
+        # A join ends last, since its ranks may have to stand in for the other calls.
+        for name in sorted(matched, key=lambda name: name == JOIN):
+            self._run(name, dict(sorted(self._notes.pop(name).items())))
         is_deadlock = all(report.is_stuck for report in reports)
         if not matched and (is_deadlock or any(report.has_given_up for report in reports)):
             waits = "; ".join(f"{name} on ranks {sorted(on)}" for name, on in self._notes.items())
             self._fail_all(f"The ranks wait for different calls: {waits}. All must make each call.")
+
+    def _is_matched(self, name: str) -> bool:
+        notes, ranks = self._notes[name], len(self._peers.ranks)
+        if any(note.when_joined is WhenJoined.WAIT for note in notes.values()):
+            return len(notes) == ranks
+        return len(notes.keys() | self._notes.get(JOIN, {}).keys()) == ranks
+
+    def _run(self, name: str, notes: dict[int, Note]) -> None:
+        fault = _find_fault(name, notes, self._peers.ranks)
+        owns = [note.own for note in notes.values()]
+        if (call := self._calls.pop(name, None)) is None:
+            if not fault and (stand_in := self._calls[JOIN].stand_in):
+                stand_in(owns[0])
+        elif fault:
+            call.result.set_exception(CollectiveError(fault))
+        else:
+            try:
+                call.result.set_result(call.run(owns))
+            except Exception as error:  # noqa: BLE001 - the thread that waits for the call raises it
+                call.result.set_exception(CollectiveError(f"{name} failed: {error}"))
 
     def _fail_all(self, reason: str) -> None:
         for call in self._calls.values():
@@ -120,20 +156,17 @@ class Matcher:
         self._notes.clear()
 
 
-def _run(call: CollectiveCall, notes: list[Note]) -> None:
-    try:
-        _compare(call.name, notes)
-        call.result.set_result(call.run([note.own for note in notes]))
-    except CollectiveError as error:
-        call.result.set_exception(error)
-    except Exception as error:  # noqa: BLE001 - the thread that waits for the call raises it
-        call.result.set_exception(CollectiveError(f"{call.name} failed: {error}"))
-
-
-def _compare(name: str, notes: list[Note]) -> None:
-    for rank, note in enumerate(notes):
-        for key, first in notes[0].common.items():
-            if (other := note.common.get(key)) != first:
-                raise CollectiveError(
-                    f"Mismatched {key} in {name}: rank 0 has {first}, and rank {rank} has {other}."
+def _find_fault(name: str, notes: dict[int, Note], ranks: list[int]) -> str | None:
+    """Return why the call cannot run, or None if it can. Every rank comes to the same answer."""
+    first_rank, first = next(iter(notes.items()))
+    joined = [rank for rank in ranks if rank not in notes]
+    if joined and first.when_joined is WhenJoined.FAIL:
+        return f"Ranks {joined} have called join(), and cannot take part in {name}."
+    for rank, note in notes.items():
+        for key, value in first.common.items():
+            if (other := note.common.get(key)) != value:
+                return (
+                    f"Mismatched {key} in {name}: rank {first_rank} has {value}, "
+                    f"and rank {rank} has {other}."
                 )
+    return None

@@ -17,6 +17,7 @@ from node.poster.records.summary import Summary
 from node.testnet.testnet import TestnetView
 from node.web.dashboard.app import build_app
 from node.web.inference.bodies import Chat, Completion, Inference
+from tensorbid.hvd import global_process_set
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = ("tensorbid", "tensorbid.distributed", "tensorbid.hvd")
@@ -83,7 +84,8 @@ def arguments(path, function):
     for place, each in enumerate(given):
         is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
         default = getattr(each.default, "__name__", None) or repr(each.default)
-        default = "..." if type(each.default) is object else default
+        is_opaque = type(each.default) is object or each.default is global_process_set
+        default = "..." if is_opaque else default
         shown = each.replace(annotation=each.empty, default=each.empty)
         ending = "" if each.default is each.empty else f"={default}"
         yield f"python {path}({f'{place}: ' * is_positional}{shown}{ending})"

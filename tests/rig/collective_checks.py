@@ -11,10 +11,13 @@ from torch.testing import assert_close
 
 import tensorbid.hvd as hvd
 
+SIZES = (1, 2, 3, 4)
 
-def same_everywhere(*tensors):
+
+def same_everywhere(*tensors, among=hvd.global_process_set):
     for tensor in tensors:
-        assert all(torch.equal(tensor, other) for other in hvd.allgather(tensor.detach()[None]))
+        gathered = hvd.allgather(tensor.detach()[None], process_set=among)
+        assert all(torch.equal(tensor, other) for other in gathered)
 
 
 def check_only_loopback_is_listened_on(rank, size):
@@ -42,8 +45,8 @@ def check_allreduce(rank, size):
     assert torch.equal(own, all_values[rank])
     assert hvd.allreduce_(own, op=hvd.Sum) is own
     assert_close(own, expected[hvd.Sum])
-    narrowed = hvd.allreduce(torch.tensor(0.1), compression=hvd.Compression.fp16)
-    assert_close(narrowed, torch.tensor(0.1).half().float(), rtol=0, atol=0)
+    narrowed = hvd.allreduce(torch.tensor(1.0001), compression=hvd.Compression.fp16)
+    assert_close(narrowed, torch.tensor(1.0), rtol=0, atol=0)
 
 
 def check_allreduce_of_any_type_and_layout(rank, size):
@@ -94,6 +97,62 @@ def check_allgather(rank, size):
     assert hvd.allgather_object(objects[rank]) == objects
 
 
+def check_grouped_allgather(rank, size):
+    def group(rank):
+        return torch.full([rank, 2], rank), torch.full([size - rank], 0.5), torch.ones(0, 3)
+
+    expected = tuple(map(torch.cat, zip(*map(group, range(size)), strict=True)))
+    assert_close(hvd.grouped_allgather(group(rank)), expected)
+    assert_close(hvd.synchronize(hvd.grouped_allgather_async(group(rank), "group")), expected)
+
+
+def check_reducescatter(rank, size):
+    for rows in (0, 1, size, 2 * size + 1, 3 * size - 1):
+        terms = torch.arange(size * rows * 2.0).view(size, 2, rows).mT
+        own, before = terms[rank], terms.clone()
+        total = terms.sum(0).tensor_split(size)[rank]
+        assert_close(hvd.reducescatter(own), total / size)
+        assert_close(hvd.synchronize(hvd.reducescatter_async(own, "rows", hvd.Sum)), total)
+        scaled = hvd.reducescatter(own, prescale_factor=0.5, postscale_factor=6)
+        assert_close(scaled, 3 * total / size)
+        assert torch.equal(terms, before)
+    large = hvd.reducescatter(torch.full([size], 2**60 + rank))
+    assert large.tolist() == [2**60 + (size - 1) // 2]
+    narrowed = hvd.reducescatter(torch.full([size], 1.0001), compression=hvd.Compression.fp16)
+    assert_close(narrowed, torch.ones(1), rtol=0, atol=0)
+
+
+def check_grouped_reducescatter(rank, size):
+    types = (torch.float16, torch.bfloat16, torch.float64, torch.int16, torch.uint8)
+    group = [torch.arange(1 + rows).to(dtype) for rows, dtype in enumerate(types)]
+    shares = [each.tensor_split(size)[rank] for each in group]
+    assert_close(hvd.grouped_reducescatter(group), shares)
+    handle = hvd.grouped_reducescatter_async(group, op=hvd.Sum, prescale_factor=2)
+    assert_close(hvd.synchronize(handle), [2 * size * each for each in shares])
+
+
+def check_sparse_allreduce(rank, size):
+    def terms(rank):
+        """Rank 0 has no entries, and the others repeat an index."""
+        indices = torch.tensor([[rank, 4] * rank], dtype=torch.int64)
+        values = torch.full([2 * rank, 3], rank + 0.5)
+        return torch.sparse_coo_tensor(indices, values, [6, 3], check_invariants=True)
+
+    total = sum(terms(each).to_dense() for each in range(size))
+    cases = {
+        "rows": (terms(rank), hvd.Sum, total),
+        "elements": (terms(rank).to_dense().to_sparse(), hvd.Average, total / size),
+        "integers": (torch.tensor([0, 7]).to_sparse(), hvd.Average, torch.tensor([0, 7])),
+    }
+    order = sorted(cases, reverse=rank == 0)
+    handles = {
+        name: hvd.sparse_allreduce_async(cases[name][0], name, cases[name][1]) for name in order
+    }
+    for name, (own, _, expected) in cases.items():
+        assert handles[name]().sparse_dim() == own.sparse_dim()
+        assert_close(handles[name]().to_dense(), expected)
+
+
 def check_broadcast(rank, size):
     root, own = size - 1, torch.tensor([rank, 7]).bfloat16()
     assert hvd.broadcast(own, root).tolist() == [root, 7]
@@ -126,6 +185,24 @@ def check_gradients_flow_through_collectives(rank, size):
     assert gradient(hvd.allgather, rank + 1) == [mean] * (rank + 1)
     assert gradient(lambda x: hvd.broadcast(x, 0), 1) == [mean * (rank == 0)]
     assert gradient(hvd.alltoall, size) == list(range(1, size + 1))
+    owners = [1, *range(1, size + 1)]
+    assert gradient(hvd.reducescatter, size + 1) == owners
+    options = {"op": hvd.Sum, "prescale_factor": 0.5, "postscale_factor": 4}
+    assert gradient(lambda x: hvd.reducescatter(x, **options), size + 1) == [
+        2 * size * each for each in owners
+    ]
+
+
+def check_gradients_flow_through_groups(rank, size):
+    def gradients(collective, rows):
+        used, unused = (torch.ones(count, requires_grad=True) for count in (rows, 2))
+        outputs = collective([used, torch.arange(3), unused])
+        (outputs[0].sum() * (rank + 1)).backward()
+        assert unused.grad.tolist() == [0, 0]
+        return used.grad.tolist()
+
+    assert gradients(hvd.grouped_allgather, rank + 1) == [(size + 1) / 2] * (rank + 1)
+    assert gradients(hvd.grouped_reducescatter, size) == list(range(1, size + 1))
 
 
 def check_bad_calls_are_refused(rank, size):
@@ -135,6 +212,12 @@ def check_bad_calls_are_refused(rank, size):
         "not float": lambda: hvd.allreduce(1.0),
         "root_rank must be": lambda: hvd.broadcast(one, size),
         "add up to 1": lambda: hvd.alltoall(one, [2] * size),
+        "a scalar has none": lambda: hvd.reducescatter(one[0]),
+        "not hvd.Max": lambda: hvd.reducescatter(one, op=hvd.Max),
+        "not hvd.Min": lambda: hvd.sparse_allreduce_async(one.to_sparse(), "x", hvd.Min),
+        "Expected a sparse": lambda: hvd.sparse_allreduce_async(one, "x", hvd.Sum),
+        "Expected a dense": lambda: hvd.allreduce(one.to_sparse()),
+        "must be an hvd.ProcessSet": lambda: hvd.barrier(process_set=[0]),
         "never given out": lambda: hvd.poll(-1),
         "state_dict": lambda: hvd.broadcast_parameters(nn.Sequential(), 0),
     }.items():
@@ -142,13 +225,12 @@ def check_bad_calls_are_refused(rank, size):
             call()
     for name, call in {
         "Adasum": lambda: hvd.allreduce(one, op=hvd.Adasum),
-        "ProcessSet": lambda: hvd.barrier(process_set=[0]),
-        "join": lambda: hvd.join(),
+        "init": lambda: hvd.init(comm=[0]),
         "elastic": lambda: hvd.elastic.run,
     }.items():
         with raises(NotImplementedError, match=f"leaves out Horovod's {name}"):
             call()
-    assert not hasattr(hvd, "join")
+    assert not hasattr(hvd, "elastic")
     assert hvd.gloo_built()
     assert not hvd.mpi_built()
 
@@ -161,6 +243,19 @@ def check_ranks_that_disagree_all_get_an_error_and_go_on(rank, size):
             torch.ones(rank + 1), name="x"
         ),
         "Mismatched type": lambda: hvd.allgather(torch.tensor([1.0 if rank else 1])),
+        "shape in reducescatter number": lambda: hvd.reducescatter(torch.ones(size + rank)),
+        "shape in reducescatter 'group'": lambda: hvd.grouped_reducescatter(
+            [torch.ones(size)] * (rank + 1), "group"
+        ),
+        "op in reducescatter": lambda: hvd.reducescatter(
+            torch.ones(size), op=hvd.Sum if rank else hvd.Average
+        ),
+        "shape in allgather": lambda: hvd.grouped_allgather(
+            [torch.ones(1), torch.ones(1, rank + 1)]
+        ),
+        r"sparse shape .* rank 1 has \[2\]": lambda: hvd.sparse_allreduce_async(
+            torch.ones(rank + 1).to_sparse(), "x", hvd.Sum
+        )(),
         "Mismatched root_rank": lambda: hvd.broadcast(torch.ones(1), rank),
     }.items():
         with raises(hvd.HorovodInternalError, match=message):
@@ -206,6 +301,29 @@ def check_an_optimizer_that_only_the_root_resumed_is_broadcast(rank, size):
     same_everywhere(optimizer.state[weight]["exp_avg"])
     scheduler.step()
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def check_an_optimizer_with_no_state_is_left_with_zero_gradients(rank, size):
+    model = nn.Sequential(nn.Embedding(3, 2, sparse=True), nn.Linear(2, 2))
+    table, weight, frozen = model.parameters()
+    frozen.requires_grad_(False)
+    before = weight.clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, weight_decay=0.5)
+    hvd.broadcast_optimizer_state(optimizer, 0, model)
+    assert frozen.grad is None
+    assert weight.grad.tolist() == [[0, 0]] * 2
+    assert torch.equal(weight, before)
+    model(torch.tensor([1])).sum().backward()
+    assert table.grad.coalesce().indices().tolist() == [[1]]
+
+    optimizer = torch.optim.SparseAdam([table])
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert table.grad.is_sparse
+    assert not table.grad.to_dense().any()
+    optimizer.step()
+    table.grad = None
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert table.grad is None
 
 
 def check_it_starts_again_after_a_shutdown(rank, size):

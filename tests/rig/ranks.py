@@ -1,4 +1,4 @@
-"""Run every check on one, two and four ranks: `python -m tests.rig.ranks FOLDER`.
+"""Run each module's checks on its `SIZES` of ranks: `python -m tests.rig.ranks FOLDER`.
 
 The ranks are forks, so torch is loaded once. Each writes a line for a check that it has passed.
 """
@@ -15,9 +15,9 @@ import torch._dynamo
 import torch.distributed as dist
 
 import tensorbid.hvd as hvd
-from tests.rig import collective_checks, training_checks
+from tests.rig import collective_checks, join_checks, process_set_checks, training_checks
 
-SIZES = (1, 2, 4)
+MODULES = (collective_checks, training_checks, process_set_checks, join_checks)
 
 
 def run_rank(folder, rank, size, listener):
@@ -36,9 +36,9 @@ def run_rank(folder, rank, size, listener):
     hvd.init()
     assert (hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()) == (rank, size, rank, size)
     with Path(folder, f"{size}-{rank}").open("w", buffering=1) as passed:
-        for module in (collective_checks, training_checks):
+        for module in MODULES:
             for name, check in list(vars(module).items()):
-                if name.startswith("check_"):
+                if name.startswith("check_") and size in module.SIZES:
                     check(rank, size)
                     print(name, file=passed)
     hvd.shutdown()
@@ -47,7 +47,7 @@ def run_rank(folder, rank, size, listener):
 def main():
     torch.set_num_threads(1)
     gc.freeze()
-    for size in SIZES:
+    for size in sorted({size for module in MODULES for size in module.SIZES}):
         children = []
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(size):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from ast import literal_eval
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from tests.commands import ROOT
 
 pytestmark = pytest.mark.slow
 
-CHECKS = [
-    name
-    for path in sorted(Path(__file__).parent.glob("*_checks.py"))
-    for name in re.findall(r"^def (check_\w+)", path.read_text(), re.MULTILINE)
-]
+SOURCES = [path.read_text() for path in sorted(Path(__file__).parent.glob("*_checks.py"))]
+CHECKS = {
+    name: literal_eval(re.search(r"^SIZES = (.*)", source, re.MULTILINE)[1])
+    for source in SOURCES
+    for name in re.findall(r"^def (check_\w+)", source, re.MULTILINE)
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +37,10 @@ def launch(tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_on_one_two_and_four_ranks(launch, check):
+def test_on_every_rank(launch, check):
     folder, _ = launch
     passed = [path.name for path in folder.glob("?-?") if check in path.read_text().split()]
-    assert len(passed) == 1 + 2 + 4, (folder / "log").read_text()
+    assert len(passed) == sum(CHECKS[check]) > 0, (folder / "log").read_text()
 
 
 def test_the_ranks_end_cleanly_and_quietly(launch):

@@ -20,6 +20,7 @@ from node.rig.planner import Cost, Link
 from tensorbid import TensorbidError
 from tests.rig.collective_checks import same_everywhere
 
+SIZES = (1, 2, 4)
 ROWS = 4
 SLOW_LINK = Link(Cost(0, 1e-6))
 """On this link sending early always pays, so the plan has several messages even under load."""
@@ -69,24 +70,29 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
 
 
+def plain_sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1)
+
+
 def compare(
     step, build=mlp, steps=10, optimize=sgd, lone=None, atol=2e-6, link=SLOW_LINK, **options
 ):
+    members = options.get("process_set", hvd.global_process_set)
     torch.manual_seed(hvd.rank())
     model = build()
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_parameters(model.state_dict(), members.ranks[0], members)
     alone = lone() if lone else copy.deepcopy(model)
     alone.load_state_dict(model.state_dict())
     optimizer = hvd.DistributedOptimizer(
         optimize(model.parameters()), model.named_parameters(), **options
     )
     ours = Side(model, optimizer, [hvd.rank()])
-    theirs = Side(alone, optimize(alone.parameters()), list(range(hvd.size())))
+    theirs = Side(alone, optimize(alone.parameters()), members.ranks)
     with patch.object(World, "link", return_value=link) if link else nullcontext():
         for number in range(steps):
             step(ours, number)
             step(theirs, number)
-    same_everywhere(*model.state_dict().values())
+    same_everywhere(*model.state_dict().values(), among=members)
     if atol is not None:
         assert_close(model.state_dict(), alone.state_dict(), rtol=1e-5, atol=atol)
     return ours, theirs
@@ -271,7 +277,64 @@ def check_sparse_gradients_mixed_types_and_layouts(rank, size):
         side.train(number, forward)
         assert table.weight.grad.is_sparse
 
-    compare(step, build, optimize=lambda each: torch.optim.SGD(each, lr=0.1))
+    for as_dense in (False, True):
+        ours, _ = compare(step, build, optimize=plain_sgd, sparse_as_dense=as_dense)
+        assert size == 1 or len(ours.optimizer.schedule.sizes) == 8 + as_dense
+
+
+def check_sparse_gradients_keep_their_rows_and_never_become_dense(rank, size):
+    """SparseAdam moves each row that a gradient names, even if its values there are zeros."""
+
+    def step(side, number):
+        side.optimizer.zero_grad()
+        for each in side.ranks:
+            if (number + each) % 3 and number != 4:
+                rows = side.model(torch.tensor([each, 5, 5]))
+                (rows.square().sum() * (number % 2)).backward()
+        side.optimizer.step()
+        assert number != 4 or side.model.weight.grad is None
+
+    def build():
+        return nn.Embedding(6, 2, sparse=True)
+
+    def optimize(parameters):
+        return torch.optim.SparseAdam(parameters, lr=0.1)
+
+    with patch.object(torch.Tensor, "to_dense", side_effect=AssertionError):
+        compare(step, build, optimize=optimize, op=hvd.Sum)
+
+
+def check_gradients_that_are_sparse_only_at_times(rank, size):
+    def build():
+        return nn.ModuleList(nn.Embedding(8, 8, sparse=True) for _ in range(2))
+
+    def step(side, number):
+        early, late = side.model
+
+        def forward(x, rank):
+            x = x + early(x.argmin(1))
+            x = x + late(x.argmax(1)) if number > 1 else x
+            return x @ early.weight if number == 3 and rank == 0 else x
+
+        side.train(number, forward)
+        assert early.weight.grad.is_sparse == (number != 3)
+
+    compare(step, build, optimize=plain_sgd)
+
+
+def check_a_sparse_and_a_dense_optimizer_take_turns(rank, size):
+    optimizers = {}
+
+    def step(side, number):
+        if side.is_distributed:
+            if number == 0:
+                other = plain_sgd(side.model.parameters())
+                optimizers[0] = side.optimizer
+                optimizers[1] = hvd.DistributedOptimizer(other, sparse_as_dense=True)
+            side.optimizer = optimizers[number % 2]
+        side.train(number, lambda x, _rank: side.model(x.argmin(1)))
+
+    compare(step, lambda: nn.Embedding(8, 8, sparse=True), steps=4, optimize=plain_sgd)
 
 
 def check_unfreezing_and_changing_optimizers(rank, size):

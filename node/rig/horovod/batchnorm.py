@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from node.rig.horovod.collectives import allgather, allreduce_
 from node.rig.horovod.handles import Op
-from node.rig.horovod.world import current, size
+from node.rig.horovod.world import size, worlds
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -23,8 +23,9 @@ class SyncBatchNorm(_BatchNorm):
         if (not self.training and self.running_mean is not None) or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        if (peers := current().peers) and _needs_one_order(input):
-            peers.may_overlap = False
+        if _needs_one_order(input):
+            for peers in filter(None, (world.peers for world in worlds.values())):
+                peers.may_overlap = False
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _moments(wide.detach())
         if self.training and self.track_running_stats:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from node.rig.horovod import handles
+from node.rig.horovod.buffers import checked
 from node.rig.horovod.handles import Op, synchronize
-from node.rig.horovod.omissions import check_process_set, global_process_set
+from node.rig.horovod.process_sets import ProcessSet, global_process_set, world_of
 from node.rig.horovod.world import rank
 
 
@@ -69,7 +70,7 @@ def allreduce(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     factors = prescale_factor, postscale_factor
     return grouped_allreduce([tensor], average, name, compression, op, *factors, process_set)[0]
@@ -83,16 +84,28 @@ def grouped_allreduce(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    def back(*gradients: Tensor) -> list[Tensor]:
-        return grouped_allreduce(gradients, average, name, Compression.none, op, *factors)
+    def start(narrow: list[Tensor]) -> int:
+        return handles.grouped_allreduce_async(narrow, average, name, *how)
 
-    factors = prescale_factor, postscale_factor
-    packed = [compression.compress(handles.checked(tensor)) for tensor in tensors]
+    def back(*gradients: Tensor) -> list[Tensor]:
+        return grouped_allreduce(gradients, average, name, Compression.none, *how)
+
+    how = op, prescale_factor, postscale_factor, process_set
+    return _compressed(tensors, compression, start, back)
+
+
+def _compressed(
+    tensors: Sequence[Tensor],
+    compression: type[Compressor],
+    start: Callable[[list[Tensor]], int],
+    back: Callable[..., Sequence[Tensor]],
+) -> list[Tensor]:
+    """Run a reduction on the compressed tensors, and decompress its results."""
+    packed = [compression.compress(checked(tensor)) for tensor in tensors]
     narrow = [tensor for tensor, _ in packed]
-    handle = handles.grouped_allreduce_async(narrow, average, name, op, *factors, process_set)
-    reduced = _all_derived(synchronize(handle), narrow, back)
+    reduced = _all_derived(synchronize(start(narrow)), narrow, back)
     return [
         compression.decompress(each, how) for each, (_, how) in zip(reduced, packed, strict=True)
     ]
@@ -105,7 +118,7 @@ def allreduce_(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     factors = prescale_factor, postscale_factor
     return grouped_allreduce_([tensor], average, name, op, *factors, process_set)[0]
@@ -118,35 +131,81 @@ def grouped_allreduce_(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     factors = prescale_factor, postscale_factor
     handle = handles.grouped_allreduce_async_(tensors, average, name, op, *factors, process_set)
     return list(synchronize(handle))
 
 
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: Op = Op.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Reduce the ranks' tensors, and return this rank's share of the rows."""
+    factors = prescale_factor, postscale_factor
+    return grouped_reducescatter([tensor], name, compression, op, process_set, *factors)[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: Op = Op.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    def start(narrow: list[Tensor]) -> int:
+        factors = prescale_factor, postscale_factor
+        return handles.grouped_reducescatter_async(narrow, name, op, process_set, *factors)
+
+    def back(*gradients: Tensor) -> tuple[Tensor, ...]:
+        # As in Horovod, this is the gradient of the sum of the ranks' losses, times their number.
+        ranks = world_of(process_set).size if op is Op.Sum else 1
+        factor = prescale_factor * postscale_factor * ranks
+        return grouped_allgather([each * factor for each in gradients], name, process_set)
+
+    return _compressed(tensors, compression, start, back)
+
+
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: object = global_process_set
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Return every rank's rows, in the order of the ranks. Their numbers may differ."""
-    check_process_set(process_set)
-    gathered, counts = synchronize(handles.start_gather(tensor, name, lambda *both: both))
-    shape = tensor.shape
+    return grouped_allgather([tensor], name, process_set)[0]
 
-    def back(gradient: Tensor) -> Tensor:
-        return allreduce(gradient, name=name).split_with_sizes(counts)[rank()].reshape(shape)
 
-    return _derived(gathered, tensor, back)
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Tensor, ...]:
+    world, tensors = world_of(process_set), list(tensors)
+    gathered, counts = synchronize(handles.start_gather(world, tensors, name, lambda *both: both))
+    shapes = [tensor.shape for tensor in tensors]
+
+    def back(*gradients: Tensor) -> list[Tensor]:
+        means = grouped_allreduce(gradients, name=name, process_set=process_set)
+        return [
+            mean.split_with_sizes(rows)[world.rank].reshape(shape)
+            for mean, rows, shape in zip(means, counts, shapes, strict=True)
+        ]
+
+    return tuple(_all_derived(gathered, tensors, back))
 
 
 def broadcast(
     tensor: Tensor,
     root_rank: int,
     name: str | None = None,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     def back(gradient: Tensor) -> Tensor:
-        mean = allreduce(gradient, name=name)
+        mean = allreduce(gradient, name=name, process_set=process_set)
         return mean if rank() == root_rank else torch.zeros_like(mean)
 
     handle = handles.broadcast_async(tensor, root_rank, name, process_set)
@@ -157,7 +216,7 @@ def broadcast_(
     tensor: Tensor,
     root_rank: int,
     name: str | None = None,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     synchronize(handles.broadcast_async_(tensor, root_rank, name, process_set))
     return tensor
@@ -167,10 +226,12 @@ def alltoall(
     tensor: Tensor,
     splits: Tensor | Sequence[int] | None = None,
     name: str | None = None,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Exchange rows between all ranks. With `splits`, also return how many came from each."""
+    """Exchange rows between the ranks. With `splits`, also return how many came from each."""
     rows, received = synchronize(handles.alltoall_async(tensor, splits, name, process_set))
     counts = received.tolist()
-    output = _derived(rows, tensor, lambda gradient: alltoall(gradient, counts, name)[0])
+    output = _derived(
+        rows, tensor, lambda gradient: alltoall(gradient, counts, name, process_set)[0]
+    )
     return output if splits is None else (output, received)

@@ -1,7 +1,7 @@
 """These functions give every rank the same weights, optimiser state or Python object."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +11,10 @@ from torch import Tensor
 from node.rig.authentication import Key
 from node.rig.horovod.collectives import broadcast_
 from node.rig.horovod.handles import broadcast_async_, start_gather, synchronize
-from node.rig.horovod.omissions import check_process_set, global_process_set
-from node.rig.horovod.world import current, rank, size
+from node.rig.horovod.process_sets import ProcessSet, global_process_set, world_of
+from node.rig.horovod.sparse import sparse_zeros
+from node.rig.horovod.world import World, current, rank
+from node.rig.matching import WhenJoined
 
 _STATISTICS = ("running_mean", "running_var")
 _statistics: WeakKeyDictionary[torch.UntypedStorage, list[Tensor]] = WeakKeyDictionary()
@@ -21,10 +23,9 @@ _statistics: WeakKeyDictionary[torch.UntypedStorage, list[Tensor]] = WeakKeyDict
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]],
     root_rank: int,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> None:
     """Broadcast `state_dict()`, `named_parameters()` or `parameters()`. A tied weight goes once."""
-    check_process_set(process_set)
     if isinstance(params, Mapping):
         named = sorted(params.items())
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | torch.nn.Module):
@@ -37,10 +38,11 @@ def broadcast_parameters(
             raise ValueError(f"{name or value!r} is not a tensor. Use hvd.broadcast_object for it.")
         place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
         distinct.setdefault(place, (name, value))
-    count = broadcast_(torch.tensor(len(distinct)), root_rank)
+    count = broadcast_(torch.tensor(len(distinct)), root_rank, process_set=process_set)
     if count != len(distinct):
         raise ValueError(f"Rank {root_rank} has {count} tensors, and this one {len(distinct)}.")
-    for handle in [broadcast_async_(tensor, root_rank) for _, tensor in distinct.values()]:
+    tensors = [tensor for _, tensor in distinct.values()]
+    for handle in [broadcast_async_(each, root_rank, None, process_set) for each in tensors]:
         synchronize(handle)
     _remember_statistics(list(distinct.values()))
 
@@ -66,10 +68,16 @@ def statistics_beside(parameters: Iterable[Tensor]) -> list[Tensor]:
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
-    model: object = None,
-    process_set: object = global_process_set,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Broadcast the moments and settings. Only the root needs any, and no step is taken."""
+    """Broadcast the moments and settings. Only the root needs any, and no step is taken.
+
+    As in Horovod, a rank whose optimiser has no state yet gets a zero gradient for each trained
+    parameter. `model` tells which embeddings need a sparse one.
+    """
+    if not optimizer.state:
+        _zero_gradients(optimizer, model)
     state = broadcast_object(optimizer.state_dict(), root_rank, process_set=process_set)
     if rank() != root_rank:
         # Loading replaces the groups, which a scheduler may hold through an unwrapped optimiser.
@@ -80,22 +88,45 @@ def broadcast_optimizer_state(
         optimizer.param_groups = groups
 
 
+def _zero_gradients(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
+    sparse = {
+        layer.weight
+        for layer in (() if model is None else model.modules())
+        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.sparse
+    }
+    are_all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                is_sparse = are_all_sparse or parameter in sparse
+                parameter.grad = (sparse_zeros if is_sparse else torch.zeros_like)(parameter)
+
+
 def broadcast_object(
-    obj: Any, root_rank: int = 0, name: str | None = None, process_set: object = global_process_set
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
-    check_process_set(process_set)
     is_root = rank() == root_rank
-    data = _pack(obj) if is_root and size() > 1 else torch.empty(0, dtype=torch.uint8, device="cpu")
-    length = int(broadcast_(torch.tensor(len(data), device="cpu"), root_rank, name))
-    data = broadcast_(data if is_root else data.new_empty(length), root_rank, name)
+    is_sender = is_root and world_of(process_set).size > 1
+    data = _pack(obj) if is_sender else torch.empty(0, dtype=torch.uint8, device="cpu")
+    length = int(broadcast_(torch.tensor(len(data), device="cpu"), root_rank, name, process_set))
+    data = broadcast_(data if is_root else data.new_empty(length), root_rank, name, process_set)
     return obj if is_root else _unpack(data)
 
 
 def allgather_object(
-    obj: Any, name: str | None = None, process_set: object = global_process_set
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    check_process_set(process_set)
-    parts = synchronize(start_gather(_pack(obj), name, Tensor.split_with_sizes))
+    return gather_objects(world_of(process_set), obj, name, WhenJoined.FAIL)
+
+
+def gather_objects(world: World, obj: Any, name: str | None, when_joined: WhenJoined) -> list[Any]:
+    def split(gathered: Sequence[Tensor], counts: list[list[int]]) -> object:
+        return gathered[0].split_with_sizes(counts[0])
+
+    parts = synchronize(start_gather(world, [_pack(obj)], name, split, when_joined=when_joined))
     return list(map(_unpack, parts))
 
 

@@ -1,43 +1,58 @@
-"""The world holds this process's place among the ranks, and its calls in progress."""
+"""A world holds this process's place among one process set's ranks, and its calls in progress."""
 
-import atexit
-import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 
 from node.rig.exchange import unhook_all
 from node.rig.fitting import fit_link
-from node.rig.horovod.omissions import ADVICE, left_out
 from node.rig.matching import CollectiveCall, Matcher, Note
-from node.rig.peers import PATIENCE, RankPeers
+from node.rig.peers import RankPeers, destroy_group
 from node.rig.planner import Link
 
+GLOBAL_ID = 0
 _CLOSING_SECONDS = 5
-_OTHER_LAUNCHERS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _handles = count()
 
+worlds: dict[int, "World"] = {}
+"""This holds a world for each process set that includes this process, by the set's id."""
+calls: dict[int, CollectiveCall] = {}
+"""This holds the calls of all worlds by their handles, until they are synchronized."""
 
-@dataclass
+
+@dataclass(eq=False)
 class World:
+    ranks: list[int]
+    """These are the members' numbers in the global process set."""
     rank: int = 0
-    size: int = 1
+    """This is this process's position in `ranks`."""
+    peers: RankPeers | None = None
+    """This is None when the process is alone, and then it opens no socket."""
     local_rank: int = 0
     local_size: int = 1
-    group: dist.ProcessGroup | None = None
-    """This is None when the process is alone, and then it opens no socket."""
-    peers: RankPeers | None = None
-    matcher: Matcher | None = None
     owns_default_group: bool = False
-    calls: dict[int, CollectiveCall] = field(default_factory=dict)
-    _latest: dict[str, CollectiveCall] = field(default_factory=dict)
+    activity: int = 0
+    """This counts the calls and optimiser steps of this rank since the last join."""
+    steps: int = 0
+    """This counts the optimiser steps that have been announced to joined ranks."""
+    _latest: WeakValueDictionary[str, CollectiveCall] = field(default_factory=WeakValueDictionary)
     _unnamed: Counter[str] = field(default_factory=Counter)
     _links: dict[str, Link] = field(default_factory=dict)
+    _fitting_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        self.size = len(self.ranks)
+        self._matcher = Matcher(self.peers) if self.peers else None
+        self.group = self._matcher.group if self._matcher else None
+        if self.group:
+            # A rank that went on, and ended, would break the connections that others are making.
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.group)
 
     def start(
         self, kind: str, name: str | None, note: Note, run: Callable[[list[Any]], Any]
@@ -45,98 +60,53 @@ class World:
         if name is None:
             self._unnamed[kind] += 1
         key = f"{kind} number {self._unnamed[kind]}" if name is None else f"{kind} {name!r}"
-        if key in self._latest and not self._latest[key].result.done():
+        if (earlier := self._latest.get(key)) and not earlier.result.done():
             raise ValueError(f"The {key} is still running. Give this one another name.")
-        call = CollectiveCall(key, note, run)
-        if self.matcher:
-            self.matcher.submit(call)
-        else:
-            call.result.set_result(run([note.own]))
-        self._latest[key] = call
-        self.calls[handle := next(_handles)] = call
+        self._latest[key] = call = CollectiveCall(key, note, run)
+        self.activity += 1
+        self.submit(call)
+        calls[handle := next(_handles)] = call
         return handle
 
-    def finish(self, handle: int) -> Any:
-        call = self.calls[handle]
-        try:
-            return call.wait()
-        finally:
-            if call.result.done():
-                del self.calls[handle]
-                if self._latest.get(call.name) is call:
-                    del self._latest[call.name]
+    def submit(self, call: CollectiveCall) -> None:
+        if self._matcher:
+            self._matcher.submit(call)
+        else:
+            call.result.set_result(call.run([call.note.own]))
+
+    def restart_counts(self) -> None:
+        """Number the unnamed calls anew, after a join that some ranks reached with fewer calls."""
+        self._unnamed.clear()
+        self.activity = 0
 
     def link(self, device: torch.device) -> Link:
         if device.type not in self._links:
-            self._links[device.type] = fit_link(device)
+            assert self.peers is not None
+            # The matcher's thread may be using the world's own group.
+            self._fitting_group = self._fitting_group or self.peers.new_group()
+            self._links[device.type] = fit_link(device, self._fitting_group)
         return self._links[device.type]
 
-
-_world: World | None = None
+    def close(self) -> bool:
+        """Leave the other ranks. Return False if a call still waits for one, and so cannot end."""
+        if self.peers and self._matcher:
+            unhook_all(self.peers)
+            if not self._matcher.close(_CLOSING_SECONDS):
+                return False
+        for group in filter(None, (self.group, self._fitting_group)):
+            destroy_group(group)
+        return True
 
 
 def current() -> World:
-    if _world is None:
+    """Return the world of all the ranks."""
+    if GLOBAL_ID not in worlds:
         raise ValueError("Horovod has not been initialized: call hvd.init() first.")
-    return _world
-
-
-def init(comm: object = None, process_sets: Sequence[object] | None = None) -> None:
-    """Join the ranks that `tensorbid rig` or `torchrun` started. Without them, run alone."""
-    global _world
-    if comm is not None or process_sets:
-        raise left_out("ProcessSet")
-    if _world is None:
-        ranks = dist.get_world_size() if dist.is_initialized() else _variable("WORLD_SIZE", 1)
-        if ranks == 1 and any(_variable(name, 1) > 1 for name in _OTHER_LAUNCHERS):
-            raise left_out("horovodrun and mpirun", ADVICE["run"])
-        _world = _join(ranks) if ranks > 1 else World()
-
-
-def _join(ranks: int) -> World:
-    local_ranks = _variable("LOCAL_WORLD_SIZE", 1)
-    if local_ranks == ranks:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    is_ours = not dist.is_initialized()
-    if is_ours:
-        store, number, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
-        peers = RankPeers(store, number, ranks)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if nccl_built() and torch.cuda.is_available() else "gloo",
-            store=peers.store,
-            rank=number,
-            world_size=ranks,
-            timeout=PATIENCE,
-        )
-        assert dist.group.WORLD is not None
-        peers.check(dist.group.WORLD)
-    else:
-        peers = RankPeers(dist.distributed_c10d._get_default_store(), dist.get_rank(), ranks)
-    matcher = Matcher(peers)
-    group = matcher.group
-    # A rank that went on, and ended, would break the connections that others are still making.
-    dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
-    local = _variable("LOCAL_RANK", 0)
-    return World(dist.get_rank(), ranks, local, local_ranks, group, peers, matcher, is_ours)
-
-
-@atexit.register
-def shutdown() -> None:
-    global _world
-    world, _world = _world, None
-    if world and world.matcher:
-        unhook_all()
-        if world.matcher.close(_CLOSING_SECONDS) and dist.is_initialized():
-            dist.destroy_process_group(None if world.owns_default_group else world.group)
-
-
-def _variable(name: str, default: int) -> int:
-    return int(os.environ.get(name, default))
+    return worlds[GLOBAL_ID]
 
 
 def is_initialized() -> bool:
-    return _world is not None
+    return GLOBAL_ID in worlds
 
 
 def rank() -> int:
