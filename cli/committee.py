@@ -100,7 +100,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Make a change that a threshold of the verifiers has signed. Any wallet can pay its gas."""
-    from ledger.chain.contracts import MarketAccount
+    from ledger.chain.account import MarketAccount
     from node.operator.committee import Change, open_committee, read_proposals
 
     home, view = Home.default(), open_committee(open_network(rpc_url))

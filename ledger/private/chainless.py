@@ -9,8 +9,9 @@ from typing import NoReturn, Protocol, cast
 from hexbytes import HexBytes
 from web3.types import TxReceipt
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import BehindError, Block, Chain
-from ledger.chain.contracts import Event, MarketAccount, MarketView, Stake
+from ledger.chain.contracts import Event, MarketView, Stake
 from ledger.private import rules
 from ledger.private.rules import Call, Page
 from market.base.errors import InputError

@@ -8,7 +8,8 @@ from typing import Annotated, Literal, Self
 from eth_account.signers.local import LocalAccount
 from pydantic import Field
 
-from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.account import MarketAccount
+from ledger.chain.contracts import MarketView
 from market.base.errors import InputError, PeerError
 from market.base.files import write_file
 from market.base.record import Record

@@ -15,8 +15,9 @@ import tomli_w
 from eth_account.signers.local import LocalAccount
 from web3.types import TxReceipt
 
+from ledger.chain.account import creation
 from ledger.chain.client import Chain, ChainError
-from ledger.chain.contracts import MarketView, creation
+from ledger.chain.contracts import MarketView
 from ledger.chain.gas import Ceiling
 from ledger.chain.sender import Sender
 from ledger.chain.tokens import inspect_token

@@ -9,8 +9,9 @@ from typing import Self
 from eth_account.signers.local import LocalAccount
 
 from ledger.books import Books, Schema
+from ledger.chain.account import MarketAccount
 from ledger.chain.committee import CommitteeReader
-from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.contracts import MarketView
 from ledger.private.chainless import Log, LogAccount, LogView, NoChainError
 from ledger.private.logbook import Logbook
 from market.base.blobs import digest_of

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from eth_account.signers.local import LocalAccount
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import Chain
-from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.contracts import MarketView
 from ledger.keys import load_key, new_key, save_key
 from market.base.errors import InputError
 from market.settings.network import Network, Timing, Verifier

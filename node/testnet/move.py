@@ -7,8 +7,9 @@ import logging
 from contextlib import suppress
 from typing import Literal
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import Chain
-from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.contracts import MarketView
 from ledger.keys import load_key
 from market.base.errors import InputError
 from market.base.files import write_file

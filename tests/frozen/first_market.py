@@ -4,8 +4,8 @@ import json
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import Chain
-from ledger.chain.contracts import MarketAccount
 from ledger.chain.sender import Sender
 from market.settings.network import Network
 from node.operator.deploy import deploy_network

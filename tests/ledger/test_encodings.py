@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import RevertedError
-from ledger.chain.contracts import MarketAccount
 from ledger.chain.gas import Ceiling
 from market.protocol.messages import Result, Verdict, Voucher
 from market.protocol.signing import sign

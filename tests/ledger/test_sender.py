@@ -2,8 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import Chain, ChainError, RevertedError
-from ledger.chain.contracts import MarketAccount, MarketView
+from ledger.chain.contracts import MarketView
 from ledger.chain.sender import Sender
 from ledger.keys import load_key, new_key
 from node.operator.config import init_node

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 from eth_account import Account
 
+from ledger.chain.account import MarketAccount
 from ledger.chain.client import RevertedError, artifact
-from ledger.chain.contracts import MarketAccount
 from ledger.chain.gas import Ceiling
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.messages import Committee, HandOff, Result, Verdict, Voucher
