@@ -27,7 +27,8 @@ from node.blobs.store import BlobStore
 from node.poster.models import prepare
 from node.poster.records.prepared import Prepared
 from node.worker.calls import Action, Derive, Run, WorkerCall
-from node.worker.client import Product, Worker, open_worker
+from node.worker.client import Worker, open_worker
+from node.worker.process import Product
 from tests.worker.jobs import MODELS, architecture_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -18,7 +18,8 @@ from market.base.files import AnyPath, absolute
 from market.settings.jobfile import JobSettings, MarketSettings
 from market.settings.network import Tariff
 from market.settings.request import ANY_BUDGET, Request, output_folder, reword, rewording
-from node.operator.config import LOOPBACK, load_network, validate_listen
+from node.net.places import LOOPBACK
+from node.operator.config import load_network, validate_listen
 from node.poster.batch.draft import BatchDraft
 from node.poster.batch.inputs import Input, find_inputs, given_inputs
 from node.poster.handoff.following import ask_coordinator

@@ -12,7 +12,8 @@ from ledger.keys import load_key
 from market.protocol.pricing import rent
 from market.settings.reading import read_settings
 from market.settings.request import Request
-from node.operator.config import LOOPBACK, NodeFiles
+from node.net.places import LOOPBACK
+from node.operator.config import NodeFiles
 from node.operator.connecting import connect_node
 from node.poster.hiring.auctioneer import Auctioneer
 from node.poster.job import run_job

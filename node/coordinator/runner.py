@@ -19,7 +19,7 @@ from market.settings.network import Network
 from node.blobs.store import BlobStore, DamagedBlobError
 from node.coordinator.held_job import HeldJob, Taken
 from node.coordinator.process import PAUSED, STOP_SECONDS, UNUSABLE, Launch
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from node.poster.batch.plan import BatchPlan
 from node.poster.handoff.contents import line_blobs, numbered, read_journal
 from node.poster.job import WorkerLimits, run_job

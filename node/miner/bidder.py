@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from market.base.errors import PeerError, TensorbidError
+from market.base.errors import PeerError, TensorbidError, WorkerError
 from market.base.record import Digest
 from market.base.text import printable
 from market.protocol.arithmetic import INEXACT, choose_class, class_digest, usable_classes
@@ -24,7 +24,6 @@ from node.net.host import is_connected
 from node.runtime.context import NodeContext
 from node.system.disk import lack_of_room
 from node.system.waiting import blocking, each
-from node.worker.client import WorkerError
 from node.worker.pool import Slot
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Literal
 import trio
 
 from market.base.blobs import digest_of
-from market.base.errors import PeerError, TaskError, TensorbidError
+from market.base.errors import PeerError, TaskError, TensorbidError, WorkerError
 from market.base.record import Digest, Record
 from market.protocol import runs
 from market.protocol.attestation import attestation
@@ -23,7 +23,7 @@ from node.blobs.call_log import CallLog, log_path, write_at
 from node.miner.lease import MinerLeaseDriver
 from node.system.waiting import Signal, blocking
 from node.worker.calls import Drop, Live, Open, Save
-from node.worker.client import Product, WorkerError
+from node.worker.process import Product
 
 log = logging.getLogger(__name__)
 

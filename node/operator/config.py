@@ -14,8 +14,7 @@ from market.base.files import write_file
 from market.settings import reading
 from market.settings.hours import Hours, WeekSpan
 from market.settings.network import Network, TypedAddress
-from node.net.places import LOOPBACK as LOOPBACK
-from node.net.places import TCP_ADDRESS
+from node.net.places import LOOPBACK, TCP_ADDRESS
 from node.net.presence import LEAST_BANDWIDTH, Presence
 from node.operator.web_address import HttpAddressText
 from node.system.home import Home

@@ -11,7 +11,7 @@ from ledger.chain.client import RevertedError
 from market.base.errors import TensorbidError
 from market.protocol.hand_off import UnconfirmedError
 from market.settings.network import Network
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from node.poster.handoff.taking_back import Purpose, take_back
 from node.poster.job import Abandoned, run_job
 from node.poster.records.custody import job_key

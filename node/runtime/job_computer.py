@@ -18,7 +18,8 @@ from node.blobs.job_blobs import JobBlobs, Purpose
 from node.net.host import Contact
 from node.system.waiting import Signal, blocking
 from node.worker import calls
-from node.worker.client import Product, Worker
+from node.worker.client import Worker
+from node.worker.process import Product
 
 _KEPT_DERIVED = 3
 

@@ -13,7 +13,8 @@ from market.base.errors import TensorbidError
 from market.settings.jobfile import JobFile
 from market.settings.network import Network
 from market.settings.reading import load_settings
-from node.operator.config import LOOPBACK, NodeFiles
+from node.net.places import LOOPBACK
+from node.operator.config import NodeFiles
 from node.operator.connecting import connect_node
 from node.operator.rewards import claim_rewards
 from node.poster.job import run_job

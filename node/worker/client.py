@@ -12,16 +12,14 @@ from pathlib import Path
 import psutil
 import trio
 
-from market.base.errors import OutOfMemoryError as OutOfMemoryError
-from market.base.errors import WorkerError as WorkerError
+from market.base.errors import OutOfMemoryError, WorkerError
 from market.base.record import Digest
 from market.protocol.kinds import TRAINING
 from market.protocol.rigs import task_in_parts
 from node.blobs.store import BlobStore
 from node.worker.calls import Launch, Ready, Run, WorkerCall
 from node.worker.cores import Cores
-from node.worker.process import CallRequest, WorkerProcess
-from node.worker.process import Product as Product
+from node.worker.process import CallRequest, Product, WorkerProcess
 from node.worker.sandbox import sandbox_trouble
 
 COMMAND = (sys.executable, "-P", "-m", "node.worker")

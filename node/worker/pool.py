@@ -7,13 +7,14 @@ from pathlib import Path
 import psutil
 import trio
 
+from market.base.errors import WorkerError
 from market.base.record import Digest
 from market.protocol.arithmetic import EXACT, INEXACT, class_digest
 from market.protocol.kinds import CONTAINER, KINDS, REGISTRY, WASM, program_class
 from market.protocol.rigs import Pace, in_parts
 from market.protocol.spec import Spec
 from node.worker.calls import Formed, Ready
-from node.worker.client import Worker, WorkerError, open_worker, plan_launch
+from node.worker.client import Worker, open_worker, plan_launch
 from node.worker.containers.client import ContainerWorker, open_container_worker
 from node.worker.containers.settings import Containers
 from node.worker.cores import Cores, SpareCores

@@ -12,7 +12,7 @@ from torch import nn
 from market.base.errors import InputError
 from market.base.files import AnyPath
 from market.settings.request import rewording
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from node.poster.stages.interface import Marketplace
 from node.poster.stages.model.client import FalseCalls, ModelSplit, StageClient
 from node.poster.stages.model.mirror import Mirror

@@ -13,7 +13,7 @@ from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.runtime.job_computer import JobComputer
 from node.worker.calls import Derive
-from node.worker.client import Product
+from node.worker.process import Product
 from tests.parties import make_spec, make_terms, named
 
 

@@ -10,7 +10,7 @@ from market.protocol.messages import FRESH_STATE
 from node.blobs.job_blobs import JobBlobs
 from node.blobs.store import BlobStore
 from node.runtime.job_computer import JobComputer
-from node.worker.client import Product
+from node.worker.process import Product
 from tests.parties import make_spec, make_task, make_terms, named
 
 

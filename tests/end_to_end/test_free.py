@@ -8,7 +8,8 @@ import pytest
 from ledger.keys import new_key, stated_address
 from market.protocol.lease import LeaseState
 from market.settings.request import Request
-from node.operator.config import LOOPBACK, init_node
+from node.net.places import LOOPBACK
+from node.operator.config import init_node
 from node.operator.survey import survey
 from node.poster.job import run_job
 from node.poster.output.verify import verify_output

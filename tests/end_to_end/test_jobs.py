@@ -10,7 +10,7 @@ import trio
 from market.protocol.wire import CHUNK, ChunkName, RefusedError
 from node.net.host import Contact, open_host
 from node.net.peers import Peers
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from node.operator.rewards import claim_rewards
 from node.operator.status import read_status
 from node.poster.output.verify import verify_output

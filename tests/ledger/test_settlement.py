@@ -11,7 +11,8 @@ from market.base.files import write_file
 from market.protocol.lease import LeaseState, Worklog
 from market.protocol.messages import Verdict
 from market.protocol.signing import sign
-from node.operator.config import LOOPBACK, init_node
+from node.net.places import LOOPBACK
+from node.operator.config import init_node
 from node.operator.connecting import connect_node
 from node.operator.rewards import claim_rewards, rewards_of
 from node.runtime.context import node_peer

@@ -17,7 +17,7 @@ from node.blobs.store import BlobStore
 from node.miner.live_calls import LiveCallServer
 from node.runtime.job_computer import JobComputer
 from node.worker.calls import Open
-from node.worker.client import Product
+from node.worker.process import Product
 from tests.parties import DOMAIN, MINER, answer, make_lease, make_spec, named, next_order
 from tests.protocol.test_runs import Adder
 

@@ -11,10 +11,10 @@ import torch
 import trio
 from torch import nn
 
-from market.base.errors import TaskError
+from market.base.errors import TaskError, WorkerError
 from node.blobs.store import BlobStore
 from node.worker.calls import Run, WorkerCall
-from node.worker.client import WorkerError, open_worker, plan_launch
+from node.worker.client import open_worker, plan_launch
 from node.worker.rig.client import Rig
 from node.worker.rig.settings import RigSettings
 from tests.commands import processes_under

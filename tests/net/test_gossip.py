@@ -9,7 +9,7 @@ from market.protocol.signing import sign
 from market.protocol.spec import Announcement, Posting
 from node.net.gossip import open_gossip
 from node.net.host import Contact, dial, open_host
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_spec, make_terms
 
 pytestmark = pytest.mark.slow

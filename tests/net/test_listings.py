@@ -19,9 +19,9 @@ from node.miner.lister import Lister
 from node.net import browse
 from node.net.host import dial, open_host
 from node.net.peers import Peers
+from node.net.places import LOOPBACK
 from node.net.swarm import close_links
 from node.operator import survey
-from node.operator.config import LOOPBACK
 from node.system.waiting import Signal
 from node.verifier import listings
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, VERIFIER, make_listing

@@ -18,7 +18,7 @@ from node.net import limits
 from node.net.host import Contact, open_host, open_stream
 from node.net.peers import MAX_MESSAGE_BYTES, Peers, protocol_of
 from node.net.pipe import Frames
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from tests.parties import DOMAIN, MINER, NETWORK, POSTER, STRANGER, named
 
 NAME = ChunkName(job=named("job"), blob=named("blob"), index=0)

@@ -19,7 +19,7 @@ from node.blobs.packing import compressed
 from node.blobs.store import BlobStore
 from node.runtime.job_computer import JobComputer
 from node.verifier.lease import VerifierLeaseDriver
-from node.worker.client import Product
+from node.worker.process import Product
 from tests.parties import (
     DOMAIN,
     VERIFIER,

@@ -5,11 +5,12 @@ import psutil
 import pytest
 import trio
 
+from market.base.errors import WorkerError
 from market.protocol.arithmetic import EXACT
 from node.blobs.store import BlobStore
 from node.worker import client
 from node.worker.calls import Run, WorkerCall
-from node.worker.client import WorkerError, open_worker
+from node.worker.client import open_worker
 from node.worker.folder import WorkerFolder
 from tests.worker.harness import ERRANDS, send_on_errand
 from tests.worker.jobs import architecture_job

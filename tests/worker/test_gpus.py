@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from market.base.errors import WorkerError
 from node.worker import gpus
 from node.worker.calls import Launch, RigPlace
-from node.worker.client import WorkerError, open_worker
+from node.worker.client import open_worker
 from node.worker.sandbox.confinement import allowed_files
 
 DRIVER = """

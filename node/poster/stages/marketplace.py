@@ -12,7 +12,8 @@ from market.protocol.runs import RUN_BYTES
 from market.protocol.seating import seat_stages
 from market.settings.jobfile import MarketSettings
 from node.blobs.store import BlobStore
-from node.operator.config import LOOPBACK, load_network, validate_listen
+from node.net.places import LOOPBACK
+from node.operator.config import load_network, validate_listen
 from node.operator.survey import require_supply
 from node.poster.stages.draft import PipelineDraft
 from node.poster.stages.interface import PipelinePlan

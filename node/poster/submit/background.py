@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ledger.keys import password_path, stated_address
 from market.base.errors import InputError, TensorbidError
-from node.operator.config import LOOPBACK
+from node.net.places import LOOPBACK
 from node.operator.deploy import may_hold_secret
 from node.poster.records.advice import Verb
 from node.poster.records.folder import JobFolder

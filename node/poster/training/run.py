@@ -40,7 +40,7 @@ from node.poster.training.scoring import Scores, least_gap, scored_rounds
 from node.runtime.driver import MachineDriver
 from node.system.waiting import blocking, every, ungrouped
 from node.worker.calls import Evaluate, Review
-from node.worker.client import Product
+from node.worker.process import Product
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from functools import partial
 
 import trio
 
-from market.base.errors import PeerError
+from market.base.errors import PeerError, WorkerError
 from market.protocol.kinds import TRAINING
 from node.system.waiting import ungrouped
 from node.worker.calls import RANKS_USED, Formed, Introductions, Launch, Ready, RigPlace, Run
-from node.worker.client import COMMAND, ENVIRONMENT, Product, Worker, WorkerError
+from node.worker.client import COMMAND, ENVIRONMENT, Worker
 from node.worker.devices import is_cpu
-from node.worker.process import START_SECONDS, CallRequest, WorkerProcess
+from node.worker.process import START_SECONDS, CallRequest, Product, WorkerProcess
 from node.worker.rig.settings import RigSettings
 
 log = logging.getLogger(__name__)

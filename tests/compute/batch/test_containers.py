@@ -7,11 +7,10 @@ import socket
 import pytest
 import trio
 
-from market.base.errors import InputError, TaskError
+from market.base.errors import InputError, OutOfMemoryError, TaskError, WorkerError
 from market.compute.batch.groups import PROBE, Outcome, pack_outcomes
 from market.compute.batch.work import ContainerWork
 from node.poster.batch.archives import read_archive
-from node.worker.client import OutOfMemoryError, WorkerError
 from node.worker.containers.client import open_container_worker
 from node.worker.containers.engine import Engine
 from node.worker.containers.runner import Images, local_runner

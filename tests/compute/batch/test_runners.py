@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
+from market.base.errors import WorkerError
 from market.compute.batch.work import WasmWork
 from market.protocol.arithmetic import class_digest
 from market.protocol.kinds import program_class
 from node.worker import client
-from node.worker.client import WorkerError
 from node.worker.pool import open_workers
 from tests.compute.batch.calls import PODMAN, run_group
 from tests.worker.harness import ERRANDS, send_on_errand

@@ -4,13 +4,13 @@ import pytest
 import wasmtime
 
 from market.base.blobs import digest_of
-from market.base.errors import TaskError
+from market.base.errors import OutOfMemoryError, TaskError
 from market.compute.batch.groups import Outcome, group_task, pack_inputs
 from market.compute.batch.runners import WasmRunner
 from market.compute.batch.wasm import program
 from market.compute.batch.wasm.program import WasmProgram
 from market.compute.batch.work import STDERR_BYTES, WasmWork
-from node.worker.client import OutOfMemoryError, open_worker
+from node.worker.client import open_worker
 from tests.compute.batch.builds import assemble
 from tests.compute.batch.calls import run_group
 
