@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from market.base.errors import InputError, TensorbidError
+from market.protocol.confirming import Claim
+from node.poster.batch.plan import Finished
 from node.poster.records.folder import JobFolder
 from node.poster.records.history import job_summary
 from node.poster.submit.background import Background
@@ -43,6 +45,20 @@ def test_progress_is_counted_again_from_the_journal(home, damage):
         assert after.rounds_done == rounds
         if before.state.is_over:
             assert after.spent == before.spent
+
+
+def test_a_group_that_two_miners_ran_is_counted_again_once_with_both_leases(home):
+    folder = next(each for each in JobFolder.all(home) if each.record().inputs)
+    firsts, other = folder.journal(Finished), f"0x{'7' * 64}"
+    folder.write_journal(firsts)
+    for line in firsts:
+        lease = line.contribution.delivery.result.message.lease
+        second = Claim.decode(line.claims[0].encode().replace(lease.encode(), other.encode()))
+        folder.append_to_journal(Finished.of(line.group, (*line.claims, second)))
+    (folder.path / "progress.json").unlink()
+    progress = folder.progress()
+    assert progress.inputs_done == folder.record().inputs
+    assert other in progress.leases
 
 
 def test_a_journal_is_read_up_to_its_first_damaged_line(home):

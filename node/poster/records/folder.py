@@ -17,6 +17,7 @@ from market.base.errors import InputError, PeerError, TensorbidError
 from market.base.files import WriteError, write_file, writing
 from market.base.record import Digest, Record
 from market.base.text import printable
+from market.protocol.confirming import Claim
 from market.protocol.lease import Contribution
 from market.protocol.messages import HandOff, Terms
 from market.protocol.spec import Spec
@@ -200,7 +201,9 @@ class _JournalLine(Record):
     model_config = ConfigDict(extra="ignore")
 
     contributions: tuple[Contribution, ...] = ()
+    group: int = 0
     contribution: Contribution | None = None
+    second: Claim | None = None
     seconds: float = 0
 
 
@@ -371,16 +374,18 @@ class JobFolder:
         """Count the progress again from the journal, which has no curve, gas or traffic."""
         if not (lines := self.journal(_JournalLine)):
             return Progress()
-        groups = [line.contribution for line in lines if line.contribution]
+        # A batch job adds a line for each run and replay of a group, and the last one counts.
+        groups = {line.group: line.contribution for line in lines if line.contribution}
+        second_runs = (line.second.contribution for line in lines if line.second)
+        results = chain(groups.values(), second_runs, *(line.contributions for line in lines))
         leases = {
             each.delivery.result.message.lease: LeaseCounts(
                 tasks=each.delivery.number + 1, units=each.units
             )
-            for each in sorted(
-                chain(groups, *(line.contributions for line in lines)), key=lambda c: c.units
-            )
+            for each in sorted(results, key=lambda c: c.units)
         }
-        rounds, inputs = len(lines) - len(groups), sum(c.delivery.order.task.units for c in groups)
+        rounds = sum(not line.contribution for line in lines)
+        inputs = sum(each.delivery.order.task.units for each in groups.values())
         record = self.record()
         # The blobs are removed only once the money is back and the output is written.
         is_done = (rounds, inputs) == (record.rounds, record.inputs) and not self.blobs.exists()
