@@ -24,7 +24,7 @@ from market.protocol.wire import BlobName, Done
 from node.blobs.store import BlobStore
 from node.blobs.transfer import fetch_blob
 from node.coordinator.held_job import HeldJob, Taken
-from node.coordinator.process import CRASHED, UNUSABLE, JobProcess, Launch
+from node.coordinator.process import CRASHED, UNUSABLE, JobLaunch, JobProcess
 from node.net.host import Contact
 from node.operator.config import Coordinating, NodeFiles
 from node.poster.handoff.contents import transfer_seconds
@@ -105,7 +105,7 @@ class Coordinator:
         self._node.other_stores[wire.channel_of(name)] = partial(_store_for, job)
         if job.taken.kept_until is None:
             job.is_running = True
-            self._node.nursery.start_soon(self._see_through, job)
+            self._node.nursery.start_soon(self._run_job, job)
 
     async def _drop(self, job: _Job) -> None:
         if self._jobs.pop(name := job.taken.agreed.job, None):
@@ -205,7 +205,7 @@ class Coordinator:
         listing = await blocking(wire.BlobList.decode, await blocking(store.read, request.blobs))
         await fetch(listing.blobs, left)
 
-    async def _see_through(self, job: _Job) -> None:
+    async def _run_job(self, job: _Job) -> None:
         name, trouble = job.taken.agreed.job, None
         try:
             trouble = await self._keep_running(job)
@@ -231,9 +231,9 @@ class Coordinator:
         """Start the job's process until the job is over. Return why it was given up, if it was."""
         node, crashes = self._node, 0
         for pause in backing_off(_POLLS_BETWEEN_LOOKS * node.network.timing.poll):
-            if trouble := await self._trouble(job):
+            if trouble := await self._reason_to_give_up(job):
                 return trouble
-            launch = Launch(
+            launch = JobLaunch(
                 key=bytes(node.key.key).hex(),
                 network=node.network,
                 home=str(node.connection.home.root),
@@ -259,7 +259,7 @@ class Coordinator:
         while process.exit_code() is None:
             if process.memory() > self._settings.memory:
                 return "the job takes more memory than it gives one"
-            if trouble := await self._trouble(job):
+            if trouble := await self._reason_to_give_up(job):
                 return trouble
             await self._rest(job, _POLLS_BETWEEN_LOOKS * self._node.network.timing.poll)
         return None
@@ -268,8 +268,7 @@ class Coordinator:
         with trio.move_on_after(seconds):
             await self._signal.until(lambda: job.is_stopped)
 
-    async def _trouble(self, job: _Job) -> str | None:
-        """Return why to give a job up, if there is a reason."""
+    async def _reason_to_give_up(self, job: _Job) -> str | None:
         name, view = job.taken.agreed.job, self._node.connection.view
         if job.is_stopped:
             return "its poster has asked it to stop"

@@ -18,7 +18,7 @@ CRASHED, PAUSED, UNUSABLE = 1, 3, 4
 STOP_SECONDS = 4
 
 
-class Launch(Record):
+class JobLaunch(Record):
     """This travels on a pipe, since it holds the node's key, which pays for hiring."""
 
     key: Annotated[str, Field(repr=False)]
@@ -31,7 +31,7 @@ class Launch(Record):
 class JobProcess:
     """Every method blocks."""
 
-    def __init__(self, folder: Path, launch: Launch) -> None:
+    def __init__(self, folder: Path, launch: JobLaunch) -> None:
         command = [sys.executable, "-P", "-m", "node.coordinator.runner", str(folder)]
         with writing(folder), (folder / "job.log").open("ab") as log:
             self._process = subprocess.Popen(

@@ -18,7 +18,7 @@ from market.protocol.confirming import count_runs
 from market.settings.network import Network
 from node.blobs.store import BlobStore, DamagedBlobError
 from node.coordinator.held_job import HeldJob, Taken
-from node.coordinator.process import PAUSED, STOP_SECONDS, UNUSABLE, Launch
+from node.coordinator.process import PAUSED, STOP_SECONDS, UNUSABLE, JobLaunch
 from node.net.places import LOOPBACK
 from node.poster.batch.plan import BatchPlan
 from node.poster.handoff.contents import line_blobs, numbered, read_journal
@@ -103,7 +103,7 @@ def file_held_job(job: HeldJob, taken: Taken, network: Network) -> None:
     job.folder.write_record(record)
 
 
-def _run(job: HeldJob, launch: Launch, pause: threading.Event) -> int:
+def _run(job: HeldJob, launch: JobLaunch, pause: threading.Event) -> int:
     taken, own = job.taken(), Home(job.path.parents[1])
     try:
         if not job.folder.has_started():
@@ -137,7 +137,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s")
     for name in ("node", "ledger", __name__):
         logging.getLogger(name).setLevel(logging.INFO)
-    launch, pause = Launch.decode(sys.stdin.readline()), threading.Event()
+    launch, pause = JobLaunch.decode(sys.stdin.readline()), threading.Event()
     threading.Thread(target=_stop_with_node, args=[pause], daemon=True).start()
     return _run(HeldJob(Path(sys.argv[1])), launch, pause)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from market.compute.program.conformance import digest
 from market.compute.program.devices import open_machine
-from market.compute.stages.language.programs import Recipe, build
+from market.compute.stages.language.programs import LayerRecipe, build
 from market.compute.stages.language_options import Block, Dropout, Language, Module, Rotation
 from market.compute.training.descent import Descent
 from market.compute.training.optimizers import State, apply_gradient, learning_rate
@@ -70,7 +70,7 @@ def decoder_digest():
         learning = frozenset({"hidden", *language.shapes("block"), *language.shapes("head")})
         for part in ("tokens", "block", "head", *["angles"] * len(language.rotations)):
             options = {"scored": 5, "results": ("logits", "loss"), "learning": learning}
-            both = build(language, Recipe(part, 2, 5, is_training=True, **options))
+            both = build(language, LayerRecipe(part, 2, 5, is_training=True, **options))
             arrays = {}
             for program in (both.forward, *[both.backward()] * bool(both.differentiable)):
                 for name, node in program.inputs.items():

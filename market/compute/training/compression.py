@@ -16,7 +16,7 @@ from market.compute.training import rice
 from market.compute.training.batches import random_words
 from market.compute.training.low_rank import LARGEST_ENTRY, LARGEST_WEIGHT, Factors, factorise
 from market.compute.training.masked import MaskCodec
-from market.compute.training.plan import Coding, Compression, Training, WeightLayout, end_to_end
+from market.compute.training.plan import Coding, MaskCoding, Training, WeightLayout, end_to_end
 from market.compute.training.updates import (
     MAX_CHANGE,
     SMALLEST_CHANGE,
@@ -48,7 +48,7 @@ class _Coded(NamedTuple):
 
 def codec_of(training: Training) -> Codec:
     layout, settings = training.layout, training.compression
-    if isinstance(settings, Compression):
+    if isinstance(settings, MaskCoding):
         return MaskCodec(layout, settings)
     return SparseCodec(layout, settings)
 

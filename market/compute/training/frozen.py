@@ -24,13 +24,13 @@ _MOST_PIECES = 24
 """Weights go into blobs of about equal size, since reading one briefly takes twice its memory."""
 
 
-class Place(NamedTuple):
+class FrozenPlace(NamedTuple):
     blob: Digest
     is_published: bool
     key: str
 
 
-Held = MutableMapping[Place, Array]
+HeldTensors = MutableMapping[FrozenPlace, Array]
 """This has the tensors that are in memory already."""
 
 
@@ -47,10 +47,10 @@ class Frozen(Record):
         return self
 
     @property
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, FrozenPlace]:
         keys = self.keys or map(str, range(len(self.names)))
         pairs = zip(self.names, keys, strict=True)
-        return {name: Place(self.digest, bool(self.keys), key) for name, key in pairs}
+        return {name: FrozenPlace(self.digest, bool(self.keys), key) for name, key in pairs}
 
 
 FrozenBlobs = Annotated[tuple[Frozen, ...], Field(max_length=MAX_FROZEN_BLOBS)]
@@ -74,7 +74,9 @@ def _narrowed(array: Array) -> Array:
     return array if halves[..., ::2].any() else halves[..., 1::2].copy().view(BFLOAT16)
 
 
-def read_frozen(frozen: Sequence[Frozen], read_blob: ReadBlob, held: Held | None = None) -> Arrays:
+def read_frozen(
+    frozen: Sequence[Frozen], read_blob: ReadBlob, held: HeldTensors | None = None
+) -> Arrays:
     """Read the frozen tensors as they are stored. A machine checks their shapes and types."""
     arrays, held = Arrays(), {} if held is None else held
     for each in frozen:

@@ -10,7 +10,7 @@ import numpy as np
 
 from market.base.errors import TaskError
 from market.compute.program.tensors import Array, Arrays, TensorSpec, pack, unpack, vector, within
-from market.compute.training.plan import Compression, WeightLayout, end_to_end
+from market.compute.training.plan import MaskCoding, WeightLayout, end_to_end
 from market.compute.training.updates import (
     MAX_CHANGE,
     STAMP,
@@ -30,7 +30,7 @@ _SMALLEST_SCALE = np.float32(1e-30)
 
 
 class MaskCodec:
-    def __init__(self, layout: WeightLayout, settings: Compression) -> None:
+    def __init__(self, layout: WeightLayout, settings: MaskCoding) -> None:
         self._layout = layout
         self._bits = settings.bits
         exact, sparse = settings.places(layout)
@@ -88,7 +88,7 @@ class MaskCodec:
 
 
 def encode_mean(
-    layout: WeightLayout, settings: Compression, change: Array, buffers: Arrays
+    layout: WeightLayout, settings: MaskCoding, change: Array, buffers: Arrays
 ) -> bytes:
     """Round each entry to eight bits, except in the tensors that updates carry exactly."""
     exact, rounded = settings.places(layout)
@@ -105,7 +105,7 @@ def encode_mean(
     return pack("mean", arrays | buffers)
 
 
-def decode_mean(layout: WeightLayout, settings: Compression, blob: bytes) -> tuple[Array, Arrays]:
+def decode_mean(layout: WeightLayout, settings: MaskCoding, blob: bytes) -> tuple[Array, Arrays]:
     exact, rounded = settings.places(layout)
     counts = list(map(_blocks, rounded))
     specs = (

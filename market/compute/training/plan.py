@@ -121,7 +121,7 @@ class Coding(Record):
         return bits // 8
 
 
-class Compression(Record):
+class MaskCoding(Record):
     """A job of version 1 has this in place of `Coding`."""
 
     density: Annotated[float, Field(ge=0.001, le=1)]
@@ -190,7 +190,7 @@ class Training(Record):
     phases: Annotated[tuple[Phase, ...], Field(min_length=1, max_length=64)]
     optimizer: Optimizer
     schedule: Schedule
-    compression: Coding | Compression
+    compression: Coding | MaskCoding
     merge: Merge
 
     @model_validator(mode="after")
@@ -212,7 +212,7 @@ class Training(Record):
             raise ValueError("the optimiser's groups do not match the weights")
         if self.merge.overlaps and self.layout.buffers:
             raise ValueError("a model with buffers cannot start a round early")
-        if isinstance(self.compression, Compression) != (self.version == 1):
+        if isinstance(self.compression, MaskCoding) != (self.version == 1):
             raise ValueError("the compression is that of another version")
         if self.means and self.parted:
             raise ValueError("a job that counts its labels cannot cut its batches")

@@ -12,7 +12,7 @@ import numpy as np
 from market.compute.program.tensors import Array, Arrays
 from market.compute.training.compression import SparseCodec, codec_of
 from market.compute.training.masked import decode_mean, encode_mean
-from market.compute.training.plan import Compression, Training
+from market.compute.training.plan import MaskCoding, Training
 from market.compute.training.updates import MAX_CHANGE, STAMP_BYTES
 from market.protocol.bound import UNBOUNDED, Bound
 
@@ -54,7 +54,7 @@ class Mean:
     def encode(self, training: Training) -> bytes:
         """Round the mean finely. No party keeps what that leaves out."""
         layout, settings = training.layout, training.compression
-        if isinstance(settings, Compression):
+        if isinstance(settings, MaskCoding):
             return encode_mean(layout, settings, self.change, self.buffers)
         codec = SparseCodec(layout, settings.for_means)
         return codec.encode(self.change.copy(), self.buffers, bytes(STAMP_BYTES))
@@ -62,7 +62,7 @@ class Mean:
     @classmethod
     def decode(cls, training: Training, blob: bytes) -> Self:
         layout, settings = training.layout, training.compression
-        if isinstance(settings, Compression):
+        if isinstance(settings, MaskCoding):
             return cls(*decode_mean(layout, settings, blob))
         # Rounding can leave a mean a little over the limit on its updates.
         mean = SparseCodec(layout, settings.for_means, 2 * MAX_CHANGE).decode(blob)

@@ -20,7 +20,7 @@ from market.compute.training import parts
 from market.compute.training.batches import cut
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.descent import Descent
-from market.compute.training.frozen import Held, read_frozen
+from market.compute.training.frozen import HeldTensors, read_frozen
 from market.compute.training.means import LabelCounter
 from market.compute.training.optimizers import State, apply_gradient
 from market.compute.training.parts import Separated, Team
@@ -44,7 +44,7 @@ class Stepper:
         self.training = training
         self._read_blob, self._machine = read_blob, machine
         self._derived: WeakValueDictionary[bytes, Buffer] = WeakValueDictionary()
-        self.held: Held = WeakValueDictionary()
+        self.held: HeldTensors = WeakValueDictionary()
 
     @cached_property
     def effort(self) -> int:

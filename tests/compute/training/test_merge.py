@@ -14,7 +14,7 @@ from market.compute.training.checkpoint import merge as publish
 from market.compute.training.learning import Optimizer, Schedule
 from market.compute.training.masked import MaskCodec
 from market.compute.training.plan import (
-    Compression,
+    MaskCoding,
     Merge,
     Training,
     WeightLayout,
@@ -35,7 +35,7 @@ STAMP = bytes(32)
 
 
 def codec(density=0.125, bits=2):
-    return MaskCodec(LAYOUT, Compression(density=density, bits=bits, exact_up_to=10))
+    return MaskCodec(LAYOUT, MaskCoding(density=density, bits=bits, exact_up_to=10))
 
 
 def training(density=0.125):
@@ -52,7 +52,7 @@ def training(density=0.125):
         phases=(Phase(rounds=5, steps=1),),
         optimizer=Optimizer(name="sgd", lr=1, weight_decay=0, clip=0),
         schedule=Schedule(name="constant", warmup_steps=0),
-        compression=Compression(density=density, bits=2, exact_up_to=10),
+        compression=MaskCoding(density=density, bits=2, exact_up_to=10),
         merge=Merge(momentum=0.8, rises_from=1, rises_for=4),
     )
 

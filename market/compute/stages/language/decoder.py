@@ -13,7 +13,7 @@ from market.compute.program.tensors import Array, Arrays, TensorSpec
 from market.compute.stages import calls
 from market.compute.stages.calls import HIDDEN, IDS, LOGITS, LOSS, TARGETS, Forward
 from market.compute.stages.language.caches import Cache, extent_for
-from market.compute.stages.language.programs import TABLES, Part, Recipe, build
+from market.compute.stages.language.programs import TABLES, LayerRecipe, Part, build
 from market.compute.stages.language.spans import Layers, Skeleton
 from market.compute.stages.recent import Recent
 from market.compute.stages.segments import Pass
@@ -35,8 +35,8 @@ class Decoder:
     def __init__(self, skeleton: Skeleton, held: StageTensors) -> None:
         self.skeleton, self.held = skeleton, held
         self._language = skeleton.language
-        self._shared = Recent[Recipe, LoadedTwoWay](_SHARED_PROGRAMS)
-        self._own: dict[int, tuple[Fixed, Recent[Recipe, LoadedTwoWay]]] = {}
+        self._shared = Recent[LayerRecipe, LoadedTwoWay](_SHARED_PROGRAMS)
+        self._own: dict[int, tuple[Fixed, Recent[LayerRecipe, LoadedTwoWay]]] = {}
         self._settings = [
             {"scale": np.array(block.scale, np.float32), "window": np.array(block.window)}
             for block in self._language.blocks
@@ -49,7 +49,7 @@ class Decoder:
         """Return the stage's index for each key of a layer's tensors."""
         return {key: self.held.indices[s.name] for key, s in self.skeleton.specs[layer].items()}
 
-    def run(self, layer: int, recipe: Recipe, given: Buffers, *, seed: int) -> Tape:
+    def run(self, layer: int, recipe: LayerRecipe, given: Buffers, *, seed: int) -> Tape:
         """Run a layer of a forward pass. Blocks whose weights may change share one program."""
         # A seed's neighbours draw other numbers, so each layer takes one of them.
         inputs = {SEED: np.array(seed ^ layer)}
@@ -67,7 +67,8 @@ class Decoder:
             if number is not None:
                 rotation = language.rotations[number]
                 given = {name: np.array(getattr(rotation, name), np.float32) for name in given}
-            angles = self._without_weights(Recipe("angles", len(positions), positions.shape[1]))
+            recipe = LayerRecipe("angles", len(positions), positions.shape[1])
+            angles = self._without_weights(recipe)
             turned[number] = angles.forward(given | {"positions": positions}).results
         pairs = zip(layers, rotations, strict=True)
         return [self._settings[layer - 1] | turned.get(number, {}) for layer, number in pairs]
@@ -80,7 +81,7 @@ class Decoder:
         if not layers.span.start:
             positions = np.arange(cache.length, cache.length + length)[None]
             part, given = self.embedding_inputs(first, positions)
-            embed = self._with_weights(0, Recipe(part, 1, length))
+            embed = self._with_weights(0, LayerRecipe(part, 1, length))
             hidden = machine.get(embed.forward(given).results["hidden"])
         if layers.blocks:
             start, pieces = cache.length, []
@@ -90,7 +91,7 @@ class Decoder:
         if skips_head or not layers.has_head:
             return {f"{HIDDEN}.{layers.span.stop}": hidden}
         scored = layers.scored(length)
-        recipe = Recipe("head", 1, scored, scored=scored, results=(LOGITS,))
+        recipe = LayerRecipe("head", 1, scored, scored=scored, results=(LOGITS,))
         head = self._with_weights(self.skeleton.head, recipe)
         return {LOGITS: machine.get(head.forward({"hidden": hidden[:, -scored:]}).results[LOGITS])}
 
@@ -106,7 +107,7 @@ class Decoder:
             size = _SHORT_PIECE if count <= _SHORT_PIECE else _LONG_PIECE
             padded = np.zeros((1, size, found.shape[2]), np.float32)
             padded[:, :count] = found
-            recipe = Recipe("head", 1, size, scored=size, results=(LOGITS,))
+            recipe = LayerRecipe("head", 1, size, scored=size, results=(LOGITS,))
             head = self._with_weights(self.skeleton.head, recipe).forward({"hidden": padded})
             name, found = LOGITS, machine.get(head.results[LOGITS])[:, :count]
         cache.length = past
@@ -129,9 +130,9 @@ class Decoder:
         hidden: Buffer = np.zeros((1, size, waiting.shape[2]), np.float32)
         hidden[:, :count] = waiting[:, :count]
         cache.reserve(extent)
-        project = Recipe("project", 1, size, skips_adapters=layers.span.skips_adapters)
+        project = LayerRecipe("project", 1, size, skips_adapters=layers.span.skips_adapters)
         finish = project._replace(part="finish")
-        attend = self._without_weights(Recipe("attend", 1, size, keys=extent))
+        attend = self._without_weights(LayerRecipe("attend", 1, size, keys=extent))
         shared = {"past": np.array(past), "count": np.array(count)}
         settings = self.block_inputs(blocks, np.arange(past, past + size)[None])
         for layer, own in zip(blocks, settings, strict=True):
@@ -145,16 +146,16 @@ class Decoder:
         cache.length += count
         return self.held.machine.get(hidden)[:, :count]
 
-    def _without_weights(self, recipe: Recipe) -> LoadedTwoWay:
+    def _without_weights(self, recipe: LayerRecipe) -> LoadedTwoWay:
         return self._shared.get(recipe, partial(self._load, None))
 
-    def _with_weights(self, layer: int, recipe: Recipe) -> LoadedTwoWay:
+    def _with_weights(self, layer: int, recipe: LayerRecipe) -> LoadedTwoWay:
         if layer not in self._own:
             self._own[layer] = self.held.fixed(self.indices(layer)), Recent(_PROGRAMS_A_LAYER)
         fixed, programs = self._own[layer]
         return programs.get(recipe, partial(self._load, fixed))
 
-    def _load(self, fixed: Fixed | None, recipe: Recipe) -> LoadedTwoWay:
+    def _load(self, fixed: Fixed | None, recipe: LayerRecipe) -> LoadedTwoWay:
         return LoadedTwoWay(self.held.machine, build(self._language, recipe), fixed)
 
 
@@ -180,7 +181,7 @@ class LayerSegment:
         learns, tapes = action.ticket is not None and name in action.wanted, {}
         for layer in range(span.start, span.stop):
             learning = [key for key, index in decoder.indices(layer).items() if index in trained]
-            recipe = Recipe("block", rows, length, is_training=action.training)
+            recipe = LayerRecipe("block", rows, length, is_training=action.training)
             recipe = recipe._replace(learning=frozenset(learning + ["hidden"] * learns))
             inputs = {"hidden": hidden}
             if layer in layers.blocks:

@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 _KINDS: dict[Part, Kind] = {"tokens": "embedding", "vectors": "embedding", "head": "head"}
 
 
-class Recipe(NamedTuple):
+class LayerRecipe(NamedTuple):
     """With the model's options, this says all that a program depends on."""
 
     part: Part
@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def build(language: Language, recipe: Recipe) -> TwoWayProgram:
+def build(language: Language, recipe: LayerRecipe) -> TwoWayProgram:
     writer = _Writer(language, recipe)
     results: dict[str, Tensor] = getattr(writer, recipe.part)()
     program = with_gradients(writer.builder, results, writer.leaves)
@@ -66,7 +66,7 @@ def build(language: Language, recipe: Recipe) -> TwoWayProgram:
 class _Writer:
     """Each public method writes the part of its name, and returns that part's results."""
 
-    def __init__(self, language: Language, recipe: Recipe) -> None:
+    def __init__(self, language: Language, recipe: LayerRecipe) -> None:
         self.builder = Builder()
         self.leaves: dict[str, Tensor] = {}
         self._language, self._recipe = language, recipe
