@@ -87,8 +87,9 @@ def read_weights(path: Path) -> object:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check [model] weights.") from None
     except (pickle.UnpicklingError, *_UNREADABLE):
         raise InputError(
-            f"{path} is damaged, or holds more than weights. Save it with "
-            "torch.save(module.state_dict(), path), or as safetensors."
+            f"{path} is damaged, or holds more than weights, or is in a format from before PyTorch "
+            "1.6 that this torch refuses. Save it with torch.save(module.state_dict(), path), or "
+            "as safetensors."
         ) from None
 
 

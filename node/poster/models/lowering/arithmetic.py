@@ -2,8 +2,10 @@
 
 import math
 import operator
+from functools import cache
 
 import numpy as np
+import torch
 
 from market.compute.program.building import functions
 from market.compute.program.building.functions import absolute, clamp, floor, is_nan, log, nearest
@@ -47,8 +49,25 @@ rule.plain("abs", absolute)
 rule.plain("reciprocal", lambda x: 1 / x)
 rule.plain("square", lambda x: functions.power(x.to(INTEGER) if x.type == BOOL else x, 2))
 rule.plain("lerp.Scalar", lambda start, end, weight: start + (end - start) * weight)
-rule.plain("clamp clamp_min", clamp)
-rule.plain("clamp_max", lambda x, high: clamp(x, None, high))
+
+
+@cache
+def _clamp_passes_at_bounds() -> bool:
+    """Return whether this release of torch gives a gradient to a value that lies on a bound."""
+    with torch.enable_grad():
+        x = torch.zeros((), requires_grad=True, device="cpu")
+        return bool(torch.autograd.grad(x.clamp(0), x)[0])
+
+
+def _clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    if _clamp_passes_at_bounds() or isinstance(low, Tensor) or isinstance(high, Tensor):
+        return clamp(x, low, high)
+    x = x if low is None else where(x <= low, low, x)
+    return x if high is None else where(x >= high, high, x)
+
+
+rule.plain("clamp clamp_min", _clamp)
+rule.plain("clamp_max", lambda x, high: _clamp(x, None, high))
 rule.plain("round", nearest)
 rule.plain("ceil", lambda x: -floor(-x))
 
