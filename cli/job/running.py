@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from node.poster.submit.background import Background
     from node.runtime.connection import Connection
 
+_TRANSACTIONS_IN_TURN = 6
+"""A job approves, opens, hires, has its leases closed, closes, and claims its refund."""
+
 NewOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the output here instead.")]
 
 
@@ -228,6 +231,11 @@ def _agree_to_pay(
         f"It runs for about {show_seconds(quote.train_seconds)}, and this machine uploads about "
         f"{decimal(quote.upload_bytes)}."
     )
+    if network.confirmations:
+        chain = connection.view.chain
+        each = chain.block_seconds(chain.block()) * (network.confirmations + 1)
+        waits = show_seconds(_TRANSACTIONS_IN_TURN * each)
+        note(f"Escrow, hiring and the refund also wait about {waits} for the chain's blocks.")
     for line in quote.notes():
         warn(reword(line, wording))
     if budget and not yes:

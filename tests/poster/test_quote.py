@@ -110,8 +110,9 @@ def test_slow_verifiers_set_the_time_and_the_quote_says_so():
     [
         ({"shared": 10}, 105 + 30, 30),
         ({"shared": 10, "published": 50}, 105 + 50, 30),
-        ({"data": 50}, 105, 50 + 15),
-        ({"data": 500}, 5 + 646, 500 + 146),
+        ({"data": 50}, 105, 50),
+        ({"data": 500}, 5 + 500, 500),
+        ({"shared": 100 << 20}, 105 + (128 << 20), 128 << 20),
         ({"results": 20, "merges": 10}, 105 + 40, 10),
     ],
 )

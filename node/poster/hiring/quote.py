@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+from market.base.blobs import CHUNK_BYTES
 from market.compute.training.plan import Training
 from market.protocol.auction import Prospect
 from market.protocol.listings import Supply, likely_winners
@@ -27,6 +28,8 @@ _LEAST_SLOWDOWN = 0.01
 _MOST_SLOWDOWN = 4.0
 _SERIAL_STEP_SECONDS = 0.001
 """More cores or a GPU do not shorten this much of a step."""
+_TRADED_COPIES = 1.25
+"""Parties that trade a large blob still take about this many copies of it from the poster."""
 _LONG_JOB_SECONDS = 600
 _JOB_GAS, _LEASE_GAS = 440_000, 90_000
 """Opening, closing and the refund take the first, and each hire the second."""
@@ -37,7 +40,7 @@ class Transfers:
     """These are the bytes that a job moves, as they travel, which is compressed."""
 
     shared: int = 0
-    """The poster sends these to each miner and verifier, which need them before they start."""
+    """Each miner and verifier needs these before it starts."""
     published: int = 0
     """Each of those fetches these from a hub in place of the poster."""
     data: int = 0
@@ -47,10 +50,13 @@ class Transfers:
     merges: int = 0
     """The poster sends these back to the miners."""
 
-    def uploaded(self, miners: int, verifiers: int, replayed: float) -> int:
-        """Return what the poster sends, if each verifier replays this share of the work."""
-        audited = round(self.data * verifiers * replayed)
-        return self.shared * (miners + verifiers) + self.data + audited + self.merges
+    def seeded(self, parties: int) -> int:
+        """Return what the poster sends of the shared bytes, whose chunks the parties trade."""
+        traded = round(self.shared * _TRADED_COPIES) + parties * CHUNK_BYTES
+        return min(self.shared * parties, traded)
+
+    def uploaded(self, parties: int) -> int:
+        return self.seeded(parties) + self.data + self.merges
 
 
 @dataclass(frozen=True)
@@ -145,10 +151,10 @@ class Quote:
     @property
     def train_seconds(self) -> float:
         """Miners, verifiers and the data's upload go side by side, at the pace of the slowest."""
-        moved, parties = self._moved, self._hired + self.tariff.committee_size
-        first = max(moved.shared * parties, moved.published)
+        moved = self._moved
+        first = max(moved.seeded(self._parties), moved.published)
         rounds = moved.merges + moved.results * (1 + 1 / self.costs.shards)
-        streamed = self.upload_bytes - moved.shared * parties
+        streamed = moved.data + moved.merges
         working = max(self._computing_seconds, self._audit_seconds) + self._on_link(rounds)
         return (
             self.durations.overhead + self._on_link(first) + max(working, self._on_link(streamed))
@@ -156,7 +162,7 @@ class Quote:
 
     @property
     def upload_bytes(self) -> int:
-        return self._moved.uploaded(self._hired, self.tariff.committee_size, self._replayed)
+        return self._moved.uploaded(self._parties)
 
     @property
     def download_bytes(self) -> int:
@@ -218,8 +224,8 @@ class Quote:
         return size / self.link_speed if self.link_speed else 0
 
     @property
-    def _hired(self) -> int:
-        return len(set(self._likely_winners)) or self.costs.shards
+    def _parties(self) -> int:
+        return (len(set(self._likely_winners)) or self.costs.shards) + self.tariff.committee_size
 
     @property
     def _replayed(self) -> float:
