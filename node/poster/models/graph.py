@@ -11,13 +11,12 @@ from pydantic import Field, StringConstraints, model_validator
 
 from market.base.record import Record
 from market.compute.program.tensors import DType, Name, Shape, TensorSpec, versions_up_to
+from market.compute.stages.calls import MAX_CROSSING
+from market.compute.training.plan import MAX_COLUMNS
 
 VERSION = 2
 """The calls of version 1 could write in place. `upgrading.py` makes them functional."""
 MAX_NODES = 100_000
-MAX_COLUMNS = 64
-MAX_CROSSING = 1024
-MAX_GRAPH_BYTES = 64 << 20
 
 Word = Annotated[str, StringConstraints(max_length=100)]
 

@@ -1,21 +1,20 @@
 """Turn a stored graph of version 1, whose calls could write in place, into a functional one."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from node.poster.models.functional import FunctionalWriter, Variable
-from node.poster.models.graph import VERSION, Argument, Graph, Part, Symbol, Value
+from node.poster.models.graph import VERSION, Argument, Graph, Symbol, Value
 from node.poster.models.lowering import overload_of
 
-AnyGraph = TypeVar("AnyGraph", Graph, Part)
 _SYMBOLS = {"device": torch.device("cpu"), "inf": math.inf, "-inf": -math.inf}
 
 
-def upgraded(graph: AnyGraph) -> AnyGraph:
+def upgraded(graph: Graph) -> Graph:
     """Replay the poster's own graph on fake tensors, which show what shares memory."""
     if graph.version == VERSION:
         return graph
@@ -33,11 +32,7 @@ def upgraded(graph: AnyGraph) -> AnyGraph:
             variables += writer.call(operator, arguments, read, results, grad=node.grad)
             examples += results
     finals = [writer.read(variables[result.value]) for result in graph.results]
-    changes: dict[str, Any] = (
-        dict(zip(("loss", "hits"), finals, strict=False))
-        if isinstance(graph, Graph)
-        else {"outputs": dict(zip(graph.outputs, finals, strict=True))}
-    )
+    changes: dict[str, Any] = dict(zip(("loss", "hits"), finals, strict=False))
     changes |= {"version": VERSION, "nodes": tuple(writer.nodes), "written": writer.written}
     return graph.model_copy(update=changes)
 
