@@ -94,6 +94,11 @@ def whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield rest + "\n"
 
 
+def each_line(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield the file's lines one at a time, without their line feeds."""
+    return (line for piece in whole_lines(path, encoding) for line in piece.split("\n")[:-1])
+
+
 def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[tuple[str, ...]]:
     """List the relative paths that are not hidden, in an order that every system agrees on."""
     if (real := folder.resolve()) in above:  # A link leads back up.

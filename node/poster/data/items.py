@@ -125,10 +125,13 @@ def length_of(dataset: Any) -> int:
     return count
 
 
-def _row(dataset: Any, index: int) -> Arrays:
+def item_at(dataset: Any, index: int) -> Any:
     with user_errors(f"Reading item {index} of the dataset", "Mend its __getitem__."):
-        item = dataset[index]
-    return row_of(item, index)
+        return dataset[index]
+
+
+def _row(dataset: Any, index: int) -> Arrays:
+    return row_of(item_at(dataset, index), index)
 
 
 def row_of(item: object, index: int) -> Arrays:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from node.poster.data import is_table, open_table
 from node.poster.data.examples import Format, Reading
 from node.poster.data.faults import DataError
-from node.poster.data.files import suffix, text_pieces, whole_lines
+from node.poster.data.files import each_line, suffix, text_pieces
 from node.poster.data.names import fold
 
 T = TypeVar("T")
@@ -101,14 +101,13 @@ def convert_all(
 
 def _sentences(path: Path, encoding: str | None) -> Iterator[tuple[str, Fields]]:
     """Read CoNLL's format: a word and its tag at the ends of each line, and blank lines between."""
-    lines = (line for piece in whole_lines(path, encoding) for line in piece.split("\n")[:-1])
     first, words = 0, list[list[str]]()
 
     def sentence() -> tuple[str, Fields]:
         tags = [cells[-1] for cells in words if cells[1:]]
         return f"Line {first}", {"tokens": [cells[0] for cells in words], "tags": tags}
 
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(each_line(path, encoding), 1):
         if (cells := line.split()) and cells[0] != "-DOCSTART-":
             first = first if words else number
             words.append(cells)

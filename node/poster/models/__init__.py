@@ -27,13 +27,13 @@ from node.poster.models.collating import Collate, check_padding_is_unread, colla
 from node.poster.models.continuing import earlier_split, held_before
 from node.poster.models.copying import copy_module
 from node.poster.models.dataset import Dataset, write_dataset
-from node.poster.models.model import Loss, Metric, Model
+from node.poster.models.model import Loss, Metric, Model, call_factory
 from node.poster.models.objective import parameters_of
 from node.poster.models.shipping import ship
 from node.poster.models.weights import freeze, load_weights
 from node.poster.records.model_folder import SPLIT_KEY, HeldOutSplit
 from node.poster.records.prepared import Prepared
-from node.poster.usercode import UserFiles, user_errors
+from node.poster.usercode import UserFiles
 
 if TYPE_CHECKING:
     from node.poster.models.huggingface import Pretrained
@@ -188,12 +188,7 @@ def _own_model(job: JobFile, dataset: Dataset, loss: Loss, user_files: UserFiles
         model = Model(module, loss, floats, files={"model.py": source.encode()})
         normalize = has_features if normalize is None else normalize
     else:
-        factory = user_files.function(name := str(settings.factory))
-        with user_errors(f"Calling {name}", "It must take no arguments and return the model."):
-            module = factory()
-        if not isinstance(module, nn.Module):
-            raise InputError(f"{name} returned {type(module).__name__}. Return an nn.Module.")
-        model = Model(module, loss, ("uint8",))
+        model = Model(call_factory(str(settings.factory), user_files), loss, ("uint8",))
     if settings.weights:
         load_weights(model.module, settings.weights)
     freeze(model.module, settings.freeze)

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from market.base.errors import InputError
 from market.compute.program.tensors import DTYPE_CODES, Array, Arrays, TensorSpec
-from node.poster.models.functional import FunctionalWriter, Variable, listed_name
+from node.poster.models.functional import FunctionalWriter, Variable, dtype_name, listed_name
 from node.poster.models.graph import Graph, Part, Value
 from node.poster.models.rewrites import rewrite
 from node.poster.usercode import user_errors
@@ -56,7 +56,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def spec_of(name: str, tensor: Tensor) -> TensorSpec:
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor)
     if dtype not in DTYPE_CODES or tensor.is_sparse:
         raise InputError(
             f"The model's tensor {name!r} is {tensor.dtype} ({tensor.layout}), which cannot be "

@@ -14,7 +14,13 @@ import torch
 
 from market.base.errors import InputError
 from node.poster.data.faults import DataError
-from node.poster.data.items import generator_states, length_of, row_of, set_generator_states
+from node.poster.data.items import (
+    generator_states,
+    item_at,
+    length_of,
+    row_of,
+    set_generator_states,
+)
 from node.poster.models.model import Model
 from node.poster.models.objective import Objective
 from node.poster.usercode import user_errors
@@ -38,7 +44,7 @@ class Collated:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return first_row(self.collate, [_item(self.dataset, index), *self.largest])
+        return first_row(self.collate, [item_at(self.dataset, index), *self.largest])
 
 
 def collated(collate: Collate, examples: Any, held_out: Any) -> tuple[Collated, Collated | None]:
@@ -48,7 +54,7 @@ def collated(collate: Collate, examples: Any, held_out: Any) -> tuple[Collated, 
         sizes = []
         try:
             for index in range(length_of(dataset)):
-                row = row_of(first_row(collate, [item := _item(dataset, index)]), index)
+                row = row_of(first_row(collate, [item := item_at(dataset, index)]), index)
                 sizes.append(sum(part.size for part in row.values()))
                 for name, part in row.items():
                     for axis, size in enumerate(part.shape):
@@ -84,7 +90,7 @@ def first_row(collate: Collate, items: list[Any]) -> Any:
 
 def check_padding_is_unread(model: Model, rows: Collated) -> None:
     """Refuse a model whose loss on an item changes with the padding, as a batch's would."""
-    item, states = _item(rows.dataset, rows.smallest), generator_states()
+    item, states = item_at(rows.dataset, rows.smallest), generator_states()
     alone, padded = (
         row_of(first_row(rows.collate, [item, *others]), rows.smallest)
         for others in ((), rows.largest)
@@ -112,7 +118,7 @@ def check_padding_is_unread(model: Model, rows: Collated) -> None:
 def _check_rows_are_independent(rows: Collated) -> None:
     """Give an item two different neighbours under the same random draws, as MixUp would show."""
     for trial in range(_MIXING_TRIALS):
-        item, *neighbours = (_item(rows.dataset, (3 * trial + n) % len(rows)) for n in range(3))
+        item, *neighbours = (item_at(rows.dataset, (3 * trial + n) % len(rows)) for n in range(3))
         states, found = generator_states(), []
         for neighbour in neighbours:
             set_generator_states(states)
@@ -123,8 +129,3 @@ def _check_rows_are_independent(rows: Collated) -> None:
                 "job makes its own batches. Do not sort or mix the items there. Mix them inside "
                 "forward, while self.training."
             )
-
-
-def _item(dataset: Any, index: int) -> Any:
-    with user_errors(f"Reading item {index} of the dataset", "Mend its __getitem__."):
-        return dataset[index]

@@ -75,6 +75,20 @@ def scoring_program(graph: Graph, totals: Array | None = None, *, is_wide: bool)
     return _checked(dict(zip(names, results, strict=True)))
 
 
+def predicting_program(forward: Part, name: str, *, is_wide: bool) -> Program:
+    """Return a program with one output, `name`, which is the second result of `forward`."""
+    builder, (total, scores) = Builder(is_wide=is_wide), forward.results
+    graph = Graph(
+        batch=forward.batch,
+        tensors=forward.tensors,
+        nodes=forward.nodes,
+        loss=total,
+        measures={name: scores},
+    )
+    graph = with_balanced_features(graph) if is_wide else graph
+    return _checked({name: lower(graph, builder, _inputs(graph, builder)).results[1]})
+
+
 def counting_program(counter: Part) -> Program:
     builder = Builder(is_wide=True)
     results = lower(counter, builder, _inputs(counter, builder)).results

@@ -18,6 +18,7 @@ from market.compute.training.metrics import BASELINE, USUAL_METRICS
 from market.compute.training.plan import MODEL_PREFIX
 from node.poster.models.capture import is_shared, named_tensors
 from node.poster.models.dataset import Dataset
+from node.poster.models.functional import dtype_name
 from node.poster.models.measuring import logits
 from node.poster.models.model import Metric
 from node.poster.models.objective import Objective
@@ -92,9 +93,9 @@ def _check_precision(objective: Objective) -> None:
     for name, weight in objective.named_parameters():
         if weight.requires_grad and weight.dtype != torch.float32:
             raise InputError(
-                f"The model's weight {name.removeprefix(MODEL_PREFIX)!r} is {_dtype(weight)}, not "
-                "float32, which is all that miners train. Convert it with module.float(), and "
-                "remove any cast to another precision from forward."
+                f"The model's weight {name.removeprefix(MODEL_PREFIX)!r} is "
+                f"{dtype_name(weight)}, not float32, which is all that miners train. Convert it "
+                "with module.float(), and remove any cast to another precision from forward."
             )
 
 
@@ -102,14 +103,11 @@ def _fix_for(objective: Objective) -> str:
     for name, tensor in named_tensors(objective).items():
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             return (
-                f"The data is float32 and {name.removeprefix(MODEL_PREFIX)!r} is {_dtype(tensor)}. "
-                "Convert the model with module.float(), or make it fit the data."
+                f"The data is float32 and {name.removeprefix(MODEL_PREFIX)!r} is "
+                f"{dtype_name(tensor)}. Convert the model with module.float(), or make it fit the "
+                "data."
             )
     return "Make the model fit the data."
-
-
-def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _loss(objective: Objective, output: object, y: object) -> float:

@@ -113,7 +113,7 @@ class FunctionalWriter:
         own, pure = (each._schema.arguments for each in (operator, overload_of(name)))
         names = zip(own, pure, strict=True)
         named = {new.name: arguments[old.name] for old, new in names if old.name in arguments}
-        shapes, dtypes = tuple(tuple(x.shape) for x in results), tuple(map(_dtype, results))
+        shapes, dtypes = tuple(tuple(x.shape) for x in results), tuple(map(dtype_name, results))
         call = _Call(name, named, shapes, dtypes, grad)
         is_idle = "dropout" in name and not (named["train"] and named["p"])
         if is_idle:
@@ -214,7 +214,7 @@ class FunctionalWriter:
             ) from None
 
 
-def _dtype(tensor: Tensor) -> str:
+def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 

@@ -24,7 +24,7 @@ from node.poster.models.eight_bits import round_to_eight_bits
 from node.poster.models.heads import describe_outputs, in_head_order, reading_of_outputs
 from node.poster.models.hub import has_processor, loading, published_files, quietly, resolve_commit
 from node.poster.models.model import Loss, Model, digest_weights
-from node.poster.models.processors import PretrainedImages, PretrainedTokenizer
+from node.poster.models.processors import NO_TOKEN_LIMIT, PretrainedImages, PretrainedTokenizer
 from node.poster.models.tuning import Held, Tuning, read_tuning, recognise
 from node.poster.models.tuning.preferences import for_preferences
 from node.poster.models.tuning.tasks import TASKS, Chat, Task
@@ -43,8 +43,6 @@ LORA_LR = 5e-4
 _CAUSAL, _TEXT, _IMAGE = "CausalLM", "SequenceClassification", "ImageClassification"
 _TAGS, _SEQ2SEQ = "TokenClassification", "Seq2SeqLM"
 _MULTIMODAL = "ImageTextToText"
-_NO_LIMIT = 1 << 30
-"""A tokenizer that knows of no limit states one above this."""
 _NEEDED = {
     _CAUSAL: "causal language model",
     _SEQ2SEQ: "encoder-decoder model",
@@ -357,7 +355,7 @@ class Pretrained:
         ]
         stated = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         limits = (stated or 0, self._processor.model_max_length, *positions)
-        return min((int(limit) for limit in limits if 0 < limit < _NO_LIMIT), default=None)
+        return min((int(limit) for limit in limits if 0 < limit < NO_TOKEN_LIMIT), default=None)
 
     def _set_padding(self, longest: int) -> None:
         """Make the saved tokenizer pad and cut texts as the job does.

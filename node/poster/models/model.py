@@ -15,6 +15,7 @@ from market.protocol.published import PublishedFile
 from market.settings.jobfile import TaskName
 from node.poster.models.capture import bytes_of, to_array
 from node.poster.records.model_folder import MODEL_FILE
+from node.poster.usercode import UserFiles, user_errors
 
 Loss = str | Callable[..., Tensor] | None
 """A loss is a name from the job file's list, or a function of the output and the labels. None
@@ -56,6 +57,16 @@ class Model:
     task: TaskName | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     class_weights: Array | None = None
+
+
+def call_factory(reference: str, files: UserFiles) -> nn.Module:
+    """Return the module that the user's function builds. `reference` is like "model.py:build"."""
+    factory = files.function(reference)
+    with user_errors(f"Calling {reference}", "It must take no arguments and return the model."):
+        module = factory()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{reference} returned {type(module).__name__}. Return an nn.Module.")
+    return module
 
 
 def digest_weights(state: Mapping[str, Tensor]) -> Digest:

@@ -8,17 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from market.base.errors import InputError
-from market.compute.program.building.builder import Builder
-from market.compute.program.building.tensor import finish, placeholder
-from market.compute.program.checker import check
-from market.compute.program.primitives import Program, ProgramError
+from market.compute.program.primitives import ProgramError
 from market.compute.training.columns import LABEL, TOKENS
-from node.poster.models.capture import Traced, to_array, trace
-from node.poster.models.compiling import LoweredStep
+from node.poster.models.capture import to_array, trace
+from node.poster.models.compiling import LoweredStep, predicting_program
 from node.poster.models.dataset import Dataset
-from node.poster.models.editing import with_balanced_features
-from node.poster.models.graph import Graph
-from node.poster.models.lowering import lower
+from node.poster.models.measuring import logits
 from node.poster.models.model import Model
 from node.poster.models.objective import Objective
 from node.poster.records.model_folder import MODEL_FILE
@@ -52,7 +47,7 @@ def predictor_files(
 
 def scores_of(output: Any, rows: int) -> Tensor:
     """Return a model's logits, or else the first of its outputs that has a row for each example."""
-    parts = [getattr(output, "logits", output)]
+    parts = [logits(output)]
     if isinstance(parts[0], Mapping):
         parts = [output["logits"]] if "logits" in output else list(output.values())
     elif isinstance(parts[0], tuple | list):
@@ -79,7 +74,7 @@ def _predictor(
 ) -> Predictor:
     batch = dataset.batch(step.graph.batch[0].shape[0])
     traced = trace(_Forward(objective).eval(), {n: torch.tensor(x) for n, x in batch.items()})
-    program = _program(traced, is_wide=step.is_wide)
+    program = predicting_program(traced.part, OUTPUT, is_wide=step.is_wide)
     read = {node.name for node in program.nodes if node.primitive == "input"}
     if LABEL in read:
         raise InputError("The model's output depends on the labels.")
@@ -95,15 +90,3 @@ def _predictor(
     loss = cast(LossName, model.loss) if isinstance(model.loss, str) else "custom"
     arrays = {name: to_array(name, tensor) for name, tensor in constants.items()}
     return Predictor(PredictorHeader(loss=loss, keys=keys), program, arrays)
-
-
-def _program(traced: Traced, *, is_wide: bool) -> Program:
-    """Lower the forward pass with the products that the job's own scores have."""
-    part, builder = traced.part, Builder(is_wide=is_wide)
-    total, scores = part.results
-    graph = Graph(batch=part.batch, tensors=part.tensors, nodes=part.nodes, loss=total, hits=scores)
-    graph = with_balanced_features(graph) if is_wide else graph
-    specs = (*graph.batch, *graph.tensors)
-    inputs = {spec.name: placeholder(builder, spec.name, spec.dtype, spec.shape) for spec in specs}
-    check(program := finish({OUTPUT: lower(graph, builder, inputs).results[1]}))
-    return program

@@ -9,6 +9,8 @@ from PIL import Image
 
 from market.compute.program.tensors import Array
 
+NO_TOKEN_LIMIT = 1 << 30
+"""A tokenizer that knows of no limit states one above this."""
 _WHITE = 255
 _PROBE_SIDE = 64
 

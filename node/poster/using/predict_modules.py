@@ -14,7 +14,7 @@ from market.compute.program.tensors import Array, Arrays
 from market.compute.training.batches import count_rows
 from market.compute.training.columns import MASK
 from node.poster.models.builtin import rebuild_builtin
-from node.poster.models.model import Model
+from node.poster.models.model import Model, call_factory
 from node.poster.models.objective import Objective
 from node.poster.models.predicting import scores_of
 from node.poster.records.adapter_folder import CONFIG_FILE
@@ -26,7 +26,6 @@ from node.poster.using.predict_program import Trained, read_weights
 
 _BATCH_SIZE = 16
 _MAX_SOURCE_BYTES = 1 << 20
-_NO_LIMIT = 1 << 30
 _PROBLEMS: dict[str | None, LossName] = {
     "regression": "mse",
     "single_label_classification": "cross_entropy",
@@ -98,7 +97,7 @@ def load_processor(folder: Path, kind: str = "AutoTokenizer") -> Any:
 
 
 def _open_pretrained(folder: Path, about: Preprocessing) -> Trained:
-    from node.poster.models.processors import PretrainedImages, PretrainedTokenizer
+    from node.poster.models.processors import NO_TOKEN_LIMIT, PretrainedImages, PretrainedTokenizer
 
     is_text = MASK in about.columns
     module = load_pretrained(folder, "SequenceClassification" if is_text else "ImageClassification")
@@ -110,7 +109,7 @@ def _open_pretrained(folder: Path, about: Preprocessing) -> Trained:
     if not is_text:
         return Trained(run, _BATCH_SIZE, loss, resize=PretrainedImages(processor).resize)
     # A job that names its columns has also saved its tokenizer with the length that it cuts at.
-    is_saved = about.table.text and processor.model_max_length < _NO_LIMIT
+    is_saved = about.table.text and processor.model_max_length < NO_TOKEN_LIMIT
     limit = processor.model_max_length if is_saved else about.context
     return Trained(run, _BATCH_SIZE, loss, tokenizer=PretrainedTokenizer(processor, limit))
 
@@ -121,11 +120,7 @@ def _build(factory: str, files: UserFiles) -> nn.Module:
         raise InputError("--model should name a file and a function, like model.py:build.")
     if not Path(file).is_file():
         raise InputError(f"There is no file {file}. Check --model.")
-    with user_errors(f"Calling {factory}", "It must take no arguments and return the model."):
-        module = files.function(factory)()
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{factory} returned {type(module).__name__}. Return an nn.Module.")
-    return module
+    return call_factory(factory, files)
 
 
 def _builtin(folder: Path) -> nn.Module:

@@ -13,7 +13,7 @@ from market.compute.training.metrics import Tally
 from market.compute.training.programs import HITS, LOSS, PREDICTED
 from node.poster.data.conversations import read_question
 from node.poster.data.faults import DataError
-from node.poster.data.files import whole_lines
+from node.poster.data.files import each_line
 from node.poster.data.objects import Fields, convert_all, holds_objects, open_objects, renamed
 from node.poster.models.hub import quietly
 from node.poster.models.tuning.tasks import read_words, source_and_target
@@ -117,8 +117,7 @@ def _read(request: Request, keys: tuple[str, str], convert: Callable[[Fields], T
         names = reading.text or table.text, reading.label or table.label
         objects = renamed(open_objects(path, reading)[1], names, keys, ())
     else:
-        pieces = whole_lines(path, reading.encoding)
-        lines = enumerate((line for piece in pieces for line in piece.split("\n")[:-1]), 1)
+        lines = enumerate(each_line(path, reading.encoding), 1)
         objects = ((f"Line {n}", {keys[0]: line.strip()}) for n, line in lines if line.strip())
     if not (examples := list(convert_all(objects, convert))):
         raise DataError("The file holds no examples. Add some.")
