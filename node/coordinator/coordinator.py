@@ -319,5 +319,7 @@ def _store_for(job: _Job, caller: Contact, name: BlobName) -> BlobStore:
     validate_caller(caller.address, job.taken.request.terms.poster)
     for folder in (job.held.outputs, job.held.folder.blobs):
         if (folder / name.blob).exists():
-            return job.stores.setdefault(folder, job.stores.get(folder) or BlobStore(folder))
+            if folder not in job.stores:
+                job.stores[folder] = BlobStore(folder)
+            return job.stores[folder]
     raise PeerError("the blob is not here")

@@ -179,10 +179,8 @@ class LiveCallServer:
     async def _take_turn(self, call: LiveCall, task: Digest) -> LiveReply:
         if not self._is_seated:
             raise PeerError("the miner holds no stage for the lease")
-        limit, poster = (
-            min(runs.MAX_CALL_BYTES, self.driver.slot.memory // 2),
-            self.driver.sources[0],
-        )
+        limit = min(runs.MAX_CALL_BYTES, self.driver.slot.memory // 2)
+        poster = self.driver.sources[0]
         lent = self._blobs.borrowing(call.blob, poster, limit) if call.blob else nullcontext()
         async with lent:
             await self._signal.until(lambda: call.after in (None, *self._replies, *self._failed))

@@ -119,18 +119,18 @@ def deploy_successor(
     verifiers = {each.address: each for each in (*old.verifiers, *added)}
     is_same_size = len(verifiers) == len(old.verifiers)
     plan = DeploymentPlan(
-        list(verifiers.values()),
-        old.token,
-        threshold or (old.threshold if is_same_size else None),
-        old.confirmations,
-        max(view.claim_window(), math.ceil(old.timing.chain)),
-        old.rate,
-        closing_fee,
-        old.timing,
-        old.bootstrap,
-        old.members,
-        old.max_gas_price,
-        old.mdns,
+        verifiers=list(verifiers.values()),
+        token=old.token,
+        threshold=threshold or (old.threshold if is_same_size else None),
+        confirmations=old.confirmations,
+        claim_window=max(view.claim_window(), math.ceil(old.timing.chain)),
+        rate=old.rate,
+        closing_fee=closing_fee,
+        timing=old.timing,
+        bootstrap=old.bootstrap,
+        members=old.members,
+        max_gas_price=old.max_gas_price,
+        mdns=old.mdns,
     )
     new = deploy_network(home, key, old.rpc_url, plan)
     previous = PreviousMarket(market=old.market, first_block=old.first_block)

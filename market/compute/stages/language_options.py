@@ -185,10 +185,9 @@ class Language(Record):
             if module.role.endswith("_norm") and self.head_norms == "separate":
                 count = self.heads if module.role == "query_norm" else self.cached_heads
                 owners = [f"{module.role}.{head}" for head in range(count)]
+            stored = shape[::-1] if self.is_transposed and kind == "block" else shape
             for owner in owners:
-                found[f"{owner}.weight"] = shape[
-                    :: -1 if self.is_transposed and kind == "block" else 1
-                ]
+                found[f"{owner}.weight"] = stored
                 if module.has_bias and kind != "embedding":
                     found[f"{owner}.bias"] = shape[:1]
             if adapter := module.adapter:

@@ -141,10 +141,8 @@ def _from_text(text: str) -> bytes:
 
 def _check_names(inputs: Mapping[str, _Form], outputs: Mapping[str, _Form]) -> None:
     seeds, results = named(GRADIENT + RESULT, inputs), named(RESULT, outputs)
-    taken, given = (
-        (GIVEN, HELD, GRADIENT + RESULT),
-        (RESULT, HELD, GRADIENT + GIVEN, GRADIENT + HELD),
-    )
+    taken = GIVEN, HELD, GRADIENT + RESULT
+    given = RESULT, HELD, GRADIENT + GIVEN, GRADIENT + HELD
     strays = [item for item in inputs.items() if not item[0].startswith(taken)]
     if strays not in ([], [(SEED, (INTEGER, ()))]) or not all(n.startswith(given) for n in outputs):
         raise TaskError("the program has an input or an output that belongs to nothing")

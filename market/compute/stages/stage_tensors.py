@@ -63,10 +63,8 @@ class StageTensors:
                 if (array := saved.pop(f"{role}/{index}", None)) is not None:
                     self._held[role][index] = self.restored(role, index, array)
         self._changed = set(self._values)
-        self._first, self._lent = (
-            FirstWeights(holding, read_blob),
-            WeakValueDictionary[int, Buffer](),
-        )
+        self._first = FirstWeights(holding, read_blob)
+        self._lent = WeakValueDictionary[int, Buffer]()
         for index, spec in enumerate(self.specs):
             if self.is_fixed and index < self.parameters and spec.size >= _LEAST_LENT:
                 self._first.check(index)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from market.base.errors import TaskError
-from market.compute.program.machines.interface import Buffer, Machine
+from market.compute.program.machines.interface import BFLOAT16, Buffer, Machine, widened
 from market.compute.program.tensors import Array, Arrays, DType, TensorSpec, pack, unpack, vector
 from market.compute.training.descent import Descent, moments_of
 from market.compute.training.plan import Coding, Training
@@ -65,11 +65,7 @@ def _stored(floats: Array, bits: int) -> Array:
 
 
 def _restored(stored: Array) -> Array:
-    if stored.dtype == np.float32:
-        return stored.copy()
-    words = stored.astype(np.uint32)
-    words <<= 16
-    return words.view(np.float32)
+    return widened(stored if stored.dtype == np.float32 else stored.view(BFLOAT16), copy=True)
 
 
 @dataclass
@@ -165,12 +161,11 @@ def _stored_specs(training: Training) -> Iterator[TensorSpec]:
         if not _is_rounded(training):
             yield vector(name, size, _STORED[_bits(training)])
         elif name == _RESIDUAL:
-            yield from (
-                vector(name, size, "int8"),
-                vector(name + _SCALE, len(training.layout.weights)),
-            )
+            yield vector(name, size, "int8")
+            yield vector(name + _SCALE, len(training.layout.weights))
         else:
-            yield from (vector(name, size, "uint8"), vector(name + _SCALE, 1, "int64"))
+            yield vector(name, size, "uint8")
+            yield vector(name + _SCALE, 1, "int64")
 
 
 def _restore_rounded(training: Training, name: str, arrays: Arrays, *, is_signed: bool) -> Array:

@@ -126,10 +126,8 @@ class Review:
 
     def _expected(self, earlier: Sizes, reach: float) -> Sizes:
         """Weights' changes shrink far more slowly than the reach, as the residual is still sent."""
-        norms, unsent = (
-            _grown(earlier, reach),
-            1 - (self.training.compression.density or _USUAL_DENSITY),
-        )
+        norms = _grown(earlier, reach)
+        unsent = 1 - (self.training.compression.density or _USUAL_DENSITY)
         if reach < earlier.reach:
             shrunk = math.sqrt(math.sqrt(reach / earlier.reach))
             norms[: len(self._layout.weights)] *= max(shrunk, unsent * unsent)

@@ -151,10 +151,8 @@ class Trainer:
         self, early: TrainingTask, state: bytes, stepper: Stepper, team: Team | None
     ) -> tuple[State, Array]:
         """Take steps from where the shard's last task ended. Return the state and their change."""
-        carried, earlier = (
-            State.decode(self.training, state, self._machine),
-            self._checkpoint(early),
-        )
+        carried = State.decode(self.training, state, self._machine)
+        earlier = self._checkpoint(early)
         start = self._dense(carried.sent)
         start += earlier.weights
         start += carried.residual * _RESIDUAL_SEEN

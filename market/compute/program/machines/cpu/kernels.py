@@ -51,10 +51,8 @@ class Kernels:
             )
         self._library = library = ctypes.CDLL(spec.origin)
         library.instruction_names.restype = library.runnable_builds.restype = ctypes.c_char_p
-        library.start_threads.argtypes, library.start_threads.restype = (
-            [ctypes.c_int64],
-            ctypes.c_int64,
-        )
+        library.start_threads.argtypes = [ctypes.c_int64]
+        library.start_threads.restype = ctypes.c_int64
         library.run_plan.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
         self.codes = {
             name: n for n, name in enumerate(library.instruction_names().decode().split())

@@ -137,10 +137,8 @@ class Planner:
 
     def _write_sort(self, view: View, source: Address, result: Address) -> None:
         plan, kind = self._plan, self._nodes[view.value].type
-        rows, entries = (
-            plan.allocate(view.size * ELEMENT_BYTES[kind]),
-            plan.allocate(16 * view.shape[1]),
-        )
+        rows = plan.allocate(view.size * ELEMENT_BYTES[kind])
+        entries = plan.allocate(16 * view.shape[1])
         write_move(plan, self._codes, kind, (source, view), (rows, dense(0, view.shape)))
         plan.add_step(StepKind.SORT, (*rows, *result, *entries, *view.shape, kind == FLOAT))
         plan.release(rows)
