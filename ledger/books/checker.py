@@ -35,7 +35,7 @@ class _Subject:
     name: str
     agrees: Callable[[], bool]
     probes: Callable[[], Iterable[Probe]]
-    """Their changes show where the missing events are."""
+    """The missing events are in the blocks in which one of these probes changes."""
     since: int
     is_urgent: bool
 

@@ -19,9 +19,9 @@ from market.settings.network import Network
 log = logging.getLogger(__name__)
 
 _FRESH_BLOCKS = 8
-"""The servers behind one URL may differ on this many of the newest, so they are read by hash."""
+"""This many of the newest blocks are read by hash, since one URL's servers may differ on them."""
 PAGES_AT_ONCE = 30
-"""More requests for logs than this are not waited for. Their blocks are left as a gap."""
+"""Blocks whose logs would take more than this many requests are skipped, and left as a gap."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from sqlmodel import Session, col, select
 from ledger.books.tables import GapRow
 
 ALL_GAPS = select(GapRow).order_by(col(GapRow.first))
-"""The oldest comes first. No two overlap."""
+"""This query gives the gaps, oldest first. No two gaps overlap."""
 
 
 def add_gap(session: Session, blocks: range, searched_for: str | None = None) -> None:

@@ -159,7 +159,7 @@ CHAIN_TABLES = (
     BalanceRow,
     CursorRow,
 )
-"""They can be emptied in this order without breaking a foreign key."""
+"""These tables can be emptied in this order without breaking a foreign key."""
 
 
 # These tables hold the node's own records.

@@ -144,7 +144,10 @@ class MarketAccount:
             )
 
     def _on(self, function: str, miner: str | None, amount: int) -> tuple[Any, ...]:
-        """Return the call on a stake. Both contracts have the one for the key's own."""
+        """Return the function and arguments that change a stake.
+
+        The key's own stake takes the plain function, which the first contract also has.
+        """
         is_own = miner in (None, self.address)
         return (function, amount) if is_own else (f"{function}For", miner, amount)
 

@@ -58,7 +58,7 @@ class CommitteeReader:
             self._others[address] = self._verifier(address)
 
     def former(self, addresses: Iterable[str]) -> list[Verifier]:
-        """Return those that were looked up, and were once verifiers. This does not block."""
+        """Return the former verifiers that `look_up` has found among these. This does not block."""
         return [found for each in sorted(addresses) if (found := self._others.get(each))]
 
     def _verifier(self, address: str) -> Verifier | None:

@@ -143,7 +143,11 @@ class MarketView:
         return bool(self._read(self.market, "isCoordinated", job))
 
     def unusable_advance(self, job: Digest, overhead: int) -> int:
-        """Return the part of an escrow that is closed to leases with this rent and closing fee."""
+        """Return the part of a job's escrow that a new lease may not reserve.
+
+        `overhead` is the most that the lease may cost in rent and closing fee. Unless the job's
+        spare budget exceeds that, the lease cannot use what cheats' bonds advanced to the job.
+        """
         if self.network.has_first_contract or not self.network.has_chain:
             return 0
         _, spare, idle = self._read(self.market, "plans", job)

@@ -182,7 +182,7 @@ class ModelSection(Section):
     class_weights: Literal["balanced"] | dict[str, Annotated[float, Field(gt=0, le=1e6)]] | None = (
         None
     )
-    """The loss weighs each class so. A class that is not named has the weight 1."""
+    """This gives each class its weight in the loss. A class that is not named has the weight 1."""
     metrics: Annotated[tuple[CodeReference, ...], BeforeValidator(_as_list)] = ()
     """These functions of the output and the labels are also scored."""
 
@@ -312,7 +312,7 @@ class TrainSection(Section):
 
 
 class ProgramSection(Section):
-    """The [task] table but for its inputs, which Python may pass. Each limit is for one input."""
+    """This is [task] without its inputs, which Python may pass. Each limit is for one input."""
 
     wasm: RelativePath | None = None
     image: Annotated[str, Field(min_length=1), AfterValidator(_name_or_archive)] | None = None

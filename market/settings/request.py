@@ -40,7 +40,10 @@ class Request:
         return cls(job, name, folder)
 
     def changed(self, changes: Mapping[str, object]) -> Self:
-        """Return a training job with some dotted keys replaced. Paths start at this folder."""
+        """Return a training job with some dotted keys replaced.
+
+        A relative path in `changes` starts at the working directory, and not at the job's folder.
+        """
         if not changes:
             return self
         if not isinstance(self.job, JobFile):

@@ -20,7 +20,7 @@ _FAILURES = (BooksError, WriteError)
 
 
 class Backup:
-    """The verifier holds the outputs anyway while a lease is open. Nothing more is fetched."""
+    """This keeps the blobs that the verifier got for a job's leases, and fetches no others."""
 
     def __init__(self, node: NodeContext, blobs: Path) -> None:
         self.kept: set[Digest] = set()
@@ -28,7 +28,7 @@ class Backup:
         self._blobs = blobs
 
     async def start(self) -> None:
-        """Take up the jobs of an earlier run, before their blobs are taken for leftovers."""
+        """Keep the jobs of an earlier run again, before their blobs are deleted as leftovers."""
         for folder in await blocking(list, self._blobs.glob("0x*")):
             await self._consider(folder.name)
         self._node.nursery.start_soon(self._follow_leases)

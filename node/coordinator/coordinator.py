@@ -137,7 +137,7 @@ class Coordinator:
         return await self._status(caller, wire.JobName(job=name))
 
     async def _check_job(self, name: Digest, request: wire.Handover) -> HandOff:
-        """Return what the chain says of a job, if that is worth taking its data for."""
+        """Return the job's hand-off from the chain. Raise `PeerError` if the job is refused."""
         node, terms, spec = self._node, request.terms, request.spec
         network, view, rate = node.network, node.connection.view, node.network.going_rate
         try:

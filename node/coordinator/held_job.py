@@ -15,19 +15,19 @@ from node.poster.records.folder import JobFolder
 
 
 class Taken(Record):
-    """This is written once all of a job's blobs are here."""
+    """This records what the coordinator agreed to. It is stored once all the blobs have arrived."""
 
     version: Literal[1] = 1
     request: Handover
     agreed: HandOff
     kept_until: int | None = None
-    """This is set once the job has ended or has been given up."""
+    """The output is kept until this time, which is set when the job ends or is given up."""
     trouble: str | None = None
 
 
 @dataclass(frozen=True)
 class HeldJob:
-    """Every method blocks."""
+    """This is the folder of one handed-off job. Every method blocks."""
 
     path: Path
 
@@ -61,7 +61,7 @@ class HeldJob:
         return used
 
     def tidy(self) -> None:
-        """Free what an ended job's poster will not ask for. With no work done, that is all."""
+        """Delete an ended job's working files, and also its blobs if no work was done."""
         unused = [self.out, self.path / "workers"]
         if not self.folder.journal_text():
             unused.append(self.folder.blobs)

@@ -19,7 +19,7 @@ STOP_SECONDS = 4
 
 
 class JobLaunch(Record):
-    """This travels on a pipe, since it holds the node's key, which pays for hiring."""
+    """A job's process reads these settings from a pipe, since they hold the node's key."""
 
     key: Annotated[str, Field(repr=False)]
     network: Network
@@ -29,7 +29,7 @@ class JobLaunch(Record):
 
 
 class JobProcess:
-    """Every method blocks."""
+    """This is the child process that runs one handed-off job. Every method blocks."""
 
     def __init__(self, folder: Path, launch: JobLaunch) -> None:
         command = [sys.executable, "-P", "-m", "node.coordinator.runner", str(folder)]

@@ -125,7 +125,7 @@ def _run(job: HeldJob, launch: JobLaunch, pause: threading.Event) -> int:
 
 
 def _stop_with_node(pause: threading.Event) -> None:
-    """The node closes this pipe to stop the job, and so does its death."""
+    """Pause the job once stdin closes, which happens when the node stops it or dies."""
     os.read(sys.stdin.fileno(), 1)
     pause.set()
     threading.Event().wait(STOP_SECONDS)

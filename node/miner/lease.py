@@ -84,7 +84,7 @@ class MinerLeaseDriver(MachineDriver[MinerLease]):
 
     @property
     def _is_only_lease(self) -> bool:
-        """Whether the worker would otherwise rest while an update travels."""
+        """Whether the miner has no other lease, so that its worker is idle between two tasks."""
         leases = self.node.watch.open_leases.values()
         return sum(lease.bid.miner == self.node.address for lease in leases) == 1
 

@@ -59,7 +59,7 @@ class LiveCallServer:
         self._spec = driver.worklog.spec
         self._log = self._new_log()
         self._secret = runs.RunSecret()
-        """This covers the log's replies. It is never stored: after a restart they are replayed."""
+        """This hashes the log's replies. It is never stored, so a restart replays the calls."""
         self._journal = self._store.folder / f"{self._lease}.owed"
         self._owed = self._read_journal()
         self._is_seated = False

@@ -208,7 +208,7 @@ class Miner:
                 await server.close()
 
     def _admit(self, driver: MinerLeaseDriver) -> None:
-        """A poster can hire on a bid that seemed lost, so the limits are checked once more."""
+        """Register a lease, and check the limits again, since a bid that seemed lost can win."""
         lease = driver.lease
         self._leave_unless_room(driver)
         self._review(driver)

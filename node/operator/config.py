@@ -124,7 +124,7 @@ class NodeConfig(reading.SettingsFile):
     blocked_posters: Addresses = ()
     devices: Devices = ("cpu",)
     classes: Annotated[tuple[ClassName, ...], Field(min_length=1)] = ("exact",)
-    """Every node has the one class, which the names of earlier releases also stand for."""
+    """There is only one class. The names of earlier releases are read as "exact"."""
     inexact: bool = False
     """If true, a miner takes work that is checked by distance, and may go unpaid though honest."""
     sandbox: bool = True

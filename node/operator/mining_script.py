@@ -12,7 +12,10 @@ from node.operator.config import NodeFiles
 
 
 def script_command(files: NodeFiles) -> list[str]:
-    """`mining_script` is a file, or a command line. Paths are relative to the config."""
+    """Return the command of `mining_script`, which is a file or a command line.
+
+    Its paths are relative to the config.
+    """
     text, folder = (files.config.mining_script or "").strip(), files.path.parent
     with suppress(ValueError, OSError, RuntimeError):
         is_path = (folder / Path(text).expanduser()).is_file()

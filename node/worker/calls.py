@@ -105,7 +105,7 @@ class Open(Record):
 
 
 class Ask(Record):
-    """Neither this nor `Save` produces a file if the worker has lost the session."""
+    """Answer a live call. Like `Save`, this produces no file if the worker has lost the session."""
 
     action: Literal["ask"] = "ask"
     session: Digest

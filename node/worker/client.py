@@ -47,12 +47,12 @@ class Worker:
     most_idle = 16
     """This many other posters' processes are kept, if they fit in half of the worker's memory."""
     process_type = WorkerProcess
-    """Such a process computes alone, even if this worker is a rig."""
+    """A process of this class computes alone. A rig also uses it for calls in a fresh process."""
 
     def __init__(self, launch: Launch) -> None:
         self.memory = launch.memory
         self.cores = Cores(launch.threads)
-        """The workers of one node may be given the same, and then share them."""
+        """The workers of one node may be given one `Cores`, and then share those cores."""
         self._launch = launch
         self._processes: dict[str | None, WorkerProcess] = {}
         """Each poster has its own process, under its address."""

@@ -18,7 +18,7 @@ _STALE_SECONDS = 5
 
 
 class Cores:
-    """These cores are the node's own, whatever else runs."""
+    """This shares a fixed number of cores among calls, however busy the machine is."""
 
     def __init__(self, count: int) -> None:
         self.count = count

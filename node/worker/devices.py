@@ -1,4 +1,4 @@
-"""An operator names devices like this. Nodes import this module, so it loads no kernels."""
+"""Read the names of devices in a config. Nodes import this module, so it loads no kernels."""
 
 import re
 

@@ -22,7 +22,7 @@ _LAST_WORDS_BYTES = 4096
 
 
 class WorkerFolder:
-    """Every method may raise `OSError`."""
+    """This is the node's side of one worker's folder. Every method may raise `OSError`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

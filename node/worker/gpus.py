@@ -24,6 +24,6 @@ def count_gpus() -> int:
 
 
 def make_device_files() -> None:
-    """The driver makes them at first use, with a set-id program that a sandbox would refuse."""
+    """Have the driver make its device files now, since a sandbox would refuse its set-id helper."""
     if not all(file.exists() for file in _DEVICE_FILES):
         count_gpus()

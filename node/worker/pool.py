@@ -128,7 +128,7 @@ class Workers:
         self.slots = slots
         self.kinds = slots[0].kinds
         self.classes = tuple(slots[0].classes)
-        """Every slot offers these, whatever its device."""
+        """Every slot offers these arithmetic classes, whatever its device."""
         self.rig = worker if isinstance(worker := slots[0].worker, Rig) else None
 
     @property

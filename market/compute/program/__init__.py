@@ -1,1 +1,1 @@
-"""This package defines a model's graph as it travels, and runs a stranger's graph."""
+"""This package defines programs of exact primitives, and builds, checks and runs them."""

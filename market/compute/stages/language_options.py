@@ -112,7 +112,7 @@ class Language(Record):
     modules: Annotated[tuple[Module, ...], Field(max_length=32)]
     activation: Activation
     norm: Literal["layer", "rms", "offset_rms"]
-    """The last multiplies by one more than its weight."""
+    """An "offset_rms" norm multiplies by one more than its weight."""
     eps: Factor
     head_norms: Literal["shared", "separate", "joint"] = "shared"
     """A norm of queries or keys has weights that the heads share, or each head's, or spans all."""

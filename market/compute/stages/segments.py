@@ -43,7 +43,7 @@ _Form = tuple[str, Shape]
 
 @dataclass(frozen=True)
 class Pass:
-    """This is a forward pass that has run."""
+    """This holds the results of a forward pass, and the function that runs its backward pass."""
 
     outputs: Arrays
     written: dict[int, Buffer]

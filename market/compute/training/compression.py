@@ -54,7 +54,10 @@ def codec_of(training: Training) -> Codec:
 
 
 class SparseCodec:
-    """Each coded tensor has a count of entries, three scales and four sequences of Rice codes."""
+    """This codes a weight's change as a low-rank part and its largest remaining entries.
+
+    Each coded tensor has a count of entries, three scales and up to four sequences of Rice codes.
+    """
 
     def __init__(self, layout: WeightLayout, coding: Coding, limit: float = MAX_CHANGE) -> None:
         self._layout, self._limit, self._least_step = layout, limit, coding.least_step

@@ -267,7 +267,10 @@ def _rmsprop(step: _Step) -> None:
 
 
 def _factor_sizes(shapes: Shapes) -> Iterator[int]:
-    """A matrix keeps one square for each row and each column. A vector keeps them all."""
+    """Yield how many squares Adafactor keeps for each weight.
+
+    A matrix has one for each row and each column, and a vector has one for each entry.
+    """
     for shape in shapes:
         size = math.prod(shape)
         yield math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 and size else size

@@ -31,7 +31,7 @@ class FrozenPlace(NamedTuple):
 
 
 HeldTensors = MutableMapping[FrozenPlace, Array]
-"""This has the tensors that are in memory already."""
+"""This has the frozen tensors that are in memory already, so that no blob is read for them."""
 
 
 class Frozen(Record):

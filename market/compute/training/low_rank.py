@@ -13,7 +13,7 @@ from market.compute.program.tensors import Array
 LARGEST_ENTRY = 7
 LARGEST_WEIGHT = 8191
 MOST_RANK = 40
-"""With these three limits, an entry of the product stays below 2 ** 24."""
+"""With these three limits, an entry of the product stays below 2 ** 24, exact in float32."""
 _SMALLEST = 1e-20
 """A smaller change counts as none, which keeps every number clear of subnormals."""
 

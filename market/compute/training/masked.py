@@ -1,6 +1,7 @@
-"""Read and write the updates and means of a job of version 1, which its records and tasks have.
+"""Read and write the updates and means of a job from the first release, whose version is 1.
 
-An update is a bit mask of each tensor's largest changes, and a few bits for each of those.
+Such a job may still be resumed or verified. An update is a bit mask of each tensor's largest
+changes, and a few bits for each of those.
 """
 
 import math

@@ -36,7 +36,10 @@ def learning_rate(training: Training, step: int) -> float:
 
 
 def _most_steps(training: Training) -> int:
-    """One lease may take every shard's steps. Past that, as after a rollback, the count stops."""
+    """Return the most steps that a state counts, which is all the steps of every shard.
+
+    A lease may take more, as after a rollback, and its count then stays at this number.
+    """
     return training.steps * training.shards
 
 
@@ -70,7 +73,10 @@ def _restored(stored: Array) -> Array:
 
 @dataclass
 class State:
-    """A miner states its own, so the moments and the count must lie in their honest ranges."""
+    """A shard carries this from one task to the next.
+
+    A miner could forge it, so its moments and its count of steps must lie in their honest ranges.
+    """
 
     training: Training
     machine: Machine
@@ -82,11 +88,11 @@ class State:
     sent: bytes = b""
     """This is the last task's update, from which the next one's first steps go on."""
     gradient_norms: list[float] = field(default_factory=list)
-    """Each step of the current task has one. They go only into its stamp and its secret."""
+    """Each step of the current task has a norm. They go only into its stamp and its secret."""
     last_gradient: Buffer | None = None
     """This goes only into the task's secret."""
     losses: list[float] = field(default_factory=list)
-    """Each batch of the current task has one. They go only into its update."""
+    """Each batch of the current task has a loss. They go only into its update."""
 
     @classmethod
     def fresh(cls, training: Training, machine: Machine) -> Self:
@@ -121,7 +127,7 @@ class State:
         return cls(training, machine, steps, moments, residual, sent)
 
     def encode(self) -> bytes:
-        """Clamp first, so that an honest state is in range whatever its weights were."""
+        """Return the state's blob. Values are clamped, so that an honest state is always valid."""
         training = self.training
         arrays = {"steps": np.array([steps := min(self.steps, _most_steps(training))], np.int64)}
         for name, (_, low, high) in _ranges(training).items():

@@ -84,9 +84,9 @@ class Coding(Record):
     density: Annotated[float, Field(ge=0.001, le=1)] | None = None
     """If given, this share of the entries is sent, and no low-rank part. At 1, all are exact."""
     rank: Annotated[int, Field(ge=0, le=MOST_RANK)] = 32
-    """A matrix whose shorter side is at least four times this has a part of this rank."""
+    """A matrix has a low-rank part of this rank, if its shorter side is four times that or more."""
     entries: Annotated[int, Field(ge=1, le=1024)] = 32
-    """A tensor sends this times the root of its size in entries, or a quarter beside that part."""
+    """A tensor sends `entries * sqrt(size)` single entries, or a quarter of that with a rank."""
     least_step: Annotated[float, Field(ge=0, le=1)] = 0
     """No entry below this share of its tensor's root mean square is sent."""
     exact_up_to: Annotated[int, Field(ge=1, le=MAX_PARAMETERS)] = 256
@@ -122,7 +122,7 @@ class Coding(Record):
 
 
 class MaskCoding(Record):
-    """A job of version 1 has this in place of `Coding`."""
+    """This says what an update of the first release carries. Later jobs have a `Coding`."""
 
     density: Annotated[float, Field(ge=0.001, le=1)]
     """This share of each tensor's changes is sent. At 1, all are sent exactly."""
@@ -376,5 +376,8 @@ def merge_step(
 
 
 def pooled_step(round_index: int, mean: Digest, bound: Bound = UNBOUNDED) -> Step:
-    """The mean is already bounded. The step says how, so that `job verify` can pool it again."""
+    """Return the step that merges a round from the blob of its mean.
+
+    The mean is already bounded. The step records `bound` so that `job verify` can pool it again.
+    """
     return Step(parts=(mean,), parameters={"round": round_index, **bound.parameters})

@@ -30,7 +30,7 @@ Losses = Callable[[Task, Array], Iterator[tuple[float, float]]]
 _TENSOR_RATIO, _UPDATE_RATIO, _HEAVY_RATIO = 4, 2, 1.5
 """A tensor, an update and a heavy update stand out at so many times the usual norm."""
 _LENIENT_RATIOS = 4, 16
-"""An update and a tensor have these in a review that is not strict."""
+"""In a review that is not strict, an update and a tensor stand out at these ratios."""
 _LEAST_WEIGHT_SHARE = 0.25
 """A weight that usually rests, like a rare expert, may move this much of what the average does."""
 _LEAST_BUFFER_SHARE = 0.05
@@ -46,7 +46,9 @@ _HEAVY_SHARE, _HEAVY_STEPS = 1 / 32, 16
 Later rounds do not make up for it, so it must show that it helps.
 """
 _LONE_SHARE, _LONE_STEPS = 1 / 256, 8
-"""With no peer to show its direction, one of this length must show that it does no harm."""
+"""A round's only update is tried on the data if it has this share of the job's steps, and this
+many. No other update is there to confirm its direction.
+"""
 _LEAST_BATCHES, MOST_BATCHES = 4, 24
 _EARLY_ERRORS, _FINAL_ERRORS = 2.5, 1.5
 """A gain must be so many standard errors to end a trial early, and to pass it at the end."""
@@ -82,7 +84,10 @@ class Review:
         self._is_last = self._round == len(self.training.rounds) - 1
 
     def findings(self, earlier: Sizes | None, *, is_strict: bool) -> Findings:
-        """A review that is not strict allows larger norms, and tries nothing on the data."""
+        """Return the updates to clip or drop, and the round's usual norms.
+
+        A review that is not strict allows larger norms, and tries no update on the data.
+        """
         measured = list(map(self._measure, range(len(self.tasks))))
         usual = _median([each.sizes for each in measured])
         reference = self._reference([each.sizes for each in measured], usual, earlier)
@@ -125,7 +130,10 @@ class Review:
         return cast(Array, np.maximum(norms, floors))
 
     def _expected(self, earlier: Sizes, reach: float) -> Sizes:
-        """Weights' changes shrink far more slowly than the reach, as the residual is still sent."""
+        """Return the norms to expect in a round of this `reach`, given the last round's.
+
+        Weights' changes shrink far more slowly than the reach, since the residual is still sent.
+        """
         norms = _grown(earlier, reach)
         unsent = 1 - (self.training.compression.density or _USUAL_DENSITY)
         if reach < earlier.reach:
@@ -176,7 +184,7 @@ def _grown(sizes: Sizes, reach: float) -> Array:
 
 
 def _median(sizes: list[Sizes]) -> Sizes:
-    """Of two middle norms take the lower, so that one of two shards cannot raise the median."""
+    """Return each tensor's lower median, which one of two shards cannot raise."""
     reach = max(each.reach for each in sizes)
     ranked = np.sort([_grown(each, reach) for each in sizes], axis=0)
     return Sizes(norms=tuple(ranked[(len(sizes) - 1) // 2].tolist()), reach=reach)
@@ -205,7 +213,10 @@ def _helps(losses: Iterator[tuple[float, float]]) -> bool:
 
 
 def _is_harmless(losses: Iterable[tuple[float, float]]) -> bool:
-    """Stop as soon as the batches so far show a gain, which for an honest update is at once."""
+    """Return whether the loss rises by little or not at all.
+
+    The trial ends once the batches so far show a gain, which for an honest update is at once.
+    """
     rise, sizes = 0.0, []
     for before, after in losses:
         if not math.isfinite(after - before):

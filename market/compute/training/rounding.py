@@ -12,14 +12,18 @@ from market.compute.program.tensors import Array
 _RESIDUAL_LEVELS = 15
 _SMALLEST_SCALE = 1e-30
 _SIGNED_SHIFT, _SQUARE_SHIFT = 23, 22
-"""A signed moment keeps its sign and exponent. The others also keep one more bit."""
+"""A signed moment keeps its sign and exponent. An unsigned one keeps a bit of mantissa too."""
 _DITHER = np.uint32(0x9E3779B1), 0x85EBCA6B
 MOST_GROWTH = 2
 """Rounding multiplies a moment by at most this."""
 
 
 def round_moment(moment: Array, is_signed: bool, steps: int) -> tuple[Array, int]:
-    """Return each number's distance below the largest, in powers of two or halves, and that one."""
+    """Return a byte for each number of a moment, and the level of the largest number.
+
+    A byte counts the levels that its number lies below the largest. Each power of two is one level
+    in a signed moment, whose bytes also hold the sign, and two levels in an unsigned one.
+    """
     words = moment.view(np.uint32)
     levels: Array
     if is_signed:

@@ -41,7 +41,10 @@ Phases = tuple[Phase, ...]
 
 
 def first_round_steps(steps: int, parameters: int, effort: int) -> int:
-    """`effort` is for one step on every shard. No clock is read, so every machine plans alike."""
+    """Return the length of the first round, where one step on every shard costs `effort`.
+
+    No clock is read, so every machine plans alike.
+    """
     least, most = _FIRST_ROUND_STEPS
     worthwhile = min(max(round(_OPERATIONS_A_PARAMETER * parameters / effort), least), most)
     small, large = _FIRST_ROUND_SHARES

@@ -117,9 +117,10 @@ class Stepper:
         return add_up
 
     def _adding_with(self, team: Team, buffers: Buffers) -> AddUp:
-        """The same, where each part's statistics and loss have a place behind the gradient.
+        """Return a function that has the `team` add a step's parts, and updates `buffers`.
 
-        The other parts have minus zero there, which changes no number that it is added to.
+        Each part's statistics and loss have a place of their own after the gradient. The other
+        parts have minus zero there, which changes no number that it is added to.
         """
         assert self.separated is not None
         sizes, count = self.separated.statistics | {LOSS: 1}, self.training.accumulate

@@ -42,7 +42,7 @@ from market.protocol.task import ANTICIPATES, UPGRADE, Finished, Step, Task
 CACHED_CHUNKS = 8
 GLANCE_STEPS = 16
 _RESIDUAL_SEEN = np.float32(0.5)
-"""A shard starts with this much of what it has not sent yet, or it would learn that twice."""
+"""A task starts from the checkpoint plus this share of the residual, so as not to relearn it."""
 _LEAST_NORM = 1e-12
 _NOT_FINITE = 1e30
 _HASHED_FLOATS = 1 << 16

@@ -91,7 +91,10 @@ def exact_norm(values: Array) -> float:
 
 
 def mean_loss(losses: Sequence[float]) -> float:
-    """Give the same bits everywhere: infinity for any NaN, and zero for any subnormal."""
+    """Return the mean, with the same bits on every machine.
+
+    It is infinite if any loss is not finite, and a loss that is nearly zero counts as zero.
+    """
     if not losses or not all(map(math.isfinite, losses)):
         return math.inf
     return math.fsum(loss for loss in losses if abs(loss) >= _SMALLEST_LOSS) / len(losses)

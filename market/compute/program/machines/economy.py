@@ -76,7 +76,10 @@ class _Rewriter:
 
 
 def _recomputing_activations(program: Program, once: set[int]) -> Program:
-    """Keep only what crosses a few cuts of the forward pass, if it would save too much."""
+    """Recompute activations in the backward pass, if keeping them all would take too much memory.
+
+    The forward pass is cut in a few places, and only the values that cross a cut are kept.
+    """
     nodes = program.nodes
     given = once | {n for n, node in enumerate(nodes) if node.primitive in SOURCES}
     last = _last_readers(nodes)
@@ -102,7 +105,11 @@ def _recomputing_activations(program: Program, once: set[int]) -> Program:
 
 
 def _narrow_places(saved: Sequence[int], flowing: Sequence[int]) -> list[int]:
-    """Return cuts with about as much `saved` between them, where the fewest bytes flow on."""
+    """Return the nodes after which to cut the forward pass.
+
+    `saved` is the running total of the bytes kept for the backward pass, and the cuts divide it
+    about evenly. Each cut goes where `flowing`, the bytes that later forward nodes read, is least.
+    """
     narrow = sorted(flowing)[len(flowing) // 10]
     count = min(max(math.isqrt(saved[-1] // max(narrow, 1)), 2), _MOST_CUTS)
     edges = [bisect_left(saved, saved[-1] * (2 * n + 1) // (2 * count)) for n in range(count)]
@@ -110,7 +117,7 @@ def _narrow_places(saved: Sequence[int], flowing: Sequence[int]) -> list[int]:
 
 
 def _deriving_at_each_use(program: Program, once: set[int]) -> Program:
-    """Make large frozen weights into digits wherever they are read, if all would take too much."""
+    """Turn large frozen weights into digits at each use, if keeping all would take too much room."""
     nodes = program.nodes
     read = {v.value for n, node in enumerate(nodes) if n not in once for v in node.operands}
     derived = {n for n in once if nodes[n].primitive not in SOURCES}

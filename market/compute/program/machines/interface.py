@@ -1,4 +1,4 @@
-"""Every machine offers these few operations."""
+"""Define what every machine offers, and the helpers that the machines share."""
 
 import hashlib
 from collections.abc import Mapping, Sequence

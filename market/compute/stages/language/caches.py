@@ -22,7 +22,7 @@ class Cache:
         language = layers.skeleton.language
         self.length = length
         self.buffers: dict[str, Buffer] = {}
-        """Each has axes of positions, heads and features. Its name is "keys.LAYER" or the like."""
+        """Each buffer, such as "keys.LAYER", has axes of positions, heads and features."""
         self.names = [f"{each}.{layer}" for layer in layers.blocks for each in ("keys", "values")]
         self._machine, self._capacity = machine, length
         self._shape = language.cached_heads, language.head_width

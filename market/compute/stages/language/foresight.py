@@ -26,14 +26,14 @@ _CALLS_SEARCHED = 1024
 class Foresight:
     def __init__(self) -> None:
         self.calls: Sequence[bytes] = ()
-        """These follow the call in hand."""
+        """The replayed task has these calls after the one that is being answered."""
         self._replies: dict[int, deque[Arrays]] = {}
-        """Each cache's next calls get these."""
+        """This has the replies that were computed in advance for each cache's next calls."""
 
     def extend(
         self, action: Extend, segment: LayerSegment, first: Array, cache: Cache, caches: int
     ) -> Arrays:
-        """Do as `Decoder.extend` does, while so many `caches` are in use."""
+        """Return what `Decoder.extend` would. `caches` counts the caches that share the memory."""
         replies = self._replies.pop(action.cache, None) or self._join(
             action, segment, first, cache, caches
         )

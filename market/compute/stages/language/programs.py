@@ -89,7 +89,7 @@ class _Writer:
         return {"cos": functions.cos(angles) * amplitude, "sin": functions.sin(angles) * amplitude}
 
     def block(self) -> dict[str, Tensor]:
-        """A query sees only keys of its own group, which keeps out padding and other texts."""
+        """Write a block. A query sees only its own group's keys, not padding or other texts."""
         hidden = self._hidden()
         normed = self._norm("before_attention", hidden)
         own = self._given("query_groups", INTEGER, *self._size)[:, None, None, :, None]

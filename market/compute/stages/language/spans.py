@@ -44,7 +44,7 @@ class Skeleton:
         self._sides = [0, *(sum(sum(spec.shape) for spec in each) for each in matrices)]
 
     def layer_effort(self, layer: int, rows: int, length: int, past: int | None = None) -> int:
-        """A sequence that has a cache has a `past`, which counts the tokens in it."""
+        """Return the cost of one layer. `past` counts the cached tokens, if there is a cache."""
         language, tokens = self.language, rows * length
         each_weight = 2 * tokens + _LOADED_WEIGHT + _ROUNDED_WEIGHT * (past is None)
         effort = _LAYER_CALLS * CALL + each_weight * self._weights[layer]

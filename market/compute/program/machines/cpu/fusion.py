@@ -11,7 +11,7 @@ from market.compute.program.views import is_whole, merged, reduced_strides
 OUTPUT = "output"
 """The planner adds this primitive, which copies a view to one of the caller's buffers."""
 MAPS = frozenset({*ELEMENTWISE, "take", OUTPUT})
-"""Each element of these follows from the same element of their streams."""
+"""These primitives compute each element from the same element of each of their `streams`."""
 MOST_LIVE = 40
 """A loop has registers for this many values at once, beside the operands that it is loading."""
 _MOST_NODES = 200
@@ -33,7 +33,7 @@ class Loop:
 
     size: int
     cuts: set[int]
-    """Each divides the next larger, so one nest of axes walks through every view."""
+    """Each cut divides the next larger one, so one nest of axes walks through every view."""
     nodes: list[int] = field(default_factory=list)
     read: set[int] = field(default_factory=set)
     """The loop reads these values whole from memory."""

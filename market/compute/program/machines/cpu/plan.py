@@ -39,7 +39,7 @@ class Plan:
         self.arena_bytes = 0
         """The values that are alive at one time fit in an arena of this size."""
         self.scratch_bytes = 0
-        """Each thread needs this much more."""
+        """Each thread needs this many bytes of its own, beside the arena."""
         self._tables: dict[Hashable, int] = {}
         self._gaps: list[tuple[int, int]] = []
         self._sizes: dict[int, int] = {}
