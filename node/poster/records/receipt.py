@@ -7,8 +7,8 @@ from typing import Any, Literal
 from ledger.books import Books
 from market.base.amounts import format_amount
 from market.base.record import Digest, Record
-from market.base.text import printable
 from node.poster.records.folder import JobRecord, Progress
+from node.poster.records.spreadsheets import name_cell
 from node.poster.records.summary import Amount, LeaseItem, Summary, itemise_lease, summarise
 
 TOTALS = ("budget", "compensation", "paid", "fees", "refunded", "in_escrow")
@@ -67,7 +67,11 @@ def receipt_table(receipt: Receipt) -> str:
         tokens = {name: format_amount(fields[name], receipt.decimals) for name in amounts}
         writer.writerow({"item": item, **fields, **tokens, **shared})
 
-    shared = {"token": as_text(receipt.symbol), "job": receipt.job, "name": as_text(receipt.name)}
+    shared = {
+        "token": name_cell(receipt.symbol),
+        "job": receipt.job,
+        "name": name_cell(receipt.name),
+    }
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
     writer.writeheader()
@@ -78,9 +82,3 @@ def receipt_table(receipt: Receipt) -> str:
     for name in TOTALS:
         write("total", {"kind": name, "amount": getattr(receipt, name)}, "amount")
     return text.getvalue()
-
-
-def as_text(text: str) -> str:
-    """Keep a spreadsheet from reading text as a formula or number, or splitting it at a `;`."""
-    plain = printable(text).replace(";", " ")
-    return plain if plain[:1].isalpha() else "'" + plain

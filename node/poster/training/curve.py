@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from node.poster.records.folder import Score, Trained
 from node.poster.records.metrics import Metric, paired
-from node.poster.records.receipt import as_text
+from node.poster.records.spreadsheets import name_cell
 
 Point = tuple[float, float]
 
@@ -39,7 +39,7 @@ def curve_table(curve: Sequence[Score], trained: Sequence[Trained]) -> bytes:
     text = io.StringIO()
     names = list(curve[-1].metrics) if curve else ["loss"]
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["round", "step", *map(as_text, names), "train_loss", "lr", "kept"])
+    writer.writerow(["round", "step", *map(name_cell, names), "train_loss", "lr", "kept"])
     before = 0
     for score in curve:
         since, before = trained[before : score.round], score.round
