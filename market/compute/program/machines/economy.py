@@ -117,7 +117,7 @@ def _narrow_places(saved: Sequence[int], flowing: Sequence[int]) -> list[int]:
 
 
 def _deriving_at_each_use(program: Program, once: set[int]) -> Program:
-    """Turn large frozen weights into digits at each use, if keeping all would take too much room."""
+    """Turn large frozen weights into digits at each use, if all the digits would not fit."""
     nodes = program.nodes
     read = {v.value for n, node in enumerate(nodes) if n not in once for v in node.operands}
     derived = {n for n in once if nodes[n].primitive not in SOURCES}
