@@ -50,7 +50,7 @@ def predict(
     from node.poster.records.metrics import show_metrics
     from node.poster.using import predicting
     from node.poster.using.predict_folder import Preprocessing
-    from node.poster.using.predict_request import Request
+    from node.poster.using.predict_request import PredictRequest
 
     class Flags(SettingsFile):
         data: DataSection
@@ -62,7 +62,9 @@ def predict(
         section = validate_settings(flags, Flags, source="The flags", folder=Path.cwd()).data
         reading = Reading(**section.model_dump(include=set(_KEYS)))
         about = Preprocessing.of(folder := folder.expanduser())
-        request = Request(folder, about, data.expanduser(), reading, model, max_tokens, held_out)
+        request = PredictRequest(
+            folder, about, data.expanduser(), reading, model, max_tokens, held_out
+        )
         done = predicting.predict(request, out.expanduser())
     lines = {"predictions": f"{done.examples:,}, in {done.out}"}
     if done.scored:

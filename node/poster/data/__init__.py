@@ -140,7 +140,7 @@ def open_arrays(
     return idx.open_columns(path) if start.startswith(idx.MAGIC) and names == [INPUT] else None
 
 
-def is_image_name(name: str) -> bool:
+def has_image_suffix(name: str) -> bool:
     return bool(_IMAGE.search(name))
 
 
@@ -158,7 +158,7 @@ def _is_parquet(start: bytes) -> bool:
 def _read_folder(folder: Path, reading: Reading, scratch: Path, like: Examples | None) -> Examples:
     files = files_under(folder)
     _refuse_splits({parts[0] for parts in files if len(parts) > 1})
-    images = [parts for parts in files if is_image_name(parts[-1])]
+    images = [parts for parts in files if has_image_suffix(parts[-1])]
     if in_classes := [parts for parts in images if len(parts) > 1]:
         from node.poster.data.images import read_images
 

@@ -16,7 +16,7 @@ from market.compute.program.tensors import Array, TensorSpec
 from market.compute.training.columns import IGNORED_LABEL, INPUT, LABEL
 from node.poster.data.classes import (
     STATE_THE_LOSS,
-    Labels,
+    SpooledLabels,
     are_quantities,
     class_numbers,
     has_one_row_per_class,
@@ -264,8 +264,8 @@ def _known_classes(like: Examples, y: StoredArray) -> Array:
     return np.arange(known[-1] + 1) if math.prod(y.shape[1:]) > 1 else known
 
 
-def _named_labels(y: StoredArray, scratch: Path) -> Labels:
-    labels, start = Labels(scratch, lambda index: _place(y, index)), 0
+def _named_labels(y: StoredArray, scratch: Path) -> SpooledLabels:
+    labels, start = SpooledLabels(scratch, lambda index: _place(y, index)), 0
     for values in y.blocks():
         spellings, choices = np.unique(values, return_inverse=True)
         texts = _decoded(spellings)

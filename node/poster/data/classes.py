@@ -33,7 +33,7 @@ STATE_THE_LOSS = (
 )
 
 
-class Labels:
+class SpooledLabels:
     """Labels on disk, each kept as the number of its spelling until all classes are known."""
 
     def __init__(self, scratch: Path, place: Callable[[int], str]) -> None:

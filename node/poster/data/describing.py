@@ -7,7 +7,7 @@ import numpy as np
 from market.compute.program.tensors import Array
 from market.compute.training.columns import INPUT, LABEL, MASK, TOKENS
 from node.poster.data.examples import Examples
-from node.poster.records.prepared import Description, TaskKind
+from node.poster.records.prepared import Description, LearningTask
 
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 240
@@ -26,7 +26,7 @@ def count_examples(rows: Examples) -> int:
     return rows.examples if isinstance(rows, Described) else rows.count
 
 
-def describe(source: Examples, held_out: Examples, task: TaskKind, classes: int) -> Description:
+def describe(source: Examples, held_out: Examples, task: LearningTask, classes: int) -> Description:
     """Describe a job. `classes` counts its classes, and is 0 if the labels are quantities."""
     names = None if task == "regression" else source.classes
     if task == "classification" and classes and not names:
@@ -48,7 +48,7 @@ def describe(source: Examples, held_out: Examples, task: TaskKind, classes: int)
     )
 
 
-def task_of(source: Examples, loss: object) -> TaskKind:
+def task_of(source: Examples, loss: object) -> LearningTask:
     if not isinstance(loss, str):
         return "custom"
     if source.has(TOKENS):

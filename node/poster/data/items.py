@@ -15,7 +15,7 @@ from market.compute.program.tensors import DTYPE_CODES, Array, Arrays
 from market.compute.training.batches import count_rows
 from market.compute.training.columns import INPUT, LABEL
 from node.poster.data.arrays import MAX_AXES, check_label_kind
-from node.poster.data.classes import Labels
+from node.poster.data.classes import SpooledLabels
 from node.poster.data.examples import BLOCK_BYTES, Examples
 from node.poster.data.faults import MAX_EXAMPLE_BYTES, DataError, quote_all
 from node.poster.data.spool import Spool, spooled
@@ -88,7 +88,7 @@ def _read(dataset: Any, wanted: Array, scratch: Path, like: Examples | None) -> 
     size = min(BLOCK_BYTES // 4 // sum(part.nbytes for part in first.values()), _MAX_BLOCK_ITEMS)
     named = LABEL in first and first[LABEL].dtype.kind == "U"
     check_label_kind(named, like)
-    labels = Labels(scratch, lambda index: f"Item {index}") if named else None
+    labels = SpooledLabels(scratch, lambda index: f"Item {index}") if named else None
     spools = {name: labels.spool if labels and name == LABEL else Spool(scratch) for name in first}
     for start in range(0, len(wanted), size or 1):
         indices = wanted[start : start + (size or 1)]

@@ -30,7 +30,7 @@ _LEAST_SHARE = 0.05
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def open_objects(path: Path, encoding: str | None) -> tuple[str, Callable[[], Iterator[Objects]]]:
+def open_batches(path: Path, encoding: str | None) -> tuple[str, Callable[[], Iterator[Objects]]]:
     """Return the word for a place in the file, and a function that yields its numbered objects."""
     if _ARRAY.match(next(text_pieces(path, encoding))):
         return "Item", partial(_array_items, path, encoding)
@@ -38,7 +38,7 @@ def open_objects(path: Path, encoding: str | None) -> tuple[str, Callable[[], It
 
 
 def open_json(path: Path, reading: Reading) -> Table:
-    unit, objects = open_objects(path, reading.encoding)
+    unit, objects = open_batches(path, reading.encoding)
     keys = _first_keys(next(objects(), []), reading)
     if not keys:
         raise DataError(f"There are no examples. {_ADVICE}")

@@ -14,7 +14,7 @@ from node.poster.data.cells import (
     distinct_texts,
     note_cells,
 )
-from node.poster.data.classes import Labels
+from node.poster.data.classes import SpooledLabels
 from node.poster.data.examples import Examples, Reading
 from node.poster.data.faults import MAX_CLASSES, DataError
 from node.poster.data.names import names_a_total, names_classes
@@ -32,7 +32,7 @@ class LabelColumn:
         self, table: Table, column: int, numbers: NumberReader, reading: Reading, scratch: Path
     ) -> None:
         self._table, self._name, self._numbers = table, table.names[column], numbers
-        self._labels = None if reading.categorical is False else Labels(scratch, self._place)
+        self._labels = None if reading.categorical is False else SpooledLabels(scratch, self._place)
         self._quantities = None if reading.categorical else Spool(scratch)
         self._class_numbers: set[float] | None = set()
         """These are the quantities so far, as long as all of them could number classes."""
@@ -79,7 +79,7 @@ class LabelColumn:
         assert self._quantities is not None
         return self._quantities, None
 
-    def _are_classes(self, labels: Labels, mark: Mark) -> bool:
+    def _are_classes(self, labels: SpooledLabels, mark: Mark) -> bool:
         if not self._quantities:
             if self._chooses_task:
                 labels.refuse_quantities_as_text(mark)

@@ -41,7 +41,7 @@ def open_objects(path: Path, reading: Reading) -> tuple[Format, Iterator[tuple[s
     table = open_table(path, replace(reading, text=reading.text or "prompt", wanted=_USUAL_KEYS))
     found: Iterator[tuple[int, dict[str, Any]]]
     if table.format == "JSON":
-        batches = json_lines.open_objects(path, reading.encoding)[1]()
+        batches = json_lines.open_batches(path, reading.encoding)[1]()
         found = (each for batch in batches for each in batch)
     elif table.format == "Parquet":
         found = enumerate(parquet.read_objects(path), 1)

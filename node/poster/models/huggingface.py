@@ -27,7 +27,7 @@ from node.poster.models.model import Loss, Model, digest_weights
 from node.poster.models.processors import NO_TOKEN_LIMIT, PretrainedImages, PretrainedTokenizer
 from node.poster.models.tuning import Held, Tuning, read_tuning, recognise
 from node.poster.models.tuning.preferences import for_preferences
-from node.poster.models.tuning.tasks import TASKS, Chat, Task
+from node.poster.models.tuning.tasks import TASKS, Chat, TuningTask
 from node.poster.models.weights import few, freeze, load_weights
 from node.poster.records.adapter_folder import ADAPTERS_FILE, CONFIG_FILE, OWN_BASE
 from node.poster.usercode import user_errors
@@ -60,7 +60,7 @@ class Pretrained:
         self._weights, self._lora = job.model.weights, job.model.lora
         self._options: dict[str, Any] = {"trust_remote_code": False}
         self._adapters: Any = None
-        self._tuning: tuple[Task, Tuning] | None = None
+        self._tuning: tuple[TuningTask, Tuning] | None = None
         with self._loading():
             revision, described = job.model.revision, self._name
             if Path(self._name, CONFIG_FILE).is_file():

@@ -8,7 +8,7 @@ from market.base.text import printable
 LONGEST_NAME = 64
 
 
-class Metric(NamedTuple):
+class PairedMetric(NamedTuple):
     name: str
     value: float
     baseline: float | None
@@ -31,11 +31,11 @@ def show_number(value: float) -> str:
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{value:.3e}"
 
 
-def paired(metrics: Mapping[str, float]) -> list[Metric]:
+def paired(metrics: Mapping[str, float]) -> list[PairedMetric]:
     """Return each metric with its baseline, in their order."""
     baselines = {name: "majority" if name == "accuracy" else f"baseline_{name}" for name in metrics}
     return [
-        Metric(name, value, metrics.get(baselines[name]))
+        PairedMetric(name, value, metrics.get(baselines[name]))
         for name, value in metrics.items()
         if name not in baselines.values()
     ]

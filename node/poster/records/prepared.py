@@ -9,13 +9,13 @@ from market.compute.program.tensors import VERSION, Version
 from market.protocol.rigs import Split
 from market.settings.jobfile import TaskName
 
-TaskKind = Literal["classification", "regression", "language-model", "custom"] | TaskName
+LearningTask = Literal["classification", "regression", "language-model", "custom"] | TaskName
 
 
 class Description(Record):
     """This shows what a job made of its data, for its poster to check before any money moves."""
 
-    task: TaskKind
+    task: LearningTask
     classes: tuple[str, ...] | None
     """These are the classes' names, in the order of the model's outputs."""
     features: tuple[str, ...] | None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from node.poster.records.folder import Score, Trained
-from node.poster.records.metrics import Metric, paired
+from node.poster.records.metrics import PairedMetric, paired
 from node.poster.records.spreadsheets import name_cell
 
 Point = tuple[float, float]
@@ -72,7 +72,7 @@ def curve_picture(curve: Sequence[Score], trained: Sequence[Trained]) -> bytes:
     return file.getvalue()
 
 
-def _held_out(curve: Sequence[Score], metric: Metric) -> _Series:
+def _held_out(curve: Sequence[Score], metric: PairedMetric) -> _Series:
     name = metric.name
     points = [(score.step, score.metrics[name]) for score in curve if name in score.metrics]
     colour = _LOSS if name == "loss" else _METRIC

@@ -11,7 +11,7 @@ from market.base.text import printable
 from market.compute.program.tensors import Array, Arrays
 from market.compute.training.batches import permutation
 from market.compute.training.columns import INPUT, LABEL, MASK
-from node.poster.data import is_image_name, is_table, open_arrays, open_table
+from node.poster.data import has_image_suffix, is_table, open_arrays, open_table
 from node.poster.data.arrays import spool_like
 from node.poster.data.cells import NumberReader, RowBatch, Table, as_text, is_list
 from node.poster.data.classes import class_numbers
@@ -28,12 +28,12 @@ from node.poster.data.table import checked_batches, read_texts
 from node.poster.data.texts import Utf8Bytes
 from node.poster.records.model_folder import SPLIT_ORDER
 from node.poster.using.predict_folder import Preprocessing
-from node.poster.using.predict_program import Trained
-from node.poster.using.predict_request import Cell, Request
+from node.poster.using.predict_program import LoadedModel
+from node.poster.using.predict_request import Cell, PredictRequest
 
 
 @dataclass(frozen=True)
-class Rows:
+class InputBatch:
     """These are at most one batch of examples."""
 
     inputs: Arrays
@@ -43,7 +43,7 @@ class Rows:
     """These columns say which example a row is, where its order does not."""
 
 
-def read_rows(request: Request, trained: Trained, scratch: Path) -> Iterator[Rows]:
+def read_rows(request: PredictRequest, trained: LoadedModel, scratch: Path) -> Iterator[InputBatch]:
     """This raises `DataError`."""
     path, about = request.data, request.about
     if about.features or MASK in about.columns:
@@ -51,12 +51,12 @@ def read_rows(request: Request, trained: Trained, scratch: Path) -> Iterator[Row
             raise DataError("This is a folder, and the model was trained on a table. Name one.")
         read = _features if about.features else _texts
         return read(request, trained)
-    if about.layout and (path.is_dir() or is_image_name(path.name)):
+    if about.layout and (path.is_dir() or has_image_suffix(path.name)):
         return _images(path, about, trained)
     return _arrays(path, about, trained, scratch)
 
 
-def _features(request: Request, trained: Trained) -> Iterator[Rows]:
+def _features(request: PredictRequest, trained: LoadedModel) -> Iterator[InputBatch]:
     about, reading = request.about, request.reading
     recipe, problems = about.ingredients, Problems()
     table, label = _open(request, reading, [each.name for each in recipe])
@@ -73,11 +73,11 @@ def _features(request: Request, trained: Trained) -> Iterator[Rows]:
         labels = None if label is None else _labels(batch, reader.numbers, about)
         for part in _parts(len(cells), trained) if not problems.count else ():
             inputs = {INPUT: encoder.encode(cells[part])}
-            yield Rows(inputs, _part_of(labels, part), _places(request, batch, part))
+            yield InputBatch(inputs, _part_of(labels, part), _places(request, batch, part))
     problems.refuse()
 
 
-def _texts(request: Request, trained: Trained) -> Iterator[Rows]:
+def _texts(request: PredictRequest, trained: LoadedModel) -> Iterator[InputBatch]:
     about, reading = request.about, request.reading
     if (name := reading.text or about.table.text) is None:
         raise DataError("The output folder does not say which column is the text. Set [data] text.")
@@ -89,11 +89,11 @@ def _texts(request: Request, trained: Trained) -> Iterator[Rows]:
         labels = None if label is None else _labels(batch, numbers, about)
         for part in _parts(len(texts), trained) if not problems.count else ():
             inputs = _tokens(texts[part], trained.tokenizer, about.inputs[0].size)
-            yield Rows(inputs, _part_of(labels, part), _places(request, batch, part))
+            yield InputBatch(inputs, _part_of(labels, part), _places(request, batch, part))
     problems.refuse()
 
 
-def _open(request: Request, reading: Reading, wanted: list[str]) -> tuple[Table, int | None]:
+def _open(request: PredictRequest, reading: Reading, wanted: list[str]) -> tuple[Table, int | None]:
     """Return the table, and its label column if it has one."""
     path, about = request.data, request.about
     label, numbered = reading.label or about.table.label, about.table.numbered_columns
@@ -109,7 +109,7 @@ def _open(request: Request, reading: Reading, wanted: list[str]) -> tuple[Table,
     return table, next((column for column in found if table.names[column] not in wanted), None)
 
 
-def _batches(request: Request, table: Table, columns: list[int]) -> Iterator[RowBatch]:
+def _batches(request: PredictRequest, table: Table, columns: list[int]) -> Iterator[RowBatch]:
     """Yield all rows, or those that the job held out. The label is then the last of `columns`."""
     if not request.only_held_out:
         yield from checked_batches(table, columns)
@@ -131,7 +131,7 @@ def _batches(request: Request, table: Table, columns: list[int]) -> Iterator[Row
             yield RowBatch(batch.rows[is_held], [each.filter(is_held) for each in batch.columns])
 
 
-def _places(request: Request, batch: RowBatch, part: slice) -> dict[str, list[Cell]]:
+def _places(request: PredictRequest, batch: RowBatch, part: slice) -> dict[str, list[Cell]]:
     return {"row": batch.rows[part].tolist()} if request.only_held_out else {}
 
 
@@ -167,9 +167,9 @@ def _tokens(texts: list[str], tokenizer: Tokenizer | None, context: int) -> Arra
     return {INPUT: rows, MASK: mask}
 
 
-def _images(path: Path, about: Preprocessing, trained: Trained) -> Iterator[Rows]:
+def _images(path: Path, about: Preprocessing, trained: LoadedModel) -> Iterator[InputBatch]:
     folder, found = (path, files_under(path)) if path.is_dir() else (path.parent, [(path.name,)])
-    if not (files := [parts for parts in found if is_image_name(parts[-1])]):
+    if not (files := [parts for parts in found if has_image_suffix(parts[-1])]):
         raise DataError("This folder holds no images. Name one that does.")
     resize = trained.resize or partial(square, size=(1, *about.inputs[0].shape)[-1])
     folders = [parts[0] if len(parts) > 1 else "" for parts in files]
@@ -183,12 +183,14 @@ def _images(path: Path, about: Preprocessing, trained: Trained) -> Iterator[Rows
                     f"{quote(name)} is resized to {image.shape}, and the model takes "
                     f"{about.inputs[0].shape}. Crop it like the training images."
                 )
-        yield Rows(
+        yield InputBatch(
             {INPUT: np.stack(images)}, labels[part] if any(folders) else None, {"file": names}
         )
 
 
-def _arrays(path: Path, about: Preprocessing, trained: Trained, scratch: Path) -> Iterator[Rows]:
+def _arrays(
+    path: Path, about: Preprocessing, trained: LoadedModel, scratch: Path
+) -> Iterator[InputBatch]:
     stored = None if path.is_dir() or is_table(path) else open_arrays(path, about.inputs, scratch)
     if stored is None:
         names = ", ".join(f"{spec.name.removeprefix('x.')}=..." for spec in about.inputs)
@@ -200,10 +202,12 @@ def _arrays(path: Path, about: Preprocessing, trained: Trained, scratch: Path) -
     for block in spool_like(stored, about.specs, about.classes, scratch).blocks():
         labels = block.pop(LABEL, None)
         for part in _parts(len(next(iter(block.values()))), trained):
-            yield Rows({name: array[part] for name, array in block.items()}, _part_of(labels, part))
+            yield InputBatch(
+                {name: array[part] for name, array in block.items()}, _part_of(labels, part)
+            )
 
 
-def _parts(count: int, trained: Trained) -> Iterator[slice]:
+def _parts(count: int, trained: LoadedModel) -> Iterator[slice]:
     size = trained.batch_size
     return (slice(start, start + size) for start in range(0, count, size))
 

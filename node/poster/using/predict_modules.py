@@ -22,7 +22,7 @@ from node.poster.records.model_folder import DESCRIPTION_FILE, MODEL_FILE
 from node.poster.records.predictor import PREDICTOR_FILE, LossName
 from node.poster.usercode import UserFiles, user_errors
 from node.poster.using.predict_folder import Preprocessing, damaged
-from node.poster.using.predict_program import Trained, read_weights
+from node.poster.using.predict_program import LoadedModel, read_model_file
 
 _BATCH_SIZE = 16
 _MAX_SOURCE_BYTES = 1 << 20
@@ -35,17 +35,19 @@ _PROBLEMS: dict[str | None, LossName] = {
 
 def open_module(
     folder: Path, about: Preprocessing, factory: str | None, files: UserFiles
-) -> Trained:
+) -> LoadedModel:
     """`factory` names the user's function that builds the module, like "model.py:build"."""
     if factory is None and (about.huggingface or (folder / CONFIG_FILE).is_file()):
         return _open_pretrained(folder, about)
     floats = ("uint8",) if factory else ("uint8", "int64")
-    return Trained(_runner(load_module(folder, factory, files), folder, about, floats), _BATCH_SIZE)
+    return LoadedModel(
+        _runner(load_module(folder, factory, files), folder, about, floats), _BATCH_SIZE
+    )
 
 
 def load_module(folder: Path, factory: str | None, files: UserFiles) -> nn.Module:
     """Return the user's module or else the folder's built-in one, with the folder's weights."""
-    weights = {key: torch.tensor(array) for key, array in read_weights(folder).items()}
+    weights = {key: torch.tensor(array) for key, array in read_model_file(folder).items()}
     module = _build(factory, files) if factory else _builtin(folder)
     try:
         module.load_state_dict(weights, assign=factory is None)
@@ -96,7 +98,7 @@ def load_processor(folder: Path, kind: str = "AutoTokenizer") -> Any:
         return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
 
 
-def _open_pretrained(folder: Path, about: Preprocessing) -> Trained:
+def _open_pretrained(folder: Path, about: Preprocessing) -> LoadedModel:
     from node.poster.models.processors import NO_TOKEN_LIMIT, PretrainedImages, PretrainedTokenizer
 
     is_text = MASK in about.columns
@@ -104,14 +106,14 @@ def _open_pretrained(folder: Path, about: Preprocessing) -> Trained:
     run = _runner(module, folder, about, ("uint8",))
     loss = _PROBLEMS.get(module.config.problem_type)
     if not (is_text or about.layout):
-        return Trained(run, _BATCH_SIZE, loss)
+        return LoadedModel(run, _BATCH_SIZE, loss)
     processor = load_processor(folder, "AutoTokenizer" if is_text else "AutoImageProcessor")
     if not is_text:
-        return Trained(run, _BATCH_SIZE, loss, resize=PretrainedImages(processor).resize)
+        return LoadedModel(run, _BATCH_SIZE, loss, resize=PretrainedImages(processor).resize)
     # A job that names its columns has also saved its tokenizer with the length that it cuts at.
     is_saved = about.table.text and processor.model_max_length < NO_TOKEN_LIMIT
     limit = processor.model_max_length if is_saved else about.context
-    return Trained(run, _BATCH_SIZE, loss, tokenizer=PretrainedTokenizer(processor, limit))
+    return LoadedModel(run, _BATCH_SIZE, loss, tokenizer=PretrainedTokenizer(processor, limit))
 
 
 def _build(factory: str, files: UserFiles) -> nn.Module:

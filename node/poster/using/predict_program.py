@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trained:
+class LoadedModel:
     run: Callable[[Arrays], Array]
     """This returns the outputs for up to `batch_size` examples."""
     batch_size: int
@@ -36,7 +36,7 @@ class Trained:
     resize: Callable[["Image"], Array] | None = None
 
 
-def read_weights(folder: Path) -> Arrays:
+def read_model_file(folder: Path) -> Arrays:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
@@ -56,8 +56,8 @@ def read_predictor(folder: Path) -> Predictor:
 
 
 @contextmanager
-def open_program(folder: Path, predictor: Predictor) -> Iterator[Trained]:
-    weights, machine = read_weights(folder), open_machine("cpu")
+def open_program(folder: Path, predictor: Predictor) -> Iterator[LoadedModel]:
+    weights, machine = read_model_file(folder), open_machine("cpu")
     size = predictor.program.outputs[OUTPUT].shape[0]
     stored = {name: weights[key] for name, key in predictor.header.keys.items() if key in weights}
 
@@ -80,6 +80,6 @@ def open_program(folder: Path, predictor: Predictor) -> Iterator[Trained]:
         loaded = machine.load(predictor.program, Fixed(predictor.constants | stored))
     before, machine.threads = machine.threads, count_cores()
     try:
-        yield Trained(run, size, predictor.header.loss)
+        yield LoadedModel(run, size, predictor.header.loss)
     finally:
         machine.threads = before

@@ -13,7 +13,7 @@ WriteRow = Callable[[Sequence[Cell]], None]
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictRequest:
     folder: Path
     about: Preprocessing
     data: Path
@@ -27,7 +27,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Score:
+class Evaluation:
     scored: int = 0
     """This many examples have a label that the model could have given."""
     metrics: Mapping[str, float] = field(default_factory=dict)

@@ -20,12 +20,12 @@ from node.poster.models.tuning.tasks import read_words, source_and_target
 from node.poster.models.tuning.templates import ChatEncoder
 from node.poster.usercode import user_errors
 from node.poster.using.predict_modules import load_pretrained, load_processor
-from node.poster.using.predict_request import Request, Score, WriteRow
+from node.poster.using.predict_request import Evaluation, PredictRequest, WriteRow
 
 T = TypeVar("T")
 
 
-def write_answers(request: Request, write: WriteRow) -> Score:
+def write_answers(request: PredictRequest, write: WriteRow) -> Evaluation:
     """Write the likeliest token at each step, so that the same prompt gets the same answer."""
     about = request.about
     if not about.huggingface:
@@ -56,7 +56,7 @@ def write_answers(request: Request, write: WriteRow) -> Score:
         text = tokenizer.decode(written, skip_special_tokens=has_encoder)
         write([text if is_plain else text.strip()])
         right += [] if answer is None else [text.strip() == answer.strip()]
-    return Score(len(right), {"exact_match": sum(right) / len(right)} if right else {})
+    return Evaluation(len(right), {"exact_match": sum(right) / len(right)} if right else {})
 
 
 def _generate(model: Any, prompt: list[int], most: int) -> list[int]:
@@ -70,7 +70,7 @@ def _generate(model: Any, prompt: list[int], most: int) -> list[int]:
     return written[:-1] if has_stopped else written
 
 
-def write_tags(request: Request, write: WriteRow) -> Score:
+def write_tags(request: PredictRequest, write: WriteRow) -> Evaluation:
     """Give each word the tag of its first token. A word that the job would cut gets "?"."""
     classes, tokenizer = request.about.classes or (), load_processor(request.folder)
     examples = _read(request, ("tokens", "tags"), read_words)
@@ -95,7 +95,7 @@ def write_tags(request: Request, write: WriteRow) -> Score:
             hits = np.array([((true == predicted) & (true != IGNORED_LABEL)).sum(), count])
             tally.add({LOSS: loss, HITS: hits, PREDICTED: predicted}, true, count)
             scored += 1
-    return Score(scored, tally.metrics() if scored else {})
+    return Evaluation(scored, tally.metrics() if scored else {})
 
 
 def _scores_of_words(model: Any, tokenizer: Any, words: list[str]) -> tuple[list[int], Any]:
@@ -107,7 +107,9 @@ def _scores_of_words(model: Any, tokenizer: Any, words: list[str]) -> tuple[list
         return list(firsts), model(**encoded).logits[0, list(firsts.values())]
 
 
-def _read(request: Request, keys: tuple[str, str], convert: Callable[[Fields], T]) -> list[T]:
+def _read(
+    request: PredictRequest, keys: tuple[str, str], convert: Callable[[Fields], T]
+) -> list[T]:
     """Convert every example before the model runs. A plain text file has one in each line."""
     path, reading, table = request.data, request.reading, request.about.table
     if path.is_dir():

@@ -15,8 +15,8 @@ from node.poster.records.predictor import PREDICTOR_FILE
 from node.poster.usercode import UserFiles
 from node.poster.using.predict_answers import Answers
 from node.poster.using.predict_inputs import read_rows
-from node.poster.using.predict_program import Trained, open_program, read_predictor
-from node.poster.using.predict_request import Cell, Request, Score, WriteRow
+from node.poster.using.predict_program import LoadedModel, open_program, read_predictor
+from node.poster.using.predict_request import Cell, Evaluation, PredictRequest, WriteRow
 from node.poster.using.predict_writing import JSON_SUFFIXES, RowWriter
 
 _WRITING_TASKS = ("chat", "preference", "seq2seq", "language-model")
@@ -30,7 +30,7 @@ class Predicted:
     metrics: Mapping[str, float]
 
 
-def predict(request: Request, out: Path) -> Predicted:
+def predict(request: PredictRequest, out: Path) -> Predicted:
     """`out` appears whole or not at all."""
     place = _place_for(out, request.data)
     with writing(out), TemporaryDirectory(prefix=".predicting-", dir=place.parent) as scratch:
@@ -48,7 +48,7 @@ def predict(request: Request, out: Path) -> Predicted:
     return Predicted(str(place), writer.examples, score.scored, score.metrics)
 
 
-def _run_task(request: Request, write: WriteRow, scratch: Path) -> Score:
+def _run_task(request: PredictRequest, write: WriteRow, scratch: Path) -> Evaluation:
     about, task = request.about, request.about.task_name
     is_of_texts = task in (*_WRITING_TASKS, "token-classification")
     if request.only_held_out and (is_of_texts or not about.table.label):
@@ -60,7 +60,7 @@ def _run_task(request: Request, write: WriteRow, scratch: Path) -> Score:
     return (write_answers if task in _WRITING_TASKS else write_tags)(request, write)
 
 
-def _write_labels(request: Request, write: WriteRow, scratch: Path) -> Score:
+def _write_labels(request: PredictRequest, write: WriteRow, scratch: Path) -> Evaluation:
     """Predict a class or a number for each row, text, image or array."""
     answers = None
     with _open_model(request) as trained:
@@ -78,11 +78,11 @@ def _write_labels(request: Request, write: WriteRow, scratch: Path) -> Score:
                 write([*places, *cells])
             if rows.labels is not None:
                 answers.score(outputs, rows.labels)
-    return Score(answers.scored, answers.metrics) if answers else Score()
+    return Evaluation(answers.scored, answers.metrics) if answers else Evaluation()
 
 
 @contextmanager
-def _open_model(request: Request) -> Iterator[Trained]:
+def _open_model(request: PredictRequest) -> Iterator[LoadedModel]:
     folder = request.folder
     predictor = read_predictor(folder) if (folder / PREDICTOR_FILE).is_file() else None
     if predictor and request.factory is None:

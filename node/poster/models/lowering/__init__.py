@@ -56,7 +56,7 @@ OPERATORS = frozenset(RULES)
 VIEWS = frozenset(views.rule)
 ARITHMETIC = frozenset(arithmetic.rule)
 RANDOM = frozenset(randomness.rule)
-LOSSES = frozenset(losses.rule)
+LOSS_OPERATORS = frozenset(losses.rule)
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -21,7 +21,7 @@ from node.poster.data.objects import Fields, convert_all, holds_objects, open_ob
 from node.poster.models.dataset import count_held
 from node.poster.models.heads import class_order
 from node.poster.models.tuning.sequences import Parts, Sequences, choose_width
-from node.poster.models.tuning.tasks import Chat, Tagging, Task, tagged_keys
+from node.poster.models.tuning.tasks import Chat, Tagging, TuningTask, tagged_keys
 from node.poster.records.model_folder import SPLIT_ORDER
 
 USUAL_EPOCHS = 3
@@ -71,7 +71,7 @@ def read_tuning(
     job: JobFile,
     train: TrainSection,
     reading: Reading,
-    task: Task,
+    task: TuningTask,
     config: Any,
     held: Held,
     scratch: Path,
@@ -143,7 +143,7 @@ class _File:
     left_out: dict[str, str]
 
 
-def _read_file(path: Path, reading: Reading, task: Task, scratch: Path) -> _File:
+def _read_file(path: Path, reading: Reading, task: TuningTask, scratch: Path) -> _File:
     sequences, unused, emptied = Sequences(scratch), dict[str, str](), 0
 
     def encode(fields: Fields) -> Parts | None:

@@ -44,7 +44,7 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """This says how examples become rows."""
 
     to_row: Callable[[Sequence[Parts]], Arrays]

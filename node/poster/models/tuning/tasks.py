@@ -15,10 +15,12 @@ from market.compute.training.metrics import Labels
 from node.poster.data import conversations
 from node.poster.data.faults import DataError, quote_all
 from node.poster.data.objects import Fields
-from node.poster.models.tuning.sequences import Layout, Parts, Sequences, padded
+from node.poster.models.tuning.sequences import Parts, RowLayout, Sequences, padded
 from node.poster.models.tuning.templates import ChatEncoder, Scored
 
-IDS, POSITIONS, MASK = (f"{INPUT}.{key}" for key in ("input_ids", "position_ids", "attention_mask"))
+IDS, POSITIONS, ATTENTION_MASK = (
+    f"{INPUT}.{key}" for key in ("input_ids", "position_ids", "attention_mask")
+)
 DECODER_IDS = f"{INPUT}.decoder_input_ids"
 _TOKEN, _TARGET = 0, 1
 """These are the columns of a sequence."""
@@ -31,7 +33,7 @@ Widening = Callable[[int], int]
 
 
 @dataclass
-class Task(ABC):
+class TuningTask(ABC):
     head: ClassVar[str]
     """This is the end of the name of its `AutoModelFor` class."""
     labels: ClassVar[Labels]
@@ -50,7 +52,7 @@ class Task(ABC):
         """Return an example's sequences, or None if cutting it leaves nothing to learn."""
 
     @abstractmethod
-    def layout(self, every: Sequence[Sequences], widen: Widening) -> Layout: ...
+    def layout(self, every: Sequence[Sequences], widen: Widening) -> RowLayout: ...
 
     @abstractmethod
     def show(self, parts: Parts) -> dict[str, str]:
@@ -64,10 +66,10 @@ class Task(ABC):
 
     def _masked(self, sequence: Array, width: int) -> Arrays:
         row = padded(sequence, width, self._fills())
-        return {IDS: row[:, _TOKEN], MASK: np.arange(width) < len(sequence)}
+        return {IDS: row[:, _TOKEN], ATTENTION_MASK: np.arange(width) < len(sequence)}
 
 
-class Chat(Task):
+class Chat(TuningTask):
     head = "CausalLM"
     labels: ClassVar[Labels] = "tokens"
 
@@ -81,11 +83,11 @@ class Chat(Task):
     def encode(self, fields: Fields) -> Parts | None:
         return self._shifted([self.encoder.encode(conversations.read_answered(fields))])
 
-    def layout(self, every: Sequence[Sequences], widen: Widening) -> Layout:
+    def layout(self, every: Sequence[Sequences], widen: Widening) -> RowLayout:
         longest = max(each.longest() for each in every)
         if self._keeps_examples_apart():
             width = widen(longest)
-            return Layout(partial(self._packed, width), width, is_packed=True)
+            return RowLayout(partial(self._packed, width), width, is_packed=True)
         return self._padded_layout(every)
 
     def show(self, parts: Parts) -> dict[str, str]:
@@ -114,14 +116,14 @@ class Chat(Task):
         positions = np.pad(positions, (0, width - len(positions)))
         return {IDS: row[:, _TOKEN], POSITIONS: positions, LABEL: row[:, _TARGET].astype(np.int64)}
 
-    def _padded_layout(self, every: Sequence[Sequences]) -> Layout:
+    def _padded_layout(self, every: Sequence[Sequences]) -> RowLayout:
         width = max(each.longest() for each in every)
 
         def to_row(examples: Sequence[Parts]) -> Arrays:
             row = padded(examples[0][0], width, self._fills())
             return {IDS: row[:, _TOKEN], LABEL: row[:, _TARGET].astype(np.int64)}
 
-        return Layout(to_row, width)
+        return RowLayout(to_row, width)
 
     def _keeps_examples_apart(self) -> bool:
         """Whether the model gives a packed sequence the logits that it gives that one alone."""
@@ -158,7 +160,7 @@ class Preference(Chat):
         numbers = np.pad(numbers, (0, width - len(numbers)), constant_values=-1)
         return row | {LABEL: np.stack([row[LABEL], numbers], -1)}
 
-    def _padded_layout(self, every: Sequence[Sequences]) -> Layout:
+    def _padded_layout(self, every: Sequence[Sequences]) -> RowLayout:
         width = max(each.longest(side) for each in every for side in (0, 1))
 
         def to_row(examples: Sequence[Parts]) -> Arrays:
@@ -166,10 +168,10 @@ class Preference(Chat):
             numbers = np.broadcast_to(np.arange(2)[:, None], (2, width))
             return {IDS: rows[..., _TOKEN], LABEL: np.stack([rows[..., _TARGET], numbers], -1)}
 
-        return Layout(to_row, 2 * width)
+        return RowLayout(to_row, 2 * width)
 
 
-class Seq2Seq(Task):
+class Seq2Seq(TuningTask):
     head, labels = "Seq2SeqLM", "tokens"
 
     def used_keys(self, fields: Fields) -> set[str]:
@@ -186,7 +188,7 @@ class Seq2Seq(Task):
         self.truncated += is_cut
         return [np.array([tokens, tokens], np.int32).T for tokens in sides]
 
-    def layout(self, every: Sequence[Sequences], widen: Widening) -> Layout:
+    def layout(self, every: Sequence[Sequences], widen: Widening) -> RowLayout:
         import torch
 
         widths = [max(each.longest(side) for each in every) for side in (0, 1)]
@@ -201,7 +203,7 @@ class Seq2Seq(Task):
                 LABEL: labels,
             }
 
-        return Layout(to_row, sum(widths))
+        return RowLayout(to_row, sum(widths))
 
     def show(self, parts: Parts) -> dict[str, str]:
         source, target = (self._decode(part[:, _TOKEN]) for part in parts)
@@ -221,7 +223,7 @@ def source_and_target(example: conversations.Answered) -> tuple[str, str]:
 
 
 @dataclass
-class Tagging(Task):
+class Tagging(TuningTask):
     """A word's first token is scored on the word's tag."""
 
     head, labels = "TokenClassification", "tags"
@@ -250,7 +252,7 @@ class Tagging(Task):
         is_scored = max(targets, default=IGNORED_LABEL) >= 0
         return [np.array([encoded["input_ids"], targets], np.int32).T] if is_scored else None
 
-    def layout(self, every: Sequence[Sequences], widen: Widening) -> Layout:
+    def layout(self, every: Sequence[Sequences], widen: Widening) -> RowLayout:
         width = max(each.longest() for each in every)
 
         def to_row(examples: Sequence[Parts]) -> Arrays:
@@ -259,7 +261,7 @@ class Tagging(Task):
             labels = np.where(met < 0, IGNORED_LABEL, self.outputs[np.maximum(met, 0)])
             return self._masked(examples[0][0], width) | {LABEL: labels.astype(np.int64)}
 
-        return Layout(to_row, width)
+        return RowLayout(to_row, width)
 
     def show(self, parts: Parts) -> dict[str, str]:
         tokens, targets = parts[0].T
@@ -307,7 +309,7 @@ def read_list(value: object) -> list[str]:
     return [str(each).encode(errors="replace").decode() for each in value]
 
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, type[TuningTask]] = {
     "chat": Chat,
     "preference": Preference,
     "seq2seq": Seq2Seq,

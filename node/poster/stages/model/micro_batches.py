@@ -14,7 +14,7 @@ from node.poster.models.capture import Traced
 from node.poster.models.divisors import LabelMean
 from node.poster.models.editing import GraphEditor, pruned, without_dropout
 from node.poster.models.graph import Node, Part, Value, numbered
-from node.poster.models.lowering import LOSSES, RANDOM
+from node.poster.models.lowering import LOSS_OPERATORS, RANDOM
 from node.poster.stages.model.parts import LoweredPart, to_arrays
 
 _MEAN = 1
@@ -145,7 +145,7 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 
 
 def _is_mean(node: Node | None) -> bool:
-    if node is None or node.operator not in LOSSES:
+    if node is None or node.operator not in LOSS_OPERATORS:
         return node is not None and node.operator == "mean.default"
     return node.arguments.get("reduction", _MEAN) == _MEAN
 
