@@ -68,7 +68,10 @@ class Backlog:
         self._reserved.pop(shard, None)
 
     def _open_to(self, shard: int) -> list[Addresses]:
-        """A miner that is far ahead gets no first run, since the job would end no sooner."""
+        """Return the queues that a shard may take from, each named by the addresses that it bars.
+
+        A miner that is far ahead gets no first run, since the job would end no sooner.
+        """
         owners = self.owners[shard]
         seconds = [barred for barred in self._waiting if barred and not barred & owners]
         lead = sum(len(queue) for barred, queue in self._waiting.items() if barred & owners)

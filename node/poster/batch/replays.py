@@ -15,7 +15,7 @@ from node.runtime.context import NodeContext
 
 
 class ReplayWatcher:
-    """It asks about one task of a lease at a time, since each question holds a stream."""
+    """This asks the verifiers about one task of a lease at a time, as each call holds a stream."""
 
     def __init__(self, node: NodeContext, posting: Posting) -> None:
         self._node = node

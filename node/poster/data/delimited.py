@@ -157,7 +157,11 @@ class _TableLayout:
         return [] if may_be_data(header) else [header, ["\ufeff" + header[0], *header[1:]]]
 
     def _could_be_row(self, cells: list[str]) -> bool:
-        """Check the width. Prose has commas and semicolons, so with those a cell must also fit."""
+        """Whether a line inside a quoted cell could be a row of the table.
+
+        It must have the table's width. Prose has commas and semicolons, so with those delimiters
+        one of its cells must also be like the others in its column.
+        """
         if not used_width(cells) <= len(self.names) <= len(cells):
             return False
         return self.delimiter in "\t|" or any(

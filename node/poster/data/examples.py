@@ -1,4 +1,4 @@
-"""A poster's examples as training takes them, whatever they were read from."""
+"""These types hold a poster's examples as training takes them, from a file of any format."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a job wants its files read. `DataSection` explains the fields that it shares."""
+    """This says how a job's files are read. `DataSection` explains the fields that it shares."""
 
     categorical: bool | None = None
     """This says whether labels are classes. With None they are, if that changes no number."""

@@ -1,4 +1,4 @@
-"""The limits and the wording that all readers share."""
+"""All readers of data share these limits, this error and these ways to quote a text."""
 
 from collections.abc import Sequence
 

@@ -103,7 +103,7 @@ class TableExamples(Examples):
 
 
 class _Statistics:
-    """What one pass over the training rows shows."""
+    """This gathers each column's gaps, category counts and sampled values, over training rows."""
 
     def __init__(self, table: ParsedTable, held_rows: Array) -> None:
         width, count = len(table.columns), table.cells.count

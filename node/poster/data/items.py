@@ -68,7 +68,11 @@ def set_generator_states(states: bytes) -> None:
 
 
 def _is_random(dataset: Any, examples: Examples, has_drawn: bool) -> bool:
-    """Read items again and compare. If a generator was used read all, as a change may be rare."""
+    """Whether the items differ when they are read again.
+
+    If reading them drew random numbers, all are compared, since a change may be rare. Otherwise a
+    sample is.
+    """
     stride = 1 if has_drawn else max(examples.count // _REREAD_ITEMS, 1)
     start = 0
     for block in examples.blocks():

@@ -61,7 +61,10 @@ class Problems:
 
     @contextmanager
     def collecting(self, group: object) -> Iterator[None]:
-        """Add whatever the block raises. A lone fault joins `group`, unless that has one."""
+        """Collect the faults that the block raises.
+
+        A plain `DataError` is added to `group`, unless that group already has a fault.
+        """
         try:
             yield
         except ProblemsError as error:

@@ -54,7 +54,7 @@ class Encoder:
         recipe: Mapping[int, Ingredient],
         categories: Mapping[int, Sequence[str]],
     ) -> None:
-        """Both go by the place of a column among the cells. `categories` names their numbers."""
+        """Both mappings are keyed by a column's index. `categories` lists its values by number."""
         self._recipe = recipe
         widths = [len(each.features) for each in recipe.values()]
         self.width = sum(widths)

@@ -43,7 +43,7 @@ class Checked(NamedTuple):
 
 @dataclass(frozen=True)
 class JournalChecker:
-    """Every method blocks."""
+    """This checks the lines of a coordinator's journal. Every method blocks."""
 
     folder: JobFolder
     leases: Mapping[Digest, Lease]
@@ -52,7 +52,7 @@ class JournalChecker:
     """For each lease, this has what each verifier but the coordinator holds."""
 
     def check(self, lines: Sequence[Line]) -> Checked:
-        """Raise `UnconfirmedError` if the verifiers that could tell do not answer."""
+        """Return the sound lines, or raise `UnconfirmedError` if too few verifiers answer."""
         record, store = self.folder.record(), BlobStore(self.folder.blobs)
         history = JobHistory(**JobHistory.fields_of(record))
         if not record.rounds:
@@ -92,7 +92,11 @@ class JournalChecker:
     def _sift(
         self, lines: Iterable[tuple[int, L]], check: Callable[[L], None]
     ) -> tuple[list[L], str | None]:
-        """A round builds on those before it. A batch job's lines stand each by itself."""
+        """Return the lines that pass `check`, and the first fault.
+
+        Training stops at a faulty round, since each builds on those before it. A batch job's lines
+        are independent, so only the faulty ones are left out.
+        """
         sound, faults, domain = [], [], self.folder.record().network.domain
         for number, line in lines:
             try:

@@ -52,13 +52,13 @@ def _is_drawable(score: Score, rounds: int) -> bool:
 
 
 def _rounded(score: Score) -> Score:
-    """Leave out what only the poster's own scores may have, which decides the output."""
+    """Round the metrics, and drop the fields by which the poster chooses a checkpoint."""
     metrics = {name: round(value, _DECIMALS) for name, value in score.metrics.items()}
     return Score(round=score.round, step=score.step, metrics=metrics)
 
 
 def _named(failure: Failure, names: tuple[str, ...]) -> Failure | None:
-    """The coordinator knows each input only by its index."""
+    """Give a failure its input's name, since the coordinator knows only the input's index."""
     if not re.fullmatch(r"[0-9]{1,12}", failure.input) or int(failure.input) >= len(names):
         return None
     name = names[int(failure.input)].encode(errors="surrogateescape")

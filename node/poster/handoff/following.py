@@ -75,7 +75,7 @@ async def _look(link: Link) -> None:
 
 
 class _Books:
-    """The amounts come from the chain, whatever the coordinator says."""
+    """This keeps the job's amounts up to date from the chain, whatever the coordinator says."""
 
     def __init__(self, home: Home, network: Network, job: str) -> None:
         self._books = open_books(home.poster_data, network)

@@ -89,7 +89,11 @@ class Link:
         return heard
 
     async def note_failure(self, error: PeerError) -> Heard:
-        """A job that is over and wholly copied here no longer depends on its coordinator."""
+        """Store that the coordinator is silent or refuses, and return what is now known.
+
+        Nothing is stored for a job that is over and wholly copied here, or whose journal was found
+        false.
+        """
         heard, is_silent = self.folder.heard(), not isinstance(error, RefusedError)
         if not (heard.is_refused or (heard.is_copied and heard.state.is_over)):
             fault = "does not answer" if is_silent else "refuses"

@@ -20,7 +20,7 @@ Found = tuple[Lease, Contribution]
 def sound_results(
     leases: Sequence[Lease], logs: Mapping[Digest, Sequence[Delivery]]
 ) -> list[Found]:
-    """Return the results that no closed lease went unpaid for, the oldest lease's first."""
+    """Return the results, oldest lease first, except any that a closed lease was not paid for."""
     closed, found = {lease.id: lease for lease in leases if not lease.is_open}, []
     for lease in leases:
         log = logs.get(lease.id, ())

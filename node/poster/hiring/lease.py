@@ -18,7 +18,10 @@ from node.system.waiting import ungrouped
 
 
 class PosterLeaseDriver(MachineDriver[PosterLease]):
-    """The machine runs only while a request is in hand. One that is cancelled ends its use."""
+    """This runs a lease's state machine, but only while a request is in progress.
+
+    After a request is cancelled, the driver must not be used again.
+    """
 
     def __init__(
         self, node: NodeContext, blobs: JobBlobs, tracker: Tracker, lease: Lease, miner: Contact

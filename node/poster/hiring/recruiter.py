@@ -133,7 +133,10 @@ class Recruiter:
     async def _open_leases(
         self, need: Need, pick: Pick | None, barred: frozenset[str]
     ) -> list[PosterLeaseDriver]:
-        """If the auction fails while idle leases reserve money, wait for them and return none."""
+        """Hold an auction, and return the leases that it opens.
+
+        If it fails while idle leases reserve money, wait for those to close and return none.
+        """
         could_free_money = bool(self.retire_idle())
         closed = (await self._closer.closed_leases()).values()
         barred |= {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}

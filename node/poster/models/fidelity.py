@@ -64,7 +64,7 @@ _WATCHED_STEP = 1
 
 @dataclass(frozen=True)
 class Faithful:
-    """This is what a job that trains like its module ships."""
+    """This holds the training step to send, once it has been shown to train like the module."""
 
     step: LoweredStep
     layout: WeightLayout
@@ -169,7 +169,10 @@ class _ShippedLoop:
             self.tensors |= {n: a.astype(self.tensors[n].dtype) for n, a in found.written.items()}
 
     def _may_decide(self, errors: Errors, number: int) -> bool:
-        """Whether a step's errors could get the model refused. Half of the steps must be close."""
+        """Whether a step's errors could get the model refused, so that it needs wide products.
+
+        At least half of the steps must be within the tolerance.
+        """
         if errors.loss > TOLERANCE or errors.gradient > _TOLERANCE_OF_ONE_STEP:
             return True
         lacking = (self.steps + 1) // 2 - sum(each.gradient <= TOLERANCE for each in self.errors)

@@ -151,7 +151,10 @@ class FunctionalWriter:
         return [Variable(output, shapes[0], dtypes[0])]
 
     def _write(self, variable: Variable, value: Value, *, is_tracked: bool) -> None:
-        """If autograd does not track the write, gradients still reach the earlier value."""
+        """Give a variable a new value, and also each tensor that it is a view of.
+
+        If autograd does not track the write, gradients still reach the earlier value.
+        """
         if view := variable.view:
             whole = self._put_back(view, value)
             self._write(view.parent, whole, is_tracked=is_tracked and not view.is_detached)

@@ -106,7 +106,7 @@ def _embedding_bag(
     has_last_offset: bool,
     padding: int | None,
 ) -> tuple[Tensor, ...]:
-    """Only the first result is real. The kernel's other three serve its own backward pass."""
+    """Pool each bag's embeddings. The other three results only stand in for the kernel's."""
     count = len(offsets) - has_last_offset
     starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
     bags = starts.cumsum(0)[:-1] - 1

@@ -107,7 +107,7 @@ class Score(Record):
 
 
 class Trained(Record):
-    """This tells how a round's training went."""
+    """This holds the step, training loss, learning rate and time at the end of one round."""
 
     step: int
     loss: float | None

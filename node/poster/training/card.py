@@ -34,7 +34,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Outcome:
-    """A card says this of the job behind its model."""
+    """This holds the facts of a training job that its model card reports."""
 
     job: Digest
     training: Training
@@ -80,13 +80,13 @@ def _read(out: Path, name: str, names: set[str]) -> dict[str, Any]:
 
 
 def _task(settings: Mapping[str, Any]) -> str:
-    """A job that an earlier release posted does not name its task."""
+    """Return the task, or infer it for a job of an earlier release, which names none."""
     labelled = "classification" if settings.get("classes") else "regression"
     return str(settings.get("task", labelled if LABEL in settings["columns"] else "language-model"))
 
 
 def _base(settings: Mapping[str, Any]) -> str | None:
-    """Only a model from the hub has a revision. Any other's name is a path on this machine."""
+    """Return the base model's name on the hub, or None if the name is a local path."""
     name = str(settings["huggingface"])
     return name if settings.get("revision") and re.fullmatch(_HUB_NAME, name) else None
 

@@ -35,7 +35,7 @@ class _Series(NamedTuple):
 
 
 def curve_table(curve: Sequence[Score], trained: Sequence[Trained]) -> bytes:
-    """A row's training loss is the mean over the rounds since the row before."""
+    """Return the curve as CSV. A row's training loss is the mean since the row before."""
     text = io.StringIO()
     names = list(curve[-1].metrics) if curve else ["loss"]
     writer = csv.writer(text, lineterminator="\n")

@@ -17,7 +17,10 @@ _START = Trained(step=0, loss=None, lr=0, seconds=0)
 
 
 class EventLog:
-    """Every method blocks. tensorboardX is imported late, since it loads torch."""
+    """This writes a TensorBoard event file, and every method blocks.
+
+    tensorboardX is imported late, since it loads torch.
+    """
 
     def __init__(self, out: Path, job: Digest, created: float) -> None:
         self._folder, self._suffix, self._created = out / FOLDER, job[:10], created
@@ -48,7 +51,11 @@ class EventLog:
                 file.close()
 
     def _begin(self) -> None:
-        """A running TensorBoard moves on to a file of a later name, and forgets at a `START`."""
+        """Start a new event file, and remove the job's earlier ones.
+
+        A running TensorBoard moves on to a file of a later name, and forgets its points at a
+        `START` event.
+        """
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.record_writer import RecordWriter
 

@@ -14,7 +14,10 @@ from node.poster.records.folder import Trained
 def read_trained(
     training: Training, rounds: Sequence[Round], start: int, store: BlobStore
 ) -> tuple[Trained, ...]:
-    """Tell of `rounds`, which follow the job's first `start`. The median resists a miner's lie."""
+    """Return the loss and learning rate of each of `rounds`, which follow the first `start`.
+
+    The loss is the median of those that the miners state, so that one lie cannot move it far.
+    """
     trained = []
     for index, merged in enumerate(rounds, start):
         stated = (stated_loss(store.path(each.output)) for each in merged.contributions)

@@ -78,7 +78,7 @@ def write_output(
 
 
 def _write_card(path: Path, card: bytes) -> None:
-    """The record leaves the card out, so that its owner may edit it."""
+    """Write the card unless a file is there. The record omits it, so its owner may edit it."""
     if not path.exists():
         write_file(path, card)
     elif not path.is_file() or path.read_bytes() != card:

@@ -26,7 +26,10 @@ class Exported:
 
 
 def export_model(folder: Path, out: Path) -> Exported:
-    """`out` appears whole or not at all, and nothing that is there is replaced."""
+    """Write the model in `folder` to `out`, which appears whole or not at all.
+
+    Nothing that is already there is replaced.
+    """
     has_adapters = _holds_adapters(folder)
     with writing(out):
         if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):

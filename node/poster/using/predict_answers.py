@@ -17,7 +17,7 @@ _Meaning = Literal["classes", "switches", "numbers"]
 
 
 class Answers:
-    """A reader of a model's outputs, each of which has `shape`."""
+    """This reads a model's outputs. One example's output has `shape`."""
 
     def __init__(self, about: Preprocessing, loss: LossName | None, shape: tuple[int, ...]) -> None:
         self._meaning = _meaning(about, loss, shape)
@@ -70,7 +70,7 @@ class Answers:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The folder has no loss of the user's own, and a weighted loss is not repeated here."""
+        """Return the metrics. They leave out a loss that is weighted or is the user's own."""
         found = self._tally.metrics() if self.scored else {}
         return {name: value for name, value in found.items() if name != "loss" or self._has_loss}
 
@@ -103,7 +103,7 @@ class Answers:
 
 
 def _meaning(about: Preprocessing, loss: LossName | None, shape: tuple[int, ...]) -> _Meaning:
-    """Go by the loss or, where it is unknown or the user's own, by the labels' type and shape."""
+    """Tell what the outputs mean from the loss, or else from the labels' type and shape."""
     label = about.label
     if loss == "bce":
         return "switches"

@@ -79,7 +79,7 @@ class Preprocessing(BaseModel):
 
     @property
     def task_name(self) -> str | None:
-        """The first release stated no task, and only its language models differ from the rest."""
+        """Return the task. The first release stated none, so its language models are recognised."""
         return "language-model" if TOKENS in self.columns else self.task
 
     @property

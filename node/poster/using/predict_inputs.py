@@ -44,7 +44,7 @@ class InputBatch:
 
 
 def read_rows(request: PredictRequest, trained: LoadedModel, scratch: Path) -> Iterator[InputBatch]:
-    """This raises `DataError`."""
+    """Yield the data in batches that the model takes, or raise `DataError`."""
     path, about = request.data, request.about
     if about.features or MASK in about.columns:
         if path.is_dir():

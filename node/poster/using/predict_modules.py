@@ -36,7 +36,7 @@ _PROBLEMS: dict[str | None, LossName] = {
 def open_module(
     folder: Path, about: Preprocessing, factory: str | None, files: UserFiles
 ) -> LoadedModel:
-    """`factory` names the user's function that builds the module, like "model.py:build"."""
+    """Load the model. Any `factory` names the function that builds it, like "model.py:build"."""
     if factory is None and (about.huggingface or (folder / CONFIG_FILE).is_file()):
         return _open_pretrained(folder, about)
     floats = ("uint8",) if factory else ("uint8", "int64")

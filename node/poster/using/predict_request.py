@@ -1,4 +1,4 @@
-"""What each kind of prediction is given, and what it returns."""
+"""These types say what each kind of prediction is given, and what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

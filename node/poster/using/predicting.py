@@ -31,7 +31,7 @@ class Predicted:
 
 
 def predict(request: PredictRequest, out: Path) -> Predicted:
-    """`out` appears whole or not at all."""
+    """Write the predictions to `out`, which appears whole or not at all."""
     place = _place_for(out, request.data)
     with writing(out), TemporaryDirectory(prefix=".predicting-", dir=place.parent) as scratch:
         part = Path(scratch, "predictions")

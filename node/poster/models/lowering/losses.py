@@ -74,7 +74,7 @@ def _labels(target: Tensor, scores: Tensor, ignored: int) -> tuple[Tensor, Tenso
 def _over_labels(
     losses: Tensor, weights: Tensor | None, is_ignored: Tensor, reduction: int
 ) -> Tensor:
-    """The mean over no labels is NaN, as in PyTorch, and passes no gradient."""
+    """Reduce the losses of the scored labels. A mean over none is NaN, with no gradient."""
     losses = where(is_ignored, 0.0, losses)
     if reduction != _MEAN:
         return _reduced(losses, reduction)

@@ -46,7 +46,7 @@ def _add_product(_: Call, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: f
 
 
 def _labels(term: str, unnamed: int) -> list[str]:
-    """The axes of an ellipsis are numbered from its end, as they broadcast."""
+    """Label each axis of an `einsum` term. An ellipsis numbers its axes from the end."""
     before, dots, after = term.partition("...")
     return [*before, *(map(str, range(-unnamed, 0)) if dots else ()), *after]
 

@@ -53,7 +53,7 @@ def _gru(x: Tensor, state: Sequence[Tensor], weights: _Weights) -> list[Tensor]:
 
 
 def _projected(step: Step, x: Tensor, weights: _Weights) -> Tensor:
-    """Only a GRU must add the state's bias at every step."""
+    """Project the input and add both biases, except the state's in a GRU, which gates it."""
     biases = [weights.input_bias] if step is _gru else [weights.input_bias, weights.state_bias]
     present = [bias for bias in biases if bias is not None]
     return linear(x, weights.of_input, sum(present[1:], present[0]) if present else None)

@@ -15,7 +15,7 @@ Dims = int | Sequence[int] | None
 
 
 def _axes(x: Tensor, dims: Dims) -> list[int]:
-    """In ATen an empty list stands for all axes."""
+    """Return the axes that `dims` names. In ATen an empty list stands for all of them."""
     return x.axes(None if dims == [] else dims)
 
 

@@ -109,7 +109,7 @@ class Chat(TuningTask):
         return parts
 
     def _packed(self, width: int, examples: Sequence[Parts]) -> Arrays:
-        """Each sequence counts its positions from 0, which is how the model tells them apart."""
+        """Join examples into a row. The model tells them apart by positions that restart at 0."""
         parts = [part for example in examples for part in example]
         row = padded(np.concatenate(parts), width, self._fills())
         positions = np.concatenate([np.arange(len(part), dtype=np.int32) for part in parts])

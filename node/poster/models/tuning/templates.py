@@ -78,7 +78,7 @@ class ChatEncoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _completion(self, example: Completion) -> Scored:
-        """The completion starts at the first token that the prompt alone does not have."""
+        """Encode a prompt and its completion, and score the tokens after the prompt's own."""
         end = self._end_of_text()
         whole = example.prompt + example.completion.removesuffix(end) + end
         prompt, tokens = self._tokenizer([example.prompt, whole], verbose=False)["input_ids"]
@@ -152,7 +152,7 @@ def _shared(text: str, other: str) -> int:
 
 
 def _check_nothing_is_dropped(example: Dialogue, text: str) -> None:
-    """A template silently skips the roles and keys that it does not know."""
+    """Refuse a template that left out part of the chat, as one does with a role it lacks."""
 
     def require(part: object, what: str) -> None:
         part = str(part).strip()
