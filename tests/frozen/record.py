@@ -14,8 +14,10 @@ from pathlib import Path
 
 from ledger.chain.client import ChainError
 from ledger.keys import load_key
+from market.base.errors import TensorbidError
 from node.operator.config import load_network
 from node.operator.deploy import free_ports
+from node.poster.records.advice import stop_for
 from node.poster.records.folder import JobFolder
 from node.runtime.connection import Connection
 from node.system.home import Home
@@ -79,6 +81,7 @@ def pause_a_job(terminal, home):
         time.sleep(0.01)
     poster.kill()
     poster.communicate()
+    folder().write_stop(stop_for(folder(), TensorbidError("Stopped.")))
 
 
 def on_a_chain(home):
@@ -92,6 +95,8 @@ def on_a_chain(home):
         for count in range(3):
             (PLACE / "batch" / "pages" / f"{count}.txt").write_text("word " * count)
         submit(terminal, PLACE / "batch")
+        held = submit(terminal, write_training("handed-off", 2), "--hand-off")
+        terminal.run("job", "watch", held["job"])
         pause_a_job(terminal, home)
         jobs = terminal.json("job", "list")
         leave_a_transaction(home)

@@ -13,6 +13,7 @@ from market.compute.training.plan import Training
 from market.protocol.lease import Worklog
 from market.settings.request import Request
 from node.blobs.store import BlobStore
+from node.coordinator.held_job import HeldJob
 from node.net.memory import Memory
 from node.operator.config import NodeFiles, load_network
 from node.poster.output.replay import replay_output
@@ -22,6 +23,7 @@ from node.poster.records.history import job_summary
 from node.runtime.connection import open_books
 from node.system.home import Home
 from node.testnet.layout import TestnetFiles
+from tests.commands import Terminal
 from tests.frozen.record import STORED
 
 
@@ -63,9 +65,25 @@ def test_exact_work_from_an_earlier_day_replays(tmp_path):
     assert replay_output(tmp_path / "training" / "out", tmp_path / "training").replayed == 4
 
 
+@pytest.mark.slow
+def test_a_handed_off_job_a_reason_to_pause_and_a_predictor(tmp_path):
+    shutil.unpack_archive(STORED / "2.tar.xz", tmp_path)
+    folders = JobFolder.all(Home(tmp_path / "chain"))
+    (folder,) = (each for each in folders if each.is_held)
+    (taken,) = tmp_path.rglob("taken.json")
+    held = HeldJob(taken.parent)
+    assert held.taken().request.terms == folder.record().terms
+    assert folder.custody.key().address == folder.record().terms.poster
+    assert len(held.folder.rounds()) == 2
+    assert sum(each.stop() is not None for each in folders) == 1
+    trained, out = tmp_path / "training", ("--out", tmp_path / "predictions.csv")
+    arguments = "job", "predict", trained / "out", trained / "table.csv", *out
+    assert Terminal(tmp_path / "chain").json(*arguments)["examples"] == 60
+
+
 def test_a_paused_job_has_its_checkpoint_and_its_miner_its_results(stored):
     home = Home(stored / "chain")
-    (folder,) = (each for each in JobFolder.all(home) if not each.progress().state.is_over)
+    (folder,) = (f for f in JobFolder.all(home) if not (f.progress().state.is_over or f.is_held))
     record, store = folder.record(), BlobStore(folder.blobs)
     layout = Training.decode(store.read(record.spec.work)).layout
     checkpoint = Checkpoint.decode(layout, store.read(folder.rounds()[-1].recipe.target))
