@@ -70,6 +70,15 @@ def pick_winners(
     return sorted(bids, key=rank)[:count]
 
 
+def without_failures(ranked: Sequence[B], burdens: Mapping[str, int], shards: int) -> list[B]:
+    """Leave out the miners that rank below the best even once that one holds every shard.
+
+    Their shards stay vacant, and better miners take them in the next auction.
+    """
+    least = min((burdens.get(bid.miner, 0) for bid in ranked), default=0)
+    return [bid for bid in ranked if burdens.get(bid.miner, 0) < least + shards]
+
+
 def _reputation_factor(reputation: Reputation) -> float:
     seasoned = min(1.0, math.log1p(reputation.finished) / math.log1p(_SEASONED_LEASES))
     slashed_share = reputation.slashed / max(1, reputation.finished + reputation.slashed)

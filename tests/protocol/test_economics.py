@@ -4,7 +4,13 @@ import pytest
 
 from market.base.errors import PeerError
 from market.protocol.arithmetic import choose_class
-from market.protocol.auction import Reputation, pick_winners, validate_bid
+from market.protocol.auction import (
+    Prospect,
+    Reputation,
+    pick_winners,
+    validate_bid,
+    without_failures,
+)
 from market.protocol.lease import common_count
 from market.protocol.messages import Offer
 from market.protocol.pricing import Costs, lease_units, required_bond, unit_price, verifier_fee
@@ -139,3 +145,10 @@ def test_members_that_stopped_at_different_tasks_meet_but_cannot_be_talked_down(
     assert common_count(90, [20, 50], terms) == common_count(50, [20, 90], terms) == 50
     assert common_count(20, [50, 90], terms) == 20
     assert common_count(90, [0], terms) == common_count(90, [0, 90], terms) == 90
+
+
+def test_a_miner_that_has_failed_is_hired_only_if_no_better_one_bids():
+    good, busy, failed = (Prospect(name, 1, 1, Reputation()) for name in ("good", "busy", "failed"))
+    burdens = {"busy": 2, "failed": 3}
+    assert without_failures([good, busy, failed], burdens, 3) == [good, busy]
+    assert without_failures([failed], burdens, 3) == [failed]

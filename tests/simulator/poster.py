@@ -10,7 +10,7 @@ from functools import partial
 
 from market.base.errors import PeerError, TaskError, TensorbidError
 from market.protocol import poster_lease, training_rounds, wire
-from market.protocol.auction import pick_winners
+from market.protocol.auction import pick_winners, without_failures
 from market.protocol.closing import End
 from market.protocol.lease import Contribution, Delivery, LeaseState, Worklog
 from market.protocol.machine import Transition
@@ -36,7 +36,7 @@ class Poster(Process):
         self._posting, self._scenario = self.world.posting, self.world.scenario
         self._terms, self._job = self._posting.terms, self.world.job
         self._shards, self._fresh, self._retired, self._failures = {}, set(), set(), Counter()
-        self._evidence, self._heard = {}, {}
+        self._evidence, self._heard, self._unjudged = {}, {}, {}
         self.later(0, lambda: self.spawn(self._run()))
 
     def take_up(self, _lease):
@@ -296,10 +296,14 @@ class Poster(Process):
             if host.process and host.address not in barred and world.can_reach(self.host, host)
             if units >= needed and (signed := host.process.bid(offer, self._posting))
         }
+        for name in [name for name in self._unjudged if not self.leases[name].is_open]:
+            if self.leases[name].sound < self._unjudged.pop(name).state.log.units:
+                self._failures[self.leases[name].bid.miner] += 1
         burdens = Counter(driver.state.log.lease.bid.miner for driver in self._shards.values())
         burdens.update({miner: terms.shards * count for miner, count in self._failures.items()})
         leases += self.lie == "hires_for_nothing"
-        if not (winners := pick_winners(list(bids), leases, {}, burdens)):
+        ranked = pick_winners(list(bids), leases, {}, burdens)
+        if not (winners := without_failures(ranked, burdens, terms.shards)):
             return []
         with suppress(PeerError):
             await self._insist("hire", terms, [bids[bid] for bid in winners])
@@ -310,7 +314,9 @@ class Poster(Process):
     def _drive_lease(self, lease):
         log = Worklog(lease, self._posting.spec, self.world.domain)
         state = PosterLease(party=self.party(), posting=self._posting, log=log)
-        return self.drive(lease, POSTER_LEASE, state, lambda _, work: self.fetch(*work))
+        driver = self.drive(lease, POSTER_LEASE, state, lambda _, work: self.fetch(*work))
+        self._unjudged[lease.id] = driver
+        return driver
 
     def _retire(self, lease):
         if lease.id not in self._retired and self.leases[lease.id].is_open:

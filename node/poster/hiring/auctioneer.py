@@ -12,7 +12,7 @@ from itertools import compress, islice
 import trio
 
 from market.base.errors import PeerError, TensorbidError
-from market.protocol.auction import Reputation, pick_winners
+from market.protocol.auction import Reputation, pick_winners, without_failures
 from market.protocol.lease import Lease
 from market.protocol.listings import Supply
 from market.protocol.messages import Bid, Offer
@@ -92,7 +92,11 @@ class Auctioneer:
         records = await self._reputations(bids.keys(), auction.supply)
         wanted = len(messages) if pick else need.leases
         winners = await self._choose(pick_winners(messages, len(bids), records, burdens), wanted)
-        if not (winners := pick(winners, auction.supply) if pick else winners):
+        if pick:
+            winners = pick(winners, auction.supply)
+        else:
+            winners = without_failures(winners, burdens, terms.shards)
+        if not winners:
             return []
         receipt = await blocking(node.account.hire, terms, [bids[w.miner][0] for w in winners])
         self._tracker.note_gas(receipt)

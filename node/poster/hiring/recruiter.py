@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import trio
 
+from market.base.record import Digest
 from market.protocol.lease import Lease, LeaseState
 from market.protocol.listings import Supply
 from market.protocol.messages import Bid
@@ -57,6 +58,8 @@ class Recruiter:
         self._blobs = blobs
         self._tracker = tracker
         self._closer = closer
+        self._unjudged: list[PosterLeaseDriver] = []
+        """These leases had not closed by the last auction."""
         self._auction_lock = trio.StrictFIFOLock()
         self._auctions: Counter[int] = Counter()
         """How many auctions `hire` has held for each shard since the shard last finished a task."""
@@ -138,8 +141,9 @@ class Recruiter:
         If it fails while idle leases reserve money, wait for those to close and return none.
         """
         could_free_money = bool(self.retire_idle())
-        closed = (await self._closer.closed_leases()).values()
-        barred |= {lease.bid.miner for lease in closed if lease.state is LeaseState.SLASHED}
+        closed = await self._closer.closed_leases()
+        self._count_unpaid_work(closed)
+        barred |= {each.bid.miner for each in closed.values() if each.state is LeaseState.SLASHED}
         # A miner that has failed ranks below one that is already busy with every shard.
         shards = self._blobs.posting.terms.shards
         burdens = Counter(driver.lease.bid.miner for driver in self.held)
@@ -159,4 +163,12 @@ class Recruiter:
                 self.last_failure = " The last winning bid had gone stale."
                 continue
             won.append(PosterLeaseDriver(self._node, self._blobs, self._tracker, lease, contact))
+        self._unjudged += won
         return won
+
+    def _count_unpaid_work(self, closed: Mapping[Digest, Lease]) -> None:
+        """Blame the miners whose results were not paid. One that cannot be slashed bids again."""
+        for driver in self._unjudged:
+            if (lease := closed.get(driver.lease.id)) and lease.sound < driver.worklog.units:
+                self.failures[lease.bid.miner] += 1
+        self._unjudged = [driver for driver in self._unjudged if driver.lease.id not in closed]
