@@ -33,6 +33,8 @@ def run_rank(folder, rank, size, listener):
             "127.0.0.1", port, None, True, master_listen_fd=listener.detach(), **how
         )
     warnings.simplefilter("error")
+    # Torch 2.11 says this even to a caller that has made its choice.
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
     hvd.init()
     assert (hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()) == (rank, size, rank, size)
     with Path(folder, f"{size}-{rank}").open("w", buffering=1) as passed:
