@@ -34,6 +34,8 @@ PERIODS = {100: (50, 200), 20: (100, 200), None: (10, 50)}
 """The steps between the peers' averages, by the link's rate. Slower links call for more."""
 PEERS = ("post-local", "hivemind")
 MORE_STEPS = (1.125, 1.25, 1.375, 1.5, 1.75, 2)
+FEWER_STEPS = (0.875, 0.75)
+"""Peers get more steps until they reach the target, and Tensorbid fewer while it still does."""
 REPEATS = 3
 """At the first rate. Tensorbid takes turns with no communication, since speeds drift."""
 TIMED_STEPS = 15
@@ -73,6 +75,7 @@ class Race:
         self.plain = Plain(self.job)
         self._enough: dict[tuple[str, int], int] = {}
         """A peer needed so many steps on a faster link."""
+        self._too_few: list[float] = []
 
     @property
     def ddp_bytes(self) -> int:
@@ -136,9 +139,18 @@ class Race:
                     self._enough[method, period] = steps
                     break
 
-    def tensorbid(self, rate: float | None) -> Result:
+    def shortened(self, rate: float | None, target: float) -> Iterator[Result]:
+        """Yield Tensorbid's runs of ever fewer steps, until one misses the target."""
+        for share in [share for share in FEWER_STEPS if share not in self._too_few]:
+            result = self.tensorbid(rate, steps := round(share * self.plain.steps))
+            yield replace(result, method=f"tensorbid, {steps} steps", more={})
+            if not result.seconds_to(target):
+                self._too_few = [each for each in FEWER_STEPS if each <= share]
+                break
+
+    def tensorbid(self, rate: float | None, steps: int | None = None) -> Result:
         with open_cluster(self.job.train.shards, rate) as cluster:
-            run = cluster.submit(self.job)
+            run = cluster.submit(load_job(self.name, steps=steps) if steps else self.job)
             more = {
                 "rounds": run.summary["rounds"],
                 "replays": sum(miner["audited"] for miner in run.summary["miners"]),
@@ -225,6 +237,8 @@ def main() -> None:
             report(ours := race.tensorbid(rate), rate, target)
             pairs.append((silent, ours))
         results = list(sorted(pairs, key=lambda pair: pair[1].points[-1].seconds)[len(pairs) // 2])
+        for result in race.shortened(rate, target):
+            report(result, rate, target)
         for method in () if number else ("ddp", "ddp-fp16"):
             report(result := race.ddp_on(method, rate, whole), rate, target)
             results.append(result)

@@ -1,10 +1,11 @@
 """LoRA on SmolLM2 on two miners of one core each, against plain PyTorch on one such core.
 
-    python -m benchmarks.sooner [--steps 100]
+    python -m benchmarks.sooner [--steps 200]
 
 The job is timed from `job submit` to its exit, on links of 100 Mbit/s, with nodes that have yet to
-fetch the model from a stand-in for the hub. PyTorch then gets twice that time, with its learning
-rate scheduled for as many steps as fit. Its start-up and scoring are free.
+fetch the model from a stand-in for the hub. The miners share each batch, half and half. PyTorch then
+gets twice that time on whole batches, with its learning rate scheduled for as many steps as fit.
+Its start-up and scoring are free.
 """
 
 import argparse
@@ -30,7 +31,7 @@ DOWNLOAD = "import transformers; transformers.AutoModel.from_pretrained('acme/op
 
 
 def on_the_market(steps: int) -> dict[str, float]:
-    job = load_job("smol", shards=2, steps=steps)
+    job = load_job("smol", shards=2, steps=steps, batch_size=load_job("smol").train.batch_size // 2)
     stored = Path(transformers.utils.hub.cached_file(job.model.huggingface, "model.safetensors"))
     transformers.AutoTokenizer.from_pretrained(job.model.huggingface)
     job = job.model_copy(
@@ -66,7 +67,8 @@ def train(plain: Plain, steps: int) -> list[float]:
 
 def in_plain_pytorch(seconds: float, market_steps: int) -> dict[str, float]:
     torch.set_num_threads(1)
-    job = load_job("smol", shards=2, steps=market_steps)
+    # A shard of this job sees as many rows as one of the market's, so both hold out the same.
+    job = load_job("smol", shards=2, steps=market_steps // 2)
     steps = math.ceil(seconds / min(train(Plain(job), TIMED_STEPS)))
     plain = Plain(job, steps)
     taken = sum(train(plain, steps))
@@ -77,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args().steps
     print(json.dumps(ours := on_the_market(steps)), flush=True)
     print(json.dumps(in_plain_pytorch(LEAD * ours["seconds"], steps)))

@@ -46,7 +46,9 @@ def serve(
     concurrency: Annotated[int, typer.Option(min=1, max=64, help="Parallel answers.")] = 8,
     coverage: Annotated[
         float | None,
-        typer.Option(help="The share of the work to audit.", show_default="by the model's size"),
+        typer.Option(
+            help="The share of the work to audit.", show_default="all, for a language model"
+        ),
     ] = None,
     max_price: Annotated[
         str | None, typer.Option(metavar="TOKENS", help="The most to pay for one unit of work.")

@@ -3,7 +3,6 @@
 The ranks are forks, so torch is loaded once. Each writes a line for a check that it has passed.
 """
 
-import gc
 import os
 import socket
 import sys
@@ -15,6 +14,7 @@ import torch._dynamo
 import torch.distributed as dist
 
 import tensorbid.hvd as hvd
+from node.system.heap import finish_loading, start_loading
 from tests.rig import collective_checks, join_checks, process_set_checks, training_checks
 
 MODULES = (collective_checks, training_checks, process_set_checks, join_checks)
@@ -48,7 +48,8 @@ def run_rank(folder, rank, size, listener):
 
 def main():
     torch.set_num_threads(1)
-    gc.freeze()
+    start_loading()
+    finish_loading()
     for size in sorted({size for module in MODULES for size in module.SIZES}):
         children = []
         with socket.create_server(("127.0.0.1", 0)) as listener:
