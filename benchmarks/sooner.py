@@ -3,9 +3,9 @@
     python -m benchmarks.sooner [--steps 200]
 
 The job is timed from `job submit` to its exit, on links of 100 Mbit/s, with nodes that have yet to
-fetch the model from a stand-in for the hub. The miners share each batch, half and half. PyTorch then
-gets twice that time on whole batches, with its learning rate scheduled for as many steps as fit.
-Its start-up and scoring are free.
+fetch the model from a stand-in for the hub. The miners share each batch, half and half. PyTorch
+then gets twice that time on whole batches, with its learning rate scheduled for as many steps as
+fit. Its start-up and scoring are free.
 """
 
 import argparse
