@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from market.base.errors import OutOfMemoryError, PeerError, TensorbidError
 from market.base.record import Digest
+from market.protocol.arithmetic import INEXACT
 from market.protocol.delivering import StoreVoucher
 from market.protocol.lease import Chain, Delivery, Lease, Order, Party, Worklog, units_of
 from market.protocol.machine import Asked, MachineState, Note
@@ -235,6 +236,9 @@ def answer_replay(state: VerifierLease, asked: Asked) -> Done | None:
         raise PeerError("the lease has failed its audit")
     if number < tasks and number not in state.requested:
         is_cheap = state.log.deliveries[number].order.assignment.message.state == FRESH_STATE
+        if not is_cheap and state.log.lease.bid.arithmetic == INEXACT:
+            # A verifier cannot make that state again, and waiting for it would stop the lease.
+            raise PeerError("an inexact miner keeps no state from before a vouched task")
         allowed = _FREE_REPLAYS + is_cheap * tasks // _TASKS_FOR_A_FREE_REPLAY
         if len(state.requested) >= allowed or not (state.takes_results and state.pays_enough):
             raise PeerError("this verifier makes no more replays on request for this lease")

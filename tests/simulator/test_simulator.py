@@ -14,10 +14,10 @@ from tests.simulator.trace import Trace
 SLICE = range(1000)
 RARE = (58725,)
 """These seeds take the transitions that the slice misses."""
-ONCE_BROKEN = (2801, 3510, 21614, 55475, 65270, 7471, 10278)
+ONCE_BROKEN = (2801, 3510, 21614, 55475, 65270, 7471, 10278, 32390)
 """Members with no gas must keep signing, and one that looks back must prove what it has. A silent
 member must not delay a poster that submits in their place. A cheat that cannot be slashed must not
-win every auction."""
+win every auction. A poster's request for a replay must not stop an inexact lease."""
 LONGEST_SEARCH = 3000
 
 
