@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,12 +17,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def has_room_in_memory():
     """Nodes flush every result. On a disk, that doubles what a write costs the processor."""
-    if os.access(MEMORY, os.W_OK):
-        space = os.statvfs(MEMORY)
-        if space.f_bavail * space.f_frsize > ROOM_BYTES and not space.f_flag & os.ST_NOEXEC:
-            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
+    if not os.access(MEMORY, os.W_OK):
+        return False
+    space = os.statvfs(MEMORY)
+    return space.f_bavail * space.f_frsize > ROOM_BYTES and not space.f_flag & os.ST_NOEXEC
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    place = MEMORY if has_room_in_memory() else None
+    config.option.basetemp = config.option.basetemp or tempfile.mkdtemp("", "pytest-", place)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session):
+    """Keep the tests' files only if one has failed."""
+    if not session.testsfailed:
+        shutil.rmtree(session.config.option.basetemp, ignore_errors=True)
 
 
 def pytest_runtest_logreport(report):
