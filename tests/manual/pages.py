@@ -17,6 +17,7 @@ from tests.parties import WALLET
 LEFT_OUT = {
     "make demo": "test_demo.py runs it",
     "make test": "CI runs it",
+    "make simulate": "it has its own target",
     "make setup": "it is done",
     "sudo ": "it changes the machine",
     "tensorbid node unit | sudo": "it changes the machine",
@@ -208,6 +209,10 @@ def _own_data(reader):
 def _write_penguins(path, island):
     rows = (line.split(",") for line in (ROOT / "examples/penguins/train.csv").read_text().split())
     path.write_text("".join(",".join(row[: 1 + island] + row[2:]) + "\n" for row in rows))
+
+
+def simulator(_reader):
+    """Its commands are left out."""
 
 
 def training(_reader):
