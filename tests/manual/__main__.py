@@ -39,14 +39,20 @@ def main():
     root = Path(tempfile.mkdtemp(prefix="manual-"))
     print(f"Logs are in {root}, which is kept if the run fails.")
     named = {name_of(page): page for page in PAGES if any(steps(page))}
+    failed = []
     for name in sys.argv[1:] or named:
         print(named[name].relative_to(ROOT), flush=True)
         reader = Reader(root / name)
         try:
             follow(named[name], reader)
+        except AssertionError as error:
+            print(error, flush=True)
+            failed.append(name)
         finally:
             reader.leave()
         wait_for(lambda: not processes_under(root))
+    if failed:
+        sys.exit(f"These pages failed: {' '.join(failed)}")
     shutil.rmtree(root)
 
 

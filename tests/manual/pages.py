@@ -108,8 +108,13 @@ def network(reader):
 
 
 def posting(reader):
+    def learn_output(_):
+        (model,) = reader.folder.glob("**/out/*/model.safetensors")
+        reader.words |= {"out/ID": str(model.parent), "job.toml": "my-job/job.toml"}
+
     _own_data(reader)
     _testnet(reader)
+    return {"tensorbid job submit my-job": learn_output}
 
 
 def predicting(reader):
