@@ -84,17 +84,17 @@ def test_an_assignment_past_the_reserve_is_refused(market, tmp_path, monkeypatch
 
 
 def test_inputs_that_the_poster_withholds_come_from_the_miners(market, tmp_path, monkeypatch):
-    store_for, refused = NodeContext._store_for, []
+    store_for, served = NodeContext._store_for, set()
 
     async def not_for_verifiers(node, caller, name):
         if caller.address in node.network.committee:
-            refused.append(name.blob)
             raise PeerError("withheld")
+        served.add(caller.address)
         return await store_for(node, caller, name)
 
     monkeypatch.setattr(NodeContext, "_store_for", not_for_verifiers)
     summary = market.run(market.file(write_job(tmp_path, steps=ROUNDS, coverage=1)))
-    assert refused
+    assert served == {miner.address for miner in summary.miners}
     assert [(miner.audited, miner.earned > 0) for miner in summary.miners] == [(ROUNDS, True)] * 2
 
 
