@@ -178,18 +178,22 @@ def test_a_task_over_the_memory_limit_fails_alone_and_nothing_grows(market, owne
     assert [(each.state, each.sound) for each in market.leases(hungry)] == [("finished", 0)]
     assert "raise limits.memory" in owner.status.warnings[0]
 
-    def growth():
+    def has_not_grown():
+        """A count may catch a check of the books under way, but a leak shows in every count."""
         now = owner.holdings()
-        return {name: now[name] - first[name] for name in now if now[name] >= first[name] + 3}
+        growth.append(
+            {name: now[name] - first[name] for name in now if now[name] >= first[name] + 3}
+        )
+        return not growth[-1]
 
     jobs, first = [owner.job(f"job-{number}", steps=1) for number in range(4)], None
-    paid = refused.paid  # This is the rent of its lease.
+    growth, paid = [], refused.paid  # This is the rent of its lease.
     for job in jobs:
         paid += market.run(job).paid
         wait_for(lambda paid=paid: market.view.balance(owner.wallet) == paid)
         first = first or owner.holdings()
     with suppress(AssertionError):
-        wait_for(lambda: not growth(), 15)
-    assert growth() == {}
+        wait_for(has_not_grown, 15)
+    assert growth[-1] == {}
     assert not any(owner.node.books.posting(job.path.name) for job in jobs[:-1])
     assert not list(owner.files.blobs.iterdir())
