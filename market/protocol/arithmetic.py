@@ -14,7 +14,7 @@ from market.protocol.kinds import KINDS
 from market.protocol.rigs import in_parts
 from market.protocol.spec import Spec
 
-EXACT = "exact 3"
+EXACT = "exact 4"
 """Raise the number with any change to the bits that a task gives."""
 INEXACT = "0x" + "ff" * 32
 """An inexact miner's bid names this in place of a class."""

@@ -19,7 +19,7 @@ from tests.compute.training.optimizer_cases import OPTIMIZERS, small_training
 from tests.gpu.models import noise
 
 DIGESTS = {
-    "exact 3": {
+    "exact 4": {
         "optimisers": "d057d9377053be6db73d0aef65a4f4ec",
         "decoder": "09846cf074a75f83104c9e0762986763",
     }

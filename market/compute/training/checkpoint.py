@@ -1,7 +1,7 @@
 """Read checkpoints, and compute the merge that leads from one to the next.
 
-The merge uses separate float32 multiplies and adds in a fixed order. IEEE 754 fixes the result of
-each, so every party derives the same bytes.
+The merge uses exact products, and separate multiplies and adds in a fixed order. IEEE 754 fixes the
+result of each, so every party derives the same bytes.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from market.compute.program.tensors import Array, Arrays, pack, unpack, vector, 
 from market.compute.training.plan import Training, WeightLayout, pooled_step
 from market.compute.training.pooling import Mean
 from market.compute.training.rounds import MAX_ROUND_STEPS
+from market.compute.training.spreading import spread
 from market.compute.training.updates import MAX_BUFFER
 from market.protocol.bound import Bound
 from market.protocol.pacing import most_units
@@ -93,7 +94,12 @@ def _advance(training: Training, base: Checkpoint, index: int, mean: Mean) -> Ch
     momentum = np.zeros_like(mean.change) if base.momentum is None else base.momentum * decay
     momentum += mean.change
     momentum *= np.abs(momentum) >= SMALLEST_MOMENTUM
-    weights = momentum * decay
+    weights = momentum.copy()
+    if (push := training.merge.push) is not None:
+        for spec, place in training.layout.places():
+            spread(weights[place].reshape(spec.shape))
+        decay *= np.float32(push)
+    weights *= decay
     weights += mean.change
     weights += base.weights
     return Checkpoint(weights, momentum, buffers)

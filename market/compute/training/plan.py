@@ -139,12 +139,14 @@ class MaskCoding(Record):
 
 
 class Merge(Record):
-    """A checkpoint takes a Nesterov step along the mean of a round's updates.
+    """A checkpoint takes the mean of a round's updates, and a push along their momentum.
 
-    Its momentum rises from zero between two steps.
+    The momentum's decay rises from zero between two steps.
     """
 
     momentum: Annotated[float, Field(ge=0, le=0.99)]
+    push: Annotated[float, Field(ge=0, le=2)] | None = None
+    """The push is this multiple of Nesterov's, and is spread. If None, it is Nesterov's own."""
     rises_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0
     rises_for: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1
     is_pooled: bool = False

@@ -1,6 +1,7 @@
 """Turn a model and its dataset into a job's blobs."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -46,7 +47,8 @@ from node.poster.usercode import TooLittleMemoryError
 log = logging.getLogger(__name__)
 
 EXACT_STATE_UP_TO = 1 << 14
-MOST_MOMENTUM = 0.85
+MOMENTUM = 0.8
+_PUSH_OF_ONE_SHARD, _MOST_PUSH = 0.4, 1.25
 MOST_UNPOOLED_SHARDS = 6
 """Past this many shards, miners get the updates' mean if that is smaller than they are."""
 _FORWARD_SHARE = 0.5
@@ -203,10 +205,10 @@ def _phases(train: TrainSection, steps: int, layout: WeightLayout, effort: int) 
 
 def _merge(shards: int, phases: Phases, layout: WeightLayout, coding: Coding) -> Merge:
     """Choose the merge. More shards average away more noise, so the checkpoint can move further."""
-    momentum = min(round(1 - 0.8 / shards ** (2 / 3), 2), MOST_MOMENTUM) if shards > 1 else 0
     ramp, others = rounds.momentum_ramp(phases), (shards - 1) * coding.usual_bytes(layout)
     return Merge(
-        momentum=momentum,
+        momentum=MOMENTUM if shards > 1 else 0,
+        push=min(round(_PUSH_OF_ONE_SHARD * math.sqrt(shards), 2), _MOST_PUSH),
         rises_from=ramp.start,
         rises_for=len(ramp),
         is_pooled=shards > MOST_UNPOOLED_SHARDS and others > coding.for_means.usual_bytes(layout),
