@@ -34,7 +34,7 @@ _LENIENT_RATIOS = 4, 16
 _LEAST_WEIGHT_SHARE = 0.25
 """A weight that usually rests, like a rare expert, may move this much of what the average does."""
 _LEAST_BUFFER_SHARE = 0.05
-"""A buffer may count a change of this share of itself as usual."""
+"""A buffer may count a change of this share of its scale as usual."""
 _USUAL_DENSITY = 0.25
 _ENOUGH_PEERS = 3
 _SAMPLED_ENTRIES = 1 << 16
@@ -125,9 +125,15 @@ class Review:
         norms, weights = np.array(usual.norms), self._layout.weights
         average = exact_norm(norms[: len(weights)]) / math.sqrt(self._layout.parameters)
         floors = [_LEAST_WEIGHT_SHARE * average * math.sqrt(spec.size) for spec in weights]
-        for spec in self._layout.buffers:
-            floors.append(_LEAST_BUFFER_SHARE * exact_norm(self._base.buffers[spec.name]))
+        floors += [_LEAST_BUFFER_SHARE * self._scale(spec.name) for spec in self._layout.buffers]
         return cast(Array, np.maximum(norms, floors))
+
+    def _scale(self, buffer: str) -> float:
+        """Return a buffer's size. A running mean may hover at zero, so its deviation counts too."""
+        buffers = self._base.buffers
+        variance = buffers.get(buffer.removesuffix("running_mean") + "running_var", np.zeros(0))
+        deviation = np.sqrt(np.abs(variance.astype(np.float64)))
+        return max(exact_norm(buffers[buffer]), exact_norm(deviation))
 
     def _expected(self, earlier: Sizes, reach: float) -> Sizes:
         """Return the norms to expect in a round of this `reach`, given the last round's.

@@ -93,6 +93,19 @@ def test_one_small_tensor_or_a_buffer_is_enough(rounds):
     assert rounds[2].review(buffers=np.negative).bound.clipped == (0,)
 
 
+def test_a_running_mean_that_hovers_at_zero_is_measured_by_its_deviation(rounds):
+    now = rounds[2]
+    buffers = codec_of(now.job.training).decode(now.updates[0]).buffers
+    mean, deviation = buffers["model.1.running_mean"], np.sqrt(buffers["model.1.running_var"])
+    assert np.linalg.norm(mean) < np.linalg.norm(deviation) / 5
+
+    def shifted(share):
+        return now.review(buffers=lambda b: b + share * deviation * np.array_equal(b, mean)).bound
+
+    assert shifted(0.15) == UNBOUNDED
+    assert shifted(0.3).clipped == (0,)
+
+
 def test_in_a_short_round_the_peers_direction_has_an_update_tried():
     assert train(3, steps=6)[2].review(np.negative).bound.dropped == (0,)
 
