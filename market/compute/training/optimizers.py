@@ -13,16 +13,21 @@ from market.compute.training.descent import Descent, moments_of
 from market.compute.training.plan import Coding, Training
 from market.compute.training.rounding import (
     MOST_GROWTH,
+    RATIO_STEP,
+    RESIDUAL_STEP,
+    restore_evenly,
     restore_moment,
-    restore_residual,
+    round_evenly,
     round_moment,
-    round_residual,
 )
 from market.compute.training.updates import MAX_CHANGE
 
 MAX_GRADIENT_NORM = 1e15
 _LARGEST_MOMENT = 1e38
 _RESIDUAL, _SENT, _SCALE = "residual", "sent", ".scale"
+_MEAN, _SQUARE = "mean", "square"
+_DIVIDING = ("adam", "adamw", "nadam", "radam")
+"""These divide the mean by the square's root, so that a few levels of the ratio are enough."""
 _STORED: dict[int, DType] = {16: "int16", 32: "float32"}
 
 DIVERGED = (
@@ -111,14 +116,14 @@ class State:
             version=_version(training),
             of_any_length=_SENT * training.merge.overlaps,
         )
-        steps, floats = int(arrays["steps"][0]), {}
+        steps = int(arrays["steps"][0])
+        with np.errstate(all="ignore"):
+            floats = (_restore_rounded if is_rounded else _restore_stored)(training, arrays)
         for name, (_, *bounds) in ranges.items():
             if not is_rounded:
                 low, high = _restored(_stored(np.array(bounds, np.float32), _bits(training)))
-                floats[name] = _restored(arrays.pop(name))
             else:
                 low, high = np.array(bounds) * MOST_GROWTH
-                floats[name] = _restore_rounded(training, name, arrays, is_signed=low < 0)
             is_within = low <= floats[name].min() and floats[name].max() <= high
             if not (is_within and 0 < steps <= _most_steps(training)):
                 raise TaskError("the carried state is out of range")
@@ -130,17 +135,21 @@ class State:
         """Return the state's blob. Values are clamped, so that an honest state is always valid."""
         training = self.training
         arrays = {"steps": np.array([steps := min(self.steps, _most_steps(training))], np.int64)}
-        for name, (_, low, high) in _ranges(training).items():
+        for name, (_, low, high) in sorted(_ranges(training).items(), reverse=True):
             floats = self.residual if name == _RESIDUAL else self.machine.get(self.moments[name])
             np.clip(floats, np.float32(low), np.float32(high), out=floats)
             floats += 0  # Which zero a clamp keeps depends on the processor.
             if not _is_rounded(training):
                 arrays[name] = _stored(floats, _bits(training))
-            elif name == _RESIDUAL:
-                arrays[name], arrays[name + _SCALE] = round_residual(floats, _places(training))
-            else:
+            elif not _is_even(training, name):
                 arrays[name], top = round_moment(floats, low < 0, steps)
                 arrays[name + _SCALE] = np.array([top], np.int64)
+            else:
+                step = RESIDUAL_STEP
+                if name == _MEAN:  # The square sorts later, so it has been rounded.
+                    root, step = _root(arrays), RATIO_STEP
+                    floats = np.divide(floats, root, out=root, where=root > 0)
+                arrays[name], arrays[name + _SCALE] = round_evenly(floats, _places(training), step)
         if training.merge.overlaps:
             arrays[_SENT] = np.frombuffer(self.sent, np.uint8)
         return pack("state", arrays, _version(training))
@@ -152,6 +161,11 @@ def _version(training: Training) -> int:
 
 def _is_rounded(training: Training) -> bool:
     return isinstance(training.compression, Coding) and training.compression.rounds_state
+
+
+def _is_even(training: Training, name: str) -> bool:
+    """Return whether a rounded state has this vector in even levels, and not in powers of two."""
+    return name == _RESIDUAL or (name == _MEAN and training.optimizer.name in _DIVIDING)
 
 
 def _bits(training: Training) -> int:
@@ -166,7 +180,7 @@ def _stored_specs(training: Training) -> Iterator[TensorSpec]:
     for name, (size, _, _) in _ranges(training).items():
         if not _is_rounded(training):
             yield vector(name, size, _STORED[_bits(training)])
-        elif name == _RESIDUAL:
+        elif _is_even(training, name):
             yield vector(name, size, "int8")
             yield vector(name + _SCALE, len(training.layout.weights))
         else:
@@ -174,11 +188,26 @@ def _stored_specs(training: Training) -> Iterator[TensorSpec]:
             yield vector(name + _SCALE, 1, "int64")
 
 
-def _restore_rounded(training: Training, name: str, arrays: Arrays, *, is_signed: bool) -> Array:
-    codes, scale = arrays.pop(name), arrays[name + _SCALE]
-    if name == _RESIDUAL:
-        return restore_residual(codes, scale, _places(training))
-    return restore_moment(codes, is_signed, int(scale[0]))
+def _root(arrays: Arrays) -> Array:
+    square = restore_moment(arrays[_SQUARE], False, int(arrays[_SQUARE + _SCALE][0]))
+    return np.sqrt(square, out=square)
+
+
+def _restore_stored(training: Training, arrays: Arrays) -> Arrays:
+    return {name: _restored(arrays.pop(name)) for name in _ranges(training)}
+
+
+def _restore_rounded(training: Training, arrays: Arrays) -> Arrays:
+    floats = {}
+    for name, (_, low, _) in _ranges(training).items():
+        codes, scale = arrays[name], arrays[name + _SCALE]
+        if not _is_even(training, name):
+            floats[name] = restore_moment(codes, low < 0, int(scale[0]))
+        else:
+            floats[name] = restore_evenly(codes, scale, _places(training))
+    if _is_even(training, _MEAN):
+        floats[_MEAN] *= np.sqrt(floats[_SQUARE])
+    return floats
 
 
 def apply_gradient(

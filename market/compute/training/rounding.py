@@ -3,14 +3,20 @@
 The bytes take few values, so the transfer's compression halves them again.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from market.compute.program.tensors import Array
+from market.compute.training.updates import exact_norm
 
-_RESIDUAL_LEVELS = 15
-_SMALLEST_SCALE = 1e-30
+RESIDUAL_STEP, RATIO_STEP = 0.3, 0.6
+"""Even levels lie this share of a weight's root mean square apart."""
+_MOST_LEVELS = 127
+_SAMPLED = 1 << 16
+_SMALLEST_SCALE = 1e-15
+"""Times the root of any second moment, this is still not subnormal."""
 _SIGNED_SHIFT, _SQUARE_SHIFT = 23, 22
 """A signed moment keeps its sign and exponent. An unsigned one keeps a bit of mantissa too."""
 _DITHER = np.uint32(0x9E3779B1), 0x85EBCA6B
@@ -52,20 +58,21 @@ def restore_moment(codes: Array, is_signed: bool, top: int) -> Array:
     return words.astype(np.uint32).view(np.float32).take(codes)
 
 
-def round_residual(residual: Array, places: Sequence[slice]) -> tuple[Array, Array]:
+def round_evenly(values: Array, places: Sequence[slice], step: float) -> tuple[Array, Array]:
     """Return whole numbers, and for each weight the scale that they count in."""
-    codes, scales = np.empty(len(residual), np.int8), np.empty(len(places), np.float32)
+    codes, scales = np.empty(len(values), np.int8), np.empty(len(places), np.float32)
     for number, place in enumerate(places):
-        values = residual[place]
-        largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-        scales[number] = max(largest / _RESIDUAL_LEVELS, _SMALLEST_SCALE)
-        codes[place] = np.rint(values / scales[number])
+        own = values[place]
+        largest = max(float(own.max(initial=0)), -float(own.min(initial=0)))
+        sample = own[:: len(own) // _SAMPLED | 1]
+        usual = exact_norm(sample) / math.sqrt(len(sample) or 1)
+        scales[number] = max(step * usual, largest / _MOST_LEVELS, _SMALLEST_SCALE)
+        codes[place] = np.rint(own / scales[number])
     return codes, scales
 
 
-def restore_residual(codes: Array, scales: Array, places: Sequence[slice]) -> Array:
-    residual = codes.astype(np.float32)
-    with np.errstate(all="ignore"):
-        for place, scale in zip(places, np.maximum(scales, _SMALLEST_SCALE), strict=True):
-            residual[place] *= scale
-    return residual
+def restore_evenly(codes: Array, scales: Array, places: Sequence[slice]) -> Array:
+    values = codes.astype(np.float32)
+    for place, scale in zip(places, np.maximum(scales, _SMALLEST_SCALE), strict=True):
+        values[place] *= scale
+    return values

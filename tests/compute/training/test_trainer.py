@@ -203,27 +203,44 @@ def test_a_state_out_of_range_is_refused(job, name, value):
         job.run(first_task(job, 1), write_safetensors(arrays))
 
 
-def test_a_large_models_state_travels_in_a_sixth_of_the_bytes_and_keeps_its_range(module_job):
+def test_a_large_models_state_travels_in_a_seventh_of_the_bytes_and_keeps_its_range(module_job):
     x = np.random.default_rng(0).standard_normal((50, 300), np.float32)
     job = module_job(nn.Linear(300, 300), x, x, "mse")
     wide = job.training.compression.model_copy(update={"rounds_state": False})
     trainers = job.trainer, job.new_trainer(compression=wide)
     states = [job.run(first_task(job), None, trainer)[1] for trainer in trainers]
-    assert len(compressed(states[0])) < len(states[1]) / 6
+    assert len(compressed(states[0])) < len(states[1]) / 7
     rounded, exact = (
         State.decode(trainer.training, state, open_machine())
         for state, trainer in zip(states, trainers, strict=True)
     )
-    np.testing.assert_allclose(rounded.moments["mean"], exact.moments["mean"], rtol=1 / 3 + 1e-6)
+    root = np.sqrt(rounded.moments["square"])
+    errors = (rounded.moments["mean"] - exact.moments["mean"]) / root
+    assert np.linalg.norm(errors) < 0.2 * np.linalg.norm(exact.moments["mean"] / root)
     np.testing.assert_allclose(rounded.moments["square"], exact.moments["square"], rtol=0.5)
     ratios = rounded.moments["square"] / exact.moments["square"]
     assert ratios.mean() == pytest.approx(1, abs=0.005)
-    assert np.abs(rounded.residual - exact.residual).max() <= np.abs(exact.residual).max() / 29
-    for name, scale in (("square", 300), ("square", 2**40), ("mean", 130), ("residual", np.nan)):
+    assert np.linalg.norm(rounded.residual - exact.residual) < 0.1 * np.linalg.norm(exact.residual)
+    for name, scale in (("square", 300), ("square", 2**40), ("mean", 1e9), ("residual", np.nan)):
         arrays = safetensors.numpy.load(states[0])
         arrays[f"{name}.scale"][0] = scale
         with pytest.raises(TaskError, match="out of range"):
             job.run(first_task(job, 1), write_safetensors(arrays))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "moment"), [("sgd", "velocity"), ("muon", "mean"), ("adamax", "mean")]
+)
+def test_a_moment_that_no_root_divides_is_rounded_to_a_power_of_two(module_job, optimizer, moment):
+    x = np.random.default_rng(0).standard_normal((50, 300), np.float32)
+    job = module_job(nn.Linear(300, 300), x, x, "mse", optimizer=optimizer)
+    wide = job.training.compression.model_copy(update={"rounds_state": False})
+    rounded, exact = (
+        State.decode(each.training, job.run(first_task(job), None, each)[1], open_machine())
+        for each in (job.trainer, job.new_trainer(compression=wide))
+    )
+    np.testing.assert_allclose(rounded.moments[moment], exact.moments[moment], rtol=1 / 3 + 1e-6)
+    assert set(np.abs(np.frexp(rounded.moments[moment])[0])) <= {0, 0.5}
 
 
 def test_a_blob_of_the_wrong_kind_is_refused(job):
