@@ -49,7 +49,9 @@ _LONE_SHARE, _LONE_STEPS = 1 / 256, 8
 """A round's only update is tried on the data if it has this share of the job's steps, and this
 many. No other update is there to confirm its direction.
 """
-_LEAST_BATCHES, MOST_BATCHES = 4, 24
+_LEAST_BATCHES, MOST_BATCHES = 4, 96
+"""A gain may need this many batches to show. They cost far less than a false alarm's replays."""
+_HARMLESS_BATCHES = 24
 _EARLY_ERRORS, _FINAL_ERRORS = 2.5, 1.5
 """A gain must be so many standard errors to end a trial early, and to pass it at the end."""
 _HARMLESS_RISE = 0.12
@@ -224,7 +226,7 @@ def _is_harmless(losses: Iterable[tuple[float, float]]) -> bool:
     The trial ends once the batches so far show a gain, which for an honest update is at once.
     """
     rise, sizes = 0.0, []
-    for before, after in losses:
+    for before, after in islice(losses, _HARMLESS_BATCHES):
         if not math.isfinite(after - before):
             return False
         rise += after - before

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from market.compute.training.compression import codec_of
+from market.compute.training.review import Review
 from market.compute.training.updates import STAMP_BYTES
 from market.protocol.bound import UNBOUNDED, Sizes
 from tests.compute.training.conftest import LocalJob, prepare_arrays
@@ -74,6 +75,22 @@ def test_a_flipped_or_huge_update_stands_out_alone_in_any_round(rounds, index):
 def test_noise_of_the_usual_size_stands_out_in_the_last_round(rounds):
     signs = np.random.default_rng(0).choice((-1, 1), rounds[0].job.training.layout.parameters)
     assert rounds[-1].review(lambda dense: dense * signs).bound.dropped == (0,)
+
+
+def test_a_heavy_update_whose_gain_shows_late_passes():
+    last = train(1, steps=96)[-1]
+    job, tried = last.job, []
+
+    def losses(task, change):
+        for number in range(task.units):
+            tried.append(number)
+            yield 1.0, 1.0 + 0.05 * (-1) ** number - 0.04 * (number >= 24)
+
+    review = Review(
+        job.training, job.blobs.__getitem__, losses, last.tasks, [job.write(last.updates[0])]
+    )
+    assert review.findings(last.earlier, is_strict=True).bound == UNBOUNDED
+    assert 24 < len(tried) < 96
 
 
 def test_a_large_update_is_clipped_to_about_its_true_size(rounds):
