@@ -1,6 +1,7 @@
 """Choose the fastest machine for a device, among those that pass the conformance vectors."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from market.compute.program.conformance import failed_vectors
@@ -21,6 +22,17 @@ def open_machine(device: str = "cpu") -> Machine:
             return machine
         faults.append(f"with {machine.name}, its {' and '.join(failed)} are wrong")
     raise DeviceError(f"{device} does not give the bits of the exact class: {'; '.join(faults)}")
+
+
+@contextmanager
+def machine_threads(count: int) -> Iterator[Machine]:
+    """Let this process's programs use so many cores, until the block ends."""
+    machine = open_machine("cpu")
+    before, machine.threads = machine.threads, count
+    try:
+        yield machine
+    finally:
+        machine.threads = before
 
 
 def _candidates(device: str) -> Iterator[tuple[Machine, Machine]]:

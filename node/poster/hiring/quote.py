@@ -105,15 +105,11 @@ class Durations:
 
 def measure_own_speed() -> int:
     """Measure one core of this machine, in the way that a miner's worker measures all of its."""
-    from market.compute.program.devices import open_machine
+    from market.compute.program.devices import machine_threads
     from node.worker.speed import measure_speed
 
-    machine = open_machine("cpu")
-    threads, machine.threads = machine.threads, 1
-    try:
+    with machine_threads(1) as machine:
         return measure_speed(machine)
-    finally:
-        machine.threads = threads
 
 
 def _slowdown(own_speed: int | None, claimed: int) -> float:

@@ -12,7 +12,7 @@ import torch
 from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import InputError
 from market.base.record import Digest
-from market.compute.program.devices import open_machine
+from market.compute.program.devices import machine_threads
 from market.compute.program.tensors import Arrays
 from market.compute.training.checkpoint import derive
 from market.compute.training.descent import PARAMETER
@@ -133,17 +133,6 @@ class _TimedTrainer(Trainer):
             yield rows, seed, _TINY_RATE if self.count else lr
             times.append(time.thread_time())
         self.seconds = [stop - start for start, stop in pairwise(times)]
-
-
-@contextmanager
-def machine_threads(count: int) -> Iterator[None]:
-    """Let this process's programs use so many cores."""
-    machine = open_machine("cpu")
-    before, machine.threads = machine.threads, count
-    try:
-        yield
-    finally:
-        machine.threads = before
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from market.base.blobs import WriteBlob, digest_of
 from market.base.errors import InputError, TaskError
 from market.base.record import Digest
+from market.compute.program.devices import machine_threads
 from market.compute.program.encoding import encode_program
 from market.compute.program.tensors import Arrays
 from market.compute.training import rounds
@@ -39,7 +40,7 @@ from node.poster.models.model import Model, digest_weights, whole_state
 from node.poster.models.objective import Objective
 from node.poster.models.parting import write_parted
 from node.poster.models.publishing import write_parameters
-from node.poster.models.rehearsal import machine_threads, rehearse, torch_threads, with_gpu
+from node.poster.models.rehearsal import rehearse, torch_threads, with_gpu
 from node.poster.models.scoring import write_holdout
 from node.poster.records.prepared import Prepared
 from node.poster.usercode import TooLittleMemoryError

@@ -17,6 +17,7 @@ from market.base.blobs import ReadBlob, digest_of
 from market.base.errors import InputError, TaskError, TensorbidError
 from market.base.record import Digest
 from market.base.text import printable
+from market.compute.program.devices import machine_threads
 from market.compute.training.frozen import write_frozen_piece
 from market.compute.training.plan import MODEL_PREFIX, Training, program_pieces
 from market.compute.training.trainer import Trainer
@@ -33,7 +34,6 @@ from node.poster.models.capture import named_tensors, to_array
 from node.poster.models.dataset import CHUNK_BYTES, Dataset
 from node.poster.models.fit import check_fit
 from node.poster.models.objective import Objective
-from node.poster.models.rehearsal import machine_threads
 from node.poster.output.verify import (
     Verified,
     merge_round,

@@ -10,7 +10,7 @@ import numpy as np
 
 from market.base.errors import InputError, PeerError, TaskError
 from market.compute.program.building.randomness import SEED
-from market.compute.program.devices import open_machine
+from market.compute.program.devices import machine_threads, open_machine
 from market.compute.program.machines.interface import Fixed
 from market.compute.program.primitives import ProgramError
 from market.compute.program.tensors import Array, Arrays
@@ -78,8 +78,5 @@ def open_program(folder: Path, predictor: Predictor) -> Iterator[LoadedModel]:
 
     with blaming_folder():
         loaded = machine.load(predictor.program, Fixed(predictor.constants | stored))
-    before, machine.threads = machine.threads, count_cores()
-    try:
+    with machine_threads(count_cores()):
         yield LoadedModel(run, size, predictor.header.loss)
-    finally:
-        machine.threads = before

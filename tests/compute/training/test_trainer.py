@@ -11,14 +11,13 @@ import torch
 from torch import nn
 
 from market.base.errors import TaskError
-from market.compute.program.devices import open_machine
+from market.compute.program.devices import machine_threads, open_machine
 from market.compute.program.tensors import write_safetensors
 from market.compute.training.checkpoint import Checkpoint
 from market.compute.training.optimizers import State
 from market.compute.training.parts import common_effort
 from market.compute.training.trainer import Trainer
 from node.blobs.packing import compressed
-from node.poster.models.rehearsal import machine_threads
 from tests.compute.program import mutations
 
 FRESH_PROCESS = """

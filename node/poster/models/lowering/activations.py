@@ -4,19 +4,15 @@ from market.compute.program.building import functions, layers
 from market.compute.program.building.functions import absolute, exp, expm1, log1p, sigmoid, tanh
 from market.compute.program.building.tensor import Tensor, where
 from market.compute.program.primitives import FLOAT
+from node.poster.models.lowering.arithmetic import strict_clamp
 from node.poster.models.lowering.rules import Call, Rules, along, cut, with_axis
 
 rule = Rules()
 _SELU = (1.6732632423543772, 1.0507009873554805)
 
 
-def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
-    """Unlike `clamp`, this passes no gradient at the bounds themselves."""
-    return where(x <= low, low, where(x >= high, high, x))
-
-
 def _hardsigmoid(x: Tensor) -> Tensor:
-    return (_hardtanh(x, -3, 3) + 3) / 6
+    return (strict_clamp(x, -3, 3) + 3) / 6
 
 
 def _elu(x: Tensor, alpha: float, scale: float = 1, input_scale: float = 1) -> Tensor:
@@ -40,8 +36,8 @@ rule.plain("sigmoid", sigmoid)
 rule.plain("tanh", tanh)
 rule.plain("gelu", lambda x, way: functions.gelu(x, by_tanh=way == "tanh"))
 rule.plain("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
-rule.plain("hardtanh", _hardtanh)
-rule.plain("relu6", lambda x: _hardtanh(x, 0, 6))
+rule.plain("hardtanh", strict_clamp)
+rule.plain("relu6", lambda x: strict_clamp(x, 0, 6))
 rule.plain("hardsigmoid", _hardsigmoid)
 rule.plain("hardswish", lambda x: x * _hardsigmoid(x))
 rule.plain("elu", _elu)

@@ -62,6 +62,11 @@ def _clamp_passes_at_bounds() -> bool:
 def _clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     if _clamp_passes_at_bounds() or isinstance(low, Tensor) or isinstance(high, Tensor):
         return clamp(x, low, high)
+    return strict_clamp(x, low, high)
+
+
+def strict_clamp(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    """Unlike `clamp`, this passes no gradient at the bounds themselves."""
     x = x if low is None else where(x <= low, low, x)
     return x if high is None else where(x >= high, high, x)
 
