@@ -105,6 +105,15 @@ def test_slow_verifiers_set_the_time_and_the_quote_says_so():
     assert not quote(listed(), listed(STRANGER)).notes()
 
 
+def test_the_states_that_replays_fetch_can_set_the_time():
+    found = quote(listed(), listed(STRANGER), coverage=FULL_COVERAGE)
+    found = replace(found, supply=replace(found.supply, link_speed=1))
+    slowed = replace(found, transfers=Transfers(state=50))
+    assert found.train_seconds == 105
+    assert slowed.train_seconds == pytest.approx(5 + 2 * 9 * 50 + 2 * 20, abs=2)
+    assert "The verifiers will set the pace" in slowed.notes()[0]
+
+
 @pytest.mark.parametrize(
     ("moved", "seconds", "uploaded"),
     [

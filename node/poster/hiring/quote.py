@@ -23,6 +23,8 @@ NOBODY_IS_FREE = (
 )
 TASK_OVERHEAD_SECONDS = 0.06
 """Signing, delivering and collecting a round's results take this long on fast links."""
+_POSTERS_MERGES = 2
+"""The poster reviews a round's updates and merges them, in the time of about this many merges."""
 # The slowdown is bounded, since a speed is the miner's own claim from one small program.
 _LEAST_SLOWDOWN = 0.01
 _MOST_SLOWDOWN = 4.0
@@ -49,6 +51,8 @@ class Transfers:
     """The miners send these to each verifier, and one passes them on to the poster."""
     merges: int = 0
     """The poster sends these back to the miners."""
+    state: int = 0
+    """A verifier fetches these for each replay but that of a shard's first task."""
 
     def seeded(self, parties: int) -> int:
         """Return what the poster sends of the shared bytes, whose chunks the parties trade."""
@@ -76,9 +80,10 @@ class Durations:
     def of(cls, prepared: Prepared, training: Training) -> Self:
         rounds, step = len(training.rounds), prepared.step_seconds
         between_steps = rounds * prepared.round_seconds
+        wait = TASK_OVERHEAD_SECONDS + _POSTERS_MERGES * prepared.merge_seconds
         # A shard's first steps of a round hide that much of the wait for the round's weights.
         waits = (
-            phase.rounds * max(TASK_OVERHEAD_SECONDS - training.early_steps(phase.steps) * step, 0)
+            phase.rounds * max(wait - training.early_steps(phase.steps) * step, 0)
             for phase in training.phases
         )
         return cls(
@@ -236,7 +241,10 @@ class Quote:
         """Each verifier replays its share of every shard, at the speed that most of them state."""
         stated = self.supply.replay_speed if self.supply else 0
         slowdown = _slowdown(self.own_speed, stated) if stated else 1
-        return self._replayed * self.costs.shards * self.durations.shard_on(slowdown)
+        moved, shards = self.transfers, self.costs.shards
+        states = shards * max(self._replayed * self.rounds - 1, 0) * moved.state
+        fetching = self._on_link(states + self._replayed * moved.data)
+        return self._replayed * shards * self.durations.shard_on(slowdown) + fetching
 
     @property
     def _bond(self) -> int:

@@ -38,6 +38,7 @@ class Rehearsal:
     start_seconds: float
     step_seconds: float
     round_seconds: float
+    merge_seconds: float
     local_seconds: float
 
 
@@ -68,7 +69,8 @@ def rehearse(
             task_seconds = clock() - start
         step_seconds, beside_steps = trainer.step_seconds, task_seconds - sum(trainer.seconds)
         start = clock()
-        merge = merge_step(0, [digest_of(update)] * training.shards, [1] * training.shards)
+        updates, middle = [digest_of(update)] * training.shards, len(training.rounds) // 2
+        merge = merge_step(middle, updates, [1] * training.shards)
         derive(training, read_blob(checkpoint), (merge,), lambda _: update)
         merge_seconds = clock() - start
     # The optimiser is taken to cost PyTorch what it costs the program.
@@ -81,6 +83,7 @@ def rehearse(
         start_seconds=start_seconds,
         step_seconds=step_seconds,
         round_seconds=beside_steps + merge_seconds,
+        merge_seconds=merge_seconds,
         local_seconds=training.shards * training.steps * local,
     )
 

@@ -54,6 +54,8 @@ class Prepared(Record):
     step_seconds: float
     round_seconds: float
     """A round computes this long beyond its steps, on compression and the merge."""
+    merge_seconds: float = 0
+    """The merge takes this much of `round_seconds`."""
     start_seconds: float
     """A miner computes this long before its first task."""
     score_seconds: float

@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 
 _LOGGING_SECONDS = 1
 _LARGE_STEP = 10**10
+_STATE, _ROUNDED_STATE = 12, 1.5
+"""A carried state travels in about this many bytes a parameter."""
 _BUSY_MACHINE = 10
 """Scoring or a review may take this many times as long as the rehearsal suggests."""
 
@@ -140,14 +142,16 @@ class TrainingDraft(Draft):
         chunks = {chunk for each in streams for chunk in each.digests(range(training.steps))}
         tasks, update = training.shards * len(training.rounds), prepared.update_bytes
         returned = (training.shards - 1) * update
-        if training.merge.is_pooled and isinstance(training.compression, Coding):
-            returned = training.compression.for_means.usual_bytes(training.layout)
+        assert isinstance(coding := training.compression, Coding)
+        if training.merge.is_pooled:
+            returned = coding.for_means.usual_bytes(training.layout)
         return Transfers(
             shared=self.on_the_wire(shared),
             published=sum(self.store.path(blob).stat().st_size for blob in published),
             data=self.on_the_wire(chunks),
             results=tasks * update,
             merges=tasks * returned,
+            state=round(prepared.parameters * (_ROUNDED_STATE if coding.rounds_state else _STATE)),
         )
 
     def own_speed(self) -> int:
