@@ -200,7 +200,7 @@ class Quote:
                 f"This machine alone would be faster: about {show_seconds(self.local_seconds)}, "
                 f"against {show_seconds(self.train_seconds)} on the market."
             )
-        if self._audit_seconds > self._computing_seconds:
+        if self._audit_seconds > self._computing_seconds + self.durations.overhead:
             lines.append(
                 "The verifiers will set the pace, since miners wait once their audits fall behind."
             )

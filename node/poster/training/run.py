@@ -142,7 +142,8 @@ class TrainingDraft(Draft):
         chunks = {chunk for each in streams for chunk in each.digests(range(training.steps))}
         tasks, update = training.shards * len(training.rounds), prepared.update_bytes
         returned = (training.shards - 1) * update
-        assert isinstance(coding := training.compression, Coding)
+        coding = training.compression
+        assert isinstance(coding, Coding)
         if training.merge.is_pooled:
             returned = coding.for_means.usual_bytes(training.layout)
         return Transfers(
