@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from market.compute.training.plan import Merge
 from tests.compute.training.conftest import prepare_arrays
 
 STEPS = 200
@@ -60,13 +61,14 @@ def llama(rng):
 
 
 def write_jobs(folder):
-    """Each step has two batches, so that a rig can share it."""
+    """Each step has two batches, so that a rig can share it. Every merge but the first pushes."""
     jobs = {}
     for build in (mlp, resnet, lstm, llama):
         torch.manual_seed(0)
-        settings = {"steps": STEPS, "round_steps": STEPS // 4, "shards": 1, "accumulate": 2}
+        settings = {"steps": STEPS, "round_steps": 10, "shards": 1, "accumulate": 2}
         job = prepare_arrays(*build(np.random.default_rng(0)), **settings)
-        jobs[build.__name__] = job.prepared.work, job.first
+        pushing = job.training.model_copy(update={"merge": Merge(momentum=0.8, push=0.6)})
+        jobs[build.__name__] = job.write(pushing.encode()), job.first
         for digest, blob in job.blobs.items():
             (folder / digest).write_bytes(blob)
     (folder / "jobs.json").write_text(json.dumps(jobs))
