@@ -3,6 +3,7 @@
 If a digest here changes, honest miners and verifiers of two releases would disagree. Raise `EXACT`.
 """
 
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -94,3 +95,7 @@ def test_the_decoder_gives_the_bits_of_this_class():
 
 def test_options_that_are_equal_have_equal_bits():
     assert Block.decode(b'{"scale": -0.0}').encode() == Block(scale=0).encode()
+
+
+def test_the_manual_names_this_class():
+    assert f"`{EXACT}`" in (Path(__file__).parents[2] / "docs/workers.md").read_text()

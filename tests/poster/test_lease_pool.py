@@ -1,5 +1,6 @@
 """What a poster believes of its verifiers, and what it advises when the money runs out."""
 
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
@@ -12,6 +13,7 @@ from market.protocol.wire import Account, Report
 from market.settings.network import GWEI
 from node.poster.hiring.auctioneer import Auctioneer, Need, NoMoneyError
 from node.poster.hiring.closer import LeaseCloser
+from node.poster.hiring.recruiter import Recruiter, Vacancy
 from node.system.waiting import Signal
 from tests.parties import (
     DOMAIN,
@@ -59,6 +61,26 @@ async def test_leases_that_stay_open_while_gas_is_dear_are_put_down_to_that(
     with pytest.raises(TensorbidError, match="have not closed") as raised:
         await closer.wait_for_retired()
     assert ("Gas costs 100,000 gwei" in str(raised.value)) == is_the_cause
+
+
+@pytest.mark.parametrize(("sound", "burden"), [(10, 0), (9, 3)])
+async def test_a_miner_whose_work_went_unpaid_ranks_last_in_later_auctions(
+    monkeypatch, sound, burden
+):
+    lease = make_lease()
+    driver = Mock(lease=lease, worklog=SimpleNamespace(units=10))
+    monkeypatch.setattr("node.poster.hiring.recruiter.PosterLeaseDriver", lambda *_: driver)
+    monkeypatch.setattr("node.poster.hiring.recruiter.Auctioneer", Mock())
+    closer = Mock(open_leases=list, closed_leases=AsyncMock(return_value={}))
+    blobs = Mock(posting=Mock(terms=make_terms(shards=3)), spec=make_spec())
+    recruiter = Recruiter(Mock(network=NETWORK), blobs, Mock(), closer)
+    hire = recruiter.auctioneer.hire = AsyncMock(side_effect=[[(Mock(), lease)], [], []])
+    await recruiter.fill([0], Vacancy(10, 1))
+
+    closer.closed_leases.return_value = {lease.id: replace(lease, sound=sound)}
+    for _ in range(2):
+        await recruiter.fill([0], Vacancy(10, 1))
+        assert +hire.call_args.args[1] == +Counter({lease.bid.miner: burden})
 
 
 async def offer_after_redone_work(budget, max_price):
