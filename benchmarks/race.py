@@ -1,6 +1,6 @@
 """Tensorbid beside other ways to train on slow links: the time to DDP's final loss plus 2%.
 
-    python -m benchmarks.race [--job cnn] [--rates 100 20 0] [--plot docs/race.png]
+    python -m benchmarks.race [--job cnn] [--rates 100 20] [--plot docs/race.png]
 
 Every worker and party is a real process on a host of its own. A rate of 0 is an unshaped link.
 DDP's arithmetic does not depend on the link, so it trains once unshaped and its steps are timed on
@@ -30,11 +30,11 @@ from node.poster.output.verify import merge_round
 from node.poster.training.run import TrainingPlan
 
 MARGIN = 1.02
-PERIODS = {100: (50, 200), 20: (100, 200), None: (10, 50)}
-"""The steps between the peers' averages, by the link's rate. Slower links call for more."""
+PERIODS = (100, 200, 400)
+"""The peers try each of these numbers of steps between their averages."""
 PEERS = ("post-local", "hivemind")
 MORE_STEPS = (1.125, 1.25, 1.375, 1.5, 1.75, 2)
-FEWER_STEPS = (0.875, 0.75)
+FEWER_STEPS = (0.875, 0.75, 0.625)
 """Peers get more steps until they reach the target, and Tensorbid fewer while it still does."""
 REPEATS = 3
 """At the first rate. Tensorbid takes turns with no communication, since speeds drift."""
@@ -216,8 +216,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--job", default="cnn")
-    parser.add_argument("--rates", type=float, nargs="+", default=[100, 20, 0], help="in Mbit/s")
-    parser.add_argument("--periods", type=int, nargs="*", help="for the peers, at every rate")
+    parser.add_argument("--rates", type=float, nargs="+", default=[100, 20], help="in Mbit/s")
+    parser.add_argument("--periods", type=int, nargs="*", default=PERIODS, help="for the peers")
     parser.add_argument("--plot", type=Path, help="a picture of the first rate's curves")
     parser.add_argument("--repeats", type=int, default=REPEATS)
     parser.add_argument("--alone", action="store_true", help="only Tensorbid, for its bytes")
@@ -242,9 +242,8 @@ def main() -> None:
         for method in () if number else ("ddp", "ddp-fp16"):
             report(result := race.ddp_on(method, rate, whole), rate, target)
             results.append(result)
-        periods = PERIODS.get(rate, (50, 200)) if arguments.periods is None else arguments.periods
         for method in PEERS:
-            for result in race.tuned(method, rate, periods, target):
+            for result in race.tuned(method, rate, arguments.periods, target):
                 report(result, rate, target)
                 results += [result] * bool(result.seconds_to(target))
         if arguments.plot and number == 0:
