@@ -166,7 +166,6 @@ bench-rest: bench-tools
 	$(BIN)/python -m benchmarks.poisoning cnn lm
 	$(BIN)/python -m benchmarks.examples
 	$(BIN)/python -m benchmarks.chat_tokens
-	$(BIN)/python -m benchmarks.tuning --shards 1
 	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.preparation
