@@ -128,7 +128,7 @@ soak: .venv/.dev
 crowd: .venv/.dev
 	$(BIN)/python -m tests.crowd
 
-# The first table of docs/performance.md, in about two hours. Each of its lines also runs alone.
+# Quality, the race, large bases and quotes, in over two hours. Each of its lines also runs alone.
 bench: bench-tools
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
 	$(BIN)/python -m benchmarks.race --alone --job small --rates 0

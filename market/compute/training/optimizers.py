@@ -135,7 +135,9 @@ class State:
         """Return the state's blob. Values are clamped, so that an honest state is always valid."""
         training = self.training
         arrays = {"steps": np.array([steps := min(self.steps, _most_steps(training))], np.int64)}
-        for name, (_, low, high) in sorted(_ranges(training).items(), reverse=True):
+        ranges = _ranges(training)
+        for name in sorted(ranges, key=lambda name: name == _MEAN):  # It needs the rounded square.
+            _, low, high = ranges[name]
             floats = self.residual if name == _RESIDUAL else self.machine.get(self.moments[name])
             np.clip(floats, np.float32(low), np.float32(high), out=floats)
             floats += 0  # Which zero a clamp keeps depends on the processor.
@@ -145,10 +147,9 @@ class State:
                 arrays[name], top = round_moment(floats, low < 0, steps)
                 arrays[name + _SCALE] = np.array([top], np.int64)
             else:
-                step = RESIDUAL_STEP
-                if name == _MEAN:  # The square sorts later, so it has been rounded.
-                    root, step = _root(arrays), RATIO_STEP
-                    floats = np.divide(floats, root, out=root, where=root > 0)
+                is_ratio = name == _MEAN
+                floats = _over_root(floats, arrays) if is_ratio else floats
+                step = RATIO_STEP if is_ratio else RESIDUAL_STEP
                 arrays[name], arrays[name + _SCALE] = round_evenly(floats, _places(training), step)
         if training.merge.overlaps:
             arrays[_SENT] = np.frombuffer(self.sent, np.uint8)
@@ -188,9 +189,11 @@ def _stored_specs(training: Training) -> Iterator[TensorSpec]:
             yield vector(name + _SCALE, 1, "int64")
 
 
-def _root(arrays: Arrays) -> Array:
+def _over_root(mean: Array, arrays: Arrays) -> Array:
+    """Divide the mean by the root of the square as it is stored, or give zero where that is."""
     square = restore_moment(arrays[_SQUARE], False, int(arrays[_SQUARE + _SCALE][0]))
-    return np.sqrt(square, out=square)
+    root = np.sqrt(square, out=square)
+    return np.divide(mean, root, out=root, where=root > 0)
 
 
 def _restore_stored(training: Training, arrays: Arrays) -> Arrays:

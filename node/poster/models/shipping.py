@@ -49,7 +49,8 @@ log = logging.getLogger(__name__)
 
 EXACT_STATE_UP_TO = 1 << 14
 MOMENTUM = 0.8
-_PUSH_OF_ONE_SHARD, _MOST_PUSH = 0.4, 1.25
+_PUSH, _MOST_PUSH = 0.4, 1.25
+"""A merge's push is the first times the root of the number of shards, up to the second."""
 MOST_UNPOOLED_SHARDS = 6
 """Past this many shards, miners get the updates' mean if that is smaller than they are."""
 _FORWARD_SHARE = 0.5
@@ -209,7 +210,7 @@ def _merge(shards: int, phases: Phases, layout: WeightLayout, coding: Coding) ->
     ramp, others = rounds.momentum_ramp(phases), (shards - 1) * coding.usual_bytes(layout)
     return Merge(
         momentum=MOMENTUM if shards > 1 else 0,
-        push=min(round(_PUSH_OF_ONE_SHARD * math.sqrt(shards), 2), _MOST_PUSH),
+        push=min(round(_PUSH * math.sqrt(shards), 2), _MOST_PUSH),
         rises_from=ramp.start,
         rises_for=len(ramp),
         is_pooled=shards > MOST_UNPOOLED_SHARDS and others > coding.for_means.usual_bytes(layout),
