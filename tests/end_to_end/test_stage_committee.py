@@ -106,8 +106,11 @@ def test_false_replies_cost_the_bond_though_the_verifiers_got_the_true_ones(
 ):
     local, (x, _) = unhired(skip()), rows()
     model = distribute(skip(), script=script)
-    is_true = [torch.equal(model(x), local(x)) for _ in range(TURN + 1)]
-    assert is_true == [True] * TURN + [False]
+    for _ in range(TURN):
+        assert torch.equal(model(x), local(x))
+    # A true reply is reported too, as unchecked, if the lease ends before its audit does.
+    model._passes.client.pipeline.wait_for_audits()
+    assert not torch.equal(model(x), local(x))
     lease = cheats_lease(market, model)
     assert (lease.state, lease.sound > 0) == (LeaseState.SLASHED, True)
     assert [found.calls for found in model.false_calls] == [(f"forward {TURN + 1}",)]
