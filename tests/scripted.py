@@ -245,6 +245,7 @@ class ScriptedMiner(Cheat):
 
 def script_the_verifier():
     replay, check, judge = WorkerReplayer.replay, Auditor._check_last, Auditor.judge
+    selects = Auditor._selects
 
     def passes_everything(auditor):
         return script_of(auditor._replayer._blobs.job, "verifier") == "passes_everything"
@@ -268,6 +269,11 @@ def script_the_verifier():
     async def scripted_judge(auditor, evidence):
         return None if passes_everything(auditor) else await judge(auditor, evidence)
 
+    def scripted_selects(auditor, chain):
+        if script_of(auditor._replayer._blobs.job, "verifier") == "draws_only_the_first":
+            return len(chain) == 1
+        return selects(auditor, chain)
+
     def scripted_report(driver):
         if script_of(driver.blobs.job, "verifier") == "hides_its_vouchers":
             return report(driver).model_copy(update={"voucher": None})
@@ -279,11 +285,8 @@ def script_the_verifier():
 
     report, usage = VerifierLeaseDriver.report, shutil.disk_usage
     VerifierLeaseDriver.report, shutil.disk_usage = scripted_report, scripted_usage
-    WorkerReplayer.replay, Auditor._check_last, Auditor.judge = (
-        scripted_replay,
-        scripted_check,
-        scripted_judge,
-    )
+    WorkerReplayer.replay, Auditor._selects = scripted_replay, scripted_selects
+    Auditor._check_last, Auditor.judge = scripted_check, scripted_judge
 
 
 if __name__ == "__main__":

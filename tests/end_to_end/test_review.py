@@ -33,7 +33,7 @@ def false_alarm(monkeypatch):
 def test_a_flipped_update_is_replayed_at_once_and_taken_back(market, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     job = write_job(tmp_path, steps=64, round_steps=8, coverage=0.01)
-    filed = market.file(job, miner="other_update")
+    filed = market.file(job, miner="other_update", verifier="draws_only_the_first")
     assert market.run(filed).state == "done"
     (lease,) = market.leases(filed, "cheater-1")
     assert (lease.state, lease.sound) == (LeaseState.SLASHED, TURN * 8)
