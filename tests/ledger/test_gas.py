@@ -58,7 +58,7 @@ def test_an_offer_that_a_spike_overtakes_is_not_raised_past_the_ceiling(chain, c
         sending = pool.submit(account.transfer, recipient, 5)
         first = chain.waiting()[0]
         with spike(chain):
-            wait_for(lambda: "Waiting for it to fall" in caplog.text, 6)
+            wait_for(lambda: "Waiting for it to fall" in caplog.text)
         wait_for(lambda: chain.mine() or sending.done())
     assert sending.result()["effectiveGasPrice"] <= 4 * int(first["maxFeePerGas"], 16)
     assert chain.view.balance(recipient) == 5
@@ -69,7 +69,7 @@ async def test_a_task_that_waits_for_cheaper_gas_can_be_cancelled(chain, caplog)
     with spike(chain):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(blocking, deal.poster.account.close, deal.terms)
-            await blocking(wait_for, lambda: "Waiting for it to fall" in caplog.text, 6)
+            await blocking(wait_for, lambda: "Waiting for it to fall" in caplog.text)
             nursery.cancel_scope.cancel()
     deal.poster.account.flush()
     assert chain.view.is_job_open(deal.lease.bid.job)
