@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ledger.books import Books, PaymentKind
 from market.protocol.lease import Lease, LeaseState
 from node.operator.config import NodeFiles
 from node.operator.funds import handles_money, money_troubles
@@ -20,7 +21,7 @@ class WorkDone:
     jobs: int
     tasks: int
     earned: int
-    """Only leases that have closed count as earned."""
+    """This is what the contract has paid, for work or as rent."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
     last_day = total = None
     if config.role == "miner":
         leases = connection.books.leases_of_miner(address)
-        last_day, total = _work(connection, leases)
+        last_day, total = _work(connection.books, address, leases)
         if config.claim.auto and handles_money(config, connection.network):
             amounts["claims_at"] = claim_threshold(connection, config.claim)
         amounts["slashed"] = sum(x.bid.bond for x in leases if x.state is LeaseState.SLASHED)
@@ -70,23 +71,27 @@ def make_report(files: NodeFiles, connection: Connection) -> NodeReport:
     return NodeReport(amounts, gas, last_day, total, troubles, standing)
 
 
-def _work(connection: Connection, leases: list[Lease]) -> tuple[WorkDone, WorkDone]:
-    books, since = connection.books, time.time() - _DAY_SECONDS
-    archives = books.archives()
+def _work(books: Books, miner: str, leases: list[Lease]) -> tuple[WorkDone, WorkDone]:
+    archives, since = books.archives(), time.time() - _DAY_SECONDS
     tasks = {
         each.id: archives[each.id].tasks if each.id in archives else books.count_deliveries(each.id)
         for each in leases
     }
 
-    def sum_up(done: list[Lease]) -> WorkDone:
+    def sum_up(done: list[Lease], earned: int) -> WorkDone:
         return WorkDone(
             jobs=len({lease.bid.job for lease in done}),
             tasks=sum(tasks[lease.id] for lease in done),
-            earned=sum(lease.sound * lease.bid.price for lease in done),
+            earned=earned,
         )
 
     def is_recent(lease: Lease) -> bool:
         return archives[lease.id].time > since if lease.id in archives else tasks[lease.id] > 0
 
     worked = [lease for lease in leases if tasks[lease.id] or lease.sound]
-    return sum_up(list(filter(is_recent, worked))), sum_up(worked)
+    recent = list(filter(is_recent, worked))
+    paid = books.reports.lease_totals({lease.id: lease.bid.job for lease in recent})
+    return (
+        sum_up(recent, sum(each.of(PaymentKind.PAY) for each in paid.values())),
+        sum_up(worked, books.reports.pay_of_miner(miner, len(leases))),
+    )

@@ -195,5 +195,7 @@ def test_a_task_over_the_memory_limit_fails_alone_and_nothing_grows(market, owne
     with suppress(AssertionError):
         wait_for(has_not_grown, 15)
     assert growth[-1] == {}
+    assert refused.paid > 0
+    assert owner.ask("status")["total"] == {"jobs": 4, "tasks": 4, "earned": str(paid)}
     assert not any(owner.node.books.posting(job.path.name) for job in jobs[:-1])
     assert not list(owner.files.blobs.iterdir())
