@@ -56,8 +56,8 @@ class Plan(Protocol):
     ) -> Task: ...
 
 
-RoundsPhase = Enum("RoundsPhase", "REVIEWING REWINDING HIRING ASSIGNED MERGING DONE")
-REVIEWING, REWINDING, HIRING, ASSIGNED, MERGING, DONE = RoundsPhase
+RoundsPhase = Enum("RoundsPhase", "READING REWINDING HIRING ASSIGNED MERGING DONE")
+READING, REWINDING, HIRING, ASSIGNED, MERGING, DONE = RoundsPhase
 
 
 class Leases(NamedTuple):
@@ -147,7 +147,7 @@ class TrainingRounds(MachineState):
     """Training ends once so many scores have followed the best."""
     seconds: float = 0
     """The time that earlier runs of the job have trained for."""
-    phase: RoundsPhase = REVIEWING
+    phase: RoundsPhase = READING
     started: float | None = None
     unmerged: Contributions = ()
     """These are the results of the round that is being reviewed and merged."""
@@ -317,7 +317,7 @@ def is_review_strict(alarms: int, rounds: int) -> bool:
 
 
 def _read_score_and_merge(state: TrainingRounds) -> None:
-    if state.phase is REVIEWING and not state.leases and not state.is_running(_LEASES):
+    if state.phase is READING and not state.leases and not state.is_running(_LEASES):
         state.start(ReadLeases(), _LEASES)
     if state.is_running(_JOURNAL) or state.phase is DONE:
         return
@@ -328,28 +328,28 @@ def _read_score_and_merge(state: TrainingRounds) -> None:
         state.start(Review(state.unmerged, state.usual, is_strict), _JOURNAL)
 
 
-def _review(state: TrainingRounds) -> None:
+def _forget_leases(state: TrainingRounds) -> None:
     state.leases = None
 
 
 # fmt: off
 TRANSITIONS: list[Transition[TrainingRounds]] = [
-    Transition((REVIEWING,), REWINDING, "a lease has closed with less sound work than was merged",
+    Transition((READING,), REWINDING, "a lease has closed with less sound work than was merged",
                lambda s: s.leases and not _is_sound(s) and _is_settled(s), _rewind),
-    Transition((REVIEWING,), HIRING, "this run's first round is next",
+    Transition((READING,), HIRING, "this run's first round is next",
                lambda s: _may_go_on(s) and s.started is None,
                lambda s: s.start(Staff(_next_assignment(s)), _LEASES)),
-    Transition((REVIEWING,), ASSIGNED, "a later round is next", _may_go_on, _assign),
-    Transition((REVIEWING,), DONE, "no round is left, or `patience` scores have followed the best",
+    Transition((READING,), ASSIGNED, "a later round is next", _may_go_on, _assign),
+    Transition((READING,), DONE, "no round is left, or `patience` scores have followed the best",
                lambda s: _is_sound(s) and _is_settled(s) and not _has_more(s)),
-    Transition((REWINDING,), REVIEWING, "the journal ends before the first bad update",
-               lambda s: not s.is_running(_JOURNAL), _review),
+    Transition((REWINDING,), READING, "the journal ends before the first bad update",
+               lambda s: not s.is_running(_JOURNAL), _forget_leases),
     Transition((HIRING,), ASSIGNED, "every shard has a lease",
                lambda s: not s.is_running(_LEASES), _assign),
     Transition((ASSIGNED,), MERGING, "every shard has its result",
                lambda s: not s.is_running(_LEASES)),
-    Transition((MERGING,), REVIEWING, "the round is merged and in the journal",
-               lambda s: not s.unmerged, _review),
+    Transition((MERGING,), READING, "the round is merged and in the journal",
+               lambda s: not s.unmerged, _forget_leases),
 ]
 # fmt: on
 TRAINING_ROUNDS: Machine[TrainingRounds] = Machine(

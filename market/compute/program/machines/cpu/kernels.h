@@ -1,4 +1,4 @@
-// The kernels run a plan: an array of 64-bit words that `steps.py` writes from a checked program.
+// The kernels run a plan: an array of 64-bit words that `planner.py` writes from a checked program.
 // No program's text or number reaches them in any other way.
 #pragma once
 
