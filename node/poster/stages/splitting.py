@@ -29,29 +29,29 @@ def tensor_memory(size: int, is_trained: bool) -> int:
 
 
 def split(
-    blocks: list[TensorGroup], offers: Sequence[int], room: int, stages: int | None, replicas: int
+    groups: list[TensorGroup], offers: Sequence[int], room: int, stages: int | None, replicas: int
 ) -> list[Run]:
-    """Split `blocks` into runs that fit the largest `offers`, with the slowest as fast as can be.
+    """Split `groups` into runs that fit the largest `offers`, with the slowest as fast as can be.
 
-    Each stage needs `room` beside its blocks. With no `stages`, there are as few as fit.
+    Each stage needs `room` beside its groups. With no `stages`, there are as few as fit.
     """
-    most = min(len(blocks), MAX_STAGES)
+    most = min(len(groups), MAX_STAGES)
     if stages and stages > most:
         raise InputError(f"This model splits into at most {most} stages. Lower stages.")
     if not offers:
         raise InputError("No miner that can run this model is online. See `tensorbid resources`.")
-    total = sum(block.effort for block in blocks)
+    total = sum(group.effort for group in groups)
     for count in [stages] if stages else range(1, min(len(offers), most) + 1):
         # A stage's replicas take the next largest limits, so the stage must fit the last of them.
         limits = _memory_limits(offers, room, count * replicas)[replicas - 1 :: replicas]
-        if _fill(blocks, limits, total):
-            least = bisect_left(range(total), True, key=lambda e: bool(_fill(blocks, limits, e)))
-            return _fill(blocks, limits, least)
-    largest = max(blocks, key=lambda block: block.memory)
+        if _fill(groups, limits, total):
+            least = bisect_left(range(total), True, key=lambda e: bool(_fill(groups, limits, e)))
+            return _fill(groups, limits, least)
+    largest = max(groups, key=lambda group: group.memory)
     fix = "Allow more stages" if stages and stages < min(len(offers), most) else "Wait for others"
     raise InputError(
         f"The model does not fit the miners online, who offer {_sizes(offers)} that the verifiers "
-        f"can replay. It needs {_sizes([sum(block.memory for block in blocks)])} and "
+        f"can replay. It needs {_sizes([sum(group.memory for group in groups)])} and "
         f"{_sizes([room])} more on each stage, and {largest.names[0]} with what must stay beside "
         f"it needs {_sizes([largest.memory])}. {fix}, or use a smaller model."
     )
@@ -65,19 +65,19 @@ def _memory_limits(offers: Sequence[int], room: int, count: int) -> list[int]:
     return sorted(((offer - room) // n for offer, n in pairs for _ in range(n)), reverse=True)
 
 
-def _fill(blocks: Sequence[TensorGroup], limits: Sequence[int], most_effort: int) -> list[Run]:
-    """Return one run for each limit, or no runs if the blocks do not fit."""
+def _fill(groups: Sequence[TensorGroup], limits: Sequence[int], most_effort: int) -> list[Run]:
+    """Return one run for each limit, or no runs if the groups do not fit."""
     runs, taken = [], 0
     for later, limit in zip(reversed(range(len(limits))), limits, strict=True):
         run, memory, effort = [], 0, 0
-        for block in blocks[taken : len(blocks) - later]:
-            memory, effort = memory + block.memory, effort + block.effort
+        for group in groups[taken : len(groups) - later]:
+            memory, effort = memory + group.memory, effort + group.effort
             if memory > limit or effort > most_effort:
                 break
-            run.append(block)
+            run.append(group)
         runs.append(run)
         taken += len(run)
-    return runs if taken == len(blocks) and all(runs) else []
+    return runs if taken == len(groups) and all(runs) else []
 
 
 def _sizes(sizes: Sequence[int]) -> str:

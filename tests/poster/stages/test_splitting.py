@@ -9,9 +9,9 @@ MIB = 1 << 20
 def sizes(efforts, offers, stages=None, replicas=1, memories=None):
     memories = memories or [10] * len(efforts)
     pairs = enumerate(zip(memories, efforts, strict=True))
-    blocks = [TensorGroup((f"layer{n}",), memory * MIB, effort) for n, (memory, effort) in pairs]
-    runs = split(blocks, [offer * MIB for offer in offers], 5 * MIB, stages, replicas)
-    assert [block for run in runs for block in run] == blocks
+    groups = [TensorGroup((f"layer{n}",), memory * MIB, effort) for n, (memory, effort) in pairs]
+    runs = split(groups, [offer * MIB for offer in offers], 5 * MIB, stages, replicas)
+    assert [group for run in runs for group in run] == groups
     return [len(run) for run in runs]
 
 

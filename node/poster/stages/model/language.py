@@ -108,10 +108,10 @@ class LanguageModel:
         Weights that never change may be on two stages instead, which saves a pass one round trip.
         """
 
-        def fit(groups: list[list[int]], room: int, count: int | None) -> list[Run]:
-            blocks = {self._block(group, trained, room): group for group in groups}
-            layers_of.update(blocks)
-            return split(list(blocks), offers, WORKER_MEMORY, count, replicas)
+        def fit(together: list[list[int]], room: int, count: int | None) -> list[Run]:
+            groups = {self._group(layers, trained, room): layers for layers in together}
+            layers_of.update(groups)
+            return split(list(groups), offers, WORKER_MEMORY, count, replicas)
 
         # Without adapters, there is room to train a frozen weight later.
         training, trained = remote.is_training, None
@@ -121,22 +121,22 @@ class LanguageModel:
         layers_of: dict[TensorGroup, list[int]] = {}
         is_tied = self.language.is_tied
         apart = [[layer] for layer in range(head + 1)]
-        groups = [[0, head], *apart[1:-1]] if is_tied else apart
-        runs = fit(groups, self.room, stages)
+        together = [[0, head], *apart[1:-1]] if is_tied else apart
+        runs = fit(together, self.room, stages)
         if is_tied and not training and len(runs) > 1:
             with suppress(InputError):
-                runs, groups = fit(apart, self.room, len(runs)), apart
+                runs, together = fit(apart, self.room, len(runs)), apart
         # The caches get what memory these stages have to spare.
         with suppress(InputError):
             while 2 * self.room <= min(_MOST_CACHED_TOKENS, 16 * positions):
-                runs = fit(groups, 2 * self.room, len(runs))
+                runs = fit(together, 2 * self.room, len(runs))
                 self.room *= 2
-        stage_of = {layer: n for n, run in enumerate(runs) for b in run for layer in layers_of[b]}
+        stage_of = {layer: n for n, run in enumerate(runs) for g in run for layer in layers_of[g]}
         self._spans = []
         for stage, run in itertools.groupby(range(head + 1), stage_of.__getitem__):
             layers = list(run)
             self._spans.append((stage, layers[0], layers[-1] + 1))
-        largest = max(sum(block.effort for block in run) for run in runs)
+        largest = max(sum(group.effort for group in run) for run in runs)
         # One call must be able to take the longest likely sequence, forward or backward.
         longest = min(positions, _CACHED_TOKENS)
         effort = (4 if training else 2) * largest * longest // _TRAINED_TOKENS
@@ -232,7 +232,7 @@ class LanguageModel:
     def _build_layers(self, span: calls.LayerSpan) -> Layers:
         return Layers(self.skeleton, span, Holding(parameters=tuple(self.specs.values()), blobs=()))
 
-    def _block(self, layers: Sequence[int], trained: set[str] | None, room: int) -> TensorGroup:
+    def _group(self, layers: Sequence[int], trained: set[str] | None, room: int) -> TensorGroup:
         """`trained` is None if no weight can change, and each is then held only as digits.
 
         Any other weight also has digits while it generates.

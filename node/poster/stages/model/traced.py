@@ -143,20 +143,20 @@ class TracedModel:
         source, trained, first = self._source, self._remote.trained(), batch.parts[0][0]
         whole = first.traced.part
         lowered = LoweredPart(whole, is_wide=first.is_wide).whole
-        groups = group_tensors(whole, lowered, [_INNER + name for name in source.specs])
+        found = group_tensors(whole, lowered, [_INNER + name for name in source.specs])
         sizes = [4 * math.prod(shape) for node in whole.nodes for shape in node.shapes]
         # A backward pass keeps the results of the whole batch. They are shared out by effort.
         kept = sum(sizes) * len(batch.parts) // replicas if trained else 0
-        total = sum(effort for _, effort in groups) or 1
-        blocks = []
-        for group, effort in groups:
-            names = tuple(name.removeprefix(_INNER) for name in group)
+        total = sum(effort for _, effort in found) or 1
+        groups = []
+        for held, effort in found:
+            names = tuple(name.removeprefix(_INNER) for name in held)
             memory = sum(_memory(source.specs[n].bytes, n in trained) for n in names)
-            blocks.append(TensorGroup(names, memory + kept * effort // total, effort))
+            groups.append(TensorGroup(names, memory + kept * effort // total, effort))
         working = 4 * max(sizes)
-        runs = split(blocks, offers, WORKER_MEMORY + working, stages, replicas)
+        runs = split(groups, offers, WORKER_MEMORY + working, stages, replicas)
         for stage, run in enumerate(runs):
-            self._stage_of |= {_INNER + name: stage for block in run for name in block.names}
+            self._stage_of |= {_INNER + name: stage for group in run for name in group.names}
         # Whatever is wrong with the cuts shows before any money moves.
         efforts = [_likely_effort(hop, trained) for hop in self._route(first)[0]]
         largest = _LARGER_BATCH * max(efforts, default=0)
