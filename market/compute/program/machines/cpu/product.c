@@ -16,6 +16,7 @@ enum {
     PANEL = 16,
     GROUP = 3 * PANEL,
     QUAD = 4,
+    STRETCH = 16,  // So many pairs of each line are packed at a time.
     LOW_BITS = 16,
     LOW = (1 << LOW_BITS) - 1
 };
@@ -31,6 +32,8 @@ enum { WIDTH = 4, HELD_ROWS = 4, HELD_VECTORS = 4 };
 #else
 enum { WIDTH = 4, HELD_ROWS = 2, HELD_VECTORS = 4 };
 #endif
+
+#define UNROLLED _Pragma("GCC unroll 8")
 
 typedef int32_t Pair __attribute__((may_alias, aligned(2)));
 typedef int32_t Integers __attribute__((vector_size(4 * WIDTH), may_alias, aligned(4)));
@@ -112,6 +115,30 @@ INLINE void pack_runs(Pair *to, word width, const uint16_t *head, const uint16_t
     }
 }
 
+// Pack a stretch of a panel whose lines each lie in one piece. Dealing the two halves of a square
+// into each other four times transposes it, and compilers turn that into shuffles of vectors.
+static void pack_square(Pair *to, word width, const uint16_t *digits, const word *lines) {
+    _Static_assert(PANEL == 16 && STRETCH == 16, "four deals transpose a square of 16");
+    enum { HALF = PANEL * STRETCH / 2 };
+    int32_t squares[2][2 * HALF];
+    for (word line = 0; line < PANEL; line++) {
+        memcpy(squares[0] + line * STRETCH, digits + lines[line], STRETCH * sizeof(Pair));
+        __builtin_prefetch(digits + lines[line] + 4 * STRETCH);
+    }
+    UNROLLED for (word deal = 0; deal < 4; deal++) for (word i = 0; i < HALF; i++) {
+        squares[~deal & 1][2 * i] = squares[deal & 1][i];
+        squares[~deal & 1][2 * i + 1] = squares[deal & 1][HALF + i];
+    }
+    for (word pair = 0; pair < STRETCH; pair++)
+        memcpy(to + pair * width, squares[0] + pair * PANEL, PANEL * sizeof(Pair));
+}
+
+INLINE int is_one_piece(const word *terms) {
+    word gaps = 0;
+    for (word term = 0; term < 2 * STRETCH; term++) gaps |= terms[term] - terms[0] - term;
+    return !gaps;
+}
+
 static void pack_panel(Pair *to, word width, const int16_t *from, const word *lines, word count,
                        const word *terms, word left, word pairs) {
     const uint16_t *digits = (const uint16_t *)from;
@@ -121,6 +148,8 @@ static void pack_panel(Pair *to, word width, const int16_t *from, const word *li
     const uint16_t *head = digits + lines[0], *tail = digits + lines[count - 1] - (count - 1);
     if (split == PANEL) return pack_runs(to, width, head, head, PANEL, terms, given);
     if (split) return pack_runs(to, width, head, tail, split, terms, given);
+    if (count == PANEL && whole == STRETCH && is_one_piece(terms))
+        return pack_square(to, width, digits + terms[0], lines);
     for (word pair = 0; pair < whole; pair++)
         if (terms[2 * pair + 1] != terms[2 * pair] + 1) whole = 0;
     for (word line = 0; line < count; line++) {
@@ -138,7 +167,6 @@ static void pack_panel(Pair *to, word width, const int16_t *from, const word *li
 static void pack_lines(const Run *run, const Factor *factor, const Sizes *sizes, Pair *to,
                        word group, word batch, word first, word count, word first_pair,
                        word pairs) {
-    enum { STRETCH = 16 };
     const int16_t *from =
         (int16_t *)resolve(run, factor->at, 0) + run->plan[factor->batches + batch];
     const word *lines = run->plan + factor->lines + first;
@@ -222,7 +250,6 @@ typedef struct {
     _Alignas(64) int32_t high[ROWS][GROUP], low[ROWS][GROUP];
 } Tile;
 
-#define UNROLLED _Pragma("GCC unroll 8")
 #define EACH_HELD                                                                                  \
     UNROLLED for (word r = 0; r < HELD_ROWS; r++) UNROLLED for (word v = 0; v < vectors; v++)
 #define HELD(array) (*(Integers *)&tile->array[row + r][column + v * WIDTH])
