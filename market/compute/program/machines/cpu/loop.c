@@ -5,6 +5,7 @@
 #include "elements.h"
 
 enum { LANES = 16, STRETCH = 4 * LANES, TILE = 1024, REGISTERS = 48, MOST_AXES = 33 };
+enum { CACHE_LINE = 64, MOST_STREAMS = 8, LONG_LOOP = 8 };
 
 typedef struct {
     word tiles, tiles_a_task, most_threads;
@@ -171,6 +172,9 @@ REDUCTIONS(DEFINE_REDUCTION)
 typedef struct {
     word axes, position[MOST_AXES];
     word count;
+    // A stream is an array of floats that a long loop reads straight through.
+    word streams, lines_a_turn;
+    const char *ahead[MOST_STREAMS];
     Register registers[REGISTERS];
     // The odd length spreads the registers over the cache's sets.
     _Alignas(64) int64 storage[REGISTERS][TILE + 9 * LANES / 2];
@@ -183,12 +187,24 @@ INLINE word offset_of(const Run *run, const Tile *tile, const Instruction *in) {
     return offset;
 }
 
+// A long loop would read memory in bursts, and leave it idle while it computes. So each instruction
+// asks for its share of the next tile of every stream.
+INLINE void fetch_ahead(Tile *tile) {
+    for (word stream = 0; stream < tile->streams; stream++) {
+        const char *next = tile->ahead[stream];
+        for (word line = 0; line < tile->lines_a_turn; line++, next += CACHE_LINE)
+            __builtin_prefetch(next);
+        tile->ahead[stream] = next;
+    }
+}
+
 static void run_tile(const Run *run, const Loop *loop, Tile *tile, word thread) {
     const Instruction *in = (const Instruction *)(run->plan + loop->first_instruction);
     Register *registers = tile->registers;
-    word count = tile->count;
+    word count = tile->count, stream = 0;
     for (const Instruction *end = in + loop->instructions; in < end; in++) {
         void *own = tile->storage[in->result];
+        fetch_ahead(tile);
 #define MEMORY(Type) ((Type *)resolve(run, in->at, thread) + offset_of(run, tile, in))
 #define STARTS (run->plan + in->starts)
 #define ELEMENTS(operand) registers[in->operand].elements
@@ -221,6 +237,10 @@ static void run_tile(const Run *run, const Loop *loop, Tile *tile, word thread) 
             TYPES(RUN_MOVES)
             REDUCTIONS(RUN_REDUCTION)
         }
+        int is_stream = in->code == CODE_load_float32 && in->step && in->run >= count;
+        if (is_stream && loop->instructions >= LONG_LOOP && stream < MOST_STREAMS)
+            tile->ahead[stream++] = (const char *)(MEMORY(float) + count);
+        tile->streams = MAX(tile->streams, stream);
     }
 }
 
@@ -229,7 +249,8 @@ static void run_tiles(const Run *run, const void *step, word task, word thread) 
     const word *counts = run->plan + loop->counts;
     word first = task * loop->tiles_a_task, inner = loop->axes - 1;
     Tile tile;
-    tile.axes = loop->axes;
+    tile.axes = loop->axes, tile.streams = 0;
+    tile.lines_a_turn = (loop->tile * sizeof(float) - 1) / CACHE_LINE / loop->instructions + 1;
     for (word axis = inner, rest = first; axis >= 0; rest /= counts[axis--])
         tile.position[axis] = rest % counts[axis];
     for (word left = MIN(loop->tiles_a_task, loop->tiles - first); left > 0; left--) {
