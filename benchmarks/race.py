@@ -43,6 +43,10 @@ PLOTTED_POINTS = 7
 _RUN_SECONDS = 7200
 
 
+class BaselineError(Exception):
+    """A worker of another method failed. The message is its log."""
+
+
 @dataclass(frozen=True)
 class Point:
     step: int
@@ -99,7 +103,7 @@ class Race:
                 workers.append(stack.enter_context(worker))
             for rank, process in enumerate(workers):
                 if process.wait(_RUN_SECONDS):
-                    sys.exit((folder / f"{rank}.log").read_text())
+                    raise BaselineError((folder / f"{rank}.log").read_text())
             saved = [torch.load(folder / f"{rank}.pt") for rank in range(count)]
             sent = sum(host.sent() for host in (*hosts, owner))
         points = []
@@ -133,11 +137,19 @@ class Race:
         for period in periods:
             counts = (round(more * self.plain.steps) for more in (1, *MORE_STEPS))
             for steps in (n for n in counts if n >= self._enough.get((method, period), 0)):
-                result = self.baseline(method, rate, "--period", period, "--longer", steps)
+                result = self._peer(method, rate, "--period", period, "--longer", steps)
                 yield replace(result, method=f"{method}, every {period}, {steps} steps")
                 if result.seconds_to(target):
                     self._enough[method, period] = steps
                     break
+
+    def _peer(self, method: str, rate: float | None, *options: object) -> Result:
+        """Give a peer a second try, since hivemind's workers sometimes fail to find each other."""
+        try:
+            return self.baseline(method, rate, *options)
+        except BaselineError as error:
+            print(f"{method} failed, and runs once more:\n{error}", file=sys.stderr)
+            return self.baseline(method, rate, *options)
 
     def shortened(self, rate: float | None, target: float) -> Iterator[Result]:
         """Yield Tensorbid's runs of ever fewer steps, until one misses the target."""
