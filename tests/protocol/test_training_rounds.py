@@ -22,13 +22,13 @@ def step(state, event):
     return state, start
 
 
-def reviewing(**changes):
+def reading(**changes):
     state = TrainingRounds(plan=Fields(), first_checkpoint=named(0), rounds=(), unmerged=RESULTS)
     return step(replace(state, phase=rules.MERGING, **changes), Tick())
 
 
 def test_a_round_in_which_nothing_stands_out_is_merged_at_once():
-    state, review = reviewing()
+    state, review = reading()
     state, merge = step(state, Outcome(review, Findings(bound=UNBOUNDED, usual=SIZES)))
     assert merge.work == rules.Merge(0, named(0), RESULTS, UNBOUNDED)
     assert (state.usual, state.alarms) == (SIZES, ())
@@ -38,7 +38,7 @@ def test_a_round_in_which_nothing_stands_out_is_merged_at_once():
     ("passed", "left"), [([], BOUND), ([2], Bound(dropped=(0,))), ([0, 2], UNBOUNDED)]
 )
 def test_what_stands_out_is_bounded_unless_it_passes_a_replay(passed, left):
-    state, review = reviewing()
+    state, review = reading()
     state, ask = step(state, Outcome(review, Findings(bound=BOUND, usual=SIZES)))
     assert ask.work.doubted == {0: "first", 2: "third"}
     state, merge = step(state, Outcome(ask, passed))
@@ -46,8 +46,8 @@ def test_what_stands_out_is_bounded_unless_it_passes_a_replay(passed, left):
 
 
 def test_reviews_turn_lenient_after_three_alarms():
-    assert reviewing(alarms=(0, 1), usual=SIZES)[1].work == rules.Review(RESULTS, SIZES, True)
-    assert not reviewing(alarms=(0, 1, 2))[1].work.is_strict
+    assert reading(alarms=(0, 1), usual=SIZES)[1].work == rules.Review(RESULTS, SIZES, True)
+    assert not reading(alarms=(0, 1, 2))[1].work.is_strict
 
 
 def test_the_alarms_that_a_caught_cheat_raised_do_not_count():
