@@ -128,7 +128,7 @@ soak: .venv/.dev
 crowd: .venv/.dev
 	$(BIN)/python -m tests.crowd
 
-# Quality, the race, large bases and quotes, in over two hours. Each of its lines also runs alone.
+# Quality, the race, large bases and quotes, in two to three hours. Each line also runs alone.
 bench: bench-tools
 	$(BIN)/python -m benchmarks.race --plot docs/race.png
 	$(BIN)/python -m benchmarks.race --alone --job small --rates 0
