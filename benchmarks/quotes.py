@@ -7,11 +7,25 @@ Miners have one core each. They get any pretrained weights from the poster, and 
 
 import argparse
 import json
+import tempfile
+from pathlib import Path
 
 from benchmarks.cluster import open_cluster
 from benchmarks.end_to_end import ROOT
 from benchmarks.examples import EXAMPLES
-from benchmarks.plain import load_job
+from benchmarks.plain import Blobs, load_job
+from market.settings.jobfile import JobFile
+from node.poster.models import prepare
+
+
+def downloaded(example: str) -> JobFile:
+    """Load an example, and download its model here, since the poster's host reaches no hub."""
+    path = ROOT / "examples" / example
+    job = load_job(str(path / "job.toml" if path.is_dir() else path))
+    if job.model.huggingface:
+        with tempfile.TemporaryDirectory() as scratch:
+            prepare(job, Blobs().write, Path(scratch))
+    return job
 
 
 def main() -> None:
@@ -21,11 +35,10 @@ def main() -> None:
     parser.add_argument("examples", nargs="*", default=EXAMPLES.split())
     parser.add_argument("--rates", type=float, nargs="+", default=[20, 100], help="in Mbit/s")
     given = parser.parse_args()
+    jobs = {name: downloaded(name) for name in given.examples}
     for rate in given.rates:
         with open_cluster(2, rate, threads=1, cache=0) as cluster:
-            for name in given.examples:
-                path = ROOT / "examples" / name
-                job = load_job(str(path / "job.toml" if path.is_dir() else path))
+            for name, job in jobs.items():
                 quote, run = cluster.check(job), cluster.submit(job)
                 pairs = {
                     "mbit": (8e-6 * quote["link_bytes_a_second"], rate),
