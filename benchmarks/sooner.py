@@ -5,7 +5,7 @@
 The job is timed from `job submit` to its exit, on links of 100 Mbit/s, with nodes that have yet to
 fetch the model from a stand-in for the hub. The miners share each batch, half and half. PyTorch
 then gets twice that time on whole batches, with its learning rate scheduled for as many steps as
-fit. Its start-up and scoring are free.
+fit. If it ends early, it starts again with more steps. Its start-up and scoring are free.
 """
 
 import argparse
@@ -69,10 +69,13 @@ def in_plain_pytorch(seconds: float, market_steps: int) -> dict[str, float]:
     torch.set_num_threads(1)
     # A shard of this job sees as many rows as one of the market's, so both hold out the same.
     job = load_job("smol", shards=2, steps=market_steps // 2)
-    steps = math.ceil(seconds / min(train(Plain(job), TIMED_STEPS)))
-    plain = Plain(job, steps)
-    taken = sum(train(plain, steps))
-    return {"steps": steps, "seconds": round(taken), "loss": round(plain.loss(), 4)}
+    pace = min(train(Plain(job), TIMED_STEPS))
+    while True:
+        plain = Plain(job, steps := math.ceil(seconds / pace))
+        taken = sum(train(plain, steps))
+        if taken >= seconds:
+            return {"steps": steps, "seconds": round(taken), "loss": round(plain.loss(), 4)}
+        pace = taken / steps
 
 
 def main() -> None:
