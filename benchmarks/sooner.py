@@ -4,8 +4,8 @@
 
 The job is timed from `job submit` to its exit, on links of 100 Mbit/s, with nodes that have yet to
 fetch the model from a stand-in for the hub. The miners share each batch, half and half. PyTorch
-then gets twice that time on whole batches, with its learning rate scheduled for as many steps as
-fit. If it ends early, it starts again with more steps. Its start-up and scoring are free.
+then gets as many whole batches as fit in twice that time, each at the pace of its fastest step on
+one core, which is sought before and after the job. Its start-up and scoring are free.
 """
 
 import argparse
@@ -24,9 +24,10 @@ import transformers
 
 from benchmarks.cluster import open_cluster
 from benchmarks.plain import Plain, load_job
+from market.settings.jobfile import JobFile
 from tests.hubs import NEW
 
-RATE, LEAD, TIMED_STEPS = 100, 2, 4
+RATE, LEAD, TIMED_STEPS = 100, 2, 8
 DOWNLOAD = "import transformers; transformers.AutoModel.from_pretrained('acme/open')"
 
 
@@ -56,7 +57,7 @@ def on_the_market(steps: int) -> dict[str, float]:
 
 
 def train(plain: Plain, steps: int) -> list[float]:
-    """Return each step's time on the processor, which other load on the machine leaves alone."""
+    """Return the processor's time for each step, in the calling thread."""
     optimizer, seconds = plain.optimizer(), []
     for number, rows in enumerate(islice(plain.batches([0]), steps)):
         start = time.thread_time()
@@ -65,17 +66,16 @@ def train(plain: Plain, steps: int) -> list[float]:
     return seconds
 
 
-def in_plain_pytorch(seconds: float, market_steps: int) -> dict[str, float]:
+def fastest_step(job: JobFile) -> float:
     torch.set_num_threads(1)
-    # A shard of this job sees as many rows as one of the market's, so both hold out the same.
-    job = load_job("smol", shards=2, steps=market_steps // 2)
-    pace = min(train(Plain(job), TIMED_STEPS))
-    while True:
-        plain = Plain(job, steps := math.ceil(seconds / pace))
-        taken = sum(train(plain, steps))
-        if taken >= seconds:
-            return {"steps": steps, "seconds": round(taken), "loss": round(plain.loss(), 4)}
-        pace = taken / steps
+    return min(train(Plain(job), TIMED_STEPS))
+
+
+def in_plain_pytorch(job: JobFile, steps: int) -> float:
+    """Return the loss after so many steps. Nothing is timed here, so it uses every core."""
+    torch.set_num_threads(os.cpu_count())
+    train(plain := Plain(job, steps), steps)
+    return plain.loss()
 
 
 def main() -> None:
@@ -84,8 +84,14 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args().steps
+    # A shard of this job sees as many rows as one of the market's, so both hold out the same.
+    job = load_job("smol", shards=2, steps=steps // 2)
+    paces = [fastest_step(job)]
     print(json.dumps(ours := on_the_market(steps)), flush=True)
-    print(json.dumps(in_plain_pytorch(LEAD * ours["seconds"], steps)))
+    paces.append(fastest_step(job))
+    fitting = math.ceil(LEAD * ours["seconds"] / min(paces))
+    theirs = {"fastest_steps": [round(pace, 2) for pace in paces], "steps": fitting}
+    print(json.dumps(theirs | {"loss": round(in_plain_pytorch(job, fitting), 4)}))
 
 
 if __name__ == "__main__":
