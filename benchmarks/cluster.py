@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -114,14 +113,6 @@ class Cluster:
 
         self.variables = {HOME_VARIABLE: str(home.root)}
         """The poster's commands have these."""
-
-    def check(self, job: JobFile) -> dict[str, Any]:
-        command = self.hosts["poster"].command(
-            [*TENSORBID, "job", "check", self._write(job), "--json"]
-        )
-        environment = os.environ | self.variables
-        printed = subprocess.check_output(command, env=environment, timeout=_START_SECONDS)
-        return json.loads(printed.splitlines()[-1])
 
     def submit(self, job: JobFile, *, weigh_disk: bool = False) -> Run:
         folder, poster, run = self._write(job), self.hosts["poster"], Run()

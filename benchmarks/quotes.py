@@ -39,7 +39,7 @@ def main() -> None:
     for rate in given.rates:
         with open_cluster(2, rate, threads=1, cache=0) as cluster:
             for name, job in jobs.items():
-                quote, run = cluster.check(job), cluster.submit(job)
+                quote = (run := cluster.submit(job)).summary["quote"]
                 pairs = {
                     "mbit": (8e-6 * quote["link_bytes_a_second"], rate),
                     "seconds": (quote["train_seconds"], run.summary["train_seconds"]),

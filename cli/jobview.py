@@ -43,9 +43,10 @@ def live_view() -> Iterator[Callable[[Tariff, Summary], None]]:
         yield lambda tariff, summary: live.update(_panel(tariff, summary), refresh=True)
 
 
-def emit_summary(as_json: bool, tariff: Tariff, summary: Summary) -> None:
+def emit_summary(as_json: bool, tariff: Tariff, summary: Summary, **more: object) -> None:
+    """Print a job's summary. Only its JSON has the keys of `more`."""
     if as_json:
-        emit_json(summary.model_dump(mode="json"))
+        emit_json(summary.model_dump(mode="json") | more)
         return
     sent = ", ".join(f"{size / 1e6:.1f} MB {kind}" for kind, size in summary.bytes)
     noun, done, total = summary.count

@@ -11,6 +11,7 @@ from node.system.home import Home
 
 if TYPE_CHECKING:
     from market.settings.request import Request
+    from node.poster.hiring.quote import Quote
     from node.poster.records.prepared import Description
     from node.poster.scheduler import Draft
 
@@ -30,15 +31,7 @@ def check(request: "Request", hand_off: HandOff = False, as_json: Json = False) 
     with drafted(job, tariff, hand_off) as draft:
         quote = draft.quote(tariff, home)
         description = _description_of(draft)
-        facts = draft.facts | {
-            "train_seconds": round(quote.train_seconds, 1),
-            "local_seconds": round(quote.local_seconds, 1),
-            "miners_online": quote.miners,
-            "upload_bytes": quote.upload_bytes,
-            "download_bytes": quote.download_bytes,
-            "link_bytes_a_second": quote.link_speed and round(quote.link_speed),
-            "gas": quote.gas,
-        }
+        facts = draft.facts | estimates(quote)
     if as_json:
         # Every kind of job gets the same keys, so that one script can read any answer.
         facts = {"examples": facts.get("inputs"), "parameters": 0} | facts
@@ -51,6 +44,19 @@ def check(request: "Request", hand_off: HandOff = False, as_json: Json = False) 
     emit_amounts(as_json, tariff, facts, amounts | fee)
     for line in quote.notes():
         warn(reword(line, request.wording))
+
+
+def estimates(quote: "Quote") -> dict[str, float | None]:
+    """Return a quote's times, bytes and gas, under the keys that `--json` gives them."""
+    return {
+        "train_seconds": round(quote.train_seconds, 1),
+        "local_seconds": round(quote.local_seconds, 1),
+        "miners_online": quote.miners,
+        "upload_bytes": quote.upload_bytes,
+        "download_bytes": quote.download_bytes,
+        "link_bytes_a_second": quote.link_speed and round(quote.link_speed),
+        "gas": quote.gas,
+    }
 
 
 def _description_of(draft: "Draft") -> "Description | None":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.job.checking import note_description
+from cli.job.checking import estimates, note_description
 from cli.job.drafting import HandOff, drafted, takes_job
 from cli.job.reading import JobId, find_job, follow, show_status
 from cli.opening import open_network, open_poster, unlock
@@ -24,6 +24,7 @@ from node.system.home import Home
 if TYPE_CHECKING:
     from market.settings.request import Request
     from node.poster.handoff.taking_back import Purpose
+    from node.poster.hiring.quote import Quote
     from node.poster.records.folder import JobFolder
     from node.poster.scheduler import Draft
     from node.poster.submit.background import Background
@@ -73,6 +74,7 @@ def submit(
     # An interrupted job's escrow may be where the wallet's tokens went.
     if job.pay.budget != ANY_BUDGET and not hand_off and (again or not submission.interrupted()):
         connection.account.validate_balance(job.pay.escrow(network))
+    quote = None
     with ExitStack() as stack:
         with drafted(job, network, hand_off) as draft:
             note_description(draft)
@@ -81,7 +83,7 @@ def submit(
                 _note_interrupted(other, other == same, background)
             if (folder := same) is None:
                 coordinator = _choose_coordinator(draft, connection) if hand_off else None
-                agreed = _agree_to_pay(draft, connection, yes, request.wording)
+                agreed, quote = _agree_to_pay(draft, connection, yes, request.wording)
                 place = partial(output_folder, out, request.folder)
                 folder = file_job(home, agreed, connection, request.name, place, coordinator)
             stack.enter_context(submitting(folder, detached=detach or folder.is_held))
@@ -93,7 +95,7 @@ def submit(
             _detach(folder, background, as_json)
         else:
             follow(folder)
-            _run(folder, connection, background, as_json, wording=request.wording)
+            _run(folder, connection, background, as_json, wording=request.wording, quote=quote)
 
 
 def fetch(
@@ -205,8 +207,8 @@ def _refunding_on_a_full_disk(job: str, background: "Background") -> Iterator[No
 
 def _agree_to_pay(
     draft: "Draft", connection: "Connection", yes: bool, wording: Mapping[str, str]
-) -> "Draft":
-    """Show the quote, ask for consent, and return the draft with the budget to escrow."""
+) -> "tuple[Draft, Quote]":
+    """Show the quote and ask for consent. The draft that is returned has the budget to escrow."""
     from rich.filesize import decimal
 
     from market.settings.request import ANY_BUDGET, reword
@@ -240,7 +242,7 @@ def _agree_to_pay(
         warn(reword(line, wording))
     if budget and not yes:
         confirm(f"Escrow {network.show(budget)}?", "Nothing was escrowed.")
-    return draft
+    return draft, quote
 
 
 def _choose_coordinator(draft: "Draft", connection: "Connection") -> str:
@@ -331,6 +333,7 @@ def _run(
     as_json: bool,
     wanted: str = "done",
     wording: Mapping[str, str] | None = None,
+    quote: "Quote | None" = None,
 ) -> None:
     from cli.jobview import emit_summary, live_view
     from market.settings.request import reword
@@ -341,7 +344,8 @@ def _run(
         summary = run_job(folder, connection, background.listen, shown, pause)
     if summary.error and wording:
         summary = summary.model_copy(update={"error": reword(summary.error, wording)})
-    emit_summary(as_json, connection.network, summary)
+    quoted = {"quote": estimates(quote)} if quote else {}
+    emit_summary(as_json, connection.network, summary, **quoted)
     if summary.error:
         warn(f"Error: {summary.error}")
     if summary.state not in (wanted, "done"):

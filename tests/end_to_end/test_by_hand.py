@@ -50,6 +50,9 @@ def test_a_newcomer_mines_posts_and_claims(terminal, tmp_path):
         "claimed": earned,
         "balance": earned,
     }
+    quote = summary.pop("quote")
+    assert quote["train_seconds"] > 0
+    assert quote["gas"] / 2 < summary["gas_used"] < quote["gas"] * 2
     assert terminal.json("job", "status", summary["job"][:8]) == summary
     assert terminal.json("job", "list") == [summary]
     payments = terminal.json("job", "receipt", summary["job"])["payments"]
